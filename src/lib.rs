@@ -1,0 +1,1 @@
+//! A tensor data plane: move tensors between processes by name.
