@@ -1,0 +1,37 @@
+"""What the driver knows about a row of the table. The rows themselves are in `contenders`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+STANDARD_WORKLOADS = ("bulk", "kv32", "kv4", "small")
+WORKLOADS = (*STANDARD_WORKLOADS, "batch", "dlpack")
+
+Kind = Literal["limit", "peer", "tensorwire", "python"]
+
+
+@dataclass(frozen=True)
+class Programs:
+    """Where the workers are built, and an interpreter that has the Python package and torch."""
+
+    workers: Path
+    python: Path | None = None
+
+    def worker(self, name: str) -> str:
+        return str(self.workers / name)
+
+
+@dataclass(frozen=True)
+class Contender:
+    """A row of the table. On each workload it shows the best of its variants.
+
+    A variant is a name and a command. The driver appends `--pool-mib`, `--warmups`, `--repeats`
+    and the workloads, and reads one line of JSON for each, as `harness/trial.c` prints it.
+    """
+
+    name: str
+    title: str
+    kind: Kind
+    variants: dict[str, Sequence[str]]
+    workloads: Sequence[str] = STANDARD_WORKLOADS

@@ -1,0 +1,32 @@
+"""What the machine can do with no library in the way."""
+
+from bench.contender import Contender, Programs
+
+THREADS = ("1", "2")
+
+
+def contenders(programs: Programs) -> list[Contender]:
+    return [
+        Contender(
+            "copy",
+            "Limit: copy in one process",
+            "limit",
+            {
+                f"{mode} x{count}": [programs.worker("copy"), "--mode", mode, "--threads", count]
+                for mode in ("memcpy", "non-temporal")
+                for count in THREADS
+            },
+        ),
+        Contender(
+            "readv",
+            "Limit: `process_vm_readv`",
+            "limit",
+            {f"x{count}": [programs.worker("readv"), "--threads", count] for count in THREADS},
+        ),
+        Contender(
+            "loopback",
+            "Limit: loopback `writev`/`readv`",
+            "limit",
+            {f"x{count}": [programs.worker("loopback"), "--threads", count] for count in THREADS},
+        ),
+    ]

@@ -1,0 +1,150 @@
+// Measures one workload's transfers: time, and the CPU time and memory of both processes.
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "harness.h"
+
+// Reading another process's CPU clock would disturb a transfer shorter than this.
+#define ACCOUNTED_BYTES_MIN (1 << 20)
+
+typedef struct {
+    pid_t pid;
+    clockid_t cpu_clock;
+    int64_t base_bytes, base_shared_bytes;
+    // How much of the other side's memory this one may map.
+    int64_t mapped_bytes;
+} side;
+
+static side reader, owner;
+static uint8_t *target;
+
+static struct {
+    const workload *work;
+    size_t done_count;
+    int64_t *elapsed_ns;
+    int64_t armed_cpu_ns, cpu_ns;
+} trial;
+
+static int64_t clock_ns(clockid_t clock) {
+    struct timespec time;
+    require(clock_gettime(clock, &time) == 0, "clock_gettime");
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+static bool is_accounted(void) { return trial.work->len_bytes >= ACCOUNTED_BYTES_MIN; }
+
+static int64_t cpu_ns(void) {
+    if (!is_accounted()) return 0;
+    return clock_ns(reader.cpu_clock) + (owner.pid ? clock_ns(owner.cpu_clock) : 0);
+}
+
+static FILE *proc_open(const side *process, const char *name, const char *mode) {
+    char path[64];
+    snprintf(path, sizeof path, "/proc/%d/%s", (int)process->pid, name);
+    return fopen(path, mode);
+}
+
+static int64_t status_bytes(const side *process, const char *field) {
+    FILE *file = proc_open(process, "status", "r");
+    require(file != NULL, "opening /proc/PID/status");
+    char line[256];
+    while (fgets(line, sizeof line, file)) {
+        if (strncmp(line, field, strlen(field)) != 0) continue;
+        fclose(file);
+        return atoll(line + strlen(field)) * 1024;
+    }
+    fail("/proc/%d/status has no %s", (int)process->pid, field);
+}
+
+// Where the kernel refuses, the peak since the process began stands in, which is never lower.
+static void reset_peak(const side *process) {
+    FILE *file = proc_open(process, "clear_refs", "w");
+    if (!file) return;
+    fputs("5", file);
+    fclose(file);
+}
+
+static long long extra_bytes(const side *process) {
+    if (!process->pid) return 0;
+    int64_t mapped = status_bytes(process, "RssShmem:") - process->base_shared_bytes;
+    if (mapped > process->mapped_bytes) mapped = process->mapped_bytes;
+    int64_t extra = status_bytes(process, "VmHWM:") - process->base_bytes - mapped;
+    return extra > 0 ? extra : 0;
+}
+
+static side side_of(pid_t pid, size_t mapped_bytes) {
+    side process = {.pid = pid, .mapped_bytes = (int64_t)mapped_bytes};
+    errno = clock_getcpuclockid(pid, &process.cpu_clock);
+    require(errno == 0, "clock_getcpuclockid");
+    process.base_bytes = status_bytes(&process, "VmRSS:");
+    process.base_shared_bytes = status_bytes(&process, "RssShmem:");
+    return process;
+}
+
+void trials_init(pid_t owner_pid, uint8_t *target_pool, size_t mapped_bytes) {
+    target = target_pool;
+    reader = side_of(getpid(), mapped_bytes);
+    if (owner_pid) owner = side_of(owner_pid, 0);
+}
+
+void trial_begin(const workload *work) {
+    free(trial.elapsed_ns);
+    memset(&trial, 0, sizeof trial);
+    trial.work = work;
+    trial.elapsed_ns = allocate(work->transfer_count, sizeof *trial.elapsed_ns);
+    reset_peak(&reader);
+    if (owner.pid) reset_peak(&owner);
+}
+
+void trial_arm(void) {
+    target_overwrite(trial.work, target);
+    trial.armed_cpu_ns = cpu_ns();
+}
+
+void trial_record(int64_t elapsed_ns) {
+    if (trial.done_count == trial.work->transfer_count) fail("one transfer too many");
+    if (trial.done_count >= trial.work->warmup_count) trial.cpu_ns += cpu_ns() - trial.armed_cpu_ns;
+    trial.elapsed_ns[trial.done_count++] = elapsed_ns;
+    target_check(trial.work, target);
+}
+
+void trial_run(const workload *work, void (*transfer)(const workload *work)) {
+    trial_begin(work);
+    for (size_t i = 0; i < work->transfer_count; i++) {
+        trial_arm();
+        int64_t start_ns = clock_ns(CLOCK_MONOTONIC);
+        transfer(work);
+        trial_record(clock_ns(CLOCK_MONOTONIC) - start_ns);
+    }
+}
+
+static int ascending(const void *left, const void *right) {
+    int64_t a = *(const int64_t *)left, b = *(const int64_t *)right;
+    return (a > b) - (a < b);
+}
+
+void trial_report(const char *path) {
+    const workload *work = trial.work;
+    if (trial.done_count != work->transfer_count) fail("%s: transfers are missing", work->name);
+    size_t count = work->transfer_count - work->warmup_count;
+    int64_t *times = trial.elapsed_ns + work->warmup_count;
+    qsort(times, count, sizeof *times, ascending);
+    long long median_ns = (times[(count - 1) / 2] + times[count / 2]) / 2;
+
+    printf("{\"workload\": \"%s\", \"path\": \"%s\", \"gb_per_s\": %.2f, \"median_ns\": %lld, "
+           "\"min_ns\": %lld, \"max_ns\": %lld, \"len_bytes\": %zu",
+           work->name, path, (double)work->len_bytes / median_ns, median_ns, (long long)times[0],
+           (long long)times[count - 1], work->len_bytes);
+    if (is_accounted())
+        printf(", \"cpu_s_per_gb\": %.4f, "
+               "\"reader_extra_bytes\": %lld, \"owner_extra_bytes\": %lld",
+               (double)trial.cpu_ns / count / work->len_bytes, extra_bytes(&reader),
+               extra_bytes(&owner));
+    puts("}");
+    require(fflush(stdout) == 0, "writing the report");
+}

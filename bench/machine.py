@@ -1,0 +1,54 @@
+"""The machine under test: what it is, and a network of its own to run in."""
+
+import fcntl
+import os
+import platform
+import socket
+import struct
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+UNSHARE = ["unshare", "--map-root-user", "--net"]
+ISOLATED_VARIABLE = "BENCH_ISOLATED"
+SIOCSIFFLAGS = 0x8914
+IFF_UP = 1
+
+
+def isolate() -> bool:
+    """Starts this program again in a network namespace with only loopback, if one can be made.
+
+    Some peers listen on every interface. Returns whether this process is in such a namespace.
+    """
+    if ISOLATED_VARIABLE not in os.environ:
+        enter = [*UNSHARE, sys.executable, "-m", __name__]
+        with suppress(OSError, subprocess.CalledProcessError):
+            subprocess.run(enter, check=True, capture_output=True)
+            environment = os.environ | {ISOLATED_VARIABLE: "1"}
+            os.execvpe(enter[0], [*enter, *sys.orig_argv[1:]], environment)
+    return ISOLATED_VARIABLE in os.environ
+
+
+def describe() -> str:
+    model = _proc_field("cpuinfo", "model name") or platform.machine()
+    return f"{model}, {len(os.sched_getaffinity(0))} cores, Linux {platform.release()}"
+
+
+def available_mib() -> int:
+    return int(_proc_field("meminfo", "MemAvailable").split()[0]) // 1024
+
+
+def _proc_field(file: str, name: str) -> str:
+    for line in Path("/proc", file).read_text().splitlines():
+        if line.startswith(name):
+            return line.partition(":")[2].strip()
+    return ""
+
+
+if __name__ == "__main__":
+    # In a new namespace, whose loopback starts down. Any arguments are Python's next ones.
+    with socket.socket() as handle:
+        fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+    if sys.argv[1:]:
+        os.execv(sys.executable, [sys.executable, *sys.argv[1:]])

@@ -1,0 +1,87 @@
+"""Writes results as Markdown."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from bench.contender import WORKLOADS, Contender
+from bench.results import Figure, Results
+from bench.targets import Verdict
+
+RATE_WORKLOADS = ("bulk", "kv32", "kv4")
+OUTCOMES = {True: "met", False: "**missed**"}
+
+
+def figure_tables(contenders: Sequence[Contender], results: Results) -> str:
+    def section(title: str, workloads: Sequence[str], cell: Callable[[Figure], str]) -> str:
+        return _section(title, contenders, results, workloads, cell)
+
+    return "".join(
+        [
+            section("Speed, and half the range of the rounds", WORKLOADS[:4], _speed),
+            section("A call with 10,000 tensors", WORKLOADS[4:], _speed),
+            section("Best variant, or path taken", WORKLOADS[:5], _how),
+            section("CPU seconds per GB, both sides together", RATE_WORKLOADS, _cpu),
+            section("Peak extra memory in MiB, reader / owner", RATE_WORKLOADS, _memory),
+        ]
+    )
+
+
+def large_table(contenders: Sequence[Contender], large: Results, pool_mib: int) -> str:
+    title = f"Peak extra memory in MiB with pools of {pool_mib} MiB, reader / owner"
+    return _section(title, contenders, large, RATE_WORKLOADS, _memory)
+
+
+def target_table(verdicts: Iterable[Verdict]) -> str:
+    rows = [
+        [v.subject, v.wanted, "", "not measured"]
+        if v.met is None
+        else [v.subject, v.wanted, f"{v.ratio:.3f}", OUTCOMES[v.met]]
+        for v in verdicts
+    ]
+    return _table("Targets", ["", "Wanted", "Ratio", ""], rows)
+
+
+def _speed(figure: Figure) -> str:
+    if figure.rounds[0].workload in RATE_WORKLOADS:
+        value = f"{figure.gb_per_s:.2f} GB/s"
+    elif figure.time_ns < 1e6:
+        value = f"{figure.time_ns / 1e3:.1f} us"
+    else:
+        value = f"{figure.time_ns / 1e6:.1f} ms"
+    return f"{value} ±{figure.spread / 2:.0%}" if len(figure.rounds) > 1 else value
+
+
+def _how(figure: Figure) -> str:
+    return figure.variant or ", ".join(figure.paths)
+
+
+def _cpu(figure: Figure) -> str:
+    return f"{figure.cpu_s_per_gb:.3f}"
+
+
+def _memory(figure: Figure) -> str:
+    return " / ".join(f"{extra / 2**20:.1f}" for extra in figure.extra_bytes)
+
+
+def _section(
+    title: str,
+    contenders: Sequence[Contender],
+    results: Results,
+    workloads: Sequence[str],
+    cell: Callable[[Figure], str],
+) -> str:
+    columns = [w for w in workloads if any(results.best(c.name, w) for c in contenders)]
+    rows = []
+    for contender in contenders:
+        figures = [results.best(contender.name, workload) for workload in columns]
+        if any(figures):
+            rows.append([contender.title, *(cell(figure) if figure else "" for figure in figures)])
+    return _table(title, ["", *(f"`{name}`" for name in columns)], rows) if rows else ""
+
+
+def _table(title: str, header: list[str], rows: list[list[str]]) -> str:
+    widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]
+    lines = [
+        "| " + " | ".join(map(str.ljust, row, widths)) + " |"
+        for row in [header, ["-" * width for width in widths], *rows]
+    ]
+    return f"\n### {title}\n\n" + "\n".join(lines) + "\n"

@@ -1,0 +1,85 @@
+"""Runs one worker and reads its reports."""
+
+import json
+import shlex
+import subprocess
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+EXIT_UNAVAILABLE = 77
+TIMEOUT_S = 180.0
+STOP_TIMEOUT_S = 10.0
+
+
+class WorkerError(Exception):
+    """Wrong bytes, a wrong path, a crash or a hang. It ends the benchmark."""
+
+
+class UnavailableError(Exception):
+    """This machine cannot run the worker; the message says why."""
+
+
+@dataclass(frozen=True)
+class Size:
+    pool_mib: int
+    warmups: int
+    repeats: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """One worker's result on one workload. The last three need a transfer of 1 MiB or more."""
+
+    workload: str
+    path: str
+    gb_per_s: float
+    median_ns: int
+    min_ns: int
+    max_ns: int
+    len_bytes: int
+    cpu_s_per_gb: float | None = None
+    reader_extra_bytes: int | None = None
+    owner_extra_bytes: int | None = None
+
+
+def run_worker(command: Sequence[str], size: Size, workloads: Sequence[str]) -> list[Report]:
+    command = [
+        *command,
+        f"--pool-mib={size.pool_mib}",
+        f"--warmups={size.warmups}",
+        f"--repeats={size.repeats}",
+        *workloads,
+    ]
+    try:
+        lines = _output_of(command).splitlines()
+        reports = [Report(**json.loads(line)) for line in lines if line.startswith("{")]
+        reported = [report.workload for report in reports]
+        if reported != list(workloads):
+            raise WorkerError(f"it reported {reported}, not {list(workloads)}")
+    except (WorkerError, OSError, ValueError, TypeError, subprocess.TimeoutExpired) as cause:
+        raise WorkerError(f"{shlex.join(command)}\n{cause}") from cause
+    return reports
+
+
+def _output_of(command: Sequence[str]) -> str:
+    with subprocess.Popen(
+        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=TIMEOUT_S)
+        finally:
+            _stop(process)
+    if process.returncode == EXIT_UNAVAILABLE:
+        raise UnavailableError(errors.strip())
+    if process.returncode != 0:
+        raise WorkerError(f"it exited with {process.returncode}: {errors.strip()}")
+    return output
+
+
+def _stop(process: subprocess.Popen[str]) -> None:
+    """Asks first, because a launcher that is killed leaves its ranks running."""
+    process.terminate()
+    try:
+        process.wait(STOP_TIMEOUT_S)
+    except subprocess.TimeoutExpired:
+        process.kill()
