@@ -1,0 +1,272 @@
+//! The ordered map from key and version to sources, and the rules for adding one.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
+
+use super::{Listing, Located, Slot, Standing, Stat, Traits};
+use crate::error::{Result, ensure};
+use crate::id::{Key, OfferId, PeerId};
+use crate::layout::{Footprint, Plan, Region, Spec};
+use crate::limits::{KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, META_BYTES_MAX, SOURCES_MAX};
+
+/// Complete versions that a [`Stat`] lists.
+const VERSIONS_LISTED: usize = 64;
+
+/// An offer of any peer.
+pub(super) type SourceId = (PeerId, OfferId);
+
+#[derive(Debug)]
+pub(super) struct Source {
+    pub id: SourceId,
+    pub region: Region,
+    pub traits: Traits,
+    /// Readers sent here so far.
+    pub picks: u32,
+}
+
+impl Source {
+    pub fn locate(&self) -> Located {
+        Located { owner: self.id.0, offer: self.id.1, region: self.region.clone(), traits: self.traits }
+    }
+}
+
+/// A relay reader in flight: a replica to come, and a load on its lenders.
+#[derive(Debug)]
+pub(super) struct Loan {
+    pub slot: Slot,
+    pub region: Region,
+    pub lenders: SmallVec<[SourceId; 1]>,
+}
+
+/// One version of one key. It ends with its last source.
+#[derive(Debug)]
+pub(super) struct Entry {
+    pub version: u64,
+    /// Tells this entry from earlier and later ones of the same key and version.
+    pub epoch: u64,
+    pub spec: Spec,
+    meta: Box<[u8]>,
+    pub sources: Vec<Source>,
+    pub loans: Vec<Loan>,
+}
+
+/// Peers without a lease. Their sources are kept for their return, and are invisible meanwhile.
+pub(super) type Away = FxHashSet<PeerId>;
+
+impl Entry {
+    pub fn visible<'a>(&'a self, away: &'a Away) -> impl Iterator<Item = &'a Source> + Clone {
+        self.sources.iter().filter(|source| !away.contains(&source.id.0))
+    }
+
+    pub fn is_complete(&self, away: &Away) -> bool {
+        let mut regions = self.visible(away).map(|source| &source.region).peekable();
+        match regions.peek() {
+            None => false,
+            Some(region) if region.extent == self.spec.shape => true,
+            Some(_) => Plan::new(&Footprint::whole(&self.spec), &self.spec)
+                .is_ok_and(|plan| plan.cover(regions).is_some()),
+        }
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct Catalog {
+    /// The entries of a key ascend by version.
+    keys: BTreeMap<Key, Vec<Entry>>,
+    by_owner: FxHashMap<PeerId, BTreeMap<OfferId, (Key, u64)>>,
+    pub away: Away,
+    next_epoch: u64,
+}
+
+impl Catalog {
+    pub fn new(first_epoch: u64) -> Self {
+        Self {
+            keys: BTreeMap::new(),
+            by_owner: FxHashMap::default(),
+            away: Away::default(),
+            next_epoch: first_epoch,
+        }
+    }
+
+    /// The named version of a key, or all of them, newest first.
+    pub fn entries(&self, key: &str, version: Option<u64>) -> impl Iterator<Item = &Entry> + Clone {
+        let entries = self.keys.get(key).map_or(&[][..], Vec::as_slice);
+        let named = match version.map(|version| entries.binary_search_by_key(&version, |entry| entry.version))
+        {
+            None => entries,
+            Some(Ok(index)) => &entries[index..=index],
+            Some(Err(_)) => &[],
+        };
+        named.iter().rev()
+    }
+
+    pub fn entry_mut(&mut self, key: &str, version: u64) -> Option<&mut Entry> {
+        let entries = self.keys.get_mut(key)?;
+        let index = entries.binary_search_by_key(&version, |entry| entry.version).ok()?;
+        Some(&mut entries[index])
+    }
+
+    pub fn offers_of(&self, owner: PeerId) -> impl Iterator<Item = OfferId> {
+        self.by_owner.get(&owner).into_iter().flat_map(|offers| offers.keys().copied())
+    }
+
+    pub fn contains(&self, (owner, offer): SourceId) -> bool {
+        self.by_owner.get(&owner).is_some_and(|offers| offers.contains_key(&offer))
+    }
+
+    /// Lists an offer. Returns the sources of absent peers that it replaces.
+    pub fn insert(&mut self, owner: PeerId, listing: &Listing) -> Result<Vec<SourceId>> {
+        listing.footprint.check()?;
+        let sound = listing.key.len() <= KEY_BYTES_MAX
+            && listing.meta.len() <= META_BYTES_MAX
+            && !listing.footprint.open_ended;
+        ensure!(
+            sound && !self.contains((owner, listing.offer)),
+            InvalidArgument,
+            "the announcement is malformed"
+        );
+        let Listing { key, version, footprint: Footprint { spec, region, .. }, .. } = listing;
+
+        let entry = self.entries(key, Some(*version)).next();
+        if let Standing::CopyOf(epoch) = listing.standing {
+            ensure!(
+                entry.is_some_and(|entry| entry.epoch == epoch),
+                NotFound,
+                "the key went away while it was being copied"
+            );
+        }
+        let replaced = match entry {
+            Some(entry) => self.displaced_by(owner, listing, entry)?,
+            None => Vec::new(),
+        };
+        for &source in &replaced {
+            self.remove(source);
+        }
+
+        let slot = self.keys.entry(Key::clone(key));
+        let key = Key::clone(slot.key());
+        let entries = slot.or_insert_with(|| Vec::with_capacity(1));
+        let index = entries.binary_search_by_key(version, |entry| entry.version).unwrap_or_else(|index| {
+            self.next_epoch = self.next_epoch.wrapping_add(1);
+            let (epoch, spec, sources) = (self.next_epoch, spec.clone(), Vec::with_capacity(1));
+            entries.insert(
+                index,
+                Entry { version: *version, epoch, spec, meta: Box::default(), sources, loans: Vec::new() },
+            );
+            index
+        });
+        let entry = &mut entries[index];
+        if entry.meta.is_empty() {
+            entry.meta = listing.meta.as_slice().into();
+        }
+        entry.sources.push(Source {
+            id: (owner, listing.offer),
+            region: region.clone(),
+            traits: listing.traits,
+            picks: 0,
+        });
+        self.by_owner.entry(owner).or_default().insert(listing.offer, (key, *version));
+        Ok(replaced)
+    }
+
+    /// The sources that cannot stand beside a new offer; an error if one of them is live.
+    fn displaced_by(&self, owner: PeerId, listing: &Listing, entry: &Entry) -> Result<Vec<SourceId>> {
+        let Listing { version, traits, footprint: Footprint { spec, region, .. }, .. } = listing;
+        let mut displaced = Vec::new();
+        for source in &entry.sources {
+            let promised_equal =
+                traits.replica || (listing.standing == Standing::Again && source.traits.replica);
+            let both_whole = !traits.shard && !source.traits.shard;
+            let overlaps = !promised_equal
+                && (both_whole || (entry.spec == *spec && source.region.intersect(region).is_some()));
+            let holder = source.id.0;
+            if holder != owner && self.away.contains(&holder) {
+                displaced.extend((overlaps || entry.spec != *spec).then_some(source.id));
+                continue;
+            }
+            ensure!(
+                !overlaps,
+                AlreadyExists,
+                "peer {holder} already offers these elements at version {version}; withdraw or delete them, \
+                 pass a new version, or mark equal bytes as a replica"
+            );
+            ensure!(
+                entry.spec == *spec,
+                Mismatch,
+                "version {version} is offered as {}, but this offer is {spec}",
+                entry.spec
+            );
+        }
+        ensure!(
+            entry.sources.len() - displaced.len() < SOURCES_MAX,
+            LimitExceeded,
+            "version {version} has reached the limit of {SOURCES_MAX} shards and replicas"
+        );
+        Ok(displaced)
+    }
+
+    /// Unlists an offer, and returns its key if it was listed.
+    pub fn remove(&mut self, id: SourceId) -> Option<Key> {
+        let offers = self.by_owner.get_mut(&id.0)?;
+        let (key, version) = offers.remove(&id.1)?;
+        if offers.is_empty() {
+            self.by_owner.remove(&id.0);
+        }
+        let entries = self.keys.get_mut(&key)?;
+        let index = entries.binary_search_by_key(&version, |entry| entry.version).ok()?;
+        entries[index].sources.retain(|source| source.id != id);
+        if entries[index].sources.is_empty() {
+            entries.remove(index);
+            if entries.is_empty() {
+                self.keys.remove(&key);
+            }
+        }
+        Some(key)
+    }
+
+    /// The named version if it is complete, or the newest complete one.
+    pub fn complete_version(&self, key: &str, version: Option<u64>) -> Option<u64> {
+        self.entries(key, version).find(|entry| entry.is_complete(&self.away)).map(|entry| entry.version)
+    }
+
+    pub fn stat(&self, key: &Key, version: Option<u64>) -> Option<Stat> {
+        let complete = self.entries(key, None).filter(|entry| entry.is_complete(&self.away));
+        let mut versions: Vec<_> = complete.map(|entry| entry.version).take(VERSIONS_LISTED).collect();
+        let mut described = self.entries(key, version.or(versions.first().copied()));
+        let entry = described.find(|entry| entry.visible(&self.away).next().is_some())?;
+        versions.reverse();
+        Some(Stat {
+            key: Key::clone(key),
+            dtype: entry.spec.dtype,
+            shape: entry.spec.shape.to_vec(),
+            raw: entry.spec.raw,
+            len_bytes: entry.spec.len_bytes(),
+            version: entry.version,
+            complete: entry.is_complete(&self.away),
+            sources: entry.visible(&self.away).count() as u32,
+            sent: entry.visible(&self.away).any(|source| source.traits.sent),
+            meta: entry.meta.to_vec(),
+            versions,
+        })
+    }
+
+    /// One page of the keys with a prefix, and the key after which the next page starts.
+    pub fn list(&self, prefix: &str, after: Option<&str>) -> (Vec<Stat>, Option<Key>) {
+        let start = after.map_or(Bound::Included(prefix), Bound::Excluded);
+        let keys = self.keys.range::<str, _>((start, Bound::Unbounded)).map(|(key, _)| key);
+        let page: Vec<_> = keys.take_while(|key| key.starts_with(prefix)).take(MESSAGE_ITEMS_MAX).collect();
+        let more = page.get(MESSAGE_ITEMS_MAX - 1).map(|&key| Key::clone(key));
+        (page.into_iter().filter_map(|key| self.stat(key, None)).collect(), more)
+    }
+
+    pub fn visible_keys(&self) -> usize {
+        if !self.away.iter().any(|peer| self.by_owner.contains_key(peer)) {
+            return self.keys.len();
+        }
+        let visible = |entry: &Entry| entry.visible(&self.away).next().is_some();
+        self.keys.values().filter(|entries| entries.iter().any(visible)).count()
+    }
+}

@@ -1,0 +1,111 @@
+//! Chooses the version and the sources for one key of a fetch.
+//!
+//! Readers that relay form a tree. The first reads from the publisher; the others wait for its
+//! replica, and each replica feeds [`RELAY_FANOUT`] of them at a time. So the publisher sends a key
+//! once however many readers start together, and the keys of a model flow down the tree in a pipeline.
+
+use smallvec::SmallVec;
+
+use super::catalog::{Away, Catalog, Entry, Source};
+use super::{Found, Want};
+use crate::error::{Error, error};
+use crate::layout::{Footprint, Plan};
+
+const RELAY_FANOUT: usize = 2;
+
+#[derive(Debug)]
+pub(super) enum Choice {
+    Found(Found),
+    /// Covered, but a relay will have it soon.
+    Queued,
+    Missing,
+    Refused(Error),
+}
+
+pub(super) fn choose(catalog: &Catalog, want: &Want) -> Choice {
+    let away = &catalog.away;
+    let usable = |entry: &&Entry| want.epoch.is_none_or(|epoch| epoch == entry.epoch);
+    let entries = catalog.entries(&want.key, want.version).filter(usable);
+    // A version that is only partly offered serves only when no complete one does.
+    let complete = entries.clone().filter(|entry| want.version.is_none() && entry.is_complete(away));
+    let mut choices = complete.chain(entries).map(|entry| choose_in(entry, away, want));
+    choices.find(|choice| !matches!(choice, Choice::Missing)).unwrap_or(Choice::Missing)
+}
+
+fn choose_in(entry: &Entry, away: &Away, want: &Want) -> Choice {
+    let mut sources: SmallVec<[&Source; 4]> =
+        entry.visible(away).filter(|source| !want.avoid.contains(&source.id)).collect();
+    if sources.is_empty() {
+        return Choice::Missing;
+    }
+    let whole;
+    let footprint = match &want.footprint {
+        Some(footprint) => footprint,
+        None => {
+            whole = Footprint::whole(&entry.spec);
+            &whole
+        }
+    };
+    let plan = match Plan::new(footprint, &entry.spec) {
+        Ok(plan) => plan,
+        Err(mismatch) => return Choice::Refused(mismatch),
+    };
+    let sent = sources.iter().any(|source| source.traits.sent);
+    let relays = want.relay && !sent;
+    if relays && footprint.spec.raw != entry.spec.raw {
+        let (offered, asked) = (&entry.spec, &footprint.spec);
+        return Choice::Refused(error!(
+            Mismatch,
+            "the offer is {offered}, which a view of {asked} cannot relay"
+        ));
+    }
+
+    let load = |source: &Source| entry.loans.iter().filter(|loan| loan.lenders.contains(&source.id)).count();
+    if sources.len() > 1 {
+        sources.sort_by_cached_key(|source| (relays && !source.traits.relay, load(source), source.picks));
+    }
+    let Some(mut chosen) = take_cover(&plan, &sources) else { return Choice::Missing };
+    if relays && footprint.region.volume() > 0 {
+        let replicas = sources.iter().copied().filter(|source| source.traits.relay);
+        let free: Vec<_> = replicas.clone().filter(|source| load(source) < RELAY_FANOUT).collect();
+        let coming = replicas.map(|source| &source.region).chain(entry.loans.iter().map(|loan| &loan.region));
+        match take_cover(&plan, &free) {
+            Some(from_replicas) => chosen = from_replicas,
+            None if plan.cover(coming).is_some() => return Choice::Queued,
+            None => {}
+        }
+    }
+    Choice::Found(Found {
+        version: entry.version,
+        epoch: entry.epoch,
+        spec: entry.spec.clone(),
+        sources: chosen.into_iter().map(Source::locate).collect(),
+        spread: sent && entry.sources.iter().any(|source| source.traits.shard || source.traits.replica),
+    })
+}
+
+/// The sources that a cover uses. An empty view still takes one, which may be a `send` to be counted.
+fn take_cover<'a>(plan: &Plan<'_>, sources: &[&'a Source]) -> Option<SmallVec<[&'a Source; 1]>> {
+    let pieces = plan.cover(sources.iter().map(|source| &source.region))?;
+    let mut used: SmallVec<[_; 1]> = pieces.iter().map(|piece| sources[piece.source]).collect();
+    used.dedup_by_key(|source| source.id);
+    if used.is_empty() {
+        used.push(sources.first()?);
+    }
+    Some(used)
+}
+
+/// Why a key is not found.
+pub(super) fn absence(catalog: &Catalog, want: &Want) -> Error {
+    let mut entries = catalog
+        .entries(&want.key, None)
+        .filter(|entry| entry.visible(&catalog.away).any(|source| !want.avoid.contains(&source.id)));
+    let named = want.version.and_then(|version| entries.clone().find(|entry| entry.version == version));
+    match (want.version, named.or_else(|| entries.next())) {
+        (_, None) => error!(NotFound, "nobody offers it"),
+        (Some(version), Some(newest)) if named.is_none() => {
+            error!(NotFound, "nobody offers version {version}; the newest is {}", newest.version)
+        }
+        (_, Some(entry)) => error!(NotFound, "the shards of version {} do not cover the view", entry.version),
+    }
+}

@@ -1,0 +1,257 @@
+//! Requests that owners must carry out: `delete` and `skip`.
+//!
+//! A skip also stays on record for a while, to reach a `send` that arrives after it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::catalog::{Entry, SourceId};
+use super::{Directory, Keys, Listing, Located, Reply, Ticket, Timer};
+use crate::error::{Error, error};
+use crate::id::{Key, OfferId, OpId, PeerId};
+use crate::limits::{MESSAGE_ITEMS_MAX, WAITERS_MAX};
+
+/// Once a skip has reached one shard or replica, it waits for the others at least and at most this long.
+const LINGER: std::ops::RangeInclusive<Duration> = Duration::from_secs(10)..=Duration::from_secs(600);
+
+#[derive(Debug)]
+struct Errand {
+    asker: PeerId,
+    op: OpId,
+    first: u32,
+    count: u32,
+    deadline: Duration,
+    /// Confirmations that each owner still owes.
+    owed: BTreeMap<PeerId, usize>,
+    indices: FxHashMap<SourceId, u32>,
+    failures: Vec<(u32, Error)>,
+}
+
+/// A skip on record.
+#[derive(Debug)]
+struct Pass {
+    ticket: Ticket,
+    version: Option<u64>,
+    deadline: Duration,
+    reached: Vec<Located>,
+}
+
+impl Pass {
+    /// Whether a source belongs to the hand-off that was skipped, and not to a later one of that name.
+    fn reach(&mut self, version: u64, source: Located) -> bool {
+        let follows = |seen: &Located| {
+            let replicas = seen.owner != source.owner && (seen.traits.replica || source.traits.replica);
+            !replicas && seen.region.intersect(&source.region).is_some()
+        };
+        if !source.traits.sent
+            || self.version.is_some_and(|named| named != version)
+            || self.reached.iter().any(follows)
+        {
+            return false;
+        }
+        self.version = Some(version);
+        self.reached.push(source);
+        true
+    }
+
+    /// Whether it has reached a whole `send` that is no replica, so that no other source is expected.
+    fn is_used_up(&self) -> bool {
+        matches!(&self.reached[..], [only] if !only.traits.shard && !only.traits.replica)
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Errands {
+    open: BTreeMap<u64, Errand>,
+    passes: FxHashMap<Key, BTreeMap<u64, Pass>>,
+    next_id: u64,
+}
+
+impl Errands {
+    fn next_id(&mut self) -> u64 {
+        self.next_id += 1;
+        self.next_id
+    }
+}
+
+impl Directory {
+    pub(super) fn delete(&mut self, asker: PeerId, keys: &Keys) {
+        let mut targets = Vec::new();
+        for (index, key) in (keys.first..).zip(&keys.keys) {
+            let sources: Vec<_> = self
+                .catalog
+                .entries(key, keys.version)
+                .flat_map(|entry| &entry.sources)
+                .map(|source| source.id)
+                .collect();
+            for source in sources {
+                self.unlist(source);
+                targets.push((source, index));
+            }
+        }
+        self.start_errand(asker, keys, targets, Vec::new(), Duration::MAX, |errand, offers| Reply::Revoke {
+            errand,
+            offers,
+        });
+    }
+
+    pub(super) fn skip(
+        &mut self,
+        asker: PeerId,
+        keys: &Keys,
+        ticket: Ticket,
+        read: &[Located],
+        wait: Duration,
+        patience: Duration,
+    ) {
+        let ticket = Ticket { reader: asker, ..ticket };
+        let (mut targets, mut failures) = (Vec::new(), Vec::new());
+        for (index, key) in (keys.first..).zip(&keys.keys) {
+            let mut pass = Pass { ticket, version: keys.version, deadline: self.now, reached: read.to_vec() };
+            let is_sent = |entry: &&Entry| entry.visible(&self.catalog.away).any(|source| source.traits.sent);
+            if let Some(entry) = self.catalog.entries(key, keys.version).find(is_sent) {
+                let reached =
+                    entry.sources.iter().filter(|source| pass.reach(entry.version, source.locate()));
+                targets.extend(reached.map(|source| (source.id, index)));
+            }
+            let wait =
+                if pass.reached.is_empty() { wait } else { wait.clamp(*LINGER.start(), *LINGER.end()) };
+            if !pass.is_used_up() && !wait.is_zero() {
+                pass.deadline = self.now.saturating_add(wait);
+                failures.extend(self.record(key, pass).map(|error| (index, error)));
+            }
+        }
+        self.start_errand(asker, keys, targets, failures, patience, |errand, offers| Reply::Skipped {
+            errand,
+            offers,
+            ticket,
+        });
+    }
+
+    fn record(&mut self, key: &Key, pass: Pass) -> Option<Error> {
+        let member = self.members.get_mut(&pass.ticket.reader)?;
+        if member.passes >= WAITERS_MAX {
+            return Some(error!(LimitExceeded, "this peer already has {WAITERS_MAX} skips pending"));
+        }
+        member.passes += 1;
+        let id = self.errands.next_id();
+        self.timers.insert((pass.deadline, Timer::Pass(Key::clone(key), id)));
+        self.errands.passes.entry(Key::clone(key)).or_default().insert(id, pass);
+        None
+    }
+
+    /// Tells the owner of a new offer about the skips that came before it.
+    pub(super) fn apply_passes(&mut self, owner: PeerId, listing: &Listing) {
+        let mut used_up = Vec::new();
+        for (&id, pass) in self.errands.passes.get_mut(&listing.key).into_iter().flatten() {
+            let source = Located {
+                owner,
+                offer: listing.offer,
+                region: listing.footprint.region.clone(),
+                traits: listing.traits,
+            };
+            if pass.reach(listing.version, source) {
+                self.outbox.push_back((
+                    owner,
+                    Reply::Skipped { errand: None, offers: vec![listing.offer], ticket: pass.ticket },
+                ));
+                used_up.extend(pass.is_used_up().then_some(id));
+            }
+        }
+        used_up.into_iter().for_each(|id| self.drop_pass(&listing.key, id));
+    }
+
+    pub(super) fn drop_pass(&mut self, key: &Key, id: u64) {
+        let Some(passes) = self.errands.passes.get_mut(key) else { return };
+        let Some(pass) = passes.remove(&id) else { return };
+        if passes.is_empty() {
+            self.errands.passes.remove(key);
+        }
+        self.timers.remove(&(pass.deadline, Timer::Pass(Key::clone(key), id)));
+        if let Some(member) = self.members.get_mut(&pass.ticket.reader) {
+            member.passes = member.passes.saturating_sub(1);
+        }
+    }
+
+    fn start_errand(
+        &mut self,
+        asker: PeerId,
+        keys: &Keys,
+        targets: Vec<(SourceId, u32)>,
+        failures: Vec<(u32, Error)>,
+        patience: Duration,
+        order: impl Fn(Option<u64>, Vec<OfferId>) -> Reply,
+    ) {
+        let id = self.errands.next_id();
+        let mut by_owner = BTreeMap::<PeerId, BTreeSet<OfferId>>::new();
+        for &((owner, offer), _) in &targets {
+            by_owner.entry(owner).or_default().insert(offer);
+        }
+        let mut owed = BTreeMap::new();
+        for (owner, offers) in by_owner {
+            let offers: Vec<_> = offers.into_iter().collect();
+            let orders = offers.chunks(MESSAGE_ITEMS_MAX);
+            // An owner without a lease grants nothing, and reads the order before its next one starts.
+            let awaited = !self.catalog.away.contains(&owner);
+            owed.extend(awaited.then_some((owner, orders.len())));
+            self.outbox.extend(orders.map(|offers| (owner, order(awaited.then_some(id), offers.to_vec()))));
+        }
+        let (deadline, finished) = (self.now.saturating_add(patience), owed.is_empty());
+        let (op, first, count) = (keys.op, keys.first, keys.keys.len() as u32);
+        self.timers.insert((deadline, Timer::Errand(id)));
+        self.errands.open.insert(
+            id,
+            Errand {
+                asker,
+                op,
+                first,
+                count,
+                deadline,
+                owed,
+                indices: targets.into_iter().collect(),
+                failures,
+            },
+        );
+        if finished {
+            self.finish_errand(id);
+        }
+    }
+
+    pub(super) fn confirm(&mut self, owner: PeerId, id: u64, refused: Vec<(OfferId, Error)>) {
+        let Some(errand) = self.errands.open.get_mut(&id) else { return };
+        let Some(owed) = errand.owed.get_mut(&owner) else { return };
+        *owed -= 1;
+        if *owed == 0 {
+            errand.owed.remove(&owner);
+        }
+        for (offer, error) in refused {
+            errand.failures.extend(errand.indices.remove(&(owner, offer)).map(|index| (index, error)));
+        }
+        if errand.owed.is_empty() {
+            self.finish_errand(id);
+        }
+    }
+
+    /// Stops waiting for an owner whose lease has ended.
+    pub(super) fn excuse(&mut self, owner: PeerId) {
+        let open = self.errands.open.iter_mut();
+        let finished = open.filter_map(|(&id, errand)| {
+            (errand.owed.remove(&owner).is_some() && errand.owed.is_empty()).then_some(id)
+        });
+        finished.collect::<Vec<_>>().into_iter().for_each(|id| self.finish_errand(id));
+    }
+
+    pub(super) fn finish_errand(&mut self, id: u64) {
+        let Some(Errand { asker, op, first, count, deadline, mut failures, .. }) =
+            self.errands.open.remove(&id)
+        else {
+            return;
+        };
+        self.timers.remove(&(deadline, Timer::Errand(id)));
+        failures.sort_by_key(|failure| failure.0);
+        failures.dedup_by_key(|failure| failure.0);
+        self.outbox.push_back((asker, Reply::Finished { op, first, count, failures }));
+    }
+}

@@ -1,0 +1,273 @@
+//! What peers and the directory say to each other. Variants are only ever appended.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
+
+use crate::error::{Error, Result};
+use crate::id::{Key, NodeId, OfferId, OpId, PeerId};
+use crate::layout::{DType, Footprint, Region, Spec};
+
+/// How to reach a peer.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Contact {
+    pub peer: PeerId,
+    /// Equal for peers under one running kernel.
+    pub machine: u64,
+    /// Whether it listens for peers of its own machine.
+    pub local: bool,
+    /// An unspecified IP address stands for the one at which the reader reaches the node.
+    pub tcp: Option<SocketAddr>,
+}
+
+/// What the directory knows of a key.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Stat {
+    /// The key.
+    pub key: std::sync::Arc<str>,
+    /// The dtype; `uint8` for a raw offer.
+    pub dtype: DType,
+    /// The shape of the whole tensor.
+    pub shape: Vec<u64>,
+    /// Whether it was offered as raw bytes.
+    pub raw: bool,
+    /// The size of the whole tensor.
+    pub len_bytes: u64,
+    /// The version described: the one named, else the newest complete one, else the newest.
+    pub version: u64,
+    /// Whether the offers cover the whole tensor.
+    pub complete: bool,
+    /// How many shards and replicas are offered.
+    pub sources: u32,
+    /// Whether it is offered by `send`.
+    pub sent: bool,
+    /// The bytes given with the offer.
+    #[serde(with = "serde_bytes")]
+    pub meta: Vec<u8>,
+    /// The newest 64 complete versions, ascending.
+    pub versions: Vec<u64>,
+}
+
+/// A node of the cluster.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NodeInfo {
+    /// Its id.
+    pub id: NodeId,
+    /// The `HOST:PORT` that clients dial.
+    pub address: String,
+    /// The name of its machine.
+    pub host: String,
+    /// Whether it holds the directory.
+    pub leader: bool,
+    /// Peers that hold a lease from it.
+    pub peers: u64,
+    /// Keys that those peers offer.
+    pub keys: u64,
+}
+
+/// How an offer was made.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Traits {
+    pub sent: bool,
+    pub replica: bool,
+    pub relay: bool,
+    pub shard: bool,
+    /// Whether the owner can walk it in the reader's order of dimensions.
+    pub reorderable: bool,
+}
+
+/// An offer, as its owner announces it.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Listing {
+    pub offer: OfferId,
+    pub key: Key,
+    pub version: u64,
+    pub footprint: Footprint,
+    pub traits: Traits,
+    #[serde(with = "serde_bytes")]
+    pub meta: Vec<u8>,
+    pub standing: Standing,
+}
+
+/// Why an offer is announced.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Standing {
+    New,
+    /// A relay's copy of the entry with this epoch. It must not bring back a key deleted meanwhile.
+    CopyOf(u64),
+    /// An earlier leader listed it, so replicas of it may have arrived first.
+    Again,
+}
+
+/// One key that a reader waits for.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Want {
+    pub index: u32,
+    pub key: Key,
+    /// `None` is the whole tensor, whatever it is.
+    pub footprint: Option<Footprint>,
+    pub version: Option<u64>,
+    /// Accept only this life of the key and version, because a read of it has begun.
+    pub epoch: Option<u64>,
+    /// Sources that have failed this reader.
+    pub avoid: Vec<(PeerId, OfferId)>,
+    pub wait: Duration,
+    pub relay: bool,
+}
+
+/// A source that the directory chose.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Located {
+    pub owner: PeerId,
+    pub offer: OfferId,
+    pub region: Region,
+    pub traits: Traits,
+}
+
+/// Sources that cover a [`Want`], in the order in which to use them.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Found {
+    pub version: u64,
+    pub epoch: u64,
+    pub spec: Spec,
+    pub sources: SmallVec<[Located; 1]>,
+    /// The key is sent in shards or replicas, so senders that the reader does not need also wait for it.
+    pub spread: bool,
+}
+
+/// The index of a [`Want`], and what the directory says to it.
+pub(crate) type Answer = (u32, Result<Found>);
+
+/// One reader of a `send`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Ticket {
+    pub reader: PeerId,
+    /// The fetch; `None` for a skip, which counts only if its peer has not been counted.
+    pub op: Option<OpId>,
+    pub readers: u32,
+}
+
+/// Consecutive keys of an op.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Keys {
+    pub op: OpId,
+    pub first: u32,
+    pub keys: Vec<Key>,
+    pub version: Option<u64>,
+}
+
+/// From a peer.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum Request {
+    /// Starts or extends the lease. `sent_at` is on the peer's clock, and is echoed.
+    Renew {
+        sent_at: Duration,
+    },
+    /// Opens a second connection to the same leader with the offers that the peer still has.
+    Resume {
+        kept: Vec<OfferId>,
+    },
+    Announce {
+        listings: Vec<Listing>,
+    },
+    Retract {
+        offers: Vec<OfferId>,
+    },
+    /// This reader was the last of a `send`, whose name is free from here on.
+    Spent {
+        owner: PeerId,
+        offer: OfferId,
+    },
+    Resolve {
+        op: OpId,
+        wants: Vec<Want>,
+    },
+    /// The reader neither waits for these keys nor reads them any more; `None` is all of the op.
+    Settle {
+        op: OpId,
+        indices: Option<Vec<u32>>,
+    },
+    /// Counts the peer as a reader of every `send` of the keys, now and within `wait`. Owners that
+    /// have not confirmed within `patience` are not waited for. A fetch names the sources that it has
+    /// `read`: they may be gone, and what comes in their place is another hand-off.
+    Skip {
+        keys: Keys,
+        ticket: Ticket,
+        read: Vec<Located>,
+        wait: Duration,
+        patience: Duration,
+    },
+    Delete(Keys),
+    Confirm {
+        errand: u64,
+        refused: Vec<(OfferId, Error)>,
+    },
+    Exists(Keys),
+    Stat(Keys),
+    List {
+        op: OpId,
+        prefix: String,
+        after: Option<Key>,
+    },
+    Nodes {
+        op: OpId,
+    },
+    Goodbye,
+}
+
+/// To a peer.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum Reply {
+    Renewed {
+        sent_at: Duration,
+    },
+    Announced {
+        results: Vec<(OfferId, Result<()>)>,
+    },
+    Resolved {
+        op: OpId,
+        answers: Vec<Answer>,
+        contacts: Vec<Contact>,
+    },
+    /// A `Skip` or `Delete` is done for `count` keys.
+    Finished {
+        op: OpId,
+        first: u32,
+        count: u32,
+        failures: Vec<(u32, Error)>,
+    },
+    Exists {
+        op: OpId,
+        first: u32,
+        versions: Vec<Option<u64>>,
+    },
+    Stat {
+        op: OpId,
+        first: u32,
+        stats: Vec<Option<Stat>>,
+    },
+    /// One page; the next starts after `more`.
+    List {
+        op: OpId,
+        stats: Vec<Stat>,
+        more: Option<Key>,
+    },
+    Nodes {
+        op: OpId,
+        nodes: Vec<NodeInfo>,
+    },
+    /// The offers were deleted or replaced.
+    Revoke {
+        errand: Option<u64>,
+        offers: Vec<OfferId>,
+    },
+    Skipped {
+        errand: Option<u64>,
+        offers: Vec<OfferId>,
+        ticket: Ticket,
+    },
+}

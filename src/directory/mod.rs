@@ -1,0 +1,282 @@
+//! The directory: which peers offer which keys, who waits for them, and whose lease stands.
+//!
+//! Pure: requests and the time go in, replies come out. It is soft state. Owners hold the truth, so
+//! a stale entry costs a reader a retry and never gives it wrong bytes.
+
+mod catalog;
+mod choice;
+mod errands;
+mod message;
+#[cfg(test)]
+mod tests;
+mod waiters;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::id::{Key, OfferId, OpId, PeerId};
+use crate::limits::MESSAGE_ITEMS_MAX;
+use catalog::{Catalog, SourceId};
+use errands::Errands;
+pub(crate) use message::{
+    Answer, Contact, Found, Keys, Listing, Located, Reply, Request, Standing, Ticket, Traits, Want,
+};
+pub use message::{NodeInfo, Stat};
+use waiters::{Waiters, slots_of};
+
+/// How long the offers of a peer whose connection broke are kept for its return.
+const RETURN_WITHIN: Duration = Duration::from_secs(300);
+/// Timers, or offers of a departed peer, handled in one turn.
+const TURN_MAX: usize = 4096;
+
+/// One key of one op of one peer.
+type Slot = (PeerId, OpId, u32);
+
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Timer {
+    Lease(PeerId),
+    Purge(PeerId),
+    Wait(Slot),
+    Pass(Key, u64),
+    Errand(u64),
+}
+
+#[derive(Debug)]
+struct Member {
+    contact: Contact,
+    lease_end: Option<Duration>,
+    /// Set while it has no connection.
+    purge_at: Option<Duration>,
+    waiters: usize,
+    passes: usize,
+}
+
+/// Times are durations since any fixed moment.
+#[derive(Debug)]
+pub(crate) struct Directory {
+    node: NodeInfo,
+    lease: Duration,
+    now: Duration,
+    members: FxHashMap<PeerId, Member>,
+    catalog: Catalog,
+    waiters: Waiters,
+    errands: Errands,
+    /// Keys whose waiters are to be looked at again.
+    touched: BTreeSet<Key>,
+    timers: BTreeSet<(Duration, Timer)>,
+    outbox: VecDeque<(PeerId, Reply)>,
+}
+
+impl Directory {
+    pub fn new(node: NodeInfo, lease: Duration) -> Self {
+        Self {
+            catalog: Catalog::new(node.id.0),
+            node,
+            lease,
+            now: Duration::ZERO,
+            members: FxHashMap::default(),
+            waiters: Waiters::default(),
+            errands: Errands::default(),
+            touched: BTreeSet::new(),
+            timers: BTreeSet::new(),
+            outbox: VecDeque::new(),
+        }
+    }
+
+    /// A peer has connected, for the first time or again. Its first `Renew` makes its offers visible.
+    pub fn handle_connect(&mut self, now: Duration, contact: Contact) {
+        let peer = contact.peer;
+        self.handle_disconnect(now, peer);
+        self.members.entry(peer).or_insert(Member {
+            contact,
+            lease_end: None,
+            purge_at: None,
+            waiters: 0,
+            passes: 0,
+        });
+        self.catalog.away.insert(peer);
+        self.set_purge(peer, None);
+    }
+
+    /// An owner stops granting when it sees its connection close, so that also ends its lease.
+    pub fn handle_disconnect(&mut self, now: Duration, peer: PeerId) {
+        self.now = now;
+        if self.members.get(&peer).is_some_and(|member| member.purge_at.is_none()) {
+            let has_offers = self.catalog.offers_of(peer).next().is_some();
+            self.depart(peer, if has_offers { RETURN_WITHIN } else { Duration::ZERO });
+            self.answer_waiters();
+        }
+    }
+
+    pub fn handle_request(&mut self, now: Duration, peer: PeerId, request: Request) {
+        self.now = now;
+        if self.members.get(&peer).is_none_or(|member| member.purge_at.is_some()) {
+            return;
+        }
+        match request {
+            Request::Renew { sent_at } => {
+                self.renew(peer);
+                self.reply(peer, Reply::Renewed { sent_at });
+            }
+            Request::Resume { kept } => self.resume(peer, &kept),
+            Request::Announce { listings } => self.announce(peer, &listings),
+            Request::Retract { offers } => offers.into_iter().for_each(|offer| self.unlist((peer, offer))),
+            Request::Spent { owner, offer } => self.unlist((owner, offer)),
+            Request::Resolve { op, wants } => wants.into_iter().for_each(|want| self.resolve(peer, op, want)),
+            Request::Settle { op, indices: None } => self.settle(slots_of(peer, Some(op))),
+            Request::Settle { op, indices: Some(indices) } => {
+                indices.into_iter().for_each(|index| self.settle((peer, op, index)..=(peer, op, index)));
+            }
+            Request::Skip { keys, ticket, read, wait, patience } => {
+                self.skip(peer, &keys, ticket, &read, wait, patience)
+            }
+            Request::Delete(keys) => self.delete(peer, &keys),
+            Request::Confirm { errand, refused } => self.confirm(peer, errand, refused),
+            Request::Exists(Keys { op, first, keys, version }) => {
+                let versions = keys.iter().map(|key| self.catalog.complete_version(key, version)).collect();
+                self.reply(peer, Reply::Exists { op, first, versions });
+            }
+            Request::Stat(Keys { op, first, keys, version }) => {
+                let stats = keys.iter().map(|key| self.catalog.stat(key, version)).collect();
+                self.reply(peer, Reply::Stat { op, first, stats });
+            }
+            Request::List { op, prefix, after } => {
+                let (stats, more) = self.catalog.list(&prefix, after.as_deref());
+                self.reply(peer, Reply::List { op, stats, more });
+            }
+            Request::Nodes { op } => {
+                let peers = (self.members.len() - self.catalog.away.len()) as u64;
+                let node = NodeInfo { peers, keys: self.catalog.visible_keys() as u64, ..self.node.clone() };
+                self.reply(peer, Reply::Nodes { op, nodes: vec![node] });
+            }
+            Request::Goodbye => self.depart(peer, Duration::ZERO),
+        }
+        self.answer_waiters();
+    }
+
+    /// When [`Self::handle_timeout`] is next due.
+    pub fn next_timeout(&self) -> Option<Duration> {
+        self.timers.first().map(|timer| timer.0)
+    }
+
+    pub fn handle_timeout(&mut self, now: Duration) {
+        self.now = now;
+        for _ in 0..TURN_MAX {
+            if self.next_timeout().is_none_or(|due| due > now) {
+                break;
+            }
+            match self.timers.pop_first().expect("just seen").1 {
+                Timer::Lease(peer) => self.end_lease(peer),
+                Timer::Wait(slot) => self.reconsider(slot),
+                Timer::Pass(key, id) => self.drop_pass(&key, id),
+                Timer::Errand(id) => self.finish_errand(id),
+                Timer::Purge(peer) => {
+                    self.purge(peer);
+                    break;
+                }
+            }
+        }
+        self.answer_waiters();
+    }
+
+    /// The next message to send. One for a peer without a connection is to be dropped.
+    pub fn poll_reply(&mut self) -> Option<(PeerId, Reply)> {
+        self.outbox.pop_front()
+    }
+
+    fn reply(&mut self, peer: PeerId, reply: Reply) {
+        self.outbox.push_back((peer, reply));
+    }
+
+    fn announce(&mut self, owner: PeerId, listings: &[Listing]) {
+        let mut results = Vec::with_capacity(listings.len());
+        for listing in listings {
+            let result = self.catalog.insert(owner, listing).map(|replaced| {
+                for (holder, offer) in replaced {
+                    self.reply(holder, Reply::Revoke { errand: None, offers: vec![offer] });
+                }
+                self.apply_passes(owner, listing);
+                self.touch(&listing.key);
+            });
+            results.push((listing.offer, result));
+        }
+        self.reply(owner, Reply::Announced { results });
+    }
+
+    fn unlist(&mut self, source: SourceId) {
+        if let Some(key) = self.catalog.remove(source) {
+            self.touch(&key);
+        }
+    }
+
+    /// Keeps the offers that both sides still have. The others were withdrawn, deleted or replaced.
+    fn resume(&mut self, peer: PeerId, kept: &[OfferId]) {
+        let gone: Vec<_> =
+            kept.iter().copied().filter(|&offer| !self.catalog.contains((peer, offer))).collect();
+        for offers in gone.chunks(MESSAGE_ITEMS_MAX) {
+            self.reply(peer, Reply::Revoke { errand: None, offers: offers.to_vec() });
+        }
+        let kept: FxHashSet<_> = kept.iter().collect();
+        let withdrawn: Vec<_> = self.catalog.offers_of(peer).filter(|offer| !kept.contains(offer)).collect();
+        withdrawn.into_iter().for_each(|offer| self.unlist((peer, offer)));
+    }
+
+    fn set_lease(&mut self, peer: PeerId, end: Option<Duration>) {
+        let Some(member) = self.members.get_mut(&peer) else { return };
+        reschedule(&mut self.timers, &mut member.lease_end, end, Timer::Lease(peer));
+    }
+
+    fn set_purge(&mut self, peer: PeerId, at: Option<Duration>) {
+        let Some(member) = self.members.get_mut(&peer) else { return };
+        reschedule(&mut self.timers, &mut member.purge_at, at, Timer::Purge(peer));
+    }
+
+    fn renew(&mut self, peer: PeerId) {
+        self.set_lease(peer, Some(self.now.saturating_add(self.lease)));
+        if self.catalog.away.remove(&peer) && self.catalog.offers_of(peer).next().is_some() {
+            self.touch_all();
+        }
+    }
+
+    fn end_lease(&mut self, peer: PeerId) {
+        self.set_lease(peer, None);
+        self.catalog.away.insert(peer);
+        self.end_loans(slots_of(peer, None));
+        self.excuse(peer);
+        // A newer version of this peer's may have hidden an older one, and readers may queue for its replicas.
+        if self.catalog.offers_of(peer).next().is_some() {
+            self.touch_all();
+        }
+    }
+
+    fn depart(&mut self, peer: PeerId, kept_for: Duration) {
+        self.end_lease(peer);
+        self.settle(slots_of(peer, None));
+        self.set_purge(peer, Some(self.now.saturating_add(kept_for)));
+    }
+
+    fn purge(&mut self, peer: PeerId) {
+        let offers: Vec<_> = self.catalog.offers_of(peer).take(TURN_MAX).collect();
+        if offers.len() == TURN_MAX {
+            self.set_purge(peer, Some(self.now));
+        } else {
+            self.members.remove(&peer);
+            self.catalog.away.remove(&peer);
+        }
+        offers.into_iter().for_each(|offer| self.unlist((peer, offer)));
+    }
+}
+
+fn reschedule(
+    timers: &mut BTreeSet<(Duration, Timer)>,
+    slot: &mut Option<Duration>,
+    at: Option<Duration>,
+    timer: Timer,
+) {
+    if let Some(old) = std::mem::replace(slot, at) {
+        timers.remove(&(old, timer.clone()));
+    }
+    timers.extend(at.map(|at| (at, timer)));
+}

@@ -1,0 +1,24 @@
+//! Where a view's bytes are, and which of them go where in a transfer.
+//!
+//! Pure: addresses are numbers here, and nothing is read or written. A [`Layout`] describes a view,
+//! a [`Plan`] intersects a reader's view with offers, and each side turns its [`Selection`] into a
+//! [`Stream`]. The two streams of a piece hold the same bytes in the same order.
+
+mod dtype;
+mod grid;
+mod overlap;
+mod plan;
+mod region;
+mod stream;
+#[cfg(test)]
+mod tests;
+mod view;
+
+pub use dtype::DType;
+pub(crate) use plan::{Footprint, Plan, Selection, Spec};
+pub(crate) use region::Region;
+pub(crate) use stream::{Batch, Step, Stream};
+pub(crate) use view::Layout;
+
+/// One number for each dimension.
+pub(crate) type Dims = smallvec::SmallVec<[u64; 4]>;

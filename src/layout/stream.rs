@@ -1,0 +1,359 @@
+//! A sequence of bytes scattered in memory, as merged runs.
+//!
+//! A stream stores no list of runs and no cursor. The run at any byte follows from a few divisions,
+//! so threads and sockets split a transfer wherever they like.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+use smallvec::{SmallVec, smallvec};
+
+use super::grid::{Axis, Grid};
+use crate::limits::DIMS_MAX;
+
+/// `count` runs of `len` bytes, `stride` apart.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Strip {
+    pub address: u64,
+    pub len: u64,
+    pub stride: i64,
+    pub count: u64,
+}
+
+impl Strip {
+    fn single(address: u64, len: u64) -> Self {
+        Self { address, len, stride: 0, count: 1 }
+    }
+
+    /// How many runs of `len` bytes, at most its own length, it can give with one stride.
+    fn runs_of(&self, len: u64) -> (u64, i64) {
+        if self.len == len { (self.count, self.stride) } else { (self.len / len, len as i64) }
+    }
+
+    /// Drops what [`Self::runs_of`] gave. It may drop more, which the stream then yields again.
+    fn consume(&mut self, len: u64, count: u64) {
+        if self.len == len {
+            self.address = self.address.wrapping_add_signed(self.stride.wrapping_mul(count as i64));
+            self.count -= count;
+        } else {
+            let rest = self.len - len * count;
+            *self = Self::single(self.address.wrapping_add(len * count), rest);
+            self.count = u64::from(rest > 0);
+        }
+    }
+}
+
+/// One step of a copy: `count` runs of `len` bytes, with a stride on each side.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) struct Step {
+    pub source: u64,
+    pub target: u64,
+    pub len: u64,
+    pub count: u64,
+    pub source_stride: i64,
+    pub target_stride: i64,
+}
+
+/// A grid whose elements are runs, and the position of its first byte in the walk.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+struct Part {
+    start: u64,
+    run_bytes: u64,
+    grid: Grid,
+}
+
+impl Part {
+    /// Merges dimensions that follow each other in memory.
+    fn new(start: u64, item_bytes: u64, grid: Grid) -> Self {
+        let mut run_bytes = item_bytes;
+        let mut axes = SmallVec::<[Axis; 2]>::new();
+        for axis in grid.axes.into_iter().rev().filter(|axis| axis.len > 1) {
+            match axes.last_mut() {
+                _ if axis.ids.is_some() => axes.push(axis),
+                None if axis.stride == run_bytes as i64 => run_bytes *= axis.len,
+                Some(inner)
+                    if inner.ids.is_none()
+                        && inner.stride.checked_mul(inner.len as i64) == Some(axis.stride) =>
+                {
+                    inner.len *= axis.len;
+                }
+                _ => axes.push(axis),
+            }
+        }
+        axes.reverse();
+        Self { start, run_bytes, grid: Grid { base: grid.base, axes } }
+    }
+
+    /// The position past its last byte; `None` if it is malformed.
+    fn end(&self) -> Option<u64> {
+        let sound =
+            |axis: &Axis| axis.len > 0 && axis.ids.as_ref().is_none_or(|ids| ids.len() as u64 == axis.len);
+        let axes = &self.grid.axes;
+        if self.run_bytes == 0 || axes.len() > DIMS_MAX + 1 || !axes.iter().all(sound) {
+            return None;
+        }
+        let len = axes.iter().try_fold(self.run_bytes, |len, axis| len.checked_mul(axis.len))?;
+        self.start.checked_add(len).filter(|&end| end <= i64::MAX as u64)
+    }
+
+    #[inline]
+    fn strip_at(&self, position: u64, limit: u64) -> Strip {
+        let Some((inner, outer)) = self.grid.axes.split_last() else {
+            return Strip::single(
+                self.grid.base.wrapping_add(position),
+                limit.min(self.run_bytes - position),
+            );
+        };
+        let (run, within) = (position / self.run_bytes, position % self.run_bytes);
+        let (mut row, column) = (run / inner.len, run % inner.len);
+        let first = inner.offset(column);
+        let mut address = self.grid.base.wrapping_add(within).wrapping_add_signed(first);
+        for axis in outer.iter().rev() {
+            address = address.wrapping_add_signed(axis.offset(row % axis.len));
+            row /= axis.len;
+        }
+        let mut len = self.run_bytes - within;
+        if inner.ids.is_some() {
+            let mut next = column + 1;
+            while len < limit
+                && next < inner.len
+                && inner.offset(next).wrapping_sub(first) == (within + len) as i64
+            {
+                len += self.run_bytes;
+                next += 1;
+            }
+        } else if within == 0 && len < limit {
+            return Strip {
+                address,
+                len,
+                stride: inner.stride,
+                count: (inner.len - column).min(limit / len),
+            };
+        }
+        Strip::single(address, len.min(limit))
+    }
+}
+
+/// The bytes `skip..skip + len` of some parts, one after the other.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+struct Walk {
+    parts: SmallVec<[Part; 1]>,
+    skip: u64,
+    len: u64,
+}
+
+impl Walk {
+    fn new(item_bytes: u64, grids: impl IntoIterator<Item = Grid>) -> Self {
+        let mut walk = Self::default();
+        for grid in grids {
+            let part = Part::new(walk.len, item_bytes, grid);
+            walk.len = part.end().expect("a view's size was checked when it was made");
+            walk.parts.push(part);
+        }
+        walk
+    }
+
+    fn is_sound(&self) -> bool {
+        let end = self.parts.iter().try_fold(0, |start, part| part.end().filter(|_| part.start == start));
+        end.is_some_and(|end| self.skip.checked_add(self.len).is_some_and(|used| used <= end))
+    }
+
+    /// The address of its bytes, if they are one run.
+    fn contiguous(&self) -> Option<u64> {
+        match &self.parts[..] {
+            [part] if part.grid.axes.is_empty() => Some(part.grid.base.wrapping_add(self.skip)),
+            _ => None,
+        }
+    }
+
+    #[inline]
+    fn strip_at(&self, position: u64, limit: u64) -> Strip {
+        let position = self.skip + position;
+        let part = &self.parts[self.parts.partition_point(|part| part.start <= position) - 1];
+        part.strip_at(position - part.start, limit)
+    }
+}
+
+/// Bytes in memory, in the order in which they are transferred.
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Stream {
+    memory: Walk,
+    /// Yields positions in `memory`, where a box of a tensor meets a strided view of raw bytes.
+    filter: Option<Box<Walk>>,
+}
+
+impl Stream {
+    pub(super) fn new(item_bytes: u64, grids: impl IntoIterator<Item = Grid>) -> Self {
+        Self { memory: Walk::new(item_bytes, grids), filter: None }
+    }
+
+    pub fn contiguous(address: u64, len: u64) -> Self {
+        Self::new(len, (len > 0).then(|| Grid { base: address, axes: SmallVec::new() }))
+    }
+
+    /// `len` bytes that go round and round one buffer, to make up or discard data.
+    pub fn cycling(address: u64, buffer_bytes: u64, len: u64) -> Self {
+        let axes = smallvec![Axis::strided(len / buffer_bytes + 1, 0)];
+        Self::new(buffer_bytes, [Grid { base: address, axes }]).window(0, len)
+    }
+
+    /// The bytes `start..start + len` of an unfiltered stream.
+    pub(super) fn window(mut self, start: u64, len: u64) -> Self {
+        self.memory.skip += start;
+        self.memory.len = len;
+        self
+    }
+
+    /// The bytes of an unfiltered stream whose positions are the addresses of `positions`.
+    pub(super) fn filtered(self, mut positions: Grid) -> Self {
+        if let Some(address) = self.memory.contiguous() {
+            positions.base += address;
+            return Self::new(1, [positions]);
+        }
+        let filter = Walk::new(1, [positions]);
+        match filter.contiguous() {
+            Some(start) => self.window(start, filter.len),
+            None => Self { memory: self.memory, filter: Some(Box::new(filter)) },
+        }
+    }
+
+    pub fn len(&self) -> u64 {
+        self.filter.as_deref().unwrap_or(&self.memory).len
+    }
+
+    fn parts(&self) -> impl Iterator<Item = &Part> {
+        self.memory.parts.iter().chain(self.filter.iter().flat_map(|filter| &filter.parts))
+    }
+
+    /// A lower estimate of the length of its runs.
+    pub fn run_bytes(&self) -> u64 {
+        self.parts().map(|part| part.run_bytes).fold(self.len(), u64::min)
+    }
+
+    /// An upper bound on its size on the wire.
+    pub fn description_bytes(&self) -> usize {
+        let axis_bytes = |axis: &Axis| 32 + 10 * axis.ids.as_ref().map_or(0, |ids| ids.len());
+        64 + self.parts().map(|part| 32 + part.grid.axes.iter().map(axis_bytes).sum::<usize>()).sum::<usize>()
+    }
+
+    /// Whether a stream that a peer sent can be walked. Its addresses still prove nothing.
+    pub fn is_sound(&self) -> bool {
+        let inside = |part: &Part| {
+            let (start, end) = part.grid.bounds(part.run_bytes);
+            start >= 0 && end <= i128::from(self.memory.len)
+        };
+        self.memory.is_sound()
+            && self.filter.as_ref().is_none_or(|filter| filter.is_sound() && filter.parts.iter().all(inside))
+    }
+
+    /// The runs from `position` on that have one stride: at least one byte, at most `limit`.
+    #[inline]
+    fn strip_at(&self, position: u64, limit: u64) -> Strip {
+        match &self.filter {
+            None => self.memory.strip_at(position, limit),
+            Some(filter) => {
+                let run = filter.strip_at(position, limit);
+                self.memory.strip_at(run.address, run.len)
+            }
+        }
+    }
+
+    /// The address and length of each run of a range of its bytes.
+    pub fn runs(&self, mut range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
+        let mut strip = Strip::default();
+        std::iter::from_fn(move || {
+            if range.is_empty() {
+                return None;
+            }
+            if strip.count == 0 {
+                strip = self.strip_at(range.start, range.end - range.start);
+            }
+            let run = (strip.address, strip.len);
+            strip.consume(strip.len, 1);
+            range.start += run.1;
+            Some(run)
+        })
+    }
+
+    /// The steps that copy a range of its bytes to those of `target` from `target_start` on.
+    pub fn steps<'a>(
+        &'a self,
+        mut range: Range<u64>,
+        target: &'a Self,
+        mut target_start: u64,
+    ) -> impl Iterator<Item = Step> + 'a {
+        let (mut from, mut to) = (Strip::default(), Strip::default());
+        std::iter::from_fn(move || {
+            let left = range.end.checked_sub(range.start).filter(|&left| left > 0)?;
+            if from.count == 0 {
+                from = self.strip_at(range.start, left);
+            }
+            if to.count == 0 {
+                to = target.strip_at(target_start, left);
+            }
+            let len = from.len.min(to.len);
+            let ((source_count, source_stride), (target_count, target_stride)) =
+                (from.runs_of(len), to.runs_of(len));
+            let count = source_count.min(target_count);
+            let step =
+                Step { source: from.address, target: to.address, len, count, source_stride, target_stride };
+            from.consume(len, count);
+            to.consume(len, count);
+            range.start += len * count;
+            target_start += len * count;
+            Some(step)
+        })
+    }
+}
+
+/// Streams one after the other, so that many small tensors move like one large one.
+#[derive(Debug, Default)]
+pub(crate) struct Batch {
+    streams: Vec<Stream>,
+    ends: Vec<u64>,
+}
+
+impl Batch {
+    pub fn push(&mut self, stream: Stream) {
+        self.ends.push(self.len() + stream.len());
+        self.streams.push(stream);
+    }
+
+    pub fn len(&self) -> u64 {
+        self.ends.last().copied().unwrap_or(0)
+    }
+
+    pub fn stream(&self, index: usize) -> &Stream {
+        &self.streams[index]
+    }
+
+    /// Puts another stream of the same length in the place of one.
+    pub fn replace(&mut self, index: usize, stream: Stream) {
+        assert_eq!(stream.len(), self.streams[index].len());
+        self.streams[index] = stream;
+    }
+
+    /// The streams that a range of its bytes touches, each with its own share of the range.
+    pub fn split(&self, range: Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
+        let first = self.ends.partition_point(|&end| end <= range.start);
+        (first..self.streams.len())
+            .map(|index| (index, self.ends[index] - self.streams[index].len()))
+            .take_while(move |&(_, start)| start < range.end)
+            .map(move |(index, start)| {
+                (index, range.start.saturating_sub(start)..range.end.min(self.ends[index]) - start)
+            })
+    }
+
+    /// The address and length of each run of a range of its bytes.
+    pub fn runs(&self, range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
+        self.split(range).flat_map(|(index, share)| self.streams[index].runs(share))
+    }
+}
+
+impl FromIterator<Stream> for Batch {
+    fn from_iter<I: IntoIterator<Item = Stream>>(streams: I) -> Self {
+        let mut batch = Self::default();
+        streams.into_iter().for_each(|stream| batch.push(stream));
+        batch
+    }
+}

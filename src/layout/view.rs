@@ -1,0 +1,388 @@
+//! The description of a view, and the ways in which views compose.
+
+use std::cmp::Reverse;
+use std::sync::Arc;
+
+use smallvec::{SmallVec, smallvec};
+
+use super::grid::{Axis, Grid};
+use super::plan::{Order, size_bytes};
+use super::region::row_major;
+use super::{DType, Dims, Footprint, Region, Selection, Spec, Stream};
+use crate::error::{Result, ensure, error};
+use crate::limits::{BLOCKS_MAX, DIMS_MAX};
+
+/// No process has addresses above this, and differences of those below cannot overflow.
+const ADDRESS_END: i128 = 1 << 60;
+
+/// Where a view stands in the tensor that its key names.
+#[derive(Debug, Clone, PartialEq, Eq)]
+enum Place {
+    Whole,
+    Shard {
+        origin: Dims,
+        of: Dims,
+    },
+    /// Raw bytes from this offset of an offer of any size.
+    From(u64),
+}
+
+/// A view's dtype, logical shape and addresses.
+#[derive(Debug, Clone)]
+pub(crate) struct Layout {
+    dtype: DType,
+    shape: Dims,
+    place: Place,
+    /// For a raw view, its first byte among those of `grids`.
+    raw_start: Option<u64>,
+    pub(super) item_bytes: u64,
+    /// None when empty; usually one; one a layer when layers differ in their strides.
+    pub(super) grids: SmallVec<[Grid; 1]>,
+}
+
+impl Layout {
+    pub fn strided(address: u64, dtype: DType, shape: &[u64], strides_bytes: Option<&[i64]>) -> Result<Self> {
+        let item_bytes = dtype.size_bytes();
+        let len_bytes = size_bytes(dtype, shape)?;
+        if let Some(strides) = strides_bytes {
+            ensure!(
+                strides.len() == shape.len(),
+                InvalidArgument,
+                "shape {shape:?} and strides {strides:?} differ in length"
+            );
+        }
+        let mut grids = SmallVec::new();
+        if len_bytes > 0 {
+            ensure!(address != 0, InvalidArgument, "the data pointer of a tensor of shape {shape:?} is null");
+            let dense = row_major(shape);
+            let stride =
+                |dim: usize| strides_bytes.map_or((dense[dim] * item_bytes) as i64, |strides| strides[dim]);
+            let axes = (0..shape.len()).map(|dim| Axis::strided(shape[dim], stride(dim))).collect();
+            let grid = Grid { base: address, axes };
+            let (start, end) = grid.bounds(item_bytes);
+            ensure!(
+                start > 0 && end <= ADDRESS_END,
+                InvalidArgument,
+                "shape {shape:?} with byte strides {:?} at {address:#x} overflows the address space",
+                (0..shape.len()).map(stride).collect::<Vec<_>>()
+            );
+            grids.push(grid);
+        }
+        Ok(Self {
+            dtype,
+            shape: Dims::from_slice(shape),
+            place: Place::Whole,
+            raw_start: None,
+            item_bytes,
+            grids,
+        })
+    }
+
+    pub fn stack(layers: &[&Self]) -> Result<Self> {
+        let first = *layers.first().ok_or_else(|| error!(InvalidArgument, "the list of layers is empty"))?;
+        ensure!(
+            layers.len() <= BLOCKS_MAX,
+            LimitExceeded,
+            "{} layers are more than the limit of {BLOCKS_MAX}",
+            layers.len()
+        );
+        for (index, layer) in layers.iter().enumerate() {
+            layer.ensure_typed("layers")?;
+            ensure!(
+                (layer.dtype, &layer.shape) == (first.dtype, &first.shape),
+                InvalidArgument,
+                "layer {index} is {} {:?}, but layer 0 is {} {:?}",
+                layer.dtype,
+                layer.shape,
+                first.dtype,
+                first.shape
+            );
+            ensure!(layer.place == first.place, InvalidArgument, "layers 0 and {index} are different shards");
+            ensure!(
+                layer.grids.len() <= 1,
+                InvalidArgument,
+                "layer {index} is itself a list of layers with different strides"
+            );
+        }
+        let count = layers.len() as u64;
+        let mut stacked = first.clone();
+        stacked.shape.insert(0, count);
+        if let Place::Shard { origin, of } = &mut stacked.place {
+            origin.insert(0, 0);
+            of.insert(0, count);
+        }
+        stacked.check_size()?;
+        let Some(grid) = stacked.grids.first_mut() else { return Ok(stacked) };
+        if layers.iter().all(|layer| layer.grids[0].axes == grid.axes) {
+            let offsets: Arc<[i64]> =
+                layers.iter().map(|layer| layer.grids[0].base.wrapping_sub(grid.base) as i64).collect();
+            let gap = closest(&offsets).map_or(0, |(low, high)| high.abs_diff(low));
+            grid.axes.insert(0, Axis::table(offsets, 1, gap).0);
+        } else {
+            stacked.grids = layers.iter().map(|layer| layer.grids[0].clone()).collect();
+            stacked.grids.iter_mut().for_each(|grid| grid.axes.insert(0, Axis::strided(1, 0)));
+        }
+        Ok(stacked)
+    }
+
+    pub fn layer(&self, index: u64) -> Result<Self> {
+        self.ensure_typed("layers")?;
+        let count = self.shape.first().copied().unwrap_or(0);
+        ensure!(index < count, InvalidArgument, "layer {index} is out of range for {count} layers");
+        let mut layer = self.clone();
+        layer.shape.remove(0);
+        if let Place::Shard { origin, of } = &mut layer.place {
+            origin.remove(0);
+            of.remove(0);
+        }
+        match &mut layer.grids[..] {
+            [] => return Ok(layer),
+            [grid] => grid.narrow(0, index, 1),
+            _ => layer.grids = smallvec![self.grids[index as usize].clone()],
+        }
+        layer.grids[0].axes.remove(0);
+        Ok(layer)
+    }
+
+    pub fn blocks(&self, ids: &[i64], axis: usize) -> Result<Self> {
+        self.ensure_typed("blocks")?;
+        ensure!(
+            axis < self.shape.len(),
+            InvalidArgument,
+            "axis {axis} is out of range for shape {:?}",
+            self.shape
+        );
+        ensure!(
+            ids.len() <= BLOCKS_MAX,
+            LimitExceeded,
+            "{} block ids are more than the limit of {BLOCKS_MAX}",
+            ids.len()
+        );
+        let count = self.shape[axis];
+        if let Some(position) = ids.iter().position(|&id| id as u64 >= count) {
+            let id = ids[position];
+            return Err(error!(
+                InvalidArgument,
+                "block id {id} at position {position} is out of range for {count} blocks"
+            ));
+        }
+        let mut chosen = self.clone();
+        chosen.shape[axis] = ids.len() as u64;
+        if let Place::Shard { of, .. } = &mut chosen.place {
+            ensure!(
+                of[axis] == count,
+                InvalidArgument,
+                "the view is sharded along its block axis; take blocks first, then the shard"
+            );
+            of[axis] = ids.len() as u64;
+        }
+        chosen.check_size()?;
+        if ids.is_empty() {
+            chosen.grids.clear();
+        } else if axis == 0 && self.grids.len() > 1 {
+            chosen.grids = ids.iter().map(|&id| self.grids[id as usize].clone()).collect();
+        } else {
+            let (distinct, ids) = (are_distinct(ids, count), Arc::from(ids));
+            chosen.grids.iter_mut().for_each(|grid| grid.pick(axis, &ids, distinct));
+        }
+        Ok(chosen)
+    }
+
+    pub fn shard(&self, origin: &[u64], of: &[u64]) -> Result<Self> {
+        let (inner_origin, inner_shape) = match &self.place {
+            Place::Whole => (None, &self.shape),
+            Place::Shard { origin, of } => (Some(origin), of),
+            Place::From(_) => {
+                return Err(error!(
+                    InvalidArgument,
+                    "a raw view with a source offset cannot also be a shard"
+                ));
+            }
+        };
+        let mut placed = Region { origin: Dims::from_slice(origin), extent: inner_shape.clone() };
+        ensure!(
+            placed.fits(of),
+            InvalidArgument,
+            "a shard of shape {inner_shape:?} at {origin:?} lies outside its tensor of shape {of:?}"
+        );
+        size_bytes(self.dtype, of)?;
+        placed
+            .origin
+            .iter_mut()
+            .zip(inner_origin.into_iter().flatten())
+            .for_each(|(outer, inner)| *outer += inner);
+        Ok(Self { place: Place::Shard { origin: placed.origin, of: Dims::from_slice(of) }, ..self.clone() })
+    }
+
+    pub fn raw(&self, offset: u64, length: Option<u64>, source_offset: Option<u64>) -> Result<Self> {
+        let len_bytes = self.len_bytes();
+        let length = length.unwrap_or(len_bytes.saturating_sub(offset));
+        ensure!(
+            offset.checked_add(length).is_some_and(|end| end <= len_bytes),
+            InvalidArgument,
+            "{length} bytes at offset {offset} lie outside a view of {len_bytes} bytes"
+        );
+        if let Some(start) = source_offset {
+            ensure!(
+                start <= i64::MAX as u64 - length,
+                InvalidArgument,
+                "{length} bytes at source offset {start} overflow"
+            );
+        }
+        Ok(Self {
+            dtype: DType::U8,
+            shape: smallvec![length],
+            place: source_offset.map_or(Place::Whole, Place::From),
+            raw_start: Some(self.raw_start.unwrap_or(0) + offset),
+            ..self.clone()
+        })
+    }
+
+    fn ensure_typed(&self, what: &str) -> Result<()> {
+        ensure!(
+            self.raw_start.is_none(),
+            InvalidArgument,
+            "a raw view has no {what}; take the {what} first, then their raw bytes"
+        );
+        Ok(())
+    }
+
+    fn check_size(&self) -> Result<u64> {
+        match &self.place {
+            Place::Shard { of, .. } => size_bytes(self.dtype, of),
+            _ => size_bytes(self.dtype, &self.shape),
+        }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[u64] {
+        &self.shape
+    }
+
+    pub fn len_bytes(&self) -> u64 {
+        self.shape.iter().product::<u64>() * self.dtype.size_bytes()
+    }
+
+    pub fn is_shard(&self) -> bool {
+        matches!(self.place, Place::Shard { .. })
+    }
+
+    /// Addresses that include all of its bytes.
+    pub fn bounds(&self) -> std::ops::Range<u64> {
+        let bounds = self.grids.iter().map(|grid| grid.bounds(self.item_bytes));
+        let (start, end) = bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((0, 0));
+        start as u64..end as u64
+    }
+
+    pub fn footprint(&self) -> Footprint {
+        let (origin, shape) = match &self.place {
+            Place::Whole => (smallvec![0; self.shape.len()], self.shape.clone()),
+            Place::Shard { origin, of } => (origin.clone(), of.clone()),
+            Place::From(start) => (smallvec![*start], smallvec![start + self.shape[0]]),
+        };
+        Footprint {
+            spec: Spec { dtype: self.dtype, shape, raw: self.raw_start.is_some() },
+            region: Region { origin, extent: self.shape.clone() },
+            open_ended: matches!(self.place, Place::From(_)),
+        }
+    }
+
+    /// Whether it can be walked in any order of its dimensions.
+    pub fn is_reorderable(&self) -> bool {
+        self.grids.len() <= 1
+    }
+
+    /// The order of dimensions that gives it the longest runs; empty for row-major.
+    pub fn memory_order(&self) -> Order {
+        let ([grid], None) = (&self.grids[..], self.raw_start) else { return Order::new() };
+        let gaps = || grid.axes.iter().filter(|axis| axis.len > 1).map(|axis| Reverse(axis.gap));
+        if gaps().is_sorted() {
+            return Order::new();
+        }
+        let mut order: Order = (0..grid.axes.len() as u8).collect();
+        order.sort_by_key(|&dim| Reverse(grid.axes[usize::from(dim)].gap));
+        order
+    }
+
+    /// All of its bytes, in row-major order.
+    pub fn stream(&self) -> Stream {
+        Stream::new(self.item_bytes, self.grids.iter().cloned())
+            .window(self.raw_start.unwrap_or(0), self.len_bytes())
+    }
+
+    /// The bytes that a selection names. The selection may come from a peer, so it is checked.
+    pub fn select(&self, selection: &Selection) -> Result<Stream> {
+        let stream = match selection {
+            Selection::All => Some(self.stream()),
+            Selection::Nothing => Some(Stream::default()),
+            Selection::Box { region, order } => self.select_box(region, order),
+            Selection::Bytes { start, axes } => self.select_bytes(*start, axes),
+        };
+        stream.ok_or_else(|| {
+            error!(Mismatch, "the request lies outside the offered view of shape {:?}", self.shape)
+        })
+    }
+
+    fn select_box(&self, region: &Region, order: &[u8]) -> Option<Stream> {
+        let dims = self.shape.len();
+        let permutes =
+            self.is_reorderable() && order.len() == dims && (0..dims as u8).all(|dim| order.contains(&dim));
+        if self.raw_start.is_some()
+            || !region.fits(&self.shape)
+            || region.volume() == 0
+            || !(order.is_empty() || permutes)
+        {
+            return None;
+        }
+        let (grids, first_dim) = match &self.grids[..] {
+            [_] => (&self.grids[..], 0),
+            layers => (&layers[region.origin[0] as usize..][..region.extent[0] as usize], 1),
+        };
+        let narrowed = grids.iter().cloned().map(|mut grid| {
+            (first_dim..dims).for_each(|dim| grid.narrow(dim, region.origin[dim], region.extent[dim]));
+            if !order.is_empty() {
+                grid.axes = order.iter().map(|&dim| grid.axes[usize::from(dim)].clone()).collect();
+            }
+            grid
+        });
+        Some(Stream::new(self.item_bytes, narrowed))
+    }
+
+    fn select_bytes(&self, start: u64, axes: &[(u64, i64)]) -> Option<Stream> {
+        let len = axes.iter().try_fold(1u64, |len, axis| len.checked_mul(axis.0))?;
+        if axes.len() > DIMS_MAX + 1 || len == 0 || len > self.len_bytes() {
+            return None;
+        }
+        let positions = Grid {
+            base: start,
+            axes: axes.iter().map(|&(len, stride)| Axis::strided(len, stride)).collect(),
+        };
+        let (first, end) = positions.bounds(1);
+        (first >= 0 && end <= i128::from(self.len_bytes())).then(|| self.stream().filtered(positions))
+    }
+}
+
+/// The two closest values.
+pub(super) fn closest(values: &[i64]) -> Option<(i64, i64)> {
+    let mut sorted = values.to_vec();
+    sorted.sort_unstable();
+    sorted.windows(2).map(|pair| (pair[0], pair[1])).min_by_key(|(low, high)| high.abs_diff(*low))
+}
+
+/// Whether no id repeats, in time that does not depend on `count`, which all are below.
+fn are_distinct(ids: &[i64], count: u64) -> bool {
+    let words = count.div_ceil(64);
+    if words > 16 * ids.len() as u64 {
+        return closest(ids).is_none_or(|(low, high)| low != high);
+    }
+    let mut seen = vec![0u64; words as usize];
+    ids.iter().all(|&id| {
+        let (word, bit) = (&mut seen[id as usize / 64], 1 << (id % 64));
+        let fresh = *word & bit == 0;
+        *word |= bit;
+        fresh
+    })
+}

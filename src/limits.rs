@@ -1,0 +1,29 @@
+//! The limits that callers can meet. Passing one is [`LimitExceeded`](crate::ErrorKind).
+
+/// Bytes of UTF-8 in a key.
+pub const KEY_BYTES_MAX: usize = 4096;
+/// Bytes of `meta` on an offer.
+pub const META_BYTES_MAX: usize = 1024;
+/// Keys in one call.
+pub const BATCH_KEYS_MAX: usize = 1 << 20;
+/// Block ids, or layers, in one view.
+pub const BLOCKS_MAX: usize = 1 << 24;
+/// Dimensions of a view.
+pub const DIMS_MAX: usize = 16;
+/// Bytes in one control message. Batches are split to fit, and tensors do not travel in these.
+pub const FRAME_BYTES_MAX: usize = 32 << 20;
+/// Running ops of one peer.
+pub const OPS_MAX: usize = 1 << 17;
+/// Readers of one `send`.
+pub const READERS_MAX: u32 = 1 << 16;
+/// Shards and replicas of one version of one key.
+pub const SOURCES_MAX: usize = 4096;
+/// Keys that one peer may wait for, and skips that it may have pending, each.
+pub const WAITERS_MAX: usize = 2 * BATCH_KEYS_MAX;
+/// The largest version.
+pub const VERSION_MAX: u64 = i64::MAX as u64;
+
+/// Keys or pieces in one message, which bounds a turn of the node or of an owner.
+pub(crate) const MESSAGE_ITEMS_MAX: usize = 1024;
+
+const _: () = assert!(MESSAGE_ITEMS_MAX * (KEY_BYTES_MAX + META_BYTES_MAX) * 2 < FRAME_BYTES_MAX);

@@ -1,0 +1,172 @@
+//! What opens a connection, and what readers and owners say on a link. Variants are only appended.
+
+use std::fmt;
+use std::str::FromStr;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result, error};
+use crate::id::{NodeId, OfferId, OpId, PeerId, ReadId, SegmentId};
+use crate::layout::{Selection, Stream};
+
+/// A way to move bytes between two peers, in order of preference.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Transport {
+    /// Host memory on one machine.
+    Shm,
+    /// Anywhere.
+    Tcp,
+    /// InfiniBand and RoCE.
+    Rdma,
+    /// CUDA memory on one machine.
+    CudaIpc,
+    /// NVIDIA's collective library.
+    Nccl,
+    /// Ascend's collective library.
+    Hccl,
+}
+
+impl Transport {
+    /// Every name, whether or not [`Transport::probe`] finds it usable.
+    pub const ALL: &'static [Self] =
+        &[Self::Shm, Self::Tcp, Self::Rdma, Self::CudaIpc, Self::Nccl, Self::Hccl];
+
+    /// Its name in options and receipts.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+            Self::Tcp => "tcp",
+            Self::Rdma => "rdma",
+            Self::CudaIpc => "cuda_ipc",
+            Self::Nccl => "nccl",
+            Self::Hccl => "hccl",
+        }
+    }
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+impl FromStr for Transport {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        Self::ALL.iter().copied().find(|transport| transport.name() == name).ok_or_else(|| {
+            let known: Vec<_> = Self::ALL.iter().map(|transport| transport.name()).collect();
+            error!(InvalidArgument, "unknown transport {name:?}; the names are {}", known.join(", "))
+        })
+    }
+}
+
+/// The dialler's first message.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Greeting {
+    /// Answered with `Result<Welcome>`; the peer then sends its `Contact`.
+    Node,
+    /// Answered with `Result<()>`; the transport then opens its channel.
+    Owner { reader: PeerId, owner: PeerId, transport: Transport },
+    /// One more socket for the `tcp` channel that gave out this ticket.
+    Stream { ticket: u64 },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Welcome {
+    pub node: NodeId,
+    pub lease: Duration,
+    /// The node listens on every interface, so peers of other machines are to be expected.
+    pub everywhere: bool,
+}
+
+/// Pieces that one fetch wants of one owner.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Ask {
+    pub read: ReadId,
+    pub op: OpId,
+    pub readers: u32,
+    /// The bytes are to ride in the `Verdict`, with no grant and no check.
+    pub inline: bool,
+    /// Whether the reader can read memory that it has not mapped.
+    pub reaches_unmapped: bool,
+    pub pieces: Vec<(OfferId, Selection)>,
+}
+
+/// From the end that dialled.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum ToOwner {
+    Ask(Ask),
+    /// The last byte has landed, except for the `failed` pieces: do the grants still stand?
+    Check {
+        read: ReadId,
+        failed: Vec<u32>,
+    },
+    Abandon {
+        read: ReadId,
+    },
+    /// The key to which these sends belong has ended.
+    Report {
+        op: OpId,
+        offers: Vec<OfferId>,
+        result: Result<()>,
+    },
+    Ping,
+    Pong,
+}
+
+/// Where a one-sided reader finds a piece.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Exposure {
+    /// Owner's addresses in segments that the reader has been sent.
+    Mapped(Stream),
+    /// Owner's addresses anywhere.
+    Unmapped(Stream),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Grant {
+    Refused(Error),
+    Exposed(Box<Exposure>),
+    /// The owner sends it when the channel pulls.
+    Served,
+}
+
+/// From the owner's end of a channel to the reader's.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Note {
+    /// Comes with the segment's descriptor.
+    Segment {
+        id: SegmentId,
+        address: u64,
+        len_bytes: u64,
+    },
+    Freed {
+        id: SegmentId,
+    },
+}
+
+/// From the end that accepted.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum ToReader {
+    Granted {
+        read: ReadId,
+        grants: Vec<Grant>,
+    },
+    /// Ends a read. `bytes` are the pieces of an inline one that were not refused.
+    Verdict {
+        read: ReadId,
+        refused: Vec<(u32, Error)>,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    /// Ends a read early, since none of its grants stands.
+    Revoked {
+        read: ReadId,
+    },
+    Note(Note),
+    Ping,
+    Pong,
+}

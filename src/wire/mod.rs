@@ -1,0 +1,9 @@
+//! The bytes on a connection: the handshake, then frames that each hold one message.
+//!
+//! Pure. The directory's own messages are in `directory`.
+
+pub(crate) mod frame;
+pub(crate) mod handshake;
+pub(crate) mod message;
+
+pub use handshake::PROTOCOL_VERSION;
