@@ -1,0 +1,171 @@
+//! A link on tokio, which exists only once both ends have proved the token.
+
+use std::future::Future;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+use tokio::sync::Semaphore;
+
+use super::{Link, broken};
+use crate::error::{Error, Result, error};
+use crate::os::socket::Listener;
+use crate::os::{self, Fd};
+use crate::wire::handshake::{self, Hello, REFUSAL, Role, Secret};
+use crate::wire::message::Greeting;
+
+/// Connections of one listener that have not yet proved the token. More wait in its backlog.
+const STRANGERS_MAX: usize = 256;
+/// How long a stranger has to prove the token and greet.
+const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Bounds a set-up step.
+pub(crate) async fn within<T>(timeout: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
+    let result = tokio::time::timeout(timeout, step).await;
+    result.unwrap_or_else(|_| Err(error!(PeerLost, "no answer within {timeout:?}")))
+}
+
+#[derive(Debug)]
+pub(crate) struct Conn(AsyncFd<Link>);
+
+impl Conn {
+    fn new(socket: Fd) -> Result<Self> {
+        // SAFETY: a link owns one descriptor for its whole life, and is never swapped for another in place.
+        unsafe { AsyncFd::register(Link::new(socket)) }
+            .map(Self)
+            .map_err(|cause| Error::os("watch a socket", cause))
+    }
+
+    pub async fn dial(socket: Fd, secret: &Secret, greeting: &Greeting) -> Result<Self> {
+        let mut conn = Self::new(socket)?;
+        let (ours, theirs) = conn.exchange_hellos().await?;
+        let hellos = [ours, theirs];
+        conn.link().queue_bytes(&secret.prove(Role::Dialler, &hellos));
+        secret.verify(Role::Acceptor, &hellos, conn.receive_bytes().await?)?;
+        conn.send(greeting).await?;
+        Ok(conn)
+    }
+
+    async fn accept(socket: Fd, secret: &Secret) -> Result<(Self, Greeting)> {
+        let mut conn = Self::new(socket)?;
+        let (ours, theirs) = conn.exchange_hellos().await?;
+        let hellos = [theirs, ours];
+        let verdict = secret.verify(Role::Dialler, &hellos, conn.receive_bytes().await?);
+        conn.link().queue_bytes(&if verdict.is_ok() {
+            secret.prove(Role::Acceptor, &hellos)
+        } else {
+            REFUSAL
+        });
+        conn.flush().await?;
+        verdict?;
+        let greeting = conn.receive().await?;
+        Ok((conn, greeting))
+    }
+
+    async fn exchange_hellos(&mut self) -> Result<(Hello, Hello)> {
+        let ours = handshake::hello(os::random()?);
+        self.link().queue_bytes(&ours);
+        let theirs = self.receive_bytes().await?;
+        handshake::check_hello(&theirs)?;
+        Ok((ours, theirs))
+    }
+
+    pub fn link(&mut self) -> &mut Link {
+        self.0.get_mut()
+    }
+
+    pub fn into_link(self) -> Link {
+        self.0.into_inner()
+    }
+
+    pub async fn send(&mut self, message: &(impl Serialize + Sync)) -> Result<()> {
+        self.link().queue(message);
+        self.flush().await
+    }
+
+    pub async fn flush(&mut self) -> Result<()> {
+        while !self.link().flush()? {
+            self.exchange(false).await?;
+        }
+        Ok(())
+    }
+
+    pub async fn receive<T: DeserializeOwned>(&mut self) -> Result<T> {
+        loop {
+            if let Some(message) = self.link().take()? {
+                return Ok(message);
+            }
+            self.exchange(true).await?;
+        }
+    }
+
+    async fn receive_bytes<const N: usize>(&mut self) -> Result<[u8; N]> {
+        self.flush().await?;
+        loop {
+            if let Some(bytes) = self.link().take_bytes() {
+                return Ok(bytes);
+            }
+            self.exchange(true).await?;
+        }
+    }
+
+    /// Waits until the socket is ready, then writes what is queued and, if asked, reads once.
+    /// Cancelling it loses nothing.
+    pub async fn exchange(&mut self, read: bool) -> Result<()> {
+        use tokio::io::Ready;
+        let write = self.link().unsent_bytes() > 0;
+        let interest = match (read, write) {
+            (true, true) => Interest::READABLE | Interest::WRITABLE,
+            (true, false) => Interest::READABLE,
+            (false, _) => Interest::WRITABLE,
+        };
+        let mut guard = self.0.ready_mut(interest).await.map_err(broken)?;
+        if read && guard.ready().is_readable() && !guard.get_inner_mut().fill()? {
+            guard.clear_ready_matching(Ready::READABLE);
+        }
+        if write && guard.ready().is_writable() && !guard.get_inner_mut().flush()? {
+            guard.clear_ready_matching(Ready::WRITABLE);
+        }
+        Ok(())
+    }
+}
+
+/// Lets through the connections of a listener that prove the token.
+#[derive(Debug)]
+pub(crate) struct Gate {
+    pub listener: Listener,
+    pub secret: Secret,
+}
+
+impl Gate {
+    /// Runs `serve` for each connection, in a task of its own.
+    pub async fn run<F>(self, serve: impl Fn(Conn, Greeting) -> F + Clone + Send + 'static)
+    where
+        F: Future<Output = Result<()>> + Send,
+    {
+        let strangers = Arc::new(Semaphore::new(STRANGERS_MAX));
+        while let Ok(permit) = Arc::clone(&strangers).acquire_owned().await {
+            let (socket, secret, serve) = (self.listener.accept().await, self.secret.clone(), serve.clone());
+            tokio::spawn(async move {
+                let from = os::socket::remote_address(&socket)
+                    .map_or_else(|_| "this machine".into(), |from| from.to_string());
+                let accepted = within(STRANGER_TIMEOUT, Conn::accept(socket, &secret)).await;
+                drop(permit);
+                match accepted {
+                    Ok((conn, greeting)) => {
+                        if let Err(error) = serve(conn, greeting).await {
+                            tracing::debug!(from, %error, "a connection ended");
+                        }
+                    }
+                    Err(error) if error.kind() == crate::ErrorKind::PeerLost => {
+                        tracing::debug!(from, %error, "a handshake ended early")
+                    }
+                    Err(error) => tracing::warn!(from, %error, "refused a connection"),
+                }
+            });
+        }
+    }
+}

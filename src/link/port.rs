@@ -1,0 +1,48 @@
+//! A link in an epoll set, watched for exactly what it is waiting for.
+
+use std::sync::Arc;
+
+use rustix::event::epoll::EventFlags;
+
+use super::{Link, UNSENT_BYTES_PAUSE};
+use crate::error::Result;
+use crate::os::Poller;
+
+#[derive(Debug)]
+pub(crate) struct Port {
+    pub link: Link,
+    pub token: u64,
+    poller: Arc<Poller>,
+    watched: EventFlags,
+    /// It answers requests, so it stops reading while the other end does. Only one end may.
+    answers: bool,
+}
+
+impl Port {
+    pub fn new(link: Link, poller: &Arc<Poller>, token: u64, answers: bool) -> Result<Self> {
+        poller.add(link.socket(), token, EventFlags::IN)?;
+        Ok(Self { link, token, poller: Arc::clone(poller), watched: EventFlags::IN, answers })
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        let mut wanted = EventFlags::empty();
+        wanted.set(EventFlags::OUT, !self.link.flush()?);
+        wanted.set(EventFlags::IN, !self.answers || self.link.unsent_bytes() < UNSENT_BYTES_PAUSE);
+        if wanted != self.watched {
+            self.poller.modify(self.link.socket(), self.token, wanted)?;
+            self.watched = wanted;
+        }
+        Ok(())
+    }
+
+    /// Reads once; true if anything came.
+    pub fn fill(&mut self) -> Result<bool> {
+        if self.watched.contains(EventFlags::IN) { self.link.fill() } else { Ok(false) }
+    }
+}
+
+impl Drop for Port {
+    fn drop(&mut self) {
+        self.poller.remove(self.link.socket());
+    }
+}

@@ -1,0 +1,65 @@
+//! Best fit over ranges of numbers, with merging. The bookkeeping lies outside the memory.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+
+/// The free ranges.
+#[derive(Debug, Default)]
+pub(super) struct BestFit {
+    by_start: BTreeMap<u64, u64>,
+    by_len: BTreeSet<(u64, u64)>,
+}
+
+impl BestFit {
+    /// The low end of the smallest hole that is large enough.
+    pub fn take(&mut self, len: u64) -> Option<u64> {
+        let &(hole_len, start) = self.by_len.range((len, 0)..).next()?;
+        self.remove(start);
+        if hole_len > len {
+            self.insert(start + len..start + hole_len);
+        }
+        Some(start)
+    }
+
+    /// Frees a range, and returns the hole of which it is now a part.
+    pub fn give(&mut self, mut range: Range<u64>) -> Range<u64> {
+        if let Some((&start, _)) =
+            self.by_start.range(..range.start).next_back().filter(|&(start, len)| start + len == range.start)
+        {
+            self.remove(start);
+            range.start = start;
+        }
+        range.end += self.remove(range.end).unwrap_or(0);
+        self.insert(range.clone());
+        range
+    }
+
+    /// Takes out the hole that starts here, and returns its length.
+    pub fn remove(&mut self, start: u64) -> Option<u64> {
+        let len = self.by_start.remove(&start)?;
+        self.by_len.remove(&(len, start));
+        Some(len)
+    }
+
+    fn insert(&mut self, range: Range<u64>) {
+        self.by_start.insert(range.start, range.end - range.start);
+        self.by_len.insert((range.end - range.start, range.start));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_smallest_hole_is_used_and_neighbours_merge() {
+        let mut fit = BestFit::default();
+        fit.give(0..100);
+        assert_eq!([30, 10, 20, 40].map(|len| fit.take(len)), [0, 30, 40, 60].map(Some));
+        assert_eq!(fit.take(1), None);
+        assert_eq!((fit.give(0..30), fit.give(40..60)), (0..30, 40..60));
+        assert_eq!(fit.take(15), Some(40));
+        assert_eq!(fit.give(30..40), 0..40);
+        assert_eq!(fit.give(40..55), 0..60);
+    }
+}

@@ -1,0 +1,144 @@
+//! Memory that other processes can map: sealed memfds, on huge pages where the kernel has them.
+
+use std::ffi::c_void;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::io::Errno;
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+use crate::error::{Error, Result, ensure};
+use crate::id::SegmentId;
+use crate::os::Fd;
+
+pub(super) const HUGE_PAGE_BYTES: u64 = 2 << 20;
+/// Linux 6.1. It works whatever `shmem_enabled` says, short of `deny`.
+const MADV_COLLAPSE: libc::c_int = 25;
+
+/// A memfd whose size is fixed, so that no process can make another's mapping fault.
+pub(crate) fn sealed_memfd(len_bytes: u64) -> Result<Fd> {
+    let make = || {
+        let fd =
+            Fd::open(|| fs::memfd_create("tensorwire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
+        fs::ftruncate(&fd, len_bytes)?;
+        fs::fcntl_add_seals(&fd, SealFlags::SHRINK | SealFlags::GROW).map(|()| fd)
+    };
+    make().map_err(|cause| Error::os(format_args!("create {len_bytes} bytes of shared memory"), cause))
+}
+
+/// A shared mapping, aligned for huge pages. Unused addresses follow it, so no two ever touch.
+#[derive(Debug)]
+pub(crate) struct Mapping {
+    reserved: Range<u64>,
+    address: u64,
+    len_bytes: u64,
+}
+
+impl Mapping {
+    /// Maps a memfd that a peer may have sent. A forked child does not inherit it.
+    pub fn of_peer(fd: &Fd, len_bytes: u64, writable: bool) -> Result<Self> {
+        let sealed = fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        let fits = fs::fstat(fd).is_ok_and(|stat| len_bytes > 0 && stat.st_size as u64 >= len_bytes);
+        ensure!(sealed && fits, Io, "the peer sent shared memory that is unsealed or too short");
+        let mapping = Self::new(fd, len_bytes, writable)?;
+        let _ = mapping.advise(Advice::LinuxDontFork);
+        let _ = mapping.advise(Advice::LinuxDontDump);
+        Ok(mapping)
+    }
+
+    fn new(fd: &Fd, len_bytes: u64, writable: bool) -> Result<Self> {
+        let failed = |cause| Error::os(format_args!("map {len_bytes} bytes of shared memory"), cause);
+        let reserved_bytes = len_bytes + 2 * HUGE_PAGE_BYTES;
+        // SAFETY: the kernel chooses free addresses.
+        let start = unsafe {
+            mm::mmap_anonymous(
+                std::ptr::null_mut(),
+                reserved_bytes as usize,
+                ProtFlags::empty(),
+                MapFlags::PRIVATE | MapFlags::NORESERVE,
+            )
+        };
+        let start = start.map_err(failed)? as u64;
+        let mapping = Self {
+            reserved: start..start + reserved_bytes,
+            address: start.next_multiple_of(HUGE_PAGE_BYTES),
+            len_bytes,
+        };
+        let protection = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
+        // SAFETY: it replaces part of the reservation above, which nothing uses yet.
+        unsafe {
+            mm::mmap(
+                mapping.address as *mut c_void,
+                len_bytes as usize,
+                protection,
+                MapFlags::SHARED | MapFlags::FIXED,
+                fd,
+                0,
+            )
+        }
+        .map_err(failed)?;
+        let _ = mapping.advise(Advice::LinuxHugepage);
+        Ok(mapping)
+    }
+
+    fn advise(&self, advice: Advice) -> rustix::io::Result<()> {
+        // SAFETY: the range is this mapping, and no advice given here changes its contents.
+        unsafe { mm::madvise(self.address as *mut c_void, self.len_bytes as usize, advice) }
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn len_bytes(&self) -> u64 {
+        self.len_bytes
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: whoever uses these addresses holds this value.
+        let _ = unsafe {
+            mm::munmap(self.reserved.start as *mut c_void, (self.reserved.end - self.reserved.start) as usize)
+        };
+    }
+}
+
+/// Populated memory of this process that readers map read-only.
+#[derive(Debug)]
+pub(crate) struct Segment {
+    pub id: SegmentId,
+    pub fd: Arc<Fd>,
+    pub mapping: Mapping,
+}
+
+impl Segment {
+    /// `len_bytes` is a multiple of the huge page size, and has passed the budget.
+    pub(super) fn new(len_bytes: u64) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let fd = sealed_memfd(len_bytes)?;
+        let mapping = Mapping::new(&fd, len_bytes, true)?;
+        // Collapsing needs one page in each huge one, and zeroes the rest without copying it.
+        for offset in (0..len_bytes).step_by(HUGE_PAGE_BYTES as usize) {
+            let _ = rustix::io::pwrite(&fd, &[0], offset);
+        }
+        // SAFETY: the range is this mapping, and its contents do not change.
+        unsafe { libc::madvise(mapping.address as *mut c_void, len_bytes as usize, MADV_COLLAPSE) };
+        let populated = match mapping.advise(Advice::LinuxPopulateWrite) {
+            // Before Linux 5.14.
+            Err(Errno::INVAL) => fs::fallocate(&fd, fs::FallocateFlags::empty(), 0, len_bytes),
+            result => result,
+        };
+        populated
+            .map_err(|cause| Error::os(format_args!("populate {len_bytes} bytes of shared memory"), cause))?;
+        // From Linux 5.1 on, this keeps readers from mapping it writable.
+        let _ = fs::fcntl_add_seals(&fd, SealFlags::FUTURE_WRITE | SealFlags::SEAL);
+        Ok(Self { id: SegmentId(NEXT_ID.fetch_add(1, Ordering::Relaxed)), fd: Arc::new(fd), mapping })
+    }
+
+    pub fn addresses(&self) -> Range<u64> {
+        self.mapping.address..self.mapping.address + self.mapping.len_bytes
+    }
+}

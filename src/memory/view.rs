@@ -1,0 +1,221 @@
+//! Views of caller memory, and tensors of our own.
+//!
+//! A view joins a `layout` to whatever keeps its memory alive. Neither type hands out references to
+//! the bytes, since a fetch may be writing them.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use super::heap::Allocation;
+use super::{Segment, copy};
+use crate::error::{Result, ensure};
+use crate::layout::{DType, Layout, Spec, Stream};
+
+/// Keeps a view's memory alive. It is dropped, on any thread, once no view, offer or op uses it.
+pub type Owner = Arc<dyn Any + Send + Sync>;
+
+#[derive(Debug, Default)]
+struct Backing {
+    _owner: Option<Owner>,
+    _allocation: Option<Arc<Allocation>>,
+    /// The segments that hold all of the memory; none if any of it lies elsewhere.
+    segments: Vec<Arc<Segment>>,
+}
+
+#[derive(Debug)]
+struct Inner {
+    layout: Layout,
+    writable: bool,
+    backing: Arc<Backing>,
+}
+
+/// Memory with a dtype and a logical shape. Clones are cheap, and share the memory.
+#[derive(Debug, Clone)]
+pub struct View(Arc<Inner>);
+
+impl View {
+    /// A tensor at `data`, row-major unless `strides_bytes` says otherwise.
+    ///
+    /// Memory inside a [`Tensor`] is recognised by its address: the view keeps it alive, and readers
+    /// on the same machine map it.
+    ///
+    /// # Safety
+    /// Every element must stay readable, and writable if `writable`, until `owner` is dropped, or
+    /// else until this view and all views, offers and ops made from it have ended. No reference to
+    /// the memory may be live while a fetch writes it.
+    pub unsafe fn from_raw(
+        data: *mut u8,
+        dtype: DType,
+        shape: &[u64],
+        strides_bytes: Option<&[i64]>,
+        writable: bool,
+        owner: Option<Owner>,
+    ) -> Result<Self> {
+        let layout = Layout::strided(data.expose_provenance() as u64, dtype, shape, strides_bytes)?;
+        let allocation = Allocation::containing(&layout.bounds());
+        let segments = allocation.iter().map(|allocation| Arc::clone(&allocation.segment)).collect();
+        let backing = Arc::new(Backing { _owner: owner, _allocation: allocation, segments });
+        Ok(Self(Arc::new(Inner { layout, writable, backing })))
+    }
+
+    /// A read-only, row-major tensor that is all of `bytes`.
+    pub fn from_bytes(
+        bytes: impl AsRef<[u8]> + Send + Sync + 'static,
+        dtype: DType,
+        shape: &[u64],
+    ) -> Result<Self> {
+        let owner = Arc::new(bytes);
+        let (data, len) = {
+            let bytes: &[u8] = (*owner).as_ref();
+            (bytes.as_ptr(), bytes.len() as u64)
+        };
+        let spec = Spec { dtype, shape: shape.into(), raw: false };
+        ensure!(spec.checked_bytes()? == len, InvalidArgument, "{len} bytes are not {spec}");
+        // SAFETY: the view covers exactly the slice, never writes it, and owns what it was borrowed from.
+        unsafe { Self::from_raw(data.cast_mut(), dtype, shape, None, false, Some(owner)) }
+    }
+
+    /// Layers of one dtype and shape, anywhere in memory, under a new leading dimension.
+    pub fn stack(layers: &[Self]) -> Result<Self> {
+        let layout = Layout::stack(&layers.iter().map(Self::layout).collect::<Vec<_>>())?;
+        let mut segments = Vec::new();
+        if layers.iter().all(|layer| !layer.segments().is_empty()) {
+            segments.extend(layers.iter().flat_map(Self::segments).cloned());
+            segments.sort_unstable_by_key(|segment| segment.id);
+            segments.dedup_by_key(|segment| segment.id);
+        }
+        let owners: Vec<_> = layers.iter().map(|layer| Arc::clone(&layer.0.backing)).collect();
+        let backing = Arc::new(Backing { _owner: Some(Arc::new(owners)), _allocation: None, segments });
+        Ok(Self(Arc::new(Inner { layout, writable: layers.iter().all(Self::is_writable), backing })))
+    }
+
+    /// One entry of the leading dimension, without that dimension.
+    pub fn layer(&self, index: u64) -> Result<Self> {
+        self.derive(self.layout().layer(index))
+    }
+
+    /// The listed entries of `axis`, in the order of the list. It costs O(`ids`).
+    ///
+    /// For a paged cache, stack the layers once and count the new leading dimension in `axis`.
+    pub fn blocks(&self, ids: &[i64], axis: usize) -> Result<Self> {
+        self.derive(self.layout().blocks(ids, axis))
+    }
+
+    /// This view as the box at `origin` of a tensor of shape `of`.
+    pub fn shard(&self, origin: &[u64], of: &[u64]) -> Result<Self> {
+        self.derive(self.layout().shard(origin, of))
+    }
+
+    /// `length` of this view's own bytes in row-major order, from `offset`, matching any dtype and shape.
+    ///
+    /// A fetch with a `source_offset` reads that range of the offer; without one the sizes must be equal.
+    pub fn raw(&self, offset: u64, length: Option<u64>, source_offset: Option<u64>) -> Result<Self> {
+        self.derive(self.layout().raw(offset, length, source_offset))
+    }
+
+    /// Every derived layout names a subset of this one's bytes, so the same backing serves.
+    fn derive(&self, layout: Result<Layout>) -> Result<Self> {
+        Ok(Self(Arc::new(Inner {
+            layout: layout?,
+            writable: self.0.writable,
+            backing: Arc::clone(&self.0.backing),
+        })))
+    }
+
+    /// The type of its elements; `uint8` if it is raw.
+    pub fn dtype(&self) -> DType {
+        self.layout().dtype()
+    }
+
+    /// Its own shape, which for a shard is not that of the whole tensor.
+    pub fn shape(&self) -> &[u64] {
+        self.layout().shape()
+    }
+
+    /// The size of its elements together.
+    pub fn len_bytes(&self) -> u64 {
+        self.layout().len_bytes()
+    }
+
+    /// Whether it can be the destination of a fetch.
+    pub fn is_writable(&self) -> bool {
+        self.0.writable
+    }
+
+    /// A copy of its elements in row-major order. They are unspecified while a fetch writes them.
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = Vec::new();
+        // SAFETY: this view keeps its memory readable.
+        unsafe { copy::append(&self.layout().stream(), &mut bytes) };
+        bytes
+    }
+
+    /// Overwrites its elements in row-major order. It must not be on offer or in a running fetch.
+    pub fn copy_from(&self, bytes: &[u8]) -> Result<()> {
+        let len = self.len_bytes();
+        ensure!(self.is_writable(), InvalidArgument, "the view is read-only");
+        ensure!(
+            bytes.len() as u64 == len,
+            InvalidArgument,
+            "{} bytes do not fit a view of {len}",
+            bytes.len()
+        );
+        let source = Stream::contiguous(bytes.as_ptr().expose_provenance() as u64, len);
+        // SAFETY: the source is the slice, and this view keeps its memory writable.
+        unsafe { copy::run(source.steps(0..len, &self.layout().stream(), 0), copy::Stores::Cached) };
+        Ok(())
+    }
+
+    pub(crate) fn layout(&self) -> &Layout {
+        &self.0.layout
+    }
+
+    pub(crate) fn segments(&self) -> &[Arc<Segment>] {
+        &self.0.backing.segments
+    }
+}
+
+/// Row-major memory that readers on the same machine map, which is the fastest way to read it.
+///
+/// Clones share the memory. So does a forked child, which must not write it.
+#[derive(Debug, Clone)]
+pub struct Tensor {
+    view: View,
+    address: u64,
+}
+
+impl Tensor {
+    /// Allocates one. Its contents are unspecified.
+    pub fn empty(dtype: DType, shape: &[u64]) -> Result<Self> {
+        let allocation = Allocation::new(Spec { dtype, shape: shape.into(), raw: false }.checked_bytes()?)?;
+        let address = allocation.addresses.start;
+        // SAFETY: the allocation holds the whole tensor, and is the view's owner.
+        let view = unsafe { View::from_raw(address as *mut u8, dtype, shape, None, true, Some(allocation)) }?;
+        Ok(Self { view, address })
+    }
+
+    /// All of it, writable.
+    pub fn view(&self) -> View {
+        self.view.clone()
+    }
+
+    /// Its first byte: never null, and aligned to 64 bytes.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.address as *mut u8
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.view.dtype()
+    }
+
+    /// Its shape.
+    pub fn shape(&self) -> &[u64] {
+        self.view.shape()
+    }
+
+    /// The size of its elements together.
+    pub fn len_bytes(&self) -> u64 {
+        self.view.len_bytes()
+    }
+}

@@ -1,0 +1,154 @@
+//! Drives the directory: one task for each peer's connection, and one for the clock.
+
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use tokio::sync::{Notify, mpsc};
+use tokio::time::Instant;
+
+use crate::directory::{Contact, Directory, Reply};
+use crate::error::{Result, ensure, error};
+use crate::id::{NodeId, PeerId};
+use crate::link::{Conn, UNSENT_BYTES_PAUSE, within};
+use crate::os::thread::lock;
+use crate::wire::message::{Greeting, Welcome};
+
+/// A peer that lets this much pile up unread is disconnected.
+const UNSENT_BYTES_MAX: usize = 512 << 20;
+/// The clock task wakes at least this often, which keeps far deadlines from overflowing.
+const SLEEP_MAX: Duration = Duration::from_secs(3600);
+
+#[derive(Debug)]
+struct State {
+    directory: Directory,
+    /// Each connection's task moves these to its link's buffer as they come, and bounds that.
+    outboxes: FxHashMap<PeerId, mpsc::UnboundedSender<Reply>>,
+    /// When the clock task will next wake.
+    alarm: Duration,
+}
+
+#[derive(Debug)]
+pub(super) struct Hub {
+    state: Mutex<State>,
+    started: Instant,
+    alarm_moved: Notify,
+    id: NodeId,
+    lease: Duration,
+    everywhere: bool,
+}
+
+impl Hub {
+    pub fn new(directory: Directory, id: NodeId, lease: Duration, everywhere: bool) -> Arc<Self> {
+        let state = Mutex::new(State { directory, outboxes: FxHashMap::default(), alarm: Duration::MAX });
+        Arc::new(Self { state, started: Instant::now(), alarm_moved: Notify::new(), id, lease, everywhere })
+    }
+
+    /// Makes one change, and hands out the replies that it causes.
+    fn turn(&self, change: impl FnOnce(&mut State, Duration)) {
+        let mut state = lock(&self.state);
+        change(&mut state, self.started.elapsed());
+        while let Some((peer, reply)) = state.directory.poll_reply() {
+            if let Some(outbox) = state.outboxes.get(&peer) {
+                let _ = outbox.send(reply);
+            }
+        }
+        if let Some(due) = state.directory.next_timeout().filter(|&due| due < state.alarm) {
+            state.alarm = due;
+            self.alarm_moved.notify_one();
+        }
+    }
+
+    pub async fn keep_time(self: Arc<Self>) {
+        loop {
+            let mut sleep = SLEEP_MAX;
+            self.turn(|state, now| {
+                state.directory.handle_timeout(now);
+                state.alarm = state.directory.next_timeout().unwrap_or(Duration::MAX);
+                sleep = sleep.min(state.alarm.saturating_sub(now));
+            });
+            let _ = tokio::time::timeout(sleep, self.alarm_moved.notified()).await;
+            tokio::task::yield_now().await;
+        }
+    }
+
+    pub async fn serve(self: Arc<Self>, mut conn: Conn, greeting: Greeting) -> Result<()> {
+        let welcome = match greeting {
+            Greeting::Node => Ok(Welcome { node: self.id, lease: self.lease, everywhere: self.everywhere }),
+            _ => Err(error!(PeerLost, "a node now has this address")),
+        };
+        conn.send(&welcome).await?;
+        welcome?;
+        let contact: Contact = within(self.lease.max(super::DEFAULT_LEASE), conn.receive()).await?;
+        let peer = contact.peer;
+        tracing::debug!(%peer, "a peer connected");
+
+        // Replacing the outbox of an earlier connection ends that connection's task.
+        let (outbox, mut replies) = mpsc::unbounded_channel();
+        self.turn(|state, now| {
+            state.outboxes.remove(&peer);
+            state.directory.handle_connect(now, contact);
+        });
+        lock(&self.state).outboxes.insert(peer, outbox);
+        let result = self.converse(peer, &mut conn, &mut replies).await;
+        if !replies.is_closed() {
+            self.turn(|state, now| {
+                state.outboxes.remove(&peer);
+                state.directory.handle_disconnect(now, peer);
+            });
+        }
+        result
+    }
+
+    async fn converse(
+        &self,
+        peer: PeerId,
+        conn: &mut Conn,
+        replies: &mut mpsc::UnboundedReceiver<Reply>,
+    ) -> Result<()> {
+        // A peer that has closed cannot be written to, but what it sent before that still counts.
+        let mut writable = true;
+        while !replies.is_closed() {
+            let mut handled = false;
+            while conn.link().unsent_bytes() < UNSENT_BYTES_PAUSE || !writable {
+                let Some(request) = conn.link().take()? else { break };
+                self.turn(|state, now| state.directory.handle_request(now, peer, request));
+                while let Ok(reply) = replies.try_recv() {
+                    if writable {
+                        conn.link().queue(&reply);
+                    }
+                }
+                handled = true;
+            }
+            if !writable {
+                ensure!(conn.link().fill()?, PeerLost, "the connection broke");
+                continue;
+            }
+            let paused = conn.link().unsent_bytes() >= UNSENT_BYTES_PAUSE;
+            writable = conn.link().flush().is_ok();
+            let unsent = conn.link().unsent_bytes();
+            ensure!(
+                unsent <= UNSENT_BYTES_MAX,
+                LimitExceeded,
+                "peer {peer} leaves {unsent} bytes of replies unread"
+            );
+            if handled {
+                tokio::task::yield_now().await;
+            }
+            if !writable || (paused && unsent < UNSENT_BYTES_PAUSE) {
+                continue;
+            }
+            tokio::select! {
+                reply = replies.recv() => {
+                    let Some(reply) = reply else { break };
+                    conn.link().queue(&reply);
+                    while let Ok(reply) = replies.try_recv() {
+                        conn.link().queue(&reply);
+                    }
+                }
+                result = conn.exchange(!paused) => result?,
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,35 @@
+//! Living in someone else's process: descriptors, fork, threads, sockets and settings.
+
+pub(crate) mod env;
+mod fd;
+pub(crate) mod fork;
+mod poll;
+pub(crate) mod socket;
+pub(crate) mod thread;
+pub(crate) mod token;
+
+pub(crate) use fd::Fd;
+pub(crate) use poll::{Bell, Poller};
+
+use crate::error::{Error, Result};
+
+pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|cause| Error::os("get random bytes", std::io::Error::other(cause.to_string())))?;
+    Ok(bytes)
+}
+
+pub(crate) fn random_u64() -> Result<u64> {
+    random().map(u64::from_le_bytes)
+}
+
+pub(crate) fn host_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+/// A number that processes under one running kernel share.
+pub(crate) fn machine() -> u64 {
+    let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    u64::from_le_bytes(*blake3::hash(&boot).as_bytes().first_chunk().expect("a hash has 32 bytes"))
+}

@@ -1,0 +1,81 @@
+//! Waiting for descriptors.
+
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::event::epoll::{self, EventData, EventFlags};
+use rustix::event::{EventfdFlags, Timespec, eventfd};
+
+use super::Fd;
+use crate::error::{Error, Result};
+
+/// An eventfd: readable from `ring` until `clear`.
+#[derive(Debug)]
+pub(crate) struct Bell(Fd);
+
+impl Bell {
+    pub fn new() -> Result<Self> {
+        let fd = Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
+        fd.map(Self).map_err(|cause| Error::os("create an eventfd", cause))
+    }
+
+    pub fn ring(&self) {
+        let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
+    }
+
+    pub fn clear(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0u8; 8]);
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// An epoll set whose descriptors are known by tokens.
+#[derive(Debug)]
+pub(crate) struct Poller(Fd);
+
+impl Poller {
+    /// Older kernels take no longer timeout than about 24 days.
+    const SLEEP_MAX: Duration = Duration::from_secs(86_400);
+
+    pub fn new() -> Result<Self> {
+        Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))
+            .map(Self)
+            .map_err(|cause| Error::os("create an epoll set", cause))
+    }
+
+    pub fn add(&self, fd: impl AsFd, token: u64, events: EventFlags) -> Result<()> {
+        epoll::add(&self.0, fd, EventData::new_u64(token), events)
+            .map_err(|cause| Error::os("watch a descriptor", cause))
+    }
+
+    pub fn modify(&self, fd: impl AsFd, token: u64, events: EventFlags) -> Result<()> {
+        epoll::modify(&self.0, fd, EventData::new_u64(token), events)
+            .map_err(|cause| Error::os("watch a descriptor", cause))
+    }
+
+    pub fn remove(&self, fd: impl AsFd) {
+        let _ = epoll::delete(&self.0, fd);
+    }
+
+    /// The tokens of up to `N` ready descriptors. It may return early with none.
+    pub fn wait<const N: usize>(&self, timeout: Duration) -> smallvec::SmallVec<[u64; 16]> {
+        let mut events = [MaybeUninit::uninit(); N];
+        let timeout = Timespec::try_from(timeout.min(Self::SLEEP_MAX)).expect("a day fits");
+        match epoll::wait(&self.0, &mut events, Some(&timeout)) {
+            Ok((ready, _)) => ready.iter().map(|event| event.data.u64()).collect(),
+            Err(_) => smallvec::SmallVec::new(),
+        }
+    }
+}
+
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,206 @@
+//! Non-blocking stream sockets, and the addresses that users type.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType, sockopt};
+use tokio::io::Interest;
+use tokio::io::unix::AsyncFd;
+
+use super::Fd;
+use crate::error::{Error, Result, error};
+
+const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+const BACKLOG: i32 = 4096;
+/// The pause before trying again when a backlog is full or descriptors have run out.
+const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// An idle connection to a machine that has vanished closes after about twice this.
+const KEEPALIVE: Duration = Duration::from_secs(60);
+
+/// Resolves `HOST:PORT`, or a bare `HOST` if there is a default port. `what` names the setting.
+pub(crate) async fn resolve(what: &str, address: &str, default_port: Option<u16>) -> Result<Vec<SocketAddr>> {
+    let (host, port) = split(what, address, default_port)?;
+    let found = tokio::net::lookup_host((host, port)).await;
+    Ok(found.map_err(|cause| error!(Unavailable, "cannot resolve {what} {address:?}: {cause}"))?.collect())
+}
+
+pub(crate) fn split<'a>(what: &str, address: &'a str, default_port: Option<u16>) -> Result<(&'a str, u16)> {
+    let bare = |host: &'a str| host.strip_prefix('[').and_then(|host| host.strip_suffix(']')).unwrap_or(host);
+    let parts = match address.rsplit_once(':') {
+        Some((host, port)) if bare(address).parse::<IpAddr>().is_err() => {
+            port.parse().ok().map(|port| (bare(host), port))
+        }
+        _ => default_port.map(|port| (bare(address), port)),
+    };
+    let valid = |(host, _): &(&str, u16)| !host.is_empty() && !host.contains(['/', ' ', '[', ']']);
+    parts.filter(valid).ok_or_else(|| {
+        error!(InvalidArgument, "{what} {address:?} is not HOST:PORT, as in 127.0.0.1:7470 or [::1]:7470")
+    })
+}
+
+fn stream_socket(family: AddressFamily) -> io::Result<Fd> {
+    Ok(Fd::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))?)
+}
+
+fn tcp_socket(address: SocketAddr) -> io::Result<Fd> {
+    let socket = stream_socket(if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 })?;
+    // Accepted sockets inherit these from their listener.
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, KEEPALIVE)?;
+    sockopt::set_tcp_keepintvl(&socket, KEEPALIVE / 8)?;
+    Ok(socket)
+}
+
+fn watch(socket: Fd, interest: Interest) -> io::Result<AsyncFd<Fd>> {
+    // SAFETY: an `Fd` owns one descriptor for its whole life.
+    Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
+}
+
+pub(crate) fn pair() -> io::Result<(Fd, Fd)> {
+    Fd::open_with(|list| {
+        let (left, right) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
+        Ok((list(left), list(right)))
+    })
+}
+
+pub(crate) fn local_address(socket: &Fd) -> io::Result<SocketAddr> {
+    Ok(net::getsockname(socket)?.try_into()?)
+}
+
+pub(crate) fn remote_address(socket: &Fd) -> io::Result<SocketAddr> {
+    Ok(net::getpeername(socket)?.ok_or(Errno::NOTCONN)?.try_into()?)
+}
+
+/// The pid at the other end of a unix socket, if it is visible from this pid namespace.
+pub(crate) fn remote_pid(socket: &Fd) -> Option<libc::pid_t> {
+    use std::os::fd::AsRawFd;
+    let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of::<libc::ucred>() as libc::socklen_t;
+    // SAFETY: the kernel writes at most `len` bytes. rustix's wrapper cannot hold the pid 0 that it may report.
+    let status = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            libc::SO_PEERCRED,
+            (&raw mut credentials).cast(),
+            &mut len,
+        )
+    };
+    (status == 0 && credentials.pid > 0).then_some(credentials.pid)
+}
+
+pub(crate) async fn connect_tcp(address: SocketAddr) -> io::Result<Fd> {
+    let socket = tcp_socket(address)?;
+    match net::connect(&socket, &address) {
+        Ok(()) | Err(Errno::INPROGRESS) => {}
+        Err(cause) => return Err(cause.into()),
+    }
+    let socket = watch(socket, Interest::WRITABLE)?;
+    drop(socket.writable().await?);
+    sockopt::socket_error(socket.get_ref())??;
+    let socket = socket.into_inner();
+    // Dialling a free port of one's own machine can pick that same port, and connect to itself.
+    if local_address(&socket)? == address {
+        return Err(Errno::CONNREFUSED.into());
+    }
+    Ok(socket)
+}
+
+/// Abstract names live in the network namespace, and vanish with their process.
+pub(crate) async fn connect_abstract(name: &str) -> io::Result<Fd> {
+    let (socket, address) =
+        (stream_socket(AddressFamily::UNIX)?, SocketAddrUnix::new_abstract_name(name.as_bytes())?);
+    loop {
+        match net::connect(&socket, &address) {
+            Err(Errno::AGAIN) => tokio::time::sleep(RETRY_PAUSE).await,
+            result => return Ok(result.map(|()| socket)?),
+        }
+    }
+}
+
+/// A listening socket of the current runtime.
+#[derive(Debug)]
+pub(crate) struct Listener(AsyncFd<Fd>);
+
+impl Listener {
+    /// Binds the first of the addresses that can be bound.
+    pub fn tcp(addresses: &[SocketAddr]) -> Result<(Self, SocketAddr)> {
+        let bind = |address: SocketAddr| -> io::Result<_> {
+            let socket = tcp_socket(address)?;
+            sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
+            net::bind(&socket, &address)?;
+            let bound = local_address(&socket)?;
+            Ok((Self::new(socket)?, bound))
+        };
+        let mut failure = error!(InvalidArgument, "the address to listen on resolves to nothing");
+        for &address in addresses {
+            match bind(address) {
+                Ok(bound) => return Ok(bound),
+                Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => {
+                    return Err(Error::os(format_args!("listen on {address}"), cause));
+                }
+                Err(cause) => failure = Error::os(format_args!("listen on {address}"), cause),
+            }
+        }
+        Err(failure)
+    }
+
+    pub fn abstract_name(name: &str) -> Result<Self> {
+        let bind = || {
+            let socket = stream_socket(AddressFamily::UNIX)?;
+            net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+            Self::new(socket)
+        };
+        bind().map_err(|cause| Error::os("listen on a unix socket", cause))
+    }
+
+    fn new(socket: Fd) -> io::Result<Self> {
+        net::listen(&socket, BACKLOG)?;
+        watch(socket, Interest::READABLE).map(Self)
+    }
+
+    /// The next connection. Failures, such as running out of descriptors, are logged once and waited out.
+    pub async fn accept(&self) -> Fd {
+        let mut warned = false;
+        loop {
+            match self
+                .0
+                .async_io(Interest::READABLE, |socket| Ok(Fd::open(|| net::accept_with(socket, FLAGS))?))
+                .await
+            {
+                Ok(socket) => return socket,
+                Err(cause) if !std::mem::replace(&mut warned, true) => {
+                    tracing::warn!(%cause, "cannot accept a connection")
+                }
+                Err(_) => {}
+            }
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::split;
+
+    #[test]
+    fn addresses_split_into_host_and_port() {
+        let cases = [
+            ("a:1", "a", 1),
+            ("[::1]:2", "::1", 2),
+            ("::1", "::1", 9),
+            ("[::1]", "::1", 9),
+            ("host", "host", 9),
+        ];
+        for (address, host, port) in cases {
+            assert_eq!(split("address", address, Some(9)).unwrap(), (host, port));
+        }
+        for address in ["", ":1", "a:", "a:70000", "tcp://a:1", "a b:1"] {
+            assert!(split("address", address, Some(9)).is_err(), "{address}");
+        }
+        assert!(split("address", "host", None).is_err());
+    }
+}

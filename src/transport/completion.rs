@@ -1,0 +1,78 @@
+//! The end of a pull.
+//!
+//! Whatever may still touch a pull's memory holds its completion, and the completion fires when it
+//! is dropped. So a pull ends exactly once, only after the transport has let go, on every path.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
+
+use crate::error::{Error, Result, error};
+use crate::os::thread::lock;
+
+/// The pieces that failed on their own, or why the whole pull did.
+pub(crate) type Landed = Result<Vec<(u32, Error)>>;
+
+pub(crate) struct Completion {
+    len_bytes: u64,
+    settled_bytes: AtomicU64,
+    aborted: AtomicBool,
+    landed: Mutex<Landed>,
+    fire: Option<Box<dyn FnOnce(Landed) + Send + Sync>>,
+}
+
+impl Completion {
+    pub fn new(len_bytes: u64, fire: impl FnOnce(Landed) + Send + Sync + 'static) -> Arc<Self> {
+        let (settled_bytes, aborted) = Default::default();
+        Arc::new(Self {
+            len_bytes,
+            settled_bytes,
+            aborted,
+            landed: Mutex::new(Ok(Vec::new())),
+            fire: Some(Box::new(fire)),
+        })
+    }
+
+    pub fn len_bytes(&self) -> u64 {
+        self.len_bytes
+    }
+
+    /// Counts bytes that have landed, or that belong to a piece that has failed.
+    pub fn settle(&self, len_bytes: u64) {
+        self.settled_bytes.fetch_add(len_bytes, Ordering::Relaxed);
+    }
+
+    pub fn fail_piece(&self, index: u32, error: Error) {
+        if let Ok(failures) = &mut *lock(&self.landed)
+            && failures.iter().all(|failure| failure.0 != index)
+        {
+            failures.push((index, error));
+        }
+    }
+
+    /// Fails the whole pull. The first cause stands.
+    pub fn abort(&self, cause: &Error) {
+        if !self.aborted.swap(true, Ordering::Relaxed) {
+            *lock(&self.landed) = Err(cause.clone());
+        }
+    }
+
+    pub fn is_aborted(&self) -> bool {
+        self.aborted.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Completion {
+    fn drop(&mut self) {
+        let mut landed = std::mem::replace(&mut *lock(&self.landed), Ok(Vec::new()));
+        let settled_bytes = *self.settled_bytes.get_mut();
+        if landed.is_ok() && settled_bytes != self.len_bytes {
+            landed = Err(error!(
+                Internal,
+                "the transport let go after {settled_bytes} of {} bytes", self.len_bytes
+            ));
+        }
+        if let Some(fire) = self.fire.take() {
+            fire(landed);
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! The reader's side of the lanes.
+
+use std::collections::VecDeque;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use rustc_hash::FxHashMap;
+use rustix::event::epoll::EventFlags;
+use rustix::net::{self, SendFlags};
+
+use super::{Pipe, Request, SCRATCH_BYTES, WINDOW};
+use crate::error::{Error, Result, ensure, error};
+use crate::id::ReadId;
+use crate::layout::{Batch, Stream};
+use crate::link::broken;
+use crate::memory::copy::Stores;
+use crate::os::thread::lock;
+use crate::transport::Completion;
+use crate::transport::workers::{Attached, Progress, TURN_BYTES, Workers};
+
+/// The size of one request: large enough to hide its cost, small enough that lanes end together.
+const REQUEST_SIZES: std::ops::RangeInclusive<u64> = 256 << 10..=2 << 20;
+
+struct Landing {
+    targets: Batch,
+    unlanded_bytes: AtomicU64,
+    completion: Arc<Completion>,
+}
+
+#[derive(Default)]
+struct Pulls {
+    /// The only lasting holders of the landings; a lane holds one just while it writes.
+    running: FxHashMap<ReadId, Arc<Landing>>,
+    /// What no lane has asked for yet. Reads take turns.
+    unasked: VecDeque<Request>,
+    failure: Option<Error>,
+}
+
+#[derive(Default)]
+struct Shared {
+    pulls: Mutex<Pulls>,
+    received_bytes: AtomicU64,
+}
+
+impl Shared {
+    fn fail(&self, cause: &Error) {
+        let mut pulls = lock(&self.pulls);
+        pulls.failure.get_or_insert_with(|| cause.clone());
+        pulls.unasked.clear();
+        let running = std::mem::take(&mut pulls.running);
+        drop(pulls);
+        running.values().for_each(|landing| landing.completion.abort(cause));
+    }
+}
+
+pub(in crate::transport) struct Receiver {
+    shared: Arc<Shared>,
+    workers: Arc<Workers>,
+    lanes: Vec<Attached>,
+}
+
+impl Receiver {
+    pub fn new<P: Pipe>(pipes: Vec<P>, workers: &Arc<Workers>) -> Result<Self> {
+        let (shared, lane_count) = (Arc::<Shared>::default(), pipes.len() as u64);
+        let attach = |pipe: P| {
+            let socket = Arc::clone(pipe.socket());
+            let mut lane = Lane { pipe, shared: Arc::clone(&shared), lane_count, asked: VecDeque::new() };
+            workers.attach(socket, EventFlags::IN, move || {
+                lane.turn().inspect_err(|error| lane.shared.fail(error)).unwrap_or(Progress::Done)
+            })
+        };
+        let lanes = pipes.into_iter().map(attach).collect::<Result<_>>()?;
+        Ok(Self { shared, workers: Arc::clone(workers), lanes })
+    }
+
+    /// # Safety
+    /// As for `ReaderEnd::pull`.
+    pub unsafe fn pull(&self, read: ReadId, targets: Batch, completion: &Arc<Completion>) {
+        let len = targets.len();
+        if len == 0 {
+            return;
+        }
+        let started = self.workers.start();
+        let mut pulls = lock(&self.shared.pulls);
+        if let Some(failure) = pulls.failure.as_ref().or(started.as_ref().err()) {
+            return completion.abort(failure);
+        }
+        pulls.running.insert(
+            read,
+            Arc::new(Landing { targets, unlanded_bytes: len.into(), completion: Arc::clone(completion) }),
+        );
+        pulls.unasked.push_back(Request { read, range: 0..len });
+        drop(pulls);
+        self.lanes.iter().take(len.div_ceil(*REQUEST_SIZES.start()) as usize).for_each(Attached::wake);
+    }
+
+    pub fn abort(&self, read: ReadId) {
+        let landing = lock(&self.shared.pulls).running.remove(&read);
+        drop(landing);
+    }
+
+    pub fn progress(&self) -> u64 {
+        self.shared.received_bytes.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Receiver {
+    fn drop(&mut self) {
+        self.shared.fail(&error!(PeerLost, "the link was closed"));
+    }
+}
+
+struct Lane<P> {
+    pipe: P,
+    shared: Arc<Shared>,
+    lane_count: u64,
+    asked: VecDeque<(Request, Weak<Landing>)>,
+}
+
+impl<P: Pipe> Lane<P> {
+    fn turn(&mut self) -> Result<Progress> {
+        let mut received = 0;
+        while received < TURN_BYTES {
+            if self.asked.len() < WINDOW {
+                self.ask()?;
+            }
+            match self.receive_some()? {
+                0 => return Ok(Progress::Idle),
+                len => received += len,
+            }
+        }
+        Ok(Progress::More)
+    }
+
+    /// Fills the window.
+    fn ask(&mut self) -> Result<()> {
+        let mut bytes = Vec::new();
+        let mut pulls = lock(&self.shared.pulls);
+        while self.asked.len() < WINDOW {
+            let Some(mut rest) = pulls.unasked.pop_front() else { break };
+            let Some(landing) = pulls.running.get(&rest.read) else { continue };
+            let (start, left) = (rest.range.start, rest.range.end - rest.range.start);
+            let share = (left / (self.lane_count * WINDOW as u64)).next_multiple_of(*REQUEST_SIZES.start());
+            rest.range.start += share.clamp(*REQUEST_SIZES.start(), *REQUEST_SIZES.end()).min(left);
+            let request = Request { read: rest.read, range: start..rest.range.start };
+            bytes.extend(request.encode());
+            self.asked.push_back((request, Arc::downgrade(landing)));
+            if !rest.range.is_empty() {
+                pulls.unasked.push_back(rest);
+            }
+        }
+        drop(pulls);
+        if !bytes.is_empty() {
+            // The window keeps these few bytes far below any socket buffer.
+            let sent = net::send(self.pipe.socket(), &bytes, SendFlags::NOSIGNAL).map_err(broken)?;
+            ensure!(sent == bytes.len(), PeerLost, "the owner takes no more requests");
+        }
+        Ok(())
+    }
+
+    fn receive_some(&mut self) -> Result<u64> {
+        let Some((request, landing)) = self.asked.front_mut() else { return Ok(0) };
+        let len = (request.range.end - request.range.start).min(TURN_BYTES);
+        let received = match landing.upgrade().filter(|landing| !landing.completion.is_aborted()) {
+            Some(landing) => {
+                let (range, stores) = (
+                    request.range.start..request.range.start + len,
+                    Stores::for_transfer(landing.completion.len_bytes()),
+                );
+                // SAFETY: by the contract of `pull`, since `landing` holds the completion.
+                let received = unsafe { self.pipe.receive(&landing.targets, range, stores) }?;
+                landing.completion.settle(received);
+                if landing.unlanded_bytes.fetch_sub(received, Ordering::Relaxed) == received {
+                    lock(&self.shared.pulls).running.remove(&request.read);
+                }
+                received
+            }
+            None => {
+                let mut scratch = Vec::<u8>::with_capacity(SCRATCH_BYTES);
+                let nowhere = Stream::cycling(
+                    scratch.as_mut_ptr().expose_provenance() as u64,
+                    SCRATCH_BYTES as u64,
+                    len,
+                );
+                // SAFETY: the stream stays inside `scratch`.
+                unsafe { self.pipe.receive(&Batch::from_iter([nowhere]), 0..len, Stores::Cached) }?
+            }
+        };
+        self.shared.received_bytes.fetch_add(received, Ordering::Relaxed);
+        request.range.start += received;
+        if request.range.is_empty() {
+            self.asked.pop_front();
+        }
+        Ok(received)
+    }
+}

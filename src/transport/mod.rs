@@ -1,0 +1,120 @@
+//! The back ends that move bytes, behind one set of traits.
+//!
+//! A [`Backend`] opens a channel over an authenticated link; the channel has an [`OwnerEnd`] and a
+//! [`ReaderEnd`]. It knows streams of addresses and nothing of keys. Grants, the check after the
+//! copy, retries and stall timeouts are in `peer`, written once.
+//!
+//! For each piece the owner's end chooses between the two kinds of transfer. One-sided: `expose`
+//! describes the memory, and the reader's end reads it (mapped memory, RDMA READ, CUDA IPC).
+//! Two-sided: `serve` sends it when the reader's end pulls (sockets, the ring, NCCL).
+
+mod completion;
+#[cfg(test)]
+mod conformance;
+mod lanes;
+mod shm;
+mod tcp;
+mod workers;
+
+use std::fmt::Debug;
+use std::future::Future;
+use std::pin::Pin;
+use std::sync::Arc;
+
+use crate::error::{Result, ensure, error};
+use crate::id::ReadId;
+use crate::layout::{Batch, Stream};
+use crate::link::{Conn, Link};
+use crate::memory::View;
+use crate::wire::message::{Exposure, Note, Transport};
+pub(crate) use completion::{Completion, Landed};
+pub(crate) use shm::Shm;
+pub(crate) use tcp::Tcp;
+pub(crate) use workers::{Progress, Workers};
+
+pub(crate) type Opening<'a, T> = Pin<Box<dyn Future<Output = Result<Box<T>>> + Send + 'a>>;
+
+/// Opens channels. The two calls run at the two ends of one new link, and may talk over it.
+pub(crate) trait Backend: Debug + Send + Sync {
+    fn open_owner<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn OwnerEnd>;
+    fn open_reader<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn ReaderEnd>;
+}
+
+/// The end whose memory is read. No method waits for the other end. Dropping it releases every read.
+pub(crate) trait OwnerEnd: Send {
+    /// Describes a piece of `view` for a one-sided read, or returns `None` if it is to be served.
+    /// What the reader needs first, such as descriptors, is queued on the link as [`Note`]s.
+    fn expose(
+        &mut self,
+        view: &View,
+        piece: &Stream,
+        reaches_unmapped: bool,
+        link: &mut Link,
+    ) -> Option<Exposure>;
+
+    /// Stands ready to send these pieces, in this order.
+    ///
+    /// # Safety
+    /// Each piece stays readable until it is recalled or the read is released.
+    unsafe fn serve(&mut self, read: ReadId, pieces: Batch) -> Result<()>;
+
+    /// Lets go of one served piece. The reader gets filler in its place, which fails the check.
+    fn recall(&mut self, read: ReadId, piece: usize);
+
+    /// Lets go of all the pieces of a read.
+    fn release(&mut self, read: ReadId);
+
+    /// Called now and then, to tell the reader of memory that is gone.
+    fn tidy(&mut self, _link: &mut Link) {}
+}
+
+/// One piece of a pull.
+#[derive(Debug)]
+pub(crate) struct Target {
+    /// How the completion names it.
+    pub index: u32,
+    pub stream: Stream,
+    /// `None` for the pieces that the owner serves, which come in its order.
+    pub exposure: Option<Box<Exposure>>,
+}
+
+/// The end whose memory is written. No method waits for the other end. Dropping it aborts every pull.
+pub(crate) trait ReaderEnd: Send {
+    /// Starts moving bytes. The end holds `completion` for as long as it may touch a target.
+    ///
+    /// # Safety
+    /// The targets stay writable until the completion fires.
+    unsafe fn pull(&mut self, read: ReadId, targets: Vec<Target>, completion: Arc<Completion>);
+
+    /// Drops a pull whose completion has been aborted, without waiting for the owner.
+    fn abort(&mut self, read: ReadId);
+
+    /// A count that grows while bytes land.
+    fn progress(&self) -> u64;
+
+    /// Whether the owner may expose memory that this end has not mapped.
+    fn reaches_unmapped(&self) -> bool {
+        false
+    }
+
+    fn handle_note(&mut self, note: Note, _link: &mut Link) -> Result<()> {
+        Err(error!(Io, "the owner sent {note:?}, which this transport does not use"))
+    }
+}
+
+impl Transport {
+    /// Whether this process can use it. If so, notes on what slows it and the remedy; if not, why not.
+    pub fn probe(self) -> Result<Vec<String>> {
+        self.ensure_built()?;
+        if self == Self::Shm { shm::probe() } else { tcp::probe() }
+    }
+
+    pub(crate) fn ensure_built(self) -> Result<()> {
+        ensure!(
+            matches!(self, Self::Shm | Self::Tcp),
+            Unsupported,
+            "this release has no {self} back end; use shm or tcp"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,118 @@
+//! The one-sided pieces of a pull, copied by as many threads as their size is worth.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::mapped::Mapped;
+use super::readv::Process;
+use crate::error::{Result, ensure, error};
+use crate::layout::{Batch, Stream};
+use crate::memory::copy::{self, Stores};
+use crate::transport::workers::TURN_BYTES;
+use crate::transport::{Completion, Progress, Workers};
+use crate::wire::message::Exposure;
+
+/// Up to this size, copying at once takes less time than waking a thread for it.
+const AT_ONCE_BYTES_MAX: u64 = 512 << 10;
+
+pub(super) struct Direct {
+    sources: Vec<(u32, Exposure)>,
+    targets: Batch,
+    next_byte: AtomicU64,
+    mapped: Arc<Mapped>,
+    owner: Arc<Process>,
+    copied_bytes: Arc<AtomicU64>,
+    completion: Arc<Completion>,
+}
+
+impl Direct {
+    pub fn new(
+        mapped: &Arc<Mapped>,
+        owner: &Arc<Process>,
+        copied_bytes: &Arc<AtomicU64>,
+        completion: &Arc<Completion>,
+    ) -> Self {
+        Self {
+            sources: Vec::new(),
+            targets: Batch::default(),
+            next_byte: AtomicU64::new(0),
+            mapped: Arc::clone(mapped),
+            owner: Arc::clone(owner),
+            copied_bytes: Arc::clone(copied_bytes),
+            completion: Arc::clone(completion),
+        }
+    }
+
+    pub fn push(&mut self, index: u32, exposure: Exposure, target: Stream) -> Result<()> {
+        let (Exposure::Mapped(source) | Exposure::Unmapped(source)) = &exposure;
+        ensure!(
+            source.is_sound() && source.len() == target.len(),
+            Io,
+            "the owner described its memory wrongly"
+        );
+        self.sources.push((index, exposure));
+        self.targets.push(target);
+        Ok(())
+    }
+
+    /// # Safety
+    /// The targets stay writable until the completion fires.
+    pub unsafe fn start(self, workers: &Arc<Workers>) {
+        let len = self.targets.len();
+        if len <= AT_ONCE_BYTES_MAX {
+            // SAFETY: the caller's contract; `self` holds the completion.
+            return unsafe { self.copy(0..len) };
+        }
+        if let Err(error) = workers.start() {
+            return self.completion.abort(&error);
+        }
+        let threads = (workers.count() as u64).min(len.div_ceil(AT_ONCE_BYTES_MAX));
+        let turn_bytes = TURN_BYTES.min(len.div_ceil(threads).next_multiple_of(4096));
+        let pull = Arc::new(self);
+        for pull in std::iter::repeat_n(pull, threads as usize) {
+            workers.spawn(move || {
+                let start = pull.next_byte.fetch_add(turn_bytes, Ordering::Relaxed);
+                if start >= len || pull.completion.is_aborted() {
+                    return Progress::Done;
+                }
+                // SAFETY: the caller's contract; `pull` holds the completion.
+                unsafe { pull.copy(start..len.min(start + turn_bytes)) };
+                Progress::More
+            });
+        }
+    }
+
+    /// # Safety
+    /// The targets are writable.
+    unsafe fn copy(&self, range: Range<u64>) {
+        let (len, stores) = (range.end - range.start, Stores::for_transfer(self.completion.len_bytes()));
+        for (piece, share) in self.targets.split(range) {
+            let ((index, exposure), target) = (&self.sources[piece], self.targets.stream(piece));
+            let result = match exposure {
+                // SAFETY: the caller's contract.
+                Exposure::Unmapped(source) => unsafe { self.owner.read(source, target, share) },
+                Exposure::Mapped(source) => {
+                    let (start, mut strayed) = (share.start, false);
+                    // SAFETY: translated sources lie in mappings that `self` holds, of memfds that cannot shrink.
+                    unsafe {
+                        copy::run(
+                            self.mapped.translated(source.steps(share, target, start), &mut strayed),
+                            stores,
+                        )
+                    };
+                    if strayed {
+                        Err(error!(Io, "the owner named memory outside its segments"))
+                    } else {
+                        Ok(())
+                    }
+                }
+            };
+            if let Err(error) = result {
+                self.completion.fail_piece(*index, error);
+            }
+        }
+        self.completion.settle(len);
+        self.copied_bytes.fetch_add(len, Ordering::Relaxed);
+    }
+}

@@ -1,0 +1,68 @@
+//! An owner's segments as the reader has mapped them.
+//!
+//! The owner describes its memory in its own addresses. Every run is translated here, which also
+//! proves that it lies inside a mapping, whatever the owner sent.
+
+use std::sync::Arc;
+
+use crate::id::SegmentId;
+use crate::layout::Step;
+use crate::memory::Mapping;
+
+#[derive(Debug, Clone)]
+struct Window {
+    id: SegmentId,
+    /// In the owner.
+    address: u64,
+    mapping: Arc<Mapping>,
+}
+
+/// Sorted by the owner's addresses.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Mapped(Vec<Window>);
+
+impl Mapped {
+    pub fn insert(&mut self, id: SegmentId, address: u64, mapping: Mapping) {
+        let index = self.0.partition_point(|window| window.address <= address);
+        self.0.insert(index, Window { id, address, mapping: Arc::new(mapping) });
+    }
+
+    pub fn remove(&mut self, id: SegmentId) {
+        self.0.retain(|window| window.id != id);
+    }
+
+    /// The step with a local source, if all of its runs lie in one mapping.
+    #[inline]
+    fn translate(&self, step: Step) -> Option<Step> {
+        let last = step.source.checked_add_signed(step.source_stride.checked_mul(step.count as i64 - 1)?)?;
+        let (start, end) = (step.source.min(last), step.source.max(last).checked_add(step.len)?);
+        let window = &self.0[self.0.partition_point(|window| window.address <= start).checked_sub(1)?];
+        let source = window.mapping.address().wrapping_add(step.source - window.address);
+        (end - window.address <= window.mapping.len_bytes()).then_some(Step { source, ..step })
+    }
+
+    /// The steps with local sources. At a run outside every mapping it stops, and sets `strayed`.
+    pub fn translated(
+        &self,
+        mut steps: impl Iterator<Item = Step>,
+        strayed: &mut bool,
+    ) -> impl Iterator<Item = Step> {
+        let mut rest = None;
+        std::iter::from_fn(move || {
+            let step = rest.take().or_else(|| steps.next())?;
+            self.translate(step).or_else(|| {
+                // A stride may lead from one segment to the next, as between layers.
+                rest = (step.count > 1).then(|| Step {
+                    source: step.source.wrapping_add_signed(step.source_stride),
+                    target: step.target.wrapping_add_signed(step.target_stride),
+                    count: step.count - 1,
+                    ..step
+                });
+                let first = self.translate(Step { count: 1, ..step });
+                *strayed |= first.is_none();
+                first
+            })
+        })
+        .fuse()
+    }
+}

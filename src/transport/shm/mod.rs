@@ -1,0 +1,232 @@
+//! `shm`: three ways to read host memory on the same machine, chosen by the owner for each piece.
+//!
+//! Memory in a segment is mapped and copied. Other memory is read with `process_vm_readv` if that is
+//! allowed and the runs are long. Everything else the owner packs into a ring.
+
+mod direct;
+mod mapped;
+mod readv;
+mod ring;
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::lanes::{Receiver, Sender};
+use super::{Backend, Completion, Opening, OwnerEnd, ReaderEnd, Target, Workers};
+use crate::error::{Error, Result, ensure, error};
+use crate::id::{ReadId, SegmentId};
+use crate::layout::{Batch, Stream};
+use crate::link::{Conn, Link};
+use crate::memory::{Mapping, Segment, View, sealed_memfd};
+use crate::os::{self, socket};
+use crate::wire::message::{Exposure, Note, ToReader};
+use direct::Direct;
+use mapped::Mapped;
+use readv::Process;
+use ring::Ring;
+
+/// `process_vm_readv` pins pages for each run; below this length the ring is faster.
+const READV_RUN_BYTES_MIN: u64 = 128 << 10;
+/// A ring keeps two cores busy, one in each process.
+const RINGS_MAX: usize = 4;
+
+pub(super) fn probe() -> Result<Vec<String>> {
+    let usable = sealed_memfd(4096)
+        .and_then(|_| socket::pair().map_err(|cause| Error::os("create a unix socket", cause)));
+    usable
+        .map_err(|error| error!(Unsupported, "{error}; allow memfd_create and unix sockets, or use tcp"))?;
+    let mut notes: Vec<_> = readv::obstacle().into_iter().collect();
+    let huge_pages = std::fs::read_to_string("/sys/kernel/mm/transparent_hugepage/shmem_enabled");
+    if huge_pages.is_ok_and(|setting| setting.contains("[deny]")) {
+        notes.push("shared memory cannot use huge pages; set /sys/kernel/mm/transparent_hugepage/shmem_enabled to advise".into());
+    }
+    Ok(notes)
+}
+
+/// The owner's first message. A memfd and a socket for each ring come with it.
+#[derive(Debug, Serialize, Deserialize)]
+struct Setup {
+    rings: usize,
+    /// Where the owner keeps `cookie`, for the reader to try `process_vm_readv` on.
+    cookie_address: u64,
+    cookie: u64,
+}
+
+#[derive(Debug)]
+pub(crate) struct Shm {
+    workers: Arc<Workers>,
+    readv: bool,
+}
+
+impl Shm {
+    pub fn new(workers: &Arc<Workers>, readv: bool) -> Self {
+        Self { workers: Arc::clone(workers), readv }
+    }
+}
+
+impl Backend for Shm {
+    fn open_owner<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn OwnerEnd> {
+        Box::pin(async move {
+            let mut rings = Vec::new();
+            for _ in 0..(self.workers.count() / 2).clamp(1, RINGS_MAX) {
+                let (ring, for_reader) = Ring::create()?;
+                for_reader.into_iter().for_each(|fd| conn.link().queue_fd(Arc::new(fd)));
+                rings.push(ring);
+            }
+            let cookie = Box::new(os::random_u64()?);
+            conn.send(&Setup {
+                rings: rings.len(),
+                cookie_address: (&raw const *cookie).addr() as u64,
+                cookie: *cookie,
+            })
+            .await?;
+            conn.receive::<()>().await?;
+            let sender = Sender::new(rings, &self.workers)?;
+            Ok(Box::new(Owner { sender, shared: FxHashMap::default(), readv: self.readv })
+                as Box<dyn OwnerEnd>)
+        })
+    }
+
+    fn open_reader<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn ReaderEnd> {
+        Box::pin(async move {
+            let setup: Setup = conn.receive().await?;
+            ensure!((1..=RINGS_MAX).contains(&setup.rings), Io, "the owner offered {} rings", setup.rings);
+            let link = conn.link();
+            let rings = (0..setup.rings)
+                .map(|_| Ring::open(&link.take_fd()?, link.take_fd()?))
+                .collect::<Result<_>>()?;
+            let pid = socket::remote_pid(link.socket()).filter(|_| self.readv);
+            let owner = Arc::new(Process::probe(pid, setup.cookie_address, setup.cookie));
+            conn.send(&()).await?;
+            let (receiver, workers) = (Receiver::new(rings, &self.workers)?, Arc::clone(&self.workers));
+            Ok(Box::new(Reader {
+                receiver,
+                workers,
+                owner,
+                mapped: Arc::default(),
+                copied_bytes: Arc::default(),
+                direct: Vec::new(),
+            }) as Box<dyn ReaderEnd>)
+        })
+    }
+}
+
+struct Owner {
+    sender: Sender,
+    /// The segments that the reader has mapped.
+    shared: FxHashMap<SegmentId, Weak<Segment>>,
+    readv: bool,
+}
+
+impl OwnerEnd for Owner {
+    fn expose(
+        &mut self,
+        view: &View,
+        piece: &Stream,
+        reaches_unmapped: bool,
+        link: &mut Link,
+    ) -> Option<Exposure> {
+        if view.segments().is_empty() {
+            let direct = self.readv && reaches_unmapped && piece.run_bytes() >= READV_RUN_BYTES_MIN;
+            return direct.then(|| Exposure::Unmapped(piece.clone()));
+        }
+        for segment in view.segments() {
+            if !self.shared.contains_key(&segment.id) {
+                // The new segment may have the addresses of a freed one, which must go first.
+                self.tidy(link);
+                self.shared.insert(segment.id, Arc::downgrade(segment));
+                let (address, len_bytes) = (segment.mapping.address(), segment.mapping.len_bytes());
+                link.queue_fd(Arc::clone(&segment.fd));
+                link.queue(&ToReader::Note(Note::Segment { id: segment.id, address, len_bytes }));
+            }
+        }
+        Some(Exposure::Mapped(piece.clone()))
+    }
+
+    unsafe fn serve(&mut self, read: ReadId, pieces: Batch) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { self.sender.serve(read, pieces) }
+    }
+
+    fn recall(&mut self, read: ReadId, piece: usize) {
+        self.sender.recall(read, piece);
+    }
+
+    fn release(&mut self, read: ReadId) {
+        self.sender.release(read);
+    }
+
+    fn tidy(&mut self, link: &mut Link) {
+        for (id, _) in self.shared.extract_if(|_, segment| segment.strong_count() == 0) {
+            link.queue(&ToReader::Note(Note::Freed { id }));
+        }
+    }
+}
+
+struct Reader {
+    receiver: Receiver,
+    workers: Arc<Workers>,
+    owner: Arc<Process>,
+    /// Copied on change, so that a running pull keeps the mappings that it started with.
+    mapped: Arc<Mapped>,
+    copied_bytes: Arc<AtomicU64>,
+    /// The one-sided pulls that may still be running.
+    direct: Vec<Weak<Completion>>,
+}
+
+impl ReaderEnd for Reader {
+    unsafe fn pull(&mut self, read: ReadId, targets: Vec<Target>, completion: Arc<Completion>) {
+        let (mut direct, mut served) =
+            (Direct::new(&self.mapped, &self.owner, &self.copied_bytes, &completion), Batch::default());
+        for Target { index, stream, exposure } in targets {
+            match exposure {
+                None => served.push(stream),
+                Some(exposure) => {
+                    if let Err(error) = direct.push(index, *exposure, stream) {
+                        return completion.abort(&error);
+                    }
+                }
+            }
+        }
+        self.direct.retain(|pull| pull.strong_count() > 0);
+        self.direct.push(Arc::downgrade(&completion));
+        // SAFETY: the same contract.
+        unsafe {
+            self.receiver.pull(read, served, &completion);
+            direct.start(&self.workers);
+        }
+    }
+
+    fn abort(&mut self, read: ReadId) {
+        self.receiver.abort(read);
+    }
+
+    fn progress(&self) -> u64 {
+        self.receiver.progress() + self.copied_bytes.load(Ordering::Relaxed)
+    }
+
+    fn reaches_unmapped(&self) -> bool {
+        self.owner.is_readable()
+    }
+
+    fn handle_note(&mut self, note: Note, link: &mut Link) -> Result<()> {
+        let mapped = Arc::make_mut(&mut self.mapped);
+        match note {
+            Note::Segment { id, address, len_bytes } => {
+                mapped.insert(id, address, Mapping::of_peer(&link.take_fd()?, len_bytes, false)?)
+            }
+            Note::Freed { id } => mapped.remove(id),
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        let cause = error!(PeerLost, "the link was closed");
+        self.direct.iter().filter_map(Weak::upgrade).for_each(|completion| completion.abort(&cause));
+    }
+}

@@ -1,0 +1,103 @@
+//! Reading another process with `process_vm_readv`.
+//!
+//! The pid is the kernel's word (`SO_PEERCRED`), since one that the owner reported would name another
+//! process across pid namespaces. A reused pid cannot give wrong bytes either: a read counts only if
+//! the owner answers the check afterwards, and so was alive throughout.
+
+use std::io;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::error::{Error, Result, error};
+use crate::layout::Stream;
+use crate::memory::copy::iovec;
+
+#[derive(Debug)]
+pub(super) struct Process {
+    pid: libc::pid_t,
+    readable: AtomicBool,
+}
+
+impl Process {
+    /// Tries to read a word whose value the process has told.
+    pub fn probe(pid: Option<libc::pid_t>, address: u64, expected: u64) -> Self {
+        let process = Self { pid: pid.unwrap_or(0), readable: AtomicBool::new(false) };
+        let mut found = !expected;
+        let target = Stream::contiguous((&raw mut found).expose_provenance() as u64, 8);
+        // SAFETY: the target is `found`.
+        let read = pid.map(|_| unsafe { process.read(&Stream::contiguous(address, 8), &target, 0..8) });
+        if let Some(Err(error)) = &read {
+            tracing::debug!(%error, "ordinary memory of this owner will go through the ring");
+        }
+        process.readable.store(read.is_some_and(|read| read.is_ok()) && found == expected, Ordering::Relaxed);
+        process
+    }
+
+    pub fn is_readable(&self) -> bool {
+        self.readable.load(Ordering::Relaxed)
+    }
+
+    /// Copies a range of `source`, which is in that process, to the same range of `target`.
+    ///
+    /// # Safety
+    /// `target` is writable.
+    pub unsafe fn read(&self, source: &Stream, target: &Stream, mut range: Range<u64>) -> Result<()> {
+        let runs = |stream: &Stream, range| {
+            stream.runs(range).take(libc::UIO_MAXIOV as usize).map(iovec).collect::<Vec<_>>()
+        };
+        while !range.is_empty() {
+            let (remote, local) = (runs(source, range.clone()), runs(target, range.clone()));
+            // SAFETY: the caller vouches for the local runs, and the kernel checks the remote ones.
+            let len = unsafe {
+                libc::process_vm_readv(
+                    self.pid,
+                    local.as_ptr(),
+                    local.len() as _,
+                    remote.as_ptr(),
+                    remote.len() as _,
+                    0,
+                )
+            };
+            // After a short count the next call starts at the bad page, and fails.
+            if len <= 0 {
+                return Err(self.failure(io::Error::last_os_error()));
+            }
+            range.start += len as u64;
+        }
+        Ok(())
+    }
+
+    fn failure(&self, cause: io::Error) -> Error {
+        match cause.raw_os_error() {
+            Some(libc::ESRCH) => error!(PeerLost, "its process has ended"),
+            // Whatever stands in the way, the ring does not meet it.
+            _ => {
+                let forbidden = cause.raw_os_error() != Some(libc::EFAULT);
+                self.readable.fetch_and(!forbidden, Ordering::Relaxed);
+                let kind = if forbidden { crate::ErrorKind::Unsupported } else { crate::ErrorKind::Io };
+                Error::new(kind, format!("cannot read the owner's memory into the view: {cause}"))
+            }
+        }
+    }
+}
+
+/// What keeps processes of this machine from reading each other, if anything is known to.
+pub(super) fn obstacle() -> Option<String> {
+    const EFFECT: &str = "so ordinary memory goes through the ring, which also uses a core of the owner; \
+                          tensors from `empty` are not affected";
+    let word = 1u64;
+    if !Process::probe(
+        Some(std::process::id() as libc::pid_t),
+        (&raw const word).expose_provenance() as u64,
+        word,
+    )
+    .is_readable()
+    {
+        return Some(format!("process_vm_readv is forbidden, {EFFECT}; allow it in the seccomp profile"));
+    }
+    let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok()?;
+    let scope = scope.trim();
+    (scope != "0").then(|| {
+        format!("kernel.yama.ptrace_scope is {scope}, {EFFECT}; set it to 0 or grant CAP_SYS_PTRACE")
+    })
+}

@@ -1,0 +1,233 @@
+//! `tcp`: several sockets beside the link, with vectored I/O straight between the two views.
+
+use std::cell::RefCell;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
+use rustix::event::epoll::EventFlags;
+use tokio::sync::mpsc;
+
+use super::lanes::{Pipe, Receiver, Sender};
+use super::{Backend, Completion, Opening, OwnerEnd, ReaderEnd, Target, Workers};
+use crate::error::{Error, Result, ensure, error};
+use crate::id::ReadId;
+use crate::layout::{Batch, Stream};
+use crate::link::{Conn, Link, broken};
+use crate::memory::View;
+use crate::memory::copy::{self, Stores};
+use crate::os::thread::lock;
+use crate::os::{self, Fd, socket};
+use crate::wire::handshake::Secret;
+use crate::wire::message::{Exposure, Greeting};
+
+/// Below this mean length the kernel's cost for each run is more than that of a second copy.
+const RUN_BYTES_MIN: u64 = 512;
+const STAGING_BYTES: u64 = 128 << 10;
+
+thread_local! {
+    static STAGING: RefCell<Box<[u8]>> = RefCell::new(vec![0; STAGING_BYTES as usize].into());
+}
+
+pub(super) fn probe() -> Result<Vec<String>> {
+    let bound =
+        std::net::TcpListener::bind("127.0.0.1:0").or_else(|_| std::net::TcpListener::bind("[::1]:0"));
+    bound.map(|_| Vec::new()).map_err(|cause| {
+        error!(Unsupported, "cannot listen on loopback: {cause}; bring it up with `ip link set lo up`")
+    })
+}
+
+#[derive(Debug)]
+pub(crate) struct Tcp {
+    workers: Arc<Workers>,
+    secret: Secret,
+    streams: usize,
+    /// Channels that are waiting for their sockets, by ticket.
+    opening: Mutex<FxHashMap<u64, mpsc::Sender<Conn>>>,
+}
+
+impl Tcp {
+    pub const STREAMS_MAX: usize = 64;
+
+    pub fn new(workers: &Arc<Workers>, secret: &Secret, streams: usize) -> Self {
+        Self { workers: Arc::clone(workers), secret: secret.clone(), streams, opening: Mutex::default() }
+    }
+
+    /// Hands a connection that greeted with `Greeting::Stream` to its channel.
+    pub fn admit(&self, ticket: u64, conn: Conn) -> Result<()> {
+        let admitted = lock(&self.opening).get(&ticket).is_some_and(|channel| channel.try_send(conn).is_ok());
+        ensure!(admitted, Io, "no channel is waiting for this stream");
+        Ok(())
+    }
+}
+
+impl Backend for Tcp {
+    fn open_owner<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn OwnerEnd> {
+        Box::pin(async move {
+            let streams: usize = conn.receive().await?;
+            ensure!(
+                (1..=Self::STREAMS_MAX).contains(&streams),
+                LimitExceeded,
+                "the reader asked for {streams} streams"
+            );
+            let (ticket, (admit, mut admitted)) = (os::random_u64()?, mpsc::channel(streams));
+            {
+                let mut opening = lock(&self.opening);
+                opening.retain(|_, channel| !channel.is_closed());
+                opening.insert(ticket, admit);
+            }
+            conn.send(&ticket).await?;
+            let mut pipes = Vec::new();
+            while pipes.len() < streams {
+                let stream = admitted.recv().await.ok_or_else(|| error!(Closed, "the peer is closing"))?;
+                pipes.push(Socket::new(stream)?);
+            }
+            // Until it has this answer the reader sends nothing on the streams, so they were handed over empty.
+            conn.send(&()).await?;
+            Ok(Box::new(Owner(Sender::new(pipes, &self.workers)?)) as Box<dyn OwnerEnd>)
+        })
+    }
+
+    fn open_reader<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn ReaderEnd> {
+        Box::pin(async move {
+            let address = socket::remote_address(conn.link().socket()).map_err(broken)?;
+            conn.send(&self.streams).await?;
+            let greeting = Greeting::Stream { ticket: conn.receive().await? };
+            let mut pipes = Vec::new();
+            while pipes.len() < self.streams {
+                let socket = socket::connect_tcp(address).await.map_err(broken)?;
+                pipes.push(Socket::new(Conn::dial(socket, &self.secret, &greeting).await?)?);
+            }
+            conn.receive::<()>().await?;
+            Ok(Box::new(Reader(Receiver::new(pipes, &self.workers)?)) as Box<dyn ReaderEnd>)
+        })
+    }
+}
+
+struct Owner(Sender);
+
+impl OwnerEnd for Owner {
+    fn expose(&mut self, _: &View, _: &Stream, _: bool, _: &mut Link) -> Option<Exposure> {
+        None
+    }
+
+    unsafe fn serve(&mut self, read: ReadId, pieces: Batch) -> Result<()> {
+        // SAFETY: the same contract.
+        unsafe { self.0.serve(read, pieces) }
+    }
+
+    fn recall(&mut self, read: ReadId, piece: usize) {
+        self.0.recall(read, piece);
+    }
+
+    fn release(&mut self, read: ReadId) {
+        self.0.release(read);
+    }
+}
+
+struct Reader(Receiver);
+
+impl ReaderEnd for Reader {
+    unsafe fn pull(&mut self, read: ReadId, targets: Vec<Target>, completion: Arc<Completion>) {
+        if targets.iter().any(|target| target.exposure.is_some()) {
+            return completion.abort(&error!(Io, "the owner exposed memory over tcp"));
+        }
+        // SAFETY: the same contract.
+        unsafe { self.0.pull(read, targets.into_iter().map(|target| target.stream).collect(), &completion) };
+    }
+
+    fn abort(&mut self, read: ReadId) {
+        self.0.abort(read);
+    }
+
+    fn progress(&self) -> u64 {
+        self.0.progress()
+    }
+}
+
+struct Socket(Arc<Fd>);
+
+impl Socket {
+    fn new(conn: Conn) -> Result<Self> {
+        conn.into_link().into_socket().map(|socket| Self(Arc::new(socket)))
+    }
+
+    /// One `sendmsg` or `recvmsg`.
+    ///
+    /// # Safety
+    /// The runs are readable to send, and writable to receive.
+    unsafe fn transfer(&self, runs: &mut [libc::iovec], sending: bool) -> Result<u64> {
+        // SAFETY: all zeros is an empty header.
+        let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
+        (header.msg_iov, header.msg_iovlen) = (runs.as_mut_ptr(), runs.len() as _);
+        let fd = self.0.as_raw_fd();
+        loop {
+            // SAFETY: the caller's contract.
+            let len = unsafe {
+                if sending {
+                    libc::sendmsg(fd, &header, libc::MSG_NOSIGNAL)
+                } else {
+                    libc::recvmsg(fd, &mut header, 0)
+                }
+            };
+            if len >= 0 {
+                ensure!(len > 0, PeerLost, "the connection was closed");
+                return Ok(len as u64);
+            }
+            let cause = io::Error::last_os_error();
+            match cause.raw_os_error() {
+                Some(libc::EAGAIN) => return Ok(0),
+                Some(libc::EINTR) => {}
+                Some(libc::EFAULT) => return Err(Error::os("reach the view's memory", cause)),
+                _ => return Err(broken(cause)),
+            }
+        }
+    }
+}
+
+/// The runs of a prefix of the range, unless they are too short to be worth it.
+fn long_runs(batch: &Batch, range: Range<u64>) -> Option<Vec<libc::iovec>> {
+    let runs: Vec<_> = batch.runs(range).take(libc::UIO_MAXIOV as usize).map(copy::iovec).collect();
+    let len: usize = runs.iter().map(|run| run.iov_len).sum();
+    (runs.len() == 1 || len as u64 >= RUN_BYTES_MIN * runs.len() as u64).then_some(runs)
+}
+
+impl Pipe for Socket {
+    const SENDER_EVENTS: EventFlags = EventFlags::IN.union(EventFlags::OUT);
+
+    fn socket(&self) -> &Arc<Fd> {
+        &self.0
+    }
+
+    unsafe fn send(&mut self, batch: &Batch, range: Range<u64>) -> Result<u64> {
+        // SAFETY: the caller vouches for the batch, and `len` is at most the size of the staging buffer.
+        STAGING.with_borrow_mut(|staging| unsafe {
+            let mut runs = long_runs(batch, range.clone()).unwrap_or_else(|| {
+                let (address, len) = (
+                    staging.as_mut_ptr().expose_provenance() as u64,
+                    STAGING_BYTES.min(range.end - range.start),
+                );
+                copy::gather(batch, range.start..range.start + len, address);
+                vec![copy::iovec((address, len))]
+            });
+            self.transfer(&mut runs, true)
+        })
+    }
+
+    unsafe fn receive(&mut self, batch: &Batch, range: Range<u64>, stores: Stores) -> Result<u64> {
+        if let Some(mut runs) = long_runs(batch, range.clone()) {
+            // SAFETY: the caller vouches for the batch.
+            return unsafe { self.transfer(&mut runs, false) };
+        }
+        // SAFETY: likewise, and no more is received or scattered than the staging buffer holds.
+        STAGING.with_borrow_mut(|staging| unsafe {
+            let address = staging.as_mut_ptr().expose_provenance() as u64;
+            let len = self
+                .transfer(&mut [copy::iovec((address, STAGING_BYTES.min(range.end - range.start)))], false)?;
+            copy::scatter(address, batch, range.start..range.start + len, stores);
+            Ok(len)
+        })
+    }
+}

@@ -1,0 +1,216 @@
+//! The threads that move one peer's bytes.
+//!
+//! Tasks take turns of about a megabyte, so a small transfer never waits for a large one, and an
+//! abort is noticed at once. Threads start at the first large transfer and sleep when idle.
+
+use std::collections::VecDeque;
+use std::os::fd::AsFd;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use rustix::event::epoll::EventFlags;
+
+use crate::error::Result;
+use crate::os::thread::{self, lock};
+use crate::os::{Bell, Poller};
+
+/// The bytes that a task moves in one turn.
+pub(super) const TURN_BYTES: u64 = 1 << 20;
+const BELL: u64 = 0;
+
+/// What a task says after a turn.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Progress {
+    More,
+    /// Until it is woken, or its socket becomes ready.
+    Idle,
+    Done,
+}
+
+type Task = Box<dyn FnMut() -> Progress + Send>;
+
+struct Slot {
+    /// `None` while a thread runs it.
+    task: Option<Task>,
+    /// It is in the queue, or is to go there when its turn ends.
+    woken: bool,
+}
+
+#[derive(Default)]
+struct State {
+    slots: FxHashMap<u64, Slot>,
+    queue: VecDeque<u64>,
+    last_id: u64,
+    threads: Vec<JoinHandle<()>>,
+    sleeping: usize,
+    stopped: bool,
+}
+
+impl State {
+    fn wake(&mut self, id: u64) {
+        if let Some(slot) = self.slots.get_mut(&id)
+            && !std::mem::replace(&mut slot.woken, true)
+            && slot.task.is_some()
+        {
+            self.queue.push_back(id);
+        }
+    }
+}
+
+pub(crate) struct Workers {
+    state: Mutex<State>,
+    poller: Poller,
+    bell: Bell,
+    count: usize,
+}
+
+impl std::fmt::Debug for Workers {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Workers({})", self.count)
+    }
+}
+
+impl Workers {
+    pub fn new(count: usize) -> Result<Arc<Self>> {
+        let (poller, bell) = (Poller::new()?, Bell::new()?);
+        poller.add(&bell, BELL, EventFlags::IN | EventFlags::ET)?;
+        Ok(Arc::new(Self { state: Mutex::default(), poller, bell, count }))
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
+    }
+
+    /// Starts the threads if they are not running. It fails only if there is none.
+    pub fn start(self: &Arc<Self>) -> Result<()> {
+        let mut state = lock(&self.state);
+        while state.threads.len() < self.count && !state.stopped {
+            let workers = Arc::clone(self);
+            match thread::spawn("copy", move || workers.work()) {
+                Ok(thread) => state.threads.push(thread),
+                Err(error) if state.threads.is_empty() => return Err(error),
+                Err(_) => break,
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs a task until it is done. After [`Self::stop`] it is dropped instead.
+    pub fn spawn(&self, task: impl FnMut() -> Progress + Send + 'static) {
+        let id = self.insert(Box::new(task));
+        self.wake(id);
+    }
+
+    /// Holds a task that runs when it is woken or its socket has an event. It must then use up that event.
+    pub(super) fn attach(
+        self: &Arc<Self>,
+        socket: impl AsFd,
+        events: EventFlags,
+        task: impl FnMut() -> Progress + Send + 'static,
+    ) -> Result<Attached> {
+        let attached = Attached { id: self.insert(Box::new(task)), workers: Arc::clone(self) };
+        self.poller.add(socket, attached.id, events | EventFlags::ET)?;
+        Ok(attached)
+    }
+
+    fn insert(&self, task: Task) -> u64 {
+        let mut state = lock(&self.state);
+        state.last_id += 1;
+        let id = state.last_id;
+        if !state.stopped {
+            state.slots.insert(id, Slot { task: Some(task), woken: false });
+        }
+        id
+    }
+
+    fn wake(&self, id: u64) {
+        let mut state = lock(&self.state);
+        state.wake(id);
+        self.share(state);
+    }
+
+    /// Wakes one more thread if there is work for it. That one does the same in its turn.
+    fn share(&self, state: MutexGuard<'_, State>) {
+        let needed = state.sleeping > 0 && (state.stopped || !state.queue.is_empty());
+        drop(state);
+        if needed {
+            self.bell.ring();
+        }
+    }
+
+    fn work(&self) {
+        let mut state = lock(&self.state);
+        while !state.stopped {
+            let Some(id) = state.queue.pop_front() else {
+                state.sleeping += 1;
+                drop(state);
+                let ready = self.poller.wait::<1>(Duration::MAX);
+                state = lock(&self.state);
+                state.sleeping -= 1;
+                ready.into_iter().for_each(|id| state.wake(id));
+                continue;
+            };
+            let Some(slot) = state.slots.get_mut(&id) else { continue };
+            slot.woken = false;
+            let Some(mut task) = slot.task.take() else { continue };
+            let nobody_watches = state.sleeping == 0;
+            self.share(state);
+
+            let progress = catch_unwind(AssertUnwindSafe(&mut task)).unwrap_or(Progress::Done);
+            let ready =
+                if nobody_watches { self.poller.wait::<16>(Duration::ZERO) } else { Default::default() };
+
+            state = lock(&self.state);
+            ready.into_iter().for_each(|id| state.wake(id));
+            match state.slots.get_mut(&id) {
+                Some(slot) if progress != Progress::Done => {
+                    slot.task = Some(task);
+                    if std::mem::take(&mut slot.woken) || progress == Progress::More {
+                        state.wake(id);
+                    }
+                }
+                _ => {
+                    state.slots.remove(&id);
+                    drop(state);
+                    drop(task);
+                    state = lock(&self.state);
+                }
+            }
+        }
+        self.share(state);
+    }
+
+    /// Joins the threads and drops every task. Afterwards no task touches any memory.
+    pub fn stop(&self) {
+        let mut state = lock(&self.state);
+        state.stopped = true;
+        let threads = std::mem::take(&mut state.threads);
+        self.share(state);
+        threads.into_iter().for_each(thread::join);
+        let slots = std::mem::take(&mut lock(&self.state).slots);
+        drop(slots);
+    }
+}
+
+/// A task of [`Workers::attach`]. Dropping it drops the task, at the latest when its turn ends.
+#[derive(Debug)]
+pub(super) struct Attached {
+    id: u64,
+    workers: Arc<Workers>,
+}
+
+impl Attached {
+    pub fn wake(&self) {
+        self.workers.wake(self.id);
+    }
+}
+
+impl Drop for Attached {
+    fn drop(&mut self) {
+        let slot = lock(&self.workers.state).slots.remove(&self.id);
+        drop(slot);
+    }
+}
