@@ -1,0 +1,40 @@
+# The entry points. The rules for each part are in make/.
+
+.DEFAULT_GOAL := build
+.NOTPARALLEL:
+.PHONY: build demo check test test-full setup lint lint-rust test-rust test-rust-full clean
+
+include $(wildcard make/*.mk)
+
+build: lib cli
+
+# The main job on this machine alone: a paged KV cache from C, then a checkpoint from the command line.
+demo: demo-c demo-cli
+
+# The inner loop.
+check: lint test-rust check-python
+
+# What CI runs.
+test: setup lint test-rust test-c test-model test-python test-bench demo
+
+# Adds full sizes, long random runs and the install from a git URL.
+test-full: test test-rust-full test-python-full
+
+setup:
+	@ci/setup cmake curl g++ iproute2 pkg-config valgrind
+
+lint: lint-rust lint-python
+
+lint-rust:
+	cargo fmt --all --check
+	cargo clippy --workspace --all-targets --locked -- -D warnings
+
+test-rust:
+	cargo test --workspace --locked
+
+test-rust-full:
+	PROPTEST_CASES=100000 cargo test --locked --lib
+	cargo test --workspace --locked -- --ignored
+
+clean:
+	cargo clean

@@ -1,0 +1,343 @@
+//! The owner's side of a link: granting reads, and judging them when they have landed.
+//!
+//! A read is good if its offer still exists when the reader's check arrives. The check is sent after
+//! the last byte, and offer ids are never reused, so the memory was unchanged throughout.
+
+use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::Engine;
+use super::liveness::Silence;
+use super::reads::{INLINE_BYTES_MAX, LINK_READS_MAX};
+use crate::directory::Ticket;
+use crate::error::{Error, Result, ensure, error};
+use crate::id::{OfferId, OpId, PeerId, ReadId};
+use crate::layout::{Batch, Selection, Stream};
+use crate::limits::{FRAME_BYTES_MAX, MESSAGE_ITEMS_MAX};
+use crate::link::Port;
+use crate::memory::copy;
+use crate::peer::receipt::Traffic;
+use crate::peer::setup::Opened;
+use crate::transport::OwnerEnd;
+use crate::wire::message::{Ask, Grant, ToOwner, ToReader, Transport};
+
+/// Block lists in one answer. Pieces beyond this are served, which needs none.
+const DESCRIPTION_BYTES_MAX: usize = FRAME_BYTES_MAX / 2;
+
+struct Piece {
+    index: u32,
+    offer: OfferId,
+    len_bytes: u64,
+    /// Its position among the pieces that the channel serves, until it is recalled.
+    served: Option<usize>,
+}
+
+struct Granted {
+    ticket: Ticket,
+    pieces: Vec<Piece>,
+}
+
+/// A link from a reader.
+pub(super) struct Inbound {
+    // It drops first, so that the channel has let go of the memory before the reader sees the link close.
+    end: Box<dyn OwnerEnd>,
+    port: Port,
+    reader: PeerId,
+    transport: Transport,
+    reads: FxHashMap<ReadId, Granted>,
+    /// Sends that this reader has consumed and not yet reported on.
+    claims: FxHashSet<(OfferId, OpId)>,
+    silence: Silence,
+}
+
+impl Engine {
+    pub(super) fn handle_accepted(
+        &mut self,
+        reader: PeerId,
+        Opened { link, transport, end }: Opened<dyn OwnerEnd>,
+    ) {
+        let token = self.next_id();
+        match Port::new(link, &self.poller, token, true) {
+            Ok(port) => {
+                let (reads, claims, silence) = Default::default();
+                self.inbound.insert(token, Inbound { end, port, reader, transport, reads, claims, silence });
+                self.serve_inbound(token);
+            }
+            Err(error) => tracing::warn!(peer = %reader, %error, "cannot take a reader's link"),
+        }
+    }
+
+    fn link_from(&mut self, token: u64) -> &mut Inbound {
+        self.inbound.get_mut(&token).expect("a link is dropped only between its messages")
+    }
+
+    pub(super) fn serve_inbound(&mut self, token: u64) {
+        if self.inbound.contains_key(&token)
+            && let Err(error) = self.read_inbound(token)
+        {
+            self.lose_reader(token, &error);
+        }
+    }
+
+    fn read_inbound(&mut self, token: u64) -> Result<()> {
+        self.unflushed.insert(token);
+        let link = self.link_from(token);
+        if link.port.fill()? {
+            link.silence.reset();
+        }
+        while let Some(message) = self.link_from(token).port.link.take()? {
+            match message {
+                ToOwner::Ask(ask) => self.handle_ask(token, ask)?,
+                ToOwner::Check { read, failed } => self.handle_check(token, read, &failed),
+                ToOwner::Abandon { read } => {
+                    let offers = self
+                        .end_read(token, read)
+                        .iter()
+                        .flat_map(|read| &read.pieces)
+                        .map(|piece| piece.offer)
+                        .collect::<Vec<_>>();
+                    self.review(&offers);
+                }
+                ToOwner::Report { op, offers, result } => {
+                    let link = self.link_from(token);
+                    let (reader, claims) = (
+                        link.reader,
+                        offers.into_iter().filter_map(|offer| link.claims.take(&(offer, op))).collect(),
+                    );
+                    self.report(
+                        reader,
+                        claims,
+                        result.map_err(|error| {
+                            error.context(format_args!("its reader, peer {reader}, failed"))
+                        }),
+                    );
+                }
+                ToOwner::Ping => self.link_from(token).port.link.queue(&ToReader::Pong),
+                ToOwner::Pong => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn handle_ask(&mut self, token: u64, ask: Ask) -> Result<()> {
+        let link = self.link_from(token);
+        let in_bounds =
+            ask.pieces.len() <= MESSAGE_ITEMS_MAX && link.reads.len() < LINK_READS_MAX && ask.readers > 0;
+        ensure!(
+            in_bounds && !link.reads.contains_key(&ask.read),
+            Io,
+            "the reader asked for more than the protocol allows"
+        );
+        let (ticket, transport) =
+            (Ticket { reader: link.reader, op: Some(ask.op), readers: ask.readers }, link.transport);
+        let leased = self.session.has_lease();
+        let streams: Vec<_> = ask
+            .pieces
+            .iter()
+            .map(|(offer, selection)| self.admit(*offer, selection, ticket, leased))
+            .collect();
+        let len_bytes = streams.iter().flatten().map(Stream::len).fold(0, u64::saturating_add);
+        ensure!(
+            len_bytes <= if ask.inline { INLINE_BYTES_MAX } else { i64::MAX as u64 },
+            Io,
+            "the reader asked for {len_bytes} bytes in one read"
+        );
+        let sent_bytes = &mut self.transport_stats(transport).sent_bytes;
+        *sent_bytes = sent_bytes.saturating_add(len_bytes);
+        if ask.inline {
+            self.deliver(token, &ask, ticket, streams);
+            return Ok(());
+        }
+
+        let link = self.inbound.get_mut(&token).expect("just used");
+        let (mut grants, mut pieces, mut served, mut served_count, mut described) =
+            (Vec::new(), Vec::new(), Batch::default(), 0, 0);
+        for ((index, &(offer, _)), stream) in (0..).zip(&ask.pieces).zip(streams) {
+            let stream = match stream {
+                Ok(stream) => stream,
+                Err(refusal) => {
+                    grants.push(Grant::Refused(refusal));
+                    continue;
+                }
+            };
+            let held = self.offers.get_mut(offer).expect("just admitted");
+            held.grants += 1;
+            described += stream.description_bytes();
+            let exposure = (described <= DESCRIPTION_BYTES_MAX)
+                .then(|| link.end.expose(&held.view, &stream, ask.reaches_unmapped, &mut link.port.link))
+                .flatten();
+            pieces.push(Piece {
+                index,
+                offer,
+                len_bytes: stream.len(),
+                served: exposure.is_none().then_some(served_count),
+            });
+            grants.push(exposure.map_or_else(
+                || {
+                    served.push(stream);
+                    served_count += 1;
+                    Grant::Served
+                },
+                |exposure| Grant::Exposed(Box::new(exposure)),
+            ));
+        }
+        if !pieces.is_empty() {
+            link.reads.insert(ask.read, Granted { ticket, pieces });
+        }
+        if served_count > 0 {
+            // SAFETY: each piece lies in the view of an offer, and `recall_ended` runs before an offer's view is dropped.
+            unsafe { link.end.serve(ask.read, served) }?;
+        }
+        link.port.link.queue(&ToReader::Granted { read: ask.read, grants });
+        Ok(())
+    }
+
+    fn admit(
+        &mut self,
+        offer: OfferId,
+        selection: &Selection,
+        ticket: Ticket,
+        leased: bool,
+    ) -> Result<Stream> {
+        let offer = self
+            .offers
+            .get_mut(offer)
+            .filter(|offer| !offer.is_closing())
+            .ok_or_else(|| error!(NotFound, "it is no longer offered"))?;
+        ensure!(leased, Unavailable, "it has lost the node, and grants nothing without a lease");
+        offer.handoff.iter().try_for_each(|handoff| handoff.admits(ticket))?;
+        offer.view.layout().select(selection)
+    }
+
+    /// Answers a small read with its bytes. Copying under the engine's lock makes a check needless.
+    fn deliver(&mut self, token: u64, ask: &Ask, ticket: Ticket, streams: Vec<Result<Stream>>) {
+        let (mut refused, mut bytes) = (Vec::new(), Vec::new());
+        for ((index, &(offer, _)), stream) in (0..).zip(&ask.pieces).zip(streams) {
+            match stream.and_then(|stream| self.pass(token, offer, ticket, stream.len()).map(|()| stream)) {
+                // SAFETY: the stream lies in the view of an offer that `pass` has just found.
+                Ok(stream) => unsafe { copy::append(&stream, &mut bytes) },
+                Err(refusal) => refused.push((index, refusal)),
+            }
+        }
+        self.link_from(token).port.link.queue(&ToReader::Verdict { read: ask.read, refused, bytes });
+    }
+
+    /// The check of one piece. On a `send`, passing it takes a place.
+    fn pass(&mut self, token: u64, id: OfferId, ticket: Ticket, len_bytes: u64) -> Result<()> {
+        let offer = self.offers.get_mut(id).ok_or_else(revoked)?;
+        if let (Some(handoff), Some(link), Some(op)) =
+            (&mut offer.handoff, self.inbound.get_mut(&token), ticket.op)
+        {
+            handoff.consume(ticket)?;
+            handoff.traffic.add(Traffic::over(link.transport, len_bytes));
+            link.claims.insert((id, op));
+        }
+        Ok(())
+    }
+
+    fn handle_check(&mut self, token: u64, read: ReadId, failed: &[u32]) {
+        // An unknown read has had `Revoked` as its answer.
+        let Some(Granted { ticket, pieces }) = self.end_read(token, read) else { return };
+        let mut judge = |piece: &Piece| match failed.contains(&piece.index) {
+            // Its failure may have come from memory that was freed after a withdrawal.
+            true => (!self.offers.contains(piece.offer)).then(revoked),
+            false => self.pass(token, piece.offer, ticket, piece.len_bytes).err(),
+        };
+        let refused = pieces.iter().filter_map(|piece| Some((piece.index, judge(piece)?))).collect();
+        self.link_from(token).port.link.queue(&ToReader::Verdict { read, refused, bytes: Vec::new() });
+        self.review(&pieces.iter().map(|piece| piece.offer).collect::<Vec<_>>());
+    }
+
+    /// Takes back the grants of a read. The caller reviews their offers.
+    fn end_read(&mut self, token: u64, read: ReadId) -> Option<Granted> {
+        let link = self.link_from(token);
+        let granted = link.reads.remove(&read)?;
+        link.end.release(read);
+        for piece in &granted.pieces {
+            self.offers.get_mut(piece.offer).into_iter().for_each(|offer| offer.grants -= 1);
+        }
+        Some(granted)
+    }
+
+    /// Stops sending the pieces whose offers have ended, and cuts short the reads that have no other.
+    pub(super) fn recall_ended(&mut self) {
+        for (&token, link) in &mut self.inbound {
+            link.reads.retain(|&read, granted| {
+                if granted.pieces.iter().all(|piece| !self.offers.contains(piece.offer)) {
+                    link.end.release(read);
+                    link.port.link.queue(&ToReader::Revoked { read });
+                    self.unflushed.insert(token);
+                    return false;
+                }
+                let ended = granted.pieces.iter_mut().filter(|piece| !self.offers.contains(piece.offer));
+                ended
+                    .filter_map(|piece| piece.served.take())
+                    .for_each(|served| link.end.recall(read, served));
+                true
+            });
+        }
+    }
+
+    fn report(&mut self, reader: PeerId, claims: Vec<(OfferId, OpId)>, result: Result<()>) {
+        for &(offer, op) in &claims {
+            if let Some(handoff) = self.offers.get_mut(offer).and_then(|offer| offer.handoff.as_mut()) {
+                handoff.report(reader, op, result.clone());
+            }
+        }
+        self.review(&claims.iter().map(|claim| claim.0).collect::<Vec<_>>());
+    }
+
+    pub(super) fn flush_inbound(&mut self, token: u64) {
+        let Some(Err(error)) = self.inbound.get_mut(&token).map(|link| link.port.flush()) else { return };
+        // A reader that has gone may have reported first.
+        while self.link_from(token).port.link.fill() == Ok(true) && self.read_inbound(token).is_ok() {}
+        self.lose_reader(token, &error);
+    }
+
+    /// A reader is waited for only while it owes a report; a frozen one costs an owner nothing else.
+    pub(super) fn tick_inbound(&mut self, period: Duration) {
+        let (limit, mut frozen) = (self.stall_timeout(), Vec::new());
+        for (&token, link) in &mut self.inbound {
+            link.end.tidy(&mut link.port.link);
+            link.claims.retain(|&(offer, _)| self.offers.contains(offer));
+            if link.claims.is_empty() {
+                link.silence.reset();
+            } else if link.silence.outlasts(period, limit) {
+                frozen.push(token);
+            } else {
+                link.port.link.queue(&ToReader::Ping);
+            }
+            self.unflushed.extend((link.port.link.unsent_bytes() > 0).then_some(token));
+        }
+        frozen
+            .into_iter()
+            .for_each(|token| self.lose_reader(token, &error!(PeerLost, "it has been silent for {limit:?}")));
+    }
+
+    fn lose_reader(&mut self, token: u64, cause: &Error) {
+        let reads: Vec<_> = self.link_from(token).reads.keys().copied().collect();
+        let offers: Vec<_> = reads
+            .into_iter()
+            .filter_map(|read| self.end_read(token, read))
+            .flat_map(|read| read.pieces)
+            .map(|piece| piece.offer)
+            .collect();
+        let Inbound { reader, claims, .. } = self.inbound.remove(&token).expect("just used");
+        if offers.is_empty() && claims.is_empty() {
+            tracing::debug!(peer = %reader, %cause, "a reader left");
+        } else {
+            tracing::warn!(peer = %reader, %cause, "lost a reader");
+        }
+        self.report(
+            reader,
+            claims.into_iter().collect(),
+            Err(error!(PeerLost, "its reader, peer {reader}, was lost before it had confirmed: {cause}")),
+        );
+        self.review(&offers);
+    }
+}
+
+pub(super) fn revoked() -> Error {
+    error!(Withdrawn, "it withdrew the offer during the read")
+}

@@ -1,0 +1,145 @@
+//! Counts the readers of one `send`. Pure.
+//!
+//! Any number may be reading. A place is taken for good by the first check that passes, or by a
+//! skip, and the `send` ends when every place is taken and each of those readers has reported.
+
+use crate::directory::Ticket;
+use crate::error::{Error, Result, ensure};
+use crate::id::{OpId, PeerId};
+use crate::peer::receipt::Traffic;
+
+#[derive(Debug)]
+struct Place {
+    reader: PeerId,
+    op: Option<OpId>,
+    reported: bool,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Handoff {
+    /// Fixed by the first to take a place.
+    readers: Option<u32>,
+    places: Vec<Place>,
+    failure: Option<Error>,
+    pub traffic: Traffic,
+}
+
+impl Handoff {
+    fn place(&self, reader: PeerId, op: Option<OpId>) -> Option<usize> {
+        self.places.iter().position(|place| place.reader == reader && place.op == op)
+    }
+
+    fn is_full(&self) -> bool {
+        self.readers.is_some_and(|readers| self.places.len() >= readers as usize)
+    }
+
+    fn ensure_agrees(&self, ticket: Ticket) -> Result<()> {
+        let (fixed, asked) = (self.readers.unwrap_or(ticket.readers), ticket.readers);
+        ensure!(
+            fixed == asked,
+            Mismatch,
+            "an earlier reader gave readers={fixed}, but this one readers={asked}"
+        );
+        Ok(())
+    }
+
+    /// Whether this fetch has a place or may still get one.
+    pub fn admits(&self, ticket: Ticket) -> Result<()> {
+        let open = self
+            .place(ticket.reader, ticket.op)
+            .map_or(!self.is_full(), |index| !self.places[index].reported);
+        ensure!(open, NotFound, "other readers have taken it");
+        self.ensure_agrees(ticket)
+    }
+
+    fn take(&mut self, ticket: Ticket, reported: bool) {
+        self.readers = Some(ticket.readers);
+        self.places.push(Place { reader: ticket.reader, op: ticket.op, reported });
+    }
+
+    /// A check has passed.
+    pub fn consume(&mut self, ticket: Ticket) -> Result<()> {
+        self.admits(ticket)?;
+        if self.place(ticket.reader, ticket.op).is_none() {
+            self.take(ticket, false);
+        }
+        Ok(())
+    }
+
+    pub fn skip(&mut self, ticket: Ticket) -> Result<()> {
+        let counted =
+            |place: &Place| place.reader == ticket.reader && (ticket.op.is_none() || place.op == ticket.op);
+        if !self.is_full() && !self.places.iter().any(counted) {
+            self.ensure_agrees(ticket)?;
+            self.take(ticket, true);
+        }
+        Ok(())
+    }
+
+    /// A reader's key has ended. It means nothing unless that reader holds a place.
+    pub fn report(&mut self, reader: PeerId, op: OpId, result: Result<()>) {
+        if let Some(index) = self.place(reader, Some(op))
+            && !std::mem::replace(&mut self.places[index].reported, true)
+        {
+            self.failure = self.failure.take().or(result.err());
+        }
+    }
+
+    pub fn awaits_report(&self) -> bool {
+        self.places.iter().any(|place| !place.reported)
+    }
+
+    /// How the `send` ends, once it does.
+    pub fn result(&self) -> Option<Result<Traffic>> {
+        (self.is_full() && !self.awaits_report()).then(|| self.failure.clone().map_or(Ok(self.traffic), Err))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+    use crate::error::error;
+
+    fn fetch(reader: u64, readers: u32) -> Ticket {
+        Ticket { reader: PeerId(reader), op: Some(OpId(1)), readers }
+    }
+
+    fn skip(reader: u64, readers: u32) -> Ticket {
+        Ticket { op: None, ..fetch(reader, readers) }
+    }
+
+    #[test]
+    fn of_two_racing_readers_the_first_check_wins() {
+        let mut handoff = Handoff::default();
+        assert!(handoff.admits(fetch(1, 1)).is_ok() && handoff.admits(fetch(2, 1)).is_ok());
+        handoff.consume(fetch(2, 1)).unwrap();
+        assert_eq!(handoff.consume(fetch(1, 1)).unwrap_err().kind(), ErrorKind::NotFound);
+        handoff.report(PeerId(1), OpId(1), Err(error!(NotFound, "lost the race")));
+        assert_eq!(handoff.result(), None);
+        handoff.report(PeerId(2), OpId(1), Ok(()));
+        assert!(handoff.result().unwrap().is_ok());
+    }
+
+    #[test]
+    fn a_skip_counts_once_and_not_after_a_read() {
+        let mut handoff = Handoff::default();
+        handoff.consume(fetch(1, 3)).unwrap();
+        handoff.report(PeerId(1), OpId(1), Ok(()));
+        for reader in [1, 2, 2] {
+            handoff.skip(skip(reader, 3)).unwrap();
+        }
+        assert_eq!(handoff.result(), None);
+        assert_eq!(handoff.skip(skip(3, 2)).unwrap_err().kind(), ErrorKind::Mismatch);
+        handoff.skip(skip(3, 3)).unwrap();
+        assert!(handoff.result().unwrap().is_ok());
+    }
+
+    #[test]
+    fn a_reader_that_fails_after_its_check_fails_the_send() {
+        let mut handoff = Handoff::default();
+        handoff.consume(fetch(1, 1)).unwrap();
+        handoff.report(PeerId(1), OpId(1), Err(error!(Cancelled, "gave up")));
+        assert_eq!(handoff.result().unwrap().unwrap_err().kind(), ErrorKind::Cancelled);
+    }
+}

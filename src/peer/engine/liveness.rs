@@ -1,0 +1,41 @@
+//! Notices that the node, an owner or a reader has frozen.
+//!
+//! Silence is counted in ticks of this process, not read off the clock. So a peer that was itself
+//! stopped does not blame everyone else when it resumes.
+
+use std::time::Duration;
+
+use super::Engine;
+
+/// A peer that is waited for is pinged this many times in a stall timeout.
+const TICKS_PER_STALL: u32 = 8;
+const TICKS_PER_LEASE: u32 = 4;
+
+/// How long something that is waited for has given no sign.
+#[derive(Debug, Default)]
+pub(super) struct Silence(Option<Duration>);
+
+impl Silence {
+    pub fn reset(&mut self) {
+        self.0 = None;
+    }
+
+    /// Counts a tick; true once the limit has passed. The first tick only starts the count.
+    pub fn outlasts(&mut self, period: Duration, limit: Duration) -> bool {
+        *self.0.insert(self.0.map_or(Duration::ZERO, |silent| silent + period)) >= limit
+    }
+}
+
+impl Engine {
+    pub(super) fn tick_period(&self) -> Duration {
+        (self.stall_timeout() / TICKS_PER_STALL)
+            .min(self.session.lease() / TICKS_PER_LEASE)
+            .max(Duration::from_millis(1))
+    }
+
+    pub(super) fn tick(&mut self, period: Duration) {
+        self.tick_node(period);
+        self.tick_outbound(period);
+        self.tick_inbound(period);
+    }
+}

@@ -1,0 +1,241 @@
+//! All the state of one peer, changed under one lock by calls that never block.
+//!
+//! As an owner it keeps `offers`, answers readers in `grants` and counts them in `handoff`. As a
+//! reader it follows each key in `fetch` and talks to owners in `reads`. `session` is its connection
+//! to the node, `queries` the verbs that need only that, and `ops` the table of what is running.
+
+mod fetch;
+mod grants;
+mod handoff;
+mod liveness;
+mod mailbox;
+mod offers;
+mod ops;
+mod queries;
+mod reads;
+mod sends;
+mod session;
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::event::epoll::EventFlags;
+
+use super::receipt::{Stats, TransportStats};
+use super::setup::{Joined, Setup};
+use crate::directory::Request;
+use crate::error::{Error, Result, error};
+use crate::id::{OpId, PeerId, ReadId};
+use crate::os::Poller;
+use crate::transport::Workers;
+use crate::wire::message::Transport;
+use grants::Inbound;
+pub(super) use mailbox::{Event, Mailbox};
+use offers::Offers;
+use ops::{Ended, Ops, Work};
+use reads::{Outbound, Read};
+use sends::RecentlyRead;
+use session::Session;
+
+/// The poller's tokens. Links count on from there, and never share one.
+const MAILBOX: u64 = 0;
+const NODE: u64 = 1;
+
+pub(super) struct Engine {
+    setup: Arc<Setup>,
+    poller: Arc<Poller>,
+    workers: Arc<Workers>,
+    mailbox: Arc<Mailbox>,
+    session: Session,
+    pub ops: Ops,
+    offers: Offers,
+    /// Links from readers, by token.
+    inbound: FxHashMap<u64, Inbound>,
+    /// Links to owners, and their tokens once they are open.
+    outbound: FxHashMap<PeerId, Outbound>,
+    owners: FxHashMap<u64, PeerId>,
+    reads: FxHashMap<ReadId, Read>,
+    recently_read: RecentlyRead,
+    /// Links with something to write at the end of this turn.
+    unflushed: FxHashSet<u64>,
+    last_id: u64,
+    next_tick: Instant,
+    /// When the background thread will next call [`Self::handle_time`].
+    alarm: Instant,
+    stats: Vec<TransportStats>,
+}
+
+impl Engine {
+    pub fn new(
+        setup: Arc<Setup>,
+        joined: Joined,
+        poller: &Arc<Poller>,
+        workers: &Arc<Workers>,
+        mailbox: Arc<Mailbox>,
+    ) -> Result<Self> {
+        poller.add(mailbox.bell(), MAILBOX, EventFlags::IN)?;
+        let now = Instant::now();
+        Ok(Self {
+            session: Session::new(joined, poller)?,
+            stats: setup.settings.transports.iter().copied().map(TransportStats::new).collect(),
+            setup,
+            poller: Arc::clone(poller),
+            workers: Arc::clone(workers),
+            mailbox,
+            ops: Ops::default(),
+            offers: Offers::default(),
+            inbound: FxHashMap::default(),
+            outbound: FxHashMap::default(),
+            owners: FxHashMap::default(),
+            reads: FxHashMap::default(),
+            recently_read: RecentlyRead::default(),
+            unflushed: FxHashSet::default(),
+            last_id: NODE,
+            next_tick: now,
+            alarm: now,
+        })
+    }
+
+    /// A number that this peer has not used for a link or a read.
+    fn next_id(&mut self) -> u64 {
+        self.last_id += 1;
+        self.last_id
+    }
+
+    fn stall_timeout(&self) -> Duration {
+        self.setup.settings.stall_timeout
+    }
+
+    /// Serves the descriptors with these tokens. A token may be stale, or its descriptor not ready.
+    pub fn handle_ready(&mut self, tokens: &[u64]) {
+        for &token in tokens {
+            match (token, self.owners.get(&token)) {
+                (MAILBOX, _) => {}
+                (NODE, _) => self.serve_node(),
+                (_, Some(&owner)) => self.serve_outbound(owner),
+                (_, None) => self.serve_inbound(token),
+            }
+        }
+    }
+
+    fn handle_event(&mut self, event: Event) {
+        match event {
+            Event::Joined(joined) => self.handle_joined(*joined),
+            Event::Dialled(owner, opened) => self.handle_dialled(owner, *opened),
+            Event::Accepted(reader, opened) => self.handle_accepted(reader, *opened),
+            Event::Landed(read, landed) => self.handle_landed(read, landed),
+            Event::Allocated(op, allocated, contacts) => self.handle_allocated(op, allocated, &contacts),
+        }
+    }
+
+    /// Runs what is due, and returns when to call it again.
+    pub fn handle_time(&mut self, now: Instant) -> Instant {
+        while let Some(op) = self.ops.pop_due(now) {
+            self.expire(op);
+        }
+        if now >= self.next_tick {
+            let period = self.tick_period();
+            self.next_tick = now + period;
+            self.tick(period);
+        }
+        self.alarm = self.next_due();
+        self.alarm
+    }
+
+    fn next_due(&self) -> Instant {
+        self.ops.next_due().map_or(self.next_tick, |due| due.min(self.next_tick))
+    }
+
+    /// Whether something has become due before the background thread would wake.
+    pub fn alarm_moved(&mut self) -> bool {
+        let due = self.next_due();
+        std::mem::replace(&mut self.alarm, due) > due
+    }
+
+    /// Takes the mail and writes what is queued. Messages thus leave before the ops that caused them end.
+    pub fn end_turn(&mut self) -> Ended {
+        loop {
+            for event in self.mailbox.take() {
+                self.handle_event(event);
+            }
+            // The node goes first: it should know that a `send` is spent before the sender does.
+            self.flush_node();
+            if self.unflushed.is_empty() {
+                return self.ops.take_ended();
+            }
+            for token in self.unflushed.drain().collect::<smallvec::SmallVec<[_; 8]>>() {
+                match self.owners.get(&token) {
+                    Some(&owner) => self.flush_outbound(owner),
+                    None => self.flush_inbound(token),
+                }
+            }
+        }
+    }
+
+    pub fn cancel(&mut self, op: OpId) {
+        let cancelled = error!(Cancelled, "the op was cancelled");
+        match self.ops.work(op) {
+            None => {}
+            Some(Work::Offer(offers)) => {
+                let offers = offers.clone();
+                self.end_offers_of(op, &offers, &cancelled);
+            }
+            Some(Work::Withdraw(_)) => self.end_grace(op),
+            Some(Work::Fetch(_)) => self.cancel_fetch(op, &cancelled),
+            Some(Work::Query | Work::List(..)) => self.ops.fail_rest(op, &cancelled),
+        }
+    }
+
+    /// The deadline of a `send` or a `withdraw` has come.
+    fn expire(&mut self, op: OpId) {
+        match self.ops.work(op) {
+            Some(Work::Offer(offers)) => {
+                let offers = offers.clone();
+                self.end_offers_of(
+                    op,
+                    &offers,
+                    &error!(Timeout, "its readers did not take it within its ttl"),
+                );
+            }
+            _ => self.end_grace(op),
+        }
+    }
+
+    fn transport_stats(&mut self, transport: Transport) -> &mut TransportStats {
+        self.stats
+            .iter_mut()
+            .find(|stats| stats.transport == transport)
+            .expect("links use the peer's transports")
+    }
+
+    pub fn stats(&self) -> Stats {
+        let links = (self.inbound.len() + self.owners.len()) as u64;
+        Stats {
+            offers: self.offers.len() as u64,
+            ops: self.ops.len() as u64,
+            links,
+            transports: self.stats.clone(),
+        }
+    }
+
+    /// Closes the links, and has the node drop this peer's keys at once.
+    pub fn say_goodbye(&mut self, patience: Duration) {
+        self.inbound.clear();
+        self.outbound.clear();
+        self.session.close(Request::Goodbye, patience.min(self.setup.settings.stall_timeout));
+    }
+
+    /// Ends every op. The workers have stopped, and the lock is not held.
+    pub fn fail_all(mut self, reason: &Error) {
+        let ended = self.ops.fail_all(reason);
+        self.mailbox.close();
+        drop(self);
+        ended.post();
+    }
+}
+
+/// `None` is never.
+fn deadline_after(time: Duration) -> Option<Instant> {
+    Instant::now().checked_add(time)
+}

@@ -1,0 +1,324 @@
+//! An owner's offers, from `publish` or `send` to their end.
+//!
+//! An offer ends in one place, [`Engine::end_offers_with`]. That removes it, so every later check
+//! fails, and stops whatever is sending it. It needs no answer from anyone.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::handoff::Handoff;
+use super::ops::{KeyId, Work};
+use super::{Engine, deadline_after};
+use crate::directory::{Listing, Request, Standing, Ticket, Traits};
+use crate::error::{Error, Result, error};
+use crate::id::{Key, OfferId, OpId};
+use crate::memory::View;
+use crate::peer::OfferOptions;
+use crate::peer::op::Outcome;
+
+pub(super) struct Offer {
+    key: Key,
+    version: u64,
+    pub view: View,
+    traits: Traits,
+    meta: Arc<[u8]>,
+    /// The key that waits for it to be listed or, for a `send`, taken.
+    waiter: Option<KeyId>,
+    listed: bool,
+    /// Pieces that readers have been granted and have not finished.
+    pub grants: u32,
+    pub handoff: Option<Box<Handoff>>,
+    /// The keys of `withdraw`s that wait for its end. While there are any it grants nothing.
+    withdrawals: Vec<KeyId>,
+}
+
+impl Offer {
+    pub fn is_closing(&self) -> bool {
+        !self.withdrawals.is_empty()
+    }
+
+    fn is_in_use(&self) -> bool {
+        self.grants > 0 || self.handoff.as_ref().is_some_and(|handoff| handoff.awaits_report())
+    }
+
+    fn announcement(&self, offer: OfferId, standing: Standing) -> Request {
+        let (key, footprint) = (Key::clone(&self.key), self.view.layout().footprint());
+        let listing = Listing {
+            offer,
+            key,
+            version: self.version,
+            footprint,
+            traits: self.traits,
+            meta: self.meta.to_vec(),
+            standing,
+        };
+        Request::Announce { listings: vec![listing] }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Offers {
+    by_id: FxHashMap<OfferId, Offer>,
+    by_key: FxHashMap<Key, SmallVec<[OfferId; 2]>>,
+    last_id: u64,
+}
+
+impl Offers {
+    pub fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    pub fn get_mut(&mut self, id: OfferId) -> Option<&mut Offer> {
+        self.by_id.get_mut(&id)
+    }
+
+    pub fn contains(&self, id: OfferId) -> bool {
+        self.by_id.contains_key(&id)
+    }
+
+    /// Those that the directory should have.
+    pub fn listed(&self) -> impl Iterator<Item = (OfferId, &Offer)> {
+        self.by_id
+            .iter()
+            .filter(|(_, offer)| offer.listed && !offer.is_closing())
+            .map(|(&id, offer)| (id, offer))
+    }
+
+    fn of_key(&self, key: &str) -> impl Iterator<Item = (OfferId, &Offer)> {
+        self.by_key.get(key).into_iter().flatten().map(|&id| (id, &self.by_id[&id]))
+    }
+
+    fn insert(&mut self, offer: Offer) -> OfferId {
+        self.last_id += 1;
+        let id = OfferId(self.last_id);
+        self.by_key.entry(Key::clone(&offer.key)).or_default().push(id);
+        self.by_id.insert(id, offer);
+        id
+    }
+
+    fn remove(&mut self, id: OfferId) -> Option<Offer> {
+        let offer = self.by_id.remove(&id)?;
+        let siblings = self.by_key.get_mut(&offer.key)?;
+        siblings.retain(|sibling| *sibling != id);
+        if siblings.is_empty() {
+            self.by_key.remove(&offer.key);
+        }
+        Some(offer)
+    }
+}
+
+/// A running `withdraw`.
+pub(super) struct Withdrawal {
+    offers: Vec<OfferId>,
+    /// For each key, its offers that have not ended.
+    left: Vec<u32>,
+}
+
+impl Engine {
+    /// `publish`, or with a `ttl`, `send`.
+    pub fn offer(
+        &mut self,
+        op: OpId,
+        keys: Vec<Key>,
+        views: Vec<View>,
+        ttl: Option<Duration>,
+        options: &OfferOptions,
+    ) {
+        let (meta, traits) = (
+            Arc::from(options.meta.as_slice()),
+            Traits { sent: ttl.is_some(), replica: options.replica, ..Traits::default() },
+        );
+        let batch = (0..).zip(keys.into_iter().zip(views));
+        let offers = batch
+            .map(|(index, (key, view))| {
+                self.add_offer((op, index), (key, options.version), view, traits, &meta, Standing::New)
+            })
+            .collect();
+        self.ops.begin(op, Work::Offer(offers), ttl.and_then(deadline_after));
+    }
+
+    /// Offers what a fetch has landed. That key ends when the directory has answered.
+    pub(super) fn add_relay(&mut self, waiter: KeyId, key: Key, version: u64, epoch: u64, view: View) {
+        let traits = Traits { replica: true, relay: true, ..Traits::default() };
+        self.add_offer(waiter, (key, version), view, traits, &Arc::default(), Standing::CopyOf(epoch));
+    }
+
+    fn add_offer(
+        &mut self,
+        waiter: KeyId,
+        (key, version): (Key, u64),
+        view: View,
+        traits: Traits,
+        meta: &Arc<[u8]>,
+        standing: Standing,
+    ) -> OfferId {
+        let traits =
+            Traits { shard: view.layout().is_shard(), reorderable: view.layout().is_reorderable(), ..traits };
+        let (meta, handoff) = (Arc::clone(meta), traits.sent.then(Box::default));
+        let id = self.offers.insert(Offer {
+            key,
+            version,
+            view,
+            traits,
+            meta,
+            waiter: Some(waiter),
+            listed: false,
+            grants: 0,
+            handoff,
+            withdrawals: Vec::new(),
+        });
+        self.session.push(self.offers.by_id[&id].announcement(id, standing));
+        id
+    }
+
+    pub(super) fn announce_again(&mut self) {
+        self.offers
+            .listed()
+            .for_each(|(id, offer)| self.session.push(offer.announcement(id, Standing::Again)));
+    }
+
+    pub(super) fn handle_announced(&mut self, results: Vec<(OfferId, Result<()>)>) {
+        for (id, result) in results {
+            let Some(offer) = self.offers.get_mut(id) else { continue };
+            if let Err(error) = result {
+                if offer.listed {
+                    tracing::warn!(key = ?offer.key, %error, "the restarted node refused an offer");
+                }
+                self.end_offers(&[id], &error);
+                continue;
+            }
+            offer.listed = true;
+            match offer.waiter.take_if(|_| !offer.traits.sent) {
+                Some(waiter) if offer.traits.relay => self.end_relayed(waiter),
+                Some(waiter) => self.ops.end(waiter, Outcome::done(Some(offer.version))),
+                None => {}
+            }
+        }
+    }
+
+    pub fn withdraw(&mut self, op: OpId, keys: &[Key], version: Option<u64>, grace: Duration) {
+        let mut withdrawal = Withdrawal { offers: Vec::new(), left: Vec::with_capacity(keys.len()) };
+        for (index, key) in (0..).zip(keys) {
+            let first = withdrawal.offers.len();
+            let named = self
+                .offers
+                .of_key(key)
+                .filter(|(_, offer)| version.is_none_or(|version| version == offer.version));
+            withdrawal.offers.extend(named.map(|(id, _)| id));
+            withdrawal.left.push((withdrawal.offers.len() - first) as u32);
+            for &id in &withdrawal.offers[first..] {
+                self.offers.get_mut(id).expect("just found").withdrawals.push((op, index));
+                self.session.push(Request::Retract { offers: vec![id] });
+            }
+        }
+        let ending: Vec<_> = withdrawal
+            .offers
+            .iter()
+            .copied()
+            .filter(|id| grace.is_zero() || !self.offers.by_id[id].is_in_use())
+            .collect();
+        let absent: Vec<_> =
+            (0..).zip(&withdrawal.left).filter_map(|(index, &left)| (left == 0).then_some(index)).collect();
+        self.ops.begin(op, Work::Withdraw(withdrawal), deadline_after(grace));
+        absent.into_iter().for_each(|index| self.ops.end((op, index), Outcome::done(None)));
+        self.end_offers(&ending, &withdrawn());
+    }
+
+    pub(super) fn end_grace(&mut self, op: OpId) {
+        if let Some(Work::Withdraw(withdrawal)) = self.ops.work(op) {
+            let offers = std::mem::take(&mut withdrawal.offers);
+            self.end_offers(&offers, &withdrawn());
+        }
+    }
+
+    /// Ends the relays of a key whose memory a fetch is about to overwrite.
+    pub(super) fn end_relays_under(&mut self, key: &str, view: &View) {
+        let overlaps = |offer: &Offer| {
+            let (offered, target) = (offer.view.layout().bounds(), view.layout().bounds());
+            offered.start < target.end && target.start < offered.end
+        };
+        let stale: Vec<_> = self
+            .offers
+            .of_key(key)
+            .filter(|(_, offer)| offer.traits.relay && overlaps(offer))
+            .map(|(id, _)| id)
+            .collect();
+        if !stale.is_empty() {
+            self.end_offers(&stale, &withdrawn());
+        }
+    }
+
+    /// Ends the offers for which the keys of `op` still wait.
+    pub(super) fn end_offers_of(&mut self, op: OpId, offers: &[OfferId], error: &Error) {
+        let waits = |id: &OfferId| {
+            self.offers.by_id.get(id).is_some_and(|offer| offer.waiter.is_some_and(|waiter| waiter.0 == op))
+        };
+        self.end_offers(&offers.iter().copied().filter(waits).collect::<Vec<_>>(), error);
+    }
+
+    pub(super) fn end_unlisted_offers(&mut self, error: &Error) {
+        let unlisted: Vec<_> =
+            self.offers.by_id.iter().filter(|(_, offer)| !offer.listed).map(|(&id, _)| id).collect();
+        self.end_offers(&unlisted, error);
+    }
+
+    pub(super) fn count_skip(&mut self, id: OfferId, ticket: Ticket) -> Result<()> {
+        if let Some(handoff) = self.offers.get_mut(id).and_then(|offer| offer.handoff.as_mut()) {
+            handoff.skip(ticket)?;
+            self.review(&[id]);
+        }
+        Ok(())
+    }
+
+    /// Ends those of the offers that have been handed off, or that only readers in flight kept.
+    pub(super) fn review(&mut self, ids: &[OfferId]) {
+        let outcome = |offer: &Offer| match offer.handoff.as_ref().and_then(|handoff| handoff.result()) {
+            Some(Ok(traffic)) => Some(Outcome::Done { version: Some(offer.version), traffic, tensor: None }),
+            Some(Err(error)) => Some(Outcome::Failed(error)),
+            None => (offer.is_closing() && !offer.is_in_use()).then(|| Outcome::Failed(withdrawn())),
+        };
+        let ending: Vec<_> =
+            ids.iter().filter_map(|&id| Some((id, outcome(self.offers.by_id.get(&id)?)?))).collect();
+        self.end_offers_with(ending);
+    }
+
+    /// `error` is for the keys that wait for these offers.
+    pub(super) fn end_offers(&mut self, ids: &[OfferId], error: &Error) {
+        self.end_offers_with(ids.iter().map(|&id| (id, Outcome::Failed(error.clone()))));
+    }
+
+    fn end_offers_with(&mut self, ending: impl IntoIterator<Item = (OfferId, Outcome)>) {
+        let mut granted = false;
+        for (id, outcome) in ending {
+            let Some(offer) = self.offers.remove(id) else { continue };
+            granted |= offer.grants > 0;
+            if !offer.is_closing() {
+                self.session.push(Request::Retract { offers: vec![id] });
+            }
+            match offer.waiter {
+                Some(waiter) if offer.traits.relay => self.end_relayed(waiter),
+                Some(waiter) => self.ops.end(waiter, outcome),
+                None => {}
+            }
+            for (op, index) in offer.withdrawals {
+                let Some(Work::Withdraw(withdrawal)) = self.ops.work(op) else { continue };
+                withdrawal.left[index as usize] -= 1;
+                if withdrawal.left[index as usize] == 0 {
+                    self.ops.end((op, index), Outcome::done(None));
+                }
+            }
+            self.ops.let_go(offer.view);
+        }
+        // The views are dropped, and the keys seen to end, only after this turn.
+        if granted {
+            self.recall_ended();
+        }
+    }
+}
+
+fn withdrawn() -> Error {
+    error!(Withdrawn, "it was withdrawn")
+}

@@ -1,0 +1,162 @@
+//! The table of running ops, and the order in which their keys end.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+use rustc_hash::FxHashMap;
+
+use super::fetch::Fetch;
+use super::offers::Withdrawal;
+use crate::directory::Stat;
+use crate::error::{Error, Result, ensure};
+use crate::id::{OfferId, OpId};
+use crate::limits::OPS_MAX;
+use crate::memory::View;
+use crate::peer::op::{OpState, Outcome};
+
+/// One key of one op.
+pub(super) type KeyId = (OpId, u32);
+
+/// What an op needs to remember.
+pub(super) enum Work {
+    /// It only waits for the node's answer.
+    Query,
+    List(String, Vec<Stat>),
+    /// A `publish` or a `send`, with one offer for each key.
+    Offer(Vec<OfferId>),
+    Withdraw(Withdrawal),
+    Fetch(Box<Fetch>),
+}
+
+struct Running {
+    state: Arc<OpState>,
+    ended: Vec<bool>,
+    open: usize,
+    due: Option<Instant>,
+    work: Work,
+}
+
+type Outcomes = Vec<(u32, Outcome)>;
+
+/// What a turn has ended. It is posted after the engine's lock has been released.
+#[derive(Default)]
+#[must_use]
+pub(in crate::peer) struct Ended {
+    /// Dropping a view may run the caller's code, and must come before its key is seen to end.
+    views: Vec<View>,
+    outcomes: Vec<(Arc<OpState>, Outcomes)>,
+}
+
+impl Ended {
+    pub fn post(self) {
+        drop(self.views);
+        for (state, outcomes) in self.outcomes {
+            state.post(outcomes.into_iter());
+        }
+    }
+}
+
+#[derive(Default)]
+pub(in crate::peer) struct Ops {
+    running: FxHashMap<OpId, Running>,
+    deadlines: BTreeSet<(Instant, OpId)>,
+    ended: Ended,
+    last_id: u64,
+}
+
+impl Ops {
+    /// Enters an op as a [`Work::Query`]. One without outcomes has ended already.
+    pub fn open(&mut self, state: &Arc<OpState>, outcomes: usize) -> Result<OpId> {
+        ensure!(
+            self.running.len() < OPS_MAX,
+            LimitExceeded,
+            "this peer already runs the limit of {OPS_MAX} ops"
+        );
+        self.last_id += 1;
+        if outcomes > 0 {
+            let running = Running {
+                state: Arc::clone(state),
+                ended: vec![false; outcomes],
+                open: outcomes,
+                due: None,
+                work: Work::Query,
+            };
+            self.running.insert(OpId(self.last_id), running);
+        }
+        Ok(OpId(self.last_id))
+    }
+
+    pub(super) fn begin(&mut self, op: OpId, work: Work, due: Option<Instant>) {
+        let running = self.running.get_mut(&op).expect("an op is begun right after it is opened");
+        (running.work, running.due) = (work, due);
+        self.deadlines.extend(due.map(|due| (due, op)));
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.running.len()
+    }
+
+    pub(super) fn ids(&self) -> Vec<OpId> {
+        self.running.keys().copied().collect()
+    }
+
+    pub(super) fn work(&mut self, op: OpId) -> Option<&mut Work> {
+        self.running.get_mut(&op).map(|running| &mut running.work)
+    }
+
+    pub(super) fn fetch(&mut self, op: OpId) -> Option<&mut Fetch> {
+        match self.work(op)? {
+            Work::Fetch(fetch) => Some(fetch),
+            _ => None,
+        }
+    }
+
+    pub(super) fn next_due(&self) -> Option<Instant> {
+        self.deadlines.first().map(|deadline| deadline.0)
+    }
+
+    pub(super) fn pop_due(&mut self, now: Instant) -> Option<OpId> {
+        self.next_due()
+            .filter(|&due| due <= now)
+            .and_then(|_| self.deadlines.pop_first())
+            .map(|deadline| deadline.1)
+    }
+
+    pub(super) fn let_go(&mut self, view: View) {
+        self.ended.views.push(view);
+    }
+
+    /// Ends a key, unless it has ended. The op ends with its last key.
+    pub(super) fn end(&mut self, (op, index): KeyId, outcome: Outcome) {
+        let Some(running) = self.running.get_mut(&op) else { return };
+        if running.ended.get_mut(index as usize).is_none_or(|ended| std::mem::replace(ended, true)) {
+            return;
+        }
+        match self.ended.outcomes.last_mut() {
+            Some((state, outcomes)) if Arc::ptr_eq(state, &running.state) => outcomes.push((index, outcome)),
+            _ => self.ended.outcomes.push((Arc::clone(&running.state), vec![(index, outcome)])),
+        }
+        running.open -= 1;
+        if running.open == 0 {
+            if let Some(due) = running.due {
+                self.deadlines.remove(&(due, op));
+            }
+            self.running.remove(&op);
+        }
+    }
+
+    pub(super) fn fail_rest(&mut self, op: OpId, error: &Error) {
+        let len = self.running.get(&op).map_or(0, |running| running.ended.len());
+        (0..len as u32).for_each(|index| self.end((op, index), Outcome::Failed(error.clone())));
+    }
+
+    pub(super) fn fail_all(&mut self, error: &Error) -> Ended {
+        self.ids().into_iter().for_each(|op| self.fail_rest(op, error));
+        self.take_ended()
+    }
+
+    pub(super) fn take_ended(&mut self) -> Ended {
+        std::mem::take(&mut self.ended)
+    }
+}

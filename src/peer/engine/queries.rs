@@ -1,0 +1,87 @@
+//! The verbs that only ask the node: `exists`, `stat`, `list`, `nodes`, `delete` and `skip`.
+
+use std::time::Duration;
+
+use super::Engine;
+use super::ops::Work;
+use crate::directory::{Keys, Reply, Request, Ticket};
+use crate::id::{Key, OpId};
+use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::peer::FetchOptions;
+use crate::peer::op::Outcome;
+
+impl Engine {
+    pub fn query(&mut self, op: OpId, keys: &[Key], version: Option<u64>, request: fn(Keys) -> Request) {
+        for (first, keys) in (0..).step_by(MESSAGE_ITEMS_MAX).zip(keys.chunks(MESSAGE_ITEMS_MAX)) {
+            self.session.push(request(Keys { op, first, keys: keys.to_vec(), version }));
+        }
+    }
+
+    pub fn skip(&mut self, op: OpId, keys: &[Key], options: &FetchOptions) {
+        let ticket = Ticket { reader: self.setup.peer(), op: None, readers: options.readers };
+        let (version, patience, mut first) = (options.version, self.stall_timeout(), 0);
+        // Left on record, the skip of a key just read would take the next `send` of that name.
+        let wait_for =
+            |key: &Key| if self.recently_read.contains(key, version) { Duration::ZERO } else { options.wait };
+        for run in
+            keys.chunk_by(|a, b| wait_for(a) == wait_for(b)).flat_map(|run| run.chunks(MESSAGE_ITEMS_MAX))
+        {
+            let (keys, wait) = (Keys { op, first, keys: run.to_vec(), version }, wait_for(&run[0]));
+            self.session.push(Request::Skip { keys, ticket, read: Vec::new(), wait, patience });
+            first += run.len() as u32;
+        }
+    }
+
+    pub fn list(&mut self, op: OpId, prefix: &str) {
+        self.ops.begin(op, Work::List(prefix.to_owned(), Vec::new()), None);
+        self.session.push(Request::List { op, prefix: prefix.to_owned(), after: None });
+    }
+
+    pub fn nodes(&mut self, op: OpId) {
+        self.session.push(Request::Nodes { op });
+    }
+
+    pub(super) fn handle_answer(&mut self, answer: Reply) {
+        match answer {
+            Reply::Finished { op, first, count, failures } => {
+                let failures = failures.into_iter().map(|(index, error)| (index, Outcome::Failed(error)));
+                self.answer(
+                    op,
+                    failures.chain(
+                        (first..)
+                            .take(MESSAGE_ITEMS_MAX.min(count as usize))
+                            .map(|index| (index, Outcome::done(None))),
+                    ),
+                );
+            }
+            Reply::Exists { op, first, versions } => {
+                self.answer(op, (first..).zip(versions.into_iter().map(Outcome::done)))
+            }
+            Reply::Stat { op, first, stats } => {
+                let outcomes = stats
+                    .into_iter()
+                    .map(|stat| stat.map_or(Outcome::done(None), |stat| Outcome::Stat(Box::new(stat))));
+                self.answer(op, (first..).zip(outcomes));
+            }
+            Reply::Nodes { op, nodes } => self.answer(op, [(0, Outcome::Nodes(nodes))]),
+            Reply::List { op, stats, more } => {
+                let Some(Work::List(prefix, listing)) = self.ops.work(op) else { return };
+                listing.extend(stats);
+                if more.is_some() {
+                    self.session.push(Request::List { op, prefix: prefix.clone(), after: more });
+                } else {
+                    let listing = std::mem::take(listing);
+                    self.ops.end((op, 0), Outcome::Listing(listing));
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Only a query ends on the node's word alone; other ops hold memory.
+    fn answer(&mut self, op: OpId, outcomes: impl IntoIterator<Item = (u32, Outcome)>) {
+        if matches!(self.ops.work(op), Some(Work::Query)) {
+            outcomes.into_iter().for_each(|(index, outcome)| self.ops.end((op, index), outcome));
+        }
+    }
+}

@@ -1,0 +1,418 @@
+//! The reader's side of a link: ask, pull, check.
+//!
+//! A read is some pieces of one op from one owner. Its pieces end together, and never while the
+//! transport may still write their memory.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::grants::revoked;
+use super::liveness::Silence;
+use super::{Engine, Event};
+use crate::directory::Contact;
+use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::id::{OfferId, OpId, PeerId, ReadId};
+use crate::layout::{Selection, Stream};
+use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::link::Port;
+use crate::memory::copy::{self, Stores};
+use crate::peer::receipt::{Path, Traffic};
+use crate::peer::setup::Opened;
+use crate::transport::{Completion, Landed, ReaderEnd, Target};
+use crate::wire::message::{Ask, Exposure, Grant, ToOwner, ToReader, Transport};
+
+/// A read up to this size rides in the owner's answer.
+pub(super) const INLINE_BYTES_MAX: u64 = 64 << 10;
+/// A read takes no more pieces once it has this many bytes, so that the keys of a large batch end one by one.
+const READ_BYTES: u64 = 32 << 20;
+/// Reads in flight on one link. One op has few of them, so that the next does not wait for it.
+pub(super) const LINK_READS_MAX: usize = 64;
+const OP_READS_MAX: usize = 3;
+
+/// What one offer contributes to one key.
+pub(super) struct Piece {
+    key_index: u32,
+    offer: OfferId,
+    len_bytes: u64,
+    /// Taken when they are sent to the owner, and handed to the channel.
+    selection: Selection,
+    target: Stream,
+    path: Path,
+    failure: Option<Error>,
+}
+
+impl Piece {
+    pub fn new(key_index: u32, offer: OfferId, selection: Selection, target: Stream) -> Self {
+        Self {
+            key_index,
+            offer,
+            len_bytes: target.len(),
+            selection,
+            target,
+            path: Path::Inline,
+            failure: None,
+        }
+    }
+}
+
+enum Stage {
+    Queued,
+    Asked {
+        inline: bool,
+    },
+    /// Only the channel holds the completion.
+    Pulling(std::sync::Weak<Completion>),
+    Checking,
+}
+
+pub(super) struct Read {
+    owner: PeerId,
+    op: OpId,
+    readers: u32,
+    pieces: Vec<Piece>,
+    stage: Stage,
+    /// Why it is to end as soon as the channel has let go.
+    doom: Option<Error>,
+}
+
+struct Open {
+    end: Box<dyn ReaderEnd>,
+    port: Port,
+    transport: Transport,
+}
+
+/// A link to an owner.
+#[derive(Default)]
+pub(super) struct Outbound {
+    /// `None` while it is being dialled.
+    open: Option<Open>,
+    queued: VecDeque<ReadId>,
+    active: Vec<(ReadId, OpId)>,
+    silence: Silence,
+    /// How long the channel's progress has stood at `progress` while it had work.
+    stuck: Silence,
+    progress: u64,
+}
+
+impl Engine {
+    /// Queues pieces for one owner, and returns the reads that they make up.
+    pub(super) fn request(
+        &mut self,
+        owner: &Contact,
+        op: OpId,
+        readers: u32,
+        pieces: Vec<Piece>,
+    ) -> Vec<ReadId> {
+        let (mut ids, mut pieces) = (Vec::new(), pieces.into_iter().peekable());
+        while pieces.peek().is_some() {
+            let (mut taken, mut len_bytes) = (Vec::new(), 0);
+            while let Some(piece) =
+                pieces.next_if(|_| taken.len() < MESSAGE_ITEMS_MAX && len_bytes < READ_BYTES)
+            {
+                len_bytes += piece.len_bytes;
+                taken.push(piece);
+            }
+            let id = ReadId(self.next_id());
+            self.reads.insert(
+                id,
+                Read { owner: owner.peer, op, readers, pieces: taken, stage: Stage::Queued, doom: None },
+            );
+            ids.push(id);
+        }
+        let link = self.outbound.entry(owner.peer).or_insert_with(|| {
+            self.setup.dial(owner.clone(), self.session.node_ip);
+            Outbound::default()
+        });
+        link.queued.extend(&ids);
+        self.ask_next(owner.peer);
+        ids
+    }
+
+    pub(super) fn handle_dialled(&mut self, owner: PeerId, opened: Result<Opened<dyn ReaderEnd>>) {
+        let token = self.next_id();
+        match opened.and_then(|Opened { link, transport, end }| {
+            Ok(Open { end, port: Port::new(link, &self.poller, token, false)?, transport })
+        }) {
+            Ok(open) => {
+                tracing::debug!(peer = %owner, transport = %open.transport, "opened a link");
+                self.owners.insert(token, owner);
+                self.outbound.entry(owner).or_default().open = Some(open);
+                self.ask_next(owner);
+            }
+            Err(error) => self.lose_owner(owner, &error),
+        }
+    }
+
+    fn link_to(&mut self, owner: PeerId) -> Option<&mut Open> {
+        self.outbound.get_mut(&owner)?.open.as_mut()
+    }
+
+    /// Sends a message if the link is open.
+    pub(super) fn tell(&mut self, owner: PeerId, message: &ToOwner) {
+        if let Some(Open { port, .. }) = self.link_to(owner) {
+            port.link.queue(message);
+            let token = port.token;
+            self.unflushed.insert(token);
+        }
+    }
+
+    /// Asks for as many queued reads as the limits allow.
+    fn ask_next(&mut self, owner: PeerId) {
+        let Some(Outbound { open: Some(open), queued, active, .. }) = self.outbound.get_mut(&owner) else {
+            return;
+        };
+        let (mut position, mut busy) = (0, None);
+        while active.len() < LINK_READS_MAX && position < queued.len() {
+            let id = queued[position];
+            let Some(read) = self.reads.get_mut(&id) else {
+                queued.remove(position);
+                continue;
+            };
+            if busy == Some(read.op) || active.iter().filter(|(_, op)| *op == read.op).count() >= OP_READS_MAX
+            {
+                (position, busy) = (position + 1, Some(read.op));
+                continue;
+            }
+            queued.remove(position);
+            active.push((id, read.op));
+            let inline = read.pieces.iter().map(|piece| piece.len_bytes).sum::<u64>() <= INLINE_BYTES_MAX;
+            let pieces = read
+                .pieces
+                .iter_mut()
+                .map(|piece| (piece.offer, std::mem::replace(&mut piece.selection, Selection::Nothing)))
+                .collect();
+            let ask = Ask {
+                read: id,
+                op: read.op,
+                readers: read.readers,
+                inline,
+                reaches_unmapped: open.end.reaches_unmapped(),
+                pieces,
+            };
+            open.port.link.queue(&ToOwner::Ask(ask));
+            self.unflushed.insert(open.port.token);
+            read.stage = Stage::Asked { inline };
+        }
+    }
+
+    pub(super) fn serve_outbound(&mut self, owner: PeerId) {
+        if let Err(error) = self.read_outbound(owner) {
+            self.lose_owner(owner, &error);
+        }
+    }
+
+    fn read_outbound(&mut self, owner: PeerId) -> Result<()> {
+        let Some(Outbound { open: Some(open), silence, .. }) = self.outbound.get_mut(&owner) else {
+            return Ok(());
+        };
+        self.unflushed.extend((open.port.link.unsent_bytes() > 0).then_some(open.port.token));
+        if open.port.fill()? {
+            silence.reset();
+        }
+        while let Some(open) = self.link_to(owner)
+            && let Some(message) = open.port.link.take()?
+        {
+            // An answer to a read that has been abandoned is no error.
+            match message {
+                ToReader::Note(note) => open.end.handle_note(note, &mut open.port.link)?,
+                ToReader::Granted { read, grants } if self.is_running(owner, read) => {
+                    self.handle_granted(read, grants)?
+                }
+                ToReader::Verdict { read, refused, bytes } if self.is_running(owner, read) => {
+                    self.handle_verdict(read, refused, &bytes)?
+                }
+                ToReader::Revoked { read } if self.is_running(owner, read) => self.abandon(read, &revoked()),
+                ToReader::Ping => self.tell(owner, &ToOwner::Pong),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn is_running(&self, owner: PeerId, id: ReadId) -> bool {
+        self.reads.get(&id).is_some_and(|read| read.owner == owner && read.doom.is_none())
+    }
+
+    fn handle_granted(&mut self, id: ReadId, grants: Vec<Grant>) -> Result<()> {
+        let read = self.reads.get_mut(&id).expect("it is running");
+        ensure!(
+            matches!(read.stage, Stage::Asked { inline: false }) && grants.len() == read.pieces.len(),
+            Io,
+            "it sent a grant out of turn"
+        );
+        let mut targets = Vec::new();
+        for ((index, piece), grant) in (0..).zip(&mut read.pieces).zip(grants) {
+            let exposure = match grant {
+                Grant::Refused(refusal) => {
+                    piece.failure = Some(refusal);
+                    continue;
+                }
+                Grant::Exposed(exposure) => Some(exposure),
+                Grant::Served => None,
+            };
+            piece.path = match exposure.as_deref() {
+                Some(Exposure::Mapped(_)) => Path::Mapped,
+                Some(Exposure::Unmapped(_)) => Path::Readv,
+                None => Path::Streamed,
+            };
+            targets.push(Target { index, stream: std::mem::take(&mut piece.target), exposure });
+        }
+        if targets.is_empty() {
+            self.end_pieces(id, None);
+            return Ok(());
+        }
+        let mailbox = Arc::clone(&self.mailbox);
+        let completion =
+            Completion::new(targets.iter().map(|target| target.stream.len()).sum(), move |landed| {
+                mailbox.post(Event::Landed(id, landed))
+            });
+        read.stage = Stage::Pulling(Arc::downgrade(&completion));
+        let owner = read.owner;
+        let open = self.link_to(owner).expect("the grant came over it");
+        // SAFETY: the targets lie in writable views that their keys hold until `end_pieces`, which a
+        // read in this stage reaches only through its completion.
+        unsafe { open.end.pull(id, targets, completion) };
+        Ok(())
+    }
+
+    pub(super) fn handle_landed(&mut self, id: ReadId, landed: Landed) {
+        let Some(read) = self.reads.get_mut(&id) else { return };
+        read.stage = Stage::Checking;
+        let owner = read.owner;
+        match (read.doom.take(), landed) {
+            (Some(doom), _) => self.abandon(id, &doom),
+            // A channel that has failed a whole pull is of no further use.
+            (None, Err(error)) => self.lose_owner(owner, &error),
+            (None, Ok(failures)) => {
+                let failed = failures.iter().map(|failure| failure.0).collect();
+                failures
+                    .into_iter()
+                    .for_each(|(index, error)| read.pieces[index as usize].failure = Some(error));
+                self.tell(owner, &ToOwner::Check { read: id, failed });
+            }
+        }
+    }
+
+    fn handle_verdict(&mut self, id: ReadId, refused: Vec<(u32, Error)>, bytes: &[u8]) -> Result<()> {
+        let read = self.reads.get_mut(&id).expect("it is running");
+        let inline = matches!(read.stage, Stage::Asked { inline: true });
+        ensure!(inline || matches!(read.stage, Stage::Checking), Io, "it sent a verdict out of turn");
+        for (index, refusal) in refused {
+            read.pieces
+                .get_mut(index as usize)
+                .ok_or_else(|| error!(Io, "it refused a piece that was not asked for"))?
+                .failure = Some(refusal);
+        }
+        if inline {
+            let passed = || read.pieces.iter().filter(|piece| piece.failure.is_none());
+            ensure!(
+                passed().map(|piece| piece.len_bytes).sum::<u64>() == bytes.len() as u64,
+                Io,
+                "it sent the wrong number of bytes"
+            );
+            let (packed, mut at) =
+                (Stream::contiguous(bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64), 0);
+            for piece in passed() {
+                // SAFETY: the lengths were just checked, and the piece's key holds its writable view.
+                unsafe {
+                    copy::run(packed.steps(at..at + piece.len_bytes, &piece.target, 0), Stores::Cached)
+                };
+                at += piece.len_bytes;
+            }
+        }
+        self.end_pieces(id, None);
+        Ok(())
+    }
+
+    /// Fails a read, at once or when the channel has let go of it.
+    pub(super) fn abandon(&mut self, id: ReadId, cause: &Error) {
+        let Some(read) = self.reads.get_mut(&id) else { return };
+        let owner = read.owner;
+        if let Stage::Pulling(completion) = &read.stage {
+            completion.upgrade().inspect(|completion| completion.abort(cause));
+            read.doom.get_or_insert_with(|| cause.clone());
+            return self.link_to(owner).into_iter().for_each(|open| open.end.abort(id));
+        }
+        if !matches!(read.stage, Stage::Queued) {
+            self.tell(owner, &ToOwner::Abandon { read: id });
+        }
+        self.end_pieces(id, Some(cause));
+    }
+
+    /// Hands each piece to its key. Without a `cause`, those that have no failure have passed their check.
+    fn end_pieces(&mut self, id: ReadId, cause: Option<&Error>) {
+        let Some(Read { owner, op, pieces, .. }) = self.reads.remove(&id) else { return };
+        self.outbound
+            .get_mut(&owner)
+            .into_iter()
+            .for_each(|link| link.active.retain(|active| active.0 != id));
+        self.ops.fetch(op).map(|fetch| fetch.reads.remove(&id));
+        let transport = self.link_to(owner).map(|open| open.transport);
+        tracing::debug!(peer = %owner, pieces = pieces.len(), error = cause.map(Error::message), "a read ended");
+        for piece in pieces {
+            let result = match (cause.cloned().or(piece.failure), transport) {
+                (None, Some(transport)) => {
+                    self.transport_stats(transport).count_received(piece.path, piece.len_bytes);
+                    Ok(Traffic::over(transport, piece.len_bytes))
+                }
+                (Some(error), _) if error.kind() == ErrorKind::Cancelled => Err(error),
+                (error, _) => {
+                    Err(error.unwrap_or_else(revoked).context(format_args!("its owner, peer {owner}")))
+                }
+            };
+            self.end_piece((op, piece.key_index), (owner, piece.offer), result);
+        }
+        self.ask_next(owner);
+    }
+
+    pub(super) fn flush_outbound(&mut self, owner: PeerId) {
+        let Some(Err(error)) = self.link_to(owner).map(|open| open.port.flush()) else { return };
+        // An owner that has gone may have given its verdicts first.
+        while self.link_to(owner).is_some_and(|open| open.port.link.fill() == Ok(true))
+            && self.read_outbound(owner).is_ok()
+        {}
+        self.lose_owner(owner, &error);
+    }
+
+    pub(super) fn tick_outbound(&mut self, period: Duration) {
+        let (limit, mut frozen) = (self.stall_timeout(), Vec::new());
+        for (&owner, link) in &mut self.outbound {
+            let Some(open) = &mut link.open else { continue };
+            let moved = std::mem::replace(&mut link.progress, open.end.progress()) != link.progress;
+            let pulling = link.active.iter().any(|(id, _)| {
+                self.reads.get(id).is_some_and(|read| matches!(read.stage, Stage::Pulling(_)))
+            });
+            // Pings may wait behind the payload on a slow network, so bytes that land count as an answer.
+            if moved || link.active.is_empty() {
+                link.silence.reset();
+            }
+            if moved || !pulling {
+                link.stuck.reset();
+            }
+            if link.active.is_empty() {
+                continue;
+            }
+            if link.silence.outlasts(period, limit) {
+                frozen.push((owner, error!(PeerLost, "it has been silent for {limit:?}")));
+            } else if pulling && link.stuck.outlasts(period, limit) {
+                frozen.push((owner, error!(PeerLost, "no byte has come from it for {limit:?}")));
+            }
+            open.port.link.queue(&ToOwner::Ping);
+            self.unflushed.insert(open.port.token);
+        }
+        frozen.into_iter().for_each(|(owner, cause)| self.lose_owner(owner, &cause));
+    }
+
+    fn lose_owner(&mut self, owner: PeerId, cause: &Error) {
+        let Some(Outbound { open, queued, active, .. }) = self.outbound.remove(&owner) else { return };
+        open.iter().for_each(|open| _ = self.owners.remove(&open.port.token));
+        let reads: Vec<_> = active.into_iter().map(|active| active.0).chain(queued).collect();
+        if reads.is_empty() {
+            tracing::debug!(peer = %owner, %cause, "an owner left");
+        } else {
+            tracing::warn!(peer = %owner, %cause, "lost an owner");
+        }
+        reads.into_iter().for_each(|id| self.abandon(id, cause));
+    }
+}

@@ -1,0 +1,110 @@
+//! What a reader owes the senders of a key when that key ends.
+//!
+//! Each sender that it asked gets a report. If the key was sent in shards or replicas, the reader
+//! also counts, through the directory, as having skipped those that it did not need.
+
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
+use std::time::Duration;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::Engine;
+use crate::directory::{Found, Keys, Located, Request, Ticket};
+use crate::error::{Error, Result};
+use crate::id::{Key, OpId};
+use crate::wire::message::ToOwner;
+
+/// Sends that a peer remembers having read.
+const REMEMBERED_MAX: usize = 1 << 16;
+
+#[derive(Debug, Default)]
+pub(super) struct Claim {
+    /// Positions of the batch with this key that have not ended. They count as one reader.
+    open: u32,
+    asked: Vec<Located>,
+    version: u64,
+    spread: bool,
+    failure: Option<Error>,
+}
+
+/// The claims of one fetch; empty until it meets a `send`.
+#[derive(Debug, Default)]
+pub(super) struct Claims(FxHashMap<Key, Claim>);
+
+impl Claims {
+    /// `open` are the keys of the fetch that have not ended, this one included.
+    pub fn add<'a>(&mut self, key: &Key, found: &Found, open: impl Iterator<Item = &'a Key>) {
+        if self.0.is_empty() {
+            open.for_each(|key| self.0.entry(Key::clone(key)).or_default().open += 1);
+        }
+        let Some(claim) = self.0.get_mut(key) else { return };
+        claim.asked.extend(found.sources.iter().filter(|source| source.traits.sent).cloned());
+        (claim.version, claim.spread) = (found.version, claim.spread || found.spread);
+    }
+
+    /// One position has ended. Returns the claim if it was the last of a key that has one.
+    pub fn end(&mut self, key: &Key, result: Result<()>) -> Option<Claim> {
+        let claim = self.0.get_mut(key)?;
+        claim.open -= 1;
+        claim.failure = claim.failure.take().or(result.err());
+        if claim.open > 0 {
+            return None;
+        }
+        self.0.remove(key).filter(|claim| !claim.asked.is_empty())
+    }
+}
+
+/// The last sends that this peer has read, as hashes of their keys, with their versions.
+#[derive(Debug, Default)]
+pub(super) struct RecentlyRead {
+    versions: FxHashMap<u64, u64>,
+    order: VecDeque<u64>,
+}
+
+impl RecentlyRead {
+    fn insert(&mut self, key: &str, version: u64) {
+        let hash = FxBuildHasher.hash_one(key);
+        if self.versions.insert(hash, version).is_none() {
+            self.order.push_back(hash);
+        }
+        if self.order.len() > REMEMBERED_MAX {
+            self.order.pop_front().map(|oldest| self.versions.remove(&oldest));
+        }
+    }
+
+    pub fn contains(&self, key: &str, version: Option<u64>) -> bool {
+        self.versions
+            .get(&FxBuildHasher.hash_one(key))
+            .is_some_and(|&read| version.is_none_or(|named| named == read))
+    }
+}
+
+impl Engine {
+    pub(super) fn settle_claim(&mut self, op: OpId, key: &Key, claim: Claim, readers: u32, wait: Duration) {
+        let Claim { mut asked, version, spread, failure, .. } = claim;
+        asked.sort_unstable_by_key(|source| (source.owner, source.offer));
+        asked.dedup_by_key(|source| (source.owner, source.offer));
+        for sources in asked.chunk_by(|a, b| a.owner == b.owner) {
+            let offers = sources.iter().map(|source| source.offer).collect();
+            self.tell(
+                sources[0].owner,
+                &ToOwner::Report { op, offers, result: failure.clone().map_or(Ok(()), Err) },
+            );
+        }
+        if failure.is_some() {
+            return;
+        }
+        self.recently_read.insert(key, version);
+        if readers == 1 {
+            asked.iter().for_each(|source| {
+                self.session.push(Request::Spent { owner: source.owner, offer: source.offer })
+            });
+        }
+        if spread {
+            let keys = Keys { op, first: 0, keys: vec![Key::clone(key)], version: Some(version) };
+            let ticket = Ticket { reader: self.setup.peer(), op: Some(op), readers };
+            self.session.push(Request::Skip { keys, ticket, read: asked, wait, patience: Duration::ZERO });
+        }
+    }
+}

@@ -1,0 +1,257 @@
+//! The connection to the node: the lease, the queue of requests, and coming back after a break.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustix::event::{PollFd, PollFlags, Timespec};
+use tokio::sync::Notify;
+
+use super::liveness::Silence;
+use super::ops::Work;
+use super::{Engine, NODE};
+use crate::directory::{Reply, Request};
+use crate::error::{Error, Result, error};
+use crate::id::NodeId;
+use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::link::Port;
+use crate::os::Poller;
+use crate::peer::setup::Joined;
+
+/// Requests are encoded only while less than this waits for the socket, so a huge batch is not held twice.
+const UNSENT_BYTES_AHEAD: usize = 256 << 10;
+const REJOIN_DELAYS: std::ops::RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(1);
+
+pub(super) struct Session {
+    /// `None` while it is being made again.
+    port: Option<Port>,
+    backlog: VecDeque<Request>,
+    node: NodeId,
+    address: String,
+    pub node_ip: IpAddr,
+    lease: Duration,
+    /// Renewals are timed from here.
+    epoch: Instant,
+    lease_end: Option<Instant>,
+    silence: Silence,
+    rejoin_delay: Duration,
+    /// Cuts the delay short when a caller is waiting.
+    hurry: Arc<Notify>,
+}
+
+impl Session {
+    pub fn new(joined: Joined, poller: &Arc<Poller>) -> Result<Self> {
+        let mut session = Self {
+            port: Some(Port::new(joined.link, poller, NODE, false)?),
+            backlog: VecDeque::new(),
+            node: joined.welcome.node,
+            address: joined.address,
+            node_ip: joined.ip,
+            lease: joined.welcome.lease,
+            epoch: Instant::now(),
+            lease_end: None,
+            silence: Silence::default(),
+            rejoin_delay: Duration::ZERO,
+            hurry: Arc::default(),
+        };
+        session.renew();
+        Ok(session)
+    }
+
+    pub fn lease(&self) -> Duration {
+        self.lease
+    }
+
+    pub fn has_lease(&self) -> bool {
+        self.lease_end.is_some_and(|end| Instant::now() < end)
+    }
+
+    /// A renewal does not wait behind the backlog.
+    fn renew(&mut self) {
+        if let Some(port) = &mut self.port {
+            port.link.queue(&Request::Renew { sent_at: self.epoch.elapsed() });
+        }
+    }
+
+    /// Queues a request, as part of the last one if that is of its kind and has room.
+    pub fn push(&mut self, mut request: Request) {
+        fn merge<T>(last: &mut Vec<T>, more: &mut Vec<T>) -> bool {
+            let fits = last.len() + more.len() <= MESSAGE_ITEMS_MAX;
+            if fits {
+                last.append(more);
+            }
+            fits
+        }
+        let merged = match (self.backlog.back_mut(), &mut request) {
+            (Some(Request::Announce { listings: last }), Request::Announce { listings }) => {
+                merge(last, listings)
+            }
+            (Some(Request::Retract { offers: last }), Request::Retract { offers }) => merge(last, offers),
+            (Some(Request::Resolve { op: last_op, wants: last }), Request::Resolve { op, wants }) => {
+                last_op == op && merge(last, wants)
+            }
+            _ => false,
+        };
+        if !merged {
+            self.backlog.push_back(request);
+        }
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        let Some(port) = &mut self.port else {
+            if !self.backlog.is_empty() {
+                self.hurry.notify_one();
+            }
+            return Ok(());
+        };
+        loop {
+            while port.link.unsent_bytes() < UNSENT_BYTES_AHEAD {
+                let Some(request) = self.backlog.pop_front() else { break };
+                port.link.queue(&request);
+            }
+            port.flush()?;
+            if self.backlog.is_empty() || port.link.unsent_bytes() > 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Sends a last request, and waits a little for the node to close its side in answer.
+    pub fn close(&mut self, last: Request, patience: Duration) {
+        let deadline = Instant::now() + patience;
+        self.push(last);
+        let mut sent = false;
+        while (sent || self.flush().is_ok())
+            && let Some(port) = &mut self.port
+        {
+            if !sent && port.link.unsent_bytes() == 0 {
+                sent = rustix::net::shutdown(port.link.socket(), rustix::net::Shutdown::Write).is_ok();
+            }
+            let Some(left) = deadline.checked_duration_since(Instant::now()) else { break };
+            let events = if sent { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT };
+            let _ = rustix::event::poll(
+                &mut [PollFd::new(port.link.socket(), events)],
+                Timespec::try_from(left).ok().as_ref(),
+            );
+            if port.link.fill().is_err() {
+                break;
+            }
+            while let Ok(Some(_)) = port.link.take::<Reply>() {}
+        }
+        self.port = None;
+    }
+}
+
+impl Engine {
+    pub(super) fn serve_node(&mut self) {
+        if let Err(error) = self.read_node() {
+            self.lose_node(&error);
+        }
+    }
+
+    fn read_node(&mut self) -> Result<()> {
+        if self.session.port.as_mut().map_or(Ok(false), Port::fill)? {
+            self.session.silence.reset();
+        }
+        while let Some(reply) = self.session.port.as_mut().map_or(Ok(None), |port| port.link.take())? {
+            self.handle_reply(reply);
+        }
+        Ok(())
+    }
+
+    fn handle_reply(&mut self, reply: Reply) {
+        match reply {
+            Reply::Renewed { sent_at } => {
+                // It runs from before the node's does, and is a tenth shorter for clocks that drift.
+                let session = &mut self.session;
+                session.lease_end = session.epoch.checked_add(sent_at.saturating_add(session.lease / 10 * 9));
+                session.rejoin_delay = Duration::ZERO;
+            }
+            Reply::Announced { results } => self.handle_announced(results),
+            Reply::Resolved { op, answers, contacts } => self.handle_resolved(op, answers, contacts),
+            Reply::Revoke { errand, offers } => {
+                self.end_offers(&offers, &error!(Withdrawn, "it was deleted or replaced"));
+                errand
+                    .into_iter()
+                    .for_each(|errand| self.session.push(Request::Confirm { errand, refused: Vec::new() }));
+            }
+            Reply::Skipped { errand, offers, ticket } => {
+                let refused = offers
+                    .into_iter()
+                    .filter_map(|offer| Some((offer, self.count_skip(offer, ticket).err()?)))
+                    .collect();
+                if let Some(errand) = errand {
+                    self.session.push(Request::Confirm { errand, refused });
+                }
+            }
+            answer => self.handle_answer(answer),
+        }
+    }
+
+    pub(super) fn flush_node(&mut self) {
+        if let Err(error) = self.session.flush() {
+            self.lose_node(&error);
+        }
+    }
+
+    pub(super) fn tick_node(&mut self, period: Duration) {
+        let limit = self.stall_timeout();
+        if self.session.port.is_some() && self.session.silence.outlasts(period, limit) {
+            return self.lose_node(&error!(Unavailable, "it has been silent for {limit:?}"));
+        }
+        self.session.renew();
+    }
+
+    fn lose_node(&mut self, cause: &Error) {
+        (self.session.port, self.session.lease_end) = (None, None);
+        tracing::warn!(node = self.session.address, %cause, "lost the node");
+        self.rejoin(&error!(Unavailable, "lost the node at {}: {cause}", self.session.address));
+    }
+
+    /// Fails what waits for the node, and tries it again. Offers and transfers under way stay.
+    fn rejoin(&mut self, error: &Error) {
+        for op in self.ops.ids() {
+            match self.ops.work(op) {
+                Some(Work::Query | Work::List(..)) => self.ops.fail_rest(op, error),
+                Some(Work::Fetch(_)) => self.fail_unresolved(op, error),
+                _ => {}
+            }
+        }
+        self.end_unlisted_offers(error);
+        let session = &mut self.session;
+        session.backlog.clear();
+        session.hurry = Arc::default();
+        self.setup.rejoin(session.rejoin_delay, Arc::clone(&session.hurry));
+        session.rejoin_delay = (session.rejoin_delay * 2).clamp(*REJOIN_DELAYS.start(), *REJOIN_DELAYS.end());
+    }
+
+    pub(super) fn handle_joined(&mut self, joined: Result<Joined>) {
+        let opened = joined.and_then(|joined| {
+            Ok((
+                Port::new(joined.link, &self.poller, NODE, false)?,
+                joined.welcome,
+                joined.address,
+                joined.ip,
+            ))
+        });
+        let (mut port, welcome, address, ip) = match opened {
+            Ok(opened) => opened,
+            Err(error) => return self.rejoin(&error),
+        };
+        tracing::info!(node = address, "connected to the node again");
+        let waiting = std::mem::take(&mut self.session.backlog);
+        if welcome.node == self.session.node {
+            port.link.queue(&Request::Resume { kept: self.offers.listed().map(|(id, _)| id).collect() });
+        } else {
+            self.announce_again();
+        }
+        let session = &mut self.session;
+        session.backlog.extend(waiting);
+        (session.port, session.node, session.lease, session.address, session.node_ip) =
+            (Some(port), welcome.node, welcome.lease, address, ip);
+        session.silence.reset();
+        session.renew();
+        self.next_tick = Instant::now();
+    }
+}

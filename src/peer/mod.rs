@@ -1,0 +1,372 @@
+//! The peer: a connected client that offers and reads tensors.
+//!
+//! This file is its public face, and checks arguments. `engine` holds all of its state, `driver` the
+//! threads that run the engine, and `setup` makes its connections.
+
+mod driver;
+mod engine;
+mod op;
+mod options;
+mod queue;
+mod receipt;
+mod setup;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::directory::{NodeInfo, Stat};
+use crate::error::{Result, ensure, error};
+use crate::id::{Key, OpId, PeerId};
+use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX};
+use crate::memory::{Tensor, View};
+use crate::os::fork::Homebound;
+use driver::Driver;
+use engine::Engine;
+pub use op::Op;
+use op::OpState;
+pub use options::{DEFAULT_ADDRESS, FetchOptions, OfferOptions, PeerOptions};
+use options::{Settings, check_version};
+pub use queue::Queue;
+pub use receipt::{KeyReceipt, Receipt, Stats, TransportStats};
+
+/// A client of a node. All of its methods may be called from any thread.
+///
+/// Each `_async` verb fails only for the call as a whole, before any byte moves; keys then succeed
+/// or fail on their own in the [`Op`]. The blocking twin returns the first failed key's error. A key
+/// may repeat in a batch. Dropping the peer closes it.
+#[derive(Debug)]
+pub struct Peer {
+    id: PeerId,
+    driver: Homebound<Driver>,
+}
+
+impl Peer {
+    /// Connects to a node, and starts listening for readers.
+    pub fn connect(options: &PeerOptions) -> Result<Self> {
+        let id = PeerId(crate::os::random_u64()?);
+        Ok(Self { id, driver: Homebound::new(Driver::start(id, Settings::new(options)?)?) })
+    }
+
+    /// Its id, which is new at every `connect`.
+    pub fn id(&self) -> PeerId {
+        self.id
+    }
+
+    /// Revokes its offers, ends its ops with `Closed` and joins its threads. Closing twice is harmless.
+    pub fn close(&self) {
+        if let Ok(driver) = self.driver.get() {
+            driver.close();
+        }
+    }
+
+    /// Its counters.
+    pub fn stats(&self) -> Result<Stats> {
+        self.driver.get()?.shared.with_engine(|engine| engine.stats())
+    }
+
+    /// Prepares the layers of a cache once, so that [`View::layer`] and [`View::blocks`] of the
+    /// result cost nothing for each layer. Its shape is that of [`View::stack`].
+    pub fn register(&self, layers: &[View]) -> Result<View> {
+        self.driver.get()?.shared.with_engine(|_| ())?;
+        View::stack(layers)
+    }
+
+    /// Offers memory by reference until it is withdrawn. Leave it unchanged meanwhile.
+    pub fn publish<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        options: &OfferOptions,
+    ) -> Result<()> {
+        self.publish_async(batch, options)?.result().map(drop)
+    }
+
+    /// Starts [`publish`](Self::publish). A key ends when the directory lists it.
+    pub fn publish_async<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        options: &OfferOptions,
+    ) -> Result<Op> {
+        self.offer(batch, None, options)
+    }
+
+    /// Offers memory for one hand-off. A key ends when its readers have read or skipped it, or after `ttl`.
+    pub fn send<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        ttl: Duration,
+        options: &OfferOptions,
+    ) -> Result<Op> {
+        self.offer(batch, Some(ttl), options)
+    }
+
+    fn offer<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        ttl: Option<Duration>,
+        options: &OfferOptions,
+    ) -> Result<Op> {
+        options.check()?;
+        let (keys, views) = checked_batch(batch, |view| {
+            ensure!(
+                !view.layout().footprint().open_ended,
+                InvalidArgument,
+                "a source offset is for fetching; offer a shard instead"
+            );
+            Ok(())
+        })?;
+        self.start(keys, |engine, op, keys| engine.offer(op, keys, views, ttl, options))
+    }
+
+    /// Fills the views, waiting up to `options.wait` for offers that cover them.
+    pub fn fetch<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        options: &FetchOptions,
+    ) -> Result<Arc<Receipt>> {
+        self.fetch_async(batch, options)?.result()
+    }
+
+    /// Starts [`fetch`](Self::fetch).
+    pub fn fetch_async<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        options: &FetchOptions,
+    ) -> Result<Op> {
+        options.check()?;
+        let (keys, views) = checked_batch(batch, |view| {
+            ensure!(view.is_writable(), InvalidArgument, "the destination is read-only");
+            ensure!(
+                !(options.relay && view.layout().footprint().open_ended),
+                InvalidArgument,
+                "a view with a source offset cannot relay; fetch a shard instead"
+            );
+            view.layout().ensure_disjoint()
+        })?;
+        self.start(keys, |engine, op, keys| engine.fetch(op, keys, Some(views), options))
+    }
+
+    /// Fetches whole tensors into new memory.
+    pub fn get<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        options: &FetchOptions,
+    ) -> Result<Vec<Tensor>> {
+        Ok(self
+            .get_async(keys, options)?
+            .result()?
+            .keys
+            .iter()
+            .filter_map(|key| key.tensor.clone())
+            .collect())
+    }
+
+    /// Starts [`get`](Self::get). The tensors are in [`KeyReceipt::tensor`].
+    pub fn get_async<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        options: &FetchOptions,
+    ) -> Result<Op> {
+        options.check()?;
+        self.start(checked_keys(keys)?, |engine, op, keys| engine.fetch(op, keys, None, options))
+    }
+
+    /// Counts as a reader of a `send` without reading it, also if it arrives only within `options.wait`.
+    ///
+    /// It returns once the skip is on record, and does nothing on a key that this peer has just read.
+    pub fn skip<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        options: &FetchOptions,
+    ) -> Result<()> {
+        self.skip_async(keys, options)?.result().map(drop)
+    }
+
+    /// Starts [`skip`](Self::skip).
+    pub fn skip_async<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        options: &FetchOptions,
+    ) -> Result<Op> {
+        options.check()?;
+        ensure!(!options.relay, InvalidArgument, "a skip reads nothing, and so cannot relay");
+        self.start(checked_keys(keys)?, |engine, op, keys| engine.skip(op, &keys, options))
+    }
+
+    /// Ends this peer's offers of the keys, of one version or all. Readers in flight get `grace`.
+    ///
+    /// Afterwards the memory may be reused. A key that is not on offer is no error.
+    pub fn withdraw<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        version: Option<u64>,
+        grace: Duration,
+    ) -> Result<()> {
+        self.withdraw_async(keys, version, grace)?.result().map(drop)
+    }
+
+    /// Starts [`withdraw`](Self::withdraw).
+    pub fn withdraw_async<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        version: Option<u64>,
+        grace: Duration,
+    ) -> Result<Op> {
+        check_version(version)?;
+        self.start(checked_keys(keys)?, |engine, op, keys| engine.withdraw(op, &keys, version, grace))
+    }
+
+    /// Removes the keys from every source, of one version or all. A missing key is no error.
+    pub fn delete<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        version: Option<u64>,
+    ) -> Result<()> {
+        self.delete_async(keys, version)?.result().map(drop)
+    }
+
+    /// Starts [`delete`](Self::delete). A key ends when each source has confirmed or lost its lease.
+    pub fn delete_async<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        version: Option<u64>,
+    ) -> Result<Op> {
+        self.query(keys, version, crate::directory::Request::Delete)
+    }
+
+    /// For each key, whether the named version, or any, is on offer whole.
+    pub fn exists<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        version: Option<u64>,
+    ) -> Result<Vec<bool>> {
+        Ok(self.exists_async(keys, version)?.result()?.keys.iter().map(|key| key.version.is_some()).collect())
+    }
+
+    /// Starts [`exists`](Self::exists). A key exists if it has a [`KeyReceipt::version`].
+    pub fn exists_async<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        version: Option<u64>,
+    ) -> Result<Op> {
+        self.query(keys, version, crate::directory::Request::Exists)
+    }
+
+    /// What the directory knows of each key; `None` for a missing one.
+    pub fn stat<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        version: Option<u64>,
+    ) -> Result<Vec<Option<Stat>>> {
+        Ok(self
+            .stat_async(keys, version)?
+            .result()?
+            .keys
+            .iter()
+            .map(|key| key.stat.as_deref().cloned())
+            .collect())
+    }
+
+    /// Starts [`stat`](Self::stat). The answers are in [`KeyReceipt::stat`].
+    pub fn stat_async<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        version: Option<u64>,
+    ) -> Result<Op> {
+        self.query(keys, version, crate::directory::Request::Stat)
+    }
+
+    /// The keys that start with `prefix`, sorted. A long list is read in pages, and is no snapshot.
+    pub fn list(&self, prefix: &str) -> Result<Vec<Stat>> {
+        let receipt = self.list_async(prefix)?.result()?;
+        Ok(Arc::unwrap_or_clone(receipt).listing)
+    }
+
+    /// Starts [`list`](Self::list). The answer is in [`Receipt::listing`].
+    pub fn list_async(&self, prefix: &str) -> Result<Op> {
+        ensure!(
+            prefix.len() <= KEY_BYTES_MAX,
+            LimitExceeded,
+            "a prefix of {} bytes is over the limit of {KEY_BYTES_MAX}",
+            prefix.len()
+        );
+        self.start_with(Vec::new(), 1, |engine, op, _| engine.list(op, prefix))
+    }
+
+    /// The nodes of the cluster.
+    pub fn nodes(&self) -> Result<Vec<NodeInfo>> {
+        Ok(self.nodes_async()?.result()?.nodes.clone())
+    }
+
+    /// Starts [`nodes`](Self::nodes). The answer is in [`Receipt::nodes`].
+    pub fn nodes_async(&self) -> Result<Op> {
+        self.start_with(Vec::new(), 1, |engine, op, _| engine.nodes(op))
+    }
+
+    fn query<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        version: Option<u64>,
+        request: fn(crate::directory::Keys) -> crate::directory::Request,
+    ) -> Result<Op> {
+        check_version(version)?;
+        self.start(checked_keys(keys)?, |engine, op, keys| engine.query(op, &keys, version, request))
+    }
+
+    fn start(&self, keys: Vec<Key>, begin: impl FnOnce(&mut Engine, OpId, Vec<Key>)) -> Result<Op> {
+        let outcomes = keys.len();
+        self.start_with(keys, outcomes, begin)
+    }
+
+    fn start_with(
+        &self,
+        keys: Vec<Key>,
+        outcomes: usize,
+        begin: impl FnOnce(&mut Engine, OpId, Vec<Key>),
+    ) -> Result<Op> {
+        let shared = &self.driver.get()?.shared;
+        let (len, state) = (keys.len(), OpState::new(&keys, outcomes));
+        // A refused batch comes back out, so that its owners are not dropped under the engine's lock.
+        let mut begin = Some(begin);
+        let id = shared.with_engine(|engine| {
+            let id = engine.ops.open(&state, outcomes)?;
+            if let Some(begin) = begin.take_if(|_| outcomes > 0) {
+                begin(engine, id, keys);
+            }
+            Ok(id)
+        })??;
+        Ok(Op::new(id, len, state, shared))
+    }
+}
+
+fn checked_key(index: usize, key: &str) -> Result<Key> {
+    ensure!(
+        index < BATCH_KEYS_MAX,
+        LimitExceeded,
+        "the batch has more than the limit of {BATCH_KEYS_MAX} keys"
+    );
+    ensure!(!key.is_empty(), InvalidArgument, "the key at position {index} is empty");
+    if key.len() > KEY_BYTES_MAX {
+        return Err(error!(LimitExceeded, "its {} bytes are over the limit of {KEY_BYTES_MAX}", key.len())
+            .for_key(key));
+    }
+    if key.contains('\0') {
+        return Err(error!(InvalidArgument, "it contains a NUL character").for_key(key));
+    }
+    Ok(key.into())
+}
+
+fn checked_keys<K: AsRef<str>>(keys: impl IntoIterator<Item = K>) -> Result<Vec<Key>> {
+    keys.into_iter().enumerate().map(|(index, key)| checked_key(index, key.as_ref())).collect()
+}
+
+fn checked_batch<K: AsRef<str>>(
+    batch: impl IntoIterator<Item = (K, View)>,
+    check: impl Fn(&View) -> Result<()>,
+) -> Result<(Vec<Key>, Vec<View>)> {
+    let checked = |(index, (key, view)): (usize, (K, View))| {
+        let key = checked_key(index, key.as_ref())?;
+        check(&view).map_err(|error| error.for_key(&key))?;
+        Ok((key, view))
+    };
+    batch.into_iter().enumerate().map(checked).collect()
+}

@@ -1,0 +1,258 @@
+//! Ops as their callers see them: waiting, results by key, and cancelling.
+//!
+//! The engine decides how keys end, and posts each [`Outcome`] here only after it has let go of that
+//! key's memory.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Condvar, Mutex, Weak};
+use std::time::Duration;
+
+use super::Queue;
+use super::driver::Shared;
+use super::receipt::{KeyReceipt, Receipt, Traffic};
+use crate::directory::{NodeInfo, Stat};
+use crate::error::{Error, Result, ensure};
+use crate::id::{Key, OpId};
+use crate::memory::Tensor;
+use crate::os::fork::Homebound;
+use crate::os::thread::{lock, wait_while};
+
+/// How one key ends, or an op that has none.
+#[derive(Debug)]
+pub(super) enum Outcome {
+    Failed(Error),
+    Done { version: Option<u64>, traffic: Traffic, tensor: Option<Tensor> },
+    Stat(Box<Stat>),
+    Listing(Vec<Stat>),
+    Nodes(Vec<NodeInfo>),
+}
+
+impl Outcome {
+    pub fn done(version: Option<u64>) -> Self {
+        Self::Done { version, traffic: Traffic::default(), tensor: None }
+    }
+}
+
+#[derive(Debug, Default)]
+struct Progress {
+    /// Shared only once the op has ended.
+    receipt: Arc<Receipt>,
+    traffic: Traffic,
+    ended: Vec<bool>,
+    open: usize,
+    queues: Vec<(Queue, u64)>,
+    /// Callers that must be woken for every key, not only for the last.
+    key_waiters: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct OpState {
+    progress: Mutex<Progress>,
+    changed: Condvar,
+    done: AtomicBool,
+}
+
+impl OpState {
+    /// `outcomes` is the number of keys, or 1 for an op without keys that has a result of its own.
+    pub fn new(keys: &[Key], outcomes: usize) -> Arc<Self> {
+        let keys = keys.iter().map(|key| KeyReceipt {
+            key: Key::clone(key),
+            error: None,
+            version: None,
+            tensor: None,
+            stat: None,
+        });
+        let receipt = Arc::new(Receipt { keys: keys.collect(), ..Receipt::default() });
+        let progress =
+            Progress { receipt, ended: vec![false; outcomes], open: outcomes, ..Progress::default() };
+        Arc::new(Self {
+            progress: Mutex::new(progress),
+            changed: Condvar::new(),
+            done: AtomicBool::new(outcomes == 0),
+        })
+    }
+
+    /// Each index is posted once.
+    pub fn post(&self, outcomes: impl Iterator<Item = (u32, Outcome)>) {
+        let mut guard = lock(&self.progress);
+        let progress = &mut *guard;
+        let receipt = Arc::make_mut(&mut progress.receipt);
+        for (index, outcome) in outcomes {
+            progress.ended[index as usize] = true;
+            progress.open -= 1;
+            match (outcome, receipt.keys.get_mut(index as usize)) {
+                (Outcome::Failed(error), Some(key)) => key.error = Some(error.for_key(&key.key)),
+                (Outcome::Failed(error), None) => receipt.error = Some(error),
+                (Outcome::Done { version, traffic, tensor }, Some(key)) => {
+                    (key.version, key.tensor) = (version, tensor);
+                    progress.traffic.add(traffic);
+                }
+                (Outcome::Stat(stat), Some(key)) => {
+                    (key.version, key.stat) = (Some(stat.version), Some(stat))
+                }
+                (Outcome::Listing(listing), _) => receipt.listing = listing,
+                (Outcome::Nodes(nodes), _) => receipt.nodes = nodes,
+                (Outcome::Done { .. } | Outcome::Stat(_), None) => {}
+            }
+        }
+        let ended = progress.open == 0;
+        if ended {
+            (receipt.bytes, receipt.transports) = (progress.traffic.bytes, progress.traffic.transports());
+            receipt.error =
+                receipt.error.take().or_else(|| receipt.keys.iter().find_map(|key| key.error.clone()));
+            self.done.store(true, Ordering::Release);
+            progress.queues.drain(..).for_each(|(queue, tag)| queue.push(tag));
+        }
+        let wanted = ended || progress.key_waiters > 0;
+        drop(guard);
+        if wanted {
+            self.changed.notify_all();
+        }
+    }
+}
+
+#[derive(Debug)]
+struct Handle {
+    id: OpId,
+    state: Arc<OpState>,
+    peer: Weak<Shared>,
+}
+
+/// One batch in flight, with a status for each key.
+///
+/// Dropping a running op cancels it and waits until it has ended, unless it was detached. In a
+/// forked child an inherited op has ended with [`Closed`](crate::ErrorKind::Closed).
+#[derive(Debug)]
+#[must_use = "dropping a running op cancels it"]
+pub struct Op {
+    len: usize,
+    detached: AtomicBool,
+    handle: Homebound<Handle>,
+}
+
+impl Op {
+    pub(super) fn new(id: OpId, len: usize, state: Arc<OpState>, peer: &Arc<Shared>) -> Self {
+        Self {
+            len,
+            detached: AtomicBool::new(false),
+            handle: Homebound::new(Handle { id, state, peer: Arc::downgrade(peer) }),
+        }
+    }
+
+    /// The number of keys in its batch.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether its batch has no keys.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Whether it has ended. From then on nothing touches its memory.
+    pub fn is_done(&self) -> bool {
+        self.handle.get().map_or(true, |handle| handle.state.done.load(Ordering::Acquire))
+    }
+
+    /// Waits for it to end. False means that it is still running; nothing is cancelled.
+    pub fn wait(&self, timeout: Duration) -> bool {
+        let Ok(Handle { state, peer, .. }) = self.handle.get() else { return true };
+        if self.is_done() || timeout.is_zero() {
+            return self.is_done();
+        }
+        peer.upgrade().is_some_and(|peer| peer.drive_briefly(|| self.is_done()))
+            || wait_while(&state.changed, lock(&state.progress), timeout, |progress| progress.open > 0).open
+                == 0
+    }
+
+    /// Like [`wait`](Self::wait), for these positions of the batch only.
+    pub fn wait_keys(&self, indices: &[usize], timeout: Duration) -> Result<bool> {
+        for &index in indices {
+            ensure!(
+                index < self.len,
+                InvalidArgument,
+                "index {index} is out of range for an op of {} keys",
+                self.len
+            );
+        }
+        let Ok(Handle { state, .. }) = self.handle.get() else { return Ok(true) };
+        let mut unseen = indices.iter().peekable();
+        let mut waiting = |progress: &mut Progress| {
+            while unseen.next_if(|&&index| progress.ended[index]).is_some() {}
+            unseen.peek().is_some()
+        };
+        let mut progress = lock(&state.progress);
+        progress.key_waiters += 1;
+        progress = wait_while(&state.changed, progress, timeout, &mut waiting);
+        progress.key_waiters -= 1;
+        Ok(!waiting(&mut progress))
+    }
+
+    /// The outcome at one position of the batch; `None` while that key is running.
+    pub fn key(&self, index: usize) -> Option<KeyReceipt> {
+        let state = match self.handle.get() {
+            Ok(handle) => &handle.state,
+            Err(error) => return (index < self.len).then(|| inherited_key(error)),
+        };
+        let progress = lock(&state.progress);
+        progress.receipt.keys.get(index).filter(|_| progress.ended[index]).cloned()
+    }
+
+    /// Asks it to end, without waiting. Keys that have not ended yet fail with `Cancelled`.
+    ///
+    /// A `withdraw` skips the rest of its grace instead. A `delete` or `skip` may still take effect.
+    pub fn cancel(&self) {
+        if let Ok(Handle { id, peer, .. }) = self.handle.get()
+            && !self.is_done()
+            && let Some(peer) = peer.upgrade()
+        {
+            let _ = peer.with_engine(|engine| engine.cancel(*id));
+        }
+    }
+
+    /// From here on, dropping it lets it run to its end.
+    pub fn detach(&self) {
+        self.detached.store(true, Ordering::Relaxed);
+    }
+
+    /// Puts `tag` in `queue` when it ends, or at once if it has.
+    pub fn notify(&self, queue: &Queue, tag: u64) {
+        let progress = self.handle.get().map(|handle| lock(&handle.state.progress));
+        match progress {
+            Ok(mut progress) if progress.open > 0 => progress.queues.push((queue.clone(), tag)),
+            _ => queue.push(tag),
+        }
+    }
+
+    /// Waits for it to end, and returns the outcome of every key.
+    pub fn receipt(&self) -> Arc<Receipt> {
+        self.wait(Duration::MAX);
+        match self.handle.get() {
+            Ok(handle) => Arc::clone(&lock(&handle.state.progress).receipt),
+            Err(error) => Arc::new(Receipt {
+                keys: vec![inherited_key(error.clone()); self.len],
+                error: Some(error),
+                ..Receipt::default()
+            }),
+        }
+    }
+
+    /// Like [`receipt`](Self::receipt), but fails if any key did.
+    pub fn result(&self) -> Result<Arc<Receipt>> {
+        let receipt = self.receipt();
+        receipt.error.clone().map_or(Ok(receipt), Err)
+    }
+}
+
+fn inherited_key(error: Error) -> KeyReceipt {
+    KeyReceipt { key: Key::default(), error: Some(error), version: None, tensor: None, stat: None }
+}
+
+impl Drop for Op {
+    fn drop(&mut self) {
+        if !*self.detached.get_mut() {
+            self.cancel();
+            self.wait(Duration::MAX);
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! The options of the verbs and of `connect`, and their defaults from the environment.
+
+use std::fmt;
+use std::time::Duration;
+
+use crate::error::{Result, ensure, error};
+use crate::limits::{META_BYTES_MAX, READERS_MAX, VERSION_MAX};
+use crate::os::{env, socket, thread, token};
+use crate::transport::Tcp;
+use crate::wire::handshake::Secret;
+use crate::wire::message::Transport;
+
+/// Where clients look for a node unless told otherwise.
+pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7470";
+pub(super) const DEFAULT_PORT: u16 = 7470;
+const DEFAULT_TIME: Duration = Duration::from_secs(10);
+const STALL_TIMEOUT_MIN: Duration = Duration::from_millis(10);
+/// More copy threads than this add little to one socket's memory bandwidth.
+const DEFAULT_THREADS_MAX: usize = 8;
+
+/// The options of [`Peer::connect`](super::Peer::connect).
+///
+/// A field that is `None` takes its value from the variable `TENSORWIRE_<FIELD>`, if that is set.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct PeerOptions {
+    /// The node's `HOST:PORT`, or several with commas to try in turn; by default [`DEFAULT_ADDRESS`].
+    pub address: Option<String>,
+    /// Only `cpu`, the default.
+    pub device: Option<String>,
+    /// The transports that it may use; by default all that work. One that does not is an error.
+    pub transports: Option<Vec<Transport>>,
+    /// How long a peer or the node may be silent while something waits for it; 10 s by default.
+    pub stall_timeout: Option<Duration>,
+    /// By default `TENSORWIRE_TOKEN`, the file `TENSORWIRE_TOKEN_FILE`, or `~/.tensorwire/token`.
+    pub token: Option<String>,
+    /// `HOST` or `HOST:PORT` to listen on for `tcp`; by default the interface that reaches the node.
+    pub listen: Option<String>,
+    /// `HOST` or `HOST:PORT` for readers to dial, where they cannot use the bound one.
+    pub advertise: Option<String>,
+}
+
+setters!(PeerOptions {
+    address: impl Into<String> => Some(address.into()),
+    device: impl Into<String> => Some(device.into()),
+    transports: impl Into<Vec<Transport>> => Some(transports.into()),
+    stall_timeout: Duration => Some(stall_timeout),
+    token: impl Into<String> => Some(token.into()),
+    listen: impl Into<String> => Some(listen.into()),
+    advertise: impl Into<String> => Some(advertise.into()),
+});
+
+impl fmt::Debug for PeerOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { address, device, transports, stall_timeout, token: _, listen, advertise } = self;
+        let mut fields = f.debug_struct("PeerOptions");
+        fields
+            .field("address", address)
+            .field("device", device)
+            .field("transports", transports)
+            .field("stall_timeout", stall_timeout);
+        fields.field("listen", listen).field("advertise", advertise).finish_non_exhaustive()
+    }
+}
+
+/// The options of `publish` and `send`.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct OfferOptions {
+    /// Shards and replicas combine only within one version.
+    pub version: u64,
+    /// A promise that the bytes equal those of any offer that this one overlaps.
+    pub replica: bool,
+    /// A few bytes for `stat` to return.
+    pub meta: Vec<u8>,
+}
+
+setters!(OfferOptions { version: u64 => version, replica: bool => replica, meta: impl Into<Vec<u8>> => meta.into() });
+
+impl OfferOptions {
+    pub(super) fn check(&self) -> Result<()> {
+        let len = self.meta.len();
+        ensure!(
+            len <= META_BYTES_MAX,
+            LimitExceeded,
+            "{len} bytes of meta are more than the limit of {META_BYTES_MAX}"
+        );
+        check_version(Some(self.version))
+    }
+}
+
+/// The options of `fetch`, `get` and `skip`.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct FetchOptions {
+    /// How long to wait for offers; 10 s by default. It does not limit the transfer.
+    pub wait: Duration,
+    /// By default each key's newest complete version.
+    pub version: Option<u64>,
+    /// How many readers share a `send`; 1 by default.
+    pub readers: u32,
+    /// Offer each key as a replica once it has landed. It stays on offer until it is withdrawn, or
+    /// until this peer fetches the same key into the same memory.
+    pub relay: bool,
+}
+
+impl Default for FetchOptions {
+    fn default() -> Self {
+        Self { wait: DEFAULT_TIME, version: None, readers: 1, relay: false }
+    }
+}
+
+setters!(FetchOptions { wait: Duration => wait, version: u64 => Some(version), readers: u32 => readers, relay: bool => relay });
+
+impl FetchOptions {
+    pub(super) fn check(&self) -> Result<()> {
+        ensure!(self.readers > 0, InvalidArgument, "readers must be at least 1");
+        ensure!(
+            self.readers <= READERS_MAX,
+            LimitExceeded,
+            "{} readers are more than the limit of {READERS_MAX}",
+            self.readers
+        );
+        check_version(self.version)
+    }
+}
+
+pub(super) fn check_version(version: Option<u64>) -> Result<()> {
+    let version = version.unwrap_or(0);
+    ensure!(version <= VERSION_MAX, InvalidArgument, "version {version} is above the largest, {VERSION_MAX}");
+    Ok(())
+}
+
+/// [`PeerOptions`], checked and with every default filled in.
+#[derive(Debug)]
+pub(super) struct Settings {
+    pub addresses: Vec<String>,
+    pub transports: Vec<Transport>,
+    pub stall_timeout: Duration,
+    pub secret: Secret,
+    pub listen: Option<String>,
+    pub advertise: Option<String>,
+    pub threads: usize,
+    pub streams: usize,
+    pub readv: bool,
+}
+
+impl Settings {
+    pub fn new(options: &PeerOptions) -> Result<Self> {
+        let address =
+            env::text_unless(&options.address, "ADDRESS")?.unwrap_or_else(|| DEFAULT_ADDRESS.into());
+        let addresses: Vec<_> = address.split(',').map(|address| address.trim().to_owned()).collect();
+        for address in &addresses {
+            socket::split("the node's address", address, Some(DEFAULT_PORT))?;
+        }
+        if let Some(device) = env::text_unless(&options.device, "DEVICE")?.filter(|device| device != "cpu") {
+            let kind = device.split_once(':').map_or(device.as_str(), |(kind, _)| kind);
+            ensure!(
+                matches!(kind, "cuda" | "npu"),
+                InvalidArgument,
+                "unknown device {device:?}; expected cpu, cuda:N or npu:N"
+            );
+            return Err(error!(
+                Unsupported,
+                "this release moves host memory only, and cannot use device {device:?}"
+            ));
+        }
+        let stall_timeout = match options.stall_timeout {
+            Some(given) => given,
+            None => env::parsed("STALL_TIMEOUT", parse_seconds)?.unwrap_or(DEFAULT_TIME),
+        };
+        ensure!(
+            stall_timeout >= STALL_TIMEOUT_MIN,
+            InvalidArgument,
+            "a stall timeout of {stall_timeout:?} is below the least, {STALL_TIMEOUT_MIN:?}"
+        );
+        let threads =
+            env::number("THREADS", 1..=256)?.unwrap_or_else(|| thread::cores().min(DEFAULT_THREADS_MAX));
+        Ok(Self {
+            addresses,
+            transports: usable_transports(options)?,
+            stall_timeout,
+            secret: token::secret(&options.token)?,
+            listen: env::text_unless(&options.listen, "LISTEN")?,
+            advertise: env::text_unless(&options.advertise, "ADVERTISE")?,
+            threads,
+            streams: env::number("STREAMS", 1..=Tcp::STREAMS_MAX)?.unwrap_or(threads.clamp(2, 4)),
+            readv: env::number("SHM_READV", 0..=1)? != Some(0),
+        })
+    }
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds =
+        text.parse().ok().filter(|&seconds: &f64| seconds >= 0.0).ok_or("expected a number of seconds")?;
+    Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
+}
+
+fn usable_transports(options: &PeerOptions) -> Result<Vec<Transport>> {
+    let named = match &options.transports {
+        Some(given) => Some(given.clone()),
+        None => env::parsed("TRANSPORTS", |list| {
+            list.split(',').map(|name| name.trim().parse()).collect::<Result<_>>()
+        })?,
+    };
+    let Some(mut named) = named else {
+        let shm = Transport::Shm
+            .probe()
+            .inspect_err(|reason| tracing::warn!(%reason, "shm cannot be used; falling back to tcp"));
+        return Ok(shm.map(|_| Transport::Shm).into_iter().chain([Transport::Tcp]).collect());
+    };
+    ensure!(!named.is_empty(), InvalidArgument, "the list of transports is empty");
+    named.sort_unstable();
+    named.dedup();
+    // Listening is the test of tcp, and need not happen on loopback.
+    for transport in named.iter().filter(|&&transport| transport != Transport::Tcp) {
+        transport
+            .probe()
+            .map_err(|reason| reason.context(format_args!("transport {transport} cannot be used")))?;
+    }
+    Ok(named)
+}

@@ -1,0 +1,135 @@
+//! What ops and peers report.
+
+use std::sync::Arc;
+
+use crate::directory::{NodeInfo, Stat};
+use crate::error::Error;
+use crate::memory::Tensor;
+use crate::wire::message::Transport;
+
+/// The outcome of an op.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// The bytes of the keys that were fetched, or that readers of a `send` took.
+    pub bytes: u64,
+    /// The transports that carried them.
+    pub transports: Vec<Transport>,
+    /// The first failed key's error, or that of an op without keys.
+    pub error: Option<Error>,
+    /// One for each key, in the order of the batch.
+    pub keys: Vec<KeyReceipt>,
+    /// From `list`.
+    pub listing: Vec<Stat>,
+    /// From `nodes`.
+    pub nodes: Vec<NodeInfo>,
+}
+
+/// The outcome of one key.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct KeyReceipt {
+    /// The key.
+    pub key: Arc<str>,
+    /// Why it failed.
+    pub error: Option<Error>,
+    /// The version that was offered, fetched or found.
+    pub version: Option<u64>,
+    /// From `get`. A raw offer comes as `uint8` with one dimension.
+    pub tensor: Option<Tensor>,
+    /// From `stat`.
+    pub stat: Option<Box<Stat>>,
+}
+
+/// A peer's counters.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// Its present offers.
+    pub offers: u64,
+    /// Its running ops.
+    pub ops: u64,
+    /// Its links, one to each owner that it has read and one from each reader.
+    pub links: u64,
+    /// One for each transport that it may use.
+    pub transports: Vec<TransportStats>,
+}
+
+/// The bytes that a peer has moved over one transport.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct TransportStats {
+    /// The transport.
+    pub transport: Transport,
+    /// Granted to readers.
+    pub sent_bytes: u64,
+    /// Received and checked: the sum of the four that follow.
+    pub received_bytes: u64,
+    /// Small reads, which ride in the owner's reply.
+    pub inline_bytes: u64,
+    /// Copied from the owner's mapped memory.
+    pub mapped_bytes: u64,
+    /// Read with `process_vm_readv`.
+    pub readv_bytes: u64,
+    /// Sent by the owner: through the ring on `shm`, and the sockets on `tcp`.
+    pub streamed_bytes: u64,
+}
+
+/// How a piece travels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Path {
+    Inline,
+    Mapped,
+    Readv,
+    Streamed,
+}
+
+impl TransportStats {
+    pub(super) fn new(transport: Transport) -> Self {
+        Self {
+            transport,
+            sent_bytes: 0,
+            received_bytes: 0,
+            inline_bytes: 0,
+            mapped_bytes: 0,
+            readv_bytes: 0,
+            streamed_bytes: 0,
+        }
+    }
+
+    pub(super) fn count_received(&mut self, path: Path, len_bytes: u64) {
+        self.received_bytes += len_bytes;
+        *match path {
+            Path::Inline => &mut self.inline_bytes,
+            Path::Mapped => &mut self.mapped_bytes,
+            Path::Readv => &mut self.readv_bytes,
+            Path::Streamed => &mut self.streamed_bytes,
+        } += len_bytes;
+    }
+}
+
+/// The bytes that one key has moved, and over what.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Traffic {
+    pub bytes: u64,
+    transports: u8,
+}
+
+impl Traffic {
+    pub fn over(transport: Transport, bytes: u64) -> Self {
+        Self { bytes, transports: 1 << transport as u8 }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.bytes += other.bytes;
+        self.transports |= other.transports;
+    }
+
+    pub fn transports(self) -> Vec<Transport> {
+        Transport::ALL
+            .iter()
+            .copied()
+            .filter(|&transport| self.transports & (1 << transport as u8) != 0)
+            .collect()
+    }
+}

@@ -1,0 +1,277 @@
+//! Makes a peer's connections, on tokio: to the node, to owners, and from readers.
+//!
+//! Each finished one goes to the engine's mailbox, and tokio never sees it again.
+
+use std::net::{IpAddr, SocketAddr};
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+
+use super::engine::{Event, Mailbox};
+use super::options::{DEFAULT_PORT, Settings};
+use crate::directory::Contact;
+use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::id::PeerId;
+use crate::link::{Conn, Gate, Link, broken, within};
+use crate::os::socket::{self, Listener};
+use crate::os::{self, Fd};
+use crate::transport::{Backend, ReaderEnd, Shm, Tcp, Workers};
+use crate::wire::message::{Greeting, Transport, Welcome};
+
+/// A connection to the node.
+#[derive(Debug)]
+pub(super) struct Joined {
+    pub link: Link,
+    pub welcome: Welcome,
+    /// As the user wrote it.
+    pub address: String,
+    pub ip: IpAddr,
+}
+
+/// A link and the channel beside it.
+pub(super) struct Opened<End: ?Sized> {
+    pub link: Link,
+    pub transport: Transport,
+    pub end: Box<End>,
+}
+
+#[derive(Debug)]
+pub(super) struct Setup {
+    pub settings: Settings,
+    contact: Contact,
+    shm: Shm,
+    tcp: Tcp,
+    runtime: Handle,
+    mailbox: Arc<Mailbox>,
+}
+
+fn socket_name(peer: PeerId) -> String {
+    format!("tensorwire-{peer}")
+}
+
+impl Setup {
+    /// Joins the node, listens for readers, and tells the node where.
+    pub async fn start(
+        peer: PeerId,
+        settings: Settings,
+        workers: Arc<Workers>,
+        mailbox: Arc<Mailbox>,
+    ) -> Result<(Arc<Self>, Joined)> {
+        let mut joined = join(&settings).await?;
+        let mut contact = Contact {
+            peer,
+            machine: os::machine(),
+            local: settings.transports.contains(&Transport::Shm),
+            tcp: None,
+        };
+        let mut listeners = Vec::new();
+        if contact.local {
+            listeners.push(Listener::abstract_name(&socket_name(peer))?);
+        }
+        if settings.transports.contains(&Transport::Tcp) {
+            let (listener, address) = listen(&settings, &joined).await?;
+            listeners.push(listener);
+            contact.tcp = Some(address);
+        }
+        joined.link.queue(&contact);
+
+        let (shm, tcp) =
+            (Shm::new(&workers, settings.readv), Tcp::new(&workers, &settings.secret, settings.streams));
+        let setup = Arc::new(Self { settings, contact, shm, tcp, runtime: Handle::current(), mailbox });
+        for listener in listeners {
+            let (gate, setup) =
+                (Gate { listener, secret: setup.settings.secret.clone() }, Arc::clone(&setup));
+            tokio::spawn(gate.run(move |conn, greeting| {
+                within(setup.settings.stall_timeout, Arc::clone(&setup).admit(conn, greeting))
+            }));
+        }
+        Ok((setup, joined))
+    }
+
+    pub fn peer(&self) -> PeerId {
+        self.contact.peer
+    }
+
+    /// Tries the node again after `delay`. The result comes as [`Event::Joined`].
+    pub fn rejoin(self: &Arc<Self>, delay: Duration, hurry: Arc<tokio::sync::Notify>) {
+        let setup = Arc::clone(self);
+        self.runtime.spawn(async move {
+            let _ = tokio::time::timeout(delay, hurry.notified()).await;
+            let mut joined = join(&setup.settings).await;
+            joined.iter_mut().for_each(|joined| joined.link.queue(&setup.contact));
+            setup.mailbox.post(Event::Joined(Box::new(joined)));
+        });
+    }
+
+    /// Opens a link to an owner. The result comes as [`Event::Dialled`].
+    pub fn dial(self: &Arc<Self>, owner: Contact, node_ip: IpAddr) {
+        let setup = Arc::clone(self);
+        self.runtime.spawn(async move {
+            let opened = within(setup.settings.stall_timeout, setup.reach(&owner, node_ip)).await;
+            setup.mailbox.post(Event::Dialled(owner.peer, Box::new(opened)));
+        });
+    }
+
+    /// Takes the fastest transport that both have.
+    async fn reach(&self, owner: &Contact, node_ip: IpAddr) -> Result<Opened<dyn ReaderEnd>> {
+        let same_machine = owner.machine == self.contact.machine;
+        let mut passed_over = None;
+        if self.contact.local && owner.local && same_machine {
+            let socket = socket::connect_abstract(&socket_name(owner.peer)).await;
+            let socket = socket.map_err(|cause| {
+                unreachable("its unix socket (it has ended, or is in another network namespace)", cause)
+            });
+            match async { self.open(socket?, owner.peer, Transport::Shm).await }.await {
+                Ok(opened) => return Ok(opened),
+                Err(error) => passed_over = Some(error),
+            }
+        }
+        let Some(mut address) = owner.tcp.filter(|_| self.contact.tcp.is_some()) else {
+            let names = |contact: &Contact| {
+                [contact.local.then_some("shm"), contact.tcp.map(|_| "tcp")]
+                    .into_iter()
+                    .flatten()
+                    .collect::<Vec<_>>()
+            };
+            let place = if same_machine { "" } else { " on another machine" };
+            return Err(passed_over.unwrap_or_else(|| {
+                error!(
+                    Unsupported,
+                    "no transport reaches it: this peer has {:?}, and the owner{place} {:?}",
+                    names(&self.contact),
+                    names(owner)
+                )
+            }));
+        };
+        if address.ip().is_unspecified() {
+            address.set_ip(node_ip);
+        }
+        ensure!(
+            same_machine || !address.ip().is_loopback(),
+            Unsupported,
+            "it is on another machine and listens only on {address}; give it TENSORWIRE_LISTEN"
+        );
+        let socket = socket::connect_tcp(address).await.map_err(|cause| unreachable(address, cause))?;
+        let opened = self.open(socket, owner.peer, Transport::Tcp).await?;
+        if let Some(reason) = passed_over {
+            tracing::warn!(peer = %owner.peer, wanted = "shm", using = "tcp", %reason, "falling back to a slower transport");
+        }
+        Ok(opened)
+    }
+
+    async fn open(&self, socket: Fd, owner: PeerId, transport: Transport) -> Result<Opened<dyn ReaderEnd>> {
+        let mut conn = Conn::dial(
+            socket,
+            &self.settings.secret,
+            &Greeting::Owner { reader: self.peer(), owner, transport },
+        )
+        .await?;
+        conn.receive::<Result<()>>().await??;
+        let end = self.backend(transport)?.open_reader(&mut conn).await?;
+        Ok(Opened { link: conn.into_link(), transport, end })
+    }
+
+    async fn admit(self: Arc<Self>, mut conn: Conn, greeting: Greeting) -> Result<()> {
+        let accepted = match greeting {
+            Greeting::Stream { ticket } => return self.tcp.admit(ticket, conn),
+            Greeting::Owner { reader, owner, transport } if owner == self.peer() => {
+                self.backend(transport).map(|backend| (reader, transport, backend))
+            }
+            Greeting::Owner { .. } => Err(error!(PeerLost, "another peer now has its address")),
+            Greeting::Node => Err(error!(Unavailable, "that is the address of a peer, not of a node")),
+        };
+        conn.send(&accepted.as_ref().map(drop)).await?;
+        let (reader, transport, backend) = accepted?;
+        let end = backend.open_owner(&mut conn).await?;
+        self.mailbox
+            .post(Event::Accepted(reader, Box::new(Opened { link: conn.into_link(), transport, end })));
+        Ok(())
+    }
+
+    fn backend(&self, transport: Transport) -> Result<&dyn Backend> {
+        ensure!(self.settings.transports.contains(&transport), Unsupported, "it may not use {transport}");
+        Ok(if transport == Transport::Shm { &self.shm } else { &self.tcp })
+    }
+}
+
+fn unreachable(place: impl std::fmt::Display, cause: std::io::Error) -> Error {
+    match cause.raw_os_error() {
+        Some(libc::EMFILE | libc::ENFILE | libc::ENOMEM) => Error::os("open a socket", cause),
+        _ => error!(PeerLost, "nothing answers at {place}: {cause}"),
+    }
+}
+
+/// Tries each address of the node in turn. A node that answers and refuses explains the most.
+async fn join(settings: &Settings) -> Result<Joined> {
+    let mut reasons = Vec::new();
+    let mut refusal = None;
+    for address in &settings.addresses {
+        match within(settings.stall_timeout, join_at(address, settings)).await {
+            Ok(joined) => return Ok(joined),
+            Err(error)
+                if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Unavailable | ErrorKind::Io) =>
+            {
+                reasons.push(format!("{address} ({error})"))
+            }
+            Err(error) => refusal = refusal.or(Some(error.context(format_args!("the node at {address}")))),
+        }
+    }
+    Err(refusal.unwrap_or_else(|| {
+        error!(
+            Unavailable,
+            "no node answers at {}; start one with `tensorwire serve`, or name yours in TENSORWIRE_ADDRESS",
+            reasons.join(" or ")
+        )
+    }))
+}
+
+async fn join_at(address: &str, settings: &Settings) -> Result<Joined> {
+    let mut failure = error!(Unavailable, "the name has no address");
+    for resolved in socket::resolve("the name", address, Some(DEFAULT_PORT)).await? {
+        match socket::connect_tcp(resolved).await {
+            Ok(socket) => {
+                let mut conn = Conn::dial(socket, &settings.secret, &Greeting::Node).await?;
+                let welcome = conn.receive::<Result<Welcome>>().await??;
+                return Ok(Joined {
+                    link: conn.into_link(),
+                    welcome,
+                    address: address.to_owned(),
+                    ip: resolved.ip(),
+                });
+            }
+            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
+                failure = Error::os("open a socket", cause)
+            }
+            Err(cause) => failure = error!(Unavailable, "{cause}"),
+        }
+    }
+    Err(failure)
+}
+
+/// The listener for `tcp`, and the address to advertise for it.
+async fn listen(settings: &Settings, joined: &Joined) -> Result<(Listener, SocketAddr)> {
+    let mut toward_node = socket::local_address(joined.link.socket()).map_err(broken)?;
+    toward_node.set_port(0);
+    // Whoever reaches such a node from elsewhere reaches this machine, which has no better name here.
+    let beside_open_node = joined.welcome.everywhere && toward_node.ip().is_loopback();
+    let anywhere: IpAddr = if toward_node.is_ipv4() { [0; 4].into() } else { [0; 16].into() };
+    let candidates = match &settings.listen {
+        Some(address) => socket::resolve("the address to listen on", address, Some(0)).await?,
+        None if beside_open_node => vec![SocketAddr::new(anywhere, 0)],
+        None => vec![toward_node],
+    };
+    let (listener, mut address) = Listener::tcp(&candidates)?;
+    if let Some(advertise) = &settings.advertise {
+        let resolved = socket::resolve("the address to advertise", advertise, Some(address.port())).await?;
+        address = resolved
+            .iter()
+            .find(|resolved| resolved.is_ipv4() == address.is_ipv4())
+            .or(resolved.first())
+            .copied()
+            .unwrap_or(address);
+    } else if address.ip().is_unspecified() && !toward_node.ip().is_loopback() {
+        address.set_ip(toward_node.ip());
+    }
+    Ok((listener, address))
+}
