@@ -1,0 +1,15 @@
+//! What each verb and view means when nothing goes wrong but the caller.
+
+mod bad_input;
+mod connecting;
+mod directory;
+mod fetch;
+mod layouts;
+mod ops;
+mod removal;
+mod replicas;
+mod scale;
+mod send;
+mod shards;
+mod versions;
+mod views;
