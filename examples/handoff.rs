@@ -17,9 +17,8 @@ const BLOCK_AXIS: usize = 1;
 
 /// One view over all layers. Readers on this machine map a `Tensor`, which is the fastest path.
 fn allocate_cache(peer: &Peer) -> Result<View> {
-    let layers: Vec<View> = (0..LAYERS)
-        .map(|_| Ok(Tensor::empty(DType::F16, &LAYER_SHAPE)?.view()))
-        .collect::<Result<_>>()?;
+    let layers: Vec<View> =
+        (0..LAYERS).map(|_| Ok(Tensor::empty(DType::F16, &LAYER_SHAPE)?.view())).collect::<Result<_>>()?;
     peer.register(&layers)
 }
 
@@ -42,9 +41,6 @@ fn main() -> Result<()> {
 
     // Once the send has ended, prefill may reuse its blocks.
     handoff.result()?;
-    println!(
-        "moved {} bytes over {}",
-        receipt.bytes, receipt.transports[0]
-    );
+    println!("moved {} bytes over {}", receipt.bytes, receipt.transports[0]);
     Ok(())
 }

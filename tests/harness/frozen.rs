@@ -64,10 +64,9 @@ impl FrozenRead {
                     site.assert_path_taken(&peer);
                     Ok(version)
                 }
-                Err(error) => Err(Failure {
-                    kind: format!("{:?}", error.kind()),
-                    message: error.to_string(),
-                }),
+                Err(error) => {
+                    Err(Failure { kind: format!("{:?}", error.kind()), message: error.to_string() })
+                }
             });
         });
         reader.expect("connected");

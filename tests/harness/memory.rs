@@ -75,12 +75,9 @@ impl Buffer {
     pub fn ordinary(len_bytes: usize) -> Self {
         let (mapped_bytes, access) = (len_bytes.max(1), ProtFlags::READ | ProtFlags::WRITE);
         // SAFETY: the kernel chooses the address, so no mapping is replaced.
-        let start =
-            unsafe { mm::mmap_anonymous(ptr::null_mut(), mapped_bytes, access, MapFlags::PRIVATE) };
-        let backing = Arc::new(Backing::Mapping {
-            address: start.unwrap() as usize,
-            len_bytes: mapped_bytes,
-        });
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), mapped_bytes, access, MapFlags::PRIVATE) };
+        let backing =
+            Arc::new(Backing::Mapping { address: start.unwrap() as usize, len_bytes: mapped_bytes });
         Self { backing, len_bytes }
     }
 
@@ -139,9 +136,7 @@ impl Buffer {
         assert!(offset + len_bytes <= self.len_bytes);
         let mut bytes = vec![0; len_bytes];
         // SAFETY: the range is inside the buffer, and `bytes` is as long.
-        unsafe {
-            ptr::copy_nonoverlapping(self.as_ptr().add(offset), bytes.as_mut_ptr(), len_bytes)
-        };
+        unsafe { ptr::copy_nonoverlapping(self.as_ptr().add(offset), bytes.as_mut_ptr(), len_bytes) };
         bytes
     }
 
@@ -174,10 +169,7 @@ impl Buffer {
     #[track_caller]
     pub fn assert_holds(&self, payload: Payload) {
         for (offset, len_bytes) in self.pieces() {
-            let (actual, expected) = (
-                self.read(offset, len_bytes),
-                payload.range(offset, len_bytes),
-            );
+            let (actual, expected) = (self.read(offset, len_bytes), payload.range(offset, len_bytes));
             assert_same(&actual, &expected, format_args!("the piece at {offset}"));
         }
     }

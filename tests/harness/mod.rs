@@ -11,8 +11,8 @@ pub use std::sync::Arc;
 pub use std::time::{Duration, Instant};
 
 pub use tensorwire::{
-    DType, ErrorKind, FOREVER, FetchOptions, Node, NodeOptions, OfferOptions, Op, Peer,
-    PeerOptions, Queue, Tensor, Transport, View, limits,
+    DType, ErrorKind, FOREVER, FetchOptions, Node, NodeOptions, OfferOptions, Op, Peer, PeerOptions, Queue,
+    Tensor, Transport, View, limits,
 };
 
 pub use self::{check::*, frozen::*, memory::*, process::*, scenario::*};

@@ -80,9 +80,7 @@ impl Pipe {
     #[track_caller]
     pub fn hear<T: DeserializeOwned>(&self) -> T {
         let mut header = [0; size_of::<usize>()];
-        (&self.0)
-            .read_exact(&mut header)
-            .expect("the other process ended or stayed silent");
+        (&self.0).read_exact(&mut header).expect("the other process ended or stayed silent");
         let mut body = vec![0; usize::from_le_bytes(header)];
         (&self.0).read_exact(&mut body).unwrap();
         postcard::from_bytes(&body).unwrap()
@@ -122,11 +120,7 @@ impl Process {
             .stdout(output.try_clone().unwrap())
             .stderr(output.try_clone().unwrap());
         configure(&mut command);
-        let process = Self {
-            child: command.spawn().unwrap(),
-            pipe: Pipe(ours),
-            output,
-        };
+        let process = Self { child: command.spawn().unwrap(), pipe: Pipe(ours), output };
         // SAFETY: both are function pointers; `enter` and `receive_and_run` decode these types.
         unsafe {
             process.say(Portable::<fn(&Pipe)>::new(receive_and_run::<A>));

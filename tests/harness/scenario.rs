@@ -117,10 +117,7 @@ pub struct Site {
 impl Site {
     /// The same path, at another node.
     pub fn at(&self, address: &str) -> Site {
-        Site {
-            path: self.path,
-            address: address.to_owned(),
-        }
+        Site { path: self.path, address: address.to_owned() }
     }
 
     pub fn options(&self) -> PeerOptions {
@@ -201,8 +198,7 @@ impl Site {
     #[track_caller]
     pub fn publish(&self, peer: &Peer, key: &str, number: u64, len_bytes: usize) -> Buffer {
         let source = self.source(key, number, len_bytes);
-        peer.publish([(key, source.view())], &version(number))
-            .unwrap();
+        peer.publish([(key, source.view())], &version(number)).unwrap();
         source
     }
 
@@ -245,8 +241,7 @@ impl Site {
     #[track_caller]
     pub fn stats(&self, peer: &Peer) -> TransportStats {
         let mut all = peer.stats().unwrap().transports.into_iter();
-        all.find(|stats| stats.transport == self.path.transport())
-            .expect("the transport is listed")
+        all.find(|stats| stats.transport == self.path.transport()).expect("the transport is listed")
     }
 
     /// All that `reader` has received, small replies aside, came by this path.

@@ -16,12 +16,7 @@ const SECRET_KEY: &str = "a key name that strangers must not learn";
 
 /// The first bytes of a handshake.
 fn hello(version: u16) -> Vec<u8> {
-    [
-        b"TWIR",
-        &version.to_le_bytes()[..],
-        &Payload::of("nonce", 0).bytes(32),
-    ]
-    .concat()
+    [b"TWIR", &version.to_le_bytes()[..], &Payload::of("nonce", 0).bytes(32)].concat()
 }
 
 /// Every socket that this process listens on, TCP or unix.
@@ -32,16 +27,12 @@ fn own_listeners() -> Vec<(SocketAddrAny, SocketType)> {
         sockopt::socket_acceptconn(fd).ok()?.then_some(())?;
         Some((net::getsockname(fd).ok()?, sockopt::socket_type(fd).ok()?))
     };
-    procfs::descriptors()
-        .into_iter()
-        .filter_map(describe)
-        .collect()
+    procfs::descriptors().into_iter().filter_map(describe).collect()
 }
 
 fn own_tcp_listeners() -> Vec<SocketAddr> {
     let all = own_listeners().into_iter();
-    all.filter_map(|(address, _)| address.try_into().ok())
-        .collect()
+    all.filter_map(|(address, _)| address.try_into().ok()).collect()
 }
 
 /// A connection that has sent `bytes`. Reads and writes are the same for both socket families, so
@@ -79,10 +70,7 @@ fn connect_to_mock(site: &Site, greeting: Vec<u8>) -> tensorwire::Result<Peer> {
     let outcome = promptly(|| Peer::connect(&mock.options()));
     let token = std::env::var("TENSORWIRE_TOKEN").unwrap();
     let heard = server.join().unwrap();
-    assert!(
-        !String::from_utf8_lossy(&heard).contains(&token),
-        "the token was sent"
-    );
+    assert!(!String::from_utf8_lossy(&heard).contains(&token), "the token was sent");
     outcome
 }
 
@@ -95,10 +83,7 @@ fn a_wrong_token_is_refused_and_the_node_goes_on_serving() {
             for wrong in ["wrong", &token[1..], &format!("{token}0")] {
                 let outcome = promptly(|| Peer::connect(&site.options().token(wrong)));
                 let message = outcome.as_ref().unwrap_err().to_string();
-                assert!(
-                    !message.contains(&token[1..]),
-                    "a token is shown: {message}"
-                );
+                assert!(!message.contains(&token[1..]), "a token is shown: {message}");
                 assert_fails(outcome, ErrorKind::Unauthorized, &["token", &site.address]);
             }
         });
@@ -114,11 +99,7 @@ fn a_wrong_token_is_refused_and_the_node_goes_on_serving() {
 fn a_peer_refuses_a_node_that_cannot_prove_the_token() {
     scenario(|site| {
         let greeting = [hello(PROTOCOL_VERSION), Payload::of("guess", 0).bytes(256)].concat();
-        assert_fails(
-            connect_to_mock(site, greeting),
-            ErrorKind::Unauthorized,
-            &["token"],
-        );
+        assert_fails(connect_to_mock(site, greeting), ErrorKind::Unauthorized, &["token"]);
     });
 }
 
@@ -126,11 +107,7 @@ fn a_peer_refuses_a_node_that_cannot_prove_the_token() {
 fn a_node_of_another_protocol_version_is_refused_with_both_versions_named() {
     scenario(|site| {
         let versions = ["version", "54321", &format!(" {PROTOCOL_VERSION}")];
-        assert_fails(
-            connect_to_mock(site, hello(54321)),
-            ErrorKind::Unsupported,
-            &versions,
-        );
+        assert_fails(connect_to_mock(site, hello(54321)), ErrorKind::Unsupported, &versions);
     });
 }
 
@@ -138,11 +115,7 @@ fn a_node_of_another_protocol_version_is_refused_with_both_versions_named() {
 fn a_server_of_another_kind_is_not_taken_for_a_node() {
     scenario(|site| {
         let greeting = b"HTTP/1.1 400 Bad Request\r\nContent-Length: 0\r\n\r\n".to_vec();
-        assert_fails(
-            connect_to_mock(site, greeting),
-            ErrorKind::Unavailable,
-            &["tensorwire"],
-        );
+        assert_fails(connect_to_mock(site, greeting), ErrorKind::Unavailable, &["tensorwire"]);
     });
 }
 
@@ -201,10 +174,7 @@ fn by_default_every_listener_is_on_loopback() {
         let _peer = Peer::connect(&PeerOptions::default().address(&site.address)).unwrap();
         let listeners = own_tcp_listeners();
         assert!(listeners.len() >= 2, "a node and a peer listen");
-        assert!(
-            listeners.iter().all(|at| at.ip().is_loopback()),
-            "{listeners:?}"
-        );
+        assert!(listeners.iter().all(|at| at.ip().is_loopback()), "{listeners:?}");
     });
 }
 
@@ -221,10 +191,7 @@ fn a_listen_address_binds_every_port_to_it() {
         let mut added = own_tcp_listeners();
         added.retain(|address| !before.contains(address));
         let wanted = listen.parse::<SocketAddr>().unwrap().ip();
-        assert!(
-            added.len() >= 3 && added.iter().all(|at| at.ip() == wanted),
-            "{added:?}"
-        );
+        assert!(added.len() >= 3 && added.iter().all(|at| at.ip() == wanted), "{added:?}");
     });
 }
 

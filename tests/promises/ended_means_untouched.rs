@@ -64,9 +64,7 @@ fn a_cancelled_send_is_not_read_once_its_memory_is_reused() {
         let sender = site.peer();
         until_caught(|key| {
             let buffer = site.source(key, 0, LONG_READ);
-            let op = sender
-                .send([(key, buffer.view())], PATIENCE, &version(0))
-                .unwrap();
+            let op = sender.send([(key, buffer.view())], PATIENCE, &version(0)).unwrap();
             let read = FrozenRead::start(site, key);
             op.cancel();
             let sent = ended(&op);
@@ -127,9 +125,7 @@ fn a_marker_written_after_dropping_a_running_fetch_stays_intact() {
 #[test]
 fn a_marker_written_after_a_stall_timeout_stays_intact() {
     on_paths(&[Path::Ring, Path::Tcp], |site| {
-        end_in_mid_read(site, Site::impatient_peer, |op| {
-            failed_with(&op, ErrorKind::PeerLost)
-        });
+        end_in_mid_read(site, Site::impatient_peer, |op| failed_with(&op, ErrorKind::PeerLost));
     });
 }
 
@@ -168,9 +164,7 @@ fn a_reply_that_comes_after_the_cancel_is_not_written() {
         owner.resume();
         site.read(&reader, "small", SMALL);
         site.read(&reader, "large", LARGE);
-        targets
-            .iter()
-            .for_each(|(_, target)| target.assert_untouched());
+        targets.iter().for_each(|(_, target)| target.assert_untouched());
         owner.finish();
     });
 }

@@ -14,20 +14,14 @@ fn inherited_objects_fail_cleanly_in_a_forked_child_and_go_on_working_in_the_par
         site.publish(&owner, "before", 0, LARGE);
         site.read(&reader, "before", LARGE);
         let (queue, target) = (Queue::new().unwrap(), site.target(LARGE));
-        let waiter = reader
-            .fetch_async([("after", target.view())], &waiting())
-            .unwrap();
+        let waiter = reader.fetch_async([("after", target.view())], &waiting()).unwrap();
         waiter.notify(&queue, 7);
 
         let mut inherited = Some((waiter, queue, owner, reader, node));
         join_fork(fork(|| {
             let (waiter, queue, owner, reader, node) = inherited.take().unwrap();
             assert_fails(reader.list(""), ErrorKind::Closed, &["fork"]);
-            assert_fails(
-                reader.get(["before"], &waiting()),
-                ErrorKind::Closed,
-                &["fork"],
-            );
+            assert_fails(reader.get(["before"], &waiting()), ErrorKind::Closed, &["fork"]);
             let withdrawal = owner.withdraw(["before"], None, Duration::ZERO);
             assert_fails(withdrawal, ErrorKind::Closed, &["fork"]);
             assert_fails(owner.stats(), ErrorKind::Closed, &["fork"]);
@@ -76,8 +70,7 @@ fn a_forked_child_that_frees_and_allocates_tensors_leaves_its_parents_alone() {
         join_fork(fork(|| {
             tensors.clear();
             for size in sizes {
-                site.source("child", 0, size)
-                    .assert_holds(Payload::of("child", 0));
+                site.source("child", 0, size).assert_holds(Payload::of("child", 0));
             }
         }));
         for tensor in &tensors {
@@ -93,9 +86,7 @@ fn forking_again_and_again_during_transfers_disturbs_neither_side() {
         let (reader, target) = (site.peer(), site.buffer(4 * MIB));
         for _ in 0..10 {
             target.mark();
-            let op = reader
-                .fetch_async([("weights", target.view())], &waiting())
-                .unwrap();
+            let op = reader.fetch_async([("weights", target.view())], &waiting()).unwrap();
             let child = fork(|| assert_eq!(site.read(&site.peer(), "note", SMALL), 0));
             ended(&op).unwrap();
             target.assert_holds(Payload::of("weights", 0));
@@ -129,18 +120,13 @@ fn a_forked_child_does_not_keep_a_killed_parents_sockets_open() {
         let (orphan, node_address): (i32, std::net::SocketAddr) = owner.hear();
         owner.stop();
         let target = site.target(LARGE);
-        let op = reader
-            .fetch_async([("weights", target.view())], &waiting())
-            .unwrap();
+        let op = reader.fetch_async([("weights", target.view())], &waiting()).unwrap();
         assert_running(&op);
         owner.kill();
 
         assert_fails(ended(&op), ErrorKind::PeerLost, &["weights"]);
         eventually("the node notices", || !exists(&reader, "weights"));
-        assert!(
-            TcpStream::connect(node_address).is_err(),
-            "the port is open"
-        );
+        assert!(TcpStream::connect(node_address).is_err(), "the port is open");
         owner.say("finish");
         join_fork(orphan);
     });

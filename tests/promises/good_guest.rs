@@ -40,10 +40,7 @@ fn no_signal_is_handled_or_ignored_and_none_is_delivered_to_a_library_thread() {
 
             let asynchronous = [libc::SIGINT, libc::SIGTERM, libc::SIGALRM, libc::SIGCHLD];
             let wanted: u64 = asynchronous.map(bit).iter().sum();
-            for thread in procfs::threads()
-                .iter()
-                .filter(|t| !own_threads.contains(t))
-            {
+            for thread in procfs::threads().iter().filter(|t| !own_threads.contains(t)) {
                 let name = procfs::status(thread, "Name");
                 let blocked = signals(thread, "SigBlk").unwrap_or(wanted);
                 assert_eq!(blocked & wanted, wanted, "thread {name:?} takes signals");
@@ -64,10 +61,7 @@ fn signals_that_the_host_handles_do_not_break_a_blocking_call() {
             unsafe {
                 let mut action: libc::sigaction = std::mem::zeroed();
                 action.sa_sigaction = do_nothing as extern "C" fn(i32) as usize;
-                assert_eq!(
-                    libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut()),
-                    0
-                );
+                assert_eq!(libc::sigaction(libc::SIGUSR1, &action, std::ptr::null_mut()), 0);
             }
             parent.say("handling");
             let peer = site.peer();
@@ -82,14 +76,8 @@ fn signals_that_the_host_handles_do_not_break_a_blocking_call() {
                 reader.signal(rustix::process::Signal::USR1);
             }
         };
-        interrupt_until(
-            &owner
-                .get_async(["absent"], &waiting().wait(MOMENT))
-                .unwrap(),
-        );
-        owner
-            .publish([("weights", source.view())], &version(0))
-            .unwrap();
+        interrupt_until(&owner.get_async(["absent"], &waiting().wait(MOMENT)).unwrap());
+        owner.publish([("weights", source.view())], &version(0)).unwrap();
         let done = owner.get_async(["done"], &waiting()).unwrap();
         interrupt_until(&done);
         done.result().unwrap();

@@ -167,11 +167,7 @@ fn a_stopped_node_fails_calls_after_the_stall_timeout_and_is_named() {
         let newcomer = promptly(|| Peer::connect(&options));
         assert_fails(newcomer, ErrorKind::Unavailable, &[&site.address]);
         for op in ops {
-            assert_fails(
-                ended(&op.unwrap()),
-                ErrorKind::Unavailable,
-                &[&site.address],
-            );
+            assert_fails(ended(&op.unwrap()), ErrorKind::Unavailable, &[&site.address]);
         }
         assert!(!source.is_in_use(), "a failed publish still holds its view");
 
@@ -206,9 +202,7 @@ fn a_killed_node_fails_calls_and_waiters_and_is_named() {
     scenario(|site| {
         let (mut node, site) = spawn_node(site, &super::recovery::private_address(), PATIENCE);
         let (peer, target) = (site.impatient_peer(), site.target(SMALL));
-        let waiter = peer
-            .fetch_async([("absent", target.view())], &waiting())
-            .unwrap();
+        let waiter = peer.fetch_async([("absent", target.view())], &waiting()).unwrap();
         assert_running(&waiter);
         node.kill();
         let listing = promptly(|| peer.list(""));

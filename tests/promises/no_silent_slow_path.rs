@@ -11,10 +11,7 @@ fn unrestricted_peer(site: &Site) -> Peer {
 }
 
 fn transports_of_a_fetch(site: &Site, reader: &Peer, sizes: &[(&str, usize)]) -> Vec<Transport> {
-    let targets: Vec<_> = sizes
-        .iter()
-        .map(|&(key, size)| (key, site.target(size)))
-        .collect();
+    let targets: Vec<_> = sizes.iter().map(|&(key, size)| (key, site.target(size))).collect();
     let batch = targets.iter().map(|(key, target)| (key, target.view()));
     let mut transports = reader.fetch(batch, &waiting()).unwrap().transports.clone();
     for (key, target) in &targets {
@@ -38,9 +35,7 @@ fn receipts_and_stats_name_the_transport_and_count_its_bytes() {
         assert_eq!((stats.received_bytes, stats.sent_bytes), (total, 0));
         assert_eq!(stats.inline_bytes, 64 * KIB as u64);
         site.assert_path_taken(&reader);
-        eventually("the owner has counted", || {
-            site.stats(&owner).sent_bytes == total
-        });
+        eventually("the owner has counted", || site.stats(&owner).sent_bytes == total);
 
         let sent = site.send(&owner, "sent", LARGE);
         site.read(&reader, "sent", LARGE);
@@ -68,10 +63,7 @@ fn left_to_choose_a_reader_takes_the_fastest_transport_of_each_owner() {
 #[test]
 fn peers_with_no_transport_in_common_get_an_error_and_no_fallback() {
     scenario(|site| {
-        for (ours, theirs) in [
-            (Transport::Shm, Transport::Tcp),
-            (Transport::Tcp, Transport::Shm),
-        ] {
+        for (ours, theirs) in [(Transport::Shm, Transport::Tcp), (Transport::Tcp, Transport::Shm)] {
             let (key, target) = (format!("from {}", ours as u8), site.target(SMALL));
             let owner = connect_with(site, &[theirs]).unwrap();
             let reader = connect_with(site, &[ours]).unwrap();
@@ -93,11 +85,7 @@ fn asking_for_a_transport_or_device_that_cannot_be_used_is_an_error_that_names_i
         for &transport in unusable {
             let name = [transport.name()];
             assert_fails(transport.probe(), ErrorKind::Unsupported, &name);
-            assert_fails(
-                connect_with(site, &[transport]),
-                ErrorKind::Unsupported,
-                &name,
-            );
+            assert_fails(connect_with(site, &[transport]), ErrorKind::Unsupported, &name);
             let with_fallback = connect_with(site, &[transport, Transport::Tcp]);
             assert_fails(with_fallback, ErrorKind::Unsupported, &name);
         }

@@ -30,11 +30,7 @@ fn short_lease_node(site: &Site) -> (Node, Site) {
 fn keys_go_when_a_lease_lapses_and_return_with_their_owner_unless_deleted() {
     on_paths(&[Path::Mapped, Path::Tcp], |site| {
         let (_node, site) = short_lease_node(site);
-        let offers = [
-            ("kept", LARGE),
-            ("deleted", SMALL),
-            ("deleted later", LARGE),
-        ];
+        let offers = [("kept", LARGE), ("deleted", SMALL), ("deleted later", LARGE)];
         let (owner, _) = site.spawn_owner(&offers);
         let [reader, admin] = site.peers();
         for (key, size) in offers {
@@ -51,10 +47,7 @@ fn keys_go_when_a_lease_lapses_and_return_with_their_owner_unless_deleted() {
         }
         site.read(&reader, "kept", LARGE);
         let listing = admin.list("").unwrap();
-        assert!(
-            listing.iter().map(|stat| &*stat.key).eq(["kept"]),
-            "{listing:?}"
-        );
+        assert!(listing.iter().map(|stat| &*stat.key).eq(["kept"]), "{listing:?}");
         owner.finish();
     });
 }
@@ -69,16 +62,12 @@ fn a_key_published_anew_while_its_owner_was_away_keeps_the_new_bytes() {
         owner.stop();
         eventually("the lease lapses", || !exists(&successor, "contested"));
         let source = site.source("successor", 0, LARGE);
-        successor
-            .publish([("contested", source.view())], &version(0))
-            .unwrap();
+        successor.publish([("contested", source.view())], &version(0)).unwrap();
 
         owner.resume();
         site.read(&reader, "witness", SMALL);
         let target = site.target(LARGE);
-        reader
-            .fetch([("contested", target.view())], &waiting())
-            .unwrap();
+        reader.fetch([("contested", target.view())], &waiting()).unwrap();
         target.assert_holds(Payload::of("successor", 0));
         assert_eq!(stat(&reader, "contested").sources, 1);
         owner.finish();
@@ -93,9 +82,7 @@ fn an_idle_owner_and_a_waiting_reader_outlast_their_lease_and_stall_timeout() {
         site.publish(&owner, "early", 0, LARGE);
         site.read(&reader, "early", LARGE);
         let target = site.target(LARGE);
-        let waiter = reader
-            .fetch_async([("late", target.view())], &waiting())
-            .unwrap();
+        let waiter = reader.fetch_async([("late", target.view())], &waiting()).unwrap();
         assert!(!waiter.wait(SHORT_TIMEOUT * 3 / 2));
 
         site.read(&reader, "early", LARGE);
@@ -112,15 +99,11 @@ fn owners_and_waiters_announce_themselves_to_a_node_restarted_on_the_same_port()
         let [owner, veteran] = site.peers();
         let source = site.source("published", 7, LARGE);
         let options = version(7).meta(*b"note");
-        owner
-            .publish([("published", source.view())], &options)
-            .unwrap();
+        owner.publish([("published", source.view())], &options).unwrap();
         site.publish(&owner, "withdrawn", 0, SMALL);
         let sent = site.send(&owner, "sent", LARGE);
         let target = site.target(SMALL);
-        let waiter = veteran
-            .fetch_async([("late", target.view())], &waiting())
-            .unwrap();
+        let waiter = veteran.fetch_async([("late", target.view())], &waiting()).unwrap();
         eventually("the send is listed", || exists(&veteran, "sent"));
 
         node.kill();
@@ -147,16 +130,13 @@ fn a_reader_that_knew_a_killed_publisher_gets_the_bytes_of_its_successor() {
         for life in 0..4 {
             let mut owner = site.spawn_with(life, |site, parent, life| {
                 let (peer, source) = (site.peer(), site.source("life", life, LARGE));
-                peer.publish([("weights", source.view())], &version(0))
-                    .unwrap();
+                peer.publish([("weights", source.view())], &version(0)).unwrap();
                 parent.say("published");
                 parent.expect("finish");
             });
             owner.expect("published");
             let target = site.target(LARGE);
-            reader
-                .fetch([("weights", target.view())], &waiting())
-                .unwrap();
+            reader.fetch([("weights", target.view())], &waiting()).unwrap();
             target.assert_holds(Payload::of("life", life));
             owner.kill();
             eventually("the key goes", || !exists(&reader, "weights"));
@@ -171,8 +151,7 @@ fn a_fetch_moves_on_to_a_replica_when_its_source_dies() {
             let owner = site.spawn(|site, parent| {
                 let (peer, source) = (site.peer(), site.source("weights", 0, LARGE));
                 let options = version(0).replica(true);
-                peer.publish([("weights", source.view())], &options)
-                    .unwrap();
+                peer.publish([("weights", source.view())], &options).unwrap();
                 parent.say("published");
                 parent.expect("finish");
             });
@@ -182,14 +161,52 @@ fn a_fetch_moves_on_to_a_replica_when_its_source_dies() {
         let mut first = spawn_replica();
         first.stop();
         let (reader, target) = (site.peer(), site.target(LARGE));
-        let op = reader
-            .fetch_async([("weights", target.view())], &waiting())
-            .unwrap();
+        let op = reader.fetch_async([("weights", target.view())], &waiting()).unwrap();
         assert_running(&op);
         let second = spawn_replica();
         first.kill();
         ended(&op).unwrap();
         target.assert_holds(Payload::of("weights", 0));
         second.finish();
+    });
+}
+
+#[test]
+fn a_reader_paused_for_longer_than_every_timeout_blames_nobody_and_finishes() {
+    on_every_path(|site| {
+        let (_node, site) = short_lease_node(site);
+        let owner = site.impatient_peer();
+        site.publish(&owner, "weights", 0, LONG_READ);
+        let reader = site.spawn(|site, parent| {
+            let peer = site.impatient_peer();
+            let (op, target) = begin_long_read(&peer, "weights", &waiting());
+            parent.say("reading");
+            ended(&op).unwrap();
+            target.assert_holds(Payload::of("weights", 0));
+            parent.expect("finish");
+        });
+        reader.expect("reading");
+        reader.stop();
+        std::thread::sleep(SHORT_TIMEOUT * 3 / 2);
+        reader.resume();
+        reader.finish();
+    });
+}
+
+#[test]
+fn an_owner_cut_off_from_its_node_stops_granting_when_its_lease_ends() {
+    on_paths(&[Path::Mapped, Path::Tcp], |site| {
+        let (node, site) = spawn_node(site, "127.0.0.1:0", SHORT_TIMEOUT);
+        let (owner, reader) = (site.peer(), site.impatient_peer());
+        site.publish(&owner, "weights", 0, LARGE);
+        let read = || site.fetch(&reader, "weights", LARGE, &not_waiting().version(0));
+        read().unwrap();
+        node.stop();
+        std::thread::sleep(SHORT_TIMEOUT);
+        // By now the node may have told someone that a delete of the key succeeded.
+        assert!(promptly(read).is_err(), "a grant was given without a lease");
+        node.resume();
+        eventually("the key works again", || read().is_ok());
+        node.finish();
     });
 }

@@ -7,10 +7,7 @@ use crate::harness::*;
 const EXTRA_BYTES_MAX: usize = 64 * MIB;
 
 fn limit_descriptors(count: u64) {
-    let limit = Rlimit {
-        current: Some(count),
-        ..getrlimit(Resource::Nofile)
-    };
+    let limit = Rlimit { current: Some(count), ..getrlimit(Resource::Nofile) };
     setrlimit(Resource::Nofile, limit).unwrap();
 }
 
@@ -24,11 +21,7 @@ fn move_within_bounded_memory(site: &Site, len_bytes: usize) {
     }
     fn assert_peak_below(limit: usize, side: &str) {
         let peak = procfs::memory_bytes("VmHWM");
-        assert!(
-            peak < limit,
-            "the {side} peaked {} MiB too high",
-            (peak - limit) / MIB
-        );
+        assert!(peak < limit, "the {side} peaked {} MiB too high", (peak - limit) / MIB);
     }
 
     let owner = site.spawn_with(len_bytes, |site, parent, len_bytes| {
@@ -43,23 +36,15 @@ fn move_within_bounded_memory(site: &Site, len_bytes: usize) {
     let target = site.target(len_bytes);
     let baseline = procfs::memory_bytes("VmRSS");
     let reader = site.peer();
-    reader
-        .fetch([("whole", target.view())], &waiting())
-        .unwrap();
+    reader.fetch([("whole", target.view())], &waiting()).unwrap();
     target.assert_holds(Payload::of("weights", 0));
     site.assert_path_taken(&reader);
     target.mark();
-    reader
-        .fetch([("runs", in_short_runs(&target))], &waiting())
-        .unwrap();
+    reader.fetch([("runs", in_short_runs(&target))], &waiting()).unwrap();
     target.assert_holds(Payload::of("weights", 0));
 
     // The owner's pages count as resident in a reader that maps them, though they exist once.
-    let shared = if site.path == Path::Mapped {
-        len_bytes
-    } else {
-        0
-    };
+    let shared = if site.path == Path::Mapped { len_bytes } else { 0 };
     assert_peak_below(baseline + shared + EXTRA_BYTES_MAX, "reader");
     owner.finish();
 }
@@ -153,12 +138,8 @@ fn a_peer_and_its_node_forget_the_peers_that_have_gone() {
         let baseline = usage();
         (1..9).for_each(visit);
         eventually("the links go", || resident.stats().unwrap().links == 0);
-        eventually("the node forgets", || {
-            resident.nodes().unwrap()[0].peers == 1
-        });
-        eventually("usage is back", || {
-            usage().0 <= baseline.0 && usage().1 <= baseline.1
-        });
+        eventually("the node forgets", || resident.nodes().unwrap()[0].peers == 1);
+        eventually("usage is back", || usage().0 <= baseline.0 && usage().1 <= baseline.1);
     });
 }
 
@@ -181,9 +162,7 @@ fn a_reader_does_not_keep_the_tensors_that_their_owner_has_freed() {
             target.assert_holds(Payload::of(&key, 0));
         }
         let mapped = || procfs::memory_bytes("RssShmem");
-        eventually("freed tensors are unmapped", || {
-            mapped() < ROUNDS * SIZE / 2
-        });
+        eventually("freed tensors are unmapped", || mapped() < ROUNDS * SIZE / 2);
         sender.finish();
         eventually("a gone owner is unmapped", || mapped() < SIZE);
     });
@@ -202,10 +181,7 @@ fn fetch_under_256_descriptors(site: &Site, fetches: usize) {
     };
     let baseline = run(100);
     let after = run(fetches);
-    assert!(
-        after.0 <= baseline.0 && after.1 <= baseline.1,
-        "{baseline:?} grew to {after:?}"
-    );
+    assert!(after.0 <= baseline.0 && after.1 <= baseline.1, "{baseline:?} grew to {after:?}");
     assert_eq!(reader.stats().unwrap().ops, 0);
     owner.finish();
 }
@@ -227,16 +203,10 @@ fn a_thousand_small_tensors_fit_under_256_descriptors() {
         limit_descriptors(256);
         let [owner, reader] = site.peers();
         let keys: Vec<_> = (0..1000).map(|index| index.to_string()).collect();
-        let batch = keys
-            .iter()
-            .map(|key| (key, site.source(key, 0, 16 * KIB).view()));
+        let batch = keys.iter().map(|key| (key, site.source(key, 0, 16 * KIB).view()));
         owner.publish(batch, &version(0)).unwrap();
         for (key, tensor) in keys.iter().zip(reader.get(&keys, &waiting()).unwrap()) {
-            assert_same(
-                &tensor.view().to_vec(),
-                &Payload::of(key, 0).bytes(16 * KIB),
-                key,
-            );
+            assert_same(&tensor.view().to_vec(), &Payload::of(key, 0).bytes(16 * KIB), key);
         }
     });
 }
@@ -256,10 +226,7 @@ fn a_reader_out_of_descriptors_gets_bytes_or_an_error_and_recovers() {
                     Ok(_) => target.assert_holds(Payload::of("weights", 0)),
                     Err(error) => {
                         let causes = ["descriptor", "open files"];
-                        assert!(
-                            causes.iter().any(|c| error.message().contains(c)),
-                            "{error}"
-                        );
+                        assert!(causes.iter().any(|c| error.message().contains(c)), "{error}");
                     }
                 }
                 drop(hoard);

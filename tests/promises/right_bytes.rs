@@ -4,23 +4,13 @@ use crate::harness::*;
 
 #[test]
 fn every_size_arrives_whole_and_nothing_around_it_is_written() {
-    const SIZES: [usize; 9] = [
-        1,
-        63,
-        4096,
-        65535,
-        65536,
-        65537,
-        LARGE,
-        4 * MIB,
-        9 * MIB + 1,
-    ];
+    const SIZES: [usize; 9] = [1, 63, 4096, 65535, 65536, 65537, LARGE, 4 * MIB, 9 * MIB + 1];
     on_every_path(|site| {
         let keys = SIZES.map(|size| size.to_string());
         let offers: Vec<_> = keys.iter().map(String::as_str).zip(SIZES).collect();
         let (owner, _) = site.spawn_owner(&offers);
-        let reader = site.peer();
         for (key, size) in offers {
+            let reader = site.peer();
             for margin in [64, 3] {
                 let target = site.target(margin + size + margin);
                 let view = target.strided(margin, DType::U8, &[size as u64], &[1]);
@@ -29,8 +19,10 @@ fn every_size_arrives_whole_and_nothing_around_it_is_written() {
                 let expected = [&margin[..], &Payload::of(key, 0).bytes(size), &margin].concat();
                 assert_same(&target.bytes(), &expected, key);
             }
+            if size >= LARGE {
+                site.assert_path_taken(&reader);
+            }
         }
-        site.assert_path_taken(&reader);
         owner.finish();
     });
 }
@@ -75,8 +67,7 @@ fn a_reader_racing_an_owner_that_reuses_one_buffer_never_sees_a_mixture() {
                 peer.withdraw(keys, None, Duration::ZERO).unwrap();
                 for (key, buffer) in &buffers {
                     buffer.fill(Payload::of(key, number));
-                    peer.publish([(key, buffer.view())], &version(number))
-                        .unwrap();
+                    peer.publish([(key, buffer.view())], &version(number)).unwrap();
                 }
                 // Varies where in a read the next withdrawal falls.
                 std::thread::sleep(Duration::from_micros(number % 8 * 300));

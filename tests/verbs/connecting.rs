@@ -21,11 +21,7 @@ fn with_no_node_at_the_address_the_error_says_how_to_start_one() {
     scenario(|site| {
         let (_socket, address) = refusing_address();
         let outcome = promptly(|| Peer::connect(&site.at(&address).options()));
-        assert_fails(
-            outcome,
-            ErrorKind::Unavailable,
-            &[&address, "tensorwire serve"],
-        );
+        assert_fails(outcome, ErrorKind::Unavailable, &[&address, "tensorwire serve"]);
     });
 }
 
@@ -57,10 +53,7 @@ fn thirty_two_peers_that_start_at_once_all_work() {
     on_paths(&[Path::Readv, Path::Tcp], |site| {
         let peers: Vec<Peer> = std::thread::scope(|scope| {
             let threads: Vec<_> = (0..32).map(|_| scope.spawn(|| site.peer())).collect();
-            threads
-                .into_iter()
-                .map(|thread| thread.join().unwrap())
-                .collect()
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         });
         assert_eq!(peers.iter().map(Peer::id).collect::<HashSet<_>>().len(), 32);
         for (index, owner) in peers.iter().enumerate() {
@@ -76,10 +69,7 @@ fn everything_works_on_ipv6_loopback() {
     on_paths(&[Path::Readv, Path::Tcp], |site| {
         TcpListener::bind("[::1]:0").expect("this machine has no IPv6 loopback; use --skip ipv6");
         let node = Node::start(&NodeOptions::default().listen("[::1]:0")).unwrap();
-        assert_eq!(
-            node.address(),
-            format!("[::1]:{}", node.local_address().port())
-        );
+        assert_eq!(node.address(), format!("[::1]:{}", node.local_address().port()));
         let site = site.at(node.address());
         let (owner, _) = site.spawn_owner(&[("weights", 8 * MIB)]);
         let reader = site.peer();
@@ -130,10 +120,7 @@ fn variables_are_the_defaults_of_options_and_options_win() {
             };
             let defaults = PeerOptions::default;
             assert_eq!(transports(defaults()), [Transport::Tcp]);
-            assert_eq!(
-                transports(defaults().transports([Transport::Shm])),
-                [Transport::Shm]
-            );
+            assert_eq!(transports(defaults().transports([Transport::Shm])), [Transport::Shm]);
         });
         child.join();
     });
@@ -173,11 +160,7 @@ fn options_that_make_no_sense_are_errors_that_name_them() {
             (site.options().stall_timeout(Duration::ZERO), "stall"),
         ];
         for (options, mention) in cases {
-            assert_fails(
-                Peer::connect(&options),
-                ErrorKind::InvalidArgument,
-                &[mention],
-            );
+            assert_fails(Peer::connect(&options), ErrorKind::InvalidArgument, &[mention]);
         }
         let no_lease = Node::start(&NodeOptions::default().lease(Duration::ZERO));
         assert_fails(no_lease, ErrorKind::InvalidArgument, &["lease"]);

@@ -15,10 +15,7 @@ fn exists_answers_for_each_key_in_order_and_by_version() {
         site.publish(&owner, "b", 2, SMALL);
         let keys = ["b", "absent", "a", "b"];
         assert_eq!(asker.exists(keys, None).unwrap(), [true, false, true, true]);
-        assert_eq!(
-            asker.exists(keys, Some(1)).unwrap(),
-            [false, false, true, false]
-        );
+        assert_eq!(asker.exists(keys, Some(1)).unwrap(), [false, false, true, false]);
         assert_eq!(asker.exists(keys, Some(0)).unwrap(), [false; 4]);
     });
 }
@@ -29,36 +26,23 @@ fn stat_describes_an_offer_and_returns_its_meta() {
         let [owner, asker] = site.peers();
         let meta = Payload::of("meta", 0).bytes(limits::META_BYTES_MAX);
         let view = site.target(120).shaped(DType::BF16, &[3, 4, 5]);
-        owner
-            .publish([("w", view.clone())], &version(6).meta(meta.clone()))
-            .unwrap();
+        owner.publish([("w", view.clone())], &version(6).meta(meta.clone())).unwrap();
         let raw = view.raw(20, None, None).unwrap();
-        owner
-            .publish([("w", raw)], &version(2).meta(*b"older"))
-            .unwrap();
+        owner.publish([("w", raw)], &version(2).meta(*b"older")).unwrap();
 
         let stats = asker.stat(["absent", "w"], None).unwrap();
         let [None, Some(newest)] = &stats[..] else {
             panic!("{stats:?}");
         };
-        assert_eq!(
-            (&*newest.key, newest.version, &newest.meta),
-            ("w", 6, &meta)
-        );
-        assert_eq!(
-            (newest.dtype, &newest.shape[..]),
-            (DType::BF16, &[3, 4, 5][..])
-        );
+        assert_eq!((&*newest.key, newest.version, &newest.meta), ("w", 6, &meta));
+        assert_eq!((newest.dtype, &newest.shape[..]), (DType::BF16, &[3, 4, 5][..]));
         assert_eq!((newest.len_bytes, newest.sources), (120, 1));
         assert!(newest.complete && !newest.raw && !newest.sent);
         assert_eq!(asker.list("").unwrap(), std::slice::from_ref(newest));
 
         let older = asker.stat(["w"], Some(2)).unwrap().remove(0).unwrap();
         assert_eq!((older.version, older.len_bytes, older.raw), (2, 100, true));
-        assert_eq!(
-            (&older.meta[..], &older.versions[..]),
-            (&b"older"[..], &[2, 6][..])
-        );
+        assert_eq!((&older.meta[..], &older.versions[..]), (&b"older"[..], &[2, 6][..]));
         assert_eq!(asker.stat(["w"], Some(3)).unwrap(), [None]);
     });
 }
@@ -67,17 +51,7 @@ fn stat_describes_an_offer_and_returns_its_meta() {
 fn list_returns_the_keys_under_a_prefix_in_order() {
     scenario(|site| {
         let owners = site.peers::<2>();
-        let keys = [
-            "m0",
-            "m/\u{10FFFF}",
-            "m",
-            "n/a",
-            "m/b",
-            "m/é *?",
-            "m/",
-            "l",
-            "m/a",
-        ];
+        let keys = ["m0", "m/\u{10FFFF}", "m", "n/a", "m/b", "m/é *?", "m/", "l", "m/a"];
         for (key, owner) in keys.iter().zip(owners.iter().cycle()) {
             site.publish(owner, key, 0, 1);
         }

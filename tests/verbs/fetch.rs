@@ -42,16 +42,11 @@ fn get_returns_the_dtype_shape_and_bytes_of_every_kind_of_tensor() {
         });
         owner.publish(batch, &version(0)).unwrap();
 
-        let got = reader
-            .get(tensors.map(|(name, _)| name), &waiting())
-            .unwrap();
+        let got = reader.get(tensors.map(|(name, _)| name), &waiting()).unwrap();
         drop((owner, reader));
         assert_eq!(got.len(), tensors.len());
         for ((name, shape), tensor) in tensors.into_iter().zip(got) {
-            assert_eq!(
-                (&*tensor.dtype().to_string(), tensor.shape()),
-                (name, shape)
-            );
+            assert_eq!((&*tensor.dtype().to_string(), tensor.shape()), (name, shape));
             assert_eq!(tensor.as_ptr() as usize % 64, 0);
             let expected = Payload::of(name, 0).bytes(size(tensor.dtype(), shape) as usize);
             assert_same(&tensor.view().to_vec(), &expected, name);
@@ -67,9 +62,7 @@ fn a_tensor_from_get_can_be_offered_on_and_is_mapped() {
         let view = View::from_bytes(bytes, DType::U8, &[LARGE as u64]).unwrap();
         owner.publish([("first", view)], &version(0)).unwrap();
         let tensor = middle.get(["first"], &waiting()).unwrap().remove(0);
-        middle
-            .publish([("second", tensor.view())], &version(0))
-            .unwrap();
+        middle.publish([("second", tensor.view())], &version(0)).unwrap();
         drop((tensor, owner));
         site.read(&reader, "second", LARGE);
         site.assert_path_taken(&reader);
@@ -81,9 +74,7 @@ fn get_reports_each_key_on_its_own() {
     scenario(|site| {
         let [owner, reader] = site.peers();
         site.publish(&owner, "present", 3, SMALL);
-        let op = reader
-            .get_async(["absent", "present"], &not_waiting())
-            .unwrap();
+        let op = reader.get_async(["absent", "present"], &not_waiting()).unwrap();
         assert_fails(ended(&op), ErrorKind::NotFound, &["absent"]);
         let keys = &op.receipt().keys;
         assert!(keys[0].tensor.is_none());
@@ -98,18 +89,13 @@ fn a_tensor_with_no_elements_needs_no_memory_and_is_still_checked() {
     on_paths(&[Path::Readv, Path::Tcp], |site| {
         let empty = |shape: &[u64]| {
             // SAFETY: a view with no elements never touches its pointer.
-            unsafe { View::from_raw(std::ptr::null_mut(), DType::F32, shape, None, true, None) }
-                .unwrap()
+            unsafe { View::from_raw(std::ptr::null_mut(), DType::F32, shape, None, true, None) }.unwrap()
         };
         let [owner, reader] = site.peers();
-        let sent = owner
-            .send([("nothing", empty(&[0, 4]))], PATIENCE, &version(0))
-            .unwrap();
+        let sent = owner.send([("nothing", empty(&[0, 4]))], PATIENCE, &version(0)).unwrap();
         let other_shape = reader.fetch([("nothing", empty(&[4, 0]))], &waiting());
         assert_fails(other_shape, ErrorKind::Mismatch, &["[0, 4]", "[4, 0]"]);
-        let receipt = reader
-            .fetch([("nothing", empty(&[0, 4]))], &waiting())
-            .unwrap();
+        let receipt = reader.fetch([("nothing", empty(&[0, 4]))], &waiting()).unwrap();
         assert_eq!((receipt.bytes, receipt.keys[0].version), (0, Some(0)));
         ended(&sent).unwrap();
     });
@@ -120,15 +106,9 @@ fn a_key_repeated_in_a_batch_fills_each_of_its_views() {
     on_every_path(|site| {
         let [owner, reader] = site.peers();
         site.publish(&owner, "published", 0, LARGE);
-        let sent = [
-            site.send(&owner, "sent", LARGE),
-            site.send(&owner, "note", SMALL),
-        ];
+        let sent = [site.send(&owner, "sent", LARGE), site.send(&owner, "note", SMALL)];
         let keys = [("published", LARGE), ("sent", LARGE), ("note", SMALL)].repeat(3);
-        let targets: Vec<_> = keys
-            .iter()
-            .map(|&(key, size)| (key, site.target(size)))
-            .collect();
+        let targets: Vec<_> = keys.iter().map(|&(key, size)| (key, site.target(size))).collect();
         let batch = targets.iter().map(|(key, target)| (key, target.view()));
         assert_eq!(reader.fetch(batch, &waiting()).unwrap().keys.len(), 9);
         for (key, target) in &targets {
@@ -209,10 +189,7 @@ fn waiting_readers_are_served_key_by_key_as_offers_arrive() {
         let waiters = readers.each_ref().map(|reader| {
             let targets = [site.target(LARGE), site.target(SMALL)];
             let batch = [("a", targets[0].view()), ("b", targets[1].view())];
-            (
-                reader.fetch_async(batch, &waiting().wait(FOREVER)).unwrap(),
-                targets,
-            )
+            (reader.fetch_async(batch, &waiting().wait(FOREVER)).unwrap(), targets)
         });
         site.publish(&owner, "ab", 0, SMALL);
         site.publish(&owner, "b", 0, SMALL);
@@ -251,9 +228,7 @@ fn wait_limits_the_wait_for_an_offer_and_not_the_transfer() {
         let (owner, _) = site.spawn_owner(&[("weights", LARGE)]);
         owner.stop();
         let (reader, target) = (site.peer(), site.target(LARGE));
-        let op = reader
-            .fetch_async([("weights", target.view())], &not_waiting())
-            .unwrap();
+        let op = reader.fetch_async([("weights", target.view())], &not_waiting()).unwrap();
         assert_running(&op);
         owner.resume();
         ended(&op).unwrap();
@@ -266,20 +241,11 @@ fn wait_limits_the_wait_for_an_offer_and_not_the_transfer() {
 fn a_key_offered_anew_with_another_shape_or_owner_is_not_answered_from_memory() {
     on_every_path(|site| {
         let ([first, second], reader) = (site.peers(), site.peer());
-        let lives = [
-            (&first, SMALL),
-            (&first, SMALL),
-            (&second, LARGE),
-            (&first, SMALL + 1),
-        ];
+        let lives = [(&first, SMALL), (&first, SMALL), (&second, LARGE), (&first, SMALL + 1)];
         for (life, (owner, size)) in (0..).zip(lives) {
             let (source, target) = (site.source("life", life, size), site.target(size));
-            owner
-                .publish([("reused", source.view())], &version(0))
-                .unwrap();
-            reader
-                .fetch([("reused", target.view())], &not_waiting())
-                .unwrap();
+            owner.publish([("reused", source.view())], &version(0)).unwrap();
+            reader.fetch([("reused", target.view())], &not_waiting()).unwrap();
             target.assert_holds(Payload::of("life", life));
             owner.withdraw(["reused"], None, Duration::ZERO).unwrap();
             eventually("the key goes", || !exists(owner, "reused"));

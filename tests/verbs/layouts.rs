@@ -27,9 +27,7 @@ impl Random {
 /// The sum of one entry from each table, for every choice of entries, in row-major order.
 fn sums(start: i64, tables: &[Vec<i64>]) -> Vec<usize> {
     let extend = |sums: Vec<i64>, table: &Vec<i64>| {
-        let pairs = sums
-            .into_iter()
-            .flat_map(|sum| table.iter().map(move |step| sum + step));
+        let pairs = sums.into_iter().flat_map(|sum| table.iter().map(move |step| sum + step));
         pairs.collect()
     };
     let sums = tables.iter().fold(vec![start], extend);
@@ -54,9 +52,7 @@ impl Layout {
         let dense_axis = random.one_in(2).then_some(rank - 1);
         let free_axes = dense_axis.unwrap_or(rank);
 
-        let paged: Vec<bool> = (0..rank)
-            .map(|axis| axis < free_axes && random.one_in(3))
-            .collect();
+        let paged: Vec<bool> = (0..rank).map(|axis| axis < free_axes && random.one_in(3)).collect();
         let spare = |axis: usize| usize::from(paged[axis]) * 2;
         let pool: Vec<usize> = (0..rank).map(|axis| shape[axis] + spare(axis)).collect();
 
@@ -73,11 +69,7 @@ impl Layout {
         }
         let buffer = site.target(span + 2);
         let mut view = buffer.strided(start, dtype, &wide(&pool), &strides);
-        let steps = |axis: usize| {
-            (0..pool[axis] as i64)
-                .map(|index| index * strides[axis])
-                .collect()
-        };
+        let steps = |axis: usize| (0..pool[axis] as i64).map(|index| index * strides[axis]).collect();
         let mut tables: Vec<Vec<i64>> = (0..rank).map(steps).collect();
 
         if rank > 1 && random.one_in(2) {
@@ -88,18 +80,12 @@ impl Layout {
         }
         for axis in (0..rank).filter(|&axis| paged[axis]) {
             let ids = &random.shuffled(pool[axis])[..shape[axis]];
-            view = view
-                .blocks(&Vec::from_iter(ids.iter().map(|&id| id as i64)), axis)
-                .unwrap();
+            view = view.blocks(&Vec::from_iter(ids.iter().map(|&id| id as i64)), axis).unwrap();
             tables[axis] = ids.iter().map(|&id| tables[axis][id]).collect();
         }
         assert_eq!(view.shape(), wide(shape));
         let offsets = sums(start as i64, &tables);
-        Self {
-            buffer,
-            view,
-            offsets,
-        }
+        Self { buffer, view, offsets }
     }
 
     /// The buffer's contents with `bytes` placed in the view from its byte `first` on.
@@ -129,33 +115,21 @@ impl Case {
         let dtype = [DType::U8, DType::BF16, DType::F32, DType::C128][random.below(4)];
         let mut shape: Vec<_> = (0..random.below(4)).map(|_| 1 + random.below(5)).collect();
         // From a few bytes, which ride in a reply, to rows long enough for process_vm_readv.
-        let size_max = [64, 4 * KIB, 400 * KIB, 400 * KIB][random.below(4)];
+        let size_max = [64, 4 * KIB, 300 * KIB, MIB][random.below(4)];
         let row_bytes = shape.iter().product::<usize>() * dtype.size_bytes() as usize;
         shape.push(1 + random.below(size_max / row_bytes + 1));
         let bytes = Payload::of(&key, 0).bytes(row_bytes * shape[shape.len() - 1]);
-        Self {
-            key,
-            dtype,
-            shape,
-            bytes,
-            random,
-        }
+        Self { key, dtype, shape, bytes, random }
     }
 
     fn bytes_of_box(&self, origin: &[usize], shape: &[usize]) -> Vec<u8> {
         let size = self.dtype.size_bytes() as usize;
         let steps = |axis: usize| {
             let stride = size * self.shape[axis + 1..].iter().product::<usize>();
-            (origin[axis]..origin[axis] + shape[axis])
-                .map(|index| (index * stride) as i64)
-                .collect()
+            (origin[axis]..origin[axis] + shape[axis]).map(|index| (index * stride) as i64).collect()
         };
         let offsets = sums(0, &Vec::from_iter((0..shape.len()).map(steps)));
-        offsets
-            .into_iter()
-            .flat_map(|at| &self.bytes[at..at + size])
-            .copied()
-            .collect()
+        offsets.into_iter().flat_map(|at| &self.bytes[at..at + size]).copied().collect()
     }
 
     /// Cuts the tensor into up to one shard for each owner, each with a layout of its own.
@@ -173,15 +147,8 @@ impl Case {
             let layout = Layout::random(&mut self.random, site, self.dtype, &shape);
             let bytes = self.bytes_of_box(&origin, &shape);
             layout.buffer.write(0, &layout.holding(0, &bytes));
-            assert_same(
-                &layout.view.to_vec(),
-                &bytes,
-                format!("to_vec, {}", self.key),
-            );
-            let shard = layout
-                .view
-                .shard(&wide(&origin), &wide(&self.shape))
-                .unwrap();
+            assert_same(&layout.view.to_vec(), &bytes, format!("to_vec, {}", self.key));
+            let shard = layout.view.shard(&wide(&origin), &wide(&self.shape)).unwrap();
             owner.publish([(&self.key, shard)], &version(0)).unwrap();
             if is_last {
                 break;
@@ -191,35 +158,20 @@ impl Case {
 
     fn fetch_box(&mut self, site: &Site, reader: &Peer, origin: &[usize], shape: &[usize]) {
         let layout = Layout::random(&mut self.random, site, self.dtype, shape);
-        let shard = layout
-            .view
-            .shard(&wide(origin), &wide(&self.shape))
-            .unwrap();
+        let shard = layout.view.shard(&wide(origin), &wide(&self.shape)).unwrap();
         reader.fetch([(&self.key, shard)], &not_waiting()).unwrap();
         let expected = layout.holding(0, &self.bytes_of_box(origin, shape));
-        assert_same(
-            &layout.buffer.bytes(),
-            &expected,
-            format!("a box, {}", self.key),
-        );
+        assert_same(&layout.buffer.bytes(), &expected, format!("a box, {}", self.key));
     }
 
     fn fetch_raw_range(&mut self, site: &Site, reader: &Peer) {
         let layout = Layout::random(&mut self.random, site, self.dtype, &self.shape);
         let len_bytes = 1 + self.random.below(self.bytes.len());
         let [from, to] = [(); 2].map(|()| self.random.below(self.bytes.len() - len_bytes + 1));
-        let range = layout
-            .view
-            .raw(to as u64, Some(len_bytes as u64), Some(from as u64));
-        reader
-            .fetch([(&self.key, range.unwrap())], &not_waiting())
-            .unwrap();
+        let range = layout.view.raw(to as u64, Some(len_bytes as u64), Some(from as u64));
+        reader.fetch([(&self.key, range.unwrap())], &not_waiting()).unwrap();
         let expected = layout.holding(to, &self.bytes[from..from + len_bytes]);
-        assert_same(
-            &layout.buffer.bytes(),
-            &expected,
-            format!("a raw range, {}", self.key),
-        );
+        assert_same(&layout.buffer.bytes(), &expected, format!("a raw range, {}", self.key));
     }
 }
 

@@ -13,17 +13,11 @@ fn is_readable(queue: &Queue, timeout: Duration) -> bool {
 fn a_wait_that_expires_cancels_nothing() {
     scenario(|site| {
         let ([owner, reader], target) = (site.peers(), site.target(LARGE));
-        let op = reader
-            .fetch_async([("late", target.view())], &waiting())
-            .unwrap();
+        let op = reader.fetch_async([("late", target.view())], &waiting()).unwrap();
         assert!(!op.wait(Duration::ZERO) && !op.wait(MOMENT) && !op.is_done());
         assert!(!op.wait_keys(&[0], MOMENT).unwrap());
         assert!(op.wait_keys(&[], PATIENCE).unwrap());
-        assert_fails(
-            op.wait_keys(&[1], PATIENCE),
-            ErrorKind::InvalidArgument,
-            &["1"],
-        );
+        assert_fails(op.wait_keys(&[1], PATIENCE), ErrorKind::InvalidArgument, &["1"]);
         assert!(op.len() == 1 && op.key(0).is_none() && op.key(1).is_none());
 
         site.publish(&owner, "late", 0, LARGE);
@@ -60,11 +54,9 @@ fn dropping_a_send_ends_it_unless_it_was_detached() {
     scenario(|site| {
         let [sender, reader] = site.peers();
         let sources = ["dropped", "detached"].map(|key| (key, site.source(key, 0, LARGE)));
-        let [dropped, detached] = sources.each_ref().map(|(key, source)| {
-            sender
-                .send([(key, source.view())], PATIENCE, &version(0))
-                .unwrap()
-        });
+        let [dropped, detached] = sources
+            .each_ref()
+            .map(|(key, source)| sender.send([(key, source.view())], PATIENCE, &version(0)).unwrap());
         detached.detach();
         promptly(|| drop((dropped, detached)));
         assert!(!sources[0].1.is_in_use() && sources[1].1.is_in_use());
@@ -78,9 +70,7 @@ fn dropping_a_send_ends_it_unless_it_was_detached() {
 fn dropping_a_finished_publish_leaves_its_offers_standing() {
     scenario(|site| {
         let ([owner, reader], source) = (site.peers(), site.source("weights", 0, LARGE));
-        let op = owner
-            .publish_async([("weights", source.view())], &version(0))
-            .unwrap();
+        let op = owner.publish_async([("weights", source.view())], &version(0)).unwrap();
         ended(&op).unwrap();
         op.cancel();
         drop((op, source));
@@ -94,9 +84,7 @@ fn a_fetch_holds_its_memory_while_it_runs_and_no_longer() {
         let [owner, reader] = site.peers();
         for (round, size) in [SMALL, LARGE].repeat(10).into_iter().enumerate() {
             let (key, target) = (round.to_string(), site.target(size));
-            let op = reader
-                .fetch_async([(&key, target.view())], &waiting())
-                .unwrap();
+            let op = reader.fetch_async([(&key, target.view())], &waiting()).unwrap();
             assert!(target.is_in_use());
             site.publish(&owner, &key, 0, size);
             ended(&op).unwrap();
@@ -123,9 +111,7 @@ fn an_owner_that_calls_its_peer_when_it_is_dropped_does_not_deadlock() {
         let owner = Arc::new((source, Reporter(sender.clone(), report)));
         // SAFETY: `owner` holds the buffer, which is as long as the view.
         let view = unsafe { View::from_raw(data, DType::U8, &shape, None, false, Some(owner)) };
-        let op = sender
-            .send([("request", view.unwrap())], PATIENCE, &version(0))
-            .unwrap();
+        let op = sender.send([("request", view.unwrap())], PATIENCE, &version(0)).unwrap();
         site.read(&reader, "request", SMALL);
         assert_eq!(reports.recv_timeout(PROMPTLY), Ok(0));
         ended(&op).unwrap();
@@ -163,12 +149,7 @@ fn a_queues_descriptor_is_readable_exactly_while_tags_wait() {
         let ([owner, reader], queue) = (site.peers(), Queue::new().unwrap());
         let fetches = ["a", "b", "c"].map(|key| {
             let target = site.target(LARGE);
-            (
-                reader
-                    .fetch_async([(key, target.view())], &waiting())
-                    .unwrap(),
-                target,
-            )
+            (reader.fetch_async([(key, target.view())], &waiting()).unwrap(), target)
         });
         for (tag, (op, _)) in (0..).zip(&fetches) {
             op.notify(&queue, u64::MAX - tag);
@@ -216,9 +197,7 @@ fn one_queue_collects_thousands_of_ops_from_several_peers() {
         let requests: Vec<_> = (0..REQUESTS)
             .map(|index| {
                 let (key, target) = (index.to_string(), site.target(SMALL));
-                let fetch = reader
-                    .fetch_async([(&key, target.view())], &waiting())
-                    .unwrap();
+                let fetch = reader.fetch_async([(&key, target.view())], &waiting()).unwrap();
                 let send = site.send(&sender, &key, SMALL);
                 fetch.notify(&queue, 2 * index);
                 send.notify(&queue, 2 * index + 1);
@@ -228,11 +207,7 @@ fn one_queue_collects_thousands_of_ops_from_several_peers() {
         let mut tags = Vec::new();
         while tags.len() < 2 * requests.len() {
             let batch = queue.poll(100, PROMPTLY).unwrap();
-            assert!(
-                (1..=100).contains(&batch.len()),
-                "after {} tags",
-                tags.len()
-            );
+            assert!((1..=100).contains(&batch.len()), "after {} tags", tags.len());
             tags.extend(batch);
         }
         tags.sort_unstable();

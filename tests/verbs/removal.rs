@@ -14,11 +14,7 @@ fn withdraw_ends_one_version_or_all_and_releases_their_memory() {
         assert_eq!(in_use(), [true, true, false]);
         assert_eq!(site.fetch(&reader, "weights", LARGE, &not_waiting()), Ok(2));
 
-        promptly(|| {
-            owner
-                .withdraw(["weights", "weights"], None, FOREVER)
-                .unwrap()
-        });
+        promptly(|| owner.withdraw(["weights", "weights"], None, FOREVER).unwrap());
         assert_eq!(in_use(), [false; 3]);
         site.assert_missing(&reader, "weights", LARGE);
     });
@@ -29,9 +25,7 @@ fn withdraw_touches_neither_missing_keys_nor_another_peers() {
     scenario(|site| {
         let [owner, other] = site.peers();
         site.publish(&owner, "weights", 1, SMALL);
-        other
-            .withdraw(["weights", "absent"], None, PATIENCE)
-            .unwrap();
+        other.withdraw(["weights", "absent"], None, PATIENCE).unwrap();
         owner.withdraw(["weights"], Some(0), PATIENCE).unwrap();
         assert_eq!(site.fetch(&other, "weights", SMALL, &not_waiting()), Ok(1));
     });
@@ -43,9 +37,7 @@ fn a_withdraw_straight_after_an_unfinished_publish_wins() {
         let [owner, reader] = site.peers();
         for _ in 0..50 {
             let buffer = site.source("weights", 0, SMALL);
-            let publish = owner
-                .publish_async([("weights", buffer.view())], &version(0))
-                .unwrap();
+            let publish = owner.publish_async([("weights", buffer.view())], &version(0)).unwrap();
             owner.withdraw(["weights"], None, Duration::ZERO).unwrap();
             buffer.mark();
             if let Err(error) = ended(&publish) {
@@ -66,11 +58,7 @@ fn grace_lets_a_reader_in_flight_finish_and_admits_no_new_one() {
             let read = FrozenRead::start(site, key);
             let withdrawal = owner.withdraw_async([key], None, PATIENCE).unwrap();
             let caught = !withdrawal.wait(MOMENT);
-            assert_fails(
-                latecomer.get([key], &not_waiting()),
-                ErrorKind::NotFound,
-                &[key],
-            );
+            assert_fails(latecomer.get([key], &not_waiting()), ErrorKind::NotFound, &[key]);
             assert_eq!(read.resume().unwrap(), 0);
             ended(&withdrawal).unwrap();
             assert!(!buffer.is_in_use());
@@ -118,9 +106,7 @@ fn a_send_that_is_withdrawn_or_deleted_fails_as_withdrawn() {
     scenario(|site| {
         let [sender, other] = site.peers();
         let ops = ["withdrawn", "deleted"].map(|key| (key, site.send(&sender, key, LARGE)));
-        eventually("the sends are listed", || {
-            other.list("").unwrap().len() == 2
-        });
+        eventually("the sends are listed", || other.list("").unwrap().len() == 2);
         sender.withdraw(["withdrawn"], None, PATIENCE).unwrap();
         other.delete(["deleted"], None).unwrap();
         for (key, op) in &ops {
@@ -137,9 +123,7 @@ fn delete_removes_one_version_or_all_from_every_source() {
         let old = site.publish(&first, "weights", 1, LARGE);
         let replicas = [&first, &second].map(|owner| {
             let buffer = site.source("weights", 2, LARGE);
-            owner
-                .publish([("weights", buffer.view())], &version(2).replica(true))
-                .unwrap();
+            owner.publish([("weights", buffer.view())], &version(2).replica(true)).unwrap();
             buffer
         });
         site.publish(&first, "weights/other", 0, SMALL);
@@ -149,9 +133,7 @@ fn delete_removes_one_version_or_all_from_every_source() {
         let deleted = site.fetch(&reader, "weights", LARGE, &not_waiting().version(2));
         assert_fails(deleted, ErrorKind::NotFound, &["weights"]);
         assert_eq!(site.read(&reader, "weights", LARGE), 1);
-        eventually("the replicas are released", || {
-            !replicas.iter().any(Buffer::is_in_use)
-        });
+        eventually("the replicas are released", || !replicas.iter().any(Buffer::is_in_use));
         assert!(old.is_in_use());
 
         admin.delete(["weights"], None).unwrap();
@@ -166,8 +148,7 @@ fn delete_removes_one_version_or_all_from_every_source() {
 fn delete_returns_only_once_the_owner_has_confirmed_or_died() {
     scenario(|site| {
         let admin = site.peer();
-        let [(slow, _), (mut doomed, _)] =
-            ["slow", "doomed"].map(|key| site.spawn_owner(&[(key, SMALL)]));
+        let [(slow, _), (mut doomed, _)] = ["slow", "doomed"].map(|key| site.spawn_owner(&[(key, SMALL)]));
         slow.stop();
         doomed.stop();
         let ops = ["slow", "doomed"].map(|key| admin.delete_async([key], None).unwrap());

@@ -37,25 +37,14 @@ fn a_replica_of_another_shape_is_refused() {
 fn replica_shards_that_overlap_in_part_cover_a_tensor_once() {
     on_every_path(|site| {
         let (owners, reader) = (site.peers::<3>(), site.peer());
-        let shards = [
-            Part::rows(0..200),
-            Part(100..300, 0..600),
-            Part(150..300, 400..1001),
-        ];
+        let shards = [Part::rows(0..200), Part(100..300, 0..600), Part(150..300, 400..1001)];
         for (owner, shard) in owners.iter().zip(&shards) {
             // The first two are as many bytes as the whole, yet leave a hole.
             assert!(!exists(&reader, "matrix"));
-            owner
-                .publish(shard.source(site), &version(0).replica(true))
-                .unwrap();
+            owner.publish(shard.source(site), &version(0).replica(true)).unwrap();
         }
-        Part::WHOLE
-            .start_fetch(site, &reader, &not_waiting())
-            .assert_lands();
-        assert_eq!(
-            site.stats(&reader).received_bytes,
-            Part::WHOLE.bytes().len() as u64
-        );
+        Part::WHOLE.start_fetch(site, &reader, &not_waiting()).assert_lands();
+        assert_eq!(site.stats(&reader).received_bytes, Part::WHOLE.bytes().len() as u64);
     });
 }
 
@@ -65,12 +54,8 @@ fn a_relaying_reader_serves_the_key_after_its_publisher_has_gone() {
         let [publisher, relay, reader] = site.peers();
         site.publish(&publisher, "weights", 3, LARGE);
         let copy = site.target(LARGE);
-        relay
-            .fetch([("weights", copy.view())], &waiting().relay(true))
-            .unwrap();
-        eventually("the relay is listed", || {
-            stat(&reader, "weights").sources == 2
-        });
+        relay.fetch([("weights", copy.view())], &waiting().relay(true)).unwrap();
+        eventually("the relay is listed", || stat(&reader, "weights").sources == 2);
         publisher.close();
         assert_eq!(site.read(&reader, "weights", LARGE), 3);
 
@@ -88,24 +73,13 @@ fn a_relay_that_fetches_into_the_same_memory_stops_offering_the_old_version() {
         let copy = site.target(LARGE);
         for number in 1..=3 {
             site.publish(&publisher, "weights", number, LARGE);
-            relay
-                .fetch([("weights", copy.view())], &waiting().relay(true))
-                .unwrap();
+            relay.fetch([("weights", copy.view())], &waiting().relay(true)).unwrap();
             copy.assert_holds(Payload::of("weights", number));
-            eventually("the relay is listed", || {
-                stat(&reader, "weights").sources == 2
-            });
-            publisher
-                .withdraw(["weights"], None, Duration::ZERO)
-                .unwrap();
+            eventually("the relay is listed", || stat(&reader, "weights").sources == 2);
+            publisher.withdraw(["weights"], None, Duration::ZERO).unwrap();
 
             assert_eq!(site.read(&reader, "weights", LARGE), number);
-            let old = site.fetch(
-                &reader,
-                "weights",
-                LARGE,
-                &not_waiting().version(number - 1),
-            );
+            let old = site.fetch(&reader, "weights", LARGE, &not_waiting().version(number - 1));
             assert_fails(old, ErrorKind::NotFound, &["weights"]);
             assert_eq!(relay.stats().unwrap().offers, 1);
         }
@@ -116,22 +90,12 @@ fn a_relay_that_fetches_into_the_same_memory_stops_offering_the_old_version() {
 fn readers_that_relay_their_boxes_cover_the_tensor_between_them() {
     scenario(|site| {
         let [publisher, top, bottom, reader] = site.peers();
-        publisher
-            .publish(Part::WHOLE.source(site), &version(0))
-            .unwrap();
+        publisher.publish(Part::WHOLE.source(site), &version(0)).unwrap();
         let options = waiting().relay(true);
-        Part::rows(0..170)
-            .start_fetch(site, &top, &options)
-            .assert_lands();
-        Part::rows(170..300)
-            .start_fetch(site, &bottom, &options)
-            .assert_lands();
-        publisher
-            .withdraw(["matrix"], None, Duration::ZERO)
-            .unwrap();
-        Part::WHOLE
-            .start_fetch(site, &reader, &waiting())
-            .assert_lands();
+        Part::rows(0..170).start_fetch(site, &top, &options).assert_lands();
+        Part::rows(170..300).start_fetch(site, &bottom, &options).assert_lands();
+        publisher.withdraw(["matrix"], None, Duration::ZERO).unwrap();
+        Part::WHOLE.start_fetch(site, &reader, &waiting()).assert_lands();
     });
 }
 
@@ -174,23 +138,16 @@ fn assert_relay_spares_the_publisher(site: &Site, keys: usize, size: usize) {
     readers.iter().for_each(|reader| reader.say("go"));
     readers.iter().for_each(|reader| reader.expect("fetched"));
     let load = site.stats(&publisher).sent_bytes as f64 / (keys * size) as f64;
-    assert!(
-        (1.0..2.5).contains(&load),
-        "the model was sent {load} times"
-    );
+    assert!((1.0..2.5).contains(&load), "the model was sent {load} times");
     readers.into_iter().for_each(Process::finish);
 }
 
 #[test]
 fn eight_relaying_readers_of_many_keys_load_the_publisher_under_2_5_times() {
-    on_paths(&[Path::Tcp], |site| {
-        assert_relay_spares_the_publisher(site, 16, MIB)
-    });
+    on_paths(&[Path::Tcp], |site| assert_relay_spares_the_publisher(site, 16, MIB));
 }
 
 #[test]
 fn eight_relaying_readers_of_one_key_load_the_publisher_under_2_5_times() {
-    on_paths(&[Path::Tcp], |site| {
-        assert_relay_spares_the_publisher(site, 1, 16 * MIB)
-    });
+    on_paths(&[Path::Tcp], |site| assert_relay_spares_the_publisher(site, 1, 16 * MIB));
 }

@@ -24,62 +24,37 @@ fn keys_of_1_100_bytes_and_of_the_longest_length_work_with_every_verb() {
 /// Publishes, lists, fetches and deletes `count` keys, each in one call.
 fn move_many_keys(site: &Site, count: usize, key_bytes: usize) {
     const SIZE: usize = 256;
-    let keys: Vec<_> = (0..count)
-        .map(|index| format!("{index:0key_bytes$}"))
-        .collect();
-    let (source, target) = (
-        site.source("all", 0, count * SIZE),
-        site.target(count * SIZE),
-    );
+    let keys: Vec<_> = (0..count).map(|index| format!("{index:0key_bytes$}")).collect();
+    let (source, target) = (site.source("all", 0, count * SIZE), site.target(count * SIZE));
     let pieces = |buffer: &Buffer| {
         let rows = buffer.shaped(DType::U8, &[count as u64, SIZE as u64]);
-        keys.iter()
-            .zip((0..).map(move |row| rows.layer(row).unwrap()))
-            .take(count)
+        keys.iter().zip((0..).map(move |row| rows.layer(row).unwrap())).take(count)
     };
     let [owner, reader] = site.peers();
     owner.publish(pieces(&source), &version(0)).unwrap();
-    assert!(
-        reader
-            .list("")
-            .unwrap()
-            .iter()
-            .map(|stat| &*stat.key)
-            .eq(&keys)
-    );
+    assert!(reader.list("").unwrap().iter().map(|stat| &*stat.key).eq(&keys));
 
     let receipt = reader.fetch(pieces(&target), &not_waiting()).unwrap();
-    assert_eq!(
-        (receipt.keys.len(), receipt.bytes),
-        (count, (count * SIZE) as u64)
-    );
+    assert_eq!((receipt.keys.len(), receipt.bytes), (count, (count * SIZE) as u64));
     target.assert_holds(Payload::of("all", 0));
 
     let (deleted, withdrawn) = keys.split_at(count / 2);
     reader.delete(deleted, None).unwrap();
     let found = reader.exists(&keys, None).unwrap();
-    assert!(
-        found
-            .into_iter()
-            .eq((0..count).map(|index| index >= count / 2))
-    );
+    assert!(found.into_iter().eq((0..count).map(|index| index >= count / 2)));
     owner.withdraw(withdrawn, None, Duration::ZERO).unwrap();
     eventually("all is released", || !source.is_in_use());
 }
 
 #[test]
 fn one_call_takes_100_000_keys() {
-    on_paths(&[Path::Mapped, Path::Tcp], |site| {
-        move_many_keys(site, 100_000, 8)
-    });
+    on_paths(&[Path::Mapped, Path::Tcp], |site| move_many_keys(site, 100_000, 8));
 }
 
 #[test]
 fn one_call_takes_more_key_bytes_than_a_frame_holds() {
     const COUNT: usize = limits::FRAME_BYTES_MAX / limits::KEY_BYTES_MAX + 500;
-    on_paths(&[Path::Tcp], |site| {
-        move_many_keys(site, COUNT, limits::KEY_BYTES_MAX)
-    });
+    on_paths(&[Path::Tcp], |site| move_many_keys(site, COUNT, limits::KEY_BYTES_MAX));
 }
 
 #[test]
@@ -99,10 +74,7 @@ fn move_many_blocks(site: &Site, count: usize, block_bytes: usize) {
     // Multiplying by a prime that does not divide the count permutes the ids.
     let scatter = |prime| Vec::from_iter((0..count as i64).map(|id| id * prime % count as i64));
     let (from, to) = (scatter(7919), scatter(104_729));
-    let (source, target) = (
-        site.source("pool", 0, count * block_bytes),
-        site.target(count * block_bytes),
-    );
+    let (source, target) = (site.source("pool", 0, count * block_bytes), site.target(count * block_bytes));
     let blocks = |buffer: &Buffer, ids| {
         let pool = buffer.shaped(DType::U8, &[count as u64, block_bytes as u64]);
         [("blocks", pool.blocks(ids, 0).unwrap())]
@@ -114,11 +86,7 @@ fn move_many_blocks(site: &Site, count: usize, block_bytes: usize) {
     let (stored, landed) = (source.bytes(), target.bytes());
     let block = |id: i64| id as usize * block_bytes..(id as usize + 1) * block_bytes;
     for (&from, &to) in from.iter().zip(&to) {
-        assert_same(
-            &landed[block(to)],
-            &stored[block(from)],
-            format_args!("block {to}"),
-        );
+        assert_same(&landed[block(to)], &stored[block(from)], format_args!("block {to}"));
     }
 }
 
@@ -152,11 +120,7 @@ fn move_huge_tensor(site: &Site, len_bytes: usize) {
     let (tail, from) = (site.target(LARGE), len_bytes - LARGE);
     let range = tail.view().raw(0, None, Some(from as u64)).unwrap();
     reader.fetch([("huge", range)], &waiting()).unwrap();
-    assert_same(
-        &tail.bytes(),
-        &Payload::of("huge", 0).range(from, LARGE),
-        "the tail",
-    );
+    assert_same(&tail.bytes(), &Payload::of("huge", 0).range(from, LARGE), "the tail");
     owner.finish();
 }
 
@@ -175,16 +139,12 @@ fn a_tensor_of_4_gib_and_a_byte_arrives_whole() {
 #[test]
 fn offsets_past_4_gib_are_not_truncated() {
     const PITCH: usize = (4 << 30) + 4096;
-    const ROW: usize = 100 * KIB;
+    const ROW: usize = LARGE;
     // Ordinary memory costs nothing until it is touched; a `Tensor` of this size would.
     on_paths(&[Path::Readv, Path::Ring, Path::Tcp], |site| {
         let [source, target] = [(); 2].map(|()| Buffer::ordinary(PITCH + ROW));
-        let rows = |buffer: &Buffer| {
-            [(
-                "rows",
-                buffer.strided(0, DType::U8, &[2, ROW as u64], &[PITCH as i64, 1]),
-            )]
-        };
+        let rows =
+            |buffer: &Buffer| [("rows", buffer.strided(0, DType::U8, &[2, ROW as u64], &[PITCH as i64, 1]))];
         let expected = [0, 1].map(|row| Payload::of("rows", row).bytes(ROW));
         source.write(0, &expected[0]);
         source.write(PITCH, &expected[1]);
@@ -210,10 +170,7 @@ fn share_peers_among_threads(site: &Site, rounds: u64) {
                 0 => owner.send(batch, PATIENCE, &version(round)),
                 _ => owner.publish_async(batch, &version(round)),
             };
-            assert_eq!(
-                site.fetch(reader, &key, size, &waiting().version(round)),
-                Ok(round)
-            );
+            assert_eq!(site.fetch(reader, &key, size, &waiting().version(round)), Ok(round));
             ended(&op.unwrap()).unwrap();
             drop(reader.get_async([&key], &waiting()).unwrap());
             match choice / 12 % 2 {
@@ -253,10 +210,8 @@ fn processes_that_all_send_to_each_other_at_once_get_their_bytes() {
                 let peer = site.peer();
                 for (round, size) in [4 * MIB, SMALL, 70 * KIB, 1].into_iter().enumerate() {
                     let key = |from, to| format!("{round}: {from} to {to}");
-                    let sends =
-                        Vec::from_iter((0..RANKS).map(|to| site.send(&peer, &key(rank, to), size)));
-                    let targets =
-                        Vec::from_iter((0..RANKS).map(|from| (key(from, rank), site.target(size))));
+                    let sends = Vec::from_iter((0..RANKS).map(|to| site.send(&peer, &key(rank, to), size)));
+                    let targets = Vec::from_iter((0..RANKS).map(|from| (key(from, rank), site.target(size))));
                     let batch = targets.iter().map(|(key, target)| (key, target.view()));
                     peer.fetch(batch, &waiting()).unwrap();
                     for ((key, target), send) in targets.iter().zip(&sends) {
@@ -266,8 +221,6 @@ fn processes_that_all_send_to_each_other_at_once_get_their_bytes() {
                 }
             })
         };
-        Vec::from_iter((0..RANKS).map(spawn))
-            .into_iter()
-            .for_each(Process::join);
+        Vec::from_iter((0..RANKS).map(spawn)).into_iter().for_each(Process::join);
     });
 }

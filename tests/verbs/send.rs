@@ -12,12 +12,8 @@ fn a_send_is_read_once_and_then_its_name_and_memory_are_free() {
         let [sender, reader, other] = site.peers();
         for (round, size) in (0..).zip([SMALL, LARGE].repeat(10)) {
             let (source, target) = (site.source("round", round, size), site.target(size));
-            let op = sender
-                .send([("request", source.view())], FOREVER, &version(0))
-                .unwrap();
-            reader
-                .fetch([("request", target.view())], &waiting())
-                .unwrap();
+            let op = sender.send([("request", source.view())], FOREVER, &version(0)).unwrap();
+            reader.fetch([("request", target.view())], &waiting()).unwrap();
             target.assert_holds(Payload::of("round", round));
             site.assert_missing(&reader, "request", size);
             site.assert_missing(&other, "request", size);
@@ -46,10 +42,7 @@ fn looking_at_a_send_or_mismatching_it_does_not_consume_it() {
 fn each_key_of_a_send_ends_on_its_own_and_the_unread_ones_time_out() {
     scenario(|site| {
         let [sender, reader] = site.peers();
-        let (read, unread) = (
-            site.source("read", 0, LARGE),
-            site.source("unread", 0, LARGE),
-        );
+        let (read, unread) = (site.source("read", 0, LARGE), site.source("unread", 0, LARGE));
         let waiter = reader.get_async(["read"], &waiting()).unwrap();
         let start = Instant::now();
         let batch = [("read", read.view()), ("unread", unread.view())];
@@ -86,9 +79,7 @@ fn a_ttl_that_runs_out_in_mid_read_fails_both_sides() {
         until_caught(|key| {
             let (source, mut op) = (site.source(key, 0, LONG_READ), None);
             let read = FrozenRead::start_before(site, key, || {
-                op = sender
-                    .send([(key, source.view())], SHORT_TIMEOUT, &version(0))
-                    .ok();
+                op = sender.send([(key, source.view())], SHORT_TIMEOUT, &version(0)).ok();
             });
             let sent = ended(&op.unwrap());
             source.mark();
@@ -127,11 +118,7 @@ fn a_reader_that_gives_another_count_gets_a_mismatch_and_counts_for_nothing() {
         for count in [1, 3] {
             let target = site.target(LARGE);
             let outcome = odd.fetch([("request", target.view())], &among(count));
-            assert_fails(
-                outcome,
-                ErrorKind::Mismatch,
-                &["readers", "2", &count.to_string()],
-            );
+            assert_fails(outcome, ErrorKind::Mismatch, &["readers", "2", &count.to_string()]);
             target.assert_untouched();
         }
         assert_running(&op);
@@ -170,30 +157,54 @@ fn of_six_racing_readers_never_more_succeed_than_they_say_they_are() {
 
 #[test]
 fn readers_that_wait_on_one_name_each_get_one_of_its_sends() {
-    on_paths(&[Path::Readv, Path::Tcp], |site| {
+    on_every_path(|site| {
         let (sender, readers) = (site.peer(), site.peers::<4>());
-        let gets = readers
-            .each_ref()
-            .map(|reader| reader.get_async(["job"], &waiting()).unwrap());
-        for job in 0..4 {
-            let batch = [("job", site.source("job", job, SMALL).view())];
-            ended(&sender.send(batch, PATIENCE, &version(0)).unwrap()).unwrap();
+        for size in [SMALL, LARGE] {
+            let gets = readers.each_ref().map(|reader| reader.get_async(["job"], &waiting()).unwrap());
+            let bytes_of = |op| ended(op).unwrap().keys[0].tensor.clone().unwrap().view().to_vec();
+            let received = std::thread::scope(|scope| {
+                scope.spawn(|| {
+                    for job in 0..4 {
+                        let batch = [("job", site.source("job", job, size).view())];
+                        ended(&sender.send(batch, PATIENCE, &version(0)).unwrap()).unwrap();
+                    }
+                });
+                gets.each_ref().map(bytes_of)
+            });
+            for job in 0..4 {
+                assert!(received.contains(&Payload::of("job", job).bytes(size)), "job {job} is lost");
+            }
         }
-        let bytes_of = |op| {
-            ended(op).unwrap().keys[0]
-                .tensor
-                .clone()
-                .unwrap()
-                .view()
-                .to_vec()
-        };
-        let received = gets.each_ref().map(bytes_of);
-        for job in 0..4 {
-            assert!(
-                received.contains(&Payload::of("job", job).bytes(SMALL)),
-                "job {job} is lost"
-            );
-        }
+    });
+}
+
+#[test]
+fn a_skip_that_gives_another_count_gets_a_mismatch() {
+    scenario(|site| {
+        let [sender, reader, skipper] = site.peers();
+        let op = site.send(&sender, "request", SMALL);
+        site.fetch(&reader, "request", SMALL, &among(2)).unwrap();
+        assert_fails(skipper.skip(["request"], &among(3)), ErrorKind::Mismatch, &["readers", "2", "3"]);
+        assert_running(&op);
+        skipper.skip(["request"], &among(2)).unwrap();
+        ended(&op).unwrap();
+    });
+}
+
+#[test]
+fn a_skip_after_a_read_spares_the_next_send_of_that_name_until_it_is_skipped_itself() {
+    scenario(|site| {
+        let [sender, reader] = site.peers();
+        let first = site.send(&sender, "request", SMALL);
+        site.read(&reader, "request", SMALL);
+        reader.skip(["request"], &waiting()).unwrap();
+        ended(&first).unwrap();
+
+        let second = site.send(&sender, "request", SMALL);
+        assert_running(&second);
+        eventually("the send is listed", || exists(&reader, "request"));
+        reader.skip(["request"], &waiting()).unwrap();
+        ended(&second).unwrap();
     });
 }
 
@@ -221,9 +232,7 @@ fn a_skip_whose_wait_has_run_out_counts_for_nothing() {
     scenario(|site| {
         let [sender, skipper] = site.peers();
         skipper.skip(["request"], &not_waiting()).unwrap();
-        skipper
-            .skip(["request"], &waiting().wait(MOMENT / 4))
-            .unwrap();
+        skipper.skip(["request"], &waiting().wait(MOMENT / 4)).unwrap();
         let later = site.fetch(&skipper, "request", SMALL, &waiting().wait(MOMENT * 2));
         assert_fails(later, ErrorKind::NotFound, &["request"]);
         let op = site.send(&sender, "request", SMALL);
@@ -275,14 +284,10 @@ fn a_skip_releases_every_shard_of_a_send_also_one_that_comes_late() {
 
     scenario(|site| {
         let [early, late, skipper] = site.peers();
-        let first = early
-            .send(Part::rows(0..100).source(site), PATIENCE, &version(0))
-            .unwrap();
+        let first = early.send(Part::rows(0..100).source(site), PATIENCE, &version(0)).unwrap();
         skipper.skip(["matrix"], &waiting()).unwrap();
         first.wait(MOMENT);
-        let second = late
-            .send(Part::rows(100..300).source(site), PATIENCE, &version(0))
-            .unwrap();
+        let second = late.send(Part::rows(100..300).source(site), PATIENCE, &version(0)).unwrap();
         ended(&first).unwrap();
         ended(&second).unwrap();
     });

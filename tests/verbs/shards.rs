@@ -36,8 +36,7 @@ impl Part {
 
     fn view_of(&self, buffer: &Buffer) -> View {
         let view = buffer.shaped(DType::F32, &self.shape());
-        view.shard(&[self.0.start, self.1.start], &[ROWS, COLUMNS])
-            .unwrap()
+        view.shard(&[self.0.start, self.1.start], &[ROWS, COLUMNS]).unwrap()
     }
 
     pub fn source(&self, site: &Site) -> [(&'static str, View); 1] {
@@ -49,14 +48,8 @@ impl Part {
 
     pub fn start_fetch(&self, site: &Site, reader: &Peer, options: &FetchOptions) -> PartFetch {
         let target = site.target(4 * self.shape().iter().product::<u64>() as usize);
-        let op = reader
-            .fetch_async([("matrix", self.view_of(&target))], options)
-            .unwrap();
-        PartFetch {
-            op,
-            target,
-            part: self.clone(),
-        }
+        let op = reader.fetch_async([("matrix", self.view_of(&target))], options).unwrap();
+        PartFetch { op, target, part: self.clone() }
     }
 }
 
@@ -99,8 +92,7 @@ fn uneven_and_empty_shards_serve_any_box() {
             Part(7..7, 0..10),
         ];
         for part in boxes.iter().chain(&shards) {
-            part.start_fetch(site, &reader, &not_waiting())
-                .assert_lands();
+            part.start_fetch(site, &reader, &not_waiting()).assert_lands();
         }
         let whole = reader.get(["matrix"], &not_waiting()).unwrap().remove(0);
         assert_eq!(whole.shape(), [ROWS, COLUMNS]);
@@ -113,15 +105,11 @@ fn a_fetch_waits_for_the_last_shard() {
     on_every_path(|site| {
         let [early, late, reader] = site.peers();
         let fetch = Part::WHOLE.start_fetch(site, &reader, &waiting());
-        early
-            .publish(Part::columns(0..1000).source(site), &version(0))
-            .unwrap();
-        late.publish(Part(1..ROWS, 1000..COLUMNS).source(site), &version(0))
-            .unwrap();
+        early.publish(Part::columns(0..1000).source(site), &version(0)).unwrap();
+        late.publish(Part(1..ROWS, 1000..COLUMNS).source(site), &version(0)).unwrap();
         assert_running(&fetch.op);
         assert!(!exists(&reader, "matrix"));
-        late.publish(Part(0..1, 1000..COLUMNS).source(site), &version(0))
-            .unwrap();
+        late.publish(Part(0..1, 1000..COLUMNS).source(site), &version(0)).unwrap();
         fetch.assert_lands();
     });
 }
@@ -130,13 +118,9 @@ fn a_fetch_waits_for_the_last_shard() {
 fn a_named_version_serves_a_box_that_is_covered_before_the_rest_arrives() {
     scenario(|site| {
         let [owner, reader] = site.peers();
-        owner
-            .publish(Part::rows(0..100).source(site), &version(4))
-            .unwrap();
+        owner.publish(Part::rows(0..100).source(site), &version(4)).unwrap();
         let options = not_waiting().version(4);
-        Part::rows(10..100)
-            .start_fetch(site, &reader, &options)
-            .assert_lands();
+        Part::rows(10..100).start_fetch(site, &reader, &options).assert_lands();
         let uncovered = Part::rows(10..101).start_fetch(site, &reader, &options);
         assert_fails(ended(&uncovered.op), ErrorKind::NotFound, &["matrix"]);
         uncovered.target.assert_untouched();
@@ -149,9 +133,7 @@ fn one_batch_offers_several_shards_of_a_key() {
         let [owner, reader] = site.peers();
         let shards = (0..ROWS).flat_map(|row| Part::rows(row..row + 1).source(site));
         owner.publish(shards, &version(0)).unwrap();
-        Part::columns(5..900)
-            .start_fetch(site, &reader, &not_waiting())
-            .assert_lands();
+        Part::columns(5..900).start_fetch(site, &reader, &not_waiting()).assert_lands();
         owner.withdraw(["matrix"], None, Duration::ZERO).unwrap();
         assert_eq!(owner.stats().unwrap().offers, 0);
     });
@@ -161,36 +143,21 @@ fn one_batch_offers_several_shards_of_a_key() {
 fn shards_that_overlap_or_disagree_about_the_tensor_are_refused() {
     scenario(|site| {
         let [first, second] = site.peers();
-        first
-            .publish(Part::rows(0..100).source(site), &version(0))
-            .unwrap();
+        first.publish(Part::rows(0..100).source(site), &version(0)).unwrap();
         let corner = second.publish(Part(99..ROWS, 1000..COLUMNS).source(site), &version(0));
         assert_fails(corner, ErrorKind::AlreadyExists, &["matrix"]);
 
         let offer_row = |dtype, of: [u64; 2]| {
-            let row = site
-                .target(4 * COLUMNS as usize)
-                .shaped(dtype, &[1, COLUMNS]);
-            second.publish(
-                [("matrix", row.shard(&[100, 0], &of).unwrap())],
-                &version(0),
-            )
+            let row = site.target(4 * COLUMNS as usize).shaped(dtype, &[1, COLUMNS]);
+            second.publish([("matrix", row.shard(&[100, 0], &of).unwrap())], &version(0))
         };
         let other_dtype = offer_row(DType::I32, [ROWS, COLUMNS]);
         assert_fails(other_dtype, ErrorKind::Mismatch, &["float32", "int32"]);
         let other_shape = offer_row(DType::F32, [ROWS + 1, COLUMNS]);
-        assert_fails(
-            other_shape,
-            ErrorKind::Mismatch,
-            &["[300, 1001]", "[301, 1001]"],
-        );
+        assert_fails(other_shape, ErrorKind::Mismatch, &["[300, 1001]", "[301, 1001]"]);
 
-        second
-            .publish(Part::rows(100..ROWS).source(site), &version(0))
-            .unwrap();
-        Part::WHOLE
-            .start_fetch(site, &second, &not_waiting())
-            .assert_lands();
+        second.publish(Part::rows(100..ROWS).source(site), &version(0)).unwrap();
+        Part::WHOLE.start_fetch(site, &second, &not_waiting()).assert_lands();
     });
 }
 
@@ -199,20 +166,15 @@ fn a_fetch_reads_only_from_the_owners_that_its_box_needs() {
     on_paths(&[Path::Mapped, Path::Tcp], |site| {
         let absent = site.spawn(|site, parent| {
             let peer = site.peer();
-            peer.publish(Part::rows(100..ROWS).source(site), &version(0))
-                .unwrap();
+            peer.publish(Part::rows(100..ROWS).source(site), &version(0)).unwrap();
             parent.say("published");
             parent.expect("finish");
         });
         absent.expect("published");
         absent.stop();
         let [owner, reader] = site.peers();
-        owner
-            .publish(Part::rows(0..100).source(site), &version(0))
-            .unwrap();
-        Part::rows(0..100)
-            .start_fetch(site, &reader, &waiting())
-            .assert_lands();
+        owner.publish(Part::rows(0..100).source(site), &version(0)).unwrap();
+        Part::rows(0..100).start_fetch(site, &reader, &waiting()).assert_lands();
         absent.resume();
         absent.finish();
     });
@@ -227,14 +189,10 @@ fn sent_shards_end_once_each_reader_has_its_box_also_those_a_reader_does_not_nee
         let sends = [0, 1, 2, 3].map(|index| send(index).unwrap());
 
         let options = waiting().readers(2);
-        Part::rows(0..150)
-            .start_fetch(site, &readers[0], &options)
-            .assert_lands();
+        Part::rows(0..150).start_fetch(site, &readers[0], &options).assert_lands();
         assert_running(&sends[0]);
         assert!(!sends[1].is_done() && !sends[2].is_done());
-        Part::rows(150..ROWS)
-            .start_fetch(site, &readers[1], &options)
-            .assert_lands();
+        Part::rows(150..ROWS).start_fetch(site, &readers[1], &options).assert_lands();
         for send in &sends {
             ended(send).unwrap();
         }
@@ -254,22 +212,16 @@ fn kv_heads_move_between_every_pair_of_tensor_parallel_sizes() {
     fn bytes_of(key: &str, held: &Range<u64>, heads: u64) -> Vec<u8> {
         let len_bytes = ((held.end - held.start) * HEAD_BYTES) as usize;
         let start = |page| ((page * heads + held.start) * HEAD_BYTES) as usize;
-        (0..PAGES)
-            .flat_map(|page| Payload::of(key, 0).range(start(page), len_bytes))
-            .collect()
+        (0..PAGES).flat_map(|page| Payload::of(key, 0).range(start(page), len_bytes)).collect()
     }
     fn shard(buffer: &Buffer, held: &Range<u64>, heads: u64) -> View {
         let view = buffer.shaped(DType::BF16, &[PAGES, held.end - held.start, HEAD_BYTES / 2]);
-        view.shard(&[0, held.start, 0], &[PAGES, heads, HEAD_BYTES / 2])
-            .unwrap()
+        view.shard(&[0, held.start, 0], &[PAGES, heads, HEAD_BYTES / 2]).unwrap()
     }
 
     on_every_path(|site| {
         let (owners, reader) = (site.peers::<8>(), site.peer());
-        for (heads, ranks) in [2, 8]
-            .into_iter()
-            .flat_map(|h| [1, 2, 4, 8].map(|r| (h, r)))
-        {
+        for (heads, ranks) in [2, 8].into_iter().flat_map(|h| [1, 2, 4, 8].map(|r| (h, r))) {
             let key = format!("{heads} heads on {ranks} ranks");
             for rank in 0..ranks {
                 let held = heads_of(rank, ranks, heads);
@@ -280,21 +232,12 @@ fn kv_heads_move_between_every_pair_of_tensor_parallel_sizes() {
                 let options = version(0).replica(ranks > heads);
                 owners[rank as usize].publish(batch, &options).unwrap();
             }
-            for (rank, ranks) in [1, 2, 4, 8]
-                .into_iter()
-                .flat_map(|n| (0..n).map(move |r| (r, n)))
-            {
+            for (rank, ranks) in [1, 2, 4, 8].into_iter().flat_map(|n| (0..n).map(move |r| (r, n))) {
                 let held = heads_of(rank, ranks, heads);
                 let expected = bytes_of(&key, &held, heads);
                 let target = site.target(expected.len());
-                reader
-                    .fetch([(&key, shard(&target, &held, heads))], &not_waiting())
-                    .unwrap();
-                assert_same(
-                    &target.bytes(),
-                    &expected,
-                    format!("{key}, to {rank} of {ranks}"),
-                );
+                reader.fetch([(&key, shard(&target, &held, heads))], &not_waiting()).unwrap();
+                assert_same(&target.bytes(), &expected, format!("{key}, to {rank} of {ranks}"));
             }
         }
     });

@@ -26,10 +26,7 @@ fn a_reader_sees_each_new_version_as_soon_as_publish_has_returned() {
         let (owners, reader) = (site.peers::<2>(), site.peer());
         for number in 0..70 {
             site.publish(&owners[number as usize % 2], "step", number, SMALL);
-            assert_eq!(
-                site.fetch(&reader, "step", SMALL, &not_waiting()),
-                Ok(number)
-            );
+            assert_eq!(site.fetch(&reader, "step", SMALL, &not_waiting()), Ok(number));
         }
         assert_eq!(stat(&reader, "step").versions, Vec::from_iter(6..70));
     });
@@ -39,9 +36,7 @@ fn a_reader_sees_each_new_version_as_soon_as_publish_has_returned() {
 fn a_fetch_that_names_a_version_waits_for_that_one() {
     scenario(|site| {
         let ([owner, reader], target) = (site.peers(), site.target(SMALL));
-        let op = reader
-            .fetch_async([("step", target.view())], &waiting().version(2))
-            .unwrap();
+        let op = reader.fetch_async([("step", target.view())], &waiting().version(2)).unwrap();
         site.publish(&owner, "step", 1, SMALL);
         site.publish(&owner, "step", 3, SMALL);
         assert_running(&op);
@@ -59,9 +54,7 @@ fn each_key_of_a_batch_gets_its_own_newest_version() {
             site.publish(&owner, key, number, SMALL);
         }
         let (a, b) = (site.target(SMALL), site.target(SMALL));
-        let receipt = reader
-            .fetch([("a", a.view()), ("b", b.view())], &waiting())
-            .unwrap();
+        let receipt = reader.fetch([("a", a.view()), ("b", b.view())], &waiting()).unwrap();
         let versions = receipt.keys.iter().map(|key| key.version.unwrap());
         assert_eq!(Vec::from_iter(versions), [1, limits::VERSION_MAX]);
         a.assert_holds(Payload::of("a", 1));
@@ -79,10 +72,7 @@ fn versions_may_differ_in_shape_and_a_mismatch_never_falls_back_on_an_older_one(
         let outdated = site.fetch(&reader, "grown", SMALL, &waiting());
         assert_fails(outdated, ErrorKind::Mismatch, &["grown"]);
         assert_eq!(site.read(&reader, "grown", 2 * SMALL), 2);
-        assert_eq!(
-            site.fetch(&reader, "grown", SMALL, &waiting().version(1)),
-            Ok(1)
-        );
+        assert_eq!(site.fetch(&reader, "grown", SMALL, &waiting().version(1)), Ok(1));
     });
 }
 
@@ -94,13 +84,8 @@ fn a_version_is_the_newest_only_once_its_shards_cover_the_tensor() {
         let publish_half = |owner: &Peer, number, origin: usize| {
             let buffer = site.buffer(HALF);
             buffer.write(0, &Payload::of("weights", number).range(origin, HALF));
-            let shard = buffer
-                .view()
-                .shard(&[origin as u64], &[2 * HALF as u64])
-                .unwrap();
-            owner
-                .publish([("weights", shard)], &version(number))
-                .unwrap();
+            let shard = buffer.view().shard(&[origin as u64], &[2 * HALF as u64]).unwrap();
+            owner.publish([("weights", shard)], &version(number)).unwrap();
         };
         publish_half(&left, 1, 0);
         publish_half(&right, 2, HALF);
@@ -117,17 +102,10 @@ fn a_version_is_the_newest_only_once_its_shards_cover_the_tensor() {
 
         // Version 2 covers this box, but it is not complete.
         let half = site.target(HALF);
-        let shard = half
-            .view()
-            .shard(&[HALF as u64], &[2 * HALF as u64])
-            .unwrap();
+        let shard = half.view().shard(&[HALF as u64], &[2 * HALF as u64]).unwrap();
         let receipt = reader.fetch([("weights", shard)], &waiting()).unwrap();
         assert_eq!(receipt.keys[0].version, Some(1));
-        assert_same(
-            &half.bytes(),
-            &Payload::of("weights", 1).range(HALF, HALF),
-            "the half",
-        );
+        assert_same(&half.bytes(), &Payload::of("weights", 1).range(HALF, HALF), "the half");
 
         publish_half(&left, 2, 0);
         assert_eq!(site.read(&reader, "weights", 2 * HALF), 2);
