@@ -214,7 +214,7 @@ fn options_and_batches_past_their_limits_are_refused_with_the_limit_named() {
         assert_fails(peer.fetch(batch(), &waiting().readers(0)), InvalidArgument, &["readers"]);
         assert_fails(peer.skip(["key"], &waiting().relay(true)), InvalidArgument, &["relay"]);
         let range = [("key", buffer.view().raw(0, None, Some(8)).unwrap())];
-        assert_fails(peer.publish(range, &version(0)), InvalidArgument, &["source_offset"]);
+        assert_fails(peer.publish(range, &version(0)), InvalidArgument, &["source", "offset"]);
         assert!(!exists(&peer, "key"));
         assert_still_usable(site, &peer);
     });

@@ -96,8 +96,20 @@ fn one_call_takes_1_000_000_blocks() {
 }
 
 #[test]
-fn more_long_blocks_than_one_system_call_takes_arrive_whole() {
-    on_every_path(|site| move_many_blocks(site, 1100, 16 * KIB));
+fn one_long_run_scatters_into_more_blocks_than_one_system_call_takes() {
+    const COUNT: usize = 5000;
+    const BLOCK: usize = 300;
+    on_every_path(|site| {
+        let shape = [COUNT as u64, BLOCK as u64];
+        let (source, target) = (site.source("run", 0, COUNT * BLOCK), site.target(COUNT * BLOCK));
+        let [owner, reader] = site.peers();
+        owner.publish([("run", source.shaped(DType::U8, &shape))], &version(0)).unwrap();
+        let reversed = target.shaped(DType::U8, &shape).blocks(&Vec::from_iter((0..COUNT as i64).rev()), 0);
+        reader.fetch([("run", reversed.unwrap())], &waiting()).unwrap();
+        let expected = Vec::from_iter(source.bytes().rchunks(BLOCK).flatten().copied());
+        assert_same(&target.bytes(), &expected, "the blocks");
+        site.assert_path_taken(&reader);
+    });
 }
 
 #[test]
