@@ -132,6 +132,8 @@ impl Listener {
             let socket = tcp_socket(address)?;
             sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
             net::bind(&socket, &address)?;
+            // Set earlier, it could give two sockets one free port. Without it a successor could not bind this one.
+            sockopt::set_socket_reuseaddr(&socket, true)?;
             let bound = local_address(&socket)?;
             Ok((Self::new(socket)?, bound))
         };

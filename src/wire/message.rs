@@ -165,6 +165,7 @@ pub(crate) enum ToReader {
     /// Ends a read early, since none of its grants stands.
     Revoked {
         read: ReadId,
+        refused: Vec<(u32, Error)>,
     },
     Note(Note),
     Ping,

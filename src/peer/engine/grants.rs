@@ -29,8 +29,10 @@ struct Piece {
     index: u32,
     offer: OfferId,
     len_bytes: u64,
-    /// Its position among the pieces that the channel serves, until it is recalled.
+    /// Its position among the pieces that the channel serves.
     served: Option<usize>,
+    /// Why its offer has ended.
+    refusal: Option<Error>,
 }
 
 struct Granted {
@@ -172,6 +174,7 @@ impl Engine {
                 offer,
                 len_bytes: stream.len(),
                 served: exposure.is_none().then_some(served_count),
+                refusal: None,
             });
             grants.push(exposure.map_or_else(
                 || {
@@ -186,7 +189,7 @@ impl Engine {
             link.reads.insert(ask.read, Granted { ticket, pieces });
         }
         if served_count > 0 {
-            // SAFETY: each piece lies in the view of an offer, and `recall_ended` runs before an offer's view is dropped.
+            // SAFETY: each piece lies in the view of an offer, and `recall` runs before an offer's view is dropped.
             unsafe { link.end.serve(ask.read, served) }?;
         }
         link.port.link.queue(&ToReader::Granted { read: ask.read, grants });
@@ -239,10 +242,12 @@ impl Engine {
     fn handle_check(&mut self, token: u64, read: ReadId, failed: &[u32]) {
         // An unknown read has had `Revoked` as its answer.
         let Some(Granted { ticket, pieces }) = self.end_read(token, read) else { return };
-        let mut judge = |piece: &Piece| match failed.contains(&piece.index) {
-            // Its failure may have come from memory that was freed after a withdrawal.
-            true => (!self.offers.contains(piece.offer)).then(revoked),
-            false => self.pass(token, piece.offer, ticket, piece.len_bytes).err(),
+        // A piece may have failed because its memory was freed after a withdrawal, so the refusal comes first.
+        let mut judge = |piece: &Piece| match &piece.refusal {
+            None if !failed.contains(&piece.index) => {
+                self.pass(token, piece.offer, ticket, piece.len_bytes).err()
+            }
+            refusal => refusal.clone(),
         };
         let refused = pieces.iter().filter_map(|piece| Some((piece.index, judge(piece)?))).collect();
         self.link_from(token).port.link.queue(&ToReader::Verdict { read, refused, bytes: Vec::new() });
@@ -260,21 +265,21 @@ impl Engine {
         Some(granted)
     }
 
-    /// Stops sending the pieces whose offers have ended, and cuts short the reads that have no other.
-    pub(super) fn recall_ended(&mut self) {
+    /// Stops sending the pieces of these offers, and cuts short the reads that have no other.
+    pub(super) fn recall(&mut self, refusals: &FxHashMap<OfferId, Error>) {
         for (&token, link) in &mut self.inbound {
             link.reads.retain(|&read, granted| {
-                if granted.pieces.iter().all(|piece| !self.offers.contains(piece.offer)) {
-                    link.end.release(read);
-                    link.port.link.queue(&ToReader::Revoked { read });
-                    self.unflushed.insert(token);
-                    return false;
+                for piece in &mut granted.pieces {
+                    let Some(refusal) = refusals.get(&piece.offer) else { continue };
+                    piece.refusal = Some(refusal.clone());
+                    piece.served.into_iter().for_each(|served| link.end.recall(read, served));
                 }
-                let ended = granted.pieces.iter_mut().filter(|piece| !self.offers.contains(piece.offer));
-                ended
-                    .filter_map(|piece| piece.served.take())
-                    .for_each(|served| link.end.recall(read, served));
-                true
+                let refused = granted.pieces.iter().map(|piece| Some((piece.index, piece.refusal.clone()?)));
+                let Some(refused) = refused.collect() else { return true };
+                link.end.release(read);
+                link.port.link.queue(&ToReader::Revoked { read, refused });
+                self.unflushed.insert(token);
+                false
             });
         }
     }

@@ -4,7 +4,7 @@
 //! skip, and the `send` ends when every place is taken and each of those readers has reported.
 
 use crate::directory::Ticket;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result, ensure, error};
 use crate::id::{OpId, PeerId};
 use crate::peer::receipt::Traffic;
 
@@ -29,7 +29,7 @@ impl Handoff {
         self.places.iter().position(|place| place.reader == reader && place.op == op)
     }
 
-    fn is_full(&self) -> bool {
+    pub fn is_full(&self) -> bool {
         self.readers.is_some_and(|readers| self.places.len() >= readers as usize)
     }
 
@@ -48,8 +48,7 @@ impl Handoff {
         let open = self
             .place(ticket.reader, ticket.op)
             .map_or(!self.is_full(), |index| !self.places[index].reported);
-        ensure!(open, NotFound, "other readers have taken it");
-        self.ensure_agrees(ticket)
+        if open { self.ensure_agrees(ticket) } else { Err(taken()) }
     }
 
     fn take(&mut self, ticket: Ticket, reported: bool) {
@@ -95,11 +94,14 @@ impl Handoff {
     }
 }
 
+pub(super) fn taken() -> Error {
+    error!(NotFound, "other readers have taken it")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::ErrorKind;
-    use crate::error::error;
 
     fn fetch(reader: u64, readers: u32) -> Ticket {
         Ticket { reader: PeerId(reader), op: Some(OpId(1)), readers }

@@ -9,7 +9,8 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::handoff::Handoff;
+use super::grants::revoked;
+use super::handoff::{self, Handoff};
 use super::ops::{KeyId, Work};
 use super::{Engine, deadline_after};
 use crate::directory::{Listing, Request, Standing, Ticket, Traits};
@@ -291,10 +292,15 @@ impl Engine {
     }
 
     fn end_offers_with(&mut self, ending: impl IntoIterator<Item = (OfferId, Outcome)>) {
-        let mut granted = false;
+        let mut refusals = FxHashMap::default();
         for (id, outcome) in ending {
             let Some(offer) = self.offers.remove(id) else { continue };
-            granted |= offer.grants > 0;
+            if offer.grants > 0 {
+                // A reader that has lost the race for a `send` goes on waiting, as if it had come later.
+                let lost =
+                    offer.handoff.as_ref().filter(|handoff| handoff.is_full()).map(|_| handoff::taken());
+                refusals.insert(id, lost.unwrap_or_else(revoked));
+            }
             if !offer.is_closing() {
                 self.session.push(Request::Retract { offers: vec![id] });
             }
@@ -313,8 +319,8 @@ impl Engine {
             self.ops.let_go(offer.view);
         }
         // The views are dropped, and the keys seen to end, only after this turn.
-        if granted {
-            self.recall_ended();
+        if !refusals.is_empty() {
+            self.recall(&refusals);
         }
     }
 }

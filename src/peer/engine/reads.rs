@@ -39,6 +39,8 @@ pub(super) struct Piece {
     selection: Selection,
     target: Stream,
     path: Path,
+    /// The owner's word, which explains more than any other failure.
+    refusal: Option<Error>,
     failure: Option<Error>,
 }
 
@@ -51,6 +53,7 @@ impl Piece {
             selection,
             target,
             path: Path::Inline,
+            refusal: None,
             failure: None,
         }
     }
@@ -74,6 +77,17 @@ pub(super) struct Read {
     stage: Stage,
     /// Why it is to end as soon as the channel has let go.
     doom: Option<Error>,
+}
+
+impl Read {
+    fn refuse(&mut self, refused: Vec<(u32, Error)>) -> Result<()> {
+        for (index, refusal) in refused {
+            let piece = self.pieces.get_mut(index as usize);
+            piece.ok_or_else(|| error!(Io, "it refused a piece that was not asked for"))?.refusal =
+                Some(refusal);
+        }
+        Ok(())
+    }
 }
 
 struct Open {
@@ -222,7 +236,10 @@ impl Engine {
                 ToReader::Verdict { read, refused, bytes } if self.is_running(owner, read) => {
                     self.handle_verdict(read, refused, &bytes)?
                 }
-                ToReader::Revoked { read } if self.is_running(owner, read) => self.abandon(read, &revoked()),
+                ToReader::Revoked { read, refused } if self.is_running(owner, read) => {
+                    self.reads.get_mut(&read).expect("it is running").refuse(refused)?;
+                    self.abandon(read, &revoked());
+                }
                 ToReader::Ping => self.tell(owner, &ToOwner::Pong),
                 _ => {}
             }
@@ -245,7 +262,7 @@ impl Engine {
         for ((index, piece), grant) in (0..).zip(&mut read.pieces).zip(grants) {
             let exposure = match grant {
                 Grant::Refused(refusal) => {
-                    piece.failure = Some(refusal);
+                    piece.refusal = Some(refusal);
                     continue;
                 }
                 Grant::Exposed(exposure) => Some(exposure),
@@ -298,14 +315,9 @@ impl Engine {
         let read = self.reads.get_mut(&id).expect("it is running");
         let inline = matches!(read.stage, Stage::Asked { inline: true });
         ensure!(inline || matches!(read.stage, Stage::Checking), Io, "it sent a verdict out of turn");
-        for (index, refusal) in refused {
-            read.pieces
-                .get_mut(index as usize)
-                .ok_or_else(|| error!(Io, "it refused a piece that was not asked for"))?
-                .failure = Some(refusal);
-        }
+        read.refuse(refused)?;
         if inline {
-            let passed = || read.pieces.iter().filter(|piece| piece.failure.is_none());
+            let passed = || read.pieces.iter().filter(|piece| piece.refusal.is_none());
             ensure!(
                 passed().map(|piece| piece.len_bytes).sum::<u64>() == bytes.len() as u64,
                 Io,
@@ -351,7 +363,7 @@ impl Engine {
         let transport = self.link_to(owner).map(|open| open.transport);
         tracing::debug!(peer = %owner, pieces = pieces.len(), error = cause.map(Error::message), "a read ended");
         for piece in pieces {
-            let result = match (cause.cloned().or(piece.failure), transport) {
+            let result = match (piece.refusal.or_else(|| cause.cloned()).or(piece.failure), transport) {
                 (None, Some(transport)) => {
                     self.transport_stats(transport).count_received(piece.path, piece.len_bytes);
                     Ok(Traffic::over(transport, piece.len_bytes))
