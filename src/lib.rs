@@ -42,6 +42,7 @@ macro_rules! setters {
 
 mod directory;
 mod error;
+mod ffi;
 mod id;
 mod layout;
 pub mod limits;

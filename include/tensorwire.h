@@ -1,0 +1,914 @@
+// tensorwire: move tensors between processes by name. SPDX-License-Identifier: Apache-2.0
+//
+// These rules hold for every function, unless its own comment says otherwise.
+//
+// Status    A call returns TW_OK, TW_PENDING (not ended yet) or an error, which tw_last_error()
+//           describes. Outputs come last, are named out_*, and are written only with TW_OK.
+// Threads   Any thread may make any call, on any handle, at the same time as any other. The library
+//           never calls back, prints, or installs a signal handler.
+// Handles   A handle is a value; all zeros is null. You own each handle that a call gives you, and
+//           end it with its tw_*_free, in any order. Freeing null does nothing. Any other use of a
+//           null or freed handle is TW_INVALID_HANDLE, and of one inherited across fork, TW_CLOSED.
+// Inputs    Strings are NUL-terminated UTF-8. Strings, arrays and structs are copied before the
+//           call returns; only a tensor's elements are used in place. An array of 0 entries may be
+//           NULL. Every other pointer must be valid for its type and count.
+// Batches   keys[i] goes with views[i]. A key may repeat. Keys succeed or fail on their own.
+// Blocking  tw_peer_x is tw_peer_x_async, then tw_op_wait: it returns the first failed key's
+//           status. An error from tw_peer_x_async itself means that nothing was started.
+// Times     Nanoseconds, never negative. 0 does not wait; TW_FOREVER has no limit.
+// Structs   Where a struct starts with struct_size, zero the struct and set that field to its
+//           sizeof, for outputs too. Structs grow only at the end. In options, zero means the
+//           default, and NULL means all defaults. An output's fields that the library does not know
+//           read as zero.
+
+#ifndef TENSORWIRE_H
+#define TENSORWIRE_H
+
+// Generated from src/ffi by `make header`. Do not edit.
+
+#include <stddef.h>
+#include <stdint.h>
+
+// As a time: no limit.
+#define TW_FOREVER INT64_MAX
+
+// As the version to read: each key's newest complete one.
+#define TW_NEWEST UINT64_MAX
+
+// As the version to withdraw or delete: all of them.
+#define TW_ALL_VERSIONS UINT64_MAX
+
+// As a key's version in a result: it has none.
+#define TW_NO_VERSION UINT64_MAX
+
+// From `tw_last_error_index`: no single entry is known to be at fault.
+#define TW_NO_INDEX -1
+
+// Bytes in a key, which has at least one.
+#define TW_KEY_BYTES_MAX 4096
+
+// Bytes of an offer's `meta`.
+#define TW_META_BYTES_MAX 1024
+
+// Keys in a batch.
+#define TW_BATCH_KEYS_MAX (1 << 20)
+
+// Block ids in a view.
+#define TW_BLOCKS_MAX (1 << 24)
+
+// Dimensions of a view.
+#define TW_DIMS_MAX 16
+
+// The largest version.
+#define TW_VERSION_MAX INT64_MAX
+
+// Values of `tw_dtype.code`. DLPack's other codes work too; see `tw_dtype_from_name`.
+#define TW_DTYPE_INT 0
+
+#define TW_DTYPE_UINT 1
+
+#define TW_DTYPE_FLOAT 2
+
+#define TW_DTYPE_BFLOAT 4
+
+#define TW_DTYPE_COMPLEX 5
+
+#define TW_DTYPE_BOOL 6
+
+// Room for any dtype's name and its NUL.
+#define TW_DTYPE_NAME_BYTES 64
+
+// The `tw_device.device_type` of host memory.
+#define TW_DEVICE_CPU 1
+
+// In `tw_dlmanaged_versioned.flags`: the memory must not be written.
+#define TW_DLPACK_READ_ONLY 1
+
+// As the length of a raw view: up to the end.
+#define TW_TO_END UINT64_MAX
+
+// As the source offset of a raw view: the whole offer, whose size must equal the view's.
+#define TW_WHOLE_SOURCE UINT64_MAX
+
+// Log records that can wait. Further ones are dropped and counted.
+#define TW_LOG_RECORDS_MAX 4096
+
+// The outcome of a call or of one key: `TW_OK`, `TW_PENDING` or an error. Later releases add
+// codes.
+typedef int32_t tw_status;
+
+// Options of `tw_node_start`.
+typedef struct tw_node_options {
+    size_t struct_size;
+    // HOST:PORT to bind. Default: "127.0.0.1:0", a free port on loopback.
+    const char *listen;
+    // The address that clients dial, where that is not the bound one.
+    const char *advertise;
+    // The shared secret. Default: TENSORWIRE_TOKEN, TENSORWIRE_TOKEN_FILE, else a per-user file.
+    const char *token;
+    // How long a silent peer's keys stay listed. Default: 10 s.
+    int64_t lease_ns;
+} tw_node_options;
+
+// A node embedded in this process.
+typedef struct tw_node {
+    uint64_t id;
+} tw_node;
+
+// Options of `tw_peer_connect`. A zero field falls back on its environment variable, such as
+// TENSORWIRE_TRANSPORTS or TENSORWIRE_STALL_TIMEOUT, and then on the default.
+typedef struct tw_peer_options {
+    size_t struct_size;
+    // The shared secret, as in `tw_node_options`.
+    const char *token;
+    // The transports that it may use, such as "shm,tcp". Default: all that work here.
+    const char *transports;
+    // Only "cpu", the default, is supported.
+    const char *device;
+    // HOST:PORT to bind for other peers. Default: a free port on the interface to the node.
+    const char *listen;
+    // The address that other peers dial, where that is not the bound one.
+    const char *advertise;
+    // How long another peer may stay silent before it counts as lost. Default: 10 s.
+    int64_t stall_timeout_ns;
+} tw_peer_options;
+
+// A client connected to a node.
+typedef struct tw_peer {
+    uint64_t id;
+} tw_peer;
+
+// A peer's present state.
+typedef struct tw_stats {
+    size_t struct_size;
+    // Offers that stand.
+    uint64_t offers;
+    // Ops that run.
+    uint64_t ops;
+    // Links to other peers.
+    uint64_t links;
+    // Bit `1 << t` is set for each `tw_transport` t that the peer may use.
+    uint64_t transports;
+} tw_stats;
+
+// One of `TW_TRANSPORT_*`. They count up from 0, and later releases add more.
+typedef uint32_t tw_transport;
+
+// What a peer has moved over one transport. The last four fields add up to `received_bytes`.
+typedef struct tw_transport_stats {
+    size_t struct_size;
+    uint64_t sent_bytes;
+    uint64_t received_bytes;
+    // Small payloads, carried in the owner's reply.
+    uint64_t inline_bytes;
+    // Copied from a mapping of the owner's memory.
+    uint64_t mapped_bytes;
+    // Read with `process_vm_readv`.
+    uint64_t readv_bytes;
+    // Through the ring on shm, or the sockets on tcp.
+    uint64_t streamed_bytes;
+} tw_transport_stats;
+
+// An element type, laid out as `DLDataType`: float16 is `{TW_DTYPE_FLOAT, 16, 1}`. An element is a
+// whole number of bytes.
+typedef struct tw_dtype {
+    uint8_t code;
+    uint8_t bits;
+    uint16_t lanes;
+} tw_dtype;
+
+// Options of `tw_tensor_empty`.
+typedef struct tw_tensor_options {
+    size_t struct_size;
+    // Only "cpu", the default, is supported.
+    const char *device;
+} tw_tensor_options;
+
+// Row-major memory that the library allocated.
+typedef struct tw_tensor {
+    uint64_t id;
+} tw_tensor;
+
+// Where memory lives, laid out as `DLDevice`: host memory is `{TW_DEVICE_CPU, 0}`.
+typedef struct tw_device {
+    int32_t device_type;
+    int32_t device_id;
+} tw_device;
+
+// A tensor's description, laid out as `DLTensor`. A pointer to a `DLTensor` or a `DLManagedTensor`
+// may be cast to a pointer to this.
+typedef struct tw_dltensor {
+    void *data;
+    struct tw_device device;
+    int32_t ndim;
+    struct tw_dtype dtype;
+    const int64_t *shape;
+    // In elements. NULL means row-major.
+    const int64_t *strides;
+    // From `data` to the first element.
+    uint64_t byte_offset;
+} tw_dltensor;
+
+// Memory with a dtype and a logical shape. A view never changes and belongs to no peer.
+typedef struct tw_view {
+    uint64_t id;
+} tw_view;
+
+// Laid out as `DLManagedTensor`.
+typedef struct tw_dlmanaged {
+    struct tw_dltensor dl_tensor;
+    void *manager_ctx;
+    void (*deleter)(struct tw_dlmanaged *managed);
+} tw_dlmanaged;
+
+// Laid out as `DLManagedTensorVersioned`.
+typedef struct tw_dlmanaged_versioned {
+    uint32_t version_major;
+    uint32_t version_minor;
+    void *manager_ctx;
+    void (*deleter)(struct tw_dlmanaged_versioned *managed);
+    uint64_t flags;
+    struct tw_dltensor dl_tensor;
+} tw_dlmanaged_versioned;
+
+// A queue of 64-bit tags with a file descriptor to wait on.
+typedef struct tw_queue {
+    uint64_t id;
+} tw_queue;
+
+// Options of `tw_view_from_*`.
+//
+// The memory under a view must stay valid while an offer or an op uses it. To be told when that is
+// over, give the view a release tag. The tag arrives in `release_queue` once the view and all
+// views made from it are freed, and no offer or op uses any of them. A call that fails releases no
+// tag.
+typedef struct tw_view_options {
+    size_t struct_size;
+    // Not 0: the views can be offered, but not fetched into.
+    uint64_t read_only;
+    // Where release tags arrive.
+    struct tw_queue release_queue;
+    // Not 0: one tag for all views of the call, released after the last of them.
+    uint64_t release_tag;
+    // Not NULL: a tag for each view of the call. A view whose entry is 0 gets `release_tag`.
+    const uint64_t *release_tags;
+} tw_view_options;
+
+// What a view looks like to the other side.
+typedef struct tw_view_info {
+    size_t struct_size;
+    struct tw_dtype dtype;
+    // 1 if it can be fetched into.
+    uint32_t writable;
+    size_t ndim;
+    // Lasts until the view is freed.
+    const int64_t *shape;
+    uint64_t len_bytes;
+} tw_view_info;
+
+// Options of publish and send.
+typedef struct tw_offer_options {
+    size_t struct_size;
+    // Not 0: a promise that any other offer of this key and version holds equal bytes.
+    uint64_t replica;
+    // Up to `TW_META_BYTES_MAX` bytes that `tw_stat` returns.
+    const void *meta;
+    size_t meta_len_bytes;
+} tw_offer_options;
+
+// One batch in flight, and then its results.
+typedef struct tw_op {
+    uint64_t id;
+} tw_op;
+
+// Options of fetch, get and skip.
+typedef struct tw_fetch_options {
+    size_t struct_size;
+    // How many peers fetch or skip a sent key; all of them must say the same. Default: 1.
+    uint32_t readers;
+    // Not 0: offer each key as a replica once it has landed, until it is withdrawn. Not for skip.
+    uint32_t relay;
+} tw_fetch_options;
+
+// The result of a whole op. Pointers in this and the next three structs last until the op is
+// freed.
+typedef struct tw_receipt {
+    size_t struct_size;
+    // `TW_OK`, or the status of the first failed key, or that of an op without keys.
+    tw_status status;
+    // Keys that failed.
+    uint32_t failed_count;
+    // Describes `status`; empty with `TW_OK`.
+    const char *message;
+    // Bytes moved.
+    uint64_t bytes;
+    // Bit `1 << t` is set for each `tw_transport` t that moved them.
+    uint64_t transports;
+    // Keys in the batch.
+    size_t key_count;
+    // Keys that a list found.
+    size_t listed_count;
+    // Nodes that `tw_peer_nodes` found.
+    size_t node_count;
+} tw_receipt;
+
+// The result of one key.
+typedef struct tw_key_receipt {
+    size_t struct_size;
+    const char *key;
+    // Describes `status`; empty with `TW_OK`.
+    const char *message;
+    // The version that was read or found, or `TW_NO_VERSION`.
+    uint64_t version;
+    tw_status status;
+    // 1 if `tw_op_tensor` has a tensor for the key.
+    uint32_t has_tensor;
+} tw_key_receipt;
+
+// What the directory knows of a key: of the named version, else the newest complete, else the
+// newest.
+typedef struct tw_stat {
+    size_t struct_size;
+    const char *key;
+    // 0 for a missing key; the fields below are then zero too.
+    uint8_t found;
+    // 1 if the offers cover the whole tensor.
+    uint8_t complete;
+    // 1 if it was offered as raw bytes.
+    uint8_t raw;
+    // 1 if it was offered by `tw_peer_send`.
+    uint8_t sent;
+    struct tw_dtype dtype;
+    size_t ndim;
+    const int64_t *shape;
+    uint64_t len_bytes;
+    uint64_t version;
+    // Offers of this version: shards and replicas.
+    uint64_t sources;
+    const void *meta;
+    size_t meta_len_bytes;
+    // The newest 64 complete versions, ascending.
+    const uint64_t *versions;
+    size_t version_count;
+} tw_stat;
+
+// One node.
+typedef struct tw_node_info {
+    size_t struct_size;
+    uint64_t id;
+    const char *address;
+    const char *host;
+    // 1 if it holds the directory.
+    uint64_t leader;
+    uint64_t peers;
+    uint64_t keys;
+} tw_node_info;
+
+// One of `TW_LOG_*`. Each level includes those before it.
+typedef uint32_t tw_log_level;
+
+// One log record. Its strings last until this thread's next `tw_log_next`.
+typedef struct tw_log_record {
+    size_t struct_size;
+    tw_log_level level;
+    // Records dropped since the last `tw_log_next` that gave one.
+    uint32_t dropped;
+    // Since the Unix epoch.
+    int64_t time_ns;
+    // The module, such as "tensorwire::peer".
+    const char *target;
+    // The text, followed by its fields as name=value.
+    const char *message;
+} tw_log_record;
+
+// Success.
+#define TW_OK 0
+
+// Not an error: the op still runs, or the queue is empty. Nothing was cancelled.
+#define TW_PENDING 1
+
+// An argument is wrong.
+#define TW_INVALID_ARGUMENT 2
+
+// A handle is null, freed or of another type.
+#define TW_INVALID_HANDLE 3
+
+// No offer covered the key before the wait ran out.
+#define TW_NOT_FOUND 4
+
+// An offer of this key and version overlaps another.
+#define TW_ALREADY_EXISTS 5
+
+// The two sides differ in dtype, shape or number of readers.
+#define TW_MISMATCH 6
+
+// The offer was withdrawn or deleted.
+#define TW_WITHDRAWN 7
+
+// The other peer is dead or frozen.
+#define TW_PEER_LOST 8
+
+// A time to live ran out, and the op has ended.
+#define TW_TIMEOUT 9
+
+// The op was cancelled.
+#define TW_CANCELLED 10
+
+// There is not enough memory.
+#define TW_OUT_OF_MEMORY 11
+
+// No node answers.
+#define TW_UNAVAILABLE 12
+
+// The tokens differ.
+#define TW_UNAUTHORIZED 13
+
+// This library or machine cannot do what was asked.
+#define TW_UNSUPPORTED 14
+
+// One of the `TW_*_MAX` limits was passed.
+#define TW_LIMIT_EXCEEDED 15
+
+// A device reported an error.
+#define TW_DEVICE_ERROR 16
+
+// The operating system reported an error.
+#define TW_IO_ERROR 17
+
+// The peer is closed, or the handle was inherited across `fork`.
+#define TW_CLOSED 18
+
+// A bug in tensorwire.
+#define TW_INTERNAL 19
+
+// Host memory on one machine.
+#define TW_TRANSPORT_SHM 0
+
+// Host memory anywhere.
+#define TW_TRANSPORT_TCP 1
+
+// This and the following are names only: `tw_transport_probe` reports them as unsupported.
+#define TW_TRANSPORT_RDMA 2
+
+#define TW_TRANSPORT_CUDA_IPC 3
+
+#define TW_TRANSPORT_NCCL 4
+
+#define TW_TRANSPORT_HCCL 5
+
+// No records.
+#define TW_LOG_OFF 0
+
+// Faults.
+#define TW_LOG_ERROR 1
+
+// Fallbacks and lost peers.
+#define TW_LOG_WARN 2
+
+// Starts and ends of nodes and peers.
+#define TW_LOG_INFO 3
+
+// Links and transfers.
+#define TW_LOG_DEBUG 4
+
+// Everything.
+#define TW_LOG_TRACE 5
+
+#ifdef __cplusplus
+extern "C" {
+#endif // __cplusplus
+
+// The library's version, such as "0.1.0". The string is static.
+const char *tw_version(void);
+
+// The name of a status, such as "TW_NOT_FOUND", or "unknown". The string is static.
+const char *tw_status_name(tw_status status);
+
+// Describes this thread's latest call that did not return `TW_OK`. Never NULL. The library owns
+// the string, which lasts until this thread's next such call.
+const char *tw_last_error(void);
+
+// The position, in its array or batch, of the entry that `tw_last_error` is about. `TW_NO_INDEX`
+// if there is none, or if a verb refused a whole batch: the message then names the key at fault.
+int64_t tw_last_error_index(void);
+
+// Starts a node on a thread of this process. Free it with `tw_node_free`.
+tw_status tw_node_start(const struct tw_node_options *options, struct tw_node *out_node);
+
+// The HOST:PORT to pass to `tw_peer_connect`. The string lasts until the node is freed.
+tw_status tw_node_address(struct tw_node node, const char **out_address);
+
+// The node's random id.
+tw_status tw_node_id(struct tw_node node, uint64_t *out_id);
+
+// Stops the node and waits for its thread. The handle stays valid; closing again does nothing.
+tw_status tw_node_close(struct tw_node node);
+
+// Closes the node and ends the handle.
+tw_status tw_node_free(struct tw_node node);
+
+// Connects to the node at `address`: HOST:PORT, or a comma-separated list. NULL means
+// TENSORWIRE_ADDRESS, else "127.0.0.1:7470". Blocks until connected. Free it with `tw_peer_free`.
+tw_status tw_peer_connect(const char *address,
+                          const struct tw_peer_options *options,
+                          struct tw_peer *out_peer);
+
+// The peer's random id.
+tw_status tw_peer_id(struct tw_peer peer, uint64_t *out_id);
+
+// Reads the peer's present state.
+tw_status tw_peer_stats(struct tw_peer peer, struct tw_stats *out_stats);
+
+// Reads the counters of one transport. `TW_UNSUPPORTED` for one that the peer may not use.
+tw_status tw_peer_transport_stats(struct tw_peer peer,
+                                  tw_transport transport,
+                                  struct tw_transport_stats *out_stats);
+
+// Ends the peer's running ops with `TW_CLOSED`, revokes its offers and waits for its threads; it
+// then touches none of your memory. The handle stays valid, and its verbs return `TW_CLOSED`.
+// Closing again does nothing.
+tw_status tw_peer_close(struct tw_peer peer);
+
+// Closes the peer and ends the handle. Its ops keep their results until they are freed.
+tw_status tw_peer_free(struct tw_peer peer);
+
+// The transport's name, such as "shm", or NULL past the last one. The string is static.
+const char *tw_transport_name(tw_transport transport);
+
+// `TW_OK` if the transport works on this machine; else the error says why not and what to do.
+// `*out_notes` tells what limits it, one note a line, and may be empty. The string lasts until
+// this thread's next probe.
+tw_status tw_transport_probe(tw_transport transport, const char **out_notes);
+
+// The dtype with one of PyTorch's names, such as "bfloat16" or "float8_e4m3fn".
+tw_status tw_dtype_from_name(const char *name, struct tw_dtype *out_dtype);
+
+// Writes the dtype's name and a NUL into `out_name`, which has room for `capacity` bytes.
+// `TW_DTYPE_NAME_BYTES` is always enough.
+tw_status tw_dtype_name(struct tw_dtype dtype, size_t capacity, char *out_name);
+
+// Allocates a row-major tensor that readers on this machine map, which is the fastest path. It is
+// 64-byte aligned and its contents are unspecified. Needs no peer. Free it with `tw_tensor_free`.
+tw_status tw_tensor_empty(struct tw_dtype dtype,
+                          const int64_t *shape,
+                          size_t ndim,
+                          const struct tw_tensor_options *options,
+                          struct tw_tensor *out_tensor);
+
+// Gives the tensor's address, dtype, shape and strides. The pointers last until it is freed.
+tw_status tw_tensor_describe(struct tw_tensor tensor, struct tw_dltensor *out_dltensor);
+
+// A writable view of the whole tensor, which keeps the memory alive. Free it with `tw_view_free`.
+tw_status tw_tensor_view(struct tw_tensor tensor, struct tw_view *out_view);
+
+// Shares the tensor as a `DLManagedTensor`, which keeps the memory alive until you call its
+// `deleter`: once, from any thread, also while the process exits or in a forked child.
+tw_status tw_tensor_export(struct tw_tensor tensor, struct tw_dlmanaged **out_managed);
+
+// As `tw_tensor_export`, for a `DLManagedTensorVersioned`.
+tw_status tw_tensor_export_versioned(struct tw_tensor tensor,
+                                     struct tw_dlmanaged_versioned **out_managed);
+
+// Ends the handle. The memory goes once no view, offer, op or export uses it.
+tw_status tw_tensor_free(struct tw_tensor tensor);
+
+// A view of host memory whose first element is at `data`. `strides_bytes` has `ndim` entries,
+// which may be zero or negative; NULL means row-major. No element is copied: see `tw_view_options`
+// for how long the memory must live. Free the view with `tw_view_free`.
+tw_status tw_view_from_pointer(void *data,
+                               struct tw_dtype dtype,
+                               const int64_t *shape,
+                               const int64_t *strides_bytes,
+                               size_t ndim,
+                               const struct tw_view_options *options,
+                               struct tw_view *out_view);
+
+// As `tw_view_from_pointer`, from DLPack's description. Device memory is `TW_UNSUPPORTED`.
+tw_status tw_view_from_dltensor(const struct tw_dltensor *tensor,
+                                const struct tw_view_options *options,
+                                struct tw_view *out_view);
+
+// `tw_view_from_dltensor` for `count` tensors at once. It makes all the views or none;
+// `tw_last_error_index` tells which tensor was refused.
+tw_status tw_view_from_dltensors(const struct tw_dltensor *const *tensors,
+                                 size_t count,
+                                 const struct tw_view_options *options,
+                                 struct tw_view *out_views);
+
+// As `tw_view_from_dltensors`; a tensor flagged `TW_DLPACK_READ_ONLY` gives a read-only view. The
+// tensors stay yours: their deleters are never called.
+tw_status tw_view_from_versioned(const struct tw_dlmanaged_versioned *const *tensors,
+                                 size_t count,
+                                 const struct tw_view_options *options,
+                                 struct tw_view *out_views);
+
+// Joins layers of one dtype and shape into a view of shape `[count, ...]`.
+//
+// This and the five functions after it give a new view, to be freed with `tw_view_free`. It does
+// not depend on the handles that it was made from.
+tw_status tw_view_stack(const struct tw_view *layers, size_t count, struct tw_view *out_view);
+
+// `tw_view_stack`, prepared for the peer's transports. Do it once for a paged cache; each
+// `tw_view_blocks` of the result then costs only its ids.
+tw_status tw_peer_register(struct tw_peer peer,
+                           const struct tw_view *layers,
+                           size_t count,
+                           struct tw_view *out_view);
+
+// Entry `index` of the leading dimension, which is dropped.
+tw_status tw_view_layer(struct tw_view view, uint64_t index, struct tw_view *out_view);
+
+// The entries `ids` of dimension `axis`, in that order; the dimension's size becomes `count`. In a
+// stacked or registered view the layers are axis 0, so a layer's own axis 0 is axis 1.
+tw_status tw_view_blocks(struct tw_view view,
+                         const int64_t *ids,
+                         size_t count,
+                         size_t axis,
+                         struct tw_view *out_view);
+
+// Places the view at `origin` inside a tensor of shape `of`. Both have `ndim` entries.
+tw_status tw_view_shard(struct tw_view view,
+                        const int64_t *origin,
+                        const int64_t *of,
+                        size_t ndim,
+                        struct tw_view *out_view);
+
+// `len_bytes` (or `TW_TO_END`) of the view's elements in row-major order, from `offset_bytes` on.
+// It matches any dtype and shape. A fetch into it reads the offer from `source_offset_bytes` on;
+// pass `TW_WHOLE_SOURCE` for the whole offer, and in a view that you will offer.
+tw_status tw_view_raw(struct tw_view view,
+                      uint64_t offset_bytes,
+                      uint64_t len_bytes,
+                      uint64_t source_offset_bytes,
+                      struct tw_view *out_view);
+
+// Gives the view's dtype, shape and size.
+tw_status tw_view_describe(struct tw_view view, struct tw_view_info *out_info);
+
+// Copies the view's elements out, in row-major order. `len_bytes` must be the view's size. No
+// fetch may be writing the memory meanwhile.
+tw_status tw_view_copy_to(struct tw_view view, size_t len_bytes, void *out_bytes);
+
+// Fills a writable view from row-major `bytes`, which must have its size and lie outside it. No
+// offer or op may be using the memory meanwhile.
+tw_status tw_view_copy_from(struct tw_view view, const void *bytes, size_t len_bytes);
+
+// Ends the handle. Offers, ops and other views that use the view are not affected, so it may be
+// freed as soon as a verb has returned.
+tw_status tw_view_free(struct tw_view view);
+
+// `tw_view_free` for `count` views. It frees all that it can, and reports the first that it
+// cannot.
+tw_status tw_view_free_many(const struct tw_view *views, size_t count);
+
+// Offers the views by reference, and blocks until the directory lists them. Keep the memory valid
+// and unchanged until the keys are withdrawn or the peer is closed.
+tw_status tw_peer_publish(struct tw_peer peer,
+                          const char *const *keys,
+                          const struct tw_view *views,
+                          size_t count,
+                          uint64_t version,
+                          const struct tw_offer_options *options);
+
+// Starts `tw_peer_publish`. Free the op with `tw_op_free`.
+tw_status tw_peer_publish_async(struct tw_peer peer,
+                                const char *const *keys,
+                                const struct tw_view *views,
+                                size_t count,
+                                uint64_t version,
+                                const struct tw_offer_options *options,
+                                struct tw_op *out_op);
+
+// Offers the views for one hand-off, and never blocks. A key succeeds once its readers have
+// fetched or skipped it, and is `TW_TIMEOUT` after `ttl_ns`. Keep its memory valid and unchanged
+// until it has ended. Free the op with `tw_op_free`.
+tw_status tw_peer_send(struct tw_peer peer,
+                       const char *const *keys,
+                       const struct tw_view *views,
+                       size_t count,
+                       uint64_t version,
+                       int64_t ttl_ns,
+                       const struct tw_offer_options *options,
+                       struct tw_op *out_op);
+
+// Ends this peer's offers of the keys, of one version or `TW_ALL_VERSIONS`. Blocks while readers
+// in flight finish, for at most `grace_ns`, and then revokes. Afterwards the memory is yours
+// again. A key that is not offered is no error.
+tw_status tw_peer_withdraw(struct tw_peer peer,
+                           const char *const *keys,
+                           size_t count,
+                           uint64_t version,
+                           int64_t grace_ns);
+
+// Starts `tw_peer_withdraw`; cancelling cuts the grace short. Free the op with `tw_op_free`.
+tw_status tw_peer_withdraw_async(struct tw_peer peer,
+                                 const char *const *keys,
+                                 size_t count,
+                                 uint64_t version,
+                                 int64_t grace_ns,
+                                 struct tw_op *out_op);
+
+// Removes the keys from every source, of one version or `TW_ALL_VERSIONS`. Blocks until each
+// source has confirmed or its lease has ended. A missing key is no error.
+tw_status tw_peer_delete(struct tw_peer peer,
+                         const char *const *keys,
+                         size_t count,
+                         uint64_t version);
+
+// Starts `tw_peer_delete`. Free the op with `tw_op_free`.
+tw_status tw_peer_delete_async(struct tw_peer peer,
+                               const char *const *keys,
+                               size_t count,
+                               uint64_t version,
+                               struct tw_op *out_op);
+
+// Fills the views, waiting up to `wait_ns` for offers that cover them; a key that is still missing
+// then is `TW_NOT_FOUND`. `version` may be `TW_NEWEST`. Blocks until every key has ended, and
+// nothing writes the memory afterwards. A key that fails in mid-transfer leaves its view's
+// contents unspecified. `out_receipt` may be NULL.
+tw_status tw_peer_fetch(struct tw_peer peer,
+                        const char *const *keys,
+                        const struct tw_view *views,
+                        size_t count,
+                        uint64_t version,
+                        int64_t wait_ns,
+                        const struct tw_fetch_options *options,
+                        struct tw_receipt *out_receipt);
+
+// Starts `tw_peer_fetch`. Keep a key's memory valid, and leave it alone, until that key has ended.
+// Free the op with `tw_op_free`.
+tw_status tw_peer_fetch_async(struct tw_peer peer,
+                              const char *const *keys,
+                              const struct tw_view *views,
+                              size_t count,
+                              uint64_t version,
+                              int64_t wait_ns,
+                              const struct tw_fetch_options *options,
+                              struct tw_op *out_op);
+
+// `tw_peer_fetch` into new tensors, one for each key; a raw offer comes as 1-D uint8. Free each
+// with `tw_tensor_free`. If any key fails, none is returned.
+tw_status tw_peer_get(struct tw_peer peer,
+                      const char *const *keys,
+                      size_t count,
+                      uint64_t version,
+                      int64_t wait_ns,
+                      const struct tw_fetch_options *options,
+                      struct tw_tensor *out_tensors);
+
+// Starts `tw_peer_get`; `tw_op_tensor` gives the results. Free the op with `tw_op_free`.
+tw_status tw_peer_get_async(struct tw_peer peer,
+                            const char *const *keys,
+                            size_t count,
+                            uint64_t version,
+                            int64_t wait_ns,
+                            const struct tw_fetch_options *options,
+                            struct tw_op *out_op);
+
+// Counts as a reader of sent keys without reading them, also if they only arrive within `wait_ns`.
+// Blocks until that is recorded, not for the whole wait. Harmless on a key already read.
+tw_status tw_peer_skip(struct tw_peer peer,
+                       const char *const *keys,
+                       size_t count,
+                       uint64_t version,
+                       int64_t wait_ns,
+                       const struct tw_fetch_options *options);
+
+// Starts `tw_peer_skip`. Free the op with `tw_op_free`.
+tw_status tw_peer_skip_async(struct tw_peer peer,
+                             const char *const *keys,
+                             size_t count,
+                             uint64_t version,
+                             int64_t wait_ns,
+                             const struct tw_fetch_options *options,
+                             struct tw_op *out_op);
+
+// Sets `out_found[i]` to 1 if `keys[i]` is offered completely at `version` (`TW_NEWEST`: at any),
+// else to 0. Blocks until the directory has answered.
+tw_status tw_peer_exists(struct tw_peer peer,
+                         const char *const *keys,
+                         size_t count,
+                         uint64_t version,
+                         uint8_t *out_found);
+
+// Starts `tw_peer_exists`. A key exists if `tw_op_versions` gives other than `TW_NO_VERSION` for
+// it. Free the op with `tw_op_free`.
+tw_status tw_peer_exists_async(struct tw_peer peer,
+                               const char *const *keys,
+                               size_t count,
+                               uint64_t version,
+                               struct tw_op *out_op);
+
+// Describes the keys at `version`, or `TW_NEWEST`; a missing key is no error. Blocks, and gives an
+// ended op that holds the answers: read them with `tw_op_stat`, then call `tw_op_free`.
+tw_status tw_peer_stat(struct tw_peer peer,
+                       const char *const *keys,
+                       size_t count,
+                       uint64_t version,
+                       struct tw_op *out_op);
+
+// Starts `tw_peer_stat`. Free the op with `tw_op_free`.
+tw_status tw_peer_stat_async(struct tw_peer peer,
+                             const char *const *keys,
+                             size_t count,
+                             uint64_t version,
+                             struct tw_op *out_op);
+
+// Describes the keys that start with `prefix`, sorted. Blocks, and gives an ended op that holds
+// `tw_receipt.listed_count` answers: read them with `tw_op_stat`, then call `tw_op_free`.
+tw_status tw_peer_list(struct tw_peer peer, const char *prefix, struct tw_op *out_op);
+
+// Starts `tw_peer_list`. Free the op with `tw_op_free`.
+tw_status tw_peer_list_async(struct tw_peer peer, const char *prefix, struct tw_op *out_op);
+
+// Describes the nodes. Blocks, and gives an ended op that holds `tw_receipt.node_count` answers:
+// read them with `tw_op_node`, then call `tw_op_free`.
+tw_status tw_peer_nodes(struct tw_peer peer, struct tw_op *out_op);
+
+// Starts `tw_peer_nodes`. Free the op with `tw_op_free`.
+tw_status tw_peer_nodes_async(struct tw_peer peer, struct tw_op *out_op);
+
+// Waits up to `timeout_ns` for the op to end. `TW_PENDING`: it still runs, and nothing is
+// cancelled. Once it has ended, every wait returns its outcome: `TW_OK`, or the status of its
+// first failed key, whose message and position are then in `tw_last_error` and
+// `tw_last_error_index`.
+tw_status tw_op_wait(struct tw_op op, int64_t timeout_ns);
+
+// As `tw_op_wait`, for the keys at these positions of the batch only.
+tw_status tw_op_wait_keys(struct tw_op op, const size_t *indices, size_t count, int64_t timeout_ns);
+
+// Asks the op to end, and does not wait: its memory is in use until it has. Harmless on an ended
+// op.
+tw_status tw_op_cancel(struct tw_op op);
+
+// Makes `tw_op_free` leave the op running. You still free the handle; `tw_op_notify` or a release
+// tag can tell you when the op's memory is yours again.
+tw_status tw_op_detach(struct tw_op op);
+
+// Puts `tag` in the queue when the op ends, at once if it has. Each call adds one tag.
+tw_status tw_op_notify(struct tw_op op, struct tw_queue queue, uint64_t tag);
+
+// Ends the handle. Unless the op is detached, this cancels it and blocks until it has ended.
+tw_status tw_op_free(struct tw_op op);
+
+// Gives the result of an ended op, failed or not. `TW_PENDING` while it runs: like the functions
+// after it, this never waits.
+tw_status tw_op_receipt(struct tw_op op, struct tw_receipt *out_receipt);
+
+// Gives every key's status, `TW_PENDING` for one that still runs. `count` is the batch's size.
+tw_status tw_op_statuses(struct tw_op op, size_t count, tw_status *out_statuses);
+
+// Gives every key's version, `TW_NO_VERSION` for one without. `count` is the batch's size.
+tw_status tw_op_versions(struct tw_op op, size_t count, uint64_t *out_versions);
+
+// Gives the result of the key at `index`, failed or not. `TW_PENDING` while that key runs.
+tw_status tw_op_key(struct tw_op op, size_t index, struct tw_key_receipt *out_key);
+
+// Gives the tensor of a get's key at `index`, or returns that key's status if it has none. Each
+// call makes a new handle to the same memory, which outlives the op: free it with
+// `tw_tensor_free`.
+tw_status tw_op_tensor(struct tw_op op, size_t index, struct tw_tensor *out_tensor);
+
+// Gives answer `index` of a stat or a list. `TW_PENDING` while the op runs; for a key that failed,
+// that key's status.
+tw_status tw_op_stat(struct tw_op op, size_t index, struct tw_stat *out_stat);
+
+// Gives answer `index` of `tw_peer_nodes`. `TW_PENDING` while the op runs.
+tw_status tw_op_node(struct tw_op op, size_t index, struct tw_node_info *out_info);
+
+// Makes an empty queue, for `tw_op_notify` or release tags. Needs no peer. Free it with
+// `tw_queue_free`.
+tw_status tw_queue_new(struct tw_queue *out_queue);
+
+// A descriptor for `poll` or `epoll` that is readable exactly while tags wait. It lasts until the
+// queue is freed. Never read, write or close it.
+tw_status tw_queue_fd(struct tw_queue queue, int *out_fd);
+
+// Takes from 1 to `capacity` tags, oldest first, waiting up to `timeout_ns` for the first.
+// `TW_PENDING` if none came; `*out_count` is then 0. Each tag goes to one caller.
+tw_status tw_queue_poll(struct tw_queue queue,
+                        int64_t timeout_ns,
+                        size_t capacity,
+                        uint64_t *out_tags,
+                        size_t *out_count);
+
+// Adds a tag of your own, for example to wake a thread that polls.
+tw_status tw_queue_push(struct tw_queue queue, uint64_t tag);
+
+// Ends the handle; tags still due are lost. It does not wake a thread that polls: push a tag
+// first.
+tw_status tw_queue_free(struct tw_queue queue);
+
+// Collects this process's log records up to `level`; until then there are none. Call it again to
+// change the level, and in a forked child to start afresh. `*out_fd` is readable exactly while
+// records wait, and lasts as long as the process. Never read, write or close it.
+tw_status tw_log_open(tw_log_level level, int *out_fd);
+
+// Takes the oldest log record. `TW_PENDING` if none waits; it never blocks.
+tw_status tw_log_next(struct tw_log_record *out_record);
+
+#ifdef __cplusplus
+}  // extern "C"
+#endif  // __cplusplus
+
+#endif  /* TENSORWIRE_H */

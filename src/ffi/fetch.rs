@@ -1,0 +1,190 @@
+//! The reader's verbs: fetch, get and skip.
+
+use std::ffi::c_char;
+
+use super::{
+    args::{self, Growable, Out, OutStruct},
+    guard::{Outcome, guard},
+    handle::{Handle, tw_op, tw_peer, tw_tensor, tw_view},
+    op::{finish, launch},
+    receipt::{summarise, tw_receipt},
+    status::tw_status,
+    tensor::TensorEntry,
+    view,
+};
+use crate::{FetchOptions, Op};
+
+/// Options of fetch, get and skip.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tw_fetch_options {
+    pub struct_size: usize,
+    /// How many peers fetch or skip a sent key; all of them must say the same. Default: 1.
+    pub readers: u32,
+    /// Not 0: offer each key as a replica once it has landed, until it is withdrawn. Not for skip.
+    pub relay: u32,
+}
+
+// SAFETY: integers, with the size first and the 4-byte fields in a pair.
+unsafe impl Growable for tw_fetch_options {}
+
+// The private `unsafe` functions of this module take their pointers under the header's rules.
+
+unsafe fn fetch_options(
+    version: u64,
+    wait_ns: i64,
+    options: *const tw_fetch_options,
+) -> Outcome<FetchOptions> {
+    // SAFETY: the header's rules cover the pointer.
+    let given = unsafe { args::options(options) }?;
+    Ok(FetchOptions {
+        wait: args::duration(wait_ns, "wait_ns")?,
+        version: args::version(version),
+        readers: given.readers.max(1),
+        relay: given.relay != 0,
+    })
+}
+
+unsafe fn fetch(
+    peer: tw_peer,
+    keys: *const *const c_char,
+    views: *const tw_view,
+    count: usize,
+    options: FetchOptions,
+) -> Outcome<Op> {
+    // SAFETY: the header's rules cover both pointers.
+    let batch = unsafe { view::batch(keys, views, count) }?;
+    Ok(peer.get()?.fetch_async(batch, &options)?)
+}
+
+/// Fills the views, waiting up to `wait_ns` for offers that cover them; a key that is still missing
+/// then is `TW_NOT_FOUND`. `version` may be `TW_NEWEST`. Blocks until every key has ended, and
+/// nothing writes the memory afterwards. A key that fails in mid-transfer leaves its view's
+/// contents unspecified. `out_receipt` may be NULL.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_peer_fetch(
+    peer: tw_peer,
+    keys: *const *const c_char,
+    views: *const tw_view,
+    count: usize,
+    version: u64,
+    wait_ns: i64,
+    options: *const tw_fetch_options,
+    out_receipt: *mut tw_receipt,
+) -> tw_status {
+    // SAFETY: the header's rules cover the pointers.
+    guard(|| unsafe {
+        let out = (!out_receipt.is_null()).then(|| OutStruct::new(out_receipt, "out_receipt")).transpose()?;
+        let options = fetch_options(version, wait_ns, options)?;
+        let receipt = finish(fetch(peer, keys, views, count, options)?)?;
+        out.map_or(Ok(()), |out| out.put(summarise(&receipt, c"".as_ptr())))
+    })
+}
+
+/// Starts `tw_peer_fetch`. Keep a key's memory valid, and leave it alone, until that key has ended.
+/// Free the op with `tw_op_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_peer_fetch_async(
+    peer: tw_peer,
+    keys: *const *const c_char,
+    views: *const tw_view,
+    count: usize,
+    version: u64,
+    wait_ns: i64,
+    options: *const tw_fetch_options,
+    out_op: *mut tw_op,
+) -> tw_status {
+    // SAFETY: the header's rules cover the pointers.
+    unsafe {
+        launch(out_op, || {
+            let options = fetch_options(version, wait_ns, options)?;
+            fetch(peer, keys, views, count, options)
+        })
+    }
+}
+
+/// `tw_peer_fetch` into new tensors, one for each key; a raw offer comes as 1-D uint8. Free each
+/// with `tw_tensor_free`. If any key fails, none is returned.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_peer_get(
+    peer: tw_peer,
+    keys: *const *const c_char,
+    count: usize,
+    version: u64,
+    wait_ns: i64,
+    options: *const tw_fetch_options,
+    out_tensors: *mut tw_tensor,
+) -> tw_status {
+    guard(|| {
+        // SAFETY: the header's rules cover the pointers.
+        let (keys, options, out) = unsafe {
+            (
+                args::keys(keys, count)?,
+                fetch_options(version, wait_ns, options)?,
+                Out::array(out_tensors, count, "out_tensors")?,
+            )
+        };
+        let receipt = finish(peer.get()?.get_async(keys, &options)?)?;
+        let tensors = receipt.keys.iter().filter_map(|key| key.tensor.clone());
+        let entries = tensors.map(TensorEntry::new).collect();
+        out.put_all(tw_tensor::insert_all(entries)?)
+    })
+}
+
+/// Starts `tw_peer_get`; `tw_op_tensor` gives the results. Free the op with `tw_op_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_peer_get_async(
+    peer: tw_peer,
+    keys: *const *const c_char,
+    count: usize,
+    version: u64,
+    wait_ns: i64,
+    options: *const tw_fetch_options,
+    out_op: *mut tw_op,
+) -> tw_status {
+    // SAFETY: the header's rules cover the pointers.
+    unsafe {
+        launch(out_op, || {
+            let options = fetch_options(version, wait_ns, options)?;
+            Ok(peer.get()?.get_async(args::keys(keys, count)?, &options)?)
+        })
+    }
+}
+
+/// Counts as a reader of sent keys without reading them, also if they only arrive within `wait_ns`.
+/// Blocks until that is recorded, not for the whole wait. Harmless on a key already read.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_peer_skip(
+    peer: tw_peer,
+    keys: *const *const c_char,
+    count: usize,
+    version: u64,
+    wait_ns: i64,
+    options: *const tw_fetch_options,
+) -> tw_status {
+    // SAFETY: the header's rules cover the pointers.
+    guard(|| unsafe {
+        let options = fetch_options(version, wait_ns, options)?;
+        finish(peer.get()?.skip_async(args::keys(keys, count)?, &options)?).map(drop)
+    })
+}
+
+/// Starts `tw_peer_skip`. Free the op with `tw_op_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_peer_skip_async(
+    peer: tw_peer,
+    keys: *const *const c_char,
+    count: usize,
+    version: u64,
+    wait_ns: i64,
+    options: *const tw_fetch_options,
+    out_op: *mut tw_op,
+) -> tw_status {
+    // SAFETY: the header's rules cover the pointers.
+    unsafe {
+        launch(out_op, || {
+            let options = fetch_options(version, wait_ns, options)?;
+            Ok(peer.get()?.skip_async(args::keys(keys, count)?, &options)?)
+        })
+    }
+}

@@ -1,0 +1,89 @@
+//! The embedded node.
+
+use std::{
+    ffi::{CString, c_char},
+    sync::Arc,
+};
+
+use super::{
+    args::{self, Growable, Out},
+    guard::{c_string, guard},
+    handle::{Handle, tw_node},
+    status::tw_status,
+};
+use crate::{Node, NodeOptions};
+
+/// Options of `tw_node_start`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tw_node_options {
+    pub struct_size: usize,
+    /// HOST:PORT to bind. Default: "127.0.0.1:0", a free port on loopback.
+    pub listen: *const c_char,
+    /// The address that clients dial, where that is not the bound one.
+    pub advertise: *const c_char,
+    /// The shared secret. Default: TENSORWIRE_TOKEN, TENSORWIRE_TOKEN_FILE, else a per-user file.
+    pub token: *const c_char,
+    /// How long a silent peer's keys stay listed. Default: 10 s.
+    pub lease_ns: i64,
+}
+
+// SAFETY: 8-byte integers and pointers, with the size first.
+unsafe impl Growable for tw_node_options {}
+
+pub(super) struct NodeEntry {
+    node: Node,
+    address: CString,
+}
+
+/// Starts a node on a thread of this process. Free it with `tw_node_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_node_start(options: *const tw_node_options, out_node: *mut tw_node) -> tw_status {
+    guard(|| {
+        // SAFETY: the header's rules cover both pointers, and the strings in the options.
+        let (out, options) = unsafe {
+            let given = args::options(options)?;
+            let options = NodeOptions {
+                listen: args::optional_text(given.listen, "listen")?,
+                advertise: args::optional_text(given.advertise, "advertise")?,
+                token: args::optional_text(given.token, "token")?,
+                lease: args::optional_duration(given.lease_ns, "lease_ns")?,
+            };
+            (Out::new(out_node, "out_node")?, options)
+        };
+        let node = Node::start(&options)?;
+        let address = c_string(node.address());
+        out.put(tw_node::insert(Arc::new(NodeEntry { node, address }))?)
+    })
+}
+
+/// The HOST:PORT to pass to `tw_peer_connect`. The string lasts until the node is freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_node_address(node: tw_node, out_address: *mut *const c_char) -> tw_status {
+    // SAFETY: the header's rules cover the pointer.
+    guard(|| unsafe { Out::new(out_address, "out_address") }?.put(node.get()?.address.as_ptr()))
+}
+
+/// The node's random id.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_node_id(node: tw_node, out_id: *mut u64) -> tw_status {
+    // SAFETY: the header's rules cover the pointer.
+    guard(|| unsafe { Out::new(out_id, "out_id") }?.put(node.get()?.node.id().get()))
+}
+
+/// Stops the node and waits for its thread. The handle stays valid; closing again does nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn tw_node_close(node: tw_node) -> tw_status {
+    guard(|| node.get().map(|entry| entry.node.close()))
+}
+
+/// Closes the node and ends the handle.
+#[unsafe(no_mangle)]
+pub extern "C" fn tw_node_free(node: tw_node) -> tw_status {
+    guard(|| {
+        if let Some(entry) = node.remove()? {
+            entry.node.close();
+        }
+        Ok(())
+    })
+}

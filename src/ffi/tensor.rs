@@ -1,0 +1,187 @@
+//! Memory that the library allocates, and its export through DLPack.
+
+use std::{
+    ffi::{c_char, c_void},
+    sync::Arc,
+};
+
+use super::{
+    args::{self, Growable, Out},
+    dlpack::{
+        DLPACK_MAJOR, DLPACK_MINOR, TW_DEVICE_CPU, tw_device, tw_dlmanaged, tw_dlmanaged_versioned,
+        tw_dltensor, tw_dtype,
+    },
+    guard::{Failure, guard},
+    handle::{Handle, tw_tensor, tw_view},
+    status::tw_status,
+};
+use crate::{Tensor, os::fork};
+
+/// Options of `tw_tensor_empty`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tw_tensor_options {
+    pub struct_size: usize,
+    /// Only "cpu", the default, is supported.
+    pub device: *const c_char,
+}
+
+// SAFETY: an 8-byte integer and a pointer, with the size first.
+unsafe impl Growable for tw_tensor_options {}
+
+/// A tensor and the arrays that its `tw_dltensor` points to.
+pub(super) struct TensorEntry {
+    tensor: Tensor,
+    strides: Vec<i64>,
+    fork_generation: u32,
+}
+
+impl TensorEntry {
+    pub(super) fn new(tensor: Tensor) -> Arc<Self> {
+        let mut strides = vec![0; tensor.shape().len()];
+        let mut stride = 1_i64;
+        for (slot, &extent) in strides.iter_mut().zip(tensor.shape()).rev() {
+            *slot = stride;
+            // Only a tensor with no elements can saturate.
+            stride = stride.saturating_mul(extent.max(1) as i64);
+        }
+        Arc::new(Self { tensor, strides, fork_generation: fork::generation() })
+    }
+
+    fn describe(&self) -> tw_dltensor {
+        tw_dltensor {
+            data: self.tensor.as_ptr().cast(),
+            device: tw_device { device_type: TW_DEVICE_CPU, device_id: 0 },
+            ndim: self.strides.len() as i32,
+            dtype: self.tensor.dtype().into(),
+            shape: self.tensor.shape().as_ptr().cast(),
+            strides: self.strides.as_ptr(),
+            byte_offset: 0,
+        }
+    }
+}
+
+fn into_context(entry: Arc<TensorEntry>) -> *mut c_void {
+    Arc::into_raw(entry).cast_mut().cast()
+}
+
+/// # Safety
+/// `context` comes from `into_context`, and is not used again.
+unsafe fn release(context: *mut c_void) {
+    // SAFETY: by this function's contract.
+    let entry = unsafe { Arc::from_raw(context.cast::<TensorEntry>()) };
+    if entry.fork_generation == fork::generation() {
+        guard(|| {
+            drop(entry);
+            Ok(())
+        });
+    } else {
+        // The memory is the parent's, and so are the allocator's locks.
+        std::mem::forget(entry);
+    }
+}
+
+unsafe extern "C" fn delete(managed: *mut tw_dlmanaged) {
+    if !managed.is_null() {
+        // SAFETY: DLPack's consumer passes the box of `tw_tensor_export`, once.
+        unsafe { release(Box::from_raw(managed).manager_ctx) }
+    }
+}
+
+unsafe extern "C" fn delete_versioned(managed: *mut tw_dlmanaged_versioned) {
+    if !managed.is_null() {
+        // SAFETY: DLPack's consumer passes the box of `tw_tensor_export_versioned`, once.
+        unsafe { release(Box::from_raw(managed).manager_ctx) }
+    }
+}
+
+/// Allocates a row-major tensor that readers on this machine map, which is the fastest path. It is
+/// 64-byte aligned and its contents are unspecified. Needs no peer. Free it with `tw_tensor_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_tensor_empty(
+    dtype: tw_dtype,
+    shape: *const i64,
+    ndim: usize,
+    options: *const tw_tensor_options,
+    out_tensor: *mut tw_tensor,
+) -> tw_status {
+    guard(|| {
+        // SAFETY: the header's rules cover all three pointers, and the string in the options.
+        let (shape, device, out) = unsafe {
+            (
+                args::extents(shape, ndim, "shape")?,
+                args::optional_text(args::options(options)?.device, "device")?,
+                Out::new(out_tensor, "out_tensor")?,
+            )
+        };
+        if let Some(device) = device.filter(|device| device != "cpu") {
+            let message = format!("device {device:?} is not supported; only \"cpu\" is");
+            return Err(Failure::unsupported(message));
+        }
+        let tensor = Tensor::empty(dtype.try_into()?, shape)?;
+        out.put(tw_tensor::insert(TensorEntry::new(tensor))?)
+    })
+}
+
+/// Gives the tensor's address, dtype, shape and strides. The pointers last until it is freed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_tensor_describe(tensor: tw_tensor, out_dltensor: *mut tw_dltensor) -> tw_status {
+    // SAFETY: the header's rules cover the pointer.
+    guard(|| unsafe { Out::new(out_dltensor, "out_dltensor") }?.put(tensor.get()?.describe()))
+}
+
+/// A writable view of the whole tensor, which keeps the memory alive. Free it with `tw_view_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_tensor_view(tensor: tw_tensor, out_view: *mut tw_view) -> tw_status {
+    guard(|| {
+        // SAFETY: the header's rules cover the pointer.
+        let out = unsafe { Out::new(out_view, "out_view") }?;
+        out.put(tw_view::insert(tensor.get()?.tensor.view())?)
+    })
+}
+
+/// Shares the tensor as a `DLManagedTensor`, which keeps the memory alive until you call its
+/// `deleter`: once, from any thread, also while the process exits or in a forked child.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_tensor_export(
+    tensor: tw_tensor,
+    out_managed: *mut *mut tw_dlmanaged,
+) -> tw_status {
+    guard(|| {
+        // SAFETY: the header's rules cover the pointer.
+        let out = unsafe { Out::new(out_managed, "out_managed") }?;
+        let entry = tensor.get()?;
+        out.put(Box::into_raw(Box::new(tw_dlmanaged {
+            dl_tensor: entry.describe(),
+            manager_ctx: into_context(entry),
+            deleter: Some(delete),
+        })))
+    })
+}
+
+/// As `tw_tensor_export`, for a `DLManagedTensorVersioned`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_tensor_export_versioned(
+    tensor: tw_tensor,
+    out_managed: *mut *mut tw_dlmanaged_versioned,
+) -> tw_status {
+    guard(|| {
+        // SAFETY: the header's rules cover the pointer.
+        let out = unsafe { Out::new(out_managed, "out_managed") }?;
+        let entry = tensor.get()?;
+        out.put(Box::into_raw(Box::new(tw_dlmanaged_versioned {
+            version_major: DLPACK_MAJOR,
+            version_minor: DLPACK_MINOR,
+            flags: 0,
+            dl_tensor: entry.describe(),
+            manager_ctx: into_context(entry),
+            deleter: Some(delete_versioned),
+        })))
+    })
+}
+
+/// Ends the handle. The memory goes once no view, offer, op or export uses it.
+#[unsafe(no_mangle)]
+pub extern "C" fn tw_tensor_free(tensor: tw_tensor) -> tw_status {
+    guard(|| tensor.remove().map(drop))
+}

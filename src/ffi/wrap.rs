@@ -1,0 +1,257 @@
+//! Views of the caller's memory, and the tags that report when the library has let go of it.
+
+use std::{
+    ffi::c_void,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
+
+use smallvec::SmallVec;
+
+use super::{
+    args::{self, Growable, Out},
+    dlpack::{
+        DLPACK_MAJOR, TW_DEVICE_CPU, TW_DLPACK_READ_ONLY, tw_dlmanaged_versioned, tw_dltensor, tw_dtype,
+    },
+    guard::{Failure, Outcome, guard},
+    handle::{HANDLES_MAX, Handle, tw_queue, tw_view},
+    status::{TW_DIMS_MAX, tw_status},
+};
+use crate::{DType, Owner, Queue, View};
+
+/// DLPack's types for pinned host memory of CUDA and ROCm, which is ordinary memory to us.
+const PINNED_HOST_DEVICES: [i32; 2] = [3, 11];
+
+/// Options of `tw_view_from_*`.
+///
+/// The memory under a view must stay valid while an offer or an op uses it. To be told when that is
+/// over, give the view a release tag. The tag arrives in `release_queue` once the view and all
+/// views made from it are freed, and no offer or op uses any of them. A call that fails releases no
+/// tag.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tw_view_options {
+    pub struct_size: usize,
+    /// Not 0: the views can be offered, but not fetched into.
+    pub read_only: u64,
+    /// Where release tags arrive.
+    pub release_queue: tw_queue,
+    /// Not 0: one tag for all views of the call, released after the last of them.
+    pub release_tag: u64,
+    /// Not NULL: a tag for each view of the call. A view whose entry is 0 gets `release_tag`.
+    pub release_tags: *const u64,
+}
+
+// SAFETY: 8-byte integers and a pointer, with the size first.
+unsafe impl Growable for tw_view_options {}
+
+/// Where the tags of one call go.
+struct Releases {
+    queue: Queue,
+    /// Set once the call has succeeded.
+    armed: AtomicBool,
+}
+
+/// The `Owner` of tagged memory.
+struct Release {
+    releases: Arc<Releases>,
+    tag: u64,
+}
+
+impl Drop for Release {
+    fn drop(&mut self) {
+        if self.releases.armed.load(Ordering::Acquire) {
+            self.releases.queue.push(self.tag);
+        }
+    }
+}
+
+/// The options of one call, checked.
+struct Terms<'a> {
+    writable: bool,
+    releases: Option<Arc<Releases>>,
+    shared_owner: Option<Owner>,
+    tags: &'a [u64],
+}
+
+impl Terms<'_> {
+    /// # Safety
+    /// `options` follows the header's rules for a call that makes `count` views.
+    unsafe fn read(options: *const tw_view_options, count: usize) -> Outcome<Self> {
+        // SAFETY: by this function's contract.
+        let given = unsafe { args::options(options) }?;
+        let mut terms =
+            Self { writable: given.read_only == 0, releases: None, shared_owner: None, tags: &[] };
+        if !given.release_tags.is_null() {
+            // SAFETY: by this function's contract.
+            terms.tags = unsafe { args::array(given.release_tags, count, HANDLES_MAX, "release_tags") }?;
+        }
+        if given.release_tag != 0 || !terms.tags.is_empty() {
+            terms.releases =
+                Some(Arc::new(Releases { queue: given.release_queue.get()?, armed: AtomicBool::new(false) }));
+            terms.shared_owner = terms.owner_with(given.release_tag);
+        }
+        Ok(terms)
+    }
+
+    fn owner_with(&self, tag: u64) -> Option<Owner> {
+        let releases = self.releases.as_ref().filter(|_| tag != 0)?.clone();
+        Some(Arc::new(Release { releases, tag }))
+    }
+
+    fn owner(&self, index: usize) -> Option<Owner> {
+        let own = self.tags.get(index).and_then(|&tag| self.owner_with(tag));
+        own.or_else(|| self.shared_owner.clone())
+    }
+
+    /// Gives the views to the caller, who is owed their tags from here on.
+    fn finish(self, views: Vec<View>, out: Out<tw_view>) -> Outcome {
+        let handles = tw_view::insert_all(views)?;
+        if let Some(releases) = &self.releases {
+            releases.armed.store(true, Ordering::Release);
+        }
+        out.put_all(handles)
+    }
+}
+
+/// # Safety
+/// `tensor` follows the header's rules, and its memory those of `tw_view_options`.
+unsafe fn wrap(tensor: &tw_dltensor, writable: bool, owner: Option<Owner>) -> Outcome<View> {
+    let device_type = tensor.device.device_type;
+    if device_type != TW_DEVICE_CPU && !PINNED_HOST_DEVICES.contains(&device_type) {
+        return Err(Failure::unsupported(format!(
+            "the tensor is on DLPack device type {device_type}; only host memory \
+             (TW_DEVICE_CPU, {TW_DEVICE_CPU}) is supported, so copy it there first"
+        )));
+    }
+    let dtype = DType::try_from(tensor.dtype)?;
+    let ndim = usize::try_from(tensor.ndim)
+        .map_err(|_| Failure::invalid(format!("ndim is negative: {}", tensor.ndim)))?;
+    // SAFETY: by this function's contract.
+    let shape = unsafe { args::extents(tensor.shape, ndim, "shape") }?;
+    let strides_bytes = if tensor.strides.is_null() {
+        None
+    } else {
+        // SAFETY: by this function's contract.
+        let strides = unsafe { args::array(tensor.strides, ndim, TW_DIMS_MAX, "strides") }?;
+        Some(in_bytes(strides, dtype)?)
+    };
+    let data = first_element(tensor)?;
+    // SAFETY: by this function's contract.
+    Ok(unsafe { View::from_raw(data, dtype, shape, strides_bytes.as_deref(), writable, owner) }?)
+}
+
+fn in_bytes(strides: &[i64], dtype: DType) -> Outcome<SmallVec<[i64; TW_DIMS_MAX]>> {
+    let scale = |stride: &i64| stride.checked_mul(dtype.size_bytes() as i64);
+    let scaled: Option<_> = strides.iter().map(scale).collect();
+    scaled.ok_or_else(|| Failure::invalid(format!("strides {strides:?} of {dtype} overflow")))
+}
+
+fn first_element(tensor: &tw_dltensor) -> Outcome<*mut u8> {
+    let (data, offset) = (tensor.data.cast::<u8>(), tensor.byte_offset);
+    if data.is_null() {
+        return Ok(data);
+    }
+    match data.addr().checked_add(offset as usize) {
+        Some(address) => Ok(data.with_addr(address)),
+        None => Err(Failure::invalid(format!("byte_offset {offset} overflows"))),
+    }
+}
+
+/// A view of host memory whose first element is at `data`. `strides_bytes` has `ndim` entries,
+/// which may be zero or negative; NULL means row-major. No element is copied: see `tw_view_options`
+/// for how long the memory must live. Free the view with `tw_view_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_view_from_pointer(
+    data: *mut c_void,
+    dtype: tw_dtype,
+    shape: *const i64,
+    strides_bytes: *const i64,
+    ndim: usize,
+    options: *const tw_view_options,
+    out_view: *mut tw_view,
+) -> tw_status {
+    // SAFETY: the header's rules cover the pointers, and those of `tw_view_options` the memory.
+    guard(|| unsafe {
+        let out = Out::new(out_view, "out_view")?;
+        let terms = Terms::read(options, 1)?;
+        let shape = args::extents(shape, ndim, "shape")?;
+        let strides = (!strides_bytes.is_null())
+            .then(|| args::array(strides_bytes, ndim, TW_DIMS_MAX, "strides_bytes"))
+            .transpose()?;
+        let (data, dtype) = (data.cast(), dtype.try_into()?);
+        let view = View::from_raw(data, dtype, shape, strides, terms.writable, terms.owner(0))?;
+        terms.finish(vec![view], out)
+    })
+}
+
+/// As `tw_view_from_pointer`, from DLPack's description. Device memory is `TW_UNSUPPORTED`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_view_from_dltensor(
+    tensor: *const tw_dltensor,
+    options: *const tw_view_options,
+    out_view: *mut tw_view,
+) -> tw_status {
+    // SAFETY: the header's rules cover the pointers, and those of `tw_view_options` the memory.
+    guard(|| unsafe {
+        let out = Out::new(out_view, "out_view")?;
+        let terms = Terms::read(options, 1)?;
+        let tensor = args::reference(tensor, "tensor")?;
+        let view = wrap(tensor, terms.writable, terms.owner(0))?;
+        terms.finish(vec![view], out)
+    })
+}
+
+/// `tw_view_from_dltensor` for `count` tensors at once. It makes all the views or none;
+/// `tw_last_error_index` tells which tensor was refused.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_view_from_dltensors(
+    tensors: *const *const tw_dltensor,
+    count: usize,
+    options: *const tw_view_options,
+    out_views: *mut tw_view,
+) -> tw_status {
+    // SAFETY: the header's rules cover the pointers, and those of `tw_view_options` the memory.
+    guard(|| unsafe {
+        let out = Out::array(out_views, count, "out_views")?;
+        let terms = Terms::read(options, count)?;
+        let tensors = args::array(tensors, count, HANDLES_MAX, "tensors")?;
+        let views = args::each(tensors, "tensors", |index, &tensor| {
+            let tensor = args::reference(tensor, "the tensor")?;
+            wrap(tensor, terms.writable, terms.owner(index))
+        })?;
+        terms.finish(views, out)
+    })
+}
+
+/// As `tw_view_from_dltensors`; a tensor flagged `TW_DLPACK_READ_ONLY` gives a read-only view. The
+/// tensors stay yours: their deleters are never called.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_view_from_versioned(
+    tensors: *const *const tw_dlmanaged_versioned,
+    count: usize,
+    options: *const tw_view_options,
+    out_views: *mut tw_view,
+) -> tw_status {
+    // SAFETY: the header's rules cover the pointers, and those of `tw_view_options` the memory.
+    // Every DLPack version starts with its major number, and the rest is read only for the known
+    // one.
+    guard(|| unsafe {
+        let out = Out::array(out_views, count, "out_views")?;
+        let terms = Terms::read(options, count)?;
+        let tensors = args::array(tensors, count, HANDLES_MAX, "tensors")?;
+        let views = args::each(tensors, "tensors", |index, &managed| {
+            let major = *args::reference(managed.cast::<u32>(), "the tensor")?;
+            if major != DLPACK_MAJOR {
+                let message = format!("DLPack {major} is not supported; only {DLPACK_MAJOR} is");
+                return Err(Failure::unsupported(message));
+            }
+            let managed = args::reference(managed, "the tensor")?;
+            let writable = terms.writable && managed.flags & TW_DLPACK_READ_ONLY == 0;
+            wrap(&managed.dl_tensor, writable, terms.owner(index))
+        })?;
+        terms.finish(views, out)
+    })
+}
