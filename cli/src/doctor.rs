@@ -1,0 +1,140 @@
+//! `tensorwire doctor`: says which transports work here and whether the node answers.
+
+use std::env;
+
+use clap::ValueEnum;
+use serde::Serialize;
+use serde_json::json;
+use tensorwire::{DEFAULT_ADDRESS, PROTOCOL_VERSION, Peer, Transport};
+
+use crate::{
+    bench::{
+        pair::Pair,
+        workload::{self, Memory, Workload},
+    },
+    connection::Connection,
+    failure::{Exit, Failure, Result},
+    terminal, units,
+};
+
+const SELF_TEST_BYTES: u64 = 4 << 20;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+#[derive(Serialize)]
+struct Finding {
+    name: &'static str,
+    usable: bool,
+    /// What was seen, or why it is unusable and what to do.
+    detail: String,
+    /// What limits it, and the remedy.
+    notes: Vec<String>,
+    /// Set where the finding makes the command fail.
+    #[serde(skip)]
+    exit: Option<Exit>,
+}
+
+impl Finding {
+    fn usable(name: &'static str, detail: String, notes: Vec<String>) -> Finding {
+        Finding { name, usable: true, detail, notes, exit: None }
+    }
+
+    fn unusable(name: &'static str, failure: &Failure, is_fatal: bool) -> Finding {
+        let exit = is_fatal.then_some(failure.exit);
+        Finding { name, usable: false, detail: failure.to_string(), notes: vec![], exit }
+    }
+
+    fn lines(&self) -> impl Iterator<Item = String> {
+        let verdict = match (self.usable, self.exit) {
+            (true, _) => "usable",
+            (false, None) => "unavailable",
+            (false, Some(_)) => "FAILED",
+        };
+        let first = format!("{:10}{verdict:13}{}", self.name, self.detail);
+        let notes = self.notes.iter().map(|note| format!("{:23}note: {note}", ""));
+        [first].into_iter().chain(notes).map(|line| terminal::escape(&line))
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let named = args.connection.transports.as_deref();
+    let transports = named.unwrap_or(Transport::ALL).iter();
+    let transports: Vec<_> = transports.map(|&t| check_transport(t, named.is_some())).collect();
+    let node = check_node(&args.connection);
+
+    let version = env!("CARGO_PKG_VERSION");
+    let findings = || transports.iter().chain([&node]);
+    if args.json {
+        terminal::print_json(&json!({
+            "version": version,
+            "protocol": PROTOCOL_VERSION,
+            "transports": transports,
+            "node": node,
+        }))?;
+    } else {
+        terminal::print([format!("tensorwire {version}, protocol {PROTOCOL_VERSION}")])?;
+        terminal::print(findings().flat_map(Finding::lines))?;
+    }
+    match findings().find_map(|finding| Some((finding.name, finding.exit?))) {
+        Some((name, exit)) => Err(exit.because(format!("the {name} check failed"))),
+        None if transports.iter().any(|finding| finding.usable) => Ok(()),
+        None => Err(Exit::Other.because("no transport is usable")),
+    }
+}
+
+fn check_transport(transport: Transport, was_named: bool) -> Finding {
+    let name = transport.name();
+    match transport.probe().map(|notes| (notes, self_test(transport))) {
+        Ok((notes, Ok(detail))) => Finding::usable(name, detail, notes),
+        Ok((notes, Err(failure))) => {
+            let failure = Exit::Other.because(format!("the self-test failed: {failure}"));
+            Finding { notes, ..Finding::unusable(name, &failure, true) }
+        }
+        Err(error) => Finding::unusable(name, &error.into(), was_named),
+    }
+}
+
+/// Moves and checks every workload from both kinds of memory, and says which way bulk data went.
+fn self_test(transport: Transport) -> Result<String> {
+    let mut paths = Vec::new();
+    for &memory in Memory::value_variants() {
+        let mut pair = Pair::start(transport, memory, SELF_TEST_BYTES)?;
+        for &kind in Workload::value_variants() {
+            let path = pair.measure(kind, 1)?.path;
+            if kind == Workload::Bulk {
+                paths.push(format!("{} memory by {path}", workload::name(memory)));
+            }
+        }
+    }
+    Ok(format!("two processes exchanged tensors: {}", paths.join(", ")))
+}
+
+fn check_node(connection: &Connection) -> Finding {
+    let from_environment = env::var("TENSORWIRE_ADDRESS").ok().filter(|text| !text.is_empty());
+    let named = connection.address.clone().or(from_environment);
+    let ask = || -> Result<String> {
+        let mut options = connection.options()?;
+        // An unusable transport has its own finding, and must not hide the node's.
+        options.transports = Some(vec![Transport::Tcp]);
+        let nodes = Peer::connect(&options)?.nodes()?;
+        let keys = nodes.iter().map(|node| node.keys as usize).sum();
+        Ok(format!(
+            "{} answers and accepts the token: {}, {}",
+            named.as_deref().unwrap_or(DEFAULT_ADDRESS),
+            units::count(nodes.len(), "node"),
+            units::count(keys, "key"),
+        ))
+    };
+    match ask() {
+        Ok(detail) => Finding::usable("node", detail, vec![]),
+        // A machine may be checked before any node is started.
+        Err(failure) => Finding::unusable("node", &failure, named.is_some() || failure.exit != Exit::NoNode),
+    }
+}

@@ -1,0 +1,118 @@
+//! `tensorwire fetch`: writes the tensors under a prefix to a safetensors file or a model folder.
+//!
+//! `select` decides which keys and version, `layout` which files they make, `transfer` moves the
+//! bytes and `output` makes the result appear whole or not at all.
+
+mod layout;
+mod output;
+mod select;
+mod transfer;
+
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
+
+use serde_json::json;
+
+use self::{layout::Layout, output::Output, select::Selection, transfer::Transfer};
+use crate::{
+    connection::Connection,
+    failure::{Exit, Result},
+    terminal, units,
+};
+
+/// How often a fetch starts afresh because the keys changed under it, the first time included.
+const ATTEMPTS_MAX: usize = 3;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// What the keys begin with; the rest of each key is its tensor's name
+    prefix: String,
+    /// The file or folder to write; it appears whole or not at all
+    #[arg(short, long, value_name = "PATH")]
+    output: PathBuf,
+    /// How long to wait for the tensors to be published, or `forever`
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = units::parse_seconds)]
+    wait: Duration,
+    /// Fetch this version [default: the newest that every key has]
+    #[arg(long, value_name = "N")]
+    version: Option<u64>,
+    /// For keys that programs publish: take each key's newest version, even if they differ
+    #[arg(long, conflicts_with = "version")]
+    mixed_versions: bool,
+    /// For keys that programs publish: wait until there are at least this many
+    #[arg(long, value_name = "N")]
+    count: Option<usize>,
+    /// Print the summary as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    output::clean_up_on_signals()?;
+    output::check_parent(&args.output)?;
+    let peer = args.connection.connect()?;
+    for _ in 0..ATTEMPTS_MAX {
+        let mut transfer = Transfer::new(&peer);
+        let selection = select::wait(&peer, args, &mut transfer)?;
+        let layout = Layout::new(&selection, &args.output)?;
+        let mut output = Output::new(&layout)?;
+        let files = layout.files.iter().map(|file| output.create(file));
+        let mut files = files.collect::<Result<Vec<_>>>()?;
+
+        let started = Instant::now();
+        let progress = terminal::progress(selection.len_bytes());
+        for (planned, file) in layout.files.iter().zip(&mut files) {
+            file.write(&planned.head)?;
+            transfer.run(&planned.tensors, |bytes| {
+                progress.inc(bytes.len() as u64);
+                file.write(bytes)
+            })?;
+        }
+        let elapsed = started.elapsed();
+        drop(progress);
+
+        if selection.still_stands(&peer, &args.prefix)? {
+            output.commit(files)?;
+            return report(args, &selection, &layout, &transfer, elapsed);
+        }
+        terminal::remark("warning", "the keys changed during the transfer, which is discarded");
+    }
+    Err(Exit::SourceLost.because(format!("the keys under {:?} keep changing", args.prefix)))
+}
+
+fn report(
+    args: &Args,
+    selection: &Selection,
+    layout: &Layout,
+    transfer: &Transfer,
+    elapsed: Duration,
+) -> Result<()> {
+    let tensors = selection.tensors().count();
+    let len_bytes = selection.len_bytes();
+    let transports: Vec<_> = transfer.transports().map(|transport| transport.name()).collect();
+    let output = layout.target.to_string_lossy();
+    if args.json {
+        return terminal::print_json(&json!({
+            "output": output,
+            "tensors": tensors,
+            "bytes": len_bytes,
+            "version": selection.version,
+            "transports": transports,
+            "seconds": elapsed.as_secs_f64(),
+        }));
+    }
+    terminal::print([format!(
+        "fetched {} ({}, {}) over {} in {:.2} s ({}) to {}",
+        units::count(tensors, "tensor"),
+        units::size(len_bytes),
+        selection.version.map_or("mixed versions".into(), |version| format!("version {version}")),
+        if transports.is_empty() { "no transport".into() } else { transports.join(" and ") },
+        elapsed.as_secs_f64(),
+        units::rate(len_bytes, elapsed),
+        terminal::escape(&output),
+    )])
+}

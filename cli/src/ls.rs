@@ -1,0 +1,69 @@
+//! `tensorwire ls`: lists the keys under a prefix.
+
+use serde_json::json;
+use tensorwire::Stat;
+
+use crate::{checkpoint::manifest, connection::Connection, failure::Result, terminal, units};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// List only keys that begin with this
+    #[arg(default_value = "", hide_default_value = true)]
+    prefix: String,
+    /// Include the checkpoint manifests under .tensorwire/
+    #[arg(short, long)]
+    all: bool,
+    /// Print one JSON array
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    connection: Connection,
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut listing = args.connection.connect()?.list(&args.prefix)?;
+    if !args.all && !manifest::is_reserved(&args.prefix) {
+        listing.retain(|stat| !manifest::is_reserved(&stat.key));
+    }
+    if args.json {
+        return terminal::print_json(&listing.iter().map(to_json).collect());
+    }
+    if listing.is_empty() {
+        return Ok(());
+    }
+    let titles = ["KEY", "DTYPE", "SHAPE", "SIZE", "VERSION", "SOURCES", "STATE"];
+    terminal::print_table(titles, listing.iter().map(to_row))
+}
+
+fn to_json(stat: &Stat) -> serde_json::Value {
+    json!({
+        "key": &*stat.key,
+        "dtype": stat.dtype.to_string(),
+        "shape": stat.shape,
+        "raw": stat.raw,
+        "bytes": stat.len_bytes,
+        "version": stat.version,
+        "versions": stat.versions,
+        "complete": stat.complete,
+        "sent": stat.sent,
+        "sources": stat.sources,
+        "meta_hex": stat.meta.iter().map(|byte| format!("{byte:02x}")).collect::<String>(),
+    })
+}
+
+fn to_row(stat: &Stat) -> [String; 7] {
+    let state = match (stat.complete, stat.sent) {
+        (false, _) => "incomplete",
+        (true, true) => "sent",
+        (true, false) => "published",
+    };
+    [
+        stat.key.to_string(),
+        if stat.raw { "raw".into() } else { stat.dtype.to_string() },
+        format!("{:?}", stat.shape),
+        units::size(stat.len_bytes),
+        stat.version.to_string(),
+        stat.sources.to_string(),
+        state.into(),
+    ]
+}

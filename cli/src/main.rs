@@ -1,0 +1,100 @@
+//! The `tensorwire` command: parses the arguments, runs one subcommand and sets the exit code.
+
+mod bench;
+mod checkpoint;
+mod connection;
+mod doctor;
+mod failure;
+mod fetch;
+mod ls;
+mod nodes;
+mod publish;
+mod rm;
+mod serve;
+mod terminal;
+mod units;
+
+use std::{io, process::ExitCode};
+
+use clap::{ArgAction, Parser, Subcommand};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tracing::Level;
+
+/// Moves tensors between processes by name.
+#[derive(Parser)]
+#[command(name = "tensorwire", version, after_help = failure::EXIT_CODES)]
+struct Cli {
+    /// Log more to stderr: -v for connections, -vv for transfers
+    #[arg(short, long, global = true, action = ArgAction::Count, display_order = 100)]
+    verbose: u8,
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run a node, where peers meet, until interrupted
+    Serve(serve::Args),
+    /// Offer a safetensors file or a model folder until interrupted
+    Publish(publish::Args),
+    /// Write the tensors under a prefix to a safetensors file or a model folder
+    Fetch(fetch::Args),
+    /// List keys
+    Ls(ls::Args),
+    /// Delete keys from every source
+    Rm(rm::Args),
+    /// List nodes
+    Nodes(nodes::Args),
+    /// Check each transport and the node, and say what to do about problems
+    Doctor(doctor::Args),
+    /// Measure transfers between two processes on this machine
+    Bench(bench::Args),
+    /// The second process of `bench` and `doctor`
+    #[command(hide = true)]
+    BenchOwner(bench::owner::Args),
+}
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    let level = match cli.verbose {
+        0 => Level::WARN,
+        1 => Level::INFO,
+        _ => Level::DEBUG,
+    };
+    tracing_subscriber::fmt()
+        .with_writer(io::stderr)
+        .with_max_level(level)
+        .with_target(false)
+        .log_internal_errors(false)
+        .init();
+    raise_descriptor_limit();
+
+    let outcome = match cli.command {
+        Command::Serve(args) => serve::run(&args),
+        Command::Publish(args) => publish::run(&args),
+        Command::Fetch(args) => fetch::run(&args),
+        Command::Ls(args) => ls::run(&args),
+        Command::Rm(args) => rm::run(&args),
+        Command::Nodes(args) => nodes::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::Bench(args) => bench::run(&args),
+        Command::BenchOwner(args) => bench::owner::run(&args),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(failure) => {
+            terminal::remark("error", &failure);
+            ExitCode::from(failure.exit as u8)
+        }
+    }
+}
+
+/// A node holds a socket for each peer and a checkpoint a descriptor for each file, so the usual
+/// soft limit of 1,024 is too low.
+fn raise_descriptor_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    limit.current = limit.maximum;
+    if let Err(error) = setrlimit(Resource::Nofile, limit) {
+        tracing::debug!(%error, "cannot raise the descriptor limit");
+    }
+}

@@ -1,0 +1,62 @@
+//! Times, sizes and counts as people type and read them.
+
+use std::time::Duration;
+
+pub fn parse_seconds(text: &str) -> Result<Duration, String> {
+    if matches!(text, "forever" | "inf") {
+        return Ok(tensorwire::FOREVER);
+    }
+    let seconds = text.strip_suffix('s').unwrap_or(text).parse().ok();
+    seconds
+        .and_then(|seconds| Duration::try_from_secs_f64(seconds).ok())
+        .ok_or_else(|| "expected seconds, such as 30 or 0.5, or `forever`".into())
+}
+
+pub fn parse_bytes(text: &str) -> Result<u64, String> {
+    let (number, shift) = [("KiB", 10), ("MiB", 20), ("GiB", 30)]
+        .into_iter()
+        .find_map(|(unit, shift)| Some((text.strip_suffix(unit)?, shift)))
+        .unwrap_or((text, 0));
+    let number = number.trim().parse::<u64>().ok();
+    number
+        .and_then(|number| number.checked_mul(1 << shift))
+        .ok_or_else(|| "expected a whole number of bytes, KiB, MiB or GiB, such as 64MiB".into())
+}
+
+pub fn size(len_bytes: u64) -> String {
+    indicatif::BinaryBytes(len_bytes).to_string()
+}
+
+pub fn rate(len_bytes: u64, elapsed: Duration) -> String {
+    let per_second = len_bytes as f64 / elapsed.as_secs_f64();
+    format!("{}/s", indicatif::DecimalBytes(per_second as u64))
+}
+
+/// "1 key", "2 keys".
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_seconds_and_never_negative() {
+        assert_eq!(parse_seconds("0.5"), Ok(Duration::from_millis(500)));
+        assert_eq!(parse_seconds("30s"), Ok(Duration::from_secs(30)));
+        assert_eq!(parse_seconds("forever"), Ok(Duration::MAX));
+        for text in ["-1", "NaN", "", "5m", "1e400"] {
+            assert!(parse_seconds(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn sizes_take_binary_units_and_never_overflow() {
+        assert_eq!(parse_bytes("64MiB"), Ok(64 << 20));
+        assert_eq!(parse_bytes("4096"), Ok(4096));
+        for text in ["1MB", "-1", "99999999999GiB"] {
+            assert!(parse_bytes(text).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,12 @@
+//! Runs the `tensorwire` command as real processes, against private nodes and generated files.
+
+mod bad_input;
+mod directory;
+mod files;
+mod folders;
+mod interruptions;
+mod measuring;
+mod model;
+mod processes;
+mod programs;
+mod round_trip;
