@@ -16,7 +16,7 @@ demo-cli: cli ## Move a generated checkpoint between two processes
 test-model: $(CLI_MODEL) ## Move distilgpt2 over shm, and over tcp between network namespaces
 	$(CLI_MODEL_TESTS) model:: --skip model::namespaces
 	@export PATH="$$PATH:/usr/sbin:/sbin"; \
-	if reason=$$(unshare --map-root-user --net --mount ip link add a type veth peer name b 2>&1); then \
+	if reason=$$(unshare --map-root-user --net --mount ip link add name left type veth peer name right 2>&1); then \
 		$(CLI_MODEL_TESTS) model::namespaces; \
 	else \
 		echo "SKIPPED model::namespaces (tcp between namespaces, full disk): cannot make namespaces here: $$reason"; \

@@ -163,7 +163,7 @@ fn a_fetch_takes_far_less_memory_than_its_largest_tensor() {
     let publisher = cluster.publish("in --prefix m/");
     // The limit counts all private writable memory, thread stacks included.
     let script = r#"ulimit -d 196608 && exec "$0" fetch m/ -o out"#;
-    run(cluster.program("sh").args(["-c", script, BINARY])).succeeds();
+    run(cluster.program("sh").args(["-c", script, BINARY]).env("TENSORWIRE_THREADS", "2")).succeeds();
     run(cluster.program("cmp").args(["in", "out"])).succeeds();
     publisher.stop();
 }
