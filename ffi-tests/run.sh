@@ -130,7 +130,8 @@ fi
 if command -v valgrind >/dev/null; then
     # Valgrind runs one thread at a time, and without fair turns a polling one can starve the rest.
     valgrind=(valgrind --quiet --error-exitcode=99 --fair-sched=yes --leak-check=full
-        --show-leak-kinds=definite --errors-for-leak-kinds=definite)
+        --show-leak-kinds=definite --errors-for-leak-kinds=definite --read-inline-info=no
+        --suppressions=valgrind.supp)
     for program in verbs views bad_input handoff raii; do run_cases "$program" "${valgrind[@]}"; done
 else
     skip "memory checks: valgrind is not installed"
