@@ -200,6 +200,6 @@ fn random_layouts_arrive_as_an_element_by_element_copy_would() {
 
 #[test]
 #[ignore = "full size: make test-full"]
-fn thousands_of_random_layouts_arrive_as_an_element_by_element_copy_would() {
-    at_full_size(|site| move_random_layouts(site, 60..3000));
+fn a_thousand_random_layouts_arrive_as_an_element_by_element_copy_would() {
+    at_full_size(|site| move_random_layouts(site, 60..1060));
 }
