@@ -80,7 +80,8 @@ mod namespaces {
         };
         let mut publish = client(&left, "publish --prefix m/");
         let (publisher, _) = Running::until_ready(publish.arg(model_path()), "published ");
-        run(&mut client(&right, "fetch m/ -o copy.safetensors --transports shm")).fails(1, "shm");
+        run(&mut client(&right, "fetch m/ -o copy.safetensors --transports shm"))
+            .fails(7, "another network namespace");
         let summary = run(&mut client(&right, "fetch m/ -o copy.safetensors --json")).json();
         assert_identical(&cluster, &summary, "tcp");
         publisher.stop();
