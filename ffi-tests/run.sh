@@ -38,7 +38,7 @@ skip() {
 }
 
 bounded() {
-    timeout --kill-after=5 "$seconds_max" "$@" || { echo "exit status $?" && false; }
+    timeout --foreground --kill-after=5 "$seconds_max" "$@" || { echo "exit status $?" && false; }
 }
 
 # Shows a command's output only if it fails.
@@ -102,7 +102,7 @@ check "the shared library is never unloaded" dynamic_section_has "$shared" NODEL
 check "the header stands alone" header_stands_alone
 check "the command and pkg-config agree on the version" versions_agree
 
-for source in verbs.c views.c bad_input.c guest.c handoff.c ranks.c raii.cpp; do
+for source in verbs.c views.c sizes.c bad_input.c guest.c handoff.c ranks.c raii.cpp; do
     program=${source%.*}
     check "$source builds" compile "$source" tensorwire "$program" && run_cases "$program"
 done

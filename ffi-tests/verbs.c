@@ -337,30 +337,6 @@ static void transports_and_statuses_have_names(void) {
     CHECK(strchr(tw_version(), '.'));
 }
 
-static void a_call_takes_100000_keys_and_keys_of_1100_bytes(void) {
-    enum { MANY = 100000 };
-    static char names[MANY][16], long_name[1101];
-    static const char *keys[MANY];
-    static uint8_t source[MANY], target[MANY];
-    static tw_view sources[MANY], targets[MANY];
-    fill(source, MANY, 1);
-    for (int i = 0; i < MANY; i++) {
-        snprintf(names[i], sizeof names[i], "key%d", i);
-        keys[i] = names[i];
-        sources[i] = view_of(&source[i], 1, NULL);
-        targets[i] = view_of(&target[i], 1, NULL);
-    }
-    keys[7] = memset(long_name, 'k', 1100);
-    cluster c = cluster_start(NULL);
-    OK(tw_peer_publish(c.owner, keys, sources, MANY, 0, NULL));
-    OK(tw_peer_fetch(c.reader, keys, targets, MANY, TW_NEWEST, 0, NULL, NULL));
-    CHECK(is_filled(target, MANY, 1));
-    OK(tw_peer_fetch(c.reader, NULL, NULL, 0, TW_NEWEST, TW_FOREVER, NULL, NULL));
-    cluster_stop(c);
-    OK(tw_view_free_many(sources, MANY));
-    OK(tw_view_free_many(targets, MANY));
-}
-
 static void *exchange_own_keys(void *shared) {
     const cluster *c = shared;
     char name[32];
@@ -422,7 +398,6 @@ int main(int argc, char **argv) {
         CASE(stat_and_list_describe_keys),
         CASE(nodes_and_peers_describe_themselves),
         CASE(transports_and_statuses_have_names),
-        CASE(a_call_takes_100000_keys_and_keys_of_1100_bytes),
         CASE(threads_share_peers_and_keep_their_own_last_error),
         CASE(freeing_a_peer_ends_a_call_that_blocks_on_another_thread),
     };

@@ -78,23 +78,6 @@ static void a_box_is_read_across_shards_and_a_raw_range_across_dtypes(void) {
     cluster_stop(c);
 }
 
-static void a_view_takes_a_million_blocks(void) {
-    enum { MANY = 1000000 };
-    static uint8_t source[MANY], target[MANY];
-    static int64_t ids[MANY];
-    fill(source, MANY, 3);
-    for (int64_t i = 0; i < MANY; i++) ids[i] = i * 7 % MANY;
-    tw_view views[4] = {view_of(source, MANY, NULL), view_of(target, MANY, NULL)};
-    OK(tw_view_blocks(views[0], ids, MANY, 0, &views[2]));
-    OK(tw_view_blocks(views[1], ids, MANY, 0, &views[3]));
-    cluster c = cluster_start(NULL);
-    OK(tw_peer_publish(c.owner, KEYS, &views[2], 1, 0, NULL));
-    OK(tw_peer_fetch(c.reader, KEYS, &views[3], 1, TW_NEWEST, 0, NULL, NULL));
-    CHECK(is_filled(target, MANY, 3));
-    OK(tw_view_free_many(views, 4));
-    cluster_stop(c);
-}
-
 static void dtype_names_go_both_ways(void) {
     const char *names[] = {"bool", "int64", "bfloat16", "complex128", "float8_e4m3fn"};
     for (size_t i = 0; i < COUNT(names); i++) {
@@ -212,7 +195,6 @@ int main(int argc, char **argv) {
         CASE(strides_count_elements_in_dlpack_and_bytes_from_a_pointer),
         CASE(views_compose_and_outlive_their_parts),
         CASE(a_box_is_read_across_shards_and_a_raw_range_across_dtypes),
-        CASE(a_view_takes_a_million_blocks),
         CASE(dtype_names_go_both_ways),
         CASE(an_exported_tensor_lives_until_its_deleter_runs),
         CASE(dlpacks_read_only_flag_is_kept),
