@@ -1,0 +1,85 @@
+"""Move tensors between processes by name.
+
+Peers meet at a `Node`; the bytes then go directly from one peer's memory to the other's. Start
+with `connect`. `tensorwire.torch` synchronises the weights of PyTorch models.
+"""
+
+from tensorwire import _abi
+from tensorwire._errors import (
+    AlreadyExists,
+    Cancelled,
+    Closed,
+    DeviceError,
+    Error,
+    InvalidArgument,
+    IoError,
+    LimitExceeded,
+    Mismatch,
+    NotFound,
+    OutOfMemory,
+    PeerLost,
+    Timeout,
+    Unauthorized,
+    Unavailable,
+    Unsupported,
+    Withdrawn,
+)
+from tensorwire._node import Node
+from tensorwire._op import Op, Queue
+from tensorwire._peer import Peer, connect
+from tensorwire._results import NodeInfo, Receipt, Stat, Stats, Tensors, TransportStats
+from tensorwire._tensor import Tensor, empty
+from tensorwire._view import Layers, View, blocks, from_pointer, raw, shard
+
+__all__ = [
+    "AlreadyExists",
+    "Cancelled",
+    "Closed",
+    "DeviceError",
+    "Error",
+    "InvalidArgument",
+    "IoError",
+    "Layers",
+    "LimitExceeded",
+    "Mismatch",
+    "Node",
+    "NodeInfo",
+    "NotFound",
+    "Op",
+    "OutOfMemory",
+    "Peer",
+    "PeerLost",
+    "Queue",
+    "Receipt",
+    "Stat",
+    "Stats",
+    "Tensor",
+    "Tensors",
+    "Timeout",
+    "TransportStats",
+    "Unauthorized",
+    "Unavailable",
+    "Unsupported",
+    "View",
+    "Withdrawn",
+    "blocks",
+    "connect",
+    "empty",
+    "from_pointer",
+    "get_include",
+    "get_library",
+    "raw",
+    "shard",
+]
+
+__version__: str = _abi.lib.tw_version().decode()
+
+
+def get_include() -> str:
+    """The folder that holds `tensorwire.h` and `tensorwire.hpp`."""
+    return str(_abi.PACKAGE / "include")
+
+
+def get_library() -> str:
+    """The path of the shared library in use, for C code to link against."""
+    return _abi.LIBRARY

@@ -1,0 +1,221 @@
+"""Ops and completion queues: waiting, cancelling, and `await`."""
+
+import contextlib
+import ctypes
+import itertools
+import time
+from array import array
+from collections.abc import Callable, Generator, Iterable
+from typing import Any, Generic, TypeVar
+
+from tensorwire import _args, _process, _results
+from tensorwire._abi import TW_FOREVER, TW_OK, TW_PENDING, lib, tw_receipt
+from tensorwire._errors import Error, batch_error, check, error_of
+from tensorwire._handle import Handle
+
+T = TypeVar("T")
+
+# Python runs signal handlers only between calls, so no call into the library waits for longer.
+_SLICE_NS = 100_000_000
+_OPS_PER_POLL = 256
+
+
+def _in_slices(wait: Callable[[int], int], timeout_ns: int) -> int:
+    """Calls `wait` until it gives another status than TW_PENDING, or the time is up."""
+    deadline = time.monotonic_ns() + timeout_ns
+    while (status := wait(min(timeout_ns, _SLICE_NS))) == TW_PENDING:
+        timeout_ns = deadline - time.monotonic_ns()
+        if timeout_ns <= 0:
+            break
+    return status
+
+
+class Op(Handle, Generic[T]):
+    """One batch in flight. `keys` are its keys, in order.
+
+    Dropping a running fetch or get cancels it and waits. Ops of the other verbs go on.
+    """
+
+    __slots__ = (
+        "_decode",
+        "_frees",
+        "_owners",
+        "_partial",
+        "_peer",
+        "_positions",
+        "_value",
+        "keys",
+    )
+    _free = lib.tw_op_free
+
+    def __init__(
+        self,
+        peer: object,
+        keys: tuple[str, ...],
+        decode: Callable[[_results.Ended], T],
+        *,
+        partial: bool = False,
+        frees: bool = False,
+    ) -> None:
+        self.keys = keys
+        self._peer, self._decode, self._partial = peer, decode, partial
+        # Whether its end lets go of offered memory.
+        self._frees = frees
+        # What keeps a fetch's destinations alive.
+        self._owners: object = None
+        self._positions: dict[str, list[int]] | None = None
+        self._value: list[T] = []
+
+    def wait(self, timeout: float | None = None, keys: Iterable[str] | None = None) -> bool:
+        """Waits for the op to end. False: it still runs, and nothing is cancelled.
+
+        With `keys` it waits for those only. Their memory is then about to be used, so it raises
+        if one of them failed, unless the op has `partial=True`.
+        """
+        timeout_ns = _args.nanoseconds(timeout, "timeout")
+        if keys is not None:
+            return self._wait_keys(_args.strings(keys), timeout_ns)
+        if (
+            _in_slices(lambda slice_ns: lib.tw_op_wait(self._id, slice_ns), timeout_ns)
+            == TW_PENDING
+        ):
+            return False
+        self._let_go()
+        return True
+
+    def _wait_keys(self, keys: tuple[str, ...], timeout_ns: int) -> bool:
+        if self._positions is None:
+            positions: dict[str, list[int]] = {}
+            for position, key in enumerate(self.keys):
+                positions.setdefault(key, []).append(position)
+            self._positions = positions
+        try:
+            chosen = array("Q", [position for key in keys for position in self._positions[key]])
+        except KeyError as missing:
+            raise ValueError(f"key {missing} is not in this op") from None
+        leading = self._id, _args.first(chosen, ctypes.c_size_t), len(chosen)
+        status = _in_slices(lambda slice_ns: lib.tw_op_wait_keys(*leading, slice_ns), timeout_ns)
+        if status not in (TW_OK, TW_PENDING):
+            failures = self.failures()
+            if not self._partial:
+                raise batch_error({key: failures[key] for key in keys if key in failures})
+        return status != TW_PENDING
+
+    def done(self) -> bool:
+        """Whether it has ended, well or badly."""
+        if lib.tw_op_wait(self._id, 0) == TW_PENDING:
+            return False
+        self._let_go()
+        return True
+
+    def failures(self) -> dict[str, Error]:
+        """The keys that have failed so far, with their errors. It never waits."""
+        return _results.failures(self._id, self.keys)
+
+    def cancel(self) -> None:
+        """Asks it to end, and does not wait: its memory is in use until it has ended."""
+        check(lib.tw_op_cancel(self._id))
+
+    def result(self) -> T:
+        """Waits for the end, and gives the verb's result or raises its error.
+
+        It returns or raises only once the op has ended, so Ctrl-C cancels the op.
+        """
+        if not self._value:
+            try:
+                while lib.tw_op_wait(self._id, _SLICE_NS) == TW_PENDING:
+                    pass
+            except BaseException:
+                self._abort()
+                raise
+            self._let_go()
+            self._value.append(self._decode(self._ended()))
+        return self._value[0]
+
+    def _ended(self) -> _results.Ended:
+        summary = tw_receipt()
+        check(lib.tw_op_receipt(self._id, summary))
+        failures = self.failures() if summary.failed_count else {}
+        if failures and not self._partial:
+            raise batch_error(failures)
+        if summary.status != TW_OK and not failures:
+            raise error_of(summary.status, summary.message)
+        return _results.Ended(self._id, self.keys, summary, failures)
+
+    def _abort(self) -> None:
+        lib.tw_op_cancel(self._id)
+        lib.tw_op_wait(self._id, TW_FOREVER)
+        self._let_go()
+
+    def _let_go(self) -> None:
+        """Called once the op has ended."""
+        self._owners = None
+        if self._frees:
+            self._frees = False
+            _process.release_now()
+
+    def __await__(self) -> Generator[Any, None, T]:
+        """As `result`. Cancelling the task cancels the op, which has ended when that is raised."""
+        import asyncio  # Slow to import, and loaded already if anything awaits.
+
+        if not self.done():
+            loop, ended = asyncio.get_running_loop(), asyncio.Event()
+
+            def wake() -> None:
+                with contextlib.suppress(RuntimeError):  # The loop has been closed.
+                    loop.call_soon_threadsafe(ended.set)
+
+            tag = _process.call_later(wake)
+            try:
+                check(lib.tw_op_notify(self._id, _process.queue(), tag))
+                yield from ended.wait().__await__()
+            except BaseException:
+                _process.forget([tag])
+                self._abort()
+                raise
+        return self.result()
+
+    def __repr__(self) -> str:
+        return f"<tensorwire.Op of {len(self.keys)} keys, {'ended' if self.done() else 'running'}>"
+
+
+class Queue(Handle):
+    """Collects ops as they end. Pass it as `queue=`; it keeps each op alive until it is polled."""
+
+    __slots__ = ("_ops", "_tags")
+    _free = lib.tw_queue_free
+
+    def __init__(self) -> None:
+        self._ops: dict[int, Op[Any]] = {}
+        self._tags = itertools.count(1)
+        check(lib.tw_queue_new(self._id))
+
+    def _watch(self, op: Op[Any]) -> None:
+        tag = next(self._tags)
+        self._ops[tag] = op
+        check(lib.tw_op_notify(op._id, self._id, tag))
+
+    def fileno(self) -> int:
+        """A descriptor for `select` that is readable exactly while ended ops wait."""
+        fd = ctypes.c_int()
+        check(lib.tw_queue_fd(self._id, fd))
+        return fd.value
+
+    def poll(self, timeout: float | None = 0.0) -> list[Op[Any]]:
+        """The ops that have ended, oldest first, waiting up to `timeout` for the first."""
+        timeout_ns = _args.nanoseconds(timeout, "timeout")
+        tags, count = (ctypes.c_uint64 * _OPS_PER_POLL)(), ctypes.c_size_t()
+
+        def take(wait_ns: int) -> int:
+            return int(lib.tw_queue_poll(self._id, wait_ns, len(tags), tags, count))
+
+        ended: list[Op[Any]] = []
+        status = _in_slices(take, timeout_ns)
+        while status == TW_OK:
+            ended += map(self._ops.pop, tags[: count.value])
+            status = take(0) if count.value == len(tags) else TW_PENDING
+        if status != TW_PENDING:
+            check(status)
+        for op in ended:
+            op._let_go()
+        return ended

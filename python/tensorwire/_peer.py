@@ -1,0 +1,419 @@
+"""A peer and its verbs. Each blocking verb is its `_async` twin followed by `result()`."""
+
+from __future__ import annotations
+
+import builtins
+import ctypes
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar, overload
+
+from tensorwire import _args, _process, _results
+from tensorwire._abi import lib, tw_fetch_options, tw_offer_options, tw_peer_options
+from tensorwire._args import Batch
+from tensorwire._errors import check
+from tensorwire._handle import Handle
+from tensorwire._op import Op, Queue
+from tensorwire._results import NodeInfo, Receipt, Stat, Stats, Tensors
+from tensorwire._view import Layers, View, stack
+from tensorwire._wrap import Wrapped
+
+T = TypeVar("T")
+
+
+class Peer(Handle):
+    """A client of a node, from `connect`. It is thread-safe, and dropping it closes it.
+
+    Times are seconds, and None means no limit. A batch raises the class of its first failed key;
+    with `partial=True` it returns, and lists the failures in its result.
+    """
+
+    __slots__ = ("id",)
+    _free = lib.tw_peer_free
+    id: str
+
+    def __init__(self) -> None:
+        raise TypeError("peers come from tw.connect")
+
+    def publish(
+        self,
+        batch: Batch,
+        *,
+        version: int = 0,
+        replica: bool = False,
+        meta: bytes = b"",
+        partial: bool = False,
+    ) -> Receipt:
+        """Offers memory by reference until it is withdrawn. Leave it unchanged meanwhile.
+
+        `replica` promises that any other offer of this key and version holds equal bytes. `meta`
+        is up to 1,024 bytes that `stat` returns.
+        """
+        return self.publish_async(
+            batch, version=version, replica=replica, meta=meta, partial=partial
+        ).result()
+
+    def publish_async(
+        self,
+        batch: Batch,
+        *,
+        version: int = 0,
+        replica: bool = False,
+        meta: bytes = b"",
+        partial: bool = False,
+        queue: Queue | None = None,
+    ) -> Op[Receipt]:
+        """Starts `publish`."""
+        terms = _args.integer(version, "version"), _offer_options(replica, meta)
+        keys, values = _args.batch(batch)
+        op = Op(self, keys, _results.receipt, partial=partial, frees=True)
+        return self._start_batch(op, lib.tw_peer_publish_async, values, terms, queue)
+
+    def send(
+        self,
+        batch: Batch,
+        *,
+        ttl: float | None = 600.0,
+        version: int = 0,
+        replica: bool = False,
+        meta: bytes = b"",
+        partial: bool = False,
+        queue: Queue | None = None,
+    ) -> Op[Receipt]:
+        """Offers memory for one hand-off, and never blocks. Leave it unchanged until the op ends.
+
+        A key succeeds once its readers have fetched or skipped it, and is a `Timeout` after `ttl`.
+        The hand-off goes on if the op is dropped.
+        """
+        ttl_ns = _args.nanoseconds(ttl, "ttl")
+        terms = _args.integer(version, "version"), ttl_ns, _offer_options(replica, meta)
+        keys, values = _args.batch(batch)
+        op = Op(self, keys, _results.receipt, partial=partial, frees=True)
+        return self._start_batch(op, lib.tw_peer_send, values, terms, queue)
+
+    def fetch(
+        self,
+        batch: Batch,
+        *,
+        wait: float | None = 10.0,
+        version: int | None = None,
+        readers: int = 1,
+        relay: bool = False,
+        partial: bool = False,
+    ) -> Receipt:
+        """Fills the tensors in place, waiting up to `wait` for offers that cover them.
+
+        Without a `version`, each key is read at its own newest complete one. `readers` is how many
+        peers fetch or skip a sent key. With `relay`, each tensor is then offered as a replica,
+        until it is withdrawn or the same key is fetched into it again.
+        """
+        return self.fetch_async(
+            batch, wait=wait, version=version, readers=readers, relay=relay, partial=partial
+        ).result()
+
+    def fetch_async(
+        self,
+        batch: Batch,
+        *,
+        wait: float | None = 10.0,
+        version: int | None = None,
+        readers: int = 1,
+        relay: bool = False,
+        partial: bool = False,
+        queue: Queue | None = None,
+    ) -> Op[Receipt]:
+        """Starts `fetch`. Keep the op, or give it a queue: dropping it cancels it."""
+        terms = _read_terms(version, wait, readers, relay)
+        keys, values = _args.batch(batch)
+        op = Op(self, keys, _results.receipt, partial=partial)
+        start = lib.tw_peer_fetch_async
+        return self._start_batch(op, start, values, terms, queue, offers=relay, detach=False)
+
+    def get(
+        self,
+        keys: Iterable[str],
+        *,
+        wait: float | None = 10.0,
+        version: int | None = None,
+        readers: int = 1,
+        relay: bool = False,
+        partial: bool = False,
+    ) -> Tensors:
+        """`fetch` into new memory: a dict from key to `Tensor`. Raw offers come as flat uint8."""
+        return self.get_async(
+            keys, wait=wait, version=version, readers=readers, relay=relay, partial=partial
+        ).result()
+
+    def get_async(
+        self,
+        keys: Iterable[str],
+        *,
+        wait: float | None = 10.0,
+        version: int | None = None,
+        readers: int = 1,
+        relay: bool = False,
+        partial: bool = False,
+        queue: Queue | None = None,
+    ) -> Op[Tensors]:
+        """Starts `get`. Keep the op, or give it a queue: dropping it cancels it."""
+        terms = _read_terms(version, wait, readers, relay)
+        op = Op(self, _args.strings(keys), _results.tensors, partial=partial)
+        return self._start_keys(op, lib.tw_peer_get_async, terms, queue, detach=False)
+
+    def skip(
+        self,
+        keys: Iterable[str],
+        *,
+        readers: int = 1,
+        wait: float | None = 10.0,
+        version: int | None = None,
+        partial: bool = False,
+    ) -> Receipt:
+        """Counts as a reader of sent keys without reading them, also if they arrive within `wait`.
+
+        It returns once that is recorded, not after the whole wait.
+        """
+        return self.skip_async(
+            keys, readers=readers, wait=wait, version=version, partial=partial
+        ).result()
+
+    def skip_async(
+        self,
+        keys: Iterable[str],
+        *,
+        readers: int = 1,
+        wait: float | None = 10.0,
+        version: int | None = None,
+        partial: bool = False,
+        queue: Queue | None = None,
+    ) -> Op[Receipt]:
+        """Starts `skip`."""
+        terms = _read_terms(version, wait, readers, relay=False)
+        op = Op(self, _args.strings(keys), _results.receipt, partial=partial)
+        return self._start_keys(op, lib.tw_peer_skip_async, terms, queue)
+
+    def withdraw(
+        self, keys: Iterable[str], *, version: int | None = None, grace: float | None = 1.0
+    ) -> Receipt:
+        """Ends this peer's offers, of one version or all. Afterwards the memory is yours again.
+
+        Readers in flight get `grace` to finish. A key that is not offered is no error.
+        """
+        return self.withdraw_async(keys, version=version, grace=grace).result()
+
+    def withdraw_async(
+        self,
+        keys: Iterable[str],
+        *,
+        version: int | None = None,
+        grace: float | None = 1.0,
+        queue: Queue | None = None,
+    ) -> Op[Receipt]:
+        """Starts `withdraw`. Cancelling it cuts the grace short."""
+        terms = _args.version(version), _args.nanoseconds(grace, "grace")
+        op = Op(self, _args.strings(keys), _results.receipt, frees=True)
+        return self._start_keys(op, lib.tw_peer_withdraw_async, terms, queue)
+
+    def delete(self, keys: Iterable[str], *, version: int | None = None) -> Receipt:
+        """Removes keys from every source, of one version or all. A missing key is no error."""
+        return self.delete_async(keys, version=version).result()
+
+    def delete_async(
+        self, keys: Iterable[str], *, version: int | None = None, queue: Queue | None = None
+    ) -> Op[Receipt]:
+        """Starts `delete`."""
+        op = Op(self, _args.strings(keys), _results.receipt, frees=True)
+        return self._start_keys(op, lib.tw_peer_delete_async, [_args.version(version)], queue)
+
+    def exists(self, keys: Iterable[str], *, version: int | None = None) -> builtins.list[bool]:
+        """For each key, whether it is offered completely, at `version` or at any."""
+        return self.exists_async(keys, version=version).result()
+
+    def exists_async(
+        self, keys: Iterable[str], *, version: int | None = None, queue: Queue | None = None
+    ) -> Op[builtins.list[bool]]:
+        """Starts `exists`."""
+        op = Op(self, _args.strings(keys), _results.existence)
+        return self._start_keys(op, lib.tw_peer_exists_async, [_args.version(version)], queue)
+
+    def stat(
+        self, keys: Iterable[str], *, version: int | None = None
+    ) -> builtins.list[Stat | None]:
+        """Describes each key, or gives None for one that nobody offers."""
+        return self.stat_async(keys, version=version).result()
+
+    def stat_async(
+        self, keys: Iterable[str], *, version: int | None = None, queue: Queue | None = None
+    ) -> Op[builtins.list[Stat | None]]:
+        """Starts `stat`."""
+        op = Op(self, _args.strings(keys), _results.stats_of_keys)
+        return self._start_keys(op, lib.tw_peer_stat_async, [_args.version(version)], queue)
+
+    def list(self, prefix: str = "") -> builtins.list[Stat]:
+        """Describes the keys that start with `prefix`, sorted."""
+        return self.list_async(prefix).result()
+
+    def list_async(
+        self, prefix: str = "", *, queue: Queue | None = None
+    ) -> Op[builtins.list[Stat]]:
+        """Starts `list`."""
+        op = Op(self, (), _results.listing)
+        return self._start(op, lib.tw_peer_list_async, [_args.text(prefix, "prefix")], queue)
+
+    def nodes(self) -> builtins.list[NodeInfo]:
+        """Describes the nodes."""
+        return self.nodes_async().result()
+
+    def nodes_async(self, *, queue: Queue | None = None) -> Op[builtins.list[NodeInfo]]:
+        """Starts `nodes`."""
+        return self._start(Op(self, (), _results.nodes), lib.tw_peer_nodes_async, (), queue)
+
+    @overload
+    def register(self, layers: builtins.list[T] | tuple[T, ...]) -> Layers: ...
+    @overload
+    def register(self, layers: object) -> View: ...
+    def register(self, layers: object) -> View:
+        """Prepares a paged cache once: a list of layers of one dtype and shape, or one tensor.
+
+        `kv[i]` and `blocks(kv, ids)` of the result then cost only their ids.
+        """
+        join = functools.partial(lib.tw_peer_register, self._id)
+        return (
+            stack(layers, join) if isinstance(layers, (list, tuple)) else stack([layers], join)[0]
+        )
+
+    def queue(self) -> Queue:
+        """A new completion queue, for the `queue=` of any verb that gives an op."""
+        self.stats()  # Raises if the peer is closed.
+        return Queue()
+
+    def stats(self) -> Stats:
+        """The peer's present state, and the bytes that it has moved."""
+        return _results.peer_stats(self._id)
+
+    def close(self) -> None:
+        """Ends running ops with `Closed` and revokes all offers, so no memory is in use afterwards.
+
+        Closing again, or in a forked child, does nothing.
+        """
+        lib.tw_peer_close(self._id)
+        _process.release_now()
+
+    def __enter__(self) -> Peer:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tensorwire.Peer {self.id}>"
+
+    def _start_batch(
+        self,
+        op: Op[T],
+        start: Callable[..., int],
+        values: Sequence[object],
+        terms: Sequence[object],
+        queue: Queue | None,
+        *,
+        offers: bool = True,
+        detach: bool = True,
+    ) -> Op[T]:
+        keys = op.keys
+        names = _args.c_keys(keys)
+        with Wrapped(values, lambda index: f"key {keys[index]!r}", lasting=offers) as wrapped:
+            op._owners = wrapped.owners
+            arguments = names, _args.first(wrapped.handles), len(keys), *terms
+            return self._start(op, start, arguments, queue, detach=detach)
+
+    def _start_keys(
+        self,
+        op: Op[T],
+        start: Callable[..., int],
+        terms: Sequence[object],
+        queue: Queue | None,
+        *,
+        detach: bool = True,
+    ) -> Op[T]:
+        arguments = _args.c_keys(op.keys), len(op.keys), *terms
+        return self._start(op, start, arguments, queue, detach=detach)
+
+    def _start(
+        self,
+        op: Op[T],
+        start: Callable[..., int],
+        arguments: Sequence[object],
+        queue: Queue | None,
+        *,
+        detach: bool = True,
+    ) -> Op[T]:
+        if queue is not None and not isinstance(queue, Queue):
+            raise TypeError(f"queue must come from peer.queue(), not be {_args.kind_of(queue)}")
+        _process.prepare()
+        try:
+            check(start(self._id, *arguments, op._id))
+            if detach:
+                check(lib.tw_op_detach(op._id))
+            if queue is not None:
+                queue._watch(op)
+        except BaseException:
+            # The traceback would keep alive, and running, an op that the caller never got.
+            op._abort()
+            raise
+        return op
+
+
+def _offer_options(replica: bool, meta: bytes) -> tw_offer_options:
+    if not isinstance(meta, (bytes, bytearray, memoryview)):
+        raise TypeError(f"meta must be bytes, not {_args.kind_of(meta)}")
+    meta = bytes(meta)
+    return tw_offer_options(replica=bool(replica), meta=meta, meta_len_bytes=len(meta))
+
+
+def _read_terms(
+    version: int | None, wait: float | None, readers: int, relay: bool
+) -> tuple[int, int, tw_fetch_options]:
+    count = _args.integer(readers, "readers", 1, 2**32 - 1)
+    options = tw_fetch_options(readers=count, relay=bool(relay))
+    return _args.version(version), _args.nanoseconds(wait, "wait"), options
+
+
+def connect(
+    address: str | None = None,
+    *,
+    device: object = None,
+    transports: Iterable[str] | None = None,
+    stall_timeout: float | None = None,
+    token: str | None = None,
+    listen: str | None = None,
+    advertise: str | None = None,
+) -> Peer:
+    """Connects to the node at `address`: HOST:PORT, or a comma-separated list.
+
+    Each argument left at None falls back on its variable, such as TENSORWIRE_ADDRESS or
+    TENSORWIRE_TRANSPORTS, and then on its default: 127.0.0.1:7470, "cpu", every transport that
+    works here, 10 s, the per-user token file, and a free port on the interface to the node.
+    """
+    names = None
+    if transports is not None:
+        chosen = _args.strings(transports, "transports")
+        if not chosen:
+            raise ValueError("transports is empty; pass None to allow all of them")
+        names = b",".join(_args.text(name, "a transport") for name in chosen)
+    target = _args.optional_text(address, "address")
+    options = tw_peer_options(
+        token=_args.optional_text(token, "token"),
+        transports=names,
+        device=None if device is None else _args.device(device),
+        listen=_args.optional_text(listen, "listen"),
+        advertise=_args.optional_text(advertise, "advertise"),
+        stall_timeout_ns=_args.option_nanoseconds(stall_timeout, "stall_timeout"),
+    )
+    _process.prepare()
+    peer = Peer.__new__(Peer)
+    _process.interruptibly(lambda: check(lib.tw_peer_connect(target, options, peer._id)))
+    _process.close_at_exit(peer, is_node=False)
+    number = ctypes.c_uint64()
+    check(lib.tw_peer_id(peer._id, number))
+    peer.id = _results.format_id(number.value)
+    return peer

@@ -1,0 +1,218 @@
+"""What verbs return, and how it is read from an ended op."""
+
+import ctypes
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from tensorwire import _abi, _args
+from tensorwire._abi import TW_NO_VERSION, TW_OK, TW_PENDING, lib
+from tensorwire._errors import Error, check, error_of
+from tensorwire._tensor import Allocation, Tensor, tensor_of
+
+TRANSPORTS: list[str] = [
+    name.decode()
+    for name in itertools.takewhile(bool, map(lib.tw_transport_name, itertools.count()))
+]
+
+
+@dataclass(frozen=True, slots=True)
+class Receipt:
+    """The result of a batch."""
+
+    bytes: int
+    """Bytes moved."""
+    transports: list[str]
+    """The transports that moved them."""
+    versions: dict[str, int]
+    """The version of each key that succeeded."""
+    failures: dict[str, Error]
+    """The error of each key that failed; empty unless the call had `partial=True`."""
+
+    @property
+    def version(self) -> int | None:
+        """The version that all keys share, or None if they differ."""
+        versions = set(self.versions.values())
+        return versions.pop() if len(versions) == 1 else None
+
+
+class Tensors(dict[str, Tensor]):
+    """The result of `Peer.get`: a dict of the keys that succeeded, with the batch's `receipt`."""
+
+    receipt: Receipt
+
+    @property
+    def failures(self) -> dict[str, Error]:
+        """The error of each key that failed; empty unless the call had `partial=True`."""
+        return self.receipt.failures
+
+
+@dataclass(frozen=True, slots=True)
+class Stat:
+    """One version of a key: the named one, else the newest complete one, else the newest."""
+
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    nbytes: int
+    version: int
+    complete: bool
+    """Whether the offers cover the whole tensor."""
+    sources: int
+    """Offers of this version: shards and replicas."""
+    raw: bool
+    sent: bool
+    """Whether it was offered by `send`."""
+    meta: bytes
+    versions: tuple[int, ...]
+    """The newest 64 complete versions, ascending."""
+
+
+@dataclass(frozen=True, slots=True)
+class NodeInfo:
+    """One node, with the number of peers and keys that it knows."""
+
+    id: str
+    address: str
+    host: str
+    leader: bool
+    peers: int
+    keys: int
+
+
+@dataclass(frozen=True, slots=True)
+class TransportStats:
+    """What a peer has moved over one transport. The last four add up to `received_bytes`."""
+
+    sent_bytes: int
+    received_bytes: int
+    inline_bytes: int
+    mapped_bytes: int
+    readv_bytes: int
+    streamed_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Stats:
+    """A peer's standing offers, running ops and links, and its bytes by transport and in all."""
+
+    offers: int
+    ops: int
+    links: int
+    transports: dict[str, TransportStats]
+    sent_bytes: int
+    received_bytes: int
+
+
+class Ended(NamedTuple):
+    """An op that has ended."""
+
+    op: ctypes.c_uint64
+    keys: Sequence[str]
+    summary: _abi.tw_receipt
+    failures: dict[str, Error]
+
+
+def format_id(number: int) -> str:
+    """As logs and error messages spell it."""
+    return f"{number:016x}"
+
+
+def failures(op: ctypes.c_uint64, keys: Sequence[str]) -> dict[str, Error]:
+    """The keys that have failed so far. A repeated key has its first error."""
+    statuses = _args.zeros(len(keys), "i")
+    check(lib.tw_op_statuses(op, len(keys), _args.first(statuses, ctypes.c_int32)))
+    found: dict[str, Error] = {}
+    entry = _abi.tw_key_receipt()
+    for index, status in enumerate(statuses):
+        if status not in (TW_OK, TW_PENDING) and keys[index] not in found:
+            check(lib.tw_op_key(op, index, entry))
+            found[keys[index]] = error_of(status, entry.message)
+    return found
+
+
+def _versions(ended: Ended) -> Sequence[int]:
+    versions = _args.zeros(len(ended.keys))
+    check(lib.tw_op_versions(ended.op, len(versions), _args.first(versions)))
+    return versions
+
+
+def receipt(ended: Ended) -> Receipt:
+    versions = dict(zip(ended.keys, _versions(ended), strict=True))
+    if ended.failures or TW_NO_VERSION in versions.values():
+        versions = {
+            key: version
+            for key, version in versions.items()
+            if version != TW_NO_VERSION and key not in ended.failures
+        }
+    used = ended.summary.transports
+    transports = [name for bit, name in enumerate(TRANSPORTS) if used >> bit & 1]
+    return Receipt(ended.summary.bytes, transports, versions, ended.failures)
+
+
+def tensors(ended: Ended) -> Tensors:
+    found = Tensors()
+    found.receipt = receipt(ended)
+    for index, key in enumerate(ended.keys):
+        if key not in ended.failures:
+            allocation = Allocation()
+            check(lib.tw_op_tensor(ended.op, index, allocation._id))
+            found[key] = tensor_of(allocation)
+    return found
+
+
+def existence(ended: Ended) -> list[bool]:
+    return [version != TW_NO_VERSION for version in _versions(ended)]
+
+
+def _stat(op: ctypes.c_uint64, index: int) -> Stat | None:
+    stat = _abi.tw_stat()
+    check(lib.tw_op_stat(op, index, stat))
+    if not stat.found:
+        return None
+    return Stat(
+        key=stat.key.decode(),
+        dtype=_args.dtype_name(stat.dtype),
+        shape=tuple(stat.shape[: stat.ndim]),
+        nbytes=stat.len_bytes,
+        version=stat.version,
+        complete=bool(stat.complete),
+        sources=stat.sources,
+        raw=bool(stat.raw),
+        sent=bool(stat.sent),
+        meta=ctypes.string_at(stat.meta, stat.meta_len_bytes) if stat.meta_len_bytes else b"",
+        versions=tuple(stat.versions[: stat.version_count]),
+    )
+
+
+def stats_of_keys(ended: Ended) -> list[Stat | None]:
+    return [_stat(ended.op, index) for index in range(len(ended.keys))]
+
+
+def listing(ended: Ended) -> list[Stat]:
+    return [stat for i in range(ended.summary.listed_count) if (stat := _stat(ended.op, i))]
+
+
+def nodes(ended: Ended) -> list[NodeInfo]:
+    found = []
+    node = _abi.tw_node_info()
+    for index in range(ended.summary.node_count):
+        check(lib.tw_op_node(ended.op, index, node))
+        names = format_id(node.id), node.address.decode(), node.host.decode()
+        found.append(NodeInfo(*names, bool(node.leader), node.peers, node.keys))
+    return found
+
+
+def peer_stats(peer: ctypes.c_uint64) -> Stats:
+    state, moved = _abi.tw_stats(), _abi.tw_transport_stats()
+    check(lib.tw_peer_stats(peer, state))
+    transports = {}
+    for number, name in enumerate(TRANSPORTS):
+        if state.transports >> number & 1:
+            check(lib.tw_peer_transport_stats(peer, number, moved))
+            counters = (getattr(moved, field) for field in TransportStats.__dataclass_fields__)
+            transports[name] = TransportStats(*counters)
+    sent = sum(transport.sent_bytes for transport in transports.values())
+    received = sum(transport.received_bytes for transport in transports.values())
+    return Stats(state.offers, state.ops, state.links, transports, sent, received)

@@ -1,0 +1,110 @@
+"""Tensors that the library allocates, and their export to other libraries."""
+
+import ctypes
+import importlib
+from collections.abc import Iterable
+from typing import Any
+
+from tensorwire import _args, _capsule
+from tensorwire._abi import TW_DEVICE_CPU, lib, tw_dltensor, tw_tensor_options
+from tensorwire._errors import check
+from tensorwire._handle import Handle
+from tensorwire._view import View
+
+
+class Allocation(Handle):
+    __slots__ = ()
+    _free = lib.tw_tensor_free
+
+
+class Tensor(View):
+    """Row-major memory that readers on this machine map, from `empty` or `Peer.get`.
+
+    `numpy()`, `memoryview()` and `torch.from_dlpack(tensor)` share it and keep it alive.
+    """
+
+    __slots__ = ("_allocation",)
+    _allocation: Allocation
+    # Reached through the class, because module globals may be gone while the interpreter exits.
+    _sweep = staticmethod(_capsule.sweep)
+
+    def __del__(self) -> None:
+        type(self)._free(self._id)
+        self._sweep()
+
+    @property
+    def address(self) -> int:
+        """The address of its first byte, a multiple of 64."""
+        described = tw_dltensor()
+        check(lib.tw_tensor_describe(self._allocation._id, described))
+        return int(described.data + described.byte_offset)
+
+    def memoryview(self) -> memoryview:
+        """Its bytes, flat and writable."""
+        memory = (ctypes.c_char * self.nbytes).from_address(self.address)
+        memory.owner = self  # type: ignore[attr-defined]
+        return memoryview(memory).cast("B")
+
+    def numpy(self) -> Any:
+        """A writable NumPy array over the same memory."""
+        numpy = importlib.import_module("numpy")
+        try:
+            dtype = numpy.dtype(self.dtype)
+        except TypeError:
+            raise TypeError(
+                f"NumPy has no {self.dtype}; use torch.from_dlpack(tensor), or import ml_dtypes"
+            ) from None
+        return numpy.frombuffer(self.memoryview(), dtype).reshape(self.shape)
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> Any:
+        array = self.numpy()
+        if copy is False and dtype is not None and array.dtype != dtype:
+            raise ValueError(f"{self.dtype} cannot become {dtype} without a copy")
+        return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return TW_DEVICE_CPU, 0
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        if stream not in (None, -1):
+            raise ValueError("host memory takes no stream")
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            raise BufferError(f"the tensor cannot be exported to DLPack device {dl_device}")
+        source = self
+        if copy:
+            source = empty(self.shape, self.dtype)
+            ctypes.memmove(source.address, self.address, self.nbytes)
+        managed = ctypes.c_void_p()
+        if max_version is None or max_version[0] < 1:
+            check(lib.tw_tensor_export(source._allocation._id, managed))
+            return _capsule.export(managed, _capsule.PLAIN)
+        check(lib.tw_tensor_export_versioned(source._allocation._id, managed))
+        return _capsule.export(managed, _capsule.VERSIONED)
+
+
+def tensor_of(allocation: Allocation) -> Tensor:
+    tensor = Tensor.__new__(Tensor)
+    tensor._allocation = allocation
+    check(lib.tw_tensor_view(allocation._id, tensor._id))
+    return tensor
+
+
+def empty(shape: Iterable[int] | int, dtype: object, device: object = "cpu") -> Tensor:
+    """Allocates a tensor with unspecified contents. Offering it is the fastest path on one machine.
+
+    `dtype` is a name such as "bfloat16", or a dtype of PyTorch or NumPy.
+    """
+    options = tw_tensor_options(device=_args.device(device))
+    element, sizes = _args.dtype(dtype), _args.extents(shape, "shape")
+    _capsule.sweep()
+    allocation = Allocation()
+    start = _args.first(sizes, ctypes.c_int64)
+    check(lib.tw_tensor_empty(element, start, len(sizes), options, allocation._id))
+    return tensor_of(allocation)

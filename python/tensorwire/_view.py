@@ -1,0 +1,207 @@
+"""Views: memory with a dtype and a logical shape, and the functions that compose them."""
+
+import ctypes
+import sys
+from array import array
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, SupportsIndex
+
+from tensorwire import _args, _buffer
+from tensorwire._abi import TW_TO_END, TW_WHOLE_SOURCE, lib, tw_view_info
+from tensorwire._errors import check
+from tensorwire._wrap import ViewHandle, Wrapped, place
+
+_ID_TYPECODES = {
+    **{f"int{array(code).itemsize * 8}": code for code in "bhiq"},
+    **{f"uint{array(code).itemsize * 8}": code for code in "BHIQ"},
+}
+
+
+class View(ViewHandle):
+    """Memory with a dtype and a logical shape. It never changes, and keeps its memory alive.
+
+    Views come from `blocks`, `shard`, `raw`, `from_pointer` and `Peer.register`.
+    """
+
+    __slots__ = ()
+
+    def __init__(self) -> None:
+        raise TypeError("views come from tw.blocks, tw.shard, tw.raw, tw.from_pointer or tw.empty")
+
+    def _info(self) -> tw_view_info:
+        info = tw_view_info()
+        check(lib.tw_view_describe(self._id, info))
+        return info
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Its own shape, which for a shard is not that of the whole tensor."""
+        info = self._info()
+        return tuple(info.shape[: info.ndim])
+
+    @property
+    def dtype(self) -> str:
+        """PyTorch's name for its elements, such as "bfloat16"."""
+        return _args.dtype_name(self._info().dtype)
+
+    @property
+    def nbytes(self) -> int:
+        """The size of its elements together."""
+        return int(self._info().len_bytes)
+
+    @property
+    def writable(self) -> bool:
+        """Whether a fetch may fill it."""
+        return bool(self._info().writable)
+
+    def tobytes(self) -> bytes:
+        """A copy of its elements in row-major order."""
+        copy = bytearray(self.nbytes)
+        start = ctypes.byref(ctypes.c_char.from_buffer(copy)) if copy else None
+        check(lib.tw_view_copy_to(self._id, len(copy), start))
+        return bytes(copy)
+
+    def __getitem__(self, index: SupportsIndex) -> "View":
+        """One entry of the leading dimension, without that dimension."""
+        position, size = _args.integer(index, "a view's index", low=-(2**63)), self.shape[:1]
+        if not size or not -size[0] <= position < size[0]:
+            raise IndexError(f"index {position} is outside a view of shape {self.shape}")
+        layer = View.__new__(View)
+        check(lib.tw_view_layer(self._id, position % size[0], layer._id))
+        return layer
+
+    def __repr__(self) -> str:
+        return f"<tensorwire.{type(self).__name__} {self.dtype}{list(self.shape)}>"
+
+
+class Layers(View):
+    """A registered list of layers. `blocks` counts its `axis` within a layer, as for the list."""
+
+    __slots__ = ()
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[View]:
+        return map(self.__getitem__, range(len(self)))
+
+
+def stack(layers: Sequence[object], join: Callable[..., int] = lib.tw_view_stack) -> Layers:
+    stacked = Layers.__new__(Layers)
+    with Wrapped(layers, "layer {}".format, lasting=True) as wrapped:
+        check(join(_args.first(wrapped.handles), len(layers), stacked._id))
+    return stacked
+
+
+def _view_of(value: object, name: str) -> View:
+    if isinstance(value, View):
+        return value
+    view = View.__new__(View)
+    with Wrapped([value], lambda _: name, lasting=True) as wrapped:
+        wrapped.give(view)
+    return view
+
+
+def _ids(ids: Any) -> "array[int]":
+    if isinstance(ids, (list, tuple, range)):
+        return _args.int64s(ids, "ids")
+    with Wrapped([ids], lambda _: "ids", lasting=False) as wrapped:
+        info = tw_view_info()
+        check(lib.tw_view_describe(wrapped.handles[0], info))
+        dtype, shape = _args.dtype_name(info.dtype), info.shape[: info.ndim]
+        if len(shape) != 1:
+            raise ValueError(f"ids must have one dimension, not the shape {tuple(shape)}")
+        # An empty array is a float array unless its maker said otherwise.
+        if dtype not in _ID_TYPECODES and shape[0]:
+            raise TypeError(f"ids must be integers, not {dtype}")
+        copy = _args.zeros(shape[0], _ID_TYPECODES.get(dtype, "q"))
+        check(lib.tw_view_copy_to(wrapped.handles[0], info.len_bytes, copy.buffer_info()[0]))
+    return _widen(copy)
+
+
+def _widen(ids: "array[int]") -> "array[int]":
+    """As 64-bit integers, with no step for each id."""
+    if ids.typecode == "q":
+        return ids
+    narrow, size = ids.tobytes(), ids.itemsize
+    # Padding with zeros is right for little-endian ids whose top bit is clear.
+    if sys.byteorder != "little" or not narrow[size - 1 :: size].isascii():
+        return _args.int64s(ids, "ids")
+    wide = bytearray(8 * len(ids))
+    for byte in range(size):
+        wide[byte::8] = narrow[byte::size]
+    return array("q", wide)
+
+
+def blocks(layers: object, ids: Sequence[int] | object, axis: int = 0) -> View:
+    """The entries `ids` of `axis`, in that order, from each layer of a paged cache.
+
+    `layers` is a list of tensors or the result of `Peer.register`, and the view has the shape
+    `[len(layers), *layer.shape]` with the layer's `axis` resized to `len(ids)`. Given one tensor or
+    view there is no leading dimension. `ids` is a list or any one-dimensional integer array.
+    """
+    source = stack(layers) if isinstance(layers, (list, tuple)) else _view_of(layers, "layers")
+    leading = int(isinstance(source, Layers))
+    ndim = source._info().ndim - leading
+    if ndim == 0:
+        raise ValueError("a tensor without dimensions has no blocks")
+    axis = _args.integer(axis, "axis", -ndim, ndim - 1) % ndim + leading
+    chosen = _ids(ids)
+    view = View.__new__(View)
+    start = _args.first(chosen, ctypes.c_int64)
+    check(lib.tw_view_blocks(source._id, start, len(chosen), axis, view._id))
+    return view
+
+
+def shard(view: object, origin: Iterable[int], of: Iterable[int]) -> View:
+    """Places a tensor or view at `origin` inside a larger tensor of shape `of`."""
+    corner, whole = _args.extents(origin, "origin"), _args.extents(of, "of")
+    source, placed = _view_of(view, "view"), View.__new__(View)
+    place(source._id.value, corner, whole, placed._id)
+    return placed
+
+
+def raw(
+    view: object, offset: int = 0, length: int | None = None, source_offset: int | None = None
+) -> View:
+    """`length` bytes of a tensor or view from `offset` on, which match any dtype and shape.
+
+    A fetch with a `source_offset` reads that range of the offer; without, the sizes must be equal.
+    """
+    bounds = (
+        _args.integer(offset, "offset"),
+        TW_TO_END if length is None else _args.integer(length, "length"),
+        TW_WHOLE_SOURCE if source_offset is None else _args.integer(source_offset, "source_offset"),
+    )
+    source, result = _view_of(view, "view"), View.__new__(View)
+    check(lib.tw_view_raw(source._id, *bounds, result._id))
+    return result
+
+
+def from_pointer(
+    address: int,
+    shape: Iterable[int] | int,
+    dtype: object,
+    device: object = "cpu",
+    strides: Iterable[int] | None = None,
+    owner: object = None,
+    *,
+    read_only: bool = False,
+) -> View:
+    """A view of the memory at `address`, which cannot be checked.
+
+    `strides` count elements, as in PyTorch; None is row-major. `owner` is kept alive for as long
+    as the view, or an offer or op made from it, exists.
+    """
+    _args.device(device)
+    element, sizes = _args.dtype(dtype), _args.extents(shape, "shape")
+    steps = None
+    if strides is not None:
+        element_bytes = element.bits * element.lanes // 8
+        in_bytes = [step * element_bytes for step in _args.extents(strides, "strides")]
+        steps = _args.int64s(in_bytes, "strides")
+        if len(steps) != len(sizes):
+            raise ValueError(f"{len(steps)} strides do not fit the shape {tuple(sizes)}")
+    start = _args.integer(address, "address", high=2**64 - 1)
+    memory = _buffer.Memory(start, element, sizes, steps, bool(read_only), owner)
+    return _view_of(memory, "from_pointer")

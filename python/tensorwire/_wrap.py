@@ -1,0 +1,232 @@
+"""Turns any objects into view handles, in bulk, and keeps their memory alive."""
+
+import ctypes
+import functools
+import re
+import sys
+from array import array
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorwire import _args, _buffer, _capsule, _process, _pytorch
+from tensorwire._abi import TW_OK, lib, tw_view_options
+from tensorwire._errors import Error, LimitExceeded, check, error_of
+from tensorwire._handle import Handle
+
+_OBJECTS_MAX = 1 << 24
+
+
+class ViewHandle(Handle):
+    """Something that is a view already."""
+
+    __slots__ = ()
+    _free = lib.tw_view_free
+
+
+class Wrapped:
+    """The view handles of `values`, valid inside a `with` block.
+
+    With `lasting`, each object is held until the library releases it. Otherwise the caller keeps
+    `owners` for as long as the views are in use, which saves waking a thread.
+    `label` names the value at a position in errors.
+    """
+
+    __slots__ = ("_label", "_lasting", "_made", "_values", "handles", "owners")
+
+    def __init__(
+        self, values: Sequence[object], label: Callable[[int], str], *, lasting: bool
+    ) -> None:
+        if len(values) > _OBJECTS_MAX:
+            raise LimitExceeded(f"{len(values)} tensors in a call; the limit is {_OBJECTS_MAX}")
+        self._values, self._label, self._lasting = values, label, lasting
+        self._made: list[array[int]] = []
+        self.owners: list[object] = []
+
+    def __enter__(self) -> "Wrapped":
+        try:
+            self.handles = self._wrap_all()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for handles in self._made:
+            lib.tw_view_free_many(_args.first(handles), len(handles))
+
+    def give(self, view: ViewHandle) -> None:
+        """Hands over the handle of the only value, which was not a view before."""
+        (handle,) = self._made.pop()
+        view._id.value = handle
+
+    def _wrap_all(self) -> "array[int]":
+        values = self._values
+        kinds: set[type] = set(map(type, values))
+        routes = set(map(_route, kinds))
+        if len(routes) == 1:
+            return routes.pop()(self, values, range(len(values)))
+        groups: dict[_Route, list[int]] = {route: [] for route in routes}
+        by_kind = {kind: groups[_route(kind)] for kind in kinds}
+        for position, value in enumerate(values):
+            by_kind[type(value)].append(position)
+        handles = _args.zeros(len(values))
+        for route, positions in groups.items():
+            made = route(self, [values[position] for position in positions], positions)
+            for position, handle in zip(positions, made, strict=True):
+                handles[position] = handle
+        return handles
+
+    def _each(
+        self, convert: Callable[[Any], Any], values: Sequence[object], positions: Sequence[int]
+    ) -> list[Any]:
+        converted: list[Any] = []
+        try:
+            for value in values:
+                converted.append(convert(value))
+        except (Error, TypeError, ValueError, BufferError) as cause:
+            kind = next((k for k in (TypeError, ValueError) if isinstance(cause, k)), TypeError)
+            message = f"{self._label(positions[len(converted)])}: {cause}"
+            raise (type(cause) if isinstance(cause, Error) else kind)(message) from cause.__cause__
+        return converted
+
+    # Each route gives the handles of `values`, which stand at `positions` of the whole batch.
+
+    def views(self, values: Sequence[Any], positions: Sequence[int]) -> "array[int]":
+        return array("Q", [view._id.value for view in values])
+
+    def torch(self, values: Sequence[Any], positions: Sequence[int]) -> "array[int]":
+        try:
+            capsules = _pytorch.capsules(values)
+        except (BufferError, RuntimeError, ValueError):
+            capsules = self._each(_torch_capsule, values, positions)
+        return self._from_capsules(capsules, _capsule.PLAIN, positions)
+
+    def torch_wrappers(self, values: Sequence[Any], positions: Sequence[int]) -> "array[int]":
+        return self.torch(self._each(_pytorch.unwrap, values, positions), positions)
+
+    def dtensors(self, values: Sequence[Any], positions: Sequence[int]) -> "array[int]":
+        boxes = self._each(_pytorch.box_of, values, positions)
+        handles = self.torch([box.local for box in boxes], positions)
+        return array("Q", self._each(self._place, [*zip(handles, boxes, strict=True)], positions))
+
+    def _place(self, entry: tuple[int, _pytorch.Box]) -> int:
+        handle, box = entry
+        out = self._new_handles(1)
+        place(handle, box.origin, box.of, _args.first(out))
+        return out[0]
+
+    def others(self, values: Sequence[Any], positions: Sequence[int]) -> "array[int]":
+        exports = self._each(_export, values, positions)
+        handles = _args.zeros(len(values))
+        for name in {name for name, _ in exports}:
+            indices = [index for index, export in enumerate(exports) if export[0] == name]
+            group, at = [exports[i][1] for i in indices], [positions[i] for i in indices]
+            made: Sequence[int]
+            if name is None:
+                made = self._each(self._from_memory, group, at)
+            else:
+                made = self._from_capsules(group, name, at)
+            for index, handle in zip(indices, made, strict=True):
+                handles[index] = handle
+        return handles
+
+    def _new_handles(self, count: int) -> "array[int]":
+        self._made.append(_args.zeros(count))
+        return self._made[-1]
+
+    def _make(
+        self, owners: Sequence[object], make: Callable[..., int], *leading: object, read_only: bool
+    ) -> tuple[int, "array[int]"]:
+        """Calls a `tw_view_from_*`, with one view for each owner."""
+        out = self._new_handles(len(owners))
+        options = tw_view_options(read_only=read_only)
+        if not self._lasting:
+            self.owners.append(owners)
+            return make(*leading, options, _args.first(out)), out
+        options.release_queue = _process.queue()
+        tags = array("Q", _process.hold(owners))
+        options.release_tags = ctypes.pointer(_args.first(tags))
+        try:
+            return make(*leading, options, _args.first(out)), out
+        finally:
+            if not out[0]:
+                _process.forget(tags)
+
+    def _from_capsules(
+        self, capsules: Sequence[object], name: bytes, positions: Sequence[int]
+    ) -> "array[int]":
+        make = lib.tw_view_from_dltensors if name == _capsule.PLAIN else lib.tw_view_from_versioned
+        pointers = _args.first(array("Q", _capsule.pointers(capsules, name)), ctypes.c_void_p)
+        status, handles = self._make(capsules, make, pointers, len(capsules), read_only=False)
+        if status != TW_OK:
+            message, index = lib.tw_last_error(), lib.tw_last_error_index()
+            if index >= 0:
+                label = self._label(positions[index]).encode()
+                message = label + b": " + re.sub(rb"^tensors\[\d+\]: ", b"", message)
+            raise error_of(status, message)
+        return handles
+
+    def _from_memory(self, memory: _buffer.Memory) -> int:
+        status, handles = self._make(
+            [memory.owner], lib.tw_view_from_pointer, *layout(memory), read_only=memory.read_only
+        )
+        check(status)
+        return handles[0]
+
+
+_Route = Callable[[Wrapped, Sequence[Any], Sequence[int]], "array[int]"]
+
+
+@functools.lru_cache
+def _route(kind: type) -> _Route:
+    if issubclass(kind, ViewHandle):
+        return Wrapped.views
+    if _pytorch.is_dtensor(kind):
+        return Wrapped.dtensors
+    if _pytorch.is_tensor(kind):
+        return Wrapped.torch_wrappers if _pytorch.is_wrapper(kind) else Wrapped.torch
+    return Wrapped.others
+
+
+def _torch_capsule(tensor: object) -> object:
+    _pytorch.check(tensor)
+    try:
+        return _pytorch.capsules([tensor])[0]
+    except RuntimeError as cause:
+        raise TypeError(f"PyTorch cannot export the tensor: {cause}") from None
+
+
+def _export(value: Any) -> tuple[bytes | None, Any]:
+    """A capsule with its name, or None and a `Memory`."""
+    if isinstance(value, _buffer.Memory):
+        return None, value
+    if not hasattr(value, "__dlpack__"):
+        return None, _buffer.of_buffer(value)
+    try:
+        try:
+            capsule = value.__dlpack__(max_version=(1, 1), copy=False)
+        except TypeError:  # It predates DLPack 1.0.
+            capsule = value.__dlpack__()
+    except (BufferError, RuntimeError, TypeError) as cause:
+        if isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
+            return None, _buffer.of_array(value)
+        raise TypeError(f"{_args.kind_of(value)} cannot export its memory: {cause}") from cause
+    name = _capsule.name_of(capsule)
+    if name is None:
+        raise TypeError(f"{_args.kind_of(value)}.__dlpack__ did not give a DLPack capsule")
+    return name, capsule
+
+
+def layout(memory: _buffer.Memory) -> tuple[object, ...]:
+    """The leading arguments of `tw_view_from_pointer`."""
+    shape = _args.first(array("q", memory.shape), ctypes.c_int64)
+    strides = _args.first(array("q", memory.strides_bytes or ()), ctypes.c_int64)
+    return memory.address, memory.dtype, shape, strides, len(memory.shape)
+
+
+def place(handle: int, origin: Sequence[int], of: Sequence[int], out: ctypes.c_uint64) -> None:
+    """Makes the shard of a view."""
+    if len(origin) != len(of):
+        raise ValueError(f"origin {tuple(origin)} and of {tuple(of)} differ in length")
+    corner, whole = (_args.first(array("q", extents), ctypes.c_int64) for extents in (origin, of))
+    check(lib.tw_view_shard(handle, corner, whole, len(of), out))
