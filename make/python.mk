@@ -27,7 +27,8 @@ lint-python: $(PY_TOOLS)/ready ## Check the format, lints and types of the Pytho
 check-python: $(PY_TOOLS)/ready ## Run the quick Python tests on the source tree, without torch
 	$(CARGO) build --locked -p tensorwire -p tensorwire-cli
 	PYTHONPATH='$(CURDIR)/python' TENSORWIRE_LIBRARY='$(PY_TARGET)/debug/libtensorwire.so' \
-		$(PY_TOOLS)/bin/python -m pytest -q -m 'not (wheel or torch or slow or full)'
+		$(PY_TOOLS)/bin/python -m pytest -q --ignore python/tests/with_torch \
+		-m 'not (wheel or torch or slow or full)'
 
 install-test-wheel: $(PY_TORCH)/ready
 	TENSORWIRE_PROFILE=$(PYTHON_PROFILE) \

@@ -92,7 +92,7 @@ def strings(values: Iterable[str], name: str = "keys") -> tuple[str, ...]:
 def c_keys(keys: Sequence[str]) -> "ctypes.Array[ctypes.c_char_p]":
     try:
         sound = "\0" not in "".join(keys)
-        encoded = list(map(str.encode, keys))
+        encoded: list[Any] = list(map(str.encode, keys))
     except (TypeError, UnicodeEncodeError):
         sound = False
     if not sound:

@@ -2,7 +2,9 @@
 
 import ctypes
 from collections.abc import Callable
-from typing import ClassVar, NoReturn
+from typing import ClassVar, NoReturn, TypeVar
+
+H = TypeVar("H", bound="Handle")
 
 
 class Handle:
@@ -16,7 +18,7 @@ class Handle:
     _free: ClassVar[Callable[[ctypes.c_uint64], int]]
     _id: ctypes.c_uint64
 
-    def __new__(cls, *args: object, **options: object):  # type: ignore[no-untyped-def]
+    def __new__(cls: type[H], *args: object, **options: object) -> H:
         self = super().__new__(cls)
         self._id = ctypes.c_uint64()
         return self

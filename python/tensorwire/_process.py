@@ -13,7 +13,6 @@ import sys
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from typing import Protocol
 
 from tensorwire import _logs
@@ -156,13 +155,13 @@ def interruptibly(call: Callable[[], None]) -> None:
     """
     if threading.current_thread() is not threading.main_thread() or _process.exiting:
         return call()
-    outcome: Future[None] = Future()
+    errors: list[Exception] = []
 
     def run() -> None:
         try:
-            outcome.set_result(call())
-        except BaseException as error:
-            outcome.set_exception(error)
+            call()
+        except Exception as error:
+            errors.append(error)
 
     thread = threading.Thread(target=run, name="tensorwire-call", daemon=True)
     try:
@@ -172,7 +171,8 @@ def interruptibly(call: Callable[[], None]) -> None:
     # A signal that another thread takes does not interrupt this one's wait.
     while thread.is_alive():
         thread.join(0.1)
-    return outcome.result()
+    if errors:
+        raise errors.pop()
 
 
 def _at_exit() -> None:

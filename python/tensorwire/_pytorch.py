@@ -3,6 +3,7 @@
 torch is never imported here: whoever passes one of its tensors has imported it already.
 """
 
+import itertools
 import math
 import operator
 import sys
@@ -62,6 +63,10 @@ def capsules(tensors: Sequence[Any]) -> list[object]:
     torch = sys.modules["torch"]
     if any(map(torch.Tensor.is_conj, tensors)) or any(map(torch.Tensor.is_neg, tensors)):
         raise ValueError("a tensor is lazily conjugated or negated")
+    # A slice of a freed storage, as FSDP leaves them, exports a small address instead of null.
+    sizes = map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors))
+    if any(map(torch.Tensor.numel, itertools.compress(tensors, map(operator.not_, sizes)))):
+        raise ValueError("a tensor's storage has been freed")
     return list(map(torch.utils.dlpack.to_dlpack, map(_alias, tensors)))
 
 

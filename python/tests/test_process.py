@@ -1,0 +1,248 @@
+"""Living in a Python process: Ctrl-C, exit, threads, fork and logging."""
+
+import logging
+import os
+import queue
+import signal
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import tensorwire as tw
+from samples import both_transports
+
+# Defines `interrupted(call)`, which sends itself SIGINT during the call and checks the delay.
+INTERRUPTING = """
+        import asyncio, os, signal, threading, time
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+        def interrupted(call, after=0.05):
+            threading.Timer(after, os.kill, [os.getpid(), signal.SIGINT]).start()
+            started = time.monotonic()
+            try:
+                call()
+            except KeyboardInterrupt:
+                assert time.monotonic() - started < after + 1
+            else:
+                raise SystemExit("the call returned")
+"""
+
+
+def stop(process):
+    process.send_signal(signal.SIGSTOP)
+    os.waitid(os.P_PID, process.pid, os.WSTOPPED)
+
+
+def test_ctrl_c_ends_every_verb_that_waits_for_a_frozen_node(script):
+    server = script("""
+        node = tw.Node()
+        print(node.address)
+        input()
+    """)
+    address = server.process.stdout.readline().strip()
+    client = script(f"""{INTERRUPTING}
+        peer = tw.connect({address!r})
+        print("connected")
+        input()
+        interrupted(lambda: tw.connect({address!r}))
+        interrupted(lambda: peer.publish(dict(w=b"x")))
+        interrupted(lambda: peer.fetch(dict(k=bytearray(1))))
+        for verb in (peer.get, peer.skip, peer.delete, peer.exists, peer.stat):
+            interrupted(lambda: verb(["k"]))
+        interrupted(peer.list)
+        interrupted(peer.nodes)
+        assert peer.stats().ops == 0
+        started = time.monotonic()
+        peer.close()
+        assert time.monotonic() - started < 1
+    """)
+    client.expect("connected")
+    stop(server.process)
+    client.tell()
+    client.finish()
+    server.process.send_signal(signal.SIGCONT)
+    server.tell()
+    server.finish()
+
+
+def test_ctrl_c_cancels_result_and_await_but_not_wait(script):
+    script(f"""{INTERRUPTING}
+        peer = tw.connect(address)
+        op = peer.send(dict(kv=b"x"))
+        interrupted(op.wait)
+        interrupted(lambda: op.wait(keys=["kv"]))
+        interrupted(lambda: peer.queue().poll(None))
+        assert not op.done()
+        interrupted(op.result)
+        assert type(op.failures()["kv"]) is tw.Cancelled
+
+        async def main():
+            await op
+        op = peer.get_async(["never"], wait=None)
+        interrupted(lambda: asyncio.run(main()))
+        assert op.done()
+    """).finish()
+
+
+@both_transports
+def test_an_interrupted_fetch_from_a_frozen_owner_writes_nothing_later(script, transport):
+    owner = script("""
+        peer = tw.connect(address)
+        peer.publish({"small": b"x", "big": np.ones(16 << 20, "uint8")})
+        print("published")
+        input()
+    """)
+    owner.expect("published")
+    reader = script(f"""{INTERRUPTING}
+        peer = tw.connect(address, transports=[{transport!r}])
+        peer.get(["small"])
+        print("linked")
+        input()
+        out = np.zeros(16 << 20, "uint8")
+        interrupted(lambda: peer.fetch(dict(big=out)))
+        out[:] = 7
+        print("interrupted")
+        assert peer.get(["big"])["big"].numpy().all()
+        assert (out == 7).all()
+    """)
+    reader.expect("linked")
+    stop(owner.process)
+    reader.tell()
+    reader.expect("interrupted")
+    owner.process.send_signal(signal.SIGCONT)
+    reader.finish()
+    owner.tell()
+    owner.finish()
+
+
+def test_a_script_may_end_with_everything_open(script):
+    child = script("""
+        import atexit, threading
+        node = tw.Node()
+        peer, other = tw.connect(address), tw.connect(node.address)
+        tensor = tw.empty(1000, "float32")
+        exports = [tensor.numpy(), np.from_dlpack(tensor), tensor.__dlpack__()]
+        peer.publish({"w": np.ones(1000), "t": tensor})
+        queue = peer.queue()
+        ops = [peer.send({"s": b"x"}), peer.fetch_async({"f": np.ones(3)}, wait=None, queue=queue)]
+        ops.append(ops)
+        threading.Thread(target=other.get_async(["k"], wait=None).wait, daemon=True).start()
+        threading.Thread(target=other.queue().poll, args=[None], daemon=True).start()
+        print("ending")
+    """)
+    child.expect("ending")
+    started = time.monotonic()
+    assert child.finish() == ""
+    assert time.monotonic() - started < 2
+
+
+def test_exit_handlers_can_still_connect(script):
+    child = script("""
+        import atexit
+        atexit.register(lambda: print(tw.connect(address).exists(["w"])))
+    """)
+    assert child.finish() == "[False]\n"
+
+
+def test_other_threads_run_while_calls_block(node, owner):
+    gaps, ended = [], threading.Event()
+
+    def tick():
+        last = time.monotonic()
+        while not ended.wait(0.002):
+            gaps.append(time.monotonic() - last)
+            last += gaps[-1]
+
+    data, out = np.ones((64, 1 << 20), "uint8"), np.zeros((64, 1 << 20), "uint8")
+    owner.publish({"w": data})
+    ticker = threading.Thread(target=tick)
+    ticker.start()
+    with tw.connect(node.address, transports=["tcp", "shm"]) as peer:
+        peer.fetch({"w": peer.register(list(out))})
+        with pytest.raises(tw.NotFound):
+            peer.get(["never"], wait=0.5)
+    ended.set()
+    ticker.join()
+    assert out.all()
+    # Holding the GIL would allow one tick for each wait of 100 ms.
+    assert len(gaps) > 50
+    assert sorted(gaps)[-2] < 0.1
+
+
+def test_a_forked_child_is_refused_connects_afresh_and_leaves_its_parent_alone(script, reader):
+    parent = script("""
+        import asyncio, os, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        peer = tw.connect(address)
+        peer.publish({"parent": np.arange(100_000)})
+        view, queue = tw.raw(b"abc"), peer.queue()
+        op = peer.get_async(["child"], wait=None)
+        if (child := os.fork()) == 0:
+            for call in (peer.list, op.result, queue.poll, view.tobytes):
+                try:
+                    call()
+                    raise SystemExit(f"{call} worked")
+                except tw.Closed as error:
+                    assert "fork" in str(error)
+            peer.close()
+            del peer, op, view, queue, call
+
+            async def main():
+                await tw.connect(address).send({"child": b"hello"})
+            asyncio.run(main())
+            sys.exit()
+        assert op.result()["child"].tobytes() == b"hello"
+        assert os.waitpid(child, 0)[1] == 0
+        print("child ended")
+        input()
+    """)
+    parent.expect("child ended")
+    assert np.array_equal(reader.get(["parent"])["parent"], np.arange(100_000))
+    parent.tell()
+    parent.finish()
+
+
+def test_library_logs_reach_logging_at_the_loggers_level(node, caplog):
+    records = queue.SimpleQueue()
+    handler = logging.Handler()
+    handler.emit = records.put
+    logging.getLogger("tensorwire").addHandler(handler)
+    try:
+        with caplog.at_level(logging.INFO, "tensorwire"), tw.connect(node.address) as peer:
+            while peer.id not in (record := records.get(timeout=10)).getMessage():
+                assert record.levelno >= logging.INFO
+    finally:
+        logging.getLogger("tensorwire").removeHandler(handler)
+    assert (record.name, record.levelno) == ("tensorwire", logging.INFO)
+    assert abs(record.created - time.time()) < 60
+
+
+def test_peers_leave_no_threads_or_descriptors_behind(script):
+    script("""
+        import os
+
+        def churn(times):
+            for _ in range(times):
+                with tw.connect(address) as peer:
+                    peer.publish({"w": b"abc"})
+                    assert peer.get_async(["w"], queue=peer.queue()).result()["w"].nbytes == 3
+                    peer.withdraw(["w"])
+            return len(os.listdir("/proc/self/task")), len(os.listdir("/proc/self/fd"))
+
+        before, after = churn(2), churn(50)
+        # A thread that has been joined stays listed for a moment.
+        assert after[0] <= before[0] + 2 and after[1] == before[1], (before, after)
+    """).finish()
+
+
+@pytest.mark.slow
+def test_a_waiting_process_is_idle(script):
+    script("""
+        import time
+        peer = tw.connect(address)
+        op, before = peer.get_async(["never"], wait=None), time.process_time()
+        assert not op.wait(5)
+        assert time.process_time() - before < 0.02 * 5
+    """).finish()
