@@ -296,7 +296,7 @@ class Peer(Handle):
 
         Closing again, or in a forked child, does nothing.
         """
-        lib.tw_peer_close(self._id)
+        _process.interruptibly(lambda: lib.tw_peer_close(self._id))
         _process.release_now()
 
     def __enter__(self) -> Peer:

@@ -148,13 +148,14 @@ def close_at_exit(closable: _Closable, *, is_node: bool) -> None:
         (_process.nodes if is_node else _process.peers).add(closable)
 
 
-def interruptibly(call: Callable[[], None]) -> None:
+def interruptibly(call: Callable[[], object]) -> None:
     """Makes a blocking call that cannot be cancelled, so that Ctrl-C still ends the wait for it.
 
     The call then finishes on its own thread, and whatever only it refers to is collected.
     """
     if threading.current_thread() is not threading.main_thread() or _process.exiting:
-        return call()
+        call()
+        return
     errors: list[Exception] = []
 
     def run() -> None:
@@ -167,7 +168,8 @@ def interruptibly(call: Callable[[], None]) -> None:
     try:
         thread.start()
     except RuntimeError:  # No thread can start in an exit handler.
-        return call()
+        call()
+        return
     # A signal that another thread takes does not interrupt this one's wait.
     while thread.is_alive():
         thread.join(0.1)

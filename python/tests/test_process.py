@@ -54,9 +54,7 @@ def test_ctrl_c_ends_every_verb_that_waits_for_a_frozen_node(script):
         interrupted(peer.list)
         interrupted(peer.nodes)
         assert peer.stats().ops == 0
-        started = time.monotonic()
-        peer.close()
-        assert time.monotonic() - started < 1
+        interrupted(peer.close)
     """)
     client.expect("connected")
     stop(server.process)

@@ -45,10 +45,10 @@ def test_a_killed_owner_leaves_an_error_and_a_usable_peer(script, owner, reader)
 
 @both_transports
 def test_get_allocates_and_names_its_transport(owner, reader, transport):
-    data = pattern((3, 5), "float16")
+    data = pattern((3, 5), "int16")
     owner.publish({"w": data, "raw": tw.raw(data)})
     got = reader.get(["w", "raw"])
-    assert (got["w"].dtype, got["w"].shape, got["w"].nbytes) == ("float16", (3, 5), 30)
+    assert (got["w"].dtype, got["w"].shape, got["w"].nbytes) == ("int16", (3, 5), 30)
     assert (got["raw"].dtype, got["raw"].shape) == ("uint8", (30,))
     assert got["w"].tobytes() == got["raw"].tobytes() == data.tobytes()
     assert got.receipt.transports == [transport]

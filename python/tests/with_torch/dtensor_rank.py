@@ -33,15 +33,16 @@ def any_placement_counts_as_its_shard():
     # Even, uneven, and with empty shards.
     wholes = [torch.rand(shape) for shape in [(8, 8), (7, 9), (5, 1), (1, 2)]]
     cases = {f"{i}/{j}": (w, *p) for i, w in enumerate(wholes) for j, p in enumerate(placings)}
-    state = {key: distribute_tensor(*case) for key, case in cases.items()}
+    state = {key: distribute_tensor(*case, src_data_rank=None) for key, case in cases.items()}
     publish_state_dict(peer, state | {"plain": wholes[0]}, prefix="placed/")
     assert torch.equal(torch.from_dlpack(peer.get(["placed/plain"])["placed/plain"]), wholes[0])
     for key, (whole, *_) in cases.items():
         for placing in placings:
-            out = distribute_tensor(torch.zeros_like(whole), *placing)
+            expected = distribute_tensor(whole, *placing, src_data_rank=None)
+            out = distribute_tensor(torch.zeros_like(whole), *placing, src_data_rank=None)
             receipt = peer.fetch({f"placed/{key}": out})
             assert receipt.bytes == out.to_local().nbytes
-            assert torch.equal(out.full_tensor(), whole), (key, placing)
+            assert torch.equal(out.to_local(), expected.to_local()), (key, placing)
 
 
 def fsdp_over_tensor_parallelism_gives_the_whole_model():
