@@ -39,10 +39,10 @@ def parse_options() -> tuple[argparse.Namespace, list[Contender]]:
     add("--pool-mib", type=count, help="the size of each side's pool")
     add("--large-mib", type=int, help="the same for the second look at memory; 0 leaves it out")
     add("--workers", type=Path, default=Path("target/release/bench"), help="where they are built")
-    add("--python", type=Path, help="an interpreter with tensorwire and torch, for Python's rows")
+    add("--torch", default=sys.executable, metavar="PYTHON", help="an interpreter with torch")
     parser.set_defaults(**(SMOKE if parser.parse_args().smoke else FULL))
     options = parser.parse_args()
-    contenders = all_contenders(Programs(options.workers.absolute(), options.python))
+    contenders = all_contenders(Programs(options.workers.absolute(), options.torch))
     try:
         chosen = select(contenders, options.only.split(","))
     except ValueError as error:

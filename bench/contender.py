@@ -1,22 +1,23 @@
 """What the driver knows about a row of the table. The rows themselves are in `contenders`."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 STANDARD_WORKLOADS = ("bulk", "kv32", "kv4", "small")
-WORKLOADS = (*STANDARD_WORKLOADS, "batch", "dlpack")
+WORKLOADS = (*STANDARD_WORKLOADS, "batch")
 
 Kind = Literal["limit", "peer", "tensorwire", "python"]
 
 
 @dataclass(frozen=True)
 class Programs:
-    """Where the workers are built, and an interpreter that has the Python package and torch."""
+    """Where the workers are built, and a Python interpreter that has torch."""
 
     workers: Path
-    python: Path | None = None
+    torch: str = sys.executable
 
     def worker(self, name: str) -> str:
         return str(self.workers / name)

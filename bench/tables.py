@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from bench.contender import WORKLOADS, Contender
+from bench.contender import STANDARD_WORKLOADS, Contender
 from bench.results import Figure, Results
 from bench.targets import Verdict
 
@@ -16,9 +16,9 @@ def figure_tables(contenders: Sequence[Contender], results: Results) -> str:
 
     return "".join(
         [
-            section("Speed, and half the range of the rounds", WORKLOADS[:4], _speed),
-            section("A call with 10,000 tensors", WORKLOADS[4:], _speed),
-            section("Best variant, or path taken", WORKLOADS[:5], _how),
+            section("Speed, and half the range of the rounds", STANDARD_WORKLOADS, _speed),
+            section("A call with 10,000 tensors", ["batch"], _speed),
+            section("Best variant, or path taken", STANDARD_WORKLOADS, _how),
             section("CPU seconds per GB, both sides together", RATE_WORKLOADS, _cpu),
             section("Peak extra memory in MiB, reader / owner", RATE_WORKLOADS, _memory),
         ]

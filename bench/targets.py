@@ -33,7 +33,7 @@ def verdicts(results: Results, large: Results) -> Iterator[Verdict]:
         ratio = theirs.time_ns / ours.time_ns if ours and theirs else None
         met = None if ratio is None else ratio >= least
         yield Verdict(f"`{workload}`: {contender} / {other}", f"at least {least}", ratio, met)
-    yield _under("`batch`: (py-batch - tw-batch) / `dlpack`", CALL_COST_MAX, _call_cost(results))
+    yield _under("`batch`: (py-batch - tw-batch) / dlpack", CALL_COST_MAX, _call_cost(results))
     yield _under("Extra memory on either side / 64 MiB", 1.0, _extra_memory(results))
     yield _under("The same with large pools", 1.0, _extra_memory(large))
 
@@ -44,7 +44,7 @@ def _under(subject: str, bound: float, ratio: float | None) -> Verdict:
 
 def _call_cost(results: Results) -> float | None:
     python, c = results.best("py-batch", "batch"), results.best("tw-batch", "batch")
-    dlpack = results.best("py-batch", "dlpack")
+    dlpack = results.best("dlpack", "batch")
     return (python.time_ns - c.time_ns) / dlpack.time_ns if python and c and dlpack else None
 
 

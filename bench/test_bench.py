@@ -1,5 +1,8 @@
 """The benchmark catches what would make a figure false, and reduces figures as documented."""
 
+# The benchmark needs only the standard library, so these are not pytest's assertions.
+# ruff: noqa: PT009, PT027
+
 import sys
 import unittest
 from pathlib import Path

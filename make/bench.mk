@@ -2,20 +2,22 @@
 
 # Options for the driver, such as `--only tw-mapped,kv32`.
 BENCH_ARGS ?=
+# A Python that has torch. The default is installed on first use.
+BENCH_TORCH ?= $(PY_TORCH)/bin/python
 MPICC ?= mpicc
 
 BENCH_BUILD = $(or $(CARGO_TARGET_DIR),target)/$(patsubst dev,debug,$(or $(PROFILE),release))/bench
 BENCH_CFLAGS = -std=c99 -D_GNU_SOURCE -O3 -g -Wall -Wextra -Werror -pthread -Ibench/harness
 BENCH_LINK = -L$(BENCH_BUILD) -lharness -Wl,-rpath,'$$ORIGIN'
 BENCH_LIMITS = $(addprefix $(BENCH_BUILD)/,copy readv loopback)
-BENCH_DRIVER = python3 -m bench --workers $(BENCH_BUILD)
+BENCH_DRIVER = python3 -m bench --workers $(BENCH_BUILD) --torch $(BENCH_TORCH)
 
-.PHONY: bench bench-workers bench-openmpi test-bench
+.PHONY: bench bench-workers bench-openmpi bench-torch test-bench
 
-bench: bench-workers ## Measure tensorwire beside the machine's limits and Open MPI
+bench: bench-workers bench-torch ## Measure tensorwire beside the machine's limits and Open MPI
 	$(BENCH_DRIVER) $(BENCH_ARGS)
 
-test-bench: bench-workers ## Check that the benchmark works; asserts no speed
+test-bench: bench-workers bench-torch ## Check that the benchmark works; asserts no speed
 	BENCH_WORKERS=$(BENCH_BUILD) python3 -m unittest -q bench.test_bench
 	$(BENCH_DRIVER) --smoke
 
@@ -23,6 +25,9 @@ bench-workers: $(BENCH_LIMITS) $(BENCH_BUILD)/openmpi $(BENCH_BUILD)/tensorwire
 
 bench-openmpi:
 	ci/setup openmpi-bin libopenmpi-dev
+
+bench-torch:
+	$(if $(filter file,$(origin BENCH_TORCH)),$(MAKE) $(PY_TORCH)/ready)
 
 $(BENCH_BUILD)/libharness.so: $(wildcard bench/harness/*)
 	mkdir -p $(@D)

@@ -1,7 +1,11 @@
-"""tensorwire on each of its paths."""
+"""tensorwire on each of its paths, from C and from Python, with the same build of the library."""
+
+import sys
+from pathlib import Path
 
 from bench.contender import Contender, Programs
 
+CHECKOUT = Path(__file__).resolve().parents[2]
 MODES = {
     "mapped": "`shm`, mapped memory",
     "ordinary": "`shm`, ordinary memory",
@@ -11,8 +15,30 @@ MODES = {
 
 
 def contenders(programs: Programs) -> list[Contender]:
-    worker = [programs.worker("tensorwire"), "--mode"]
+    def python(interpreter: str, worker: str) -> list[str]:
+        return [
+            "env",
+            f"BENCH_WORKERS={programs.workers}",
+            f"TENSORWIRE_LIBRARY={programs.workers.parent / 'libtensorwire.so'}",
+            f"PYTHONPATH={CHECKOUT / 'python'}",
+            *(interpreter, "-m", f"bench.workers.{worker}"),
+        ]
+
+    from_c = [programs.worker("tensorwire"), "--mode"]
+    from_python = [*python(sys.executable, "tensorwire_python"), "--mode"]
+    from_torch = [*python(programs.torch, "tensorwire_python"), "--mode"]
+    dlpack = python(programs.torch, "torch_tensors")
+    rows = []
+    for mode, title in MODES.items():
+        rows += [
+            Contender(f"tw-{mode}", f"tensorwire, {title}", "tensorwire", {"": [*from_c, mode]}),
+            Contender(f"py-{mode}", f"Python, {title}", "python", {"": [*from_python, mode]}),
+        ]
     return [
-        Contender(f"tw-{mode}", f"tensorwire, {title}", "tensorwire", {"": [*worker, mode]})
-        for mode, title in MODES.items()
+        *rows,
+        Contender("tw-batch", "Fetch from C", "tensorwire", {"": [*from_c, "ordinary"]}, ["batch"]),
+        Contender(
+            "py-batch", "Fetch into torch", "python", {"": [*from_torch, "ordinary"]}, ["batch"]
+        ),
+        Contender("dlpack", "`__dlpack__` on each", "python", {"": dlpack}, ["batch"]),
     ]
