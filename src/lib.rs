@@ -51,6 +51,7 @@ mod memory;
 mod node;
 mod os;
 mod peer;
+mod store;
 mod transport;
 mod wire;
 
@@ -58,11 +59,11 @@ pub use directory::{NodeInfo, Stat};
 pub use error::{Error, ErrorKind, Result};
 pub use id::{NodeId, PeerId};
 pub use layout::DType;
-pub use memory::{Owner, Tensor, View};
-pub use node::{Node, NodeOptions};
+pub use memory::{Owner, Pool, PoolRequest, PoolStats, Tensor, View, parse_size};
+pub use node::{DEFAULT_STORE_BYTES, Node, NodeOptions};
 pub use peer::{
-    DEFAULT_ADDRESS, FetchOptions, KeyReceipt, OfferOptions, Op, Peer, PeerOptions, Queue, Receipt, Stats,
-    TransportStats,
+    DEFAULT_ADDRESS, FetchOptions, IfExists, KeyReceipt, OfferOptions, Op, Peer, PeerOptions, PutOptions,
+    Queue, Receipt, Stats, TransportStats,
 };
 pub use wire::PROTOCOL_VERSION;
 pub use wire::message::Transport;

@@ -20,6 +20,8 @@ pub const READERS_MAX: u32 = 1 << 16;
 pub const SOURCES_MAX: usize = 4096;
 /// Keys that one peer may wait for, and skips that it may have pending, each.
 pub const WAITERS_MAX: usize = 2 * BATCH_KEYS_MAX;
+/// Values and slots in one store.
+pub const VALUES_MAX: usize = 1 << 26;
 /// The largest version.
 pub const VERSION_MAX: u64 = i64::MAX as u64;
 

@@ -21,15 +21,26 @@ pub(super) type SourceId = (PeerId, OfferId);
 #[derive(Debug)]
 pub(super) struct Source {
     pub id: SourceId,
-    pub region: Region,
+    /// `None` for the whole tensor, which most sources are, to save the memory.
+    part: Option<Box<Region>>,
     pub traits: Traits,
     /// Readers sent here so far.
     pub picks: u32,
 }
 
 impl Source {
-    pub fn locate(&self) -> Located {
-        Located { owner: self.id.0, offer: self.id.1, region: self.region.clone(), traits: self.traits }
+    /// `whole` is that of its entry.
+    pub fn region<'a>(&'a self, whole: &'a Region) -> &'a Region {
+        self.part.as_deref().unwrap_or(whole)
+    }
+
+    pub fn locate(&self, whole: &Region) -> Located {
+        Located {
+            owner: self.id.0,
+            offer: self.id.1,
+            region: self.region(whole).clone(),
+            traits: self.traits,
+        }
     }
 }
 
@@ -49,7 +60,7 @@ pub(super) struct Entry {
     pub epoch: u64,
     pub spec: Spec,
     meta: Box<[u8]>,
-    pub sources: Vec<Source>,
+    pub sources: SmallVec<[Source; 1]>,
     pub loans: Vec<Loan>,
 }
 
@@ -61,14 +72,16 @@ impl Entry {
         self.sources.iter().filter(|source| !away.contains(&source.id.0))
     }
 
+    pub fn whole(&self) -> Region {
+        Region::whole(&self.spec.shape)
+    }
+
     pub fn is_complete(&self, away: &Away) -> bool {
-        let mut regions = self.visible(away).map(|source| &source.region).peekable();
-        match regions.peek() {
-            None => false,
-            Some(region) if region.extent == self.spec.shape => true,
-            Some(_) => Plan::new(&Footprint::whole(&self.spec), &self.spec)
-                .is_ok_and(|plan| plan.cover(regions).is_some()),
-        }
+        let parts = self.visible(away).filter_map(|source| source.part.as_deref());
+        self.visible(away).any(|source| source.part.is_none())
+            || (parts.clone().next().is_some()
+                && Plan::new(&Footprint::whole(&self.spec), &self.spec)
+                    .is_ok_and(|plan| plan.cover(parts).is_some()))
     }
 }
 
@@ -117,7 +130,7 @@ impl Catalog {
         self.by_owner.get(&owner).is_some_and(|offers| offers.contains_key(&offer))
     }
 
-    /// Lists an offer. Returns the sources of absent peers that it replaces.
+    /// Lists an offer. Returns the sources that it replaces.
     pub fn insert(&mut self, owner: PeerId, listing: &Listing) -> Result<Vec<SourceId>> {
         listing.footprint.check()?;
         let sound = listing.key.len() <= KEY_BYTES_MAX
@@ -151,7 +164,7 @@ impl Catalog {
         let entries = slot.or_insert_with(|| Vec::with_capacity(1));
         let index = entries.binary_search_by_key(version, |entry| entry.version).unwrap_or_else(|index| {
             self.next_epoch = self.next_epoch.wrapping_add(1);
-            let (epoch, spec, sources) = (self.next_epoch, spec.clone(), Vec::with_capacity(1));
+            let (epoch, spec, sources) = (self.next_epoch, spec.clone(), SmallVec::new());
             entries.insert(
                 index,
                 Entry { version: *version, epoch, spec, meta: Box::default(), sources, loans: Vec::new() },
@@ -159,12 +172,16 @@ impl Catalog {
             index
         });
         let entry = &mut entries[index];
+        if listing.standing == Standing::Replacing && !replaced.is_empty() {
+            self.next_epoch = self.next_epoch.wrapping_add(1);
+            (entry.epoch, entry.meta) = (self.next_epoch, Box::default());
+        }
         if entry.meta.is_empty() {
             entry.meta = listing.meta.as_slice().into();
         }
         entry.sources.push(Source {
             id: (owner, listing.offer),
-            region: region.clone(),
+            part: (region.extent != spec.shape).then(|| Box::new(region.clone())),
             traits: listing.traits,
             picks: 0,
         });
@@ -172,21 +189,33 @@ impl Catalog {
         Ok(replaced)
     }
 
+    /// Why an offer would be refused.
+    pub fn vet(&self, owner: PeerId, listing: &Listing) -> Result<()> {
+        listing.footprint.check()?;
+        self.entries(&listing.key, Some(listing.version))
+            .try_for_each(|entry| self.displaced_by(owner, listing, entry).map(drop))
+    }
+
     /// The sources that cannot stand beside a new offer; an error if one of them is live.
     fn displaced_by(&self, owner: PeerId, listing: &Listing, entry: &Entry) -> Result<Vec<SourceId>> {
         let Listing { version, traits, footprint: Footprint { spec, region, .. }, .. } = listing;
-        let mut displaced = Vec::new();
+        let (mut displaced, whole) = (Vec::new(), entry.whole());
         for source in &entry.sources {
             let promised_equal =
                 traits.replica || (listing.standing == Standing::Again && source.traits.replica);
             let both_whole = !traits.shard && !source.traits.shard;
             let overlaps = !promised_equal
-                && (both_whole || (entry.spec == *spec && source.region.intersect(region).is_some()));
+                && (both_whole || (entry.spec == *spec && source.region(&whole).intersect(region).is_some()));
             let holder = source.id.0;
-            if holder != owner && self.away.contains(&holder) {
+            if listing.standing == Standing::Replacing || (holder != owner && self.away.contains(&holder)) {
                 displaced.extend((overlaps || entry.spec != *spec).then_some(source.id));
                 continue;
             }
+            ensure!(
+                !overlaps || !source.traits.stored,
+                AlreadyExists,
+                "version {version} is already in the store; delete or replace it, or pass a new version"
+            );
             ensure!(
                 !overlaps,
                 AlreadyExists,
@@ -248,6 +277,7 @@ impl Catalog {
             complete: entry.is_complete(&self.away),
             sources: entry.visible(&self.away).count() as u32,
             sent: entry.visible(&self.away).any(|source| source.traits.sent),
+            stored: entry.visible(&self.away).any(|source| source.traits.stored),
             meta: entry.meta.to_vec(),
             versions,
         })

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::catalog::{Away, Catalog, Entry, Source};
 use super::{Found, Want};
 use crate::error::{Error, error};
-use crate::layout::{Footprint, Plan};
+use crate::layout::{Footprint, Plan, Region};
 
 const RELAY_FANOUT: usize = 2;
 
@@ -38,14 +38,8 @@ fn choose_in(entry: &Entry, away: &Away, want: &Want) -> Choice {
     if sources.is_empty() {
         return Choice::Missing;
     }
-    let whole;
-    let footprint = match &want.footprint {
-        Some(footprint) => footprint,
-        None => {
-            whole = Footprint::whole(&entry.spec);
-            &whole
-        }
-    };
+    let all = Footprint::whole(&entry.spec);
+    let (footprint, whole) = (want.footprint.as_ref().unwrap_or(&all), &all.region);
     let plan = match Plan::new(footprint, &entry.spec) {
         Ok(plan) => plan,
         Err(mismatch) => return Choice::Refused(mismatch),
@@ -62,14 +56,22 @@ fn choose_in(entry: &Entry, away: &Away, want: &Want) -> Choice {
 
     let load = |source: &Source| entry.loans.iter().filter(|loan| loan.lenders.contains(&source.id)).count();
     if sources.len() > 1 {
-        sources.sort_by_cached_key(|source| (relays && !source.traits.relay, load(source), source.picks));
+        sources.sort_by_cached_key(|source| {
+            (
+                want.in_place && !source.traits.stored,
+                relays && !source.traits.relay,
+                load(source),
+                source.picks,
+            )
+        });
     }
-    let Some(mut chosen) = take_cover(&plan, &sources) else { return Choice::Missing };
+    let Some(mut chosen) = take_cover(&plan, &sources, whole) else { return Choice::Missing };
     if relays && footprint.region.volume() > 0 {
         let replicas = sources.iter().copied().filter(|source| source.traits.relay);
         let free: Vec<_> = replicas.clone().filter(|source| load(source) < RELAY_FANOUT).collect();
-        let coming = replicas.map(|source| &source.region).chain(entry.loans.iter().map(|loan| &loan.region));
-        match take_cover(&plan, &free) {
+        let coming =
+            replicas.map(|source| source.region(whole)).chain(entry.loans.iter().map(|loan| &loan.region));
+        match take_cover(&plan, &free, whole) {
             Some(from_replicas) => chosen = from_replicas,
             None if plan.cover(coming).is_some() => return Choice::Queued,
             None => {}
@@ -79,14 +81,18 @@ fn choose_in(entry: &Entry, away: &Away, want: &Want) -> Choice {
         version: entry.version,
         epoch: entry.epoch,
         spec: entry.spec.clone(),
-        sources: chosen.into_iter().map(Source::locate).collect(),
+        sources: chosen.into_iter().map(|source| source.locate(whole)).collect(),
         spread: sent && entry.sources.iter().any(|source| source.traits.shard || source.traits.replica),
     })
 }
 
 /// The sources that a cover uses. An empty view still takes one, which may be a `send` to be counted.
-fn take_cover<'a>(plan: &Plan<'_>, sources: &[&'a Source]) -> Option<SmallVec<[&'a Source; 1]>> {
-    let pieces = plan.cover(sources.iter().map(|source| &source.region))?;
+fn take_cover<'a>(
+    plan: &Plan<'_>,
+    sources: &[&'a Source],
+    whole: &Region,
+) -> Option<SmallVec<[&'a Source; 1]>> {
+    let pieces = plan.cover(sources.iter().map(|source| source.region(whole)))?;
     let mut used: SmallVec<[_; 1]> = pieces.iter().map(|piece| sources[piece.source]).collect();
     used.dedup_by_key(|source| source.id);
     if used.is_empty() {

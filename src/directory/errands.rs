@@ -1,4 +1,4 @@
-//! Requests that owners must carry out: `delete` and `skip`.
+//! Requests that owners must carry out: `delete`, `skip` and holds.
 //!
 //! A skip also stays on record for a while, to reach a `send` that arrives after it.
 
@@ -27,6 +27,25 @@ struct Errand {
     owed: BTreeMap<PeerId, usize>,
     indices: FxHashMap<SourceId, u32>,
     failures: Vec<(u32, Error)>,
+    /// For a hold, the keys to look up at its end.
+    lookup: Option<Keys>,
+}
+
+impl Errand {
+    fn new(asker: PeerId, keys: &Keys, deadline: Duration) -> Self {
+        let (owed, indices, failures) = Default::default();
+        Self {
+            asker,
+            op: keys.op,
+            first: keys.first,
+            count: keys.keys.len() as u32,
+            deadline,
+            owed,
+            indices,
+            failures,
+            lookup: None,
+        }
+    }
 }
 
 /// A skip on record.
@@ -91,10 +110,23 @@ impl Directory {
                 targets.push((source, index));
             }
         }
-        self.start_errand(asker, keys, targets, Vec::new(), Duration::MAX, |errand, offers| Reply::Revoke {
+        self.start_errand(Errand::new(asker, keys, Duration::MAX), targets, |errand, offers| Reply::Revoke {
             errand,
             offers,
         });
+    }
+
+    /// A store that has just evicted a value says so before it confirms, so the answer is exact.
+    pub(super) fn hold(&mut self, asker: PeerId, keys: &Keys, time: Duration) {
+        let mut targets = Vec::new();
+        for (index, key) in (keys.first..).zip(&keys.keys) {
+            let entry =
+                self.catalog.entries(key, keys.version).find(|entry| entry.is_complete(&self.catalog.away));
+            let stored = entry.iter().flat_map(|entry| &entry.sources).filter(|source| source.traits.stored);
+            targets.extend(stored.map(|source| (source.id, index)));
+        }
+        let errand = Errand { lookup: Some(keys.clone()), ..Errand::new(asker, keys, Duration::MAX) };
+        self.start_errand(errand, targets, |errand, offers| Reply::Hold { errand, offers, time });
     }
 
     pub(super) fn skip(
@@ -112,8 +144,10 @@ impl Directory {
             let mut pass = Pass { ticket, version: keys.version, deadline: self.now, reached: read.to_vec() };
             let is_sent = |entry: &&Entry| entry.visible(&self.catalog.away).any(|source| source.traits.sent);
             if let Some(entry) = self.catalog.entries(key, keys.version).find(is_sent) {
-                let reached =
-                    entry.sources.iter().filter(|source| pass.reach(entry.version, source.locate()));
+                let reached = entry
+                    .sources
+                    .iter()
+                    .filter(|source| pass.reach(entry.version, source.locate(&entry.whole())));
                 targets.extend(reached.map(|source| (source.id, index)));
             }
             let wait =
@@ -123,11 +157,8 @@ impl Directory {
                 failures.extend(self.record(key, pass).map(|error| (index, error)));
             }
         }
-        self.start_errand(asker, keys, targets, failures, patience, |errand, offers| Reply::Skipped {
-            errand,
-            offers,
-            ticket,
-        });
+        let errand = Errand { failures, ..Errand::new(asker, keys, self.now.saturating_add(patience)) };
+        self.start_errand(errand, targets, |errand, offers| Reply::Skipped { errand, offers, ticket });
     }
 
     fn record(&mut self, key: &Key, pass: Pass) -> Option<Error> {
@@ -177,11 +208,8 @@ impl Directory {
 
     fn start_errand(
         &mut self,
-        asker: PeerId,
-        keys: &Keys,
+        mut errand: Errand,
         targets: Vec<(SourceId, u32)>,
-        failures: Vec<(u32, Error)>,
-        patience: Duration,
         order: impl Fn(Option<u64>, Vec<OfferId>) -> Reply,
     ) {
         let id = self.errands.next_id();
@@ -189,31 +217,19 @@ impl Directory {
         for &((owner, offer), _) in &targets {
             by_owner.entry(owner).or_default().insert(offer);
         }
-        let mut owed = BTreeMap::new();
+
         for (owner, offers) in by_owner {
             let offers: Vec<_> = offers.into_iter().collect();
             let orders = offers.chunks(MESSAGE_ITEMS_MAX);
             // An owner without a lease grants nothing, and reads the order before its next one starts.
             let awaited = !self.catalog.away.contains(&owner);
-            owed.extend(awaited.then_some((owner, orders.len())));
+            errand.owed.extend(awaited.then_some((owner, orders.len())));
             self.outbox.extend(orders.map(|offers| (owner, order(awaited.then_some(id), offers.to_vec()))));
         }
-        let (deadline, finished) = (self.now.saturating_add(patience), owed.is_empty());
-        let (op, first, count) = (keys.op, keys.first, keys.keys.len() as u32);
-        self.timers.insert((deadline, Timer::Errand(id)));
-        self.errands.open.insert(
-            id,
-            Errand {
-                asker,
-                op,
-                first,
-                count,
-                deadline,
-                owed,
-                indices: targets.into_iter().collect(),
-                failures,
-            },
-        );
+        let finished = errand.owed.is_empty();
+        errand.indices = targets.into_iter().collect();
+        self.timers.insert((errand.deadline, Timer::Errand(id)));
+        self.errands.open.insert(id, errand);
         if finished {
             self.finish_errand(id);
         }
@@ -244,12 +260,15 @@ impl Directory {
     }
 
     pub(super) fn finish_errand(&mut self, id: u64) {
-        let Some(Errand { asker, op, first, count, deadline, mut failures, .. }) =
+        let Some(Errand { asker, op, first, count, deadline, mut failures, lookup, .. }) =
             self.errands.open.remove(&id)
         else {
             return;
         };
         self.timers.remove(&(deadline, Timer::Errand(id)));
+        if let Some(keys) = lookup {
+            return self.exists(asker, &keys);
+        }
         failures.sort_by_key(|failure| failure.0);
         failures.dedup_by_key(|failure| failure.0);
         self.outbox.push_back((asker, Reply::Finished { op, first, count, failures }));

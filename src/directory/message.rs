@@ -44,6 +44,8 @@ pub struct Stat {
     pub sources: u32,
     /// Whether it is offered by `send`.
     pub sent: bool,
+    /// Whether it is in a store.
+    pub stored: bool,
     /// The bytes given with the offer.
     #[serde(with = "serde_bytes")]
     pub meta: Vec<u8>,
@@ -65,8 +67,53 @@ pub struct NodeInfo {
     pub leader: bool,
     /// Peers that hold a lease from it.
     pub peers: u64,
-    /// Keys that those peers offer.
+    /// Keys that are offered or stored.
     pub keys: u64,
+    /// The size of its store; 0 if it has none.
+    pub store_bytes: u64,
+    /// What values and slots take of that.
+    pub store_used_bytes: u64,
+    /// The room that its store has on disk.
+    pub spill_bytes: u64,
+    /// What values take of that.
+    pub spill_used_bytes: u64,
+    /// Values in its store, in memory or on disk.
+    pub values: u64,
+}
+
+impl NodeInfo {
+    pub(crate) fn new(id: NodeId, address: String, host: String) -> Self {
+        let Usage { store_bytes, store_used_bytes, spill_bytes, spill_used_bytes, values } = Usage::default();
+        Self {
+            id,
+            address,
+            host,
+            leader: true,
+            peers: 0,
+            keys: 0,
+            store_bytes,
+            store_used_bytes,
+            spill_bytes,
+            spill_used_bytes,
+            values,
+        }
+    }
+
+    pub(super) fn set_usage(&mut self, usage: Usage) {
+        (self.store_bytes, self.store_used_bytes, self.values) =
+            (usage.store_bytes, usage.store_used_bytes, usage.values);
+        (self.spill_bytes, self.spill_used_bytes) = (usage.spill_bytes, usage.spill_used_bytes);
+    }
+}
+
+/// How full a store is; see [`NodeInfo`].
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Usage {
+    pub store_bytes: u64,
+    pub store_used_bytes: u64,
+    pub spill_bytes: u64,
+    pub spill_used_bytes: u64,
+    pub values: u64,
 }
 
 /// How an offer was made.
@@ -75,6 +122,7 @@ pub(crate) struct Traits {
     pub sent: bool,
     pub replica: bool,
     pub relay: bool,
+    pub stored: bool,
     pub shard: bool,
     /// Whether the owner can walk it in the reader's order of dimensions.
     pub reorderable: bool,
@@ -101,6 +149,8 @@ pub(crate) enum Standing {
     CopyOf(u64),
     /// An earlier leader listed it, so replicas of it may have arrived first.
     Again,
+    /// It takes the place of whatever it overlaps.
+    Replacing,
 }
 
 /// One key that a reader waits for.
@@ -117,6 +167,8 @@ pub(crate) struct Want {
     pub avoid: Vec<(PeerId, OfferId)>,
     pub wait: Duration,
     pub relay: bool,
+    /// A stored value is better than any replica of it.
+    pub in_place: bool,
 }
 
 /// A source that the directory chose.
@@ -217,6 +269,18 @@ pub(crate) enum Request {
         op: OpId,
     },
     Goodbye,
+    /// Would these consecutive keys of a `put` be refused? Answered by `Finished`.
+    Vet {
+        op: OpId,
+        first: u32,
+        listings: Vec<Option<Listing>>,
+    },
+    /// `Exists`, once the stores have promised not to evict the keys for this long.
+    Hold {
+        keys: Keys,
+        time: Duration,
+    },
+    Usage(Usage),
 }
 
 /// To a peer.
@@ -233,7 +297,7 @@ pub(crate) enum Reply {
         answers: Vec<Answer>,
         contacts: Vec<Contact>,
     },
-    /// A `Skip` or `Delete` is done for `count` keys.
+    /// A `Skip`, `Delete` or `Vet` is done for `count` keys.
     Finished {
         op: OpId,
         first: u32,
@@ -269,5 +333,10 @@ pub(crate) enum Reply {
         errand: Option<u64>,
         offers: Vec<OfferId>,
         ticket: Ticket,
+    },
+    Hold {
+        errand: Option<u64>,
+        offers: Vec<OfferId>,
+        time: Duration,
     },
 }

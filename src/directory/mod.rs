@@ -21,7 +21,7 @@ use crate::limits::MESSAGE_ITEMS_MAX;
 use catalog::{Catalog, SourceId};
 use errands::Errands;
 pub(crate) use message::{
-    Answer, Contact, Found, Keys, Listing, Located, Reply, Request, Standing, Ticket, Traits, Want,
+    Answer, Contact, Found, Keys, Listing, Located, Reply, Request, Standing, Ticket, Traits, Usage, Want,
 };
 pub use message::{NodeInfo, Stat};
 use waiters::{Waiters, slots_of};
@@ -100,6 +100,13 @@ impl Directory {
         self.set_purge(peer, None);
     }
 
+    /// The node's own store lives and dies with the directory, so it needs no lease.
+    pub fn handle_own_store(&mut self, now: Duration, contact: Contact) {
+        let peer = contact.peer;
+        self.handle_connect(now, contact);
+        self.catalog.away.remove(&peer);
+    }
+
     /// An owner stops granting when it sees its connection close, so that also ends its lease.
     pub fn handle_disconnect(&mut self, now: Duration, peer: PeerId) {
         self.now = now;
@@ -134,10 +141,16 @@ impl Directory {
             }
             Request::Delete(keys) => self.delete(peer, &keys),
             Request::Confirm { errand, refused } => self.confirm(peer, errand, refused),
-            Request::Exists(Keys { op, first, keys, version }) => {
-                let versions = keys.iter().map(|key| self.catalog.complete_version(key, version)).collect();
-                self.reply(peer, Reply::Exists { op, first, versions });
+            Request::Exists(keys) => self.exists(peer, &keys),
+            Request::Hold { keys, time } => self.hold(peer, &keys, time),
+            Request::Vet { op, first, listings } => {
+                let refusal = |(index, listing): (u32, &Option<Listing>)| {
+                    Some((index, self.catalog.vet(peer, listing.as_ref()?).err()?))
+                };
+                let failures = (first..=u32::MAX).zip(&listings).filter_map(refusal).collect();
+                self.reply(peer, Reply::Finished { op, first, count: listings.len() as u32, failures });
             }
+            Request::Usage(usage) => self.node.set_usage(usage),
             Request::Stat(Keys { op, first, keys, version }) => {
                 let stats = keys.iter().map(|key| self.catalog.stat(key, version)).collect();
                 self.reply(peer, Reply::Stat { op, first, stats });
@@ -147,7 +160,7 @@ impl Directory {
                 self.reply(peer, Reply::List { op, stats, more });
             }
             Request::Nodes { op } => {
-                let peers = (self.members.len() - self.catalog.away.len()) as u64;
+                let peers = self.members.values().filter(|member| member.lease_end.is_some()).count() as u64;
                 let node = NodeInfo { peers, keys: self.catalog.visible_keys() as u64, ..self.node.clone() };
                 self.reply(peer, Reply::Nodes { op, nodes: vec![node] });
             }
@@ -188,6 +201,11 @@ impl Directory {
 
     fn reply(&mut self, peer: PeerId, reply: Reply) {
         self.outbox.push_back((peer, reply));
+    }
+
+    fn exists(&mut self, peer: PeerId, &Keys { op, first, ref keys, version }: &Keys) {
+        let versions = keys.iter().map(|key| self.catalog.complete_version(key, version)).collect();
+        self.reply(peer, Reply::Exists { op, first, versions });
     }
 
     fn announce(&mut self, owner: PeerId, listings: &[Listing]) {

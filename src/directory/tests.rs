@@ -45,6 +45,7 @@ fn want(wait: Duration) -> Want {
         avoid: Vec::new(),
         wait,
         relay: false,
+        in_place: false,
     }
 }
 
@@ -54,14 +55,7 @@ fn keys() -> Keys {
 
 impl Sim {
     fn new(peers: u64) -> Self {
-        let node = NodeInfo {
-            id: NodeId(7),
-            address: String::new(),
-            host: String::new(),
-            leader: true,
-            peers: 0,
-            keys: 0,
-        };
+        let node = NodeInfo::new(NodeId(7), String::new(), String::new());
         let mut sim = Self { directory: Directory::new(node, LEASE), now: Duration::ZERO };
         for peer in 0..peers {
             sim.connect(peer);

@@ -16,7 +16,7 @@ use crate::Op;
 unsafe fn exists(peer: tw_peer, keys: *const *const c_char, count: usize, version: u64) -> Outcome<Op> {
     // SAFETY: the header's rules cover the pointer.
     let keys = unsafe { args::keys(keys, count) }?;
-    Ok(peer.get()?.exists_async(keys, args::version(version))?)
+    Ok(peer.get()?.exists_async(keys, args::version(version), std::time::Duration::ZERO)?)
 }
 
 unsafe fn stat(peer: tw_peer, keys: *const *const c_char, count: usize, version: u64) -> Outcome<Op> {

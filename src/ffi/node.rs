@@ -48,6 +48,7 @@ pub unsafe extern "C" fn tw_node_start(options: *const tw_node_options, out_node
                 advertise: args::optional_text(given.advertise, "advertise")?,
                 token: args::optional_text(given.token, "token")?,
                 lease: args::optional_duration(given.lease_ns, "lease_ns")?,
+                ..NodeOptions::default()
             };
             (Out::new(out_node, "out_node")?, options)
         };

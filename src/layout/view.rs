@@ -36,7 +36,7 @@ pub(crate) struct Layout {
     /// For a raw view, its first byte among those of `grids`.
     raw_start: Option<u64>,
     pub(super) item_bytes: u64,
-    /// None when empty; usually one; one a layer when layers differ in their strides.
+    /// None when empty; usually one; several for layers that differ in their strides, and for joined parts.
     pub(super) grids: SmallVec<[Grid; 1]>,
 }
 
@@ -123,6 +123,50 @@ impl Layout {
             stacked.grids.iter_mut().for_each(|grid| grid.axes.insert(0, Axis::strided(1, 0)));
         }
         Ok(stacked)
+    }
+
+    pub fn concat(parts: &[&Self]) -> Result<Self> {
+        let (mut grids, mut len_bytes) = (SmallVec::new(), 0u64);
+        for (index, part) in parts.iter().enumerate().filter(|(_, part)| part.len_bytes() > 0) {
+            len_bytes = len_bytes
+                .checked_add(part.len_bytes())
+                .filter(|&len| len <= i64::MAX as u64)
+                .ok_or_else(|| error!(InvalidArgument, "the size of the parts overflows"))?;
+            let stream = part.stream();
+            if let Some((base, len)) = stream.runs(0..stream.len()).next().filter(|run| run.1 == stream.len())
+            {
+                grids.push(Grid { base, axes: smallvec![Axis::strided(len, 1)] });
+                continue;
+            }
+            let whole_bytes: u64 = part
+                .grids
+                .iter()
+                .map(|grid| grid.axes.iter().map(|axis| axis.len).product::<u64>() * part.item_bytes)
+                .sum();
+            ensure!(
+                whole_bytes == stream.len(),
+                InvalidArgument,
+                "part {index} is a raw range of a strided view; join the views first, then take the range"
+            );
+            grids.extend(part.grids.iter().cloned().map(|mut grid| {
+                grid.axes.extend((part.item_bytes > 1).then(|| Axis::strided(part.item_bytes, 1)));
+                grid
+            }));
+        }
+        ensure!(
+            grids.len() <= BLOCKS_MAX,
+            LimitExceeded,
+            "{} parts are more than the limit of {BLOCKS_MAX}",
+            grids.len()
+        );
+        Ok(Self {
+            dtype: DType::U8,
+            shape: smallvec![len_bytes],
+            place: Place::Whole,
+            raw_start: Some(0),
+            item_bytes: 1,
+            grids,
+        })
     }
 
     pub fn layer(&self, index: u64) -> Result<Self> {

@@ -69,6 +69,13 @@ pub(crate) unsafe fn scatter(address: u64, batch: &Batch, range: Range<u64>, sto
     unsafe { run(steps, stores) };
 }
 
+/// # Safety
+/// `len` bytes are readable at `source` and writable at `target`.
+pub(crate) unsafe fn contiguous(source: u64, target: u64, len: u64) {
+    // SAFETY: the caller's contract.
+    unsafe { ptr::copy(source as *const u8, target as *mut u8, len as usize) };
+}
+
 /// A run, for the kernel to copy.
 pub(crate) fn iovec((address, len): (u64, u64)) -> libc::iovec {
     libc::iovec { iov_base: address as *mut libc::c_void, iov_len: len as usize }

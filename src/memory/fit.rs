@@ -3,14 +3,38 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
+use crate::error::{Error, error};
+
+/// What a piece of this size takes: whole cache lines, and at least one.
+pub(crate) fn lines_for(len_bytes: u64) -> u64 {
+    len_bytes.clamp(1, u64::MAX - 63).next_multiple_of(64)
+}
+
 /// The free ranges.
 #[derive(Debug, Default)]
-pub(super) struct BestFit {
+pub(crate) struct BestFit {
     by_start: BTreeMap<u64, u64>,
     by_len: BTreeSet<(u64, u64)>,
+    free: u64,
 }
 
 impl BestFit {
+    pub fn free(&self) -> u64 {
+        self.free
+    }
+
+    pub fn largest_hole(&self) -> u64 {
+        self.by_len.last().map_or(0, |hole| hole.0)
+    }
+
+    pub fn out_of_memory(&self, place: impl std::fmt::Display, len_bytes: u64) -> Error {
+        let (free, hole) = (self.free, self.largest_hole());
+        error!(
+            OutOfMemory,
+            "cannot allocate {len_bytes} bytes in {place}: {free} bytes are free, and the largest hole has {hole}"
+        )
+    }
+
     /// The low end of the smallest hole that is large enough.
     pub fn take(&mut self, len: u64) -> Option<u64> {
         let &(hole_len, start) = self.by_len.range((len, 0)..).next()?;
@@ -38,10 +62,12 @@ impl BestFit {
     pub fn remove(&mut self, start: u64) -> Option<u64> {
         let len = self.by_start.remove(&start)?;
         self.by_len.remove(&(len, start));
+        self.free -= len;
         Some(len)
     }
 
     fn insert(&mut self, range: Range<u64>) {
+        self.free += range.end - range.start;
         self.by_start.insert(range.start, range.end - range.start);
         self.by_len.insert((range.end - range.start, range.start));
     }

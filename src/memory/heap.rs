@@ -9,13 +9,12 @@ use std::ops::Range;
 use std::sync::{Arc, Mutex, Weak};
 
 use super::budget::available_bytes;
-use super::fit::BestFit;
+use super::fit::{BestFit, lines_for};
 use super::segment::{HUGE_PAGE_BYTES, Segment};
 use crate::error::{Result, ensure};
 use crate::os::fork::{self, PerProcess};
 use crate::os::thread::lock;
 
-const CACHE_LINE_BYTES: u64 = 64;
 /// A new segment is at least a quarter of the heap, up to this.
 const GROWTH_BYTES_MAX: u64 = 1 << 30;
 /// Empty segments kept for reuse; beyond this they go back to the system.
@@ -43,7 +42,7 @@ pub(super) struct Allocation {
 
 impl Allocation {
     pub fn new(len_bytes: u64) -> Result<Arc<Self>> {
-        let len = len_bytes.max(1).next_multiple_of(CACHE_LINE_BYTES);
+        let len = lines_for(len_bytes);
         let mut heap = lock(HEAP.get());
         loop {
             if let Some(start) = heap.free.take(len) {

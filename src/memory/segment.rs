@@ -43,9 +43,14 @@ impl Mapping {
         let fits = fs::fstat(fd).is_ok_and(|stat| len_bytes > 0 && stat.st_size as u64 >= len_bytes);
         ensure!(sealed && fits, Io, "the peer sent shared memory that is unsealed or too short");
         let mapping = Self::new(fd, len_bytes, writable)?;
-        let _ = mapping.advise(Advice::LinuxDontFork);
-        let _ = mapping.advise(Advice::LinuxDontDump);
+        mapping.keep_private();
         Ok(mapping)
+    }
+
+    /// Keeps it from forked children and core dumps.
+    fn keep_private(&self) {
+        let _ = self.advise(Advice::LinuxDontFork);
+        let _ = self.advise(Advice::LinuxDontDump);
     }
 
     fn new(fd: &Fd, len_bytes: u64, writable: bool) -> Result<Self> {
@@ -117,25 +122,49 @@ pub(crate) struct Segment {
 impl Segment {
     /// `len_bytes` is a multiple of the huge page size, and has passed the budget.
     pub(super) fn new(len_bytes: u64) -> Result<Self> {
+        let segment = Self::map(len_bytes)?;
+        segment.populate(0..len_bytes)?;
+        // From Linux 5.1 on, this keeps readers from mapping it writable.
+        let _ = fs::fcntl_add_seals(&*segment.fd, SealFlags::FUTURE_WRITE | SealFlags::SEAL);
+        Ok(segment)
+    }
+
+    /// One without pages, which peers may also write, and which a forked child does not inherit.
+    pub(super) fn sparse(len_bytes: u64) -> Result<Self> {
+        let segment = Self::map(len_bytes)?;
+        segment.mapping.keep_private();
+        Ok(segment)
+    }
+
+    fn map(len_bytes: u64) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
-        let fd = sealed_memfd(len_bytes)?;
+        let fd = Arc::new(sealed_memfd(len_bytes)?);
         let mapping = Mapping::new(&fd, len_bytes, true)?;
+        Ok(Self { id: SegmentId(NEXT_ID.fetch_add(1, Ordering::Relaxed)), fd, mapping })
+    }
+
+    /// Gives pages to a range of whole huge pages that is not in use yet.
+    pub(super) fn populate(&self, range: Range<u64>) -> Result<()> {
+        assert!(range.end <= self.mapping.len_bytes);
+        let (start, len) = ((self.mapping.address + range.start) as *mut c_void, range.end - range.start);
         // Collapsing needs one page in each huge one, and zeroes the rest without copying it.
-        for offset in (0..len_bytes).step_by(HUGE_PAGE_BYTES as usize) {
-            let _ = rustix::io::pwrite(&fd, &[0], offset);
+        for offset in range.clone().step_by(HUGE_PAGE_BYTES as usize) {
+            let _ = rustix::io::pwrite(&*self.fd, &[0], offset);
         }
-        // SAFETY: the range is this mapping, and its contents do not change.
-        unsafe { libc::madvise(mapping.address as *mut c_void, len_bytes as usize, MADV_COLLAPSE) };
-        let populated = match mapping.advise(Advice::LinuxPopulateWrite) {
+        // SAFETY: the range lies in this mapping, and neither advice changes its contents.
+        let populated = unsafe {
+            libc::madvise(start, len as usize, MADV_COLLAPSE);
+            mm::madvise(start, len as usize, Advice::LinuxPopulateWrite)
+        };
+        let populated = match populated {
             // Before Linux 5.14.
-            Err(Errno::INVAL) => fs::fallocate(&fd, fs::FallocateFlags::empty(), 0, len_bytes),
+            Err(Errno::INVAL) if len > 0 => {
+                fs::fallocate(&*self.fd, fs::FallocateFlags::empty(), range.start, len)
+            }
+            Err(Errno::INVAL) => Ok(()),
             result => result,
         };
-        populated
-            .map_err(|cause| Error::os(format_args!("populate {len_bytes} bytes of shared memory"), cause))?;
-        // From Linux 5.1 on, this keeps readers from mapping it writable.
-        let _ = fs::fcntl_add_seals(&fd, SealFlags::FUTURE_WRITE | SealFlags::SEAL);
-        Ok(Self { id: SegmentId(NEXT_ID.fetch_add(1, Ordering::Relaxed)), fd: Arc::new(fd), mapping })
+        populated.map_err(|cause| Error::os(format_args!("populate {len} bytes of shared memory"), cause))
     }
 
     pub fn addresses(&self) -> Range<u64> {

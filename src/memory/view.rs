@@ -77,16 +77,33 @@ impl View {
 
     /// Layers of one dtype and shape, anywhere in memory, under a new leading dimension.
     pub fn stack(layers: &[Self]) -> Result<Self> {
-        let layout = Layout::stack(&layers.iter().map(Self::layout).collect::<Vec<_>>())?;
+        Self::join(layers, Layout::stack)
+    }
+
+    /// The raw bytes of each part in turn. The parts may differ in size, dtype and strides.
+    pub fn concat(parts: &[Self]) -> Result<Self> {
+        Self::join(parts, Layout::concat)
+    }
+
+    fn join(parts: &[Self], combine: fn(&[&Layout]) -> Result<Layout>) -> Result<Self> {
+        let layout = combine(&parts.iter().map(Self::layout).collect::<Vec<_>>())?;
         let mut segments = Vec::new();
-        if layers.iter().all(|layer| !layer.segments().is_empty()) {
-            segments.extend(layers.iter().flat_map(Self::segments).cloned());
+        if parts.iter().all(|part| !part.segments().is_empty()) {
+            segments.extend(parts.iter().flat_map(Self::segments).cloned());
             segments.sort_unstable_by_key(|segment| segment.id);
             segments.dedup_by_key(|segment| segment.id);
         }
-        let owners: Vec<_> = layers.iter().map(|layer| Arc::clone(&layer.0.backing)).collect();
+        let owners: Vec<_> = parts.iter().map(|part| Arc::clone(&part.0.backing)).collect();
         let backing = Arc::new(Backing { _owner: Some(Arc::new(owners)), _allocation: None, segments });
-        Ok(Self(Arc::new(Inner { layout, writable: layers.iter().all(Self::is_writable), backing })))
+        Ok(Self(Arc::new(Inner { layout, writable: parts.iter().all(Self::is_writable), backing })))
+    }
+
+    /// All of a segment.
+    pub(super) fn of_segment(segment: Arc<Segment>) -> Result<Self> {
+        let layout =
+            Layout::strided(segment.mapping.address(), DType::U8, &[segment.mapping.len_bytes()], None)?;
+        let backing = Arc::new(Backing { segments: vec![segment], ..Backing::default() });
+        Ok(Self(Arc::new(Inner { layout, writable: true, backing })))
     }
 
     /// One entry of the leading dimension, without that dimension.
@@ -114,7 +131,7 @@ impl View {
     }
 
     /// Every derived layout names a subset of this one's bytes, so the same backing serves.
-    fn derive(&self, layout: Result<Layout>) -> Result<Self> {
+    pub(super) fn derive(&self, layout: Result<Layout>) -> Result<Self> {
         Ok(Self(Arc::new(Inner {
             layout: layout?,
             writable: self.0.writable,
@@ -188,13 +205,30 @@ impl Tensor {
     /// Allocates one. Its contents are unspecified.
     pub fn empty(dtype: DType, shape: &[u64]) -> Result<Self> {
         let allocation = Allocation::new(Spec { dtype, shape: shape.into(), raw: false }.checked_bytes()?)?;
-        let address = allocation.addresses.start;
-        // SAFETY: the allocation holds the whole tensor, and is the view's owner.
-        let view = unsafe { View::from_raw(address as *mut u8, dtype, shape, None, true, Some(allocation)) }?;
+        // SAFETY: the allocation holds the whole tensor, and is its owner.
+        unsafe { Self::at(allocation.addresses.start, dtype, shape, true, allocation) }
+    }
+
+    /// # Safety
+    /// As for [`View::from_raw`].
+    pub(crate) unsafe fn at(
+        address: u64,
+        dtype: DType,
+        shape: &[u64],
+        writable: bool,
+        owner: Owner,
+    ) -> Result<Self> {
+        // SAFETY: the caller's contract.
+        let view = unsafe { View::from_raw(address as *mut u8, dtype, shape, None, writable, Some(owner)) }?;
         Ok(Self { view, address })
     }
 
-    /// All of it, writable.
+    /// False for a value that is pinned in the store.
+    pub fn is_writable(&self) -> bool {
+        self.view.is_writable()
+    }
+
+    /// All of it.
     pub fn view(&self) -> View {
         self.view.clone()
     }

@@ -7,11 +7,12 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::Instant;
 
-use crate::directory::{Contact, Directory, Reply};
+use crate::directory::{Contact, Directory, Reply, Request};
 use crate::error::{Result, ensure, error};
 use crate::id::{NodeId, PeerId};
 use crate::link::{Conn, UNSENT_BYTES_PAUSE, within};
 use crate::os::thread::lock;
+use crate::peer::Sink;
 use crate::wire::message::{Greeting, Welcome};
 
 /// A peer that lets this much pile up unread is disconnected.
@@ -19,8 +20,9 @@ const UNSENT_BYTES_MAX: usize = 512 << 20;
 /// The clock task wakes at least this often, which keeps far deadlines from overflowing.
 const SLEEP_MAX: Duration = Duration::from_secs(3600);
 
-#[derive(Debug)]
 struct State {
+    /// The node's own store, and where its replies go.
+    store: Option<(Contact, Sink<Reply>)>,
     directory: Directory,
     /// Each connection's task moves these to its link's buffer as they come, and bounds that.
     outboxes: FxHashMap<PeerId, mpsc::UnboundedSender<Reply>>,
@@ -28,7 +30,6 @@ struct State {
     alarm: Duration,
 }
 
-#[derive(Debug)]
 pub(super) struct Hub {
     state: Mutex<State>,
     started: Instant,
@@ -40,7 +41,12 @@ pub(super) struct Hub {
 
 impl Hub {
     pub fn new(directory: Directory, id: NodeId, lease: Duration, everywhere: bool) -> Arc<Self> {
-        let state = Mutex::new(State { directory, outboxes: FxHashMap::default(), alarm: Duration::MAX });
+        let state = Mutex::new(State {
+            store: None,
+            directory,
+            outboxes: FxHashMap::default(),
+            alarm: Duration::MAX,
+        });
         Arc::new(Self { state, started: Instant::now(), alarm_moved: Notify::new(), id, lease, everywhere })
     }
 
@@ -51,12 +57,24 @@ impl Hub {
         while let Some((peer, reply)) = state.directory.poll_reply() {
             if let Some(outbox) = state.outboxes.get(&peer) {
                 let _ = outbox.send(reply);
+            } else if let Some((_, replies)) = state.store.as_ref().filter(|store| store.0.peer == peer) {
+                replies(reply);
             }
         }
         if let Some(due) = state.directory.next_timeout().filter(|&due| due < state.alarm) {
             state.alarm = due;
             self.alarm_moved.notify_one();
         }
+    }
+
+    /// Enters the node's own store, whose requests are calls on its own threads.
+    pub fn attach_store(self: Arc<Self>, contact: Contact, replies: Sink<Reply>) -> Sink<Request> {
+        let peer = contact.peer;
+        self.turn(|state, now| {
+            state.directory.handle_own_store(now, contact.clone());
+            state.store = Some((contact, replies));
+        });
+        Box::new(move |request| self.turn(|state, now| state.directory.handle_request(now, peer, request)))
     }
 
     pub async fn keep_time(self: Arc<Self>) {
@@ -73,8 +91,11 @@ impl Hub {
     }
 
     pub async fn serve(self: Arc<Self>, mut conn: Conn, greeting: Greeting) -> Result<()> {
+        let store = lock(&self.state).store.as_ref().map(|store| store.0.clone());
         let welcome = match greeting {
-            Greeting::Node => Ok(Welcome { node: self.id, lease: self.lease, everywhere: self.everywhere }),
+            Greeting::Node => {
+                Ok(Welcome { node: self.id, lease: self.lease, everywhere: self.everywhere, store })
+            }
             _ => Err(error!(PeerLost, "a node now has this address")),
         };
         conn.send(&welcome).await?;

@@ -7,17 +7,32 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 
-use super::engine::{Engine, Mailbox};
+use super::engine::{Engine, Event, Keeper, Mailbox, Uplink};
 use super::options::Settings;
 use super::setup::Setup;
+use crate::directory::{Contact, Reply, Request};
 use crate::error::{Error, Result, error};
 use crate::id::PeerId;
 use crate::os::Poller;
 use crate::os::thread::{self, Runtime, lock, spin_until};
+use crate::store::spill::SpillFile;
 use crate::transport::Workers;
 
 /// How long closing waits for the node to take the last messages.
 const FAREWELL: Duration = Duration::from_secs(1);
+
+/// Takes messages of one kind, on any thread.
+pub(crate) type Sink<T> = Box<dyn Fn(T) + Send>;
+
+/// What makes a peer the store of a node.
+pub(crate) struct Hosting {
+    /// The interface that the node listens on.
+    pub ip: std::net::IpAddr,
+    pub store_bytes: u64,
+    pub spill: Option<(SpillFile, u64)>,
+    /// Enters the store in the directory. It is given where replies go, and returns where requests go.
+    pub attach: Box<dyn FnOnce(Contact, Sink<Reply>) -> Sink<Request>>,
+}
 
 pub(super) struct Shared {
     /// The engine, or why it has stopped.
@@ -137,18 +152,40 @@ pub(super) struct Driver {
 }
 
 impl Driver {
-    pub fn start(id: PeerId, settings: Settings) -> Result<Self> {
+    pub fn start(id: PeerId, settings: Settings, hosting: Option<Hosting>) -> Result<Self> {
         let (runtime, workers, mailbox) =
             (Runtime::start("setup")?, Workers::new(settings.threads)?, Mailbox::new()?);
-        let (setup, joined) =
-            runtime.run(Setup::start(id, settings, Arc::clone(&workers), Arc::clone(&mailbox)))?;
-        tracing::info!(peer = %id, node = joined.address, "connected");
+        let (setup, uplink, keeper) = match hosting {
+            None => {
+                let (setup, joined) =
+                    runtime.run(Setup::start(id, settings, Arc::clone(&workers), Arc::clone(&mailbox)))?;
+                tracing::info!(peer = %id, node = joined.address, "connected");
+                (setup, Uplink::Socket(Box::new(joined)), None)
+            }
+            Some(Hosting { ip, store_bytes, spill, attach }) => {
+                let keeper = Box::new(Keeper::new(store_bytes, spill)?);
+                let setup = runtime.run(Setup::start_beside_node(
+                    id,
+                    settings,
+                    ip,
+                    Arc::clone(&workers),
+                    Arc::clone(&mailbox),
+                ))?;
+                let replies = Arc::clone(&mailbox);
+                let requests = attach(
+                    setup.contact.clone(),
+                    Box::new(move |reply| replies.post(Event::Reply(Box::new(reply)))),
+                );
+                (setup, Uplink::Direct(requests), Some(keeper))
+            }
+        };
 
         let (poller, outer, alarm) = (Arc::new(Poller::new()?), Poller::new()?, crate::os::Bell::new()?);
         outer.add(&*poller, 0, EventFlags::IN)?;
         outer.add(&alarm, 1, EventFlags::IN)?;
-        let engine = Mutex::new(Ok(Engine::new(setup, joined, &poller, &workers, mailbox)?));
+        let engine = Mutex::new(Ok(Engine::new(setup, uplink, keeper, &poller, &workers, mailbox)?));
         let shared = Arc::new(Shared { engine, poller, outer, alarm, pollers: Mutex::new(0), workers });
+        shared.with_engine(|_| ())?;
         let background = Arc::clone(&shared);
         let thread = thread::spawn("peer", move || background.run())?;
         Ok(Self { shared, threads: Mutex::new(Some((thread, runtime))) })

@@ -10,21 +10,23 @@ mod options;
 mod queue;
 mod receipt;
 mod setup;
+mod storing;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::directory::{NodeInfo, Stat};
+use crate::directory::{Keys, NodeInfo, Request, Stat};
 use crate::error::{Result, ensure, error};
 use crate::id::{Key, OpId, PeerId};
 use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX};
 use crate::memory::{Tensor, View};
 use crate::os::fork::Homebound;
 use driver::Driver;
+pub(crate) use driver::{Hosting, Sink};
 use engine::Engine;
 pub use op::Op;
 use op::OpState;
-pub use options::{DEFAULT_ADDRESS, FetchOptions, OfferOptions, PeerOptions};
+pub use options::{DEFAULT_ADDRESS, FetchOptions, IfExists, OfferOptions, PeerOptions, PutOptions};
 use options::{Settings, check_version};
 pub use queue::Queue;
 pub use receipt::{KeyReceipt, Receipt, Stats, TransportStats};
@@ -44,7 +46,16 @@ impl Peer {
     /// Connects to a node, and starts listening for readers.
     pub fn connect(options: &PeerOptions) -> Result<Self> {
         let id = PeerId(crate::os::random_u64()?);
-        Ok(Self { id, driver: Homebound::new(Driver::start(id, Settings::new(options)?)?) })
+        Ok(Self { id, driver: Homebound::new(Driver::start(id, Settings::new(options)?, None)?) })
+    }
+
+    /// The peer that a node runs as its store.
+    pub(crate) fn host(secret: crate::wire::handshake::Secret, hosting: Hosting) -> Result<Self> {
+        let id = PeerId(crate::os::random_u64()?);
+        Ok(Self {
+            id,
+            driver: Homebound::new(Driver::start(id, Settings::with(None, secret)?, Some(hosting))?),
+        })
     }
 
     /// Its id, which is new at every `connect`.
@@ -106,14 +117,7 @@ impl Peer {
         options: &OfferOptions,
     ) -> Result<Op> {
         options.check()?;
-        let (keys, views) = checked_batch(batch, |view| {
-            ensure!(
-                !view.layout().footprint().open_ended,
-                InvalidArgument,
-                "a source offset is for fetching; offer a shard instead"
-            );
-            Ok(())
-        })?;
+        let (keys, views) = checked_batch(batch, check_source)?;
         self.start(keys, |engine, op, keys| engine.offer(op, keys, views, ttl, options))
     }
 
@@ -142,7 +146,7 @@ impl Peer {
             );
             view.layout().ensure_disjoint()
         })?;
-        self.start(keys, |engine, op, keys| engine.fetch(op, keys, Some(views), options))
+        self.start(keys, |engine, op, keys| engine.fetch(op, keys, Some(views), false, options))
     }
 
     /// Fetches whole tensors into new memory.
@@ -151,13 +155,7 @@ impl Peer {
         keys: impl IntoIterator<Item = K>,
         options: &FetchOptions,
     ) -> Result<Vec<Tensor>> {
-        Ok(self
-            .get_async(keys, options)?
-            .result()?
-            .keys
-            .iter()
-            .filter_map(|key| key.tensor.clone())
-            .collect())
+        self.get_async(keys, options)?.tensors()
     }
 
     /// Starts [`get`](Self::get). The tensors are in [`KeyReceipt::tensor`].
@@ -167,7 +165,7 @@ impl Peer {
         options: &FetchOptions,
     ) -> Result<Op> {
         options.check()?;
-        self.start(checked_keys(keys)?, |engine, op, keys| engine.fetch(op, keys, None, options))
+        self.start(checked_keys(keys)?, |engine, op, keys| engine.fetch(op, keys, None, false, options))
     }
 
     /// Counts as a reader of a `send` without reading it, also if it arrives only within `options.wait`.
@@ -230,16 +228,25 @@ impl Peer {
         keys: impl IntoIterator<Item = K>,
         version: Option<u64>,
     ) -> Result<Op> {
-        self.query(keys, version, crate::directory::Request::Delete)
+        self.query(keys, version, Request::Delete)
     }
 
     /// For each key, whether the named version, or any, is on offer whole.
+    ///
+    /// Stored values that exist are not evicted for `hold`. Without a hold it is no use of them.
     pub fn exists<K: AsRef<str>>(
         &self,
         keys: impl IntoIterator<Item = K>,
         version: Option<u64>,
+        hold: Duration,
     ) -> Result<Vec<bool>> {
-        Ok(self.exists_async(keys, version)?.result()?.keys.iter().map(|key| key.version.is_some()).collect())
+        Ok(self
+            .exists_async(keys, version, hold)?
+            .result()?
+            .keys
+            .iter()
+            .map(|key| key.version.is_some())
+            .collect())
     }
 
     /// Starts [`exists`](Self::exists). A key exists if it has a [`KeyReceipt::version`].
@@ -247,8 +254,11 @@ impl Peer {
         &self,
         keys: impl IntoIterator<Item = K>,
         version: Option<u64>,
+        hold: Duration,
     ) -> Result<Op> {
-        self.query(keys, version, crate::directory::Request::Exists)
+        self.query(keys, version, |keys| {
+            if hold.is_zero() { Request::Exists(keys) } else { Request::Hold { keys, time: hold } }
+        })
     }
 
     /// What the directory knows of each key; `None` for a missing one.
@@ -272,7 +282,7 @@ impl Peer {
         keys: impl IntoIterator<Item = K>,
         version: Option<u64>,
     ) -> Result<Op> {
-        self.query(keys, version, crate::directory::Request::Stat)
+        self.query(keys, version, Request::Stat)
     }
 
     /// The keys that start with `prefix`, sorted. A long list is read in pages, and is no snapshot.
@@ -306,7 +316,7 @@ impl Peer {
         &self,
         keys: impl IntoIterator<Item = K>,
         version: Option<u64>,
-        request: fn(crate::directory::Keys) -> crate::directory::Request,
+        request: impl Fn(Keys) -> Request,
     ) -> Result<Op> {
         check_version(version)?;
         self.start(checked_keys(keys)?, |engine, op, keys| engine.query(op, &keys, version, request))
@@ -336,6 +346,15 @@ impl Peer {
         })??;
         Ok(Op::new(id, len, state, shared))
     }
+}
+
+fn check_source(view: &View) -> Result<()> {
+    ensure!(
+        !view.layout().footprint().open_ended,
+        InvalidArgument,
+        "a source offset is for fetching; use a shard instead"
+    );
+    Ok(())
 }
 
 fn checked_key(index: usize, key: &str) -> Result<Key> {

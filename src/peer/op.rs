@@ -237,6 +237,10 @@ impl Op {
         }
     }
 
+    pub(super) fn tensors(&self) -> Result<Vec<Tensor>> {
+        Ok(self.result()?.keys.iter().filter_map(|key| key.tensor.clone()).collect())
+    }
+
     /// Like [`receipt`](Self::receipt), but fails if any key did.
     pub fn result(&self) -> Result<Arc<Receipt>> {
         let receipt = self.receipt();

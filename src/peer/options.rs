@@ -79,14 +79,91 @@ setters!(OfferOptions { version: u64 => version, replica: bool => replica, meta:
 
 impl OfferOptions {
     pub(super) fn check(&self) -> Result<()> {
-        let len = self.meta.len();
-        ensure!(
-            len <= META_BYTES_MAX,
-            LimitExceeded,
-            "{len} bytes of meta are more than the limit of {META_BYTES_MAX}"
-        );
-        check_version(Some(self.version))
+        check_offer(self.version, &self.meta)
     }
+}
+
+/// What `put` does with a key and version that is already offered or stored.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum IfExists {
+    /// The new value takes its place, atomically.
+    #[default]
+    Replace,
+    /// The key succeeds, and the old value stays.
+    Keep,
+    /// The key fails with `AlreadyExists`.
+    Error,
+}
+
+impl fmt::Display for IfExists {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Replace => "replace",
+            Self::Keep => "keep",
+            Self::Error => "error",
+        })
+    }
+}
+
+impl std::str::FromStr for IfExists {
+    type Err = crate::Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found =
+            [Self::Replace, Self::Keep, Self::Error].into_iter().find(|choice| choice.to_string() == name);
+        found.ok_or_else(|| error!(InvalidArgument, "if_exists is {name:?}; expected replace, keep or error"))
+    }
+}
+
+/// The options of `put` and `commit`.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct PutOptions {
+    /// Values of different versions stand side by side.
+    pub version: u64,
+    /// A few bytes for `stat` to return.
+    pub meta: Vec<u8>,
+    /// By default it replaces.
+    pub if_exists: IfExists,
+    /// Whether the store may drop the value to make room, least recently used first.
+    pub evictable: bool,
+    /// How long the value stays once it is stored; by default until it is deleted.
+    pub ttl: Option<Duration>,
+    /// How long to wait for room; 10 s by default.
+    pub wait: Duration,
+}
+
+impl Default for PutOptions {
+    fn default() -> Self {
+        Self {
+            version: 0,
+            meta: Vec::new(),
+            if_exists: IfExists::Replace,
+            evictable: false,
+            ttl: None,
+            wait: DEFAULT_TIME,
+        }
+    }
+}
+
+setters!(PutOptions {
+    version: u64 => version,
+    meta: impl Into<Vec<u8>> => meta.into(),
+    if_exists: IfExists => if_exists,
+    evictable: bool => evictable,
+    ttl: Duration => Some(ttl),
+    wait: Duration => wait,
+});
+
+pub(super) fn check_offer(version: u64, meta: &[u8]) -> Result<()> {
+    let len = meta.len();
+    ensure!(
+        len <= META_BYTES_MAX,
+        LimitExceeded,
+        "{len} bytes of meta are more than the limit of {META_BYTES_MAX}"
+    );
+    check_version(Some(version))
 }
 
 /// The options of `fetch`, `get` and `skip`.
@@ -174,15 +251,26 @@ impl Settings {
             InvalidArgument,
             "a stall timeout of {stall_timeout:?} is below the least, {STALL_TIMEOUT_MIN:?}"
         );
+        Ok(Self {
+            addresses,
+            stall_timeout,
+            listen: env::text_unless(&options.listen, "LISTEN")?,
+            advertise: env::text_unless(&options.advertise, "ADVERTISE")?,
+            ..Self::with(named_transports(options)?, token::secret(&options.token)?)?
+        })
+    }
+
+    /// What a node's store uses too.
+    pub fn with(transports: Option<Vec<Transport>>, secret: Secret) -> Result<Self> {
         let threads =
             env::number("THREADS", 1..=256)?.unwrap_or_else(|| thread::cores().min(DEFAULT_THREADS_MAX));
         Ok(Self {
-            addresses,
-            transports: usable_transports(options)?,
-            stall_timeout,
-            secret: token::secret(&options.token)?,
-            listen: env::text_unless(&options.listen, "LISTEN")?,
-            advertise: env::text_unless(&options.advertise, "ADVERTISE")?,
+            addresses: Vec::new(),
+            transports: usable_transports(transports)?,
+            stall_timeout: DEFAULT_TIME,
+            secret,
+            listen: None,
+            advertise: None,
             threads,
             streams: env::number("STREAMS", 1..=Tcp::STREAMS_MAX)?.unwrap_or(threads.clamp(2, 4)),
             readv: env::number("SHM_READV", 0..=1)? != Some(0),
@@ -196,13 +284,16 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
 }
 
-fn usable_transports(options: &PeerOptions) -> Result<Vec<Transport>> {
-    let named = match &options.transports {
-        Some(given) => Some(given.clone()),
+fn named_transports(options: &PeerOptions) -> Result<Option<Vec<Transport>>> {
+    match &options.transports {
+        Some(given) => Ok(Some(given.clone())),
         None => env::parsed("TRANSPORTS", |list| {
             list.split(',').map(|name| name.trim().parse()).collect::<Result<_>>()
-        })?,
-    };
+        }),
+    }
+}
+
+fn usable_transports(named: Option<Vec<Transport>>) -> Result<Vec<Transport>> {
     let Some(mut named) = named else {
         let shm = Transport::Shm
             .probe()

@@ -11,7 +11,7 @@ use crate::wire::message::Transport;
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Receipt {
-    /// The bytes of the keys that were fetched, or that readers of a `send` took.
+    /// The bytes of the keys that were fetched or put, or that readers of a `send` took.
     pub bytes: u64,
     /// The transports that carried them.
     pub transports: Vec<Transport>,
@@ -33,9 +33,9 @@ pub struct KeyReceipt {
     pub key: Arc<str>,
     /// Why it failed.
     pub error: Option<Error>,
-    /// The version that was offered, fetched or found.
+    /// The version that was offered, stored, fetched or found. A key that `put` kept has none.
     pub version: Option<u64>,
-    /// From `get`. A raw offer comes as `uint8` with one dimension.
+    /// From `get`, `pin` and `create`. A raw offer comes as `uint8` with one dimension.
     pub tensor: Option<Tensor>,
     /// From `stat`.
     pub stat: Option<Box<Stat>>,

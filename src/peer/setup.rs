@@ -39,7 +39,7 @@ pub(super) struct Opened<End: ?Sized> {
 #[derive(Debug)]
 pub(super) struct Setup {
     pub settings: Settings,
-    contact: Contact,
+    pub contact: Contact,
     shm: Shm,
     tcp: Tcp,
     runtime: Handle,
@@ -59,23 +59,50 @@ impl Setup {
         mailbox: Arc<Mailbox>,
     ) -> Result<(Arc<Self>, Joined)> {
         let mut joined = join(&settings).await?;
-        let mut contact = Contact {
+        let tcp = if settings.transports.contains(&Transport::Tcp) {
+            Some(listen(&settings, &joined).await?)
+        } else {
+            None
+        };
+        let setup = Self::open_doors(peer, settings, tcp, workers, mailbox)?;
+        joined.link.queue(&setup.contact);
+        Ok((setup, joined))
+    }
+
+    /// For a node's store, which listens on the node's interface and is reached at the node's address.
+    pub async fn start_beside_node(
+        peer: PeerId,
+        settings: Settings,
+        ip: IpAddr,
+        workers: Arc<Workers>,
+        mailbox: Arc<Mailbox>,
+    ) -> Result<Arc<Self>> {
+        let (listener, bound) = Listener::tcp(&[SocketAddr::new(ip, 0)])?;
+        Self::open_doors(
+            peer,
+            settings,
+            Some((listener, SocketAddr::new([0; 4].into(), bound.port()))),
+            workers,
+            mailbox,
+        )
+    }
+
+    fn open_doors(
+        peer: PeerId,
+        settings: Settings,
+        tcp: Option<(Listener, SocketAddr)>,
+        workers: Arc<Workers>,
+        mailbox: Arc<Mailbox>,
+    ) -> Result<Arc<Self>> {
+        let (listener, address) = tcp.unzip();
+        let contact = Contact {
             peer,
             machine: os::machine(),
             local: settings.transports.contains(&Transport::Shm),
-            tcp: None,
+            tcp: address,
         };
-        let mut listeners = Vec::new();
-        if contact.local {
-            listeners.push(Listener::abstract_name(&socket_name(peer))?);
-        }
-        if settings.transports.contains(&Transport::Tcp) {
-            let (listener, address) = listen(&settings, &joined).await?;
-            listeners.push(listener);
-            contact.tcp = Some(address);
-        }
-        joined.link.queue(&contact);
-
+        let local = contact.local.then(|| Listener::abstract_name(&socket_name(peer))).transpose()?;
+        let listeners = local.into_iter().chain(listener);
         let (shm, tcp) =
             (Shm::new(&workers, settings.readv), Tcp::new(&workers, &settings.secret, settings.streams));
         let setup = Arc::new(Self { settings, contact, shm, tcp, runtime: Handle::current(), mailbox });
@@ -86,7 +113,7 @@ impl Setup {
                 within(setup.settings.stall_timeout, Arc::clone(&setup).admit(conn, greeting))
             }));
         }
-        Ok((setup, joined))
+        Ok(setup)
     }
 
     pub fn peer(&self) -> PeerId {

@@ -13,6 +13,7 @@ mod completion;
 mod conformance;
 mod lanes;
 mod shm;
+mod spread;
 mod tcp;
 mod workers;
 
@@ -29,6 +30,7 @@ use crate::memory::View;
 use crate::wire::message::{Exposure, Note, Transport};
 pub(crate) use completion::{Completion, Landed};
 pub(crate) use shm::Shm;
+pub(crate) use spread::spread;
 pub(crate) use tcp::Tcp;
 pub(crate) use workers::{Progress, Workers};
 

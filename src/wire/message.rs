@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::store::{FromStore, ToStore};
+use crate::directory::Contact;
 use crate::error::{Error, Result, error};
 use crate::id::{NodeId, OfferId, OpId, PeerId, ReadId, SegmentId};
 use crate::layout::{Selection, Stream};
@@ -80,6 +82,7 @@ pub(crate) struct Welcome {
     pub lease: Duration,
     /// The node listens on every interface, so peers of other machines are to be expected.
     pub everywhere: bool,
+    pub store: Option<Contact>,
 }
 
 /// Pieces that one fetch wants of one owner.
@@ -115,6 +118,7 @@ pub(crate) enum ToOwner {
     },
     Ping,
     Pong,
+    Store(ToStore),
 }
 
 /// Where a one-sided reader finds a piece.
@@ -170,4 +174,10 @@ pub(crate) enum ToReader {
     Note(Note),
     Ping,
     Pong,
+    /// Takes these pieces, ascending, out of a read that has not been answered. They are to be asked for again.
+    Postponed {
+        read: ReadId,
+        pieces: Vec<u32>,
+    },
+    Store(FromStore),
 }

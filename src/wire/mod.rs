@@ -5,5 +5,6 @@
 pub(crate) mod frame;
 pub(crate) mod handshake;
 pub(crate) mod message;
+pub(crate) mod store;
 
 pub use handshake::PROTOCOL_VERSION;

@@ -8,11 +8,10 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashSet;
 
-use super::mailbox::Allocated;
 use super::ops::{KeyId, Work};
 use super::reads::Piece;
 use super::sends::Claims;
-use super::{Engine, Event, deadline_after};
+use super::{Engine, deadline_after};
 use crate::directory::{Answer, Contact, Found, Request, Want};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::{Key, OfferId, OpId, PeerId, ReadId};
@@ -21,7 +20,7 @@ use crate::memory::{Tensor, View};
 use crate::peer::FetchOptions;
 use crate::peer::op::Outcome;
 use crate::peer::receipt::Traffic;
-use crate::transport::Progress;
+use crate::wire::message::Transport;
 
 /// Attempts at one key. Each is caused by a source that went away.
 const ATTEMPTS_MAX: u32 = 64;
@@ -72,8 +71,9 @@ struct Wanted {
 pub(super) struct Fetch {
     keys: Vec<Wanted>,
     options: FetchOptions,
-    /// A `get`.
+    /// A `get` or a `pin`.
     allocates: bool,
+    pins: bool,
     deadline: Option<Instant>,
     cancelled: Option<Error>,
     pub reads: FxHashSet<ReadId>,
@@ -100,6 +100,7 @@ impl Fetch {
                     .map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now())),
             },
             relay: self.options.relay,
+            in_place: self.pins,
         }
     }
 
@@ -171,8 +172,15 @@ impl Fetch {
 }
 
 impl Engine {
-    /// `fetch`, or without views, `get`.
-    pub fn fetch(&mut self, op: OpId, keys: Vec<Key>, views: Option<Vec<View>>, options: &FetchOptions) {
+    /// `fetch`; without views `get`, or if it `pins`, `pin`.
+    pub fn fetch(
+        &mut self,
+        op: OpId,
+        keys: Vec<Key>,
+        views: Option<Vec<View>>,
+        pins: bool,
+        options: &FetchOptions,
+    ) {
         keys.iter().zip(views.iter().flatten()).for_each(|(key, view)| self.end_relays_under(key, view));
         let (allocates, mut views) = (views.is_none(), views.into_iter().flatten());
         let wanted = |key| {
@@ -194,6 +202,7 @@ impl Engine {
             keys,
             options: options.clone(),
             allocates,
+            pins,
             deadline,
             cancelled: None,
             reads: FxHashSet::default(),
@@ -215,32 +224,51 @@ impl Engine {
                 Err(error) => self.end_key((op, index), Err(loss.unwrap_or(error))),
             }
         }
-        if self.ops.fetch(op).is_none_or(|fetch| !fetch.allocates) {
-            return self.start_reading(op, located, &contacts);
-        }
-        let len_bytes = located.iter().map(|(_, found)| found.spec.len_bytes()).fold(0, u64::saturating_add);
-        let allocate = |(index, found): (u32, Found)| {
-            let tensor = Tensor::empty(found.spec.dtype, &found.spec.shape);
-            (index, found, tensor)
-        };
-        if len_bytes <= ALLOCATED_AT_ONCE_BYTES || self.workers.start().is_err() {
-            return self.handle_allocated(op, located.into_iter().map(allocate).collect(), &contacts);
-        }
-        let (mailbox, mut contacts, mut allocated) = (Arc::clone(&self.mailbox), contacts, Vec::new());
-        let mut located = located.into_iter();
-        self.workers.spawn(move || {
-            if let Some(next) = located.next() {
-                allocated.push(allocate(next));
-                return Progress::More;
+        match self.ops.fetch(op).map(|fetch| (fetch.allocates, fetch.pins)) {
+            Some((true, pins)) => {
+                let located = if pins { self.pin(op, located) } else { located };
+                self.allocate_and_read(op, located, contacts);
             }
-            mailbox.post(Event::Allocated(op, std::mem::take(&mut allocated), std::mem::take(&mut contacts)));
-            Progress::Done
+            _ => self.start_reading(op, located, &contacts),
+        }
+    }
+
+    pub(super) fn allocate_and_read(&mut self, op: OpId, located: Vec<(u32, Found)>, contacts: Vec<Contact>) {
+        let len_bytes = located.iter().map(|(_, found)| found.spec.len_bytes()).fold(0, u64::saturating_add);
+        let allocate = move || {
+            let tensors = located
+                .iter()
+                .map(|(_, found)| Tensor::empty(found.spec.dtype, &found.spec.shape))
+                .collect::<Vec<_>>();
+            located.into_iter().zip(tensors).collect()
+        };
+        if len_bytes <= ALLOCATED_AT_ONCE_BYTES {
+            return self.handle_allocated(op, allocate(), &contacts);
+        }
+        self.offload(&Arc::clone(&self.workers), allocate, move |engine, allocated| {
+            engine.handle_allocated(op, allocated, &contacts)
         });
     }
 
-    pub(super) fn handle_allocated(&mut self, op: OpId, allocated: Allocated, contacts: &[Contact]) {
+    /// The store has answered a pin. A value that has gone meanwhile is looked for again.
+    pub(super) fn end_pin(&mut self, (op, index): KeyId, found: &Found, tensor: Result<Tensor>) {
+        let Some(fetch) = self.ops.fetch(op).filter(|fetch| fetch.is_resolving(index)) else { return };
+        let wanted = &mut fetch.keys[index as usize];
+        (wanted.stage, wanted.version, wanted.traffic) =
+            (Stage::Reading { pieces: 1 }, found.version, Traffic::default());
+        let traffic =
+            tensor.map(|tensor| Traffic::over(Transport::Shm, wanted.tensor.insert(tensor).len_bytes()));
+        self.end_piece((op, index), (found.sources[0].owner, found.sources[0].offer), traffic);
+    }
+
+    fn handle_allocated(
+        &mut self,
+        op: OpId,
+        allocated: Vec<((u32, Found), Result<Tensor>)>,
+        contacts: &[Contact],
+    ) {
         let mut located = Vec::with_capacity(allocated.len());
-        for (index, found, tensor) in allocated {
+        for ((index, found), tensor) in allocated {
             let Some(fetch) = self.ops.fetch(op).filter(|fetch| fetch.is_resolving(index)) else { continue };
             let view = |tensor: Tensor| {
                 Ok((if found.spec.raw { tensor.view().raw(0, None, None)? } else { tensor.view() }, tensor))

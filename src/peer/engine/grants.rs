@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
 
 use super::Engine;
 use super::liveness::Silence;
@@ -16,7 +17,7 @@ use crate::id::{OfferId, OpId, PeerId, ReadId};
 use crate::layout::{Batch, Selection, Stream};
 use crate::limits::{FRAME_BYTES_MAX, MESSAGE_ITEMS_MAX};
 use crate::link::Port;
-use crate::memory::copy;
+use crate::memory::{View, copy};
 use crate::peer::receipt::Traffic;
 use crate::peer::setup::Opened;
 use crate::transport::OwnerEnd;
@@ -44,7 +45,7 @@ struct Granted {
 pub(super) struct Inbound {
     // It drops first, so that the channel has let go of the memory before the reader sees the link close.
     end: Box<dyn OwnerEnd>,
-    port: Port,
+    pub port: Port,
     reader: PeerId,
     transport: Transport,
     reads: FxHashMap<ReadId, Granted>,
@@ -70,8 +71,25 @@ impl Engine {
         }
     }
 
-    fn link_from(&mut self, token: u64) -> &mut Inbound {
+    pub(super) fn link_from(&mut self, token: u64) -> &mut Inbound {
         self.inbound.get_mut(&token).expect("a link is dropped only between its messages")
+    }
+
+    /// Sends a message if the link is open.
+    pub(super) fn tell_reader(&mut self, token: u64, message: &ToReader) {
+        if let Some(link) = self.inbound.get_mut(&token) {
+            link.port.link.queue(message);
+            self.unflushed.insert(token);
+        }
+    }
+
+    /// Handles all that has arrived on a link.
+    pub(super) fn drain_inbound(&mut self, token: u64) {
+        while self.inbound.get_mut(&token).is_some_and(|link| link.port.link.fill() == Ok(true)) {
+            if let Err(error) = self.take_messages(token) {
+                self.lose_reader(token, &error);
+            }
+        }
     }
 
     pub(super) fn serve_inbound(&mut self, token: u64) {
@@ -88,11 +106,16 @@ impl Engine {
         if link.port.fill()? {
             link.silence.reset();
         }
+        self.take_messages(token)
+    }
+
+    fn take_messages(&mut self, token: u64) -> Result<()> {
         while let Some(message) = self.link_from(token).port.link.take()? {
             match message {
                 ToOwner::Ask(ask) => self.handle_ask(token, ask)?,
                 ToOwner::Check { read, failed } => self.handle_check(token, read, &failed),
                 ToOwner::Abandon { read } => {
+                    self.unpark(token, Some(read));
                     let offers = self
                         .end_read(token, read)
                         .iter()
@@ -117,29 +140,48 @@ impl Engine {
                 }
                 ToOwner::Ping => self.link_from(token).port.link.queue(&ToReader::Pong),
                 ToOwner::Pong => {}
+                ToOwner::Store(request) => {
+                    let transport = self.link_from(token).transport;
+                    self.handle_store_request(token, transport, request)?;
+                }
             }
         }
         Ok(())
     }
 
     fn handle_ask(&mut self, token: u64, ask: Ask) -> Result<()> {
-        let link = self.link_from(token);
+        let reads: SmallVec<[_; 8]> =
+            self.inbound[&token].reads.keys().copied().chain(self.parked_reads(token)).collect();
         let in_bounds =
-            ask.pieces.len() <= MESSAGE_ITEMS_MAX && link.reads.len() < LINK_READS_MAX && ask.readers > 0;
+            ask.pieces.len() <= MESSAGE_ITEMS_MAX && reads.len() < LINK_READS_MAX && ask.readers > 0;
         ensure!(
-            in_bounds && !link.reads.contains_key(&ask.read),
+            in_bounds && !reads.contains(&ask.read),
             Io,
             "the reader asked for more than the protocol allows"
         );
+        self.park_if_spilled(token, ask)
+            .map_or(Ok(()), |ask| self.answer_ask(token, &ask, &FxHashMap::default()))
+    }
+
+    /// `failures` are the stored values that could not be loaded for it.
+    pub(super) fn answer_ask(
+        &mut self,
+        token: u64,
+        ask: &Ask,
+        failures: &FxHashMap<OfferId, Error>,
+    ) -> Result<()> {
+        self.unflushed.insert(token);
+        let link = self.link_from(token);
         let (ticket, transport) =
             (Ticket { reader: link.reader, op: Some(ask.op), readers: ask.readers }, link.transport);
         let leased = self.session.has_lease();
-        let streams: Vec<_> = ask
-            .pieces
-            .iter()
-            .map(|(offer, selection)| self.admit(*offer, selection, ticket, leased))
-            .collect();
-        let len_bytes = streams.iter().flatten().map(Stream::len).fold(0, u64::saturating_add);
+        let admit = |(offer, selection): &(OfferId, Selection)| {
+            let view =
+                failures.get(offer).cloned().map_or_else(|| self.admit(*offer, ticket, leased), Err)?;
+            view.layout().select(selection).map(|stream| (view, stream))
+        };
+        let streams: Vec<_> = ask.pieces.iter().map(admit).collect();
+        let len_bytes = streams.iter().flatten().map(|(_, stream)| stream.len()).fold(0, u64::saturating_add);
         ensure!(
             len_bytes <= if ask.inline { INLINE_BYTES_MAX } else { i64::MAX as u64 },
             Io,
@@ -148,7 +190,7 @@ impl Engine {
         let sent_bytes = &mut self.transport_stats(transport).sent_bytes;
         *sent_bytes = sent_bytes.saturating_add(len_bytes);
         if ask.inline {
-            self.deliver(token, &ask, ticket, streams);
+            self.deliver(token, ask, ticket, streams);
             return Ok(());
         }
 
@@ -156,18 +198,20 @@ impl Engine {
         let (mut grants, mut pieces, mut served, mut served_count, mut described) =
             (Vec::new(), Vec::new(), Batch::default(), 0, 0);
         for ((index, &(offer, _)), stream) in (0..).zip(&ask.pieces).zip(streams) {
-            let stream = match stream {
-                Ok(stream) => stream,
+            let (view, stream) = match stream {
+                Ok(admitted) => admitted,
                 Err(refusal) => {
                     grants.push(Grant::Refused(refusal));
                     continue;
                 }
             };
-            let held = self.offers.get_mut(offer).expect("just admitted");
-            held.grants += 1;
+            match &mut self.keeper {
+                Some(keeper) => keeper.store.share(offer),
+                None => self.offers.get_mut(offer).expect("just admitted").grants += 1,
+            }
             described += stream.description_bytes();
             let exposure = (described <= DESCRIPTION_BYTES_MAX)
-                .then(|| link.end.expose(&held.view, &stream, ask.reaches_unmapped, &mut link.port.link))
+                .then(|| link.end.expose(&view, &stream, ask.reaches_unmapped, &mut link.port.link))
                 .flatten();
             pieces.push(Piece {
                 index,
@@ -189,36 +233,40 @@ impl Engine {
             link.reads.insert(ask.read, Granted { ticket, pieces });
         }
         if served_count > 0 {
-            // SAFETY: each piece lies in the view of an offer, and `recall` runs before an offer's view is dropped.
+            // SAFETY: each piece lies in the view of an offer, and `recall` runs before an offer's view is
+            // dropped; or in a stored value, which its grant keeps in place.
             unsafe { link.end.serve(ask.read, served) }?;
         }
         link.port.link.queue(&ToReader::Granted { read: ask.read, grants });
         Ok(())
     }
 
-    fn admit(
-        &mut self,
-        offer: OfferId,
-        selection: &Selection,
-        ticket: Ticket,
-        leased: bool,
-    ) -> Result<Stream> {
+    fn admit(&mut self, offer: OfferId, ticket: Ticket, leased: bool) -> Result<View> {
+        if let Some(keeper) = &self.keeper {
+            return keeper.listed_view(offer);
+        }
         let offer = self
             .offers
             .get_mut(offer)
             .filter(|offer| !offer.is_closing())
             .ok_or_else(|| error!(NotFound, "it is no longer offered"))?;
-        ensure!(leased, Unavailable, "it has lost the node, and grants nothing without a lease");
+        ensure!(
+            leased || offer.lent,
+            Unavailable,
+            "it has lost the node, and grants nothing without a lease"
+        );
         offer.handoff.iter().try_for_each(|handoff| handoff.admits(ticket))?;
-        offer.view.layout().select(selection)
+        Ok(offer.view.clone())
     }
 
     /// Answers a small read with its bytes. Copying under the engine's lock makes a check needless.
-    fn deliver(&mut self, token: u64, ask: &Ask, ticket: Ticket, streams: Vec<Result<Stream>>) {
+    fn deliver(&mut self, token: u64, ask: &Ask, ticket: Ticket, streams: Vec<Result<(View, Stream)>>) {
         let (mut refused, mut bytes) = (Vec::new(), Vec::new());
         for ((index, &(offer, _)), stream) in (0..).zip(&ask.pieces).zip(streams) {
-            match stream.and_then(|stream| self.pass(token, offer, ticket, stream.len()).map(|()| stream)) {
-                // SAFETY: the stream lies in the view of an offer that `pass` has just found.
+            match stream
+                .and_then(|(_, stream)| self.pass(token, offer, ticket, stream.len()).map(|()| stream))
+            {
+                // SAFETY: the stream lies in an offer or value that was admitted in this turn.
                 Ok(stream) => unsafe { copy::append(&stream, &mut bytes) },
                 Err(refusal) => refused.push((index, refusal)),
             }
@@ -228,6 +276,13 @@ impl Engine {
 
     /// The check of one piece. On a `send`, passing it takes a place.
     fn pass(&mut self, token: u64, id: OfferId, ticket: Ticket, len_bytes: u64) -> Result<()> {
+        if let Some(keeper) = &mut self.keeper {
+            // A stored value cannot change under a grant. Being read makes it the most recently used.
+            if keeper.store.acquire(id) {
+                keeper.store.release(id);
+            }
+            return Ok(());
+        }
         let offer = self.offers.get_mut(id).ok_or_else(revoked)?;
         if let (Some(handoff), Some(link), Some(op)) =
             (&mut offer.handoff, self.inbound.get_mut(&token), ticket.op)
@@ -260,7 +315,10 @@ impl Engine {
         let granted = link.reads.remove(&read)?;
         link.end.release(read);
         for piece in &granted.pieces {
-            self.offers.get_mut(piece.offer).into_iter().for_each(|offer| offer.grants -= 1);
+            match &mut self.keeper {
+                Some(keeper) => keeper.store.release(piece.offer),
+                None => self.offers.get_mut(piece.offer).into_iter().for_each(|offer| offer.grants -= 1),
+            }
         }
         Some(granted)
     }
@@ -296,17 +354,19 @@ impl Engine {
     pub(super) fn flush_inbound(&mut self, token: u64) {
         let Some(Err(error)) = self.inbound.get_mut(&token).map(|link| link.port.flush()) else { return };
         // A reader that has gone may have reported first.
-        while self.link_from(token).port.link.fill() == Ok(true) && self.read_inbound(token).is_ok() {}
-        self.lose_reader(token, &error);
+        self.drain_inbound(token);
+        if self.inbound.contains_key(&token) {
+            self.lose_reader(token, &error);
+        }
     }
 
-    /// A reader is waited for only while it owes a report; a frozen one costs an owner nothing else.
+    /// A reader is waited for only while it owes a report or keeps a stored value in place.
     pub(super) fn tick_inbound(&mut self, period: Duration) {
         let (limit, mut frozen) = (self.stall_timeout(), Vec::new());
         for (&token, link) in &mut self.inbound {
             link.end.tidy(&mut link.port.link);
             link.claims.retain(|&(offer, _)| self.offers.contains(offer));
-            if link.claims.is_empty() {
+            if link.claims.is_empty() && (self.keeper.is_none() || link.reads.is_empty()) {
                 link.silence.reset();
             } else if link.silence.outlasts(period, limit) {
                 frozen.push(token);
@@ -320,7 +380,11 @@ impl Engine {
             .for_each(|token| self.lose_reader(token, &error!(PeerLost, "it has been silent for {limit:?}")));
     }
 
-    fn lose_reader(&mut self, token: u64, cause: &Error) {
+    pub(super) fn lose_reader(&mut self, token: u64, cause: &Error) {
+        if self.keeper.is_some() {
+            self.unpark(token, None);
+            self.abandon_reservations(token, None);
+        }
         let reads: Vec<_> = self.link_from(token).reads.keys().copied().collect();
         let offers: Vec<_> = reads
             .into_iter()

@@ -2,27 +2,34 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::directory::{Contact, Found};
+use super::Engine;
+use crate::directory::Reply;
 use crate::error::Result;
-use crate::id::{OpId, PeerId, ReadId};
-use crate::memory::Tensor;
+use crate::id::{OfferId, PeerId, ReadId};
+
 use crate::os::Bell;
 use crate::os::thread::lock;
 use crate::peer::setup::{Joined, Opened};
 use crate::transport::{Landed, OwnerEnd, ReaderEnd};
-
-/// Keys of a `get`, each with its sources and its new memory.
-pub(in crate::peer) type Allocated = Vec<(u32, Found, Result<Tensor>)>;
 
 pub(in crate::peer) enum Event {
     Joined(Box<Result<Joined>>),
     Dialled(PeerId, Box<Result<Opened<dyn ReaderEnd>>>),
     Accepted(PeerId, Box<Opened<dyn OwnerEnd>>),
     Landed(ReadId, Landed),
-    Allocated(OpId, Allocated, Vec<Contact>),
+    /// A slot or pin has been dropped.
+    Vacated {
+        tenancy: u64,
+        value: OfferId,
+        address: u64,
+    },
+    /// From the directory, for the store that runs beside it.
+    Reply(Box<Reply>),
+    /// The rest of some work that was done on another thread.
+    Call(Box<dyn FnOnce(&mut Engine) + Send>),
 }
 
-/// Holds at most one event for each connection being made and each read in flight.
+/// Holds at most one event for each connection being made, piece of work in flight, slot or pin.
 pub(in crate::peer) struct Mailbox {
     /// `None` once the engine has stopped.
     events: Mutex<Option<Vec<Event>>>,
@@ -61,6 +68,10 @@ impl Mailbox {
             self.bell.clear();
         }
         taken
+    }
+
+    pub fn is_empty(&self) -> bool {
+        lock(&self.events).as_ref().is_none_or(Vec::is_empty)
     }
 
     pub fn close(&self) {

@@ -3,18 +3,23 @@
 //! As an owner it keeps `offers`, answers readers in `grants` and counts them in `handoff`. As a
 //! reader it follows each key in `fetch` and talks to owners in `reads`. `session` is its connection
 //! to the node, `queries` the verbs that need only that, and `ops` the table of what is running.
+//! `puts` and `tenancy` are its side of the store; `keeper` and `parked` run only in the store's own peer.
 
 mod fetch;
 mod grants;
 mod handoff;
+mod keeper;
 mod liveness;
 mod mailbox;
 mod offers;
 mod ops;
+mod parked;
+mod puts;
 mod queries;
 mod reads;
 mod sends;
 mod session;
+mod tenancy;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -23,20 +28,23 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::epoll::EventFlags;
 
 use super::receipt::{Stats, TransportStats};
-use super::setup::{Joined, Setup};
+use super::setup::Setup;
 use crate::directory::Request;
 use crate::error::{Error, Result, error};
 use crate::id::{OpId, PeerId, ReadId};
 use crate::os::Poller;
-use crate::transport::Workers;
+use crate::transport::{Progress, Workers};
 use crate::wire::message::Transport;
 use grants::Inbound;
+pub(super) use keeper::Keeper;
 pub(super) use mailbox::{Event, Mailbox};
 use offers::Offers;
 use ops::{Ended, Ops, Work};
 use reads::{Outbound, Read};
 use sends::RecentlyRead;
 use session::Session;
+pub(super) use session::Uplink;
+use tenancy::StoreLink;
 
 /// The poller's tokens. Links count on from there, and never share one.
 const MAILBOX: u64 = 0;
@@ -57,6 +65,8 @@ pub(super) struct Engine {
     owners: FxHashMap<u64, PeerId>,
     reads: FxHashMap<ReadId, Read>,
     recently_read: RecentlyRead,
+    store: StoreLink,
+    keeper: Option<Box<Keeper>>,
     /// Links with something to write at the end of this turn.
     unflushed: FxHashSet<u64>,
     last_id: u64,
@@ -69,7 +79,8 @@ pub(super) struct Engine {
 impl Engine {
     pub fn new(
         setup: Arc<Setup>,
-        joined: Joined,
+        uplink: Uplink,
+        keeper: Option<Box<Keeper>>,
         poller: &Arc<Poller>,
         workers: &Arc<Workers>,
         mailbox: Arc<Mailbox>,
@@ -77,7 +88,9 @@ impl Engine {
         poller.add(mailbox.bell(), MAILBOX, EventFlags::IN)?;
         let now = Instant::now();
         Ok(Self {
-            session: Session::new(joined, poller)?,
+            store: StoreLink::new(uplink.store()),
+            keeper,
+            session: Session::new(uplink, poller)?,
             stats: setup.settings.transports.iter().copied().map(TransportStats::new).collect(),
             setup,
             poller: Arc::clone(poller),
@@ -110,23 +123,50 @@ impl Engine {
     /// Serves the descriptors with these tokens. A token may be stale, or its descriptor not ready.
     pub fn handle_ready(&mut self, tokens: &[u64]) {
         for &token in tokens {
-            match (token, self.owners.get(&token)) {
+            match (token, self.owners.get(&token).copied()) {
                 (MAILBOX, _) => {}
                 (NODE, _) => self.serve_node(),
-                (_, Some(&owner)) => self.serve_outbound(owner),
+                (_, Some(owner)) => self.serve_outbound(owner),
+                (_, None) if self.evict_tenant(token) => {}
                 (_, None) => self.serve_inbound(token),
             }
         }
     }
 
-    fn handle_event(&mut self, event: Event) {
-        match event {
-            Event::Joined(joined) => self.handle_joined(*joined),
-            Event::Dialled(owner, opened) => self.handle_dialled(owner, *opened),
-            Event::Accepted(reader, opened) => self.handle_accepted(reader, *opened),
-            Event::Landed(read, landed) => self.handle_landed(read, landed),
-            Event::Allocated(op, allocated, contacts) => self.handle_allocated(op, allocated, &contacts),
+    fn take_mail(&mut self) {
+        for event in self.mailbox.take() {
+            match event {
+                Event::Joined(joined) => self.handle_joined(*joined),
+                Event::Dialled(owner, opened) => self.handle_dialled(owner, *opened),
+                Event::Accepted(reader, opened) => self.handle_accepted(reader, *opened),
+                Event::Landed(read, landed) => self.handle_landed(read, landed),
+                Event::Vacated { tenancy, value, address } => self.store.vacate(tenancy, value, address),
+                Event::Reply(reply) => self.handle_reply(*reply),
+                Event::Call(call) => call(self),
+            }
         }
+    }
+
+    /// Does slow work on a worker, where it holds up no heartbeat, and goes on with its result.
+    fn offload<T: Send + 'static>(
+        &self,
+        workers: &Arc<Workers>,
+        work: impl FnOnce() -> T + Send + 'static,
+        then: impl FnOnce(&mut Self, T) + Send + 'static,
+    ) {
+        let mailbox = Arc::clone(&self.mailbox);
+        let run = move || {
+            let result = work();
+            mailbox.post(Event::Call(Box::new(move |engine| then(engine, result))));
+        };
+        if workers.start().is_err() {
+            return run();
+        }
+        let mut run = Some(run);
+        workers.spawn(move || {
+            run.take().into_iter().for_each(|run| run());
+            Progress::Done
+        });
     }
 
     /// Runs what is due, and returns when to call it again.
@@ -144,7 +184,8 @@ impl Engine {
     }
 
     fn next_due(&self) -> Instant {
-        self.ops.next_due().map_or(self.next_tick, |due| due.min(self.next_tick))
+        let store = self.keeper.as_ref().and_then(|keeper| keeper.store.next_timeout());
+        [self.ops.next_due(), store].into_iter().flatten().fold(self.next_tick, Instant::min)
     }
 
     /// Whether something has become due before the background thread would wake.
@@ -156,12 +197,12 @@ impl Engine {
     /// Takes the mail and writes what is queued. Messages thus leave before the ops that caused them end.
     pub fn end_turn(&mut self) -> Ended {
         loop {
-            for event in self.mailbox.take() {
-                self.handle_event(event);
-            }
+            self.take_mail();
+            self.send_releases();
+            self.run_store();
             // The node goes first: it should know that a `send` is spent before the sender does.
             self.flush_node();
-            if self.unflushed.is_empty() {
+            if self.unflushed.is_empty() && self.mailbox.is_empty() {
                 return self.ops.take_ended();
             }
             for token in self.unflushed.drain().collect::<smallvec::SmallVec<[_; 8]>>() {
@@ -183,6 +224,7 @@ impl Engine {
             }
             Some(Work::Withdraw(_)) => self.end_grace(op),
             Some(Work::Fetch(_)) => self.cancel_fetch(op, &cancelled),
+            Some(Work::Put(_)) => self.fail_put(op, &cancelled),
             Some(Work::Query | Work::List(..)) => self.ops.fail_rest(op, &cancelled),
         }
     }

@@ -29,6 +29,8 @@ pub(super) struct Offer {
     /// The key that waits for it to be listed or, for a `send`, taken.
     waiter: Option<KeyId>,
     listed: bool,
+    /// The view of a `put`, for the store alone. The directory never hears of it.
+    pub lent: bool,
     /// Pieces that readers have been granted and have not finished.
     pub grants: u32,
     pub handoff: Option<Box<Handoff>>,
@@ -89,7 +91,12 @@ impl Offers {
     }
 
     fn of_key(&self, key: &str) -> impl Iterator<Item = (OfferId, &Offer)> {
-        self.by_key.get(key).into_iter().flatten().map(|&id| (id, &self.by_id[&id]))
+        self.by_key
+            .get(key)
+            .into_iter()
+            .flatten()
+            .map(|&id| (id, &self.by_id[&id]))
+            .filter(|(_, offer)| !offer.lent)
     }
 
     fn insert(&mut self, offer: Offer) -> OfferId {
@@ -167,12 +174,30 @@ impl Engine {
             meta,
             waiter: Some(waiter),
             listed: false,
+            lent: false,
             grants: 0,
             handoff,
             withdrawals: Vec::new(),
         });
         self.session.push(self.offers.by_id[&id].announcement(id, standing));
         id
+    }
+
+    pub(super) fn lend(&mut self, key: Key, view: View) -> OfferId {
+        let (traits, meta, withdrawals) = Default::default();
+        self.offers.insert(Offer {
+            key,
+            version: 0,
+            view,
+            traits,
+            meta,
+            waiter: None,
+            listed: false,
+            lent: true,
+            grants: 0,
+            handoff: None,
+            withdrawals,
+        })
     }
 
     pub(super) fn announce_again(&mut self) {
@@ -261,8 +286,13 @@ impl Engine {
     }
 
     pub(super) fn end_unlisted_offers(&mut self, error: &Error) {
-        let unlisted: Vec<_> =
-            self.offers.by_id.iter().filter(|(_, offer)| !offer.listed).map(|(&id, _)| id).collect();
+        let unlisted: Vec<_> = self
+            .offers
+            .by_id
+            .iter()
+            .filter(|(_, offer)| !offer.listed && !offer.lent)
+            .map(|(&id, _)| id)
+            .collect();
         self.end_offers(&unlisted, error);
     }
 
@@ -301,7 +331,7 @@ impl Engine {
                     offer.handoff.as_ref().filter(|handoff| handoff.is_full()).map(|_| handoff::taken());
                 refusals.insert(id, lost.unwrap_or_else(revoked));
             }
-            if !offer.is_closing() {
+            if !offer.is_closing() && !offer.lent {
                 self.session.push(Request::Retract { offers: vec![id] });
             }
             match offer.waiter {

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::fetch::Fetch;
 use super::offers::Withdrawal;
+use super::puts::Put;
 use crate::directory::Stat;
 use crate::error::{Error, Result, ensure};
 use crate::id::{OfferId, OpId};
@@ -27,6 +28,7 @@ pub(super) enum Work {
     Offer(Vec<OfferId>),
     Withdraw(Withdrawal),
     Fetch(Box<Fetch>),
+    Put(Box<Put>),
 }
 
 struct Running {
@@ -108,6 +110,13 @@ impl Ops {
     pub(super) fn fetch(&mut self, op: OpId) -> Option<&mut Fetch> {
         match self.work(op)? {
             Work::Fetch(fetch) => Some(fetch),
+            _ => None,
+        }
+    }
+
+    pub(super) fn put(&mut self, op: OpId) -> Option<&mut Put> {
+        match self.work(op)? {
+            Work::Put(put) => Some(put),
             _ => None,
         }
     }

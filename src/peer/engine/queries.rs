@@ -11,7 +11,7 @@ use crate::peer::FetchOptions;
 use crate::peer::op::Outcome;
 
 impl Engine {
-    pub fn query(&mut self, op: OpId, keys: &[Key], version: Option<u64>, request: fn(Keys) -> Request) {
+    pub fn query(&mut self, op: OpId, keys: &[Key], version: Option<u64>, request: impl Fn(Keys) -> Request) {
         for (first, keys) in (0..).step_by(MESSAGE_ITEMS_MAX).zip(keys.chunks(MESSAGE_ITEMS_MAX)) {
             self.session.push(request(Keys { op, first, keys: keys.to_vec(), version }));
         }
@@ -43,6 +43,13 @@ impl Engine {
 
     pub(super) fn handle_answer(&mut self, answer: Reply) {
         match answer {
+            Reply::Finished { op, first, count, failures } if self.ops.put(op).is_some() => {
+                self.handle_vetted(
+                    op,
+                    first..first.saturating_add(count.min(MESSAGE_ITEMS_MAX as u32)),
+                    failures,
+                );
+            }
             Reply::Finished { op, first, count, failures } => {
                 let failures = failures.into_iter().map(|(index, error)| (index, Outcome::Failed(error)));
                 self.answer(

@@ -35,8 +35,8 @@ pub(super) struct Piece {
     key_index: u32,
     offer: OfferId,
     len_bytes: u64,
-    /// Taken when they are sent to the owner, and handed to the channel.
     selection: Selection,
+    /// Taken when it is handed to the channel.
     target: Stream,
     path: Path,
     /// The owner's word, which explains more than any other failure.
@@ -90,9 +90,9 @@ impl Read {
     }
 }
 
-struct Open {
+pub(super) struct Open {
     end: Box<dyn ReaderEnd>,
-    port: Port,
+    pub port: Port,
     transport: Transport,
 }
 
@@ -134,13 +134,19 @@ impl Engine {
             );
             ids.push(id);
         }
+        self.open_link(owner);
+        self.outbound.entry(owner.peer).or_default().queued.extend(&ids);
+        self.ask_next(owner.peer);
+        ids
+    }
+
+    /// The transport of the link to an owner, once it is open. The first call dials it.
+    pub(super) fn open_link(&mut self, owner: &Contact) -> Option<Transport> {
         let link = self.outbound.entry(owner.peer).or_insert_with(|| {
             self.setup.dial(owner.clone(), self.session.node_ip);
             Outbound::default()
         });
-        link.queued.extend(&ids);
-        self.ask_next(owner.peer);
-        ids
+        link.open.as_ref().map(|open| open.transport)
     }
 
     pub(super) fn handle_dialled(&mut self, owner: PeerId, opened: Result<Opened<dyn ReaderEnd>>) {
@@ -153,12 +159,13 @@ impl Engine {
                 self.owners.insert(token, owner);
                 self.outbound.entry(owner).or_default().open = Some(open);
                 self.ask_next(owner);
+                self.handle_store_opened(owner);
             }
             Err(error) => self.lose_owner(owner, &error),
         }
     }
 
-    fn link_to(&mut self, owner: PeerId) -> Option<&mut Open> {
+    pub(super) fn link_to(&mut self, owner: PeerId) -> Option<&mut Open> {
         self.outbound.get_mut(&owner)?.open.as_mut()
     }
 
@@ -191,11 +198,7 @@ impl Engine {
             queued.remove(position);
             active.push((id, read.op));
             let inline = read.pieces.iter().map(|piece| piece.len_bytes).sum::<u64>() <= INLINE_BYTES_MAX;
-            let pieces = read
-                .pieces
-                .iter_mut()
-                .map(|piece| (piece.offer, std::mem::replace(&mut piece.selection, Selection::Nothing)))
-                .collect();
+            let pieces = read.pieces.iter().map(|piece| (piece.offer, piece.selection.clone())).collect();
             let ask = Ask {
                 read: id,
                 op: read.op,
@@ -240,6 +243,10 @@ impl Engine {
                     self.reads.get_mut(&read).expect("it is running").refuse(refused)?;
                     self.abandon(read, &revoked());
                 }
+                ToReader::Postponed { read, pieces } if self.is_running(owner, read) => {
+                    self.postpone(read, &pieces)?
+                }
+                ToReader::Store(answer) => self.handle_store_answer(owner, answer)?,
                 ToReader::Ping => self.tell(owner, &ToOwner::Pong),
                 _ => {}
             }
@@ -249,6 +256,27 @@ impl Engine {
 
     fn is_running(&self, owner: PeerId, id: ReadId) -> bool {
         self.reads.get(&id).is_some_and(|read| read.owner == owner && read.doom.is_none())
+    }
+
+    /// Makes a read of their own of some pieces. It is asked for when an earlier one ends.
+    fn postpone(&mut self, id: ReadId, indices: &[u32]) -> Result<()> {
+        let later = ReadId(self.next_id());
+        let read = self.reads.get_mut(&id).expect("it is running");
+        let sound = indices.len() < read.pieces.len()
+            && indices.is_sorted()
+            && matches!(read.stage, Stage::Asked { .. });
+        ensure!(sound, Io, "it postponed pieces out of turn");
+        let mut index = 0..;
+        let pieces = read
+            .pieces
+            .extract_if(.., |_| index.next().is_some_and(|index| indices.binary_search(&index).is_ok()))
+            .collect();
+        let (owner, op) = (read.owner, read.op);
+        let read = Read { pieces, stage: Stage::Queued, doom: None, ..*read };
+        self.reads.insert(later, read);
+        self.outbound.entry(owner).or_default().queued.push_front(later);
+        self.ops.fetch(op).map(|fetch| fetch.reads.insert(later));
+        Ok(())
     }
 
     fn handle_granted(&mut self, id: ReadId, grants: Vec<Grant>) -> Result<()> {
@@ -373,7 +401,11 @@ impl Engine {
                     Err(error.unwrap_or_else(revoked).context(format_args!("its owner, peer {owner}")))
                 }
             };
-            self.end_piece((op, piece.key_index), (owner, piece.offer), result);
+            if self.keeper.is_some() {
+                self.end_pull((owner, piece.offer), result.map(drop));
+            } else {
+                self.end_piece((op, piece.key_index), (owner, piece.offer), result);
+            }
         }
         self.ask_next(owner);
     }
@@ -388,7 +420,7 @@ impl Engine {
     }
 
     pub(super) fn tick_outbound(&mut self, period: Duration) {
-        let (limit, mut frozen) = (self.stall_timeout(), Vec::new());
+        let (limit, store, mut frozen) = (self.stall_timeout(), self.awaited_store(), Vec::new());
         for (&owner, link) in &mut self.outbound {
             let Some(open) = &mut link.open else { continue };
             let moved = std::mem::replace(&mut link.progress, open.end.progress()) != link.progress;
@@ -396,13 +428,14 @@ impl Engine {
                 self.reads.get(id).is_some_and(|read| matches!(read.stage, Stage::Pulling(_)))
             });
             // Pings may wait behind the payload on a slow network, so bytes that land count as an answer.
-            if moved || link.active.is_empty() {
+            let idle = link.active.is_empty() && store != Some(owner);
+            if moved || idle {
                 link.silence.reset();
             }
             if moved || !pulling {
                 link.stuck.reset();
             }
-            if link.active.is_empty() {
+            if idle {
                 continue;
             }
             if link.silence.outlasts(period, limit) {
@@ -416,7 +449,7 @@ impl Engine {
         frozen.into_iter().for_each(|(owner, cause)| self.lose_owner(owner, &cause));
     }
 
-    fn lose_owner(&mut self, owner: PeerId, cause: &Error) {
+    pub(super) fn lose_owner(&mut self, owner: PeerId, cause: &Error) {
         let Some(Outbound { open, queued, active, .. }) = self.outbound.remove(&owner) else { return };
         open.iter().for_each(|open| _ = self.owners.remove(&open.port.token));
         let reads: Vec<_> = active.into_iter().map(|active| active.0).chain(queued).collect();
@@ -426,5 +459,6 @@ impl Engine {
             tracing::warn!(peer = %owner, %cause, "lost an owner");
         }
         reads.into_iter().for_each(|id| self.abandon(id, cause));
+        self.handle_store_lost(owner, cause);
     }
 }

@@ -1,7 +1,7 @@
 //! The connection to the node: the lease, the queue of requests, and coming back after a break.
 
 use std::collections::VecDeque;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,9 +11,9 @@ use tokio::sync::Notify;
 use super::liveness::Silence;
 use super::ops::Work;
 use super::{Engine, NODE};
-use crate::directory::{Reply, Request};
+use crate::directory::{Contact, Reply, Request};
 use crate::error::{Error, Result, error};
-use crate::id::NodeId;
+use crate::id::{NodeId, OfferId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::link::Port;
 use crate::os::Poller;
@@ -23,9 +23,28 @@ use crate::peer::setup::Joined;
 const UNSENT_BYTES_AHEAD: usize = 256 << 10;
 const REJOIN_DELAYS: std::ops::RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(1);
 
+/// How a peer reaches the directory.
+pub(in crate::peer) enum Uplink {
+    Socket(Box<Joined>),
+    /// A call, for the node's own store. Replies come by mail.
+    Direct(Direct),
+}
+
+type Direct = Box<dyn Fn(Request) + Send>;
+
+impl Uplink {
+    pub(super) fn store(&self) -> Option<Contact> {
+        match self {
+            Self::Socket(joined) => joined.welcome.store.clone(),
+            Self::Direct(_) => None,
+        }
+    }
+}
+
 pub(super) struct Session {
     /// `None` while it is being made again.
     port: Option<Port>,
+    direct: Option<Direct>,
     backlog: VecDeque<Request>,
     node: NodeId,
     address: String,
@@ -41,22 +60,38 @@ pub(super) struct Session {
 }
 
 impl Session {
-    pub fn new(joined: Joined, poller: &Arc<Poller>) -> Result<Self> {
+    pub fn new(uplink: Uplink, poller: &Arc<Poller>) -> Result<Self> {
         let mut session = Self {
-            port: Some(Port::new(joined.link, poller, NODE, false)?),
+            port: None,
+            direct: None,
             backlog: VecDeque::new(),
-            node: joined.welcome.node,
-            address: joined.address,
-            node_ip: joined.ip,
-            lease: joined.welcome.lease,
+            node: NodeId(0),
+            address: String::new(),
+            node_ip: Ipv4Addr::LOCALHOST.into(),
+            lease: Duration::MAX,
             epoch: Instant::now(),
             lease_end: None,
             silence: Silence::default(),
             rejoin_delay: Duration::ZERO,
             hurry: Arc::default(),
         };
-        session.renew();
+        match uplink {
+            Uplink::Socket(joined) => session.attach(*joined, poller)?,
+            Uplink::Direct(direct) => session.direct = Some(direct),
+        }
         Ok(session)
+    }
+
+    fn attach(&mut self, Joined { link, welcome, address, ip }: Joined, poller: &Arc<Poller>) -> Result<()> {
+        self.port = Some(Port::new(link, poller, NODE, false)?);
+        (self.node, self.lease, self.address, self.node_ip) = (welcome.node, welcome.lease, address, ip);
+        self.silence.reset();
+        self.renew();
+        Ok(())
+    }
+
+    pub fn is_connected(&self) -> bool {
+        self.port.is_some()
     }
 
     pub fn lease(&self) -> Duration {
@@ -64,7 +99,7 @@ impl Session {
     }
 
     pub fn has_lease(&self) -> bool {
-        self.lease_end.is_some_and(|end| Instant::now() < end)
+        self.direct.is_some() || self.lease_end.is_some_and(|end| Instant::now() < end)
     }
 
     /// A renewal does not wait behind the backlog.
@@ -99,6 +134,9 @@ impl Session {
     }
 
     fn flush(&mut self) -> Result<()> {
+        if let Some(direct) = &self.direct {
+            self.backlog.drain(..).for_each(direct);
+        }
         let Some(port) = &mut self.port else {
             if !self.backlog.is_empty() {
                 self.hurry.notify_one();
@@ -160,7 +198,7 @@ impl Engine {
         Ok(())
     }
 
-    fn handle_reply(&mut self, reply: Reply) {
+    pub(super) fn handle_reply(&mut self, reply: Reply) {
         match reply {
             Reply::Renewed { sent_at } => {
                 // It runs from before the node's does, and is a tenth shorter for clocks that drift.
@@ -168,24 +206,36 @@ impl Engine {
                 session.lease_end = session.epoch.checked_add(sent_at.saturating_add(session.lease / 10 * 9));
                 session.rejoin_delay = Duration::ZERO;
             }
+            Reply::Announced { results } if self.keeper.is_some() => self.handle_values_listed(results),
             Reply::Announced { results } => self.handle_announced(results),
             Reply::Resolved { op, answers, contacts } => self.handle_resolved(op, answers, contacts),
             Reply::Revoke { errand, offers } => {
+                self.keeper
+                    .iter_mut()
+                    .for_each(|keeper| offers.iter().for_each(|&id| keeper.store.unlist(id)));
                 self.end_offers(&offers, &error!(Withdrawn, "it was deleted or replaced"));
-                errand
-                    .into_iter()
-                    .for_each(|errand| self.session.push(Request::Confirm { errand, refused: Vec::new() }));
+                self.confirm(errand, Vec::new());
             }
             Reply::Skipped { errand, offers, ticket } => {
                 let refused = offers
                     .into_iter()
                     .filter_map(|offer| Some((offer, self.count_skip(offer, ticket).err()?)))
                     .collect();
-                if let Some(errand) = errand {
-                    self.session.push(Request::Confirm { errand, refused });
-                }
+                self.confirm(errand, refused);
+            }
+            Reply::Hold { errand, offers, time } => {
+                self.hold_values(&offers, time);
+                // What it has evicted in this turn is retracted first.
+                self.run_store();
+                self.confirm(errand, Vec::new());
             }
             answer => self.handle_answer(answer),
+        }
+    }
+
+    fn confirm(&mut self, errand: Option<u64>, refused: Vec<(OfferId, Error)>) {
+        if let Some(errand) = errand {
+            self.session.push(Request::Confirm { errand, refused });
         }
     }
 
@@ -215,6 +265,7 @@ impl Engine {
             match self.ops.work(op) {
                 Some(Work::Query | Work::List(..)) => self.ops.fail_rest(op, error),
                 Some(Work::Fetch(_)) => self.fail_unresolved(op, error),
+                Some(Work::Put(_)) => self.fail_unvetted(op, error),
                 _ => {}
             }
         }
@@ -227,31 +278,22 @@ impl Engine {
     }
 
     pub(super) fn handle_joined(&mut self, joined: Result<Joined>) {
-        let opened = joined.and_then(|joined| {
-            Ok((
-                Port::new(joined.link, &self.poller, NODE, false)?,
-                joined.welcome,
-                joined.address,
-                joined.ip,
-            ))
-        });
-        let (mut port, welcome, address, ip) = match opened {
-            Ok(opened) => opened,
-            Err(error) => return self.rejoin(&error),
-        };
-        tracing::info!(node = address, "connected to the node again");
+        if let Err(error) = joined.and_then(|joined| self.resume(joined)) {
+            self.rejoin(&error);
+        }
+    }
+
+    fn resume(&mut self, mut joined: Joined) -> Result<()> {
+        tracing::info!(node = joined.address, "connected to the node again");
         let waiting = std::mem::take(&mut self.session.backlog);
-        if welcome.node == self.session.node {
-            port.link.queue(&Request::Resume { kept: self.offers.listed().map(|(id, _)| id).collect() });
+        if joined.welcome.node == self.session.node {
+            joined.link.queue(&Request::Resume { kept: self.offers.listed().map(|(id, _)| id).collect() });
         } else {
             self.announce_again();
         }
-        let session = &mut self.session;
-        session.backlog.extend(waiting);
-        (session.port, session.node, session.lease, session.address, session.node_ip) =
-            (Some(port), welcome.node, welcome.lease, address, ip);
-        session.silence.reset();
-        session.renew();
+        self.session.backlog.extend(waiting);
+        self.set_store(joined.welcome.store.clone());
         self.next_tick = Instant::now();
+        self.session.attach(joined, &self.poller)
     }
 }

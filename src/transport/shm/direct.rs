@@ -1,4 +1,4 @@
-//! The one-sided pieces of a pull, copied by as many threads as their size is worth.
+//! The one-sided pieces of a pull.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -9,17 +9,14 @@ use super::readv::Process;
 use crate::error::{Result, ensure, error};
 use crate::layout::{Batch, Stream};
 use crate::memory::copy::{self, Stores};
-use crate::transport::workers::TURN_BYTES;
-use crate::transport::{Completion, Progress, Workers};
-use crate::wire::message::Exposure;
 
-/// Up to this size, copying at once takes less time than waking a thread for it.
-const AT_ONCE_BYTES_MAX: u64 = 512 << 10;
+use crate::transport::{Completion, Workers, spread};
+use crate::wire::message::Exposure;
 
 pub(super) struct Direct {
     sources: Vec<(u32, Exposure)>,
     targets: Batch,
-    next_byte: AtomicU64,
+
     mapped: Arc<Mapped>,
     owner: Arc<Process>,
     copied_bytes: Arc<AtomicU64>,
@@ -36,7 +33,7 @@ impl Direct {
         Self {
             sources: Vec::new(),
             targets: Batch::default(),
-            next_byte: AtomicU64::new(0),
+
             mapped: Arc::clone(mapped),
             owner: Arc::clone(owner),
             copied_bytes: Arc::clone(copied_bytes),
@@ -59,28 +56,9 @@ impl Direct {
     /// # Safety
     /// The targets stay writable until the completion fires.
     pub unsafe fn start(self, workers: &Arc<Workers>) {
-        let len = self.targets.len();
-        if len <= AT_ONCE_BYTES_MAX {
-            // SAFETY: the caller's contract; `self` holds the completion.
-            return unsafe { self.copy(0..len) };
-        }
-        if let Err(error) = workers.start() {
-            return self.completion.abort(&error);
-        }
-        let threads = (workers.count() as u64).min(len.div_ceil(AT_ONCE_BYTES_MAX));
-        let turn_bytes = TURN_BYTES.min(len.div_ceil(threads).next_multiple_of(4096));
-        let pull = Arc::new(self);
-        for pull in std::iter::repeat_n(pull, threads as usize) {
-            workers.spawn(move || {
-                let start = pull.next_byte.fetch_add(turn_bytes, Ordering::Relaxed);
-                if start >= len || pull.completion.is_aborted() {
-                    return Progress::Done;
-                }
-                // SAFETY: the caller's contract; `pull` holds the completion.
-                unsafe { pull.copy(start..len.min(start + turn_bytes)) };
-                Progress::More
-            });
-        }
+        let completion = Arc::clone(&self.completion);
+        // SAFETY: the caller's contract; `self` holds the completion.
+        spread(workers, self.targets.len(), &completion, move |range| unsafe { self.copy(range) });
     }
 
     /// # Safety
@@ -112,7 +90,7 @@ impl Direct {
                 self.completion.fail_piece(*index, error);
             }
         }
-        self.completion.settle(len);
+
         self.copied_bytes.fetch_add(len, Ordering::Relaxed);
     }
 }

@@ -1,0 +1,199 @@
+//! The public pool: best fit in one region, behind the fair line, for threads that block.
+
+use std::ops::Range;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::line::{Allocator, Attempt, Line};
+use super::{BestFit, Tensor, lines_for};
+use crate::error::{Error, Result, ensure, error};
+use crate::layout::{DType, Spec};
+use crate::os::fork::Homebound;
+use crate::os::thread::{lock, wait_while};
+
+#[derive(Debug, Default)]
+struct State {
+    fit: BestFit,
+    line: Line<u64>,
+    /// Requests that have left the line and have not been collected.
+    answers: FxHashMap<u64, Result<Range<u64>>>,
+}
+
+impl Allocator<u64> for BestFit {
+    type Grant = Range<u64>;
+
+    fn attempt(&mut self, &len_bytes: &u64) -> Attempt<Range<u64>> {
+        let len = lines_for(len_bytes);
+        self.take(len).map_or(Attempt::Full, |start| Attempt::Ended(Ok(start..start + len)))
+    }
+
+    fn shortage(&self, &len_bytes: &u64) -> Error {
+        self.out_of_memory("the pool", len_bytes)
+    }
+}
+
+#[derive(Debug)]
+struct Inner {
+    region: Tensor,
+    state: Homebound<(Mutex<State>, Condvar)>,
+}
+
+impl Inner {
+    /// Makes a change, then serves the line.
+    fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> Result<(T, MutexGuard<'_, State>)> {
+        let (state, changed) = self.state.get()?;
+        let mut guard = lock(state);
+        let state = &mut *guard;
+        let value = change(state);
+        let mut served = false;
+        while state.line.len() > 0
+            && let Some((ticket, _, answer)) = state.line.serve(Instant::now(), &mut state.fit)
+        {
+            state.answers.insert(ticket, answer);
+            served = true;
+        }
+        if served {
+            changed.notify_all();
+        }
+        Ok((value, guard))
+    }
+}
+
+/// One region of mappable memory, from which tensors are taken by best fit. Clones share it.
+///
+/// Requests that do not fit wait in order of arrival, and newcomers queue behind them.
+#[derive(Debug, Clone)]
+pub struct Pool(Arc<Inner>);
+
+/// The state of a [`Pool`].
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// Its size.
+    pub len_bytes: u64,
+    /// What no tensor uses.
+    pub free_bytes: u64,
+    /// The largest tensor that would fit.
+    pub largest_hole_bytes: u64,
+    /// Requests in line.
+    pub waiting: u64,
+}
+
+impl Pool {
+    /// Allocates the region. It and every tensor take whole lines of 64 bytes.
+    pub fn new(len_bytes: u64) -> Result<Self> {
+        ensure!(len_bytes > 0, InvalidArgument, "a pool needs at least one byte");
+        let region = Tensor::empty(DType::U8, &[lines_for(len_bytes)])?;
+        let mut state = State::default();
+        state.fit.give(0..region.len_bytes());
+        Ok(Self(Arc::new(Inner { region, state: Homebound::new((Mutex::new(state), Condvar::new())) })))
+    }
+
+    /// A tensor, waiting up to `wait` for others to be freed. It returns when it and its views are dropped.
+    pub fn empty(&self, dtype: DType, shape: &[u64], wait: Duration) -> Result<Tensor> {
+        let request = self.request(dtype, shape, wait)?;
+        loop {
+            if let Some(result) = request.wait(Duration::MAX) {
+                return result;
+            }
+        }
+    }
+
+    /// Takes a place in line without blocking. A tensor larger than the pool is refused at once.
+    pub fn request(&self, dtype: DType, shape: &[u64], wait: Duration) -> Result<PoolRequest> {
+        let spec = Spec { dtype, shape: shape.into(), raw: false };
+        let (len_bytes, capacity) = (spec.checked_bytes()?, self.0.region.len_bytes());
+        let (ticket, _state) = self.0.change(|state| match len_bytes <= capacity {
+            true => Ok(state.line.join(len_bytes, Instant::now().checked_add(wait))),
+            false => Err(state.fit.out_of_memory(format_args!("the pool of {capacity} bytes"), len_bytes)),
+        })?;
+        Ok(PoolRequest { ticket: ticket?, pool: Arc::clone(&self.0), spec, collected: Default::default() })
+    }
+
+    /// Its present state.
+    pub fn stats(&self) -> Result<PoolStats> {
+        let ((), state) = self.0.change(|_| ())?;
+        Ok(PoolStats {
+            len_bytes: self.0.region.len_bytes(),
+            free_bytes: state.fit.free(),
+            largest_hole_bytes: state.fit.largest_hole(),
+            waiting: state.line.len() as u64,
+        })
+    }
+}
+
+/// A place in a pool's line. Dropping it leaves the line.
+#[derive(Debug)]
+pub struct PoolRequest {
+    pool: Arc<Inner>,
+    ticket: u64,
+    spec: Spec,
+    collected: std::sync::atomic::AtomicBool,
+}
+
+impl PoolRequest {
+    /// The tensor or the error, once; `None` if it is still in line after `timeout`.
+    pub fn wait(&self, timeout: Duration) -> Option<Result<Tensor>> {
+        self.wait_for_range(timeout).transpose().map(|range| {
+            let piece = Piece { range: range?, pool: Arc::clone(&self.pool) };
+            let address = self.pool.region.as_ptr() as u64 + piece.range.start;
+            // SAFETY: the range is this piece's alone, and the piece keeps the region alive.
+            unsafe { Tensor::at(address, self.spec.dtype, &self.spec.shape, true, Arc::new(piece)) }
+        })
+    }
+
+    fn wait_for_range(&self, timeout: Duration) -> Result<Option<Range<u64>>> {
+        use std::sync::atomic::Ordering::Relaxed;
+        let end = Instant::now().checked_add(timeout);
+        loop {
+            let ((), mut state) = self.pool.change(|_| ())?;
+            if let Some(answer) = state.answers.remove(&self.ticket) {
+                self.collected.store(true, Relaxed);
+                return answer.map(Some);
+            }
+            if self.collected.load(Relaxed) {
+                return Err(error!(InvalidArgument, "the request has already been answered"));
+            }
+            let now = Instant::now();
+            if end.is_some_and(|end| end <= now) {
+                return Ok(None);
+            }
+            // Whoever waits also keeps the deadlines of those ahead, who may not be waiting just now.
+            let until = end.into_iter().chain(state.line.next_deadline()).min();
+            let sleep = until.map_or(Duration::MAX, |until| until.saturating_duration_since(now));
+            let mut woken = false;
+            drop(wait_while(&self.pool.state.get()?.1, state, sleep, |_| {
+                !std::mem::replace(&mut woken, true)
+            }));
+        }
+    }
+}
+
+impl Drop for PoolRequest {
+    fn drop(&mut self) {
+        if !*self.collected.get_mut() {
+            let _ = self.pool.change(|state| {
+                state.line.leave(self.ticket);
+                state
+                    .answers
+                    .remove(&self.ticket)
+                    .into_iter()
+                    .flatten()
+                    .for_each(|range| _ = state.fit.give(range));
+            });
+        }
+    }
+}
+
+struct Piece {
+    pool: Arc<Inner>,
+    range: Range<u64>,
+}
+
+impl Drop for Piece {
+    fn drop(&mut self) {
+        let _ = self.pool.change(|state| state.fit.give(self.range.clone()));
+    }
+}

@@ -1,0 +1,432 @@
+//! The store's side: how the peer that a node runs takes values in, lends them out, and lists them.
+//!
+//! Its values are read through `grants` like any offer, but a grant is a use, and is never revoked.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::event::epoll::EventFlags;
+
+use super::parked::Parked;
+use super::reads::Piece;
+use super::{Engine, deadline_after};
+use crate::directory::{Contact, Listing, Request, Standing, Traits, Usage};
+use crate::error::{Error, Result, ensure, error};
+use crate::id::{OfferId, OpId, PeerId, ReadId};
+use crate::layout::{Selection, Spec};
+use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::memory::{Arena, View};
+use crate::os::{Fd, socket};
+use crate::store::spill::SpillFile;
+use crate::store::{Action, Job, Store};
+use crate::transport::Workers;
+use crate::wire::message::{ToReader, Transport};
+use crate::wire::store::{Content, Deposit, FromStore, Placement, Terms, ToStore};
+
+/// Threads for the disk and for new pages, apart from those that serve readers.
+const JOB_THREADS: usize = 2;
+/// A hold without end lasts this long.
+const HOLD_MAX: Duration = Duration::from_secs(365 * 86_400);
+
+/// One key of one op of the peer at a link.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Client {
+    token: u64,
+    op: OpId,
+    index: u32,
+}
+
+/// A value on its way in.
+pub(super) struct Arrival {
+    client: Client,
+    deposit: Deposit,
+    terms: Arc<Terms>,
+}
+
+pub(super) enum Waiter {
+    /// For a slot to write, or a value to read, in place.
+    Tenant(Client),
+    Lender(Box<Arrival>, Arc<Contact>, OfferId),
+    Ask(u64, ReadId),
+}
+
+/// A peer that has the arena mapped. It outlives its link.
+struct Tenant {
+    lifeline: Fd,
+    uses: FxHashMap<OfferId, u32>,
+    unfilled: FxHashSet<OfferId>,
+}
+
+pub(in crate::peer) struct Keeper {
+    pub(super) store: Store<Waiter>,
+    arena: Arena,
+    spill: Option<Arc<SpillFile>>,
+    jobs: Arc<Workers>,
+    /// By the token of their link, and that by the token of their lifeline.
+    tenants: FxHashMap<u64, Tenant>,
+    lifelines: FxHashMap<u64, u64>,
+    pub(super) parked: FxHashMap<(u64, ReadId), Parked>,
+    pulling: FxHashMap<(PeerId, OfferId), (OfferId, Box<Arrival>)>,
+    /// Announced to the directory, each with one use.
+    listing: FxHashMap<OfferId, Client>,
+    answers: BTreeMap<(u64, OpId), Answers>,
+    reported: Usage,
+}
+
+type Answers = Vec<(u32, Result<Placement>)>;
+
+impl Keeper {
+    pub fn new(len_bytes: u64, spill: Option<(SpillFile, u64)>) -> Result<Self> {
+        let (tenants, lifelines, parked, pulling, listing, answers, reported) = Default::default();
+        let store = Store::new(len_bytes, spill.as_ref().map_or(0, |spill| spill.1));
+        let (arena, spill, jobs) =
+            (Arena::new(len_bytes)?, spill.map(|spill| Arc::new(spill.0)), Workers::new(JOB_THREADS)?);
+        Ok(Self {
+            store,
+            arena,
+            spill,
+            jobs,
+            tenants,
+            lifelines,
+            parked,
+            pulling,
+            listing,
+            answers,
+            reported,
+        })
+    }
+
+    /// A value or slot in memory.
+    fn view(&self, id: OfferId) -> Result<View> {
+        let (offset, spec) = self.store.locate(id).ok_or_else(gone)?;
+        self.arena.view(offset, spec)
+    }
+
+    pub(super) fn listed_view(&self, id: OfferId) -> Result<View> {
+        if self.store.is_listed(id) { self.view(id) } else { Err(gone()) }
+    }
+
+    fn answer(&mut self, client: Client, result: Result<Placement>) {
+        self.answers.entry((client.token, client.op)).or_default().push((client.index, result));
+    }
+
+    /// Ends one of a tenant's uses, if it has one, and hands it to the caller.
+    fn take_use(&mut self, token: u64, id: OfferId) -> bool {
+        let Some(tenant) = self.tenants.get_mut(&token) else { return false };
+        let Some(uses) = tenant.uses.get_mut(&id) else { return false };
+        *uses -= 1;
+        if *uses == 0 {
+            tenant.uses.remove(&id);
+            tenant.unfilled.remove(&id);
+        }
+        true
+    }
+}
+
+impl Drop for Keeper {
+    fn drop(&mut self) {
+        self.jobs.stop();
+    }
+}
+
+pub(super) fn gone() -> Error {
+    error!(NotFound, "it is no longer stored")
+}
+
+impl Engine {
+    pub(super) fn keeper(&mut self) -> &mut Keeper {
+        self.keeper.as_mut().expect("only the store's peer gets here")
+    }
+
+    pub(super) fn handle_store_request(
+        &mut self,
+        token: u64,
+        transport: Transport,
+        request: ToStore,
+    ) -> Result<()> {
+        let keeper = self.keeper.as_mut().ok_or_else(|| error!(Io, "it took this peer for a store"))?;
+        let client = |op, index| Client { token, op, index };
+        match request {
+            ToStore::Reserve { .. } | ToStore::Pin { .. } if transport != Transport::Shm => {
+                return Err(error!(Io, "it cannot map the store"));
+            }
+            ToStore::Reserve { op, wait, sizes } => {
+                let deadline = deadline_after(wait);
+                sizes.into_iter().for_each(|(index, len)| {
+                    keeper.store.reserve(len, deadline, Waiter::Tenant(client(op, index)))
+                });
+            }
+            ToStore::Pin { op, values } => {
+                for (index, id) in values {
+                    match keeper.store.acquire(id) {
+                        true => keeper.store.load(id, Instant::now(), Waiter::Tenant(client(op, index))),
+                        false => keeper.answer(client(op, index), Err(gone())),
+                    }
+                }
+            }
+            ToStore::Release { values } => {
+                for id in values {
+                    if keeper.take_use(token, id) {
+                        keeper.store.release(id);
+                    }
+                }
+            }
+            ToStore::Cancel { op } => self.abandon_reservations(token, Some(op)),
+            ToStore::Put { op, terms, wait, writer, deposits } => {
+                let (terms, writer, deadline) = (Arc::new(terms), Arc::new(writer), deadline_after(wait));
+                for deposit in deposits {
+                    deposit.footprint.check()?;
+                    self.receive(
+                        Arrival { client: client(op, deposit.index), deposit, terms: Arc::clone(&terms) },
+                        &writer,
+                        deadline,
+                    )?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self, arrival: Arrival, writer: &Arc<Contact>, deadline: Option<Instant>) -> Result<()> {
+        let (keeper, client, len_bytes) = (self.keeper(), arrival.client, arrival.spec().len_bytes());
+        match arrival.deposit.content {
+            Content::Inline(ref bytes) => {
+                ensure!(bytes.len() as u64 == len_bytes, Io, "it sent the wrong number of bytes");
+                match keeper.store.reserve_now(len_bytes) {
+                    Some(Ok(id)) => {
+                        keeper.view(id)?.copy_from(bytes)?;
+                        self.list_value(id, &arrival);
+                    }
+                    Some(Err(error)) => keeper.answer(client, Err(error)),
+                    None => keeper.answer(client, Ok(Placement::Deferred)),
+                }
+            }
+            Content::Lent(offer) => keeper.store.reserve(
+                len_bytes,
+                deadline,
+                Waiter::Lender(Box::new(arrival), Arc::clone(writer), offer),
+            ),
+            Content::Filled { slot, kept } => {
+                let owned =
+                    keeper.tenants.get_mut(&client.token).is_some_and(|tenant| tenant.unfilled.remove(&slot));
+                ensure!(owned, Io, "it committed a slot that it does not have");
+                if kept {
+                    keeper.store.share(slot);
+                } else {
+                    keeper.take_use(client.token, slot);
+                }
+                self.list_value(slot, &arrival);
+            }
+        }
+        Ok(())
+    }
+
+    /// Announces a filled slot. The caller's use of it ends when the directory has answered.
+    fn list_value(&mut self, id: OfferId, arrival: &Arrival) {
+        let (Arrival { client, deposit, terms }, keeper) = (arrival, self.keeper());
+        if let Err(error) =
+            keeper.store.list(id, arrival.spec(), terms.evictable, terms.ttl.and_then(deadline_after))
+        {
+            keeper.store.release(id);
+            return keeper.answer(*client, Err(error));
+        }
+        keeper.listing.insert(id, *client);
+        let listing = Listing {
+            offer: id,
+            key: deposit.key.clone(),
+            version: terms.version,
+            footprint: deposit.footprint.clone(),
+            traits: Traits { stored: true, shard: deposit.shard, reorderable: true, ..Traits::default() },
+            meta: terms.meta.clone(),
+            standing: if terms.replace { Standing::Replacing } else { Standing::New },
+        };
+        self.session.push(Request::Announce { listings: vec![listing] });
+    }
+
+    pub(super) fn handle_values_listed(&mut self, results: Vec<(OfferId, Result<()>)>) {
+        let keeper = self.keeper();
+        for (id, result) in results {
+            let Some(client) = keeper.listing.remove(&id) else { continue };
+            if result.is_err() {
+                keeper.store.unlist(id);
+            }
+            keeper.store.release(id);
+            keeper.answer(client, result.map(|()| Placement::Stored));
+        }
+    }
+
+    pub(super) fn hold_values(&mut self, values: &[OfferId], time: Duration) {
+        let until = Instant::now() + time.min(HOLD_MAX);
+        self.keeper.iter_mut().for_each(|keeper| values.iter().for_each(|&id| keeper.store.hold(id, until)));
+    }
+
+    /// The store has read a writer's offer, or failed to.
+    pub(super) fn end_pull(&mut self, source: (PeerId, OfferId), result: Result<()>) {
+        let keeper = self.keeper();
+        let Some((id, arrival)) = keeper.pulling.remove(&source) else { return };
+        match result {
+            Ok(()) => self.list_value(id, &arrival),
+            Err(error) => {
+                keeper.store.release(id);
+                keeper.answer(arrival.client, Err(error.context("the store cannot read it")));
+            }
+        }
+    }
+
+    /// Does what the store has decided in this turn.
+    pub(super) fn run_store(&mut self) {
+        let Some(now) = self.keeper.as_ref().map(|_| Instant::now()) else { return };
+        let mut pulls = BTreeMap::<(PeerId, OpId), (Arc<Contact>, Vec<Piece>)>::new();
+        while let Some(action) = self.keeper().store.poll(now) {
+            match action {
+                Action::Unlisted(id) => self.session.push(Request::Retract { offers: vec![id] }),
+                Action::Start(job) => self.start_job(job),
+                Action::Loaded(Waiter::Ask(token, read), id, result) => {
+                    self.handle_loaded_for(token, read, id, result)
+                }
+                Action::Loaded(Waiter::Tenant(client), id, result) => self.place(client, id, result, false),
+                Action::Reserved(Waiter::Tenant(client), Ok(id)) => self.place(client, id, Ok(()), true),
+                Action::Reserved(Waiter::Tenant(client), Err(error)) => {
+                    self.keeper().answer(client, Err(error))
+                }
+                Action::Reserved(Waiter::Lender(arrival, ..), Err(error)) => {
+                    self.keeper().answer(arrival.client, Err(error))
+                }
+                Action::Reserved(Waiter::Lender(arrival, writer, offer), Ok(id)) => {
+                    let (keeper, Client { op, index, .. }, source) =
+                        (self.keeper(), arrival.client, (writer.peer, offer));
+                    match keeper.view(id) {
+                        // The slot's use keeps this memory for the read, until `end_pull`.
+                        Ok(slot) if !keeper.pulling.contains_key(&source) => {
+                            keeper.pulling.insert(source, (id, arrival));
+                            let piece = Piece::new(index, offer, Selection::All, slot.layout().stream());
+                            pulls.entry((writer.peer, op)).or_insert((writer, Vec::new())).1.push(piece);
+                        }
+                        _ => keeper.store.release(id),
+                    }
+                }
+                Action::Reserved(Waiter::Ask(..), _) | Action::Loaded(Waiter::Lender(..), ..) => {
+                    unreachable!("they do not wait for that")
+                }
+            }
+        }
+        pulls.into_iter().for_each(|((_, op), (writer, pieces))| drop(self.request(&writer, op, 1, pieces)));
+
+        while let Some(((token, op), mut answers)) = self.keeper().answers.pop_first() {
+            while !answers.is_empty() {
+                let rest = answers.split_off(answers.len().min(MESSAGE_ITEMS_MAX));
+                self.tell_reader(token, &ToReader::Store(FromStore::Answers { op, answers }));
+                answers = rest;
+            }
+        }
+        let usage = self.keeper().store.usage();
+        if std::mem::replace(&mut self.keeper().reported, usage) != usage {
+            self.session.push(Request::Usage(usage));
+        }
+    }
+
+    /// Hands a use to a tenant, or ends it if that fails.
+    fn place(&mut self, client: Client, id: OfferId, ready: Result<()>, unfilled: bool) {
+        let admitted = ready.and_then(|()| self.admit_tenant(client.token));
+        let keeper = self.keeper();
+        let result = admitted.and_then(|()| {
+            let (offset, _) = keeper.store.locate(id).ok_or_else(gone)?;
+            let tenant = keeper.tenants.get_mut(&client.token).expect("just admitted");
+            *tenant.uses.entry(id).or_default() += 1;
+            tenant.unfilled.extend(unfilled.then_some(id));
+            Ok(Placement::At { value: id, offset })
+        });
+        if result.is_err() {
+            keeper.store.release(id);
+        }
+        keeper.answer(client, result);
+    }
+
+    fn admit_tenant(&mut self, token: u64) -> Result<()> {
+        ensure!(self.inbound.contains_key(&token), PeerLost, "its link has closed");
+        if self.keeper().tenants.contains_key(&token) {
+            return Ok(());
+        }
+        let (lifeline, theirs) = socket::pair().map_err(|cause| Error::os("create a unix socket", cause))?;
+        let lifeline_token = self.next_id();
+        self.poller.add(&lifeline, lifeline_token, EventFlags::RDHUP)?;
+        let keeper = self.keeper();
+        keeper.lifelines.insert(lifeline_token, token);
+        keeper
+            .tenants
+            .insert(token, Tenant { lifeline, uses: FxHashMap::default(), unfilled: FxHashSet::default() });
+        let (memory, len_bytes) =
+            (Arc::clone(&keeper.arena.segment().fd), keeper.arena.segment().mapping.len_bytes());
+        [memory, Arc::new(theirs)].into_iter().for_each(|fd| self.link_from(token).port.link.queue_fd(fd));
+        self.tell_reader(token, &ToReader::Store(FromStore::Arena { len_bytes }));
+        Ok(())
+    }
+
+    /// If the token is that of a lifeline, which is ready only once it has closed, ends its tenant.
+    pub(super) fn evict_tenant(&mut self, lifeline_token: u64) -> bool {
+        let Some(token) = self.keeper.as_mut().and_then(|keeper| keeper.lifelines.remove(&lifeline_token))
+        else {
+            return false;
+        };
+        // Its last messages may commit some of its slots.
+        self.drain_inbound(token);
+        let Some(tenant) = self.keeper().tenants.remove(&token) else { return true };
+        self.poller.remove(&tenant.lifeline);
+        let uses = tenant.uses.into_iter().flat_map(|(id, uses)| std::iter::repeat_n(id, uses as usize));
+        uses.for_each(|id| self.keeper().store.release(id));
+        true
+    }
+
+    /// Of one op of a link, or of all.
+    pub(super) fn abandon_reservations(&mut self, token: u64, op: Option<OpId>) {
+        let matches = |client: &Client| client.token == token && op.is_none_or(|op| op == client.op);
+        self.keeper().store.abandon(|waiter| match waiter {
+            Waiter::Tenant(client) => matches(client),
+            Waiter::Lender(arrival, ..) => matches(&arrival.client),
+            Waiter::Ask(..) => false,
+        });
+    }
+
+    fn start_job(&mut self, job: Job) {
+        let keeper = self.keeper();
+        let (jobs, arena, spill) = (Arc::clone(&keeper.jobs), keeper.arena.clone(), keeper.spill.clone());
+        let file = move || spill.clone().expect("a store without a spill file has no room on disk");
+        match job {
+            Job::Populate(range) => self.offload(
+                &jobs,
+                move || arena.populate(range.clone()).map(|()| range.end),
+                |engine, result| engine.keeper().store.handle_populated(result),
+            ),
+            Job::Spill(extents) => self.offload(
+                &jobs,
+                // SAFETY: the store's extents lie in its arena.
+                move || {
+                    extents
+                        .into_iter()
+                        .map(|(id, extent)| (id, unsafe { file().write(&arena, extent) }))
+                        .collect()
+                },
+                |engine, results| engine.keeper().store.handle_spilled(results),
+            ),
+            Job::Load(id, extent, checksum) => self.offload(
+                &jobs,
+                // SAFETY: likewise, and it has taken this memory for this job alone.
+                move || {
+                    unsafe { file().read(&arena, extent, checksum) }
+                        .inspect_err(|error| tracing::warn!(%error, "lost a spilled value"))
+                },
+                move |engine, result| engine.keeper().store.handle_loaded(id, result),
+            ),
+        }
+    }
+}
+
+impl Arrival {
+    /// Of its own bytes, which for a shard are not the whole tensor.
+    fn spec(&self) -> Spec {
+        let footprint = &self.deposit.footprint;
+        Spec { shape: footprint.region.extent.clone(), ..footprint.spec.clone() }
+    }
+}

@@ -1,0 +1,358 @@
+//! Follows each key of a `put`, `commit` or `create`.
+//!
+//! A small batch rides in its request. Otherwise, on the store's machine the writer reserves slots,
+//! fills them and commits; elsewhere it lends its views, and the store reads them.
+
+use std::sync::{Arc, Weak};
+
+use super::ops::{KeyId, Work};
+use super::reads::INLINE_BYTES_MAX;
+use super::{Engine, Event};
+use crate::directory::{Listing, Request, Standing, Traits};
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::id::{Key, OfferId, OpId};
+use crate::layout::{Batch, DType, Spec, Stream};
+use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::memory::copy::{self, Stores};
+use crate::memory::{Tensor, View};
+use crate::peer::op::Outcome;
+use crate::peer::receipt::Traffic;
+use crate::peer::{IfExists, PutOptions};
+use crate::transport::{Completion, spread};
+use crate::wire::message::Transport;
+use crate::wire::store::{Content, Deposit, Placement, Terms, ToStore};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// The directory is being asked whether the key exists.
+    Vetting,
+    /// For the link to the store.
+    Waiting,
+    Reserving,
+    Copying(OfferId),
+    Lent(OfferId),
+    Committing,
+    Ended,
+}
+
+struct Item {
+    key: Key,
+    /// `None` for `create`.
+    view: Option<View>,
+    len_bytes: u64,
+    stage: Stage,
+}
+
+pub(super) struct Put {
+    items: Vec<Item>,
+    options: PutOptions,
+    /// A `commit`.
+    in_place: bool,
+    transport: Transport,
+    copies: Vec<Weak<Completion>>,
+    /// Why its keys are to end as soon as their copies have stopped.
+    doom: Option<Error>,
+}
+
+impl Put {
+    fn at_stage(&self, matches: impl Fn(Stage) -> bool) -> Vec<u32> {
+        (0..).zip(&self.items).filter_map(|(index, item)| matches(item.stage).then_some(index)).collect()
+    }
+
+    fn deposit(&mut self, index: u32, stage: Stage, content: Content) -> Option<Deposit> {
+        let item = &mut self.items[index as usize];
+        let layout = item.view.as_ref()?.layout();
+        item.stage = stage;
+        Some(Deposit {
+            index,
+            key: Key::clone(&item.key),
+            footprint: layout.footprint(),
+            shard: layout.is_shard(),
+            content,
+        })
+    }
+}
+
+impl Engine {
+    /// `put`, or `in_place`, `commit`.
+    pub fn put(&mut self, op: OpId, keys: Vec<Key>, views: Vec<View>, options: &PutOptions, in_place: bool) {
+        let item = |(key, view): (Key, View)| Item {
+            key,
+            len_bytes: view.len_bytes(),
+            view: Some(view),
+            stage: Stage::Vetting,
+        };
+        self.start_put(op, keys.into_iter().zip(views).map(item).collect(), options.clone(), in_place);
+    }
+
+    pub fn create(&mut self, op: OpId, keys: Vec<Key>, sizes: Vec<u64>, options: PutOptions) {
+        let item = |(key, len_bytes)| Item { key, view: None, len_bytes, stage: Stage::Vetting };
+        self.start_put(op, keys.into_iter().zip(sizes).map(item).collect(), options, false);
+    }
+
+    fn start_put(&mut self, op: OpId, items: Vec<Item>, options: PutOptions, in_place: bool) {
+        // Slots and pins that the caller has dropped make room for this.
+        self.take_mail();
+        // Vetting saves room and a copy for keys that exist. It also waits for a node that is away.
+        let (count, keeps) = (items.len() as u32, options.if_exists != IfExists::Replace);
+        let vets = keeps || !self.session.is_connected();
+        for (first, chunk) in
+            (0..).step_by(MESSAGE_ITEMS_MAX).zip(items.chunks(MESSAGE_ITEMS_MAX)).filter(|_| vets)
+        {
+            let listing = |item: &Item| {
+                let (layout, key) = (item.view.as_ref().filter(|_| keeps)?.layout(), Key::clone(&item.key));
+                let (footprint, traits) =
+                    (layout.footprint(), Traits { shard: layout.is_shard(), ..Traits::default() });
+                Some(Listing {
+                    offer: OfferId(0),
+                    key,
+                    version: options.version,
+                    footprint,
+                    traits,
+                    meta: Vec::new(),
+                    standing: Standing::New,
+                })
+            };
+            self.session.push(Request::Vet { op, first, listings: chunk.iter().map(listing).collect() });
+        }
+        let put = Put { items, options, in_place, transport: Transport::Shm, copies: Vec::new(), doom: None };
+        self.ops.begin(op, Work::Put(Box::new(put)), None);
+        if !vets {
+            self.dispatch(op, &(0..count).collect::<Vec<_>>(), true);
+        }
+    }
+
+    pub(super) fn handle_vetted(
+        &mut self,
+        op: OpId,
+        indices: std::ops::Range<u32>,
+        failures: Vec<(u32, Error)>,
+    ) {
+        let is_vetting = |engine: &mut Self, index: u32| {
+            engine
+                .ops
+                .put(op)
+                .and_then(|put| put.items.get(index as usize))
+                .is_some_and(|item| item.stage == Stage::Vetting)
+        };
+        for (index, error) in failures {
+            if is_vetting(self, index) {
+                self.end_item((op, index), Err(error));
+            }
+        }
+        let passed: Vec<_> = indices.filter(|&index| is_vetting(self, index)).collect();
+        self.dispatch(op, &passed, true);
+    }
+
+    pub(super) fn dispatch_waiting(&mut self, op: OpId) {
+        let waiting =
+            self.ops.put(op).map_or_else(Vec::new, |put| put.at_stage(|stage| stage == Stage::Waiting));
+        self.dispatch(op, &waiting, true);
+    }
+
+    fn dispatch(&mut self, op: OpId, indices: &[u32], may_inline: bool) {
+        if indices.is_empty() {
+            return;
+        }
+        let reached = self.reach_store(Some(op));
+        let Some(put) = self.ops.put(op) else { return };
+        indices.iter().for_each(|&index| put.items[index as usize].stage = Stage::Waiting);
+        match reached {
+            Ok(Some(transport)) => put.transport = transport,
+            Ok(None) => return,
+            Err(error) => {
+                return indices.iter().for_each(|&index| self.end_item((op, index), Err(error.clone())));
+            }
+        }
+        let len_bytes =
+            indices.iter().map(|&index| put.items[index as usize].len_bytes).fold(0, u64::saturating_add);
+        indices
+            .chunks(MESSAGE_ITEMS_MAX)
+            .for_each(|chunk| self.send_items(op, chunk, may_inline && len_bytes <= INLINE_BYTES_MAX));
+    }
+
+    fn send_items(&mut self, op: OpId, indices: &[u32], inline: bool) {
+        let (mut deposits, mut sizes, mut unmapped) = (Vec::new(), Vec::new(), Vec::new());
+        for &index in indices {
+            let Some(put) = self.ops.put(op) else { return };
+            let (local, in_place, item) =
+                (put.transport == Transport::Shm, put.in_place, &mut put.items[index as usize]);
+            let (stage, content) = match item.view.clone() {
+                Some(view) if in_place && let Some(slot) = self.store.take_slot(&view) => {
+                    (Stage::Committing, Content::Filled { slot, kept: true })
+                }
+                Some(view) if inline => (Stage::Committing, Content::Inline(view.to_vec())),
+                Some(view) if !local => {
+                    let key = Key::clone(&item.key);
+                    let offer = self.lend(key, view);
+                    (Stage::Lent(offer), Content::Lent(offer))
+                }
+                _ => {
+                    item.stage = Stage::Reserving;
+                    if local { &mut sizes } else { &mut unmapped }.push((index, item.len_bytes));
+                    continue;
+                }
+            };
+            deposits.extend(self.ops.put(op).and_then(|put| put.deposit(index, stage, content)));
+        }
+        self.send_deposits(op, deposits);
+        if let Some(wait) = self.ops.put(op).map(|put| put.options.wait).filter(|_| !sizes.is_empty()) {
+            self.tell_store(ToStore::Reserve { op, wait, sizes });
+        }
+        // A `create` that cannot map the arena gets memory of its own, which `commit` then sends.
+        if !unmapped.is_empty() {
+            let allocate = move || {
+                unmapped
+                    .into_iter()
+                    .map(|(index, len)| (index, Tensor::empty(DType::U8, &[len])))
+                    .collect::<Vec<_>>()
+            };
+            self.offload(&Arc::clone(&self.workers), allocate, move |engine, tensors| {
+                tensors
+                    .into_iter()
+                    .for_each(|(index, tensor)| engine.end_item((op, index), tensor.map(Some)));
+            });
+        }
+    }
+
+    fn send_deposits(&mut self, op: OpId, deposits: Vec<Deposit>) {
+        let Some(Put { options, .. }) = self.ops.put(op).filter(|_| !deposits.is_empty()) else { return };
+        let PutOptions { version, ref meta, if_exists, evictable, ttl, wait } = *options;
+        let terms =
+            Terms { version, replace: if_exists == IfExists::Replace, evictable, ttl, meta: meta.clone() };
+        self.tell_store(ToStore::Put { op, terms, wait, writer: self.setup.contact.clone(), deposits });
+    }
+
+    pub(super) fn handle_placements(&mut self, op: OpId, answers: Vec<(u32, Result<Placement>)>) {
+        let (mut deferred, mut slots) = (Vec::new(), Vec::new());
+        for (index, answer) in answers {
+            let item = self.ops.put(op).and_then(|put| put.items.get(index as usize));
+            let (stage, creates, len_bytes) = item
+                .map_or((Stage::Ended, false, 0), |item| (item.stage, item.view.is_none(), item.len_bytes));
+            match (stage, answer) {
+                (Stage::Reserving, Ok(Placement::At { value, offset })) if creates => {
+                    let tensor = self.lodge(
+                        value,
+                        offset,
+                        &Spec { dtype: DType::U8, shape: [len_bytes][..].into(), raw: true },
+                        true,
+                    );
+                    self.end_item((op, index), tensor.map(Some));
+                }
+                (Stage::Reserving, Ok(Placement::At { value, offset })) => slots.push((index, value, offset)),
+                (_, Ok(Placement::At { value, .. })) => self.store.release(value),
+                (Stage::Committing, Ok(Placement::Deferred)) => deferred.push(index),
+                (Stage::Committing | Stage::Lent(_), Ok(Placement::Stored)) => {
+                    self.end_item((op, index), Ok(None))
+                }
+                (Stage::Reserving | Stage::Committing | Stage::Lent(_), Err(error)) => {
+                    self.end_item((op, index), Err(error))
+                }
+                _ => {}
+            }
+        }
+        self.dispatch(op, &deferred, false);
+        if !slots.is_empty()
+            && let Err(error) = self.fill_slots(op, &slots)
+        {
+            slots.iter().for_each(|slot| self.store.release(slot.1));
+            slots.iter().for_each(|slot| self.end_item((op, slot.0), Err(error.clone())));
+        }
+    }
+
+    fn fill_slots(&mut self, op: OpId, slots: &[(u32, OfferId, u64)]) -> Result<()> {
+        let (tenancy, malformed) = (self.tenancy()?, || error!(Io, "the store answered one key twice"));
+        let put = self.ops.put(op).ok_or_else(malformed)?;
+        let (mut sources, mut targets) = (Batch::default(), Vec::new());
+        for &(index, _, offset) in slots {
+            let Item { view, len_bytes, .. } = &put.items[index as usize];
+            sources.push(view.as_ref().ok_or_else(malformed)?.layout().stream());
+            targets.push(Stream::contiguous(tenancy.address(offset, *len_bytes, true)?, *len_bytes));
+        }
+        slots.iter().for_each(|&(index, value, _)| put.items[index as usize].stage = Stage::Copying(value));
+        let (mailbox, indices) =
+            (Arc::clone(&self.mailbox), slots.iter().map(|slot| slot.0).collect::<Vec<_>>());
+        let completion = Completion::new(sources.len(), move |landed| {
+            mailbox
+                .post(Event::Call(Box::new(move |engine| engine.handle_filled(op, &indices, landed.err()))));
+        });
+        put.copies.retain(|copy| copy.strong_count() > 0);
+        put.copies.push(Arc::downgrade(&completion));
+        let (len, stores) = (sources.len(), Stores::for_transfer(sources.len()));
+        spread(&self.workers, len, &completion, move |range| {
+            let _mapped = &tenancy;
+            let steps = sources.split(range).flat_map(|(index, share)| {
+                sources.stream(index).steps(share.clone(), &targets[index], share.start)
+            });
+            // SAFETY: an item holds its view until `handle_filled`, and the slots lie in the tenancy's mapping.
+            unsafe { copy::run(steps, stores) };
+        });
+        Ok(())
+    }
+
+    fn handle_filled(&mut self, op: OpId, indices: &[u32], failure: Option<Error>) {
+        let mut deposits = Vec::new();
+        for &index in indices {
+            let Some(put) = self.ops.put(op) else { return };
+            let Stage::Copying(slot) = put.items[index as usize].stage else { continue };
+            match put.doom.clone().or_else(|| failure.clone()) {
+                None => deposits.extend(put.deposit(
+                    index,
+                    Stage::Committing,
+                    Content::Filled { slot, kept: false },
+                )),
+                Some(error) => {
+                    // After the link has broken, the lifeline releases it instead.
+                    if self.store.is_used_by(op) {
+                        self.store.release(slot);
+                    }
+                    self.end_item((op, index), Err(error));
+                }
+            }
+        }
+        self.send_deposits(op, deposits);
+    }
+
+    /// Nothing is copying its view.
+    fn end_item(&mut self, (op, index): KeyId, result: Result<Option<Tensor>>) {
+        let Some(put) = self.ops.put(op) else { return };
+        let (item, options) = (&mut put.items[index as usize], &put.options);
+        let outcome = match result {
+            Ok(Some(tensor)) => Outcome::Done {
+                version: None,
+                traffic: Traffic::over(put.transport, 0),
+                tensor: Some(tensor),
+            },
+            Ok(None) => Outcome::Done {
+                version: Some(options.version),
+                traffic: Traffic::over(put.transport, item.len_bytes),
+                tensor: None,
+            },
+            Err(error) if error.kind() == ErrorKind::AlreadyExists && options.if_exists == IfExists::Keep => {
+                Outcome::done(None)
+            }
+            Err(error) => Outcome::Failed(error),
+        };
+        let (stage, view) = (std::mem::replace(&mut item.stage, Stage::Ended), item.view.take());
+        if let Stage::Lent(offer) = stage {
+            self.end_offers(&[offer], &error!(Withdrawn, "the put has ended"));
+        }
+        view.into_iter().for_each(|view| self.ops.let_go(view));
+        self.ops.end((op, index), outcome);
+    }
+
+    pub(super) fn fail_unvetted(&mut self, op: OpId, error: &Error) {
+        let unvetted =
+            self.ops.put(op).map_or_else(Vec::new, |put| put.at_stage(|stage| stage == Stage::Vetting));
+        unvetted.into_iter().for_each(|index| self.end_item((op, index), Err(error.clone())));
+    }
+
+    pub(super) fn fail_put(&mut self, op: OpId, error: &Error) {
+        let Some(put) = self.ops.put(op) else { return };
+        put.doom.get_or_insert_with(|| error.clone());
+        put.copies.iter().filter_map(Weak::upgrade).for_each(|copy| copy.abort(error));
+        let idle = put.at_stage(|stage| !matches!(stage, Stage::Copying(_) | Stage::Ended));
+        self.tell_store(ToStore::Cancel { op });
+        idle.into_iter().for_each(|index| self.end_item((op, index), Err(error.clone())));
+    }
+}

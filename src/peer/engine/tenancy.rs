@@ -1,0 +1,254 @@
+//! A peer's link to its node's store, and on the same machine its mappings of the arena.
+//!
+//! A slot or pinned value is a [`Lodging`], which its tensor owns. Every lodging holds the mappings
+//! and the lifeline, so the store cannot reuse memory that this process can still reach, even after
+//! the link has broken or the peer has closed.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::ops::{KeyId, Work};
+use super::{Engine, Event, Mailbox};
+use crate::directory::{Contact, Found};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::id::{OfferId, OpId, PeerId};
+use crate::layout::Spec;
+use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::memory::{Mapping, Tensor, View};
+use crate::os::Fd;
+use crate::os::fork::Homebound;
+use crate::wire::message::{ToOwner, Transport};
+use crate::wire::store::{FromStore, Placement, ToStore};
+
+#[derive(Debug)]
+pub(super) struct Tenancy {
+    /// The token of the link that it came over.
+    id: u64,
+    writable: Mapping,
+    /// Pins are read through this, so that a stray write faults instead of changing a stored value.
+    readable: Mapping,
+    // It closes after the mappings have gone.
+    _lifeline: Fd,
+}
+
+impl Tenancy {
+    pub fn address(&self, offset: u64, len_bytes: u64, writable: bool) -> Result<u64> {
+        let mapping = if writable { &self.writable } else { &self.readable };
+        ensure!(
+            offset.checked_add(len_bytes).is_some_and(|end| end <= mapping.len_bytes()),
+            Io,
+            "the store named memory outside its arena"
+        );
+        Ok(mapping.address() + offset)
+    }
+}
+
+struct Lodging {
+    tenancy: Arc<Tenancy>,
+    value: OfferId,
+    address: u64,
+    mailbox: Arc<Mailbox>,
+}
+
+impl Drop for Lodging {
+    fn drop(&mut self) {
+        self.mailbox.post(Event::Vacated {
+            tenancy: self.tenancy.id,
+            value: self.value,
+            address: self.address,
+        });
+    }
+}
+
+#[derive(Default)]
+pub(super) struct StoreLink {
+    /// `None` if the node has no store.
+    pub contact: Option<Contact>,
+    /// The store that the ops below are using, which after a restart of the node is not the new one.
+    using: Option<PeerId>,
+    pub tenancy: Option<Arc<Tenancy>>,
+    /// The slots of `create` that have not been committed, with their sizes, by address.
+    slots: FxHashMap<u64, (OfferId, u64)>,
+    releases: Vec<OfferId>,
+    puts: FxHashSet<OpId>,
+    pub pins: BTreeMap<KeyId, Found>,
+}
+
+impl StoreLink {
+    pub fn new(contact: Option<Contact>) -> Self {
+        Self { contact, ..Self::default() }
+    }
+
+    /// Whether a put has used the present link.
+    pub fn is_used_by(&self, op: OpId) -> bool {
+        self.puts.contains(&op)
+    }
+
+    pub fn release(&mut self, value: OfferId) {
+        self.releases.push(value);
+    }
+
+    /// The uncommitted slot that a view is, which it is no longer afterwards.
+    pub fn take_slot(&mut self, view: &View) -> Option<OfferId> {
+        let stream = view.layout().stream();
+        let (address, len_bytes) = stream.runs(0..stream.len()).next().filter(|run| run.1 == stream.len())?;
+        self.slots.get(&address).filter(|slot| slot.1 == len_bytes)?;
+        self.slots.remove(&address).map(|slot| slot.0)
+    }
+
+    pub fn vacate(&mut self, tenancy: u64, value: OfferId, address: u64) {
+        if self.tenancy.as_ref().is_some_and(|current| current.id == tenancy) {
+            self.slots.remove(&address);
+            self.release(value);
+        }
+    }
+}
+
+impl Engine {
+    /// The transport of the link to the store once that is open; until then it is being dialled.
+    pub(super) fn reach_store(&mut self, put: Option<OpId>) -> Result<Option<Transport>> {
+        let contact = self.store.contact.clone().ok_or_else(|| {
+            error!(Unsupported, "the node has no store; start it with a store size above 0")
+        })?;
+        self.store.using = Some(contact.peer);
+        self.store.puts.extend(put);
+        Ok(self.open_link(&contact))
+    }
+
+    /// What was released before goes first, since it may make the room that this asks for.
+    pub(super) fn tell_store(&mut self, request: ToStore) {
+        self.send_releases();
+        if let Some(store) = self.store.using {
+            self.tell(store, &ToOwner::Store(request));
+        }
+    }
+
+    pub(super) fn send_releases(&mut self) {
+        let (Some(store), false) = (self.store.using, self.store.releases.is_empty()) else { return };
+        for values in std::mem::take(&mut self.store.releases).chunks(MESSAGE_ITEMS_MAX) {
+            self.tell(store, &ToOwner::Store(ToStore::Release { values: values.to_vec() }));
+        }
+    }
+
+    /// The store, while something waits for it.
+    pub(super) fn awaited_store(&mut self) -> Option<PeerId> {
+        self.store.puts.retain(|&op| self.ops.work(op).is_some());
+        self.store.pins.retain(|key, _| self.ops.work(key.0).is_some());
+        self.store.using.filter(|_| !self.store.puts.is_empty() || !self.store.pins.is_empty())
+    }
+
+    pub(super) fn handle_store_opened(&mut self, owner: PeerId) {
+        if self.store.using == Some(owner) {
+            let mut puts: Vec<_> = self.store.puts.iter().copied().collect();
+            puts.sort_unstable();
+            puts.into_iter().for_each(|op| self.dispatch_waiting(op));
+            self.send_pins(&self.store.pins.keys().copied().collect::<Vec<_>>());
+        }
+    }
+
+    /// The node has been reached again, and may be another.
+    pub(super) fn set_store(&mut self, contact: Option<Contact>) {
+        if let Some(old) = self.store.using.filter(|&old| contact.as_ref().is_none_or(|new| new.peer != old))
+        {
+            self.lose_owner(old, &error!(PeerLost, "the node has restarted"));
+        }
+        self.store.contact = contact;
+    }
+
+    pub(super) fn handle_store_lost(&mut self, owner: PeerId, cause: &Error) {
+        if self.store.using != Some(owner) {
+            return;
+        }
+        let kind = if cause.kind() == ErrorKind::PeerLost { ErrorKind::Unavailable } else { cause.kind() };
+        let error = Error::new(kind, format!("cannot reach the node's store: {cause}"));
+        let contact = self.store.contact.take();
+        let StoreLink { puts, pins, .. } = std::mem::replace(&mut self.store, StoreLink::new(contact));
+        puts.into_iter().for_each(|op| self.fail_put(op, &error));
+        pins.into_iter().for_each(|(key, found)| self.end_pin(key, &found, Err(error.clone())));
+    }
+
+    pub(super) fn handle_store_answer(&mut self, owner: PeerId, answer: FromStore) -> Result<()> {
+        ensure!(self.store.using == Some(owner), Io, "it answered as a store");
+        match answer {
+            FromStore::Arena { len_bytes } => {
+                let port = &mut self.link_to(owner).expect("the answer came over it").port;
+                let (memory, lifeline) = (port.link.take_fd()?, port.link.take_fd()?);
+                let (writable, readable) = (
+                    Mapping::of_peer(&memory, len_bytes, true)?,
+                    Mapping::of_peer(&memory, len_bytes, false)?,
+                );
+                self.store.tenancy =
+                    Some(Arc::new(Tenancy { id: port.token, writable, readable, _lifeline: lifeline }));
+            }
+            FromStore::Answers { op, answers } if matches!(self.ops.work(op), Some(Work::Put(_))) => {
+                self.handle_placements(op, answers)
+            }
+            FromStore::Answers { op, answers } => {
+                for (index, answer) in answers {
+                    match (self.store.pins.remove(&(op, index)), answer) {
+                        (Some(found), Ok(Placement::At { value, offset })) => {
+                            let tensor = self.lodge(value, offset, &found.spec, false);
+                            self.end_pin((op, index), &found, tensor);
+                        }
+                        (Some(found), Err(error)) => self.end_pin((op, index), &found, Err(error)),
+                        (Some(_), Ok(_)) => return Err(error!(Io, "it answered a pin with no place")),
+                        // Its op has been cancelled.
+                        (None, Ok(Placement::At { value, .. })) => self.store.release(value),
+                        (None, _) => {}
+                    }
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// The tensor for a slot or, if it is not `writable`, a pinned value.
+    pub(super) fn lodge(
+        &mut self,
+        value: OfferId,
+        offset: u64,
+        spec: &Spec,
+        writable: bool,
+    ) -> Result<Tensor> {
+        let tenancy = self.tenancy()?;
+        let address = tenancy.address(offset, spec.len_bytes(), writable)?;
+        if writable {
+            self.store.slots.insert(address, (value, spec.len_bytes()));
+        }
+        let lodging = Homebound::new(Lodging { tenancy, value, address, mailbox: Arc::clone(&self.mailbox) });
+        // SAFETY: the range lies in a mapping that the lodging holds, and the store keeps it for the lodging.
+        unsafe { Tensor::at(address, spec.dtype, &spec.shape, writable, Arc::new(lodging)) }
+    }
+
+    pub(super) fn tenancy(&self) -> Result<Arc<Tenancy>> {
+        self.store.tenancy.clone().ok_or_else(|| error!(Io, "the store gave a place before its arena"))
+    }
+
+    /// Pins those of the keys that are whole values of this node's store, and returns the others.
+    pub(super) fn pin(&mut self, op: OpId, located: Vec<(u32, Found)>) -> Vec<(u32, Found)> {
+        let store = self.store.contact.as_ref().map(|contact| contact.peer);
+        let is_stored = |found: &Found| matches!(&found.sources[..], [only] if Some(only.owner) == store && only.region.extent == found.spec.shape);
+        let (stored, others): (Vec<_>, _) = located.into_iter().partition(|(_, found)| is_stored(found));
+        let keys: Vec<_> = stored.iter().map(|&(index, _)| (op, index)).collect();
+        self.store.pins.extend(stored.into_iter().map(|(index, found)| ((op, index), found)));
+        self.send_pins(&keys);
+        others
+    }
+
+    fn send_pins(&mut self, keys: &[KeyId]) {
+        let Some(Ok(Some(transport))) = (!keys.is_empty()).then(|| self.reach_store(None)) else { return };
+        for keys in keys.chunk_by(|a, b| a.0 == b.0).flat_map(|keys| keys.chunks(MESSAGE_ITEMS_MAX)) {
+            let op = keys[0].0;
+            if transport == Transport::Shm {
+                let values = keys.iter().map(|key| (key.1, self.store.pins[key].sources[0].offer)).collect();
+                self.tell_store(ToStore::Pin { op, values });
+            } else {
+                let located =
+                    keys.iter().filter_map(|key| Some((key.1, self.store.pins.remove(key)?))).collect();
+                self.allocate_and_read(op, located, self.store.contact.iter().cloned().collect());
+            }
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! The verbs of the store.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::options::check_offer;
+use super::{
+    FetchOptions, Op, Peer, PutOptions, Receipt, check_source, checked_batch, checked_key, checked_keys,
+};
+use crate::error::{Result, ensure, error};
+use crate::memory::{Tensor, View};
+
+impl Peer {
+    /// Copies the views into the node's store, where they outlive this peer.
+    ///
+    /// A full store evicts what it may, and waits up to `options.wait` for room. Readers in flight
+    /// finish on a value that is replaced, and a failed replacement leaves it.
+    pub fn put<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        options: &PutOptions,
+    ) -> Result<Arc<Receipt>> {
+        self.put_async(batch, options)?.result()
+    }
+
+    /// Starts [`put`](Self::put). A cancelled key may still be stored.
+    pub fn put_async<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        options: &PutOptions,
+    ) -> Result<Op> {
+        self.store(batch, options, false)
+    }
+
+    /// Reserves slots of these sizes in the store, to be filled in place and then committed.
+    ///
+    /// They are `uint8` tensors; a peer that cannot map the store gets ordinary ones. The keys only name
+    /// errors. Dropping a slot and its views uncommitted gives it back. A forked child cannot reach it.
+    pub fn create<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, u64)>,
+        wait: Duration,
+    ) -> Result<Vec<Tensor>> {
+        self.create_async(batch, wait)?.tensors()
+    }
+
+    /// Starts [`create`](Self::create). The slots are in [`KeyReceipt::tensor`](super::KeyReceipt::tensor).
+    pub fn create_async<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, u64)>,
+        wait: Duration,
+    ) -> Result<Op> {
+        let checked = |(index, (key, len_bytes)): (usize, (K, u64))| {
+            let key = checked_key(index, key.as_ref())?;
+            if len_bytes > i64::MAX as u64 {
+                return Err(error!(InvalidArgument, "a size of {len_bytes} bytes overflows").for_key(&key));
+            }
+            Ok((key, len_bytes))
+        };
+        let (keys, sizes) = batch.into_iter().enumerate().map(checked).collect::<Result<_>>()?;
+        self.start(keys, |engine, op, keys| engine.create(op, keys, sizes, PutOptions::default().wait(wait)))
+    }
+
+    /// Like [`put`](Self::put), but a row-major view of exactly one uncommitted slot is stored in place.
+    ///
+    /// Do not write the slot afterwards. While its tensor lives, it is like one from [`pin`](Self::pin).
+    pub fn commit<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        options: &PutOptions,
+    ) -> Result<Arc<Receipt>> {
+        self.commit_async(batch, options)?.result()
+    }
+
+    /// Starts [`commit`](Self::commit).
+    pub fn commit_async<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        options: &PutOptions,
+    ) -> Result<Op> {
+        self.store(batch, options, true)
+    }
+
+    fn store<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        options: &PutOptions,
+        in_place: bool,
+    ) -> Result<Op> {
+        check_offer(options.version, &options.meta)?;
+        let (keys, views) = checked_batch(batch, check_source)?;
+        self.start(keys, |engine, op, keys| engine.put(op, keys, views, options, in_place))
+    }
+
+    /// Like [`get`](Self::get), but a whole value in this machine's store comes in place, read-only.
+    ///
+    /// It stays valid and unchanged until it and its views are dropped, even after it is replaced or
+    /// deleted, or this peer has closed. A forked child cannot reach it.
+    pub fn pin<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        options: &FetchOptions,
+    ) -> Result<Vec<Tensor>> {
+        self.pin_async(keys, options)?.tensors()
+    }
+
+    /// Starts [`pin`](Self::pin). The values are in [`KeyReceipt::tensor`](super::KeyReceipt::tensor).
+    pub fn pin_async<K: AsRef<str>>(
+        &self,
+        keys: impl IntoIterator<Item = K>,
+        options: &FetchOptions,
+    ) -> Result<Op> {
+        options.check()?;
+        ensure!(!options.relay, InvalidArgument, "a pin makes no copy, and so cannot relay");
+        self.start(checked_keys(keys)?, |engine, op, keys| engine.fetch(op, keys, None, true, options))
+    }
+}

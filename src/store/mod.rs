@@ -1,0 +1,301 @@
+//! The host store: which values lie where, who waits for room, and what goes to make it.
+//!
+//! Pure, but for `spill`: calls and the time go in, [`Action`]s come out. It knows no keys. The
+//! directory maps those to value ids, and the peer that the node runs connects the two.
+//!
+//! A value lives while it is listed or in use. Readers, writers, pins and holds are all uses, and a
+//! value in use is never moved, evicted or overwritten.
+
+mod room;
+mod shelf;
+pub(crate) mod spill;
+#[cfg(test)]
+mod tests;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use crate::directory::Usage;
+use crate::error::{Error, Result, ensure};
+use crate::id::OfferId;
+use crate::layout::Spec;
+use crate::limits::WAITERS_MAX;
+use crate::memory::{Allocator, Attempt, Line};
+use room::Room;
+use shelf::Place;
+use spill::{Checksum, Extent};
+
+/// How long bringing a value back from disk waits for room.
+const LOAD_WAIT: Duration = Duration::from_secs(10);
+
+/// Slow work for the store's owner, who reports back when it is done.
+#[derive(Debug)]
+pub(crate) enum Job {
+    Populate(Range<u64>),
+    Spill(Vec<(OfferId, Extent)>),
+    Load(OfferId, Extent, Checksum),
+}
+
+#[derive(Debug)]
+pub(crate) enum Action<W> {
+    /// A slot, with one use for the waiter.
+    Reserved(W, Result<OfferId>),
+    /// The value is in memory, or cannot be brought there. The waiter's use of it stands either way.
+    Loaded(W, OfferId, Result<()>),
+    /// It was evicted, expired or damaged.
+    Unlisted(OfferId),
+    Start(Job),
+}
+
+#[derive(Debug)]
+enum Need<W> {
+    Slot(u64, W),
+    Load(u64, OfferId),
+}
+
+impl<W> Allocator<Need<W>> for Room {
+    type Grant = u64;
+
+    fn attempt(&mut self, need: &Need<W>) -> Attempt<u64> {
+        let (Need::Slot(len_bytes, _) | Need::Load(len_bytes, _)) = need;
+        self.make(*len_bytes, matches!(need, Need::Load(..)))
+    }
+
+    fn shortage(&self, (Need::Slot(len_bytes, _) | Need::Load(len_bytes, _)): &Need<W>) -> Error {
+        self.shelf.memory.out_of_memory("the store", *len_bytes)
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+enum Timer {
+    Expiry,
+    Hold,
+}
+
+/// `W` is whoever waits.
+#[derive(Debug)]
+pub(crate) struct Store<W> {
+    room: Room,
+    line: Line<Need<W>>,
+    loading: FxHashMap<OfferId, Vec<W>>,
+    timers: BTreeSet<(Instant, OfferId, Timer)>,
+    due: FxHashMap<(OfferId, Timer), Instant>,
+    actions: VecDeque<Action<W>>,
+}
+
+impl<W> Store<W> {
+    /// Without spilling, `spill_bytes` is 0.
+    pub fn new(len_bytes: u64, spill_bytes: u64) -> Self {
+        let (line, loading, timers, due, actions) = Default::default();
+        Self { room: Room::new(len_bytes, spill_bytes), line, loading, timers, due, actions }
+    }
+
+    pub fn usage(&self) -> Usage {
+        self.room.usage()
+    }
+
+    /// Queues for a slot. [`Action::Reserved`] answers.
+    pub fn reserve(&mut self, len_bytes: u64, deadline: Option<Instant>, waiter: W) {
+        match self.check(len_bytes) {
+            Ok(()) => _ = self.line.join(Need::Slot(len_bytes, waiter), deadline),
+            Err(error) => self.actions.push_back(Action::Reserved(waiter, Err(error))),
+        }
+    }
+
+    /// A slot with one use, if there is one without waiting.
+    pub fn reserve_now(&mut self, len_bytes: u64) -> Option<Result<OfferId>> {
+        if self.line.len() > 0 {
+            return None;
+        }
+        match self.check(len_bytes).map(|()| self.room.make(len_bytes, false)) {
+            Ok(Attempt::Ended(offset)) => {
+                Some(offset.and_then(|offset| self.room.shelf.insert(offset, len_bytes)))
+            }
+            Ok(Attempt::Full | Attempt::Busy) => None,
+            Err(error) => Some(Err(error)),
+        }
+    }
+
+    fn check(&self, len_bytes: u64) -> Result<()> {
+        let capacity = self.usage().store_bytes;
+        ensure!(
+            self.line.len() < WAITERS_MAX,
+            LimitExceeded,
+            "{WAITERS_MAX} keys already wait for room in the store"
+        );
+        if len_bytes > capacity {
+            return Err(self
+                .room
+                .shelf
+                .memory
+                .out_of_memory(format_args!("the store of {capacity} bytes"), len_bytes));
+        }
+        Ok(())
+    }
+
+    /// Drops the reservations that still wait, without an answer.
+    pub fn abandon(&mut self, mut matches: impl FnMut(&W) -> bool) {
+        let tickets = self.line.tickets(|need| matches!(need, Need::Slot(_, waiter) if matches(waiter)));
+        tickets.into_iter().for_each(|ticket| drop(self.line.leave(ticket)));
+    }
+
+    /// Turns a slot that is in use into a value. `spec` describes its own bytes.
+    pub fn list(&mut self, id: OfferId, spec: Spec, evictable: bool, expiry: Option<Instant>) -> Result<()> {
+        self.room.shelf.list(id, spec, evictable)?;
+        self.set_timer(id, Timer::Expiry, expiry);
+        Ok(())
+    }
+
+    /// Its memory comes back when its last use ends.
+    pub fn unlist(&mut self, id: OfferId) {
+        self.set_timer(id, Timer::Expiry, None);
+        self.room.shelf.unlist(id);
+        if self.set_timer(id, Timer::Hold, None).is_some() {
+            self.release(id);
+        }
+    }
+
+    pub fn is_listed(&self, id: OfferId) -> bool {
+        self.room.shelf.get(id).is_some_and(|value| value.listed)
+    }
+
+    /// The offset and description of a value or slot that is in memory.
+    pub fn locate(&self, id: OfferId) -> Option<(u64, &Spec)> {
+        let value = self.room.shelf.get(id)?;
+        match value.place {
+            Place::Memory { offset } | Place::Spilling { offset, .. } => Some((offset, &value.spec)),
+            Place::Disk { .. } | Place::Loading { .. } => None,
+        }
+    }
+
+    pub fn len_bytes(&self, id: OfferId) -> u64 {
+        self.room.shelf.get(id).map_or(0, |value| value.spec.len_bytes())
+    }
+
+    /// Starts a use of a listed value; false if there is none.
+    pub fn acquire(&mut self, id: OfferId) -> bool {
+        self.is_listed(id) && self.room.shelf.acquire(id)
+    }
+
+    /// Starts another use of what is in use.
+    pub fn share(&mut self, id: OfferId) {
+        self.room.shelf.acquire(id);
+    }
+
+    /// Ends a use. The value is then the most recently used.
+    pub fn release(&mut self, id: OfferId) {
+        self.room.shelf.release(id);
+    }
+
+    /// Keeps a listed value from eviction until then, or for longer if it is held already.
+    pub fn hold(&mut self, id: OfferId, until: Instant) {
+        match self.due.get(&(id, Timer::Hold)).copied() {
+            Some(held) => _ = self.set_timer(id, Timer::Hold, Some(held.max(until))),
+            None if self.acquire(id) => _ = self.set_timer(id, Timer::Hold, Some(until)),
+            None => {}
+        }
+    }
+
+    /// Brings a value that the waiter uses into memory. [`Action::Loaded`] answers.
+    pub fn load(&mut self, id: OfferId, now: Instant, waiter: W) {
+        if self.locate(id).is_some() {
+            return self.actions.push_back(Action::Loaded(waiter, id, Ok(())));
+        }
+        let waiters = self.loading.entry(id).or_default();
+        waiters.push(waiter);
+        if waiters.len() == 1 {
+            self.room.shelf.acquire(id);
+            self.line.join(Need::Load(self.len_bytes(id), id), Some(now + LOAD_WAIT));
+        }
+    }
+
+    pub fn handle_populated(&mut self, result: Result<u64>) {
+        self.room.handle_populated(result);
+    }
+
+    pub fn handle_spilled(&mut self, results: Vec<(OfferId, Result<Checksum>)>) {
+        self.room.handle_spilled(results);
+    }
+
+    /// A value that cannot be read back is lost.
+    pub fn handle_loaded(&mut self, id: OfferId, result: Result<()>) {
+        self.room.shelf.end_load(id, result.is_ok());
+        if result.is_err() && self.is_listed(id) {
+            self.unlist(id);
+            self.actions.push_back(Action::Unlisted(id));
+        }
+        self.end_load(id, &result);
+    }
+
+    fn end_load(&mut self, id: OfferId, result: &Result<()>) {
+        let waiters = self.loading.remove(&id).unwrap_or_default();
+        self.actions.extend(waiters.into_iter().map(|waiter| Action::Loaded(waiter, id, result.clone())));
+        self.release(id);
+    }
+
+    /// Returns the time that it replaces.
+    fn set_timer(&mut self, id: OfferId, timer: Timer, at: Option<Instant>) -> Option<Instant> {
+        let key = (id, timer);
+        let old = match at {
+            Some(at) => self.due.insert(key, at),
+            None => self.due.remove(&key),
+        };
+        old.map(|old| self.timers.remove(&(old, id, timer)));
+        self.timers.extend(at.map(|at| (at, id, timer)));
+        old
+    }
+
+    /// When [`Self::poll`] is next due.
+    pub fn next_timeout(&self) -> Option<Instant> {
+        self.timers.first().map(|timer| timer.0).into_iter().chain(self.line.next_deadline()).min()
+    }
+
+    /// The next thing to do. Call it until there is none, after any other call.
+    pub fn poll(&mut self, now: Instant) -> Option<Action<W>> {
+        loop {
+            if let Some(id) = self.room.evicted.pop_front() {
+                self.set_timer(id, Timer::Expiry, None);
+                return Some(Action::Unlisted(id));
+            }
+            if let Some(action) =
+                self.actions.pop_front().or_else(|| self.room.jobs.pop_front().map(Action::Start))
+            {
+                return Some(action);
+            }
+            match self.timers.first() {
+                Some(&(at, id, Timer::Expiry)) if at <= now => {
+                    self.unlist(id);
+                    return Some(Action::Unlisted(id));
+                }
+                Some(&(at, id, Timer::Hold)) if at <= now => {
+                    self.set_timer(id, Timer::Hold, None);
+                    self.release(id);
+                }
+                _ => match self.line.serve(now, &mut self.room) {
+                    Some((_, need, offset)) => self.answer(need, offset),
+                    None if self.room.evicted.is_empty() && self.room.jobs.is_empty() => return None,
+                    None => {}
+                },
+            }
+        }
+    }
+
+    fn answer(&mut self, need: Need<W>, offset: Result<u64>) {
+        match (need, offset) {
+            (Need::Slot(len_bytes, waiter), offset) => {
+                let id = offset.and_then(|offset| self.room.shelf.insert(offset, len_bytes));
+                self.actions.push_back(Action::Reserved(waiter, id));
+            }
+            (Need::Load(_, id), Ok(offset)) => {
+                let (extent, checksum) = self.room.shelf.start_load(id, offset);
+                self.actions.push_back(Action::Start(Job::Load(id, extent, checksum)));
+            }
+            (Need::Load(_, id), Err(error)) => {
+                self.end_load(id, &Err(error.context("it is on disk, and there is no room to load it")))
+            }
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Makes room in the store's memory: the coldest values go to disk, or are dropped if they may be.
+
+use std::collections::VecDeque;
+
+use super::Job;
+use super::shelf::{Idle, Shelf};
+use super::spill::Checksum;
+use crate::directory::Usage;
+use crate::error::{Error, Result};
+use crate::id::OfferId;
+use crate::memory::{Attempt, lines_for};
+
+/// The arena gets pages in steps of at least this, or a quarter of what it has.
+const GROWTH_BYTES_MIN: u64 = 16 << 20;
+/// A round of spilling frees at least this, or an eighth of the store, so that small values share it.
+const SPILL_ROUND_BYTES: u64 = 4 << 20;
+
+#[derive(Debug)]
+pub(super) struct Room {
+    pub shelf: Shelf,
+    len_bytes: u64,
+    spill_bytes: u64,
+    populated_bytes: u64,
+    /// A job that makes room is running.
+    busy: bool,
+    /// Why the last one failed. It is the answer to the request that started it.
+    failure: Option<Error>,
+    pub jobs: VecDeque<Job>,
+    pub evicted: VecDeque<OfferId>,
+}
+
+impl Room {
+    pub fn new(len_bytes: u64, spill_bytes: u64) -> Self {
+        let len_bytes = lines_for(len_bytes);
+        // With memory and disk both full, a value can come back only if another may go out first.
+        let shelf = Shelf::new(len_bytes, if spill_bytes > 0 { spill_bytes + len_bytes } else { 0 });
+        let (jobs, evicted) = Default::default();
+        Self { shelf, len_bytes, spill_bytes, populated_bytes: 0, busy: false, failure: None, jobs, evicted }
+    }
+
+    fn spill_used_bytes(&self) -> u64 {
+        if self.spill_bytes > 0 { self.spill_bytes + self.len_bytes - self.shelf.disk.free() } else { 0 }
+    }
+
+    pub fn usage(&self) -> Usage {
+        Usage {
+            store_bytes: self.len_bytes,
+            store_used_bytes: self.len_bytes - self.shelf.memory.free(),
+            spill_bytes: self.spill_bytes,
+            spill_used_bytes: self.spill_used_bytes(),
+            values: self.shelf.listed,
+        }
+    }
+
+    /// Takes memory for `len_bytes`, and returns its offset.
+    pub fn make(&mut self, len_bytes: u64, for_load: bool) -> Attempt<u64> {
+        let (len, failure) = (lines_for(len_bytes), self.failure.take());
+        loop {
+            let offset = self.shelf.memory.take(len);
+            match offset {
+                Some(offset) if offset + len <= self.populated_bytes => return Attempt::Ended(Ok(offset)),
+                Some(offset) => _ = self.shelf.memory.give(offset..offset + len),
+                None => {}
+            }
+            if self.busy {
+                return Attempt::Busy;
+            }
+            if let Some(offset) = offset {
+                return failure
+                    .map_or_else(|| self.populate(offset + len), |error| Attempt::Ended(Err(error)));
+            }
+            // Nothing is given up for a request that would not fit even then.
+            let lasting = if self.spill_bytes > 0 { self.shelf.idle_bytes(Idle::Lasting) } else { 0 };
+            if self.shelf.memory.free() + self.shelf.idle_bytes(Idle::Evictable) + lasting < len {
+                return Attempt::Full;
+            }
+            if failure.is_none() && self.spill(len, for_load) {
+                return Attempt::Busy;
+            }
+            if !self.evict(Idle::Evictable) {
+                return failure.map_or(Attempt::Full, |error| Attempt::Ended(Err(error)));
+            }
+        }
+    }
+
+    fn populate(&mut self, end: u64) -> Attempt<u64> {
+        let grown = self.populated_bytes + GROWTH_BYTES_MIN.max(self.populated_bytes / 4);
+        self.jobs.push_back(Job::Populate(self.populated_bytes..end.max(grown).min(self.len_bytes)));
+        self.busy = true;
+        Attempt::Busy
+    }
+
+    pub fn handle_populated(&mut self, result: Result<u64>) {
+        self.busy = false;
+        match result {
+            Ok(end) => self.populated_bytes = end,
+            Err(error) => self.failure = Some(error),
+        }
+    }
+
+    fn evict(&mut self, class: Idle) -> bool {
+        let Some(id) = self.shelf.oldest(class).map(|value| value.id) else { return false };
+        self.shelf.unlist(id);
+        self.evicted.push_back(id);
+        true
+    }
+
+    /// Starts writing out the coldest values; false if the disk takes none.
+    fn spill(&mut self, len: u64, for_load: bool) -> bool {
+        let least = SPILL_ROUND_BYTES.min(self.len_bytes / 8).max(1);
+        let (mut wanted, mut extents) = (len.saturating_sub(self.shelf.memory.free()).max(least), Vec::new());
+        while wanted > 0 && self.spill_bytes > 0 {
+            let coldest =
+                [Idle::Evictable, Idle::Lasting].into_iter().filter_map(|class| self.shelf.oldest(class));
+            let Some((id, lines)) =
+                coldest.min_by_key(|value| value.idle_since).map(|value| (value.id, value.lines()))
+            else {
+                break;
+            };
+            // Only what is needed may cost values on disk their place, or go over the limit.
+            let needed = extents.is_empty() || wanted > least;
+            let Some(disk_offset) = self.take_disk(lines, needed, for_load && needed) else { break };
+            extents.push((id, self.shelf.start_spill(id, disk_offset)));
+            wanted = wanted.saturating_sub(lines);
+        }
+        self.busy = !extents.is_empty();
+        self.jobs.extend(self.busy.then_some(Job::Spill(extents)));
+        self.busy
+    }
+
+    fn take_disk(&mut self, len: u64, may_evict: bool, may_exceed: bool) -> Option<u64> {
+        loop {
+            let (used, droppable) = (self.spill_used_bytes(), self.shelf.idle_bytes(Idle::EvictableOnDisk));
+            if (may_exceed || used + len <= self.spill_bytes)
+                && let Some(offset) = self.shelf.disk.take(len)
+            {
+                return Some(offset);
+            }
+            if !may_evict || used - droppable + len > self.spill_bytes || !self.evict(Idle::EvictableOnDisk) {
+                return None;
+            }
+        }
+    }
+
+    pub fn handle_spilled(&mut self, results: Vec<(OfferId, Result<Checksum>)>) {
+        self.busy = false;
+        for (id, result) in results {
+            self.shelf.end_spill(id, result.as_ref().ok().copied());
+            self.failure = self.failure.take().or(result.err());
+        }
+    }
+}

@@ -1,0 +1,263 @@
+//! The table of values: where each lies, who uses it, and which idle one has waited longest.
+
+use slab::Slab;
+use smallvec::smallvec;
+
+use super::spill::{Checksum, Extent};
+use crate::error::{Result, ensure, error};
+use crate::id::OfferId;
+use crate::layout::{DType, Spec};
+use crate::limits::VALUES_MAX;
+use crate::memory::{BestFit, lines_for};
+
+/// An id is a serial number above the value's index, so it is never reused.
+const INDEX_BITS: u32 = VALUES_MAX.ilog2();
+const NONE: u32 = u32::MAX;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Place {
+    Memory {
+        offset: u64,
+    },
+    /// Still readable in memory.
+    Spilling {
+        offset: u64,
+        disk_offset: u64,
+    },
+    Disk {
+        disk_offset: u64,
+        checksum: Checksum,
+    },
+    Loading {
+        offset: u64,
+        disk_offset: u64,
+        checksum: Checksum,
+    },
+}
+
+#[derive(Debug)]
+pub(super) struct Value {
+    pub id: OfferId,
+    /// Raw bytes until it is listed.
+    pub spec: Spec,
+    pub place: Place,
+    pub uses: u32,
+    pub listed: bool,
+    pub evictable: bool,
+    /// When its last use ended, as a count.
+    pub idle_since: u64,
+    older: u32,
+    newer: u32,
+}
+
+impl Value {
+    /// The bytes that it takes.
+    pub fn lines(&self) -> u64 {
+        lines_for(self.spec.len_bytes())
+    }
+
+    /// The list that it is in while it is idle.
+    fn class(&self) -> Option<Idle> {
+        match (self.place, self.evictable) {
+            (Place::Memory { .. }, true) => Some(Idle::Evictable),
+            (Place::Memory { .. }, false) => Some(Idle::Lasting),
+            (Place::Disk { .. }, true) => Some(Idle::EvictableOnDisk),
+            _ => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Idle {
+    Evictable,
+    Lasting,
+    EvictableOnDisk,
+}
+
+/// Linked through the values themselves, which costs 8 bytes for each.
+#[derive(Debug, Clone, Copy)]
+struct List {
+    oldest: u32,
+    newest: u32,
+    bytes: u64,
+}
+
+#[derive(Debug)]
+pub(super) struct Shelf {
+    values: Slab<Value>,
+    lists: [List; 3],
+    pub memory: BestFit,
+    pub disk: BestFit,
+    pub listed: u64,
+    serial: u64,
+    clock: u64,
+}
+
+fn index_of(id: OfferId) -> usize {
+    id.0 as usize % VALUES_MAX
+}
+
+impl Shelf {
+    pub fn new(memory_bytes: u64, disk_bytes: u64) -> Self {
+        let (mut memory, mut disk) = (BestFit::default(), BestFit::default());
+        memory.give(0..memory_bytes);
+        disk.give(0..disk_bytes);
+        let lists = [List { oldest: NONE, newest: NONE, bytes: 0 }; 3];
+        Self { values: Slab::new(), lists, memory, disk, listed: 0, serial: 0, clock: 0 }
+    }
+
+    pub fn get(&self, id: OfferId) -> Option<&Value> {
+        self.values.get(index_of(id)).filter(|value| value.id == id)
+    }
+
+    fn get_mut(&mut self, id: OfferId) -> Option<&mut Value> {
+        self.values.get_mut(index_of(id)).filter(|value| value.id == id)
+    }
+
+    pub fn oldest(&self, class: Idle) -> Option<&Value> {
+        self.values.get(self.lists[class as usize].oldest as usize)
+    }
+
+    pub fn idle_bytes(&self, class: Idle) -> u64 {
+        self.lists[class as usize].bytes
+    }
+
+    /// A slot with one use, in memory that has been taken for it.
+    pub fn insert(&mut self, offset: u64, len_bytes: u64) -> Result<OfferId> {
+        if self.values.len() >= VALUES_MAX {
+            self.memory.give(offset..offset + lines_for(len_bytes));
+            return Err(error!(LimitExceeded, "the store holds its limit of {VALUES_MAX} values"));
+        }
+        self.serial += 1;
+        let id = OfferId(self.serial << INDEX_BITS | self.values.vacant_key() as u64);
+        let (spec, place) =
+            (Spec { dtype: DType::U8, shape: smallvec![len_bytes], raw: true }, Place::Memory { offset });
+        self.values.insert(Value {
+            id,
+            spec,
+            place,
+            uses: 1,
+            listed: false,
+            evictable: false,
+            idle_since: 0,
+            older: NONE,
+            newer: NONE,
+        });
+        Ok(id)
+    }
+
+    pub fn list(&mut self, id: OfferId, spec: Spec, evictable: bool) -> Result<()> {
+        let value = self
+            .get_mut(id)
+            .filter(|value| !value.listed && value.uses > 0)
+            .ok_or_else(|| error!(InvalidArgument, "there is no such slot"))?;
+        ensure!(
+            spec.checked_bytes()? == value.spec.len_bytes(),
+            InvalidArgument,
+            "{spec} does not fill a slot of {}",
+            value.spec
+        );
+        (value.spec, value.listed, value.evictable) = (spec, true, evictable);
+        self.listed += 1;
+        Ok(())
+    }
+
+    pub fn unlist(&mut self, id: OfferId) {
+        if self.get(id).is_some_and(|value| value.listed) && self.acquire(id) {
+            self.values[index_of(id)].listed = false;
+            self.listed -= 1;
+            self.release(id);
+        }
+    }
+
+    pub fn acquire(&mut self, id: OfferId) -> bool {
+        let Some(value) = self.get_mut(id) else { return false };
+        value.uses += 1;
+        if let (1, Some(class)) = (value.uses, value.class()) {
+            let (older, newer, lines) = (value.older, value.newer, value.lines());
+            let list = &mut self.lists[class as usize];
+            list.bytes -= lines;
+            *self.values.get_mut(older as usize).map_or(&mut list.oldest, |older| &mut older.newer) = newer;
+            *self.values.get_mut(newer as usize).map_or(&mut list.newest, |newer| &mut newer.older) = older;
+        }
+        true
+    }
+
+    pub fn release(&mut self, id: OfferId) {
+        self.clock += 1;
+        let Some(value) = self.values.get_mut(index_of(id)).filter(|value| value.id == id) else { return };
+        value.uses -= 1;
+        if value.uses > 0 {
+            return;
+        }
+        let (index, lines) = (index_of(id) as u32, value.lines());
+        if !value.listed {
+            // A job is a use, so the value is in one place only.
+            match self.values.remove(index as usize).place {
+                Place::Memory { offset } => self.memory.give(offset..offset + lines),
+                Place::Disk { disk_offset, .. } => self.disk.give(disk_offset..disk_offset + lines),
+                place => unreachable!("an idle value is {place:?}"),
+            };
+        } else if let Some(class) = value.class() {
+            let list = &mut self.lists[class as usize];
+            (value.older, value.newer, value.idle_since) = (list.newest, NONE, self.clock);
+            *self.values.get_mut(list.newest as usize).map_or(&mut list.oldest, |newest| &mut newest.newer) =
+                index;
+            (list.newest, list.bytes) = (index, list.bytes + lines);
+        }
+    }
+
+    /// Starts a use that lasts until [`Self::end_spill`], with room on disk that has been taken for it.
+    pub fn start_spill(&mut self, id: OfferId, disk_offset: u64) -> Extent {
+        self.acquire(id);
+        let value = &mut self.values[index_of(id)];
+        let Place::Memory { offset } = value.place else {
+            unreachable!("only idle values in memory are spilled")
+        };
+        value.place = Place::Spilling { offset, disk_offset };
+        Extent { offset, disk_offset, len_bytes: value.spec.len_bytes() }
+    }
+
+    /// The value stays in memory if the write failed, or if somebody has begun to use it.
+    pub fn end_spill(&mut self, id: OfferId, checksum: Option<Checksum>) {
+        let value = &mut self.values[index_of(id)];
+        let (Place::Spilling { offset, disk_offset }, lines) = (value.place, value.lines()) else {
+            unreachable!("it was being spilled")
+        };
+        value.place = match checksum.filter(|_| value.uses == 1) {
+            Some(checksum) => {
+                self.memory.give(offset..offset + lines);
+                Place::Disk { disk_offset, checksum }
+            }
+            None => {
+                self.disk.give(disk_offset..disk_offset + lines);
+                Place::Memory { offset }
+            }
+        };
+        self.release(id);
+    }
+
+    /// For a value that is in use, with memory that has been taken for it.
+    pub fn start_load(&mut self, id: OfferId, offset: u64) -> (Extent, Checksum) {
+        let value = &mut self.values[index_of(id)];
+        let Place::Disk { disk_offset, checksum } = value.place else {
+            unreachable!("only values on disk are loaded")
+        };
+        value.place = Place::Loading { offset, disk_offset, checksum };
+        (Extent { offset, disk_offset, len_bytes: value.spec.len_bytes() }, checksum)
+    }
+
+    pub fn end_load(&mut self, id: OfferId, intact: bool) {
+        let value = &mut self.values[index_of(id)];
+        let (Place::Loading { offset, disk_offset, checksum }, lines) = (value.place, value.lines()) else {
+            unreachable!("it was being loaded")
+        };
+        if intact {
+            self.disk.give(disk_offset..disk_offset + lines);
+            value.place = Place::Memory { offset };
+        } else {
+            self.memory.give(offset..offset + lines);
+            value.place = Place::Disk { disk_offset, checksum };
+        }
+    }
+}

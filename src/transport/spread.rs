@@ -1,0 +1,46 @@
+//! Spreads a copy over as many threads as its size is worth.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::workers::TURN_BYTES;
+use super::{Completion, Progress, Workers};
+
+/// Up to this size, copying at once takes less time than waking a thread for it.
+const AT_ONCE_BYTES_MAX: u64 = 512 << 10;
+
+/// Calls `copy` for disjoint ranges that make up `0..len`, unless the completion is aborted. It holds
+/// the completion until the last call has returned.
+pub(crate) fn spread(
+    workers: &Arc<Workers>,
+    len: u64,
+    completion: &Arc<Completion>,
+    copy: impl Fn(Range<u64>) + Send + Sync + 'static,
+) {
+    if len <= AT_ONCE_BYTES_MAX {
+        copy(0..len);
+        return completion.settle(len);
+    }
+    if let Err(error) = workers.start() {
+        return completion.abort(&error);
+    }
+    let threads = (workers.count() as u64).min(len.div_ceil(AT_ONCE_BYTES_MAX));
+    let turn_bytes = TURN_BYTES.min(len.div_ceil(threads).next_multiple_of(4096));
+    // The completion drops last, after whatever `copy` holds.
+    for job in
+        std::iter::repeat_n(Arc::new((copy, AtomicU64::new(0), Arc::clone(completion))), threads as usize)
+    {
+        workers.spawn(move || {
+            let (copy, next_byte, completion) = &*job;
+            let start = next_byte.fetch_add(turn_bytes, Ordering::Relaxed);
+            if start >= len || completion.is_aborted() {
+                return Progress::Done;
+            }
+            let end = len.min(start + turn_bytes);
+            copy(start..end);
+            completion.settle(end - start);
+            Progress::More
+        });
+    }
+}

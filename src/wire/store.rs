@@ -1,0 +1,94 @@
+//! What a peer and its node's store say on a link, besides reads.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::directory::Contact;
+use crate::error::Result;
+use crate::id::{Key, OfferId, OpId};
+use crate::layout::Footprint;
+
+/// What holds for every value of one `put`.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Terms {
+    pub version: u64,
+    pub replace: bool,
+    pub evictable: bool,
+    pub ttl: Option<Duration>,
+    #[serde(with = "serde_bytes")]
+    pub meta: Vec<u8>,
+}
+
+/// Where the bytes of a value are.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Content {
+    /// Right here. The store does not keep them waiting: without room it answers `Deferred`.
+    Inline(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// In an unlisted offer of the writer's, for the store to read.
+    Lent(OfferId),
+    /// In a slot of the writer's, whose use of it ends here unless it is `kept`.
+    Filled { slot: OfferId, kept: bool },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Deposit {
+    pub index: u32,
+    pub key: Key,
+    pub footprint: Footprint,
+    pub shard: bool,
+    pub content: Content,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum ToStore {
+    Put {
+        op: OpId,
+        terms: Terms,
+        wait: Duration,
+        writer: Contact,
+        deposits: Vec<Deposit>,
+    },
+    /// Slots of these sizes. This and `Pin` need a link that carries descriptors.
+    Reserve {
+        op: OpId,
+        wait: Duration,
+        sizes: Vec<(u32, u64)>,
+    },
+    Pin {
+        op: OpId,
+        values: Vec<(u32, OfferId)>,
+    },
+    /// Ends one use of each slot or pin.
+    Release {
+        values: Vec<OfferId>,
+    },
+    /// What still waits for room need not.
+    Cancel {
+        op: OpId,
+    },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Placement {
+    /// A slot or a pinned value, for the peer to use until it releases it.
+    At {
+        value: OfferId,
+        offset: u64,
+    },
+    Stored,
+    Deferred,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum FromStore {
+    /// Comes before the first `At`, with the arena's descriptor and a lifeline. The store takes back
+    /// a peer's slots and pins unasked only when that socket closes, which shows that it has unmapped them.
+    Arena {
+        len_bytes: u64,
+    },
+    Answers {
+        op: OpId,
+        answers: Vec<(u32, Result<Placement>)>,
+    },
+}
