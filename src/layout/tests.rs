@@ -124,11 +124,11 @@ fn raw(rng: &mut TestRng, total: u64, region: &Region, may_be_open: bool) -> Mod
 
 fn any_box(rng: &mut TestRng, shape: &[u64]) -> Region {
     let mut region = Region::whole(shape);
-    for dim in 0..shape.len() {
+    for (dim, &len) in shape.iter().enumerate() {
         if below(rng, 2) == 0 {
-            region.origin[dim] = below(rng, shape[dim] / 2 + 1);
-            region.extent[dim] =
-                shape[dim] - region.origin[dim] - below(rng, (shape[dim] - region.origin[dim]) / 2 + 1);
+            region.origin[dim] = below(rng, len / 2 + 1);
+            let room = len - region.origin[dim];
+            region.extent[dim] = room - below(rng, room / 2 + 1);
         }
     }
     region

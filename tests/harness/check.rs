@@ -71,7 +71,7 @@ pub fn happens_within(limit: Duration, mut condition: impl FnMut() -> bool) -> b
 
 #[track_caller]
 pub fn exists(peer: &Peer, key: &str) -> bool {
-    peer.exists([key], None).unwrap()[0]
+    peer.exists([key], None, std::time::Duration::ZERO).unwrap()[0]
 }
 
 #[track_caller]

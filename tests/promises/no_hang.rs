@@ -158,7 +158,7 @@ fn a_stopped_node_fails_calls_after_the_stall_timeout_and_is_named() {
         let ops = [
             peer.publish_async([("new", source.view())], &version(0)),
             peer.fetch_async([("absent", target.view())], &not_waiting()),
-            peer.exists_async(["absent"], None),
+            peer.exists_async(["absent"], None, std::time::Duration::ZERO),
             peer.delete_async(["absent"], None),
             peer.list_async(""),
             peer.nodes_async(),
@@ -188,7 +188,7 @@ fn withdraw_and_close_do_not_wait_for_a_stopped_node() {
         let buffer = site.publish(&owner, "weights", 0, LARGE);
         site.read(&reader, "weights", LARGE);
         node.stop();
-        promptly(|| owner.withdraw(["weights"], None, Duration::ZERO).unwrap());
+        promptly(|| owner.withdraw(["weights"], None, std::time::Duration::ZERO).unwrap());
         assert!(!buffer.is_in_use());
         promptly(|| owner.close());
         node.resume();

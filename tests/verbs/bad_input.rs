@@ -179,16 +179,16 @@ fn every_verb_refuses_a_bad_key_before_it_acts_on_the_good_ones() {
                 peer.fetch_async(batch("kept"), &waiting()),
                 peer.get_async(keys, &waiting()),
                 peer.skip_async(keys, &waiting()),
-                peer.withdraw_async(keys, None, Duration::ZERO),
+                peer.withdraw_async(keys, None, std::time::Duration::ZERO),
                 peer.delete_async(keys, None),
-                peer.exists_async(keys, None),
+                peer.exists_async(keys, None, std::time::Duration::ZERO),
                 peer.stat_async(keys, None),
             ];
             for outcome in outcomes {
                 assert_fails(outcome, kind, &[cause]);
             }
         }
-        assert_eq!(peer.exists(["kept", "new"], None).unwrap(), [true, false]);
+        assert_eq!(peer.exists(["kept", "new"], None, std::time::Duration::ZERO).unwrap(), [true, false]);
         assert!(!buffer.is_in_use());
         buffer.assert_untouched();
         assert_still_usable(site, &peer);
@@ -207,7 +207,7 @@ fn options_and_batches_past_their_limits_are_refused_with_the_limit_named() {
         let late = version(limits::VERSION_MAX + 1);
         assert_fails(peer.publish(batch(), &late), InvalidArgument, &["version"]);
         let keys = std::iter::repeat_n("key", limits::BATCH_KEYS_MAX + 1);
-        assert_fails(peer.exists(keys, None), LimitExceeded, &["1048576"]);
+        assert_fails(peer.exists(keys, None, std::time::Duration::ZERO), LimitExceeded, &["1048576"]);
         let blocks = buffer.view().blocks(&vec![0; limits::BLOCKS_MAX + 1], 0);
         assert_fails(blocks, LimitExceeded, &["16777216"]);
 

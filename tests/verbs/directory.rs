@@ -14,9 +14,12 @@ fn exists_answers_for_each_key_in_order_and_by_version() {
         site.publish(&owner, "a", 1, SMALL);
         site.publish(&owner, "b", 2, SMALL);
         let keys = ["b", "absent", "a", "b"];
-        assert_eq!(asker.exists(keys, None).unwrap(), [true, false, true, true]);
-        assert_eq!(asker.exists(keys, Some(1)).unwrap(), [false, false, true, false]);
-        assert_eq!(asker.exists(keys, Some(0)).unwrap(), [false; 4]);
+        assert_eq!(asker.exists(keys, None, std::time::Duration::ZERO).unwrap(), [true, false, true, true]);
+        assert_eq!(
+            asker.exists(keys, Some(1), std::time::Duration::ZERO).unwrap(),
+            [false, false, true, false]
+        );
+        assert_eq!(asker.exists(keys, Some(0), std::time::Duration::ZERO).unwrap(), [false; 4]);
     });
 }
 

@@ -131,7 +131,7 @@ fn an_empty_batch_ends_at_once_for_every_verb() {
             peer.skip_async(keys(), &waiting()),
             peer.withdraw_async(keys(), None, FOREVER),
             peer.delete_async(keys(), None),
-            peer.exists_async(keys(), None),
+            peer.exists_async(keys(), None, std::time::Duration::ZERO),
             peer.stat_async(keys(), None),
         ];
         for op in ops {
@@ -247,7 +247,7 @@ fn a_key_offered_anew_with_another_shape_or_owner_is_not_answered_from_memory() 
             owner.publish([("reused", source.view())], &version(0)).unwrap();
             reader.fetch([("reused", target.view())], &not_waiting()).unwrap();
             target.assert_holds(Payload::of("life", life));
-            owner.withdraw(["reused"], None, Duration::ZERO).unwrap();
+            owner.withdraw(["reused"], None, std::time::Duration::ZERO).unwrap();
             eventually("the key goes", || !exists(owner, "reused"));
         }
     });

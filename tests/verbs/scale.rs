@@ -16,7 +16,7 @@ fn keys_of_1_100_bytes_and_of_the_longest_length_work_with_every_verb() {
             ended(&sent).unwrap();
             assert_eq!(*reader.list(&prefix).unwrap()[0].key, keys[0]);
             reader.delete(&keys, None).unwrap();
-            assert_eq!(reader.exists(&keys, None).unwrap(), [false; 2]);
+            assert_eq!(reader.exists(&keys, None, std::time::Duration::ZERO).unwrap(), [false; 2]);
         }
     });
 }
@@ -40,9 +40,9 @@ fn move_many_keys(site: &Site, count: usize, key_bytes: usize) {
 
     let (deleted, withdrawn) = keys.split_at(count / 2);
     reader.delete(deleted, None).unwrap();
-    let found = reader.exists(&keys, None).unwrap();
+    let found = reader.exists(&keys, None, std::time::Duration::ZERO).unwrap();
     assert!(found.into_iter().eq((0..count).map(|index| index >= count / 2)));
-    owner.withdraw(withdrawn, None, Duration::ZERO).unwrap();
+    owner.withdraw(withdrawn, None, std::time::Duration::ZERO).unwrap();
     eventually("all is released", || !source.is_in_use());
 }
 

@@ -98,7 +98,7 @@ fn a_version_is_the_newest_only_once_its_shards_cover_the_tensor() {
         assert_eq!(site.read(&reader, "weights", 2 * HALF), 1);
         let complete = stat(&reader, "weights");
         assert_eq!((complete.version, complete.complete), (1, true));
-        assert_eq!(reader.exists(["weights"], Some(2)).unwrap(), [false]);
+        assert_eq!(reader.exists(["weights"], Some(2), std::time::Duration::ZERO).unwrap(), [false]);
 
         // Version 2 covers this box, but it is not complete.
         let half = site.target(HALF);
@@ -109,7 +109,7 @@ fn a_version_is_the_newest_only_once_its_shards_cover_the_tensor() {
 
         publish_half(&left, 2, 0);
         assert_eq!(site.read(&reader, "weights", 2 * HALF), 2);
-        left.withdraw(["weights"], Some(2), Duration::ZERO).unwrap();
+        left.withdraw(["weights"], Some(2), std::time::Duration::ZERO).unwrap();
         assert_eq!(site.read(&reader, "weights", 2 * HALF), 1);
     });
 }

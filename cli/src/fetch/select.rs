@@ -138,7 +138,9 @@ fn from_manifest(peer: &Peer, args: &Args, stat: &Stat, transfer: &mut Transfer)
     let manifest = match transfer.get(stat) {
         Ok(bytes) => Manifest::decode(&bytes)?,
         // Nothing is written yet, so a publisher that restarts within the wait still serves.
-        Err(lost) if lost.exit == Exit::SourceLost && !peer.exists([key], Some(*version))?[0] => {
+        Err(lost)
+            if lost.exit == Exit::SourceLost && !peer.exists([key], Some(*version), Duration::ZERO)?[0] =>
+        {
             return Ok(Look::Missing(format!("the publisher of {:?} has gone", args.prefix)));
         }
         Err(failure) => return Err(failure),

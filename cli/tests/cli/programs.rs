@@ -87,7 +87,9 @@ fn keys_that_no_file_should_hold_are_refused_and_left_alone() {
     peer.publish([("wide/z", view.clone())], &options).unwrap();
     publish_byte(&peer, "named/__metadata__", 0);
     let send = peer.send([("sent/kv", view)], FOREVER, &options).unwrap();
-    wait_until("the send is listed", || peer.exists(["sent/kv"], None).unwrap()[0]);
+    wait_until("the send is listed", || {
+        peer.exists(["sent/kv"], None, std::time::Duration::ZERO).unwrap()[0]
+    });
 
     cluster.run("fetch wide/ -o out").fails(1, "complex128");
     cluster.run("fetch named/ -o out").fails(1, "__metadata__");
