@@ -1,6 +1,6 @@
 //! The ordered map from key and version to sources, and the rules for adding one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Bound;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -88,7 +88,7 @@ impl Entry {
 #[derive(Debug)]
 pub(super) struct Catalog {
     /// The entries of a key ascend by version.
-    keys: BTreeMap<Key, Vec<Entry>>,
+    keys: BTreeMap<Key, VecDeque<Entry>>,
     by_owner: FxHashMap<PeerId, BTreeMap<OfferId, (Key, u64)>>,
     pub away: Away,
     next_epoch: u64,
@@ -106,14 +106,14 @@ impl Catalog {
 
     /// The named version of a key, or all of them, newest first.
     pub fn entries(&self, key: &str, version: Option<u64>) -> impl Iterator<Item = &Entry> + Clone {
-        let entries = self.keys.get(key).map_or(&[][..], Vec::as_slice);
-        let named = match version.map(|version| entries.binary_search_by_key(&version, |entry| entry.version))
-        {
-            None => entries,
-            Some(Ok(index)) => &entries[index..=index],
-            Some(Err(_)) => &[],
-        };
-        named.iter().rev()
+        let named = self.keys.get(key).map(|entries| {
+            match version.map(|version| entries.binary_search_by_key(&version, |entry| entry.version)) {
+                None => entries.range(..),
+                Some(Ok(index)) => entries.range(index..=index),
+                Some(Err(_)) => entries.range(..0),
+            }
+        });
+        named.unwrap_or_default().rev()
     }
 
     pub fn entry_mut(&mut self, key: &str, version: u64) -> Option<&mut Entry> {
@@ -161,7 +161,7 @@ impl Catalog {
 
         let slot = self.keys.entry(Key::clone(key));
         let key = Key::clone(slot.key());
-        let entries = slot.or_insert_with(|| Vec::with_capacity(1));
+        let entries = slot.or_insert_with(|| VecDeque::with_capacity(1));
         let index = entries.binary_search_by_key(version, |entry| entry.version).unwrap_or_else(|index| {
             self.next_epoch = self.next_epoch.wrapping_add(1);
             let (epoch, spec, sources) = (self.next_epoch, spec.clone(), SmallVec::new());

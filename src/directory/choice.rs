@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use super::catalog::{Away, Catalog, Entry, Source};
 use super::{Found, Want};
 use crate::error::{Error, error};
+use crate::id::PeerId;
 use crate::layout::{Footprint, Plan, Region};
 
 const RELAY_FANOUT: usize = 2;
@@ -22,17 +23,17 @@ pub(super) enum Choice {
     Refused(Error),
 }
 
-pub(super) fn choose(catalog: &Catalog, want: &Want) -> Choice {
+pub(super) fn choose(catalog: &Catalog, reader: PeerId, want: &Want) -> Choice {
     let away = &catalog.away;
     let usable = |entry: &&Entry| want.epoch.is_none_or(|epoch| epoch == entry.epoch);
     let entries = catalog.entries(&want.key, want.version).filter(usable);
     // A version that is only partly offered serves only when no complete one does.
     let complete = entries.clone().filter(|entry| want.version.is_none() && entry.is_complete(away));
-    let mut choices = complete.chain(entries).map(|entry| choose_in(entry, away, want));
+    let mut choices = complete.chain(entries).map(|entry| choose_in(entry, away, reader, want));
     choices.find(|choice| !matches!(choice, Choice::Missing)).unwrap_or(Choice::Missing)
 }
 
-fn choose_in(entry: &Entry, away: &Away, want: &Want) -> Choice {
+fn choose_in(entry: &Entry, away: &Away, reader: PeerId, want: &Want) -> Choice {
     let mut sources: SmallVec<[&Source; 4]> =
         entry.visible(away).filter(|source| !want.avoid.contains(&source.id)).collect();
     if sources.is_empty() {
@@ -57,16 +58,12 @@ fn choose_in(entry: &Entry, away: &Away, want: &Want) -> Choice {
     let load = |source: &Source| entry.loans.iter().filter(|loan| loan.lenders.contains(&source.id)).count();
     if sources.len() > 1 {
         sources.sort_by_cached_key(|source| {
-            (
-                want.in_place && !source.traits.stored,
-                relays && !source.traits.relay,
-                load(source),
-                source.picks,
-            )
+            let (copied, remote) = (want.in_place && !source.traits.stored, source.id.0 != reader);
+            (copied, remote, relays && !source.traits.relay, load(source), source.picks)
         });
     }
     let Some(mut chosen) = take_cover(&plan, &sources, whole) else { return Choice::Missing };
-    if relays && footprint.region.volume() > 0 {
+    if relays && footprint.region.volume() > 0 && chosen.iter().any(|source| source.id.0 != reader) {
         let replicas = sources.iter().copied().filter(|source| source.traits.relay);
         let free: Vec<_> = replicas.clone().filter(|source| load(source) < RELAY_FANOUT).collect();
         let coming =

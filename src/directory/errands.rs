@@ -62,7 +62,8 @@ impl Pass {
     fn reach(&mut self, version: u64, source: Located) -> bool {
         let follows = |seen: &Located| {
             let replicas = seen.owner != source.owner && (seen.traits.replica || source.traits.replica);
-            !replicas && seen.region.intersect(&source.region).is_some()
+            let reshaped = seen.region.origin.len() != source.region.origin.len();
+            reshaped || (!replicas && seen.region.intersect(&source.region).is_some())
         };
         if !source.traits.sent
             || self.version.is_some_and(|named| named != version)
@@ -139,9 +140,15 @@ impl Directory {
         patience: Duration,
     ) {
         let ticket = Ticket { reader: asker, ..ticket };
+        let is_sound = |source: &&Located| source.region.fits(&vec![u64::MAX; source.region.origin.len()]);
         let (mut targets, mut failures) = (Vec::new(), Vec::new());
         for (index, key) in (keys.first..).zip(&keys.keys) {
-            let mut pass = Pass { ticket, version: keys.version, deadline: self.now, reached: read.to_vec() };
+            let mut pass = Pass {
+                ticket,
+                version: keys.version,
+                deadline: self.now,
+                reached: read.iter().filter(is_sound).cloned().collect(),
+            };
             let is_sent = |entry: &&Entry| entry.visible(&self.catalog.away).any(|source| source.traits.sent);
             if let Some(entry) = self.catalog.entries(key, keys.version).find(is_sent) {
                 let reached = entry

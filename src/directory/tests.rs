@@ -224,6 +224,18 @@ fn a_skip_reaches_each_late_shard_and_no_later_send() {
 }
 
 #[test]
+fn a_skip_does_not_reach_a_later_send_of_another_rank() {
+    let mut sim = Sim::new(2);
+    sim.skip(1, SECOND);
+    let mut matrix = sent(rows(1, 0, 0, 4));
+    matrix.footprint =
+        Layout::strided(64, DType::F32, &[4, 2], None).unwrap().shard(&[0, 0], &[8, 2]).unwrap().footprint();
+    assert_eq!(sim.announce(0, matrix).unwrap().len(), 1);
+    sim.ask(0, Request::Retract { offers: vec![OfferId(1)] });
+    assert!(sim.announce(0, sent(rows(2, 0, 0, 4))).unwrap().is_empty());
+}
+
+#[test]
 fn a_skip_lapses_after_its_wait() {
     let mut sim = Sim::new(2);
     sim.skip(1, SECOND);

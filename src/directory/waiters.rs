@@ -18,13 +18,15 @@ use crate::limits::{MESSAGE_ITEMS_MAX, WAITERS_MAX};
 struct Waiter {
     want: Want,
     deadline: Duration,
+    arrival: u64,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Waiters {
     parked: BTreeMap<Slot, Waiter>,
     /// In order of arrival.
-    by_key: FxHashMap<Key, Vec<Slot>>,
+    by_key: FxHashMap<Key, BTreeMap<u64, Slot>>,
+    arrivals: u64,
     loans: BTreeMap<Slot, (Key, u64)>,
     /// Answers of this turn, to be sent in few messages.
     answers: BTreeMap<(PeerId, OpId), Vec<Answer>>,
@@ -52,13 +54,15 @@ impl Directory {
         };
         member.waiters += 1;
         self.timers.insert((deadline, Timer::Wait(slot)));
-        self.waiters.by_key.entry(Key::clone(&want.key)).or_default().push(slot);
-        self.waiters.parked.insert(slot, Waiter { want, deadline });
+        self.waiters.arrivals += 1;
+        let arrival = self.waiters.arrivals;
+        self.waiters.by_key.entry(Key::clone(&want.key)).or_default().insert(arrival, slot);
+        self.waiters.parked.insert(slot, Waiter { want, deadline, arrival });
     }
 
     /// The answer, unless the reader is to go on waiting.
     fn decide(&mut self, slot: Slot, want: &Want, deadline: Duration) -> Option<Result<Found>> {
-        match choose(&self.catalog, want) {
+        match choose(&self.catalog, slot.0, want) {
             Choice::Found(found) => {
                 self.lend(slot, want, &found);
                 Some(Ok(found))
@@ -111,7 +115,7 @@ impl Directory {
             member.waiters -= 1;
         }
         if let Some(slots) = self.waiters.by_key.get_mut(&waiter.want.key) {
-            slots.retain(|&other| other != slot);
+            slots.remove(&waiter.arrival);
             if slots.is_empty() {
                 self.waiters.by_key.remove(&waiter.want.key);
             }
@@ -151,7 +155,7 @@ impl Directory {
     /// Wakes the waiters of keys that changed, and sends the answers of this turn.
     pub(super) fn answer_waiters(&mut self) {
         while let Some(key) = self.touched.pop_first() {
-            for slot in self.waiters.by_key.get(&key).cloned().unwrap_or_default() {
+            for slot in self.waiters.by_key.get(&key).cloned().unwrap_or_default().into_values() {
                 self.reconsider(slot);
             }
         }

@@ -11,7 +11,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::error::{Error, Result, ensure};
 use crate::id::SegmentId;
-use crate::os::Fd;
+use crate::os::{Fd, fork};
 
 pub(super) const HUGE_PAGE_BYTES: u64 = 2 << 20;
 /// Linux 6.1. It works whatever `shmem_enabled` says, short of `deny`.
@@ -19,6 +19,13 @@ const MADV_COLLAPSE: libc::c_int = 25;
 
 /// A memfd whose size is fixed, so that no process can make another's mapping fault.
 pub(crate) fn sealed_memfd(len_bytes: u64) -> Result<Fd> {
+    // Past this limit the kernel would send SIGXFSZ.
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current.unwrap_or(u64::MAX);
+    ensure!(
+        len_bytes <= limit,
+        LimitExceeded,
+        "{len_bytes} bytes of shared memory are over the file size limit of {limit}; raise `ulimit -f`"
+    );
     let make = || {
         let fd =
             Fd::open(|| fs::memfd_create("tensorwire", MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
@@ -117,6 +124,7 @@ pub(crate) struct Segment {
     pub id: SegmentId,
     pub fd: Arc<Fd>,
     pub mapping: Mapping,
+    generation: u32,
 }
 
 impl Segment {
@@ -140,7 +148,12 @@ impl Segment {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let fd = Arc::new(sealed_memfd(len_bytes)?);
         let mapping = Mapping::new(&fd, len_bytes, true)?;
-        Ok(Self { id: SegmentId(NEXT_ID.fetch_add(1, Ordering::Relaxed)), fd, mapping })
+        Ok(Self {
+            id: SegmentId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
+            fd,
+            mapping,
+            generation: fork::generation(),
+        })
     }
 
     /// Gives pages to a range of whole huge pages that is not in use yet.
@@ -165,6 +178,11 @@ impl Segment {
             result => result,
         };
         populated.map_err(|cause| Error::os(format_args!("populate {len} bytes of shared memory"), cause))
+    }
+
+    /// A forked child has the memory, and not the descriptor.
+    pub(super) fn is_inherited(&self) -> bool {
+        self.generation != fork::generation()
     }
 
     pub fn addresses(&self) -> Range<u64> {

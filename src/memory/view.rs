@@ -188,7 +188,8 @@ impl View {
     }
 
     pub(crate) fn segments(&self) -> &[Arc<Segment>] {
-        &self.0.backing.segments
+        let segments = &self.0.backing.segments[..];
+        if segments.iter().any(|segment| segment.is_inherited()) { &[] } else { segments }
     }
 }
 

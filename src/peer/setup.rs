@@ -147,7 +147,7 @@ impl Setup {
         if self.contact.local && owner.local && same_machine {
             let socket = socket::connect_abstract(&socket_name(owner.peer)).await;
             let socket = socket.map_err(|cause| {
-                unreachable("its unix socket (it has ended, or is in another network namespace)", cause)
+                unreachable("its shm socket (it has ended, or is in another network namespace, which only tcp reaches)", cause)
             });
             match async { self.open(socket?, owner.peer, Transport::Shm).await }.await {
                 Ok(opened) => return Ok(opened),

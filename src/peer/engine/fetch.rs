@@ -10,9 +10,9 @@ use rustc_hash::FxHashSet;
 
 use super::ops::{KeyId, Work};
 use super::reads::Piece;
-use super::sends::Claims;
+use super::sends::{Claims, sent_sources};
 use super::{Engine, deadline_after};
-use crate::directory::{Answer, Contact, Found, Request, Want};
+use crate::directory::{Answer, Contact, Found, Located, Request, Want};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::{Key, OfferId, OpId, PeerId, ReadId};
 use crate::layout::{Plan, Selection, Stream};
@@ -24,6 +24,8 @@ use crate::wire::message::Transport;
 
 /// Attempts at one key. Each is caused by a source that went away.
 const ATTEMPTS_MAX: u32 = 64;
+/// Failed sources that a key remembers. The directory has long dropped older ones.
+const AVOIDED_MAX: usize = 256;
 /// Times that a source is asked again when its refusal may pass.
 const SECOND_CHANCES: u32 = 4;
 /// A `get` that needs more memory than this has it populated on a worker, away from the heartbeats.
@@ -45,8 +47,9 @@ enum Stage {
 struct Setbacks {
     attempts: u32,
     avoid: Vec<(PeerId, OfferId)>,
-    /// This attempt has failed.
+    /// This attempt has failed, and if `faulted`, not only because an offer had gone.
     failed: bool,
+    faulted: bool,
     /// The key fails with this at once.
     fatal: Option<Error>,
     /// The key fails with this, without more waiting, if no other source has it.
@@ -63,7 +66,8 @@ struct Wanted {
     stage: Stage,
     version: u64,
     epoch: u64,
-    sent: bool,
+    /// The sends among the sources of this attempt.
+    sends: Vec<Located>,
     traffic: Traffic,
     setbacks: Option<Box<Setbacks>>,
 }
@@ -89,7 +93,12 @@ impl Fetch {
             index,
             key: Key::clone(&wanted.key),
             footprint: wanted.view.as_ref().filter(|_| !self.allocates).map(|view| view.layout().footprint()),
-            version: if pinned { Some(wanted.version) } else { self.options.version },
+            // An older version is no substitute for one whose source has failed.
+            version: if setbacks.is_some_and(|setbacks| setbacks.loss.is_some()) {
+                Some(wanted.version)
+            } else {
+                self.options.version
+            },
             epoch: pinned.then_some(wanted.epoch),
             avoid: setbacks.map_or_else(Vec::new, |setbacks| setbacks.avoid.clone()),
             wait: match setbacks {
@@ -152,8 +161,8 @@ impl Fetch {
         };
         pieces.iter().try_for_each(|(source, ..)| owner(source.owner).map(drop))?;
 
-        let sent = found.sources.iter().any(|source| source.traits.sent);
-        if sent {
+        let sends: Vec<_> = sent_sources(found).cloned().collect();
+        if !sends.is_empty() {
             let open = self
                 .keys
                 .iter()
@@ -163,7 +172,7 @@ impl Fetch {
         }
         let wanted = &mut self.keys[index as usize];
         (wanted.stage, wanted.traffic) = (Stage::Reading { pieces: pieces.len() }, Traffic::default());
-        (wanted.version, wanted.epoch, wanted.sent) = (found.version, found.epoch, sent);
+        (wanted.version, wanted.epoch, wanted.sends) = (found.version, found.epoch, sends);
         for (source, selection, target) in pieces {
             by_owner[owner(source.owner)?].push(Piece::new(index, source.offer, selection, target));
         }
@@ -192,7 +201,7 @@ impl Engine {
                 stage: Stage::Resolving,
                 version: 0,
                 epoch: 0,
-                sent: false,
+                sends: Vec::new(),
                 traffic,
                 setbacks: None,
             }
@@ -321,7 +330,11 @@ impl Engine {
         let Some(setbacks) = wanted.setbacks.as_mut().filter(|setbacks| setbacks.failed) else {
             return self.end_key((op, index), Ok(()));
         };
-        (setbacks.failed, setbacks.attempts) = (false, setbacks.attempts + 1);
+        // Losing races for a `send` is part of waiting, and does not count while `wait` lasts.
+        let waiting = fetch.deadline.is_none_or(|deadline| Instant::now() < deadline);
+        setbacks.attempts += u32::from(std::mem::take(&mut setbacks.faulted) || !waiting);
+        setbacks.failed = false;
+        setbacks.avoid.drain(..setbacks.avoid.len().saturating_sub(AVOIDED_MAX));
         let exhausted = (setbacks.attempts >= ATTEMPTS_MAX)
             .then(|| error!(NotFound, "its sources went away {ATTEMPTS_MAX} times in a row"));
         if let Some(error) = fetch.cancelled.clone().or(setbacks.fatal.take()).or(exhausted) {
@@ -338,10 +351,11 @@ impl Engine {
             (&mut fetch.keys[index as usize], fetch.options.clone());
         let (key, version, epoch, view) =
             (Key::clone(&wanted.key), wanted.version, wanted.epoch, wanted.view.take());
-        let relays = relay && result.is_ok() && !wanted.sent && fetch.cancelled.is_none();
+        let relays = relay && result.is_ok() && wanted.sends.is_empty() && fetch.cancelled.is_none();
         wanted.stage = if relays { Stage::Relaying } else { Stage::Ended };
         let outcome = (!relays).then(|| result.clone().map_or_else(Outcome::Failed, |()| wanted.landed()));
-        if let Some(claim) = fetch.claims.end(&key, result) {
+        let read = result.map(|()| std::mem::take(&mut wanted.sends));
+        if let Some(claim) = fetch.claims.end(&key, read) {
             self.settle_claim(op, &key, claim, readers, wait);
         }
         match (view, outcome) {
@@ -403,6 +417,7 @@ impl Wanted {
 impl Setbacks {
     fn record(&mut self, source: (PeerId, OfferId), error: Error) {
         self.failed = true;
+        self.faulted |= error.kind() != ErrorKind::NotFound;
         match error.kind() {
             // The directory's answer was out of date, or another reader has taken the `send`.
             ErrorKind::NotFound => self.avoid.push(source),

@@ -113,7 +113,14 @@ impl Engine {
         while let Some(message) = self.link_from(token).port.link.take()? {
             match message {
                 ToOwner::Ask(ask) => self.handle_ask(token, ask)?,
-                ToOwner::Check { read, failed } => self.handle_check(token, read, &failed),
+                ToOwner::Check { read, failed } => {
+                    ensure!(
+                        failed.len() <= MESSAGE_ITEMS_MAX,
+                        Io,
+                        "the reader checked more pieces than a read has"
+                    );
+                    self.handle_check(token, read, &failed);
+                }
                 ToOwner::Abandon { read } => {
                     self.unpark(token, Some(read));
                     let offers = self
@@ -360,13 +367,15 @@ impl Engine {
         }
     }
 
-    /// A reader is waited for only while it owes a report or keeps a stored value in place.
+    /// A reader is waited for only while it owes a report, or holds up a `withdraw` or a stored value.
     pub(super) fn tick_inbound(&mut self, period: Duration) {
         let (limit, mut frozen) = (self.stall_timeout(), Vec::new());
         for (&token, link) in &mut self.inbound {
             link.end.tidy(&mut link.port.link);
             link.claims.retain(|&(offer, _)| self.offers.contains(offer));
-            if link.claims.is_empty() && (self.keeper.is_none() || link.reads.is_empty()) {
+            let mut pieces = link.reads.values().flat_map(|read| &read.pieces);
+            let holds_up = pieces.any(|piece| self.keeper.is_some() || self.offers.is_closing(piece.offer));
+            if link.claims.is_empty() && !holds_up {
                 link.silence.reset();
             } else if link.silence.outlasts(period, limit) {
                 frozen.push(token);

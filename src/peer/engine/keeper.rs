@@ -399,26 +399,20 @@ impl Engine {
                 move || arena.populate(range.clone()).map(|()| range.end),
                 |engine, result| engine.keeper().store.handle_populated(result),
             ),
-            Job::Spill(extents) => self.offload(
-                &jobs,
+            Job::Spill(extents) => {
                 // SAFETY: the store's extents lie in its arena.
-                move || {
-                    extents
-                        .into_iter()
-                        .map(|(id, extent)| (id, unsafe { file().write(&arena, extent) }))
-                        .collect()
-                },
-                |engine, results| engine.keeper().store.handle_spilled(results),
-            ),
-            Job::Load(id, extent, checksum) => self.offload(
-                &jobs,
+                let write = move |(id, extent)| (id, unsafe { file().write(&arena, extent) });
+                let work = move || extents.into_iter().map(write).collect();
+                self.offload(&jobs, work, |engine, results| engine.keeper().store.handle_spilled(results));
+            }
+            Job::Load(id, extent, checksum) => {
                 // SAFETY: likewise, and it has taken this memory for this job alone.
-                move || {
-                    unsafe { file().read(&arena, extent, checksum) }
-                        .inspect_err(|error| tracing::warn!(%error, "lost a spilled value"))
-                },
-                move |engine, result| engine.keeper().store.handle_loaded(id, result),
-            ),
+                let work = move || unsafe { file().read(&arena, extent, checksum) };
+                self.offload(&jobs, work, move |engine, result| {
+                    let result = result.inspect_err(|error| tracing::warn!(%error, "lost a spilled value"));
+                    engine.keeper().store.handle_loaded(id, result);
+                });
+            }
         }
     }
 }

@@ -3,11 +3,12 @@
 //! An offer ends in one place, [`Engine::end_offers_with`]. That removes it, so every later check
 //! fails, and stops whatever is sending it. It needs no answer from anyone.
 
+use std::collections::BTreeSet;
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::grants::revoked;
 use super::handoff::{self, Handoff};
@@ -20,6 +21,14 @@ use crate::memory::View;
 use crate::peer::OfferOptions;
 use crate::peer::op::Outcome;
 
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Listed {
+    No,
+    Yes,
+    /// By a node that has since been restarted.
+    Earlier,
+}
+
 pub(super) struct Offer {
     key: Key,
     version: u64,
@@ -28,7 +37,7 @@ pub(super) struct Offer {
     meta: Arc<[u8]>,
     /// The key that waits for it to be listed or, for a `send`, taken.
     waiter: Option<KeyId>,
-    listed: bool,
+    listed: Listed,
     /// The view of a `put`, for the store alone. The directory never hears of it.
     pub lent: bool,
     /// Pieces that readers have been granted and have not finished.
@@ -65,7 +74,8 @@ impl Offer {
 #[derive(Default)]
 pub(super) struct Offers {
     by_id: FxHashMap<OfferId, Offer>,
-    by_key: FxHashMap<Key, SmallVec<[OfferId; 2]>>,
+    /// By the hash of the key, then by version.
+    by_key: BTreeSet<(u64, u64, OfferId)>,
     last_id: u64,
 }
 
@@ -82,39 +92,38 @@ impl Offers {
         self.by_id.contains_key(&id)
     }
 
-    /// Those that the directory should have.
-    pub fn listed(&self) -> impl Iterator<Item = (OfferId, &Offer)> {
+    /// Those that the present node has listed.
+    pub fn listed(&self) -> impl Iterator<Item = OfferId> {
         self.by_id
             .iter()
-            .filter(|(_, offer)| offer.listed && !offer.is_closing())
-            .map(|(&id, offer)| (id, offer))
+            .filter(|(_, offer)| offer.listed == Listed::Yes && !offer.is_closing())
+            .map(|(&id, _)| id)
     }
 
-    fn of_key(&self, key: &str) -> impl Iterator<Item = (OfferId, &Offer)> {
-        self.by_key
-            .get(key)
-            .into_iter()
-            .flatten()
-            .map(|&id| (id, &self.by_id[&id]))
-            .filter(|(_, offer)| !offer.lent)
+    fn of_key(&self, key: &str, version: Option<u64>) -> impl Iterator<Item = (OfferId, &Offer)> {
+        let hash = FxBuildHasher.hash_one(key);
+        let range =
+            (hash, version.unwrap_or(0), OfferId(0))..=(hash, version.unwrap_or(u64::MAX), OfferId(u64::MAX));
+        let offers = self.by_key.range(range).map(|&(.., id)| (id, &self.by_id[&id]));
+        offers.filter(move |(_, offer)| *offer.key == *key && !offer.lent)
     }
 
     fn insert(&mut self, offer: Offer) -> OfferId {
         self.last_id += 1;
         let id = OfferId(self.last_id);
-        self.by_key.entry(Key::clone(&offer.key)).or_default().push(id);
+        self.by_key.insert((FxBuildHasher.hash_one(&*offer.key), offer.version, id));
         self.by_id.insert(id, offer);
         id
     }
 
     fn remove(&mut self, id: OfferId) -> Option<Offer> {
         let offer = self.by_id.remove(&id)?;
-        let siblings = self.by_key.get_mut(&offer.key)?;
-        siblings.retain(|sibling| *sibling != id);
-        if siblings.is_empty() {
-            self.by_key.remove(&offer.key);
-        }
+        self.by_key.remove(&(FxBuildHasher.hash_one(&*offer.key), offer.version, id));
         Some(offer)
+    }
+
+    pub fn is_closing(&self, id: OfferId) -> bool {
+        self.by_id.get(&id).is_some_and(Offer::is_closing)
     }
 }
 
@@ -173,7 +182,7 @@ impl Engine {
             traits,
             meta,
             waiter: Some(waiter),
-            listed: false,
+            listed: Listed::No,
             lent: false,
             grants: 0,
             handoff,
@@ -192,7 +201,7 @@ impl Engine {
             traits,
             meta,
             waiter: None,
-            listed: false,
+            listed: Listed::No,
             lent: true,
             grants: 0,
             handoff: None,
@@ -200,23 +209,35 @@ impl Engine {
         })
     }
 
-    pub(super) fn announce_again(&mut self) {
-        self.offers
-            .listed()
-            .for_each(|(id, offer)| self.session.push(offer.announcement(id, Standing::Again)));
+    /// Announces the offers that the present node has not confirmed, which after a `restart` are all.
+    pub(super) fn announce_again(&mut self, restart: bool) {
+        let mut relays = Vec::new();
+        for (&id, offer) in self.offers.by_id.iter_mut().filter(|(_, offer)| !offer.is_closing()) {
+            match offer.listed {
+                // Its original may have been published anew with other bytes, which it cannot tell.
+                Listed::Yes if restart && offer.traits.relay => relays.push(id),
+                Listed::Yes if !restart => {}
+                Listed::No => {}
+                Listed::Yes | Listed::Earlier => {
+                    offer.listed = Listed::Earlier;
+                    self.session.push(offer.announcement(id, Standing::Again));
+                }
+            }
+        }
+        self.end_offers(&relays, &withdrawn());
     }
 
     pub(super) fn handle_announced(&mut self, results: Vec<(OfferId, Result<()>)>) {
         for (id, result) in results {
             let Some(offer) = self.offers.get_mut(id) else { continue };
             if let Err(error) = result {
-                if offer.listed {
+                if offer.listed == Listed::Earlier {
                     tracing::warn!(key = ?offer.key, %error, "the restarted node refused an offer");
                 }
                 self.end_offers(&[id], &error);
                 continue;
             }
-            offer.listed = true;
+            offer.listed = Listed::Yes;
             match offer.waiter.take_if(|_| !offer.traits.sent) {
                 Some(waiter) if offer.traits.relay => self.end_relayed(waiter),
                 Some(waiter) => self.ops.end(waiter, Outcome::done(Some(offer.version))),
@@ -229,11 +250,7 @@ impl Engine {
         let mut withdrawal = Withdrawal { offers: Vec::new(), left: Vec::with_capacity(keys.len()) };
         for (index, key) in (0..).zip(keys) {
             let first = withdrawal.offers.len();
-            let named = self
-                .offers
-                .of_key(key)
-                .filter(|(_, offer)| version.is_none_or(|version| version == offer.version));
-            withdrawal.offers.extend(named.map(|(id, _)| id));
+            withdrawal.offers.extend(self.offers.of_key(key, version).map(|(id, _)| id));
             withdrawal.left.push((withdrawal.offers.len() - first) as u32);
             for &id in &withdrawal.offers[first..] {
                 self.offers.get_mut(id).expect("just found").withdrawals.push((op, index));
@@ -268,7 +285,7 @@ impl Engine {
         };
         let stale: Vec<_> = self
             .offers
-            .of_key(key)
+            .of_key(key, None)
             .filter(|(_, offer)| offer.traits.relay && overlaps(offer))
             .map(|(id, _)| id)
             .collect();
@@ -290,7 +307,7 @@ impl Engine {
             .offers
             .by_id
             .iter()
-            .filter(|(_, offer)| !offer.listed && !offer.lent)
+            .filter(|(_, offer)| offer.listed == Listed::No && !offer.lent)
             .map(|(&id, _)| id)
             .collect();
         self.end_offers(&unlisted, error);

@@ -52,7 +52,9 @@ pub(in crate::peer) struct Ended {
 
 impl Ended {
     pub fn post(self) {
-        drop(self.views);
+        for view in self.views {
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(view)));
+        }
         for (state, outcomes) in self.outcomes {
             state.post(outcomes.into_iter());
         }

@@ -3,7 +3,7 @@
 //! A read is some pieces of one op from one owner. Its pieces end together, and never while the
 //! transport may still write their memory.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -101,7 +101,8 @@ pub(super) struct Open {
 pub(super) struct Outbound {
     /// `None` while it is being dialled.
     open: Option<Open>,
-    queued: VecDeque<ReadId>,
+    /// Reads that have ended stay here until their turn comes.
+    queued: BTreeMap<OpId, VecDeque<ReadId>>,
     active: Vec<(ReadId, OpId)>,
     silence: Silence,
     /// How long the channel's progress has stood at `progress` while it had work.
@@ -135,7 +136,7 @@ impl Engine {
             ids.push(id);
         }
         self.open_link(owner);
-        self.outbound.entry(owner.peer).or_default().queued.extend(&ids);
+        self.outbound.entry(owner.peer).or_default().queued.entry(op).or_default().extend(&ids);
         self.ask_next(owner.peer);
         ids
     }
@@ -183,20 +184,15 @@ impl Engine {
         let Some(Outbound { open: Some(open), queued, active, .. }) = self.outbound.get_mut(&owner) else {
             return;
         };
-        let (mut position, mut busy) = (0, None);
-        while active.len() < LINK_READS_MAX && position < queued.len() {
-            let id = queued[position];
-            let Some(read) = self.reads.get_mut(&id) else {
-                queued.remove(position);
-                continue;
-            };
-            if busy == Some(read.op) || active.iter().filter(|(_, op)| *op == read.op).count() >= OP_READS_MAX
-            {
-                (position, busy) = (position + 1, Some(read.op));
-                continue;
+        while active.len() < LINK_READS_MAX {
+            let has_room = |op: OpId| active.iter().filter(|active| active.1 == op).count() < OP_READS_MAX;
+            let Some((&op, reads)) = queued.iter_mut().find(|(op, _)| has_room(**op)) else { break };
+            let next = reads.pop_front();
+            if reads.is_empty() {
+                queued.remove(&op);
             }
-            queued.remove(position);
-            active.push((id, read.op));
+            let Some((id, read)) = next.and_then(|id| Some((id, self.reads.get_mut(&id)?))) else { continue };
+            active.push((id, op));
             let inline = read.pieces.iter().map(|piece| piece.len_bytes).sum::<u64>() <= INLINE_BYTES_MAX;
             let pieces = read.pieces.iter().map(|piece| (piece.offer, piece.selection.clone())).collect();
             let ask = Ask {
@@ -227,6 +223,10 @@ impl Engine {
         if open.port.fill()? {
             silence.reset();
         }
+        self.take_answers(owner)
+    }
+
+    fn take_answers(&mut self, owner: PeerId) -> Result<()> {
         while let Some(open) = self.link_to(owner)
             && let Some(message) = open.port.link.take()?
         {
@@ -274,7 +274,7 @@ impl Engine {
         let (owner, op) = (read.owner, read.op);
         let read = Read { pieces, stage: Stage::Queued, doom: None, ..*read };
         self.reads.insert(later, read);
-        self.outbound.entry(owner).or_default().queued.push_front(later);
+        self.outbound.entry(owner).or_default().queued.entry(op).or_default().push_front(later);
         self.ops.fetch(op).map(|fetch| fetch.reads.insert(later));
         Ok(())
     }
@@ -414,7 +414,7 @@ impl Engine {
         let Some(Err(error)) = self.link_to(owner).map(|open| open.port.flush()) else { return };
         // An owner that has gone may have given its verdicts first.
         while self.link_to(owner).is_some_and(|open| open.port.link.fill() == Ok(true))
-            && self.read_outbound(owner).is_ok()
+            && self.take_answers(owner).is_ok()
         {}
         self.lose_owner(owner, &error);
     }
@@ -452,7 +452,8 @@ impl Engine {
     pub(super) fn lose_owner(&mut self, owner: PeerId, cause: &Error) {
         let Some(Outbound { open, queued, active, .. }) = self.outbound.remove(&owner) else { return };
         open.iter().for_each(|open| _ = self.owners.remove(&open.port.token));
-        let reads: Vec<_> = active.into_iter().map(|active| active.0).chain(queued).collect();
+        let reads: Vec<_> =
+            active.into_iter().map(|active| active.0).chain(queued.into_values().flatten()).collect();
         if reads.is_empty() {
             tracing::debug!(peer = %owner, %cause, "an owner left");
         } else {

@@ -12,7 +12,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::Engine;
 use crate::directory::{Found, Keys, Located, Request, Ticket};
 use crate::error::{Error, Result};
-use crate::id::{Key, OpId};
+use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::wire::message::ToOwner;
 
 /// Sends that a peer remembers having read.
@@ -22,7 +22,9 @@ const REMEMBERED_MAX: usize = 1 << 16;
 pub(super) struct Claim {
     /// Positions of the batch with this key that have not ended. They count as one reader.
     open: u32,
-    asked: Vec<Located>,
+    asked: Vec<(PeerId, OfferId)>,
+    /// Those of the attempts that succeeded.
+    read: Vec<Located>,
     version: u64,
     spread: bool,
     failure: Option<Error>,
@@ -39,20 +41,27 @@ impl Claims {
             open.for_each(|key| self.0.entry(Key::clone(key)).or_default().open += 1);
         }
         let Some(claim) = self.0.get_mut(key) else { return };
-        claim.asked.extend(found.sources.iter().filter(|source| source.traits.sent).cloned());
+        claim.asked.extend(sent_sources(found).map(|source| (source.owner, source.offer)));
         (claim.version, claim.spread) = (found.version, claim.spread || found.spread);
     }
 
-    /// One position has ended. Returns the claim if it was the last of a key that has one.
-    pub fn end(&mut self, key: &Key, result: Result<()>) -> Option<Claim> {
+    /// One position has ended, having read these sends. Returns the claim if it was the last of a key that has one.
+    pub fn end(&mut self, key: &Key, result: Result<Vec<Located>>) -> Option<Claim> {
         let claim = self.0.get_mut(key)?;
         claim.open -= 1;
-        claim.failure = claim.failure.take().or(result.err());
+        match result {
+            Ok(read) => claim.read.extend(read),
+            Err(error) => _ = claim.failure.get_or_insert(error),
+        }
         if claim.open > 0 {
             return None;
         }
         self.0.remove(key).filter(|claim| !claim.asked.is_empty())
     }
+}
+
+pub(super) fn sent_sources(found: &Found) -> impl Iterator<Item = &Located> {
+    found.sources.iter().filter(|source| source.traits.sent)
 }
 
 /// The last sends that this peer has read, as hashes of their keys, with their versions.
@@ -82,29 +91,29 @@ impl RecentlyRead {
 
 impl Engine {
     pub(super) fn settle_claim(&mut self, op: OpId, key: &Key, claim: Claim, readers: u32, wait: Duration) {
-        let Claim { mut asked, version, spread, failure, .. } = claim;
-        asked.sort_unstable_by_key(|source| (source.owner, source.offer));
-        asked.dedup_by_key(|source| (source.owner, source.offer));
-        for sources in asked.chunk_by(|a, b| a.owner == b.owner) {
-            let offers = sources.iter().map(|source| source.offer).collect();
-            self.tell(
-                sources[0].owner,
-                &ToOwner::Report { op, offers, result: failure.clone().map_or(Ok(()), Err) },
-            );
+        let Claim { mut asked, mut read, version, spread, failure, .. } = claim;
+        asked.sort_unstable();
+        asked.dedup();
+        for sources in asked.chunk_by(|a, b| a.0 == b.0) {
+            let (offers, result) =
+                (sources.iter().map(|source| source.1).collect(), failure.clone().map_or(Ok(()), Err));
+            self.tell(sources[0].0, &ToOwner::Report { op, offers, result });
         }
-        if failure.is_some() {
+        if failure.is_some() || read.is_empty() {
             return;
         }
+        read.sort_unstable_by_key(|source| (source.owner, source.offer));
+        read.dedup_by_key(|source| (source.owner, source.offer));
         self.recently_read.insert(key, version);
         if readers == 1 {
-            asked.iter().for_each(|source| {
+            read.iter().for_each(|source| {
                 self.session.push(Request::Spent { owner: source.owner, offer: source.offer })
             });
         }
         if spread {
             let keys = Keys { op, first: 0, keys: vec![Key::clone(key)], version: Some(version) };
             let ticket = Ticket { reader: self.setup.peer(), op: Some(op), readers };
-            self.session.push(Request::Skip { keys, ticket, read: asked, wait, patience: Duration::ZERO });
+            self.session.push(Request::Skip { keys, ticket, read, wait, patience: Duration::ZERO });
         }
     }
 }

@@ -286,11 +286,11 @@ impl Engine {
     fn resume(&mut self, mut joined: Joined) -> Result<()> {
         tracing::info!(node = joined.address, "connected to the node again");
         let waiting = std::mem::take(&mut self.session.backlog);
-        if joined.welcome.node == self.session.node {
-            joined.link.queue(&Request::Resume { kept: self.offers.listed().map(|(id, _)| id).collect() });
-        } else {
-            self.announce_again();
+        let restart = joined.welcome.node != self.session.node;
+        if !restart {
+            joined.link.queue(&Request::Resume { kept: self.offers.listed().collect() });
         }
+        self.announce_again(restart);
         self.session.backlog.extend(waiting);
         self.set_store(joined.welcome.store.clone());
         self.next_tick = Instant::now();
