@@ -16,7 +16,7 @@ import tensorwire as tw
 PROMPT = (
     "In the year 1850, a lighthouse keeper on a small island in the North Sea began to write down "
     "everything that he saw: the ships, the birds, the weather and the tides. Forty years later, "
-    "his granddaughter found the notebooks in a wooden chest, and"
+    "his granddaughter found the notebooks in a wooden chest. Among other things they describe"
 )
 NEW_TOKENS = 32
 POOL_BLOCKS, BLOCK_TOKENS = 64, 16

@@ -26,6 +26,8 @@ State: TypeAlias = torch.nn.Module | Mapping[str, Any]
 
 # Bounds of the pause between two looks at the directory, while no version is complete.
 _PAUSE_MIN_S, _PAUSE_MAX_S = 0.002, 0.05
+# A large model is looked at less often, so that waiting stays cheap.
+_PAUSE_PER_WEIGHT_S = 50e-6
 # A fetch that ends so has lost its version, and another may serve.
 _VERSION_LOST = (tw.NotFound, tw.Withdrawn, tw.PeerLost)
 
@@ -311,9 +313,7 @@ def fetch_state_dict(
     lost: tw.Error | None = None
     pause = _PAUSE_MIN_S
     while True:
-        started = time.monotonic_ns()
         common, late = zip(*_on_all_ranks(group, sync.look, deadline), strict=True)
-        looked_s = (time.monotonic_ns() - started) / 1e9
         chosen = max(set.intersection(*common), default=-1)
         if chosen > floor:
             _on_all_ranks(group, sync.plan, chosen)
@@ -324,9 +324,8 @@ def fetch_state_dict(
                 lost = error
         if any(late):
             break
-        # A large model is looked at less often, so that waiting stays cheap.
-        time.sleep(max(0.0, min(pause + 4 * looked_s, (deadline - time.monotonic_ns()) / 1e9)))
-        pause = min(2 * pause, _PAUSE_MAX_S)
+        time.sleep(max(0.0, min(pause, (deadline - time.monotonic_ns()) / 1e9)))
+        pause = min(2 * pause, _PAUSE_MAX_S + len(sync.weights) * _PAUSE_PER_WEIGHT_S)
     if lost is None:
         raise sync.survey.absence(floor)
     kind = tw.PeerLost if isinstance(lost, tw.PeerLost) else tw.Withdrawn

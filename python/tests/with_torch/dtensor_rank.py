@@ -1,6 +1,8 @@
 """One of the four ranks of `test_dtensors.py`."""
 
 import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -82,10 +84,21 @@ def a_group_takes_one_version_or_fails_together():
         )
 
 
+def a_late_rank_delays_its_group_only_by_its_own_lateness():
+    if rank == 0:
+        time.sleep(2)
+        threading.Timer(0.2, peer.publish, [{"late": torch.tensor(5)}]).start()
+    started, out = time.monotonic(), torch.tensor(0)
+    fetch_state_dict(peer, {"late": out}, wait=60, group=dist.group.WORLD)
+    assert out == 5
+    assert time.monotonic() - started < 7
+
+
 any_placement_counts_as_its_shard()
 fsdp_over_tensor_parallelism_gives_the_whole_model()
 a_partial_sum_is_refused_until_it_is_reduced()
 a_group_takes_one_version_or_fails_together()
+a_late_rank_delays_its_group_only_by_its_own_lateness()
 dist.barrier()
 dist.destroy_process_group()
 print("passed")
