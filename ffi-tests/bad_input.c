@@ -43,7 +43,7 @@ static void a_stale_handle_never_reaches_its_successor(void) {
     FAILS(TW_INVALID_HANDLE, "views[1]", tw_peer_publish(c.owner, KEYS, views, 2, 0, NULL));
     CHECK(tw_last_error_index() == 1);
     uint8_t found[2];
-    OK(tw_peer_exists(c.owner, KEYS, 2, TW_NEWEST, found));
+    OK(tw_peer_exists(c.owner, KEYS, 2, TW_NEWEST, 0, found));
     CHECK(!found[0] && !found[1]);
 
     FAILS(TW_INVALID_HANDLE, "another type", tw_op_cancel((tw_op){fresh.id}));
@@ -83,7 +83,7 @@ static void null_pointers_are_named_and_start_nothing(void) {
     INVALID("shape is NULL", tw_view_from_pointer(data, UINT8, NULL, NULL, 1, NULL, &made));
     INVALID("", tw_view_from_pointer(NULL, UINT8, (int64_t[]){4}, NULL, 1, NULL, &made));
     INVALID("tensor is NULL", tw_view_from_dltensor(NULL, NULL, &made));
-    OK(tw_peer_exists(c.owner, KEYS, 1, TW_NEWEST, &found));
+    OK(tw_peer_exists(c.owner, KEYS, 1, TW_NEWEST, 0, &found));
     CHECK(!found);
     OK(tw_view_free(view));
     stop_if_usable(c);

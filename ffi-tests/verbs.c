@@ -221,9 +221,9 @@ static void withdraw_and_delete_end_one_version_or_all(void) {
 
     uint8_t found[3];
     uint64_t versions[3];
-    OK(tw_peer_exists(c.owner, KEYS, 3, 1, found));
+    OK(tw_peer_exists(c.owner, KEYS, 3, 1, 0, found));
     CHECK(found[0] == 1 && found[1] == 0 && found[2] == 0);
-    OK(tw_peer_exists_async(c.owner, KEYS, 3, TW_NEWEST, &op));
+    OK(tw_peer_exists_async(c.owner, KEYS, 3, TW_NEWEST, 0, &op));
     OK(tw_op_wait(op, PATIENCE_NS));
     OK(tw_op_versions(op, 3, versions));
     CHECK(versions[0] == 1 && versions[1] == TW_NO_VERSION && versions[2] == 0);

@@ -62,6 +62,9 @@
 // The largest version.
 #define TW_VERSION_MAX INT64_MAX
 
+// As the size of a node's store: none, so that put is `TW_UNSUPPORTED`.
+#define TW_NO_STORE UINT64_MAX
+
 // Values of `tw_dtype.code`. DLPack's other codes work too; see `tw_dtype_from_name`.
 #define TW_DTYPE_INT 0
 
@@ -108,6 +111,12 @@ typedef struct tw_node_options {
     const char *token;
     // How long a silent peer's keys stay listed. Default: 10 s.
     int64_t lease_ns;
+    // The size of the store, which takes memory only as it fills, or `TW_NO_STORE`. Default: 1 GiB.
+    uint64_t store_bytes;
+    // A folder on a disk to which the store moves cold values. Set both or neither.
+    const char *spill_dir;
+    // How much may lie there.
+    uint64_t spill_bytes;
 } tw_node_options;
 
 // A node embedded in this process.
@@ -184,7 +193,7 @@ typedef struct tw_tensor_options {
     const char *device;
 } tw_tensor_options;
 
-// Row-major memory that the library allocated.
+// Row-major memory that the library allocated, or a value or slot in the store.
 typedef struct tw_tensor {
     uint64_t id;
 } tw_tensor;
@@ -281,12 +290,12 @@ typedef struct tw_op {
     uint64_t id;
 } tw_op;
 
-// Options of fetch, get and skip.
+// Options of fetch, get, skip and pin.
 typedef struct tw_fetch_options {
     size_t struct_size;
     // How many peers fetch or skip a sent key; all of them must say the same. Default: 1.
     uint32_t readers;
-    // Not 0: offer each key as a replica once it has landed, until it is withdrawn. Not for skip.
+    // Not 0: fetch and get offer each key as a replica once it has landed, until it is withdrawn.
     uint32_t relay;
 } tw_fetch_options;
 
@@ -312,13 +321,29 @@ typedef struct tw_receipt {
     size_t node_count;
 } tw_receipt;
 
+// What put and commit do where any offer of the key and version overlaps the new value.
+typedef uint32_t tw_if_exists;
+
+// Options of put and commit.
+typedef struct tw_put_options {
+    size_t struct_size;
+    tw_if_exists if_exists;
+    // Not 0: the store may drop the values to make room, least recently used first.
+    uint32_t evictable;
+    // How long a value stays once it is stored. Default: until it is deleted.
+    int64_t ttl_ns;
+    // Up to `TW_META_BYTES_MAX` bytes that `tw_stat` returns.
+    const void *meta;
+    size_t meta_len_bytes;
+} tw_put_options;
+
 // The result of one key.
 typedef struct tw_key_receipt {
     size_t struct_size;
     const char *key;
     // Describes `status`; empty with `TW_OK`.
     const char *message;
-    // The version that was read or found, or `TW_NO_VERSION`.
+    // The version that was read, stored or found, or `TW_NO_VERSION`.
     uint64_t version;
     tw_status status;
     // 1 if `tw_op_tensor` has a tensor for the key.
@@ -350,6 +375,8 @@ typedef struct tw_stat {
     // The newest 64 complete versions, ascending.
     const uint64_t *versions;
     size_t version_count;
+    // 1 if it lies in a store.
+    uint64_t stored;
 } tw_stat;
 
 // One node.
@@ -362,7 +389,37 @@ typedef struct tw_node_info {
     uint64_t leader;
     uint64_t peers;
     uint64_t keys;
+    // The size of its store, and how much of that values and slots take.
+    uint64_t store_bytes;
+    uint64_t store_used_bytes;
+    // The same on disk.
+    uint64_t spill_bytes;
+    uint64_t spill_used_bytes;
+    // Values in its store, spilled ones included.
+    uint64_t values;
 } tw_node_info;
+
+// One region of memory from which tensors are taken.
+typedef struct tw_pool {
+    uint64_t id;
+} tw_pool;
+
+// A place in a pool's line.
+typedef struct tw_request {
+    uint64_t id;
+} tw_request;
+
+// The state of a pool.
+typedef struct tw_pool_usage {
+    size_t struct_size;
+    uint64_t len_bytes;
+    // What no tensor uses.
+    uint64_t free_bytes;
+    // The largest tensor that would fit.
+    uint64_t largest_hole_bytes;
+    // Requests in line.
+    uint64_t waiting;
+} tw_pool_usage;
 
 // One of `TW_LOG_*`. Each level includes those before it.
 typedef uint32_t tw_log_level;
@@ -455,6 +512,15 @@ typedef struct tw_log_record {
 #define TW_TRANSPORT_NCCL 4
 
 #define TW_TRANSPORT_HCCL 5
+
+// Replace it atomically. Readers in flight finish on the old value, and a failure leaves it.
+#define TW_IF_EXISTS_REPLACE 0
+
+// Succeed and move nothing. The key's version in the results is `TW_NO_VERSION`.
+#define TW_IF_EXISTS_KEEP 1
+
+// Fail the key with `TW_ALREADY_EXISTS`.
+#define TW_IF_EXISTS_ERROR 2
 
 // No records.
 #define TW_LOG_OFF 0
@@ -558,18 +624,25 @@ tw_status tw_tensor_empty(struct tw_dtype dtype,
 // Gives the tensor's address, dtype, shape and strides. The pointers last until it is freed.
 tw_status tw_tensor_describe(struct tw_tensor tensor, struct tw_dltensor *out_dltensor);
 
-// A writable view of the whole tensor, which keeps the memory alive. Free it with `tw_view_free`.
+// Gives 0 for a value that is pinned in the store, else 1.
+tw_status tw_tensor_is_writable(struct tw_tensor tensor, uint8_t *out_writable);
+
+// A view of the whole tensor, writable if that is, which keeps the memory alive. Free it with
+// `tw_view_free`.
 tw_status tw_tensor_view(struct tw_tensor tensor, struct tw_view *out_view);
 
 // Shares the tensor as a `DLManagedTensor`, which keeps the memory alive until you call its
-// `deleter`: once, from any thread, also while the process exits or in a forked child.
+// `deleter`: once, from any thread, also while the process exits or in a forked child. A
+// read-only tensor is `TW_UNSUPPORTED`, because this struct cannot say so.
 tw_status tw_tensor_export(struct tw_tensor tensor, struct tw_dlmanaged **out_managed);
 
-// As `tw_tensor_export`, for a `DLManagedTensorVersioned`.
+// As `tw_tensor_export`, for a `DLManagedTensorVersioned`. A read-only tensor has the flag
+// `TW_DLPACK_READ_ONLY`.
 tw_status tw_tensor_export_versioned(struct tw_tensor tensor,
                                      struct tw_dlmanaged_versioned **out_managed);
 
-// Ends the handle. The memory goes once no view, offer, op or export uses it.
+// Ends the handle. The memory goes, or returns to its pool or store, once no
+// view, offer, op or export uses it.
 tw_status tw_tensor_free(struct tw_tensor tensor);
 
 // A view of host memory whose first element is at `data`. `strides_bytes` has `ndim` entries,
@@ -582,6 +655,14 @@ tw_status tw_view_from_pointer(void *data,
                                size_t ndim,
                                const struct tw_view_options *options,
                                struct tw_view *out_view);
+
+// One raw view of `count` spans of host memory in turn: `sizes_bytes[i]` bytes at `addresses[i]`.
+// Otherwise as `tw_view_from_pointer`.
+tw_status tw_view_from_spans(void *const *addresses,
+                             const uint64_t *sizes_bytes,
+                             size_t count,
+                             const struct tw_view_options *options,
+                             struct tw_view *out_view);
 
 // As `tw_view_from_pointer`, from DLPack's description. Device memory is `TW_UNSUPPORTED`.
 tw_status tw_view_from_dltensor(const struct tw_dltensor *tensor,
@@ -604,7 +685,7 @@ tw_status tw_view_from_versioned(const struct tw_dlmanaged_versioned *const *ten
 
 // Joins layers of one dtype and shape into a view of shape `[count, ...]`.
 //
-// This and the five functions after it give a new view, to be freed with `tw_view_free`. It does
+// This and the six functions after it give a new view, to be freed with `tw_view_free`. It does
 // not depend on the handles that it was made from.
 tw_status tw_view_stack(const struct tw_view *layers, size_t count, struct tw_view *out_view);
 
@@ -614,6 +695,9 @@ tw_status tw_peer_register(struct tw_peer peer,
                            const struct tw_view *layers,
                            size_t count,
                            struct tw_view *out_view);
+
+// A raw view of the bytes of each part in turn. The parts may differ in size, dtype and strides.
+tw_status tw_view_concat(const struct tw_view *parts, size_t count, struct tw_view *out_view);
 
 // Entry `index` of the leading dimension, which is dropped.
 tw_status tw_view_layer(struct tw_view view, uint64_t index, struct tw_view *out_view);
@@ -645,8 +729,8 @@ tw_status tw_view_raw(struct tw_view view,
 // Gives the view's dtype, shape and size.
 tw_status tw_view_describe(struct tw_view view, struct tw_view_info *out_info);
 
-// Copies the view's elements out, in row-major order. `len_bytes` must be the view's size. No
-// fetch may be writing the memory meanwhile.
+// Copies the view's elements out, in row-major order. `out_bytes` must have the view's size and
+// lie outside it. No fetch may be writing the memory meanwhile.
 tw_status tw_view_copy_to(struct tw_view view, size_t len_bytes, void *out_bytes);
 
 // Fills a writable view from row-major `bytes`, which must have its size and lie outside it. No
@@ -783,12 +867,99 @@ tw_status tw_peer_skip_async(struct tw_peer peer,
                              const struct tw_fetch_options *options,
                              struct tw_op *out_op);
 
+// Copies the views into the node's store, where they outlive this peer. A full store evicts what
+// it may and waits up to `wait_ns` for room; a key that has none then is `TW_OUT_OF_MEMORY`.
+// Blocks until every key has ended, and nothing reads the memory afterwards. `out_receipt` may be
+// NULL.
+tw_status tw_peer_put(struct tw_peer peer,
+                      const char *const *keys,
+                      const struct tw_view *views,
+                      size_t count,
+                      uint64_t version,
+                      int64_t wait_ns,
+                      const struct tw_put_options *options,
+                      struct tw_receipt *out_receipt);
+
+// Starts `tw_peer_put`. Keep a key's memory valid and unchanged until that key has ended. A
+// cancelled key may still be stored. Free the op with `tw_op_free`.
+tw_status tw_peer_put_async(struct tw_peer peer,
+                            const char *const *keys,
+                            const struct tw_view *views,
+                            size_t count,
+                            uint64_t version,
+                            int64_t wait_ns,
+                            const struct tw_put_options *options,
+                            struct tw_op *out_op);
+
+// Reserves a slot in the store for each size, waiting for room as `tw_peer_put` does. Slots are
+// 1-D uint8 tensors to fill in place and commit; a peer that cannot map the store gets ordinary
+// ones. The keys only name errors. Free each with `tw_tensor_free`, which gives an uncommitted
+// slot back. If any key fails, none is returned. A forked child cannot reach a slot's memory.
+tw_status tw_peer_create(struct tw_peer peer,
+                         const char *const *keys,
+                         const uint64_t *sizes_bytes,
+                         size_t count,
+                         int64_t wait_ns,
+                         struct tw_tensor *out_tensors);
+
+// Starts `tw_peer_create`; `tw_op_tensor` gives the slots. Free the op with `tw_op_free`.
+tw_status tw_peer_create_async(struct tw_peer peer,
+                               const char *const *keys,
+                               const uint64_t *sizes_bytes,
+                               size_t count,
+                               int64_t wait_ns,
+                               struct tw_op *out_op);
+
+// `tw_peer_put`, except that a row-major or raw view of exactly one uncommitted slot of this peer
+// is stored with no copy. Do not write the slot afterwards. Until its tensor and views are freed,
+// the value is pinned.
+tw_status tw_peer_commit(struct tw_peer peer,
+                         const char *const *keys,
+                         const struct tw_view *views,
+                         size_t count,
+                         uint64_t version,
+                         int64_t wait_ns,
+                         const struct tw_put_options *options,
+                         struct tw_receipt *out_receipt);
+
+// Starts `tw_peer_commit`. Free the op with `tw_op_free`.
+tw_status tw_peer_commit_async(struct tw_peer peer,
+                               const char *const *keys,
+                               const struct tw_view *views,
+                               size_t count,
+                               uint64_t version,
+                               int64_t wait_ns,
+                               const struct tw_put_options *options,
+                               struct tw_op *out_op);
+
+// `tw_peer_get`, except that a whole value in this machine's store comes in place, read-only: a
+// write to it faults. It stays valid and unchanged until the tensor, its views and its exports are
+// freed, even if it is replaced or deleted, or the peer is closed. A forked child cannot reach it.
+tw_status tw_peer_pin(struct tw_peer peer,
+                      const char *const *keys,
+                      size_t count,
+                      uint64_t version,
+                      int64_t wait_ns,
+                      const struct tw_fetch_options *options,
+                      struct tw_tensor *out_tensors);
+
+// Starts `tw_peer_pin`; `tw_op_tensor` gives the values. Free the op with `tw_op_free`.
+tw_status tw_peer_pin_async(struct tw_peer peer,
+                            const char *const *keys,
+                            size_t count,
+                            uint64_t version,
+                            int64_t wait_ns,
+                            const struct tw_fetch_options *options,
+                            struct tw_op *out_op);
+
 // Sets `out_found[i]` to 1 if `keys[i]` is offered completely at `version` (`TW_NEWEST`: at any),
-// else to 0. Blocks until the directory has answered.
+// else to 0. Stored values that exist are not evicted for `hold_ns`. Blocks until the directory
+// has answered.
 tw_status tw_peer_exists(struct tw_peer peer,
                          const char *const *keys,
                          size_t count,
                          uint64_t version,
+                         int64_t hold_ns,
                          uint8_t *out_found);
 
 // Starts `tw_peer_exists`. A key exists if `tw_op_versions` gives other than `TW_NO_VERSION` for
@@ -797,6 +968,7 @@ tw_status tw_peer_exists_async(struct tw_peer peer,
                                const char *const *keys,
                                size_t count,
                                uint64_t version,
+                               int64_t hold_ns,
                                struct tw_op *out_op);
 
 // Describes the keys at `version`, or `TW_NEWEST`; a missing key is no error. Blocks, and gives an
@@ -864,10 +1036,15 @@ tw_status tw_op_versions(struct tw_op op, size_t count, uint64_t *out_versions);
 // Gives the result of the key at `index`, failed or not. `TW_PENDING` while that key runs.
 tw_status tw_op_key(struct tw_op op, size_t index, struct tw_key_receipt *out_key);
 
-// Gives the tensor of a get's key at `index`, or returns that key's status if it has none. Each
-// call makes a new handle to the same memory, which outlives the op: free it with
-// `tw_tensor_free`.
+// Gives the tensor of the key at `index` of a get, pin or create, or returns that key's status if
+// it has none. Each call makes a new handle to the same memory, which outlives the op: free it
+// with `tw_tensor_free`.
 tw_status tw_op_tensor(struct tw_op op, size_t index, struct tw_tensor *out_tensor);
+
+// Lets go of the op's own share of its tensors, as `tw_op_free` would, and keeps its other
+// results. Pins and slots then last only as long as the handles from `tw_op_tensor`. `TW_PENDING`
+// while the op runs.
+tw_status tw_op_free_tensors(struct tw_op op);
 
 // Gives answer `index` of a stat or a list. `TW_PENDING` while the op runs; for a key that failed,
 // that key's status.
@@ -898,6 +1075,48 @@ tw_status tw_queue_push(struct tw_queue queue, uint64_t tag);
 // Ends the handle; tags still due are lost. It does not wake a thread that polls: push a tag
 // first.
 tw_status tw_queue_free(struct tw_queue queue);
+
+// Reads a size such as "4096", "512 MiB" or "1.5GB".
+tw_status tw_parse_size(const char *text, uint64_t *out_len_bytes);
+
+// Allocates a pool, of memory like `tw_tensor_empty`'s. It and its tensors take whole lines of 64
+// bytes. Needs no peer. Free it with `tw_pool_free`.
+tw_status tw_pool_new(uint64_t len_bytes, struct tw_pool *out_pool);
+
+// Takes a tensor from the smallest hole that fits, and blocks up to `wait_ns` for others to be
+// freed. Callers are served in order of arrival. `TW_OUT_OF_MEMORY` after the wait, or at once if
+// the pool is too small. Free it with `tw_tensor_free`.
+tw_status tw_pool_empty(struct tw_pool pool,
+                        struct tw_dtype dtype,
+                        const int64_t *shape,
+                        size_t ndim,
+                        int64_t wait_ns,
+                        struct tw_tensor *out_tensor);
+
+// Starts `tw_pool_empty`: takes a place in line, and never blocks. Free the request with
+// `tw_request_free`.
+tw_status tw_pool_request(struct tw_pool pool,
+                          struct tw_dtype dtype,
+                          const int64_t *shape,
+                          size_t ndim,
+                          int64_t wait_ns,
+                          struct tw_request *out_request);
+
+// Gives the pool's present state.
+tw_status tw_pool_stats(struct tw_pool pool, struct tw_pool_usage *out_usage);
+
+// Ends the handle. The memory goes once no tensor or request uses it.
+tw_status tw_pool_free(struct tw_pool pool);
+
+// Waits up to `timeout_ns` for the request's tensor or error, which it gives once. `TW_PENDING`:
+// it is still in line, and keeps its place. Free the tensor with `tw_tensor_free`.
+tw_status tw_request_wait(struct tw_request request,
+                          int64_t timeout_ns,
+                          struct tw_tensor *out_tensor);
+
+// Ends the handle. Once no thread waits on it, the request leaves the line, and gives back a
+// tensor that was not collected.
+tw_status tw_request_free(struct tw_request request);
 
 // Collects this process's log records up to `level`; until then there are none. Call it again to
 // change the level, and in a forked child to start afresh. `*out_fd` is readable exactly while

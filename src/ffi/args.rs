@@ -180,6 +180,11 @@ impl<T> Out<T> {
         Ok(Self { first, count })
     }
 
+    /// For a caller that writes all the entries itself.
+    pub(super) fn into_pointer(self) -> *mut T {
+        self.first
+    }
+
     pub(super) fn put(self, value: T) -> Outcome {
         self.put_all([value])
     }

@@ -3,25 +3,24 @@
 use std::ffi::c_char;
 
 use super::{
-    args::{self, Growable, Out, OutStruct},
+    args::{self, Growable},
     guard::{Outcome, guard},
     handle::{Handle, tw_op, tw_peer, tw_tensor, tw_view},
-    op::{finish, launch},
-    receipt::{summarise, tw_receipt},
+    op::{finish, launch, run_for_receipt, run_for_tensors},
+    receipt::tw_receipt,
     status::tw_status,
-    tensor::TensorEntry,
     view,
 };
 use crate::{FetchOptions, Op};
 
-/// Options of fetch, get and skip.
+/// Options of fetch, get, skip and pin.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct tw_fetch_options {
     pub struct_size: usize,
     /// How many peers fetch or skip a sent key; all of them must say the same. Default: 1.
     pub readers: u32,
-    /// Not 0: offer each key as a replica once it has landed, until it is withdrawn. Not for skip.
+    /// Not 0: fetch and get offer each key as a replica once it has landed, until it is withdrawn.
     pub relay: u32,
 }
 
@@ -30,7 +29,7 @@ unsafe impl Growable for tw_fetch_options {}
 
 // The private `unsafe` functions of this module take their pointers under the header's rules.
 
-unsafe fn fetch_options(
+pub(super) unsafe fn fetch_options(
     version: u64,
     wait_ns: i64,
     options: *const tw_fetch_options,
@@ -73,12 +72,12 @@ pub unsafe extern "C" fn tw_peer_fetch(
     out_receipt: *mut tw_receipt,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    guard(|| unsafe {
-        let out = (!out_receipt.is_null()).then(|| OutStruct::new(out_receipt, "out_receipt")).transpose()?;
-        let options = fetch_options(version, wait_ns, options)?;
-        let receipt = finish(fetch(peer, keys, views, count, options)?)?;
-        out.map_or(Ok(()), |out| out.put(summarise(&receipt, c"".as_ptr())))
-    })
+    unsafe {
+        run_for_receipt(out_receipt, || {
+            let options = fetch_options(version, wait_ns, options)?;
+            fetch(peer, keys, views, count, options)
+        })
+    }
 }
 
 /// Starts `tw_peer_fetch`. Keep a key's memory valid, and leave it alone, until that key has ended.
@@ -115,20 +114,13 @@ pub unsafe extern "C" fn tw_peer_get(
     options: *const tw_fetch_options,
     out_tensors: *mut tw_tensor,
 ) -> tw_status {
-    guard(|| {
-        // SAFETY: the header's rules cover the pointers.
-        let (keys, options, out) = unsafe {
-            (
-                args::keys(keys, count)?,
-                fetch_options(version, wait_ns, options)?,
-                Out::array(out_tensors, count, "out_tensors")?,
-            )
-        };
-        let receipt = finish(peer.get()?.get_async(keys, &options)?)?;
-        let tensors = receipt.keys.iter().filter_map(|key| key.tensor.clone());
-        let entries = tensors.map(TensorEntry::new).collect();
-        out.put_all(tw_tensor::insert_all(entries)?)
-    })
+    // SAFETY: the header's rules cover the pointers.
+    unsafe {
+        run_for_tensors(out_tensors, count, || {
+            let options = fetch_options(version, wait_ns, options)?;
+            Ok(peer.get()?.get_async(args::keys(keys, count)?, &options)?)
+        })
+    }
 }
 
 /// Starts `tw_peer_get`; `tw_op_tensor` gives the results. Free the op with `tw_op_free`.

@@ -17,7 +17,7 @@ use super::{
     tensor::TensorEntry,
 };
 use crate::{
-    Peer, Queue, View,
+    Peer, Pool, PoolRequest, Queue, View,
     os::fork::{self, PerProcess},
 };
 
@@ -42,7 +42,7 @@ pub struct tw_view {
     pub id: u64,
 }
 
-/// Row-major memory that the library allocated.
+/// Row-major memory that the library allocated, or a value or slot in the store.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct tw_tensor {
@@ -60,6 +60,20 @@ pub struct tw_op {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct tw_queue {
+    pub id: u64,
+}
+
+/// One region of memory from which tensors are taken.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tw_pool {
+    pub id: u64,
+}
+
+/// A place in a pool's line.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tw_request {
     pub id: u64,
 }
 
@@ -220,6 +234,8 @@ handle!(3, tw_view, View);
 handle!(4, tw_tensor, Arc<TensorEntry>);
 handle!(5, tw_op, Arc<OpEntry>);
 handle!(6, tw_queue, Queue);
+handle!(7, tw_pool, Pool);
+handle!(8, tw_request, Arc<PoolRequest>);
 
 #[cfg(test)]
 mod tests {

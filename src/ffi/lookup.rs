@@ -13,10 +13,16 @@ use crate::Op;
 
 // The private `unsafe` functions of this module take their pointers under the header's rules.
 
-unsafe fn exists(peer: tw_peer, keys: *const *const c_char, count: usize, version: u64) -> Outcome<Op> {
+unsafe fn exists(
+    peer: tw_peer,
+    keys: *const *const c_char,
+    count: usize,
+    version: u64,
+    hold_ns: i64,
+) -> Outcome<Op> {
     // SAFETY: the header's rules cover the pointer.
     let keys = unsafe { args::keys(keys, count) }?;
-    Ok(peer.get()?.exists_async(keys, args::version(version), std::time::Duration::ZERO)?)
+    Ok(peer.get()?.exists_async(keys, args::version(version), args::duration(hold_ns, "hold_ns")?)?)
 }
 
 unsafe fn stat(peer: tw_peer, keys: *const *const c_char, count: usize, version: u64) -> Outcome<Op> {
@@ -32,19 +38,21 @@ unsafe fn list(peer: tw_peer, prefix: *const c_char) -> Outcome<Op> {
 }
 
 /// Sets `out_found[i]` to 1 if `keys[i]` is offered completely at `version` (`TW_NEWEST`: at any),
-/// else to 0. Blocks until the directory has answered.
+/// else to 0. Stored values that exist are not evicted for `hold_ns`. Blocks until the directory
+/// has answered.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_peer_exists(
     peer: tw_peer,
     keys: *const *const c_char,
     count: usize,
     version: u64,
+    hold_ns: i64,
     out_found: *mut u8,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     guard(|| unsafe {
         let out = Out::array(out_found, count, "out_found")?;
-        let receipt = finish(exists(peer, keys, count, version)?)?;
+        let receipt = finish(exists(peer, keys, count, version, hold_ns)?)?;
         out.put_all(receipt.keys.iter().map(|key| key.version.is_some().into()))
     })
 }
@@ -57,10 +65,11 @@ pub unsafe extern "C" fn tw_peer_exists_async(
     keys: *const *const c_char,
     count: usize,
     version: u64,
+    hold_ns: i64,
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    unsafe { launch(out_op, || exists(peer, keys, count, version)) }
+    unsafe { launch(out_op, || exists(peer, keys, count, version, hold_ns)) }
 }
 
 /// Describes the keys at `version`, or `TW_NEWEST`; a missing key is no error. Blocks, and gives an

@@ -23,11 +23,15 @@ mod view;
 mod offer;
 
 mod fetch;
+mod store;
+
 mod lookup;
 mod op;
 mod receipt;
 
 mod queue;
+
+mod pool;
 
 mod log;
 

@@ -13,6 +13,9 @@ use super::{
 };
 use crate::{Node, NodeOptions};
 
+/// As the size of a node's store: none, so that put is `TW_UNSUPPORTED`.
+pub const TW_NO_STORE: u64 = u64::MAX;
+
 /// Options of `tw_node_start`.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -26,6 +29,12 @@ pub struct tw_node_options {
     pub token: *const c_char,
     /// How long a silent peer's keys stay listed. Default: 10 s.
     pub lease_ns: i64,
+    /// The size of the store, which takes memory only as it fills, or `TW_NO_STORE`. Default: 1 GiB.
+    pub store_bytes: u64,
+    /// A folder on a disk to which the store moves cold values. Set both or neither.
+    pub spill_dir: *const c_char,
+    /// How much may lie there.
+    pub spill_bytes: u64,
 }
 
 // SAFETY: 8-byte integers and pointers, with the size first.
@@ -48,7 +57,13 @@ pub unsafe extern "C" fn tw_node_start(options: *const tw_node_options, out_node
                 advertise: args::optional_text(given.advertise, "advertise")?,
                 token: args::optional_text(given.token, "token")?,
                 lease: args::optional_duration(given.lease_ns, "lease_ns")?,
-                ..NodeOptions::default()
+                store_bytes: match given.store_bytes {
+                    0 => None,
+                    TW_NO_STORE => Some(0),
+                    len_bytes => Some(len_bytes),
+                },
+                spill_dir: args::optional_text(given.spill_dir, "spill_dir")?.map(Into::into),
+                spill_bytes: (given.spill_bytes != 0).then_some(given.spill_bytes),
             };
             (Out::new(out_node, "out_node")?, options)
         };

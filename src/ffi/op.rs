@@ -4,18 +4,20 @@ use std::{
     collections::HashMap,
     ffi::{CString, c_char},
     sync::{
-        Arc, Mutex, OnceLock, PoisonError,
+        Arc, Mutex, OnceLock,
         atomic::{AtomicBool, Ordering},
     },
 };
 
 use super::{
-    args::{self, Out},
+    args::{self, Out, OutStruct},
     guard::{Failure, Outcome, c_string, guard},
-    handle::{Handle, tw_op, tw_queue},
+    handle::{Handle, tw_op, tw_queue, tw_tensor},
+    receipt::{summarise, tw_receipt},
     status::{TW_BATCH_KEYS_MAX, tw_status},
+    tensor::TensorEntry,
 };
-use crate::{FOREVER, Op, Receipt};
+use crate::{FOREVER, KeyReceipt, Op, Receipt, Tensor, os::thread::lock};
 
 pub(super) const STILL_RUNNING: Failure = Failure::pending(c"the op is still running");
 
@@ -24,6 +26,8 @@ pub(super) struct OpEntry {
     pub(super) op: Op,
     detached: AtomicBool,
     receipt: OnceLock<Arc<Receipt>>,
+    /// Moved out of the receipt, which C points into and so cannot change, to be freed on their own.
+    tensors: Mutex<Vec<Option<Tensor>>>,
     strings: Mutex<HashMap<Box<str>, CString>>,
 }
 
@@ -33,12 +37,32 @@ impl OpEntry {
         if !self.op.is_done() {
             return Err(STILL_RUNNING);
         }
-        Ok(self.receipt.get_or_init(|| self.op.receipt()))
+        Ok(self.receipt.get_or_init(|| {
+            let mut tensors = lock(&self.tensors);
+            *tensors = self.op.take_tensors();
+            self.op.receipt()
+        }))
+    }
+
+    /// `None` while that key runs.
+    pub(super) fn key(&self, index: usize) -> Option<KeyReceipt> {
+        let tensors = lock(&self.tensors);
+        let mut key = self.op.key(index)?;
+        key.tensor = key.tensor.or_else(|| tensors.get(index)?.clone());
+        Some(key)
+    }
+
+    /// `TW_PENDING` while the op runs.
+    pub(super) fn free_tensors(&self) -> Outcome {
+        self.receipt()?;
+        let tensors = std::mem::take(&mut *lock(&self.tensors));
+        drop(tensors);
+        Ok(())
     }
 
     /// A NUL-terminated copy of `text` that lasts as long as `self`.
     pub(super) fn lend(&self, text: &str) -> *const c_char {
-        let mut strings = self.strings.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut strings = lock(&self.strings);
         let copy = strings.entry(text.into()).or_insert_with(|| c_string(text));
         copy.as_ptr()
     }
@@ -56,8 +80,43 @@ pub(super) unsafe fn launch(out_op: *mut tw_op, start: impl FnOnce() -> Outcome<
             op: start()?,
             detached: AtomicBool::new(false),
             receipt: OnceLock::new(),
+            tensors: Mutex::default(),
             strings: Mutex::default(),
         }))?)
+    })
+}
+
+/// The body of a blocking verb that gives a receipt, unless `out_receipt` is NULL.
+///
+/// # Safety
+/// `out_receipt` follows the header's rules.
+pub(super) unsafe fn run_for_receipt(
+    out_receipt: *mut tw_receipt,
+    start: impl FnOnce() -> Outcome<Op>,
+) -> tw_status {
+    guard(|| {
+        // SAFETY: by this function's contract.
+        let out = (!out_receipt.is_null()).then(|| unsafe { OutStruct::new(out_receipt, "out_receipt") });
+        let (out, receipt) = (out.transpose()?, finish(start()?)?);
+        out.map_or(Ok(()), |out| out.put(summarise(&receipt, c"".as_ptr())))
+    })
+}
+
+/// The body of a blocking verb that gives a tensor for each of its `count` keys.
+///
+/// # Safety
+/// `out_tensors` follows the header's rules.
+pub(super) unsafe fn run_for_tensors(
+    out_tensors: *mut tw_tensor,
+    count: usize,
+    start: impl FnOnce() -> Outcome<Op>,
+) -> tw_status {
+    guard(|| {
+        // SAFETY: by this function's contract.
+        let out = unsafe { Out::array(out_tensors, count, "out_tensors") }?;
+        let receipt = finish(start()?)?;
+        let tensors = receipt.keys.iter().filter_map(|key| key.tensor.clone());
+        out.put_all(tw_tensor::insert_all(tensors.map(TensorEntry::new).collect())?)
     })
 }
 

@@ -52,7 +52,7 @@ pub struct tw_key_receipt {
     pub key: *const c_char,
     /// Describes `status`; empty with `TW_OK`.
     pub message: *const c_char,
-    /// The version that was read or found, or `TW_NO_VERSION`.
+    /// The version that was read, stored or found, or `TW_NO_VERSION`.
     pub version: u64,
     pub status: tw_status,
     /// 1 if `tw_op_tensor` has a tensor for the key.
@@ -89,6 +89,8 @@ pub struct tw_stat {
     /// The newest 64 complete versions, ascending.
     pub versions: *const u64,
     pub version_count: usize,
+    /// 1 if it lies in a store.
+    pub stored: u64,
 }
 
 // SAFETY: integers and pointers, with the size first and the small fields filling 8 bytes.
@@ -106,6 +108,14 @@ pub struct tw_node_info {
     pub leader: u64,
     pub peers: u64,
     pub keys: u64,
+    /// The size of its store, and how much of that values and slots take.
+    pub store_bytes: u64,
+    pub store_used_bytes: u64,
+    /// The same on disk.
+    pub spill_bytes: u64,
+    pub spill_used_bytes: u64,
+    /// Values in its store, spilled ones included.
+    pub values: u64,
 }
 
 // SAFETY: 8-byte integers and pointers, with the size first.
@@ -153,6 +163,7 @@ fn describe(key: *const c_char, stat: Option<&Stat>) -> tw_stat {
         meta_len_bytes: stat.map_or(0, |stat| stat.meta.len()),
         versions: stat.map_or(ptr::null(), |stat| stat.versions.as_ptr()),
         version_count: stat.map_or(0, |stat| stat.versions.len()),
+        stored: stat.is_some_and(|stat| stat.stored).into(),
     }
 }
 
@@ -169,7 +180,7 @@ fn ended_key(entry: &OpEntry, index: usize) -> Outcome<KeyReceipt> {
     if index >= entry.op.len() {
         return Err(out_of_range(index, entry.op.len()));
     }
-    entry.op.key(index).ok_or(STILL_RUNNING)
+    entry.key(index).ok_or(STILL_RUNNING)
 }
 
 /// Writes one value for each key of the op: `read` of an ended one, else `running`.
@@ -246,9 +257,9 @@ pub unsafe extern "C" fn tw_op_key(op: tw_op, index: usize, out_key: *mut tw_key
     })
 }
 
-/// Gives the tensor of a get's key at `index`, or returns that key's status if it has none. Each
-/// call makes a new handle to the same memory, which outlives the op: free it with
-/// `tw_tensor_free`.
+/// Gives the tensor of the key at `index` of a get, pin or create, or returns that key's status if
+/// it has none. Each call makes a new handle to the same memory, which outlives the op: free it
+/// with `tw_tensor_free`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_op_tensor(op: tw_op, index: usize, out_tensor: *mut tw_tensor) -> tw_status {
     guard(|| {
@@ -258,9 +269,19 @@ pub unsafe extern "C" fn tw_op_tensor(op: tw_op, index: usize, out_tensor: *mut 
         match (key.error, key.tensor) {
             (Some(error), _) => Err(Failure::from(error).at(Some(index))),
             (None, Some(tensor)) => out.put(tw_tensor::insert(TensorEntry::new(tensor))?),
-            (None, None) => Err(Failure::invalid("only the op of a get has tensors")),
+            (None, None) => Err(Failure::invalid(
+                "only the op of a get, pin or create has tensors, until tw_op_free_tensors",
+            )),
         }
     })
+}
+
+/// Lets go of the op's own share of its tensors, as `tw_op_free` would, and keeps its other
+/// results. Pins and slots then last only as long as the handles from `tw_op_tensor`. `TW_PENDING`
+/// while the op runs.
+#[unsafe(no_mangle)]
+pub extern "C" fn tw_op_free_tensors(op: tw_op) -> tw_status {
+    guard(|| op.get()?.free_tensors())
 }
 
 /// Gives answer `index` of a stat or a list. `TW_PENDING` while the op runs; for a key that failed,
@@ -300,6 +321,11 @@ pub unsafe extern "C" fn tw_op_node(op: tw_op, index: usize, out_info: *mut tw_n
             leader: node.leader.into(),
             peers: node.peers,
             keys: node.keys,
+            store_bytes: node.store_bytes,
+            store_used_bytes: node.store_used_bytes,
+            spill_bytes: node.spill_bytes,
+            spill_used_bytes: node.spill_used_bytes,
+            values: node.values,
         })
     })
 }

@@ -8,8 +8,8 @@ use std::{
 use super::{
     args::{self, Growable, Out},
     dlpack::{
-        DLPACK_MAJOR, DLPACK_MINOR, TW_DEVICE_CPU, tw_device, tw_dlmanaged, tw_dlmanaged_versioned,
-        tw_dltensor, tw_dtype,
+        DLPACK_MAJOR, DLPACK_MINOR, TW_DEVICE_CPU, TW_DLPACK_READ_ONLY, tw_device, tw_dlmanaged,
+        tw_dlmanaged_versioned, tw_dltensor, tw_dtype,
     },
     guard::{Failure, guard},
     handle::{Handle, tw_tensor, tw_view},
@@ -130,7 +130,17 @@ pub unsafe extern "C" fn tw_tensor_describe(tensor: tw_tensor, out_dltensor: *mu
     guard(|| unsafe { Out::new(out_dltensor, "out_dltensor") }?.put(tensor.get()?.describe()))
 }
 
-/// A writable view of the whole tensor, which keeps the memory alive. Free it with `tw_view_free`.
+/// Gives 0 for a value that is pinned in the store, else 1.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_tensor_is_writable(tensor: tw_tensor, out_writable: *mut u8) -> tw_status {
+    // SAFETY: the header's rules cover the pointer.
+    guard(|| {
+        unsafe { Out::new(out_writable, "out_writable") }?.put(tensor.get()?.tensor.is_writable().into())
+    })
+}
+
+/// A view of the whole tensor, writable if that is, which keeps the memory alive. Free it with
+/// `tw_view_free`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_tensor_view(tensor: tw_tensor, out_view: *mut tw_view) -> tw_status {
     guard(|| {
@@ -141,7 +151,8 @@ pub unsafe extern "C" fn tw_tensor_view(tensor: tw_tensor, out_view: *mut tw_vie
 }
 
 /// Shares the tensor as a `DLManagedTensor`, which keeps the memory alive until you call its
-/// `deleter`: once, from any thread, also while the process exits or in a forked child.
+/// `deleter`: once, from any thread, also while the process exits or in a forked child. A
+/// read-only tensor is `TW_UNSUPPORTED`, because this struct cannot say so.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_tensor_export(
     tensor: tw_tensor,
@@ -151,6 +162,11 @@ pub unsafe extern "C" fn tw_tensor_export(
         // SAFETY: the header's rules cover the pointer.
         let out = unsafe { Out::new(out_managed, "out_managed") }?;
         let entry = tensor.get()?;
+        if !entry.tensor.is_writable() {
+            return Err(Failure::unsupported(
+                "the tensor is read-only, which only a versioned DLPack export can say",
+            ));
+        }
         out.put(Box::into_raw(Box::new(tw_dlmanaged {
             dl_tensor: entry.describe(),
             manager_ctx: into_context(entry),
@@ -159,7 +175,8 @@ pub unsafe extern "C" fn tw_tensor_export(
     })
 }
 
-/// As `tw_tensor_export`, for a `DLManagedTensorVersioned`.
+/// As `tw_tensor_export`, for a `DLManagedTensorVersioned`. A read-only tensor has the flag
+/// `TW_DLPACK_READ_ONLY`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_tensor_export_versioned(
     tensor: tw_tensor,
@@ -172,7 +189,7 @@ pub unsafe extern "C" fn tw_tensor_export_versioned(
         out.put(Box::into_raw(Box::new(tw_dlmanaged_versioned {
             version_major: DLPACK_MAJOR,
             version_minor: DLPACK_MINOR,
-            flags: 0,
+            flags: if entry.tensor.is_writable() { 0 } else { TW_DLPACK_READ_ONLY },
             dl_tensor: entry.describe(),
             manager_ctx: into_context(entry),
             deleter: Some(delete_versioned),
@@ -180,7 +197,8 @@ pub unsafe extern "C" fn tw_tensor_export_versioned(
     })
 }
 
-/// Ends the handle. The memory goes once no view, offer, op or export uses it.
+/// Ends the handle. The memory goes, or returns to its pool or store, once no
+/// view, offer, op or export uses it.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_tensor_free(tensor: tw_tensor) -> tw_status {
     guard(|| tensor.remove().map(drop))

@@ -64,7 +64,7 @@ pub(super) unsafe fn batch<'a>(
 
 /// Joins layers of one dtype and shape into a view of shape `[count, ...]`.
 ///
-/// This and the five functions after it give a new view, to be freed with `tw_view_free`. It does
+/// This and the six functions after it give a new view, to be freed with `tw_view_free`. It does
 /// not depend on the handles that it was made from.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_view_stack(
@@ -87,6 +87,17 @@ pub unsafe extern "C" fn tw_peer_register(
 ) -> tw_status {
     // SAFETY: the header's rules cover both pointers.
     unsafe { derive(out_view, || Ok(peer.get()?.register(&views(layers, count, "layers")?)?)) }
+}
+
+/// A raw view of the bytes of each part in turn. The parts may differ in size, dtype and strides.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_view_concat(
+    parts: *const tw_view,
+    count: usize,
+    out_view: *mut tw_view,
+) -> tw_status {
+    // SAFETY: the header's rules cover both pointers.
+    unsafe { derive(out_view, || Ok(View::concat(&views(parts, count, "parts")?)?)) }
 }
 
 /// Entry `index` of the leading dimension, which is dropped.
@@ -181,8 +192,8 @@ fn sized(view: tw_view, len_bytes: usize) -> Outcome<View> {
     Ok(view)
 }
 
-/// Copies the view's elements out, in row-major order. `len_bytes` must be the view's size. No
-/// fetch may be writing the memory meanwhile.
+/// Copies the view's elements out, in row-major order. `out_bytes` must have the view's size and
+/// lie outside it. No fetch may be writing the memory meanwhile.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_view_copy_to(
     view: tw_view,
@@ -192,7 +203,10 @@ pub unsafe extern "C" fn tw_view_copy_to(
     guard(|| {
         // SAFETY: the header's rules cover the pointer.
         let out = unsafe { Out::array(out_bytes.cast::<u8>(), len_bytes, "out_bytes") }?;
-        out.put_all(sized(view, len_bytes)?.to_vec())
+        let view = sized(view, len_bytes)?;
+        // SAFETY: the output has the view's size, and by this function's contract lies outside it.
+        unsafe { view.copy_to(out.into_pointer()) };
+        Ok(())
     })
 }
 

@@ -17,7 +17,7 @@ use super::{
     },
     guard::{Failure, Outcome, guard},
     handle::{HANDLES_MAX, Handle, tw_queue, tw_view},
-    status::{TW_DIMS_MAX, tw_status},
+    status::{TW_BLOCKS_MAX, TW_DIMS_MAX, tw_status},
 };
 use crate::{DType, Owner, Queue, View};
 
@@ -184,6 +184,35 @@ pub unsafe extern "C" fn tw_view_from_pointer(
         let (data, dtype) = (data.cast(), dtype.try_into()?);
         let view = View::from_raw(data, dtype, shape, strides, terms.writable, terms.owner(0))?;
         terms.finish(vec![view], out)
+    })
+}
+
+/// One raw view of `count` spans of host memory in turn: `sizes_bytes[i]` bytes at `addresses[i]`.
+/// Otherwise as `tw_view_from_pointer`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_view_from_spans(
+    addresses: *const *mut c_void,
+    sizes_bytes: *const u64,
+    count: usize,
+    options: *const tw_view_options,
+    out_view: *mut tw_view,
+) -> tw_status {
+    // SAFETY: the header's rules cover the pointers, and those of `tw_view_options` the memory.
+    guard(|| unsafe {
+        let out = Out::new(out_view, "out_view")?;
+        let terms = Terms::read(options, 1)?;
+        let addresses = args::array(addresses, count, TW_BLOCKS_MAX, "addresses")?;
+        let sizes = args::array(sizes_bytes, count, TW_BLOCKS_MAX, "sizes_bytes")?;
+        let owner = terms.owner(0);
+        let span = |data: *mut c_void, len_bytes| {
+            View::from_raw(data.cast(), DType::U8, &[len_bytes], None, terms.writable, owner.clone())
+        };
+        let mut parts = args::each(addresses, "addresses", |index, &data| Ok(span(data, sizes[index])?))?;
+        if parts.is_empty() {
+            // Something must hold the release tag.
+            parts.push(span(std::ptr::null_mut(), 0)?);
+        }
+        terms.finish(vec![View::concat(&parts)?], out)
     })
 }
 

@@ -167,6 +167,17 @@ impl View {
         bytes
     }
 
+    /// [`to_vec`](Self::to_vec), into memory that need not be initialised.
+    ///
+    /// # Safety
+    /// `target` is writable for `len_bytes`, and lies outside this view.
+    pub(crate) unsafe fn copy_to(&self, target: *mut u8) {
+        let len = self.len_bytes();
+        let target = Stream::contiguous(target.expose_provenance() as u64, len);
+        // SAFETY: this view keeps its memory readable, and the caller vouches for the target.
+        unsafe { copy::run(self.layout().stream().steps(0..len, &target, 0), copy::Stores::Cached) };
+    }
+
     /// Overwrites its elements in row-major order. It must not be on offer or in a running fetch.
     pub fn copy_from(&self, bytes: &[u8]) -> Result<()> {
         let len = self.len_bytes();

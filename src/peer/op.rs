@@ -237,6 +237,16 @@ impl Op {
         }
     }
 
+    /// Moves the tensors out of an ended op whose receipt is not shared. Empty if it has none.
+    pub(crate) fn take_tensors(&self) -> Vec<Option<Tensor>> {
+        let Ok(Handle { state, .. }) = self.handle.get() else { return Vec::new() };
+        let receipt = &mut lock(&state.progress).receipt;
+        if receipt.keys.iter().all(|key| key.tensor.is_none()) {
+            return Vec::new();
+        }
+        Arc::make_mut(receipt).keys.iter_mut().map(|key| key.tensor.take()).collect()
+    }
+
     pub(super) fn tensors(&self) -> Result<Vec<Tensor>> {
         Ok(self.result()?.keys.iter().filter_map(|key| key.tensor.clone()).collect())
     }
