@@ -27,9 +27,11 @@ from tensorwire._errors import (
 from tensorwire._node import Node
 from tensorwire._op import Op, Queue
 from tensorwire._peer import Peer, connect
+from tensorwire._pool import Pool, PoolStats
 from tensorwire._results import NodeInfo, Receipt, Stat, Stats, Tensors, TransportStats
+from tensorwire._store import Pins, Slots
 from tensorwire._tensor import Tensor, empty
-from tensorwire._view import Layers, View, blocks, from_pointer, raw, shard
+from tensorwire._view import Layers, View, blocks, concat, from_pointer, from_spans, raw, shard
 
 __all__ = [
     "AlreadyExists",
@@ -49,8 +51,12 @@ __all__ = [
     "OutOfMemory",
     "Peer",
     "PeerLost",
+    "Pins",
+    "Pool",
+    "PoolStats",
     "Queue",
     "Receipt",
+    "Slots",
     "Stat",
     "Stats",
     "Tensor",
@@ -63,9 +69,11 @@ __all__ = [
     "View",
     "Withdrawn",
     "blocks",
+    "concat",
     "connect",
     "empty",
     "from_pointer",
+    "from_spans",
     "get_include",
     "get_library",
     "raw",

@@ -20,6 +20,8 @@ TW_OK = 0
 TW_PENDING = 1
 TW_FOREVER = 2**63 - 1
 TW_NEWEST = TW_ALL_VERSIONS = TW_NO_VERSION = TW_TO_END = TW_WHOLE_SOURCE = 2**64 - 1
+TW_NO_STORE = 2**64 - 1
+TW_IF_EXISTS_REPLACE, TW_IF_EXISTS_KEEP, TW_IF_EXISTS_ERROR = range(3)
 TW_VERSION_MAX = 2**63 - 1
 TW_DTYPE_NAME_BYTES = 64
 TW_DEVICE_CPU = 1
@@ -78,7 +80,14 @@ class tw_dlmanaged_versioned(Structure):
 
 class tw_node_options(Sized):
     _fields_ = _fields(
-        struct_size=c_size_t, listen=c_char_p, advertise=c_char_p, token=c_char_p, lease_ns=i64
+        struct_size=c_size_t,
+        listen=c_char_p,
+        advertise=c_char_p,
+        token=c_char_p,
+        lease_ns=i64,
+        store_bytes=u64,
+        spill_dir=c_char_p,
+        spill_bytes=u64,
     )
 
 
@@ -114,6 +123,23 @@ class tw_offer_options(Sized):
 
 class tw_fetch_options(Sized):
     _fields_ = _fields(struct_size=c_size_t, readers=u32, relay=u32)
+
+
+class tw_put_options(Sized):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        if_exists=u32,
+        evictable=u32,
+        ttl_ns=i64,
+        meta=c_char_p,
+        meta_len_bytes=c_size_t,
+    )
+
+
+class tw_pool_usage(Sized):
+    _fields_ = _fields(
+        struct_size=c_size_t, len_bytes=u64, free_bytes=u64, largest_hole_bytes=u64, waiting=u64
+    )
 
 
 class tw_stats(Sized):
@@ -186,6 +212,7 @@ class tw_stat(Sized):
         meta_len_bytes=c_size_t,
         versions=POINTER(u64),
         version_count=c_size_t,
+        stored=u64,
     )
 
 
@@ -198,6 +225,11 @@ class tw_node_info(Sized):
         leader=u64,
         peers=u64,
         keys=u64,
+        store_bytes=u64,
+        store_used_bytes=u64,
+        spill_bytes=u64,
+        spill_used_bytes=u64,
+        values=u64,
     )
 
 
@@ -229,9 +261,13 @@ _SLOW: dict[str, tuple[Any, ...]] = {
     "tw_peer_fetch_async": (*_BATCH, u64, i64, POINTER(tw_fetch_options), _U64S),
     "tw_peer_get_async": (*_KEYS, u64, i64, POINTER(tw_fetch_options), _U64S),
     "tw_peer_skip_async": (*_KEYS, u64, i64, POINTER(tw_fetch_options), _U64S),
+    "tw_peer_put_async": (*_BATCH, u64, i64, POINTER(tw_put_options), _U64S),
+    "tw_peer_create_async": (*_BATCH, i64, _U64S),
+    "tw_peer_commit_async": (*_BATCH, u64, i64, POINTER(tw_put_options), _U64S),
+    "tw_peer_pin_async": (*_KEYS, u64, i64, POINTER(tw_fetch_options), _U64S),
     "tw_peer_withdraw_async": (*_KEYS, u64, i64, _U64S),
     "tw_peer_delete_async": (*_KEYS, u64, _U64S),
-    "tw_peer_exists_async": (*_KEYS, u64, _U64S),
+    "tw_peer_exists_async": (*_KEYS, u64, i64, _U64S),
     "tw_peer_stat_async": (*_KEYS, u64, _U64S),
     "tw_peer_list_async": (u64, c_char_p, _U64S),
     "tw_peer_nodes_async": (u64, _U64S),
@@ -239,6 +275,7 @@ _SLOW: dict[str, tuple[Any, ...]] = {
     "tw_tensor_free": (u64,),
     "tw_view_from_dltensors": (_POINTERS, c_size_t, _VIEW_OPTIONS, _U64S),
     "tw_view_from_versioned": (_POINTERS, c_size_t, _VIEW_OPTIONS, _U64S),
+    "tw_view_from_spans": (_POINTERS, _U64S, c_size_t, _VIEW_OPTIONS, _U64S),
     "tw_view_blocks": (u64, _I64S, c_size_t, c_size_t, _U64S),
     "tw_view_copy_to": (u64, c_size_t, c_void_p),
     "tw_view_free_many": (_U64S, c_size_t),
@@ -246,6 +283,9 @@ _SLOW: dict[str, tuple[Any, ...]] = {
     "tw_op_wait_keys": (u64, POINTER(c_size_t), c_size_t, i64),
     "tw_op_cancel": (u64,),
     "tw_op_free": (u64,),
+    "tw_pool_new": (u64, _U64S),
+    "tw_pool_free": (u64,),
+    "tw_request_wait": (u64, i64, _U64S),
     "tw_queue_poll": (u64, i64, c_size_t, _U64S, POINTER(c_size_t)),
 }
 # These keep the GIL, because taking it back from a busy thread costs milliseconds.
@@ -261,6 +301,7 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "tw_tensor_export_versioned": (u64, _POINTERS),
     "tw_view_from_pointer": (c_void_p, tw_dtype, _I64S, _I64S, c_size_t, _VIEW_OPTIONS, _U64S),
     "tw_view_stack": (_U64S, c_size_t, _U64S),
+    "tw_view_concat": (_U64S, c_size_t, _U64S),
     "tw_view_layer": (u64, u64, _U64S),
     "tw_view_shard": (u64, _I64S, _I64S, c_size_t, _U64S),
     "tw_view_raw": (u64, u64, u64, u64, _U64S),
@@ -273,12 +314,17 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "tw_op_versions": (u64, c_size_t, _U64S),
     "tw_op_key": (u64, c_size_t, POINTER(tw_key_receipt)),
     "tw_op_tensor": (u64, c_size_t, _U64S),
+    "tw_op_free_tensors": (u64,),
     "tw_op_stat": (u64, c_size_t, POINTER(tw_stat)),
     "tw_op_node": (u64, c_size_t, POINTER(tw_node_info)),
     "tw_queue_new": (_U64S,),
     "tw_queue_fd": (u64, POINTER(c_int)),
     "tw_queue_push": (u64, u64),
     "tw_queue_free": (u64,),
+    "tw_parse_size": (c_char_p, _U64S),
+    "tw_pool_request": (u64, tw_dtype, _I64S, c_size_t, i64, _U64S),
+    "tw_pool_stats": (u64, POINTER(tw_pool_usage)),
+    "tw_request_free": (u64,),
     "tw_log_open": (u32, POINTER(c_int)),
     "tw_log_next": (POINTER(tw_log_record),),
 }

@@ -81,6 +81,21 @@ def optional_text(value: str | None, name: str) -> bytes | None:
     return None if value is None else text(value, name)
 
 
+def size(value: int | str, name: str) -> int:
+    """A number of bytes, or text such as "1GiB"."""
+    if not isinstance(value, str):
+        return integer(value, name)
+    len_bytes = ctypes.c_uint64()
+    check(lib.tw_parse_size(text(value, name), len_bytes))
+    return len_bytes.value
+
+
+def meta(value: bytes) -> bytes:
+    if not isinstance(value, (bytes, bytearray, memoryview)):
+        raise TypeError(f"meta must be bytes, not {kind_of(value)}")
+    return bytes(value)
+
+
 def strings(values: Iterable[str], name: str = "keys") -> tuple[str, ...]:
     if isinstance(values, (str, bytes)):
         raise TypeError(f"{name} must be a list of strings, not a bare string; write [{values!r}]")
@@ -125,6 +140,14 @@ def int64s(values: Iterable[SupportsIndex], name: str) -> "array[int]":
         raise TypeError(f"{name} must be a sequence of integers: {cause}") from None
     except OverflowError:
         raise ValueError(f"an entry of {name} does not fit in 64 bits") from None
+
+
+def naturals(values: Iterable[SupportsIndex], name: str) -> "array[int]":
+    """Addresses or sizes."""
+    converted = int64s(values, name)
+    if converted and min(converted) < 0:
+        raise ValueError(f"an entry of {name} is negative: {min(converted)}")
+    return converted
 
 
 def extents(values: Iterable[SupportsIndex] | SupportsIndex, name: str) -> "array[int]":

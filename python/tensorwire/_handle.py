@@ -27,5 +27,9 @@ class Handle:
         # This fails, harmlessly, only for a handle that was inherited across fork.
         type(self)._free(self._id)
 
+    def _free_now(self) -> None:
+        type(self)._free(self._id)
+        self._id.value = 0
+
     def __reduce__(self) -> NoReturn:
         raise TypeError(f"a tensorwire.{type(self).__name__} cannot be copied or pickled")

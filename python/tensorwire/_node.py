@@ -1,9 +1,10 @@
 """A node embedded in this process."""
 
 import ctypes
+import os
 
 from tensorwire import _args, _process
-from tensorwire._abi import lib, tw_node_options
+from tensorwire._abi import TW_NO_STORE, lib, tw_node_options
 from tensorwire._errors import check
 from tensorwire._handle import Handle
 from tensorwire._results import format_id
@@ -15,6 +16,9 @@ class Node(Handle):
     `advertise` is the address that clients dial, where that is not the bound one. `lease` is how
     long a silent peer's keys stay listed. `token` defaults to TENSORWIRE_TOKEN,
     TENSORWIRE_TOKEN_FILE, or else a per-user file. Dropping the node closes it.
+
+    `store` is the size of its store, which takes memory only as it fills; 0 is none. With `spill`,
+    a folder, up to `spill_size` of cold values move to disk. Sizes are bytes, or text like "1GiB".
     """
 
     __slots__ = ("address", "id")
@@ -27,12 +31,18 @@ class Node(Handle):
         advertise: str | None = None,
         token: str | None = None,
         lease: float | None = None,
+        store: int | str = "1GiB",
+        spill: str | os.PathLike[str] | None = None,
+        spill_size: int | str | None = None,
     ) -> None:
         options = tw_node_options(
             listen=_args.optional_text(listen, "listen"),
             advertise=_args.optional_text(advertise, "advertise"),
             token=_args.optional_text(token, "token"),
             lease_ns=_args.option_nanoseconds(lease, "lease"),
+            store_bytes=_args.size(store, "store") or TW_NO_STORE,
+            spill_dir=None if spill is None else _args.text(os.fspath(spill), "spill"),
+            spill_bytes=0 if spill_size is None else _args.size(spill_size, "spill_size"),
         )
         _process.prepare()
         _process.interruptibly(lambda: check(lib.tw_node_start(options, self._id)))

@@ -16,14 +16,14 @@ from tensorwire._handle import Handle
 T = TypeVar("T")
 
 # Python runs signal handlers only between calls, so no call into the library waits for longer.
-_SLICE_NS = 100_000_000
+SLICE_NS = 100_000_000
 _OPS_PER_POLL = 256
 
 
 def _in_slices(wait: Callable[[int], int], timeout_ns: int) -> int:
     """Calls `wait` until it gives another status than TW_PENDING, or the time is up."""
     deadline = time.monotonic_ns() + timeout_ns
-    while (status := wait(min(timeout_ns, _SLICE_NS))) == TW_PENDING:
+    while (status := wait(min(timeout_ns, SLICE_NS))) == TW_PENDING:
         timeout_ns = deadline - time.monotonic_ns()
         if timeout_ns <= 0:
             break
@@ -33,7 +33,7 @@ def _in_slices(wait: Callable[[int], int], timeout_ns: int) -> int:
 class Op(Handle, Generic[T]):
     """One batch in flight. `keys` are its keys, in order.
 
-    Dropping a running fetch or get cancels it and waits. Ops of the other verbs go on.
+    Dropping a running fetch, get, pin or create cancels it and waits. Ops of the other verbs go on.
     """
 
     __slots__ = (
@@ -123,14 +123,26 @@ class Op(Handle, Generic[T]):
         """
         if not self._value:
             try:
-                while lib.tw_op_wait(self._id, _SLICE_NS) == TW_PENDING:
+                while lib.tw_op_wait(self._id, SLICE_NS) == TW_PENDING:
                     pass
             except BaseException:
                 self._abort()
                 raise
             self._let_go()
-            self._value.append(self._decode(self._ended()))
+            self._collect()
         return self._value[0]
+
+    def _collect(self) -> None:
+        try:
+            self._value.append(self._decode(self._ended()))
+        except Error:
+            # Another thread may have got the result first, and freed the tensors under this one.
+            if not self._value:
+                lib.tw_op_free_tensors(self._id)
+                raise
+        # From here on only the result holds pins and slots, however long the op is kept.
+        del self._value[1:]
+        lib.tw_op_free_tensors(self._id)
 
     def _ended(self) -> _results.Ended:
         summary = tw_receipt()

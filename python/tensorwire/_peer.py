@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 import ctypes
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar, overload
 
 from tensorwire import _args, _process, _results
@@ -15,6 +15,7 @@ from tensorwire._errors import check
 from tensorwire._handle import Handle
 from tensorwire._op import Op, Queue
 from tensorwire._results import NodeInfo, Receipt, Stat, Stats, Tensors
+from tensorwire._store import IfExists, Pins, Slots, put_terms
 from tensorwire._view import Layers, View, stack
 from tensorwire._wrap import Wrapped
 
@@ -192,6 +193,105 @@ class Peer(Handle):
         op = Op(self, _args.strings(keys), _results.receipt, partial=partial)
         return self._start_keys(op, lib.tw_peer_skip_async, terms, queue)
 
+    def put(
+        self,
+        batch: Batch,
+        *,
+        version: int = 0,
+        meta: bytes = b"",
+        if_exists: IfExists = "replace",
+        evictable: bool = False,
+        ttl: float | None = None,
+        wait: float | None = 10.0,
+        partial: bool = False,
+    ) -> Receipt:
+        """Copies tensors into the node's store, where they outlive this peer.
+
+        A key that exists is replaced atomically, kept, or an `AlreadyExists`. A value stays until
+        it is deleted, `ttl` runs out or, if `evictable`, its room is needed. A key that finds no
+        room within `wait` is an `OutOfMemory`.
+        """
+        terms = put_terms(version, meta, if_exists, evictable, ttl, wait)
+        keys, values = _args.batch(batch)
+        op = Op(self, keys, _results.receipt, partial=partial)
+        # This op cannot outlive the call, so it keeps the tensors alive itself, which is cheaper.
+        start = lib.tw_peer_put_async
+        return self._start_batch(
+            op, start, values, terms, None, offers=False, detach=False
+        ).result()
+
+    def put_async(
+        self,
+        batch: Batch,
+        *,
+        version: int = 0,
+        meta: bytes = b"",
+        if_exists: IfExists = "replace",
+        evictable: bool = False,
+        ttl: float | None = None,
+        wait: float | None = 10.0,
+        partial: bool = False,
+        queue: Queue | None = None,
+    ) -> Op[Receipt]:
+        """Starts `put`. It goes on if the op is dropped. Leave the memory unchanged meanwhile."""
+        terms = put_terms(version, meta, if_exists, evictable, ttl, wait)
+        keys, values = _args.batch(batch)
+        op = Op(self, keys, _results.receipt, partial=partial, frees=True)
+        return self._start_batch(op, lib.tw_peer_put_async, values, terms, queue)
+
+    def create(
+        self, sizes: Mapping[str, int], *, wait: float | None = 10.0, partial: bool = False
+    ) -> Slots:
+        """Reserves a slot of so many bytes for each key, to fill in place and then commit."""
+        return self.create_async(sizes, wait=wait, partial=partial).result()
+
+    def create_async(
+        self,
+        sizes: Mapping[str, int],
+        *,
+        wait: float | None = 10.0,
+        partial: bool = False,
+        queue: Queue | None = None,
+    ) -> Op[Slots]:
+        """Starts `create`. Keep the op, or give it a queue: dropping it cancels it."""
+        if not isinstance(sizes, Mapping):
+            raise TypeError(
+                f"sizes must map keys to numbers of bytes, not be {_args.kind_of(sizes)}"
+            )
+        lengths, wait_ns = _args.naturals(sizes.values(), "sizes"), _args.nanoseconds(wait, "wait")
+        op = Op(self, tuple(sizes), lambda ended: Slots(ended, self, wait), partial=partial)
+        arguments = _args.c_keys(op.keys), _args.first(lengths), len(lengths), wait_ns
+        return self._start(op, lib.tw_peer_create_async, arguments, queue, detach=False)
+
+    def pin(
+        self,
+        keys: Iterable[str],
+        *,
+        wait: float | None = 10.0,
+        version: int | None = None,
+        partial: bool = False,
+    ) -> Pins:
+        """As `get`, but a whole value in this machine's store comes in place, read-only.
+
+        It stays valid and unchanged while anything refers to it, even if it is replaced or
+        deleted, or this peer closes. A forked child must not touch it.
+        """
+        return self.pin_async(keys, wait=wait, version=version, partial=partial).result()
+
+    def pin_async(
+        self,
+        keys: Iterable[str],
+        *,
+        wait: float | None = 10.0,
+        version: int | None = None,
+        partial: bool = False,
+        queue: Queue | None = None,
+    ) -> Op[Pins]:
+        """Starts `pin`. Keep the op, or give it a queue: dropping it cancels it."""
+        terms = _read_terms(version, wait, readers=1, relay=False)
+        op = Op(self, _args.strings(keys), Pins, partial=partial)
+        return self._start_keys(op, lib.tw_peer_pin_async, terms, queue, detach=False)
+
     def withdraw(
         self, keys: Iterable[str], *, version: int | None = None, grace: float | None = 1.0
     ) -> Receipt:
@@ -225,16 +325,27 @@ class Peer(Handle):
         op = Op(self, _args.strings(keys), _results.receipt, frees=True)
         return self._start_keys(op, lib.tw_peer_delete_async, [_args.version(version)], queue)
 
-    def exists(self, keys: Iterable[str], *, version: int | None = None) -> builtins.list[bool]:
-        """For each key, whether it is offered completely, at `version` or at any."""
-        return self.exists_async(keys, version=version).result()
+    def exists(
+        self, keys: Iterable[str], *, version: int | None = None, hold: float = 0.0
+    ) -> builtins.list[bool]:
+        """For each key, whether it is offered completely, at `version` or at any.
+
+        Stored values that exist are not evicted for `hold`.
+        """
+        return self.exists_async(keys, version=version, hold=hold).result()
 
     def exists_async(
-        self, keys: Iterable[str], *, version: int | None = None, queue: Queue | None = None
+        self,
+        keys: Iterable[str],
+        *,
+        version: int | None = None,
+        hold: float = 0.0,
+        queue: Queue | None = None,
     ) -> Op[builtins.list[bool]]:
         """Starts `exists`."""
+        terms = _args.version(version), _args.nanoseconds(hold, "hold")
         op = Op(self, _args.strings(keys), _results.existence)
-        return self._start_keys(op, lib.tw_peer_exists_async, [_args.version(version)], queue)
+        return self._start_keys(op, lib.tw_peer_exists_async, terms, queue)
 
     def stat(
         self, keys: Iterable[str], *, version: int | None = None
@@ -364,9 +475,7 @@ class Peer(Handle):
 
 
 def _offer_options(replica: bool, meta: bytes) -> tw_offer_options:
-    if not isinstance(meta, (bytes, bytearray, memoryview)):
-        raise TypeError(f"meta must be bytes, not {_args.kind_of(meta)}")
-    meta = bytes(meta)
+    meta = _args.meta(meta)
     return tw_offer_options(replica=bool(replica), meta=meta, meta_len_bytes=len(meta))
 
 

@@ -26,7 +26,7 @@ class Receipt:
     transports: list[str]
     """The transports that moved them."""
     versions: dict[str, int]
-    """The version of each key that succeeded."""
+    """The version of each key that succeeded, but for those that a put kept as they were."""
     failures: dict[str, Error]
     """The error of each key that failed; empty unless the call had `partial=True`."""
 
@@ -64,6 +64,8 @@ class Stat:
     raw: bool
     sent: bool
     """Whether it was offered by `send`."""
+    stored: bool
+    """Whether it lies in a store."""
     meta: bytes
     versions: tuple[int, ...]
     """The newest 64 complete versions, ascending."""
@@ -71,7 +73,7 @@ class Stat:
 
 @dataclass(frozen=True, slots=True)
 class NodeInfo:
-    """One node, with the number of peers and keys that it knows."""
+    """One node, with the number of peers and keys that it knows, and the use of its store."""
 
     id: str
     address: str
@@ -79,6 +81,12 @@ class NodeInfo:
     leader: bool
     peers: int
     keys: int
+    store_bytes: int
+    store_used_bytes: int
+    spill_bytes: int
+    spill_used_bytes: int
+    values: int
+    """Values in its store, spilled ones included."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -181,6 +189,7 @@ def _stat(op: ctypes.c_uint64, index: int) -> Stat | None:
         sources=stat.sources,
         raw=bool(stat.raw),
         sent=bool(stat.sent),
+        stored=bool(stat.stored),
         meta=ctypes.string_at(stat.meta, stat.meta_len_bytes) if stat.meta_len_bytes else b"",
         versions=tuple(stat.versions[: stat.version_count]),
     )
@@ -200,7 +209,10 @@ def nodes(ended: Ended) -> list[NodeInfo]:
     for index in range(ended.summary.node_count):
         check(lib.tw_op_node(ended.op, index, node))
         names = format_id(node.id), node.address.decode(), node.host.decode()
-        found.append(NodeInfo(*names, bool(node.leader), node.peers, node.keys))
+        store = node.store_bytes, node.store_used_bytes, node.spill_bytes, node.spill_used_bytes
+        found.append(
+            NodeInfo(*names, bool(node.leader), node.peers, node.keys, *store, node.values)
+        )
     return found
 
 

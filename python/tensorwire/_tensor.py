@@ -7,7 +7,7 @@ from typing import Any
 
 from tensorwire import _args, _capsule
 from tensorwire._abi import TW_DEVICE_CPU, lib, tw_dltensor, tw_tensor_options
-from tensorwire._errors import check
+from tensorwire._errors import Closed, check
 from tensorwire._handle import Handle
 from tensorwire._view import View
 
@@ -18,35 +18,52 @@ class Allocation(Handle):
 
 
 class Tensor(View):
-    """Row-major memory that readers on this machine map, from `empty` or `Peer.get`.
+    """Row-major memory that readers on this machine map, from `empty`, a `Pool` or a verb.
 
     `numpy()`, `memoryview()` and `torch.from_dlpack(tensor)` share it and keep it alive.
     """
 
     __slots__ = ("_allocation",)
-    _allocation: Allocation
+    # None once it has been freed. Memoryviews refer to this, so that they outlast `free`.
+    _allocation: Allocation | None
     # Reached through the class, because module globals may be gone while the interpreter exits.
     _sweep = staticmethod(_capsule.sweep)
 
     def __del__(self) -> None:
-        type(self)._free(self._id)
-        self._sweep()
+        self.free()
+
+    def free(self) -> None:
+        """Lets go of the memory, which returns once no array, view, offer or op uses it.
+
+        Any other use of this object then raises `Closed`. Freeing again does nothing.
+        """
+        if getattr(self, "_allocation", None) is not None:
+            type(self)._free(self._id)
+            self._allocation = None
+            self._sweep()
+
+    def _memory(self) -> Allocation:
+        if (allocation := self._allocation) is None:
+            raise Closed("the tensor has been freed")
+        return allocation
 
     @property
     def address(self) -> int:
         """The address of its first byte, a multiple of 64."""
         described = tw_dltensor()
-        check(lib.tw_tensor_describe(self._allocation._id, described))
+        check(lib.tw_tensor_describe(self._memory()._id, described))
         return int(described.data + described.byte_offset)
 
     def memoryview(self) -> memoryview:
-        """Its bytes, flat and writable."""
+        """Its bytes, flat, and writable if the tensor is."""
+        allocation = self._memory()
         memory = (ctypes.c_char * self.nbytes).from_address(self.address)
-        memory.owner = self  # type: ignore[attr-defined]
-        return memoryview(memory).cast("B")
+        memory.owner = allocation  # type: ignore[attr-defined]
+        flat = memoryview(memory).cast("B")
+        return flat if self.writable else flat.toreadonly()
 
     def numpy(self) -> Any:
-        """A writable NumPy array over the same memory."""
+        """A NumPy array over the same memory, writable if the tensor is."""
         numpy = importlib.import_module("numpy")
         try:
             dtype = numpy.dtype(self.dtype)
@@ -83,10 +100,15 @@ class Tensor(View):
             ctypes.memmove(source.address, self.address, self.nbytes)
         managed = ctypes.c_void_p()
         if max_version is None or max_version[0] < 1:
-            check(lib.tw_tensor_export(source._allocation._id, managed))
+            if not source.writable:
+                raise BufferError("the tensor is read-only, which needs DLPack 1.0 or a copy")
+            check(lib.tw_tensor_export(source._memory()._id, managed))
             return _capsule.export(managed, _capsule.PLAIN)
-        check(lib.tw_tensor_export_versioned(source._allocation._id, managed))
+        check(lib.tw_tensor_export_versioned(source._memory()._id, managed))
         return _capsule.export(managed, _capsule.VERSIONED)
+
+    def __repr__(self) -> str:
+        return "<tensorwire.Tensor, freed>" if self._allocation is None else super().__repr__()
 
 
 def tensor_of(allocation: Allocation) -> Tensor:

@@ -20,7 +20,8 @@ _ID_TYPECODES = {
 class View(ViewHandle):
     """Memory with a dtype and a logical shape. It never changes, and keeps its memory alive.
 
-    Views come from `blocks`, `shard`, `raw`, `from_pointer` and `Peer.register`.
+    Views come from `blocks`, `shard`, `raw`, `concat`, `from_pointer`, `from_spans` and
+    `Peer.register`.
     """
 
     __slots__ = ()
@@ -176,6 +177,33 @@ def raw(
     source, result = _view_of(view, "view"), View.__new__(View)
     check(lib.tw_view_raw(source._id, *bounds, result._id))
     return result
+
+
+def concat(parts: Iterable[object]) -> View:
+    """A raw view of the bytes of each tensor or view in turn, whatever their dtypes and shapes."""
+    if isinstance(parts, (str, bytes)) or not isinstance(parts, Iterable):
+        raise TypeError(f"parts must be a list of tensors or views, not {_args.kind_of(parts)}")
+    listed, joined = list(parts), View.__new__(View)
+    with Wrapped(listed, "part {}".format, lasting=True) as wrapped:
+        check(lib.tw_view_concat(_args.first(wrapped.handles), len(listed), joined._id))
+    return joined
+
+
+def from_spans(
+    addresses: Iterable[int], sizes: Iterable[int], *, owner: object = None, read_only: bool = False
+) -> View:
+    """A raw view of `sizes[i]` bytes at each `addresses[i]` in turn, which cannot be checked.
+
+    `owner` is kept alive as by `from_pointer`.
+    """
+    starts, lengths = _args.naturals(addresses, "addresses"), _args.naturals(sizes, "sizes")
+    if len(starts) != len(lengths):
+        raise ValueError(f"{len(starts)} addresses do not fit {len(lengths)} sizes")
+    view = View.__new__(View)
+    with Wrapped((), str, lasting=owner is not None) as wrapped:
+        wrapped.spans(starts, lengths, owner, read_only=bool(read_only))
+        wrapped.give(view)
+    return view
 
 
 def from_pointer(

@@ -59,6 +59,13 @@ class Wrapped:
         (handle,) = self._made.pop()
         view._id.value = handle
 
+    def spans(
+        self, addresses: "array[int]", sizes: "array[int]", owner: object, *, read_only: bool
+    ) -> None:
+        """Makes one view of them all, for `give`."""
+        leading = _args.first(addresses, ctypes.c_void_p), _args.first(sizes), len(sizes)
+        check(self._make([owner], lib.tw_view_from_spans, *leading, read_only=read_only)[0])
+
     def _wrap_all(self) -> "array[int]":
         values = self._values
         kinds: set[type] = set(map(type, values))
