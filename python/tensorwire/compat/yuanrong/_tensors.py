@@ -1,0 +1,156 @@
+"""Finds the address and size of a contiguous tensor: PyTorch, NumPy, MindSpore or DLPack."""
+
+import ctypes
+import math
+import sys
+from collections.abc import Sequence
+from ctypes import POINTER, PYFUNCTYPE, c_char_p, c_int, c_int64, c_void_p, py_object, pythonapi
+from typing import Any, NamedTuple
+
+from tensorwire.compat.yuanrong import _checks
+from tensorwire.compat.yuanrong._value import Value
+
+_DLPACK_CPU = 1
+_DLPACK_READ_ONLY = 1
+_DLPACK_COPIED = 2
+
+
+class Memory(NamedTuple):
+    address: int
+    nbytes: int
+    shape: Sequence[int]
+    contiguous: bool
+    writable: bool
+    owner: object
+
+
+def memories(name: str, tensors: list[Any], *, writable: bool) -> list[Memory]:
+    _checks.exactly(list, **{name: tensors})
+    return [memory(f"{name}[{i}]", tensor, writable=writable) for i, tensor in enumerate(tensors)]
+
+
+def values(tensors: list[Any], *, writable: bool) -> list[Value]:
+    found = memories("tensors", tensors, writable=writable)
+    return [Value([each.address], [each.nbytes], each.owner) for each in found]
+
+
+def memory(name: str, tensor: Any, *, writable: bool) -> Memory:
+    # Whoever passes a framework's tensor has imported that framework already.
+    if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
+        found = _of_torch(name, tensor)
+    elif isinstance(tensor, getattr(sys.modules.get("numpy"), "ndarray", ())):
+        found = _of_numpy(name, tensor)
+    elif isinstance(tensor, getattr(sys.modules.get("mindspore"), "Tensor", ())):
+        found = _of_mindspore(name, tensor)
+    elif hasattr(tensor, "__dlpack__"):
+        found = _of_dlpack(name, tensor)
+    else:
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if not found.contiguous:
+        raise TypeError(f"{name} is not contiguous")
+    if writable and not found.writable:
+        raise TypeError(f"{name} is read-only, and so cannot be a destination")
+    return found
+
+
+def _unsupported_device(name: str, device: object) -> ValueError:
+    return ValueError(f"{name} is on device {device}; only tensors in host memory are supported")
+
+
+def _of_torch(name: str, tensor: Any) -> Memory:
+    if not tensor.is_cpu:
+        raise _unsupported_device(name, tensor.device)
+    if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
+        raise TypeError(f"{name} is sparse or nested, and so not contiguous")
+    if tensor.is_conj() or tensor.is_neg():
+        raise TypeError(f"{name} is lazily conjugated or negated; its memory holds other values")
+    # An alias keeps the storage even if the tensor is given another, as `module.to()` does.
+    alias = tensor.data
+    # A wrapper such as a DTensor has a null address, and FSDP frees storages under their tensors.
+    address, nbytes = alias.data_ptr(), alias.nbytes
+    if nbytes and not (address and alias.untyped_storage().nbytes() >= nbytes):
+        raise TypeError(f"{name} has no memory of its own")
+    return Memory(address, nbytes, alias.shape, alias.is_contiguous(), True, alias)
+
+
+def _of_numpy(name: str, array: Any) -> Memory:
+    if array.dtype.hasobject:
+        raise TypeError(f"{name} holds Python objects, which cannot leave the process")
+    address, read_only = array.__array_interface__["data"]
+    contiguous = array.flags.c_contiguous
+    return Memory(address, array.nbytes, array.shape, contiguous, not read_only, array)
+
+
+def _of_mindspore(name: str, tensor: Any) -> Memory:
+    """Its CPU tensors export neither DLPack nor a buffer."""
+    if tensor.device != "CPU":
+        raise _unsupported_device(name, tensor.device)
+    # One made from an initializer has no memory yet. `data_ptr` waits for the op that fills it.
+    address = tensor.data_ptr() or tensor.init_data().data_ptr()
+    return Memory(address, tensor.nbytes, tensor.shape, tensor.is_contiguous(), True, tensor)
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", POINTER(c_int64)),
+        ("strides", POINTER(c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _DLVersioned(ctypes.Structure):
+    _fields_ = (
+        ("major_minor", ctypes.c_uint32 * 2),
+        ("context_deleter", c_void_p * 2),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
+    )
+
+
+_is_capsule = PYFUNCTYPE(c_int, py_object, c_char_p)(("PyCapsule_IsValid", pythonapi))
+_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
+
+
+def _of_dlpack(name: str, tensor: Any) -> Memory:
+    if hasattr(tensor, "__dlpack_device__") and tensor.__dlpack_device__()[0] != _DLPACK_CPU:
+        raise _unsupported_device(name, tensor.__dlpack_device__())
+    try:
+        try:
+            capsule = tensor.__dlpack__(max_version=(1, 1), copy=False)
+        except TypeError:  # It predates DLPack 1.0.
+            capsule = tensor.__dlpack__()
+    except (BufferError, RuntimeError) as cause:
+        raise TypeError(f"{name} cannot export its memory: {cause}") from cause
+    # The capsule is never consumed, so it keeps the memory alive until it is collected.
+    if _is_capsule(py_object(capsule), b"dltensor_versioned"):
+        managed = _DLVersioned.from_address(_pointer(capsule, b"dltensor_versioned"))
+        described, flags = managed.tensor, managed.flags
+    elif _is_capsule(py_object(capsule), b"dltensor"):
+        described, flags = _DLTensor.from_address(_pointer(capsule, b"dltensor")), 0
+    else:
+        raise TypeError(f"{name}.__dlpack__ did not give a DLPack capsule")
+    if described.device_type != _DLPACK_CPU:
+        raise _unsupported_device(name, (described.device_type, described.device_id))
+    shape = described.shape[: described.ndim]
+    return Memory(
+        address=(described.data or 0) + described.byte_offset,
+        nbytes=(math.prod(shape) * described.bits * described.lanes + 7) // 8,
+        shape=shape,
+        contiguous=not described.strides or _is_row_major(shape, described.strides[: len(shape)]),
+        writable=not flags & (_DLPACK_READ_ONLY | _DLPACK_COPIED),
+        owner=capsule,
+    )
+
+
+def _is_row_major(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return 0 in shape or all(
+        size == 1 or strides[axis] == math.prod(shape[axis + 1 :])
+        for axis, size in enumerate(shape)
+    )
