@@ -203,7 +203,7 @@ def test_a_getter_serves_a_key_after_its_first_holder_has_exited(process, client
     assert [read(other, key) for key in "bcd"] == [None, None, None]
     again = ones()
     assert client.dev_mget(["a"], [whole]) == client.dev_mget(["a"], [again]) == []
-    assert client.dev_mset(["a"], [whole]) == []
+    assert client.dev_mset(["a"], [whole]) == client.dev_mget(["a"], [whole[0]]) == []
     assert same([whole, again, read(other, "a")], [value_of("a")] * 3)
 
 

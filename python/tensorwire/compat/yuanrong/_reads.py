@@ -142,12 +142,13 @@ class _Read:
             return f"its holders have gone: {error}"
         held = self._device.held(want.key, stat)
         for target in want.targets:
-            if target.src_offset or target.sizes != sizes:
-                if misfit := _misfit(target, sizes):
-                    return misfit
+            is_part = target.src_offset or target.sizes != sizes
+            if is_part and (misfit := _misfit(target, sizes)):
+                return misfit
+            if held and held.value.addresses == target.addresses and not target.src_offset:
+                continue  # The destination is this client's copy, perhaps the last there is.
+            if is_part:
                 want.views += _parts(target, sizes, stat.nbytes)
-            elif held and held.value.is_same_memory(target):
-                continue
             elif not held and not stat.sent and self._may_serve(want):
                 if digest not in self._sizes:
                     self._sizes[digest] = _stamp.Sizes(self._peer, digest, sizes)
