@@ -1,23 +1,25 @@
 """What the driver knows about a row of the table. The rows themselves are in `contenders`."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 STANDARD_WORKLOADS = ("bulk", "kv32", "kv4", "small")
-WORKLOADS = (*STANDARD_WORKLOADS, "batch")
+STORE_WORKLOADS = (*STANDARD_WORKLOADS, "keys32")
+WORKLOADS = (*STORE_WORKLOADS, "batch", "weight")
 
-Kind = Literal["limit", "peer", "tensorwire", "python"]
+Kind = Literal["limit", "peer", "tensorwire", "python", "store"]
 
 
 @dataclass(frozen=True)
 class Programs:
-    """Where the workers are built, and a Python interpreter that has torch."""
+    """Where the workers are built, an interpreter that has torch, and where openYuanrong is."""
 
     workers: Path
     torch: str = sys.executable
+    yuanrong: Path | None = None
 
     def worker(self, name: str) -> str:
         return str(self.workers / name)
@@ -34,5 +36,5 @@ class Contender:
     name: str
     title: str
     kind: Kind
-    variants: dict[str, Sequence[str]]
+    variants: Mapping[str, Sequence[str]]
     workloads: Sequence[str] = STANDARD_WORKLOADS

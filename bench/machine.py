@@ -12,7 +12,9 @@ from pathlib import Path
 
 UNSHARE = ["unshare", "--map-root-user", "--net"]
 ISOLATED_VARIABLE = "BENCH_ISOLATED"
+SIOCGIFFLAGS = 0x8913
 SIOCSIFFLAGS = 0x8914
+INTERFACE_FLAGS = struct.Struct("16sH22x")
 IFF_UP = 1
 
 
@@ -28,6 +30,15 @@ def isolate() -> bool:
             environment = os.environ | {ISOLATED_VARIABLE: "1"}
             os.execvpe(enter[0], [*enter, *sys.orig_argv[1:]], environment)
     return ISOLATED_VARIABLE in os.environ
+
+
+def interfaces_up() -> list[str]:
+    def is_up(name: str) -> bool:
+        with socket.socket() as handle:
+            answer = fcntl.ioctl(handle, SIOCGIFFLAGS, INTERFACE_FLAGS.pack(name.encode(), 0))
+        return bool(INTERFACE_FLAGS.unpack(answer)[1] & IFF_UP)
+
+    return [name for _, name in socket.if_nameindex() if is_up(name)]
 
 
 def describe() -> str:
@@ -49,6 +60,6 @@ def _proc_field(file: str, name: str) -> str:
 if __name__ == "__main__":
     # In a new namespace, whose loopback starts down. Any arguments are Python's next ones.
     with socket.socket() as handle:
-        fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
+        fcntl.ioctl(handle, SIOCSIFFLAGS, INTERFACE_FLAGS.pack(b"lo", IFF_UP))
     if sys.argv[1:]:
         os.execv(sys.executable, [sys.executable, *sys.argv[1:]])

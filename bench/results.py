@@ -40,6 +40,11 @@ class Figure:
         )
 
     @property
+    def bytes_per_key(self) -> float:
+        """The highest of any round."""
+        return max(report.bytes_per_key or 0.0 for report in self.rounds)
+
+    @property
     def paths(self) -> list[str]:
         return sorted({report.path for report in self.rounds if report.path})
 
@@ -55,6 +60,10 @@ class Results:
     def add(self, contender: str, variant: str, report: Report) -> None:
         variants = self.reports.setdefault(contender, {}).setdefault(report.workload, {})
         variants.setdefault(variant, []).append(report)
+
+    def why_skipped(self, contender: str) -> str | None:
+        reasons = (why for name, why in self.skipped.items() if name.split()[0] == contender)
+        return next(reasons, None)
 
     def best(self, contender: str, workload: str) -> Figure | None:
         variants = self.reports.get(contender, {}).get(workload, {})

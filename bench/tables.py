@@ -2,17 +2,24 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from bench.contender import STANDARD_WORKLOADS, Contender
+from bench.contender import STANDARD_WORKLOADS, STORE_WORKLOADS, Contender
 from bench.results import Figure, Results
 from bench.targets import Verdict
 
-RATE_WORKLOADS = ("bulk", "kv32", "kv4")
+RATE_WORKLOADS = ("bulk", "kv32", "kv4", "keys32")
 OUTCOMES = {True: "met", False: "**missed**"}
 
 
 def figure_tables(contenders: Sequence[Contender], results: Results) -> str:
     def section(title: str, workloads: Sequence[str], cell: Callable[[Figure], str]) -> str:
-        return _section(title, contenders, results, workloads, cell)
+        return _section(
+            title, [c for c in contenders if c.kind != "store"], results, workloads, cell
+        )
+
+    def stores(title: str, workloads: Sequence[str], cell: Callable[[Figure], str]) -> str:
+        return _section(
+            title, [c for c in contenders if c.kind == "store"], results, workloads, cell
+        )
 
     return "".join(
         [
@@ -21,6 +28,10 @@ def figure_tables(contenders: Sequence[Contender], results: Results) -> str:
             section("Best variant, or path taken", STANDARD_WORKLOADS, _how),
             section("CPU seconds per GB, both sides together", RATE_WORKLOADS, _cpu),
             section("Peak extra memory in MiB, reader / owner", RATE_WORKLOADS, _memory),
+            stores("Stores: a put plus a get", STORE_WORKLOADS, _speed),
+            stores("Stores: best variant, or path taken", STORE_WORKLOADS, _how),
+            stores("Stores: CPU seconds per GB, all three processes", RATE_WORKLOADS, _cpu),
+            stores("Stores: the node's memory for each key, beyond its value", ["weight"], _weight),
         ]
     )
 
@@ -62,6 +73,10 @@ def _memory(figure: Figure) -> str:
     return " / ".join(f"{extra / 2**20:.1f}" for extra in figure.extra_bytes)
 
 
+def _weight(figure: Figure) -> str:
+    return f"{figure.bytes_per_key:.0f} bytes"
+
+
 def _section(
     title: str,
     contenders: Sequence[Contender],
@@ -70,12 +85,18 @@ def _section(
     cell: Callable[[Figure], str],
 ) -> str:
     columns = [w for w in workloads if any(results.best(c.name, w) for c in contenders)]
-    rows = []
+    rows, notes = [], []
     for contender in contenders:
         figures = [results.best(contender.name, workload) for workload in columns]
         if any(figures):
             rows.append([contender.title, *(cell(figure) if figure else "" for figure in figures)])
-    return _table(title, ["", *(f"`{name}`" for name in columns)], rows) if rows else ""
+        elif set(columns) & set(contender.workloads) and results.why_skipped(contender.name):
+            rows.append([contender.title, *("skipped" for _ in columns)])
+            notes.append(
+                f"\n{contender.title} was skipped: {results.why_skipped(contender.name)}\n"
+            )
+    header = ["", *(f"`{name}`" for name in columns)]
+    return _table(title, header, rows) + "".join(notes) if rows else ""
 
 
 def _table(title: str, header: list[str], rows: list[list[str]]) -> str:

@@ -8,6 +8,7 @@ from bench.results import Results
 
 EXTRA_BYTES_MAX = 64 << 20
 CALL_COST_MAX = 3.0
+BYTES_PER_KEY_MAX = 600
 # A contender, the one that it is held against, the workload, and the least ratio of their speeds.
 SPEEDS = [
     ("tw-mapped", "copy", "bulk", 0.7),
@@ -15,6 +16,8 @@ SPEEDS = [
     ("tw-ordinary", "mpi-shm", "bulk", 0.9),
     ("tw-tcp", "mpi-tcp", "bulk", 0.9),
     *((f"py-{mode}", f"tw-{mode}", work, 0.9) for mode in MODES for work in ("bulk", "kv32")),
+    *(("tw-store", "yr-store", work, 1.2) for work in ("bulk", "kv32", "kv4")),
+    ("tw-store", "yr-store", "small", 5),
 ]
 
 
@@ -36,6 +39,7 @@ def verdicts(results: Results, large: Results) -> Iterator[Verdict]:
     yield _under("`batch`: (py-batch - tw-batch) / dlpack", CALL_COST_MAX, _call_cost(results))
     yield _under("Extra memory on either side / 64 MiB", 1.0, _extra_memory(results))
     yield _under("The same with large pools", 1.0, _extra_memory(large))
+    yield _under(f"Memory for each stored key / {BYTES_PER_KEY_MAX} bytes", 1.0, _weight(results))
 
 
 def _under(subject: str, bound: float, ratio: float | None) -> Verdict:
@@ -46,6 +50,11 @@ def _call_cost(results: Results) -> float | None:
     python, c = results.best("py-batch", "batch"), results.best("tw-batch", "batch")
     dlpack = results.best("dlpack", "batch")
     return (python.time_ns - c.time_ns) / dlpack.time_ns if python and c and dlpack else None
+
+
+def _weight(results: Results) -> float | None:
+    figure = results.best("tw-store-keys", "weight")
+    return figure.bytes_per_key / BYTES_PER_KEY_MAX if figure else None
 
 
 def _extra_memory(results: Results) -> float | None:

@@ -3,7 +3,9 @@
 # The benchmark needs only the standard library, so these are not pytest's assertions.
 # ruff: noqa: PT009, PT027
 
+import os
 import sys
+import tempfile
 import unittest
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from bench.contenders import all_contenders
 from bench.results import Results
 from bench.rounds import run_rounds
 from bench.selection import select
+from bench.tables import figure_tables
 from bench.targets import verdicts
 from bench.worker import Report, Size, WorkerError, run_worker
 
@@ -20,6 +23,11 @@ TINY = Size(pool_mib=4, warmups=1, repeats=1)
 
 def faulty(fault: str) -> list[str]:
     return [sys.executable, "-m", "bench.workers.faulty", "--mode", fault]
+
+
+def faulty_store(fault: str) -> list[str]:
+    workers = os.environ.get("BENCH_WORKERS", "target/release/bench")
+    return [f"{workers}/faulty_store", "--mode", fault]
 
 
 def bulk_results(*times: tuple[str, str, list[int]]) -> Results:
@@ -61,6 +69,37 @@ class Workers(unittest.TestCase):
     def test_a_worker_that_cannot_run_here_is_skipped_with_its_reason(self) -> None:
         absent = Contender("absent", "", "peer", {"": ["sh", "-c", "echo no NIC >&2; exit 77"]})
         self.assertEqual(run_rounds([absent], TINY, 1).skipped, {"absent": "no NIC"})
+
+
+class Stores(unittest.TestCase):
+    def test_a_right_store_passes_every_workload(self) -> None:
+        reports = run_worker(faulty_store("none"), TINY, ["bulk", "kv4", "small", "keys32"])
+        self.assertEqual([r.len_bytes for r in reports], [4 << 20, 4 << 20, 4096, 4 << 20])
+
+    def test_bytes_left_by_an_earlier_put_fail_the_run(self) -> None:
+        with self.assertRaisesRegex(WorkerError, "wrong bytes"):
+            run_worker(faulty_store("only-first-put"), TINY, ["kv32"])
+
+    def test_the_time_covers_both_the_put_and_the_get(self) -> None:
+        (report,) = run_worker(faulty_store("slow"), TINY, ["bulk"])
+        self.assertGreaterEqual(report.min_ns, 2 * 20_000_000)
+
+    def test_the_weight_of_a_key_is_what_the_store_keeps_for_it(self) -> None:
+        (light,) = run_worker(faulty_store("none"), TINY, ["weight"])
+        (heavy,) = run_worker(faulty_store("heavy"), TINY, ["weight"])
+        assert light.bytes_per_key is not None
+        self.assertAlmostEqual(heavy.bytes_per_key or 0, light.bytes_per_key + 4096, delta=512)
+
+    def test_a_store_that_could_not_be_installed_has_a_row_with_the_reason(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "failure").write_text("no wheel for this machine\nmake: Error 1\n")
+            programs = Programs(Path(), yuanrong=Path(folder))
+            rows = select(all_contenders(programs), ["*-store", "bulk"])
+            results = run_rounds(rows[:1], TINY, 1)
+        results.reports = bulk_results(("tw-store", "", [100])).reports
+        table = figure_tables(rows, results)
+        self.assertRegex(table, r"openYuanrong store +\| skipped")
+        self.assertIn("could not be installed: no wheel for this machine", table)
 
 
 class Figures(unittest.TestCase):

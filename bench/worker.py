@@ -28,7 +28,7 @@ class Size:
 
 @dataclass(frozen=True)
 class Report:
-    """One worker's result on one workload. The last three need a transfer of 1 MiB or more."""
+    """One worker's result on one workload."""
 
     workload: str
     path: str
@@ -37,9 +37,12 @@ class Report:
     min_ns: int
     max_ns: int
     len_bytes: int
+    # These three need a transfer of 1 MiB or more.
     cpu_s_per_gb: float | None = None
     reader_extra_bytes: int | None = None
     owner_extra_bytes: int | None = None
+    # Only `weight` has it.
+    bytes_per_key: float | None = None
 
 
 def run_worker(command: Sequence[str], size: Size, workloads: Sequence[str]) -> list[Report]:

@@ -13,6 +13,10 @@
 #include <sys/types.h>
 #include <sys/uio.h>
 
+#ifdef __cplusplus
+extern "C" {
+#endif
+
 // The exit status of a worker that this machine cannot run.
 #define EXIT_UNAVAILABLE 77
 #define THREADS_MAX 16
@@ -36,6 +40,8 @@ typedef struct {
     size_t warmup_count;
     // Includes the warm-ups.
     size_t transfer_count;
+    // The figure is a store's memory for each key, which only a fresh store's first transfer shows.
+    bool weighs_keys;
 } workload;
 
 typedef struct {
@@ -56,6 +62,9 @@ uint8_t *pool_new(size_t len_bytes);
 // Writes the owner's data, in which no two 8-byte words are equal, and returns `pool`.
 uint8_t *pool_fill(uint8_t *pool, size_t len_bytes);
 
+// Changes every word that `pool_fill` writes and `target_check` expects in this process.
+void data_choose(uint64_t edition);
+
 // Describes bytes `from..to` of a transfer, counted in the order of `ids`, or as many of them as
 // `RUNS_MAX` runs hold. Returns the number of runs.
 size_t pool_runs(const workload *work, uint8_t *pool, const int64_t *ids, size_t from, size_t to,
@@ -71,6 +80,11 @@ void target_check(const workload *work, const uint8_t *target);
 // without being extra.
 void trials_init(pid_t owner, uint8_t *target, size_t mapped_bytes);
 
+// Counts a third process's CPU time too, and its memory where a workload `weighs_keys`.
+void trials_add_store(pid_t store);
+
+int64_t now_ns(void);
+
 // For each workload: `trial_begin`; for each of its transfers `trial_arm`, the timed transfer and
 // `trial_record`; then `trial_report`. `path` says how the bytes moved, and may be empty.
 void trial_begin(const workload *work);
@@ -80,6 +94,41 @@ void trial_report(const char *path);
 
 // All of that but the report.
 void trial_run(const workload *work, void (*transfer)(const workload *work));
+
+// ---- store.c: a put in one process, then a get in another ----
+
+// With the terminating zero.
+#define STORE_KEY_BYTES 65
+
+// `pool` is the writer's or the reader's. `keys` are the transfer's `key_count` keys.
+typedef void (*store_step)(const workload *work, uint8_t *pool, const char *const *keys);
+
+// Only `put` and `get` are on the clock. Any other member may be NULL.
+typedef struct {
+    // Once in each process.
+    void (*connect)(void);
+    // In each process, before each transfer.
+    store_step prepare;
+    store_step put, get;
+    // After each transfer: in the reader, and then in the writer, which deletes the keys.
+    store_step release, forget;
+    // In the reader, after each workload: how its bytes moved.
+    const char *(*path)(const workload *work);
+    void (*disconnect)(void);
+} store_client;
+
+// Forks the writer, which counts as the owner, and runs and reports every workload. `store` is the
+// process that holds the values.
+void store_run(const job *plan, const store_client *client, pid_t store);
+
+// ---- copier.c: copies by the worker itself ----
+
+// Where the `index`-th block of a transfer lies.
+typedef uint8_t *(*block_locator)(const workload *work, size_t index);
+
+// Takes the job's threads, and non-temporal stores if that is its mode.
+void copier_choose(const job *plan);
+void copier_run(const workload *work, block_locator target, block_locator source);
 
 // ---- path.c: for tensorwire's workers ----
 
@@ -104,7 +153,12 @@ pid_t owner_start(void (*serve)(void), void *out_announcement, size_t len_bytes)
 void owner_announce(const void *announcement, size_t len_bytes);
 void owner_linger(void);
 
-// Ends `owner_linger`, and fails unless the owner then exits with 0.
+// In place of `owner_linger`, an owner may take orders until this returns false. It answers each
+// with `owner_announce`.
+bool owner_take_order(void *out_order, size_t len_bytes);
+int64_t owner_order(pid_t owner, const void *order, size_t len_bytes);
+
+// Ends `owner_linger`, and fails unless the owner then exits with 0. Stop the youngest first.
 void owner_stop(pid_t owner);
 
 // Moves bytes `from..to` of a transfer, counted in the order of its ids.
@@ -115,5 +169,9 @@ void split_evenly(const workload *work, size_t threads, range_mover move);
 
 // Lets threads take the next range whenever they are free, so that a late one delays nothing.
 void split_on_demand(const workload *work, size_t threads, range_mover move);
+
+#ifdef __cplusplus
+}
+#endif
 
 #endif

@@ -17,8 +17,18 @@
 // A huge page, so that two threads never contend for the lock of one.
 #define RANGE_BYTES ((size_t)2 << 20)
 
-// This process's end of the socket between the reader and the owner.
+// A store's node and its writer.
+#define OWNERS_MAX 2
+
+// An owner's end of its socket to the reader.
 static int control;
+
+// The reader's ends.
+static struct {
+    pid_t pid;
+    int control;
+} owners[OWNERS_MAX];
+static size_t owner_count;
 
 void fail(const char *format, ...) {
     va_list arguments;
@@ -42,20 +52,29 @@ void *allocate(size_t count, size_t size_bytes) {
 // The owner is the child because Yama lets a process read only its descendants' memory.
 pid_t owner_start(void (*serve)(void), void *out_announcement, size_t len_bytes) {
     int ends[2];
+    if (owner_count == OWNERS_MAX) fail("one owner too many");
     require(socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) == 0, "socketpair");
     pid_t owner = fork();
     require(owner >= 0, "fork");
-    control = ends[owner == 0];
     close(ends[owner != 0]);
     if (owner == 0) {
+        control = ends[1];
         prctl(PR_SET_PDEATHSIG, SIGKILL);
         // Tells the sides apart in a profile.
         prctl(PR_SET_NAME, "owner");
         serve();
         _exit(0);
     }
-    if (recv(control, out_announcement, len_bytes, 0) <= 0) fail("the owner did not start");
+    owners[owner_count].pid = owner;
+    owners[owner_count++].control = ends[0];
+    if (recv(ends[0], out_announcement, len_bytes, 0) <= 0) fail("the owner did not start");
     return owner;
+}
+
+static int control_of(pid_t owner) {
+    for (size_t i = 0; i < owner_count; i++)
+        if (owners[i].pid == owner) return owners[i].control;
+    fail("process %d is not an owner", (int)owner);
 }
 
 void owner_announce(const void *announcement, size_t len_bytes) {
@@ -67,9 +86,22 @@ void owner_linger(void) {
     require(recv(control, &nothing, 1, 0) == 0, "recv");
 }
 
+bool owner_take_order(void *out_order, size_t len_bytes) {
+    ssize_t received = recv(control, out_order, len_bytes, 0);
+    require(received >= 0, "recv");
+    return received > 0;
+}
+
+int64_t owner_order(pid_t owner, const void *order, size_t len_bytes) {
+    int64_t answer;
+    require(send(control_of(owner), order, len_bytes, MSG_NOSIGNAL) > 0, "send");
+    if (recv(control_of(owner), &answer, sizeof answer, 0) <= 0) fail("the owner did not answer");
+    return answer;
+}
+
 void owner_stop(pid_t owner) {
     int status;
-    close(control);
+    close(control_of(owner));
     require(waitpid(owner, &status, 0) == owner, "waitpid");
     if (WIFSIGNALED(status)) fail("the owner was killed by signal %d", WTERMSIG(status));
     if (WEXITSTATUS(status) != 0) fail("the owner exited with %d", WEXITSTATUS(status));

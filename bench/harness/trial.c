@@ -1,4 +1,4 @@
-// Measures one workload's transfers: time, and the CPU time and memory of both processes.
+// Measures one workload's transfers: time, and the CPU time and memory of its processes.
 
 #include <errno.h>
 #include <stdio.h>
@@ -20,7 +20,7 @@ typedef struct {
     int64_t mapped_bytes;
 } side;
 
-static side reader, owner;
+static side reader, owner, store;
 static uint8_t *target;
 
 static struct {
@@ -28,6 +28,7 @@ static struct {
     size_t done_count;
     int64_t *elapsed_ns;
     int64_t armed_cpu_ns, cpu_ns;
+    int64_t store_extra_bytes;
 } trial;
 
 static int64_t clock_ns(clockid_t clock) {
@@ -36,11 +37,14 @@ static int64_t clock_ns(clockid_t clock) {
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
+int64_t now_ns(void) { return clock_ns(CLOCK_MONOTONIC); }
+
 static bool is_accounted(void) { return trial.work->len_bytes >= ACCOUNTED_BYTES_MIN; }
 
 static int64_t cpu_ns(void) {
     if (!is_accounted()) return 0;
-    return clock_ns(reader.cpu_clock) + (owner.pid ? clock_ns(owner.cpu_clock) : 0);
+    return clock_ns(reader.cpu_clock) + (owner.pid ? clock_ns(owner.cpu_clock) : 0) +
+           (store.pid ? clock_ns(store.cpu_clock) : 0);
 }
 
 static FILE *proc_open(const side *process, const char *name, const char *mode) {
@@ -69,11 +73,12 @@ static void reset_peak(const side *process) {
     fclose(file);
 }
 
-static long long extra_bytes(const side *process) {
+// `field` is the peak or the present resident size.
+static long long extra_bytes(const side *process, const char *field) {
     if (!process->pid) return 0;
     int64_t mapped = status_bytes(process, "RssShmem:") - process->base_shared_bytes;
     if (mapped > process->mapped_bytes) mapped = process->mapped_bytes;
-    int64_t extra = status_bytes(process, "VmHWM:") - process->base_bytes - mapped;
+    int64_t extra = status_bytes(process, field) - process->base_bytes - mapped;
     return extra > 0 ? extra : 0;
 }
 
@@ -92,6 +97,8 @@ void trials_init(pid_t owner_pid, uint8_t *target_pool, size_t mapped_bytes) {
     if (owner_pid) owner = side_of(owner_pid, 0);
 }
 
+void trials_add_store(pid_t store_pid) { store = side_of(store_pid, 0); }
+
 void trial_begin(const workload *work) {
     free(trial.elapsed_ns);
     memset(&trial, 0, sizeof trial);
@@ -99,6 +106,10 @@ void trial_begin(const workload *work) {
     trial.elapsed_ns = allocate(work->transfer_count, sizeof *trial.elapsed_ns);
     reset_peak(&reader);
     if (owner.pid) reset_peak(&owner);
+    if (!work->weighs_keys) return;
+    if (!store.pid) fail("%s needs a store", work->name);
+    // The values are not extra, as far as they are resident in the store's shared memory.
+    store = side_of(store.pid, work->len_bytes);
 }
 
 void trial_arm(void) {
@@ -111,15 +122,16 @@ void trial_record(int64_t elapsed_ns) {
     if (trial.done_count >= trial.work->warmup_count) trial.cpu_ns += cpu_ns() - trial.armed_cpu_ns;
     trial.elapsed_ns[trial.done_count++] = elapsed_ns;
     target_check(trial.work, target);
+    if (trial.work->weighs_keys) trial.store_extra_bytes = extra_bytes(&store, "VmRSS:");
 }
 
 void trial_run(const workload *work, void (*transfer)(const workload *work)) {
     trial_begin(work);
     for (size_t i = 0; i < work->transfer_count; i++) {
         trial_arm();
-        int64_t start_ns = clock_ns(CLOCK_MONOTONIC);
+        int64_t start_ns = now_ns();
         transfer(work);
-        trial_record(clock_ns(CLOCK_MONOTONIC) - start_ns);
+        trial_record(now_ns() - start_ns);
     }
 }
 
@@ -143,8 +155,10 @@ void trial_report(const char *path) {
     if (is_accounted())
         printf(", \"cpu_s_per_gb\": %.4f, "
                "\"reader_extra_bytes\": %lld, \"owner_extra_bytes\": %lld",
-               (double)trial.cpu_ns / count / work->len_bytes, extra_bytes(&reader),
-               extra_bytes(&owner));
+               (double)trial.cpu_ns / count / work->len_bytes, extra_bytes(&reader, "VmHWM:"),
+               extra_bytes(&owner, "VmHWM:"));
+    if (work->weighs_keys)
+        printf(", \"bytes_per_key\": %.1f", (double)trial.store_extra_bytes / work->key_count);
     puts("}");
     require(fflush(stdout) == 0, "writing the report");
 }

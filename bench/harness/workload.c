@@ -13,13 +13,17 @@
 // Odd, so that its multiples are all different.
 #define WORD_STEP UINT64_C(0x9e3779b97f4a7c15)
 #define OVERWRITE_BYTE 0xa5
+// `weight` has a key for each so many bytes of the pool. A count that is a power of two leaves a
+// hash table half empty, which is near its worst.
+#define POOL_BYTES_PER_WEIGHED_KEY 1024
+#define WORKLOAD_NAMES "bulk|kv32|kv4|small|batch|keys32|weight"
 
 // A size or count of 0 means as much as the pool holds.
 static const struct {
     const char *name;
     size_t block_bytes, block_count;
     bool key_per_block;
-    // Transfers for each repeat: a median of microseconds needs many.
+    // Transfers for each repeat: a median of microseconds needs many. 0 for one in all.
     size_t multiplier;
 } KINDS[] = {
     {"bulk", 0, 1, false, 1},
@@ -27,7 +31,11 @@ static const struct {
     {"kv4", 4 << 10, 0, false, 1},
     {"small", 4 << 10, 1, false, 500},
     {"batch", 256, 10000, true, 1},
+    {"keys32", 32 << 10, 0, true, 1},
+    {"weight", 64, 0, true, 0},
 };
+
+static uint64_t data_edition;
 
 static const int64_t *shuffled_ids(size_t count, uint64_t seed) {
     int64_t *ids = allocate(count, sizeof *ids);
@@ -46,6 +54,8 @@ static workload workload_named(const char *name, size_t pool_bytes, size_t warmu
         if (strcmp(name, KINDS[i].name) != 0) continue;
         size_t block_bytes = KINDS[i].block_bytes ? KINDS[i].block_bytes : pool_bytes;
         size_t count = KINDS[i].block_count ? KINDS[i].block_count : pool_bytes / block_bytes;
+        bool weighs_keys = KINDS[i].multiplier == 0;
+        if (weighs_keys) count = pool_bytes / POOL_BYTES_PER_WEIGHED_KEY;
         if (block_bytes * count > pool_bytes) fail("%s needs a larger --pool-mib", name);
         return (workload){
             .name = KINDS[i].name,
@@ -56,10 +66,11 @@ static workload workload_named(const char *name, size_t pool_bytes, size_t warmu
             .source_ids = shuffled_ids(count, 1),
             .target_ids = shuffled_ids(count, 2),
             .warmup_count = warmups * KINDS[i].multiplier,
-            .transfer_count = (warmups + repeats) * KINDS[i].multiplier,
+            .transfer_count = weighs_keys ? 1 : (warmups + repeats) * KINDS[i].multiplier,
+            .weighs_keys = weighs_keys,
         };
     }
-    fail("there is no workload \"%s\": use bulk, kv32, kv4, small or batch", name);
+    fail("there is no workload \"%s\": use one of " WORKLOAD_NAMES, name);
 }
 
 static size_t number(const char *option, long least, long most) {
@@ -81,7 +92,7 @@ static bool is_listed(const char *mode, const char *modes) {
 
 static void usage(const char *program, const char *modes) {
     fail("usage: %s%s%s [--threads 1] [--pool-mib 256] [--warmups 1] [--repeats 5] "
-         "bulk|kv32|kv4|small|batch...",
+         WORKLOAD_NAMES "...",
          program, *modes ? " --mode " : "", modes);
 }
 
@@ -122,7 +133,11 @@ uint8_t *pool_new(size_t len_bytes) {
     return pool;
 }
 
-static uint64_t word_at(size_t offset_bytes) { return (offset_bytes / 8 + 1) * WORD_STEP; }
+void data_choose(uint64_t edition) { data_edition = edition; }
+
+static uint64_t word_at(size_t offset_bytes) {
+    return (offset_bytes / 8 + 1) * WORD_STEP + data_edition;
+}
 
 uint8_t *pool_fill(uint8_t *pool, size_t len_bytes) {
     uint64_t *words = (uint64_t *)pool, word = word_at(0);

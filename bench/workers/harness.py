@@ -24,6 +24,7 @@ class Workload(c.Structure):
         ("target_ids", c.c_void_p),
         ("warmup_count", c.c_size_t),
         ("transfer_count", c.c_size_t),
+        ("weighs_keys", c.c_bool),
     )
 
     def ids(self, address: int) -> memoryview:

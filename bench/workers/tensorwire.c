@@ -6,18 +6,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/random.h>
 
-#include <tensorwire.h>
-
-#include "harness.h"
+#include "calls.h"
 
 #define KEY_BYTES 48
-#define WAIT_NS INT64_C(10000000000)
-#define OK(call) \
-    if ((call) != TW_OK) fail("%s: %s", #call, tw_last_error())
-
-static const tw_dtype BYTE = {TW_DTYPE_UINT, 8, 1};
 
 static const job *plan;
 static tw_peer peer;
@@ -35,12 +27,6 @@ static bool mode_is(const char *mode) { return strcmp(plan->mode, mode) == 0; }
 
 static tw_transport transport(void) { return mode_is("tcp") ? TW_TRANSPORT_TCP : TW_TRANSPORT_SHM; }
 
-static void connect_to(const char *address) {
-    tw_peer_options options = {.struct_size = sizeof options,
-                               .transports = tw_transport_name(transport())};
-    OK(tw_peer_connect(address, &options, &peer));
-}
-
 static void workload_open(const workload *work, uint8_t *pool) {
     size_t count = work->transfer_count * work->key_count;
     current.names = allocate(count, KEY_BYTES);
@@ -52,8 +38,7 @@ static void workload_open(const workload *work, uint8_t *pool) {
     }
     current.views = allocate(work->key_count, sizeof *current.views);
     current.pool = pool;
-    int64_t shape[] = {(int64_t)work->block_count, (int64_t)work->block_bytes};
-    OK(tw_view_from_pointer(pool, BYTE, shape, NULL, 2, NULL, &current.pages));
+    current.pages = pages_of(work, pool);
 }
 
 static void workload_close(void) {
@@ -63,30 +48,19 @@ static void workload_close(void) {
     free(current.names);
 }
 
-static void make_views(const workload *work, const int64_t *ids) {
-    if (work->key_count < work->block_count) {
-        OK(tw_view_blocks(current.pages, ids, work->block_count, 0, current.views));
-        return;
-    }
-    int64_t shape = (int64_t)work->block_bytes;
-    for (size_t i = 0; i < work->key_count; i++)
-        OK(tw_view_from_pointer(current.pool + ids[i] * shape, BYTE, &shape, NULL, 1, NULL,
-                                &current.views[i]));
-}
-
 static void finish_transfer(const workload *work) {
     OK(tw_view_free_many(current.views, work->key_count));
     current.next_keys += work->key_count;
 }
 
 static void publish(const workload *work) {
-    make_views(work, work->source_ids);
+    make_views(work, current.pool, current.pages, work->source_ids, current.views);
     OK(tw_peer_publish(peer, current.next_keys, current.views, work->key_count, 0, NULL));
     finish_transfer(work);
 }
 
 static void fetch(const workload *work) {
-    make_views(work, work->target_ids);
+    make_views(work, current.pool, current.pages, work->target_ids, current.views);
     OK(tw_peer_fetch(peer, current.next_keys, current.views, work->key_count, TW_NEWEST, WAIT_NS,
                      NULL, NULL));
     finish_transfer(work);
@@ -109,7 +83,7 @@ static void serve(void) {
     pool_fill(source, plan->pool_bytes);
     OK(tw_node_start(NULL, &node));
     OK(tw_node_address(node, &address));
-    connect_to(address);
+    peer = connect_to(address, transport());
     for (size_t i = 0; i < plan->workload_count; i++) {
         const workload *work = &plan->workloads[i];
         workload_open(work, source);
@@ -122,42 +96,21 @@ static void serve(void) {
     OK(tw_node_free(node));
 }
 
-static tw_transport_stats stats_now(void) {
-    tw_transport_stats stats = {.struct_size = sizeof stats};
-    OK(tw_peer_transport_stats(peer, transport(), &stats));
-    return stats;
-}
-
-static const char *path_since(const workload *work, tw_transport_stats before) {
-    tw_transport_stats now = stats_now();
-    return path_check(work, plan->mode, now.inline_bytes - before.inline_bytes,
-                      now.mapped_bytes - before.mapped_bytes, now.readv_bytes - before.readv_bytes,
-                      now.streamed_bytes - before.streamed_bytes);
-}
-
-static void set_random_token(void) {
-    unsigned long long random[2];
-    char token[33];
-    require(getrandom(random, sizeof random, 0) == sizeof random, "getrandom");
-    snprintf(token, sizeof token, "%016llx%016llx", random[0], random[1]);
-    require(setenv("TENSORWIRE_TOKEN", token, 1) == 0, "setenv");
-}
-
 int main(int argc, char **argv) {
     plan = job_parse(argc, argv, "mapped|ordinary|ring|tcp");
     set_random_token();
     char address[64];
     pid_t owner = owner_start(serve, address, sizeof address);
     if (mode_is("ring")) require(setenv("TENSORWIRE_SHM_READV", "0", 1) == 0, "setenv");
-    connect_to(address);
+    peer = connect_to(address, transport());
     uint8_t *target = pool_new(plan->pool_bytes);
     trials_init(owner, target, mode_is("mapped") ? plan->pool_bytes : 0);
     for (size_t i = 0; i < plan->workload_count; i++) {
         const workload *work = &plan->workloads[i];
-        tw_transport_stats before = stats_now();
+        tw_transport_stats before = stats_now(peer, transport());
         workload_open(work, target);
         trial_run(work, fetch);
-        trial_report(path_since(work, before));
+        trial_report(path_between(work, plan->mode, before, stats_now(peer, transport())));
         workload_close();
     }
     OK(tw_peer_free(peer));
