@@ -5,4 +5,5 @@
 
 mod harness;
 mod promises;
+mod store;
 mod verbs;

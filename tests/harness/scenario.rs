@@ -107,6 +107,13 @@ fn isolate(command: &mut Command, path: Path, folder: &std::path::Path) {
     }
 }
 
+/// Port 0 on a loopback address that only this process uses. Once a node there is gone, no other
+/// test can be given its port, nor be dialled by its peers.
+pub fn private_address() -> String {
+    let [_, high, middle, low] = std::process::id().to_be_bytes();
+    format!("127.{}.{middle}.{low}:0", 128 | high)
+}
+
 /// Where a scenario's peers meet, and the path that their bytes should take.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Site {

@@ -9,7 +9,6 @@ use std::os::fd::BorrowedFd;
 use rustix::net::{self, SocketAddrAny, SocketType, sockopt};
 use tensorwire::PROTOCOL_VERSION;
 
-use super::recovery::private_address;
 use crate::harness::*;
 
 const SECRET_KEY: &str = "a key name that strangers must not learn";

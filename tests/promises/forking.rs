@@ -2,7 +2,6 @@
 
 use std::net::TcpStream;
 
-use super::recovery::private_address;
 use crate::harness::*;
 
 #[test]

@@ -200,7 +200,7 @@ fn withdraw_and_close_do_not_wait_for_a_stopped_node() {
 #[test]
 fn a_killed_node_fails_calls_and_waiters_and_is_named() {
     scenario(|site| {
-        let (mut node, site) = spawn_node(site, &super::recovery::private_address(), PATIENCE);
+        let (mut node, site) = spawn_node(site, &private_address(), PATIENCE);
         let (peer, target) = (site.impatient_peer(), site.target(SMALL));
         let waiter = peer.fetch_async([("absent", target.view())], &waiting()).unwrap();
         assert_running(&waiter);
@@ -215,7 +215,7 @@ fn a_killed_node_fails_calls_and_waiters_and_is_named() {
 #[test]
 fn a_transfer_under_way_does_not_notice_that_the_node_is_killed() {
     on_every_path(|site| {
-        let (mut node, site) = spawn_node(site, &super::recovery::private_address(), PATIENCE);
+        let (mut node, site) = spawn_node(site, &private_address(), PATIENCE);
         let owner = site.peer();
         let op = site.send(&owner, "weights", LONG_READ);
         let read = FrozenRead::start(&site, "weights");

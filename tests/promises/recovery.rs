@@ -13,13 +13,6 @@ pub fn spawn_node(site: &Site, listen: &str, lease: Duration) -> (Process, Site)
     (node, site)
 }
 
-/// Port 0 on a loopback address that only this process uses. Once a node there is gone, no other
-/// test can be given its port, nor be dialled by its peers.
-pub fn private_address() -> String {
-    let [_, high, middle, low] = std::process::id().to_be_bytes();
-    format!("127.{}.{middle}.{low}:0", 128 | high)
-}
-
 fn short_lease_node(site: &Site) -> (Node, Site) {
     let node = Node::start(&NodeOptions::default().lease(SHORT_TIMEOUT)).unwrap();
     let site = site.at(node.address());

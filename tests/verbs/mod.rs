@@ -10,6 +10,6 @@ mod removal;
 mod replicas;
 mod scale;
 mod send;
-mod shards;
+pub mod shards;
 mod versions;
 mod views;

@@ -18,7 +18,7 @@ impl Part {
         Self(rows, 0..COLUMNS)
     }
 
-    fn columns(columns: Range<u64>) -> Self {
+    pub fn columns(columns: Range<u64>) -> Self {
         Self(0..ROWS, columns)
     }
 

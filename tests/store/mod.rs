@@ -1,0 +1,12 @@
+//! The host store and the pool.
+
+mod eviction;
+mod faults;
+mod fixture;
+mod in_place;
+mod model;
+mod pool;
+mod put;
+mod room;
+mod spill;
+mod views;
