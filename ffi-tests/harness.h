@@ -123,16 +123,20 @@ typedef struct {
     tw_peer owner, reader;
 } cluster;
 
-static inline cluster cluster_start(const char *transports) {
+static inline cluster cluster_start_with(const tw_node_options *options, const char *transports) {
     cluster c;
     const char *address;
     memset(&c, 0, sizeof c);
-    OK(tw_node_start(NULL, &c.node));
+    OK(tw_node_start(options, &c.node));
     OK(tw_node_address(c.node, &address));
     snprintf(c.address, sizeof c.address, "%s", address);
     c.owner = connect_over(address, transports);
     c.reader = connect_over(address, transports);
     return c;
+}
+
+static inline cluster cluster_start(const char *transports) {
+    return cluster_start_with(NULL, transports);
 }
 
 static inline void cluster_stop(cluster c) {

@@ -67,6 +67,23 @@ static void an_exception_cancels_the_fetch_that_it_passes() {
     }
 }
 
+static void a_request_leaves_the_line_with_its_scope() {
+    const int64_t shape = 64;
+    tw::Pool pool;
+    tw::Tensor held;
+    OK(tw_pool_new(64, pool.out()));
+    OK(tw_pool_empty(pool, dtype_named("uint8"), &shape, 1, 0, held.out()));
+    SIZED(tw_pool_usage, usage);
+    {
+        tw::Request request;
+        OK(tw_pool_request(pool, dtype_named("uint8"), &shape, 1, TW_FOREVER, request.out()));
+        OK(tw_pool_stats(pool, &usage));
+        CHECK(usage.waiting == 1);
+    }
+    OK(tw_pool_stats(pool, &usage));
+    CHECK(usage.waiting == 0);
+}
+
 static void exchange(const char *address, int rank) {
     const char *keys[] = {"from 0", "from 1"};
     std::vector<uint8_t> memory(1 << 20);
@@ -92,6 +109,7 @@ int main(int argc, char **argv) {
     static const test_case cases[] = {
         CASE(a_handle_has_one_owner_which_frees_it),
         CASE(an_exception_cancels_the_fetch_that_it_passes),
+        CASE(a_request_leaves_the_line_with_its_scope),
         CASE(two_processes_swap_tensors),
     };
     return run_case(argc, argv, cases, COUNT(cases));

@@ -156,7 +156,9 @@ class Op(Handle, Generic[T]):
 
     def _abort(self) -> None:
         lib.tw_op_cancel(self._id)
-        lib.tw_op_wait(self._id, TW_FOREVER)
+        if lib.tw_op_wait(self._id, TW_FOREVER) != TW_OK and not self._partial:
+            # No result will have them, and a traceback may keep this op.
+            lib.tw_op_free_tensors(self._id)
         self._let_go()
 
     def _let_go(self) -> None:

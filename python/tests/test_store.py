@@ -1,7 +1,6 @@
 """The store: put, create and commit, pin, holds, and when their memory comes back."""
 
 import gc
-import signal
 
 import numpy as np
 import pytest
@@ -208,16 +207,18 @@ def test_a_pin_from_afar_or_of_a_published_key_is_a_copy(owner, reader):
         assert (value.writable, value.tobytes()) == (True, data(MIB).tobytes())
 
 
-@pytest.mark.parametrize("verb", ["put({'b': bytes(3 << 20)}", "create({'b': 3 << 20}"])
-def test_ctrl_c_ends_the_wait_for_room(script, owner, verb):
-    owner.put({"a": data(LARGE)})
+@pytest.mark.parametrize(
+    "verb", ["put({'b': bytes(3 << 20)}", "create({'fits': 3 << 19, 'b': 3 << 20}"]
+)
+def test_ctrl_c_ends_the_wait_for_room_and_holds_nothing(script, owner, verb):
+    owner.put({"a": data(2 * MIB)})
     child = script(f"""
         import os, signal, threading
         peer = tw.connect(address)
         def interrupt():
             while not peer.stats().ops:
                 os.sched_yield()
-            os.kill(os.getpid(), {int(signal.SIGINT)})
+            os.kill(os.getpid(), signal.SIGINT)
         signal.signal(signal.SIGINT, signal.default_int_handler)
         threading.Thread(target=interrupt).start()
         try:
@@ -231,6 +232,29 @@ def test_ctrl_c_ends_the_wait_for_room(script, owner, verb):
     assert_room(owner)
     child.tell()
     child.finish()
+
+
+def test_a_forked_child_leaves_its_parents_pins_and_slots_alone(script, owner):
+    owner.put({"a": data(MIB)})
+    child = script("""
+        import os, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)  # fork with threads
+        peer = tw.connect(address)
+        values, slots = peer.pin(["a"]), peer.create({"b": 1 << 20})
+        if (pid := os.fork()) == 0:
+            try:
+                values["a"].memoryview()
+            except tw.Closed:
+                values.release()
+                slots.abort()
+                sys.exit(0)
+            sys.exit(1)
+        assert os.waitpid(pid, 0)[1] == 0
+        slots["b"].memoryview()[:] = values["a"].memoryview()
+        slots.commit()
+    """)
+    child.finish()
+    assert owner.get(["b"])["b"].tobytes() == data(MIB).tobytes()
 
 
 def test_a_node_spills_and_reports_its_use(tmp_path):

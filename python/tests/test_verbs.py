@@ -123,7 +123,7 @@ def test_a_list_of_pairs_may_repeat_a_key(owner, reader):
 
 def test_the_directory_describes_keys_and_nodes(node, owner, reader):
     owner.publish({"m/é": pattern((2, 3)), "m/a": b"", "n": b"x"}, version=4, meta=b"a\0b")
-    expected = tw.Stat("m/é", "int32", (2, 3), 24, 4, True, 1, False, False, b"a\0b", (4,))
+    expected = tw.Stat("m/é", "int32", (2, 3), 24, 4, True, 1, False, False, False, b"a\0b", (4,))
     assert reader.stat(["m/é", "missing"]) == [expected, None]
     assert reader.exists(iter(["n", "missing"])) == [True, False]
     assert reader.exists(["n"], version=3) == [False]

@@ -133,9 +133,10 @@ pub unsafe extern "C" fn tw_tensor_describe(tensor: tw_tensor, out_dltensor: *mu
 /// Gives 0 for a value that is pinned in the store, else 1.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_tensor_is_writable(tensor: tw_tensor, out_writable: *mut u8) -> tw_status {
-    // SAFETY: the header's rules cover the pointer.
     guard(|| {
-        unsafe { Out::new(out_writable, "out_writable") }?.put(tensor.get()?.tensor.is_writable().into())
+        // SAFETY: the header's rules cover the pointer.
+        let out = unsafe { Out::new(out_writable, "out_writable") }?;
+        out.put(tensor.get()?.tensor.is_writable().into())
     })
 }
 

@@ -139,3 +139,14 @@ def test_10_000_tensors_cost_under_3_times_their_dlpack_calls(owner, reader, mon
     print(f"__dlpack__: {exports * 1e3:.1f} ms; fetch beyond C: {fetches * 1e3:.1f} ms")
     assert torch.equal(target, source)
     assert fetches < 3 * exports
+
+
+def test_a_stored_tensor_is_read_in_place_and_stays_pinned_under_torch(owner, reader):
+    source = torch.arange(1 << 16).reshape(256, 256).to(torch.bfloat16).T
+    owner.put({"w": source})
+    with reader.pin(["w"]) as values:
+        shared = torch.from_dlpack(values["w"])
+        assert shared.data_ptr() == values["w"].address
+    owner.put({"w": torch.zeros_like(source)})
+    owner.put({"next": torch.ones_like(source)})
+    assert torch.equal(shared, source)
