@@ -9,7 +9,8 @@ test-full: test-compat-full
 test-compat-full: ## Test the openYuanrong drop-in with MindSpore, which takes 3 GB to install
 	cmp -s python/requirements-mindspore.txt $(COMPAT_ENV)/ready || { \
 		rm -rf $(COMPAT_ENV) && $(PYTHON) -m venv $(COMPAT_ENV) && \
-		$(COMPAT_ENV)/bin/python -m pip install --quiet -r python/requirements-mindspore.txt && \
+		$(COMPAT_ENV)/bin/python -m pip install --quiet --no-compile \
+			-r python/requirements-mindspore.txt && \
 		cp python/requirements-mindspore.txt $(COMPAT_ENV)/ready; }
 	$(CARGO) build --locked -p tensorwire
 	PYTHONPATH='$(CURDIR)/python' TENSORWIRE_LIBRARY='$(PY_TARGET)/debug/libtensorwire.so' \

@@ -6,6 +6,7 @@ import inspect
 import os
 import socket
 import string
+import time
 
 import numpy as np
 import pytest
@@ -187,8 +188,10 @@ def test_init_fails_where_no_node_listens():
 def test_init_gives_up_on_a_silent_node_after_the_connect_timeout():
     with socket.create_server(("127.0.0.1", 0)) as silent:
         client = DsTensorClient(*silent.getsockname(), device_id=0, connect_timeout_ms=200)
+        start = time.monotonic()
         with pytest.raises(RuntimeError, match="cannot connect"):
             client.init()
+        assert 0.2 <= time.monotonic() - start < 5
 
 
 @pytest.mark.parametrize("kind", [HeteroClient, KVClient])

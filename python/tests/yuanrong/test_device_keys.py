@@ -122,6 +122,14 @@ def test_each_blob_is_read_from_its_own_source_blob(hetero, new_client, sizes):
     assert whole.holds(source.contents())
 
 
+def test_prefixes_of_blobs_are_read_across_gaps_of_any_size(hetero, new_client):
+    sizes, wanted = [9, 100_000, 50, 7, 70_000, 200_000, 30], [9, 10, 20, 7, 69_000, 5, 1]
+    source, out = Blobs(sizes, "a"), Blobs(wanted)
+    sent = hetero.dev_publish(["a"], [source.list])
+    assert results(new_client(HeteroClient).dev_subscribe(["a"], [out.list]) + sent) == [[], []]
+    assert out.holds([blob[:size] for blob, size in zip(source.contents(), wanted, strict=True)])
+
+
 def test_sizes_too_many_for_meta_last_as_long_as_a_holder(new_client, owner):
     first, second, third = (new_client(HeteroClient) for _ in range(3))
     sizes = irregular(3000)
@@ -138,7 +146,7 @@ def test_sizes_too_many_for_meta_last_as_long_as_a_holder(new_client, owner):
 
 
 def test_a_read_that_races_with_rewrites_gets_one_whole_value_or_fails(hetero, new_client):
-    layouts = [[4096] * 40, [4096] * 40, [4000, 4192] * 20]
+    layouts = [[70_000] * 40, [70_000] * 40, [69_000, 71_000] * 20]
     sources = [Blobs(sizes, str(index)) for index, sizes in enumerate(layouts)]
     expected = [[blob[8:72] for blob in source.contents()] for source in sources]
     reader, stop = new_client(HeteroClient), threading.Event()
@@ -366,3 +374,25 @@ def test_closing_a_client_fails_its_futures(client):
         with pytest.raises(RuntimeError, match="closed") as caught:
             future.get(FUTURE_MS)
         assert isinstance(caught.value.__cause__, tw.Closed)
+
+
+@pytest.mark.parametrize("get", ["dev_mget", "mget_h2d"])
+def test_an_interrupted_get_takes_and_writes_nothing(process, client, get):
+    getter = process(f"""
+        import signal
+        out = ones()
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
+            client.{get}(["a"], [out], 60_000)
+        except KeyboardInterrupt:
+            meet("interrupted")
+        later = ones()
+        assert client.{get}(["a"], [later]) == []
+        assert same([out, later], [ones(), value_of("a")])
+    """)
+    getter.expect("interrupted")
+    client.mset_d2h(["a"], [value_of("a")])
+    sent = client.dev_send(["a"], [value_of("a")])
+    getter.finish()
+    assert get == "mget_h2d" or results(sent) == [[]]

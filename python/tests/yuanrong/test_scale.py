@@ -9,6 +9,8 @@ from callers import Blobs, ones, results, same, value_of
 
 from tensorwire.compat.yuanrong import HeteroClient
 
+pytestmark = pytest.mark.slow
+
 KEYS = [f"key_{index}" for index in range(10_000)]
 
 
@@ -62,6 +64,15 @@ def test_10000_deleted_offers_each_fail(client, rows):
         with pytest.raises(RuntimeError) as caught:
             future.get()
         assert repr(key) in str(caught.value)
+
+
+def test_a_range_of_each_of_8192_blobs(hetero, new_client):
+    source, out = Blobs([512] * 8192, "a"), Blobs([8] * 8192, src_offset=100)
+    assert hetero.dev_mset(["a"], [source.list]) == []
+    start = time.process_time()
+    assert new_client(HeteroClient).dev_mget(["a"], [out.list]) == []
+    assert time.process_time() - start < 2
+    assert out.holds([blob[100:108] for blob in source.contents()])
 
 
 def test_8192_blocks_in_one_key(client, other):

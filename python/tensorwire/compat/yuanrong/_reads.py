@@ -4,6 +4,7 @@ Each key goes its own way, so that one which is absent or mismatched holds up no
 """
 
 import collections
+import ctypes
 import functools
 import itertools
 import threading
@@ -20,6 +21,9 @@ from tensorwire.compat.yuanrong._value import Value
 RECEIVE_WAIT = 20.0
 # Looks at a key, once its wait has run out, that each find it written anew.
 _LATE_ATTEMPTS_MAX = 8
+# Each view costs a request, which the owner answers by walking all of the key's blobs. So up to
+# this many unwanted bytes between two ranges are read too, into spare memory.
+_BRIDGED_BYTES_MAX = 64 << 10
 
 
 @dataclass(eq=False)
@@ -209,7 +213,17 @@ def _misfit(target: Value, sizes: list[int]) -> str | None:
 
 
 def _parts(target: Value, sizes: list[int], of: int) -> Iterable[tw.View]:
-    """A view for each blob, of the range that the destination wants of it."""
-    starts = itertools.accumulate(sizes[:-1], initial=target.src_offset)
-    for address, size, start in zip(target.addresses, target.sizes, starts, strict=True):
-        yield _stamp.shard([address], [size], target.owner, start, of)
+    """Views of the range that the destination wants of each blob."""
+    starts = list(itertools.accumulate(sizes[:-1], initial=target.src_offset))
+    gaps = [size - wanted for size, wanted in zip(sizes, target.sizes, strict=True)]
+    breaks = [index + 1 for index, gap in enumerate(gaps[:-1]) if gap > _BRIDGED_BYTES_MAX]
+    for first, stop in itertools.pairwise([0, *breaks, len(sizes)]):
+        addresses, lengths, spare = [target.addresses[first]], [target.sizes[first]], None
+        if stop > first + 1:
+            spare = ctypes.create_string_buffer(sum(gaps[first : stop - 1]))
+            position = ctypes.addressof(spare)
+            for index, gap in enumerate(gaps[first : stop - 1], first + 1):
+                addresses += position, target.addresses[index]
+                lengths += gap, target.sizes[index]
+                position += gap
+        yield _stamp.shard(addresses, lengths, (target.owner, spare), starts[first], of)
