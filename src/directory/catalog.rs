@@ -208,7 +208,9 @@ impl Catalog {
                 && (both_whole || (entry.spec == *spec && source.region(&whole).intersect(region).is_some()));
             let holder = source.id.0;
             if listing.standing == Standing::Replacing || (holder != owner && self.away.contains(&holder)) {
-                displaced.extend((overlaps || entry.spec != *spec).then_some(source.id));
+                // An empty shard overlaps nothing, and would pile up in a store that is written in a loop.
+                let repeated = source.traits.stored && (!traits.shard || source.region(&whole) == region);
+                displaced.extend((overlaps || repeated || entry.spec != *spec).then_some(source.id));
                 continue;
             }
             ensure!(
@@ -257,8 +259,8 @@ impl Catalog {
     }
 
     /// The named version if it is complete, or the newest complete one.
-    pub fn complete_version(&self, key: &str, version: Option<u64>) -> Option<u64> {
-        self.entries(key, version).find(|entry| entry.is_complete(&self.away)).map(|entry| entry.version)
+    pub fn complete_entry(&self, key: &str, version: Option<u64>) -> Option<&Entry> {
+        self.entries(key, version).find(|entry| entry.is_complete(&self.away))
     }
 
     pub fn stat(&self, key: &Key, version: Option<u64>) -> Option<Stat> {

@@ -48,6 +48,9 @@ impl Errand {
     }
 }
 
+/// The version that a skip was recorded for, if any, and a serial number.
+pub(super) type PassId = (Option<u64>, u64);
+
 /// A skip on record.
 #[derive(Debug)]
 struct Pass {
@@ -85,7 +88,7 @@ impl Pass {
 #[derive(Debug, Default)]
 pub(super) struct Errands {
     open: BTreeMap<u64, Errand>,
-    passes: FxHashMap<Key, BTreeMap<u64, Pass>>,
+    passes: FxHashMap<Key, BTreeMap<PassId, Pass>>,
     next_id: u64,
 }
 
@@ -121,8 +124,7 @@ impl Directory {
     pub(super) fn hold(&mut self, asker: PeerId, keys: &Keys, time: Duration) {
         let mut targets = Vec::new();
         for (index, key) in (keys.first..).zip(&keys.keys) {
-            let entry =
-                self.catalog.entries(key, keys.version).find(|entry| entry.is_complete(&self.catalog.away));
+            let entry = self.catalog.complete_entry(key, keys.version);
             let stored = entry.iter().flat_map(|entry| &entry.sources).filter(|source| source.traits.stored);
             targets.extend(stored.map(|source| (source.id, index)));
         }
@@ -174,7 +176,7 @@ impl Directory {
             return Some(error!(LimitExceeded, "this peer already has {WAITERS_MAX} skips pending"));
         }
         member.passes += 1;
-        let id = self.errands.next_id();
+        let id = (pass.version, self.errands.next_id());
         self.timers.insert((pass.deadline, Timer::Pass(Key::clone(key), id)));
         self.errands.passes.entry(Key::clone(key)).or_default().insert(id, pass);
         None
@@ -182,26 +184,29 @@ impl Directory {
 
     /// Tells the owner of a new offer about the skips that came before it.
     pub(super) fn apply_passes(&mut self, owner: PeerId, listing: &Listing) {
+        let Some(passes) = self.errands.passes.get_mut(&listing.key) else { return };
+        let source = Located {
+            owner,
+            offer: listing.offer,
+            region: listing.footprint.region.clone(),
+            traits: listing.traits,
+        };
         let mut used_up = Vec::new();
-        for (&id, pass) in self.errands.passes.get_mut(&listing.key).into_iter().flatten() {
-            let source = Located {
-                owner,
-                offer: listing.offer,
-                region: listing.footprint.region.clone(),
-                traits: listing.traits,
-            };
-            if pass.reach(listing.version, source) {
-                self.outbox.push_back((
-                    owner,
-                    Reply::Skipped { errand: None, offers: vec![listing.offer], ticket: pass.ticket },
-                ));
-                used_up.extend(pass.is_used_up().then_some(id));
+        for version in [None, Some(listing.version)] {
+            for (&id, pass) in passes.range_mut((version, 0)..=(version, u64::MAX)) {
+                if pass.reach(listing.version, source.clone()) {
+                    self.outbox.push_back((
+                        owner,
+                        Reply::Skipped { errand: None, offers: vec![listing.offer], ticket: pass.ticket },
+                    ));
+                    used_up.extend(pass.is_used_up().then_some(id));
+                }
             }
         }
         used_up.into_iter().for_each(|id| self.drop_pass(&listing.key, id));
     }
 
-    pub(super) fn drop_pass(&mut self, key: &Key, id: u64) {
+    pub(super) fn drop_pass(&mut self, key: &Key, id: PassId) {
         let Some(passes) = self.errands.passes.get_mut(key) else { return };
         let Some(pass) = passes.remove(&id) else { return };
         if passes.is_empty() {
@@ -267,14 +272,22 @@ impl Directory {
     }
 
     pub(super) fn finish_errand(&mut self, id: u64) {
-        let Some(Errand { asker, op, first, count, deadline, mut failures, lookup, .. }) =
+        let Some(Errand { asker, op, first, count, deadline, indices, mut failures, lookup, .. }) =
             self.errands.open.remove(&id)
         else {
             return;
         };
         self.timers.remove(&(deadline, Timer::Errand(id)));
         if let Some(keys) = lookup {
-            return self.exists(asker, &keys);
+            // A value that was stored after the order went out is not held, and so is not reported.
+            let is_held = |entry: &&Entry| {
+                entry.sources.iter().all(|source| !source.traits.stored || indices.contains_key(&source.id))
+            };
+            let held = |key: &Key| {
+                self.catalog.complete_entry(key, keys.version).filter(is_held).map(|entry| entry.version)
+            };
+            let versions = keys.keys.iter().map(held).collect();
+            return self.outbox.push_back((asker, Reply::Exists { op, first, versions }));
         }
         failures.sort_by_key(|failure| failure.0);
         failures.dedup_by_key(|failure| failure.0);

@@ -19,7 +19,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use catalog::{Catalog, SourceId};
-use errands::Errands;
+use errands::{Errands, PassId};
 pub(crate) use message::{
     Answer, Contact, Found, Keys, Listing, Located, Reply, Request, Standing, Ticket, Traits, Usage, Want,
 };
@@ -39,7 +39,7 @@ enum Timer {
     Lease(PeerId),
     Purge(PeerId),
     Wait(Slot),
-    Pass(Key, u64),
+    Pass(Key, PassId),
     Errand(u64),
 }
 
@@ -141,7 +141,11 @@ impl Directory {
             }
             Request::Delete(keys) => self.delete(peer, &keys),
             Request::Confirm { errand, refused } => self.confirm(peer, errand, refused),
-            Request::Exists(keys) => self.exists(peer, &keys),
+            Request::Exists(Keys { op, first, keys, version }) => {
+                let found = |key: &Key| self.catalog.complete_entry(key, version).map(|entry| entry.version);
+                let versions = keys.iter().map(found).collect();
+                self.reply(peer, Reply::Exists { op, first, versions });
+            }
             Request::Hold { keys, time } => self.hold(peer, &keys, time),
             Request::Vet { op, first, listings } => {
                 let refusal = |(index, listing): (u32, &Option<Listing>)| {
@@ -201,11 +205,6 @@ impl Directory {
 
     fn reply(&mut self, peer: PeerId, reply: Reply) {
         self.outbox.push_back((peer, reply));
-    }
-
-    fn exists(&mut self, peer: PeerId, &Keys { op, first, ref keys, version }: &Keys) {
-        let versions = keys.iter().map(|key| self.catalog.complete_version(key, version)).collect();
-        self.reply(peer, Reply::Exists { op, first, versions });
     }
 
     fn announce(&mut self, owner: PeerId, listings: &[Listing]) {

@@ -89,6 +89,10 @@ impl Grid {
         self.set_axis(dim, Axis::table(ids, axis.stride, if distinct { axis.gap } else { 0 }));
     }
 
+    pub fn elements(&self) -> u64 {
+        self.axes.iter().map(|axis| axis.len).product()
+    }
+
     /// The first address, and the one past the last, with elements of `item_bytes`.
     pub fn bounds(&self, item_bytes: u64) -> (i128, i128) {
         let base = i128::from(self.base);

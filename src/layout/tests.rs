@@ -113,7 +113,12 @@ fn shard(rng: &mut TestRng, dtype: DType, of: &[u64], region: &Region) -> Model 
 
 fn raw(rng: &mut TestRng, total: u64, region: &Region, may_be_open: bool) -> Model {
     let (start, len, offset) = (region.origin[0], region.extent[0], below(rng, 5));
-    let (layout, all) = view(rng, DType::I16, &[(offset + len) / 6 + 1, 3], 2);
+    let (mut layout, mut all) = view(rng, DType::I16, &[(offset + len) / 6 + 1, 3], 2);
+    if below(rng, 2) == 0 {
+        let (parts, addresses): (Vec<_>, Vec<_>) =
+            (0..4).map(|part| view(rng, DType::F32, &[part, (offset + len) / 20 + 1], 2)).unzip();
+        (layout, all) = (Layout::concat(&parts.iter().collect::<Vec<_>>()).unwrap(), addresses.concat());
+    }
     let layout = match may_be_open && below(rng, 2) == 0 {
         true => layout.raw(offset, None, None).unwrap().raw(0, Some(len), Some(start)),
         false => layout.raw(offset, Some(len), None).unwrap().shard(&[start], &[total]),

@@ -38,6 +38,8 @@ pub(crate) struct Layout {
     pub(super) item_bytes: u64,
     /// None when empty; usually one; several for layers that differ in their strides, and for joined parts.
     pub(super) grids: SmallVec<[Grid; 1]>,
+    /// For joined parts, the byte at which each grid ends, so that a range needs only its own.
+    ends: Option<Arc<[u64]>>,
 }
 
 impl Layout {
@@ -75,6 +77,7 @@ impl Layout {
             raw_start: None,
             item_bytes,
             grids,
+            ends: None,
         })
     }
 
@@ -138,11 +141,7 @@ impl Layout {
                 grids.push(Grid { base, axes: smallvec![Axis::strided(len, 1)] });
                 continue;
             }
-            let whole_bytes: u64 = part
-                .grids
-                .iter()
-                .map(|grid| grid.axes.iter().map(|axis| axis.len).product::<u64>() * part.item_bytes)
-                .sum();
+            let whole_bytes: u64 = part.grids.iter().map(|grid| grid.elements() * part.item_bytes).sum();
             ensure!(
                 whole_bytes == stream.len(),
                 InvalidArgument,
@@ -159,6 +158,11 @@ impl Layout {
             "{} parts are more than the limit of {BLOCKS_MAX}",
             grids.len()
         );
+        let ends = grids.iter().scan(0, |end, grid: &Grid| {
+            *end += grid.elements();
+            Some(*end)
+        });
+        let ends = Some(ends.collect());
         Ok(Self {
             dtype: DType::U8,
             shape: smallvec![len_bytes],
@@ -166,6 +170,7 @@ impl Layout {
             raw_start: Some(0),
             item_bytes: 1,
             grids,
+            ends,
         })
     }
 
@@ -353,8 +358,21 @@ impl Layout {
 
     /// All of its bytes, in row-major order.
     pub fn stream(&self) -> Stream {
-        Stream::new(self.item_bytes, self.grids.iter().cloned())
-            .window(self.raw_start.unwrap_or(0), self.len_bytes())
+        self.stream_of(0, self.len_bytes())
+    }
+
+    fn stream_of(&self, start: u64, len: u64) -> Stream {
+        let start = self.raw_start.unwrap_or(0) + start;
+        let (grids, skipped) = match &self.ends {
+            None => (&self.grids[..], 0),
+            Some(_) if len == 0 => return Stream::default(),
+            Some(ends) => {
+                let [first, last] =
+                    [start, start + len - 1].map(|byte| ends.partition_point(|&end| end <= byte));
+                (&self.grids[first..=last], first.checked_sub(1).map_or(0, |before| ends[before]))
+            }
+        };
+        Stream::new(self.item_bytes, grids.iter().cloned()).window(start - skipped, len)
     }
 
     /// The bytes that a selection names. The selection may come from a peer, so it is checked.
@@ -400,12 +418,16 @@ impl Layout {
         if axes.len() > DIMS_MAX + 1 || len == 0 || len > self.len_bytes() {
             return None;
         }
-        let positions = Grid {
+        let mut positions = Grid {
             base: start,
             axes: axes.iter().map(|&(len, stride)| Axis::strided(len, stride)).collect(),
         };
         let (first, end) = positions.bounds(1);
-        (first >= 0 && end <= i128::from(self.len_bytes())).then(|| self.stream().filtered(positions))
+        if first < 0 || end > i128::from(self.len_bytes()) {
+            return None;
+        }
+        positions.base -= first as u64;
+        Some(self.stream_of(first as u64, (end - first) as u64).filtered(positions))
     }
 }
 

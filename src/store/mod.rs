@@ -3,7 +3,7 @@
 //! Pure, but for `spill`: calls and the time go in, [`Action`]s come out. It knows no keys. The
 //! directory maps those to value ids, and the peer that the node runs connects the two.
 //!
-//! A value lives while it is listed or in use. Readers, writers, pins and holds are all uses, and a
+//! A value lives while it is listed or in use. Readers, writers and pins are all uses, and a
 //! value in use is never moved, evicted or overwritten.
 
 mod room;
@@ -50,22 +50,23 @@ pub(crate) enum Action<W> {
     Start(Job),
 }
 
+/// A request for room.
 #[derive(Debug)]
-enum Need<W> {
-    Slot(u64, W),
-    Load(u64, OfferId),
+struct Need<T> {
+    len_bytes: u64,
+    for_load: bool,
+    subject: T,
 }
 
-impl<W> Allocator<Need<W>> for Room {
+impl<T> Allocator<Need<T>> for Room {
     type Grant = u64;
 
-    fn attempt(&mut self, need: &Need<W>) -> Attempt<u64> {
-        let (Need::Slot(len_bytes, _) | Need::Load(len_bytes, _)) = need;
-        self.make(*len_bytes, matches!(need, Need::Load(..)))
+    fn attempt(&mut self, need: &Need<T>) -> Attempt<u64> {
+        self.make(need.len_bytes, need.for_load)
     }
 
-    fn shortage(&self, (Need::Slot(len_bytes, _) | Need::Load(len_bytes, _)): &Need<W>) -> Error {
-        self.shelf.memory.out_of_memory("the store", *len_bytes)
+    fn shortage(&self, need: &Need<T>) -> Error {
+        self.shelf.memory.out_of_memory("the store", need.len_bytes)
     }
 }
 
@@ -80,6 +81,8 @@ enum Timer {
 pub(crate) struct Store<W> {
     room: Room,
     line: Line<Need<W>>,
+    /// These go first: a load can always swap, where a slot may wait long for a free.
+    loads: Line<Need<OfferId>>,
     loading: FxHashMap<OfferId, Vec<W>>,
     timers: BTreeSet<(Instant, OfferId, Timer)>,
     due: FxHashMap<(OfferId, Timer), Instant>,
@@ -89,8 +92,8 @@ pub(crate) struct Store<W> {
 impl<W> Store<W> {
     /// Without spilling, `spill_bytes` is 0.
     pub fn new(len_bytes: u64, spill_bytes: u64) -> Self {
-        let (line, loading, timers, due, actions) = Default::default();
-        Self { room: Room::new(len_bytes, spill_bytes), line, loading, timers, due, actions }
+        let (line, loads, loading, timers, due, actions) = Default::default();
+        Self { room: Room::new(len_bytes, spill_bytes), line, loads, loading, timers, due, actions }
     }
 
     pub fn usage(&self) -> Usage {
@@ -100,14 +103,14 @@ impl<W> Store<W> {
     /// Queues for a slot. [`Action::Reserved`] answers.
     pub fn reserve(&mut self, len_bytes: u64, deadline: Option<Instant>, waiter: W) {
         match self.check(len_bytes) {
-            Ok(()) => _ = self.line.join(Need::Slot(len_bytes, waiter), deadline),
+            Ok(()) => _ = self.line.join(Need { len_bytes, for_load: false, subject: waiter }, deadline),
             Err(error) => self.actions.push_back(Action::Reserved(waiter, Err(error))),
         }
     }
 
     /// A slot with one use, if there is one without waiting.
     pub fn reserve_now(&mut self, len_bytes: u64) -> Option<Result<OfferId>> {
-        if self.line.len() > 0 {
+        if self.line.len() + self.loads.len() > 0 {
             return None;
         }
         match self.check(len_bytes).map(|()| self.room.make(len_bytes, false)) {
@@ -138,7 +141,7 @@ impl<W> Store<W> {
 
     /// Drops the reservations that still wait, without an answer.
     pub fn abandon(&mut self, mut matches: impl FnMut(&W) -> bool) {
-        let tickets = self.line.tickets(|need| matches!(need, Need::Slot(_, waiter) if matches(waiter)));
+        let tickets = self.line.tickets(|need| matches(&need.subject));
         tickets.into_iter().for_each(|ticket| drop(self.line.leave(ticket)));
     }
 
@@ -152,10 +155,8 @@ impl<W> Store<W> {
     /// Its memory comes back when its last use ends.
     pub fn unlist(&mut self, id: OfferId) {
         self.set_timer(id, Timer::Expiry, None);
+        self.set_timer(id, Timer::Hold, None);
         self.room.shelf.unlist(id);
-        if self.set_timer(id, Timer::Hold, None).is_some() {
-            self.release(id);
-        }
     }
 
     pub fn is_listed(&self, id: OfferId) -> bool {
@@ -190,12 +191,12 @@ impl<W> Store<W> {
         self.room.shelf.release(id);
     }
 
-    /// Keeps a listed value from eviction until then, or for longer if it is held already.
+    /// Keeps a listed value from eviction until then, or for longer if it is held already. It may still spill.
     pub fn hold(&mut self, id: OfferId, until: Instant) {
-        match self.due.get(&(id, Timer::Hold)).copied() {
-            Some(held) => _ = self.set_timer(id, Timer::Hold, Some(held.max(until))),
-            None if self.acquire(id) => _ = self.set_timer(id, Timer::Hold, Some(until)),
-            None => {}
+        if self.is_listed(id) {
+            let until = self.due.get(&(id, Timer::Hold)).map_or(until, |&held| held.max(until));
+            self.set_timer(id, Timer::Hold, Some(until));
+            self.room.shelf.set_held(id, true);
         }
     }
 
@@ -208,7 +209,10 @@ impl<W> Store<W> {
         waiters.push(waiter);
         if waiters.len() == 1 {
             self.room.shelf.acquire(id);
-            self.line.join(Need::Load(self.len_bytes(id), id), Some(now + LOAD_WAIT));
+            self.loads.join(
+                Need { len_bytes: self.len_bytes(id), for_load: true, subject: id },
+                Some(now + LOAD_WAIT),
+            );
         }
     }
 
@@ -250,7 +254,8 @@ impl<W> Store<W> {
 
     /// When [`Self::poll`] is next due.
     pub fn next_timeout(&self) -> Option<Instant> {
-        self.timers.first().map(|timer| timer.0).into_iter().chain(self.line.next_deadline()).min()
+        let timer = self.timers.first().map(|timer| timer.0);
+        [timer, self.line.next_deadline(), self.loads.next_deadline()].into_iter().flatten().min()
     }
 
     /// The next thing to do. Call it until there is none, after any other call.
@@ -272,30 +277,30 @@ impl<W> Store<W> {
                 }
                 Some(&(at, id, Timer::Hold)) if at <= now => {
                     self.set_timer(id, Timer::Hold, None);
-                    self.release(id);
+                    self.room.shelf.set_held(id, false);
                 }
-                _ => match self.line.serve(now, &mut self.room) {
-                    Some((_, need, offset)) => self.answer(need, offset),
-                    None if self.room.evicted.is_empty() && self.room.jobs.is_empty() => return None,
-                    None => {}
-                },
+                _ if self.serve(now) || !self.room.evicted.is_empty() || !self.room.jobs.is_empty() => {}
+                _ => return None,
             }
         }
     }
 
-    fn answer(&mut self, need: Need<W>, offset: Result<u64>) {
-        match (need, offset) {
-            (Need::Slot(len_bytes, waiter), offset) => {
-                let id = offset.and_then(|offset| self.room.shelf.insert(offset, len_bytes));
-                self.actions.push_back(Action::Reserved(waiter, id));
+    /// Answers one request for room, if any is ready.
+    fn serve(&mut self, now: Instant) -> bool {
+        if let Some((_, Need { subject: id, .. }, offset)) = self.loads.serve(now, &mut self.room) {
+            match offset.map(|offset| self.room.shelf.start_load(id, offset)) {
+                Ok((extent, checksum)) => {
+                    self.actions.push_back(Action::Start(Job::Load(id, extent, checksum)))
+                }
+                Err(error) => {
+                    self.end_load(id, &Err(error.context("it is on disk, and there is no room to load it")))
+                }
             }
-            (Need::Load(_, id), Ok(offset)) => {
-                let (extent, checksum) = self.room.shelf.start_load(id, offset);
-                self.actions.push_back(Action::Start(Job::Load(id, extent, checksum)));
-            }
-            (Need::Load(_, id), Err(error)) => {
-                self.end_load(id, &Err(error.context("it is on disk, and there is no room to load it")))
-            }
+            return true;
         }
+        let Some((_, need, offset)) = self.line.serve(now, &mut self.room) else { return false };
+        let id = offset.and_then(|offset| self.room.shelf.insert(offset, need.len_bytes));
+        self.actions.push_back(Action::Reserved(need.subject, id));
+        true
     }
 }

@@ -43,7 +43,8 @@ pub(super) struct Value {
     pub place: Place,
     pub uses: u32,
     pub listed: bool,
-    pub evictable: bool,
+    evictable: bool,
+    held: bool,
     /// When its last use ended, as a count.
     pub idle_since: u64,
     older: u32,
@@ -58,7 +59,7 @@ impl Value {
 
     /// The list that it is in while it is idle.
     fn class(&self) -> Option<Idle> {
-        match (self.place, self.evictable) {
+        match (self.place, self.evictable && !self.held) {
             (Place::Memory { .. }, true) => Some(Idle::Evictable),
             (Place::Memory { .. }, false) => Some(Idle::Lasting),
             (Place::Disk { .. }, true) => Some(Idle::EvictableOnDisk),
@@ -139,6 +140,7 @@ impl Shelf {
             uses: 1,
             listed: false,
             evictable: false,
+            held: false,
             idle_since: 0,
             older: NONE,
             newer: NONE,
@@ -166,6 +168,14 @@ impl Shelf {
         if self.get(id).is_some_and(|value| value.listed) && self.acquire(id) {
             self.values[index_of(id)].listed = false;
             self.listed -= 1;
+            self.release(id);
+        }
+    }
+
+    pub fn set_held(&mut self, id: OfferId, held: bool) {
+        // It changes lists, which a value in use is in none of.
+        if self.acquire(id) {
+            self.values[index_of(id)].held = held;
             self.release(id);
         }
     }

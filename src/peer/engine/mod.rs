@@ -263,6 +263,14 @@ impl Engine {
 
     /// Closes the links, and has the node drop this peer's keys at once.
     pub fn say_goodbye(&mut self, patience: Duration) {
+        // Pins that the caller still has keep the lifeline open, so those that it has dropped are named.
+        for event in self.mailbox.take() {
+            if let Event::Vacated { tenancy, value, address } = event {
+                self.store.vacate(tenancy, value, address);
+            }
+        }
+        self.send_releases();
+        self.outbound.values_mut().for_each(Outbound::flush_quietly);
         self.inbound.clear();
         self.outbound.clear();
         self.session.close(Request::Goodbye, patience.min(self.setup.settings.stall_timeout));

@@ -110,6 +110,12 @@ pub(super) struct Outbound {
     progress: u64,
 }
 
+impl Outbound {
+    pub fn flush_quietly(&mut self) {
+        self.open.iter_mut().for_each(|open| _ = open.port.flush());
+    }
+}
+
 impl Engine {
     /// Queues pieces for one owner, and returns the reads that they make up.
     pub(super) fn request(
