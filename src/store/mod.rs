@@ -270,12 +270,12 @@ impl<W> Store<W> {
             {
                 return Some(action);
             }
-            match self.timers.first() {
-                Some(&(at, id, Timer::Expiry)) if at <= now => {
+            match self.timers.first().copied() {
+                Some((at, id, Timer::Expiry)) if at <= now => {
                     self.unlist(id);
                     return Some(Action::Unlisted(id));
                 }
-                Some(&(at, id, Timer::Hold)) if at <= now => {
+                Some((at, id, Timer::Hold)) if at <= now => {
                     self.set_timer(id, Timer::Hold, None);
                     self.room.shelf.set_held(id, false);
                 }
