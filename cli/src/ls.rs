@@ -32,7 +32,16 @@ pub fn run(args: &Args) -> Result<()> {
         return Ok(());
     }
     let titles = ["KEY", "DTYPE", "SHAPE", "SIZE", "VERSION", "SOURCES", "STATE"];
-    terminal::print_table(titles, listing.iter().map(to_row))
+    terminal::print_table(titles, listing.iter().map(to_row))?;
+    let stored: Vec<_> = listing.iter().filter(|stat| stat.stored).map(|stat| stat.len_bytes).collect();
+    if !stored.is_empty() {
+        let len_bytes = stored.iter().copied().fold(0, u64::saturating_add);
+        terminal::remark(
+            "stored",
+            format!("{}, {}", units::count(stored.len(), "key"), units::size(len_bytes)),
+        );
+    }
+    Ok(())
 }
 
 fn to_json(stat: &Stat) -> serde_json::Value {
@@ -46,6 +55,7 @@ fn to_json(stat: &Stat) -> serde_json::Value {
         "versions": stat.versions,
         "complete": stat.complete,
         "sent": stat.sent,
+        "stored": stat.stored,
         "sources": stat.sources,
         "meta_hex": stat.meta.iter().map(|byte| format!("{byte:02x}")).collect::<String>(),
     })
@@ -55,6 +65,7 @@ fn to_row(stat: &Stat) -> [String; 7] {
     let state = match (stat.complete, stat.sent) {
         (false, _) => "incomplete",
         (true, true) => "sent",
+        (true, false) if stat.stored => "stored",
         (true, false) => "published",
     };
     [

@@ -9,6 +9,7 @@ mod fetch;
 mod ls;
 mod nodes;
 mod publish;
+mod put;
 mod rm;
 mod serve;
 mod terminal;
@@ -37,13 +38,15 @@ enum Command {
     Serve(serve::Args),
     /// Offer a safetensors file or a model folder until interrupted
     Publish(publish::Args),
+    /// Copy a safetensors file or a model folder into the node's store
+    Put(put::Args),
     /// Write the tensors under a prefix to a safetensors file or a model folder
     Fetch(fetch::Args),
     /// List keys
     Ls(ls::Args),
     /// Delete keys from every source
     Rm(rm::Args),
-    /// List nodes
+    /// List nodes and the use of their stores
     Nodes(nodes::Args),
     /// Check each transport and the node, and say what to do about problems
     Doctor(doctor::Args),
@@ -72,6 +75,7 @@ fn main() -> ExitCode {
     let outcome = match cli.command {
         Command::Serve(args) => serve::run(&args),
         Command::Publish(args) => publish::run(&args),
+        Command::Put(args) => put::run(&args),
         Command::Fetch(args) => fetch::run(&args),
         Command::Ls(args) => ls::run(&args),
         Command::Rm(args) => rm::run(&args),

@@ -27,6 +27,11 @@ pub fn size(len_bytes: u64) -> String {
     indicatif::BinaryBytes(len_bytes).to_string()
 }
 
+/// "1.50 MiB of 1.00 GiB", or "none" where there is no room at all.
+pub fn usage(used_bytes: u64, len_bytes: u64) -> String {
+    if len_bytes == 0 { "none".into() } else { format!("{} of {}", size(used_bytes), size(len_bytes)) }
+}
+
 pub fn rate(len_bytes: u64, elapsed: Duration) -> String {
     let per_second = len_bytes as f64 / elapsed.as_secs_f64();
     format!("{}/s", indicatif::DecimalBytes(per_second as u64))

@@ -33,7 +33,7 @@ pub fn is_contained(path: &str) -> bool {
             .all(|part| matches!(Path::new(part).components().next(), Some(Component::Normal(_))))
 }
 
-/// Identifies one run of `publish`, even where a later run reuses its prefix and version.
+/// Identifies one run of `publish` or `put`, even where a later run reuses its prefix and version.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mark {
     pub publisher: u64,

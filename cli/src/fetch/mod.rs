@@ -15,6 +15,7 @@ use std::{
 
 use serde_json::json;
 
+pub use self::select::{is_whole, stat_all};
 use self::{layout::Layout, output::Output, select::Selection, transfer::Transfer};
 use crate::{
     connection::Connection,

@@ -102,8 +102,8 @@ pub fn wait(peer: &Peer, args: &Args, transfer: &mut Transfer) -> Result<Selecti
     let mut announced = false;
     loop {
         let look = match peer.stat([manifest::key(&args.prefix)], args.version)?.pop().flatten() {
-            Some(manifest) => from_manifest(peer, args, &manifest, transfer)?,
-            None => from_listing(peer, args)?,
+            Some(manifest) => from_manifest(peer, &args.prefix, &manifest, transfer)?,
+            None => from_listing(peer, args, transfer)?,
         };
         let missing = match look {
             Look::Ready(selection) => match (selection.tensors().count(), args.count) {
@@ -128,7 +128,15 @@ pub fn wait(peer: &Peer, args: &Args, transfer: &mut Transfer) -> Result<Selecti
     }
 }
 
-fn from_manifest(peer: &Peer, args: &Args, stat: &Stat, transfer: &mut Transfer) -> Result<Look> {
+/// Whether a checkpoint at exactly this prefix and version has its manifest and every tensor.
+pub fn is_whole(peer: &Peer, prefix: &str, version: u64) -> Result<bool> {
+    let Some(stat) = peer.stat([manifest::key(prefix)], Some(version))?.pop().flatten() else {
+        return Ok(false);
+    };
+    Ok(matches!(from_manifest(peer, prefix, &stat, &mut Transfer::new(peer))?, Look::Ready(_)))
+}
+
+fn from_manifest(peer: &Peer, prefix: &str, stat: &Stat, transfer: &mut Transfer) -> Result<Look> {
     let Stat { key, version, .. } = stat;
     let Some(mark) = Mark::from_meta(&stat.meta).filter(|_| stat.len_bytes <= manifest::BYTES_MAX) else {
         return Err(Exit::BadInput.because(format!(
@@ -141,12 +149,12 @@ fn from_manifest(peer: &Peer, args: &Args, stat: &Stat, transfer: &mut Transfer)
         Err(lost)
             if lost.exit == Exit::SourceLost && !peer.exists([key], Some(*version), Duration::ZERO)?[0] =>
         {
-            return Ok(Look::Missing(format!("the publisher of {:?} has gone", args.prefix)));
+            return Ok(Look::Missing(format!("the publisher of {prefix:?} has gone")));
         }
         Err(failure) => return Err(failure),
     };
     if manifest.mark != mark {
-        return Ok(Look::Missing(format!("{:?} is being published anew", args.prefix)));
+        return Ok(Look::Missing(format!("{prefix:?} is being published anew")));
     }
 
     let mut files = Vec::new();
@@ -156,12 +164,12 @@ fn from_manifest(peer: &Peer, args: &Args, stat: &Stat, transfer: &mut Transfer)
             let header =
                 header::parse(&file.head).map_err(|reason| Failure::bad_input(file.path.as_ref(), reason))?;
             metadata = header.metadata;
-            let key_of = |entry: &Entry| format!("{}{}", args.prefix, entry.name);
+            let key_of = |entry: &Entry| format!("{prefix}{}", entry.name);
             let keys: Vec<_> = header.tensors.iter().map(key_of).collect();
             for (entry, found) in header.tensors.into_iter().zip(stat_all(peer, &keys, *version)?) {
                 let Some(stat) = found.filter(|found| found.meta == stat.meta) else {
                     return Ok(Look::Missing(format!(
-                        "key {:?}, version {version}, was deleted from the checkpoint",
+                        "key {:?}, version {version}, was deleted from the checkpoint, or was evicted or replaced",
                         key_of(&entry)
                     )));
                 };
@@ -174,7 +182,7 @@ fn from_manifest(peer: &Peer, args: &Args, stat: &Stat, transfer: &mut Transfer)
     Ok(Look::Ready(Selection { is_folder, files, version: Some(*version), has_manifest: true }))
 }
 
-fn from_listing(peer: &Peer, args: &Args) -> Result<Look> {
+fn from_listing(peer: &Peer, args: &Args, transfer: &mut Transfer) -> Result<Look> {
     let prefix = &args.prefix;
     let listing = list(peer, prefix)?;
     if listing.is_empty() {
@@ -195,8 +203,14 @@ fn from_listing(peer: &Peer, args: &Args) -> Result<Look> {
         .collect();
     for &(own_prefix, version, meta) in &checkpoints {
         let found = peer.stat([manifest::key(own_prefix)], Some(version))?.pop().flatten();
-        if own_prefix == prefix || found.is_none_or(|found| found.meta != *meta) {
+        let Some(found) = found.filter(|found| own_prefix != prefix && found.meta == *meta) else {
             return Ok(Look::Missing(format!("{own_prefix:?} is only partly published")));
+        };
+        // A stored manifest can outlast some of its tensors.
+        if found.stored
+            && let missing @ Look::Missing(_) = from_manifest(peer, own_prefix, &found, transfer)?
+        {
+            return Ok(missing);
         }
     }
     // The first listing may have caught a checkpoint that has only since become whole.
@@ -295,7 +309,7 @@ fn list(peer: &Peer, prefix: &str) -> Result<Vec<Stat>> {
     Ok(listing)
 }
 
-fn stat_all(peer: &Peer, keys: &[impl AsRef<str>], version: u64) -> Result<Vec<Option<Stat>>> {
+pub fn stat_all(peer: &Peer, keys: &[impl AsRef<str>], version: u64) -> Result<Vec<Option<Stat>>> {
     let mut stats = Vec::with_capacity(keys.len());
     for batch in keys.chunks(BATCH_KEYS_MAX) {
         stats.extend(peer.stat(batch, Some(version))?);

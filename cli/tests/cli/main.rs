@@ -10,3 +10,4 @@ mod model;
 mod processes;
 mod programs;
 mod round_trip;
+mod storing;

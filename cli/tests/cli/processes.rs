@@ -169,10 +169,18 @@ pub struct Cluster {
 
 impl Cluster {
     pub fn start() -> Cluster {
-        let mut serve = isolated(BINARY);
-        serve.args(["serve", "--listen", "127.0.0.1:0"]);
-        let (node, address) = Running::until_ready(&mut serve, "listening on ");
+        Cluster::serving("")
+    }
+
+    /// With these space-separated options of `serve`.
+    pub fn serving(options: &str) -> Cluster {
         let folder = TempDir::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+        let mut serve = isolated(BINARY);
+        serve
+            .args(["serve", "--listen", "127.0.0.1:0"])
+            .args(options.split_whitespace())
+            .current_dir(&folder);
+        let (node, address) = Running::until_ready(&mut serve, "listening on ");
         Cluster { node: Some(node), address, folder }
     }
 
