@@ -22,7 +22,7 @@ pub const SOURCES_MAX: usize = 4096;
 pub const WAITERS_MAX: usize = 2 * BATCH_KEYS_MAX;
 /// Values and slots in one store.
 pub const VALUES_MAX: usize = 1 << 26;
-/// The largest version.
+/// The largest version. A larger one is an invalid argument.
 pub const VERSION_MAX: u64 = i64::MAX as u64;
 
 /// Keys or pieces in one message, which bounds a turn of the node or of an owner.

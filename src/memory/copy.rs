@@ -143,29 +143,36 @@ mod avx2 {
     const RUN_BYTES_MIN: u64 = 256;
     /// How far the loads are prefetched. Near the end of a run this reaches into the next one, which
     /// the hardware prefetcher cannot guess.
-    const AHEAD_BYTES: usize = 1024;
+    const AHEAD_BYTES: usize = 2048;
+    /// Steps are worked out this many at a time: between runs, that work would wait for their stores.
+    const STEPS_AT_ONCE: usize = 64;
 
     /// # Safety
     /// As for [`super::run`], on a processor with AVX2.
     #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn run(steps: impl Iterator<Item = Step>) {
-        let mut steps = steps.peekable();
-        while let Some(step) = steps.next() {
-            if step.len < RUN_BYTES_MIN {
-                // SAFETY: the caller's contract.
-                unsafe { super::cached(step) };
-                continue;
+    pub(super) unsafe fn run(mut steps: impl Iterator<Item = Step>) {
+        let mut planned = smallvec::SmallVec::<[Step; STEPS_AT_ONCE]>::new();
+        loop {
+            planned.clear();
+            planned.extend(steps.by_ref().take(STEPS_AT_ONCE));
+            for (index, &step) in planned.iter().enumerate() {
+                if step.len < RUN_BYTES_MIN {
+                    // SAFETY: the caller's contract.
+                    unsafe { super::cached(step) };
+                    continue;
+                }
+                let after = planned.get(index + 1).map_or(step.source, |next| next.source) as *const u8;
+                for (left, (source, target)) in (0..step.count).rev().zip(super::runs(step)) {
+                    let next =
+                        if left > 0 { source.wrapping_offset(step.source_stride as isize) } else { after };
+                    // SAFETY: the caller's contract.
+                    unsafe { stream(source, target, step.len as usize, next) };
+                }
             }
-            let after = steps.peek().map_or(step.source, |next| next.source) as *const u8;
-            let mut runs = super::runs(step).peekable();
-            while let Some((source, target)) = runs.next() {
-                // SAFETY: the caller's contract.
-                unsafe {
-                    stream(source, target, step.len as usize, runs.peek().map_or(after, |next| next.0))
-                };
+            if planned.len() < STEPS_AT_ONCE {
+                return _mm_sfence();
             }
         }
-        _mm_sfence();
     }
 
     /// # Safety

@@ -9,7 +9,7 @@ pub(crate) mod thread;
 pub(crate) mod token;
 
 pub(crate) use fd::Fd;
-pub(crate) use poll::{Bell, Poller};
+pub(crate) use poll::{Bell, Poller, Tokens, wait_readable};
 
 use crate::error::{Error, Result};
 

@@ -5,10 +5,18 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 
 use super::Fd;
 use crate::error::{Error, Result};
+
+pub(crate) type Tokens = smallvec::SmallVec<[u64; 16]>;
+
+/// Sleeps until one of them is readable. It may return early.
+pub(crate) fn wait_readable<const N: usize>(fds: [BorrowedFd<'_>; N], timeout: Duration) {
+    let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+    let _ = rustix::event::poll(&mut fds, Timespec::try_from(timeout).ok().as_ref());
+}
 
 /// An eventfd: readable from `ring` until `clear`.
 #[derive(Debug)]
@@ -64,12 +72,12 @@ impl Poller {
     }
 
     /// The tokens of up to `N` ready descriptors. It may return early with none.
-    pub fn wait<const N: usize>(&self, timeout: Duration) -> smallvec::SmallVec<[u64; 16]> {
+    pub fn wait<const N: usize>(&self, timeout: Duration) -> Tokens {
         let mut events = [MaybeUninit::uninit(); N];
         let timeout = Timespec::try_from(timeout.min(Self::SLEEP_MAX)).expect("a day fits");
         match epoll::wait(&self.0, &mut events, Some(&timeout)) {
             Ok((ready, _)) => ready.iter().map(|event| event.data.u64()).collect(),
-            Err(_) => smallvec::SmallVec::new(),
+            Err(_) => Tokens::new(),
         }
     }
 }

@@ -1,23 +1,30 @@
 //! The threads that run a peer's engine: a waiting caller while it polls, else one in the background.
 
+use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 
-use super::engine::{Engine, Event, Keeper, Mailbox, Uplink};
+use super::engine::{Ended, Engine, Event, Keeper, Mailbox, Uplink};
 use super::options::Settings;
 use super::setup::Setup;
 use crate::directory::{Contact, Reply, Request};
 use crate::error::{Error, Result, error};
 use crate::id::PeerId;
-use crate::os::Poller;
 use crate::os::thread::{self, Runtime, lock, spin_until};
+use crate::os::{Bell, Poller, Tokens, wait_readable};
 use crate::store::spill::SpillFile;
 use crate::transport::Workers;
 
+/// How long a waiting caller serves the links. It is short, since a signal may take the caller away.
+const DRIVE: Duration = Duration::from_millis(2);
+/// The tokens of the background thread's poller.
+const LINKS: u64 = 0;
+const ALARM: u64 = 1;
 /// How long closing waits for the node to take the last messages.
 const FAREWELL: Duration = Duration::from_secs(1);
 
@@ -41,8 +48,11 @@ pub(super) struct Shared {
     poller: Arc<Poller>,
     /// Where the background thread sleeps: `poller`, unless a caller is polling that, and `alarm`.
     outer: Poller,
-    alarm: crate::os::Bell,
-    pollers: Mutex<usize>,
+    alarm: Bell,
+    /// A caller is serving the links. While it is asleep, whoever ends an op rings `ended`.
+    driven: AtomicBool,
+    driver_asleep: AtomicBool,
+    ended: Bell,
     workers: Arc<Workers>,
 }
 
@@ -80,53 +90,69 @@ impl Shared {
         if alarm_moved {
             self.alarm.ring();
         }
-        ended.post();
+        self.post(ended);
         Ok(value)
     }
 
-    /// Serves the links on the caller's thread for a moment, which saves two wake-ups if `done` comes soon.
-    pub fn drive_briefly(&self, done: impl Fn() -> bool) -> bool {
-        self.count_poller(|pollers| pollers + 1);
-        let finished = spin_until(|| {
-            done() || {
-                self.serve_ready();
-                done()
+    /// Serves the links on the caller's thread until `done`, for at most `limit` and [`DRIVE`]. An answer
+    /// then wakes the caller itself, and not first the background thread. One caller does it at a time.
+    pub fn drive(&self, limit: Duration, done: impl Fn() -> bool) {
+        if self.driven.swap(true, Ordering::SeqCst) {
+            return;
+        }
+        let end = Instant::now() + limit.min(DRIVE);
+        let _ = self.outer.modify(&*self.poller, LINKS, EventFlags::empty());
+        while !done()
+            && let Some(left) = end.checked_duration_since(Instant::now())
+        {
+            let mut ready = Tokens::new();
+            if !spin_until(|| done() || self.poll(&mut ready)) {
+                // Either `done` sees an op that has ended, or whoever ended it sees this flag.
+                self.driver_asleep.store(true, Ordering::SeqCst);
+                if !done() {
+                    wait_readable([self.poller.as_fd(), self.ended.as_fd()], left);
+                }
+                self.driver_asleep.store(false, Ordering::SeqCst);
+                self.ended.clear();
+                self.poll(&mut ready);
             }
-        });
-        self.count_poller(|pollers| pollers - 1);
-        finished
+            if !ready.is_empty() {
+                let _ = self.with_engine(|engine| engine.handle_ready(&ready));
+            }
+        }
+        let _ = self.outer.modify(&*self.poller, LINKS, EventFlags::IN);
+        self.driven.store(false, Ordering::SeqCst);
     }
 
-    fn count_poller(&self, change: impl FnOnce(usize) -> usize) {
-        let mut pollers = lock(&self.pollers);
-        let before = *pollers;
-        *pollers = change(before);
-        if before == 0 || *pollers == 0 {
-            let _ = self.outer.modify(
-                &*self.poller,
-                0,
-                if *pollers == 0 { EventFlags::IN } else { EventFlags::empty() },
-            );
+    fn post(&self, ended: Ended) {
+        if ended.post() && self.driver_asleep.load(Ordering::SeqCst) {
+            self.ended.ring();
         }
     }
 
-    fn serve_ready(&self) {
-        let ready = self.poller.wait::<16>(Duration::ZERO);
-        if !ready.is_empty() {
-            let _ = self.with_engine(|engine| engine.handle_ready(&ready));
-        }
+    fn poll(&self, ready: &mut Tokens) -> bool {
+        *ready = self.poller.wait::<16>(Duration::ZERO);
+        !ready.is_empty()
     }
 
     fn run(&self) {
-        let mut ready = Default::default();
+        let mut ready = Tokens::new();
         while let Ok(alarm) = self.with_engine(|engine| {
-            engine.handle_ready(&std::mem::take::<smallvec::SmallVec<_>>(&mut ready));
+            engine.handle_ready(&ready);
             engine.handle_time(Instant::now())
         }) {
-            if self.outer.wait::<2>(alarm.saturating_duration_since(Instant::now())).contains(&1) {
+            // One message is often followed by the next, sooner than a sleeping core would wake.
+            let yields = || self.driven.load(Ordering::Relaxed);
+            if !std::mem::take(&mut ready).is_empty()
+                && spin_until(|| yields() || self.poll(&mut ready))
+                && !ready.is_empty()
+            {
+                continue;
+            }
+            if self.outer.wait::<2>(alarm.saturating_duration_since(Instant::now())).contains(&ALARM) {
                 self.alarm.clear();
             }
-            ready = self.poller.wait::<16>(Duration::ZERO);
+            self.poll(&mut ready);
         }
     }
 
@@ -141,7 +167,7 @@ impl Shared {
         let _ = catch_unwind(AssertUnwindSafe(|| engine.say_goodbye(FAREWELL)));
         drop(guard);
         self.alarm.ring();
-        engine.fail_all(&reason);
+        self.post(engine.fail_all(&reason));
     }
 }
 
@@ -180,11 +206,21 @@ impl Driver {
             }
         };
 
-        let (poller, outer, alarm) = (Arc::new(Poller::new()?), Poller::new()?, crate::os::Bell::new()?);
-        outer.add(&*poller, 0, EventFlags::IN)?;
-        outer.add(&alarm, 1, EventFlags::IN)?;
+        let (poller, outer, alarm) = (Arc::new(Poller::new()?), Poller::new()?, Bell::new()?);
+        outer.add(&*poller, LINKS, EventFlags::IN)?;
+        outer.add(&alarm, ALARM, EventFlags::IN)?;
+        let (driven, driver_asleep) = Default::default();
         let engine = Mutex::new(Ok(Engine::new(setup, uplink, keeper, &poller, &workers, mailbox)?));
-        let shared = Arc::new(Shared { engine, poller, outer, alarm, pollers: Mutex::new(0), workers });
+        let shared = Arc::new(Shared {
+            engine,
+            poller,
+            outer,
+            alarm,
+            driven,
+            driver_asleep,
+            ended: Bell::new()?,
+            workers,
+        });
         shared.with_engine(|_| ())?;
         let background = Arc::clone(&shared);
         let thread = thread::spawn("peer", move || background.run())?;

@@ -5,7 +5,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::Queue;
 use super::driver::Shared;
@@ -100,7 +100,7 @@ impl OpState {
             (receipt.bytes, receipt.transports) = (progress.traffic.bytes, progress.traffic.transports());
             receipt.error =
                 receipt.error.take().or_else(|| receipt.keys.iter().find_map(|key| key.error.clone()));
-            self.done.store(true, Ordering::Release);
+            self.done.store(true, Ordering::SeqCst);
             progress.queues.drain(..).for_each(|(queue, tag)| queue.push(tag));
         }
         let wanted = ended || progress.key_waiters > 0;
@@ -151,7 +151,7 @@ impl Op {
 
     /// Whether it has ended. From then on nothing touches its memory.
     pub fn is_done(&self) -> bool {
-        self.handle.get().map_or(true, |handle| handle.state.done.load(Ordering::Acquire))
+        self.handle.get().map_or(true, |handle| handle.state.done.load(Ordering::SeqCst))
     }
 
     /// Waits for it to end. False means that it is still running; nothing is cancelled.
@@ -160,9 +160,10 @@ impl Op {
         if self.is_done() || timeout.is_zero() {
             return self.is_done();
         }
-        peer.upgrade().is_some_and(|peer| peer.drive_briefly(|| self.is_done()))
-            || wait_while(&state.changed, lock(&state.progress), timeout, |progress| progress.open > 0).open
-                == 0
+        let start = Instant::now();
+        peer.upgrade().inspect(|peer| peer.drive(timeout, || self.is_done()));
+        let left = timeout.saturating_sub(start.elapsed());
+        wait_while(&state.changed, lock(&state.progress), left, |progress| progress.open > 0).open == 0
     }
 
     /// Like [`wait`](Self::wait), for these positions of the batch only.

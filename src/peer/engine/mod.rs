@@ -39,7 +39,8 @@ use grants::Inbound;
 pub(super) use keeper::Keeper;
 pub(super) use mailbox::{Event, Mailbox};
 use offers::Offers;
-use ops::{Ended, Ops, Work};
+pub(super) use ops::Ended;
+use ops::{Ops, Work};
 use reads::{Outbound, Read};
 use sends::RecentlyRead;
 use session::Session;
@@ -143,6 +144,16 @@ impl Engine {
                 Event::Vacated { tenancy, value, address } => self.store.vacate(tenancy, value, address),
                 Event::Reply(reply) => self.handle_reply(*reply),
                 Event::Call(call) => call(self),
+            }
+        }
+    }
+
+    /// Takes only the slots and pins that have been dropped, which has no effect on any op.
+    fn take_vacated(&mut self) {
+        for event in self.mailbox.take() {
+            match event {
+                Event::Vacated { tenancy, value, address } => self.store.vacate(tenancy, value, address),
+                other => self.mailbox.post(other),
             }
         }
     }
@@ -264,11 +275,7 @@ impl Engine {
     /// Closes the links, and has the node drop this peer's keys at once.
     pub fn say_goodbye(&mut self, patience: Duration) {
         // Pins that the caller still has keep the lifeline open, so those that it has dropped are named.
-        for event in self.mailbox.take() {
-            if let Event::Vacated { tenancy, value, address } = event {
-                self.store.vacate(tenancy, value, address);
-            }
-        }
+        self.take_vacated();
         self.send_releases();
         self.outbound.values_mut().for_each(Outbound::flush_quietly);
         self.inbound.clear();
@@ -277,11 +284,9 @@ impl Engine {
     }
 
     /// Ends every op. The workers have stopped, and the lock is not held.
-    pub fn fail_all(mut self, reason: &Error) {
-        let ended = self.ops.fail_all(reason);
+    pub fn fail_all(mut self, reason: &Error) -> Ended {
         self.mailbox.close();
-        drop(self);
-        ended.post();
+        self.ops.fail_all(reason)
     }
 }
 

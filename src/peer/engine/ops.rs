@@ -51,13 +51,16 @@ pub(in crate::peer) struct Ended {
 }
 
 impl Ended {
-    pub fn post(self) {
+    /// Returns whether any key has ended.
+    pub fn post(self) -> bool {
+        let any = !self.outcomes.is_empty();
         for view in self.views {
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(view)));
         }
         for (state, outcomes) in self.outcomes {
             state.post(outcomes.into_iter());
         }
+        any
     }
 }
 

@@ -91,8 +91,6 @@ impl Engine {
     }
 
     fn start_put(&mut self, op: OpId, items: Vec<Item>, options: PutOptions, in_place: bool) {
-        // Slots and pins that the caller has dropped make room for this.
-        self.take_mail();
         // Vetting saves room and a copy for keys that exist. It also waits for a node that is away.
         let (count, keeps) = (items.len() as u32, options.if_exists != IfExists::Replace);
         let vets = keeps || !self.session.is_connected();
@@ -117,6 +115,8 @@ impl Engine {
         }
         let put = Put { items, options, in_place, transport: Transport::Shm, copies: Vec::new(), doom: None };
         self.ops.begin(op, Work::Put(Box::new(put)), None);
+        // Slots and pins that the caller has dropped make room for this.
+        self.take_vacated();
         if !vets {
             self.dispatch(op, &(0..count).collect::<Vec<_>>(), true);
         }

@@ -29,7 +29,7 @@ use readv::Process;
 use ring::Ring;
 
 /// `process_vm_readv` pins pages for each run; below this length the ring is faster.
-const READV_RUN_BYTES_MIN: u64 = 128 << 10;
+const READV_RUN_BYTES_MIN: u64 = 32 << 10;
 /// A ring keeps two cores busy, one in each process.
 const RINGS_MAX: usize = 4;
 
