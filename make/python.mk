@@ -8,6 +8,7 @@ PYTHON_PROFILE ?= dev
 PY_TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 PY_TOOLS := $(PY_TARGET)/python/tools
 PY_TORCH := $(PY_TARGET)/python/torch
+PY_VENV = { $(PYTHON) -m venv $(1) || { echo 'On Debian, install python3-venv.' >&2; exit 1; }; }
 PY_FILES = $(shell git ls-files --cached --others --exclude-standard '*.py')
 
 .PHONY: wheel format-python lint-python check-python install-test-wheel test-python test-python-full
@@ -42,20 +43,19 @@ test-python: install-test-wheel ## Test the installed wheel, with torch and a re
 test-python-full: install-test-wheel ## Install from a git URL, and run the long Python tests
 	$(PY_TEST_WHEEL) -m full
 
+# Each `ready` is a copy of the requirements, so a checkout that only touches them costs nothing.
 $(PY_TOOLS)/ready: python/requirements-dev.txt
-	rm -rf $(PY_TOOLS)
-	$(PYTHON) -m venv $(PY_TOOLS) || { echo 'On Debian, install python3-venv.' >&2; exit 1; }
+	cmp -s $< $@ || { rm -rf $(PY_TOOLS) && $(call PY_VENV,$(PY_TOOLS)); }
 	$(PY_TOOLS)/bin/python -m pip install --quiet -r $<
-	touch $@
+	cp $< $@
 
 # conda-forge's CPU build of torch is a fraction of the size of pip's, which brings CUDA along.
 $(PY_TORCH)/ready: python/requirements-torch.txt
-	rm -rf $(PY_TORCH)
-	if command -v micromamba >/dev/null; then \
+	cmp -s $< $@ || { rm -rf $(PY_TORCH) && if command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix $(PY_TORCH) --channel conda-forge \
 			python=3.11 pip pytorch-cpu transformers; \
 	else \
-		$(PYTHON) -m venv $(PY_TORCH); \
-	fi
+		$(call PY_VENV,$(PY_TORCH)); \
+	fi; }
 	$(PY_TORCH)/bin/python -m pip install --quiet -r $<
-	touch $@
+	cp $< $@
