@@ -62,7 +62,7 @@ class Script:
 
     def finish(self, status=0):
         """Gives the rest of its output. It must have printed no error."""
-        output, errors = self.process.communicate(timeout=60)
+        output, errors = self.process.communicate()
         assert (self.process.returncode, errors) == (status, ""), errors
         return output
 

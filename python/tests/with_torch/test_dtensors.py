@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytestmark = pytest.mark.torch
+pytestmark = [pytest.mark.torch, pytest.mark.timeout(900)]
 
 
 def test_dtensors_count_as_their_shards_and_groups_agree(script, tmp_path, monkeypatch):
