@@ -21,7 +21,8 @@ test: setup lint test-rust test-c test-model test-python test-bench demo
 test-full: test test-rust-full test-python-full
 
 setup:
-	@ci/setup cmake curl g++ iproute2 pkg-config valgrind
+	@ci/setup bsdutils cmake curl diffutils g++ git iproute2 pkg-config util-linux valgrind
+	@python3 -c 'import ensurepip' 2>/dev/null || ci/setup python3-venv
 
 lint: lint-rust lint-python
 
@@ -33,8 +34,8 @@ test-rust:
 	cargo test --workspace --locked
 
 test-rust-full:
-	PROPTEST_CASES=100000 cargo test --locked --lib
-	cargo test --workspace --locked -- --ignored
+	PROPTEST_CASES=100000 cargo test --workspace --locked --lib
+	cargo test --workspace --locked --test black_box -- --ignored
 
 clean:
 	cargo clean
