@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -38,3 +38,9 @@ class Contender:
     kind: Kind
     variants: Mapping[str, Sequence[str]]
     workloads: Sequence[str] = STANDARD_WORKLOADS
+    # The variants that suit only some workloads, with those workloads.
+    only_for: Mapping[str, Sequence[str]] = field(default_factory=dict)
+
+    def workloads_of(self, variant: str) -> list[str]:
+        suited = self.only_for.get(variant, self.workloads)
+        return [name for name in self.workloads if name in suited]

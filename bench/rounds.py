@@ -15,7 +15,7 @@ def run_rounds(
 ) -> Results:
     """Runs whole rounds only: at least one, and no further one that would pass the budget."""
     results = Results()
-    turns = [(contender, variant) for contender in contenders for variant in contender.variants]
+    turns = [(c, variant) for c in contenders for variant in c.variants if c.workloads_of(variant)]
     start = time.monotonic()
     for number in range(1, round_count + 1):
         random.Random(number).shuffle(turns)
@@ -31,7 +31,8 @@ def run_rounds(
 
 def _take_turn(contender: Contender, variant: str, size: Size, results: Results) -> None:
     try:
-        for report in run_worker(contender.variants[variant], size, contender.workloads):
+        workloads = contender.workloads_of(variant)
+        for report in run_worker(contender.variants[variant], size, workloads):
             results.add(contender.name, variant, report)
     except UnavailableError as reason:
         results.skipped[f"{contender.name} {variant}".strip()] = str(reason)

@@ -9,6 +9,7 @@ from bench.results import Results
 EXTRA_BYTES_MAX = 64 << 20
 CALL_COST_MAX = 3.0
 BYTES_PER_KEY_MAX = 600
+COPIED_BY = {"yr-store": "C++, tuned threads copy", "yr-store-py": "Python, NumPy copies"}
 # A contender, the one that it is held against, the workload, and the least ratio of their speeds.
 SPEEDS = [
     ("tw-mapped", "copy", "bulk", 0.7),
@@ -16,8 +17,11 @@ SPEEDS = [
     ("tw-ordinary", "mpi-shm", "bulk", 0.9),
     ("tw-tcp", "mpi-tcp", "bulk", 0.9),
     *((f"py-{mode}", f"tw-{mode}", work, 0.9) for mode in MODES for work in ("bulk", "kv32")),
-    *(("tw-store", "yr-store", work, 1.2) for work in ("bulk", "kv32", "kv4")),
-    ("tw-store", "yr-store", "small", 5),
+    *(
+        ("tw-store", other, work, least)
+        for other in COPIED_BY
+        for work, least in {"bulk": 1.2, "kv32": 1.2, "kv4": 1.2, "small": 5}.items()
+    ),
 ]
 
 
@@ -35,7 +39,8 @@ def verdicts(results: Results, large: Results) -> Iterator[Verdict]:
         ours, theirs = results.best(contender, workload), results.best(other, workload)
         ratio = theirs.time_ns / ours.time_ns if ours and theirs else None
         met = None if ratio is None else ratio >= least
-        yield Verdict(f"`{workload}`: {contender} / {other}", f"at least {least}", ratio, met)
+        note = f" ({COPIED_BY[other]})" if other in COPIED_BY else ""
+        yield Verdict(f"`{workload}`: {contender} / {other}{note}", f"at least {least}", ratio, met)
     yield _under("`batch`: (py-batch - tw-batch) / dlpack", CALL_COST_MAX, _call_cost(results))
     yield _under("Extra memory on either side / 64 MiB", 1.0, _extra_memory(results))
     yield _under("The same with large pools", 1.0, _extra_memory(large))

@@ -70,6 +70,13 @@ class Workers(unittest.TestCase):
         absent = Contender("absent", "", "peer", {"": ["sh", "-c", "echo no NIC >&2; exit 77"]})
         self.assertEqual(run_rounds([absent], TINY, 1).skipped, {"absent": "no NIC"})
 
+    def test_a_variant_runs_only_the_workloads_that_it_suits(self) -> None:
+        variants = {"any": faulty("none"), "some": faulty("none"), "none": ["false"]}
+        only_for = {"some": ["kv4", "small"], "none": ["small"]}
+        row = Contender("row", "", "peer", variants, ["bulk", "kv4"], only_for)
+        ran = {work: set(by) for work, by in run_rounds([row], TINY, 1).reports["row"].items()}
+        self.assertEqual(ran, {"bulk": {"any"}, "kv4": {"any", "some"}})
+
 
 class Stores(unittest.TestCase):
     def test_a_right_store_passes_every_workload(self) -> None:
@@ -94,12 +101,13 @@ class Stores(unittest.TestCase):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "failure").write_text("no wheel for this machine\nmake: Error 1\n")
             programs = Programs(Path(), yuanrong=Path(folder))
-            rows = select(all_contenders(programs), ["*-store", "bulk"])
-            results = run_rounds(rows[:1], TINY, 1)
+            rows = select(all_contenders(programs), ["*-store", "yr-store-py", "bulk"])
+            results = run_rounds(rows[:2], TINY, 1)
         results.reports = bulk_results(("tw-store", "", [100])).reports
         table = figure_tables(rows, results)
-        self.assertRegex(table, r"openYuanrong store +\| skipped")
-        self.assertIn("could not be installed: no wheel for this machine", table)
+        self.assertRegex(table, r"openYuanrong, C\+\+ client.*\| skipped")
+        self.assertRegex(table, r"openYuanrong, Python client.*\| skipped")
+        self.assertEqual(table.count("could not be installed: no wheel for this machine"), 2 * 3)
 
 
 class Figures(unittest.TestCase):
@@ -114,6 +122,12 @@ class Figures(unittest.TestCase):
             results = bulk_results(("copy", "", [100]), ("tw-mapped", "", [ours_ns]))
             bulk, kv32, *_ = verdicts(results, Results())
             self.assertEqual((bulk.ratio, bulk.met, kv32.met), (ratio, met, None))
+
+    def test_the_store_is_held_against_each_openyuanrong_row(self) -> None:
+        times = {"tw-store": 100, "yr-store": 110, "yr-store-py": 200}
+        results = bulk_results(*((name, "", [ns]) for name, ns in times.items()))
+        measured = [(v.ratio, v.met) for v in verdicts(results, Results()) if v.ratio]
+        self.assertEqual(measured, [(1.1, False), (2.0, True)])
 
     def test_only_takes_contenders_and_workloads_and_refuses_other_names(self) -> None:
         contenders = all_contenders(Programs(Path()))

@@ -14,6 +14,8 @@ BENCH_LINK = -L$(BENCH_BUILD) -lharness -Wl,-rpath,'$$ORIGIN'
 BENCH_LIMITS = $(addprefix $(BENCH_BUILD)/,copy readv loopback)
 BENCH_OURS = $(addprefix $(BENCH_BUILD)/,tensorwire tensorwire_store)
 BENCH_YUANRONG = $(abspath $(or $(CARGO_TARGET_DIR),target))/yuanrong-$(BENCH_YUANRONG_VERSION)
+BENCH_INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps \
+	--only-binary :all: --upgrade --target $(BENCH_YUANRONG)
 BENCH_DRIVER = python3 -m bench --workers $(BENCH_BUILD) --torch $(BENCH_TORCH)
 
 .PHONY: bench bench-workers bench-openmpi bench-torch bench-yuanrong test-bench
@@ -38,12 +40,16 @@ bench-yuanrong:
 	@mkdir -p $(BENCH_YUANRONG)
 	$(MAKE) -s $(BENCH_BUILD)/yuanrong 2>$(BENCH_YUANRONG)/failure \
 		&& rm $(BENCH_YUANRONG)/failure || cat $(BENCH_YUANRONG)/failure >&2
+	-$(MAKE) -s $(BENCH_YUANRONG)/numpy-ready
 
-# The wheel holds the worker, and the C++ client with its headers. Debian's etcd is only unpacked,
-# because installing it would start a service.
+$(BENCH_YUANRONG)/numpy-ready:
+	$(BENCH_INSTALL) 'numpy>=2'
+	touch $@
+
+# The wheel holds the worker, the Python client, and the C++ client with its headers. Debian's etcd
+# is only unpacked, because installing it would start a service.
 $(BENCH_YUANRONG)/ready:
-	$(PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps --only-binary :all: \
-		--upgrade --target $(@D) openyuanrong-datasystem==$(BENCH_YUANRONG_VERSION)
+	$(BENCH_INSTALL) openyuanrong-datasystem==$(BENCH_YUANRONG_VERSION)
 	if command -v micromamba >/dev/null; then \
 		micromamba create --quiet --yes --prefix $(@D)/conda --channel conda-forge etcd \
 			&& ln -sf conda/bin/etcd $(@D)/etcd; \

@@ -6,9 +6,11 @@ BENCH_WORKERS names the folder that holds libharness.so.
 import ctypes as c
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from time import perf_counter_ns
+from typing import Any, Protocol
 
 WORKLOADS_MAX = 8
 
@@ -46,6 +48,18 @@ class Job(c.Structure):
         return list(self._workloads[: self.workload_count])
 
 
+class StoreClient(Protocol):
+    """`store_client`. Only `prepare` is told of the transfer, to keep conversions off the clock."""
+
+    def connect(self) -> None: ...
+    def prepare(self, work: Workload, pool: int, keys: list[str]) -> None: ...
+    def put(self) -> None: ...
+    def get(self) -> None: ...
+    def release(self) -> None: ...
+    def forget(self) -> None: ...
+    def disconnect(self) -> None: ...
+
+
 _WORK = c.POINTER(Workload)
 _SIGNATURES = {
     "job_parse": (c.POINTER(Job), [c.c_int, c.POINTER(c.c_char_p), c.c_char_p]),
@@ -56,6 +70,7 @@ _SIGNATURES = {
     "trial_arm": (None, []),
     "trial_record": (None, [c.c_int64]),
     "trial_report": (None, [c.c_char_p]),
+    "store_run": (None, [c.POINTER(Job), c.c_void_p, c.c_int]),
     "path_check": (c.c_char_p, [_WORK, c.c_char_p, *[c.c_uint64] * 4]),
 }
 
@@ -87,3 +102,33 @@ def run_trial(work: Workload, transfer: Callable[[int], object]) -> None:
         start_ns = perf_counter_ns()
         transfer(index)
         lib.trial_record(perf_counter_ns() - start_ns)
+
+
+def run_store(job: Job, client: StoreClient, store_pid: int) -> None:
+    """`store_run`. It forks the writer, so start no thread before `connect`."""
+
+    def prepare(work: Any, pool: int, keys: Any) -> None:
+        client.prepare(work[0], pool, [key.decode() for key in keys[: work[0].key_count]])
+
+    callbacks = [
+        _callback(client.connect),
+        _callback(prepare, _WORK, c.c_void_p, c.POINTER(c.c_char_p)),
+        *map(_callback, (client.put, client.get, client.release, client.forget)),
+        None,  # `path`
+        _callback(client.disconnect),
+    ]
+    members = (c.c_void_p * len(callbacks))(*(c.cast(f or 0, c.c_void_p) for f in callbacks))
+    lib.store_run(job, members, store_pid)
+
+
+def _callback(function: Callable[..., None], *argument_types: Any) -> Any:
+    """An exception ends the process, where ctypes would print it and go on."""
+
+    def guarded(*arguments: object) -> None:
+        try:
+            function(*arguments)
+        except BaseException:
+            traceback.print_exc()
+            os._exit(1)
+
+    return c.CFUNCTYPE(None, *argument_types)(guarded)

@@ -1,4 +1,4 @@
-"""Starts etcd and openYuanrong's worker, runs `yuanrong.cpp` against them, and ends them.
+"""Starts etcd and openYuanrong's worker, runs one of its clients against them, and ends them.
 
 The arguments are the folder where `make bench-yuanrong` installed them, and the client's command.
 The servers have no authentication, so they run only in a network namespace with only loopback.
