@@ -189,6 +189,21 @@ impl Catalog {
         Ok(replaced)
     }
 
+    /// The owner's whole value that a whole one of the same dtype and shape is about to replace.
+    pub fn predecessor(&self, owner: PeerId, listing: &Listing) -> Option<OfferId> {
+        if listing.standing != Standing::Replacing || listing.traits.shard {
+            return None;
+        }
+        let entry = self
+            .entries(&listing.key, Some(listing.version))
+            .find(|entry| entry.spec == listing.footprint.spec)?;
+        entry
+            .sources
+            .iter()
+            .find(|source| source.id.0 == owner && !source.traits.shard)
+            .map(|source| source.id.1)
+    }
+
     /// Why an offer would be refused.
     pub fn vet(&self, owner: PeerId, listing: &Listing) -> Result<()> {
         listing.footprint.check()?;

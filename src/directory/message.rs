@@ -339,4 +339,9 @@ pub(crate) enum Reply {
         offers: Vec<OfferId>,
         time: Duration,
     },
+    /// One whole value of this store has replaced another of the same dtype and shape.
+    Succeeded {
+        old: OfferId,
+        new: OfferId,
+    },
 }

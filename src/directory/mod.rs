@@ -210,7 +210,10 @@ impl Directory {
     fn announce(&mut self, owner: PeerId, listings: &[Listing]) {
         let mut results = Vec::with_capacity(listings.len());
         for listing in listings {
+            let predecessor = self.catalog.predecessor(owner, listing);
             let result = self.catalog.insert(owner, listing).map(|replaced| {
+                self.outbox
+                    .extend(predecessor.map(|old| (owner, Reply::Succeeded { old, new: listing.offer })));
                 for (holder, offer) in replaced {
                     self.reply(holder, Reply::Revoke { errand: None, offers: vec![offer] });
                 }

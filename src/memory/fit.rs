@@ -58,6 +58,16 @@ impl BestFit {
         range
     }
 
+    /// Takes a range that lies in one hole.
+    pub fn carve(&mut self, range: Range<u64>) {
+        let (&start, &len) = self.by_start.range(..=range.start).next_back().expect("the range is free");
+        self.remove(start);
+        [start..range.start, range.end..start + len]
+            .into_iter()
+            .filter(|rest| !rest.is_empty())
+            .for_each(|rest| self.insert(rest));
+    }
+
     /// Takes out the hole that starts here, and returns its length.
     pub fn remove(&mut self, start: u64) -> Option<u64> {
         let len = self.by_start.remove(&start)?;

@@ -1,4 +1,4 @@
-//! Descriptors that a forked child does not keep.
+//! Descriptors, and addresses, that a forked child does not keep.
 //!
 //! A child that held our sockets would hide its parent's death from every peer. So each descriptor
 //! is listed from the moment it exists, and the child gets an inert one in its place.
@@ -11,9 +11,15 @@ use std::sync::{Mutex, MutexGuard};
 use super::fork;
 use super::thread::lock;
 
-type Listed = MutexGuard<'static, BTreeSet<RawFd>>;
+struct List {
+    fds: BTreeSet<RawFd>,
+    /// The address and length of each [`Fence`].
+    fences: BTreeSet<(u64, u64)>,
+}
 
-static LISTED: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+type Listed = MutexGuard<'static, List>;
+
+static LISTED: Mutex<List> = Mutex::new(List { fds: BTreeSet::new(), fences: BTreeSet::new() });
 
 thread_local! {
     /// Has no destructor, so that it also works in a thread that forks while it ends.
@@ -33,12 +39,15 @@ pub(super) extern "C" fn after_fork_in_parent() {
 }
 
 pub(super) fn after_fork_in_child() {
-    let Some(mut listed) = take_held().filter(|listed| !listed.is_empty()) else { return };
+    let Some(mut listed) = take_held().filter(|listed| !listed.fds.is_empty() || !listed.fences.is_empty())
+    else {
+        return;
+    };
     // SAFETY: plain system calls on descriptors that the list owns. Their `Fd`s are of an earlier
     // generation, and so never close them. Without an inert descriptor, closing is the next best.
     unsafe {
         let inert = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
-        for &fd in listed.iter() {
+        for &fd in &listed.fds {
             if libc::dup3(inert, fd, libc::O_CLOEXEC) < 0 {
                 libc::close(fd);
             }
@@ -47,7 +56,29 @@ pub(super) fn after_fork_in_child() {
             libc::close(inert);
         }
     }
-    std::mem::forget(std::mem::take(&mut *listed));
+    for &(address, len) in &listed.fences {
+        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED_NOREPLACE;
+        // SAFETY: it replaces nothing, and only fills the hole that the parent's mapping has left.
+        unsafe { libc::mmap(address as *mut libc::c_void, len as usize, libc::PROT_NONE, flags, -1, 0) };
+    }
+    std::mem::forget((std::mem::take(&mut listed.fds), std::mem::take(&mut listed.fences)));
+}
+
+/// Addresses that a forked child does not inherit. There they fault, and are never reused.
+#[derive(Debug)]
+pub(crate) struct Fence(u64, u64);
+
+impl Fence {
+    pub fn new(address: u64, len_bytes: u64) -> Self {
+        lock(&LISTED).fences.insert((address, len_bytes));
+        Self(address, len_bytes)
+    }
+}
+
+impl Drop for Fence {
+    fn drop(&mut self) {
+        lock(&LISTED).fences.remove(&(self.0, self.1));
+    }
 }
 
 /// An owned, listed descriptor.
@@ -65,7 +96,7 @@ impl Fd {
         let mut listed = lock(&LISTED);
         make(&mut |owned| {
             let raw = owned.into_raw_fd();
-            listed.insert(raw);
+            listed.fds.insert(raw);
             Self { raw, generation }
         })
     }
@@ -79,7 +110,7 @@ impl Drop for Fd {
     fn drop(&mut self) {
         if self.generation == fork::generation() {
             let mut listed = lock(&LISTED);
-            listed.remove(&self.raw);
+            listed.fds.remove(&self.raw);
             // SAFETY: this value owns the descriptor, and is not used again.
             unsafe { rustix::io::close(self.raw) };
         }

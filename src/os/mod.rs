@@ -8,7 +8,7 @@ pub(crate) mod socket;
 pub(crate) mod thread;
 pub(crate) mod token;
 
-pub(crate) use fd::Fd;
+pub(crate) use fd::{Fd, Fence};
 pub(crate) use poll::{Bell, Poller, Tokens, wait_readable};
 
 use crate::error::{Error, Result};

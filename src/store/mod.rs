@@ -9,11 +9,12 @@
 mod room;
 mod shelf;
 pub(crate) mod spill;
+mod successors;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeSet, VecDeque};
-use std::ops::Range;
+
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -27,6 +28,7 @@ use crate::memory::{Allocator, Attempt, Line};
 use room::Room;
 use shelf::Place;
 use spill::{Checksum, Extent};
+pub(crate) use successors::Successors;
 
 /// How long bringing a value back from disk waits for room.
 const LOAD_WAIT: Duration = Duration::from_secs(10);
@@ -34,7 +36,12 @@ const LOAD_WAIT: Duration = Duration::from_secs(10);
 /// Slow work for the store's owner, who reports back when it is done.
 #[derive(Debug)]
 pub(crate) enum Job {
-    Populate(Range<u64>),
+    /// Pages up to `wanted`, or if memory is short, up to `needed`.
+    Populate {
+        start: u64,
+        needed: u64,
+        wanted: u64,
+    },
     Spill(Vec<(OfferId, Extent)>),
     Load(OfferId, Extent, Checksum),
 }

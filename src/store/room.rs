@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::Job;
-use super::shelf::{Idle, Shelf};
+use super::shelf::{Idle, Shelf, Value};
 use super::spill::Checksum;
 use crate::directory::Usage;
 use crate::error::{Error, Result};
@@ -15,14 +15,18 @@ const GROWTH_BYTES_MIN: u64 = 16 << 20;
 /// A round of spilling frees at least this, or an eighth of the store, so that small values share it.
 const SPILL_ROUND_BYTES: u64 = 4 << 20;
 
+/// Values that a round passes over because the disk has no room for them.
+const OVERSIZED_MAX: usize = 256;
+
 #[derive(Debug)]
 pub(super) struct Room {
     pub shelf: Shelf,
     len_bytes: u64,
     spill_bytes: u64,
     populated_bytes: u64,
-    /// A job that makes room is running.
+    /// A job that makes room is running, and whether a load started it.
     busy: bool,
+    busy_for_load: bool,
     /// Why the last one failed. It is the answer to the request that started it.
     failure: Option<Error>,
     pub jobs: VecDeque<Job>,
@@ -35,7 +39,17 @@ impl Room {
         // With memory and disk both full, a value can come back only if another may go out first.
         let shelf = Shelf::new(len_bytes, if spill_bytes > 0 { spill_bytes + len_bytes } else { 0 });
         let (jobs, evicted) = Default::default();
-        Self { shelf, len_bytes, spill_bytes, populated_bytes: 0, busy: false, failure: None, jobs, evicted }
+        Self {
+            shelf,
+            len_bytes,
+            spill_bytes,
+            populated_bytes: 0,
+            busy: false,
+            busy_for_load: false,
+            failure: None,
+            jobs,
+            evicted,
+        }
     }
 
     fn spill_used_bytes(&self) -> u64 {
@@ -54,38 +68,56 @@ impl Room {
 
     /// Takes memory for `len_bytes`, and returns its offset.
     pub fn make(&mut self, len_bytes: u64, for_load: bool) -> Attempt<u64> {
-        let (len, failure) = (lines_for(len_bytes), self.failure.take());
+        let len = lines_for(len_bytes);
+        let failure = self.failure.take_if(|_| for_load == self.busy_for_load);
+        let refusal = || failure.clone().map_or(Attempt::Full, |error| Attempt::Ended(Err(error)));
         loop {
-            let offset = self.shelf.memory.take(len);
+            // What a load has borrowed on disk is no room for new values, or the next load would find none.
+            let excess = if for_load {
+                0
+            } else {
+                (self.spill_used_bytes() + len).saturating_sub(self.spill_bytes + self.shelf.memory.free())
+            };
+            let offset = (excess == 0).then(|| self.shelf.memory.take(len)).flatten();
             match offset {
                 Some(offset) if offset + len <= self.populated_bytes => return Attempt::Ended(Ok(offset)),
                 Some(offset) => _ = self.shelf.memory.give(offset..offset + len),
                 None => {}
             }
             if self.busy {
-                return Attempt::Busy;
+                // The work of loads must not put off the deadline of a put for ever.
+                return if self.busy_for_load && !for_load { Attempt::Full } else { Attempt::Busy };
             }
-            if let Some(offset) = offset {
-                return failure
-                    .map_or_else(|| self.populate(offset + len), |error| Attempt::Ended(Err(error)));
+            if let (Some(offset), None) = (offset, &failure) {
+                self.busy_for_load = for_load;
+                return self.populate(offset + len);
             }
             // Nothing is given up for a request that would not fit even then.
-            let lasting = if self.spill_bytes > 0 { self.shelf.idle_bytes(Idle::Lasting) } else { 0 };
-            if self.shelf.memory.free() + self.shelf.idle_bytes(Idle::Evictable) + lasting < len {
-                return Attempt::Full;
+            let droppable =
+                self.shelf.idle_bytes(Idle::Evictable) + self.shelf.idle_bytes(Idle::EvictableOnDisk);
+            if self.shelf.clearable.largest_hole() < len
+                || droppable < excess
+                || (offset.is_some() && len > self.populated_bytes)
+            {
+                return refusal();
             }
-            if failure.is_none() && self.spill(len, for_load) {
+            if excess == 0 && failure.is_none() && self.spill(len, for_load) {
+                self.busy_for_load = for_load;
                 return Attempt::Busy;
             }
-            if !self.evict(Idle::Evictable) {
-                return failure.map_or(Attempt::Full, |error| Attempt::Ended(Err(error)));
+            if !(excess > 0 && self.evict(Idle::EvictableOnDisk) || self.evict(Idle::Evictable)) {
+                return refusal();
             }
         }
     }
 
-    fn populate(&mut self, end: u64) -> Attempt<u64> {
+    fn populate(&mut self, needed: u64) -> Attempt<u64> {
         let grown = self.populated_bytes + GROWTH_BYTES_MIN.max(self.populated_bytes / 4);
-        self.jobs.push_back(Job::Populate(self.populated_bytes..end.max(grown).min(self.len_bytes)));
+        self.jobs.push_back(Job::Populate {
+            start: self.populated_bytes,
+            needed,
+            wanted: needed.max(grown).min(self.len_bytes),
+        });
         self.busy = true;
         Attempt::Busy
     }
@@ -99,7 +131,7 @@ impl Room {
     }
 
     fn evict(&mut self, class: Idle) -> bool {
-        let Some(id) = self.shelf.oldest(class).map(|value| value.id) else { return false };
+        let Some(id) = self.shelf.idle(class).next().map(|value| value.id) else { return false };
         self.shelf.unlist(id);
         self.evicted.push_back(id);
         true
@@ -110,15 +142,18 @@ impl Room {
         let least = SPILL_ROUND_BYTES.min(self.len_bytes / 8).max(1);
         let (mut wanted, mut extents) = (len.saturating_sub(self.shelf.memory.free()).max(least), Vec::new());
         while wanted > 0 && self.spill_bytes > 0 {
-            let coldest =
-                [Idle::Evictable, Idle::Lasting].into_iter().filter_map(|class| self.shelf.oldest(class));
+            // Only what is needed may cost values on disk their place, or go over the limit.
+            let needed = extents.is_empty() || wanted > least;
+            let lasting = self.spill_used_bytes() - self.shelf.idle_bytes(Idle::EvictableOnDisk);
+            let fits = |value: &&Value| for_load || lasting + value.lines() <= self.spill_bytes;
+            let coldest = [Idle::Evictable, Idle::Lasting]
+                .into_iter()
+                .filter_map(|class| self.shelf.idle(class).take(OVERSIZED_MAX).find(fits));
             let Some((id, lines)) =
                 coldest.min_by_key(|value| value.idle_since).map(|value| (value.id, value.lines()))
             else {
                 break;
             };
-            // Only what is needed may cost values on disk their place, or go over the limit.
-            let needed = extents.is_empty() || wanted > least;
             let Some(disk_offset) = self.take_disk(lines, needed, for_load && needed) else { break };
             extents.push((id, self.shelf.start_spill(id, disk_offset)));
             wanted = wanted.saturating_sub(lines);

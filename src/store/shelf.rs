@@ -1,5 +1,7 @@
 //! The table of values: where each lies, who uses it, and which idle one has waited longest.
 
+use std::ops::Range;
+
 use slab::Slab;
 use smallvec::smallvec;
 
@@ -89,6 +91,9 @@ pub(super) struct Shelf {
     lists: [List; 3],
     pub memory: BestFit,
     pub disk: BestFit,
+    /// The memory that would be free if every idle value that may leave it did.
+    pub clearable: BestFit,
+    spills: bool,
     pub listed: u64,
     serial: u64,
     clock: u64,
@@ -100,11 +105,22 @@ fn index_of(id: OfferId) -> usize {
 
 impl Shelf {
     pub fn new(memory_bytes: u64, disk_bytes: u64) -> Self {
-        let (mut memory, mut disk) = (BestFit::default(), BestFit::default());
+        let [mut memory, mut disk, mut clearable]: [BestFit; 3] = Default::default();
+        clearable.give(0..memory_bytes);
         memory.give(0..memory_bytes);
         disk.give(0..disk_bytes);
         let lists = [List { oldest: NONE, newest: NONE, bytes: 0 }; 3];
-        Self { values: Slab::new(), lists, memory, disk, listed: 0, serial: 0, clock: 0 }
+        Self {
+            values: Slab::new(),
+            lists,
+            memory,
+            disk,
+            clearable,
+            spills: disk_bytes > 0,
+            listed: 0,
+            serial: 0,
+            clock: 0,
+        }
     }
 
     pub fn get(&self, id: OfferId) -> Option<&Value> {
@@ -115,8 +131,26 @@ impl Shelf {
         self.values.get_mut(index_of(id)).filter(|value| value.id == id)
     }
 
-    pub fn oldest(&self, class: Idle) -> Option<&Value> {
-        self.values.get(self.lists[class as usize].oldest as usize)
+    /// Oldest first.
+    pub fn idle(&self, class: Idle) -> impl Iterator<Item = &Value> {
+        let oldest = self.values.get(self.lists[class as usize].oldest as usize);
+        std::iter::successors(oldest, |value| self.values.get(value.newer as usize))
+    }
+
+    /// The memory of a value, if it may have to give that up while it is idle.
+    fn movable(&self, index: usize) -> Option<Range<u64>> {
+        let value = &self.values[index];
+        match value.place {
+            Place::Memory { offset } if self.spills || value.class() == Some(Idle::Evictable) => {
+                Some(offset..offset + value.lines())
+            }
+            _ => None,
+        }
+    }
+
+    fn free_memory(&mut self, range: Range<u64>) {
+        self.clearable.give(range.clone());
+        self.memory.give(range);
     }
 
     pub fn idle_bytes(&self, class: Idle) -> u64 {
@@ -129,6 +163,7 @@ impl Shelf {
             self.memory.give(offset..offset + lines_for(len_bytes));
             return Err(error!(LimitExceeded, "the store holds its limit of {VALUES_MAX} values"));
         }
+        self.clearable.carve(offset..offset + lines_for(len_bytes));
         self.serial += 1;
         let id = OfferId(self.serial << INDEX_BITS | self.values.vacant_key() as u64);
         let (spec, place) =
@@ -189,6 +224,7 @@ impl Shelf {
             list.bytes -= lines;
             *self.values.get_mut(older as usize).map_or(&mut list.oldest, |older| &mut older.newer) = newer;
             *self.values.get_mut(newer as usize).map_or(&mut list.newest, |newer| &mut newer.older) = older;
+            self.movable(index_of(id)).into_iter().for_each(|range| self.clearable.carve(range));
         }
         true
     }
@@ -204,8 +240,8 @@ impl Shelf {
         if !value.listed {
             // A job is a use, so the value is in one place only.
             match self.values.remove(index as usize).place {
-                Place::Memory { offset } => self.memory.give(offset..offset + lines),
-                Place::Disk { disk_offset, .. } => self.disk.give(disk_offset..disk_offset + lines),
+                Place::Memory { offset } => self.free_memory(offset..offset + lines),
+                Place::Disk { disk_offset, .. } => _ = self.disk.give(disk_offset..disk_offset + lines),
                 place => unreachable!("an idle value is {place:?}"),
             };
         } else if let Some(class) = value.class() {
@@ -214,6 +250,7 @@ impl Shelf {
             *self.values.get_mut(list.newest as usize).map_or(&mut list.oldest, |newest| &mut newest.newer) =
                 index;
             (list.newest, list.bytes) = (index, list.bytes + lines);
+            self.movable(index as usize).map(|range| self.clearable.give(range));
         }
     }
 
@@ -234,16 +271,16 @@ impl Shelf {
         let (Place::Spilling { offset, disk_offset }, lines) = (value.place, value.lines()) else {
             unreachable!("it was being spilled")
         };
-        value.place = match checksum.filter(|_| value.uses == 1) {
+        match checksum.filter(|_| value.uses == 1) {
             Some(checksum) => {
-                self.memory.give(offset..offset + lines);
-                Place::Disk { disk_offset, checksum }
+                value.place = Place::Disk { disk_offset, checksum };
+                self.free_memory(offset..offset + lines);
             }
             None => {
+                value.place = Place::Memory { offset };
                 self.disk.give(disk_offset..disk_offset + lines);
-                Place::Memory { offset }
             }
-        };
+        }
         self.release(id);
     }
 
@@ -254,6 +291,7 @@ impl Shelf {
             unreachable!("only values on disk are loaded")
         };
         value.place = Place::Loading { offset, disk_offset, checksum };
+        self.clearable.carve(offset..offset + value.lines());
         (Extent { offset, disk_offset, len_bytes: value.spec.len_bytes() }, checksum)
     }
 
@@ -266,8 +304,8 @@ impl Shelf {
             self.disk.give(disk_offset..disk_offset + lines);
             value.place = Place::Memory { offset };
         } else {
-            self.memory.give(offset..offset + lines);
             value.place = Place::Disk { disk_offset, checksum };
+            self.free_memory(offset..offset + lines);
         }
     }
 }

@@ -18,6 +18,7 @@ struct Sim {
     memory: HashMap<u64, OfferId>,
     disk: HashMap<u64, OfferId>,
     disk_is_full: bool,
+    machine_bytes: u64,
     unlisted: Vec<OfferId>,
 }
 
@@ -34,6 +35,7 @@ impl Sim {
             memory,
             disk,
             disk_is_full: false,
+            machine_bytes: u64::MAX,
             unlisted,
         }
     }
@@ -46,7 +48,14 @@ impl Sim {
                 Action::Reserved((), result) => answer = Some(result),
                 Action::Loaded((), id, result) => answer = Some(result.map(|()| id)),
                 Action::Unlisted(id) => self.unlisted.push(id),
-                Action::Start(Job::Populate(range)) => self.store.handle_populated(Ok(range.end)),
+                Action::Start(Job::Populate { needed, .. }) => {
+                    let short = error!(OutOfMemory, "the machine is short");
+                    self.store.handle_populated(if needed <= self.machine_bytes {
+                        Ok(needed)
+                    } else {
+                        Err(short)
+                    });
+                }
                 Action::Start(Job::Spill(extents)) => {
                     for (_, extent) in &extents {
                         let pairs = lines(extent.disk_offset, extent.len_bytes)
@@ -144,6 +153,44 @@ fn values_can_be_read_while_memory_and_disk_are_both_full() {
 }
 
 #[test]
+fn what_a_load_borrows_on_disk_is_no_room_for_puts() {
+    let mut sim = Sim::new(8, 8);
+    let mut ids: Vec<_> = [1, 7, 8].map(|len| sim.put(len, false, None).unwrap()).into();
+    for _ in 0..8 {
+        ids.iter().for_each(|&id| sim.read(id));
+        sim.read(ids[0]);
+        ids.extend(sim.put(7, false, None));
+    }
+    assert_eq!(ids.len(), 3);
+}
+
+#[test]
+fn a_cold_value_too_large_for_the_disk_does_not_stop_the_others() {
+    let mut sim = Sim::new(8, 4);
+    let ids = [5, 1, 1, 1, 1, 1].map(|len| sim.put(len, false, None).unwrap());
+    ids.into_iter().for_each(|id| sim.read(id));
+}
+
+#[test]
+fn a_lasting_value_in_the_way_spares_the_evictable_ones() {
+    let mut sim = Sim::new(5, 0);
+    [true, true, false, true, true]
+        .into_iter()
+        .for_each(|evictable| _ = sim.put(1, evictable, None).unwrap());
+    assert_eq!(sim.put(3, true, None).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    assert_eq!(sim.unlisted, []);
+}
+
+#[test]
+fn a_store_larger_than_its_machine_evicts_within_what_it_has() {
+    let mut sim = Sim::new(100, 0);
+    sim.machine_bytes = 2 * LINE;
+    let [first, ..] = [1; 3].map(|len| sim.put(len, true, None).unwrap());
+    assert_eq!(sim.put(3, true, None).unwrap_err().message(), "the machine is short");
+    assert_eq!(sim.unlisted, [first]);
+}
+
+#[test]
 fn a_full_disk_fails_the_newcomer_and_loses_nothing() {
     let mut sim = Sim::new(2, 8);
     let lasting = sim.put(2, false, None).unwrap();
@@ -179,7 +226,8 @@ proptest! {
         }
         pinned.into_iter().for_each(|id| sim.store.release(id));
         values.into_iter().for_each(|(id, _)| sim.store.unlist(id));
-        let usage = sim.store.usage();
+        prop_assert_eq!(sim.store.room.shelf.clearable.largest_hole(), 24 * LINE);
+let usage = sim.store.usage();
         prop_assert_eq!((usage.store_used_bytes, usage.spill_used_bytes, usage.values), (0, 0, 0));
     }
 }

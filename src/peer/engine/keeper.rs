@@ -20,7 +20,7 @@ use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::{Arena, View};
 use crate::os::{Fd, socket};
 use crate::store::spill::SpillFile;
-use crate::store::{Action, Job, Store};
+use crate::store::{Action, Job, Store, Successors};
 use crate::transport::Workers;
 use crate::wire::message::{ToReader, Transport};
 use crate::wire::store::{Content, Deposit, FromStore, Placement, Terms, ToStore};
@@ -73,13 +73,15 @@ pub(in crate::peer) struct Keeper {
     listing: FxHashMap<OfferId, Client>,
     answers: BTreeMap<(u64, OpId), Answers>,
     reported: Usage,
+    pub(super) successors: Successors,
 }
 
 type Answers = Vec<(u32, Result<Placement>)>;
 
 impl Keeper {
     pub fn new(len_bytes: u64, spill: Option<(SpillFile, u64)>) -> Result<Self> {
-        let (tenants, lifelines, parked, pulling, listing, answers, reported) = Default::default();
+        let (tenants, lifelines, parked, pulling, listing, answers, reported, successors) =
+            Default::default();
         let store = Store::new(len_bytes, spill.as_ref().map_or(0, |spill| spill.1));
         let (arena, spill, jobs) =
             (Arena::new(len_bytes)?, spill.map(|spill| Arc::new(spill.0)), Workers::new(JOB_THREADS)?);
@@ -95,6 +97,7 @@ impl Keeper {
             listing,
             answers,
             reported,
+            successors,
         })
     }
 
@@ -160,6 +163,7 @@ impl Engine {
             }
             ToStore::Pin { op, values } => {
                 for (index, id) in values {
+                    let id = keeper.successors.latest(id);
                     match keeper.store.acquire(id) {
                         true => keeper.store.load(id, Instant::now(), Waiter::Tenant(client(op, index))),
                         false => keeper.answer(client(op, index), Err(gone())),
@@ -314,11 +318,11 @@ impl Engine {
         }
         pulls.into_iter().for_each(|((_, op), (writer, pieces))| drop(self.request(&writer, op, 1, pieces)));
 
-        while let Some(((token, op), mut answers)) = self.keeper().answers.pop_first() {
-            while !answers.is_empty() {
-                let rest = answers.split_off(answers.len().min(MESSAGE_ITEMS_MAX));
+        while let Some(((token, op), answers)) = self.keeper().answers.pop_first() {
+            let mut rest = answers.into_iter();
+            while rest.len() > 0 {
+                let answers = rest.by_ref().take(MESSAGE_ITEMS_MAX).collect();
                 self.tell_reader(token, &ToReader::Store(FromStore::Answers { op, answers }));
-                answers = rest;
             }
         }
         let usage = self.keeper().store.usage();
@@ -394,11 +398,11 @@ impl Engine {
         let (jobs, arena, spill) = (Arc::clone(&keeper.jobs), keeper.arena.clone(), keeper.spill.clone());
         let file = move || spill.clone().expect("a store without a spill file has no room on disk");
         match job {
-            Job::Populate(range) => self.offload(
-                &jobs,
-                move || arena.populate(range.clone()).map(|()| range.end),
-                |engine, result| engine.keeper().store.handle_populated(result),
-            ),
+            Job::Populate { start, needed, wanted } => {
+                let up_to = move |end| arena.populate(start..end).map(|()| end);
+                let work = move || up_to(wanted).or_else(|_| up_to(needed));
+                self.offload(&jobs, work, |engine, result| engine.keeper().store.handle_populated(result));
+            }
             Job::Spill(extents) => {
                 // SAFETY: the store's extents lie in its arena.
                 let write = move |(id, extent)| (id, unsafe { file().write(&arena, extent) });

@@ -1,4 +1,4 @@
-//! Reads of stored values that are on disk.
+//! Reads of stored values that have been replaced, or are on disk.
 //!
 //! A read may name more than the store's memory holds. So it is answered for what is in memory, or
 //! for a few values once they have been loaded, and the reader is told to ask again for the rest.
@@ -11,6 +11,7 @@ use super::Engine;
 use super::keeper::Waiter;
 use crate::error::{Error, Result};
 use crate::id::{OfferId, ReadId};
+use crate::layout::Selection;
 use crate::wire::message::{Ask, ToReader};
 
 /// One read loads at most this share of the store, or one value.
@@ -27,6 +28,10 @@ impl Engine {
     /// Returns what is left of the read, if that can be answered now.
     pub(super) fn park_if_spilled(&mut self, token: u64, mut ask: Ask) -> Option<Ask> {
         let Some(keeper) = &mut self.keeper else { return Some(ask) };
+        // Only a piece that is a whole key may change its value: several could end up on different ones.
+        for (id, _) in ask.pieces.iter_mut().filter(|piece| piece.1 == Selection::All) {
+            *id = keeper.successors.latest(*id);
+        }
         let store = &keeper.store;
         let spilled = |id: OfferId| store.is_listed(id) && store.locate(id).is_none();
         let all_spilled = match ask.pieces.iter().filter(|piece| spilled(piece.0)).count() {

@@ -223,6 +223,9 @@ impl Engine {
                     .collect();
                 self.confirm(errand, refused);
             }
+            Reply::Succeeded { old, new } => {
+                self.keeper.iter_mut().for_each(|keeper| keeper.successors.insert(old, new))
+            }
             Reply::Hold { errand, offers, time } => {
                 self.hold_values(&offers, time);
                 // What it has evicted in this turn is retracted first.

@@ -17,8 +17,8 @@ use crate::id::{OfferId, OpId, PeerId};
 use crate::layout::Spec;
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::{Mapping, Tensor, View};
-use crate::os::Fd;
 use crate::os::fork::Homebound;
+use crate::os::{Fd, Fence};
 use crate::wire::message::{ToOwner, Transport};
 use crate::wire::store::{FromStore, Placement, ToStore};
 
@@ -26,6 +26,7 @@ use crate::wire::store::{FromStore, Placement, ToStore};
 pub(super) struct Tenancy {
     /// The token of the link that it came over.
     id: u64,
+    _fences: [Fence; 2],
     writable: Mapping,
     /// Pins are read through this, so that a stray write faults instead of changing a stored value.
     readable: Mapping,
@@ -179,8 +180,14 @@ impl Engine {
                     Mapping::of_peer(&memory, len_bytes, true)?,
                     Mapping::of_peer(&memory, len_bytes, false)?,
                 );
-                self.store.tenancy =
-                    Some(Arc::new(Tenancy { id: port.token, writable, readable, _lifeline: lifeline }));
+                let fences = [&writable, &readable].map(|mapping| Fence::new(mapping.address(), len_bytes));
+                self.store.tenancy = Some(Arc::new(Tenancy {
+                    id: port.token,
+                    _fences: fences,
+                    writable,
+                    readable,
+                    _lifeline: lifeline,
+                }));
             }
             FromStore::Answers { op, answers } if matches!(self.ops.work(op), Some(Work::Put(_))) => {
                 self.handle_placements(op, answers)
