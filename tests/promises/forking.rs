@@ -130,3 +130,16 @@ fn a_forked_child_does_not_keep_a_killed_parents_sockets_open() {
         join_fork(orphan);
     });
 }
+
+#[test]
+fn a_child_can_offer_a_tensor_that_it_inherited() {
+    on_paths(&[Path::Mapped], |site| {
+        let source = site.source("inherited", 0, LARGE);
+        let view = source.view();
+        join_fork(fork(|| {
+            let [owner, reader] = site.peers();
+            owner.publish([("inherited", view)], &version(0)).unwrap();
+            site.read(&reader, "inherited", LARGE);
+        }));
+    });
+}

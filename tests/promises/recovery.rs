@@ -201,3 +201,23 @@ fn an_owner_cut_off_from_its_node_stops_granting_when_its_lease_ends() {
         node.finish();
     });
 }
+
+#[test]
+fn a_relay_does_not_join_what_is_published_anew_after_a_restart() {
+    on_paths(&[Path::Mapped], |site| {
+        let (mut node, site) = spawn_node(site, &private_address(), SHORT_TIMEOUT);
+        let [trainer, relay] = site.peers();
+        site.publish(&trainer, "weights", 0, SMALL);
+        site.fetch(&relay, "weights", SMALL, &waiting().relay(true)).unwrap();
+        assert_eq!(relay.stats().unwrap().offers, 1);
+        node.kill();
+        trainer.close();
+
+        let (node, site) = spawn_node(&site, &site.address, SHORT_TIMEOUT);
+        let trainer = site.peer();
+        trainer.publish([("weights", site.source("other", 0, SMALL).view())], &version(0)).unwrap();
+        eventually("the relay is back", || relay.nodes().is_ok());
+        assert_eq!((stat(&trainer, "weights").sources, relay.stats().unwrap().offers), (1, 0));
+        node.finish();
+    });
+}

@@ -275,3 +275,24 @@ fn a_node_without_a_store_says_so_and_still_lists_offers() {
         assert_tensor_holds(&pin(&peer, "key"), "key", 0, LARGE);
     });
 }
+
+#[test]
+fn a_value_that_is_replaced_faster_than_it_is_looked_up_can_be_read() {
+    near_and_far(|site| {
+        let ([writer, reader], done) = (site.peers(), std::sync::atomic::AtomicBool::new(false));
+        let (source, options) = (site.source("hot", 0, SMALL).view(), tensorwire::PutOptions::default());
+        let replace = || writer.put(vec![("hot", source.clone()); 16], &options).unwrap();
+        replace();
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                while !done.load(std::sync::atomic::Ordering::Relaxed) {
+                    replace();
+                }
+            });
+            let outcomes: Vec<_> =
+                (0..100).map(|_| site.fetch(&reader, "hot", SMALL, &not_waiting())).collect();
+            done.store(true, std::sync::atomic::Ordering::Relaxed);
+            assert_eq!(outcomes, vec![Ok(0); 100]);
+        });
+    });
+}

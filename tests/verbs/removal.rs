@@ -172,3 +172,17 @@ fn a_peer_deletes_its_own_keys() {
         assert_eq!(peer.stats().unwrap().offers, 0);
     });
 }
+
+#[test]
+fn a_frozen_reader_holds_up_an_endless_grace_only_for_the_stall_timeout() {
+    on_paths(&[Path::Mapped, Path::Tcp], |site| {
+        let owner = site.impatient_peer();
+        until_caught(|key| {
+            let buffer = site.publish(&owner, key, 0, LONG_READ);
+            let read = FrozenRead::start(site, key);
+            promptly(|| owner.withdraw([key], None, FOREVER).unwrap());
+            buffer.mark();
+            read.resume().is_err()
+        });
+    });
+}

@@ -331,3 +331,20 @@ fn a_send_succeeds_although_its_reader_exits_straight_after_the_fetch() {
         }
     });
 }
+
+#[test]
+fn a_reader_goes_on_waiting_however_many_races_it_loses() {
+    on_paths(&[Path::Mapped], |site| {
+        let [sender, reader] = site.peers();
+        let targets: Vec<_> = (0..100).map(|_| site.target(SMALL)).collect();
+        let fetch = |target: &Buffer| reader.fetch_async([("job", target.view())], &waiting()).unwrap();
+        let fetches: Vec<_> = targets.iter().map(fetch).collect();
+        for _ in &fetches {
+            ended(&site.send(&sender, "job", SMALL)).unwrap();
+        }
+        for (fetch, target) in fetches.iter().zip(&targets) {
+            ended(fetch).unwrap();
+            target.assert_holds(Payload::of("job", 0));
+        }
+    });
+}

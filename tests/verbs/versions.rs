@@ -113,3 +113,15 @@ fn a_version_is_the_newest_only_once_its_shards_cover_the_tensor() {
         assert_eq!(site.read(&reader, "weights", 2 * HALF), 1);
     });
 }
+
+#[test]
+fn an_older_version_does_not_stand_in_for_one_that_cannot_be_reached() {
+    on_paths(&[Path::Mapped], |site| {
+        let [older, reader] = site.peers();
+        let newer = Peer::connect(&site.options().transports([Transport::Tcp])).unwrap();
+        site.publish(&older, "weights", 1, SMALL);
+        site.publish(&newer, "weights", 2, SMALL);
+        let outcome = site.fetch(&reader, "weights", SMALL, &waiting());
+        assert_fails(outcome, ErrorKind::Unsupported, &["shm", "tcp"]);
+    });
+}
