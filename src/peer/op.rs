@@ -177,10 +177,10 @@ impl Op {
             );
         }
         let Ok(Handle { state, .. }) = self.handle.get() else { return Ok(true) };
-        let mut unseen = indices.iter().peekable();
+        let mut seen = 0;
         let mut waiting = |progress: &mut Progress| {
-            while unseen.next_if(|&&index| progress.ended[index]).is_some() {}
-            unseen.peek().is_some()
+            seen += indices[seen..].iter().take_while(|&&index| progress.ended[index]).count();
+            seen < indices.len()
         };
         let mut progress = lock(&state.progress);
         progress.key_waiters += 1;
