@@ -275,6 +275,11 @@ impl Stream {
         })
     }
 
+    /// Its address and length, if all of it is one run.
+    pub fn single_run(&self) -> Option<(u64, u64)> {
+        self.runs(0..self.len()).next().filter(|run| run.1 == self.len())
+    }
+
     /// The steps that copy a range of its bytes to those of `target` from `target_start` on.
     pub fn steps<'a>(
         &'a self,

@@ -136,8 +136,7 @@ impl Layout {
                 .filter(|&len| len <= i64::MAX as u64)
                 .ok_or_else(|| error!(InvalidArgument, "the size of the parts overflows"))?;
             let stream = part.stream();
-            if let Some((base, len)) = stream.runs(0..stream.len()).next().filter(|run| run.1 == stream.len())
-            {
+            if let Some((base, len)) = stream.single_run() {
                 grids.push(Grid { base, axes: smallvec![Axis::strided(len, 1)] });
                 continue;
             }

@@ -93,8 +93,7 @@ impl StoreLink {
 
     /// The uncommitted slot that a view is, which it is no longer afterwards.
     pub fn take_slot(&mut self, view: &View) -> Option<OfferId> {
-        let stream = view.layout().stream();
-        let (address, len_bytes) = stream.runs(0..stream.len()).next().filter(|run| run.1 == stream.len())?;
+        let (address, len_bytes) = view.layout().stream().single_run()?;
         self.slots.get(&address).filter(|slot| slot.1 == len_bytes)?;
         self.slots.remove(&address).map(|slot| slot.0)
     }
