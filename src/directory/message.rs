@@ -9,6 +9,7 @@ use smallvec::SmallVec;
 use crate::error::{Error, Result};
 use crate::id::{Key, NodeId, OfferId, OpId, PeerId};
 use crate::layout::{DType, Footprint, Region, Spec};
+use crate::wire::message::Transports;
 
 /// How to reach a peer.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -18,8 +19,11 @@ pub(crate) struct Contact {
     pub machine: u64,
     /// Whether it listens for peers of its own machine.
     pub local: bool,
-    /// An unspecified IP address stands for the one at which the reader reaches the node.
+    /// Where it listens for links of any transport. An unspecified IP address stands for the one at
+    /// which the reader reaches the node.
     pub tcp: Option<SocketAddr>,
+    /// What may carry its tensors.
+    pub transports: Transports,
 }
 
 /// What the directory knows of a key.

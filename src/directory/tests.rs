@@ -65,8 +65,16 @@ impl Sim {
     }
 
     fn connect(&mut self, peer: u64) {
-        self.directory
-            .handle_connect(self.now, Contact { peer: PeerId(peer), machine: 0, local: true, tcp: None });
+        self.directory.handle_connect(
+            self.now,
+            Contact {
+                peer: PeerId(peer),
+                machine: 0,
+                local: true,
+                tcp: None,
+                transports: Default::default(),
+            },
+        );
     }
 
     fn replies(&mut self) -> Vec<(u64, Reply)> {

@@ -59,7 +59,7 @@ impl Setup {
         mailbox: Arc<Mailbox>,
     ) -> Result<(Arc<Self>, Joined)> {
         let mut joined = join(&settings).await?;
-        let tcp = if settings.transports.contains(&Transport::Tcp) {
+        let tcp = if settings.transports != [Transport::Shm] {
             Some(listen(&settings, &joined).await?)
         } else {
             None
@@ -100,6 +100,7 @@ impl Setup {
             machine: os::machine(),
             local: settings.transports.contains(&Transport::Shm),
             tcp: address,
+            transports: settings.transports.iter().copied().collect(),
         };
         let local = contact.local.then(|| Listener::abstract_name(&socket_name(peer))).transpose()?;
         let listeners = local.into_iter().chain(listener);
@@ -140,51 +141,62 @@ impl Setup {
         });
     }
 
-    /// Takes the fastest transport that both have.
+    /// Takes the fastest transport that both have, and that works between them.
     async fn reach(&self, owner: &Contact, node_ip: IpAddr) -> Result<Opened<dyn ReaderEnd>> {
         let same_machine = owner.machine == self.contact.machine;
         let mut passed_over = None;
-        if self.contact.local && owner.local && same_machine {
-            let socket = socket::connect_abstract(&socket_name(owner.peer)).await;
-            let socket = socket.map_err(|cause| {
-                unreachable("its shm socket (it has ended, or is in another network namespace, which only tcp reaches)", cause)
-            });
-            match async { self.open(socket?, owner.peer, Transport::Shm).await }.await {
-                Ok(opened) => return Ok(opened),
-                Err(error) => passed_over = Some(error),
+        for transport in [Transport::Shm, Transport::Rdma, Transport::Tcp] {
+            let shared = self.contact.transports.contains(transport) && owner.transports.contains(transport);
+            if !shared || (transport == Transport::Shm && !same_machine) {
+                continue;
+            }
+            match async {
+                self.open(self.connect(owner, transport, node_ip).await?, owner.peer, transport).await
+            }
+            .await
+            {
+                Ok(opened) => {
+                    if let Some((wanted, reason)) = passed_over {
+                        tracing::warn!(peer = %owner.peer, wanted = Transport::name(wanted), using = transport.name(), %reason, "falling back to a slower transport");
+                    }
+                    return Ok(opened);
+                }
+                Err(error) => passed_over = Some((transport, error)),
             }
         }
-        let Some(mut address) = owner.tcp.filter(|_| self.contact.tcp.is_some()) else {
-            let names = |contact: &Contact| {
-                [contact.local.then_some("shm"), contact.tcp.map(|_| "tcp")]
-                    .into_iter()
-                    .flatten()
-                    .collect::<Vec<_>>()
-            };
-            let place = if same_machine { "" } else { " on another machine" };
-            return Err(passed_over.unwrap_or_else(|| {
-                error!(
-                    Unsupported,
-                    "no transport reaches it: this peer has {:?}, and the owner{place} {:?}",
-                    names(&self.contact),
-                    names(owner)
-                )
-            }));
-        };
+        let (ours, theirs) = (self.contact.transports, owner.transports);
+        let place = if same_machine { "" } else { " on another machine" };
+        Err(match passed_over {
+            Some((_, reason)) => reason,
+            None => error!(
+                Unsupported,
+                "no transport reaches it: this peer has {ours:?}, and the owner{place} {theirs:?}"
+            ),
+        })
+    }
+
+    /// The socket of a link that is to have a channel of this transport.
+    async fn connect(&self, owner: &Contact, transport: Transport, node_ip: IpAddr) -> Result<Fd> {
+        if transport == Transport::Shm {
+            return socket::connect_abstract(&socket_name(owner.peer)).await.map_err(|cause| {
+                unreachable("its shm socket (it has ended, or is in another network namespace, which only tcp reaches)", cause)
+            });
+        }
+        let address = self.owner_address(owner, node_ip)?;
+        socket::connect_tcp(address).await.map_err(|cause| unreachable(address, cause))
+    }
+
+    fn owner_address(&self, owner: &Contact, node_ip: IpAddr) -> Result<SocketAddr> {
+        let mut address = owner.tcp.ok_or_else(|| error!(Unsupported, "it listens on no network"))?;
         if address.ip().is_unspecified() {
             address.set_ip(node_ip);
         }
         ensure!(
-            same_machine || !address.ip().is_loopback(),
+            owner.machine == self.contact.machine || !address.ip().is_loopback(),
             Unsupported,
             "it is on another machine and listens only on {address}; give it TENSORWIRE_LISTEN"
         );
-        let socket = socket::connect_tcp(address).await.map_err(|cause| unreachable(address, cause))?;
-        let opened = self.open(socket, owner.peer, Transport::Tcp).await?;
-        if let Some(reason) = passed_over {
-            tracing::warn!(peer = %owner.peer, wanted = "shm", using = "tcp", %reason, "falling back to a slower transport");
-        }
-        Ok(opened)
+        Ok(address)
     }
 
     async fn open(&self, socket: Fd, owner: PeerId, transport: Transport) -> Result<Opened<dyn ReaderEnd>> {
@@ -276,7 +288,7 @@ async fn join_at(address: &str, settings: &Settings) -> Result<Joined> {
     Err(failure)
 }
 
-/// The listener for `tcp`, and the address to advertise for it.
+/// The listener for links from other machines, and the address to advertise for it.
 async fn listen(settings: &Settings, joined: &Joined) -> Result<(Listener, SocketAddr)> {
     let mut toward_node = socket::local_address(joined.link.socket()).map_err(broken)?;
     toward_node.set_port(0);

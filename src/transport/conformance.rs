@@ -119,16 +119,18 @@ impl Pair {
         let ((owner, owner_link), (reader, reader_link)) =
             (self.owner.as_mut().unwrap(), self.reader.as_mut().unwrap());
         let (read, mut served, mut targets) = (ReadId(self.last_read), Batch::default(), Vec::new());
+        let mut views = Vec::new();
         for (index, (source, target)) in (0..).zip(pieces) {
             let stream = source.layout().stream();
             let exposure = owner.expose(source, &stream, reader.reaches_unmapped(), owner_link).map(Box::new);
             if exposure.is_none() {
                 served.push(stream);
+                views.push(source.clone());
             }
-            targets.push(Target { index, stream: target.layout().stream(), exposure });
+            targets.push(Target { index, stream: target.layout().stream(), view: target.clone(), exposure });
         }
         // SAFETY: each test keeps its views until its pulls have ended and the owner has let go.
-        unsafe { owner.serve(read, served) }.unwrap();
+        unsafe { owner.serve(read, served, &views) }.unwrap();
         assert!(owner_link.flush().unwrap());
         while reader_link.fill().unwrap() {
             while let Some(ToReader::Note(note)) = reader_link.take().unwrap() {

@@ -54,11 +54,11 @@ pub(crate) trait OwnerEnd: Send {
         link: &mut Link,
     ) -> Option<Exposure>;
 
-    /// Stands ready to send these pieces, in this order.
+    /// Stands ready to send these pieces, in this order. Each lies in the view at its position.
     ///
     /// # Safety
     /// Each piece stays readable until it is recalled or the read is released.
-    unsafe fn serve(&mut self, read: ReadId, pieces: Batch) -> Result<()>;
+    unsafe fn serve(&mut self, read: ReadId, pieces: Batch, views: &[View]) -> Result<()>;
 
     /// Lets go of one served piece. The reader gets filler in its place, which fails the check.
     fn recall(&mut self, read: ReadId, piece: usize);
@@ -76,6 +76,9 @@ pub(crate) struct Target {
     /// How the completion names it.
     pub index: u32,
     pub stream: Stream,
+    /// The stream lies in it.
+    #[expect(dead_code)]
+    pub view: View,
     /// `None` for the pieces that the owner serves, which come in its order.
     pub exposure: Option<Box<Exposure>>,
 }
@@ -93,6 +96,11 @@ pub(crate) trait ReaderEnd: Send {
 
     /// A count that grows while bytes land.
     fn progress(&self) -> u64;
+
+    /// Whether a pull that has ended went over `tcp`, and not over this transport. It tells only once.
+    fn take_detour(&mut self, _read: ReadId) -> bool {
+        false
+    }
 
     /// Whether the owner may expose memory that this end has not mapped.
     fn reaches_unmapped(&self) -> bool {

@@ -61,48 +61,60 @@ impl Tcp {
         ensure!(admitted, Io, "no channel is waiting for this stream");
         Ok(())
     }
+
+    /// Takes the sockets that the other end of a link opens with [`Self::dial_streams`].
+    pub(super) async fn accept_streams(&self, conn: &mut Conn) -> Result<Vec<Conn>> {
+        let count: usize = conn.receive().await?;
+        ensure!(
+            (1..=Self::STREAMS_MAX).contains(&count),
+            LimitExceeded,
+            "the reader asked for {count} streams"
+        );
+        let (ticket, (admit, mut admitted)) = (os::random_u64()?, mpsc::channel(count));
+        {
+            let mut opening = lock(&self.opening);
+            opening.retain(|_, channel| !channel.is_closed());
+            opening.insert(ticket, admit);
+        }
+        conn.send(&ticket).await?;
+        let mut streams = Vec::new();
+        while streams.len() < count {
+            streams.push(admitted.recv().await.ok_or_else(|| error!(Closed, "the peer is closing"))?);
+        }
+        // Until it has this answer the reader sends nothing on the streams, so they are handed over empty.
+        conn.send(&()).await?;
+        Ok(streams)
+    }
+
+    pub(super) async fn dial_streams(&self, conn: &mut Conn, count: usize) -> Result<Vec<Conn>> {
+        let address = socket::remote_address(conn.link().socket()).map_err(broken)?;
+        conn.send(&count).await?;
+        let greeting = Greeting::Stream { ticket: conn.receive().await? };
+        let mut streams = Vec::new();
+        while streams.len() < count {
+            let socket = socket::connect_tcp(address).await.map_err(broken)?;
+            streams.push(Conn::dial(socket, &self.secret, &greeting).await?);
+        }
+        conn.receive::<()>().await?;
+        Ok(streams)
+    }
+
+    pub(super) async fn open_sender(&self, conn: &mut Conn) -> Result<Sender> {
+        Sender::new(sockets(self.accept_streams(conn).await?)?, &self.workers)
+    }
+
+    pub(super) async fn open_receiver(&self, conn: &mut Conn) -> Result<Receiver> {
+        Receiver::new(sockets(self.dial_streams(conn, self.streams).await?)?, &self.workers)
+    }
 }
 
 impl Backend for Tcp {
     fn open_owner<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn OwnerEnd> {
-        Box::pin(async move {
-            let streams: usize = conn.receive().await?;
-            ensure!(
-                (1..=Self::STREAMS_MAX).contains(&streams),
-                LimitExceeded,
-                "the reader asked for {streams} streams"
-            );
-            let (ticket, (admit, mut admitted)) = (os::random_u64()?, mpsc::channel(streams));
-            {
-                let mut opening = lock(&self.opening);
-                opening.retain(|_, channel| !channel.is_closed());
-                opening.insert(ticket, admit);
-            }
-            conn.send(&ticket).await?;
-            let mut pipes = Vec::new();
-            while pipes.len() < streams {
-                let stream = admitted.recv().await.ok_or_else(|| error!(Closed, "the peer is closing"))?;
-                pipes.push(Socket::new(stream)?);
-            }
-            // Until it has this answer the reader sends nothing on the streams, so they were handed over empty.
-            conn.send(&()).await?;
-            Ok(Box::new(Owner(Sender::new(pipes, &self.workers)?)) as Box<dyn OwnerEnd>)
-        })
+        Box::pin(async move { Ok(Box::new(Owner(self.open_sender(conn).await?)) as Box<dyn OwnerEnd>) })
     }
 
     fn open_reader<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn ReaderEnd> {
-        Box::pin(async move {
-            let address = socket::remote_address(conn.link().socket()).map_err(broken)?;
-            conn.send(&self.streams).await?;
-            let greeting = Greeting::Stream { ticket: conn.receive().await? };
-            let mut pipes = Vec::new();
-            while pipes.len() < self.streams {
-                let socket = socket::connect_tcp(address).await.map_err(broken)?;
-                pipes.push(Socket::new(Conn::dial(socket, &self.secret, &greeting).await?)?);
-            }
-            conn.receive::<()>().await?;
-            Ok(Box::new(Reader(Receiver::new(pipes, &self.workers)?)) as Box<dyn ReaderEnd>)
-        })
+        Box::pin(async move { Ok(Box::new(Reader(self.open_receiver(conn).await?)) as Box<dyn ReaderEnd>) })
     }
 }
 
@@ -113,7 +125,7 @@ impl OwnerEnd for Owner {
         None
     }
 
-    unsafe fn serve(&mut self, read: ReadId, pieces: Batch) -> Result<()> {
+    unsafe fn serve(&mut self, read: ReadId, pieces: Batch, _: &[View]) -> Result<()> {
         // SAFETY: the same contract.
         unsafe { self.0.serve(read, pieces) }
     }
@@ -149,11 +161,11 @@ impl ReaderEnd for Reader {
 
 struct Socket(Arc<Fd>);
 
-impl Socket {
-    fn new(conn: Conn) -> Result<Self> {
-        conn.into_link().into_socket().map(|socket| Self(Arc::new(socket)))
-    }
+fn sockets(streams: Vec<Conn>) -> Result<Vec<Socket>> {
+    streams.into_iter().map(|stream| Ok(Socket(Arc::new(stream.into_link().into_socket()?)))).collect()
+}
 
+impl Socket {
     /// One `sendmsg` or `recvmsg`.
     ///
     /// # Safety

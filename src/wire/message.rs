@@ -65,6 +65,29 @@ impl FromStr for Transport {
     }
 }
 
+/// A set of transports.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Transports(u8);
+
+impl Transports {
+    pub fn contains(self, transport: Transport) -> bool {
+        self.0 & (1 << transport as u8) != 0
+    }
+}
+
+impl FromIterator<Transport> for Transports {
+    fn from_iter<I: IntoIterator<Item = Transport>>(transports: I) -> Self {
+        Self(transports.into_iter().fold(0, |set, transport| set | 1 << transport as u8))
+    }
+}
+
+impl fmt::Debug for Transports {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let members = Transport::ALL.iter().filter(|&&transport| self.contains(transport));
+        f.debug_list().entries(members.map(|transport| transport.name())).finish()
+    }
+}
+
 /// The dialler's first message.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Greeting {
@@ -72,7 +95,7 @@ pub(crate) enum Greeting {
     Node,
     /// Answered with `Result<()>`; the transport then opens its channel.
     Owner { reader: PeerId, owner: PeerId, transport: Transport },
-    /// One more socket for the `tcp` channel that gave out this ticket.
+    /// One more socket for the channel that gave out this ticket.
     Stream { ticket: u64 },
 }
 
@@ -106,6 +129,8 @@ pub(crate) enum ToOwner {
     Check {
         read: ReadId,
         failed: Vec<u32>,
+        /// The bytes came over `tcp`, and not over the link's own transport.
+        detour: bool,
     },
     Abandon {
         read: ReadId,

@@ -130,7 +130,8 @@ impl Fetch {
         by_owner: &mut [Vec<Piece>],
     ) -> Result<()> {
         let malformed = || error!(Io, "the node's answer does not cover the view");
-        let layout = self.keys[index as usize].view.as_ref().ok_or_else(malformed)?.layout();
+        let view = self.keys[index as usize].view.clone().ok_or_else(malformed)?;
+        let layout = view.layout();
         found.spec.checked_bytes()?;
         ensure!(
             found.sources.iter().all(|source| source.region.fits(&found.spec.shape)),
@@ -174,7 +175,7 @@ impl Fetch {
         (wanted.stage, wanted.traffic) = (Stage::Reading { pieces: pieces.len() }, Traffic::default());
         (wanted.version, wanted.epoch, wanted.sends) = (found.version, found.epoch, sends);
         for (source, selection, target) in pieces {
-            by_owner[owner(source.owner)?].push(Piece::new(index, source.offer, selection, target));
+            by_owner[owner(source.owner)?].push(Piece::new(index, source.offer, selection, target, &view));
         }
         Ok(())
     }

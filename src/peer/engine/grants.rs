@@ -113,13 +113,13 @@ impl Engine {
         while let Some(message) = self.link_from(token).port.link.take()? {
             match message {
                 ToOwner::Ask(ask) => self.handle_ask(token, ask)?,
-                ToOwner::Check { read, failed } => {
+                ToOwner::Check { read, failed, detour } => {
                     ensure!(
                         failed.len() <= MESSAGE_ITEMS_MAX,
                         Io,
                         "the reader checked more pieces than a read has"
                     );
-                    self.handle_check(token, read, &failed);
+                    self.handle_check(token, read, &failed, detour);
                 }
                 ToOwner::Abandon { read } => {
                     self.unpark(token, Some(read));
@@ -204,6 +204,7 @@ impl Engine {
         let link = self.inbound.get_mut(&token).expect("just used");
         let (mut grants, mut pieces, mut served, mut served_count, mut described) =
             (Vec::new(), Vec::new(), Batch::default(), 0, 0);
+        let mut views = Vec::new();
         for ((index, &(offer, _)), stream) in (0..).zip(&ask.pieces).zip(streams) {
             let (view, stream) = match stream {
                 Ok(admitted) => admitted,
@@ -230,6 +231,7 @@ impl Engine {
             grants.push(exposure.map_or_else(
                 || {
                     served.push(stream);
+                    views.push(view);
                     served_count += 1;
                     Grant::Served
                 },
@@ -242,7 +244,7 @@ impl Engine {
         if served_count > 0 {
             // SAFETY: each piece lies in the view of an offer, and `recall` runs before an offer's view is
             // dropped; or in a stored value, which its grant keeps in place.
-            unsafe { link.end.serve(ask.read, served) }?;
+            unsafe { link.end.serve(ask.read, served, &views) }?;
         }
         link.port.link.queue(&ToReader::Granted { read: ask.read, grants });
         Ok(())
@@ -269,10 +271,11 @@ impl Engine {
     /// Answers a small read with its bytes. Copying under the engine's lock makes a check needless.
     fn deliver(&mut self, token: u64, ask: &Ask, ticket: Ticket, streams: Vec<Result<(View, Stream)>>) {
         let (mut refused, mut bytes) = (Vec::new(), Vec::new());
+        let transport = self.link_from(token).transport;
         for ((index, &(offer, _)), stream) in (0..).zip(&ask.pieces).zip(streams) {
-            match stream
-                .and_then(|(_, stream)| self.pass(token, offer, ticket, stream.len()).map(|()| stream))
-            {
+            match stream.and_then(|(_, stream)| {
+                self.pass(token, offer, ticket, Traffic::over(transport, stream.len())).map(|()| stream)
+            }) {
                 // SAFETY: the stream lies in an offer or value that was admitted in this turn.
                 Ok(stream) => unsafe { copy::append(&stream, &mut bytes) },
                 Err(refusal) => refused.push((index, refusal)),
@@ -282,7 +285,7 @@ impl Engine {
     }
 
     /// The check of one piece. On a `send`, passing it takes a place.
-    fn pass(&mut self, token: u64, id: OfferId, ticket: Ticket, len_bytes: u64) -> Result<()> {
+    fn pass(&mut self, token: u64, id: OfferId, ticket: Ticket, traffic: Traffic) -> Result<()> {
         if let Some(keeper) = &mut self.keeper {
             // A stored value cannot change under a grant. Being read makes it the most recently used.
             if keeper.store.acquire(id) {
@@ -295,19 +298,28 @@ impl Engine {
             (&mut offer.handoff, self.inbound.get_mut(&token), ticket.op)
         {
             handoff.consume(ticket)?;
-            handoff.traffic.add(Traffic::over(link.transport, len_bytes));
+            handoff.traffic.add(traffic);
             link.claims.insert((id, op));
         }
         Ok(())
     }
 
-    fn handle_check(&mut self, token: u64, read: ReadId, failed: &[u32]) {
+    fn handle_check(&mut self, token: u64, read: ReadId, failed: &[u32], detour: bool) {
         // An unknown read has had `Revoked` as its answer.
         let Some(Granted { ticket, pieces }) = self.end_read(token, read) else { return };
+        let mut transport = self.link_from(token).transport;
+        if detour && self.setup.settings.transports.contains(&Transport::Tcp) {
+            let len_bytes = pieces.iter().map(|piece| piece.len_bytes).sum();
+            let counted = &mut self.transport_stats(transport).sent_bytes;
+            *counted = counted.saturating_sub(len_bytes);
+            transport = Transport::Tcp;
+            let counted = &mut self.transport_stats(transport).sent_bytes;
+            *counted = counted.saturating_add(len_bytes);
+        }
         // A piece may have failed because its memory was freed after a withdrawal, so the refusal comes first.
         let mut judge = |piece: &Piece| match &piece.refusal {
             None if !failed.contains(&piece.index) => {
-                self.pass(token, piece.offer, ticket, piece.len_bytes).err()
+                self.pass(token, piece.offer, ticket, Traffic::over(transport, piece.len_bytes)).err()
             }
             refusal => refusal.clone(),
         };

@@ -305,7 +305,8 @@ impl Engine {
                         // The slot's use keeps this memory for the read, until `end_pull`.
                         Ok(slot) if !keeper.pulling.contains_key(&source) => {
                             keeper.pulling.insert(source, (id, arrival));
-                            let piece = Piece::new(index, offer, Selection::All, slot.layout().stream());
+                            let piece =
+                                Piece::new(index, offer, Selection::All, slot.layout().stream(), &slot);
                             pulls.entry((writer.peer, op)).or_insert((writer, Vec::new())).1.push(piece);
                         }
                         _ => keeper.store.release(id),

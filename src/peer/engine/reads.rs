@@ -16,6 +16,7 @@ use crate::id::{OfferId, OpId, PeerId, ReadId};
 use crate::layout::{Selection, Stream};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::link::Port;
+use crate::memory::View;
 use crate::memory::copy::{self, Stores};
 use crate::peer::receipt::{Path, Traffic};
 use crate::peer::setup::Opened;
@@ -38,6 +39,7 @@ pub(super) struct Piece {
     selection: Selection,
     /// Taken when it is handed to the channel.
     target: Stream,
+    view: View,
     path: Path,
     /// The owner's word, which explains more than any other failure.
     refusal: Option<Error>,
@@ -45,13 +47,14 @@ pub(super) struct Piece {
 }
 
 impl Piece {
-    pub fn new(key_index: u32, offer: OfferId, selection: Selection, target: Stream) -> Self {
+    pub fn new(key_index: u32, offer: OfferId, selection: Selection, target: Stream, view: &View) -> Self {
         Self {
             key_index,
             offer,
             len_bytes: target.len(),
             selection,
             target,
+            view: view.clone(),
             path: Path::Inline,
             refusal: None,
             failure: None,
@@ -77,6 +80,8 @@ pub(super) struct Read {
     stage: Stage,
     /// Why it is to end as soon as the channel has let go.
     doom: Option<Error>,
+    /// The channel moved it over `tcp`.
+    detour: bool,
 }
 
 impl Read {
@@ -137,7 +142,15 @@ impl Engine {
             let id = ReadId(self.next_id());
             self.reads.insert(
                 id,
-                Read { owner: owner.peer, op, readers, pieces: taken, stage: Stage::Queued, doom: None },
+                Read {
+                    owner: owner.peer,
+                    op,
+                    readers,
+                    pieces: taken,
+                    stage: Stage::Queued,
+                    doom: None,
+                    detour: false,
+                },
             );
             ids.push(id);
         }
@@ -307,7 +320,12 @@ impl Engine {
                 Some(Exposure::Unmapped(_)) => Path::Readv,
                 None => Path::Streamed,
             };
-            targets.push(Target { index, stream: std::mem::take(&mut piece.target), exposure });
+            targets.push(Target {
+                index,
+                stream: std::mem::take(&mut piece.target),
+                view: piece.view.clone(),
+                exposure,
+            });
         }
         if targets.is_empty() {
             self.end_pieces(id, None);
@@ -331,6 +349,9 @@ impl Engine {
         let Some(read) = self.reads.get_mut(&id) else { return };
         read.stage = Stage::Checking;
         let owner = read.owner;
+        let open = self.outbound.get_mut(&owner).and_then(|link| link.open.as_mut());
+        let detour = open.is_some_and(|open| open.end.take_detour(id));
+        read.detour = detour;
         match (read.doom.take(), landed) {
             (Some(doom), _) => self.abandon(id, &doom),
             // A channel that has failed a whole pull is of no further use.
@@ -340,7 +361,7 @@ impl Engine {
                 failures
                     .into_iter()
                     .for_each(|(index, error)| read.pieces[index as usize].failure = Some(error));
-                self.tell(owner, &ToOwner::Check { read: id, failed });
+                self.tell(owner, &ToOwner::Check { read: id, failed, detour });
             }
         }
     }
@@ -388,13 +409,13 @@ impl Engine {
 
     /// Hands each piece to its key. Without a `cause`, those that have no failure have passed their check.
     fn end_pieces(&mut self, id: ReadId, cause: Option<&Error>) {
-        let Some(Read { owner, op, pieces, .. }) = self.reads.remove(&id) else { return };
+        let Some(Read { owner, op, pieces, detour, .. }) = self.reads.remove(&id) else { return };
         self.outbound
             .get_mut(&owner)
             .into_iter()
             .for_each(|link| link.active.retain(|active| active.0 != id));
         self.ops.fetch(op).map(|fetch| fetch.reads.remove(&id));
-        let transport = self.link_to(owner).map(|open| open.transport);
+        let transport = self.link_to(owner).map(|open| if detour { Transport::Tcp } else { open.transport });
         tracing::debug!(peer = %owner, pieces = pieces.len(), error = cause.map(Error::message), "a read ended");
         for piece in pieces {
             let result = match (piece.refusal.or_else(|| cause.cloned()).or(piece.failure), transport) {

@@ -146,7 +146,7 @@ impl OwnerEnd for Owner {
         Some(Exposure::Mapped(piece.clone()))
     }
 
-    unsafe fn serve(&mut self, read: ReadId, pieces: Batch) -> Result<()> {
+    unsafe fn serve(&mut self, read: ReadId, pieces: Batch, _: &[View]) -> Result<()> {
         // SAFETY: the same contract.
         unsafe { self.sender.serve(read, pieces) }
     }
@@ -181,7 +181,7 @@ impl ReaderEnd for Reader {
     unsafe fn pull(&mut self, read: ReadId, targets: Vec<Target>, completion: Arc<Completion>) {
         let (mut direct, mut served) =
             (Direct::new(&self.mapped, &self.owner, &self.copied_bytes, &completion), Batch::default());
-        for Target { index, stream, exposure } in targets {
+        for Target { index, stream, exposure, .. } in targets {
             match exposure {
                 None => served.push(stream),
                 Some(exposure) => {
