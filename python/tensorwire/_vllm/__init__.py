@@ -1,0 +1,1 @@
+"""The two halves of the vLLM connector. They import nothing from vLLM; `tensorwire.vllm` does."""
