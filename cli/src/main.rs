@@ -11,6 +11,7 @@ mod nodes;
 mod publish;
 mod put;
 mod rm;
+mod run;
 mod serve;
 mod terminal;
 mod units;
@@ -36,6 +37,8 @@ struct Cli {
 enum Command {
     /// Run a node, where peers meet, until interrupted
     Serve(serve::Args),
+    /// Start a program as N ranks on this machine
+    Run(run::Args),
     /// Offer a safetensors file or a model folder until interrupted
     Publish(publish::Args),
     /// Copy a safetensors file or a model folder into the node's store
@@ -74,6 +77,7 @@ fn main() -> ExitCode {
 
     let outcome = match cli.command {
         Command::Serve(args) => serve::run(&args),
+        Command::Run(args) => run::run(&args),
         Command::Publish(args) => publish::run(&args),
         Command::Put(args) => put::run(&args),
         Command::Fetch(args) => fetch::run(&args),

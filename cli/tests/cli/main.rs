@@ -5,6 +5,7 @@ mod directory;
 mod files;
 mod folders;
 mod interruptions;
+mod launching;
 mod measuring;
 mod model;
 mod processes;
