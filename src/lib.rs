@@ -51,6 +51,7 @@ mod memory;
 mod node;
 mod os;
 mod peer;
+mod placement;
 mod store;
 mod transport;
 mod wire;
@@ -63,8 +64,9 @@ pub use memory::{Owner, Pool, PoolRequest, PoolStats, Tensor, View, parse_size};
 pub use node::{DEFAULT_STORE_BYTES, Node, NodeOptions};
 pub use peer::{
     DEFAULT_ADDRESS, FetchOptions, IfExists, KeyReceipt, OfferOptions, Op, Peer, PeerOptions, PutOptions,
-    Queue, Receipt, Stats, TransportStats,
+    Queue, Receipt, Reservation, ReserveOptions, Stats, TransportStats,
 };
+pub use placement::{Labels, Resources, Selector};
 pub use wire::PROTOCOL_VERSION;
 pub use wire::message::Transport;
 

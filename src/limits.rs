@@ -22,6 +22,22 @@ pub const SOURCES_MAX: usize = 4096;
 pub const WAITERS_MAX: usize = 2 * BATCH_KEYS_MAX;
 /// Values and slots in one store.
 pub const VALUES_MAX: usize = 1 << 26;
+/// Nodes of one cluster.
+pub const NODES_MAX: usize = 2048;
+/// Labels of one node, with those that are built in.
+pub const LABELS_MAX: usize = 128;
+/// Bytes in all their keys and values.
+pub const LABELS_BYTES_MAX: usize = 8192;
+/// Resources of one node or slot.
+pub const RESOURCES_MAX: usize = 32;
+/// Bytes in the name of one.
+pub const RESOURCE_NAME_BYTES_MAX: usize = 64;
+/// Bytes in the text of a selector.
+pub const SELECTOR_BYTES_MAX: usize = 1 << 16;
+/// Slots of one reservation.
+pub const SLOTS_MAX: u32 = 1 << 14;
+/// Reservations of one cluster, held or waiting.
+pub const RESERVATIONS_MAX: usize = 1 << 16;
 /// The largest version. A larger one is an invalid argument.
 pub const VERSION_MAX: u64 = i64::MAX as u64;
 
@@ -29,3 +45,8 @@ pub const VERSION_MAX: u64 = i64::MAX as u64;
 pub(crate) const MESSAGE_ITEMS_MAX: usize = 1024;
 
 const _: () = assert!(MESSAGE_ITEMS_MAX * (KEY_BYTES_MAX + META_BYTES_MAX) * 2 < FRAME_BYTES_MAX);
+// A listed node has its resources twice: in total, and free.
+const _: () = assert!(
+    NODES_MAX * (LABELS_BYTES_MAX + 2 * RESOURCES_MAX * (RESOURCE_NAME_BYTES_MAX + 11) + 2048)
+        < FRAME_BYTES_MAX
+);

@@ -3,6 +3,7 @@
 //! They share one binary so that it is linked once. `cargo test --test black_box promises::` runs
 //! a part; the tests marked `ignore` use full sizes and need about 10 GiB of memory.
 
+mod cluster;
 mod harness;
 mod promises;
 mod store;

@@ -1,27 +1,46 @@
 //! `tensorwire serve`: runs a node until interrupted.
 
-use std::path::PathBuf;
+use std::{
+    path::PathBuf,
+    thread,
+    time::{Duration, Instant},
+};
 
 use signal_hook::{
     consts::{SIGINT, SIGTERM},
     iterator::Signals,
 };
-use tensorwire::{DEFAULT_ADDRESS, Node, NodeOptions, parse_size};
+use tensorwire::{DEFAULT_ADDRESS, ErrorKind, Labels, Node, NodeOptions, Resources, parse_size};
 
 use crate::{
     connection::TokenFile,
     failure::{Failure, Result},
-    terminal,
+    terminal, units,
 };
+
+/// The pause between attempts to join.
+const JOIN_INTERVAL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Where to listen; port 0 picks a free one, and 0.0.0.0 admits other machines
     #[arg(long, value_name = "HOST:PORT", default_value = DEFAULT_ADDRESS)]
     listen: String,
-    /// The address that `tensorwire nodes` shows, where clients cannot dial the bound one
+    /// The address for `tensorwire nodes` and for other machines, where they cannot dial the bound one
     #[arg(long, value_name = "HOST[:PORT]")]
     advertise: Option<String>,
+    /// Join the cluster of this node, or of the first of a comma-separated list that answers
+    #[arg(long, value_name = "HOST:PORT")]
+    join: Option<String>,
+    /// How long to keep trying to join, or `forever` [default: try once]
+    #[arg(long, value_name = "SECONDS", value_parser = units::parse_seconds, requires = "join")]
+    wait: Option<Duration>,
+    /// A label for selectors to match; may be repeated
+    #[arg(long, value_name = "KEY=VALUE")]
+    label: Vec<Labels>,
+    /// An amount for reservations to take; may be repeated [default: cpu, gpu and npu as found]
+    #[arg(long, value_name = "NAME=AMOUNT")]
+    resource: Vec<Resources>,
     /// Memory for stored values, taken as it fills; 0 for no store [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     store: Option<u64>,
@@ -41,10 +60,25 @@ pub fn run(args: &Args) -> Result<()> {
     options.store_bytes = args.store;
     options.spill_dir = args.spill.clone();
     options.spill_bytes = args.spill_size;
+    options.join = args.join.clone();
+    options.labels = Labels::new(args.label.iter().flat_map(Labels::iter))?;
+    options.resources = Resources::new(args.resource.iter().flat_map(Resources::iter))?;
     options.token = args.token.read()?;
     let mut signals =
         Signals::new([SIGINT, SIGTERM]).map_err(|error| Failure::io("handle signals", error))?;
-    let node = Node::start(&options)?;
+    let started = Instant::now();
+    let may_retry = || args.wait.is_some_and(|wait| started.elapsed() < wait);
+    let node = loop {
+        match Node::start(&options) {
+            Err(error) if error.kind() == ErrorKind::Unavailable && may_retry() => {
+                thread::sleep(JOIN_INTERVAL)
+            }
+            node => break node?,
+        }
+        if signals.pending().next().is_some() {
+            return Ok(());
+        }
+    };
     terminal::print([format!("listening on {}", node.local_address())])?;
     signals.forever().next();
     node.close();

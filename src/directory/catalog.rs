@@ -1,7 +1,7 @@
 //! The ordered map from key and version to sources, and the rules for adding one.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Bound;
+use std::ops::{Bound, RangeInclusive};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
@@ -124,6 +124,11 @@ impl Catalog {
 
     pub fn offers_of(&self, owner: PeerId) -> impl Iterator<Item = OfferId> {
         self.by_owner.get(&owner).into_iter().flat_map(|offers| offers.keys().copied())
+    }
+
+    /// `span` is not empty.
+    pub fn offers_in(&self, owner: PeerId, span: RangeInclusive<OfferId>) -> impl Iterator<Item = OfferId> {
+        self.by_owner.get(&owner).map(|offers| offers.range(span)).unwrap_or_default().map(|(&id, _)| id)
     }
 
     pub fn contains(&self, (owner, offer): SourceId) -> bool {

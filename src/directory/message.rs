@@ -6,9 +6,11 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use super::{ClusterReply, ClusterRequest};
 use crate::error::{Error, Result};
 use crate::id::{Key, NodeId, OfferId, OpId, PeerId};
 use crate::layout::{DType, Footprint, Region, Spec};
+use crate::placement::{Labels, Resources};
 use crate::wire::message::Transports;
 
 /// How to reach a peer.
@@ -69,9 +71,9 @@ pub struct NodeInfo {
     pub host: String,
     /// Whether it holds the directory.
     pub leader: bool,
-    /// Peers that hold a lease from it.
+    /// Peers that have connected to it and hold a lease.
     pub peers: u64,
-    /// Keys that are offered or stored.
+    /// Keys that are offered or stored in the whole cluster; 0 unless it leads.
     pub keys: u64,
     /// The size of its store; 0 if it has none.
     pub store_bytes: u64,
@@ -83,6 +85,12 @@ pub struct NodeInfo {
     pub spill_used_bytes: u64,
     /// Values in its store, in memory or on disk.
     pub values: u64,
+    /// Its labels, with those that are built in.
+    pub labels: Labels,
+    /// The totals of its resources.
+    pub resources: Resources,
+    /// What reservations leave of them.
+    pub free: Resources,
 }
 
 impl NodeInfo {
@@ -100,6 +108,9 @@ impl NodeInfo {
             spill_bytes,
             spill_used_bytes,
             values,
+            labels: Labels::default(),
+            resources: Resources::default(),
+            free: Resources::default(),
         }
     }
 
@@ -223,9 +234,10 @@ pub(crate) enum Request {
     Renew {
         sent_at: Duration,
     },
-    /// Opens a second connection to the same leader with the offers that the peer still has.
+    /// Opens a second connection to the same leader with the offers in `span` that the peer still has.
     Resume {
         kept: Vec<OfferId>,
+        span: std::ops::RangeInclusive<OfferId>,
     },
     Announce {
         listings: Vec<Listing>,
@@ -285,6 +297,7 @@ pub(crate) enum Request {
         time: Duration,
     },
     Usage(Usage),
+    Cluster(ClusterRequest),
 }
 
 /// To a peer.
@@ -348,4 +361,5 @@ pub(crate) enum Reply {
         old: OfferId,
         new: OfferId,
     },
+    Cluster(ClusterReply),
 }

@@ -5,6 +5,7 @@
 
 mod catalog;
 mod choice;
+mod cluster;
 mod errands;
 mod message;
 #[cfg(test)]
@@ -12,6 +13,7 @@ mod tests;
 mod waiters;
 
 use std::collections::{BTreeSet, VecDeque};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -19,6 +21,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use catalog::{Catalog, SourceId};
+use cluster::Cluster;
+pub(crate) use cluster::{ClusterReply, ClusterRequest, Share};
 use errands::{Errands, PassId};
 pub(crate) use message::{
     Answer, Contact, Found, Keys, Listing, Located, Reply, Request, Standing, Ticket, Traits, Usage, Want,
@@ -56,7 +60,7 @@ struct Member {
 /// Times are durations since any fixed moment.
 #[derive(Debug)]
 pub(crate) struct Directory {
-    node: NodeInfo,
+    cluster: Cluster,
     lease: Duration,
     now: Duration,
     members: FxHashMap<PeerId, Member>,
@@ -73,7 +77,7 @@ impl Directory {
     pub fn new(node: NodeInfo, lease: Duration) -> Self {
         Self {
             catalog: Catalog::new(node.id.0),
-            node,
+            cluster: Cluster::new(node),
             lease,
             now: Duration::ZERO,
             members: FxHashMap::default(),
@@ -104,6 +108,7 @@ impl Directory {
     pub fn handle_own_store(&mut self, now: Duration, contact: Contact) {
         let peer = contact.peer;
         self.handle_connect(now, contact);
+        self.cluster.set_own_store(peer);
         self.catalog.away.remove(&peer);
     }
 
@@ -114,6 +119,7 @@ impl Directory {
             let has_offers = self.catalog.offers_of(peer).next().is_some();
             self.depart(peer, if has_offers { RETURN_WITHIN } else { Duration::ZERO });
             self.answer_waiters();
+            self.answer_placements();
         }
     }
 
@@ -127,7 +133,8 @@ impl Directory {
                 self.renew(peer);
                 self.reply(peer, Reply::Renewed { sent_at });
             }
-            Request::Resume { kept } => self.resume(peer, &kept),
+            Request::Resume { span, .. } if span.is_empty() => {}
+            Request::Resume { kept, span } => self.resume(peer, &kept, span),
             Request::Announce { listings } => self.announce(peer, &listings),
             Request::Retract { offers } => offers.into_iter().for_each(|offer| self.unlist((peer, offer))),
             Request::Spent { owner, offer } => self.unlist((owner, offer)),
@@ -154,7 +161,8 @@ impl Directory {
                 let failures = (first..=u32::MAX).zip(&listings).filter_map(refusal).collect();
                 self.reply(peer, Reply::Finished { op, first, count: listings.len() as u32, failures });
             }
-            Request::Usage(usage) => self.node.set_usage(usage),
+            Request::Usage(usage) => self.cluster.set_usage(peer, usage),
+            Request::Cluster(request) => self.handle_cluster_request(peer, request),
             Request::Stat(Keys { op, first, keys, version }) => {
                 let stats = keys.iter().map(|key| self.catalog.stat(key, version)).collect();
                 self.reply(peer, Reply::Stat { op, first, stats });
@@ -163,25 +171,23 @@ impl Directory {
                 let (stats, more) = self.catalog.list(&prefix, after.as_deref());
                 self.reply(peer, Reply::List { op, stats, more });
             }
-            Request::Nodes { op } => {
-                let peers = self.members.values().filter(|member| member.lease_end.is_some()).count() as u64;
-                let node = NodeInfo { peers, keys: self.catalog.visible_keys() as u64, ..self.node.clone() };
-                self.reply(peer, Reply::Nodes { op, nodes: vec![node] });
-            }
+            Request::Nodes { op } => self.reply(peer, Reply::Nodes { op, nodes: self.nodes() }),
             Request::Goodbye => self.depart(peer, Duration::ZERO),
         }
         self.answer_waiters();
+        self.answer_placements();
     }
 
     /// When [`Self::handle_timeout`] is next due.
     pub fn next_timeout(&self) -> Option<Duration> {
-        self.timers.first().map(|timer| timer.0)
+        self.timers.first().map(|timer| timer.0).into_iter().chain(self.cluster.next_timeout()).min()
     }
 
     pub fn handle_timeout(&mut self, now: Duration) {
         self.now = now;
+        self.expire_placements();
         for _ in 0..TURN_MAX {
-            if self.next_timeout().is_none_or(|due| due > now) {
+            if self.timers.first().is_none_or(|timer| timer.0 > now) {
                 break;
             }
             match self.timers.pop_first().expect("just seen").1 {
@@ -196,6 +202,7 @@ impl Directory {
             }
         }
         self.answer_waiters();
+        self.answer_placements();
     }
 
     /// The next message to send. One for a peer without a connection is to be dropped.
@@ -232,14 +239,15 @@ impl Directory {
     }
 
     /// Keeps the offers that both sides still have. The others were withdrawn, deleted or replaced.
-    fn resume(&mut self, peer: PeerId, kept: &[OfferId]) {
+    fn resume(&mut self, peer: PeerId, kept: &[OfferId], span: RangeInclusive<OfferId>) {
         let gone: Vec<_> =
             kept.iter().copied().filter(|&offer| !self.catalog.contains((peer, offer))).collect();
         for offers in gone.chunks(MESSAGE_ITEMS_MAX) {
             self.reply(peer, Reply::Revoke { errand: None, offers: offers.to_vec() });
         }
         let kept: FxHashSet<_> = kept.iter().collect();
-        let withdrawn: Vec<_> = self.catalog.offers_of(peer).filter(|offer| !kept.contains(offer)).collect();
+        let withdrawn: Vec<_> =
+            self.catalog.offers_in(peer, span).filter(|offer| !kept.contains(offer)).collect();
         withdrawn.into_iter().for_each(|offer| self.unlist((peer, offer)));
     }
 
@@ -255,8 +263,11 @@ impl Directory {
 
     fn renew(&mut self, peer: PeerId) {
         self.set_lease(peer, Some(self.now.saturating_add(self.lease)));
-        if self.catalog.away.remove(&peer) && self.catalog.offers_of(peer).next().is_some() {
-            self.touch_all();
+        if self.catalog.away.remove(&peer) {
+            self.cluster.handle_return(peer);
+            if self.catalog.offers_of(peer).next().is_some() {
+                self.touch_all();
+            }
         }
     }
 
@@ -265,6 +276,7 @@ impl Directory {
         self.catalog.away.insert(peer);
         self.end_loans(slots_of(peer, None));
         self.excuse(peer);
+        self.suspend(peer);
         // A newer version of this peer's may have hidden an older one, and readers may queue for its replicas.
         if self.catalog.offers_of(peer).next().is_some() {
             self.touch_all();
@@ -272,6 +284,7 @@ impl Directory {
     }
 
     fn depart(&mut self, peer: PeerId, kept_for: Duration) {
+        self.cluster.handle_departure(peer);
         self.end_lease(peer);
         self.settle(slots_of(peer, None));
         self.set_purge(peer, Some(self.now.saturating_add(kept_for)));

@@ -213,7 +213,10 @@ fn an_owner_that_returns_loses_only_what_was_deleted_or_replaced() {
     assert_eq!(sim.version(1), Some(1));
 
     sim.connect(0);
-    let replies = sim.ask(0, Request::Resume { kept: [1, 2, 3].map(OfferId).into() });
+    let replies = sim.ask(
+        0,
+        Request::Resume { kept: [1, 2, 3].map(OfferId).into(), span: OfferId(0)..=OfferId(u64::MAX) },
+    );
     assert!(matches!(&replies[..], [(0, Reply::Revoke { offers, .. })] if offers == &[1, 3].map(OfferId)));
     sim.renew(0);
     assert_eq!(sim.version(1), Some(2));

@@ -64,6 +64,7 @@ pub unsafe extern "C" fn tw_node_start(options: *const tw_node_options, out_node
                 },
                 spill_dir: args::optional_text(given.spill_dir, "spill_dir")?.map(Into::into),
                 spill_bytes: (given.spill_bytes != 0).then_some(given.spill_bytes),
+                ..NodeOptions::default()
             };
             (Out::new(out_node, "out_node")?, options)
         };

@@ -65,6 +65,7 @@ unsafe fn put_options(version: u64, wait_ns: i64, options: *const tw_put_options
         evictable: given.evictable != 0,
         ttl: args::optional_duration(given.ttl_ns, "ttl_ns")?.filter(|&ttl| ttl != crate::FOREVER),
         wait: args::duration(wait_ns, "wait_ns")?,
+        ..PutOptions::default()
     })
 }
 

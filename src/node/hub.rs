@@ -93,9 +93,13 @@ impl Hub {
     pub async fn serve(self: Arc<Self>, mut conn: Conn, greeting: Greeting) -> Result<()> {
         let store = lock(&self.state).store.as_ref().map(|store| store.0.clone());
         let welcome = match greeting {
-            Greeting::Node => {
-                Ok(Welcome { node: self.id, lease: self.lease, everywhere: self.everywhere, store })
-            }
+            Greeting::Node => Ok(Welcome {
+                node: self.id,
+                lease: self.lease,
+                everywhere: self.everywhere,
+                store,
+                leader: None,
+            }),
             _ => Err(error!(PeerLost, "a node now has this address")),
         };
         conn.send(&welcome).await?;

@@ -1,9 +1,13 @@
-//! The node: the service at which peers meet. It holds the directory, and runs the store.
+//! The node: the service at which peers meet. It runs a store, and either leads or has joined a leader.
+//!
+//! The leader holds the directory. A joined node is one of its peers, which sends its own on to it.
 
+mod follower;
 mod hub;
+mod inventory;
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -15,8 +19,10 @@ use crate::os::fork::Homebound;
 use crate::os::socket::{self, Listener};
 use crate::os::thread::{Runtime, lock};
 use crate::os::{self, token};
-use crate::peer::{Hosting, Peer};
+use crate::peer::{DEFAULT_PORT, Hosting, Peer};
+use crate::placement::{Labels, Resources};
 use crate::store::spill::SpillFile;
+use crate::wire::handshake::Secret;
 use hub::Hub;
 
 /// The size of a node's store unless it is told otherwise.
@@ -37,7 +43,7 @@ pub struct NodeOptions {
     pub advertise: Option<String>,
     /// By default `TENSORWIRE_TOKEN`, the file `TENSORWIRE_TOKEN_FILE`, or `~/.tensorwire/token`.
     pub token: Option<String>,
-    /// How long a silent peer's keys stay visible; 10 s by default.
+    /// How long a silent peer's keys stay visible; 10 s by default. Only a leader takes one.
     pub lease: Option<Duration>,
     /// The size of the store, which takes memory only as it fills; 0 for none. By default [`DEFAULT_STORE_BYTES`].
     pub store_bytes: Option<u64>,
@@ -45,6 +51,12 @@ pub struct NodeOptions {
     pub spill_dir: Option<PathBuf>,
     /// How much may lie there.
     pub spill_bytes: Option<u64>,
+    /// The `HOST:PORT` of any node of a cluster to join, or several with commas to try in turn. Without it, this node leads.
+    pub join: Option<String>,
+    /// For selectors to match. Keys under `tensorwire/` are built in, and cannot be given.
+    pub labels: Labels,
+    /// For reservations to take. `cpu`, `gpu` and `npu` are what the machine has, unless they are given.
+    pub resources: Resources,
 }
 
 setters!(NodeOptions {
@@ -55,6 +67,9 @@ setters!(NodeOptions {
     store_bytes: u64 => Some(store_bytes),
     spill_dir: impl Into<PathBuf> => Some(spill_dir.into()),
     spill_bytes: u64 => Some(spill_bytes),
+    join: impl Into<String> => Some(join.into()),
+    labels: Labels => labels,
+    resources: Resources => resources,
 });
 
 impl NodeOptions {
@@ -74,7 +89,18 @@ impl NodeOptions {
 
 impl std::fmt::Debug for NodeOptions {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self { listen, advertise, token: _, lease, store_bytes, spill_dir, spill_bytes } = self;
+        let Self {
+            listen,
+            advertise,
+            token: _,
+            lease,
+            store_bytes,
+            spill_dir,
+            spill_bytes,
+            join,
+            labels,
+            resources,
+        } = self;
         f.debug_struct("NodeOptions")
             .field("listen", listen)
             .field("advertise", advertise)
@@ -82,6 +108,9 @@ impl std::fmt::Debug for NodeOptions {
             .field("store_bytes", store_bytes)
             .field("spill_dir", spill_dir)
             .field("spill_bytes", spill_bytes)
+            .field("join", join)
+            .field("labels", labels)
+            .field("resources", resources)
             .finish_non_exhaustive()
     }
 }
@@ -93,14 +122,20 @@ pub struct Node {
     address: String,
     local_address: SocketAddr,
     runtime: Homebound<Mutex<Option<Runtime>>>,
-    store: Option<Peer>,
+    /// Its store, and for a joined node also its membership.
+    peer: Option<Arc<Peer>>,
 }
 
 impl Node {
-    /// Starts one. It is listening when this returns.
+    /// Starts one. It is listening, and one that joins is listed, when this returns.
     pub fn start(options: &NodeOptions) -> Result<Self> {
         let lease = options.lease.unwrap_or(DEFAULT_LEASE);
         ensure!(LEASES.contains(&lease), InvalidArgument, "a lease of {lease:?} is outside {LEASES:?}");
+        ensure!(
+            options.join.is_none() || options.lease.is_none(),
+            InvalidArgument,
+            "a joined node has its leader's lease; set it there"
+        );
         let store_bytes = options.store_bytes.unwrap_or(DEFAULT_STORE_BYTES);
         ensure!(
             store_bytes <= STORE_BYTES_MAX,
@@ -114,29 +149,21 @@ impl Node {
         let (listener, local_address) = runtime.run(async move {
             Listener::tcp(&socket::resolve("the address to listen on", &listen, None).await?)
         })?;
-        let (address, ip) = (advertised(options.advertise.as_deref(), local_address)?, local_address.ip());
-        let hub = Hub::new(
-            Directory::new(NodeInfo::new(id, address.clone(), os::host_name()), lease),
-            id,
-            lease,
-            ip.is_unspecified(),
-        );
-
-        // The store comes first, so that every peer is told of it.
-        let directory = Arc::clone(&hub);
-        let attach = Box::new(move |contact, replies| directory.attach_store(contact, replies));
-        let store = (store_bytes > 0)
-            .then(|| Peer::host(secret.clone(), Hosting { ip, store_bytes, spill, attach }))
-            .transpose()?;
-        runtime.run(async move {
-            tokio::spawn(Arc::clone(&hub).keep_time());
-            tokio::spawn(
-                Gate { listener, secret }.run(move |conn, greeting| Arc::clone(&hub).serve(conn, greeting)),
-            );
-            Ok(())
-        })?;
+        let address = advertised(options.advertise.as_deref(), local_address)?;
+        let mut info = NodeInfo {
+            store_bytes,
+            spill_bytes: options.spill_bytes.unwrap_or(0),
+            ..NodeInfo::new(id, address.clone(), os::host_name())
+        };
+        inventory::describe(&mut info, &options.labels, &options.resources, Path::new("/"))?;
+        let hosting = (store_bytes > 0).then_some(Hosting { store_bytes, spill, beside: None });
+        let start = Start { runtime: &runtime, listener, secret, local_address, info, hosting };
+        let peer = match &options.join {
+            None => start.lead(lease)?,
+            Some(addresses) => Some(start.follow(addresses, options.advertise.as_deref())?),
+        };
         tracing::info!(node = %id, %local_address, "the node is listening");
-        Ok(Self { id, address, local_address, runtime: Homebound::new(Mutex::new(Some(runtime))), store })
+        Ok(Self { id, address, local_address, runtime: Homebound::new(Mutex::new(Some(runtime))), peer })
     }
 
     /// The `HOST:PORT` for clients to dial. For a node on every interface, the host's name.
@@ -159,8 +186,86 @@ impl Node {
         if let Ok(runtime) = self.runtime.get() {
             *lock(runtime) = None;
         }
-        self.store.iter().for_each(Peer::close);
+        self.peer.iter().for_each(|peer| peer.close());
     }
+}
+
+/// A node that has its port, and no role yet.
+struct Start<'a> {
+    runtime: &'a Runtime,
+    listener: Listener,
+    secret: Secret,
+    local_address: SocketAddr,
+    info: NodeInfo,
+    hosting: Option<Hosting>,
+}
+
+impl Start<'_> {
+    fn lead(self, lease: Duration) -> Result<Option<Arc<Peer>>> {
+        let Self { runtime, listener, secret, local_address, info, hosting } = self;
+        let (id, ip) = (info.id, local_address.ip());
+        let hub = Hub::new(Directory::new(info, lease), id, lease, ip.is_unspecified());
+
+        // The store comes first, so that every peer is told of it.
+        let directory = Arc::clone(&hub);
+        let attach = Box::new(move |contact, replies| directory.attach_store(contact, replies));
+        let host = |hosting| Peer::host(secret.clone(), Hosting { beside: Some((ip, attach)), ..hosting });
+        let store = hosting.map(host).transpose()?;
+        runtime.run(async move {
+            tokio::spawn(Arc::clone(&hub).keep_time());
+            tokio::spawn(
+                Gate { listener, secret }.run(move |conn, greeting| Arc::clone(&hub).serve(conn, greeting)),
+            );
+            Ok(())
+        })?;
+        Ok(store.map(Arc::new))
+    }
+
+    fn follow(self, addresses: &str, advertise: Option<&str>) -> Result<Arc<Peer>> {
+        let Self { runtime, listener, secret, local_address, info, hosting } = self;
+        let (id, addresses) = (info.id, runtime.run(other_addresses(addresses.to_owned(), local_address))?);
+        let host = advertise
+            .map(|address| socket::split("the address to advertise", address, Some(0)))
+            .transpose()?;
+        let host = host.map(|(host, _)| host.to_owned());
+        let member =
+            Arc::new(Peer::follow(secret.clone(), addresses, local_address.ip(), host, info, hosting)?);
+        ensure!(
+            member.nodes()?.iter().any(|node| node.id == id),
+            LimitExceeded,
+            "the leader has not taken this node; a cluster has at most {} nodes",
+            crate::limits::NODES_MAX
+        );
+        let peer = Arc::clone(&member);
+        runtime.run(async move {
+            let refer = move |conn, greeting| follower::refer(Arc::clone(&peer), conn, greeting);
+            tokio::spawn(Gate { listener, secret }.run(refer));
+            Ok(())
+        })?;
+        Ok(member)
+    }
+}
+
+/// The addresses to join without the node's own, so that all nodes can be given one list.
+async fn other_addresses(list: String, own: SocketAddr) -> Result<Vec<String>> {
+    let (what, mut others) = ("the address to join", Vec::new());
+    let is_own = |to: &SocketAddr| {
+        *to == own
+            || (own.ip().is_unspecified()
+                && to.port() == own.port()
+                && std::net::UdpSocket::bind((to.ip(), 0)).is_ok())
+    };
+    for address in list.split(',').map(str::trim) {
+        socket::split(what, address, Some(DEFAULT_PORT))?;
+        let resolved = socket::resolve(what, address, Some(DEFAULT_PORT)).await.unwrap_or_default();
+        others.extend((!resolved.iter().any(is_own)).then(|| address.to_owned()));
+    }
+    ensure!(
+        !others.is_empty(),
+        InvalidArgument,
+        "{what}, {list:?}, is this node's own; a leader joins nothing"
+    );
+    Ok(others)
 }
 
 fn advertised(advertise: Option<&str>, bound: SocketAddr) -> Result<String> {

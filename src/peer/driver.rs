@@ -33,13 +33,14 @@ pub(crate) type Sink<T> = Box<dyn Fn(T) + Send>;
 
 /// What makes a peer the store of a node.
 pub(crate) struct Hosting {
-    /// The interface that the node listens on.
-    pub ip: std::net::IpAddr,
     pub store_bytes: u64,
     pub spill: Option<(SpillFile, u64)>,
-    /// Enters the store in the directory. It is given where replies go, and returns where requests go.
-    pub attach: Box<dyn FnOnce(Contact, Sink<Reply>) -> Sink<Request>>,
+    /// For the leader's store: the interface that the node listens on, and the way to its directory.
+    pub beside: Option<(std::net::IpAddr, Attach)>,
 }
+
+/// Enters the store in the directory. It is given where replies go, and returns where requests go.
+type Attach = Box<dyn FnOnce(Contact, Sink<Reply>) -> Sink<Request>>;
 
 pub(super) struct Shared {
     /// The engine, or why it has stopped.
@@ -181,15 +182,20 @@ impl Driver {
     pub fn start(id: PeerId, settings: Settings, hosting: Option<Hosting>) -> Result<Self> {
         let (runtime, workers, mailbox) =
             (Runtime::start("setup")?, Workers::new(settings.threads)?, Mailbox::new()?);
-        let (setup, uplink, keeper) = match hosting {
+        let (keeper, beside) = match hosting {
+            Some(Hosting { store_bytes, spill, beside }) => {
+                (Some(Box::new(Keeper::new(store_bytes, spill)?)), beside)
+            }
+            None => (None, None),
+        };
+        let (setup, uplink) = match beside {
             None => {
                 let (setup, joined) =
                     runtime.run(Setup::start(id, settings, Arc::clone(&workers), Arc::clone(&mailbox)))?;
                 tracing::info!(peer = %id, node = joined.address, "connected");
-                (setup, Uplink::Socket(Box::new(joined)), None)
+                (setup, Uplink::Socket(Box::new(joined)))
             }
-            Some(Hosting { ip, store_bytes, spill, attach }) => {
-                let keeper = Box::new(Keeper::new(store_bytes, spill)?);
+            Some((ip, attach)) => {
                 let setup = runtime.run(Setup::start_beside_node(
                     id,
                     settings,
@@ -202,7 +208,7 @@ impl Driver {
                     setup.contact.clone(),
                     Box::new(move |reply| replies.post(Event::Reply(Box::new(reply)))),
                 );
-                (setup, Uplink::Direct(requests), Some(keeper))
+                (setup, Uplink::Direct(requests))
             }
         };
 

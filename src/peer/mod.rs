@@ -5,10 +5,12 @@
 
 mod driver;
 mod engine;
+mod home;
 mod op;
 mod options;
 mod queue;
 mod receipt;
+mod reservation;
 mod setup;
 mod storing;
 
@@ -26,10 +28,12 @@ pub(crate) use driver::{Hosting, Sink};
 use engine::Engine;
 pub use op::Op;
 use op::OpState;
+pub(crate) use options::DEFAULT_PORT;
 pub use options::{DEFAULT_ADDRESS, FetchOptions, IfExists, OfferOptions, PeerOptions, PutOptions};
 use options::{Settings, check_version};
 pub use queue::Queue;
 pub use receipt::{KeyReceipt, Receipt, Stats, TransportStats};
+pub use reservation::{Reservation, ReserveOptions};
 
 /// A client of a node. All of its methods may be called from any thread.
 ///
@@ -56,6 +60,28 @@ impl Peer {
             id,
             driver: Homebound::new(Driver::start(id, Settings::with(None, secret)?, Some(hosting))?),
         })
+    }
+
+    /// The peer that stands for a joined node, and runs its store if it has one. `ip` is the node's interface.
+    pub(crate) fn follow(
+        secret: crate::wire::handshake::Secret,
+        addresses: Vec<String>,
+        ip: std::net::IpAddr,
+        advertise: Option<String>,
+        node: NodeInfo,
+        hosting: Option<Hosting>,
+    ) -> Result<Self> {
+        let (id, listen) = (PeerId(crate::os::random_u64()?), Some(ip.to_string()));
+        let settings =
+            Settings { addresses, joins: true, listen, advertise, ..Settings::with(None, secret)? };
+        let driver = Driver::start(id, settings, hosting)?;
+        driver.shared.with_engine(|engine| engine.enlist(node))?;
+        Ok(Self { id, driver: Homebound::new(driver) })
+    }
+
+    /// What the joined node that it stands for tells a peer that connects.
+    pub(crate) fn referral(&self) -> Result<crate::wire::message::Welcome> {
+        self.driver.get()?.shared.with_engine(|engine| engine.referral())?
     }
 
     /// Its id, which is new at every `connect`.
@@ -302,7 +328,7 @@ impl Peer {
         self.start_with(Vec::new(), 1, |engine, op, _| engine.list(op, prefix))
     }
 
-    /// The nodes of the cluster.
+    /// The live nodes of the cluster, the leader first.
     pub fn nodes(&self) -> Result<Vec<NodeInfo>> {
         Ok(self.nodes_async()?.result()?.nodes.clone())
     }
@@ -333,19 +359,27 @@ impl Peer {
         outcomes: usize,
         begin: impl FnOnce(&mut Engine, OpId, Vec<Key>),
     ) -> Result<Op> {
-        let shared = &self.driver.get()?.shared;
-        let (len, state) = (keys.len(), OpState::new(&keys, outcomes));
-        // A refused batch comes back out, so that its owners are not dropped under the engine's lock.
-        let mut begin = Some(begin);
-        let id = shared.with_engine(|engine| {
-            let id = engine.ops.open(&state, outcomes)?;
-            if let Some(begin) = begin.take_if(|_| outcomes > 0) {
-                begin(engine, id, keys);
-            }
-            Ok(id)
-        })??;
-        Ok(Op::new(id, len, state, shared))
+        start_op(&self.driver.get()?.shared, keys, outcomes, begin)
     }
+}
+
+fn start_op(
+    shared: &Arc<driver::Shared>,
+    keys: Vec<Key>,
+    outcomes: usize,
+    begin: impl FnOnce(&mut Engine, OpId, Vec<Key>),
+) -> Result<Op> {
+    let (len, state) = (keys.len(), OpState::new(&keys, outcomes));
+    // A refused batch comes back out, so that its owners are not dropped under the engine's lock.
+    let mut begin = Some(begin);
+    let id = shared.with_engine(|engine| {
+        let id = engine.ops.open(&state, outcomes)?;
+        if let Some(begin) = begin.take_if(|_| outcomes > 0) {
+            begin(engine, id, keys);
+        }
+        Ok(id)
+    })??;
+    Ok(Op::new(id, len, state, shared))
 }
 
 fn check_source(view: &View) -> Result<()> {

@@ -139,6 +139,19 @@ impl Op {
         }
     }
 
+    /// A second handle, whose drop cancels nothing.
+    pub(super) fn detached_twin(&self) -> Result<Self> {
+        let Handle { id, state, peer } = self.handle.get()?;
+        let handle = Homebound::new(Handle { id: *id, state: Arc::clone(state), peer: Weak::clone(peer) });
+        Ok(Self { len: self.len, detached: AtomicBool::new(true), handle })
+    }
+
+    /// Its peer, and its id there.
+    pub(super) fn origin(&self) -> Result<(Arc<Shared>, OpId)> {
+        let Handle { id, peer, .. } = self.handle.get()?;
+        Ok((peer.upgrade().ok_or_else(|| crate::error::error!(Closed, "the peer is closed"))?, *id))
+    }
+
     /// The number of keys in its batch.
     pub fn len(&self) -> usize {
         self.len

@@ -6,14 +6,15 @@ use std::time::Duration;
 use crate::error::{Result, ensure, error};
 use crate::limits::{META_BYTES_MAX, READERS_MAX, VERSION_MAX};
 use crate::os::{env, socket, thread, token};
+use crate::placement::Selector;
 use crate::transport::Tcp;
 use crate::wire::handshake::Secret;
 use crate::wire::message::Transport;
 
 /// Where clients look for a node unless told otherwise.
 pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7470";
-pub(super) const DEFAULT_PORT: u16 = 7470;
-const DEFAULT_TIME: Duration = Duration::from_secs(10);
+pub(crate) const DEFAULT_PORT: u16 = 7470;
+pub(super) const DEFAULT_TIME: Duration = Duration::from_secs(10);
 const STALL_TIMEOUT_MIN: Duration = Duration::from_millis(10);
 /// More copy threads than this add little to one socket's memory bandwidth.
 const DEFAULT_THREADS_MAX: usize = 8;
@@ -130,8 +131,12 @@ pub struct PutOptions {
     pub evictable: bool,
     /// How long the value stays once it is stored; by default until it is deleted.
     pub ttl: Option<Duration>,
-    /// How long to wait for room; 10 s by default.
+    /// How long to wait for room, and for a node that matches `require`; 10 s by default.
     pub wait: Duration,
+    /// With this or `prefer`, the batch goes to a node that matches, and not simply to the peer's own.
+    pub require: Selector,
+    /// Among the stores with room, those whose node matches all of it go first.
+    pub prefer: Selector,
 }
 
 impl Default for PutOptions {
@@ -143,6 +148,8 @@ impl Default for PutOptions {
             evictable: false,
             ttl: None,
             wait: DEFAULT_TIME,
+            require: Selector::default(),
+            prefer: Selector::default(),
         }
     }
 }
@@ -154,6 +161,8 @@ setters!(PutOptions {
     evictable: bool => evictable,
     ttl: Duration => Some(ttl),
     wait: Duration => wait,
+    require: Selector => require,
+    prefer: Selector => prefer,
 });
 
 pub(super) fn check_offer(version: u64, meta: &[u8]) -> Result<()> {
@@ -212,6 +221,8 @@ pub(super) fn check_version(version: Option<u64>) -> Result<()> {
 #[derive(Debug)]
 pub(super) struct Settings {
     pub addresses: Vec<String>,
+    /// The peer stands for a joined node.
+    pub joins: bool,
     pub transports: Vec<Transport>,
     pub stall_timeout: Duration,
     pub secret: Secret,
@@ -266,6 +277,7 @@ impl Settings {
             env::number("THREADS", 1..=256)?.unwrap_or_else(|| thread::cores().min(DEFAULT_THREADS_MAX));
         Ok(Self {
             addresses: Vec::new(),
+            joins: false,
             transports: usable_transports(transports)?,
             stall_timeout: DEFAULT_TIME,
             secret,

@@ -21,7 +21,7 @@ pub struct Receipt {
     pub keys: Vec<KeyReceipt>,
     /// From `list`.
     pub listing: Vec<Stat>,
-    /// From `nodes`.
+    /// From `nodes`; from `reserve`, the node of each slot.
     pub nodes: Vec<NodeInfo>,
 }
 

@@ -9,25 +9,16 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 
 use super::engine::{Event, Mailbox};
-use super::options::{DEFAULT_PORT, Settings};
+use super::home::{Joined, join};
+use super::options::Settings;
 use crate::directory::Contact;
-use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::id::PeerId;
 use crate::link::{Conn, Gate, Link, broken, within};
 use crate::os::socket::{self, Listener};
 use crate::os::{self, Fd};
 use crate::transport::{Backend, ReaderEnd, Shm, Tcp, Workers};
-use crate::wire::message::{Greeting, Transport, Welcome};
-
-/// A connection to the node.
-#[derive(Debug)]
-pub(super) struct Joined {
-    pub link: Link,
-    pub welcome: Welcome,
-    /// As the user wrote it.
-    pub address: String,
-    pub ip: IpAddr,
-}
+use crate::wire::message::{Greeting, Transport};
 
 /// A link and the channel beside it.
 pub(super) struct Opened<End: ?Sized> {
@@ -58,14 +49,14 @@ impl Setup {
         workers: Arc<Workers>,
         mailbox: Arc<Mailbox>,
     ) -> Result<(Arc<Self>, Joined)> {
-        let mut joined = join(&settings).await?;
+        let mut joined = join(&settings, None).await?;
         let tcp = if settings.transports != [Transport::Shm] {
             Some(listen(&settings, &joined).await?)
         } else {
             None
         };
         let setup = Self::open_doors(peer, settings, tcp, workers, mailbox)?;
-        joined.link.queue(&setup.contact);
+        joined.introduce(&setup, &setup.mailbox);
         Ok((setup, joined))
     }
 
@@ -122,12 +113,17 @@ impl Setup {
     }
 
     /// Tries the node again after `delay`. The result comes as [`Event::Joined`].
-    pub fn rejoin(self: &Arc<Self>, delay: Duration, hurry: Arc<tokio::sync::Notify>) {
+    pub fn rejoin(
+        self: &Arc<Self>,
+        delay: Duration,
+        hurry: Arc<tokio::sync::Notify>,
+        last_leader: Option<SocketAddr>,
+    ) {
         let setup = Arc::clone(self);
         self.runtime.spawn(async move {
             let _ = tokio::time::timeout(delay, hurry.notified()).await;
-            let mut joined = join(&setup.settings).await;
-            joined.iter_mut().for_each(|joined| joined.link.queue(&setup.contact));
+            let mut joined = join(&setup.settings, last_leader).await;
+            joined.iter_mut().for_each(|joined| joined.introduce(&setup, &setup.mailbox));
             setup.mailbox.post(Event::Joined(Box::new(joined)));
         });
     }
@@ -241,53 +237,6 @@ fn unreachable(place: impl std::fmt::Display, cause: std::io::Error) -> Error {
     }
 }
 
-/// Tries each address of the node in turn. A node that answers and refuses explains the most.
-async fn join(settings: &Settings) -> Result<Joined> {
-    let mut reasons = Vec::new();
-    let mut refusal = None;
-    for address in &settings.addresses {
-        match within(settings.stall_timeout, join_at(address, settings)).await {
-            Ok(joined) => return Ok(joined),
-            Err(error)
-                if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Unavailable | ErrorKind::Io) =>
-            {
-                reasons.push(format!("{address} ({error})"))
-            }
-            Err(error) => refusal = refusal.or(Some(error.context(format_args!("the node at {address}")))),
-        }
-    }
-    Err(refusal.unwrap_or_else(|| {
-        error!(
-            Unavailable,
-            "no node answers at {}; start one with `tensorwire serve`, or name yours in TENSORWIRE_ADDRESS",
-            reasons.join(" or ")
-        )
-    }))
-}
-
-async fn join_at(address: &str, settings: &Settings) -> Result<Joined> {
-    let mut failure = error!(Unavailable, "the name has no address");
-    for resolved in socket::resolve("the name", address, Some(DEFAULT_PORT)).await? {
-        match socket::connect_tcp(resolved).await {
-            Ok(socket) => {
-                let mut conn = Conn::dial(socket, &settings.secret, &Greeting::Node).await?;
-                let welcome = conn.receive::<Result<Welcome>>().await??;
-                return Ok(Joined {
-                    link: conn.into_link(),
-                    welcome,
-                    address: address.to_owned(),
-                    ip: resolved.ip(),
-                });
-            }
-            Err(cause) if cause.raw_os_error() == Some(libc::EMFILE) => {
-                failure = Error::os("open a socket", cause)
-            }
-            Err(cause) => failure = error!(Unavailable, "{cause}"),
-        }
-    }
-    Err(failure)
-}
-
 /// The listener for links from other machines, and the address to advertise for it.
 async fn listen(settings: &Settings, joined: &Joined) -> Result<(Listener, SocketAddr)> {
     let mut toward_node = socket::local_address(joined.link.socket()).map_err(broken)?;
@@ -295,7 +244,12 @@ async fn listen(settings: &Settings, joined: &Joined) -> Result<(Listener, Socke
     // Whoever reaches such a node from elsewhere reaches this machine, which has no better name here.
     let beside_open_node = joined.welcome.everywhere && toward_node.ip().is_loopback();
     let anywhere: IpAddr = if toward_node.is_ipv4() { [0; 4].into() } else { [0; 16].into() };
-    let candidates = match &settings.listen {
+    // A node that takes its own clients on loopback has still joined a cluster that must reach its store.
+    let is_too_near = |address: &&String| {
+        let on_loopback = address.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+        settings.joins && on_loopback && (beside_open_node || !toward_node.ip().is_loopback())
+    };
+    let candidates = match settings.listen.as_ref().filter(|address| !is_too_near(address)) {
         Some(address) => socket::resolve("the address to listen on", address, Some(0)).await?,
         None if beside_open_node => vec![SocketAddr::new(anywhere, 0)],
         None => vec![toward_node],

@@ -170,6 +170,22 @@ impl<W> Store<W> {
         self.room.shelf.get(id).is_some_and(|value| value.listed)
     }
 
+    pub fn listed(&self) -> impl Iterator<Item = OfferId> {
+        self.room.shelf.values().filter(|value| value.listed).map(|value| value.id)
+    }
+
+    /// Keeps some bytes with a value, for as long as it lives.
+    pub fn set_name(&mut self, id: OfferId, name: Box<[u8]>) {
+        if let Some(value) = self.room.shelf.get_mut(id) {
+            value.name = name;
+        }
+    }
+
+    /// Those bytes and the description of a listed value, wherever it lies.
+    pub fn name(&self, id: OfferId) -> Option<(&[u8], &Spec)> {
+        self.room.shelf.get(id).filter(|value| value.listed).map(|value| (&*value.name, &value.spec))
+    }
+
     /// The offset and description of a value or slot that is in memory.
     pub fn locate(&self, id: OfferId) -> Option<(u64, &Spec)> {
         let value = self.room.shelf.get(id)?;

@@ -42,6 +42,8 @@ pub(super) struct Value {
     pub id: OfferId,
     /// Raw bytes until it is listed.
     pub spec: Spec,
+    /// For the store's owner, which may keep here what the value is listed as.
+    pub name: Box<[u8]>,
     pub place: Place,
     pub uses: u32,
     pub listed: bool,
@@ -127,8 +129,12 @@ impl Shelf {
         self.values.get(index_of(id)).filter(|value| value.id == id)
     }
 
-    fn get_mut(&mut self, id: OfferId) -> Option<&mut Value> {
+    pub fn get_mut(&mut self, id: OfferId) -> Option<&mut Value> {
         self.values.get_mut(index_of(id)).filter(|value| value.id == id)
+    }
+
+    pub fn values(&self) -> impl Iterator<Item = &Value> {
+        self.values.iter().map(|(_, value)| value)
     }
 
     /// Oldest first.
@@ -171,6 +177,7 @@ impl Shelf {
         self.values.insert(Value {
             id,
             spec,
+            name: Box::default(),
             place,
             uses: 1,
             listed: false,

@@ -106,6 +106,8 @@ pub(crate) struct Welcome {
     /// The node listens on every interface, so peers of other machines are to be expected.
     pub everywhere: bool,
     pub store: Option<Contact>,
+    /// From a joined node: where to go instead of sending a `Contact`.
+    pub leader: Option<std::net::SocketAddr>,
 }
 
 /// Pieces that one fetch wants of one owner.

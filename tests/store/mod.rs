@@ -2,7 +2,7 @@
 
 mod eviction;
 mod faults;
-mod fixture;
+pub mod fixture;
 mod in_place;
 mod model;
 mod pool;

@@ -2,7 +2,7 @@
 //!
 //! Its values are read through `grants` like any offer, but a grant is a use, and is never revoked.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,8 +11,8 @@ use rustix::event::epoll::EventFlags;
 
 use super::parked::Parked;
 use super::reads::Piece;
-use super::{Engine, deadline_after};
-use crate::directory::{Contact, Listing, Request, Standing, Traits, Usage};
+use super::{Engine, deadline_after, relisting};
+use crate::directory::{Contact, Listing, Request, Standing, Usage};
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, OpId, PeerId, ReadId};
 use crate::layout::{Selection, Spec};
@@ -70,7 +70,9 @@ pub(in crate::peer) struct Keeper {
     pub(super) parked: FxHashMap<(u64, ReadId), Parked>,
     pulling: FxHashMap<(PeerId, OfferId), (OfferId, Box<Arrival>)>,
     /// Announced to the directory, each with one use.
-    listing: FxHashMap<OfferId, Client>,
+    pub(super) listing: FxHashMap<OfferId, Client>,
+    /// Announced again, and not yet confirmed.
+    pub(super) relisting: BTreeSet<OfferId>,
     answers: BTreeMap<(u64, OpId), Answers>,
     reported: Usage,
     pub(super) successors: Successors,
@@ -95,6 +97,7 @@ impl Keeper {
             parked,
             pulling,
             listing,
+            relisting: BTreeSet::new(),
             answers,
             reported,
             successors,
@@ -111,7 +114,7 @@ impl Keeper {
         if self.store.is_listed(id) { self.view(id) } else { Err(gone()) }
     }
 
-    fn answer(&mut self, client: Client, result: Result<Placement>) {
+    pub(super) fn answer(&mut self, client: Client, result: Result<Placement>) {
         self.answers.entry((client.token, client.op)).or_default().push((client.index, result));
     }
 
@@ -242,16 +245,25 @@ impl Engine {
             key: deposit.key.clone(),
             version: terms.version,
             footprint: deposit.footprint.clone(),
-            traits: Traits { stored: true, shard: deposit.shard, reorderable: true, ..Traits::default() },
+            traits: relisting::traits(deposit.shard),
             meta: terms.meta.clone(),
             standing: if terms.replace { Standing::Replacing } else { Standing::New },
         };
+        if self.setup.settings.joins {
+            self.keeper().store.set_name(id, relisting::pack(&listing));
+        }
         self.session.push(Request::Announce { listings: vec![listing] });
     }
 
     pub(super) fn handle_values_listed(&mut self, results: Vec<(OfferId, Result<()>)>) {
         let keeper = self.keeper();
         for (id, result) in results {
+            if keeper.relisting.remove(&id)
+                && let Err(error) = &result
+            {
+                tracing::debug!(%error, "the restarted leader refused a value");
+                keeper.store.unlist(id);
+            }
             let Some(client) = keeper.listing.remove(&id) else { continue };
             if result.is_err() {
                 keeper.store.unlist(id);

@@ -9,7 +9,8 @@ use crate::id::{OfferId, PeerId, ReadId};
 
 use crate::os::Bell;
 use crate::os::thread::lock;
-use crate::peer::setup::{Joined, Opened};
+use crate::peer::home::Joined;
+use crate::peer::setup::Opened;
 use crate::transport::{Landed, OwnerEnd, ReaderEnd};
 
 pub(in crate::peer) enum Event {

@@ -4,7 +4,9 @@
 //! reader it follows each key in `fetch` and talks to owners in `reads`. `session` is its connection
 //! to the node, `queries` the verbs that need only that, and `ops` the table of what is running.
 //! `puts` and `tenancy` are its side of the store; `keeper` and `parked` run only in the store's own peer.
+//! `places`, `far_puts` and `relisting` are what several nodes add to that.
 
+mod far_puts;
 mod fetch;
 mod grants;
 mod handoff;
@@ -14,9 +16,11 @@ mod mailbox;
 mod offers;
 mod ops;
 mod parked;
+mod places;
 mod puts;
 mod queries;
 mod reads;
+mod relisting;
 mod sends;
 mod session;
 mod tenancy;
@@ -67,6 +71,7 @@ pub(super) struct Engine {
     reads: FxHashMap<ReadId, Read>,
     recently_read: RecentlyRead,
     store: StoreLink,
+    places: places::Places,
     keeper: Option<Box<Keeper>>,
     /// Links with something to write at the end of this turn.
     unflushed: FxHashSet<u64>,
@@ -80,7 +85,7 @@ pub(super) struct Engine {
 impl Engine {
     pub fn new(
         setup: Arc<Setup>,
-        uplink: Uplink,
+        mut uplink: Uplink,
         keeper: Option<Box<Keeper>>,
         poller: &Arc<Poller>,
         workers: &Arc<Workers>,
@@ -88,8 +93,10 @@ impl Engine {
     ) -> Result<Self> {
         poller.add(mailbox.bell(), MAILBOX, EventFlags::IN)?;
         let now = Instant::now();
-        Ok(Self {
-            store: StoreLink::new(uplink.store()),
+        let home = uplink.take_home();
+        let mut engine = Self {
+            store: StoreLink::default(),
+            places: places::Places::default(),
             keeper,
             session: Session::new(uplink, poller)?,
             stats: setup.settings.transports.iter().copied().map(TransportStats::new).collect(),
@@ -108,7 +115,9 @@ impl Engine {
             last_id: NODE,
             next_tick: now,
             alarm: now,
-        })
+        };
+        engine.move_home(home);
+        Ok(engine)
     }
 
     /// A number that this peer has not used for a link or a read.
@@ -236,7 +245,10 @@ impl Engine {
             Some(Work::Withdraw(_)) => self.end_grace(op),
             Some(Work::Fetch(_)) => self.cancel_fetch(op, &cancelled),
             Some(Work::Put(_)) => self.fail_put(op, &cancelled),
-            Some(Work::Query | Work::List(..)) => self.ops.fail_rest(op, &cancelled),
+            Some(Work::Query | Work::List(..)) => {
+                self.ops.fail_rest(op, &cancelled);
+                self.release(op, None);
+            }
         }
     }
 

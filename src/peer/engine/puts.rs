@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use super::ops::{KeyId, Work};
 use super::reads::INLINE_BYTES_MAX;
 use super::{Engine, Event};
-use crate::directory::{Listing, Request, Standing, Traits};
+use crate::directory::{ClusterRequest, Listing, Request, Standing, Traits};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::id::{Key, OfferId, OpId};
 use crate::layout::{Batch, DType, Spec, Stream};
@@ -45,7 +45,9 @@ struct Item {
 
 pub(super) struct Put {
     items: Vec<Item>,
-    options: PutOptions,
+    pub options: PutOptions,
+    /// Set while the leader chooses its node.
+    pub placing_since: Option<std::time::Instant>,
     /// A `commit`.
     in_place: bool,
     transport: Transport,
@@ -55,6 +57,10 @@ pub(super) struct Put {
 }
 
 impl Put {
+    pub fn sizes(&self) -> impl Iterator<Item = u64> {
+        self.items.iter().map(|item| item.len_bytes)
+    }
+
     fn at_stage(&self, matches: impl Fn(Stage) -> bool) -> Vec<u32> {
         (0..).zip(&self.items).filter_map(|(index, item)| matches(item.stage).then_some(index)).collect()
     }
@@ -91,6 +97,24 @@ impl Engine {
     }
 
     fn start_put(&mut self, op: OpId, items: Vec<Item>, options: PutOptions, in_place: bool) {
+        let is_placed = !(options.require.is_empty() && options.prefer.is_empty());
+        let put = Put {
+            items,
+            options,
+            placing_since: None,
+            in_place,
+            transport: Transport::Shm,
+            copies: Vec::new(),
+            doom: None,
+        };
+        self.ops.begin(op, Work::Put(Box::new(put)), None);
+        // Slots and pins that the caller has dropped make room for this.
+        self.take_vacated();
+        if is_placed { self.place_put(op) } else { self.vet_put(op) }
+    }
+
+    pub(super) fn vet_put(&mut self, op: OpId) {
+        let Some(Put { items, options, .. }) = self.ops.put(op) else { return };
         // Vetting saves room and a copy for keys that exist. It also waits for a node that is away.
         let (count, keeps) = (items.len() as u32, options.if_exists != IfExists::Replace);
         let vets = keeps || !self.session.is_connected();
@@ -113,10 +137,6 @@ impl Engine {
             };
             self.session.push(Request::Vet { op, first, listings: chunk.iter().map(listing).collect() });
         }
-        let put = Put { items, options, in_place, transport: Transport::Shm, copies: Vec::new(), doom: None };
-        self.ops.begin(op, Work::Put(Box::new(put)), None);
-        // Slots and pins that the caller has dropped make room for this.
-        self.take_vacated();
         if !vets {
             self.dispatch(op, &(0..count).collect::<Vec<_>>(), true);
         }
@@ -173,10 +193,14 @@ impl Engine {
 
     fn send_items(&mut self, op: OpId, indices: &[u32], inline: bool) {
         let (mut deposits, mut sizes, mut unmapped) = (Vec::new(), Vec::new(), Vec::new());
+        let at_home = self.far_store(op).is_none();
         for &index in indices {
             let Some(put) = self.ops.put(op) else { return };
-            let (local, in_place, item) =
-                (put.transport == Transport::Shm, put.in_place, &mut put.items[index as usize]);
+            let (local, in_place, item) = (
+                at_home && put.transport == Transport::Shm,
+                at_home && put.in_place,
+                &mut put.items[index as usize],
+            );
             let (stage, content) = match item.view.clone() {
                 Some(view) if in_place && let Some(slot) = self.store.take_slot(&view) => {
                     (Stage::Committing, Content::Filled { slot, kept: true })
@@ -217,7 +241,7 @@ impl Engine {
 
     fn send_deposits(&mut self, op: OpId, deposits: Vec<Deposit>) {
         let Some(Put { options, .. }) = self.ops.put(op).filter(|_| !deposits.is_empty()) else { return };
-        let PutOptions { version, ref meta, if_exists, evictable, ttl, wait } = *options;
+        let PutOptions { version, ref meta, if_exists, evictable, ttl, wait, .. } = *options;
         let terms =
             Terms { version, replace: if_exists == IfExists::Replace, evictable, ttl, meta: meta.clone() };
         self.tell_store(ToStore::Put { op, terms, wait, writer: self.setup.contact.clone(), deposits });
@@ -352,6 +376,9 @@ impl Engine {
         put.doom.get_or_insert_with(|| error.clone());
         put.copies.iter().filter_map(Weak::upgrade).for_each(|copy| copy.abort(error));
         let idle = put.at_stage(|stage| !matches!(stage, Stage::Copying(_) | Stage::Ended));
+        if put.placing_since.take().is_some() {
+            self.ask_cluster(ClusterRequest::Release { claim: op, op: None });
+        }
         self.tell_store(ToStore::Cancel { op });
         idle.into_iter().for_each(|index| self.end_item((op, index), Err(error.clone())));
     }

@@ -447,7 +447,7 @@ impl Engine {
     }
 
     pub(super) fn tick_outbound(&mut self, period: Duration) {
-        let (limit, store, mut frozen) = (self.stall_timeout(), self.awaited_store(), Vec::new());
+        let (limit, stores, mut frozen) = (self.stall_timeout(), self.awaited_stores(), Vec::new());
         for (&owner, link) in &mut self.outbound {
             let Some(open) = &mut link.open else { continue };
             let moved = std::mem::replace(&mut link.progress, open.end.progress()) != link.progress;
@@ -455,7 +455,7 @@ impl Engine {
                 self.reads.get(id).is_some_and(|read| matches!(read.stage, Stage::Pulling(_)))
             });
             // Pings may wait behind the payload on a slow network, so bytes that land count as an answer.
-            let idle = link.active.is_empty() && store != Some(owner);
+            let idle = link.active.is_empty() && !stores.contains(&owner);
             if moved || idle {
                 link.silence.reset();
             }

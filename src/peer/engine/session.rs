@@ -1,7 +1,7 @@
 //! The connection to the node: the lease, the queue of requests, and coming back after a break.
 
 use std::collections::VecDeque;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -11,31 +11,32 @@ use tokio::sync::Notify;
 use super::liveness::Silence;
 use super::ops::Work;
 use super::{Engine, NODE};
-use crate::directory::{Contact, Reply, Request};
+use crate::directory::{Reply, Request};
 use crate::error::{Error, Result, error};
 use crate::id::{NodeId, OfferId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::link::Port;
 use crate::os::Poller;
-use crate::peer::setup::Joined;
+use crate::peer::home::{Home, Joined, REJOIN_DELAYS, Watch};
 
 /// Requests are encoded only while less than this waits for the socket, so a huge batch is not held twice.
 const UNSENT_BYTES_AHEAD: usize = 256 << 10;
-const REJOIN_DELAYS: std::ops::RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(1);
+/// Offer ids in one `Resume`.
+const KEPT_MAX: usize = 1 << 16;
 
 /// How a peer reaches the directory.
 pub(in crate::peer) enum Uplink {
     Socket(Box<Joined>),
-    /// A call, for the node's own store. Replies come by mail.
+    /// A call, for the leader's own store. Replies come by mail.
     Direct(Direct),
 }
 
 type Direct = Box<dyn Fn(Request) + Send>;
 
 impl Uplink {
-    pub(super) fn store(&self) -> Option<Contact> {
+    pub(super) fn take_home(&mut self) -> Option<Home> {
         match self {
-            Self::Socket(joined) => joined.welcome.store.clone(),
+            Self::Socket(joined) => joined.home.take(),
             Self::Direct(_) => None,
         }
     }
@@ -46,9 +47,13 @@ pub(super) struct Session {
     port: Option<Port>,
     direct: Option<Direct>,
     backlog: VecDeque<Request>,
+    /// These four are the leader's.
     node: NodeId,
     address: String,
+    pub leader: SocketAddr,
     pub node_ip: IpAddr,
+    /// Set if the peer's home is another node.
+    watch: Option<Watch>,
     lease: Duration,
     /// Renewals are timed from here.
     epoch: Instant,
@@ -67,6 +72,8 @@ impl Session {
             backlog: VecDeque::new(),
             node: NodeId(0),
             address: String::new(),
+            leader: (Ipv4Addr::LOCALHOST, 0).into(),
+            watch: None,
             node_ip: Ipv4Addr::LOCALHOST.into(),
             lease: Duration::MAX,
             epoch: Instant::now(),
@@ -82,9 +89,12 @@ impl Session {
         Ok(session)
     }
 
-    fn attach(&mut self, Joined { link, welcome, address, ip }: Joined, poller: &Arc<Poller>) -> Result<()> {
+    fn attach(&mut self, joined: Joined, poller: &Arc<Poller>) -> Result<()> {
+        let Joined { link, welcome, address, leader, watch, .. } = joined;
         self.port = Some(Port::new(link, poller, NODE, false)?);
-        (self.node, self.lease, self.address, self.node_ip) = (welcome.node, welcome.lease, address, ip);
+        (self.node, self.lease, self.address, self.node_ip) =
+            (welcome.node, welcome.lease, address, leader.ip());
+        (self.leader, self.watch) = (leader, watch);
         self.silence.reset();
         self.renew();
         Ok(())
@@ -92,6 +102,10 @@ impl Session {
 
     pub fn is_connected(&self) -> bool {
         self.port.is_some()
+    }
+
+    pub fn is_referred(&self) -> bool {
+        self.watch.is_some()
     }
 
     pub fn lease(&self) -> Duration {
@@ -223,6 +237,7 @@ impl Engine {
                     .collect();
                 self.confirm(errand, refused);
             }
+            Reply::Cluster(reply) => self.handle_cluster_reply(reply),
             Reply::Succeeded { old, new } => {
                 self.keeper.iter_mut().for_each(|keeper| keeper.successors.insert(old, new))
             }
@@ -259,7 +274,9 @@ impl Engine {
     fn lose_node(&mut self, cause: &Error) {
         (self.session.port, self.session.lease_end) = (None, None);
         tracing::warn!(node = self.session.address, %cause, "lost the node");
-        self.rejoin(&error!(Unavailable, "lost the node at {}: {cause}", self.session.address));
+        let error = error!(Unavailable, "lost the node at {}: {cause}", self.session.address);
+        self.fail_listings(&error, true);
+        self.rejoin(&error);
     }
 
     /// Fails what waits for the node, and tries it again. Offers and transfers under way stay.
@@ -273,10 +290,16 @@ impl Engine {
             }
         }
         self.end_unlisted_offers(error);
+        self.fail_listings(error, false);
+        self.forget_requests();
         let session = &mut self.session;
         session.backlog.clear();
         session.hurry = Arc::default();
-        self.setup.rejoin(session.rejoin_delay, Arc::clone(&session.hurry));
+        self.setup.rejoin(
+            session.rejoin_delay,
+            Arc::clone(&session.hurry),
+            session.is_referred().then_some(session.leader),
+        );
         session.rejoin_delay = (session.rejoin_delay * 2).clamp(*REJOIN_DELAYS.start(), *REJOIN_DELAYS.end());
     }
 
@@ -291,12 +314,28 @@ impl Engine {
         let waiting = std::mem::take(&mut self.session.backlog);
         let restart = joined.welcome.node != self.session.node;
         if !restart {
-            joined.link.queue(&Request::Resume { kept: self.offers.listed().collect() });
+            let kept = self.offers.listed().chain(self.listed_values()).collect();
+            resumptions(kept).for_each(|request| joined.link.queue(&request));
         }
+        self.restate_places();
         self.announce_again(restart);
+        self.relist_values(restart);
         self.session.backlog.extend(waiting);
-        self.set_store(joined.welcome.store.clone());
         self.next_tick = Instant::now();
-        self.session.attach(joined, &self.poller)
+        let home = joined.home.take();
+        self.session.attach(joined, &self.poller)?;
+        self.move_home(home);
+        Ok(())
     }
+}
+
+/// Messages whose spans cover every id.
+fn resumptions(mut kept: Vec<OfferId>) -> impl Iterator<Item = Request> {
+    kept.sort_unstable();
+    (0..kept.len().max(1)).step_by(KEPT_MAX).map(move |start| {
+        let end = kept.len().min(start + KEPT_MAX);
+        let first = if start == 0 { OfferId(0) } else { kept[start] };
+        let last = OfferId(kept.get(end).map_or(u64::MAX, |next| next.0 - 1));
+        Request::Resume { kept: kept[start..end].to_vec(), span: first..=last }
+    })
 }

@@ -109,6 +109,9 @@ impl StoreLink {
 impl Engine {
     /// The transport of the link to the store once that is open; until then it is being dialled.
     pub(super) fn reach_store(&mut self, put: Option<OpId>) -> Result<Option<Transport>> {
+        if let Some(far) = put.and_then(|op| self.far_store(op)).cloned() {
+            return Ok(self.open_link(&far));
+        }
         let contact = self.store.contact.clone().ok_or_else(|| {
             error!(Unsupported, "the node has no store; start it with a store size above 0")
         })?;
@@ -120,7 +123,11 @@ impl Engine {
     /// What was released before goes first, since it may make the room that this asks for.
     pub(super) fn tell_store(&mut self, request: ToStore) {
         self.send_releases();
-        if let Some(store) = self.store.using {
+        let far = match request {
+            ToStore::Put { op, .. } | ToStore::Cancel { op } => self.far_store(op).map(|store| store.peer),
+            _ => None,
+        };
+        if let Some(store) = far.or(self.store.using) {
             self.tell(store, &ToOwner::Store(request));
         }
     }
@@ -132,14 +139,18 @@ impl Engine {
         }
     }
 
-    /// The store, while something waits for it.
-    pub(super) fn awaited_store(&mut self) -> Option<PeerId> {
+    /// The stores for which something waits.
+    pub(super) fn awaited_stores(&mut self) -> Vec<PeerId> {
         self.store.puts.retain(|&op| self.ops.work(op).is_some());
         self.store.pins.retain(|key, _| self.ops.work(key.0).is_some());
-        self.store.using.filter(|_| !self.store.puts.is_empty() || !self.store.pins.is_empty())
+        let mut stores = self.awaited_far_stores();
+        stores
+            .extend(self.store.using.filter(|_| !self.store.puts.is_empty() || !self.store.pins.is_empty()));
+        stores
     }
 
     pub(super) fn handle_store_opened(&mut self, owner: PeerId) {
+        self.far_puts_at(owner).into_iter().for_each(|op| self.dispatch_waiting(op));
         if self.store.using == Some(owner) {
             let mut puts: Vec<_> = self.store.puts.iter().copied().collect();
             puts.sort_unstable();
@@ -158,11 +169,12 @@ impl Engine {
     }
 
     pub(super) fn handle_store_lost(&mut self, owner: PeerId, cause: &Error) {
+        let kind = if cause.kind() == ErrorKind::PeerLost { ErrorKind::Unavailable } else { cause.kind() };
+        let error = Error::new(kind, format!("cannot reach the node's store: {cause}"));
+        self.fail_far_puts(owner, &error);
         if self.store.using != Some(owner) {
             return;
         }
-        let kind = if cause.kind() == ErrorKind::PeerLost { ErrorKind::Unavailable } else { cause.kind() };
-        let error = Error::new(kind, format!("cannot reach the node's store: {cause}"));
         let contact = self.store.contact.take();
         let StoreLink { puts, pins, .. } = std::mem::replace(&mut self.store, StoreLink::new(contact));
         puts.into_iter().for_each(|op| self.fail_put(op, &error));
@@ -170,7 +182,15 @@ impl Engine {
     }
 
     pub(super) fn handle_store_answer(&mut self, owner: PeerId, answer: FromStore) -> Result<()> {
-        ensure!(self.store.using == Some(owner), Io, "it answered as a store");
+        if self.store.using != Some(owner) {
+            let FromStore::Answers { op, answers } = answer else {
+                return Err(error!(Io, "it answered as this peer's store"));
+            };
+            if self.far_store(op).is_some_and(|store| store.peer == owner) {
+                self.handle_placements(op, answers);
+            }
+            return Ok(());
+        }
         match answer {
             FromStore::Arena { len_bytes } => {
                 let port = &mut self.link_to(owner).expect("the answer came over it").port;

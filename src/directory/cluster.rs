@@ -1,0 +1,236 @@
+//! The nodes of the cluster, and the requests for places on them.
+//!
+//! A joined node is a member that has enlisted, and is live while that member has a lease.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::{Contact, Directory, NodeInfo, Reply, TURN_MAX, Usage};
+use crate::error::Result;
+use crate::id::{NodeId, OpId, PeerId};
+use crate::limits::NODES_MAX;
+use crate::placement::{Demand, Host, Resources, Scheduler, Slots};
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum ClusterRequest {
+    /// The peer stands for this node.
+    Enlist(Box<NodeInfo>),
+    /// The node that the peer was told to connect to.
+    Home(NodeId),
+    Place {
+        op: OpId,
+        demand: Box<Demand>,
+        wait: Duration,
+    },
+    /// Ends a reservation or a request. `Finished` answers the op, if there is one.
+    Release {
+        claim: OpId,
+        op: Option<OpId>,
+    },
+    /// A reservation from an earlier connection, perhaps to an earlier leader.
+    Reclaim {
+        claim: OpId,
+        resources: Resources,
+        slots: Slots,
+    },
+    Explain {
+        claim: OpId,
+        op: OpId,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum ClusterReply {
+    Placed {
+        op: OpId,
+        result: Result<Vec<Share>>,
+    },
+    /// These reservations have ended without a `Release`.
+    Lost {
+        claims: Vec<OpId>,
+    },
+    Explained {
+        op: OpId,
+        obstacle: Option<String>,
+    },
+}
+
+/// One node's part of a grant.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Share {
+    pub node: NodeInfo,
+    pub slots: u32,
+    pub store: Option<Contact>,
+}
+
+#[derive(Debug)]
+struct Record {
+    info: NodeInfo,
+    /// The member that stands for it. A leader without a store has none.
+    peer: Option<PeerId>,
+}
+
+#[derive(Debug)]
+pub(super) struct Cluster {
+    leader: NodeId,
+    /// Also those without a lease, which the scheduler does not have.
+    nodes: BTreeMap<NodeId, Record>,
+    by_peer: FxHashMap<PeerId, NodeId>,
+    homes: FxHashMap<PeerId, NodeId>,
+    scheduler: Scheduler,
+}
+
+fn store_free_bytes(node: &NodeInfo) -> u64 {
+    let used = node.store_used_bytes.saturating_add(node.spill_used_bytes);
+    node.store_bytes.saturating_add(node.spill_bytes).saturating_sub(used)
+}
+
+impl Cluster {
+    pub fn new(leader: NodeInfo) -> Self {
+        let (id, (by_peer, homes, scheduler)) = (leader.id, Default::default());
+        let nodes = [(id, Record { info: leader, peer: None })].into();
+        let mut cluster = Self { leader: id, nodes, by_peer, homes, scheduler };
+        cluster.revive(id);
+        cluster
+    }
+
+    pub fn set_own_store(&mut self, peer: PeerId) {
+        self.by_peer.insert(peer, self.leader);
+        self.nodes.entry(self.leader).and_modify(|record| record.peer = Some(peer));
+    }
+
+    pub fn set_usage(&mut self, peer: PeerId, usage: Usage) {
+        if let Some(Record { info, .. }) = self.by_peer.get(&peer).and_then(|id| self.nodes.get_mut(id)) {
+            info.set_usage(usage);
+            self.scheduler.set_store_free(info.id, store_free_bytes(info));
+        }
+    }
+
+    pub fn next_timeout(&self) -> Option<Duration> {
+        self.scheduler.next_timeout()
+    }
+
+    fn revive(&mut self, id: NodeId) {
+        let info = &self.nodes[&id].info;
+        let host = Host {
+            labels: info.labels.clone(),
+            totals: info.resources.clone(),
+            store_bytes: info.store_bytes,
+            store_free_bytes: store_free_bytes(info),
+        };
+        self.scheduler.add_host(id, host);
+    }
+
+    /// A node that is left out sees that it is not listed.
+    fn enlist(&mut self, peer: PeerId, info: NodeInfo, leased: bool) {
+        let id = info.id;
+        if self.nodes.len() < NODES_MAX && !self.nodes.contains_key(&id) && !self.by_peer.contains_key(&peer)
+        {
+            self.by_peer.insert(peer, id);
+            self.nodes.insert(id, Record { info: NodeInfo { leader: false, ..info }, peer: Some(peer) });
+            if leased {
+                self.revive(id);
+            }
+        }
+    }
+
+    /// A member has a lease, and had none.
+    pub fn handle_return(&mut self, peer: PeerId) {
+        if let Some(&id) = self.by_peer.get(&peer) {
+            self.revive(id);
+        }
+        self.scheduler.resume(peer);
+    }
+
+    /// A member has lost its connection. If it returns, it says everything again.
+    pub fn handle_departure(&mut self, peer: PeerId) {
+        self.homes.remove(&peer);
+        if let Some(id) = self.by_peer.remove(&peer).filter(|&id| id != self.leader) {
+            self.nodes.remove(&id);
+            self.scheduler.remove_host(id);
+        }
+        self.scheduler.forget(peer);
+    }
+
+    fn live(&self, id: NodeId) -> Option<NodeInfo> {
+        Some(NodeInfo { free: self.scheduler.free(id)?, ..self.nodes.get(&id)?.info.clone() })
+    }
+}
+
+impl Directory {
+    pub(super) fn handle_cluster_request(&mut self, peer: PeerId, request: ClusterRequest) {
+        let (cluster, leased) = (&mut self.cluster, !self.catalog.away.contains(&peer));
+        match request {
+            ClusterRequest::Enlist(info) => cluster.enlist(peer, *info, leased),
+            ClusterRequest::Home(node) => _ = cluster.homes.insert(peer, node),
+            ClusterRequest::Place { op, demand, wait } => {
+                cluster.scheduler.submit((peer, op), *demand, self.now.saturating_add(wait), !leased);
+            }
+            ClusterRequest::Release { claim, op } => {
+                cluster.scheduler.release((peer, claim));
+                let finished = |op| (peer, Reply::Finished { op, first: 0, count: 1, failures: Vec::new() });
+                self.outbox.extend(op.map(finished));
+            }
+            ClusterRequest::Reclaim { claim, resources, slots } => {
+                if !(leased && cluster.scheduler.reclaim((peer, claim), resources, slots)) {
+                    self.reply(peer, Reply::Cluster(ClusterReply::Lost { claims: vec![claim] }));
+                }
+            }
+            ClusterRequest::Explain { claim, op } => {
+                let obstacle = cluster.scheduler.explain((peer, claim));
+                self.reply(peer, Reply::Cluster(ClusterReply::Explained { op, obstacle }));
+            }
+        }
+    }
+
+    /// A member's lease has ended, and with it its reservations.
+    pub(super) fn suspend(&mut self, peer: PeerId) {
+        let cluster = &mut self.cluster;
+        if let Some(&id) = cluster.by_peer.get(&peer).filter(|&&id| id != cluster.leader) {
+            cluster.scheduler.remove_host(id);
+        }
+        let claims = cluster.scheduler.pause(peer);
+        // A grant of this turn goes before the news of its end.
+        self.answer_placements();
+        if !claims.is_empty() {
+            self.reply(peer, Reply::Cluster(ClusterReply::Lost { claims }));
+        }
+    }
+
+    pub(super) fn expire_placements(&mut self) {
+        (0..TURN_MAX).find(|_| !self.cluster.scheduler.expire_one(self.now));
+    }
+
+    pub(super) fn answer_placements(&mut self) {
+        while let Some(((peer, op), result)) = self.cluster.scheduler.poll() {
+            let share = |(id, slots): (NodeId, u32)| {
+                let Record { info, peer } = self.cluster.nodes.get(&id)?;
+                let store =
+                    peer.and_then(|peer| self.members.get(&peer)).map(|member| member.contact.clone());
+                Some(Share { node: self.cluster.live(id).unwrap_or_else(|| info.clone()), slots, store })
+            };
+            let result = result.map(|slots| slots.into_iter().filter_map(share).collect());
+            self.reply(peer, Reply::Cluster(ClusterReply::Placed { op, result }));
+        }
+    }
+
+    /// The live nodes: the leader, and then the others by address.
+    pub(super) fn nodes(&self) -> Vec<NodeInfo> {
+        let cluster = &self.cluster;
+        let mut nodes: BTreeMap<_, _> =
+            cluster.nodes.keys().filter_map(|&id| Some((id, cluster.live(id)?))).collect();
+        for (peer, member) in &self.members {
+            if member.lease_end.is_some() && !cluster.by_peer.contains_key(peer) {
+                let home = cluster.homes.get(peer).filter(|home| nodes.contains_key(home));
+                nodes.entry(*home.unwrap_or(&cluster.leader)).and_modify(|node| node.peers += 1);
+            }
+        }
+        nodes.entry(cluster.leader).and_modify(|node| node.keys = self.catalog.visible_keys() as u64);
+        let mut nodes: Vec<_> = nodes.into_values().collect();
+        nodes.sort_by(|a, b| (!a.leader, &a.address).cmp(&(!b.leader, &b.address)));
+        nodes
+    }
+}

@@ -1,0 +1,75 @@
+//! Puts whose node the leader chooses by `require` and `prefer`.
+//!
+//! A peer maps only its home's store. Any other reads the views, like one on another machine.
+
+use std::time::Instant;
+
+use super::Engine;
+use crate::directory::{ClusterRequest, Contact, Share};
+use crate::error::{Error, Result, error};
+use crate::id::{OpId, PeerId};
+use crate::placement::{Cargo, Demand};
+
+impl Engine {
+    pub(super) fn place_put(&mut self, op: OpId) {
+        let Some(put) = self.ops.put(op) else { return };
+        let cargo = Cargo {
+            len_bytes: put.sizes().fold(0, u64::saturating_add),
+            largest_bytes: put.sizes().max().unwrap_or(0),
+            near: self.places.home,
+        };
+        let (require, prefer, wait) =
+            (put.options.require.clone(), put.options.prefer.clone(), put.options.wait);
+        let demand = Box::new(Demand { require, prefer, count: 1, cargo: Some(cargo), ..Demand::default() });
+        put.placing_since = Some(Instant::now());
+        self.ask_cluster(ClusterRequest::Place { op, demand, wait });
+    }
+
+    pub(super) fn handle_put_placed(&mut self, op: OpId, shares: Result<Vec<Share>>) {
+        let Some(put) = self.ops.put(op) else { return };
+        let Some(since) = put.placing_since.take() else { return };
+        put.options.wait = put.options.wait.saturating_sub(since.elapsed());
+        let store = |mut shares: Vec<Share>| {
+            shares
+                .pop()
+                .and_then(|share| share.store)
+                .ok_or_else(|| error!(Unavailable, "the chosen node has left"))
+        };
+        match shares.and_then(store) {
+            Ok(store) => {
+                if self.store.contact.as_ref().is_none_or(|own| own.peer != store.peer) {
+                    self.places.far_puts.insert(op, store);
+                }
+                self.vet_put(op);
+            }
+            Err(error) => self.fail_unvetted(op, &error),
+        }
+    }
+
+    /// The store of a put, unless that is the home's.
+    pub(super) fn far_store(&self, op: OpId) -> Option<&Contact> {
+        self.places.far_puts.get(&op)
+    }
+
+    /// Oldest first.
+    pub(super) fn far_puts_at(&self, store: PeerId) -> Vec<OpId> {
+        self.places
+            .far_puts
+            .iter()
+            .filter_map(|(&op, contact)| (contact.peer == store).then_some(op))
+            .collect()
+    }
+
+    /// The other stores for which a put waits.
+    pub(super) fn awaited_far_stores(&mut self) -> Vec<PeerId> {
+        self.places.far_puts.retain(|&op, _| self.ops.work(op).is_some());
+        let mut stores: Vec<_> = self.places.far_puts.values().map(|store| store.peer).collect();
+        stores.sort_unstable();
+        stores.dedup();
+        stores
+    }
+
+    pub(super) fn fail_far_puts(&mut self, store: PeerId, error: &Error) {
+        self.far_puts_at(store).into_iter().for_each(|op| self.fail_put(op, error));
+    }
+}

@@ -1,0 +1,138 @@
+//! A peer's place in the cluster: its home, its reservations, and the node that it may stand for.
+//!
+//! The leader forgets all of these with the connection, so they are said again on each new one.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::Engine;
+use crate::directory::{ClusterReply, ClusterRequest, Contact, NodeInfo, Request, Share};
+use crate::error::{Result, error};
+use crate::id::{NodeId, OpId};
+use crate::peer::home::Home;
+use crate::peer::op::Outcome;
+use crate::placement::{Demand, Resources, Slots};
+use crate::wire::message::Welcome;
+
+pub(super) struct Places {
+    pub home: NodeId,
+    /// Set in the peer of a joined node.
+    node: Option<Box<NodeInfo>>,
+    /// By the op that asked. The slots are empty until the grant.
+    claims: BTreeMap<OpId, (Resources, Slots)>,
+    /// The store of each put that goes to another node than the home.
+    pub far_puts: BTreeMap<OpId, Contact>,
+}
+
+impl Default for Places {
+    fn default() -> Self {
+        Self { home: NodeId(0), node: None, claims: BTreeMap::new(), far_puts: BTreeMap::new() }
+    }
+}
+
+impl Engine {
+    pub(super) fn ask_cluster(&mut self, request: ClusterRequest) {
+        self.session.push(Request::Cluster(request));
+    }
+
+    /// Makes this peer stand for a joined node.
+    pub fn enlist(&mut self, node: NodeInfo) {
+        self.places.node = Some(Box::new(node));
+        self.restate_places();
+    }
+
+    /// What the joined node tells a peer that connects to it.
+    pub fn referral(&self) -> Result<Welcome> {
+        let node =
+            self.places.node.as_ref().ok_or_else(|| error!(Internal, "this peer stands for no node"))?;
+        Ok(Welcome {
+            node: node.id,
+            lease: self.session.lease(),
+            everywhere: false,
+            store: self.keeper.is_some().then(|| self.setup.contact.clone()),
+            leader: Some(self.session.leader),
+        })
+    }
+
+    /// `None` leaves it where it is.
+    pub(in crate::peer) fn move_home(&mut self, home: Option<Home>) {
+        if let Some(Home { node, store }) = home {
+            self.places.home = node;
+            self.set_store(store);
+        }
+        if self.session.is_connected() && self.session.is_referred() {
+            self.ask_cluster(ClusterRequest::Home(self.places.home));
+        }
+    }
+
+    pub(super) fn restate_places(&mut self) {
+        if let Some(node) = self.places.node.clone() {
+            self.ask_cluster(ClusterRequest::Enlist(node));
+            let usage = self.keeper.as_ref().map(|keeper| keeper.store.usage());
+            usage.into_iter().for_each(|usage| self.session.push(Request::Usage(usage)));
+        }
+        for (&claim, (resources, slots)) in self.places.claims.iter().filter(|(_, claim)| !claim.1.is_empty())
+        {
+            let (resources, slots) = (resources.clone(), slots.clone());
+            self.session.push(Request::Cluster(ClusterRequest::Reclaim { claim, resources, slots }));
+        }
+    }
+
+    /// Their ops have failed with the connection.
+    pub(super) fn forget_requests(&mut self) {
+        self.places.claims.retain(|_, claim| !claim.1.is_empty());
+    }
+
+    pub fn reserve(&mut self, op: OpId, demand: Demand, wait: Duration) {
+        self.places.claims.insert(op, (demand.resources.clone(), Slots::new()));
+        self.ask_cluster(ClusterRequest::Place { op, demand: Box::new(demand), wait });
+    }
+
+    pub fn holds(&self, claim: OpId) -> bool {
+        self.places.claims.get(&claim).is_some_and(|claim| !claim.1.is_empty())
+    }
+
+    /// `op` fails with a `Timeout` that is the reason, if there is one.
+    pub fn explain(&mut self, op: OpId, claim: OpId) {
+        self.ask_cluster(ClusterRequest::Explain { claim, op });
+    }
+
+    /// `op` ends when the leader knows. Harmless on an op that is no reservation's.
+    pub fn release(&mut self, claim: OpId, op: Option<OpId>) {
+        if self.places.claims.remove(&claim).is_none() {
+            return op.into_iter().for_each(|op| self.ops.end((op, 0), Outcome::done(None)));
+        }
+        self.ops.fail_rest(claim, &error!(Cancelled, "the request was cancelled"));
+        self.ask_cluster(ClusterRequest::Release { claim, op });
+    }
+
+    pub(super) fn handle_cluster_reply(&mut self, reply: ClusterReply) {
+        match reply {
+            ClusterReply::Placed { op, result } if self.ops.put(op).is_some() => {
+                self.handle_put_placed(op, result)
+            }
+            ClusterReply::Placed { op, result: Ok(shares) } => {
+                let Some(claim) = self.places.claims.get_mut(&op) else { return };
+                claim.1 = shares.iter().map(|share| (share.node.id, share.slots)).collect();
+                let each = |Share { node, slots, .. }| std::iter::repeat_n(node, slots as usize);
+                let nodes =
+                    shares.into_iter().flat_map(each).take(crate::limits::SLOTS_MAX as usize).collect();
+                self.answer(op, [(0, Outcome::Nodes(nodes))]);
+            }
+            ClusterReply::Placed { op, result: Err(error) } => {
+                self.places.claims.remove(&op);
+                self.answer(op, [(0, Outcome::Failed(error))]);
+            }
+            ClusterReply::Lost { claims } => {
+                let count = claims.iter().filter(|claim| self.places.claims.remove(claim).is_some()).count();
+                if count > 0 {
+                    tracing::warn!(count, "reservations ended while this peer had no lease");
+                }
+            }
+            ClusterReply::Explained { op, obstacle } => {
+                let outcome = obstacle.map(|obstacle| Outcome::Failed(error!(Timeout, "{obstacle}")));
+                self.answer(op, [(0, outcome.unwrap_or(Outcome::done(None)))]);
+            }
+        }
+    }
+}

@@ -1,0 +1,189 @@
+//! Ranks the nodes for one request, and says why none will do.
+//!
+//! Candidates match `require`, and their totals cover one slot. Those with room now come before busy
+//! ones, and within each of the two, those that match all of `prefer` come first.
+
+use std::cmp::Reverse;
+
+use serde::{Deserialize, Serialize};
+
+use super::{HOST_LABEL, Labels, Resources, Selector};
+use crate::error::{Result, ensure};
+use crate::id::NodeId;
+use crate::limits::SLOTS_MAX;
+
+/// A live node.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Host {
+    pub labels: Labels,
+    pub totals: Resources,
+    /// The largest value that its store takes; 0 without one.
+    pub store_bytes: u64,
+    /// In memory and on disk.
+    pub store_free_bytes: u64,
+}
+
+/// What reservations hold of one node.
+#[derive(Debug, Default)]
+pub(super) struct Load {
+    pub taken: Resources,
+    pub slots: u64,
+}
+
+/// What a `put` has to store.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Cargo {
+    pub len_bytes: u64,
+    pub largest_bytes: u64,
+    /// The writer's own node, which wins within its tier.
+    pub near: NodeId,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+pub(crate) struct Demand {
+    pub require: Selector,
+    pub prefer: Selector,
+    /// Of each slot.
+    pub resources: Resources,
+    /// Slots, which are granted together or not at all.
+    pub count: u32,
+    /// Set if it only looks for a store, and holds nothing afterwards.
+    pub cargo: Option<Cargo>,
+}
+
+/// How many slots lie on each node, best node first.
+pub(crate) type Slots = Vec<(NodeId, u32)>;
+
+#[derive(Clone, Copy)]
+pub(super) struct Node<'a> {
+    pub id: NodeId,
+    pub host: &'a Host,
+    pub load: &'a Load,
+}
+
+impl std::fmt::Display for Node<'_> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "node {}", self.id)?;
+        self.host.labels.get(HOST_LABEL).map_or(Ok(()), |name| write!(f, " on {name}"))
+    }
+}
+
+impl Demand {
+    pub fn check(&self) -> Result<()> {
+        ensure!(self.count > 0, InvalidArgument, "count must be at least 1");
+        ensure!(
+            self.count <= SLOTS_MAX,
+            LimitExceeded,
+            "{} slots are more than the limit of {SLOTS_MAX}",
+            self.count
+        );
+        Ok(())
+    }
+
+    /// The slots that the node would hold if nothing were reserved.
+    fn capacity(&self, node: &Node<'_>) -> u64 {
+        node.host.totals.room_for(&self.resources, &Resources::default())
+    }
+
+    fn room(&self, node: &Node<'_>) -> u64 {
+        node.host.totals.room_for(&self.resources, &node.load.taken)
+    }
+
+    fn is_candidate(&self, node: &Node<'_>) -> bool {
+        self.require.matches(&node.host.labels)
+            && self.capacity(node) > 0
+            && (self.cargo.is_none() || node.host.store_bytes > 0)
+    }
+
+    /// Whether the node could take one slot now.
+    pub(super) fn fits(&self, node: &Node<'_>) -> bool {
+        self.room(node) > 0 && self.is_candidate(node)
+    }
+
+    /// The candidates, best first. The most room wins a tier, which spreads requests and keeps each one's slots together.
+    fn rank<'a>(&self, nodes: impl Iterator<Item = Node<'a>>) -> Vec<Node<'a>> {
+        let mut candidates: Vec<_> = nodes.filter(|node| self.is_candidate(node)).collect();
+        candidates.sort_by_cached_key(|node| {
+            let (Host { labels, store_bytes, store_free_bytes, .. }, room) = (node.host, self.room(node));
+            let (too_small, busy, far, room) = match self.cargo {
+                Some(Cargo { len_bytes, largest_bytes, near }) => (
+                    largest_bytes > *store_bytes,
+                    len_bytes > *store_free_bytes,
+                    node.id != near,
+                    *store_free_bytes,
+                ),
+                None => (false, room == 0, false, room),
+            };
+            (too_small, busy, !self.prefer.matches(labels), far, Reverse(room), node.load.slots)
+        });
+        candidates
+    }
+
+    /// A full store is still chosen if there is no other: it evicts, and has a line of its own.
+    pub(super) fn place<'a>(&self, nodes: impl Iterator<Item = Node<'a>>) -> Option<Slots> {
+        let (mut slots, mut missing) = (Slots::new(), self.count);
+        for node in self.rank(nodes) {
+            let taken = self.room(&node).min(missing.into()) as u32;
+            slots.extend((taken > 0).then_some((node.id, taken)));
+            missing -= taken;
+        }
+        (missing == 0).then_some(slots)
+    }
+
+    /// Why [`Self::place`] finds nothing.
+    pub(super) fn obstacle<'a>(&self, nodes: impl Iterator<Item = Node<'a>> + Clone) -> String {
+        let Self { require, resources, count, .. } = self;
+        let mut matching = nodes.clone().filter(|node| require.matches(&node.host.labels)).peekable();
+        if matching.peek().is_none() {
+            return match require
+                .0
+                .iter()
+                .find(|term| !nodes.clone().any(|node| term.matches(&node.host.labels)))
+            {
+                Some(term) => format!("no node matches `{term}` of require"),
+                None => format!("no node matches all of require, `{require}`"),
+            };
+        }
+        let scope = if require.is_empty() { String::new() } else { format!(" that matches `{require}`") };
+        let candidates = self.rank(nodes);
+        if candidates.is_empty() && self.cargo.is_some() {
+            return format!("no node{scope} has a store");
+        }
+        if candidates.is_empty() {
+            let most = |name| matching.clone().map(|node| node.host.totals.get(name)).fold(0.0, f64::max);
+            return match resources.iter().find(|&(name, amount)| most(name) < amount) {
+                Some((name, amount)) => {
+                    format!(
+                        "no node{scope} has a total of {name}={amount}; the largest is {name}={}",
+                        most(name)
+                    )
+                }
+                None => format!("no node{scope} has totals for all of {resources}"),
+            };
+        }
+        let sum = |of: fn(&Self, &Node<'_>) -> u64| {
+            candidates.iter().map(|node| of(self, node)).fold(0, u64::saturating_add)
+        };
+        let (capacity, room) = (sum(Self::capacity), sum(Self::room));
+        if capacity < u64::from(*count) {
+            return format!(
+                "every node{scope} together has totals for only {capacity} of {count} slots of {resources}"
+            );
+        }
+        let Some(busy) = candidates
+            .iter()
+            .find(|node| self.room(node) < self.capacity(node))
+            .filter(|_| room < u64::from(*count))
+        else {
+            return "there is room, but the peer that asks has no lease".into();
+        };
+        let state = match count {
+            1 => format!("every node{scope} is too busy for {resources}"),
+            _ => format!("only {room} of {count} slots of {resources} are free"),
+        };
+        format!(
+            "{state}; it waits for {busy}, which has {} free",
+            busy.host.totals.left(&busy.load.taken, resources)
+        )
+    }
+}

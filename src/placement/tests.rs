@@ -1,0 +1,1 @@
+//! Selectors, tiers and the queue, on a simulated clock.

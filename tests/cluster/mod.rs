@@ -1,0 +1,8 @@
+//! Several nodes, each in a process of its own: joining, losing nodes, and placement.
+
+mod fixture;
+mod joining;
+mod placed_puts;
+mod placement;
+mod reservations;
+mod restarts;
