@@ -62,6 +62,7 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Characters of a key that a message shows.
 const KEY_CHARS_SHOWN: usize = 200;
+const SHORT_BYTES: usize = 1024;
 
 impl Error {
     /// Makes an error, for code that wraps tensorwire and reports through the same kinds.
@@ -89,6 +90,21 @@ impl Error {
             _ => (ErrorKind::Io, ""),
         };
         Self::new(kind, format!("cannot {action}: {cause}{remedy}"))
+    }
+
+    /// Logs a panic that has stopped `what`.
+    pub(crate) fn of_panic(what: &str, panic: &(dyn std::any::Any + Send)) -> Self {
+        let text =
+            panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        let message = format!("{what} has stopped after a bug in tensorwire: {}", text.unwrap_or("a panic"));
+        let error = Self::new(ErrorKind::Internal, message);
+        tracing::error!(%error);
+        error
+    }
+
+    /// For where there is little room.
+    pub(crate) fn shortened(&self) -> Self {
+        Self::new(self.kind, &self.message[..self.message.floor_char_boundary(SHORT_BYTES)])
     }
 
     pub(crate) fn context(&self, context: impl Display) -> Self {

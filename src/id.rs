@@ -59,3 +59,7 @@ id! {
     /// A shared-memory segment of one process; never reused.
     pub(crate) SegmentId
 }
+id! {
+    /// A peer's place in one group; random.
+    pub(crate) SeatId
+}

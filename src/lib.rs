@@ -43,12 +43,14 @@ macro_rules! setters {
 mod directory;
 mod error;
 mod ffi;
+mod group;
 mod id;
 mod layout;
 pub mod limits;
 mod link;
 mod memory;
 mod node;
+mod order;
 mod os;
 mod peer;
 mod placement;
@@ -58,6 +60,7 @@ mod wire;
 
 pub use directory::{NodeInfo, Stat};
 pub use error::{Error, ErrorKind, Result};
+pub use group::Group;
 pub use id::{NodeId, PeerId};
 pub use layout::DType;
 pub use memory::{Owner, Pool, PoolRequest, PoolStats, Tensor, View, parse_size};
@@ -68,6 +71,7 @@ pub use peer::{
 };
 pub use placement::{Labels, Resources, Selector};
 pub use wire::PROTOCOL_VERSION;
+pub use wire::group::ReduceOp;
 pub use wire::message::Transport;
 
 /// A time that never runs out.

@@ -12,7 +12,11 @@ pub const BLOCKS_MAX: usize = 1 << 24;
 pub const DIMS_MAX: usize = 16;
 /// Bytes in one control message. Batches are split to fit, and tensors do not travel in these.
 pub const FRAME_BYTES_MAX: usize = 32 << 20;
-/// Running ops of one peer.
+/// Ranks of one group.
+pub const RANKS_MAX: u32 = 1024;
+/// Groups of one peer.
+pub const GROUPS_MAX: usize = 1024;
+/// Running ops of one peer, and of one group.
 pub const OPS_MAX: usize = 1 << 17;
 /// Readers of one `send`.
 pub const READERS_MAX: u32 = 1 << 16;

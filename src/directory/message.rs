@@ -7,8 +7,9 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::{ClusterReply, ClusterRequest};
+use super::{Join, Roster};
 use crate::error::{Error, Result};
-use crate::id::{Key, NodeId, OfferId, OpId, PeerId};
+use crate::id::{Key, NodeId, OfferId, OpId, PeerId, SeatId};
 use crate::layout::{DType, Footprint, Region, Spec};
 use crate::placement::{Labels, Resources};
 use crate::wire::message::Transports;
@@ -297,6 +298,11 @@ pub(crate) enum Request {
         time: Duration,
     },
     Usage(Usage),
+    /// Answered by `Roster`, once every rank of the group has joined.
+    Join(Join),
+    Leave {
+        seat: SeatId,
+    },
     Cluster(ClusterRequest),
 }
 
@@ -360,6 +366,10 @@ pub(crate) enum Reply {
     Succeeded {
         old: OfferId,
         new: OfferId,
+    },
+    Roster {
+        seat: SeatId,
+        roster: Result<Roster>,
     },
     Cluster(ClusterReply),
 }

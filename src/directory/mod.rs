@@ -8,6 +8,7 @@ mod choice;
 mod cluster;
 mod errands;
 mod message;
+mod rosters;
 #[cfg(test)]
 mod tests;
 mod waiters;
@@ -18,7 +19,7 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::id::{Key, OfferId, OpId, PeerId};
+use crate::id::{Key, OfferId, OpId, PeerId, SeatId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use catalog::{Catalog, SourceId};
 use cluster::Cluster;
@@ -28,6 +29,8 @@ pub(crate) use message::{
     Answer, Contact, Found, Keys, Listing, Located, Reply, Request, Standing, Ticket, Traits, Usage, Want,
 };
 pub use message::{NodeInfo, Stat};
+use rosters::Rosters;
+pub(crate) use rosters::{Join, Roster};
 use waiters::{Waiters, slots_of};
 
 /// How long the offers of a peer whose connection broke are kept for its return.
@@ -45,6 +48,8 @@ enum Timer {
     Wait(Slot),
     Pass(Key, PassId),
     Errand(u64),
+    Join(PeerId, SeatId),
+    Dispute(Key),
 }
 
 #[derive(Debug)]
@@ -67,6 +72,7 @@ pub(crate) struct Directory {
     catalog: Catalog,
     waiters: Waiters,
     errands: Errands,
+    rosters: Rosters,
     /// Keys whose waiters are to be looked at again.
     touched: BTreeSet<Key>,
     timers: BTreeSet<(Duration, Timer)>,
@@ -83,6 +89,7 @@ impl Directory {
             members: FxHashMap::default(),
             waiters: Waiters::default(),
             errands: Errands::default(),
+            rosters: Rosters::default(),
             touched: BTreeSet::new(),
             timers: BTreeSet::new(),
             outbox: VecDeque::new(),
@@ -172,6 +179,8 @@ impl Directory {
                 self.reply(peer, Reply::List { op, stats, more });
             }
             Request::Nodes { op } => self.reply(peer, Reply::Nodes { op, nodes: self.nodes() }),
+            Request::Join(join) => self.join(peer, &join),
+            Request::Leave { seat } => self.leave(peer, seat),
             Request::Goodbye => self.depart(peer, Duration::ZERO),
         }
         self.answer_waiters();
@@ -195,6 +204,8 @@ impl Directory {
                 Timer::Wait(slot) => self.reconsider(slot),
                 Timer::Pass(key, id) => self.drop_pass(&key, id),
                 Timer::Errand(id) => self.finish_errand(id),
+                Timer::Join(peer, seat) => self.end_join(peer, seat),
+                Timer::Dispute(name) => self.end_dispute(&name),
                 Timer::Purge(peer) => {
                     self.purge(peer);
                     break;
@@ -276,6 +287,7 @@ impl Directory {
         self.catalog.away.insert(peer);
         self.end_loans(slots_of(peer, None));
         self.excuse(peer);
+        self.leave_groups(peer);
         self.suspend(peer);
         // A newer version of this peer's may have hidden an older one, and readers may queue for its replicas.
         if self.catalog.offers_of(peer).next().is_some() {

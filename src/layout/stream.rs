@@ -54,6 +54,13 @@ pub(crate) struct Step {
     pub target_stride: i64,
 }
 
+impl Step {
+    /// Whether it copies each byte onto itself.
+    pub fn is_in_place(&self) -> bool {
+        self.source == self.target && (self.count == 1 || self.source_stride == self.target_stride)
+    }
+}
+
 /// A grid whose elements are runs, and the position of its first byte in the walk.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 struct Part {

@@ -314,6 +314,10 @@ impl Layout {
         self.shape.iter().product::<u64>() * self.dtype.size_bytes()
     }
 
+    pub fn is_raw(&self) -> bool {
+        self.raw_start.is_some()
+    }
+
     pub fn is_shard(&self) -> bool {
         matches!(self.place, Place::Shard { .. })
     }

@@ -1,10 +1,11 @@
 //! A socket that carries framed messages and descriptors, without ever blocking.
 //!
 //! Whoever holds a [`Link`] decides when to read and write: a [`Conn`] for tokio while it is set up
-//! and at the node, a [`Port`] for a peer's own threads after that.
+//! and at the node, a [`Port`] for a peer's own threads after that. [`Rings`] carry messages beside one.
 
 mod conn;
 mod port;
+mod rings;
 
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
@@ -25,6 +26,7 @@ use crate::os::Fd;
 use crate::wire::frame;
 pub(crate) use conn::{Conn, Gate, within};
 pub(crate) use port::Port;
+pub(crate) use rings::{PAYLOAD_BYTES_MAX, Payload, Rings};
 
 /// Descriptors in one system call.
 const FDS_AT_ONCE: usize = 64;
@@ -72,6 +74,11 @@ impl Link {
 
     pub fn socket(&self) -> &Fd {
         &self.socket
+    }
+
+    /// Whether it is a unix socket.
+    pub fn is_local(&self) -> bool {
+        self.carries_fds
     }
 
     /// The bare socket, once both directions are idle.

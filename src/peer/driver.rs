@@ -10,11 +10,12 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 
 use super::engine::{Ended, Engine, Event, Keeper, Mailbox, Uplink};
+use super::op::Runner;
 use super::options::Settings;
 use super::setup::Setup;
 use crate::directory::{Contact, Reply, Request};
 use crate::error::{Error, Result, error};
-use crate::id::PeerId;
+use crate::id::{OpId, PeerId};
 use crate::os::thread::{self, Runtime, lock, spin_until};
 use crate::os::{Bell, Poller, Tokens, wait_readable};
 use crate::store::spill::SpillFile;
@@ -73,16 +74,7 @@ impl Shared {
         let (value, ended, alarm_moved) = match changed {
             Ok(changed) => changed,
             Err(panic) => {
-                let text = panic
-                    .downcast_ref::<String>()
-                    .map(String::as_str)
-                    .or(panic.downcast_ref::<&str>().copied());
-                let error = error!(
-                    Internal,
-                    "the peer has stopped after a bug in tensorwire: {}",
-                    text.unwrap_or("a panic")
-                );
-                tracing::error!(%error);
+                let error = Error::of_panic("the peer", &*panic);
                 self.stop(guard, error.clone());
                 return Err(error);
             }
@@ -93,36 +85,6 @@ impl Shared {
         }
         self.post(ended);
         Ok(value)
-    }
-
-    /// Serves the links on the caller's thread until `done`, for at most `limit` and [`DRIVE`]. An answer
-    /// then wakes the caller itself, and not first the background thread. One caller does it at a time.
-    pub fn drive(&self, limit: Duration, done: impl Fn() -> bool) {
-        if self.driven.swap(true, Ordering::SeqCst) {
-            return;
-        }
-        let end = Instant::now() + limit.min(DRIVE);
-        let _ = self.outer.modify(&*self.poller, LINKS, EventFlags::empty());
-        while !done()
-            && let Some(left) = end.checked_duration_since(Instant::now())
-        {
-            let mut ready = Tokens::new();
-            if !spin_until(|| done() || self.poll(&mut ready)) {
-                // Either `done` sees an op that has ended, or whoever ended it sees this flag.
-                self.driver_asleep.store(true, Ordering::SeqCst);
-                if !done() {
-                    wait_readable([self.poller.as_fd(), self.ended.as_fd()], left);
-                }
-                self.driver_asleep.store(false, Ordering::SeqCst);
-                self.ended.clear();
-                self.poll(&mut ready);
-            }
-            if !ready.is_empty() {
-                let _ = self.with_engine(|engine| engine.handle_ready(&ready));
-            }
-        }
-        let _ = self.outer.modify(&*self.poller, LINKS, EventFlags::IN);
-        self.driven.store(false, Ordering::SeqCst);
     }
 
     fn post(&self, ended: Ended) {
@@ -172,9 +134,46 @@ impl Shared {
     }
 }
 
+impl Runner for Shared {
+    /// Serves the links on the caller's thread until `done`, for at most `limit` and [`DRIVE`]. An answer
+    /// then wakes the caller itself, and not first the background thread. One caller does it at a time.
+    fn drive(&self, limit: Duration, done: &dyn Fn() -> bool) {
+        if self.driven.swap(true, Ordering::SeqCst) {
+            return;
+        }
+        let end = Instant::now() + limit.min(DRIVE);
+        let _ = self.outer.modify(&*self.poller, LINKS, EventFlags::empty());
+        while !done()
+            && let Some(left) = end.checked_duration_since(Instant::now())
+        {
+            let mut ready = Tokens::new();
+            if !spin_until(|| done() || self.poll(&mut ready)) {
+                // Either `done` sees an op that has ended, or whoever ended it sees this flag.
+                self.driver_asleep.store(true, Ordering::SeqCst);
+                if !done() {
+                    wait_readable([self.poller.as_fd(), self.ended.as_fd()], left);
+                }
+                self.driver_asleep.store(false, Ordering::SeqCst);
+                self.ended.clear();
+                self.poll(&mut ready);
+            }
+            if !ready.is_empty() {
+                let _ = self.with_engine(|engine| engine.handle_ready(&ready));
+            }
+        }
+        let _ = self.outer.modify(&*self.poller, LINKS, EventFlags::IN);
+        self.driven.store(false, Ordering::SeqCst);
+    }
+
+    fn cancel(&self, op: OpId) {
+        let _ = self.with_engine(|engine| engine.cancel(op));
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct Driver {
     pub shared: Arc<Shared>,
+    pub setup: Arc<Setup>,
     threads: Mutex<Option<(JoinHandle<()>, Runtime)>>,
 }
 
@@ -216,7 +215,8 @@ impl Driver {
         outer.add(&*poller, LINKS, EventFlags::IN)?;
         outer.add(&alarm, ALARM, EventFlags::IN)?;
         let (driven, driver_asleep) = Default::default();
-        let engine = Mutex::new(Ok(Engine::new(setup, uplink, keeper, &poller, &workers, mailbox)?));
+        let engine =
+            Mutex::new(Ok(Engine::new(Arc::clone(&setup), uplink, keeper, &poller, &workers, mailbox)?));
         let shared = Arc::new(Shared {
             engine,
             poller,
@@ -230,11 +230,13 @@ impl Driver {
         shared.with_engine(|_| ())?;
         let background = Arc::clone(&shared);
         let thread = thread::spawn("peer", move || background.run())?;
-        Ok(Self { shared, threads: Mutex::new(Some((thread, runtime))) })
+        Ok(Self { shared, setup, threads: Mutex::new(Some((thread, runtime))) })
     }
 
     pub fn close(&self) {
-        self.shared.stop(lock(&self.shared.engine), error!(Closed, "the peer is closed"));
+        let closed = error!(Closed, "the peer is closed");
+        self.shared.stop(lock(&self.shared.engine), closed.clone());
+        self.setup.guests.close(&closed);
         let threads = lock(&self.threads).take();
         if let Some((thread, runtime)) = threads {
             drop(runtime);

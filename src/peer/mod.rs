@@ -13,6 +13,7 @@ mod receipt;
 mod reservation;
 mod setup;
 mod storing;
+mod support;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -26,14 +27,17 @@ use crate::os::fork::Homebound;
 use driver::Driver;
 pub(crate) use driver::{Hosting, Sink};
 use engine::Engine;
+pub(crate) use engine::{Silence, TICKS_PER_STALL};
 pub use op::Op;
-use op::OpState;
+pub(crate) use op::{OpState, Outcome, Runner};
 pub(crate) use options::DEFAULT_PORT;
 pub use options::{DEFAULT_ADDRESS, FetchOptions, IfExists, OfferOptions, PeerOptions, PutOptions};
 use options::{Settings, check_version};
 pub use queue::Queue;
+pub(crate) use receipt::Traffic;
 pub use receipt::{KeyReceipt, Receipt, Stats, TransportStats};
 pub use reservation::{Reservation, ReserveOptions};
+pub(crate) use support::{Seated, Support};
 
 /// A client of a node. All of its methods may be called from any thread.
 ///
@@ -84,12 +88,17 @@ impl Peer {
         self.driver.get()?.shared.with_engine(|engine| engine.referral())?
     }
 
+    pub(crate) fn support(&self) -> Result<Support> {
+        let driver = self.driver.get()?;
+        Ok(Support { shared: Arc::clone(&driver.shared), setup: Arc::clone(&driver.setup) })
+    }
+
     /// Its id, which is new at every `connect`.
     pub fn id(&self) -> PeerId {
         self.id
     }
 
-    /// Revokes its offers, ends its ops with `Closed` and joins its threads. Closing twice is harmless.
+    /// Revokes its offers, ends its ops and groups with `Closed`, and joins its threads. It may be repeated.
     pub fn close(&self) {
         if let Ok(driver) = self.driver.get() {
             driver.close();
@@ -379,7 +388,7 @@ fn start_op(
         }
         Ok(id)
     })??;
-    Ok(Op::new(id, len, state, shared))
+    Ok(Op::new(id, len, state, Arc::downgrade(shared) as _))
 }
 
 fn check_source(view: &View) -> Result<()> {

@@ -3,12 +3,14 @@
 //! The engine decides how keys end, and posts each [`Outcome`] here only after it has let go of that
 //! key's memory.
 
+use std::any::Any;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Condvar, Mutex, Weak};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use super::Queue;
 use super::driver::Shared;
+
 use super::receipt::{KeyReceipt, Receipt, Traffic};
 use crate::directory::{NodeInfo, Stat};
 use crate::error::{Error, Result, ensure};
@@ -17,9 +19,17 @@ use crate::memory::Tensor;
 use crate::os::fork::Homebound;
 use crate::os::thread::{lock, wait_while};
 
+/// What runs an op: a peer or a group.
+pub(crate) trait Runner: Any + Send + Sync {
+    /// Works on the caller's thread for a short while, until `done` or for at most `limit`.
+    fn drive(&self, limit: Duration, done: &dyn Fn() -> bool);
+
+    fn cancel(&self, op: OpId);
+}
+
 /// How one key ends, or an op that has none.
 #[derive(Debug)]
-pub(super) enum Outcome {
+pub(crate) enum Outcome {
     Failed(Error),
     Done { version: Option<u64>, traffic: Traffic, tensor: Option<Tensor> },
     Stat(Box<Stat>),
@@ -43,10 +53,12 @@ struct Progress {
     queues: Vec<(Queue, u64)>,
     /// Callers that must be woken for every key, not only for the last.
     key_waiters: usize,
+    /// Waking nobody would cost a system call.
+    sleepers: usize,
 }
 
 #[derive(Debug)]
-pub(super) struct OpState {
+pub(crate) struct OpState {
     progress: Mutex<Progress>,
     changed: Condvar,
     done: AtomicBool,
@@ -72,6 +84,16 @@ impl OpState {
         })
     }
 
+    fn sleep(&self, timeout: Duration) -> MutexGuard<'_, Progress> {
+        let mut progress = lock(&self.progress);
+        if progress.open > 0 {
+            progress.sleepers += 1;
+            progress = wait_while(&self.changed, progress, timeout, |progress| progress.open > 0);
+            progress.sleepers -= 1;
+        }
+        progress
+    }
+
     /// Each index is posted once.
     pub fn post(&self, outcomes: impl Iterator<Item = (u32, Outcome)>) {
         let mut guard = lock(&self.progress);
@@ -92,7 +114,8 @@ impl OpState {
                 }
                 (Outcome::Listing(listing), _) => receipt.listing = listing,
                 (Outcome::Nodes(nodes), _) => receipt.nodes = nodes,
-                (Outcome::Done { .. } | Outcome::Stat(_), None) => {}
+                (Outcome::Done { traffic, .. }, None) => progress.traffic.add(traffic),
+                (Outcome::Stat(_), None) => {}
             }
         }
         let ended = progress.open == 0;
@@ -103,7 +126,7 @@ impl OpState {
             self.done.store(true, Ordering::SeqCst);
             progress.queues.drain(..).for_each(|(queue, tag)| queue.push(tag));
         }
-        let wanted = ended || progress.key_waiters > 0;
+        let wanted = (ended && progress.sleepers > 0) || progress.key_waiters > 0;
         drop(guard);
         if wanted {
             self.changed.notify_all();
@@ -115,7 +138,7 @@ impl OpState {
 struct Handle {
     id: OpId,
     state: Arc<OpState>,
-    peer: Weak<Shared>,
+    runner: Weak<dyn Runner>,
 }
 
 /// One batch in flight, with a status for each key.
@@ -131,25 +154,23 @@ pub struct Op {
 }
 
 impl Op {
-    pub(super) fn new(id: OpId, len: usize, state: Arc<OpState>, peer: &Arc<Shared>) -> Self {
-        Self {
-            len,
-            detached: AtomicBool::new(false),
-            handle: Homebound::new(Handle { id, state, peer: Arc::downgrade(peer) }),
-        }
+    pub(crate) fn new(id: OpId, len: usize, state: Arc<OpState>, runner: Weak<dyn Runner>) -> Self {
+        Self { len, detached: AtomicBool::new(false), handle: Homebound::new(Handle { id, state, runner }) }
     }
 
     /// A second handle, whose drop cancels nothing.
     pub(super) fn detached_twin(&self) -> Result<Self> {
-        let Handle { id, state, peer } = self.handle.get()?;
-        let handle = Homebound::new(Handle { id: *id, state: Arc::clone(state), peer: Weak::clone(peer) });
+        let Handle { id, state, runner } = self.handle.get()?;
+        let handle =
+            Homebound::new(Handle { id: *id, state: Arc::clone(state), runner: Weak::clone(runner) });
         Ok(Self { len: self.len, detached: AtomicBool::new(true), handle })
     }
 
     /// Its peer, and its id there.
     pub(super) fn origin(&self) -> Result<(Arc<Shared>, OpId)> {
-        let Handle { id, peer, .. } = self.handle.get()?;
-        Ok((peer.upgrade().ok_or_else(|| crate::error::error!(Closed, "the peer is closed"))?, *id))
+        let Handle { id, runner, .. } = self.handle.get()?;
+        let peer = runner.upgrade().and_then(|runner| (runner as Arc<dyn Any + Send + Sync>).downcast().ok());
+        Ok((peer.ok_or_else(|| crate::error::error!(Closed, "the peer is closed"))?, *id))
     }
 
     /// The number of keys in its batch.
@@ -169,14 +190,13 @@ impl Op {
 
     /// Waits for it to end. False means that it is still running; nothing is cancelled.
     pub fn wait(&self, timeout: Duration) -> bool {
-        let Ok(Handle { state, peer, .. }) = self.handle.get() else { return true };
+        let Ok(Handle { state, runner, .. }) = self.handle.get() else { return true };
         if self.is_done() || timeout.is_zero() {
             return self.is_done();
         }
         let start = Instant::now();
-        peer.upgrade().inspect(|peer| peer.drive(timeout, || self.is_done()));
-        let left = timeout.saturating_sub(start.elapsed());
-        wait_while(&state.changed, lock(&state.progress), left, |progress| progress.open > 0).open == 0
+        runner.upgrade().inspect(|runner| runner.drive(timeout, &|| self.is_done()));
+        state.sleep(timeout.saturating_sub(start.elapsed())).open == 0
     }
 
     /// Like [`wait`](Self::wait), for these positions of the batch only.
@@ -216,11 +236,11 @@ impl Op {
     ///
     /// A `withdraw` skips the rest of its grace instead. A `delete` or `skip` may still take effect.
     pub fn cancel(&self) {
-        if let Ok(Handle { id, peer, .. }) = self.handle.get()
+        if let Ok(Handle { id, runner, .. }) = self.handle.get()
             && !self.is_done()
-            && let Some(peer) = peer.upgrade()
+            && let Some(runner) = runner.upgrade()
         {
-            let _ = peer.with_engine(|engine| engine.cancel(*id));
+            runner.cancel(*id);
         }
     }
 
@@ -263,6 +283,13 @@ impl Op {
 
     pub(super) fn tensors(&self) -> Result<Vec<Tensor>> {
         Ok(self.result()?.keys.iter().filter_map(|key| key.tensor.clone()).collect())
+    }
+
+    /// [`result`](Self::result), for a caller that has just driven it.
+    pub(crate) fn into_result(self) -> Result<Arc<Receipt>> {
+        let receipt = Arc::clone(&self.handle.get()?.state.sleep(Duration::MAX).receipt);
+        self.detach();
+        receipt.error.clone().map_or(Ok(receipt), Err)
     }
 
     /// Like [`receipt`](Self::receipt), but fails if any key did.

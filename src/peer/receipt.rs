@@ -11,7 +11,8 @@ use crate::wire::message::Transport;
 #[derive(Debug, Clone, Default)]
 #[non_exhaustive]
 pub struct Receipt {
-    /// The bytes of the keys that were fetched or put, or that readers of a `send` took.
+    /// The bytes of the keys that were fetched or put, or that readers of a `send` took. In a group,
+    /// those that this rank sent and received.
     pub bytes: u64,
     /// The transports that carried them.
     pub transports: Vec<Transport>,
@@ -110,7 +111,7 @@ impl TransportStats {
 
 /// The bytes that one key has moved, and over what.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Traffic {
+pub(crate) struct Traffic {
     pub bytes: u64,
     transports: u8,
 }
@@ -118,6 +119,10 @@ pub(super) struct Traffic {
 impl Traffic {
     pub fn over(transport: Transport, bytes: u64) -> Self {
         Self { bytes, transports: 1 << transport as u8 }
+    }
+
+    pub fn over_all(transports: &[Transport], bytes: u64) -> Self {
+        Self { bytes, transports: transports.iter().fold(0, |bits, &transport| bits | 1 << transport as u8) }
     }
 
     pub fn add(&mut self, other: Self) {

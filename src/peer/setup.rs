@@ -11,9 +11,10 @@ use tokio::runtime::Handle;
 use super::engine::{Event, Mailbox};
 use super::home::{Joined, join};
 use super::options::Settings;
+use super::support::Guests;
 use crate::directory::Contact;
 use crate::error::{Error, Result, ensure, error};
-use crate::id::PeerId;
+use crate::id::{PeerId, SeatId};
 use crate::link::{Conn, Gate, Link, broken, within};
 use crate::os::socket::{self, Listener};
 use crate::os::{self, Fd};
@@ -33,7 +34,8 @@ pub(super) struct Setup {
     pub contact: Contact,
     shm: Shm,
     tcp: Tcp,
-    runtime: Handle,
+    pub guests: Guests,
+    pub runtime: Handle,
     mailbox: Arc<Mailbox>,
 }
 
@@ -97,7 +99,15 @@ impl Setup {
         let listeners = local.into_iter().chain(listener);
         let (shm, tcp) =
             (Shm::new(&workers, settings.readv), Tcp::new(&workers, &settings.secret, settings.streams));
-        let setup = Arc::new(Self { settings, contact, shm, tcp, runtime: Handle::current(), mailbox });
+        let setup = Arc::new(Self {
+            settings,
+            contact,
+            shm,
+            tcp,
+            guests: Guests::default(),
+            runtime: Handle::current(),
+            mailbox,
+        });
         for listener in listeners {
             let (gate, setup) =
                 (Gate { listener, secret: setup.settings.secret.clone() }, Arc::clone(&setup));
@@ -171,6 +181,26 @@ impl Setup {
         })
     }
 
+    /// A connection for the messages of a group: a unix socket if both may use `shm` and it answers, else TCP.
+    pub async fn call_rank(&self, other: &Contact, node_ip: IpAddr, seat: SeatId, rank: u32) -> Result<Conn> {
+        let local = self.contact.local && other.local && other.machine == self.contact.machine;
+        let networked = self.contact.tcp.is_some() && other.tcp.is_some();
+        let (ours, theirs) = (self.contact.transports, other.transports);
+        ensure!(
+            local || networked,
+            Unsupported,
+            "no transport reaches it: this peer has {ours:?}, and it {theirs:?}"
+        );
+        let mut socket =
+            self.connect(other, if local { Transport::Shm } else { Transport::Tcp }, node_ip).await;
+        if let Some(reason) = socket.as_ref().err().filter(|_| local && networked).cloned() {
+            socket = Ok(self.connect(other, Transport::Tcp, node_ip).await?);
+            tracing::warn!(peer = %other.peer, wanted = "shm", using = "tcp", %reason, "falling back to a slower transport");
+        }
+        let mut conn = Conn::dial(socket?, &self.settings.secret, &Greeting::Rank { seat, rank }).await?;
+        conn.receive::<Result<()>>().await?.map(|()| conn)
+    }
+
     /// The socket of a link that is to have a channel of this transport.
     async fn connect(&self, owner: &Contact, transport: Transport, node_ip: IpAddr) -> Result<Fd> {
         if transport == Transport::Shm {
@@ -210,6 +240,11 @@ impl Setup {
     async fn admit(self: Arc<Self>, mut conn: Conn, greeting: Greeting) -> Result<()> {
         let accepted = match greeting {
             Greeting::Stream { ticket } => return self.tcp.admit(ticket, conn),
+            Greeting::Rank { seat, rank } => {
+                let guest = self.guests.get(seat);
+                conn.send(&guest.as_ref().map(drop)).await?;
+                return guest.map(|guest| guest.admit(rank, conn));
+            }
             Greeting::Owner { reader, owner, transport } if owner == self.peer() => {
                 self.backend(transport).map(|backend| (reader, transport, backend))
             }

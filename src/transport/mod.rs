@@ -29,7 +29,7 @@ use crate::link::{Conn, Link};
 use crate::memory::View;
 use crate::wire::message::{Exposure, Note, Transport};
 pub(crate) use completion::{Completion, Landed};
-pub(crate) use shm::Shm;
+pub(crate) use shm::{Process, READV_RUN_BYTES_MIN, Shm};
 pub(crate) use spread::spread;
 pub(crate) use tcp::Tcp;
 pub(crate) use workers::{Progress, Workers};

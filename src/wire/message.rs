@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::store::{FromStore, ToStore};
 use crate::directory::Contact;
 use crate::error::{Error, Result, error};
-use crate::id::{NodeId, OfferId, OpId, PeerId, ReadId, SegmentId};
+use crate::id::{NodeId, OfferId, OpId, PeerId, ReadId, SeatId, SegmentId};
 use crate::layout::{Selection, Stream};
 
 /// A way to move bytes between two peers, in order of preference.
@@ -97,6 +97,8 @@ pub(crate) enum Greeting {
     Owner { reader: PeerId, owner: PeerId, transport: Transport },
     /// One more socket for the channel that gave out this ticket.
     Stream { ticket: u64 },
+    /// From the rank `rank`, for the one that has this seat. Answered with `Result<()>`.
+    Rank { seat: SeatId, rank: u32 },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

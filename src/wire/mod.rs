@@ -3,6 +3,7 @@
 //! Pure. The directory's own messages are in `directory`.
 
 pub(crate) mod frame;
+pub(crate) mod group;
 pub(crate) mod handshake;
 pub(crate) mod message;
 pub(crate) mod store;

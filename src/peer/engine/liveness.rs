@@ -8,12 +8,12 @@ use std::time::Duration;
 use super::Engine;
 
 /// A peer that is waited for is pinged this many times in a stall timeout.
-const TICKS_PER_STALL: u32 = 8;
+pub(crate) const TICKS_PER_STALL: u32 = 8;
 const TICKS_PER_LEASE: u32 = 4;
 
 /// How long something that is waited for has given no sign.
 #[derive(Debug, Default)]
-pub(super) struct Silence(Option<Duration>);
+pub(crate) struct Silence(Option<Duration>);
 
 impl Silence {
     pub fn reset(&mut self) {

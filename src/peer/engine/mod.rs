@@ -4,11 +4,13 @@
 //! reader it follows each key in `fetch` and talks to owners in `reads`. `session` is its connection
 //! to the node, `queries` the verbs that need only that, and `ops` the table of what is running.
 //! `puts` and `tenancy` are its side of the store; `keeper` and `parked` run only in the store's own peer.
+//! `guests` serves the peer's groups.
 //! `places`, `far_puts` and `relisting` are what several nodes add to that.
 
 mod far_puts;
 mod fetch;
 mod grants;
+mod guests;
 mod handoff;
 mod keeper;
 mod liveness;
@@ -41,6 +43,7 @@ use crate::transport::{Progress, Workers};
 use crate::wire::message::Transport;
 use grants::Inbound;
 pub(super) use keeper::Keeper;
+pub(crate) use liveness::{Silence, TICKS_PER_STALL};
 pub(super) use mailbox::{Event, Mailbox};
 use offers::Offers;
 pub(super) use ops::Ended;
@@ -70,6 +73,7 @@ pub(super) struct Engine {
     owners: FxHashMap<u64, PeerId>,
     reads: FxHashMap<ReadId, Read>,
     recently_read: RecentlyRead,
+    seats: guests::Seats,
     store: StoreLink,
     places: places::Places,
     keeper: Option<Box<Keeper>>,
@@ -111,6 +115,7 @@ impl Engine {
             owners: FxHashMap::default(),
             reads: FxHashMap::default(),
             recently_read: RecentlyRead::default(),
+            seats: guests::Seats::default(),
             unflushed: FxHashSet::default(),
             last_id: NODE,
             next_tick: now,
@@ -244,6 +249,7 @@ impl Engine {
             }
             Some(Work::Withdraw(_)) => self.end_grace(op),
             Some(Work::Fetch(_)) => self.cancel_fetch(op, &cancelled),
+            Some(Work::Borrow(_)) => self.cancel_borrow(op, &cancelled),
             Some(Work::Put(_)) => self.fail_put(op, &cancelled),
             Some(Work::Query | Work::List(..)) => {
                 self.ops.fail_rest(op, &cancelled);

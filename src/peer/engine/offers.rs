@@ -38,7 +38,7 @@ pub(super) struct Offer {
     /// The key that waits for it to be listed or, for a `send`, taken.
     waiter: Option<KeyId>,
     listed: Listed,
-    /// The view of a `put`, for the store alone. The directory never hears of it.
+    /// The view of a `put` for the store, or of a message for a rank. The directory never hears of it.
     pub lent: bool,
     /// Pieces that readers have been granted and have not finished.
     pub grants: u32,
@@ -207,6 +207,14 @@ impl Engine {
             handoff: None,
             withdrawals,
         })
+    }
+
+    /// Lends a view until the op is cancelled.
+    pub fn lend_for(&mut self, op: OpId, view: View) -> OfferId {
+        let id = self.lend(Key::default(), view);
+        self.offers.get_mut(id).expect("just lent").waiter = Some((op, 0));
+        self.ops.begin(op, Work::Offer(vec![id]), None);
+        id
     }
 
     /// Announces the offers that the present node has not confirmed, which after a `restart` are all.

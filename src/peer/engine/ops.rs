@@ -7,6 +7,7 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 use super::fetch::Fetch;
+use super::guests::Borrow;
 use super::offers::Withdrawal;
 use super::puts::Put;
 use crate::directory::Stat;
@@ -29,6 +30,7 @@ pub(super) enum Work {
     Withdraw(Withdrawal),
     Fetch(Box<Fetch>),
     Put(Box<Put>),
+    Borrow(Box<Borrow>),
 }
 
 struct Running {

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::grants::revoked;
 use super::liveness::Silence;
+use super::ops::Work;
 use super::{Engine, Event};
 use crate::directory::Contact;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
@@ -430,6 +431,8 @@ impl Engine {
             };
             if self.keeper.is_some() {
                 self.end_pull((owner, piece.offer), result.map(drop));
+            } else if matches!(self.ops.work(op), Some(Work::Borrow(_))) {
+                self.end_borrow(op, result);
             } else {
                 self.end_piece((op, piece.key_index), (owner, piece.offer), result);
             }

@@ -247,6 +247,7 @@ impl Engine {
                 self.run_store();
                 self.confirm(errand, Vec::new());
             }
+            Reply::Roster { seat, roster } => self.handle_roster(seat, roster),
             answer => self.handle_answer(answer),
         }
     }
@@ -290,6 +291,7 @@ impl Engine {
             }
         }
         self.end_unlisted_offers(error);
+        self.fail_seats(error);
         self.fail_listings(error, false);
         self.forget_requests();
         let session = &mut self.session;

@@ -25,11 +25,11 @@ use crate::os::{self, socket};
 use crate::wire::message::{Exposure, Note, ToReader};
 use direct::Direct;
 use mapped::Mapped;
-use readv::Process;
+pub(crate) use readv::Process;
 use ring::Ring;
 
 /// `process_vm_readv` pins pages for each run; below this length the ring is faster.
-const READV_RUN_BYTES_MIN: u64 = 32 << 10;
+pub(crate) const READV_RUN_BYTES_MIN: u64 = 32 << 10;
 /// A ring keeps two cores busy, one in each process.
 const RINGS_MAX: usize = 4;
 

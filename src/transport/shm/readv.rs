@@ -13,7 +13,7 @@ use crate::layout::Stream;
 use crate::memory::copy::iovec;
 
 #[derive(Debug)]
-pub(super) struct Process {
+pub(crate) struct Process {
     pid: libc::pid_t,
     readable: AtomicBool,
 }
@@ -22,15 +22,19 @@ impl Process {
     /// Tries to read a word whose value the process has told.
     pub fn probe(pid: Option<libc::pid_t>, address: u64, expected: u64) -> Self {
         let process = Self { pid: pid.unwrap_or(0), readable: AtomicBool::new(false) };
-        let mut found = !expected;
-        let target = Stream::contiguous((&raw mut found).expose_provenance() as u64, 8);
-        // SAFETY: the target is `found`.
-        let read = pid.map(|_| unsafe { process.read(&Stream::contiguous(address, 8), &target, 0..8) });
+        let read = pid.map(|_| process.read_word(address));
         if let Some(Err(error)) = &read {
             tracing::debug!(%error, "ordinary memory of this owner will go through the ring");
         }
-        process.readable.store(read.is_some_and(|read| read.is_ok()) && found == expected, Ordering::Relaxed);
+        process.readable.store(read == Some(Ok(expected)), Ordering::Relaxed);
         process
+    }
+
+    pub fn read_word(&self, address: u64) -> Result<u64> {
+        let mut word = 0u64;
+        let target = Stream::contiguous((&raw mut word).expose_provenance() as u64, 8);
+        // SAFETY: the target is `word`.
+        unsafe { self.read(&Stream::contiguous(address, 8), &target, 0..8) }.map(|()| word)
     }
 
     pub fn is_readable(&self) -> bool {

@@ -1,0 +1,213 @@
+//! Where the ranks of a group meet.
+//!
+//! A rank takes a seat under the group's name, and keeps it until it leaves or its lease ends. When
+//! every rank waits in its seat, each is told where the others are.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::{Contact, Directory, Reply, Timer};
+use crate::error::{Error, Result, ensure, error};
+use crate::id::{Key, PeerId, SeatId};
+use crate::limits::{GROUPS_MAX, KEY_BYTES_MAX, RANKS_MAX};
+
+/// How long ranks that come late are still told that the others disagreed.
+const DISPUTE_MAX: Duration = Duration::from_secs(60);
+/// Ranks that an error lists.
+const RANKS_SHOWN: usize = 32;
+
+/// A request for a seat.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Join {
+    pub seat: SeatId,
+    pub name: Key,
+    pub rank: u32,
+    pub size: u32,
+    pub wait: Duration,
+}
+
+impl Join {
+    pub fn check(&self) -> Result<()> {
+        let Self { name, rank, size, .. } = self;
+        ensure!(!name.is_empty(), InvalidArgument, "the group's name is empty");
+        ensure!(
+            name.len() <= KEY_BYTES_MAX,
+            LimitExceeded,
+            "a group's name of {} bytes is over the limit of {KEY_BYTES_MAX}",
+            name.len()
+        );
+        ensure!(*size <= RANKS_MAX, LimitExceeded, "{size} ranks are more than the limit of {RANKS_MAX}");
+        ensure!(rank < size, InvalidArgument, "rank {rank} is out of range for a group of size {size}");
+        Ok(())
+    }
+}
+
+/// Each rank's peer, and the seat to ask for there.
+pub(crate) type Roster = Arc<[(Contact, SeatId)]>;
+
+type Holder = (PeerId, SeatId);
+
+#[derive(Debug)]
+struct Waiting {
+    wait: Duration,
+    until: Duration,
+}
+
+#[derive(Debug)]
+struct Dispute {
+    error: Error,
+    untold: BTreeSet<u32>,
+    until: Duration,
+}
+
+#[derive(Debug, Default)]
+struct Table {
+    /// Also those of an earlier group of this name, which the next one waits for.
+    seats: BTreeMap<u32, Holder>,
+    waiting: BTreeMap<u32, Waiting>,
+    /// The size that the waiting ranks gave, and the ranks that have waited beside them and gone.
+    size: u32,
+    gone: BTreeSet<u32>,
+    dispute: Option<Dispute>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Rosters {
+    tables: FxHashMap<Key, Table>,
+    held: BTreeMap<Holder, (Key, u32)>,
+}
+
+impl Rosters {
+    fn seats_of(&self, peer: PeerId) -> impl Iterator<Item = Holder> {
+        self.held.range((peer, SeatId(0))..=(peer, SeatId(u64::MAX))).map(|(&holder, _)| holder)
+    }
+}
+
+impl Directory {
+    pub(super) fn join(&mut self, peer: PeerId, join: &Join) {
+        if let Err(error) = self.seat(peer, join) {
+            self.reply(peer, Reply::Roster { seat: join.seat, roster: Err(error) });
+        }
+        self.tidy_table(&join.name);
+    }
+
+    fn seat(&mut self, peer: PeerId, join: &Join) -> Result<()> {
+        join.check()?;
+        let (&Join { seat, ref name, rank, size, wait }, now) = (join, self.now);
+        ensure!(!self.rosters.held.contains_key(&(peer, seat)), InvalidArgument, "the seat is in use");
+        ensure!(
+            self.rosters.seats_of(peer).count() < GROUPS_MAX,
+            LimitExceeded,
+            "this peer is already in the limit of {GROUPS_MAX} groups"
+        );
+        let table = self.rosters.tables.entry(Key::clone(name)).or_default();
+        if let Some((other, _)) = table.seats.get(&rank) {
+            return Err(error!(AlreadyExists, "rank {rank} is already taken, by peer {other}"));
+        }
+        if let Some(dispute) = &mut table.dispute {
+            if dispute.untold.remove(&rank) {
+                return Err(dispute.error.clone());
+            }
+            // A rank that has been told and comes back starts afresh.
+            self.timers.remove(&(dispute.until, Timer::Dispute(Key::clone(name))));
+            table.dispute = None;
+        }
+        if let Some(first) = table.waiting.keys().next().filter(|_| table.size != size) {
+            let error =
+                error!(Mismatch, "rank {first} gave the size {}, but rank {rank} gave {size}", table.size);
+            let untold = (0..size.max(table.size))
+                .filter(|other| *other != rank && !table.waiting.contains_key(other))
+                .collect();
+            let until = now + wait.min(DISPUTE_MAX);
+            table.dispute = Some(Dispute { error: error.clone(), untold, until });
+            self.timers.insert((until, Timer::Dispute(Key::clone(name))));
+            let waiting: Vec<_> = table.waiting.keys().map(|rank| table.seats[rank]).collect();
+            waiting.into_iter().for_each(|holder| self.unseat(holder, &error));
+            return Err(error);
+        }
+
+        let until = now.saturating_add(wait);
+        table.size = size;
+        table.seats.insert(rank, (peer, seat));
+        table.waiting.insert(rank, Waiting { wait, until });
+        self.rosters.held.insert((peer, seat), (Key::clone(name), rank));
+        self.timers.insert((until, Timer::Join(peer, seat)));
+        if table.waiting.len() == size as usize {
+            let holders = || table.seats.values().take(size as usize).copied();
+            let roster: Roster =
+                holders().map(|(peer, seat)| (self.members[&peer].contact.clone(), seat)).collect();
+            for ((peer, seat), waiting) in holders().zip(table.waiting.values()) {
+                self.timers.remove(&(waiting.until, Timer::Join(peer, seat)));
+                self.outbox.push_back((peer, Reply::Roster { seat, roster: Ok(Arc::clone(&roster)) }));
+            }
+            table.waiting.clear();
+        }
+        Ok(())
+    }
+
+    pub(super) fn leave(&mut self, peer: PeerId, seat: SeatId) {
+        self.unseat((peer, seat), &error!(Cancelled, "it has left"));
+    }
+
+    pub(super) fn leave_groups(&mut self, peer: PeerId) {
+        for holder in self.rosters.seats_of(peer).collect::<Vec<_>>() {
+            self.unseat(holder, &error!(Unavailable, "this peer's lease ended while it waited"));
+        }
+    }
+
+    /// Frees a seat. A rank that still waits in it is given `error`.
+    fn unseat(&mut self, (peer, seat): Holder, error: &Error) {
+        let Some((name, rank)) = self.rosters.held.remove(&(peer, seat)) else { return };
+        let table = self.rosters.tables.get_mut(&name).expect("a held seat has its table");
+        table.seats.remove(&rank);
+        if let Some(waiting) = table.waiting.remove(&rank) {
+            table.gone.insert(rank);
+            self.timers.remove(&(waiting.until, Timer::Join(peer, seat)));
+            self.reply(peer, Reply::Roster { seat, roster: Err(error.clone()) });
+        }
+        self.tidy_table(&name);
+    }
+
+    pub(super) fn end_join(&mut self, peer: PeerId, seat: SeatId) {
+        let (name, rank) = &self.rosters.held[&(peer, seat)];
+        let table = &self.rosters.tables[name];
+        let (gone, absent): (Vec<_>, Vec<_>) = (0..table.size)
+            .filter(|rank| !table.waiting.contains_key(rank))
+            .partition(|rank| table.gone.contains(rank));
+        let wait = table.waiting[rank].wait;
+        let error = if absent.is_empty() {
+            error!(Timeout, "{} joined, but left before the others had", listed(&gone))
+        } else {
+            error!(Timeout, "{} did not join within {wait:?}", listed(&absent))
+        };
+        self.unseat((peer, seat), &error);
+    }
+
+    pub(super) fn end_dispute(&mut self, name: &Key) {
+        self.rosters.tables.get_mut(name).into_iter().for_each(|table| table.dispute = None);
+        self.tidy_table(name);
+    }
+
+    fn tidy_table(&mut self, name: &Key) {
+        let Some(table) = self.rosters.tables.get_mut(name) else { return };
+        if table.waiting.is_empty() {
+            table.gone.clear();
+        }
+        if table.seats.is_empty() && table.dispute.is_none() {
+            self.rosters.tables.remove(name);
+        }
+    }
+}
+
+fn listed(ranks: &[u32]) -> String {
+    let shown: Vec<_> = ranks.iter().take(RANKS_SHOWN).map(u32::to_string).collect();
+    match ranks.len() {
+        1 => format!("rank {}", shown[0]),
+        ..=RANKS_SHOWN => format!("ranks {}", shown.join(", ")),
+        len => format!("ranks {} and {} more", shown.join(", "), len - RANKS_SHOWN),
+    }
+}

@@ -1,0 +1,293 @@
+//! A collective as one rank has called it: its checked arguments, and whether all ranks agree on it.
+
+use std::ops::Range;
+
+use super::reduce;
+use crate::error::{Result, ensure, error};
+use crate::memory::View;
+use crate::wire::group::{Content, Kind, Proposal, ReduceOp};
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Place {
+    pub rank: u32,
+    pub size: u32,
+}
+
+impl Place {
+    pub fn check(self, what: &str, rank: u32) -> Result<()> {
+        let size = self.size;
+        ensure!(rank < size, InvalidArgument, "{what} {rank} is out of range for a group of size {size}");
+        Ok(())
+    }
+}
+
+/// A view, and the bytes of it that belong to each rank.
+pub(super) struct Split {
+    pub view: View,
+    ends: Vec<u64>,
+}
+
+impl Split {
+    /// Whole elements, as evenly as can be.
+    pub fn even(view: &View, size: u32) -> Self {
+        let item_bytes = view.dtype().size_bytes();
+        let (count, size) = (u128::from(view.len_bytes() / item_bytes), u128::from(size));
+        let ends = (1..=size).map(|next| (count * next / size) as u64 * item_bytes).collect();
+        Self { view: view.clone(), ends }
+    }
+
+    fn by_rows(what: &str, view: &View, splits: Option<&[u64]>, size: u32) -> Result<Self> {
+        let Some(splits) = splits else {
+            let content = content_of(view);
+            ensure!(
+                content.len_bytes.is_multiple_of(view.dtype().size_bytes() * u64::from(size)),
+                InvalidArgument,
+                "{what} has {content}, which do not divide among {size} ranks; give its splits"
+            );
+            return Ok(Self::even(view, size));
+        };
+        let (count, rows) = (splits.len(), view.shape().first().copied().unwrap_or(1));
+        ensure!(count == size as usize, InvalidArgument, "{what} has {count} splits for {size} ranks");
+        let sum: u128 = splits.iter().copied().map(u128::from).sum();
+        ensure!(
+            sum == u128::from(rows),
+            InvalidArgument,
+            "the splits of {what} add up to {sum}, but its first dimension is {rows}"
+        );
+        let row_bytes = view.len_bytes().checked_div(rows).unwrap_or(0);
+        let ends = splits.iter().scan(0, |end, rows| {
+            *end += rows * row_bytes;
+            Some(*end)
+        });
+        Ok(Self { view: view.clone(), ends: ends.collect() })
+    }
+
+    pub fn range(&self, rank: u32) -> Range<u64> {
+        rank.checked_sub(1).map_or(0, |before| self.ends[before as usize])..self.ends[rank as usize]
+    }
+
+    pub fn len_bytes(&self, rank: u32) -> u64 {
+        self.range(rank).end - self.range(rank).start
+    }
+
+    pub fn part(&self, rank: u32) -> View {
+        bytes_of(&self.view, self.range(rank))
+    }
+}
+
+pub(super) fn bytes_of(view: &View, range: Range<u64>) -> View {
+    view.raw(range.start, Some(range.end - range.start), None).expect("a schedule stays inside its views")
+}
+
+pub(super) fn content_of(view: &View) -> Content {
+    Content { dtype: (!view.layout().is_raw()).then(|| view.dtype()), len_bytes: view.len_bytes() }
+}
+
+pub(super) fn check_target(view: &View) -> Result<()> {
+    ensure!(view.is_writable(), InvalidArgument, "the destination is read-only");
+    view.layout().ensure_disjoint()
+}
+
+pub(super) enum Call {
+    Barrier,
+    Broadcast { view: Split, root: u32 },
+    AllReduce { view: Split, op: ReduceOp },
+    AllGather { out: Split, input: View },
+    ReduceScatter { out: View, input: Split, op: ReduceOp },
+    AllToAll { out: Split, input: Split },
+}
+
+impl Call {
+    pub fn broadcast(place: Place, view: &View, root: u32) -> Result<Self> {
+        place.check("root", root)?;
+        if root != place.rank {
+            check_target(view)?;
+        }
+        // The ranks may differ in which of them see raw bytes, so all cut it as such.
+        let ends = Split::even(&view.raw(0, None, None)?, place.size).ends;
+        Ok(Self::Broadcast { view: Split { view: view.clone(), ends }, root })
+    }
+
+    pub fn all_reduce(place: Place, view: &View, op: ReduceOp) -> Result<Self> {
+        check_reducible(view)?;
+        check_target(view)?;
+        Ok(Self::AllReduce { view: Split::even(view, place.size), op })
+    }
+
+    pub fn all_gather(place: Place, out: &View, input: &View) -> Result<Self> {
+        check_target(out)?;
+        Ok(Self::AllGather {
+            out: whole_and_part(place, ("out", out), ("the input", input))?,
+            input: input.clone(),
+        })
+    }
+
+    pub fn reduce_scatter(place: Place, out: &View, input: &View, op: ReduceOp) -> Result<Self> {
+        check_reducible(input)?;
+        check_target(out)?;
+        let input = whole_and_part(place, ("the input", input), ("out", out))?;
+        Ok(Self::ReduceScatter { out: out.clone(), input, op })
+    }
+
+    pub fn all_to_all(
+        place: Place,
+        (out, out_splits): (&View, Option<&[u64]>),
+        (input, in_splits): (&View, Option<&[u64]>),
+    ) -> Result<Self> {
+        check_target(out)?;
+        check_dtypes(out, input)?;
+        ensure!(
+            are_apart(out, input),
+            InvalidArgument,
+            "out overlaps the input; all_to_all cannot work in place"
+        );
+        Ok(Self::AllToAll {
+            out: Split::by_rows("out", out, out_splits, place.size)?,
+            input: Split::by_rows("the input", input, in_splits, place.size)?,
+        })
+    }
+
+    pub fn kind(&self) -> Kind {
+        match *self {
+            Self::Barrier => Kind::Barrier,
+            Self::Broadcast { root, .. } => Kind::Broadcast { root },
+            Self::AllReduce { op, .. } => Kind::AllReduce(op),
+            Self::AllGather { .. } => Kind::AllGather,
+            Self::ReduceScatter { op, .. } => Kind::ReduceScatter(op),
+            Self::AllToAll { .. } => Kind::AllToAll,
+        }
+    }
+
+    pub fn views(&self) -> impl Iterator<Item = &View> {
+        let views = match self {
+            Self::Barrier => [None, None],
+            Self::Broadcast { view, .. } | Self::AllReduce { view, .. } => [Some(&view.view), None],
+            Self::AllGather { out: split, input: view }
+            | Self::ReduceScatter { out: view, input: split, .. } => [Some(&split.view), Some(view)],
+            Self::AllToAll { out, input } => [Some(&out.view), Some(&input.view)],
+        };
+        views.into_iter().flatten()
+    }
+
+    /// What this rank tells each rank, itself included.
+    pub fn proposals(&self, Place { rank, size }: Place) -> impl Iterator<Item = Proposal> {
+        let (content, balance) = match self {
+            Self::Barrier => (Content::default(), 0),
+            Self::Broadcast { view, .. } | Self::AllReduce { view, .. } => (content_of(&view.view), 0),
+            Self::AllGather { out, input } => (typed_by_either(input, &out.view), 0),
+            Self::ReduceScatter { input, .. } => (content_of(&input.view), 0),
+            Self::AllToAll { out, input } => {
+                let balance = (0..size).fold(0u64, |sum, other| {
+                    sum.wrapping_add(hash(rank, other, input.len_bytes(other))).wrapping_sub(hash(
+                        other,
+                        rank,
+                        out.len_bytes(other),
+                    ))
+                });
+                (typed_by_either(&input.view, &out.view), balance)
+            }
+        };
+        (0..size).map(move |to| {
+            let len_bytes =
+                if let Self::AllToAll { input, .. } = self { input.len_bytes(to) } else { content.len_bytes };
+            Proposal { kind: self.kind(), content: Content { len_bytes, ..content }, balance }
+        })
+    }
+
+    /// Judges the proposals of all ranks. Every rank comes to the same verdict.
+    pub fn agree(&self, rank: u32, proposals: &[Proposal]) -> Result<()> {
+        let ranked = || (0u32..).zip(proposals);
+        let kind = proposals[0].kind;
+        if let Some((other, proposal)) = ranked().find(|(_, proposal)| proposal.kind != kind) {
+            return Err(error!(Mismatch, "rank 0 called {kind}, but rank {other} called {}", proposal.kind));
+        }
+        let typed = ranked().find(|(_, proposal)| proposal.content.dtype.is_some());
+        let (first, &Proposal { content, .. }) = typed.unwrap_or((0, &proposals[0]));
+        for (other, &Proposal { content: theirs, .. }) in ranked() {
+            let len_bytes = if kind == Kind::AllToAll { content.len_bytes } else { theirs.len_bytes };
+            ensure!(
+                content.matches(Content { len_bytes, ..theirs }),
+                Mismatch,
+                "rank {first} has {content}, but rank {other} has {theirs}"
+            );
+        }
+        let Self::AllToAll { out, .. } = self else { return Ok(()) };
+        for (other, proposal) in ranked() {
+            let (sent, expected) =
+                (proposal.content, Content { len_bytes: out.len_bytes(other), ..proposal.content });
+            ensure!(
+                sent == expected,
+                Mismatch,
+                "rank {other} sends {sent} to rank {rank}, which expects {expected}"
+            );
+        }
+        let balance = proposals.iter().fold(0u64, |sum, proposal| sum.wrapping_add(proposal.balance));
+        ensure!(balance == 0, Mismatch, "the splits of two other ranks disagree; their errors name them");
+        Ok(())
+    }
+}
+
+/// SplitMix64's finaliser, twice.
+fn hash(from: u32, to: u32, len_bytes: u64) -> u64 {
+    let mix = |bits: u64| {
+        let bits = (bits ^ bits >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+        let bits = (bits ^ bits >> 27).wrapping_mul(0x94d0_49bb_1331_11eb);
+        bits ^ bits >> 31
+    };
+    mix(mix(u64::from(from) << 32 | u64::from(to)) ^ len_bytes)
+}
+
+fn typed_by_either(view: &View, other: &View) -> Content {
+    Content { dtype: content_of(view).dtype.or(content_of(other).dtype), len_bytes: view.len_bytes() }
+}
+
+fn check_reducible(view: &View) -> Result<()> {
+    ensure!(
+        !view.layout().is_raw(),
+        InvalidArgument,
+        "raw bytes cannot be reduced; give a view with a dtype"
+    );
+    reduce::kernel(view.dtype()).map(drop)
+}
+
+fn check_dtypes(a: &View, b: &View) -> Result<()> {
+    let differ = content_of(a).dtype.zip(content_of(b).dtype).filter(|(a, b)| a != b);
+    differ.map_or(Ok(()), |(a, b)| {
+        Err(error!(InvalidArgument, "out and the input are {a} and {b}; nothing is cast"))
+    })
+}
+
+/// Cuts `whole` into one `part` for each rank. The part may be this rank's own place in the whole.
+fn whole_and_part(
+    place: Place,
+    (whole_name, whole): (&str, &View),
+    (part_name, part): (&str, &View),
+) -> Result<Split> {
+    check_dtypes(whole, part)?;
+    let (size, len_bytes) = (u64::from(place.size), part.len_bytes());
+    ensure!(
+        len_bytes.checked_mul(size) == Some(whole.len_bytes()),
+        InvalidArgument,
+        "{whole_name} has {}, but needs {size} times the {} of {part_name}",
+        content_of(whole),
+        content_of(part)
+    );
+    let split = Split { view: whole.clone(), ends: (1..=size).map(|next| next * len_bytes).collect() };
+    let in_place = || {
+        let (own, part) = (split.part(place.rank).layout().stream(), part.layout().stream());
+        own.steps(0..len_bytes, &part, 0).all(|step| step.is_in_place())
+    };
+    ensure!(
+        in_place() || are_apart(whole, part),
+        InvalidArgument,
+        "{part_name} overlaps {whole_name}, and is not this rank's own part of it"
+    );
+    Ok(split)
+}
+
+fn are_apart(a: &View, b: &View) -> bool {
+    let (ours, theirs) = (a.layout().bounds(), b.layout().bounds());
+    ours.end <= theirs.start
+        || theirs.end <= ours.start
+        || View::concat(&[a.clone(), b.clone()]).is_ok_and(|both| both.layout().ensure_disjoint().is_ok())
+}

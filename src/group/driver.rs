@@ -1,0 +1,300 @@
+//! The threads that run a group: a waiting caller while it polls, else one in the background.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use rustix::event::epoll::EventFlags;
+use tokio::sync::mpsc;
+use tokio::task::AbortHandle;
+
+use super::call::Place;
+use super::exchange::{Exchange, Meeting};
+use super::join::join;
+use crate::directory::{Contact, Join};
+use crate::error::{Error, Result, error};
+use crate::id::{Key, OpId, SeatId};
+use crate::link::Conn;
+use crate::os::thread::{self, SPIN, lock};
+use crate::os::{Bell, Poller, Tokens};
+use crate::peer::{Op, OpState, Outcome, Runner, Seated, Support, TICKS_PER_STALL};
+
+/// The exchange's ids start after it.
+const JOIN: OpId = OpId(0);
+/// The tokens of the background thread's poller.
+const RANKS: u64 = 0;
+const ALARM: u64 = 1;
+/// Looks at the rings between two yields. A yield takes about as long as a message does.
+const LOOKS_PER_YIELD: u32 = 32;
+
+enum Phase {
+    Joining { state: Arc<OpState>, callers: mpsc::Sender<(u32, Conn)>, task: Option<AbortHandle> },
+    Running(Box<Exchange>, JoinHandle<()>),
+    Closed(Error),
+}
+
+pub(super) struct Driver {
+    pub name: Key,
+    pub place: Place,
+    seat: SeatId,
+    support: Support,
+    phase: Mutex<Phase>,
+    /// Threads that wait for the lock, to which a thread that polls gives way.
+    contenders: AtomicU32,
+    /// Threads that will look at the rings again without being woken.
+    pollers: AtomicU32,
+    /// Whether some rank's messages show only in `poller`.
+    has_sockets: AtomicBool,
+    poller: Arc<Poller>,
+    /// Where the background thread sleeps: `poller`, unless a caller is polling that, and `alarm`.
+    outer: Poller,
+    alarm: Bell,
+}
+
+impl Driver {
+    /// The op ends when this rank has met all the others.
+    pub fn start(support: Support, request: Join) -> Result<(Arc<Self>, Op)> {
+        let (poller, outer, alarm) = (Arc::new(Poller::new()?), Poller::new()?, Bell::new()?);
+        outer.add(&*poller, RANKS, EventFlags::IN)?;
+        outer.add(&alarm, ALARM, EventFlags::IN)?;
+        let (state, (callers, calls)) = (OpState::new(&[], 1), mpsc::channel(request.size as usize));
+        let (contenders, pollers, has_sockets) = Default::default();
+        let driver = Arc::new(Self {
+            name: Key::clone(&request.name),
+            place: Place { rank: request.rank, size: request.size },
+            seat: request.seat,
+            support: support.clone(),
+            phase: Mutex::new(Phase::Joining { state: Arc::clone(&state), callers, task: None }),
+            contenders,
+            pollers,
+            has_sockets,
+            poller: Arc::clone(&poller),
+            outer,
+            alarm,
+        });
+        let op = driver.op(JOIN, state);
+        support.seat(driver.seat, Arc::downgrade(&driver) as _)?;
+        let joining = Arc::clone(&driver);
+        if let Phase::Joining { task, .. } = &mut *driver.lock() {
+            let met = join(support.clone(), request, calls, poller);
+            *task = Some(support.spawn(async move { joining.handle_met(met.await) }));
+        }
+        Ok((driver, op))
+    }
+
+    fn op(self: &Arc<Self>, id: OpId, state: Arc<OpState>) -> Op {
+        Op::new(id, 0, state, Arc::downgrade(self) as _)
+    }
+
+    fn handle_met(self: Arc<Self>, ranks: Result<Vec<(Contact, Meeting)>>) {
+        let mut phase = self.lock();
+        let Phase::Joining { state, .. } = &*phase else { return };
+        let (state, background) = (Arc::clone(state), Arc::clone(&self));
+        let running = ranks.and_then(|ranks| {
+            let exchange = Exchange::new(self.place, self.support.clone(), &self.poller, ranks)?;
+            self.has_sockets.store(exchange.has_sockets(), Ordering::Relaxed);
+            Ok(Phase::Running(Box::new(exchange), thread::spawn("group", move || background.run())?))
+        });
+        match running {
+            Ok(running) => {
+                *phase = running;
+                drop(phase);
+                state.post([(0, Outcome::done(None))].into_iter());
+            }
+            Err(error) => self.stop(phase, &error.context(format_args!("group {:?}", self.name))),
+        }
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Phase> {
+        self.phase.try_lock().unwrap_or_else(|_| {
+            self.contenders.fetch_add(1, Ordering::Relaxed);
+            let phase = lock(&self.phase);
+            self.contenders.fetch_sub(1, Ordering::Relaxed);
+            phase
+        })
+    }
+
+    /// Changes the exchange, writes what that has queued, and ends the ops that it has ended.
+    fn turn<T>(&self, change: impl FnOnce(&mut Exchange) -> T) -> Result<T> {
+        let mut phase = self.lock();
+        let exchange = match &mut *phase {
+            Phase::Running(exchange, _) => exchange,
+            Phase::Joining { .. } => {
+                return Err(error!(
+                    InvalidArgument,
+                    "group {:?} is not joined yet; wait for that op", self.name
+                ));
+            }
+            Phase::Closed(reason) => return Err(reason.clone()),
+        };
+        let changed = catch_unwind(AssertUnwindSafe(|| {
+            let value = change(exchange);
+            let polls = self.pollers.load(Ordering::Relaxed) > 0;
+            (value, exchange.end_turn(polls), !polls && exchange.has_work())
+        }));
+        match changed {
+            Ok((value, ended, has_work)) => {
+                drop(phase);
+                if has_work {
+                    self.alarm.ring();
+                }
+                ended.post();
+                Ok(value)
+            }
+            Err(panic) => {
+                let error = Error::of_panic("the group", &*panic);
+                self.stop(phase, &error);
+                Err(error)
+            }
+        }
+    }
+
+    /// Starts an op. A caller that `waits` serves the group at once, so nobody is asked to wake it.
+    pub fn post(
+        self: &Arc<Self>,
+        waits: bool,
+        begin: impl FnOnce(&mut Exchange, Arc<OpState>) -> OpId,
+    ) -> Result<Op> {
+        let (state, mut begin) = (OpState::new(&[], 1), Some(begin));
+        self.pollers.fetch_add(waits.into(), Ordering::Relaxed);
+        // A refused call comes back out, so that its views are not dropped under the lock.
+        let id = self.turn(|exchange| {
+            exchange.ensure_room().map(|()| begin.take().map(|begin| begin(exchange, Arc::clone(&state))))
+        });
+        let op = id.flatten().map(|id| self.op(id.expect("it was begun"), state));
+        if waits {
+            self.poll_until(Duration::MAX, true, || op.as_ref().is_ok_and(Op::is_done) || op.is_err());
+        }
+        op
+    }
+
+    /// Serves the group until `done`, or until nothing has happened for [`SPIN`]. The thread has counted
+    /// itself among the pollers, and this takes it off.
+    fn poll_until(&self, limit: Duration, is_caller: bool, done: impl Fn() -> bool) {
+        let has_sockets = self.has_sockets.load(Ordering::Relaxed);
+        let (mut times, mut takes_sockets, mut looks) = (None, false, 0);
+        while !done() {
+            if has_sockets && is_caller && !std::mem::replace(&mut takes_sockets, true) {
+                let _ = self.outer.modify(&*self.poller, RANKS, EventFlags::empty());
+            }
+            looks += 1;
+            let pauses = has_sockets || looks % LOOKS_PER_YIELD == 0;
+            let ready = if has_sockets || (pauses && !is_caller) {
+                self.poller.wait::<16>(Duration::ZERO)
+            } else {
+                Tokens::new()
+            };
+            let Ok(progressed) = self.turn(|exchange| {
+                exchange.handle_ready(&ready);
+                exchange.progress() || !ready.is_empty()
+            }) else {
+                break;
+            };
+            if done() {
+                break;
+            }
+            while self.contenders.load(Ordering::Relaxed) > 0 {
+                std::thread::yield_now();
+            }
+            if progressed || pauses {
+                let now = Instant::now();
+                let (start, active) = times.get_or_insert((now, now));
+                if now - *start >= limit || (!progressed && now - *active >= SPIN) {
+                    break;
+                }
+                if progressed { *active = now } else { std::thread::yield_now() }
+            }
+        }
+        if takes_sockets {
+            let _ = self.outer.modify(&*self.poller, RANKS, EventFlags::IN);
+        }
+        let _ = self.turn(|_| self.pollers.fetch_sub(1, Ordering::Relaxed));
+    }
+
+    fn run(&self) {
+        let period = (self.support.stall_timeout() / TICKS_PER_STALL).min(Duration::from_secs(3600));
+        let mut next_tick = Instant::now() + period;
+        loop {
+            let (ready, now) = (self.poller.wait::<16>(Duration::ZERO), Instant::now());
+            let polls = self.turn(|exchange| {
+                exchange.handle_ready(&ready);
+                if now >= next_tick {
+                    next_tick = now + period;
+                    exchange.tick(period);
+                }
+                // One message is often followed by the next, sooner than a sleeping core would wake.
+                let wanted = exchange.has_work() || (!ready.is_empty() && !exchange.is_idle());
+                wanted && self.pollers.compare_exchange(0, 1, Ordering::Relaxed, Ordering::Relaxed).is_ok()
+            });
+            let Ok(polls) = polls else { return };
+            if polls {
+                let relieved = || {
+                    self.pollers.load(Ordering::Relaxed) > 1
+                        || !matches!(&*self.lock(), Phase::Running(exchange, _) if !exchange.is_idle())
+                };
+                self.poll_until(period, false, relieved);
+            }
+            if self.outer.wait::<2>(next_tick.saturating_duration_since(Instant::now())).contains(&ALARM) {
+                self.alarm.clear();
+            }
+        }
+    }
+
+    /// Ends everything. The lock is held until the memory has been let go, since whoever gets `reason`
+    /// may reuse it.
+    fn stop(&self, mut phase: MutexGuard<'_, Phase>, reason: &Error) {
+        if matches!(*phase, Phase::Closed(_)) {
+            return;
+        }
+        let stopped = std::mem::replace(&mut *phase, Phase::Closed(reason.clone()));
+        self.support.leave(self.seat);
+        match stopped {
+            Phase::Joining { state, task, .. } => {
+                drop(phase);
+                task.inspect(AbortHandle::abort);
+                state.post([(0, Outcome::Failed(reason.clone()))].into_iter());
+            }
+            Phase::Running(mut exchange, thread) => {
+                let _ = catch_unwind(AssertUnwindSafe(|| exchange.close(reason, &self.poller)));
+                let ended = exchange.into_ended(reason);
+                drop(phase);
+                self.alarm.ring();
+                ended.post();
+                thread::join(thread);
+            }
+            Phase::Closed(_) => {}
+        }
+    }
+}
+
+impl Runner for Driver {
+    fn drive(&self, limit: Duration, done: &dyn Fn() -> bool) {
+        if self.turn(|_| self.pollers.fetch_add(1, Ordering::Relaxed)).is_ok() {
+            self.poll_until(limit, true, done);
+        }
+    }
+
+    fn cancel(&self, op: OpId) {
+        if op != JOIN {
+            return drop(self.turn(|exchange| exchange.cancel(op)));
+        }
+        let phase = self.lock();
+        if matches!(*phase, Phase::Joining { .. }) {
+            self.stop(phase, &error!(Cancelled, "joining group {:?} was cancelled", self.name));
+        }
+    }
+}
+
+impl Seated for Driver {
+    fn admit(&self, rank: u32, conn: Conn) {
+        if let Phase::Joining { callers, .. } = &*self.lock() {
+            let _ = callers.try_send((rank, conn));
+        }
+    }
+
+    fn close(&self, reason: &Error) {
+        self.stop(self.lock(), reason);
+    }
+}

@@ -1,0 +1,97 @@
+//! Joins a group, on the peer's set-up thread: takes a seat at the node, then meets every other rank.
+//!
+//! Of each pair the higher rank dials.
+
+use std::sync::Arc;
+
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use super::exchange::Meeting;
+use super::pipe::Pipe;
+use super::seal::OwnSeal;
+use crate::directory::{Contact, Join};
+use crate::error::{Error, Result, ensure, error};
+use crate::link::{Conn, Port, Rings, within};
+use crate::os::{Poller, socket};
+use crate::peer::Support;
+use crate::transport::Process;
+use crate::wire::group::Seal;
+use crate::wire::message::Transport;
+
+/// Returns the ranks in order. `callers` gives the connections of those that dial this one.
+pub(super) async fn join(
+    support: Support,
+    join: Join,
+    mut callers: mpsc::Receiver<(u32, Conn)>,
+    poller: Arc<Poller>,
+) -> Result<Vec<(Contact, Meeting)>> {
+    let (own, size) = (join.rank, join.size);
+    let roster = support.take_seat(join).await?;
+    ensure!(roster.len() == size as usize, Io, "the node named {} ranks of {size}", roster.len());
+    let (mut meetings, mut tasks) = (Vec::from_iter((0..size).map(|_| None)), JoinSet::new());
+    let seal = Some(OwnSeal::new()?);
+    meetings[own as usize] =
+        Some(Meeting { pipe: Pipe::default(), transport: Transport::Shm, seal, process: None });
+    for (rank, (contact, seat)) in (0..own).zip(roster.iter().cloned()) {
+        let (support, poller) = (support.clone(), Arc::clone(&poller));
+        tasks.spawn(async move {
+            let met = async {
+                meet(support.call_rank(&contact, seat, own).await?, rank, true, &support, &poller).await
+            };
+            (rank, met.await)
+        });
+    }
+    let lost = |rank: u32, cause: Error| {
+        cause.context(format_args!("cannot meet rank {rank} (peer {})", roster[rank as usize].0.peer))
+    };
+    while let Some(absent) = meetings.iter().position(Option::is_none) {
+        let next = async {
+            tokio::select! {
+                Some((rank, conn)) = callers.recv() => {
+                    let (support, poller) = (support.clone(), Arc::clone(&poller));
+                    if rank > own && rank < size {
+                        tasks.spawn(async move { (rank, meet(conn, rank, false, &support, &poller).await) });
+                    }
+                    Ok(None)
+                }
+                Some(met) = tasks.join_next() => met.map(Some).map_err(|_| error!(Internal, "a set-up task panicked")),
+                else => Err(error!(Closed, "the group is closed")),
+            }
+        };
+        let next = within(support.stall_timeout(), next).await.map_err(|cause| lost(absent as u32, cause))?;
+        if let Some((rank, met)) = next {
+            meetings[rank as usize] = Some(met.map_err(|cause| lost(rank, cause))?);
+        }
+    }
+    Ok(roster.iter().map(|member| member.0.clone()).zip(meetings.into_iter().flatten()).collect())
+}
+
+/// On one machine, the end that was dialled makes the rings, and each tries to read the other's seal.
+async fn meet(
+    mut conn: Conn,
+    rank: u32,
+    dialled: bool,
+    support: &Support,
+    poller: &Arc<Poller>,
+) -> Result<Meeting> {
+    let port = |conn: Conn| Port::new(conn.into_link(), poller, rank.into(), false);
+    if !conn.link().is_local() {
+        let pipe = Pipe::new(port(conn)?, None);
+        return Ok(Meeting { pipe, transport: Transport::Tcp, seal: None, process: None });
+    }
+    let seal = support.reads_processes().then(OwnSeal::new).transpose()?;
+    let made = (!dialled).then(Rings::create).transpose()?.map(|(rings, memory)| {
+        conn.link().queue_fd(Arc::new(memory));
+        rings
+    });
+    conn.send(&seal.as_ref().map(OwnSeal::get)).await?;
+    let theirs: Option<Seal> = conn.receive().await?;
+    let rings = match made {
+        Some(rings) => rings,
+        None => Rings::open(&conn.link().take_fd()?)?,
+    };
+    let pid = socket::remote_pid(conn.link().socket()).filter(|_| support.reads_processes());
+    let process = theirs.map(|Seal { address, value }| (Process::probe(pid, address, value), address));
+    Ok(Meeting { pipe: Pipe::new(port(conn)?, Some(rings)), transport: Transport::Shm, seal, process })
+}

@@ -1,0 +1,174 @@
+//! Groups: ranks that exchange by rank and tag, and run collectives.
+//!
+//! This file is the public face. `call` checks arguments, `schedule` cuts collectives into messages,
+//! `exchange` holds a rank's state, `driver` has the threads that run it, and `join` makes its pipes.
+
+mod call;
+mod driver;
+mod exchange;
+mod join;
+mod pipe;
+mod reduce;
+mod schedule;
+mod seal;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::directory::Join;
+use crate::error::{Result, error};
+use crate::id::{Key, SeatId};
+use crate::memory::View;
+use crate::os::fork::Homebound;
+use crate::peer::{Op, Peer, Receipt, Seated};
+use crate::wire::group::ReduceOp;
+use call::{Call, Place, check_target};
+use driver::Driver;
+use exchange::Waiter;
+
+impl Peer {
+    /// Joins the group `name` as one of `size` ranks, waiting up to `wait` for the others.
+    ///
+    /// A peer may be in many groups. The node is needed only for joining.
+    pub fn group(&self, name: &str, rank: u32, size: u32, wait: Duration) -> Result<Group> {
+        let (group, joined) = self.group_async(name, rank, size, wait)?;
+        joined.result().map(|_| group)
+    }
+
+    /// Starts [`group`](Self::group). The group can be used once the op has succeeded.
+    pub fn group_async(&self, name: &str, rank: u32, size: u32, wait: Duration) -> Result<(Group, Op)> {
+        let join = Join { seat: SeatId(crate::os::random_u64()?), name: name.into(), rank, size, wait };
+        join.check()?;
+        let (driver, joined) = Driver::start(self.support()?, join)?;
+        Ok((
+            Group { name: Key::clone(&driver.name), place: driver.place, driver: Homebound::new(driver) },
+            joined,
+        ))
+    }
+}
+
+/// One rank of a group. All of its methods may be called from any thread, and dropping it closes it.
+///
+/// The sides of a message must agree on dtype and count, unless one is raw; shapes and strides may
+/// differ. Collectives run in the order in which they are called, which must be the same on every rank.
+/// One that is cancelled or loses a rank also fails all later ones, on every rank.
+pub struct Group {
+    name: Key,
+    place: Place,
+    driver: Homebound<Arc<Driver>>,
+}
+
+impl std::fmt::Debug for Group {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Group").field("name", &self.name).field("place", &self.place).finish_non_exhaustive()
+    }
+}
+
+/// Gives each verb its blocking form and its `_async` twin.
+macro_rules! verbs {
+    ($($(#[$doc:meta])* $verb:ident, $twin:ident($($argument:ident: $type:ty),*) => |$group:ident, $waits:ident| $start:expr;)*) => {
+        impl Group {
+            $($(#[$doc])*
+            pub fn $verb(&self, $($argument: $type),*) -> Result<Arc<Receipt>> {
+                let ($group, $waits) = (self, true);
+                $start?.into_result()
+            }
+
+            #[doc = concat!("Starts [`", stringify!($verb), "`](Self::", stringify!($verb), ").")]
+            pub fn $twin(&self, $($argument: $type),*) -> Result<Op> {
+                let ($group, $waits) = (self, false);
+                $start
+            })*
+        }
+    };
+}
+
+verbs! {
+    /// Sends to the rank `dst`. Up to 16 KiB of host memory usually leave at once; more waits for its recv.
+    send, send_async(view: &View, dst: u32, tag: u32) => |group, waits| group.start_send(waits, view, dst, tag);
+
+    /// Fills the view with the oldest message of this tag from the rank `src`.
+    recv, recv_async(view: &View, src: u32, tag: u32) => |group, waits| group.start_recv(waits, view, src, tag);
+
+    /// Ends once every rank has called it.
+    barrier, barrier_async() => |group, waits| group.start(waits, Ok(Call::Barrier));
+
+    /// Fills every rank's view from that of `root`.
+    broadcast, broadcast_async(view: &View, root: u32) => |group, waits| {
+        group.start(waits, Call::broadcast(group.place, view, root))
+    };
+
+    /// Combines the views of all ranks in rank order, in place. Every rank gets the same bits.
+    all_reduce, all_reduce_async(view: &View, op: ReduceOp) => |group, waits| {
+        group.start(waits, Call::all_reduce(group.place, view, op))
+    };
+
+    /// Fills `out` with each rank's `input` in turn. `input` may be this rank's part of `out`.
+    all_gather, all_gather_async(out: &View, input: &View) => |group, waits| {
+        group.start(waits, Call::all_gather(group.place, out, input))
+    };
+
+    /// Combines the inputs of all ranks, and gives each its part. `out` may be that part of `input`.
+    reduce_scatter, reduce_scatter_async(out: &View, input: &View, op: ReduceOp) => |group, waits| {
+        group.start(waits, Call::reduce_scatter(group.place, out, input, op))
+    };
+
+    /// Sends each rank its part of `input`, and fills `out` with each rank's part for this one.
+    ///
+    /// Splits count entries of the first dimension; without them the parts are equal.
+    all_to_all, all_to_all_async(out: &View, input: &View, out_splits: Option<&[u64]>, in_splits: Option<&[u64]>) => |group, waits| {
+        group.start(waits, Call::all_to_all(group.place, (out, out_splits), (input, in_splits)))
+    };
+}
+
+impl Group {
+    /// The name under which it was joined.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> u32 {
+        self.place.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> u32 {
+        self.place.size
+    }
+
+    /// Ends its ops with `Closed` and frees its rank. What it has sent stays to be received.
+    pub fn close(&self) {
+        if let Ok(driver) = self.driver.get() {
+            driver.close(&error!(Closed, "group {:?} is closed", self.name));
+        }
+    }
+
+    fn start_send(&self, waits: bool, view: &View, dst: u32, tag: u32) -> Result<Op> {
+        self.place.check("dst", dst)?;
+        let view = view.clone();
+        self.driver
+            .get()?
+            .post(waits, |exchange, state| exchange.send(view, dst, tag.into(), Waiter::Op(state)))
+    }
+
+    fn start_recv(&self, waits: bool, view: &View, src: u32, tag: u32) -> Result<Op> {
+        self.place.check("src", src)?;
+        check_target(view)?;
+        let view = view.clone();
+        self.driver
+            .get()?
+            .post(waits, |exchange, state| exchange.recv(view, src, tag.into(), Waiter::Op(state)))
+    }
+
+    fn start(&self, waits: bool, call: Result<Call>) -> Result<Op> {
+        let call = call?;
+        self.driver.get()?.post(waits, |exchange, state| exchange.start(call, state))
+    }
+}
+
+impl Drop for Group {
+    fn drop(&mut self) {
+        self.close();
+    }
+}

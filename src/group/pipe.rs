@@ -1,0 +1,183 @@
+//! The ordered messages between this rank and one other: over rings, a socket, or to itself.
+
+use std::collections::VecDeque;
+
+use crate::error::{Result, ensure};
+use crate::layout::Stream;
+use crate::link::{Payload, Port, Rings};
+use crate::memory::View;
+use crate::memory::copy::{self, Stores};
+use crate::wire::group::{Frame, Message};
+
+/// The bytes that came with a message.
+pub(super) enum Attached<'a> {
+    Owned(Vec<u8>),
+    InRing(Payload<'a>),
+}
+
+impl Attached<'_> {
+    fn stream(&self) -> Stream {
+        match self {
+            Self::Owned(bytes) => stream_of(bytes),
+            Self::InRing(payload) => Stream::contiguous(payload.address, payload.len_bytes),
+        }
+    }
+
+    pub fn len_bytes(&self) -> u64 {
+        match self {
+            Self::Owned(bytes) => bytes.len() as u64,
+            Self::InRing(payload) => payload.len_bytes,
+        }
+    }
+
+    pub fn into_vec(self) -> Vec<u8> {
+        if let Self::Owned(bytes) = self {
+            return bytes;
+        }
+        let mut bytes = Vec::new();
+        // SAFETY: the payload borrows the rings that hold it.
+        unsafe { copy::append(&self.stream(), &mut bytes) };
+        bytes
+    }
+
+    /// Fills a writable view of host memory that has its size.
+    pub fn copy_to(&self, view: &View) {
+        let len = self.len_bytes();
+        assert!(view.is_writable() && view.len_bytes() == len);
+        // SAFETY: `self` keeps the source readable, and the view its memory writable.
+        unsafe { copy::run(self.stream().steps(0..len, &view.layout().stream(), 0), Stores::Cached) };
+    }
+}
+
+fn stream_of(bytes: &[u8]) -> Stream {
+    Stream::contiguous(bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64)
+}
+
+/// With rings, the socket only wakes the other rank, and shows when it has ended.
+#[derive(Default)]
+pub(super) struct Pipe {
+    port: Option<Port>,
+    rings: Option<Rings>,
+    /// What the ring did not take; `flush` tries again, and reports any failure. A rank's messages to itself wait here to be taken.
+    backlog: VecDeque<(Message, Vec<u8>)>,
+    /// The other rank has been asked to empty the ring, and has not answered.
+    said_full: bool,
+    /// The other rank is to be woken whether or not it has asked for that.
+    owes_bell: bool,
+}
+
+impl Pipe {
+    pub fn new(port: Port, rings: Option<Rings>) -> Self {
+        Self { port: Some(port), rings, ..Self::default() }
+    }
+
+    pub fn is_socket(&self) -> bool {
+        self.port.is_some() && self.rings.is_none()
+    }
+
+    /// `attached` is host memory, and is copied before the call returns. True as for [`Self::flush`].
+    pub fn send(&mut self, message: Message, attached: Option<&View>) -> bool {
+        // These are answered also by a rank that waits for nothing.
+        self.owes_bell |= matches!(message, Message::Ping);
+        if let Some(rings) = self.rings.as_mut().filter(|_| self.backlog.is_empty()) {
+            let stream = attached.map_or_else(Stream::default, |view| view.layout().stream());
+            // SAFETY: the view keeps its memory readable.
+            if unsafe { rings.write(&message, &stream) } == Ok(true) {
+                return true;
+            }
+        }
+        let bytes = attached.map_or_else(Vec::new, View::to_vec);
+        match (&mut self.port, &self.rings) {
+            (Some(port), None) => port.link.queue(&Frame::Message(message, bytes)),
+            _ => self.backlog.push_back((message, bytes)),
+        }
+        self.port.is_none()
+    }
+
+    /// Passes on what it can. True if the other rank will get everything, even if this process ends.
+    pub fn flush(&mut self) -> Result<bool> {
+        let Some(port) = &mut self.port else { return Ok(true) };
+        let Some(rings) = &mut self.rings else {
+            port.flush()?;
+            return Ok(port.link.unsent_bytes() == 0);
+        };
+        while let Some((message, bytes)) = self.backlog.front()
+            // SAFETY: the payload is the vector.
+            && unsafe { rings.write(message, &stream_of(bytes)) }?
+        {
+            self.backlog.pop_front();
+        }
+        if !self.backlog.is_empty() && !std::mem::replace(&mut self.said_full, true) {
+            port.link.queue(&Frame::Full);
+        }
+        if rings.take_wake_request() | std::mem::take(&mut self.owes_bell) {
+            port.link.queue(&Frame::Bell);
+        }
+        if port.link.unsent_bytes() > 0 {
+            port.flush()?;
+        }
+        Ok(self.backlog.is_empty())
+    }
+
+    /// Reads the socket once; true if anything came.
+    pub fn fill(&mut self) -> Result<bool> {
+        let Some(port) = &mut self.port else { return Ok(false) };
+        let filled = port.fill()?;
+        while self.rings.is_some()
+            && let Some(frame) = port.link.take()?
+        {
+            match frame {
+                Frame::Bell => self.said_full = false,
+                Frame::Full => self.owes_bell = true,
+                Frame::Message(..) => ensure!(false, Io, "it sent a message past the ring"),
+            }
+        }
+        Ok(filled)
+    }
+
+    /// Whether `take` would give a message, as far as that shows without a system call.
+    pub fn has_message(&self) -> bool {
+        match (&self.rings, &self.port) {
+            (Some(rings), _) => rings.has_message(),
+            (None, port) => port.is_none() && !self.backlog.is_empty(),
+        }
+    }
+
+    pub fn take(&mut self) -> Result<Option<(Message, Attached<'_>)>> {
+        let owned = match (&mut self.rings, &mut self.port) {
+            (Some(rings), _) => {
+                return Ok(rings.take()?.map(|(message, payload)| (message, Attached::InRing(payload))));
+            }
+            (None, Some(port)) => match port.link.take()? {
+                Some(Frame::Message(message, bytes)) => Some((message, bytes)),
+                other => {
+                    ensure!(other.is_none(), Io, "it rang a bell, but there is no ring");
+                    None
+                }
+            },
+            (None, None) => self.backlog.pop_front(),
+        };
+        Ok(owned.map(|(message, bytes)| (message, Attached::Owned(bytes))))
+    }
+
+    /// A step of closing; true while the other rank may still miss something. Closing a socket with
+    /// unread input discards its unsent output, so that waits for the other end to close first.
+    pub fn lingers(&mut self) -> bool {
+        let flushed = self.fill().and_then(|_| {
+            while self.take()?.is_some() {}
+            self.flush()
+        });
+        match (flushed, &self.port) {
+            (Ok(true), Some(port)) if self.is_socket() => {
+                let _ = rustix::net::shutdown(port.link.socket(), rustix::net::Shutdown::Write);
+                true
+            }
+            (flushed, _) => flushed == Ok(false),
+        }
+    }
+
+    /// Whether a message in the ring is to make the socket readable.
+    pub fn want_waking(&self, wanted: bool) {
+        self.rings.iter().for_each(|rings| rings.want_waking(wanted));
+    }
+}

@@ -1,0 +1,137 @@
+//! The kernels that combine the ranks' elements.
+//!
+//! Parts are combined in the order given, a block at a time, in loops that the compiler vectorises.
+//! `float16` and `bfloat16` are combined as `float32` and rounded once.
+
+use std::ops::{Add, Mul};
+
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+
+use crate::error::{Result, error};
+use crate::layout::DType;
+use crate::wire::group::ReduceOp;
+
+const BLOCK_ELEMENTS: usize = 1024;
+
+/// Combines `len_bytes` at each of the addresses `parts`, and writes them at `target`.
+///
+/// # Safety
+/// All are aligned for the dtype, the parts are readable, and the target is writable. Nothing else
+/// writes them meanwhile. The target may be one of the parts, and otherwise overlaps none.
+pub(super) type Kernel = unsafe fn(op: ReduceOp, parts: &[u64], target: u64, len_bytes: u64);
+
+pub(super) fn kernel(dtype: DType) -> Result<Kernel> {
+    Ok(match dtype {
+        DType::I8 => reduce::<i8>,
+        DType::I16 => reduce::<i16>,
+        DType::I32 => reduce::<i32>,
+        DType::I64 => reduce::<i64>,
+        DType::U8 => reduce::<u8>,
+        DType::U16 => reduce::<u16>,
+        DType::U32 => reduce::<u32>,
+        DType::U64 => reduce::<u64>,
+        DType::F16 => reduce::<f16>,
+        DType::BF16 => reduce::<bf16>,
+        DType::F32 => reduce::<f32>,
+        DType::F64 => reduce::<f64>,
+        _ => {
+            return Err(error!(
+                InvalidArgument,
+                "{dtype} cannot be reduced; use an integer type, float16, bfloat16, float32 or float64"
+            ));
+        }
+    })
+}
+
+trait Number: Copy + Default + PartialOrd {
+    fn plus(self, other: Self) -> Self;
+    fn times(self, other: Self) -> Self;
+}
+
+macro_rules! numbers {
+    ($plus:ident $times:ident: $($number:ty)*) => {$(
+        impl Number for $number {
+            fn plus(self, other: Self) -> Self {
+                self.$plus(other)
+            }
+
+            fn times(self, other: Self) -> Self {
+                self.$times(other)
+            }
+        }
+    )*};
+}
+
+numbers!(wrapping_add wrapping_mul: i8 i16 i32 i64 u8 u16 u32 u64);
+numbers!(add mul: f32 f64);
+
+trait Element: Copy {
+    type Wide: Number;
+
+    fn widen<'a>(elements: &'a [Self], buffer: &'a mut [Self::Wide]) -> &'a [Self::Wide];
+    fn narrow(wide: &[Self::Wide], elements: &mut [Self]);
+}
+
+impl<T: Number> Element for T {
+    type Wide = Self;
+
+    fn widen<'a>(elements: &'a [Self], _: &'a mut [Self]) -> &'a [Self] {
+        elements
+    }
+
+    fn narrow(wide: &[Self], elements: &mut [Self]) {
+        elements.copy_from_slice(wide);
+    }
+}
+
+macro_rules! halves {
+    ($($half:ty)*) => {$(
+        impl Element for $half {
+            type Wide = f32;
+
+            fn widen<'a>(elements: &'a [Self], buffer: &'a mut [f32]) -> &'a [f32] {
+                elements.convert_to_f32_slice(buffer);
+                buffer
+            }
+
+            fn narrow(wide: &[f32], elements: &mut [Self]) {
+                elements.convert_from_f32_slice(wide);
+            }
+        }
+    )*};
+}
+
+halves!(f16 bf16);
+
+fn combine<T: Number>(op: ReduceOp, totals: &mut [T], more: &[T]) {
+    fn each<T: Copy>(totals: &mut [T], more: &[T], combined: impl Fn(T, T) -> T) {
+        totals.iter_mut().zip(more).for_each(|(total, &next)| *total = combined(*total, next));
+    }
+    let is_nan = |number: T| number.partial_cmp(&number).is_none();
+    match op {
+        ReduceOp::Sum => each(totals, more, T::plus),
+        ReduceOp::Product => each(totals, more, T::times),
+        ReduceOp::Min => each(totals, more, |a, b| if (a <= b) | is_nan(a) { a } else { b }),
+        ReduceOp::Max => each(totals, more, |a, b| if (a >= b) | is_nan(a) { a } else { b }),
+    }
+}
+
+/// # Safety
+/// As for [`Kernel`].
+unsafe fn reduce<T: Element>(op: ReduceOp, parts: &[u64], target: u64, len_bytes: u64) {
+    let [totals, buffer] = &mut [[T::Wide::default(); BLOCK_ELEMENTS]; 2];
+    let count = len_bytes as usize / size_of::<T>();
+    for start in (0..count).step_by(BLOCK_ELEMENTS) {
+        let len = BLOCK_ELEMENTS.min(count - start);
+        let (totals, buffer) = (&mut totals[..len], &mut buffer[..len]);
+        for (index, &part) in parts.iter().enumerate() {
+            // SAFETY: the caller's contract; any bits are a `T`.
+            let block = unsafe { std::slice::from_raw_parts((part as *const T).add(start), len) };
+            let block = T::widen(block, buffer);
+            if index == 0 { totals.copy_from_slice(block) } else { combine(op, totals, block) }
+        }
+        // SAFETY: the caller's contract, and no slice of a part is live.
+        T::narrow(totals, unsafe { std::slice::from_raw_parts_mut((target as *mut T).add(start), len) });
+    }
+}

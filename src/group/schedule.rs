@@ -1,0 +1,218 @@
+//! The steps of each collective: messages that are posted together, then perhaps a reduction.
+//!
+//! Every rank exchanges directly with every other, in the order of the pairwise rounds. An element is
+//! reduced by one rank, in rank order, so all ranks get the same bits whatever the timing.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::call::{Call, Place, Split, bytes_of};
+use super::reduce;
+use crate::error::Result;
+use crate::layout::DType;
+use crate::link::PAYLOAD_BYTES_MAX;
+use crate::memory::View;
+use crate::memory::copy::{self, Stores};
+use crate::order::rounds;
+use crate::wire::group::ReduceOp;
+
+/// A reduction takes this much from all ranks together in one step. On one machine it stays in the
+/// cache; between machines it has to be worth the round trips.
+const STEP_BYTES_LOCAL: u64 = 2 << 20;
+const STEP_BYTES_REMOTE: u64 = 16 << 20;
+const PIECE_BYTES_MIN: u64 = 64 << 10;
+/// Up to this much from all ranks together, each reduces everything itself, which saves a step.
+const GATHERED_BYTES_MAX: u64 = 128 << 10;
+/// From this size, a broadcast between machines spares the root's link by having all ranks pass it on.
+const SCATTERED_BYTES_MIN: u64 = 1 << 20;
+
+#[derive(Default)]
+pub(super) struct Step {
+    pub sends: Vec<(u32, View)>,
+    pub recvs: Vec<(u32, View)>,
+    pub reduction: Option<Reduction>,
+}
+
+pub(super) struct Reduction {
+    op: ReduceOp,
+    dtype: DType,
+    /// Room for each rank's part. This rank's is used only if its own views need packing.
+    slots: Vec<View>,
+    rank: usize,
+    own: View,
+    out: View,
+}
+
+impl Reduction {
+    pub fn run(self) {
+        let (len, spare) = (self.own.len_bytes(), &self.slots[self.rank]);
+        let address = |view: &View| {
+            let run = view.layout().stream().single_run();
+            run.map(|run| run.0).filter(|address| address.is_multiple_of(self.dtype.size_bytes()))
+        };
+        let pack = |from: &View, to: &View| {
+            // SAFETY: the views have one size and keep their memory; targets were checked to be writable.
+            unsafe {
+                copy::run(from.layout().stream().steps(0..len, &to.layout().stream(), 0), Stores::Cached)
+            }
+        };
+        let mut parts: Vec<_> =
+            self.slots.iter().map(|slot| address(slot).expect("slots are aligned")).collect();
+        let (out, packed) = (address(&self.out), parts[self.rank]);
+        match address(&self.own) {
+            Some(own) => parts[self.rank] = own,
+            None => pack(&self.own, spare),
+        }
+        let kernel = reduce::kernel(self.dtype).expect("the call was checked");
+        // SAFETY: the addresses are aligned runs of views that `self` holds, and the step's messages have
+        // ended. `Call` lets `out` overlap the input only where it is exactly `own`.
+        unsafe { kernel(self.op, &parts, out.unwrap_or(packed), len) };
+        if out.is_none() {
+            pack(spare, &self.out);
+        }
+    }
+}
+
+/// Cuts this rank's collectives into steps.
+pub(super) struct Scheduler {
+    place: Place,
+    one_machine: bool,
+    /// Where the parts of a reduction land. It is kept, since fresh pages cost more than the copy.
+    scratch: Option<View>,
+}
+
+impl Scheduler {
+    pub fn new(place: Place, one_machine: bool) -> Self {
+        Self { place, one_machine, scratch: None }
+    }
+
+    fn others(&self) -> impl Iterator<Item = u32> + use<> {
+        rounds(self.place.rank, self.place.size).flatten()
+    }
+
+    fn everyone(&self) -> impl Iterator<Item = u32> + use<> {
+        [self.place.rank].into_iter().chain(self.others())
+    }
+
+    /// The step with this index, once the one before it has ended; `None` after the last.
+    pub fn step(&mut self, call: &Call, index: u64) -> Result<Option<Step>> {
+        let Place { rank, size } = self.place;
+        let mut step = Step::default();
+        match (call, index) {
+            (Call::Broadcast { view, root }, _) => return Ok(self.broadcast(view, *root, index)),
+            (Call::AllGather { out, input }, 0) => {
+                step.sends.extend(self.everyone().map(|to| (to, bytes_of(input, 0..input.len_bytes()))));
+                step.recvs.extend(self.everyone().map(|from| (from, out.part(from))));
+            }
+            (Call::AllToAll { out, input }, 0) => {
+                step.sends.extend(self.everyone().map(|to| (to, input.part(to))));
+                step.recvs.extend(self.everyone().map(|from| (from, out.part(from))));
+            }
+            (Call::ReduceScatter { out, input, op }, _) if index < self.pieces(input) => {
+                let own = self.piece(input, rank, index);
+                let start = input.range(rank).start;
+                self.scatter(
+                    &mut step,
+                    input,
+                    index,
+                    *op,
+                    bytes_of(out, own.start - start..own.end - start),
+                )?;
+            }
+            (Call::AllReduce { .. }, _) if size == 1 => return Ok(None),
+            (Call::AllReduce { view: Split { view, .. }, op }, _) if self.is_gathered(view) => {
+                if index > 0 {
+                    return Ok(None);
+                }
+                let whole = bytes_of(view, 0..view.len_bytes());
+                step.sends.extend(self.others().map(|to| (to, whole.clone())));
+                self.gather(&mut step, *op, view.dtype(), whole.clone(), whole)?;
+            }
+            (Call::AllReduce { view, op }, _) if index <= self.pieces(view) => {
+                if let Some(reduced) = index.checked_sub(1) {
+                    let piece = |rank| bytes_of(&view.view, self.piece(view, rank, reduced));
+                    step.sends.extend(self.others().map(|to| (to, piece(rank))));
+                    step.recvs.extend(self.others().map(|from| (from, piece(from))));
+                }
+                let out = bytes_of(&view.view, self.piece(view, rank, index));
+                self.scatter(&mut step, view, index, *op, out)?;
+            }
+            _ => return Ok(None),
+        }
+        Ok(Some(step))
+    }
+
+    fn broadcast(&self, view: &Split, root: u32, index: u64) -> Option<Step> {
+        let (Place { rank, size }, len_bytes) = (self.place, view.view.len_bytes());
+        let scattered = !self.one_machine && size > 2 && len_bytes >= SCATTERED_BYTES_MIN;
+        let first = |rank| if scattered { view.part(rank) } else { bytes_of(&view.view, 0..len_bytes) };
+        let mut step = Step::default();
+        match index {
+            0 if rank == root => step.sends.extend(self.others().map(|to| (to, first(to)))),
+            0 => step.recvs.push((root, first(rank))),
+            1 if scattered => {
+                step.sends.extend(self.others().filter(|&to| to != root).map(|to| (to, view.part(rank))));
+                step.recvs.extend(self.others().filter(|_| rank != root).map(|from| (from, view.part(from))));
+            }
+            _ => return None,
+        }
+        Some(step)
+    }
+
+    fn is_gathered(&self, view: &View) -> bool {
+        view.len_bytes() <= PAYLOAD_BYTES_MAX.min(GATHERED_BYTES_MAX / u64::from(self.place.size))
+    }
+
+    fn piece_bytes(&self) -> u64 {
+        let step_bytes = if self.one_machine { STEP_BYTES_LOCAL } else { STEP_BYTES_REMOTE };
+        (step_bytes / u64::from(self.place.size)).next_multiple_of(PIECE_BYTES_MIN)
+    }
+
+    /// The pieces of the longest part, which is the last.
+    fn pieces(&self, split: &Split) -> u64 {
+        split.len_bytes(self.place.size - 1).div_ceil(self.piece_bytes())
+    }
+
+    /// A piece of one rank's part; empty past its end.
+    fn piece(&self, split: &Split, rank: u32, index: u64) -> Range<u64> {
+        let part = split.range(rank);
+        let at = |index: u64| part.end.min(part.start + index * self.piece_bytes());
+        at(index)..at(index + 1)
+    }
+
+    /// Sends each rank a piece of its part, and reduces this rank's own into `out`.
+    fn scatter(&mut self, step: &mut Step, input: &Split, index: u64, op: ReduceOp, out: View) -> Result<()> {
+        let piece = |rank| bytes_of(&input.view, self.piece(input, rank, index));
+        step.sends.extend(self.others().map(|to| (to, piece(to))));
+        let own = piece(self.place.rank);
+        self.gather(step, op, input.view.dtype(), own, out)
+    }
+
+    /// Receives the other ranks' counterparts of `own`, and reduces them all into `out`.
+    fn gather(&mut self, step: &mut Step, op: ReduceOp, dtype: DType, own: View, out: View) -> Result<()> {
+        let (len, size) = (own.len_bytes(), u64::from(self.place.size));
+        if len == 0 {
+            return Ok(());
+        }
+        let slot_bytes = len.next_multiple_of(64);
+        let scratch = self.scratch(size * slot_bytes)?;
+        let slots: Vec<_> =
+            (0..size).map(|rank| bytes_of(scratch, rank * slot_bytes..rank * slot_bytes + len)).collect();
+        step.recvs.extend(self.others().map(|from| (from, slots[from as usize].clone())));
+        step.reduction = Some(Reduction { op, dtype, slots, rank: self.place.rank as usize, own, out });
+        Ok(())
+    }
+
+    fn scratch(&mut self, len_bytes: u64) -> Result<&View> {
+        self.scratch.take_if(|scratch| scratch.len_bytes() < len_bytes);
+        if let Some(ref scratch) = self.scratch {
+            return Ok(scratch);
+        }
+        let mut words = vec![0u64; len_bytes as usize / 8];
+        let data = words.as_mut_ptr().cast();
+        // SAFETY: the view covers exactly the vector, which it owns and which nothing else uses.
+        let view =
+            unsafe { View::from_raw(data, DType::U8, &[len_bytes], None, true, Some(Arc::new(words))) }?;
+        Ok(self.scratch.insert(view))
+    }
+}

@@ -1,0 +1,113 @@
+//! What a group has of its peer: connections to other ranks, and the transports for large messages.
+
+use std::sync::{Arc, Mutex, Weak};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+use tokio::task::AbortHandle;
+
+use super::driver::Shared;
+use super::engine::Engine;
+use super::op::{Op, OpState};
+use super::setup::Setup;
+use crate::directory::{Contact, Join, Roster};
+use crate::error::{Error, Result, error};
+use crate::id::{OfferId, OpId, SeatId};
+use crate::link::Conn;
+use crate::memory::View;
+use crate::os::thread::lock;
+use crate::wire::message::Transport;
+
+/// One rank of a group, as its peer sees it.
+pub(crate) trait Seated: Send + Sync {
+    /// Takes the connection of another rank.
+    fn admit(&self, rank: u32, conn: Conn);
+
+    fn close(&self, reason: &Error);
+}
+
+/// A peer's groups.
+#[derive(Debug, Default)]
+pub(super) struct Guests(Mutex<FxHashMap<SeatId, Weak<dyn Seated>>>);
+
+impl Guests {
+    pub fn get(&self, seat: SeatId) -> Result<Arc<dyn Seated>> {
+        lock(&self.0)
+            .get(&seat)
+            .and_then(Weak::upgrade)
+            .ok_or_else(|| error!(PeerLost, "it has left the group"))
+    }
+
+    pub fn close(&self, reason: &Error) {
+        let guests = std::mem::take(&mut *lock(&self.0));
+        guests.values().filter_map(Weak::upgrade).for_each(|guest| guest.close(reason));
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Support {
+    pub(super) shared: Arc<Shared>,
+    pub(super) setup: Arc<Setup>,
+}
+
+impl Support {
+    pub fn stall_timeout(&self) -> Duration {
+        self.setup.settings.stall_timeout
+    }
+
+    pub fn may_use(&self, transport: Transport) -> bool {
+        self.setup.settings.transports.contains(&transport)
+    }
+
+    /// Whether it may read other processes with `process_vm_readv`, and be read so.
+    pub fn reads_processes(&self) -> bool {
+        self.setup.settings.readv
+    }
+
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> AbortHandle {
+        self.setup.runtime.spawn(task).abort_handle()
+    }
+
+    /// From here on, other ranks reach the guest, and it is closed with the peer.
+    pub fn seat(&self, seat: SeatId, guest: Weak<dyn Seated>) -> Result<()> {
+        self.shared.with_engine(|_| _ = lock(&self.setup.guests.0).insert(seat, guest))
+    }
+
+    pub async fn take_seat(&self, join: Join) -> Result<Roster> {
+        // A seat that has been left meanwhile would never be freed.
+        let is_wanted = |seat| lock(&self.setup.guests.0).contains_key(&seat);
+        let roster =
+            self.shared.with_engine(|engine| is_wanted(join.seat).then(|| engine.take_seat(join)))?;
+        let closed = || error!(Closed, "the group is closed");
+        roster.ok_or_else(closed)?.await.map_err(|_| closed())?
+    }
+
+    pub fn leave(&self, seat: SeatId) {
+        lock(&self.setup.guests.0).remove(&seat);
+        let _ = self.shared.with_engine(|engine| engine.leave(seat));
+    }
+
+    /// Connects to the rank that has this seat, as `rank`.
+    pub async fn call_rank(&self, other: &Contact, seat: SeatId, rank: u32) -> Result<Conn> {
+        let node_ip = self.shared.with_engine(|engine| engine.node_ip())?;
+        self.setup.call_rank(other, node_ip, seat, rank).await
+    }
+
+    /// Offers a view to whoever is told the id, until the op is cancelled.
+    pub fn lend(&self, view: View) -> Result<(OfferId, Op)> {
+        self.start(|engine, op| engine.lend_for(op, view))
+    }
+
+    /// Reads all of a lent offer, which must have the view's size.
+    pub fn borrow(&self, owner: &Contact, offer: OfferId, view: View) -> Result<Op> {
+        self.start(|engine, op| engine.borrow(op, owner.clone(), offer, view)).map(|started| started.1)
+    }
+
+    fn start<T>(&self, begin: impl FnOnce(&mut Engine, OpId) -> T) -> Result<(T, Op)> {
+        let state = OpState::new(&[], 1);
+        let (value, id) = self
+            .shared
+            .with_engine(|engine| engine.ops.open(&state, 1).map(|id| (begin(engine, id), id)))??;
+        Ok((value, Op::new(id, 0, state, Arc::downgrade(&self.shared) as _)))
+    }
+}

@@ -1,0 +1,170 @@
+//! What two ranks of a group say to each other. Variants are only appended.
+
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::message::Transport;
+use crate::error::{Error, Result, error};
+use crate::id::{OfferId, OpId};
+use crate::layout::{DType, Stream};
+
+/// How a reduction combines two elements. Integers wrap, and `Min` and `Max` pass a NaN on.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum ReduceOp {
+    /// `a + b`.
+    #[default]
+    Sum,
+    /// `a * b`.
+    Product,
+    /// The smaller.
+    Min,
+    /// The larger.
+    Max,
+}
+
+impl fmt::Display for ReduceOp {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Sum => "sum",
+            Self::Product => "product",
+            Self::Min => "min",
+            Self::Max => "max",
+        })
+    }
+}
+
+impl FromStr for ReduceOp {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let found =
+            [Self::Sum, Self::Product, Self::Min, Self::Max].into_iter().find(|op| op.to_string() == name);
+        found.ok_or_else(|| error!(InvalidArgument, "op is {name:?}; expected sum, product, min or max"))
+    }
+}
+
+/// What both sides of a message must agree on.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Content {
+    /// `None` for raw bytes, which match any.
+    pub dtype: Option<DType>,
+    pub len_bytes: u64,
+}
+
+impl Content {
+    pub fn matches(self, other: Self) -> bool {
+        self.len_bytes == other.len_bytes && self.dtype.zip(other.dtype).is_none_or(|(a, b)| a == b)
+    }
+}
+
+impl fmt::Display for Content {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.dtype {
+            Some(dtype) => write!(f, "{} elements of {dtype}", self.len_bytes / dtype.size_bytes()),
+            None => write!(f, "{} raw bytes", self.len_bytes),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Kind {
+    Barrier,
+    Broadcast { root: u32 },
+    AllReduce(ReduceOp),
+    AllGather,
+    ReduceScatter(ReduceOp),
+    AllToAll,
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Barrier => f.write_str("barrier"),
+            Self::Broadcast { root } => write!(f, "broadcast from root {root}"),
+            Self::AllReduce(op) => write!(f, "all_reduce ({op})"),
+            Self::AllGather => f.write_str("all_gather"),
+            Self::ReduceScatter(op) => write!(f, "reduce_scatter ({op})"),
+            Self::AllToAll => f.write_str("all_to_all"),
+        }
+    }
+}
+
+/// The collective that a rank is about to run.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Proposal {
+    pub kind: Kind,
+    /// For an `all_to_all`, what it sends to the rank that is told.
+    pub content: Content,
+    /// For an `all_to_all`, a hash of its splits. Those of all ranks add up to 0 if they agree.
+    pub balance: u64,
+}
+
+/// A word in a rank's own memory, which it changes before it takes back memory that it has described.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Seal {
+    pub address: u64,
+    pub value: u64,
+}
+
+/// Where the bytes of a send are.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Source {
+    /// They come with the message.
+    Attached,
+    /// At these addresses of the sender, for as long as its seal has this value.
+    Described { stream: Box<Stream>, seal: u64 },
+    /// In an offer of its peer.
+    Lent(OfferId),
+}
+
+/// Sends are named by their sender's id, which also gives their order.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Message {
+    Send {
+        tag: u64,
+        send: OpId,
+        content: Content,
+        source: Source,
+    },
+    /// The receiver cannot read what was described. Answered by `Lent`, unless the send has been taken back.
+    Lend {
+        send: OpId,
+    },
+    Lent {
+        send: OpId,
+        offer: OfferId,
+    },
+    /// Ends a send that was not attached.
+    Received {
+        send: OpId,
+        result: Result<Vec<Transport>>,
+    },
+    TakenBack {
+        tag: u64,
+        send: OpId,
+    },
+    /// Attached sends of this cost have been received.
+    Credit(u64),
+    Propose(Proposal),
+    /// The collective with this number fails, and so do all after it.
+    Broken {
+        from: u64,
+        error: Error,
+    },
+    Ping,
+    Pong,
+    Goodbye,
+}
+
+/// What travels on the socket.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) enum Frame {
+    Message(Message, #[serde(with = "serde_bytes")] Vec<u8>),
+    /// Look at the ring.
+    Bell,
+    /// Empty the ring, and answer with a bell.
+    Full,
+}
