@@ -1,0 +1,186 @@
+//! `send` and `recv`.
+
+use super::*;
+
+#[test]
+fn messages_of_every_size_cross_between_processes_and_name_their_transport() {
+    const LENS: [usize; 6] = [0, 1, 16 * KIB, 16 * KIB + 1, SIZES[1], SIZES[2]];
+    on_every_path(|site| {
+        let echo = site.spawn(|site, _| {
+            let rank = Rank::join(site.peer(), 1, 2);
+            for len in LENS {
+                let buffer = site.target(len);
+                rank.recv(&buffer.view(), 0, 7).unwrap();
+                rank.send(&buffer.view(), 0, 8).unwrap();
+            }
+        });
+        let rank = Rank::join(site.peer(), 0, 2);
+        for len in LENS {
+            let (source, target) = (site.source("m", len as u64, len), site.target(len));
+            for receipt in
+                [rank.send(&source.view(), 1, 7), rank.recv(&target.view(), 1, 8)].map(Result::unwrap)
+            {
+                assert_eq!(
+                    (receipt.bytes, &receipt.transports[..]),
+                    (len as u64, &[site.path.transport()][..])
+                );
+            }
+            target.assert_holds(Payload::of("m", len as u64));
+            assert!(!source.is_in_use() && !target.is_in_use());
+        }
+        echo.join();
+    });
+}
+
+#[test]
+fn a_tag_keeps_its_order_whatever_the_sizes_and_tags_overtake_each_other() {
+    on_every_path(|site| {
+        let [sender, receiver] = &ranks(site);
+        for (dst, receiver) in [(1, receiver), (0, sender)] {
+            let messages = [(1, SIZES[2]), (2, SMALL), (1, SMALL), (1, LARGE), (2, LARGE), (1, SMALL)];
+            let sends: Vec<_> = (0..)
+                .zip(messages)
+                .map(|(number, (tag, len))| {
+                    sender.send_async(&site.source("m", number, len).view(), dst, tag).unwrap()
+                })
+                .collect();
+            for number in [1, 4, 0, 2, 3, 5] {
+                let (tag, len) = messages[number];
+                let target = site.target(len);
+                receiver.recv(&target.view(), 0, tag).unwrap();
+                target.assert_holds(Payload::of("m", number as u64));
+            }
+            sends.iter().for_each(|send| drop(ended(send).unwrap()));
+        }
+    });
+}
+
+#[test]
+fn strides_need_not_match() {
+    on_every_path(|site| {
+        let [sender, receiver] = &ranks(site);
+        for rows in [4, 300] {
+            let len = rows * 512;
+            let (source, target, back) = (site.source("m", 0, len), site.target(len), site.target(len));
+            let transposed = target.strided(0, DType::U8, &[rows as u64, 512], &[1, rows as i64]);
+            for (from, to) in [(source.view(), transposed.clone()), (transposed, back.view())] {
+                let send = sender.send_async(&from, 1, 0).unwrap();
+                receiver.recv(&to, 0, 0).unwrap();
+                ended(&send).unwrap();
+            }
+            assert_eq!(target.read(1, 1), source.read(512, 1));
+            back.assert_holds(Payload::of("m", 0));
+        }
+    });
+}
+
+#[test]
+fn small_sends_end_at_once_until_the_receiver_holds_a_megabyte() {
+    on_paths(&[Path::Readv, Path::Tcp], |site| {
+        let [sender, receiver] = &ranks(site);
+        for round in 0..2 {
+            let send =
+                |number| sender.send_async(&site.source("m", number, 16 * KIB).view(), 1, round).unwrap();
+            (0..40).for_each(|number| drop(ended(&send(number)).unwrap()));
+            let more: Vec<_> = (40..80).map(send).collect();
+            assert_running(more.last().unwrap());
+            for number in 0..80 {
+                let target = site.target(16 * KIB);
+                receiver.recv(&target.view(), 0, round).unwrap();
+                target.assert_holds(Payload::of("m", number));
+            }
+            more.iter().for_each(|send| drop(ended(send).unwrap()));
+        }
+    });
+}
+
+#[test]
+fn what_a_rank_sent_before_it_ended_is_still_received() {
+    on_paths(&[Path::Readv, Path::Tcp], |site| {
+        let sender = site.spawn(|site, _| {
+            let rank = Rank::join(site.peer(), 1, 2);
+            (0..20)
+                .for_each(|number| drop(rank.send(&site.source("m", number, 8 * KIB).view(), 0, 0).unwrap()));
+        });
+        let rank = Rank::join(site.peer(), 0, 2);
+        sender.join();
+        let target = site.target(8 * KIB);
+        for number in 0..20 {
+            rank.recv(&target.view(), 1, 0).unwrap();
+            target.assert_holds(Payload::of("m", number));
+        }
+        assert_fails(rank.recv(&target.view(), 1, 0), ErrorKind::PeerLost, &["rank 1", "closed"]);
+    });
+}
+
+#[test]
+fn another_dtype_or_count_is_a_mismatch_that_writes_nothing() {
+    on_every_path(|site| {
+        let [sender, receiver] = &ranks(site);
+        for count in [250, 1 << 18] {
+            let source = site.source("m", 0, count * 4).shaped(DType::F32, &[count as u64]);
+            for (dtype, wanted) in [(DType::I32, count), (DType::F32, count - 1)] {
+                let (send, target) = (sender.send_async(&source, 1, 0).unwrap(), site.target(wanted * 4));
+                let mentions =
+                    [&format!("{count} elements of float32"), &*format!("{wanted} elements of {dtype}")];
+                assert_fails(
+                    receiver.recv(&target.shaped(dtype, &[wanted as u64]), 0, 0),
+                    ErrorKind::Mismatch,
+                    &mentions,
+                );
+                target.assert_untouched();
+                assert_eq!(
+                    ended(&send).err().map(|error| error.kind()),
+                    (count > 250).then_some(ErrorKind::Mismatch)
+                );
+            }
+            let (send, target) = (sender.send_async(&source, 1, 0).unwrap(), site.target(count * 4));
+            receiver.recv(&target.view().raw(0, None, None).unwrap(), 0, 0).unwrap();
+            target.assert_holds(Payload::of("m", 0));
+            ended(&send).unwrap();
+        }
+    });
+}
+
+#[test]
+fn a_cancelled_send_or_recv_is_as_if_it_had_not_been_posted() {
+    on_every_path(|site| {
+        let [sender, receiver] = &ranks(site);
+        let (unused, target) = (site.target(LARGE), site.target(LARGE));
+        let waiting = [receiver.recv_async(&unused.view(), 0, 0), sender.send_async(&unused.view(), 1, 1)];
+        for op in waiting.map(Result::unwrap) {
+            assert_running(&op);
+            op.cancel();
+            assert_fails(ended(&op), ErrorKind::Cancelled, &[]);
+        }
+        assert!(!unused.is_in_use());
+        for tag in [0, 1] {
+            let send = sender.send_async(&site.source("m", tag.into(), LARGE).view(), 1, tag).unwrap();
+            receiver.recv(&target.view(), 0, tag).unwrap();
+            target.assert_holds(Payload::of("m", tag.into()));
+            ended(&send).unwrap();
+        }
+        unused.assert_untouched();
+    });
+}
+
+#[test]
+fn memory_that_is_reused_after_a_cancel_never_reaches_the_receiver() {
+    on_every_path(|site| {
+        let [sender, receiver] = &ranks(site);
+        let (source, target) = (site.buffer(LARGE), site.buffer(LARGE));
+        let sound = Payload::of("m", 0).bytes(LARGE);
+        for round in 0..40 {
+            source.write(0, &sound);
+            let recv = receiver.recv_async(&target.view(), 0, round).unwrap();
+            let send = sender.send_async(&source.view(), 1, round).unwrap();
+            std::thread::sleep(Duration::from_micros(u64::from(round) * 10));
+            drop(send);
+            source.mark();
+            match ended(&recv) {
+                Ok(_) => assert_same(&target.bytes(), &sound, "the message"),
+                failed => assert_fails(failed, ErrorKind::Withdrawn, &["rank 0"]),
+            }
+        }
+    });
+}
