@@ -109,7 +109,7 @@ typedef struct tw_node_options {
     const char *advertise;
     // The shared secret. Default: TENSORWIRE_TOKEN, TENSORWIRE_TOKEN_FILE, else a per-user file.
     const char *token;
-    // How long a silent peer's keys stay listed. Default: 10 s.
+    // How long a silent peer's keys stay listed. Default: 10 s. Only a leader takes one.
     int64_t lease_ns;
     // The size of the store, which takes memory only as it fills, or `TW_NO_STORE`. Default: 1 GiB.
     uint64_t store_bytes;
@@ -117,6 +117,12 @@ typedef struct tw_node_options {
     const char *spill_dir;
     // How much may lie there.
     uint64_t spill_bytes;
+    // HOST:PORT of any node of a cluster to join, or several with commas. Default: this node leads.
+    const char *join;
+    // For selectors to match, as in "gpu=A100,zone=a". Keys under "tensorwire/" are built in.
+    const char *labels;
+    // For reservations to take, as in "cpu=4,fpga=0.5". cpu, gpu and npu default to what is found.
+    const char *resources;
 } tw_node_options;
 
 // A node embedded in this process.
@@ -317,7 +323,7 @@ typedef struct tw_receipt {
     size_t key_count;
     // Keys that a list found.
     size_t listed_count;
-    // Nodes that `tw_peer_nodes` found.
+    // Nodes that `tw_peer_nodes` found, or slots that a reservation has.
     size_t node_count;
 } tw_receipt;
 
@@ -335,6 +341,10 @@ typedef struct tw_put_options {
     // Up to `TW_META_BYTES_MAX` bytes that `tw_stat` returns.
     const void *meta;
     size_t meta_len_bytes;
+    // Selectors, as in `tw_reserve_options`. With either, the batch goes to the store of a node that
+    // matches, and is `TW_TIMEOUT` if none has joined within the wait. Default: the peer's own node.
+    const char *require;
+    const char *prefer;
 } tw_put_options;
 
 // The result of one key.
@@ -387,7 +397,9 @@ typedef struct tw_node_info {
     const char *host;
     // 1 if it holds the directory.
     uint64_t leader;
+    // Peers that have connected to it.
     uint64_t peers;
+    // Keys in the whole cluster; 0 unless it leads.
     uint64_t keys;
     // The size of its store, and how much of that values and slots take.
     uint64_t store_bytes;
@@ -397,7 +409,32 @@ typedef struct tw_node_info {
     uint64_t spill_used_bytes;
     // Values in its store, spilled ones included.
     uint64_t values;
+    // For `tw_op_node_label` and `tw_op_node_resource`.
+    size_t label_count;
+    size_t resource_count;
 } tw_node_info;
+
+// Options of `tw_peer_reserve`. One of the three strings needs an entry.
+//
+// A selector has the syntax of Kubernetes: terms with commas between them, all of which must hold.
+// They are `key=value`, `key!=value`, `key in (a,b)`, `key notin (a,b)`, `key`, `!key`, `key>1` and
+// `key<1`. A value with other characters than letters, digits and `-_./:+@` goes in double quotes.
+typedef struct tw_reserve_options {
+    size_t struct_size;
+    // A selector. Only nodes that match are considered.
+    const char *require;
+    // A selector. Among the nodes with room, those that match go first.
+    const char *prefer;
+    // What each slot holds of its node, as in "cpu=4,gpu=0.5".
+    const char *resources;
+    // Slots, which are granted together or not at all. Default: 1.
+    uint64_t count;
+} tw_reserve_options;
+
+// Slots on nodes, or a request for them.
+typedef struct tw_reservation {
+    uint64_t id;
+} tw_reservation;
 
 // One region of memory from which tensors are taken.
 typedef struct tw_pool {
@@ -1050,8 +1087,64 @@ tw_status tw_op_free_tensors(struct tw_op op);
 // that key's status.
 tw_status tw_op_stat(struct tw_op op, size_t index, struct tw_stat *out_stat);
 
-// Gives answer `index` of `tw_peer_nodes`. `TW_PENDING` while the op runs.
+// Gives answer `index` of `tw_peer_nodes`, or the node of a reservation's slot.
+// `TW_PENDING` while the op runs.
 tw_status tw_op_node(struct tw_op op, size_t index, struct tw_node_info *out_info);
+
+// Holds resources on nodes that match, and blocks up to `wait_ns` for a release or a new node.
+// The `TW_TIMEOUT` after that says why no node fits. The reservation ends with
+// `tw_reservation_free`, or with the peer.
+tw_status tw_peer_reserve(struct tw_peer peer,
+                          int64_t wait_ns,
+                          const struct tw_reserve_options *options,
+                          struct tw_reservation *out_reservation);
+
+// Starts `tw_peer_reserve`. The reservation is held once the op has succeeded, and `tw_op_node`
+// then gives each slot's node. Free both; freeing either first cancels a request that still waits.
+tw_status tw_peer_reserve_async(struct tw_peer peer,
+                                int64_t wait_ns,
+                                const struct tw_reserve_options *options,
+                                struct tw_reservation *out_reservation,
+                                struct tw_op *out_op);
+
+// The id of a slot's node. `TW_PENDING` while the request waits; if it failed, its status.
+tw_status tw_reservation_node_id(struct tw_reservation reservation, size_t slot, uint64_t *out_id);
+
+// Gives an ended op that describes each slot's node, as `tw_peer_nodes` does, or fails as
+// `tw_reservation_node_id` does. Free the op with `tw_op_free`.
+tw_status tw_reservation_nodes(struct tw_reservation reservation, struct tw_op *out_op);
+
+// Gives 1 if it has been granted and, as far as its peer has heard, has not ended; else 0.
+tw_status tw_reservation_is_held(struct tw_reservation reservation, uint8_t *out_held);
+
+// Asks the leader why no node fits, and writes that as a string, cut to `capacity` bytes with its
+// NUL. The string is empty if the request no longer waits.
+tw_status tw_reservation_why_pending(struct tw_reservation reservation,
+                                     size_t capacity,
+                                     char *out_text);
+
+// Gives the slots back, or cancels the request, and blocks until the leader knows or is lost. The
+// handle stays valid; releasing again does nothing.
+tw_status tw_reservation_release(struct tw_reservation reservation);
+
+// Ends the handle and releases the reservation, without waiting for the leader.
+tw_status tw_reservation_free(struct tw_reservation reservation);
+
+// Gives label `label`, below `tw_node_info.label_count`, of the node that `tw_op_node` gives for
+// `index`. Labels are sorted by key. The strings last until the op is freed.
+tw_status tw_op_node_label(struct tw_op op,
+                           size_t index,
+                           size_t label,
+                           const char **out_key,
+                           const char **out_value);
+
+// The same for a resource, with its total and what reservations leave of it.
+tw_status tw_op_node_resource(struct tw_op op,
+                              size_t index,
+                              size_t resource,
+                              const char **out_name,
+                              double *out_total,
+                              double *out_free);
 
 // Makes an empty queue, for `tw_op_notify` or release tags. Needs no peer. Free it with
 // `tw_queue_free`.

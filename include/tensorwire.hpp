@@ -62,6 +62,7 @@ using Op = Owned<tw_op, tw_op_free>;
 using Queue = Owned<tw_queue, tw_queue_free>;
 using Pool = Owned<tw_pool, tw_pool_free>;
 using Request = Owned<tw_request, tw_request_free>;
+using Reservation = Owned<tw_reservation, tw_reservation_free>;
 
 }  // namespace tw
 

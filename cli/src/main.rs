@@ -8,8 +8,10 @@ mod failure;
 mod fetch;
 mod ls;
 mod nodes;
+mod placement;
 mod publish;
 mod put;
+mod reserve;
 mod rm;
 mod run;
 mod serve;
@@ -49,8 +51,10 @@ enum Command {
     Ls(ls::Args),
     /// Delete keys from every source
     Rm(rm::Args),
-    /// List nodes and the use of their stores
+    /// List nodes, with their labels, resources and stores
     Nodes(nodes::Args),
+    /// Hold slots on matching nodes while a command runs, and give it their host file
+    Reserve(reserve::Args),
     /// Check each transport and the node, and say what to do about problems
     Doctor(doctor::Args),
     /// Measure transfers between two processes on this machine
@@ -84,6 +88,7 @@ fn main() -> ExitCode {
         Command::Ls(args) => ls::run(&args),
         Command::Rm(args) => rm::run(&args),
         Command::Nodes(args) => nodes::run(&args),
+        Command::Reserve(args) => reserve::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Bench(args) => bench::run(&args),
         Command::BenchOwner(args) => bench::owner::run(&args),

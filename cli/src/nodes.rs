@@ -1,12 +1,15 @@
-//! `tensorwire nodes`: lists the nodes and the use of their stores.
+//! `tensorwire nodes`: lists the nodes, with their labels, resources and stores.
 
-use serde_json::json;
-use tensorwire::NodeInfo;
+use serde_json::{Value, json};
+use tensorwire::{Labels, NodeInfo, Selector};
 
 use crate::{connection::Connection, failure::Result, terminal, units};
 
 #[derive(clap::Args)]
 pub struct Args {
+    /// Only nodes whose labels match, as in 'gpu in (A100,H100),!spot'; may be repeated
+    #[arg(long, value_name = "SELECTOR")]
+    select: Vec<Selector>,
     /// Print one JSON array
     #[arg(long)]
     json: bool,
@@ -15,15 +18,17 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let nodes = args.connection.connect()?.nodes()?;
+    let mut nodes = args.connection.connect()?.nodes()?;
+    nodes.retain(|node| args.select.iter().all(|selector| selector.matches(&node.labels)));
     if args.json {
         return terminal::print_json(&nodes.iter().map(to_json).collect());
     }
-    let titles = ["ID", "ADDRESS", "HOST", "ROLE", "PEERS", "KEYS", "VALUES", "STORE", "SPILL"];
+    let titles =
+        ["ID", "ADDRESS", "HOST", "ROLE", "PEERS", "KEYS", "VALUES", "STORE", "SPILL", "FREE", "LABELS"];
     terminal::print_table(titles, nodes.into_iter().map(to_row))
 }
 
-fn to_json(node: &NodeInfo) -> serde_json::Value {
+fn to_json(node: &NodeInfo) -> Value {
     json!({
         "id": node.id.to_string(),
         "address": node.address,
@@ -36,10 +41,17 @@ fn to_json(node: &NodeInfo) -> serde_json::Value {
         "store_used_bytes": node.store_used_bytes,
         "spill_bytes": node.spill_bytes,
         "spill_used_bytes": node.spill_used_bytes,
+        "labels": Value::from_iter(node.labels.iter()),
+        "resources": Value::from_iter(node.resources.iter()),
+        "free": Value::from_iter(node.free.iter()),
     })
 }
 
-fn to_row(node: NodeInfo) -> [String; 9] {
+fn to_row(node: NodeInfo) -> [String; 11] {
+    let free = node.resources.iter().map(|(name, total)| format!("{name}={}/{total}", node.free.get(name)));
+    // These two have columns of their own.
+    let labels =
+        node.labels.iter().filter(|(key, _)| !["tensorwire/node-id", "tensorwire/host"].contains(key));
     [
         node.id.to_string(),
         node.address,
@@ -50,5 +62,7 @@ fn to_row(node: NodeInfo) -> [String; 9] {
         node.values.to_string(),
         units::usage(node.store_used_bytes, node.store_bytes),
         units::usage(node.spill_used_bytes, node.spill_bytes),
+        free.collect::<Vec<_>>().join(","),
+        Labels::new(labels).unwrap_or_default().to_string(),
     ]
 }

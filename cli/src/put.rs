@@ -11,6 +11,7 @@ use crate::{
     checkpoint::manifest::Mark,
     failure::{Exit, Failure, Result},
     fetch,
+    placement::Placement,
     publish::{self, Input},
     terminal, units,
 };
@@ -36,6 +37,8 @@ pub struct Args {
     /// How long to wait for room in the store, or `forever`
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = units::parse_seconds)]
     wait: Duration,
+    #[command(flatten)]
+    placement: Placement,
     #[command(flatten)]
     input: publish::Args,
 }
@@ -69,7 +72,7 @@ pub fn run(args: &Args) -> Result<()> {
             }
         }
     }
-    check_capacity(&input)?;
+    check_capacity(&input, &args.placement)?;
     let earlier: Vec<_> = peer.list(prefix)?.into_iter().map(|stat| stat.key).collect();
 
     let Err(stop) = store(&input, args) else {
@@ -106,12 +109,20 @@ fn in_use(args: &Args, cause: impl std::fmt::Display) -> Failure {
 }
 
 /// Refuses what can never fit, before anything is replaced or evicted for it.
-fn check_capacity(input: &Input) -> Result<()> {
-    let nodes = input.peer.nodes()?;
+fn check_capacity(input: &Input, placement: &Placement) -> Result<()> {
+    let (mut nodes, require) = (input.peer.nodes()?, placement.require());
+    nodes.retain(|node| require.matches(&node.labels));
+    // One that matches may join within the wait.
+    if nodes.is_empty() {
+        return Ok(());
+    }
     let sizes = || input.tensors.iter().chain([&input.manifest]).map(|(_, view)| view.len_bytes());
     let (total, largest) = (sizes().sum(), sizes().max().unwrap_or(0));
     let memory = nodes.iter().map(|node| node.store_bytes).max().unwrap_or(0);
-    let room = nodes.iter().map(|node| node.store_bytes.saturating_add(node.spill_bytes)).max().unwrap_or(0);
+    let rooms = nodes.iter().map(|node| node.store_bytes.saturating_add(node.spill_bytes));
+    // Each batch is placed on its own.
+    let spreads = !(require.is_empty() && placement.prefer().is_empty());
+    let room = rooms.fold(0, if spreads { u64::saturating_add } else { u64::max });
     let (what, needed, held) =
         if total > room { ("the checkpoint", total, room) } else { ("its largest key", largest, memory) };
     if needed <= held {
@@ -130,6 +141,7 @@ fn store(input: &Input, args: &Args) -> std::result::Result<(), Stop> {
     let mut options = PutOptions::default().version(version).meta(input.mark.to_meta());
     (options.if_exists, options.evictable, options.ttl, options.wait) =
         (rule, args.evictable, args.ttl, args.wait);
+    let options = options.require(args.placement.require()).prefer(args.placement.prefer());
     let failed = |error: tensorwire::Error| match error.kind() {
         ErrorKind::AlreadyExists | ErrorKind::Mismatch => in_use(args, error),
         _ => error.into(),

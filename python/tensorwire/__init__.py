@@ -28,7 +28,9 @@ from tensorwire._node import Node
 from tensorwire._op import Op, Queue
 from tensorwire._peer import Peer, connect
 from tensorwire._pool import Pool, PoolStats
+from tensorwire._reservation import Reservation, ReserveOp
 from tensorwire._results import NodeInfo, Receipt, Stat, Stats, Tensors, TransportStats
+from tensorwire._selectors import DoesNotExist, Exists, In, NotIn
 from tensorwire._store import Pins, Slots
 from tensorwire._tensor import Tensor, empty
 from tensorwire._view import Layers, View, blocks, concat, from_pointer, from_spans, raw, shard
@@ -38,7 +40,10 @@ __all__ = [
     "Cancelled",
     "Closed",
     "DeviceError",
+    "DoesNotExist",
     "Error",
+    "Exists",
+    "In",
     "InvalidArgument",
     "IoError",
     "Layers",
@@ -47,6 +52,7 @@ __all__ = [
     "Node",
     "NodeInfo",
     "NotFound",
+    "NotIn",
     "Op",
     "OutOfMemory",
     "Peer",
@@ -56,6 +62,8 @@ __all__ = [
     "PoolStats",
     "Queue",
     "Receipt",
+    "Reservation",
+    "ReserveOp",
     "Slots",
     "Stat",
     "Stats",

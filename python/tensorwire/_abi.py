@@ -5,7 +5,7 @@ A handle is a struct of one `uint64_t`, which 64-bit Linux passes exactly like t
 
 import ctypes
 import os
-from ctypes import POINTER, Structure, c_char_p, c_int, c_size_t, c_void_p
+from ctypes import POINTER, Structure, c_char_p, c_double, c_int, c_size_t, c_void_p
 from ctypes import c_int32 as i32
 from ctypes import c_int64 as i64
 from ctypes import c_uint8 as u8
@@ -88,6 +88,9 @@ class tw_node_options(Sized):
         store_bytes=u64,
         spill_dir=c_char_p,
         spill_bytes=u64,
+        join=c_char_p,
+        labels=c_char_p,
+        resources=c_char_p,
     )
 
 
@@ -133,6 +136,14 @@ class tw_put_options(Sized):
         ttl_ns=i64,
         meta=c_char_p,
         meta_len_bytes=c_size_t,
+        require=c_char_p,
+        prefer=c_char_p,
+    )
+
+
+class tw_reserve_options(Sized):
+    _fields_ = _fields(
+        struct_size=c_size_t, require=c_char_p, prefer=c_char_p, resources=c_char_p, count=u64
     )
 
 
@@ -230,6 +241,8 @@ class tw_node_info(Sized):
         spill_bytes=u64,
         spill_used_bytes=u64,
         values=u64,
+        label_count=c_size_t,
+        resource_count=c_size_t,
     )
 
 
@@ -271,6 +284,11 @@ _SLOW: dict[str, tuple[Any, ...]] = {
     "tw_peer_stat_async": (*_KEYS, u64, _U64S),
     "tw_peer_list_async": (u64, c_char_p, _U64S),
     "tw_peer_nodes_async": (u64, _U64S),
+    "tw_peer_reserve_async": (u64, i64, POINTER(tw_reserve_options), _U64S, _U64S),
+    "tw_reservation_is_held": (u64, POINTER(u8)),
+    "tw_reservation_why_pending": (u64, c_size_t, c_char_p),
+    "tw_reservation_release": (u64,),
+    "tw_reservation_free": (u64,),
     "tw_tensor_empty": (tw_dtype, _I64S, c_size_t, POINTER(tw_tensor_options), _U64S),
     "tw_tensor_free": (u64,),
     "tw_view_from_dltensors": (_POINTERS, c_size_t, _VIEW_OPTIONS, _U64S),
@@ -317,6 +335,8 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "tw_op_free_tensors": (u64,),
     "tw_op_stat": (u64, c_size_t, POINTER(tw_stat)),
     "tw_op_node": (u64, c_size_t, POINTER(tw_node_info)),
+    "tw_op_node_label": (u64, c_size_t, c_size_t, POINTER(c_char_p), POINTER(c_char_p)),
+    "tw_op_node_resource": (u64, c_size_t, c_size_t, POINTER(c_char_p), *[POINTER(c_double)] * 2),
     "tw_queue_new": (_U64S,),
     "tw_queue_fd": (u64, POINTER(c_int)),
     "tw_queue_push": (u64, u64),

@@ -2,8 +2,9 @@
 
 import ctypes
 import os
+from collections.abc import Mapping
 
-from tensorwire import _args, _process
+from tensorwire import _args, _process, _selectors
 from tensorwire._abi import TW_NO_STORE, lib, tw_node_options
 from tensorwire._errors import check
 from tensorwire._handle import Handle
@@ -19,6 +20,10 @@ class Node(Handle):
 
     `store` is the size of its store, which takes memory only as it fills; 0 is none. With `spill`,
     a folder, up to `spill_size` of cold values move to disk. Sizes are bytes, or text like "1GiB".
+
+    With `join`, the address of any node of a cluster, it becomes a part of that, with the leader's
+    lease. `labels` are for selectors to match, and `resources` for reservations to take; "cpu",
+    "gpu" and "npu" are what the machine has, unless they are given.
     """
 
     __slots__ = ("address", "id")
@@ -34,6 +39,9 @@ class Node(Handle):
         store: int | str = "1GiB",
         spill: str | os.PathLike[str] | None = None,
         spill_size: int | str | None = None,
+        join: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        resources: Mapping[str, float] | None = None,
     ) -> None:
         options = tw_node_options(
             listen=_args.optional_text(listen, "listen"),
@@ -43,6 +51,9 @@ class Node(Handle):
             store_bytes=_args.size(store, "store") or TW_NO_STORE,
             spill_dir=None if spill is None else _args.text(os.fspath(spill), "spill"),
             spill_bytes=0 if spill_size is None else _args.size(spill_size, "spill_size"),
+            join=_args.optional_text(join, "join"),
+            labels=_selectors.labels(labels),
+            resources=_selectors.resources(resources),
         )
         _process.prepare()
         _process.interruptibly(lambda: check(lib.tw_node_start(options, self._id)))

@@ -14,7 +14,9 @@ from tensorwire._args import Batch
 from tensorwire._errors import check
 from tensorwire._handle import Handle
 from tensorwire._op import Op, Queue
+from tensorwire._reservation import Reservation, ReserveOp, start_reserve
 from tensorwire._results import NodeInfo, Receipt, Stat, Stats, Tensors
+from tensorwire._selectors import Selector
 from tensorwire._store import IfExists, Pins, Slots, put_terms
 from tensorwire._view import Layers, View, stack
 from tensorwire._wrap import Wrapped
@@ -203,15 +205,18 @@ class Peer(Handle):
         evictable: bool = False,
         ttl: float | None = None,
         wait: float | None = 10.0,
+        require: Selector | None = None,
+        prefer: Selector | None = None,
         partial: bool = False,
     ) -> Receipt:
         """Copies tensors into the node's store, where they outlive this peer.
 
         A key that exists is replaced atomically, kept, or an `AlreadyExists`. A value stays until
         it is deleted, `ttl` runs out or, if `evictable`, its room is needed. A key that finds no
-        room within `wait` is an `OutOfMemory`.
+        room within `wait` is an `OutOfMemory`. With `require` or `prefer`, as in `reserve`, the
+        batch goes to a node that matches, and not simply to this peer's own.
         """
-        terms = put_terms(version, meta, if_exists, evictable, ttl, wait)
+        terms = put_terms(version, meta, if_exists, evictable, ttl, wait, require, prefer)
         keys, values = _args.batch(batch)
         op = Op(self, keys, _results.receipt, partial=partial)
         # This op cannot outlive the call, so it keeps the tensors alive itself, which is cheaper.
@@ -230,11 +235,13 @@ class Peer(Handle):
         evictable: bool = False,
         ttl: float | None = None,
         wait: float | None = 10.0,
+        require: Selector | None = None,
+        prefer: Selector | None = None,
         partial: bool = False,
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `put`. It goes on if the op is dropped. Leave the memory unchanged meanwhile."""
-        terms = put_terms(version, meta, if_exists, evictable, ttl, wait)
+        terms = put_terms(version, meta, if_exists, evictable, ttl, wait, require, prefer)
         keys, values = _args.batch(batch)
         op = Op(self, keys, _results.receipt, partial=partial, frees=True)
         return self._start_batch(op, lib.tw_peer_put_async, values, terms, queue)
@@ -372,12 +379,42 @@ class Peer(Handle):
         return self._start(op, lib.tw_peer_list_async, [_args.text(prefix, "prefix")], queue)
 
     def nodes(self) -> builtins.list[NodeInfo]:
-        """Describes the nodes."""
+        """Describes the live nodes, the leader first."""
         return self.nodes_async().result()
 
     def nodes_async(self, *, queue: Queue | None = None) -> Op[builtins.list[NodeInfo]]:
         """Starts `nodes`."""
         return self._start(Op(self, (), _results.nodes), lib.tw_peer_nodes_async, (), queue)
+
+    def reserve(
+        self,
+        *,
+        require: Selector | None = None,
+        prefer: Selector | None = None,
+        resources: Mapping[str, float] | None = None,
+        count: int = 1,
+        wait: float | None = 10.0,
+    ) -> Reservation:
+        """Holds `count` slots of `resources` each, until they are released or this peer ends.
+
+        `require` and `prefer` map label keys to `In`, `NotIn`, `Exists` or `DoesNotExist`. Of the
+        nodes that match `require` and have room, those that match all of `prefer` go first. It
+        waits for a release or a new node, and the `Timeout` after `wait` says why no node fits.
+        """
+        return start_reserve(self, require, prefer, resources, count, wait, None).result()
+
+    def reserve_async(
+        self,
+        *,
+        require: Selector | None = None,
+        prefer: Selector | None = None,
+        resources: Mapping[str, float] | None = None,
+        count: int = 1,
+        wait: float | None = 10.0,
+        queue: Queue | None = None,
+    ) -> ReserveOp:
+        """Starts `reserve`. Keep the op, or give it a queue: dropping it cancels it."""
+        return start_reserve(self, require, prefer, resources, count, wait, queue)
 
     @overload
     def register(self, layers: builtins.list[T] | tuple[T, ...]) -> Layers: ...

@@ -3,7 +3,7 @@
 import ctypes
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorwire import _abi, _args
@@ -73,7 +73,7 @@ class Stat:
 
 @dataclass(frozen=True, slots=True)
 class NodeInfo:
-    """One node, with the number of peers and keys that it knows, and the use of its store."""
+    """One node, with the peers that have connected to it, and the use of its store."""
 
     id: str
     address: str
@@ -81,12 +81,18 @@ class NodeInfo:
     leader: bool
     peers: int
     keys: int
+    """Keys in the whole cluster; 0 unless it leads."""
     store_bytes: int
     store_used_bytes: int
     spill_bytes: int
     spill_used_bytes: int
     values: int
     """Values in its store, spilled ones included."""
+    labels: dict[str, str] = field(hash=False)
+    resources: dict[str, float] = field(hash=False)
+    """The totals."""
+    free: dict[str, float] = field(hash=False)
+    """What reservations leave of them."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,16 +209,31 @@ def listing(ended: Ended) -> list[Stat]:
     return [stat for i in range(ended.summary.listed_count) if (stat := _stat(ended.op, i))]
 
 
+def _node(op: ctypes.c_uint64, index: int, node: _abi.tw_node_info) -> NodeInfo:
+    labels, resources, free = {}, {}, {}
+    key, value = ctypes.c_char_p(), ctypes.c_char_p()
+    total, left = ctypes.c_double(), ctypes.c_double()
+    for position in range(node.label_count):
+        check(lib.tw_op_node_label(op, index, position, key, value))
+        labels[(key.value or b"").decode()] = (value.value or b"").decode()
+    for position in range(node.resource_count):
+        check(lib.tw_op_node_resource(op, index, position, key, total, left))
+        name = (key.value or b"").decode()
+        resources[name], free[name] = total.value, left.value
+    names = format_id(node.id), node.address.decode(), node.host.decode()
+    role = bool(node.leader), node.peers, node.keys
+    store = node.store_bytes, node.store_used_bytes, node.spill_bytes, node.spill_used_bytes
+    return NodeInfo(*names, *role, *store, node.values, labels, resources, free)
+
+
 def nodes(ended: Ended) -> list[NodeInfo]:
-    found = []
+    found: list[NodeInfo] = []
     node = _abi.tw_node_info()
     for index in range(ended.summary.node_count):
         check(lib.tw_op_node(ended.op, index, node))
-        names = format_id(node.id), node.address.decode(), node.host.decode()
-        store = node.store_bytes, node.store_used_bytes, node.spill_bytes, node.spill_used_bytes
-        found.append(
-            NodeInfo(*names, bool(node.leader), node.peers, node.keys, *store, node.values)
-        )
+        # The slots of a reservation name their node many times over.
+        repeats = found and found[-1].id == format_id(node.id)
+        found.append(found[-1] if repeats else _node(ended.op, index, node))
     return found
 
 
@@ -223,7 +244,7 @@ def peer_stats(peer: ctypes.c_uint64) -> Stats:
     for number, name in enumerate(TRANSPORTS):
         if state.transports >> number & 1:
             check(lib.tw_peer_transport_stats(peer, number, moved))
-            counters = (getattr(moved, field) for field in TransportStats.__dataclass_fields__)
+            counters = (getattr(moved, counter) for counter in TransportStats.__dataclass_fields__)
             transports[name] = TransportStats(*counters)
     sent = sum(transport.sent_bytes for transport in transports.values())
     received = sum(transport.received_bytes for transport in transports.values())

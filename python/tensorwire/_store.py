@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Literal, TypeAlias
 
-from tensorwire import _abi, _args, _results
+from tensorwire import _abi, _args, _results, _selectors
 from tensorwire._abi import lib, tw_put_options
 from tensorwire._errors import Error
 from tensorwire._op import Op, Queue
 from tensorwire._results import Receipt
+from tensorwire._selectors import Selector
 from tensorwire._tensor import Tensor
 from tensorwire._view import raw
 
@@ -32,6 +33,8 @@ def put_terms(
     evictable: bool,
     ttl: float | None,
     wait: float | None,
+    require: Selector | None,
+    prefer: Selector | None,
 ) -> tuple[int, int, tw_put_options]:
     if not isinstance(if_exists, str) or if_exists not in _IF_EXISTS:
         raise ValueError(f"if_exists must be 'replace', 'keep' or 'error', not {if_exists!r}")
@@ -43,6 +46,9 @@ def put_terms(
         meta=meta,
         meta_len_bytes=len(meta),
     )
+    if require is not None or prefer is not None:
+        options.require = _selectors.selector(require, "require")
+        options.prefer = _selectors.selector(prefer, "prefer")
     return _args.integer(version, "version"), _args.nanoseconds(wait, "wait"), options
 
 
@@ -115,6 +121,8 @@ class Slots(_Held):
         if_exists: IfExists = "replace",
         evictable: bool = False,
         ttl: float | None = None,
+        require: Selector | None = None,
+        prefer: Selector | None = None,
         partial: bool = False,
     ) -> Receipt:
         """Stores the slots of `keys`, or all, as raw values. The options are those of `Peer.put`.
@@ -129,6 +137,8 @@ class Slots(_Held):
             if_exists=if_exists,
             evictable=evictable,
             ttl=ttl,
+            require=require,
+            prefer=prefer,
             partial=partial,
         ).result()
 
@@ -141,11 +151,13 @@ class Slots(_Held):
         if_exists: IfExists = "replace",
         evictable: bool = False,
         ttl: float | None = None,
+        require: Selector | None = None,
+        prefer: Selector | None = None,
         partial: bool = False,
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `commit`."""
-        terms = put_terms(version, meta, if_exists, evictable, ttl, self._wait)
+        terms = put_terms(version, meta, if_exists, evictable, ttl, self._wait, require, prefer)
         chosen = tuple(dict.fromkeys(self._tensors if keys is None else _args.strings(keys)))
         for key in chosen:
             if key not in self._tensors:

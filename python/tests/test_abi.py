@@ -18,6 +18,7 @@ SCALARS = {
     "void": None,
     "char": ctypes.c_char,
     "int": ctypes.c_int,
+    "double": ctypes.c_double,
     "size_t": ctypes.c_size_t,
     **{f"{u}int{n}_t": getattr(ctypes, f"c_{u}int{n}") for u in ("", "u") for n in (8, 16, 32, 64)},
 }

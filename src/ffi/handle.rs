@@ -17,7 +17,7 @@ use super::{
     tensor::TensorEntry,
 };
 use crate::{
-    Peer, Pool, PoolRequest, Queue, View,
+    Peer, Pool, PoolRequest, Queue, Reservation, View,
     os::fork::{self, PerProcess},
 };
 
@@ -74,6 +74,13 @@ pub struct tw_pool {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct tw_request {
+    pub id: u64,
+}
+
+/// Slots on nodes, or a request for them.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tw_reservation {
     pub id: u64,
 }
 
@@ -236,6 +243,7 @@ handle!(5, tw_op, Arc<OpEntry>);
 handle!(6, tw_queue, Queue);
 handle!(7, tw_pool, Pool);
 handle!(8, tw_request, Arc<PoolRequest>);
+handle!(9, tw_reservation, Arc<Reservation>);
 
 #[cfg(test)]
 mod tests {

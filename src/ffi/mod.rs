@@ -28,6 +28,7 @@ mod store;
 mod lookup;
 mod op;
 mod receipt;
+mod reservation;
 
 mod queue;
 

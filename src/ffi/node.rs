@@ -9,6 +9,7 @@ use super::{
     args::{self, Growable, Out},
     guard::{c_string, guard},
     handle::{Handle, tw_node},
+    reservation::parsed,
     status::tw_status,
 };
 use crate::{Node, NodeOptions};
@@ -27,7 +28,7 @@ pub struct tw_node_options {
     pub advertise: *const c_char,
     /// The shared secret. Default: TENSORWIRE_TOKEN, TENSORWIRE_TOKEN_FILE, else a per-user file.
     pub token: *const c_char,
-    /// How long a silent peer's keys stay listed. Default: 10 s.
+    /// How long a silent peer's keys stay listed. Default: 10 s. Only a leader takes one.
     pub lease_ns: i64,
     /// The size of the store, which takes memory only as it fills, or `TW_NO_STORE`. Default: 1 GiB.
     pub store_bytes: u64,
@@ -35,6 +36,12 @@ pub struct tw_node_options {
     pub spill_dir: *const c_char,
     /// How much may lie there.
     pub spill_bytes: u64,
+    /// HOST:PORT of any node of a cluster to join, or several with commas. Default: this node leads.
+    pub join: *const c_char,
+    /// For selectors to match, as in "gpu=A100,zone=a". Keys under "tensorwire/" are built in.
+    pub labels: *const c_char,
+    /// For reservations to take, as in "cpu=4,fpga=0.5". cpu, gpu and npu default to what is found.
+    pub resources: *const c_char,
 }
 
 // SAFETY: 8-byte integers and pointers, with the size first.
@@ -64,7 +71,9 @@ pub unsafe extern "C" fn tw_node_start(options: *const tw_node_options, out_node
                 },
                 spill_dir: args::optional_text(given.spill_dir, "spill_dir")?.map(Into::into),
                 spill_bytes: (given.spill_bytes != 0).then_some(given.spill_bytes),
-                ..NodeOptions::default()
+                join: args::optional_text(given.join, "join")?,
+                labels: parsed(given.labels, "labels")?,
+                resources: parsed(given.resources, "resources")?,
             };
             (Out::new(out_node, "out_node")?, options)
         };

@@ -37,7 +37,7 @@ pub struct tw_receipt {
     pub key_count: usize,
     /// Keys that a list found.
     pub listed_count: usize,
-    /// Nodes that `tw_peer_nodes` found.
+    /// Nodes that `tw_peer_nodes` found, or slots that a reservation has.
     pub node_count: usize,
 }
 
@@ -106,7 +106,9 @@ pub struct tw_node_info {
     pub host: *const c_char,
     /// 1 if it holds the directory.
     pub leader: u64,
+    /// Peers that have connected to it.
     pub peers: u64,
+    /// Keys in the whole cluster; 0 unless it leads.
     pub keys: u64,
     /// The size of its store, and how much of that values and slots take.
     pub store_bytes: u64,
@@ -116,6 +118,9 @@ pub struct tw_node_info {
     pub spill_used_bytes: u64,
     /// Values in its store, spilled ones included.
     pub values: u64,
+    /// For `tw_op_node_label` and `tw_op_node_resource`.
+    pub label_count: usize,
+    pub resource_count: usize,
 }
 
 // SAFETY: 8-byte integers and pointers, with the size first.
@@ -171,7 +176,7 @@ fn out_of_range(index: usize, count: usize) -> Failure {
     Failure::invalid(format!("index {index} is out of range: the op has {count} such results"))
 }
 
-fn nth<T>(results: &[T], index: usize) -> Outcome<&T> {
+pub(super) fn nth<T>(results: &[T], index: usize) -> Outcome<&T> {
     let result = results.get(index);
     result.ok_or_else(|| out_of_range(index, results.len()))
 }
@@ -305,7 +310,8 @@ pub unsafe extern "C" fn tw_op_stat(op: tw_op, index: usize, out_stat: *mut tw_s
     })
 }
 
-/// Gives answer `index` of `tw_peer_nodes`. `TW_PENDING` while the op runs.
+/// Gives answer `index` of `tw_peer_nodes`, or the node of a reservation's slot.
+/// `TW_PENDING` while the op runs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_op_node(op: tw_op, index: usize, out_info: *mut tw_node_info) -> tw_status {
     guard(|| {
@@ -326,6 +332,8 @@ pub unsafe extern "C" fn tw_op_node(op: tw_op, index: usize, out_info: *mut tw_n
             spill_bytes: node.spill_bytes,
             spill_used_bytes: node.spill_used_bytes,
             values: node.values,
+            label_count: node.labels.iter().len(),
+            resource_count: node.resources.iter().len(),
         })
     })
 }

@@ -9,6 +9,7 @@ use super::{
     handle::{Handle, tw_op, tw_peer, tw_tensor, tw_view},
     op::{launch, run_for_receipt, run_for_tensors},
     receipt::tw_receipt,
+    reservation::parsed,
     status::{TW_BATCH_KEYS_MAX, TW_META_BYTES_MAX, tw_status},
     view,
 };
@@ -37,9 +38,13 @@ pub struct tw_put_options {
     /// Up to `TW_META_BYTES_MAX` bytes that `tw_stat` returns.
     pub meta: *const c_void,
     pub meta_len_bytes: usize,
+    /// Selectors, as in `tw_reserve_options`. With either, the batch goes to the store of a node that
+    /// matches, and is `TW_TIMEOUT` if none has joined within the wait. Default: the peer's own node.
+    pub require: *const c_char,
+    pub prefer: *const c_char,
 }
 
-// SAFETY: integers and a pointer, with the size first and the 4-byte fields in a pair.
+// SAFETY: integers and pointers, with the size first and the 4-byte fields in a pair.
 unsafe impl Growable for tw_put_options {}
 
 fn if_exists(code: tw_if_exists) -> Outcome<IfExists> {
@@ -58,6 +63,8 @@ unsafe fn put_options(version: u64, wait_ns: i64, options: *const tw_put_options
     let given = unsafe { args::options(options) }?;
     // SAFETY: the header's rules cover the pointer in the options.
     let meta = unsafe { args::array(given.meta.cast(), given.meta_len_bytes, TW_META_BYTES_MAX, "meta") }?;
+    // SAFETY: likewise.
+    let (require, prefer) = unsafe { (parsed(given.require, "require")?, parsed(given.prefer, "prefer")?) };
     Ok(PutOptions {
         version,
         meta: meta.to_vec(),
@@ -65,7 +72,8 @@ unsafe fn put_options(version: u64, wait_ns: i64, options: *const tw_put_options
         evictable: given.evictable != 0,
         ttl: args::optional_duration(given.ttl_ns, "ttl_ns")?.filter(|&ttl| ttl != crate::FOREVER),
         wait: args::duration(wait_ns, "wait_ns")?,
-        ..PutOptions::default()
+        require,
+        prefer,
     })
 }
 

@@ -83,7 +83,12 @@ impl Reservation {
         Some(self.granted()?.nodes.first()?.id)
     }
 
-    pub(crate) fn granted(&self) -> Option<Arc<super::Receipt>> {
+    /// Another handle on the op that asked for it.
+    pub(crate) fn request(&self) -> Result<Op> {
+        self.request.detached_twin()
+    }
+
+    fn granted(&self) -> Option<Arc<super::Receipt>> {
         self.request.is_done().then(|| self.request.result().ok()).flatten()
     }
 

@@ -20,6 +20,7 @@ use crate::{
     terminal, units,
 };
 use signals::Signals;
+pub use supervisor::{Supervisor, connection_variables};
 
 const RANKS_MAX: u32 = 1024;
 
@@ -53,12 +54,17 @@ pub struct Args {
 
 /// Returns only if it fails itself. The process must have no other thread.
 pub fn run(args: &Args) -> Result<()> {
+    supervised(|supervisor| supervisor::supervise(args, supervisor))
+}
+
+/// Runs `job` in the supervisor, and exits with the code that it gives. The process must have no other thread.
+pub fn supervised(job: impl FnOnce(Supervisor<'_>) -> Result<i32>) -> Result<()> {
     let (launcher, signals) = (getpid(), Signals::take());
     descendants::adopt_orphans()?;
     // SAFETY: the process has one thread, so the child may do all that its parent could.
     let code = match unsafe { libc::fork() } {
         ..0 => return Err(Failure::io("start a process", io::Error::last_os_error())),
-        0 => supervisor::supervise(args, launcher, &signals)?,
+        0 => job(Supervisor::begin(launcher, &signals)?)?,
         child => attend(Pid::from_raw(child).expect("it is positive"), &signals)?,
     };
     process::exit(code)

@@ -11,7 +11,7 @@ use std::{
 use rustix::process::{
     Pid, Signal, WaitOptions, WaitStatus, getpid, getppid, set_parent_process_death_signal, setpgid, waitpid,
 };
-use tensorwire::{Node, NodeOptions, Peer};
+use tensorwire::{Node, NodeOptions, Peer, PeerOptions};
 
 use super::{
     Args, descendants, describe, exit_code, output,
@@ -30,33 +30,86 @@ const OTHERS_NAMED_MAX: usize = 7;
 
 type Variables = Vec<(&'static str, String)>;
 
+/// The launcher's child, before it has started anything.
+#[derive(Clone, Copy)]
+pub struct Supervisor<'a> {
+    launcher: Pid,
+    signals: &'a Signals,
+}
+
+impl<'a> Supervisor<'a> {
+    pub(super) fn begin(launcher: Pid, signals: &'a Signals) -> Result<Self> {
+        descendants::adopt_orphans()?;
+        on_launchers_end(Signal::CHILD)?;
+        Ok(Self { launcher, signals })
+    }
+
+    /// The code to exit with, if a signal has come or the launcher has gone.
+    pub fn interruption(self) -> Option<i32> {
+        let signal = self
+            .signals
+            .next(Duration::ZERO)
+            .map(|received| received.signal)
+            .filter(|&signal| signal != Signal::CHILD);
+        signal.map(|signal| 128 + signal.as_raw()).or(self.job().is_abandoned().then_some(1))
+    }
+
+    /// Runs one command as a job, and gives its exit code once no descendant is left.
+    pub fn run_one(self, command: &mut Command, grace: Duration) -> Result<i32> {
+        let mut job = self.job();
+        match spawn(command, *self.signals) {
+            Ok(process) => job.running.push((0, process)),
+            Err(cause) => return Ok(not_started(command.get_program().display(), &cause)),
+        }
+        leave_process_group()?;
+        job.run(grace);
+        Ok(job.failures.first().map_or(0, |&(_, status)| exit_code(status)))
+    }
+
+    fn job(self) -> Job<'a> {
+        Job {
+            launcher: self.launcher,
+            signals: self.signals,
+            running: Vec::new(),
+            failures: Vec::new(),
+            ending: false,
+        }
+    }
+}
+
+fn on_launchers_end(signal: Signal) -> Result<()> {
+    set_parent_process_death_signal(Some(signal)).map_err(|cause| Failure::io("watch the launcher", cause))
+}
+
+/// The ranks stay in the launcher's process group, for the terminal's sake. A SIGKILL of that
+/// group must not reach this process.
+fn leave_process_group() -> Result<()> {
+    signals::allow_background_output();
+    setpgid(None, None).map_err(|cause| Failure::io("make a process group", cause))
+}
+
+/// Reports it, and gives the exit code that a shell would.
+fn not_started(what: impl std::fmt::Display, cause: &io::Error) -> i32 {
+    terminal::remark("error", format_args!("cannot start {what}: {cause}"));
+    if cause.kind() == ErrorKind::NotFound { 127 } else { 126 }
+}
+
 /// Runs the job, and gives its exit code.
-pub fn supervise(args: &Args, launcher: Pid, signals: &Signals) -> Result<i32> {
-    descendants::adopt_orphans()?;
-    let on_launchers_end = |signal| {
-        set_parent_process_death_signal(Some(signal))
-            .map_err(|cause| Failure::io("watch the launcher", cause))
-    };
-    on_launchers_end(Signal::CHILD)?;
+pub fn supervise(args: &Args, supervisor: Supervisor<'_>) -> Result<i32> {
     let (_node, variables) = meeting_place(args)?;
 
-    let mut job = Job { launcher, signals, running: Vec::new(), failures: Vec::new(), ending: false };
+    let (mut job, signals) = (supervisor.job(), supervisor.signals);
     let mut pipes = [Vec::new(), Vec::new()];
     for rank in 0..args.ranks {
         match start(args, rank, &variables, *signals, &mut pipes) {
             Ok(process) => job.running.push((rank, process)),
             Err(cause) => {
                 descendants::kill_all(|_, _| {});
-                let program = args.command[0].display();
-                terminal::remark("error", format_args!("cannot start {program} as rank {rank}: {cause}"));
-                return Ok(if cause.kind() == ErrorKind::NotFound { 127 } else { 126 });
+                return Ok(not_started(format_args!("{} as rank {rank}", args.command[0].display()), &cause));
             }
         }
     }
-    // The ranks stay in the launcher's process group, for the terminal's sake. A SIGKILL of that
-    // group must not reach this process.
-    signals::allow_background_output();
-    setpgid(None, None).map_err(|cause| Failure::io("make a process group", cause))?;
+    leave_process_group()?;
     let [stdout, stderr] = pipes;
     let copiers = [output::tag(stdout, io::stdout()), output::tag(stderr, io::stderr())];
 
@@ -96,16 +149,22 @@ fn meeting_place(args: &Args) -> Result<(Option<Node>, Variables)> {
         // One clear error is better than one from each rank. Their devices and ports are left alone.
         Peer::connect(&options.clone().device("cpu"))?;
     }
+    let mut variables = connection_variables(options);
+    variables.push(("TENSORWIRE_SIZE", args.ranks.to_string()));
+    variables.push(("TENSORWIRE_RUN_ID", format!("{:x}-{:016x}", std::process::id(), fastrand::u64(..))));
+    Ok((node, variables))
+}
+
+/// What makes a child connect with the same options.
+pub fn connection_variables(options: PeerOptions) -> Variables {
     let transports = options.transports.map(|all| all.iter().map(ToString::to_string).collect::<Vec<_>>());
     let variables = [
-        ("TENSORWIRE_SIZE", Some(args.ranks.to_string())),
-        ("TENSORWIRE_RUN_ID", Some(format!("{:x}-{:016x}", std::process::id(), fastrand::u64(..)))),
         ("TENSORWIRE_ADDRESS", options.address),
         ("TENSORWIRE_TOKEN", options.token),
         ("TENSORWIRE_TRANSPORTS", transports.map(|names| names.join(","))),
         ("TENSORWIRE_STALL_TIMEOUT", options.stall_timeout.map(|time| time.as_secs_f64().to_string())),
     ];
-    Ok((node, variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()))
+    variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
 fn start(
@@ -126,6 +185,10 @@ fn start(
         stdout.push(out.0);
         stderr.push(err.0);
     }
+    spawn(&mut command, signals)
+}
+
+fn spawn(command: &mut Command, signals: Signals) -> io::Result<Pid> {
     let supervisor = getpid();
     // In case the launcher and the supervisor are killed together.
     let prepare = move || {

@@ -8,6 +8,7 @@ mod interruptions;
 mod launching;
 mod measuring;
 mod model;
+mod placing;
 mod processes;
 mod programs;
 mod round_trip;

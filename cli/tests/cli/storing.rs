@@ -193,5 +193,5 @@ fn wrong_store_options_and_inputs_are_refused() {
     cluster.run("put in --if-exists maybe").fails(2, "keep");
     cluster.run("put file").fails(6, "file");
     cluster.run("put in").fails(1, "--store");
-    assert!(cluster.run("nodes").succeeds().stdout.ends_with("none   none\n"));
+    assert!(cluster.run("nodes").succeeds().stdout.contains("  none   none  "));
 }
