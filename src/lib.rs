@@ -62,7 +62,7 @@ pub use directory::{NodeInfo, Stat};
 pub use error::{Error, ErrorKind, Result};
 pub use group::Group;
 pub use id::{NodeId, PeerId};
-pub use layout::DType;
+pub use layout::{DType, Device};
 pub use memory::{Owner, Pool, PoolRequest, PoolStats, Tensor, View, parse_size};
 pub use node::{DEFAULT_STORE_BYTES, Node, NodeOptions};
 pub use peer::{

@@ -45,6 +45,9 @@ pub const RESERVATIONS_MAX: usize = 1 << 16;
 /// The largest version. A larger one is an invalid argument.
 pub const VERSION_MAX: u64 = i64::MAX as u64;
 
+/// Slots of pinned memory that a process has for each device and direction. Transfers wait for one.
+pub(crate) const STAGING_SLOTS: usize = 16;
+pub(crate) const STAGING_SLOT_BYTES: u64 = 2 << 20;
 /// Keys or pieces in one message, which bounds a turn of the node or of an owner.
 pub(crate) const MESSAGE_ITEMS_MAX: usize = 1024;
 

@@ -41,6 +41,7 @@ pub(super) unsafe fn fetch_options(
         version: args::version(version),
         readers: given.readers.max(1),
         relay: given.relay != 0,
+        device: Default::default(),
     })
 }
 

@@ -205,7 +205,7 @@ pub unsafe extern "C" fn tw_view_copy_to(
         let out = unsafe { Out::array(out_bytes.cast::<u8>(), len_bytes, "out_bytes") }?;
         let view = sized(view, len_bytes)?;
         // SAFETY: the output has the view's size, and by this function's contract lies outside it.
-        unsafe { view.copy_to(out.into_pointer()) };
+        unsafe { view.copy_to(out.into_pointer()) }?;
         Ok(())
     })
 }

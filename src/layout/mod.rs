@@ -4,6 +4,7 @@
 //! a [`Plan`] intersects a reader's view with offers, and each side turns its [`Selection`] into a
 //! [`Stream`]. The two streams of a piece hold the same bytes in the same order.
 
+mod device;
 mod dtype;
 mod grid;
 mod overlap;
@@ -14,6 +15,8 @@ mod stream;
 mod tests;
 mod view;
 
+pub use device::Device;
+pub(crate) use device::Residence;
 pub use dtype::DType;
 pub(crate) use plan::{Footprint, Plan, Selection, Spec};
 pub(crate) use region::Region;

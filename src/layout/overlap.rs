@@ -52,7 +52,7 @@ fn nests(grid: &Grid, item_bytes: u64) -> bool {
 }
 
 fn compare_runs(stream: &Stream) -> Result<()> {
-    let mut runs: Vec<_> = stream.runs(0..stream.len()).take(RUNS_COMPARED_MAX + 1).collect();
+    let mut runs: Vec<_> = stream.device_runs(0..stream.len()).take(RUNS_COMPARED_MAX + 1).collect();
     runs.sort_unstable();
     if runs.windows(2).any(|pair| pair[0].0 + pair[0].1 > pair[1].0) {
         return Err(error!(

@@ -8,6 +8,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
+use super::device::{Device, Residence, confined};
 use super::grid::{Axis, Grid};
 use crate::limits::DIMS_MAX;
 
@@ -160,6 +161,15 @@ impl Walk {
         walk
     }
 
+    /// A non-empty range of its bytes, with only the parts that it touches.
+    fn slice(&self, range: Range<u64>) -> Self {
+        let (start, end) = (self.skip + range.start, self.skip + range.end);
+        let parts = &self.parts[self.parts.partition_point(|part| part.start <= start) - 1..];
+        let (parts, shift) = (parts.iter().take_while(|part| part.start < end), parts[0].start);
+        let parts = parts.map(|part| Part { start: part.start - shift, ..part.clone() }).collect();
+        Self { parts, skip: start - shift, len: end - start }
+    }
+
     fn is_sound(&self) -> bool {
         let end = self.parts.iter().try_fold(0, |start, part| part.end().filter(|_| part.start == start));
         end.is_some_and(|end| self.skip.checked_add(self.len).is_some_and(|used| used <= end))
@@ -182,16 +192,20 @@ impl Walk {
 }
 
 /// Bytes in memory, in the order in which they are transferred.
+///
+/// One in device memory says so, and refuses the walks that the host's copies use.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub(crate) struct Stream {
     memory: Walk,
     /// Yields positions in `memory`, where a box of a tensor meets a strided view of raw bytes.
     filter: Option<Box<Walk>>,
+    #[serde(skip)]
+    residence: Residence,
 }
 
 impl Stream {
     pub(super) fn new(item_bytes: u64, grids: impl IntoIterator<Item = Grid>) -> Self {
-        Self { memory: Walk::new(item_bytes, grids), filter: None }
+        Self { memory: Walk::new(item_bytes, grids), filter: None, residence: Residence::default() }
     }
 
     pub fn contiguous(address: u64, len: u64) -> Self {
@@ -220,8 +234,35 @@ impl Stream {
         let filter = Walk::new(1, [positions]);
         match filter.contiguous() {
             Some(start) => self.window(start, filter.len),
-            None => Self { memory: self.memory, filter: Some(Box::new(filter)) },
+            None => Self { filter: Some(Box::new(filter)), ..self },
         }
+    }
+
+    /// The same addresses, in that memory. Without bytes it is in none, and counts as the host's.
+    pub fn residing(mut self, residence: &Residence) -> Self {
+        if self.len() > 0 {
+            self.residence = residence.clone();
+        }
+        self
+    }
+
+    pub fn device(&self) -> Device {
+        self.residence.device()
+    }
+
+    #[inline]
+    fn assert_host(&self) {
+        assert!(self.device().is_host(), "the host was about to touch memory of {}", self.device());
+    }
+
+    /// A non-empty range of its bytes.
+    pub fn slice(&self, range: Range<u64>) -> Self {
+        assert!(range.start < range.end && range.end <= self.len());
+        let (memory, filter) = match &self.filter {
+            None => (self.memory.slice(range), None),
+            Some(filter) => (self.memory.clone(), Some(Box::new(filter.slice(range)))),
+        };
+        Self { memory, filter, residence: self.residence.clone() }
     }
 
     pub fn len(&self) -> u64 {
@@ -266,7 +307,13 @@ impl Stream {
     }
 
     /// The address and length of each run of a range of its bytes.
-    pub fn runs(&self, mut range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
+    pub fn runs(&self, range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
+        self.assert_host();
+        self.device_runs(range)
+    }
+
+    /// [`Self::runs`] in any memory, for whoever does not touch it from the host.
+    pub fn device_runs(&self, mut range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
         let mut strip = Strip::default();
         std::iter::from_fn(move || {
             if range.is_empty() {
@@ -284,11 +331,32 @@ impl Stream {
 
     /// Its address and length, if all of it is one run.
     pub fn single_run(&self) -> Option<(u64, u64)> {
-        self.runs(0..self.len()).next().filter(|run| run.1 == self.len())
+        self.device_runs(0..self.len()).next().filter(|run| run.1 == self.len())
     }
 
     /// The steps that copy a range of its bytes to those of `target` from `target_start` on.
     pub fn steps<'a>(
+        &'a self,
+        range: Range<u64>,
+        target: &'a Self,
+        target_start: u64,
+    ) -> impl Iterator<Item = Step> + 'a {
+        self.assert_host();
+        target.assert_host();
+        self.walk(range, target, target_start)
+    }
+
+    /// [`Self::steps`] in any memory, for a device to carry out. None leaves an allocation.
+    pub fn device_steps<'a>(
+        &'a self,
+        range: Range<u64>,
+        target: &'a Self,
+        target_start: u64,
+    ) -> impl Iterator<Item = Step> + 'a {
+        confined(self.walk(range, target, target_start), &self.residence, &target.residence)
+    }
+
+    fn walk<'a>(
         &'a self,
         mut range: Range<u64>,
         target: &'a Self,

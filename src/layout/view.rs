@@ -8,7 +8,7 @@ use smallvec::{SmallVec, smallvec};
 use super::grid::{Axis, Grid};
 use super::plan::{Order, size_bytes};
 use super::region::row_major;
-use super::{DType, Dims, Footprint, Region, Selection, Spec, Stream};
+use super::{DType, Dims, Footprint, Region, Residence, Selection, Spec, Stream};
 use crate::error::{Result, ensure, error};
 use crate::limits::{BLOCKS_MAX, DIMS_MAX};
 
@@ -40,6 +40,7 @@ pub(crate) struct Layout {
     pub(super) grids: SmallVec<[Grid; 1]>,
     /// For joined parts, the byte at which each grid ends, so that a range needs only its own.
     ends: Option<Arc<[u64]>>,
+    pub residence: Residence,
 }
 
 impl Layout {
@@ -78,6 +79,7 @@ impl Layout {
             item_bytes,
             grids,
             ends: None,
+            residence: Residence::default(),
         })
     }
 
@@ -109,6 +111,7 @@ impl Layout {
         }
         let count = layers.len() as u64;
         let mut stacked = first.clone();
+        stacked.residence = Self::residence_of(layers)?;
         stacked.shape.insert(0, count);
         if let Place::Shard { origin, of } = &mut stacked.place {
             origin.insert(0, 0);
@@ -170,7 +173,19 @@ impl Layout {
             item_bytes: 1,
             grids,
             ends,
+            residence: Self::residence_of(parts)?,
         })
+    }
+
+    /// Where all of these lie. Those without bytes go with any.
+    fn residence_of(parts: &[&Self]) -> Result<Residence> {
+        let filled = || parts.iter().filter(|part| !part.grids.is_empty()).map(|part| &part.residence);
+        let first = filled().next().or(parts.first().map(|part| &part.residence));
+        let device = first.map(Residence::device).unwrap_or_default();
+        if let Some(other) = filled().map(Residence::device).find(|&other| other != device) {
+            return Err(error!(InvalidArgument, "one view cannot join memory of {device} and of {other}"));
+        }
+        Ok(Residence::new(device, filled().flat_map(Residence::seams).copied().collect()))
     }
 
     pub fn layer(&self, index: u64) -> Result<Self> {
@@ -361,7 +376,7 @@ impl Layout {
 
     /// All of its bytes, in row-major order.
     pub fn stream(&self) -> Stream {
-        self.stream_of(0, self.len_bytes())
+        self.stream_of(0, self.len_bytes()).residing(&self.residence)
     }
 
     fn stream_of(&self, start: u64, len: u64) -> Stream {
@@ -386,7 +401,7 @@ impl Layout {
             Selection::Box { region, order } => self.select_box(region, order),
             Selection::Bytes { start, axes } => self.select_bytes(*start, axes),
         };
-        stream.ok_or_else(|| {
+        stream.map(|stream| stream.residing(&self.residence)).ok_or_else(|| {
             error!(Mismatch, "the request lies outside the offered view of shape {:?}", self.shape)
         })
     }

@@ -1,8 +1,9 @@
-//! Host memory: views of the caller's, shared segments of our own, and the copy kernels.
+//! Memory: views of the caller's, shared segments of our own, the copy kernels, and devices.
 
 mod arena;
 mod budget;
 pub(crate) mod copy;
+pub(crate) mod device;
 mod fit;
 mod heap;
 mod line;

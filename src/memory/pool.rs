@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use super::line::{Allocator, Attempt, Line};
 use super::{BestFit, Tensor, lines_for};
 use crate::error::{Error, Result, ensure, error};
-use crate::layout::{DType, Spec};
+use crate::layout::{DType, Device, Spec};
 use crate::os::fork::Homebound;
 use crate::os::thread::{lock, wait_while};
 
@@ -61,7 +61,7 @@ impl Inner {
     }
 }
 
-/// One region of mappable memory, from which tensors are taken by best fit. Clones share it.
+/// One region of mappable or device memory, from which tensors are taken by best fit. Clones share it.
 ///
 /// Requests that do not fit wait in order of arrival, and newcomers queue behind them.
 #[derive(Debug, Clone)]
@@ -84,8 +84,13 @@ pub struct PoolStats {
 impl Pool {
     /// Allocates the region. It and every tensor take whole lines of 64 bytes.
     pub fn new(len_bytes: u64) -> Result<Self> {
+        Self::on(Device::Cpu, len_bytes)
+    }
+
+    /// Like [`new`](Self::new), on any device.
+    pub fn on(device: Device, len_bytes: u64) -> Result<Self> {
         ensure!(len_bytes > 0, InvalidArgument, "a pool needs at least one byte");
-        let region = Tensor::empty(DType::U8, &[lines_for(len_bytes)])?;
+        let region = Tensor::empty_on(device, DType::U8, &[lines_for(len_bytes)])?;
         let mut state = State::default();
         state.fit.give(0..region.len_bytes());
         Ok(Self(Arc::new(Inner { region, state: Homebound::new((Mutex::new(state), Condvar::new())) })))
@@ -139,8 +144,9 @@ impl PoolRequest {
         self.wait_for_range(timeout).transpose().map(|range| {
             let piece = Piece { range: range?, pool: Arc::clone(&self.pool) };
             let address = self.pool.region.as_ptr() as u64 + piece.range.start;
+            let (device, Spec { dtype, shape, .. }) = (self.pool.region.device(), &self.spec);
             // SAFETY: the range is this piece's alone, and the piece keeps the region alive.
-            unsafe { Tensor::at(address, self.spec.dtype, &self.spec.shape, true, Arc::new(piece)) }
+            unsafe { Tensor::on(device, address, *dtype, shape, true, Arc::new(piece)) }
         })
     }
 

@@ -6,35 +6,39 @@
 use std::any::Any;
 use std::sync::Arc;
 
+use super::device::{DeviceAllocation, Direction, Readiness, ensure_host};
 use super::heap::Allocation;
 use super::{Segment, copy};
 use crate::error::{Result, ensure};
-use crate::layout::{DType, Layout, Spec, Stream};
+use crate::layout::{DType, Device, Layout, Spec, Stream};
 
 /// Keeps a view's memory alive. It is dropped, on any thread, once no view, offer or op uses it.
 pub type Owner = Arc<dyn Any + Send + Sync>;
 
 #[derive(Debug, Default)]
-struct Backing {
-    _owner: Option<Owner>,
-    _allocation: Option<Arc<Allocation>>,
+pub(super) struct Backing {
+    pub _owner: Option<Owner>,
+    pub _allocation: Option<Arc<Allocation>>,
     /// The segments that hold all of the memory; none if any of it lies elsewhere.
-    segments: Vec<Arc<Segment>>,
+    pub segments: Vec<Arc<Segment>>,
+    /// For device memory, those that hold it, by id.
+    pub allocations: Vec<Arc<DeviceAllocation>>,
 }
 
 #[derive(Debug)]
-struct Inner {
-    layout: Layout,
-    writable: bool,
-    backing: Arc<Backing>,
+pub(super) struct Inner {
+    pub layout: Layout,
+    pub writable: bool,
+    pub backing: Arc<Backing>,
+    pub readiness: Readiness,
 }
 
 /// Memory with a dtype and a logical shape. Clones are cheap, and share the memory.
 #[derive(Debug, Clone)]
-pub struct View(Arc<Inner>);
+pub struct View(pub(super) Arc<Inner>);
 
 impl View {
-    /// A tensor at `data`, row-major unless `strides_bytes` says otherwise.
+    /// A tensor in host memory at `data`, row-major unless `strides_bytes` says otherwise.
     ///
     /// Memory inside a [`Tensor`] is recognised by its address: the view keeps it alive, and readers
     /// on the same machine map it.
@@ -53,9 +57,13 @@ impl View {
     ) -> Result<Self> {
         let layout = Layout::strided(data.expose_provenance() as u64, dtype, shape, strides_bytes)?;
         let allocation = Allocation::containing(&layout.bounds());
+        if allocation.is_none() && layout.len_bytes() > 0 {
+            ensure_host(data.addr() as u64)?;
+        }
         let segments = allocation.iter().map(|allocation| Arc::clone(&allocation.segment)).collect();
-        let backing = Arc::new(Backing { _owner: owner, _allocation: allocation, segments });
-        Ok(Self(Arc::new(Inner { layout, writable, backing })))
+        let backing =
+            Arc::new(Backing { _owner: owner, _allocation: allocation, segments, ..Backing::default() });
+        Ok(Self(Arc::new(Inner { layout, writable, backing, readiness: Readiness::default() })))
     }
 
     /// A read-only, row-major tensor that is all of `bytes`.
@@ -93,9 +101,20 @@ impl View {
             segments.sort_unstable_by_key(|segment| segment.id);
             segments.dedup_by_key(|segment| segment.id);
         }
+        let mut allocations: Vec<_> = parts.iter().flat_map(Self::allocations).cloned().collect();
+        allocations.sort_unstable_by_key(|allocation| allocation.id);
+        allocations.dedup_by_key(|allocation| allocation.id);
+        let on_device = parts.iter().filter(|part| part.accelerator().is_some());
+        let readiness = Readiness::of_all(on_device.map(Self::readiness));
         let owners: Vec<_> = parts.iter().map(|part| Arc::clone(&part.0.backing)).collect();
-        let backing = Arc::new(Backing { _owner: Some(Arc::new(owners)), _allocation: None, segments });
-        Ok(Self(Arc::new(Inner { layout, writable: parts.iter().all(Self::is_writable), backing })))
+        let backing =
+            Arc::new(Backing { _owner: Some(Arc::new(owners)), segments, allocations, ..Backing::default() });
+        Ok(Self(Arc::new(Inner {
+            layout,
+            writable: parts.iter().all(Self::is_writable),
+            backing,
+            readiness,
+        })))
     }
 
     /// All of a segment.
@@ -103,7 +122,7 @@ impl View {
         let layout =
             Layout::strided(segment.mapping.address(), DType::U8, &[segment.mapping.len_bytes()], None)?;
         let backing = Arc::new(Backing { segments: vec![segment], ..Backing::default() });
-        Ok(Self(Arc::new(Inner { layout, writable: true, backing })))
+        Ok(Self(Arc::new(Inner { layout, writable: true, backing, readiness: Readiness::default() })))
     }
 
     /// One entry of the leading dimension, without that dimension.
@@ -136,6 +155,7 @@ impl View {
             layout: layout?,
             writable: self.0.writable,
             backing: Arc::clone(&self.0.backing),
+            readiness: self.0.readiness.clone(),
         })))
     }
 
@@ -160,22 +180,39 @@ impl View {
     }
 
     /// A copy of its elements in row-major order. They are unspecified while a fetch writes them.
+    ///
+    /// # Panics
+    /// If its device fails; see [`try_to_vec`](Self::try_to_vec).
     pub fn to_vec(&self) -> Vec<u8> {
-        let mut bytes = Vec::new();
-        // SAFETY: this view keeps its memory readable.
-        unsafe { copy::append(&self.layout().stream(), &mut bytes) };
-        bytes
+        self.try_to_vec().expect("the view's device failed")
+    }
+
+    /// [`to_vec`](Self::to_vec), with a device's failure as an error. Device memory waits for its stream.
+    pub fn try_to_vec(&self) -> Result<Vec<u8>> {
+        let len = self.len_bytes() as usize;
+        let mut bytes = Vec::with_capacity(len);
+        // SAFETY: the vector has that room, and the copy fills it.
+        unsafe {
+            self.copy_to(bytes.as_mut_ptr())?;
+            bytes.set_len(len);
+        }
+        Ok(bytes)
     }
 
     /// [`to_vec`](Self::to_vec), into memory that need not be initialised.
     ///
     /// # Safety
     /// `target` is writable for `len_bytes`, and lies outside this view.
-    pub(crate) unsafe fn copy_to(&self, target: *mut u8) {
+    pub(crate) unsafe fn copy_to(&self, target: *mut u8) -> Result<()> {
+        if !self.device().is_host() {
+            // SAFETY: the caller's contract.
+            return unsafe { self.copy_staged(Direction::ToHost, target.expose_provenance() as u64) };
+        }
         let len = self.len_bytes();
         let target = Stream::contiguous(target.expose_provenance() as u64, len);
         // SAFETY: this view keeps its memory readable, and the caller vouches for the target.
         unsafe { copy::run(self.layout().stream().steps(0..len, &target, 0), copy::Stores::Cached) };
+        Ok(())
     }
 
     /// Overwrites its elements in row-major order. It must not be on offer or in a running fetch.
@@ -188,6 +225,12 @@ impl View {
             "{} bytes do not fit a view of {len}",
             bytes.len()
         );
+        if !self.device().is_host() {
+            // SAFETY: the slice has the view's size, and the view is writable.
+            return unsafe {
+                self.copy_staged(Direction::ToDevice, bytes.as_ptr().expose_provenance() as u64)
+            };
+        }
         let source = Stream::contiguous(bytes.as_ptr().expose_provenance() as u64, len);
         // SAFETY: the source is the slice, and this view keeps its memory writable.
         unsafe { copy::run(source.steps(0..len, &self.layout().stream(), 0), copy::Stores::Cached) };
@@ -231,7 +274,21 @@ impl Tensor {
         owner: Owner,
     ) -> Result<Self> {
         // SAFETY: the caller's contract.
-        let view = unsafe { View::from_raw(address as *mut u8, dtype, shape, None, writable, Some(owner)) }?;
+        unsafe { Self::on(Device::Cpu, address, dtype, shape, writable, owner) }
+    }
+
+    /// # Safety
+    /// As for [`View::from_raw`].
+    pub(super) unsafe fn on(
+        device: Device,
+        address: u64,
+        dtype: DType,
+        shape: &[u64],
+        writable: bool,
+        owner: Owner,
+    ) -> Result<Self> {
+        // SAFETY: the caller's contract.
+        let view = unsafe { View::from_device(device, address, dtype, shape, None, writable, Some(owner)) }?;
         Ok(Self { view, address })
     }
 
@@ -245,7 +302,7 @@ impl Tensor {
         self.view.clone()
     }
 
-    /// Its first byte: never null, and aligned to 64 bytes.
+    /// The address of its first byte on its device: never null, and aligned to 64 bytes.
     pub fn as_ptr(&self) -> *mut u8 {
         self.address as *mut u8
     }

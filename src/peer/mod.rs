@@ -22,6 +22,7 @@ use crate::directory::{Keys, NodeInfo, Request, Stat};
 use crate::error::{Result, ensure, error};
 use crate::id::{Key, OpId, PeerId};
 use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX};
+use crate::memory::device::Accelerator;
 use crate::memory::{Tensor, View};
 use crate::os::fork::Homebound;
 use driver::Driver;
@@ -184,7 +185,7 @@ impl Peer {
         self.start(keys, |engine, op, keys| engine.fetch(op, keys, Some(views), false, options))
     }
 
-    /// Fetches whole tensors into new memory.
+    /// Fetches whole tensors into new memory, on `options.device`.
     pub fn get<K: AsRef<str>>(
         &self,
         keys: impl IntoIterator<Item = K>,
@@ -200,6 +201,9 @@ impl Peer {
         options: &FetchOptions,
     ) -> Result<Op> {
         options.check()?;
+        if !options.device.is_host() {
+            Accelerator::open(options.device)?;
+        }
         self.start(checked_keys(keys)?, |engine, op, keys| engine.fetch(op, keys, None, false, options))
     }
 
@@ -430,5 +434,7 @@ fn checked_batch<K: AsRef<str>>(
         check(&view).map_err(|error| error.for_key(&key))?;
         Ok((key, view))
     };
-    batch.into_iter().enumerate().map(checked).collect()
+    let (keys, mut views): (_, Vec<_>) = batch.into_iter().enumerate().map(checked).collect::<Result<_>>()?;
+    View::order_by_default(&mut views)?;
+    Ok((keys, views))
 }

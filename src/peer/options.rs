@@ -4,7 +4,9 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::error::{Result, ensure, error};
+use crate::layout::Device;
 use crate::limits::{META_BYTES_MAX, READERS_MAX, VERSION_MAX};
+use crate::memory::device::Accelerator;
 use crate::os::{env, socket, thread, token};
 use crate::placement::Selector;
 use crate::transport::Tcp;
@@ -16,6 +18,8 @@ pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7470";
 pub(crate) const DEFAULT_PORT: u16 = 7470;
 pub(super) const DEFAULT_TIME: Duration = Duration::from_secs(10);
 const STALL_TIMEOUT_MIN: Duration = Duration::from_millis(10);
+/// Nothing is loaded for these until a piece goes from one device to another.
+const DEFAULT_DEVICE_TRANSPORTS: &[Transport] = &[Transport::CudaIpc];
 /// More copy threads than this add little to one socket's memory bandwidth.
 const DEFAULT_THREADS_MAX: usize = 8;
 
@@ -27,9 +31,11 @@ const DEFAULT_THREADS_MAX: usize = 8;
 pub struct PeerOptions {
     /// The node's `HOST:PORT`, or several with commas to try in turn; by default [`DEFAULT_ADDRESS`].
     pub address: Option<String>,
-    /// Only `cpu`, the default.
+    /// `cuda:N` or `npu:N` is opened and prepared at once; by default `cpu`. Any peer moves any memory.
     pub device: Option<String>,
     /// The transports that it may use; by default all that work. One that does not is an error.
+    ///
+    /// If they are all for devices, links and host memory take the default ones.
     pub transports: Option<Vec<Transport>>,
     /// How long a peer or the node may be silent while something waits for it; 10 s by default.
     pub stall_timeout: Option<Duration>,
@@ -188,15 +194,17 @@ pub struct FetchOptions {
     /// Offer each key as a replica once it has landed. It stays on offer until it is withdrawn, or
     /// until this peer fetches the same key into the same memory.
     pub relay: bool,
+    /// Where `get` allocates; by default on the host.
+    pub device: Device,
 }
 
 impl Default for FetchOptions {
     fn default() -> Self {
-        Self { wait: DEFAULT_TIME, version: None, readers: 1, relay: false }
+        Self { wait: DEFAULT_TIME, version: None, readers: 1, relay: false, device: Device::Cpu }
     }
 }
 
-setters!(FetchOptions { wait: Duration => wait, version: u64 => Some(version), readers: u32 => readers, relay: bool => relay });
+setters!(FetchOptions { wait: Duration => wait, version: u64 => Some(version), readers: u32 => readers, relay: bool => relay, device: Device => device });
 
 impl FetchOptions {
     pub(super) fn check(&self) -> Result<()> {
@@ -223,7 +231,12 @@ pub(super) struct Settings {
     pub addresses: Vec<String>,
     /// The peer stands for a joined node.
     pub joins: bool,
+    /// Those for host memory, of which each link takes one.
     pub transports: Vec<Transport>,
+    /// Those from device to device, in order of preference.
+    pub device_transports: Vec<Transport>,
+    /// The caller has named the transports, and none of them is for host memory.
+    pub insists: bool,
     pub stall_timeout: Duration,
     pub secret: Secret,
     pub listen: Option<String>,
@@ -241,17 +254,10 @@ impl Settings {
         for address in &addresses {
             socket::split("the node's address", address, Some(DEFAULT_PORT))?;
         }
-        if let Some(device) = env::text_unless(&options.device, "DEVICE")?.filter(|device| device != "cpu") {
-            let kind = device.split_once(':').map_or(device.as_str(), |(kind, _)| kind);
-            ensure!(
-                matches!(kind, "cuda" | "npu"),
-                InvalidArgument,
-                "unknown device {device:?}; expected cpu, cuda:N or npu:N"
-            );
-            return Err(error!(
-                Unsupported,
-                "this release moves host memory only, and cannot use device {device:?}"
-            ));
+        let device =
+            env::text_unless(&options.device, "DEVICE")?.map_or(Ok(Device::Cpu), |name| name.parse())?;
+        if !device.is_host() {
+            Accelerator::open(device)?.prepare_staging();
         }
         let stall_timeout = match options.stall_timeout {
             Some(given) => given,
@@ -275,10 +281,22 @@ impl Settings {
     pub fn with(transports: Option<Vec<Transport>>, secret: Secret) -> Result<Self> {
         let threads =
             env::number("THREADS", 1..=256)?.unwrap_or_else(|| thread::cores().min(DEFAULT_THREADS_MAX));
+        let named = transports.is_some();
+        let (mut transports, mut device_transports): (Vec<_>, Vec<_>) =
+            usable_transports(transports)?.into_iter().partition(|transport| transport.serves(Device::Cpu));
+        let insists = transports.is_empty();
+        if insists {
+            transports = usable_transports(None)?;
+        }
+        if !named {
+            device_transports = DEFAULT_DEVICE_TRANSPORTS.to_vec();
+        }
         Ok(Self {
             addresses: Vec::new(),
             joins: false,
-            transports: usable_transports(transports)?,
+            transports,
+            device_transports,
+            insists,
             stall_timeout: DEFAULT_TIME,
             secret,
             listen: None,

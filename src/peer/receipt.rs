@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::directory::{NodeInfo, Stat};
 use crate::error::Error;
 use crate::memory::Tensor;
-use crate::wire::message::Transport;
+use crate::wire::message::{Exposure, Grant, Transport};
 
 /// The outcome of an op.
 #[derive(Debug, Clone, Default)]
@@ -52,7 +52,7 @@ pub struct Stats {
     pub ops: u64,
     /// Its links, one to each owner that it has read and one from each reader.
     pub links: u64,
-    /// One for each transport that it may use.
+    /// One for each host transport that it may use, and each device transport that it has used.
     pub transports: Vec<TransportStats>,
 }
 
@@ -72,7 +72,7 @@ pub struct TransportStats {
     pub mapped_bytes: u64,
     /// Read with `process_vm_readv`.
     pub readv_bytes: u64,
-    /// Sent by the owner: through the ring on `shm`, and the sockets on `tcp`.
+    /// Sent by the owner: through the ring on `shm`, the sockets on `tcp`, or staging on any.
     pub streamed_bytes: u64,
 }
 
@@ -83,6 +83,16 @@ pub(super) enum Path {
     Mapped,
     Readv,
     Streamed,
+}
+
+impl Path {
+    pub fn of(grant: &Grant) -> Self {
+        match grant {
+            Grant::Exposed(exposure) if matches!(**exposure, Exposure::Unmapped(_)) => Self::Readv,
+            Grant::Exposed(_) | Grant::Device { transport: Transport::CudaIpc, .. } => Self::Mapped,
+            _ => Self::Streamed,
+        }
+    }
 }
 
 impl TransportStats {

@@ -112,6 +112,11 @@ impl Peer {
     ) -> Result<Op> {
         options.check()?;
         ensure!(!options.relay, InvalidArgument, "a pin makes no copy, and so cannot relay");
+        ensure!(
+            options.device.is_host(),
+            InvalidArgument,
+            "the store is host memory; use get for a copy on a device"
+        );
         self.start(checked_keys(keys)?, |engine, op, keys| engine.fetch(op, keys, None, true, options))
     }
 }

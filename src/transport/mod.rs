@@ -5,12 +5,17 @@
 //! copy, retries and stall timeouts are in `peer`, written once.
 //!
 //! For each piece the owner's end chooses between the two kinds of transfer. One-sided: `expose`
-//! describes the memory, and the reader's end reads it (mapped memory, RDMA READ, CUDA IPC).
-//! Two-sided: `serve` sends it when the reader's end pulls (sockets, the ring, NCCL).
+//! describes the memory, and the reader's end reads it (mapped memory, `process_vm_readv`).
+//! Two-sided: `serve` sends it when the reader's end pulls (sockets, the ring).
+//!
+//! These channels move host memory. Those from device to device are in [`device`].
 
 mod completion;
 #[cfg(test)]
 mod conformance;
+mod cuda_ipc;
+pub(crate) mod device;
+mod download;
 mod lanes;
 mod shm;
 mod spread;
@@ -24,11 +29,12 @@ use std::sync::Arc;
 
 use crate::error::{Result, ensure, error};
 use crate::id::ReadId;
-use crate::layout::{Batch, Stream};
+use crate::layout::{Batch, Device, Stream};
 use crate::link::{Conn, Link};
 use crate::memory::View;
 use crate::wire::message::{Exposure, Note, Transport};
 pub(crate) use completion::{Completion, Landed};
+pub(crate) use download::Download;
 pub(crate) use shm::{Process, READV_RUN_BYTES_MIN, Shm};
 pub(crate) use spread::spread;
 pub(crate) use tcp::Tcp;
@@ -54,6 +60,11 @@ pub(crate) trait OwnerEnd: Send {
         link: &mut Link,
     ) -> Option<Exposure>;
 
+    /// [`Self::expose`] for a piece in device memory; `None` if it is to be staged.
+    fn expose_device(&mut self, _view: &View, _piece: &Stream, _link: &mut Link) -> Option<Exposure> {
+        None
+    }
+
     /// Stands ready to send these pieces, in this order. Each lies in the view at its position.
     ///
     /// # Safety
@@ -77,7 +88,6 @@ pub(crate) struct Target {
     pub index: u32,
     pub stream: Stream,
     /// The stream lies in it.
-    #[expect(dead_code)]
     pub view: View,
     /// `None` for the pieces that the owner serves, which come in its order.
     pub exposure: Option<Box<Exposure>>,
@@ -107,6 +117,11 @@ pub(crate) trait ReaderEnd: Send {
         false
     }
 
+    /// Whether exposed pieces can be pulled straight into that device's memory.
+    fn lands_on(&mut self, _device: Device) -> bool {
+        false
+    }
+
     fn handle_note(&mut self, note: Note, _link: &mut Link) -> Result<()> {
         Err(error!(Io, "the owner sent {note:?}, which this transport does not use"))
     }
@@ -115,13 +130,25 @@ pub(crate) trait ReaderEnd: Send {
 impl Transport {
     /// Whether this process can use it. If so, notes on what slows it and the remedy; if not, why not.
     pub fn probe(self) -> Result<Vec<String>> {
+        if self == Self::CudaIpc {
+            return cuda_ipc::probe();
+        }
         self.ensure_built()?;
         if self == Self::Shm { shm::probe() } else { tcp::probe() }
     }
 
+    /// Whether it is a transport for that kind of memory.
+    pub(crate) fn serves(self, device: Device) -> bool {
+        match self {
+            Self::Shm | Self::Tcp | Self::Rdma => device.is_host(),
+            Self::CudaIpc | Self::Nccl => matches!(device, Device::Cuda(_)),
+            Self::Hccl => matches!(device, Device::Npu(_)),
+        }
+    }
+
     pub(crate) fn ensure_built(self) -> Result<()> {
         ensure!(
-            matches!(self, Self::Shm | Self::Tcp),
+            matches!(self, Self::Shm | Self::Tcp | Self::CudaIpc),
             Unsupported,
             "this release has no {self} back end; use shm or tcp"
         );

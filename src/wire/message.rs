@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::device::{Chunk, Landing};
 use super::store::{FromStore, ToStore};
 use crate::directory::Contact;
 use crate::error::{Error, Result, error};
@@ -118,10 +119,12 @@ pub(crate) struct Ask {
     pub read: ReadId,
     pub op: OpId,
     pub readers: u32,
-    /// The bytes are to ride in the `Verdict`, with no grant and no check.
+    /// The bytes are to ride in the `Verdict`, with no grant and no check, unless any are on a device.
     pub inline: bool,
     /// Whether the reader can read memory that it has not mapped.
     pub reaches_unmapped: bool,
+    /// `None` for host memory.
+    pub landing: Option<Box<Landing>>,
     pub pieces: Vec<(OfferId, Selection)>,
 }
 
@@ -148,6 +151,15 @@ pub(crate) enum ToOwner {
     Ping,
     Pong,
     Store(ToStore),
+    /// The host channel has let go of a chunk.
+    Taken {
+        chunk: ReadId,
+    },
+    /// From one end of a device channel to the other.
+    Device {
+        transport: Transport,
+        note: Vec<u8>,
+    },
 }
 
 /// Where a one-sided reader finds a piece.
@@ -165,6 +177,14 @@ pub(crate) enum Grant {
     Exposed(Box<Exposure>),
     /// The owner sends it when the channel pulls.
     Served,
+    /// It comes in chunks.
+    Staged,
+    /// A device channel has it.
+    Device {
+        transport: Transport,
+        #[serde(with = "serde_bytes")]
+        terms: Vec<u8>,
+    },
 }
 
 /// From the owner's end of a channel to the reader's.
@@ -209,4 +229,10 @@ pub(crate) enum ToReader {
         pieces: Vec<u32>,
     },
     Store(FromStore),
+    Chunk(Chunk),
+    /// From one end of a device channel to the other.
+    Device {
+        transport: Transport,
+        note: Vec<u8>,
+    },
 }

@@ -16,6 +16,7 @@ use crate::directory::{Answer, Contact, Found, Located, Request, Want};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::{Key, OfferId, OpId, PeerId, ReadId};
 use crate::layout::{Plan, Selection, Stream};
+use crate::memory::device::Accelerator;
 use crate::memory::{Tensor, View};
 use crate::peer::FetchOptions;
 use crate::peer::op::Outcome;
@@ -244,6 +245,18 @@ impl Engine {
     }
 
     pub(super) fn allocate_and_read(&mut self, op: OpId, located: Vec<(u32, Found)>, contacts: Vec<Contact>) {
+        let device = self.ops.fetch(op).map(|fetch| fetch.options.device).filter(|device| !device.is_host());
+        if let Some(accelerator) = device.and_then(|device| Accelerator::open(device).ok()) {
+            let then =
+                self.resumer(move |engine, allocated| engine.handle_allocated(op, allocated, &contacts));
+            return accelerator.on_worker(move || {
+                let allocate = |(index, found): (u32, Found)| {
+                    let tensor = accelerator.allocate_here(&found.spec);
+                    ((index, found), tensor)
+                };
+                then(located.into_iter().map(allocate).collect())
+            });
+        }
         let len_bytes = located.iter().map(|(_, found)| found.spec.len_bytes()).fold(0, u64::saturating_add);
         let allocate = move || {
             let tensors = located

@@ -3,13 +3,16 @@
 //! A read is good if its offer still exists when the reader's check arrives. The check is sent after
 //! the last byte, and offer ids are never reused, so the memory was unchanged throughout.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::Engine;
+use super::channels::Channels;
 use super::liveness::Silence;
+use super::outflow::Outflow;
 use super::reads::{INLINE_BYTES_MAX, LINK_READS_MAX};
 use crate::directory::Ticket;
 use crate::error::{Error, Result, ensure, error};
@@ -17,23 +20,40 @@ use crate::id::{OfferId, OpId, PeerId, ReadId};
 use crate::layout::{Batch, Selection, Stream};
 use crate::limits::{FRAME_BYTES_MAX, MESSAGE_ITEMS_MAX};
 use crate::link::Port;
+use crate::memory::device::Readiness;
 use crate::memory::{View, copy};
 use crate::peer::receipt::Traffic;
 use crate::peer::setup::Opened;
 use crate::transport::OwnerEnd;
+use crate::transport::device::{DeviceOwnerEnd, Source};
 use crate::wire::message::{Ask, Grant, ToOwner, ToReader, Transport};
 
 /// Block lists in one answer. Pieces beyond this are served, which needs none.
 const DESCRIPTION_BYTES_MAX: usize = FRAME_BYTES_MAX / 2;
 
+/// How a granted piece travels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Route {
+    Exposed,
+    /// With its position among the pieces that the host channel serves.
+    Served(usize),
+    Staged,
+    Device(Transport),
+}
+
 struct Piece {
     index: u32,
     offer: OfferId,
     len_bytes: u64,
-    /// Its position among the pieces that the channel serves.
-    served: Option<usize>,
+    route: Route,
     /// Why its offer has ended.
     refusal: Option<Error>,
+}
+
+impl Piece {
+    fn transport(&self, host: Transport) -> Transport {
+        if let Route::Device(transport) = self.route { transport } else { host }
+    }
 }
 
 struct Granted {
@@ -44,11 +64,15 @@ struct Granted {
 /// A link from a reader.
 pub(super) struct Inbound {
     // It drops first, so that the channel has let go of the memory before the reader sees the link close.
-    end: Box<dyn OwnerEnd>,
+    pub end: Box<dyn OwnerEnd>,
+    pub channels: Channels<dyn DeviceOwnerEnd>,
+    pub outflow: Outflow,
     pub port: Port,
     reader: PeerId,
     transport: Transport,
     reads: FxHashMap<ReadId, Granted>,
+    /// Reads of lent offers whose streams still have work.
+    unready: FxHashMap<ReadId, Ask>,
     /// Sends that this reader has consumed and not yet reported on.
     claims: FxHashSet<(OfferId, OpId)>,
     silence: Silence,
@@ -63,8 +87,23 @@ impl Engine {
         let token = self.next_id();
         match Port::new(link, &self.poller, token, true) {
             Ok(port) => {
-                let (reads, claims, silence) = Default::default();
-                self.inbound.insert(token, Inbound { end, port, reader, transport, reads, claims, silence });
+                let (outflow, reads, unready, claims, silence) = Default::default();
+                let channels = Channels::new(token, reader, &self.mailbox);
+                self.inbound.insert(
+                    token,
+                    Inbound {
+                        end,
+                        channels,
+                        outflow,
+                        port,
+                        reader,
+                        transport,
+                        reads,
+                        unready,
+                        claims,
+                        silence,
+                    },
+                );
                 self.serve_inbound(token);
             }
             Err(error) => tracing::warn!(peer = %reader, %error, "cannot take a reader's link"),
@@ -123,6 +162,7 @@ impl Engine {
                 }
                 ToOwner::Abandon { read } => {
                     self.unpark(token, Some(read));
+                    self.link_from(token).unready.remove(&read);
                     let offers = self
                         .end_read(token, read)
                         .iter()
@@ -147,6 +187,11 @@ impl Engine {
                 }
                 ToOwner::Ping => self.link_from(token).port.link.queue(&ToReader::Pong),
                 ToOwner::Pong => {}
+                ToOwner::Taken { chunk } => self.handle_taken(token, chunk)?,
+                ToOwner::Device { transport, note } => {
+                    let link = self.inbound.get_mut(&token).expect("the note came over it");
+                    link.channels.end(transport, &self.setup.settings)?.handle_note(&note)?
+                }
                 ToOwner::Store(request) => {
                     let transport = self.link_from(token).transport;
                     self.handle_store_request(token, transport, request)?;
@@ -157,8 +202,9 @@ impl Engine {
     }
 
     fn handle_ask(&mut self, token: u64, ask: Ask) -> Result<()> {
+        let link = &self.inbound[&token];
         let reads: SmallVec<[_; 8]> =
-            self.inbound[&token].reads.keys().copied().chain(self.parked_reads(token)).collect();
+            link.reads.keys().chain(link.unready.keys()).copied().chain(self.parked_reads(token)).collect();
         let in_bounds =
             ask.pieces.len() <= MESSAGE_ITEMS_MAX && reads.len() < LINK_READS_MAX && ask.readers > 0;
         ensure!(
@@ -167,7 +213,26 @@ impl Engine {
             "the reader asked for more than the protocol allows"
         );
         self.park_if_spilled(token, ask)
+            .and_then(|ask| self.park_if_unready(token, ask))
             .map_or(Ok(()), |ask| self.answer_ask(token, &ask, &FxHashMap::default()))
+    }
+
+    /// Only a lent offer can be asked for before the work on its stream has ended.
+    fn park_if_unready(&mut self, token: u64, ask: Ask) -> Option<Ask> {
+        let readiness =
+            Readiness::of_all(ask.pieces.iter().filter_map(|piece| self.offers.lent_readiness(piece.0)));
+        if readiness.outcome().is_some() {
+            return Some(ask);
+        }
+        let read = ask.read;
+        self.link_from(token).unready.insert(read, ask);
+        readiness.when_ready(self.resumer(move |engine, _| {
+            let ask = engine.inbound.get_mut(&token).and_then(|link| link.unready.remove(&read));
+            if let Some(Err(error)) = ask.map(|ask| engine.answer_ask(token, &ask, &FxHashMap::default())) {
+                engine.lose_reader(token, &error);
+            }
+        }));
+        None
     }
 
     /// `failures` are the stored values that could not be loaded for it.
@@ -185,6 +250,7 @@ impl Engine {
         let admit = |(offer, selection): &(OfferId, Selection)| {
             let view =
                 failures.get(offer).cloned().map_or_else(|| self.admit(*offer, ticket, leased), Err)?;
+            view.readiness().outcome().unwrap_or_else(|| Err(error!(NotFound, "it is not offered yet")))?;
             view.layout().select(selection).map(|stream| (view, stream))
         };
         let streams: Vec<_> = ask.pieces.iter().map(admit).collect();
@@ -194,17 +260,15 @@ impl Engine {
             Io,
             "the reader asked for {len_bytes} bytes in one read"
         );
-        let sent_bytes = &mut self.transport_stats(transport).sent_bytes;
-        *sent_bytes = sent_bytes.saturating_add(len_bytes);
-        if ask.inline {
+        if ask.inline && streams.iter().flatten().all(|(_, stream)| stream.device().is_host()) {
+            self.count_sent(transport, len_bytes);
             self.deliver(token, ask, ticket, streams);
             return Ok(());
         }
 
         let link = self.inbound.get_mut(&token).expect("just used");
-        let (mut grants, mut pieces, mut served, mut served_count, mut described) =
-            (Vec::new(), Vec::new(), Batch::default(), 0, 0);
-        let mut views = Vec::new();
+        let (mut grants, mut pieces, mut served, mut views, mut routed, mut described) =
+            (Vec::new(), Vec::new(), Batch::default(), Vec::new(), Vec::new(), 0);
         for ((index, &(offer, _)), stream) in (0..).zip(&ask.pieces).zip(streams) {
             let (view, stream) = match stream {
                 Ok(admitted) => admitted,
@@ -213,41 +277,59 @@ impl Engine {
                     continue;
                 }
             };
+            let (len_bytes, on_device) = (stream.len(), !stream.device().is_host());
+            described += stream.description_bytes();
+            let (route, grant) = if len_bytes > 0 && (on_device || ask.landing.is_some()) {
+                let loan = self
+                    .offers
+                    .get_mut(offer)
+                    .filter(|_| on_device)
+                    .map(|offer| offer.loan.get_or_insert_default());
+                let _loans = [loan.cloned(), on_device.then(|| Arc::clone(&self.device_work))];
+                let source = Source { index, view, stream, _loans };
+                let (route, grant) = match described <= DESCRIPTION_BYTES_MAX {
+                    true => link.route(&source, ask, &self.setup.settings),
+                    false => (Route::Staged, Grant::Staged),
+                };
+                routed.push((route, source));
+                (route, grant)
+            } else if described <= DESCRIPTION_BYTES_MAX
+                && let Some(exposure) =
+                    link.end.expose(&view, &stream, ask.reaches_unmapped, &mut link.port.link)
+            {
+                (Route::Exposed, Grant::Exposed(Box::new(exposure)))
+            } else {
+                served.push(stream);
+                views.push(view);
+                (Route::Served(views.len() - 1), Grant::Served)
+            };
+            if matches!(grants.push_mut(grant), Grant::Refused(_)) {
+                continue;
+            }
             match &mut self.keeper {
                 Some(keeper) => keeper.store.share(offer),
                 None => self.offers.get_mut(offer).expect("just admitted").grants += 1,
             }
-            described += stream.description_bytes();
-            let exposure = (described <= DESCRIPTION_BYTES_MAX)
-                .then(|| link.end.expose(&view, &stream, ask.reaches_unmapped, &mut link.port.link))
-                .flatten();
-            pieces.push(Piece {
-                index,
-                offer,
-                len_bytes: stream.len(),
-                served: exposure.is_none().then_some(served_count),
-                refusal: None,
-            });
-            grants.push(exposure.map_or_else(
-                || {
-                    served.push(stream);
-                    views.push(view);
-                    served_count += 1;
-                    Grant::Served
-                },
-                |exposure| Grant::Exposed(Box::new(exposure)),
-            ));
+            pieces.push(Piece { index, offer, len_bytes, route, refusal: None });
         }
+        pieces.iter().for_each(|piece| self.count_sent(piece.transport(transport), piece.len_bytes));
+        let link = self.link_from(token);
         if !pieces.is_empty() {
             link.reads.insert(ask.read, Granted { ticket, pieces });
         }
-        if served_count > 0 {
+        if !views.is_empty() {
             // SAFETY: each piece lies in the view of an offer, and `recall` runs before an offer's view is
             // dropped; or in a stored value, which its grant keeps in place.
             unsafe { link.end.serve(ask.read, served, &views) }?;
         }
+        link.hand_over(ask, routed);
         link.port.link.queue(&ToReader::Granted { read: ask.read, grants });
-        Ok(())
+        self.pump(token, None)
+    }
+
+    fn count_sent(&mut self, transport: Transport, len_bytes: u64) {
+        let sent_bytes = &mut self.transport_stats(transport).sent_bytes;
+        *sent_bytes = sent_bytes.saturating_add(len_bytes);
     }
 
     fn admit(&mut self, offer: OfferId, ticket: Ticket, leased: bool) -> Result<View> {
@@ -309,18 +391,21 @@ impl Engine {
         let Some(Granted { ticket, pieces }) = self.end_read(token, read) else { return };
         let mut transport = self.link_from(token).transport;
         if detour && self.setup.settings.transports.contains(&Transport::Tcp) {
-            let len_bytes = pieces.iter().map(|piece| piece.len_bytes).sum();
+            let len_bytes = pieces
+                .iter()
+                .filter(|piece| piece.transport(transport) == transport)
+                .map(|piece| piece.len_bytes)
+                .sum();
             let counted = &mut self.transport_stats(transport).sent_bytes;
             *counted = counted.saturating_sub(len_bytes);
             transport = Transport::Tcp;
-            let counted = &mut self.transport_stats(transport).sent_bytes;
-            *counted = counted.saturating_add(len_bytes);
+            self.count_sent(transport, len_bytes);
         }
         // A piece may have failed because its memory was freed after a withdrawal, so the refusal comes first.
         let mut judge = |piece: &Piece| match &piece.refusal {
-            None if !failed.contains(&piece.index) => {
-                self.pass(token, piece.offer, ticket, Traffic::over(transport, piece.len_bytes)).err()
-            }
+            None if !failed.contains(&piece.index) => self
+                .pass(token, piece.offer, ticket, Traffic::over(piece.transport(transport), piece.len_bytes))
+                .err(),
             refusal => refusal.clone(),
         };
         let refused = pieces.iter().filter_map(|piece| Some((piece.index, judge(piece)?))).collect();
@@ -332,7 +417,9 @@ impl Engine {
     fn end_read(&mut self, token: u64, read: ReadId) -> Option<Granted> {
         let link = self.link_from(token);
         let granted = link.reads.remove(&read)?;
-        link.end.release(read);
+        if link.release(read) {
+            self.pump_later(token);
+        }
         for piece in &granted.pieces {
             match &mut self.keeper {
                 Some(keeper) => keeper.store.release(piece.offer),
@@ -344,21 +431,25 @@ impl Engine {
 
     /// Stops sending the pieces of these offers, and cuts short the reads that have no other.
     pub(super) fn recall(&mut self, refusals: &FxHashMap<OfferId, Error>) {
+        let mut crowded = Vec::new();
         for (&token, link) in &mut self.inbound {
-            link.reads.retain(|&read, granted| {
+            let mut reads = std::mem::take(&mut link.reads);
+            reads.retain(|&read, granted| {
                 for piece in &mut granted.pieces {
                     let Some(refusal) = refusals.get(&piece.offer) else { continue };
                     piece.refusal = Some(refusal.clone());
-                    piece.served.into_iter().for_each(|served| link.end.recall(read, served));
+                    link.recall(read, piece.index, piece.route, refusal);
                 }
                 let refused = granted.pieces.iter().map(|piece| Some((piece.index, piece.refusal.clone()?)));
                 let Some(refused) = refused.collect() else { return true };
-                link.end.release(read);
+                crowded.extend(link.release(read).then_some(token));
                 link.port.link.queue(&ToReader::Revoked { read, refused });
                 self.unflushed.insert(token);
                 false
             });
+            link.reads = reads;
         }
+        crowded.into_iter().for_each(|token| self.pump_later(token));
     }
 
     fn report(&mut self, reader: PeerId, claims: Vec<(OfferId, OpId)>, result: Result<()>) {
@@ -379,26 +470,30 @@ impl Engine {
         }
     }
 
-    /// A reader is waited for only while it owes a report, or holds up a `withdraw` or a stored value.
+    /// A reader is waited for only while it owes a report, or holds up a `withdraw`, a stored value or a device.
     pub(super) fn tick_inbound(&mut self, period: Duration) {
         let (limit, mut frozen) = (self.stall_timeout(), Vec::new());
         for (&token, link) in &mut self.inbound {
             link.end.tidy(&mut link.port.link);
             link.claims.retain(|&(offer, _)| self.offers.contains(offer));
             let mut pieces = link.reads.values().flat_map(|read| &read.pieces);
-            let holds_up = pieces.any(|piece| self.keeper.is_some() || self.offers.is_closing(piece.offer));
-            if link.claims.is_empty() && !holds_up {
+            let holds_up = pieces.any(|piece| {
+                self.keeper.is_some()
+                    || self.offers.is_closing(piece.offer)
+                    || matches!(piece.route, Route::Staged | Route::Device(_))
+            });
+            if link.outflow.is_stuck(period, limit) {
+                frozen.push((token, error!(Device, "the device has finished no copy for {limit:?}")));
+            } else if link.claims.is_empty() && !holds_up {
                 link.silence.reset();
             } else if link.silence.outlasts(period, limit) {
-                frozen.push(token);
+                frozen.push((token, error!(PeerLost, "it has been silent for {limit:?}")));
             } else {
                 link.port.link.queue(&ToReader::Ping);
             }
             self.unflushed.extend((link.port.link.unsent_bytes() > 0).then_some(token));
         }
-        frozen
-            .into_iter()
-            .for_each(|token| self.lose_reader(token, &error!(PeerLost, "it has been silent for {limit:?}")));
+        frozen.into_iter().for_each(|(token, cause)| self.lose_reader(token, &cause));
     }
 
     pub(super) fn lose_reader(&mut self, token: u64, cause: &Error) {

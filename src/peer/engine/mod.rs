@@ -4,19 +4,23 @@
 //! reader it follows each key in `fetch` and talks to owners in `reads`. `session` is its connection
 //! to the node, `queries` the verbs that need only that, and `ops` the table of what is running.
 //! `puts` and `tenancy` are its side of the store; `keeper` and `parked` run only in the store's own peer.
+//! Device memory takes one of the `channels`, or is staged by `outflow` and `inflow`.
 //! `guests` serves the peer's groups.
 //! `places`, `far_puts` and `relisting` are what several nodes add to that.
 
+mod channels;
 mod far_puts;
 mod fetch;
 mod grants;
 mod guests;
 mod handoff;
+mod inflow;
 mod keeper;
 mod liveness;
 mod mailbox;
 mod offers;
 mod ops;
+mod outflow;
 mod parked;
 mod places;
 mod puts;
@@ -38,6 +42,7 @@ use super::setup::Setup;
 use crate::directory::Request;
 use crate::error::{Error, Result, error};
 use crate::id::{OpId, PeerId, ReadId};
+use crate::memory::device::Loan;
 use crate::os::Poller;
 use crate::transport::{Progress, Workers};
 use crate::wire::message::Transport;
@@ -84,6 +89,8 @@ pub(super) struct Engine {
     /// When the background thread will next call [`Self::handle_time`].
     alarm: Instant,
     stats: Vec<TransportStats>,
+    /// Held by whatever a device is doing with this peer's views.
+    device_work: Arc<Loan>,
 }
 
 impl Engine {
@@ -120,6 +127,7 @@ impl Engine {
             last_id: NODE,
             next_tick: now,
             alarm: now,
+            device_work: Arc::default(),
         };
         engine.move_home(home);
         Ok(engine)
@@ -274,10 +282,11 @@ impl Engine {
     }
 
     fn transport_stats(&mut self, transport: Transport) -> &mut TransportStats {
-        self.stats
-            .iter_mut()
-            .find(|stats| stats.transport == transport)
-            .expect("links use the peer's transports")
+        let known = self.stats.iter().position(|stats| stats.transport == transport);
+        match known {
+            Some(index) => &mut self.stats[index],
+            None => self.stats.push_mut(TransportStats::new(transport)),
+        }
     }
 
     pub fn stats(&self) -> Stats {
@@ -298,6 +307,8 @@ impl Engine {
         self.outbound.values_mut().for_each(Outbound::flush_quietly);
         self.inbound.clear();
         self.outbound.clear();
+        self.ops.abort_copies();
+        std::mem::take(&mut self.device_work).wait();
         self.session.close(Request::Goodbye, patience.min(self.setup.settings.stall_timeout));
     }
 

@@ -18,6 +18,7 @@ use crate::directory::{Listing, Request, Standing, Ticket, Traits};
 use crate::error::{Error, Result, error};
 use crate::id::{Key, OfferId, OpId};
 use crate::memory::View;
+use crate::memory::device::{Loan, Readiness};
 use crate::peer::OfferOptions;
 use crate::peer::op::Outcome;
 
@@ -42,6 +43,8 @@ pub(super) struct Offer {
     pub lent: bool,
     /// Pieces that readers have been granted and have not finished.
     pub grants: u32,
+    /// Held by whatever may be reading its device memory.
+    pub loan: Option<Arc<Loan>>,
     pub handoff: Option<Box<Handoff>>,
     /// The keys of `withdraw`s that wait for its end. While there are any it grants nothing.
     withdrawals: Vec<KeyId>,
@@ -77,6 +80,7 @@ pub(super) struct Offers {
     /// By the hash of the key, then by version.
     by_key: BTreeSet<(u64, u64, OfferId)>,
     last_id: u64,
+    has_lent: bool,
 }
 
 impl Offers {
@@ -111,6 +115,7 @@ impl Offers {
     fn insert(&mut self, offer: Offer) -> OfferId {
         self.last_id += 1;
         let id = OfferId(self.last_id);
+        self.has_lent |= offer.lent && !offer.view.device().is_host();
         self.by_key.insert((FxBuildHasher.hash_one(&*offer.key), offer.version, id));
         self.by_id.insert(id, offer);
         id
@@ -120,6 +125,11 @@ impl Offers {
         let offer = self.by_id.remove(&id)?;
         self.by_key.remove(&(FxBuildHasher.hash_one(&*offer.key), offer.version, id));
         Some(offer)
+    }
+
+    /// A peer that has never lent device memory skips the search.
+    pub fn lent_readiness(&self, id: OfferId) -> Option<&Readiness> {
+        self.has_lent.then(|| self.by_id.get(&id))?.map(|offer| offer.view.readiness())
     }
 
     pub fn is_closing(&self, id: OfferId) -> bool {
@@ -185,11 +195,24 @@ impl Engine {
             listed: Listed::No,
             lent: false,
             grants: 0,
+            loan: None,
             handoff,
             withdrawals: Vec::new(),
         });
-        self.session.push(self.offers.by_id[&id].announcement(id, standing));
+        self.announce_when_ready(id, standing);
         id
+    }
+
+    /// Device memory is offered only once the work on the caller's stream has ended.
+    fn announce_when_ready(&mut self, id: OfferId, standing: Standing) {
+        let Some(offer) = self.offers.by_id.get(&id) else { return };
+        match offer.view.readiness().outcome() {
+            Some(Ok(())) => self.session.push(offer.announcement(id, standing)),
+            _ => offer.view.readiness().clone().when_ready(self.resumer(move |engine, ready| match ready {
+                Ok(()) => engine.announce_when_ready(id, standing),
+                Err(error) => engine.end_offers(&[id], &error),
+            })),
+        }
     }
 
     pub(super) fn lend(&mut self, key: Key, view: View) -> OfferId {
@@ -204,6 +227,7 @@ impl Engine {
             listed: Listed::No,
             lent: true,
             grants: 0,
+            loan: None,
             handoff: None,
             withdrawals,
         })
@@ -255,6 +279,7 @@ impl Engine {
     }
 
     pub fn withdraw(&mut self, op: OpId, keys: &[Key], version: Option<u64>, grace: Duration) {
+        self.ops.await_draining();
         let mut withdrawal = Withdrawal { offers: Vec::new(), left: Vec::with_capacity(keys.len()) };
         for (index, key) in (0..).zip(keys) {
             let first = withdrawal.offers.len();
@@ -289,7 +314,7 @@ impl Engine {
     pub(super) fn end_relays_under(&mut self, key: &str, view: &View) {
         let overlaps = |offer: &Offer| {
             let (offered, target) = (offer.view.layout().bounds(), view.layout().bounds());
-            offered.start < target.end && target.start < offered.end
+            offer.view.device() == view.device() && offered.start < target.end && target.start < offered.end
         };
         let stale: Vec<_> = self
             .offers
@@ -372,6 +397,7 @@ impl Engine {
                 }
             }
             self.ops.let_go(offer.view);
+            offer.loan.into_iter().for_each(|loan| self.ops.await_loan(loan));
         }
         // The views are dropped, and the keys seen to end, only after this turn.
         if !refusals.is_empty() {

@@ -1,7 +1,7 @@
 //! The table of running ops, and the order in which their keys end.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Instant;
 
 use rustc_hash::FxHashMap;
@@ -11,10 +11,11 @@ use super::guests::Borrow;
 use super::offers::Withdrawal;
 use super::puts::Put;
 use crate::directory::Stat;
-use crate::error::{Error, Result, ensure};
+use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, OpId};
 use crate::limits::OPS_MAX;
 use crate::memory::View;
+use crate::memory::device::Loan;
 use crate::peer::op::{OpState, Outcome};
 
 /// One key of one op.
@@ -50,11 +51,20 @@ pub(in crate::peer) struct Ended {
     /// Dropping a view may run the caller's code, and must come before its key is seen to end.
     views: Vec<View>,
     outcomes: Vec<(Arc<OpState>, Outcomes)>,
+    /// Of offers that a device may still be reading. All of the above waits for them.
+    loans: Vec<Arc<Loan>>,
 }
 
 impl Ended {
     /// Returns whether any key has ended.
-    pub fn post(self) -> bool {
+    pub fn post(mut self) -> bool {
+        self.loans.retain(|loan| Arc::strong_count(loan) > 1);
+        if !self.loans.is_empty() {
+            let all = Arc::<Loan>::default();
+            self.loans.drain(..).for_each(|loan| loan.keep(Arc::clone(&all)));
+            all.on_end(move || _ = self.post());
+            return false;
+        }
         let any = !self.outcomes.is_empty();
         for view in self.views {
             let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(view)));
@@ -71,6 +81,8 @@ pub(in crate::peer) struct Ops {
     running: FxHashMap<OpId, Running>,
     deadlines: BTreeSet<(Instant, OpId)>,
     ended: Ended,
+    /// The loans of offers that have ended.
+    draining: Vec<Weak<Loan>>,
     last_id: u64,
 }
 
@@ -141,6 +153,28 @@ impl Ops {
 
     pub(super) fn let_go(&mut self, view: View) {
         self.ended.views.push(view);
+    }
+
+    /// What ends in this turn is seen to end only when the device has let go of that offer.
+    pub(super) fn await_loan(&mut self, loan: Arc<Loan>) {
+        if Arc::strong_count(&loan) > 1 {
+            self.draining.retain(|loan| loan.strong_count() > 0);
+            self.draining.push(Arc::downgrade(&loan));
+            self.ended.loans.push(loan);
+        }
+    }
+
+    /// Likewise for all the offers that have ended earlier.
+    pub(super) fn await_draining(&mut self) {
+        self.ended.loans.extend(self.draining.iter().filter_map(Weak::upgrade));
+    }
+
+    pub(super) fn abort_copies(&self) {
+        for running in self.running.values() {
+            if let Work::Put(put) = &running.work {
+                put.abort_copies(&error!(Closed, "the peer is closed"));
+            }
+        }
     }
 
     /// Ends a key, unless it has ended. The op ends with its last key.

@@ -14,11 +14,12 @@ use crate::id::{Key, OfferId, OpId};
 use crate::layout::{Batch, DType, Spec, Stream};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::copy::{self, Stores};
+use crate::memory::device::Readiness;
 use crate::memory::{Tensor, View};
 use crate::peer::op::Outcome;
 use crate::peer::receipt::Traffic;
 use crate::peer::{IfExists, PutOptions};
-use crate::transport::{Completion, spread};
+use crate::transport::{Completion, Download, spread};
 use crate::wire::message::Transport;
 use crate::wire::store::{Content, Deposit, Placement, Terms, ToStore};
 
@@ -26,6 +27,8 @@ use crate::wire::store::{Content, Deposit, Placement, Terms, ToStore};
 enum Stage {
     /// The directory is being asked whether the key exists.
     Vetting,
+    /// For the work on the caller's stream.
+    Unready,
     /// For the link to the store.
     Waiting,
     Reserving,
@@ -57,6 +60,15 @@ pub(super) struct Put {
 }
 
 impl Put {
+    pub fn abort_copies(&self, cause: &Error) {
+        self.copies.iter().filter_map(Weak::upgrade).for_each(|copy| copy.abort(cause));
+    }
+
+    fn readiness(&self, indices: &[u32]) -> Readiness {
+        let views = indices.iter().filter_map(|&index| self.items[index as usize].view.as_ref());
+        Readiness::of_all(views.map(View::readiness))
+    }
+
     pub fn sizes(&self) -> impl Iterator<Item = u64> {
         self.items.iter().map(|item| item.len_bytes)
     }
@@ -170,8 +182,30 @@ impl Engine {
         self.dispatch(op, &waiting, true);
     }
 
+    /// True if the items are to be dispatched later, after the work on their streams.
+    fn await_streams(&mut self, op: OpId, indices: &[u32]) -> bool {
+        let Some(put) = self.ops.put(op) else { return false };
+        let (readiness, indices) = match put.readiness(indices) {
+            readiness if readiness.outcome() == Some(Ok(())) => return false,
+            readiness => (readiness, indices.to_vec()),
+        };
+        indices.iter().for_each(|&index| put.items[index as usize].stage = Stage::Unready);
+        readiness.when_ready(self.resumer(move |engine, ready: Result<()>| {
+            let Some(put) = engine.ops.put(op) else { return };
+            let mut indices = indices;
+            indices.retain(|&index| put.items[index as usize].stage == Stage::Unready);
+            match ready {
+                Ok(()) => engine.dispatch(op, &indices, true),
+                Err(error) => {
+                    indices.iter().for_each(|&index| engine.end_item((op, index), Err(error.clone())))
+                }
+            }
+        }));
+        true
+    }
+
     fn dispatch(&mut self, op: OpId, indices: &[u32], may_inline: bool) {
-        if indices.is_empty() {
+        if indices.is_empty() || self.await_streams(op, indices) {
             return;
         }
         let reached = self.reach_store(Some(op));
@@ -202,10 +236,16 @@ impl Engine {
                 &mut put.items[index as usize],
             );
             let (stage, content) = match item.view.clone() {
-                Some(view) if in_place && let Some(slot) = self.store.take_slot(&view) => {
+                Some(view)
+                    if in_place
+                        && view.device().is_host()
+                        && let Some(slot) = self.store.take_slot(&view) =>
+                {
                     (Stage::Committing, Content::Filled { slot, kept: true })
                 }
-                Some(view) if inline => (Stage::Committing, Content::Inline(view.to_vec())),
+                Some(view) if inline && view.device().is_host() => {
+                    (Stage::Committing, Content::Inline(view.to_vec()))
+                }
                 Some(view) if !local => {
                     let key = Key::clone(&item.key);
                     let offer = self.lend(key, view);
@@ -276,14 +316,18 @@ impl Engine {
             }
         }
         self.dispatch(op, &deferred, false);
-        if !slots.is_empty()
-            && let Err(error) = self.fill_slots(op, &slots)
-        {
-            slots.iter().for_each(|slot| self.store.release(slot.1));
-            slots.iter().for_each(|slot| self.end_item((op, slot.0), Err(error.clone())));
+        let Some(put) = self.ops.put(op) else { return };
+        let device = |slot: &(u32, _, _)| put.items[slot.0 as usize].view.as_ref().map(View::device);
+        slots.sort_by_key(device);
+        for slots in slots.chunk_by(|a, b| device(a) == device(b)).collect::<Vec<_>>() {
+            if let Err(error) = self.fill_slots(op, slots) {
+                slots.iter().for_each(|slot| self.store.release(slot.1));
+                slots.iter().for_each(|slot| self.end_item((op, slot.0), Err(error.clone())));
+            }
         }
     }
 
+    /// The views are all on one device.
     fn fill_slots(&mut self, op: OpId, slots: &[(u32, OfferId, u64)]) -> Result<()> {
         let (tenancy, malformed) = (self.tenancy()?, || error!(Io, "the store answered one key twice"));
         let put = self.ops.put(op).ok_or_else(malformed)?;
@@ -296,15 +340,24 @@ impl Engine {
         slots.iter().for_each(|&(index, value, _)| put.items[index as usize].stage = Stage::Copying(value));
         let (mailbox, indices) =
             (Arc::clone(&self.mailbox), slots.iter().map(|slot| slot.0).collect::<Vec<_>>());
+        let views = || indices.iter().filter_map(|&index| put.items[index as usize].view.as_ref());
+        let accelerator = views().find_map(View::accelerator);
+        let held = (tenancy, accelerator.map(|_| Arc::clone(&self.device_work)));
         let completion = Completion::new(sources.len(), move |landed| {
+            drop(held);
             mailbox
                 .post(Event::Call(Box::new(move |engine| engine.handle_filled(op, &indices, landed.err()))));
         });
         put.copies.retain(|copy| copy.strong_count() > 0);
         put.copies.push(Arc::downgrade(&completion));
+        if let Some(accelerator) = accelerator {
+            let (targets, workers) = (targets.into_iter().collect(), Arc::clone(&self.workers));
+            // SAFETY: an item holds its view until `handle_filled`, and the completion the tenancy's mapping.
+            unsafe { Download { accelerator, sources, targets, workers, completion }.start() };
+            return Ok(());
+        }
         let (len, stores) = (sources.len(), Stores::for_transfer(sources.len()));
         spread(&self.workers, len, &completion, move |range| {
-            let _mapped = &tenancy;
             let steps = sources.split(range).flat_map(|(index, share)| {
                 sources.stream(index).steps(share.clone(), &targets[index], share.start)
             });
@@ -374,7 +427,7 @@ impl Engine {
     pub(super) fn fail_put(&mut self, op: OpId, error: &Error) {
         let Some(put) = self.ops.put(op) else { return };
         put.doom.get_or_insert_with(|| error.clone());
-        put.copies.iter().filter_map(Weak::upgrade).for_each(|copy| copy.abort(error));
+        put.abort_copies(error);
         let idle = put.at_stage(|stage| !matches!(stage, Stage::Copying(_) | Stage::Ended));
         if put.placing_since.take().is_some() {
             self.ask_cluster(ClusterRequest::Release { claim: op, op: None });

@@ -7,7 +7,9 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::channels::{Channels, unasked};
 use super::grants::revoked;
+use super::inflow::Inflow;
 use super::liveness::Silence;
 use super::ops::Work;
 use super::{Engine, Event};
@@ -19,10 +21,12 @@ use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::link::Port;
 use crate::memory::View;
 use crate::memory::copy::{self, Stores};
+use crate::memory::device::Readiness;
 use crate::peer::receipt::{Path, Traffic};
 use crate::peer::setup::Opened;
+use crate::transport::device::{DeviceReaderEnd, DeviceTarget};
 use crate::transport::{Completion, Landed, ReaderEnd, Target};
-use crate::wire::message::{Ask, Exposure, Grant, ToOwner, ToReader, Transport};
+use crate::wire::message::{Ask, Grant, ToOwner, ToReader, Transport};
 
 /// A read up to this size rides in the owner's answer.
 pub(super) const INLINE_BYTES_MAX: u64 = 64 << 10;
@@ -42,6 +46,8 @@ pub(super) struct Piece {
     target: Stream,
     view: View,
     path: Path,
+    /// The device channel that has it.
+    channel: Option<Transport>,
     /// The owner's word, which explains more than any other failure.
     refusal: Option<Error>,
     failure: Option<Error>,
@@ -57,6 +63,7 @@ impl Piece {
             target,
             view: view.clone(),
             path: Path::Inline,
+            channel: None,
             refusal: None,
             failure: None,
         }
@@ -67,6 +74,8 @@ enum Stage {
     Queued,
     Asked {
         inline: bool,
+        /// The host channel may write its targets, although they are on a device.
+        direct: bool,
     },
     /// Only the channel holds the completion.
     Pulling(std::sync::Weak<Completion>),
@@ -82,7 +91,9 @@ pub(super) struct Read {
     /// Why it is to end as soon as the channel has let go.
     doom: Option<Error>,
     /// The channel moved it over `tcp`.
-    detour: bool,
+    pub detour: bool,
+    /// Some of its pieces are staged or on a device channel, and so may have to wait their turn.
+    patient: bool,
 }
 
 impl Read {
@@ -97,7 +108,9 @@ impl Read {
 }
 
 pub(super) struct Open {
-    end: Box<dyn ReaderEnd>,
+    pub end: Box<dyn ReaderEnd>,
+    pub channels: Channels<dyn DeviceReaderEnd>,
+    pub inflow: Inflow,
     pub port: Port,
     transport: Transport,
 }
@@ -129,36 +142,52 @@ impl Engine {
         owner: &Contact,
         op: OpId,
         readers: u32,
-        pieces: Vec<Piece>,
+        mut pieces: Vec<Piece>,
     ) -> Vec<ReadId> {
+        // All the pieces of a read land on one device.
+        pieces.sort_by_key(|piece| piece.target.device());
         let (mut ids, mut pieces) = (Vec::new(), pieces.into_iter().peekable());
-        while pieces.peek().is_some() {
+        while let Some(device) = pieces.peek().map(|piece| piece.target.device()) {
             let (mut taken, mut len_bytes) = (Vec::new(), 0);
-            while let Some(piece) =
-                pieces.next_if(|_| taken.len() < MESSAGE_ITEMS_MAX && len_bytes < READ_BYTES)
-            {
+            while let Some(piece) = pieces.next_if(|piece| {
+                taken.len() < MESSAGE_ITEMS_MAX && len_bytes < READ_BYTES && piece.target.device() == device
+            }) {
                 len_bytes += piece.len_bytes;
                 taken.push(piece);
             }
-            let id = ReadId(self.next_id());
-            self.reads.insert(
-                id,
-                Read {
-                    owner: owner.peer,
-                    op,
-                    readers,
-                    pieces: taken,
-                    stage: Stage::Queued,
-                    doom: None,
-                    detour: false,
-                },
-            );
+            let readiness = Readiness::of_all(taken.iter().map(|piece| piece.view.readiness()));
+            let (id, stage) = (ReadId(self.next_id()), Stage::Queued);
+            let read = Read {
+                owner: owner.peer,
+                op,
+                readers,
+                pieces: taken,
+                stage,
+                doom: None,
+                detour: false,
+                patient: false,
+            };
+            self.reads.insert(id, read);
             ids.push(id);
+            if readiness.outcome() == Some(Ok(())) {
+                self.enqueue(owner, id);
+                continue;
+            }
+            let owner = owner.clone();
+            readiness.when_ready(self.resumer(move |engine, ready| match ready {
+                Ok(()) => engine.enqueue(&owner, id),
+                Err(error) => engine.abandon(id, &error),
+            }));
         }
-        self.open_link(owner);
-        self.outbound.entry(owner.peer).or_default().queued.entry(op).or_default().extend(&ids);
-        self.ask_next(owner.peer);
         ids
+    }
+
+    /// The work on the caller's stream has ended, so the read may be asked for.
+    fn enqueue(&mut self, owner: &Contact, id: ReadId) {
+        let Some(op) = self.reads.get(&id).map(|read| read.op) else { return };
+        self.open_link(owner);
+        self.outbound.entry(owner.peer).or_default().queued.entry(op).or_default().push_back(id);
+        self.ask_next(owner.peer);
     }
 
     /// The transport of the link to an owner, once it is open. The first call dials it.
@@ -173,7 +202,9 @@ impl Engine {
     pub(super) fn handle_dialled(&mut self, owner: PeerId, opened: Result<Opened<dyn ReaderEnd>>) {
         let token = self.next_id();
         match opened.and_then(|Opened { link, transport, end }| {
-            Ok(Open { end, port: Port::new(link, &self.poller, token, false)?, transport })
+            let (channels, inflow) =
+                (Channels::new(token, self.setup.peer(), &self.mailbox), Inflow::default());
+            Ok(Open { end, channels, inflow, port: Port::new(link, &self.poller, token, false)?, transport })
         }) {
             Ok(open) => {
                 tracing::debug!(peer = %owner, transport = %open.transport, "opened a link");
@@ -213,7 +244,13 @@ impl Engine {
             }
             let Some((id, read)) = next.and_then(|id| Some((id, self.reads.get_mut(&id)?))) else { continue };
             active.push((id, op));
-            let inline = read.pieces.iter().map(|piece| piece.len_bytes).sum::<u64>() <= INLINE_BYTES_MAX;
+            let first = read.pieces.first().filter(|piece| !piece.target.device().is_host());
+            let landing = first.and_then(|piece| piece.view.accelerator());
+            let landing =
+                landing.map(|accelerator| Box::new(open.landing(accelerator, &self.setup.settings)));
+            let direct = landing.as_ref().is_some_and(|landing| landing.direct);
+            let inline = landing.is_none()
+                && read.pieces.iter().map(|piece| piece.len_bytes).sum::<u64>() <= INLINE_BYTES_MAX;
             let pieces = read.pieces.iter().map(|piece| (piece.offer, piece.selection.clone())).collect();
             let ask = Ask {
                 read: id,
@@ -221,11 +258,12 @@ impl Engine {
                 readers: read.readers,
                 inline,
                 reaches_unmapped: open.end.reaches_unmapped(),
+                landing,
                 pieces,
             };
             open.port.link.queue(&ToOwner::Ask(ask));
             self.unflushed.insert(open.port.token);
-            read.stage = Stage::Asked { inline };
+            read.stage = Stage::Asked { inline, direct };
         }
     }
 
@@ -266,6 +304,12 @@ impl Engine {
                 ToReader::Postponed { read, pieces } if self.is_running(owner, read) => {
                     self.postpone(read, &pieces)?
                 }
+                ToReader::Chunk(chunk) => self.handle_chunk(owner, chunk)?,
+                ToReader::Device { transport, note } => {
+                    let setup = Arc::clone(&self.setup);
+                    let open = self.link_to(owner).expect("the note came over it");
+                    open.channels.end(transport, &setup.settings)?.handle_note(&note)?
+                }
                 ToReader::Store(answer) => self.handle_store_answer(owner, answer)?,
                 ToReader::Ping => self.tell(owner, &ToOwner::Pong),
                 _ => {}
@@ -301,48 +345,70 @@ impl Engine {
 
     fn handle_granted(&mut self, id: ReadId, grants: Vec<Grant>) -> Result<()> {
         let read = self.reads.get_mut(&id).expect("it is running");
-        ensure!(
-            matches!(read.stage, Stage::Asked { inline: false }) && grants.len() == read.pieces.len(),
-            Io,
-            "it sent a grant out of turn"
-        );
-        let mut targets = Vec::new();
+        let (Stage::Asked { direct, .. }, true) = (&read.stage, grants.len() == read.pieces.len()) else {
+            return Err(error!(Io, "it sent a grant out of turn"));
+        };
+        let open = self.outbound.get_mut(&read.owner).and_then(|link| link.open.as_mut());
+        let open = open.expect("the grant came over it");
+        let (mut targets, mut staged, mut on_devices) =
+            (Vec::new(), Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        let (mut len_bytes, mut device_work) = (0, None);
         for ((index, piece), grant) in (0..).zip(&mut read.pieces).zip(grants) {
-            let exposure = match grant {
-                Grant::Refused(refusal) => {
-                    piece.refusal = Some(refusal);
-                    continue;
+            if let Grant::Refused(refusal) = grant {
+                piece.refusal = Some(refusal);
+                continue;
+            }
+            let (stream, view) = (std::mem::take(&mut piece.target), piece.view.clone());
+            let on_host = stream.device().is_host();
+            if !on_host {
+                device_work.get_or_insert_with(|| Arc::clone(&self.device_work));
+            }
+            (len_bytes, piece.path) = (len_bytes + piece.len_bytes, Path::of(&grant));
+            match grant {
+                Grant::Exposed(exposure) if on_host || *direct => {
+                    targets.push(Target { index, stream, view, exposure: Some(exposure) })
                 }
-                Grant::Exposed(exposure) => Some(exposure),
-                Grant::Served => None,
-            };
-            piece.path = match exposure.as_deref() {
-                Some(Exposure::Mapped(_)) => Path::Mapped,
-                Some(Exposure::Unmapped(_)) => Path::Readv,
-                None => Path::Streamed,
-            };
-            targets.push(Target {
-                index,
-                stream: std::mem::take(&mut piece.target),
-                view: piece.view.clone(),
-                exposure,
-            });
+                Grant::Served if on_host => targets.push(Target { index, stream, view, exposure: None }),
+                Grant::Staged => staged.push(Target { index, stream, view, exposure: None }),
+                Grant::Device { transport, terms } if transport.serves(stream.device()) => {
+                    open.channels.end(transport, &self.setup.settings)?;
+                    piece.channel = Some(transport);
+                    on_devices.entry(transport).or_default().push(DeviceTarget {
+                        index,
+                        view,
+                        stream,
+                        terms,
+                    });
+                }
+                _ => return Err(unasked("a kind of grant")),
+            }
         }
-        if targets.is_empty() {
+        read.patient = !staged.is_empty() || !on_devices.is_empty();
+        if targets.is_empty() && !read.patient {
             self.end_pieces(id, None);
             return Ok(());
         }
         let mailbox = Arc::clone(&self.mailbox);
-        let completion =
-            Completion::new(targets.iter().map(|target| target.stream.len()).sum(), move |landed| {
-                mailbox.post(Event::Landed(id, landed))
-            });
+        let completion = Completion::new(len_bytes, move |landed| {
+            drop(device_work);
+            mailbox.post(Event::Landed(id, landed))
+        });
         read.stage = Stage::Pulling(Arc::downgrade(&completion));
-        let owner = read.owner;
-        let open = self.link_to(owner).expect("the grant came over it");
         // SAFETY: the targets lie in writable views that their keys hold until `end_pieces`, which a
         // read in this stage reaches only through its completion.
-        unsafe { open.end.pull(id, targets, completion) };
+        unsafe {
+            open.inflow.expect(id, staged, &completion);
+            for (transport, targets) in on_devices {
+                open.channels.find(transport).expect("just opened").pull(
+                    id,
+                    targets,
+                    Arc::clone(&completion),
+                );
+            }
+            if !targets.is_empty() {
+                open.end.pull(id, targets, completion);
+            }
+        }
         Ok(())
     }
 
@@ -351,7 +417,7 @@ impl Engine {
         read.stage = Stage::Checking;
         let owner = read.owner;
         let open = self.outbound.get_mut(&owner).and_then(|link| link.open.as_mut());
-        let detour = open.is_some_and(|open| open.end.take_detour(id));
+        let detour = open.is_some_and(|open| open.end.take_detour(id)) || read.detour;
         read.detour = detour;
         match (read.doom.take(), landed) {
             (Some(doom), _) => self.abandon(id, &doom),
@@ -369,7 +435,7 @@ impl Engine {
 
     fn handle_verdict(&mut self, id: ReadId, refused: Vec<(u32, Error)>, bytes: &[u8]) -> Result<()> {
         let read = self.reads.get_mut(&id).expect("it is running");
-        let inline = matches!(read.stage, Stage::Asked { inline: true });
+        let inline = matches!(read.stage, Stage::Asked { inline: true, .. });
         ensure!(inline || matches!(read.stage, Stage::Checking), Io, "it sent a verdict out of turn");
         read.refuse(refused)?;
         if inline {
@@ -400,7 +466,12 @@ impl Engine {
         if let Stage::Pulling(completion) = &read.stage {
             completion.upgrade().inspect(|completion| completion.abort(cause));
             read.doom.get_or_insert_with(|| cause.clone());
-            return self.link_to(owner).into_iter().for_each(|open| open.end.abort(id));
+            if let Some(open) = self.link_to(owner) {
+                open.end.abort(id);
+                open.inflow.abort(id, cause, &mut *open.end);
+                open.channels.ends().for_each(|end| end.abort(id));
+            }
+            return;
         }
         if !matches!(read.stage, Stage::Queued) {
             self.tell(owner, &ToOwner::Abandon { read: id });
@@ -419,7 +490,10 @@ impl Engine {
         let transport = self.link_to(owner).map(|open| if detour { Transport::Tcp } else { open.transport });
         tracing::debug!(peer = %owner, pieces = pieces.len(), error = cause.map(Error::message), "a read ended");
         for piece in pieces {
-            let result = match (piece.refusal.or_else(|| cause.cloned()).or(piece.failure), transport) {
+            let result = match (
+                piece.refusal.or_else(|| cause.cloned()).or(piece.failure),
+                piece.channel.or(transport),
+            ) {
                 (None, Some(transport)) => {
                     self.transport_stats(transport).count_received(piece.path, piece.len_bytes);
                     Ok(Traffic::over(transport, piece.len_bytes))
@@ -454,9 +528,12 @@ impl Engine {
         for (&owner, link) in &mut self.outbound {
             let Some(open) = &mut link.open else { continue };
             let moved = std::mem::replace(&mut link.progress, open.end.progress()) != link.progress;
-            let pulling = link.active.iter().any(|(id, _)| {
-                self.reads.get(id).is_some_and(|read| matches!(read.stage, Stage::Pulling(_)))
-            });
+            let pulling = open.inflow.is_pulling()
+                || link.active.iter().any(|(id, _)| {
+                    self.reads
+                        .get(id)
+                        .is_some_and(|read| !read.patient && matches!(read.stage, Stage::Pulling(_)))
+                });
             // Pings may wait behind the payload on a slow network, so bytes that land count as an answer.
             let idle = link.active.is_empty() && !stores.contains(&owner);
             if moved || idle {

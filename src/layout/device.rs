@@ -1,0 +1,178 @@
+//! The memory in which addresses lie.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::Step;
+use crate::error::{Error, Result, error};
+
+/// Host memory, or one accelerator by its ordinal in this process. Written `cpu`, `cuda:N` or `npu:N`.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Device {
+    /// Host memory, pinned or not.
+    #[default]
+    Cpu,
+    /// An NVIDIA GPU.
+    Cuda(u32),
+    /// An Ascend NPU.
+    Npu(u32),
+}
+
+impl Device {
+    /// Whether the processor can read its memory.
+    pub fn is_host(self) -> bool {
+        self == Self::Cpu
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Cpu => f.pad("cpu"),
+            Self::Cuda(ordinal) => f.pad(&format!("cuda:{ordinal}")),
+            Self::Npu(ordinal) => f.pad(&format!("npu:{ordinal}")),
+        }
+    }
+}
+
+impl FromStr for Device {
+    type Err = Error;
+
+    /// A bare `cuda` or `npu` is the first.
+    fn from_str(name: &str) -> Result<Self> {
+        let (kind, ordinal) = name.split_once(':').unwrap_or((name, "0"));
+        match (kind, ordinal.parse::<i32>().ok().and_then(|ordinal| u32::try_from(ordinal).ok())) {
+            _ if name == "cpu" => Ok(Self::Cpu),
+            ("cuda", Some(ordinal)) => Ok(Self::Cuda(ordinal)),
+            ("npu", Some(ordinal)) => Ok(Self::Npu(ordinal)),
+            _ => Err(error!(InvalidArgument, "unknown device {name:?}; expected cpu, cuda:N or npu:N")),
+        }
+    }
+}
+
+/// Where the addresses of a layout or a stream lie. The default is the host.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Residence(Option<Arc<(Device, Vec<u64>)>>);
+
+impl Residence {
+    /// `seams` are the addresses at which allocations begin. No one copy of a device may cross one.
+    pub fn new(device: Device, mut seams: Vec<u64>) -> Self {
+        seams.sort_unstable();
+        seams.dedup();
+        Self((!device.is_host()).then(|| Arc::new((device, seams))))
+    }
+
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.0.as_ref().map_or(Device::Cpu, |place| place.0)
+    }
+
+    pub(super) fn seams(&self) -> &[u64] {
+        self.0.as_ref().map_or(&[], |place| &place.1)
+    }
+
+    /// How many bytes there are from `address` to the next seam, and how many runs end before one.
+    fn room(&self, address: u64, len: u64, stride: i64) -> (u64, u64) {
+        let seams = self.seams();
+        let next = seams.partition_point(|&seam| seam <= address);
+        let below = address - next.checked_sub(1).map_or(0, |index| seams[index]);
+        let above = seams.get(next).map_or(u64::MAX, |seam| seam - address);
+        let reach = if stride < 0 { below } else { above.saturating_sub(len) };
+        (above, reach.checked_div(stride.unsigned_abs()).map_or(u64::MAX, |more| more.saturating_add(1)))
+    }
+}
+
+/// Cuts steps so that each lies within one allocation on either side.
+pub(super) fn confined<'a>(
+    mut steps: impl Iterator<Item = Step> + 'a,
+    source: &'a Residence,
+    target: &'a Residence,
+) -> impl Iterator<Item = Step> + 'a {
+    let mut rests = Vec::new();
+    std::iter::from_fn(move || {
+        let step: Step = rests.pop().or_else(|| steps.next())?;
+        let (source_bytes, source_runs) = source.room(step.source, step.len, step.source_stride);
+        let (target_bytes, target_runs) = target.room(step.target, step.len, step.target_stride);
+        let len = step.len.min(source_bytes).min(target_bytes);
+        let count = if len < step.len { 1 } else { step.count.min(source_runs).min(target_runs) };
+        rests.extend((count < step.count).then(|| step.without(count)));
+        rests.extend((len < step.len).then(|| Step {
+            source: step.source + len,
+            target: step.target + len,
+            len: step.len - len,
+            count: 1,
+            ..step
+        }));
+        Some(Step { len, count, ..step })
+    })
+}
+
+impl Step {
+    /// What is left after its first `count` runs.
+    pub fn without(self, count: u64) -> Self {
+        Self {
+            source: self.source.wrapping_add_signed(self.source_stride.wrapping_mul(count as i64)),
+            target: self.target.wrapping_add_signed(self.target_stride.wrapping_mul(count as i64)),
+            count: self.count - count,
+            ..self
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::layout::Stream;
+
+    fn bytes(step: Step) -> impl Iterator<Item = (u64, u64)> {
+        let runs = (0..step.count).map(move |run| step.without(run));
+        runs.flat_map(|run| (0..run.len).map(move |at| (run.source + at, run.target + at)))
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn cut_steps_move_the_same_bytes_and_cross_no_seam(
+            (len, count, source_stride, target_stride) in (1..20u64, 1..9u64, -30..30i64, -30..30i64),
+            seams in prop::collection::vec(800..1300u64, 0..30),
+        ) {
+            let step = Step { source: 1000, target: 1050, len, count, source_stride, target_stride };
+            let residence = Residence::new(Device::Cuda(0), seams.clone());
+            let cut: Vec<_> = confined([step].into_iter(), &residence, &residence).collect();
+            prop_assert!(cut.iter().copied().flat_map(bytes).eq(bytes(step)));
+            let side = |address: u64| seams.iter().filter(|&&seam| seam <= address).count();
+            for step in cut {
+                let first = (side(step.source), side(step.target));
+                prop_assert!(bytes(step).all(|(source, target)| (side(source), side(target)) == first));
+            }
+        }
+    }
+
+    #[test]
+    #[should_panic(expected = "memory of cuda:1")]
+    fn the_host_cannot_walk_device_memory() {
+        let stream = Stream::contiguous(4096, 8).residing(&Residence::new(Device::Cuda(1), Vec::new()));
+        Stream::contiguous(8192, 8).steps(0..8, &stream, 0).count();
+    }
+
+    #[test]
+    fn names_are_read_as_they_are_written() {
+        for name in ["cpu", "cuda:0", "npu:15"] {
+            assert_eq!(name.parse::<Device>().unwrap().to_string(), name);
+        }
+        for name in ["", "gpu:0", "cpu:0", "cuda:", "cuda:-1", "npu:x", "cuda:4294967296"] {
+            assert_eq!(name.parse::<Device>().unwrap_err().kind(), crate::ErrorKind::InvalidArgument);
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Allocations of device memory, ours and the caller's.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use super::runtime::Extent;
+use super::{Accelerator, Loan};
+use crate::error::{Result, ensure};
+use crate::memory::lines_for;
+use crate::os::thread::lock;
+
+/// The allocations that views use, by address.
+pub(super) type Known = BTreeMap<u64, Weak<DeviceAllocation>>;
+
+/// Memory that we allocated. It is freed on the worker, between steps, since freeing may wait for the device.
+#[derive(Debug)]
+pub(crate) struct Owned {
+    accelerator: &'static Accelerator,
+    address: u64,
+}
+
+impl Drop for Owned {
+    fn drop(&mut self) {
+        let Self { accelerator, address } = *self;
+        // SAFETY: whatever uses the memory holds this value.
+        accelerator.on_worker(move || unsafe { accelerator.runtime.free(address) });
+    }
+}
+
+/// One allocation, for as long as any view uses it.
+#[derive(Debug)]
+pub(crate) struct DeviceAllocation {
+    pub accelerator: &'static Accelerator,
+    /// Never reused in this process.
+    pub id: u64,
+    pub extent: Extent,
+    /// Ends with the last view.
+    pub life: Loan,
+    /// `None` for the caller's memory.
+    pub owned: Option<Arc<Owned>>,
+}
+
+impl Drop for DeviceAllocation {
+    fn drop(&mut self) {
+        if self.accelerator.is_inherited() {
+            return std::mem::forget(std::mem::take(&mut self.life));
+        }
+        let (mut known, start) = (lock(&self.accelerator.known), self.extent.addresses.start);
+        if known.get(&start).is_some_and(|entry| entry.strong_count() == 0) {
+            known.remove(&start);
+        }
+    }
+}
+
+impl Accelerator {
+    fn enter_allocation(&'static self, extent: Extent, owned: Option<Arc<Owned>>) -> Arc<DeviceAllocation> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let (id, start) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), extent.addresses.start);
+        let allocation =
+            Arc::new(DeviceAllocation { accelerator: self, id, extent, life: Loan::default(), owned });
+        lock(&self.known).insert(start, Arc::downgrade(&allocation));
+        allocation
+    }
+
+    /// Allocates on this thread, which has the context and may wait for the device.
+    pub(super) fn new_allocation(&'static self, len_bytes: u64) -> Result<Arc<DeviceAllocation>> {
+        let failed = |error: crate::Error| {
+            error.context(format_args!("cannot allocate {len_bytes} bytes on {}", self.device()))
+        };
+        let len = lines_for(len_bytes);
+        let address = self.runtime.allocate(len).map_err(failed)?;
+        let owned = Arc::new(Owned { accelerator: self, address });
+        let extent = self.runtime.inspect(address..address + len).map_err(failed)?;
+        Ok(self.enter_allocation(extent, Some(owned)))
+    }
+
+    /// The allocation that holds all of these addresses. One of ours then lives as long as the result.
+    pub(super) fn allocation_at(&'static self, addresses: Range<u64>) -> Result<Arc<DeviceAllocation>> {
+        let _context = self.enter()?;
+        let known =
+            lock(&self.known).range(..=addresses.start).next_back().and_then(|entry| entry.1.upgrade());
+        let known = known.filter(|known| addresses.start < known.extent.addresses.end);
+        let extent = match &known {
+            Some(ours) if ours.owned.is_some() => ours.extent.clone(),
+            _ => self.runtime.inspect(addresses.clone())?,
+        };
+        ensure!(
+            addresses.end <= extent.addresses.end,
+            InvalidArgument,
+            "it reaches {} bytes past the end of its allocation",
+            addresses.end - extent.addresses.end
+        );
+        Ok(known
+            .filter(|known| known.extent == extent)
+            .unwrap_or_else(|| self.enter_allocation(extent, None)))
+    }
+}

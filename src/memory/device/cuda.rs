@@ -1,0 +1,312 @@
+//! The CUDA driver, in a device's primary context, which is the one that frameworks use.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
+
+use super::runtime::{Direction, Extent, Handle, Runs, Runtime};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::layout::{DType, Step};
+use crate::memory::{Segment, View};
+use crate::wire::device::Uuid;
+
+const VERSION_MIN: c_int = 12_000;
+const PITCH_MAX: i64 = i32::MAX as i64;
+
+/// What this module calls. cudarc panics on a missing symbol, so each is looked up first.
+const SYMBOLS: &str = "cuInit cuGetErrorName cuDeviceGetCount cuDeviceGet cuDeviceGetUuid_v2 \
+    cuDeviceCanAccessPeer cuDevicePrimaryCtxRetain cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuMemAlloc_v2 \
+    cuMemFree_v2 cuMemGetAddressRange_v2 cuMemHostAlloc cuMemHostRegister_v2 cuPointerGetAttribute \
+    cuMemcpyAsync cuMemcpy2DAsync_v2 cuStreamCreate cuStreamDestroy_v2 cuEventCreate cuEventRecord \
+    cuEventQuery cuEventDestroy_v2 cuIpcGetMemHandle cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle";
+
+/// `cuMemcpyBatchAsync` of 12.8 and 12.9, which cudarc hides behind older features.
+type EarlyBatch = unsafe extern "C" fn(
+    *mut u64,
+    *mut u64,
+    *mut usize,
+    usize,
+    *mut sys::CUmemcpyAttributes,
+    *mut usize,
+    usize,
+    *mut usize,
+    sys::CUstream,
+) -> CUresult;
+
+#[derive(Clone, Copy)]
+enum Batching {
+    None,
+    Early(EarlyBatch),
+    Current,
+}
+
+/// Calls the driver, and names the call in the error.
+macro_rules! call {
+    ($function:ident($($argument:expr),* $(,)?)) => {
+        check(stringify!($function), sys::$function($($argument),*))
+    };
+}
+
+pub(crate) fn check(call: &str, result: CUresult) -> Result<()> {
+    let kind = match result {
+        CUresult::CUDA_SUCCESS => return Ok(()),
+        CUresult::CUDA_ERROR_OUT_OF_MEMORY => ErrorKind::OutOfMemory,
+        _ => ErrorKind::Device,
+    };
+    let mut name = ptr::null();
+    // SAFETY: the driver stores a static string, or nothing.
+    let name = unsafe {
+        let _ = sys::cuGetErrorName(result, &mut name);
+        if name.is_null() { c"an unknown error" } else { CStr::from_ptr(name) }
+    };
+    Err(Error::new(kind, format!("{call} failed with {} ({})", name.to_string_lossy(), result as u32)))
+}
+
+/// # Safety
+/// The driver is present, and `T` is the symbol's type.
+unsafe fn symbol<T: Copy>(name: &str) -> Option<T> {
+    // SAFETY: the caller's contract. The library is never unloaded.
+    unsafe { sys::culib().get::<T>(name).ok().map(|symbol| *symbol) }
+}
+
+/// Loads and starts the driver, and returns how many GPUs it shows.
+pub(super) fn count() -> Result<u32> {
+    let (mut version, mut count) = (0, 0);
+    // SAFETY: each function is called only once it is known to be there, with pointers to locals.
+    unsafe {
+        ensure!(
+            sys::is_culib_present(),
+            Unsupported,
+            "cannot load libcuda.so.1; install NVIDIA's driver, or add its folder to LD_LIBRARY_PATH"
+        );
+        let find = |name: &str| {
+            symbol::<*const c_void>(name).ok_or_else(|| error!(Unsupported, "libcuda.so.1 has no {name}"))
+        };
+        find("cuDriverGetVersion")?;
+        let _ = sys::cuDriverGetVersion(&mut version);
+        ensure!(
+            version >= VERSION_MIN,
+            Unsupported,
+            "the CUDA driver has version {}.{}, and 12.0 is the oldest that works; upgrade it",
+            version / 1000,
+            version % 1000 / 10
+        );
+        SYMBOLS.split_whitespace().try_for_each(|name| find(name).map(drop))?;
+        match sys::cuInit(0) {
+            CUresult::CUDA_ERROR_NO_DEVICE | CUresult::CUDA_ERROR_STUB_LIBRARY => return Ok(0),
+            result => check("cuInit", result).map_err(|error| error!(Unsupported, "{error}"))?,
+        }
+        call!(cuDeviceGetCount(&mut count))?;
+    }
+    Ok(count as u32)
+}
+
+/// The device with an ordinal below [`count`], and its UUID.
+fn find_device(ordinal: u32) -> Result<(sys::CUdevice, Uuid)> {
+    let (mut device, mut uuid) = (0, sys::CUuuid { bytes: [0; 16] });
+    // SAFETY: the driver has started, and the pointers are to locals.
+    unsafe {
+        call!(cuDeviceGet(&mut device, ordinal as c_int))?;
+        call!(cuDeviceGetUuid_v2(&mut uuid, device))?;
+    }
+    Ok((device, uuid.bytes.map(|byte| byte.to_ne_bytes()[0])))
+}
+
+pub(super) struct Cuda {
+    ordinal: u32,
+    context: Handle,
+    uuid: Uuid,
+    barred: Vec<Uuid>,
+    batching: Batching,
+}
+
+impl Cuda {
+    /// `count` is what [`count`] returned. The context is retained for the life of the process.
+    pub fn open(ordinal: u32, count: u32) -> Result<Self> {
+        let ((device, uuid), mut context, mut barred) = (find_device(ordinal)?, ptr::null_mut(), Vec::new());
+        // SAFETY: the driver has started, the pointers are to locals, and the types are those of `cuda.h`.
+        unsafe {
+            for other in (0..count).filter(|&other| other != ordinal) {
+                let ((other, uuid), mut reaches) = (find_device(other)?, 0);
+                call!(cuDeviceCanAccessPeer(&mut reaches, device, other))?;
+                barred.extend((reaches == 0).then_some(uuid));
+            }
+            call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
+            let batching = match symbol::<*const c_void>("cuMemcpyBatchAsync_v2") {
+                Some(_) => Batching::Current,
+                None => symbol("cuMemcpyBatchAsync").map_or(Batching::None, Batching::Early),
+            };
+            Ok(Self { ordinal, context: context as Handle, uuid, barred, batching })
+        }
+    }
+
+    /// Attributes are at most 8 bytes, and one that the driver does not have for this address is `None`.
+    fn attribute(&self, attribute: Attribute, address: u64) -> Result<Option<u64>> {
+        let mut value = [0; 8];
+        // SAFETY: the driver only looks the address up, and writes no more than `value` holds.
+        match unsafe { sys::cuPointerGetAttribute(value.as_mut_ptr().cast(), attribute, address) } {
+            CUresult::CUDA_ERROR_INVALID_VALUE => Ok(None),
+            result => check("cuPointerGetAttribute", result).map(|()| Some(u64::from_le_bytes(value))),
+        }
+    }
+
+    fn is_device_memory(&self, address: u64) -> Result<bool> {
+        let kind = self.attribute(Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)?;
+        Ok(kind == Some(sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u64))
+    }
+}
+
+impl Runtime for Cuda {
+    fn enter(&self) -> Result<Handle> {
+        // SAFETY: the context is never released.
+        unsafe { call!(cuCtxPushCurrent_v2(self.context as _)) }.map(|()| 0)
+    }
+
+    fn leave(&self, _: Handle) {
+        // SAFETY: the pointer is to a temporary.
+        let _ = unsafe { sys::cuCtxPopCurrent_v2(&mut ptr::null_mut()) };
+    }
+
+    fn uuid(&self) -> Uuid {
+        self.uuid
+    }
+
+    fn barred(&self) -> &[Uuid] {
+        &self.barred
+    }
+
+    fn create_stream(&self) -> Result<Handle> {
+        let mut stream = ptr::null_mut();
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuStreamCreate(&mut stream, sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32)) }?;
+        Ok(stream as Handle)
+    }
+
+    fn destroy_stream(&self, stream: Handle, _: bool) {
+        // SAFETY: the trait's contract.
+        let _ = unsafe { sys::cuStreamDestroy_v2(stream as _) };
+    }
+
+    fn record(&self, stream: Handle) -> Result<Handle> {
+        let mut event = ptr::null_mut();
+        // SAFETY: the trait's contract, and the pointer is to a local.
+        unsafe {
+            call!(cuEventCreate(&mut event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
+            call!(cuEventRecord(event, stream as _)).inspect_err(|_| self.destroy_event(event as Handle))?;
+        }
+        Ok(event as Handle)
+    }
+
+    fn has_fired(&self, event: Handle) -> Result<bool> {
+        // SAFETY: the trait's contract.
+        match unsafe { sys::cuEventQuery(event as _) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check("cuEventQuery", result).map(|()| true),
+        }
+    }
+
+    fn destroy_event(&self, event: Handle) {
+        // SAFETY: the trait's contract.
+        let _ = unsafe { sys::cuEventDestroy_v2(event as _) };
+    }
+
+    fn allocate(&self, len_bytes: u64) -> Result<u64> {
+        let mut address = 0;
+        // SAFETY: the pointer is to a local.
+        unsafe { call!(cuMemAlloc_v2(&mut address, len_bytes as usize)) }.map(|()| address)
+    }
+
+    unsafe fn free(&self, address: u64) {
+        // SAFETY: the caller's contract.
+        let _ = unsafe { sys::cuMemFree_v2(address) };
+    }
+
+    fn pin(&self, len_bytes: u64) -> Result<View> {
+        // A segment is best, since readers on this machine map it.
+        let (segment, len) = (Arc::new(Segment::new(len_bytes)?), len_bytes as usize);
+        let mut data = segment.mapping.address() as *mut c_void;
+        // SAFETY: both kinds of memory hold `len` bytes, and are kept for the life of the process.
+        unsafe {
+            if call!(cuMemHostRegister_v2(data, len, sys::CU_MEMHOSTREGISTER_PORTABLE)).is_ok() {
+                return View::of_segment(segment);
+            }
+            call!(cuMemHostAlloc(&mut data, len, sys::CU_MEMHOSTALLOC_PORTABLE))?;
+            View::from_raw(data.cast(), DType::U8, &[len_bytes], None, true, None)
+        }
+    }
+
+    fn inspect(&self, addresses: Range<u64>) -> Result<Extent> {
+        let start = addresses.start;
+        ensure!(self.is_device_memory(start)?, InvalidArgument, "it is host memory, or has been freed");
+        let ordinal = self.attribute(Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, start)?.unwrap_or(0);
+        ensure!(ordinal == u64::from(self.ordinal), InvalidArgument, "it is memory of cuda:{ordinal}");
+        let buffer_id = self.attribute(Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID, start)?.unwrap_or(0);
+        let capable = self.attribute(Attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, start)?;
+        if capable.unwrap_or(0) == 0 {
+            // Such memory may be mapped in many parts, of which the driver would name only one.
+            ensure!(self.is_device_memory(addresses.end - 1)?, InvalidArgument, "its end is not allocated");
+            return Ok(Extent { addresses, buffer_id, exportable: false });
+        }
+        let (mut base, mut len) = (0, 0);
+        // SAFETY: the pointers are to locals.
+        unsafe { call!(cuMemGetAddressRange_v2(&mut base, &mut len, start)) }?;
+        Ok(Extent { addresses: base..base + len as u64, buffer_id, exportable: true })
+    }
+
+    unsafe fn copy_strided(&self, stream: Handle, _: Direction, step: Step) -> Result<bool> {
+        if step.source_stride.max(step.target_stride) > PITCH_MAX {
+            return Ok(false);
+        }
+        let copy = sys::CUDA_MEMCPY2D {
+            srcXInBytes: 0,
+            srcY: 0,
+            srcMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            srcHost: ptr::null(),
+            srcDevice: step.source,
+            srcArray: ptr::null_mut(),
+            srcPitch: step.source_stride as usize,
+            dstXInBytes: 0,
+            dstY: 0,
+            dstMemoryType: sys::CUmemorytype::CU_MEMORYTYPE_UNIFIED,
+            dstHost: ptr::null_mut(),
+            dstDevice: step.target,
+            dstArray: ptr::null_mut(),
+            dstPitch: step.target_stride as usize,
+            WidthInBytes: step.len as usize,
+            Height: step.count as usize,
+        };
+        // SAFETY: the caller's contract.
+        match unsafe { sys::cuMemcpy2DAsync_v2(&copy, stream as _) } {
+            // Within a device it may refuse pitches that `cuMemAllocPitch` would not have chosen.
+            CUresult::CUDA_ERROR_INVALID_VALUE => Ok(false),
+            result => check("cuMemcpy2DAsync_v2", result).map(|()| true),
+        }
+    }
+
+    unsafe fn copy_runs(&self, stream: Handle, _: Direction, runs: &mut Runs) -> Result<()> {
+        let (count, stream) = (runs.lens.len(), stream as sys::CUstream);
+        let (to, from, lens) = (runs.targets.as_mut_ptr(), runs.sources.as_mut_ptr(), runs.lens.as_mut_ptr());
+        // SAFETY: the caller's contract, and the three arrays have `count` entries. Zeros are "no hint".
+        unsafe {
+            let mut attributes = std::mem::MaybeUninit::<sys::CUmemcpyAttributes>::zeroed();
+            let attributes = attributes.as_mut_ptr();
+            (&raw mut (*attributes).srcAccessOrder)
+                .write(sys::CUmemcpySrcAccessOrder::CU_MEMCPY_SRC_ACCESS_ORDER_STREAM);
+            match if count > 1 { self.batching } else { Batching::None } {
+                Batching::Current => {
+                    call!(cuMemcpyBatchAsync_v2(to, from, lens, count, attributes, &mut 0, 1, stream))
+                }
+                Batching::Early(batch) => check(
+                    "cuMemcpyBatchAsync",
+                    batch(to, from, lens, count, attributes, &mut 0, 1, &mut 0, stream),
+                ),
+                Batching::None => {
+                    runs.iter().try_for_each(|(from, to, len)| call!(cuMemcpyAsync(to, from, len, stream)))
+                }
+            }
+        }
+    }
+}

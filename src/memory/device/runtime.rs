@@ -1,0 +1,88 @@
+//! What tensorwire needs of a vendor's runtime. `cuda` and `acl` provide it.
+
+use std::ops::Range;
+
+use crate::error::Result;
+use crate::layout::Step;
+use crate::memory::View;
+use crate::wire::device::Uuid;
+
+/// A stream, an event or a context of the vendor's.
+pub(super) type Handle = usize;
+
+/// Which way a copy goes. Host memory is always pinned, since only that copies asynchronously.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    ToDevice,
+    ToHost,
+    OnDevice,
+}
+
+/// An allocation as the runtime describes it.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub(crate) struct Extent {
+    pub addresses: Range<u64>,
+    /// Unlike the addresses, never reused. 0 where the runtime has none.
+    pub buffer_id: u64,
+    /// Whether CUDA IPC can share it.
+    pub exportable: bool,
+}
+
+/// One device. Every method but `enter` needs its context to be current, and handles that it made.
+pub(super) trait Runtime: Send + Sync {
+    /// Makes the context current, and returns what `leave` needs.
+    fn enter(&self) -> Result<Handle>;
+    fn leave(&self, previous: Handle);
+
+    fn uuid(&self) -> Uuid;
+
+    /// The devices whose memory this one is known not to reach.
+    fn barred(&self) -> &[Uuid] {
+        &[]
+    }
+
+    fn create_stream(&self) -> Result<Handle>;
+    /// With `abort`, work that is queued need not end.
+    fn destroy_stream(&self, stream: Handle, abort: bool);
+
+    /// A new event behind the work that is queued on a stream.
+    fn record(&self, stream: Handle) -> Result<Handle>;
+    fn has_fired(&self, event: Handle) -> Result<bool>;
+    fn destroy_event(&self, event: Handle);
+
+    fn allocate(&self, len_bytes: u64) -> Result<u64>;
+    /// # Safety
+    /// The address came from `allocate`, and nothing uses the memory.
+    unsafe fn free(&self, address: u64);
+    /// Pinned host memory, which is never freed.
+    fn pin(&self, len_bytes: u64) -> Result<View>;
+    /// The allocation that holds these addresses, or why they are not this device's.
+    fn inspect(&self, addresses: Range<u64>) -> Result<Extent>;
+
+    /// Queues a step with ascending strides as one call; false if the runtime has no such call.
+    ///
+    /// # Safety
+    /// The runs stay readable and writable until the stream has passed the copy.
+    unsafe fn copy_strided(&self, stream: Handle, direction: Direction, step: Step) -> Result<bool>;
+
+    /// Queues single runs, in any order.
+    ///
+    /// # Safety
+    /// As for `copy_strided`.
+    unsafe fn copy_runs(&self, stream: Handle, direction: Direction, runs: &mut Runs) -> Result<()>;
+}
+
+/// Runs in the form that both vendors' batch calls take.
+#[derive(Debug, Default)]
+pub(super) struct Runs {
+    pub sources: Vec<u64>,
+    pub targets: Vec<u64>,
+    pub lens: Vec<usize>,
+}
+
+impl Runs {
+    /// The source, target and length of each.
+    pub fn iter(&self) -> impl Iterator<Item = (u64, u64, usize)> {
+        (0..self.lens.len()).map(|index| (self.sources[index], self.targets[index], self.lens[index]))
+    }
+}

@@ -1,0 +1,227 @@
+//! The device channels of a link, and the owner's choice of a way for a piece that meets a device.
+//!
+//! From one device to another, a piece takes the first device transport that both peers allow and
+//! that accepts it. Anything else goes over the host channel, staged unless that reaches devices.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+
+use super::grants::{Inbound, Route};
+use super::reads::Open;
+use super::{Engine, Event, Mailbox};
+use crate::error::{Error, Result, ensure, error};
+use crate::id::{PeerId, ReadId};
+use crate::memory::device::Accelerator;
+use crate::peer::options::Settings;
+use crate::transport::device::{self, Courier, DeviceOwnerEnd, DeviceReaderEnd, Pairing, Source};
+use crate::wire::device::Landing;
+use crate::wire::message::{Ask, Grant, ToOwner, ToReader, Transport};
+
+struct Channel<End: ?Sized> {
+    transport: Transport,
+    end: Box<End>,
+    courier: Arc<Courier>,
+}
+
+pub(super) struct Channels<End: ?Sized> {
+    token: u64,
+    reader: PeerId,
+    mailbox: Arc<Mailbox>,
+    open: Vec<Channel<End>>,
+    /// Why pieces have been staged; each reason is logged once.
+    logged: FxHashSet<String>,
+}
+
+impl<End: ?Sized> Channels<End> {
+    pub fn new(token: u64, reader: PeerId, mailbox: &Arc<Mailbox>) -> Self {
+        Self { token, reader, mailbox: Arc::clone(mailbox), open: Vec::new(), logged: FxHashSet::default() }
+    }
+
+    pub fn find(&mut self, transport: Transport) -> Option<&mut End> {
+        self.open.iter_mut().find(|channel| channel.transport == transport).map(|channel| &mut *channel.end)
+    }
+
+    pub fn ends(&mut self) -> impl Iterator<Item = &mut End> {
+        self.open.iter_mut().map(|channel| &mut *channel.end)
+    }
+
+    fn find_or(
+        &mut self,
+        transport: Transport,
+        settings: &Settings,
+        open: fn(Transport, Pairing) -> Result<Box<End>>,
+    ) -> Result<&mut End> {
+        if self.find(transport).is_none() {
+            ensure!(settings.device_transports.contains(&transport), Unsupported, "its peer may not use it");
+            let (token, mailbox) = (self.token, Arc::downgrade(&self.mailbox));
+            let courier = Courier::new(move || {
+                let call = Event::Call(Box::new(move |engine| engine.send_notes(token)));
+                if let Some(mailbox) = mailbox.upgrade() {
+                    mailbox.post(call);
+                }
+            });
+            let end = open(transport, Pairing { reader: self.reader, courier: Arc::clone(&courier) })?;
+            self.open.push(Channel { transport, end, courier });
+        }
+        Ok(self.find(transport).expect("just opened"))
+    }
+
+    fn notes(&self) -> impl Iterator<Item = (Transport, Vec<u8>)> {
+        self.open
+            .iter()
+            .flat_map(|channel| channel.courier.take().into_iter().map(|note| (channel.transport, note)))
+    }
+}
+
+impl Channels<dyn DeviceReaderEnd> {
+    pub fn end(
+        &mut self,
+        transport: Transport,
+        settings: &Settings,
+    ) -> Result<&mut (dyn DeviceReaderEnd + 'static)> {
+        self.find_or(transport, settings, device::open_reader)
+    }
+}
+
+impl Channels<dyn DeviceOwnerEnd> {
+    pub fn end(
+        &mut self,
+        transport: Transport,
+        settings: &Settings,
+    ) -> Result<&mut (dyn DeviceOwnerEnd + 'static)> {
+        self.find_or(transport, settings, device::open_owner)
+    }
+
+    /// The grant of the first channel that takes a piece; `None` if it is for the host channel.
+    fn choose(&mut self, source: &Source, landing: &Landing, settings: &Settings) -> Result<Option<Grant>> {
+        let mut reasons = Vec::new();
+        for &transport in &landing.transports {
+            match self.end(transport, settings).and_then(|end| end.accept(source, landing)) {
+                Ok(terms) => return Ok(Some(Grant::Device { transport, terms })),
+                Err(reason) => reasons.push(format!("{transport}: {reason}")),
+            }
+        }
+        let reason =
+            if reasons.is_empty() { "the reader has none for its device".into() } else { reasons.join("; ") };
+        // How a framework allocates is not the caller's choice, so such memory moves in any case.
+        let unexportable = landing.transports.contains(&Transport::CudaIpc)
+            && source.view.allocations().iter().any(|allocation| !allocation.extent.exportable);
+        ensure!(
+            unexportable || !(landing.insists || settings.insists),
+            Unsupported,
+            "no transport that was asked for joins the two devices ({reason})"
+        );
+        if !reasons.is_empty() && self.logged.insert(reason.clone()) {
+            tracing::warn!(peer = %self.reader, %reason, "falling back to staging through the host");
+        }
+        Ok(None)
+    }
+}
+
+impl Open {
+    /// What the owner needs to know of the device on which a read is to land.
+    pub(super) fn landing(&mut self, accelerator: &Accelerator, settings: &Settings) -> Landing {
+        let device = accelerator.device();
+        let transports = settings.device_transports.iter().copied().filter(|&transport| {
+            transport.serves(device) && self.channels.find(transport).is_none_or(|end| end.is_usable())
+        });
+        Landing {
+            transports: transports.collect(),
+            identity: accelerator.identity(),
+            barred: accelerator.barred().to_vec(),
+            direct: self.end.lands_on(device),
+            insists: settings.insists,
+        }
+    }
+}
+
+impl Inbound {
+    /// Chooses for a piece that has bytes and a device on at least one side. The channels keep no source yet.
+    pub(super) fn route(&mut self, source: &Source, ask: &Ask, settings: &Settings) -> (Route, Grant) {
+        let (landing, on_device) = (ask.landing.as_deref(), !source.stream.device().is_host());
+        match landing.filter(|_| on_device).map(|landing| self.channels.choose(source, landing, settings)) {
+            Some(Ok(Some(grant @ Grant::Device { transport, .. }))) => {
+                return (Route::Device(transport), grant);
+            }
+            Some(Err(refusal)) => return (Route::Exposed, Grant::Refused(refusal)),
+            _ => {}
+        }
+        let (Source { view, stream, .. }, link) = (source, &mut self.port.link);
+        let exposure = match landing.is_none_or(|landing| landing.direct) {
+            true if on_device => self.end.expose_device(view, stream, link),
+            true => self.end.expose(view, stream, ask.reaches_unmapped, link),
+            false => None,
+        };
+        exposure.map_or((Route::Staged, Grant::Staged), |exposure| {
+            (Route::Exposed, Grant::Exposed(Box::new(exposure)))
+        })
+    }
+
+    /// Hands the routed pieces of a read to their channels, or to staging.
+    pub(super) fn hand_over(&mut self, ask: &Ask, mut routed: Vec<(Route, Source)>) {
+        let mut take = |route: Route| -> Vec<_> {
+            routed.extract_if(.., |routed| routed.0 == route).map(|routed| routed.1).collect()
+        };
+        self.outflow.add(ask.read, take(Route::Staged), ask.reaches_unmapped);
+        let Some(landing) = &ask.landing else { return };
+        for channel in &mut self.channels.open {
+            let sources = take(Route::Device(channel.transport));
+            if !sources.is_empty() {
+                channel.end.serve(ask.read, sources, landing);
+            }
+        }
+        self.queue_notes();
+    }
+
+    fn queue_notes(&mut self) {
+        for (transport, note) in self.channels.notes() {
+            self.port.link.queue(&ToReader::Device { transport, note });
+        }
+    }
+
+    /// Stops reading one piece, at once or when the device has let go.
+    pub(super) fn recall(&mut self, read: ReadId, index: u32, route: Route, refusal: &Error) {
+        match route {
+            Route::Exposed => {}
+            Route::Served(position) => self.end.recall(read, position),
+            Route::Staged => self.outflow.recall(read, index, refusal, &mut *self.end),
+            Route::Device(transport) => {
+                self.channels.find(transport).into_iter().for_each(|end| end.recall(read, index))
+            }
+        }
+    }
+
+    /// Likewise for all the pieces of a read. True if that has made room for other staged reads.
+    pub(super) fn release(&mut self, read: ReadId) -> bool {
+        self.end.release(read);
+        self.channels.ends().for_each(|end| end.release(read));
+        self.outflow.release(read, &mut *self.end)
+    }
+}
+
+impl Engine {
+    fn send_notes(&mut self, token: u64) {
+        if let Some(link) = self.inbound.get_mut(&token) {
+            link.queue_notes();
+        } else if let Some(open) = self.owners.get(&token).copied().and_then(|owner| self.link_to(owner)) {
+            for (transport, note) in open.channels.notes() {
+                open.port.link.queue(&ToOwner::Device { transport, note });
+            }
+        }
+        self.unflushed.insert(token);
+    }
+
+    /// Has a device's thread continue in the engine.
+    pub(super) fn resumer<T: Send + 'static, F: FnOnce(&mut Self, T) + Send + Sync + 'static>(
+        &self,
+        then: F,
+    ) -> impl FnOnce(T) + Send + Sync + 'static + use<T, F> {
+        let mailbox = Arc::clone(&self.mailbox);
+        move |value| mailbox.post(Event::Call(Box::new(move |engine| then(engine, value))))
+    }
+}
+
+pub(super) fn unasked(what: &str) -> Error {
+    error!(Io, "it sent {what} that was not asked for")
+}

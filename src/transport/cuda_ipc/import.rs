@@ -1,0 +1,96 @@
+//! An owner's allocations as the reader has opened them.
+//!
+//! Opening and closing may wait for the device, so both happen on its worker.
+
+use std::sync::{Arc, OnceLock};
+
+use cudarc::driver::sys;
+
+use super::Export;
+use crate::error::{Result, error};
+use crate::layout::{Residence, Step, Stream};
+use crate::memory::device::{Accelerator, cuda};
+use crate::transport::device::Courier;
+
+/// An export, of whose end the owner is told once no device has it open.
+pub(super) struct Known {
+    pub export: Export,
+    pub courier: Arc<Courier>,
+}
+
+impl Drop for Known {
+    fn drop(&mut self) {
+        self.courier.send(&self.export.id);
+    }
+}
+
+/// An export on one device of the reader.
+pub(super) struct Import {
+    pub accelerator: &'static Accelerator,
+    known: Arc<Known>,
+    address: OnceLock<Result<u64>>,
+}
+
+impl Import {
+    pub fn new(known: &Arc<Known>, accelerator: &'static Accelerator) -> Self {
+        Self { accelerator, known: Arc::clone(known), address: OnceLock::new() }
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.address.get().is_some_and(Result::is_ok)
+    }
+
+    /// Only for the device's worker.
+    pub fn open(&self) -> Result<u64> {
+        let open = || {
+            let reserved = self.known.export.handle.map(|byte| std::ffi::c_char::from_ne_bytes([byte]));
+            let (mut address, flags) = (0, sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
+            // SAFETY: the pointer is to a local, and the driver checks the handle.
+            let result =
+                unsafe { sys::cuIpcOpenMemHandle_v2(&mut address, sys::CUipcMemHandle { reserved }, flags) };
+            cuda::check("cuIpcOpenMemHandle", result).map(|()| address)
+        };
+        self.address.get_or_init(open).clone()
+    }
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        if let Some(&Ok(address)) = self.address.get() {
+            let known = Arc::clone(&self.known);
+            self.accelerator.on_worker(move || {
+                // SAFETY: each copy holds its imports until it has ended.
+                let _ = unsafe { sys::cuIpcCloseMemHandle(address) };
+                drop(known);
+            });
+        }
+    }
+}
+
+/// A piece in the owner's addresses, and the imports in which it lies.
+pub(super) struct Remote {
+    pub stream: Stream,
+    /// Sorted by the owner's addresses.
+    pub imports: Vec<Arc<Import>>,
+}
+
+impl Remote {
+    pub fn new(stream: Stream, mut imports: Vec<Arc<Import>>, accelerator: &Accelerator) -> Self {
+        imports.sort_unstable_by_key(|import| import.known.export.addresses.start);
+        let ranges = imports.iter().map(|import| &import.known.export.addresses);
+        let seams = ranges.flat_map(|addresses| [addresses.start, addresses.end]).collect();
+        Self { stream: stream.residing(&Residence::new(accelerator.device(), seams)), imports }
+    }
+
+    /// The step with our address for its source. A step crosses no seam, so its first byte decides.
+    pub fn translate(&self, step: Step) -> Result<Step> {
+        let after = self.imports.partition_point(|import| import.known.export.addresses.start <= step.source);
+        let import = after.checked_sub(1).map(|index| &self.imports[index]);
+        match import.map(|import| (&import.known.export.addresses, import.address.get())) {
+            Some((addresses, Some(Ok(base)))) if step.source < addresses.end => {
+                Ok(Step { source: base + (step.source - addresses.start), ..step })
+            }
+            _ => Err(error!(Io, "the owner named memory outside its exports")),
+        }
+    }
+}

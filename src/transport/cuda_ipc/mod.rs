@@ -1,0 +1,147 @@
+//! `cuda_ipc`: the reader maps the owner's allocation, and copies on its own device.
+//!
+//! A handle stands for a whole allocation, and is costly to open. So it is sent once for each link,
+//! and stays open until the owner's last view of that allocation has gone. Within one process a
+//! handle cannot be opened, and the reader borrows the owner's piece instead.
+
+mod import;
+mod reader;
+
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::sys;
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::{Deserialize, Serialize};
+
+use super::device::{DeviceOwnerEnd, Pairing, Source, decode, encode};
+use crate::error::{Result, ensure, error};
+use crate::id::{PeerId, ReadId};
+use crate::layout::{Device, Stream};
+use crate::memory::device::{DeviceAllocation, Owned, cuda};
+use crate::os::fork::PerProcess;
+use crate::os::thread::lock;
+use crate::wire::device::Landing;
+pub(super) use reader::Reader;
+
+type Lent = FxHashMap<(PeerId, ReadId), FxHashMap<u32, Arc<Source>>>;
+
+/// The pieces that are granted to readers of this process.
+static LENT: PerProcess<Mutex<Lent>> = PerProcess::new();
+
+pub(super) fn probe() -> Result<Vec<String>> {
+    let count = Device::Cuda(0).count().map_err(|reason| reason.context("cuda_ipc needs CUDA"))?;
+    ensure!(count > 0, Unsupported, "cuda_ipc needs a GPU, and the CUDA driver shows none");
+    Ok(Vec::new())
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+struct Export {
+    id: u64,
+    /// In the owner.
+    addresses: Range<u64>,
+    #[serde(with = "serde_bytes")]
+    handle: [u8; 64],
+}
+
+/// From the owner. The reader answers `Unused` with the id, once it has closed the handle.
+#[derive(Debug, Serialize, Deserialize)]
+enum Note {
+    Exported(Export),
+    Unused(u64),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum Terms {
+    Lent,
+    Exported { stream: Stream, exports: Vec<u64> },
+}
+
+pub(super) struct Owner {
+    pairing: Pairing,
+    /// What the reader may have open. Memory of our own is not freed meanwhile.
+    exported: FxHashMap<u64, Option<Arc<Owned>>>,
+    lent: FxHashSet<ReadId>,
+}
+
+impl Owner {
+    pub fn new(pairing: Pairing) -> Self {
+        Self { pairing, exported: FxHashMap::default(), lent: FxHashSet::default() }
+    }
+
+    fn export(&mut self, allocation: &DeviceAllocation) -> Result<u64> {
+        let DeviceAllocation { id, ref extent, accelerator, .. } = *allocation;
+        if self.exported.contains_key(&id) {
+            return Ok(id);
+        }
+        ensure!(extent.exportable, Unsupported, "the offer's memory cannot be exported");
+        let (_context, mut handle) = (accelerator.enter()?, sys::CUipcMemHandle { reserved: [0; 64] });
+        // SAFETY: the pointer is to a local, and the driver only looks the address up.
+        cuda::check("cuIpcGetMemHandle", unsafe {
+            sys::cuIpcGetMemHandle(&mut handle, extent.addresses.start)
+        })?;
+        let (handle, courier) =
+            (handle.reserved.map(|byte| byte.to_ne_bytes()[0]), Arc::clone(&self.pairing.courier));
+        courier.send(&Note::Exported(Export { id, addresses: extent.addresses.clone(), handle }));
+        allocation.life.on_end(move || courier.send(&Note::Unused(id)));
+        self.exported.insert(id, allocation.owned.clone());
+        Ok(id)
+    }
+}
+
+fn is_at_home(source: &Source, landing: &Landing) -> bool {
+    source.view.accelerator().is_some_and(|ours| ours.identity().process == landing.identity.process)
+}
+
+impl DeviceOwnerEnd for Owner {
+    fn accept(&mut self, source: &Source, landing: &Landing) -> Result<Vec<u8>> {
+        let gpu = source.view.accelerator().filter(|ours| matches!(ours.device(), Device::Cuda(_)));
+        let gpu = gpu.ok_or_else(|| error!(Unsupported, "the offer is not on a GPU"))?;
+        if is_at_home(source, landing) {
+            return Ok(encode(&Terms::Lent));
+        }
+        let (ours, theirs) = (gpu.identity(), landing.identity);
+        ensure!(ours.machine == theirs.machine, Unsupported, "the two GPUs are in different machines");
+        ensure!(
+            !landing.barred.contains(&ours.uuid) && !gpu.barred().contains(&theirs.uuid),
+            Unsupported,
+            "the two GPUs have no peer access to each other"
+        );
+        let (all, bounds) = (source.view.allocations(), source.view.layout().bounds());
+        let used = all.iter().filter(|allocation| {
+            allocation.extent.addresses.start < bounds.end && bounds.start < allocation.extent.addresses.end
+        });
+        let exports = used.map(|allocation| self.export(allocation)).collect::<Result<_>>()?;
+        Ok(encode(&Terms::Exported { stream: source.stream.clone(), exports }))
+    }
+
+    fn serve(&mut self, read: ReadId, sources: Vec<Source>, landing: &Landing) {
+        if sources.iter().any(|source| is_at_home(source, landing)) {
+            let sources = sources.into_iter().map(|source| (source.index, Arc::new(source))).collect();
+            lock(LENT.get()).insert((self.pairing.reader, read), sources);
+            self.lent.insert(read);
+        }
+    }
+
+    fn recall(&mut self, read: ReadId, index: u32) {
+        let source =
+            lock(LENT.get()).get_mut(&(self.pairing.reader, read)).and_then(|lent| lent.remove(&index));
+        drop(source);
+    }
+
+    fn release(&mut self, read: ReadId) {
+        let sources =
+            self.lent.take(&read).and_then(|read| lock(LENT.get()).remove(&(self.pairing.reader, read)));
+        drop(sources);
+    }
+
+    fn handle_note(&mut self, note: &[u8]) -> Result<()> {
+        decode(note).map(|closed: u64| _ = self.exported.remove(&closed))
+    }
+}
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        self.lent.clone().into_iter().for_each(|read| self.release(read));
+    }
+}

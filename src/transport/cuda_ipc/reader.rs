@@ -1,0 +1,259 @@
+//! The reader's end: it opens what a pull needs, then copies in turns.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, Weak};
+
+use rustc_hash::FxHashMap;
+
+use super::import::{Import, Known, Remote};
+use super::{LENT, Note, Terms};
+use crate::error::{Result, ensure, error};
+use crate::id::{PeerId, ReadId};
+use crate::layout::{Device, Stream};
+use crate::memory::device::{Accelerator, DeviceStream, Direction};
+use crate::os::thread::lock;
+use crate::transport::Completion;
+use crate::transport::device::{DeviceReaderEnd, DeviceTarget, Pairing, Source, decode};
+
+/// An abort is noticed between turns, and other pulls get theirs.
+const TURN_BYTES: u64 = 256 << 20;
+const TURN_RUNS: u64 = 1 << 14;
+/// The second turn keeps the device busy while the end of the first is noticed.
+const TURNS_IN_FLIGHT: usize = 2;
+
+enum Origin {
+    Lent(Arc<Source>),
+    Remote(Arc<Remote>),
+}
+
+struct Piece {
+    index: u32,
+    target: Stream,
+    /// `None` if it is lent.
+    remote: Option<Arc<Remote>>,
+    /// The length of the runs on the side that has the shorter ones.
+    run_bytes: u64,
+}
+
+struct Pull {
+    name: (PeerId, ReadId),
+    accelerator: &'static Accelerator,
+    /// What no turn has taken yet.
+    left: Mutex<VecDeque<(Arc<Piece>, Range<u64>)>>,
+    completion: Arc<Completion>,
+}
+
+impl Pull {
+    fn fail(&self, piece: &Piece, range: &Range<u64>, error: crate::Error) {
+        self.completion.fail_piece(piece.index, error);
+        self.completion.settle(range.end - range.start);
+    }
+
+    fn next_turn(&self) -> Vec<(Arc<Piece>, Range<u64>, Origin)> {
+        let (mut left, mut turn, mut bytes, mut runs) = (lock(&self.left), Vec::new(), 0, 0);
+        while bytes < TURN_BYTES
+            && runs < TURN_RUNS
+            && let Some((piece, range)) = left.pop_front()
+        {
+            let lent = || lock(LENT.get()).get(&self.name)?.get(&piece.index).cloned().map(Origin::Lent);
+            let Some(origin) = piece.remote.clone().map(Origin::Remote).or_else(lent) else {
+                self.fail(&piece, &range, error!(Withdrawn, "it withdrew the offer during the read"));
+                continue;
+            };
+            let len =
+                (range.end - range.start).min(TURN_BYTES).min(piece.run_bytes.saturating_mul(TURN_RUNS));
+            let end = range.start + len;
+            if end < range.end {
+                left.push_front((Arc::clone(&piece), end..range.end));
+            }
+            (bytes, runs) = (bytes + len, runs + len.div_ceil(piece.run_bytes));
+            turn.push((piece, range.start..end, origin));
+        }
+        turn
+    }
+
+    fn start(self) {
+        std::iter::repeat_n(Arc::new(self), TURNS_IN_FLIGHT).for_each(Self::take_turn);
+    }
+
+    fn take_turn(self: Arc<Self>) {
+        let turn = Arc::new(if self.completion.is_aborted() { Vec::new() } else { self.next_turn() });
+        if turn.is_empty() {
+            return;
+        }
+        let queued = Arc::clone(&turn);
+        let enqueue = move |stream: &DeviceStream| {
+            let mut strayed = Ok(());
+            let steps = queued.iter().flat_map(|(piece, range, origin)| {
+                let source = match origin {
+                    Origin::Lent(source) => &source.stream,
+                    Origin::Remote(remote) => &remote.stream,
+                };
+                source.device_steps(range.clone(), &piece.target, range.start).map(move |step| match origin {
+                    Origin::Lent(_) => Ok(step),
+                    Origin::Remote(remote) => remote.translate(step),
+                })
+            });
+            let steps = steps.map_while(|step| step.map_err(|error| strayed = Err(error)).ok());
+            // SAFETY: until the turn has ended it holds the sources, and the pull holds the completion.
+            unsafe { stream.copy(Direction::OnDevice, steps) }.and(strayed)
+        };
+        self.accelerator.transfer(Direction::OnDevice, enqueue, move |copied| {
+            for (piece, range, _) in &*turn {
+                match &copied {
+                    Ok(()) => self.completion.settle(range.end - range.start),
+                    Err(error) => self.fail(piece, range, error.clone()),
+                }
+            }
+            drop(turn);
+            self.take_turn();
+        });
+    }
+}
+
+/// A pull that waits for the worker, which may be busy for long. An abort takes it out.
+type Unopened = Arc<Mutex<Option<Pull>>>;
+
+pub(in crate::transport) struct Reader {
+    pairing: Pairing,
+    exports: FxHashMap<u64, (Arc<Known>, Vec<Arc<Import>>)>,
+    pulls: FxHashMap<ReadId, (Weak<Completion>, Unopened)>,
+    /// A handle could not be opened.
+    refused: Arc<AtomicBool>,
+}
+
+impl Reader {
+    pub fn new(pairing: Pairing) -> Self {
+        Self { pairing, exports: FxHashMap::default(), pulls: FxHashMap::default(), refused: Arc::default() }
+    }
+
+    fn import(&mut self, id: u64, accelerator: &'static Accelerator) -> Result<Arc<Import>> {
+        let (known, imports) = self
+            .exports
+            .get_mut(&id)
+            .ok_or_else(|| error!(Io, "the owner named an export that it has not sent"))?;
+        let found =
+            imports.iter().find(|import| import.accelerator.device() == accelerator.device()).cloned();
+        Ok(found.unwrap_or_else(|| Arc::clone(imports.push_mut(Arc::new(Import::new(known, accelerator))))))
+    }
+
+    fn piece(
+        &mut self,
+        read: ReadId,
+        target: DeviceTarget,
+        accelerator: &'static Accelerator,
+    ) -> Result<Piece> {
+        let DeviceTarget { index, stream: target, terms, .. } = target;
+        let (remote, source) = match decode(&terms)? {
+            Terms::Lent => {
+                let lent = lock(LENT.get());
+                let source = lent.get(&(self.pairing.reader, read)).and_then(|sources| sources.get(&index));
+                (None, source.map(|source| (source.stream.len(), source.stream.run_bytes())))
+            }
+            Terms::Exported { stream, exports } => {
+                ensure!(stream.is_sound(), Io, "the owner described its memory wrongly");
+                let imports =
+                    exports.into_iter().map(|id| self.import(id, accelerator)).collect::<Result<_>>()?;
+                let source = (stream.len(), stream.run_bytes());
+                (Some(Arc::new(Remote::new(stream, imports, accelerator))), Some(source))
+            }
+        };
+        let (len, run_bytes) = source.unwrap_or((target.len(), u64::MAX));
+        ensure!(len == target.len(), Io, "the owner granted {len} bytes for a piece of {}", target.len());
+        Ok(Piece { index, run_bytes: run_bytes.min(target.run_bytes()), target, remote })
+    }
+
+    fn plan(
+        &mut self,
+        read: ReadId,
+        targets: Vec<DeviceTarget>,
+        completion: &Arc<Completion>,
+    ) -> Result<Pull> {
+        let gpu = targets.first().and_then(|target| target.view.accelerator());
+        let accelerator = gpu
+            .filter(|gpu| matches!(gpu.device(), Device::Cuda(_)))
+            .ok_or_else(|| error!(Io, "the owner chose cuda_ipc for memory that is not on a GPU"))?;
+        let pieces = targets.into_iter().map(|target| {
+            let whole = 0..target.stream.len();
+            Ok((Arc::new(self.piece(read, target, accelerator)?), whole))
+        });
+        let left = Mutex::new(pieces.collect::<Result<_>>()?);
+        Ok(Pull { name: (self.pairing.reader, read), accelerator, left, completion: Arc::clone(completion) })
+    }
+}
+
+impl DeviceReaderEnd for Reader {
+    unsafe fn pull(&mut self, read: ReadId, targets: Vec<DeviceTarget>, completion: Arc<Completion>) {
+        let pull = match self.plan(read, targets, &completion) {
+            Ok(pull) => pull,
+            Err(error) => return completion.abort(&error),
+        };
+        self.pulls.retain(|_, pull| pull.0.strong_count() > 0);
+        let unopened = Unopened::default();
+        self.pulls.insert(read, (Arc::downgrade(&completion), Arc::clone(&unopened)));
+        let mut closed = Vec::new();
+        for (piece, _) in &*lock(&pull.left) {
+            let imports = piece.remote.iter().flat_map(|remote| &remote.imports);
+            closed.extend(
+                imports
+                    .filter(|import| !import.is_open())
+                    .map(|import| (piece.index, Arc::downgrade(import))),
+            );
+        }
+        if closed.is_empty() {
+            return pull.start();
+        }
+        let (accelerator, refused) = (pull.accelerator, Arc::clone(&self.refused));
+        *lock(&unopened) = Some(pull);
+        accelerator.on_worker(move || {
+            let failures: FxHashMap<_, _> = closed
+                .into_iter()
+                .filter_map(|(index, import)| Some((index, import.upgrade()?.open().err()?)))
+                .collect();
+            let Some(pull) = lock(&unopened).take() else { return };
+            if let Some(error) = failures.values().next() {
+                tracing::warn!(wanted = "cuda_ipc", reason = %error, "falling back to a slower transport");
+                refused.store(true, Ordering::Relaxed);
+            }
+            lock(&pull.left).retain(|(piece, range)| {
+                let failure = failures.get(&piece.index);
+                failure.inspect(|error| pull.fail(piece, range, error!(Unsupported, "{error}"))).is_none()
+            });
+            pull.start();
+        });
+    }
+
+    fn abort(&mut self, read: ReadId) {
+        let pull = self.pulls.remove(&read).and_then(|(_, unopened)| lock(&unopened).take());
+        drop(pull);
+    }
+
+    fn handle_note(&mut self, note: &[u8]) -> Result<()> {
+        match decode(note)? {
+            Note::Exported(export) => {
+                let (id, courier) = (export.id, Arc::clone(&self.pairing.courier));
+                self.exports.insert(id, (Arc::new(Known { export, courier }), Vec::new()));
+            }
+            Note::Unused(id) => _ = self.exports.remove(&id),
+        }
+        Ok(())
+    }
+
+    fn is_usable(&self) -> bool {
+        !self.refused.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Reader {
+    fn drop(&mut self) {
+        for (completion, unopened) in self.pulls.values() {
+            completion
+                .upgrade()
+                .inspect(|completion| completion.abort(&error!(PeerLost, "the link was closed")));
+            let pull = lock(unopened).take();
+            drop(pull);
+        }
+    }
+}

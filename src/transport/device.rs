@@ -1,0 +1,134 @@
+//! The back ends that move pieces from one device's memory to another's.
+//!
+//! A link has one such channel for each transport, beside its host channel and made at first use.
+//! The two ends talk in notes of their own over the link. What no device channel takes is staged.
+
+use std::sync::{Arc, Mutex};
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Completion, cuda_ipc};
+use crate::error::{Result, error};
+use crate::id::{PeerId, ReadId};
+use crate::layout::Stream;
+use crate::memory::View;
+use crate::memory::device::Loan;
+use crate::os::thread::lock;
+use crate::wire::device::Landing;
+use crate::wire::message::Transport;
+
+/// A granted piece. Its offer is not seen to end, nor its peer to close, while this value lives.
+#[derive(Debug)]
+pub(crate) struct Source {
+    /// Its position in the `Ask`.
+    pub index: u32,
+    pub view: View,
+    pub stream: Stream,
+    // They drop after the view.
+    pub _loans: [Option<Arc<Loan>>; 2],
+}
+
+/// One piece of a pull.
+#[derive(Debug)]
+pub(crate) struct DeviceTarget {
+    /// Its position in the `Ask`, by which the completion names it.
+    pub index: u32,
+    pub view: View,
+    pub stream: Stream,
+    /// What the owner's end returned from `accept`.
+    pub terms: Vec<u8>,
+}
+
+/// The end whose memory is read. No method blocks. Dropping it releases every read.
+pub(crate) trait DeviceOwnerEnd: Send {
+    /// Terms for the reader's end if this channel takes the piece, or else why it does not.
+    fn accept(&mut self, source: &Source, landing: &Landing) -> Result<Vec<u8>>;
+
+    /// Hands over the accepted pieces of a read. The caller's work on them has ended.
+    fn serve(&mut self, read: ReadId, sources: Vec<Source>, landing: &Landing);
+
+    /// Drops the source with this index as soon as the device has let go of it.
+    fn recall(&mut self, read: ReadId, index: u32);
+
+    /// Likewise for all the sources of a read.
+    fn release(&mut self, read: ReadId);
+
+    fn handle_note(&mut self, note: &[u8]) -> Result<()>;
+}
+
+/// The end whose memory is written. No method blocks. Dropping it aborts every pull.
+///
+/// The link notices a silent owner, but it is for the end to notice that a pull is stuck.
+pub(crate) trait DeviceReaderEnd: Send {
+    /// Starts moving bytes to targets on one device, on which the caller's work has ended.
+    ///
+    /// # Safety
+    /// The targets stay writable until the completion fires.
+    unsafe fn pull(&mut self, read: ReadId, targets: Vec<DeviceTarget>, completion: Arc<Completion>);
+
+    /// Drops a pull whose completion has been aborted, without waiting for the owner.
+    fn abort(&mut self, read: ReadId);
+
+    fn handle_note(&mut self, note: &[u8]) -> Result<()>;
+
+    /// Once it is false, later reads do not ask for this transport.
+    fn is_usable(&self) -> bool {
+        true
+    }
+}
+
+/// What an end knows of its link.
+pub(crate) struct Pairing {
+    pub reader: PeerId,
+    pub courier: Arc<Courier>,
+}
+
+pub(crate) fn open_owner(transport: Transport, pairing: Pairing) -> Result<Box<dyn DeviceOwnerEnd>> {
+    match transport {
+        Transport::CudaIpc => Ok(Box::new(cuda_ipc::Owner::new(pairing))),
+        _ => Err(error!(Unsupported, "{transport} does not join devices")),
+    }
+}
+
+pub(crate) fn open_reader(transport: Transport, pairing: Pairing) -> Result<Box<dyn DeviceReaderEnd>> {
+    match transport {
+        Transport::CudaIpc => Ok(Box::new(cuda_ipc::Reader::new(pairing))),
+        _ => Err(error!(Unsupported, "{transport} does not join devices")),
+    }
+}
+
+/// Takes notes to the other end, in order, from any thread. Those from `accept` and `serve` precede the grant.
+pub(crate) struct Courier {
+    outbox: Mutex<Vec<Vec<u8>>>,
+    wake: Box<dyn Fn() + Send + Sync>,
+}
+
+impl Courier {
+    /// `wake` is called when there is something to take.
+    pub fn new(wake: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
+        Arc::new(Self { outbox: Mutex::default(), wake: Box::new(wake) })
+    }
+
+    pub fn send(&self, note: &impl Serialize) {
+        let mut outbox = lock(&self.outbox);
+        outbox.push(encode(note));
+        let first = outbox.len() == 1;
+        drop(outbox);
+        if first {
+            (self.wake)();
+        }
+    }
+
+    pub fn take(&self) -> Vec<Vec<u8>> {
+        std::mem::take(&mut lock(&self.outbox))
+    }
+}
+
+pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
+    postcard::to_stdvec(value).expect("notes and terms are plain data")
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {
+    postcard::from_bytes(bytes).map_err(|cause| error!(Io, "its device channel sent nonsense: {cause}"))
+}

@@ -1,0 +1,92 @@
+//! Copies device memory to host memory that is not pinned, such as the store's.
+//!
+//! A few slots go round: while the device fills one, the copy threads empty another.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+
+use super::{Completion, Workers, spread};
+use crate::error::{Error, Result};
+use crate::layout::Batch;
+use crate::limits::{STAGING_SLOT_BYTES, STAGING_SLOTS};
+use crate::memory::copy::{self, Stores};
+use crate::memory::device::{Accelerator, Direction, Slot};
+
+pub(crate) struct Download {
+    pub accelerator: &'static Accelerator,
+    pub sources: Batch,
+    pub targets: Batch,
+    pub workers: Arc<Workers>,
+    pub completion: Arc<Completion>,
+}
+
+struct Running {
+    download: Download,
+    next_byte: AtomicU64,
+}
+
+impl Download {
+    /// # Safety
+    /// The two batches are equally long, and stay readable and writable until the completion fires.
+    pub unsafe fn start(self) {
+        let rounds = self.sources.len().div_ceil(STAGING_SLOT_BYTES).min(STAGING_SLOTS as u64 / 2);
+        std::iter::repeat_n(
+            Arc::new(Running { download: self, next_byte: AtomicU64::new(0) }),
+            rounds as usize,
+        )
+        .for_each(Running::queue);
+    }
+}
+
+impl Running {
+    fn queue(self: Arc<Self>) {
+        let Download { accelerator, sources, completion, .. } = &self.download;
+        if self.next_byte.load(Ordering::Relaxed) < sources.len() && !completion.is_aborted() {
+            accelerator.await_slot(Direction::ToHost, move |slot| self.fill(slot));
+        }
+    }
+
+    fn fail(&self, error: &Error) {
+        self.download.completion.abort(error);
+    }
+
+    fn fill(self: Arc<Self>, slot: Result<Slot>) {
+        let Download { accelerator, sources, completion, .. } = &self.download;
+        let Ok(slot) = slot.inspect_err(|error| self.fail(error)) else { return };
+        let start = self.next_byte.fetch_add(STAGING_SLOT_BYTES, Ordering::Relaxed);
+        if start >= sources.len() || completion.is_aborted() {
+            return;
+        }
+        let (end, mut at) = (sources.len().min(start + STAGING_SLOT_BYTES), 0);
+        let pairs = sources.split(start..end).map(|(index, share)| {
+            let len = share.end - share.start;
+            at += len;
+            (sources.stream(index).slice(share), slot.stream(at - len, len))
+        });
+        // SAFETY: the contract of `start`; the callback holds the completion and the slot.
+        unsafe {
+            accelerator.copy(Direction::ToHost, pairs.collect(), move |copied| match copied {
+                Ok(()) => self.empty(slot, start, end - start),
+                Err(error) => self.fail(&error),
+            })
+        };
+    }
+
+    fn empty(self: Arc<Self>, slot: Slot, start: u64, len: u64) {
+        let (workers, running) = (Arc::clone(&self.download.workers), Arc::clone(&self));
+        let emptied = Completion::new(len, move |landed| match landed {
+            Ok(_) => {
+                running.download.completion.settle(len);
+                running.queue();
+            }
+            Err(error) => running.fail(&error),
+        });
+        spread(&workers, len, &emptied, move |range| {
+            let targets = &self.download.targets;
+            let (landing, stores) =
+                (start + range.start..start + range.end, Stores::for_transfer(targets.len()));
+            // SAFETY: the contract of `start`, and the range lies in the slot.
+            unsafe { copy::scatter(slot.address() + range.start, targets, landing, stores) };
+        });
+    }
+}
