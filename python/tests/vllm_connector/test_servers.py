@@ -218,8 +218,8 @@ class TestAnotherCache:
             "'dtype' is 'torch.float32' on prefill and 'torch.bfloat16' here; "
             "'block_size' is '32' on prefill and '64' here"
         )
-        with decode.logging(named), decode.expecting(computed=10):
-            cluster.proxy.post(greedy(prompt(10), max_tokens=1))
+        with decode.logging(named), decode.expecting(computed=12):
+            cluster.proxy.post(greedy(prompt(12), max_tokens=1))
 
 
 class TestOverTcp(AnyDecoder):
