@@ -83,6 +83,14 @@ pub(super) fn content_of(view: &View) -> Content {
     Content { dtype: (!view.layout().is_raw()).then(|| view.dtype()), len_bytes: view.len_bytes() }
 }
 
+/// Device memory that has not been given a stream waits for the default one.
+pub(super) fn ordered(view: &View) -> Result<View> {
+    let mut views = [view.clone()];
+    View::order_by_default(&mut views)?;
+    let [view] = views;
+    Ok(view)
+}
+
 pub(super) fn check_target(view: &View) -> Result<()> {
     ensure!(view.is_writable(), InvalidArgument, "the destination is read-only");
     view.layout().ensure_disjoint()
@@ -90,6 +98,7 @@ pub(super) fn check_target(view: &View) -> Result<()> {
 
 pub(super) enum Call {
     Barrier,
+    Refused,
     Broadcast { view: Split, root: u32 },
     AllReduce { view: Split, op: ReduceOp },
     AllGather { out: Split, input: View },
@@ -150,6 +159,7 @@ impl Call {
     pub fn kind(&self) -> Kind {
         match *self {
             Self::Barrier => Kind::Barrier,
+            Self::Refused => Kind::Refused,
             Self::Broadcast { root, .. } => Kind::Broadcast { root },
             Self::AllReduce { op, .. } => Kind::AllReduce(op),
             Self::AllGather { .. } => Kind::AllGather,
@@ -160,7 +170,7 @@ impl Call {
 
     pub fn views(&self) -> impl Iterator<Item = &View> {
         let views = match self {
-            Self::Barrier => [None, None],
+            Self::Barrier | Self::Refused => [None, None],
             Self::Broadcast { view, .. } | Self::AllReduce { view, .. } => [Some(&view.view), None],
             Self::AllGather { out: split, input: view }
             | Self::ReduceScatter { out: view, input: split, .. } => [Some(&split.view), Some(view)],
@@ -172,7 +182,7 @@ impl Call {
     /// What this rank tells each rank, itself included.
     pub fn proposals(&self, Place { rank, size }: Place) -> impl Iterator<Item = Proposal> {
         let (content, balance) = match self {
-            Self::Barrier => (Content::default(), 0),
+            Self::Barrier | Self::Refused => (Content::default(), 0),
             Self::Broadcast { view, .. } | Self::AllReduce { view, .. } => (content_of(&view.view), 0),
             Self::AllGather { out, input } => (typed_by_either(input, &out.view), 0),
             Self::ReduceScatter { input, .. } => (content_of(&input.view), 0),
@@ -275,19 +285,22 @@ fn whole_and_part(
     let split = Split { view: whole.clone(), ends: (1..=size).map(|next| next * len_bytes).collect() };
     let in_place = || {
         let (own, part) = (split.part(place.rank).layout().stream(), part.layout().stream());
-        own.steps(0..len_bytes, &part, 0).all(|step| step.is_in_place())
+        own.device_steps(0..len_bytes, &part, 0).all(|step| step.is_in_place())
     };
     ensure!(
-        in_place() || are_apart(whole, part),
+        are_apart_by_bounds(whole, part) || in_place() || are_apart(whole, part),
         InvalidArgument,
         "{part_name} overlaps {whole_name}, and is not this rank's own part of it"
     );
     Ok(split)
 }
 
-fn are_apart(a: &View, b: &View) -> bool {
+fn are_apart_by_bounds(a: &View, b: &View) -> bool {
     let (ours, theirs) = (a.layout().bounds(), b.layout().bounds());
-    ours.end <= theirs.start
-        || theirs.end <= ours.start
+    a.device() != b.device() || ours.end <= theirs.start || theirs.end <= ours.start
+}
+
+fn are_apart(a: &View, b: &View) -> bool {
+    are_apart_by_bounds(a, b)
         || View::concat(&[a.clone(), b.clone()]).is_ok_and(|both| both.layout().ensure_disjoint().is_ok())
 }

@@ -108,12 +108,13 @@ impl Driver {
     }
 
     fn lock(&self) -> MutexGuard<'_, Phase> {
-        self.phase.try_lock().unwrap_or_else(|_| {
-            self.contenders.fetch_add(1, Ordering::Relaxed);
-            let phase = lock(&self.phase);
-            self.contenders.fetch_sub(1, Ordering::Relaxed);
-            phase
-        })
+        if let Ok(phase) = self.phase.try_lock() {
+            return phase;
+        }
+        self.contenders.fetch_add(1, Ordering::Relaxed);
+        let phase = lock(&self.phase);
+        self.contenders.fetch_sub(1, Ordering::Relaxed);
+        phase
     }
 
     /// Changes the exchange, writes what that has queued, and ends the ops that it has ended.
@@ -210,7 +211,8 @@ impl Driver {
         if takes_sockets {
             let _ = self.outer.modify(&*self.poller, RANKS, EventFlags::IN);
         }
-        let _ = self.turn(|_| self.pollers.fetch_sub(1, Ordering::Relaxed));
+        self.pollers.fetch_sub(1, Ordering::Relaxed);
+        let _ = self.turn(|_| ());
     }
 
     fn run(&self) {

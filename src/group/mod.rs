@@ -22,7 +22,7 @@ use crate::memory::View;
 use crate::os::fork::Homebound;
 use crate::peer::{Op, Peer, Receipt, Seated};
 use crate::wire::group::ReduceOp;
-use call::{Call, Place, check_target};
+use call::{Call, Place, check_target, ordered};
 use driver::Driver;
 use exchange::Waiter;
 
@@ -51,6 +51,7 @@ impl Peer {
 ///
 /// The sides of a message must agree on dtype and count, unless one is raw; shapes and strides may
 /// differ. Collectives run in the order in which they are called, which must be the same on every rank.
+/// One whose arguments are wrong still takes its turn, and is a `Mismatch` on the other ranks.
 /// One that is cancelled or loses a rank also fails all later ones, on every rank.
 pub struct Group {
     name: Key,
@@ -95,29 +96,29 @@ verbs! {
 
     /// Fills every rank's view from that of `root`.
     broadcast, broadcast_async(view: &View, root: u32) => |group, waits| {
-        group.start(waits, Call::broadcast(group.place, view, root))
+        group.start(waits, Call::broadcast(group.place, &ordered(view)?, root))
     };
 
     /// Combines the views of all ranks in rank order, in place. Every rank gets the same bits.
     all_reduce, all_reduce_async(view: &View, op: ReduceOp) => |group, waits| {
-        group.start(waits, Call::all_reduce(group.place, view, op))
+        group.start(waits, Call::all_reduce(group.place, &ordered(view)?, op))
     };
 
     /// Fills `out` with each rank's `input` in turn. `input` may be this rank's part of `out`.
     all_gather, all_gather_async(out: &View, input: &View) => |group, waits| {
-        group.start(waits, Call::all_gather(group.place, out, input))
+        group.start(waits, Call::all_gather(group.place, &ordered(out)?, &ordered(input)?))
     };
 
     /// Combines the inputs of all ranks, and gives each its part. `out` may be that part of `input`.
     reduce_scatter, reduce_scatter_async(out: &View, input: &View, op: ReduceOp) => |group, waits| {
-        group.start(waits, Call::reduce_scatter(group.place, out, input, op))
+        group.start(waits, Call::reduce_scatter(group.place, &ordered(out)?, &ordered(input)?, op))
     };
 
     /// Sends each rank its part of `input`, and fills `out` with each rank's part for this one.
     ///
     /// Splits count entries of the first dimension; without them the parts are equal.
     all_to_all, all_to_all_async(out: &View, input: &View, out_splits: Option<&[u64]>, in_splits: Option<&[u64]>) => |group, waits| {
-        group.start(waits, Call::all_to_all(group.place, (out, out_splits), (input, in_splits)))
+        group.start(waits, Call::all_to_all(group.place, (&ordered(out)?, out_splits), (&ordered(input)?, in_splits)))
     };
 }
 
@@ -146,7 +147,7 @@ impl Group {
 
     fn start_send(&self, waits: bool, view: &View, dst: u32, tag: u32) -> Result<Op> {
         self.place.check("dst", dst)?;
-        let view = view.clone();
+        let view = ordered(view)?;
         self.driver
             .get()?
             .post(waits, |exchange, state| exchange.send(view, dst, tag.into(), Waiter::Op(state)))
@@ -155,15 +156,16 @@ impl Group {
     fn start_recv(&self, waits: bool, view: &View, src: u32, tag: u32) -> Result<Op> {
         self.place.check("src", src)?;
         check_target(view)?;
-        let view = view.clone();
+        let view = ordered(view)?;
         self.driver
             .get()?
             .post(waits, |exchange, state| exchange.recv(view, src, tag.into(), Waiter::Op(state)))
     }
 
     fn start(&self, waits: bool, call: Result<Call>) -> Result<Op> {
-        let call = call?;
-        self.driver.get()?.post(waits, |exchange, state| exchange.start(call, state))
+        let post =
+            |waits, call| self.driver.get()?.post(waits, |exchange, state| exchange.start(call, state));
+        post(waits, call.inspect_err(|_| post(false, Call::Refused).iter().for_each(Op::detach))?)
     }
 }
 

@@ -4,10 +4,15 @@ use std::collections::VecDeque;
 
 use crate::error::{Result, ensure};
 use crate::layout::Stream;
+use crate::limits::OPS_MAX;
 use crate::link::{Payload, Port, Rings};
 use crate::memory::View;
 use crate::memory::copy::{self, Stores};
 use crate::wire::group::{Frame, Message};
+
+/// Each op of either rank causes at most two.
+const UNSENT_MESSAGES_MAX: usize = 4 * OPS_MAX + 4096;
+const UNSENT_BYTES_MAX: usize = 256 << 20;
 
 /// The bytes that came with a message.
 pub(super) enum Attached<'a> {
@@ -60,6 +65,8 @@ pub(super) struct Pipe {
     rings: Option<Rings>,
     /// What the ring did not take; `flush` tries again, and reports any failure. A rank's messages to itself wait here to be taken.
     backlog: VecDeque<(Message, Vec<u8>)>,
+    /// Something has gone into the ring since the last flush.
+    wrote: bool,
     /// The other rank has been asked to empty the ring, and has not answered.
     said_full: bool,
     /// The other rank is to be woken whether or not it has asked for that.
@@ -83,6 +90,7 @@ impl Pipe {
             let stream = attached.map_or_else(Stream::default, |view| view.layout().stream());
             // SAFETY: the view keeps its memory readable.
             if unsafe { rings.write(&message, &stream) } == Ok(true) {
+                self.wrote = true;
                 return true;
             }
         }
@@ -97,6 +105,11 @@ impl Pipe {
     /// Passes on what it can. True if the other rank will get everything, even if this process ends.
     pub fn flush(&mut self) -> Result<bool> {
         let Some(port) = &mut self.port else { return Ok(true) };
+        ensure!(
+            self.backlog.len() <= UNSENT_MESSAGES_MAX && port.link.unsent_bytes() <= UNSENT_BYTES_MAX,
+            LimitExceeded,
+            "it leaves more messages unread than it can have been sent"
+        );
         let Some(rings) = &mut self.rings else {
             port.flush()?;
             return Ok(port.link.unsent_bytes() == 0);
@@ -106,11 +119,14 @@ impl Pipe {
             && unsafe { rings.write(message, &stream_of(bytes)) }?
         {
             self.backlog.pop_front();
+            self.wrote = true;
         }
         if !self.backlog.is_empty() && !std::mem::replace(&mut self.said_full, true) {
             port.link.queue(&Frame::Full);
         }
-        if rings.take_wake_request() | std::mem::take(&mut self.owes_bell) {
+        if (std::mem::take(&mut self.wrote) && rings.take_wake_request())
+            | std::mem::take(&mut self.owes_bell)
+        {
             port.link.queue(&Frame::Bell);
         }
         if port.link.unsent_bytes() > 0 {

@@ -44,6 +44,23 @@ pub(super) fn kernel(dtype: DType) -> Result<Kernel> {
     })
 }
 
+/// A caller's thread may flush subnormal numbers to zero, and the bits must not depend on who reduces.
+pub(super) fn with_default_rounding(work: impl FnOnce()) {
+    /// Larger than any `fenv_t`.
+    type Environment = [u64; 8];
+    const DEFAULT: *const Environment = std::ptr::without_provenance(usize::MAX);
+    unsafe extern "C" {
+        fn fegetenv(saved: *mut Environment) -> libc::c_int;
+        fn fesetenv(saved: *const Environment) -> libc::c_int;
+    }
+    let mut saved = Environment::default();
+    // SAFETY: the buffer holds an environment, and `DEFAULT` is `FE_DFL_ENV`, which compiled code assumes.
+    unsafe { (fegetenv(&mut saved), fesetenv(DEFAULT)) };
+    work();
+    // SAFETY: it was saved above.
+    unsafe { fesetenv(&saved) };
+}
+
 trait Number: Copy + Default + PartialOrd {
     fn plus(self, other: Self) -> Self;
     fn times(self, other: Self) -> Self;

@@ -66,7 +66,7 @@ impl Reduction {
         let kernel = reduce::kernel(self.dtype).expect("the call was checked");
         // SAFETY: the addresses are aligned runs of views that `self` holds, and the step's messages have
         // ended. `Call` lets `out` overlap the input only where it is exactly `own`.
-        unsafe { kernel(self.op, &parts, out.unwrap_or(packed), len) };
+        reduce::with_default_rounding(|| unsafe { kernel(self.op, &parts, out.unwrap_or(packed), len) });
         if out.is_none() {
             pack(spare, &self.out);
         }

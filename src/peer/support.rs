@@ -13,6 +13,7 @@ use super::setup::Setup;
 use crate::directory::{Contact, Join, Roster};
 use crate::error::{Error, Result, error};
 use crate::id::{OfferId, OpId, SeatId};
+use crate::layout::DType;
 use crate::link::Conn;
 use crate::memory::View;
 use crate::os::thread::lock;
@@ -101,6 +102,12 @@ impl Support {
     /// Reads all of a lent offer, which must have the view's size.
     pub fn borrow(&self, owner: &Contact, offer: OfferId, view: View) -> Result<Op> {
         self.start(|engine, op| engine.borrow(op, owner.clone(), offer, view)).map(|started| started.1)
+    }
+
+    /// Fills a view of device memory, which has their size.
+    pub fn upload(&self, bytes: Vec<u8>, view: View) -> Result<Op> {
+        let source = View::from_bytes(bytes, DType::U8, &[view.len_bytes()])?;
+        self.start(|engine, op| engine.upload(op, source, view)).map(|started| started.1)
     }
 
     fn start<T>(&self, begin: impl FnOnce(&mut Engine, OpId) -> T) -> Result<(T, Op)> {

@@ -72,11 +72,15 @@ impl fmt::Display for Content {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Kind {
     Barrier,
-    Broadcast { root: u32 },
+    Broadcast {
+        root: u32,
+    },
     AllReduce(ReduceOp),
     AllGather,
     ReduceScatter(ReduceOp),
     AllToAll,
+    /// Its arguments were wrong. It takes its turn all the same, so that the others do not wait for it.
+    Refused,
 }
 
 impl fmt::Display for Kind {
@@ -88,6 +92,7 @@ impl fmt::Display for Kind {
             Self::AllGather => f.write_str("all_gather"),
             Self::ReduceScatter(op) => write!(f, "reduce_scatter ({op})"),
             Self::AllToAll => f.write_str("all_to_all"),
+            Self::Refused => f.write_str("a collective with arguments that it refused"),
         }
     }
 }

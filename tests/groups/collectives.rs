@@ -117,6 +117,22 @@ fn integers_wrap_halves_are_rounded_once_and_a_nan_is_passed_on() {
     });
 }
 
+#[cfg(target_arch = "x86_64")]
+#[test]
+fn a_thread_that_flushes_subnormals_to_zero_gets_the_same_bits() {
+    scenario(|site| {
+        together(&ranks::<2>(site), |rank| {
+            let (view, flushing) = (floats(site, [f32::from_bits(1)]), 0x9FC0u32);
+            // SAFETY: it changes only how this thread treats subnormals, and the test computes with none.
+            unsafe { std::arch::asm!("ldmxcsr [{}]", in(reg) &flushing) };
+            for _ in 0..10 {
+                rank.all_reduce(&view, ReduceOp::Sum).unwrap();
+            }
+            assert_eq!(view.to_vec(), 1024u32.to_le_bytes());
+        });
+    });
+}
+
 #[test]
 fn splits_may_be_uneven_or_empty() {
     on_every_path(|site| {
@@ -183,6 +199,10 @@ fn a_disagreement_is_a_mismatch_on_every_rank_and_the_group_goes_on() {
             ] {
                 assert_fails(outcome, ErrorKind::Mismatch, &mentions);
             }
+            let refused = rank.all_to_all(&view, if odd { &view } else { &input }, None, None);
+            let (kind, mention) =
+                if odd { (ErrorKind::InvalidArgument, "overlaps") } else { (ErrorKind::Mismatch, "refused") };
+            assert_fails(refused, kind, &[mention]);
             buffer.assert_untouched();
             let view = floats(site, [1.0]);
             rank.all_reduce(&view, sum).unwrap();

@@ -17,6 +17,12 @@ fn a_rank_that_is_taken_is_refused_until_its_holder_closes() {
             &["\"g\"", "rank 0", &holder],
         );
 
+        let views = [(); 2].map(|()| floats(site, [1.0]));
+        let early = group.all_reduce_async(&views[0], ReduceOp::Sum).unwrap();
+        assert_running(&early);
+        other.all_reduce(&views[1], ReduceOp::Sum).unwrap();
+        eventually("the group's own thread ends it", || early.is_done());
+
         drop((group, other));
         // The node has answered both peers since they left.
         assert!(!exists(&first, "none") && !exists(&second, "none"));

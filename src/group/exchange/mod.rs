@@ -418,6 +418,7 @@ impl Exchange {
             self.handle_ready(&[LOANS]);
             self.advance_collectives();
         }
+        poller.remove(&self.loans);
         loop {
             pipes.retain_mut(Pipe::lingers);
             match deadline.checked_duration_since(Instant::now()).filter(|_| !pipes.is_empty()) {

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::sends::{CREDIT_BYTES, cost_bytes};
+use super::sends::{CREDIT_BYTES, DESCRIPTION_BYTES_MAX, cost_bytes};
 use super::{Exchange, Waiter};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::group::call::content_of;
@@ -43,7 +43,7 @@ impl Arrival {
         ensure!(is_sound, Io, "it described a send wrongly");
         let bytes = match recv {
             _ if !is_attached => None,
-            Some(Recv { view, .. }) if content_of(view).matches(content) => {
+            Some(Recv { view, .. }) if view.device().is_host() && content_of(view).matches(content) => {
                 attached.copy_to(view);
                 None
             }
@@ -108,11 +108,14 @@ impl Exchange {
         arrival: Arrival,
         recv: Option<OpId>,
     ) -> Result<()> {
+        let is_too_long = matches!(&arrival.source, Source::Described { stream, .. }
+            if rank != self.place.rank && stream.description_bytes() > DESCRIPTION_BYTES_MAX);
         let partner = self.partner(rank);
         if matches!(arrival.source, Source::Attached) {
             partner.held_bytes += cost_bytes(arrival.content.len_bytes);
         }
-        let in_bounds = partner.held_bytes <= CREDIT_BYTES && partner.arrived.len() < 2 * OPS_MAX;
+        let in_bounds =
+            !is_too_long && partner.held_bytes <= CREDIT_BYTES && partner.arrived.len() < 2 * OPS_MAX;
         match recv {
             Some(id) => {
                 partner.posted.remove(&(tag, id));
@@ -126,7 +129,7 @@ impl Exchange {
 
     fn begin_recv(&mut self, id: OpId, send: OpId, Arrival { content, source, bytes }: Arrival) {
         let recv = self.recvs.get_mut(&id).expect("it was just posted");
-        let (rank, wanted) = (recv.rank, content_of(&recv.view));
+        let (rank, wanted, is_host) = (recv.rank, content_of(&recv.view), recv.view.device().is_host());
         let partner = &mut self.partners[rank as usize];
         let (transport, lost) = (partner.transport, partner.pipe.as_ref().err().cloned());
         if matches!(source, Source::Attached) {
@@ -141,12 +144,23 @@ impl Exchange {
             return self.end_recv(id, Err(error));
         }
         let stage = match (source, bytes, lost) {
+            (Source::Attached, Some(bytes), _) if !is_host && !bytes.is_empty() => {
+                let upload = self.support.upload(bytes, self.recvs[&id].view.clone());
+                return self.await_peer(id, upload);
+            }
             (Source::Attached, bytes, _) => {
-                bytes.into_iter().for_each(|bytes| Attached::Owned(bytes).copy_to(&self.recvs[&id].view));
+                bytes
+                    .filter(|_| is_host)
+                    .into_iter()
+                    .for_each(|bytes| Attached::Owned(bytes).copy_to(&self.recvs[&id].view));
                 return self.end_recv(id, Ok(Traffic::over(transport, content.len_bytes)));
             }
             (_, _, Some(lost)) => return self.end_recv(id, Err(lost)),
             (Source::Lent(offer), ..) => return self.borrow(id, offer),
+            (Source::Described { .. }, ..) if !is_host => {
+                self.tell(rank, Message::Lend { send });
+                Stage::Asking
+            }
             (Source::Described { stream, seal }, ..) => {
                 self.copying.push_back(id);
                 Stage::Copying { source: stream, seal, copied_bytes: 0 }

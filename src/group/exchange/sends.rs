@@ -18,7 +18,7 @@ use crate::wire::message::Transport;
 pub(super) const CREDIT_BYTES: u64 = 1 << 20;
 /// Larger messages are left to the peer, which copies with several threads.
 const DESCRIBED_BYTES_MAX: u64 = 8 << 20;
-const DESCRIPTION_BYTES_MAX: usize = 2048;
+pub(super) const DESCRIPTION_BYTES_MAX: usize = 2048;
 
 /// An empty message takes room too.
 pub(super) fn cost_bytes(len_bytes: u64) -> u64 {
@@ -52,7 +52,7 @@ impl Exchange {
         }
         let (to_self, partner) = (rank == self.place.rank, &mut self.partners[rank as usize]);
         partner.open += 1;
-        let is_direct = len_bytes == 0 || partner.carries_tensors || to_self;
+        let is_direct = len_bytes == 0 || (view.device().is_host() && (partner.carries_tensors || to_self));
         let announce = |source| Message::Send { tag, send: id, content, source };
         let stage = if let Err(lost) = &partner.pipe {
             Err(lost.clone())

@@ -4,11 +4,12 @@ use rustc_hash::FxHashMap;
 use tokio::sync::oneshot;
 
 use super::Engine;
+use super::grants::revoked;
 use super::ops::Work;
 use super::reads::Piece;
 use crate::directory::{Contact, Join, Request, Roster};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::{OfferId, OpId, ReadId, SeatId};
+use crate::id::{Key, OfferId, OpId, ReadId, SeatId};
 use crate::layout::Selection;
 use crate::memory::View;
 use crate::peer::op::Outcome;
@@ -27,6 +28,8 @@ pub(super) struct Borrow {
     view: View,
     reads: Vec<ReadId>,
     attempts: u32,
+    /// The offer is this peer's own, and ends with the read.
+    is_upload: bool,
 }
 
 impl Engine {
@@ -55,9 +58,18 @@ impl Engine {
     }
 
     pub fn borrow(&mut self, op: OpId, owner: Contact, offer: OfferId, view: View) {
-        let borrow = Borrow { owner, offer, view, reads: Vec::new(), attempts: 0 };
+        let borrow = Borrow { owner, offer, view, reads: Vec::new(), attempts: 0, is_upload: false };
         self.ops.begin(op, Work::Borrow(Box::new(borrow)), None);
         self.ask_lender(op);
+    }
+
+    /// Copies between two views of this peer by whatever way a read of the source would take.
+    pub fn upload(&mut self, op: OpId, source: View, view: View) {
+        let offer = self.lend(Key::default(), source);
+        self.borrow(op, self.setup.contact.clone(), offer, view);
+        if let Some(Work::Borrow(borrow)) = self.ops.work(op) {
+            borrow.is_upload = true;
+        }
     }
 
     fn ask_lender(&mut self, op: OpId) {
@@ -80,7 +92,8 @@ impl Engine {
             }
             Err(error) => Outcome::Failed(error),
         };
-        let view = borrow.view.clone();
+        let (view, own) = (borrow.view.clone(), borrow.is_upload.then_some(borrow.offer));
+        self.end_offers(own.as_slice(), &revoked());
         self.ops.let_go(view);
         self.ops.end((op, 0), outcome);
     }
