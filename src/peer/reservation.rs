@@ -58,6 +58,8 @@ impl Peer {
     }
 
     /// Starts [`reserve`](Self::reserve). The reservation is held once the op has succeeded.
+    ///
+    /// Dropping either of the two cancels a request that still waits.
     pub fn reserve_async(&self, options: &ReserveOptions) -> Result<(Reservation, Op)> {
         let ReserveOptions { require, prefer, resources, count, wait } = options.clone();
         ensure!(
