@@ -209,17 +209,17 @@ static void sizes_that_overflow_are_refused(void) {
 static void unknown_devices_dtypes_and_codes_are_refused(void) {
     uint8_t data = 0;
     const tw_dltensor host = {&data, {TW_DEVICE_CPU, 0}, 0, UINT8, NULL, NULL, 0};
-    tw_dltensor cuda = host;
-    cuda.device.device_type = 2;
-    const tw_dltensor *pointers[] = {&host, &host, &cuda};
+    tw_dltensor vulkan = host;
+    vulkan.device.device_type = 7;
+    const tw_dltensor *pointers[] = {&host, &host, &vulkan};
     tw_view views[3] = {{0}};
     FAILS(TW_UNSUPPORTED, "only host memory", tw_view_from_dltensors(pointers, 3, NULL, views));
     CHECK(tw_last_error_index() == 2 && views[0].id == 0);
 
     SIZED(tw_tensor_options, options);
-    options.device = "cuda:0";
+    options.device = "cuda:999";
     tw_tensor tensor;
-    FAILS(TW_UNSUPPORTED, "cuda:0", tw_tensor_empty(UINT8, NULL, 0, &options, &tensor));
+    FAILS(TW_UNSUPPORTED, "cuda:999", tw_tensor_empty(UINT8, NULL, 0, &options, &tensor));
     CHECK(tw_last_error_index() == TW_NO_INDEX);
 
     tw_dtype dtype;

@@ -65,6 +65,9 @@
 // As the size of a node's store: none, so that put is `TW_UNSUPPORTED`.
 #define TW_NO_STORE UINT64_MAX
 
+// As a stream: there is no work to wait for.
+#define TW_NO_STREAM UINT64_MAX
+
 // Values of `tw_dtype.code`. DLPack's other codes work too; see `tw_dtype_from_name`.
 #define TW_DTYPE_INT 0
 
@@ -83,6 +86,12 @@
 
 // The `tw_device.device_type` of host memory.
 #define TW_DEVICE_CPU 1
+
+// That of an NVIDIA GPU.
+#define TW_DEVICE_CUDA 2
+
+// That of an Ascend NPU: DLPack's `kDLExtDev`, as torch_npu has it.
+#define TW_DEVICE_NPU 12
 
 // In `tw_dlmanaged_versioned.flags`: the memory must not be written.
 #define TW_DLPACK_READ_ONLY 1
@@ -184,6 +193,17 @@ typedef struct tw_transport_stats {
     uint64_t streamed_bytes;
 } tw_transport_stats;
 
+// Where memory lives, laid out as `DLDevice`: host memory is `{TW_DEVICE_CPU, 0}`.
+typedef struct tw_device {
+    int32_t device_type;
+    int32_t device_id;
+} tw_device;
+
+// Memory with a dtype and a logical shape. A view never changes and belongs to no peer.
+typedef struct tw_view {
+    uint64_t id;
+} tw_view;
+
 // An element type, laid out as `DLDataType`: float16 is `{TW_DTYPE_FLOAT, 16, 1}`. An element is a
 // whole number of bytes.
 typedef struct tw_dtype {
@@ -195,7 +215,7 @@ typedef struct tw_dtype {
 // Options of `tw_tensor_empty`.
 typedef struct tw_tensor_options {
     size_t struct_size;
-    // Only "cpu", the default, is supported.
+    // "cpu", the default, "cuda:N" or "npu:N".
     const char *device;
 } tw_tensor_options;
 
@@ -203,12 +223,6 @@ typedef struct tw_tensor_options {
 typedef struct tw_tensor {
     uint64_t id;
 } tw_tensor;
-
-// Where memory lives, laid out as `DLDevice`: host memory is `{TW_DEVICE_CPU, 0}`.
-typedef struct tw_device {
-    int32_t device_type;
-    int32_t device_id;
-} tw_device;
 
 // A tensor's description, laid out as `DLTensor`. A pointer to a `DLTensor` or a `DLManagedTensor`
 // may be cast to a pointer to this.
@@ -223,11 +237,6 @@ typedef struct tw_dltensor {
     // From `data` to the first element.
     uint64_t byte_offset;
 } tw_dltensor;
-
-// Memory with a dtype and a logical shape. A view never changes and belongs to no peer.
-typedef struct tw_view {
-    uint64_t id;
-} tw_view;
 
 // Laid out as `DLManagedTensor`.
 typedef struct tw_dlmanaged {
@@ -267,6 +276,8 @@ typedef struct tw_view_options {
     uint64_t release_tag;
     // Not NULL: a tag for each view of the call. A view whose entry is 0 gets `release_tag`.
     const uint64_t *release_tags;
+    // For `tw_view_from_pointer` and `tw_view_from_spans`: "cpu", the default, "cuda:N" or "npu:N".
+    const char *device;
 } tw_view_options;
 
 // What a view looks like to the other side.
@@ -303,6 +314,8 @@ typedef struct tw_fetch_options {
     uint32_t readers;
     // Not 0: fetch and get offer each key as a replica once it has landed, until it is withdrawn.
     uint32_t relay;
+    // Where get allocates: "cpu", the default, "cuda:N" or "npu:N".
+    const char *device;
 } tw_fetch_options;
 
 // The result of a whole op. Pointers in this and the next three structs last until the op is
@@ -643,6 +656,27 @@ const char *tw_transport_name(tw_transport transport);
 // this thread's next probe.
 tw_status tw_transport_probe(tw_transport transport, const char **out_notes);
 
+// Gives how many devices of a kind, "cuda" or "npu", this process sees. It loads their runtime, and
+// is `TW_UNSUPPORTED` if that is missing or too old.
+tw_status tw_device_count(const char *kind, uint32_t *out_count);
+
+// Finds the device that an address belongs to. One that belongs to none counts as the host's.
+tw_status tw_device_of(const void *address, struct tw_device *out_device);
+
+// Gives the device of each of `count` views.
+tw_status tw_view_devices(const struct tw_view *views, size_t count, struct tw_device *out_devices);
+
+// New views of the same memory, which is read or written only after the work that is queued on
+// `stream` now. It records one event and does not block. Free each with `tw_view_free`.
+//
+// `stream` is a `CUstream` or an `aclrtStream` of the views' device, 0 for the default stream, or
+// `TW_NO_STREAM`. A verb treats any other view of device memory as if it were after stream 0. Host
+// memory waits for no stream.
+tw_status tw_view_after(const struct tw_view *views,
+                        size_t count,
+                        uint64_t stream,
+                        struct tw_view *out_views);
+
 // The dtype with one of PyTorch's names, such as "bfloat16" or "float8_e4m3fn".
 tw_status tw_dtype_from_name(const char *name, struct tw_dtype *out_dtype);
 
@@ -682,9 +716,10 @@ tw_status tw_tensor_export_versioned(struct tw_tensor tensor,
 // view, offer, op or export uses it.
 tw_status tw_tensor_free(struct tw_tensor tensor);
 
-// A view of host memory whose first element is at `data`. `strides_bytes` has `ndim` entries,
+// A view of memory whose first element is at `data`. `strides_bytes` has `ndim` entries,
 // which may be zero or negative; NULL means row-major. No element is copied: see `tw_view_options`
-// for how long the memory must live. Free the view with `tw_view_free`.
+// for how long the memory must live. An address that is not of the options' device is
+// `TW_INVALID_ARGUMENT`. Free the view with `tw_view_free`.
 tw_status tw_view_from_pointer(void *data,
                                struct tw_dtype dtype,
                                const int64_t *shape,
@@ -693,7 +728,7 @@ tw_status tw_view_from_pointer(void *data,
                                const struct tw_view_options *options,
                                struct tw_view *out_view);
 
-// One raw view of `count` spans of host memory in turn: `sizes_bytes[i]` bytes at `addresses[i]`.
+// One raw view of `count` spans of memory in turn: `sizes_bytes[i]` bytes at `addresses[i]`.
 // Otherwise as `tw_view_from_pointer`.
 tw_status tw_view_from_spans(void *const *addresses,
                              const uint64_t *sizes_bytes,
@@ -701,7 +736,7 @@ tw_status tw_view_from_spans(void *const *addresses,
                              const struct tw_view_options *options,
                              struct tw_view *out_view);
 
-// As `tw_view_from_pointer`, from DLPack's description. Device memory is `TW_UNSUPPORTED`.
+// As `tw_view_from_pointer`, from DLPack's description. That also names the device.
 tw_status tw_view_from_dltensor(const struct tw_dltensor *tensor,
                                 const struct tw_view_options *options,
                                 struct tw_view *out_view);
@@ -767,7 +802,7 @@ tw_status tw_view_raw(struct tw_view view,
 tw_status tw_view_describe(struct tw_view view, struct tw_view_info *out_info);
 
 // Copies the view's elements out, in row-major order. `out_bytes` must have the view's size and
-// lie outside it. No fetch may be writing the memory meanwhile.
+// lie outside it. No fetch may be writing the memory meanwhile. Device memory waits for its stream.
 tw_status tw_view_copy_to(struct tw_view view, size_t len_bytes, void *out_bytes);
 
 // Fills a writable view from row-major `bytes`, which must have its size and lie outside it. No
@@ -1175,6 +1210,9 @@ tw_status tw_parse_size(const char *text, uint64_t *out_len_bytes);
 // Allocates a pool, of memory like `tw_tensor_empty`'s. It and its tensors take whole lines of 64
 // bytes. Needs no peer. Free it with `tw_pool_free`.
 tw_status tw_pool_new(uint64_t len_bytes, struct tw_pool *out_pool);
+
+// `tw_pool_new` on a device: "cpu", "cuda:N" or "npu:N".
+tw_status tw_pool_new_on(const char *device, uint64_t len_bytes, struct tw_pool *out_pool);
 
 // Takes a tensor from the smallest hole that fits, and blocks up to `wait_ns` for others to be
 // freed. Callers are served in order of arrival. `TW_OUT_OF_MEMORY` after the wait, or at once if

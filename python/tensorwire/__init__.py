@@ -5,6 +5,7 @@ with `connect`. `tensorwire.torch` synchronises the weights of PyTorch models.
 """
 
 from tensorwire import _abi
+from tensorwire._devices import device_count, device_of
 from tensorwire._errors import (
     AlreadyExists,
     Cancelled,
@@ -79,6 +80,8 @@ __all__ = [
     "blocks",
     "concat",
     "connect",
+    "device_count",
+    "device_of",
     "empty",
     "from_pointer",
     "from_spans",

@@ -20,11 +20,11 @@ TW_OK = 0
 TW_PENDING = 1
 TW_FOREVER = 2**63 - 1
 TW_NEWEST = TW_ALL_VERSIONS = TW_NO_VERSION = TW_TO_END = TW_WHOLE_SOURCE = 2**64 - 1
-TW_NO_STORE = 2**64 - 1
+TW_NO_STORE = TW_NO_STREAM = 2**64 - 1
 TW_IF_EXISTS_REPLACE, TW_IF_EXISTS_KEEP, TW_IF_EXISTS_ERROR = range(3)
 TW_VERSION_MAX = 2**63 - 1
 TW_DTYPE_NAME_BYTES = 64
-TW_DEVICE_CPU = 1
+TW_DEVICE_CPU, TW_DEVICE_CUDA, TW_DEVICE_NPU = 1, 2, 12
 TW_LOG_RECORDS_MAX = 4096
 TW_LOG_OFF, TW_LOG_ERROR, TW_LOG_WARN, TW_LOG_INFO, TW_LOG_DEBUG, TW_LOG_TRACE = range(6)
 
@@ -117,6 +117,7 @@ class tw_view_options(Sized):
         release_queue=u64,
         release_tag=u64,
         release_tags=POINTER(u64),
+        device=c_char_p,
     )
 
 
@@ -125,7 +126,7 @@ class tw_offer_options(Sized):
 
 
 class tw_fetch_options(Sized):
-    _fields_ = _fields(struct_size=c_size_t, readers=u32, relay=u32)
+    _fields_ = _fields(struct_size=c_size_t, readers=u32, relay=u32, device=c_char_p)
 
 
 class tw_put_options(Sized):
@@ -296,12 +297,15 @@ _SLOW: dict[str, tuple[Any, ...]] = {
     "tw_view_from_spans": (_POINTERS, _U64S, c_size_t, _VIEW_OPTIONS, _U64S),
     "tw_view_blocks": (u64, _I64S, c_size_t, c_size_t, _U64S),
     "tw_view_copy_to": (u64, c_size_t, c_void_p),
+    "tw_view_copy_from": (u64, c_char_p, c_size_t),
+    "tw_view_after": (_U64S, c_size_t, u64, _U64S),
+    "tw_device_count": (c_char_p, POINTER(u32)),
     "tw_view_free_many": (_U64S, c_size_t),
     "tw_op_wait": (u64, i64),
     "tw_op_wait_keys": (u64, POINTER(c_size_t), c_size_t, i64),
     "tw_op_cancel": (u64,),
     "tw_op_free": (u64,),
-    "tw_pool_new": (u64, _U64S),
+    "tw_pool_new_on": (c_char_p, u64, _U64S),
     "tw_pool_free": (u64,),
     "tw_request_wait": (u64, i64, _U64S),
     "tw_queue_poll": (u64, i64, c_size_t, _U64S, POINTER(c_size_t)),
@@ -325,6 +329,8 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "tw_view_raw": (u64, u64, u64, u64, _U64S),
     "tw_view_describe": (u64, POINTER(tw_view_info)),
     "tw_view_free": (u64,),
+    "tw_view_devices": (_U64S, c_size_t, POINTER(tw_device)),
+    "tw_device_of": (c_void_p, POINTER(tw_device)),
     "tw_op_detach": (u64,),
     "tw_op_notify": (u64, u64, u64),
     "tw_op_receipt": (u64, POINTER(tw_receipt)),

@@ -19,7 +19,7 @@ from tensorwire._abi import (
     lib,
     tw_dtype,
 )
-from tensorwire._errors import Unsupported, check
+from tensorwire._errors import check
 
 Batch: TypeAlias = Mapping[str, object] | Iterable[tuple[str, object]]
 
@@ -186,10 +186,3 @@ def _dtype_name(packed: bytes) -> str:
     name = ctypes.create_string_buffer(TW_DTYPE_NAME_BYTES)
     check(lib.tw_dtype_name(tw_dtype.from_buffer_copy(packed), len(name), name))
     return name.value.decode()
-
-
-def device(value: object) -> bytes:
-    """From a name or a `torch.device`."""
-    if str(value) not in ("cpu", "cpu:0"):
-        raise Unsupported(f"device {str(value)!r} is not supported; only 'cpu' is")
-    return b"cpu"

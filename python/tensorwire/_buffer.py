@@ -17,6 +17,7 @@ class Memory(NamedTuple):
     strides_bytes: Sequence[int] | None
     read_only: bool
     owner: object
+    device: bytes | None = None
 
 
 class _PyBuffer(ctypes.Structure):

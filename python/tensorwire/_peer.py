@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar, overload
 
-from tensorwire import _args, _process, _results
+from tensorwire import _args, _devices, _process, _results
 from tensorwire._abi import lib, tw_fetch_options, tw_offer_options, tw_peer_options
 from tensorwire._args import Batch
 from tensorwire._errors import check
@@ -28,7 +28,8 @@ class Peer(Handle):
     """A client of a node, from `connect`. It is thread-safe, and dropping it closes it.
 
     Times are seconds, and None means no limit. A batch raises the class of its first failed key;
-    with `partial=True` it returns, and lists the failures in its result.
+    with `partial=True` it returns, and lists the failures in its result. Device memory is read or
+    written after the work that is queued on `stream`, by default the framework's current one.
     """
 
     __slots__ = ("id",)
@@ -45,6 +46,7 @@ class Peer(Handle):
         version: int = 0,
         replica: bool = False,
         meta: bytes = b"",
+        stream: object = None,
         partial: bool = False,
     ) -> Receipt:
         """Offers memory by reference until it is withdrawn. Leave it unchanged meanwhile.
@@ -53,7 +55,7 @@ class Peer(Handle):
         is up to 1,024 bytes that `stat` returns.
         """
         return self.publish_async(
-            batch, version=version, replica=replica, meta=meta, partial=partial
+            batch, version=version, replica=replica, meta=meta, stream=stream, partial=partial
         ).result()
 
     def publish_async(
@@ -63,6 +65,7 @@ class Peer(Handle):
         version: int = 0,
         replica: bool = False,
         meta: bytes = b"",
+        stream: object = None,
         partial: bool = False,
         queue: Queue | None = None,
     ) -> Op[Receipt]:
@@ -70,7 +73,7 @@ class Peer(Handle):
         terms = _args.integer(version, "version"), _offer_options(replica, meta)
         keys, values = _args.batch(batch)
         op = Op(self, keys, _results.receipt, partial=partial, frees=True)
-        return self._start_batch(op, lib.tw_peer_publish_async, values, terms, queue)
+        return self._start_batch(op, lib.tw_peer_publish_async, values, terms, stream, queue)
 
     def send(
         self,
@@ -80,6 +83,7 @@ class Peer(Handle):
         version: int = 0,
         replica: bool = False,
         meta: bytes = b"",
+        stream: object = None,
         partial: bool = False,
         queue: Queue | None = None,
     ) -> Op[Receipt]:
@@ -92,7 +96,7 @@ class Peer(Handle):
         terms = _args.integer(version, "version"), ttl_ns, _offer_options(replica, meta)
         keys, values = _args.batch(batch)
         op = Op(self, keys, _results.receipt, partial=partial, frees=True)
-        return self._start_batch(op, lib.tw_peer_send, values, terms, queue)
+        return self._start_batch(op, lib.tw_peer_send, values, terms, stream, queue)
 
     def fetch(
         self,
@@ -102,6 +106,7 @@ class Peer(Handle):
         version: int | None = None,
         readers: int = 1,
         relay: bool = False,
+        stream: object = None,
         partial: bool = False,
     ) -> Receipt:
         """Fills the tensors in place, waiting up to `wait` for offers that cover them.
@@ -111,7 +116,13 @@ class Peer(Handle):
         until it is withdrawn or the same key is fetched into it again.
         """
         return self.fetch_async(
-            batch, wait=wait, version=version, readers=readers, relay=relay, partial=partial
+            batch,
+            wait=wait,
+            version=version,
+            readers=readers,
+            relay=relay,
+            stream=stream,
+            partial=partial,
         ).result()
 
     def fetch_async(
@@ -122,6 +133,7 @@ class Peer(Handle):
         version: int | None = None,
         readers: int = 1,
         relay: bool = False,
+        stream: object = None,
         partial: bool = False,
         queue: Queue | None = None,
     ) -> Op[Receipt]:
@@ -130,7 +142,9 @@ class Peer(Handle):
         keys, values = _args.batch(batch)
         op = Op(self, keys, _results.receipt, partial=partial)
         start = lib.tw_peer_fetch_async
-        return self._start_batch(op, start, values, terms, queue, offers=relay, detach=False)
+        return self._start_batch(
+            op, start, values, terms, stream, queue, offers=relay, detach=False
+        )
 
     def get(
         self,
@@ -140,11 +154,18 @@ class Peer(Handle):
         version: int | None = None,
         readers: int = 1,
         relay: bool = False,
+        device: object = "cpu",
         partial: bool = False,
     ) -> Tensors:
-        """`fetch` into new memory: a dict from key to `Tensor`. Raw offers come as flat uint8."""
+        """`fetch` into new tensors on `device`, by key. Raw offers come as flat uint8."""
         return self.get_async(
-            keys, wait=wait, version=version, readers=readers, relay=relay, partial=partial
+            keys,
+            wait=wait,
+            version=version,
+            readers=readers,
+            relay=relay,
+            device=device,
+            partial=partial,
         ).result()
 
     def get_async(
@@ -155,11 +176,12 @@ class Peer(Handle):
         version: int | None = None,
         readers: int = 1,
         relay: bool = False,
+        device: object = "cpu",
         partial: bool = False,
         queue: Queue | None = None,
     ) -> Op[Tensors]:
         """Starts `get`. Keep the op, or give it a queue: dropping it cancels it."""
-        terms = _read_terms(version, wait, readers, relay)
+        terms = _read_terms(version, wait, readers, relay, _devices.named(device))
         op = Op(self, _args.strings(keys), _results.tensors, partial=partial)
         return self._start_keys(op, lib.tw_peer_get_async, terms, queue, detach=False)
 
@@ -207,6 +229,7 @@ class Peer(Handle):
         wait: float | None = 10.0,
         require: Selector | None = None,
         prefer: Selector | None = None,
+        stream: object = None,
         partial: bool = False,
     ) -> Receipt:
         """Copies tensors into the node's store, where they outlive this peer.
@@ -222,7 +245,7 @@ class Peer(Handle):
         # This op cannot outlive the call, so it keeps the tensors alive itself, which is cheaper.
         start = lib.tw_peer_put_async
         return self._start_batch(
-            op, start, values, terms, None, offers=False, detach=False
+            op, start, values, terms, stream, None, offers=False, detach=False
         ).result()
 
     def put_async(
@@ -237,6 +260,7 @@ class Peer(Handle):
         wait: float | None = 10.0,
         require: Selector | None = None,
         prefer: Selector | None = None,
+        stream: object = None,
         partial: bool = False,
         queue: Queue | None = None,
     ) -> Op[Receipt]:
@@ -244,7 +268,7 @@ class Peer(Handle):
         terms = put_terms(version, meta, if_exists, evictable, ttl, wait, require, prefer)
         keys, values = _args.batch(batch)
         op = Op(self, keys, _results.receipt, partial=partial, frees=True)
-        return self._start_batch(op, lib.tw_peer_put_async, values, terms, queue)
+        return self._start_batch(op, lib.tw_peer_put_async, values, terms, stream, queue)
 
     def create(
         self, sizes: Mapping[str, int], *, wait: float | None = 10.0, partial: bool = False
@@ -462,6 +486,7 @@ class Peer(Handle):
         start: Callable[..., int],
         values: Sequence[object],
         terms: Sequence[object],
+        stream: object,
         queue: Queue | None,
         *,
         offers: bool = True,
@@ -469,7 +494,13 @@ class Peer(Handle):
     ) -> Op[T]:
         keys = op.keys
         names = _args.c_keys(keys)
-        with Wrapped(values, lambda index: f"key {keys[index]!r}", lasting=offers) as wrapped:
+        with Wrapped(
+            values,
+            lambda index: f"key {keys[index]!r}",
+            lasting=offers,
+            ordered=True,
+            stream=stream,
+        ) as wrapped:
             op._owners = wrapped.owners
             arguments = names, _args.first(wrapped.handles), len(keys), *terms
             return self._start(op, start, arguments, queue, detach=detach)
@@ -517,10 +548,10 @@ def _offer_options(replica: bool, meta: bytes) -> tw_offer_options:
 
 
 def _read_terms(
-    version: int | None, wait: float | None, readers: int, relay: bool
+    version: int | None, wait: float | None, readers: int, relay: bool, device: bytes | None = None
 ) -> tuple[int, int, tw_fetch_options]:
     count = _args.integer(readers, "readers", 1, 2**32 - 1)
-    options = tw_fetch_options(readers=count, relay=bool(relay))
+    options = tw_fetch_options(readers=count, relay=bool(relay), device=device)
     return _args.version(version), _args.nanoseconds(wait, "wait"), options
 
 
@@ -550,7 +581,7 @@ def connect(
     options = tw_peer_options(
         token=_args.optional_text(token, "token"),
         transports=names,
-        device=None if device is None else _args.device(device),
+        device=None if device is None else _devices.named(device),
         listen=_args.optional_text(listen, "listen"),
         advertise=_args.optional_text(advertise, "advertise"),
         stall_timeout_ns=_args.option_nanoseconds(stall_timeout, "stall_timeout"),

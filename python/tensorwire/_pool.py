@@ -4,7 +4,7 @@ import ctypes
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tensorwire import _args, _capsule
+from tensorwire import _args, _capsule, _devices
 from tensorwire._abi import TW_PENDING, lib, tw_pool_usage
 from tensorwire._errors import check
 from tensorwire._handle import Handle
@@ -39,8 +39,8 @@ class Pool(Handle):
     __slots__ = ()
     _free = lib.tw_pool_free
 
-    def __init__(self, size: int | str) -> None:
-        check(lib.tw_pool_new(_args.size(size, "size"), self._id))
+    def __init__(self, size: int | str, device: object = "cpu") -> None:
+        check(lib.tw_pool_new_on(_devices.named(device), _args.size(size, "size"), self._id))
 
     def empty(self, shape: Iterable[int] | int, dtype: object, wait: float | None = 0.0) -> Tensor:
         """A tensor with unspecified contents, which returns to the pool when freed or dropped.

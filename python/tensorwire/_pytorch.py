@@ -15,6 +15,14 @@ from tensorwire._errors import Unsupported
 # An alias of the storage. Unlike the tensor itself it is unaffected by `module.to()`, which swaps
 # a parameter's storage and frees the old one.
 _alias = operator.attrgetter("data")
+# ACL's formats NCHW, NHWC, ND and NCDHW.
+_PLAIN = (0, 1, 2, 30)
+
+
+def has_private_format(tensor: Any) -> bool:
+    """Whether an NPU has tiled its memory, which its strides do not show."""
+    npu = sys.modules.get("torch_npu")
+    return bool(npu and tensor.device.type == "npu" and npu.get_npu_format(tensor) not in _PLAIN)
 
 
 def is_tensor(kind: type) -> bool:
@@ -45,8 +53,12 @@ def unwrap(tensor: Any) -> Any:
 
 def check(tensor: Any) -> None:
     """Raises the reason why a plain tensor cannot be used, if there is one."""
-    if tensor.device.type != "cpu":
-        raise Unsupported(f"the tensor is on device '{tensor.device}'; only 'cpu' is supported")
+    if tensor.device.type not in ("cpu", "cuda", "npu"):
+        raise Unsupported(f"the tensor is on device '{tensor.device}', and not on cpu, cuda or npu")
+    if has_private_format(tensor):
+        raise TypeError(
+            "the tensor has a private NPU format; convert it with npu_format_cast(t, 2)"
+        )
     if tensor.is_nested or tensor.is_quantized or str(tensor.layout) != "torch.strided":
         raise TypeError("sparse, nested and quantized tensors are not supported; pass their parts")
     if tensor.is_conj() or tensor.is_neg():
@@ -63,6 +75,8 @@ def capsules(tensors: Sequence[Any]) -> list[object]:
     torch = sys.modules["torch"]
     if any(map(torch.Tensor.is_conj, tensors)) or any(map(torch.Tensor.is_neg, tensors)):
         raise ValueError("a tensor is lazily conjugated or negated")
+    if "torch_npu" in sys.modules and any(map(has_private_format, tensors)):
+        raise ValueError("a tensor has a private format")
     # A slice of a freed storage, as FSDP leaves them, exports a small address instead of null.
     sizes = map(torch.UntypedStorage.nbytes, map(torch.Tensor.untyped_storage, tensors))
     if any(map(torch.Tensor.numel, itertools.compress(tensors, map(operator.not_, sizes)))):

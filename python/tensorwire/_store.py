@@ -165,7 +165,7 @@ class Slots(_Held):
         op = Op(self._peer, chosen, _results.receipt, partial=partial)
         views = [raw(self._tensors[key]) for key in chosen]
         try:
-            self._peer._start_batch(op, lib.tw_peer_commit_async, views, terms, queue)
+            self._peer._start_batch(op, lib.tw_peer_commit_async, views, terms, None, queue)
         finally:
             views.clear()  # A traceback must not keep the slots.
         for key in chosen:

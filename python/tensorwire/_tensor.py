@@ -5,8 +5,8 @@ import importlib
 from collections.abc import Iterable
 from typing import Any
 
-from tensorwire import _args, _capsule
-from tensorwire._abi import TW_DEVICE_CPU, lib, tw_dltensor, tw_tensor_options
+from tensorwire import _args, _capsule, _devices
+from tensorwire._abi import lib, tw_dltensor, tw_tensor_options
 from tensorwire._errors import Closed, check
 from tensorwire._handle import Handle
 from tensorwire._view import View
@@ -20,7 +20,8 @@ class Allocation(Handle):
 class Tensor(View):
     """Row-major memory that readers on this machine map, from `empty`, a `Pool` or a verb.
 
-    `numpy()`, `memoryview()` and `torch.from_dlpack(tensor)` share it and keep it alive.
+    `numpy()`, `memoryview()` and `torch.from_dlpack(tensor)` share it and keep it alive. On a
+    device only the last does.
     """
 
     __slots__ = ("_allocation",)
@@ -57,6 +58,10 @@ class Tensor(View):
     def memoryview(self) -> memoryview:
         """Its bytes, flat, and writable if the tensor is."""
         allocation = self._memory()
+        if self.device != "cpu":
+            raise TypeError(
+                f"the host cannot reach memory of {self.device}; copy it with tobytes()"
+            )
         memory = (ctypes.c_char * self.nbytes).from_address(self.address)
         memory.owner = allocation  # type: ignore[attr-defined]
         flat = memoryview(memory).cast("B")
@@ -80,7 +85,8 @@ class Tensor(View):
         return array.astype(array.dtype if dtype is None else dtype, copy=bool(copy))
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return TW_DEVICE_CPU, 0
+        device = self._device()
+        return device.device_type, device.device_id
 
     def __dlpack__(
         self,
@@ -90,8 +96,12 @@ class Tensor(View):
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
     ) -> object:
-        if stream not in (None, -1):
+        # Our work on a device is complete when its op ends, so no stream need wait for it.
+        on_host = self.device == "cpu"
+        if on_host and stream not in (None, -1):
             raise ValueError("host memory takes no stream")
+        if copy and not on_host:
+            raise BufferError(f"a tensor on {self.device} is only shared; let the consumer copy it")
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"the tensor cannot be exported to DLPack device {dl_device}")
         source = self
@@ -121,9 +131,10 @@ def tensor_of(allocation: Allocation) -> Tensor:
 def empty(shape: Iterable[int] | int, dtype: object, device: object = "cpu") -> Tensor:
     """Allocates a tensor with unspecified contents. Offering it is the fastest path on one machine.
 
-    `dtype` is a name such as "bfloat16", or a dtype of PyTorch or NumPy.
+    `dtype` is a name such as "bfloat16", or a dtype of PyTorch or NumPy. `device` is "cpu",
+    "cuda:N", "npu:N" or a `torch.device`.
     """
-    options = tw_tensor_options(device=_args.device(device))
+    options = tw_tensor_options(device=_devices.named(device))
     element, sizes = _args.dtype(dtype), _args.extents(shape, "shape")
     _capsule.sweep()
     allocation = Allocation()

@@ -6,8 +6,8 @@ from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex
 
-from tensorwire import _args, _buffer
-from tensorwire._abi import TW_TO_END, TW_WHOLE_SOURCE, lib, tw_view_info
+from tensorwire import _args, _buffer, _devices
+from tensorwire._abi import TW_TO_END, TW_WHOLE_SOURCE, lib, tw_device, tw_view_info
 from tensorwire._errors import check
 from tensorwire._wrap import ViewHandle, Wrapped, place
 
@@ -55,12 +55,29 @@ class View(ViewHandle):
         """Whether a fetch may fill it."""
         return bool(self._info().writable)
 
-    def tobytes(self) -> bytes:
-        """A copy of its elements in row-major order."""
+    @property
+    def device(self) -> str:
+        """Where its memory is: "cpu", "cuda:N" or "npu:N"."""
+        return _devices.name_of(self._device())
+
+    def _device(self) -> tw_device:
+        device = tw_device()
+        check(lib.tw_view_devices(self._id, 1, device))
+        return device
+
+    def tobytes(self, *, stream: object = None) -> bytes:
+        """A copy of its elements in row-major order. On a device it waits for `stream`."""
         copy = bytearray(self.nbytes)
         start = ctypes.byref(ctypes.c_char.from_buffer(copy)) if copy else None
-        check(lib.tw_view_copy_to(self._id, len(copy), start))
+        with Wrapped([self], str, lasting=False, ordered=True, stream=stream) as wrapped:
+            check(lib.tw_view_copy_to(wrapped.handles[0], len(copy), start))
         return bytes(copy)
+
+    def copy_from(self, data: bytes | bytearray | memoryview, *, stream: object = None) -> None:
+        """Overwrites its elements in row-major order. On a device it waits for `stream`."""
+        source = data if isinstance(data, bytes) else memoryview(data).tobytes()
+        with Wrapped([self], str, lasting=False, ordered=True, stream=stream) as wrapped:
+            check(lib.tw_view_copy_from(wrapped.handles[0], source, len(source)))
 
     def __getitem__(self, index: SupportsIndex) -> "View":
         """One entry of the leading dimension, without that dimension."""
@@ -72,7 +89,8 @@ class View(ViewHandle):
         return layer
 
     def __repr__(self) -> str:
-        return f"<tensorwire.{type(self).__name__} {self.dtype}{list(self.shape)}>"
+        place = "" if self.device == "cpu" else f" on {self.device}"
+        return f"<tensorwire.{type(self).__name__} {self.dtype}{list(self.shape)}{place}>"
 
 
 class Layers(View):
@@ -106,7 +124,7 @@ def _view_of(value: object, name: str) -> View:
 def _ids(ids: Any) -> "array[int]":
     if isinstance(ids, (list, tuple, range)):
         return _args.int64s(ids, "ids")
-    with Wrapped([ids], lambda _: "ids", lasting=False) as wrapped:
+    with Wrapped([ids], lambda _: "ids", lasting=False, ordered=True) as wrapped:
         info = tw_view_info()
         check(lib.tw_view_describe(wrapped.handles[0], info))
         dtype, shape = _args.dtype_name(info.dtype), info.shape[: info.ndim]
@@ -190,18 +208,25 @@ def concat(parts: Iterable[object]) -> View:
 
 
 def from_spans(
-    addresses: Iterable[int], sizes: Iterable[int], *, owner: object = None, read_only: bool = False
+    addresses: Iterable[int],
+    sizes: Iterable[int],
+    *,
+    device: object = "cpu",
+    owner: object = None,
+    read_only: bool = False,
 ) -> View:
-    """A raw view of `sizes[i]` bytes at each `addresses[i]` in turn, which cannot be checked.
+    """A raw view of `sizes[i]` bytes at each `addresses[i]` in turn.
 
-    `owner` is kept alive as by `from_pointer`.
+    The memory is checked, and `owner` kept alive, as by `from_pointer`.
     """
     starts, lengths = _args.naturals(addresses, "addresses"), _args.naturals(sizes, "sizes")
     if len(starts) != len(lengths):
         raise ValueError(f"{len(starts)} addresses do not fit {len(lengths)} sizes")
     view = View.__new__(View)
     with Wrapped((), str, lasting=owner is not None) as wrapped:
-        wrapped.spans(starts, lengths, owner, read_only=bool(read_only))
+        wrapped.spans(
+            starts, lengths, owner, read_only=bool(read_only), device=_devices.named(device)
+        )
         wrapped.give(view)
     return view
 
@@ -216,12 +241,11 @@ def from_pointer(
     *,
     read_only: bool = False,
 ) -> View:
-    """A view of the memory at `address`, which cannot be checked.
+    """A view of the memory at `address`. Only device memory can be checked.
 
     `strides` count elements, as in PyTorch; None is row-major. `owner` is kept alive for as long
     as the view, or an offer or op made from it, exists.
     """
-    _args.device(device)
     element, sizes = _args.dtype(dtype), _args.extents(shape, "shape")
     steps = None
     if strides is not None:
@@ -231,5 +255,7 @@ def from_pointer(
         if len(steps) != len(sizes):
             raise ValueError(f"{len(steps)} strides do not fit the shape {tuple(sizes)}")
     start = _args.integer(address, "address", high=2**64 - 1)
-    memory = _buffer.Memory(start, element, sizes, steps, bool(read_only), owner)
+    memory = _buffer.Memory(
+        start, element, sizes, steps, bool(read_only), owner, _devices.named(device)
+    )
     return _view_of(memory, "from_pointer")

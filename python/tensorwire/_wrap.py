@@ -8,8 +8,8 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorwire import _args, _buffer, _capsule, _process, _pytorch
-from tensorwire._abi import TW_OK, lib, tw_view_options
+from tensorwire import _args, _buffer, _capsule, _devices, _process, _pytorch
+from tensorwire._abi import TW_DEVICE_CUDA, TW_NO_STREAM, TW_OK, lib, tw_view_options
 from tensorwire._errors import Error, LimitExceeded, check, error_of
 from tensorwire._handle import Handle
 
@@ -28,23 +28,44 @@ class Wrapped:
 
     With `lasting`, each object is held until the library releases it. Otherwise the caller keeps
     `owners` for as long as the views are in use, which saves waking a thread.
-    `label` names the value at a position in errors.
+    `label` names the value at a position in errors. If they are `ordered`, views of device memory
+    wait for the work on `stream`, by default the framework's current one.
     """
 
-    __slots__ = ("_label", "_lasting", "_made", "_values", "handles", "owners")
+    __slots__ = (
+        "_foreign",
+        "_label",
+        "_lasting",
+        "_made",
+        "_ordered",
+        "_stream",
+        "_values",
+        "handles",
+        "owners",
+    )
 
     def __init__(
-        self, values: Sequence[object], label: Callable[[int], str], *, lasting: bool
+        self,
+        values: Sequence[object],
+        label: Callable[[int], str],
+        *,
+        lasting: bool,
+        ordered: bool = False,
+        stream: object = None,
     ) -> None:
         if len(values) > _OBJECTS_MAX:
             raise LimitExceeded(f"{len(values)} tensors in a call; the limit is {_OBJECTS_MAX}")
         self._values, self._label, self._lasting = values, label, lasting
+        self._stream = None if stream is None else _devices.handle_of(stream)
+        self._ordered, self._foreign = ordered, False
         self._made: list[array[int]] = []
         self.owners: list[object] = []
 
     def __enter__(self) -> "Wrapped":
         try:
             self.handles = self._wrap_all()
+            if self._ordered:
+                self._order()
         except BaseException:
             self.__exit__()
             raise
@@ -60,11 +81,40 @@ class Wrapped:
         view._id.value = handle
 
     def spans(
-        self, addresses: "array[int]", sizes: "array[int]", owner: object, *, read_only: bool
+        self,
+        addresses: "array[int]",
+        sizes: "array[int]",
+        owner: object,
+        *,
+        read_only: bool,
+        device: bytes,
     ) -> None:
         """Makes one view of them all, for `give`."""
         leading = _args.first(addresses, ctypes.c_void_p), _args.first(sizes), len(sizes)
-        check(self._make([owner], lib.tw_view_from_spans, *leading, read_only=read_only)[0])
+        check(
+            self._make(
+                [owner], lib.tw_view_from_spans, *leading, read_only=read_only, device=device
+            )[0]
+        )
+
+    def _order(self) -> None:
+        if self._stream is not None:
+            self.handles = self._after(self.handles, self._stream)
+        elif _devices.has_framework():
+            # Without a stream, DLPack's producers put their work before the default one.
+            if self._foreign:
+                self.handles = self._after(self.handles, 0)
+            handles = self.handles = array("Q", self.handles)
+            for device, positions in _devices.by_device(handles).items():
+                views = array("Q", map(handles.__getitem__, positions))
+                ordered = self._after(views, _devices.current_stream(device))
+                for position, handle in zip(positions, ordered, strict=True):
+                    handles[position] = handle
+
+    def _after(self, views: "array[int]", stream: int) -> "array[int]":
+        out = self._new_handles(len(views))
+        check(lib.tw_view_after(_args.first(views), len(views), stream, _args.first(out)))
+        return out
 
     def _wrap_all(self) -> "array[int]":
         values = self._values
@@ -123,7 +173,11 @@ class Wrapped:
         return out[0]
 
     def others(self, values: Sequence[Any], positions: Sequence[int]) -> "array[int]":
-        exports = self._each(_export, values, positions)
+        self._foreign = True
+        export = (
+            _export if self._stream is None else functools.partial(_export, stream=self._stream)
+        )
+        exports = self._each(export, values, positions)
         handles = _args.zeros(len(values))
         for name in {name for name, _ in exports}:
             indices = [index for index, export in enumerate(exports) if export[0] == name]
@@ -142,11 +196,16 @@ class Wrapped:
         return self._made[-1]
 
     def _make(
-        self, owners: Sequence[object], make: Callable[..., int], *leading: object, read_only: bool
+        self,
+        owners: Sequence[object],
+        make: Callable[..., int],
+        *leading: object,
+        read_only: bool,
+        device: bytes | None = None,
     ) -> tuple[int, "array[int]"]:
         """Calls a `tw_view_from_*`, with one view for each owner."""
         out = self._new_handles(len(owners))
-        options = tw_view_options(read_only=read_only)
+        options = tw_view_options(read_only=read_only, device=device)
         if not self._lasting:
             self.owners.append(owners)
             return make(*leading, options, _args.first(out)), out
@@ -175,7 +234,11 @@ class Wrapped:
 
     def _from_memory(self, memory: _buffer.Memory) -> int:
         status, handles = self._make(
-            [memory.owner], lib.tw_view_from_pointer, *layout(memory), read_only=memory.read_only
+            [memory.owner],
+            lib.tw_view_from_pointer,
+            *layout(memory),
+            read_only=memory.read_only,
+            device=memory.device,
         )
         check(status)
         return handles[0]
@@ -203,17 +266,24 @@ def _torch_capsule(tensor: object) -> object:
         raise TypeError(f"PyTorch cannot export the tensor: {cause}") from None
 
 
-def _export(value: Any) -> tuple[bytes | None, Any]:
+def _export(value: Any, stream: int | None = None) -> tuple[bytes | None, Any]:
     """A capsule with its name, or None and a `Memory`."""
     if isinstance(value, _buffer.Memory):
         return None, value
     if not hasattr(value, "__dlpack__"):
         return None, _buffer.of_buffer(value)
+    order = {}
+    if (
+        stream is not None
+        and getattr(value, "__dlpack_device__", lambda: (0,))()[0] == TW_DEVICE_CUDA
+    ):
+        # The producer makes that stream wait for its own. DLPack calls the default stream 1.
+        order["stream"] = -1 if stream == TW_NO_STREAM else stream or 1
     try:
         try:
-            capsule = value.__dlpack__(max_version=(1, 1), copy=False)
+            capsule = value.__dlpack__(max_version=(1, 1), copy=False, **order)
         except TypeError:  # It predates DLPack 1.0.
-            capsule = value.__dlpack__()
+            capsule = value.__dlpack__(**order)
     except (BufferError, RuntimeError, TypeError) as cause:
         if isinstance(value, getattr(sys.modules.get("numpy"), "ndarray", ())):
             return None, _buffer.of_array(value)

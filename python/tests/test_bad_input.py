@@ -17,12 +17,12 @@ class NoCapsule:
 
 
 class OnDevice:
-    """Host memory that claims to be on a CUDA device."""
+    """Host memory that claims to be on a Vulkan device."""
 
     def __dlpack__(self, **options):
         capsule = np.zeros(4).__dlpack__()
         (address,) = _capsule.pointers([capsule], _capsule.PLAIN)
-        _abi.tw_dltensor.from_address(address).device.device_type = 2
+        _abi.tw_dltensor.from_address(address).device.device_type = 7
         return capsule
 
 
@@ -99,9 +99,11 @@ CALLS = {
     "queue must come from": (TypeError, lambda p: p.list_async(queue=[])),
     "transports must be a list": (TypeError, lambda p: tw.connect("", transports="tcp")),
     "pigeon": (ValueError, lambda p: tw.connect(p.nodes()[0].address, transports=["pigeon"])),
-    "'cuda:0' is not supported": (tw.Unsupported, lambda p: tw.connect("", device="cuda:0")),
-    "'cuda' is not supported": (tw.Unsupported, lambda p: tw.empty(1, "int8", device="cuda")),
-    "'npu' is not": (tw.Unsupported, lambda p: tw.from_pointer(64, 1, "int8", device="npu")),
+    "device cuda:999": (tw.Unsupported, lambda p: tw.connect("h:1", device="cuda:999")),
+    "device cuda:998": (tw.Unsupported, lambda p: tw.empty(1, "int8", device="cuda:998")),
+    "device npu:999": (tw.Unsupported, lambda p: tw.from_pointer(64, 1, "int8", device="npu:999")),
+    "unknown device": (ValueError, lambda p: tw.Pool(64, device="gpu")),
+    "stream must be": (TypeError, lambda p: p.publish({"a": b"a"}, stream="default")),
     "float7": (ValueError, lambda p: tw.empty(1, "float7")),
     "negative": (ValueError, lambda p: tw.empty((2, -1), "int8")),
     "64 bits": (ValueError, lambda p: tw.empty(2**64, "int8")),

@@ -4,6 +4,7 @@ use std::ffi::c_char;
 
 use super::{
     args::{self, Growable},
+    device,
     guard::{Outcome, guard},
     handle::{Handle, tw_op, tw_peer, tw_tensor, tw_view},
     op::{finish, launch, run_for_receipt, run_for_tensors},
@@ -22,9 +23,11 @@ pub struct tw_fetch_options {
     pub readers: u32,
     /// Not 0: fetch and get offer each key as a replica once it has landed, until it is withdrawn.
     pub relay: u32,
+    /// Where get allocates: "cpu", the default, "cuda:N" or "npu:N".
+    pub device: *const c_char,
 }
 
-// SAFETY: integers, with the size first and the 4-byte fields in a pair.
+// SAFETY: integers and a pointer, with the size first and the 4-byte fields in a pair.
 unsafe impl Growable for tw_fetch_options {}
 
 // The private `unsafe` functions of this module take their pointers under the header's rules.
@@ -41,7 +44,8 @@ pub(super) unsafe fn fetch_options(
         version: args::version(version),
         readers: given.readers.max(1),
         relay: given.relay != 0,
-        device: Default::default(),
+        // SAFETY: the header's rules cover the string.
+        device: unsafe { device::named(given.device) }?,
     })
 }
 

@@ -14,6 +14,7 @@ mod node;
 mod peer;
 mod transport;
 
+mod device;
 mod dlpack;
 mod tensor;
 mod wrap;

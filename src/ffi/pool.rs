@@ -4,6 +4,7 @@ use std::{ffi::c_char, sync::Arc};
 
 use super::{
     args::{self, Growable, Out, OutStruct},
+    device,
     dlpack::tw_dtype,
     guard::{Failure, guard},
     handle::{Handle, tw_pool, tw_request, tw_tensor},
@@ -42,6 +43,20 @@ pub unsafe extern "C" fn tw_parse_size(text: *const c_char, out_len_bytes: *mut 
 pub unsafe extern "C" fn tw_pool_new(len_bytes: u64, out_pool: *mut tw_pool) -> tw_status {
     // SAFETY: the header's rules cover the pointer.
     guard(|| unsafe { Out::new(out_pool, "out_pool") }?.put(tw_pool::insert(Pool::new(len_bytes)?)?))
+}
+
+/// `tw_pool_new` on a device: "cpu", "cuda:N" or "npu:N".
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_pool_new_on(
+    device: *const c_char,
+    len_bytes: u64,
+    out_pool: *mut tw_pool,
+) -> tw_status {
+    // SAFETY: the header's rules cover both pointers.
+    guard(|| unsafe {
+        let out = Out::new(out_pool, "out_pool")?;
+        out.put(tw_pool::insert(Pool::on(device::named(device)?, len_bytes)?)?)
+    })
 }
 
 /// Takes a tensor from the smallest hole that fits, and blocks up to `wait_ns` for others to be

@@ -7,9 +7,10 @@ use std::{
 
 use super::{
     args::{self, Growable, Out},
+    device,
     dlpack::{
-        DLPACK_MAJOR, DLPACK_MINOR, TW_DEVICE_CPU, TW_DLPACK_READ_ONLY, tw_device, tw_dlmanaged,
-        tw_dlmanaged_versioned, tw_dltensor, tw_dtype,
+        DLPACK_MAJOR, DLPACK_MINOR, TW_DLPACK_READ_ONLY, tw_dlmanaged, tw_dlmanaged_versioned, tw_dltensor,
+        tw_dtype,
     },
     guard::{Failure, guard},
     handle::{Handle, tw_tensor, tw_view},
@@ -22,7 +23,7 @@ use crate::{Tensor, os::fork};
 #[derive(Clone, Copy)]
 pub struct tw_tensor_options {
     pub struct_size: usize,
-    /// Only "cpu", the default, is supported.
+    /// "cpu", the default, "cuda:N" or "npu:N".
     pub device: *const c_char,
 }
 
@@ -51,7 +52,7 @@ impl TensorEntry {
     fn describe(&self) -> tw_dltensor {
         tw_dltensor {
             data: self.tensor.as_ptr().cast(),
-            device: tw_device { device_type: TW_DEVICE_CPU, device_id: 0 },
+            device: self.tensor.device().into(),
             ndim: self.strides.len() as i32,
             dtype: self.tensor.dtype().into(),
             shape: self.tensor.shape().as_ptr().cast(),
@@ -110,15 +111,11 @@ pub unsafe extern "C" fn tw_tensor_empty(
         let (shape, device, out) = unsafe {
             (
                 args::extents(shape, ndim, "shape")?,
-                args::optional_text(args::options(options)?.device, "device")?,
+                device::named(args::options(options)?.device)?,
                 Out::new(out_tensor, "out_tensor")?,
             )
         };
-        if let Some(device) = device.filter(|device| device != "cpu") {
-            let message = format!("device {device:?} is not supported; only \"cpu\" is");
-            return Err(Failure::unsupported(message));
-        }
-        let tensor = Tensor::empty(dtype.try_into()?, shape)?;
+        let tensor = Tensor::empty_on(device, dtype.try_into()?, shape)?;
         out.put(tw_tensor::insert(TensorEntry::new(tensor))?)
     })
 }

@@ -42,7 +42,7 @@ unsafe fn derive(out_view: *mut tw_view, make: impl FnOnce() -> Outcome<View>) -
 
 /// # Safety
 /// `first` follows the header's rules for an array of `count` entries.
-unsafe fn views(first: *const tw_view, count: usize, name: &str) -> Outcome<Vec<View>> {
+pub(super) unsafe fn views(first: *const tw_view, count: usize, name: &str) -> Outcome<Vec<View>> {
     // SAFETY: by this function's contract.
     let handles = unsafe { args::array(first, count, HANDLES_MAX, name) }?;
     tw_view::get_all(handles, name)
@@ -193,7 +193,7 @@ fn sized(view: tw_view, len_bytes: usize) -> Outcome<View> {
 }
 
 /// Copies the view's elements out, in row-major order. `out_bytes` must have the view's size and
-/// lie outside it. No fetch may be writing the memory meanwhile.
+/// lie outside it. No fetch may be writing the memory meanwhile. Device memory waits for its stream.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_view_copy_to(
     view: tw_view,

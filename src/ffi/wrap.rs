@@ -1,7 +1,7 @@
 //! Views of the caller's memory, and the tags that report when the library has let go of it.
 
 use std::{
-    ffi::c_void,
+    ffi::{c_char, c_void},
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering},
@@ -12,17 +12,13 @@ use smallvec::SmallVec;
 
 use super::{
     args::{self, Growable, Out},
-    dlpack::{
-        DLPACK_MAJOR, TW_DEVICE_CPU, TW_DLPACK_READ_ONLY, tw_dlmanaged_versioned, tw_dltensor, tw_dtype,
-    },
+    device,
+    dlpack::{DLPACK_MAJOR, TW_DLPACK_READ_ONLY, tw_dlmanaged_versioned, tw_dltensor, tw_dtype},
     guard::{Failure, Outcome, guard},
     handle::{HANDLES_MAX, Handle, tw_queue, tw_view},
     status::{TW_BLOCKS_MAX, TW_DIMS_MAX, tw_status},
 };
-use crate::{DType, Owner, Queue, View};
-
-/// DLPack's types for pinned host memory of CUDA and ROCm, which is ordinary memory to us.
-const PINNED_HOST_DEVICES: [i32; 2] = [3, 11];
+use crate::{DType, Device, Owner, Queue, View};
 
 /// Options of `tw_view_from_*`.
 ///
@@ -42,9 +38,11 @@ pub struct tw_view_options {
     pub release_tag: u64,
     /// Not NULL: a tag for each view of the call. A view whose entry is 0 gets `release_tag`.
     pub release_tags: *const u64,
+    /// For `tw_view_from_pointer` and `tw_view_from_spans`: "cpu", the default, "cuda:N" or "npu:N".
+    pub device: *const c_char,
 }
 
-// SAFETY: 8-byte integers and a pointer, with the size first.
+// SAFETY: 8-byte integers and pointers, with the size first.
 unsafe impl Growable for tw_view_options {}
 
 /// Where the tags of one call go.
@@ -70,6 +68,7 @@ impl Drop for Release {
 
 /// The options of one call, checked.
 struct Terms<'a> {
+    device: Device,
     writable: bool,
     releases: Option<Arc<Releases>>,
     shared_owner: Option<Owner>,
@@ -82,8 +81,10 @@ impl Terms<'_> {
     unsafe fn read(options: *const tw_view_options, count: usize) -> Outcome<Self> {
         // SAFETY: by this function's contract.
         let given = unsafe { args::options(options) }?;
+        // SAFETY: by this function's contract.
+        let device = unsafe { device::named(given.device) }?;
         let mut terms =
-            Self { writable: given.read_only == 0, releases: None, shared_owner: None, tags: &[] };
+            Self { device, writable: given.read_only == 0, releases: None, shared_owner: None, tags: &[] };
         if !given.release_tags.is_null() {
             // SAFETY: by this function's contract.
             terms.tags = unsafe { args::array(given.release_tags, count, HANDLES_MAX, "release_tags") }?;
@@ -119,13 +120,7 @@ impl Terms<'_> {
 /// # Safety
 /// `tensor` follows the header's rules, and its memory those of `tw_view_options`.
 unsafe fn wrap(tensor: &tw_dltensor, writable: bool, owner: Option<Owner>) -> Outcome<View> {
-    let device_type = tensor.device.device_type;
-    if device_type != TW_DEVICE_CPU && !PINNED_HOST_DEVICES.contains(&device_type) {
-        return Err(Failure::unsupported(format!(
-            "the tensor is on DLPack device type {device_type}; only host memory \
-             (TW_DEVICE_CPU, {TW_DEVICE_CPU}) is supported, so copy it there first"
-        )));
-    }
+    let device = Device::of_dlpack(tensor.device)?;
     let dtype = DType::try_from(tensor.dtype)?;
     let ndim = usize::try_from(tensor.ndim)
         .map_err(|_| Failure::invalid(format!("ndim is negative: {}", tensor.ndim)))?;
@@ -138,9 +133,11 @@ unsafe fn wrap(tensor: &tw_dltensor, writable: bool, owner: Option<Owner>) -> Ou
         let strides = unsafe { args::array(tensor.strides, ndim, TW_DIMS_MAX, "strides") }?;
         Some(in_bytes(strides, dtype)?)
     };
-    let data = first_element(tensor)?;
+    let address = first_element(tensor)?.expose_provenance() as u64;
     // SAFETY: by this function's contract.
-    Ok(unsafe { View::from_raw(data, dtype, shape, strides_bytes.as_deref(), writable, owner) }?)
+    Ok(unsafe {
+        View::from_device(device, address, dtype, shape, strides_bytes.as_deref(), writable, owner)
+    }?)
 }
 
 fn in_bytes(strides: &[i64], dtype: DType) -> Outcome<SmallVec<[i64; TW_DIMS_MAX]>> {
@@ -160,9 +157,10 @@ fn first_element(tensor: &tw_dltensor) -> Outcome<*mut u8> {
     }
 }
 
-/// A view of host memory whose first element is at `data`. `strides_bytes` has `ndim` entries,
+/// A view of memory whose first element is at `data`. `strides_bytes` has `ndim` entries,
 /// which may be zero or negative; NULL means row-major. No element is copied: see `tw_view_options`
-/// for how long the memory must live. Free the view with `tw_view_free`.
+/// for how long the memory must live. An address that is not of the options' device is
+/// `TW_INVALID_ARGUMENT`. Free the view with `tw_view_free`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_view_from_pointer(
     data: *mut c_void,
@@ -181,13 +179,14 @@ pub unsafe extern "C" fn tw_view_from_pointer(
         let strides = (!strides_bytes.is_null())
             .then(|| args::array(strides_bytes, ndim, TW_DIMS_MAX, "strides_bytes"))
             .transpose()?;
-        let (data, dtype) = (data.cast(), dtype.try_into()?);
-        let view = View::from_raw(data, dtype, shape, strides, terms.writable, terms.owner(0))?;
+        let (address, dtype) = (data.expose_provenance() as u64, dtype.try_into()?);
+        let view =
+            View::from_device(terms.device, address, dtype, shape, strides, terms.writable, terms.owner(0))?;
         terms.finish(vec![view], out)
     })
 }
 
-/// One raw view of `count` spans of host memory in turn: `sizes_bytes[i]` bytes at `addresses[i]`.
+/// One raw view of `count` spans of memory in turn: `sizes_bytes[i]` bytes at `addresses[i]`.
 /// Otherwise as `tw_view_from_pointer`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_view_from_spans(
@@ -205,7 +204,16 @@ pub unsafe extern "C" fn tw_view_from_spans(
         let sizes = args::array(sizes_bytes, count, TW_BLOCKS_MAX, "sizes_bytes")?;
         let owner = terms.owner(0);
         let span = |data: *mut c_void, len_bytes| {
-            View::from_raw(data.cast(), DType::U8, &[len_bytes], None, terms.writable, owner.clone())
+            let address = data.expose_provenance() as u64;
+            View::from_device(
+                terms.device,
+                address,
+                DType::U8,
+                &[len_bytes],
+                None,
+                terms.writable,
+                owner.clone(),
+            )
         };
         let mut parts = args::each(addresses, "addresses", |index, &data| Ok(span(data, sizes[index])?))?;
         if parts.is_empty() {
@@ -216,7 +224,7 @@ pub unsafe extern "C" fn tw_view_from_spans(
     })
 }
 
-/// As `tw_view_from_pointer`, from DLPack's description. Device memory is `TW_UNSUPPORTED`.
+/// As `tw_view_from_pointer`, from DLPack's description. That also names the device.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_view_from_dltensor(
     tensor: *const tw_dltensor,

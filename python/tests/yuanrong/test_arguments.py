@@ -91,7 +91,7 @@ BAD_KEYS = ["", "a b", "a/b", "é", "a\n", "a\0", "a$", "k" * 1025]
 
 class OnAnotherDevice:
     def __dlpack_device__(self):
-        return 2, 0
+        return 7, 0
 
     def __dlpack__(self, **options):
         raise AssertionError("its memory must not be asked for")
@@ -247,7 +247,7 @@ def test_a_wrong_batch_of_tensors_does_nothing(client, owner, name):
     for arguments in wrong_types:
         with pytest.raises(TypeError):
             method(*arguments)
-    with pytest.raises(ValueError, match="only tensors in host memory"):
+    with pytest.raises(ValueError, match="only cpu, cuda and npu"):
         method(["a"], [OnAnotherDevice()])
     for arguments in (([], []), (["a"], []), ([], [tensor])):
         with pytest.raises(RuntimeError, match="is empty"):

@@ -52,6 +52,23 @@ fn numbered(ordinal: u32) -> Uuid {
     u128::from(listed.unwrap_or(ordinal)).to_le_bytes()
 }
 
+/// The NPU that an address belongs to, which the host cannot read. The runtime has started.
+pub(super) fn ordinal_of(address: u64) -> Option<u32> {
+    let (acl, mut attributes, mut current) = (load().ok()?, sys::aclrtPtrAttributes::UNKNOWN, 0);
+    // SAFETY: the runtime only looks the address up, and the other pointers are to locals.
+    unsafe {
+        if acl
+            .aclrtPointerGetAttributes
+            .is_some_and(|get| get(address as _, &mut attributes) == sys::ACL_SUCCESS)
+        {
+            return (attributes.location.r#type == sys::ACL_MEM_LOCATION_TYPE_DEVICE)
+                .then_some(attributes.location.id);
+        }
+        // An older runtime cannot tell, and its callers work on their thread's device.
+        ((acl.aclrtGetDevice)(&mut current) == sys::ACL_SUCCESS).then_some(current as u32)
+    }
+}
+
 pub(super) struct Acl {
     acl: &'static sys::Acl,
     ordinal: u32,

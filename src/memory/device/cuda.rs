@@ -115,6 +115,27 @@ fn find_device(ordinal: u32) -> Result<(sys::CUdevice, Uuid)> {
     Ok((device, uuid.bytes.map(|byte| byte.to_ne_bytes()[0])))
 }
 
+/// Attributes are at most 8 bytes, and one that the driver does not have for this address is `None`.
+fn attribute(attribute: Attribute, address: u64) -> Result<Option<u64>> {
+    let mut value = [0; 8];
+    // SAFETY: the driver only looks the address up, and writes no more than `value` holds.
+    match unsafe { sys::cuPointerGetAttribute(value.as_mut_ptr().cast(), attribute, address) } {
+        CUresult::CUDA_ERROR_INVALID_VALUE => Ok(None),
+        result => check("cuPointerGetAttribute", result).map(|()| Some(u64::from_le_bytes(value))),
+    }
+}
+
+fn is_device_memory(address: u64) -> Result<bool> {
+    let kind = attribute(Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)?;
+    Ok(kind == Some(sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u64))
+}
+
+/// The GPU that an address belongs to. The driver has started.
+pub(super) fn ordinal_of(address: u64) -> Option<u32> {
+    is_device_memory(address).ok().filter(|&on_device| on_device)?;
+    attribute(Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address).ok()?.map(|ordinal| ordinal as u32)
+}
+
 pub(super) struct Cuda {
     ordinal: u32,
     context: Handle,
@@ -141,21 +162,6 @@ impl Cuda {
             };
             Ok(Self { ordinal, context: context as Handle, uuid, barred, batching })
         }
-    }
-
-    /// Attributes are at most 8 bytes, and one that the driver does not have for this address is `None`.
-    fn attribute(&self, attribute: Attribute, address: u64) -> Result<Option<u64>> {
-        let mut value = [0; 8];
-        // SAFETY: the driver only looks the address up, and writes no more than `value` holds.
-        match unsafe { sys::cuPointerGetAttribute(value.as_mut_ptr().cast(), attribute, address) } {
-            CUresult::CUDA_ERROR_INVALID_VALUE => Ok(None),
-            result => check("cuPointerGetAttribute", result).map(|()| Some(u64::from_le_bytes(value))),
-        }
-    }
-
-    fn is_device_memory(&self, address: u64) -> Result<bool> {
-        let kind = self.attribute(Attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address)?;
-        Ok(kind == Some(sys::CUmemorytype::CU_MEMORYTYPE_DEVICE as u64))
     }
 }
 
@@ -240,14 +246,14 @@ impl Runtime for Cuda {
 
     fn inspect(&self, addresses: Range<u64>) -> Result<Extent> {
         let start = addresses.start;
-        ensure!(self.is_device_memory(start)?, InvalidArgument, "it is host memory, or has been freed");
-        let ordinal = self.attribute(Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, start)?.unwrap_or(0);
+        ensure!(is_device_memory(start)?, InvalidArgument, "it is host memory, or has been freed");
+        let ordinal = attribute(Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, start)?.unwrap_or(0);
         ensure!(ordinal == u64::from(self.ordinal), InvalidArgument, "it is memory of cuda:{ordinal}");
-        let buffer_id = self.attribute(Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID, start)?.unwrap_or(0);
-        let capable = self.attribute(Attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, start)?;
+        let buffer_id = attribute(Attribute::CU_POINTER_ATTRIBUTE_BUFFER_ID, start)?.unwrap_or(0);
+        let capable = attribute(Attribute::CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, start)?;
         if capable.unwrap_or(0) == 0 {
             // Such memory may be mapped in many parts, of which the driver would name only one.
-            ensure!(self.is_device_memory(addresses.end - 1)?, InvalidArgument, "its end is not allocated");
+            ensure!(is_device_memory(addresses.end - 1)?, InvalidArgument, "its end is not allocated");
             return Ok(Extent { addresses, buffer_id, exportable: false });
         }
         let (mut base, mut len) = (0, 0);

@@ -81,6 +81,17 @@ impl Device {
         host::note_driver();
         Ok(count)
     }
+
+    /// The device that an address belongs to. One that belongs to none counts as the host's.
+    pub fn of(address: u64) -> Self {
+        let has = |kind: Self| kind.count().is_ok_and(|count| count > 0);
+        if host::is_readable(address) {
+            return Self::Cpu;
+        }
+        let gpu = has(Self::Cuda(0)).then(|| cuda::ordinal_of(address)).flatten().map(Self::Cuda);
+        gpu.or_else(|| has(Self::Npu(0)).then(|| acl::ordinal_of(address))?.map(Self::Npu))
+            .unwrap_or_default()
+    }
 }
 
 const FORKED: &str =

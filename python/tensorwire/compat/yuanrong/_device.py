@@ -31,8 +31,7 @@ class Copy:
     taken: Future | None = None
 
     def view(self) -> tw.View:
-        addresses, sizes = self.value.addresses, self.value.sizes
-        return _stamp.shard(addresses, sizes, self, 0, sum(sizes) + self.stamp)
+        return _stamp.shard(self.value, self, 0, sum(self.value.sizes) + self.stamp)
 
 
 class Device(Namespace):

@@ -6,10 +6,11 @@ covers a value that was stored or replaced after that look.
 """
 
 import ctypes
+import functools
 from collections.abc import Callable
 
 import tensorwire as tw
-from tensorwire.compat.yuanrong import _checks, _value
+from tensorwire.compat.yuanrong import _checks, _stamp, _value
 from tensorwire.compat.yuanrong._future import Pending, ending_on_error
 from tensorwire.compat.yuanrong._namespace import Namespace
 from tensorwire.compat.yuanrong._params import Lifetime
@@ -32,9 +33,8 @@ class Host(Namespace):
         ops: list[tw.Op[tw.Receipt]] = []
         with ending_on_error(ops):
             for digest, group in _value.by_digest(zip(keys, values, strict=True)).items():
-                trailer = ctypes.create_string_buffer(digest, DIGEST_BYTES)
                 op = self.peer.put_async(
-                    {self.prefix + key: _view(value, trailer) for key, value in group.items()},
+                    {self.prefix + key: _source(value, digest) for key, value in group.items()},
                     meta=digest,
                     if_exists="keep",
                     evictable=lifetime.evictable,
@@ -58,9 +58,12 @@ class Host(Namespace):
                 raise _other_sizes(key)
         trailers = ctypes.create_string_buffer(DIGEST_BYTES * len(keys))
         starts = range(0, len(trailers), DIGEST_BYTES)
-        views = [_view(value, trailers, start) for value, start in zip(values, starts, strict=True)]
+        batch = [
+            (name, view)
+            for name, value, start in zip(names, values, starts, strict=True)
+            for view in _targets(value, trailers, start)
+        ]
         self._reads.poll()
-        batch = list(zip(names, views, strict=True))
         ops = [self.peer.fetch_async(batch, wait=wait, partial=True, queue=self._reads)]
 
         def conclude() -> list[str]:
@@ -101,9 +104,36 @@ class Host(Namespace):
         ]
 
 
-def _view(value: Value, trailers: "ctypes.Array[ctypes.c_char]", start: int = 0) -> tw.View:
-    addresses = [*value.addresses, ctypes.addressof(trailers) + start]
-    return tw.from_spans(addresses, [*value.sizes, DIGEST_BYTES], owner=(value.owner, trailers))
+@functools.lru_cache(maxsize=1024)
+def _trailer(digest: bytes, device: str) -> tuple[int, object]:
+    """The address of a digest in that memory, since a view lies in one; and what keeps it alive."""
+    if device == "cpu":
+        buffer = ctypes.create_string_buffer(digest, DIGEST_BYTES)
+        return ctypes.addressof(buffer), buffer
+    tensor = tw.empty(DIGEST_BYTES, "uint8", device)
+    tensor.copy_from(digest, stream=-1)
+    return tensor.address, tensor
+
+
+def _joined(value: Value, address: int, trailer: object) -> tw.View:
+    spans = [*value.addresses, address], [*value.sizes, DIGEST_BYTES]
+    return tw.from_spans(*spans, device=value.device, owner=(value.owner, trailer))
+
+
+def _source(value: Value, digest: bytes) -> tw.View:
+    return _joined(value, *_trailer(digest, value.device))
+
+
+def _targets(value: Value, trailers: "ctypes.Array[ctypes.c_char]", start: int) -> list[tw.View]:
+    """The digest lands in host memory, and so needs a view of its own beside a device's."""
+    address = ctypes.addressof(trailers) + start
+    if value.device == "cpu":
+        return [_joined(value, address, trailers)]
+    nbytes, trailer = sum(value.sizes), Value([address], [DIGEST_BYTES])
+    return [
+        _stamp.shard(value, value.owner, 0, nbytes + DIGEST_BYTES),
+        _stamp.shard(trailer, trailers, nbytes, nbytes + DIGEST_BYTES),
+    ]
 
 
 def _other_sizes(key: str) -> RuntimeError:

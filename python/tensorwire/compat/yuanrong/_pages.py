@@ -14,7 +14,12 @@ def layerwise(layer_tensors: list[Any], block_ids: list[int], *, writable: bool)
     """One value for each layer, of its named blocks."""
     layers, sizes = _layers(layer_tensors, block_ids, writable)
     return [
-        Value([layer.address + i * size for i in block_ids], [size] * len(block_ids), layer.owner)
+        Value(
+            [layer.address + i * size for i in block_ids],
+            [size] * len(block_ids),
+            layer.owner,
+            device=layer.device,
+        )
         for layer, size in zip(layers, sizes, strict=True)
     ]
 
@@ -23,7 +28,10 @@ def blockwise(layer_tensors: list[Any], block_ids: list[int], *, writable: bool)
     """One value for each block id, of that block in every layer."""
     layers, sizes = _layers(layer_tensors, block_ids, writable)
     pages = [(layer.address, size) for layer, size in zip(layers, sizes, strict=True)]
-    return [Value([base + i * size for base, size in pages], sizes, layers) for i in block_ids]
+    return [
+        Value([base + i * size for base, size in pages], sizes, layers, device=layers[0].device)
+        for i in block_ids
+    ]
 
 
 def _layers(
@@ -34,6 +42,8 @@ def _layers(
     layers = _tensors.memories("layer_tensors", layer_tensors, writable=writable)
     if not layers or not block_ids:
         raise ValueError(f"{'block_ids' if layers else 'layer_tensors'} is empty")
+    if len(devices := {layer.device for layer in layers}) > 1:
+        raise ValueError(f"the layers are on different devices: {', '.join(sorted(devices))}")
     extremes = min(block_ids), max(block_ids)
     for index, layer in enumerate(layers):
         shape = tuple(layer.shape)

@@ -13,6 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import tensorwire as tw
+from tensorwire import _devices
 from tensorwire.compat.yuanrong import _checks, _stamp
 from tensorwire.compat.yuanrong._device import Copy, Device
 from tensorwire.compat.yuanrong._future import Future, end
@@ -66,6 +67,9 @@ class _Read:
         for key, value in zip(keys, values, strict=True):
             self._open[key].targets.append(value)
         self._leaves_copies = leaves_copies
+        # The read may run on a thread of its own, whose current stream is not the caller's.
+        first, *others = {value.device for value in values}
+        self._stream = None if others or first == "cpu" else _devices.current_stream(first)
         self._fills = collections.Counter(value.addresses[0] for value in values)
         self._sizes: dict[bytes, _stamp.Sizes] = {}
         self._running: dict[tw.Op[tw.Receipt], list[_Want]] = {}
@@ -159,7 +163,7 @@ class _Read:
                 want.copy = Copy(want.key, target, stamp, self._sizes[digest])
                 want.views.append(want.copy.view())
             else:
-                whole = _stamp.shard(target.addresses, sizes, target.owner, 0, stat.nbytes)
+                whole = _stamp.shard(target, target.owner, 0, stat.nbytes)
                 want.views.append(whole)
         return None
 
@@ -173,7 +177,9 @@ class _Read:
             return
         batch = [(Device.prefix + want.key, view) for want in wants for view in want.views]
         relay = wants[0].copy is not None
-        op = self._peer.fetch_async(batch, wait=wait, relay=relay, partial=True, queue=self._queue)
+        op = self._peer.fetch_async(
+            batch, wait=wait, relay=relay, stream=self._stream, partial=True, queue=self._queue
+        )
         self._running[op] = wants
 
     def _wait_for(self, want: _Want, absence: object) -> None:
@@ -220,10 +226,19 @@ def _parts(target: Value, sizes: list[int], of: int) -> Iterable[tw.View]:
     for first, stop in itertools.pairwise([0, *breaks, len(sizes)]):
         addresses, lengths, spare = [target.addresses[first]], [target.sizes[first]], None
         if stop > first + 1:
-            spare = ctypes.create_string_buffer(sum(gaps[first : stop - 1]))
-            position = ctypes.addressof(spare)
+            position, spare = _spare(sum(gaps[first : stop - 1]), target.device)
             for index, gap in enumerate(gaps[first : stop - 1], first + 1):
                 addresses += position, target.addresses[index]
                 lengths += gap, target.sizes[index]
                 position += gap
-        yield _stamp.shard(addresses, lengths, (target.owner, spare), starts[first], of)
+        part = Value(addresses, lengths, device=target.device)
+        yield _stamp.shard(part, (target.owner, spare), starts[first], of)
+
+
+def _spare(nbytes: int, device: str) -> tuple[int, object]:
+    """An address, and what keeps it alive."""
+    if device == "cpu":
+        buffer = ctypes.create_string_buffer(nbytes)
+        return ctypes.addressof(buffer), buffer
+    tensor = tw.empty(nbytes, "uint8", device)
+    return tensor.address, tensor

@@ -34,9 +34,10 @@ def header(stat: tw.Stat) -> tuple[int, bytes] | None:
     return _HEADER.unpack_from(stat.meta) if len(stat.meta) >= _HEADER.size else None
 
 
-def shard(addresses: list[int], sizes: list[int], owner: object, start: int, of: int) -> tw.View:
+def shard(value: Value, owner: object, start: int, of: int) -> tw.View:
     """The bytes from `start` of a value whose size and stamp add up to `of`."""
-    return tw.shard(tw.from_spans(addresses, sizes, owner=owner), (start,), (of,))
+    spans = tw.from_spans(value.addresses, value.sizes, device=value.device, owner=owner)
+    return tw.shard(spans, (start,), (of,))
 
 
 def matching_nothing() -> tw.View:

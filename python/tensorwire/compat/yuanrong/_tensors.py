@@ -7,10 +7,13 @@ from collections.abc import Sequence
 from ctypes import POINTER, PYFUNCTYPE, c_char_p, c_int, c_int64, c_void_p, py_object, pythonapi
 from typing import Any, NamedTuple
 
+import tensorwire as tw
+from tensorwire import _pytorch
 from tensorwire.compat.yuanrong import _checks
 from tensorwire.compat.yuanrong._value import Value
 
 _DLPACK_CPU = 1
+_DLPACK_DEVICES = {2: "cuda", 12: "npu"}
 _DLPACK_READ_ONLY = 1
 _DLPACK_COPIED = 2
 
@@ -22,6 +25,7 @@ class Memory(NamedTuple):
     contiguous: bool
     writable: bool
     owner: object
+    device: str = "cpu"
 
 
 def memories(name: str, tensors: list[Any], *, writable: bool) -> list[Memory]:
@@ -31,7 +35,7 @@ def memories(name: str, tensors: list[Any], *, writable: bool) -> list[Memory]:
 
 def values(tensors: list[Any], *, writable: bool) -> list[Value]:
     found = memories("tensors", tensors, writable=writable)
-    return [Value([each.address], [each.nbytes], each.owner) for each in found]
+    return [Value([each.address], [each.nbytes], each.owner, device=each.device) for each in found]
 
 
 def memory(name: str, tensor: Any, *, writable: bool) -> Memory:
@@ -54,12 +58,15 @@ def memory(name: str, tensor: Any, *, writable: bool) -> Memory:
 
 
 def _unsupported_device(name: str, device: object) -> ValueError:
-    return ValueError(f"{name} is on device {device}; only tensors in host memory are supported")
+    return ValueError(f"{name} is on device {device}; only cpu, cuda and npu are supported")
 
 
 def _of_torch(name: str, tensor: Any) -> Memory:
-    if not tensor.is_cpu:
-        raise _unsupported_device(name, tensor.device)
+    device = "cpu" if tensor.is_cpu else str(tensor.device)
+    if not device.startswith(("cpu", "cuda:", "npu:")):
+        raise _unsupported_device(name, device)
+    if _pytorch.has_private_format(tensor):
+        raise TypeError(f"{name} has a private NPU format, and so is not contiguous")
     if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
         raise TypeError(f"{name} is sparse or nested, and so not contiguous")
     if tensor.is_conj() or tensor.is_neg():
@@ -70,7 +77,7 @@ def _of_torch(name: str, tensor: Any) -> Memory:
     address, nbytes = alias.data_ptr(), alias.nbytes
     if nbytes and not (address and alias.untyped_storage().nbytes() >= nbytes):
         raise TypeError(f"{name} has no memory of its own")
-    return Memory(address, nbytes, alias.shape, alias.is_contiguous(), True, alias)
+    return Memory(address, nbytes, alias.shape, alias.is_contiguous(), True, alias, device)
 
 
 def _of_numpy(name: str, array: Any) -> Memory:
@@ -83,11 +90,12 @@ def _of_numpy(name: str, array: Any) -> Memory:
 
 def _of_mindspore(name: str, tensor: Any) -> Memory:
     """Its CPU tensors export neither DLPack nor a buffer."""
-    if tensor.device != "CPU":
+    if not tensor.device.startswith(("CPU", "Ascend")):
         raise _unsupported_device(name, tensor.device)
     # One made from an initializer has no memory yet. `data_ptr` waits for the op that fills it.
     address = tensor.data_ptr() or tensor.init_data().data_ptr()
-    return Memory(address, tensor.nbytes, tensor.shape, tensor.is_contiguous(), True, tensor)
+    contiguous, device = tensor.is_contiguous(), tw.device_of(address)
+    return Memory(address, tensor.nbytes, tensor.shape, contiguous, True, tensor, device)
 
 
 class _DLTensor(ctypes.Structure):
@@ -118,9 +126,15 @@ _is_capsule = PYFUNCTYPE(c_int, py_object, c_char_p)(("PyCapsule_IsValid", pytho
 _pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", pythonapi))
 
 
+def _dlpack_device(name: str, kind: int, ordinal: int) -> str:
+    if kind not in (_DLPACK_CPU, *_DLPACK_DEVICES):
+        raise _unsupported_device(name, (kind, ordinal))
+    return "cpu" if kind == _DLPACK_CPU else f"{_DLPACK_DEVICES[kind]}:{ordinal}"
+
+
 def _of_dlpack(name: str, tensor: Any) -> Memory:
-    if hasattr(tensor, "__dlpack_device__") and tensor.__dlpack_device__()[0] != _DLPACK_CPU:
-        raise _unsupported_device(name, tensor.__dlpack_device__())
+    if hasattr(tensor, "__dlpack_device__"):
+        _dlpack_device(name, *tensor.__dlpack_device__())
     try:
         try:
             capsule = tensor.__dlpack__(max_version=(1, 1), copy=False)
@@ -136,8 +150,6 @@ def _of_dlpack(name: str, tensor: Any) -> Memory:
         described, flags = _DLTensor.from_address(_pointer(capsule, b"dltensor")), 0
     else:
         raise TypeError(f"{name}.__dlpack__ did not give a DLPack capsule")
-    if described.device_type != _DLPACK_CPU:
-        raise _unsupported_device(name, (described.device_type, described.device_id))
     shape = described.shape[: described.ndim]
     return Memory(
         address=(described.data or 0) + described.byte_offset,
@@ -146,6 +158,7 @@ def _of_dlpack(name: str, tensor: Any) -> Memory:
         contiguous=not described.strides or _is_row_major(shape, described.strides[: len(shape)]),
         writable=not flags & (_DLPACK_READ_ONLY | _DLPACK_COPIED),
         owner=capsule,
+        device=_dlpack_device(name, described.device_type, described.device_id),
     )
 
 

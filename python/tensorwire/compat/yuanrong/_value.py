@@ -19,6 +19,7 @@ class Value(NamedTuple):
     """Keeps the memory alive; None for raw addresses."""
     src_offset: int = 0
     """Where in each source blob a device read starts."""
+    device: str = "cpu"
 
     def digest(self) -> bytes:
         if len(self.sizes) == 1:
@@ -30,7 +31,7 @@ class Value(NamedTuple):
 
 
 def check(key: str, value: Value) -> None:
-    addresses, sizes, _, src_offset = value
+    addresses, sizes, src_offset = value.addresses, value.sizes, value.src_offset
     if not sizes:
         raise RuntimeError(f"key {key!r} has no blobs")
     if min(sizes) <= 0:

@@ -108,7 +108,13 @@ class DsTensorClient(BlobClient):
         _check_ranges(copy_ranges, target.nbytes)
         _checks.one_each(keys, "copy ranges", copy_ranges)
         values = [
-            Value([target.address + part.dst_offset], [part.length], target.owner, part.src_offset)
+            Value(
+                [target.address + part.dst_offset],
+                [part.length],
+                target.owner,
+                part.src_offset,
+                target.device,
+            )
             for part in copy_ranges
         ]
         return self._dev_mget(keys, values, sub_timeout_ms)

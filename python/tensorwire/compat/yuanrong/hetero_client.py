@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import tensorwire as tw
 from tensorwire.compat.yuanrong import _checks, _params
 from tensorwire.compat.yuanrong._client import BlobClient
 from tensorwire.compat.yuanrong._future import Future
@@ -13,7 +14,7 @@ __all__ = ["Blob", "DeviceBlobList", "Future", "HeteroClient"]
 
 @dataclass(eq=False)
 class Blob:
-    """`size` bytes of host memory at the address `dev_ptr`, which the caller keeps alive."""
+    """`size` bytes of host or device memory at `dev_ptr`, which the caller keeps alive."""
 
     dev_ptr: int
     size: int
@@ -157,7 +158,7 @@ class HeteroClient(BlobClient):
         return list(map(int, self.exist(keys)))
 
     def pre_register_device_memory(self, dev_ptrs: list[int], sizes: list[int]) -> None:
-        """Only checks its arguments: host memory needs no registration."""
+        """Only checks its arguments: memory is looked up at each use."""
         _spans("dev_ptrs", dev_ptrs, "sizes", sizes)
         self._connected()
 
@@ -183,14 +184,22 @@ class HeteroClient(BlobClient):
 def _values(data_blob_list: list[DeviceBlobList]) -> list[Value]:
     _checks.list_of(DeviceBlobList, "data_blob_list", data_blob_list)
     values = []
+    devices: dict[int, str] = {}
     for blobs in data_blob_list:
         _checks.exactly(int, dev_idx=blobs.dev_idx, src_offset=blobs.src_offset)
         _checks.list_of(Blob, "blob_list", blobs.blob_list)
         addresses = [blob.dev_ptr for blob in blobs.blob_list]
         sizes = [blob.size for blob in blobs.blob_list]
         _checks.list_of(int, "the addresses and sizes of blobs", addresses + sizes)
-        values.append(Value(addresses, sizes, src_offset=blobs.src_offset))
+        if blobs.dev_idx not in devices:
+            devices[blobs.dev_idx] = _device_of(addresses)
+        values.append(Value(addresses, sizes, None, blobs.src_offset, devices[blobs.dev_idx]))
     return values
+
+
+def _device_of(addresses: list[int]) -> str:
+    """An index names neither a vendor nor host memory, so the first address decides for all."""
+    return tw.device_of(addresses[0]) if addresses and 0 < addresses[0] < 2**64 else "cpu"
 
 
 def _buffers(keys: list[str], addrs: list[list[int]], sizes: list[list[int]]) -> list[Value]:
@@ -202,7 +211,9 @@ def _buffers(keys: list[str], addrs: list[list[int]], sizes: list[list[int]]) ->
             f"keys, addrs and sizes must have one length above 0, not {len(keys)}, {len(addrs)} "
             f"and {len(sizes)}"
         )
-    return [_spans(f"addrs[{i}]", addrs[i], f"sizes[{i}]", sizes[i]) for i in range(len(keys))]
+    values = [_spans(f"addrs[{i}]", addrs[i], f"sizes[{i}]", sizes[i]) for i in range(len(keys))]
+    device = _device_of(addrs[0])
+    return values if device == "cpu" else [value._replace(device=device) for value in values]
 
 
 def _spans(addresses_name: str, addresses: list[int], sizes_name: str, sizes: list[int]) -> Value:

@@ -1,0 +1,112 @@
+//! Devices, and the order of views behind the work on a stream.
+
+use std::ffi::{c_char, c_void};
+
+use super::{
+    args::{self, Out},
+    dlpack::{TW_DEVICE_CPU, TW_DEVICE_CUDA, TW_DEVICE_NPU, tw_device},
+    guard::{Failure, Outcome, guard},
+    handle::{Handle, tw_view},
+    status::tw_status,
+    view,
+};
+use crate::{Device, View};
+
+/// As a stream: there is no work to wait for.
+pub const TW_NO_STREAM: u64 = u64::MAX;
+
+/// DLPack's types for pinned host memory of CUDA and ROCm, which is ordinary memory to us.
+const PINNED_HOST_DEVICES: [i32; 2] = [3, 11];
+const CUDA_MANAGED: i32 = 13;
+
+impl From<Device> for tw_device {
+    fn from(device: Device) -> Self {
+        let (device_type, ordinal) = match device {
+            Device::Cpu => (TW_DEVICE_CPU, 0),
+            Device::Cuda(ordinal) => (TW_DEVICE_CUDA, ordinal),
+            Device::Npu(ordinal) => (TW_DEVICE_NPU, ordinal),
+        };
+        Self { device_type, device_id: ordinal as i32 }
+    }
+}
+
+impl Device {
+    pub(super) fn of_dlpack(tw_device { device_type, device_id }: tw_device) -> Outcome<Self> {
+        let ordinal = || {
+            u32::try_from(device_id)
+                .map_err(|_| Failure::invalid(format!("device_id is negative: {device_id}")))
+        };
+        match device_type {
+            TW_DEVICE_CPU => Ok(Self::Cpu),
+            TW_DEVICE_CUDA | CUDA_MANAGED => ordinal().map(Self::Cuda),
+            TW_DEVICE_NPU => ordinal().map(Self::Npu),
+            _ if PINNED_HOST_DEVICES.contains(&device_type) => Ok(Self::Cpu),
+            _ => Err(Failure::unsupported(format!(
+                "the tensor is on DLPack device type {device_type}; only host memory, CUDA and Ascend are supported"
+            ))),
+        }
+    }
+}
+
+/// The device of an option, where NULL is the host.
+///
+/// # Safety
+/// `name` is NULL or a C string.
+pub(super) unsafe fn named(name: *const c_char) -> Outcome<Device> {
+    // SAFETY: by this function's contract.
+    Ok(unsafe { args::optional_text(name, "device") }?.map_or(Ok(Device::Cpu), |name| name.parse())?)
+}
+
+/// Gives how many devices of a kind, "cuda" or "npu", this process sees. It loads their runtime, and
+/// is `TW_UNSUPPORTED` if that is missing or too old.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_device_count(kind: *const c_char, out_count: *mut u32) -> tw_status {
+    // SAFETY: the header's rules cover both pointers.
+    guard(|| unsafe {
+        let out = Out::new(out_count, "out_count")?;
+        out.put(args::text(kind, "kind")?.parse::<Device>()?.count()?)
+    })
+}
+
+/// Finds the device that an address belongs to. One that belongs to none counts as the host's.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_device_of(address: *const c_void, out_device: *mut tw_device) -> tw_status {
+    // SAFETY: the header's rules cover the output, and the address is only looked up.
+    guard(|| unsafe { Out::new(out_device, "out_device") }?.put(Device::of(address.addr() as u64).into()))
+}
+
+/// Gives the device of each of `count` views.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_view_devices(
+    views: *const tw_view,
+    count: usize,
+    out_devices: *mut tw_device,
+) -> tw_status {
+    // SAFETY: the header's rules cover both pointers.
+    guard(|| unsafe {
+        let out = Out::array(out_devices, count, "out_devices")?;
+        out.put_all(view::views(views, count, "views")?.iter().map(|view| view.device().into()))
+    })
+}
+
+/// New views of the same memory, which is read or written only after the work that is queued on
+/// `stream` now. It records one event and does not block. Free each with `tw_view_free`.
+///
+/// `stream` is a `CUstream` or an `aclrtStream` of the views' device, 0 for the default stream, or
+/// `TW_NO_STREAM`. A verb treats any other view of device memory as if it were after stream 0. Host
+/// memory waits for no stream.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_view_after(
+    views: *const tw_view,
+    count: usize,
+    stream: u64,
+    out_views: *mut tw_view,
+) -> tw_status {
+    // SAFETY: the header's rules cover both pointers, and this function's contract the stream.
+    guard(|| unsafe {
+        let out = Out::array(out_views, count, "out_views")?;
+        let mut views = view::views(views, count, "views")?;
+        View::after_all(&mut views, (stream != TW_NO_STREAM).then_some(stream))?;
+        out.put_all(tw_view::insert_all(views)?)
+    })
+}
