@@ -1,9 +1,9 @@
-# The host file of `tensorwire reserve` under both real mpiruns.
+# The tests of several nodes that wait for a lease, or need a real mpirun.
 
-.PHONY: test-host-file
+.PHONY: test-cluster
 
-test-host-file: ## Start ranks from a reservation's host file with Open MPI and MPICH
+test-cluster: ## Freeze and cut off nodes, and start ranks from a reservation's host file
 	ci/setup openmpi-bin mpich
-	cargo test --locked -p tensorwire-cli --test cli -- --ignored placing::
+	cargo test --workspace --locked --test black_box --test cli -- --ignored cluster:: placing::
 
-test: test-host-file
+test: test-cluster

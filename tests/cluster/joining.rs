@@ -122,6 +122,7 @@ fn a_peer_with_a_list_of_addresses_moves_on_when_its_node_dies() {
 }
 
 #[test]
+#[ignore = "takes seconds: run `make test-cluster`"]
 fn a_frozen_node_leaves_and_returns_with_what_was_not_deleted_or_replaced() {
     scenario(|site| {
         let [leader, joined] = cluster(site, [Plan { lease: SHORT_TIMEOUT, ..plan("", "") }, plan("", "")]);

@@ -1,5 +1,6 @@
 //! Several nodes, each in a process of its own: joining, losing nodes, and placement.
 
+mod breaks;
 mod fixture;
 mod joining;
 mod placed_puts;

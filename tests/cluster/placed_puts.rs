@@ -59,6 +59,7 @@ fn a_store_with_room_beats_a_full_one_that_is_preferred() {
 }
 
 #[test]
+#[ignore = "takes seconds: run `make test-cluster`"]
 fn a_put_waits_for_its_node_to_join_and_fails_if_that_freezes_or_dies() {
     near_and_far(|site| {
         let leader = plan("", "").start(site);

@@ -43,6 +43,7 @@ fn a_reservation_ends_when_its_peer_is_killed_or_closed() {
 }
 
 #[test]
+#[ignore = "takes seconds: run `make test-cluster`"]
 fn a_frozen_holder_loses_its_reservation_with_its_lease_and_is_told() {
     scenario(|site| {
         let node = Plan { lease: SHORT_TIMEOUT, ..plan("", "seat=1") }.start(site);
@@ -85,10 +86,11 @@ fn requests_are_served_oldest_first_but_for_those_that_were_given_up() {
 }
 
 #[test]
+#[ignore = "takes seconds: run `make test-cluster`"]
 fn a_node_that_is_away_gets_no_requests_and_returns_with_its_reservations() {
     scenario(|site| {
         let [leader, joined] =
-            cluster(site, [Plan { lease: SHORT_TIMEOUT * 2, ..plan("", "") }, plan("", "seat=2")]);
+            cluster(site, [Plan { lease: SHORT_TIMEOUT, ..plan("", "") }, plan("", "seat=2")]);
         let peer = leader.site.peer();
         let _first = peer.reserve(&the_seat()).unwrap();
         joined.process.stop();

@@ -111,7 +111,7 @@ fn reserve_holds_its_slots_while_the_command_runs_and_gives_it_their_hosts() {
 }
 
 #[test]
-#[ignore = "needs Open MPI and MPICH: run `make test-host-file`"]
+#[ignore = "needs Open MPI and MPICH: run `make test-cluster`"]
 fn both_mpiruns_take_the_host_file() {
     let leader = Cluster::serving("--resource cpu=3");
     let _other = join(&leader, "--resource cpu=2");
