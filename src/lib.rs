@@ -70,6 +70,7 @@ pub use peer::{
     Queue, Receipt, Reservation, ReserveOptions, Stats, TransportStats,
 };
 pub use placement::{Labels, Resources, Selector};
+pub use transport::{NicInfo, NicStats, nics};
 pub use wire::PROTOCOL_VERSION;
 pub use wire::group::ReduceOp;
 pub use wire::message::Transport;

@@ -42,6 +42,8 @@ pub const SELECTOR_BYTES_MAX: usize = 1 << 16;
 pub const SLOTS_MAX: u32 = 1 << 14;
 /// Reservations of one cluster, held or waiting.
 pub const RESERVATIONS_MAX: usize = 1 << 16;
+/// RDMA ports of one peer. It leaves further ones unused.
+pub const NICS_MAX: usize = 16;
 /// The largest version. A larger one is an invalid argument.
 pub const VERSION_MAX: u64 = i64::MAX as u64;
 

@@ -70,6 +70,7 @@ pub unsafe extern "C" fn tw_node_start(options: *const tw_node_options, out_node
                     len_bytes => Some(len_bytes),
                 },
                 spill_dir: args::optional_text(given.spill_dir, "spill_dir")?.map(Into::into),
+                nics: None,
                 spill_bytes: (given.spill_bytes != 0).then_some(given.spill_bytes),
                 join: args::optional_text(given.join, "join")?,
                 labels: parsed(given.labels, "labels")?,

@@ -94,6 +94,7 @@ pub unsafe extern "C" fn tw_peer_connect(
                 address: args::optional_text(address, "address")?,
                 token: args::optional_text(given.token, "token")?,
                 transports: transports.map(parse_transports).transpose()?,
+                nics: None,
                 device: args::optional_text(given.device, "device")?,
                 listen: args::optional_text(given.listen, "listen")?,
                 advertise: args::optional_text(given.advertise, "advertise")?,

@@ -20,8 +20,9 @@ pub type tw_transport = u32;
 pub const TW_TRANSPORT_SHM: tw_transport = 0;
 /// Host memory anywhere.
 pub const TW_TRANSPORT_TCP: tw_transport = 1;
-/// This and the following are names only: `tw_transport_probe` reports them as unsupported.
+/// InfiniBand and RoCE.
 pub const TW_TRANSPORT_RDMA: tw_transport = 2;
+/// This and the following are names only: `tw_transport_probe` reports them as unsupported.
 pub const TW_TRANSPORT_CUDA_IPC: tw_transport = 3;
 pub const TW_TRANSPORT_NCCL: tw_transport = 4;
 pub const TW_TRANSPORT_HCCL: tw_transport = 5;

@@ -278,6 +278,13 @@ impl Stream {
         self.parts().map(|part| part.run_bytes).fold(self.len(), u64::min)
     }
 
+    /// Addresses that include all of its bytes.
+    pub fn bounds(&self) -> Range<u64> {
+        let bounds = self.memory.parts.iter().map(|part| part.grid.bounds(part.run_bytes));
+        let (start, end) = bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((0, 0));
+        start as u64..end as u64
+    }
+
     /// An upper bound on its size on the wire.
     pub fn description_bytes(&self) -> usize {
         let axis_bytes = |axis: &Axis| 32 + 10 * axis.ids.as_ref().map_or(0, |ids| ids.len());

@@ -4,6 +4,7 @@ mod arena;
 mod budget;
 pub(crate) mod copy;
 pub(crate) mod device;
+mod extent;
 mod fit;
 mod heap;
 mod line;
@@ -12,6 +13,7 @@ mod segment;
 mod view;
 
 pub(crate) use arena::Arena;
+pub(crate) use extent::{Extent, Origin};
 pub(crate) use fit::{BestFit, lines_for};
 pub(crate) use line::{Allocator, Attempt, Line};
 pub use pool::{Pool, PoolRequest, PoolStats};

@@ -9,6 +9,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
+use super::{Extent, Origin};
 use crate::error::{Error, Result, ensure};
 use crate::id::SegmentId;
 use crate::os::{Fd, fork};
@@ -121,6 +122,8 @@ impl Drop for Mapping {
 /// Populated memory of this process that readers map read-only.
 #[derive(Debug)]
 pub(crate) struct Segment {
+    /// It drops before the mapping.
+    pub extent: Extent,
     pub id: SegmentId,
     pub fd: Arc<Fd>,
     pub mapping: Mapping,
@@ -130,7 +133,7 @@ pub(crate) struct Segment {
 impl Segment {
     /// `len_bytes` is a multiple of the huge page size, and has passed the budget.
     pub(super) fn new(len_bytes: u64) -> Result<Self> {
-        let segment = Self::map(len_bytes)?;
+        let segment = Self::map(len_bytes, Origin::Segment)?;
         segment.populate(0..len_bytes)?;
         // From Linux 5.1 on, this keeps readers from mapping it writable.
         let _ = fs::fcntl_add_seals(&*segment.fd, SealFlags::FUTURE_WRITE | SealFlags::SEAL);
@@ -139,16 +142,17 @@ impl Segment {
 
     /// One without pages, which peers may also write, and which a forked child does not inherit.
     pub(super) fn sparse(len_bytes: u64) -> Result<Self> {
-        let segment = Self::map(len_bytes)?;
+        let segment = Self::map(len_bytes, Origin::Arena)?;
         segment.mapping.keep_private();
         Ok(segment)
     }
 
-    fn map(len_bytes: u64) -> Result<Self> {
+    fn map(len_bytes: u64, origin: Origin) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let fd = Arc::new(sealed_memfd(len_bytes)?);
         let mapping = Mapping::new(&fd, len_bytes, true)?;
         Ok(Self {
+            extent: Extent::new(mapping.address..mapping.address + len_bytes, true, origin),
             id: SegmentId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             fd,
             mapping,

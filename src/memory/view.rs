@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::device::{DeviceAllocation, Direction, Readiness, ensure_host};
 use super::heap::Allocation;
-use super::{Segment, copy};
+use super::{Extent, Origin, Segment, copy};
 use crate::error::{Result, ensure};
 use crate::layout::{DType, Device, Layout, Spec, Stream};
 
@@ -17,12 +17,26 @@ pub type Owner = Arc<dyn Any + Send + Sync>;
 
 #[derive(Debug, Default)]
 pub(super) struct Backing {
+    // The first two own registrations, and so drop before whatever owns the memory.
+    /// The caller's host memory, unless that lies in a segment or in `parts`.
+    pub extent: Option<Extent>,
+    /// For device memory, those that hold it, by id.
+    pub allocations: Vec<Arc<DeviceAllocation>>,
+    /// Those of the views that were joined.
+    pub parts: Vec<Arc<Backing>>,
     pub _owner: Option<Owner>,
     pub _allocation: Option<Arc<Allocation>>,
     /// The segments that hold all of the memory; none if any of it lies elsewhere.
     pub segments: Vec<Arc<Segment>>,
-    /// For device memory, those that hold it, by id.
-    pub allocations: Vec<Arc<DeviceAllocation>>,
+}
+
+impl Backing {
+    fn list_extents<'a>(&'a self, extents: &mut Vec<&'a Extent>) {
+        extents.extend(self.extent.iter().chain(self.segments.iter().map(|segment| &segment.extent)));
+        if self.segments.is_empty() {
+            self.parts.iter().for_each(|part| part.list_extents(extents));
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -56,13 +70,20 @@ impl View {
         owner: Option<Owner>,
     ) -> Result<Self> {
         let layout = Layout::strided(data.expose_provenance() as u64, dtype, shape, strides_bytes)?;
-        let allocation = Allocation::containing(&layout.bounds());
+        let bounds = layout.bounds();
+        let allocation = Allocation::containing(&bounds);
+        let extent = allocation.is_none().then(|| Extent::new(bounds, writable, Origin::Caller));
         if allocation.is_none() && layout.len_bytes() > 0 {
             ensure_host(data.addr() as u64)?;
         }
         let segments = allocation.iter().map(|allocation| Arc::clone(&allocation.segment)).collect();
-        let backing =
-            Arc::new(Backing { _owner: owner, _allocation: allocation, segments, ..Backing::default() });
+        let backing = Arc::new(Backing {
+            extent,
+            _owner: owner,
+            _allocation: allocation,
+            segments,
+            ..Backing::default()
+        });
         Ok(Self(Arc::new(Inner { layout, writable, backing, readiness: Readiness::default() })))
     }
 
@@ -107,8 +128,7 @@ impl View {
         let on_device = parts.iter().filter(|part| part.accelerator().is_some());
         let readiness = Readiness::of_all(on_device.map(Self::readiness));
         let owners: Vec<_> = parts.iter().map(|part| Arc::clone(&part.0.backing)).collect();
-        let backing =
-            Arc::new(Backing { _owner: Some(Arc::new(owners)), segments, allocations, ..Backing::default() });
+        let backing = Arc::new(Backing { parts: owners, segments, allocations, ..Backing::default() });
         Ok(Self(Arc::new(Inner {
             layout,
             writable: parts.iter().all(Self::is_writable),
@@ -239,6 +259,18 @@ impl View {
 
     pub(crate) fn layout(&self) -> &Layout {
         &self.0.layout
+    }
+
+    /// Ranges that hold all of its host memory, and perhaps more. Views derived from it have the same.
+    pub(crate) fn extents(&self) -> Vec<&Extent> {
+        let mut extents = Vec::new();
+        self.0.backing.list_extents(&mut extents);
+        extents
+    }
+
+    /// Equal for living views that were derived from the same one.
+    pub(crate) fn memory_id(&self) -> usize {
+        Arc::as_ptr(&self.0.backing).addr()
     }
 
     pub(crate) fn segments(&self) -> &[Arc<Segment>] {

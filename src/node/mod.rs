@@ -57,6 +57,8 @@ pub struct NodeOptions {
     pub labels: Labels,
     /// For reservations to take. `cpu`, `gpu` and `npu` are what the machine has, unless they are given.
     pub resources: Resources,
+    /// The RDMA ports of its store, as in [`PeerOptions::nics`](field@crate::PeerOptions::nics).
+    pub nics: Option<Vec<String>>,
 }
 
 setters!(NodeOptions {
@@ -70,6 +72,7 @@ setters!(NodeOptions {
     join: impl Into<String> => Some(join.into()),
     labels: Labels => labels,
     resources: Resources => resources,
+    nics: impl IntoIterator<Item = impl Into<String>> => Some(nics.into_iter().map(Into::into).collect()),
 });
 
 impl NodeOptions {
@@ -100,6 +103,7 @@ impl std::fmt::Debug for NodeOptions {
             join,
             labels,
             resources,
+            nics,
         } = self;
         f.debug_struct("NodeOptions")
             .field("listen", listen)
@@ -111,6 +115,7 @@ impl std::fmt::Debug for NodeOptions {
             .field("join", join)
             .field("labels", labels)
             .field("resources", resources)
+            .field("nics", nics)
             .finish_non_exhaustive()
     }
 }
@@ -157,7 +162,15 @@ impl Node {
         };
         inventory::describe(&mut info, &options.labels, &options.resources, Path::new("/"))?;
         let hosting = (store_bytes > 0).then_some(Hosting { store_bytes, spill, beside: None });
-        let start = Start { runtime: &runtime, listener, secret, local_address, info, hosting };
+        let start = Start {
+            runtime: &runtime,
+            listener,
+            secret,
+            local_address,
+            info,
+            hosting,
+            nics: options.nics.as_deref(),
+        };
         let peer = match &options.join {
             None => start.lead(lease)?,
             Some(addresses) => Some(start.follow(addresses, options.advertise.as_deref())?),
@@ -198,18 +211,20 @@ struct Start<'a> {
     local_address: SocketAddr,
     info: NodeInfo,
     hosting: Option<Hosting>,
+    nics: Option<&'a [String]>,
 }
 
 impl Start<'_> {
     fn lead(self, lease: Duration) -> Result<Option<Arc<Peer>>> {
-        let Self { runtime, listener, secret, local_address, info, hosting } = self;
+        let Self { runtime, listener, secret, local_address, info, hosting, nics } = self;
         let (id, ip) = (info.id, local_address.ip());
         let hub = Hub::new(Directory::new(info, lease), id, lease, ip.is_unspecified());
 
         // The store comes first, so that every peer is told of it.
         let directory = Arc::clone(&hub);
         let attach = Box::new(move |contact, replies| directory.attach_store(contact, replies));
-        let host = |hosting| Peer::host(secret.clone(), Hosting { beside: Some((ip, attach)), ..hosting });
+        let host =
+            |hosting| Peer::host(secret.clone(), nics, Hosting { beside: Some((ip, attach)), ..hosting });
         let store = hosting.map(host).transpose()?;
         runtime.run(async move {
             tokio::spawn(Arc::clone(&hub).keep_time());
@@ -222,14 +237,14 @@ impl Start<'_> {
     }
 
     fn follow(self, addresses: &str, advertise: Option<&str>) -> Result<Arc<Peer>> {
-        let Self { runtime, listener, secret, local_address, info, hosting } = self;
+        let Self { runtime, listener, secret, local_address, info, hosting, nics } = self;
         let (id, addresses) = (info.id, runtime.run(other_addresses(addresses.to_owned(), local_address))?);
         let host = advertise
             .map(|address| socket::split("the address to advertise", address, Some(0)))
             .transpose()?;
         let host = host.map(|(host, _)| host.to_owned());
         let member =
-            Arc::new(Peer::follow(secret.clone(), addresses, local_address.ip(), host, info, hosting)?);
+            Arc::new(Peer::follow(secret.clone(), addresses, local_address.ip(), host, nics, info, hosting)?);
         ensure!(
             member.nodes()?.iter().any(|node| node.id == id),
             LimitExceeded,

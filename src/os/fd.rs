@@ -81,6 +81,24 @@ impl Drop for Fence {
     }
 }
 
+/// A descriptor that a C library owns, listed until this drops. That must be before the library closes it.
+#[derive(Debug)]
+pub(crate) struct Borrowed(RawFd);
+
+impl Borrowed {
+    pub fn new(raw: RawFd) -> Self {
+        fork::generation();
+        lock(&LISTED).fds.insert(raw);
+        Self(raw)
+    }
+}
+
+impl Drop for Borrowed {
+    fn drop(&mut self) {
+        lock(&LISTED).fds.remove(&self.0);
+    }
+}
+
 /// An owned, listed descriptor.
 #[derive(Debug)]
 pub(crate) struct Fd {

@@ -8,8 +8,8 @@ pub(crate) mod socket;
 pub(crate) mod thread;
 pub(crate) mod token;
 
-pub(crate) use fd::{Fd, Fence};
-pub(crate) use poll::{Bell, Poller, Tokens, wait_readable};
+pub(crate) use fd::{Borrowed, Fd, Fence};
+pub(crate) use poll::{Bell, Poller, Timer, Tokens, wait_readable};
 
 use crate::error::{Error, Result};
 

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::Fd;
 use crate::error::{Error, Result};
@@ -38,6 +39,36 @@ impl Bell {
 }
 
 impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// A timerfd: readable from the time that it was set to until `clear`.
+#[derive(Debug)]
+pub(crate) struct Timer(Fd);
+
+impl Timer {
+    pub fn new() -> Result<Self> {
+        let fd = Fd::open(|| {
+            time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)
+        });
+        fd.map(Self).map_err(|cause| Error::os("create a timer", cause))
+    }
+
+    /// `delay` is above zero.
+    pub fn set(&self, delay: Duration) {
+        let it_value = Timespec::try_from(delay).expect("a delay is short");
+        let once = Itimerspec { it_interval: Timespec::default(), it_value };
+        let _ = time::timerfd_settime(&self.0, TimerfdTimerFlags::empty(), &once);
+    }
+
+    pub fn clear(&self) {
+        let _ = rustix::io::read(&self.0, &mut [0u8; 8]);
+    }
+}
+
+impl AsFd for Timer {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -59,11 +59,15 @@ impl Peer {
     }
 
     /// The peer that a node runs as its store.
-    pub(crate) fn host(secret: crate::wire::handshake::Secret, hosting: Hosting) -> Result<Self> {
+    pub(crate) fn host(
+        secret: crate::wire::handshake::Secret,
+        nics: Option<&[String]>,
+        hosting: Hosting,
+    ) -> Result<Self> {
         let id = PeerId(crate::os::random_u64()?);
         Ok(Self {
             id,
-            driver: Homebound::new(Driver::start(id, Settings::with(None, secret)?, Some(hosting))?),
+            driver: Homebound::new(Driver::start(id, Settings::with(None, nics, secret)?, Some(hosting))?),
         })
     }
 
@@ -73,12 +77,13 @@ impl Peer {
         addresses: Vec<String>,
         ip: std::net::IpAddr,
         advertise: Option<String>,
+        nics: Option<&[String]>,
         node: NodeInfo,
         hosting: Option<Hosting>,
     ) -> Result<Self> {
         let (id, listen) = (PeerId(crate::os::random_u64()?), Some(ip.to_string()));
         let settings =
-            Settings { addresses, joins: true, listen, advertise, ..Settings::with(None, secret)? };
+            Settings { addresses, joins: true, listen, advertise, ..Settings::with(None, nics, secret)? };
         let driver = Driver::start(id, settings, hosting)?;
         driver.shared.with_engine(|engine| engine.enlist(node))?;
         Ok(Self { id, driver: Homebound::new(driver) })
@@ -112,10 +117,12 @@ impl Peer {
     }
 
     /// Prepares the layers of a cache once, so that [`View::layer`] and [`View::blocks`] of the
-    /// result cost nothing for each layer. Its shape is that of [`View::stack`].
+    /// result cost nothing for each layer. Its shape is that of [`View::stack`]. For `rdma` it
+    /// also pins them, until the last view of them is dropped.
     pub fn register(&self, layers: &[View]) -> Result<View> {
-        self.driver.get()?.shared.with_engine(|_| ())?;
-        View::stack(layers)
+        let setup = self.driver.get()?.shared.with_engine(|engine| Arc::clone(&engine.setup))?;
+        let view = View::stack(layers)?;
+        setup.register(&view).map(|()| view)
     }
 
     /// Offers memory by reference until it is withdrawn. Leave it unchanged meanwhile.

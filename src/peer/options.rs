@@ -1,6 +1,7 @@
 //! The options of the verbs and of `connect`, and their defaults from the environment.
 
 use std::fmt;
+use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::{Result, ensure, error};
@@ -9,7 +10,7 @@ use crate::limits::{META_BYTES_MAX, READERS_MAX, VERSION_MAX};
 use crate::memory::device::Accelerator;
 use crate::os::{env, socket, thread, token};
 use crate::placement::Selector;
-use crate::transport::Tcp;
+use crate::transport::{Nic, NicChoice, Tcp, default_nics};
 use crate::wire::handshake::Secret;
 use crate::wire::message::Transport;
 
@@ -41,10 +42,13 @@ pub struct PeerOptions {
     pub stall_timeout: Option<Duration>,
     /// By default `TENSORWIRE_TOKEN`, the file `TENSORWIRE_TOKEN_FILE`, or `~/.tensorwire/token`.
     pub token: Option<String>,
-    /// `HOST` or `HOST:PORT` to listen on for `tcp`; by default the interface that reaches the node.
+    /// `HOST` or `HOST:PORT` to listen on for `tcp` and `rdma`; by default the interface that reaches the node.
     pub listen: Option<String>,
     /// `HOST` or `HOST:PORT` for readers to dial, where they cannot use the bound one.
     pub advertise: Option<String>,
+    /// The RDMA ports that it may use, each `NAME[:PORT][/gid=N][/mtu=N][/tclass=N][/sl=N]`; by default
+    /// all. If none of those given works, that is an error.
+    pub nics: Option<Vec<String>>,
 }
 
 setters!(PeerOptions {
@@ -55,18 +59,23 @@ setters!(PeerOptions {
     token: impl Into<String> => Some(token.into()),
     listen: impl Into<String> => Some(listen.into()),
     advertise: impl Into<String> => Some(advertise.into()),
+    nics: impl IntoIterator<Item = impl Into<String>> => Some(nics.into_iter().map(Into::into).collect()),
 });
 
 impl fmt::Debug for PeerOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { address, device, transports, stall_timeout, token: _, listen, advertise } = self;
+        let Self { address, device, transports, stall_timeout, token: _, listen, advertise, nics } = self;
         let mut fields = f.debug_struct("PeerOptions");
         fields
             .field("address", address)
             .field("device", device)
             .field("transports", transports)
             .field("stall_timeout", stall_timeout);
-        fields.field("listen", listen).field("advertise", advertise).finish_non_exhaustive()
+        fields
+            .field("listen", listen)
+            .field("advertise", advertise)
+            .field("nics", nics)
+            .finish_non_exhaustive()
     }
 }
 
@@ -233,6 +242,8 @@ pub(super) struct Settings {
     pub joins: bool,
     /// Those for host memory, of which each link takes one.
     pub transports: Vec<Transport>,
+    /// Empty unless it may use `rdma`.
+    pub nics: Arc<[Nic]>,
     /// Those from device to device, in order of preference.
     pub device_transports: Vec<Transport>,
     /// The caller has named the transports, and none of them is for host memory.
@@ -273,20 +284,23 @@ impl Settings {
             stall_timeout,
             listen: env::text_unless(&options.listen, "LISTEN")?,
             advertise: env::text_unless(&options.advertise, "ADVERTISE")?,
-            ..Self::with(named_transports(options)?, token::secret(&options.token)?)?
+            ..Self::with(named_transports(options)?, options.nics.as_deref(), token::secret(&options.token)?)?
         })
     }
 
     /// What a node's store uses too.
-    pub fn with(transports: Option<Vec<Transport>>, secret: Secret) -> Result<Self> {
+    pub fn with(transports: Option<Vec<Transport>>, nics: Option<&[String]>, secret: Secret) -> Result<Self> {
+        let nics = usable_nics(transports.as_deref(), nics)?;
         let threads =
             env::number("THREADS", 1..=256)?.unwrap_or_else(|| thread::cores().min(DEFAULT_THREADS_MAX));
         let named = transports.is_some();
         let (mut transports, mut device_transports): (Vec<_>, Vec<_>) =
-            usable_transports(transports)?.into_iter().partition(|transport| transport.serves(Device::Cpu));
+            usable_transports(transports, !nics.is_empty())?
+                .into_iter()
+                .partition(|transport| transport.serves(Device::Cpu));
         let insists = transports.is_empty();
         if insists {
-            transports = usable_transports(None)?;
+            transports = usable_transports(None, !nics.is_empty())?;
         }
         if !named {
             device_transports = DEFAULT_DEVICE_TRANSPORTS.to_vec();
@@ -297,6 +311,7 @@ impl Settings {
             transports,
             device_transports,
             insists,
+            nics: nics.into(),
             stall_timeout: DEFAULT_TIME,
             secret,
             listen: None,
@@ -323,18 +338,35 @@ fn named_transports(options: &PeerOptions) -> Result<Option<Vec<Transport>>> {
     }
 }
 
-fn usable_transports(named: Option<Vec<Transport>>) -> Result<Vec<Transport>> {
+/// Naming NICs asks for `rdma` as naming it does, unless the named transports leave it out.
+fn usable_nics(named: Option<&[Transport]>, given: Option<&[String]>) -> Result<Vec<Nic>> {
+    let for_host = named.filter(|named| named.iter().any(|transport| transport.serves(Device::Cpu)));
+    match (for_host, NicChoice::list(given)?) {
+        (Some(named), _) if !named.contains(&Transport::Rdma) => Ok(Vec::new()),
+        (None, None) => Ok(default_nics()),
+        (_, choices) => {
+            Nic::find(choices.as_deref()).map_err(|reason| reason.context("transport rdma cannot be used"))
+        }
+    }
+}
+
+fn usable_transports(named: Option<Vec<Transport>>, has_nics: bool) -> Result<Vec<Transport>> {
     let Some(mut named) = named else {
         let shm = Transport::Shm
             .probe()
             .inspect_err(|reason| tracing::warn!(%reason, "shm cannot be used; falling back to tcp"));
-        return Ok(shm.map(|_| Transport::Shm).into_iter().chain([Transport::Tcp]).collect());
+        return Ok(shm
+            .map(|_| Transport::Shm)
+            .into_iter()
+            .chain([Transport::Tcp])
+            .chain(has_nics.then_some(Transport::Rdma))
+            .collect());
     };
     ensure!(!named.is_empty(), InvalidArgument, "the list of transports is empty");
     named.sort_unstable();
     named.dedup();
-    // Listening is the test of tcp, and need not happen on loopback.
-    for transport in named.iter().filter(|&&transport| transport != Transport::Tcp) {
+    // Listening is the test of tcp, and need not happen on loopback. Finding the NICs was that of rdma.
+    for transport in named.iter().filter(|transport| !matches!(transport, Transport::Tcp | Transport::Rdma)) {
         transport
             .probe()
             .map_err(|reason| reason.context(format_args!("transport {transport} cannot be used")))?;

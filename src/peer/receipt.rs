@@ -5,6 +5,7 @@ use std::sync::Arc;
 use crate::directory::{NodeInfo, Stat};
 use crate::error::Error;
 use crate::memory::Tensor;
+use crate::transport::NicStats;
 use crate::wire::message::{Exposure, Grant, Transport};
 
 /// The outcome of an op.
@@ -54,6 +55,8 @@ pub struct Stats {
     pub links: u64,
     /// One for each host transport that it may use, and each device transport that it has used.
     pub transports: Vec<TransportStats>,
+    /// One for each NIC that it may use for `rdma`.
+    pub nics: Vec<NicStats>,
 }
 
 /// The bytes that a peer has moved over one transport.
@@ -72,7 +75,8 @@ pub struct TransportStats {
     pub mapped_bytes: u64,
     /// Read with `process_vm_readv`.
     pub readv_bytes: u64,
-    /// Sent by the owner: through the ring on `shm`, the sockets on `tcp`, or staging on any.
+    /// Sent by the owner: through the ring on `shm`, the sockets on `tcp`, or staging on any. On `rdma`,
+    /// read by the NICs.
     pub streamed_bytes: u64,
 }
 

@@ -16,9 +16,10 @@ use crate::directory::Contact;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{PeerId, SeatId};
 use crate::link::{Conn, Gate, Link, broken, within};
+use crate::memory::View;
 use crate::os::socket::{self, Listener};
 use crate::os::{self, Fd};
-use crate::transport::{Backend, ReaderEnd, Shm, Tcp, Workers};
+use crate::transport::{Backend, Rdma, ReaderEnd, Shm, Tcp, Workers};
 use crate::wire::message::{Greeting, Transport};
 
 /// A link and the channel beside it.
@@ -33,7 +34,8 @@ pub(super) struct Setup {
     pub settings: Settings,
     pub contact: Contact,
     shm: Shm,
-    tcp: Tcp,
+    tcp: Arc<Tcp>,
+    pub rdma: Option<Rdma>,
     pub guests: Guests,
     pub runtime: Handle,
     mailbox: Arc<Mailbox>,
@@ -97,13 +99,22 @@ impl Setup {
         };
         let local = contact.local.then(|| Listener::abstract_name(&socket_name(peer))).transpose()?;
         let listeners = local.into_iter().chain(listener);
-        let (shm, tcp) =
-            (Shm::new(&workers, settings.readv), Tcp::new(&workers, &settings.secret, settings.streams));
+        let (shm, tcp) = (
+            Shm::new(&workers, settings.readv),
+            Arc::new(Tcp::new(&workers, &settings.secret, settings.streams)),
+        );
+        let allows_tcp = contact.transports.contains(Transport::Tcp);
+        let rdma = (!settings.nics.is_empty())
+            .then(|| {
+                Rdma::new(Arc::clone(&settings.nics), &workers, &tcp, allows_tcp, settings.stall_timeout)
+            })
+            .transpose()?;
         let setup = Arc::new(Self {
             settings,
             contact,
             shm,
             tcp,
+            rdma,
             guests: Guests::default(),
             runtime: Handle::current(),
             mailbox,
@@ -261,7 +272,17 @@ impl Setup {
 
     fn backend(&self, transport: Transport) -> Result<&dyn Backend> {
         ensure!(self.settings.transports.contains(&transport), Unsupported, "it may not use {transport}");
-        Ok(if transport == Transport::Shm { &self.shm } else { &self.tcp })
+        Ok(match (transport, &self.rdma) {
+            (Transport::Shm, _) => &self.shm,
+            (Transport::Rdma, Some(rdma)) => rdma,
+            _ => &*self.tcp,
+        })
+    }
+
+    /// Registers memory with the NICs now, unless it is likely to be read only on this machine.
+    pub fn register(&self, view: &View) -> Result<()> {
+        let local = self.contact.local && self.contact.tcp.is_some_and(|address| address.ip().is_loopback());
+        self.rdma.iter().filter(|_| !local).try_for_each(|rdma| rdma.register(view))
     }
 }
 

@@ -6,7 +6,8 @@
 //!
 //! For each piece the owner's end chooses between the two kinds of transfer. One-sided: `expose`
 //! describes the memory, and the reader's end reads it (mapped memory, `process_vm_readv`).
-//! Two-sided: `serve` sends it when the reader's end pulls (sockets, the ring).
+//! Two-sided: `serve` sends it when the reader's end pulls (sockets, the ring), or describes it
+//! once it is registered (RDMA).
 //!
 //! These channels move host memory. Those from device to device are in [`device`].
 
@@ -17,6 +18,7 @@ mod cuda_ipc;
 pub(crate) mod device;
 mod download;
 mod lanes;
+mod rdma;
 mod shm;
 mod spread;
 mod tcp;
@@ -35,6 +37,8 @@ use crate::memory::View;
 use crate::wire::message::{Exposure, Note, Transport};
 pub(crate) use completion::{Completion, Landed};
 pub(crate) use download::Download;
+pub(crate) use rdma::{Nic, NicChoice, Rdma, default_nics};
+pub use rdma::{NicInfo, NicStats, nics};
 pub(crate) use shm::{Process, READV_RUN_BYTES_MIN, Shm};
 pub(crate) use spread::spread;
 pub(crate) use tcp::Tcp;
@@ -134,7 +138,11 @@ impl Transport {
             return cuda_ipc::probe();
         }
         self.ensure_built()?;
-        if self == Self::Shm { shm::probe() } else { tcp::probe() }
+        match self {
+            Self::Shm => shm::probe(),
+            Self::Rdma => rdma::probe(),
+            _ => tcp::probe(),
+        }
     }
 
     /// Whether it is a transport for that kind of memory.
@@ -148,9 +156,9 @@ impl Transport {
 
     pub(crate) fn ensure_built(self) -> Result<()> {
         ensure!(
-            matches!(self, Self::Shm | Self::Tcp | Self::CudaIpc),
+            matches!(self, Self::Shm | Self::Tcp | Self::Rdma | Self::CudaIpc),
             Unsupported,
-            "this release has no {self} back end; use shm or tcp"
+            "this release has no {self} back end; use shm, rdma or tcp"
         );
         Ok(())
     }

@@ -44,7 +44,7 @@ use crate::error::{Error, Result, error};
 use crate::id::{OpId, PeerId, ReadId};
 use crate::memory::device::Loan;
 use crate::os::Poller;
-use crate::transport::{Progress, Workers};
+use crate::transport::{Progress, Rdma, Workers};
 use crate::wire::message::Transport;
 use grants::Inbound;
 pub(super) use keeper::Keeper;
@@ -64,7 +64,7 @@ const MAILBOX: u64 = 0;
 const NODE: u64 = 1;
 
 pub(super) struct Engine {
-    setup: Arc<Setup>,
+    pub setup: Arc<Setup>,
     poller: Arc<Poller>,
     workers: Arc<Workers>,
     mailbox: Arc<Mailbox>,
@@ -296,6 +296,7 @@ impl Engine {
             ops: self.ops.len() as u64,
             links,
             transports: self.stats.clone(),
+            nics: self.setup.rdma.as_ref().map_or_else(Vec::new, Rdma::stats),
         }
     }
 

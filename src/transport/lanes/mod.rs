@@ -19,7 +19,7 @@ use crate::layout::Batch;
 use crate::memory::copy::Stores;
 use crate::os::Fd;
 pub(super) use receive::Receiver;
-pub(super) use send::Sender;
+pub(super) use send::{Packer, Sender};
 
 /// Ranges that the reader keeps asked for on one lane.
 const WINDOW: usize = 4;

@@ -99,6 +99,11 @@ impl Receiver {
         drop(landing);
     }
 
+    /// Ends every pull, also later ones.
+    pub fn fail(&self, cause: &Error) {
+        self.shared.fail(cause);
+    }
+
     pub fn progress(&self) -> u64 {
         self.shared.received_bytes.load(Ordering::Relaxed)
     }

@@ -1,6 +1,7 @@
 //! The owner's side of the lanes.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError, RwLock};
 
 use rustc_hash::FxHashMap;
@@ -12,6 +13,7 @@ use crate::error::{Result, ensure, error};
 use crate::id::ReadId;
 use crate::layout::{Batch, Stream};
 use crate::link::broken;
+use crate::memory::copy;
 use crate::os::thread::lock;
 use crate::transport::workers::{Attached, Progress, TURN_BYTES, Workers};
 
@@ -49,6 +51,15 @@ impl Sender {
         Ok(Self { reads, workers: Arc::clone(workers), _lanes: lanes })
     }
 
+    /// One that only its [`Packer`] reads from.
+    pub fn without_lanes(workers: &Arc<Workers>) -> Self {
+        Self { reads: Reads::default(), workers: Arc::clone(workers), _lanes: Vec::new() }
+    }
+
+    pub fn packer(&self) -> Packer {
+        Packer(Arc::clone(&self.reads))
+    }
+
     /// # Safety
     /// As for `OwnerEnd::serve`.
     pub unsafe fn serve(&self, read: ReadId, pieces: Batch) -> Result<()> {
@@ -68,6 +79,47 @@ impl Sender {
     pub fn release(&self, read: ReadId) {
         let served = lock(&self.reads).remove(&read);
         served.iter().for_each(let_go);
+    }
+}
+
+/// Reads what a [`Sender`] serves, under the same rules as a lane.
+pub(in crate::transport) struct Packer(Reads);
+
+impl Packer {
+    /// Copies a range of a read, or filler if that has been released.
+    ///
+    /// # Safety
+    /// As many bytes as the range has are writable at `address`.
+    pub unsafe fn pack(&self, read: ReadId, range: Range<u64>, address: u64) -> Result<()> {
+        with_source(&self.0, read, range.end, range, |batch, range| {
+            // SAFETY: the caller vouches for the target, and `with_source` for the batch.
+            unsafe { copy::gather(batch, range, address) };
+            Ok(())
+        })
+    }
+}
+
+/// Calls `send` with a readable batch and the range of it that stands for `range` of a read. The
+/// reader has asked for the bytes up to `asked_end`.
+fn with_source<T>(
+    reads: &Reads,
+    read: ReadId,
+    asked_end: u64,
+    range: Range<u64>,
+    send: impl FnOnce(&Batch, Range<u64>) -> Result<T>,
+) -> Result<T> {
+    let served = lock(reads).get(&read).cloned();
+    // By the contract of `serve` it is readable while this lock keeps out `recall` and `release`.
+    let batch = served.as_ref().map(|served| served.read().unwrap_or_else(PoisonError::into_inner));
+    match batch.filter(|batch| batch.len() > 0) {
+        Some(batch) => {
+            ensure!(asked_end <= batch.len(), Io, "the reader asked for bytes past the end of its grant");
+            send(&batch, range)
+        }
+        None => {
+            let len = range.end - range.start;
+            send(&Batch::from_iter([filler(len)]), 0..len)
+        }
     }
 }
 
@@ -107,24 +159,10 @@ impl<P: Pipe> Lane<P> {
         let Some(request) = self.requests.front_mut() else { return Ok(0) };
         let range =
             request.range.start..request.range.end.min(request.range.start.saturating_add(TURN_BYTES));
-        let served = lock(&self.reads).get(&request.read).cloned();
-        let batch = served.as_ref().map(|served| served.read().unwrap_or_else(PoisonError::into_inner));
-        let sent = match batch.filter(|batch| batch.len() > 0) {
-            Some(batch) => {
-                ensure!(
-                    request.range.end <= batch.len(),
-                    Io,
-                    "the reader asked for bytes past the end of its grant"
-                );
-                // SAFETY: by the contract of `serve`, and the read lock keeps out `recall` and `release`.
-                unsafe { self.pipe.send(&batch, range) }
-            }
-            None => {
-                let len = range.end - range.start;
-                // SAFETY: the filler is a static.
-                unsafe { self.pipe.send(&Batch::from_iter([filler(len)]), 0..len) }
-            }
-        }?;
+        let sent = with_source(&self.reads, request.read, request.range.end, range, |batch, range| {
+            // SAFETY: `with_source` gives a readable batch.
+            unsafe { self.pipe.send(batch, range) }
+        })?;
         request.range.start += sent;
         if request.range.is_empty() {
             self.requests.pop_front();

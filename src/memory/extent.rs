@@ -1,0 +1,40 @@
+//! A range of addresses that lives and dies as one, and so can own a registration with a NIC.
+//!
+//! What is attached to an extent is dropped before its memory is let go. Nothing is found by
+//! address, so memory that is freed and mapped again can never meet a stale registration.
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::OnceLock;
+
+use crate::os::fork::Homebound;
+
+/// Where an extent's memory comes from.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    /// It may be used only once.
+    Caller,
+    /// A segment, which many tensors use in turn.
+    Segment,
+    /// A segment that takes pages only as it fills.
+    Arena,
+}
+
+#[derive(Debug)]
+pub(crate) struct Extent {
+    pub addresses: Range<u64>,
+    pub writable: bool,
+    pub origin: Origin,
+    attachment: Homebound<OnceLock<Box<dyn Any + Send + Sync>>>,
+}
+
+impl Extent {
+    pub fn new(addresses: Range<u64>, writable: bool, origin: Origin) -> Self {
+        Self { addresses, writable, origin, attachment: Homebound::new(OnceLock::new()) }
+    }
+
+    /// Its one attachment, made on first use; `None` in a forked child.
+    pub fn attachment<T: Any + Default + Send + Sync>(&self) -> Option<&T> {
+        self.attachment.get().ok()?.get_or_init(|| Box::new(T::default())).downcast_ref()
+    }
+}

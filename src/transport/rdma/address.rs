@@ -1,0 +1,192 @@
+//! Pure: the addresses of a port, and which ports of two peers make a rail.
+
+use std::net::{IpAddr, Ipv6Addr};
+
+use ibverbs_sys::{IBV_GID_TYPE_ROCE_V2, ibv_gid_entry};
+use serde::{Deserialize, Serialize};
+
+/// Only addresses of one family reach each other. The best comes first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) enum Family {
+    InfiniBand,
+    Ipv4,
+    Ipv6,
+    LinkLocalIpv4,
+    LinkLocalIpv6,
+    RoceV1,
+}
+
+impl Family {
+    pub fn fabric(self) -> &'static str {
+        match self {
+            Self::InfiniBand => "InfiniBand",
+            Self::RoceV1 => "RoCE v1",
+            _ => "RoCE v2",
+        }
+    }
+}
+
+/// One GID of a port.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct Address {
+    pub family: Family,
+    pub gid: Ipv6Addr,
+    pub gid_index: u8,
+}
+
+impl Address {
+    /// The first GID of each family, the best first; or only the one at `wanted_index`.
+    pub fn choose(table: &[ibv_gid_entry], ethernet: bool, wanted_index: Option<u8>) -> Vec<Self> {
+        let address = |entry: &ibv_gid_entry| {
+            let bytes: [u8; 16] = entry.gid.map(u64::to_ne_bytes).as_flattened().try_into().ok()?;
+            let gid = Ipv6Addr::from(bytes);
+            let family = match gid.to_canonical() {
+                _ if !ethernet => Family::InfiniBand,
+                _ if entry.gid_type != IBV_GID_TYPE_ROCE_V2 => Family::RoceV1,
+                IpAddr::V4(ip) if ip.is_link_local() => Family::LinkLocalIpv4,
+                IpAddr::V4(_) => Family::Ipv4,
+                IpAddr::V6(ip) if ip.is_unicast_link_local() => Family::LinkLocalIpv6,
+                IpAddr::V6(_) => Family::Ipv6,
+            };
+            Some(Self { family, gid, gid_index: entry.gid_index.try_into().ok()? })
+        };
+        let mut addresses: Vec<_> = table.iter().filter_map(address).collect();
+        addresses.retain(|address| wanted_index.is_none_or(|index| index == address.gid_index));
+        addresses.sort_by_key(|address| (address.family, address.gid_index));
+        addresses.dedup_by_key(|address| address.family);
+        addresses
+    }
+
+    /// A guess, since GIDs carry no netmask: the same /24 in IPv4, else the same /64.
+    pub fn shares_subnet(&self, other: &Self) -> bool {
+        let bits = if self.gid.to_ipv4_mapped().is_some() { 120 } else { 64 };
+        (self.gid.to_bits() ^ other.gid.to_bits()).leading_zeros() >= bits
+    }
+
+    /// The GID as eight-byte words in memory order.
+    pub fn words(&self) -> [u64; 2] {
+        let bytes = self.gid.octets();
+        std::array::from_fn(|half| u64::from_ne_bytes(bytes.as_chunks().0[half]))
+    }
+}
+
+/// What a peer says of one of its ports when a channel opens. One that is down has no address.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Card {
+    pub name: String,
+    pub addresses: Vec<Address>,
+}
+
+/// A port of the reader and one of the owner, by their positions.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Pair {
+    pub ours: usize,
+    pub theirs: usize,
+    pub family: Family,
+    /// It is tried only while no other rail works.
+    pub spare: bool,
+}
+
+/// Every pair that has a family in common. The fewest that use every port are not spare: like goes
+/// with like, by subnet and then by position, since the rails of a fabric may not reach each other.
+pub(super) fn pair(ours: &[Card], theirs: &[Card]) -> Vec<Pair> {
+    let mut ranked = Vec::new();
+    for (our_index, our_card) in ours.iter().enumerate() {
+        for (their_index, their_card) in theirs.iter().enumerate() {
+            let common = our_card.addresses.iter().find_map(|our| {
+                Some((our, their_card.addresses.iter().find(|their| their.family == our.family)?))
+            });
+            let Some((our, their)) = common else { continue };
+            let rank = (our.family, !our.shares_subnet(their), our_index.abs_diff(their_index));
+            ranked
+                .push((rank, Pair { ours: our_index, theirs: their_index, family: our.family, spare: true }));
+        }
+    }
+    ranked.sort_by_key(|&(rank, _)| rank);
+    let (mut our_used, mut their_used) = (vec![false; ours.len()], vec![false; theirs.len()]);
+    for shares_a_port in [false, true] {
+        for (_, pair) in &mut ranked {
+            let (our_taken, their_taken) = (our_used[pair.ours], their_used[pair.theirs]);
+            if if shares_a_port { !(our_taken && their_taken) } else { !our_taken && !their_taken } {
+                (pair.spare, our_used[pair.ours], their_used[pair.theirs]) = (false, true, true);
+            }
+        }
+    }
+    ranked.into_iter().map(|(_, pair)| pair).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use ibverbs_sys::{IBV_GID_TYPE_IB, IBV_GID_TYPE_ROCE_V1};
+
+    use super::*;
+
+    fn entry(gid_index: u32, gid_type: u32, gid: &str) -> ibv_gid_entry {
+        let gid = Address { family: Family::Ipv6, gid: gid.parse().unwrap(), gid_index: 0 }.words();
+        ibv_gid_entry { gid, gid_index, gid_type, ..Default::default() }
+    }
+
+    fn roce(ip: &str) -> Card {
+        let addresses =
+            Address::choose(&[entry(0, IBV_GID_TYPE_ROCE_V2, &format!("::ffff:{ip}"))], true, None);
+        Card { name: ip.into(), addresses }
+    }
+
+    fn infiniband() -> Card {
+        Card {
+            name: "ib".into(),
+            addresses: Address::choose(&[entry(0, IBV_GID_TYPE_IB, "fe80::1")], false, None),
+        }
+    }
+
+    fn rails(ours: &[Card], theirs: &[Card]) -> Vec<(usize, usize)> {
+        let mut rails: Vec<_> = pair(ours, theirs)
+            .iter()
+            .filter(|pair| !pair.spare)
+            .map(|pair| (pair.ours, pair.theirs))
+            .collect();
+        rails.sort_unstable();
+        rails
+    }
+
+    #[test]
+    fn a_routable_roce_v2_gid_is_preferred_wherever_it_lies_in_the_table() {
+        let table = [
+            entry(0, IBV_GID_TYPE_ROCE_V1, "fe80::1"),
+            entry(1, IBV_GID_TYPE_ROCE_V2, "fe80::1"),
+            entry(4, IBV_GID_TYPE_ROCE_V2, "2001:db8::1"),
+            entry(6, IBV_GID_TYPE_ROCE_V1, "::ffff:192.0.2.1"),
+            entry(7, IBV_GID_TYPE_ROCE_V2, "::ffff:192.0.2.1"),
+            entry(9, IBV_GID_TYPE_ROCE_V2, "::ffff:192.0.2.9"),
+        ];
+        let chosen = |wanted| {
+            Address::choose(&table, true, wanted).iter().map(|address| address.gid_index).collect::<Vec<_>>()
+        };
+        assert_eq!(chosen(None), [7, 4, 1, 0]);
+        assert_eq!(chosen(Some(9)), [9]);
+        assert_eq!(chosen(Some(2)), []);
+    }
+
+    #[test]
+    fn ports_pair_by_subnet_and_then_by_position() {
+        let ours = [roce("192.0.2.1"), roce("198.51.100.1")];
+        assert_eq!(rails(&ours, &[roce("198.51.100.2"), roce("192.0.2.2")]), [(0, 1), (1, 0)]);
+        assert_eq!(rails(&ours, &[roce("203.0.113.1"), roce("203.0.113.2")]), [(0, 0), (1, 1)]);
+        assert_eq!(pair(&ours, &ours).iter().filter(|pair| pair.spare).count(), 2);
+    }
+
+    #[test]
+    fn every_port_is_used_when_one_side_has_fewer() {
+        assert_eq!(rails(&[roce("192.0.2.1")], &[roce("192.0.2.2"), roce("192.0.2.3")]), [(0, 0), (0, 1)]);
+    }
+
+    #[test]
+    fn ports_of_different_fabrics_or_that_are_down_make_no_rail() {
+        let down = Card { name: "down".into(), addresses: Vec::new() };
+        assert_eq!(pair(&[infiniband(), down.clone()], &[roce("192.0.2.1"), down]), []);
+        assert_eq!(
+            rails(&[roce("192.0.2.1"), infiniband()], &[infiniband(), roce("192.0.2.2")]),
+            [(0, 1), (1, 0)]
+        );
+    }
+}

@@ -1,0 +1,60 @@
+//! What the two ends of a channel say on their own socket.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use super::chain::Table;
+use super::queue::Endpoint;
+use super::registry::Keys;
+use crate::error::Result;
+use crate::id::ReadId;
+use crate::layout::Stream;
+
+/// Where the pieces of a read lie in the owner. By default all are packed.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(super) struct Description {
+    /// Empty for the pieces that are packed.
+    pub streams: Vec<Stream>,
+    pub keys: Keys,
+}
+
+/// Part of one of the owner's buffers.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Place {
+    pub address: u64,
+    pub table: Table,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum ToOwner {
+    /// Replaces the queue pair between these two NICs.
+    Connect { rail: u32, owner_nic: u32, endpoint: Endpoint },
+    /// The pull has begun without a description. Only a read that has gone needs an answer.
+    Awaiting { read: ReadId },
+    /// The reader is done with what was in that slot.
+    Pack { slot: u8, read: ReadId, range: Range<u64> },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum ToReader {
+    /// With the place that the rail's probe may read.
+    Connected {
+        rail: u32,
+        answer: Result<(Endpoint, Place)>,
+    },
+    /// Sent unasked, so it may come before the grant.
+    Described {
+        read: ReadId,
+        description: Description,
+    },
+    /// The owner is still pinning memory.
+    Registering,
+    Released {
+        read: ReadId,
+    },
+    Packed {
+        slot: u8,
+        place: Result<Place>,
+    },
+}

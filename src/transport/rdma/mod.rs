@@ -1,0 +1,155 @@
+//! `rdma`: one-sided READs over InfiniBand and RoCE, striped over every rail.
+//!
+//! A channel is a socket of its own beside the link, a queue pair for each rail, and `tcp` lanes to
+//! fall back on if both peers allow them. To the engine it is two-sided, since the owner's keys may
+//! not exist when it grants a read: the owner describes each read on that socket once they do.
+
+mod address;
+mod buffer;
+mod chain;
+mod choice;
+mod control;
+mod nic;
+mod owner;
+mod pull;
+mod queue;
+mod rail;
+mod reader;
+mod registry;
+mod task;
+mod verbs;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::lanes::Sender;
+use super::{Backend, Opening, OwnerEnd, ReaderEnd, Tcp, Workers};
+use crate::error::{Result, ensure, error};
+use crate::limits::NICS_MAX;
+use crate::link::Conn;
+use crate::memory::View;
+use address::Card;
+pub(crate) use choice::Choice as NicChoice;
+pub(crate) use nic::Nic;
+pub use nic::{NicInfo, NicStats, nics};
+use owner::Owner;
+use queue::Role;
+use rail::Rail;
+use reader::Reader;
+use registry::Registry;
+
+pub(super) fn probe() -> Result<Vec<String>> {
+    Nic::find(NicChoice::list(None)?.as_deref()).map(|nics| Nic::notes(&nics))
+}
+
+/// The NICs of a peer that has not asked for `rdma`: all that there are, if any works.
+pub(crate) fn default_nics() -> Vec<Nic> {
+    let found = if verbs::any_device() { Nic::find(None) } else { Ok(Vec::new()) };
+    found
+        .inspect_err(|reason| tracing::warn!(%reason, "rdma cannot be used; falling back to tcp"))
+        .unwrap_or_default()
+}
+
+/// What each end says first.
+#[derive(Debug, Serialize, Deserialize)]
+struct Hello {
+    cards: Vec<Card>,
+    allows_tcp: bool,
+}
+
+#[derive(Debug)]
+pub(crate) struct Rdma {
+    registry: Arc<Registry>,
+    workers: Arc<Workers>,
+    /// It opens the channel's sockets, also where it may carry no tensors.
+    tcp: Arc<Tcp>,
+    allows_tcp: bool,
+    stall_timeout: Duration,
+}
+
+impl Rdma {
+    pub fn new(
+        nics: Arc<[Nic]>,
+        workers: &Arc<Workers>,
+        tcp: &Arc<Tcp>,
+        allows_tcp: bool,
+        stall_timeout: Duration,
+    ) -> Result<Self> {
+        let registry = Arc::new(Registry::new(nics, workers.count())?);
+        Ok(Self { registry, workers: Arc::clone(workers), tcp: Arc::clone(tcp), allows_tcp, stall_timeout })
+    }
+
+    /// Registers a view's memory now, so that no transfer waits for that.
+    pub fn register(&self, view: &View) -> Result<()> {
+        match self.registry.register(view, Role::Owner) {
+            Err(reason) if self.allows_tcp => tracing::warn!(%reason, "this memory will be read over tcp"),
+            other => drop(other?),
+        }
+        Ok(())
+    }
+
+    pub fn stats(&self) -> Vec<NicStats> {
+        self.registry.nics.iter().map(Nic::stats).collect()
+    }
+
+    /// Our ports and theirs, and whether the channel has `tcp` lanes.
+    async fn greet(&self, conn: &mut Conn) -> Result<(Vec<Card>, Vec<Card>, bool)> {
+        let ours =
+            Hello { cards: self.registry.nics.iter().map(Nic::card).collect(), allows_tcp: self.allows_tcp };
+        conn.send(&ours).await?;
+        let theirs: Hello = conn.receive().await?;
+        ensure!(theirs.cards.len() <= NICS_MAX, Io, "it has more than {NICS_MAX} NICs");
+        Ok((ours.cards, theirs.cards, ours.allows_tcp && theirs.allows_tcp))
+    }
+
+    fn rails(&self, ours: &[Card], theirs: &[Card]) -> Result<Vec<Rail>> {
+        let mut pairs = address::pair(ours, theirs);
+        let list = |cards: &[Card]| {
+            let state =
+                |card: &Card| card.addresses.first().map_or("down", |address| address.family.fabric());
+            cards.iter().map(|card| format!("{} ({})", card.name, state(card))).collect::<Vec<_>>().join(", ")
+        };
+        ensure!(
+            !pairs.is_empty(),
+            Unsupported,
+            "no two NICs make a rail: this peer has {}, and the owner {}",
+            list(ours),
+            list(theirs)
+        );
+        pairs.sort_by_key(|pair| (pair.spare, !self.registry.nics[pair.ours].near));
+        Ok(pairs
+            .into_iter()
+            .map(|pair| Rail::new(pair, format!("{} to {}", ours[pair.ours].name, theirs[pair.theirs].name)))
+            .collect())
+    }
+}
+
+impl Backend for Rdma {
+    fn open_owner<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn OwnerEnd> {
+        Box::pin(async move {
+            let (.., has_lanes) = self.greet(conn).await?;
+            let control = self.tcp.accept_streams(conn).await?.pop();
+            let control = control.ok_or_else(|| error!(Io, "the reader opened no socket"))?.into_link();
+            let sender = if has_lanes {
+                self.tcp.open_sender(conn).await?
+            } else {
+                Sender::without_lanes(&self.workers)
+            };
+            Ok(Box::new(Owner::new(control, sender, &self.registry, &self.workers)?) as Box<dyn OwnerEnd>)
+        })
+    }
+
+    fn open_reader<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn ReaderEnd> {
+        Box::pin(async move {
+            let (ours, theirs, has_lanes) = self.greet(conn).await?;
+            let rails = self.rails(&ours, &theirs)?;
+            let control = self.tcp.dial_streams(conn, 1).await?.remove(0).into_link();
+            let tcp = if has_lanes { Some(self.tcp.open_receiver(conn).await?) } else { None };
+            let reader =
+                Reader::open(control, tcp, rails, self.stall_timeout, &self.registry, &self.workers).await?;
+            Ok(Box::new(reader) as Box<dyn ReaderEnd>)
+        })
+    }
+}

@@ -1,0 +1,179 @@
+//! The owner's end. It describes each read, packs what cannot be read in place, and connects queue pairs.
+//!
+//! It stands ready to pack, or to send over `tcp`, every piece that it has described, so the reader
+//! alone decides how each byte travels.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::buffer::{Lazy, SLOT_BYTES, SLOTS};
+use super::control::{Description, Place, ToOwner, ToReader};
+use super::queue::{Endpoint, QueuePair, Role};
+use super::registry::{Keys, Registry, Survey};
+use super::task::{Context, End, Task};
+use crate::error::{Result, ensure, error};
+use crate::id::ReadId;
+use crate::layout::{Batch, Stream};
+use crate::limits::NICS_MAX;
+use crate::link::Link;
+use crate::memory::View;
+use crate::transport::lanes::{Packer, Sender};
+use crate::transport::{OwnerEnd, Workers};
+use crate::wire::message::Exposure;
+
+enum Command {
+    Serve(ReadId, Vec<Stream>, Vec<View>),
+    /// `None` while it goes on.
+    Registered(ReadId, Option<Keys>),
+    Release(ReadId),
+}
+
+pub(super) struct Owner {
+    /// It has no lanes unless both peers allow `tcp`.
+    sender: Sender,
+    task: Task<Command>,
+}
+
+impl Owner {
+    pub fn new(
+        control: Link,
+        sender: Sender,
+        registry: &Arc<Registry>,
+        workers: &Arc<Workers>,
+    ) -> Result<Self> {
+        let end = Serving {
+            context: Context::new(control, true)?,
+            rails: FxHashMap::default(),
+            reads: FxHashMap::default(),
+            packer: sender.packer(),
+            probe: Lazy::probe(Role::Owner),
+            slots: Lazy::slots(Role::Owner),
+            registry: Arc::clone(registry),
+        };
+        Ok(Self { sender, task: Task::start(end, workers)? })
+    }
+}
+
+impl OwnerEnd for Owner {
+    fn expose(&mut self, _: &View, _: &Stream, _: bool, _: &mut Link) -> Option<Exposure> {
+        None
+    }
+
+    unsafe fn serve(&mut self, read: ReadId, pieces: Batch, views: &[View]) -> Result<()> {
+        let streams = (0..views.len()).map(|piece| pieces.stream(piece).clone()).collect();
+        // SAFETY: the same contract. What the NIC reads after that has ended are pinned pages, and fails the check.
+        unsafe { self.sender.serve(read, pieces) }?;
+        self.task.inbox.post(Command::Serve(read, streams, views.to_vec())).map_err(|(_, reason)| reason)
+    }
+
+    fn recall(&mut self, read: ReadId, piece: usize) {
+        self.sender.recall(read, piece);
+    }
+
+    fn release(&mut self, read: ReadId) {
+        self.sender.release(read);
+        let _ = self.task.inbox.post(Command::Release(read));
+    }
+}
+
+struct Served {
+    /// Until they have been described.
+    streams: Vec<Stream>,
+    /// Registering goes on while this lives.
+    _wanted: Arc<()>,
+}
+
+struct Serving {
+    context: Context<Command>,
+    rails: FxHashMap<u32, QueuePair>,
+    reads: FxHashMap<ReadId, Served>,
+    packer: Packer,
+    probe: Lazy,
+    slots: Lazy,
+    registry: Arc<Registry>,
+}
+
+impl Serving {
+    fn tell(&mut self, message: &ToReader) {
+        self.context.port.link.queue(message);
+    }
+
+    fn describe(&mut self, read: ReadId, keys: Keys) {
+        let Some(served) = self.reads.get_mut(&read) else { return };
+        let in_place =
+            |(piece, stream)| if matches!(keys.of(piece), Ok(Some(_))) { stream } else { Stream::default() };
+        let streams = std::mem::take(&mut served.streams).into_iter().enumerate().map(in_place).collect();
+        self.tell(&ToReader::Described { read, description: Description { streams, keys } });
+    }
+
+    fn connect(&mut self, rail: u32, nic: usize, theirs: &Endpoint) -> Result<(Endpoint, Place)> {
+        self.rails.remove(&rail);
+        let nic = self.registry.nics.get(nic).ok_or_else(|| error!(Io, "the owner has no such NIC"))?;
+        let probe = self.probe.get(&self.registry)?;
+        let mut queue = QueuePair::new(nic, theirs.address.family, Role::Owner)?;
+        // It sends no requests, so its own timeout is never used.
+        queue.connect(nic, theirs, Duration::MAX)?;
+        let endpoint = self.rails.entry(rail).or_insert(queue).endpoint;
+        Ok((endpoint, Place { address: probe.address, table: probe.table.clone() }))
+    }
+
+    fn pack(&mut self, slot: u8, read: ReadId, range: Range<u64>) -> Result<Place> {
+        let slots = self.slots.get(&self.registry)?;
+        let address = slots.address + u64::from(slot) * SLOT_BYTES;
+        // SAFETY: the caller has checked that the range fits this slot.
+        unsafe { self.packer.pack(read, range, address) }?;
+        Ok(Place { address, table: slots.table.clone() })
+    }
+}
+
+impl End for Serving {
+    type Command = Command;
+    type Message = ToOwner;
+
+    fn context(&mut self) -> &mut Context<Command> {
+        &mut self.context
+    }
+
+    fn handle_command(&mut self, command: Command) {
+        match command {
+            Command::Serve(read, streams, views) => {
+                let survey = Survey::new(streams.iter().zip(&views), Role::Owner);
+                let (inbox, wanted) = (Arc::clone(&self.context.inbox), Arc::new(()));
+                let still_wanted = Arc::downgrade(&wanted);
+                self.reads.insert(read, Served { streams, _wanted: wanted });
+                let report = move |keys| {
+                    inbox.post(Command::Registered(read, keys)).is_ok() && still_wanted.strong_count() > 0
+                };
+                self.registry.resolve(survey, report).into_iter().for_each(|keys| self.describe(read, keys));
+            }
+            Command::Registered(read, Some(keys)) => self.describe(read, keys),
+            Command::Registered(_, None) => self.tell(&ToReader::Registering),
+            Command::Release(read) => {
+                if self.reads.remove(&read).is_some() {
+                    self.tell(&ToReader::Released { read });
+                }
+            }
+        }
+    }
+
+    fn handle_message(&mut self, message: ToOwner) -> Result<()> {
+        let answer = match message {
+            ToOwner::Connect { rail, owner_nic, endpoint } => {
+                ensure!((rail as usize) < NICS_MAX * NICS_MAX, Io, "the reader asked for too many rails");
+                ToReader::Connected { rail, answer: self.connect(rail, owner_nic as usize, &endpoint) }
+            }
+            ToOwner::Awaiting { read } if self.reads.contains_key(&read) => return Ok(()),
+            ToOwner::Awaiting { read } => ToReader::Released { read },
+            ToOwner::Pack { slot, read, range } => {
+                let fits = range.end.checked_sub(range.start).is_some_and(|len| len <= SLOT_BYTES);
+                ensure!(fits && usize::from(slot) < SLOTS, Io, "the reader asked for more than a slot holds");
+                ToReader::Packed { slot, place: self.pack(slot, read, range) }
+            }
+        };
+        self.tell(&answer);
+        Ok(())
+    }
+}

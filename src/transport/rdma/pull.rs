@@ -1,0 +1,181 @@
+//! One pull at the reader: what is left of it, and how each of its pieces travels.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::buffer::SLOT_BYTES;
+use super::chain::{Chain, Table};
+use super::control::Description;
+use super::registry::Keys;
+use crate::error::{Error, Result, ensure, error};
+use crate::layout::{Batch, Stream};
+use crate::memory::View;
+use crate::transport::{Completion, Target};
+
+/// Which sides copy through a slot.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) struct Way {
+    pub owner_packs: bool,
+    pub reader_unpacks: bool,
+}
+
+impl Way {
+    pub fn needs_slot(self) -> bool {
+        self.owner_packs || self.reader_unpacks
+    }
+}
+
+/// A slot as one side of a chain: its address and its keys.
+pub(super) type SlotSide<'a> = Option<(u64, &'a Table)>;
+
+pub(super) struct Pull {
+    pub targets: Batch,
+    /// How the completion names each piece.
+    indices: Vec<u32>,
+    failed: Vec<bool>,
+    /// They own the registrations that the NIC writes through.
+    pub views: Vec<View>,
+    pub ours: Option<Keys>,
+    pub theirs: Option<Description>,
+    /// Bytes that no rail or slot has taken.
+    pub untaken: VecDeque<Range<u64>>,
+    pub unlanded_bytes: u64,
+    /// Its chains that a NIC may be writing.
+    pub posted: usize,
+    /// It starts again over `tcp`, once nothing is posted.
+    pub detour: bool,
+    /// It drops last.
+    pub completion: Arc<Completion>,
+}
+
+impl Pull {
+    pub fn new(targets: Vec<Target>, completion: Arc<Completion>) -> Self {
+        let (mut batch, mut indices, mut views) = (Batch::default(), Vec::new(), Vec::new());
+        for Target { index, stream, view, .. } in targets {
+            batch.push(stream);
+            indices.push(index);
+            views.push(view);
+        }
+        let len = batch.len();
+        Self {
+            targets: batch,
+            failed: vec![false; indices.len()],
+            indices,
+            views,
+            ours: None,
+            theirs: None,
+            untaken: (len > 0).then_some(0..len).into_iter().collect(),
+            unlanded_bytes: len,
+            posted: 0,
+            detour: false,
+            completion,
+        }
+    }
+
+    pub fn describe(&mut self, description: Description) -> Result<()> {
+        for piece in
+            (0..self.indices.len()).filter(|&piece| matches!(description.keys.of(piece), Ok(Some(_))))
+        {
+            let fits =
+                |source: &Stream| source.is_sound() && source.len() == self.targets.stream(piece).len();
+            ensure!(
+                description.streams.get(piece).is_some_and(fits),
+                Io,
+                "the owner described its memory wrongly"
+            );
+        }
+        self.theirs = Some(description);
+        Ok(())
+    }
+
+    pub fn is_running(&self) -> bool {
+        !self.detour && !self.completion.is_aborted()
+    }
+
+    fn tables(&self, piece: usize) -> Option<Result<(Option<&Table>, Option<&Table>)>> {
+        let theirs = self.theirs.as_ref()?.keys.of(piece).map_err(Error::clone);
+        let ours = self.ours.as_ref()?.of(piece).map_err(|error| error.context("this peer, reading from it"));
+        Some(theirs.and_then(|theirs| Ok((theirs, ours?))))
+    }
+
+    fn way(&self, piece: usize) -> Option<Result<Way>> {
+        let way = |(theirs, ours): (Option<_>, Option<_>)| Way {
+            owner_packs: theirs.is_none(),
+            reader_unpacks: ours.is_none(),
+        };
+        self.tables(piece).map(|tables| tables.map(way))
+    }
+
+    /// The next bytes that go one way, which stay untaken; `None` if there are none, or no keys yet.
+    /// They are at most `reach_bytes`, or a slot's size if they need one.
+    pub fn next(&self, reach_bytes: u64) -> Option<(Range<u64>, Result<Way>)> {
+        let rest = self.untaken.front().filter(|_| self.is_running())?;
+        let (first, share) = self.targets.split(rest.clone()).next()?;
+        let way = match self.way(first)? {
+            Ok(way) => way,
+            Err(error) => return Some((rest.start..rest.start + (share.end - share.start), Err(error))),
+        };
+        let reach_bytes = if way.needs_slot() { SLOT_BYTES } else { reach_bytes };
+        let alike = self
+            .targets
+            .split(rest.start..rest.end.min(rest.start + reach_bytes))
+            .take_while(|(piece, share)| share.is_empty() || self.way(*piece) == Some(Ok(way)));
+        Some((rest.start..rest.start + alike.map(|(_, share)| share.end - share.start).sum::<u64>(), Ok(way)))
+    }
+
+    /// Takes the first bytes of what [`Self::next`] gave.
+    pub fn take(&mut self, len_bytes: u64) {
+        self.untaken[0].start += len_bytes;
+        self.untaken.pop_front_if(|rest| rest.is_empty());
+    }
+
+    pub fn give_back(&mut self, range: Range<u64>) {
+        if !range.is_empty() {
+            self.untaken.push_front(range);
+        }
+    }
+
+    /// Gives up bytes that have been taken, and so their pieces.
+    pub fn fail(&mut self, range: Range<u64>, error: &Error) {
+        self.unlanded_bytes -= range.end - range.start;
+        for (piece, _) in self.targets.split(range).filter(|(_, share)| !share.is_empty()) {
+            if !std::mem::replace(&mut self.failed[piece], true) {
+                self.completion.fail_piece(self.indices[piece], error.clone());
+            }
+        }
+    }
+
+    /// Fills a chain with the first bytes of `range`, between the owner's and the reader's NIC in `nics`.
+    pub fn plan(
+        &self,
+        range: &Range<u64>,
+        (source_slot, target_slot): (SlotSide<'_>, SlotSide<'_>),
+        nics: (usize, usize),
+        chain: &mut Chain,
+    ) -> Result<()> {
+        let strayed = || error!(Io, "the owner named memory that it has not registered");
+        let sources = &self.theirs.as_ref().ok_or_else(strayed)?.streams;
+        for (piece, share) in self.targets.split(range.clone()).filter(|(_, share)| !share.is_empty()) {
+            let (at, len) = (chain.len_bytes, share.end - share.start);
+            let (theirs, ours) = self.tables(piece).ok_or_else(strayed)??;
+            let [packed_source, packed_target] = [source_slot, target_slot].map(|slot| {
+                slot.map(|(address, table)| (Stream::contiguous(address.wrapping_add(at), len), table))
+            });
+            let (source, source_start, source_table) = match &packed_source {
+                Some((stream, table)) => (stream, 0, *table),
+                None => theirs.map(|table| (&sources[piece], share.start, table)).ok_or_else(strayed)?,
+            };
+            let (target, target_start, target_table) = match &packed_target {
+                Some((stream, table)) => (stream, 0, *table),
+                None => (self.targets.stream(piece), share.start, ours.ok_or_else(strayed)?),
+            };
+            let steps = source.steps(source_start..source_start + len, target, target_start);
+            chain.extend(steps, (source_table, nics.0), (target_table, nics.1)).ok_or_else(strayed)?;
+            if chain.is_full() {
+                break;
+            }
+        }
+        Ok(())
+    }
+}

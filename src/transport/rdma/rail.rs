@@ -1,0 +1,110 @@
+//! One path from a NIC of the reader to one of the owner: its queue pair, and when to try it again.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::time::{Duration, Instant};
+
+use super::address::Pair;
+use super::pull::Way;
+use super::queue::{QueuePair, REQUESTS_MAX};
+use crate::error::Error;
+use crate::id::ReadId;
+
+/// Requests in a chain of runs that are read in place.
+pub(super) const CHAIN_REQUESTS: usize = 64;
+/// Requests in a chain that fills or empties a slot, which is enough for the shortest runs.
+pub(super) const SLOT_CHAIN_REQUESTS: usize = 160;
+/// Bytes in flight on a rail: enough to cover the time that a sleeping thread takes to post more.
+const WINDOW_BYTES: u64 = 8 << 20;
+const RETRY_DELAYS: std::ops::RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(2);
+
+/// Some bytes of a pull.
+pub(super) struct Chunk {
+    pub read: ReadId,
+    pub range: Range<u64>,
+    pub way: Way,
+    pub slot: Option<u8>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    Down,
+    /// The owner has been asked for a queue pair.
+    Dialling,
+    Probing,
+    Up,
+}
+
+pub(super) struct Rail {
+    pub pair: Pair,
+    /// Such as `mlx5_0 to mlx5_1`.
+    pub name: String,
+    pub stage: Stage,
+    /// There is one unless it is down.
+    pub queue: Option<QueuePair>,
+    /// In the order of posting, each with its number of requests.
+    flight: VecDeque<(Chunk, usize)>,
+    flight_requests: usize,
+    pub flight_bytes: u64,
+    /// Why it last failed, unless it has been up since.
+    pub failure: Option<Error>,
+    pub retry_at: Instant,
+    retry_delay: Duration,
+}
+
+impl Rail {
+    pub fn new(pair: Pair, name: String) -> Self {
+        Self {
+            pair,
+            name,
+            stage: Stage::Down,
+            queue: None,
+            flight: VecDeque::new(),
+            flight_requests: 0,
+            flight_bytes: 0,
+            failure: None,
+            retry_at: Instant::now(),
+            retry_delay: *RETRY_DELAYS.start(),
+        }
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.stage == Stage::Up
+            && self.flight_bytes < WINDOW_BYTES
+            && self.flight_requests + SLOT_CHAIN_REQUESTS <= REQUESTS_MAX
+    }
+
+    pub fn push(&mut self, chunk: Chunk, requests: usize) {
+        self.flight_bytes += chunk.range.end - chunk.range.start;
+        self.flight_requests += requests;
+        self.flight.push_back((chunk, requests));
+    }
+
+    /// The oldest chunk in flight, and its number of requests.
+    pub fn pop(&mut self) -> Option<(Chunk, usize)> {
+        let (chunk, requests) = self.flight.pop_front()?;
+        self.flight_bytes -= chunk.range.end - chunk.range.start;
+        self.flight_requests -= requests;
+        Some((chunk, requests))
+    }
+
+    pub fn oldest(&self) -> Option<&Chunk> {
+        self.flight.front().map(|(chunk, _)| chunk)
+    }
+
+    pub fn mark_up(&mut self) {
+        if self.failure.take().is_some() {
+            tracing::info!(rail = self.name, "a rail has returned");
+        }
+        (self.stage, self.retry_delay) = (Stage::Up, *RETRY_DELAYS.start());
+    }
+
+    pub fn mark_failed(&mut self, reason: Error) {
+        if self.failure.is_none() && !self.pair.spare {
+            tracing::warn!(rail = self.name, %reason, "a rail has failed");
+        }
+        self.failure = Some(reason);
+        self.retry_at = Instant::now() + self.retry_delay;
+        self.retry_delay = (self.retry_delay * 2).min(*RETRY_DELAYS.end());
+    }
+}

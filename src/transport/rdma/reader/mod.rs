@@ -1,0 +1,282 @@
+//! The reader's end: takes pulls from the engine, and ends each once no NIC can write its memory.
+//!
+//! `striping` divides the pulls among the rails, and `upkeep` opens rails and deals with their loss.
+
+mod striping;
+mod upkeep;
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use rustix::event::epoll::EventFlags;
+use tokio::sync::oneshot;
+
+use super::buffer::{Lazy, SLOTS};
+use super::control::{Description, Place, ToOwner, ToReader};
+use super::nic::Counter;
+use super::pull::Pull;
+use super::queue::Role;
+use super::rail::{Chunk, Rail};
+use super::registry::{Keys, Registry, Survey};
+use super::task::{Context, End, OWN_TOKENS, Task};
+use crate::error::{Error, Result, ensure, error};
+use crate::id::ReadId;
+use crate::link::Link;
+use crate::os::Timer;
+use crate::os::thread::lock;
+use crate::transport::lanes::Receiver;
+use crate::transport::{Completion, ReaderEnd, Target, Workers};
+
+const TIMER: u64 = OWN_TOKENS;
+const FIRST_RAIL: u64 = OWN_TOKENS + 1;
+/// Descriptions that may wait for their pulls. An owner grants far fewer reads at a time.
+const DESCRIPTIONS_MAX: usize = 4096;
+
+enum Command {
+    /// Try the rails, and say when the first is up.
+    Open(oneshot::Sender<Result<()>>),
+    Pull(ReadId, Box<Pull>),
+    /// `None` while it goes on.
+    Registered(ReadId, Option<Keys>),
+    Abort(ReadId),
+}
+
+/// What the engine looks at.
+struct Shared {
+    progress: Counter,
+    detours: Mutex<FxHashSet<ReadId>>,
+    /// If both peers allow it.
+    tcp: Option<Receiver>,
+}
+
+pub(super) struct Reader {
+    shared: Arc<Shared>,
+    task: Task<Command>,
+}
+
+impl Reader {
+    /// Waits until one of the rails works.
+    pub async fn open(
+        control: Link,
+        tcp: Option<Receiver>,
+        rails: Vec<Rail>,
+        stall_timeout: Duration,
+        registry: &Arc<Registry>,
+        workers: &Arc<Workers>,
+    ) -> Result<Self> {
+        let (context, timer) = (Context::new(control, false)?, Timer::new()?);
+        context.poller.add(&timer, TIMER, EventFlags::IN)?;
+        let shared = Arc::new(Shared { progress: Counter::default(), detours: Mutex::default(), tcp });
+        let end = Pulling {
+            rails,
+            pulls: FxHashMap::default(),
+            turns: VecDeque::new(),
+            descriptions: FxHashMap::default(),
+            free_slots: (0..SLOTS as u8).collect(),
+            packing: Vec::new(),
+            packed: VecDeque::new(),
+            probe: Lazy::probe(Role::Reader),
+            slots: Lazy::slots(Role::Reader),
+            opening: None,
+            moved_at: Instant::now(),
+            detouring: false,
+            stall_timeout,
+            timer,
+            context,
+            shared: Arc::clone(&shared),
+            registry: Arc::clone(registry),
+        };
+        let (task, (opened, opening)) = (Task::start(end, workers)?, oneshot::channel());
+        task.inbox.post(Command::Open(opened)).map_err(|(_, reason)| reason)?;
+        opening.await.unwrap_or_else(|_| Err(error!(PeerLost, "the link was closed")))?;
+        Ok(Self { shared, task })
+    }
+}
+
+impl ReaderEnd for Reader {
+    unsafe fn pull(&mut self, read: ReadId, targets: Vec<Target>, completion: Arc<Completion>) {
+        if targets.iter().any(|target| target.exposure.is_some()) {
+            return completion.abort(&error!(Io, "the owner exposed memory of its own machine over rdma"));
+        }
+        let pull = Box::new(Pull::new(targets, Arc::clone(&completion)));
+        if let Err((_pull, reason)) = self.task.inbox.post(Command::Pull(read, pull)) {
+            completion.abort(&reason);
+        }
+    }
+
+    fn abort(&mut self, read: ReadId) {
+        let _ = self.task.inbox.post(Command::Abort(read));
+    }
+
+    fn progress(&self) -> u64 {
+        self.shared.progress.get() + self.shared.tcp.as_ref().map_or(0, Receiver::progress)
+    }
+
+    fn take_detour(&mut self, read: ReadId) -> bool {
+        lock(&self.shared.detours).remove(&read)
+    }
+}
+
+struct Pulling {
+    /// The nearest first. They drop, and so drain, before the pulls and the buffers.
+    rails: Vec<Rail>,
+    pulls: FxHashMap<ReadId, Box<Pull>>,
+    /// The pulls, in the order in which they next get a chain.
+    turns: VecDeque<ReadId>,
+    /// Those that came before their pulls.
+    descriptions: FxHashMap<ReadId, Description>,
+    /// One number stands for a slot on each side.
+    free_slots: Vec<u8>,
+    packing: Vec<Chunk>,
+    packed: VecDeque<(Chunk, Place)>,
+    probe: Lazy,
+    slots: Lazy,
+    opening: Option<oneshot::Sender<Result<()>>>,
+    /// When work last arrived at an idle end, or advanced.
+    moved_at: Instant,
+    /// The last pull went over `tcp`, and the log has said so.
+    detouring: bool,
+    stall_timeout: Duration,
+    timer: Timer,
+    context: Context<Command>,
+    shared: Arc<Shared>,
+    registry: Arc<Registry>,
+}
+
+impl Pulling {
+    fn tell(&mut self, message: &ToOwner) {
+        self.context.port.link.queue(message);
+    }
+
+    fn advance(&mut self, progress: u64) {
+        self.shared.progress.add(progress);
+        self.moved_at = Instant::now();
+    }
+
+    fn begin(&mut self, read: ReadId, mut pull: Box<Pull>) {
+        if self.pulls.is_empty() {
+            self.moved_at = Instant::now();
+        }
+        match self.descriptions.remove(&read).map(|description| pull.describe(description)) {
+            Some(Ok(())) => {}
+            Some(Err(error)) => pull.completion.abort(&error),
+            None => self.tell(&ToOwner::Awaiting { read }),
+        }
+        let pieces = pull.views.iter().enumerate().map(|(piece, view)| (pull.targets.stream(piece), view));
+        let (inbox, completion) = (Arc::clone(&self.context.inbox), Arc::downgrade(&pull.completion));
+        let report =
+            move |keys| inbox.post(Command::Registered(read, keys)).is_ok() && completion.strong_count() > 0;
+        pull.ours = self.registry.resolve(Survey::new(pieces, Role::Reader), report);
+        self.pulls.insert(read, pull);
+        self.turns.push_back(read);
+    }
+
+    /// Lets go of the pulls that have ended, and hands to `tcp` those that are to go on there.
+    fn retire(&mut self) {
+        let ended = |pull: &Pull| pull.posted == 0 && (pull.unlanded_bytes == 0 || !pull.is_running());
+        for (read, pull) in self.pulls.extract_if(|_, pull| ended(pull)) {
+            self.turns.retain(|&other| other != read);
+            let completion = Arc::clone(&pull.completion);
+            let (landed, targets) = (pull.unlanded_bytes == 0, { pull }.targets);
+            match &self.shared.tcp {
+                _ if completion.is_aborted() => {}
+                Some(tcp) if !landed => {
+                    lock(&self.shared.detours).insert(read);
+                    // SAFETY: the contract of `pull`, whose completion this is.
+                    unsafe { tcp.pull(read, targets, &completion) };
+                }
+                _ => {
+                    completion.settle(completion.len_bytes());
+                    self.detouring = false;
+                }
+            }
+        }
+    }
+
+    /// Sends a pull over `tcp` instead; false if that is not allowed.
+    fn divert(&mut self, read: ReadId, reason: &Error) -> bool {
+        let Some(pull) = self.pulls.get_mut(&read).filter(|_| self.shared.tcp.is_some()) else {
+            return false;
+        };
+        pull.detour = true;
+        if !std::mem::replace(&mut self.detouring, true) {
+            tracing::warn!(wanted = "rdma", using = "tcp", %reason, "falling back to a slower transport");
+        }
+        true
+    }
+}
+
+impl End for Pulling {
+    type Command = Command;
+    type Message = ToReader;
+
+    fn context(&mut self) -> &mut Context<Command> {
+        &mut self.context
+    }
+
+    fn handle_command(&mut self, command: Command) {
+        match command {
+            Command::Open(opened) => (self.opening, self.moved_at) = (Some(opened), Instant::now()),
+            Command::Pull(read, pull) => self.begin(read, pull),
+            Command::Registered(read, keys) => {
+                self.advance(keys.is_none().into());
+                self.pulls.get_mut(&read).map(|pull| pull.ours = keys);
+            }
+            Command::Abort(read) => self.shared.tcp.iter().for_each(|tcp| tcp.abort(read)),
+        }
+    }
+
+    fn handle_message(&mut self, message: ToReader) -> Result<()> {
+        match message {
+            ToReader::Connected { rail, answer } => self.handle_connected(rail as usize, answer)?,
+            ToReader::Described { read, description } => match self.pulls.get_mut(&read) {
+                Some(pull) if pull.theirs.is_none() => pull.describe(description)?,
+                Some(_) => {}
+                None => {
+                    ensure!(
+                        self.descriptions.len() < DESCRIPTIONS_MAX,
+                        Io,
+                        "the owner described too many reads"
+                    );
+                    self.descriptions.insert(read, description);
+                }
+            },
+            ToReader::Registering => self.advance(1),
+            ToReader::Released { read } => {
+                self.descriptions.remove(&read);
+                // Its memory may go at any moment. What the owner packs instead fails the check.
+                self.pulls.get_mut(&read).map(|pull| pull.theirs = Some(Description::default()));
+            }
+            ToReader::Packed { slot, place } => self.handle_packed(slot, place)?,
+        }
+        Ok(())
+    }
+
+    fn handle_ready(&mut self, tokens: &[u64]) -> Result<()> {
+        if tokens.contains(&TIMER) {
+            self.timer.clear();
+        }
+        tokens
+            .iter()
+            .filter_map(|token| token.checked_sub(FIRST_RAIL))
+            .for_each(|rail| self.harvest(rail as usize));
+        self.feed();
+        self.keep_rails()?;
+        self.retire();
+        Ok(())
+    }
+
+    fn fail(&mut self, reason: &Error, unseen: Vec<Command>) {
+        self.rails.clear();
+        self.opening.take().map(|opened| opened.send(Err(reason.clone())));
+        self.pulls.drain().for_each(|(_, pull)| pull.completion.abort(reason));
+        self.shared.tcp.iter().for_each(|tcp| tcp.fail(reason));
+        for command in unseen {
+            if let Command::Pull(_, pull) = command {
+                pull.completion.abort(reason);
+            }
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! Runs one end of a channel on the peer's workers, where it may make the calls that block briefly.
+//!
+//! The engine only posts commands. An end sleeps until one of its descriptors is ready.
+
+use std::sync::{Arc, Mutex};
+
+use rustix::event::epoll::EventFlags;
+
+use crate::error::{Error, Result, error};
+use crate::link::{Link, Port};
+use crate::os::thread::lock;
+use crate::os::{Bell, Poller};
+use crate::transport::workers::{Attached, Progress, Workers};
+
+const INBOX: u64 = 0;
+const SOCKET: u64 = 1;
+/// Tokens from here on are the end's own.
+pub(super) const OWN_TOKENS: u64 = 2;
+
+/// Holds a few commands for each read in flight.
+pub(super) struct Inbox<C> {
+    /// Or why the end has stopped.
+    commands: Mutex<Result<Vec<C>>>,
+    bell: Bell,
+}
+
+impl<C> Inbox<C> {
+    /// Gives the command back if the end has stopped.
+    pub fn post(&self, command: C) -> Result<(), (C, Error)> {
+        match &mut *lock(&self.commands) {
+            Ok(commands) => {
+                if commands.is_empty() {
+                    self.bell.ring();
+                }
+                commands.push(command);
+                Ok(())
+            }
+            Err(reason) => Err((command, reason.clone())),
+        }
+    }
+
+    fn take(&self) -> Vec<C> {
+        let mut commands = lock(&self.commands);
+        let taken = commands.as_mut().map(std::mem::take).unwrap_or_default();
+        if !taken.is_empty() {
+            self.bell.clear();
+        }
+        taken
+    }
+}
+
+/// What an end is given to work with.
+pub(super) struct Context<C> {
+    pub poller: Arc<Poller>,
+    pub port: Port,
+    pub inbox: Arc<Inbox<C>>,
+}
+
+impl<C> Context<C> {
+    /// `answers` is true for the owner, as in [`Port`].
+    pub fn new(link: Link, answers: bool) -> Result<Self> {
+        let (poller, bell) = (Arc::new(Poller::new()?), Bell::new()?);
+        poller.add(&bell, INBOX, EventFlags::IN)?;
+        let port = Port::new(link, &poller, SOCKET, answers)?;
+        Ok(Self { poller, port, inbox: Arc::new(Inbox { commands: Mutex::new(Ok(Vec::new())), bell }) })
+    }
+}
+
+pub(super) trait End: Send + 'static {
+    type Command: Send;
+    type Message: serde::de::DeserializeOwned;
+
+    fn context(&mut self) -> &mut Context<Self::Command>;
+    fn handle_command(&mut self, command: Self::Command);
+    fn handle_message(&mut self, message: Self::Message) -> Result<()>;
+
+    /// Ends a turn, in which the descriptors with these tokens were ready.
+    fn handle_ready(&mut self, _tokens: &[u64]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Gives up all its work, and these commands that it never saw.
+    fn fail(&mut self, _reason: &Error, _unseen: Vec<Self::Command>) {}
+}
+
+struct Running<E: End> {
+    end: E,
+    failure: Option<Error>,
+}
+
+impl<E: End> Running<E> {
+    fn turn(&mut self) -> Result<Progress> {
+        let (end, context) = (&mut self.end, E::context);
+        let tokens = context(end).poller.wait::<16>(std::time::Duration::ZERO);
+        if tokens.is_empty() {
+            return Ok(Progress::Idle);
+        }
+        if tokens.contains(&SOCKET) {
+            context(end).port.fill()?;
+        }
+        // After the socket was read, so that no message overtakes the command that led to it.
+        context(end).inbox.take().into_iter().for_each(|command| end.handle_command(command));
+        while let Some(message) = context(end).port.link.take()? {
+            end.handle_message(message)?;
+        }
+        end.handle_ready(&tokens)?;
+        context(end).port.flush()?;
+        Ok(Progress::More)
+    }
+}
+
+impl<E: End> Drop for Running<E> {
+    fn drop(&mut self) {
+        let reason = self.failure.take().unwrap_or_else(|| error!(PeerLost, "the link was closed"));
+        let unseen = std::mem::replace(&mut *lock(&self.end.context().inbox.commands), Err(reason.clone()));
+        self.end.fail(&reason, unseen.unwrap_or_default());
+    }
+}
+
+/// The engine's hold on a running end. Dropping it stops the end.
+pub(super) struct Task<C> {
+    pub inbox: Arc<Inbox<C>>,
+    attached: Option<Attached>,
+    workers: Arc<Workers>,
+}
+
+impl<C> Task<C> {
+    pub fn start(mut end: impl End<Command = C>, workers: &Arc<Workers>) -> Result<Self> {
+        workers.start()?;
+        let (poller, inbox) = (Arc::clone(&end.context().poller), Arc::clone(&end.context().inbox));
+        let mut running = Running { end, failure: None };
+        let attached = workers.attach(&*poller, EventFlags::IN, move || {
+            running.turn().unwrap_or_else(|error| {
+                tracing::debug!(%error, "an rdma channel ended");
+                running.failure = Some(error);
+                Progress::Done
+            })
+        })?;
+        Ok(Self { inbox, attached: Some(attached), workers: Arc::clone(workers) })
+    }
+}
+
+impl<C> Drop for Task<C> {
+    fn drop(&mut self) {
+        // Draining and destroying queue pairs must not happen under the engine's lock.
+        let mut attached = self.attached.take();
+        self.workers.spawn(move || {
+            attached.take();
+            Progress::Done
+        });
+    }
+}

@@ -1,0 +1,251 @@
+//! Open RDMA devices, and memory registered with them.
+//!
+//! A process opens each device once, so its peers share their registrations.
+
+use std::io;
+use std::ops::Range;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
+
+use ibverbs_sys::*;
+use rustc_hash::FxHashMap;
+use rustix::process::{Resource, getrlimit};
+
+use crate::error::{Error, Result, ensure, error};
+use crate::os::Borrowed;
+use crate::os::fork::PerProcess;
+use crate::os::thread::lock;
+
+/// The kernel returns a table of at most 64 KiB.
+const GIDS_MAX: usize = 2000;
+
+/// A device as the library lists it, opened or with the reason why not.
+pub(super) type Listed = (String, Result<Arc<Hca>>);
+
+/// An open device and its protection domain.
+pub(super) struct Hca {
+    pub name: String,
+    pub verbs: &'static Verbs,
+    pub context: *mut ibv_context,
+    pub domain: *mut ibv_pd,
+    pub limits: ibv_device_attr,
+    descriptors: Option<[Borrowed; 2]>,
+}
+
+// SAFETY: libibverbs is thread-safe, and the pointers do not change until the drop.
+unsafe impl Send for Hca {}
+// SAFETY: likewise.
+unsafe impl Sync for Hca {}
+
+/// The library's pointer, or `errno` if that is null.
+pub(super) fn made<T>(pointer: *mut T) -> io::Result<*mut T> {
+    if pointer.is_null() { Err(io::Error::last_os_error()) } else { Ok(pointer) }
+}
+
+/// Most calls return an error number; some providers return -1 and set `errno`.
+pub(super) fn done(status: libc::c_int) -> io::Result<()> {
+    match status {
+        0 => Ok(()),
+        -1 => Err(io::Error::last_os_error()),
+        code => Err(io::Error::from_raw_os_error(code.abs())),
+    }
+}
+
+/// Whether this machine has an RDMA device at all. Loading the library to find out takes
+/// milliseconds, and may print.
+pub(super) fn any_device() -> bool {
+    std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
+}
+
+/// Prepares for `fork` before the first registration, and says what limits that, if anything.
+pub(super) fn fork_caveat(verbs: &Verbs) -> Option<&'static str> {
+    static CAVEAT: OnceLock<Option<&str>> = OnceLock::new();
+    // SAFETY: neither call has a precondition.
+    *CAVEAT.get_or_init(|| unsafe {
+        if verbs.ibv_is_fork_initialized.is_some_and(|status| status() == IBV_FORK_UNNEEDED) {
+            None
+        } else if (verbs.ibv_fork_init)() == 0 {
+            Some("a forked child does not inherit registered pages; Linux 5.13 with rdma-core 35 lifts that")
+        } else {
+            Some("this process used RDMA before fork was made safe, and must not fork; set RDMAV_FORK_SAFE=1")
+        }
+    })
+}
+
+/// The bytes that this process may pin, unless it has no limit.
+pub(super) fn memlock_limit() -> Option<u64> {
+    let exempt = rustix::thread::capabilities(None)
+        .is_ok_and(|sets| sets.effective.contains(rustix::thread::CapabilitySet::IPC_LOCK));
+    // The capability counts only in the first user namespace, which maps every id.
+    let exempt =
+        exempt && std::fs::read_to_string("/proc/self/uid_map").is_ok_and(|map| map.contains("4294967295"));
+    getrlimit(Resource::Memlock).current.filter(|_| !exempt)
+}
+
+pub(super) const MEMLOCK_REMEDY: &str = "raise it with `ulimit -l unlimited` (`--ulimit memlock=-1` in Docker, `LimitMEMLOCK=infinity` in systemd)";
+
+impl Hca {
+    /// Every device, with those that are `wanted` opened.
+    pub fn list(wanted: impl Fn(&str) -> bool) -> Result<Vec<Listed>> {
+        static OPEN: PerProcess<Mutex<FxHashMap<String, Weak<Hca>>>> = PerProcess::new();
+        ensure!(
+            any_device(),
+            Unsupported,
+            "this machine has no RDMA device: /sys/class/infiniband lists none"
+        );
+        let verbs = load().map_err(|cause| error!(Unsupported, "{cause}; install rdma-core 32 or later"))?;
+        fork_caveat(verbs);
+        let (mut open, mut count) = (lock(OPEN.get()), 0);
+        // SAFETY: `count` is writable.
+        let list = made(unsafe { (verbs.ibv_get_device_list)(&raw mut count) })
+            .map_err(|cause| error!(Unsupported, "cannot list the RDMA devices: {cause}; load ib_uverbs"))?;
+        let mut listed = Vec::new();
+        for index in 0..count as usize {
+            // SAFETY: the list has `count` devices until it is freed, and their names are C strings.
+            let (device, name) = unsafe { (*list.add(index), message((**list.add(index)).name.as_ptr())) };
+            let hca = match open.get(&name).and_then(Weak::upgrade) {
+                _ if !wanted(&name) => Err(error!(Unsupported, "it was not chosen")),
+                Some(hca) => Ok(hca),
+                // SAFETY: as above.
+                None => unsafe { Self::open(verbs, device, &name) }.map(Arc::new),
+            };
+            hca.iter().for_each(|hca| _ = open.insert(name.clone(), Arc::downgrade(hca)));
+            listed.push((name, hca));
+        }
+        // SAFETY: it came from `ibv_get_device_list`, and open devices outlive it.
+        unsafe { (verbs.ibv_free_device_list)(list) };
+        ensure!(
+            !listed.is_empty(),
+            Unsupported,
+            "libibverbs reaches none of this machine's RDMA devices; install ibverbs-providers, and give a \
+             container /dev/infiniband"
+        );
+        Ok(listed)
+    }
+
+    /// # Safety
+    /// `device` is in a list that has not been freed.
+    unsafe fn open(verbs: &'static Verbs, device: *mut ibv_device, name: &str) -> Result<Self> {
+        let failed =
+            |cause| error!(Unsupported, "cannot open it: {cause}; check /dev/infiniband and `ulimit -l`");
+        // SAFETY: the caller's contract, and each later call gets what the one before it made.
+        unsafe {
+            ensure!(
+                (*device).transport_type == IBV_TRANSPORT_IB,
+                Unsupported,
+                "it is neither InfiniBand nor RoCE (iWARP and EFA are not supported)"
+            );
+            let context = made((verbs.ibv_open_device)(device)).map_err(failed)?;
+            let mut hca = Self {
+                name: name.to_owned(),
+                verbs,
+                context,
+                domain: std::ptr::null_mut(),
+                limits: ibv_device_attr::default(),
+                descriptors: Some([(*context).cmd_fd, (*context).async_fd].map(Borrowed::new)),
+            };
+            done((verbs.ibv_query_device)(context, &raw mut hca.limits)).map_err(failed)?;
+            hca.domain = made((verbs.ibv_alloc_pd)(context)).map_err(failed)?;
+            Ok(hca)
+        }
+    }
+
+    /// A port's state and its valid GIDs, as they are now.
+    pub fn port(&self, port: u8) -> io::Result<(ibv_port_attr, Vec<ibv_gid_entry>)> {
+        let (mut state, mut gids) = (ibv_port_attr::default(), vec![ibv_gid_entry::default(); GIDS_MAX]);
+        // SAFETY: the context is open, and both outputs have the stated room.
+        let count = unsafe {
+            done((self.verbs.ibv_query_port)(self.context, port, &raw mut state))?;
+            (self.verbs._ibv_query_gid_table)(
+                self.context,
+                gids.as_mut_ptr(),
+                GIDS_MAX,
+                0,
+                size_of::<ibv_gid_entry>(),
+            )
+        };
+        gids.truncate(usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(-count as i32))?);
+        gids.retain(|entry| entry.port_num == u32::from(port));
+        Ok((state, gids))
+    }
+
+    /// Why it could not do `action`. Whatever pins memory may meet the locked-memory limit.
+    pub fn failure(&self, action: impl std::fmt::Display, cause: io::Error) -> Error {
+        let pins = matches!(cause.raw_os_error(), Some(libc::ENOMEM | libc::EPERM));
+        match pins.then(memlock_limit).flatten() {
+            Some(limit) => error!(
+                LimitExceeded,
+                "cannot {action} on {}: the locked-memory limit is {limit} bytes, and memory counts once for \
+                 each NIC; {MEMLOCK_REMEDY}",
+                self.name
+            ),
+            None => Error::os(format_args!("{action} on {}", self.name), cause),
+        }
+    }
+
+    /// Lets peers read these addresses, and this device write them if they are `writable`.
+    pub fn register(self: &Arc<Self>, addresses: &Range<u64>, writable: bool) -> Result<Registration> {
+        let (start, len) = (addresses.start, (addresses.end - addresses.start) as usize);
+        self.register_with(len, writable, |access| {
+            // SAFETY: the kernel checks the addresses. Only `QueuePair::read` makes the device write them.
+            unsafe {
+                (self.verbs.ibv_reg_mr_iova2)(self.domain, start as *mut libc::c_void, len, start, access)
+            }
+        })
+    }
+
+    fn register_with(
+        self: &Arc<Self>,
+        len: usize,
+        writable: bool,
+        register: impl Fn(libc::c_uint) -> *mut ibv_mr,
+    ) -> Result<Registration> {
+        let access = IBV_ACCESS_REMOTE_READ | if writable { IBV_ACCESS_LOCAL_WRITE } else { 0 };
+        let region = made(register(access | IBV_ACCESS_RELAXED_ORDERING))
+            .or_else(|cause| match cause.raw_os_error() {
+                Some(libc::EINVAL | libc::EOPNOTSUPP) => made(register(access)),
+                _ => Err(cause),
+            })
+            .map_err(|cause| self.failure(format_args!("register {len} bytes"), cause))?;
+        // SAFETY: it was just made.
+        let ibv_mr { lkey, rkey, .. } = unsafe { *region };
+        Ok(Registration { region, key: Key { local: lkey, remote: rkey }, hca: Arc::clone(self) })
+    }
+}
+
+impl Drop for Hca {
+    fn drop(&mut self) {
+        self.descriptors = None;
+        // SAFETY: every queue and registration holds this value, so none is left.
+        unsafe {
+            if !self.domain.is_null() {
+                (self.verbs.ibv_dealloc_pd)(self.domain);
+            }
+            (self.verbs.ibv_close_device)(self.context);
+        }
+    }
+}
+
+/// What names a registration in this process's requests, and in a peer's.
+#[derive(Clone, Copy)]
+pub(super) struct Key {
+    pub local: u32,
+    pub remote: u32,
+}
+
+pub(super) struct Registration {
+    region: *mut ibv_mr,
+    pub key: Key,
+    hca: Arc<Hca>,
+}
+
+// SAFETY: the pointer is used only by the drop, which any thread may run.
+unsafe impl Send for Registration {}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: this value owns the region.
+        if let Err(cause) = done(unsafe { (self.hca.verbs.ibv_dereg_mr)(self.region) }) {
+            tracing::warn!(nic = self.hca.name, %cause, "cannot deregister memory, so its pages stay pinned");
+        }
+    }
+}
