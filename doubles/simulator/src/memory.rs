@@ -5,6 +5,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
+use std::io::{Seek, SeekFrom};
 use std::ops::Range;
 use std::ptr;
 
@@ -234,6 +235,14 @@ impl Sim {
         let blocks = self.memory.blocks.iter().filter(|(_, block)| block.device == device);
         let bases: Vec<_> = blocks.map(|(&base, _)| base).collect();
         bases.into_iter().for_each(|base| self.free(base, |_| true));
+    }
+
+    /// The memfd, opened afresh and positioned at the bytes of a device address.
+    pub fn open_at(&self, address: usize) -> File {
+        let mut file = self.address.open(PROCESS_FILE).expect("a process can open its own memfd");
+        let offset = HEAP_OFFSET + (address - self.memory.reservation.address);
+        file.seek(SeekFrom::Start(offset as u64)).expect("a memfd can seek");
+        file
     }
 
     /// `None` for memory that cannot be exported. A handle stands for the whole allocation.

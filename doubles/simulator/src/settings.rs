@@ -1,5 +1,6 @@
 //! The `DOUBLES_*` variables, read at the first call.
 
+use std::collections::BTreeMap;
 use std::str::FromStr;
 use std::time::Duration;
 
@@ -15,6 +16,8 @@ pub struct Settings {
     pub nccl_version: i32,
     pub peer_access: bool,
     pub gpudirect: bool,
+    /// CUDA device attributes that replace the defaults.
+    pub attributes: BTreeMap<i32, i32>,
     pub hccl_timeout: Duration,
     pub deadlock_ms: u64,
     pub stall_ms: u64,
@@ -37,6 +40,7 @@ impl Settings {
             nccl_version: number("DOUBLES_NCCL_VERSION", 22809),
             peer_access: number("DOUBLES_PEER_ACCESS", 1) != 0,
             gpudirect: number("DOUBLES_GPUDIRECT", 0) != 0,
+            attributes: list("DOUBLES_CUDA_ATTRIBUTES").iter().map(|text| attribute(text)).collect(),
             hccl_timeout: Duration::from_millis(number("DOUBLES_HCCL_TIMEOUT_MS", 20_000)),
             deadlock_ms: number("DOUBLES_DEADLOCK_MS", 2000),
             stall_ms: number("DOUBLES_STALL_MS", 5000),
@@ -58,6 +62,11 @@ pub fn list(name: &str) -> Vec<String> {
 fn number<T: FromStr>(name: &str, default: T) -> T {
     let Ok(text) = std::env::var(name) else { return default };
     text.parse().unwrap_or_else(|_| violation!("setting", "{name}={text} is not a number in range"))
+}
+
+fn attribute(text: &str) -> (i32, i32) {
+    let pair = text.split_once('=').and_then(|(key, value)| key.parse().ok().zip(value.parse().ok()));
+    pair.unwrap_or_else(|| violation!("setting", "the attribute {text:?} is not NUMBER=VALUE"))
 }
 
 /// As with the vendors, the list ends at its first entry that names no device.

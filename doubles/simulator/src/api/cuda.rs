@@ -28,9 +28,9 @@ pub const CUDA_ERROR_NOT_SUPPORTED: CUresult = 801;
 const CU_DEVICE_ATTRIBUTE_MAX_PITCH: c_int = 11;
 const CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING: c_int = 41;
 const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED: c_int = 116;
-const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS: c_int = 117;
+pub const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS: c_int = 117;
 const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING: c_int = 118;
-const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: c_int = 124;
+pub const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: c_int = 124;
 
 pub const PITCH_MAX: c_int = c_int::MAX;
 
@@ -141,15 +141,19 @@ extern "C" fn sim_cuDeviceCanAccessPeer(can: Out<c_int>, device: c_int, peer: c_
 extern "C" fn sim_cuDeviceGetAttribute(value: Out<c_int>, attribute: c_int, device: c_int) -> CUresult {
     driver("cuDeviceGetAttribute", |call| {
         by_ordinal(call, device)?;
-        value.set(match attribute {
-            CU_DEVICE_ATTRIBUTE_MAX_PITCH => PITCH_MAX,
-            CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING => 1,
-            CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED
-            | CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS
-            | CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED => call.settings.gpudirect.into(),
-            CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING => 0,
-            _ => violation!("limit", "the doubles have no device attribute {attribute}"),
-        })
+        value.set(device_attribute(call, attribute))
+    })
+}
+
+pub fn device_attribute(call: &Call, attribute: c_int) -> c_int {
+    call.settings.attributes.get(&attribute).copied().unwrap_or_else(|| match attribute {
+        CU_DEVICE_ATTRIBUTE_MAX_PITCH => PITCH_MAX,
+        CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING => 1,
+        CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED
+        | CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS
+        | CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED => call.settings.gpudirect.into(),
+        CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING => 0,
+        _ => violation!("limit", "the doubles have no device attribute {attribute}"),
     })
 }
 

@@ -10,7 +10,7 @@ use super::{In, Out, Pointer, check, pack, unpack};
 use crate::call::Call;
 use crate::device::{DeviceId, Vendor};
 use crate::memory::{Export, Kind};
-use crate::shared::{self, Address};
+use crate::shared::Address;
 
 pub type CUdeviceptr = usize;
 
@@ -197,7 +197,7 @@ extern "C" fn sim_cuIpcCloseMemHandle(pointer: CUdeviceptr) -> CUresult {
     })
 }
 
-/// The descriptor is no dma-buf, so a NIC refuses it, as one without BAR space would.
+/// The descriptor is no dma-buf, so a NIC refuses it. A test can map it from its file position.
 #[unsafe(no_mangle)]
 extern "C" fn sim_cuMemGetHandleForAddressRange(
     fd: Pointer,
@@ -207,19 +207,20 @@ extern "C" fn sim_cuMemGetHandleForAddressRange(
     _flags: u64,
 ) -> CUresult {
     in_context("cuMemGetHandleForAddressRange", |call, _| {
-        check(call.settings.gpudirect, CUDA_ERROR_NOT_SUPPORTED)?;
+        check(device_attribute(call, CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0, CUDA_ERROR_NOT_SUPPORTED)?;
         // SAFETY: `sysconf` has no preconditions.
         let page_bytes = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
         require!((pointer | len_bytes).is_multiple_of(page_bytes), "R1", "the range is not aligned to pages");
         let is_on_device = call.memory.is_reserved(pointer) && len_bytes > 0;
         check(is_on_device && kind == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, CUDA_ERROR_INVALID_VALUE)?;
-        Out::at(fd).set(shared::create("doubles-dma-buf", len_bytes).into_raw_fd())
+        Out::at(fd).set(call.open_at(pointer).into_raw_fd())
     })
 }
 
 #[unsafe(no_mangle)]
 extern "C" fn sim_cuFlushGPUDirectRDMAWrites(_target: c_int, _scope: c_int) -> CUresult {
     in_context("cuFlushGPUDirectRDMAWrites", |call, _| {
-        check(call.settings.gpudirect, CUDA_ERROR_NOT_SUPPORTED)
+        let options = device_attribute(call, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS);
+ check(options & 1 != 0, CUDA_ERROR_NOT_SUPPORTED)
     })
 }
