@@ -221,6 +221,6 @@ extern "C" fn sim_cuMemGetHandleForAddressRange(
 extern "C" fn sim_cuFlushGPUDirectRDMAWrites(_target: c_int, _scope: c_int) -> CUresult {
     in_context("cuFlushGPUDirectRDMAWrites", |call, _| {
         let options = device_attribute(call, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS);
- check(options & 1 != 0, CUDA_ERROR_NOT_SUPPORTED)
+        check(options & 1 != 0, CUDA_ERROR_NOT_SUPPORTED)
     })
 }
