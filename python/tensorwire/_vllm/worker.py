@@ -4,6 +4,7 @@ A request's key has the shape [layers, pages, KV heads, tokens, content] whateve
 ranks, and each rank sends or fetches its shard of that.
 """
 
+import inspect
 import logging
 import math
 from collections.abc import Collection, Mapping, Sequence
@@ -15,7 +16,8 @@ from tensorwire._vllm.scheduler import Plan, Transfer
 
 logger = logging.getLogger("tensorwire.vllm")
 
-_CONNECT_OPTIONS = ("address", "transports", "stall_timeout", "listen", "advertise")
+# The device is the cache's, and a token would show in the configuration that vLLM logs.
+_CONNECT_OPTIONS = sorted(inspect.signature(tw.connect).parameters.keys() - {"device", "token"})
 
 
 @dataclass(frozen=True)

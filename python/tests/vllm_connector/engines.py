@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import numpy as np
 
+import doubles
+import tensorwire as tw
 from samples import pattern
 from tensorwire._vllm.scheduler import Scheduler
 from tensorwire._vllm.worker import Options, Worker
@@ -58,12 +60,21 @@ def admit(scheduler, request, ids, local_tokens=0):
 class Rank:
     """A worker with its heads of `full`, or with an empty cache of that shape."""
 
-    def __init__(self, address, *, filled, heads=2, rank=0, size=1, pages=1, **options):
+    def __init__(
+        self, address, *, filled, heads=2, rank=0, size=1, pages=1, device=None, **options
+    ):
         self.full = pattern((LAYERS, BLOCKS, pages, heads, BLOCK // pages, CONTENT))
         first = rank * heads // size
         self.mine = self.full[:, :, :, first : first + max(1, heads // size)]
         self.cache = self.mine.copy() if filled else np.full_like(self.mine, UNTOUCHED, order="C")
         layers = [layer.reshape(-1, *layer.shape[2:]) for layer in self.cache]
+        self.memory = None
+        if device:
+            self.memory = doubles.Memory(device, self.cache.nbytes)
+            self.memory.write(0, self.cache)
+            shape = LAYERS, *layers[0].shape
+            whole = tw.from_pointer(self.memory.address, shape, "int32", device)
+            layers = [whole[layer] for layer in range(LAYERS)]
         options = Options.parse({"address": address, "wait": 100} | options)
         self.worker = Worker(layers, options, blocks=BLOCKS, heads=heads, rank=rank, size=size)
 
@@ -76,4 +87,5 @@ class Rank:
         """Whether exactly these blocks have been written, with those of prefill."""
         expected = np.full_like(self.cache, UNTOUCHED)
         expected[:, ids] = self.mine[:, prefills_ids]
-        return np.array_equal(self.cache, expected)
+        held = self.cache.tobytes() if self.memory is None else self.memory.read()
+        return held == expected.tobytes()

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from engines import BLOCK, Rank, admit, consumer, prefill, request
 
+import doubles
 import tensorwire as tw
 from samples import both_transports
 from tensorwire._vllm.scheduler import Plan
@@ -141,6 +142,15 @@ def rank_script(script, data, source):
     """)
 
 
+def finish_together(scripts_and_lines):
+    """No rank may leave while another still needs its offers or skips."""
+    for one, line in scripts_and_lines:
+        one.expect(line)
+    for one, _ in scripts_and_lines:
+        one.tell()
+        one.finish()
+
+
 @pytest.mark.slow
 def test_a_load_fails_when_prefill_dies_under_it(script, rank, reader, hand_off):
     source = """
@@ -193,10 +203,40 @@ def test_blocks_move_between_all_tensor_parallel_sizes(script, transport):
             checked += 1
         print(checked)
         input()"""
-    ranks = list(itertools.product(("prefill", "decode"), range(4)))
-    scripts = [rank_script(script, (side, rank, cases), source) for side, rank in ranks]
-    for one, (side, rank) in zip(scripts, ranks, strict=True):
-        one.expect(str(sum(rank < sizes[side] for _, sizes, *_ in cases)))
-    for one in scripts:
-        one.tell()
-        one.finish()
+    finish_together(
+        [
+            (
+                rank_script(script, (side, rank, cases), source),
+                str(sum(rank < sizes[side] for _, sizes, *_ in cases)),
+            )
+            for side, rank in itertools.product(("prefill", "decode"), range(4))
+        ]
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("transport", ["cuda_ipc", "tcp"])
+def test_blocks_move_between_simulated_gpus(script, monkeypatch, transport):
+    source = f"""
+        hand_off, rank = data
+        options = {{"device": f"cuda:{{rank + 1}}", "transports": [{transport!r}]}}
+        if rank < 0:
+            mine = Rank(address, filled=True, **options)
+            mine.worker.start_sends(hand_off["sending"])
+            assert mine.next_ended() == hand_off["sent"]
+        else:
+            mine = Rank(address, filled=False, rank=rank, size=2, **options)
+            mine.worker.start_loads(hand_off["loading"])
+            assert mine.next_ended() == hand_off["loaded"]
+            assert mine.holds({OURS[1:]}, {THEIRS[1:]})
+            assert mine.worker.peer.stats().transports[{transport!r}].received_bytes
+        print("ended")
+        input()"""
+    hand_off = vars(HandOff(local_blocks=1))
+    with doubles.Machine() as machine:
+        for name, value in machine.env().items():
+            monkeypatch.setenv(name, value)
+        finish_together(
+            [(rank_script(script, (hand_off, rank), source), "ended") for rank in (-1, 0, 1)]
+        )
