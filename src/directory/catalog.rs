@@ -92,6 +92,9 @@ pub(super) struct Catalog {
     by_owner: FxHashMap<PeerId, BTreeMap<OfferId, (Key, u64)>>,
     pub away: Away,
     next_epoch: u64,
+    /// What the index has to look at again.
+    pub changed: Vec<Key>,
+    pub all_changed: bool,
 }
 
 impl Catalog {
@@ -101,6 +104,8 @@ impl Catalog {
             by_owner: FxHashMap::default(),
             away: Away::default(),
             next_epoch: first_epoch,
+            changed: Vec::new(),
+            all_changed: false,
         }
     }
 
@@ -190,6 +195,7 @@ impl Catalog {
             traits: listing.traits,
             picks: 0,
         });
+        self.changed.push(Key::clone(&key));
         self.by_owner.entry(owner).or_default().insert(listing.offer, (key, *version));
         Ok(replaced)
     }
@@ -275,6 +281,7 @@ impl Catalog {
                 self.keys.remove(&key);
             }
         }
+        self.changed.push(Key::clone(&key));
         Some(key)
     }
 

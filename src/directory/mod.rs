@@ -7,6 +7,7 @@ mod catalog;
 mod choice;
 mod cluster;
 mod errands;
+mod index;
 mod message;
 mod rosters;
 #[cfg(test)]
@@ -25,6 +26,7 @@ use catalog::{Catalog, SourceId};
 use cluster::Cluster;
 pub(crate) use cluster::{ClusterReply, ClusterRequest, Share};
 use errands::{Errands, PassId};
+pub(crate) use index::{Change, Indexed};
 pub(crate) use message::{
     Answer, Contact, Found, Keys, Listing, Located, Reply, Request, Standing, Ticket, Traits, Usage, Want,
 };
@@ -291,6 +293,7 @@ impl Directory {
         self.suspend(peer);
         // A newer version of this peer's may have hidden an older one, and readers may queue for its replicas.
         if self.catalog.offers_of(peer).next().is_some() {
+            self.catalog.all_changed = true;
             self.touch_all();
         }
     }

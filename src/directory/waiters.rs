@@ -65,6 +65,7 @@ impl Directory {
         match choose(&self.catalog, slot.0, want) {
             Choice::Found(found) => {
                 self.lend(slot, want, &found);
+                self.catalog.changed.push(Key::clone(&want.key));
                 Some(Ok(found))
             }
             Choice::Refused(error) => Some(Err(error)),

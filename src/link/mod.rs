@@ -4,6 +4,7 @@
 //! and at the node, a [`Port`] for a peer's own threads after that. [`Rings`] carry messages beside one.
 
 mod conn;
+mod index;
 mod port;
 mod rings;
 
@@ -25,6 +26,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::os::Fd;
 use crate::wire::frame;
 pub(crate) use conn::{Conn, Gate, within};
+pub(crate) use index::Index;
 pub(crate) use port::Port;
 pub(crate) use rings::{PAYLOAD_BYTES_MAX, Payload, Rings};
 

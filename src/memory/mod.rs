@@ -1,6 +1,7 @@
 //! Memory: views of the caller's, shared segments of our own, the copy kernels, and devices.
 
 mod arena;
+mod board;
 mod budget;
 pub(crate) mod copy;
 pub(crate) mod device;
@@ -13,6 +14,7 @@ mod segment;
 mod view;
 
 pub(crate) use arena::Arena;
+pub(crate) use board::Board;
 pub(crate) use extent::{Extent, Origin};
 pub(crate) use fit::{BestFit, lines_for};
 pub(crate) use line::{Allocator, Attempt, Line};

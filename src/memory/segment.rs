@@ -55,6 +55,11 @@ impl Mapping {
         Ok(mapping)
     }
 
+    /// [`Self::of_peer`] for memory of which little is touched, where a huge page would be waste.
+    pub fn sparse(fd: &Fd, len_bytes: u64, writable: bool) -> Result<Self> {
+        Self::of_peer(fd, len_bytes, writable).inspect(|mapping| _ = mapping.advise(Advice::LinuxNoHugepage))
+    }
+
     /// Keeps it from forked children and core dumps.
     fn keep_private(&self) {
         let _ = self.advise(Advice::LinuxDontFork);

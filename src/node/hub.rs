@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use crate::directory::{Contact, Directory, Reply, Request};
 use crate::error::{Result, ensure, error};
 use crate::id::{NodeId, PeerId};
-use crate::link::{Conn, UNSENT_BYTES_PAUSE, within};
+use crate::link::{Conn, Index, UNSENT_BYTES_PAUSE, within};
 use crate::os::thread::lock;
 use crate::peer::Sink;
 use crate::wire::message::{Greeting, Welcome};
@@ -24,6 +24,7 @@ struct State {
     /// The node's own store, and where its replies go.
     store: Option<(Contact, Sink<Reply>)>,
     directory: Directory,
+    index: Option<Index>,
     /// Each connection's task moves these to its link's buffer as they come, and bounds that.
     outboxes: FxHashMap<PeerId, mpsc::UnboundedSender<Reply>>,
     /// When the clock task will next wake.
@@ -40,10 +41,17 @@ pub(super) struct Hub {
 }
 
 impl Hub {
-    pub fn new(directory: Directory, id: NodeId, lease: Duration, everywhere: bool) -> Arc<Self> {
+    pub fn new(
+        directory: Directory,
+        index: Option<Index>,
+        id: NodeId,
+        lease: Duration,
+        everywhere: bool,
+    ) -> Arc<Self> {
         let state = Mutex::new(State {
             store: None,
             directory,
+            index,
             outboxes: FxHashMap::default(),
             alarm: Duration::MAX,
         });
@@ -54,6 +62,9 @@ impl Hub {
     fn turn(&self, change: impl FnOnce(&mut State, Duration)) {
         let mut state = lock(&self.state);
         change(&mut state, self.started.elapsed());
+        while let Some(change) = state.directory.poll_change() {
+            state.index.iter().for_each(|index| index.apply(&change));
+        }
         while let Some((peer, reply)) = state.directory.poll_reply() {
             if let Some(outbox) = state.outboxes.get(&peer) {
                 let _ = outbox.send(reply);

@@ -14,7 +14,7 @@ use std::time::Duration;
 use crate::directory::{Directory, NodeInfo};
 use crate::error::{Result, ensure, error};
 use crate::id::NodeId;
-use crate::link::Gate;
+use crate::link::{Gate, Index};
 use crate::os::fork::Homebound;
 use crate::os::socket::{self, Listener};
 use crate::os::thread::{Runtime, lock};
@@ -218,7 +218,10 @@ impl Start<'_> {
     fn lead(self, lease: Duration) -> Result<Option<Arc<Peer>>> {
         let Self { runtime, listener, secret, local_address, info, hosting, nics } = self;
         let (id, ip) = (info.id, local_address.ip());
-        let hub = Hub::new(Directory::new(info, lease), id, lease, ip.is_unspecified());
+        let key = secret.clone();
+        let index = runtime.run(async move { Index::serve(id, key) });
+        let index = index.inspect_err(|reason| tracing::debug!(%reason, "the node shows no index")).ok();
+        let hub = Hub::new(Directory::new(info, lease), index, id, lease, ip.is_unspecified());
 
         // The store comes first, so that every peer is told of it.
         let directory = Arc::clone(&hub);

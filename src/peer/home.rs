@@ -15,9 +15,9 @@ use super::setup::Setup;
 use crate::directory::Contact;
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::id::NodeId;
-use crate::link::{Conn, Link, within};
+use crate::link::{Conn, Index, Link, within};
 use crate::os::socket;
-use crate::wire::message::{Greeting, Welcome};
+use crate::wire::message::{Greeting, Transport, Welcome};
 
 pub(super) const REJOIN_DELAYS: std::ops::RangeInclusive<Duration> =
     Duration::from_millis(50)..=Duration::from_secs(1);
@@ -39,6 +39,8 @@ pub(super) struct Joined {
     /// As the user wrote it, if that is the leader's.
     pub address: String,
     pub leader: SocketAddr,
+    /// Set on the leader's machine, if the peer may use `shm`.
+    pub index: Option<Index>,
     /// `None` if only the leader answered, and is not the home.
     pub home: Option<Home>,
     /// The connection to a home that is not the leader.
@@ -129,8 +131,16 @@ async fn join_at(address: &str, settings: &Settings) -> Result<Joined> {
         (Some(Home { node: welcome.node, store: welcome.store.clone() }), address.to_owned(), None);
     for _ in 0..=REFERRALS_MAX {
         let Some(mut leader) = welcome.leader else {
+            let shares_memory = settings.transports.contains(&Transport::Shm);
+            let index = match shares_memory {
+                true => {
+                    within(settings.stall_timeout, Index::open(welcome.node, &settings.secret)).await.ok()
+                }
+                false => None,
+            };
             return Ok(Joined {
                 link: conn.into_link(),
+                index,
                 welcome,
                 address,
                 leader: at,

@@ -65,11 +65,11 @@ pub struct Stats {
 pub struct TransportStats {
     /// The transport.
     pub transport: Transport,
-    /// Granted to readers.
+    /// Granted to readers. On one machine they copy small offers without asking.
     pub sent_bytes: u64,
     /// Received and checked: the sum of the four that follow.
     pub received_bytes: u64,
-    /// Small reads, which ride in the owner's reply.
+    /// Small reads, which ride in the owner's reply or need none.
     pub inline_bytes: u64,
     /// Copied from the owner's mapped memory.
     pub mapped_bytes: u64,

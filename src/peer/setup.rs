@@ -19,7 +19,7 @@ use crate::link::{Conn, Gate, Link, broken, within};
 use crate::memory::View;
 use crate::os::socket::{self, Listener};
 use crate::os::{self, Fd};
-use crate::transport::{Backend, Rdma, ReaderEnd, Shm, Tcp, Workers};
+use crate::transport::{Backend, Rdma, ReaderEnd, Shm, Showcase, Tcp, Workers};
 use crate::wire::message::{Greeting, Transport};
 
 /// A link and the channel beside it.
@@ -33,7 +33,7 @@ pub(super) struct Opened<End: ?Sized> {
 pub(super) struct Setup {
     pub settings: Settings,
     pub contact: Contact,
-    shm: Shm,
+    shm: Option<Shm>,
     tcp: Arc<Tcp>,
     pub rdma: Option<Rdma>,
     pub guests: Guests,
@@ -100,7 +100,7 @@ impl Setup {
         let local = contact.local.then(|| Listener::abstract_name(&socket_name(peer))).transpose()?;
         let listeners = local.into_iter().chain(listener);
         let (shm, tcp) = (
-            Shm::new(&workers, settings.readv),
+            contact.local.then(|| Shm::new(&workers, settings.readv)).transpose()?,
             Arc::new(Tcp::new(&workers, &settings.secret, settings.streams)),
         );
         let allows_tcp = contact.transports.contains(Transport::Tcp);
@@ -127,6 +127,11 @@ impl Setup {
             }));
         }
         Ok(setup)
+    }
+
+    /// `None` unless the peer may use `shm`.
+    pub fn showcase(&self) -> Option<Arc<Showcase>> {
+        self.shm.as_ref().map(|shm| Arc::clone(&shm.showcase))
     }
 
     pub fn peer(&self) -> PeerId {
@@ -273,7 +278,7 @@ impl Setup {
     fn backend(&self, transport: Transport) -> Result<&dyn Backend> {
         ensure!(self.settings.transports.contains(&transport), Unsupported, "it may not use {transport}");
         Ok(match (transport, &self.rdma) {
-            (Transport::Shm, _) => &self.shm,
+            (Transport::Shm, _) => self.shm.as_ref().expect("a peer that may use shm has it"),
             (Transport::Rdma, Some(rdma)) => rdma,
             _ => &*self.tcp,
         })

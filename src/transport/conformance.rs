@@ -58,7 +58,7 @@ async fn open(path: Path, workers: [Arc<Workers>; 2]) -> Result<Pair> {
                 let nics = Nic::find(Some(&names)).unwrap().into();
                 Arc::new(Rdma::new(nics, &workers[side], &tcp[side], false, DEADLINE).unwrap())
             }
-            _ => Arc::new(Shm::new(&workers[side], path != Path::Ring)),
+            _ => Arc::new(Shm::new(&workers[side], path != Path::Ring).unwrap()),
         }
     };
     let (listener, socket) = if matches!(path, Path::Tcp | Path::Rdma) {

@@ -30,7 +30,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 
 use crate::error::{Result, ensure, error};
-use crate::id::ReadId;
+use crate::id::{OfferId, ReadId};
 use crate::layout::{Batch, Device, Stream};
 use crate::link::{Conn, Link};
 use crate::memory::View;
@@ -39,7 +39,7 @@ pub(crate) use completion::{Completion, Landed};
 pub(crate) use download::Download;
 pub(crate) use rdma::{Nic, NicChoice, Rdma, default_nics};
 pub use rdma::{NicInfo, NicStats, nics};
-pub(crate) use shm::{Process, READV_RUN_BYTES_MIN, Shm};
+pub(crate) use shm::{Process, READV_RUN_BYTES_MIN, Shm, Showcase};
 pub(crate) use spread::spread;
 pub(crate) use tcp::Tcp;
 pub(crate) use workers::{Progress, Workers};
@@ -81,6 +81,9 @@ pub(crate) trait OwnerEnd: Send {
     /// Lets go of all the pieces of a read.
     fn release(&mut self, read: ReadId);
 
+    /// Gives the reader what it needs to copy small offers that lie beside this one without asking.
+    fn prepare_to_show(&mut self, _view: &View, _link: &mut Link) {}
+
     /// Called now and then, to tell the reader of memory that is gone.
     fn tidy(&mut self, _link: &mut Link) {}
 }
@@ -113,6 +116,15 @@ pub(crate) trait ReaderEnd: Send {
 
     /// Whether a pull that has ended went over `tcp`, and not over this transport. It tells only once.
     fn take_detour(&mut self, _read: ReadId) -> bool {
+        false
+    }
+
+    /// Copies all of a small offer at once, with no grant and no check, if its owner shows it.
+    /// False leaves the target unspecified.
+    ///
+    /// # Safety
+    /// The target is writable host memory.
+    unsafe fn copy_shown(&self, _offer: OfferId, _target: &Stream) -> bool {
         false
     }
 

@@ -9,3 +9,4 @@ mod no_silent_slow_path;
 mod recovery;
 mod resources;
 mod right_bytes;
+mod shortcuts;

@@ -193,6 +193,7 @@ impl Engine {
         options: &FetchOptions,
     ) {
         keys.iter().zip(views.iter().flatten()).for_each(|(key, view)| self.end_relays_under(key, view));
+        let (answers, contacts) = self.look_up(&keys, options);
         let (allocates, mut views) = (views.is_none(), views.into_iter().flatten());
         let wanted = |key| {
             let (view, traffic) = (views.next(), Traffic::default());
@@ -220,8 +221,12 @@ impl Engine {
             claims: Claims::default(),
         };
         (0..fetch.keys.len() as u32)
+            .filter(|index| answers.binary_search_by_key(index, |answer| answer.0).is_err())
             .for_each(|index| self.session.push(Request::Resolve { op, wants: vec![fetch.want(index)] }));
         self.ops.begin(op, Work::Fetch(Box::new(fetch)), None);
+        if !answers.is_empty() {
+            self.handle_resolved(op, answers, contacts);
+        }
     }
 
     pub(super) fn handle_resolved(&mut self, op: OpId, answers: Vec<Answer>, contacts: Vec<Contact>) {
@@ -318,7 +323,11 @@ impl Engine {
             }
         }
         let Some(readers) = self.ops.fetch(op).map(|fetch| fetch.options.readers) else { return };
-        for (owner, pieces) in contacts.iter().zip(by_owner).filter(|(_, pieces)| !pieces.is_empty()) {
+        for (owner, pieces) in contacts.iter().zip(by_owner) {
+            let pieces = self.copy_shown(op, owner.peer, pieces);
+            if pieces.is_empty() {
+                continue;
+            }
             let reads = self.request(owner, op, readers, pieces);
             self.ops.fetch(op).into_iter().for_each(|fetch| fetch.reads.extend(&reads));
         }

@@ -355,7 +355,9 @@ impl Engine {
         let (mut refused, mut bytes) = (Vec::new(), Vec::new());
         let transport = self.link_from(token).transport;
         for ((index, &(offer, _)), stream) in (0..).zip(&ask.pieces).zip(streams) {
-            match stream.and_then(|(_, stream)| {
+            match stream.and_then(|(view, stream)| {
+                let link = self.link_from(token);
+                link.end.prepare_to_show(&view, &mut link.port.link);
                 self.pass(token, offer, ticket, Traffic::over(transport, stream.len())).map(|()| stream)
             }) {
                 // SAFETY: the stream lies in an offer or value that was admitted in this turn.

@@ -21,7 +21,7 @@ use crate::memory::{Arena, View};
 use crate::os::{Fd, socket};
 use crate::store::spill::SpillFile;
 use crate::store::{Action, Job, Store, Successors};
-use crate::transport::Workers;
+use crate::transport::{Showcase, Workers};
 use crate::wire::message::{ToReader, Transport};
 use crate::wire::store::{Content, Deposit, FromStore, Placement, Terms, ToStore};
 
@@ -76,6 +76,7 @@ pub(in crate::peer) struct Keeper {
     answers: BTreeMap<(u64, OpId), Answers>,
     reported: Usage,
     pub(super) successors: Successors,
+    pub(super) showcase: Option<Arc<Showcase>>,
 }
 
 type Answers = Vec<(u32, Result<Placement>)>;
@@ -101,6 +102,7 @@ impl Keeper {
             answers,
             reported,
             successors,
+            showcase: None,
         })
     }
 
@@ -108,6 +110,11 @@ impl Keeper {
     fn view(&self, id: OfferId) -> Result<View> {
         let (offset, spec) = self.store.locate(id).ok_or_else(gone)?;
         self.arena.view(offset, spec)
+    }
+
+    pub(super) fn unlist(&mut self, id: OfferId) {
+        self.showcase.iter().for_each(|showcase| showcase.hide(id));
+        self.store.unlist(id);
     }
 
     pub(super) fn listed_view(&self, id: OfferId) -> Result<View> {
@@ -240,6 +247,12 @@ impl Engine {
             return keeper.answer(*client, Err(error));
         }
         keeper.listing.insert(id, *client);
+        // Only `unlist` takes such a value's memory, and the store need not know when it is read.
+        if let Some(showcase) = &keeper.showcase
+            && !(terms.evictable || terms.ttl.is_some() || keeper.spill.is_some())
+        {
+            keeper.view(id).iter().for_each(|view| showcase.show(id, view));
+        }
         let listing = Listing {
             offer: id,
             key: deposit.key.clone(),
@@ -262,11 +275,11 @@ impl Engine {
                 && let Err(error) = &result
             {
                 tracing::debug!(%error, "the restarted leader refused a value");
-                keeper.store.unlist(id);
+                keeper.unlist(id);
             }
             let Some(client) = keeper.listing.remove(&id) else { continue };
             if result.is_err() {
-                keeper.store.unlist(id);
+                keeper.unlist(id);
             }
             keeper.store.release(id);
             keeper.answer(client, result.map(|()| Placement::Stored));

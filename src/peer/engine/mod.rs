@@ -29,6 +29,7 @@ mod reads;
 mod relisting;
 mod sends;
 mod session;
+mod shortcuts;
 mod tenancy;
 
 use std::sync::Arc;
@@ -97,12 +98,14 @@ impl Engine {
     pub fn new(
         setup: Arc<Setup>,
         mut uplink: Uplink,
-        keeper: Option<Box<Keeper>>,
+        mut keeper: Option<Box<Keeper>>,
         poller: &Arc<Poller>,
         workers: &Arc<Workers>,
         mailbox: Arc<Mailbox>,
     ) -> Result<Self> {
         poller.add(mailbox.bell(), MAILBOX, EventFlags::IN)?;
+        let showcase = setup.showcase();
+        keeper.iter_mut().for_each(|keeper| keeper.showcase = showcase.clone());
         let now = Instant::now();
         let home = uplink.take_home();
         let mut engine = Self {
@@ -116,7 +119,7 @@ impl Engine {
             workers: Arc::clone(workers),
             mailbox,
             ops: Ops::default(),
-            offers: Offers::default(),
+            offers: Offers::new(showcase),
             inbound: FxHashMap::default(),
             outbound: FxHashMap::default(),
             owners: FxHashMap::default(),
@@ -302,6 +305,7 @@ impl Engine {
 
     /// Closes the links, and has the node drop this peer's keys at once.
     pub fn say_goodbye(&mut self, patience: Duration) {
+        self.setup.showcase().iter().for_each(|showcase| showcase.hide_all());
         // Pins that the caller still has keep the lifeline open, so those that it has dropped are named.
         self.take_vacated();
         self.send_releases();

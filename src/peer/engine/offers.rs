@@ -21,6 +21,7 @@ use crate::memory::View;
 use crate::memory::device::{Loan, Readiness};
 use crate::peer::OfferOptions;
 use crate::peer::op::Outcome;
+use crate::transport::Showcase;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Listed {
@@ -81,9 +82,22 @@ pub(super) struct Offers {
     by_key: BTreeSet<(u64, u64, OfferId)>,
     last_id: u64,
     has_lent: bool,
+    showcase: Option<Arc<Showcase>>,
 }
 
 impl Offers {
+    pub fn new(showcase: Option<Arc<Showcase>>) -> Self {
+        Self { showcase, ..Self::default() }
+    }
+
+    pub fn has_key(&self, key: &str) -> bool {
+        self.of_key(key, None).next().is_some()
+    }
+
+    fn hide(&self, id: OfferId) {
+        self.showcase.iter().for_each(|showcase| showcase.hide(id));
+    }
+
     pub fn len(&self) -> usize {
         self.by_id.len()
     }
@@ -115,6 +129,9 @@ impl Offers {
     fn insert(&mut self, offer: Offer) -> OfferId {
         self.last_id += 1;
         let id = OfferId(self.last_id);
+        if let Some(showcase) = self.showcase.as_ref().filter(|_| !offer.lent && !offer.traits.sent) {
+            showcase.show(id, &offer.view);
+        }
         self.has_lent |= offer.lent && !offer.view.device().is_host();
         self.by_key.insert((FxBuildHasher.hash_one(&*offer.key), offer.version, id));
         self.by_id.insert(id, offer);
@@ -123,6 +140,7 @@ impl Offers {
 
     fn remove(&mut self, id: OfferId) -> Option<Offer> {
         let offer = self.by_id.remove(&id)?;
+        self.hide(id);
         self.by_key.remove(&(FxBuildHasher.hash_one(&*offer.key), offer.version, id));
         Some(offer)
     }
@@ -287,6 +305,7 @@ impl Engine {
             withdrawal.left.push((withdrawal.offers.len() - first) as u32);
             for &id in &withdrawal.offers[first..] {
                 self.offers.get_mut(id).expect("just found").withdrawals.push((op, index));
+                self.offers.hide(id);
                 self.session.push(Request::Retract { offers: vec![id] });
             }
         }

@@ -84,6 +84,7 @@ pub(in crate::peer) struct Ops {
     /// The loans of offers that have ended.
     draining: Vec<Weak<Loan>>,
     last_id: u64,
+    queries: usize,
 }
 
 impl Ops {
@@ -104,18 +105,25 @@ impl Ops {
                 work: Work::Query,
             };
             self.running.insert(OpId(self.last_id), running);
+            self.queries += 1;
         }
         Ok(OpId(self.last_id))
     }
 
     pub(super) fn begin(&mut self, op: OpId, work: Work, due: Option<Instant>) {
         let running = self.running.get_mut(&op).expect("an op is begun right after it is opened");
+        self.queries -= usize::from(matches!(running.work, Work::Query));
         (running.work, running.due) = (work, due);
         self.deadlines.extend(due.map(|due| (due, op)));
     }
 
     pub(super) fn len(&self) -> usize {
         self.running.len()
+    }
+
+    /// Those that are a [`Work::Query`], as each is until it has begun.
+    pub(super) fn queries(&self) -> usize {
+        self.queries
     }
 
     pub(super) fn ids(&self) -> Vec<OpId> {
@@ -192,6 +200,7 @@ impl Ops {
             if let Some(due) = running.due {
                 self.deadlines.remove(&(due, op));
             }
+            self.queries -= usize::from(matches!(running.work, Work::Query));
             self.running.remove(&op);
         }
     }

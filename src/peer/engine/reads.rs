@@ -54,6 +54,16 @@ pub(super) struct Piece {
 }
 
 impl Piece {
+    pub fn len_bytes(&self) -> u64 {
+        self.len_bytes
+    }
+
+    /// Its key's index, its offer and its target, if it takes all of that offer into host memory.
+    pub fn as_whole(&self) -> Option<(u32, OfferId, &Stream)> {
+        let is_whole = self.selection == Selection::All && self.view.device().is_host();
+        is_whole.then_some((self.key_index, self.offer, &self.target))
+    }
+
     pub fn new(key_index: u32, offer: OfferId, selection: Selection, target: Stream, view: &View) -> Self {
         Self {
             key_index,

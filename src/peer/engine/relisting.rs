@@ -48,7 +48,7 @@ impl Engine {
         let Some(keeper) = &mut self.keeper else { return };
         for (id, client) in std::mem::take(&mut keeper.listing) {
             if !may_know {
-                keeper.store.unlist(id);
+                keeper.unlist(id);
             }
             keeper.store.release(id);
             keeper.answer(client, Err(error.context("the store cannot list it")));

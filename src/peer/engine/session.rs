@@ -15,7 +15,7 @@ use crate::directory::{Reply, Request};
 use crate::error::{Error, Result, error};
 use crate::id::{NodeId, OfferId};
 use crate::limits::MESSAGE_ITEMS_MAX;
-use crate::link::Port;
+use crate::link::{Index, Port};
 use crate::os::Poller;
 use crate::peer::home::{Home, Joined, REJOIN_DELAYS, Watch};
 
@@ -46,6 +46,7 @@ pub(super) struct Session {
     /// `None` while it is being made again.
     port: Option<Port>,
     direct: Option<Direct>,
+    index: Option<Index>,
     backlog: VecDeque<Request>,
     /// These four are the leader's.
     node: NodeId,
@@ -69,6 +70,7 @@ impl Session {
         let mut session = Self {
             port: None,
             direct: None,
+            index: None,
             backlog: VecDeque::new(),
             node: NodeId(0),
             address: String::new(),
@@ -90,14 +92,21 @@ impl Session {
     }
 
     fn attach(&mut self, joined: Joined, poller: &Arc<Poller>) -> Result<()> {
-        let Joined { link, welcome, address, leader, watch, .. } = joined;
+        let Joined { link, welcome, address, leader, watch, index, .. } = joined;
         self.port = Some(Port::new(link, poller, NODE, false)?);
         (self.node, self.lease, self.address, self.node_ip) =
             (welcome.node, welcome.lease, address, leader.ip());
-        (self.leader, self.watch) = (leader, watch);
+        (self.leader, self.watch, self.index) = (leader, watch, index);
         self.silence.reset();
         self.renew();
         Ok(())
+    }
+
+    /// The leader's index, while that is known to lead: a process that was stopped may not have seen it end.
+    pub fn index(&self) -> Option<&Index> {
+        let (index, port) = self.index.as_ref().zip(self.port.as_ref()).filter(|_| self.has_lease())?;
+        let mut closed = [PollFd::new(port.link.socket(), PollFlags::RDHUP)];
+        (rustix::event::poll(&mut closed, Some(&Timespec::default())) == Ok(0)).then_some(index)
     }
 
     pub fn is_connected(&self) -> bool {
@@ -224,9 +233,7 @@ impl Engine {
             Reply::Announced { results } => self.handle_announced(results),
             Reply::Resolved { op, answers, contacts } => self.handle_resolved(op, answers, contacts),
             Reply::Revoke { errand, offers } => {
-                self.keeper
-                    .iter_mut()
-                    .for_each(|keeper| offers.iter().for_each(|&id| keeper.store.unlist(id)));
+                self.keeper.iter_mut().for_each(|keeper| offers.iter().for_each(|&id| keeper.unlist(id)));
                 self.end_offers(&offers, &error!(Withdrawn, "it was deleted or replaced"));
                 self.confirm(errand, Vec::new());
             }

@@ -31,6 +31,14 @@ impl Mapped {
         self.0.retain(|window| window.id != id);
     }
 
+    /// The local address of a run that lies in this segment.
+    pub fn locate(&self, id: SegmentId, address: u64, len_bytes: u64) -> Option<u64> {
+        let window = &self.0[self.0.partition_point(|window| window.address <= address).checked_sub(1)?];
+        let offset = address - window.address;
+        (window.id == id && offset.checked_add(len_bytes)? <= window.mapping.len_bytes())
+            .then(|| window.mapping.address() + offset)
+    }
+
     /// The step with a local source, if all of its runs lie in one mapping.
     #[inline]
     fn translate(&self, step: Step) -> Option<Step> {

@@ -7,6 +7,7 @@ mod direct;
 mod mapped;
 mod readv;
 mod ring;
+mod showcase;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -17,16 +18,18 @@ use serde::{Deserialize, Serialize};
 use super::lanes::{Receiver, Sender};
 use super::{Backend, Completion, Opening, OwnerEnd, ReaderEnd, Target, Workers};
 use crate::error::{Error, Result, ensure, error};
-use crate::id::{ReadId, SegmentId};
+use crate::id::{OfferId, ReadId, SegmentId};
 use crate::layout::{Batch, Stream};
 use crate::link::{Conn, Link};
 use crate::memory::{Mapping, Segment, View, sealed_memfd};
-use crate::os::{self, socket};
+use crate::os::socket;
 use crate::wire::message::{Exposure, Note, ToReader};
 use direct::Direct;
 use mapped::Mapped;
 pub(crate) use readv::Process;
 use ring::Ring;
+pub(crate) use showcase::Showcase;
+use showcase::Window;
 
 /// `process_vm_readv` pins pages for each run; below this length the ring is faster.
 pub(crate) const READV_RUN_BYTES_MIN: u64 = 32 << 10;
@@ -46,7 +49,7 @@ pub(super) fn probe() -> Result<Vec<String>> {
     Ok(notes)
 }
 
-/// The owner's first message. A memfd and a socket for each ring come with it.
+/// The owner's first message. A memfd and a socket for each ring come with it, and then the showcase.
 #[derive(Debug, Serialize, Deserialize)]
 struct Setup {
     rings: usize,
@@ -57,13 +60,14 @@ struct Setup {
 
 #[derive(Debug)]
 pub(crate) struct Shm {
+    pub showcase: Arc<Showcase>,
     workers: Arc<Workers>,
     readv: bool,
 }
 
 impl Shm {
-    pub fn new(workers: &Arc<Workers>, readv: bool) -> Self {
-        Self { workers: Arc::clone(workers), readv }
+    pub fn new(workers: &Arc<Workers>, readv: bool) -> Result<Self> {
+        Ok(Self { showcase: Arc::new(Showcase::new()?), workers: Arc::clone(workers), readv })
     }
 }
 
@@ -76,11 +80,12 @@ impl Backend for Shm {
                 for_reader.into_iter().for_each(|fd| conn.link().queue_fd(Arc::new(fd)));
                 rings.push(ring);
             }
-            let cookie = Box::new(os::random_u64()?);
+            conn.link().queue_fd(Arc::clone(&self.showcase.memory));
+            let cookie = &self.showcase.cookie;
             conn.send(&Setup {
                 rings: rings.len(),
-                cookie_address: (&raw const *cookie).addr() as u64,
-                cookie: *cookie,
+                cookie_address: (&raw const **cookie).addr() as u64,
+                cookie: **cookie,
             })
             .await?;
             conn.receive::<()>().await?;
@@ -98,12 +103,14 @@ impl Backend for Shm {
             let rings = (0..setup.rings)
                 .map(|_| Ring::open(&link.take_fd()?, link.take_fd()?))
                 .collect::<Result<_>>()?;
+            let window = Window::open(&link.take_fd()?, (setup.cookie_address, setup.cookie))?;
             let pid = socket::remote_pid(link.socket()).filter(|_| self.readv);
             let owner = Arc::new(Process::probe(pid, setup.cookie_address, setup.cookie));
             conn.send(&()).await?;
             let (receiver, workers) = (Receiver::new(rings, &self.workers)?, Arc::clone(&self.workers));
             Ok(Box::new(Reader {
                 receiver,
+                window,
                 workers,
                 owner,
                 mapped: Arc::default(),
@@ -121,6 +128,21 @@ struct Owner {
     readv: bool,
 }
 
+impl Owner {
+    fn share(&mut self, view: &View, link: &mut Link) {
+        for segment in view.segments() {
+            if !self.shared.contains_key(&segment.id) {
+                // The new segment may have the addresses of a freed one, which must go first.
+                self.tidy(link);
+                self.shared.insert(segment.id, Arc::downgrade(segment));
+                let (address, len_bytes) = (segment.mapping.address(), segment.mapping.len_bytes());
+                link.queue_fd(Arc::clone(&segment.fd));
+                link.queue(&ToReader::Note(Note::Segment { id: segment.id, address, len_bytes }));
+            }
+        }
+    }
+}
+
 impl OwnerEnd for Owner {
     fn expose(
         &mut self,
@@ -133,16 +155,7 @@ impl OwnerEnd for Owner {
             let direct = self.readv && reaches_unmapped && piece.run_bytes() >= READV_RUN_BYTES_MIN;
             return direct.then(|| Exposure::Unmapped(piece.clone()));
         }
-        for segment in view.segments() {
-            if !self.shared.contains_key(&segment.id) {
-                // The new segment may have the addresses of a freed one, which must go first.
-                self.tidy(link);
-                self.shared.insert(segment.id, Arc::downgrade(segment));
-                let (address, len_bytes) = (segment.mapping.address(), segment.mapping.len_bytes());
-                link.queue_fd(Arc::clone(&segment.fd));
-                link.queue(&ToReader::Note(Note::Segment { id: segment.id, address, len_bytes }));
-            }
-        }
+        self.share(view, link);
         Some(Exposure::Mapped(piece.clone()))
     }
 
@@ -159,6 +172,12 @@ impl OwnerEnd for Owner {
         self.sender.release(read);
     }
 
+    fn prepare_to_show(&mut self, view: &View, link: &mut Link) {
+        if view.segments().len() == 1 {
+            self.share(view, link);
+        }
+    }
+
     fn tidy(&mut self, link: &mut Link) {
         for (id, _) in self.shared.extract_if(|_, segment| segment.strong_count() == 0) {
             link.queue(&ToReader::Note(Note::Freed { id }));
@@ -168,6 +187,7 @@ impl OwnerEnd for Owner {
 
 struct Reader {
     receiver: Receiver,
+    window: Window,
     workers: Arc<Workers>,
     owner: Arc<Process>,
     /// Copied on change, so that a running pull keeps the mappings that it started with.
@@ -206,6 +226,11 @@ impl ReaderEnd for Reader {
 
     fn progress(&self) -> u64 {
         self.receiver.progress() + self.copied_bytes.load(Ordering::Relaxed)
+    }
+
+    unsafe fn copy_shown(&self, offer: OfferId, target: &Stream) -> bool {
+        // SAFETY: the same contract.
+        unsafe { self.window.copy(offer, target, &self.mapped, &self.owner) }
     }
 
     fn reaches_unmapped(&self) -> bool {

@@ -37,6 +37,21 @@ impl Process {
         unsafe { self.read(&Stream::contiguous(address, 8), &target, 0..8) }.map(|()| word)
     }
 
+    /// Fills `target` from one run, and in the same call checks that the process still has its cookie, an
+    /// address and a value. It is for reads that the owner does not confirm.
+    ///
+    /// # Safety
+    /// `target` is writable.
+    pub unsafe fn read_run(&self, address: u64, target: &Stream, cookie: (u64, u64)) -> bool {
+        let Some(run) = target.single_run().filter(|_| self.is_readable()) else { return false };
+        let mut found = !cookie.1;
+        let local = [run, ((&raw mut found).expose_provenance() as u64, 8)].map(iovec);
+        let remote = [(address, run.1), (cookie.0, 8)].map(iovec);
+        // SAFETY: the caller vouches for the target, the other is `found`, and the kernel checks the remote runs.
+        let len = unsafe { libc::process_vm_readv(self.pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
+        len == run.1 as isize + 8 && found == cookie.1
+    }
+
     pub fn is_readable(&self) -> bool {
         self.readable.load(Ordering::Relaxed)
     }

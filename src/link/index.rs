@@ -1,0 +1,61 @@
+//! How a leader shows the directory's simple answers to the peers of its machine.
+
+use std::sync::Arc;
+
+use super::{Conn, Gate};
+use crate::directory::{Change, Indexed};
+use crate::error::{Result, ensure, error};
+use crate::id::NodeId;
+use crate::memory::Board;
+use crate::os::socket::{self, Listener};
+use crate::wire::handshake::Secret;
+use crate::wire::message::Greeting;
+
+/// A slot takes a key of about 130 bytes.
+type Answers = Board<16_384, 32>;
+
+#[derive(Debug)]
+pub(crate) struct Index(Answers);
+
+fn socket_name(node: NodeId) -> String {
+    format!("tensorwire-index-{node}")
+}
+
+impl Index {
+    /// Makes an empty one, and starts a task that hands it to whoever proves the token.
+    pub fn serve(node: NodeId, secret: Secret) -> Result<Self> {
+        let (answers, memory) = Answers::create()?;
+        let (gate, memory) =
+            (Gate { listener: Listener::abstract_name(&socket_name(node))?, secret }, Arc::new(memory));
+        let give = move |mut conn: Conn, greeting| {
+            conn.link().queue_fd(Arc::clone(&memory));
+            async move {
+                ensure!(matches!(greeting, Greeting::Node), Io, "it took the index for a peer");
+                conn.send(&()).await
+            }
+        };
+        tokio::spawn(gate.run(give));
+        Ok(Self(answers))
+    }
+
+    pub async fn open(node: NodeId, secret: &Secret) -> Result<Self> {
+        let socket = socket::connect_abstract(&socket_name(node)).await;
+        let socket =
+            socket.map_err(|cause| error!(Unavailable, "the leader is not on this machine: {cause}"))?;
+        let mut conn = Conn::dial(socket, secret, &Greeting::Node).await?;
+        conn.receive::<()>().await?;
+        Answers::open(&conn.link().take_fd()?).map(Self)
+    }
+
+    pub fn apply(&self, change: &Change) {
+        match change {
+            Change::Answer(answer) => self.0.post(Indexed::tag(&answer.key), answer),
+            Change::NoAnswer(key) => self.0.take_down(Indexed::tag(key)),
+            Change::All => self.0.wipe(),
+        }
+    }
+
+    pub fn look_up(&self, key: &str) -> Option<Indexed> {
+        self.0.read::<Indexed>(Indexed::tag(key)).map(|read| read.0).filter(|answer| *answer.key == *key)
+    }
+}

@@ -1,0 +1,87 @@
+//! Small reads on one machine, which need no message and must never be out of date.
+
+use tensorwire::PutOptions;
+
+use super::recovery::spawn_node;
+use crate::harness::*;
+
+const SHM: &[Path] = &[Path::Mapped, Path::Readv];
+
+#[test]
+fn a_small_key_is_read_while_its_owner_and_the_node_are_stopped() {
+    on_paths(SHM, |site| {
+        let (node, site) = spawn_node(site, &private_address(), PATIENCE);
+        let (owner, _) = site.spawn_owner(&[("first", SMALL), ("published", SMALL)]);
+        let [writer, reader] = site.peers();
+        for key in ["first stored", "stored"] {
+            writer.put([(key, site.source(key, 0, SMALL).view())], &PutOptions::default()).unwrap();
+        }
+        // The first read of an owner opens the link to it.
+        ["first", "first stored"].iter().for_each(|key| _ = site.read(&reader, key, SMALL));
+        [&node, &owner].iter().for_each(|process| process.stop());
+        ["published", "stored"].iter().for_each(|key| _ = promptly(|| site.read(&reader, key, SMALL)));
+        [&node, &owner].iter().for_each(|process| process.resume());
+        owner.finish();
+        node.finish();
+    });
+}
+
+#[test]
+fn every_change_shows_in_the_very_next_read() {
+    on_paths(SHM, |site| {
+        let [first, second, reader] = site.peers();
+        let reads = |version| (0..2).for_each(|_| assert_eq!(site.read(&reader, "k", SMALL), version));
+        let old = site.publish(&first, "k", 1, SMALL);
+        reads(1);
+        let new = site.publish(&second, "k", 2, SMALL);
+        reads(2);
+        assert_eq!(site.fetch(&reader, "k", SMALL, &waiting().version(1)), Ok(1));
+        second.withdraw(["k"], None, Duration::ZERO).unwrap();
+        new.mark();
+        reads(1);
+        first.close();
+        old.mark();
+        site.assert_missing(&reader, "k", SMALL);
+
+        for edition in 0..3 {
+            second.put([("v", site.source("v", edition, SMALL).view())], &PutOptions::default()).unwrap();
+            let target = site.target(SMALL);
+            reader.fetch([("v", target.view())], &not_waiting()).unwrap();
+            target.assert_holds(Payload::of("v", edition));
+        }
+        let deletion = reader.delete_async(["v"], None).unwrap();
+        site.assert_missing(&reader, "v", SMALL);
+        ended(&deletion).unwrap();
+    });
+}
+
+#[test]
+fn a_read_that_races_with_reuse_of_the_memory_gives_one_version_or_an_error() {
+    on_paths(SHM, |site| {
+        const LEN: usize = 60 * KIB;
+        let [owner, reader] = site.peers();
+        std::thread::scope(|scope| {
+            let reusing = scope.spawn(|| {
+                let (buffer, payloads) =
+                    (site.buffer(LEN), [0, 1].map(|parity| Payload::of("k", parity).bytes(LEN)));
+                for number in 0..300 {
+                    buffer.write(0, &payloads[number % 2]);
+                    owner.publish([("k", buffer.view())], &version(number as u64)).unwrap();
+                    owner.withdraw(["k"], None, Duration::ZERO).unwrap();
+                }
+            });
+            let (target, payloads) =
+                (site.buffer(LEN), [0, 1].map(|parity| Payload::of("k", parity).bytes(LEN)));
+            while !reusing.is_finished() {
+                match reader.fetch([("k", target.view())], &FetchOptions::default().wait(MOMENT)) {
+                    Ok(receipt) => assert_same(
+                        &target.bytes(),
+                        &payloads[receipt.keys[0].version.unwrap() as usize % 2],
+                        "k",
+                    ),
+                    Err(error) => assert_eq!(error.kind(), ErrorKind::NotFound, "{error}"),
+                }
+            }
+        });
+    });
+}
