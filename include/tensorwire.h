@@ -102,6 +102,9 @@
 // As the source offset of a raw view: the whole offer, whose size must equal the view's.
 #define TW_WHOLE_SOURCE UINT64_MAX
 
+// Ranks in a group.
+#define TW_RANKS_MAX 1024
+
 // Log records that can wait. Further ones are dropped and counted.
 #define TW_LOG_RECORDS_MAX 4096
 
@@ -360,6 +363,14 @@ typedef struct tw_put_options {
     const char *prefer;
 } tw_put_options;
 
+// This process's rank in a group.
+typedef struct tw_group {
+    uint64_t id;
+} tw_group;
+
+// How a reduction combines elements. Integers wrap, and min and max pass NaN on.
+typedef uint32_t tw_reduce;
+
 // The result of one key.
 typedef struct tw_key_receipt {
     size_t struct_size;
@@ -554,9 +565,10 @@ typedef struct tw_log_record {
 // Host memory anywhere.
 #define TW_TRANSPORT_TCP 1
 
-// This and the following are names only: `tw_transport_probe` reports them as unsupported.
+// InfiniBand and RoCE.
 #define TW_TRANSPORT_RDMA 2
 
+// This and the following are names only: `tw_transport_probe` reports them as unsupported.
 #define TW_TRANSPORT_CUDA_IPC 3
 
 #define TW_TRANSPORT_NCCL 4
@@ -571,6 +583,14 @@ typedef struct tw_log_record {
 
 // Fail the key with `TW_ALREADY_EXISTS`.
 #define TW_IF_EXISTS_ERROR 2
+
+#define TW_REDUCE_SUM 0
+
+#define TW_REDUCE_PRODUCT 1
+
+#define TW_REDUCE_MIN 2
+
+#define TW_REDUCE_MAX 3
 
 // No records.
 #define TW_LOG_OFF 0
@@ -1023,6 +1043,174 @@ tw_status tw_peer_pin_async(struct tw_peer peer,
                             int64_t wait_ns,
                             const struct tw_fetch_options *options,
                             struct tw_op *out_op);
+
+// Connects as `tw_peer_connect` does, and joins the other ranks of this process's job, waiting up to
+// `wait_ns` for them. The rank and size come from `tensorwire run`, Open MPI's or MPICH's `mpirun`,
+// `torchrun` or `srun`; without a launcher the group has one rank. Free the group with
+// `tw_group_free`, and then the peer with `tw_peer_free`.
+//
+// If `address` is NULL and TENSORWIRE_ADDRESS is unset, a job on several machines is
+// `TW_UNAVAILABLE`, and in a job on one machine a rank runs a node. Closing that rank's peer waits
+// up to 10 s for the others to close theirs.
+tw_status tw_group_from_env(const char *address,
+                            int64_t wait_ns,
+                            const struct tw_peer_options *options,
+                            struct tw_peer *out_peer,
+                            struct tw_group *out_group);
+
+// Connects, and starts the join of `tw_group_from_env`. The group is usable once the op has
+// succeeded. Free all three handles, whether it does or not.
+tw_status tw_group_from_env_async(const char *address,
+                                  int64_t wait_ns,
+                                  const struct tw_peer_options *options,
+                                  struct tw_peer *out_peer,
+                                  struct tw_group *out_group,
+                                  struct tw_op *out_op);
+
+// Joins the group `name` as `rank` of `size`, and blocks until all ranks have. `TW_TIMEOUT` names
+// those that are missing after `wait_ns`, a rank that is taken is `TW_ALREADY_EXISTS`, and sizes
+// that differ are `TW_MISMATCH`. A peer may be in many groups. Free it with `tw_group_free`.
+tw_status tw_peer_group(struct tw_peer peer,
+                        const char *name,
+                        uint32_t rank,
+                        uint32_t size,
+                        int64_t wait_ns,
+                        struct tw_group *out_group);
+
+// Starts `tw_peer_group`. The group is usable once the op has succeeded. Free both handles,
+// whether it does or not.
+tw_status tw_peer_group_async(struct tw_peer peer,
+                              const char *name,
+                              uint32_t rank,
+                              uint32_t size,
+                              int64_t wait_ns,
+                              struct tw_group *out_group,
+                              struct tw_op *out_op);
+
+// The group's name. The string lasts until the group is freed.
+tw_status tw_group_name(struct tw_group group, const char **out_name);
+
+// This member's rank, from 0.
+tw_status tw_group_rank(struct tw_group group, uint32_t *out_rank);
+
+// The number of ranks.
+tw_status tw_group_size(struct tw_group group, uint32_t *out_size);
+
+// Leaves the group, and ends its running ops with `TW_CLOSED`. The handle stays valid, and so does
+// the peer. Closing again does nothing.
+tw_status tw_group_close(struct tw_group group);
+
+// Closes the group and ends the handle.
+tw_status tw_group_free(struct tw_group group);
+
+// Sends the view to rank `dst`, which may be this one, and blocks until its memory is yours again.
+// Up to 16 KiB of host memory that is at once; a larger send waits for its `tw_group_recv`. Messages
+// between two ranks with one tag arrive in order. In every verb of a group, `out_receipt` may be
+// NULL, and each `_async` twin gives an op without keys, to free with `tw_op_free`.
+tw_status tw_group_send(struct tw_group group,
+                        struct tw_view view,
+                        uint32_t dst,
+                        uint32_t tag,
+                        struct tw_receipt *out_receipt);
+
+// Starts `tw_group_send`.
+tw_status tw_group_send_async(struct tw_group group,
+                              struct tw_view view,
+                              uint32_t dst,
+                              uint32_t tag,
+                              struct tw_op *out_op);
+
+// Fills the view with the next message from rank `src` with this tag. The two sides must agree on
+// the dtype and the number of elements, but not on the shape; a raw view matches any dtype.
+tw_status tw_group_recv(struct tw_group group,
+                        struct tw_view view,
+                        uint32_t src,
+                        uint32_t tag,
+                        struct tw_receipt *out_receipt);
+
+// Starts `tw_group_recv`.
+tw_status tw_group_recv_async(struct tw_group group,
+                              struct tw_view view,
+                              uint32_t src,
+                              uint32_t tag,
+                              struct tw_op *out_op);
+
+// Blocks until every rank has called it. This and the verbs below are collectives: all ranks post
+// them in one order. Ranks that disagree all get `TW_MISMATCH`, and may go on. A collective that is
+// cancelled or loses a rank fails on every rank, and so do all later ones of the group.
+tw_status tw_group_barrier(struct tw_group group, struct tw_receipt *out_receipt);
+
+// Starts `tw_group_barrier`.
+tw_status tw_group_barrier_async(struct tw_group group, struct tw_op *out_op);
+
+// Copies the view of rank `root` into those of all others.
+tw_status tw_group_broadcast(struct tw_group group,
+                             struct tw_view view,
+                             uint32_t root,
+                             struct tw_receipt *out_receipt);
+
+// Starts `tw_group_broadcast`.
+tw_status tw_group_broadcast_async(struct tw_group group,
+                                   struct tw_view view,
+                                   uint32_t root,
+                                   struct tw_op *out_op);
+
+// Replaces each element by its reduction over all ranks: integers, float16, bfloat16, float32 or
+// float64. Every rank gets the same bits, in every run.
+tw_status tw_group_all_reduce(struct tw_group group,
+                              struct tw_view view,
+                              tw_reduce reduce,
+                              struct tw_receipt *out_receipt);
+
+// Starts `tw_group_all_reduce`.
+tw_status tw_group_all_reduce_async(struct tw_group group,
+                                    struct tw_view view,
+                                    tw_reduce reduce,
+                                    struct tw_op *out_op);
+
+// Fills `target` with the `source` of rank 0, of rank 1, and so on.
+tw_status tw_group_all_gather(struct tw_group group,
+                              struct tw_view target,
+                              struct tw_view source,
+                              struct tw_receipt *out_receipt);
+
+// Starts `tw_group_all_gather`.
+tw_status tw_group_all_gather_async(struct tw_group group,
+                                    struct tw_view target,
+                                    struct tw_view source,
+                                    struct tw_op *out_op);
+
+// Reduces `source` over all ranks, cuts the result into equal parts, and puts part r into the
+// `target` of rank r.
+tw_status tw_group_reduce_scatter(struct tw_group group,
+                                  struct tw_view target,
+                                  struct tw_view source,
+                                  tw_reduce reduce,
+                                  struct tw_receipt *out_receipt);
+
+// Starts `tw_group_reduce_scatter`.
+tw_status tw_group_reduce_scatter_async(struct tw_group group,
+                                        struct tw_view target,
+                                        struct tw_view source,
+                                        tw_reduce reduce,
+                                        struct tw_op *out_op);
+
+// Sends part r of `source` to rank r, and fills part r of `target` from rank r. Splits have an entry
+// for each rank, and count entries of dimension 0; NULL means equal parts.
+tw_status tw_group_all_to_all(struct tw_group group,
+                              struct tw_view target,
+                              struct tw_view source,
+                              const uint64_t *target_splits,
+                              const uint64_t *source_splits,
+                              struct tw_receipt *out_receipt);
+
+// Starts `tw_group_all_to_all`.
+tw_status tw_group_all_to_all_async(struct tw_group group,
+                                    struct tw_view target,
+                                    struct tw_view source,
+                                    const uint64_t *target_splits,
+                                    const uint64_t *source_splits,
+                                    struct tw_op *out_op);
 
 // Sets `out_found[i]` to 1 if `keys[i]` is offered completely at `version` (`TW_NEWEST`: at any),
 // else to 0. Stored values that exist are not evicted for `hold_ns`. Blocks until the directory

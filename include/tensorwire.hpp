@@ -55,6 +55,8 @@ private:
 
 using Node = Owned<tw_node, tw_node_free>;
 using Peer = Owned<tw_peer, tw_peer_free>;
+// Closing its peer closes a group too, so declare it after the peer.
+using Group = Owned<tw_group, tw_group_free>;
 using View = Owned<tw_view, tw_view_free>;
 using Tensor = Owned<tw_tensor, tw_tensor_free>;
 // Destroying a running op cancels it and waits, so declare it after the memory that it uses.

@@ -45,6 +45,7 @@ mod error;
 mod ffi;
 mod group;
 mod id;
+mod launch;
 mod layout;
 pub mod limits;
 mod link;

@@ -1,7 +1,8 @@
 """Move tensors between processes by name.
 
 Peers meet at a `Node`; the bytes then go directly from one peer's memory to the other's. Start
-with `connect`. `tensorwire.torch` synchronises the weights of PyTorch models.
+with `connect`, or under a launcher with `init`. `tensorwire.torch` synchronises the weights of
+PyTorch models.
 """
 
 from tensorwire import _abi
@@ -25,6 +26,8 @@ from tensorwire._errors import (
     Unsupported,
     Withdrawn,
 )
+from tensorwire._group import Group
+from tensorwire._launch import init
 from tensorwire._node import Node
 from tensorwire._op import Op, Queue
 from tensorwire._peer import Peer, connect
@@ -44,6 +47,7 @@ __all__ = [
     "DoesNotExist",
     "Error",
     "Exists",
+    "Group",
     "In",
     "InvalidArgument",
     "IoError",
@@ -87,6 +91,7 @@ __all__ = [
     "from_spans",
     "get_include",
     "get_library",
+    "init",
     "raw",
     "shard",
 ]

@@ -22,6 +22,7 @@ TW_FOREVER = 2**63 - 1
 TW_NEWEST = TW_ALL_VERSIONS = TW_NO_VERSION = TW_TO_END = TW_WHOLE_SOURCE = 2**64 - 1
 TW_NO_STORE = TW_NO_STREAM = 2**64 - 1
 TW_IF_EXISTS_REPLACE, TW_IF_EXISTS_KEEP, TW_IF_EXISTS_ERROR = range(3)
+TW_REDUCE_SUM, TW_REDUCE_PRODUCT, TW_REDUCE_MIN, TW_REDUCE_MAX = range(4)
 TW_VERSION_MAX = 2**63 - 1
 TW_DTYPE_NAME_BYTES = 64
 TW_DEVICE_CPU, TW_DEVICE_CUDA, TW_DEVICE_NPU = 1, 2, 12
@@ -290,6 +291,18 @@ _SLOW: dict[str, tuple[Any, ...]] = {
     "tw_reservation_why_pending": (u64, c_size_t, c_char_p),
     "tw_reservation_release": (u64,),
     "tw_reservation_free": (u64,),
+    "tw_peer_group_async": (u64, c_char_p, u32, u32, i64, _U64S, _U64S),
+    "tw_group_from_env_async": (c_char_p, i64, POINTER(tw_peer_options), _U64S, _U64S, _U64S),
+    "tw_group_send_async": (u64, u64, u32, u32, _U64S),
+    "tw_group_recv_async": (u64, u64, u32, u32, _U64S),
+    "tw_group_barrier_async": (u64, _U64S),
+    "tw_group_broadcast_async": (u64, u64, u32, _U64S),
+    "tw_group_all_reduce_async": (u64, u64, u32, _U64S),
+    "tw_group_all_gather_async": (u64, u64, u64, _U64S),
+    "tw_group_reduce_scatter_async": (u64, u64, u64, u32, _U64S),
+    "tw_group_all_to_all_async": (u64, u64, u64, _U64S, _U64S, _U64S),
+    "tw_group_close": (u64,),
+    "tw_group_free": (u64,),
     "tw_tensor_empty": (tw_dtype, _I64S, c_size_t, POINTER(tw_tensor_options), _U64S),
     "tw_tensor_free": (u64,),
     "tw_view_from_dltensors": (_POINTERS, c_size_t, _VIEW_OPTIONS, _U64S),
@@ -315,6 +328,9 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "tw_node_address": (u64, POINTER(c_char_p)),
     "tw_node_id": (u64, _U64S),
     "tw_peer_id": (u64, _U64S),
+    "tw_group_name": (u64, POINTER(c_char_p)),
+    "tw_group_rank": (u64, POINTER(u32)),
+    "tw_group_size": (u64, POINTER(u32)),
     "tw_dtype_from_name": (c_char_p, POINTER(tw_dtype)),
     "tw_dtype_name": (tw_dtype, c_size_t, c_char_p),
     "tw_tensor_describe": (u64, POINTER(tw_dltensor)),

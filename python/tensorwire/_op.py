@@ -66,6 +66,30 @@ class Op(Handle, Generic[T]):
         self._positions: dict[str, list[int]] | None = None
         self._value: list[T] = []
 
+    def _start(
+        self,
+        start: Callable[..., int],
+        arguments: Iterable[object],
+        queue: "Queue | None",
+        *,
+        detach: bool,
+    ) -> "Op[T]":
+        """Makes the call that gives this op's handle."""
+        if queue is not None and not isinstance(queue, Queue):
+            raise TypeError(f"queue must come from peer.queue(), not be {_args.kind_of(queue)}")
+        _process.prepare()
+        try:
+            check(start(*arguments, self._id))
+            if detach:
+                check(lib.tw_op_detach(self._id))
+            if queue is not None:
+                queue._watch(self)
+        except BaseException:
+            # The traceback would keep alive, and running, an op that the caller never got.
+            self._abort()
+            raise
+        return self
+
     def wait(self, timeout: float | None = None, keys: Iterable[str] | None = None) -> bool:
         """Waits for the op to end. False: it still runs, and nothing is cancelled.
 

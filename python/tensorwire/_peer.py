@@ -12,6 +12,7 @@ from tensorwire import _args, _devices, _process, _results
 from tensorwire._abi import lib, tw_fetch_options, tw_offer_options, tw_peer_options
 from tensorwire._args import Batch
 from tensorwire._errors import check
+from tensorwire._group import UINT32_MAX, Group
 from tensorwire._handle import Handle
 from tensorwire._op import Op, Queue
 from tensorwire._reservation import Reservation, ReserveOp, start_reserve
@@ -440,6 +441,35 @@ class Peer(Handle):
         """Starts `reserve`. Keep the op, or give it a queue: dropping it cancels it."""
         return start_reserve(self, require, prefer, resources, count, wait, queue)
 
+    def group(self, name: str, *, rank: int, size: int, wait: float | None = 60.0) -> Group:
+        """Joins the group `name`, waiting up to `wait` for its other ranks.
+
+        `Timeout` names the ranks that are missing. A rank that is taken is `AlreadyExists`, and
+        sizes that differ are `Mismatch`. A peer may be in many groups.
+        """
+        return self.group_async(name, rank=rank, size=size, wait=wait).result()
+
+    def group_async(
+        self,
+        name: str,
+        *,
+        rank: int,
+        size: int,
+        wait: float | None = 60.0,
+        queue: Queue | None = None,
+    ) -> Op[Group]:
+        """Starts `group`. Keep the op, or give it a queue: dropping it cancels it."""
+        group = Group.__new__(Group)
+        arguments = (
+            _args.text(name, "name"),
+            _args.integer(rank, "rank", high=UINT32_MAX),
+            _args.integer(size, "size", high=UINT32_MAX),
+            _args.nanoseconds(wait, "wait"),
+            group._id,
+        )
+        op = group._joining(self, owns_peer=False)
+        return self._start(op, lib.tw_peer_group_async, arguments, queue, detach=False)
+
     @overload
     def register(self, layers: builtins.list[T] | tuple[T, ...]) -> Layers: ...
     @overload
@@ -479,6 +509,14 @@ class Peer(Handle):
 
     def __repr__(self) -> str:
         return f"<tensorwire.Peer {self.id}>"
+
+    def _connected(self) -> Peer:
+        """Completes a peer whose handle the library has just written."""
+        _process.close_at_exit(self, is_node=False)
+        number = ctypes.c_uint64()
+        check(lib.tw_peer_id(self._id, number))
+        self.id = _results.format_id(number.value)
+        return self
 
     def _start_batch(
         self,
@@ -526,20 +564,7 @@ class Peer(Handle):
         *,
         detach: bool = True,
     ) -> Op[T]:
-        if queue is not None and not isinstance(queue, Queue):
-            raise TypeError(f"queue must come from peer.queue(), not be {_args.kind_of(queue)}")
-        _process.prepare()
-        try:
-            check(start(self._id, *arguments, op._id))
-            if detach:
-                check(lib.tw_op_detach(op._id))
-            if queue is not None:
-                queue._watch(op)
-        except BaseException:
-            # The traceback would keep alive, and running, an op that the caller never got.
-            op._abort()
-            raise
-        return op
+        return op._start(start, [self._id, *arguments], queue, detach=detach)
 
 
 def _offer_options(replica: bool, meta: bytes) -> tw_offer_options:
@@ -571,14 +596,38 @@ def connect(
     TENSORWIRE_TRANSPORTS, and then on its default: 127.0.0.1:7470, "cpu", every transport that
     works here, 10 s, the per-user token file, and a free port on the interface to the node.
     """
+    target = _args.optional_text(address, "address")
+    options = peer_options(
+        device=device,
+        transports=transports,
+        stall_timeout=stall_timeout,
+        token=token,
+        listen=listen,
+        advertise=advertise,
+    )
+    _process.prepare()
+    peer = Peer.__new__(Peer)
+    _process.interruptibly(lambda: check(lib.tw_peer_connect(target, options, peer._id)))
+    return peer._connected()
+
+
+def peer_options(
+    *,
+    device: object = None,
+    transports: Iterable[str] | None = None,
+    stall_timeout: float | None = None,
+    token: str | None = None,
+    listen: str | None = None,
+    advertise: str | None = None,
+) -> tw_peer_options:
+    """The options of `connect`."""
     names = None
     if transports is not None:
         chosen = _args.strings(transports, "transports")
         if not chosen:
             raise ValueError("transports is empty; pass None to allow all of them")
         names = b",".join(_args.text(name, "a transport") for name in chosen)
-    target = _args.optional_text(address, "address")
-    options = tw_peer_options(
+    return tw_peer_options(
         token=_args.optional_text(token, "token"),
         transports=names,
         device=None if device is None else _devices.named(device),
@@ -586,11 +635,3 @@ def connect(
         advertise=_args.optional_text(advertise, "advertise"),
         stall_timeout_ns=_args.option_nanoseconds(stall_timeout, "stall_timeout"),
     )
-    _process.prepare()
-    peer = Peer.__new__(Peer)
-    _process.interruptibly(lambda: check(lib.tw_peer_connect(target, options, peer._id)))
-    _process.close_at_exit(peer, is_node=False)
-    number = ctypes.c_uint64()
-    check(lib.tw_peer_id(peer._id, number))
-    peer.id = _results.format_id(number.value)
-    return peer

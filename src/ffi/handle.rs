@@ -10,6 +10,7 @@ use slab::Slab;
 
 use super::{
     args,
+    group::GroupEntry,
     guard::{Failure, Outcome},
     node::NodeEntry,
     op::OpEntry,
@@ -81,6 +82,13 @@ pub struct tw_request {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct tw_reservation {
+    pub id: u64,
+}
+
+/// This process's rank in a group.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tw_group {
     pub id: u64,
 }
 
@@ -244,6 +252,7 @@ handle!(6, tw_queue, Queue);
 handle!(7, tw_pool, Pool);
 handle!(8, tw_request, Arc<PoolRequest>);
 handle!(9, tw_reservation, Arc<Reservation>);
+handle!(10, tw_group, Arc<GroupEntry>);
 
 #[cfg(test)]
 mod tests {

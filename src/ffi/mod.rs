@@ -26,6 +26,10 @@ mod offer;
 mod fetch;
 mod store;
 
+mod group;
+
+mod exchange;
+
 mod lookup;
 mod op;
 mod receipt;

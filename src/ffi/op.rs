@@ -94,10 +94,22 @@ pub(super) unsafe fn run_for_receipt(
     out_receipt: *mut tw_receipt,
     start: impl FnOnce() -> Outcome<Op>,
 ) -> tw_status {
+    // SAFETY: by this function's contract.
+    unsafe { give_receipt(out_receipt, || finish(start()?)) }
+}
+
+/// The same, for a verb that has no op.
+///
+/// # Safety
+/// `out_receipt` follows the header's rules.
+pub(super) unsafe fn give_receipt(
+    out_receipt: *mut tw_receipt,
+    run: impl FnOnce() -> Outcome<Arc<Receipt>>,
+) -> tw_status {
     guard(|| {
         // SAFETY: by this function's contract.
         let out = (!out_receipt.is_null()).then(|| unsafe { OutStruct::new(out_receipt, "out_receipt") });
-        let (out, receipt) = (out.transpose()?, finish(start()?)?);
+        let (out, receipt) = (out.transpose()?, run()?);
         out.map_or(Ok(()), |out| out.put(summarise(&receipt, c"".as_ptr())))
     })
 }

@@ -77,6 +77,29 @@ fn parse_transports(names: String) -> Outcome<Vec<Transport>> {
     names.split(',').map(parse).collect()
 }
 
+/// # Safety
+/// Both pointers, and the strings in the options, follow the header's rules.
+pub(super) unsafe fn peer_options(
+    address: *const c_char,
+    options: *const tw_peer_options,
+) -> Outcome<PeerOptions> {
+    // SAFETY: by this function's contract.
+    unsafe {
+        let given = args::options(options)?;
+        let transports = args::optional_text(given.transports, "transports")?;
+        Ok(PeerOptions {
+            address: args::optional_text(address, "address")?,
+            token: args::optional_text(given.token, "token")?,
+            transports: transports.map(parse_transports).transpose()?,
+            nics: None,
+            device: args::optional_text(given.device, "device")?,
+            listen: args::optional_text(given.listen, "listen")?,
+            advertise: args::optional_text(given.advertise, "advertise")?,
+            stall_timeout: args::optional_duration(given.stall_timeout_ns, "stall_timeout_ns")?,
+        })
+    }
+}
+
 /// Connects to the node at `address`: HOST:PORT, or a comma-separated list. NULL means
 /// TENSORWIRE_ADDRESS, else "127.0.0.1:7470". Blocks until connected. Free it with `tw_peer_free`.
 #[unsafe(no_mangle)]
@@ -87,21 +110,7 @@ pub unsafe extern "C" fn tw_peer_connect(
 ) -> tw_status {
     guard(|| {
         // SAFETY: the header's rules cover all three pointers, and the strings in the options.
-        let (out, options) = unsafe {
-            let given = args::options(options)?;
-            let transports = args::optional_text(given.transports, "transports")?;
-            let options = PeerOptions {
-                address: args::optional_text(address, "address")?,
-                token: args::optional_text(given.token, "token")?,
-                transports: transports.map(parse_transports).transpose()?,
-                nics: None,
-                device: args::optional_text(given.device, "device")?,
-                listen: args::optional_text(given.listen, "listen")?,
-                advertise: args::optional_text(given.advertise, "advertise")?,
-                stall_timeout: args::optional_duration(given.stall_timeout_ns, "stall_timeout_ns")?,
-            };
-            (Out::new(out_peer, "out_peer")?, options)
-        };
+        let (options, out) = unsafe { (peer_options(address, options)?, Out::new(out_peer, "out_peer")?) };
         out.put(tw_peer::insert(Arc::new(Peer::connect(&options)?))?)
     })
 }

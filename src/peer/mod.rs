@@ -15,7 +15,8 @@ mod setup;
 mod storing;
 mod support;
 
-use std::sync::Arc;
+use std::any::Any;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::directory::{Keys, NodeInfo, Request, Stat};
@@ -25,6 +26,7 @@ use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX};
 use crate::memory::device::Accelerator;
 use crate::memory::{Tensor, View};
 use crate::os::fork::Homebound;
+use crate::os::thread::lock;
 use driver::Driver;
 pub(crate) use driver::{Hosting, Sink};
 use engine::Engine;
@@ -49,13 +51,25 @@ pub(crate) use support::{Seated, Support};
 pub struct Peer {
     id: PeerId,
     driver: Homebound<Driver>,
+    /// Dropped once the peer has closed.
+    companion: Homebound<Mutex<Option<Box<dyn Any + Send>>>>,
 }
 
 impl Peer {
+    fn new(id: PeerId, driver: Driver) -> Self {
+        Self { id, driver: Homebound::new(driver), companion: Homebound::new(Mutex::default()) }
+    }
+
+    /// Makes it the owner of something that it needs for as long as it is open.
+    pub(crate) fn keeping(mut self, companion: impl Any + Send) -> Self {
+        self.companion = Homebound::new(Mutex::new(Some(Box::new(companion))));
+        self
+    }
+
     /// Connects to a node, and starts listening for readers.
     pub fn connect(options: &PeerOptions) -> Result<Self> {
         let id = PeerId(crate::os::random_u64()?);
-        Ok(Self { id, driver: Homebound::new(Driver::start(id, Settings::new(options)?, None)?) })
+        Ok(Self::new(id, Driver::start(id, Settings::new(options)?, None)?))
     }
 
     /// The peer that a node runs as its store.
@@ -65,10 +79,7 @@ impl Peer {
         hosting: Hosting,
     ) -> Result<Self> {
         let id = PeerId(crate::os::random_u64()?);
-        Ok(Self {
-            id,
-            driver: Homebound::new(Driver::start(id, Settings::with(None, nics, secret)?, Some(hosting))?),
-        })
+        Ok(Self::new(id, Driver::start(id, Settings::with(None, nics, secret)?, Some(hosting))?))
     }
 
     /// The peer that stands for a joined node, and runs its store if it has one. `ip` is the node's interface.
@@ -86,7 +97,7 @@ impl Peer {
             Settings { addresses, joins: true, listen, advertise, ..Settings::with(None, nics, secret)? };
         let driver = Driver::start(id, settings, hosting)?;
         driver.shared.with_engine(|engine| engine.enlist(node))?;
-        Ok(Self { id, driver: Homebound::new(driver) })
+        Ok(Self::new(id, driver))
     }
 
     /// What the joined node that it stands for tells a peer that connects.
@@ -109,6 +120,8 @@ impl Peer {
         if let Ok(driver) = self.driver.get() {
             driver.close();
         }
+        let companion = self.companion.get().map(|companion| lock(companion).take());
+        drop(companion);
     }
 
     /// Its counters.

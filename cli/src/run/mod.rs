@@ -12,7 +12,7 @@ mod supervisor;
 use std::{ffi::OsString, io, process, time::Duration};
 
 use rustix::process::{Pid, Signal, WaitOptions, WaitStatus, getpid, kill_process, waitpid};
-use tensorwire::parse_size;
+use tensorwire::{limits::RANKS_MAX, parse_size};
 
 use crate::{
     connection::Connection,
@@ -21,8 +21,6 @@ use crate::{
 };
 use signals::Signals;
 pub use supervisor::{Supervisor, connection_variables};
-
-const RANKS_MAX: u32 = 1024;
 
 #[derive(clap::Args)]
 #[command(

@@ -1,0 +1,58 @@
+//! This process and those that started it, as far as `/proc` shows them.
+
+use std::collections::HashMap;
+use std::fs;
+
+/// Wrappers between a rank and its launcher are few.
+const ANCESTORS_MAX: usize = 32;
+
+#[derive(Debug, Default)]
+pub(super) struct Process {
+    /// Tells it from every other process since the machine started.
+    pub id: String,
+    pub arguments: Vec<String>,
+    /// An ancestor's are those that it was started with, and none if it is another user's.
+    pub variables: HashMap<String, String>,
+}
+
+impl Process {
+    /// Without surrounding space. An empty one counts as unset.
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.variables.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
+    }
+}
+
+/// This process, its parent, and so on.
+pub(super) fn lineage() -> Vec<Process> {
+    let text = |text: std::ffi::OsString| text.to_string_lossy().into_owned();
+    let variables = std::env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
+    let (mut next, started) = stat("self").unzip();
+    let id = format!("{}@{}", std::process::id(), started.unwrap_or_default());
+    let mut lineage = vec![Process { id, arguments: Vec::new(), variables }];
+    while let Some(pid) = next.take().filter(|_| lineage.len() <= ANCESTORS_MAX)
+        && let Some((parent, started)) = stat(&pid)
+    {
+        let pair = |entry: &String| entry.split_once('=').map(|(name, value)| (name.into(), value.into()));
+        let variables = strings(&pid, "environ").iter().filter_map(pair).collect();
+        lineage.push(Process {
+            id: format!("{pid}@{started}"),
+            arguments: strings(&pid, "cmdline"),
+            variables,
+        });
+        next = Some(parent);
+    }
+    lineage
+}
+
+/// A process's parent and its start time.
+fn stat(pid: &str) -> Option<(String, String)> {
+    let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
+    // The name comes first, and may hold any bytes.
+    let mut fields = str::from_utf8(stat.rsplit(|&byte| byte == b')').next()?).ok()?.split_whitespace();
+    Some((fields.nth(1)?.into(), fields.nth(17)?.into()))
+}
+
+fn strings(pid: &str, file: &str) -> Vec<String> {
+    let bytes = fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
+    bytes.split(|&byte| byte == 0).map(|entry| String::from_utf8_lossy(entry).into_owned()).collect()
+}

@@ -1,0 +1,55 @@
+//! Joins the group that a launcher has started this process in.
+//!
+//! `job` reads the launcher's variables, with `ancestry` to tell nested launchers apart. `hosting`
+//! provides a node for a job on one machine that names none.
+
+mod ancestry;
+mod hosting;
+mod job;
+
+use std::time::Duration;
+
+use crate::error::{Result, ensure};
+use crate::group::Group;
+use crate::os::{self, env, token};
+use crate::peer::{Op, Peer, PeerOptions};
+use hosting::SharedNode;
+use job::Job;
+
+impl Group {
+    /// Connects, and joins the other ranks of this process's job, waiting up to `wait` for them.
+    ///
+    /// The rank and size come from `tensorwire run`, Open MPI's or MPICH's `mpirun`, `torchrun` or
+    /// `srun`; without a launcher the group has one rank. Keep the peer: closing it ends the group.
+    ///
+    /// If neither `options` nor `TENSORWIRE_ADDRESS` names a node, one rank of a job on one machine
+    /// runs one. Closing that rank's peer waits up to 10 s for the others to close theirs.
+    pub fn from_env(options: &PeerOptions, wait: Duration) -> Result<(Peer, Self)> {
+        let (peer, group, joining) = Self::from_env_async(options, wait)?;
+        joining.result()?;
+        Ok((peer, group))
+    }
+
+    /// Connects, and starts the join of [`from_env`](Self::from_env). The group is usable once the op has succeeded.
+    pub fn from_env_async(options: &PeerOptions, wait: Duration) -> Result<(Peer, Self, Op)> {
+        let job = Job::find(&ancestry::lineage(), os::machine())?;
+        tracing::info!(launcher = job.launcher, job.rank, job.size, "found the job");
+        let named = env::text_unless(&options.address, "ADDRESS")?.is_some();
+        ensure!(
+            named || job.on_one_machine,
+            Unavailable,
+            "this job of {} may span several machines, and names no node; start one with `tensorwire serve \
+             --listen 0.0.0.0:7470`, and give every rank TENSORWIRE_ADDRESS=HOST:7470",
+            job.launcher
+        );
+        let name = job.group_name()?;
+        let peer = if named {
+            Peer::connect(options)?
+        } else {
+            let node = SharedNode::find(&name, job.size, token::secret(&options.token)?, &options.token)?;
+            Peer::connect(&options.clone().address(node.address()))?.keeping(node)
+        };
+        let (group, joining) = peer.group_async(&name, job.rank, job.size, wait)?;
+        Ok((peer, group, joining))
+    }
+}
