@@ -50,6 +50,10 @@ pub const VERSION_MAX: u64 = i64::MAX as u64;
 /// Slots of pinned memory that a process has for each device and direction. Transfers wait for one.
 pub(crate) const STAGING_SLOTS: usize = 16;
 pub(crate) const STAGING_SLOT_BYTES: u64 = 2 << 20;
+/// Bytes in one step of `nccl` or `hccl`, and so in a device's staging buffer for them.
+pub(crate) const DEVICE_STEP_BYTES: u64 = 16 << 20;
+/// Communicators of pairs that a device keeps.
+pub(crate) const COMMUNICATORS_DEFAULT: usize = 16;
 /// Keys or pieces in one message, which bounds a turn of the node or of an owner.
 pub(crate) const MESSAGE_ITEMS_MAX: usize = 1024;
 

@@ -200,7 +200,7 @@ impl Call {
         (0..size).map(move |to| {
             let len_bytes =
                 if let Self::AllToAll { input, .. } = self { input.len_bytes(to) } else { content.len_bytes };
-            Proposal { kind: self.kind(), content: Content { len_bytes, ..content }, balance }
+            Proposal { kind: self.kind(), content: Content { len_bytes, ..content }, balance, bid: None }
         })
     }
 
@@ -283,16 +283,19 @@ fn whole_and_part(
         content_of(part)
     );
     let split = Split { view: whole.clone(), ends: (1..=size).map(|next| next * len_bytes).collect() };
-    let in_place = || {
-        let (own, part) = (split.part(place.rank).layout().stream(), part.layout().stream());
-        own.device_steps(0..len_bytes, &part, 0).all(|step| step.is_in_place())
-    };
     ensure!(
-        are_apart_by_bounds(whole, part) || in_place() || are_apart(whole, part),
+        are_apart_by_bounds(whole, part) || are_same(&split.part(place.rank), part) || are_apart(whole, part),
         InvalidArgument,
         "{part_name} overlaps {whole_name}, and is not this rank's own part of it"
     );
     Ok(split)
+}
+
+/// Whether they are the same bytes in the same order.
+pub(super) fn are_same(a: &View, b: &View) -> bool {
+    let (ours, theirs) = (a.layout().stream(), b.layout().stream());
+    (a.device(), a.len_bytes()) == (b.device(), b.len_bytes())
+        && ours.device_steps(0..a.len_bytes(), &theirs, 0).all(|step| step.is_in_place())
 }
 
 fn are_apart_by_bounds(a: &View, b: &View) -> bool {

@@ -3,10 +3,11 @@
 //! Every rank exchanges directly with every other, in the order of the pairwise rounds. An element is
 //! reduced by one rank, in rank order, so all ranks get the same bits whatever the timing.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::call::{Call, Place, Split, bytes_of};
+use super::call::{Call, Place, Split, are_same, bytes_of};
 use super::reduce;
 use crate::error::Result;
 use crate::layout::DType;
@@ -79,11 +80,13 @@ pub(super) struct Scheduler {
     one_machine: bool,
     /// Where the parts of a reduction land. It is kept, since fresh pages cost more than the copy.
     scratch: Option<View>,
+    /// Of a collective in device memory: the index of its next step, and the rounds left of the last.
+    rounds: (u64, VecDeque<Step>),
 }
 
 impl Scheduler {
     pub fn new(place: Place, one_machine: bool) -> Self {
-        Self { place, one_machine, scratch: None }
+        Self { place, one_machine, scratch: None, rounds: Default::default() }
     }
 
     fn others(&self) -> impl Iterator<Item = u32> + use<> {
@@ -96,6 +99,50 @@ impl Scheduler {
 
     /// The step with this index, once the one before it has ended; `None` after the last.
     pub fn step(&mut self, call: &Call, index: u64) -> Result<Option<Step>> {
+        if call.views().all(|view| view.device().is_host()) {
+            return self.whole_step(call, index);
+        }
+        if index == 0 {
+            self.rounds = Default::default();
+        }
+        if self.rounds.1.is_empty() {
+            let Some(step) = self.whole_step(call, self.rounds.0)? else { return Ok(None) };
+            self.rounds = (self.rounds.0 + 1, self.in_rounds(step));
+        }
+        Ok(self.rounds.1.pop_front())
+    }
+
+    /// Meets one partner at a time, since a device runs one transfer at a time. Device memory comes to
+    /// a reduction, and returns from it, as a message of this rank to itself.
+    fn in_rounds(&self, mut step: Step) -> VecDeque<Step> {
+        let rank = self.place.rank;
+        let to_self = |from: View, to: View| Step {
+            sends: vec![(rank, from)],
+            recvs: vec![(rank, to)],
+            reduction: None,
+        };
+        let mut all = VecDeque::new();
+        for partner in self.everyone() {
+            let take = |messages: &mut Vec<(u32, View)>| {
+                messages.extract_if(.., |message| message.0 == partner).collect()
+            };
+            let round = Step { sends: take(&mut step.sends), recvs: take(&mut step.recvs), reduction: None };
+            let is_in_place = matches!((&round.sends[..], &round.recvs[..]), ([from], [to]) if partner == rank && are_same(&from.1, &to.1));
+            all.push_back(if is_in_place { Step::default() } else { round });
+        }
+        if let Some(mut reduction) = step.reduction {
+            let slot = reduction.slots[reduction.rank].clone();
+            let stage =
+                |view: &mut View| (!view.device().is_host()).then(|| std::mem::replace(view, slot.clone()));
+            let (own, out) = (stage(&mut reduction.own), stage(&mut reduction.out));
+            all.extend(own.map(|own| to_self(own, slot.clone())));
+            all.push_back(Step { reduction: Some(reduction), ..Step::default() });
+            all.extend(out.map(|out| to_self(slot, out)));
+        }
+        all
+    }
+
+    fn whole_step(&mut self, call: &Call, index: u64) -> Result<Option<Step>> {
         let Place { rank, size } = self.place;
         let mut step = Step::default();
         match (call, index) {

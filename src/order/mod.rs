@@ -1,5 +1,21 @@
 //! Orders in which peers may wait for each other without deadlock. Pure.
+//!
+//! `machine` gives the steps of all devices one order, `turns` says which owners a reader asks next,
+//! and `rounds` pairs up the ranks of a group. `transport::ordered` drives the first two.
 
+mod machine;
 mod rounds;
+mod step;
+#[cfg(test)]
+mod tests;
+mod turns;
+#[cfg(test)]
+mod world;
 
+pub(crate) use machine::Order;
 pub(crate) use rounds::rounds;
+pub(crate) use step::{Action, Circle, Comm, Launch, Message, Party, StepId};
+pub(crate) use turns::Turns;
+
+#[cfg(all(feature = "arrival-order", not(debug_assertions)))]
+compile_error!("the feature arrival-order makes devices deadlock, and is only for the test that shows it");

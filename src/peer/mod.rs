@@ -11,6 +11,7 @@ mod options;
 mod queue;
 mod receipt;
 mod reservation;
+mod route;
 mod setup;
 mod storing;
 mod support;

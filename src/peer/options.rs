@@ -20,7 +20,7 @@ pub(crate) const DEFAULT_PORT: u16 = 7470;
 pub(super) const DEFAULT_TIME: Duration = Duration::from_secs(10);
 const STALL_TIMEOUT_MIN: Duration = Duration::from_millis(10);
 /// Nothing is loaded for these until a piece goes from one device to another.
-const DEFAULT_DEVICE_TRANSPORTS: &[Transport] = &[Transport::CudaIpc];
+const DEFAULT_DEVICE_TRANSPORTS: &[Transport] = &[Transport::CudaIpc, Transport::Nccl, Transport::Hccl];
 /// More copy threads than this add little to one socket's memory bandwidth.
 const DEFAULT_THREADS_MAX: usize = 8;
 
@@ -248,6 +248,8 @@ pub(super) struct Settings {
     pub device_transports: Vec<Transport>,
     /// The caller has named the transports, and none of them is for host memory.
     pub insists: bool,
+    /// The caller has named the transports. Only then is `nccl` for more than groups.
+    pub named: bool,
     pub stall_timeout: Duration,
     pub secret: Secret,
     pub listen: Option<String>,
@@ -311,6 +313,7 @@ impl Settings {
             transports,
             device_transports,
             insists,
+            named,
             nics: nics.into(),
             stall_timeout: DEFAULT_TIME,
             secret,

@@ -14,11 +14,13 @@ use super::options::Settings;
 use super::support::Guests;
 use crate::directory::Contact;
 use crate::error::{Error, Result, ensure, error};
-use crate::id::{PeerId, SeatId};
+use crate::id::PeerId;
 use crate::link::{Conn, Gate, Link, broken, within};
 use crate::memory::View;
+use crate::order::Party;
 use crate::os::socket::{self, Listener};
 use crate::os::{self, Fd};
+use crate::transport::ordered::Desk;
 use crate::transport::{Backend, Rdma, ReaderEnd, Shm, Showcase, Tcp, Workers};
 use crate::wire::message::{Greeting, Transport};
 
@@ -37,6 +39,7 @@ pub(super) struct Setup {
     tcp: Arc<Tcp>,
     pub rdma: Option<Rdma>,
     pub guests: Guests,
+    pub desk: Arc<Desk>,
     pub runtime: Handle,
     mailbox: Arc<Mailbox>,
 }
@@ -110,6 +113,7 @@ impl Setup {
             })
             .transpose()?;
         let setup = Arc::new(Self {
+            desk: Desk::new(settings.stall_timeout),
             settings,
             contact,
             shm,
@@ -197,8 +201,8 @@ impl Setup {
         })
     }
 
-    /// A connection for the messages of a group: a unix socket if both may use `shm` and it answers, else TCP.
-    pub async fn call_rank(&self, other: &Contact, node_ip: IpAddr, seat: SeatId, rank: u32) -> Result<Conn> {
+    /// A connection for the messages of a group or a device: a unix socket if both may use `shm` and it answers, else TCP.
+    pub async fn call(&self, other: &Contact, node_ip: IpAddr, greeting: &Greeting) -> Result<Conn> {
         let local = self.contact.local && other.local && other.machine == self.contact.machine;
         let networked = self.contact.tcp.is_some() && other.tcp.is_some();
         let (ours, theirs) = (self.contact.transports, other.transports);
@@ -213,7 +217,7 @@ impl Setup {
             socket = Ok(self.connect(other, Transport::Tcp, node_ip).await?);
             tracing::warn!(peer = %other.peer, wanted = "shm", using = "tcp", %reason, "falling back to a slower transport");
         }
-        let mut conn = Conn::dial(socket?, &self.settings.secret, &Greeting::Rank { seat, rank }).await?;
+        let mut conn = Conn::dial(socket?, &self.settings.secret, greeting).await?;
         conn.receive::<Result<()>>().await?.map(|()| conn)
     }
 
@@ -260,6 +264,11 @@ impl Setup {
                 let guest = self.guests.get(seat);
                 conn.send(&guest.as_ref().map(drop)).await?;
                 return guest.map(|guest| guest.admit(rank, conn));
+            }
+            Greeting::Device { peer, from, to } => {
+                conn.send(&Result::<()>::Ok(())).await?;
+                self.desk.admit(peer, Party(from), Party(to), conn.into_link());
+                return Ok(());
             }
             Greeting::Owner { reader, owner, transport } if owner == self.peer() => {
                 self.backend(transport).map(|backend| (reader, transport, backend))

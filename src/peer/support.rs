@@ -14,10 +14,12 @@ use crate::directory::{Contact, Join, Roster};
 use crate::error::{Error, Result, error};
 use crate::id::{OfferId, OpId, SeatId};
 use crate::layout::DType;
+use crate::layout::Device;
 use crate::link::Conn;
 use crate::memory::View;
 use crate::os::thread::lock;
-use crate::wire::message::Transport;
+use crate::transport::ordered::{Desk, Route};
+use crate::wire::message::{Greeting, Transport};
 
 /// One rank of a group, as its peer sees it.
 pub(crate) trait Seated: Send + Sync {
@@ -91,7 +93,19 @@ impl Support {
     /// Connects to the rank that has this seat, as `rank`.
     pub async fn call_rank(&self, other: &Contact, seat: SeatId, rank: u32) -> Result<Conn> {
         let node_ip = self.shared.with_engine(|engine| engine.node_ip())?;
-        self.setup.call_rank(other, node_ip, seat, rank).await
+        self.setup.call(other, node_ip, &Greeting::Rank { seat, rank }).await
+    }
+
+    /// If it may use the collective library of this device's vendor.
+    pub fn desk_for(&self, device: Device) -> Option<&Desk> {
+        let mut allowed = self.setup.settings.device_transports.iter();
+        allowed
+            .any(|transport| transport.is_ordered() && transport.serves(device))
+            .then_some(&self.setup.desk)
+    }
+
+    pub fn route(&self, other: &Contact) -> Result<Arc<dyn Route>> {
+        Ok(self.setup.route(other, self.shared.with_engine(|engine| engine.node_ip())?))
     }
 
     /// Offers a view to whoever is told the id, until the op is cancelled.

@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::ordered::{self, Desk, Route};
 use super::{Completion, cuda_ipc};
 use crate::error::{Result, error};
 use crate::id::{PeerId, ReadId};
@@ -82,18 +83,25 @@ pub(crate) trait DeviceReaderEnd: Send {
 pub(crate) struct Pairing {
     pub reader: PeerId,
     pub courier: Arc<Courier>,
+    pub desk: Arc<Desk>,
+    /// The reader's way to the owner.
+    pub route: Option<Arc<dyn Route>>,
 }
 
 pub(crate) fn open_owner(transport: Transport, pairing: Pairing) -> Result<Box<dyn DeviceOwnerEnd>> {
     match transport {
         Transport::CudaIpc => Ok(Box::new(cuda_ipc::Owner::new(pairing))),
+        Transport::Nccl | Transport::Hccl => Ok(Box::new(ordered::Owner::new(transport, pairing.desk)?)),
         _ => Err(error!(Unsupported, "{transport} does not join devices")),
     }
 }
 
 pub(crate) fn open_reader(transport: Transport, pairing: Pairing) -> Result<Box<dyn DeviceReaderEnd>> {
-    match transport {
-        Transport::CudaIpc => Ok(Box::new(cuda_ipc::Reader::new(pairing))),
+    match (transport, pairing.route.clone()) {
+        (Transport::CudaIpc, _) => Ok(Box::new(cuda_ipc::Reader::new(pairing))),
+        (Transport::Nccl | Transport::Hccl, Some(route)) => {
+            Ok(Box::new(ordered::Reader::new(pairing.desk, route)))
+        }
         _ => Err(error!(Unsupported, "{transport} does not join devices")),
     }
 }

@@ -18,6 +18,7 @@ mod cuda_ipc;
 pub(crate) mod device;
 mod download;
 mod lanes;
+pub(crate) mod ordered;
 mod rdma;
 mod shm;
 mod spread;
@@ -29,7 +30,7 @@ use std::future::Future;
 use std::pin::Pin;
 use std::sync::Arc;
 
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, error};
 use crate::id::{OfferId, ReadId};
 use crate::layout::{Batch, Device, Stream};
 use crate::link::{Conn, Link};
@@ -146,15 +147,18 @@ pub(crate) trait ReaderEnd: Send {
 impl Transport {
     /// Whether this process can use it. If so, notes on what slows it and the remedy; if not, why not.
     pub fn probe(self) -> Result<Vec<String>> {
-        if self == Self::CudaIpc {
-            return cuda_ipc::probe();
-        }
-        self.ensure_built()?;
         match self {
             Self::Shm => shm::probe(),
             Self::Rdma => rdma::probe(),
-            _ => tcp::probe(),
+            Self::Tcp => tcp::probe(),
+            Self::CudaIpc => cuda_ipc::probe(),
+            Self::Nccl | Self::Hccl => ordered::probe(self).map(|()| Vec::new()),
         }
+    }
+
+    /// Whether its transfers block each other, and so run in the device order.
+    pub(crate) fn is_ordered(self) -> bool {
+        matches!(self, Self::Nccl | Self::Hccl)
     }
 
     /// Whether it is a transport for that kind of memory.
@@ -164,14 +168,5 @@ impl Transport {
             Self::CudaIpc | Self::Nccl => matches!(device, Device::Cuda(_)),
             Self::Hccl => matches!(device, Device::Npu(_)),
         }
-    }
-
-    pub(crate) fn ensure_built(self) -> Result<()> {
-        ensure!(
-            matches!(self, Self::Shm | Self::Tcp | Self::Rdma | Self::CudaIpc),
-            Unsupported,
-            "this release has no {self} back end; use shm, rdma or tcp"
-        );
-        Ok(())
     }
 }

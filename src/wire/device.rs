@@ -5,6 +5,7 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::message::{Grant, Transport};
+use crate::error::Result;
 use crate::id::ReadId;
 use crate::layout::Device;
 
@@ -21,6 +22,14 @@ pub(crate) struct Identity {
     pub uuid: Uuid,
 }
 
+/// Where the queue of a device is, for `nccl` and `hccl`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Berth {
+    pub party: u64,
+    /// Equal for queues that the vendor's library takes to be on one device.
+    pub device: u64,
+}
+
 /// The device in which all the pieces of a read are to land.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Landing {
@@ -33,6 +42,10 @@ pub(crate) struct Landing {
     pub transports: Vec<Transport>,
     /// The reader has named no other.
     pub insists: bool,
+    /// The read is a message of a group.
+    pub for_group: bool,
+    /// If `transports` has `nccl` or `hccl`: the reader's queue, or why it has none.
+    pub berth: Option<Result<Berth>>,
 }
 
 /// A share of one staged piece.

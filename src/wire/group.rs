@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
+use super::device::Berth;
 use super::message::Transport;
 use crate::error::{Error, Result, error};
 use crate::id::{OfferId, OpId};
@@ -105,6 +106,18 @@ pub(crate) struct Proposal {
     pub content: Content,
     /// For an `all_to_all`, a hash of its splits. Those of all ranks add up to 0 if they agree.
     pub balance: u64,
+    pub bid: Option<Bid>,
+}
+
+/// Says that a rank can leave this reduction to its vendor's library.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Bid {
+    pub transport: Transport,
+    pub berth: Berth,
+    /// The communicator that it has for the group.
+    pub open: Option<u64>,
+    /// Rank 0's names the next one.
+    pub next: u64,
 }
 
 /// A word in a rank's own memory, which it changes before it takes back memory that it has described.

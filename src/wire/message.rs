@@ -100,6 +100,8 @@ pub(crate) enum Greeting {
     Stream { ticket: u64 },
     /// From the rank `rank`, for the one that has this seat. Answered with `Result<()>`.
     Rank { seat: SeatId, rank: u32 },
+    /// From the queue of one of `peer`'s devices to one of the acceptor's. Answered with `Result<()>`.
+    Device { peer: PeerId, from: u64, to: u64 },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -6,13 +6,14 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use super::delegate::{Decision, Operands};
 use super::{Exchange, Waiter};
 use crate::error::{Error, Result, error};
 use crate::group::call::{Call, Place};
 use crate::group::schedule::{Reduction, Scheduler, Step};
 use crate::id::OpId;
 use crate::peer::{OpState, Traffic};
-use crate::wire::group::Message;
+use crate::wire::group::{Message, Proposal};
 
 /// Above every caller's tag. One serves, since each pair's messages are matched in order.
 const TAG: u64 = 1 << 32;
@@ -32,6 +33,8 @@ enum Stage {
         next_step: u64,
         reduction: Option<Reduction>,
     },
+    /// The vendor's library runs it.
+    Delegated,
 }
 
 pub(super) struct Collectives {
@@ -96,7 +99,10 @@ impl Exchange {
                 Stage::Queued => {
                     *stage = Stage::Agreeing;
                     let proposals: Vec<_> = call.proposals(self.place).collect();
-                    (0..).zip(proposals).for_each(|(to, proposal)| self.tell(to, Message::Propose(proposal)));
+                    let bid = Operands::of(call).and_then(|operands| self.bid(&operands));
+                    for (to, proposal) in (0..).zip(proposals) {
+                        self.tell(to, Message::Propose(Proposal { bid, ..proposal }));
+                    }
                 }
                 Stage::Agreeing => {
                     let mut silent = self.partners.iter().filter(|partner| partner.proposals.is_empty());
@@ -113,11 +119,12 @@ impl Exchange {
                         .iter_mut()
                         .filter_map(|partner| partner.proposals.pop_front())
                         .collect();
-                    match call.agree(self.place.rank, &proposals) {
-                        Ok(()) => *stage = Stage::Running { next_step: 0, reduction: None },
+                    match call.agree(self.place.rank, &proposals).map(|()| Operands::of(call)) {
+                        Ok(operands) => self.begin(operands, &proposals),
                         Err(error) => self.end_collective(Err(error)),
                     }
                 }
+                Stage::Delegated => self.end_collective(Ok(())),
                 Stage::Running { reduction: Some(_), .. } => return,
                 Stage::Running { next_step, reduction } => match scheduler.step(call, *next_step) {
                     Ok(Some(mut step)) => {
@@ -128,6 +135,17 @@ impl Exchange {
                     Err(error) => self.break_collectives(number, &error),
                 },
             }
+        }
+    }
+
+    fn begin(&mut self, operands: Option<Operands>, proposals: &[Proposal]) {
+        match operands.map_or(Ok(Decision::Declined), |operands| self.decide(&operands, proposals)) {
+            Ok(Decision::Declined) => {
+                self.collectives.stage = Stage::Running { next_step: 0, reduction: None }
+            }
+            Ok(Decision::AgreeAgain) => self.collectives.stage = Stage::Queued,
+            Ok(Decision::Started) => (self.collectives.stage, self.collectives.open) = (Stage::Delegated, 1),
+            Err(error) => self.break_collectives(self.collectives.number, &error),
         }
     }
 
@@ -182,6 +200,7 @@ impl Exchange {
             self.tell(rank, Message::Broken { from, error: error.shortened() });
         }
         if from <= self.collectives.number {
+            self.delegate.abort(error);
             self.abort_where(|_, waiter| matches!(waiter, Waiter::Collective), error);
         }
     }

@@ -4,6 +4,7 @@
 //! file has the other ranks: their pipes, and noticing that one is dead or frozen.
 
 mod collectives;
+mod delegate;
 mod recvs;
 mod sends;
 
@@ -28,6 +29,7 @@ use crate::transport::Process;
 use crate::wire::group::{Message, Proposal};
 use crate::wire::message::Transport;
 use collectives::Collectives;
+use delegate::Delegate;
 use recvs::{Arrival, Recv};
 use sends::{CREDIT_BYTES, Send};
 
@@ -110,6 +112,7 @@ pub(super) struct Exchange {
     /// Recvs that copy their sender's memory themselves, a slice at a turn.
     copying: VecDeque<OpId>,
     collectives: Collectives,
+    delegate: Delegate,
     /// Ranks with something to write at the end of this turn.
     unflushed: SmallVec<[u32; 8]>,
     ended: Ended,
@@ -155,6 +158,7 @@ impl Exchange {
             recvs: FxHashMap::default(),
             copying: VecDeque::new(),
             collectives: Collectives::new(place, one_machine),
+            delegate: Delegate::default(),
             unflushed: SmallVec::new(),
             ended: Ended::default(),
             last_id: 0,
@@ -225,6 +229,7 @@ impl Exchange {
                 for id in self.loans.poll(usize::MAX, Duration::ZERO).unwrap_or_default() {
                     self.handle_loan_ended(OpId(id));
                     self.handle_borrowed(OpId(id));
+                    self.handle_reduced(OpId(id));
                 }
             }
         }

@@ -216,7 +216,7 @@ fn survive<T>(call: impl FnOnce() -> T) -> Option<T> {
 }
 
 /// Blocks until the callback that `start` is given has been called.
-fn awaited<T: Send + 'static>(start: impl FnOnce(Box<dyn FnOnce(Result<T>) + Send>)) -> Result<T> {
+pub(crate) fn awaited<T: Send + 'static>(start: impl FnOnce(Box<dyn FnOnce(Result<T>) + Send>)) -> Result<T> {
     let (done, result) = mpsc::channel();
     start(Box::new(move |outcome| _ = done.send(outcome)));
     result.recv().unwrap_or_else(|_| Err(error!(Internal, "a device's thread dropped a job")))

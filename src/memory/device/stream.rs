@@ -24,13 +24,11 @@ impl DeviceStream {
         Ok(Self { accelerator, handle: accelerator.runtime.create_stream()? })
     }
 
-    #[allow(dead_code)]
     pub fn raw(&self) -> *mut c_void {
         self.handle as _
     }
 
     /// Destroys it without waiting for what is queued.
-    #[allow(dead_code)]
     pub fn abandon(self) {
         std::mem::ManuallyDrop::new(self).destroy(true);
     }

@@ -15,6 +15,7 @@ use crate::id::{PeerId, ReadId};
 use crate::memory::device::Accelerator;
 use crate::peer::options::Settings;
 use crate::transport::device::{self, Courier, DeviceOwnerEnd, DeviceReaderEnd, Pairing, Source};
+use crate::transport::ordered::{self, Desk};
 use crate::wire::device::Landing;
 use crate::wire::message::{Ask, Grant, ToOwner, ToReader, Transport};
 
@@ -28,14 +29,23 @@ pub(super) struct Channels<End: ?Sized> {
     token: u64,
     reader: PeerId,
     mailbox: Arc<Mailbox>,
+    desk: Arc<Desk>,
+    route: Option<Arc<dyn ordered::Route>>,
     open: Vec<Channel<End>>,
     /// Why pieces have been staged; each reason is logged once.
     logged: FxHashSet<String>,
 }
 
 impl<End: ?Sized> Channels<End> {
-    pub fn new(token: u64, reader: PeerId, mailbox: &Arc<Mailbox>) -> Self {
-        Self { token, reader, mailbox: Arc::clone(mailbox), open: Vec::new(), logged: FxHashSet::default() }
+    pub fn new(
+        token: u64,
+        reader: PeerId,
+        mailbox: &Arc<Mailbox>,
+        desk: &Arc<Desk>,
+        route: Option<Arc<dyn ordered::Route>>,
+    ) -> Self {
+        let (mailbox, desk) = (Arc::clone(mailbox), Arc::clone(desk));
+        Self { token, reader, mailbox, desk, route, open: Vec::new(), logged: FxHashSet::default() }
     }
 
     pub fn find(&mut self, transport: Transport) -> Option<&mut End> {
@@ -61,7 +71,9 @@ impl<End: ?Sized> Channels<End> {
                     mailbox.post(call);
                 }
             });
-            let end = open(transport, Pairing { reader: self.reader, courier: Arc::clone(&courier) })?;
+            let (desk, route) = (Arc::clone(&self.desk), self.route.clone());
+            let end =
+                open(transport, Pairing { reader: self.reader, courier: Arc::clone(&courier), desk, route })?;
             self.open.push(Channel { transport, end, courier });
         }
         Ok(self.find(transport).expect("just opened"))
@@ -97,6 +109,10 @@ impl Channels<dyn DeviceOwnerEnd> {
     fn choose(&mut self, source: &Source, landing: &Landing, settings: &Settings) -> Result<Option<Grant>> {
         let mut reasons = Vec::new();
         for &transport in &landing.transports {
+            if !is_offered(transport, settings, landing.for_group) {
+                reasons.push(format!("{transport}: the owner has not named it"));
+                continue;
+            }
             match self.end(transport, settings).and_then(|end| end.accept(source, landing)) {
                 Ok(terms) => return Ok(Some(Grant::Device { transport, terms })),
                 Err(reason) => reasons.push(format!("{transport}: {reason}")),
@@ -119,15 +135,34 @@ impl Channels<dyn DeviceOwnerEnd> {
     }
 }
 
+/// NCCL's steps can deadlock with the application's own, so keyed transfers use it only when told to.
+fn is_offered(transport: Transport, settings: &Settings, for_group: bool) -> bool {
+    transport != Transport::Nccl || settings.named || for_group
+}
+
 impl Open {
     /// What the owner needs to know of the device on which a read is to land.
-    pub(super) fn landing(&mut self, accelerator: &Accelerator, settings: &Settings) -> Landing {
+    pub(super) fn landing(
+        &mut self,
+        accelerator: &'static Accelerator,
+        settings: &Settings,
+        for_group: bool,
+    ) -> Landing {
         let device = accelerator.device();
         let transports = settings.device_transports.iter().copied().filter(|&transport| {
-            transport.serves(device) && self.channels.find(transport).is_none_or(|end| end.is_usable())
+            transport.serves(device)
+                && is_offered(transport, settings, for_group)
+                && self.channels.find(transport).is_none_or(|end| end.is_usable())
         });
+        let mut transports: Vec<_> = transports.collect();
+        transports.sort_by_key(|transport| !(for_group && transport.is_ordered()));
         Landing {
-            transports: transports.collect(),
+            berth: transports
+                .iter()
+                .any(|transport| transport.is_ordered())
+                .then(|| self.channels.desk.berth(accelerator)),
+            transports,
+            for_group,
             identity: accelerator.identity(),
             barred: accelerator.barred().to_vec(),
             direct: self.end.lands_on(device),

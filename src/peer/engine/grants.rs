@@ -88,7 +88,7 @@ impl Engine {
         match Port::new(link, &self.poller, token, true) {
             Ok(port) => {
                 let (outflow, reads, unready, claims, silence) = Default::default();
-                let channels = Channels::new(token, reader, &self.mailbox);
+                let channels = Channels::new(token, reader, &self.mailbox, &self.setup.desk, None);
                 self.inbound.insert(
                     token,
                     Inbound {

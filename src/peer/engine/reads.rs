@@ -25,6 +25,7 @@ use crate::memory::device::Readiness;
 use crate::peer::receipt::{Path, Traffic};
 use crate::peer::setup::Opened;
 use crate::transport::device::{DeviceReaderEnd, DeviceTarget};
+use crate::transport::ordered::Route;
 use crate::transport::{Completion, Landed, ReaderEnd, Target};
 use crate::wire::message::{Ask, Grant, ToOwner, ToReader, Transport};
 
@@ -130,6 +131,8 @@ pub(super) struct Open {
 pub(super) struct Outbound {
     /// `None` while it is being dialled.
     open: Option<Open>,
+    /// For its device channels, which take it when it opens.
+    route: Option<Arc<dyn Route>>,
     /// Reads that have ended stay here until their turn comes.
     queued: BTreeMap<OpId, VecDeque<ReadId>>,
     active: Vec<(ReadId, OpId)>,
@@ -204,7 +207,7 @@ impl Engine {
     pub(super) fn open_link(&mut self, owner: &Contact) -> Option<Transport> {
         let link = self.outbound.entry(owner.peer).or_insert_with(|| {
             self.setup.dial(owner.clone(), self.session.node_ip);
-            Outbound::default()
+            Outbound { route: Some(self.setup.route(owner, self.session.node_ip)), ..Outbound::default() }
         });
         link.open.as_ref().map(|open| open.transport)
     }
@@ -212,8 +215,9 @@ impl Engine {
     pub(super) fn handle_dialled(&mut self, owner: PeerId, opened: Result<Opened<dyn ReaderEnd>>) {
         let token = self.next_id();
         match opened.and_then(|Opened { link, transport, end }| {
-            let (channels, inflow) =
-                (Channels::new(token, self.setup.peer(), &self.mailbox), Inflow::default());
+            let route = self.outbound.get_mut(&owner).and_then(|link| link.route.take());
+            let channels = Channels::new(token, self.setup.peer(), &self.mailbox, &self.setup.desk, route);
+            let inflow = Inflow::default();
             Ok(Open { end, channels, inflow, port: Port::new(link, &self.poller, token, false)?, transport })
         }) {
             Ok(open) => {
@@ -255,9 +259,10 @@ impl Engine {
             let Some((id, read)) = next.and_then(|id| Some((id, self.reads.get_mut(&id)?))) else { continue };
             active.push((id, op));
             let first = read.pieces.first().filter(|piece| !piece.target.device().is_host());
+            let mut is_borrow = || matches!(self.ops.work(op), Some(Work::Borrow(_)));
             let landing = first.and_then(|piece| piece.view.accelerator());
-            let landing =
-                landing.map(|accelerator| Box::new(open.landing(accelerator, &self.setup.settings)));
+            let landing = landing
+                .map(|accelerator| Box::new(open.landing(accelerator, &self.setup.settings, is_borrow())));
             let direct = landing.as_ref().is_some_and(|landing| landing.direct);
             let inline = landing.is_none()
                 && read.pieces.iter().map(|piece| piece.len_bytes).sum::<u64>() <= INLINE_BYTES_MAX;

@@ -1,0 +1,456 @@
+//! One party's share of the global order of blocking steps.
+//!
+//! Calls and messages go in, and [`Action`]s come out. Messages between two parties must arrive in
+//! the order sent, until both have called [`Order::lose`]. `docs/order.md` has the argument.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::sync::Arc;
+
+use super::step::{Action, Circle, Comm, Launch, Message, Party, StepId};
+use crate::error::{Error, Result, ensure, error};
+
+/// Each reader and each group asks for two at a time.
+const STEPS_MAX: usize = 1 << 16;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Stage {
+    /// It holds no place.
+    Waiting,
+    Proposed(u64),
+    Committed(u64),
+    Launched,
+}
+
+/// How many parties the hub has heard each thing from.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+struct Tally {
+    ready: usize,
+    proposed: usize,
+    started: usize,
+    done: usize,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+struct Step<C> {
+    /// `None` at a hub that has only heard of it from others.
+    cargo: Option<C>,
+    stage: Stage,
+    tally: Tally,
+}
+
+impl<C> Step<C> {
+    fn new(cargo: Option<C>) -> Self {
+        Self { cargo, stage: Stage::Waiting, tally: Tally::default() }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+struct Group {
+    /// By rank.
+    parties: Arc<[Party]>,
+    serial: u64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Order<C> {
+    me: Party,
+    pairs_max: usize,
+    clock: u64,
+    serial: u64,
+    steps: BTreeMap<StepId, Step<C>>,
+    /// The places of the steps that are proposed or committed.
+    line: BTreeSet<(u64, StepId)>,
+    running: Option<StepId>,
+    /// Of the pairs whose generation is not 0.
+    generations: BTreeMap<Party, u64>,
+    groups: BTreeMap<Circle, Group>,
+    /// The communicators that exist, with the timestamp of their last step.
+    built: BTreeMap<Comm, u64>,
+    actions: VecDeque<Action<C>>,
+    /// Keeps each step where it first came into line, to show that this deadlocks.
+    #[cfg(any(test, feature = "arrival-order"))]
+    pub by_arrival: bool,
+}
+
+impl<C: Clone> Order<C> {
+    /// At most `pairs_max` communicators of pairs exist at a time.
+    pub fn new(me: Party, pairs_max: usize) -> Self {
+        let (steps, line, generations, groups, built, actions) = Default::default();
+        Self {
+            me,
+            pairs_max,
+            clock: 0,
+            serial: 0,
+            steps,
+            line,
+            running: None,
+            generations,
+            groups,
+            built,
+            actions,
+            #[cfg(any(test, feature = "arrival-order"))]
+            by_arrival: cfg!(feature = "arrival-order"),
+        }
+    }
+
+    pub fn poll_action(&mut self) -> Option<Action<C>> {
+        if self.actions.is_empty() {
+            self.launch_next();
+        }
+        self.actions.pop_front()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.steps.is_empty()
+    }
+
+    pub fn has_step(&self, step: StepId) -> bool {
+        self.steps.contains_key(&step)
+    }
+
+    /// The parties whose silence would hold something up here.
+    pub fn awaited(&self) -> BTreeSet<Party> {
+        self.steps.keys().flat_map(|&step| self.correspondents(step.comm)).collect()
+    }
+
+    /// Whom this party talks to about a communicator: a group's ranks talk only to its hub.
+    pub fn correspondents(&self, comm: Comm) -> Vec<Party> {
+        let parties = self.parties(&comm);
+        let reach =
+            if matches!(comm, Comm::Group(_)) && parties.first() != Some(&self.me) { 1 } else { usize::MAX };
+        parties.iter().copied().filter(|&party| party != self.me).take(reach).collect()
+    }
+
+    /// Asks another party for a transfer into memory that is ready.
+    pub fn read(&mut self, owner: Party, cargo: C) {
+        self.serial += 1;
+        let step = StepId { hub: self.me, comm: self.pair_with(owner), serial: self.serial };
+        self.send(owner, Message::Request(step, Some(cargo.clone())));
+        self.steps.insert(step, Step::new(Some(cargo)));
+        self.note_arrival(step);
+    }
+
+    /// `parties` are two or more, distinct, by rank, and include this one. The first opens before another submits.
+    pub fn open_group(&mut self, circle: Circle, parties: Arc<[Party]>) {
+        self.groups.insert(circle, Group { parties, serial: 0 });
+    }
+
+    pub fn has_group(&self, circle: Circle) -> bool {
+        self.groups.contains_key(&circle)
+    }
+
+    /// Submits a group's next collective, on memory that is ready.
+    pub fn collect(&mut self, circle: Circle, cargo: C) {
+        let Some(group) = self.groups.get_mut(&circle) else {
+            return self.actions.push_back(Action::Ended(cargo, Err(retired())));
+        };
+        group.serial += 1;
+        let step = StepId { hub: group.parties[0], comm: Comm::Group(circle), serial: group.serial };
+        self.steps.entry(step).or_insert_with(|| Step::new(None)).cargo = Some(cargo);
+        self.tell_hub(step, Message::Ready(step));
+    }
+
+    /// Ends a group's collectives on all its parties, and its communicator.
+    pub fn close_group(&mut self, circle: Circle, cause: &Error) {
+        let comm = Comm::Group(circle);
+        match self.running {
+            // The others may be about to enter a call that cannot be interrupted, so the hub decides.
+            Some(step) if step.comm == comm && step.hub != self.me && self.steps.contains_key(&step) => {
+                self.send(step.hub, Message::Retire { comm, culprit: None, cause: cause.clone() });
+            }
+            _ => self.retire(comm, None, cause, true),
+        }
+    }
+
+    /// The device has nothing left to do before the running step.
+    pub fn start(&mut self) {
+        if let Some(step) = self.running.filter(|step| self.steps.contains_key(step)) {
+            self.tell_hub(step, Message::Started(step));
+        }
+    }
+
+    /// The running step has ended on the device, or has stopped after a [`Action::Release`].
+    pub fn finish(&mut self) {
+        if let Some(step) = self.running.take().filter(|step| self.steps.contains_key(step)) {
+            self.tell_hub(step, Message::Done(step));
+        }
+    }
+
+    /// The running step has failed on the device.
+    pub fn fail(&mut self, cause: &Error) {
+        if let Some(step) = self.running.take() {
+            self.drop_step(step, cause);
+        }
+    }
+
+    /// Fails a step at any stage. The vendors pair calls by position, so its communicator goes too.
+    pub fn drop_step(&mut self, step: StepId, cause: &Error) {
+        if self.steps.contains_key(&step) {
+            self.retire(step.comm, Some(step), cause, true);
+        }
+    }
+
+    /// Fails the steps of a party that is dead or silent, and forgets it. It does likewise if it wakes.
+    pub fn lose(&mut self, party: Party, cause: &Error) {
+        let pair = self.pair_with(party);
+        for cargo in self.drop_steps(pair).into_iter().map(|dropped| dropped.1) {
+            self.actions.push_back(Action::Ended(cargo, Err(cause.clone())));
+        }
+        self.generations.remove(&party);
+        let groups = self.groups.keys().map(|&circle| Comm::Group(circle));
+        for comm in groups.filter(|&comm| self.correspondents(comm).contains(&party)).collect::<Vec<_>>() {
+            self.retire(comm, None, cause, true);
+        }
+        self.actions.retain(|action| !matches!(action, Action::Send(to, _) if *to == party));
+    }
+
+    /// An error means that `from` has broken the protocol.
+    pub fn handle(&mut self, from: Party, message: Message<C>) -> Result<()> {
+        let (comm, hub) = match &message {
+            Message::Retire { comm, .. } => (*comm, None),
+            Message::Request(step, _) | Message::Commit(step, _) | Message::Confirm(step) => {
+                (step.comm, Some((step.hub, from)))
+            }
+            Message::Ready(step)
+            | Message::Propose(step, _)
+            | Message::Started(step)
+            | Message::Done(step) => (step.comm, Some((step.hub, self.me))),
+        };
+        let current = match comm {
+            Comm::Pair { .. } => comm == self.pair_with(from),
+            Comm::Group(circle) => self.groups.contains_key(&circle),
+        };
+        if !current {
+            if matches!(message, Message::Ready(_)) {
+                self.send(from, Message::Retire { comm, culprit: None, cause: retired() });
+            }
+            return Ok(());
+        }
+        ensure!(
+            self.parties(&comm).contains(&from) && hub.is_none_or(|(named, expected)| named == expected),
+            Io,
+            "it spoke of a step that is not its own"
+        );
+        ensure!(self.steps.len() <= STEPS_MAX, LimitExceeded, "more than {STEPS_MAX} steps are waiting");
+        self.apply(message)
+    }
+
+    fn apply(&mut self, message: Message<C>) -> Result<()> {
+        match message {
+            Message::Ready(id) => {
+                let size = self.parties(&id.comm).len();
+                let tally = &mut self.steps.entry(id).or_insert_with(|| Step::new(None)).tally;
+                tally.ready += 1;
+                if tally.ready == size {
+                    self.tell_others(id.comm, &Message::Request(id, None));
+                    self.note_arrival(id);
+                }
+            }
+            Message::Request(id, cargo) => {
+                if let (Comm::Pair { .. }, Some(cargo)) = (id.comm, cargo) {
+                    self.steps.entry(id).or_insert_with(|| Step::new(Some(cargo)));
+                }
+                ensure!(self.step(id)?.stage == Stage::Waiting, Io, "it requested a step twice");
+                self.clock += 1;
+                self.place(id, Stage::Proposed(self.clock));
+                self.send(id.hub, Message::Propose(id, self.clock));
+            }
+            Message::Propose(id, time) => {
+                let others = self.parties(&id.comm).len() - 1;
+                self.raise_clock(time)?;
+                let step = self.step(id)?;
+                ensure!(step.cargo.is_some(), Io, "it proposed a step that was not requested");
+                step.tally.proposed += 1;
+                if step.tally.proposed == others {
+                    self.clock += 1;
+                    self.place(id, Stage::Committed(self.clock));
+                    self.tell_others(id.comm, &Message::Commit(id, self.clock));
+                }
+            }
+            Message::Commit(id, time) => {
+                ensure!(
+                    matches!(self.step(id)?.stage, Stage::Proposed(proposal) if proposal <= time),
+                    Io,
+                    "it committed a step out of turn"
+                );
+                self.raise_clock(time)?;
+                self.place(id, Stage::Committed(time));
+            }
+            Message::Started(id) => {
+                let size = self.parties(&id.comm).len();
+                let tally = &mut self.step(id)?.tally;
+                tally.started += 1;
+                if tally.started == size {
+                    self.actions.push_back(Action::Underway(id));
+                }
+            }
+            Message::Done(id) => {
+                let size = self.parties(&id.comm).len();
+                let tally = &mut self.step(id)?.tally;
+                tally.done += 1;
+                if tally.done == size {
+                    self.tell_others(id.comm, &Message::Confirm(id));
+                    self.apply(Message::Confirm(id))?;
+                }
+            }
+            Message::Confirm(id) => {
+                ensure!(self.step(id)?.stage == Stage::Launched, Io, "it confirmed a step that has not run");
+                let cargo = self.remove(id);
+                self.actions.extend(cargo.map(|cargo| Action::Ended(cargo, Ok(()))));
+            }
+            Message::Retire { comm, culprit, cause } => {
+                let relays = matches!(comm, Comm::Group(_)) && self.parties(&comm)[0] == self.me;
+                self.retire(comm, culprit, &cause, relays);
+            }
+        }
+        Ok(())
+    }
+
+    fn step(&mut self, id: StepId) -> Result<&mut Step<C>> {
+        self.steps.get_mut(&id).ok_or_else(|| error!(Io, "it spoke of an unknown step"))
+    }
+
+    fn raise_clock(&mut self, time: u64) -> Result<()> {
+        ensure!(time <= u64::MAX / 2, Io, "its clock is out of range");
+        self.clock = self.clock.max(time);
+        Ok(())
+    }
+
+    fn place(&mut self, id: StepId, stage: Stage) {
+        let step = self.steps.get_mut(&id).expect("the caller has looked it up");
+        #[cfg(any(test, feature = "arrival-order"))]
+        if let (true, Stage::Proposed(arrival)) = (self.by_arrival, step.stage) {
+            step.stage = Stage::Committed(arrival);
+            return;
+        }
+        if let Stage::Proposed(time) | Stage::Committed(time) = std::mem::replace(&mut step.stage, stage) {
+            self.line.remove(&(time, id));
+        }
+        if let Stage::Proposed(time) | Stage::Committed(time) = stage {
+            self.line.insert((time, id));
+        }
+    }
+
+    /// A hub holds no place for a step until it commits it.
+    fn note_arrival(&mut self, _id: StepId) {
+        #[cfg(any(test, feature = "arrival-order"))]
+        if self.by_arrival {
+            self.clock += 1;
+            self.place(_id, Stage::Proposed(self.clock));
+        }
+    }
+
+    fn launch_next(&mut self) {
+        let Some(&(time, id)) = self.line.first().filter(|_| self.running.is_none()) else { return };
+        let Some(Step { stage: Stage::Committed(_), cargo: Some(cargo), .. }) = self.steps.get(&id) else {
+            return;
+        };
+        let (cargo, creates) = (cargo.clone(), !self.built.contains_key(&id.comm));
+        if creates && matches!(id.comm, Comm::Pair { .. }) && !self.make_room() {
+            return;
+        }
+        self.built.insert(id.comm, time);
+        self.line.pop_first();
+        self.steps.get_mut(&id).expect("it is in line").stage = Stage::Launched;
+        self.running = Some(id);
+        let parties = self.parties(&id.comm);
+        let rank = parties.iter().position(|&party| party == self.me).expect("it is a party") as u32;
+        let launch = Launch { step: id, cargo, creates, rank, size: parties.len() as u32 };
+        self.actions.push_back(Action::Launch(launch));
+    }
+
+    /// Evicts the least recently used pair, an idle one if there is one. False if it has to wait.
+    fn make_room(&mut self) -> bool {
+        let pairs = self.built.iter().filter(|(comm, _)| matches!(comm, Comm::Pair { .. }));
+        if pairs.clone().count() < self.pairs_max {
+            return true;
+        }
+        let stages =
+            |comm: Comm| self.steps.iter().filter(move |(id, _)| id.comm == comm).map(|(_, step)| step.stage);
+        // Undoing a step that awaits its confirmation would let two pairs evict each other for ever.
+        let settled = pairs.filter(|&(&comm, _)| stages(comm).all(|stage| stage != Stage::Launched));
+        let victim = settled.min_by_key(|&(&comm, &used)| (stages(comm).next().is_some(), used));
+        let Some((&comm, _)) = victim else { return false };
+        self.retire(comm, None, &retired(), true);
+        true
+    }
+
+    fn retire(&mut self, comm: Comm, culprit: Option<StepId>, cause: &Error, announces: bool) {
+        if announces {
+            self.tell_others(comm, &Message::Retire { comm, culprit, cause: cause.clone() });
+        }
+        let dropped = self.drop_steps(comm);
+        let partner = match comm {
+            Comm::Pair { generation, .. } => {
+                let partner = self.correspondents(comm)[0];
+                self.generations.insert(partner, generation + 1);
+                Some(partner)
+            }
+            Comm::Group(circle) => {
+                self.groups.remove(&circle);
+                None
+            }
+        };
+        for (id, cargo) in dropped {
+            match partner {
+                Some(owner) if culprit != Some(id) => self.read(owner, cargo),
+                _ => self.actions.push_back(Action::Ended(cargo, Err(cause.clone()))),
+            }
+        }
+    }
+
+    /// Releases a communicator. Returns those of its steps that were submitted here.
+    fn drop_steps(&mut self, comm: Comm) -> Vec<(StepId, C)> {
+        if self.built.remove(&comm).is_some() {
+            self.actions.push_back(Action::Release(comm));
+        }
+        let ids: Vec<_> = self.steps.keys().copied().filter(|step| step.comm == comm).collect();
+        ids.into_iter().filter_map(|id| Some((id, self.remove(id)?))).collect()
+    }
+
+    /// Returns its cargo if it was submitted here.
+    fn remove(&mut self, id: StepId) -> Option<C> {
+        let step = self.steps.remove(&id)?;
+        if let Stage::Proposed(time) | Stage::Committed(time) = step.stage {
+            self.line.remove(&(time, id));
+        }
+        step.cargo.filter(|_| id.hub == self.me || matches!(id.comm, Comm::Group(_)))
+    }
+
+    fn pair_with(&self, other: Party) -> Comm {
+        let generation = self.generations.get(&other).copied().unwrap_or(0);
+        Comm::Pair { parties: [self.me.min(other), self.me.max(other)], generation }
+    }
+
+    fn parties<'a>(&'a self, comm: &'a Comm) -> &'a [Party] {
+        match comm {
+            Comm::Pair { parties, .. } => parties,
+            Comm::Group(circle) => self.groups.get(circle).map_or(&[], |group| &group.parties),
+        }
+    }
+
+    fn send(&mut self, to: Party, message: Message<C>) {
+        self.actions.push_back(Action::Send(to, message));
+    }
+
+    fn tell_others(&mut self, comm: Comm, message: &Message<C>) {
+        self.correspondents(comm).into_iter().for_each(|party| self.send(party, message.clone()));
+    }
+
+    fn tell_hub(&mut self, step: StepId, message: Message<C>) {
+        if step.hub == self.me {
+            self.apply(message).expect("a hub keeps to the protocol with itself");
+        } else {
+            self.send(step.hub, message);
+        }
+    }
+
+    #[cfg(test)]
+    pub fn steps(&self) -> impl Iterator<Item = (StepId, Option<&C>)> {
+        self.steps.iter().map(|(&id, step)| (id, step.cargo.as_ref()))
+    }
+}
+
+fn retired() -> Error {
+    error!(PeerLost, "the communicator has been retired")
+}

@@ -1,0 +1,190 @@
+//! Searches every interleaving for 3 devices, and simulates seeded ones for 64.
+
+use std::hash::BuildHasher;
+
+use proptest::prelude::Rng;
+use proptest::test_runner::{RngAlgorithm, TestRng};
+use rustc_hash::FxHashSet;
+
+use super::world::{Event, Job, Workload, World};
+use super::*;
+use crate::error::ErrorKind;
+
+fn read(reader: usize, owner: usize) -> Job {
+    Job::Read { reader, owner }
+}
+
+fn three_devices(jobs: &[Job], pairs_max: usize) -> Workload {
+    let groups = vec![vec![0, 1, 2], vec![2, 1]];
+    let used = |group| jobs.iter().any(|job| matches!(job, Job::Collect(other) if *other >= group));
+    let groups = groups.into_iter().enumerate().filter(|group| used(group.0)).map(|group| group.1).collect();
+    Workload { devices: 3, groups, jobs: jobs.to_vec(), pairs_max, by_arrival: false }
+}
+
+fn ring() -> Workload {
+    three_devices(&[read(0, 1), read(1, 2), read(2, 0)], 2)
+}
+
+/// Visits every state that at most `faults` faults lead to. Returns their number, or the stuck devices.
+fn search(load: &Workload, faults: usize) -> Result<usize, Vec<usize>> {
+    let hasher = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default();
+    let (mut seen, mut open) = (FxHashSet::default(), vec![(World::new(load), faults)]);
+    while let Some((world, faults)) = open.pop() {
+        let events: Vec<_> = (0..load.devices).flat_map(|device| world.events(load, device)).collect();
+        if events.is_empty() {
+            world.verdict(load)?;
+        }
+        let mishaps = (0..load.devices).filter(|_| faults > 0).flat_map(|device| world.faults(device));
+        for (event, cost) in events.into_iter().map(|event| (event, 0)).chain(mishaps.map(|fault| (fault, 1)))
+        {
+            let mut next = (world.clone(), faults - cost);
+            next.0.apply(load, event);
+            if seen.insert(hasher.hash_one(&next)) {
+                open.push(next);
+            }
+            assert!(open.len() < 10_000, "a run of {load:?} does not end");
+        }
+    }
+    Ok(seen.len())
+}
+
+#[track_caller]
+fn assert_sound(load: &Workload, faults: usize) -> usize {
+    search(load, faults).unwrap_or_else(|stuck| panic!("devices {stuck:?} are stuck in {load:?}"))
+}
+
+/// Every multiset of `count` transfers and collectives among 3 devices.
+fn patterns(count: usize) -> Vec<Vec<Job>> {
+    let reads = (0..3).flat_map(|reader| [1, 2].map(|step| read(reader, (reader + step) % 3)));
+    let kinds: Vec<_> = reads.chain([Job::Collect(0), Job::Collect(1)]).collect();
+    let mut picks = vec![vec![]];
+    for _ in 0..count {
+        let grow = |pick: &Vec<usize>| -> Vec<_> {
+            (pick.last().copied().unwrap_or(0)..kinds.len())
+                .map(|kind| [&pick[..], &[kind]].concat())
+                .collect()
+        };
+        picks = picks.iter().flat_map(grow).collect();
+    }
+    picks.iter().map(|pick| pick.iter().map(|&kind| kinds[kind].clone()).collect()).collect()
+}
+
+#[test]
+fn no_interleaving_deadlocks_a_ring_of_three() {
+    assert_sound(&ring(), 0);
+}
+
+#[test]
+fn arrival_order_deadlocks_a_ring_of_three() {
+    assert_eq!(search(&Workload { by_arrival: true, ..ring() }, 0), Err(vec![0, 1, 2]));
+}
+
+#[test]
+fn a_cancel_kill_or_freeze_at_any_moment_fails_only_its_own_steps() {
+    assert_sound(&three_devices(&[read(0, 1), read(1, 0)], 2), 1);
+    assert_sound(&three_devices(&[read(0, 1), read(1, 2)], 1), 1);
+    assert_sound(&three_devices(&[Job::Collect(0)], 2), 1);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn every_pattern_among_three_devices_is_sound() {
+    for (count, pairs_max, faults) in [(2, 1, 2), (2, 2, 2), (3, 1, 0), (3, 2, 0)] {
+        let states = patterns(count)
+            .iter()
+            .map(|jobs| assert_sound(&three_devices(jobs, pairs_max), faults))
+            .sum::<usize>();
+        println!("{count} steps, {pairs_max} communicators, {faults} faults: {states} states");
+    }
+    println!("a ring with a fault: {} states", assert_sound(&ring(), 1));
+}
+
+/// Runs random transfers and overlapping groups to their end. Returns the share of jobs that succeeded.
+fn simulate(seed: u8, jobs: usize, mut faults: usize, by_arrival: bool) -> Result<f64, Vec<usize>> {
+    const DEVICES: usize = 64;
+    let mut rng = TestRng::from_seed(RngAlgorithm::XorShift, &[seed + 1; 16]);
+    let mut below = |bound: usize| (rng.next_u64() % bound as u64) as usize;
+    let group = |size| {
+        let (first, stride) = (below(DEVICES), 2 * below(DEVICES / 2) + 1);
+        (0..size).map(|rank| (first + rank * stride) % DEVICES).collect()
+    };
+    let groups = [2, 3, 4, 8, 8, 8, 16, DEVICES].map(group).to_vec();
+    let job = |_| match (below(DEVICES), below(16)) {
+        (_, 0) => Job::Collect(below(groups.len())),
+        (reader, _) => read(reader, (reader + 1 + below(DEVICES - 1)) % DEVICES),
+    };
+    let jobs = (0..jobs).map(job).collect();
+    let load =
+        Workload { devices: DEVICES, groups, jobs, pairs_max: [2, 4, 64][seed as usize % 3], by_arrival };
+
+    let mut world = World::new(&load);
+    for _ in 0..1000 * load.jobs.len() {
+        let first = below(DEVICES);
+        let mut choices = (0..DEVICES).map(|device| world.events(&load, (first + device) % DEVICES));
+        let Some(mut events) = choices.find(|events| !events.is_empty()) else {
+            return world.verdict(&load).map(|succeeded| succeeded as f64 / load.jobs.len() as f64);
+        };
+        if faults > 0 && below(load.jobs.len() / 2) == 0 {
+            let mishaps: Vec<Event> = world.faults(first);
+            if !mishaps.is_empty() {
+                (events, faults) = (mishaps, faults - 1);
+            }
+        }
+        world.apply(&load, events[below(events.len())]);
+    }
+    panic!("seed {seed} does not end");
+}
+
+fn assert_simulations_end(seeds: std::ops::Range<u8>, jobs: usize) {
+    for seed in seeds {
+        assert_eq!(simulate(seed, jobs, 0, false), Ok(1.0), "seed {seed}");
+        let share = simulate(seed, jobs, 12, false);
+        assert!(matches!(share, Ok(0.5..1.0)), "seed {seed}: {share:?}");
+    }
+}
+
+#[test]
+fn sixty_four_devices_finish_through_cancels_kills_and_freezes() {
+    assert_simulations_end(0..3, 400);
+}
+
+#[test]
+#[ignore = "takes minutes"]
+fn sixty_four_devices_finish_under_many_seeds() {
+    assert_simulations_end(3..103, 2000);
+}
+
+#[test]
+fn arrival_order_deadlocks_sixty_four_devices() {
+    assert!(simulate(2, 400, 0, true).is_err());
+}
+
+#[test]
+fn a_step_is_underway_only_once_it_has_started_on_both_parties() {
+    let (reader, owner) = (Party(1), Party(2));
+    let mut order = Order::new(reader, 1);
+    order.read(owner, ());
+    let Some(Action::Send(_, Message::Request(step, _))) = order.poll_action() else { panic!("no request") };
+    order.handle(owner, Message::Propose(step, 7)).unwrap();
+    let actions: Vec<_> = std::iter::from_fn(|| order.poll_action()).collect();
+    assert!(
+        matches!(actions[..], [Action::Send(_, Message::Commit(_, 8)), Action::Launch(_)]),
+        "{actions:?}"
+    );
+    order.start();
+    assert_eq!(order.poll_action(), None);
+    order.handle(owner, Message::Started(step)).unwrap();
+    assert_eq!(order.poll_action(), Some(Action::Underway(step)));
+}
+
+#[test]
+fn messages_out_of_turn_are_errors() {
+    let (me, other) = (Party(1), Party(2));
+    let step = StepId { hub: other, comm: Comm::Pair { parties: [me, other], generation: 0 }, serial: 1 };
+    let request = Message::Request(step, Some(()));
+    for wrong in [request.clone(), Message::Commit(step, 0), Message::Confirm(step), Message::Done(step)] {
+        let mut order = Order::new(me, 1);
+        order.handle(other, request.clone()).unwrap();
+        assert_eq!(order.handle(other, wrong).unwrap_err().kind(), ErrorKind::Io);
+    }
+}

@@ -1,0 +1,41 @@
+//! Opens the wire from one of this peer's devices to another peer's.
+
+use std::net::IpAddr;
+use std::sync::{Arc, Weak};
+
+use super::setup::Setup;
+use crate::directory::Contact;
+use crate::error::Result;
+use crate::id::PeerId;
+use crate::link::{Conn, Link, within};
+use crate::order::Party;
+use crate::transport::ordered::Route;
+use crate::wire::message::Greeting;
+
+struct ToPeer {
+    setup: Weak<Setup>,
+    other: Contact,
+    node_ip: IpAddr,
+}
+
+impl Setup {
+    pub fn route(self: &Arc<Self>, other: &Contact, node_ip: IpAddr) -> Arc<dyn Route> {
+        Arc::new(ToPeer { setup: Arc::downgrade(self), other: other.clone(), node_ip })
+    }
+}
+
+impl Route for ToPeer {
+    fn peer(&self) -> PeerId {
+        self.other.peer
+    }
+
+    fn dial(&self, from: Party, to: Party, then: Box<dyn FnOnce(Result<Link>) + Send>) {
+        let Some(setup) = self.setup.upgrade() else { return };
+        let (other, node_ip) = (self.other.clone(), self.node_ip);
+        setup.runtime.clone().spawn(async move {
+            let greeting = Greeting::Device { peer: setup.peer(), from: from.0, to: to.0 };
+            let called = within(setup.settings.stall_timeout, setup.call(&other, node_ip, &greeting)).await;
+            then(called.map(Conn::into_link));
+        });
+    }
+}

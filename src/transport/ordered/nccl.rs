@@ -1,0 +1,158 @@
+//! NVIDIA's NCCL, with non-blocking communicators, so that every wait can be given up.
+
+use std::path::PathBuf;
+use std::ptr;
+
+use nccl_sys as sys;
+
+use super::vendor::{Call, Communicator, Library};
+use crate::error::{Result, ensure, error};
+use crate::layout::DType;
+use crate::memory::device::DeviceStream;
+use crate::wire::group::ReduceOp;
+
+struct Nccl(&'static sys::Nccl);
+
+pub(super) fn load(path: Option<PathBuf>) -> Result<Box<dyn Library>> {
+    let set = |name| std::env::var(name).ok().filter(|value| !value.is_empty());
+    ensure!(
+        set("NCCL_COMM_ID").is_none(),
+        Unsupported,
+        "NCCL_COMM_ID gives all communicators one id; unset it"
+    );
+    ensure!(
+        set("NCCL_COMM_BLOCKING").is_none_or(|value| value == "0"),
+        Unsupported,
+        "with NCCL_COMM_BLOCKING a wait for a lost peer cannot be given up; unset it"
+    );
+    let table = sys::Nccl::load(path.as_deref())
+        .map_err(|cause| error!(Unsupported, "{cause}; TENSORWIRE_NCCL_LIBRARY can name the file"))?;
+    Ok(Box::new(Nccl(table)))
+}
+
+fn data_type(dtype: DType) -> Option<sys::ncclDataType_t> {
+    Some(match dtype {
+        DType::I8 => sys::ncclInt8,
+        DType::U8 => sys::ncclUint8,
+        DType::I32 => sys::ncclInt32,
+        DType::U32 => sys::ncclUint32,
+        DType::I64 => sys::ncclInt64,
+        DType::U64 => sys::ncclUint64,
+        DType::F16 => sys::ncclFloat16,
+        DType::BF16 => sys::ncclBfloat16,
+        DType::F32 => sys::ncclFloat32,
+        DType::F64 => sys::ncclFloat64,
+        _ => return None,
+    })
+}
+
+impl Nccl {
+    /// False while it is in progress.
+    fn check(&self, action: &str, result: sys::ncclResult_t) -> Result<bool> {
+        let ongoing = result == sys::ncclInProgress;
+        ensure!(
+            ongoing || result == sys::ncclSuccess,
+            Device,
+            "{action} failed: {}",
+            self.0.describe(result)
+        );
+        Ok(!ongoing)
+    }
+}
+
+impl Library for Nccl {
+    fn reduces(&self, dtype: DType, _: ReduceOp) -> bool {
+        data_type(dtype).is_some()
+    }
+
+    fn make_id(&self, _: bool) -> Result<Vec<u8>> {
+        let mut id = sys::ncclUniqueId::ZERO;
+        // SAFETY: the pointer is to a local.
+        self.check("ncclGetUniqueId", unsafe { (self.0.ncclGetUniqueId)(&mut id) })?;
+        Ok(id.internal.to_vec())
+    }
+
+    fn create(
+        &'static self,
+        id: &[u8],
+        rank: u32,
+        size: u32,
+        stream: DeviceStream,
+    ) -> Result<Box<dyn Communicator>> {
+        let id =
+            sys::ncclUniqueId { internal: id.try_into().map_err(|_| error!(Io, "that is no id of NCCL's"))? };
+        let (mut handle, mut config) = (ptr::null_mut(), sys::ncclConfig_t::NON_BLOCKING);
+        // SAFETY: the pointers are to locals, and the worker has the device's context.
+        let result =
+            unsafe { (self.0.ncclCommInitRankConfig)(&mut handle, size as _, id, rank as _, &mut config) };
+        let comm = Box::new(Comm { nccl: self, handle: handle as usize, stream });
+        let Err(error) = self.check("ncclCommInitRankConfig", result) else { return Ok(comm) };
+        if !handle.is_null() {
+            comm.abort(false);
+        }
+        Err(error)
+    }
+}
+
+struct Comm {
+    nccl: &'static Nccl,
+    handle: usize,
+    stream: DeviceStream,
+}
+
+impl Communicator for Comm {
+    fn stream(&self) -> &DeviceStream {
+        &self.stream
+    }
+
+    unsafe fn issue(&mut self, call: Call) -> Result<()> {
+        let (table, comm, stream) = (self.nccl.0, self.handle as _, self.stream.raw());
+        // SAFETY: the caller's contract, and the communicator and its stream live until `abort`.
+        let (name, result) = unsafe {
+            match call {
+                Call::Send { address, len_bytes, to } => (
+                    "ncclSend",
+                    (table.ncclSend)(address as _, len_bytes as _, sys::ncclUint8, to as _, comm, stream),
+                ),
+                Call::Receive { address, len_bytes, from } => (
+                    "ncclRecv",
+                    (table.ncclRecv)(address as _, len_bytes as _, sys::ncclUint8, from as _, comm, stream),
+                ),
+                Call::Reduce { input, out, count, dtype, op, scatters } => {
+                    let dtype =
+                        data_type(dtype).ok_or_else(|| error!(Unsupported, "NCCL cannot reduce {dtype}"))?;
+                    let op = match op {
+                        ReduceOp::Sum => sys::ncclSum,
+                        ReduceOp::Product => sys::ncclProd,
+                        ReduceOp::Min => sys::ncclMin,
+                        ReduceOp::Max => sys::ncclMax,
+                    };
+                    let (name, reduce) = match scatters {
+                        true => ("ncclReduceScatter", table.ncclReduceScatter),
+                        false => ("ncclAllReduce", table.ncclAllReduce),
+                    };
+                    (name, reduce(input as _, out as _, count as _, dtype, op, comm, stream))
+                }
+            }
+        };
+        self.nccl.check(name, result).map(drop)
+    }
+
+    fn has_settled(&mut self) -> Result<bool> {
+        let mut state = sys::ncclSuccess;
+        // SAFETY: the communicator lives until `abort`, and the pointer is to a local.
+        let result = unsafe { (self.nccl.0.ncclCommGetAsyncError)(self.handle as _, &mut state) };
+        self.nccl.check("ncclCommGetAsyncError", result)?;
+        self.nccl.check("NCCL's communicator", state)
+    }
+
+    /// Also for an idle one: finalizing it would wait for partners that may be gone.
+    fn abort(self: Box<Self>, _: bool) -> bool {
+        // SAFETY: this is the communicator's last use, and no other call on it is running.
+        let result = unsafe { (self.nccl.0.ncclCommAbort)(self.handle as _) };
+        self.nccl
+            .check("ncclCommAbort", result)
+            .inspect_err(|error| tracing::warn!(%error, "cannot abort"))
+            .is_ok()
+    }
+}

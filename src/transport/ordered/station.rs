@@ -1,0 +1,193 @@
+//! The one queue of a device in this process, and each peer's hold on it.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, mpsc};
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::control::Control;
+use super::task::Share;
+use super::vendor::{self, Library};
+use super::workshop::Report;
+use crate::error::{Error, Result, error};
+use crate::id::{PeerId, ReadId};
+use crate::layout::Device;
+use crate::limits::COMMUNICATORS_DEFAULT;
+use crate::link::Link;
+use crate::memory::device::Accelerator;
+use crate::order::{Circle, Party};
+use crate::os::fork::PerProcess;
+use crate::os::thread::{self, lock};
+use crate::os::{self, Bell, env};
+use crate::transport::device::Source;
+use crate::wire::device::Berth;
+use crate::wire::message::Transport;
+
+/// How long the last peer's closing waits for the worker, which may be in a call that cannot be interrupted.
+const CLOSING_PATIENCE: Duration = Duration::from_secs(5);
+
+static STATIONS: PerProcess<Mutex<BTreeMap<Device, Arc<Station>>>> = PerProcess::new();
+
+/// The way to another peer.
+pub(crate) trait Route: Send + Sync {
+    fn peer(&self) -> PeerId;
+
+    /// Opens a wire, which the other peer hands to [`Desk::admit`]. If this peer closes first, `then` is dropped.
+    fn dial(&self, from: Party, to: Party, then: Box<dyn FnOnce(Result<Link>) + Send>);
+}
+
+/// What is to be done once there is a wire to another party.
+pub(super) enum Errand {
+    Pull(Vec<Share>),
+    Reduce(Circle, Vec<Share>),
+    Nothing,
+}
+
+pub(super) enum Command {
+    Run(Option<(Party, Arc<dyn Route>)>, Errand),
+    /// The group is open for as long as the control thread keeps the last field.
+    Open(Circle, Arc<[Party]>, Arc<()>),
+    Close(Circle, Error),
+    Accepted(Party, PeerId, Link),
+    Dialled(u64, Result<Link>),
+    Report(Report),
+    /// The sender drops once the worker has let go of everything.
+    Stop(mpsc::Sender<()>),
+}
+
+/// The granted pieces, by channel and read, then by index.
+type Sources = FxHashMap<(u64, ReadId), FxHashMap<u32, Arc<Source>>>;
+
+pub(super) struct Station {
+    pub accelerator: &'static Accelerator,
+    pub transport: Transport,
+    pub library: &'static dyn Library,
+    pub berth: Berth,
+    pub sources: Mutex<Sources>,
+    pub bell: Bell,
+    /// `None` once the control thread has ended.
+    pub inbox: Mutex<Option<Vec<Command>>>,
+    /// That of each peer that uses it.
+    stall_timeouts: Mutex<Vec<Duration>>,
+}
+
+impl Station {
+    fn start(accelerator: &'static Accelerator, stall_timeout: Duration) -> Result<Arc<Self>> {
+        let identity = accelerator.identity();
+        let transport =
+            if matches!(identity.device, Device::Cuda(_)) { Transport::Nccl } else { Transport::Hccl };
+        let library = vendor::library(transport)?;
+        // To NCCL, processes that differ in this variable are on different machines, and so never share a GPU.
+        let host =
+            std::env::var("NCCL_HOSTID").ok().filter(|_| transport == Transport::Nccl).unwrap_or_default();
+        let name =
+            blake3::hash(&[&identity.machine.to_le_bytes()[..], &identity.uuid, host.as_bytes()].concat());
+        let device = u64::from_le_bytes(*name.as_bytes().first_chunk().expect("a hash has 32 bytes"));
+        let station = Arc::new(Self {
+            accelerator,
+            transport,
+            library,
+            berth: Berth { party: os::random_u64()?, device },
+            sources: Mutex::default(),
+            bell: Bell::new()?,
+            inbox: Mutex::new(Some(Vec::new())),
+            stall_timeouts: Mutex::new(vec![stall_timeout]),
+        });
+        let pairs_max = env::number("COMMUNICATORS", 1..=4096)?.unwrap_or(COMMUNICATORS_DEFAULT);
+        let control = Control::new(&station, pairs_max)?;
+        thread::spawn("order", move || control.run())?;
+        Ok(station)
+    }
+
+    pub fn party(&self) -> Party {
+        Party(self.berth.party)
+    }
+
+    pub fn post(&self, command: Command) {
+        let mut inbox = lock(&self.inbox);
+        let Some(commands) = &mut *inbox else { return drop(inbox) };
+        commands.push(command);
+        if commands.len() == 1 {
+            self.bell.ring();
+        }
+    }
+
+    pub fn source(&self, channel: u64, read: ReadId, index: u32) -> Option<Arc<Source>> {
+        lock(&self.sources).get(&(channel, read))?.get(&index).cloned()
+    }
+
+    /// The shortest among its peers.
+    pub fn stall_timeout(&self) -> Duration {
+        lock(&self.stall_timeouts).iter().copied().min().unwrap_or(Duration::MAX)
+    }
+}
+
+/// The queues that one peer uses. Each runs from its first peer's first use until its last peer closes.
+pub(crate) struct Desk {
+    stall_timeout: Duration,
+    /// `None` once it is closed.
+    stations: Mutex<Option<Vec<Arc<Station>>>>,
+}
+
+impl std::fmt::Debug for Desk {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Desk")
+    }
+}
+
+impl Desk {
+    pub fn new(stall_timeout: Duration) -> Arc<Self> {
+        Arc::new(Self { stall_timeout, stations: Mutex::new(Some(Vec::new())) })
+    }
+
+    pub(super) fn station(&self, accelerator: &'static Accelerator) -> Result<Arc<Station>> {
+        let (mut held, device) = (lock(&self.stations), accelerator.device());
+        let held = held.as_mut().ok_or_else(|| error!(Closed, "the peer is closed"))?;
+        if let Some(station) = held.iter().find(|station| station.accelerator.device() == device) {
+            return Ok(Arc::clone(station));
+        }
+        let mut all = lock(STATIONS.get());
+        let station = match all.get(&device) {
+            Some(station) => {
+                lock(&station.stall_timeouts).push(self.stall_timeout);
+                Arc::clone(station)
+            }
+            None => Station::start(accelerator, self.stall_timeout)?,
+        };
+        all.insert(device, Arc::clone(&station));
+        held.push(Arc::clone(&station));
+        Ok(station)
+    }
+
+    /// Where others find a device's queue, or why its vendor's library cannot be used.
+    pub fn berth(&self, accelerator: &'static Accelerator) -> Result<Berth> {
+        self.station(accelerator).map(|station| station.berth)
+    }
+
+    /// Takes a wire that `peer` has dialled. One for an unknown queue is closed.
+    pub fn admit(&self, peer: PeerId, from: Party, to: Party, link: Link) {
+        let held = lock(&self.stations);
+        if let Some(station) = held.iter().flatten().find(|station| station.party() == to && from != to) {
+            station.post(Command::Accepted(from, peer, link));
+        }
+    }
+
+    /// Stops the queues that no other peer uses, and waits for their communicators to go.
+    pub fn close(&self) {
+        let (stopped, stopping) = mpsc::channel();
+        let held = lock(&self.stations).take();
+        for station in held.into_iter().flatten() {
+            let (mut all, mut users) = (lock(STATIONS.get()), lock(&station.stall_timeouts));
+            if let Some(own) = users.iter().position(|&timeout| timeout == self.stall_timeout) {
+                users.swap_remove(own);
+            }
+            if users.is_empty() {
+                all.remove(&station.accelerator.device());
+                station.post(Command::Stop(stopped.clone()));
+            }
+        }
+        drop(stopped);
+        let _ = stopping.recv_timeout(CLOSING_PATIENCE);
+    }
+}

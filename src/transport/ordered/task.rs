@@ -1,0 +1,142 @@
+//! The caller's memory of one pull or reduction, and its shares, each of which is one step.
+//!
+//! The vendor's calls see only staging memory. So the caller's is held just for the copies before and
+//! after them, and a task can end at once, whatever its steps are waiting for.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{Error, Result, error};
+use crate::id::ReadId;
+use crate::layout::{DType, Stream};
+use crate::memory::View;
+use crate::os::thread::lock;
+use crate::transport::Completion;
+use crate::wire::group::ReduceOp;
+
+/// The indices of a reduction's two streams.
+pub(super) const OUT: u32 = 0;
+pub(super) const INPUT: u32 = 1;
+
+/// Ranges of pieces, by index, in the order in which they are packed.
+pub(super) type Parts = Vec<(u32, Range<u64>)>;
+
+/// What one step of a transfer carries.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Parcel {
+    /// Names the owner's end of the channel.
+    pub channel: u64,
+    pub read: ReadId,
+    pub parts: Parts,
+}
+
+/// One step of a reduction.
+#[derive(Debug)]
+pub(super) struct Slice {
+    pub inputs: Parts,
+    pub out: Range<u64>,
+    pub dtype: DType,
+    pub op: ReduceOp,
+    pub scatters: bool,
+}
+
+/// Dropping it tells the completion that nothing touches the streams any more.
+pub(super) struct Memory {
+    pub streams: BTreeMap<u32, Stream>,
+    _views: Vec<View>,
+    completion: Arc<Completion>,
+}
+
+impl Drop for Memory {
+    fn drop(&mut self) {
+        self.completion.settle(self.streams.values().map(Stream::len).sum());
+    }
+}
+
+/// It succeeds when it is dropped without having failed.
+pub(super) struct Task(Mutex<Option<Arc<Memory>>>);
+
+impl Task {
+    /// Each stream lies in the view beside it.
+    pub fn new(
+        pieces: impl IntoIterator<Item = (u32, Stream, View)>,
+        completion: Arc<Completion>,
+    ) -> Arc<Self> {
+        let (streams, _views) =
+            pieces.into_iter().map(|(index, stream, view)| ((index, stream), view)).unzip();
+        Arc::new(Self(Mutex::new(Some(Arc::new(Memory { streams, _views, completion })))))
+    }
+
+    /// `None` once it has failed.
+    pub fn memory(&self) -> Option<Arc<Memory>> {
+        lock(&self.0).clone()
+    }
+
+    pub fn fail(&self, error: &Error) {
+        let Some(memory) = lock(&self.0).take() else { return };
+        memory.streams.keys().for_each(|&index| memory.completion.fail_piece(index, error.clone()));
+    }
+}
+
+#[derive(Clone)]
+pub(super) enum Load {
+    Parcel(Arc<Parcel>),
+    Slice(Arc<Slice>),
+}
+
+/// One that is dropped before it has ended fails its task.
+pub(super) struct Share {
+    pub task: Arc<Task>,
+    pub load: Load,
+    pub attempts: u32,
+    has_ended: bool,
+}
+
+impl Share {
+    pub fn new(task: &Arc<Task>, load: Load) -> Self {
+        Self { task: Arc::clone(task), load, attempts: 0, has_ended: false }
+    }
+
+    pub fn end(mut self, result: Result<()>) {
+        result.err().inspect(|error| self.task.fail(error));
+        self.has_ended = true;
+    }
+}
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        if !self.has_ended {
+            self.task.fail(&error!(Closed, "the device's queue has stopped"));
+        }
+    }
+}
+
+/// Cuts pieces of these lengths into steps of at most `step_bytes`.
+pub(super) fn cut(pieces: impl IntoIterator<Item = (u32, u64)>, step_bytes: u64) -> Vec<Parts> {
+    let (mut steps, mut room) = (Vec::<Parts>::new(), 0);
+    for (index, len_bytes) in pieces {
+        let mut start = 0;
+        while start < len_bytes {
+            if room == 0 {
+                steps.push(Parts::new());
+                room = step_bytes;
+            }
+            let end = len_bytes.min(start + room);
+            steps.last_mut().expect("one has room").push((index, start..end));
+            (room, start) = (room - (end - start), end);
+        }
+    }
+    steps
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn small_pieces_share_a_step_and_large_ones_take_several() {
+        let steps = super::cut([(3, 4), (5, 0), (7, 2), (9, 15)], 10);
+        assert_eq!(steps, [vec![(3, 0..4), (7, 0..2), (9, 0..4)], vec![(9, 4..14)], vec![(9, 14..15)]]);
+    }
+}

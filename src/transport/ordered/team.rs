@@ -1,0 +1,122 @@
+//! One rank's share of a group's communicator, on which the vendor's own reductions run.
+
+use std::sync::{Arc, Weak};
+
+use super::station::{Command, Desk, Errand, Route, Station};
+use super::task::{INPUT, Load, OUT, Share, Slice, Task};
+use crate::error::{Error, Result, error};
+use crate::layout::DType;
+use crate::limits::DEVICE_STEP_BYTES;
+use crate::memory::View;
+use crate::memory::device::{Accelerator, Readiness};
+use crate::order::{Circle, Party};
+use crate::transport::Completion;
+use crate::wire::device::Berth;
+use crate::wire::group::ReduceOp;
+use crate::wire::message::Transport;
+
+/// Of the slices of a reduction, and of its output in the staging memory.
+pub(super) const ALIGNMENT: u64 = 512;
+
+/// A device whose vendor's library can run some reduction.
+pub(crate) struct Candidate(Arc<Station>);
+
+impl Candidate {
+    pub fn new(desk: &Desk, accelerator: &'static Accelerator, dtype: DType, op: ReduceOp) -> Result<Self> {
+        let station = desk.station(accelerator)?;
+        let transport = station.transport;
+        let reduces = station.library.reduces(dtype, op);
+        reduces
+            .then_some(Self(station))
+            .ok_or_else(|| error!(Unsupported, "{transport} has no {op} of {dtype}"))
+    }
+
+    pub fn transport(&self) -> Transport {
+        self.0.transport
+    }
+
+    pub fn berth(&self) -> Berth {
+        self.0.berth
+    }
+
+    /// `parties` are by rank, and `route` leads to rank 0, which must have joined before another rank reduces.
+    pub fn join(self, circle: Circle, parties: Arc<[Party]>, route: Arc<dyn Route>) -> Team {
+        let (Self(station), token) = (self, Arc::new(()));
+        let hub = (parties[0] != station.party()).then_some((parties[0], route));
+        let open = Arc::downgrade(&token);
+        station.post(Command::Open(circle, Arc::clone(&parties), token));
+        // The hub watches this rank from the first reduction on, also while its stream is busy.
+        station.post(Command::Run(hub.clone(), Errand::Nothing));
+        Team { station, circle, parties, hub, open, running: Weak::new() }
+    }
+}
+
+/// Dropping it ends the communicator on every rank.
+pub(crate) struct Team {
+    station: Arc<Station>,
+    circle: Circle,
+    parties: Arc<[Party]>,
+    hub: Option<(Party, Arc<dyn Route>)>,
+    open: Weak<()>,
+    running: Weak<Task>,
+}
+
+impl Team {
+    pub fn parties(&self) -> &[Party] {
+        &self.parties
+    }
+
+    /// `None` once its communicator has been retired.
+    pub fn circle(&self) -> Option<Circle> {
+        (self.open.strong_count() > 0).then_some(self.circle)
+    }
+
+    /// Reduces `input` of all ranks into `out`: all of it, or if `out` is shorter, this rank's part.
+    /// `done` is called once nothing touches the views.
+    pub fn reduce(
+        &mut self,
+        out: &View,
+        input: &View,
+        op: ReduceOp,
+        done: impl FnOnce(Result<()>) + Send + Sync + 'static,
+    ) {
+        let (len_bytes, dtype) = (out.len_bytes(), input.dtype());
+        let (parts, scatters) = (input.len_bytes() / len_bytes, input.len_bytes() > len_bytes);
+        let completion =
+            Completion::new(len_bytes + input.len_bytes(), |landed| {
+                done(landed.and_then(|failures| {
+                    failures.into_iter().next().map_or(Ok(()), |failure| Err(failure.1))
+                }))
+            });
+        let pieces =
+            [(OUT, out), (INPUT, input)].map(|(index, view)| (index, view.layout().stream(), view.clone()));
+        let task = Task::new(pieces, completion);
+        let slice_bytes = DEVICE_STEP_BYTES / (parts + u64::from(scatters)) / ALIGNMENT * ALIGNMENT;
+        let share = |start: u64| {
+            let out = start..len_bytes.min(start + slice_bytes);
+            let inputs = (0..parts)
+                .map(|part| (INPUT, part * len_bytes + start..part * len_bytes + out.end))
+                .collect();
+            Share::new(&task, Load::Slice(Arc::new(Slice { inputs, out, dtype, op, scatters })))
+        };
+        let shares = (0..len_bytes).step_by(slice_bytes as usize).map(share).collect();
+        self.running = Arc::downgrade(&task);
+        let (station, hub, circle) = (Arc::clone(&self.station), self.hub.clone(), self.circle);
+        Readiness::of_all([out.readiness(), input.readiness()]).when_ready(move |ready| match ready {
+            Ok(()) => station.post(Command::Run(hub, Errand::Reduce(circle, shares))),
+            Err(error) => task.fail(&error),
+        });
+    }
+
+    /// Fails the running reduction, here at once and then on every rank.
+    pub fn close(&self, cause: &Error) {
+        self.station.post(Command::Close(self.circle, cause.clone()));
+        self.running.upgrade().inspect(|task| task.fail(cause));
+    }
+}
+
+impl Drop for Team {
+    fn drop(&mut self) {
+        self.close(&error!(PeerLost, "a rank has closed the group"));
+    }
+}

@@ -1,0 +1,135 @@
+//! The sockets between this device's queue and others, and noticing that one is dead or frozen.
+//!
+//! Two parties that dial at once have two. Each writes only to its first, which keeps its messages in order.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+
+use super::task::Parcel;
+use crate::error::{Error, Result};
+use crate::id::PeerId;
+use crate::link::{Link, Port};
+use crate::order::{Message, Party, StepId};
+use crate::os::Poller;
+
+/// Silence is counted in ticks of this process, so one that was itself stopped blames nobody.
+pub(super) const TICKS_PER_STALL: u32 = 8;
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(super) struct Cargo {
+    /// Names the share at the party that submitted it.
+    pub serial: u64,
+    pub parcel: Option<Arc<Parcel>>,
+}
+
+/// Variants are only appended.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) enum Frame {
+    Order(Message<Cargo>),
+    /// To the hub: this party stands ready to create the step's communicator.
+    Arrived {
+        step: StepId,
+        plain: bool,
+    },
+    Id(StepId, #[serde(with = "serde_bytes")] Vec<u8>),
+    Ping,
+    Pong,
+}
+
+#[derive(Default)]
+struct Remote {
+    ports: Vec<Port>,
+    /// One of its peers, for messages.
+    peer: Option<PeerId>,
+    silent_ticks: u32,
+}
+
+pub(super) struct Wires {
+    poller: Arc<Poller>,
+    remotes: FxHashMap<Party, Remote>,
+    parties: FxHashMap<u64, Party>,
+    last_token: u64,
+}
+
+impl Wires {
+    /// Its tokens start at 1.
+    pub fn new(poller: &Arc<Poller>) -> Self {
+        let (remotes, parties) = Default::default();
+        Self { poller: Arc::clone(poller), remotes, parties, last_token: 0 }
+    }
+
+    pub fn reaches(&self, party: Party) -> bool {
+        self.remotes.get(&party).is_some_and(|remote| !remote.ports.is_empty())
+    }
+
+    pub fn party_of(&self, token: u64) -> Option<Party> {
+        self.parties.get(&token).copied()
+    }
+
+    pub fn add(&mut self, party: Party, peer: PeerId, link: Link) -> Result<()> {
+        self.last_token += 1;
+        let port = Port::new(link, &self.poller, self.last_token, false)?;
+        self.parties.insert(port.token, party);
+        let remote = self.remotes.entry(party).or_default();
+        (remote.peer, remote.silent_ticks) = (Some(peer), 0);
+        remote.ports.push(port);
+        Ok(())
+    }
+
+    /// A wire that has broken shows when it is read, after its last words.
+    pub fn send(&mut self, party: Party, frame: &Frame) {
+        if let Some(port) = self.remotes.get_mut(&party).and_then(|remote| remote.ports.first_mut()) {
+            port.link.queue(frame);
+            let _ = port.flush();
+        }
+    }
+
+    /// All that a party has sent, and whether its wires still stand.
+    pub fn read(&mut self, party: Party) -> (Vec<Frame>, Result<()>) {
+        let (mut frames, mut standing) = (Vec::new(), Ok(()));
+        let Some(remote) = self.remotes.get_mut(&party) else { return (frames, standing) };
+        for port in &mut remote.ports {
+            let _ = port.flush();
+            let mut drain = || loop {
+                while let Some(frame) = port.link.take()? {
+                    frames.push(frame);
+                }
+                if !port.fill()? {
+                    return Ok(());
+                }
+            };
+            standing = standing.and(drain());
+        }
+        if !frames.is_empty() {
+            remote.silent_ticks = 0;
+        }
+        (frames, standing)
+    }
+
+    /// Pings the parties that are awaited. Returns those that have been silent for the stall timeout.
+    pub fn tick(&mut self, awaited: &BTreeSet<Party>) -> Vec<Party> {
+        self.remotes.retain(|party, remote| {
+            remote.silent_ticks *= u32::from(awaited.contains(party));
+            remote.silent_ticks > 0 || !remote.ports.is_empty()
+        });
+        let is_frozen = |&party: &Party| {
+            self.send(party, &Frame::Ping);
+            let remote = self.remotes.entry(party).or_default();
+            remote.silent_ticks += 1;
+            remote.silent_ticks > TICKS_PER_STALL
+        };
+        awaited.iter().copied().filter(is_frozen).collect()
+    }
+
+    /// Closes a party's wires. Returns the error for its steps.
+    pub fn close(&mut self, party: Party, cause: &Error) -> Error {
+        self.parties.retain(|_, other| *other != party);
+        match self.remotes.remove(&party).and_then(|remote| remote.peer) {
+            Some(peer) => cause.context(format_args!("the device of peer {peer} is lost")),
+            None => cause.context("the device of a rank cannot be reached"),
+        }
+    }
+}

@@ -1,0 +1,291 @@
+//! Runs steps on the device's worker: pack, create the communicator, call the vendor, unpack.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::mpsc::{Receiver, RecvTimeoutError};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::station::{Command, Station};
+use super::task::{INPUT, Load, OUT, Parcel, Parts, Task};
+use super::vendor::{Call, Communicator};
+use crate::error::{Error, Result, ensure, error};
+use crate::layout::{DType, Spec, Stream};
+use crate::limits::DEVICE_STEP_BYTES;
+use crate::memory::View;
+use crate::memory::device::{Direction, awaited};
+use crate::order::Comm;
+use crate::os::thread::spin_until;
+
+/// Between polls it sleeps for an eighth of the time that it has waited, within these.
+const NAPS: std::ops::RangeInclusive<Duration> = Duration::from_micros(20)..=Duration::from_millis(1);
+/// How long staging memory that an aborted call may still write is kept from any other use.
+const QUARANTINE: Duration = Duration::from_secs(5);
+const QUARANTINED_MAX: usize = 8;
+/// Past the staged bytes, for a pair's first calls.
+const GREETING_BYTES: u64 = 512;
+
+pub(super) enum Work {
+    Send(Arc<Parcel>),
+    /// A share of a task of this device's.
+    Own(Load, Arc<Task>),
+}
+
+/// From the control thread to a running step. Their channel closes when the step is to stop.
+pub(super) enum Cue {
+    MakeId { plain: bool },
+    Id(Vec<u8>),
+}
+
+/// From a running step to the control thread.
+pub(super) enum Report {
+    Started,
+    /// It stands ready to create the communicator.
+    Arrived {
+        plain: bool,
+    },
+    Id(Vec<u8>),
+    Ended(Result<()>),
+}
+
+pub(super) struct Job {
+    pub comm: Comm,
+    pub rank: u32,
+    pub size: u32,
+    pub creates: bool,
+    pub work: Work,
+    pub cues: Receiver<Cue>,
+}
+
+/// Only the worker touches it.
+pub(super) struct Workshop {
+    station: Arc<Station>,
+    comms: FxHashMap<Comm, Box<dyn Communicator>>,
+    staging: Option<View>,
+    quarantined: VecDeque<(Instant, View)>,
+    /// A call has been issued, and has not been seen to end.
+    is_busy: bool,
+}
+
+fn stopped() -> Error {
+    error!(Cancelled, "the step was dropped")
+}
+
+fn len_of(parts: &Parts) -> u64 {
+    parts.iter().map(|(_, range)| range.end.saturating_sub(range.start)).fold(0, u64::saturating_add)
+}
+
+/// Each part with its place in the staging memory.
+fn packed<'a>(parts: &'a Parts, staging: &'a Stream) -> impl Iterator<Item = (u32, Range<u64>, Stream)> + 'a {
+    parts.iter().scan(0, |end, (index, range)| {
+        let start = std::mem::replace(end, *end + (range.end - range.start));
+        Some((*index, range.clone(), staging.slice(start..*end)))
+    })
+}
+
+impl Workshop {
+    pub fn new(station: &Arc<Station>) -> Self {
+        let (comms, quarantined) = Default::default();
+        Self { station: Arc::clone(station), comms, staging: None, quarantined, is_busy: false }
+    }
+
+    /// After a failure the communicator is gone.
+    pub fn run(&mut self, job: Job) -> Result<()> {
+        let result = self.stage_and_call(&job);
+        if result.is_err() {
+            self.release(job.comm);
+        }
+        result.map_err(|error| {
+            error.context(format_args!("{} on {:?}", self.station.transport, self.station.accelerator))
+        })
+    }
+
+    pub fn release(&mut self, comm: Comm) {
+        let Some(communicator) = self.comms.remove(&comm) else { return };
+        tracing::debug!(device = ?self.station.accelerator, ?comm, "retired a communicator");
+        if !communicator.abort(std::mem::take(&mut self.is_busy)) {
+            self.quarantined.extend(self.staging.take().map(|staging| (Instant::now(), staging)));
+        }
+    }
+
+    pub fn close(&mut self) {
+        self.comms.keys().copied().collect::<Vec<_>>().into_iter().for_each(|comm| self.release(comm));
+        self.staging = None;
+        self.quarantined.retain(|(since, _)| since.elapsed() < QUARANTINE);
+        std::mem::forget(std::mem::take(&mut self.quarantined));
+    }
+
+    fn staging(&mut self) -> Result<Stream> {
+        while let Some(left) =
+            self.quarantined.front().map(|(since, _)| QUARANTINE.saturating_sub(since.elapsed()))
+            && (left.is_zero() || self.quarantined.len() >= QUARANTINED_MAX)
+        {
+            std::thread::sleep(left);
+            self.quarantined.pop_front();
+        }
+        let staging = match self.staging.take() {
+            Some(staging) => staging,
+            None => {
+                let shape = [DEVICE_STEP_BYTES + GREETING_BYTES];
+                let spec = Spec { dtype: DType::U8, shape: shape[..].into(), raw: false };
+                self.station.accelerator.allocate_here(&spec)?.view()
+            }
+        };
+        Ok(self.staging.insert(staging).layout().stream())
+    }
+
+    fn stage_and_call(&mut self, job: &Job) -> Result<()> {
+        let staging = self.staging()?;
+        let address = self.staging.as_ref().expect("just made").layout().bounds().start;
+        let partner = job.rank ^ 1;
+        match &job.work {
+            Work::Send(parcel) => {
+                let len_bytes = len_of(&parcel.parts);
+                let sound = parcel.parts.iter().all(|(_, range)| !range.is_empty());
+                ensure!(
+                    sound && (1..=DEVICE_STEP_BYTES).contains(&len_bytes),
+                    Io,
+                    "the reader asked for a malformed step"
+                );
+                self.pack(parcel, &staging)?;
+                self.call(job, Call::Send { address, len_bytes, to: partner }, address)
+            }
+            Work::Own(Load::Parcel(parcel), task) => {
+                self.call(
+                    job,
+                    Call::Receive { address, len_bytes: len_of(&parcel.parts), from: partner },
+                    address,
+                )?;
+                let Some(memory) = task.memory() else { return Ok(()) };
+                let parts = packed(&parcel.parts, &staging);
+                self.copy(parts.map(|(index, range, staged)| (staged, memory.streams[&index].slice(range))))
+            }
+            Work::Own(Load::Slice(slice), task) => {
+                let has_input = task.memory().map(|memory| {
+                    let parts = packed(&slice.inputs, &staging);
+                    self.copy(parts.map(|(_, range, staged)| (memory.streams[&INPUT].slice(range), staged)))
+                });
+                let (has_input, len_bytes) =
+                    (has_input.transpose()?.is_some(), slice.out.end - slice.out.start);
+                let at = if slice.scatters {
+                    len_of(&slice.inputs).next_multiple_of(super::team::ALIGNMENT)
+                } else {
+                    0
+                };
+                let (count, dtype) = (len_bytes / slice.dtype.size_bytes(), slice.dtype);
+                let (op, scatters) = (slice.op, slice.scatters);
+                self.call(
+                    job,
+                    Call::Reduce { input: address, out: address + at, count, dtype, op, scatters },
+                    address,
+                )?;
+                let memory = task.memory().filter(|_| has_input).ok_or_else(stopped)?;
+                self.copy([(
+                    staging.slice(at..at + len_bytes),
+                    memory.streams[&OUT].slice(slice.out.clone()),
+                )])
+            }
+        }
+    }
+
+    /// A piece that has been recalled leaves stale bytes in its place, and fails the reader's check.
+    fn pack(&self, parcel: &Parcel, staging: &Stream) -> Result<()> {
+        let (mut sources, mut pairs) = (Vec::new(), Vec::new());
+        for (index, range, staged) in packed(&parcel.parts, staging) {
+            let Some(source) = self.station.source(parcel.channel, parcel.read, index) else { continue };
+            ensure!(range.end <= source.stream.len(), Io, "the reader asked for more than a piece has");
+            pairs.push((source.stream.slice(range), staged));
+            sources.push(source);
+        }
+        self.copy(pairs)
+    }
+
+    /// The copies run on a stream of their own, and so never wait for a peer.
+    fn copy(&self, pairs: impl IntoIterator<Item = (Stream, Stream)>) -> Result<()> {
+        // SAFETY: every caller holds the source or the task's memory until this returns, and `self` the staging.
+        awaited(|then| unsafe {
+            self.station.accelerator.copy(Direction::OnDevice, pairs.into_iter().collect(), then)
+        })
+    }
+
+    fn call(&mut self, job: &Job, call: Call, staging: u64) -> Result<()> {
+        self.report(Report::Started);
+        if job.creates {
+            self.create(job, staging + DEVICE_STEP_BYTES)?;
+        }
+        self.issue(job, call)?;
+        let event = self.comms[&job.comm].stream().record()?;
+        // The event of an aborted call fires too, so the communicator is asked after it.
+        self.wait(job, |comm| Ok(event.has_fired()? & comm.has_settled()?))?;
+        self.is_busy = false;
+        Ok(())
+    }
+
+    fn issue(&mut self, job: &Job, call: Call) -> Result<()> {
+        let comm = self.comms.get_mut(&job.comm).ok_or_else(stopped)?;
+        self.is_busy = true;
+        // SAFETY: the call lies in the staging memory, which is next used once the call has ended or `release` has run.
+        unsafe { comm.issue(call) }?;
+        self.wait(job, |comm| comm.has_settled())
+    }
+
+    /// Whoever has the id goes on even if told to stop, since the others may be in a call that they cannot leave.
+    fn create(&mut self, job: &Job, spare: u64) -> Result<()> {
+        let library = self.station.library;
+        let comm = loop {
+            let (plain, stream) = (library.is_plain(), self.station.accelerator.stream()?);
+            self.report(Report::Arrived { plain });
+            let id = loop {
+                match job.cues.recv().map_err(|_| stopped())? {
+                    Cue::MakeId { plain } => self.report(Report::Id(library.make_id(plain)?)),
+                    Cue::Id(id) => break id,
+                }
+            };
+            match library.create(&id, job.rank, job.size, stream) {
+                Err(_) if library.is_plain() && !plain => {}
+                created => break created?,
+            }
+        };
+        self.comms.insert(job.comm, comm);
+        self.wait(job, |comm| comm.has_settled())?;
+        tracing::debug!(device = ?self.station.accelerator, comm = ?job.comm, "created a communicator");
+        // Now both are sure to come. Later one might be waiting for a partner that has evicted the pair.
+        if library.connects_on_the_host() && matches!(job.comm, Comm::Pair { .. }) {
+            let (address, len_bytes, partner) = (spare, 1, job.rank ^ 1);
+            let mut calls = [
+                Call::Send { address, len_bytes, to: partner },
+                Call::Receive { address, len_bytes, from: partner },
+            ];
+            calls.rotate_left(job.rank as usize);
+            calls.into_iter().try_for_each(|call| self.issue(job, call))?;
+        }
+        Ok(())
+    }
+
+    fn wait(
+        &mut self,
+        job: &Job,
+        mut is_over: impl FnMut(&mut dyn Communicator) -> Result<bool>,
+    ) -> Result<()> {
+        let (comm, start) = (self.comms.get_mut(&job.comm).ok_or_else(stopped)?, Instant::now());
+        let mut over = Ok(false);
+        spin_until(|| {
+            over = is_over(&mut **comm);
+            over != Ok(false)
+        });
+        while !over? {
+            let nap = (start.elapsed() / 8).clamp(*NAPS.start(), *NAPS.end());
+            if matches!(job.cues.recv_timeout(nap), Err(RecvTimeoutError::Disconnected)) {
+                return Err(stopped());
+            }
+            over = is_over(&mut **comm);
+        }
+        Ok(())
+    }
+
+    fn report(&self, report: Report) {
+        self.station.post(Command::Report(report));
+    }
+}
