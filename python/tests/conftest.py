@@ -9,6 +9,7 @@ import textwrap
 import pytest
 
 import tensorwire as tw
+from jobs import Process
 
 
 @pytest.fixture(autouse=True)
@@ -81,3 +82,23 @@ def script(node):
         process.kill()
         process.communicate()
     assert not unfinished, "the test did not check the exit status of a script"
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """Starts a command with these variables, and none of a launcher that runs the tests."""
+    monkeypatch.setenv("PATH", f"{os.environ['PATH']}:/usr/sbin:/sbin")
+    for name in list(os.environ):
+        if name.startswith(("SLURM_", "OMPI_COMM_", "PMI_")) or name in ("RANK", "WORLD_SIZE"):
+            monkeypatch.delenv(name)
+    started = []
+
+    def start(command, **variables):
+        started.append(Process(command, variables))
+        return started[-1]
+
+    yield start
+    unfinished = [process for process in started if process.popen.returncode is None]
+    for process in unfinished:
+        process.stop()
+    assert not unfinished, "the test did not check the exit status of a process"
