@@ -4,8 +4,14 @@ CARGO ?= cargo
 
 DOUBLES_TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 DOUBLES := $(DOUBLES_TARGET)/doubles
+VENDOR_HEADERS := $(DOUBLES_TARGET)/vendor-headers
+# Optimising bindgen takes far longer than running it.
+HEADER_CHECK = --locked -q -p header-check --features bindgen \
+	--config profile.dev.opt-level=0 --config profile.dev.debug=false
 
-.PHONY: doubles doubles-folder
+.PHONY: doubles doubles-folder test-doubles test-headers
+
+test: test-doubles test-headers
 
 doubles: ## Build the doubles into target/doubles
 	$(CARGO) build --locked -q -p doubles-simulator
@@ -14,3 +20,18 @@ doubles: ## Build the doubles into target/doubles
 # For the test harnesses.
 doubles-folder: doubles
 	@echo '$(DOUBLES)'
+
+test-doubles: doubles ## Run the negative controls and the doubles' own tests
+	$(MAKE) -s $(PY_TOOLS)/ready
+	$(PY_TOOLS)/bin/python -m pytest -q doubles/tests
+	$(CARGO) test --locked -q -p doubles --test loading
+
+test-headers: $(VENDOR_HEADERS)/ready ## Compare all vendor declarations with the vendors' headers
+	@ci/setup libclang-dev
+	$(CARGO) run $(HEADER_CHECK) -- '$(VENDOR_HEADERS)' .
+	$(CARGO) clippy $(HEADER_CHECK) -- -D warnings
+
+# `ready` is a copy of the script, which holds the pins.
+$(VENDOR_HEADERS)/ready: sys/header-check/fetch.py
+	cmp -s $< $@ || { $(MAKE) -s $(PY_TOOLS)/ready && rm -rf $(@D) && $(PY_TOOLS)/bin/python $< $(@D); }
+	cp $< $@

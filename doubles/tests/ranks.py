@@ -125,6 +125,9 @@ class Ranks:
     def signal(self, number, signal_number):
         os.kill(self._running[number], signal_number)
 
+    def wait_until_stopped(self, number):
+        assert os.WIFSTOPPED(os.waitpid(self._running[number], os.WUNTRACED)[1])
+
     def finish(self, codes=None):
         """Every rank exits with 0, or as `codes` says, and nothing has been reported."""
         eventually(lambda: self._reap() or -signal.SIGABRT in self._codes.values())

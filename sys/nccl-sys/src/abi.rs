@@ -6,6 +6,8 @@ use sys_loader::{enums, table};
 
 /// The release whose [`ncclConfig_t`] is declared here, whichever library is loaded.
 pub const NCCL_VERSION_CODE: c_uint = 22809;
+/// The header has it only inside `NCCL_CONFIG_INITIALIZER`.
+pub const NCCL_CONFIG_MAGIC: c_uint = 0xcafe_beef;
 pub const NCCL_UNIQUE_ID_BYTES: usize = 128;
 
 pub type ncclComm_t = *mut c_void;

@@ -75,7 +75,7 @@ impl ncclConfig_t {
     /// `NCCL_CONFIG_INITIALIZER` with `blocking = 0`. Unset is `INT_MIN`, not zero.
     pub const NON_BLOCKING: Self = Self {
         size: size_of::<Self>(),
-        magic: 0xcafe_beef,
+        magic: NCCL_CONFIG_MAGIC,
         version: NCCL_VERSION_CODE,
         blocking: 0,
         cgaClusterSize: c_int::MIN,

@@ -39,6 +39,7 @@ const ncclMax: c_int = 2;
 const ncclMin: c_int = 3;
 
 const NCCL_VERSION_CODE: c_uint = 22809;
+const NCCL_CONFIG_MAGIC: c_uint = 0xcafe_beef;
 
 #[repr(C)]
 struct ncclUniqueId {
@@ -70,7 +71,7 @@ impl ncclConfig_t {
     fn is_blocking(&self) -> bool {
         let names_layout = self.size == size_of::<Self>() && self.version / 100 == NCCL_VERSION_CODE / 100;
         require!(
-            self.magic == 0xcafe_beef && names_layout,
+            self.magic == NCCL_CONFIG_MAGIC && names_layout,
             "N2",
             "the config's magic, size or version is wrong"
         );
