@@ -16,6 +16,7 @@ use super::task::{Load, Share};
 use super::wires::{Cargo, Frame, TICKS_PER_STALL, Wires};
 use super::workshop::{Cue, Job, Report, Work, Workshop};
 use crate::error::{Error, ErrorKind, Result, error};
+use crate::id::PeerId;
 use crate::link::Link;
 use crate::order::{Action, Circle, Comm, Launch, Order, Party, StepId, Turns};
 use crate::os::Poller;
@@ -154,17 +155,14 @@ impl Control {
     }
 
     fn obey(&mut self, command: Command) -> Option<mpsc::Sender<()>> {
+        self.open_groups();
         match command {
             Command::Run(Some((party, route)), errand) if !self.wires.reaches(party) => {
                 self.dial(party, route, errand)
             }
             Command::Run(party, errand) => self.submit(party.map(|party| party.0), errand),
-            Command::Open(circle, parties, token) => {
-                self.order.open_group(circle, parties);
-                self.groups.insert(circle, (VecDeque::new(), token));
-            }
             Command::Close(circle, cause) => self.order.close_group(circle, &cause),
-            Command::Accepted(party, peer, link) => match self.wires.add(party, peer, link) {
+            Command::Accepted(party, peer, link) => match self.add_wire(party, peer, link) {
                 Ok(()) => self.read(party),
                 Err(error) => tracing::warn!(%peer, %error, "cannot take a device's wire"),
             },
@@ -173,6 +171,19 @@ impl Control {
             Command::Stop(stopped) => return Some(stopped),
         }
         None
+    }
+
+    fn open_groups(&mut self) {
+        for (circle, parties, token) in lock(&self.station.openings).drain(..) {
+            self.order.open_group(circle, parties);
+            self.groups.insert(circle, (VecDeque::new(), token));
+        }
+    }
+
+    fn add_wire(&mut self, party: Party, peer: PeerId, link: Link) -> Result<()> {
+        // A party that has given this one up has closed its old wires, which must not take the new one along.
+        self.read(party);
+        self.wires.add(party, peer, link)
     }
 
     fn next_serial(&mut self) -> u64 {
@@ -200,7 +211,7 @@ impl Control {
 
     fn handle_dialled(&mut self, serial: u64, link: Result<Link>) {
         let Some(Dialling { party, route, errands }) = self.dialling.remove(&serial) else { return };
-        let added = link.and_then(|link| self.wires.add(party, route.peer(), link));
+        let added = link.and_then(|link| self.add_wire(party, route.peer(), link));
         for errand in errands {
             match (&added, errand) {
                 (Err(cause), Errand::Pull(shares) | Errand::Reduce(_, shares)) => {
@@ -236,6 +247,7 @@ impl Control {
 
     fn read(&mut self, party: Party) {
         let (frames, standing) = self.wires.read(party);
+        self.open_groups();
         let handled = frames.into_iter().try_for_each(|frame| self.handle_frame(party, frame));
         if let Err(cause) = handled.and(standing) {
             self.lose(party, &cause);

@@ -27,5 +27,5 @@ pub(super) fn probe(transport: Transport) -> Result<()> {
     let device = if transport == Transport::Nccl { Device::Cuda(0) } else { Device::Npu(0) };
     let count = device.count().map_err(|reason| reason.context(format_args!("{transport} has no device")))?;
     ensure!(count > 0, Unsupported, "{transport} has no device that this process sees");
-    vendor::library(transport).map(drop)
+    station::pairs_max().and(vendor::library(transport)).map(drop)
 }

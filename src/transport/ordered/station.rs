@@ -29,6 +29,10 @@ const CLOSING_PATIENCE: Duration = Duration::from_secs(5);
 
 static STATIONS: PerProcess<Mutex<BTreeMap<Device, Arc<Station>>>> = PerProcess::new();
 
+pub(super) fn pairs_max() -> Result<usize> {
+    Ok(env::number("COMMUNICATORS", 1..=4096)?.unwrap_or(COMMUNICATORS_DEFAULT))
+}
+
 /// The way to another peer.
 pub(crate) trait Route: Send + Sync {
     fn peer(&self) -> PeerId;
@@ -46,8 +50,6 @@ pub(super) enum Errand {
 
 pub(super) enum Command {
     Run(Option<(Party, Arc<dyn Route>)>, Errand),
-    /// The group is open for as long as the control thread keeps the last field.
-    Open(Circle, Arc<[Party]>, Arc<()>),
     Close(Circle, Error),
     Accepted(Party, PeerId, Link),
     Dialled(u64, Result<Link>),
@@ -55,6 +57,9 @@ pub(super) enum Command {
     /// The sender drops once the worker has let go of everything.
     Stop(mpsc::Sender<()>),
 }
+
+/// A group's parties. It is open for as long as the control thread keeps the last field.
+pub(super) type Opening = (Circle, Arc<[Party]>, Arc<()>);
 
 /// The granted pieces, by channel and read, then by index.
 type Sources = FxHashMap<(u64, ReadId), FxHashMap<u32, Arc<Source>>>;
@@ -65,6 +70,8 @@ pub(super) struct Station {
     pub library: &'static dyn Library,
     pub berth: Berth,
     pub sources: Mutex<Sources>,
+    /// Apart from the inbox, since a message that another rank sends afterwards must not overtake one.
+    pub openings: Mutex<Vec<Opening>>,
     pub bell: Bell,
     /// `None` once the control thread has ended.
     pub inbox: Mutex<Option<Vec<Command>>>,
@@ -90,12 +97,12 @@ impl Station {
             library,
             berth: Berth { party: os::random_u64()?, device },
             sources: Mutex::default(),
+            openings: Mutex::default(),
             bell: Bell::new()?,
             inbox: Mutex::new(Some(Vec::new())),
             stall_timeouts: Mutex::new(vec![stall_timeout]),
         });
-        let pairs_max = env::number("COMMUNICATORS", 1..=4096)?.unwrap_or(COMMUNICATORS_DEFAULT);
-        let control = Control::new(&station, pairs_max)?;
+        let control = Control::new(&station, pairs_max()?)?;
         thread::spawn("order", move || control.run())?;
         Ok(station)
     }

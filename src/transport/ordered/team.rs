@@ -10,6 +10,7 @@ use crate::limits::DEVICE_STEP_BYTES;
 use crate::memory::View;
 use crate::memory::device::{Accelerator, Readiness};
 use crate::order::{Circle, Party};
+use crate::os::thread::lock;
 use crate::transport::Completion;
 use crate::wire::device::Berth;
 use crate::wire::group::ReduceOp;
@@ -44,7 +45,7 @@ impl Candidate {
         let (Self(station), token) = (self, Arc::new(()));
         let hub = (parties[0] != station.party()).then_some((parties[0], route));
         let open = Arc::downgrade(&token);
-        station.post(Command::Open(circle, Arc::clone(&parties), token));
+        lock(&station.openings).push((circle, Arc::clone(&parties), token));
         // The hub watches this rank from the first reduction on, also while its stream is busy.
         station.post(Command::Run(hub.clone(), Errand::Nothing));
         Team { station, circle, parties, hub, open, running: Weak::new() }

@@ -1,6 +1,7 @@
 //! Runs steps on the device's worker: pack, create the communicator, call the vendor, unpack.
 
 use std::collections::VecDeque;
+use std::mem::ManuallyDrop;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, RecvTimeoutError};
@@ -17,7 +18,7 @@ use crate::limits::DEVICE_STEP_BYTES;
 use crate::memory::View;
 use crate::memory::device::{Direction, awaited};
 use crate::order::Comm;
-use crate::os::thread::spin_until;
+use crate::os::thread::{self, spin_until};
 
 /// Between polls it sleeps for an eighth of the time that it has waited, within these.
 const NAPS: std::ops::RangeInclusive<Duration> = Duration::from_micros(20)..=Duration::from_millis(1);
@@ -114,7 +115,14 @@ impl Workshop {
         self.comms.keys().copied().collect::<Vec<_>>().into_iter().for_each(|comm| self.release(comm));
         self.staging = None;
         self.quarantined.retain(|(since, _)| since.elapsed() < QUARANTINE);
-        std::mem::forget(std::mem::take(&mut self.quarantined));
+        if !self.quarantined.is_empty() {
+            // Without a thread to wait for it, it is never freed.
+            let kept = ManuallyDrop::new(std::mem::take(&mut self.quarantined));
+            let _ = thread::spawn("quarantine", move || {
+                std::thread::sleep(QUARANTINE);
+                drop(ManuallyDrop::into_inner(kept));
+            });
+        }
     }
 
     fn staging(&mut self) -> Result<Stream> {
