@@ -35,7 +35,7 @@ test-rust:
 
 test-rust-full:
 	PROPTEST_CASES=100000 cargo test --workspace --locked --lib
-	cargo test --workspace --locked --test black_box -- --ignored
+	cargo test --workspace --locked --test black_box -- --ignored --skip rdma::
 
 clean:
 	cargo clean

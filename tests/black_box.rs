@@ -7,5 +7,6 @@ mod cluster;
 mod groups;
 mod harness;
 mod promises;
+mod rdma;
 mod store;
 mod verbs;

@@ -33,6 +33,14 @@ impl TokenFile {
 }
 
 #[derive(clap::Args)]
+pub struct Nics {
+    /// The RDMA ports to use, each NAME[:PORT][/gid=N][/mtu=N][/tclass=N][/sl=N] [default:
+    /// $TENSORWIRE_NICS, else all]
+    #[arg(long = "nics", value_name = "NICS", value_delimiter = ',')]
+    pub chosen: Option<Vec<String>>,
+}
+
+#[derive(clap::Args)]
 #[command(next_help_heading = "Connection")]
 pub struct Connection {
     /// The node, or a comma-separated list [default: $TENSORWIRE_ADDRESS, else 127.0.0.1:7470]
@@ -41,6 +49,8 @@ pub struct Connection {
     /// Use only these, such as shm,tcp [default: $TENSORWIRE_TRANSPORTS, else all usable ones]
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     pub transports: Option<Vec<Transport>>,
+    #[command(flatten)]
+    pub nics: Nics,
     /// Give up on a silent peer after this long [default: $TENSORWIRE_STALL_TIMEOUT, else 10]
     #[arg(long, value_name = "SECONDS", value_parser = units::parse_seconds)]
     stall_timeout: Option<Duration>,
@@ -53,6 +63,7 @@ impl Connection {
         let mut options = PeerOptions::default();
         options.address = self.address.clone();
         options.transports = self.transports.clone();
+        options.nics = self.nics.chosen.clone();
         options.stall_timeout = self.stall_timeout;
         options.token = self.token.read()?;
         Ok(options)

@@ -1,5 +1,7 @@
 //! `tensorwire doctor`: says which transports work here and whether the node answers.
 
+mod nics;
+
 use std::env;
 
 use clap::ValueEnum;
@@ -65,9 +67,15 @@ impl Finding {
 
 pub fn run(args: &Args) -> Result<()> {
     let named = args.connection.transports.as_deref();
+    let chosen = args.connection.nics.chosen.as_deref();
     let transports = named.unwrap_or(Transport::ALL).iter();
-    let transports: Vec<_> = transports.map(|&t| check_transport(t, named.is_some())).collect();
-    let node = check_node(&args.connection);
+    let transports: Vec<_> = transports.map(|&t| check_transport(t, chosen, named.is_some())).collect();
+    let (nics, mut node) = (nics::check(chosen), check_node(&args.connection));
+    if node.usable
+        && transports.iter().any(|finding| finding.usable && finding.name == Transport::Rdma.name())
+    {
+        node.notes.extend(nics::check_store(&args.connection));
+    }
 
     let version = env!("CARGO_PKG_VERSION");
     let findings = || transports.iter().chain([&node]);
@@ -76,11 +84,18 @@ pub fn run(args: &Args) -> Result<()> {
             "version": version,
             "protocol": PROTOCOL_VERSION,
             "transports": transports,
+            "nics": nics,
             "node": node,
         }))?;
     } else {
         terminal::print([format!("tensorwire {version}, protocol {PROTOCOL_VERSION}")])?;
         terminal::print(findings().flat_map(Finding::lines))?;
+        terminal::print(
+            (!nics.is_empty())
+                .then(|| "NICs".to_owned())
+                .into_iter()
+                .chain(nics.iter().flat_map(nics::Nic::lines)),
+        )?;
     }
     match findings().find_map(|finding| Some((finding.name, finding.exit?))) {
         Some((name, exit)) => Err(exit.because(format!("the {name} check failed"))),
@@ -89,9 +104,9 @@ pub fn run(args: &Args) -> Result<()> {
     }
 }
 
-fn check_transport(transport: Transport, was_named: bool) -> Finding {
+fn check_transport(transport: Transport, nics: Option<&[String]>, was_named: bool) -> Finding {
     let name = transport.name();
-    match transport.probe().map(|notes| (notes, self_test(transport))) {
+    match transport.probe().map(|notes| (notes, self_test(transport, nics))) {
         Ok((notes, Ok(detail))) => Finding::usable(name, detail, notes),
         Ok((notes, Err(failure))) => {
             let failure = Exit::Other.because(format!("the self-test failed: {failure}"));
@@ -102,12 +117,12 @@ fn check_transport(transport: Transport, was_named: bool) -> Finding {
 }
 
 /// Moves and checks every workload from both kinds of memory, and says which way bulk data went.
-fn self_test(transport: Transport) -> Result<String> {
+fn self_test(transport: Transport, nics: Option<&[String]>) -> Result<String> {
     let mut paths = Vec::new();
     for &memory in Memory::value_variants() {
-        let mut pair = Pair::start(transport, memory, SELF_TEST_BYTES)?;
+        let mut pair = Pair::start(transport, nics, memory, SELF_TEST_BYTES)?;
         for &kind in Workload::value_variants() {
-            let path = pair.measure(kind, 1)?.path;
+            let path = pair.reader.measure(kind, 1)?.path;
             if kind == Workload::Bulk {
                 paths.push(format!("{} memory by {path}", workload::name(memory)));
             }

@@ -57,7 +57,7 @@ enum Command {
     Reserve(reserve::Args),
     /// Check each transport and the node, and say what to do about problems
     Doctor(doctor::Args),
-    /// Measure transfers between two processes on this machine
+    /// Measure transfers between two processes, on this machine or on two
     Bench(bench::Args),
     /// The second process of `bench` and `doctor`
     #[command(hide = true)]

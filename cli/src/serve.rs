@@ -13,7 +13,7 @@ use signal_hook::{
 use tensorwire::{DEFAULT_ADDRESS, ErrorKind, Labels, Node, NodeOptions, Resources, parse_size};
 
 use crate::{
-    connection::TokenFile,
+    connection::{Nics, TokenFile},
     failure::{Failure, Result},
     terminal, units,
 };
@@ -51,6 +51,8 @@ pub struct Args {
     #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "spill")]
     spill_size: Option<u64>,
     #[command(flatten)]
+    nics: Nics,
+    #[command(flatten)]
     token: TokenFile,
 }
 
@@ -63,6 +65,7 @@ pub fn run(args: &Args) -> Result<()> {
     options.join = args.join.clone();
     options.labels = Labels::new(args.label.iter().flat_map(Labels::iter))?;
     options.resources = Resources::new(args.resource.iter().flat_map(Resources::iter))?;
+    options.nics = args.nics.chosen.clone();
     options.token = args.token.read()?;
     let mut signals =
         Signals::new([SIGINT, SIGTERM]).map_err(|error| Failure::io("handle signals", error))?;

@@ -26,6 +26,8 @@ pub enum Path {
     /// `shm` out of ordinary memory, which the owner packs into the ring.
     Ring,
     Tcp,
+    /// Only in the guest of `ci/rxe-vm`, so it is not among `ALL`.
+    Rdma,
 }
 
 impl Path {
@@ -34,6 +36,7 @@ impl Path {
     pub fn transport(self) -> Transport {
         match self {
             Path::Tcp => Transport::Tcp,
+            Path::Rdma => Transport::Rdma,
             _ => Transport::Shm,
         }
     }
@@ -45,9 +48,10 @@ pub fn scenario(body: fn(&Site)) {
     on_paths(&[Path::Readv], body);
 }
 
+/// With `BLACK_BOX_RDMA` set, on `rdma` instead.
 #[track_caller]
 pub fn on_every_path(body: fn(&Site)) {
-    on_paths(Path::ALL, body);
+    on_paths(if std::env::var_os("BLACK_BOX_RDMA").is_some() { &[Path::Rdma] } else { Path::ALL }, body);
 }
 
 #[track_caller]
@@ -258,7 +262,7 @@ impl Site {
         let on_path = match self.path {
             Path::Mapped => stats.mapped_bytes,
             Path::Readv => stats.readv_bytes,
-            Path::Ring | Path::Tcp => stats.streamed_bytes,
+            Path::Ring | Path::Tcp | Path::Rdma => stats.streamed_bytes,
         };
         assert!(
             on_path > 0 && on_path + stats.inline_bytes == stats.received_bytes,

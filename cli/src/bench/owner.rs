@@ -23,17 +23,26 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut pool = Pool::new(args.memory, args.pool_bytes)?;
+    let peer = Peer::connect(&PeerOptions::default())?;
+    offer(&peer, args.memory, args.pool_bytes)?;
+    terminal::print([READY])?;
+    io::copy(&mut io::stdin(), &mut io::sink()).map_err(|e| Failure::io("read stdin", e))?;
+    Ok(())
+}
+
+/// Fills a pool, and publishes every workload from it.
+pub fn offer(peer: &Peer, memory: Memory, pool_bytes: u64) -> Result<()> {
+    let mut pool = Pool::new(memory, pool_bytes)?;
     // SAFETY: nothing is offered yet.
     for (index, word) in unsafe { pool.words() }.iter_mut().enumerate() {
         *word = workload::pattern(index);
     }
-    let peer = Peer::connect(&PeerOptions::default())?;
     for &kind in Workload::value_variants() {
-        let view = pool.view(&Blocks::new(kind, args.pool_bytes, Side::Owner))?;
-        peer.publish([(workload::name(kind), view)], &OfferOptions::default())?;
+        let blocks = Blocks::new(kind, pool_bytes, Side::Owner);
+        peer.publish(
+            [(workload::key(memory, kind), blocks.of(&pool.rows(&blocks)?)?)],
+            &OfferOptions::default(),
+        )?;
     }
-    terminal::print([READY])?;
-    io::copy(&mut io::stdin(), &mut io::sink()).map_err(|e| Failure::io("read stdin", e))?;
     Ok(())
 }

@@ -35,6 +35,10 @@ pub fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().expect("no value is hidden").get_name().into()
 }
 
+pub fn key(memory: Memory, workload: Workload) -> String {
+    format!("{}/{}", name(memory), name(workload))
+}
+
 #[derive(Clone, Copy)]
 pub enum Side {
     Owner = 1,
@@ -58,6 +62,10 @@ impl Blocks {
         let mut ids: Vec<i64> = (0..(used_bytes / block_bytes) as i64).collect();
         fastrand::Rng::with_seed(side as u64).shuffle(&mut ids);
         Blocks { block_bytes, ids }
+    }
+
+    pub fn of(&self, rows: &View) -> Result<View> {
+        Ok(if self.ids.len() == 1 { rows.clone() } else { rows.blocks(&self.ids, 0)? })
     }
 
     pub fn len_bytes(&self) -> u64 {
@@ -103,12 +111,12 @@ impl Pool {
         unsafe { slice::from_raw_parts_mut(self.data.cast(), self.len_bytes as usize / 8) }
     }
 
-    pub fn view(&self, blocks: &Blocks) -> Result<View> {
+    /// The pool as rows of one block each. It owns the registration that its block views share.
+    pub fn rows(&self, blocks: &Blocks) -> Result<View> {
         assert!(blocks.len_bytes() <= self.len_bytes);
         let shape = [blocks.ids.len() as u64, blocks.block_bytes];
         let owner = Some(self.owner.clone());
         // SAFETY: the shape fits the pool, as asserted, and `owner` keeps it mapped.
-        let view = unsafe { View::from_raw(self.data, DType::U8, &shape, None, true, owner) }?;
-        Ok(if blocks.ids.len() == 1 { view } else { view.blocks(&blocks.ids, 0)? })
+        Ok(unsafe { View::from_raw(self.data, DType::U8, &shape, None, true, owner) }?)
     }
 }

@@ -11,5 +11,6 @@ mod model;
 mod placing;
 mod processes;
 mod programs;
+mod rdma;
 mod round_trip;
 mod storing;

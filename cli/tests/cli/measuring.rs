@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::processes::{Cluster, run};
+use crate::processes::{Cluster, Running, run};
 
 #[test]
 fn doctor_tests_each_transport_and_the_node() {
@@ -43,6 +43,22 @@ fn bench_measures_every_combination() {
         combinations.insert((transport, memory, workload));
     }
     assert_eq!(combinations.len(), 16);
+}
+
+#[test]
+fn bench_reads_from_another_bench_that_listens() {
+    let cluster = Cluster::start();
+    let mut serve = cluster.command("bench --listen 127.0.0.1:0 --size 1MiB --memory mapped");
+    let (server, address) = Running::until_ready(&mut serve, "listening on ");
+    let read = |memory| {
+        cluster.run(&format!(
+            "bench --connect {address} --transports tcp --memory {memory} --workloads kv32 --json"
+        ))
+    };
+    let results = read("mapped").json();
+    assert_eq!((&results[0]["bytes"], &results[0]["path"]), (&(1 << 20).into(), &"sockets".into()));
+    read("ordinary").fails(1, "nobody offers ordinary/bulk");
+    server.stop();
 }
 
 #[test]

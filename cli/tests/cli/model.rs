@@ -12,7 +12,7 @@ fn model_path() -> String {
     env::var("TEST_MODEL").expect("TEST_MODEL names a safetensors file")
 }
 
-fn assert_identical(cluster: &Cluster, summary: &serde_json::Value, transport: &str) {
+pub fn assert_identical(cluster: &Cluster, summary: &serde_json::Value, transport: &str) {
     let (original, copy) = (fs::read(model_path()).unwrap(), cluster.read("copy.safetensors"));
     assert!(original == copy, "the files differ");
     let tensors = files::tensors(&copy);
