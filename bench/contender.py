@@ -8,9 +8,10 @@ from typing import Literal
 
 STANDARD_WORKLOADS = ("bulk", "kv32", "kv4", "small")
 STORE_WORKLOADS = (*STANDARD_WORKLOADS, "keys32")
-WORKLOADS = (*STORE_WORKLOADS, "batch", "weight")
+GROUP_WORKLOADS = ("trip", "a2a", "allreduce")
+WORKLOADS = (*STORE_WORKLOADS, *GROUP_WORKLOADS, "batch", "weight")
 
-Kind = Literal["limit", "peer", "tensorwire", "python", "store"]
+Kind = Literal["limit", "peer", "tensorwire", "python", "store", "group"]
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from bench.contender import STANDARD_WORKLOADS, STORE_WORKLOADS, Contender
+from bench.contender import GROUP_WORKLOADS, STANDARD_WORKLOADS, STORE_WORKLOADS, Contender
 from bench.results import Figure, Results
 from bench.targets import Verdict
 
@@ -13,7 +13,7 @@ OUTCOMES = {True: "met", False: "**missed**"}
 def figure_tables(contenders: Sequence[Contender], results: Results) -> str:
     def section(title: str, workloads: Sequence[str], cell: Callable[[Figure], str]) -> str:
         return _section(
-            title, [c for c in contenders if c.kind != "store"], results, workloads, cell
+            title, [c for c in contenders if c.kind not in ("store", "group")], results, workloads, cell
         )
 
     def stores(title: str, workloads: Sequence[str], cell: Callable[[Figure], str]) -> str:
@@ -21,6 +21,7 @@ def figure_tables(contenders: Sequence[Contender], results: Results) -> str:
             title, [c for c in contenders if c.kind == "store"], results, workloads, cell
         )
 
+    groups = [c for c in contenders if c.kind == "group"]
     return "".join(
         [
             section("Speed, and half the range of the rounds", STANDARD_WORKLOADS, _speed),
@@ -32,6 +33,8 @@ def figure_tables(contenders: Sequence[Contender], results: Results) -> str:
             stores("Stores: best variant, or path taken", STORE_WORKLOADS, _how),
             stores("Stores: CPU seconds per GB, all three processes", RATE_WORKLOADS, _cpu),
             stores("Stores: the node's memory for each key, beyond its value", ["weight"], _weight),
+            _section("Groups, in ordinary memory", groups, results, GROUP_WORKLOADS, _speed),
+            _section("Groups: best variant", groups, results, GROUP_WORKLOADS, _how),
         ]
     )
 
@@ -55,7 +58,7 @@ def _speed(figure: Figure) -> str:
     if figure.rounds[0].workload in RATE_WORKLOADS:
         value = f"{figure.gb_per_s:.2f} GB/s"
     elif figure.time_ns < 1e6:
-        value = f"{figure.time_ns / 1e3:.1f} us"
+        value = f"{figure.time_ns / 1e3:.{2 if figure.time_ns < 1e4 else 1}f} us"
     else:
         value = f"{figure.time_ns / 1e6:.1f} ms"
     return f"{value} ±{figure.spread / 2:.0%}" if len(figure.rounds) > 1 else value

@@ -22,6 +22,10 @@ SPEEDS = [
         for other in COPIED_BY
         for work, least in {"bulk": 1.2, "kv32": 1.2, "kv4": 1.2, "small": 5}.items()
     ),
+    *(
+        ("tw-group-shm", "mpi-group-shm", work, least)
+        for work, least in {"trip": 0.5, "a2a": 0.8, "allreduce": 1.0}.items()
+    ),
 ]
 
 

@@ -4,7 +4,7 @@
 BENCH_ARGS ?=
 # A Python that has torch. The default is installed on first use.
 BENCH_TORCH ?= $(PY_TORCH)/bin/python
-MPICC ?= mpicc
+MPICC ?= $(if $(shell command -v mpicc.openmpi),mpicc.openmpi,mpicc)
 BENCH_YUANRONG_VERSION = 0.8.1
 
 BENCH_BUILD = $(or $(CARGO_TARGET_DIR),target)/$(patsubst dev,debug,$(or $(PROFILE),release))/bench
@@ -12,7 +12,8 @@ BENCH_FLAGS = -O3 -g -Wall -Wextra -Werror -pthread -Ibench/harness
 BENCH_CFLAGS = -std=c99 -D_GNU_SOURCE $(BENCH_FLAGS)
 BENCH_LINK = -L$(BENCH_BUILD) -lharness -Wl,-rpath,'$$ORIGIN'
 BENCH_LIMITS = $(addprefix $(BENCH_BUILD)/,copy readv loopback)
-BENCH_OURS = $(addprefix $(BENCH_BUILD)/,tensorwire tensorwire_store)
+BENCH_OURS = $(addprefix $(BENCH_BUILD)/,tensorwire tensorwire_store tensorwire_ranks)
+BENCH_OPENMPI = $(addprefix $(BENCH_BUILD)/,openmpi openmpi_ranks)
 BENCH_YUANRONG = $(abspath $(or $(CARGO_TARGET_DIR),target))/yuanrong-$(BENCH_YUANRONG_VERSION)
 BENCH_INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps \
 	--only-binary :all: --upgrade --target $(BENCH_YUANRONG)
@@ -27,7 +28,8 @@ test-bench: bench-workers bench-torch $(BENCH_BUILD)/faulty_store ## Check that 
 	BENCH_WORKERS=$(BENCH_BUILD) python3 -m unittest -q bench.test_bench
 	$(BENCH_DRIVER) --smoke
 
-bench-workers: $(BENCH_LIMITS) $(BENCH_BUILD)/openmpi $(BENCH_OURS)
+bench-workers: $(BENCH_LIMITS) $(BENCH_OPENMPI) $(BENCH_OURS)
+	$(C_CARGO_BUILD) -p tensorwire-cli
 
 bench-openmpi:
 	ci/setup openmpi-bin libopenmpi-dev
@@ -73,7 +75,7 @@ $(BENCH_LIMITS) $(BENCH_BUILD)/faulty_store: $(BENCH_BUILD)/%: bench/workers/%.c
 		$(BENCH_BUILD)/libharness.so
 	$(CC) $(BENCH_CFLAGS) $< -o $@ $(BENCH_LINK)
 
-$(BENCH_BUILD)/openmpi: bench/workers/openmpi.c $(BENCH_BUILD)/libharness.so | bench-openmpi
+$(BENCH_OPENMPI): $(BENCH_BUILD)/%: bench/workers/%.c $(BENCH_BUILD)/libharness.so | bench-openmpi
 	$(MPICC) $(BENCH_CFLAGS) $< -o $@ $(BENCH_LINK)
 
 $(BENCH_OURS): $(BENCH_BUILD)/%: bench/workers/%.c bench/workers/calls.h include/tensorwire.h \

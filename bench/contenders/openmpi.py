@@ -1,28 +1,35 @@
 """Open MPI at its best settings. Which of them wins depends on the workload."""
 
+import shutil
+
 from bench.contender import Contender, Programs
 
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-n", "2", "--mca", "pml", "ob1"]
 SHM = {"btl": "self,vader", "btl_vader_eager_limit": "8192"}
 SHM_LARGE = {"btl_vader_max_send_size": "262144", "btl_vader_segment_size": "16777216"}
 TCP = {"btl": "self,tcp", "btl_tcp_if_include": "lo"}
 TCP_LARGE = {"btl_tcp_max_send_size": "1048576"}
+# For each path, a title and the variants.
+SETTINGS = {
+    "shm": ("Open MPI, shared memory", {"plain": SHM, "large sends": SHM | SHM_LARGE}),
+    "tcp": ("Open MPI, TCP", {"plain": TCP, "large sends": TCP | TCP_LARGE}),
+}
+
+
+def mpirun(size: int, settings: dict[str, str]) -> list[str]:
+    # Beside MPICH, Debian's plain `mpirun` may be either.
+    program = shutil.which("mpirun.openmpi") or "mpirun"
+    options = [word for pair in {"pml": "ob1", **settings}.items() for word in ("--mca", *pair)]
+    return [program, "--allow-run-as-root", "--oversubscribe", "-n", str(size), *options]
 
 
 def contenders(programs: Programs) -> list[Contender]:
-    def command(settings: dict[str, str]) -> list[str]:
-        options = [word for pair in settings.items() for word in ("--mca", *pair)]
-        return [*MPIRUN, *options, programs.worker("openmpi")]
-
+    worker = programs.worker("openmpi")
     return [
         Contender(
-            name,
+            f"mpi-{path}",
             title,
             "peer",
-            {"plain": command(settings), "large sends": command(settings | large)},
+            {variant: [*mpirun(2, settings), worker] for variant, settings in variants.items()},
         )
-        for name, title, settings, large in [
-            ("mpi-shm", "Open MPI, shared memory", SHM, SHM_LARGE),
-            ("mpi-tcp", "Open MPI, TCP", TCP, TCP_LARGE),
-        ]
+        for path, (title, variants) in SETTINGS.items()
     ]

@@ -21,6 +21,7 @@ extern "C" {
 #define EXIT_UNAVAILABLE 77
 #define THREADS_MAX 16
 #define WORKLOADS_MAX 8
+#define RANKS_MAX 8
 // What one system call takes.
 #define RUNS_MAX 1024
 
@@ -42,6 +43,8 @@ typedef struct {
     size_t transfer_count;
     // The figure is a store's memory for each key, which only a fresh store's first transfer shows.
     bool weighs_keys;
+    // 0 unless it is for a group, whose transfer is one rank's.
+    size_t rank_count;
 } workload;
 
 typedef struct {
@@ -94,6 +97,29 @@ void trial_report(const char *path);
 
 // All of that but the report.
 void trial_run(const workload *work, void (*transfer)(const workload *work));
+
+// The report of a worker that keeps the times of a workload's transfers itself.
+void times_report(const workload *work, int64_t *elapsed_ns);
+
+// ---- ranks.c: a group ----
+
+// `source` and `target` have the workload's `len_bytes`. The transfers move all of them.
+typedef struct {
+    size_t rank, size;
+    void (*prepare)(const workload *work, uint8_t *source, uint8_t *target);
+    void (*barrier)(void);
+    // Replaces each value with the largest of any rank.
+    void (*maximum)(int64_t *values, size_t count);
+    // Sends the source, or if it `echoes`, the target.
+    void (*send)(const workload *work, size_t rank, bool echoes);
+    void (*recv)(const workload *work, size_t rank);
+    void (*all_to_all)(const workload *work);
+    // Sums the targets as float32, in place.
+    void (*all_reduce)(const workload *work);
+} rank_client;
+
+// Every rank calls it, and rank 0 reports.
+void ranks_run(const job *plan, const rank_client *client);
 
 // ---- store.c: a put in one process, then a get in another ----
 

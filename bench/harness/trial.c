@@ -140,11 +140,10 @@ static int ascending(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
-void trial_report(const char *path) {
-    const workload *work = trial.work;
-    if (trial.done_count != work->transfer_count) fail("%s: transfers are missing", work->name);
+// Leaves the object open.
+static void print_times(const workload *work, const char *path, int64_t *elapsed_ns) {
     size_t count = work->transfer_count - work->warmup_count;
-    int64_t *times = trial.elapsed_ns + work->warmup_count;
+    int64_t *times = elapsed_ns + work->warmup_count;
     qsort(times, count, sizeof *times, ascending);
     long long median_ns = (times[(count - 1) / 2] + times[count / 2]) / 2;
 
@@ -152,6 +151,23 @@ void trial_report(const char *path) {
            "\"min_ns\": %lld, \"max_ns\": %lld, \"len_bytes\": %zu",
            work->name, path, (double)work->len_bytes / median_ns, median_ns, (long long)times[0],
            (long long)times[count - 1], work->len_bytes);
+}
+
+static void end_report(void) {
+    puts("}");
+    require(fflush(stdout) == 0, "writing the report");
+}
+
+void times_report(const workload *work, int64_t *elapsed_ns) {
+    print_times(work, "", elapsed_ns);
+    end_report();
+}
+
+void trial_report(const char *path) {
+    const workload *work = trial.work;
+    if (trial.done_count != work->transfer_count) fail("%s: transfers are missing", work->name);
+    size_t count = work->transfer_count - work->warmup_count;
+    print_times(work, path, trial.elapsed_ns);
     if (is_accounted())
         printf(", \"cpu_s_per_gb\": %.4f, "
                "\"reader_extra_bytes\": %lld, \"owner_extra_bytes\": %lld",
@@ -159,6 +175,5 @@ void trial_report(const char *path) {
                extra_bytes(&owner, "VmHWM:"));
     if (work->weighs_keys)
         printf(", \"bytes_per_key\": %.1f", (double)trial.store_extra_bytes / work->key_count);
-    puts("}");
-    require(fflush(stdout) == 0, "writing the report");
+    end_report();
 }

@@ -16,7 +16,7 @@
 // `weight` has a key for each so many bytes of the pool. A count that is a power of two leaves a
 // hash table half empty, which is near its worst.
 #define POOL_BYTES_PER_WEIGHED_KEY 1024
-#define WORKLOAD_NAMES "bulk|kv32|kv4|small|batch|keys32|weight"
+#define WORKLOAD_NAMES "bulk|kv32|kv4|small|batch|keys32|weight|trip|a2a|allreduce"
 
 // A size or count of 0 means as much as the pool holds.
 static const struct {
@@ -25,14 +25,18 @@ static const struct {
     bool key_per_block;
     // Transfers for each repeat: a median of microseconds needs many. 0 for one in all.
     size_t multiplier;
+    size_t rank_count;
 } KINDS[] = {
-    {"bulk", 0, 1, false, 1},
-    {"kv32", 32 << 10, 0, false, 1},
-    {"kv4", 4 << 10, 0, false, 1},
-    {"small", 4 << 10, 1, false, 500},
-    {"batch", 256, 10000, true, 1},
-    {"keys32", 32 << 10, 0, true, 1},
-    {"weight", 64, 0, true, 0},
+    {"bulk", 0, 1, false, 1, 0},
+    {"kv32", 32 << 10, 0, false, 1, 0},
+    {"kv4", 4 << 10, 0, false, 1, 0},
+    {"small", 4 << 10, 1, false, 500, 0},
+    {"batch", 256, 10000, true, 1, 0},
+    {"keys32", 32 << 10, 0, true, 1, 0},
+    {"weight", 64, 0, true, 0, 0},
+    {"trip", 4 << 10, 1, false, 5000, 2},
+    {"a2a", MIB, 8, false, 8, 8},
+    {"allreduce", 64 * MIB, 1, false, 3, 2},
 };
 
 static uint64_t data_edition;
@@ -54,6 +58,8 @@ static workload workload_named(const char *name, size_t pool_bytes, size_t warmu
         if (strcmp(name, KINDS[i].name) != 0) continue;
         size_t block_bytes = KINDS[i].block_bytes ? KINDS[i].block_bytes : pool_bytes;
         size_t count = KINDS[i].block_count ? KINDS[i].block_count : pool_bytes / block_bytes;
+        // So that small pools make a group's workloads small too.
+        if (KINDS[i].rank_count && block_bytes * count > pool_bytes / 4) block_bytes = pool_bytes / 4 / count;
         bool weighs_keys = KINDS[i].multiplier == 0;
         if (weighs_keys) count = pool_bytes / POOL_BYTES_PER_WEIGHED_KEY;
         if (block_bytes * count > pool_bytes) fail("%s needs a larger --pool-mib", name);
@@ -68,6 +74,7 @@ static workload workload_named(const char *name, size_t pool_bytes, size_t warmu
             .warmup_count = warmups * KINDS[i].multiplier,
             .transfer_count = weighs_keys ? 1 : (warmups + repeats) * KINDS[i].multiplier,
             .weighs_keys = weighs_keys,
+            .rank_count = KINDS[i].rank_count,
         };
     }
     fail("there is no workload \"%s\": use one of " WORKLOAD_NAMES, name);

@@ -17,7 +17,7 @@
 
 static const tw_dtype BYTE = {TW_DTYPE_UINT, 8, 1};
 
-static void set_random_token(void) {
+static inline void set_random_token(void) {
     unsigned long long random[2];
     char token[33];
     require(getrandom(random, sizeof random, 0) == sizeof random, "getrandom");
@@ -25,7 +25,7 @@ static void set_random_token(void) {
     require(setenv("TENSORWIRE_TOKEN", token, 1) == 0, "setenv");
 }
 
-static tw_peer connect_to(const char *address, tw_transport transport) {
+static inline tw_peer connect_to(const char *address, tw_transport transport) {
     tw_peer_options options = {.struct_size = sizeof options,
                                .transports = tw_transport_name(transport)};
     tw_peer peer;
@@ -34,7 +34,7 @@ static tw_peer connect_to(const char *address, tw_transport transport) {
 }
 
 // The pool as a table of blocks.
-static tw_view pages_of(const workload *work, uint8_t *pool) {
+static inline tw_view pages_of(const workload *work, uint8_t *pool) {
     int64_t shape[] = {(int64_t)work->block_count, (int64_t)work->block_bytes};
     tw_view pages;
     OK(tw_view_from_pointer(pool, BYTE, shape, NULL, 2, NULL, &pages));
@@ -42,7 +42,7 @@ static tw_view pages_of(const workload *work, uint8_t *pool) {
 }
 
 // One view for each of a transfer's keys.
-static void make_views(const workload *work, uint8_t *pool, tw_view pages, const int64_t *ids,
+static inline void make_views(const workload *work, uint8_t *pool, tw_view pages, const int64_t *ids,
                        tw_view *out_views) {
     if (work->key_count < work->block_count) {
         OK(tw_view_blocks(pages, ids, work->block_count, 0, out_views));
@@ -53,13 +53,13 @@ static void make_views(const workload *work, uint8_t *pool, tw_view pages, const
         OK(tw_view_from_pointer(pool + ids[i] * shape, BYTE, &shape, NULL, 1, NULL, &out_views[i]));
 }
 
-static tw_transport_stats stats_now(tw_peer peer, tw_transport transport) {
+static inline tw_transport_stats stats_now(tw_peer peer, tw_transport transport) {
     tw_transport_stats stats = {.struct_size = sizeof stats};
     OK(tw_peer_transport_stats(peer, transport, &stats));
     return stats;
 }
 
-static const char *path_between(const workload *work, const char *mode, tw_transport_stats before,
+static inline const char *path_between(const workload *work, const char *mode, tw_transport_stats before,
                                 tw_transport_stats after) {
     return path_check(work, mode, after.inline_bytes - before.inline_bytes,
                       after.mapped_bytes - before.mapped_bytes,
