@@ -102,7 +102,7 @@ check "the shared library is never unloaded" dynamic_section_has "$shared" NODEL
 check "the header stands alone" header_stands_alone
 check "the command and pkg-config agree on the version" versions_agree
 
-for source in verbs.c views.c sizes.c bad_input.c guest.c handoff.c ranks.c store.c pool.c placement.c raii.cpp; do
+for source in verbs.c views.c sizes.c bad_input.c guest.c handoff.c ranks.c groups.c store.c pool.c placement.c raii.cpp; do
     program=${source%.*}
     check "$source builds" compile "$source" tensorwire "$program" && run_cases "$program"
 done
@@ -132,7 +132,7 @@ if command -v valgrind >/dev/null; then
     valgrind=(valgrind --quiet --error-exitcode=99 --fair-sched=yes --leak-check=full
         --show-leak-kinds=definite --errors-for-leak-kinds=definite --read-inline-info=no
         --suppressions=valgrind.supp)
-    for program in verbs views bad_input handoff store pool placement raii; do
+    for program in verbs views bad_input handoff groups store pool placement raii; do
         run_cases "$program" "${valgrind[@]}"
     done
 else
