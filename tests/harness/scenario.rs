@@ -56,7 +56,13 @@ pub fn on_every_path(body: fn(&Site)) {
 
 #[track_caller]
 pub fn on_paths(paths: &[Path], body: fn(&Site)) {
-    run_together(paths, TIME_LIMIT, body);
+    configured(paths, &|_| (), body);
+}
+
+/// With more in the environment of the scenario and its children.
+#[track_caller]
+pub fn configured(paths: &[Path], configure: &dyn Fn(&mut Command), body: fn(&Site)) {
+    run_together(paths, TIME_LIMIT, configure, body);
 }
 
 /// Every path, one at a time and one such test at a time, to bound the memory needed.
@@ -65,18 +71,21 @@ pub fn at_full_size(body: fn(&Site)) {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(|poison| poison.into_inner());
     for &path in Path::ALL {
-        run_together(&[path], FULL_SIZE_TIME_LIMIT, body);
+        run_together(&[path], FULL_SIZE_TIME_LIMIT, &|_| (), body);
     }
 }
 
 #[track_caller]
-fn run_together(paths: &[Path], limit: Duration, body: fn(&Site)) {
+fn run_together(paths: &[Path], limit: Duration, configure: &dyn Fn(&mut Command), body: fn(&Site)) {
     let folder = tempfile::tempdir().unwrap();
     let deadline = Instant::now() + limit;
     let launch = |&path: &Path| {
         // SAFETY: `body` is a function pointer, and the closure below receives the same type.
         let body = unsafe { Portable::new(body) };
-        let configure = |command: &mut Command| isolate(command, path, folder.path());
+        let configure = |command: &mut Command| {
+            isolate(command, path, folder.path());
+            configure(command);
+        };
         Process::launch(configure, (path, body), |_, (path, body)| {
             let node = Node::start(&NodeOptions::default().lease(PATIENCE)).unwrap();
             let address = node.address().to_owned();

@@ -1,0 +1,13 @@
+# Device memory, on the doubles. The Python and C tests of it are among those of their languages.
+
+.PHONY: test-devices lint-devices
+
+test: test-devices
+lint: lint-devices
+
+test-devices: ## Test device memory and cuda_ipc on the doubles
+	cargo test --workspace --locked --test devices
+
+# `--all-targets` leaves out a test that does not run by default.
+lint-devices:
+	cargo clippy --workspace --locked --test devices -- -D warnings
