@@ -25,7 +25,7 @@ static void barrier(void) { OK(tw_group_barrier(group, NULL)); }
 
 static void maximum(int64_t *values, size_t count) {
     tw_view view = view_of(values, (tw_dtype){TW_DTYPE_INT, 64, 1}, count * sizeof *values);
-    OK(tw_group_all_reduce(group, view, TW_MAX, NULL));
+    OK(tw_group_all_reduce(group, view, TW_REDUCE_MAX, NULL));
     OK(tw_view_free(view));
 }
 
@@ -46,7 +46,7 @@ static void all_to_all(const workload *work) {
 
 static void all_reduce(const workload *work) {
     (void)work;
-    OK(tw_group_all_reduce(group, target, TW_SUM, NULL));
+    OK(tw_group_all_reduce(group, target, TW_REDUCE_SUM, NULL));
 }
 
 int main(int argc, char **argv) {
