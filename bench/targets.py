@@ -26,6 +26,7 @@ SPEEDS = [
         ("tw-group-shm", "mpi-group-shm", work, least)
         for work, least in {"trip": 0.5, "a2a": 0.8, "allreduce": 1.0}.items()
     ),
+    ("torch-tw", "torch-gloo", "allreduce", 2),
 ]
 
 

@@ -1,6 +1,7 @@
 """tensorwire on each of its paths, from C and from Python, with the same build of the library."""
 
 import sys
+from functools import partial
 from pathlib import Path
 
 from bench.contender import Contender, Programs
@@ -14,16 +15,18 @@ MODES = {
 }
 
 
-def contenders(programs: Programs) -> list[Contender]:
-    def python(interpreter: str, worker: str) -> list[str]:
-        return [
-            "env",
-            f"BENCH_WORKERS={programs.workers}",
-            f"TENSORWIRE_LIBRARY={programs.workers.parent / 'libtensorwire.so'}",
-            f"PYTHONPATH={CHECKOUT / 'python'}",
-            *(interpreter, "-m", f"bench.workers.{worker}"),
-        ]
+def python_worker(programs: Programs, interpreter: str, worker: str) -> list[str]:
+    return [
+        "env",
+        f"BENCH_WORKERS={programs.workers}",
+        f"TENSORWIRE_LIBRARY={programs.workers.parent / 'libtensorwire.so'}",
+        f"PYTHONPATH={CHECKOUT / 'python'}",
+        *(interpreter, "-m", f"bench.workers.{worker}"),
+    ]
 
+
+def contenders(programs: Programs) -> list[Contender]:
+    python = partial(python_worker, programs)
     from_c = [programs.worker("tensorwire"), "--mode"]
     from_python = [*python(sys.executable, "tensorwire_python"), "--mode"]
     from_torch = [*python(programs.torch, "tensorwire_python"), "--mode"]

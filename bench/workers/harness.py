@@ -60,6 +60,15 @@ class StoreClient(Protocol):
     def disconnect(self) -> None: ...
 
 
+class RankClient(Protocol):
+    """`rank_client`, as far as `allreduce` needs it."""
+
+    def prepare(self, work: Workload, target: int) -> None: ...
+    def barrier(self) -> None: ...
+    def maximum(self, values: memoryview) -> None: ...
+    def all_reduce(self) -> None: ...
+
+
 _WORK = c.POINTER(Workload)
 _SIGNATURES = {
     "job_parse": (c.POINTER(Job), [c.c_int, c.POINTER(c.c_char_p), c.c_char_p]),
@@ -71,6 +80,7 @@ _SIGNATURES = {
     "trial_record": (None, [c.c_int64]),
     "trial_report": (None, [c.c_char_p]),
     "store_run": (None, [c.POINTER(Job), c.c_void_p, c.c_int]),
+    "ranks_run": (None, [c.POINTER(Job), c.c_void_p]),
     "path_check": (c.c_char_p, [_WORK, c.c_char_p, *[c.c_uint64] * 4]),
 }
 
@@ -117,8 +127,31 @@ def run_store(job: Job, client: StoreClient, store_pid: int) -> None:
         None,  # `path`
         _callback(client.disconnect),
     ]
-    members = (c.c_void_p * len(callbacks))(*(c.cast(f or 0, c.c_void_p) for f in callbacks))
-    lib.store_run(job, members, store_pid)
+    lib.store_run(job, _struct(callbacks), store_pid)
+
+
+def run_ranks(job: Job, rank: int, size: int, client: RankClient) -> None:
+    """`ranks_run`."""
+
+    def prepare(work: Any, _source: int, target: int) -> None:
+        client.prepare(work[0], target)
+
+    def maximum(values: int, count: int) -> None:
+        client.maximum(memory(values, 8 * count))
+
+    callbacks = [
+        _callback(prepare, _WORK, c.c_void_p, c.c_void_p),
+        _callback(client.barrier),
+        _callback(maximum, c.c_void_p, c.c_size_t),
+        *(None, None, None),  # `send`, `recv` and `all_to_all`
+        _callback(client.all_reduce),
+    ]
+    lib.ranks_run(job, _struct([rank, size, *callbacks]))
+
+
+def _struct(members: Sequence[Any]) -> Any:
+    """Of sizes and functions, which the caller keeps alive."""
+    return (c.c_void_p * len(members))(*(c.cast(member or 0, c.c_void_p) for member in members))
 
 
 def _callback(function: Callable[..., None], *argument_types: Any) -> Any:

@@ -12,12 +12,16 @@ from bench.worker import EXIT_UNAVAILABLE, Report
 from bench.workers.harness import parse_job
 
 
-def torch_blocks(pool: memoryview, block_bytes: int, ids: memoryview) -> list[Any]:
+def import_torch() -> Any:
     try:
-        torch = importlib.import_module("torch")
+        return importlib.import_module("torch")
     except ModuleNotFoundError:
         print(f"{sys.executable} has no torch; name one that has with --torch", file=sys.stderr)
         sys.exit(EXIT_UNAVAILABLE)
+
+
+def torch_blocks(pool: memoryview, block_bytes: int, ids: memoryview) -> list[Any]:
+    torch = import_torch()
     blocks = torch.frombuffer(pool, dtype=torch.uint8).view(-1, block_bytes).unbind()
     return [blocks[block] for block in ids]
 
