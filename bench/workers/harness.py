@@ -27,6 +27,7 @@ class Workload(c.Structure):
         ("warmup_count", c.c_size_t),
         ("transfer_count", c.c_size_t),
         ("weighs_keys", c.c_bool),
+        ("rank_count", c.c_size_t),
     )
 
     def ids(self, address: int) -> memoryview:
