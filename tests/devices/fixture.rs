@@ -12,12 +12,18 @@ pub const MANY_CHUNKS: usize = 21 * MIB + 13;
 /// Runs `body` on each path, with `device` giving that vendor's. No rule of the doubles may be broken.
 #[track_caller]
 pub fn on_machine(machine: &Machine, vendor: &str, paths: &[Path], body: fn(&Site)) {
+    unjudged(machine, vendor, paths, body);
+    machine.assert_clean();
+}
+
+/// The same, whatever the doubles report.
+#[track_caller]
+pub fn unjudged(machine: &Machine, vendor: &str, paths: &[Path], body: fn(&Site)) {
     let configure = |command: &mut std::process::Command| {
         machine.configure(command);
         command.env(VENDOR_VARIABLE, vendor);
     };
     configured(paths, &configure, body);
-    machine.assert_clean();
 }
 
 #[track_caller]
@@ -69,11 +75,15 @@ pub struct Memory {
 impl Memory {
     /// It holds `MARKER` throughout. On the host it is of the kind that the site's path starts from.
     pub fn target(site: &Site, device: Device, len_bytes: usize) -> Self {
-        let backing = match device {
-            Device::Cpu => Backing::Host(site.buffer(len_bytes)),
-            _ => Backing::Device(Arc::new(doubles::Memory::new(&device.to_string(), len_bytes))),
-        };
-        Self { backing, device, len_bytes }.holding(&vec![MARKER; len_bytes])
+        if !device.is_host() {
+            return Self::on(device, &vec![MARKER; len_bytes]);
+        }
+        Self { backing: Backing::Host(site.target(len_bytes)), device, len_bytes }
+    }
+
+    pub fn on(device: Device, bytes: &[u8]) -> Self {
+        let backing = Backing::Device(Arc::new(doubles::Memory::new(&device.to_string(), bytes.len())));
+        Self { backing, device, len_bytes: bytes.len() }.holding(bytes)
     }
 
     /// It holds version 0 of `key`.
@@ -124,7 +134,11 @@ impl Memory {
 
     /// All of it, as one dimension of `uint8`.
     pub fn view(&self) -> View {
-        self.strided(0, DType::U8, &[self.len_bytes as u64], &[1])
+        self.typed(DType::U8)
+    }
+
+    pub fn typed(&self, dtype: DType) -> View {
+        self.strided(0, dtype, &[self.len_bytes as u64 / dtype.size_bytes()], &[dtype.size_bytes() as i64])
     }
 
     /// All of it, as rows of `uint8`.

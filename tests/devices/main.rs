@@ -9,5 +9,6 @@ mod fixture;
 #[path = "../harness/mod.rs"]
 mod harness;
 mod ipc;
+mod ordered;
 mod staging;
 mod streams;
