@@ -7,6 +7,7 @@ mod doctor;
 mod failure;
 mod fetch;
 mod ls;
+mod metrics;
 mod nodes;
 mod placement;
 mod publish;

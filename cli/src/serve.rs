@@ -1,7 +1,9 @@
 //! `tensorwire serve`: runs a node until interrupted.
 
 use std::{
+    net::TcpListener,
     path::PathBuf,
+    sync::Arc,
     thread,
     time::{Duration, Instant},
 };
@@ -15,7 +17,7 @@ use tensorwire::{DEFAULT_ADDRESS, ErrorKind, Labels, Node, NodeOptions, Resource
 use crate::{
     connection::{Nics, TokenFile},
     failure::{Failure, Result},
-    terminal, units,
+    metrics, terminal, units,
 };
 
 /// The pause between attempts to join.
@@ -52,6 +54,9 @@ pub struct Args {
     spill_size: Option<u64>,
     #[command(flatten)]
     nics: Nics,
+    /// Serve this node's figures to Prometheus at /metrics, to anyone and without the token
+    #[arg(long, value_name = "HOST:PORT")]
+    metrics: Option<String>,
     #[command(flatten)]
     token: TokenFile,
 }
@@ -69,6 +74,7 @@ pub fn run(args: &Args) -> Result<()> {
     options.token = args.token.read()?;
     let mut signals =
         Signals::new([SIGINT, SIGTERM]).map_err(|error| Failure::io("handle signals", error))?;
+    let scrapes = args.metrics.as_deref().map(metrics::bind).transpose()?;
     let started = Instant::now();
     let may_retry = || args.wait.is_some_and(|wait| started.elapsed() < wait);
     let node = loop {
@@ -76,13 +82,18 @@ pub fn run(args: &Args) -> Result<()> {
             Err(error) if error.kind() == ErrorKind::Unavailable && may_retry() => {
                 thread::sleep(JOIN_INTERVAL)
             }
-            node => break node?,
+            node => break Arc::new(node?),
         }
         if signals.pending().next().is_some() {
             return Ok(());
         }
     };
-    terminal::print([format!("listening on {}", node.local_address())])?;
+    let scraped_at =
+        scrapes.iter().flat_map(TcpListener::local_addr).map(|address| format!("metrics on {address}"));
+    let lines: Vec<_> =
+        [format!("listening on {}", node.local_address())].into_iter().chain(scraped_at).collect();
+    scrapes.map(|listener| metrics::serve(listener, &node)).transpose()?;
+    terminal::print(lines)?;
     signals.forever().next();
     node.close();
     Ok(())

@@ -218,7 +218,7 @@ impl Directory {
     }
 
     /// The live nodes: the leader, and then the others by address.
-    pub(super) fn nodes(&self) -> Vec<NodeInfo> {
+    pub fn nodes(&self) -> Vec<NodeInfo> {
         let cluster = &self.cluster;
         let mut nodes: BTreeMap<_, _> =
             cluster.nodes.keys().filter_map(|&id| Some((id, cluster.live(id)?))).collect();

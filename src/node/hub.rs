@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, mpsc};
 use tokio::time::Instant;
 
-use crate::directory::{Contact, Directory, Reply, Request};
+use crate::directory::{Contact, Directory, NodeInfo, Reply, Request};
 use crate::error::{Result, ensure, error};
 use crate::id::{NodeId, PeerId};
 use crate::link::{Conn, Index, UNSENT_BYTES_PAUSE, within};
@@ -86,6 +86,10 @@ impl Hub {
             state.store = Some((contact, replies));
         });
         Box::new(move |request| self.turn(|state, now| state.directory.handle_request(now, peer, request)))
+    }
+
+    pub fn nodes(&self) -> Vec<NodeInfo> {
+        lock(&self.state).directory.nodes()
     }
 
     pub async fn keep_time(self: Arc<Self>) {

@@ -8,7 +8,7 @@ mod inventory;
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use crate::directory::{Directory, NodeInfo};
@@ -19,7 +19,7 @@ use crate::os::fork::Homebound;
 use crate::os::socket::{self, Listener};
 use crate::os::thread::{Runtime, lock};
 use crate::os::{self, token};
-use crate::peer::{DEFAULT_PORT, Hosting, Peer};
+use crate::peer::{DEFAULT_PORT, Hosting, Peer, Stats};
 use crate::placement::{Labels, Resources};
 use crate::store::spill::SpillFile;
 use crate::wire::handshake::Secret;
@@ -129,6 +129,8 @@ pub struct Node {
     runtime: Homebound<Mutex<Option<Runtime>>>,
     /// Its store, and for a joined node also its membership.
     peer: Option<Arc<Peer>>,
+    /// A leader's, until it is closed.
+    hub: Weak<Hub>,
 }
 
 impl Node {
@@ -171,12 +173,12 @@ impl Node {
             hosting,
             nics: options.nics.as_deref(),
         };
-        let peer = match &options.join {
+        let (peer, hub) = match &options.join {
             None => start.lead(lease)?,
-            Some(addresses) => Some(start.follow(addresses, options.advertise.as_deref())?),
+            Some(addresses) => (Some(start.follow(addresses, options.advertise.as_deref())?), Weak::new()),
         };
         tracing::info!(node = %id, %local_address, "the node is listening");
-        Ok(Self { id, address, local_address, runtime: Homebound::new(Mutex::new(Some(runtime))), peer })
+        Ok(Self { id, address, local_address, runtime: Homebound::new(Mutex::new(Some(runtime))), peer, hub })
     }
 
     /// The `HOST:PORT` for clients to dial. For a node on every interface, the host's name.
@@ -192,6 +194,22 @@ impl Node {
     /// Its id, which is new at every start.
     pub fn id(&self) -> NodeId {
         self.id
+    }
+
+    /// What [`Peer::nodes`] gives, without being a peer. A joined node waits up to `timeout` for its leader.
+    pub fn nodes(&self, timeout: Duration) -> Result<Vec<NodeInfo>> {
+        self.runtime.get()?;
+        if let Some(hub) = self.hub.upgrade() {
+            return Ok(hub.nodes());
+        }
+        let op = self.peer.as_ref().ok_or_else(|| error!(Closed, "the node is closed"))?.nodes_async()?;
+        ensure!(op.wait(timeout), Unavailable, "the leader did not answer within {timeout:?}");
+        Ok(op.result()?.nodes.clone())
+    }
+
+    /// The counters of the peer that runs its store. What a writer copies in by itself is not among them.
+    pub fn store_stats(&self) -> Result<Stats> {
+        self.peer.as_deref().map_or_else(|| Ok(Stats::default()), Peer::stats)
     }
 
     /// Stops it and frees its port. Its stored values go; transfers between peers go on. Closing twice is harmless.
@@ -215,7 +233,7 @@ struct Start<'a> {
 }
 
 impl Start<'_> {
-    fn lead(self, lease: Duration) -> Result<Option<Arc<Peer>>> {
+    fn lead(self, lease: Duration) -> Result<(Option<Arc<Peer>>, Weak<Hub>)> {
         let Self { runtime, listener, secret, local_address, info, hosting, nics } = self;
         let (id, ip) = (info.id, local_address.ip());
         let key = secret.clone();
@@ -229,6 +247,7 @@ impl Start<'_> {
         let host =
             |hosting| Peer::host(secret.clone(), nics, Hosting { beside: Some((ip, attach)), ..hosting });
         let store = hosting.map(host).transpose()?;
+        let started = (store.map(Arc::new), Arc::downgrade(&hub));
         runtime.run(async move {
             tokio::spawn(Arc::clone(&hub).keep_time());
             tokio::spawn(
@@ -236,7 +255,7 @@ impl Start<'_> {
             );
             Ok(())
         })?;
-        Ok(store.map(Arc::new))
+        Ok(started)
     }
 
     fn follow(self, addresses: &str, advertise: Option<&str>) -> Result<Arc<Peer>> {

@@ -7,6 +7,7 @@ mod folders;
 mod interruptions;
 mod launching;
 mod measuring;
+mod metrics;
 mod model;
 mod placing;
 mod processes;

@@ -88,6 +88,10 @@ impl Running {
         self.child.id()
     }
 
+    pub fn next_line(&self) -> String {
+        self.stdout.recv_timeout(DEADLINE).unwrap()
+    }
+
     pub fn await_remark(&self, text: &str) {
         while !self.stderr.recv_timeout(DEADLINE).expect(text).contains(text) {}
     }
