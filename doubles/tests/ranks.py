@@ -72,13 +72,13 @@ class Rank:
 class Ranks:
     """Runs one set of ranks. Keyword arguments are environment variables."""
 
-    def __init__(self, vendor, folder):
-        self.vendor, self._folder = vendor, folder
+    def __init__(self, vendor, folder, *, one_gpu=ON_HARDWARE):
+        self.vendor, self._folder, self._one_gpu = vendor, folder, one_gpu
         self.machine = None if ON_HARDWARE else doubles.Machine(allow_leaks=True)
         self._running, self._codes = {}, {}
 
-    def start(self, size, body, *, old=False, **variables):
-        libraries = "" if ON_HARDWARE else doubles.folder() / ("old" if old else "")
+    def start(self, size, body, **variables):
+        libraries = "" if ON_HARDWARE else doubles.folder()
         for number in range(size):
             if (pid := os.fork()) == 0:
                 self._become(Rank(number, size, self._folder), body, libraries, variables)
@@ -89,16 +89,16 @@ class Ranks:
         try:
             libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             faulthandler.disable()
-            if ON_HARDWARE:
-                # NCCL takes two ranks on one GPU if it believes them to be on two hosts.
-                os.environ.update(NCCL_HOSTID=f"rank-{rank.number}", NCCL_SOCKET_IFNAME="lo")
-                os.environ.update(NCCL_IB_DISABLE="1")
-            else:
+            if self.machine:
                 env = self.machine.env(**{"DOUBLES_DEADLOCK_MS": 200, **variables})
                 os.environ.clear()
                 os.environ.update(env)
+            if self._one_gpu:
+                # NCCL takes two ranks on one GPU if it believes them to be on two hosts.
+                os.environ.update(NCCL_HOSTID=f"rank-{rank.number}", NCCL_SOCKET_IFNAME="lo")
+                os.environ.update(NCCL_IB_DISABLE="1")
             rank.open = lambda ordinal: self._open(libraries, ordinal)
-            rank.device = rank.open(0 if ON_HARDWARE else rank.number)
+            rank.device = rank.open(0 if self._one_gpu else rank.number)
             body(rank, rank.device)
         except BaseException:
             traceback.print_exc()
@@ -138,6 +138,11 @@ class Ranks:
     def run(self, size, body, **variables):
         self.start(size, body, **variables)
         self.finish()
+
+    def run_each(self, *bodies, codes=None, **variables):
+        """One rank for each body."""
+        self.start(len(bodies), lambda rank, device: bodies[rank.number](rank, device), **variables)
+        self.finish(codes)
 
     def end_in(self, kind, size, body, **variables):
         """The first report, which must be of this kind. All but a stall abort a rank."""

@@ -194,7 +194,7 @@ def test_ipc_maps_the_real_bytes_counts_opens_and_ends_with_the_allocation(ranks
         failure(device.open, handle)
         rank.meet("done")
 
-    ranks.run(2, lambda rank, device: [exporter, importer][rank.number](rank, device))
+    ranks.run_each(exporter, importer)
 
 
 @pytest.mark.cuda
