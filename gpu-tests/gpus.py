@@ -87,8 +87,6 @@ class SimulatedGpu(Cuda):
         )
 
     def array(self, tensor):
-        if isinstance(tensor, np.ndarray):
-            return tensor
         data = doubles.read(self.address(tensor), 4 * math.prod(tensor.shape))
         return np.frombuffer(data, np.int32).reshape(tensor.shape)
 

@@ -19,7 +19,7 @@ IPC_CAPABLE = 10
 
 @contextlib.contextmanager
 def connected(rank, *transports, stall_timeout=WAIT):
-    """Rank 0 hosts the node. A rank that does not die leaves only after rank 0 has finished."""
+    """Rank 0 hosts the node. The others stay until it has finished."""
     with contextlib.ExitStack() as stack:
         if rank.number == 0:
             rank.put("address", stack.enter_context(tw.Node(store="256MiB")).address)
@@ -42,7 +42,8 @@ def test_host_memory_goes_to_the_device_and_back(ranks, transport, memory):
     def on_host(rank, gpu):
         with connected(rank, transport) as peer:
             peer.publish({"there": host(gpu, numbers(1, LARGE))})
-            assert fetch(peer, "back", target := host(gpu, numbers(0, LARGE))) == [transport]
+            target = host(gpu, numbers(0, LARGE))
+            assert fetch(peer, "back", target) == [transport]
             assert_array_equal(np.asarray(target), numbers(1, LARGE))
 
     def on_device(rank, gpu):
@@ -122,7 +123,8 @@ def test_sources_and_targets_wait_for_the_work_on_their_stream(ranks, transport)
 def test_expandable_segments_move_and_the_receipt_says_how(ranks):
     def reader(rank, gpu):
         with connected(rank) as peer:
-            assert fetch(peer, "w", target := gpu.tensor(numbers(0, LARGE))) == ["shm"]
+            target = gpu.tensor(numbers(0, LARGE))
+            assert fetch(peer, "w", target) == ["shm"]
             assert_array_equal(gpu.array(target), numbers(1, LARGE))
 
     def owner(rank, gpu):
@@ -164,7 +166,8 @@ def test_a_lost_owner_fails_its_own_keys_only(ranks, transport, fate):
                 peer.fetch({"second": target}, wait=0.0)
             assert fetch(peer, "other", target) == [transport]
             assert_array_equal(gpu.array(target), numbers(2, LARGE))
-            os.kill(pid, signal.SIGKILL) if fate == signal.SIGSTOP else None
+            if fate == signal.SIGSTOP:
+                os.kill(pid, signal.SIGKILL)
 
     def lost(rank, gpu):
         with connected(rank, transport) as peer:
@@ -186,7 +189,8 @@ def test_nccl_between_two_ranks_of_one_gpu_and_host_is_refused(ranks):
             if rank.number:
                 peer.publish({"w": tensor})
             else:
-                pytest.raises(tw.Unsupported, fetch, peer, "w", tensor)
+                with pytest.raises(tw.Unsupported):
+                    fetch(peer, "w", tensor)
 
     ranks.run(2, body)
 
@@ -211,7 +215,7 @@ def test_bad_pointers_devices_and_sizes_are_typed_errors(ranks):
         with pytest.raises(ValueError, match="host"):
             tw.from_pointer(host.ctypes.data, (8,), "int32", "cuda:0")
         assert tw.device_of(gpu.address(tensor)) == "cuda:0"
-        with pytest.raises(ValueError, match="cuda:0"):
+        with pytest.raises(ValueError, match="not host memory"):
             tw.from_pointer(gpu.address(tensor), (8,), "int32", "cpu")
         with pytest.raises(tw.OutOfMemory):
             tw.empty(2**40, "uint8", "cuda:0")

@@ -37,7 +37,7 @@ def send_first(_, send, recv):
 
 
 def in_rounds(rank, send, recv):
-    """Round r pairs rank r with its next. Between two ranks, the lower sends first."""
+    """Round r is the transfer from rank r to its next, so only rank 0 sends first."""
     return [[send], [recv]] if rank.number < rank.previous else [[recv], [send]]
 
 
@@ -211,7 +211,10 @@ def test_a_receive_completes_with_wrong_bytes_unless_its_sender_confirms(ranks, 
             sent = doubles.counter("sent_bytes")
             device.send(comm, 1, buffer, SIZE)
             eventually(lambda: doubles.counter("sent_bytes") >= sent + 1000)
-            device.abort(comm) if sender_aborts else device.sync()
+            if sender_aborts:
+                device.abort(comm)
+            else:
+                device.sync()
             rank.put("confirmed", not sender_aborts)
         else:
             device.recv(comm, 0, buffer, SIZE)

@@ -101,6 +101,15 @@ def destroy_with_work_in_flight(rank, device):
         device.destroy(comm)
 
 
+def misspelt_fault(rank, device):
+    doubles.fault("ncclSend|HcclSent=1")
+
+
+def misspelt_counter(rank, device):
+    assert doubles.counter("HcclSend") == 0
+    doubles.counter("HcclSent")
+
+
 def call_during_in_progress(rank, device):
     device.send(device.begin_init(device.new_id(), 0, 1), 0, device.alloc(1), 1)
 
@@ -191,6 +200,8 @@ def check(ranks, misuse, size, rules, text):
         (type_mismatch, 2, "N4 H4", "type"),
         (concurrent_issue, 1, "G1", "another thread"),
         (destroy_with_work_in_flight, 2, "N8 H7", "aborted"),
+        (misspelt_fault, 1, "setting", "HcclSent"),
+        (misspelt_counter, 1, "setting", "HcclSent"),
     ],
 )
 def test_a_misuse_of_either_vendor_is_a_violation(ranks, misuse, size, rules, text):

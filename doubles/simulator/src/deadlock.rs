@@ -15,7 +15,7 @@ use crate::shared::{Address, Process, now_ms};
 use crate::sim::Sim;
 use crate::step::Step;
 
-const INTERVAL: Duration = Duration::from_millis(100);
+const INTERVAL: Duration = Duration::from_millis(50);
 const FRESH_MS: u64 = 500;
 
 /// One device of one process.
@@ -76,7 +76,8 @@ impl Sim {
         waiting.edges.iter().zip(&edges).for_each(|(word, edge)| word.set(edge.0));
         waiting.edge_count.set(edges.len().min(waiting.edges.len()) as u64);
         waiting.since_ms.set(since_ms);
-        waiting.seen_ms.set(now_ms());
+        // The step was looked at after this turn began, however long ago that is by now.
+        waiting.seen_ms.set(now_ms() - turn.now.elapsed().as_millis() as u64);
         if let Some(cycle) = self.cycle_from(me) {
             fatal("deadlock", join(cycle, " waits for "));
         }
@@ -115,6 +116,8 @@ impl Sim {
         let (mut graph, mut unvisited) = (Graph::new(), vec![start]);
         let mut boards = BTreeMap::new();
         let mut has_everyone = false;
+        // So every edge was seen after every device in the graph had stopped.
+        let fresh_ms = FRESH_MS.min(self.settings.deadlock_ms / 2);
         while let Some(node) = unvisited.pop() {
             if node == Node::ANYONE {
                 if self.settings.ranks > 0 && !std::mem::replace(&mut has_everyone, true) {
@@ -128,7 +131,7 @@ impl Sim {
             };
             let seen_ms = waiting.seen_ms.get();
             let is_old = seen_ms >= waiting.since_ms.get() + self.settings.deadlock_ms;
-            if is_old && seen_ms + FRESH_MS >= now_ms() && !graph.contains_key(&node) {
+            if is_old && seen_ms + fresh_ms >= now_ms() && !graph.contains_key(&node) {
                 let edges =
                     waiting.edges[..waiting.edge_count.get() as usize].iter().map(|word| Node(word.get()));
                 unvisited.extend(graph.entry(node).or_insert(edges.collect()).iter());

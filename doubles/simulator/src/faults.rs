@@ -1,5 +1,6 @@
 //! Faults that a test asks for, written `NAME[|NAME...][@N|@N+|@P%]=ACTION`.
 
+use std::ffi::CString;
 use std::time::Duration;
 
 #[derive(Clone, Copy)]
@@ -83,9 +84,22 @@ impl Faults {
     }
 }
 
+/// Whether the doubles have a function of this name. A misspelt one would leave a test idle.
+pub fn is_function(name: &str) -> bool {
+    let symbol = CString::new(format!("sim_{name}")).unwrap_or_default();
+    // SAFETY: both names are C strings, and the library is this one, which is never unloaded.
+    unsafe {
+        let library = libc::dlopen(c"libdoubles.so".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        !libc::dlsym(library, symbol.as_ptr()).is_null()
+    }
+}
+
 fn parse(text: &str) -> Option<Rule> {
     let (target, action) = text.split_once('=')?;
     let (names, when) = target.split_once('@').unwrap_or((target, "1+"));
+    if let Some(name) = names.split('|').find(|name| !is_function(name)) {
+        violation!("setting", "a fault names {name}, which the doubles do not have");
+    }
     let when = match (when.strip_suffix('+'), when.strip_suffix('%')) {
         (Some(call), _) => When::From(call.parse().ok()?),
         (_, Some(percent)) => When::Percent(percent.parse().ok()?),

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::comm::{Comm, OpenId};
 use crate::device::{DEVICES_MAX, Device, DeviceId};
-use crate::faults::Faults;
+use crate::faults::{Faults, is_function};
 use crate::memory::{Kind, Memory};
 use crate::report::log;
 use crate::settings::{self, Settings};
@@ -144,9 +144,10 @@ impl Sim {
     }
 
     pub fn counter(&self, name: &str) -> u64 {
-        let is_function = ["cu", "nccl", "acl", "Hccl"].iter().any(|prefix| name.starts_with(prefix));
         let found = self.counters().find(|counter| counter.0 == name).map(|counter| counter.1);
-        found.or(is_function.then_some(0)).unwrap_or_else(|| violation!("setting", "no counter is {name}"))
+        found
+            .or_else(|| is_function(name).then_some(0))
+            .unwrap_or_else(|| violation!("setting", "no counter is {name}"))
     }
 
     pub fn handle_exit(&self) {
