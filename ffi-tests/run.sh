@@ -2,6 +2,7 @@
 # Builds the C and C++ tests against an installed tensorwire, and runs every case in its own
 # process.
 # Usage: run.sh PREFIX BUILD_DIR [PATTERN]     `make test-c` installs a copy and calls this.
+# DOUBLES names the folder of the simulated devices.
 # With PATTERN, only the cases whose line matches that regular expression run.
 set -uo pipefail
 
@@ -46,14 +47,14 @@ quietly() {
     "$@" >"$build/chatter" 2>&1 || { cat "$build/chatter" && false; }
 }
 
-# compile SOURCE PKG_CONFIG_PACKAGE PROGRAM
+# compile SOURCE PKG_CONFIG_PACKAGE PROGRAM [FLAGS...]
 compile() {
     local compiler=("${CC:-cc}" -std=c99) flags
     [[ $1 == *.cpp ]] && compiler=("${CXX:-c++}" -std=c++17)
     # shellcheck disable=SC2162  # pkg-config escapes spaces with backslashes.
     read -a flags < <(pkg-config --cflags --libs "$2")
     "${compiler[@]}" "${warnings[@]}" -O1 -g -pthread "$1" -o "$build/$3" "${flags[@]}" \
-        "-Wl,-rpath,$prefix/lib"
+        "-Wl,-rpath,$prefix/lib" "${@:4}"
 }
 
 # run_cases PROGRAM [WRAPPER...]
@@ -106,6 +107,13 @@ for source in verbs.c views.c sizes.c bad_input.c guest.c handoff.c ranks.c grou
     program=${source%.*}
     check "$source builds" compile "$source" tensorwire "$program" && run_cases "$program"
 done
+
+if [[ -z ${DOUBLES:-} ]]; then
+    skip "device memory: DOUBLES is not set"
+elif check "devices.c builds" compile devices.c tensorwire devices -I../doubles "-L$DOUBLES" -ldoubles \
+    "-Wl,-rpath,$DOUBLES"; then
+    run_cases devices env "LD_LIBRARY_PATH=$DOUBLES"
+fi
 
 for source in guest.c raii.cpp; do
     program=${source%.*}-static

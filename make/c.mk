@@ -22,11 +22,11 @@ install:
 	$(C_CARGO_BUILD) -p tensorwire-cli
 	packaging/install.sh "$(C_BUILD)" "$(PREFIX)" "$(DESTDIR)"
 
-test-c:
+test-c: doubles
 	$(CARGO) test --locked -q -p tensorwire-header
 	rm -rf "$(C_BUILD)/ffi-tests"
 	$(MAKE) install DESTDIR= PREFIX="$$(realpath -m "$(C_BUILD)/ffi-tests/prefix")"
-	ffi-tests/run.sh "$(C_BUILD)/ffi-tests/prefix" "$(C_BUILD)/ffi-tests/build"
+	DOUBLES='$(DOUBLES)' ffi-tests/run.sh "$(C_BUILD)/ffi-tests/prefix" "$(C_BUILD)/ffi-tests/build"
 
 demo-c: lib
 	$(CC) -std=c99 -O2 -Wall -Wextra -Iinclude examples/c/kv_handoff.c -o "$(C_BUILD)/kv_handoff" \

@@ -1,5 +1,6 @@
-//! `tensorwire doctor`: says which transports work here and whether the node answers.
+//! `tensorwire doctor`: says which devices and transports work here and whether the node answers.
 
+pub mod devices;
 mod nics;
 
 use std::env;
@@ -70,6 +71,7 @@ pub fn run(args: &Args) -> Result<()> {
     let chosen = args.connection.nics.chosen.as_deref();
     let transports = named.unwrap_or(Transport::ALL).iter();
     let transports: Vec<_> = transports.map(|&t| check_transport(t, chosen, named.is_some())).collect();
+    let devices = devices::check();
     let (nics, mut node) = (nics::check(chosen), check_node(&args.connection));
     if node.usable
         && transports.iter().any(|finding| finding.usable && finding.name == Transport::Rdma.name())
@@ -78,11 +80,12 @@ pub fn run(args: &Args) -> Result<()> {
     }
 
     let version = env!("CARGO_PKG_VERSION");
-    let findings = || transports.iter().chain([&node]);
+    let findings = || devices.iter().chain(&transports).chain([&node]);
     if args.json {
         terminal::print_json(&json!({
             "version": version,
             "protocol": PROTOCOL_VERSION,
+            "devices": devices,
             "transports": transports,
             "nics": nics,
             "node": node,
@@ -118,6 +121,9 @@ fn check_transport(transport: Transport, nics: Option<&[String]>, was_named: boo
 
 /// Moves and checks every workload from both kinds of memory, and says which way bulk data went.
 fn self_test(transport: Transport, nics: Option<&[String]>) -> Result<String> {
+    if let Some(ends) = devices::ends(transport) {
+        return devices::self_test(transport, ends);
+    }
     let mut paths = Vec::new();
     for &memory in Memory::value_variants() {
         let mut pair = Pair::start(transport, nics, memory, SELF_TEST_BYTES)?;

@@ -16,7 +16,7 @@ use self::{
 };
 use crate::{
     connection::{Nics, TokenFile},
-    failure::Result,
+    failure::{Exit, Result},
     terminal, units,
 };
 
@@ -73,11 +73,17 @@ pub fn run(args: &Args) -> Result<()> {
     if let Some(listen) = &args.listen {
         return remote::serve(args, listen);
     }
-    let host = [Transport::Shm, Transport::Tcp, Transport::Rdma].into_iter();
-    let usable = || host.skip(args.connect.is_some().into()).filter(|t| t.probe().is_ok()).collect();
+    let host = [Transport::Shm, Transport::Tcp, Transport::Rdma];
+    let usable =
+        || host.into_iter().skip(args.connect.is_some().into()).filter(|t| t.probe().is_ok()).collect();
     let transports = args.transports.clone().unwrap_or_else(usable);
     for transport in &transports {
         transport.probe()?;
+        if !host.contains(transport) {
+            return Err(
+                Exit::Usage.because(format!("bench moves host memory, which {transport} does not carry"))
+            );
+        }
     }
     if cfg!(debug_assertions) {
         terminal::remark("warning", "this is a debug build, so the figures are too low");

@@ -5,10 +5,11 @@
 use std::io;
 
 use clap::ValueEnum;
-use tensorwire::{OfferOptions, Peer, PeerOptions};
+use tensorwire::{Device, OfferOptions, Peer, PeerOptions};
 
 use super::workload::{self, Blocks, Memory, Pool, Side, Workload};
 use crate::{
+    doctor::devices,
     failure::{Failure, Result},
     terminal,
 };
@@ -20,11 +21,17 @@ pub struct Args {
     memory: Memory,
     #[arg(value_parser = super::parse_pool_bytes)]
     pool_bytes: u64,
+    /// Offer the tensor of `doctor` from this device instead
+    #[arg(long)]
+    device: Option<Device>,
 }
 
 pub fn run(args: &Args) -> Result<()> {
     let peer = Peer::connect(&PeerOptions::default())?;
-    offer(&peer, args.memory, args.pool_bytes)?;
+    match args.device {
+        Some(device) => devices::offer(&peer, device)?,
+        None => offer(&peer, args.memory, args.pool_bytes)?,
+    }
     terminal::print([READY])?;
     io::copy(&mut io::stdin(), &mut io::sink()).map_err(|e| Failure::io("read stdin", e))?;
     Ok(())

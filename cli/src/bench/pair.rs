@@ -57,10 +57,26 @@ impl Pair {
         let mut options = node.options(transport);
         options.nics = nics.map(<[_]>::to_vec);
         let peer = Peer::connect(&options)?;
+        let owner =
+            OwnerProcess::start(&node, transport, nics, &[&workload::name(memory), &pool_bytes.to_string()])?;
+        Ok(Pair { reader: Reader::new(peer, transport, memory)?, _owner: owner, _node: node })
+    }
+}
 
+pub struct OwnerProcess(Child);
+
+impl OwnerProcess {
+    /// Returns once it has published.
+    pub fn start(
+        node: &PrivateNode,
+        transport: Transport,
+        nics: Option<&[String]>,
+        arguments: &[&str],
+    ) -> Result<OwnerProcess> {
         let failure = |error| Failure::io("start the second process", error);
         let child = Command::new(env::current_exe().map_err(failure)?)
-            .args(["bench-owner", &workload::name(memory), &pool_bytes.to_string()])
+            .arg("bench-owner")
+            .args(arguments)
             .env("TENSORWIRE_ADDRESS", node.node.address())
             .env("TENSORWIRE_TOKEN", &node.token)
             .env("TENSORWIRE_TRANSPORTS", transport.name())
@@ -78,11 +94,9 @@ impl Pair {
             let status = owner.0.wait().map_err(failure)?;
             return Err(Exit::Other.because(format!("the second process ended early ({status})")));
         }
-        Ok(Pair { reader: Reader::new(peer, transport, memory)?, _owner: owner, _node: node })
+        Ok(owner)
     }
 }
-
-struct OwnerProcess(Child);
 
 impl Drop for OwnerProcess {
     fn drop(&mut self) {
