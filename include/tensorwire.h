@@ -135,6 +135,8 @@ typedef struct tw_node_options {
     const char *labels;
     // For reservations to take, as in "cpu=4,fpga=0.5". cpu, gpu and npu default to what is found.
     const char *resources;
+    // The RDMA ports of its store, as in `tw_peer_options`.
+    const char *nics;
 } tw_node_options;
 
 // A node embedded in this process.
@@ -158,6 +160,8 @@ typedef struct tw_peer_options {
     const char *advertise;
     // How long another peer may stay silent before it counts as lost. Default: 10 s.
     int64_t stall_timeout_ns;
+    // The RDMA ports that it may use, such as "mlx5_0,mlx5_1:2/gid=3". Default: all.
+    const char *nics;
 } tw_peer_options;
 
 // A client connected to a node.
@@ -176,6 +180,8 @@ typedef struct tw_stats {
     uint64_t links;
     // Bit `1 << t` is set for each `tw_transport` t that the peer may use.
     uint64_t transports;
+    // The RDMA ports that it may use.
+    uint64_t nics;
 } tw_stats;
 
 // One of `TW_TRANSPORT_*`. They count up from 0, and later releases add more.
@@ -192,9 +198,28 @@ typedef struct tw_transport_stats {
     uint64_t mapped_bytes;
     // Read with `process_vm_readv`.
     uint64_t readv_bytes;
-    // Through the ring on shm, or the sockets on tcp.
+    // Through the ring on shm, the sockets on tcp, or the NICs on rdma.
     uint64_t streamed_bytes;
 } tw_transport_stats;
+
+// What a peer has done on one RDMA port.
+typedef struct tw_nic_stats {
+    size_t struct_size;
+    // It lasts until this thread's next `tw_peer_nic_stats`.
+    const char *name;
+    // Read from owners.
+    uint64_t read_bytes;
+    // The part of that which either side copied through a buffer.
+    uint64_t packed_bytes;
+    // RDMA READ work requests for those bytes.
+    uint64_t requests;
+    // The chains in which they were posted.
+    uint64_t doorbells;
+    // Ranges of memory that it has registered.
+    uint64_t registrations;
+    // Times that a rail through it failed, or could not be opened.
+    uint64_t failures;
+} tw_nic_stats;
 
 // Where memory lives, laid out as `DLDevice`: host memory is `{TW_DEVICE_CPU, 0}`.
 typedef struct tw_device {
@@ -659,6 +684,9 @@ tw_status tw_peer_stats(struct tw_peer peer, struct tw_stats *out_stats);
 tw_status tw_peer_transport_stats(struct tw_peer peer,
                                   tw_transport transport,
                                   struct tw_transport_stats *out_stats);
+
+// Reads the counters of one RDMA port. `index` is below `tw_stats.nics`.
+tw_status tw_peer_nic_stats(struct tw_peer peer, size_t index, struct tw_nic_stats *out_stats);
 
 // Ends the peer's running ops with `TW_CLOSED`, revokes its offers and waits for its threads; it
 // then touches none of your memory. The handle stays valid, and its verbs return `TW_CLOSED`.

@@ -33,7 +33,7 @@ from tensorwire._op import Op, Queue
 from tensorwire._peer import Peer, connect
 from tensorwire._pool import Pool, PoolStats
 from tensorwire._reservation import Reservation, ReserveOp
-from tensorwire._results import NodeInfo, Receipt, Stat, Stats, Tensors, TransportStats
+from tensorwire._results import NicStats, NodeInfo, Receipt, Stat, Stats, Tensors, TransportStats
 from tensorwire._selectors import DoesNotExist, Exists, In, NotIn
 from tensorwire._store import Pins, Slots
 from tensorwire._tensor import Tensor, empty
@@ -54,6 +54,7 @@ __all__ = [
     "Layers",
     "LimitExceeded",
     "Mismatch",
+    "NicStats",
     "Node",
     "NodeInfo",
     "NotFound",

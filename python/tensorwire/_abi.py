@@ -92,6 +92,7 @@ class tw_node_options(Sized):
         join=c_char_p,
         labels=c_char_p,
         resources=c_char_p,
+        nics=c_char_p,
     )
 
 
@@ -104,6 +105,7 @@ class tw_peer_options(Sized):
         listen=c_char_p,
         advertise=c_char_p,
         stall_timeout_ns=i64,
+        nics=c_char_p,
     )
 
 
@@ -156,7 +158,27 @@ class tw_pool_usage(Sized):
 
 
 class tw_stats(Sized):
-    _fields_ = _fields(struct_size=c_size_t, offers=u64, ops=u64, links=u64, transports=u64)
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        offers=u64,
+        ops=u64,
+        links=u64,
+        transports=u64,
+        nics=u64,
+    )
+
+
+class tw_nic_stats(Sized):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        name=c_char_p,
+        read_bytes=u64,
+        packed_bytes=u64,
+        requests=u64,
+        doorbells=u64,
+        registrations=u64,
+        failures=u64,
+    )
 
 
 class tw_transport_stats(Sized):
@@ -267,6 +289,7 @@ _SLOW: dict[str, tuple[Any, ...]] = {
     "tw_node_free": (u64,),
     "tw_peer_connect": (c_char_p, POINTER(tw_peer_options), _U64S),
     "tw_peer_stats": (u64, POINTER(tw_stats)),
+    "tw_peer_nic_stats": (u64, c_size_t, POINTER(tw_nic_stats)),
     "tw_peer_transport_stats": (u64, u32, POINTER(tw_transport_stats)),
     "tw_peer_register": (u64, _U64S, c_size_t, _U64S),
     "tw_peer_close": (u64,),

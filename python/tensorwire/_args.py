@@ -81,6 +81,16 @@ def optional_text(value: str | None, name: str) -> bytes | None:
     return None if value is None else text(value, name)
 
 
+def name_list(names: Iterable[str] | None, name: str) -> bytes | None:
+    """Some of the transports or NICs, joined with commas."""
+    if names is None:
+        return None
+    chosen = strings(names, name)
+    if not chosen:
+        raise ValueError(f"{name} is empty; pass None to allow all of them")
+    return b",".join(text(entry, f"an entry of {name}") for entry in chosen)
+
+
 def size(value: int | str, name: str) -> int:
     """A number of bytes, or text such as "1GiB"."""
     if not isinstance(value, str):

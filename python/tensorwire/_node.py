@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from tensorwire import _args, _process, _selectors
 from tensorwire._abi import TW_NO_STORE, lib, tw_node_options
@@ -20,6 +20,7 @@ class Node(Handle):
 
     `store` is the size of its store, which takes memory only as it fills; 0 is none. With `spill`,
     a folder, up to `spill_size` of cold values move to disk. Sizes are bytes, or text like "1GiB".
+    `nics` are the RDMA ports of its store, as in `connect`.
 
     With `join`, the address of any node of a cluster, it becomes a part of that, with the leader's
     lease. `labels` are for selectors to match, and `resources` for reservations to take; "cpu",
@@ -42,11 +43,13 @@ class Node(Handle):
         join: str | None = None,
         labels: Mapping[str, str] | None = None,
         resources: Mapping[str, float] | None = None,
+        nics: Iterable[str] | None = None,
     ) -> None:
         options = tw_node_options(
             listen=_args.optional_text(listen, "listen"),
             advertise=_args.optional_text(advertise, "advertise"),
             token=_args.optional_text(token, "token"),
+            nics=_args.name_list(nics, "nics"),
             lease_ns=_args.option_nanoseconds(lease, "lease"),
             store_bytes=_args.size(store, "store") or TW_NO_STORE,
             spill_dir=None if spill is None else _args.text(os.fspath(spill), "spill"),

@@ -589,12 +589,14 @@ def connect(
     token: str | None = None,
     listen: str | None = None,
     advertise: str | None = None,
+    nics: Iterable[str] | None = None,
 ) -> Peer:
     """Connects to the node at `address`: HOST:PORT, or a comma-separated list.
 
     Each argument left at None falls back on its variable, such as TENSORWIRE_ADDRESS or
     TENSORWIRE_TRANSPORTS, and then on its default: 127.0.0.1:7470, "cpu", every transport that
-    works here, 10 s, the per-user token file, and a free port on the interface to the node.
+    works here, 10 s, the per-user token file, a free port on the interface to the node, and every
+    RDMA port. `nics` names ports like "mlx5_0" or "mlx5_1:2/gid=3".
     """
     target = _args.optional_text(address, "address")
     options = peer_options(
@@ -604,6 +606,7 @@ def connect(
         token=token,
         listen=listen,
         advertise=advertise,
+        nics=nics,
     )
     _process.prepare()
     peer = Peer.__new__(Peer)
@@ -619,19 +622,15 @@ def peer_options(
     token: str | None = None,
     listen: str | None = None,
     advertise: str | None = None,
+    nics: Iterable[str] | None = None,
 ) -> tw_peer_options:
     """The options of `connect`."""
-    names = None
-    if transports is not None:
-        chosen = _args.strings(transports, "transports")
-        if not chosen:
-            raise ValueError("transports is empty; pass None to allow all of them")
-        names = b",".join(_args.text(name, "a transport") for name in chosen)
     return tw_peer_options(
         token=_args.optional_text(token, "token"),
-        transports=names,
+        transports=_args.name_list(transports, "transports"),
         device=None if device is None else _devices.named(device),
         listen=_args.optional_text(listen, "listen"),
         advertise=_args.optional_text(advertise, "advertise"),
         stall_timeout_ns=_args.option_nanoseconds(stall_timeout, "stall_timeout"),
+        nics=_args.name_list(nics, "nics"),
     )

@@ -108,6 +108,18 @@ class TransportStats:
 
 
 @dataclass(frozen=True, slots=True)
+class NicStats:
+    """What a peer has done on one RDMA port. `packed_bytes` are part of `read_bytes`."""
+
+    read_bytes: int
+    packed_bytes: int
+    requests: int
+    doorbells: int
+    registrations: int
+    failures: int
+
+
+@dataclass(frozen=True, slots=True)
 class Stats:
     """A peer's standing offers, running ops and links, and its bytes by transport and in all."""
 
@@ -117,6 +129,7 @@ class Stats:
     transports: dict[str, TransportStats]
     sent_bytes: int
     received_bytes: int
+    nics: dict[str, NicStats]
 
 
 class Ended(NamedTuple):
@@ -248,4 +261,9 @@ def peer_stats(peer: ctypes.c_uint64) -> Stats:
             transports[name] = TransportStats(*counters)
     sent = sum(transport.sent_bytes for transport in transports.values())
     received = sum(transport.received_bytes for transport in transports.values())
-    return Stats(state.offers, state.ops, state.links, transports, sent, received)
+    nics, nic = {}, _abi.tw_nic_stats()
+    for index in range(state.nics):
+        check(lib.tw_peer_nic_stats(peer, index, nic))
+        counters = (getattr(nic, field) for field in NicStats.__dataclass_fields__)
+        nics[nic.name.decode()] = NicStats(*counters)
+    return Stats(state.offers, state.ops, state.links, transports, sent, received, nics)

@@ -158,7 +158,7 @@ def test_connecting_says_why_it_failed(node):
     with pytest.raises(tw.Unauthorized):
         tw.connect(node.address, token="another token")
     with pytest.raises(tw.Unsupported, match="rdma"):
-        tw.connect(node.address, transports=["rdma"])
+        tw.connect(node.address, transports=["rdma"], nics=["absent0"])
     node.close()
     with pytest.raises(tw.Unavailable, match="tensorwire serve"):
         tw.connect(node.address)

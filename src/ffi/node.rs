@@ -42,6 +42,8 @@ pub struct tw_node_options {
     pub labels: *const c_char,
     /// For reservations to take, as in "cpu=4,fpga=0.5". cpu, gpu and npu default to what is found.
     pub resources: *const c_char,
+    /// The RDMA ports of its store, as in `tw_peer_options`.
+    pub nics: *const c_char,
 }
 
 // SAFETY: 8-byte integers and pointers, with the size first.
@@ -70,7 +72,7 @@ pub unsafe extern "C" fn tw_node_start(options: *const tw_node_options, out_node
                     len_bytes => Some(len_bytes),
                 },
                 spill_dir: args::optional_text(given.spill_dir, "spill_dir")?.map(Into::into),
-                nics: None,
+                nics: args::optional_text(given.nics, "nics")?.map(super::peer::split_nics),
                 spill_bytes: (given.spill_bytes != 0).then_some(given.spill_bytes),
                 join: args::optional_text(given.join, "join")?,
                 labels: parsed(given.labels, "labels")?,

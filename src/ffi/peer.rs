@@ -1,10 +1,14 @@
 //! A peer's life and its counters. Its verbs are in `offer`, `fetch` and `lookup`.
 
-use std::{ffi::c_char, sync::Arc};
+use std::{
+    cell::RefCell,
+    ffi::{CString, c_char},
+    sync::Arc,
+};
 
 use super::{
     args::{self, Growable, Out, OutStruct},
-    guard::{Failure, Outcome, guard},
+    guard::{Failure, Outcome, c_string, guard, keep},
     handle::{Handle, tw_peer},
     status::tw_status,
     transport::{self, tw_transport},
@@ -29,6 +33,8 @@ pub struct tw_peer_options {
     pub advertise: *const c_char,
     /// How long another peer may stay silent before it counts as lost. Default: 10 s.
     pub stall_timeout_ns: i64,
+    /// The RDMA ports that it may use, such as "mlx5_0,mlx5_1:2/gid=3". Default: all.
+    pub nics: *const c_char,
 }
 
 // SAFETY: 8-byte integers and pointers, with the size first.
@@ -47,6 +53,8 @@ pub struct tw_stats {
     pub links: u64,
     /// Bit `1 << t` is set for each `tw_transport` t that the peer may use.
     pub transports: u64,
+    /// The RDMA ports that it may use.
+    pub nics: u64,
 }
 
 // SAFETY: 8-byte integers, with the size first.
@@ -65,12 +73,40 @@ pub struct tw_transport_stats {
     pub mapped_bytes: u64,
     /// Read with `process_vm_readv`.
     pub readv_bytes: u64,
-    /// Through the ring on shm, or the sockets on tcp.
+    /// Through the ring on shm, the sockets on tcp, or the NICs on rdma.
     pub streamed_bytes: u64,
 }
 
 // SAFETY: 8-byte integers, with the size first.
 unsafe impl Growable for tw_transport_stats {}
+
+/// What a peer has done on one RDMA port.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tw_nic_stats {
+    pub struct_size: usize,
+    /// It lasts until this thread's next `tw_peer_nic_stats`.
+    pub name: *const c_char,
+    /// Read from owners.
+    pub read_bytes: u64,
+    /// The part of that which either side copied through a buffer.
+    pub packed_bytes: u64,
+    /// RDMA READ work requests for those bytes.
+    pub requests: u64,
+    /// The chains in which they were posted.
+    pub doorbells: u64,
+    /// Ranges of memory that it has registered.
+    pub registrations: u64,
+    /// Times that a rail through it failed, or could not be opened.
+    pub failures: u64,
+}
+
+// SAFETY: 8-byte integers and a pointer, with the size first.
+unsafe impl Growable for tw_nic_stats {}
+
+pub(super) fn split_nics(list: String) -> Vec<String> {
+    list.split(',').map(str::to_owned).collect()
+}
 
 fn parse_transports(names: String) -> Outcome<Vec<Transport>> {
     let parse = |name: &str| Ok(name.trim().parse::<Transport>()?);
@@ -91,11 +127,11 @@ pub(super) unsafe fn peer_options(
             address: args::optional_text(address, "address")?,
             token: args::optional_text(given.token, "token")?,
             transports: transports.map(parse_transports).transpose()?,
-            nics: None,
             device: args::optional_text(given.device, "device")?,
             listen: args::optional_text(given.listen, "listen")?,
             advertise: args::optional_text(given.advertise, "advertise")?,
             stall_timeout: args::optional_duration(given.stall_timeout_ns, "stall_timeout_ns")?,
+            nics: args::optional_text(given.nics, "nics")?.map(split_nics),
         })
     }
 }
@@ -135,6 +171,7 @@ pub unsafe extern "C" fn tw_peer_stats(peer: tw_peer, out_stats: *mut tw_stats) 
             ops: stats.ops,
             links: stats.links,
             transports: transport::mask(stats.transports.iter().map(|stats| stats.transport)),
+            nics: stats.nics.len() as u64,
         })
     })
 }
@@ -163,6 +200,34 @@ pub unsafe extern "C" fn tw_peer_transport_stats(
             mapped_bytes: stats.mapped_bytes,
             readv_bytes: stats.readv_bytes,
             streamed_bytes: stats.streamed_bytes,
+        })
+    })
+}
+
+/// Reads the counters of one RDMA port. `index` is below `tw_stats.nics`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_peer_nic_stats(
+    peer: tw_peer,
+    index: usize,
+    out_stats: *mut tw_nic_stats,
+) -> tw_status {
+    thread_local!(static NAME: RefCell<CString> = RefCell::default());
+    guard(|| {
+        // SAFETY: the header's rules cover the pointer.
+        let out = unsafe { OutStruct::new(out_stats, "out_stats") }?;
+        let all = peer.get()?.stats()?.nics;
+        let stats = all.get(index).ok_or_else(|| {
+            Failure::invalid(format!("index {index} is past the peer's {} NICs", all.len()))
+        })?;
+        out.put(tw_nic_stats {
+            struct_size: 0,
+            name: keep(&NAME, c_string(&stats.name)),
+            read_bytes: stats.read_bytes,
+            packed_bytes: stats.packed_bytes,
+            requests: stats.requests,
+            doorbells: stats.doorbells,
+            registrations: stats.registrations,
+            failures: stats.failures,
         })
     })
 }

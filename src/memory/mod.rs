@@ -1,11 +1,11 @@
 //! Memory: views of the caller's, shared segments of our own, the copy kernels, and devices.
 
+mod area;
 mod arena;
 mod board;
 mod budget;
 pub(crate) mod copy;
 pub(crate) mod device;
-mod extent;
 mod fit;
 mod heap;
 mod line;
@@ -13,9 +13,9 @@ mod pool;
 mod segment;
 mod view;
 
+pub(crate) use area::{Area, Origin};
 pub(crate) use arena::Arena;
 pub(crate) use board::Board;
-pub(crate) use extent::{Extent, Origin};
 pub(crate) use fit::{BestFit, lines_for};
 pub(crate) use line::{Allocator, Attempt, Line};
 pub use pool::{Pool, PoolRequest, PoolStats};

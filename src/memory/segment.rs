@@ -9,7 +9,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::{Extent, Origin};
+use super::{Area, Origin};
 use crate::error::{Error, Result, ensure};
 use crate::id::SegmentId;
 use crate::os::{Fd, fork};
@@ -128,7 +128,7 @@ impl Drop for Mapping {
 #[derive(Debug)]
 pub(crate) struct Segment {
     /// It drops before the mapping.
-    pub extent: Extent,
+    pub area: Area,
     pub id: SegmentId,
     pub fd: Arc<Fd>,
     pub mapping: Mapping,
@@ -157,7 +157,7 @@ impl Segment {
         let fd = Arc::new(sealed_memfd(len_bytes)?);
         let mapping = Mapping::new(&fd, len_bytes, true)?;
         Ok(Self {
-            extent: Extent::new(mapping.address..mapping.address + len_bytes, true, origin),
+            area: Area::new(mapping.address..mapping.address + len_bytes, true, origin),
             id: SegmentId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             fd,
             mapping,

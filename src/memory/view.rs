@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use super::device::{DeviceAllocation, Direction, Readiness, ensure_host};
 use super::heap::Allocation;
-use super::{Extent, Origin, Segment, copy};
+use super::{Area, Origin, Segment, copy};
 use crate::error::{Result, ensure};
 use crate::layout::{DType, Device, Layout, Spec, Stream};
 
@@ -19,7 +19,7 @@ pub type Owner = Arc<dyn Any + Send + Sync>;
 pub(super) struct Backing {
     // The first two own registrations, and so drop before whatever owns the memory.
     /// The caller's host memory, unless that lies in a segment or in `parts`.
-    pub extent: Option<Extent>,
+    pub area: Option<Area>,
     /// For device memory, those that hold it, by id.
     pub allocations: Vec<Arc<DeviceAllocation>>,
     /// Those of the views that were joined.
@@ -31,10 +31,11 @@ pub(super) struct Backing {
 }
 
 impl Backing {
-    fn list_extents<'a>(&'a self, extents: &mut Vec<&'a Extent>) {
-        extents.extend(self.extent.iter().chain(self.segments.iter().map(|segment| &segment.extent)));
-        if self.segments.is_empty() {
-            self.parts.iter().for_each(|part| part.list_extents(extents));
+    fn list_areas<'a>(&'a self, areas: &mut Vec<&'a Area>) {
+        areas.extend(self.area.iter().chain(self.segments.iter().map(|segment| &segment.area)));
+        areas.extend(self.allocations.iter().map(|allocation| &allocation.area));
+        if self.segments.is_empty() && self.allocations.is_empty() {
+            self.parts.iter().for_each(|part| part.list_areas(areas));
         }
     }
 }
@@ -72,13 +73,13 @@ impl View {
         let layout = Layout::strided(data.expose_provenance() as u64, dtype, shape, strides_bytes)?;
         let bounds = layout.bounds();
         let allocation = Allocation::containing(&bounds);
-        let extent = allocation.is_none().then(|| Extent::new(bounds, writable, Origin::Caller));
+        let area = allocation.is_none().then(|| Area::new(bounds, writable, Origin::Caller));
         if allocation.is_none() && layout.len_bytes() > 0 {
             ensure_host(data.addr() as u64)?;
         }
         let segments = allocation.iter().map(|allocation| Arc::clone(&allocation.segment)).collect();
         let backing = Arc::new(Backing {
-            extent,
+            area,
             _owner: owner,
             _allocation: allocation,
             segments,
@@ -261,11 +262,11 @@ impl View {
         &self.0.layout
     }
 
-    /// Ranges that hold all of its host memory, and perhaps more. Views derived from it have the same.
-    pub(crate) fn extents(&self) -> Vec<&Extent> {
-        let mut extents = Vec::new();
-        self.0.backing.list_extents(&mut extents);
-        extents
+    /// Ranges that hold all of its memory, and perhaps more. Views derived from it have the same.
+    pub(crate) fn areas(&self) -> Vec<&Area> {
+        let mut areas = Vec::new();
+        self.0.backing.list_areas(&mut areas);
+        areas
     }
 
     /// Equal for living views that were derived from the same one.

@@ -72,6 +72,7 @@ pub struct TransportStats {
     /// Small reads, which ride in the owner's reply or need none.
     pub inline_bytes: u64,
     /// Copied from the owner's mapped memory.
+    /// On `rdma`, read straight from or into device memory.
     pub mapped_bytes: u64,
     /// Read with `process_vm_readv`.
     pub readv_bytes: u64,

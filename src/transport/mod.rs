@@ -65,8 +65,8 @@ pub(crate) trait OwnerEnd: Send {
         link: &mut Link,
     ) -> Option<Exposure>;
 
-    /// [`Self::expose`] for a piece in device memory; `None` if it is to be staged.
-    fn expose_device(&mut self, _view: &View, _piece: &Stream, _link: &mut Link) -> Option<Exposure> {
+    /// [`Self::expose`] for a piece with a device on either side; `None` if it is to be staged.
+    fn expose_direct(&mut self, _view: &View, _piece: &Stream) -> Option<Exposure> {
         None
     }
 
@@ -134,8 +134,8 @@ pub(crate) trait ReaderEnd: Send {
         false
     }
 
-    /// Whether exposed pieces can be pulled straight into that device's memory.
-    fn lands_on(&mut self, _device: Device) -> bool {
+    /// Whether exposed pieces can be pulled straight into all of these targets, which are on one device.
+    fn lands_on(&mut self, _targets: &mut dyn Iterator<Item = (&Stream, &View)>) -> bool {
         false
     }
 

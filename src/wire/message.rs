@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::device::{Chunk, Landing};
+use super::regions::Table;
 use super::store::{FromStore, ToStore};
 use crate::directory::Contact;
 use crate::error::{Error, Result, error};
@@ -123,7 +124,7 @@ pub(crate) struct Ask {
     pub readers: u32,
     /// The bytes are to ride in the `Verdict`, with no grant and no check, unless any are on a device.
     pub inline: bool,
-    /// Whether the reader can read memory that it has not mapped.
+    /// Whether the reader can read memory that it has not mapped: with `process_vm_readv`, or with a NIC.
     pub reaches_unmapped: bool,
     /// `None` for host memory.
     pub landing: Option<Box<Landing>>,
@@ -171,6 +172,8 @@ pub(crate) enum Exposure {
     Mapped(Stream),
     /// Owner's addresses anywhere.
     Unmapped(Stream),
+    /// Owner's addresses, in the host or a device, that its NICs reach.
+    Registered(Stream, Table),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

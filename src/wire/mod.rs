@@ -7,6 +7,7 @@ pub(crate) mod frame;
 pub(crate) mod group;
 pub(crate) mod handshake;
 pub(crate) mod message;
+pub(crate) mod regions;
 pub(crate) mod store;
 
 pub use handshake::PROTOCOL_VERSION;

@@ -87,27 +87,23 @@ pub struct Wire(usize);
 
 impl Wire {
     fn new(nic: usize, netem: &str) -> Self {
-        let wire = Self(nic);
-        wire.set(netem);
-        wire
+        run(&format!("tc qdisc add dev rail{nic} root netem limit 100000 {netem}"));
+        Self(nic)
     }
 
-    fn set(&self, netem: &str) {
-        run(&format!("tc qdisc replace dev rail{} root netem limit 100000 {netem}", self.0));
-    }
-
-    /// Half a megabyte a second, so that a test has time to act in mid-transfer.
+    /// Eight seconds for a megabyte, so that a test has time to act in mid-transfer.
     pub fn slow(nic: usize) -> Self {
-        Self::new(nic, "rate 4mbit")
+        Self::new(nic, "rate 1mbit")
     }
 
     pub fn cut(nic: usize) -> Self {
         Self::new(nic, "loss 100%")
     }
 
-    /// Also loses what is queued.
-    pub fn sever(&self) {
-        run(&format!("tc qdisc replace dev rail{} root handle 9: netem loss 100%", self.0));
+    /// Cuts them, and loses what they have queued.
+    pub fn sever(wires: &[Self]) {
+        let cut = |wire: &Self| format!("tc qdisc replace dev rail{} root handle 9: netem loss 100%", wire.0);
+        run(&wires.iter().map(cut).collect::<Vec<_>>().join(" && "));
     }
 }
 

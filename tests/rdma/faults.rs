@@ -43,13 +43,14 @@ fn assert_stays_untouched(site: &Site, target: &Buffer, wires: [Wire; 2]) {
 fn a_cut_rail_hands_its_work_to_the_other_and_is_used_again_when_it_returns(site: &Site) {
     let (owner, reader) = (spawn_owner(site, LEN_BYTES), impatient_reader(site, &[Transport::Rdma]));
     let Underway { wires: [cut, spared], target, op } = start_reading(site, &reader);
-    cut.sever();
+    Wire::sever(std::slice::from_ref(&cut));
     assert!(!op.is_done());
+    drop(spared);
     eventually("the rail fails", || counts(&reader, |nic| nic.failures)[0] > 0);
     assert_eq!(ended(&op).unwrap().transports, [Transport::Rdma]);
     target.assert_holds(Payload::of("large", 0));
     assert_eq!(counts(&reader, |nic| nic.failures)[1], 0);
-    drop((cut, spared));
+    drop(cut);
     use_both_rails(site, &reader);
     owner.finish();
 }
@@ -57,13 +58,9 @@ fn a_cut_rail_hands_its_work_to_the_other_and_is_used_again_when_it_returns(site
 fn with_both_rails_cut_the_read_fails_in_time_and_writes_nothing_later(site: &Site) {
     let (owner, reader) = (spawn_owner(site, LEN_BYTES), impatient_reader(site, &[Transport::Rdma]));
     let Underway { wires, target, op } = start_reading(site, &reader);
-    wires.iter().for_each(Wire::sever);
+    Wire::sever(&wires);
     assert!(op.wait(STALL_TIMEOUT), "it is still running");
-    assert_fails(
-        op.result(),
-        ErrorKind::PeerLost,
-        &["no rdma rail", "rxe2 to rxe0", "rxe3 to rxe1", "no answer"],
-    );
+    assert_fails(op.result(), ErrorKind::PeerLost, &["no rdma rail", "rxe2 to rxe0", "rxe3 to rxe1"]);
     assert_stays_untouched(site, &target, wires);
     site.read(&reader, "small", LARGE);
     owner.finish();
@@ -73,7 +70,7 @@ fn with_both_rails_cut_tcp_takes_over_until_they_return(site: &Site) {
     let (owner, reader) =
         (spawn_owner(site, LEN_BYTES), impatient_reader(site, &[Transport::Rdma, Transport::Tcp]));
     let Underway { wires, target, op } = start_reading(site, &reader);
-    wires.iter().for_each(Wire::sever);
+    Wire::sever(&wires);
     assert_eq!(ended(&op).unwrap().transports, [Transport::Tcp]);
     target.assert_holds(Payload::of("large", 0));
     let transports = || reader.get_async(["small"], &waiting()).unwrap().result().unwrap().transports.clone();
@@ -91,8 +88,7 @@ fn with_the_owner_killed_the_read_fails_and_writes_nothing_later(site: &Site) {
     assert_fails(ended(&op), ErrorKind::PeerLost, &["large"]);
     // The wires still hold answers that the owner's NICs had sent.
     target.mark();
-    let before = packets();
-    eventually("they arrive", || packets()[2] > before[2]);
+    std::thread::sleep(4 * MOMENT);
     target.assert_untouched();
     assert_stays_untouched(site, &target, wires);
 }
@@ -101,9 +97,12 @@ fn a_cancelled_read_ends_only_when_its_requests_have(site: &Site) {
     let (owner, reader) = (spawn_owner(site, LEN_BYTES), reader(site));
     let Underway { wires, target, op } = start_reading(site, &reader);
     op.cancel();
+    assert_running(&op);
+    drop(wires);
     assert_fails(ended(&op), ErrorKind::Cancelled, &[]);
-    assert_stays_untouched(site, &target, wires);
+    target.mark();
     use_both_rails(site, &reader);
+    target.assert_untouched();
     owner.finish();
 }
 

@@ -15,5 +15,6 @@ macro_rules! guest_tests {
 
 mod fabric;
 mod faults;
+mod gpudirect;
 mod refusals;
 mod transfers;

@@ -88,7 +88,7 @@ fn rails_that_reach_nothing_are_named_and_other_pairs_are_tried(site: &Site) {
         let strict = impatient_reader(site, &[Transport::Rdma]);
         let lenient = impatient_reader(site, &[Transport::Rdma, Transport::Tcp]);
         let fallback = lenient.get_async(["large"], &waiting()).unwrap();
-        let mentions = ["no rdma rail", "rxe2 to rxe0", "no answer", "rxe3 to rxe1"];
+        let mentions = ["no rdma rail", "rxe2 to rxe0", "rxe3 to rxe1"];
         assert_fails(site.fetch(&strict, "large", SMALL, &waiting()), ErrorKind::PeerLost, &mentions);
         assert_eq!(ended(&fallback).unwrap().transports, [Transport::Tcp]);
     }

@@ -79,6 +79,6 @@ fn doctor_lists_each_nic_and_says_what_it_does_not_reach() {
     assert!(text(&report["nics"][2]["detail"]).contains("port is down"), "{report}");
     assert!(text(&report["node"]["notes"][0]).contains("no rdma rail reaches it: rxe0 to rxe1"), "{report}");
     let listing = cut.fails(1, "hccl").stdout;
-    assert!(listing.contains("it does not reach rxe1") && listing.contains("no answer"), "{listing}");
+    assert!(listing.contains("it does not reach rxe1") && listing.contains("rxe0 to rxe1"), "{listing}");
     assert!(refused.fails(1, "rdma").stdout.contains("port is down"));
 }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use super::runtime::Extent;
 use super::{Accelerator, Loan};
 use crate::error::{Result, ensure};
-use crate::memory::lines_for;
+use crate::memory::{Area, Origin, lines_for};
 use crate::os::thread::lock;
 
 /// The allocations that views use, by address.
@@ -36,6 +36,8 @@ pub(crate) struct DeviceAllocation {
     /// Never reused in this process.
     pub id: u64,
     pub extent: Extent,
+    /// The same addresses, for NICs. It drops before the memory is freed.
+    pub area: Area,
     /// Ends with the last view.
     pub life: Loan,
     /// `None` for the caller's memory.
@@ -58,8 +60,9 @@ impl Accelerator {
     fn enter_allocation(&'static self, extent: Extent, owned: Option<Arc<Owned>>) -> Arc<DeviceAllocation> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (id, start) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), extent.addresses.start);
+        let area = Area::new(extent.addresses.clone(), true, Origin::Device(self));
         let allocation =
-            Arc::new(DeviceAllocation { accelerator: self, id, extent, life: Loan::default(), owned });
+            Arc::new(DeviceAllocation { accelerator: self, id, extent, area, life: Loan::default(), owned });
         lock(&self.known).insert(start, Arc::downgrade(&allocation));
         allocation
     }

@@ -2,15 +2,18 @@
 
 use std::ffi::{CStr, c_int, c_void};
 use std::ops::Range;
+use std::os::fd::{FromRawFd, OwnedFd};
 use std::ptr;
 use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
 
+use super::NicAccess;
 use super::runtime::{Direction, Extent, Handle, Runs, Runtime};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::layout::{DType, Step};
 use crate::memory::{Segment, View};
+use crate::os::Fd;
 use crate::wire::device::Uuid;
 
 const VERSION_MIN: c_int = 12_000;
@@ -136,12 +139,40 @@ pub(super) fn ordinal_of(address: u64) -> Option<u32> {
     attribute(Attribute::CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address).ok()?.map(|ordinal| ordinal as u32)
 }
 
+fn nic_access(device: sys::CUdevice) -> NicAccess {
+    use sys::CUdevice_attribute::*;
+    // SAFETY: the driver has started, and only the symbols' presence is used.
+    let has = |name| unsafe { symbol::<*const c_void>(name) }.is_some();
+    let attribute = |attribute| {
+        let mut value = 0;
+        // SAFETY: the pointer is to a local. A driver that does not know the attribute leaves it 0.
+        let _ = unsafe { sys::cuDeviceGetAttribute(&mut value, attribute, device) };
+        value
+    };
+    if !has("cuDeviceGetAttribute") || !has("cuPointerSetAttribute") {
+        return NicAccess::default();
+    }
+    let ordered = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING)
+        >= sys::CUGPUDirectRDMAWritesOrdering::CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER as c_int;
+    let flushes = attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS) & 1 != 0
+        && has("cuFlushGPUDirectRDMAWrites");
+    NicAccess {
+        dma_buf: attribute(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED) != 0
+            && has("cuMemGetHandleForAddressRange"),
+        peer_memory: attribute(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED) != 0
+            && std::fs::exists("/sys/module/nvidia_peermem/version").unwrap_or(false),
+        writable: ordered || flushes,
+        needs_flush: !ordered,
+    }
+}
+
 pub(super) struct Cuda {
     ordinal: u32,
     context: Handle,
     uuid: Uuid,
     barred: Vec<Uuid>,
     batching: Batching,
+    nic_access: NicAccess,
 }
 
 impl Cuda {
@@ -160,7 +191,14 @@ impl Cuda {
                 Some(_) => Batching::Current,
                 None => symbol("cuMemcpyBatchAsync").map_or(Batching::None, Batching::Early),
             };
-            Ok(Self { ordinal, context: context as Handle, uuid, barred, batching })
+            Ok(Self {
+                ordinal,
+                context: context as Handle,
+                uuid,
+                barred,
+                batching,
+                nic_access: nic_access(device),
+            })
         }
     }
 }
@@ -260,6 +298,47 @@ impl Runtime for Cuda {
         // SAFETY: the pointers are to locals.
         unsafe { call!(cuMemGetAddressRange_v2(&mut base, &mut len, start)) }?;
         Ok(Extent { addresses: base..base + len as u64, buffer_id, exportable: true })
+    }
+
+    fn nic_access(&self) -> NicAccess {
+        self.nic_access
+    }
+
+    fn prepare_for_nics(&self, address: u64) {
+        let on: std::ffi::c_uint = 1;
+        // SAFETY: the pointer is to a local. Memory that is mapped in parts refuses, and has no such mode.
+        let _ = unsafe {
+            sys::cuPointerSetAttribute(
+                (&raw const on).cast(),
+                Attribute::CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+                address,
+            )
+        };
+    }
+
+    fn export(&self, pages: Range<u64>) -> Result<Fd> {
+        let (mut fd, kind): (c_int, _) = (-1, sys::CUmemRangeHandleType::CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+        // SAFETY: the pointer is to a local, in which the driver stores a descriptor that is then ours.
+        let exported = unsafe {
+            call!(cuMemGetHandleForAddressRange(
+                (&raw mut fd).cast(),
+                pages.start,
+                (pages.end - pages.start) as usize,
+                kind,
+                0
+            ))?;
+            OwnedFd::from_raw_fd(fd)
+        };
+        Fd::open(|| rustix::io::fcntl_dupfd_cloexec(&exported, 0))
+            .map_err(|cause| Error::os("keep a dma-buf", cause))
+    }
+
+    fn flush_nic_writes(&self) -> Result<()> {
+        let target =
+            sys::CUflushGPUDirectRDMAWritesTarget::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TARGET_CURRENT_CTX;
+        let scope = sys::CUflushGPUDirectRDMAWritesScope::CU_FLUSH_GPU_DIRECT_RDMA_WRITES_TO_OWNER;
+        // SAFETY: it takes no pointer.
+        unsafe { call!(cuFlushGPUDirectRDMAWrites(target, scope)) }
     }
 
     unsafe fn copy_strided(&self, stream: Handle, _: Direction, step: Step) -> Result<bool> {

@@ -7,6 +7,7 @@
 mod acl;
 mod allocation;
 pub(crate) mod cuda;
+mod direct;
 mod dma;
 mod host;
 mod loan;
@@ -28,6 +29,7 @@ use crate::os::fork::{self, PerProcess};
 use crate::os::thread::{self, lock};
 use crate::wire::device::{Identity, Uuid};
 pub(crate) use allocation::{DeviceAllocation, Owned};
+pub(crate) use direct::{DmaBuf, NicAccess};
 pub(super) use host::ensure_host;
 pub(crate) use loan::Loan;
 pub(crate) use ready::Readiness;

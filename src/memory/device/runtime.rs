@@ -2,9 +2,11 @@
 
 use std::ops::Range;
 
-use crate::error::Result;
+use super::NicAccess;
+use crate::error::{Result, error};
 use crate::layout::Step;
 use crate::memory::View;
+use crate::os::Fd;
 use crate::wire::device::Uuid;
 
 /// A stream, an event or a context of the vendor's.
@@ -58,6 +60,19 @@ pub(super) trait Runtime: Send + Sync {
     fn pin(&self, len_bytes: u64) -> Result<View>;
     /// The allocation that holds these addresses, or why they are not this device's.
     fn inspect(&self, addresses: Range<u64>) -> Result<Extent>;
+
+    /// The three methods that follow are called only as far as this allows.
+    fn nic_access(&self) -> NicAccess {
+        NicAccess::default()
+    }
+    fn prepare_for_nics(&self, _address: u64) {}
+    /// A dma-buf of whole host pages.
+    fn export(&self, _pages: Range<u64>) -> Result<Fd> {
+        Err(error!(Unsupported, "the device exports no dma-buf"))
+    }
+    fn flush_nic_writes(&self) -> Result<()> {
+        Ok(())
+    }
 
     /// Queues a step with ascending strides as one call; false if the runtime has no such call.
     ///

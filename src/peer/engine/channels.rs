@@ -147,6 +147,7 @@ impl Open {
         accelerator: &'static Accelerator,
         settings: &Settings,
         for_group: bool,
+        direct: bool,
     ) -> Landing {
         let device = accelerator.device();
         let transports = settings.device_transports.iter().copied().filter(|&transport| {
@@ -165,7 +166,7 @@ impl Open {
             for_group,
             identity: accelerator.identity(),
             barred: accelerator.barred().to_vec(),
-            direct: self.end.lands_on(device),
+            direct,
             insists: settings.insists,
         }
     }
@@ -182,12 +183,8 @@ impl Inbound {
             Some(Err(refusal)) => return (Route::Exposed, Grant::Refused(refusal)),
             _ => {}
         }
-        let (Source { view, stream, .. }, link) = (source, &mut self.port.link);
-        let exposure = match landing.is_none_or(|landing| landing.direct) {
-            true if on_device => self.end.expose_device(view, stream, link),
-            true => self.end.expose(view, stream, ask.reaches_unmapped, link),
-            false => None,
-        };
+        let direct = ask.reaches_unmapped && landing.is_none_or(|landing| landing.direct);
+        let exposure = direct.then(|| self.end.expose_direct(&source.view, &source.stream)).flatten();
         exposure.map_or((Route::Staged, Grant::Staged), |exposure| {
             (Route::Exposed, Grant::Exposed(Box::new(exposure)))
         })

@@ -26,7 +26,7 @@ use crate::peer::receipt::Traffic;
 use crate::peer::setup::Opened;
 use crate::transport::OwnerEnd;
 use crate::transport::device::{DeviceOwnerEnd, Source};
-use crate::wire::message::{Ask, Grant, ToOwner, ToReader, Transport};
+use crate::wire::message::{Ask, Exposure, Grant, ToOwner, ToReader, Transport};
 
 /// Block lists in one answer. Pieces beyond this are served, which needs none.
 const DESCRIPTION_BYTES_MAX: usize = FRAME_BYTES_MAX / 2;
@@ -291,6 +291,11 @@ impl Engine {
                     true => link.route(&source, ask, &self.setup.settings),
                     false => (Route::Staged, Grant::Staged),
                 };
+                if let Grant::Exposed(exposure) = &grant
+                    && let Exposure::Registered(_, table) = &**exposure
+                {
+                    described += table.description_bytes();
+                }
                 routed.push((route, source));
                 (route, grant)
             } else if described <= DESCRIPTION_BYTES_MAX

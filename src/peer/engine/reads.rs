@@ -261,9 +261,11 @@ impl Engine {
             let first = read.pieces.first().filter(|piece| !piece.target.device().is_host());
             let mut is_borrow = || matches!(self.ops.work(op), Some(Work::Borrow(_)));
             let landing = first.and_then(|piece| piece.view.accelerator());
-            let landing = landing
-                .map(|accelerator| Box::new(open.landing(accelerator, &self.setup.settings, is_borrow())));
-            let direct = landing.as_ref().is_some_and(|landing| landing.direct);
+            let direct = landing.is_some()
+                && open.end.lands_on(&mut read.pieces.iter().map(|piece| (&piece.target, &piece.view)));
+            let landing = landing.map(|accelerator| {
+                Box::new(open.landing(accelerator, &self.setup.settings, is_borrow(), direct))
+            });
             let inline = landing.is_none()
                 && read.pieces.iter().map(|piece| piece.len_bytes).sum::<u64>() <= INLINE_BYTES_MAX;
             let pieces = read.pieces.iter().map(|piece| (piece.offer, piece.selection.clone())).collect();

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use rustix::mm::{self, MapFlags, ProtFlags};
 
-use super::chain::Table;
 use super::queue::Role;
 use super::registry::Registry;
 use crate::error::{Error, Result, error};
 use crate::layout::DType;
 use crate::memory::View;
+use crate::wire::regions::Table;
 
 /// Two packets of the largest MTU, so that a path that is too narrow fails its probe.
 pub(super) const PROBE_BYTES: u64 = 8 << 10;

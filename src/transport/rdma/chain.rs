@@ -1,38 +1,7 @@
 //! Pure: turns runs into chains of READ requests, one request for each run that is contiguous on both sides.
 
-use std::ops::Range;
-
-use serde::{Deserialize, Serialize};
-use smallvec::SmallVec;
-
 use crate::layout::Step;
-
-/// Registered addresses, with their key on each of a peer's NICs.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Region {
-    pub addresses: Range<u64>,
-    pub keys: SmallVec<[u32; 4]>,
-}
-
-/// Regions in ascending order, none inside another.
-#[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(super) struct Table(Vec<Region>);
-
-impl Table {
-    pub fn new(mut regions: Vec<Region>) -> Self {
-        regions
-            .sort_unstable_by_key(|region| (region.addresses.start, std::cmp::Reverse(region.addresses.end)));
-        regions.dedup_by(|later, earlier| later.addresses.end <= earlier.addresses.end);
-        Self(regions)
-    }
-
-    /// The key of an address on one NIC, and how many bytes from there on have it.
-    pub fn find(&self, address: u64, nic: usize) -> Option<(u32, u64)> {
-        let region =
-            &self.0[self.0.partition_point(|region| region.addresses.start <= address).checked_sub(1)?];
-        Some((*region.keys.get(nic)?, region.addresses.end.checked_sub(address).filter(|&len| len > 0)?))
-    }
-}
+use crate::wire::regions::Table;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Request {
@@ -109,6 +78,7 @@ impl Chain {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::wire::regions::Region;
 
     fn table(regions: &[(u64, u64, u32)]) -> Table {
         let region = |&(start, end, key): &(u64, u64, u32)| Region {

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::chain::Table;
 use super::queue::Endpoint;
 use super::registry::Keys;
 use crate::error::Result;
 use crate::id::ReadId;
 use crate::layout::Stream;
+use crate::wire::regions::Table;
 
 /// Where the pieces of a read lie in the owner. By default all are packed.
 #[derive(Debug, Default, Serialize, Deserialize)]

@@ -3,6 +3,7 @@
 //! A channel is a socket of its own beside the link, a queue pair for each rail, and `tcp` lanes to
 //! fall back on if both peers allow them. To the engine it is two-sided, since the owner's keys may
 //! not exist when it grants a read: the owner describes each read on that socket once they do.
+//! Pieces with a device on either side are exposed if all their memory is registered, and else staged.
 
 mod address;
 mod buffer;
@@ -11,6 +12,7 @@ mod choice;
 mod control;
 mod nic;
 mod owner;
+mod pins;
 mod pull;
 mod queue;
 mod rail;

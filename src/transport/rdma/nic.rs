@@ -165,7 +165,12 @@ impl Nic {
             reasons.extend(state.as_ref().err().map(|reason| format!("{name} ({reason})")));
             nics.extend(nic.ok().map(|nic| (state.is_err(), nic)));
         }
-        ensure!(nics.iter().any(|(down, _)| !down), Unsupported, "no NIC is usable: {}", reasons.join(", "));
+        ensure!(
+            nics.iter().any(|(down, _)| !down),
+            Unsupported,
+            "no NIC is usable for rdma: {}",
+            reasons.join(", ")
+        );
         if nics.len() > NICS_MAX {
             nics.sort_by_key(|&(down, _)| down);
         }

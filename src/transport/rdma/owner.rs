@@ -14,7 +14,7 @@ use super::control::{Description, Place, ToOwner, ToReader};
 use super::queue::{Endpoint, QueuePair, Role};
 use super::registry::{Keys, Registry, Survey};
 use super::task::{Context, End, Task};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::id::ReadId;
 use crate::layout::{Batch, Stream};
 use crate::limits::NICS_MAX;
@@ -29,12 +29,14 @@ enum Command {
     /// `None` while it goes on.
     Registered(ReadId, Option<Keys>),
     Release(ReadId),
+    Connected(u32, Result<Box<QueuePair>>, Place),
 }
 
 pub(super) struct Owner {
     /// It has no lanes unless both peers allow `tcp`.
     sender: Sender,
     task: Task<Command>,
+    registry: Arc<Registry>,
 }
 
 impl Owner {
@@ -53,13 +55,17 @@ impl Owner {
             slots: Lazy::slots(Role::Owner),
             registry: Arc::clone(registry),
         };
-        Ok(Self { sender, task: Task::start(end, workers)? })
+        Ok(Self { sender, task: Task::start(end, workers)?, registry: Arc::clone(registry) })
     }
 }
 
 impl OwnerEnd for Owner {
     fn expose(&mut self, _: &View, _: &Stream, _: bool, _: &mut Link) -> Option<Exposure> {
         None
+    }
+
+    fn expose_direct(&mut self, view: &View, piece: &Stream) -> Option<Exposure> {
+        self.registry.ready(piece, view, Role::Owner).map(|table| Exposure::Registered(piece.clone(), table))
     }
 
     unsafe fn serve(&mut self, read: ReadId, pieces: Batch, views: &[View]) -> Result<()> {
@@ -109,15 +115,20 @@ impl Serving {
         self.tell(&ToReader::Described { read, description: Description { streams, keys } });
     }
 
-    fn connect(&mut self, rail: u32, nic: usize, theirs: &Endpoint) -> Result<(Endpoint, Place)> {
-        self.rails.remove(&rail);
-        let nic = self.registry.nics.get(nic).ok_or_else(|| error!(Io, "the owner has no such NIC"))?;
+    fn connect(&mut self, rail: u32, nic: usize, theirs: Endpoint) -> Result<()> {
+        ensure!(nic < self.registry.nics.len(), Io, "the owner has no such NIC");
         let probe = self.probe.get(&self.registry)?;
-        let mut queue = QueuePair::new(nic, theirs.address.family, Role::Owner)?;
-        // It sends no requests, so its own timeout is never used.
-        queue.connect(nic, theirs, Duration::MAX)?;
-        let endpoint = self.rails.entry(rail).or_insert(queue).endpoint;
-        Ok((endpoint, Place { address: probe.address, table: probe.table.clone() }))
+        let place = Place { address: probe.address, table: probe.table.clone() };
+        let (nics, old) = (Arc::clone(&self.registry.nics), self.rails.remove(&rail));
+        self.context.offload(move || {
+            drop(old);
+            let queue =
+                QueuePair::new(&nics[nic], theirs.address.family, Role::Owner).and_then(|mut queue| {
+                    // It sends no requests, so its own timeout is never used.
+                    queue.connect(&nics[nic], &theirs, Duration::MAX).map(|()| Box::new(queue))
+                });
+            Command::Connected(rail, queue, place)
+        })
     }
 
     fn pack(&mut self, slot: u8, read: ReadId, range: Range<u64>) -> Result<Place> {
@@ -151,6 +162,11 @@ impl End for Serving {
             }
             Command::Registered(read, Some(keys)) => self.describe(read, keys),
             Command::Registered(_, None) => self.tell(&ToReader::Registering),
+            Command::Connected(rail, queue, place) => {
+                let answer =
+                    queue.map(|queue| (self.rails.entry(rail).insert_entry(*queue).get().endpoint, place));
+                self.tell(&ToReader::Connected { rail, answer });
+            }
             Command::Release(read) => {
                 if self.reads.remove(&read).is_some() {
                     self.tell(&ToReader::Released { read });
@@ -163,7 +179,8 @@ impl End for Serving {
         let answer = match message {
             ToOwner::Connect { rail, owner_nic, endpoint } => {
                 ensure!((rail as usize) < NICS_MAX * NICS_MAX, Io, "the reader asked for too many rails");
-                ToReader::Connected { rail, answer: self.connect(rail, owner_nic as usize, &endpoint) }
+                let Err(reason) = self.connect(rail, owner_nic as usize, endpoint) else { return Ok(()) };
+                ToReader::Connected { rail, answer: Err(reason) }
             }
             ToOwner::Awaiting { read } if self.reads.contains_key(&read) => return Ok(()),
             ToOwner::Awaiting { read } => ToReader::Released { read },

@@ -5,13 +5,15 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::buffer::SLOT_BYTES;
-use super::chain::{Chain, Table};
+use super::chain::Chain;
 use super::control::Description;
 use super::registry::Keys;
 use crate::error::{Error, Result, ensure, error};
 use crate::layout::{Batch, Stream};
 use crate::memory::View;
 use crate::transport::{Completion, Target};
+use crate::wire::message::Exposure;
+use crate::wire::regions::Table;
 
 /// Which sides copy through a slot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -45,6 +47,8 @@ pub(super) struct Pull {
     pub posted: usize,
     /// It starts again over `tcp`, once nothing is posted.
     pub detour: bool,
+    /// The owner has only exposed its pieces, and can neither pack nor send them.
+    pub exposed: bool,
     /// It drops last.
     pub completion: Arc<Completion>,
 }
@@ -69,7 +73,43 @@ impl Pull {
             unlanded_bytes: len,
             posted: 0,
             detour: false,
+            exposed: false,
             completion,
+        }
+    }
+
+    /// One whose targets all have exposures.
+    pub fn of_exposed(mut targets: Vec<Target>, completion: Arc<Completion>) -> Result<Self> {
+        let mut description = Description::default();
+        for target in &mut targets {
+            let Some(Exposure::Registered(stream, table)) = target.exposure.take().map(|exposure| *exposure)
+            else {
+                return Err(error!(Io, "the owner exposed memory of its own machine over rdma"));
+            };
+            description.streams.push(stream);
+            description.keys.push(table);
+        }
+        let mut pull = Self { exposed: true, ..Self::new(targets, completion) };
+        pull.describe(description).map(|()| pull)
+    }
+
+    /// The owner's NIC has refused the key for this byte, so the owner has withdrawn and freed something.
+    pub fn handle_stale_key(&mut self, position: u64) {
+        match (&mut self.theirs, self.targets.split(position..position + 1).next()) {
+            (Some(theirs), Some((piece, _))) if self.exposed => {
+                theirs.keys.refuse(piece, error!(Unsupported, "its memory is no longer registered"))
+            }
+            // It packs the rest, with filler for what has gone.
+            (theirs, _) => *theirs = Some(Description::default()),
+        }
+    }
+
+    /// Makes what the NICs have written visible to a device's kernels.
+    pub fn flush(&mut self) {
+        if let Some(Err(error)) =
+            self.views.iter().find_map(View::accelerator).map(|device| device.flush_nic_writes())
+        {
+            self.indices.iter().for_each(|&index| self.completion.fail_piece(index, error.clone()));
         }
     }
 
@@ -96,6 +136,14 @@ impl Pull {
     fn tables(&self, piece: usize) -> Option<Result<(Option<&Table>, Option<&Table>)>> {
         let theirs = self.theirs.as_ref()?.keys.of(piece).map_err(Error::clone);
         let ours = self.ours.as_ref()?.of(piece).map_err(|error| error.context("this peer, reading from it"));
+        let ours = ours.and_then(|ours| {
+            ensure!(
+                ours.is_some() || self.targets.stream(piece).device().is_host(),
+                Unsupported,
+                "no NIC reaches the target"
+            );
+            Ok(ours)
+        });
         Some(theirs.and_then(|theirs| Ok((theirs, ours?))))
     }
 
@@ -170,7 +218,7 @@ impl Pull {
                 Some((stream, table)) => (stream, 0, *table),
                 None => (self.targets.stream(piece), share.start, ours.ok_or_else(strayed)?),
             };
-            let steps = source.steps(source_start..source_start + len, target, target_start);
+            let steps = source.device_steps(source_start..source_start + len, target, target_start);
             chain.extend(steps, (source_table, nics.0), (target_table, nics.1)).ok_or_else(strayed)?;
             if chain.is_full() {
                 break;

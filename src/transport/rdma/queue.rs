@@ -50,8 +50,8 @@ pub(super) enum Role {
 
 /// Why a request failed. The queue pair is then of no more use.
 pub(super) struct Fault {
-    /// The owner's key was refused: the memory has been deregistered.
-    pub stale_key: bool,
+    /// The position in its chain of a request whose key was refused: that memory has been deregistered.
+    pub stale_key: Option<u64>,
     pub reason: String,
 }
 
@@ -240,9 +240,12 @@ impl QueuePair {
         let mut targets: Vec<_> = chain.iter().map(target).collect();
         let mut requests = Vec::<ibv_send_wr>::with_capacity(chain.len());
         let (first, first_target) = (requests.as_mut_ptr(), targets.as_mut_ptr());
+        let mut position = 0;
         requests.extend(chain.iter().enumerate().map(|(index, request)| {
             let last = index + 1 == chain.len();
+            position += request.len;
             ibv_send_wr {
+                wr_id: position - request.len,
                 next: if last { null_mut() } else { first.wrapping_add(index + 1) },
                 sg_list: first_target.wrapping_add(index),
                 num_sge: 1,
@@ -284,18 +287,18 @@ impl QueuePair {
         let failed = self.arm().and_then(|()| {
             while let Some(completion) = self.next_completion()? {
                 if completion.status != IBV_WC_SUCCESS {
-                    return Ok(Some(completion.status));
+                    return Ok(Some((completion.status, completion.wr_id)));
                 }
                 self.unfinished -= 1;
             }
             Ok(None)
         });
         let fault = failed.transpose().map(|status| Fault {
-            stale_key: matches!(status, Ok(IBV_WC_REM_ACCESS_ERR)),
+            stale_key: if let Ok((IBV_WC_REM_ACCESS_ERR, position)) = status { Some(position) } else { None },
             reason: match status {
-                Ok(IBV_WC_RETRY_EXC_ERR) => "its requests get no answer".into(),
+                Ok((IBV_WC_RETRY_EXC_ERR, _)) => "its requests get no answer".into(),
                 // SAFETY: it returns a static string for any status.
-                Ok(status) => unsafe { message((verbs.ibv_wc_status_str)(status)) },
+                Ok((status, _)) => unsafe { message((verbs.ibv_wc_status_str)(status)) },
                 Err(cause) => cause.to_string(),
             },
         });

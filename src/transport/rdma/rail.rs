@@ -31,6 +31,8 @@ pub(super) enum Stage {
     Down,
     /// The owner has been asked for a queue pair.
     Dialling,
+    /// Another thread has the queue pair.
+    Connecting,
     Probing,
     Up,
 }
@@ -40,7 +42,7 @@ pub(super) struct Rail {
     /// Such as `mlx5_0 to mlx5_1`.
     pub name: String,
     pub stage: Stage,
-    /// There is one unless it is down.
+    /// There is one unless it is down or connecting.
     pub queue: Option<QueuePair>,
     /// In the order of posting, each with its number of requests.
     flight: VecDeque<(Chunk, usize)>,

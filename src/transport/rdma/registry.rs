@@ -1,97 +1,32 @@
 //! Decides which pieces a NIC reaches in place, and registers their memory.
 //!
-//! Registrations hang on the memory's [`Extent`], so every view of it shares them. They are made on
-//! first use, by threads of their own, since pinning a large cache takes seconds.
+//! Memory is registered on first use, by threads of their own, since pinning a large cache takes seconds.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::chain::{Region, Table};
 use super::nic::Nic;
+use super::pins::{Slice, slices};
 use super::queue::Role;
-use super::verbs::{Key, Registration};
-use crate::error::{ErrorKind, Result};
+use crate::error::{Error, Result};
 use crate::layout::Stream;
 use crate::limits::FRAME_BYTES_MAX;
-use crate::memory::{Extent, Origin, View};
-use crate::os::thread::lock;
+use crate::memory::{Origin, View};
 use crate::transport::{Progress, Workers};
+use crate::wire::regions::{Region, Table};
 
 /// A request for less than this costs the NIC more than a copy costs the processor.
-pub(super) const RUN_BYTES_MIN: u64 = 2 << 10;
-/// Memory is registered in slices, so that a reader sees progress within any stall timeout.
-const SLICE_BYTES: u64 = 1 << 30;
-/// Pinning gives pages to all of a slice, so the store's are small.
-const ARENA_SLICE_BYTES: u64 = 64 << 20;
+const RUN_BYTES_MIN: u64 = 2 << 10;
 /// A slice is taken to cost as much as copying this, and a quarter of its own bytes.
 const SLICE_COST_BYTES: u64 = 128 << 10;
 /// What is registered before another read gets a turn.
 const TURN_BYTES: u64 = 256 << 20;
-/// An upper bound on a region's size on the wire.
-const REGION_DESCRIPTION_BYTES: usize = 128;
-
-/// What hangs on an extent.
-#[derive(Default)]
-struct Pins {
-    /// By the slice's first address, and the device. It is never held for long.
-    slices: Mutex<FxHashMap<(u64, usize), Registration>>,
-    /// Held while registering, so that no slice is pinned twice.
-    pinning: Mutex<()>,
-    copied_bytes: AtomicU64,
-    /// The kernel does not pin this kind of memory.
-    refused: AtomicBool,
-}
-
-struct Slice<'a> {
-    extent: &'a Extent,
-    pins: &'a Pins,
-    addresses: Range<u64>,
-}
-
-impl Slice<'_> {
-    fn len_bytes(&self) -> u64 {
-        self.addresses.end - self.addresses.start
-    }
-
-    fn entry(&self, nic: &Nic) -> (u64, usize) {
-        (self.addresses.start, Arc::as_ptr(&nic.hca).addr())
-    }
-
-    fn key(&self, nic: &Nic) -> Option<Key> {
-        lock(&self.pins.slices).get(&self.entry(nic)).map(|registration| registration.key)
-    }
-
-    fn register(&self, nic: &Nic) -> Result<Key> {
-        let _pinning = lock(&self.pins.pinning);
-        if let Some(key) = self.key(nic) {
-            return Ok(key);
-        }
-        let registration = nic.hca.register(&self.addresses, self.extent.writable)?;
-        nic.counters.registrations.add(1);
-        Ok(lock(&self.pins.slices).entry(self.entry(nic)).or_insert(registration).key)
-    }
-}
-
-/// The slices of a view's memory that meet `hull`; `None` if any cannot be registered.
-fn slices<'a>(view: &'a View, hull: &Range<u64>) -> Option<Vec<Slice<'a>>> {
-    let mut slices = Vec::new();
-    for extent in view.extents() {
-        let Range { start, end } = extent.addresses;
-        if start >= hull.end || end <= hull.start {
-            continue;
-        }
-        let pins = extent.attachment::<Pins>().filter(|pins| !pins.refused.load(Ordering::Relaxed))?;
-        let len = if extent.origin == Origin::Arena { ARENA_SLICE_BYTES } else { SLICE_BYTES };
-        let first = start + hull.start.saturating_sub(start) / len * len;
-        let starts = (first..end.min(hull.end)).step_by(len as usize);
-        slices.extend(starts.map(|at| Slice { extent, pins, addresses: at..end.min(at + len) }));
-    }
-    (!slices.is_empty()).then_some(slices)
-}
+/// A piece whose keys would take more than this in a grant is staged.
+const EXPOSED_KEYS_BYTES_MAX: usize = FRAME_BYTES_MAX / 8;
 
 /// How one side's NICs reach the pieces of a read.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -103,8 +38,19 @@ pub(super) struct Keys {
 }
 
 impl Keys {
+    /// Adds a piece with a memory of its own.
+    pub fn push(&mut self, table: Table) {
+        self.memories.push(Some(self.tables.len() as u32));
+        self.tables.push(Ok(Some(table)));
+    }
+
+    /// Gives up a piece that was pushed.
+    pub fn refuse(&mut self, piece: usize, reason: Error) {
+        self.tables[piece] = Err(reason);
+    }
+
     /// A piece's table, or `None` if it is to be copied, or why its memory could not be registered.
-    pub fn of(&self, piece: usize) -> Result<Option<&Table>, &crate::Error> {
+    pub fn of(&self, piece: usize) -> Result<Option<&Table>, &Error> {
         let memory = self.memories.get(piece).copied().flatten();
         let table = memory.and_then(|memory| self.tables.get(memory as usize));
         table.map_or(Ok(None), |table| table.as_ref().map(Option::as_ref))
@@ -121,14 +67,21 @@ struct Memory {
 }
 
 impl Memory {
-    /// Caller memory may never be used again, so it is copied until that has cost as much as registering would.
+    fn new(view: &View, hull: Range<u64>, worthwhile: bool) -> Self {
+        Self { view: view.clone(), hull, len_bytes: 0, worthwhile }
+    }
+
+    /// Caller memory may never be used again, so it is copied until that has cost as much as registering
+    /// would. Device memory is registered too late for this read, so only earlier reads count for it.
     fn pays(&self, slices: &[Slice<'_>], nics: &[Nic]) -> bool {
-        let unregistered =
-            |slice: &&Slice<'_>| slice.extent.origin == Origin::Caller && slice.key(&nics[0]).is_none();
-        let Some(first) = slices.iter().find(unregistered) else { return true };
+        let doubtful = |slice: &&Slice<'_>| {
+            matches!(slice.area.origin, Origin::Caller | Origin::Device(_)) && slice.key(&nics[0]).is_none()
+        };
+        let Some(first) = slices.iter().find(doubtful) else { return true };
         let cost: u64 =
-            slices.iter().filter(unregistered).map(|slice| SLICE_COST_BYTES + slice.len_bytes() / 4).sum();
-        first.pins.copied_bytes.fetch_add(self.len_bytes, Ordering::Relaxed) + self.len_bytes >= cost
+            slices.iter().filter(doubtful).map(|slice| SLICE_COST_BYTES + slice.len_bytes() / 4).sum();
+        let earlier_bytes = first.pins.copied_bytes.fetch_add(self.len_bytes, Ordering::Relaxed);
+        earlier_bytes + if self.view.device().is_host() { self.len_bytes } else { 0 } >= cost
     }
 
     /// Registers until `budget_bytes` runs out, and then gives `None`.
@@ -142,22 +95,17 @@ impl Memory {
             let mut keys = smallvec::SmallVec::new();
             for nic in nics {
                 let key = match slice.key(nic) {
-                    Some(key) => Ok(key),
+                    Some(key) => key,
                     None if *budget_bytes == 0 => return None,
                     None => {
                         *budget_bytes = budget_bytes.saturating_sub(slice.len_bytes() + SLICE_COST_BYTES);
-                        slice.register(nic)
+                        match slice.register(nic) {
+                            Ok(Some(key)) => key,
+                            other => return Some(other.map(|_| None)),
+                        }
                     }
                 };
-                match key {
-                    Ok(key) => keys.push(if role == Role::Owner { key.remote } else { key.local }),
-                    Err(reason) if reason.kind() == ErrorKind::Io => {
-                        tracing::info!(%reason, "memory that cannot be registered is copied through buffers");
-                        slice.pins.refused.store(true, Ordering::Relaxed);
-                        return Some(Ok(None));
-                    }
-                    Err(error) => return Some(Err(error)),
-                }
+                keys.push(if role == Role::Owner { key.remote } else { key.local });
             }
             regions.push(Region { addresses: slice.addresses, keys });
         }
@@ -180,20 +128,21 @@ impl Survey {
         for (stream, view) in pieces {
             let long = stream.run_bytes() >= RUN_BYTES_MIN;
             if long && role == Role::Owner {
-                let regions = if known.contains_key(&view.memory_id()) { 0 } else { view.extents().len() };
-                described_bytes += stream.description_bytes() + regions * REGION_DESCRIPTION_BYTES;
+                let regions = if known.contains_key(&view.memory_id()) { 0 } else { view.areas().len() };
+                described_bytes += stream.description_bytes() + regions * Region::DESCRIPTION_BYTES;
             }
             let memory = (long && described_bytes <= FRAME_BYTES_MAX / 2).then(|| {
                 let bounds = stream.bounds();
-                let index = *known.entry(view.memory_id()).or_insert_with(|| {
-                    survey.memories.push(Memory {
-                        view: view.clone(),
-                        hull: bounds.clone(),
-                        len_bytes: 0,
-                        worthwhile: false,
-                    });
+                let mut add = || {
+                    survey.memories.push(Memory::new(view, bounds.clone(), false));
                     survey.memories.len() - 1
-                });
+                };
+                // Only the slices of a device's own pieces are known to be registered, not those between them.
+                let index = if stream.device().is_host() {
+                    *known.entry(view.memory_id()).or_insert_with(add)
+                } else {
+                    add()
+                };
                 let memory = &mut survey.memories[index];
                 memory.hull = memory.hull.start.min(bounds.start)..memory.hull.end.max(bounds.end);
                 memory.len_bytes += stream.len();
@@ -248,10 +197,27 @@ impl Registry {
         keys
     }
 
+    /// The table of a piece whose memory is registered already. Memory that is worth it is registered in
+    /// the background, for later reads.
+    pub fn ready(&self, piece: &Stream, view: &View, role: Role) -> Option<Table> {
+        if piece.run_bytes() < RUN_BYTES_MIN {
+            return None;
+        }
+        let mut memory = Memory { len_bytes: piece.len(), ..Memory::new(view, piece.bounds(), false) };
+        if let Some(table) = memory.table(&self.nics, role, &mut 0) {
+            return table.ok().flatten().filter(|table| table.description_bytes() <= EXPOSED_KEYS_BYTES_MAX);
+        }
+        self.workers.start().ok()?;
+        let nics = Arc::clone(&self.nics);
+        self.workers.spawn(move || {
+            memory.table(&nics, role, &mut { TURN_BYTES }).map_or(Progress::More, |_| Progress::Done)
+        });
+        None
+    }
+
     /// Registers all of a view's memory on the calling thread.
     pub fn register(&self, view: &View, role: Role) -> Result<Option<Table>> {
-        let mut memory =
-            Memory { view: view.clone(), hull: view.layout().bounds(), len_bytes: 0, worthwhile: true };
+        let mut memory = Memory::new(view, view.layout().bounds(), true);
         memory.table(&self.nics, role, &mut { u64::MAX }).expect("the budget has no end")
     }
 }

@@ -3,12 +3,14 @@
 //! The engine only posts commands. An end sleeps until one of its descriptors is ready.
 
 use std::sync::{Arc, Mutex};
+use std::thread::JoinHandle;
 
 use rustix::event::epoll::EventFlags;
 
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
+use crate::limits::NICS_MAX;
 use crate::link::{Link, Port};
-use crate::os::thread::lock;
+use crate::os::thread::{self, lock};
 use crate::os::{Bell, Poller};
 use crate::transport::workers::{Attached, Progress, Workers};
 
@@ -54,20 +56,42 @@ pub(super) struct Context<C> {
     pub poller: Arc<Poller>,
     pub port: Port,
     pub inbox: Arc<Inbox<C>>,
+    errands: Vec<JoinHandle<()>>,
 }
 
-impl<C> Context<C> {
+impl<C: Send + 'static> Context<C> {
     /// `answers` is true for the owner, as in [`Port`].
     pub fn new(link: Link, answers: bool) -> Result<Self> {
         let (poller, bell) = (Arc::new(Poller::new()?), Bell::new()?);
         poller.add(&bell, INBOX, EventFlags::IN)?;
         let port = Port::new(link, &poller, SOCKET, answers)?;
-        Ok(Self { poller, port, inbox: Arc::new(Inbox { commands: Mutex::new(Ok(Vec::new())), bell }) })
+        Ok(Self {
+            poller,
+            port,
+            errands: Vec::new(),
+            inbox: Arc::new(Inbox { commands: Mutex::new(Ok(Vec::new())), bell }),
+        })
+    }
+
+    /// Does work on a thread of its own, and posts its result. Connecting a queue pair needs that: on
+    /// RoCE it waits a second for ARP if the path is dead, and the other rails must go on meanwhile.
+    pub fn offload(&mut self, work: impl FnOnce() -> C + Send + 'static) -> Result<()> {
+        self.errands.extract_if(.., |errand| errand.is_finished()).for_each(thread::join);
+        ensure!(self.errands.len() < 2 * NICS_MAX * NICS_MAX, Io, "too many rails are being connected");
+        let inbox = Arc::clone(&self.inbox);
+        self.errands.push(thread::spawn("rail", move || drop(inbox.post(work())))?);
+        Ok(())
+    }
+}
+
+impl<C> Drop for Context<C> {
+    fn drop(&mut self) {
+        self.errands.drain(..).for_each(thread::join);
     }
 }
 
 pub(super) trait End: Send + 'static {
-    type Command: Send;
+    type Command: Send + 'static;
     type Message: serde::de::DeserializeOwned;
 
     fn context(&mut self) -> &mut Context<Self::Command>;

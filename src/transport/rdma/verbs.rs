@@ -4,6 +4,8 @@
 
 use std::io;
 use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::path::Path;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use ibverbs_sys::*;
@@ -11,9 +13,10 @@ use rustc_hash::FxHashMap;
 use rustix::process::{Resource, getrlimit};
 
 use crate::error::{Error, Result, ensure, error};
-use crate::os::Borrowed;
+use crate::memory::device::DmaBuf;
 use crate::os::fork::PerProcess;
 use crate::os::thread::lock;
+use crate::os::{Borrowed, env};
 
 /// The kernel returns a table of at most 64 KiB.
 const GIDS_MAX: usize = 2000;
@@ -90,9 +93,10 @@ impl Hca {
         ensure!(
             any_device(),
             Unsupported,
-            "this machine has no RDMA device: /sys/class/infiniband lists none"
+            "rdma needs an InfiniBand or RoCE device, and /sys/class/infiniband lists none"
         );
-        let verbs = load().map_err(|cause| error!(Unsupported, "{cause}; install rdma-core 32 or later"))?;
+        let verbs = load(env::text("VERBS_LIBRARY")?.as_deref().map(Path::new))
+            .map_err(|cause| error!(Unsupported, "{cause}; install rdma-core 32 or later"))?;
         fork_caveat(verbs);
         let (mut open, mut count) = (lock(OPEN.get()), 0);
         // SAFETY: `count` is writable.
@@ -189,6 +193,30 @@ impl Hca {
             // SAFETY: the kernel checks the addresses. Only `QueuePair::read` makes the device write them.
             unsafe {
                 (self.verbs.ibv_reg_mr_iova2)(self.domain, start as *mut libc::c_void, len, start, access)
+            }
+        })
+    }
+
+    /// Likewise for device memory that has been exported. Requests name it by its addresses on the device.
+    pub fn register_exported(
+        self: &Arc<Self>,
+        addresses: &Range<u64>,
+        exported: &DmaBuf,
+    ) -> Result<Registration> {
+        let register =
+            self.verbs.ibv_reg_dmabuf_mr.ok_or_else(|| error!(Unsupported, "dma-buf needs rdma-core 34"))?;
+        let (start, len) = (addresses.start, (addresses.end - addresses.start) as usize);
+        self.register_with(len, true, |access| {
+            // SAFETY: the kernel checks the descriptor and the range.
+            unsafe {
+                register(
+                    self.domain,
+                    exported.offset,
+                    len,
+                    start,
+                    exported.fd.as_raw_fd(),
+                    access as libc::c_int,
+                )
             }
         })
     }

@@ -42,7 +42,9 @@ impl Direct {
     }
 
     pub fn push(&mut self, index: u32, exposure: Exposure, target: Stream) -> Result<()> {
-        let (Exposure::Mapped(source) | Exposure::Unmapped(source)) = &exposure;
+        let (Exposure::Mapped(source) | Exposure::Unmapped(source)) = &exposure else {
+            return Err(error!(Io, "the owner exposed memory to a NIC over shm"));
+        };
         ensure!(
             source.is_sound() && source.len() == target.len(),
             Io,
@@ -70,6 +72,7 @@ impl Direct {
             let result = match exposure {
                 // SAFETY: the caller's contract.
                 Exposure::Unmapped(source) => unsafe { self.owner.read(source, target, share) },
+                Exposure::Registered(..) => unreachable!("`push` refuses it"),
                 Exposure::Mapped(source) => {
                     let (start, mut strayed) = (share.start, false);
                     // SAFETY: translated sources lie in mappings that `self` holds, of memfds that cannot shrink.

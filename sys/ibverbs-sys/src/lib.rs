@@ -7,6 +7,7 @@
 mod types;
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
+use std::path::Path;
 use std::sync::OnceLock;
 
 use sys_loader::{Library, table};
@@ -61,10 +62,10 @@ table! {
     }
 }
 
-/// Loads `libibverbs.so.1` once.
-pub fn load() -> Result<&'static Verbs, LoadError> {
+/// Loads `path`, or else `libibverbs.so.1`. The first call decides.
+pub fn load(path: Option<&Path>) -> Result<&'static Verbs, LoadError> {
     static VERBS: OnceLock<Result<Verbs, LoadError>> = OnceLock::new();
     // SAFETY: the soname fixes the ABI, and the tests check these declarations against its header.
-    let load = || unsafe { Verbs::resolve(&Library::open(None, &["libibverbs.so.1"])?) };
+    let load = || unsafe { Verbs::resolve(&Library::open(path, &["libibverbs.so.1"])?) };
     VERBS.get_or_init(load).as_ref().map_err(LoadError::clone)
 }

@@ -66,7 +66,7 @@ fn every_declaration_agrees_with_the_header() {
     macro_rules! functions {
         ($($required:ident)*; $($optional:ident)*) => {
             // Without `..`, a function that is missing here does not compile.
-            let Verbs { $($required,)* $($optional,)* } = load().unwrap();
+            let Verbs { $($required,)* $($optional,)* } = load(None).unwrap();
             $(claims.push(has_signature(concat!("&", stringify!($required)), type_name_of_val($required)));)*
             $(claims.push(has_signature(concat!("&", stringify!($optional)), type_name_of_val(&$optional.unwrap())));)*
         };

@@ -6,6 +6,8 @@ mod striping;
 mod upkeep;
 
 use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -17,13 +19,15 @@ use super::buffer::{Lazy, SLOTS};
 use super::control::{Description, Place, ToOwner, ToReader};
 use super::nic::Counter;
 use super::pull::Pull;
-use super::queue::Role;
+use super::queue::{QueuePair, Role};
 use super::rail::{Chunk, Rail};
 use super::registry::{Keys, Registry, Survey};
 use super::task::{Context, End, OWN_TOKENS, Task};
 use crate::error::{Error, Result, ensure, error};
 use crate::id::ReadId;
+use crate::layout::Stream;
 use crate::link::Link;
+use crate::memory::View;
 use crate::os::Timer;
 use crate::os::thread::lock;
 use crate::transport::lanes::Receiver;
@@ -33,6 +37,8 @@ const TIMER: u64 = OWN_TOKENS;
 const FIRST_RAIL: u64 = OWN_TOKENS + 1;
 /// Descriptions that may wait for their pulls. An owner grants far fewer reads at a time.
 const DESCRIPTIONS_MAX: usize = 4096;
+/// Names the exposed pieces of a read, which make a pull of their own.
+const EXPOSED_BIT: u64 = 1 << 62;
 
 enum Command {
     /// Try the rails, and say when the first is up.
@@ -41,12 +47,16 @@ enum Command {
     /// `None` while it goes on.
     Registered(ReadId, Option<Keys>),
     Abort(ReadId),
+    /// A rail has been connected.
+    Probe(usize, Result<Box<QueuePair>>, Place),
 }
 
 /// What the engine looks at.
 struct Shared {
     progress: Counter,
     detours: Mutex<FxHashSet<ReadId>>,
+    /// The last pull went over `tcp`, and the log has said so.
+    detouring: AtomicBool,
     /// If both peers allow it.
     tcp: Option<Receiver>,
 }
@@ -54,6 +64,7 @@ struct Shared {
 pub(super) struct Reader {
     shared: Arc<Shared>,
     task: Task<Command>,
+    registry: Arc<Registry>,
 }
 
 impl Reader {
@@ -68,7 +79,12 @@ impl Reader {
     ) -> Result<Self> {
         let (context, timer) = (Context::new(control, false)?, Timer::new()?);
         context.poller.add(&timer, TIMER, EventFlags::IN)?;
-        let shared = Arc::new(Shared { progress: Counter::default(), detours: Mutex::default(), tcp });
+        let shared = Arc::new(Shared {
+            progress: Counter::default(),
+            detours: Mutex::default(),
+            detouring: false.into(),
+            tcp,
+        });
         let end = Pulling {
             rails,
             pulls: FxHashMap::default(),
@@ -81,7 +97,6 @@ impl Reader {
             slots: Lazy::slots(Role::Reader),
             opening: None,
             moved_at: Instant::now(),
-            detouring: false,
             stall_timeout,
             timer,
             context,
@@ -91,19 +106,36 @@ impl Reader {
         let (task, (opened, opening)) = (Task::start(end, workers)?, oneshot::channel());
         task.inbox.post(Command::Open(opened)).map_err(|(_, reason)| reason)?;
         opening.await.unwrap_or_else(|_| Err(error!(PeerLost, "the link was closed")))?;
-        Ok(Self { shared, task })
+        Ok(Self { shared, task, registry: Arc::clone(registry) })
     }
 }
 
 impl ReaderEnd for Reader {
     unsafe fn pull(&mut self, read: ReadId, targets: Vec<Target>, completion: Arc<Completion>) {
-        if targets.iter().any(|target| target.exposure.is_some()) {
-            return completion.abort(&error!(Io, "the owner exposed memory of its own machine over rdma"));
+        let (exposed, served): (Vec<_>, Vec<_>) =
+            targets.into_iter().partition(|target| target.exposure.is_some());
+        let exposed = (!exposed.is_empty())
+            .then(|| (ReadId(read.0 | EXPOSED_BIT), Pull::of_exposed(exposed, Arc::clone(&completion))));
+        let served = (!served.is_empty()).then(|| (read, Ok(Pull::new(served, Arc::clone(&completion)))));
+        for (id, pull) in exposed.into_iter().chain(served) {
+            let posted = pull.and_then(|pull| {
+                self.task.inbox.post(Command::Pull(id, Box::new(pull))).map_err(|(_, reason)| reason)
+            });
+            posted.unwrap_or_else(|reason| completion.abort(&reason));
         }
-        let pull = Box::new(Pull::new(targets, Arc::clone(&completion)));
-        if let Err((_pull, reason)) = self.task.inbox.post(Command::Pull(read, pull)) {
-            completion.abort(&reason);
-        }
+    }
+
+    fn reaches_unmapped(&self) -> bool {
+        !self.shared.detouring.load(Ordering::Relaxed)
+    }
+
+    fn lands_on(&mut self, targets: &mut dyn Iterator<Item = (&Stream, &View)>) -> bool {
+        let is_ready = |(stream, view): (&Stream, &View)| {
+            view.accelerator().is_some_and(|device| device.nic_access().writable)
+                && self.registry.ready(stream, view, Role::Reader).is_some()
+        };
+        // Each is looked at, since that is what gets it registered.
+        targets.map(is_ready).filter(|ready| !ready).count() == 0
     }
 
     fn abort(&mut self, read: ReadId) {
@@ -136,8 +168,6 @@ struct Pulling {
     opening: Option<oneshot::Sender<Result<()>>>,
     /// When work last arrived at an idle end, or advanced.
     moved_at: Instant,
-    /// The last pull went over `tcp`, and the log has said so.
-    detouring: bool,
     stall_timeout: Duration,
     timer: Timer,
     context: Context<Command>,
@@ -162,6 +192,7 @@ impl Pulling {
         match self.descriptions.remove(&read).map(|description| pull.describe(description)) {
             Some(Ok(())) => {}
             Some(Err(error)) => pull.completion.abort(&error),
+            None if pull.exposed => {}
             None => self.tell(&ToOwner::Awaiting { read }),
         }
         let pieces = pull.views.iter().enumerate().map(|(piece, view)| (pull.targets.stream(piece), view));
@@ -176,10 +207,11 @@ impl Pulling {
     /// Lets go of the pulls that have ended, and hands to `tcp` those that are to go on there.
     fn retire(&mut self) {
         let ended = |pull: &Pull| pull.posted == 0 && (pull.unlanded_bytes == 0 || !pull.is_running());
-        for (read, pull) in self.pulls.extract_if(|_, pull| ended(pull)) {
+        for (read, mut pull) in self.pulls.extract_if(|_, pull| ended(pull)) {
             self.turns.retain(|&other| other != read);
+            pull.flush();
             let completion = Arc::clone(&pull.completion);
-            let (landed, targets) = (pull.unlanded_bytes == 0, { pull }.targets);
+            let (landed, exposed, targets) = (pull.unlanded_bytes == 0, pull.exposed, { pull }.targets);
             match &self.shared.tcp {
                 _ if completion.is_aborted() => {}
                 Some(tcp) if !landed => {
@@ -188,23 +220,31 @@ impl Pulling {
                     unsafe { tcp.pull(read, targets, &completion) };
                 }
                 _ => {
-                    completion.settle(completion.len_bytes());
-                    self.detouring = false;
+                    self.shared.detouring.fetch_and(exposed, Ordering::Relaxed);
+                    completion.settle(targets.len());
                 }
             }
         }
     }
 
-    /// Sends a pull over `tcp` instead; false if that is not allowed.
-    fn divert(&mut self, read: ReadId, reason: &Error) -> bool {
-        let Some(pull) = self.pulls.get_mut(&read).filter(|_| self.shared.tcp.is_some()) else {
-            return false;
-        };
-        pull.detour = true;
-        if !std::mem::replace(&mut self.detouring, true) {
+    /// Sends a pull over `tcp` instead, if that is allowed. `taken` are bytes of it that `rdma` has given up.
+    fn divert(&mut self, read: ReadId, taken: Range<u64>, reason: &Error) {
+        let Some(pull) = self.pulls.get_mut(&read) else { return };
+        if self.shared.tcp.is_none() {
+            return pull.fail(taken, reason);
+        }
+        if !self.shared.detouring.swap(true, Ordering::Relaxed) {
             tracing::warn!(wanted = "rdma", using = "tcp", %reason, "falling back to a slower transport");
         }
-        true
+        pull.detour = !pull.exposed;
+        if pull.exposed {
+            // This kind has a fetch ask again, and its pieces are then staged.
+            let again = error!(Unsupported, "{reason}");
+            std::mem::take(&mut pull.untaken)
+                .into_iter()
+                .chain([taken])
+                .for_each(|range| pull.fail(range, &again));
+        }
     }
 }
 
@@ -222,7 +262,14 @@ impl End for Pulling {
             Command::Pull(read, pull) => self.begin(read, pull),
             Command::Registered(read, keys) => {
                 self.advance(keys.is_none().into());
-                self.pulls.get_mut(&read).map(|pull| pull.ours = keys);
+                if let Some(pull) = self.pulls.get_mut(&read) {
+                    pull.ours = keys;
+                }
+            }
+            Command::Probe(rail, queue, place) => {
+                if let Err(reason) = queue.and_then(|queue| self.probe(rail, *queue, &place)) {
+                    self.lose_rail(rail, Some(reason));
+                }
             }
             Command::Abort(read) => self.shared.tcp.iter().for_each(|tcp| tcp.abort(read)),
         }
@@ -247,7 +294,9 @@ impl End for Pulling {
             ToReader::Released { read } => {
                 self.descriptions.remove(&read);
                 // Its memory may go at any moment. What the owner packs instead fails the check.
-                self.pulls.get_mut(&read).map(|pull| pull.theirs = Some(Description::default()));
+                if let Some(pull) = self.pulls.get_mut(&read) {
+                    pull.theirs = Some(Description::default());
+                }
             }
             ToReader::Packed { slot, place } => self.handle_packed(slot, place)?,
         }
@@ -271,7 +320,10 @@ impl End for Pulling {
     fn fail(&mut self, reason: &Error, unseen: Vec<Command>) {
         self.rails.clear();
         self.opening.take().map(|opened| opened.send(Err(reason.clone())));
-        self.pulls.drain().for_each(|(_, pull)| pull.completion.abort(reason));
+        for (_, mut pull) in self.pulls.drain() {
+            pull.completion.abort(reason);
+            pull.flush();
+        }
         self.shared.tcp.iter().for_each(|tcp| tcp.fail(reason));
         for command in unseen {
             if let Command::Pull(_, pull) = command {

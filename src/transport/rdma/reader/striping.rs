@@ -2,11 +2,11 @@
 //! rails share a transfer by their own speed, and transfers take turns.
 
 use super::Pulling;
-use crate::error::{Error, Result, error};
+use crate::error::{Result, error};
 use crate::memory::copy::{self, Stores};
 use crate::transport::rdma::buffer::SLOT_BYTES;
 use crate::transport::rdma::chain::Chain;
-use crate::transport::rdma::control::{Description, Place, ToOwner};
+use crate::transport::rdma::control::{Place, ToOwner};
 use crate::transport::rdma::queue::Fault;
 use crate::transport::rdma::rail::{CHAIN_REQUESTS, Chunk, SLOT_CHAIN_REQUESTS, Stage};
 
@@ -48,7 +48,7 @@ impl Pulling {
             if way.reader_unpacks { self.slots.get(&self.registry).map(|_| way) } else { Ok(way) }
         });
         match way {
-            Err(error) => self.give_up(read, range, &error),
+            Err(error) => self.divert(read, range, &error),
             Ok(way) => {
                 let slot = way.needs_slot().then(|| self.free_slots.pop()).flatten();
                 let chunk = Chunk { read, range: range.clone(), way, slot };
@@ -64,13 +64,6 @@ impl Pulling {
         true
     }
 
-    /// Memory could not be registered for these bytes, which have been taken.
-    fn give_up(&mut self, read: crate::id::ReadId, range: std::ops::Range<u64>, error: &Error) {
-        if !self.divert(read, error) {
-            self.pulls.get_mut(&read).map(|pull| pull.fail(range, error));
-        }
-    }
-
     pub(super) fn handle_packed(&mut self, slot: u8, place: Result<Place>) -> Result<()> {
         let asked = self.packing.iter().position(|chunk| chunk.slot == Some(slot));
         let chunk = self.packing.remove(asked.ok_or_else(|| error!(Io, "the owner packed a slot unasked"))?);
@@ -78,7 +71,7 @@ impl Pulling {
             Ok(place) => self.packed.push_back((chunk, place)),
             Err(error) => {
                 self.free_slots.push(slot);
-                self.give_up(chunk.read, chunk.range, &error);
+                self.divert(chunk.read, chunk.range, &error);
             }
         }
         Ok(())
@@ -124,11 +117,11 @@ impl Pulling {
             (0..landed).for_each(|_| self.land(index));
         }
         let Some(Fault { stale_key, reason }) = fault else { return };
-        match self.rails[index].oldest().filter(|chunk| stale_key && !chunk.way.owner_packs) {
-            // The owner has withdrawn and freed something. It packs the rest of that read, with filler
-            // for what has gone, and the rail is none the worse once it has a new queue pair.
-            Some(chunk) => {
-                self.pulls.get_mut(&chunk.read).map(|pull| pull.theirs = Some(Description::default()));
+        match self.rails[index].oldest().filter(|chunk| !chunk.way.owner_packs).zip(stale_key) {
+            // The rail is none the worse once it has a new queue pair.
+            Some((chunk, position)) => {
+                let pull = self.pulls.get_mut(&chunk.read).expect("a pull outlasts what it has posted");
+                pull.handle_stale_key(chunk.range.start + position);
                 tracing::debug!(
                     rail = self.rails[index].name,
                     "a read met memory that is no longer registered"

@@ -2,11 +2,12 @@
 //!
 //! Rails are tried only while there is work, so an idle channel sets no timer.
 
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 
-use super::{FIRST_RAIL, Pulling};
+use super::{Command, FIRST_RAIL, Pulling};
 use crate::error::{Error, Result, ensure, error};
 use crate::transport::rdma::buffer::PROBE_BYTES;
 use crate::transport::rdma::chain::Request;
@@ -24,7 +25,6 @@ impl Pulling {
         let pair = self.rails[index].pair;
         self.probe.get(&self.registry)?;
         let queue = QueuePair::new(&self.registry.nics[pair.ours], pair.family, Role::Reader)?;
-        self.context.poller.add(queue.descriptor(), FIRST_RAIL + index as u64, EventFlags::IN)?;
         self.tell(&ToOwner::Connect {
             rail: index as u32,
             owner_nic: pair.theirs as u32,
@@ -38,18 +38,28 @@ impl Pulling {
         let asked = self.rails.get(index).is_some_and(|rail| rail.stage == Stage::Dialling);
         ensure!(asked, Io, "the owner connected a rail unasked");
         let answer = answer.map_err(|reason| reason.context("at the owner"));
-        if let Err(reason) = answer.and_then(|(endpoint, place)| self.probe(index, &endpoint, &place)) {
+        if let Err(reason) = answer.and_then(|(endpoint, place)| self.connect(index, endpoint, place)) {
             self.lose_rail(index, Some(reason));
         }
         Ok(())
     }
 
-    /// Connecting exchanges no packet, so only a READ shows that the two NICs reach each other.
-    fn probe(&mut self, index: usize, theirs: &Endpoint, place: &Place) -> Result<()> {
-        let (rail, buffer) = (&mut self.rails[index], self.probe.get(&self.registry)?);
-        let queue = rail.queue.as_mut().expect("a rail that is dialling has one");
+    fn connect(&mut self, index: usize, theirs: Endpoint, place: Place) -> Result<()> {
+        let rail = &mut self.rails[index];
+        let mut queue = Box::new(rail.queue.take().expect("a rail that is dialling has one"));
+        rail.stage = Stage::Connecting;
         // Hardware may take twice as long, and the other rails or `tcp` must then still have time.
-        queue.connect(&self.registry.nics[rail.pair.ours], theirs, self.stall_timeout / 4)?;
+        let (nics, nic, patience) = (Arc::clone(&self.registry.nics), rail.pair.ours, self.stall_timeout / 4);
+        self.context.offload(move || {
+            Command::Probe(index, queue.connect(&nics[nic], &theirs, patience).map(|()| queue), place)
+        })
+    }
+
+    /// Connecting may exchange no packet, so only a READ shows that the two NICs reach each other.
+    pub(super) fn probe(&mut self, index: usize, queue: QueuePair, place: &Place) -> Result<()> {
+        let (rail, buffer) = (&mut self.rails[index], self.probe.get(&self.registry)?);
+        let queue = rail.queue.insert(queue);
+        self.context.poller.add(queue.descriptor(), FIRST_RAIL + index as u64, EventFlags::IN)?;
         let keys = place
             .table
             .find(place.address, rail.pair.theirs)
@@ -142,7 +152,7 @@ impl Pulling {
             }
         } else if self.shared.tcp.is_some() && self.is_stranded() {
             let reason = self.no_rail();
-            self.turns.clone().into_iter().for_each(|read| _ = self.divert(read, &reason));
+            self.turns.clone().into_iter().for_each(|read| self.divert(read, 0..0, &reason));
         } else if waited >= self.stall_timeout / 4 * 3 {
             return Err(self.no_rail());
         }

@@ -1,16 +1,17 @@
 //! A range of addresses that lives and dies as one, and so can own a registration with a NIC.
 //!
-//! What is attached to an extent is dropped before its memory is let go. Nothing is found by
+//! What is attached to an area is dropped before its memory is let go. Nothing is found by
 //! address, so memory that is freed and mapped again can never meet a stale registration.
 
 use std::any::Any;
 use std::ops::Range;
 use std::sync::OnceLock;
 
+use super::device::Accelerator;
 use crate::os::fork::Homebound;
 
-/// Where an extent's memory comes from.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// Where an area's memory comes from.
+#[derive(Debug, Clone, Copy)]
 pub(crate) enum Origin {
     /// It may be used only once.
     Caller,
@@ -18,17 +19,19 @@ pub(crate) enum Origin {
     Segment,
     /// A segment that takes pages only as it fills.
     Arena,
+    /// An allocation on this device.
+    Device(&'static Accelerator),
 }
 
 #[derive(Debug)]
-pub(crate) struct Extent {
+pub(crate) struct Area {
     pub addresses: Range<u64>,
     pub writable: bool,
     pub origin: Origin,
     attachment: Homebound<OnceLock<Box<dyn Any + Send + Sync>>>,
 }
 
-impl Extent {
+impl Area {
     pub fn new(addresses: Range<u64>, writable: bool, origin: Origin) -> Self {
         Self { addresses, writable, origin, attachment: Homebound::new(OnceLock::new()) }
     }
