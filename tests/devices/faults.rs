@@ -136,7 +136,7 @@ fn an_owner_that_dies_freezes_or_stalls_in_a_copy_fails_only_its_own_transfer() 
     on_gpus(|site| {
         let (reader, healthy) = (site.impatient_peer(), spawn_owner(site, &[], device(1), "healthy", LARGE));
         for action in ["exit", "freeze", "stall"] {
-            let owner = site.spawn_with(action.to_owned(), |site, parent, action| {
+            let mut owner = site.spawn_with(action.to_owned(), |site, parent, action| {
                 let peer = site.impatient_peer();
                 peer.publish(
                     [(&action, Memory::source(site, device(0), &action, 5 * MIB).view())],
@@ -144,13 +144,13 @@ fn an_owner_that_dies_freezes_or_stalls_in_a_copy_fails_only_its_own_transfer() 
                 )
                 .unwrap();
                 fault(&format!("cuMemcpyAsync@2={action}:4096"));
-                parent.expect("it is killed before this");
+                parent.expect("nothing: it is killed");
             });
             let target = Memory::target(site, device(2), 5 * MIB);
             let op = reader.fetch_async([(action, target.view())], &waiting()).unwrap();
             read(site, &reader, device(2), "healthy", LARGE);
             assert_fails(ended(&op), ErrorKind::PeerLost, &[action]);
-            drop(owner);
+            owner.kill();
         }
         healthy.finish();
     });
@@ -199,5 +199,44 @@ fn a_forked_child_is_refused_the_device_and_leaves_its_parent_alone() {
             site.read(&site.peer(), "w", SMALL);
         }));
         read(site, &peer, device(0), "w", SMALL);
+    });
+}
+
+#[test]
+fn a_copy_over_cuda_ipc_fails_if_its_owner_withdraws_freezes_or_dies_meanwhile() {
+    on_gpus(|site| {
+        let reader =
+            Peer::connect(&site.options().transports([Transport::CudaIpc]).stall_timeout(SHORT_TIMEOUT))
+                .unwrap();
+        for (fate, kind) in [
+            ("withdraws", ErrorKind::Withdrawn),
+            ("freezes", ErrorKind::PeerLost),
+            ("dies", ErrorKind::PeerLost),
+        ] {
+            let mut owner = site.spawn_with(fate.to_owned(), |site, parent, key| {
+                let (peer, source) = (peer_with(site, &[]), Memory::source(site, device(0), &key, LARGE));
+                peer.publish([(&key, source.view())], &version(0)).unwrap();
+                parent.expect("withdraw");
+                peer.withdraw([&key], None, Duration::ZERO).unwrap();
+                source.write(&vec![0; LARGE]);
+                parent.expect("finish");
+            });
+            let (target, before) = (Memory::target(site, device(1), LARGE), copies());
+            fault("cuMemcpyAsync@1=sleep:1000");
+            let op = reader.fetch_async([(fate, target.view())], &waiting()).unwrap();
+            eventually("the copy begins", || copies() > before);
+            match fate {
+                "withdraws" => owner.say("withdraw"),
+                "freezes" => owner.stop(),
+                _ => owner.kill(),
+            }
+            assert_fails(ended(&op), kind, &[fate]);
+            eventually("the handle is closed", || counter("ipc_mappings") == 0);
+            match fate {
+                "withdraws" => owner.finish(),
+                "freezes" => owner.kill(),
+                _ => {}
+            }
+        }
     });
 }

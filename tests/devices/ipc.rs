@@ -137,3 +137,21 @@ fn a_handle_that_does_not_open_falls_back_to_staging() {
         owner.finish();
     });
 }
+
+#[test]
+fn gpus_are_told_apart_by_uuid_and_not_by_ordinal() {
+    on_machine(&Machine::new().set("DOUBLES_PEER_ACCESS", "0"), "cuda", &[Path::Readv], |site| {
+        let owner = site.spawn(|site, parent| {
+            // SAFETY: this process has no other thread yet.
+            unsafe { std::env::set_var("CUDA_VISIBLE_DEVICES", "5") };
+            let peer = peer_with(site, &[]);
+            peer.publish([("w", Memory::source(site, device(0), "w", LARGE).view())], &version(0)).unwrap();
+            parent.expect("finish");
+        });
+        let reader = peer_with(site, &[]);
+        assert_eq!(read(site, &reader, device(0), "w", LARGE), [Transport::Shm]);
+        assert_eq!(read(site, &reader, device(5), "w", LARGE), IPC);
+        assert_eq!(counter("cuIpcOpenMemHandle_v2"), 1);
+        owner.finish();
+    });
+}

@@ -216,3 +216,24 @@ fn more_transfers_than_slots_cross_without_deadlock() {
         assert_eq!(counter("pinned"), 2);
     });
 }
+
+#[test]
+fn chunks_cut_joined_parts_and_a_box_of_raw_bytes_anywhere() {
+    on_gpus(|site| {
+        const ROWS: u64 = 1500;
+        let ([owner, reader], source) =
+            (site.peers(), Memory::source(site, device(0), "w", ROWS as usize * 4096));
+        let narrow = source.strided(0, DType::U8, &[ROWS, 3000], &[4096, 1]);
+        let rows: Vec<_> = (0..ROWS).map(|row| narrow.layer(row).unwrap()).collect();
+        let offers = [("raw", narrow.raw(0, None, None).unwrap()), ("parts", View::concat(&rows).unwrap())];
+        owner.publish(offers, &version(0)).unwrap();
+        let expected: Vec<_> = source.bytes().chunks(4096).flat_map(|row| &row[700..2700]).copied().collect();
+        for key in ["raw", "parts"] {
+            let target = Memory::target(site, device(1), expected.len());
+            reader
+                .fetch([(key, target.rows(2000).shard(&[0, 700], &[ROWS, 3000]).unwrap())], &waiting())
+                .unwrap();
+            assert_same(&target.bytes(), &expected, key);
+        }
+    });
+}
