@@ -11,7 +11,7 @@ use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
 use super::call::Place;
-use super::exchange::{Exchange, Meeting};
+use super::exchange::{Attempt, Exchange, Meeting};
 use super::join::join;
 use crate::directory::{Contact, Join};
 use crate::error::{Error, Result, error};
@@ -19,7 +19,7 @@ use crate::id::{Key, OpId, SeatId};
 use crate::link::Conn;
 use crate::os::thread::{self, SPIN, lock};
 use crate::os::{Bell, Poller, Tokens};
-use crate::peer::{Op, OpState, Outcome, Runner, Seated, Support, TICKS_PER_STALL};
+use crate::peer::{Op, OpState, Outcome, Receipt, Runner, Seated, Support, TICKS_PER_STALL};
 
 /// The exchange's ids start after it.
 const JOIN: OpId = OpId(0);
@@ -149,6 +149,23 @@ impl Driver {
                 self.stop(phase, &error);
                 Err(error)
             }
+        }
+    }
+
+    /// Does a blocking send or recv: without an op if `attempt` succeeds within [`SPIN`], else by `post`.
+    pub fn try_first(
+        &self,
+        attempt: impl Fn(&mut Exchange) -> Attempt,
+        post: impl FnOnce(bool) -> Result<Op>,
+    ) -> Result<Arc<Receipt>> {
+        let mut outcome = Ok(Attempt::NotYet);
+        let is_decided = thread::spin_until(|| {
+            outcome = self.turn(&attempt);
+            !matches!(outcome, Ok(Attempt::NotYet))
+        });
+        match outcome? {
+            Attempt::Done(receipt) => Ok(receipt),
+            Attempt::NotYet | Attempt::NeedsOp => post(is_decided)?.into_result(),
         }
     }
 

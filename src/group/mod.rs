@@ -65,64 +65,86 @@ impl std::fmt::Debug for Group {
     }
 }
 
-/// Gives each verb its blocking form and its `_async` twin.
-macro_rules! verbs {
-    ($($(#[$doc:meta])* $verb:ident, $twin:ident($($argument:ident: $type:ty),*) => |$group:ident, $waits:ident| $start:expr;)*) => {
+/// Gives each collective its blocking form and its `_async` twin.
+macro_rules! collectives {
+    ($($(#[$doc:meta])* $verb:ident, $twin:ident($($argument:ident: $type:ty),*) => $call:expr;)*) => {
         impl Group {
             $($(#[$doc])*
             pub fn $verb(&self, $($argument: $type),*) -> Result<Arc<Receipt>> {
-                let ($group, $waits) = (self, true);
-                $start?.into_result()
+                self.start(true, $call)?.into_result()
             }
 
             #[doc = concat!("Starts [`", stringify!($verb), "`](Self::", stringify!($verb), ").")]
             pub fn $twin(&self, $($argument: $type),*) -> Result<Op> {
-                let ($group, $waits) = (self, false);
-                $start
+                self.start(false, $call)
             })*
         }
     };
 }
 
-verbs! {
-    /// Sends to the rank `dst`. Up to 16 KiB of host memory usually leave at once; more waits for its recv.
-    send, send_async(view: &View, dst: u32, tag: u32) => |group, waits| group.start_send(waits, view, dst, tag);
-
-    /// Fills the view with the oldest message of this tag from the rank `src`.
-    recv, recv_async(view: &View, src: u32, tag: u32) => |group, waits| group.start_recv(waits, view, src, tag);
-
+collectives! {
     /// Ends once every rank has called it.
-    barrier, barrier_async() => |group, waits| group.start(waits, Ok(Call::Barrier));
+    barrier, barrier_async() => |_| Ok(Call::Barrier);
 
     /// Fills every rank's view from that of `root`.
-    broadcast, broadcast_async(view: &View, root: u32) => |group, waits| {
-        group.start(waits, Call::broadcast(group.place, &ordered(view)?, root))
+    broadcast, broadcast_async(view: &View, root: u32) => |place| {
+        Call::broadcast(place, &ordered(view)?, root)
     };
 
     /// Combines the views of all ranks in rank order, in place. Every rank gets the same bits.
-    all_reduce, all_reduce_async(view: &View, op: ReduceOp) => |group, waits| {
-        group.start(waits, Call::all_reduce(group.place, &ordered(view)?, op))
+    all_reduce, all_reduce_async(view: &View, op: ReduceOp) => |place| {
+        Call::all_reduce(place, &ordered(view)?, op)
     };
 
     /// Fills `out` with each rank's `input` in turn. `input` may be this rank's part of `out`.
-    all_gather, all_gather_async(out: &View, input: &View) => |group, waits| {
-        group.start(waits, Call::all_gather(group.place, &ordered(out)?, &ordered(input)?))
+    all_gather, all_gather_async(out: &View, input: &View) => |place| {
+        Call::all_gather(place, &ordered(out)?, &ordered(input)?)
     };
 
     /// Combines the inputs of all ranks, and gives each its part. `out` may be that part of `input`.
-    reduce_scatter, reduce_scatter_async(out: &View, input: &View, op: ReduceOp) => |group, waits| {
-        group.start(waits, Call::reduce_scatter(group.place, &ordered(out)?, &ordered(input)?, op))
+    reduce_scatter, reduce_scatter_async(out: &View, input: &View, op: ReduceOp) => |place| {
+        Call::reduce_scatter(place, &ordered(out)?, &ordered(input)?, op)
     };
 
     /// Sends each rank its part of `input`, and fills `out` with each rank's part for this one.
     ///
     /// Splits count entries of the first dimension; without them the parts are equal.
-    all_to_all, all_to_all_async(out: &View, input: &View, out_splits: Option<&[u64]>, in_splits: Option<&[u64]>) => |group, waits| {
-        group.start(waits, Call::all_to_all(group.place, (&ordered(out)?, out_splits), (&ordered(input)?, in_splits)))
+    all_to_all, all_to_all_async(out: &View, input: &View, out_splits: Option<&[u64]>, in_splits: Option<&[u64]>) => |place| {
+        Call::all_to_all(place, (&ordered(out)?, out_splits), (&ordered(input)?, in_splits))
     };
 }
 
 impl Group {
+    /// Sends to the rank `dst`. Up to 16 KiB of host memory usually leave at once; more waits for its recv.
+    pub fn send(&self, view: &View, dst: u32, tag: u32) -> Result<Arc<Receipt>> {
+        self.place.check("dst", dst)?;
+        self.driver.get()?.try_first(
+            |exchange| exchange.try_send(view, dst, tag.into()),
+            |waits| self.start_send(waits, view, dst, tag),
+        )
+    }
+
+    /// Starts [`send`](Self::send).
+    pub fn send_async(&self, view: &View, dst: u32, tag: u32) -> Result<Op> {
+        self.place.check("dst", dst)?;
+        self.start_send(false, view, dst, tag)
+    }
+
+    /// Fills the view with the oldest message of this tag from the rank `src`.
+    pub fn recv(&self, view: &View, src: u32, tag: u32) -> Result<Arc<Receipt>> {
+        self.place.check("src", src).and_then(|()| check_target(view))?;
+        self.driver.get()?.try_first(
+            |exchange| exchange.try_recv(view, src, tag.into()),
+            |waits| self.start_recv(waits, view, src, tag),
+        )
+    }
+
+    /// Starts [`recv`](Self::recv).
+    pub fn recv_async(&self, view: &View, src: u32, tag: u32) -> Result<Op> {
+        self.place.check("src", src).and_then(|()| check_target(view))?;
+        self.start_recv(false, view, src, tag)
+    }
+
     /// The name under which it was joined.
     pub fn name(&self) -> &str {
         &self.name
@@ -146,7 +168,6 @@ impl Group {
     }
 
     fn start_send(&self, waits: bool, view: &View, dst: u32, tag: u32) -> Result<Op> {
-        self.place.check("dst", dst)?;
         let view = ordered(view)?;
         self.driver
             .get()?
@@ -154,18 +175,16 @@ impl Group {
     }
 
     fn start_recv(&self, waits: bool, view: &View, src: u32, tag: u32) -> Result<Op> {
-        self.place.check("src", src)?;
-        check_target(view)?;
         let view = ordered(view)?;
         self.driver
             .get()?
             .post(waits, |exchange, state| exchange.recv(view, src, tag.into(), Waiter::Op(state)))
     }
 
-    fn start(&self, waits: bool, call: Result<Call>) -> Result<Op> {
+    fn start(&self, waits: bool, call: impl FnOnce(Place) -> Result<Call>) -> Result<Op> {
         let post =
             |waits, call| self.driver.get()?.post(waits, |exchange, state| exchange.start(call, state));
-        post(waits, call.inspect_err(|_| post(false, Call::Refused).iter().for_each(Op::detach))?)
+        post(waits, call(self.place).inspect_err(|_| post(false, Call::Refused).iter().for_each(Op::detach))?)
     }
 }
 

@@ -7,7 +7,7 @@ use crate::layout::Stream;
 use crate::limits::OPS_MAX;
 use crate::link::{Payload, Port, Rings};
 use crate::memory::View;
-use crate::memory::copy::{self, Stores};
+use crate::memory::copy;
 use crate::wire::group::{Frame, Message};
 
 /// Each op of either rank causes at most two.
@@ -21,41 +21,39 @@ pub(super) enum Attached<'a> {
 }
 
 impl Attached<'_> {
-    fn stream(&self) -> Stream {
+    /// Their address and length.
+    fn run(&self) -> (u64, u64) {
         match self {
-            Self::Owned(bytes) => stream_of(bytes),
-            Self::InRing(payload) => Stream::contiguous(payload.address, payload.len_bytes),
+            Self::Owned(bytes) => run_of(bytes),
+            Self::InRing(payload) => (payload.address, payload.len_bytes),
         }
     }
 
     pub fn len_bytes(&self) -> u64 {
-        match self {
-            Self::Owned(bytes) => bytes.len() as u64,
-            Self::InRing(payload) => payload.len_bytes,
-        }
+        self.run().1
     }
 
     pub fn into_vec(self) -> Vec<u8> {
         if let Self::Owned(bytes) = self {
             return bytes;
         }
-        let mut bytes = Vec::new();
+        let (mut bytes, (address, len)) = (Vec::new(), self.run());
         // SAFETY: the payload borrows the rings that hold it.
-        unsafe { copy::append(&self.stream(), &mut bytes) };
+        unsafe { copy::append(&Stream::contiguous(address, len), &mut bytes) };
         bytes
     }
 
     /// Fills a writable view of host memory that has its size.
     pub fn copy_to(&self, view: &View) {
-        let len = self.len_bytes();
+        let (address, len) = self.run();
         assert!(view.is_writable() && view.len_bytes() == len);
         // SAFETY: `self` keeps the source readable, and the view its memory writable.
-        unsafe { copy::run(self.stream().steps(0..len, &view.layout().stream(), 0), Stores::Cached) };
+        unsafe { copy::unpack(address, view.layout()) };
     }
 }
 
-fn stream_of(bytes: &[u8]) -> Stream {
-    Stream::contiguous(bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64)
+fn run_of(bytes: &[u8]) -> (u64, u64) {
+    (bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64)
 }
 
 /// With rings, the socket only wakes the other rank, and shows when it has ended.
@@ -82,17 +80,28 @@ impl Pipe {
         self.port.is_some() && self.rings.is_none()
     }
 
+    pub fn has_rings(&self) -> bool {
+        self.rings.is_some()
+    }
+
+    /// [`Self::send`], if there is a ring that takes the message at once.
+    pub fn write_to_ring(&mut self, message: &Message, attached: Option<&View>) -> bool {
+        let Some(rings) = self.rings.as_mut().filter(|_| self.backlog.is_empty()) else { return false };
+        let fill = |address| {
+            // SAFETY: the ring gives room for the view's size, and the view keeps its memory readable.
+            attached.into_iter().for_each(|view| unsafe { copy::pack(view.layout(), address) })
+        };
+        let wrote = rings.write(message, attached.map_or(0, View::len_bytes), fill) == Ok(true);
+        self.wrote |= wrote;
+        wrote
+    }
+
     /// `attached` is host memory, and is copied before the call returns. True as for [`Self::flush`].
     pub fn send(&mut self, message: Message, attached: Option<&View>) -> bool {
         // These are answered also by a rank that waits for nothing.
         self.owes_bell |= matches!(message, Message::Ping);
-        if let Some(rings) = self.rings.as_mut().filter(|_| self.backlog.is_empty()) {
-            let stream = attached.map_or_else(Stream::default, |view| view.layout().stream());
-            // SAFETY: the view keeps its memory readable.
-            if unsafe { rings.write(&message, &stream) } == Ok(true) {
-                self.wrote = true;
-                return true;
-            }
+        if self.write_to_ring(&message, attached) {
+            return true;
         }
         let bytes = attached.map_or_else(Vec::new, View::to_vec);
         match (&mut self.port, &self.rings) {
@@ -115,8 +124,9 @@ impl Pipe {
             return Ok(port.link.unsent_bytes() == 0);
         };
         while let Some((message, bytes)) = self.backlog.front()
-            // SAFETY: the payload is the vector.
-            && unsafe { rings.write(message, &stream_of(bytes)) }?
+            && let (source, len) = run_of(bytes)
+            // SAFETY: the source is the vector, and the ring gives room for it.
+            && rings.write(message, len, |address| unsafe { copy::contiguous(source, address, len) })?
         {
             self.backlog.pop_front();
             self.wrote = true;

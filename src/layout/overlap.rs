@@ -12,7 +12,9 @@ const RUNS_COMPARED_MAX: usize = 1 << 21;
 
 impl Layout {
     pub fn ensure_disjoint(&self) -> Result<()> {
-        if self.grids.iter().all(|grid| nests(grid, self.item_bytes)) && self.grids_are_apart() {
+        if self.dense_address().is_some()
+            || (self.grids.iter().all(|grid| nests(grid, self.item_bytes)) && self.grids_are_apart())
+        {
             return Ok(());
         }
         let axes = self.grids.iter().flat_map(|grid| &grid.axes);

@@ -198,6 +198,9 @@ fn check_transfer(rng: &mut TestRng) {
 
     reader.layout.ensure_disjoint().unwrap();
     assert_eq!(bytes_of(reader.layout.stream().runs(0..reader.layout.len_bytes())), reader.addresses);
+    if let Some(start) = reader.layout.dense_address() {
+        assert_eq!(bytes_of([(start, reader.layout.len_bytes())].into_iter()), reader.addresses);
+    }
     assert!(reader.addresses.iter().all(|address| reader.layout.bounds().contains(address)));
 
     let (footprint, offered) = (

@@ -374,6 +374,18 @@ impl Layout {
         order
     }
 
+    /// The address of its first byte, if it is plainly one run of host memory. It is far cheaper than a stream.
+    pub fn dense_address(&self) -> Option<u64> {
+        let ([grid], None, true) = (&self.grids[..], &self.ends, self.residence.device().is_host()) else {
+            return None;
+        };
+        let mut axes = grid.axes.iter().rev().filter(|axis| axis.len > 1);
+        axes.try_fold(self.item_bytes, |run, axis| {
+            (axis.ids.is_none() && axis.stride == run as i64).then(|| run * axis.len)
+        })?;
+        Some(grid.base + self.raw_start.unwrap_or(0))
+    }
+
     /// All of its bytes, in row-major order.
     pub fn stream(&self) -> Stream {
         self.stream_of(0, self.len_bytes()).residing(&self.residence)

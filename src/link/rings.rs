@@ -10,9 +10,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Result, ensure, error};
-use crate::layout::Stream;
-use crate::memory::copy::{self, Stores};
-use crate::memory::{Mapping, sealed_memfd};
+use crate::memory::{Mapping, copy, sealed_memfd};
 use crate::os::Fd;
 
 const CAPACITY_BYTES: u64 = 64 << 10;
@@ -95,13 +93,15 @@ impl Rings {
         unsafe { &*(self.address(ring, position) as *const AtomicU64) }
     }
 
-    /// Writes a message, unless there is no room for it.
-    ///
-    /// # Safety
-    /// The payload is readable.
-    pub unsafe fn write(&mut self, message: &impl Serialize, payload: &Stream) -> Result<bool> {
+    /// Writes a message, unless there is no room for it. `fill` is given the address for the payload.
+    pub fn write(
+        &mut self,
+        message: &impl Serialize,
+        payload_bytes: u64,
+        fill: impl FnOnce(u64),
+    ) -> Result<bool> {
         let encoded = postcard::to_slice(message, &mut self.buffer).map(|bytes| bytes.len() as u64).ok();
-        let (Some(message_bytes), payload_bytes @ ..=PAYLOAD_BYTES_MAX) = (encoded, payload.len()) else {
+        let Some(message_bytes) = encoded.filter(|_| payload_bytes <= PAYLOAD_BYTES_MAX) else {
             return Err(error!(Internal, "a message is too long for the ring"));
         };
         let (len, left) = (
@@ -117,19 +117,15 @@ impl Rings {
                 return Ok(false);
             }
         }
-        self.lengths(self.ours, self.written_bytes).store(WRAP, Ordering::Relaxed);
-        self.lengths(self.ours, start).store(message_bytes << 32 | payload_bytes, Ordering::Relaxed);
-        let record = self.address(self.ours, start);
-        let packed = Stream::contiguous(record + record_bytes(message_bytes, 0), payload_bytes);
-        // SAFETY: the record lies inside the ring, and the caller vouches for the payload.
-        unsafe {
-            copy::contiguous(
-                self.buffer.as_ptr().expose_provenance() as u64,
-                record + LENGTHS_BYTES,
-                message_bytes,
-            );
-            copy::run(payload.steps(0..payload_bytes, &packed, 0), Stores::Cached);
+        if start != self.written_bytes {
+            self.lengths(self.ours, self.written_bytes).store(WRAP, Ordering::Relaxed);
         }
+        self.lengths(self.ours, start).store(message_bytes << 32 | payload_bytes, Ordering::Relaxed);
+        let (encoded, record) =
+            (self.buffer.as_ptr().expose_provenance() as u64, self.address(self.ours, start));
+        // SAFETY: the message is in the buffer, and the record lies inside the ring.
+        unsafe { copy::contiguous(encoded, record + LENGTHS_BYTES, message_bytes) };
+        fill(record + record_bytes(message_bytes, 0));
         self.written_bytes = start + len;
         self.control(self.ours).written_bytes.0.store(self.written_bytes, Ordering::SeqCst);
         Ok(true)
@@ -196,6 +192,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::layout::Stream;
 
     fn pair() -> (Rings, Rings) {
         let (writer, memory) = Rings::create().unwrap();
@@ -203,9 +200,9 @@ mod tests {
     }
 
     fn write(rings: &mut Rings, number: usize, bytes: &[u8]) -> bool {
-        let payload = Stream::contiguous(bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64);
-        // SAFETY: the payload is the slice.
-        unsafe { rings.write(&number, &payload) }.unwrap()
+        let (source, len) = (bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64);
+        // SAFETY: the source is the slice, and the ring gives room for it.
+        rings.write(&number, len, |address| unsafe { copy::contiguous(source, address, len) }).unwrap()
     }
 
     fn take(rings: &mut Rings) -> Result<Option<(usize, Vec<u8>)>> {

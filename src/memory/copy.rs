@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::ptr;
 
-use crate::layout::{Batch, Step, Stream};
+use crate::layout::{Batch, Layout, Step, Stream};
 
 /// A transfer this large does not stay in the cache, so reading its destination first is wasted.
 const STREAMING_TRANSFER_BYTES: u64 = 8 << 20;
@@ -37,6 +37,36 @@ pub(crate) unsafe fn append(source: &Stream, bytes: &mut Vec<u8>) {
     unsafe {
         run(source.steps(0..len, &target, 0), Stores::Cached);
         bytes.set_len(bytes.len() + len as usize);
+    }
+}
+
+/// Packs all of a view into the memory at `address`.
+///
+/// # Safety
+/// The view's memory is readable, and its size is writable at `address`.
+pub(crate) unsafe fn pack(layout: &Layout, address: u64) {
+    let len = layout.len_bytes();
+    // SAFETY: the caller's contract.
+    unsafe {
+        match layout.dense_address() {
+            Some(source) => contiguous(source, address, len),
+            None => run(layout.stream().steps(0..len, &Stream::contiguous(address, len), 0), Stores::Cached),
+        }
+    }
+}
+
+/// Unpacks the memory at `address` into all of a view.
+///
+/// # Safety
+/// The view's memory is writable, and its size is readable at `address`.
+pub(crate) unsafe fn unpack(address: u64, layout: &Layout) {
+    let len = layout.len_bytes();
+    // SAFETY: the caller's contract.
+    unsafe {
+        match layout.dense_address() {
+            Some(target) => contiguous(address, target, len),
+            None => run(Stream::contiguous(address, len).steps(0..len, &layout.stream(), 0), Stores::Cached),
+        }
     }
 }
 

@@ -95,6 +95,26 @@ fn small_sends_end_at_once_until_the_receiver_holds_a_megabyte() {
 }
 
 #[test]
+fn blocking_calls_that_take_turns_never_run_out_of_room() {
+    on_paths(&[Path::Readv, Path::Tcp], |site| {
+        together(&ranks::<2>(site), |rank| {
+            let (other, source, target) = (1 - rank.rank(), site.buffer(16 * KIB), site.buffer(16 * KIB));
+            for turn in 0..200u32 {
+                // Both send first, which ends only while the other rank has room.
+                for tag in [0, 1] {
+                    source.write(turn as usize, &[rank.rank() as u8, tag as u8, turn as u8]);
+                    rank.send(&source.view(), other, tag).unwrap();
+                }
+                for tag in [turn % 2, 1 - turn % 2] {
+                    assert_eq!(rank.recv(&target.view(), other, tag).unwrap().bytes, 16 * KIB as u64);
+                    assert_eq!(target.read(turn as usize, 3), [other as u8, tag as u8, turn as u8]);
+                }
+            }
+        });
+    });
+}
+
+#[test]
 fn what_a_rank_sent_before_it_ended_is_still_received() {
     on_paths(&[Path::Readv, Path::Tcp], |site| {
         let sender = site.spawn(|site, _| {

@@ -1,10 +1,12 @@
 //! All the state of one rank of a group, changed under one lock by calls that never block.
 //!
-//! `sends` and `recvs` are the two ends of a message, and `collectives` runs schedules of them. This
-//! file has the other ranks: their pipes, and noticing that one is dead or frozen.
+//! `sends` and `recvs` are the two ends of a message, `quick` is a short cut for both, and
+//! `collectives` runs schedules of them. This file has the other ranks: their pipes, and noticing that
+//! one is dead or frozen.
 
 mod collectives;
 mod delegate;
+mod quick;
 mod recvs;
 mod sends;
 
@@ -15,7 +17,7 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::call::Place;
+use super::call::{Place, content_of};
 use super::pipe::Pipe;
 use super::seal::OwnSeal;
 use crate::directory::Contact;
@@ -24,12 +26,13 @@ use crate::id::OpId;
 use crate::limits::OPS_MAX;
 use crate::memory::View;
 use crate::os::Poller;
-use crate::peer::{OpState, Outcome, Queue, Silence, Support, Traffic};
+use crate::peer::{OpState, Outcome, Queue, Receipt, Silence, Support, Traffic};
 use crate::transport::Process;
-use crate::wire::group::{Message, Proposal};
+use crate::wire::group::{Message, Proposal, Source};
 use crate::wire::message::Transport;
 use collectives::Collectives;
 use delegate::Delegate;
+pub(super) use quick::Attempt;
 use recvs::{Arrival, Recv};
 use sends::{CREDIT_BYTES, Send};
 
@@ -72,6 +75,12 @@ struct Partner {
     /// Sends and recvs that have not ended.
     open: usize,
     silence: Silence,
+}
+
+enum Taken {
+    /// It was the send that a caller without an op waits for, and has filled that view.
+    Awaited,
+    Other,
 }
 
 /// Whom a send or recv reports to.
@@ -117,6 +126,7 @@ pub(super) struct Exchange {
     unflushed: SmallVec<[u32; 8]>,
     ended: Ended,
     last_id: u64,
+    last_receipt: Option<Arc<Receipt>>,
     /// Whether the other ranks have been asked to wake this one.
     wants_waking: bool,
 }
@@ -162,6 +172,7 @@ impl Exchange {
             unflushed: SmallVec::new(),
             ended: Ended::default(),
             last_id: 0,
+            last_receipt: None,
             wants_waking: false,
         };
         // A rank that was ready sooner may have spoken already.
@@ -264,36 +275,49 @@ impl Exchange {
     }
 
     fn take_messages(&mut self, rank: u32) -> Result<()> {
-        loop {
-            let partner = &mut self.partners[rank as usize];
-            let Ok(pipe) = &mut partner.pipe else { return Ok(()) };
-            let Some((message, attached)) = pipe.take()? else { return Ok(()) };
-            partner.silence.reset();
-            match message {
-                Message::Send { tag, send, content, source } => {
-                    let recv = partner.posted.range((tag, OpId(0))..).next().filter(|posted| posted.0 == tag);
-                    let recv = recv.map(|posted| posted.1);
-                    let arrival = Arrival::new(content, source, attached, recv.map(|id| &self.recvs[&id]))?;
-                    self.handle_arrival(rank, (tag, send), arrival, recv)?;
-                }
-                Message::Lend { send } => self.handle_lend(rank, send),
-                Message::Lent { send, offer } => self.handle_lent(rank, send, offer),
-                Message::Received { send, result } => self.handle_received(rank, send, result),
-                Message::TakenBack { tag, send } => self.handle_taken_back(rank, tag, send),
-                Message::Credit(bytes) => {
-                    partner.credit_bytes = partner.credit_bytes.saturating_add(bytes).min(CREDIT_BYTES)
-                }
-                Message::Propose(proposal) => {
-                    // It cannot start a third collective before this rank has proposed the second.
-                    ensure!(partner.proposals.len() < 2, Io, "it started a collective out of turn");
-                    partner.proposals.push_back(proposal);
-                }
-                Message::Broken { from, error } => self.break_collectives(from, &error),
-                Message::Ping => self.tell(rank, Message::Pong),
-                Message::Pong => {}
-                Message::Goodbye => return Err(error!(PeerLost, "it has closed the group")),
+        while self.take_message(rank, None)?.is_some() {}
+        Ok(())
+    }
+
+    fn take_message(&mut self, rank: u32, awaited: Option<(u64, &View)>) -> Result<Option<Taken>> {
+        let partner = &mut self.partners[rank as usize];
+        let Ok(pipe) = &mut partner.pipe else { return Ok(None) };
+        let Some((message, attached)) = pipe.take()? else { return Ok(None) };
+        partner.silence.reset();
+        match message {
+            Message::Send { tag, content, source: Source::Attached, .. }
+                if let Some((_, view)) = awaited.filter(|awaited| awaited.0 == tag)
+                    && content_of(view).matches(content)
+                    && attached.len_bytes() == content.len_bytes =>
+            {
+                attached.copy_to(view);
+                self.give_credit(rank, content.len_bytes);
+                return Ok(Some(Taken::Awaited));
             }
+            Message::Send { tag, send, content, source } => {
+                let recv = partner.posted.range((tag, OpId(0))..).next().filter(|posted| posted.0 == tag);
+                let recv = recv.map(|posted| posted.1);
+                let arrival = Arrival::new(content, source, attached, recv.map(|id| &self.recvs[&id]))?;
+                self.handle_arrival(rank, (tag, send), arrival, recv)?;
+            }
+            Message::Lend { send } => self.handle_lend(rank, send),
+            Message::Lent { send, offer } => self.handle_lent(rank, send, offer),
+            Message::Received { send, result } => self.handle_received(rank, send, result),
+            Message::TakenBack { tag, send } => self.handle_taken_back(rank, tag, send),
+            Message::Credit(bytes) => {
+                partner.credit_bytes = partner.credit_bytes.saturating_add(bytes).min(CREDIT_BYTES)
+            }
+            Message::Propose(proposal) => {
+                // It cannot start a third collective before this rank has proposed the second.
+                ensure!(partner.proposals.len() < 2, Io, "it started a collective out of turn");
+                partner.proposals.push_back(proposal);
+            }
+            Message::Broken { from, error } => self.break_collectives(from, &error),
+            Message::Ping => self.tell(rank, Message::Pong),
+            Message::Pong => {}
+            Message::Goodbye => return Err(error!(PeerLost, "it has closed the group")),
         }
+        Ok(Some(Taken::Other))
     }
 
     fn flush(&mut self, rank: u32) {

@@ -133,6 +133,7 @@ impl Exchange {
         let partner = &mut self.partners[rank as usize];
         let (transport, lost) = (partner.transport, partner.pipe.as_ref().err().cloned());
         if matches!(source, Source::Attached) {
+            partner.held_bytes -= cost_bytes(content.len_bytes);
             self.give_credit(rank, content.len_bytes);
         } else {
             recv.send = Some(send);
@@ -169,9 +170,9 @@ impl Exchange {
         self.recvs.get_mut(&id).expect("it has not ended").stage = stage;
     }
 
-    fn give_credit(&mut self, rank: u32, len_bytes: u64) {
+    pub(super) fn give_credit(&mut self, rank: u32, len_bytes: u64) {
         let partner = self.partner(rank);
-        partner.held_bytes -= cost_bytes(len_bytes);
+
         partner.owed_bytes += cost_bytes(len_bytes);
         if partner.owed_bytes >= CREDIT_BYTES / 4 {
             let credit = Message::Credit(std::mem::take(&mut partner.owed_bytes));
