@@ -10,8 +10,8 @@ from jobs import under
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(1800)]
 
 PROGRAM = Path(__file__).with_name("against_numpy.py")
-QUICK = [0, 1, 1001, 300_001]
-FULL = [16 << 10, (16 << 10) + 1, (64 << 10) + 1, (1 << 20) + 7, (5 << 20) + 3, 64 << 20]
+QUICK = [0, 1, 1001, 70_001]
+FULL = [16 << 10, (16 << 10) + 1, 300_001, (1 << 20) + 7, (5 << 20) + 3, 64 << 20]
 # In a mix, rank 1 has only tcp.
 CASES = [(size, mode) for size in (1, 2, 3, 5, 8) for mode in ("shm", "tcp", "mix")]
 CASES = [(size, mode) for size, mode in CASES if mode != "mix" or size > 2]

@@ -131,9 +131,15 @@ def test_the_innermost_launcher_counts(start, c_example, outer, inner):
     assert start(command, **slurm(1, 4, machines=2)).finish() == sorted(passed(3) * 2)
 
 
-def test_one_job_may_run_several_programs(start, c_example):
-    command = under("mpich", 4, "sh", "-c", '"$0" && "$0" && "$0"', *c_example)
-    assert start(command).finish() == sorted(passed(4) * 3)
+@pytest.mark.parametrize("launcher", ["run", "mpich"])
+def test_one_job_may_run_several_programs(start, c_example, launcher):
+    # Rank 0 is still in the first program's group when the others start the second.
+    first = (
+        "import time\ngroup = tw.init()\ngroup.barrier()\ntime.sleep(1 if group.rank == 0 else 0)"
+    )
+    script = '"$@" && "$0" && "$0"'
+    command = under(launcher, 3, "sh", "-c", script, *c_example, *python(first))
+    assert start(command).finish() == sorted(passed(3) * 2)
 
 
 def test_a_job_on_several_machines_needs_an_address(start, c_example, node):
