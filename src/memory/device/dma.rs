@@ -169,6 +169,8 @@ impl Dma {
 }
 
 pub(super) fn run(accelerator: &'static Accelerator, jobs: &Receiver<Job>) {
+    // The default slack of 50 us would be longer than the shortest naps.
+    let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1000));
     // Without the context every call fails, and reports that.
     let _context = accelerator.enter();
     let (mut dma, mut last_event) =

@@ -1,0 +1,194 @@
+//! Answers an ask: with its bytes if they are few and on the host, else with a grant for each piece.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::{DESCRIPTION_BYTES_MAX, Granted, Piece, Route};
+use crate::directory::Ticket;
+use crate::error::{Error, Result, ensure, error};
+use crate::id::OfferId;
+use crate::layout::{Batch, Selection, Stream};
+use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::memory::device::Readiness;
+use crate::memory::{View, copy};
+use crate::peer::engine::Engine;
+use crate::peer::engine::reads::{INLINE_BYTES_MAX, LINK_READS_MAX};
+use crate::peer::receipt::Traffic;
+use crate::transport::device::Source;
+use crate::wire::message::{Ask, Exposure, Grant, ToReader, Transport};
+
+impl Engine {
+    pub(super) fn handle_ask(&mut self, token: u64, ask: Ask) -> Result<()> {
+        let link = &self.inbound[&token];
+        let reads: SmallVec<[_; 8]> =
+            link.reads.keys().chain(link.unready.keys()).copied().chain(self.parked_reads(token)).collect();
+        let in_bounds =
+            ask.pieces.len() <= MESSAGE_ITEMS_MAX && reads.len() < LINK_READS_MAX && ask.readers > 0;
+        ensure!(
+            in_bounds && !reads.contains(&ask.read),
+            Io,
+            "the reader asked for more than the protocol allows"
+        );
+        self.park_if_spilled(token, ask)
+            .and_then(|ask| self.park_if_unready(token, ask))
+            .map_or(Ok(()), |ask| self.answer_ask(token, &ask, &FxHashMap::default()))
+    }
+
+    /// Only a lent offer can be asked for before the work on its stream has ended.
+    fn park_if_unready(&mut self, token: u64, ask: Ask) -> Option<Ask> {
+        let readiness =
+            Readiness::of_all(ask.pieces.iter().filter_map(|piece| self.offers.lent_readiness(piece.0)));
+        if readiness.outcome().is_some() {
+            return Some(ask);
+        }
+        let read = ask.read;
+        self.link_from(token).unready.insert(read, ask);
+        readiness.when_ready(self.resumer(move |engine, _| {
+            let ask = engine.inbound.get_mut(&token).and_then(|link| link.unready.remove(&read));
+            if let Some(Err(error)) = ask.map(|ask| engine.answer_ask(token, &ask, &FxHashMap::default())) {
+                engine.lose_reader(token, &error);
+            }
+        }));
+        None
+    }
+
+    /// `failures` are the stored values that could not be loaded for it.
+    pub(in crate::peer::engine) fn answer_ask(
+        &mut self,
+        token: u64,
+        ask: &Ask,
+        failures: &FxHashMap<OfferId, Error>,
+    ) -> Result<()> {
+        self.unflushed.insert(token);
+        let link = self.link_from(token);
+        let (ticket, transport) =
+            (Ticket { reader: link.reader, op: Some(ask.op), readers: ask.readers }, link.transport);
+        let leased = self.session.has_lease();
+        let admit = |(offer, selection): &(OfferId, Selection)| {
+            let view =
+                failures.get(offer).cloned().map_or_else(|| self.admit(*offer, ticket, leased), Err)?;
+            view.readiness().outcome().unwrap_or_else(|| Err(error!(NotFound, "it is not offered yet")))?;
+            view.layout().select(selection).map(|stream| (view, stream))
+        };
+        let streams: Vec<_> = ask.pieces.iter().map(admit).collect();
+        let len_bytes = streams.iter().flatten().map(|(_, stream)| stream.len()).fold(0, u64::saturating_add);
+        ensure!(
+            len_bytes <= if ask.inline { INLINE_BYTES_MAX } else { i64::MAX as u64 },
+            Io,
+            "the reader asked for {len_bytes} bytes in one read"
+        );
+        if ask.inline && streams.iter().flatten().all(|(_, stream)| stream.device().is_host()) {
+            self.count_sent(transport, len_bytes);
+            self.deliver(token, ask, ticket, streams);
+            return Ok(());
+        }
+
+        let link = self.inbound.get_mut(&token).expect("just used");
+        let (mut grants, mut pieces, mut served, mut views, mut routed, mut described) =
+            (Vec::new(), Vec::new(), Batch::default(), Vec::new(), Vec::new(), 0);
+        for ((index, &(offer, _)), stream) in (0..).zip(&ask.pieces).zip(streams) {
+            let (view, stream) = match stream {
+                Ok(admitted) => admitted,
+                Err(refusal) => {
+                    grants.push(Grant::Refused(refusal));
+                    continue;
+                }
+            };
+            let (len_bytes, on_device) = (stream.len(), !stream.device().is_host());
+            described += stream.description_bytes();
+            let (route, grant) = if len_bytes > 0 && (on_device || ask.landing.is_some()) {
+                let loan = self
+                    .offers
+                    .get_mut(offer)
+                    .filter(|_| on_device)
+                    .map(|offer| offer.loan.get_or_insert_default());
+                let _loans = [loan.cloned(), on_device.then(|| Arc::clone(&self.device_work))];
+                let source = Source { index, view, stream, _loans };
+                let (route, grant) = match described <= DESCRIPTION_BYTES_MAX {
+                    true => link.route(&source, ask, &self.setup.settings),
+                    false => (Route::Staged, Grant::Staged),
+                };
+                if let Grant::Exposed(exposure) = &grant
+                    && let Exposure::Registered(_, table) = &**exposure
+                {
+                    described += table.description_bytes();
+                }
+                routed.push((route, source));
+                (route, grant)
+            } else if described <= DESCRIPTION_BYTES_MAX
+                && let Some(exposure) =
+                    link.end.expose(&view, &stream, ask.reaches_unmapped, &mut link.port.link)
+            {
+                (Route::Exposed, Grant::Exposed(Box::new(exposure)))
+            } else {
+                served.push(stream);
+                views.push(view);
+                (Route::Served(views.len() - 1), Grant::Served)
+            };
+            if matches!(grants.push_mut(grant), Grant::Refused(_)) {
+                continue;
+            }
+            match &mut self.keeper {
+                Some(keeper) => keeper.store.share(offer),
+                None => self.offers.get_mut(offer).expect("just admitted").grants += 1,
+            }
+            pieces.push(Piece { index, offer, len_bytes, route, refusal: None });
+        }
+        pieces.iter().for_each(|piece| self.count_sent(piece.transport(transport), piece.len_bytes));
+        let link = self.link_from(token);
+        if !pieces.is_empty() {
+            link.reads.insert(ask.read, Granted { ticket, pieces });
+        }
+        if !views.is_empty() {
+            // SAFETY: each piece lies in the view of an offer, and `recall` runs before an offer's view is
+            // dropped; or in a stored value, which its grant keeps in place.
+            unsafe { link.end.serve(ask.read, served, &views) }?;
+        }
+        link.hand_over(ask, routed);
+        link.port.link.queue(&ToReader::Granted { read: ask.read, grants });
+        self.pump(token, None)
+    }
+
+    pub(super) fn count_sent(&mut self, transport: Transport, len_bytes: u64) {
+        let sent_bytes = &mut self.transport_stats(transport).sent_bytes;
+        *sent_bytes = sent_bytes.saturating_add(len_bytes);
+    }
+
+    fn admit(&mut self, offer: OfferId, ticket: Ticket, leased: bool) -> Result<View> {
+        if let Some(keeper) = &self.keeper {
+            return keeper.listed_view(offer);
+        }
+        let offer = self
+            .offers
+            .get_mut(offer)
+            .filter(|offer| !offer.is_closing())
+            .ok_or_else(|| error!(NotFound, "it is no longer offered"))?;
+        ensure!(
+            leased || offer.lent,
+            Unavailable,
+            "it has lost the node, and grants nothing without a lease"
+        );
+        offer.handoff.iter().try_for_each(|handoff| handoff.admits(ticket))?;
+        Ok(offer.view.clone())
+    }
+
+    /// Answers a small read with its bytes. Copying under the engine's lock makes a check needless.
+    fn deliver(&mut self, token: u64, ask: &Ask, ticket: Ticket, streams: Vec<Result<(View, Stream)>>) {
+        let (mut refused, mut bytes) = (Vec::new(), Vec::new());
+        let transport = self.link_from(token).transport;
+        for ((index, &(offer, _)), stream) in (0..).zip(&ask.pieces).zip(streams) {
+            match stream.and_then(|(view, stream)| {
+                let link = self.link_from(token);
+                link.end.prepare_to_show(&view, &mut link.port.link);
+                self.pass(token, offer, ticket, Traffic::over(transport, stream.len())).map(|()| stream)
+            }) {
+                // SAFETY: the stream lies in an offer or value that was admitted in this turn.
+                Ok(stream) => unsafe { copy::append(&stream, &mut bytes) },
+                Err(refusal) => refused.push((index, refusal)),
+            }
+        }
+        self.link_from(token).port.link.queue(&ToReader::Verdict { read: ask.read, refused, bytes });
+    }
+}

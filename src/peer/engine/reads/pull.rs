@@ -1,0 +1,196 @@
+//! A read from its grant to its end: handing the pieces to their channels, and checking them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::{Read, Stage};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::id::ReadId;
+use crate::layout::Stream;
+use crate::memory::copy::{self, Stores};
+use crate::peer::engine::channels::unasked;
+use crate::peer::engine::grants::revoked;
+use crate::peer::engine::ops::Work;
+use crate::peer::engine::{Engine, Event};
+use crate::peer::receipt::{Path, Traffic};
+use crate::transport::device::DeviceTarget;
+use crate::transport::{Completion, Landed, Target};
+use crate::wire::message::{Grant, ToOwner, Transport};
+
+impl Engine {
+    pub(super) fn handle_granted(&mut self, id: ReadId, grants: Vec<Grant>) -> Result<()> {
+        let read = self.reads.get_mut(&id).expect("it is running");
+        let (Stage::Asked { direct, .. }, true) = (&read.stage, grants.len() == read.pieces.len()) else {
+            return Err(error!(Io, "it sent a grant out of turn"));
+        };
+        let open = self.outbound.get_mut(&read.owner).and_then(|link| link.open.as_mut());
+        let open = open.expect("the grant came over it");
+        let (mut targets, mut staged, mut on_devices) =
+            (Vec::new(), Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        let (mut len_bytes, mut device_work) = (0, None);
+        for ((index, piece), grant) in (0..).zip(&mut read.pieces).zip(grants) {
+            if let Grant::Refused(refusal) = grant {
+                piece.refusal = Some(refusal);
+                continue;
+            }
+            let (stream, view) = (std::mem::take(&mut piece.target), piece.view.clone());
+            let on_host = stream.device().is_host();
+            if !on_host {
+                device_work.get_or_insert_with(|| Arc::clone(&self.device_work));
+            }
+            (len_bytes, piece.path) = (len_bytes + piece.len_bytes, Path::of(&grant));
+            match grant {
+                Grant::Exposed(exposure) if on_host || *direct => {
+                    targets.push(Target { index, stream, view, exposure: Some(exposure) })
+                }
+                Grant::Served if on_host => targets.push(Target { index, stream, view, exposure: None }),
+                Grant::Staged => staged.push(Target { index, stream, view, exposure: None }),
+                Grant::Device { transport, terms } if transport.serves(stream.device()) => {
+                    open.channels.end(transport, &self.setup.settings)?;
+                    piece.channel = Some(transport);
+                    on_devices.entry(transport).or_default().push(DeviceTarget {
+                        index,
+                        view,
+                        stream,
+                        terms,
+                    });
+                }
+                _ => return Err(unasked("a kind of grant")),
+            }
+        }
+        read.patient = !staged.is_empty() || !on_devices.is_empty();
+        if targets.is_empty() && !read.patient {
+            self.end_pieces(id, None);
+            return Ok(());
+        }
+        let mailbox = Arc::clone(&self.mailbox);
+        let completion = Completion::new(len_bytes, move |landed| {
+            drop(device_work);
+            mailbox.post(Event::Landed(id, landed))
+        });
+        read.stage = Stage::Pulling(Arc::downgrade(&completion));
+        // SAFETY: the targets lie in writable views that their keys hold until `end_pieces`, which a
+        // read in this stage reaches only through its completion.
+        unsafe {
+            open.inflow.expect(id, staged, &completion);
+            for (transport, targets) in on_devices {
+                open.channels.find(transport).expect("just opened").pull(
+                    id,
+                    targets,
+                    Arc::clone(&completion),
+                );
+            }
+            if !targets.is_empty() {
+                open.end.pull(id, targets, completion);
+            }
+        }
+        Ok(())
+    }
+
+    pub(in crate::peer::engine) fn handle_landed(&mut self, id: ReadId, landed: Landed) {
+        let Some(read) = self.reads.get_mut(&id) else { return };
+        read.stage = Stage::Checking;
+        let owner = read.owner;
+        let open = self.outbound.get_mut(&owner).and_then(|link| link.open.as_mut());
+        let detour = open.is_some_and(|open| open.end.take_detour(id)) || read.detour;
+        read.detour = detour;
+        match (read.doom.take(), landed) {
+            (Some(doom), _) => self.abandon(id, &doom),
+            // A channel that has failed a whole pull is of no further use.
+            (None, Err(error)) => self.lose_owner(owner, &error),
+            (None, Ok(failures)) => {
+                let failed = failures.iter().map(|failure| failure.0).collect();
+                failures
+                    .into_iter()
+                    .for_each(|(index, error)| read.pieces[index as usize].failure = Some(error));
+                self.tell(owner, &ToOwner::Check { read: id, failed, detour });
+            }
+        }
+    }
+
+    pub(super) fn handle_verdict(
+        &mut self,
+        id: ReadId,
+        refused: Vec<(u32, Error)>,
+        bytes: &[u8],
+    ) -> Result<()> {
+        let read = self.reads.get_mut(&id).expect("it is running");
+        let inline = matches!(read.stage, Stage::Asked { inline: true, .. });
+        ensure!(inline || matches!(read.stage, Stage::Checking), Io, "it sent a verdict out of turn");
+        read.refuse(refused)?;
+        if inline {
+            let passed = || read.pieces.iter().filter(|piece| piece.refusal.is_none());
+            ensure!(
+                passed().map(|piece| piece.len_bytes).sum::<u64>() == bytes.len() as u64,
+                Io,
+                "it sent the wrong number of bytes"
+            );
+            let (packed, mut at) =
+                (Stream::contiguous(bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64), 0);
+            for piece in passed() {
+                // SAFETY: the lengths were just checked, and the piece's key holds its writable view.
+                unsafe {
+                    copy::run(packed.steps(at..at + piece.len_bytes, &piece.target, 0), Stores::Cached)
+                };
+                at += piece.len_bytes;
+            }
+        }
+        self.end_pieces(id, None);
+        Ok(())
+    }
+
+    /// Fails a read, at once or when the channel has let go of it.
+    pub(in crate::peer::engine) fn abandon(&mut self, id: ReadId, cause: &Error) {
+        let Some(read) = self.reads.get_mut(&id) else { return };
+        let owner = read.owner;
+        if let Stage::Pulling(completion) = &read.stage {
+            completion.upgrade().inspect(|completion| completion.abort(cause));
+            read.doom.get_or_insert_with(|| cause.clone());
+            if let Some(open) = self.link_to(owner) {
+                open.end.abort(id);
+                open.inflow.abort(id, cause, &mut *open.end);
+                open.channels.ends().for_each(|end| end.abort(id));
+            }
+            return;
+        }
+        if !matches!(read.stage, Stage::Queued) {
+            self.tell(owner, &ToOwner::Abandon { read: id });
+        }
+        self.end_pieces(id, Some(cause));
+    }
+
+    /// Hands each piece to its key. Without a `cause`, those that have no failure have passed their check.
+    fn end_pieces(&mut self, id: ReadId, cause: Option<&Error>) {
+        let Some(Read { owner, op, pieces, detour, .. }) = self.reads.remove(&id) else { return };
+        self.outbound
+            .get_mut(&owner)
+            .into_iter()
+            .for_each(|link| link.active.retain(|active| active.0 != id));
+        self.ops.fetch(op).map(|fetch| fetch.reads.remove(&id));
+        let transport = self.link_to(owner).map(|open| if detour { Transport::Tcp } else { open.transport });
+        tracing::debug!(peer = %owner, pieces = pieces.len(), error = cause.map(Error::message), "a read ended");
+        for piece in pieces {
+            let result = match (
+                piece.refusal.or_else(|| cause.cloned()).or(piece.failure),
+                piece.channel.or(transport),
+            ) {
+                (None, Some(transport)) => {
+                    self.transport_stats(transport).count_received(piece.path, piece.len_bytes);
+                    Ok(Traffic::over(transport, piece.len_bytes))
+                }
+                (Some(error), _) if error.kind() == ErrorKind::Cancelled => Err(error),
+                (error, _) => {
+                    Err(error.unwrap_or_else(revoked).context(format_args!("its owner, peer {owner}")))
+                }
+            };
+            if self.keeper.is_some() {
+                self.end_pull((owner, piece.offer), result.map(drop));
+            } else if matches!(self.ops.work(op), Some(Work::Borrow(_))) {
+                self.end_borrow(op, result);
+            } else {
+                self.end_piece((op, piece.key_index), (owner, piece.offer), result);
+            }
+        }
+        self.ask_next(owner);
+    }
+}
