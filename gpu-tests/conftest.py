@@ -11,8 +11,8 @@ sys.path.append(str(Path(__file__).resolve().parents[1] / "doubles" / "tests"))
 
 @pytest.fixture
 def ranks(tmp_path, monkeypatch):
+    from forked_ranks import Ranks
     from gpus import Gpu
-    from ranks import Ranks
 
     monkeypatch.setenv("TENSORWIRE_TOKEN", secrets.token_hex(16))
     ranks = Ranks(Gpu, tmp_path, one_gpu=True)

@@ -4,7 +4,7 @@ import contextlib
 import math
 
 import numpy as np
-from ranks import ON_HARDWARE
+from forked_ranks import ON_HARDWARE
 from vendors import Cuda
 
 import doubles

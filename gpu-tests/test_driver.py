@@ -7,7 +7,7 @@ import os
 import signal
 import time
 
-from ranks import SIZE, payload
+from forked_ranks import SIZE, payload
 from vendors import eventually
 
 # Far above NCCL's 4 MiB of buffers.

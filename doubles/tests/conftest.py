@@ -1,7 +1,7 @@
 """Each test gets `ranks`, once for each vendor unless it is marked `cuda` or `ascend`."""
 
 import pytest
-from ranks import ON_HARDWARE, Ranks
+from forked_ranks import ON_HARDWARE, Ranks
 from vendors import Ascend, Cuda
 
 

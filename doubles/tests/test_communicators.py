@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from ranks import SIZE, payload, poison
+from forked_ranks import SIZE, payload, poison
 from vendors import AGAIN, IN_PROGRESS, OPERATORS, VendorError, eventually
 
 import doubles

@@ -4,7 +4,7 @@ If a control ever succeeds, the doubles have gone soft.
 """
 
 import pytest
-from ranks import SIZE, payload, poison
+from forked_ranks import SIZE, payload, poison
 from vendors import eventually
 
 import doubles

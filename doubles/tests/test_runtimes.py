@@ -9,7 +9,7 @@ import threading
 import time
 
 import pytest
-from ranks import SIZE, payload, poison
+from forked_ranks import SIZE, payload, poison
 from vendors import VendorError, eventually, words
 
 import doubles

@@ -7,7 +7,7 @@ import struct
 import threading
 
 import pytest
-from ranks import SIZE
+from forked_ranks import SIZE
 from vendors import eventually, words
 
 import doubles
