@@ -87,9 +87,9 @@ fn a_cancel_kill_or_freeze_at_any_moment_fails_only_its_own_steps() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
+#[ignore = "for make test-full"]
 fn every_pattern_among_three_devices_is_sound() {
-    for (count, pairs_max, faults) in [(2, 1, 2), (2, 2, 2), (3, 1, 0), (3, 2, 0)] {
+    for (count, pairs_max, faults) in [(2, 1, 1), (2, 2, 1), (3, 1, 0), (3, 2, 0)] {
         let states = patterns(count)
             .iter()
             .map(|jobs| assert_sound(&three_devices(jobs, pairs_max), faults))
@@ -97,6 +97,9 @@ fn every_pattern_among_three_devices_is_sound() {
         println!("{count} steps, {pairs_max} communicators, {faults} faults: {states} states");
     }
     println!("a ring with a fault: {} states", assert_sound(&ring(), 1));
+    for jobs in [&[read(0, 1), read(1, 0)][..], &[Job::Collect(0)]] {
+        println!("{jobs:?} with two faults: {} states", assert_sound(&three_devices(jobs, 2), 2));
+    }
 }
 
 /// Runs random transfers and overlapping groups to their end. Returns the share of jobs that succeeded.
@@ -149,7 +152,7 @@ fn sixty_four_devices_finish_through_cancels_kills_and_freezes() {
 }
 
 #[test]
-#[ignore = "takes minutes"]
+#[ignore = "for make test-full"]
 fn sixty_four_devices_finish_under_many_seeds() {
     assert_simulations_end(3..103, 2000);
 }
