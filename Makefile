@@ -4,6 +4,9 @@
 .NOTPARALLEL:
 .PHONY: build demo check test test-full setup lint lint-rust test-rust test-rust-full clean
 
+# `dev` builds faster and runs slower. The tests all use it, so that the library is compiled once.
+export PROFILE ?= $(if $(filter check test%,$(MAKECMDGOALS)),dev,release)
+
 include $(wildcard make/*.mk)
 
 build: lib cli

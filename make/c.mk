@@ -2,8 +2,6 @@
 
 PREFIX ?= /usr/local
 CARGO ?= cargo
-# `dev` builds faster and runs slower.
-PROFILE ?= release
 
 C_BUILD = $(or $(CARGO_TARGET_DIR),target)/$(patsubst dev,debug,$(PROFILE))
 C_CARGO_BUILD = $(CARGO) build --locked --profile $(PROFILE) -p tensorwire
@@ -23,7 +21,7 @@ install:
 	packaging/install.sh "$(C_BUILD)" "$(PREFIX)" "$(DESTDIR)"
 
 test-c: doubles
-	$(CARGO) test --locked -q -p tensorwire-header
+	$(CARGO) test --workspace --locked -q --bin tensorwire-header
 	rm -rf "$(C_BUILD)/ffi-tests"
 	$(MAKE) install DESTDIR= PREFIX="$$(realpath -m "$(C_BUILD)/ffi-tests/prefix")"
 	DOUBLES='$(DOUBLES)' ffi-tests/run.sh "$(C_BUILD)/ffi-tests/prefix" "$(C_BUILD)/ffi-tests/build"

@@ -3,15 +3,15 @@
 CLI_TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
 CLI_MODEL := $(CLI_TARGET)/models/distilgpt2/model.safetensors
 CLI_MODEL_URL := $(or $(HF_ENDPOINT),https://huggingface.co)/distilbert/distilgpt2/resolve/main/model.safetensors
-CLI_MODEL_TESTS := TEST_MODEL='$(CLI_MODEL)' cargo test --locked -p tensorwire-cli --test cli -- --ignored
+CLI_MODEL_TESTS := TEST_MODEL='$(CLI_MODEL)' cargo test --workspace --locked --test cli -- --ignored
 
 .PHONY: cli demo-cli test-model
 
 cli: ## Build the tensorwire command
-	cargo build --locked --release -p tensorwire-cli
+	$(C_CARGO_BUILD) -p tensorwire-cli
 
 demo-cli: cli ## Move a generated checkpoint between two processes
-	cli/demo.sh '$(CLI_TARGET)/release/tensorwire'
+	cli/demo.sh '$(abspath $(C_BUILD))/tensorwire'
 
 test-model: $(CLI_MODEL) ## Move distilgpt2 over shm, and over tcp between network namespaces
 	$(CLI_MODEL_TESTS) model:: --skip model::namespaces
