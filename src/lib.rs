@@ -55,6 +55,9 @@ mod order;
 mod os;
 mod peer;
 mod placement;
+#[cfg(test)]
+#[allow(dead_code)]
+mod planted;
 mod store;
 mod transport;
 mod wire;

@@ -235,6 +235,8 @@ impl Directory {
             let orders = offers.chunks(MESSAGE_ITEMS_MAX);
             // An owner without a lease grants nothing, and reads the order before its next one starts.
             let awaited = !self.catalog.away.contains(&owner);
+            #[cfg(test)]
+            let awaited = awaited && !crate::planted::Bug::UnconfirmedDelete.is_planted();
             errand.owed.extend(awaited.then_some((owner, orders.len())));
             self.outbox.extend(orders.map(|offers| (owner, order(awaited.then_some(id), offers.to_vec()))));
         }

@@ -107,6 +107,10 @@ impl Link {
     /// Writes what the socket takes; true if that was everything.
     pub fn flush(&mut self) -> Result<bool> {
         self.failure.clone().map_or(Ok(()), Err)?;
+        #[cfg(test)]
+        if let Some(socket) = crate::os::simulated::socket(&self.socket) {
+            crate::os::simulated::send(socket, &mut self.output, &mut self.fds_out).map_err(broken)?;
+        }
         while self.unsent_bytes() > 0 {
             let fds: Vec<_> = self.fds_out.iter().take(FDS_AT_ONCE).map(|fd| fd.as_fd()).collect();
             let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FDS_AT_ONCE))];
@@ -140,12 +144,7 @@ impl Link {
     /// then grows only with a frame's bytes as they arrive.
     pub fn fill(&mut self) -> Result<bool> {
         self.make_room();
-        let room = &mut self.input[self.filled..];
-        let received = if self.carries_fds {
-            receive_with_fds(&self.socket, room, &mut self.fds_in)
-        } else {
-            net::recv(&self.socket, room, RecvFlags::empty()).map(|(len, _)| len)
-        };
+        let received = self.receive();
         ensure!(self.fds_in.len() <= FDS_WAITING_MAX, Io, "the peer sent descriptors without messages");
         match received {
             Ok(0) => Err(error!(PeerLost, "the connection was closed")),
@@ -157,6 +156,19 @@ impl Link {
             Err(Errno::INTR) => Ok(true),
             Err(Errno::MFILE) => Err(Error::os("receive a descriptor", Errno::MFILE)),
             Err(cause) => Err(broken(cause)),
+        }
+    }
+
+    fn receive(&mut self) -> rustix::io::Result<usize> {
+        let room = &mut self.input[self.filled..];
+        #[cfg(test)]
+        if let Some(socket) = crate::os::simulated::socket(&self.socket) {
+            return crate::os::simulated::receive(socket, room, &mut self.fds_in);
+        }
+        if self.carries_fds {
+            receive_with_fds(&self.socket, room, &mut self.fds_in)
+        } else {
+            net::recv(&self.socket, room, RecvFlags::empty()).map(|(len, _)| len)
         }
     }
 

@@ -14,6 +14,14 @@ pub(crate) struct Arena(View);
 
 impl Arena {
     pub fn new(len_bytes: u64) -> Result<Self> {
+        #[cfg(test)]
+        if crate::os::simulated::is_on() && len_bytes <= HUGE_PAGE_BYTES {
+            let make = || {
+                Segment::sparse(HUGE_PAGE_BYTES)
+                    .and_then(|segment| segment.populate(0..HUGE_PAGE_BYTES).map(|()| Arc::new(segment)))
+            };
+            return View::of_segment(crate::os::simulated::recycled(make)?).map(Self);
+        }
         View::of_segment(Arc::new(Segment::sparse(len_bytes.next_multiple_of(HUGE_PAGE_BYTES))?)).map(Self)
     }
 
@@ -23,6 +31,10 @@ impl Arena {
 
     /// Gives pages to the whole huge pages from the end of one range to the end of the next.
     pub fn populate(&self, range: Range<u64>) -> Result<()> {
+        #[cfg(test)]
+        if crate::os::simulated::is_on() {
+            return Ok(());
+        }
         let range =
             range.start.next_multiple_of(HUGE_PAGE_BYTES)..range.end.next_multiple_of(HUGE_PAGE_BYTES);
         let (len, available) = (range.end - range.start, available_bytes().unwrap_or(u64::MAX));

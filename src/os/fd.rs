@@ -122,10 +122,19 @@ impl Fd {
     pub fn open(make: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> rustix::io::Result<Self> {
         Self::open_with(|list| make().map(list))
     }
+
+    #[cfg(test)]
+    pub(super) fn simulated(raw: RawFd) -> Self {
+        Self { raw, generation: 0 }
+    }
 }
 
 impl Drop for Fd {
     fn drop(&mut self) {
+        #[cfg(test)]
+        if super::simulated::close(self) {
+            return;
+        }
         if self.generation == fork::generation() {
             let mut listed = lock(&LISTED);
             listed.fds.remove(&self.raw);

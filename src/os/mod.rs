@@ -4,6 +4,9 @@ pub(crate) mod env;
 mod fd;
 pub(crate) mod fork;
 mod poll;
+#[cfg(test)]
+#[allow(dead_code)]
+pub(crate) mod simulated;
 pub(crate) mod socket;
 pub(crate) mod thread;
 pub(crate) mod token;
@@ -14,6 +17,10 @@ pub(crate) use poll::{Bell, Poller, Timer, Tokens, wait_readable};
 use crate::error::{Error, Result};
 
 pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    #[cfg(test)]
+    if simulated::is_on() {
+        return Ok(std::array::from_fn(|_| simulated::random() as u8));
+    }
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes)
         .map_err(|cause| Error::os("get random bytes", std::io::Error::other(cause.to_string())))?;
@@ -30,6 +37,10 @@ pub(crate) fn host_name() -> String {
 
 /// A number that processes under one running kernel share.
 pub(crate) fn machine() -> u64 {
+    #[cfg(test)]
+    if simulated::is_on() {
+        return 0;
+    }
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     u64::from_le_bytes(*blake3::hash(&boot).as_bytes().first_chunk().expect("a hash has 32 bytes"))
 }

@@ -25,6 +25,10 @@ pub(crate) struct Bell(Fd);
 
 impl Bell {
     pub fn new() -> Result<Self> {
+        #[cfg(test)]
+        if super::simulated::is_on() {
+            return Ok(Self(super::simulated::inert()));
+        }
         let fd = Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
         fd.map(Self).map_err(|cause| Error::os("create an eventfd", cause))
     }
@@ -83,12 +87,21 @@ impl Poller {
     const SLEEP_MAX: Duration = Duration::from_secs(86_400);
 
     pub fn new() -> Result<Self> {
+        #[cfg(test)]
+        if super::simulated::is_on() {
+            return Ok(Self(super::simulated::inert()));
+        }
         Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))
             .map(Self)
             .map_err(|cause| Error::os("create an epoll set", cause))
     }
 
     pub fn add(&self, fd: impl AsFd, token: u64, events: EventFlags) -> Result<()> {
+        #[cfg(test)]
+        if super::simulated::is_on() {
+            super::simulated::watch(fd, Some(token));
+            return Ok(());
+        }
         epoll::add(&self.0, fd, EventData::new_u64(token), events)
             .map_err(|cause| Error::os("watch a descriptor", cause))
     }
@@ -99,6 +112,10 @@ impl Poller {
     }
 
     pub fn remove(&self, fd: impl AsFd) {
+        #[cfg(test)]
+        if super::simulated::is_on() {
+            return super::simulated::watch(fd, None);
+        }
         let _ = epoll::delete(&self.0, fd);
     }
 

@@ -60,6 +60,10 @@ fn watch(socket: Fd, interest: Interest) -> io::Result<AsyncFd<Fd>> {
 }
 
 pub(crate) fn pair() -> io::Result<(Fd, Fd)> {
+    #[cfg(test)]
+    if super::simulated::is_on() {
+        return Ok(super::simulated::kernel(|kernel| kernel.connect([kernel.process; 2])).into());
+    }
     Fd::open_with(|list| {
         let (left, right) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
         Ok((list(left), list(right)))

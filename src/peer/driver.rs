@@ -65,6 +65,31 @@ impl std::fmt::Debug for Shared {
 }
 
 impl Shared {
+    pub fn new(
+        setup: &Arc<Setup>,
+        uplink: Uplink,
+        keeper: Option<Box<Keeper>>,
+        workers: Arc<Workers>,
+        mailbox: Arc<Mailbox>,
+    ) -> Result<Arc<Self>> {
+        let (poller, outer, alarm) = (Arc::new(Poller::new()?), Poller::new()?, Bell::new()?);
+        outer.add(&*poller, LINKS, EventFlags::IN)?;
+        outer.add(&alarm, ALARM, EventFlags::IN)?;
+        let (driven, driver_asleep) = Default::default();
+        let engine =
+            Mutex::new(Ok(Engine::new(Arc::clone(setup), uplink, keeper, &poller, &workers, mailbox)?));
+        Ok(Arc::new(Self {
+            engine,
+            poller,
+            outer,
+            alarm,
+            driven,
+            driver_asleep,
+            ended: Bell::new()?,
+            workers,
+        }))
+    }
+
     /// Changes the engine, writes what that has queued, and ends the ops that it has ended.
     pub fn with_engine<T>(&self, change: impl FnOnce(&mut Engine) -> T) -> Result<T> {
         let mut guard = lock(&self.engine);
@@ -211,26 +236,18 @@ impl Driver {
             }
         };
 
-        let (poller, outer, alarm) = (Arc::new(Poller::new()?), Poller::new()?, Bell::new()?);
-        outer.add(&*poller, LINKS, EventFlags::IN)?;
-        outer.add(&alarm, ALARM, EventFlags::IN)?;
-        let (driven, driver_asleep) = Default::default();
-        let engine =
-            Mutex::new(Ok(Engine::new(Arc::clone(&setup), uplink, keeper, &poller, &workers, mailbox)?));
-        let shared = Arc::new(Shared {
-            engine,
-            poller,
-            outer,
-            alarm,
-            driven,
-            driver_asleep,
-            ended: Bell::new()?,
-            workers,
-        });
+        let shared = Shared::new(&setup, uplink, keeper, workers, mailbox)?;
         shared.with_engine(|_| ())?;
         let background = Arc::clone(&shared);
         let thread = thread::spawn("peer", move || background.run())?;
         Ok(Self { shared, setup, threads: Mutex::new(Some((thread, runtime))) })
+    }
+
+    /// One without threads, whose engine runs only when it is called.
+    #[cfg(test)]
+    #[allow(dead_code)]
+    pub fn simulated(shared: Arc<Shared>, setup: Arc<Setup>) -> Self {
+        Self { shared, setup, threads: Mutex::new(None) }
     }
 
     pub fn close(&self) {

@@ -13,6 +13,9 @@ mod receipt;
 mod reservation;
 mod route;
 mod setup;
+#[cfg(test)]
+#[allow(dead_code)]
+mod simulation;
 mod storing;
 mod support;
 

@@ -236,6 +236,7 @@ pub(super) fn check_version(version: Option<u64>) -> Result<()> {
 
 /// [`PeerOptions`], checked and with every default filled in.
 #[derive(Debug)]
+#[cfg_attr(test, derive(Clone))]
 pub(super) struct Settings {
     pub addresses: Vec<String>,
     /// The peer stands for a joined node.

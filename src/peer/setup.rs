@@ -85,7 +85,7 @@ impl Setup {
         )
     }
 
-    fn open_doors(
+    pub(super) fn open_doors(
         peer: PeerId,
         settings: Settings,
         tcp: Option<(Listener, SocketAddr)>,
@@ -149,6 +149,10 @@ impl Setup {
         hurry: Arc<tokio::sync::Notify>,
         last_leader: Option<SocketAddr>,
     ) {
+        #[cfg(test)]
+        if crate::os::simulated::is_on() {
+            return super::simulation::calls::Call::Rejoin { delay, hurry }.place();
+        }
         let setup = Arc::clone(self);
         self.runtime.spawn(async move {
             let _ = tokio::time::timeout(delay, hurry.notified()).await;
@@ -160,6 +164,10 @@ impl Setup {
 
     /// Opens a link to an owner. The result comes as [`Event::Dialled`].
     pub fn dial(self: &Arc<Self>, owner: Contact, node_ip: IpAddr) {
+        #[cfg(test)]
+        if crate::os::simulated::is_on() {
+            return super::simulation::calls::Call::Dial(owner.peer).place();
+        }
         let setup = Arc::clone(self);
         self.runtime.spawn(async move {
             let opened = within(setup.settings.stall_timeout, setup.reach(&owner, node_ip)).await;

@@ -86,6 +86,10 @@ impl Workers {
 
     /// Starts the threads if they are not running. It fails only if there is none.
     pub fn start(self: &Arc<Self>) -> Result<()> {
+        #[cfg(test)]
+        if crate::os::simulated::is_on() {
+            return Ok(());
+        }
         let mut state = lock(&self.state);
         while state.threads.len() < self.count && !state.stopped {
             let workers = Arc::clone(self);
@@ -100,6 +104,12 @@ impl Workers {
 
     /// Runs a task until it is done. After [`Self::stop`] it is dropped instead.
     pub fn spawn(&self, task: impl FnMut() -> Progress + Send + 'static) {
+        #[cfg(test)]
+        if crate::os::simulated::is_on() {
+            let mut task = task;
+            let task = Box::new(move || task() != Progress::Done);
+            return crate::os::simulated::kernel(|kernel| kernel.spawned.push(task));
+        }
         let id = self.insert(Box::new(task));
         self.wake(id);
     }

@@ -48,6 +48,8 @@ impl Handoff {
         let open = self
             .place(ticket.reader, ticket.op)
             .map_or(!self.is_full(), |index| !self.places[index].reported);
+        #[cfg(test)]
+        let open = open || crate::planted::Bug::ExtraReader.is_planted();
         if open { self.ensure_agrees(ticket) } else { Err(taken()) }
     }
 

@@ -404,6 +404,10 @@ impl Engine {
         self.drain_inbound(token);
         let Some(tenant) = self.keeper().tenants.remove(&token) else { return true };
         self.poller.remove(&tenant.lifeline);
+        #[cfg(test)]
+        if crate::planted::Bug::KeepDeadTenant.is_planted() {
+            return true;
+        }
         let uses = tenant.uses.into_iter().flat_map(|(id, uses)| std::iter::repeat_n(id, uses as usize));
         uses.for_each(|id| self.keeper().store.release(id));
         true

@@ -22,6 +22,10 @@ impl Silence {
 
     /// Counts a tick; true once the limit has passed. The first tick only starts the count.
     pub fn outlasts(&mut self, period: Duration, limit: Duration) -> bool {
+        #[cfg(test)]
+        if crate::planted::Bug::NoStallTimeout.is_planted() {
+            return false;
+        }
         *self.0.insert(self.0.map_or(Duration::ZERO, |silent| silent + period)) >= limit
     }
 }

@@ -122,6 +122,10 @@ impl Session {
     }
 
     pub fn has_lease(&self) -> bool {
+        #[cfg(test)]
+        if crate::planted::Bug::GrantWithoutLease.is_planted() {
+            return true;
+        }
         self.direct.is_some() || self.lease_end.is_some_and(|end| Instant::now() < end)
     }
 

@@ -98,6 +98,11 @@ impl Engine {
             (Some(doom), _) => self.abandon(id, &doom),
             // A channel that has failed a whole pull is of no further use.
             (None, Err(error)) => self.lose_owner(owner, &error),
+            #[cfg(test)]
+            (None, Ok(_)) if crate::planted::Bug::NoCheckAfterCopy.is_planted() => {
+                self.tell(owner, &ToOwner::Abandon { read: id });
+                self.end_pieces(id, None);
+            }
             (None, Ok(failures)) => {
                 let failed = failures.iter().map(|failure| failure.0).collect();
                 failures
@@ -150,6 +155,10 @@ impl Engine {
                 open.end.abort(id);
                 open.inflow.abort(id, cause, &mut *open.end);
                 open.channels.ends().for_each(|end| end.abort(id));
+            }
+            #[cfg(test)]
+            if crate::planted::Bug::EndBeforeQuiet.is_planted() {
+                self.handle_landed(id, Ok(Vec::new()));
             }
             return;
         }

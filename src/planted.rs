@@ -1,0 +1,37 @@
+//! Bugs that a test can switch on for its own thread, to show that the simulation finds them.
+
+use std::cell::Cell;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Bug {
+    /// A reader does not ask, after its copy, whether the grant still stands.
+    NoCheckAfterCopy,
+    /// A cancelled read ends while its transport may still write.
+    EndBeforeQuiet,
+    /// An owner grants although its lease has ended.
+    GrantWithoutLease,
+    /// A `delete` ends before the owners have confirmed.
+    UnconfirmedDelete,
+    /// A `send` admits a reader although its places are taken.
+    ExtraReader,
+    /// The store takes every value for evictable.
+    EvictLasting,
+    /// Silence never counts.
+    NoStallTimeout,
+    /// The store keeps the slots and pins of a process that has ended.
+    KeepDeadTenant,
+}
+
+thread_local! {
+    static PLANTED: Cell<Option<Bug>> = const { Cell::new(None) };
+}
+
+impl Bug {
+    pub fn plant(self) {
+        PLANTED.set(Some(self));
+    }
+
+    pub fn is_planted(self) -> bool {
+        PLANTED.get() == Some(self)
+    }
+}
