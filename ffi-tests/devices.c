@@ -9,7 +9,8 @@ enum { BLOCKS = 8, BLOCK_BYTES = 32768, POOL_BYTES = BLOCKS * BLOCK_BYTES, SENDE
 static const int64_t SHAPE[] = {BLOCKS, BLOCK_BYTES};
 static const int64_t IDS[2][3] = {{5, 0, 2}, {1, 7, 6}};
 static const char *const KEY = "request/kv";
-static const char *devices[2];
+static const char *devices[2], *transports;
+static unsigned expected_transport;
 static uint8_t bytes[POOL_BYTES];
 
 static tw_status pool_view(void *data, const char *device, tw_view *out_view) {
@@ -22,7 +23,7 @@ static tw_status pool_view(void *data, const char *device, tw_view *out_view) {
 static void run_side(const char *address, int side) {
     void *memory = doubles_alloc(devices[side], POOL_BYTES, 1);
     void *stream = doubles_stream(devices[side]);
-    tw_peer peer = connect_over(address, NULL);
+    tw_peer peer = connect_over(address, transports);
     tw_view views[3];
     for (int block = 0; block < BLOCKS; block++)
         fill(bytes + block * BLOCK_BYTES, BLOCK_BYTES, (uint64_t)(side * 100 + block));
@@ -39,8 +40,7 @@ static void run_side(const char *address, int side) {
     } else {
         SIZED(tw_receipt, receipt);
         OK(tw_peer_fetch(peer, &KEY, &views[2], 1, TW_NEWEST, PATIENCE_NS, NULL, &receipt));
-        int staged = strncmp(devices[0], devices[1], 3) != 0;
-        CHECK(receipt.transports == 1u << (staged ? TW_TRANSPORT_SHM : TW_TRANSPORT_CUDA_IPC));
+        CHECK(receipt.transports == 1u << expected_transport);
         doubles_read(bytes, memory, POOL_BYTES);
         for (int position = 0; position < 3; position++)
             CHECK(is_filled(bytes + IDS[1][position] * BLOCK_BYTES, BLOCK_BYTES,
@@ -53,12 +53,23 @@ static void run_side(const char *address, int side) {
 }
 
 static void blocks_move_between_two_gpus_in_stream_order(void) {
-    devices[0] = "cuda:0", devices[1] = "cuda:1";
+    devices[0] = "cuda:0", devices[1] = "cuda:1", expected_transport = TW_TRANSPORT_CUDA_IPC;
+    run_ranks(2, run_side);
+}
+
+static void blocks_move_over_nccl_if_it_is_named(void) {
+    devices[0] = "cuda:0", devices[1] = "cuda:1", expected_transport = TW_TRANSPORT_NCCL;
+    transports = "nccl";
+    run_ranks(2, run_side);
+}
+
+static void blocks_move_between_two_npus_over_hccl(void) {
+    devices[0] = "npu:0", devices[1] = "npu:1", expected_transport = TW_TRANSPORT_HCCL;
     run_ranks(2, run_side);
 }
 
 static void blocks_move_from_a_gpu_to_an_npu(void) {
-    devices[0] = "cuda:0", devices[1] = "npu:1";
+    devices[0] = "cuda:0", devices[1] = "npu:1", expected_transport = TW_TRANSPORT_SHM;
     run_ranks(2, run_side);
 }
 
@@ -111,6 +122,8 @@ static void wrong_devices_addresses_and_sizes_are_refused(void) {
 int main(int argc, char **argv) {
     static const test_case cases[] = {
         CASE(blocks_move_between_two_gpus_in_stream_order),
+        CASE(blocks_move_over_nccl_if_it_is_named),
+        CASE(blocks_move_between_two_npus_over_hccl),
         CASE(blocks_move_from_a_gpu_to_an_npu),
         CASE(a_pools_tensor_goes_through_the_store_to_another_device),
         CASE(wrong_devices_addresses_and_sizes_are_refused),

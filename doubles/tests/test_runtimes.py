@@ -255,3 +255,21 @@ def test_a_device_that_waits_takes_no_processor_time(ranks):
         rank.meet("done")
 
     ranks.run(2, body)
+
+
+@pytest.mark.ascend
+@pytest.mark.parametrize("whole_device", [False, True])
+def test_an_npu_goes_on_after_a_failed_task_and_one_wait_tells(ranks, whole_device):
+    def body(_, device):
+        source, lost, kept = device.holding(payload(1)), device.alloc(SIZE), device.alloc(SIZE)
+        doubles.fault("aclrtMemcpyAsync@1=fail:507899")
+        device.copy(lost, source, SIZE, device.main)
+        device.copy(kept, source, SIZE, device.main)
+        event = device.record(device.main)
+        eventually(lambda: device.has_fired(event))
+        assert (doubles.read(lost, SIZE), doubles.read(kept, SIZE)) == (poison(), payload(1))
+        wait = (lambda: device.call("aclrtSynchronizeDevice")) if whole_device else device.sync
+        assert failure(wait) == 507899
+        device.sync()
+
+    ranks.run(1, body)

@@ -20,7 +20,7 @@ use crate::error::{Result, error};
 use crate::id::{Key, SeatId};
 use crate::memory::View;
 use crate::os::fork::Homebound;
-use crate::peer::{Op, Peer, Receipt, Seated};
+use crate::peer::{Op, Peer, Receipt, Seated, Support};
 use crate::wire::group::ReduceOp;
 use call::{Call, Place, check_target, ordered};
 use driver::Driver;
@@ -39,11 +39,10 @@ impl Peer {
     pub fn group_async(&self, name: &str, rank: u32, size: u32, wait: Duration) -> Result<(Group, Op)> {
         let join = Join { seat: SeatId(crate::os::random_u64()?), name: name.into(), rank, size, wait };
         join.check()?;
-        let (driver, joined) = Driver::start(self.support()?, join)?;
-        Ok((
-            Group { name: Key::clone(&driver.name), place: driver.place, driver: Homebound::new(driver) },
-            joined,
-        ))
+        let support = self.support()?;
+        let (driver, joined) = Driver::start(support.clone(), join)?;
+        let (name, place) = (Key::clone(&driver.name), driver.place);
+        Ok((Group { name, place, driver: Homebound::new(driver), support: Homebound::new(support) }, joined))
     }
 }
 
@@ -57,6 +56,7 @@ pub struct Group {
     name: Key,
     place: Place,
     driver: Homebound<Arc<Driver>>,
+    support: Homebound<Support>,
 }
 
 impl std::fmt::Debug for Group {
@@ -169,6 +169,7 @@ impl Group {
 
     fn start_send(&self, waits: bool, view: &View, dst: u32, tag: u32) -> Result<Op> {
         let view = ordered(view)?;
+        self.support.get()?.prepare_for(&view);
         self.driver
             .get()?
             .post(waits, |exchange, state| exchange.send(view, dst, tag.into(), Waiter::Op(state)))
@@ -176,6 +177,7 @@ impl Group {
 
     fn start_recv(&self, waits: bool, view: &View, src: u32, tag: u32) -> Result<Op> {
         let view = ordered(view)?;
+        self.support.get()?.prepare_for(&view);
         self.driver
             .get()?
             .post(waits, |exchange, state| exchange.recv(view, src, tag.into(), Waiter::Op(state)))
@@ -184,7 +186,11 @@ impl Group {
     fn start(&self, waits: bool, call: impl FnOnce(Place) -> Result<Call>) -> Result<Op> {
         let post =
             |waits, call| self.driver.get()?.post(waits, |exchange, state| exchange.start(call, state));
-        post(waits, call(self.place).inspect_err(|_| post(false, Call::Refused).iter().for_each(Op::detach))?)
+        let call =
+            call(self.place).inspect_err(|_| post(false, Call::Refused).iter().for_each(Op::detach))?;
+        let support = self.support.get()?;
+        call.views().for_each(|view| support.prepare_for(view));
+        post(waits, call)
     }
 }
 

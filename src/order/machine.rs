@@ -3,6 +3,7 @@
 //! Calls and messages go in, and [`Action`]s come out. Messages between two parties must arrive in
 //! the order sent, until both have called [`Order::lose`]. `docs/order.md` has the argument.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
@@ -21,13 +22,13 @@ enum Stage {
     Launched,
 }
 
-/// How many parties the hub has heard each thing from.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-struct Tally {
-    ready: usize,
-    proposed: usize,
-    started: usize,
-    done: usize,
+/// What a hub hears from each party of a step, once.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Word {
+    Ready,
+    Proposed,
+    Started,
+    Done,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -35,12 +36,29 @@ struct Step<C> {
     /// `None` at a hub that has only heard of it from others.
     cargo: Option<C>,
     stage: Stage,
-    tally: Tally,
+    /// By [`Word`].
+    heard: [BTreeSet<Party>; 4],
+    /// It has been launched here to create its communicator.
+    creates: bool,
+    /// A party has no room to keep that communicator.
+    is_last: bool,
 }
 
 impl<C> Step<C> {
     fn new(cargo: Option<C>) -> Self {
-        Self { cargo, stage: Stage::Waiting, tally: Tally::default() }
+        Self { cargo, stage: Stage::Waiting, heard: Default::default(), creates: false, is_last: false }
+    }
+
+    /// Returns how many parties have said it.
+    fn hear(&mut self, from: Party, word: Word) -> Result<usize> {
+        let is_due = match word {
+            Word::Ready => self.stage == Stage::Waiting,
+            Word::Proposed => self.cargo.is_some(),
+            Word::Started | Word::Done => matches!(self.stage, Stage::Committed(_) | Stage::Launched),
+        };
+        let heard = &mut self.heard[word as usize];
+        ensure!(is_due && heard.insert(from), Io, "it said {word:?} of a step twice, or out of turn");
+        Ok(heard.len())
     }
 }
 
@@ -67,13 +85,12 @@ pub(crate) struct Order<C> {
     /// The communicators that exist, with the timestamp of their last step.
     built: BTreeMap<Comm, u64>,
     actions: VecDeque<Action<C>>,
-    /// Keeps each step where it first came into line, to show that this deadlocks.
-    #[cfg(any(test, feature = "arrival-order"))]
-    pub by_arrival: bool,
+    #[cfg(any(test, debug_assertions))]
+    by_arrival: bool,
 }
 
 impl<C: Clone> Order<C> {
-    /// At most `pairs_max` communicators of pairs exist at a time.
+    /// It keeps at most `pairs_max` communicators of pairs. One more may exist for a single step.
     pub fn new(me: Party, pairs_max: usize) -> Self {
         let (steps, line, generations, groups, built, actions) = Default::default();
         Self {
@@ -88,9 +105,15 @@ impl<C: Clone> Order<C> {
             groups,
             built,
             actions,
-            #[cfg(any(test, feature = "arrival-order"))]
-            by_arrival: cfg!(feature = "arrival-order"),
+            #[cfg(any(test, debug_assertions))]
+            by_arrival: false,
         }
+    }
+
+    /// Keeps each step where it first came into line, to show that this deadlocks. No release build has it.
+    #[cfg(any(test, debug_assertions))]
+    pub fn by_arrival(self, by_arrival: bool) -> Self {
+        Self { by_arrival, ..self }
     }
 
     pub fn poll_action(&mut self) -> Option<Action<C>> {
@@ -172,7 +195,7 @@ impl<C: Clone> Order<C> {
     /// The running step has ended on the device, or has stopped after a [`Action::Release`].
     pub fn finish(&mut self) {
         if let Some(step) = self.running.take().filter(|step| self.steps.contains_key(step)) {
-            self.tell_hub(step, Message::Done(step));
+            self.tell_hub(step, Message::Done { step, is_last: self.steps[&step].is_last });
         }
     }
 
@@ -208,13 +231,13 @@ impl<C: Clone> Order<C> {
     pub fn handle(&mut self, from: Party, message: Message<C>) -> Result<()> {
         let (comm, hub) = match &message {
             Message::Retire { comm, .. } => (*comm, None),
-            Message::Request(step, _) | Message::Commit(step, _) | Message::Confirm(step) => {
+            Message::Request(step, _) | Message::Commit(step, _) | Message::Confirm { step, .. } => {
                 (step.comm, Some((step.hub, from)))
             }
             Message::Ready(step)
             | Message::Propose(step, _)
             | Message::Started(step)
-            | Message::Done(step) => (step.comm, Some((step.hub, self.me))),
+            | Message::Done { step, .. } => (step.comm, Some((step.hub, self.me))),
         };
         let current = match comm {
             Comm::Pair { .. } => comm == self.pair_with(from),
@@ -232,16 +255,15 @@ impl<C: Clone> Order<C> {
             "it spoke of a step that is not its own"
         );
         ensure!(self.steps.len() <= STEPS_MAX, LimitExceeded, "more than {STEPS_MAX} steps are waiting");
-        self.apply(message)
+        self.apply(from, message)
     }
 
-    fn apply(&mut self, message: Message<C>) -> Result<()> {
+    fn apply(&mut self, from: Party, message: Message<C>) -> Result<()> {
         match message {
             Message::Ready(id) => {
+                ensure!(matches!(id.comm, Comm::Group(_)), Io, "it took a transfer for a collective");
                 let size = self.parties(&id.comm).len();
-                let tally = &mut self.steps.entry(id).or_insert_with(|| Step::new(None)).tally;
-                tally.ready += 1;
-                if tally.ready == size {
+                if self.steps.entry(id).or_insert_with(|| Step::new(None)).hear(from, Word::Ready)? == size {
                     self.tell_others(id.comm, &Message::Request(id, None));
                     self.note_arrival(id);
                 }
@@ -259,9 +281,10 @@ impl<C: Clone> Order<C> {
                 let others = self.parties(&id.comm).len() - 1;
                 self.raise_clock(time)?;
                 let step = self.step(id)?;
-                ensure!(step.cargo.is_some(), Io, "it proposed a step that was not requested");
-                step.tally.proposed += 1;
-                if step.tally.proposed == others {
+                let is_requested =
+                    matches!(id.comm, Comm::Pair { .. }) || step.heard[Word::Ready as usize].len() > others;
+                ensure!(is_requested, Io, "it proposed a step that was not requested");
+                if step.hear(from, Word::Proposed)? == others {
                     self.clock += 1;
                     self.place(id, Stage::Committed(self.clock));
                     self.tell_others(id.comm, &Message::Commit(id, self.clock));
@@ -277,26 +300,32 @@ impl<C: Clone> Order<C> {
                 self.place(id, Stage::Committed(time));
             }
             Message::Started(id) => {
-                let size = self.parties(&id.comm).len();
-                let tally = &mut self.step(id)?.tally;
-                tally.started += 1;
-                if tally.started == size {
+                if self.step(id)?.hear(from, Word::Started)? == self.parties(&id.comm).len() {
                     self.actions.push_back(Action::Underway(id));
                 }
             }
-            Message::Done(id) => {
-                let size = self.parties(&id.comm).len();
-                let tally = &mut self.step(id)?.tally;
-                tally.done += 1;
-                if tally.done == size {
-                    self.tell_others(id.comm, &Message::Confirm(id));
-                    self.apply(Message::Confirm(id))?;
+            Message::Done { step: id, is_last } => {
+                let (size, step) = (self.parties(&id.comm).len(), self.step(id)?);
+                step.is_last |= is_last;
+                if step.hear(from, Word::Done)? == size {
+                    let confirm = Message::Confirm { step: id, is_last: step.is_last };
+                    self.tell_others(id.comm, &confirm);
+                    self.apply(self.me, confirm)?;
                 }
             }
-            Message::Confirm(id) => {
-                ensure!(self.step(id)?.stage == Stage::Launched, Io, "it confirmed a step that has not run");
+            Message::Confirm { step: id, is_last } => {
+                let has_ended = self.running != Some(id) && self.step(id)?.stage == Stage::Launched;
+                ensure!(has_ended, Io, "it confirmed a step that has not ended");
+                ensure!(
+                    is_last || !self.step(id)?.is_last,
+                    Io,
+                    "it kept a communicator that has no room here"
+                );
                 let cargo = self.remove(id);
                 self.actions.extend(cargo.map(|cargo| Action::Ended(cargo, Ok(()))));
+                if is_last {
+                    self.retire(id.comm, None, &retired(), false);
+                }
             }
             Message::Retire { comm, culprit, cause } => {
                 let relays = matches!(comm, Comm::Group(_)) && self.parties(&comm)[0] == self.me;
@@ -318,7 +347,7 @@ impl<C: Clone> Order<C> {
 
     fn place(&mut self, id: StepId, stage: Stage) {
         let step = self.steps.get_mut(&id).expect("the caller has looked it up");
-        #[cfg(any(test, feature = "arrival-order"))]
+        #[cfg(any(test, debug_assertions))]
         if let (true, Stage::Proposed(arrival)) = (self.by_arrival, step.stage) {
             step.stage = Stage::Committed(arrival);
             return;
@@ -333,7 +362,7 @@ impl<C: Clone> Order<C> {
 
     /// A hub holds no place for a step until it commits it.
     fn note_arrival(&mut self, _id: StepId) {
-        #[cfg(any(test, feature = "arrival-order"))]
+        #[cfg(any(test, debug_assertions))]
         if self.by_arrival {
             self.clock += 1;
             self.place(_id, Stage::Proposed(self.clock));
@@ -346,12 +375,12 @@ impl<C: Clone> Order<C> {
             return;
         };
         let (cargo, creates) = (cargo.clone(), !self.built.contains_key(&id.comm));
-        if creates && matches!(id.comm, Comm::Pair { .. }) && !self.make_room() {
-            return;
-        }
+        let is_pair = matches!(id.comm, Comm::Pair { .. });
+        let Some(is_last) = (if is_pair { self.admit(id.comm) } else { Some(false) }) else { return };
         self.built.insert(id.comm, time);
         self.line.pop_first();
-        self.steps.get_mut(&id).expect("it is in line").stage = Stage::Launched;
+        let step = self.steps.get_mut(&id).expect("it is in line");
+        (step.stage, step.creates, step.is_last) = (Stage::Launched, creates, step.is_last || is_last);
         self.running = Some(id);
         let parties = self.parties(&id.comm);
         let rank = parties.iter().position(|&party| party == self.me).expect("it is a party") as u32;
@@ -359,20 +388,26 @@ impl<C: Clone> Order<C> {
         self.actions.push_back(Action::Launch(launch));
     }
 
-    /// Evicts the least recently used pair, an idle one if there is one. False if it has to wait.
-    fn make_room(&mut self) -> bool {
-        let pairs = self.built.iter().filter(|(comm, _)| matches!(comm, Comm::Pair { .. }));
-        if pairs.clone().count() < self.pairs_max {
-            return true;
+    /// Whether a pair's next step may be launched, and if so whether it must be its communicator's last.
+    ///
+    /// Only an idle pair is evicted, since the partner of any other may be in a call. With none idle, the
+    /// new communicator serves one step. Both waits are for a step that has ended here, and so ends everywhere.
+    fn admit(&mut self, pair: Comm) -> Option<bool> {
+        let steps_of = |comm: Comm| self.steps.iter().filter(move |(id, _)| id.comm == comm);
+        if self.built.contains_key(&pair) {
+            // The confirmation of its first step says whether it stays.
+            return steps_of(pair).all(|(_, step)| !step.creates).then_some(false);
         }
-        let stages =
-            |comm: Comm| self.steps.iter().filter(move |(id, _)| id.comm == comm).map(|(_, step)| step.stage);
-        // Undoing a step that awaits its confirmation would let two pairs evict each other for ever.
-        let settled = pairs.filter(|&(&comm, _)| stages(comm).all(|stage| stage != Stage::Launched));
-        let victim = settled.min_by_key(|&(&comm, &used)| (stages(comm).next().is_some(), used));
-        let Some((&comm, _)) = victim else { return false };
-        self.retire(comm, None, &retired(), true);
-        true
+        let pairs = self.built.iter().filter(|(comm, _)| matches!(comm, Comm::Pair { .. }));
+        match pairs.clone().count().cmp(&self.pairs_max) {
+            Ordering::Less => return Some(false),
+            Ordering::Greater => return None,
+            Ordering::Equal => {}
+        }
+        let idle = pairs.filter(|&(&comm, _)| steps_of(comm).next().is_none());
+        let Some((&oldest, _)) = idle.min_by_key(|&(_, &used)| used) else { return Some(true) };
+        self.retire(oldest, None, &retired(), true);
+        Some(false)
     }
 
     fn retire(&mut self, comm: Comm, culprit: Option<StepId>, cause: &Error, announces: bool) {
@@ -439,7 +474,7 @@ impl<C: Clone> Order<C> {
 
     fn tell_hub(&mut self, step: StepId, message: Message<C>) {
         if step.hub == self.me {
-            self.apply(message).expect("a hub keeps to the protocol with itself");
+            self.apply(self.me, message).expect("a hub keeps to the protocol with itself");
         } else {
             self.send(step.hub, message);
         }

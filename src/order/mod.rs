@@ -16,6 +16,3 @@ pub(crate) use machine::Order;
 pub(crate) use rounds::rounds;
 pub(crate) use step::{Action, Circle, Comm, Launch, Message, Party, StepId};
 pub(crate) use turns::Turns;
-
-#[cfg(all(feature = "arrival-order", not(debug_assertions)))]
-compile_error!("the feature arrival-order makes devices deadlock, and is only for the test that shows it");

@@ -42,10 +42,16 @@ pub(crate) enum Message<C> {
     Propose(StepId, u64),
     Commit(StepId, u64),
     Started(StepId),
-    /// To the hub: it ended here, and was not aborted.
-    Done(StepId),
-    /// From the hub: it is done everywhere.
-    Confirm(StepId),
+    /// To the hub: it ended here, and was not aborted. With `is_last`, this party cannot keep the pair.
+    Done {
+        step: StepId,
+        is_last: bool,
+    },
+    /// From the hub: it is done everywhere. With `is_last`, that retires its communicator.
+    Confirm {
+        step: StepId,
+        is_last: bool,
+    },
     /// Drops all steps of a communicator. Of a pair's, only the `culprit` fails.
     Retire {
         comm: Comm,

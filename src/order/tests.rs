@@ -87,6 +87,12 @@ fn a_cancel_kill_or_freeze_at_any_moment_fails_only_its_own_steps() {
 }
 
 #[test]
+fn a_full_cache_aborts_no_call() {
+    assert_sound(&three_devices(&[read(0, 1), read(0, 1), read(0, 2)], 1), 0);
+    assert_sound(&three_devices(&[read(1, 0), read(1, 0), read(2, 0)], 1), 0);
+}
+
+#[test]
 #[ignore = "for make test-full"]
 fn every_pattern_among_three_devices_is_sound() {
     for (count, pairs_max, faults) in [(2, 1, 1), (2, 2, 1), (3, 1, 0), (3, 2, 0)] {
@@ -185,9 +191,44 @@ fn messages_out_of_turn_are_errors() {
     let (me, other) = (Party(1), Party(2));
     let step = StepId { hub: other, comm: Comm::Pair { parties: [me, other], generation: 0 }, serial: 1 };
     let request = Message::Request(step, Some(()));
-    for wrong in [request.clone(), Message::Commit(step, 0), Message::Confirm(step), Message::Done(step)] {
+    let ends = [Message::Confirm { step, is_last: false }, Message::Done { step, is_last: false }];
+    for wrong in [request.clone(), Message::Commit(step, 0)].into_iter().chain(ends) {
         let mut order = Order::new(me, 1);
         order.handle(other, request.clone()).unwrap();
         assert_eq!(order.handle(other, wrong).unwrap_err().kind(), ErrorKind::Io);
     }
+}
+
+#[test]
+fn a_word_that_is_repeated_never_stands_in_for_another_partys() {
+    let (parties, circle) = ([1, 2, 3].map(Party), Circle(0));
+    let step = StepId { hub: parties[0], comm: Comm::Group(circle), serial: 1 };
+    let done = Message::Done { step, is_last: false };
+    let words = [Message::Ready(step), Message::Propose(step, 1), Message::Started(step), done];
+    for (index, word) in words.iter().enumerate() {
+        let mut hub = Order::new(parties[0], 1);
+        hub.open_group(circle, parties.into());
+        hub.collect(circle, ());
+        for earlier in &words[..index] {
+            parties[1..].iter().for_each(|&party| hub.handle(party, earlier.clone()).unwrap());
+        }
+        while hub.poll_action().is_some() {}
+        hub.start();
+        hub.finish();
+        hub.handle(parties[1], word.clone()).unwrap();
+        assert_eq!(hub.handle(parties[1], word.clone()).unwrap_err().kind(), ErrorKind::Io, "{word:?}");
+        assert_eq!(hub.poll_action(), None, "{word:?}");
+    }
+}
+
+#[test]
+fn a_step_is_not_confirmed_before_it_has_ended_here() {
+    let (me, hub) = (Party(1), Party(2));
+    let step = StepId { hub, comm: Comm::Pair { parties: [me, hub], generation: 0 }, serial: 1 };
+    let mut order = Order::new(me, 1);
+    order.handle(hub, Message::Request(step, Some(()))).unwrap();
+    order.handle(hub, Message::Commit(step, 2)).unwrap();
+    assert!(matches!(std::iter::from_fn(|| order.poll_action()).last(), Some(Action::Launch(_))));
+    let early = order.handle(hub, Message::Confirm { step, is_last: false });
+    assert_eq!(early.unwrap_err().kind(), ErrorKind::Io);
 }

@@ -111,8 +111,7 @@ fn cause() -> Error {
 impl World {
     pub fn new(load: &Workload) -> Self {
         let device = |index: usize| {
-            let mut order = Order::new(Party(index as u64), load.pairs_max);
-            order.by_arrival = load.by_arrival;
+            let mut order = Order::new(Party(index as u64), load.pairs_max).by_arrival(load.by_arrival);
             for (circle, ranks) in (0..).zip(&load.groups).filter(|(_, ranks)| ranks.contains(&index)) {
                 order.open_group(Circle(circle), ranks.iter().map(|&rank| Party(rank as u64)).collect());
             }
@@ -300,6 +299,11 @@ impl World {
             Action::Send(to, message) => self.post(index, to.0 as usize, Some(message)),
             Action::Launch(launch) => self.launch(load, index, &launch),
             Action::Release(comm) => {
+                let mut calls = self.devices.iter().filter_map(|device| device.call.as_ref());
+                assert!(
+                    !self.excused.is_empty() || calls.all(|call| call.instance.0 != comm),
+                    "a healthy call is aborted"
+                );
                 let device = self.device(index);
                 let mut live =
                     device.calls.iter_mut().filter(|(instance, calls)| instance.0 == comm && !calls.1);
@@ -344,7 +348,7 @@ impl World {
             .calls
             .iter()
             .filter(|(instance, calls)| matches!(instance.0, Comm::Pair { .. }) && !calls.1);
-        assert!(pairs.count() <= load.pairs_max, "too many communicators");
+        assert!(pairs.count() <= load.pairs_max + 1, "too many communicators");
         for party in parties {
             let theirs = self.devices[party].calls.get(&instance).and_then(|calls| calls.0.get(position));
             assert!(theirs.is_none_or(|&theirs| theirs == step), "{step:?} has met {theirs:?}");

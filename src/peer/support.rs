@@ -104,6 +104,13 @@ impl Support {
             .then_some(&self.setup.desk)
     }
 
+    /// Loads the library that a message or a reduction in this memory may need. No lock is held.
+    pub fn prepare_for(&self, view: &View) {
+        if self.desk_for(view.device()).is_some() {
+            Desk::load_library(view.device());
+        }
+    }
+
     pub fn route(&self, other: &Contact) -> Result<Arc<dyn Route>> {
         Ok(self.setup.route(other, self.shared.with_engine(|engine| engine.node_ip())?))
     }

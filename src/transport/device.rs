@@ -90,7 +90,7 @@ pub(crate) struct Pairing {
 
 pub(crate) fn open_owner(transport: Transport, pairing: Pairing) -> Result<Box<dyn DeviceOwnerEnd>> {
     match transport {
-        Transport::CudaIpc => Ok(Box::new(cuda_ipc::Owner::new(pairing))),
+        Transport::CudaIpc => Ok(Box::new(cuda_ipc::Owner::new(pairing)?)),
         Transport::Nccl | Transport::Hccl => Ok(Box::new(ordered::Owner::new(transport, pairing.desk)?)),
         _ => Err(error!(Unsupported, "{transport} does not join devices")),
     }

@@ -2,8 +2,8 @@
 //!
 //! A few slots go round: while the device fills one, the copy threads empty another.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::{Completion, Workers, spread};
 use crate::error::{Error, Result};
@@ -11,6 +11,7 @@ use crate::layout::Batch;
 use crate::limits::{STAGING_SLOT_BYTES, STAGING_SLOTS};
 use crate::memory::copy::{self, Stores};
 use crate::memory::device::{Accelerator, Direction, Slot};
+use crate::os::thread::lock;
 
 pub(crate) struct Download {
     pub accelerator: &'static Accelerator,
@@ -20,34 +21,47 @@ pub(crate) struct Download {
     pub completion: Arc<Completion>,
 }
 
-struct Running {
+/// A download that has started. Each of its rounds holds it.
+pub(crate) struct Downloading {
     download: Download,
     next_byte: AtomicU64,
+    /// The rounds that wait for a slot. The line for slots holds none, so that an abort need not wait its turn.
+    queued: Mutex<Vec<Arc<Self>>>,
 }
 
 impl Download {
     /// # Safety
     /// The two batches are equally long, and stay readable and writable until the completion fires.
-    pub unsafe fn start(self) {
+    pub unsafe fn start(self) -> Weak<Downloading> {
         let rounds = self.sources.len().div_ceil(STAGING_SLOT_BYTES).min(STAGING_SLOTS as u64 / 2);
-        std::iter::repeat_n(
-            Arc::new(Running { download: self, next_byte: AtomicU64::new(0) }),
-            rounds as usize,
-        )
-        .for_each(Running::queue);
+        let running = Arc::new(Downloading { download: self, next_byte: 0.into(), queued: Mutex::default() });
+        let handle = Arc::downgrade(&running);
+        std::iter::repeat_n(running, rounds as usize).for_each(Downloading::queue);
+        handle
     }
 }
 
-impl Running {
+impl Downloading {
     fn queue(self: Arc<Self>) {
         let Download { accelerator, sources, completion, .. } = &self.download;
-        if self.next_byte.load(Ordering::Relaxed) < sources.len() && !completion.is_aborted() {
-            accelerator.await_slot(Direction::ToHost, move |slot| self.fill(slot));
+        let mut queued = lock(&self.queued);
+        if self.next_byte.load(Ordering::Relaxed) >= sources.len() || completion.is_aborted() {
+            return;
         }
+        queued.push(Arc::clone(&self));
+        drop(queued);
+        let running = Arc::downgrade(&self);
+        accelerator.await_slot(Direction::ToHost, move |slot| {
+            if let Some(round) = running.upgrade().and_then(|running| lock(&running.queued).pop()) {
+                round.fill(slot);
+            }
+        });
     }
 
-    fn fail(&self, error: &Error) {
+    /// The completion fires as soon as the copies in flight have ended.
+    pub fn fail(&self, error: &Error) {
         self.download.completion.abort(error);
+        lock(&self.queued).clear();
     }
 
     fn fill(self: Arc<Self>, slot: Result<Slot>) {

@@ -37,7 +37,7 @@ use crate::link::{Conn, Link};
 use crate::memory::View;
 use crate::wire::message::{Exposure, Note, Transport};
 pub(crate) use completion::{Completion, Landed};
-pub(crate) use download::Download;
+pub(crate) use download::{Download, Downloading};
 pub(crate) use rdma::{Nic, NicChoice, Rdma, default_nics};
 pub use rdma::{NicInfo, NicStats, nics};
 pub(crate) use shm::{Process, READV_RUN_BYTES_MIN, Shm, Showcase};

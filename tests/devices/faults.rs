@@ -2,9 +2,9 @@
 
 use crate::fixture::*;
 
-const COPIES: &str = "cuMemcpyAsync|aclrtMemcpyAsync";
+pub const COPIES: &str = "cuMemcpyAsync|aclrtMemcpyAsync";
 
-fn copies() -> u64 {
+pub fn copies() -> u64 {
     COPIES.split('|').map(counter).sum()
 }
 

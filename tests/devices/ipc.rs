@@ -155,3 +155,35 @@ fn gpus_are_told_apart_by_uuid_and_not_by_ordinal() {
         owner.finish();
     });
 }
+
+#[test]
+fn our_own_memory_outlasts_its_peer_until_a_frozen_reader_has_closed_it_or_has_died() {
+    on_gpus(|site| {
+        for dies in [false, true] {
+            let (owner, tensor) =
+                (peer_with(site, IPC), Tensor::empty_on(device(0), DType::U8, &[LARGE as u64]).unwrap());
+            doubles::write(tensor.as_ptr() as usize, &Payload::of("w", 0).bytes(LARGE));
+            owner.publish([("w", tensor.view())], &version(0)).unwrap();
+            let mut reader = site.spawn(|site, parent| {
+                let peer = peer_with(site, IPC);
+                read(site, &peer, device(1), "w", LARGE);
+                parent.say("read");
+                parent.expect("finish");
+            });
+            reader.expect("read");
+            reader.stop();
+            promptly(|| owner.close());
+            drop(tensor);
+            assert!(!happens_within(3 * MOMENT, || counter("allocations") == 0));
+            if dies {
+                reader.kill()
+            } else {
+                reader.resume()
+            }
+            eventually("it is freed", || counter("allocations") == 0);
+            if !dies {
+                reader.finish();
+            }
+        }
+    });
+}

@@ -3,6 +3,7 @@
 //! `make test-devices` runs them; a plain `cargo test` leaves them out.
 
 mod bad_input;
+mod closing;
 mod faults;
 mod fixture;
 #[allow(dead_code, unused_imports, reason = "these tests need only part of it")]
@@ -10,5 +11,6 @@ mod fixture;
 mod harness;
 mod ipc;
 mod ordered;
+mod runtime_faults;
 mod staging;
 mod streams;

@@ -84,6 +84,14 @@ impl Call {
         if let Some(Fault::Trip(trip)) = self.fault { Some(trip) } else { None }
     }
 
+    /// The code with which the test wants this call's task to fail on the device.
+    pub fn failure(&mut self, stream: usize) -> Option<i32> {
+        let Some(Fault::Fail(code)) = self.fault else { return None };
+        let vendor = self.stream(stream).device.vendor();
+        require!(vendor == Vendor::Ascend, "setting", "only an NPU goes on after a task has failed");
+        Some(code)
+    }
+
     pub fn sleep(&mut self, time: Duration) {
         self.sim = None;
         std::thread::sleep(time);
@@ -115,7 +123,7 @@ impl Call {
     }
 
     pub fn enqueue_copies(&mut self, stream: usize, copies: Vec<Copy>) {
-        let work = Work::Copies(copies, self.trip());
+        let work = self.failure(stream).map_or(Work::Copies(copies, self.trip()), Work::Fail);
         self.enqueue(stream, work);
     }
 

@@ -14,6 +14,8 @@ pub enum Fault {
     Absent,
     /// The operation never ends, and its communicator reports this code.
     Async(i32),
+    /// On an NPU, the task fails and its stream goes on. The next wait for the stream gives this code.
+    Fail(i32),
     Trip(Trip),
 }
 
@@ -112,6 +114,7 @@ fn parse(text: &str) -> Option<Rule> {
         "absent" => Fault::Absent,
         "sleep" => Fault::Sleep(Duration::from_millis(number.parse().ok()?)),
         "async" => Fault::Async(number.parse().ok()?),
+        "fail" => Fault::Fail(number.parse().ok()?),
         "stall" => trip(None)?,
         "exit" => trip(Some(libc::SIGKILL))?,
         "freeze" => trip(Some(libc::SIGSTOP))?,

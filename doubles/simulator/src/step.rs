@@ -35,6 +35,8 @@ pub struct Group {
     pub trip: Option<Trip>,
     /// What its communicators report once it runs.
     pub async_error: Option<i32>,
+    /// What its stream reports once it has ended, with poison for its output.
+    pub failure: Option<i32>,
     /// The first error of a call in it.
     pub error: Option<i32>,
 }
@@ -159,7 +161,11 @@ impl Sim {
             Phase::Running if group.comms.iter().any(|comm| self.comms[comm].aborted) => {
                 step.phase = Phase::Ending(turn.now + ABORT_LAG);
             }
-            Phase::Running => return self.exchange(group),
+            Phase::Running => {
+                let has_ended = self.exchange(group);
+                group.failure.filter(|_| has_ended).inspect(|&code| self.fail(group, code));
+                return has_ended;
+            }
             Phase::Ending(time) if turn.has_reached(time) => {
                 group.unwritten().for_each(|(address, len_bytes)| self.memory.scribble(address, len_bytes));
                 return true;
@@ -167,6 +173,19 @@ impl Sim {
             _ => {}
         }
         false
+    }
+
+    fn fail(&mut self, group: &Group, code: i32) {
+        let received = group.transfers.iter().filter_map(|transfer| match transfer.buffer {
+            Buffer::Device(span) if !transfer.sending => Some(span),
+            _ => None,
+        });
+        for span in received.chain(group.reductions.iter().map(|reduction| reduction.output)) {
+            self.memory.scribble(span.address, span.len_bytes);
+        }
+        if let Some(stream) = group.stream.and_then(|stream| self.streams.get_mut(&stream)) {
+            stream.failure.get_or_insert(code);
+        }
     }
 
     /// Whether every connection that the group needs stands.

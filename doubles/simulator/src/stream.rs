@@ -60,6 +60,8 @@ pub enum Work {
     Copies(Vec<Copy>, Option<Trip>),
     Write(Span, Vec<u8>),
     Delay(Duration),
+    /// Stands for a task that has failed with this code.
+    Fail(i32),
     /// Waits until the test releases the stream.
     Hold,
     Record(Mark),
@@ -82,13 +84,23 @@ pub struct Stream {
     /// Its handle is dead, but its work goes on.
     pub destroyed: bool,
     pub aborted: bool,
+    /// Of a task, until a wait has reported it.
+    pub failure: Option<i32>,
 }
 
 impl Sim {
     pub fn create_stream(&mut self, device: DeviceId, role: Role, must_be_destroyed: bool) -> usize {
         let (handle, ops, not_before) = (self.new_handle(), VecDeque::new(), Instant::now());
-        let stream =
-            Stream { device, role, ops, not_before, must_be_destroyed, destroyed: false, aborted: false };
+        let stream = Stream {
+            device,
+            role,
+            ops,
+            not_before,
+            must_be_destroyed,
+            destroyed: false,
+            aborted: false,
+            failure: None,
+        };
         self.streams.insert(handle, stream);
         handle
     }
@@ -240,6 +252,10 @@ impl Sim {
             Work::Delay(time) => {
                 stream.not_before = turn.now + std::mem::take(time);
                 turn.has_reached(stream.not_before)
+            }
+            Work::Fail(code) => {
+                stream.failure.get_or_insert(*code);
+                true
             }
             Work::Hold => false,
             Work::Record(mark) => {

@@ -34,7 +34,7 @@ pub(super) struct Delegate {
     has_warned: bool,
 }
 
-/// The output, the input and the operator of a call that reduces within one device.
+/// The output, the input and the operator of a call that reduces some elements within one device.
 #[derive(Clone)]
 pub(super) struct Operands(View, View, ReduceOp);
 
@@ -45,7 +45,7 @@ impl Operands {
             Call::ReduceScatter { out, input, op } => (out, &input.view, *op),
             _ => return None,
         };
-        (out.accelerator().is_some() && out.device() == input.device())
+        (out.len_bytes() > 0 && out.accelerator().is_some() && out.device() == input.device())
             .then(|| Self(out.clone(), input.clone(), op))
     }
 }

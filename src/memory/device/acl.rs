@@ -2,14 +2,21 @@
 
 use std::ops::Range;
 use std::ptr;
+use std::sync::Mutex;
 
 use hccl_sys::{self as sys, aclError};
 
-use super::runtime::{Direction, Extent, Handle, Runs, Runtime};
+use super::runtime::{Direction, Extent, Handle, Runs, Runtime, Sweeps};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::layout::{DType, Step};
 use crate::memory::View;
+use crate::os::thread::lock;
 use crate::wire::device::Uuid;
+
+/// How long one question about a stream that still has work holds its thread.
+const GLANCE_MS: i32 = 5;
+/// A wait for the device that reports a failed task does not prove that the other tasks have ended.
+const SWEEPS_MAX: usize = 3;
 
 /// Calls the runtime, and names the call in the error.
 macro_rules! call {
@@ -74,6 +81,7 @@ pub(super) struct Acl {
     ordinal: u32,
     context: Handle,
     uuid: Uuid,
+    sweeps: Mutex<Sweeps>,
 }
 
 impl Acl {
@@ -88,7 +96,19 @@ impl Acl {
             acl.aclrtDeviceGetUuid.is_some_and(|get| get(ordinal as i32, &mut uuid) == sys::ACL_SUCCESS)
         };
         let uuid = if named { uuid.bytes } else { numbered(ordinal) };
-        Ok(Self { acl, ordinal, context: context as Handle, uuid })
+        Ok(Self { acl, ordinal, context: context as Handle, uuid, sweeps: Mutex::default() })
+    }
+
+    /// Waits for all that is queued on the device. Only the worker calls it.
+    fn sweep(&self) -> Result<()> {
+        lock(&self.sweeps).is_running = true;
+        // SAFETY: it takes no pointer.
+        let result = unsafe { call!(self.acl, aclrtSynchronizeDevice()) };
+        let mut sweeps = lock(&self.sweeps);
+        *sweeps = Sweeps { is_running: false, failures: sweeps.failures + u64::from(result.is_err()) };
+        result.inspect_err(
+            |error| tracing::warn!(ordinal = self.ordinal, %error, "a task of an NPU has failed"),
+        )
     }
 
     /// False where the runtime, the model or the direction has no batches.
@@ -161,6 +181,23 @@ impl Runtime for Acl {
         let _ = unsafe { destroy(stream as _) };
     }
 
+    fn is_idle(&self, stream: Handle) -> Result<bool> {
+        // SAFETY: the trait's contract.
+        match unsafe { (self.acl.aclrtSynchronizeStreamWithTimeout)(stream as _, GLANCE_MS) } {
+            sys::ACL_ERROR_RT_STREAM_SYNC_TIMEOUT => Ok(false),
+            result => check(self.acl, "a task on the device", result).map(|()| true),
+        }
+    }
+
+    /// A stream can be set to stop at a failure, but that would spread to the caller's streams.
+    fn hides_failures(&self) -> bool {
+        true
+    }
+
+    fn sweeps(&self) -> Sweeps {
+        *lock(&self.sweeps)
+    }
+
     fn record(&self, stream: Handle) -> Result<Handle> {
         let (mut event, flags) =
             (ptr::null_mut(), sys::ACL_EVENT_SYNC | sys::ACL_EVENT_CAPTURE_STREAM_PROGRESS);
@@ -195,7 +232,13 @@ impl Runtime for Acl {
     }
 
     unsafe fn free(&self, address: u64) {
-        // SAFETY: the caller's contract.
+        if !(0..SWEEPS_MAX).any(|_| self.sweep().is_ok()) {
+            return tracing::warn!(
+                ordinal = self.ordinal,
+                "memory of an NPU stays allocated, since it may be in use"
+            );
+        }
+        // SAFETY: the caller's contract, and all earlier work has ended.
         let _ = unsafe { (self.acl.aclrtFree)(address as _) };
     }
 

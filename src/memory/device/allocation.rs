@@ -21,10 +21,16 @@ pub(crate) struct Owned {
     address: u64,
 }
 
+impl Owned {
+    pub fn accelerator(&self) -> &'static Accelerator {
+        self.accelerator
+    }
+}
+
 impl Drop for Owned {
     fn drop(&mut self) {
         let Self { accelerator, address } = *self;
-        // SAFETY: whatever uses the memory holds this value.
+        // SAFETY: whatever may still queue work on the memory holds this value.
         accelerator.on_worker(move || unsafe { accelerator.runtime.free(address) });
     }
 }

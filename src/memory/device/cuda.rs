@@ -23,8 +23,8 @@ const PITCH_MAX: i64 = i32::MAX as i64;
 const SYMBOLS: &str = "cuInit cuGetErrorName cuDeviceGetCount cuDeviceGet cuDeviceGetUuid_v2 \
     cuDeviceCanAccessPeer cuDevicePrimaryCtxRetain cuCtxPushCurrent_v2 cuCtxPopCurrent_v2 cuMemAlloc_v2 \
     cuMemFree_v2 cuMemGetAddressRange_v2 cuMemHostAlloc cuMemHostRegister_v2 cuPointerGetAttribute \
-    cuMemcpyAsync cuMemcpy2DAsync_v2 cuStreamCreate cuStreamDestroy_v2 cuEventCreate cuEventRecord \
-    cuEventQuery cuEventDestroy_v2 cuIpcGetMemHandle cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle";
+    cuMemcpyAsync cuMemcpy2DAsync_v2 cuStreamCreate cuStreamQuery cuStreamDestroy_v2 cuEventCreate \
+    cuEventRecord cuEventQuery cuEventDestroy_v2 cuIpcGetMemHandle cuIpcOpenMemHandle_v2 cuIpcCloseMemHandle";
 
 /// `cuMemcpyBatchAsync` of 12.8 and 12.9, which cudarc hides behind older features.
 type EarlyBatch = unsafe extern "C" fn(
@@ -232,6 +232,14 @@ impl Runtime for Cuda {
     fn destroy_stream(&self, stream: Handle, _: bool) {
         // SAFETY: the trait's contract.
         let _ = unsafe { sys::cuStreamDestroy_v2(stream as _) };
+    }
+
+    fn is_idle(&self, stream: Handle) -> Result<bool> {
+        // SAFETY: the trait's contract.
+        match unsafe { sys::cuStreamQuery(stream as _) } {
+            CUresult::CUDA_ERROR_NOT_READY => Ok(false),
+            result => check("cuStreamQuery", result).map(|()| true),
+        }
     }
 
     fn record(&self, stream: Handle) -> Result<Handle> {

@@ -2,22 +2,19 @@
 //!
 //! Nothing that it calls waits for the device or for a peer. It polls only while work is in flight.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
+use super::flights::{Done, Enqueue, Queue};
 use super::ready::Mark;
 use super::{Accelerator, DeviceEvent, DeviceStream, Direction, survive};
-use crate::error::{Error, Result, error};
+use crate::error::Result;
 use crate::layout::Stream;
 use crate::os::thread::spin_until;
 
 /// Between polls it sleeps for an eighth of the time for which nothing has happened, within these.
 const NAPS: std::ops::RangeInclusive<Duration> = Duration::from_micros(20)..=Duration::from_millis(1);
-
-type Enqueue = Box<dyn FnOnce(&DeviceStream) -> Result<()> + Send>;
-type Done = Box<dyn FnOnce(Result<()>) + Send>;
 
 pub(super) enum Job {
     Copy(Direction, Enqueue, Done),
@@ -31,7 +28,7 @@ impl Accelerator {
         let _ = self.dma.send(Job::Call(Box::new(call)));
     }
 
-    /// Has `enqueue` queue copies on the stream of their direction. `done` is called once the device
+    /// Has `enqueue` queue copies on a stream of their direction. `done` is called once the device
     /// has let go of their memory, after a failure too. Neither may block.
     pub fn transfer(
         &self,
@@ -62,59 +59,9 @@ impl Accelerator {
     }
 }
 
-struct Flight {
-    event: Result<DeviceEvent>,
-    failure: Option<Error>,
-    /// An event has failed, and this one is its replacement.
-    retried: bool,
-    done: Done,
-}
-
-/// Each direction has its own, so that the two ways of a bus work at once.
-#[derive(Default)]
-struct Queue {
-    stream: Option<DeviceStream>,
-    flights: VecDeque<Flight>,
-}
-
-impl Queue {
-    fn start(&mut self, accelerator: &'static Accelerator, enqueue: Enqueue, done: Done) {
-        let stream = match self.stream.take().map_or_else(|| accelerator.stream(), Ok) {
-            Ok(stream) => self.stream.insert(stream),
-            Err(error) => return done(Err(error)),
-        };
-        let queued = survive(|| enqueue(stream)).unwrap_or_else(|| Err(error!(Internal, "a copy panicked")));
-        self.flights.push_back(Flight {
-            event: stream.record(),
-            failure: queued.err(),
-            retried: false,
-            done,
-        });
-    }
-
-    /// Ends the first flight if it has landed.
-    fn poll(&mut self, accelerator: &Accelerator) -> bool {
-        let (Some(flight), Some(stream)) = (self.flights.front_mut(), &self.stream) else { return false };
-        match flight.event.as_ref().map_err(Error::clone).and_then(DeviceEvent::has_fired) {
-            Ok(false) => return false,
-            Ok(true) => {}
-            Err(error) => {
-                flight.failure.get_or_insert(error);
-                // The copies may still be running. Only a second failure shows that the context is lost.
-                if !std::mem::replace(&mut flight.retried, true) {
-                    flight.event = stream.record();
-                    return true;
-                }
-            }
-        }
-        let Flight { failure, done, .. } = self.flights.pop_front().expect("just polled");
-        done(failure.map_or(Ok(()), |error| Err(error.context(accelerator.device()))));
-        true
-    }
-}
-
 struct Dma {
     accelerator: &'static Accelerator,
+    /// Each direction has its own, so that the two ways of a bus work at once.
     queues: [Queue; 3],
     watched: Vec<(Arc<Mark>, DeviceEvent)>,
 }
@@ -145,7 +92,7 @@ impl Dma {
     }
 
     fn turn(&mut self, jobs: &Receiver<Job>, last_event: &mut Instant) {
-        let job = if self.watched.is_empty() && self.queues.iter().all(|queue| queue.flights.is_empty()) {
+        let job = if self.watched.is_empty() && self.queues.iter().all(Queue::is_empty) {
             jobs.recv().ok()
         } else {
             let mut job = None;

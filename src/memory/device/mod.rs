@@ -9,6 +9,7 @@ mod allocation;
 pub(crate) mod cuda;
 mod direct;
 mod dma;
+mod flights;
 mod host;
 mod loan;
 mod ready;

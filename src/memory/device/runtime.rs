@@ -30,6 +30,13 @@ pub(crate) struct Extent {
     pub exportable: bool,
 }
 
+/// The waits for the whole device, each of which takes the failures of all its streams.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Sweeps {
+    pub is_running: bool,
+    pub failures: u64,
+}
+
 /// One device. Every method but `enter` needs its context to be current, and handles that it made.
 pub(super) trait Runtime: Send + Sync {
     /// Makes the context current, and returns what `leave` needs.
@@ -47,14 +54,27 @@ pub(super) trait Runtime: Send + Sync {
     /// With `abort`, work that is queued need not end.
     fn destroy_stream(&self, stream: Handle, abort: bool);
 
+    /// Whether all that is queued on a stream has ended. An error means that it has, and has failed.
+    fn is_idle(&self, stream: Handle) -> Result<bool>;
+
+    /// Whether a stream goes on after a task has failed, and fires its events. Only `is_idle` then tells, once.
+    fn hides_failures(&self) -> bool {
+        false
+    }
+    fn sweeps(&self) -> Sweeps {
+        Sweeps::default()
+    }
+
     /// A new event behind the work that is queued on a stream.
     fn record(&self, stream: Handle) -> Result<Handle>;
     fn has_fired(&self, event: Handle) -> Result<bool>;
     fn destroy_event(&self, event: Handle);
 
     fn allocate(&self, len_bytes: u64) -> Result<u64>;
+    /// It first waits for all that is queued on the device, since the caller's kernels may use the memory.
+    ///
     /// # Safety
-    /// The address came from `allocate`, and nothing uses the memory.
+    /// The address came from `allocate`, and no more work on the memory is queued from now on.
     unsafe fn free(&self, address: u64);
     /// Pinned host memory, which is never freed.
     fn pin(&self, len_bytes: u64) -> Result<View>;

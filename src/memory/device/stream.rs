@@ -44,10 +44,15 @@ impl DeviceStream {
         DeviceEvent::record(self.accelerator, self.handle)
     }
 
+    /// Whether all that is queued has ended well. On an NPU nothing else shows that a task has failed.
+    pub fn is_idle(&self) -> Result<bool> {
+        self.accelerator.runtime.is_idle(self.handle)
+    }
+
     /// Queues steps from `Stream::device_steps` in as few calls as the runtime allows, and in any order.
     ///
     /// # Safety
-    /// The runs stay readable and writable until an event behind them has fired, also after an error.
+    /// The runs stay readable and writable until the stream has passed them, also after an error.
     /// Those in host memory are pinned.
     pub unsafe fn copy(&self, direction: Direction, steps: impl Iterator<Item = Step>) -> Result<()> {
         let (runtime, mut runs) = (&self.accelerator.runtime, Runs::default());

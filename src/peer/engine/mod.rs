@@ -313,6 +313,8 @@ impl Engine {
         self.inbound.clear();
         self.outbound.clear();
         self.ops.abort_copies();
+        // Nobody reads it from here on, and the staging slots in it would be lost to all other peers meanwhile.
+        self.mailbox.close();
         std::mem::take(&mut self.device_work).wait();
         self.session.close(Request::Goodbye, patience.min(self.setup.settings.stall_timeout));
     }

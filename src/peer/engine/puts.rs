@@ -19,7 +19,7 @@ use crate::memory::{Tensor, View};
 use crate::peer::op::Outcome;
 use crate::peer::receipt::Traffic;
 use crate::peer::{IfExists, PutOptions};
-use crate::transport::{Completion, Download, spread};
+use crate::transport::{Completion, Download, Downloading, spread};
 use crate::wire::message::Transport;
 use crate::wire::store::{Content, Deposit, Placement, Terms, ToStore};
 
@@ -55,6 +55,7 @@ pub(super) struct Put {
     in_place: bool,
     transport: Transport,
     copies: Vec<Weak<Completion>>,
+    downloads: Vec<Weak<Downloading>>,
     /// Why its keys are to end as soon as their copies have stopped.
     doom: Option<Error>,
 }
@@ -62,6 +63,7 @@ pub(super) struct Put {
 impl Put {
     pub fn abort_copies(&self, cause: &Error) {
         self.copies.iter().filter_map(Weak::upgrade).for_each(|copy| copy.abort(cause));
+        self.downloads.iter().filter_map(Weak::upgrade).for_each(|download| download.fail(cause));
     }
 
     fn readiness(&self, indices: &[u32]) -> Readiness {
@@ -117,6 +119,7 @@ impl Engine {
             in_place,
             transport: Transport::Shm,
             copies: Vec::new(),
+            downloads: Vec::new(),
             doom: None,
         };
         self.ops.begin(op, Work::Put(Box::new(put)), None);
@@ -348,14 +351,16 @@ impl Engine {
             mailbox
                 .post(Event::Call(Box::new(move |engine| engine.handle_filled(op, &indices, landed.err()))));
         });
-        put.copies.retain(|copy| copy.strong_count() > 0);
-        put.copies.push(Arc::downgrade(&completion));
         if let Some(accelerator) = accelerator {
             let (targets, workers) = (targets.into_iter().collect(), Arc::clone(&self.workers));
             // SAFETY: an item holds its view until `handle_filled`, and the completion the tenancy's mapping.
-            unsafe { Download { accelerator, sources, targets, workers, completion }.start() };
+            let download = unsafe { Download { accelerator, sources, targets, workers, completion }.start() };
+            put.downloads.retain(|download| download.strong_count() > 0);
+            put.downloads.push(download);
             return Ok(());
         }
+        put.copies.retain(|copy| copy.strong_count() > 0);
+        put.copies.push(Arc::downgrade(&completion));
         let (len, stores) = (sources.len(), Stores::for_transfer(sources.len()));
         spread(&self.workers, len, &completion, move |range| {
             let steps = sources.split(range).flat_map(|(index, share)| {

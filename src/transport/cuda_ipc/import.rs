@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::sys;
 
 use super::Export;
+use super::latch::Latch;
 use crate::error::{Result, error};
 use crate::layout::{Residence, Step, Stream};
 use crate::memory::device::{Accelerator, cuda};
@@ -16,6 +17,7 @@ use crate::transport::device::Courier;
 pub(super) struct Known {
     pub export: Export,
     pub courier: Arc<Courier>,
+    pub _latch: Arc<Latch>,
 }
 
 impl Drop for Known {

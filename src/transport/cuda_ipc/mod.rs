@@ -5,6 +5,7 @@
 //! handle cannot be opened, and the reader borrows the owner's piece instead.
 
 mod import;
+mod latch;
 mod reader;
 
 use std::ops::Range;
@@ -38,6 +39,8 @@ pub(super) fn probe() -> Result<Vec<String>> {
 #[derive(Debug, Serialize, Deserialize)]
 struct Export {
     id: u64,
+    /// The reader takes it before it opens the handle. All the exports of a channel name the same one.
+    latch: u64,
     /// In the owner.
     addresses: Range<u64>,
     #[serde(with = "serde_bytes")]
@@ -59,14 +62,16 @@ enum Terms {
 
 pub(super) struct Owner {
     pairing: Pairing,
+    latch: u64,
     /// What the reader may have open. Memory of our own is not freed meanwhile.
     exported: FxHashMap<u64, Option<Arc<Owned>>>,
     lent: FxHashSet<ReadId>,
 }
 
 impl Owner {
-    pub fn new(pairing: Pairing) -> Self {
-        Self { pairing, exported: FxHashMap::default(), lent: FxHashSet::default() }
+    pub fn new(pairing: Pairing) -> Result<Self> {
+        let latch = crate::os::random_u64()?;
+        Ok(Self { pairing, latch, exported: FxHashMap::default(), lent: FxHashSet::default() })
     }
 
     fn export(&mut self, allocation: &DeviceAllocation) -> Result<u64> {
@@ -82,7 +87,12 @@ impl Owner {
         })?;
         let (handle, courier) =
             (handle.reserved.map(|byte| byte.to_ne_bytes()[0]), Arc::clone(&self.pairing.courier));
-        courier.send(&Note::Exported(Export { id, addresses: extent.addresses.clone(), handle }));
+        courier.send(&Note::Exported(Export {
+            id,
+            latch: self.latch,
+            addresses: extent.addresses.clone(),
+            handle,
+        }));
         allocation.life.on_end(move || courier.send(&Note::Unused(id)));
         self.exported.insert(id, allocation.owned.clone());
         Ok(id)
@@ -143,5 +153,9 @@ impl DeviceOwnerEnd for Owner {
 impl Drop for Owner {
     fn drop(&mut self) {
         self.lent.clone().into_iter().for_each(|read| self.release(read));
+        let open: Vec<_> = self.exported.drain().filter_map(|(_, owned)| owned).collect();
+        if !open.is_empty() {
+            latch::keep_while_taken(self.latch, open);
+        }
     }
 }

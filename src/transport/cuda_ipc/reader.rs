@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, Weak};
 use rustc_hash::FxHashMap;
 
 use super::import::{Import, Known, Remote};
+use super::latch::Latch;
 use super::{LENT, Note, Terms};
 use crate::error::{Result, ensure, error};
 use crate::id::{PeerId, ReadId};
@@ -120,13 +121,16 @@ pub(in crate::transport) struct Reader {
     pairing: Pairing,
     exports: FxHashMap<u64, (Arc<Known>, Vec<Arc<Import>>)>,
     pulls: FxHashMap<ReadId, (Weak<Completion>, Unopened)>,
+    /// Taken at the first export.
+    latch: Option<Arc<Latch>>,
     /// A handle could not be opened.
     refused: Arc<AtomicBool>,
 }
 
 impl Reader {
     pub fn new(pairing: Pairing) -> Self {
-        Self { pairing, exports: FxHashMap::default(), pulls: FxHashMap::default(), refused: Arc::default() }
+        let (exports, pulls, refused) = Default::default();
+        Self { pairing, exports, pulls, latch: None, refused }
     }
 
     fn import(&mut self, id: u64, accelerator: &'static Accelerator) -> Result<Arc<Import>> {
@@ -234,7 +238,9 @@ impl DeviceReaderEnd for Reader {
         match decode(note)? {
             Note::Exported(export) => {
                 let (id, courier) = (export.id, Arc::clone(&self.pairing.courier));
-                self.exports.insert(id, (Arc::new(Known { export, courier }), Vec::new()));
+                let latch = self.latch.take().map_or_else(|| Latch::take(export.latch), Ok)?;
+                let _latch = Arc::clone(self.latch.insert(latch));
+                self.exports.insert(id, (Arc::new(Known { export, courier, _latch }), Vec::new()));
             }
             Note::Unused(id) => _ = self.exports.remove(&id),
         }

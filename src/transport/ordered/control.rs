@@ -93,12 +93,15 @@ impl Control {
         let (poller, me) = (Arc::new(Poller::new()?), station.party());
         poller.add(&station.bell, BELL, EventFlags::IN)?;
         let (shares, groups, dialling, watches, arrivals) = Default::default();
+        let order = Order::new(me, pairs_max);
+        #[cfg(debug_assertions)]
+        let order = order.by_arrival(crate::os::env::number("DEBUG_ARRIVAL_ORDER", 0..=1)? == Some(1));
         Ok(Self {
             station: Arc::clone(station),
             workshop: Arc::new(Mutex::new(Workshop::new(station))),
             wires: Wires::new(&poller),
             poller,
-            order: Order::new(me, pairs_max),
+            order,
             turns: Turns::new(me),
             shares,
             groups,

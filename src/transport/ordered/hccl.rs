@@ -151,7 +151,7 @@ impl Communicator for Comm {
         Ok(true)
     }
 
-    fn abort(self: Box<Self>, is_busy: bool) -> bool {
+    fn abort(self: Box<Self>, is_busy: bool) -> Result<bool> {
         let Self { hccl, handle, stream } = *self;
         // SAFETY: the stream is this communicator's own.
         let stops = |abort: unsafe extern "C" fn(_) -> _| unsafe { abort(stream.raw()) } == sys::ACL_SUCCESS;
@@ -170,10 +170,7 @@ impl Communicator for Comm {
             }
             std::thread::sleep(DESTROY_PAUSE);
         };
-        if let Err(error) = hccl.check("HcclCommDestroy", result) {
-            tracing::warn!(%error, "cannot abort");
-        }
         stream.filter(|_| is_busy).into_iter().for_each(DeviceStream::abandon);
-        !is_busy
+        hccl.check("HcclCommDestroy", result).map(|()| !is_busy)
     }
 }

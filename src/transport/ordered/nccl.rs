@@ -88,7 +88,7 @@ impl Library for Nccl {
         let comm = Box::new(Comm { nccl: self, handle: handle as usize, stream });
         let Err(error) = self.check("ncclCommInitRankConfig", result) else { return Ok(comm) };
         if !handle.is_null() {
-            comm.abort(false);
+            let _ = comm.abort(false);
         }
         Err(error)
     }
@@ -147,12 +147,9 @@ impl Communicator for Comm {
     }
 
     /// Also for an idle one: finalizing it would wait for partners that may be gone.
-    fn abort(self: Box<Self>, _: bool) -> bool {
+    fn abort(self: Box<Self>, _: bool) -> Result<bool> {
         // SAFETY: this is the communicator's last use, and no other call on it is running.
         let result = unsafe { (self.nccl.0.ncclCommAbort)(self.handle as _) };
-        self.nccl
-            .check("ncclCommAbort", result)
-            .inspect_err(|error| tracing::warn!(%error, "cannot abort"))
-            .is_ok()
+        self.nccl.check("ncclCommAbort", result)
     }
 }

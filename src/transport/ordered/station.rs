@@ -33,6 +33,10 @@ pub(super) fn pairs_max() -> Result<usize> {
     Ok(env::number("COMMUNICATORS", 1..=4096)?.unwrap_or(COMMUNICATORS_DEFAULT))
 }
 
+fn transport_of(device: Device) -> Transport {
+    if matches!(device, Device::Cuda(_)) { Transport::Nccl } else { Transport::Hccl }
+}
+
 /// The way to another peer.
 pub(crate) trait Route: Send + Sync {
     fn peer(&self) -> PeerId;
@@ -82,8 +86,7 @@ pub(super) struct Station {
 impl Station {
     fn start(accelerator: &'static Accelerator, stall_timeout: Duration) -> Result<Arc<Self>> {
         let identity = accelerator.identity();
-        let transport =
-            if matches!(identity.device, Device::Cuda(_)) { Transport::Nccl } else { Transport::Hccl };
+        let transport = transport_of(identity.device);
         let library = vendor::library(transport)?;
         // To NCCL, processes that differ in this variable are on different machines, and so never share a GPU.
         let host =
@@ -165,6 +168,12 @@ impl Desk {
         all.insert(device, Arc::clone(&station));
         held.push(Arc::clone(&station));
         Ok(station)
+    }
+
+    /// Loads the library of a device's vendor, which can take seconds, and so is done ahead of any lock.
+    pub fn load_library(device: Device) {
+        // Whoever needs it gets the same outcome.
+        let _ = vendor::library(transport_of(device));
     }
 
     /// Where others find a device's queue, or why its vendor's library cannot be used.

@@ -73,8 +73,9 @@ pub(super) trait Communicator: Send {
     /// Whether its creation, or the last call's way onto the stream, is complete.
     fn has_settled(&mut self) -> Result<bool>;
 
-    /// Destroys it whatever the other ranks do. False if a call may still write afterwards.
-    fn abort(self: Box<Self>, is_busy: bool) -> bool;
+    /// Destroys it whatever the other ranks do. False if a call may still write for a moment, and an
+    /// error if it may go on for good.
+    fn abort(self: Box<Self>, is_busy: bool) -> Result<bool>;
 }
 
 /// Loads it on the first call. The outcome stands for the life of the process.

@@ -68,6 +68,8 @@ pub(super) struct Workshop {
     quarantined: VecDeque<(Instant, View)>,
     /// A call has been issued, and has not been seen to end.
     is_busy: bool,
+    /// Why a call could not be aborted. It may hold the device for good, so no step is run behind it.
+    wreck: Option<Error>,
 }
 
 fn stopped() -> Error {
@@ -89,12 +91,12 @@ fn packed<'a>(parts: &'a Parts, staging: &'a Stream) -> impl Iterator<Item = (u3
 impl Workshop {
     pub fn new(station: &Arc<Station>) -> Self {
         let (comms, quarantined) = Default::default();
-        Self { station: Arc::clone(station), comms, staging: None, quarantined, is_busy: false }
+        Self { station: Arc::clone(station), comms, staging: None, quarantined, is_busy: false, wreck: None }
     }
 
     /// After a failure the communicator is gone.
     pub fn run(&mut self, job: Job) -> Result<()> {
-        let result = self.stage_and_call(&job);
+        let result = self.wreck.clone().map_or_else(|| self.stage_and_call(&job), Err);
         if result.is_err() {
             self.release(job.comm);
         }
@@ -106,8 +108,16 @@ impl Workshop {
     pub fn release(&mut self, comm: Comm) {
         let Some(communicator) = self.comms.remove(&comm) else { return };
         tracing::debug!(device = ?self.station.accelerator, ?comm, "retired a communicator");
-        if !communicator.abort(std::mem::take(&mut self.is_busy)) {
-            self.quarantined.extend(self.staging.take().map(|staging| (Instant::now(), staging)));
+        let was_busy = std::mem::take(&mut self.is_busy);
+        match communicator.abort(was_busy).inspect_err(|error| tracing::warn!(%error, "cannot abort")) {
+            Ok(false) => {
+                self.quarantined.extend(self.staging.take().map(|staging| (Instant::now(), staging)))
+            }
+            Err(error) if was_busy => {
+                std::mem::forget(self.staging.take());
+                self.wreck = Some(error.context("an earlier call could not be aborted"));
+            }
+            _ => {}
         }
     }
 
@@ -225,8 +235,8 @@ impl Workshop {
         }
         self.issue(job, call)?;
         let event = self.comms[&job.comm].stream().record()?;
-        // The event of an aborted call fires too, so the communicator is asked after it.
-        self.wait(job, |comm| Ok(event.has_fired()? & comm.has_settled()?))?;
+        // The event of a call that has failed or was aborted fires too, so the others are asked after it.
+        self.wait(job, |comm| Ok((event.has_fired()? & comm.has_settled()?) && comm.stream().is_idle()?))?;
         self.is_busy = false;
         Ok(())
     }

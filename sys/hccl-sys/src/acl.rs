@@ -101,6 +101,7 @@ table! {
         fn aclrtDestroyStream(stream: aclrtStream) -> aclError;
         fn aclrtDestroyStreamForce(stream: aclrtStream) -> aclError;
         fn aclrtSynchronizeStreamWithTimeout(stream: aclrtStream, timeout_ms: i32) -> aclError;
+        fn aclrtSynchronizeDevice() -> aclError;
         fn aclrtStreamWaitEvent(stream: aclrtStream, event: aclrtEvent) -> aclError;
         fn aclrtCreateEventExWithFlag(event: *mut aclrtEvent, flag: u32) -> aclError;
         fn aclrtRecordEvent(event: aclrtEvent, stream: aclrtStream) -> aclError;

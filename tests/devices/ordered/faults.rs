@@ -183,3 +183,41 @@ fn an_owner_that_dies_while_the_communicator_is_made_fails_its_transfer_at_once(
         fetch(&reader, 0, "k2", SMALL).unwrap();
     });
 }
+
+#[test]
+fn an_hccl_call_that_fails_on_the_device_is_never_a_success() {
+    on_vendor("npu", Machine::new(), |site| {
+        let reader = peer(site);
+        let (healthy, failing) =
+            (owner_with(site, &reader, 1, ""), owner_with(site, &reader, 2, "@1+=fail:507899"));
+        for call in ["HcclRecv", "aclrtMemcpyAsync"] {
+            let made = counter("comms_made");
+            fault(&format!("{call}@1=fail:507899"));
+            fetch(&reader, 0, "k1", LARGE).unwrap();
+            assert_eq!(counter("comms_made"), made + 1, "the step ran again on a new communicator");
+        }
+        assert_fails(
+            fetch(&reader, 0, "k2", LARGE),
+            ErrorKind::Device,
+            &["k2", "a task on the device failed"],
+        );
+        [healthy, failing].into_iter().for_each(Process::finish);
+    });
+}
+
+#[test]
+fn a_call_that_cannot_be_aborted_keeps_its_staging_memory_and_fails_later_steps() {
+    let body = |site: &Site| {
+        let reader = peer(site);
+        let owner = owner_with(site, &reader, 1, "");
+        let code = if vendor() == Transport::Nccl { 2 } else { 21 };
+        fault(&format!("{}@1=async:{code}", call("Recv")));
+        fault("ncclCommAbort|HcclCommDestroy=4");
+        assert_fails(fetch(&reader, 0, "k1", LARGE), ErrorKind::Device, &["k1", "could not be aborted"]);
+        owner.finish();
+        reader.close();
+        // Longer than memory is set aside after an abort that has worked.
+        assert!(!happens_within(Duration::from_secs(6), || counter("allocations") == 0));
+    };
+    on_both_with(|| Machine::new().allow_leaks(), body);
+}

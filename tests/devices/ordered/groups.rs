@@ -239,3 +239,49 @@ fn an_idle_group_gets_a_new_communicator_after_its_devices_have_lost_each_other(
         other.join();
     });
 }
+
+#[test]
+fn a_reduction_that_fails_on_one_npu_fails_on_all() {
+    on_vendor("npu", Machine::new(), |site| {
+        fault("HcclAllReduce@2=fail:507899");
+        as_ranks(site, 3, peer, |group, rank| {
+            assert_fails(all_reduce(group, rank, 1001), ErrorKind::Device, &["a task on the device failed"])
+        });
+    });
+}
+
+#[test]
+fn collectives_of_no_elements_succeed_and_touch_nothing() {
+    on_both(|site| {
+        as_ranks(site, 2, default_peer, |group, rank| {
+            let memory = marked(rank, 16);
+            let none_chosen = memory.typed(DType::I32).blocks(&[], 0).unwrap();
+            for empty in [none_chosen, memory.strided(0, DType::I32, &[0], &[4])] {
+                group.all_reduce(&empty, ReduceOp::Sum).unwrap();
+                group.reduce_scatter(&empty, &empty, ReduceOp::Sum).unwrap();
+                group.all_gather(&empty, &empty).unwrap();
+                group.all_to_all(&empty, &empty, None, None).unwrap();
+                group.broadcast(&empty, 0).unwrap();
+            }
+            memory.assert_untouched();
+            all_reduce(group, rank, 7).unwrap();
+        });
+    });
+}
+
+#[test]
+fn a_group_loads_nccl_outside_its_peers_lock() {
+    on_vendor("cuda", Machine::new(), |site| {
+        let (peer, source, target) = (default_peer(site), of_key(0, "m", SMALL), marked(1, SMALL));
+        let group = peer.group("alone", 0, 1, PATIENCE).unwrap();
+        fault("ncclGetVersion=sleep:3000");
+        std::thread::scope(|scope| {
+            let sent = scope.spawn(|| group.send(&source.view(), 0, 0).unwrap());
+            let received = scope.spawn(|| group.recv(&target.view(), 0, 0).unwrap());
+            eventually("the loading begins", || counter("ncclGetVersion") > 0);
+            assert_eq!(peer.stats().unwrap().ops, 0, "the peer answers only after the loading");
+            assert!(!sent.is_finished() && !received.is_finished());
+        });
+        target.assert_holds("m");
+    });
+}

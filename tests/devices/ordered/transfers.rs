@@ -165,3 +165,14 @@ fn a_transfer_whose_stream_is_busy_holds_up_no_other() {
         late.assert_holds("k");
     });
 }
+
+#[test]
+fn hccl_is_loaded_by_the_verb_and_not_when_a_reader_asks() {
+    on_vendor("npu", Machine::new(), |site| {
+        let is_loaded = || std::fs::read_to_string("/proc/self/maps").unwrap().contains("/libhccl.so");
+        publish(&site.peer(), 0, "staged", SMALL);
+        assert!(!is_loaded());
+        publish(&default_peer(site), 0, "k", SMALL);
+        assert!(is_loaded());
+    });
+}

@@ -226,17 +226,20 @@ fn the_same_mix_ends_with_too_few_communicators_for_all_pairs() {
                 (0..10).for_each(|round| player.play(round));
                 player.barrier();
                 assert!(counter("comms_made") > 12 && counter("received_bytes") >= player.received_bytes);
+                // Retiring a pair aborts no call. NCCL counts an idle one, and HCCL only a call.
+                assert!(vendor() == Transport::Nccl || counter("aborts") == 0);
+                assert_eq!(counter("cuMemAlloc_v2") + counter("aclrtMalloc"), 1, "staging was set aside");
             });
             ranks.into_iter().for_each(Process::join);
         },
     );
 }
 
-#[cfg(feature = "arrival-order")]
 #[test]
+#[cfg_attr(not(debug_assertions), ignore = "a release build cannot launch in arrival order")]
 fn the_same_mix_deadlocks_in_arrival_order() {
     for vendor in VENDORS {
-        let machine = Machine::new();
+        let machine = Machine::new().set("TENSORWIRE_DEBUG_ARRIVAL_ORDER", "1");
         unjudged(&machine, vendor, &[Path::Readv], |site| {
             let ranks = spawn_ranks(site, (), |site, parent, (device, ())| {
                 // One at a time, since the doubles cannot see a cycle of devices that wait for an id.

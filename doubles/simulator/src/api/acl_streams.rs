@@ -102,7 +102,19 @@ fn synchronize(name: &'static str, stream: Pointer, timeout_ms: i32) -> aclError
         let limit = u64::try_from(timeout_ms).ok().map(Duration::from_millis);
         check(call.wait_for_stream(stream, limit), ACL_ERROR_RT_STREAM_SYNC_TIMEOUT)?;
         check(call.streams.get(&stream).is_some_and(|stream| !stream.aborted), ACL_ERROR_RT_STREAM_ABORT)?;
-        check_not_lost(call, device)
+        check_not_lost(call, device)?;
+        call.stream(stream).failure.take().map_or(Ok(()), Err)
+    })
+}
+
+/// It takes the failures of all streams, whose own waits then succeed.
+#[unsafe(no_mangle)]
+extern "C" fn sim_aclrtSynchronizeDevice() -> aclError {
+    in_context("aclrtSynchronizeDevice", |call, device| {
+        call.wait_for_device(Some(device));
+        check_not_lost(call, device)?;
+        let streams = call.streams.values_mut().filter(|stream| stream.device == device);
+        streams.filter_map(|stream| stream.failure.take()).last().map_or(Ok(()), Err)
     })
 }
 

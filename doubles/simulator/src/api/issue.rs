@@ -97,6 +97,7 @@ impl Call {
         );
         group.comms.insert(request.comm);
         group.trip = group.trip.or(self.trip());
+        group.failure = group.failure.or(self.failure(stream));
         if let Some(Fault::Async(code)) = self.fault {
             (group.async_error, group.trip) = (Some(code), Some(Trip::STALL));
         }
