@@ -22,9 +22,10 @@ pub const OPS_MAX: usize = 1 << 17;
 pub const READERS_MAX: u32 = 1 << 16;
 /// Shards and replicas of one version of one key.
 pub const SOURCES_MAX: usize = 4096;
-/// Keys that one peer may wait for, and skips that it may have pending, each.
+/// Keys that one peer may wait for, skips that it may have pending, and keys of its deletes, holds and
+/// skips that owners have not confirmed, each.
 pub const WAITERS_MAX: usize = 2 * BATCH_KEYS_MAX;
-/// Values and slots in one store.
+/// Values and slots in one store, and offers of one peer.
 pub const VALUES_MAX: usize = 1 << 26;
 /// Nodes of one cluster.
 pub const NODES_MAX: usize = 2048;
@@ -56,6 +57,10 @@ pub(crate) const DEVICE_STEP_BYTES: u64 = 16 << 20;
 pub(crate) const COMMUNICATORS_DEFAULT: usize = 16;
 /// Keys or pieces in one message, which bounds a turn of the node or of an owner.
 pub(crate) const MESSAGE_ITEMS_MAX: usize = 1024;
+/// Failed sources that a key of a fetch remembers. The directory has long dropped older ones.
+pub(crate) const AVOIDED_MAX: usize = 256;
+/// Skips on record, and relays in flight, of all peers together.
+pub(crate) const RECORDS_MAX: usize = 4 * WAITERS_MAX;
 
 const _: () = assert!(MESSAGE_ITEMS_MAX * (KEY_BYTES_MAX + META_BYTES_MAX) * 2 < FRAME_BYTES_MAX);
 // A listed node has its resources twice: in total, and free.

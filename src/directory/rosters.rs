@@ -17,6 +17,8 @@ use crate::limits::{GROUPS_MAX, KEY_BYTES_MAX, RANKS_MAX};
 
 /// How long ranks that come late are still told that the others disagreed.
 const DISPUTE_MAX: Duration = Duration::from_secs(60);
+/// Names that are remembered only for such a disagreement.
+const DISPUTES_MAX: usize = 1024;
 /// Ranks that an error lists.
 const RANKS_SHOWN: usize = 32;
 
@@ -104,6 +106,7 @@ impl Directory {
             LimitExceeded,
             "this peer is already in the limit of {GROUPS_MAX} groups"
         );
+        let may_dispute = self.rosters.tables.len() < self.rosters.held.len() + DISPUTES_MAX;
         let table = self.rosters.tables.entry(Key::clone(name)).or_default();
         if let Some((other, _)) = table.seats.get(&rank) {
             return Err(error!(AlreadyExists, "rank {rank} is already taken, by peer {other}"));
@@ -123,8 +126,10 @@ impl Directory {
                 .filter(|other| *other != rank && !table.waiting.contains_key(other))
                 .collect();
             let until = now + wait.min(DISPUTE_MAX);
-            table.dispute = Some(Dispute { error: error.clone(), untold, until });
-            self.timers.insert((until, Timer::Dispute(Key::clone(name))));
+            if may_dispute {
+                table.dispute = Some(Dispute { error: error.clone(), untold, until });
+                self.timers.insert((until, Timer::Dispute(Key::clone(name))));
+            }
             let waiting: Vec<_> = table.waiting.keys().map(|rank| table.seats[rank]).collect();
             waiting.into_iter().for_each(|holder| self.unseat(holder, &error));
             return Err(error);

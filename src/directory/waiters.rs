@@ -12,7 +12,7 @@ use super::{Answer, Directory, Found, Reply, Slot, Timer, Want};
 use crate::error::{Result, error};
 use crate::id::{Key, OpId, PeerId};
 use crate::layout::Region;
-use crate::limits::{MESSAGE_ITEMS_MAX, WAITERS_MAX};
+use crate::limits::{MESSAGE_ITEMS_MAX, RECORDS_MAX, WAITERS_MAX};
 
 #[derive(Debug)]
 struct Waiter {
@@ -76,7 +76,7 @@ impl Directory {
     }
 
     fn lend(&mut self, slot: Slot, want: &Want, found: &Found) {
-        let leased = !self.catalog.away.contains(&slot.0);
+        let may_borrow = !self.catalog.away.contains(&slot.0) && self.waiters.loans.len() < RECORDS_MAX;
         let Some(entry) = self.catalog.entry_mut(&want.key, found.version) else { return };
         let mut lenders: smallvec::SmallVec<_> =
             found.sources.iter().map(|source| (source.owner, source.offer)).collect();
@@ -84,7 +84,7 @@ impl Directory {
         for source in entry.sources.iter_mut().filter(|source| lenders.binary_search(&source.id).is_ok()) {
             source.picks = source.picks.wrapping_add(1);
         }
-        if want.relay && leased && !found.sources.iter().any(|source| source.traits.sent) {
+        if want.relay && may_borrow && !found.sources.iter().any(|source| source.traits.sent) {
             let region = want
                 .footprint
                 .as_ref()

@@ -308,7 +308,10 @@ impl Runner for Driver {
 
 impl Seated for Driver {
     fn admit(&self, rank: u32, conn: Conn) {
-        if let Phase::Joining { callers, .. } = &*self.lock() {
+        // A lower rank calls only to see that this one is there.
+        if rank > self.place.rank
+            && let Phase::Joining { callers, .. } = &*self.lock()
+        {
             let _ = callers.try_send((rank, conn));
         }
     }

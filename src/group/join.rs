@@ -1,8 +1,11 @@
 //! Joins a group, on the peer's set-up thread: takes a seat at the node, then meets every other rank.
 //!
-//! Of each pair the higher rank dials.
+//! Of each pair the higher rank dials. The lower has no connection by which to see it die before that,
+//! so whenever nothing has happened for a moment, it knocks at one of those that have not called.
 
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -11,13 +14,15 @@ use super::exchange::Meeting;
 use super::pipe::Pipe;
 use super::seal::OwnSeal;
 use crate::directory::{Contact, Join};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::link::{Conn, Port, Rings, within};
 use crate::os::{Poller, socket};
 use crate::peer::Support;
 use crate::transport::Process;
 use crate::wire::group::Seal;
 use crate::wire::message::Transport;
+
+const KNOCK_AFTER: Duration = Duration::from_millis(100);
 
 /// Returns the ranks in order. `callers` gives the connections of those that dial this one.
 pub(super) async fn join(
@@ -45,18 +50,37 @@ pub(super) async fn join(
     let lost = |rank: u32, cause: Error| {
         cause.context(format_args!("cannot meet rank {rank} (peer {})", roster[rank as usize].0.peer))
     };
+    let (mut awaited, mut knocks) = (BTreeSet::from_iter(own + 1..size), JoinSet::new());
+    let mut to_knock = VecDeque::from_iter(own + 1..size);
     while let Some(absent) = meetings.iter().position(Option::is_none) {
         let next = async {
-            tokio::select! {
-                Some((rank, conn)) = callers.recv() => {
-                    let (support, poller) = (support.clone(), Arc::clone(&poller));
-                    if rank > own && rank < size {
-                        tasks.spawn(async move { (rank, meet(conn, rank, false, &support, &poller).await) });
+            loop {
+                // A rank that has called, met everyone and left again is no loss, so callers go first.
+                tokio::select! {
+                    biased;
+                    Some((rank, conn)) = callers.recv() => {
+                        let (support, poller) = (support.clone(), Arc::clone(&poller));
+                        if awaited.remove(&rank) {
+                            tasks.spawn(async move { (rank, meet(conn, rank, false, &support, &poller).await) });
+                            return Ok(None);
+                        }
                     }
-                    Ok(None)
+                    Some(met) = tasks.join_next() => {
+                        return met.map(Some).map_err(|_| error!(Internal, "a set-up task panicked"));
+                    }
+                    Some(Ok((rank, answer))) = knocks.join_next() => match Result::<()>::err(answer) {
+                        Some(cause) if awaited.contains(&rank) && cause.kind() == ErrorKind::PeerLost => {
+                            return Ok(Some((rank, Err(cause))));
+                        }
+                        _ => to_knock.push_back(rank),
+                    },
+                    () = tokio::time::sleep(KNOCK_AFTER) => {
+                        to_knock.retain(|rank| awaited.contains(rank));
+                        let Some(rank) = to_knock.pop_front() else { continue };
+                        let (support, (contact, seat)) = (support.clone(), roster[rank as usize].clone());
+                        knocks.spawn(async move { (rank, support.call_rank(&contact, seat, own).await.map(drop)) });
+                    }
                 }
-                Some(met) = tasks.join_next() => met.map(Some).map_err(|_| error!(Internal, "a set-up task panicked")),
-                else => Err(error!(Closed, "the group is closed")),
             }
         };
         let next = within(support.stall_timeout(), next).await.map_err(|cause| lost(absent as u32, cause))?;

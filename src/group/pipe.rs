@@ -111,14 +111,22 @@ impl Pipe {
         self.port.is_none()
     }
 
-    /// Passes on what it can. True if the other rank will get everything, even if this process ends.
-    pub fn flush(&mut self) -> Result<bool> {
-        let Some(port) = &mut self.port else { return Ok(true) };
+    fn ensure_room(&self) -> Result<()> {
+        let has_room = |port: &Port| {
+            self.backlog.len() <= UNSENT_MESSAGES_MAX && port.link.unsent_bytes() <= UNSENT_BYTES_MAX
+        };
         ensure!(
-            self.backlog.len() <= UNSENT_MESSAGES_MAX && port.link.unsent_bytes() <= UNSENT_BYTES_MAX,
+            self.port.as_ref().is_none_or(has_room),
             LimitExceeded,
             "it leaves more messages unread than it can have been sent"
         );
+        Ok(())
+    }
+
+    /// Passes on what it can. True if the other rank will get everything, even if this process ends.
+    pub fn flush(&mut self) -> Result<bool> {
+        self.ensure_room()?;
+        let Some(port) = &mut self.port else { return Ok(true) };
         let Some(rings) = &mut self.rings else {
             port.flush()?;
             return Ok(port.link.unsent_bytes() == 0);
@@ -170,6 +178,8 @@ impl Pipe {
     }
 
     pub fn take(&mut self) -> Result<Option<(Message, Attached<'_>)>> {
+        // A ring can be filled as fast as it is emptied, with messages that each want an answer.
+        self.ensure_room()?;
         let owned = match (&mut self.rings, &mut self.port) {
             (Some(rings), _) => {
                 return Ok(rings.take()?.map(|(message, payload)| (message, Attached::InRing(payload))));

@@ -1,5 +1,6 @@
 //! A link on tokio, which exists only once both ends have proved the token.
 
+use std::collections::VecDeque;
 use std::future::Future;
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,17 +9,20 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::time::Instant;
 
 use super::{Link, broken};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::os::socket::Listener;
 use crate::os::{self, Fd};
 use crate::wire::handshake::{self, Hello, REFUSAL, Role, Secret};
 use crate::wire::message::Greeting;
 
-/// Connections of one listener that have not yet proved the token. More wait in its backlog.
-const STRANGERS_MAX: usize = 256;
+/// Connections of one listener that have not yet proved the token: an eighth of `ulimit -n`, within these.
+const STRANGERS_MAX: std::ops::RangeInclusive<u64> = 16..=1024;
+/// While there are that many, the oldest makes way for the next once it has had this long.
+const STRANGER_GRACE: Duration = Duration::from_secs(1);
 /// How long a stranger has to prove the token and greet.
 const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
 
@@ -109,6 +113,7 @@ impl Conn {
                 return Ok(bytes);
             }
             self.exchange(true).await?;
+            ensure!(self.link().fds_in.is_empty(), Io, "the other end sent descriptors before its proof");
         }
     }
 
@@ -133,6 +138,39 @@ impl Conn {
     }
 }
 
+/// The places of one listener's strangers.
+struct Lobby {
+    places: Arc<Semaphore>,
+    /// Oldest first. Dropping a sender turns its stranger out.
+    strangers: VecDeque<(Instant, oneshot::Sender<()>)>,
+}
+
+impl Lobby {
+    fn new() -> Self {
+        let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
+        let places =
+            (descriptors.unwrap_or(u64::MAX) / 8).clamp(*STRANGERS_MAX.start(), *STRANGERS_MAX.end());
+        Self { places: Arc::new(Semaphore::new(places as usize)), strangers: VecDeque::new() }
+    }
+
+    /// A place, and what ends when that is needed for another.
+    async fn enter(&mut self) -> (Option<OwnedSemaphorePermit>, oneshot::Receiver<()>) {
+        self.strangers.retain(|stranger| !stranger.1.is_closed());
+        let due = self.strangers.front().map_or_else(Instant::now, |oldest| oldest.0) + STRANGER_GRACE;
+        let place = || Arc::clone(&self.places).acquire_owned();
+        let permit = match tokio::time::timeout_at(due, place()).await {
+            Ok(permit) => permit,
+            Err(_) => {
+                self.strangers.pop_front();
+                place().await
+            }
+        };
+        let (stays, turned_out) = oneshot::channel();
+        self.strangers.push_back((Instant::now(), stays));
+        (permit.ok(), turned_out)
+    }
+}
+
 /// Lets through the connections of a listener that prove the token.
 #[derive(Debug)]
 pub(crate) struct Gate {
@@ -146,13 +184,18 @@ impl Gate {
     where
         F: Future<Output = Result<()>> + Send,
     {
-        let strangers = Arc::new(Semaphore::new(STRANGERS_MAX));
-        while let Ok(permit) = Arc::clone(&strangers).acquire_owned().await {
+        let mut lobby = Lobby::new();
+        loop {
             let (socket, secret, serve) = (self.listener.accept().await, self.secret.clone(), serve.clone());
+            let (permit, turned_out) = lobby.enter().await;
             tokio::spawn(async move {
                 let from = os::socket::remote_address(&socket)
                     .map_or_else(|_| "this machine".into(), |from| from.to_string());
-                let accepted = within(STRANGER_TIMEOUT, Conn::accept(socket, &secret)).await;
+                let accepted = tokio::select! {
+                    biased;
+                    accepted = within(STRANGER_TIMEOUT, Conn::accept(socket, &secret)) => accepted,
+                    _ = turned_out => Err(error!(PeerLost, "it was silent while others waited")),
+                };
                 drop(permit);
                 match accepted {
                     Ok((conn, greeting)) => {

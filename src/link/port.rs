@@ -24,10 +24,20 @@ impl Port {
         Ok(Self { link, token, poller: Arc::clone(poller), watched: EventFlags::IN, answers })
     }
 
+    /// Whether the other end has so much to read that its requests wait.
+    pub fn is_paused(&self) -> bool {
+        self.answers && self.link.unsent_bytes() >= UNSENT_BYTES_PAUSE
+    }
+
+    /// The next message, unless it is paused.
+    pub fn take<T: serde::de::DeserializeOwned>(&mut self) -> Result<Option<T>> {
+        if self.is_paused() { Ok(None) } else { self.link.take() }
+    }
+
     pub fn flush(&mut self) -> Result<()> {
         let mut wanted = EventFlags::empty();
         wanted.set(EventFlags::OUT, !self.link.flush()?);
-        wanted.set(EventFlags::IN, !self.answers || self.link.unsent_bytes() < UNSENT_BYTES_PAUSE);
+        wanted.set(EventFlags::IN, !self.is_paused());
         if wanted != self.watched {
             self.poller.modify(self.link.socket(), self.token, wanted)?;
             self.watched = wanted;

@@ -27,8 +27,12 @@ impl Successors {
         }
     }
 
+    /// It ends even if the leader has named a cycle.
     pub fn latest(&self, id: OfferId) -> OfferId {
-        std::iter::successors(Some(id), |id| self.next.get(id).copied()).last().unwrap_or(id)
+        std::iter::successors(Some(id), |id| self.next.get(id).copied())
+            .take(REMEMBERED_MAX + 1)
+            .last()
+            .unwrap_or(id)
     }
 }
 

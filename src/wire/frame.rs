@@ -1,12 +1,17 @@
 //! A frame is a little-endian `u32` length and that many bytes of postcard.
 
+use std::cell::Cell;
+
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use super::budget::Metered;
 use crate::error::{Result, ensure, error};
 use crate::limits::FRAME_BYTES_MAX;
 
 const HEADER_BYTES: usize = 4;
+/// The elements of all the lists in one message, once decoded.
+const DECODED_BYTES_MAX: usize = 4 * FRAME_BYTES_MAX;
 
 /// Appends one frame; on failure, nothing.
 pub(crate) fn encode(message: &impl Serialize, buffer: &mut Vec<u8>) -> Result<()> {
@@ -32,8 +37,16 @@ pub(crate) fn decode<T: DeserializeOwned>(buffer: &[u8]) -> Result<Option<(T, us
         "received a frame of {len} bytes, over the limit of {FRAME_BYTES_MAX}"
     );
     let Some(body) = rest.get(..len) else { return Ok(None) };
-    let message =
-        postcard::from_bytes(body).map_err(|cause| error!(Io, "received a malformed message: {cause}"))?;
+    let (mut source, left_bytes) =
+        (postcard::Deserializer::from_bytes(body), Cell::new(Some(DECODED_BYTES_MAX)));
+    let message = T::deserialize(Metered::new(&mut source, &left_bytes)).map_err(|cause| match left_bytes
+        .get()
+    {
+        Some(_) => error!(Io, "received a malformed message: {cause}"),
+        None => {
+            error!(Io, "received a message that unpacks to more than the limit of {DECODED_BYTES_MAX} bytes")
+        }
+    })?;
     Ok(Some((message, HEADER_BYTES + len)))
 }
 
@@ -54,6 +67,18 @@ mod tests {
     #[test]
     fn a_huge_length_is_refused_before_its_body_comes() {
         assert!(decode::<u8>(&u32::MAX.to_le_bytes()).unwrap_err().message().contains("limit"));
+    }
+
+    #[test]
+    fn a_short_frame_that_stands_for_gigabytes_is_refused() {
+        type Wide = Option<[[u64; 32]; 32]>;
+        let decoded = |count: usize| {
+            let mut buffer = Vec::new();
+            encode(&Some((7u8, vec![None::<u8>; count])), &mut buffer).unwrap();
+            decode::<Option<(u8, Vec<Wide>)>>(&buffer).map(|frame| frame.unwrap().0.unwrap().1.len())
+        };
+        assert_eq!(decoded(100), Ok(100));
+        assert!(decoded(1 << 20).unwrap_err().message().contains("limit"));
     }
 
     #[test]

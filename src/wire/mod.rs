@@ -2,6 +2,7 @@
 //!
 //! Pure. The directory's own messages are in `directory`.
 
+mod budget;
 pub(crate) mod device;
 pub(crate) mod frame;
 pub(crate) mod group;

@@ -16,6 +16,7 @@ use crate::directory::{Answer, Contact, Found, Located, Request, Want};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::{Key, OfferId, OpId, PeerId, ReadId};
 use crate::layout::{Plan, Selection, Stream};
+use crate::limits::AVOIDED_MAX;
 use crate::memory::device::Accelerator;
 use crate::memory::{Tensor, View};
 use crate::peer::FetchOptions;
@@ -25,8 +26,6 @@ use crate::wire::message::Transport;
 
 /// Attempts at one key. Each is caused by a source that went away.
 const ATTEMPTS_MAX: u32 = 64;
-/// Failed sources that a key remembers. The directory has long dropped older ones.
-const AVOIDED_MAX: usize = 256;
 /// Times that a source is asked again when its refusal may pass.
 const SECOND_CHANCES: u32 = 4;
 /// A `get` that needs more memory than this has it populated on a worker, away from the heartbeats.

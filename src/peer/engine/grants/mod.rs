@@ -120,7 +120,11 @@ impl Engine {
 
     /// Handles all that has arrived on a link.
     pub(super) fn drain_inbound(&mut self, token: u64) {
-        while self.inbound.get_mut(&token).is_some_and(|link| link.port.link.fill() == Ok(true)) {
+        while self
+            .inbound
+            .get_mut(&token)
+            .is_some_and(|link| !link.port.is_paused() && link.port.link.fill() == Ok(true))
+        {
             if let Err(error) = self.take_messages(token) {
                 self.lose_reader(token, &error);
             }
@@ -144,8 +148,9 @@ impl Engine {
         self.take_messages(token)
     }
 
+    /// A short request can have a long answer, so it stops while the reader is behind; `flush_inbound` goes on.
     fn take_messages(&mut self, token: u64) -> Result<()> {
-        while let Some(message) = self.link_from(token).port.link.take()? {
+        while let Some(message) = self.link_from(token).port.take()? {
             match message {
                 ToOwner::Ask(ask) => self.handle_ask(token, ask)?,
                 ToOwner::Check { read, failed, detour } => {
@@ -293,7 +298,15 @@ impl Engine {
     }
 
     pub(super) fn flush_inbound(&mut self, token: u64) {
-        let Some(Err(error)) = self.inbound.get_mut(&token).map(|link| link.port.flush()) else { return };
+        let Some(Inbound { port, .. }) = self.inbound.get_mut(&token) else { return };
+        let was_paused = port.is_paused();
+        let Err(error) = port.flush() else {
+            if was_paused && !port.is_paused() {
+                self.unflushed.insert(token);
+                self.take_messages(token).unwrap_or_else(|error| self.lose_reader(token, &error));
+            }
+            return;
+        };
         // A reader that has gone may have reported first.
         self.drain_inbound(token);
         if self.inbound.contains_key(&token) {

@@ -306,6 +306,7 @@ impl Engine {
         while let Some(open) = self.link_to(owner)
             && let Some(message) = open.port.link.take()?
         {
+            let is_flushed = open.port.link.unsent_bytes() == 0;
             // An answer to a read that has been abandoned is no error.
             match message {
                 ToReader::Note(note) => open.end.handle_note(note, &mut open.port.link)?,
@@ -329,7 +330,8 @@ impl Engine {
                     open.channels.end(transport, &setup.settings)?.handle_note(&note)?
                 }
                 ToReader::Store(answer) => self.handle_store_answer(owner, answer)?,
-                ToReader::Ping => self.tell(owner, &ToOwner::Pong),
+                // Whatever else is on its way answers as well, and an owner that never reads piles up nothing.
+                ToReader::Ping if is_flushed => self.tell(owner, &ToOwner::Pong),
                 _ => {}
             }
         }
@@ -345,7 +347,8 @@ impl Engine {
         let later = ReadId(self.next_id());
         let read = self.reads.get_mut(&id).expect("it is running");
         let sound = indices.len() < read.pieces.len()
-            && indices.is_sorted()
+            && indices.is_sorted_by(|a, b| a < b)
+            && indices.last().is_some_and(|&last| (last as usize) < read.pieces.len())
             && matches!(read.stage, Stage::Asked { .. });
         ensure!(sound, Io, "it postponed pieces out of turn");
         let mut index = 0..;
