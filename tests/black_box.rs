@@ -8,5 +8,6 @@ mod groups;
 mod harness;
 mod promises;
 mod rdma;
+mod soak;
 mod store;
 mod verbs;

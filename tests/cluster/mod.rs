@@ -1,7 +1,7 @@
 //! Several nodes, each in a process of its own: joining, losing nodes, and placement.
 
 mod breaks;
-mod fixture;
+pub mod fixture;
 mod joining;
 mod placed_puts;
 mod placement;

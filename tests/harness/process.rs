@@ -134,6 +134,10 @@ impl Process {
         self.child.id()
     }
 
+    pub fn is_alive(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
+    }
+
     pub fn signal(&self, signal: Signal) {
         sys::kill_process(Pid::from_child(&self.child), signal).unwrap();
     }

@@ -104,6 +104,11 @@ fn run_together(paths: &[Path], limit: Duration, configure: &dyn Fn(&mut Command
     assert!(left.is_empty(), "files were left behind: {left:?}");
 }
 
+/// A process with a scenario's token and environment, but with no node and no time limit.
+pub fn spawn_isolated<A: Message>(folder: &std::path::Path, arguments: A, body: fn(&Pipe, A)) -> Process {
+    Process::launch(|command| isolate(command, Path::Readv, folder), arguments, body)
+}
+
 fn isolate(command: &mut Command, path: Path, folder: &std::path::Path) {
     for (name, _) in std::env::vars_os() {
         if name.as_encoded_bytes().starts_with(b"TENSORWIRE_") {
