@@ -385,6 +385,22 @@ static void freeing_a_peer_ends_a_call_that_blocks_on_another_thread(void) {
     CHECK(!pthread_join(thread, NULL));
 }
 
+static void a_small_key_of_a_known_owner_is_fetched_at_once(void) {
+    cluster c = cluster_start(NULL);
+    buffers b;
+    buffers_init(&b);
+    uint64_t version = 0, len_bytes = 0;
+    OK(tw_peer_publish(c.owner, KEYS, b.sources, 2, 5, NULL));
+    CHECK(tw_peer_try_fetch(c.reader, "b", b.targets[1], TW_NEWEST, &version, &len_bytes) == TW_PENDING);
+    OK(tw_peer_fetch(c.reader, KEYS, b.targets, 1, TW_NEWEST, 0, NULL, NULL));
+    CHECK(tw_peer_try_fetch(c.reader, "b", b.targets[1], 4, &version, &len_bytes) == TW_PENDING);
+    OK(tw_peer_try_fetch(c.reader, "b", b.targets[1], TW_NEWEST, &version, &len_bytes));
+    CHECK(version == 5 && len_bytes == 100 && !memcmp(b.source, b.target, 200));
+    CHECK(tw_peer_try_fetch(c.reader, "", b.targets[1], 5, &version, &len_bytes) == TW_INVALID_ARGUMENT);
+    buffers_free(&b);
+    cluster_stop(c);
+}
+
 int main(int argc, char **argv) {
     static const test_case cases[] = {
         CASE(keys_of_a_batch_succeed_or_fail_on_their_own),
@@ -393,6 +409,7 @@ int main(int argc, char **argv) {
         CASE(a_queues_fd_is_readable_exactly_while_tags_wait),
         CASE(a_send_ends_once_its_readers_have_fetched_or_skipped),
         CASE(get_returns_new_tensors),
+        CASE(a_small_key_of_a_known_owner_is_fetched_at_once),
         CASE(withdraw_and_delete_end_one_version_or_all),
         CASE(a_second_offer_must_be_a_replica_and_a_relay_is_one),
         CASE(stat_and_list_describe_keys),

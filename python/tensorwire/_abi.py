@@ -296,6 +296,7 @@ _SLOW: dict[str, tuple[Any, ...]] = {
     "tw_peer_free": (u64,),
     "tw_peer_publish_async": (*_BATCH, u64, POINTER(tw_offer_options), _U64S),
     "tw_peer_send": (*_BATCH, u64, i64, POINTER(tw_offer_options), _U64S),
+    "tw_peer_try_fetch": (u64, c_char_p, u64, u64, _U64S, _U64S),
     "tw_peer_fetch_async": (*_BATCH, u64, i64, POINTER(tw_fetch_options), _U64S),
     "tw_peer_get_async": (*_KEYS, u64, i64, POINTER(tw_fetch_options), _U64S),
     "tw_peer_skip_async": (*_KEYS, u64, i64, POINTER(tw_fetch_options), _U64S),

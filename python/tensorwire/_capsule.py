@@ -25,6 +25,11 @@ def name_of(capsule: object) -> bytes | None:
     return PLAIN if _is_valid(py_object(capsule), PLAIN) else None
 
 
+def plain(capsule: object) -> int:
+    address: int = _pointer(capsule, PLAIN)
+    return address
+
+
 def pointers(capsules: Iterable[object], name: bytes) -> Iterator[int]:
     """This does not consume the capsules: each keeps its memory alive until it is collected."""
     return map(_pointer, capsules, repeat(name))

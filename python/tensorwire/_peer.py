@@ -8,7 +8,7 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar, overload
 
-from tensorwire import _args, _devices, _process, _results
+from tensorwire import _args, _at_once, _devices, _process, _results
 from tensorwire._abi import lib, tw_fetch_options, tw_offer_options, tw_peer_options
 from tensorwire._args import Batch
 from tensorwire._errors import check
@@ -116,6 +116,12 @@ class Peer(Handle):
         peers fetch or skip a sent key. With `relay`, each tensor is then offered as a replica,
         until it is withdrawn or the same key is fetched into it again.
         """
+        if type(batch) is dict and len(batch) == 1 and not relay and stream is None:
+            plain = wait is None or (type(wait) in (float, int) and wait >= 0)
+            if plain and type(readers) is int and readers == 1:
+                receipt = _at_once.fetch(self._id, batch, version)
+                if receipt is not None:
+                    return receipt
         return self.fetch_async(
             batch,
             wait=wait,

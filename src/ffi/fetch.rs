@@ -3,16 +3,16 @@
 use std::ffi::c_char;
 
 use super::{
-    args::{self, Growable},
+    args::{self, Growable, Out},
     device,
-    guard::{Outcome, guard},
+    guard::{Failure, Outcome, guard},
     handle::{Handle, tw_op, tw_peer, tw_tensor, tw_view},
-    op::{finish, launch, run_for_receipt, run_for_tensors},
+    op::{finish, give_receipt, launch, run_for_tensors},
     receipt::tw_receipt,
     status::tw_status,
     view,
 };
-use crate::{FetchOptions, Op};
+use crate::FetchOptions;
 
 /// Options of fetch, get, skip and pin.
 #[repr(C)]
@@ -49,18 +49,6 @@ pub(super) unsafe fn fetch_options(
     })
 }
 
-unsafe fn fetch(
-    peer: tw_peer,
-    keys: *const *const c_char,
-    views: *const tw_view,
-    count: usize,
-    options: FetchOptions,
-) -> Outcome<Op> {
-    // SAFETY: the header's rules cover both pointers.
-    let batch = unsafe { view::batch(keys, views, count) }?;
-    Ok(peer.get()?.fetch_async(batch, &options)?)
-}
-
 /// Fills the views, waiting up to `wait_ns` for offers that cover them; a key that is still missing
 /// then is `TW_NOT_FOUND`. `version` may be `TW_NEWEST`. Blocks until every key has ended, and
 /// nothing writes the memory afterwards. A key that fails in mid-transfer leaves its view's
@@ -78,11 +66,43 @@ pub unsafe extern "C" fn tw_peer_fetch(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     unsafe {
-        run_for_receipt(out_receipt, || {
+        give_receipt(out_receipt, || {
             let options = fetch_options(version, wait_ns, options)?;
-            fetch(peer, keys, views, count, options)
+            let (batch, peer) = (view::batch(keys, views, count)?.collect::<Vec<_>>(), peer.get()?);
+            if let [(key, view)] = &batch[..]
+                && let Some(receipt) = peer.fetch_at_once(key, view, &options)
+            {
+                return Ok(receipt.into());
+            }
+            finish(peer.fetch_async(batch, &options)?)
         })
     }
+}
+
+/// Fetches one key if that takes no message and no wait, and gives its version and size. That is so
+/// for a whole key of up to 64 KiB in host memory, published or put on the leader's machine by a peer
+/// that this one has read before. `TW_PENDING` says nothing about the key, and leaves the view's
+/// contents unspecified. `tw_peer_fetch` tries this first; this is for callers that must not block.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_peer_try_fetch(
+    peer: tw_peer,
+    key: *const c_char,
+    view: tw_view,
+    version: u64,
+    out_version: *mut u64,
+    out_len_bytes: *mut u64,
+) -> tw_status {
+    guard(|| {
+        // SAFETY: the header's rules cover the pointers.
+        let (key, out_version, out_len_bytes) = unsafe {
+            let key = args::text(key, "key")?;
+            (key, Out::new(out_version, "out_version")?, Out::new(out_len_bytes, "out_len_bytes")?)
+        };
+        let view = view.get()?;
+        let found = peer.get()?.try_fetch(key, &view, args::version(version))?;
+        out_version.put(found.ok_or(Failure::pending(c"this key takes a fetch"))?)?;
+        out_len_bytes.put(view.len_bytes())
+    })
 }
 
 /// Starts `tw_peer_fetch`. Keep a key's memory valid, and leave it alone, until that key has ended.
@@ -102,7 +122,8 @@ pub unsafe extern "C" fn tw_peer_fetch_async(
     unsafe {
         launch(out_op, || {
             let options = fetch_options(version, wait_ns, options)?;
-            fetch(peer, keys, views, count, options)
+            let batch = view::batch(keys, views, count)?;
+            Ok(peer.get()?.fetch_async(batch, &options)?)
         })
     }
 }

@@ -187,7 +187,39 @@ impl Peer {
         batch: impl IntoIterator<Item = (K, View)>,
         options: &FetchOptions,
     ) -> Result<Arc<Receipt>> {
+        let batch: smallvec::SmallVec<[_; 1]> = batch.into_iter().collect();
+        if let [(key, view)] = &batch[..]
+            && let Some(receipt) = self.fetch_at_once(key.as_ref(), view, options)
+        {
+            return Ok(Arc::new(receipt));
+        }
         self.fetch_async(batch, options)?.result()
+    }
+
+    /// Fetches one key if that takes no message and no wait, and returns its version.
+    ///
+    /// That is so for a whole key of up to 64 KiB in host memory, published or put on the leader's machine
+    /// by a peer that this one has read before. `None` says nothing about the key, and leaves the view's
+    /// contents unspecified. [`fetch`](Self::fetch) tries this first.
+    pub fn try_fetch(&self, key: &str, view: &View, version: Option<u64>) -> Result<Option<u64>> {
+        check_key(0, key)?;
+        check_version(version)?;
+        if view.len_bytes() > Engine::SHOWN_BYTES_MAX {
+            return Ok(None);
+        }
+        check_destination(view).map_err(|error| error.for_key(key))?;
+        self.driver.get()?.shared.with_engine(|engine| engine.fetch_shown(key, view, version))
+    }
+
+    /// `None` leaves the fetch to an op, which also reports whatever is wrong with the arguments.
+    pub(crate) fn fetch_at_once(&self, key: &str, view: &View, options: &FetchOptions) -> Option<Receipt> {
+        if options.relay || options.check().is_err() {
+            return None;
+        }
+        let version = Some(self.try_fetch(key, view, options.version).ok()??);
+        let keys = vec![KeyReceipt { key: key.into(), error: None, version, tensor: None, stat: None }];
+        let transports = vec![crate::wire::message::Transport::Shm];
+        Some(Receipt { bytes: view.len_bytes(), transports, keys, ..Receipt::default() })
     }
 
     /// Starts [`fetch`](Self::fetch).
@@ -198,13 +230,12 @@ impl Peer {
     ) -> Result<Op> {
         options.check()?;
         let (keys, views) = checked_batch(batch, |view| {
-            ensure!(view.is_writable(), InvalidArgument, "the destination is read-only");
             ensure!(
                 !(options.relay && view.layout().footprint().open_ended),
                 InvalidArgument,
                 "a view with a source offset cannot relay; fetch a shard instead"
             );
-            view.layout().ensure_disjoint()
+            check_destination(view)
         })?;
         self.start(keys, |engine, op, keys| engine.fetch(op, keys, Some(views), false, options))
     }
@@ -428,7 +459,16 @@ fn check_source(view: &View) -> Result<()> {
     Ok(())
 }
 
+fn check_destination(view: &View) -> Result<()> {
+    ensure!(view.is_writable(), InvalidArgument, "the destination is read-only");
+    view.layout().ensure_disjoint()
+}
+
 fn checked_key(index: usize, key: &str) -> Result<Key> {
+    check_key(index, key).map(|()| key.into())
+}
+
+fn check_key(index: usize, key: &str) -> Result<()> {
     ensure!(
         index < BATCH_KEYS_MAX,
         LimitExceeded,
@@ -442,7 +482,7 @@ fn checked_key(index: usize, key: &str) -> Result<Key> {
     if key.contains('\0') {
         return Err(error!(InvalidArgument, "it contains a NUL character").for_key(key));
     }
-    Ok(key.into())
+    Ok(())
 }
 
 fn checked_keys<K: AsRef<str>>(keys: impl IntoIterator<Item = K>) -> Result<Vec<Key>> {

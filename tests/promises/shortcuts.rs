@@ -20,6 +20,14 @@ fn a_small_key_is_read_while_its_owner_and_the_node_are_stopped() {
         ["first", "first stored"].iter().for_each(|key| _ = site.read(&reader, key, SMALL));
         [&node, &owner].iter().for_each(|process| process.stop());
         ["published", "stored"].iter().for_each(|key| _ = promptly(|| site.read(&reader, key, SMALL)));
+        let (target, other) = (site.target(SMALL), site.target(SMALL + 1));
+        assert_eq!(reader.try_fetch("published", &target.view(), None), Ok(Some(0)));
+        target.assert_holds(Payload::of("published", 0));
+        for (key, view, version) in
+            [("absent", &target, None), ("stored", &other, None), ("stored", &target, Some(1))]
+        {
+            assert_eq!(reader.try_fetch(key, &view.view(), version), Ok(None));
+        }
         [&node, &owner].iter().for_each(|process| process.resume());
         owner.finish();
         node.finish();

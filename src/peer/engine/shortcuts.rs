@@ -7,7 +7,9 @@ use super::Engine;
 use super::reads::{INLINE_BYTES_MAX, Piece};
 use crate::directory::{Answer, Contact, Indexed};
 use crate::id::{Key, OpId, PeerId};
+use crate::layout::Footprint;
 use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::memory::View;
 use crate::peer::FetchOptions;
 use crate::peer::receipt::{Path, Traffic};
 use crate::wire::message::Transport;
@@ -16,6 +18,30 @@ use crate::wire::message::Transport;
 const SHOWN_PIECES_MAX: usize = 16;
 
 impl Engine {
+    pub const SHOWN_BYTES_MAX: u64 = INLINE_BYTES_MAX;
+
+    /// All of a fetch of one whole key, if both boards have it. Returns its version.
+    pub fn fetch_shown(&mut self, key: &str, view: &View, version: Option<u64>) -> Option<u64> {
+        if !view.device().is_host()
+            || !view.is_writable()
+            || self.ops.queries() > 0
+            || self.offers.has_key(key)
+        {
+            return None;
+        }
+        let Indexed { found, .. } = self.session.index()?.look_up(key)?;
+        let ([source], layout) = (&found.sources[..], view.layout()) else { return None };
+        let (Footprint { spec, region, open_ended }, target) = (layout.footprint(), layout.stream());
+        let matches = version.is_none_or(|version| version == found.version)
+            && (spec == found.spec && region == source.region && region.extent == spec.shape && !open_ended);
+        let end = &self.link_to(source.owner).filter(|_| matches)?.end;
+        // SAFETY: the view is held, and was just found to be writable host memory.
+        unsafe { end.copy_shown(source.offer, &target) }.then(|| {
+            self.transport_stats(Transport::Shm).count_received(Path::Inline, target.len());
+            found.version
+        })
+    }
+
     /// The keys that the index answers, in order, and their owners sorted by peer.
     pub(super) fn look_up(&mut self, keys: &[Key], options: &FetchOptions) -> (Vec<Answer>, Vec<Contact>) {
         let (mut answers, mut contacts) = (Vec::new(), Vec::new());
