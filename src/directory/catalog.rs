@@ -1,11 +1,12 @@
-//! The ordered map from key and version to sources, and the rules for adding one.
+//! The map from key and version to sources, and the rules for adding one.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::ops::{Bound, RangeInclusive};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
+use super::names::Names;
 use super::{Listing, Located, Slot, Standing, Stat, Traits};
 use crate::error::{Result, ensure};
 use crate::id::{Key, OfferId, PeerId};
@@ -59,15 +60,33 @@ pub(super) struct Entry {
     /// Tells this entry from earlier and later ones of the same key and version.
     pub epoch: u64,
     pub spec: Spec,
-    meta: Box<[u8]>,
     pub sources: SmallVec<[Source; 1]>,
-    pub loans: Vec<Loan>,
+    extras: Option<Box<Extras>>,
+}
+
+/// What few entries have.
+#[derive(Debug, Default)]
+struct Extras {
+    meta: Box<[u8]>,
+    loans: Vec<Loan>,
 }
 
 /// Peers without a lease. Their sources are kept for their return, and are invisible meanwhile.
 pub(super) type Away = FxHashSet<PeerId>;
 
 impl Entry {
+    fn meta(&self) -> &[u8] {
+        self.extras.as_ref().map_or(&[], |extras| &extras.meta)
+    }
+
+    pub fn loans(&self) -> &[Loan] {
+        self.extras.as_ref().map_or(&[], |extras| &extras.loans)
+    }
+
+    pub fn loans_mut(&mut self) -> &mut Vec<Loan> {
+        &mut self.extras.get_or_insert_default().loans
+    }
+
     pub fn visible<'a>(&'a self, away: &'a Away) -> impl Iterator<Item = &'a Source> + Clone {
         self.sources.iter().filter(|source| !away.contains(&source.id.0))
     }
@@ -87,8 +106,7 @@ impl Entry {
 
 #[derive(Debug)]
 pub(super) struct Catalog {
-    /// The entries of a key ascend by version.
-    keys: BTreeMap<Key, VecDeque<Entry>>,
+    keys: Names,
     by_owner: FxHashMap<PeerId, BTreeMap<OfferId, (Key, u64)>>,
     pub away: Away,
     next_epoch: u64,
@@ -100,7 +118,7 @@ pub(super) struct Catalog {
 impl Catalog {
     pub fn new(first_epoch: u64) -> Self {
         Self {
-            keys: BTreeMap::new(),
+            keys: Names::default(),
             by_owner: FxHashMap::default(),
             away: Away::default(),
             next_epoch: first_epoch,
@@ -111,20 +129,11 @@ impl Catalog {
 
     /// The named version of a key, or all of them, newest first.
     pub fn entries(&self, key: &str, version: Option<u64>) -> impl Iterator<Item = &Entry> + Clone {
-        let named = self.keys.get(key).map(|entries| {
-            match version.map(|version| entries.binary_search_by_key(&version, |entry| entry.version)) {
-                None => entries.range(..),
-                Some(Ok(index)) => entries.range(index..=index),
-                Some(Err(_)) => entries.range(..0),
-            }
-        });
-        named.unwrap_or_default().rev()
+        self.keys.entries(key, version)
     }
 
     pub fn entry_mut(&mut self, key: &str, version: u64) -> Option<&mut Entry> {
-        let entries = self.keys.get_mut(key)?;
-        let index = entries.binary_search_by_key(&version, |entry| entry.version).ok()?;
-        Some(&mut entries[index])
+        self.keys.entry_mut(key, version)
     }
 
     pub fn offers_of(&self, owner: PeerId) -> impl Iterator<Item = OfferId> {
@@ -169,25 +178,16 @@ impl Catalog {
             self.remove(source);
         }
 
-        let slot = self.keys.entry(Key::clone(key));
-        let key = Key::clone(slot.key());
-        let entries = slot.or_insert_with(|| VecDeque::with_capacity(1));
-        let index = entries.binary_search_by_key(version, |entry| entry.version).unwrap_or_else(|index| {
-            self.next_epoch = self.next_epoch.wrapping_add(1);
-            let (epoch, spec, sources) = (self.next_epoch, spec.clone(), SmallVec::new());
-            entries.insert(
-                index,
-                Entry { version: *version, epoch, spec, meta: Box::default(), sources, loans: Vec::new() },
-            );
-            index
-        });
-        let entry = &mut entries[index];
-        if listing.standing == Standing::Replacing && !replaced.is_empty() {
-            self.next_epoch = self.next_epoch.wrapping_add(1);
-            (entry.epoch, entry.meta) = (self.next_epoch, Box::default());
+        self.next_epoch = self.next_epoch.wrapping_add(1);
+        let (version, epoch) = (*version, self.next_epoch);
+        let fresh = || Entry { version, epoch, spec: spec.clone(), sources: SmallVec::new(), extras: None };
+        let (key, entry) = self.keys.entry_or(key, version, fresh);
+        let replaces = listing.standing == Standing::Replacing && !replaced.is_empty();
+        if replaces {
+            entry.epoch = epoch;
         }
-        if entry.meta.is_empty() {
-            entry.meta = listing.meta.as_slice().into();
+        if (replaces || entry.meta().is_empty()) && entry.meta() != listing.meta.as_slice() {
+            entry.extras.get_or_insert_default().meta = listing.meta.as_slice().into();
         }
         entry.sources.push(Source {
             id: (owner, listing.offer),
@@ -196,7 +196,7 @@ impl Catalog {
             picks: 0,
         });
         self.changed.push(Key::clone(&key));
-        self.by_owner.entry(owner).or_default().insert(listing.offer, (key, *version));
+        self.by_owner.entry(owner).or_default().insert(listing.offer, (key, version));
         Ok(replaced)
     }
 
@@ -272,14 +272,10 @@ impl Catalog {
         if offers.is_empty() {
             self.by_owner.remove(&id.0);
         }
-        let entries = self.keys.get_mut(&key)?;
-        let index = entries.binary_search_by_key(&version, |entry| entry.version).ok()?;
-        entries[index].sources.retain(|source| source.id != id);
-        if entries[index].sources.is_empty() {
-            entries.remove(index);
-            if entries.is_empty() {
-                self.keys.remove(&key);
-            }
+        let sources = &mut self.keys.entry_mut(&key, version)?.sources;
+        sources.retain(|source| source.id != id);
+        if sources.is_empty() {
+            self.keys.remove(&key, version);
         }
         self.changed.push(Key::clone(&key));
         Some(key)
@@ -307,7 +303,7 @@ impl Catalog {
             sources: entry.visible(&self.away).count() as u32,
             sent: entry.visible(&self.away).any(|source| source.traits.sent),
             stored: entry.visible(&self.away).any(|source| source.traits.stored),
-            meta: entry.meta.to_vec(),
+            meta: entry.meta().to_vec(),
             versions,
         })
     }
@@ -315,7 +311,7 @@ impl Catalog {
     /// One page of the keys with a prefix, and the key after which the next page starts.
     pub fn list(&self, prefix: &str, after: Option<&str>) -> (Vec<Stat>, Option<Key>) {
         let start = after.map_or(Bound::Included(prefix), Bound::Excluded);
-        let keys = self.keys.range::<str, _>((start, Bound::Unbounded)).map(|(key, _)| key);
+        let keys = self.keys.keys_from(start);
         let page: Vec<_> = keys.take_while(|key| key.starts_with(prefix)).take(MESSAGE_ITEMS_MAX).collect();
         let more = page.get(MESSAGE_ITEMS_MAX - 1).map(|&key| Key::clone(key));
         (page.into_iter().filter_map(|key| self.stat(key, None)).collect(), more)
@@ -325,7 +321,6 @@ impl Catalog {
         if !self.away.iter().any(|peer| self.by_owner.contains_key(peer)) {
             return self.keys.len();
         }
-        let visible = |entry: &Entry| entry.visible(&self.away).next().is_some();
-        self.keys.values().filter(|entries| entries.iter().any(visible)).count()
+        self.keys.count(|entry| entry.visible(&self.away).next().is_some())
     }
 }

@@ -55,7 +55,8 @@ fn choose_in(entry: &Entry, away: &Away, reader: PeerId, want: &Want) -> Choice 
         ));
     }
 
-    let load = |source: &Source| entry.loans.iter().filter(|loan| loan.lenders.contains(&source.id)).count();
+    let load =
+        |source: &Source| entry.loans().iter().filter(|loan| loan.lenders.contains(&source.id)).count();
     if sources.len() > 1 {
         sources.sort_by_cached_key(|source| {
             let (copied, remote) = (want.in_place && !source.traits.stored, source.id.0 != reader);
@@ -67,7 +68,7 @@ fn choose_in(entry: &Entry, away: &Away, reader: PeerId, want: &Want) -> Choice 
         let replicas = sources.iter().copied().filter(|source| source.traits.relay);
         let free: Vec<_> = replicas.clone().filter(|source| load(source) < RELAY_FANOUT).collect();
         let coming =
-            replicas.map(|source| source.region(whole)).chain(entry.loans.iter().map(|loan| &loan.region));
+            replicas.map(|source| source.region(whole)).chain(entry.loans().iter().map(|loan| &loan.region));
         match take_cover(&plan, &free, whole) {
             Some(from_replicas) => chosen = from_replicas,
             None if plan.cover(coming).is_some() => return Choice::Queued,

@@ -9,6 +9,7 @@ mod cluster;
 mod errands;
 mod index;
 mod message;
+mod names;
 mod rosters;
 #[cfg(test)]
 mod tests;

@@ -89,7 +89,7 @@ impl Directory {
                 .footprint
                 .as_ref()
                 .map_or_else(|| Region::whole(&found.spec.shape), |footprint| footprint.region.clone());
-            entry.loans.push(Loan { slot, region, lenders });
+            entry.loans_mut().push(Loan { slot, region, lenders });
             self.waiters.loans.insert(slot, (Key::clone(&want.key), found.version));
         }
     }
@@ -147,7 +147,7 @@ impl Directory {
         while let Some((&slot, _)) = self.waiters.loans.range(slots.clone()).next() {
             let (key, version) = self.waiters.loans.remove(&slot).expect("just found");
             if let Some(entry) = self.catalog.entry_mut(&key, version) {
-                entry.loans.retain(|loan| loan.slot != slot);
+                entry.loans_mut().retain(|loan| loan.slot != slot);
             }
             self.touch(&key);
         }
