@@ -939,6 +939,17 @@ tw_status tw_peer_fetch(struct tw_peer peer,
                         const struct tw_fetch_options *options,
                         struct tw_receipt *out_receipt);
 
+// Fetches one key if that takes no message and no wait, and gives its version and size. That is so
+// for a whole key of up to 64 KiB in host memory, published or put on the leader's machine by a peer
+// that this one has read before. `TW_PENDING` says nothing about the key, and leaves the view's
+// contents unspecified. `tw_peer_fetch` tries this first; this is for callers that must not block.
+tw_status tw_peer_try_fetch(struct tw_peer peer,
+                            const char *key,
+                            struct tw_view view,
+                            uint64_t version,
+                            uint64_t *out_version,
+                            uint64_t *out_len_bytes);
+
 // Starts `tw_peer_fetch`. Keep a key's memory valid, and leave it alone, until that key has ended.
 // Free the op with `tw_op_free`.
 tw_status tw_peer_fetch_async(struct tw_peer peer,
