@@ -1,7 +1,7 @@
 # The rdma transport, on Soft-RoCE in an emulated guest.
 
 RDMA_MODEL := $(PY_TARGET)/models/all-MiniLM-L6-v2/model.safetensors
-RDMA_DMABUF := $(PY_TARGET)/libdmabuf-verbs.so
+RDMA_SHIM := $(PY_TARGET)/libverbs-shim.so
 RDMA_MODEL_URL := $(or $(HF_ENDPOINT),https://huggingface.co)/sentence-transformers/all-MiniLM-L6-v2/resolve/main/model.safetensors
 
 .PHONY: test-rdma test-rdma-full setup-rdma
@@ -16,8 +16,8 @@ setup-rdma:
 test-rdma: setup-rdma doubles $(RDMA_MODEL) $(PY_TOOLS)/ready ## Check the verbs declarations, and test rdma on Soft-RoCE
 	cargo test --workspace --locked --test headers -- --ignored every_declaration_agrees
 	cargo build --locked -p tensorwire -p tensorwire-cli
-	$(CC) -shared -fPIC -Wall -Wextra -Werror tests/rdma/dmabuf.c -libverbs -o '$(RDMA_DMABUF)'
-	TEST_DOUBLES='$(DOUBLES)' TEST_DMABUF_VERBS='$(RDMA_DMABUF)' \
+	$(CC) -shared -fPIC -Wall -Wextra -Werror tests/rdma/shim.c -libverbs -o '$(RDMA_SHIM)'
+	TEST_DOUBLES='$(DOUBLES)' TEST_VERBS_SHIM='$(RDMA_SHIM)' \
 		TEST_MODEL='$(RDMA_MODEL)' TEST_PYTHON='$(PY_TOOLS)/bin/python' \
 		TENSORWIRE_LIBRARY='$(PY_TARGET)/debug/libtensorwire.so' ci/test-rdma
 

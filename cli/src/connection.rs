@@ -34,7 +34,7 @@ impl TokenFile {
 
 #[derive(clap::Args)]
 pub struct Nics {
-    /// The RDMA ports to use, each NAME[:PORT][/gid=N][/mtu=N][/tclass=N][/sl=N] [default:
+    /// The RDMA ports to use, each NAME[:PORT][/gid=N][/mtu=N][/tclass=N][/sl=N][/pkey=N] [default:
     /// $TENSORWIRE_NICS, else all]
     #[arg(long = "nics", value_name = "NICS", value_delimiter = ',')]
     pub chosen: Option<Vec<String>>,

@@ -19,7 +19,7 @@ pub(crate) use board::Board;
 pub(crate) use fit::{BestFit, lines_for};
 pub(crate) use line::{Allocator, Attempt, Line};
 pub use pool::{Pool, PoolRequest, PoolStats};
-pub(crate) use segment::{Mapping, Segment, sealed_memfd};
+pub(crate) use segment::{Mapping, Segment, prefer_huge_pages, sealed_memfd};
 pub use view::{Owner, Tensor, View};
 
 /// Reads a size such as `4096`, `512 MiB` or `1.5GB`.

@@ -18,6 +18,26 @@ pub(super) const HUGE_PAGE_BYTES: u64 = 2 << 20;
 /// Linux 6.1. It works whatever `shmem_enabled` says, short of `deny`.
 const MADV_COLLAPSE: libc::c_int = 25;
 
+/// Puts part of a sparse segment on huge pages, as far as the kernel has them, and keeps its contents.
+/// Pages that have been pinned can no longer be moved there.
+///
+/// # Safety
+/// The addresses are whole huge pages of a segment that lives throughout the call.
+pub(crate) unsafe fn prefer_huge_pages(addresses: &Range<u64>) {
+    // SAFETY: the caller's contract, and neither advice changes any byte.
+    unsafe {
+        // Collapsing needs one page in each huge one.
+        for address in addresses.clone().step_by(HUGE_PAGE_BYTES as usize) {
+            let _ = mm::madvise(address as *mut c_void, 1, Advice::LinuxPopulateWrite);
+        }
+        libc::madvise(
+            addresses.start as *mut c_void,
+            (addresses.end - addresses.start) as usize,
+            MADV_COLLAPSE,
+        );
+    }
+}
+
 /// A memfd whose size is fixed, so that no process can make another's mapping fault.
 pub(crate) fn sealed_memfd(len_bytes: u64) -> Result<Fd> {
     // Past this limit the kernel would send SIGXFSZ.

@@ -46,7 +46,7 @@ pub struct PeerOptions {
     pub listen: Option<String>,
     /// `HOST` or `HOST:PORT` for readers to dial, where they cannot use the bound one.
     pub advertise: Option<String>,
-    /// The RDMA ports that it may use, each `NAME[:PORT][/gid=N][/mtu=N][/tclass=N][/sl=N]`; by default
+    /// The RDMA ports that it may use, each `NAME[:PORT][/gid=N][/mtu=N][/tclass=N][/sl=N][/pkey=N]`; by default
     /// all. If none of those given works, that is an error.
     pub nics: Option<Vec<String>>,
 }

@@ -2,6 +2,7 @@
 
 use std::process::Command;
 
+use rustix::process::{Resource, Rlimit, setrlimit};
 use tensorwire::NicStats;
 
 use crate::harness::*;
@@ -46,6 +47,26 @@ pub fn counts(peer: &Peer, counter: fn(&NicStats) -> u64) -> Vec<u64> {
 
 pub fn total(peer: &Peer, counter: fn(&NicStats) -> u64) -> u64 {
     counts(peer, counter).iter().sum()
+}
+
+/// A figure in kB from a file of `/proc/self`.
+pub fn own_bytes(file: &str, field: &str) -> usize {
+    let text = std::fs::read_to_string(format!("/proc/self/{file}")).unwrap();
+    let line = text.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+    line.trim_matches([':', ' ', '\t', 'k', 'B']).parse::<usize>().unwrap() * KIB
+}
+
+/// What the kernel counts against this process's locked-memory limit.
+pub fn pinned_bytes() -> usize {
+    own_bytes("status", "VmPin")
+}
+
+/// Makes this process an ordinary user's, with that limit.
+pub fn limit_locked_memory(len_bytes: usize) {
+    let limit = Some(len_bytes as u64);
+    setrlimit(Resource::Memlock, Rlimit { current: limit, maximum: limit }).unwrap();
+    // SAFETY: it has no preconditions.
+    assert_eq!(unsafe { libc::setuid(65534) }, 0);
 }
 
 /// Reads "small" until both rails have carried some of it since the call.
@@ -110,6 +131,22 @@ impl Wire {
 impl Drop for Wire {
     fn drop(&mut self) {
         run(&format!("tc qdisc del dev rail{} root", self.0));
+    }
+}
+
+/// A change to the network, until the drop undoes it.
+pub struct Changed(&'static str);
+
+impl Changed {
+    pub fn new(command: &str, undo: &'static str) -> Self {
+        run(command);
+        Self(undo)
+    }
+}
+
+impl Drop for Changed {
+    fn drop(&mut self) {
+        run(self.0);
     }
 }
 

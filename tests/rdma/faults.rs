@@ -7,6 +7,7 @@ guest_tests! {
     a_cut_rail_hands_its_work_to_the_other_and_is_used_again_when_it_returns,
     with_both_rails_cut_the_read_fails_in_time_and_writes_nothing_later,
     with_both_rails_cut_tcp_takes_over_until_they_return,
+    idle_rails_that_are_cut_together_are_given_up_together,
     with_the_owner_killed_the_read_fails_and_writes_nothing_later,
     a_cancelled_read_ends_only_when_its_requests_have,
     a_revoked_read_is_withdrawn_and_harms_no_other_on_its_rails,
@@ -79,6 +80,28 @@ fn with_both_rails_cut_tcp_takes_over_until_they_return(site: &Site) {
     eventually("rdma is used again", || transports() == [Transport::Rdma]);
     use_both_rails(site, &reader);
     owner.finish();
+}
+
+fn idle_rails_that_are_cut_together_are_given_up_together(site: &Site) {
+    // One port against three makes three rails, and this read is one chain.
+    const LEN_BYTES: usize = 256 * KIB;
+    let options = site.options().transports([Transport::Rdma, Transport::Tcp]);
+    let owner = Peer::connect(&options.clone().nics(["rxe0"])).unwrap();
+    let reader = Peer::connect(&options.nics(["rxe1", "rxe2", "rxe3"]).stall_timeout(STALL_TIMEOUT)).unwrap();
+    site.publish(&owner, "wide", 0, 3 * MIB);
+    site.publish(&owner, "key", 0, LEN_BYTES);
+    eventually("every rail carries bytes", || {
+        site.read(&reader, "wide", 3 * MIB);
+        counts(&reader, |nic| nic.read_bytes).iter().all(|&bytes| bytes > 0)
+    });
+    let (_cut, target) = (Wire::cut(0), site.target(LEN_BYTES));
+    let op = reader.fetch_async([("key", target.view())], &waiting()).unwrap();
+    let failed = || counts(&reader, |nic| nic.failures).iter().filter(|&&failures| failures > 0).count();
+    eventually("a second rail fails", || failed() >= 2);
+    // A rail's timeout is almost twice this, so the third has not waited for the second.
+    assert!(happens_within(STALL_TIMEOUT / 10, || failed() == 3));
+    assert_eq!(ended(&op).unwrap().transports, [Transport::Tcp]);
+    target.assert_holds(Payload::of("key", 0));
 }
 
 fn with_the_owner_killed_the_read_fails_and_writes_nothing_later(site: &Site) {

@@ -1,6 +1,6 @@
-//! Device memory over `rdma`, on the CUDA double. `dmabuf.c` lets Soft-RoCE reach the double's memory.
+//! Device memory over `rdma`, on the CUDA double. `shim.c` lets Soft-RoCE reach the double's memory.
 
-use tensorwire::Device;
+use tensorwire::{Device, PutOptions};
 
 use super::fabric::*;
 use crate::harness::*;
@@ -10,6 +10,7 @@ guest_tests! {
     other_device_memory_is_staged_until_it_has_been_reused,
     it_is_staged_where_the_nic_takes_no_dma_buf_or_the_device_cannot_flush,
     with_both_rails_cut_a_direct_read_is_staged_over_tcp,
+    a_put_that_the_store_cannot_pin_is_staged_over_tcp,
     a_freed_device_tensor_is_withdrawn_and_its_neighbour_arrives,
 }
 
@@ -17,7 +18,7 @@ const LEN_BYTES: usize = 512 * KIB;
 
 /// Runs `body` in a process whose GPUs export dma-bufs, with these attributes replaced.
 fn on_gpus(site: &Site, nic_takes_dma_buf: bool, attributes: &str, body: fn(&Site, &Pipe)) {
-    let verbs = if nic_takes_dma_buf { std::env::var("TEST_DMABUF_VERBS").unwrap() } else { String::new() };
+    let verbs = if nic_takes_dma_buf { super::shim::path() } else { String::new() };
     let variables = [
         ("DOUBLES_GPUDIRECT", "1"),
         ("DOUBLES_CUDA_ATTRIBUTES", attributes),
@@ -125,9 +126,32 @@ fn with_both_rails_cut_a_direct_read_is_staged_over_tcp(site: &Site) {
     });
 }
 
+fn a_put_that_the_store_cannot_pin_is_staged_over_tcp(site: &Site) {
+    on_gpus(site, true, "", |site, _| {
+        let node = site.spawn(|_, parent| {
+            limit_locked_memory(8 * MIB);
+            let node = Node::start(&NodeOptions::default().lease(PATIENCE).nics(["rxe0"])).unwrap();
+            parent.say(node.address().to_owned());
+            parent.expect("finish");
+        });
+        let site = site.at(&node.hear::<String>());
+        let options = site.options().nics(["rxe2"]).transports([Transport::Rdma, Transport::Tcp]);
+        let (writer, source) =
+            (Peer::connect(&options).unwrap(), on_gpu(0, Payload::of("key", 0), LEN_BYTES));
+        writer.put([("key", registered(&writer, source.view()))], &PutOptions::default()).unwrap();
+        assert_eq!(doubles::counter("d2h_bytes"), LEN_BYTES as u64);
+        site.read(&writer, "key", LEN_BYTES);
+        writer.close();
+        node.finish();
+    });
+}
+
 fn a_freed_device_tensor_is_withdrawn_and_its_neighbour_arrives(site: &Site) {
     on_gpus(site, true, "", |site, _| {
-        let [owner, reader] = ["rxe0", "rxe2"].map(|nic| Peer::connect(&site.options().nics([nic])).unwrap());
+        // Being allowed to fall back must not make the neighbours start again.
+        let options = site.options().transports([Transport::Rdma, Transport::Tcp]);
+        let [owner, reader] =
+            ["rxe0", "rxe2"].map(|nic| Peer::connect(&options.clone().nics([nic])).unwrap());
         // The first fills the rail's window, so the second is asked of the NIC only after it has been freed.
         let keys = [("first", 10 * MIB), ("freed", LEN_BYTES), ("last", LEN_BYTES)];
         for (key, len_bytes) in keys {

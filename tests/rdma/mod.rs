@@ -17,4 +17,6 @@ mod fabric;
 mod faults;
 mod gpudirect;
 mod refusals;
+mod registration;
+mod shim;
 mod transfers;

@@ -1,13 +1,13 @@
 //! What cannot work says why, and falls back where that is allowed.
 
-use rustix::process::{Resource, Rlimit, setrlimit};
-
 use super::fabric::*;
 use crate::harness::*;
 
 guest_tests! {
     a_registration_past_the_locked_memory_limit_names_the_size_the_limit_and_the_fix,
-    a_port_that_is_down_is_listed_passed_over_and_refused_by_name,
+    a_registration_that_only_one_nic_has_room_for_is_undone,
+    a_port_that_is_down_is_listed_refused_by_name_and_used_when_it_returns,
+    a_port_whose_first_gid_has_no_path_uses_its_second,
     rails_that_reach_nothing_are_named_and_other_pairs_are_tried,
     the_settings_of_a_nic_are_obeyed_or_refused,
 }
@@ -34,9 +34,7 @@ fn a_registration_past_the_locked_memory_limit_names_the_size_the_limit_and_the_
     const MENTIONS: &[&str] = &["3145728 bytes", "limit is 2097152 bytes", "ulimit -l"];
     let (owner, reader) = (spawn_owner(site, LEN_BYTES), reader(site));
     let limited = site.spawn(|site, parent| {
-        setrlimit(Resource::Memlock, Rlimit { current: Some(2 << 20), maximum: Some(2 << 20) }).unwrap();
-        // SAFETY: it has no preconditions.
-        assert_eq!(unsafe { libc::setuid(65534) }, 0);
+        limit_locked_memory(2 * MIB);
         assert!(Transport::Rdma.probe().unwrap()[0].contains("2097152 bytes"));
         let options = site.options().nics(["rxe2"]);
         let strict = Peer::connect(&options).unwrap();
@@ -64,8 +62,21 @@ fn a_registration_past_the_locked_memory_limit_names_the_size_the_limit_and_the_
     owner.finish();
 }
 
-fn a_port_that_is_down_is_listed_passed_over_and_refused_by_name(site: &Site) {
-    let _unplugged = Unplugged::new(2);
+fn a_registration_that_only_one_nic_has_room_for_is_undone(site: &Site) {
+    let owner = spawn_owner(site, SMALL);
+    site.spawn(|site, _| {
+        limit_locked_memory(3 * MIB);
+        let (reader, view) = (reader(site), site.target(2 * MIB).view());
+        assert_fails(reader.register(std::slice::from_ref(&view)), ErrorKind::LimitExceeded, &["rxe3"]);
+        assert_eq!(pinned_bytes(), 0);
+        site.read(&reader, "small", LARGE);
+    })
+    .join();
+    owner.finish();
+}
+
+fn a_port_that_is_down_is_listed_refused_by_name_and_used_when_it_returns(site: &Site) {
+    let unplugged = Unplugged::new(2);
     let listed = tensorwire::nics(None).unwrap();
     assert_eq!(listed.iter().map(|nic| nic.usable).collect::<Vec<_>>(), [true, true, false, true]);
     assert_eq!(listed[0].detail, "RoCE v2, 192.0.2.1 (GID 1), MTU 4096");
@@ -76,9 +87,36 @@ fn a_port_that_is_down_is_listed_passed_over_and_refused_by_name(site: &Site) {
     );
 
     let (owner, reader) = (owner(site), reader(site));
+    site.publish(&owner, "small", 0, LARGE);
+    site.read(&reader, "small", LARGE);
+    assert_eq!(counts(&reader, |nic| nic.read_bytes), [0, LARGE as u64]);
+    drop(unplugged);
+    // Four chains, since its rail is one of three.
+    site.publish(&owner, "wide", 0, 3 * MIB + 1);
+    eventually("it carries bytes", || {
+        site.read(&reader, "wide", 3 * MIB + 1);
+        counts(&reader, |nic| nic.read_bytes)[0] > 0
+    });
+}
+
+fn a_port_whose_first_gid_has_no_path_uses_its_second(site: &Site) {
+    let _second_network = Changed::new(
+        "ip address add 198.51.100.1/24 dev rail0 && ip address add 198.51.100.3/24 dev rail2 && \
+         ip neighbour replace 192.0.2.1 dev rail2 lladdr 02:00:00:00:00:99",
+        "ip address del 198.51.100.1/24 dev rail0 && ip address del 198.51.100.3/24 dev rail2 && \
+         ip neighbour del 192.0.2.1 dev rail2",
+    );
+    eventually("the GIDs are there", || {
+        tensorwire::nics(Some(&["rxe0/gid=2".into(), "rxe2/gid=2".into()]))
+            .unwrap()
+            .iter()
+            .all(|nic| nic.usable)
+    });
+    let [owner, reader] = ["rxe0", "rxe2"]
+        .map(|nic| Peer::connect(&site.options().nics([nic]).stall_timeout(STALL_TIMEOUT)).unwrap());
     site.publish(&owner, "key", 0, LARGE);
     site.read(&reader, "key", LARGE);
-    assert_eq!(counts(&reader, |nic| nic.read_bytes), [0, LARGE as u64]);
+    assert!(total(&reader, |nic| nic.failures) > 0, "the first GID has a path");
 }
 
 fn rails_that_reach_nothing_are_named_and_other_pairs_are_tried(site: &Site) {
@@ -104,6 +142,7 @@ fn the_settings_of_a_nic_are_obeyed_or_refused(site: &Site) {
     assert_fails(connect("rxe9"), ErrorKind::Unsupported, &["no NIC rxe9", "rxe0, rxe1, rxe2, rxe3"]);
     assert_fails(connect("rxe0:2"), ErrorKind::Unsupported, &["no NIC rxe0:2"]);
     assert_fails(connect("rxe0/gid=9"), ErrorKind::Unsupported, &["no GID at index 9"]);
+    assert_fails(connect("rxe0/pkey=200"), ErrorKind::Unsupported, &["no partition key at index 200"]);
 
     let owner = connect("rxe0/gid=1").unwrap();
     site.publish(&owner, "key", 0, MIB);
@@ -112,7 +151,7 @@ fn the_settings_of_a_nic_are_obeyed_or_refused(site: &Site) {
         ErrorKind::Unsupported,
         &["no two NICs"],
     );
-    let (reader, before) = (connect("rxe2:1/mtu=1024/tclass=106/sl=3").unwrap(), packets());
+    let (reader, before) = (connect("rxe2:1/mtu=1024/tclass=106/sl=3/pkey=0").unwrap(), packets());
     site.read(&reader, "key", MIB);
     assert!(packets()[2] - before[2] >= MIB / 1024);
 }

@@ -113,7 +113,8 @@ fn short_runs_on_either_side_are_packed(site: &Site) {
 }
 
 fn memory_that_is_used_once_is_copied_and_memory_that_is_reused_is_registered(site: &Site) {
-    const LEN_BYTES: usize = 100 * KIB;
+    /// Two NICs would register it at once from 512 KiB on.
+    const LEN_BYTES: usize = 400 * KIB;
     let (owner, reader, target) = (owner(site), reader(site), site.target(LEN_BYTES));
     site.publish(&owner, "key", 0, LEN_BYTES);
     let view = target.view();
@@ -165,6 +166,7 @@ fn the_store_takes_and_gives_values(site: &Site) {
     let batch = [("small", site.source("small", 0, LARGE).view())];
     assert_eq!(writer.put(batch, &PutOptions::default()).unwrap().transports, [Transport::Rdma]);
     writer.close();
+    assert!(own_bytes("smaps_rollup", "ShmemPmdMapped") >= 64 * MIB, "the slice was pinned on small pages");
     use_both_rails(&site, &reader);
     site.assert_path_taken(&reader);
     assert_eq!(total(&reader, |nic| nic.packed_bytes), 0);

@@ -16,7 +16,7 @@ use crate::peer::op::Outcome;
 use crate::peer::receipt::Traffic;
 
 /// A channel that finds that it cannot read some memory takes another way the next time.
-const ATTEMPTS_MAX: u32 = 4;
+pub(super) const ATTEMPTS_MAX: u32 = 4;
 
 /// The seats that wait for the node's answer.
 pub(super) type Seats = FxHashMap<SeatId, oneshot::Sender<Result<Roster>>>;

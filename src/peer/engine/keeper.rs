@@ -9,11 +9,12 @@ use std::time::{Duration, Instant};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::epoll::EventFlags;
 
+use super::guests::ATTEMPTS_MAX;
 use super::parked::Parked;
 use super::reads::Piece;
 use super::{Engine, deadline_after, relisting};
 use crate::directory::{Contact, Listing, Request, Standing, Usage};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::{OfferId, OpId, PeerId, ReadId};
 use crate::layout::{Selection, Spec};
 use crate::limits::MESSAGE_ITEMS_MAX;
@@ -45,6 +46,14 @@ pub(super) struct Arrival {
     terms: Arc<Terms>,
 }
 
+/// A read of a writer's offer into a slot.
+struct Intake {
+    slot: OfferId,
+    arrival: Box<Arrival>,
+    writer: Arc<Contact>,
+    attempts: u32,
+}
+
 pub(super) enum Waiter {
     /// For a slot to write, or a value to read, in place.
     Tenant(Client),
@@ -68,7 +77,7 @@ pub(in crate::peer) struct Keeper {
     tenants: FxHashMap<u64, Tenant>,
     lifelines: FxHashMap<u64, u64>,
     pub(super) parked: FxHashMap<(u64, ReadId), Parked>,
-    pulling: FxHashMap<(PeerId, OfferId), (OfferId, Box<Arrival>)>,
+    pulling: FxHashMap<(PeerId, OfferId), Intake>,
     /// Announced to the directory, each with one use.
     pub(super) listing: FxHashMap<OfferId, Client>,
     /// Announced again, and not yet confirmed.
@@ -294,7 +303,19 @@ impl Engine {
     /// The store has read a writer's offer, or failed to.
     pub(super) fn end_pull(&mut self, source: (PeerId, OfferId), result: Result<()>) {
         let keeper = self.keeper();
-        let Some((id, arrival)) = keeper.pulling.remove(&source) else { return };
+        let Some(intake) = keeper.pulling.get_mut(&source) else { return };
+        intake.attempts += 1;
+        if result.as_ref().is_err_and(|error| error.kind() == ErrorKind::Unsupported)
+            && intake.attempts < ATTEMPTS_MAX
+        {
+            let (slot, writer, Client { op, index, .. }) =
+                (intake.slot, Arc::clone(&intake.writer), intake.arrival.client);
+            if let Ok(slot) = keeper.view(slot) {
+                let piece = Piece::new(index, source.1, Selection::All, slot.layout().stream(), &slot);
+                return drop(self.request(&writer, op, 1, vec![piece]));
+            }
+        }
+        let Some(Intake { slot: id, arrival, .. }) = keeper.pulling.remove(&source) else { return };
         match result {
             Ok(()) => self.list_value(id, &arrival),
             Err(error) => {
@@ -329,7 +350,9 @@ impl Engine {
                     match keeper.view(id) {
                         // The slot's use keeps this memory for the read, until `end_pull`.
                         Ok(slot) if !keeper.pulling.contains_key(&source) => {
-                            keeper.pulling.insert(source, (id, arrival));
+                            let intake =
+                                Intake { slot: id, arrival, writer: Arc::clone(&writer), attempts: 0 };
+                            keeper.pulling.insert(source, intake);
                             let piece =
                                 Piece::new(index, offer, Selection::All, slot.layout().stream(), &slot);
                             pulls.entry((writer.peer, op)).or_insert((writer, Vec::new())).1.push(piece);

@@ -5,6 +5,13 @@ use std::net::{IpAddr, Ipv6Addr};
 use ibverbs_sys::{IBV_GID_TYPE_ROCE_V2, ibv_gid_entry};
 use serde::{Deserialize, Serialize};
 
+use crate::limits::NICS_MAX;
+
+/// The rails of a channel, spare ones included.
+pub(super) const RAILS_MAX: usize = NICS_MAX * NICS_MAX;
+/// The GIDs of one family that a port tries.
+const FAMILY_GIDS_MAX: usize = 4;
+
 /// Only addresses of one family reach each other. The best comes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(super) enum Family {
@@ -35,7 +42,7 @@ pub(super) struct Address {
 }
 
 impl Address {
-    /// The first GID of each family, the best first; or only the one at `wanted_index`.
+    /// The first few GIDs of each family, the best first; or only the one at `wanted_index`.
     pub fn choose(table: &[ibv_gid_entry], ethernet: bool, wanted_index: Option<u8>) -> Vec<Self> {
         let address = |entry: &ibv_gid_entry| {
             let bytes: [u8; 16] = entry.gid.map(u64::to_ne_bytes).as_flattened().try_into().ok()?;
@@ -53,8 +60,8 @@ impl Address {
         let mut addresses: Vec<_> = table.iter().filter_map(address).collect();
         addresses.retain(|address| wanted_index.is_none_or(|index| index == address.gid_index));
         addresses.sort_by_key(|address| (address.family, address.gid_index));
-        addresses.dedup_by_key(|address| address.family);
-        addresses
+        let families = addresses.chunk_by(|a, b| a.family == b.family);
+        families.flat_map(|family| family.iter().take(FAMILY_GIDS_MAX).copied()).collect()
     }
 
     /// A guess, since GIDs carry no netmask: the same /24 in IPv4, else the same /64.
@@ -70,49 +77,86 @@ impl Address {
     }
 }
 
-/// What a peer says of one of its ports when a channel opens. One that is down has no address.
+/// What a peer says of one of its ports when a channel opens.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Card {
     pub name: String,
+    pub up: bool,
     pub addresses: Vec<Address>,
 }
 
-/// A port of the reader and one of the owner, by their positions.
+impl Card {
+    fn addresses_of(&self, family: Family) -> impl Iterator<Item = (usize, Address)> {
+        let addresses = self.addresses.iter().copied().filter(move |address| address.family == family);
+        addresses.take(FAMILY_GIDS_MAX).enumerate()
+    }
+
+    /// The pairs of GIDs that are worth a try, the likeliest first. A port may have addresses on several
+    /// networks, of which only one carries RDMA.
+    fn paths_to(&self, other: &Self) -> Vec<(Address, Address)> {
+        let mut families = self.addresses.iter().map(|address| address.family);
+        let Some(family) = families.find(|&family| other.addresses_of(family).next().is_some()) else {
+            return Vec::new();
+        };
+        let mut paths = Vec::new();
+        for (position, ours) in self.addresses_of(family) {
+            let alike = other
+                .addresses_of(family)
+                .filter(|(at, theirs)| *at == position || ours.shares_subnet(theirs));
+            paths.extend(alike.map(|(_, theirs)| (ours, theirs)));
+        }
+        paths.sort_by_key(|(ours, theirs)| !ours.shares_subnet(theirs));
+        paths
+    }
+}
+
+/// A port of the reader and one of the owner, by their positions, and a GID of each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) struct Pair {
     pub ours: usize,
     pub theirs: usize,
-    pub family: Family,
+    pub our_address: Address,
+    pub their_address: Address,
+    /// Both ports were up when the channel opened.
+    pub up: bool,
     /// It is tried only while no other rail works.
     pub spare: bool,
 }
 
-/// Every pair that has a family in common. The fewest that use every port are not spare: like goes
+/// The pairs that have a family in common. The fewest that use every port are not spare: like goes
 /// with like, by subnet and then by position, since the rails of a fabric may not reach each other.
+/// Ports that are up are paired first, so that none of them waits for one that is down.
 pub(super) fn pair(ours: &[Card], theirs: &[Card]) -> Vec<Pair> {
     let mut ranked = Vec::new();
     for (our_index, our_card) in ours.iter().enumerate() {
         for (their_index, their_card) in theirs.iter().enumerate() {
-            let common = our_card.addresses.iter().find_map(|our| {
-                Some((our, their_card.addresses.iter().find(|their| their.family == our.family)?))
-            });
-            let Some((our, their)) = common else { continue };
-            let rank = (our.family, !our.shares_subnet(their), our_index.abs_diff(their_index));
-            ranked
-                .push((rank, Pair { ours: our_index, theirs: their_index, family: our.family, spare: true }));
+            let up = our_card.up && their_card.up;
+            for (choice, (our, their)) in our_card.paths_to(their_card).into_iter().enumerate() {
+                let rank = (choice, our.family, !our.shares_subnet(&their), our_index.abs_diff(their_index));
+                let (ours, theirs) = (our_index, their_index);
+                ranked.push((
+                    rank,
+                    Pair { ours, theirs, our_address: our, their_address: their, up, spare: true },
+                ));
+            }
         }
     }
     ranked.sort_by_key(|&(rank, _)| rank);
     let (mut our_used, mut their_used) = (vec![false; ours.len()], vec![false; theirs.len()]);
-    for shares_a_port in [false, true] {
-        for (_, pair) in &mut ranked {
+    for (up, shares_a_port) in [(true, false), (true, true), (false, true)] {
+        for (_, pair) in ranked.iter_mut().filter(|(_, pair)| pair.up == up) {
             let (our_taken, their_taken) = (our_used[pair.ours], their_used[pair.theirs]);
             if if shares_a_port { !(our_taken && their_taken) } else { !our_taken && !their_taken } {
                 (pair.spare, our_used[pair.ours], their_used[pair.theirs]) = (false, true, true);
             }
         }
     }
-    ranked.into_iter().map(|(_, pair)| pair).collect()
+    ranked.retain(|(_, pair)| pair.up || !pair.spare);
+    // Past the limit, the other GIDs of like ports are worth more than pairs of unlike ports.
+    ranked.sort_by_key(|&((choice, family, apart, distance), pair)| {
+        (pair.spare, family, apart, distance, choice)
+    });
+    ranked.into_iter().map(|(_, pair)| pair).take(RAILS_MAX).collect()
 }
 
 #[cfg(test)]
@@ -126,15 +170,16 @@ mod tests {
         ibv_gid_entry { gid, gid_index, gid_type, ..Default::default() }
     }
 
-    fn roce(ip: &str) -> Card {
-        let addresses =
-            Address::choose(&[entry(0, IBV_GID_TYPE_ROCE_V2, &format!("::ffff:{ip}"))], true, None);
-        Card { name: ip.into(), addresses }
+    fn roce(ips: &str) -> Card {
+        let entry = |(index, ip)| entry(index, IBV_GID_TYPE_ROCE_V2, &format!("::ffff:{ip}"));
+        let table: Vec<_> = (0..).zip(ips.split(' ')).map(entry).collect();
+        Card { name: ips.into(), up: true, addresses: Address::choose(&table, true, None) }
     }
 
     fn infiniband() -> Card {
         Card {
             name: "ib".into(),
+            up: true,
             addresses: Address::choose(&[entry(0, IBV_GID_TYPE_IB, "fe80::1")], false, None),
         }
     }
@@ -162,7 +207,7 @@ mod tests {
         let chosen = |wanted| {
             Address::choose(&table, true, wanted).iter().map(|address| address.gid_index).collect::<Vec<_>>()
         };
-        assert_eq!(chosen(None), [7, 4, 1, 0]);
+        assert_eq!(chosen(None), [7, 9, 4, 1, 0]);
         assert_eq!(chosen(Some(9)), [9]);
         assert_eq!(chosen(Some(2)), []);
     }
@@ -181,8 +226,26 @@ mod tests {
     }
 
     #[test]
-    fn ports_of_different_fabrics_or_that_are_down_make_no_rail() {
-        let down = Card { name: "down".into(), addresses: Vec::new() };
+    fn gids_pair_by_subnet_and_the_others_are_spare() {
+        let gids = |ours, theirs| -> Vec<_> {
+            let pairs = pair(&[roce(ours)], &[roce(theirs)]).into_iter();
+            pairs.map(|pair| (pair.our_address.gid_index, pair.their_address.gid_index, pair.spare)).collect()
+        };
+        assert_eq!(gids("192.0.2.1 198.51.100.1", "192.0.2.2 198.51.100.2"), [(0, 0, false), (1, 1, true)]);
+        assert_eq!(gids("192.0.2.1 198.51.100.1", "198.51.100.2"), [(1, 0, false), (0, 0, true)]);
+        let crowded = vec![roce("192.0.2.1 192.0.2.2 192.0.2.3 192.0.2.4 192.0.2.5"); NICS_MAX];
+        assert_eq!((pair(&crowded, &crowded).len(), rails(&crowded, &crowded).len()), (RAILS_MAX, NICS_MAX));
+    }
+
+    #[test]
+    fn a_port_that_is_down_gets_a_rail_and_takes_no_partner_from_the_others() {
+        let ours = [Card { up: false, ..roce("192.0.2.1") }, roce("192.0.2.2")];
+        assert_eq!(rails(&ours, &[roce("192.0.2.3"), roce("192.0.2.4")]), [(0, 0), (1, 0), (1, 1)]);
+    }
+
+    #[test]
+    fn ports_of_different_fabrics_or_without_an_address_make_no_rail() {
+        let down = Card { name: "down".into(), up: false, addresses: Vec::new() };
         assert_eq!(pair(&[infiniband(), down.clone()], &[roce("192.0.2.1"), down]), []);
         assert_eq!(
             rails(&[roce("192.0.2.1"), infiniband()], &[infiniband(), roce("192.0.2.2")]),

@@ -6,6 +6,7 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 
 use super::queue::Role;
 use super::registry::Registry;
+use super::verbs::page_bytes;
 use crate::error::{Error, Result, error};
 use crate::layout::DType;
 use crate::memory::View;
@@ -58,7 +59,7 @@ impl Lazy {
     }
 
     fn make(&self, registry: &Registry) -> Result<Buffer> {
-        let len = self.len_bytes as usize;
+        let len = self.len_bytes.next_multiple_of(page_bytes()) as usize;
         // SAFETY: the kernel chooses free addresses, and the view owns the mapping.
         let (address, view) = unsafe {
             let data = mm::mmap_anonymous(
@@ -70,7 +71,7 @@ impl Lazy {
             .map_err(|cause| Error::os("map a buffer for rdma", cause))?;
             let address = data.expose_provenance() as u64;
             let owner = Arc::new(Pages(address, len));
-            (address, View::from_raw(data.cast(), DType::U8, &[self.len_bytes], None, true, Some(owner))?)
+            (address, View::from_raw(data.cast(), DType::U8, &[len as u64], None, true, Some(owner))?)
         };
         let table = registry.register(&view, self.role)?;
         Ok(Buffer {

@@ -1,4 +1,4 @@
-//! The entries of `nics=`: `NAME[:PORT][/gid=N][/mtu=N][/tclass=N][/sl=N]`.
+//! The entries of `nics=`: `NAME[:PORT][/gid=N][/mtu=N][/tclass=N][/sl=N][/pkey=N]`.
 
 use std::str::FromStr;
 
@@ -18,6 +18,7 @@ pub(crate) struct Choice {
     pub mtu_bytes: Option<u32>,
     pub traffic_class: u8,
     pub service_level: u8,
+    pub partition_index: u8,
 }
 
 impl Choice {
@@ -62,12 +63,13 @@ impl FromStr for Choice {
                 Some(("gid", value)) => choice.gid_index = Some(number(value, "gid", 0, 255)?),
                 Some(("tclass", value)) => choice.traffic_class = number(value, "tclass", 0, 255)?,
                 Some(("sl", value)) => choice.service_level = number(value, "sl", 0, 15)?,
+                Some(("pkey", value)) => choice.partition_index = number(value, "pkey index", 0, 255)?,
                 Some(("mtu", value)) => {
                     let mtu = value.parse().ok().filter(|mtu| [256, 512, 1024, 2048, 4096].contains(mtu));
                     choice.mtu_bytes =
                         Some(mtu.ok_or_else(|| wrong("an mtu of 256, 512, 1024, 2048 or 4096"))?);
                 }
-                _ => return Err(wrong("/gid=N, /mtu=N, /tclass=N or /sl=N after the name")),
+                _ => return Err(wrong("/gid=N, /mtu=N, /tclass=N, /sl=N or /pkey=N after the name")),
             }
         }
         Ok(choice)
@@ -80,10 +82,10 @@ mod tests {
 
     #[test]
     fn an_entry_names_ports_and_fixes_their_settings() {
-        let choice: Choice = " mlx5_0:2/gid=3/mtu=1024/tclass=106/sl=5".parse().unwrap();
+        let choice: Choice = " mlx5_0:2/gid=3/mtu=1024/tclass=106/sl=5/pkey=4".parse().unwrap();
         assert!(choice.covers("mlx5_0", 2) && !choice.covers("mlx5_0", 1) && !choice.covers("mlx5_01", 2));
         assert_eq!((choice.gid_index, choice.mtu_bytes), (Some(3), Some(1024)));
-        assert_eq!((choice.traffic_class, choice.service_level), (106, 5));
+        assert_eq!((choice.traffic_class, choice.service_level, choice.partition_index), (106, 5, 4));
         assert!("*/sl=1".parse::<Choice>().unwrap().covers("any", 7));
     }
 
@@ -95,6 +97,7 @@ mod tests {
             ("a:0", "a port from 1"),
             ("a/gid=256", "a gid from 0 to 255"),
             ("a/sl=16", "a sl from 0 to 15"),
+            ("a/pkey=0x8001", "a pkey index from 0"),
             ("a/mtu=1500", "an mtu of"),
             ("a/speed=1", "/gid=N"),
         ] {

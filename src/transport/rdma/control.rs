@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
+use super::address::Address;
 use super::queue::Endpoint;
 use super::registry::Keys;
 use crate::error::Result;
@@ -29,7 +30,7 @@ pub(super) struct Place {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum ToOwner {
     /// Replaces the queue pair between these two NICs.
-    Connect { rail: u32, owner_nic: u32, endpoint: Endpoint },
+    Connect { rail: u32, owner_nic: u32, owner_address: Address, endpoint: Endpoint },
     /// The pull has begun without a description. Only a read that has gone needs an answer.
     Awaiting { read: ReadId },
     /// The reader is done with what was in that slot.

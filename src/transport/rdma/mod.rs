@@ -109,12 +109,13 @@ impl Rdma {
     fn rails(&self, ours: &[Card], theirs: &[Card]) -> Result<Vec<Rail>> {
         let mut pairs = address::pair(ours, theirs);
         let list = |cards: &[Card]| {
-            let state =
-                |card: &Card| card.addresses.first().map_or("down", |address| address.family.fabric());
+            let state = |card: &Card| {
+                card.addresses.first().filter(|_| card.up).map_or("down", |address| address.family.fabric())
+            };
             cards.iter().map(|card| format!("{} ({})", card.name, state(card))).collect::<Vec<_>>().join(", ")
         };
         ensure!(
-            !pairs.is_empty(),
+            pairs.iter().any(|pair| pair.up),
             Unsupported,
             "no two NICs make a rail: this peer has {}, and the owner {}",
             list(ours),

@@ -209,6 +209,12 @@ impl Nic {
             "it has no GID{}; give its interface an address in this network namespace",
             self.choice.gid_index.map_or_else(String::new, |index| format!(" at index {index}"))
         );
+        ensure!(
+            u16::from(self.choice.partition_index) < state.pkey_tbl_len.max(1),
+            Unsupported,
+            "it has no partition key at index {}",
+            self.choice.partition_index
+        );
         let chosen_mtu =
             self.choice.mtu_bytes.map_or(IBV_MTU_4096, |bytes| IBV_MTU_256 + (bytes / 256).ilog2());
         Ok(Up {
@@ -231,8 +237,12 @@ impl Nic {
         Ok(format!("{}, {place}, MTU {}{node}", family.fabric(), 128 << mtu))
     }
 
+    /// A port that is down keeps its GIDs, and so gets a rail for when it returns.
     pub(super) fn card(&self) -> Card {
-        Card { name: self.name.clone(), addresses: self.up().map(|up| up.addresses).unwrap_or_default() }
+        let addresses = self.hca.port(self.port).map(|(state, gids)| {
+            Address::choose(&gids, state.link_layer == IBV_LINK_LAYER_ETHERNET, self.choice.gid_index)
+        });
+        Card { name: self.name.clone(), up: self.up().is_ok(), addresses: addresses.unwrap_or_default() }
     }
 
     pub(super) fn stats(&self) -> NicStats {

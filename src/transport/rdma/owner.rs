@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::address::{Address, RAILS_MAX};
 use super::buffer::{Lazy, SLOT_BYTES, SLOTS};
 use super::control::{Description, Place, ToOwner, ToReader};
 use super::queue::{Endpoint, QueuePair, Role};
@@ -17,7 +18,6 @@ use super::task::{Context, End, Task};
 use crate::error::{Result, ensure};
 use crate::id::ReadId;
 use crate::layout::{Batch, Stream};
-use crate::limits::NICS_MAX;
 use crate::link::Link;
 use crate::memory::View;
 use crate::transport::lanes::{Packer, Sender};
@@ -25,7 +25,7 @@ use crate::transport::{OwnerEnd, Workers};
 use crate::wire::message::Exposure;
 
 enum Command {
-    Serve(ReadId, Vec<Stream>, Vec<View>),
+    Serve(ReadId, Vec<Stream>, Survey),
     /// `None` while it goes on.
     Registered(ReadId, Option<Keys>),
     Release(ReadId),
@@ -69,10 +69,11 @@ impl OwnerEnd for Owner {
     }
 
     unsafe fn serve(&mut self, read: ReadId, pieces: Batch, views: &[View]) -> Result<()> {
-        let streams = (0..views.len()).map(|piece| pieces.stream(piece).clone()).collect();
+        let streams: Vec<_> = (0..views.len()).map(|piece| pieces.stream(piece).clone()).collect();
+        let survey = Survey::new(streams.iter().zip(views), Role::Owner);
         // SAFETY: the same contract. What the NIC reads after that has ended are pinned pages, and fails the check.
         unsafe { self.sender.serve(read, pieces) }?;
-        self.task.inbox.post(Command::Serve(read, streams, views.to_vec())).map_err(|(_, reason)| reason)
+        self.task.inbox.post(Command::Serve(read, streams, survey)).map_err(|(_, reason)| reason)
     }
 
     fn recall(&mut self, read: ReadId, piece: usize) {
@@ -115,18 +116,17 @@ impl Serving {
         self.tell(&ToReader::Described { read, description: Description { streams, keys } });
     }
 
-    fn connect(&mut self, rail: u32, nic: usize, theirs: Endpoint) -> Result<()> {
+    fn connect(&mut self, rail: u32, nic: usize, address: Address, theirs: Endpoint) -> Result<()> {
         ensure!(nic < self.registry.nics.len(), Io, "the owner has no such NIC");
         let probe = self.probe.get(&self.registry)?;
         let place = Place { address: probe.address, table: probe.table.clone() };
         let (nics, old) = (Arc::clone(&self.registry.nics), self.rails.remove(&rail));
         self.context.offload(move || {
             drop(old);
-            let queue =
-                QueuePair::new(&nics[nic], theirs.address.family, Role::Owner).and_then(|mut queue| {
-                    // It sends no requests, so its own timeout is never used.
-                    queue.connect(&nics[nic], &theirs, Duration::MAX).map(|()| Box::new(queue))
-                });
+            let queue = QueuePair::new(&nics[nic], address, Role::Owner).and_then(|mut queue| {
+                // It sends no requests, so its own timeout is never used.
+                queue.connect(&nics[nic], &theirs, Duration::MAX).map(|()| Box::new(queue))
+            });
             Command::Connected(rail, queue, place)
         })
     }
@@ -150,8 +150,7 @@ impl End for Serving {
 
     fn handle_command(&mut self, command: Command) {
         match command {
-            Command::Serve(read, streams, views) => {
-                let survey = Survey::new(streams.iter().zip(&views), Role::Owner);
+            Command::Serve(read, streams, survey) => {
                 let (inbox, wanted) = (Arc::clone(&self.context.inbox), Arc::new(()));
                 let still_wanted = Arc::downgrade(&wanted);
                 self.reads.insert(read, Served { streams, _wanted: wanted });
@@ -177,9 +176,11 @@ impl End for Serving {
 
     fn handle_message(&mut self, message: ToOwner) -> Result<()> {
         let answer = match message {
-            ToOwner::Connect { rail, owner_nic, endpoint } => {
-                ensure!((rail as usize) < NICS_MAX * NICS_MAX, Io, "the reader asked for too many rails");
-                let Err(reason) = self.connect(rail, owner_nic as usize, endpoint) else { return Ok(()) };
+            ToOwner::Connect { rail, owner_nic, owner_address, endpoint } => {
+                ensure!((rail as usize) < RAILS_MAX, Io, "the reader asked for too many rails");
+                let Err(reason) = self.connect(rail, owner_nic as usize, owner_address, endpoint) else {
+                    return Ok(());
+                };
                 ToReader::Connected { rail, answer: Err(reason) }
             }
             ToOwner::Awaiting { read } if self.reads.contains_key(&read) => return Ok(()),

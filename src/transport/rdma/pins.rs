@@ -1,37 +1,87 @@
 //! The registrations of an [`Area`]. They hang on it, so every view of that memory shares them.
+//!
+//! Whatever registers holds a [`Handle`], which keeps no memory alive. The area's end waits for the
+//! slice in progress and stops the rest, so no registration begins or lasts after it.
 
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::nic::Nic;
-use super::verbs::{Key, Registration};
+use super::queue::Role;
+use super::verbs::{self, Registration};
 use crate::error::{ErrorKind, Result};
 use crate::memory::device::Accelerator;
-use crate::memory::{Area, Origin, View};
+use crate::memory::{Area, Origin, View, prefer_huge_pages};
 use crate::os::thread::lock;
 
 /// Memory is registered in slices, so that a reader sees progress within any stall timeout.
 const SLICE_BYTES: u64 = 1 << 30;
 /// Pinning gives pages to all of a slice, so the store's are small.
 const ARENA_SLICE_BYTES: u64 = 64 << 20;
+/// Stands for the key on a device that has been removed, which carries no request.
+const NO_KEY: u32 = 0;
 
-/// What hangs on an area.
+struct Pin {
+    registration: Registration,
+    /// Its key has been given out, so it stays as long as its area.
+    in_use: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Pins {
     /// By the slice's first address, and the device. It is never held for long.
-    slices: Mutex<FxHashMap<(u64, usize), Registration>>,
+    slices: Mutex<FxHashMap<(u64, usize), Pin>>,
     /// Held while registering, so that no slice is pinned twice.
     pinning: Mutex<()>,
     pub copied_bytes: AtomicU64,
-    /// No NIC reaches this memory.
+    /// No NIC reaches this memory, or it has gone.
     refused: AtomicBool,
 }
 
+/// What hangs on an area.
+#[derive(Default)]
+struct Anchor(Arc<Pins>);
+
+impl Drop for Anchor {
+    fn drop(&mut self) {
+        self.0.refused.store(true, Ordering::Relaxed);
+        let _pinning = lock(&self.0.pinning);
+        let slices = std::mem::take(&mut *lock(&self.0.slices));
+        drop(slices);
+    }
+}
+
+/// An area, which may have ended.
+pub(super) struct Handle {
+    addresses: Range<u64>,
+    writable: bool,
+    pub origin: Origin,
+    /// `None` if it is never to be registered.
+    pins: Option<Arc<Pins>>,
+}
+
+impl Handle {
+    pub fn all_of(view: &View) -> Vec<Self> {
+        view.areas().into_iter().map(Self::new).collect()
+    }
+
+    fn new(area: &Area) -> Self {
+        let reachable = match area.origin {
+            Origin::Device(device) => device.nic_access().dma_buf || device.nic_access().peer_memory,
+            Origin::Caller => verbs::spares_forks(&area.addresses),
+            Origin::Segment | Origin::Arena => true,
+        };
+        let pins = area.attachment::<Anchor>().filter(|_| reachable).map(|anchor| Arc::clone(&anchor.0));
+        Self { addresses: area.addresses.clone(), writable: area.writable, origin: area.origin, pins }
+    }
+}
+
 pub(super) struct Slice<'a> {
-    pub area: &'a Area,
+    pub area: &'a Handle,
     pub pins: &'a Pins,
     pub addresses: Range<u64>,
 }
@@ -45,32 +95,73 @@ impl Slice<'_> {
         (self.addresses.start, Arc::as_ptr(&nic.hca).addr())
     }
 
-    pub fn key(&self, nic: &Nic) -> Option<Key> {
-        lock(&self.pins.slices).get(&self.entry(nic)).map(|registration| registration.key)
+    /// The NICs that have yet to register it, one for each device.
+    pub fn lacking<'n>(&self, nics: &'n [Nic]) -> SmallVec<[&'n Nic; 4]> {
+        let (slices, mut lacking) = (lock(&self.pins.slices), SmallVec::<[&Nic; 4]>::new());
+        for nic in nics.iter().filter(|nic| !nic.hca.is_removed() && !slices.contains_key(&self.entry(nic))) {
+            if lacking.iter().all(|other| !Arc::ptr_eq(&other.hca, &nic.hca)) {
+                lacking.push(nic);
+            }
+        }
+        lacking
     }
 
-    /// `None` if its area is memory that NICs do not reach.
-    pub fn register(&self, nic: &Nic) -> Result<Option<Key>> {
+    /// Gives out its key on each NIC, if it has them all.
+    pub fn keys(&self, nics: &[Nic], role: Role) -> Option<SmallVec<[u32; 4]>> {
+        let mut slices = lock(&self.pins.slices);
+        let key = |nic: &Nic| {
+            let Some(pin) = slices.get_mut(&self.entry(nic)) else {
+                return nic.hca.is_removed().then_some(NO_KEY);
+            };
+            pin.in_use = true;
+            Some(if role == Role::Owner { pin.registration.key.remote } else { pin.registration.key.local })
+        };
+        nics.iter().map(key).collect()
+    }
+
+    /// Undoes the registrations whose keys nobody has.
+    pub fn roll_back(&self) {
+        let unused: Vec<_> = lock(&self.pins.slices)
+            .extract_if(|&(start, _), pin| start == self.addresses.start && !pin.in_use)
+            .collect();
+        drop(unused);
+    }
+
+    /// False if its area is memory that NICs do not reach, or has ended.
+    pub fn register(&self, nic: &Nic) -> Result<bool> {
         let _pinning = lock(&self.pins.pinning);
-        if let Some(key) = self.key(nic) {
-            return Ok(Some(key));
+        if self.pins.refused.load(Ordering::Relaxed) {
+            return Ok(false);
+        }
+        if lock(&self.pins.slices).contains_key(&self.entry(nic)) {
+            return Ok(true);
         }
         let registered = match self.area.origin {
+            Origin::Device(accelerator) => self.register_on(accelerator, nic),
+            origin => {
+                if matches!(origin, Origin::Arena) {
+                    // SAFETY: the area's end waits for `pinning`, and comes before its mapping's.
+                    unsafe { prefer_huge_pages(&self.addresses) };
+                }
+                nic.hca.register(&self.addresses, self.area.writable)
+            }
+        };
+        match (registered, self.area.origin) {
+            (Ok(registration), _) => {
+                nic.counters.registrations.add(1);
+                lock(&self.pins.slices).insert(self.entry(nic), Pin { registration, in_use: false });
+                return Ok(true);
+            }
+            _ if nic.hca.check_removal(nic.port) => return Ok(true),
             // A device's window for other devices is small, so this may fail at any time.
-            Origin::Device(accelerator) => self.register_on(accelerator, nic).inspect_err(|reason| {
-                tracing::warn!(device = %accelerator.device(), %reason, "memory that cannot be registered for GPUDirect is staged");
-            }),
-            _ => match nic.hca.register(&self.addresses, self.area.writable) {
-                Err(limit) if limit.kind() != ErrorKind::Io => return Err(limit),
-                other => other.inspect_err(|reason| tracing::info!(%reason, "memory that cannot be registered is packed")),
-            },
-        };
-        let Ok(registration) = registered else {
-            self.pins.refused.store(true, Ordering::Relaxed);
-            return Ok(None);
-        };
-        nic.counters.registrations.add(1);
-        Ok(Some(lock(&self.pins.slices).entry(self.entry(nic)).or_insert(registration).key))
+            (Err(reason), Origin::Device(accelerator)) => {
+                tracing::warn!(device = %accelerator.device(), %reason, "memory that cannot be registered for GPUDirect is staged")
+            }
+            (Err(limit), _) if limit.kind() != ErrorKind::Io => return Err(limit),
+            (Err(reason), _) => tracing::info!(%reason, "memory that cannot be registered is packed"),
+        }
+        self.pins.refused.store(true, Ordering::Relaxed);
+        Ok(false)
     }
 
     fn register_on(&self, accelerator: &Accelerator, nic: &Nic) -> Result<Registration> {
@@ -84,19 +175,15 @@ impl Slice<'_> {
     }
 }
 
-/// The slices of a view's memory that meet `hull`; `None` if any cannot be registered.
-pub(super) fn slices<'a>(view: &'a View, hull: &Range<u64>) -> Option<Vec<Slice<'a>>> {
+/// The slices of these areas that meet `hull`; `None` if any cannot be registered.
+pub(super) fn slices<'a>(areas: &'a [Handle], hull: &Range<u64>) -> Option<Vec<Slice<'a>>> {
     let mut slices = Vec::new();
-    for area in view.areas() {
+    for area in areas {
         let Range { start, end } = area.addresses;
         if start >= hull.end || end <= hull.start {
             continue;
         }
-        if matches!(area.origin, Origin::Device(device) if !device.nic_access().dma_buf && !device.nic_access().peer_memory)
-        {
-            return None;
-        }
-        let pins = area.attachment::<Pins>().filter(|pins| !pins.refused.load(Ordering::Relaxed))?;
+        let pins = area.pins.as_deref().filter(|pins| !pins.refused.load(Ordering::Relaxed))?;
         let len = if matches!(area.origin, Origin::Arena) { ARENA_SLICE_BYTES } else { SLICE_BYTES };
         let first = start + hull.start.saturating_sub(start) / len * len;
         let starts = (first..end.min(hull.end)).step_by(len as usize);

@@ -104,6 +104,15 @@ impl Pull {
         }
     }
 
+    /// Whether these bytes begin in an exposed piece whose key has been refused.
+    pub fn is_withdrawn(&self, range: &Range<u64>) -> bool {
+        let piece = self.targets.split(range.clone()).find(|(_, share)| !share.is_empty());
+        self.exposed
+            && piece
+                .zip(self.theirs.as_ref())
+                .is_some_and(|((piece, _), theirs)| theirs.keys.of(piece).is_err())
+    }
+
     /// Makes what the NICs have written visible to a device's kernels.
     pub fn flush(&mut self) {
         if let Some(Err(error)) =

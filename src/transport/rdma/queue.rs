@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use ibverbs_sys::*;
 use serde::{Deserialize, Serialize};
 
-use super::address::{Address, Family};
+use super::address::Address;
 use super::chain::Request;
 use super::nic::Nic;
 use super::verbs::{Hca, done, made};
@@ -78,10 +78,12 @@ fn timeout_exponent(patience: Duration) -> u8 {
 }
 
 impl QueuePair {
-    pub fn new(nic: &Nic, family: Family, role: Role) -> Result<Self> {
+    /// It has the `wanted` GID, or else another of that family.
+    pub fn new(nic: &Nic, wanted: Address, role: Role) -> Result<Self> {
         static NEXT_VECTOR: AtomicU32 = AtomicU32::new(0);
         let (up, hca) = (nic.up().map_err(|reason| reason.context(&nic.name))?, &nic.hca);
-        let address = up.addresses.iter().find(|address| address.family == family);
+        let family = up.addresses.iter().filter(|address| address.family == wanted.family);
+        let address = family.min_by_key(|address| address.gid != wanted.gid);
         let endpoint = Endpoint {
             address: *address.ok_or_else(|| error!(Unsupported, "{} has lost its address", nic.name))?,
             lid: up.lid,
@@ -140,6 +142,7 @@ impl QueuePair {
             this.endpoint.number = (*this.pair).qp_num;
             let initial = ibv_qp_attr {
                 qp_state: IBV_QPS_INIT,
+                pkey_index: nic.choice.partition_index.into(),
                 port_num: nic.port,
                 qp_access_flags: if role == Role::Owner { IBV_ACCESS_REMOTE_READ } else { 0 },
                 ..Default::default()
@@ -283,8 +286,10 @@ impl QueuePair {
                 (verbs.ibv_ack_cq_events)(queue, 1);
             }
         }
+        // The channel of a device that has been removed fails, and stays readable.
+        let events = Some(io::Error::last_os_error()).filter(|cause| cause.raw_os_error() == Some(libc::EIO));
         // Arming comes first, or a completion between the last poll and the arming would raise no event.
-        let failed = self.arm().and_then(|()| {
+        let failed = events.map_or_else(|| self.arm(), Err).and_then(|()| {
             while let Some(completion) = self.next_completion()? {
                 if completion.status != IBV_WC_SUCCESS {
                     return Ok(Some((completion.status, completion.wr_id)));
@@ -334,7 +339,8 @@ impl Drop for QueuePair {
         if self.unfinished > 0
             && let Err(cause) = self.drain()
         {
-            tracing::warn!(nic = self.hca.name, %cause, "a queue pair did not drain, and is destroyed as it is");
+            tracing::warn!(nic = self.hca.name, %cause, "a queue pair did not drain, and is reset");
+            let _ = self.modify(ibv_qp_attr { qp_state: IBV_QPS_RESET, ..Default::default() }, 0);
         }
         let verbs = self.hca.verbs;
         self.descriptor = None;

@@ -5,9 +5,10 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::address::Pair;
+use super::control::Place;
 use super::pull::Way;
 use super::queue::{QueuePair, REQUESTS_MAX};
-use crate::error::Error;
+use crate::error::{Error, error};
 use crate::id::ReadId;
 
 /// Requests in a chain of runs that are read in place.
@@ -44,6 +45,8 @@ pub(super) struct Rail {
     pub stage: Stage,
     /// There is one unless it is down or connecting.
     pub queue: Option<QueuePair>,
+    /// What its probes read, once it has been connected.
+    pub probed: Option<Place>,
     /// In the order of posting, each with its number of requests.
     flight: VecDeque<(Chunk, usize)>,
     flight_requests: usize,
@@ -61,12 +64,13 @@ impl Rail {
             name,
             stage: Stage::Down,
             queue: None,
+            probed: None,
             flight: VecDeque::new(),
             flight_requests: 0,
             flight_bytes: 0,
-            failure: None,
-            retry_at: Instant::now(),
-            retry_delay: *RETRY_DELAYS.start(),
+            failure: (!pair.up).then(|| error!(PeerLost, "one of its ports is down")),
+            retry_at: Instant::now() + if pair.up { Duration::ZERO } else { *RETRY_DELAYS.end() },
+            retry_delay: *if pair.up { RETRY_DELAYS.start() } else { RETRY_DELAYS.end() },
         }
     }
 

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::nic::Nic;
-use super::pins::{Slice, slices};
+use super::pins::{Handle, Slice, slices};
 use super::queue::Role;
 use crate::error::{Error, Result};
 use crate::layout::Stream;
@@ -21,7 +21,7 @@ use crate::wire::regions::{Region, Table};
 
 /// A request for less than this costs the NIC more than a copy costs the processor.
 const RUN_BYTES_MIN: u64 = 2 << 10;
-/// A slice is taken to cost as much as copying this, and a quarter of its own bytes.
+/// On each device, a slice is taken to cost as much as copying this, and a quarter of its own bytes.
 const SLICE_COST_BYTES: u64 = 128 << 10;
 /// What is registered before another read gets a turn.
 const TURN_BYTES: u64 = 256 << 20;
@@ -57,9 +57,10 @@ impl Keys {
     }
 }
 
-/// What some pieces use of the memory behind one view.
+/// What some pieces use of the memory behind one view. It does not keep that memory alive.
 struct Memory {
-    view: View,
+    areas: Vec<Handle>,
+    on_host: bool,
     hull: Range<u64>,
     len_bytes: u64,
     /// It is to be registered whatever that costs.
@@ -68,48 +69,53 @@ struct Memory {
 
 impl Memory {
     fn new(view: &View, hull: Range<u64>, worthwhile: bool) -> Self {
-        Self { view: view.clone(), hull, len_bytes: 0, worthwhile }
+        Self { areas: Handle::all_of(view), on_host: view.device().is_host(), hull, len_bytes: 0, worthwhile }
     }
 
     /// Caller memory may never be used again, so it is copied until that has cost as much as registering
     /// would. Device memory is registered too late for this read, so only earlier reads count for it.
     fn pays(&self, slices: &[Slice<'_>], nics: &[Nic]) -> bool {
-        let doubtful = |slice: &&Slice<'_>| {
-            matches!(slice.area.origin, Origin::Caller | Origin::Device(_)) && slice.key(&nics[0]).is_none()
-        };
-        let Some(first) = slices.iter().find(doubtful) else { return true };
-        let cost: u64 =
-            slices.iter().filter(doubtful).map(|slice| SLICE_COST_BYTES + slice.len_bytes() / 4).sum();
+        let doubtful =
+            slices.iter().filter(|slice| matches!(slice.area.origin, Origin::Caller | Origin::Device(_)));
+        let mut costs = doubtful
+            .map(|slice| {
+                (slice, slice.lacking(nics).len() as u64 * (SLICE_COST_BYTES + slice.len_bytes() / 4))
+            })
+            .filter(|&(_, cost)| cost > 0);
+        let Some((first, cost)) = costs.next() else { return true };
         let earlier_bytes = first.pins.copied_bytes.fetch_add(self.len_bytes, Ordering::Relaxed);
-        earlier_bytes + if self.view.device().is_host() { self.len_bytes } else { 0 } >= cost
+        earlier_bytes + if self.on_host { self.len_bytes } else { 0 }
+            >= cost + costs.map(|(_, cost)| cost).sum::<u64>()
     }
 
-    /// Registers until `budget_bytes` runs out, and then gives `None`.
+    /// Registers until `budget_bytes` runs out, and then gives `None`. A failure leaves nothing half registered.
     fn table(&mut self, nics: &[Nic], role: Role, budget_bytes: &mut u64) -> Option<Result<Option<Table>>> {
         let slices =
-            slices(&self.view, &self.hull).filter(|slices| self.worthwhile || self.pays(slices, nics));
+            slices(&self.areas, &self.hull).filter(|slices| self.worthwhile || self.pays(slices, nics));
         let Some(slices) = slices else { return Some(Ok(None)) };
         self.worthwhile = true;
-        let mut regions = Vec::new();
-        for slice in slices {
-            let mut keys = smallvec::SmallVec::new();
-            for nic in nics {
-                let key = match slice.key(nic) {
-                    Some(key) => key,
-                    None if *budget_bytes == 0 => return None,
-                    None => {
-                        *budget_bytes = budget_bytes.saturating_sub(slice.len_bytes() + SLICE_COST_BYTES);
-                        match slice.register(nic) {
-                            Ok(Some(key)) => key,
-                            other => return Some(other.map(|_| None)),
-                        }
+        loop {
+            for slice in &slices {
+                for nic in slice.lacking(nics) {
+                    if *budget_bytes == 0 {
+                        return None;
                     }
-                };
-                keys.push(if role == Role::Owner { key.remote } else { key.local });
+                    *budget_bytes = budget_bytes.saturating_sub(slice.len_bytes() + SLICE_COST_BYTES);
+                    let registered = slice.register(nic);
+                    if registered != Ok(true) {
+                        slices.iter().for_each(Slice::roll_back);
+                        return Some(registered.map(|_| None));
+                    }
+                }
             }
-            regions.push(Region { addresses: slice.addresses, keys });
+            // A key is missing only if another thread has just failed on this memory, or the memory has gone.
+            let region = |slice: &Slice<'_>| {
+                Some(Region { addresses: slice.addresses.clone(), keys: slice.keys(nics, role)? })
+            };
+            if let Some(regions) = slices.iter().map(region).collect() {
+                return Some(Ok(Some(Table::new(regions))));
+            }
         }
-        Some(Ok(Some(Table::new(regions))))
     }
 }
 

@@ -7,8 +7,8 @@ use std::thread::JoinHandle;
 
 use rustix::event::epoll::EventFlags;
 
+use super::address::RAILS_MAX;
 use crate::error::{Error, Result, ensure, error};
-use crate::limits::NICS_MAX;
 use crate::link::{Link, Port};
 use crate::os::thread::{self, lock};
 use crate::os::{Bell, Poller};
@@ -77,7 +77,7 @@ impl<C: Send + 'static> Context<C> {
     /// RoCE it waits a second for ARP if the path is dead, and the other rails must go on meanwhile.
     pub fn offload(&mut self, work: impl FnOnce() -> C + Send + 'static) -> Result<()> {
         self.errands.extract_if(.., |errand| errand.is_finished()).for_each(thread::join);
-        ensure!(self.errands.len() < 2 * NICS_MAX * NICS_MAX, Io, "too many rails are being connected");
+        ensure!(self.errands.len() < 2 * RAILS_MAX, Io, "too many rails are being connected");
         let inbox = Arc::clone(&self.inbox);
         self.errands.push(thread::spawn("rail", move || drop(inbox.post(work())))?);
         Ok(())

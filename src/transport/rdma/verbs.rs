@@ -6,6 +6,7 @@ use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use ibverbs_sys::*;
@@ -32,6 +33,7 @@ pub(super) struct Hca {
     pub domain: *mut ibv_pd,
     pub limits: ibv_device_attr,
     descriptors: Option<[Borrowed; 2]>,
+    removed: AtomicBool,
 }
 
 // SAFETY: libibverbs is thread-safe, and the pointers do not change until the drop.
@@ -59,19 +61,63 @@ pub(super) fn any_device() -> bool {
     std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
 }
 
+/// What a forked child makes of registered memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Forking {
+    /// It gets a copy.
+    Copies,
+    /// It lacks those pages, so memory that shares a page with other data is not registered.
+    Guarded,
+    /// It lacks those pages, and the user has accepted that.
+    Loses,
+    Unsafe,
+}
+
+static FORKING: OnceLock<Forking> = OnceLock::new();
+
+const FORK_GUARD: &str = "a forked child does not inherit registered pages, so host memory that does not fill \
+    whole pages is packed; use Linux 5.13 with rdma-core 35, or set RDMAV_FORK_SAFE=1 to register it all the same";
+
 /// Prepares for `fork` before the first registration, and says what limits that, if anything.
 pub(super) fn fork_caveat(verbs: &Verbs) -> Option<&'static str> {
-    static CAVEAT: OnceLock<Option<&str>> = OnceLock::new();
     // SAFETY: neither call has a precondition.
-    *CAVEAT.get_or_init(|| unsafe {
+    let forking = FORKING.get_or_init(|| unsafe {
         if verbs.ibv_is_fork_initialized.is_some_and(|status| status() == IBV_FORK_UNNEEDED) {
-            None
-        } else if (verbs.ibv_fork_init)() == 0 {
-            Some("a forked child does not inherit registered pages; Linux 5.13 with rdma-core 35 lifts that")
+            Forking::Copies
+        } else if (verbs.ibv_fork_init)() != 0 {
+            Forking::Unsafe
+        } else if ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| std::env::var_os(name).is_some()) {
+            Forking::Loses
         } else {
+            Forking::Guarded
+        }
+    });
+    match forking {
+        Forking::Copies => None,
+        Forking::Guarded => Some(FORK_GUARD),
+        Forking::Loses => {
+            Some("a forked child does not inherit registered pages; Linux 5.13 with rdma-core 35 lifts that")
+        }
+        Forking::Unsafe => {
             Some("this process used RDMA before fork was made safe, and must not fork; set RDMAV_FORK_SAFE=1")
         }
-    })
+    }
+}
+
+pub(super) fn page_bytes() -> u64 {
+    // SAFETY: it has no preconditions.
+    unsafe { libc::sysconf(libc::_SC_PAGESIZE) as u64 }
+}
+
+/// Whether registering the caller's memory leaves a forked child the data around it. The first refusal warns.
+pub(super) fn spares_forks(addresses: &Range<u64>) -> bool {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    let spares = FORKING.get() != Some(&Forking::Guarded)
+        || (addresses.start | addresses.end).is_multiple_of(page_bytes());
+    if !spares && !WARNED.swap(true, Ordering::Relaxed) {
+        tracing::warn!("{FORK_GUARD}");
+    }
+    spares
 }
 
 /// The bytes that this process may pin, unless it has no limit.
@@ -106,7 +152,7 @@ impl Hca {
         for index in 0..count as usize {
             // SAFETY: the list has `count` devices until it is freed, and their names are C strings.
             let (device, name) = unsafe { (*list.add(index), message((**list.add(index)).name.as_ptr())) };
-            let hca = match open.get(&name).and_then(Weak::upgrade) {
+            let hca = match open.get(&name).and_then(Weak::upgrade).filter(|hca| !hca.check_removal(1)) {
                 _ if !wanted(&name) => Err(error!(Unsupported, "it was not chosen")),
                 Some(hca) => Ok(hca),
                 // SAFETY: as above.
@@ -146,6 +192,7 @@ impl Hca {
                 domain: std::ptr::null_mut(),
                 limits: ibv_device_attr::default(),
                 descriptors: Some([(*context).cmd_fd, (*context).async_fd].map(Borrowed::new)),
+                removed: AtomicBool::new(false),
             };
             done((verbs.ibv_query_device)(context, &raw mut hca.limits)).map_err(failed)?;
             hca.domain = made((verbs.ibv_alloc_pd)(context)).map_err(failed)?;
@@ -170,6 +217,23 @@ impl Hca {
         gids.truncate(usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(-count as i32))?);
         gids.retain(|entry| entry.port_num == u32::from(port));
         Ok((state, gids))
+    }
+
+    pub fn is_removed(&self) -> bool {
+        self.removed.load(Ordering::Relaxed)
+    }
+
+    /// Asks the device. Once its driver has let go of it, every call on this context fails for good.
+    pub fn check_removal(&self, port: u8) -> bool {
+        let mut state = ibv_port_attr::default();
+        // SAFETY: the context is open, and the output is writable.
+        let answer = done(unsafe { (self.verbs.ibv_query_port)(self.context, port, &raw mut state) });
+        if answer.is_err_and(|cause| matches!(cause.raw_os_error(), Some(libc::EIO | libc::ENODEV)))
+            && !self.removed.swap(true, Ordering::Relaxed)
+        {
+            tracing::warn!(nic = self.name, "a NIC has been removed");
+        }
+        self.is_removed()
     }
 
     /// Why it could not do `action`. Whatever pins memory may meet the locked-memory limit.

@@ -97,6 +97,7 @@ impl Reader {
             slots: Lazy::slots(Role::Reader),
             opening: None,
             moved_at: Instant::now(),
+            stumbled: false,
             stall_timeout,
             timer,
             context,
@@ -168,6 +169,8 @@ struct Pulling {
     opening: Option<oneshot::Sender<Result<()>>>,
     /// When work last arrived at an idle end, or advanced.
     moved_at: Instant,
+    /// A rail that was up has failed since then.
+    stumbled: bool,
     stall_timeout: Duration,
     timer: Timer,
     context: Context<Command>,
@@ -182,12 +185,12 @@ impl Pulling {
 
     fn advance(&mut self, progress: u64) {
         self.shared.progress.add(progress);
-        self.moved_at = Instant::now();
+        (self.moved_at, self.stumbled) = (Instant::now(), false);
     }
 
     fn begin(&mut self, read: ReadId, mut pull: Box<Pull>) {
         if self.pulls.is_empty() {
-            self.moved_at = Instant::now();
+            self.advance(0);
         }
         match self.descriptions.remove(&read).map(|description| pull.describe(description)) {
             Some(Ok(())) => {}
@@ -230,7 +233,7 @@ impl Pulling {
     /// Sends a pull over `tcp` instead, if that is allowed. `taken` are bytes of it that `rdma` has given up.
     fn divert(&mut self, read: ReadId, taken: Range<u64>, reason: &Error) {
         let Some(pull) = self.pulls.get_mut(&read) else { return };
-        if self.shared.tcp.is_none() {
+        if self.shared.tcp.is_none() || pull.is_withdrawn(&taken) {
             return pull.fail(taken, reason);
         }
         if !self.shared.detouring.swap(true, Ordering::Relaxed) {
@@ -238,7 +241,7 @@ impl Pulling {
         }
         pull.detour = !pull.exposed;
         if pull.exposed {
-            // This kind has a fetch ask again, and its pieces are then staged.
+            // This kind has the engine ask again, and its pieces are then staged.
             let again = error!(Unsupported, "{reason}");
             std::mem::take(&mut pull.untaken)
                 .into_iter()
@@ -267,7 +270,7 @@ impl End for Pulling {
                 }
             }
             Command::Probe(rail, queue, place) => {
-                if let Err(reason) = queue.and_then(|queue| self.probe(rail, *queue, &place)) {
+                if let Err(reason) = queue.and_then(|queue| self.admit(rail, *queue, place)) {
                     self.lose_rail(rail, Some(reason));
                 }
             }

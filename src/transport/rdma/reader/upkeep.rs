@@ -15,7 +15,7 @@ use crate::transport::rdma::control::{Place, ToOwner};
 use crate::transport::rdma::queue::{Endpoint, QueuePair, Role};
 use crate::transport::rdma::rail::{Rail, Stage};
 
-/// How often it looks again while work waits and no rail is up.
+/// How often it looks again while work waits for a rail.
 const RECHECK: Duration = Duration::from_millis(50);
 /// Rails that an error lists.
 const REASONS_MAX: usize = 8;
@@ -24,10 +24,11 @@ impl Pulling {
     fn dial(&mut self, index: usize) -> Result<()> {
         let pair = self.rails[index].pair;
         self.probe.get(&self.registry)?;
-        let queue = QueuePair::new(&self.registry.nics[pair.ours], pair.family, Role::Reader)?;
+        let queue = QueuePair::new(&self.registry.nics[pair.ours], pair.our_address, Role::Reader)?;
         self.tell(&ToOwner::Connect {
             rail: index as u32,
             owner_nic: pair.theirs as u32,
+            owner_address: pair.their_address,
             endpoint: queue.endpoint,
         });
         (self.rails[index].queue, self.rails[index].stage) = (Some(queue), Stage::Dialling);
@@ -55,11 +56,20 @@ impl Pulling {
         })
     }
 
-    /// Connecting may exchange no packet, so only a READ shows that the two NICs reach each other.
-    pub(super) fn probe(&mut self, index: usize, queue: QueuePair, place: &Place) -> Result<()> {
+    /// Takes a rail's queue pair back once it is connected.
+    pub(super) fn admit(&mut self, index: usize, queue: QueuePair, place: Place) -> Result<()> {
+        let rail = &mut self.rails[index];
+        rail.probed = Some(place);
+        let descriptor = rail.queue.insert(queue).descriptor();
+        self.context.poller.add(descriptor, FIRST_RAIL + index as u64, EventFlags::IN)?;
+        self.probe(index)
+    }
+
+    /// Connecting may exchange no packet, and an idle queue pair notices nothing. So only a READ shows
+    /// that the two NICs reach each other.
+    fn probe(&mut self, index: usize) -> Result<()> {
         let (rail, buffer) = (&mut self.rails[index], self.probe.get(&self.registry)?);
-        let queue = rail.queue.insert(queue);
-        self.context.poller.add(queue.descriptor(), FIRST_RAIL + index as u64, EventFlags::IN)?;
+        let (queue, place) = rail.queue.as_mut().zip(rail.probed.as_ref()).expect("it is connected");
         let keys = place
             .table
             .find(place.address, rail.pair.theirs)
@@ -84,7 +94,7 @@ impl Pulling {
         if let Some(queue) = rail.queue.take() {
             self.context.poller.remove(queue.descriptor());
         }
-        rail.stage = Stage::Down;
+        let was_up = std::mem::replace(&mut rail.stage, Stage::Down) == Stage::Up;
         while let Some((chunk, _)) = rail.pop() {
             let pull = self.pulls.get_mut(&chunk.read).expect("a pull outlasts what it has posted");
             pull.posted -= 1;
@@ -94,6 +104,31 @@ impl Pulling {
         if let Some(reason) = reason {
             self.registry.nics[rail.pair.ours].counters.failures.add(1);
             rail.mark_failed(reason);
+            if was_up {
+                self.stumbled = true;
+                self.probe_idle_rails();
+            }
+        }
+    }
+
+    /// Rails often fail together. Work would find them dead one after another, at a timeout each.
+    fn probe_idle_rails(&mut self) {
+        for index in 0..self.rails.len() {
+            if self.rails[index].stage == Stage::Up
+                && self.rails[index].oldest().is_none()
+                && let Err(reason) = self.probe(index)
+            {
+                self.lose_rail(index, Some(reason));
+            }
+        }
+    }
+
+    /// Gives up the rails that pass their probes and yet have delivered nothing.
+    fn lose_barren_rails(&mut self) {
+        for index in 0..self.rails.len() {
+            if self.rails[index].stage == Stage::Up {
+                self.lose_rail(index, Some(error!(PeerLost, "it answers its probe, and no larger request")));
+            }
         }
     }
 
@@ -128,7 +163,13 @@ impl Pulling {
         if self.opening.is_none() && self.pulls.is_empty() {
             return Ok(());
         }
-        let (now, stranded) = (Instant::now(), self.is_stranded());
+        // Both limits end before the engine's own, so that the error names the rails.
+        let (now, waited) = (Instant::now(), self.moved_at.elapsed());
+        let overdue = waited >= self.stall_timeout / 4 * 3;
+        if overdue && self.stumbled {
+            self.lose_barren_rails();
+        }
+        let stranded = self.is_stranded();
         let hopeless = self.all_rails(|rail| rail.failure.is_some());
         for index in 0..self.rails.len() {
             let rail = &self.rails[index];
@@ -142,18 +183,17 @@ impl Pulling {
         }
         if !self.all_rails(|rail| rail.stage != Stage::Up) {
             self.opening.take().map(|opened| opened.send(Ok(())));
-            return Ok(());
-        }
-        // Both limits end before the engine's own, so that the error names the rails.
-        let waited = now.saturating_duration_since(self.moved_at);
-        if self.opening.is_some() {
+            if !self.stumbled {
+                return Ok(());
+            }
+        } else if self.opening.is_some() {
             if hopeless || waited >= self.stall_timeout / 2 {
                 return Err(self.no_rail());
             }
-        } else if self.shared.tcp.is_some() && self.is_stranded() {
+        } else if self.shared.tcp.is_some() && (overdue || self.is_stranded()) {
             let reason = self.no_rail();
             self.turns.clone().into_iter().for_each(|read| self.divert(read, 0..0, &reason));
-        } else if waited >= self.stall_timeout / 4 * 3 {
+        } else if overdue {
             return Err(self.no_rail());
         }
         self.timer.set(RECHECK);
