@@ -237,7 +237,10 @@ impl Setup {
             });
         }
         let address = self.owner_address(owner, node_ip)?;
-        socket::connect_tcp(address).await.map_err(|cause| unreachable(address, cause))
+        socket::connect_tcp(address).await.map_err(|cause| match address.ip().is_loopback() && !node_ip.is_loopback() {
+            true => unreachable(format_args!("{address} (it has ended, or is in another network namespace and needs TENSORWIRE_LISTEN)"), cause),
+            false => unreachable(address, cause),
+        })
     }
 
     fn owner_address(&self, owner: &Contact, node_ip: IpAddr) -> Result<SocketAddr> {
@@ -248,7 +251,7 @@ impl Setup {
         ensure!(
             owner.machine == self.contact.machine || !address.ip().is_loopback(),
             Unsupported,
-            "it is on another machine and listens only on {address}; give it TENSORWIRE_LISTEN"
+            "it is on another machine and listens only on {address}; give it TENSORWIRE_LISTEN or TENSORWIRE_ADVERTISE"
         );
         Ok(address)
     }

@@ -1,70 +1,12 @@
 //! Connections to the leader break while every process lives on.
 
-use std::net::{Shutdown, TcpListener, TcpStream};
-use std::sync::Mutex;
-
+use super::cable::Cable;
 use super::fixture::*;
-
-/// Forwards connections to one address while it is whole.
-struct Cable {
-    address: String,
-    /// `None` while it is cut.
-    sockets: Arc<Mutex<Option<Vec<TcpStream>>>>,
-}
-
-impl Cable {
-    fn to(target: &str) -> Cable {
-        let (listener, target) = (TcpListener::bind(private_address()).unwrap(), target.to_owned());
-        let cable = Cable {
-            address: listener.local_addr().unwrap().to_string(),
-            sockets: Arc::new(Mutex::new(Some(Vec::new()))),
-        };
-        let sockets = Arc::clone(&cable.sockets);
-        std::thread::spawn(move || {
-            for near in listener.incoming().flatten() {
-                let (Some(sockets), Ok(far)) = (&mut *sockets.lock().unwrap(), TcpStream::connect(&target))
-                else {
-                    continue;
-                };
-                for (from, to) in [(&near, &far), (&far, &near)] {
-                    let [mut from, mut to] = [from, to].map(|socket| socket.try_clone().unwrap());
-                    to.set_nodelay(true).unwrap();
-                    std::thread::spawn(move || {
-                        (std::io::copy(&mut from, &mut to), to.shutdown(Shutdown::Write))
-                    });
-                }
-                sockets.extend([near, far]);
-            }
-        });
-        cable
-    }
-
-    fn cut(&self) {
-        self.sockets
-            .lock()
-            .unwrap()
-            .take()
-            .iter()
-            .flatten()
-            .for_each(|socket| _ = socket.shutdown(Shutdown::Both));
-    }
-
-    fn mend(&self) {
-        *self.sockets.lock().unwrap() = Some(Vec::new());
-    }
-}
-
-/// A scenario's process dies of SIGPIPE, and a cable writes to sockets that it has cut.
-fn ignore_sigpipe() {
-    // SAFETY: it installs no handler.
-    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
-}
 
 #[test]
 #[ignore = "takes seconds: run `make test-cluster`"]
 fn a_node_that_was_cut_off_returns_with_all_its_values_but_those_that_went_meanwhile() {
     scenario(|site| {
-        ignore_sigpipe();
         let leader = plan("", "").start(site);
         let cable = Cable::to(&leader.site.address);
         let joined = Plan { join: Some(cable.address.clone()), ..plan("", "") }.start(site);
@@ -99,7 +41,6 @@ fn a_node_that_was_cut_off_returns_with_all_its_values_but_those_that_went_meanw
 #[test]
 fn a_peer_that_was_cut_off_gets_back_the_reservations_that_nobody_has_taken() {
     scenario(|site| {
-        ignore_sigpipe();
         let leader = plan("", "left=1,right=1").start(site);
         let cable = Cable::to(&leader.site.address);
         let (holder, rival) = (site.at(&cable.address).peer(), leader.site.peer());

@@ -1,6 +1,7 @@
 //! Several nodes, each in a process of its own: joining, losing nodes, and placement.
 
 mod breaks;
+pub mod cable;
 pub mod fixture;
 mod joining;
 mod placed_puts;

@@ -110,6 +110,12 @@ impl Ops {
         Ok(OpId(self.last_id))
     }
 
+    /// An id that no op has, for a request that nobody waits for.
+    pub(super) fn spare_id(&mut self) -> OpId {
+        self.last_id += 1;
+        OpId(self.last_id)
+    }
+
     pub(super) fn begin(&mut self, op: OpId, work: Work, due: Option<Instant>) {
         let running = self.running.get_mut(&op).expect("an op is begun right after it is opened");
         self.queries -= usize::from(matches!(running.work, Work::Query));

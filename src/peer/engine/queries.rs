@@ -51,24 +51,25 @@ impl Engine {
                 );
             }
             Reply::Finished { op, first, count, failures } => {
+                self.recently_read.confirm(op);
                 let failures = failures.into_iter().map(|(index, error)| (index, Outcome::Failed(error)));
                 self.answer(
                     op,
                     failures.chain(
-                        (first..)
+                        (first..=u32::MAX)
                             .take(MESSAGE_ITEMS_MAX.min(count as usize))
                             .map(|index| (index, Outcome::done(None))),
                     ),
                 );
             }
             Reply::Exists { op, first, versions } => {
-                self.answer(op, (first..).zip(versions.into_iter().map(Outcome::done)))
+                self.answer(op, (first..=u32::MAX).zip(versions.into_iter().map(Outcome::done)))
             }
             Reply::Stat { op, first, stats } => {
                 let outcomes = stats
                     .into_iter()
                     .map(|stat| stat.map_or(Outcome::done(None), |stat| Outcome::Stat(Box::new(stat))));
-                self.answer(op, (first..).zip(outcomes));
+                self.answer(op, (first..=u32::MAX).zip(outcomes));
             }
             Reply::Nodes { op, nodes } => self.answer(op, [(0, Outcome::Nodes(nodes))]),
             Reply::List { op, stats, more } => {

@@ -3,7 +3,7 @@
 //! Each sender that it asked gets a report. If the key was sent in shards or replicas, the reader
 //! also counts, through the directory, as having skipped those that it did not need.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::BuildHasher;
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use crate::error::{Error, Result};
 use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::wire::message::ToOwner;
 
-/// Sends that a peer remembers having read.
+/// Sends that a peer remembers having read, and skips that it keeps until the directory answers.
 const REMEMBERED_MAX: usize = 1 << 16;
 
 #[derive(Debug, Default)]
@@ -69,9 +69,15 @@ pub(super) fn sent_sources(found: &Found) -> impl Iterator<Item = &Located> {
 pub(super) struct RecentlyRead {
     versions: FxHashMap<u64, u64>,
     order: VecDeque<u64>,
+    /// The skips that go with them, until they are answered. Nobody waits for these, so none can be told of a loss.
+    unconfirmed: BTreeMap<OpId, Request>,
 }
 
 impl RecentlyRead {
+    pub fn confirm(&mut self, skip: OpId) {
+        self.unconfirmed.remove(&skip);
+    }
+
     fn insert(&mut self, key: &str, version: u64) {
         let hash = FxBuildHasher.hash_one(key);
         if self.versions.insert(hash, version).is_none() {
@@ -111,9 +117,21 @@ impl Engine {
             });
         }
         if spread {
-            let keys = Keys { op, first: 0, keys: vec![Key::clone(key)], version: Some(version) };
+            let id = self.ops.spare_id();
+            let keys = Keys { op: id, first: 0, keys: vec![Key::clone(key)], version: Some(version) };
             let ticket = Ticket { reader: self.setup.peer(), op: Some(op), readers };
-            self.session.push(Request::Skip { keys, ticket, read, wait, patience: Duration::ZERO });
+            let skip = Request::Skip { keys, ticket, read, wait, patience: Duration::ZERO };
+            let unconfirmed = &mut self.recently_read.unconfirmed;
+            if unconfirmed.len() == REMEMBERED_MAX {
+                unconfirmed.pop_first();
+            }
+            unconfirmed.insert(id, skip.clone());
+            self.session.push(skip);
         }
+    }
+
+    /// For a new connection to the leader.
+    pub(super) fn repeat_skips(&mut self) {
+        self.recently_read.unconfirmed.values().for_each(|skip| self.session.push(skip.clone()));
     }
 }

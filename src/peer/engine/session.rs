@@ -333,6 +333,7 @@ impl Engine {
         self.restate_places();
         self.announce_again(restart);
         self.relist_values(restart);
+        self.repeat_skips();
         self.session.backlog.extend(waiting);
         self.next_tick = Instant::now();
         let home = joined.home.take();
