@@ -43,6 +43,8 @@ macro_rules! setters {
 mod directory;
 mod error;
 mod ffi;
+#[cfg(test)]
+mod fuzz;
 mod group;
 mod id;
 mod launch;
