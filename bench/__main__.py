@@ -6,20 +6,20 @@ import os
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from bench import machine, tables
+from bench import chart, machine, peers, tables
 from bench.contender import Contender, Programs
-from bench.contenders import all_contenders
-from bench.results import Results
+from bench.contenders import all_contenders, openmpi
+from bench.results import Results, Run
 from bench.rounds import run_rounds
-from bench.selection import narrow, select
+from bench.selection import select
 from bench.targets import verdicts
-from bench.worker import Size, WorkerError
+from bench.worker import Size
 
-FULL = {"pool_mib": 256, "large_mib": 2560, "repeats": 3, "rounds": 5}
-SMOKE = {"pool_mib": 8, "large_mib": 32, "repeats": 1, "rounds": 2}
+FULL = {"pool_mib": 256, "scale_mib": 256, "repeats": 3, "rounds": 5, "idle_ms": 4000}
+SMOKE = {"pool_mib": 8, "scale_mib": 2, "repeats": 1, "rounds": 1, "idle_ms": 50}
 
 
 def count(text: str) -> int:
@@ -34,16 +34,17 @@ def parse_options() -> tuple[argparse.Namespace, list[Contender]]:
     add("--only", default="*", metavar="NAMES", help="contenders and workloads, as in 'tw-*,kv4'")
     add("--smoke", action="store_true", help="small pools, to see that everything works")
     add("--rounds", type=count, help="turns for each contender, at most")
-    add("--budget", type=count, default=280, metavar="SECONDS", help="leave out rounds past this")
+    add("--budget", type=count, default=540, metavar="SECONDS", help="for rounds past the third")
     add("--repeats", type=count, help="timed transfers in a turn")
     add("--pool-mib", type=count, help="the size of each side's pool")
-    add("--large-mib", type=int, help="the same for the second look at memory; 0 leaves it out")
+    add("--scale-mib", type=int, help="the same for the scale rows' first size; 0 leaves them out")
+    add("--idle-ms", type=count, help="how long an idle process is watched")
     add("--workers", type=Path, default=Path("target/release/bench"), help="where they are built")
     add("--torch", default=sys.executable, metavar="PYTHON", help="an interpreter with torch")
-    add("--yuanrong", type=Path, metavar="FOLDER", help="where `make bench` installed it")
+    add("--peers", type=Path, metavar="FOLDER", help="where `make bench` installed them")
     parser.set_defaults(**(SMOKE if parser.parse_args().smoke else FULL))
     options = parser.parse_args()
-    programs = Programs(options.workers.absolute(), options.torch, options.yuanrong)
+    programs = Programs(options.workers.absolute(), options.torch, options.peers)
     contenders = all_contenders(programs)
     try:
         chosen = select(contenders, options.only.split(","))
@@ -51,58 +52,65 @@ def parse_options() -> tuple[argparse.Namespace, list[Contender]]:
         parser.error(f"--only: {error}")
     if not chosen:
         parser.error("--only: these contenders run none of these workloads")
+    if options.only != "*":
+        chosen = [replace(contender, rounds_max=None) for contender in chosen]
     return options, chosen
 
 
-def run_large(contenders: Sequence[Contender], pool_mib: int) -> Results:
-    """One transfer of the fewest and one of the most blocks, to see if memory grows with size."""
-    ours = narrow([c for c in contenders if c.kind == "tensorwire"], ["bulk", "kv4"])
-    if not ours or not pool_mib:
+def run_scale(contenders: Sequence[Contender], size: Size) -> Results:
+    if not contenders or size.pool_mib <= 0:
         return Results()
-    if machine.available_mib() < 2.5 * pool_mib:
-        return Results(skipped={"large pools": "too little free memory; lower --large-mib"})
-    return run_rounds(ours, Size(pool_mib, warmups=0, repeats=1), round_count=1)
+    if machine.available_mib() < 2.5 * size.pool_mib:
+        why = f"too little free memory for pools of {size.pool_mib} MiB; lower --scale-mib"
+        return Results(skipped={contender.name: why for contender in contenders})
+    return run_rounds(contenders, size, round_count=1)
+
+
+def installed_peers(folder: Path | None) -> str:
+    versions = {
+        title: folder and peers.version(folder, name) for name, title in peers.TITLES.items()
+    }
+    versions = {"Open MPI": openmpi.version(), **versions}
+    return ", ".join(f"{title} {version}" for title, version in versions.items() if version)
 
 
 def main() -> None:
     options, contenders = parse_options()
     isolated = machine.isolate()
     start, load = time.monotonic(), os.getloadavg()[0]
-    large = run_large(contenders, options.large_mib)
-    size = Size(options.pool_mib, warmups=1, repeats=options.repeats)
+    scaled = [contender for contender in contenders if contender.kind == "scale"]
+    usual = run_scale(scaled, Size(options.scale_mib, 1, options.repeats, options.idle_ms))
+    tenfold = run_scale(scaled, Size(10 * options.scale_mib, 1, 1, options.idle_ms))
+    size = Size(options.pool_mib, 1, options.repeats, options.idle_ms)
     budget_s = options.budget - (time.monotonic() - start)
-    results = run_rounds(contenders, size, options.rounds, budget_s)
+    results = run_rounds([c for c in contenders if c not in scaled], size, options.rounds, budget_s)
 
+    build = options.workers.absolute().parent.name
+    skipped = results.skipped | usual.skipped | tenfold.skipped
     conditions = {
         "Machine": machine.describe(),
         "Load before the run": f"{load:.2f}",
         "Network": "a namespace with only loopback" if isolated else "the host's",
-        "Workers": str(options.workers),
+        "Peers": installed_peers(options.peers),
+        "Build": build,
         "Pools": f"{size.pool_mib} MiB",
         "Rounds": f"{results.round_count}, of {size.repeats} repeats",
-        **{f"Skipped {name}": why for name, why in (results.skipped | large.skipped).items()},
+        "Time": f"{time.monotonic() - start:.0f} s",
+        **{f"Skipped {name}": why for name, why in skipped.items()},
     }
-    targets = list(verdicts(results, large))
-    for name, value in conditions.items():
-        print(f"- {name}: {value}")
-    print(tables.figure_tables(contenders, results), end="")
-    print(tables.large_table(contenders, large, options.large_mib), end="")
-    print(tables.target_table(targets), end="")
+    is_full = build != "debug" and size.pool_mib >= FULL["pool_mib"]
+    run = Run(conditions, results, usual, tenfold, is_full)
 
     path = options.workers / ("smoke.json" if options.smoke else "results.json")
-    document = {
-        "conditions": conditions,
-        "commands": {contender.name: contender.variants for contender in contenders},
-        "results": results,
-        "large_results": large,
-        "targets": targets,
-    }
+    commands = {contender.name: contender.variants for contender in contenders}
+    document = asdict(run) | {"commands": commands, "targets": list(verdicts(run))}
     path.write_text(json.dumps(document, indent=1, default=asdict) + "\n")
-    print(f"\nwrote {path}", file=sys.stderr)
+    path.with_suffix(".svg").write_text(chart.draw(results))
+    print(tables.report(contenders, run), end="")
+    print(f"\nwrote {path} and {path.with_suffix('.svg')}", file=sys.stderr)
+    if run.failures:
+        sys.exit("\n".join(f"a worker failed: {failure}" for failure in run.failures))
 
 
 if __name__ == "__main__":
-    try:
-        main()
-    except WorkerError as failure:
-        sys.exit(f"a worker failed: {failure}")
+    main()

@@ -1,7 +1,9 @@
 """Collects the workers' reports and reduces them to one figure for each cell of the table."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import median
+from typing import Any
 
 from bench.worker import Report
 
@@ -55,7 +57,21 @@ class Results:
     reports: dict[str, dict[str, dict[str, list[Report]]]] = field(default_factory=dict)
     # The reason, by contender and variant.
     skipped: dict[str, str] = field(default_factory=dict)
+    # The error, likewise. Any fails the run.
+    failed: dict[str, str] = field(default_factory=dict)
+    # How long each turn took, likewise.
+    turn_seconds: dict[str, list[float]] = field(default_factory=dict)
     round_count: int = 0
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Results":
+        results = cls(**{**document, "reports": {}})
+        for contender, workloads in document["reports"].items():
+            for variants in workloads.values():
+                for variant, rounds in variants.items():
+                    for report in rounds:
+                        results.add(contender, variant, Report(**report))
+        return results
 
     def add(self, contender: str, variant: str, report: Report) -> None:
         variants = self.reports.setdefault(contender, {}).setdefault(report.workload, {})
@@ -65,7 +81,45 @@ class Results:
         reasons = (why for name, why in self.skipped.items() if name.split()[0] == contender)
         return next(reasons, None)
 
-    def best(self, contender: str, workload: str) -> Figure | None:
+    def ranking(self, contender: str, workload: str) -> list[Figure]:
+        """The variants that have run in the most rounds, the fastest first."""
         variants = self.reports.get(contender, {}).get(workload, {})
-        figures = (Figure(variant, rounds) for variant, rounds in variants.items())
-        return min(figures, key=lambda figure: figure.time_ns, default=None)
+        most = max(map(len, variants.values()), default=0)
+        figures = (Figure(name, rounds) for name, rounds in variants.items() if len(rounds) == most)
+        return sorted(figures, key=lambda figure: figure.time_ns)
+
+    def best(self, contender: str, workload: str) -> Figure | None:
+        return next(iter(self.ranking(contender, workload)), None)
+
+    def fastest(self, contenders: Iterable[str], workload: str) -> str | None:
+        times = {name: f.time_ns for name in contenders if (f := self.best(name, workload))}
+        return min(times, key=times.__getitem__, default=None)
+
+    def named(self, contender: str, workload: str, name: str) -> float | None:
+        """The median over the rounds of one of a report's `figures`."""
+        figure = self.best(contender, workload)
+        return median(report.figures[name] for report in figure.rounds) if figure else None
+
+
+@dataclass
+class Run:
+    """All that `results.json` holds, but for the verdicts, which follow from it."""
+
+    conditions: dict[str, str] = field(default_factory=dict)
+    results: Results = field(default_factory=Results)
+    # The scale rows, with the usual pools and with ten times those.
+    usual: Results = field(default_factory=Results)
+    tenfold: Results = field(default_factory=Results)
+    # Whether it had full pools and an optimised library.
+    is_full: bool = False
+
+    @classmethod
+    def from_json(cls, document: dict[str, Any]) -> "Run":
+        parts = (Results.from_json(document[name]) for name in ("results", "usual", "tenfold"))
+        return cls(document["conditions"], *parts, is_full=document["is_full"])
+
+    @property
+    def failures(self) -> list[str]:
+        return [
+            e for part in (self.results, self.usual, self.tenfold) for e in part.failed.values()
+        ]

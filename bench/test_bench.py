@@ -3,18 +3,24 @@
 # The benchmark needs only the standard library, so these are not pytest's assertions.
 # ruff: noqa: PT009, PT027
 
+import json
 import os
 import sys
 import tempfile
 import unittest
+from dataclasses import asdict
 from pathlib import Path
+from unittest import mock
+from xml.etree import ElementTree
 
+from bench import chart, peers
 from bench.contender import Contender, Programs
 from bench.contenders import all_contenders
-from bench.results import Results
+from bench.publish import publish
+from bench.results import Results, Run
 from bench.rounds import run_rounds
 from bench.selection import select
-from bench.tables import figure_tables
+from bench.tables import report, sections
 from bench.targets import verdicts
 from bench.worker import Report, Size, WorkerError, run_worker
 
@@ -38,10 +44,30 @@ def bulk_results(*times: tuple[str, str, list[int]]) -> Results:
     return results
 
 
+def fixed(**times_ns: int) -> list[str]:
+    """A worker that reports these times for whichever of the workloads it is given."""
+    script = (
+        "import json, sys\n"
+        f"for name in filter({times_ns}.get, sys.argv):\n"
+        f"    print(json.dumps(dict(workload=name, median_ns={times_ns}[name])))"
+    )
+    return [sys.executable, "-S", "-c", script]
+
+
+def measured(run: Run) -> dict[str, tuple[float, bool | None]]:
+    return {v.subject: (round(v.ratio, 6), v.met) for v in verdicts(run) if v.ratio is not None}
+
+
 class Workers(unittest.TestCase):
     def test_a_right_copy_passes_every_workload(self) -> None:
         reports = run_worker(faulty("none"), TINY, ["bulk", "kv32", "kv4", "small", "batch"])
         self.assertEqual([r.len_bytes for r in reports], [4 << 20] * 3 + [4096, 2_560_000])
+
+    def test_a_call_has_ten_times_the_keys_with_ten_times_the_pool(self) -> None:
+        (usual,), (tenfold,) = (
+            run_worker(faulty("none"), Size(mib, 0, 1), ["call"]) for mib in (16, 160)
+        )
+        self.assertEqual((usual.block_count, tenfold.block_count), (625, 6250))
 
     def test_each_fault_fails_the_run(self) -> None:
         for fault, words in {
@@ -78,6 +104,45 @@ class Workers(unittest.TestCase):
         self.assertEqual(ran, {"bulk": {"any"}, "kv4": {"any", "some"}})
 
 
+class Rounds(unittest.TestCase):
+    def test_later_rounds_keep_only_the_variants_near_the_best_of_each_workload(self) -> None:
+        variants = {"a": fixed(bulk=100, kv4=300), "b": fixed(bulk=110, kv4=200)}
+        row = Contender(
+            "row", "", "peer", {**variants, "c": fixed(bulk=112, kv4=900)}, ["bulk", "kv4"]
+        )
+        ran = run_rounds([row], TINY, 2).reports["row"]
+        counts = {
+            work: {name: len(rounds) for name, rounds in by.items()} for work, by in ran.items()
+        }
+        self.assertEqual(
+            counts, {"bulk": {"a": 2, "b": 2, "c": 1}, "kv4": {"a": 1, "b": 2, "c": 1}}
+        )
+
+    def test_no_budget_cuts_the_first_three_rounds(self) -> None:
+        row = Contender("row", "", "peer", {"": fixed(bulk=1)}, ["bulk"])
+        once = Contender("once", "", "peer", {"": fixed(bulk=1)}, ["bulk"], rounds_max=1)
+        results = run_rounds([row, once], TINY, 5, budget_s=0)
+        self.assertEqual(
+            {k: len(v) for k, v in results.turn_seconds.items()}, {"row": 3, "once": 1}
+        )
+
+    def test_a_failure_is_kept_and_the_other_rows_go_on(self) -> None:
+        commands = {"bad": ["sh", "-c", "exit 3"], "good": fixed(bulk=1)}
+        rows = [Contender(name, "", "peer", {"": run}, ["bulk"]) for name, run in commands.items()]
+        run = Run(results=run_rounds(rows, TINY, 2))
+        self.assertEqual(list(run.results.reports), ["good"])
+        self.assertRegex("".join(run.failures), "exited with 3")
+
+    def test_a_peer_is_not_even_imported_where_there_is_more_than_loopback(self) -> None:
+        with mock.patch("bench.machine.interfaces_up", return_value=["lo"]):
+            self.assertIs(peers.import_peer("json"), json)
+        with (
+            mock.patch("bench.machine.interfaces_up", return_value=["lo", "eth0"]),
+            self.assertRaisesRegex(SystemExit, "77"),
+        ):
+            peers.import_peer("json")
+
+
 class Stores(unittest.TestCase):
     def test_a_right_store_passes_every_workload(self) -> None:
         reports = run_worker(faulty_store("none"), TINY, ["bulk", "kv4", "small", "keys32"])
@@ -88,8 +153,8 @@ class Stores(unittest.TestCase):
             run_worker(faulty_store("only-first-put"), TINY, ["kv32"])
 
     def test_the_time_covers_both_the_put_and_the_get(self) -> None:
-        (report,) = run_worker(faulty_store("slow"), TINY, ["bulk"])
-        self.assertGreaterEqual(report.min_ns, 2 * 20_000_000)
+        (slow,) = run_worker(faulty_store("slow"), TINY, ["bulk"])
+        self.assertGreaterEqual(slow.min_ns, 2 * 20_000_000)
 
     def test_the_weight_of_a_key_is_what_the_store_keeps_for_it(self) -> None:
         (light,) = run_worker(faulty_store("none"), TINY, ["weight"])
@@ -99,12 +164,14 @@ class Stores(unittest.TestCase):
 
     def test_a_store_that_could_not_be_installed_has_a_row_with_the_reason(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "failure").write_text("no wheel for this machine\nmake: Error 1\n")
-            programs = Programs(Path(), yuanrong=Path(folder))
-            rows = select(all_contenders(programs), ["*-store", "yr-store-py", "bulk"])
+            Path(folder, "yuanrong.failure").write_text(
+                "no wheel for this machine\nmake: Error 1\n"
+            )
+            programs = Programs(Path(), peers=Path(folder))
+            rows = select(all_contenders(programs), ["yr-store*", "tw-store", "bulk"])
             results = run_rounds(rows[:2], TINY, 1)
         results.reports = bulk_results(("tw-store", "", [100])).reports
-        table = figure_tables(rows, results)
+        table = report(rows, Run(results=results))
         self.assertRegex(table, r"openYuanrong, C\+\+ client.*\| skipped")
         self.assertRegex(table, r"openYuanrong, Python client.*\| skipped")
         self.assertEqual(table.count("could not be installed: no wheel for this machine"), 2 * 3)
@@ -117,17 +184,48 @@ class Figures(unittest.TestCase):
         assert figure
         self.assertEqual((figure.variant, figure.gb_per_s, figure.spread), ("even", 10.0, 0.4))
 
-    def test_a_target_is_met_missed_or_not_measured(self) -> None:
-        for ours_ns, ratio, met in [(125, 0.8, True), (200, 0.5, False)]:
-            results = bulk_results(("copy", "", [100]), ("tw-mapped", "", [ours_ns]))
-            bulk, kv32, *_ = verdicts(results, Results())
-            self.assertEqual((bulk.ratio, bulk.met, kv32.met), (ratio, met, None))
+    def test_a_target_is_met_or_missed(self) -> None:
+        for ours_ns, verdict in [(100, (0.9, True)), (180, (0.5, False))]:
+            results = bulk_results(("copy", "", [90]), ("tw-mapped", "", [ours_ns]))
+            self.assertEqual(
+                measured(Run(results=results)), {"`bulk`: speed of tw-mapped / copy": verdict}
+            )
 
-    def test_the_store_is_held_against_each_openyuanrong_row(self) -> None:
-        times = {"tw-store": 100, "yr-store": 110, "yr-store-py": 200}
+    def test_the_best_peer_is_the_fastest_on_the_path_and_is_named(self) -> None:
+        times = {"tw-tcp": 100, "mpi-tcp": 300, "nixl-tcp": 110, "nixl-shm": 10}
         results = bulk_results(*((name, "", [ns]) for name, ns in times.items()))
-        measured = [(v.ratio, v.met) for v in verdicts(results, Results()) if v.ratio]
-        self.assertEqual(measured, [(1.1, False), (2.0, True)])
+        subject = "`bulk`: speed of tw-tcp / nixl-tcp (best peer; mc-tcp not measured)"
+        self.assertEqual(measured(Run(results=results)), {subject: (1.1, False)})
+
+    def test_the_store_is_held_against_each_store(self) -> None:
+        times = {"tw-store": 100, "yr-store": 110, "yr-store-py": 200, "mc-store": 900}
+        results = bulk_results(*((name, "", [ns]) for name, ns in times.items()))
+        wanted = {
+            "`bulk`: speed of tw-store / yr-store (best store)": (1.1, False),
+            "`bulk`: speed of tw-store / yr-store-py": (2.0, True),
+            "`bulk`: speed of tw-store / mc-store": (9.0, True),
+        }
+        self.assertEqual(measured(Run(results=results)), wanted)
+
+    def test_a_target_on_time_wants_less(self) -> None:
+        run = Run()
+        for name, ns in {"nixl-shm": 100, "tw-mapped": 150, "py-mapped": 400}.items():
+            run.results.add(name, "", Report("small", median_ns=ns))
+        self.assertEqual(list(measured(run).values()), [(1.5, False), (4.0, True)])
+
+    def test_growth_is_that_of_the_cost_of_one_item(self) -> None:
+        run = Run()
+        run.usual.add("scale-call-tcp", "", Report("call", median_ns=1000, block_count=10))
+        run.tenfold.add("scale-call-tcp", "", Report("call", median_ns=16000, block_count=100))
+        self.assertEqual(measured(run), {"A key in a call: `tcp`, tenfold / usual": (1.6, False)})
+
+    def test_only_rows_that_a_peer_beats_are_listed_as_behind(self) -> None:
+        results = bulk_results(
+            ("tw-mapped", "", [50]), ("tw-ring", "", [200]), ("mpi-shm", "", [100])
+        )
+        behind = sections(all_contenders(Programs(Path())), Run(results=results))["behind"].text
+        (row,) = behind.splitlines()[2:]
+        self.assertRegex(row, r"ring only.*5\.00 GB/s.*Open MPI.*10\.00 GB/s.*2\.00")
 
     def test_only_takes_contenders_and_workloads_and_refuses_other_names(self) -> None:
         contenders = all_contenders(Programs(Path()))
@@ -135,3 +233,44 @@ class Figures(unittest.TestCase):
         self.assertEqual(chosen, [("mpi-shm", ["kv4"]), ("mpi-tcp", ["kv4"])])
         with self.assertRaisesRegex(ValueError, "'kv8' matches none of copy"):
             select(contenders, ["kv8"])
+
+
+class Pages(unittest.TestCase):
+    BLOCK = "<!-- bench:speed -->\nold\n<!-- /bench -->\n"
+
+    def setUp(self) -> None:
+        folder = tempfile.TemporaryDirectory()
+        self.addCleanup(folder.cleanup)
+        self.root = Path(folder.name)
+        (self.root / "docs").mkdir()
+        self.readme, self.page = self.root / "README.md", self.root / "docs/performance.md"
+        self.readme.write_text(self.BLOCK)
+        results = bulk_results(("tw-mapped", "", [50]), ("mpi-shm", "", [100]))
+        self.full = Run(results=results, is_full=True)
+
+    def test_the_json_of_a_run_fills_the_marked_tables_and_nothing_else(self) -> None:
+        self.page.write_text(f"before\n{self.BLOCK}after\n")
+        publish(Run.from_json(json.loads(json.dumps(asdict(self.full)))), self.root)
+        page = self.page.read_text()
+        self.assertRegex(page, r"(?s)^before\n<!--.*mapped memory +\| 20\.00 GB/s.*-->\nafter\n$")
+        self.assertNotIn("old", page)
+        publish(self.full, self.root)
+        self.assertEqual(self.page.read_text(), page)
+
+    def test_nothing_is_written_from_a_bad_run_or_for_a_bad_page(self) -> None:
+        for run, page, words in [
+            (Run(results=self.full.results), self.BLOCK, "small pools"),
+            (Run(usual=Results(failed={"row": "crash"}), is_full=True), self.BLOCK, "crash"),
+            (self.full, self.BLOCK.replace("speed", "sped"), "no table 'sped'"),
+            (self.full, self.BLOCK.replace("speed", "groups"), "did not measure"),
+            (self.full, f"<!-- bench:speed -->\nprose\n{self.BLOCK}", "lacks its"),
+        ]:
+            self.page.write_text(page)
+            with self.subTest(words), self.assertRaisesRegex(ValueError, words):
+                publish(run, self.root)
+            self.assertEqual((self.readme.read_text(), self.page.read_text()), (self.BLOCK, page))
+
+    def test_a_bar_is_as_long_as_its_speed(self) -> None:
+        bars = ElementTree.fromstring(chart.draw(self.full.results)).findall("{*}rect")
+        ours, theirs = (float(bar.attrib["width"]) for bar in bars)
+        self.assertEqual(ours / theirs, 2)

@@ -4,7 +4,7 @@ import json
 import shlex
 import subprocess
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 EXIT_UNAVAILABLE = 77
 TIMEOUT_S = 180.0
@@ -12,7 +12,7 @@ STOP_TIMEOUT_S = 10.0
 
 
 class WorkerError(Exception):
-    """Wrong bytes, a wrong path, a crash or a hang. It ends the benchmark."""
+    """Wrong bytes, a wrong path, a crash or a hang. It fails the benchmark."""
 
 
 class UnavailableError(Exception):
@@ -24,6 +24,7 @@ class Size:
     pool_mib: int
     warmups: int
     repeats: int
+    idle_ms: int = 100
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,15 @@ class Report:
     """One worker's result on one workload."""
 
     workload: str
-    path: str
-    gb_per_s: float
-    median_ns: int
-    min_ns: int
-    max_ns: int
-    len_bytes: int
+    path: str = ""
+    gb_per_s: float = 0.0
+    median_ns: int = 0
+    min_ns: int = 0
+    max_ns: int = 0
+    len_bytes: int = 0
+    block_count: int = 0
+    # In place of the times, for `directory`, `peers`, `beside` and `idle`.
+    figures: dict[str, float] = field(default_factory=dict)
     # These three need a transfer of 1 MiB or more.
     cpu_s_per_gb: float | None = None
     reader_extra_bytes: int | None = None
@@ -51,6 +55,7 @@ def run_worker(command: Sequence[str], size: Size, workloads: Sequence[str]) -> 
         f"--pool-mib={size.pool_mib}",
         f"--warmups={size.warmups}",
         f"--repeats={size.repeats}",
+        f"--idle-ms={size.idle_ms}",
         *workloads,
     ]
     try:

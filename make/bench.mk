@@ -1,34 +1,47 @@
-# The benchmark: its workers, a full run, and a test of the harness. See docs/performance.md.
+# The benchmark: its workers, a full run, and a test of the harness. See docs/benchmark.md.
 
 # Options for the driver, such as `--only tw-mapped,kv32`.
 BENCH_ARGS ?=
+# The run that `bench-docs` reads.
+BENCH_RESULTS ?= $(BENCH_BUILD)/results.json
 # A Python that has torch. The default is installed on first use.
 BENCH_TORCH ?= $(PY_TORCH)/bin/python
 MPICC ?= $(if $(shell command -v mpicc.openmpi),mpicc.openmpi,mpicc)
+# Where the peers are installed, each in a folder.
+BENCH_PEERS ?= $(abspath $(or $(CARGO_TARGET_DIR),target))/peers
+BENCH_MOONCAKE_VERSION = 0.3.13.post1
+BENCH_NIXL_VERSION = 1.5.1
 BENCH_YUANRONG_VERSION = 0.8.1
 
 BENCH_BUILD = $(or $(CARGO_TARGET_DIR),target)/$(patsubst dev,debug,$(or $(PROFILE),release))/bench
 BENCH_FLAGS = -O3 -g -Wall -Wextra -Werror -pthread -Ibench/harness
 BENCH_CFLAGS = -std=c99 -D_GNU_SOURCE $(BENCH_FLAGS)
 BENCH_LINK = -L$(BENCH_BUILD) -lharness -Wl,-rpath,'$$ORIGIN'
-BENCH_LIMITS = $(addprefix $(BENCH_BUILD)/,copy readv loopback)
-BENCH_OURS = $(addprefix $(BENCH_BUILD)/,tensorwire tensorwire_store tensorwire_ranks)
+BENCH_PLAIN = $(addprefix $(BENCH_BUILD)/,copy readv loopback redis)
+BENCH_OURS = $(addprefix $(BENCH_BUILD)/,tensorwire \
+	$(addprefix tensorwire_,store ranks directory peers beside idle))
 BENCH_OPENMPI = $(addprefix $(BENCH_BUILD)/,openmpi openmpi_ranks)
-BENCH_YUANRONG = $(abspath $(or $(CARGO_TARGET_DIR),target))/yuanrong-$(BENCH_YUANRONG_VERSION)
-BENCH_INSTALL = $(PYTHON) -m pip install --quiet --disable-pip-version-check --no-deps \
-	--only-binary :all: --upgrade --target $(BENCH_YUANRONG)
-BENCH_DRIVER = python3 -m bench --workers $(BENCH_BUILD) --torch $(BENCH_TORCH)
+BENCH_YUANRONG = $(BENCH_PEERS)/yuanrong/yr/datasystem
+# These two install into the target's folder. The target, a `.ready` file, holds the version.
+BENCH_INSTALL = rm -rf $(@D) && $(PYTHON) -m pip install --quiet --disable-pip-version-check \
+	--no-deps --only-binary :all: --target $(@D)
+BENCH_CONDA = micromamba create --quiet --yes --prefix $(@D)/conda --channel conda-forge
+BENCH_DRIVER = $(PYTHON) -m bench --workers $(BENCH_BUILD) --torch $(BENCH_TORCH)
 
-.PHONY: bench bench-workers bench-openmpi bench-torch bench-yuanrong test-bench
+.PHONY: bench bench-docs bench-workers bench-openmpi bench-torch bench-peers test-bench \
+	$(addprefix bench-peer-,numpy nixl mooncake yuanrong redis)
 
-bench: bench-workers bench-torch bench-yuanrong ## Measure tensorwire beside the limits and its peers
-	$(BENCH_DRIVER) --yuanrong $(BENCH_YUANRONG) $(BENCH_ARGS)
+bench: bench-workers bench-torch bench-peers ## Measure tensorwire beside the limits and its peers
+	$(BENCH_DRIVER) --peers $(BENCH_PEERS) $(BENCH_ARGS)
+
+bench-docs: ## Write the last run's tables and chart into the docs and the README
+	$(PYTHON) -m bench.publish $(BENCH_RESULTS)
 
 test-bench: bench-workers bench-torch $(BENCH_BUILD)/faulty_store ## Check that the benchmark works; asserts no speed
 	BENCH_WORKERS=$(BENCH_BUILD) python3 -m unittest -q bench.test_bench
 	$(BENCH_DRIVER) --smoke
 
-bench-workers: $(BENCH_LIMITS) $(BENCH_OPENMPI) $(BENCH_OURS)
+bench-workers: $(BENCH_PLAIN) $(BENCH_OPENMPI) $(BENCH_OURS)
 	$(C_CARGO_BUILD) -p tensorwire-cli
 
 bench-openmpi:
@@ -37,41 +50,67 @@ bench-openmpi:
 bench-torch:
 	$(if $(filter file,$(origin BENCH_TORCH)),$(MAKE) $(PY_TORCH)/ready)
 
-# Where this fails, the benchmark goes on and gives the reason in openYuanrong's rows.
-bench-yuanrong:
-	@mkdir -p $(BENCH_YUANRONG)
-	$(MAKE) -s $(BENCH_BUILD)/yuanrong 2>$(BENCH_YUANRONG)/failure \
-		&& rm $(BENCH_YUANRONG)/failure || cat $(BENCH_YUANRONG)/failure >&2
-	-$(MAKE) -s $(BENCH_YUANRONG)/numpy-ready
+# Where one fails, the benchmark goes on and gives the reason in that peer's rows.
+bench-peers:
+	@mkdir -p $(BENCH_PEERS)
+	@for peer in numpy nixl mooncake yuanrong redis; do \
+		$(MAKE) -s bench-peer-$$peer 2>$(BENCH_PEERS)/$$peer.failure \
+			&& rm $(BENCH_PEERS)/$$peer.failure || cat $(BENCH_PEERS)/$$peer.failure >&2; \
+	done
 
-$(BENCH_YUANRONG)/numpy-ready:
-	$(BENCH_INSTALL) 'numpy>=2'
-	touch $@
+bench-peer-numpy: $(BENCH_PEERS)/numpy/2.ready
+bench-peer-nixl: $(BENCH_PEERS)/nixl/$(BENCH_NIXL_VERSION).ready
+bench-peer-yuanrong: $(BENCH_BUILD)/yuanrong
+bench-peer-mooncake: $(BENCH_PEERS)/mooncake/$(BENCH_MOONCAKE_VERSION).ready
+	ci/setup libcurl4 libibverbs1 libnuma1
+bench-peer-redis: $(BENCH_PEERS)/redis/any.ready
+
+$(BENCH_PEERS)/numpy/%.ready:
+	$(BENCH_INSTALL) 'numpy>=$*'
+	echo $* >$@
+
+$(BENCH_PEERS)/nixl/%.ready:
+	$(BENCH_INSTALL) nixl-cu12==$*
+	echo $* >$@
+
+$(BENCH_PEERS)/mooncake/%.ready:
+	$(BENCH_INSTALL) mooncake-transfer-engine-non-cuda==$*
+	chmod +x $(@D)/mooncake/mooncake_master
+	echo $* >$@
 
 # The wheel holds the worker, the Python client, and the C++ client with its headers. Debian's etcd
 # is only unpacked, because installing it would start a service.
-$(BENCH_YUANRONG)/ready:
-	$(BENCH_INSTALL) openyuanrong-datasystem==$(BENCH_YUANRONG_VERSION)
+$(BENCH_PEERS)/yuanrong/%.ready:
+	$(BENCH_INSTALL) openyuanrong-datasystem==$*
 	if command -v micromamba >/dev/null; then \
-		micromamba create --quiet --yes --prefix $(@D)/conda --channel conda-forge etcd \
-			&& ln -sf conda/bin/etcd $(@D)/etcd; \
+		$(BENCH_CONDA) etcd && ln -sf conda/bin/etcd $(@D)/etcd; \
 	else \
 		cd $(@D) && apt-get download -qq etcd-server && dpkg-deb -x etcd-server_*.deb debian \
 			&& ln -sf debian/usr/bin/etcd etcd; \
 	fi
-	touch $@
+	echo $* >$@
+
+# Debian's redis-tools has no service, and its checker is the server when called by that name.
+$(BENCH_PEERS)/redis/any.ready:
+	rm -rf $(@D) && mkdir -p $(@D)
+	if command -v micromamba >/dev/null; then \
+		$(BENCH_CONDA) redis-server && ln -s conda/bin/redis-server $(@D)/redis-server; \
+	else \
+		ci/setup redis-tools && ln -s "$$(command -v redis-check-rdb)" $(@D)/redis-server; \
+	fi
+	$(@D)/redis-server --version >$(@D)/version
+	sed 's/.* v=\([^ ]*\).*/\1/' $(@D)/version >$@
 
 $(BENCH_BUILD)/yuanrong: bench/workers/yuanrong.cpp $(BENCH_BUILD)/libharness.so \
-		$(BENCH_YUANRONG)/ready
-	$(CXX) -std=c++17 $(BENCH_FLAGS) -isystem $(BENCH_YUANRONG)/yr/datasystem/include $< \
-		-o $@ $(BENCH_LINK) -L$(BENCH_YUANRONG)/yr/datasystem/lib -ldatasystem \
-		-Wl,-rpath-link,$(BENCH_YUANRONG)/yr/datasystem/lib
+		$(BENCH_PEERS)/yuanrong/$(BENCH_YUANRONG_VERSION).ready
+	$(CXX) -std=c++17 $(BENCH_FLAGS) -isystem $(BENCH_YUANRONG)/include $< -o $@ $(BENCH_LINK) \
+		-L$(BENCH_YUANRONG)/lib -ldatasystem -Wl,-rpath-link,$(BENCH_YUANRONG)/lib
 
 $(BENCH_BUILD)/libharness.so: $(wildcard bench/harness/*)
 	mkdir -p $(@D)
 	$(CC) $(BENCH_CFLAGS) -shared -fPIC $(filter %.c,$^) -o $@
 
-$(BENCH_LIMITS) $(BENCH_BUILD)/faulty_store: $(BENCH_BUILD)/%: bench/workers/%.c \
+$(BENCH_PLAIN) $(BENCH_BUILD)/faulty_store: $(BENCH_BUILD)/%: bench/workers/%.c \
 		$(BENCH_BUILD)/libharness.so
 	$(CC) $(BENCH_CFLAGS) $< -o $@ $(BENCH_LINK)
 

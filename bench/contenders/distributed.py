@@ -12,6 +12,13 @@ def contenders(programs: Programs) -> list[Contender]:
     settings = ["env", f"TENSORWIRE_TOKEN={secrets.token_hex(16)}", "GLOO_SOCKET_IFNAME=lo"]
     worker = [*settings, *python_worker(programs, programs.torch, "torch_ranks"), "--mode"]
     return [
-        Contender(name, f"PyTorch, {backend}", "group", {"": [*worker, backend]}, ["allreduce"])
+        Contender(
+            name,
+            f"PyTorch, {backend}",
+            "group",
+            {"": [*worker, backend]},
+            ["allreduce"],
+            rounds_max=1,
+        )
         for name, backend in BACKENDS.items()
     ]

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Callable
+from dataclasses import replace
 
 from bench.contender import GROUP_WORKLOADS, Contender, Programs
 from bench.contenders.openmpi import SETTINGS, mpirun
@@ -19,9 +20,9 @@ def contenders(programs: Programs) -> list[Contender]:
                 variants[label], only_for[label] = command(size), workloads
         return Contender(name, title, "group", variants, GROUP_WORKLOADS, only_for)
 
-    def ours(transport: str) -> Callable[[int], list[str]]:
+    def ours(mode: str) -> Callable[[int], list[str]]:
         run = [str(programs.workers.parent / "tensorwire"), "run"]
-        worker = [programs.worker("tensorwire_ranks"), f"--mode={transport}"]
+        worker = [programs.worker("tensorwire_ranks"), f"--mode={mode}"]
         token = f"TENSORWIRE_TOKEN={secrets.token_hex(16)}"
         return lambda size: ["env", token, *run, "-n", str(size), "--", *worker]
 
@@ -35,4 +36,5 @@ def contenders(programs: Programs) -> list[Contender]:
             row(f"mpi-group-{path}", title, commands),
             row(f"tw-group-{path}", f"tensorwire, `{path}`", {"": ours(path)}),
         ]
-    return rows
+    mapped = row("tw-group-mapped", "tensorwire, `shm`, mapped memory", {"": ours("mapped")})
+    return [*rows[:2], replace(mapped, workloads=["a2a", "allreduce"]), *rows[2:]]

@@ -1,6 +1,8 @@
 """Open MPI at its best settings. Which of them wins depends on the workload."""
 
+import re
 import shutil
+import subprocess
 
 from bench.contender import Contender, Programs
 
@@ -15,11 +17,20 @@ SETTINGS = {
 }
 
 
+# Beside MPICH, Debian's plain `mpirun` may be either.
+MPIRUN = shutil.which("mpirun.openmpi") or "mpirun"
+
+
+def version() -> str | None:
+    if not shutil.which(MPIRUN):
+        return None
+    banner = subprocess.run([MPIRUN, "--version"], capture_output=True, text=True).stdout
+    return found[0] if (found := re.search(r"\d[\d.]+", banner)) else None
+
+
 def mpirun(size: int, settings: dict[str, str]) -> list[str]:
-    # Beside MPICH, Debian's plain `mpirun` may be either.
-    program = shutil.which("mpirun.openmpi") or "mpirun"
     options = [word for pair in {"pml": "ob1", **settings}.items() for word in ("--mca", *pair)]
-    return [program, "--allow-run-as-root", "--oversubscribe", "-n", str(size), *options]
+    return [MPIRUN, "--allow-run-as-root", "--oversubscribe", "-n", str(size), *options]
 
 
 def contenders(programs: Programs) -> list[Contender]:

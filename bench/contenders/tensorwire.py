@@ -37,11 +37,13 @@ def contenders(programs: Programs) -> list[Contender]:
             Contender(f"tw-{mode}", f"tensorwire, {title}", "tensorwire", {"": [*from_c, mode]}),
             Contender(f"py-{mode}", f"Python, {title}", "python", {"": [*from_python, mode]}),
         ]
+    for path in ("shm", "tcp"):
+        idle = {"": [programs.worker("tensorwire_idle"), "--mode", path]}
+        rows.append(Contender(f"tw-idle-{path}", f"`{path}`", "idle", idle, ["idle"], rounds_max=1))
+    batch = partial(Contender, workloads=["batch"], rounds_max=1)
     return [
         *rows,
-        Contender("tw-batch", "Fetch from C", "tensorwire", {"": [*from_c, "ordinary"]}, ["batch"]),
-        Contender(
-            "py-batch", "Fetch into torch", "python", {"": [*from_torch, "ordinary"]}, ["batch"]
-        ),
-        Contender("dlpack", "`__dlpack__` on each", "python", {"": dlpack}, ["batch"]),
+        batch("tw-batch", "Fetch from C", "tensorwire", {"": [*from_c, "ordinary"]}),
+        batch("py-batch", "Fetch into torch", "python", {"": [*from_torch, "ordinary"]}),
+        batch("dlpack", "`__dlpack__` on each", "python", {"": dlpack}),
     ]

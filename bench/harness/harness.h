@@ -22,6 +22,8 @@ extern "C" {
 #define THREADS_MAX 16
 #define WORKLOADS_MAX 8
 #define RANKS_MAX 8
+// Keys in one call of `directory`.
+#define BATCH_KEYS 1024
 // What one system call takes.
 #define RUNS_MAX 1024
 
@@ -52,6 +54,8 @@ typedef struct {
     const char *mode;
     size_t threads;
     size_t pool_bytes;
+    // How long an idle process is watched.
+    size_t idle_ms;
     size_t workload_count;
     workload workloads[WORKLOADS_MAX];
 } job;
@@ -59,11 +63,17 @@ typedef struct {
 // Reads the command line. `modes` lists the values of --mode as "a|b", or is empty.
 const job *job_parse(int argc, char **argv, const char *modes);
 
+// For a worker that has one workload. Fails if the job has another.
+const workload *only_workload(const job *plan, const char *name);
+
 // Ordinary memory, touched, with huge pages advised.
 uint8_t *pool_new(size_t len_bytes);
 
 // Writes the owner's data, in which no two 8-byte words are equal, and returns `pool`.
 uint8_t *pool_fill(uint8_t *pool, size_t len_bytes);
+
+// Keys of 64 bytes, which differ for each `serial`. One `free` ends them all.
+const char *const *keys_new(size_t serial, size_t count);
 
 // Changes every word that `pool_fill` writes and `target_check` expects in this process.
 void data_choose(uint64_t edition);
@@ -101,6 +111,32 @@ void trial_run(const workload *work, void (*transfer)(const workload *work));
 // The report of a worker that keeps the times of a workload's transfers itself.
 void times_report(const workload *work, int64_t *elapsed_ns);
 
+// The report of a workload whose figures have names. The list ends with a NULL name.
+typedef struct {
+    const char *name;
+    double value;
+} figure;
+void figures_report(const workload *work, const figure *figures);
+
+// Sorts the times, and gives the one that `share` of them do not exceed.
+int64_t percentile_ns(int64_t *times_ns, size_t count, double share);
+
+int64_t resident_bytes(pid_t process);
+
+// Sleeps for the job's `idle_ms`, and gives the share of a core that each process took meanwhile.
+void idle_watch(const job *plan, const pid_t *processes, size_t count, double *out_shares);
+
+// ---- directory.c: many keys, written and looked up in batches ----
+
+// A step takes one batch. It may leave checking its answers to `check`, which is off the clock.
+typedef void (*batch_step)(const char *const *keys, const int64_t *ids, size_t count);
+
+// Gives the time for each key of one pass over all keys, in the order of `ids`. `check` may be NULL.
+double pass_ns(const workload *work, const int64_t *ids, batch_step step, batch_step check);
+
+// The median of the workload's repeats of such a pass, in the reader's order.
+double lookup_ns(const workload *work, batch_step step, batch_step check);
+
 // ---- ranks.c: a group ----
 
 // `source` and `target` have the workload's `len_bytes`. The transfers move all of them.
@@ -116,15 +152,14 @@ typedef struct {
     void (*all_to_all)(const workload *work);
     // Sums the targets as float32, in place.
     void (*all_reduce)(const workload *work);
+    // Gives the memory of `source` and `target`. NULL means `pool_new`.
+    uint8_t *(*pool)(size_t len_bytes);
 } rank_client;
 
 // Every rank calls it, and rank 0 reports.
 void ranks_run(const job *plan, const rank_client *client);
 
 // ---- store.c: a put in one process, then a get in another ----
-
-// With the terminating zero.
-#define STORE_KEY_BYTES 65
 
 // `pool` is the writer's or the reader's. `keys` are the transfer's `key_count` keys.
 typedef void (*store_step)(const workload *work, uint8_t *pool, const char *const *keys);

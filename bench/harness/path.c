@@ -5,8 +5,8 @@
 
 #include "harness.h"
 
-// Larger payloads may not ride in the owner's reply, whatever the mode.
-#define INLINE_BYTES_MAX 4096
+// A larger key may not count as inline (in the owner's reply, or from its showcase), whatever the mode.
+#define INLINE_BYTES_MAX (64 << 10)
 
 const char *path_check(const workload *work, const char *mode, uint64_t inline_bytes,
                        uint64_t mapped_bytes, uint64_t readv_bytes, uint64_t streamed_bytes) {

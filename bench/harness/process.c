@@ -17,8 +17,8 @@
 // A huge page, so that two threads never contend for the lock of one.
 #define RANGE_BYTES ((size_t)2 << 20)
 
-// A store's node and its writer.
-#define OWNERS_MAX 2
+// A node and the hosts of `peers`.
+#define OWNERS_MAX 15
 
 // An owner's end of its socket to the reader.
 static int control;

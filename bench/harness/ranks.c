@@ -87,8 +87,8 @@ void ranks_run(const job *plan, const rank_client *chosen_client) {
                                                         : strcmp(work->name, "a2a") == 0 ? all_to_all
                                                                                          : all_reduce;
         if (work->rank_count != client->size) fail("%s is not for %zu ranks", work->name, client->size);
-        source = pool_new(work->len_bytes);
-        target = pool_new(work->len_bytes);
+        source = (client->pool ? client->pool : pool_new)(work->len_bytes);
+        target = (client->pool ? client->pool : pool_new)(work->len_bytes);
         client->prepare(work, source, target);
         int64_t *times = allocate(work->transfer_count, sizeof *times);
         client->barrier();

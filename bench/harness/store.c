@@ -3,7 +3,6 @@
 // A transfer's time is the put's, on the writer's clock, plus the get's. Each transfer has new keys
 // and new data, because a store reuses its memory and old bytes would otherwise pass the check.
 
-#include <stdio.h>
 #include <stdlib.h>
 #include <sys/prctl.h>
 
@@ -20,18 +19,11 @@ static const job *plan;
 static const store_client *client;
 static uint8_t *pool;
 
-static char (*names)[STORE_KEY_BYTES];
-static const char **keys;
+static const char *const *keys;
 
 static void prepare(const workload *work, size_t serial) {
-    free(names);
-    free(keys);
-    names = allocate(work->key_count, sizeof *names);
-    keys = allocate(work->key_count, sizeof *keys);
-    for (size_t i = 0; i < work->key_count; i++) {
-        snprintf(names[i], sizeof *names, "%031zu-%032zu", serial, i);
-        keys[i] = names[i];
-    }
+    free((void *)keys);
+    keys = keys_new(serial, work->key_count);
     data_choose(serial);
     if (client->prepare) client->prepare(work, pool, keys);
 }

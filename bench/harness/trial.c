@@ -11,6 +11,7 @@
 
 // Reading another process's CPU clock would disturb a transfer shorter than this.
 #define ACCOUNTED_BYTES_MIN (1 << 20)
+#define SETTLE_US 100000
 
 typedef struct {
     pid_t pid;
@@ -91,6 +92,22 @@ static side side_of(pid_t pid, size_t mapped_bytes) {
     return process;
 }
 
+int64_t resident_bytes(pid_t process) { return side_of(process, 0).base_bytes; }
+
+void idle_watch(const job *plan, const pid_t *processes, size_t count, double *out_shares) {
+    clockid_t *clocks = allocate(count, sizeof *clocks);
+    for (size_t i = 0; i < count; i++) clocks[i] = side_of(processes[i], 0).cpu_clock;
+    // What the last call set off is not idling.
+    usleep(SETTLE_US);
+    int64_t start_ns = now_ns();
+    for (size_t i = 0; i < count; i++) out_shares[i] = (double)clock_ns(clocks[i]);
+    usleep((useconds_t)plan->idle_ms * 1000);
+    for (size_t i = 0; i < count; i++) out_shares[i] = (double)clock_ns(clocks[i]) - out_shares[i];
+    int64_t elapsed_ns = now_ns() - start_ns;
+    for (size_t i = 0; i < count; i++) out_shares[i] /= (double)elapsed_ns;
+    free(clocks);
+}
+
 void trials_init(pid_t owner_pid, uint8_t *target_pool, size_t mapped_bytes) {
     target = target_pool;
     reader = side_of(getpid(), mapped_bytes);
@@ -140,6 +157,12 @@ static int ascending(const void *left, const void *right) {
     return (a > b) - (a < b);
 }
 
+int64_t percentile_ns(int64_t *times_ns, size_t count, double share) {
+    qsort(times_ns, count, sizeof *times_ns, ascending);
+    size_t index = (size_t)(share * (double)count);
+    return times_ns[index < count ? index : count - 1];
+}
+
 // Leaves the object open.
 static void print_times(const workload *work, const char *path, int64_t *elapsed_ns) {
     size_t count = work->transfer_count - work->warmup_count;
@@ -148,9 +171,9 @@ static void print_times(const workload *work, const char *path, int64_t *elapsed
     long long median_ns = (times[(count - 1) / 2] + times[count / 2]) / 2;
 
     printf("{\"workload\": \"%s\", \"path\": \"%s\", \"gb_per_s\": %.2f, \"median_ns\": %lld, "
-           "\"min_ns\": %lld, \"max_ns\": %lld, \"len_bytes\": %zu",
+           "\"min_ns\": %lld, \"max_ns\": %lld, \"len_bytes\": %zu, \"block_count\": %zu",
            work->name, path, (double)work->len_bytes / median_ns, median_ns, (long long)times[0],
-           (long long)times[count - 1], work->len_bytes);
+           (long long)times[count - 1], work->len_bytes, work->block_count);
 }
 
 static void end_report(void) {
@@ -160,6 +183,15 @@ static void end_report(void) {
 
 void times_report(const workload *work, int64_t *elapsed_ns) {
     print_times(work, "", elapsed_ns);
+    end_report();
+}
+
+void figures_report(const workload *work, const figure *figures) {
+    printf("{\"workload\": \"%s\", \"len_bytes\": %zu, \"block_count\": %zu, \"figures\": {",
+           work->name, work->len_bytes, work->block_count);
+    for (const figure *next = figures; next->name; next++)
+        printf("%s\"%s\": %.9g", next == figures ? "" : ", ", next->name, next->value);
+    putchar('}');
     end_report();
 }
 

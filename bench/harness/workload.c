@@ -12,11 +12,17 @@
 #define HUGE_PAGE_BYTES (2 * MIB)
 // Odd, so that its multiples are all different.
 #define WORD_STEP UINT64_C(0x9e3779b97f4a7c15)
+// With the terminating zero.
+#define KEY_BYTES 65
 #define OVERWRITE_BYTE 0xa5
 // `weight` has a key for each so many bytes of the pool. A count that is a power of two leaves a
 // hash table half empty, which is near its worst.
 #define POOL_BYTES_PER_WEIGHED_KEY 1024
-#define WORKLOAD_NAMES "bulk|kv32|kv4|small|batch|keys32|weight|trip|a2a|allreduce"
+// A pool this small only shows that a worker works, for which a tenth of the transfers will do.
+#define SMOKE_POOL_BYTES_MAX (32 * MIB)
+#define USUAL_POOL_BYTES (256 * MIB)
+#define WORKLOAD_NAMES \
+    "bulk|kv32|kv4|small|batch|keys32|weight|trip|a2a|allreduce|call|directory|peers|beside|idle"
 
 // A size or count of 0 means as much as the pool holds.
 static const struct {
@@ -26,17 +32,24 @@ static const struct {
     // Transfers for each repeat: a median of microseconds needs many. 0 for one in all.
     size_t multiplier;
     size_t rank_count;
+    // The count is that of the usual pool, and grows and shrinks with the pool.
+    bool scales;
 } KINDS[] = {
-    {"bulk", 0, 1, false, 1, 0},
-    {"kv32", 32 << 10, 0, false, 1, 0},
-    {"kv4", 4 << 10, 0, false, 1, 0},
-    {"small", 4 << 10, 1, false, 500, 0},
-    {"batch", 256, 10000, true, 1, 0},
-    {"keys32", 32 << 10, 0, true, 1, 0},
-    {"weight", 64, 0, true, 0, 0},
-    {"trip", 4 << 10, 1, false, 5000, 2},
-    {"a2a", MIB, 8, false, 8, 8},
-    {"allreduce", 64 * MIB, 1, false, 3, 2},
+    {"bulk", 0, 1, false, 1, 0, false},
+    {"kv32", 32 << 10, 0, false, 1, 0, false},
+    {"kv4", 4 << 10, 0, false, 1, 0, false},
+    {"small", 4 << 10, 1, false, 250, 0, false},
+    {"batch", 256, 10000, true, 1, 0, false},
+    {"keys32", 32 << 10, 0, true, 1, 0, false},
+    {"weight", 64, 0, true, 0, 0, false},
+    {"trip", 4 << 10, 1, false, 2000, 2, false},
+    {"a2a", MIB, 8, false, 5, 8, false},
+    {"allreduce", 64 * MIB, 1, false, 2, 2, false},
+    {"call", 256, 10000, true, 1, 0, true},
+    {"directory", 64, 100000, true, 1, 0, true},
+    {"peers", 4 << 10, 100, true, 1, 0, true},
+    {"beside", 0, 1, false, 1000, 0, false},
+    {"idle", 0, 1, false, 1, 0, false},
 };
 
 static uint64_t data_edition;
@@ -52,17 +65,22 @@ static const int64_t *shuffled_ids(size_t count, uint64_t seed) {
     return ids;
 }
 
-static workload workload_named(const char *name, size_t pool_bytes, size_t warmups,
-                               size_t repeats) {
+// If an earlier workload has warmed the pools and the links, only short transfers need a warm-up.
+static workload workload_named(const char *name, size_t pool_bytes, size_t warmups, size_t repeats,
+                               bool is_warm) {
     for (size_t i = 0; i < sizeof KINDS / sizeof *KINDS; i++) {
         if (strcmp(name, KINDS[i].name) != 0) continue;
         size_t block_bytes = KINDS[i].block_bytes ? KINDS[i].block_bytes : pool_bytes;
         size_t count = KINDS[i].block_count ? KINDS[i].block_count : pool_bytes / block_bytes;
+        if (KINDS[i].scales) count = (count * pool_bytes + USUAL_POOL_BYTES - 1) / USUAL_POOL_BYTES;
         // So that small pools make a group's workloads small too.
         if (KINDS[i].rank_count && block_bytes * count > pool_bytes / 4) block_bytes = pool_bytes / 4 / count;
         bool weighs_keys = KINDS[i].multiplier == 0;
         if (weighs_keys) count = pool_bytes / POOL_BYTES_PER_WEIGHED_KEY;
         if (block_bytes * count > pool_bytes) fail("%s needs a larger --pool-mib", name);
+        size_t multiplier = KINDS[i].multiplier;
+        if (pool_bytes <= SMOKE_POOL_BYTES_MAX) multiplier = (multiplier + 9) / 10;
+        if (is_warm && KINDS[i].multiplier == 1) warmups = 0;
         return (workload){
             .name = KINDS[i].name,
             .block_bytes = block_bytes,
@@ -71,8 +89,8 @@ static workload workload_named(const char *name, size_t pool_bytes, size_t warmu
             .key_count = KINDS[i].key_per_block ? count : 1,
             .source_ids = shuffled_ids(count, 1),
             .target_ids = shuffled_ids(count, 2),
-            .warmup_count = warmups * KINDS[i].multiplier,
-            .transfer_count = weighs_keys ? 1 : (warmups + repeats) * KINDS[i].multiplier,
+            .warmup_count = warmups * multiplier,
+            .transfer_count = weighs_keys ? 1 : (warmups + repeats) * multiplier,
             .weighs_keys = weighs_keys,
             .rank_count = KINDS[i].rank_count,
         };
@@ -99,7 +117,7 @@ static bool is_listed(const char *mode, const char *modes) {
 
 static void usage(const char *program, const char *modes) {
     fail("usage: %s%s%s [--threads 1] [--pool-mib 256] [--warmups 1] [--repeats 5] "
-         WORKLOAD_NAMES "...",
+         "[--warm-once] [--idle-ms 4000] " WORKLOAD_NAMES "...",
          program, *modes ? " --mode " : "", modes);
 }
 
@@ -107,10 +125,12 @@ const job *job_parse(int argc, char **argv, const char *modes) {
     static const struct option OPTIONS[] = {
         {"mode", required_argument, NULL, 'm'},     {"threads", required_argument, NULL, 't'},
         {"pool-mib", required_argument, NULL, 'p'}, {"warmups", required_argument, NULL, 'w'},
-        {"repeats", required_argument, NULL, 'r'},  {NULL, 0, NULL, 0},
+        {"repeats", required_argument, NULL, 'r'},  {"idle-ms", required_argument, NULL, 'i'},
+        {"warm-once", no_argument, NULL, 'o'},      {NULL, 0, NULL, 0},
     };
-    static job parsed = {.mode = "", .threads = 1, .pool_bytes = 256 * MIB};
+    static job parsed = {.mode = "", .threads = 1, .pool_bytes = USUAL_POOL_BYTES, .idle_ms = 4000};
     size_t warmups = 1, repeats = 5;
+    bool warms_once = false;
     for (int option; (option = getopt_long(argc, argv, "", OPTIONS, NULL)) != -1;) {
         switch (option) {
         case 'm': parsed.mode = optarg; break;
@@ -118,6 +138,8 @@ const job *job_parse(int argc, char **argv, const char *modes) {
         case 'p': parsed.pool_bytes = number("--pool-mib", 1, 16383) * MIB; break;
         case 'w': warmups = number("--warmups", 0, 1000); break;
         case 'r': repeats = number("--repeats", 1, 10000); break;
+        case 'i': parsed.idle_ms = number("--idle-ms", 1, 100000); break;
+        case 'o': warms_once = true; break;
         default: usage(argv[0], modes);
         }
     }
@@ -125,8 +147,17 @@ const job *job_parse(int argc, char **argv, const char *modes) {
         usage(argv[0], modes);
     for (int i = optind; i < argc; i++)
         parsed.workloads[parsed.workload_count++] =
-            workload_named(argv[i], parsed.pool_bytes, warmups, repeats);
+            workload_named(argv[i], parsed.pool_bytes, warmups, repeats, warms_once && i > optind);
+    // These keys need no more, and two tenfold pools take seconds to touch.
+    if (parsed.workload_count == 1 && strcmp(argv[optind], "call") == 0)
+        parsed.pool_bytes = parsed.workloads[0].len_bytes;
     return &parsed;
+}
+
+const workload *only_workload(const job *plan, const char *name) {
+    if (plan->workload_count != 1 || strcmp(plan->workloads[0].name, name) != 0)
+        fail("this worker runs only the workload %s", name);
+    return &plan->workloads[0];
 }
 
 uint8_t *pool_new(size_t len_bytes) {
@@ -138,6 +169,16 @@ uint8_t *pool_new(size_t len_bytes) {
     (void)madvise(pool, len_bytes, MADV_HUGEPAGE);
     for (size_t at = 0; at < len_bytes; at += 4096) pool[at] = OVERWRITE_BYTE;
     return pool;
+}
+
+const char *const *keys_new(size_t serial, size_t count) {
+    const char **keys = allocate(count, sizeof *keys + KEY_BYTES);
+    char *name = (char *)(keys + count);
+    for (size_t i = 0; i < count; i++, name += KEY_BYTES) {
+        snprintf(name, KEY_BYTES, "%031zu-%032zu", serial, i);
+        keys[i] = name;
+    }
+    return keys;
 }
 
 void data_choose(uint64_t edition) { data_edition = edition; }

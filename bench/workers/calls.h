@@ -1,10 +1,12 @@
-// The calls into tensorwire that its two C workers share.
+// The calls into tensorwire that its C workers share.
 
 #ifndef CALLS_H
 #define CALLS_H
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
 #include <sys/random.h>
 
 #include <tensorwire.h>
@@ -25,12 +27,73 @@ static inline void set_random_token(void) {
     require(setenv("TENSORWIRE_TOKEN", token, 1) == 0, "setenv");
 }
 
+static uint64_t node_store_bytes;
+
+static inline void serve_as_node(void) {
+    prctl(PR_SET_NAME, "node");
+    tw_node_options options = {.struct_size = sizeof options, .store_bytes = node_store_bytes};
+    tw_node node;
+    const char *bound;
+    OK(tw_node_start(&options, &node));
+    OK(tw_node_address(node, &bound));
+    owner_announce(bound, strlen(bound) + 1);
+    owner_linger();
+    OK(tw_node_free(node));
+}
+
+// Starts a node with a new token in a process of its own, which `owner_stop` ends.
+static inline pid_t node_start(uint64_t store_bytes, const char **out_address) {
+    static char address[64];
+    set_random_token();
+    node_store_bytes = store_bytes;
+    *out_address = address;
+    return owner_start(serve_as_node, address, sizeof address);
+}
+
+static inline tw_transport transport_of(const job *plan) {
+    return strcmp(plan->mode, "tcp") == 0 ? TW_TRANSPORT_TCP : TW_TRANSPORT_SHM;
+}
+
+// Call it in the reader, before it connects.
+static inline void forbid_readv_if_ring(const job *plan) {
+    if (strcmp(plan->mode, "ring") == 0) require(setenv("TENSORWIRE_SHM_READV", "0", 1) == 0, "setenv");
+}
+
+static inline tw_view bytes_at(uint8_t *data, size_t len_bytes) {
+    int64_t shape = (int64_t)len_bytes;
+    tw_view view;
+    OK(tw_view_from_pointer(data, BYTE, &shape, NULL, 1, NULL, &view));
+    return view;
+}
+
+static inline void publish_one(tw_peer peer, const char *key, uint8_t *data, size_t len_bytes) {
+    tw_view view = bytes_at(data, len_bytes);
+    OK(tw_peer_publish(peer, &key, &view, 1, 0, NULL));
+    OK(tw_view_free(view));
+}
+
+static inline void fetch_one(tw_peer peer, const char *key, uint8_t *data, size_t len_bytes) {
+    tw_view view = bytes_at(data, len_bytes);
+    OK(tw_peer_fetch(peer, &key, &view, 1, TW_NEWEST, WAIT_NS, NULL, NULL));
+    OK(tw_view_free(view));
+}
+
 static inline tw_peer connect_to(const char *address, tw_transport transport) {
     tw_peer_options options = {.struct_size = sizeof options,
                                .transports = tw_transport_name(transport)};
     tw_peer peer;
     OK(tw_peer_connect(address, &options, &peer));
     return peer;
+}
+
+// It lasts as long as the process.
+static inline uint8_t *mappable_pool(size_t len_bytes) {
+    int64_t shape = (int64_t)len_bytes;
+    tw_tensor tensor;
+    tw_dltensor described;
+    OK(tw_tensor_empty(BYTE, &shape, 1, NULL, &tensor));
+    OK(tw_tensor_describe(tensor, &described));
+    return (uint8_t *)described.data + described.byte_offset;
 }
 
 // The pool as a table of blocks.
@@ -48,9 +111,8 @@ static inline void make_views(const workload *work, uint8_t *pool, tw_view pages
         OK(tw_view_blocks(pages, ids, work->block_count, 0, out_views));
         return;
     }
-    int64_t shape = (int64_t)work->block_bytes;
     for (size_t i = 0; i < work->key_count; i++)
-        OK(tw_view_from_pointer(pool + ids[i] * shape, BYTE, &shape, NULL, 1, NULL, &out_views[i]));
+        out_views[i] = bytes_at(pool + ids[i] * work->block_bytes, work->block_bytes);
 }
 
 static inline tw_transport_stats stats_now(tw_peer peer, tw_transport transport) {

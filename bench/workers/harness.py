@@ -40,6 +40,7 @@ class Job(c.Structure):
         ("mode", c.c_char_p),
         ("threads", c.c_size_t),
         ("pool_bytes", c.c_size_t),
+        ("idle_ms", c.c_size_t),
         ("workload_count", c.c_size_t),
         ("_workloads", Workload * WORKLOADS_MAX),
     )
@@ -146,6 +147,7 @@ def run_ranks(job: Job, rank: int, size: int, client: RankClient) -> None:
         _callback(maximum, c.c_void_p, c.c_size_t),
         *(None, None, None),  # `send`, `recv` and `all_to_all`
         _callback(client.all_reduce),
+        None,  # `pool`
     ]
     lib.ranks_run(job, _struct([rank, size, *callbacks]))
 

@@ -25,8 +25,6 @@ static struct {
 
 static bool mode_is(const char *mode) { return strcmp(plan->mode, mode) == 0; }
 
-static tw_transport transport(void) { return mode_is("tcp") ? TW_TRANSPORT_TCP : TW_TRANSPORT_SHM; }
-
 static void workload_open(const workload *work, uint8_t *pool) {
     size_t count = work->transfer_count * work->key_count;
     current.names = allocate(count, KEY_BYTES);
@@ -66,16 +64,6 @@ static void fetch(const workload *work) {
     finish_transfer(work);
 }
 
-// It lasts as long as the process.
-static uint8_t *mappable_pool(size_t len_bytes) {
-    int64_t shape = (int64_t)len_bytes;
-    tw_tensor tensor;
-    tw_dltensor described;
-    OK(tw_tensor_empty(BYTE, &shape, 1, NULL, &tensor));
-    OK(tw_tensor_describe(tensor, &described));
-    return (uint8_t *)described.data + described.byte_offset;
-}
-
 static void serve(void) {
     tw_node node;
     const char *address;
@@ -83,7 +71,7 @@ static void serve(void) {
     pool_fill(source, plan->pool_bytes);
     OK(tw_node_start(NULL, &node));
     OK(tw_node_address(node, &address));
-    peer = connect_to(address, transport());
+    peer = connect_to(address, transport_of(plan));
     for (size_t i = 0; i < plan->workload_count; i++) {
         const workload *work = &plan->workloads[i];
         workload_open(work, source);
@@ -101,16 +89,16 @@ int main(int argc, char **argv) {
     set_random_token();
     char address[64];
     pid_t owner = owner_start(serve, address, sizeof address);
-    if (mode_is("ring")) require(setenv("TENSORWIRE_SHM_READV", "0", 1) == 0, "setenv");
-    peer = connect_to(address, transport());
+    forbid_readv_if_ring(plan);
+    peer = connect_to(address, transport_of(plan));
     uint8_t *target = pool_new(plan->pool_bytes);
     trials_init(owner, target, mode_is("mapped") ? plan->pool_bytes : 0);
     for (size_t i = 0; i < plan->workload_count; i++) {
         const workload *work = &plan->workloads[i];
-        tw_transport_stats before = stats_now(peer, transport());
+        tw_transport_stats before = stats_now(peer, transport_of(plan));
         workload_open(work, target);
         trial_run(work, fetch);
-        trial_report(path_between(work, plan->mode, before, stats_now(peer, transport())));
+        trial_report(path_between(work, plan->mode, before, stats_now(peer, transport_of(plan))));
         workload_close();
     }
     OK(tw_peer_free(peer));

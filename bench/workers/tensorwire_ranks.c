@@ -1,7 +1,10 @@
 // tensorwire on the workloads of a group, through the C API, under `tensorwire run`.
 //
 // The views are made before the clock starts, as MPI's datatypes are. The peer may use only the
-// transport of the mode, so the bytes cannot go another way.
+// transport of the mode, so the bytes cannot go another way. `mapped` is `shm` with buffers from
+// `tw_tensor_empty`.
+
+#include <string.h>
 
 #include "calls.h"
 
@@ -50,8 +53,10 @@ static void all_reduce(const workload *work) {
 }
 
 int main(int argc, char **argv) {
-    const job *plan = job_parse(argc, argv, "shm|tcp");
-    tw_peer_options options = {.struct_size = sizeof options, .transports = plan->mode};
+    const job *plan = job_parse(argc, argv, "shm|mapped|tcp");
+    bool is_mapped = strcmp(plan->mode, "mapped") == 0;
+    tw_peer_options options = {.struct_size = sizeof options,
+                               .transports = is_mapped ? "shm" : plan->mode};
     tw_peer peer;
     uint32_t rank, size;
     OK(tw_group_from_env(NULL, WAIT_NS, &options, &peer, &group));
@@ -60,7 +65,8 @@ int main(int argc, char **argv) {
     ranks_run(plan, &(rank_client){.rank = rank, .size = size, .prepare = prepare,
                                    .barrier = barrier, .maximum = maximum, .send = send_to,
                                    .recv = recv_from, .all_to_all = all_to_all,
-                                   .all_reduce = all_reduce});
+                                   .all_reduce = all_reduce,
+                                   .pool = is_mapped ? mappable_pool : NULL});
     OK(tw_group_free(group));
     OK(tw_peer_free(peer));
     return 0;

@@ -2,33 +2,18 @@
 //
 // On both sides the clock covers making the views, the whole call, and freeing the views.
 
-#include <string.h>
-#include <sys/prctl.h>
-
 #include "calls.h"
 
 // Small calls, so that what the node holds for a call in flight does not count as the keys' weight.
 #define WEIGHED_KEYS_PER_CALL 1024
 
 static const job *plan;
-static char address[64];
+static const char *address;
 static tw_peer peer;
 static tw_transport_stats counted;
 
 // The transfer in hand.
 static tw_view pages, *views;
-
-static void serve_as_node(void) {
-    prctl(PR_SET_NAME, "node");
-    tw_node_options options = {.struct_size = sizeof options, .store_bytes = 4 * plan->pool_bytes};
-    tw_node node;
-    const char *bound;
-    OK(tw_node_start(&options, &node));
-    OK(tw_node_address(node, &bound));
-    owner_announce(bound, strlen(bound) + 1);
-    owner_linger();
-    OK(tw_node_free(node));
-}
 
 static void join(void) { peer = connect_to(address, TW_TRANSPORT_SHM); }
 
@@ -75,8 +60,7 @@ static void leave(void) { OK(tw_peer_free(peer)); }
 
 int main(int argc, char **argv) {
     plan = job_parse(argc, argv, "");
-    set_random_token();
-    pid_t node = owner_start(serve_as_node, address, sizeof address);
+    pid_t node = node_start(4 * plan->pool_bytes, &address);
     const store_client client = {.connect = join, .prepare = prepare, .put = put, .get = get,
                                  .forget = forget, .path = path, .disconnect = leave};
     store_run(plan, &client, node);

@@ -1,4 +1,4 @@
-// The openYuanrong store through its C++ client. `yuanrong_servers.py` starts this and the servers.
+// The openYuanrong store through its C++ client. `launch.py` starts this and the servers.
 //
 // Blocks are packed into one value, in place in the store's shared memory, and unpacked from there.
 // Its key lists are built, and its buffers released, off the clock.
@@ -37,7 +37,7 @@ void check(const ds::Status &status, const char *what) {
 
 int setting(const char *name) {
     const char *text = getenv(name);
-    if (!text) fail("%s is not set: start this through bench.workers.yuanrong_servers", name);
+    if (!text) fail("%s is not set: start this through bench.workers.launch", name);
     return atoi(text);
 }
 

@@ -1,6 +1,6 @@
 """The openYuanrong store through its Python client, with NumPy copying on the calling thread.
 
-`yuanrong_servers.py` starts this and the servers. As in `yuanrong.cpp`, blocks are packed into one
+`launch.py` starts this and the servers. As in `yuanrong.cpp`, blocks are packed into one
 value in place, and its lists are built, and its buffers released, off the clock.
 """
 
@@ -8,15 +8,10 @@ import os
 import sys
 from typing import Any
 
-from bench.worker import EXIT_UNAVAILABLE
+from bench.peers import import_peer
 from bench.workers.harness import Workload, memory, parse_job, run_store
 
-try:
-    import numpy as np
-    from yr.datasystem import KVClient  # type: ignore[import-not-found]
-except ImportError as cause:
-    print(f"{sys.executable} cannot import what `make bench` installs: {cause}", file=sys.stderr)
-    sys.exit(EXIT_UNAVAILABLE)
+np, datasystem = import_peer("numpy"), import_peer("yr.datasystem")
 
 # The call that puts, and the call that gets.
 MODES = ("mcreate+buffers", "set+buffers", "set+get")
@@ -32,7 +27,7 @@ class Client:
 
     def connect(self) -> None:
         port = int(os.environ["BENCH_STORE_PORT"])
-        self.client = KVClient("127.0.0.1", port, enable_exclusive_connection=True)
+        self.client = datasystem.KVClient("127.0.0.1", port, enable_exclusive_connection=True)
         self.client.init()
 
     def prepare(self, work: Workload, pool: int, keys: list[str]) -> None:

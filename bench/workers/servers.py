@@ -1,29 +1,26 @@
-"""Starts etcd and openYuanrong's worker, runs one of its clients against them, and ends them.
+"""The servers that some peers need. Each runs for one client, and ends with it.
 
-The arguments are the folder where `make bench-yuanrong` installed them, and the client's command.
-The servers have no authentication, so they run only in a network namespace with only loopback.
+A context manager here takes the peer's installation, a scratch folder and the size of a pool. It
+tells the client about the server through BENCH_STORE_PORT or BENCH_STORE_SOCKET, and
+BENCH_STORE_PID.
 """
 
-import argparse
 import os
-import signal
 import socket
 import subprocess
-import sys
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from bench import machine
-from bench.worker import EXIT_UNAVAILABLE, UnavailableError
+from bench.peers import last_words
+from bench.worker import UnavailableError
 
 START_TIMEOUT_S = 60.0
 POLL_S = 0.02
 # Also when this process is killed.
 END_WITH_PARENT = ["setpriv", "--pdeathsig", "KILL"]
-BEST_SETTINGS = [
+YUANRONG_SETTINGS = [
     "--arena_per_tenant=1",
     "--shared_memory_populate=true",
     "--enable_fallocate=false",
@@ -31,7 +28,7 @@ BEST_SETTINGS = [
     "--minloglevel=2",
     "--log_monitor=false",
 ]
-CLIENT_SETTINGS = {"DATASYSTEM_MIN_LOG_LEVEL": "2", "DATASYSTEM_LOG_MONITOR_ENABLE": "false"}
+YUANRONG_CLIENT = {"DATASYSTEM_MIN_LOG_LEVEL": "2", "DATASYSTEM_LOG_MONITOR_ENABLE": "false"}
 
 
 def free_ports(count: int) -> list[int]:
@@ -45,11 +42,6 @@ def free_ports(count: int) -> list[int]:
 def accepts(port: int) -> bool:
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def last_words(log: Path) -> str:
-    lines = log.read_text(errors="replace").splitlines()
-    return next((line for line in reversed(lines) if line and not line.startswith("make")), "")
 
 
 @contextmanager
@@ -96,14 +88,14 @@ def worker_command(package: Path, folder: Path, port: int, etcd_port: int, mib: 
         f"--shared_memory_size_mb={mib}",
         f"--unix_domain_socket_dir={folder}/uds",
         f"--ready_check_path={folder}/ready",
-        *BEST_SETTINGS,
+        *YUANRONG_SETTINGS,
     ]
 
 
-def run(installed: Path, client: Sequence[str], pool_mib: int, folder: Path) -> int:
+@contextmanager
+def yuanrong(installed: Path, folder: Path, pool_mib: int) -> Iterator[None]:
     package = installed / "yr/datasystem"
-    # The servers and the client write their logs and sockets below these.
-    os.environ.update(HOME=str(folder), DATASYSTEM_CLIENT_LOG_DIR=str(folder), **CLIENT_SETTINGS)
+    os.environ.update(DATASYSTEM_CLIENT_LOG_DIR=str(folder), **YUANRONG_CLIENT)
     port, etcd_port, peer_port = free_ports(3)
     etcd = etcd_command(installed, etcd_port, peer_port)
     # Room enough that it never evicts.
@@ -112,35 +104,34 @@ def run(installed: Path, client: Sequence[str], pool_mib: int, folder: Path) -> 
         os.environ["LD_LIBRARY_PATH"] = str(package / "lib")
         with server(worker, folder, (folder / "ready").exists) as pid:
             os.environ.update(BENCH_STORE_PORT=str(port), BENCH_STORE_PID=str(pid))
-            return subprocess.run([*END_WITH_PARENT, *client], cwd=folder).returncode
+            yield
 
 
-def require_usable(installed: Path, program: Path) -> None:
-    failure = installed / "failure"
-    if failure.exists():
-        raise UnavailableError(f"it could not be installed: {last_words(failure)} (see {failure})")
-    if not (installed / "ready").exists() or not program.exists():
-        raise UnavailableError(f"it is not installed in {installed}; `make bench` installs it")
-    if not machine.isolate() or machine.interfaces_up() != ["lo"]:
-        raise UnavailableError("it needs a network namespace with only loopback, from `unshare`")
+@contextmanager
+def mooncake(installed: Path, folder: Path, _pool_mib: int) -> Iterator[None]:
+    port, metrics_port = free_ports(2)
+    master = [
+        str(installed / "mooncake/mooncake_master"),
+        "--rpc_address=127.0.0.1",
+        f"--rpc_port={port}",
+        f"--metrics_port={metrics_port}",
+        "--enable_metric_reporting=false",
+        "--minloglevel=2",
+    ]
+    with server(master, folder, lambda: accepts(port)) as pid:
+        os.environ.update(BENCH_STORE_PORT=str(port), BENCH_STORE_PID=str(pid))
+        yield
 
 
-def main() -> int:
-    installed, program = (Path(name).absolute() for name in sys.argv[1:3])
-    parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--pool-mib", type=int, default=256)
-    pool_mib = parser.parse_known_args(sys.argv[3:])[0].pool_mib
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
-    try:
-        if not sys.argv[1]:
-            raise UnavailableError("only `make bench` installs it and gives --yuanrong")
-        require_usable(installed, program)
-        with tempfile.TemporaryDirectory(prefix="yuanrong-") as folder:
-            return run(installed, [str(program), *sys.argv[3:]], pool_mib, Path(folder))
-    except UnavailableError as reason:
-        print(reason, file=sys.stderr)
-        return EXIT_UNAVAILABLE
+@contextmanager
+def redis(installed: Path, folder: Path, _pool_mib: int) -> Iterator[None]:
+    path = folder / "socket"
 
+    def is_ready() -> bool:
+        with socket.socket(socket.AF_UNIX) as probe:
+            return probe.connect_ex(str(path)) == 0
 
-if __name__ == "__main__":
-    sys.exit(main())
+    command = [str(installed / "redis-server"), "--port", "0", "--unixsocket", str(path)]
+    with server([*command, "--save", ""], folder, is_ready) as pid:
+        os.environ.update(BENCH_STORE_SOCKET=str(path), BENCH_STORE_PID=str(pid))
+        yield
