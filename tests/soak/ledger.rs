@@ -43,7 +43,7 @@ verbs! {
     Pin: [Unavailable, NotFound, Withdrawn, PeerLost],
     Delete: [Unavailable],
     Join: [Unavailable, Timeout, Cancelled, PeerLost, AlreadyExists],
-    Message: [PeerLost],
+    Message: [PeerLost, Withdrawn],
     Collective: [PeerLost],
     Close: [],
 }
