@@ -85,7 +85,12 @@ async fn open(path: Path, workers: [Arc<Workers>; 2]) -> Result<Pair> {
 }
 
 fn pattern(seed: u64, len: u64) -> Vec<u8> {
-    (0..len).map(|at| ((at + (seed << 32)).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8).collect()
+    let mut bytes = vec![0; len.next_multiple_of(8) as usize];
+    for (at, word) in (seed << 32..).zip(bytes.as_chunks_mut().0) {
+        *word = (at + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15).to_le_bytes();
+    }
+    bytes.truncate(len as usize);
+    bytes
 }
 
 fn ordinary(mut bytes: Vec<u8>, shape: &[u64]) -> View {

@@ -6,11 +6,12 @@ use crate::harness::*;
 guest_tests! {
     a_cut_rail_hands_its_work_to_the_other_and_is_used_again_when_it_returns,
     with_both_rails_cut_the_read_fails_in_time_and_writes_nothing_later,
-    with_both_rails_cut_tcp_takes_over_until_they_return,
     idle_rails_that_are_cut_together_are_given_up_together,
     with_the_owner_killed_the_read_fails_and_writes_nothing_later,
-    a_cancelled_read_ends_only_when_its_requests_have,
     a_revoked_read_is_withdrawn_and_harms_no_other_on_its_rails,
+    ; full:
+    with_both_rails_cut_tcp_takes_over_until_they_return,
+    a_cancelled_read_ends_only_when_its_requests_have,
 }
 
 /// Two chains for each rail, which take seconds on slow wires.

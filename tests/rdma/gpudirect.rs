@@ -7,6 +7,7 @@ use crate::harness::*;
 
 guest_tests! {
     registered_device_memory_is_read_and_written_in_place_and_flushed,
+    ; full:
     other_device_memory_is_staged_until_it_has_been_reused,
     it_is_staged_where_the_nic_takes_no_dma_buf_or_the_device_cannot_flush,
     with_both_rails_cut_a_direct_read_is_staged_over_tcp,

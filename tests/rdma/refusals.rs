@@ -7,8 +7,9 @@ guest_tests! {
     a_registration_past_the_locked_memory_limit_names_the_size_the_limit_and_the_fix,
     a_registration_that_only_one_nic_has_room_for_is_undone,
     a_port_that_is_down_is_listed_refused_by_name_and_used_when_it_returns,
-    a_port_whose_first_gid_has_no_path_uses_its_second,
     rails_that_reach_nothing_are_named_and_other_pairs_are_tried,
+    ; full:
+    a_port_whose_first_gid_has_no_path_uses_its_second,
     the_settings_of_a_nic_are_obeyed_or_refused,
 }
 

@@ -6,6 +6,7 @@ use crate::harness::*;
 
 guest_tests! {
     no_registration_outlasts_a_withdraw_or_a_cancel,
+    ; full:
     a_nic_that_is_removed_leaves_the_others_working,
     on_an_old_kernel_memory_that_shares_its_pages_is_packed,
 }
@@ -15,6 +16,9 @@ fn no_registration_outlasts_a_withdraw_or_a_cancel(site: &Site) {
         let (owner, reader) = (owner(site), reader(site));
         site.publish(&owner, "small", 0, LARGE);
         use_both_rails(site, &reader);
+        // The filler for a withdrawn read is packed, so the slots for that are pinned beforehand.
+        site.publish(&owner, "packed", 0, 100 * KIB);
+        site.read(&reader, "packed", 100 * KIB);
         // Only one side has anything left to register at a time.
         let (offered, filled) = (site.source("offered", 0, MIB), Buffer::ordinary(MIB));
         let registered = reader.register(&[filled.view()]).unwrap().layer(0).unwrap();

@@ -12,14 +12,15 @@ guest_tests! {
     a_shuffled_paged_cache_takes_one_request_for_each_run_and_no_registration,
     a_tensor_above_the_message_limit_is_split_over_both_rails,
     short_runs_on_either_side_are_packed,
-    memory_that_is_used_once_is_copied_and_memory_that_is_reused_is_registered,
-    a_mapping_that_cannot_be_pinned_is_read_all_the_same,
     new_memory_at_an_old_address_is_read_and_written_afresh,
     the_store_takes_and_gives_values,
     four_ranks_exchange_all_to_all_on_every_rail,
     a_channel_sleeps_when_idle_even_with_a_rail_down,
     it_is_chosen_between_machines_without_being_named,
     a_fork_after_registration_disturbs_neither_side,
+    ; full:
+    memory_that_is_used_once_is_copied_and_memory_that_is_reused_is_registered,
+    a_mapping_that_cannot_be_pinned_is_read_all_the_same,
 }
 
 const LAYERS: usize = 2;

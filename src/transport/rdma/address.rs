@@ -207,7 +207,7 @@ mod tests {
         let chosen = |wanted| {
             Address::choose(&table, true, wanted).iter().map(|address| address.gid_index).collect::<Vec<_>>()
         };
-        assert_eq!(chosen(None), [7, 9, 4, 1, 0]);
+        assert_eq!(chosen(None), [7, 9, 4, 1, 0, 6]);
         assert_eq!(chosen(Some(9)), [9]);
         assert_eq!(chosen(Some(2)), []);
     }
