@@ -169,7 +169,7 @@ impl Group {
 
     fn start_send(&self, waits: bool, view: &View, dst: u32, tag: u32) -> Result<Op> {
         let view = ordered(view)?;
-        self.support.get()?.prepare_for(&view);
+        self.support.get()?.prepare_for(view.device());
         self.driver
             .get()?
             .post(waits, |exchange, state| exchange.send(view, dst, tag.into(), Waiter::Op(state)))
@@ -177,7 +177,7 @@ impl Group {
 
     fn start_recv(&self, waits: bool, view: &View, src: u32, tag: u32) -> Result<Op> {
         let view = ordered(view)?;
-        self.support.get()?.prepare_for(&view);
+        self.support.get()?.prepare_for(view.device());
         self.driver
             .get()?
             .post(waits, |exchange, state| exchange.recv(view, src, tag.into(), Waiter::Op(state)))
@@ -189,7 +189,7 @@ impl Group {
         let call =
             call(self.place).inspect_err(|_| post(false, Call::Refused).iter().for_each(Op::detach))?;
         let support = self.support.get()?;
-        call.views().for_each(|view| support.prepare_for(view));
+        call.views().for_each(|view| support.prepare_for(view.device()));
         post(waits, call)
     }
 }

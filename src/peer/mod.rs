@@ -26,6 +26,7 @@ use std::time::Duration;
 use crate::directory::{Keys, NodeInfo, Request, Stat};
 use crate::error::{Result, ensure, error};
 use crate::id::{Key, OpId, PeerId};
+use crate::layout::Device;
 use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX};
 use crate::memory::device::Accelerator;
 use crate::memory::{Tensor, View};
@@ -178,6 +179,7 @@ impl Peer {
     ) -> Result<Op> {
         options.check()?;
         let (keys, views) = checked_batch(batch, check_source)?;
+        self.prepare_for(views.iter().map(View::device))?;
         self.start(keys, |engine, op, keys| engine.offer(op, keys, views, ttl, options))
     }
 
@@ -237,6 +239,7 @@ impl Peer {
             );
             check_destination(view)
         })?;
+        self.prepare_for(views.iter().map(View::device))?;
         self.start(keys, |engine, op, keys| engine.fetch(op, keys, Some(views), false, options))
     }
 
@@ -258,6 +261,7 @@ impl Peer {
         options.check()?;
         if !options.device.is_host() {
             Accelerator::open(options.device)?;
+            self.prepare_for([options.device])?;
         }
         self.start(checked_keys(keys)?, |engine, op, keys| engine.fetch(op, keys, None, false, options))
     }
@@ -414,6 +418,14 @@ impl Peer {
     ) -> Result<Op> {
         check_version(version)?;
         self.start(checked_keys(keys)?, |engine, op, keys| engine.query(op, &keys, version, request))
+    }
+
+    /// Loads HCCL ahead of the engine's lock. Keys take NCCL only if it is named, and then `connect` has loaded it.
+    fn prepare_for(&self, devices: impl IntoIterator<Item = Device>) -> Result<()> {
+        if let Some(npu) = devices.into_iter().find(|device| matches!(device, Device::Npu(_))) {
+            self.support()?.prepare_for(npu);
+        }
+        Ok(())
     }
 
     fn start(&self, keys: Vec<Key>, begin: impl FnOnce(&mut Engine, OpId, Vec<Key>)) -> Result<Op> {

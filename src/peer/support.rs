@@ -104,10 +104,10 @@ impl Support {
             .then_some(&self.setup.desk)
     }
 
-    /// Loads the library that a message or a reduction in this memory may need. No lock is held.
-    pub fn prepare_for(&self, view: &View) {
-        if self.desk_for(view.device()).is_some() {
-            Desk::load_library(view.device());
+    /// Loads the library that memory of this device may need. No lock is held.
+    pub fn prepare_for(&self, device: Device) {
+        if self.desk_for(device).is_some() {
+            Desk::load_library(device);
         }
     }
 
