@@ -1,17 +1,17 @@
 //! The map from key and version to sources, and the rules for adding one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{Bound, RangeInclusive};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
 use super::names::Names;
-use super::{Listing, Located, Slot, Standing, Stat, Traits};
+use super::{Listing, Located, Slot, Standing, Stat, Ticket, Traits};
 use crate::error::{Result, ensure};
 use crate::id::{Key, OfferId, PeerId};
 use crate::layout::{Footprint, Plan, Region, Spec};
-use crate::limits::{KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, META_BYTES_MAX, SOURCES_MAX};
+use crate::limits::{KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, META_BYTES_MAX, SOURCES_MAX, VALUES_MAX};
 
 /// Complete versions that a [`Stat`] lists.
 const VERSIONS_LISTED: usize = 64;
@@ -109,6 +109,8 @@ pub(super) struct Catalog {
     keys: Names,
     by_owner: FxHashMap<PeerId, BTreeMap<OfferId, (Key, u64)>>,
     pub away: Away,
+    /// Who has skipped each `send` that is still listed.
+    pub skips: BTreeMap<SourceId, BTreeSet<Ticket>>,
     next_epoch: u64,
     /// What the index has to look at again.
     pub changed: Vec<Key>,
@@ -121,6 +123,7 @@ impl Catalog {
             keys: Names::default(),
             by_owner: FxHashMap::default(),
             away: Away::default(),
+            skips: BTreeMap::new(),
             next_epoch: first_epoch,
             changed: Vec::new(),
             all_changed: false,
@@ -149,6 +152,18 @@ impl Catalog {
         self.by_owner.get(&owner).is_some_and(|offers| offers.contains_key(&offer))
     }
 
+    /// The key of a listed offer.
+    pub fn key_of(&self, (owner, offer): SourceId) -> Option<&Key> {
+        Some(&self.by_owner.get(&owner)?.get(&offer)?.0)
+    }
+
+    /// Its version, and its place in that.
+    pub fn locate(&self, id: SourceId) -> Option<(u64, Located)> {
+        let (key, version) = self.by_owner.get(&id.0)?.get(&id.1)?;
+        let entry = self.entries(key, Some(*version)).next()?;
+        Some((*version, entry.sources.iter().rfind(|source| source.id == id)?.locate(&entry.whole())))
+    }
+
     /// Lists an offer. Returns the sources that it replaces.
     pub fn insert(&mut self, owner: PeerId, listing: &Listing) -> Result<Vec<SourceId>> {
         listing.footprint.check()?;
@@ -159,6 +174,11 @@ impl Catalog {
             sound && !self.contains((owner, listing.offer)),
             InvalidArgument,
             "the announcement is malformed"
+        );
+        ensure!(
+            self.by_owner.get(&owner).is_none_or(|offers| offers.len() < VALUES_MAX),
+            LimitExceeded,
+            "this peer already has the limit of {VALUES_MAX} offers"
         );
         let Listing { key, version, footprint: Footprint { spec, region, .. }, .. } = listing;
 
@@ -269,6 +289,7 @@ impl Catalog {
     pub fn remove(&mut self, id: SourceId) -> Option<Key> {
         let offers = self.by_owner.get_mut(&id.0)?;
         let (key, version) = offers.remove(&id.1)?;
+        self.skips.remove(&id);
         if offers.is_empty() {
             self.by_owner.remove(&id.0);
         }

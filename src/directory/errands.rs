@@ -1,20 +1,22 @@
 //! Requests that owners must carry out: `delete`, `skip` and holds.
 //!
-//! A skip also stays on record for a while, to reach a `send` that arrives after it.
+//! A skip also stays on record for a while, to reach a `send` that arrives after it. One that has
+//! reached a `send` is said again to an owner that reconnects; owners count each reader once.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
 use super::catalog::{Entry, SourceId};
-use super::{Directory, Keys, Listing, Located, Reply, Ticket, Timer};
+use super::{Directory, Keys, Located, Reply, Ticket, Timer};
 use crate::error::{Error, error};
 use crate::id::{Key, OfferId, OpId, PeerId};
-use crate::limits::{MESSAGE_ITEMS_MAX, WAITERS_MAX};
+use crate::limits::{MESSAGE_ITEMS_MAX, READERS_MAX, RECORDS_MAX, WAITERS_MAX};
 
 /// Once a skip has reached one shard or replica, it waits for the others at least and at most this long.
-const LINGER: std::ops::RangeInclusive<Duration> = Duration::from_secs(10)..=Duration::from_secs(600);
+const LINGER: RangeInclusive<Duration> = Duration::from_secs(10)..=Duration::from_secs(600);
 
 #[derive(Debug)]
 struct Errand {
@@ -88,11 +90,20 @@ impl Pass {
 #[derive(Debug, Default)]
 pub(super) struct Errands {
     open: BTreeMap<u64, Errand>,
+    /// The keys of each asker's open errands.
+    open_keys: FxHashMap<PeerId, usize>,
     passes: FxHashMap<Key, BTreeMap<PassId, Pass>>,
+    pass_count: usize,
     next_id: u64,
 }
 
 impl Errands {
+    fn has_pass(&self, key: &Key, version: Option<u64>, ticket: Ticket) -> bool {
+        self.passes.get(key).is_some_and(|passes| {
+            passes.range((version, 0)..=(version, u64::MAX)).any(|(_, pass)| pass.ticket == ticket)
+        })
+    }
+
     fn next_id(&mut self) -> u64 {
         self.next_id += 1;
         self.next_id
@@ -100,7 +111,22 @@ impl Errands {
 }
 
 impl Directory {
+    /// Answers with `LimitExceeded`, if the asker has too many keys that wait for their owners.
+    fn refuses_errand(&mut self, asker: PeerId, &Keys { op, first, ref keys, .. }: &Keys) -> bool {
+        let is_full = self.errands.open_keys.get(&asker).is_some_and(|open| open + keys.len() > WAITERS_MAX);
+        if is_full {
+            let error =
+                error!(LimitExceeded, "this peer already has {WAITERS_MAX} keys that wait for their owners");
+            let failures = (first..).zip(keys).map(|(index, _)| (index, error.clone())).collect();
+            self.reply(asker, Reply::Finished { op, first, count: keys.len() as u32, failures });
+        }
+        is_full
+    }
+
     pub(super) fn delete(&mut self, asker: PeerId, keys: &Keys) {
+        if self.refuses_errand(asker, keys) {
+            return;
+        }
         let mut targets = Vec::new();
         for (index, key) in (keys.first..).zip(&keys.keys) {
             let sources: Vec<_> = self
@@ -122,6 +148,9 @@ impl Directory {
 
     /// A store that has just evicted a value says so before it confirms, so the answer is exact.
     pub(super) fn hold(&mut self, asker: PeerId, keys: &Keys, time: Duration) {
+        if self.refuses_errand(asker, keys) {
+            return;
+        }
         let mut targets = Vec::new();
         for (index, key) in (keys.first..).zip(&keys.keys) {
             let entry = self.catalog.complete_entry(key, keys.version);
@@ -141,10 +170,17 @@ impl Directory {
         wait: Duration,
         patience: Duration,
     ) {
+        if self.refuses_errand(asker, keys) {
+            return;
+        }
         let ticket = Ticket { reader: asker, ..ticket };
         let is_sound = |source: &&Located| source.region.fits(&vec![u64::MAX; source.region.origin.len()]);
         let (mut targets, mut failures) = (Vec::new(), Vec::new());
         for (index, key) in (keys.first..).zip(&keys.keys) {
+            // A fetch says its skip again if the answer was lost.
+            if ticket.op.is_some() && self.errands.has_pass(key, keys.version, ticket) {
+                continue;
+            }
             let mut pass = Pass {
                 ticket,
                 version: keys.version,
@@ -166,6 +202,7 @@ impl Directory {
                 failures.extend(self.record(key, pass).map(|error| (index, error)));
             }
         }
+        targets.iter().for_each(|target| self.remember_skip(target.0, ticket));
         let errand = Errand { failures, ..Errand::new(asker, keys, self.now.saturating_add(patience)) };
         self.start_errand(errand, targets, |errand, offers| Reply::Skipped { errand, offers, ticket });
     }
@@ -175,40 +212,72 @@ impl Directory {
         if member.passes >= WAITERS_MAX {
             return Some(error!(LimitExceeded, "this peer already has {WAITERS_MAX} skips pending"));
         }
+        if self.errands.pass_count >= RECORDS_MAX {
+            return Some(error!(LimitExceeded, "the cluster already has {RECORDS_MAX} skips pending"));
+        }
         member.passes += 1;
+        self.errands.pass_count += 1;
         let id = (pass.version, self.errands.next_id());
         self.timers.insert((pass.deadline, Timer::Pass(Key::clone(key), id)));
         self.errands.passes.entry(Key::clone(key)).or_default().insert(id, pass);
         None
     }
 
-    /// Tells the owner of a new offer about the skips that came before it.
-    pub(super) fn apply_passes(&mut self, owner: PeerId, listing: &Listing) {
-        let Some(passes) = self.errands.passes.get_mut(&listing.key) else { return };
-        let source = Located {
-            owner,
-            offer: listing.offer,
-            region: listing.footprint.region.clone(),
-            traits: listing.traits,
-        };
-        let mut used_up = Vec::new();
-        for version in [None, Some(listing.version)] {
-            for (&id, pass) in passes.range_mut((version, 0)..=(version, u64::MAX)) {
-                if pass.reach(listing.version, source.clone()) {
-                    self.outbox.push_back((
-                        owner,
-                        Reply::Skipped { errand: None, offers: vec![listing.offer], ticket: pass.ticket },
-                    ));
+    /// Tells the owner of an offer that has become visible about the skips that came before.
+    pub(super) fn apply_passes(&mut self, key: &Key, id: SourceId) {
+        let Some(passes) = self.errands.passes.get_mut(key) else { return };
+        let Some((version, source)) = self.catalog.locate(id) else { return };
+        let (mut tickets, mut used_up) = (Vec::new(), Vec::new());
+        for named in [None, Some(version)] {
+            for (&id, pass) in passes.range_mut((named, 0)..=(named, u64::MAX)) {
+                if pass.reach(version, source.clone()) {
+                    tickets.push(pass.ticket);
                     used_up.extend(pass.is_used_up().then_some(id));
                 }
             }
         }
-        used_up.into_iter().for_each(|id| self.drop_pass(&listing.key, id));
+        for ticket in tickets {
+            self.remember_skip(id, ticket);
+            self.reply(id.0, Reply::Skipped { errand: None, offers: vec![id.1], ticket });
+        }
+        used_up.into_iter().for_each(|id| self.drop_pass(key, id));
+    }
+
+    /// An owner has a lease again. Skips that came meanwhile did not see its sends.
+    pub(super) fn apply_missed_passes(&mut self, owner: PeerId) {
+        if self.errands.passes.is_empty() {
+            return;
+        }
+        let skipped = self.catalog.offers_of(owner).filter_map(|offer| {
+            let key = self.catalog.key_of((owner, offer))?;
+            self.errands.passes.contains_key(key).then(|| (Key::clone(key), offer))
+        });
+        skipped
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|(key, offer)| self.apply_passes(&key, (owner, offer)));
+    }
+
+    fn remember_skip(&mut self, source: SourceId, ticket: Ticket) {
+        let tickets = self.catalog.skips.entry(source).or_default();
+        if tickets.len() < READERS_MAX as usize {
+            tickets.insert(ticket);
+        }
+    }
+
+    /// An owner has reconnected, and may have missed any of them. `span` is not empty.
+    pub(super) fn repeat_skips(&mut self, owner: PeerId, span: RangeInclusive<OfferId>) {
+        for (&(_, offer), tickets) in self.catalog.skips.range((owner, *span.start())..=(owner, *span.end()))
+        {
+            let skipped = |&ticket| (owner, Reply::Skipped { errand: None, offers: vec![offer], ticket });
+            self.outbox.extend(tickets.iter().map(skipped));
+        }
     }
 
     pub(super) fn drop_pass(&mut self, key: &Key, id: PassId) {
         let Some(passes) = self.errands.passes.get_mut(key) else { return };
         let Some(pass) = passes.remove(&id) else { return };
+        self.errands.pass_count -= 1;
         if passes.is_empty() {
             self.errands.passes.remove(key);
         }
@@ -243,6 +312,7 @@ impl Directory {
         let finished = errand.owed.is_empty();
         errand.indices = targets.into_iter().collect();
         self.timers.insert((errand.deadline, Timer::Errand(id)));
+        *self.errands.open_keys.entry(errand.asker).or_default() += errand.count as usize;
         self.errands.open.insert(id, errand);
         if finished {
             self.finish_errand(id);
@@ -257,7 +327,9 @@ impl Directory {
             errand.owed.remove(&owner);
         }
         for (offer, error) in refused {
-            errand.failures.extend(errand.indices.remove(&(owner, offer)).map(|index| (index, error)));
+            errand
+                .failures
+                .extend(errand.indices.remove(&(owner, offer)).map(|index| (index, error.shortened())));
         }
         if errand.owed.is_empty() {
             self.finish_errand(id);
@@ -280,6 +352,11 @@ impl Directory {
             return;
         };
         self.timers.remove(&(deadline, Timer::Errand(id)));
+        let open_keys = self.errands.open_keys.entry(asker).or_default();
+        *open_keys -= count as usize;
+        if *open_keys == 0 {
+            self.errands.open_keys.remove(&asker);
+        }
         if let Some(keys) = lookup {
             // A value that was stored after the order went out is not held, and so is not reported.
             let is_held = |entry: &&Entry| {

@@ -211,7 +211,7 @@ pub(crate) struct Found {
 pub(crate) type Answer = (u32, Result<Found>);
 
 /// One reader of a `send`.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Ticket {
     pub reader: PeerId,
     /// The fetch; `None` for a skip, which counts only if its peer has not been counted.

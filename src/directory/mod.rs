@@ -3,6 +3,7 @@
 //! Pure: requests and the time go in, replies come out. It is soft state. Owners hold the truth, so
 //! a stale entry costs a reader a retry and never gives it wrong bytes.
 
+mod bounds;
 mod catalog;
 mod choice;
 mod cluster;
@@ -238,7 +239,7 @@ impl Directory {
                 for (holder, offer) in replaced {
                     self.reply(holder, Reply::Revoke { errand: None, offers: vec![offer] });
                 }
-                self.apply_passes(owner, listing);
+                self.apply_passes(&listing.key, (owner, listing.offer));
                 self.touch(&listing.key);
             });
             results.push((listing.offer, result));
@@ -261,8 +262,9 @@ impl Directory {
         }
         let kept: FxHashSet<_> = kept.iter().collect();
         let withdrawn: Vec<_> =
-            self.catalog.offers_in(peer, span).filter(|offer| !kept.contains(offer)).collect();
+            self.catalog.offers_in(peer, span.clone()).filter(|offer| !kept.contains(offer)).collect();
         withdrawn.into_iter().for_each(|offer| self.unlist((peer, offer)));
+        self.repeat_skips(peer, span);
     }
 
     fn set_lease(&mut self, peer: PeerId, end: Option<Duration>) {
@@ -279,6 +281,7 @@ impl Directory {
         self.set_lease(peer, Some(self.now.saturating_add(self.lease)));
         if self.catalog.away.remove(&peer) {
             self.cluster.handle_return(peer);
+            self.apply_missed_passes(peer);
             if self.catalog.offers_of(peer).next().is_some() {
                 self.touch_all();
             }

@@ -59,10 +59,6 @@ impl<R> Line<R> {
         Some(request)
     }
 
-    pub fn tickets(&self, mut matches: impl FnMut(&R) -> bool) -> Vec<u64> {
-        self.waiting.iter().filter_map(|(&ticket, (request, _))| matches(request).then_some(ticket)).collect()
-    }
-
     pub fn next_deadline(&self) -> Option<Instant> {
         self.deadlines.first().filter(|_| !self.busy).map(|deadline| deadline.0)
     }

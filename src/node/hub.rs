@@ -151,7 +151,8 @@ impl Hub {
         while !replies.is_closed() {
             let mut handled = false;
             while conn.link().unsent_bytes() < UNSENT_BYTES_PAUSE || !writable {
-                let Some(request) = conn.link().take()? else { break };
+                let Some(request) = conn.link().take::<Request>()? else { break };
+                request.check()?;
                 self.turn(|state, now| state.directory.handle_request(now, peer, request));
                 while let Ok(reply) = replies.try_recv() {
                     if writable {

@@ -107,12 +107,13 @@ impl<W> Store<W> {
         self.room.usage()
     }
 
-    /// Queues for a slot. [`Action::Reserved`] answers.
-    pub fn reserve(&mut self, len_bytes: u64, deadline: Option<Instant>, waiter: W) {
-        match self.check(len_bytes) {
-            Ok(()) => _ = self.line.join(Need { len_bytes, for_load: false, subject: waiter }, deadline),
-            Err(error) => self.actions.push_back(Action::Reserved(waiter, Err(error))),
+    /// Queues for a slot, and returns its ticket if it has joined the line. [`Action::Reserved`] answers.
+    pub fn reserve(&mut self, len_bytes: u64, deadline: Option<Instant>, waiter: W) -> Option<u64> {
+        if let Err(error) = self.check(len_bytes) {
+            self.actions.push_back(Action::Reserved(waiter, Err(error)));
+            return None;
         }
+        Some(self.line.join(Need { len_bytes, for_load: false, subject: waiter }, deadline))
     }
 
     /// A slot with one use, if there is one without waiting.
@@ -146,10 +147,9 @@ impl<W> Store<W> {
         Ok(())
     }
 
-    /// Drops the reservations that still wait, without an answer.
-    pub fn abandon(&mut self, mut matches: impl FnMut(&W) -> bool) {
-        let tickets = self.line.tickets(|need| matches(&need.subject));
-        tickets.into_iter().for_each(|ticket| drop(self.line.leave(ticket)));
+    /// Drops a reservation if it still waits, without an answer.
+    pub fn abandon(&mut self, ticket: u64) {
+        self.line.leave(ticket);
     }
 
     /// Turns a slot that is in use into a value. `spec` describes its own bytes.

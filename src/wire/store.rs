@@ -5,9 +5,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use crate::directory::Contact;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::id::{Key, OfferId, OpId};
 use crate::layout::Footprint;
+use crate::limits::{KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, META_BYTES_MAX, VERSION_MAX};
 
 /// What holds for every value of one `put`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -67,6 +68,28 @@ pub(crate) enum ToStore {
     Cancel {
         op: OpId,
     },
+}
+
+impl ToStore {
+    /// Refuses what no peer of ours would ask, and what the leader would hold against the store.
+    pub fn check(&self) -> Result<()> {
+        let items = match self {
+            Self::Put { terms, deposits, .. } => {
+                deposits.iter().try_for_each(|deposit| deposit.footprint.check())?;
+                let sound = terms.version <= VERSION_MAX
+                    && terms.meta.len() <= META_BYTES_MAX
+                    && deposits.iter().all(|deposit| deposit.key.len() <= KEY_BYTES_MAX);
+                ensure!(sound, Io, "it put a value that is past the limits");
+                deposits.len()
+            }
+            Self::Reserve { sizes, .. } => sizes.len(),
+            Self::Pin { values, .. } => values.len(),
+            Self::Release { values } => values.len(),
+            Self::Cancel { .. } => 0,
+        };
+        ensure!(items <= MESSAGE_ITEMS_MAX, Io, "it asked for more than the protocol allows");
+        Ok(())
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 //!
 //! `docs/faults.md` says which test shows what, here and in the other folders.
 
+mod cables;
 mod crowds;
 mod everywhere;
 mod namespaces;

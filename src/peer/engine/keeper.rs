@@ -32,7 +32,7 @@ const JOB_THREADS: usize = 2;
 const HOLD_MAX: Duration = Duration::from_secs(365 * 86_400);
 
 /// One key of one op of the peer at a link.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Client {
     token: u64,
     op: OpId,
@@ -76,6 +76,8 @@ pub(in crate::peer) struct Keeper {
     /// By the token of their link, and that by the token of their lifeline.
     tenants: FxHashMap<u64, Tenant>,
     lifelines: FxHashMap<u64, u64>,
+    /// The tickets of the keys that wait for room.
+    in_line: BTreeMap<Client, u64>,
     pub(super) parked: FxHashMap<(u64, ReadId), Parked>,
     pulling: FxHashMap<(PeerId, OfferId), Intake>,
     /// Announced to the directory, each with one use.
@@ -104,6 +106,7 @@ impl Keeper {
             jobs,
             tenants,
             lifelines,
+            in_line: BTreeMap::new(),
             parked,
             pulling,
             listing,
@@ -113,6 +116,18 @@ impl Keeper {
             successors,
             showcase: None,
         })
+    }
+
+    fn reserve(
+        &mut self,
+        client: Client,
+        len_bytes: u64,
+        deadline: Option<Instant>,
+        waiter: Waiter,
+    ) -> Result<()> {
+        ensure!(!self.in_line.contains_key(&client), Io, "it asked for one key's room twice");
+        self.in_line.extend(self.store.reserve(len_bytes, deadline, waiter).map(|ticket| (client, ticket)));
+        Ok(())
     }
 
     /// A value or slot in memory.
@@ -169,6 +184,7 @@ impl Engine {
         request: ToStore,
     ) -> Result<()> {
         let keeper = self.keeper.as_mut().ok_or_else(|| error!(Io, "it took this peer for a store"))?;
+        request.check()?;
         let client = |op, index| Client { token, op, index };
         match request {
             ToStore::Reserve { .. } | ToStore::Pin { .. } if transport != Transport::Shm => {
@@ -176,9 +192,9 @@ impl Engine {
             }
             ToStore::Reserve { op, wait, sizes } => {
                 let deadline = deadline_after(wait);
-                sizes.into_iter().for_each(|(index, len)| {
-                    keeper.store.reserve(len, deadline, Waiter::Tenant(client(op, index)))
-                });
+                for (index, len) in sizes {
+                    keeper.reserve(client(op, index), len, deadline, Waiter::Tenant(client(op, index)))?;
+                }
             }
             ToStore::Pin { op, values } => {
                 for (index, id) in values {
@@ -200,7 +216,6 @@ impl Engine {
             ToStore::Put { op, terms, wait, writer, deposits } => {
                 let (terms, writer, deadline) = (Arc::new(terms), Arc::new(writer), deadline_after(wait));
                 for deposit in deposits {
-                    deposit.footprint.check()?;
                     self.receive(
                         Arrival { client: client(op, deposit.index), deposit, terms: Arc::clone(&terms) },
                         &writer,
@@ -226,11 +241,12 @@ impl Engine {
                     None => keeper.answer(client, Ok(Placement::Deferred)),
                 }
             }
-            Content::Lent(offer) => keeper.store.reserve(
+            Content::Lent(offer) => keeper.reserve(
+                client,
                 len_bytes,
                 deadline,
                 Waiter::Lender(Box::new(arrival), Arc::clone(writer), offer),
-            ),
+            )?,
             Content::Filled { slot, kept } => {
                 let owned =
                     keeper.tenants.get_mut(&client.token).is_some_and(|tenant| tenant.unfilled.remove(&slot));
@@ -330,6 +346,13 @@ impl Engine {
         let Some(now) = self.keeper.as_ref().map(|_| Instant::now()) else { return };
         let mut pulls = BTreeMap::<(PeerId, OpId), (Arc<Contact>, Vec<Piece>)>::new();
         while let Some(action) = self.keeper().store.poll(now) {
+            match &action {
+                Action::Reserved(Waiter::Tenant(client), _) => _ = self.keeper().in_line.remove(client),
+                Action::Reserved(Waiter::Lender(arrival, ..), _) => {
+                    _ = self.keeper().in_line.remove(&arrival.client)
+                }
+                _ => {}
+            }
             match action {
                 Action::Unlisted(id) => self.session.push(Request::Retract { offers: vec![id] }),
                 Action::Start(job) => self.start_job(job),
@@ -438,12 +461,10 @@ impl Engine {
 
     /// Of one op of a link, or of all.
     pub(super) fn abandon_reservations(&mut self, token: u64, op: Option<OpId>) {
-        let matches = |client: &Client| client.token == token && op.is_none_or(|op| op == client.op);
-        self.keeper().store.abandon(|waiter| match waiter {
-            Waiter::Tenant(client) => matches(client),
-            Waiter::Lender(arrival, ..) => matches(&arrival.client),
-            Waiter::Ask(..) => false,
-        });
+        let first = Client { token, op: op.unwrap_or(OpId(0)), index: 0 };
+        let last = Client { token, op: op.unwrap_or(OpId(u64::MAX)), index: u32::MAX };
+        let Keeper { in_line, store, .. } = self.keeper();
+        in_line.extract_if(first..=last, |_, _| true).for_each(|(_, ticket)| store.abandon(ticket));
     }
 
     fn start_job(&mut self, job: Job) {

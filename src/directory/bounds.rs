@@ -1,0 +1,84 @@
+//! What no peer of ours would ask. A node ends the connection that does, before the directory sees it.
+//!
+//! These bounds keep a turn short, and keep one peer from making another's answer too long for a frame.
+
+use super::{ClusterRequest, Keys, Listing, NodeInfo, Request};
+use crate::error::{Result, ensure};
+use crate::limits::{
+    AVOIDED_MAX, DIMS_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, NODES_MAX, READERS_MAX, RESOURCE_NAME_BYTES_MAX,
+    RESOURCES_MAX, SELECTOR_BYTES_MAX, SLOTS_MAX, VERSION_MAX,
+};
+use crate::placement::{Labels, Resources};
+
+/// A node's address and host name together.
+const NAMES_BYTES_MAX: usize = 1024;
+/// Two selectors, each of which may have been joined from several.
+const DEMAND_BYTES_MAX: usize = 16 * SELECTOR_BYTES_MAX;
+
+fn few<T>(items: &[T]) -> bool {
+    items.len() <= MESSAGE_ITEMS_MAX
+}
+
+fn few_from<T>(first: u32, items: &[T]) -> bool {
+    few(items) && first.checked_add(MESSAGE_ITEMS_MAX as u32).is_some()
+}
+
+fn sound_keys(Keys { first, keys, .. }: &Keys) -> bool {
+    few_from(*first, keys) && keys.iter().all(|key| key.len() <= KEY_BYTES_MAX)
+}
+
+fn sound_listing(listing: &Listing) -> bool {
+    listing.version <= VERSION_MAX
+}
+
+fn sound_resources(resources: &Resources) -> bool {
+    resources.iter().len() <= RESOURCES_MAX
+        && resources.iter().all(|(name, _)| name.len() <= RESOURCE_NAME_BYTES_MAX)
+}
+
+fn sound_node(node: &NodeInfo) -> bool {
+    node.address.len() + node.host.len() <= NAMES_BYTES_MAX
+        && Labels::new(node.labels.iter()).is_ok()
+        && sound_resources(&node.resources)
+        && sound_resources(&node.free)
+}
+
+impl Request {
+    pub fn check(&self) -> Result<()> {
+        let sound = match self {
+            Self::Announce { listings } => few(listings) && listings.iter().all(sound_listing),
+            Self::Retract { offers } => few(offers),
+            Self::Resolve { wants, .. } => {
+                few(wants)
+                    && wants
+                        .iter()
+                        .all(|want| want.key.len() <= KEY_BYTES_MAX && want.avoid.len() <= AVOIDED_MAX)
+            }
+            Self::Settle { indices, .. } => indices.as_deref().is_none_or(few),
+            Self::Skip { keys, ticket, read, .. } => {
+                sound_keys(keys)
+                    && (1..=READERS_MAX).contains(&ticket.readers)
+                    && (read.is_empty() || keys.keys.len() == 1)
+                    && read.iter().all(|source| source.region.origin.len() <= DIMS_MAX)
+            }
+            Self::Delete(keys) | Self::Exists(keys) | Self::Stat(keys) | Self::Hold { keys, .. } => {
+                sound_keys(keys)
+            }
+            Self::Confirm { refused, .. } => few(refused),
+            Self::Vet { first, listings, .. } => few_from(*first, listings),
+            Self::Cluster(ClusterRequest::Enlist(node)) => sound_node(node),
+            Self::Cluster(ClusterRequest::Place { demand, .. }) => {
+                let size = postcard::serialize_with_flavor(demand, postcard::ser_flavors::Size::default());
+                sound_resources(&demand.resources) && size.is_ok_and(|size: usize| size <= DEMAND_BYTES_MAX)
+            }
+            Self::Cluster(ClusterRequest::Reclaim { resources, slots, .. }) => {
+                sound_resources(resources)
+                    && slots.len() <= NODES_MAX
+                    && slots.iter().all(|slot| (1..=SLOTS_MAX).contains(&slot.1))
+            }
+            _ => true,
+        };
+        ensure!(sound, Io, "the peer asked for more than the protocol allows");
+        Ok(())
+    }
+}
