@@ -160,6 +160,11 @@ static void slots_describe_their_nodes_and_a_put_chooses_its_own(void) {
     OK(tw_peer_exists(peer, &key, 1, TW_NEWEST, 0, &found));
     CHECK(!found);
     FAILS(TW_TIMEOUT, "tier=cold", tw_peer_put(peer, &key, &views[0], 1, 0, 0, &put, NULL));
+    put.require = NULL;
+    put.copies = 2;
+    FAILS(TW_TIMEOUT, "2 copies need 2 nodes", tw_peer_put(peer, &key, &views[0], 1, 0, 0, &put, NULL));
+    put.copies = UINT64_C(1) << 32;
+    FAILS(TW_LIMIT_EXCEEDED, "copies", tw_peer_put(peer, &key, &views[0], 1, 0, 0, &put, NULL));
     OK(tw_view_free_many(views, 2));
     OK(tw_peer_free(peer));
     member_stop(near);

@@ -62,6 +62,9 @@
 // The largest version.
 #define TW_VERSION_MAX INT64_MAX
 
+// Copies of one put.
+#define TW_COPIES_MAX 16
+
 // As the size of a node's store: none, so that put is `TW_UNSUPPORTED`.
 #define TW_NO_STORE UINT64_MAX
 
@@ -386,6 +389,9 @@ typedef struct tw_put_options {
     // matches, and is `TW_TIMEOUT` if none has joined within the wait. Default: the peer's own node.
     const char *require;
     const char *prefer;
+    // On how many nodes each value is stored, up to `TW_COPIES_MAX`. With fewer nodes than that within
+    // the wait, the keys are `TW_TIMEOUT`. Default: 1.
+    uint64_t copies;
 } tw_put_options;
 
 // This process's rank in a group.

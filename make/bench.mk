@@ -78,16 +78,10 @@ $(BENCH_PEERS)/mooncake/%.ready:
 	chmod +x $(@D)/mooncake/mooncake_master
 	echo $* >$@
 
-# The wheel holds the worker, the Python client, and the C++ client with its headers. Debian's etcd
-# is only unpacked, because installing it would start a service.
-$(BENCH_PEERS)/yuanrong/%.ready:
+# The wheel holds the worker, the Python client, and the C++ client with its headers.
+$(BENCH_PEERS)/yuanrong/%.ready: | etcd
 	$(BENCH_INSTALL) openyuanrong-datasystem==$*
-	if command -v micromamba >/dev/null; then \
-		$(BENCH_CONDA) etcd && ln -sf conda/bin/etcd $(@D)/etcd; \
-	else \
-		cd $(@D) && apt-get download -qq etcd-server && dpkg-deb -x etcd-server_*.deb debian \
-			&& ln -sf debian/usr/bin/etcd etcd; \
-	fi
+	ln -sf $(abspath $(ETCD)) $(@D)/etcd
 	echo $* >$@
 
 # Debian's redis-tools has no service, and its checker is the server when called by that name.

@@ -27,6 +27,8 @@ pub const SOURCES_MAX: usize = 4096;
 pub const WAITERS_MAX: usize = 2 * BATCH_KEYS_MAX;
 /// Values and slots in one store, and offers of one peer.
 pub const VALUES_MAX: usize = 1 << 26;
+/// Copies of one `put`.
+pub const COPIES_MAX: u32 = 16;
 /// Nodes of one cluster.
 pub const NODES_MAX: usize = 2048;
 /// Labels of one node, with those that are built in.

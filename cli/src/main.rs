@@ -4,6 +4,7 @@ mod bench;
 mod checkpoint;
 mod connection;
 mod doctor;
+mod election;
 mod failure;
 mod fetch;
 mod ls;

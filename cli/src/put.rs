@@ -5,7 +5,10 @@
 
 use std::{iter, slice, time::Duration};
 
-use tensorwire::{ErrorKind, IfExists, Peer, PutOptions, Stat, View, limits::BATCH_KEYS_MAX};
+use tensorwire::{
+    ErrorKind, IfExists, Peer, PutOptions, Stat, View,
+    limits::{BATCH_KEYS_MAX, COPIES_MAX},
+};
 
 use crate::{
     checkpoint::manifest::Mark,
@@ -37,6 +40,9 @@ pub struct Args {
     /// How long to wait for room in the store, or `forever`
     #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = units::parse_seconds)]
     wait: Duration,
+    /// Store each key on this many nodes
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=i64::from(COPIES_MAX)))]
+    copies: u32,
     #[command(flatten)]
     placement: Placement,
     #[command(flatten)]
@@ -72,7 +78,7 @@ pub fn run(args: &Args) -> Result<()> {
             }
         }
     }
-    check_capacity(&input, &args.placement)?;
+    check_capacity(&input, &args.placement, args.copies)?;
     let earlier: Vec<_> = peer.list(prefix)?.into_iter().map(|stat| stat.key).collect();
 
     let Err(stop) = store(&input, args) else {
@@ -109,19 +115,19 @@ fn in_use(args: &Args, cause: impl std::fmt::Display) -> Failure {
 }
 
 /// Refuses what can never fit, before anything is replaced or evicted for it.
-fn check_capacity(input: &Input, placement: &Placement) -> Result<()> {
+fn check_capacity(input: &Input, placement: &Placement, copies: u32) -> Result<()> {
     let (mut nodes, require) = (input.peer.nodes()?, placement.require());
     nodes.retain(|node| require.matches(&node.labels));
     // One that matches may join within the wait.
-    if nodes.is_empty() {
+    if nodes.len() < copies as usize {
         return Ok(());
     }
     let sizes = || input.tensors.iter().chain([&input.manifest]).map(|(_, view)| view.len_bytes());
-    let (total, largest) = (sizes().sum(), sizes().max().unwrap_or(0));
+    let (total, largest) = (sizes().sum::<u64>().saturating_mul(copies.into()), sizes().max().unwrap_or(0));
     let memory = nodes.iter().map(|node| node.store_bytes).max().unwrap_or(0);
     let rooms = nodes.iter().map(|node| node.store_bytes.saturating_add(node.spill_bytes));
     // Each batch is placed on its own.
-    let spreads = !(require.is_empty() && placement.prefer().is_empty());
+    let spreads = copies > 1 || !(require.is_empty() && placement.prefer().is_empty());
     let room = rooms.fold(0, if spreads { u64::saturating_add } else { u64::max });
     let (what, needed, held) =
         if total > room { ("the checkpoint", total, room) } else { ("its largest key", largest, memory) };
@@ -141,7 +147,8 @@ fn store(input: &Input, args: &Args) -> std::result::Result<(), Stop> {
     let mut options = PutOptions::default().version(version).meta(input.mark.to_meta());
     (options.if_exists, options.evictable, options.ttl, options.wait) =
         (rule, args.evictable, args.ttl, args.wait);
-    let options = options.require(args.placement.require()).prefer(args.placement.prefer());
+    let options =
+        options.require(args.placement.require()).prefer(args.placement.prefer()).copies(args.copies);
     let failed = |error: tensorwire::Error| match error.kind() {
         ErrorKind::AlreadyExists | ErrorKind::Mismatch => in_use(args, error),
         _ => error.into(),

@@ -12,10 +12,13 @@ use signal_hook::{
     consts::{SIGINT, SIGTERM},
     iterator::Signals,
 };
-use tensorwire::{DEFAULT_ADDRESS, ErrorKind, Labels, Node, NodeOptions, Resources, parse_size};
+use tensorwire::{
+    DEFAULT_ADDRESS, DEFAULT_LEASE, ErrorKind, Labels, Node, NodeOptions, Resources, parse_size,
+};
 
 use crate::{
     connection::{Nics, TokenFile},
+    election::{self, Election},
     failure::{Failure, Result},
     metrics, terminal, units,
 };
@@ -32,11 +35,16 @@ pub struct Args {
     #[arg(long, value_name = "HOST[:PORT]")]
     advertise: Option<String>,
     /// Join the cluster of this node, or of the first of a comma-separated list that answers
-    #[arg(long, value_name = "HOST:PORT")]
+    #[arg(long, value_name = "HOST:PORT", group = "others")]
     join: Option<String>,
-    /// How long to keep trying to join, or `forever` [default: try once]
-    #[arg(long, value_name = "SECONDS", value_parser = units::parse_seconds, requires = "join")]
+    #[command(flatten)]
+    election: election::Args,
+    /// How long to keep trying to join or to reach etcd, or `forever` [default: try once]
+    #[arg(long, value_name = "SECONDS", value_parser = units::parse_seconds, requires = "others")]
     wait: Option<Duration>,
+    /// How long a silent peer keeps its keys, and an elected leader its lead [default: 10]
+    #[arg(long, value_name = "SECONDS", value_parser = units::parse_seconds, conflicts_with = "join")]
+    lease: Option<Duration>,
     /// A label for selectors to match; may be repeated
     #[arg(long, value_name = "KEY=VALUE")]
     label: Vec<Labels>,
@@ -72,6 +80,8 @@ pub fn run(args: &Args) -> Result<()> {
     options.resources = Resources::new(args.resource.iter().flat_map(Resources::iter))?;
     options.nics = args.nics.chosen.clone();
     options.token = args.token.read()?;
+    options.lease = args.lease;
+    args.election.configure(&mut options)?;
     let mut signals =
         Signals::new([SIGINT, SIGTERM]).map_err(|error| Failure::io("handle signals", error))?;
     let scrapes = args.metrics.as_deref().map(metrics::bind).transpose()?;
@@ -88,6 +98,13 @@ pub fn run(args: &Args) -> Result<()> {
             return Ok(());
         }
     };
+    let election = Election::start(&args.election, &node, args.lease.unwrap_or(DEFAULT_LEASE))?;
+    if let Some(election) = &election
+        && !election
+            .await_listing(&node, args.wait.unwrap_or_default(), || signals.pending().next().is_some())?
+    {
+        return Ok(());
+    }
     let scraped_at =
         scrapes.iter().flat_map(TcpListener::local_addr).map(|address| format!("metrics on {address}"));
     let lines: Vec<_> =
@@ -95,6 +112,7 @@ pub fn run(args: &Args) -> Result<()> {
     scrapes.map(|listener| metrics::serve(listener, &node)).transpose()?;
     terminal::print(lines)?;
     signals.forever().next();
+    drop(election);
     node.close();
     Ok(())
 }

@@ -142,6 +142,7 @@ class tw_put_options(Sized):
         meta_len_bytes=c_size_t,
         require=c_char_p,
         prefer=c_char_p,
+        copies=u64,
     )
 
 

@@ -236,6 +236,7 @@ class Peer(Handle):
         wait: float | None = 10.0,
         require: Selector | None = None,
         prefer: Selector | None = None,
+        copies: int = 1,
         stream: object = None,
         partial: bool = False,
     ) -> Receipt:
@@ -244,9 +245,10 @@ class Peer(Handle):
         A key that exists is replaced atomically, kept, or an `AlreadyExists`. A value stays until
         it is deleted, `ttl` runs out or, if `evictable`, its room is needed. A key that finds no
         room within `wait` is an `OutOfMemory`. With `require` or `prefer`, as in `reserve`, the
-        batch goes to a node that matches, and not simply to this peer's own.
+        batch goes to a node that matches, and not simply to this peer's own. With `copies`, each
+        value is stored on that many nodes, and is a `Timeout` if there are fewer within `wait`.
         """
-        terms = put_terms(version, meta, if_exists, evictable, ttl, wait, require, prefer)
+        terms = put_terms(version, meta, if_exists, evictable, ttl, wait, require, prefer, copies)
         keys, values = _args.batch(batch)
         op = Op(self, keys, _results.receipt, partial=partial)
         # This op cannot outlive the call, so it keeps the tensors alive itself, which is cheaper.
@@ -267,12 +269,13 @@ class Peer(Handle):
         wait: float | None = 10.0,
         require: Selector | None = None,
         prefer: Selector | None = None,
+        copies: int = 1,
         stream: object = None,
         partial: bool = False,
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `put`. It goes on if the op is dropped. Leave the memory unchanged meanwhile."""
-        terms = put_terms(version, meta, if_exists, evictable, ttl, wait, require, prefer)
+        terms = put_terms(version, meta, if_exists, evictable, ttl, wait, require, prefer, copies)
         keys, values = _args.batch(batch)
         op = Op(self, keys, _results.receipt, partial=partial, frees=True)
         return self._start_batch(op, lib.tw_peer_put_async, values, terms, stream, queue)

@@ -35,6 +35,7 @@ def put_terms(
     wait: float | None,
     require: Selector | None,
     prefer: Selector | None,
+    copies: int,
 ) -> tuple[int, int, tw_put_options]:
     if not isinstance(if_exists, str) or if_exists not in _IF_EXISTS:
         raise ValueError(f"if_exists must be 'replace', 'keep' or 'error', not {if_exists!r}")
@@ -45,6 +46,7 @@ def put_terms(
         ttl_ns=_args.option_nanoseconds(ttl, "ttl"),
         meta=meta,
         meta_len_bytes=len(meta),
+        copies=_args.integer(copies, "copies", 1),
     )
     if require is not None or prefer is not None:
         options.require = _selectors.selector(require, "require")
@@ -123,6 +125,7 @@ class Slots(_Held):
         ttl: float | None = None,
         require: Selector | None = None,
         prefer: Selector | None = None,
+        copies: int = 1,
         partial: bool = False,
     ) -> Receipt:
         """Stores the slots of `keys`, or all, as raw values. The options are those of `Peer.put`.
@@ -139,6 +142,7 @@ class Slots(_Held):
             ttl=ttl,
             require=require,
             prefer=prefer,
+            copies=copies,
             partial=partial,
         ).result()
 
@@ -153,11 +157,12 @@ class Slots(_Held):
         ttl: float | None = None,
         require: Selector | None = None,
         prefer: Selector | None = None,
+        copies: int = 1,
         partial: bool = False,
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `commit`."""
-        terms = put_terms(version, meta, if_exists, evictable, ttl, self._wait, require, prefer)
+        terms = put_terms(version, meta, if_exists, evictable, ttl, self._wait, require, prefer, copies)
         chosen = tuple(dict.fromkeys(self._tensors if keys is None else _args.strings(keys)))
         for key in chosen:
             if key not in self._tensors:

@@ -192,3 +192,19 @@ def test_a_put_goes_to_its_own_node_or_to_the_one_that_it_names(join, owner):
         assert time.monotonic() < deadline, counts
     with pytest.raises(tw.Timeout, match="tier=hot"):
         owner.put({"e": values["a"]}, require={"tier": In("hot")}, wait=0)
+
+
+def test_a_value_in_two_copies_outlives_a_node(node, owner):
+    value = np.arange(50_000)
+    with pytest.raises(tw.Timeout, match="2 copies need 2 nodes"):
+        owner.put({"a": value}, copies=2, wait=0)
+    with pytest.raises(ValueError, match="copies"):
+        owner.put({"a": value}, copies=0)
+    with tw.Node(join=node.address) as other, tw.connect(other.address) as peer:
+        peer.put({"a": value}, copies=2)
+        with peer.create({"b": 3}) as slots:
+            slots["b"].numpy()[:] = [1, 2, 3]
+            slots.commit(copies=2)
+    found = owner.get(["a", "b"], wait=0)
+    np.testing.assert_array_equal(found["a"].numpy(), value)
+    assert found["b"].numpy().tolist() == [1, 2, 3]

@@ -5,8 +5,8 @@
 use super::{ClusterRequest, Keys, Listing, NodeInfo, Request};
 use crate::error::{Result, ensure};
 use crate::limits::{
-    AVOIDED_MAX, DIMS_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, NODES_MAX, READERS_MAX, RESOURCE_NAME_BYTES_MAX,
-    RESOURCES_MAX, SELECTOR_BYTES_MAX, SLOTS_MAX, VERSION_MAX,
+    AVOIDED_MAX, BATCH_KEYS_MAX, DIMS_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, NODES_MAX, READERS_MAX,
+    RESOURCE_NAME_BYTES_MAX, RESOURCES_MAX, SELECTOR_BYTES_MAX, SLOTS_MAX, VERSION_MAX,
 };
 use crate::placement::{Labels, Resources};
 
@@ -64,6 +64,7 @@ impl Request {
             Self::Delete(keys) | Self::Exists(keys) | Self::Stat(keys) | Self::Hold { keys, .. } => {
                 sound_keys(keys)
             }
+            Self::Forsake { index, .. } => (*index as usize) < BATCH_KEYS_MAX,
             Self::Confirm { refused, .. } => few(refused),
             Self::Vet { first, listings, .. } => few_from(*first, listings),
             Self::Cluster(ClusterRequest::Enlist(node)) => sound_node(node),

@@ -27,6 +27,8 @@ pub(super) struct Source {
     pub traits: Traits,
     /// Readers sent here so far.
     pub picks: u32,
+    /// Ascends in the order of listing, across leaders. Copies share theirs, and 0 is unknown.
+    stamp: u64,
 }
 
 impl Source {
@@ -112,6 +114,7 @@ pub(super) struct Catalog {
     /// Who has skipped each `send` that is still listed.
     pub skips: BTreeMap<SourceId, BTreeSet<Ticket>>,
     next_epoch: u64,
+    last_stamp: u64,
     /// What the index has to look at again.
     pub changed: Vec<Key>,
     pub all_changed: bool,
@@ -125,9 +128,15 @@ impl Catalog {
             away: Away::default(),
             skips: BTreeMap::new(),
             next_epoch: first_epoch,
+            last_stamp: 0,
             changed: Vec::new(),
             all_changed: false,
         }
+    }
+
+    /// Keeps its numbers apart from those of earlier leaders, also of the same node.
+    pub fn begin_era(&mut self, era: u64) {
+        (self.next_epoch, self.last_stamp) = (self.next_epoch.wrapping_add(era), era);
     }
 
     /// The named version of a key, or all of them, newest first.
@@ -164,8 +173,8 @@ impl Catalog {
         Some((*version, entry.sources.iter().rfind(|source| source.id == id)?.locate(&entry.whole())))
     }
 
-    /// Lists an offer. Returns the sources that it replaces.
-    pub fn insert(&mut self, owner: PeerId, listing: &Listing) -> Result<Vec<SourceId>> {
+    /// Lists an offer. Returns the sources that it replaces, and its stamp.
+    pub fn insert(&mut self, owner: PeerId, listing: &Listing) -> Result<(Vec<SourceId>, u64)> {
         listing.footprint.check()?;
         let sound = listing.key.len() <= KEY_BYTES_MAX
             && listing.meta.len() <= META_BYTES_MAX
@@ -198,11 +207,18 @@ impl Catalog {
             self.remove(source);
         }
 
+        let stamp = match listing.standing {
+            Standing::Kept(stamp) => stamp,
+            Standing::Again => 0,
+            _ => self.last_stamp.saturating_add(1),
+        };
+        self.last_stamp = self.last_stamp.max(stamp);
         self.next_epoch = self.next_epoch.wrapping_add(1);
         let (version, epoch) = (*version, self.next_epoch);
         let fresh = || Entry { version, epoch, spec: spec.clone(), sources: SmallVec::new(), extras: None };
         let (key, entry) = self.keys.entry_or(key, version, fresh);
-        let replaces = listing.standing == Standing::Replacing && !replaced.is_empty();
+        let replaces =
+            matches!(listing.standing, Standing::Replacing | Standing::Kept(_)) && !replaced.is_empty();
         if replaces {
             entry.epoch = epoch;
         }
@@ -214,10 +230,11 @@ impl Catalog {
             part: (region.extent != spec.shape).then(|| Box::new(region.clone())),
             traits: listing.traits,
             picks: 0,
+            stamp,
         });
         self.changed.push(Key::clone(&key));
         self.by_owner.entry(owner).or_default().insert(listing.offer, (key, version));
-        Ok(replaced)
+        Ok((replaced, stamp))
     }
 
     /// The owner's whole value that a whole one of the same dtype and shape is about to replace.
@@ -247,13 +264,17 @@ impl Catalog {
         let Listing { version, traits, footprint: Footprint { spec, region, .. }, .. } = listing;
         let (mut displaced, whole) = (Vec::new(), entry.whole());
         for source in &entry.sources {
-            let promised_equal =
-                traits.replica || (listing.standing == Standing::Again && source.traits.replica);
+            let (is_newer, is_older) = match listing.standing {
+                Standing::Kept(stamp @ 1..) if stamp == source.stamp && entry.spec == *spec => continue,
+                Standing::Kept(stamp) => (stamp > source.stamp, stamp < source.stamp),
+                standing => (standing == Standing::Replacing, false),
+            };
+            let promised_equal = traits.replica || (listing.standing.is_old() && source.traits.replica);
             let both_whole = !traits.shard && !source.traits.shard;
             let overlaps = !promised_equal
                 && (both_whole || (entry.spec == *spec && source.region(&whole).intersect(region).is_some()));
             let holder = source.id.0;
-            if listing.standing == Standing::Replacing || (holder != owner && self.away.contains(&holder)) {
+            if is_newer || (!is_older && holder != owner && self.away.contains(&holder)) {
                 // An empty shard overlaps nothing, and would pile up in a store that is written in a loop.
                 let repeated = source.traits.stored && (!traits.shard || source.region(&whole) == region);
                 displaced.extend((overlaps || repeated || entry.spec != *spec).then_some(source.id));

@@ -23,17 +23,18 @@ pub(super) enum Choice {
     Refused(Error),
 }
 
-pub(super) fn choose(catalog: &Catalog, reader: PeerId, want: &Want) -> Choice {
+/// Of several stored copies, the reader gets the one in the store `near` it.
+pub(super) fn choose(catalog: &Catalog, reader: PeerId, near: Option<PeerId>, want: &Want) -> Choice {
     let away = &catalog.away;
     let usable = |entry: &&Entry| want.epoch.is_none_or(|epoch| epoch == entry.epoch);
     let entries = catalog.entries(&want.key, want.version).filter(usable);
     // A version that is only partly offered serves only when no complete one does.
     let complete = entries.clone().filter(|entry| want.version.is_none() && entry.is_complete(away));
-    let mut choices = complete.chain(entries).map(|entry| choose_in(entry, away, reader, want));
+    let mut choices = complete.chain(entries).map(|entry| choose_in(entry, away, reader, near, want));
     choices.find(|choice| !matches!(choice, Choice::Missing)).unwrap_or(Choice::Missing)
 }
 
-fn choose_in(entry: &Entry, away: &Away, reader: PeerId, want: &Want) -> Choice {
+fn choose_in(entry: &Entry, away: &Away, reader: PeerId, near: Option<PeerId>, want: &Want) -> Choice {
     let mut sources: SmallVec<[&Source; 4]> =
         entry.visible(away).filter(|source| !want.avoid.contains(&source.id)).collect();
     if sources.is_empty() {
@@ -58,9 +59,11 @@ fn choose_in(entry: &Entry, away: &Away, reader: PeerId, want: &Want) -> Choice 
     let load =
         |source: &Source| entry.loans().iter().filter(|loan| loan.lenders.contains(&source.id)).count();
     if sources.len() > 1 {
+        let has_near = sources.iter().any(|source| Some(source.id.0) == near);
         sources.sort_by_cached_key(|source| {
             let (copied, remote) = (want.in_place && !source.traits.stored, source.id.0 != reader);
-            (copied, remote, relays && !source.traits.relay, load(source), source.picks)
+            let far = has_near && source.traits.stored && Some(source.id.0) != near;
+            (copied, remote, relays && !source.traits.relay, far, load(source), source.picks)
         });
     }
     let Some(mut chosen) = take_cover(&plan, &sources, whole) else { return Choice::Missing };

@@ -80,6 +80,8 @@ pub(super) struct Cluster {
     nodes: BTreeMap<NodeId, Record>,
     by_peer: FxHashMap<PeerId, NodeId>,
     homes: FxHashMap<PeerId, NodeId>,
+    /// The store of a fixed leader, which lives and dies with the directory.
+    own_store: Option<PeerId>,
     scheduler: Scheduler,
 }
 
@@ -92,12 +94,32 @@ impl Cluster {
     pub fn new(leader: NodeInfo) -> Self {
         let (id, (by_peer, homes, scheduler)) = (leader.id, Default::default());
         let nodes = [(id, Record { info: leader, peer: None })].into();
-        let mut cluster = Self { leader: id, nodes, by_peer, homes, scheduler };
+        let mut cluster = Self { leader: id, nodes, by_peer, homes, own_store: None, scheduler };
         cluster.revive(id);
         cluster
     }
 
+    /// The member that stands for the leader's node.
+    pub fn own_peer(&self) -> Option<PeerId> {
+        self.nodes.get(&self.leader)?.peer
+    }
+
+    /// Whether the member stands for a node, and will announce its values to the next leader.
+    pub fn outlives_leader(&self, peer: PeerId) -> bool {
+        self.own_store != Some(peer) && self.by_peer.contains_key(&peer)
+    }
+
+    /// The store of the node that a member has connected to.
+    pub fn home_store(&self, peer: PeerId) -> Option<PeerId> {
+        self.nodes.get(self.homes.get(&peer).unwrap_or(&self.leader))?.peer
+    }
+
     pub fn set_own_store(&mut self, peer: PeerId) {
+        self.own_store = Some(peer);
+        self.set_own_peer(peer);
+    }
+
+    fn set_own_peer(&mut self, peer: PeerId) {
         self.by_peer.insert(peer, self.leader);
         self.nodes.entry(self.leader).and_modify(|record| record.peer = Some(peer));
     }
@@ -127,7 +149,11 @@ impl Cluster {
     /// A node that is left out sees that it is not listed.
     fn enlist(&mut self, peer: PeerId, info: NodeInfo, leased: bool) {
         let id = info.id;
-        if self.nodes.len() < NODES_MAX && !self.nodes.contains_key(&id) && !self.by_peer.contains_key(&peer)
+        if id == self.leader && self.own_peer().is_none_or(|own| own == peer) {
+            self.set_own_peer(peer);
+        } else if self.nodes.len() < NODES_MAX
+            && !self.nodes.contains_key(&id)
+            && !self.by_peer.contains_key(&peer)
         {
             self.by_peer.insert(peer, id);
             self.nodes.insert(id, Record { info: NodeInfo { leader: false, ..info }, peer: Some(peer) });
@@ -167,12 +193,15 @@ impl Directory {
             ClusterRequest::Enlist(info) => cluster.enlist(peer, *info, leased),
             ClusterRequest::Home(node) => _ = cluster.homes.insert(peer, node),
             ClusterRequest::Place { op, demand, wait } => {
+                let copies = demand.cargo.map(|_| demand.count as usize).filter(|&copies| copies > 1);
                 cluster.scheduler.submit((peer, op), *demand, self.now.saturating_add(wait), !leased);
+                copies.into_iter().for_each(|copies| self.open_gathering((peer, op), copies));
             }
             ClusterRequest::Release { claim, op } => {
                 cluster.scheduler.release((peer, claim));
                 let finished = |op| (peer, Reply::Finished { op, first: 0, count: 1, failures: Vec::new() });
                 self.outbox.extend(op.map(finished));
+                self.close_gatherings(peer, claim..=claim);
             }
             ClusterRequest::Reclaim { claim, resources, slots } => {
                 if !(leased && cluster.scheduler.reclaim((peer, claim), resources, slots)) {
@@ -206,6 +235,9 @@ impl Directory {
 
     pub(super) fn answer_placements(&mut self) {
         while let Some(((peer, op), result)) = self.cluster.scheduler.poll() {
+            if result.is_err() {
+                self.close_gatherings(peer, op..=op);
+            }
             let share = |(id, slots): (NodeId, u32)| {
                 let Record { info, peer } = self.cluster.nodes.get(&id)?;
                 let store =

@@ -135,6 +135,7 @@ impl Directory {
                 .flat_map(|entry| &entry.sources)
                 .map(|source| source.id)
                 .collect();
+            self.bury(key, keys.version);
             for source in sources {
                 self.unlist(source);
                 targets.push((source, index));

@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{ClusterReply, ClusterRequest};
+use super::{Census, ClusterReply, ClusterRequest, Origin};
 use super::{Join, Roster};
 use crate::error::{Error, Result};
 use crate::id::{Key, NodeId, OfferId, OpId, PeerId, SeatId};
@@ -167,6 +167,18 @@ pub(crate) enum Standing {
     Again,
     /// It takes the place of whatever it overlaps.
     Replacing,
+    /// A value that a leader has listed with this stamp, or 0 if the store never heard. It stands beside
+    /// copies with the same one, and takes the place of what is older.
+    Kept(u64),
+    /// One of several copies, which are listed together.
+    Copy(Origin),
+}
+
+impl Standing {
+    /// Whether an earlier leader had it.
+    pub fn is_old(self) -> bool {
+        matches!(self, Self::Again | Self::Kept(_))
+    }
 }
 
 /// One key that a reader waits for.
@@ -304,6 +316,17 @@ pub(crate) enum Request {
         seat: SeatId,
     },
     Cluster(ClusterRequest),
+    /// Comes before all that an owner says again to a new leader, and is `done` after it.
+    Return {
+        census: Census,
+        done: bool,
+    },
+    /// One copy of this key of a put has failed.
+    Forsake {
+        op: OpId,
+        index: u32,
+        error: Error,
+    },
 }
 
 /// To a peer.
@@ -311,6 +334,8 @@ pub(crate) enum Request {
 pub(crate) enum Reply {
     Renewed {
         sent_at: Duration,
+        /// It never outlasts the leader's own mandate.
+        lease: Duration,
     },
     Announced {
         results: Vec<(OfferId, Result<()>)>,
@@ -372,4 +397,10 @@ pub(crate) enum Reply {
         roster: Result<Roster>,
     },
     Cluster(ClusterReply),
+    /// For an owner to bring to the next leader.
+    Census(Census),
+    /// For a store to announce these values with as [`Standing::Kept`]. It comes before their `Announced`.
+    Stamped {
+        stamps: Vec<(OfferId, u64)>,
+    },
 }

@@ -7,11 +7,13 @@ mod bounds;
 mod catalog;
 mod choice;
 mod cluster;
+mod copies;
 mod errands;
 mod index;
 mod message;
 mod names;
 mod rosters;
+mod succession;
 #[cfg(test)]
 mod tests;
 mod waiters;
@@ -22,11 +24,14 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::error::{Result, error};
 use crate::id::{Key, OfferId, OpId, PeerId, SeatId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use catalog::{Catalog, SourceId};
 use cluster::Cluster;
 pub(crate) use cluster::{ClusterReply, ClusterRequest, Share};
+use copies::Gatherings;
+pub(crate) use copies::Origin;
 use errands::{Errands, PassId};
 pub(crate) use index::{Change, Indexed};
 pub(crate) use message::{
@@ -35,6 +40,8 @@ pub(crate) use message::{
 pub use message::{NodeInfo, Stat};
 use rosters::Rosters;
 pub(crate) use rosters::{Join, Roster};
+pub(crate) use succession::Census;
+use succession::Succession;
 use waiters::{Waiters, slots_of};
 
 /// How long the offers of a peer whose connection broke are kept for its return.
@@ -54,6 +61,8 @@ enum Timer {
     Errand(u64),
     Join(PeerId, SeatId),
     Dispute(Key),
+    Succession,
+    Census,
 }
 
 #[derive(Debug)]
@@ -77,6 +86,10 @@ pub(crate) struct Directory {
     waiters: Waiters,
     errands: Errands,
     rosters: Rosters,
+    gatherings: Gatherings,
+    succession: Succession,
+    /// No lease lasts beyond this.
+    pub mandate_end: Duration,
     /// Keys whose waiters are to be looked at again.
     touched: BTreeSet<Key>,
     timers: BTreeSet<(Duration, Timer)>,
@@ -94,6 +107,9 @@ impl Directory {
             waiters: Waiters::default(),
             errands: Errands::default(),
             rosters: Rosters::default(),
+            gatherings: Gatherings::default(),
+            succession: Succession::default(),
+            mandate_end: Duration::MAX,
             touched: BTreeSet::new(),
             timers: BTreeSet::new(),
             outbox: VecDeque::new(),
@@ -129,8 +145,7 @@ impl Directory {
         if self.members.get(&peer).is_some_and(|member| member.purge_at.is_none()) {
             let has_offers = self.catalog.offers_of(peer).next().is_some();
             self.depart(peer, if has_offers { RETURN_WITHIN } else { Duration::ZERO });
-            self.answer_waiters();
-            self.answer_placements();
+            self.end_turn();
         }
     }
 
@@ -139,14 +154,29 @@ impl Directory {
         if self.members.get(&peer).is_none_or(|member| member.purge_at.is_some()) {
             return;
         }
+        self.note_owner(peer, &request);
+        if let Some(request) = self.hold_back(peer, request) {
+            self.carry_out(peer, request);
+        }
+        self.end_turn();
+    }
+
+    fn end_turn(&mut self) {
+        self.review_succession();
+        self.answer_waiters();
+        self.answer_placements();
+    }
+
+    fn carry_out(&mut self, peer: PeerId, request: Request) {
         match request {
             Request::Renew { sent_at } => {
                 self.renew(peer);
-                self.reply(peer, Reply::Renewed { sent_at });
+                let lease = self.lease.min(self.mandate_end.saturating_sub(self.now));
+                self.reply(peer, Reply::Renewed { sent_at, lease });
             }
             Request::Resume { span, .. } if span.is_empty() => {}
             Request::Resume { kept, span } => self.resume(peer, &kept, span),
-            Request::Announce { listings } => self.announce(peer, &listings),
+            Request::Announce { listings } => self.announce(peer, listings),
             Request::Retract { offers } => offers.into_iter().for_each(|offer| self.unlist((peer, offer))),
             Request::Spent { owner, offer } => self.unlist((owner, offer)),
             Request::Resolve { op, wants } => wants.into_iter().for_each(|want| self.resolve(peer, op, want)),
@@ -186,9 +216,9 @@ impl Directory {
             Request::Join(join) => self.join(peer, &join),
             Request::Leave { seat } => self.leave(peer, seat),
             Request::Goodbye => self.depart(peer, Duration::ZERO),
+            Request::Return { census, done } => self.handle_return(peer, census, done),
+            Request::Forsake { op, index, error } => self.forsake((peer, op), index, error),
         }
-        self.answer_waiters();
-        self.answer_placements();
     }
 
     /// When [`Self::handle_timeout`] is next due.
@@ -210,14 +240,15 @@ impl Directory {
                 Timer::Errand(id) => self.finish_errand(id),
                 Timer::Join(peer, seat) => self.end_join(peer, seat),
                 Timer::Dispute(name) => self.end_dispute(&name),
+                Timer::Succession => self.touch_all(),
+                Timer::Census => {}
                 Timer::Purge(peer) => {
                     self.purge(peer);
                     break;
                 }
             }
         }
-        self.answer_waiters();
-        self.answer_placements();
+        self.end_turn();
     }
 
     /// The next message to send. One for a peer without a connection is to be dropped.
@@ -229,21 +260,45 @@ impl Directory {
         self.outbox.push_back((peer, reply));
     }
 
-    fn announce(&mut self, owner: PeerId, listings: &[Listing]) {
+    fn announce(&mut self, owner: PeerId, listings: Vec<Listing>) {
         let mut results = Vec::with_capacity(listings.len());
         for listing in listings {
-            let predecessor = self.catalog.predecessor(owner, listing);
-            let result = self.catalog.insert(owner, listing).map(|replaced| {
-                self.outbox
-                    .extend(predecessor.map(|old| (owner, Reply::Succeeded { old, new: listing.offer })));
-                for (holder, offer) in replaced {
-                    self.reply(holder, Reply::Revoke { errand: None, offers: vec![offer] });
+            match listing.standing {
+                Standing::Copy(origin) => self.gather(owner, listing, origin),
+                _ if self.succession.is_buried(&listing) => {
+                    let error = error!(Withdrawn, "it was deleted or replaced while its owner was away");
+                    results.push((listing.offer, Err(error)));
                 }
-                self.apply_passes(&listing.key, (owner, listing.offer));
-                self.touch(&listing.key);
-            });
-            results.push((listing.offer, result));
+                _ => results.push((listing.offer, self.list(owner, &listing))),
+            }
         }
+        if !results.is_empty() {
+            self.answer_listings(owner, results);
+        }
+    }
+
+    /// Returns its stamp.
+    fn list(&mut self, owner: PeerId, listing: &Listing) -> Result<u64> {
+        let predecessor = self.catalog.predecessor(owner, listing);
+        let (replaced, stamp) = self.catalog.insert(owner, listing)?;
+        self.outbox.extend(predecessor.map(|old| (owner, Reply::Succeeded { old, new: listing.offer })));
+        for (holder, offer) in replaced {
+            self.reply(holder, Reply::Revoke { errand: None, offers: vec![offer] });
+        }
+        if listing.standing == Standing::Replacing && !listing.traits.shard {
+            self.bury(&listing.key, Some(listing.version));
+        }
+        self.apply_passes(&listing.key, (owner, listing.offer));
+        self.touch(&listing.key);
+        Ok(stamp)
+    }
+
+    fn answer_listings(&mut self, owner: PeerId, results: Vec<(OfferId, Result<u64>)>) {
+        if self.has_era() && self.cluster.outlives_leader(owner) {
+            let stamps = results.iter().filter_map(|(offer, stamp)| Some((*offer, *stamp.as_ref().ok()?)));
+            self.reply(owner, Reply::Stamped { stamps: stamps.collect() });
+        }
+        let results = results.into_iter().map(|(offer, result)| (offer, result.map(drop))).collect();
         self.reply(owner, Reply::Announced { results });
     }
 
@@ -280,6 +335,7 @@ impl Directory {
     fn renew(&mut self, peer: PeerId) {
         self.set_lease(peer, Some(self.now.saturating_add(self.lease)));
         if self.catalog.away.remove(&peer) {
+            self.recount(peer);
             self.cluster.handle_return(peer);
             self.apply_missed_passes(peer);
             if self.catalog.offers_of(peer).next().is_some() {
@@ -291,6 +347,8 @@ impl Directory {
     fn end_lease(&mut self, peer: PeerId) {
         self.set_lease(peer, None);
         self.catalog.away.insert(peer);
+        self.recount(peer);
+        self.close_gatherings(peer, OpId(0)..=OpId(u64::MAX));
         self.end_loans(slots_of(peer, None));
         self.excuse(peer);
         self.leave_groups(peer);
@@ -304,6 +362,8 @@ impl Directory {
 
     fn depart(&mut self, peer: PeerId, kept_for: Duration) {
         self.cluster.handle_departure(peer);
+        self.drop_held(peer);
+        self.drop_copies(peer);
         self.end_lease(peer);
         self.settle(slots_of(peer, None));
         self.set_purge(peer, Some(self.now.saturating_add(kept_for)));

@@ -62,14 +62,19 @@ impl Directory {
 
     /// The answer, unless the reader is to go on waiting.
     fn decide(&mut self, slot: Slot, want: &Want, deadline: Duration) -> Option<Result<Found>> {
-        match choose(&self.catalog, slot.0, want) {
+        if want.version.is_none() && self.is_mustering() {
+            return None;
+        }
+        match choose(&self.catalog, slot.0, self.cluster.home_store(slot.0), want) {
             Choice::Found(found) => {
                 self.lend(slot, want, &found);
                 self.catalog.changed.push(Key::clone(&want.key));
                 Some(Ok(found))
             }
             Choice::Refused(error) => Some(Err(error)),
-            Choice::Missing if deadline <= self.now => Some(Err(absence(&self.catalog, want))),
+            Choice::Missing if deadline <= self.now && !self.succession.is_holding() => {
+                Some(Err(absence(&self.catalog, want)))
+            }
             // A place in a relay's queue outlasts `wait`. The lease of whoever is ahead bounds it.
             Choice::Missing | Choice::Queued => None,
         }

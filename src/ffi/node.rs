@@ -74,6 +74,7 @@ pub unsafe extern "C" fn tw_node_start(options: *const tw_node_options, out_node
                 spill_dir: args::optional_text(given.spill_dir, "spill_dir")?.map(Into::into),
                 nics: args::optional_text(given.nics, "nics")?.map(super::peer::split_nics),
                 spill_bytes: (given.spill_bytes != 0).then_some(given.spill_bytes),
+                elected: false,
                 join: args::optional_text(given.join, "join")?,
                 labels: parsed(given.labels, "labels")?,
                 resources: parsed(given.resources, "resources")?,

@@ -74,6 +74,8 @@ pub const TW_BLOCKS_MAX: usize = 1 << 24;
 pub const TW_DIMS_MAX: usize = 16;
 /// The largest version.
 pub const TW_VERSION_MAX: i64 = i64::MAX;
+/// Copies of one put.
+pub const TW_COPIES_MAX: usize = 16;
 
 // cbindgen copies expressions and cannot follow them into `limits`.
 const _: () = assert!(
@@ -81,6 +83,7 @@ const _: () = assert!(
         && TW_META_BYTES_MAX == limits::META_BYTES_MAX
         && TW_BATCH_KEYS_MAX == limits::BATCH_KEYS_MAX
         && TW_BLOCKS_MAX == limits::BLOCKS_MAX
+        && TW_COPIES_MAX == limits::COPIES_MAX as usize
         && TW_DIMS_MAX == limits::DIMS_MAX
         && TW_VERSION_MAX as u64 == limits::VERSION_MAX
 );

@@ -42,6 +42,9 @@ pub struct tw_put_options {
     /// matches, and is `TW_TIMEOUT` if none has joined within the wait. Default: the peer's own node.
     pub require: *const c_char,
     pub prefer: *const c_char,
+    /// On how many nodes each value is stored, up to `TW_COPIES_MAX`. With fewer nodes than that within
+    /// the wait, the keys are `TW_TIMEOUT`. Default: 1.
+    pub copies: u64,
 }
 
 // SAFETY: integers and pointers, with the size first and the 4-byte fields in a pair.
@@ -74,6 +77,7 @@ unsafe fn put_options(version: u64, wait_ns: i64, options: *const tw_put_options
         wait: args::duration(wait_ns, "wait_ns")?,
         require,
         prefer,
+        copies: given.copies.clamp(1, u32::MAX.into()) as u32,
     })
 }
 

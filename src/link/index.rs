@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::task::AbortHandle;
+
 use super::{Conn, Gate};
 use crate::directory::{Change, Indexed};
 use crate::error::{Result, ensure, error};
@@ -15,18 +17,27 @@ use crate::wire::message::Greeting;
 type Answers = Board<16_384, 32>;
 
 #[derive(Debug)]
-pub(crate) struct Index(Answers);
+pub(crate) struct Index(Answers, Option<AbortHandle>);
 
-fn socket_name(node: NodeId) -> String {
-    format!("tensorwire-index-{node}")
+impl Drop for Index {
+    fn drop(&mut self) {
+        if let Some(gate) = &self.1 {
+            self.0.wipe();
+            gate.abort();
+        }
+    }
+}
+
+fn socket_name(node: NodeId, term: u64) -> String {
+    format!("tensorwire-index-{node}-{term}")
 }
 
 impl Index {
-    /// Makes an empty one, and starts a task that hands it to whoever proves the token.
-    pub fn serve(node: NodeId, secret: Secret) -> Result<Self> {
+    /// Makes an empty one, and starts a task that hands it to whoever proves the token. Dropping it empties it.
+    pub fn serve(node: NodeId, term: u64, secret: Secret) -> Result<Self> {
         let (answers, memory) = Answers::create()?;
         let (gate, memory) =
-            (Gate { listener: Listener::abstract_name(&socket_name(node))?, secret }, Arc::new(memory));
+            (Gate { listener: Listener::abstract_name(&socket_name(node, term))?, secret }, Arc::new(memory));
         let give = move |mut conn: Conn, greeting| {
             conn.link().queue_fd(Arc::clone(&memory));
             async move {
@@ -34,17 +45,16 @@ impl Index {
                 conn.send(&()).await
             }
         };
-        tokio::spawn(gate.run(give));
-        Ok(Self(answers))
+        Ok(Self(answers, Some(tokio::spawn(gate.run(give)).abort_handle())))
     }
 
-    pub async fn open(node: NodeId, secret: &Secret) -> Result<Self> {
-        let socket = socket::connect_abstract(&socket_name(node)).await;
+    pub async fn open(node: NodeId, term: u64, secret: &Secret) -> Result<Self> {
+        let socket = socket::connect_abstract(&socket_name(node, term)).await;
         let socket =
             socket.map_err(|cause| error!(Unavailable, "the leader is not on this machine: {cause}"))?;
         let mut conn = Conn::dial(socket, secret, &Greeting::Node).await?;
         conn.receive::<()>().await?;
-        Answers::open(&conn.link().take_fd()?).map(Self)
+        Answers::open(&conn.link().take_fd()?).map(|answers| Self(answers, None))
     }
 
     pub fn apply(&self, change: &Change) {

@@ -1,11 +1,12 @@
 //! Drives the directory: one task for each peer's connection, and one for the clock.
+//!
+//! An elected leader looks at its own clock before each turn, so one that wakes up too late does nothing.
 
 use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::time::{Duration, Instant, SystemTime};
 
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, mpsc};
-use tokio::time::Instant;
 
 use crate::directory::{Contact, Directory, NodeInfo, Reply, Request};
 use crate::error::{Result, ensure, error};
@@ -13,6 +14,7 @@ use crate::id::{NodeId, PeerId};
 use crate::link::{Conn, Index, UNSENT_BYTES_PAUSE, within};
 use crate::os::thread::lock;
 use crate::peer::Sink;
+use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Welcome};
 
 /// A peer that lets this much pile up unread is disconnected.
@@ -20,7 +22,21 @@ const UNSENT_BYTES_MAX: usize = 512 << 20;
 /// The clock task wakes at least this often, which keeps far deadlines from overflowing.
 const SLEEP_MAX: Duration = Duration::from_secs(3600);
 
+/// An era has room for this many offers for each term or millisecond by which the next one is later.
+const ERA_STEP: u64 = 1 << 20;
+
+/// By what right a node leads.
+pub(super) struct Mandate {
+    /// 0 for a fixed leader.
+    pub term: u64,
+    pub until: Option<Instant>,
+    /// Whether it knows that there was a leader before it.
+    pub is_heir: bool,
+}
+
 struct State {
+    /// The mandate has ended, for good.
+    ended: bool,
     /// The node's own store, and where its replies go.
     store: Option<(Contact, Sink<Reply>)>,
     directory: Directory,
@@ -36,32 +52,75 @@ pub(super) struct Hub {
     started: Instant,
     alarm_moved: Notify,
     id: NodeId,
+    term: u64,
     lease: Duration,
     everywhere: bool,
 }
 
 impl Hub {
-    pub fn new(
-        directory: Directory,
-        index: Option<Index>,
-        id: NodeId,
+    /// It runs on the node's runtime.
+    pub fn start(
+        info: NodeInfo,
         lease: Duration,
         everywhere: bool,
+        secret: &Secret,
+        mandate: Mandate,
     ) -> Arc<Self> {
+        let (id, Mandate { term, until, is_heir }, started) = (info.id, mandate, Instant::now());
+        let index = Index::serve(id, term, secret.clone());
+        let index = index.inspect_err(|reason| tracing::debug!(%reason, "the node shows no index")).ok();
+        let clock = || SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64);
+        let mut directory = Directory::new(info, lease);
+        directory.succeed(Duration::ZERO, if term > 0 { term } else { clock().max(1) } * ERA_STEP, is_heir);
+        directory.mandate_end = until.map_or(Duration::MAX, |until| until.saturating_duration_since(started));
         let state = Mutex::new(State {
+            ended: false,
             store: None,
             directory,
             index,
             outboxes: FxHashMap::default(),
             alarm: Duration::MAX,
         });
-        Arc::new(Self { state, started: Instant::now(), alarm_moved: Notify::new(), id, lease, everywhere })
+        let hub = Arc::new(Self { state, started, alarm_moved: Notify::new(), id, term, lease, everywhere });
+        tokio::spawn(Arc::clone(&hub).keep_time());
+        hub
+    }
+
+    pub fn leads(&self) -> bool {
+        self.turn(|_, _| ());
+        !lock(&self.state).ended
+    }
+
+    /// False if it is too late.
+    pub fn extend(&self, until: Instant) -> bool {
+        let end = until.saturating_duration_since(self.started);
+        self.turn(|state, _| state.directory.mandate_end = state.directory.mandate_end.max(end));
+        self.leads()
+    }
+
+    pub fn end(&self) {
+        self.dissolve(&mut lock(&self.state));
+    }
+
+    /// Empties the index and closes every connection.
+    fn dissolve(&self, state: &mut State) {
+        (state.ended, state.index) = (true, None);
+        state.outboxes.clear();
+        self.alarm_moved.notify_one();
     }
 
     /// Makes one change, and hands out the replies that it causes.
     fn turn(&self, change: impl FnOnce(&mut State, Duration)) {
         let mut state = lock(&self.state);
-        change(&mut state, self.started.elapsed());
+        let now = self.started.elapsed();
+        if !state.ended && now >= state.directory.mandate_end {
+            tracing::warn!(term = self.term, "this node's time as the leader has run out");
+            self.dissolve(&mut state);
+        }
+        if state.ended {
+            return;
+        }
+        change(&mut state, now);
         while let Some(change) = state.directory.poll_change() {
             state.index.iter().for_each(|index| index.apply(&change));
         }
@@ -92,21 +151,27 @@ impl Hub {
         lock(&self.state).directory.nodes()
     }
 
-    pub async fn keep_time(self: Arc<Self>) {
-        loop {
+    async fn keep_time(self: Arc<Self>) {
+        while self.leads() {
             let mut sleep = SLEEP_MAX;
             self.turn(|state, now| {
                 state.directory.handle_timeout(now);
                 state.alarm = state.directory.next_timeout().unwrap_or(Duration::MAX);
-                sleep = sleep.min(state.alarm.saturating_sub(now));
+                sleep = sleep.min(state.alarm.min(state.directory.mandate_end).saturating_sub(now));
             });
             let _ = tokio::time::timeout(sleep, self.alarm_moved.notified()).await;
             tokio::task::yield_now().await;
         }
     }
 
-    pub async fn serve(self: Arc<Self>, mut conn: Conn, greeting: Greeting) -> Result<()> {
-        let store = lock(&self.state).store.as_ref().map(|store| store.0.clone());
+    /// `store` is that of an elected node, which is not attached.
+    pub async fn serve(
+        self: Arc<Self>,
+        mut conn: Conn,
+        greeting: Greeting,
+        store: Option<Contact>,
+    ) -> Result<()> {
+        let store = store.or_else(|| lock(&self.state).store.as_ref().map(|store| store.0.clone()));
         let welcome = match greeting {
             Greeting::Node => Ok(Welcome {
                 node: self.id,
@@ -114,6 +179,8 @@ impl Hub {
                 everywhere: self.everywhere,
                 store,
                 leader: None,
+                term: self.term,
+                vacant: false,
             }),
             _ => Err(error!(PeerLost, "a node now has this address")),
         };
@@ -129,7 +196,7 @@ impl Hub {
             state.outboxes.remove(&peer);
             state.directory.handle_connect(now, contact);
         });
-        lock(&self.state).outboxes.insert(peer, outbox);
+        self.turn(|state, _| drop(state.outboxes.insert(peer, outbox)));
         let result = self.converse(peer, &mut conn, &mut replies).await;
         if !replies.is_closed() {
             self.turn(|state, now| {

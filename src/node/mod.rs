@@ -1,36 +1,40 @@
 //! The node: the service at which peers meet. It runs a store, and either leads or has joined a leader.
 //!
 //! The leader holds the directory. A joined node is one of its peers, which sends its own on to it.
+//! An elected node does either, as it is told.
 
 mod follower;
 mod hub;
 mod inventory;
+mod office;
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use crate::directory::{Directory, NodeInfo};
+use crate::directory::NodeInfo;
 use crate::error::{Result, ensure, error};
 use crate::id::NodeId;
-use crate::link::{Gate, Index};
+use crate::link::Gate;
 use crate::os::fork::Homebound;
 use crate::os::socket::{self, Listener};
 use crate::os::thread::{Runtime, lock};
 use crate::os::{self, token};
-use crate::peer::{DEFAULT_PORT, Hosting, Peer, Stats};
+use crate::peer::{Candidacy, DEFAULT_PORT, Hosting, Peer, Stats};
 use crate::placement::{Labels, Resources};
 use crate::store::spill::SpillFile;
 use crate::wire::handshake::Secret;
-use hub::Hub;
+use hub::{Hub, Mandate};
+use office::Office;
 
 /// The size of a node's store unless it is told otherwise.
 pub const DEFAULT_STORE_BYTES: u64 = 1 << 30;
 /// More than any machine has, and far from overflowing.
 const STORE_BYTES_MAX: u64 = 1 << 46;
 const SPILL_BYTES_MAX: u64 = 1 << 60;
-const DEFAULT_LEASE: Duration = Duration::from_secs(10);
+/// How long a silent peer keeps its keys unless the node is told otherwise.
+pub const DEFAULT_LEASE: Duration = Duration::from_secs(10);
 const LEASES: std::ops::RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(3600);
 
 /// The options of [`Node::start`].
@@ -43,7 +47,7 @@ pub struct NodeOptions {
     pub advertise: Option<String>,
     /// By default `TENSORWIRE_TOKEN`, the file `TENSORWIRE_TOKEN_FILE`, or `~/.tensorwire/token`.
     pub token: Option<String>,
-    /// How long a silent peer's keys stay visible; 10 s by default. Only a leader takes one.
+    /// How long a silent peer's keys stay visible; 10 s by default. A joined node takes none.
     pub lease: Option<Duration>,
     /// The size of the store, which takes memory only as it fills; 0 for none. By default [`DEFAULT_STORE_BYTES`].
     pub store_bytes: Option<u64>,
@@ -53,6 +57,9 @@ pub struct NodeOptions {
     pub spill_bytes: Option<u64>,
     /// The `HOST:PORT` of any node of a cluster to join, or several with commas to try in turn. Without it, this node leads.
     pub join: Option<String>,
+    /// The node has no role until it is told to [`lead`](Node::lead) or to [`follow`](Node::follow), by
+    /// whatever elects the cluster's leader. If it listens on every interface, it needs `advertise`.
+    pub elected: bool,
     /// For selectors to match. Keys under `tensorwire/` are built in, and cannot be given.
     pub labels: Labels,
     /// For reservations to take. `cpu`, `gpu` and `npu` are what the machine has, unless they are given.
@@ -70,6 +77,7 @@ setters!(NodeOptions {
     spill_dir: impl Into<PathBuf> => Some(spill_dir.into()),
     spill_bytes: u64 => Some(spill_bytes),
     join: impl Into<String> => Some(join.into()),
+    elected: bool => elected,
     labels: Labels => labels,
     resources: Resources => resources,
     nics: impl IntoIterator<Item = impl Into<String>> => Some(nics.into_iter().map(Into::into).collect()),
@@ -101,6 +109,7 @@ impl std::fmt::Debug for NodeOptions {
             spill_dir,
             spill_bytes,
             join,
+            elected,
             labels,
             resources,
             nics,
@@ -113,6 +122,7 @@ impl std::fmt::Debug for NodeOptions {
             .field("spill_dir", spill_dir)
             .field("spill_bytes", spill_bytes)
             .field("join", join)
+            .field("elected", elected)
             .field("labels", labels)
             .field("resources", resources)
             .field("nics", nics)
@@ -131,6 +141,7 @@ pub struct Node {
     peer: Option<Arc<Peer>>,
     /// A leader's, until it is closed.
     hub: Weak<Hub>,
+    office: Option<Arc<Office>>,
 }
 
 impl Node {
@@ -143,6 +154,7 @@ impl Node {
             InvalidArgument,
             "a joined node has its leader's lease; set it there"
         );
+        ensure!(options.join.is_none() || !options.elected, InvalidArgument, "an elected node joins nothing");
         let store_bytes = options.store_bytes.unwrap_or(DEFAULT_STORE_BYTES);
         ensure!(
             store_bytes <= STORE_BYTES_MAX,
@@ -153,8 +165,10 @@ impl Node {
             (token::secret(&options.token)?, NodeId(os::random_u64()?), options.spill(store_bytes)?);
         let (runtime, listen) =
             (Runtime::start("node")?, options.listen.clone().unwrap_or_else(|| "127.0.0.1:0".into()));
-        let (listener, local_address) = runtime.run(async move {
-            Listener::tcp(&socket::resolve("the address to listen on", &listen, None).await?)
+        let ((listener, local_address), is_heir) = runtime.run(async move {
+            let addresses = socket::resolve("the address to listen on", &listen, None).await?;
+            let is_heir = addresses.first().is_some_and(|&address| socket::was_in_use(address));
+            Ok((Listener::tcp(&addresses)?, is_heir))
         })?;
         let address = advertised(options.advertise.as_deref(), local_address)?;
         let mut info = NodeInfo {
@@ -173,12 +187,26 @@ impl Node {
             hosting,
             nics: options.nics.as_deref(),
         };
+        let mut office = None;
         let (peer, hub) = match &options.join {
-            None => start.lead(lease)?,
+            None if options.elected => {
+                let (member, role) = start.stand(lease, options.advertise.is_some())?;
+                office = Some(role);
+                (Some(member), Weak::new())
+            }
+            None => start.lead(lease, is_heir)?,
             Some(addresses) => (Some(start.follow(addresses, options.advertise.as_deref())?), Weak::new()),
         };
         tracing::info!(node = %id, %local_address, "the node is listening");
-        Ok(Self { id, address, local_address, runtime: Homebound::new(Mutex::new(Some(runtime))), peer, hub })
+        Ok(Self {
+            id,
+            address,
+            local_address,
+            runtime: Homebound::new(Mutex::new(Some(runtime))),
+            peer,
+            hub,
+            office,
+        })
     }
 
     /// The `HOST:PORT` for clients to dial. For a node on every interface, the host's name.
@@ -207,6 +235,44 @@ impl Node {
         Ok(op.result()?.nodes.clone())
     }
 
+    /// Makes an [elected](field@NodeOptions::elected) node the leader for `term`, or prolongs that term.
+    ///
+    /// It stops by itself at `until`, and grants no lease beyond, so call this again well before. The
+    /// election must let no other node lead before then, and must give each leader a higher term than
+    /// the last, from 1 to 2^44 - 1. A term that has ended for this node is `Closed`.
+    pub fn lead(&self, term: u64, until: Instant) -> Result<()> {
+        self.in_office(move |office| async move { office.lead(term, until) })
+    }
+
+    /// Tells an elected node that the one at `leader`, a `HOST:PORT`, leads in `term`. It gives up any lead
+    /// of its own, and sends its peers there. A term below one that it has heard of is `Closed`.
+    pub fn follow(&self, term: u64, leader: &str) -> Result<()> {
+        let leader = leader.to_owned();
+        self.in_office(move |office| async move {
+            office.follow(term, first_address("the leader", &leader).await?)
+        })
+    }
+
+    /// Ends an elected node's lead, if it has it. Another may lead once this has returned. Its store stays.
+    pub fn resign(&self) -> Result<()> {
+        self.in_office(move |office| async move {
+            office.resign();
+            Ok(())
+        })
+    }
+
+    fn in_office<F>(&self, act: impl FnOnce(Arc<Office>) -> F) -> Result<()>
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let office =
+            self.office.clone().ok_or_else(|| error!(InvalidArgument, "the node is not an elected one"))?;
+        lock(self.runtime.get()?)
+            .as_ref()
+            .ok_or_else(|| error!(Closed, "the node is closed"))?
+            .run(act(office))
+    }
+
     /// The counters of the peer that runs its store. What a writer copies in by itself is not among them.
     pub fn store_stats(&self) -> Result<Stats> {
         self.peer.as_deref().map_or_else(|| Ok(Stats::default()), Peer::stats)
@@ -215,6 +281,7 @@ impl Node {
     /// Stops it and frees its port. Its stored values go; transfers between peers go on. Closing twice is harmless.
     pub fn close(&self) {
         if let Ok(runtime) = self.runtime.get() {
+            self.office.iter().for_each(|office| office.resign());
             *lock(runtime) = None;
         }
         self.peer.iter().for_each(|peer| peer.close());
@@ -233,13 +300,12 @@ struct Start<'a> {
 }
 
 impl Start<'_> {
-    fn lead(self, lease: Duration) -> Result<(Option<Arc<Peer>>, Weak<Hub>)> {
+    fn lead(self, lease: Duration, is_heir: bool) -> Result<(Option<Arc<Peer>>, Weak<Hub>)> {
         let Self { runtime, listener, secret, local_address, info, hosting, nics } = self;
-        let (id, ip) = (info.id, local_address.ip());
-        let key = secret.clone();
-        let index = runtime.run(async move { Index::serve(id, key) });
-        let index = index.inspect_err(|reason| tracing::debug!(%reason, "the node shows no index")).ok();
-        let hub = Hub::new(Directory::new(info, lease), index, id, lease, ip.is_unspecified());
+        let (ip, key, mandate) =
+            (local_address.ip(), secret.clone(), Mandate { term: 0, until: None, is_heir });
+        let hub =
+            runtime.run(async move { Ok(Hub::start(info, lease, ip.is_unspecified(), &key, mandate)) })?;
 
         // The store comes first, so that every peer is told of it.
         let directory = Arc::clone(&hub);
@@ -249,13 +315,44 @@ impl Start<'_> {
         let store = hosting.map(host).transpose()?;
         let started = (store.map(Arc::new), Arc::downgrade(&hub));
         runtime.run(async move {
-            tokio::spawn(Arc::clone(&hub).keep_time());
             tokio::spawn(
-                Gate { listener, secret }.run(move |conn, greeting| Arc::clone(&hub).serve(conn, greeting)),
+                Gate { listener, secret }
+                    .run(move |conn, greeting| Arc::clone(&hub).serve(conn, greeting, None)),
             );
             Ok(())
         })?;
         Ok(started)
+    }
+
+    fn stand(self, lease: Duration, advertises: bool) -> Result<(Arc<Peer>, Arc<Office>)> {
+        let Self { runtime, listener, secret, local_address, info, hosting, nics } = self;
+        let (bound, address, mut own) = (local_address.ip(), info.address.clone(), local_address);
+        ensure!(
+            advertises || !bound.is_unspecified(),
+            InvalidArgument,
+            "an elected node that listens on every interface needs an address to advertise"
+        );
+        let reach = runtime.run(async move { first_address("the address to advertise", &address).await })?;
+        if bound.is_unspecified() {
+            own.set_ip(if bound.is_ipv4() {
+                IpAddr::from(Ipv4Addr::LOCALHOST)
+            } else {
+                Ipv6Addr::LOCALHOST.into()
+            });
+        }
+        let office = Office::new(info.clone(), reach, lease, secret.clone());
+        let (candidacy, has_store) = (Candidacy { bound, reach: reach.ip(), lease }, hosting.is_some());
+        let member = Peer::stand(secret.clone(), own, candidacy, nics, info, hosting)?;
+        if has_store {
+            let _ = office.store.set(member.contact()?);
+        }
+        let role = Arc::clone(&office);
+        runtime.run(async move {
+            let serve = move |conn, greeting| Arc::clone(&role).serve(conn, greeting);
+            tokio::spawn(Gate { listener, secret }.run(serve));
+            Ok(())
+        })?;
+        Ok((Arc::new(member), office))
     }
 
     fn follow(self, addresses: &str, advertise: Option<&str>) -> Result<Arc<Peer>> {
@@ -281,6 +378,13 @@ impl Start<'_> {
         })?;
         Ok(member)
     }
+}
+
+/// IPv4 goes first, since a name often has both kinds and a listener only that.
+async fn first_address(what: &str, address: &str) -> Result<SocketAddr> {
+    let resolved = socket::resolve(what, address, Some(DEFAULT_PORT)).await?;
+    let first = resolved.into_iter().min_by_key(SocketAddr::is_ipv6);
+    first.ok_or_else(|| error!(Unavailable, "{what} {address:?} has no IP address"))
 }
 
 /// The addresses to join without the node's own, so that all nodes can be given one list.

@@ -113,6 +113,15 @@ pub(crate) async fn connect_tcp(address: SocketAddr) -> io::Result<Fd> {
     Ok(socket)
 }
 
+/// Whether connections of an earlier listener linger at this address, as they do for a minute after its end.
+pub(crate) fn was_in_use(address: SocketAddr) -> bool {
+    let Some(Ok(socket)) = (address.port() != 0).then(|| tcp_socket(address)) else { return false };
+    let bound = net::bind(&socket, &address);
+    // A child that is just being spawned may keep this socket for a moment.
+    let _ = sockopt::set_socket_reuseaddr(&socket, true);
+    bound == Err(Errno::ADDRINUSE)
+}
+
 /// Abstract names live in the network namespace, and vanish with their process.
 pub(crate) async fn connect_abstract(name: &str) -> io::Result<Fd> {
     let (socket, address) =

@@ -11,7 +11,7 @@ use rustix::event::epoll::EventFlags;
 
 use super::engine::{Ended, Engine, Event, Keeper, Mailbox, Uplink};
 use super::op::Runner;
-use super::options::Settings;
+use super::options::{Candidacy, Settings};
 use super::setup::Setup;
 use crate::directory::{Contact, Reply, Request};
 use crate::error::{Error, Result, error};
@@ -213,6 +213,11 @@ impl Driver {
             None => (None, None),
         };
         let (setup, uplink) = match beside {
+            None if let Some(Candidacy { bound, reach, lease }) = settings.candidacy => {
+                let (workers, mailbox) = (Arc::clone(&workers), Arc::clone(&mailbox));
+                let start = Setup::start_beside_node(id, settings, bound, reach, workers, mailbox);
+                (runtime.run(start)?, Uplink::Awaited { lease })
+            }
             None => {
                 let (setup, joined) =
                     runtime.run(Setup::start(id, settings, Arc::clone(&workers), Arc::clone(&mailbox)))?;
@@ -224,6 +229,7 @@ impl Driver {
                     id,
                     settings,
                     ip,
+                    [0; 4].into(),
                     Arc::clone(&workers),
                     Arc::clone(&mailbox),
                 ))?;

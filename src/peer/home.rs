@@ -1,11 +1,14 @@
 //! How a peer gets from the node that it was given, its home, to the leader.
 //!
 //! A joined node answers with its store and the leader's address. The peer keeps that connection idle,
-//! and when it closes, looks for a home again while its session at the leader goes on.
+//! and when it closes, looks for a home again while its session at the leader goes on. An elected
+//! node closes it when another leads, which is how its peers hear of that.
 
 use std::net::SocketAddr;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use tokio::task::AbortHandle;
 
@@ -13,16 +16,56 @@ use super::engine::{Event, Mailbox};
 use super::options::{DEFAULT_PORT, Settings};
 use super::setup::Setup;
 use crate::directory::Contact;
-use crate::error::{Error, ErrorKind, Result, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::NodeId;
 use crate::link::{Conn, Index, Link, within};
 use crate::os::socket;
 use crate::wire::message::{Greeting, Transport, Welcome};
 
-pub(super) const REJOIN_DELAYS: std::ops::RangeInclusive<Duration> =
-    Duration::from_millis(50)..=Duration::from_secs(1);
+const REJOIN_DELAYS: std::ops::RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(1);
 /// A node may name a leader that has since become a joined node itself.
 const REFERRALS_MAX: usize = 4;
+
+/// An address that has not answered within this time is tried side by side with the next.
+const HEAD_START: Duration = Duration::from_secs(1);
+/// However short the lease, a node gets this long to answer.
+const PATIENCE_MIN: Duration = Duration::from_millis(250);
+
+/// What a peer knows of the leader that it has had.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Bearings {
+    /// Where to try last.
+    pub leader: Option<SocketAddr>,
+    /// A leader of a lower term is not taken.
+    pub term: u64,
+    /// Set if the leader is elected. A frozen node must then not use up the time in which the next takes over.
+    pub lease: Option<Duration>,
+}
+
+impl Bearings {
+    fn of(welcome: &Welcome) -> Self {
+        let is_elected = welcome.term > 0 || welcome.vacant;
+        Self { leader: None, term: welcome.term, lease: is_elected.then_some(welcome.lease) }
+    }
+
+    fn patience(&self, settings: &Settings) -> Duration {
+        self.lease.map_or(Duration::MAX, |lease| (lease / 5).max(PATIENCE_MIN)).min(settings.stall_timeout)
+    }
+
+    /// The pause after one of `last`.
+    pub fn next_delay(&self, last: Duration) -> Duration {
+        let longest = self.lease.map_or(Duration::MAX, |lease| lease / 16).min(*REJOIN_DELAYS.end());
+        last.saturating_mul(2).min(longest).max(*REJOIN_DELAYS.start())
+    }
+}
+
+/// Why no leader was reached.
+#[derive(Debug)]
+pub(super) struct Miss {
+    pub error: Error,
+    /// The lease of a node that answered and elects its leader.
+    election: Option<Duration>,
+}
 
 /// The node whose store a peer puts into.
 #[derive(Debug, Clone)]
@@ -74,13 +117,20 @@ impl Joined {
     pub fn introduce(&mut self, setup: &Arc<Setup>, mailbox: &Arc<Mailbox>) {
         self.link.queue(&setup.contact);
         if self.is_referred() {
-            let watch = watch(Arc::clone(setup), Arc::clone(mailbox), self.welcome.node, self.line.take());
+            let (leader, bearings) = (self.welcome.node, Bearings::of(&self.welcome));
+            let watch = watch(Arc::clone(setup), Arc::clone(mailbox), leader, bearings, self.line.take());
             self.watch = Some(Watch(tokio::spawn(watch).abort_handle()));
         }
     }
 }
 
-async fn watch(setup: Arc<Setup>, mailbox: Arc<Mailbox>, leader: NodeId, mut line: Option<Conn>) {
+async fn watch(
+    setup: Arc<Setup>,
+    mailbox: Arc<Mailbox>,
+    leader: NodeId,
+    bearings: Bearings,
+    mut line: Option<Conn>,
+) {
     loop {
         if let Some(mut line) = line.take() {
             let _ = line.receive::<()>().await;
@@ -88,9 +138,12 @@ async fn watch(setup: Arc<Setup>, mailbox: Arc<Mailbox>, leader: NodeId, mut lin
         let mut delay = *REJOIN_DELAYS.start();
         let found = loop {
             tokio::time::sleep(delay).await;
-            match join(&setup.settings, None).await {
+            match join(&setup.settings, bearings).await {
+                Ok(Joined { welcome: Welcome { term, .. }, .. }) if term > bearings.term => {
+                    return mailbox.post(Event::Call(Box::new(move |engine| engine.handle_new_term(term))));
+                }
                 Ok(joined) if joined.welcome.node == leader => break joined,
-                _ => delay = (delay * 2).min(*REJOIN_DELAYS.end()),
+                _ => delay = bearings.next_delay(delay),
             }
         };
         mailbox.post(Event::Call(Box::new(move |engine| engine.move_home(found.home))));
@@ -101,48 +154,104 @@ async fn watch(setup: Arc<Setup>, mailbox: Arc<Mailbox>, leader: NodeId, mut lin
     }
 }
 
+/// A peer's first connection. While nodes answer and are electing their leader, it waits for up to two leases.
+pub(super) async fn join_first(settings: &Settings) -> Result<Joined> {
+    let (started, mut bearings, mut delay) = (Instant::now(), Bearings::default(), Duration::ZERO);
+    loop {
+        match join(settings, bearings).await {
+            Err(Miss { election: Some(lease), .. }) if started.elapsed() < lease.saturating_mul(2) => {
+                bearings.lease = Some(lease)
+            }
+            result => return result.map_err(|miss| miss.error),
+        }
+        delay = bearings.next_delay(delay);
+        tokio::time::sleep(delay).await;
+    }
+}
+
 /// Tries each address of the node in turn, and then the leader that one of them named earlier.
 /// A node that answers and refuses explains the most.
-pub(super) async fn join(settings: &Settings, last_leader: Option<SocketAddr>) -> Result<Joined> {
-    let mut reasons = Vec::new();
-    let mut refusal = None;
-    for address in &settings.addresses {
-        match join_at(address, settings).await {
+pub(super) async fn join(settings: &Settings, bearings: Bearings) -> Result<Joined, Miss> {
+    let (mut reasons, mut refusal, mut election) = (Vec::new(), None, None);
+    let (mut untried, mut attempts) = (settings.addresses.iter(), Vec::<(_, Pin<Box<_>>)>::new());
+    let head_start = HEAD_START.min(bearings.patience(settings) / 2);
+    loop {
+        attempts
+            .extend(untried.next().map(|address| (address, Box::pin(join_at(address, settings, bearings)))));
+        if attempts.is_empty() {
+            break;
+        }
+        let first_to_end = std::future::poll_fn(|context| {
+            let ended = attempts.iter_mut().enumerate().find_map(|(at, (_, attempt))| {
+                let Poll::Ready(result) = attempt.as_mut().poll(context) else { return None };
+                Some((at, result))
+            });
+            ended.map_or(Poll::Pending, Poll::Ready)
+        });
+        let Ok((at, result)) = tokio::time::timeout(head_start, first_to_end).await else { continue };
+        let (address, miss) = match result {
             Ok(joined) => return Ok(joined),
-            Err(error)
-                if matches!(error.kind(), ErrorKind::PeerLost | ErrorKind::Unavailable | ErrorKind::Io) =>
-            {
-                reasons.push(format!("{address} ({error})"))
+            Err(miss) => (attempts.remove(at).0, miss),
+        };
+        match miss.error.kind() {
+            ErrorKind::PeerLost | ErrorKind::Unavailable | ErrorKind::Io => {
+                reasons.push(format!("{address} ({})", miss.error));
+                election = election.or(miss.election);
             }
-            Err(error) => refusal = refusal.or(Some(error.context(format_args!("the node at {address}")))),
+            _ => refusal = refusal.or(Some(miss.error.context(format_args!("the node at {address}")))),
+        }
+        // Those still out began before the lease was known, and would wait too long for a frozen node.
+        if election.is_some() && bearings.lease.is_none() && untried.len() == 0 {
+            break;
         }
     }
-    if let Some(leader) = last_leader
-        && let Ok(joined) = join_at(&leader.to_string(), settings).await
+    // A node that has just named its leader knows better.
+    if let Some(leader) = bearings.leader.filter(|_| election.is_none())
+        && let Ok(joined) = join_at(&leader.to_string(), settings, bearings).await
     {
         return Ok(Joined { home: None, line: None, ..joined });
     }
-    Err(refusal.unwrap_or_else(|| {
-        error!(
+    let reasons = reasons.join(" or ");
+    let error = refusal.unwrap_or_else(|| match election {
+        Some(_) => error!(Unavailable, "no leader is reached through {reasons}; is a majority of etcd up?"),
+        None => error!(
             Unavailable,
-            "no node answers at {}; start one with `tensorwire serve`, or name yours {}",
-            reasons.join(" or "),
+            "no node answers at {reasons}; start one with `tensorwire serve`, or name yours {}",
             if settings.joins { "with --join" } else { "in TENSORWIRE_ADDRESS" }
-        )
-    }))
+        ),
+    });
+    Err(Miss { error, election })
 }
 
-async fn join_at(address: &str, settings: &Settings) -> Result<Joined> {
-    let (mut conn, mut welcome, mut at) = within(settings.stall_timeout, greet(address, settings)).await?;
+async fn join_at(address: &str, settings: &Settings, bearings: Bearings) -> Result<Joined, Miss> {
+    let greeted = within(bearings.patience(settings), greet(address, settings)).await;
+    let greeted = greeted.map_err(|error| Miss { error, election: None })?;
+    let lease = Bearings::of(&greeted.1).lease;
+    let joined = follow_referrals(greeted, address, settings, Bearings { lease, ..bearings }).await;
+    joined.map_err(|error| Miss { error, election: lease })
+}
+
+async fn follow_referrals(
+    (mut conn, mut welcome, mut at): (Conn, Welcome, SocketAddr),
+    address: &str,
+    settings: &Settings,
+    bearings: Bearings,
+) -> Result<Joined> {
     let (home, mut address, mut line) =
         (Some(Home { node: welcome.node, store: welcome.store.clone() }), address.to_owned(), None);
+    let patience = bearings.patience(settings);
     for _ in 0..=REFERRALS_MAX {
+        ensure!(!welcome.vacant, Unavailable, "the node at {address} knows of no leader");
         let Some(mut leader) = welcome.leader else {
+            let (term, latest) = (welcome.term, bearings.term);
+            ensure!(
+                term == 0 || term >= latest,
+                Unavailable,
+                "it leads in term {term}, and term {latest} has begun"
+            );
             let shares_memory = settings.transports.contains(&Transport::Shm);
             let index = match shares_memory {
-                true => {
-                    within(settings.stall_timeout, Index::open(welcome.node, &settings.secret)).await.ok()
-                }
+                true => within(patience, Index::open(welcome.node, term, &settings.secret)).await.ok(),
                 false => None,
             };
             return Ok(Joined {
@@ -161,7 +270,7 @@ async fn join_at(address: &str, settings: &Settings) -> Result<Joined> {
             leader.set_ip(at.ip());
         }
         (address, line) = (leader.to_string(), line.or(Some(conn)));
-        let greeted = within(settings.stall_timeout, greet(&address, settings)).await;
+        let greeted = within(patience, greet(&address, settings)).await;
         (conn, welcome, at) =
             greeted.map_err(|error| error.context(format_args!("its leader at {address}")))?;
     }

@@ -38,7 +38,7 @@ use engine::Engine;
 pub(crate) use engine::{Silence, TICKS_PER_STALL};
 pub use op::Op;
 pub(crate) use op::{OpState, Outcome, Runner};
-pub(crate) use options::DEFAULT_PORT;
+pub(crate) use options::{Candidacy, DEFAULT_PORT};
 pub use options::{DEFAULT_ADDRESS, FetchOptions, IfExists, OfferOptions, PeerOptions, PutOptions};
 use options::{Settings, check_version};
 pub use queue::Queue;
@@ -97,9 +97,32 @@ impl Peer {
         node: NodeInfo,
         hosting: Option<Hosting>,
     ) -> Result<Self> {
-        let (id, listen) = (PeerId(crate::os::random_u64()?), Some(ip.to_string()));
+        let listen = Some(ip.to_string());
         let settings =
             Settings { addresses, joins: true, listen, advertise, ..Settings::with(None, nics, secret)? };
+        Self::enlist(settings, node, hosting)
+    }
+
+    /// The same for an elected node, which is at `own`. It has no leader at first, and asks its node for one.
+    pub(crate) fn stand(
+        secret: crate::wire::handshake::Secret,
+        own: std::net::SocketAddr,
+        candidacy: Candidacy,
+        nics: Option<&[String]>,
+        node: NodeInfo,
+        hosting: Option<Hosting>,
+    ) -> Result<Self> {
+        let (addresses, candidacy) = (vec![own.to_string()], Some(candidacy));
+        let settings = Settings { addresses, joins: true, candidacy, ..Settings::with(None, nics, secret)? };
+        Self::enlist(settings, node, hosting)
+    }
+
+    pub(crate) fn contact(&self) -> Result<crate::directory::Contact> {
+        Ok(self.driver.get()?.setup.contact.clone())
+    }
+
+    fn enlist(settings: Settings, node: NodeInfo, hosting: Option<Hosting>) -> Result<Self> {
+        let id = PeerId(crate::os::random_u64()?);
         let driver = Driver::start(id, settings, hosting)?;
         driver.shared.with_engine(|engine| engine.enlist(node))?;
         Ok(Self::new(id, driver))

@@ -1,12 +1,13 @@
 //! The options of the verbs and of `connect`, and their defaults from the environment.
 
 use std::fmt;
+use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::{Result, ensure, error};
 use crate::layout::Device;
-use crate::limits::{META_BYTES_MAX, READERS_MAX, VERSION_MAX};
+use crate::limits::{COPIES_MAX, META_BYTES_MAX, READERS_MAX, VERSION_MAX};
 use crate::memory::device::Accelerator;
 use crate::os::{env, socket, thread, token};
 use crate::placement::Selector;
@@ -152,6 +153,8 @@ pub struct PutOptions {
     pub require: Selector,
     /// Among the stores with room, those whose node matches all of it go first.
     pub prefer: Selector,
+    /// On how many nodes each value is stored, so that it outlives all but one of them; 1 by default.
+    pub copies: u32,
 }
 
 impl Default for PutOptions {
@@ -165,6 +168,7 @@ impl Default for PutOptions {
             wait: DEFAULT_TIME,
             require: Selector::default(),
             prefer: Selector::default(),
+            copies: 1,
         }
     }
 }
@@ -178,9 +182,23 @@ setters!(PutOptions {
     wait: Duration => wait,
     require: Selector => require,
     prefer: Selector => prefer,
+    copies: u32 => copies,
 });
 
-pub(super) fn check_offer(version: u64, meta: &[u8]) -> Result<()> {
+impl PutOptions {
+    pub(super) fn check(&self) -> Result<()> {
+        let copies = self.copies;
+        ensure!(copies > 0, InvalidArgument, "copies must be at least 1");
+        ensure!(
+            copies <= COPIES_MAX,
+            LimitExceeded,
+            "{copies} copies are more than the limit of {COPIES_MAX}"
+        );
+        check_offer(self.version, &self.meta)
+    }
+}
+
+fn check_offer(version: u64, meta: &[u8]) -> Result<()> {
     let len = meta.len();
     ensure!(
         len <= META_BYTES_MAX,
@@ -234,6 +252,15 @@ pub(super) fn check_version(version: Option<u64>) -> Result<()> {
     Ok(())
 }
 
+/// What the peer of an elected node cannot learn from a leader, since it starts without one.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Candidacy {
+    /// Where it listens, and where others reach that.
+    pub bound: IpAddr,
+    pub reach: IpAddr,
+    pub lease: Duration,
+}
+
 /// [`PeerOptions`], checked and with every default filled in.
 #[derive(Debug)]
 #[cfg_attr(test, derive(Clone))]
@@ -241,6 +268,7 @@ pub(super) struct Settings {
     pub addresses: Vec<String>,
     /// The peer stands for a joined node.
     pub joins: bool,
+    pub candidacy: Option<Candidacy>,
     /// Those for host memory, of which each link takes one.
     pub transports: Vec<Transport>,
     /// Empty unless it may use `rdma`.
@@ -311,6 +339,7 @@ impl Settings {
         Ok(Self {
             addresses: Vec::new(),
             joins: false,
+            candidacy: None,
             transports,
             device_transports,
             insists,

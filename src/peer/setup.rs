@@ -9,7 +9,7 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 
 use super::engine::{Event, Mailbox};
-use super::home::{Joined, join};
+use super::home::{Bearings, Joined, join, join_first};
 use super::options::Settings;
 use super::support::Guests;
 use crate::directory::Contact;
@@ -56,7 +56,7 @@ impl Setup {
         workers: Arc<Workers>,
         mailbox: Arc<Mailbox>,
     ) -> Result<(Arc<Self>, Joined)> {
-        let mut joined = join(&settings, None).await?;
+        let mut joined = join_first(&settings).await?;
         let tcp = if settings.transports != [Transport::Shm] {
             Some(listen(&settings, &joined).await?)
         } else {
@@ -67,11 +67,12 @@ impl Setup {
         Ok((setup, joined))
     }
 
-    /// For a node's store, which listens on the node's interface and is reached at the node's address.
+    /// For a node's store, which listens on the node's interface `ip`, and is reached at `reach`.
     pub async fn start_beside_node(
         peer: PeerId,
         settings: Settings,
         ip: IpAddr,
+        reach: IpAddr,
         workers: Arc<Workers>,
         mailbox: Arc<Mailbox>,
     ) -> Result<Arc<Self>> {
@@ -79,7 +80,7 @@ impl Setup {
         Self::open_doors(
             peer,
             settings,
-            Some((listener, SocketAddr::new([0; 4].into(), bound.port()))),
+            Some((listener, SocketAddr::new(reach, bound.port()))),
             workers,
             mailbox,
         )
@@ -143,12 +144,7 @@ impl Setup {
     }
 
     /// Tries the node again after `delay`. The result comes as [`Event::Joined`].
-    pub fn rejoin(
-        self: &Arc<Self>,
-        delay: Duration,
-        hurry: Arc<tokio::sync::Notify>,
-        last_leader: Option<SocketAddr>,
-    ) {
+    pub fn rejoin(self: &Arc<Self>, delay: Duration, hurry: Arc<tokio::sync::Notify>, bearings: Bearings) {
         #[cfg(test)]
         if crate::os::simulated::is_on() {
             return super::simulation::calls::Call::Rejoin { delay, hurry }.place();
@@ -156,7 +152,7 @@ impl Setup {
         let setup = Arc::clone(self);
         self.runtime.spawn(async move {
             let _ = tokio::time::timeout(delay, hurry.notified()).await;
-            let mut joined = join(&setup.settings, last_leader).await;
+            let mut joined = join(&setup.settings, bearings).await.map_err(|miss| miss.error);
             joined.iter_mut().for_each(|joined| joined.introduce(&setup, &setup.mailbox));
             setup.mailbox.post(Event::Joined(Box::new(joined)));
         });

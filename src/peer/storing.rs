@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::options::check_offer;
 use super::{
     FetchOptions, Op, Peer, PutOptions, Receipt, check_source, checked_batch, checked_key, checked_keys,
 };
@@ -87,7 +86,7 @@ impl Peer {
         options: &PutOptions,
         in_place: bool,
     ) -> Result<Op> {
-        check_offer(options.version, &options.meta)?;
+        options.check()?;
         let (keys, views) = checked_batch(batch, check_source)?;
         self.start(keys, |engine, op, keys| engine.put(op, keys, views, options, in_place))
     }

@@ -45,7 +45,7 @@ pub(crate) struct Demand {
     pub prefer: Selector,
     /// Of each slot.
     pub resources: Resources,
-    /// Slots, which are granted together or not at all.
+    /// Slots, which are granted together or not at all. With `cargo`, each is on another node.
     pub count: u32,
     /// Set if it only looks for a store, and holds nothing afterwards.
     pub cargo: Option<Cargo>,
@@ -123,7 +123,8 @@ impl Demand {
     pub(super) fn place<'a>(&self, nodes: impl Iterator<Item = Node<'a>>) -> Option<Slots> {
         let (mut slots, mut missing) = (Slots::new(), self.count);
         for node in self.rank(nodes) {
-            let taken = self.room(&node).min(missing.into()) as u32;
+            let room = if self.cargo.is_some() { 1 } else { self.room(&node) };
+            let taken = room.min(missing.into()) as u32;
             slots.extend((taken > 0).then_some((node.id, taken)));
             missing -= taken;
         }
@@ -148,6 +149,12 @@ impl Demand {
         let candidates = self.rank(nodes);
         if candidates.is_empty() && self.cargo.is_some() {
             return format!("no node{scope} has a store");
+        }
+        if self.cargo.is_some() && candidates.len() < *count as usize {
+            let found = candidates.len();
+            return format!(
+                "{count} copies need {count} nodes with a store, and the number{scope} is {found}"
+            );
         }
         if candidates.is_empty() {
             let most = |name| matching.clone().map(|node| node.host.totals.get(name)).fold(0.0, f64::max);

@@ -114,6 +114,10 @@ pub(crate) struct Welcome {
     pub store: Option<Contact>,
     /// From a joined node: where to go instead of sending a `Contact`.
     pub leader: Option<std::net::SocketAddr>,
+    /// Of that leader or of this one, if it is elected; else 0.
+    pub term: u64,
+    /// The nodes elect their leader, and this one knows of none.
+    pub vacant: bool,
 }
 
 /// Pieces that one fetch wants of one owner.

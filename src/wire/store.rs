@@ -19,6 +19,8 @@ pub(crate) struct Terms {
     pub ttl: Option<Duration>,
     #[serde(with = "serde_bytes")]
     pub meta: Vec<u8>,
+    /// The writer's put that stores these values elsewhere too.
+    pub copy_of: Option<OpId>,
 }
 
 /// Where the bytes of a value are.

@@ -2,6 +2,8 @@
 
 mod breaks;
 pub mod cable;
+mod copies;
+mod elections;
 pub mod fixture;
 mod joining;
 mod placed_puts;

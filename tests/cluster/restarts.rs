@@ -96,7 +96,9 @@ fn a_put_in_flight_when_the_leader_dies_fails_and_one_whole_value_remains() {
 #[test]
 fn a_peer_whose_node_has_died_still_finds_the_restarted_leader() {
     scenario(|site| {
-        let [mut leader, mut joined] = cluster(site, [plan("", ""), plan("", "")]);
+        // The new leader waits a lease for the node that has died.
+        let brief = Plan { lease: SHORT_TIMEOUT, ..plan("", "") };
+        let [mut leader, mut joined] = cluster(site, [brief, plan("", "")]);
         let owner = joined.site.peer();
         site.publish(&owner, "offered", 0, LARGE);
         joined.process.kill();
@@ -108,6 +110,42 @@ fn a_peer_whose_node_has_died_still_finds_the_restarted_leader() {
         eventually("it has its node again", || joined.info(&owner).peers == 1);
         site.put(&owner, "stored", 0, SMALL);
         joined.assert_values(&owner, 1);
+        finish([joined, leader]);
+    });
+}
+
+#[test]
+fn a_restarted_leader_holds_back_changes_and_absences_until_its_owners_are_back() {
+    scenario(|site| {
+        let [mut leader, joined] = cluster(site, [plan("", "seat=1"), plan("", "")]);
+        let (late, _) = leader.site.spawn_owner(&[("late", SMALL), ("doomed", SMALL)]);
+        let (early, target) = (leader.site.peer(), site.target(SMALL));
+        site.publish(&early, "early", 0, SMALL);
+        let waiter = early.fetch_async([("after", target.view())], &waiting()).unwrap();
+        late.stop();
+        leader.process.kill();
+        leader.revive();
+
+        let [reader, writer] = leader.site.peers();
+        site.fetch(&reader, "early", SMALL, &not_waiting()).unwrap();
+        let held = [
+            reader.get_async(["late"], &not_waiting()).unwrap(),
+            reader.get_async(["absent"], &not_waiting()).unwrap(),
+            writer.publish_async([("late", site.source("rival", 0, SMALL).view())], &version(0)).unwrap(),
+            writer.delete_async(["doomed"], None).unwrap(),
+        ];
+        held.iter().for_each(assert_running);
+        late.resume();
+        assert_tensor_holds(ended(&held[0]).unwrap().keys[0].tensor.as_ref().unwrap(), "late", 0, SMALL);
+        assert_fails(ended(&held[1]), ErrorKind::NotFound, &["absent"]);
+        assert_fails(ended(&held[2]), ErrorKind::AlreadyExists, &[]);
+        ended(&held[3]).unwrap();
+        assert_keys(&reader, &["early", "late"]);
+
+        site.publish(&writer, "after", 0, SMALL);
+        ended(&waiter).unwrap();
+        target.assert_holds(Payload::of("after", 0));
+        late.finish();
         finish([joined, leader]);
     });
 }

@@ -2,10 +2,13 @@
 
 mod bad_input;
 mod directory;
+mod etcd;
+mod failover;
 mod files;
 mod folders;
 mod interruptions;
 mod launching;
+mod load;
 mod measuring;
 mod metrics;
 mod model;

@@ -78,6 +78,20 @@ fn put_stores_a_checkpoint_on_the_node_that_it_names() {
 }
 
 #[test]
+fn a_checkpoint_in_two_copies_outlives_a_node() {
+    let leader = Cluster::serving("--store 0");
+    let first = join(&leader, "");
+    leader.write("in", files::small(1));
+    leader.run("put in --prefix m/ --copies 2 --wait 0").fails(1, "2 copies need 2 nodes with a store");
+    leader.run("put in --prefix m/ --copies 0").fails(2, "1..=16");
+    let _second = join(&leader, "");
+    leader.run("put in --prefix m/ --copies 2").succeeds();
+    drop(first);
+    leader.run("fetch m/ -o out").succeeds();
+    leader.assert_same("in", "out");
+}
+
+#[test]
 fn reserve_holds_its_slots_while_the_command_runs_and_gives_it_their_hosts() {
     let leader = Cluster::serving("--resource cpu=1 --label gpu=A100");
     let _other = join(&leader, "--resource cpu=2 --label gpu=T100 --advertise 192.0.2.7");

@@ -1,4 +1,4 @@
-//! Puts whose node the leader chooses by `require` and `prefer`.
+//! Puts whose node the leader chooses by `require` and `prefer`, or for their `copies`.
 //!
 //! A peer maps only its home's store. Any other reads the views, like one on another machine.
 
@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::Engine;
 use crate::directory::{ClusterRequest, Contact, Share};
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure};
 use crate::id::{OpId, PeerId};
 use crate::placement::{Cargo, Demand};
 
@@ -20,7 +20,8 @@ impl Engine {
         };
         let (require, prefer, wait) =
             (put.options.require.clone(), put.options.prefer.clone(), put.options.wait);
-        let demand = Box::new(Demand { require, prefer, count: 1, cargo: Some(cargo), ..Demand::default() });
+        let count = put.options.copies;
+        let demand = Box::new(Demand { require, prefer, count, cargo: Some(cargo), ..Demand::default() });
         put.placing_since = Some(Instant::now());
         self.ask_cluster(ClusterRequest::Place { op, demand, wait });
     }
@@ -29,21 +30,27 @@ impl Engine {
         let Some(put) = self.ops.put(op) else { return };
         let Some(since) = put.placing_since.take() else { return };
         put.options.wait = put.options.wait.saturating_sub(since.elapsed());
-        let store = |mut shares: Vec<Share>| {
-            shares
-                .pop()
-                .and_then(|share| share.store)
-                .ok_or_else(|| error!(Unavailable, "the chosen node has left"))
-        };
-        match shares.and_then(store) {
-            Ok(store) => {
-                if self.store.contact.as_ref().is_none_or(|own| own.peer != store.peer) {
-                    self.places.far_puts.insert(op, store);
-                }
-                self.vet_put(op);
+        let copies = put.options.copies as usize;
+        let stores = shares.and_then(|shares| {
+            let stores: Vec<_> = shares.into_iter().filter_map(|share| share.store).collect();
+            ensure!(stores.len() == copies, Unavailable, "a chosen node has left");
+            Ok(stores)
+        });
+        match stores {
+            Ok(stores) if copies > 1 => self.start_copies(op, stores),
+            Ok(mut stores) => self.direct_put(op, stores.remove(0)),
+            Err(error) => {
+                self.ask_cluster(ClusterRequest::Release { claim: op, op: None });
+                self.fail_unvetted(op, &error);
             }
-            Err(error) => self.fail_unvetted(op, &error),
         }
+    }
+
+    pub(super) fn direct_put(&mut self, op: OpId, store: Contact) {
+        if self.store.contact.as_ref().is_none_or(|own| own.peer != store.peer) {
+            self.places.far_puts.insert(op, store);
+        }
+        self.vet_put(op);
     }
 
     /// The store of a put, unless that is the home's.

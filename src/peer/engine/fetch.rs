@@ -104,13 +104,20 @@ impl Fetch {
             wait: match setbacks {
                 None => self.options.wait,
                 Some(Setbacks { loss: Some(_), .. }) => Duration::ZERO,
-                Some(_) => self
-                    .deadline
-                    .map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now())),
+                Some(_) => self.wait_left(),
             },
             relay: self.options.relay,
             in_place: self.pins,
         }
+    }
+
+    fn wait_left(&self) -> Duration {
+        self.deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()))
+    }
+
+    /// Whether its `wait` still runs.
+    pub fn is_waiting(&self) -> bool {
+        !self.wait_left().is_zero()
     }
 
     fn at_stage(&self, stage: Stage) -> Vec<u32> {
@@ -409,6 +416,19 @@ impl Engine {
             self.session.push(Request::Settle { op, indices: Some(vec![index]) });
         }
         self.ops.end((op, index), outcome);
+    }
+
+    /// Asks a new connection for the keys that the last one has not answered.
+    pub(super) fn resolve_again(&mut self, op: OpId) {
+        let Some(fetch) = self.ops.fetch(op) else { return };
+        let left = fetch.wait_left();
+        for index in fetch.at_stage(Stage::Resolving) {
+            if !self.store.pins.contains_key(&(op, index)) {
+                let want = fetch.want(index);
+                self.session
+                    .push(Request::Resolve { op, wants: vec![Want { wait: want.wait.min(left), ..want }] });
+            }
+        }
     }
 
     pub(super) fn fail_unresolved(&mut self, op: OpId, error: &Error) {

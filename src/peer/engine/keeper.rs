@@ -13,7 +13,7 @@ use super::guests::ATTEMPTS_MAX;
 use super::parked::Parked;
 use super::reads::Piece;
 use super::{Engine, deadline_after, relisting};
-use crate::directory::{Contact, Listing, Request, Standing, Usage};
+use crate::directory::{Contact, Listing, Origin, Request, Standing, Usage};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::{OfferId, OpId, PeerId, ReadId};
 use crate::layout::{Selection, Spec};
@@ -44,6 +44,7 @@ pub(super) struct Arrival {
     client: Client,
     deposit: Deposit,
     terms: Arc<Terms>,
+    writer: PeerId,
 }
 
 /// A read of a writer's offer into a slot.
@@ -217,7 +218,12 @@ impl Engine {
                 let (terms, writer, deadline) = (Arc::new(terms), Arc::new(writer), deadline_after(wait));
                 for deposit in deposits {
                     self.receive(
-                        Arrival { client: client(op, deposit.index), deposit, terms: Arc::clone(&terms) },
+                        Arrival {
+                            client: client(op, deposit.index),
+                            deposit,
+                            terms: Arc::clone(&terms),
+                            writer: writer.peer,
+                        },
                         &writer,
                         deadline,
                     )?;
@@ -264,7 +270,7 @@ impl Engine {
 
     /// Announces a filled slot. The caller's use of it ends when the directory has answered.
     fn list_value(&mut self, id: OfferId, arrival: &Arrival) {
-        let (Arrival { client, deposit, terms }, keeper) = (arrival, self.keeper());
+        let (Arrival { client, deposit, terms, writer }, keeper) = (arrival, self.keeper());
         if let Err(error) =
             keeper.store.list(id, arrival.spec(), terms.evictable, terms.ttl.and_then(deadline_after))
         {
@@ -285,7 +291,13 @@ impl Engine {
             footprint: deposit.footprint.clone(),
             traits: relisting::traits(deposit.shard),
             meta: terms.meta.clone(),
-            standing: if terms.replace { Standing::Replacing } else { Standing::New },
+            standing: match (terms.copy_of, terms.replace) {
+                (Some(op), replace) => {
+                    Standing::Copy(Origin { writer: *writer, op, index: deposit.index, replace })
+                }
+                (None, true) => Standing::Replacing,
+                (None, false) => Standing::New,
+            },
         };
         if self.setup.settings.joins {
             self.keeper().store.set_name(id, relisting::pack(&listing));

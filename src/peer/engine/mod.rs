@@ -6,9 +6,10 @@
 //! `puts` and `tenancy` are its side of the store; `keeper` and `parked` run only in the store's own peer.
 //! Device memory takes one of the `channels`, or is staged by `outflow` and `inflow`.
 //! `guests` serves the peer's groups.
-//! `places`, `far_puts` and `relisting` are what several nodes add to that.
+//! `places`, `far_puts`, `copies`, `outage` and `relisting` are what several nodes add to that.
 
 mod channels;
+mod copies;
 mod far_puts;
 mod fetch;
 mod grants;
@@ -20,6 +21,7 @@ mod liveness;
 mod mailbox;
 mod offers;
 mod ops;
+mod outage;
 mod outflow;
 mod parked;
 mod places;
@@ -70,6 +72,7 @@ pub(super) struct Engine {
     workers: Arc<Workers>,
     mailbox: Arc<Mailbox>,
     session: Session,
+    outage: outage::Outage,
     pub ops: Ops,
     offers: Offers,
     /// Links from readers, by token.
@@ -107,11 +110,12 @@ impl Engine {
         let showcase = setup.showcase();
         keeper.iter_mut().for_each(|keeper| keeper.showcase = showcase.clone());
         let now = Instant::now();
-        let home = uplink.take_home();
+        let (home, has_no_leader) = (uplink.take_home(), matches!(uplink, Uplink::Awaited { .. }));
         let mut engine = Self {
             store: StoreLink::default(),
             places: places::Places::default(),
             keeper,
+            outage: outage::Outage::default(),
             session: Session::new(uplink, poller)?,
             stats: setup.settings.transports.iter().copied().map(TransportStats::new).collect(),
             setup,
@@ -133,6 +137,9 @@ impl Engine {
             device_work: Arc::default(),
         };
         engine.move_home(home);
+        if has_no_leader {
+            engine.await_first_leader();
+        }
         Ok(engine)
     }
 

@@ -51,6 +51,8 @@ impl Engine {
             everywhere: false,
             store: self.keeper.is_some().then(|| self.setup.contact.clone()),
             leader: Some(self.session.leader),
+            term: self.session.term,
+            vacant: false,
         })
     }
 

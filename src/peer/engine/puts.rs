@@ -5,6 +5,7 @@
 
 use std::sync::{Arc, Weak};
 
+use super::copies::{Part, Tally};
 use super::ops::{KeyId, Work};
 use super::reads::INLINE_BYTES_MAX;
 use super::{Engine, Event};
@@ -35,9 +36,12 @@ enum Stage {
     Copying(OfferId),
     Lent(OfferId),
     Committing,
+    /// It is in the puts of its copies.
+    Divided,
     Ended,
 }
 
+#[derive(Clone)]
 struct Item {
     key: Key,
     /// `None` for `create`.
@@ -51,6 +55,7 @@ pub(super) struct Put {
     pub options: PutOptions,
     /// Set while the leader chooses its node.
     pub placing_since: Option<std::time::Instant>,
+    pub part: Part,
     /// A `commit`.
     in_place: bool,
     transport: Transport,
@@ -61,6 +66,25 @@ pub(super) struct Put {
 }
 
 impl Put {
+    fn new(items: Vec<Item>, options: PutOptions, part: Part, in_place: bool) -> Self {
+        let (transport, copies) = (Transport::Shm, Vec::new());
+        Self {
+            items,
+            options,
+            placing_since: None,
+            part,
+            in_place,
+            transport,
+            copies,
+            downloads: Default::default(),
+            doom: None,
+        }
+    }
+
+    fn copy_of(&self) -> Option<OpId> {
+        if let Part::CopyOf(op) = self.part { Some(op) } else { None }
+    }
+
     pub fn abort_copies(&self, cause: &Error) {
         self.copies.iter().filter_map(Weak::upgrade).for_each(|copy| copy.abort(cause));
         self.downloads.iter().filter_map(Weak::upgrade).for_each(|download| download.fail(cause));
@@ -111,21 +135,24 @@ impl Engine {
     }
 
     fn start_put(&mut self, op: OpId, items: Vec<Item>, options: PutOptions, in_place: bool) {
-        let is_placed = !(options.require.is_empty() && options.prefer.is_empty());
-        let put = Put {
-            items,
-            options,
-            placing_since: None,
-            in_place,
-            transport: Transport::Shm,
-            copies: Vec::new(),
-            downloads: Vec::new(),
-            doom: None,
-        };
+        let is_placed = !(options.require.is_empty() && options.prefer.is_empty()) || options.copies > 1;
+        let put = Put::new(items, options, Part::Only, in_place);
         self.ops.begin(op, Work::Put(Box::new(put)), None);
         // Slots and pins that the caller has dropped make room for this.
         self.take_vacated();
         if is_placed { self.place_put(op) } else { self.vet_put(op) }
+    }
+
+    /// Hands all keys of a put to each of the ops in the tally.
+    pub(super) fn divide_put(&mut self, op: OpId, tally: Tally) {
+        for &copy in &tally.copies {
+            let Some(put) = self.ops.put(op) else { return };
+            let put = Put::new(put.items.clone(), put.options.clone(), Part::CopyOf(op), put.in_place);
+            self.ops.begin(copy, Work::Put(Box::new(put)), None);
+        }
+        let Some(put) = self.ops.put(op) else { return };
+        put.items.iter_mut().for_each(|item| item.stage = Stage::Divided);
+        put.part = Part::Whole(Box::new(tally));
     }
 
     pub(super) fn vet_put(&mut self, op: OpId) {
@@ -283,10 +310,10 @@ impl Engine {
     }
 
     fn send_deposits(&mut self, op: OpId, deposits: Vec<Deposit>) {
-        let Some(Put { options, .. }) = self.ops.put(op).filter(|_| !deposits.is_empty()) else { return };
-        let PutOptions { version, ref meta, if_exists, evictable, ttl, wait, .. } = *options;
-        let terms =
-            Terms { version, replace: if_exists == IfExists::Replace, evictable, ttl, meta: meta.clone() };
+        let Some(put) = self.ops.put(op).filter(|_| !deposits.is_empty()) else { return };
+        let PutOptions { version, ref meta, if_exists, evictable, ttl, wait, .. } = put.options;
+        let (replace, copy_of) = (if_exists == IfExists::Replace, put.copy_of());
+        let terms = Terms { version, replace, evictable, ttl, meta: meta.clone(), copy_of };
         self.tell_store(ToStore::Put { op, terms, wait, writer: self.setup.contact.clone(), deposits });
     }
 
@@ -396,8 +423,11 @@ impl Engine {
     }
 
     /// Nothing is copying its view.
-    fn end_item(&mut self, (op, index): KeyId, result: Result<Option<Tensor>>) {
+    pub(super) fn end_item(&mut self, (op, index): KeyId, result: Result<Option<Tensor>>) {
         let Some(put) = self.ops.put(op) else { return };
+        let copy = put
+            .copy_of()
+            .map(|whole| (whole, put.transport, result.as_ref().map(drop).map_err(Error::clone)));
         let (item, options) = (&mut put.items[index as usize], &put.options);
         let outcome = match result {
             Ok(Some(tensor)) => Outcome::Done {
@@ -407,7 +437,10 @@ impl Engine {
             },
             Ok(None) => Outcome::Done {
                 version: Some(options.version),
-                traffic: Traffic::over(put.transport, item.len_bytes),
+                traffic: match &put.part {
+                    Part::Whole(tally) => Traffic::over_all(&tally.transports, item.len_bytes),
+                    _ => Traffic::over(put.transport, item.len_bytes),
+                },
                 tensor: None,
             },
             Err(error) if error.kind() == ErrorKind::AlreadyExists && options.if_exists == IfExists::Keep => {
@@ -421,6 +454,9 @@ impl Engine {
         }
         view.into_iter().for_each(|view| self.ops.let_go(view));
         self.ops.end((op, index), outcome);
+        if let Some((whole, transport, result)) = copy.filter(|_| stage != Stage::Ended) {
+            self.end_copy((whole, index), transport, result);
+        }
     }
 
     pub(super) fn fail_unvetted(&mut self, op: OpId, error: &Error) {
@@ -431,6 +467,9 @@ impl Engine {
 
     pub(super) fn fail_put(&mut self, op: OpId, error: &Error) {
         let Some(put) = self.ops.put(op) else { return };
+        if let Part::Whole(tally) = &put.part {
+            return tally.copies.clone().into_iter().for_each(|copy| self.fail_put(copy, error));
+        }
         put.doom.get_or_insert_with(|| error.clone());
         put.abort_copies(error);
         let idle = put.at_stage(|stage| !matches!(stage, Stage::Copying(_) | Stage::Ended));

@@ -1,6 +1,6 @@
-//! How the store of a joined node keeps its values listed across breaks and restarts of the leader.
+//! How the store of a joined or elected node keeps its values listed across breaks and changes of the leader.
 //!
-//! Each value carries what it was announced with, packed. The leader's own store needs none of this.
+//! Each value carries what it was announced with, packed. A fixed leader's own store needs none of this.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,6 +12,8 @@ use crate::layout::{Footprint, Spec};
 
 #[derive(Serialize, Deserialize)]
 struct Name<'a> {
+    /// 0 until a leader has given it one.
+    stamp: u64,
     key: &'a str,
     version: u64,
     meta: &'a [u8],
@@ -24,12 +26,23 @@ pub(super) fn traits(shard: bool) -> Traits {
 }
 
 pub(super) fn pack(Listing { key, version, meta, footprint, traits, .. }: &Listing) -> Box<[u8]> {
-    let name = Name { key, version: *version, meta, shard: traits.shard.then(|| footprint.clone()) };
-    postcard::to_stdvec(&name).expect("a name is plain data").as_slice().into()
+    let name =
+        Name { stamp: 0, key, version: *version, meta, shard: traits.shard.then(|| footprint.clone()) };
+    name.pack()
+}
+
+impl<'a> Name<'a> {
+    fn pack(&self) -> Box<[u8]> {
+        postcard::to_stdvec(self).expect("a name is plain data").as_slice().into()
+    }
+
+    fn unpack(packed: &'a [u8]) -> Self {
+        postcard::from_bytes(packed).expect("`pack` made it")
+    }
 }
 
 fn unpack(offer: OfferId, packed: &[u8], spec: &Spec) -> Listing {
-    let Name { key, version, meta, shard } = postcard::from_bytes(packed).expect("`pack` made it");
+    let Name { stamp, key, version, meta, shard } = Name::unpack(packed);
     Listing {
         offer,
         key: key.into(),
@@ -37,11 +50,21 @@ fn unpack(offer: OfferId, packed: &[u8], spec: &Spec) -> Listing {
         traits: traits(shard.is_some()),
         footprint: shard.unwrap_or_else(|| Footprint::whole(spec)),
         meta: meta.to_vec(),
-        standing: Standing::Again,
+        standing: Standing::Kept(stamp),
     }
 }
 
 impl Engine {
+    pub(super) fn stamp_values(&mut self, stamps: Vec<(OfferId, u64)>) {
+        let Some(keeper) = self.keeper.as_mut().filter(|_| self.setup.settings.joins) else { return };
+        for (id, stamp) in stamps {
+            if let Some((packed, _)) = keeper.store.name(id) {
+                let packed = Name { stamp, ..Name::unpack(packed) }.pack();
+                keeper.store.set_name(id, packed);
+            }
+        }
+    }
+
     /// Fails the puts that wait for the leader. If it `may_know` of them, one may have replaced an
     /// older value, so they stay until it has said whether it does.
     pub(super) fn fail_listings(&mut self, error: &Error, may_know: bool) {

@@ -9,15 +9,15 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::sync::Notify;
 
 use super::liveness::Silence;
-use super::ops::Work;
 use super::{Engine, NODE};
-use crate::directory::{Reply, Request};
+use crate::directory::{Census, Reply, Request};
 use crate::error::{Error, Result, error};
 use crate::id::{NodeId, OfferId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::link::{Index, Port};
 use crate::os::Poller;
-use crate::peer::home::{Home, Joined, REJOIN_DELAYS, Watch};
+use crate::peer::home::{Bearings, Home, Joined, Watch};
+use crate::peer::setup::Setup;
 
 /// Requests are encoded only while less than this waits for the socket, so a huge batch is not held twice.
 const UNSENT_BYTES_AHEAD: usize = 256 << 10;
@@ -29,6 +29,10 @@ pub(in crate::peer) enum Uplink {
     Socket(Box<Joined>),
     /// A call, for the leader's own store. Replies come by mail.
     Direct(Direct),
+    /// None yet, for the store of an elected node.
+    Awaited {
+        lease: Duration,
+    },
 }
 
 type Direct = Box<dyn Fn(Request) + Send>;
@@ -37,7 +41,7 @@ impl Uplink {
     pub(super) fn take_home(&mut self) -> Option<Home> {
         match self {
             Self::Socket(joined) => joined.home.take(),
-            Self::Direct(_) => None,
+            Self::Direct(_) | Self::Awaited { .. } => None,
         }
     }
 }
@@ -48,11 +52,15 @@ pub(super) struct Session {
     direct: Option<Direct>,
     index: Option<Index>,
     backlog: VecDeque<Request>,
-    /// These four are the leader's.
+    /// These five are the leader's.
     node: NodeId,
+    pub term: u64,
     address: String,
     pub leader: SocketAddr,
     pub node_ip: IpAddr,
+    is_elected: bool,
+    /// Set once it has owned something.
+    census: Option<Census>,
     /// Set if the peer's home is another node.
     watch: Option<Watch>,
     lease: Duration,
@@ -73,6 +81,9 @@ impl Session {
             index: None,
             backlog: VecDeque::new(),
             node: NodeId(0),
+            term: 0,
+            is_elected: false,
+            census: None,
             address: String::new(),
             leader: (Ipv4Addr::LOCALHOST, 0).into(),
             watch: None,
@@ -87,6 +98,7 @@ impl Session {
         match uplink {
             Uplink::Socket(joined) => session.attach(*joined, poller)?,
             Uplink::Direct(direct) => session.direct = Some(direct),
+            Uplink::Awaited { lease } => (session.lease, session.is_elected) = (lease, true),
         }
         Ok(session)
     }
@@ -97,6 +109,7 @@ impl Session {
         (self.node, self.lease, self.address, self.node_ip) =
             (welcome.node, welcome.lease, address, leader.ip());
         (self.leader, self.watch, self.index) = (leader, watch, index);
+        (self.term, self.is_elected) = (welcome.term, welcome.term > 0);
         self.silence.reset();
         self.renew();
         Ok(())
@@ -111,6 +124,30 @@ impl Session {
 
     pub fn is_connected(&self) -> bool {
         self.port.is_some()
+    }
+
+    pub fn is_elected(&self) -> bool {
+        self.is_elected
+    }
+
+    pub fn clear_backlog(&mut self) {
+        self.backlog.clear();
+    }
+
+    /// Looks for a leader after a pause. If it `hurries`, a request cuts that short.
+    pub fn rejoin(&mut self, setup: &Arc<Setup>, hurries: bool) {
+        let bearings = Bearings {
+            leader: self.is_referred().then_some(self.leader),
+            term: self.term,
+            lease: self.is_elected.then_some(self.lease),
+        };
+        self.hurry = Arc::default();
+        setup.rejoin(
+            self.rejoin_delay,
+            if hurries { Arc::clone(&self.hurry) } else { Arc::default() },
+            bearings,
+        );
+        self.rejoin_delay = bearings.next_delay(self.rejoin_delay);
     }
 
     pub fn is_referred(&self) -> bool {
@@ -211,7 +248,7 @@ impl Session {
 impl Engine {
     pub(super) fn serve_node(&mut self) {
         if let Err(error) = self.read_node() {
-            self.lose_node(&error);
+            self.lose_node(&error, false);
         }
     }
 
@@ -227,10 +264,10 @@ impl Engine {
 
     pub(super) fn handle_reply(&mut self, reply: Reply) {
         match reply {
-            Reply::Renewed { sent_at } => {
+            Reply::Renewed { sent_at, lease } => {
                 // It runs from before the node's does, and is a tenth shorter for clocks that drift.
                 let session = &mut self.session;
-                session.lease_end = session.epoch.checked_add(sent_at.saturating_add(session.lease / 10 * 9));
+                session.lease_end = session.epoch.checked_add(sent_at.saturating_add(lease / 10 * 9));
                 session.rejoin_delay = Duration::ZERO;
             }
             Reply::Announced { results } if self.keeper.is_some() => self.handle_values_listed(results),
@@ -248,6 +285,8 @@ impl Engine {
                     .collect();
                 self.confirm(errand, refused);
             }
+            Reply::Census(census) => self.session.census = Some(census),
+            Reply::Stamped { stamps } => self.stamp_values(stamps),
             Reply::Cluster(reply) => self.handle_cluster_reply(reply),
             Reply::Succeeded { old, new } => {
                 self.keeper.iter_mut().for_each(|keeper| keeper.successors.insert(old, new))
@@ -271,70 +310,58 @@ impl Engine {
 
     pub(super) fn flush_node(&mut self) {
         if let Err(error) = self.session.flush() {
-            self.lose_node(&error);
+            self.lose_node(&error, false);
         }
     }
 
     pub(super) fn tick_node(&mut self, period: Duration) {
-        let limit = self.stall_timeout();
+        // An elected leader that is silent for a lease has a successor.
+        let deposed = if self.session.is_elected { self.session.lease / 4 * 3 } else { Duration::MAX };
+        let limit = self.stall_timeout().min(deposed);
         if self.session.port.is_some() && self.session.silence.outlasts(period, limit) {
-            return self.lose_node(&error!(Unavailable, "it has been silent for {limit:?}"));
+            return self.lose_node(&error!(Unavailable, "it has been silent for {limit:?}"), true);
         }
         self.session.renew();
     }
 
-    fn lose_node(&mut self, cause: &Error) {
+    /// The peer's home has named the leader of this term.
+    pub(in crate::peer) fn handle_new_term(&mut self, term: u64) {
+        if self.session.is_connected() && term > self.session.term {
+            self.lose_node(&error!(Unavailable, "another node leads"), false);
+        }
+    }
+
+    fn lose_node(&mut self, cause: &Error, was_silent: bool) {
         (self.session.port, self.session.lease_end) = (None, None);
         tracing::warn!(node = self.session.address, %cause, "lost the node");
         let error = error!(Unavailable, "lost the node at {}: {cause}", self.session.address);
-        self.fail_listings(&error, true);
-        self.rejoin(&error);
-    }
-
-    /// Fails what waits for the node, and tries it again. Offers and transfers under way stay.
-    fn rejoin(&mut self, error: &Error) {
-        for op in self.ops.ids() {
-            match self.ops.work(op) {
-                Some(Work::Query | Work::List(..)) => self.ops.fail_rest(op, error),
-                Some(Work::Fetch(_)) => self.fail_unresolved(op, error),
-                Some(Work::Put(_)) => self.fail_unvetted(op, error),
-                _ => {}
-            }
-        }
-        self.end_unlisted_offers(error);
-        self.fail_seats(error);
-        self.fail_listings(error, false);
-        self.forget_requests();
-        let session = &mut self.session;
-        session.backlog.clear();
-        session.hurry = Arc::default();
-        self.setup.rejoin(
-            session.rejoin_delay,
-            Arc::clone(&session.hurry),
-            session.is_referred().then_some(session.leader),
-        );
-        session.rejoin_delay = (session.rejoin_delay * 2).clamp(*REJOIN_DELAYS.start(), *REJOIN_DELAYS.end());
+        self.begin_outage(&error, was_silent);
     }
 
     pub(super) fn handle_joined(&mut self, joined: Result<Joined>) {
         if let Err(error) = joined.and_then(|joined| self.resume(joined)) {
-            self.rejoin(&error);
+            self.prolong_outage(&error);
         }
     }
 
     fn resume(&mut self, mut joined: Joined) -> Result<()> {
         tracing::info!(node = joined.address, "connected to the node again");
-        let waiting = std::mem::take(&mut self.session.backlog);
-        let restart = joined.welcome.node != self.session.node;
+        let mut waiting = std::mem::take(&mut self.session.backlog);
+        waiting.retain(|request| !matches!(request, Request::Resolve { .. }));
+        let restart = (joined.welcome.node, joined.welcome.term) != (self.session.node, self.session.term);
         if !restart {
             let kept = self.offers.listed().chain(self.listed_values()).collect();
             resumptions(kept).for_each(|request| joined.link.queue(&request));
         }
+        let census = self.session.census;
+        self.session.backlog.extend(census.map(|census| Request::Return { census, done: false }));
         self.restate_places();
         self.announce_again(restart);
         self.relist_values(restart);
+        self.session.backlog.extend(census.map(|census| Request::Return { census, done: true }));
         self.repeat_skips();
         self.session.backlog.extend(waiting);
+        self.end_outage();
         self.next_tick = Instant::now();
         let home = joined.home.take();
         self.session.attach(joined, &self.poller)?;

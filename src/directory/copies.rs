@@ -1,0 +1,104 @@
+//! Puts with several copies. Those of one key are listed in one step, once every store has its own.
+//!
+//! So a reader sees the old value or the new one, and of two writers, one wins with all its copies.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Directory, Listing, Reply, Standing};
+use crate::error::{Error, error};
+use crate::id::{OpId, PeerId};
+
+/// The key of a put that a value is a copy of.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Origin {
+    pub writer: PeerId,
+    pub op: OpId,
+    pub index: u32,
+    pub replace: bool,
+}
+
+/// One put, from the choice of its stores until its writer releases it.
+#[derive(Debug)]
+struct Gathering {
+    copies: usize,
+    /// By the index of the key: the copies that are there, or why there will not be enough.
+    keys: BTreeMap<u32, Result<Vec<(PeerId, Listing)>, Error>>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Gatherings(BTreeMap<(PeerId, OpId), Gathering>);
+
+fn given_up() -> Error {
+    error!(Unavailable, "its writer has given up, or has lost the leader")
+}
+
+impl Directory {
+    pub(super) fn open_gathering(&mut self, put: (PeerId, OpId), copies: usize) {
+        self.gatherings.0.insert(put, Gathering { copies, keys: BTreeMap::new() });
+    }
+
+    pub(super) fn gather(&mut self, store: PeerId, listing: Listing, origin: Origin) {
+        let Some(gathering) = self.gatherings.0.get_mut(&(origin.writer, origin.op)) else {
+            return self.refuse_copies([(store, listing)], &given_up());
+        };
+        let copies = match gathering.keys.entry(origin.index).or_insert_with(|| Ok(Vec::new())) {
+            Ok(copies) => copies,
+            Err(error) => {
+                let error = error.clone();
+                return self.refuse_copies([(store, listing)], &error);
+            }
+        };
+        copies.push((store, listing));
+        if copies.len() < gathering.copies {
+            return;
+        }
+        let mut copies = gathering.keys.remove(&origin.index).into_iter().flatten().flatten();
+        let mut standing = if origin.replace { Standing::Replacing } else { Standing::New };
+        while let Some((store, listing)) = copies.next() {
+            let listing = Listing { standing, ..listing };
+            let listed = self.list(store, &listing);
+            self.answer_listings(store, vec![(listing.offer, listed.clone())]);
+            match listed {
+                Ok(stamp) => standing = Standing::Kept(stamp),
+                Err(error) => return self.refuse_copies(copies, &error),
+            }
+        }
+    }
+
+    /// One copy of a key has failed, and so do the others.
+    pub(super) fn forsake(&mut self, put: (PeerId, OpId), index: u32, error: Error) {
+        let Some(gathering) = self.gatherings.0.get_mut(&put) else { return };
+        if let Some(Ok(copies)) = gathering.keys.insert(index, Err(error.shortened())) {
+            self.refuse_copies(copies, &error);
+        }
+    }
+
+    pub(super) fn close_gatherings(&mut self, writer: PeerId, ops: RangeInclusive<OpId>) {
+        let puts = (writer, *ops.start())..=(writer, *ops.end());
+        let closed: Vec<_> = self.gatherings.0.extract_if(puts, |_, _| true).collect();
+        for (_, gathering) in closed {
+            self.refuse_copies(gathering.keys.into_values().flatten().flatten(), &given_up());
+        }
+    }
+
+    /// A store has lost its connection, and has failed the copies that it had announced.
+    pub(super) fn drop_copies(&mut self, store: PeerId) {
+        let keys = self.gatherings.0.iter().flat_map(|(&put, gathering)| {
+            let has_one = |copies: &Vec<(PeerId, Listing)>| copies.iter().any(|copy| copy.0 == store);
+            let keys = gathering.keys.iter().filter(move |(_, copies)| copies.as_ref().is_ok_and(has_one));
+            keys.map(move |(&index, _)| (put, index))
+        });
+        for (put, index) in keys.collect::<Vec<_>>() {
+            self.forsake(put, index, error!(Unavailable, "the node of one of its copies has left"));
+        }
+    }
+
+    fn refuse_copies(&mut self, copies: impl IntoIterator<Item = (PeerId, Listing)>, error: &Error) {
+        for (store, listing) in copies {
+            self.reply(store, Reply::Announced { results: vec![(listing.offer, Err(error.clone()))] });
+        }
+    }
+}

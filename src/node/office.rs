@@ -1,0 +1,126 @@
+//! The role of a node whose cluster elects its leader: it leads, knows who does, or waits to hear.
+//!
+//! Its store is an ordinary peer of whichever node leads, its own included, and so outlives any term.
+
+use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use tokio::sync::watch;
+
+use super::hub::{Hub, Mandate};
+use crate::directory::{Contact, NodeInfo};
+use crate::error::{Result, ensure, error};
+use crate::link::{Conn, broken};
+use crate::os::socket;
+use crate::wire::handshake::Secret;
+use crate::wire::message::{Greeting, Welcome};
+
+/// Terms stay below this, so that each has an era.
+const TERM_END: u64 = 1 << 44;
+
+#[derive(Clone)]
+enum Role {
+    Vacant,
+    Leads(Arc<Hub>),
+    Follows(SocketAddr),
+}
+
+pub(super) struct Office {
+    /// With the latest term that the node has heard of.
+    role: watch::Sender<(u64, Role)>,
+    info: NodeInfo,
+    /// Where the other machines reach this node.
+    reach: SocketAddr,
+    lease: Duration,
+    secret: Secret,
+    pub store: OnceLock<Contact>,
+}
+
+impl std::fmt::Debug for Office {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Office").field("term", &self.role.borrow().0).finish_non_exhaustive()
+    }
+}
+
+fn check_term(term: u64) -> Result<()> {
+    ensure!((1..TERM_END).contains(&term), InvalidArgument, "term {term} is outside 1 to 2^44 - 1");
+    Ok(())
+}
+
+impl Office {
+    pub fn new(info: NodeInfo, reach: SocketAddr, lease: Duration, secret: Secret) -> Arc<Self> {
+        let (role, store) = (watch::Sender::new((0, Role::Vacant)), OnceLock::new());
+        Arc::new(Self { role, info, reach, lease, secret, store })
+    }
+
+    /// It runs on the node's runtime.
+    pub fn lead(&self, term: u64, until: Instant) -> Result<()> {
+        check_term(term)?;
+        let (latest, role) = self.role.borrow().clone();
+        if term <= latest {
+            let extended = term == latest && matches!(role, Role::Leads(hub) if hub.extend(until));
+            ensure!(extended, Closed, "term {term} has ended for this node; it needs one above {latest}");
+            return Ok(());
+        }
+        ensure!(Instant::now() < until, Closed, "term {term} has ended before it began");
+        self.resign();
+        let mandate = Mandate { term, until: Some(until), is_heir: latest > 0 };
+        let hub = Hub::start(self.info.clone(), self.lease, false, &self.secret, mandate);
+        tracing::info!(term, "this node leads");
+        self.role.send_replace((term, Role::Leads(hub)));
+        Ok(())
+    }
+
+    pub fn follow(&self, term: u64, leader: SocketAddr) -> Result<()> {
+        check_term(term)?;
+        let latest = self.role.borrow().0;
+        ensure!(term >= latest, Closed, "term {term} has ended; this node knows of term {latest}");
+        if term > latest {
+            self.resign();
+            tracing::info!(term, %leader, "this node follows");
+            self.role.send_replace((term, Role::Follows(leader)));
+        }
+        Ok(())
+    }
+
+    pub fn resign(&self) {
+        self.role.send_if_modified(|(_, role)| {
+            let Role::Leads(hub) = role else { return false };
+            hub.end();
+            *role = Role::Vacant;
+            true
+        });
+    }
+
+    pub async fn serve(self: Arc<Self>, mut conn: Conn, greeting: Greeting) -> Result<()> {
+        let mut changes = self.role.subscribe();
+        let (term, role) = changes.borrow_and_update().clone();
+        // A peer listens on the interface that reaches the leader, and that must outlast this leader.
+        let came_to = socket::local_address(conn.link().socket()).map_err(broken)?;
+        let is_too_near = came_to.ip().is_loopback() && !self.reach.ip().is_loopback();
+        let (store, leader) = (
+            self.store.get().cloned(),
+            match role {
+                Role::Leads(hub) if hub.leads() && !is_too_near => {
+                    return hub.serve(conn, greeting, self.store.get().cloned()).await;
+                }
+                Role::Leads(hub) => hub.leads().then_some(self.reach),
+                Role::Follows(leader) => Some(leader),
+                Role::Vacant => None,
+            },
+        );
+        let (node, lease, vacant) = (self.info.id, self.lease, leader.is_none());
+        let welcome = match greeting {
+            Greeting::Node => Ok(Welcome { node, lease, everywhere: false, store, leader, term, vacant }),
+            _ => Err(error!(PeerLost, "a node now has this address")),
+        };
+        conn.send(&welcome).await?;
+        welcome?;
+        // The peer says no more. When the connection closes, it asks again who leads.
+        tokio::select! {
+            result = conn.receive() => result,
+            _ = changes.changed() => Ok(()),
+        }
+    }
+}
