@@ -18,13 +18,13 @@ setup-rdma:
 	mkdir -p '$(PY_TARGET)'
 	$(CC) -shared -fPIC -Wall -Wextra -Werror tests/rdma/shim.c -libverbs -o '$(RDMA_SHIM)'
 
-test-rdma: setup-rdma doubles $(RDMA_MODEL) $(PY_TOOLS)/ready ## Check the verbs declarations, and test rdma on Soft-RoCE
+test-rdma: setup-rdma doubles $(RDMA_MODEL) ## Check the verbs declarations, and test rdma on Soft-RoCE
 	cargo test --workspace --locked --test headers -- --ignored every_declaration_agrees
-	cargo build --locked -p tensorwire -p tensorwire-cli
 	$(RDMA_TESTS)
 
 # Pinning is what rdma does, so it has a test of its own for the locked-memory limit.
-test-rdma-full: setup-rdma doubles ## Run the other rdma tests, and those of the promises and verbs over rdma
+test-rdma-full: setup-rdma doubles $(PY_TOOLS)/ready ## Run the other rdma tests, and those of the promises and verbs over rdma
+	cargo build --locked -p tensorwire -p tensorwire-cli
 	$(RDMA_TESTS) full
 	$(RDMA_TESTS) paths promises:: verbs:: --skip verbs::scale --skip may_lock_no_memory
 

@@ -25,7 +25,8 @@ def test_a_bad_list_of_nics_is_refused(node, monkeypatch):
 
 
 @pytest.mark.skipif(
-    not os.path.exists("/sys/class/infiniband/rxe3"), reason="needs Soft-RoCE: run `make test-rdma`"
+    not os.path.exists("/sys/class/infiniband/rxe3"),
+    reason="needs Soft-RoCE: run `make test-rdma-full`",
 )
 def test_a_value_goes_to_the_store_and_back_over_the_named_nics():
     value = random.Random(0).randbytes(1 << 20)
