@@ -215,6 +215,7 @@ fn a_word_that_is_repeated_never_stands_in_for_another_partys() {
         while hub.poll_action().is_some() {}
         hub.start();
         hub.finish();
+        while hub.poll_action().is_some() {}
         hub.handle(parties[1], word.clone()).unwrap();
         assert_eq!(hub.handle(parties[1], word.clone()).unwrap_err().kind(), ErrorKind::Io, "{word:?}");
         assert_eq!(hub.poll_action(), None, "{word:?}");

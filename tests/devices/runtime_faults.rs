@@ -79,7 +79,7 @@ fn copies_that_get_no_event_are_waited_for_all_the_same() {
             ("cuEventQuery|aclrtQueryEventStatus", false),
         ] {
             let (target, before) = (Memory::target(site, device(0), MANY_CHUNKS), counter("h2d_bytes"));
-            fault(&format!("{calls}=2"));
+            fault(&format!("{calls}=1"));
             let fetched = peer.fetch([("w", at_once(&target))], &waiting());
             assert_eq!(counter("h2d_bytes") - before, MANY_CHUNKS as u64, "a copy is running, with {calls}");
             match succeeds {
