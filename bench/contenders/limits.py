@@ -13,7 +13,7 @@ def contenders(programs: Programs) -> list[Contender]:
             "limit",
             {
                 f"{mode} x{count}": [programs.worker("copy"), "--mode", mode, "--threads", count]
-                for mode in ("memcpy", "non-temporal")
+                for mode in ("memcpy", "non-temporal", "prefetching")
                 for count in THREADS
             },
         ),

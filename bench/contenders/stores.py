@@ -16,10 +16,10 @@ def contenders(programs: Programs) -> list[Contender]:
     client = [programs.worker("yuanrong"), f"--threads={threads}"]
     theirs = {
         f"{mode} x{threads}": [*servers, *client, f"--mode={mode}"]
-        for mode in ("memcpy", "non-temporal")
+        for mode in ("memcpy", "non-temporal", "prefetching")
     }
     # `small` is too short to stream.
-    not_small = {f"non-temporal x{threads}": [*LARGE_WORKLOADS, "keys32"]}
+    not_small = {name: [*LARGE_WORKLOADS, "keys32"] for name in theirs if "memcpy" not in name}
     python = [*servers, *python_module("yuanrong_python")]
     only_small = {"set+buffers": ["small"], "set+get": ["small"]}
     from_python = {mode: [*python, f"--mode={mode}"] for mode in ("mcreate+buffers", *only_small)}

@@ -1,6 +1,5 @@
 """tensorwire on each of its paths, from C and from Python, with the same build of the library."""
 
-import sys
 from functools import partial
 from pathlib import Path
 
@@ -28,8 +27,7 @@ def python_worker(programs: Programs, interpreter: str, worker: str) -> list[str
 def contenders(programs: Programs) -> list[Contender]:
     python = partial(python_worker, programs)
     from_c = [programs.worker("tensorwire"), "--mode"]
-    from_python = [*python(sys.executable, "tensorwire_python"), "--mode"]
-    from_torch = [*python(programs.torch, "tensorwire_python"), "--mode"]
+    from_python = [*python(programs.torch, "tensorwire_python"), "--mode"]
     dlpack = python(programs.torch, "torch_tensors")
     rows = []
     for mode, title in MODES.items():
@@ -44,6 +42,6 @@ def contenders(programs: Programs) -> list[Contender]:
     return [
         *rows,
         batch("tw-batch", "Fetch from C", "tensorwire", {"": [*from_c, "ordinary"]}),
-        batch("py-batch", "Fetch into torch", "python", {"": [*from_torch, "ordinary"]}),
+        batch("py-batch", "Fetch into torch", "python", {"": [*from_python, "ordinary"]}),
         batch("dlpack", "`__dlpack__` on each", "python", {"": dlpack}),
     ]

@@ -6,8 +6,9 @@
 
 #include "harness.h"
 
-// `next` is the source of the following run.
-typedef void (*run_copier)(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *next);
+// `next` and `next_to` are the source and the target of the following run.
+typedef void (*run_copier)(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *next,
+                           const uint8_t *next_to);
 
 static struct {
     run_copier copy_run;
@@ -18,45 +19,69 @@ static struct {
 #ifdef __x86_64__
 #include <immintrin.h>
 
-// From 512 to 4096 measured alike on an AMD EPYC; no prefetch was slower on `kv4`.
-#define AHEAD_BYTES 512
-
 // Runs are multiples of 64 bytes. The prefetch crosses into the next run, which the hardware cannot
 // predict.
-__attribute__((target("avx2"))) static void copy_streaming(uint8_t *to, const uint8_t *from,
-                                                           size_t len, const uint8_t *next) {
-    // Non-temporal stores need the alignment.
+__attribute__((target("avx2,prfchw"), always_inline)) static inline void
+copy_lines(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *next,
+           const uint8_t *next_to, size_t ahead, bool streams) {
     if ((uintptr_t)to % 32) {
         memcpy(to, from, len);
         return;
     }
-    size_t ahead = len < AHEAD_BYTES ? len : AHEAD_BYTES;
+    if (len < ahead) ahead = len;
     for (size_t at = 0; at < len; at += 64) {
         __builtin_prefetch(at + ahead < len ? from + at + ahead : next + (at + ahead - len));
         __m256i low = _mm256_loadu_si256((const __m256i *)(from + at));
         __m256i high = _mm256_loadu_si256((const __m256i *)(from + at + 32));
-        _mm256_stream_si256((__m256i *)(to + at), low);
-        _mm256_stream_si256((__m256i *)(to + at + 32), high);
+        if (streams) {
+            _mm256_stream_si256((__m256i *)(to + at), low);
+            _mm256_stream_si256((__m256i *)(to + at + 32), high);
+        } else {
+            __builtin_prefetch(at + ahead < len ? to + at + ahead : next_to + (at + ahead - len), 1);
+            _mm256_store_si256((__m256i *)(to + at), low);
+            _mm256_store_si256((__m256i *)(to + at + 32), high);
+        }
     }
 }
 
-static run_copier streaming_copier(void) {
-    return __builtin_cpu_supports("avx2") ? copy_streaming : NULL;
+// Distances from 512 to 4096 measured alike on an AMD EPYC; no prefetch was slower on `kv4`.
+__attribute__((target("avx2,prfchw"))) static void
+copy_streaming(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *next,
+               const uint8_t *next_to) {
+    copy_lines(to, from, len, next, next_to, 512, true);
+}
+
+// The fastest on a Skylake Xeon.
+__attribute__((target("avx2,prfchw"))) static void
+copy_prefetching(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *next,
+                 const uint8_t *next_to) {
+    copy_lines(to, from, len, next, next_to, 2048, false);
+}
+
+static run_copier vector_copier(bool streams) {
+    if (!__builtin_cpu_supports("avx2")) return NULL;
+    return streams ? copy_streaming : copy_prefetching;
 }
 #else
-static run_copier streaming_copier(void) { return NULL; }
+static run_copier vector_copier(bool streams) {
+    (void)streams;
+    return NULL;
+}
 #endif
 
-static void copy_plainly(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *next) {
+static void copy_plainly(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *next,
+                         const uint8_t *next_to) {
+    (void)next_to;
     __builtin_prefetch(next);
     memcpy(to, from, len);
 }
 
 void copier_choose(const job *plan) {
+    bool streams = strcmp(plan->mode, "non-temporal") == 0;
     chosen.threads = plan->threads;
-    chosen.copy_run = strcmp(plan->mode, "non-temporal") == 0 ? streaming_copier() : copy_plainly;
+    chosen.copy_run = strcmp(plan->mode, "memcpy") == 0 ? copy_plainly : vector_copier(streams);
     if (chosen.copy_run) return;
-    fputs("the non-temporal copy needs AVX2\n", stderr);
+    fprintf(stderr, "the %s copy needs AVX2\n", plan->mode);
     exit(EXIT_UNAVAILABLE);
 }
 
@@ -64,13 +89,16 @@ static void copy_range(const workload *work, size_t thread, size_t from, size_t 
     (void)thread;
     size_t block = from / work->block_bytes, skipped = from % work->block_bytes;
     const uint8_t *source = chosen.source(work, block) + skipped;
+    uint8_t *target = chosen.target(work, block) + skipped;
     for (; from < to; block++, skipped = 0) {
         size_t len = work->block_bytes - skipped;
         if (len > to - from) len = to - from;
         from += len;
         const uint8_t *next = from < to ? chosen.source(work, block + 1) : source;
-        chosen.copy_run(chosen.target(work, block) + skipped, source, len, next);
+        uint8_t *next_to = from < to ? chosen.target(work, block + 1) : target;
+        chosen.copy_run(target, source, len, next, next_to);
         source = next;
+        target = next_to;
     }
     // Non-temporal stores are complete only after a fence on their own thread.
     __atomic_thread_fence(__ATOMIC_SEQ_CST);

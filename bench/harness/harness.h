@@ -187,7 +187,7 @@ void store_run(const job *plan, const store_client *client, pid_t store);
 // Where the `index`-th block of a transfer lies.
 typedef uint8_t *(*block_locator)(const workload *work, size_t index);
 
-// Takes the job's threads, and non-temporal stores if that is its mode.
+// Takes the job's threads, and the kind of copy that its mode names.
 void copier_choose(const job *plan);
 void copier_run(const workload *work, block_locator target, block_locator source);
 

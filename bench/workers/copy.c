@@ -1,4 +1,4 @@
-// The limit of any transfer: a copy within one process, by memcpy or by non-temporal stores.
+// The limit of any transfer: a copy within one process, by each of the fastest ways.
 
 #include "harness.h"
 
@@ -15,7 +15,7 @@ static uint8_t *target_block(const workload *work, size_t index) {
 static void transfer(const workload *work) { copier_run(work, target_block, source_block); }
 
 int main(int argc, char **argv) {
-    const job *plan = job_parse(argc, argv, "memcpy|non-temporal");
+    const job *plan = job_parse(argc, argv, "memcpy|non-temporal|prefetching");
     copier_choose(plan);
     source = pool_fill(pool_new(plan->pool_bytes), plan->pool_bytes);
     target = pool_new(plan->pool_bytes);

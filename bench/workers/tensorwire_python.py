@@ -1,8 +1,10 @@
 """tensorwire through its Python package, step for step as `tensorwire.c`.
 
-`batch` fetches into torch tensors that exist beforehand, as a model's do.
+`batch` fetches into torch tensors, and `small` into a NumPy array, that exist beforehand, as a
+program's do. Finding their memory is on the clock.
 """
 
+import importlib
 import multiprocessing
 import os
 import secrets
@@ -59,6 +61,9 @@ def fetcher(work: Workload, peer: tw.Peer, target: int) -> Callable[[int], objec
         tensors = torch_blocks(memory(target, work.len_bytes), work.block_bytes, ids)
         batches = [dict(zip(names, tensors, strict=True)) for names in keys]
         return lambda index: peer.fetch(batches[index])
+    if work.name == b"small":
+        array = importlib.import_module("numpy").frombuffer(memory(target, work.len_bytes), "uint8")
+        return lambda index: peer.fetch({keys[index][0]: array})
     views = view_maker(work, target, ids)
     return lambda index: peer.fetch({keys[index][0]: views()[0]})
 

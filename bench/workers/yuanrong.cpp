@@ -104,7 +104,7 @@ void disconnect() { client.reset(); }
 }  // namespace
 
 int main(int argc, char **argv) {
-    plan = job_parse(argc, argv, "memcpy|non-temporal");
+    plan = job_parse(argc, argv, "memcpy|non-temporal|prefetching");
     copier_choose(plan);
     const store_client steps = {connect, prepare, put, get, release, forget, nullptr, disconnect};
     store_run(plan, &steps, setting("BENCH_STORE_PID"));
