@@ -28,6 +28,9 @@ const RANKS: u64 = 0;
 const ALARM: u64 = 1;
 /// Looks at the rings between two yields. A yield takes about as long as a message does.
 const LOOKS_PER_YIELD: u32 = 32;
+/// A longer pause went to another thread, so polling cost nothing. Ranks that share a core thus wait for
+/// each other's turns without having to be woken.
+const PAUSE_COUNTED_MAX: Duration = Duration::from_micros(5);
 
 enum Phase {
     Joining { state: Arc<OpState>, callers: mpsc::Sender<(u32, Conn)>, task: Option<AbortHandle> },
@@ -192,7 +195,7 @@ impl Driver {
     /// itself among the pollers, and this takes it off.
     fn poll_until(&self, limit: Duration, is_caller: bool, done: impl Fn() -> bool) {
         let has_sockets = self.has_sockets.load(Ordering::Relaxed);
-        let (mut times, mut takes_sockets, mut looks) = (None, false, 0);
+        let (mut times, mut idle, mut takes_sockets, mut looks) = (None, Duration::ZERO, false, 0);
         while !done() {
             if has_sockets && is_caller && !std::mem::replace(&mut takes_sockets, true) {
                 let _ = self.outer.modify(&*self.poller, RANKS, EventFlags::empty());
@@ -218,11 +221,15 @@ impl Driver {
             }
             if progressed || pauses {
                 let now = Instant::now();
-                let (start, active) = times.get_or_insert((now, now));
-                if now - *start >= limit || (!progressed && now - *active >= SPIN) {
+                let (start, last) = times.get_or_insert((now, now));
+                let pause = (now - std::mem::replace(last, now)).min(PAUSE_COUNTED_MAX);
+                idle = if progressed { Duration::ZERO } else { idle + pause };
+                if now - *start >= limit || idle >= SPIN {
                     break;
                 }
-                if progressed { *active = now } else { std::thread::yield_now() }
+                if !progressed {
+                    std::thread::yield_now();
+                }
             }
         }
         if takes_sockets {

@@ -21,6 +21,7 @@ const LINE_BYTES: u64 = 64;
 const LENGTHS_BYTES: u64 = 8;
 /// In place of the lengths: the next record is at the start of the ring.
 const WRAP: u64 = u64::MAX;
+const PREFETCHED_BYTES_MAX: u64 = 5 << 10;
 const MESSAGE_BYTES_MAX: usize = 4096;
 pub(crate) const PAYLOAD_BYTES_MAX: u64 = 16 << 10;
 
@@ -128,6 +129,11 @@ impl Rings {
         fill(record + record_bytes(message_bytes, 0));
         self.written_bytes = start + len;
         self.control(self.ours).written_bytes.0.store(self.written_bytes, Ordering::SeqCst);
+        // The next record is probably as long. Taking its lines from the other core now saves waiting for them.
+        let next = self.address(self.ours, self.written_bytes);
+        let room = (self.writable_bytes - self.written_bytes)
+            .min(CAPACITY_BYTES - self.written_bytes % CAPACITY_BYTES);
+        copy::prefetch(next..next + len.min(room).min(PREFETCHED_BYTES_MAX), true);
         Ok(true)
     }
 
@@ -158,6 +164,9 @@ impl Rings {
             return Ok(None);
         }
         let mut start = self.taken_bytes;
+        // The payload comes over from the other core while the message is being decoded.
+        let first = self.address(ring, start);
+        copy::prefetch(first..first + written_bytes.wrapping_sub(start).min(PREFETCHED_BYTES_MAX / 4), false);
         if self.lengths(ring, start).load(Ordering::Relaxed) == WRAP {
             start += CAPACITY_BYTES - start % CAPACITY_BYTES;
         }
