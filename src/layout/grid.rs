@@ -13,10 +13,41 @@ use smallvec::SmallVec;
 pub(super) struct Axis {
     pub len: u64,
     pub stride: i64,
+    #[serde(with = "packed")]
     pub ids: Option<Arc<[i64]>>,
     /// No two entries are closer than this many bytes.
     #[serde(skip)]
     pub gap: u64,
+}
+
+/// A table as words of one width, 4 bytes where that is enough. No byte moves until it has been decoded.
+mod packed {
+    use std::sync::Arc;
+
+    use serde::de::Error;
+    use serde::{Deserialize, Deserializer, Serialize, Serializer};
+    use serde_bytes::Bytes;
+
+    pub fn serialize<S: Serializer>(ids: &Option<Arc<[i64]>>, to: S) -> Result<S::Ok, S::Error> {
+        let Some(ids) = ids else { return None::<()>.serialize(to) };
+        let is_wide = ids.iter().fold(false, |is_wide, &id| is_wide | (id != i64::from(id as i32)));
+        let bytes = match is_wide {
+            true => Vec::from_iter(ids.iter().map(|id| id.to_le_bytes())).into_flattened(),
+            false => Vec::from_iter(ids.iter().map(|&id| (id as i32).to_le_bytes())).into_flattened(),
+        };
+        Some((is_wide, Bytes::new(&bytes))).serialize(to)
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(from: D) -> Result<Option<Arc<[i64]>>, D::Error> {
+        let Some((is_wide, bytes)) = Option::<(bool, &[u8])>::deserialize(from)? else { return Ok(None) };
+        match (is_wide, bytes.as_chunks(), bytes.as_chunks()) {
+            (true, (words, []), _) => Ok(Some(words.iter().map(|&word| i64::from_le_bytes(word)).collect())),
+            (false, _, (words, [])) => {
+                Ok(Some(words.iter().map(|&word| i64::from(i32::from_le_bytes(word))).collect()))
+            }
+            _ => Err(D::Error::custom("a table of ids ends within one")),
+        }
+    }
 }
 
 impl Axis {

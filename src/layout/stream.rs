@@ -28,7 +28,7 @@ impl Strip {
 
     /// How many runs of `len` bytes, at most its own length, it can give with one stride.
     fn runs_of(&self, len: u64) -> (u64, i64) {
-        if self.len == len { (self.count, self.stride) } else { (self.len / len, len as i64) }
+        if self.len == len { (self.count, self.stride) } else { (divide(self.len, len).0, len as i64) }
     }
 
     /// Drops what [`Self::runs_of`] gave. It may drop more, which the stream then yields again.
@@ -59,6 +59,18 @@ impl Step {
     /// Whether it copies each byte onto itself.
     pub fn is_in_place(&self) -> bool {
         self.source == self.target && (self.count == 1 || self.source_stride == self.target_stride)
+    }
+}
+
+/// The quotient and the remainder. Most divisions here can be had without the instruction, which is slow.
+#[inline]
+fn divide(number: u64, by: u64) -> (u64, u64) {
+    if number < by {
+        (0, number)
+    } else if by.is_power_of_two() {
+        (number >> by.trailing_zeros(), number & (by - 1))
+    } else {
+        (number / by, number % by)
     }
 }
 
@@ -112,13 +124,13 @@ impl Part {
                 limit.min(self.run_bytes - position),
             );
         };
-        let (run, within) = (position / self.run_bytes, position % self.run_bytes);
-        let (mut row, column) = (run / inner.len, run % inner.len);
+        let (run, within) = divide(position, self.run_bytes);
+        let (mut row, column) = divide(run, inner.len);
         let first = inner.offset(column);
         let mut address = self.grid.base.wrapping_add(within).wrapping_add_signed(first);
         for axis in outer.iter().rev() {
-            address = address.wrapping_add_signed(axis.offset(row % axis.len));
-            row /= axis.len;
+            let (rest, index) = divide(row, axis.len);
+            (row, address) = (rest, address.wrapping_add_signed(axis.offset(index)));
         }
         let mut len = self.run_bytes - within;
         if inner.ids.is_some() {

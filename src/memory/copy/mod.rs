@@ -3,6 +3,9 @@
 //! Sources may be memory that another process is overwriting after a withdrawal. The bytes are only
 //! moved, never looked at, and the check after the copy discards them.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+
 use std::ops::Range;
 use std::ptr;
 
@@ -15,8 +18,10 @@ const STREAMING_TRANSFER_BYTES: u64 = 8 << 20;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Stores {
     Cached,
-    /// Non-temporal, where the processor has AVX2.
+    /// It will not stay in the cache, so stores go past that where they are faster so.
     Streaming,
+    /// It is a buffer that is about to be read, and the source is not in the cache.
+    Packing,
 }
 
 impl Stores {
@@ -79,7 +84,7 @@ pub(crate) unsafe fn gather(batch: &Batch, range: Range<u64>, address: u64) {
     for (index, share) in batch.split(range) {
         let len = share.end - share.start;
         // SAFETY: the caller's contract.
-        unsafe { run(batch.stream(index).steps(share, &packed, at), Stores::Cached) };
+        unsafe { run(batch.stream(index).steps(share, &packed, at), Stores::Packing) };
         at += len;
     }
 }
@@ -117,9 +122,15 @@ pub(crate) fn iovec((address, len): (u64, u64)) -> libc::iovec {
 /// Every source run is readable, and every target run writable.
 pub(crate) unsafe fn run(steps: impl Iterator<Item = Step>, stores: Stores) {
     #[cfg(target_arch = "x86_64")]
-    if stores == Stores::Streaming && is_x86_feature_detected!("avx2") {
+    if stores != Stores::Cached && is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's contract, and AVX2 was just detected.
-        return unsafe { avx2::run(steps) };
+        unsafe {
+            if !*avx2::STREAMS_WELL {
+                return avx2::run::<false>(steps);
+            } else if stores == Stores::Streaming {
+                return avx2::run::<true>(steps);
+            }
+        }
     }
     let _ = stores;
     for step in steps {
@@ -159,80 +170,11 @@ unsafe fn cached(step: Step) {
     }
 }
 
-#[cfg(target_arch = "x86_64")]
-mod avx2 {
-    use std::arch::x86_64::{
-        __m256i, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_stream_si256,
-    };
-    use std::ptr;
-
-    use crate::layout::Step;
-
-    const LINE_BYTES: usize = 64;
-    /// Shorter runs would leave write-combining buffers partly filled.
-    const RUN_BYTES_MIN: u64 = 256;
-    /// How far the loads are prefetched. Near the end of a run this reaches into the next one, which
-    /// the hardware prefetcher cannot guess.
-    const AHEAD_BYTES: usize = 2048;
-    /// Steps are worked out this many at a time: between runs, that work would wait for their stores.
-    const STEPS_AT_ONCE: usize = 64;
-
-    /// # Safety
-    /// As for [`super::run`], on a processor with AVX2.
-    #[target_feature(enable = "avx2")]
-    pub(super) unsafe fn run(mut steps: impl Iterator<Item = Step>) {
-        let mut planned = smallvec::SmallVec::<[Step; STEPS_AT_ONCE]>::new();
-        loop {
-            planned.clear();
-            planned.extend(steps.by_ref().take(STEPS_AT_ONCE));
-            for (index, &step) in planned.iter().enumerate() {
-                if step.len < RUN_BYTES_MIN {
-                    // SAFETY: the caller's contract.
-                    unsafe { super::cached(step) };
-                    continue;
-                }
-                let after = planned.get(index + 1).map_or(step.source, |next| next.source) as *const u8;
-                for (left, (source, target)) in (0..step.count).rev().zip(super::runs(step)) {
-                    let next =
-                        if left > 0 { source.wrapping_offset(step.source_stride as isize) } else { after };
-                    // SAFETY: the caller's contract.
-                    unsafe { stream(source, target, step.len as usize, next) };
-                }
-            }
-            if planned.len() < STEPS_AT_ONCE {
-                return _mm_sfence();
-            }
-        }
-    }
-
-    /// # Safety
-    /// `len` bytes, at least a line, are readable at `source` and writable at `target`.
-    #[target_feature(enable = "avx2")]
-    #[inline]
-    unsafe fn stream(source: *const u8, target: *mut u8, len: usize, next: *const u8) {
-        let head = target.addr().wrapping_neg() % LINE_BYTES;
-        let body_end = len - (len - head) % LINE_BYTES;
-        let ahead = AHEAD_BYTES.min(len);
-        // SAFETY: head, body and tail divide `len`, and the body's targets are aligned. A prefetch never faults.
-        unsafe {
-            if head > 0 {
-                ptr::copy(source, target, head);
-            }
-            for at in (head..body_end).step_by(LINE_BYTES) {
-                let coming = if at + ahead < len {
-                    source.wrapping_add(at + ahead)
-                } else {
-                    next.wrapping_add(at + ahead - len)
-                };
-                _mm_prefetch::<_MM_HINT_T0>(coming.cast());
-                let (from, to) = (source.add(at).cast::<__m256i>(), target.add(at).cast::<__m256i>());
-                let (low, high) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
-                _mm256_stream_si256(to, low);
-                _mm256_stream_si256(to.add(1), high);
-            }
-            if body_end < len {
-                ptr::copy(source.add(body_end), target.add(body_end), len - body_end);
-            }
-        }
-    }
+/// Starts bringing in memory that is about to be read, or written. Any address will do.
+#[inline]
+pub(crate) fn prefetch(range: Range<u64>, to_write: bool) {
+    #[cfg(target_arch = "x86_64")]
+    range.step_by(avx2::LINE_BYTES).for_each(|address| avx2::prefetch(address as *const u8, to_write));
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = (range, to_write);
 }
