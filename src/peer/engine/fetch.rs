@@ -383,7 +383,7 @@ impl Engine {
         let relays = relay && result.is_ok() && wanted.sends.is_empty() && fetch.cancelled.is_none();
         wanted.stage = if relays { Stage::Relaying } else { Stage::Ended };
         let outcome = (!relays).then(|| result.clone().map_or_else(Outcome::Failed, |()| wanted.landed()));
-        let read = result.map(|()| std::mem::take(&mut wanted.sends));
+        let read = result.map(|()| (version, std::mem::take(&mut wanted.sends)));
         if let Some(claim) = fetch.claims.end(&key, read) {
             self.settle_claim(op, &key, claim, readers, wait);
         }

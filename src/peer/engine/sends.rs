@@ -11,7 +11,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::Engine;
 use crate::directory::{Found, Keys, Located, Request, Ticket};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, ensure};
 use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::wire::message::ToOwner;
 
@@ -22,12 +22,27 @@ const REMEMBERED_MAX: usize = 1 << 16;
 pub(super) struct Claim {
     /// Positions of the batch with this key that have not ended. They count as one reader.
     open: u32,
-    asked: Vec<(PeerId, OfferId)>,
-    /// Those of the attempts that succeeded.
+    /// With their versions.
+    asked: Vec<(PeerId, u64, OfferId)>,
+    /// Those of the attempts that succeeded, and the versions that these got.
     read: Vec<Located>,
+    landed: Vec<u64>,
     version: u64,
     spread: bool,
     failure: Option<Error>,
+}
+
+impl Claim {
+    /// What the senders of a version are told. One may have passed its check in an attempt that then failed.
+    fn report(&self, version: u64) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        ensure!(
+            self.landed.contains(&version),
+            NotFound,
+            "it could not get all of this version, and read another"
+        );
+        Ok(())
+    }
 }
 
 /// The claims of one fetch; empty until it meets a `send`.
@@ -41,16 +56,20 @@ impl Claims {
             open.for_each(|key| self.0.entry(Key::clone(key)).or_default().open += 1);
         }
         let Some(claim) = self.0.get_mut(key) else { return };
-        claim.asked.extend(sent_sources(found).map(|source| (source.owner, source.offer)));
+        claim.asked.extend(sent_sources(found).map(|source| (source.owner, found.version, source.offer)));
         (claim.version, claim.spread) = (found.version, claim.spread || found.spread);
     }
 
-    /// One position has ended, having read these sends. Returns the claim if it was the last of a key that has one.
-    pub fn end(&mut self, key: &Key, result: Result<Vec<Located>>) -> Option<Claim> {
+    /// One position has ended, having read a version from these sends. Returns the claim if it was the last
+    /// of a key that has one.
+    pub fn end(&mut self, key: &Key, result: Result<(u64, Vec<Located>)>) -> Option<Claim> {
         let claim = self.0.get_mut(key)?;
         claim.open -= 1;
         match result {
-            Ok(read) => claim.read.extend(read),
+            Ok((version, read)) => {
+                claim.read.extend(read);
+                claim.landed.push(version);
+            }
             Err(error) => _ = claim.failure.get_or_insert(error),
         }
         if claim.open > 0 {
@@ -96,15 +115,22 @@ impl RecentlyRead {
 }
 
 impl Engine {
-    pub(super) fn settle_claim(&mut self, op: OpId, key: &Key, claim: Claim, readers: u32, wait: Duration) {
-        let Claim { mut asked, mut read, version, spread, failure, .. } = claim;
-        asked.sort_unstable();
-        asked.dedup();
-        for sources in asked.chunk_by(|a, b| a.0 == b.0) {
+    pub(super) fn settle_claim(
+        &mut self,
+        op: OpId,
+        key: &Key,
+        mut claim: Claim,
+        readers: u32,
+        wait: Duration,
+    ) {
+        claim.asked.sort_unstable();
+        claim.asked.dedup();
+        for sources in claim.asked.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
             let (offers, result) =
-                (sources.iter().map(|source| source.1).collect(), failure.clone().map_or(Ok(()), Err));
+                (sources.iter().map(|source| source.2).collect(), claim.report(sources[0].1));
             self.tell(sources[0].0, &ToOwner::Report { op, offers, result });
         }
+        let Claim { mut read, version, spread, failure, .. } = claim;
         if failure.is_some() || read.is_empty() {
             return;
         }
@@ -133,5 +159,32 @@ impl Engine {
     /// For a new connection to the leader.
     pub(super) fn repeat_skips(&mut self) {
         self.recently_read.unconfirmed.values().for_each(|skip| self.session.push(skip.clone()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+    use crate::directory::Traits;
+    use crate::layout::{DType, Region, Spec};
+
+    fn found(version: u64) -> Found {
+        let (spec, traits) = (
+            Spec { dtype: DType::U8, shape: [8][..].into(), raw: false },
+            Traits { sent: true, ..Traits::default() },
+        );
+        let source =
+            Located { owner: PeerId(1), offer: OfferId(version), region: Region::whole(&spec.shape), traits };
+        Found { version, epoch: 0, spec, sources: [source].into(), spread: true }
+    }
+
+    #[test]
+    fn the_sender_of_a_version_that_its_reader_gave_up_is_told_of_a_failure() {
+        let (mut claims, key) = (Claims::default(), Key::from("k"));
+        [5, 6].into_iter().for_each(|version| claims.add(&key, &found(version), [&key].into_iter()));
+        let claim = claims.end(&key, Ok((6, found(6).sources.into_vec()))).unwrap();
+        assert_eq!(claim.report(5).unwrap_err().kind(), ErrorKind::NotFound);
+        assert_eq!(claim.report(6), Ok(()));
     }
 }
