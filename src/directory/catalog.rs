@@ -276,7 +276,9 @@ impl Catalog {
             let holder = source.id.0;
             if is_newer || (!is_older && holder != owner && self.away.contains(&holder)) {
                 // An empty shard overlaps nothing, and would pile up in a store that is written in a loop.
-                let repeated = source.traits.stored && (!traits.shard || source.region(&whole) == region);
+                let repeated = source.traits.stored
+                    && !traits.replica
+                    && (!traits.shard || source.region(&whole) == region);
                 displaced.extend((overlaps || repeated || entry.spec != *spec).then_some(source.id));
                 continue;
             }

@@ -316,3 +316,17 @@ fn nothing_is_left_of_peers_that_have_gone() {
     );
     assert_eq!(sim.directory.catalog.visible_keys(), 0);
 }
+
+#[test]
+fn a_replica_leaves_the_value_of_a_store_that_is_away() {
+    let mut sim = Sim::new(2);
+    let with = |traits| Listing { traits, ..rows(1, 0, 0, 8) };
+    sim.announce(0, with(Traits { stored: true, ..Traits::default() })).unwrap();
+    sim.advance(LEASE);
+    sim.renew(1);
+    let replies = sim.announce(1, with(Traits { replica: true, ..Traits::default() })).unwrap();
+    assert!(replies.is_empty(), "{replies:?}");
+    sim.ask(1, Request::Retract { offers: vec![OfferId(1)] });
+    sim.renew(0);
+    assert_eq!(sim.version(1), Some(0));
+}
