@@ -178,8 +178,10 @@ impl Link {
             self.input.copy_within(self.read..self.filled, 0);
             (self.read, self.filled) = (0, self.filled - self.read);
         }
-        if self.filled == self.input.len() || (was_full && self.input.len() < BUFFER_BYTES_KEPT / 4) {
-            self.input.resize((self.input.len() * 2).max(BUFFER_BYTES_MIN), 0);
+        if self.input.is_empty() {
+            self.input = vec![0; BUFFER_BYTES_MIN];
+        } else if self.filled == self.input.len() || (was_full && self.input.len() < BUFFER_BYTES_KEPT / 4) {
+            self.input.resize(self.input.len() * 2, 0);
         } else if self.filled == 0 && self.input.len() > BUFFER_BYTES_KEPT {
             self.input = vec![0; BUFFER_BYTES_KEPT];
         }
