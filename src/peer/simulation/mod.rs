@@ -1,3 +1,30 @@
-//! A whole cluster on one thread, driven by a seed.
+//! A whole cluster on one thread, driven by a seed: the real directory, engines and stores, called
+//! through [`Peer`](super::Peer), over the simulated kernel of `os::simulated`.
+//!
+//! `world` runs `process`es and orders their events. `network`, `hub` and `channel` stand in for tokio,
+//! the node's tasks and the transports. `workload` calls the verbs and `faults` gets in their way,
+//! while `ledger` holds every outcome against the promises. `run` takes one seed from start to end.
+
+/// Prints a line of the trace, if the run is traced.
+macro_rules! trace {
+    ($world:expr, $($message:tt)*) => {
+        if $world.traced {
+            println!("{:>9} {}", $world.now, format_args!($($message)*));
+        }
+    };
+}
 
 pub(super) mod calls;
+mod channel;
+mod dice;
+mod faults;
+mod hub;
+mod ledger;
+mod memory;
+mod network;
+mod plan;
+mod process;
+mod run;
+mod tests;
+mod workload;
+mod world;

@@ -1,0 +1,94 @@
+//! Connects the directory to its peers, as the node's tasks do.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::directory::{Contact, Directory, Request};
+use crate::error::Result;
+use crate::id::PeerId;
+use crate::link::Link;
+use crate::os::{Fd, simulated};
+use crate::peer::engine::{Event, Mailbox};
+
+/// The tokens from here on are the hub's, and the others those of the store beside it.
+pub(super) const FIRST_TOKEN: u64 = 1 << 32;
+
+pub(super) struct Hub {
+    pub directory: Directory,
+    started: Instant,
+    store: (PeerId, Arc<Mailbox>),
+    /// By token. A peer has one only after its first message.
+    lines: BTreeMap<u64, (Link, Option<PeerId>)>,
+    next_token: u64,
+}
+
+impl Hub {
+    pub fn new(mut directory: Directory, store: &Contact, mailbox: &Arc<Mailbox>) -> Self {
+        directory.handle_own_store(Duration::ZERO, store.clone());
+        let store = (store.peer, Arc::clone(mailbox));
+        Self { directory, started: Instant::now(), store, lines: BTreeMap::new(), next_token: FIRST_TOKEN }
+    }
+
+    pub fn accept(&mut self, socket: Fd) {
+        simulated::watch(&socket, Some(self.next_token));
+        self.lines.insert(self.next_token, (Link::new(socket), None));
+        self.next_token += 1;
+    }
+
+    fn turn(&mut self, change: impl FnOnce(&mut Directory, Duration)) {
+        change(&mut self.directory, self.started.elapsed());
+        while self.directory.poll_change().is_some() {}
+        while let Some((peer, reply)) = self.directory.poll_reply() {
+            if peer == self.store.0 {
+                self.store.1.post(Event::Reply(Box::new(reply)));
+            } else if let Some((link, _)) = self.lines.values_mut().find(|line| line.1 == Some(peer)) {
+                link.queue(&reply);
+                // A peer that has closed cannot be written to, but what it sent before that still counts.
+                let _ = link.flush();
+            }
+        }
+    }
+
+    pub fn handle_store_request(&mut self, request: Request) {
+        let store = self.store.0;
+        self.turn(|directory, now| directory.handle_request(now, store, request));
+    }
+
+    /// Runs what is due, and returns how long it is until more is.
+    pub fn keep_time(&mut self) -> Option<Duration> {
+        loop {
+            let left = self.directory.next_timeout()?.saturating_sub(self.started.elapsed());
+            if !left.is_zero() {
+                return Some(left);
+            }
+            self.turn(Directory::handle_timeout);
+        }
+    }
+
+    pub fn serve(&mut self, token: u64) {
+        if self.converse(token).is_err()
+            && let Some((_, Some(peer))) = self.lines.remove(&token)
+        {
+            self.turn(|directory, now| directory.handle_disconnect(now, peer));
+        }
+    }
+
+    fn converse(&mut self, token: u64) -> Result<()> {
+        self.lines.get_mut(&token).map(|line| line.0.fill()).transpose()?;
+        while let Some((link, introduced)) = self.lines.get_mut(&token) {
+            if let Some(peer) = *introduced {
+                let Some(request) = link.take::<Request>()? else { break };
+                request.check()?;
+                self.turn(|directory, now| directory.handle_request(now, peer, request));
+                continue;
+            }
+            let Some(contact) = link.take::<Contact>()? else { break };
+            let peer = contact.peer;
+            self.lines.retain(|_, line| line.1 != Some(peer));
+            self.turn(|directory, now| directory.handle_connect(now, contact));
+            self.lines.entry(token).and_modify(|line| line.1 = Some(peer));
+        }
+        Ok(())
+    }
+}

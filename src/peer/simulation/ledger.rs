@@ -1,0 +1,332 @@
+//! What callers have offered and been told, and what the promises then allow.
+//!
+//! It knows only what the callers do, and when an owner's answer was sent. It never looks into an engine.
+
+use std::ops::Range;
+
+use super::dice::index;
+use super::memory::{self, Buffer, OFFSET_MAX};
+use super::plan::{Key, Plan};
+use crate::memory::Tensor;
+
+/// Counts the turns and calls of all processes, and so orders them.
+pub(super) type Step = u64;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Promise {
+    RightBytes,
+    /// An error is of a kind that the circumstances explain.
+    TypedError,
+    EndedMeansUntouched,
+    /// No read succeeds once `withdraw`, `delete` or a replacement has returned.
+    GoneMeansGone,
+    /// A `send` is taken by no more than its readers, and succeeds only if they took it.
+    SendsAreCounted,
+    /// A value that is not evictable, or an offer of a live owner, can still be read.
+    NothingIsLost,
+    NoHang,
+    NothingIsLeft,
+}
+
+/// How much a run has exercised.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Tally {
+    pub ops: u64,
+    pub faults: u64,
+    pub reads: u64,
+    pub failures: u64,
+    pub sends: u64,
+    /// Keys that had to be there at the end, and were.
+    pub survivors: u64,
+    pub microseconds: u64,
+}
+
+impl std::ops::AddAssign for Tally {
+    fn add_assign(&mut self, Self { ops, faults, reads, failures, sends, survivors, microseconds }: Self) {
+        self.ops += ops;
+        self.faults += faults;
+        self.reads += reads;
+        self.failures += failures;
+        self.sends += sends;
+        self.survivors += survivors;
+        self.microseconds += microseconds;
+    }
+}
+
+/// The bytes of one offer or put, or of the shards and replicas of one version. No two are equal.
+#[derive(Debug)]
+pub(super) struct Content {
+    pub key: usize,
+    pub version: u64,
+    offset: usize,
+    made: Step,
+    /// When a `delete` or a replacement that came after it returned, and whether that waited for its owners.
+    removed: Option<(Step, bool)>,
+    reads: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Kind {
+    Published,
+    Sent,
+    Relayed,
+    /// `keepers` are the processes that have it for good, unless it is evictable or expires.
+    Stored {
+        keepers: [Option<usize>; 2],
+    },
+}
+
+#[derive(Debug)]
+pub(super) struct Source {
+    pub key: usize,
+    /// `None` for a relay whose fetch is running.
+    pub content: Option<usize>,
+    pub kind: Kind,
+    pub process: usize,
+    /// `None` for a slot that is filled in place.
+    pub buffer: Option<usize>,
+    /// When a `withdraw` could first find it.
+    pub offered: Step,
+    pub listed: Option<Step>,
+    pub withdrawing: bool,
+    /// When its caller knew it to have ended.
+    pub ended: Option<Step>,
+}
+
+#[derive(Debug)]
+pub(super) struct Deletion {
+    pub key: usize,
+    pub version: Option<u64>,
+    /// One that fails may take effect at any time.
+    pub succeeded: Option<Step>,
+}
+
+/// A key of a fetch or pin that has succeeded.
+pub(super) struct Read<'a> {
+    pub key: usize,
+    pub version: Option<u64>,
+    pub tensor: &'a Tensor,
+    pub range: Range<usize>,
+    pub started: Step,
+    /// Its last verdict was given no earlier.
+    pub judged: Step,
+    /// That verdict was also its grant.
+    pub inline: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Ledger {
+    pub step: Step,
+    pub broken: Option<(Promise, String)>,
+    pub tally: Tally,
+    keys: Vec<Key>,
+    readers: u32,
+    first_offset: usize,
+    pub contents: Vec<Content>,
+    pub sources: Vec<Source>,
+    pub buffers: Vec<Buffer>,
+    pub deletions: Vec<Deletion>,
+    /// The key of each skip.
+    pub skips: Vec<usize>,
+    /// When a leader last ended. The next does not know what was deleted or replaced before.
+    pub leader_ended: Step,
+    /// A connection to the leader was reset. The leader may have ended a lease before its holder heard of that.
+    pub lost_a_session: bool,
+}
+
+impl Ledger {
+    pub fn new(plan: &Plan) -> Self {
+        Self {
+            keys: plan.keys.clone(),
+            readers: plan.readers,
+            first_offset: index(OFFSET_MAX / 2),
+            ..Self::default()
+        }
+    }
+
+    pub fn report(&mut self, promise: Promise, how: String) {
+        self.broken.get_or_insert((promise, how));
+    }
+
+    pub fn add_content(&mut self, key: usize, version: u64) -> usize {
+        let offset = self.first_offset + self.contents.len();
+        self.contents.push(Content { key, version, offset, made: self.step, removed: None, reads: 0 });
+        self.contents.len() - 1
+    }
+
+    pub fn bytes(&self, content: usize, range: &Range<usize>) -> &'static [u8] {
+        memory::content(self.contents[content].offset, range)
+    }
+
+    pub fn add_buffer(&mut self, range: Range<usize>, content: Option<usize>) -> usize {
+        let bytes = content.map(|content| self.bytes(content, &range));
+        self.buffers.push(Buffer::new(range, bytes));
+        self.buffers.len() - 1
+    }
+
+    pub fn add_source(
+        &mut self,
+        key: usize,
+        content: Option<usize>,
+        kind: Kind,
+        process: usize,
+        buffer: Option<usize>,
+    ) -> usize {
+        let offered = if kind == Kind::Relayed { Step::MAX } else { self.step };
+        let source = Source {
+            key,
+            content,
+            kind,
+            process,
+            buffer,
+            offered,
+            listed: None,
+            withdrawing: false,
+            ended: None,
+        };
+        self.sources.push(source);
+        self.sources.len() - 1
+    }
+
+    /// Its memory is the caller's again. What a store has copied stays.
+    pub fn end_source(&mut self, source: usize) {
+        let source = &mut self.sources[source];
+        source.buffer.into_iter().for_each(|buffer| self.buffers[buffer].reuse());
+        if !matches!(source.kind, Kind::Stored { .. }) {
+            source.ended.get_or_insert(self.step);
+        }
+    }
+
+    /// The offers that a `withdraw` ends, if it started at that step.
+    pub fn withdrawn_by(
+        &self,
+        process: usize,
+        key: usize,
+        version: Option<u64>,
+        started: Step,
+    ) -> Vec<usize> {
+        let is_ended = |source: &Source| {
+            (source.process, source.key) == (process, key)
+                && source.offered < started
+                && !matches!(source.kind, Kind::Stored { .. })
+                && source.content.is_some_and(|content| {
+                    version.is_none_or(|named| named == self.contents[content].version)
+                })
+        };
+        (0..self.sources.len()).filter(|&source| is_ended(&self.sources[source])).collect()
+    }
+
+    /// Its sources, without the relays.
+    fn origins(&self, content: usize) -> impl Iterator<Item = &Source> {
+        self.sources
+            .iter()
+            .filter(move |source| source.content == Some(content) && source.kind != Kind::Relayed)
+    }
+
+    /// A `delete`, or else a replacement, that started at that step has succeeded.
+    pub fn remove(&mut self, key: usize, version: Option<u64>, started: Step, is_delete: bool) {
+        for index in 0..self.contents.len() {
+            let content = &self.contents[index];
+            if content.key == key
+                && version.is_none_or(|named| named == content.version)
+                && self.origins(index).all(|source| source.listed.is_some_and(|listed| listed < started))
+            {
+                self.contents[index].removed.get_or_insert((self.step, is_delete));
+            }
+        }
+    }
+
+    /// Returns the content that it got.
+    pub fn check_read(&mut self, read: &Read<'_>) -> Option<usize> {
+        let (name, version) = (self.keys[read.key].name, read.version);
+        let Some(index) = (0..self.contents.len()).find(|&index| {
+            (self.contents[index].key, Some(self.contents[index].version)) == (read.key, version)
+                && memory::holds(read.tensor, self.bytes(index, &read.range))
+        }) else {
+            self.report(
+                Promise::RightBytes,
+                format!("a read of {name} got bytes that were never version {version:?}"),
+            );
+            return None;
+        };
+        self.tally.reads += 1;
+        self.contents[index].reads += 1;
+        let content = &self.contents[index];
+        let stood = self.sources.iter().any(|source| {
+            source.key == read.key
+                && source.content.is_none_or(|content| content == index)
+                && source.ended.is_none_or(|ended| ended >= read.judged)
+        });
+        // A store lets readers in flight finish, and so does an owner without a lease once it has granted.
+        let is_fenced = read.inline
+            && !self.lost_a_session
+            && self.origins(index).all(|source| source.kind == Kind::Published);
+        let was_removed = content.made > self.leader_ended
+            && content.removed.is_some_and(|(at, confirmed)| {
+                at < if confirmed && is_fenced { read.judged } else { read.started }
+            });
+        let is_sent = self.origins(index).any(|source| source.kind == Kind::Sent);
+        if !stood || was_removed {
+            let cause = if stood { "been deleted or replaced" } else { "ended" };
+            self.report(
+                Promise::GoneMeansGone,
+                format!("content {index} of {name} was read after it had {cause}"),
+            );
+        } else if is_sent && content.reads > self.readers {
+            self.report(
+                Promise::SendsAreCounted,
+                format!("content {index} of {name} went to a reader too many"),
+            );
+        }
+        Some(index)
+    }
+
+    /// A `send` has succeeded.
+    pub fn check_send(&mut self, source: usize) {
+        let Source { key, content, .. } = self.sources[source];
+        let index = content.expect("only a relay has none");
+        let (reads, skips) =
+            (self.contents[index].reads, self.skips.iter().filter(|&&skip| skip == key).count());
+        self.tally.sends += 1;
+        if reads + (skips as u32) < self.readers {
+            let how = format!(
+                "the send of content {index} succeeded after {reads} reads and at most {skips} skips"
+            );
+            self.report(Promise::SendsAreCounted, how);
+        }
+    }
+
+    /// Whether its key and version must be there once every fault is over.
+    pub fn is_owed(&self, index: usize, is_alive: impl Fn(usize) -> bool) -> bool {
+        let Content { key, version, made, .. } = self.contents[index];
+        let is_kept = |source: &Source| matches!(source.kind, Kind::Stored { keepers } if keepers.into_iter().flatten().any(&is_alive));
+        let stands = |source: &Source| {
+            let is_offered = source.kind == Kind::Published && source.ended.is_none() && !source.withdrawing;
+            source.listed.is_some() && (is_offered || is_kept(source))
+        };
+        let may_delete = |deletion: &Deletion| {
+            deletion.key == key
+                && deletion.version.is_none_or(|named| named == version)
+                && deletion.succeeded.is_none_or(|at| at >= made)
+        };
+        // Even an earlier offer may arrive later, and takes the place of one whose owner is away.
+        let may_displace = |other: usize| {
+            (self.contents[other].key, self.contents[other].version) == (key, version)
+                && other != index
+                && !self.origins(other).all(is_kept)
+        };
+        self.origins(index).all(stands)
+            && !self.deletions.iter().any(may_delete)
+            && !(0..self.contents.len()).any(may_displace)
+    }
+
+    /// Every peer has closed.
+    pub fn check_memory(&mut self) {
+        if let Some(buffer) = self.buffers.iter().position(Buffer::was_touched_after_reuse) {
+            self.report(
+                Promise::EndedMeansUntouched,
+                format!("buffer {buffer} was written after its op had ended"),
+            );
+        }
+    }
+}

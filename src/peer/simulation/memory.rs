@@ -1,0 +1,79 @@
+//! The callers' memory, and the bytes that they offer.
+
+use std::ops::Range;
+use std::sync::{Arc, LazyLock};
+
+use super::plan::VALUE_BYTES_MAX;
+use crate::layout::DType;
+use crate::memory::{Tensor, View};
+
+/// Contents are windows on the noise that start below this.
+pub(super) const OFFSET_MAX: usize = 1 << 16;
+/// What a caller writes into memory that is its own again.
+const REUSED: u8 = 0xdd;
+
+static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
+    let mut noise = vec![0; OFFSET_MAX + VALUE_BYTES_MAX];
+    blake3::Hasher::new().finalize_xof().fill(&mut noise);
+    noise
+});
+static ALL_REUSED: LazyLock<Vec<u8>> = LazyLock::new(|| vec![REUSED; VALUE_BYTES_MAX]);
+
+/// A range of the content at this offset. It differs from every other all along.
+pub(super) fn content(offset: usize, range: &Range<usize>) -> &'static [u8] {
+    &NOISE[offset..][range.clone()]
+}
+
+pub(super) fn holds(tensor: &Tensor, bytes: &[u8]) -> bool {
+    // SAFETY: the tensor is contiguous host memory, and the only thread that uses it is here.
+    unsafe { std::slice::from_raw_parts(tensor.as_ptr(), tensor.len_bytes() as usize) == bytes }
+}
+
+/// A range of a key's bytes.
+pub(super) struct Buffer {
+    pub tensor: Tensor,
+    pub range: Range<usize>,
+    /// Shared with each view of it.
+    loans: Arc<()>,
+    reused: bool,
+}
+
+impl Buffer {
+    pub fn new(range: Range<usize>, bytes: Option<&[u8]>) -> Self {
+        let tensor = Tensor::empty(DType::U8, &[range.len() as u64]).expect("a few bytes are to be had");
+        let buffer = Self { tensor, range, loans: Arc::default(), reused: false };
+        buffer.fill(bytes);
+        buffer
+    }
+
+    fn fill(&self, bytes: Option<&[u8]>) {
+        self.tensor.view().copy_from(bytes.unwrap_or(&ALL_REUSED[..self.range.len()])).expect("they fit");
+    }
+
+    /// As a shard, unless it is all of a key of this length.
+    pub fn view(&self, len: usize) -> View {
+        let (data, shape, owner) = (self.tensor.as_ptr(), self.tensor.shape(), Arc::clone(&self.loans));
+        // SAFETY: a view keeps alive the tensor in which it lies.
+        let view = unsafe { View::from_raw(data, DType::U8, shape, None, true, Some(owner)) };
+        let place = |view: View| match self.range.len() == len {
+            true => Ok(view),
+            false => view.shard(&[self.range.start as u64], &[len as u64]),
+        };
+        view.and_then(place).expect("the range lies in the key")
+    }
+
+    /// Overwrites it, as a caller may once its op or offer has ended.
+    pub fn reuse(&mut self) {
+        if !std::mem::replace(&mut self.reused, true) {
+            self.fill(None);
+        }
+    }
+
+    pub fn was_touched_after_reuse(&self) -> bool {
+        self.reused && !holds(&self.tensor, &ALL_REUSED[..self.range.len()])
+    }
+
+    pub fn is_lent(&self) -> bool {
+        Arc::strong_count(&self.loans) > 1
+    }
+}

@@ -1,0 +1,111 @@
+//! The cluster and the keys of one run. Each run has only a few kinds of work, so that they collide.
+
+use super::dice::{below, index, one_in, pick};
+
+/// Microseconds, on the world's clock.
+pub(super) type Time = u64;
+pub(super) const MILLISECOND: Time = 1000;
+pub(super) const SECOND: Time = 1000 * MILLISECOND;
+
+/// Seats are what a restarted process takes again. Those after the nodes' are the clients'.
+pub(super) const LEADER: usize = 0;
+pub(super) const JOINED: usize = 1;
+pub(super) const MACHINES: usize = 4;
+
+/// Too large to ride in a message, and so granted, copied and checked.
+const GRANTED_BYTES: usize = 66_000;
+/// Large enough for a writer to fill its slot on workers.
+pub(super) const VALUE_BYTES_MAX: usize = 540_000;
+/// The size of a simulated arena.
+const STORE_BYTES_MAX: usize = 2 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Family {
+    Published,
+    Sent,
+    Stored,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Key {
+    pub name: &'static str,
+    pub family: Family,
+    /// It is offered in shards or replicas, and so under a new version each time.
+    pub spread: bool,
+    pub len: usize,
+}
+
+impl Key {
+    pub fn is_inline(&self) -> bool {
+        self.len < GRANTED_BYTES
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Seat {
+    pub machine: usize,
+    /// The seat of the node that it connects to.
+    pub home: usize,
+}
+
+#[derive(Debug)]
+pub(super) struct Plan {
+    pub lease: Time,
+    pub stall_timeout: Time,
+    /// The mean delay of a packet, and of a step of a copy.
+    pub latency: Time,
+    pub copy_step: Time,
+    /// 1, or 2 with a joined node.
+    pub nodes: usize,
+    pub seats: Vec<Seat>,
+    pub store_bytes: u64,
+    pub spills: bool,
+    pub keys: Vec<Key>,
+    /// Of every `send`.
+    pub readers: u32,
+    pub skips: bool,
+    /// Of every 32 actions.
+    pub faults: u64,
+}
+
+impl Plan {
+    pub fn draw() -> Self {
+        let (nodes, families) = (pick(&[1, 2, 2]), [Family::Published, Family::Sent, Family::Stored]);
+        let mut seats: Vec<_> = (0..nodes).map(|machine| Seat { machine, home: LEADER }).collect();
+        for _ in 0..pick(&[2, 3, 3]) {
+            let machine = index(MACHINES);
+            seats.push(Seat { machine, home: if machine < nodes { machine } else { index(nodes) } });
+        }
+        let usual = pick(&families);
+        let key = |&name| {
+            let (family, spread) = (if one_in(4) { pick(&families) } else { usual }, one_in(3));
+            let len = match below(64) {
+                0 if family == Family::Stored => VALUE_BYTES_MAX,
+                0..32 => GRANTED_BYTES * if spread { 2 } else { 1 },
+                _ => 16 + 4 * index(400),
+            };
+            Key { name, family, spread, len }
+        };
+        let keys: Vec<_> = ["a", "b", "c"][..pick(&[1, 1, 2, 3])].iter().map(key).collect();
+        let largest = keys.iter().map(|key| key.len).max().expect("there is a key");
+        let (lease, stall_timeout) = pick(&[(1, 2), (1, 2), (1, 1), (2, 1), (2, 2)]);
+        Self {
+            lease: lease * SECOND,
+            stall_timeout: stall_timeout * SECOND,
+            latency: pick(&[100, MILLISECOND, 8 * MILLISECOND]),
+            copy_step: pick(&[200, 5 * MILLISECOND, 40 * MILLISECOND]),
+            nodes,
+            seats,
+            store_bytes: (pick(&[2, 3, 6]) * largest.next_multiple_of(64)).min(STORE_BYTES_MAX) as u64,
+            spills: usual == Family::Stored && one_in(4),
+            keys,
+            readers: pick(&[1, 1, 2]),
+            skips: one_in(3),
+            faults: pick(&[0, 2, 3, 5, 7]),
+        }
+    }
+
+    pub fn clients(&self) -> std::ops::Range<usize> {
+        self.nodes..self.seats.len()
+    }
+}
