@@ -162,7 +162,9 @@ class Slots(_Held):
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `commit`."""
-        terms = put_terms(version, meta, if_exists, evictable, ttl, self._wait, require, prefer, copies)
+        terms = put_terms(
+            version, meta, if_exists, evictable, ttl, self._wait, require, prefer, copies
+        )
         chosen = tuple(dict.fromkeys(self._tensors if keys is None else _args.strings(keys)))
         for key in chosen:
             if key not in self._tensors:

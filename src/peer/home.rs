@@ -28,8 +28,6 @@ const REFERRALS_MAX: usize = 4;
 
 /// An address that has not answered within this time is tried side by side with the next.
 const HEAD_START: Duration = Duration::from_secs(1);
-/// However short the lease, a node gets this long to answer.
-const PATIENCE_MIN: Duration = Duration::from_millis(250);
 
 /// What a peer knows of the leader that it has had.
 #[derive(Debug, Clone, Copy, Default)]
@@ -48,8 +46,9 @@ impl Bearings {
         Self { leader: None, term: welcome.term, lease: is_elected.then_some(welcome.lease) }
     }
 
+    /// How long one node has to answer.
     fn patience(&self, settings: &Settings) -> Duration {
-        self.lease.map_or(Duration::MAX, |lease| (lease / 5).max(PATIENCE_MIN)).min(settings.stall_timeout)
+        self.lease.map_or(Duration::MAX, |lease| lease / 2).min(settings.stall_timeout)
     }
 
     /// The pause after one of `last`.
@@ -169,45 +168,48 @@ pub(super) async fn join_first(settings: &Settings) -> Result<Joined> {
     }
 }
 
-/// Tries each address of the node in turn, and then the leader that one of them named earlier.
-/// A node that answers and refuses explains the most.
+/// The first address that answers is the home. If that does not lead to the leader, the others are tried,
+/// and then the leader that one of them named earlier. A node that answers and refuses explains the most.
 pub(super) async fn join(settings: &Settings, bearings: Bearings) -> Result<Joined, Miss> {
-    let (mut reasons, mut refusal, mut election) = (Vec::new(), None, None);
-    let (mut untried, mut attempts) = (settings.addresses.iter(), Vec::<(_, Pin<Box<_>>)>::new());
-    let head_start = HEAD_START.min(bearings.patience(settings) / 2);
-    loop {
-        attempts
-            .extend(untried.next().map(|address| (address, Box::pin(join_at(address, settings, bearings)))));
-        if attempts.is_empty() {
-            break;
-        }
-        let first_to_end = std::future::poll_fn(|context| {
-            let ended = attempts.iter_mut().enumerate().find_map(|(at, (_, attempt))| {
-                let Poll::Ready(result) = attempt.as_mut().poll(context) else { return None };
-                Some((at, result))
-            });
-            ended.map_or(Poll::Pending, Poll::Ready)
-        });
-        let Ok((at, result)) = tokio::time::timeout(head_start, first_to_end).await else { continue };
-        let (address, miss) = match result {
-            Ok(joined) => return Ok(joined),
-            Err(miss) => (attempts.remove(at).0, miss),
-        };
-        match miss.error.kind() {
-            ErrorKind::PeerLost | ErrorKind::Unavailable | ErrorKind::Io => {
-                reasons.push(format!("{address} ({})", miss.error));
-                election = election.or(miss.election);
+    let (mut reasons, mut refusal, mut election, mut first) = (Vec::new(), None, None, None);
+    let mut greetings = Greetings { settings, bearings, untried: settings.addresses.iter(), out: Vec::new() };
+    while let Some((address, greeted)) = greetings.next().await {
+        let (mut line, mut is_outdated) = (None, false);
+        let joined = async {
+            let greeted = greeted?;
+            let lease = Bearings::of(&greeted.1).lease;
+            let home = Home { node: greeted.1.node, store: greeted.1.store.clone() };
+            let bearings = Bearings { lease, ..bearings };
+            let joined = follow_referrals(greeted, address, settings, bearings, &mut line).await;
+            if joined.is_err() && lease.is_some() {
+                (election, is_outdated) = (lease, line.is_none());
+                first.get_or_insert((Some(home), line.take()));
             }
-            _ => refusal = refusal.or(Some(miss.error.context(format_args!("the node at {address}")))),
+            joined
+        };
+        let error = match joined.await {
+            Ok(joined) => {
+                let (home, line) = first.unwrap_or((joined.home.clone(), line));
+                return Ok(Joined { home, line, ..joined });
+            }
+            Err(error) => error,
+        };
+        match error.kind() {
+            ErrorKind::PeerLost | ErrorKind::Unavailable | ErrorKind::Io => {
+                reasons.push(format!("{address} ({error})"))
+            }
+            _ => refusal = refusal.or(Some(error.context(format_args!("the node at {address}")))),
         }
-        // Those still out began before the lease was known, and would wait too long for a frozen node.
-        if election.is_some() && bearings.lease.is_none() && untried.len() == 0 {
+        // Greetings that began before the lease was known would wait too long for a frozen node.
+        if is_outdated || (election.is_some() && bearings.lease.is_none() && greetings.untried.len() == 0) {
             break;
         }
     }
     // A node that has just named its leader knows better.
     if let Some(leader) = bearings.leader.filter(|_| election.is_none())
-        && let Ok(joined) = join_at(&leader.to_string(), settings, bearings).await
+        && let address = leader.to_string()
+        && let Ok(greeted) = within(bearings.patience(settings), greet(&address, settings)).await
+        && let Ok(joined) = follow_referrals(greeted, &address, settings, bearings, &mut None).await
     {
         return Ok(Joined { home: None, line: None, ..joined });
     }
@@ -223,32 +225,63 @@ pub(super) async fn join(settings: &Settings, bearings: Bearings) -> Result<Join
     Err(Miss { error, election })
 }
 
-async fn join_at(address: &str, settings: &Settings, bearings: Bearings) -> Result<Joined, Miss> {
-    let greeted = within(bearings.patience(settings), greet(address, settings)).await;
-    let greeted = greeted.map_err(|error| Miss { error, election: None })?;
-    let lease = Bearings::of(&greeted.1).lease;
-    let joined = follow_referrals(greeted, address, settings, Bearings { lease, ..bearings }).await;
-    joined.map_err(|error| Miss { error, election: lease })
+type Greeted = (Conn, Welcome, SocketAddr);
+type Attempt<'a> = Pin<Box<dyn Future<Output = Result<Greeted>> + Send + 'a>>;
+
+/// Greets the addresses in order, and each without waiting long for those before it.
+struct Greetings<'a> {
+    settings: &'a Settings,
+    bearings: Bearings,
+    untried: std::slice::Iter<'a, String>,
+    out: Vec<(&'a str, Attempt<'a>)>,
 }
 
+impl<'a> Greetings<'a> {
+    /// The next to end.
+    async fn next(&mut self) -> Option<(&'a str, Result<Greeted>)> {
+        let patience = self.bearings.patience(self.settings);
+        loop {
+            if let Some(address) = self.untried.next() {
+                let attempt: Attempt<'a> = Box::pin(within(patience, greet(address, self.settings)));
+                self.out.push((address.as_str(), attempt));
+            }
+            if self.out.is_empty() {
+                return None;
+            }
+            let first_to_end = std::future::poll_fn(|context| {
+                let ended = self.out.iter_mut().enumerate().find_map(|(at, (_, attempt))| {
+                    let Poll::Ready(result) = attempt.as_mut().poll(context) else { return None };
+                    Some((at, result))
+                });
+                ended.map_or(Poll::Pending, Poll::Ready)
+            });
+            let ended = tokio::time::timeout(HEAD_START.min(patience / 2), first_to_end).await;
+            if let Ok((at, result)) = ended {
+                return Some((self.out.remove(at).0, result));
+            }
+        }
+    }
+}
+
+/// Leaves the connection to the first node in `line` unless that leads, or has closed it to say that another does.
 async fn follow_referrals(
-    (mut conn, mut welcome, mut at): (Conn, Welcome, SocketAddr),
+    (mut conn, mut welcome, mut at): Greeted,
     address: &str,
     settings: &Settings,
     bearings: Bearings,
+    line: &mut Option<Conn>,
 ) -> Result<Joined> {
-    let (home, mut address, mut line) =
-        (Some(Home { node: welcome.node, store: welcome.store.clone() }), address.to_owned(), None);
+    let (home, mut address) =
+        (Some(Home { node: welcome.node, store: welcome.store.clone() }), address.to_owned());
     let patience = bearings.patience(settings);
     for _ in 0..=REFERRALS_MAX {
-        ensure!(!welcome.vacant, Unavailable, "the node at {address} knows of no leader");
+        let (term, latest) = (welcome.term, bearings.term);
+        if welcome.vacant || (welcome.leader.is_none() && (1..latest).contains(&term)) {
+            line.get_or_insert(conn);
+            ensure!(welcome.vacant, Unavailable, "it leads in term {term}, and term {latest} has begun");
+            return Err(error!(Unavailable, "the node at {address} knows of no leader"));
+        }
         let Some(mut leader) = welcome.leader else {
-            let (term, latest) = (welcome.term, bearings.term);
-            ensure!(
-                term == 0 || term >= latest,
-                Unavailable,
-                "it leads in term {term}, and term {latest} has begun"
-            );
             let shares_memory = settings.transports.contains(&Transport::Shm);
             let index = match shares_memory {
                 true => within(patience, Index::open(welcome.node, term, &settings.secret)).await.ok(),
@@ -261,7 +294,7 @@ async fn follow_referrals(
                 address,
                 leader: at,
                 home,
-                line,
+                line: None,
                 watch: None,
             });
         };
@@ -269,8 +302,16 @@ async fn follow_referrals(
         if leader.ip().is_loopback() && !at.ip().is_loopback() {
             leader.set_ip(at.ip());
         }
-        (address, line) = (leader.to_string(), line.or(Some(conn)));
-        let greeted = within(patience, greet(&address, settings)).await;
+        address = leader.to_string();
+        let first = line.get_or_insert(conn);
+        let greeted = tokio::select! {
+            greeted = within(patience, greet(&address, settings)) => Some(greeted),
+            _ = first.receive::<()>(), if bearings.lease.is_some() => None,
+        };
+        let Some(greeted) = greeted else {
+            *line = None;
+            return Err(error!(Unavailable, "its leader has just changed"));
+        };
         (conn, welcome, at) =
             greeted.map_err(|error| error.context(format_args!("its leader at {address}")))?;
     }

@@ -96,6 +96,10 @@ fn lose_the_leader(signal: Signal) {
     let forever = FetchOptions::default().wait(FOREVER);
     let waiters: Vec<_> = owners.iter().map(|peer| peer.get_async(["awaited"], &forever).unwrap()).collect();
     assert_eq!(nodes.leader(&owners[0]), Some(0));
+    // It knows no other node, and has mapped the leader's index.
+    let only_the_first = PeerOptions::default().address(&nodes.addresses[0]).token(TOKEN);
+    let loner = Peer::connect(&only_the_first).unwrap();
+    assert_eq!(load::read(&loner, "outdated").unwrap(), 0);
     let load = Load::start(nodes.peer(1), nodes.peers(), &keys);
 
     let struck = Instant::now();
@@ -125,11 +129,17 @@ fn lose_the_leader(signal: Signal) {
     load::put(&newcomer, "outdated", 1, 1).unwrap();
 
     if signal == Signal::STOP {
-        // Its index still shows the old value to whoever has it mapped.
-        owners.iter().for_each(|peer| assert_eq!(load::read(peer, "outdated").unwrap(), 1));
+        // Its index and its store still show the old value.
+        let stale = loner.get_async(["outdated"], &forever).unwrap();
         nodes.processes[0].signal(Signal::CONT);
-        let options = PeerOptions::default().address(&nodes.addresses[0]).token(TOKEN);
-        let visitor = Peer::connect(&options).unwrap();
+        assert!(stale.wait(DEADLINE));
+        match stale.result() {
+            Ok(receipt) => {
+                assert_eq!(load::check("outdated", &receipt.keys[0].tensor.as_ref().unwrap().view()), 1)
+            }
+            Err(error) => assert_eq!(error.kind(), ErrorKind::Unavailable),
+        }
+        let visitor = Peer::connect(&only_the_first).unwrap();
         assert_eq!(nodes.leader(&visitor), Some(leader), "the deposed leader serves");
         let kept = visitor.get(["kept"], &FetchOptions::default().wait(DEADLINE)).unwrap();
         load::check("kept", &kept[0].view());
