@@ -177,6 +177,7 @@ pub fn write(worker: &mut Worker) {
                 if choice == 3 {
                     options.prefer = format!("number={}", dice.below(NODES.len())).parse().unwrap();
                 }
+                options.copies = if choice == 4 { 2 } else { 1 };
                 source.write(0, &bytes);
                 calls.make(Verb::Put, || peer.put([(&name, front(&source, len_bytes))], &options));
                 source.write(0, &[MARKER; SMALL]);
