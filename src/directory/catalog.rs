@@ -25,8 +25,8 @@ pub(super) struct Source {
     /// `None` for the whole tensor, which most sources are, to save the memory.
     part: Option<Box<Region>>,
     pub traits: Traits,
-    /// Readers sent here so far.
-    pub picks: u32,
+    /// Readers sent here lately.
+    pub picks: u16,
     /// Ascends in the order of listing, across leaders. Copies share theirs, and 0 is unknown.
     stamp: u64,
 }
@@ -142,6 +142,13 @@ impl Catalog {
     /// The named version of a key, or all of them, newest first.
     pub fn entries(&self, key: &str, version: Option<u64>) -> impl Iterator<Item = &Entry> + Clone {
         self.keys.entries(key, version)
+    }
+
+    /// Speeds up the lookups of these keys that are about to follow.
+    pub fn warm<'a>(&self, keys: impl ExactSizeIterator<Item = &'a Key>) {
+        if keys.len() > 1 {
+            self.keys.warm(keys);
+        }
     }
 
     pub fn entry_mut(&mut self, key: &str, version: u64) -> Option<&mut Entry> {

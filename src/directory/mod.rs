@@ -179,7 +179,10 @@ impl Directory {
             Request::Announce { listings } => self.announce(peer, listings),
             Request::Retract { offers } => offers.into_iter().for_each(|offer| self.unlist((peer, offer))),
             Request::Spent { owner, offer } => self.unlist((owner, offer)),
-            Request::Resolve { op, wants } => wants.into_iter().for_each(|want| self.resolve(peer, op, want)),
+            Request::Resolve { op, wants } => {
+                self.catalog.warm(wants.iter().map(|want| &want.key));
+                wants.into_iter().for_each(|want| self.resolve(peer, op, want));
+            }
             Request::Settle { op, indices: None } => self.settle(slots_of(peer, Some(op))),
             Request::Settle { op, indices: Some(indices) } => {
                 indices.into_iter().for_each(|index| self.settle((peer, op, index)..=(peer, op, index)));
@@ -190,6 +193,7 @@ impl Directory {
             Request::Delete(keys) => self.delete(peer, &keys),
             Request::Confirm { errand, refused } => self.confirm(peer, errand, refused),
             Request::Exists(Keys { op, first, keys, version }) => {
+                self.catalog.warm(keys.iter());
                 let found = |key: &Key| self.catalog.complete_entry(key, version).map(|entry| entry.version);
                 let versions = keys.iter().map(found).collect();
                 self.reply(peer, Reply::Exists { op, first, versions });
@@ -205,6 +209,7 @@ impl Directory {
             Request::Usage(usage) => self.cluster.set_usage(peer, usage),
             Request::Cluster(request) => self.handle_cluster_request(peer, request),
             Request::Stat(Keys { op, first, keys, version }) => {
+                self.catalog.warm(keys.iter());
                 let stats = keys.iter().map(|key| self.catalog.stat(key, version)).collect();
                 self.reply(peer, Reply::Stat { op, first, stats });
             }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::hash::BuildHasher;
+use std::hint::black_box;
 use std::ops::Bound;
 
 use hashbrown::HashTable;
@@ -56,6 +57,21 @@ impl Names {
     pub fn entries(&self, key: &str, version: Option<u64>) -> impl Iterator<Item = &Entry> + Clone {
         let versions = self.by_hash.find(hash(key), |versions| *versions.key == *key);
         versions.into_iter().flat_map(move |versions| versions.entries(version))
+    }
+
+    /// Brings the entries of a batch into the cache. Here the misses overlap; one lookup at a time, each
+    /// waits for the last.
+    pub fn warm<'a>(&self, keys: impl Iterator<Item = &'a Key>) {
+        let hashes: Vec<_> = keys.map(|key| hash(key)).collect();
+        let likely: Vec<_> =
+            hashes.into_iter().filter_map(|hash| self.by_hash.iter_hash(hash).next()).collect();
+        let likely: Vec<&Versions> = likely.into_iter().map(|versions| &**versions).collect();
+        for Versions { newest, key, .. } in &likely {
+            black_box((newest.version, newest.sources.len(), key.len()));
+        }
+        for Versions { key, .. } in likely {
+            black_box((key.bytes().next(), key.bytes().last()));
+        }
     }
 
     pub fn entry_mut(&mut self, key: &str, version: u64) -> Option<&mut Entry> {

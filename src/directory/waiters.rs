@@ -86,8 +86,11 @@ impl Directory {
         let mut lenders: smallvec::SmallVec<_> =
             found.sources.iter().map(|source| (source.owner, source.offer)).collect();
         lenders.sort_unstable();
+        if entry.sources.iter().any(|source| source.picks == u16::MAX) {
+            entry.sources.iter_mut().for_each(|source| source.picks = 0);
+        }
         for source in entry.sources.iter_mut().filter(|source| lenders.binary_search(&source.id).is_ok()) {
-            source.picks = source.picks.wrapping_add(1);
+            source.picks += 1;
         }
         if want.relay && may_borrow && !found.sources.iter().any(|source| source.traits.sent) {
             let region = want
