@@ -45,7 +45,7 @@ impl Directory {
     }
 
     fn indexed(&self, key: &str) -> Option<(Found, Contact)> {
-        let entry = self.catalog.entries(key, None).next()?;
+        let entry = self.catalog.entries(key, None).next().filter(|_| !self.is_mustering())?;
         let [source] = &entry.sources[..] else { return None };
         let owner = self.members.get(&source.id.0).filter(|_| entry.is_complete(&self.catalog.away))?;
         let found = Found {

@@ -103,7 +103,7 @@ impl Directory {
     pub fn succeed(&mut self, now: Duration, era: u64, is_heir: bool) {
         self.succession = Succession { era, since: now, is_heir, holding: is_heir, ..Succession::default() };
         self.catalog.begin_era(era);
-        let times = [self.muster(), self.lease, RETURN_WITHIN];
+        let times = [self.muster(), self.roll_call(), self.lease, RETURN_WITHIN];
         self.timers.extend(times.map(|time| (now.saturating_add(time), Timer::Succession)));
     }
 
@@ -115,13 +115,18 @@ impl Directory {
         MUSTER.min(self.lease / 2)
     }
 
+    /// The same time, allowing for what a peer may spend on an elected leader that is frozen.
+    fn roll_call(&self) -> Duration {
+        if self.mandate_end == Duration::MAX { self.muster() } else { self.lease / 2 }
+    }
+
     fn age(&self) -> Duration {
         self.now.saturating_sub(self.succession.since)
     }
 
     /// Whether healthy owners may still be on their way, with newer versions than those listed.
     pub(super) fn is_mustering(&self) -> bool {
-        self.succession.holding && self.age() < self.muster()
+        self.succession.holding && self.age() < self.roll_call()
     }
 
     /// An owner of an earlier leader is about to announce all that it has, or is `done` with that.
@@ -172,9 +177,10 @@ impl Directory {
                 (None, Some(request))
             }
             Request::Exists(ref keys)
-                if keys.keys.iter().all(|key| {
-                    !is_changed(key) && self.catalog.complete_entry(key, keys.version).is_some()
-                }) =>
+                if (keys.version.is_some() || !self.is_mustering())
+                    && keys.keys.iter().all(|key| {
+                        !is_changed(key) && self.catalog.complete_entry(key, keys.version).is_some()
+                    }) =>
             {
                 (Some(request), None)
             }
@@ -215,7 +221,8 @@ impl Directory {
         let owns = match request {
             Request::Cluster(ClusterRequest::Place { demand, .. }) => demand.cargo.is_none(),
             Request::Cluster(ClusterRequest::Enlist(_) | ClusterRequest::Reclaim { .. }) => true,
-            Request::Announce { .. } => true,
+            // Whoever carries a census has to be kept told, or the next leader would get this old one.
+            Request::Announce { .. } | Request::Return { .. } => true,
             _ => matches!(request, Request::Resume { kept, .. } if !kept.is_empty()),
         };
         if owns && self.has_era() && self.succession.owners.insert(peer) {
@@ -249,7 +256,8 @@ impl Directory {
 
     /// Ends each turn: begins or ends the hold, and tells the owners of a changed census.
     pub(super) fn review_succession(&mut self) {
-        let (age, mustered) = (self.age(), self.age() >= self.muster());
+        let age = self.age();
+        let (mustered, called) = (age >= self.muster(), age >= self.roll_call());
         let succession = &mut self.succession;
         if succession.misses_owners() && age >= RETURN_WITHIN.max(self.lease) {
             (succession.is_heir, succession.awaited) = (false, None);
@@ -259,7 +267,7 @@ impl Directory {
         }
         let awaits = match succession.awaited {
             Some(census) => !succession.is_complete(census.own.filter(|_| mustered)),
-            None => succession.is_heir && !mustered,
+            None => succession.is_heir && !called,
         };
         let holds = awaits && age < self.lease && succession.held_keys <= HELD_MAX;
         if std::mem::replace(&mut succession.holding, holds) && !holds {

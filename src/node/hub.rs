@@ -71,8 +71,8 @@ impl Hub {
         let index = index.inspect_err(|reason| tracing::debug!(%reason, "the node shows no index")).ok();
         let clock = || SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64);
         let mut directory = Directory::new(info, lease);
-        directory.succeed(Duration::ZERO, if term > 0 { term } else { clock().max(1) } * ERA_STEP, is_heir);
         directory.mandate_end = until.map_or(Duration::MAX, |until| until.saturating_duration_since(started));
+        directory.succeed(Duration::ZERO, if term > 0 { term } else { clock().max(1) } * ERA_STEP, is_heir);
         let state = Mutex::new(State {
             ended: false,
             store: None,

@@ -253,6 +253,15 @@ impl Node {
         })
     }
 
+    /// Tells an elected node that its cluster has had a leader, which it may never have heard of. If it comes
+    /// to lead, it then waits for that one's peers before it takes changes.
+    pub fn succeed(&self) -> Result<()> {
+        self.in_office(move |office| async move {
+            office.succeed();
+            Ok(())
+        })
+    }
+
     /// Ends an elected node's lead, if it has it. Another may lead once this has returned. Its store stays.
     pub fn resign(&self) -> Result<()> {
         self.in_office(move |office| async move {

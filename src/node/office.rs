@@ -72,6 +72,14 @@ impl Office {
         Ok(())
     }
 
+    /// Any term will do, since all that counts is that there was one.
+    pub fn succeed(&self) {
+        self.role.send_if_modified(|(latest, _)| {
+            *latest = (*latest).max(1);
+            false
+        });
+    }
+
     pub fn follow(&self, term: u64, leader: SocketAddr) -> Result<()> {
         check_term(term)?;
         let latest = self.role.borrow().0;

@@ -10,6 +10,8 @@ use std::rc::Rc;
 use super::*;
 use crate::error::{Error, ErrorKind};
 
+type Letter = (u32, Option<Message<usize>>);
+
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) enum Job {
     Read {
@@ -91,7 +93,7 @@ struct Device {
     calls: BTreeMap<Instance, (Vec<StepId>, bool)>,
     connections: BTreeMap<usize, u32>,
     /// By sender. `None` closes a connection.
-    inbox: BTreeMap<usize, VecDeque<(u32, Option<Message<usize>>)>>,
+    inbox: BTreeMap<usize, VecDeque<Letter>>,
     /// The jobs whose last call here moved the right bytes.
     intact: BTreeSet<usize>,
     ended: BTreeMap<usize, bool>,

@@ -198,9 +198,9 @@ impl Conductor<'_> {
     fn tick(&mut self) {
         std::thread::sleep(TICK);
         self.heal();
-        for number in 0..NODES.len() {
+        for (number, name) in NODES.iter().enumerate() {
             if !self.is_wounded(Victim::Node(number)) {
-                assert!(self.nodes[number].process.is_alive(), "{} has ended by itself", NODES[number]);
+                assert!(self.nodes[number].process.is_alive(), "{name} has ended by itself");
             }
         }
         for (position, (part, account)) in CAST.iter().zip(&self.ledger.accounts).enumerate() {

@@ -62,6 +62,9 @@ impl Candidate {
         let [leader, last_term] = self.etcd.get([&leader_key, &term_key])?;
         let Some(leader) = leader else {
             node.resign().map_err(|error| error.to_string())?;
+            if last_term.is_some() {
+                node.succeed().map_err(|error| error.to_string())?;
+            }
             let term = self.next_term(last_term.as_ref());
             self.etcd.write_if(
                 &[(&leader_key, 0), (&term_key, last_term.map_or(0, |entry| entry.revision))],

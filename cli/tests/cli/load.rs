@@ -14,6 +14,8 @@ use tensorwire::{DType, Error, FetchOptions, OfferOptions, Peer, PutOptions, Res
 
 use crate::processes::wait_until;
 
+type Step = Box<dyn Fn(&Tally, u64) + Send>;
+
 /// A value that rides in a message, and one that does not.
 const SIZES: [usize; 2] = [1001, 200_003];
 const REPLACED: &str = "replaced";
@@ -83,7 +85,7 @@ impl Load {
     pub fn start(writer: Peer, readers: Vec<Peer>, keys: &[String]) -> Load {
         let tally = Arc::<Tally>::default();
         put(&writer, REPLACED, 0, 2).unwrap();
-        let repeat = |step: Box<dyn Fn(&Tally, u64) + Send>| {
+        let repeat = |step: Step| {
             let tally = Arc::clone(&tally);
             thread::spawn(move || {
                 for turn in (1..).take_while(|_| !tally.stop.load(SeqCst)) {

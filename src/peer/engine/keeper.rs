@@ -306,7 +306,7 @@ impl Engine {
     }
 
     pub(super) fn handle_values_listed(&mut self, results: Vec<(OfferId, Result<()>)>) {
-        let keeper = self.keeper();
+        let (keeper, mut expired) = (self.keeper(), Vec::new());
         for (id, result) in results {
             if keeper.relisting.remove(&id)
                 && let Err(error) = &result
@@ -318,9 +318,12 @@ impl Engine {
             if result.is_err() {
                 keeper.unlist(id);
             }
+            // A copy may expire while it waits for the others, and its retraction then finds nothing.
+            expired.extend((result.is_ok() && !keeper.store.is_listed(id)).then_some(id));
             keeper.store.release(id);
             keeper.answer(client, result.map(|()| Placement::Stored));
         }
+        expired.into_iter().for_each(|id| self.session.push(Request::Retract { offers: vec![id] }));
     }
 
     pub(super) fn hold_values(&mut self, values: &[OfferId], time: Duration) {

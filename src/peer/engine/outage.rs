@@ -70,11 +70,9 @@ impl Engine {
         for op in self.ops.ids() {
             match self.ops.work(op) {
                 Some(Work::Query | Work::List(..)) => self.ops.fail_rest(op, error),
-                Some(Work::Fetch(fetch)) if self.outage.spared.binary_search(&op).is_ok() => {
-                    if !self.session.is_elected() && !fetch.is_waiting() {
-                        self.fail_unresolved(op, error)
-                    }
-                }
+                Some(Work::Fetch(fetch))
+                    if self.outage.spared.binary_search(&op).is_ok()
+                        && (self.session.is_elected() || fetch.is_waiting()) => {}
                 Some(Work::Fetch(_)) => self.fail_unresolved(op, error),
                 Some(Work::Put(_)) => self.fail_unvetted(op, error),
                 _ => {}
