@@ -58,7 +58,6 @@ mod os;
 mod peer;
 mod placement;
 #[cfg(test)]
-#[allow(dead_code)]
 mod planted;
 mod store;
 mod transport;

@@ -5,7 +5,6 @@ mod fd;
 pub(crate) mod fork;
 mod poll;
 #[cfg(test)]
-#[allow(dead_code)]
 pub(crate) mod simulated;
 pub(crate) mod socket;
 pub(crate) mod thread;

@@ -251,7 +251,6 @@ impl Driver {
 
     /// One without threads, whose engine runs only when it is called.
     #[cfg(test)]
-    #[allow(dead_code)]
     pub fn simulated(shared: Arc<Shared>, setup: Arc<Setup>) -> Self {
         Self { shared, setup, threads: Mutex::new(None) }
     }

@@ -102,7 +102,6 @@ impl Drop for Watch {
 
 impl Joined {
     #[cfg(test)]
-    #[allow(dead_code)]
     pub fn simulated(link: Link, welcome: Welcome, home: Option<Home>) -> Self {
         let (address, leader) = ("the simulated leader".into(), ([0; 4], 0).into());
         Self { link, welcome, address, leader, index: None, home, line: None, watch: None }

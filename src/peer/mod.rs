@@ -14,7 +14,6 @@ mod reservation;
 mod route;
 mod setup;
 #[cfg(test)]
-#[allow(dead_code)]
 mod simulation;
 mod storing;
 mod support;
