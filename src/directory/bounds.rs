@@ -5,8 +5,8 @@
 use super::{ClusterRequest, Keys, Listing, NodeInfo, Request};
 use crate::error::{Result, ensure};
 use crate::limits::{
-    AVOIDED_MAX, BATCH_KEYS_MAX, DIMS_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, NODES_MAX, READERS_MAX,
-    RESOURCE_NAME_BYTES_MAX, RESOURCES_MAX, SELECTOR_BYTES_MAX, SLOTS_MAX, VERSION_MAX,
+    AVOIDED_MAX, BATCH_KEYS_MAX, DIMS_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, META_BYTES_MAX, NODES_MAX,
+    READERS_MAX, RESOURCE_NAME_BYTES_MAX, RESOURCES_MAX, SELECTOR_BYTES_MAX, SLOTS_MAX, VERSION_MAX,
 };
 use crate::placement::{Labels, Resources};
 
@@ -29,6 +29,8 @@ fn sound_keys(Keys { first, keys, .. }: &Keys) -> bool {
 
 fn sound_listing(listing: &Listing) -> bool {
     listing.version <= VERSION_MAX
+        && listing.key.len() <= KEY_BYTES_MAX
+        && listing.meta.len() <= META_BYTES_MAX
 }
 
 fn sound_resources(resources: &Resources) -> bool {
@@ -66,7 +68,12 @@ impl Request {
             }
             Self::Forsake { index, .. } => (*index as usize) < BATCH_KEYS_MAX,
             Self::Confirm { refused, .. } => few(refused),
-            Self::Vet { first, listings, .. } => few_from(*first, listings),
+            Self::Vet { first, listings, .. } => {
+                few_from(*first, listings) && listings.iter().flatten().all(sound_listing)
+            }
+            Self::List { prefix, after, .. } => {
+                prefix.len().max(after.as_deref().map_or(0, str::len)) <= KEY_BYTES_MAX
+            }
             Self::Cluster(ClusterRequest::Enlist(node)) => sound_node(node),
             Self::Cluster(ClusterRequest::Place { demand, .. }) => {
                 let size = postcard::serialize_with_flavor(demand, postcard::ser_flavors::Size::default());

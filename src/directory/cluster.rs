@@ -149,12 +149,12 @@ impl Cluster {
     /// A node that is left out sees that it is not listed.
     fn enlist(&mut self, peer: PeerId, info: NodeInfo, leased: bool) {
         let id = info.id;
+        if self.by_peer.contains_key(&peer) {
+            return;
+        }
         if id == self.leader && self.own_peer().is_none_or(|own| own == peer) {
             self.set_own_peer(peer);
-        } else if self.nodes.len() < NODES_MAX
-            && !self.nodes.contains_key(&id)
-            && !self.by_peer.contains_key(&peer)
-        {
+        } else if self.nodes.len() < NODES_MAX && !self.nodes.contains_key(&id) {
             self.by_peer.insert(peer, id);
             self.nodes.insert(id, Record { info: NodeInfo { leader: false, ..info }, peer: Some(peer) });
             if leased {

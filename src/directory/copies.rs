@@ -10,6 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{Directory, Listing, Reply, Standing};
 use crate::error::{Error, error};
 use crate::id::{OpId, PeerId};
+use crate::limits::RECORDS_MAX;
 
 /// The key of a put that a value is a copy of.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -36,8 +37,11 @@ fn given_up() -> Error {
 }
 
 impl Directory {
+    /// Past the limit, its copies are refused as they come.
     pub(super) fn open_gathering(&mut self, put: (PeerId, OpId), copies: usize) {
-        self.gatherings.0.insert(put, Gathering { copies, keys: BTreeMap::new() });
+        if self.gatherings.0.len() < RECORDS_MAX {
+            self.gatherings.0.insert(put, Gathering { copies, keys: BTreeMap::new() });
+        }
     }
 
     pub(super) fn gather(&mut self, store: PeerId, listing: Listing, origin: Origin) {
