@@ -1,0 +1,167 @@
+//! Nonsense for the directory, and from a leader.
+
+use std::time::Duration;
+
+use super::cases;
+use super::dice::nowhere;
+use super::mock::{Guarded, PATIENCE, Site, cancel, new_peer_id};
+use crate::directory::{ClusterRequest, Directory, Keys, NodeInfo, Reply, Request};
+use crate::id::{NodeId, OpId, PeerId};
+use crate::limits::{FRAME_BYTES_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, WAITERS_MAX};
+use crate::wire::message::Welcome;
+use crate::{
+    ErrorKind, FOREVER, FetchOptions, IfExists, OfferOptions, Peer, PutOptions, ReserveOptions, Transport,
+};
+
+const PEERS: u64 = 3;
+
+fn directory() -> Directory {
+    let mut directory =
+        Directory::new(NodeInfo::new(NodeId(0), String::new(), String::new()), Duration::from_secs(10));
+    for peer in (0..PEERS).map(PeerId) {
+        directory.handle_connect(Duration::ZERO, nowhere(peer));
+        directory.handle_request(Duration::ZERO, peer, Request::Renew { sent_at: Duration::ZERO });
+    }
+    directory
+}
+
+fn settle(directory: &mut Directory, now: Duration) {
+    for turn in 0.. {
+        assert!(turn < 10_000, "a timer stays due");
+        if directory.next_timeout().is_none_or(|due| due > now) {
+            break;
+        }
+        directory.handle_timeout(now);
+    }
+    while directory.poll_change().is_some() {}
+    while let Some((_, reply)) = directory.poll_reply() {
+        crate::wire::frame::encode(&reply, &mut Vec::new()).unwrap();
+    }
+}
+
+#[test]
+fn the_directory_takes_any_requests_and_forgets_those_who_made_them() {
+    cases(150, |dice| {
+        let (mut directory, mut now) = (directory(), Duration::ZERO);
+        if dice.one_in(2) {
+            directory.succeed(now, 2, dice.one_in(2));
+        }
+        for _ in 0..200 {
+            let peer = PeerId(dice.below(PEERS as usize) as u64);
+            let request = match dice.below(40) {
+                0 => {
+                    directory.handle_disconnect(now, peer);
+                    continue;
+                }
+                1..4 => {
+                    directory.handle_connect(now, nowhere(peer));
+                    continue;
+                }
+                4..8 => Request::Renew { sent_at: now },
+                8..14 => Request::Announce { listings: dice.any() },
+                14..18 => Request::Cluster(dice.any()),
+                _ => dice.any(),
+            };
+            if request.check().is_ok() {
+                directory.handle_request(now, peer, request);
+            }
+            now += Duration::from_millis(dice.pick(&[0, 0, 0, 1, 100, 2000]));
+            settle(&mut directory, now);
+        }
+        (0..PEERS).for_each(|peer| directory.handle_disconnect(now, PeerId(peer)));
+        settle(&mut directory, Duration::MAX);
+        let nodes = directory.nodes();
+        assert_eq!((nodes.len(), nodes[0].peers, nodes[0].keys, directory.next_timeout()), (1, 0, 0, None));
+    });
+}
+
+#[test]
+fn a_peer_with_too_many_keys_that_wait_for_an_owner_is_refused_until_they_end() {
+    let (mut directory, now, dice) = (directory(), Duration::ZERO, &mut super::Dice::new(0));
+    let mut listing: crate::directory::Listing = dice.any();
+    (listing.key, listing.version, listing.footprint) =
+        ("k".into(), 0, Guarded::new(false).view.layout().footprint());
+    (listing.standing, listing.traits.stored) = (crate::directory::Standing::New, true);
+    directory.handle_request(now, PeerId(0), Request::Announce { listings: vec![listing] });
+    let mut keys = vec![crate::id::Key::from("absent"); MESSAGE_ITEMS_MAX];
+    keys[0] = "k".into();
+    let refusals = |directory: &mut Directory| {
+        let keys = Keys { op: OpId(1), first: 0, keys: keys.clone(), version: None };
+        directory.handle_request(now, PeerId(1), Request::Hold { keys, time: PATIENCE });
+        let replies = std::iter::from_fn(|| directory.poll_reply());
+        let failures = replies.flat_map(|reply| {
+            if let Reply::Finished { failures, .. } = reply.1 { failures } else { Vec::new() }
+        });
+        failures.filter(|failure| failure.1.kind() == ErrorKind::LimitExceeded).count()
+    };
+    assert!((0..WAITERS_MAX / MESSAGE_ITEMS_MAX).all(|_| refusals(&mut directory) == 0));
+    assert_eq!(refusals(&mut directory), MESSAGE_ITEMS_MAX);
+    directory.handle_request(now, PeerId(0), Request::Confirm { errand: 1, refused: Vec::new() });
+    assert_eq!(refusals(&mut directory), 0);
+}
+
+#[test]
+fn a_node_hangs_up_on_requests_past_the_protocols_bounds_and_serves_the_others() {
+    let site = Site::new();
+    let honest = site.peer();
+    let keys = |first, count, len| Keys {
+        op: OpId(1),
+        first,
+        keys: vec!["k".repeat(len).into(); count],
+        version: None,
+    };
+    let giant = NodeInfo::new(NodeId(1), String::new(), "h".repeat(FRAME_BYTES_MAX - 100));
+    for request in [
+        Request::Stat(keys(0, MESSAGE_ITEMS_MAX + 1, 1)),
+        Request::Delete(keys(u32::MAX, 2, 1)),
+        Request::Exists(keys(0, 1, KEY_BYTES_MAX + 1)),
+        Request::Cluster(ClusterRequest::Enlist(Box::new(giant))),
+    ] {
+        let mut wire = site.session(&nowhere(new_peer_id()));
+        wire.send(&request);
+        assert!(wire.until(|_: Reply| None::<()>).is_none());
+        assert_eq!(honest.nodes().unwrap().len(), 1);
+    }
+}
+
+#[test]
+fn a_peer_takes_any_replies_from_its_leader() {
+    let site = Site::new();
+    cases(15, |dice| {
+        let (door, welcome) =
+            (site.listen(None), Welcome { store: Some(nowhere(PeerId(1))), ..site.greet().1 });
+        let options = site.options().address(door.address.unwrap().to_string()).transports([Transport::Tcp]);
+        let connecting = std::thread::spawn(move || Peer::connect(&options).unwrap());
+        let (mut wire, _) = door.accept();
+        wire.send(&Ok::<_, crate::Error>(welcome));
+        wire.receive::<crate::directory::Contact>().unwrap();
+        let (peer, source, target) = (connecting.join().unwrap(), Guarded::new(false), Guarded::new(false));
+        let (offer, waiting) = (|key| [(key, source.view.clone())], FetchOptions::default().wait(PATIENCE));
+        let (_held, reserve) =
+            peer.reserve_async(&ReserveOptions::default().resources("cpu=1".parse().unwrap())).unwrap();
+        let ops = [
+            peer.fetch_async([("a", target.view.clone())], &waiting.clone().relay(dice.one_in(2))),
+            peer.get_async(["a", "b"], &waiting),
+            peer.pin_async(["a"], &waiting),
+            peer.publish_async(offer("a"), &OfferOptions::default()),
+            peer.send(offer("b"), FOREVER, &OfferOptions::default()),
+            peer.put_async(offer("a"), &PutOptions::default().if_exists(IfExists::Keep)),
+            peer.stat_async(["a", "b"], None),
+            peer.list_async(""),
+            Ok(reserve),
+        ];
+        (1..=ops.len() as u64).for_each(|op| dice.learn("OpId", op));
+        (0..150).for_each(|_| wire.send(&dice.any::<Reply>()));
+        wire.send(&Reply::Revoke { errand: Some(12345), offers: Vec::new() });
+        wire.until(|request| matches!(request, Request::Confirm { errand: 12345, .. }).then_some(()));
+        peer.stats().unwrap();
+        ops.iter().for_each(|op| cancel(op.as_ref().unwrap()));
+        // The peer goes first, or it would dial a port that may be another test's by then.
+        let closing = std::thread::spawn(move || drop(peer));
+        wire.until(|_: Request| None::<()>);
+        drop(wire);
+        closing.join().unwrap();
+        target.assert_canaries_live();
+        assert_eq!(source.view.to_vec(), Guarded::CONTENTS);
+    });
+}

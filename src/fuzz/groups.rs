@@ -1,0 +1,123 @@
+//! Nonsense from another rank, over a socket and through the rings.
+
+use super::cases;
+use super::dice::nowhere;
+use super::mock::{CANARY, Guarded, PATIENCE, Site, Wire, cancel, new_peer_id};
+use crate::directory::{Join, Reply, Request};
+use crate::id::SeatId;
+use crate::layout::{DType, Stream};
+use crate::link::Rings;
+use crate::wire::group::{Content, Frame, Kind, Message, Proposal, ReduceOp, Seal, Source};
+use crate::wire::message::{Greeting, Transport};
+
+/// The rank finds this word in the mock's memory, and so reads what the mock describes.
+static SEAL: u64 = 1;
+
+struct Rank {
+    wire: Wire,
+    rings: Option<Rings>,
+}
+
+impl Rank {
+    fn say(&mut self, message: Message, attached_bytes: u64) {
+        let Some(rings) = &mut self.rings else {
+            return self.wire.send(&Frame::Message(message, vec![1; attached_bytes as usize]));
+        };
+        assert!(rings.write(&message, attached_bytes, |_| ()).unwrap());
+        self.wire.send(&Frame::Bell);
+    }
+
+    /// Returns when the other rank has dealt with all that was said, or has hung up.
+    fn catch_up(&mut self) {
+        self.rings.iter().for_each(|rings| rings.want_waking(true));
+        self.say(Message::Ping, 0);
+        while let Some(frame) = self.wire.receive() {
+            if let Frame::Message(message, bytes) = frame {
+                assert!(!bytes.contains(&CANARY));
+                if matches!(message, Message::Pong) {
+                    return;
+                }
+            }
+            let Some(rings) = &mut self.rings else { continue };
+            rings.want_waking(true);
+            if std::iter::from_fn(|| rings.take::<Message>().unwrap().map(|taken| taken.0))
+                .any(|message| matches!(message, Message::Pong))
+            {
+                return;
+            }
+        }
+    }
+}
+
+#[test]
+fn a_rank_writes_only_its_views_whatever_another_says() {
+    let site = Site::new();
+    let peer = site.peer();
+    cases(40, |dice| {
+        let (id, transport) = (new_peer_id(), dice.pick(&[Transport::Shm, Transport::Tcp]));
+        let (name, mut session) = (id.to_string(), site.session(&nowhere(id)));
+        let (group, joined) = peer.group_async(&name, 0, 2, PATIENCE).unwrap();
+        session.send(&Request::Join(Join {
+            seat: SeatId(1),
+            name: name.into(),
+            rank: 1,
+            size: 2,
+            wait: PATIENCE,
+        }));
+        let roster = session
+            .until(|reply| if let Reply::Roster { roster, .. } = reply { roster.ok() } else { None })
+            .unwrap();
+        let mut wire = site.dial(&roster[0].0, transport, Greeting::Rank { seat: roster[0].1, rank: 1 });
+        wire.receive::<crate::Result<()>>().unwrap().unwrap();
+        let rings = (transport == Transport::Shm).then(|| {
+            wire.send(&Some(Seal { address: (&raw const SEAL).addr() as u64, value: SEAL }));
+            wire.receive::<Option<Seal>>().unwrap();
+            Rings::open(&wire.0.take_fd().unwrap()).unwrap()
+        });
+        let mut mock = Rank { wire, rings };
+        joined.result().unwrap();
+
+        let (views, mut ops) = ([(); 4].map(|()| Guarded::new(false)), Vec::new());
+        ops.extend([group.recv_async(&views[0].view, 1, 0), group.send_async(&views[1].view, 1, 0)]);
+        ops.push(group.all_reduce_async(&views[2].view, ReduceOp::Sum));
+        let content = Content { dtype: Some(DType::U8), len_bytes: 8 };
+        for _ in 0..dice.below(30) {
+            let (tag, send) = (dice.pick(&[0, 1, 1 << 32]), dice.any());
+            let content = if dice.one_in(3) { dice.spoil(&content) } else { content };
+            match dice.below(6) {
+                0 => mock.say(
+                    Message::Send { tag, send, content, source: Source::Attached },
+                    content.len_bytes.min(8),
+                ),
+                1 => {
+                    let sound = Stream::contiguous((&raw const SEAL).addr() as u64, 8);
+                    let stream = Box::new(if dice.one_in(2) { dice.spoil(&sound) } else { sound });
+                    mock.say(
+                        Message::Send {
+                            tag,
+                            send,
+                            content,
+                            source: Source::Described { stream, seal: SEAL },
+                        },
+                        0,
+                    );
+                }
+                2 => mock.say(
+                    Message::Propose(Proposal {
+                        kind: Kind::AllReduce(ReduceOp::Sum),
+                        content,
+                        ..dice.any()
+                    }),
+                    0,
+                ),
+                _ => mock.say(dice.any(), dice.pick(&[0, 0, 8])),
+            }
+        }
+        mock.catch_up();
+        ops.push(group.recv_async(&views[3].view, 1, 1));
+        drop(mock);
+        ops.iter().for_each(|op| cancel(op.as_ref().unwrap()));
+        views.iter().for_each(Guarded::assert_canaries_live);
+        assert_eq!(views[1].view.to_vec(), Guarded::CONTENTS);
+    });
+}

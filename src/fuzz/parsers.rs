@@ -1,0 +1,192 @@
+//! Frames, the handshake, descriptions of views, and the texts that users type.
+
+use std::fmt::{Debug, Display};
+use std::str::FromStr;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::{Dice, cases};
+use crate::directory::{Indexed, Reply, Request};
+use crate::layout::{DType, Device, Footprint, Layout, Plan, Region, Selection, Spec, Stream};
+use crate::wire::handshake::{self, Role, Secret};
+use crate::wire::message::{Greeting, ToOwner, ToReader, Welcome};
+use crate::wire::{frame, group};
+use crate::{Labels, Resources, Selector, Transport, parse_size};
+
+fn frames_of<T: Serialize + DeserializeOwned>(dice: &mut Dice) {
+    let encoded = |message: &T| {
+        let mut bytes = Vec::new();
+        frame::encode(message, &mut bytes).map(|()| bytes).unwrap()
+    };
+    let mut bytes = encoded(&dice.any());
+    let (message, len) = frame::decode::<T>(&bytes).unwrap().unwrap();
+    assert_eq!((encoded(&message), len), (bytes.clone(), bytes.len()));
+    assert!(frame::decode::<T>(&bytes[..dice.below(len)]).unwrap().is_none());
+    for _ in 0..8 {
+        dice.damage(&mut bytes);
+        if let Some(len) = bytes.len().checked_sub(4).filter(|_| !dice.one_in(8)) {
+            bytes[..4].copy_from_slice(&(len as u32).to_le_bytes());
+        }
+        if let Ok(Some((message, len))) = frame::decode::<T>(&bytes) {
+            assert!(encoded(&message).len() <= len && len <= bytes.len());
+        }
+    }
+}
+
+#[test]
+fn every_message_survives_a_frame_and_a_damaged_one_is_refused_or_no_longer() {
+    cases(500, |dice| {
+        frames_of::<Greeting>(dice);
+        frames_of::<crate::Result<Welcome>>(dice);
+        frames_of::<Request>(dice);
+        frames_of::<Reply>(dice);
+        frames_of::<Indexed>(dice);
+        frames_of::<ToOwner>(dice);
+        frames_of::<ToReader>(dice);
+        frames_of::<group::Frame>(dice);
+    });
+}
+
+#[test]
+fn no_changed_bit_of_a_handshake_passes() {
+    let secret = Secret::new("token");
+    cases(500, |dice| {
+        let mut hellos = [(); 2].map(|()| handshake::hello(dice.bytes(32).try_into().unwrap()));
+        let mut proof = secret.prove(Role::Dialler, &hellos);
+        secret.verify(Role::Dialler, &hellos, proof).unwrap();
+        let bytes = if dice.one_in(3) { &mut proof[..] } else { &mut hellos[dice.below(2)][..] };
+        bytes[dice.below(bytes.len())] ^= 1 << dice.below(8);
+        assert!(secret.verify(Role::Dialler, &hellos, proof).is_err());
+        for hello in &hellos {
+            assert_eq!(handshake::check_hello(hello).is_ok(), hello[..6] == handshake::hello([0; 32])[..6]);
+        }
+    });
+}
+
+/// One of each kind, in the 64 bytes at `address`.
+pub fn layouts(address: u64) -> [Layout; 5] {
+    let at = |offset: u64, strides: &[i64]| {
+        Layout::strided(address + offset, DType::U8, &[4, 2], Some(strides)).unwrap()
+    };
+    [
+        at(0, &[2, 1]),
+        at(30, &[-8, 3]),
+        at(0, &[16, 1]).blocks(&[3, 0, 2, 1], 0).unwrap(),
+        Layout::stack(&[&at(0, &[4, 2]), &at(32, &[1, 8])]).unwrap(),
+        Layout::concat(&[&at(0, &[4, 2]), &at(40, &[2, 1])]).unwrap().raw(3, Some(8), None).unwrap(),
+    ]
+}
+
+fn addresses(stream: &Stream) -> Vec<u64> {
+    stream.runs(0..stream.len()).flat_map(|(address, len)| address..address + len).collect()
+}
+
+#[test]
+fn a_selection_is_refused_or_stays_inside_its_view() {
+    let layouts = layouts(4096);
+    cases(10_000, |dice| {
+        let layout = &layouts[dice.below(layouts.len())];
+        if let Ok(stream) = layout.select(&dice.any::<Selection>()) {
+            let (own, chosen) = (addresses(&layout.stream()), addresses(&stream));
+            assert!(stream.is_sound() && chosen.len() as u64 == stream.len());
+            assert!(chosen.iter().all(|address| own.contains(address)), "{stream:?}");
+        }
+    });
+}
+
+#[test]
+fn a_stream_that_counts_as_sound_gives_exactly_the_bytes_asked_for() {
+    let layouts = layouts(4096);
+    cases(10_000, |dice| {
+        let layout = &layouts[dice.below(layouts.len())];
+        let sound = layout.select(&dice.any()).unwrap_or_else(|_| layout.stream());
+        let stream: Stream = if dice.one_in(4) { dice.any() } else { dice.spoil(&sound) };
+        if stream.is_sound() && stream.len() > 0 {
+            let len = stream.len().min(100);
+            let (start, target) = (dice.pick(&[0, stream.len() - len]), Stream::contiguous(1, len));
+            assert_eq!(stream.runs(start..start + len).map(|run| run.1).sum::<u64>(), len);
+            let mut next = 1;
+            for step in stream.steps(start..start + len, &target, 0) {
+                assert!(step.target == next && (step.count == 1 || step.target_stride == step.len as i64));
+                next += step.len * step.count;
+            }
+            assert_eq!(next, 1 + len);
+        }
+    });
+}
+
+#[test]
+fn footprints_that_pass_their_check_can_be_planned() {
+    cases(5000, |dice| {
+        let (sound, offered): (Footprint, Spec) = dice.any();
+        let wanted = if dice.one_in(2) { dice.spoil(&sound) } else { sound };
+        if wanted.check().is_err() || offered.checked_bytes().is_err() {
+            return;
+        }
+        let Ok(plan) = Plan::new(&wanted, &offered) else { return };
+        let mut regions: Vec<Region> = dice.any();
+        regions.retain(|region| region.fits(&offered.shape));
+        regions.push(Region::whole(&offered.shape));
+        let pieces = plan.cover(regions.iter()).expect("the whole tensor covers any part");
+        assert_eq!(pieces.is_empty(), wanted.region.volume() == 0);
+        pieces.iter().for_each(|piece| drop(plan.selections(piece, &regions[piece.source], &[])));
+    });
+}
+
+fn text(dice: &mut Dice, samples: &[&str]) -> String {
+    let mut bytes = dice.pick(samples).as_bytes().to_vec();
+    for _ in 0..dice.below(3) {
+        let word = dice.pick(&[
+            "\"",
+            "\\",
+            ",",
+            "(",
+            " in ",
+            "!",
+            "=",
+            "\u{e9}",
+            "-",
+            ".",
+            ":",
+            "e9",
+            "99999999999999999999",
+        ]);
+        let at = dice.below(bytes.len() + 1);
+        bytes.splice(at..at, word.bytes());
+    }
+    if dice.one_in(3) {
+        dice.damage(&mut bytes);
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+fn is_refused_or_survives_being_shown<T>(text: &str)
+where
+    T: FromStr<Err = crate::Error> + Display + PartialEq + Debug,
+{
+    match text.parse::<T>() {
+        Ok(value) => assert_eq!(value.to_string().parse(), Ok(value), "{text:?}"),
+        Err(error) => assert_eq!(error.kind(), crate::ErrorKind::InvalidArgument, "{text:?}"),
+    }
+}
+
+#[test]
+fn texts_are_refused_or_mean_one_thing() {
+    cases(3000, |dice| {
+        is_refused_or_survives_being_shown::<Selector>(&text(dice, &["a in (b,\"c d\"), !e", "a>1,b!=c"]));
+        is_refused_or_survives_being_shown::<Labels>(&text(dice, &["a=b,c=\"d \\\" e\""]));
+        is_refused_or_survives_being_shown::<Resources>(&text(dice, &["cpu=4,gpu=0.5"]));
+        is_refused_or_survives_being_shown::<DType>(&text(dice, &["float32"]));
+        is_refused_or_survives_being_shown::<Device>(&text(dice, &["cuda:1", "cpu"]));
+        is_refused_or_survives_being_shown::<Transport>(&text(dice, &["tcp"]));
+        let size = text(dice, &["4096", "1.5GB", "512 MiB", "7EiB"]);
+        if let Ok(len_bytes) = parse_size(&size) {
+            assert!(len_bytes <= i64::MAX as u64 && !size.contains('-'), "{size:?} is {len_bytes}");
+        }
+        let address = text(dice, &["host:1", "[::1]:2", "::1"]);
+        if let Ok((host, _)) = crate::os::socket::split("address", &address, Some(1)) {
+            assert!(!host.is_empty() && address.contains(host));
+        }
+    });
+}
