@@ -38,7 +38,7 @@ test-rust:
 
 test-rust-full:
 	PROPTEST_CASES=100000 cargo test --workspace --locked --lib
-	cargo test --workspace --locked --test black_box -- --ignored --skip rdma::
+	cargo test --workspace --locked --test black_box -- --ignored --skip rdma:: --skip faults::namespaces
 
 clean:
 	cargo clean

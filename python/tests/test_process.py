@@ -244,3 +244,111 @@ def test_a_waiting_process_is_idle(script):
         assert not op.wait(5)
         assert time.process_time() - before < 0.02 * 5
     """).finish()
+
+
+def test_ctrl_c_ends_the_store_reservations_and_joins_on_a_frozen_node(script):
+    server = script("""
+        node = tw.Node(resources={"seat": 2})
+        print(node.address)
+        input()
+    """)
+    address = server.process.stdout.readline().strip()
+    client = script(f"""{INTERRUPTING}
+        peer = tw.connect({address!r})
+        slots, held = peer.create(dict(slot=8)), peer.reserve(resources=dict(seat=1))
+        pending = peer.reserve_async(resources=dict(seat=2), wait=None)
+        print("connected")
+        input()
+        interrupted(lambda: tw.Node(join={address!r}))
+        interrupted(lambda: peer.put(dict(small=b"x")))
+        interrupted(lambda: peer.put(dict(large=bytes(1 << 20))))
+        interrupted(lambda: peer.create(dict(other=8)))
+        interrupted(slots.commit)
+        interrupted(lambda: peer.pin(["k"]))
+        interrupted(lambda: peer.exists(["k"], hold=1))
+        interrupted(lambda: peer.reserve(resources=dict(seat=1)))
+        interrupted(pending.why_pending)
+        interrupted(held.release)
+        interrupted(lambda: peer.group("ranks", rank=0, size=2))
+    """)
+    client.expect("connected")
+    stop(server.process)
+    client.tell()
+    client.finish()
+    server.process.send_signal(signal.SIGCONT)
+    server.tell()
+    server.finish()
+
+
+@both_transports
+def test_ctrl_c_ends_every_call_of_a_group_whose_other_rank_is_late(script, transport):
+    script(f"""{INTERRUPTING}
+        peers = [tw.connect(address, transports=[{transport!r}]) for _ in range(2)]
+        part, whole = np.ones(1 << 16, "float32"), np.ones(2 << 16, "float32")
+        calls = dict(
+            send=lambda group: group.send(part, 1),
+            recv=lambda group: group.recv(part, 1),
+            barrier=lambda group: group.barrier(),
+            broadcast=lambda group: group.broadcast(part, 0),
+            all_reduce=lambda group: group.all_reduce(part),
+            all_gather=lambda group: group.all_gather(whole, part),
+            reduce_scatter=lambda group: group.reduce_scatter(part, whole),
+            all_to_all=lambda group: group.all_to_all(whole, whole.copy()),
+        )
+        for name, call in calls.items():
+            interrupted(lambda: peers[0].group(name + " alone", rank=0, size=2, wait=None))
+            late = peers[1].group_async(name, rank=1, size=2)
+            with peers[0].group(name, rank=0, size=2) as group, late.result():
+                interrupted(lambda: call(group))
+        assert (part == 1).all() and (whole == 1).all()
+    """).finish()
+
+
+def test_a_script_may_end_inside_a_collective_with_slots_pins_and_a_reservation(script, reader):
+    child = script("""
+        import threading
+        peer, other = tw.connect(address), tw.connect(address)
+        peer.put({"stored": b"abc"})
+        held = peer.pin(["stored"]), peer.create({"slot": 4096}), peer.reserve(resources={"cpu": 1})
+        late = other.group_async("pair", rank=1, size=2)
+        group = peer.group("pair", rank=0, size=2)
+        ops = [group.all_reduce_async(np.ones(1000)), peer.group_async("alone", rank=0, size=2)]
+        ops.append(peer.reserve_async(require={"absent": tw.Exists()}, wait=None))
+        threading.Thread(target=group.recv_async(np.ones(3), 1).wait, daemon=True).start()
+        print("ending")
+    """)
+    child.expect("ending")
+    started = time.monotonic()
+    assert child.finish() == ""
+    assert time.monotonic() - started < 2
+    assert reader.get(["stored"])["stored"].tobytes() == b"abc"
+    (node,) = reader.nodes()
+    reader.reserve(resources={"cpu": node.resources["cpu"]}).release()
+
+
+def test_without_shared_memory_tcp_takes_over_with_one_warning_unless_shm_is_required(script, node):
+    with tw.connect(node.address) as owner:
+        owner.publish({"w": np.arange(100_000)})
+        script("""
+            import logging, queue, resource
+            records, handler = queue.SimpleQueue(), logging.Handler()
+            handler.emit = records.put
+            logging.getLogger("tensorwire").addHandler(handler)
+            logging.getLogger("tensorwire").setLevel(logging.INFO)
+            resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))
+            try:
+                tw.connect(address, transports=["shm"])
+                raise SystemExit("it connected")
+            except tw.Unsupported as error:
+                assert "shm" in str(error) and "ulimit -f" in str(error)
+
+            peer, out = tw.connect(address), np.zeros(100_000, "int64")
+            for _ in range(2):
+                assert peer.fetch({"w": out}).transports == ["tcp"]
+            assert (out == np.arange(100_000)).all()
+            # Records come in order, so this one's is the last.
+            last, warnings = tw.connect(address, transports=["tcp"]), []
+            while last.id not in (record := records.get(timeout=10)).getMessage():
+                warnings += [record.getMessage()] * (record.levelno >= logging.WARNING)
+            assert len(warnings) == 1 and "ulimit -f" in warnings[0], warnings
+        """).finish()

@@ -32,7 +32,7 @@ fn silent_strangers_neither_use_up_a_nodes_descriptors_nor_keep_others_out() {
 }
 
 #[test]
-#[ignore = "takes seconds: run `make test-faults`"]
+#[ignore = "takes a minute: run `make test-full`"]
 fn the_most_ops_that_a_peer_may_run_wait_for_room_and_are_cancelled_one_by_one() {
     on_paths(&[Path::Readv], |site| {
         let (_node, site) = site.store(MIB);
