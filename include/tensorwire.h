@@ -491,6 +491,35 @@ typedef struct tw_reservation {
     uint64_t id;
 } tw_reservation;
 
+// The ops that a peer had in flight at one moment.
+typedef struct tw_op_list {
+    uint64_t id;
+} tw_op_list;
+
+// An op that was in flight. Its pointers last until the list is freed.
+typedef struct tw_op_info {
+    size_t struct_size;
+    // Such as "fetch", "recv" or "all_reduce".
+    const char *verb;
+    // How long it had run, to a few milliseconds.
+    int64_t age_ns;
+    // The first of its keys that had not ended, or NULL.
+    const char *key;
+    // How many of its keys had not ended.
+    uint64_t keys_left;
+    // The name of its group, or NULL.
+    const char *group;
+    // The tag of a group's send or recv, or -1.
+    int64_t tag;
+    // "node", "offer", "owner", "reader", "store", "placement", "rank", "turn" or "device".
+    const char *waits_for;
+    // The ids of the peers that it waited for, where they are known.
+    const uint64_t *peers;
+    size_t peer_count;
+    // In a group, the rank of each of those peers; else NULL.
+    const uint32_t *ranks;
+} tw_op_info;
+
 // One region of memory from which tensors are taken.
 typedef struct tw_pool {
     uint64_t id;
@@ -526,7 +555,7 @@ typedef struct tw_log_record {
     int64_t time_ns;
     // The module, such as "tensorwire::peer".
     const char *target;
-    // The text, followed by its fields as name=value.
+    // The text, followed by its fields as name=value: one line, with control characters escaped.
     const char *message;
 } tw_log_record;
 
@@ -1413,6 +1442,17 @@ tw_status tw_op_node_resource(struct tw_op op,
                               const char **out_name,
                               double *out_total,
                               double *out_free);
+
+// Lists the ops in flight of the peer and its groups, oldest first. It asks no other process, and
+// may be called while other threads wait in those ops. Read the `*out_count` entries with
+// `tw_op_list_get`, then call `tw_op_list_free`.
+tw_status tw_peer_ops(struct tw_peer peer, struct tw_op_list *out_list, size_t *out_count);
+
+// Gives entry `index` of the list.
+tw_status tw_op_list_get(struct tw_op_list list, size_t index, struct tw_op_info *out_info);
+
+// Ends the handle. The ops that it lists go on.
+tw_status tw_op_list_free(struct tw_op_list list);
 
 // Makes an empty queue, for `tw_op_notify` or release tags. Needs no peer. Free it with
 // `tw_queue_free`.

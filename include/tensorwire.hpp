@@ -61,6 +61,7 @@ using View = Owned<tw_view, tw_view_free>;
 using Tensor = Owned<tw_tensor, tw_tensor_free>;
 // Destroying a running op cancels it and waits, so declare it after the memory that it uses.
 using Op = Owned<tw_op, tw_op_free>;
+using OpList = Owned<tw_op_list, tw_op_list_free>;
 using Queue = Owned<tw_queue, tw_queue_free>;
 using Pool = Owned<tw_pool, tw_pool_free>;
 using Request = Owned<tw_request, tw_request_free>;

@@ -59,10 +59,12 @@ mod peer;
 mod placement;
 #[cfg(test)]
 mod planted;
+mod printable;
 mod store;
 mod transport;
 mod wire;
 
+pub use directory::{Activity, Awaited, Membership, OpInfo, PeerInfo};
 pub use directory::{NodeInfo, Stat};
 pub use error::{Error, ErrorKind, Result};
 pub use group::Group;
@@ -75,6 +77,7 @@ pub use peer::{
     Queue, Receipt, Reservation, ReserveOptions, Stats, TransportStats,
 };
 pub use placement::{Labels, Resources, Selector};
+pub use printable::printable;
 pub use transport::{NicInfo, NicStats, nics};
 pub use wire::PROTOCOL_VERSION;
 pub use wire::group::ReduceOp;

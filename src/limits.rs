@@ -49,6 +49,12 @@ pub const RESERVATIONS_MAX: usize = 1 << 16;
 pub const NICS_MAX: usize = 16;
 /// The largest version. A larger one is an invalid argument.
 pub const VERSION_MAX: u64 = i64::MAX as u64;
+/// Ops, and groups, that one peer describes to a survey. It counts the other ops.
+pub const SURVEY_OPS_MAX: usize = 64;
+/// Awaited peers that it names for each of those ops.
+pub const SURVEY_PEERS_MAX: usize = 32;
+/// Bytes that it gives of a key or a group's name.
+pub const SURVEY_KEY_BYTES_MAX: usize = 256;
 
 /// Slots of pinned memory that a process has for each device and direction. Transfers wait for one.
 pub(crate) const STAGING_SLOTS: usize = 16;

@@ -7,6 +7,7 @@ mod cluster;
 mod faults;
 mod groups;
 mod harness;
+mod operations;
 mod promises;
 mod rdma;
 mod soak;

@@ -10,6 +10,7 @@ mod fetch;
 mod ls;
 mod metrics;
 mod nodes;
+mod ops;
 mod placement;
 mod publish;
 mod put;
@@ -18,6 +19,7 @@ mod rm;
 mod run;
 mod serve;
 mod terminal;
+mod top;
 mod units;
 
 use std::{io, process::ExitCode};
@@ -55,6 +57,10 @@ enum Command {
     Rm(rm::Args),
     /// List nodes, with their labels, resources and stores
     Nodes(nodes::Args),
+    /// Show nodes, peers with their traffic, and the oldest ops, live
+    Top(top::Args),
+    /// List the ops in flight of every peer, and whom each waits for
+    Ops(ops::Args),
     /// Hold slots on matching nodes while a command runs, and give it their host file
     Reserve(reserve::Args),
     /// Check each transport and the node, and say what to do about problems
@@ -75,6 +81,7 @@ fn main() -> ExitCode {
     };
     tracing_subscriber::fmt()
         .with_writer(io::stderr)
+        .fmt_fields(terminal::log_fields())
         .with_max_level(level)
         .with_target(false)
         .log_internal_errors(false)
@@ -90,6 +97,8 @@ fn main() -> ExitCode {
         Command::Ls(args) => ls::run(&args),
         Command::Rm(args) => rm::run(&args),
         Command::Nodes(args) => nodes::run(&args),
+        Command::Top(args) => top::run(&args),
+        Command::Ops(args) => ops::run(&args),
         Command::Reserve(args) => reserve::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Bench(args) => bench::run(&args),

@@ -19,7 +19,7 @@ use prometheus_client::{
     },
     registry::Registry,
 };
-use tensorwire::{Node, NodeInfo, Resources, TransportStats};
+use tensorwire::{Node, NodeInfo, Resources, TransportStats, printable};
 
 use crate::failure::{Exit, Failure, Result};
 
@@ -152,7 +152,7 @@ fn describe(registry: &mut Registry, node: &NodeInfo, nodes: usize) {
     registry.register("resource_free", "What reservations leave of a resource", amounts(&node.free));
     let labels = Series::<Gauge>::default();
     for (key, value) in node.labels.iter() {
-        labels.get_or_create(&vec![("key", key.into()), ("value", value.into())]).set(1);
+        labels.get_or_create(&vec![("key", key.into()), ("value", printable(value).into())]).set(1);
     }
     registry.register("label", "1 for each label of the node", labels);
 }

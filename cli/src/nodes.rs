@@ -5,6 +5,9 @@ use tensorwire::{Labels, NodeInfo, Selector};
 
 use crate::{connection::Connection, failure::Result, terminal, units};
 
+pub const TITLES: [&str; 11] =
+    ["ID", "ADDRESS", "HOST", "ROLE", "PEERS", "KEYS", "VALUES", "STORE", "SPILL", "FREE", "LABELS"];
+
 #[derive(clap::Args)]
 pub struct Args {
     /// Only nodes whose labels match, as in 'gpu in (A100,H100),!spot'; may be repeated
@@ -23,12 +26,10 @@ pub fn run(args: &Args) -> Result<()> {
     if args.json {
         return terminal::print_json(&nodes.iter().map(to_json).collect());
     }
-    let titles =
-        ["ID", "ADDRESS", "HOST", "ROLE", "PEERS", "KEYS", "VALUES", "STORE", "SPILL", "FREE", "LABELS"];
-    terminal::print_table(titles, nodes.into_iter().map(to_row))
+    terminal::print_table(TITLES, nodes.into_iter().map(to_row))
 }
 
-fn to_json(node: &NodeInfo) -> Value {
+pub fn to_json(node: &NodeInfo) -> Value {
     json!({
         "id": node.id.to_string(),
         "address": node.address,
@@ -47,7 +48,7 @@ fn to_json(node: &NodeInfo) -> Value {
     })
 }
 
-fn to_row(node: NodeInfo) -> [String; 11] {
+pub fn to_row(node: NodeInfo) -> [String; 11] {
     let free = node.resources.iter().map(|(name, total)| format!("{name}={}/{total}", node.free.get(name)));
     // These two have columns of their own.
     let labels =

@@ -8,6 +8,11 @@ use std::{
 };
 
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
+use tensorwire::printable;
+use tracing_subscriber::{
+    field::MakeExt,
+    fmt::{FormatFields, format::debug_fn},
+};
 
 use crate::failure::{Failure, Result};
 
@@ -25,7 +30,7 @@ pub fn print_json(value: &serde_json::Value) -> Result<()> {
     // JSON escapes only the ASCII controls by itself. The others can occur only inside strings.
     let mut text = String::new();
     for c in value.to_string().chars() {
-        if steers_terminals(c) {
+        if matches!(printable(c.encode_utf8(&mut [0; 4])), std::borrow::Cow::Owned(_)) {
             text.push_str(&format!("\\u{:04x}", u32::from(c)));
         } else {
             text.push(c);
@@ -39,6 +44,10 @@ pub fn print_table<const N: usize>(
     titles: [&str; N],
     rows: impl IntoIterator<Item = [String; N]>,
 ) -> Result<()> {
+    print(table(titles, rows))
+}
+
+pub fn table<const N: usize>(titles: [&str; N], rows: impl IntoIterator<Item = [String; N]>) -> Vec<String> {
     /// One very long cell overflows instead of widening every row.
     const WIDTH_MAX: usize = 80;
     let rows = [titles.map(String::from)].into_iter().chain(rows);
@@ -47,7 +56,7 @@ pub fn print_table<const N: usize>(
         let widths = rows.iter().map(|row| row[column].chars().count());
         widths.filter(|&width| width <= WIDTH_MAX).max().unwrap_or(0)
     });
-    print(rows.iter().map(|row| {
+    Vec::from_iter(rows.iter().map(|row| {
         let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
         cells.collect::<String>().trim_end().to_owned()
     }))
@@ -67,18 +76,59 @@ pub fn progress(len_bytes: u64) -> ProgressBar {
 }
 
 pub fn escape(text: &str) -> String {
-    let mut escaped = String::with_capacity(text.len());
-    for c in text.chars() {
-        if steers_terminals(c) {
-            escaped.extend(c.escape_default());
-        } else {
-            escaped.push(c);
-        }
-    }
-    escaped
+    printable(text).into_owned()
 }
 
-/// Control characters, and the marks that reorder or break a line.
-fn steers_terminals(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+/// Writes the fields of a log record as `name=value`, and keeps the record to one line.
+pub fn log_fields() -> impl for<'writer> FormatFields<'writer> + Send + Sync {
+    let write = debug_fn(|writer, field, value| match (field.name(), escape(&format!("{value:?}"))) {
+        ("message", text) => write!(writer, "{text}"),
+        (name, text) => write!(writer, "{name}={text}"),
+    });
+    write.delimited(" ")
+}
+
+/// The rows and columns of the terminal on stdout.
+pub fn size() -> (usize, usize) {
+    let mut size = libc::winsize { ws_row: 0, ws_col: 0, ws_xpixel: 0, ws_ypixel: 0 };
+    // SAFETY: this request writes one `winsize`, or nothing.
+    unsafe { libc::ioctl(libc::STDOUT_FILENO, libc::TIOCGWINSZ, &mut size) };
+    if size.ws_row == 0 || size.ws_col == 0 { (24, 80) } else { (size.ws_row.into(), size.ws_col.into()) }
+}
+
+/// Replaces what a terminal of this size shows, or without one, appends. False once nobody reads.
+pub fn draw(lines: &[String], size: Option<(usize, usize)>) -> Result<bool> {
+    const HOME: &str = "\x1b[H";
+    const CLEAR_LINE: &str = "\x1b[2K";
+    const CLEAR_BELOW: &str = "\x1b[J";
+    let text = match size {
+        Some((rows, columns)) => {
+            let fit =
+                |line: &String| format!("{CLEAR_LINE}{}\n", String::from_iter(line.chars().take(columns)));
+            format!("{HOME}{}{CLEAR_BELOW}", String::from_iter(lines.iter().take(rows - 1).map(fit)))
+        }
+        None => lines.join("\n") + "\n\n",
+    };
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(text.as_bytes()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(Failure::io("write to stdout", error)),
+        written => Ok(written.is_ok()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::Read;
+
+    #[test]
+    fn a_log_record_is_one_line_without_control_characters_whatever_its_fields_hold() {
+        let (hostile, (mut reader, writer)) = ("a\u{1b}[2J\nforged\u{9b}\u{202e}é", std::io::pipe().unwrap());
+        let log = tracing_subscriber::fmt()
+            .fmt_fields(super::log_fields())
+            .with_writer(std::sync::Arc::new(writer));
+        tracing::subscriber::with_default(log.finish(), || tracing::warn!(cause = %hostile, "{hostile}"));
+        let (mut line, escaped) = (String::new(), r"a\u{1b}[2J\nforged\u{9b}\u{202e}é");
+        reader.read_to_string(&mut line).unwrap();
+        assert!(line.ends_with(&format!(" {escaped} cause={escaped}\n")), "{line:?}");
+    }
 }

@@ -27,6 +27,7 @@ from tensorwire._errors import (
     Withdrawn,
 )
 from tensorwire._group import Group
+from tensorwire._insight import OpInfo
 from tensorwire._launch import init
 from tensorwire._node import Node
 from tensorwire._op import Op, Queue
@@ -60,6 +61,7 @@ __all__ = [
     "NotFound",
     "NotIn",
     "Op",
+    "OpInfo",
     "OutOfMemory",
     "Peer",
     "PeerLost",

@@ -169,6 +169,22 @@ class tw_stats(Sized):
     )
 
 
+class tw_op_info(Sized):
+    _fields_ = _fields(
+        struct_size=c_size_t,
+        verb=c_char_p,
+        age_ns=i64,
+        key=c_char_p,
+        keys_left=u64,
+        group=c_char_p,
+        tag=i64,
+        waits_for=c_char_p,
+        peers=POINTER(u64),
+        peer_count=c_size_t,
+        ranks=POINTER(u32),
+    )
+
+
 class tw_nic_stats(Sized):
     _fields_ = _fields(
         struct_size=c_size_t,
@@ -292,6 +308,9 @@ _SLOW: dict[str, tuple[Any, ...]] = {
     "tw_peer_stats": (u64, POINTER(tw_stats)),
     "tw_peer_nic_stats": (u64, c_size_t, POINTER(tw_nic_stats)),
     "tw_peer_transport_stats": (u64, u32, POINTER(tw_transport_stats)),
+    "tw_peer_ops": (u64, _U64S, POINTER(c_size_t)),
+    "tw_op_list_get": (u64, c_size_t, POINTER(tw_op_info)),
+    "tw_op_list_free": (u64,),
     "tw_peer_register": (u64, _U64S, c_size_t, _U64S),
     "tw_peer_close": (u64,),
     "tw_peer_free": (u64,),

@@ -14,6 +14,7 @@ from tensorwire._args import Batch
 from tensorwire._errors import check
 from tensorwire._group import UINT32_MAX, Group
 from tensorwire._handle import Handle
+from tensorwire._insight import OpInfo, peer_ops
 from tensorwire._op import Op, Queue
 from tensorwire._reservation import Reservation, ReserveOp, start_reserve
 from tensorwire._results import NodeInfo, Receipt, Stat, Stats, Tensors
@@ -501,6 +502,10 @@ class Peer(Handle):
     def stats(self) -> Stats:
         """The peer's present state, and the bytes that it has moved."""
         return _results.peer_stats(self._id)
+
+    def ops(self) -> builtins.list[OpInfo]:
+        """The ops in flight of this peer and its groups, oldest first, and whom each waits for."""
+        return peer_ops(self._id)
 
     def close(self) -> None:
         """Ends running ops with `Closed` and revokes all offers, so no memory is in use afterwards.

@@ -327,6 +327,7 @@ pub(crate) enum Request {
         index: u32,
         error: Error,
     },
+    Survey(super::SurveyRequest),
 }
 
 /// To a peer.
@@ -403,4 +404,5 @@ pub(crate) enum Reply {
     Stamped {
         stamps: Vec<(OfferId, u64)>,
     },
+    Survey(super::SurveyReply),
 }

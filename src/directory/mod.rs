@@ -14,6 +14,7 @@ mod message;
 mod names;
 mod rosters;
 mod succession;
+mod survey;
 #[cfg(test)]
 mod tests;
 mod waiters;
@@ -42,6 +43,8 @@ use rosters::Rosters;
 pub(crate) use rosters::{Join, Roster};
 pub(crate) use succession::Census;
 use succession::Succession;
+pub use survey::{Activity, Awaited, Membership, OpInfo, PeerInfo};
+pub(crate) use survey::{SurveyReply, SurveyRequest};
 use waiters::{Waiters, slots_of};
 
 /// How long the offers of a peer whose connection broke are kept for its return.
@@ -73,6 +76,8 @@ struct Member {
     purge_at: Option<Duration>,
     waiters: usize,
     passes: usize,
+    /// Once it has introduced itself.
+    info: Option<Box<PeerInfo>>,
 }
 
 /// Times are durations since any fixed moment.
@@ -126,6 +131,7 @@ impl Directory {
             purge_at: None,
             waiters: 0,
             passes: 0,
+            info: None,
         });
         self.catalog.away.insert(peer);
         self.set_purge(peer, None);
@@ -218,6 +224,7 @@ impl Directory {
                 self.reply(peer, Reply::List { op, stats, more });
             }
             Request::Nodes { op } => self.reply(peer, Reply::Nodes { op, nodes: self.nodes() }),
+            Request::Survey(request) => self.handle_survey(peer, request),
             Request::Join(join) => self.join(peer, &join),
             Request::Leave { seat } => self.leave(peer, seat),
             Request::Goodbye => self.depart(peer, Duration::ZERO),

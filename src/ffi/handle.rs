@@ -12,6 +12,7 @@ use super::{
     args,
     group::GroupEntry,
     guard::{Failure, Outcome},
+    insight::ListedOp,
     node::NodeEntry,
     op::OpEntry,
     status::{TW_CLOSED, TW_INVALID_HANDLE, TW_LIMIT_EXCEEDED},
@@ -89,6 +90,13 @@ pub struct tw_reservation {
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct tw_group {
+    pub id: u64,
+}
+
+/// The ops that a peer had in flight at one moment.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct tw_op_list {
     pub id: u64,
 }
 
@@ -253,6 +261,7 @@ handle!(7, tw_pool, Pool);
 handle!(8, tw_request, Arc<PoolRequest>);
 handle!(9, tw_reservation, Arc<Reservation>);
 handle!(10, tw_group, Arc<GroupEntry>);
+handle!(11, tw_op_list, Arc<[ListedOp]>);
 
 #[cfg(test)]
 mod tests {

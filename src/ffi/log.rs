@@ -60,7 +60,7 @@ pub struct tw_log_record {
     pub time_ns: i64,
     /// The module, such as "tensorwire::peer".
     pub target: *const c_char,
-    /// The text, followed by its fields as name=value.
+    /// The text, followed by its fields as name=value: one line, with control characters escaped.
     pub message: *const c_char,
 }
 
@@ -178,7 +178,7 @@ impl Subscriber for ToBuffer {
             level: level_code(event.metadata().level()),
             time: SystemTime::now(),
             target: event.metadata().target(),
-            message: line.text + &line.fields,
+            message: crate::printable(&(line.text + &line.fields)).into_owned(),
         });
     }
 

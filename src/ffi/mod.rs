@@ -35,6 +35,8 @@ mod op;
 mod receipt;
 mod reservation;
 
+mod insight;
+
 mod queue;
 
 mod pool;

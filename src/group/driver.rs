@@ -13,7 +13,7 @@ use tokio::task::AbortHandle;
 use super::call::Place;
 use super::exchange::{Attempt, Exchange, Meeting};
 use super::join::join;
-use crate::directory::{Contact, Join};
+use crate::directory::{Activity, Awaited, Contact, Join, Membership, OpInfo};
 use crate::error::{Error, Result, error};
 use crate::id::{Key, OpId, SeatId};
 use crate::link::Conn;
@@ -314,6 +314,18 @@ impl Runner for Driver {
 }
 
 impl Seated for Driver {
+    fn describe(&self, activity: &mut Activity, ops_max: usize) {
+        let (count, ops) = match &*self.lock() {
+            Phase::Joining { state, .. } => (1, vec![state.describe("join", Awaited::Rank)]),
+            Phase::Running(exchange, _) => exchange.describe(ops_max),
+            Phase::Closed(_) => return,
+        };
+        let (group, Place { rank, size }) = (self.name.to_string(), self.place);
+        activity.op_count += count as u64;
+        activity.ops.extend(ops.into_iter().map(|op| OpInfo { group: Some(group.clone()), ..op }));
+        activity.groups.push(Membership { group, rank, size });
+    }
+
     fn admit(&self, rank: u32, conn: Conn) {
         // A lower rank calls only to see that this one is there.
         if rank > self.place.rank

@@ -6,6 +6,7 @@
 mod driver;
 mod engine;
 mod home;
+mod insight;
 mod op;
 mod options;
 mod queue;
@@ -17,6 +18,7 @@ mod setup;
 mod simulation;
 mod storing;
 mod support;
+mod tally;
 
 use std::any::Any;
 use std::sync::{Arc, Mutex};
@@ -45,6 +47,7 @@ pub(crate) use receipt::Traffic;
 pub use receipt::{KeyReceipt, Receipt, Stats, TransportStats};
 pub use reservation::{Reservation, ReserveOptions};
 pub(crate) use support::{Seated, Support};
+pub(crate) use tally::{Moved, Tally};
 
 /// A client of a node. All of its methods may be called from any thread.
 ///

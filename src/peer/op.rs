@@ -12,7 +12,7 @@ use super::Queue;
 use super::driver::Shared;
 
 use super::receipt::{KeyReceipt, Receipt, Traffic};
-use crate::directory::{NodeInfo, Stat};
+use crate::directory::{Awaited, NodeInfo, OpInfo, Stat};
 use crate::error::{Error, Result, ensure};
 use crate::id::{Key, OpId};
 use crate::memory::Tensor;
@@ -62,6 +62,12 @@ pub(crate) struct OpState {
     progress: Mutex<Progress>,
     changed: Condvar,
     done: AtomicBool,
+    started: Duration,
+}
+
+/// The kernel's last tick, which costs a few loads and no look at the hardware's clock.
+fn coarse_time() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse).try_into().unwrap_or_default()
 }
 
 impl OpState {
@@ -81,7 +87,19 @@ impl OpState {
             progress: Mutex::new(progress),
             changed: Condvar::new(),
             done: AtomicBool::new(outcomes == 0),
+            started: coarse_time(),
         })
+    }
+
+    pub fn key(&self, index: usize) -> Option<String> {
+        lock(&self.progress).receipt.keys.get(index).map(|key| key.key.to_string())
+    }
+
+    /// For its runner to complete.
+    pub fn describe(&self, verb: &str, waits_for: Awaited) -> OpInfo {
+        let (verb, age) = (verb.to_owned(), coarse_time().saturating_sub(self.started));
+        let (key, keys_left, group, tag, peers, ranks) = Default::default();
+        OpInfo { verb, age, key, keys_left, group, tag, waits_for, peers, ranks }
     }
 
     fn sleep(&self, timeout: Duration) -> MutexGuard<'_, Progress> {

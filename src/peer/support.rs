@@ -10,7 +10,8 @@ use super::driver::Shared;
 use super::engine::Engine;
 use super::op::{Op, OpState};
 use super::setup::Setup;
-use crate::directory::{Contact, Join, Roster};
+use super::tally::{Tallies, Tally};
+use crate::directory::{Activity, Contact, Join, Roster};
 use crate::error::{Error, Result, error};
 use crate::id::{OfferId, OpId, SeatId};
 use crate::layout::DType;
@@ -27,22 +28,32 @@ pub(crate) trait Seated: Send + Sync {
     fn admit(&self, rank: u32, conn: Conn);
 
     fn close(&self, reason: &Error);
+
+    /// Adds itself, and the oldest `ops_max` of its ops.
+    fn describe(&self, activity: &mut Activity, ops_max: usize);
 }
 
 /// A peer's groups.
 #[derive(Debug, Default)]
-pub(super) struct Guests(Mutex<FxHashMap<SeatId, Weak<dyn Seated>>>);
+pub(super) struct Guests {
+    seats: Mutex<FxHashMap<SeatId, Weak<dyn Seated>>>,
+    pub tallies: Tallies,
+}
 
 impl Guests {
     pub fn get(&self, seat: SeatId) -> Result<Arc<dyn Seated>> {
-        lock(&self.0)
+        lock(&self.seats)
             .get(&seat)
             .and_then(Weak::upgrade)
             .ok_or_else(|| error!(PeerLost, "it has left the group"))
     }
 
+    pub fn all(&self) -> Vec<Arc<dyn Seated>> {
+        lock(&self.seats).values().filter_map(Weak::upgrade).collect()
+    }
+
     pub fn close(&self, reason: &Error) {
-        let guests = std::mem::take(&mut *lock(&self.0));
+        let guests = std::mem::take(&mut *lock(&self.seats));
         guests.values().filter_map(Weak::upgrade).for_each(|guest| guest.close(reason));
     }
 }
@@ -56,6 +67,11 @@ pub(crate) struct Support {
 impl Support {
     pub fn stall_timeout(&self) -> Duration {
         self.setup.settings.stall_timeout
+    }
+
+    /// For the bytes that a group moves by itself.
+    pub fn tally(&self) -> Arc<Tally> {
+        self.setup.guests.tallies.open()
     }
 
     pub fn may_use(&self, transport: Transport) -> bool {
@@ -73,12 +89,12 @@ impl Support {
 
     /// From here on, other ranks reach the guest, and it is closed with the peer.
     pub fn seat(&self, seat: SeatId, guest: Weak<dyn Seated>) -> Result<()> {
-        self.shared.with_engine(|_| _ = lock(&self.setup.guests.0).insert(seat, guest))
+        self.shared.with_engine(|_| _ = lock(&self.setup.guests.seats).insert(seat, guest))
     }
 
     pub async fn take_seat(&self, join: Join) -> Result<Roster> {
         // A seat that has been left meanwhile would never be freed.
-        let is_wanted = |seat| lock(&self.setup.guests.0).contains_key(&seat);
+        let is_wanted = |seat| lock(&self.setup.guests.seats).contains_key(&seat);
         let roster =
             self.shared.with_engine(|engine| is_wanted(join.seat).then(|| engine.take_seat(join)))?;
         let closed = || error!(Closed, "the group is closed");
@@ -86,7 +102,7 @@ impl Support {
     }
 
     pub fn leave(&self, seat: SeatId) {
-        lock(&self.setup.guests.0).remove(&seat);
+        lock(&self.setup.guests.seats).remove(&seat);
         let _ = self.shared.with_engine(|engine| engine.leave(seat));
     }
 

@@ -18,3 +18,4 @@ mod programs;
 mod rdma;
 mod round_trip;
 mod storing;
+mod watching;

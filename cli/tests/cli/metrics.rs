@@ -90,3 +90,13 @@ fn other_requests_and_silent_clients_hold_up_no_scrape() {
     serve("9100").fails(2, "HOST:PORT");
     node.node.stop();
 }
+
+#[test]
+fn a_label_can_neither_end_its_line_nor_reorder_it() {
+    let node = Scraped::start(&["--label", "note=\"a\u{2028}b\u{202e}é\""]);
+    let page = node.await_lines(&[r#"label{key="note",value="a\\u{2028}b\\u{202e}é"} 1"#]);
+    assert!(!page.contains(['\u{2028}', '\u{202e}']));
+    run(isolated(BINARY).args(["serve", "--listen", "127.0.0.1:0", "--label", "note=\"a\nb 1\""]))
+        .fails(2, "control");
+    node.node.stop();
+}

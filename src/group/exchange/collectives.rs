@@ -13,7 +13,7 @@ use crate::group::call::{Call, Place};
 use crate::group::schedule::{Reduction, Scheduler, Step};
 use crate::id::OpId;
 use crate::peer::{OpState, Traffic};
-use crate::wire::group::{Message, Proposal};
+use crate::wire::group::{Kind, Message, Proposal};
 
 /// Above every caller's tag. One serves, since each pair's messages are matched in order.
 const TAG: u64 = 1 << 32;
@@ -62,6 +62,14 @@ impl Collectives {
 
     pub fn is_agreeing(&self) -> bool {
         matches!(self.stage, Stage::Agreeing)
+    }
+
+    pub fn is_delegated(&self) -> bool {
+        matches!(self.stage, Stage::Delegated)
+    }
+
+    pub fn queued(&self) -> impl Iterator<Item = (Kind, &OpState)> {
+        self.queue.iter().map(|collective| (collective.call.kind(), &*collective.state))
     }
 
     pub fn can_reduce(&self) -> bool {

@@ -6,6 +6,7 @@
 
 mod collectives;
 mod delegate;
+mod insight;
 mod quick;
 mod recvs;
 mod sends;
@@ -26,7 +27,7 @@ use crate::id::OpId;
 use crate::limits::OPS_MAX;
 use crate::memory::View;
 use crate::os::Poller;
-use crate::peer::{OpState, Outcome, Queue, Receipt, Silence, Support, Traffic};
+use crate::peer::{Moved, OpState, Outcome, Queue, Receipt, Silence, Support, Tally, Traffic};
 use crate::transport::Process;
 use crate::wire::group::{Message, Proposal, Source};
 use crate::wire::message::Transport;
@@ -113,6 +114,7 @@ impl Ended {
 pub(super) struct Exchange {
     place: Place,
     support: Support,
+    tally: Arc<Tally>,
     /// Takes the id of a send or recv when the peer's op for it has ended.
     loans: Queue,
     partners: Vec<Partner>,
@@ -162,6 +164,7 @@ impl Exchange {
         let mut exchange = Self {
             partners: ranks.into_iter().map(partner).collect(),
             place,
+            tally: support.tally(),
             support,
             loans,
             sends: FxHashMap::default(),
@@ -291,6 +294,7 @@ impl Exchange {
                     && attached.len_bytes() == content.len_bytes =>
             {
                 attached.copy_to(view);
+                self.tally.count(partner.transport, Moved::Attached, content.len_bytes);
                 self.give_credit(rank, content.len_bytes);
                 return Ok(Some(Taken::Awaited));
             }

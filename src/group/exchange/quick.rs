@@ -11,7 +11,7 @@ use crate::group::call::content_of;
 use crate::id::OpId;
 use crate::link::PAYLOAD_BYTES_MAX;
 use crate::memory::View;
-use crate::peer::Receipt;
+use crate::peer::{Moved, Receipt};
 use crate::wire::group::{Message, Source};
 use crate::wire::message::Transport;
 
@@ -41,6 +41,7 @@ impl Exchange {
             return Attempt::NeedsOp;
         }
         partner.credit_bytes -= cost;
+        self.tally.count(Transport::Shm, Moved::Sent, content.len_bytes);
         self.flush_later(rank);
         self.receipt_for(content.len_bytes)
     }

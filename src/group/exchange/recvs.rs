@@ -12,7 +12,7 @@ use crate::layout::Stream;
 use crate::limits::OPS_MAX;
 use crate::memory::View;
 use crate::memory::copy::{self, Stores};
-use crate::peer::{Op, Traffic};
+use crate::peer::{Moved, Op, Traffic};
 use crate::wire::group::{Content, Message, Source};
 use crate::wire::message::Transport;
 
@@ -70,7 +70,7 @@ pub(super) struct Recv {
     // It drops first, which waits for the peer.
     stage: Stage,
     pub rank: u32,
-    tag: u64,
+    pub tag: u64,
     view: View,
     pub waiter: Waiter,
     /// The send that waits for its word.
@@ -154,6 +154,7 @@ impl Exchange {
                     .filter(|_| is_host)
                     .into_iter()
                     .for_each(|bytes| Attached::Owned(bytes).copy_to(&self.recvs[&id].view));
+                self.tally.count(transport, Moved::Attached, content.len_bytes);
                 return self.end_recv(id, Ok(Traffic::over(transport, content.len_bytes)));
             }
             (_, _, Some(lost)) => return self.end_recv(id, Err(lost)),
@@ -200,7 +201,11 @@ impl Exchange {
                 *copied_bytes = end;
                 self.copying.push_front(id);
             }
-            _ => self.end_recv(id, Ok(Traffic::over(Transport::Shm, len_bytes))),
+            _ => {
+                let moved = if rank == self.place.rank { Moved::Copied } else { Moved::Read };
+                self.tally.count(Transport::Shm, moved, len_bytes);
+                self.end_recv(id, Ok(Traffic::over(Transport::Shm, len_bytes)))
+            }
         }
         true
     }

@@ -9,7 +9,7 @@ use crate::group::call::content_of;
 use crate::id::{OfferId, OpId};
 use crate::link::PAYLOAD_BYTES_MAX;
 use crate::memory::View;
-use crate::peer::{Op, Traffic};
+use crate::peer::{Moved, Op, Traffic};
 use crate::transport::READV_RUN_BYTES_MIN;
 use crate::wire::group::{Message, Source};
 use crate::wire::message::Transport;
@@ -37,7 +37,7 @@ pub(super) struct Send {
     // It drops first, which waits for the peer.
     stage: Stage,
     pub rank: u32,
-    tag: u64,
+    pub tag: u64,
     view: View,
     pub waiter: Waiter,
 }
@@ -59,6 +59,7 @@ impl Exchange {
         } else if is_direct && is_small && partner.credit_bytes >= cost {
             partner.credit_bytes -= cost;
             let traffic = Traffic::over(partner.transport, len_bytes);
+            self.tally.count(partner.transport, Moved::Sent, len_bytes);
             if self.tell_with(rank, announce(Source::Attached), (len_bytes > 0).then_some(&view)) {
                 self.end_transfer(rank, view, waiter, Ok(traffic));
                 return id;
@@ -113,6 +114,9 @@ impl Exchange {
     pub(super) fn handle_received(&mut self, rank: u32, id: OpId, result: Result<Vec<Transport>>) {
         let Some(send) = self.sends.get(&id).filter(|send| send.rank == rank) else { return };
         let len_bytes = send.view.len_bytes();
+        if result.is_ok() && matches!(send.stage, Stage::Described) {
+            self.tally.count(Transport::Shm, Moved::Sent, len_bytes);
+        }
         self.end_send(id, result.map(|transports| Traffic::over_all(&transports, len_bytes)));
     }
 

@@ -5,7 +5,7 @@
 //! to the node, `queries` the verbs that need only that, and `ops` the table of what is running.
 //! `puts` and `tenancy` are its side of the store; `keeper` and `parked` run only in the store's own peer.
 //! Device memory takes one of the `channels`, or is staged by `outflow` and `inflow`.
-//! `guests` serves the peer's groups.
+//! `guests` serves the peer's groups, and `insight` its operator.
 //! `places`, `far_puts`, `copies`, `outage` and `relisting` are what several nodes add to that.
 
 mod channels;
@@ -16,6 +16,7 @@ mod grants;
 mod guests;
 mod handoff;
 mod inflow;
+mod insight;
 mod keeper;
 mod liveness;
 mod mailbox;
@@ -83,6 +84,7 @@ pub(super) struct Engine {
     reads: FxHashMap<ReadId, Read>,
     recently_read: RecentlyRead,
     seats: guests::Seats,
+    surveys: insight::Surveys,
     store: StoreLink,
     places: places::Places,
     keeper: Option<Box<Keeper>>,
@@ -130,6 +132,7 @@ impl Engine {
             reads: FxHashMap::default(),
             recently_read: RecentlyRead::default(),
             seats: guests::Seats::default(),
+            surveys: insight::Surveys::default(),
             unflushed: FxHashSet::default(),
             last_id: NODE,
             next_tick: now,
@@ -301,11 +304,13 @@ impl Engine {
 
     pub fn stats(&self) -> Stats {
         let links = (self.inbound.len() + self.owners.len()) as u64;
+        let mut transports = self.stats.clone();
+        self.setup.guests.tallies.add_to(&mut transports);
         Stats {
             offers: self.offers.len() as u64,
             ops: self.ops.len() as u64,
             links,
-            transports: self.stats.clone(),
+            transports,
             nics: self.setup.rdma.as_ref().map_or_else(Vec::new, Rdma::stats),
         }
     }

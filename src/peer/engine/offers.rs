@@ -157,7 +157,7 @@ impl Offers {
 
 /// A running `withdraw`.
 pub(super) struct Withdrawal {
-    offers: Vec<OfferId>,
+    pub offers: Vec<OfferId>,
     /// For each key, its offers that have not ended.
     left: Vec<u32>,
 }

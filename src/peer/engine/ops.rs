@@ -10,9 +10,9 @@ use super::fetch::Fetch;
 use super::guests::Borrow;
 use super::offers::Withdrawal;
 use super::puts::Put;
-use crate::directory::Stat;
+use crate::directory::{Awaited, OpInfo, Stat};
 use crate::error::{Error, Result, ensure, error};
-use crate::id::{OfferId, OpId};
+use crate::id::{OfferId, OpId, PeerId};
 use crate::limits::OPS_MAX;
 use crate::memory::View;
 use crate::memory::device::Loan;
@@ -40,6 +40,8 @@ struct Running {
     open: usize,
     due: Option<Instant>,
     work: Work,
+    /// Which [`Work::Query`] it is.
+    query_verb: &'static str,
 }
 
 type Outcomes = Vec<(u32, Outcome)>;
@@ -103,6 +105,7 @@ impl Ops {
                 open: outcomes,
                 due: None,
                 work: Work::Query,
+                query_verb: "query",
             };
             self.running.insert(OpId(self.last_id), running);
             self.queries += 1;
@@ -121,6 +124,27 @@ impl Ops {
         self.queries -= usize::from(matches!(running.work, Work::Query));
         (running.work, running.due) = (work, due);
         self.deadlines.extend(due.map(|due| (due, op)));
+    }
+
+    pub fn name_query(&mut self, op: OpId, verb: &'static str) {
+        self.running.entry(op).and_modify(|running| running.query_verb = verb);
+    }
+
+    pub(super) fn query_verb(&self, op: OpId) -> &'static str {
+        self.running.get(&op).map_or("", |running| running.query_verb)
+    }
+
+    pub(super) fn describe(
+        &self,
+        op: OpId,
+        verb: &str,
+        awaited: Awaited,
+        peers: Vec<PeerId>,
+    ) -> Option<OpInfo> {
+        let Running { state, ended, open, .. } = self.running.get(&op)?;
+        let key = ended.iter().position(|&ended| !ended).and_then(|index| state.key(index));
+        let keys_left = if key.is_some() { *open as u64 } else { 0 };
+        Some(OpInfo { key, keys_left, peers, ..state.describe(verb, awaited) })
     }
 
     pub(super) fn len(&self) -> usize {

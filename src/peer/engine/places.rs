@@ -58,6 +58,7 @@ impl Engine {
 
     /// `None` leaves it where it is.
     pub(in crate::peer) fn move_home(&mut self, home: Option<Home>) {
+        self.introduce();
         if let Some(Home { node, store }) = home {
             self.places.home = node;
             self.set_store(store);
@@ -86,6 +87,7 @@ impl Engine {
     }
 
     pub fn reserve(&mut self, op: OpId, demand: Demand, wait: Duration) {
+        self.ops.name_query(op, "reserve");
         self.places.claims.insert(op, (demand.resources.clone(), Slots::new()));
         self.ask_cluster(ClusterRequest::Place { op, demand: Box::new(demand), wait });
     }

@@ -13,11 +13,19 @@ use crate::peer::op::Outcome;
 impl Engine {
     pub fn query(&mut self, op: OpId, keys: &[Key], version: Option<u64>, request: impl Fn(Keys) -> Request) {
         for (first, keys) in (0..).step_by(MESSAGE_ITEMS_MAX).zip(keys.chunks(MESSAGE_ITEMS_MAX)) {
-            self.session.push(request(Keys { op, first, keys: keys.to_vec(), version }));
+            let request = request(Keys { op, first, keys: keys.to_vec(), version });
+            let verb = match request {
+                Request::Delete(_) => "delete",
+                Request::Stat(_) => "stat",
+                _ => "exists",
+            };
+            self.ops.name_query(op, verb);
+            self.session.push(request);
         }
     }
 
     pub fn skip(&mut self, op: OpId, keys: &[Key], options: &FetchOptions) {
+        self.ops.name_query(op, "skip");
         let ticket = Ticket { reader: self.setup.peer(), op: None, readers: options.readers };
         let (version, patience, mut first) = (options.version, self.stall_timeout(), 0);
         // Left on record, the skip of a key just read would take the next `send` of that name.
@@ -38,6 +46,7 @@ impl Engine {
     }
 
     pub fn nodes(&mut self, op: OpId) {
+        self.ops.name_query(op, "nodes");
         self.session.push(Request::Nodes { op });
     }
 
@@ -71,6 +80,7 @@ impl Engine {
                     .map(|stat| stat.map_or(Outcome::done(None), |stat| Outcome::Stat(Box::new(stat))));
                 self.answer(op, (first..=u32::MAX).zip(outcomes));
             }
+            Reply::Survey(reply) => self.handle_survey(reply),
             Reply::Nodes { op, nodes } => self.answer(op, [(0, Outcome::Nodes(nodes))]),
             Reply::List { op, stats, more } => {
                 let Some(Work::List(prefix, listing)) = self.ops.work(op) else { return };

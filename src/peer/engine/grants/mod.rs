@@ -106,6 +106,14 @@ impl Engine {
         }
     }
 
+    /// Each offer that is being read, or whose reader has yet to report, with that reader.
+    pub(super) fn readers_in_flight(&self) -> impl Iterator<Item = (OfferId, PeerId)> {
+        self.inbound.values().flat_map(|link| {
+            let granted = link.reads.values().flat_map(|read| &read.pieces).map(|piece| piece.offer);
+            granted.chain(link.claims.iter().map(|claim| claim.0)).map(|offer| (offer, link.reader))
+        })
+    }
+
     pub(super) fn link_from(&mut self, token: u64) -> &mut Inbound {
         self.inbound.get_mut(&token).expect("a link is dropped only between its messages")
     }

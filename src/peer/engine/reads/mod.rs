@@ -95,7 +95,7 @@ enum Stage {
 }
 
 pub(super) struct Read {
-    owner: PeerId,
+    pub owner: PeerId,
     op: OpId,
     readers: u32,
     pieces: Vec<Piece>,
