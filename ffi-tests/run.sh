@@ -108,6 +108,10 @@ for source in verbs.c views.c sizes.c bad_input.c guest.c handoff.c ranks.c grou
     check "$source builds" compile "$source" tensorwire "$program" && run_cases "$program"
 done
 
+check "the frozen header still stands" python3 frozen/abi.py "$prefix/include" "$shared"
+check "the frozen program builds" "${CC:-cc}" -std=c99 "${warnings[@]}" -O1 -Ifrozen frozen/program.c \
+    -o "$build/frozen" "-L$prefix/lib" -ltensorwire "-Wl,-rpath,$prefix/lib" && run_cases frozen
+
 if [[ -z ${DOUBLES:-} ]]; then
     skip "device memory: DOUBLES is not set"
 elif check "devices.c builds" compile devices.c tensorwire devices -I../doubles "-L$DOUBLES" -ldoubles \

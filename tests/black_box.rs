@@ -4,6 +4,7 @@
 //! a part; the tests marked `ignore` use full sizes and need about 10 GiB of memory.
 
 mod cluster;
+mod compatibility;
 mod faults;
 mod groups;
 mod harness;
