@@ -7,8 +7,6 @@
 # `dev` builds faster and runs slower. The tests all use it, so that the library is compiled once.
 export PROFILE ?= $(if $(filter check test%,$(MAKECMDGOALS)),dev,release)
 
-include $(wildcard make/*.mk)
-
 build: lib cli
 
 # The main job on this machine alone: a paged KV cache from C, then a checkpoint from the command line.
@@ -34,7 +32,7 @@ lint-rust:
 	cargo clippy --workspace --all-targets --locked -- -D warnings
 
 test-rust:
-	cargo test --workspace --locked
+	cargo test --workspace --locked --no-fail-fast
 
 test-rust-full:
 	PROPTEST_CASES=100000 cargo test --workspace --locked --lib
@@ -42,3 +40,6 @@ test-rust-full:
 
 clean:
 	cargo clean
+
+# Last, so that what they add to `test` runs after `setup`.
+include $(wildcard make/*.mk)

@@ -30,9 +30,11 @@ def fetch(peer: ctypes.c_uint64, batch: dict[Any, Any], version: object) -> Rece
         name, source = key.encode(), export(value)
         if source is None:
             return None
-        if source is not value:
+        if isinstance(source, ViewHandle):
+            view = source._id
+        else:
+            view = made
             lib.tw_view_from_dltensors(ctypes.c_void_p(_capsule.plain(source)), 1, None, made)
-        view = value._id if source is value else made
         status = lib.tw_peer_try_fetch(peer, name, view, version, found, size)
     except (BufferError, RuntimeError, TypeError, ValueError):
         return None
@@ -51,6 +53,8 @@ def _exporter(kind: type) -> Callable[[Any], object] | None:
         return lambda array: array.__dlpack__() if array.nbytes <= _BYTES_MAX else None
     if _pytorch.is_tensor(kind) and not _pytorch.is_wrapper(kind):
         return lambda tensor: (
-            _pytorch.capsules([tensor])[0] if tensor.is_cpu and tensor.nbytes <= _BYTES_MAX else None
+            _pytorch.capsules([tensor])[0]
+            if tensor.is_cpu and tensor.nbytes <= _BYTES_MAX
+            else None
         )
     return None
