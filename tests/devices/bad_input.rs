@@ -21,7 +21,8 @@ fn assert_unusable(site: &Site, device: Device, reason: &str) {
 
 #[test]
 fn a_missing_library_is_named() {
-    let bodies: [(Device, fn(&Site)); 2] = [
+    type Body = fn(&Site);
+    let bodies: [(Device, Body); 2] = [
         (Device::Cuda(0), |site| assert_unusable(site, Device::Cuda(0), "libcuda.so.1")),
         (Device::Npu(0), |site| assert_unusable(site, Device::Npu(0), "libascendcl.so")),
     ];
