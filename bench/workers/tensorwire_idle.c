@@ -1,6 +1,6 @@
 // `idle`: what a node, an owner and a reader take of a core once a large transfer has ended.
 //
-// Their link is still open, and the copy threads have been started.
+// Their link is still open, the two are the ranks of a group, and the copy threads have been started.
 
 #include <unistd.h>
 
@@ -9,11 +9,20 @@
 static const job *plan;
 static const char *address;
 
+static tw_group join(tw_peer peer, uint32_t rank) {
+    tw_group group;
+    OK(tw_peer_group(peer, "idle", rank, 2, WAIT_NS, &group));
+    OK(tw_group_barrier(group, NULL));
+    return group;
+}
+
 static void serve(void) {
     tw_peer peer = connect_to(address, transport_of(plan));
     publish_one(peer, "bulk", pool_fill(pool_new(plan->pool_bytes), plan->pool_bytes), plan->pool_bytes);
     owner_announce("", 1);
+    tw_group group = join(peer, 0);
     owner_linger();
+    OK(tw_group_free(group));
     OK(tw_peer_free(peer));
 }
 
@@ -23,6 +32,7 @@ int main(int argc, char **argv) {
     char ready;
     pid_t node = node_start(0, &address), owner = owner_start(serve, &ready, 1);
     tw_peer peer = connect_to(address, transport_of(plan));
+    tw_group group = join(peer, 1);
     uint8_t *target = pool_new(plan->pool_bytes);
     fetch_one(peer, "bulk", target, plan->pool_bytes);
     target_check(work, target);
@@ -33,6 +43,7 @@ int main(int argc, char **argv) {
                                     {"owner_share", shares[1]},
                                     {"reader_share", shares[2]},
                                     {NULL, 0}});
+    OK(tw_group_free(group));
     OK(tw_peer_free(peer));
     owner_stop(owner);
     owner_stop(node);

@@ -167,6 +167,7 @@ def test_other_threads_run_while_calls_block(node, owner):
     # Holding the GIL would allow one tick for each wait of 100 ms.
     assert len(gaps) > 50
     assert sorted(gaps)[-2] < 0.1
+    assert max(gaps) < 0.5
 
 
 def test_a_forked_child_is_refused_connects_afresh_and_leaves_its_parent_alone(script, reader):

@@ -5,9 +5,9 @@ use std::time::Duration;
 use super::cases;
 use super::dice::nowhere;
 use super::mock::{Guarded, PATIENCE, Site, cancel, new_peer_id};
-use crate::directory::{ClusterRequest, Directory, Keys, NodeInfo, Reply, Request};
-use crate::id::{NodeId, OpId, PeerId};
-use crate::limits::{FRAME_BYTES_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, WAITERS_MAX};
+use crate::directory::{ClusterRequest, Directory, Join, Keys, NodeInfo, Reply, Request};
+use crate::id::{NodeId, OpId, PeerId, SeatId};
+use crate::limits::{FRAME_BYTES_MAX, GROUPS_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, WAITERS_MAX};
 use crate::wire::message::Welcome;
 use crate::{
     ErrorKind, FOREVER, FetchOptions, IfExists, OfferOptions, Peer, PutOptions, ReserveOptions, Transport,
@@ -98,6 +98,28 @@ fn a_peer_with_too_many_keys_that_wait_for_an_owner_is_refused_until_they_end() 
     assert_eq!(refusals(&mut directory), MESSAGE_ITEMS_MAX);
     directory.handle_request(now, PeerId(0), Request::Confirm { errand: 1, refused: Vec::new() });
     assert_eq!(refusals(&mut directory), 0);
+}
+
+#[test]
+fn a_peer_in_too_many_groups_is_refused_until_it_leaves_one() {
+    let (mut directory, now) = (directory(), Duration::ZERO);
+    let join = |directory: &mut Directory, number: usize| {
+        let (seat, name) = (SeatId(number as u64), number.to_string().into());
+        directory.handle_request(
+            now,
+            PeerId(0),
+            Request::Join(Join { seat, name, rank: 0, size: 1, wait: PATIENCE }),
+        );
+        std::iter::from_fn(|| directory.poll_reply())
+            .find_map(|(_, reply)| if let Reply::Roster { roster, .. } = reply { Some(roster) } else { None })
+            .unwrap()
+            .map(drop)
+            .map_err(|error| error.kind())
+    };
+    assert!((0..GROUPS_MAX).all(|number| join(&mut directory, number).is_ok()));
+    assert_eq!(join(&mut directory, GROUPS_MAX), Err(ErrorKind::LimitExceeded));
+    directory.handle_request(now, PeerId(0), Request::Leave { seat: SeatId(0) });
+    assert_eq!(join(&mut directory, GROUPS_MAX), Ok(()));
 }
 
 #[test]

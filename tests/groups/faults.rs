@@ -64,11 +64,13 @@ fn a_killed_rank_fails_the_collectives_of_the_others_which_can_still_talk() {
 fn a_frozen_rank_is_lost_after_the_stall_timeout() {
     on_every_path(|site| {
         let (ranks, frozen) = beside(site, Site::impatient_peer, reduce_for_ever);
-        std::thread::scope(|scope| {
+        let stopped_at = std::thread::scope(|scope| {
             scope.spawn(|| survive(site, &ranks, "1.5s"));
             frozen.expect("reducing");
             frozen.stop();
+            Instant::now()
         });
+        assert!(stopped_at.elapsed() < SHORT_TIMEOUT * 6, "it took {:?}", stopped_at.elapsed());
         frozen.resume();
         frozen.join();
     });

@@ -2,6 +2,7 @@
 
 mod check;
 mod frozen;
+mod log;
 mod memory;
 mod process;
 pub mod procfs;
@@ -15,7 +16,7 @@ pub use tensorwire::{
     Tensor, Transport, View, limits,
 };
 
-pub use self::{check::*, frozen::*, memory::*, process::*, scenario::*};
+pub use self::{check::*, frozen::*, log::*, memory::*, process::*, scenario::*};
 
 pub const KIB: usize = 1 << 10;
 pub const MIB: usize = 1 << 20;

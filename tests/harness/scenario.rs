@@ -48,10 +48,15 @@ pub fn scenario(body: fn(&Site)) {
     on_paths(&[Path::Readv], body);
 }
 
-/// With `BLACK_BOX_RDMA` set, on `rdma` instead.
 #[track_caller]
 pub fn on_every_path(body: fn(&Site)) {
-    on_paths(if std::env::var_os("BLACK_BOX_RDMA").is_some() { &[Path::Rdma] } else { Path::ALL }, body);
+    on_paths_or_rdma(Path::ALL, body);
+}
+
+/// With `BLACK_BOX_RDMA` set, on `rdma` instead.
+#[track_caller]
+pub fn on_paths_or_rdma(paths: &[Path], body: fn(&Site)) {
+    on_paths(if std::env::var_os("BLACK_BOX_RDMA").is_some() { &[Path::Rdma] } else { paths }, body);
 }
 
 #[track_caller]

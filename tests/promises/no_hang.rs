@@ -64,6 +64,7 @@ fn a_stopped_owner_is_an_error_after_the_stall_timeout_and_delays_nobody_else() 
         for op in &ops[..2] {
             assert_fails(ended(op), ErrorKind::PeerLost, &["frozen", &id]);
             assert!(start.elapsed() >= SHORT_TIMEOUT / 2, "it gave up early");
+            assert!(start.elapsed() < SHORT_TIMEOUT * 4, "it gave up late");
         }
         assert_running(&ops[2]);
 
@@ -81,7 +82,7 @@ fn a_stopped_owner_is_an_error_after_the_stall_timeout_and_delays_nobody_else() 
 
 #[test]
 fn many_stopped_owners_do_not_hold_up_a_healthy_one_in_the_same_batch() {
-    on_paths(&[Path::Readv, Path::Tcp], |site| {
+    on_paths_or_rdma(&[Path::Readv, Path::Tcp], |site| {
         let keys = ["0", "1", "2", "3", "4", "5", "healthy"];
         let owners = keys.map(|key| site.spawn_owner(&[(key, LARGE)]).0);
         owners[..6].iter().for_each(Process::stop);

@@ -21,7 +21,7 @@ fn short_lease_node(site: &Site) -> (Node, Site) {
 
 #[test]
 fn keys_go_when_a_lease_lapses_and_return_with_their_owner_unless_deleted() {
-    on_paths(&[Path::Mapped, Path::Tcp], |site| {
+    on_paths_or_rdma(&[Path::Mapped, Path::Tcp], |site| {
         let (_node, site) = short_lease_node(site);
         let offers = [("kept", LARGE), ("deleted", SMALL), ("deleted later", LARGE)];
         let (owner, _) = site.spawn_owner(&offers);
@@ -76,7 +76,7 @@ fn an_idle_owner_and_a_waiting_reader_outlast_their_lease_and_stall_timeout() {
         site.read(&reader, "early", LARGE);
         let target = site.target(LARGE);
         let waiter = reader.fetch_async([("late", target.view())], &waiting()).unwrap();
-        assert!(!waiter.wait(SHORT_TIMEOUT * 3 / 2));
+        assert!(!waiter.wait(SHORT_TIMEOUT * 3));
 
         site.read(&reader, "early", LARGE);
         site.publish(&owner, "late", 0, LARGE);
@@ -87,7 +87,7 @@ fn an_idle_owner_and_a_waiting_reader_outlast_their_lease_and_stall_timeout() {
 
 #[test]
 fn peers_announce_themselves_and_their_keys_to_a_node_restarted_on_the_same_port() {
-    on_paths(&[Path::Mapped, Path::Tcp], |site| {
+    on_paths_or_rdma(&[Path::Mapped, Path::Tcp], |site| {
         let (mut node, site) = spawn_node(site, &private_address(), SHORT_TIMEOUT);
         let [owner, veteran] = site.peers();
         let source = site.source("published", 7, LARGE);
@@ -178,7 +178,7 @@ fn a_reader_paused_for_longer_than_every_timeout_blames_nobody_and_finishes() {
         });
         reader.expect("reading");
         reader.stop();
-        std::thread::sleep(SHORT_TIMEOUT * 3 / 2);
+        std::thread::sleep(SHORT_TIMEOUT * 3);
         reader.resume();
         reader.finish();
     });
@@ -186,7 +186,7 @@ fn a_reader_paused_for_longer_than_every_timeout_blames_nobody_and_finishes() {
 
 #[test]
 fn an_owner_cut_off_from_its_node_stops_granting_when_its_lease_ends() {
-    on_paths(&[Path::Mapped, Path::Tcp], |site| {
+    on_paths_or_rdma(&[Path::Mapped, Path::Tcp], |site| {
         let (node, site) = spawn_node(site, "127.0.0.1:0", SHORT_TIMEOUT);
         let (owner, reader) = (site.peer(), site.impatient_peer());
         site.publish(&owner, "weights", 0, LARGE);

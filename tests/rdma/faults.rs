@@ -45,6 +45,7 @@ fn assert_stays_untouched(site: &Site, target: &Buffer, wires: [Wire; 2]) {
 fn a_cut_rail_hands_its_work_to_the_other_and_is_used_again_when_it_returns(site: &Site) {
     let (owner, reader) = (spawn_owner(site, LEN_BYTES), impatient_reader(site, &[Transport::Rdma]));
     let Underway { wires: [cut, spared], target, op } = start_reading(site, &reader);
+    let warnings = Warnings::collect();
     Wire::sever(std::slice::from_ref(&cut));
     assert!(!op.is_done());
     drop(spared);
@@ -52,6 +53,7 @@ fn a_cut_rail_hands_its_work_to_the_other_and_is_used_again_when_it_returns(site
     assert_eq!(ended(&op).unwrap().transports, [Transport::Rdma]);
     target.assert_holds(Payload::of("large", 0));
     assert_eq!(counts(&reader, |nic| nic.failures)[1], 0);
+    warnings.assert_one_says(&["a rail has failed", "rxe2 to rxe0"]);
     drop(cut);
     use_both_rails(site, &reader);
     owner.finish();
@@ -72,8 +74,10 @@ fn with_both_rails_cut_tcp_takes_over_until_they_return(site: &Site) {
     let (owner, reader) =
         (spawn_owner(site, LEN_BYTES), impatient_reader(site, &[Transport::Rdma, Transport::Tcp]));
     let Underway { wires, target, op } = start_reading(site, &reader);
+    let warnings = Warnings::collect();
     Wire::sever(&wires);
     assert_eq!(ended(&op).unwrap().transports, [Transport::Tcp]);
+    warnings.assert_one_says(&["falling back", "rdma", "tcp"]);
     target.assert_holds(Payload::of("large", 0));
     let transports = || reader.get_async(["small"], &waiting()).unwrap().result().unwrap().transports.clone();
     assert_eq!(transports(), [Transport::Tcp]);

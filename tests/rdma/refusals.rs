@@ -11,6 +11,7 @@ guest_tests! {
     ; full:
     a_port_whose_first_gid_has_no_path_uses_its_second,
     the_settings_of_a_nic_are_obeyed_or_refused,
+    a_missing_library_is_named_with_the_fix,
 }
 
 #[test]
@@ -20,6 +21,13 @@ fn a_nic_that_is_misspelt_or_missing_is_an_error_on_any_machine() {
         let connect = |nic: &str| Peer::connect(&options.clone().nics([nic]));
         assert_fails(connect("mlx5_0/mtu=1500"), ErrorKind::InvalidArgument, &["mlx5_0/mtu=1500", "4096"]);
         assert_fails(connect("absent0"), ErrorKind::Unsupported, &["rdma cannot be used"]);
+        if std::fs::read_dir("/sys/class/infiniband").map_or(true, |mut devices| devices.next().is_none()) {
+            assert_fails(
+                Transport::Rdma.probe(),
+                ErrorKind::Unsupported,
+                &["needs an InfiniBand or RoCE device"],
+            );
+        }
         assert_fails(
             Node::start(&NodeOptions::default().nics(["absent0"])),
             ErrorKind::Unsupported,
@@ -44,12 +52,13 @@ fn a_registration_past_the_locked_memory_limit_names_the_size_the_limit_and_the_
         site.read(&strict, "small", LARGE);
 
         let lenient = Peer::connect(&options.transports([Transport::Rdma, Transport::Tcp])).unwrap();
-        let target = site.target(LEN_BYTES);
+        let (target, warnings) = (site.target(LEN_BYTES), Warnings::collect());
         assert_eq!(
             lenient.fetch([("large", target.view())], &waiting()).unwrap().transports,
             [Transport::Tcp]
         );
         target.assert_holds(Payload::of("large", 0));
+        warnings.assert_one_says(MENTIONS);
 
         site.publish(&strict, "unpinnable", 0, LEN_BYTES);
         parent.expect("finish");
@@ -155,4 +164,15 @@ fn the_settings_of_a_nic_are_obeyed_or_refused(site: &Site) {
     let (reader, before) = (connect("rxe2:1/mtu=1024/tclass=106/sl=3/pkey=0").unwrap(), packets());
     site.read(&reader, "key", MIB);
     assert!(packets()[2] - before[2] >= MIB / 1024);
+}
+
+fn a_missing_library_is_named_with_the_fix(site: &Site) {
+    // SAFETY: the scenario's only other threads are those of an idle node.
+    unsafe { std::env::set_var("TENSORWIRE_VERBS_LIBRARY", "./missing.so") };
+    site.spawn(|site, _| {
+        let mentions = ["./missing.so", "install rdma-core"];
+        assert_fails(Transport::Rdma.probe(), ErrorKind::Unsupported, &mentions);
+        assert_fails(Peer::connect(&site.options()), ErrorKind::Unsupported, &mentions);
+    })
+    .join();
 }

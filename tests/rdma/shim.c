@@ -15,13 +15,17 @@ atomic_int removed_nic = -1;
 atomic_int pinning_ms, pinning;
 // The kernel does not copy pinned pages for a forked child.
 atomic_int old_kernel;
+// The longest message, if not 0. Soft-RoCE's own is longer than any request.
+atomic_int message_bytes_max;
 
 static int is_removed(struct ibv_context *context) {
     return ibv_get_device_name(context->device)[3] - '0' == removed_nic;
 }
 
 int(ibv_query_port)(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *attributes) {
-    return is_removed(context) ? EIO : REAL(ibv_query_port)(context, port, attributes);
+    int status = is_removed(context) ? EIO : REAL(ibv_query_port)(context, port, attributes);
+    if (message_bytes_max) ((struct ibv_port_attr *)attributes)->max_msg_sz = (uint32_t)message_bytes_max;
+    return status;
 }
 
 enum ibv_fork_status ibv_is_fork_initialized(void) {

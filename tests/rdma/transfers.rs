@@ -6,11 +6,13 @@ use rustix::mm::{self, MapFlags, ProtFlags};
 use tensorwire::PutOptions;
 
 use super::fabric::*;
+use super::shim::{self, with_shim};
 use crate::harness::*;
 
 guest_tests! {
     a_shuffled_paged_cache_takes_one_request_for_each_run_and_no_registration,
     a_tensor_above_the_message_limit_is_split_over_both_rails,
+    no_request_is_longer_than_a_short_message_limit,
     short_runs_on_either_side_are_packed,
     new_memory_at_an_old_address_is_read_and_written_afresh,
     the_store_takes_and_gives_values,
@@ -93,6 +95,16 @@ fn a_tensor_above_the_message_limit_is_split_over_both_rails(site: &Site) {
     assert_eq!(total(&reader, |nic| nic.packed_bytes), 0);
     site.assert_path_taken(&reader);
     owner.finish();
+}
+
+fn no_request_is_longer_than_a_short_message_limit(site: &Site) {
+    with_shim(site, |site, _| {
+        shim::set(c"message_bytes_max", 128 * KIB as i32);
+        let (owner, reader) = (owner(site), reader(site));
+        site.publish(&owner, "key", 0, MIB);
+        site.read(&reader, "key", MIB);
+        assert_eq!((total(&reader, |nic| nic.requests), total(&reader, |nic| nic.packed_bytes)), (8, 0));
+    });
 }
 
 fn short_runs_on_either_side_are_packed(site: &Site) {

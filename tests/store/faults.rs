@@ -137,7 +137,7 @@ fn a_writer_stopped_in_the_middle_of_a_put_delays_nobody_and_finishes_later() {
 
 #[test]
 fn a_reader_in_flight_finishes_on_the_old_value_and_a_killed_one_gives_it_back() {
-    on_paths(&[Path::Mapped, Path::Tcp], |site| {
+    on_paths_or_rdma(&[Path::Mapped, Path::Tcp], |site| {
         let peer = site.peer();
         until_caught(|key| {
             site.put(&peer, key, 0, LONG_READ);

@@ -11,7 +11,7 @@ pub const UNITS: [usize; 2] = [4 * KIB, 256 * KIB];
 /// A peer that maps the arena, and one that cannot.
 #[track_caller]
 pub fn near_and_far(body: fn(&Site)) {
-    on_paths(&[Path::Readv, Path::Tcp], body);
+    on_paths_or_rdma(&[Path::Readv, Path::Tcp], body);
 }
 
 /// The same as `PutOptions::default()`, for a test that does not want `wait` to run out.

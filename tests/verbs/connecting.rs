@@ -101,6 +101,24 @@ fn an_owner_that_advertises_a_dead_address_is_an_error_that_shows_it() {
 }
 
 #[test]
+fn a_peer_that_has_taken_over_an_owners_address_gives_none_of_its_own_bytes() {
+    on_paths(&[Path::Tcp], |site| {
+        let address =
+            std::net::TcpListener::bind(private_address()).unwrap().local_addr().unwrap().to_string();
+        let owner = Peer::connect(&site.options().advertise(&address)).unwrap();
+        let heir = Peer::connect(&site.options().listen(&address)).unwrap();
+        // Each is its peer's first offer.
+        site.publish(&owner, "weights", 0, LARGE);
+        site.publish(&heir, "other", 0, LARGE);
+        let (reader, target) = (site.peer(), site.target(LARGE));
+        let outcome = promptly(|| reader.fetch([("weights", target.view())], &waiting()));
+        assert_fails(outcome, ErrorKind::PeerLost, &["weights", "another peer now has its address"]);
+        target.assert_untouched();
+        site.read(&reader, "other", LARGE);
+    });
+}
+
+#[test]
 fn variables_are_the_defaults_of_options_and_options_win() {
     scenario(|site| {
         let child = site.spawn(|site, _| {

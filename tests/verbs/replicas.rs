@@ -22,6 +22,21 @@ fn a_key_stays_readable_until_its_last_replica_goes() {
 }
 
 #[test]
+fn a_replica_past_the_limit_is_refused_and_the_key_stays() {
+    scenario(|site| {
+        let (peer, rows) = (site.peer(), limits::SOURCES_MAX as u64);
+        let source = site.source("weights", 0, limits::SOURCES_MAX);
+        let row = |row| {
+            ("weights", source.strided(row as usize, DType::U8, &[1], &[1]).shard(&[row], &[rows]).unwrap())
+        };
+        peer.publish((0..rows).map(row), &version(0)).unwrap();
+        let outcome = site.peer().publish([("weights", source.view())], &version(0).replica(true));
+        assert_fails(outcome, ErrorKind::LimitExceeded, &["weights", &rows.to_string()]);
+        site.read(&site.peer(), "weights", limits::SOURCES_MAX);
+    });
+}
+
+#[test]
 fn a_replica_of_another_shape_is_refused() {
     scenario(|site| {
         let [first, second] = site.peers();

@@ -96,6 +96,31 @@ fn one_call_takes_1_000_000_blocks() {
 }
 
 #[test]
+fn a_fetch_of_100_000_blocks_is_submitted_without_waiting_for_its_owner() {
+    const SHAPE: [u64; 2] = [100_000, 256];
+    const LEN_BYTES: usize = (SHAPE[0] * SHAPE[1]) as usize;
+    on_every_path(|site| {
+        let owner = site.spawn(|site, parent| {
+            let (peer, source) = (site.peer(), site.source("pool", 0, LEN_BYTES));
+            peer.publish([("pool", source.shaped(DType::U8, &SHAPE))], &version(0)).unwrap();
+            parent.say("published");
+            parent.expect("finish");
+        });
+        owner.expect("published");
+        owner.stop();
+        let (reader, target) = (site.peer(), site.target(LEN_BYTES));
+        let blocks = target.shaped(DType::U8, &SHAPE).blocks(&Vec::from_iter((0..SHAPE[0] as i64).rev()), 0);
+        let op = promptly(|| reader.fetch_async([("pool", blocks.unwrap())], &waiting()).unwrap());
+        assert_running(&op);
+        owner.resume();
+        ended(&op).unwrap();
+        let landed = Vec::from_iter(target.bytes().rchunks(SHAPE[1] as usize).flatten().copied());
+        assert_same(&landed, &Payload::of("pool", 0).range(0, LEN_BYTES), "the blocks");
+        owner.finish();
+    });
+}
+
+#[test]
 fn one_long_run_scatters_into_more_blocks_than_one_system_call_takes() {
     const COUNT: usize = 5000;
     const BLOCK: usize = 300;

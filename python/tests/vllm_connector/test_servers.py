@@ -24,16 +24,22 @@ import tensorwire as tw
 pytestmark = [
     pytest.mark.full,
     pytest.mark.timeout(1800),
-    pytest.mark.skipif(
-        not importlib.util.find_spec("vllm") or [n for _, n in socket.if_nameindex()] != ["lo"],
-        reason="needs vLLM and a network namespace of its own: run `make test-vllm`",
-    ),
+    pytest.mark.skipif(not importlib.util.find_spec("vllm"), reason="run `make test-vllm`"),
 ]
 
 BLOCK = 32
 # Well within prefill's ttl, so that expiry cannot be what freed the blocks.
 SOON = 60
 _seeds = itertools.count()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def only_loopback():
+    """vLLM's own ports have no authentication."""
+    if any(name != "lo" for _, name in socket.if_nameindex()):
+        if "MODEL" in os.environ:
+            pytest.fail("the network namespace has more than loopback")
+        pytest.skip("needs a network namespace of its own: run `make test-vllm`")
 
 
 def prompt(length):

@@ -133,6 +133,10 @@ fn a_library_that_cannot_be_used_is_an_error_that_says_why() {
             assert_fails(refused, ErrorKind::Unsupported, &[&std::env::var("BLACK_BOX_CULPRIT").unwrap()]);
         });
     }
+    on_vendor("cuda", Machine::new().set("DOUBLES_NCCL_VERSION", "2708"), |site| {
+        let refused = Peer::connect(&site.options().transports([Transport::Nccl]));
+        assert_fails(refused, ErrorKind::Unsupported, &["2.7.8", "2.18.0"]);
+    });
 }
 
 #[test]
