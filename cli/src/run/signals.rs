@@ -65,9 +65,3 @@ impl Signals {
         Some(Received { signal, sender: Pid::from_raw(sender.max(0)), from_keyboard })
     }
 }
-
-/// Lets this process write to the terminal from outside its foreground process group.
-pub fn allow_background_output() {
-    // SAFETY: it installs no handler.
-    unsafe { libc::signal(libc::SIGTTOU, libc::SIG_IGN) };
-}

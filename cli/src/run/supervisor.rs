@@ -9,14 +9,11 @@ use std::{
 };
 
 use rustix::process::{
-    Pid, Signal, WaitOptions, WaitStatus, getpid, getppid, set_parent_process_death_signal, setpgid, waitpid,
+    Pid, Signal, WaitOptions, WaitStatus, getpid, getppid, set_parent_process_death_signal, setsid, waitpid,
 };
 use tensorwire::{Node, NodeOptions, Peer, PeerOptions};
 
-use super::{
-    Args, descendants, describe, exit_code, output,
-    signals::{self, Signals},
-};
+use super::{Args, descendants, describe, exit_code, output, signals::Signals};
 use crate::{
     failure::{Failure, Result},
     terminal,
@@ -61,7 +58,7 @@ impl<'a> Supervisor<'a> {
             Ok(process) => job.running.push((0, process)),
             Err(cause) => return Ok(not_started(command.get_program().display(), &cause)),
         }
-        leave_process_group()?;
+        leave_session()?;
         job.run(grace);
         Ok(job.failures.first().map_or(0, |&(_, status)| exit_code(status)))
     }
@@ -83,9 +80,11 @@ fn on_launchers_end(signal: Signal) -> Result<()> {
 
 /// The ranks stay in the launcher's process group, for the terminal's sake. A SIGKILL of that
 /// group must not reach this process.
-fn leave_process_group() -> Result<()> {
-    signals::allow_background_output();
-    setpgid(None, None).map_err(|cause| Failure::io("make a process group", cause))
+///
+/// A new group in the same session would not do. Under `nohup` or as a service, the last rank's exit would
+/// then orphan the launcher's group, and the kernel would hang up on all of it if any member is stopped.
+fn leave_session() -> Result<()> {
+    setsid().map(drop).map_err(|cause| Failure::io("make a session", cause))
 }
 
 /// Reports it, and gives the exit code that a shell would.
@@ -109,7 +108,7 @@ pub fn supervise(args: &Args, supervisor: Supervisor<'_>) -> Result<i32> {
             }
         }
     }
-    leave_process_group()?;
+    leave_session()?;
     let [stdout, stderr] = pipes;
     let copiers = [output::tag(stdout, io::stdout()), output::tag(stderr, io::stderr())];
 

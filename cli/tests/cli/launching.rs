@@ -149,6 +149,15 @@ fn no_process_outlives_a_sigkill_of_the_launcher_its_process_group_or_the_superv
 }
 
 #[test]
+fn the_end_of_a_job_without_a_terminal_does_not_hang_up_on_the_script_that_started_it() {
+    let script = format!(
+        "sleep 600 & kill -STOP $!; '{BINARY}' run -n 1 -- sleep 0.3; cut -d' ' -f3 /proc/$!/stat; kill -KILL $!"
+    );
+    let ended = run(isolated("setsid").args(["--wait", "sh", "-c", &script])).succeeds();
+    assert_eq!(ended.stdout, "T\n");
+}
+
+#[test]
 fn ctrl_c_on_a_terminal_reaches_each_rank_once() {
     let job = Job::new();
     let rank = "trap 'echo INT >>got$TENSORWIRE_RANK' INT; trap 'exit 0' USR1; \
