@@ -239,7 +239,7 @@ static void structs_of_older_and_newer_headers_work(void) {
     struct {
         tw_view_options known;
         uint64_t added;
-    } newer = {{sizeof newer, 1, {0}, 0, NULL}, 0};
+    } newer = {{sizeof newer, 1, {0}, 0, NULL, NULL}, 0};
     const size_t older[] = {sizeof(size_t), 1};
     tw_view sealed = view_of(data, 4, &newer.known), made;
     tw_view open = view_of(data, 4, (const tw_view_options *)(const void *)older);
