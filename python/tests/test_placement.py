@@ -156,6 +156,8 @@ def test_a_request_can_be_awaited_queued_and_cancelled(owner):
 
 def test_ctrl_c_ends_a_wait_and_a_killed_holder_frees_its_slot(script, owner):
     holder = script("""
+        import signal
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         peer = tw.connect(address)
         held = peer.reserve(resources={"cpu": 1})
         try:
