@@ -185,6 +185,21 @@ fn a_cancelled_send_or_recv_is_as_if_it_had_not_been_posted() {
 }
 
 #[test]
+fn a_send_that_was_cancelled_while_its_receiver_was_idle_is_not_matched() {
+    on_paths(&[Path::Readv, Path::Ring], |site| {
+        let [sender, receiver] = &ranks(site);
+        let cancelled = sender.send_async(&site.target(LARGE).view(), 1, 0).unwrap();
+        cancelled.cancel();
+        assert_fails(ended(&cancelled), ErrorKind::Cancelled, &[]);
+        let (send, target) =
+            (sender.send_async(&site.source("m", 0, LARGE).view(), 1, 0), site.target(LARGE));
+        receiver.recv(&target.view(), 0, 0).unwrap();
+        target.assert_holds(Payload::of("m", 0));
+        ended(&send.unwrap()).unwrap();
+    });
+}
+
+#[test]
 fn memory_that_is_reused_after_a_cancel_never_reaches_the_receiver() {
     on_every_path(|site| {
         let [sender, receiver] = &ranks(site);

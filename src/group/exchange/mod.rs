@@ -400,14 +400,17 @@ impl Exchange {
         (partner.pipe, partner.seal) = (Err(error.clone()), None);
         if awaited {
             tracing::warn!(%peer, rank, %cause, "lost a rank");
-            self.abort_where(|other, _| other == rank, &error);
+            self.abort_where(|needed, _| needed == Some(rank), &error);
         }
     }
 
-    /// Ends sends and recvs, each at once or when the peer has let go of its memory.
-    fn abort_where(&mut self, chosen: impl Fn(u32, &Waiter) -> bool, error: &Error) {
-        let sends = self.sends.iter().filter(|(_, send)| chosen(send.rank, &send.waiter)).map(|(&id, _)| id);
-        let recvs = self.recvs.iter().filter(|(_, recv)| chosen(recv.rank, &recv.waiter)).map(|(&id, _)| id);
+    /// Ends sends and recvs, each at once or when the peer has let go of its memory. They are chosen by the
+    /// rank that they still need.
+    fn abort_where(&mut self, chosen: impl Fn(Option<u32>, &Waiter) -> bool, error: &Error) {
+        let sends =
+            self.sends.iter().filter(|(_, send)| chosen(Some(send.rank), &send.waiter)).map(|(&id, _)| id);
+        let recvs =
+            self.recvs.iter().filter(|(_, recv)| chosen(recv.needs(), &recv.waiter)).map(|(&id, _)| id);
         for id in sends.chain(recvs).collect::<Vec<_>>() {
             self.abort_send(id, error);
             self.abort_recv(id, error);

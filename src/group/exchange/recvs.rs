@@ -6,7 +6,7 @@ use super::sends::{CREDIT_BYTES, DESCRIPTION_BYTES_MAX, cost_bytes};
 use super::{Exchange, Waiter};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::group::call::content_of;
-use crate::group::pipe::Attached;
+use crate::group::pipe::{Attached, Pipe};
 use crate::id::{OfferId, OpId};
 use crate::layout::Stream;
 use crate::limits::OPS_MAX;
@@ -77,6 +77,13 @@ pub(super) struct Recv {
     send: Option<OpId>,
 }
 
+impl Recv {
+    /// The sender, unless its bytes are here and only have to reach the device.
+    pub fn needs(&self) -> Option<u32> {
+        (self.send.is_some() || !matches!(self.stage, Stage::Borrowing(..))).then_some(self.rank)
+    }
+}
+
 impl Exchange {
     pub fn recv(&mut self, view: View, rank: u32, tag: u64, waiter: Waiter) -> OpId {
         let id = self.next_id();
@@ -85,6 +92,9 @@ impl Exchange {
             found.filter(|(key, _)| key.0 == tag).map(|(&key, arrival)| (key, arrival.bytes.is_none()))
         };
         // A send that has been taken back since is not to be matched.
+        if matches!(waiter, Waiter::Op(_)) && self.partner(rank).pipe.as_ref().is_ok_and(Pipe::has_message) {
+            self.serve(rank, false);
+        }
         if oldest(self).is_some_and(|(_, is_awaited)| is_awaited) {
             self.serve(rank, true);
         }

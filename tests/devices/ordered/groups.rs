@@ -251,6 +251,23 @@ fn a_reduction_that_fails_on_one_npu_fails_on_all() {
 }
 
 #[test]
+fn a_small_message_reaches_a_device_although_its_sender_has_closed() {
+    on_both(|site| {
+        let (peers, target) = ([peer(site), peer(site)], marked(1, SMALL));
+        let (sender, joined) = peers[0].group_async("test", 0, 2, PATIENCE).unwrap();
+        let receiver = peers[1].group("test", 1, 2, PATIENCE).unwrap();
+        ended(&joined).unwrap();
+        let stream = stream_on(device(1));
+        stream.delay(4 * MOMENT);
+        let recv = receiver.recv_async(&after(&target.view(), &stream), 0, 0).unwrap();
+        sender.send(&site.source("m", 0, SMALL).view(), 1, 0).unwrap();
+        drop(sender);
+        ended(&recv).unwrap();
+        assert_same(&target.bytes(), &Payload::of("m", 0).bytes(SMALL), "the message");
+    });
+}
+
+#[test]
 fn collectives_of_no_elements_succeed_and_touch_nothing() {
     on_both(|site| {
         as_ranks(site, 2, default_peer, |group, rank| {
