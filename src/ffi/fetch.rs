@@ -81,8 +81,8 @@ pub unsafe extern "C" fn tw_peer_fetch(
 
 /// Fetches one key if that takes no message and no wait, and gives its version and size. That is so
 /// for a whole key of up to 64 KiB in host memory, published or put on the leader's machine by a peer
-/// that this one has read before. `TW_PENDING` says nothing about the key, and leaves the view's
-/// contents unspecified. `tw_peer_fetch` tries this first; this is for callers that must not block.
+/// that this one has read before. `TW_PENDING` says nothing about the key, and leaves the view
+/// as it was. `tw_peer_fetch` tries this first; this is for callers that must not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_peer_try_fetch(
     peer: tw_peer,

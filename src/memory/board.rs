@@ -13,11 +13,12 @@ use super::{Mapping, sealed_memfd};
 use crate::error::Result;
 use crate::os::Fd;
 
-/// The words of a slot. The board's own era is in a slot after the last.
+/// The words of a slot. The board's own era and its deadline are in a slot after the last.
 const COUNTER: usize = 0;
 const ERA: usize = 1;
 const TAG: usize = 2;
 const NOTICE: usize = 3;
+const DEADLINE: usize = 2;
 
 /// One life of one notice.
 #[derive(Debug, Clone, Copy)]
@@ -58,6 +59,11 @@ impl<const SLOTS: usize, const WORDS: usize> Board<SLOTS, WORDS> {
 
     fn era(&self) -> &AtomicU64 {
         &self.words(SLOTS)[ERA]
+    }
+
+    /// A time that applies to all notices, for the two ends to interpret. It is 0 at first.
+    pub fn deadline(&self) -> &AtomicU64 {
+        &self.words(SLOTS)[DEADLINE]
     }
 
     /// A reader that sees any later store of this thread also sees the change.

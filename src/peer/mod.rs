@@ -226,8 +226,8 @@ impl Peer {
     /// Fetches one key if that takes no message and no wait, and returns its version.
     ///
     /// That is so for a whole key of up to 64 KiB in host memory, published or put on the leader's machine
-    /// by a peer that this one has read before. `None` says nothing about the key, and leaves the view's
-    /// contents unspecified. [`fetch`](Self::fetch) tries this first.
+    /// by a peer that this one has read before. `None` says nothing about the key, and leaves the view
+    /// as it was. [`fetch`](Self::fetch) tries this first.
     pub fn try_fetch(&self, key: &str, view: &View, version: Option<u64>) -> Result<Option<u64>> {
         check_key(0, key)?;
         check_version(version)?;

@@ -121,7 +121,7 @@ pub(crate) trait ReaderEnd: Send {
     }
 
     /// Copies all of a small offer at once, with no grant and no check, if its owner shows it.
-    /// False leaves the target unspecified.
+    /// False leaves the target as it was.
     ///
     /// # Safety
     /// The target is writable host memory.

@@ -35,6 +35,42 @@ fn a_small_key_is_read_while_its_owner_and_the_node_are_stopped() {
 }
 
 #[test]
+fn what_an_owner_shows_is_not_read_after_its_lease_whatever_the_reader_has_been_told() {
+    /// Too long for the index, so that the node's answer can wait in the reader's socket.
+    fn key() -> String {
+        "k".repeat(200)
+    }
+    on_paths(SHM, |site| {
+        let (node, site) = spawn_node(site, &private_address(), SHORT_TIMEOUT * 2);
+        let (owner, _) = site.spawn_owner(&[(&key(), SMALL)]);
+        let admin = site.peer();
+        let reader = site.spawn(|site, parent| {
+            let (peer, target) = (site.impatient_peer(), site.target(SMALL));
+            site.read(&peer, &key(), SMALL);
+            parent.say("linked");
+            parent.expect("fetch");
+            let op = peer.fetch_async([(key(), target.view())], &not_waiting()).unwrap();
+            parent.say("asked");
+            assert!(ended(&op).is_err(), "a deleted key was read");
+            target.assert_untouched();
+        });
+        reader.expect("linked");
+        node.stop();
+        reader.say("fetch");
+        reader.expect("asked");
+        [&reader, &owner].iter().for_each(|process| process.stop());
+        node.resume();
+        std::thread::sleep(MOMENT);
+        admin.delete([key()], None).unwrap();
+        reader.resume();
+        reader.join();
+        owner.resume();
+        owner.finish();
+        node.finish();
+    });
+}
+
+#[test]
 fn every_change_shows_in_the_very_next_read() {
     on_paths(SHM, |site| {
         let [first, second, reader] = site.peers();
@@ -81,13 +117,17 @@ fn a_read_that_races_with_reuse_of_the_memory_gives_one_version_or_an_error() {
             let (target, payloads) =
                 (site.buffer(LEN), [0, 1].map(|parity| Payload::of("k", parity).bytes(LEN)));
             while !reusing.is_finished() {
+                target.mark();
                 match reader.fetch([("k", target.view())], &FetchOptions::default().wait(MOMENT)) {
                     Ok(receipt) => assert_same(
                         &target.bytes(),
                         &payloads[receipt.keys[0].version.unwrap() as usize % 2],
                         "k",
                     ),
-                    Err(error) => assert_eq!(error.kind(), ErrorKind::NotFound, "{error}"),
+                    Err(error) => {
+                        assert_eq!(error.kind(), ErrorKind::NotFound, "{error}");
+                        target.assert_untouched();
+                    }
                 }
             }
         });

@@ -139,6 +139,7 @@ impl Engine {
             alarm: now,
             device_work: Arc::default(),
         };
+        engine.show_lease();
         engine.move_home(home);
         if has_no_leader {
             engine.await_first_leader();

@@ -269,6 +269,7 @@ impl Engine {
                 let session = &mut self.session;
                 session.lease_end = session.epoch.checked_add(sent_at.saturating_add(lease / 10 * 9));
                 session.rejoin_delay = Duration::ZERO;
+                self.show_lease();
             }
             Reply::Announced { results } if self.keeper.is_some() => self.handle_values_listed(results),
             Reply::Announced { results } => self.handle_announced(results),
@@ -331,8 +332,15 @@ impl Engine {
         }
     }
 
+    pub(super) fn show_lease(&self) {
+        let Some(showcase) = self.setup.showcase() else { return };
+        let session = &self.session;
+        showcase.vouch_until(session.direct.is_none().then_some(session.lease_end.unwrap_or(session.epoch)));
+    }
+
     fn lose_node(&mut self, cause: &Error, was_silent: bool) {
         (self.session.port, self.session.lease_end) = (None, None);
+        self.show_lease();
         tracing::warn!(node = self.session.address, %cause, "lost the node");
         let error = error!(Unavailable, "lost the node at {}: {cause}", self.session.address);
         self.begin_outage(&error, was_silent);

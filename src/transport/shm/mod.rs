@@ -56,6 +56,7 @@ struct Setup {
     /// Where the owner keeps `cookie`, for the reader to try `process_vm_readv` on.
     cookie_address: u64,
     cookie: u64,
+    clock_ns: u64,
 }
 
 #[derive(Debug)]
@@ -86,6 +87,7 @@ impl Backend for Shm {
                 rings: rings.len(),
                 cookie_address: (&raw const **cookie).addr() as u64,
                 cookie: **cookie,
+                clock_ns: showcase::clock_ns(),
             })
             .await?;
             conn.receive::<()>().await?;
@@ -103,7 +105,8 @@ impl Backend for Shm {
             let rings = (0..setup.rings)
                 .map(|_| Ring::open(&link.take_fd()?, link.take_fd()?))
                 .collect::<Result<_>>()?;
-            let window = Window::open(&link.take_fd()?, (setup.cookie_address, setup.cookie))?;
+            let window =
+                Window::open(&link.take_fd()?, (setup.cookie_address, setup.cookie), setup.clock_ns)?;
             let pid = socket::remote_pid(link.socket()).filter(|_| self.readv);
             let owner = Arc::new(Process::probe(pid, setup.cookie_address, setup.cookie));
             conn.send(&()).await?;

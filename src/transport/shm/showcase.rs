@@ -1,9 +1,12 @@
 //! Small offers that a reader on the same machine copies without a message.
 //!
 //! The owner posts where an offer's bytes are, and takes that down before it lets go of them. So a
-//! notice that still stands after the copy is as good as the owner's verdict.
+//! notice that still stands after the copy is as good as the owner's verdict. Like a grant, it counts only
+//! under the owner's lease, since a `delete` does not wait for an owner that has none.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
 
@@ -55,6 +58,14 @@ impl Showcase {
         }
     }
 
+    /// Readers trust the notices until then; without an end, for ever.
+    pub fn vouch_until(&self, end: Option<Instant>) {
+        let now_ns = clock_ns();
+        let left = end.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
+        let deadline_ns = now_ns.saturating_add(left.as_nanos().try_into().unwrap_or(u64::MAX));
+        self.board.deadline().store(deadline_ns, Ordering::SeqCst);
+    }
+
     pub fn hide(&self, offer: OfferId) {
         self.board.take_down(offer.0);
     }
@@ -64,19 +75,27 @@ impl Showcase {
     }
 }
 
+/// The machine's monotonic clock, which a time namespace may shift.
+pub(super) fn clock_ns() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
 /// A reader's end.
 pub(super) struct Window {
     board: Offers,
     cookie: (u64, u64),
+    /// How far the owner's clock is ahead of this one.
+    lead_ns: u64,
 }
 
 impl Window {
-    /// `cookie` is the address and the value of the owner's.
-    pub fn open(memory: &Fd, cookie: (u64, u64)) -> Result<Self> {
-        Ok(Self { board: Offers::open(memory)?, cookie })
+    /// `cookie` is the address and the value of the owner's, and `owner_clock_ns` what its clock has just shown.
+    pub fn open(memory: &Fd, cookie: (u64, u64), owner_clock_ns: u64) -> Result<Self> {
+        Ok(Self { board: Offers::open(memory)?, cookie, lead_ns: owner_clock_ns.saturating_sub(clock_ns()) })
     }
 
-    /// Copies all of an offer. False leaves the target unspecified.
+    /// Copies all of an offer, or leaves the target as it was.
     ///
     /// # Safety
     /// The target is writable host memory.
@@ -84,17 +103,26 @@ impl Window {
         let Some((Notice { address, len_bytes, segment }, stamp)) = self.board.read(offer.0) else {
             return false;
         };
-        let copied = match segment {
-            _ if len_bytes != target.len() => false,
-            Some(segment) => mapped.locate(segment, address, len_bytes).is_some_and(|address| {
-                let source = Stream::contiguous(address, len_bytes);
-                // SAFETY: the source lies in a mapping, and the caller vouches for the target.
-                unsafe { copy::run(source.steps(0..len_bytes, target, 0), Stores::Cached) };
-                true
-            }),
-            // SAFETY: the caller's contract.
-            None => unsafe { owner.read_run(address, target, self.cookie) },
+        if len_bytes != target.len() || len_bytes > SHOWN_BYTES_MAX {
+            return false;
+        }
+        let copy = |from: &Stream, to: &Stream| {
+            // SAFETY: each is the draft, a run in a mapping, or the target, which the caller vouches for.
+            unsafe { copy::run(from.steps(0..len_bytes, to, 0), Stores::Cached) }
         };
-        copied && self.board.stands(stamp)
+        let mut memory = Vec::<u8>::with_capacity(len_bytes as usize);
+        let draft = Stream::contiguous(memory.as_mut_ptr().expose_provenance() as u64, len_bytes);
+        let is_drafted = match segment {
+            Some(segment) => mapped
+                .locate(segment, address, len_bytes)
+                .map(|address| copy(&Stream::contiguous(address, len_bytes), &draft))
+                .is_some(),
+            // SAFETY: the draft is writable.
+            None => unsafe { owner.read_run(address, &draft, self.cookie) },
+        };
+        let is_sound = is_drafted
+            && self.board.stands(stamp)
+            && clock_ns().saturating_add(self.lead_ns) < self.board.deadline().load(Ordering::Relaxed);
+        is_sound.then(|| copy(&draft, target)).is_some()
     }
 }
