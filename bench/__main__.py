@@ -18,7 +18,7 @@ from bench.selection import select
 from bench.targets import verdicts
 from bench.worker import Size
 
-FULL = {"pool_mib": 256, "scale_mib": 256, "repeats": 3, "rounds": 5, "idle_ms": 4000}
+FULL = {"pool_mib": 256, "scale_mib": 256, "repeats": 3, "rounds": 9, "idle_ms": 4000}
 SMOKE = {"pool_mib": 8, "scale_mib": 2, "repeats": 1, "rounds": 1, "idle_ms": 50}
 
 
@@ -34,7 +34,7 @@ def parse_options() -> tuple[argparse.Namespace, list[Contender]]:
     add("--only", default="*", metavar="NAMES", help="contenders and workloads, as in 'tw-*,kv4'")
     add("--smoke", action="store_true", help="small pools, to see that everything works")
     add("--rounds", type=count, help="turns for each contender, at most")
-    add("--budget", type=count, default=540, metavar="SECONDS", help="for rounds past the third")
+    add("--budget", type=count, default=570, metavar="SECONDS", help="for rounds past the third")
     add("--repeats", type=count, help="timed transfers in a turn")
     add("--pool-mib", type=count, help="the size of each side's pool")
     add("--scale-mib", type=int, help="the same for the scale rows' first size; 0 leaves them out")
@@ -82,7 +82,7 @@ def main() -> None:
     usual = run_scale(scaled, Size(options.scale_mib, 1, options.repeats, options.idle_ms))
     tenfold = run_scale(scaled, Size(10 * options.scale_mib, 1, 1, options.idle_ms))
     size = Size(options.pool_mib, 1, options.repeats, options.idle_ms)
-    budget_s = options.budget - (time.monotonic() - start)
+    budget_s = options.budget - (time.monotonic() - start) if options.only == "*" else float("inf")
     results = run_rounds([c for c in contenders if c not in scaled], size, options.rounds, budget_s)
 
     build = options.workers.absolute().parent.name
@@ -94,7 +94,7 @@ def main() -> None:
         "Peers": installed_peers(options.peers),
         "Build": build,
         "Pools": f"{size.pool_mib} MiB",
-        "Rounds": f"{results.round_count}, of {size.repeats} repeats",
+        "Rounds": f"up to {results.round_count}, of {size.repeats} repeats",
         "Time": f"{time.monotonic() - start:.0f} s",
         **{f"Skipped {name}": why for name, why in skipped.items()},
     }

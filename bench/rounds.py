@@ -1,6 +1,7 @@
 """Takes the contenders in turn, several times over, so that a drifting machine favours none."""
 
 import random
+import statistics
 import sys
 import time
 from collections.abc import Sequence
@@ -12,6 +13,8 @@ from bench.worker import Size, UnavailableError, WorkerError, run_worker
 
 # Whatever the budget: fewer have no median that an outlier leaves alone.
 ROUNDS_MIN = 3
+# Later rounds are for the contenders whose turns are this short, so that many of them fit.
+QUICK_TURN_S = 2.5
 # After the first round, a workload keeps its two fastest variants if they are this close.
 KEPT_VARIANTS_MAX = 2
 KEPT_TIME_RATIO_MAX = 1.15
@@ -20,11 +23,12 @@ KEPT_TIME_RATIO_MAX = 1.15
 def run_rounds(
     contenders: Sequence[Contender], size: Size, round_count: int, budget_s: float = float("inf")
 ) -> Results:
-    """Runs whole rounds only, and past `ROUNDS_MIN` none that would pass the budget."""
+    """Past `ROUNDS_MIN`, it runs only quick contenders, and no round that would pass the budget."""
     results = Results()
     start = time.monotonic()
     for number in range(1, round_count + 1):
-        round_start = time.monotonic()
+        if number == ROUNDS_MIN + 1 and budget_s < float("inf"):
+            contenders = [c for c in contenders if _is_quick(c, results)]
         turns = [
             (contender, variant, workloads)
             for contender in contenders
@@ -32,15 +36,30 @@ def run_rounds(
             for variant in contender.variants
             if (workloads := _workloads_left(contender, variant, results))
         ]
+        planned_s = sum(_turn_s(contender, variant, results) for contender, variant, _ in turns)
+        if not turns or (number > ROUNDS_MIN and time.monotonic() - start + planned_s > budget_s):
+            break
         random.Random(number).shuffle(turns)
         for turn in turns:
             _take_turn(*turn, size, results)
         results.round_count = number
-        now = time.monotonic()
-        print(f"{size.pool_mib} MiB: round {number} ended at {now - start:.0f} s", file=sys.stderr)
-        if number >= ROUNDS_MIN and (now - start) + (now - round_start) > budget_s:
-            break
+        elapsed_s = time.monotonic() - start
+        print(f"{size.pool_mib} MiB: round {number} ended at {elapsed_s:.0f} s", file=sys.stderr)
     return results
+
+
+def _turn_name(contender: Contender, variant: str) -> str:
+    return f"{contender.name} {variant}".strip()
+
+
+def _turn_s(contender: Contender, variant: str, results: Results) -> float:
+    return statistics.median(results.turn_seconds.get(_turn_name(contender, variant), [0]))
+
+
+def _is_quick(contender: Contender, results: Results) -> bool:
+    return all(
+        _turn_s(contender, variant, results) < QUICK_TURN_S for variant in contender.variants
+    )
 
 
 def _workloads_left(contender: Contender, variant: str, results: Results) -> list[str]:
@@ -58,7 +77,7 @@ def _workloads_left(contender: Contender, variant: str, results: Results) -> lis
 def _take_turn(
     contender: Contender, variant: str, workloads: list[str], size: Size, results: Results
 ) -> None:
-    name, start = f"{contender.name} {variant}".strip(), time.monotonic()
+    name, start = _turn_name(contender, variant), time.monotonic()
     if name in results.failed:
         return
     size = replace(size, repeats=min(size.repeats, contender.repeats_max or size.repeats))

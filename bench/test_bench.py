@@ -126,6 +126,12 @@ class Rounds(unittest.TestCase):
             {k: len(v) for k, v in results.turn_seconds.items()}, {"row": 3, "once": 1}
         )
 
+    def test_only_quick_contenders_run_past_the_third_round(self) -> None:
+        rows = [Contender(name, "", "peer", {"": fixed(bulk=1)}, ["bulk"]) for name in ("a", "b")]
+        with mock.patch("bench.rounds._turn_s", lambda row, *_: {"a": 1, "b": 9}[row.name]):
+            results = run_rounds(rows, TINY, 5, budget_s=1000)
+        self.assertEqual({k: len(v) for k, v in results.turn_seconds.items()}, {"a": 5, "b": 3})
+
     def test_a_failure_is_kept_and_the_other_rows_go_on(self) -> None:
         commands = {"bad": ["sh", "-c", "exit 3"], "good": fixed(bulk=1)}
         rows = [Contender(name, "", "peer", {"": run}, ["bulk"]) for name, run in commands.items()]

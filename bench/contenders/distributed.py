@@ -18,7 +18,7 @@ def contenders(programs: Programs) -> list[Contender]:
             "group",
             {"": [*worker, backend]},
             ["allreduce"],
-            rounds_max=1,
+            rounds_max=3,
         )
         for name, backend in BACKENDS.items()
     ]

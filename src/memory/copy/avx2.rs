@@ -17,6 +17,12 @@ const AHEAD_BYTES: usize = 2048;
 /// Steps are worked out this many at a time: between runs, that work would wait for their stores.
 const STEPS_AT_ONCE: usize = 64;
 
+/// How the target is written. The source is always prefetched.
+type Store = u8;
+pub(super) const PLAIN: Store = 0;
+pub(super) const PREFETCHED: Store = 1;
+pub(super) const NON_TEMPORAL: Store = 2;
+
 /// Whether non-temporal stores are the fast ones. On the Xeons from Skylake to Cooper Lake, family 6 and
 /// model 85, plain stores to prefetched lines are a quarter faster from memory, and more from the cache.
 pub(super) static STREAMS_WELL: LazyLock<bool> =
@@ -37,7 +43,7 @@ pub(super) fn prefetch(address: *const u8, to_write: bool) {
 /// # Safety
 /// As for [`super::run`], on a processor with AVX2.
 #[target_feature(enable = "avx2")]
-pub(super) unsafe fn run<const NON_TEMPORAL: bool>(mut steps: impl Iterator<Item = Step>) {
+pub(super) unsafe fn run<const STORE: Store>(mut steps: impl Iterator<Item = Step>) {
     let mut planned = smallvec::SmallVec::<[Step; STEPS_AT_ONCE]>::new();
     loop {
         planned.clear();
@@ -58,14 +64,14 @@ pub(super) unsafe fn run<const NON_TEMPORAL: bool>(mut steps: impl Iterator<Item
                     ),
                 };
                 // SAFETY: the caller's contract.
-                unsafe { copy::<NON_TEMPORAL>(source, target, step.len as usize, next) };
+                unsafe { copy::<STORE>(source, target, step.len as usize, next) };
             }
         }
         if planned.len() < STEPS_AT_ONCE {
             break;
         }
     }
-    if NON_TEMPORAL {
+    if STORE == NON_TEMPORAL {
         _mm_sfence();
     }
 }
@@ -76,7 +82,7 @@ pub(super) unsafe fn run<const NON_TEMPORAL: bool>(mut steps: impl Iterator<Item
 /// `len` bytes, at least a line, are readable at `source` and writable at `target`.
 #[target_feature(enable = "avx2")]
 #[inline]
-unsafe fn copy<const NON_TEMPORAL: bool>(
+unsafe fn copy<const STORE: Store>(
     source: *const u8,
     target: *mut u8,
     len: usize,
@@ -99,11 +105,13 @@ unsafe fn copy<const NON_TEMPORAL: bool>(
             prefetch(coming.0.wrapping_add(offset), false);
             let (from, to) = (source.add(at).cast::<__m256i>(), target.add(at).cast::<__m256i>());
             let (low, high) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
-            if NON_TEMPORAL {
+            if STORE == NON_TEMPORAL {
                 _mm256_stream_si256(to, low);
                 _mm256_stream_si256(to.add(1), high);
             } else {
-                prefetch(coming.1.wrapping_add(offset), true);
+                if STORE == PREFETCHED {
+                    prefetch(coming.1.wrapping_add(offset), true);
+                }
                 _mm256_store_si256(to, low);
                 _mm256_store_si256(to.add(1), high);
             }
@@ -118,14 +126,14 @@ unsafe fn copy<const NON_TEMPORAL: bool>(
 mod tests {
     use super::*;
 
-    /// A processor uses only one of the two.
+    /// No processor uses all three.
     #[test]
-    fn both_kinds_of_store_copy_every_length_at_every_alignment() {
+    fn each_kind_of_store_copies_every_length_at_every_alignment() {
         if !is_x86_feature_detected!("avx2") {
             return eprintln!("SKIPPED: this processor has no AVX2");
         }
         let bytes: Vec<_> = (0..20_000u32).map(|at| (at % 251) as u8 + 1).collect();
-        for (kind, len, shift) in (0..2).flat_map(|kind| {
+        for (kind, len, shift) in [PLAIN, PREFETCHED, NON_TEMPORAL].into_iter().flat_map(|kind| {
             [255, 256, 257, 319, 2048, 2111, 5000]
                 .into_iter()
                 .flat_map(move |len| (0..64).map(move |shift| (kind, len, shift)))
@@ -140,7 +148,11 @@ mod tests {
             let steps = [Step { source, target, len, count: 3, source_stride: 5003, target_stride: 6000 }];
             // SAFETY: three runs lie inside both buffers, and AVX2 was detected.
             unsafe {
-                if kind == 0 { run::<false>(steps.into_iter()) } else { run::<true>(steps.into_iter()) }
+                match kind {
+                    PLAIN => run::<PLAIN>(steps.into_iter()),
+                    PREFETCHED => run::<PREFETCHED>(steps.into_iter()),
+                    _ => run::<NON_TEMPORAL>(steps.into_iter()),
+                }
             };
             assert!(copied == expected, "kind {kind}, {len} bytes at {shift}");
         }

@@ -124,13 +124,13 @@ pub(crate) unsafe fn run(steps: impl Iterator<Item = Step>, stores: Stores) {
     #[cfg(target_arch = "x86_64")]
     if stores != Stores::Cached && is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's contract, and AVX2 was just detected.
-        unsafe {
-            if !*avx2::STREAMS_WELL {
-                return avx2::run::<false>(steps);
-            } else if stores == Stores::Streaming {
-                return avx2::run::<true>(steps);
+        return unsafe {
+            match stores {
+                _ if !*avx2::STREAMS_WELL => avx2::run::<{ avx2::PREFETCHED }>(steps),
+                Stores::Streaming => avx2::run::<{ avx2::NON_TEMPORAL }>(steps),
+                _ => avx2::run::<{ avx2::PLAIN }>(steps),
             }
-        }
+        };
     }
     let _ = stores;
     for step in steps {

@@ -21,9 +21,9 @@ use crate::os::thread::spin_until;
 use crate::os::{Fd, socket};
 use crate::transport::lanes::{Pipe, REQUEST_BYTES};
 
-const CAPACITY_BYTES: u64 = 1 << 20;
+const CAPACITY_BYTES: u64 = 2 << 20;
 /// Each side passes on this much at a time, so that both work at once.
-const PARCEL_BYTES: u64 = 64 << 10;
+const PARCEL_BYTES: u64 = 256 << 10;
 const HEADER_BYTES: u64 = 4096;
 
 /// What one side writes, on cache lines of its own.
