@@ -1,6 +1,7 @@
 //! Nonsense from an owner, in its messages and in the memory that it shares.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use rustix::net::{self, SendFlags};
 
@@ -29,12 +30,12 @@ struct Owner {
 impl Owner {
     fn over_shm(mut wire: Wire) -> Self {
         let (ring, (lane, theirs), (showcase, memory)) =
-            (sealed_memfd(2 << 20).unwrap(), socket::pair().unwrap(), Board::create().unwrap());
+            (sealed_memfd(4 << 20).unwrap(), socket::pair().unwrap(), Board::create().unwrap());
         let shared = Some((Scribble::on(&ring), showcase));
         [ring, theirs, memory].into_iter().for_each(|fd| wire.0.queue_fd(Arc::new(fd)));
         // The reader may use `process_vm_readv` once it has found this word.
         static COOKIE: u64 = 7;
-        wire.send(&(1usize, (&raw const COOKIE).addr() as u64, COOKIE));
+        wire.send(&(1usize, (&raw const COOKIE).addr() as u64, COOKIE, 0u64));
         wire.receive::<()>().unwrap();
         let mut owner = Self { wire, lane, shared };
         owner.say(&ToReader::Note(Note::Segment {
@@ -56,6 +57,7 @@ impl Owner {
         if let Some((ring, showcase)) = &self.shared {
             let counter = dice.pick(&[0, 0, 1, 16, 17]);
             ring.spoil(dice, counter);
+            showcase.deadline().store(dice.pick(&[0, u64::MAX, u64::MAX]), Ordering::Relaxed);
             showcase
                 .post(1, &(SEGMENT_ADDRESS + dice.below(80) as u64, 8u64, dice.any::<Option<SegmentId>>()));
         }
