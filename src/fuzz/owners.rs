@@ -46,7 +46,7 @@ impl Reader {
         );
         wire.receive::<crate::Result<()>>().unwrap().unwrap();
         if transport == Transport::Shm {
-            wire.receive::<(usize, u64, u64)>().unwrap();
+            wire.receive::<(usize, u64, u64, u64)>().unwrap();
             let (ring, lane) = (Scribble::on(&wire.0.take_fd().unwrap()), wire.0.take_fd().unwrap());
             wire.send(&());
             return Self { wire, lane, ring: Some(ring) };
