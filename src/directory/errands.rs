@@ -8,6 +8,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
 use super::catalog::{Entry, SourceId};
 use super::{Directory, Keys, Located, Reply, Ticket, Timer};
@@ -31,11 +32,13 @@ struct Errand {
     failures: Vec<(u32, Error)>,
     /// For a hold, the keys to look up at its end.
     lookup: Option<Keys>,
+    /// For a delete, its part of `Errands::revoking`.
+    revoked: Vec<(Key, SourceId)>,
 }
 
 impl Errand {
     fn new(asker: PeerId, keys: &Keys, deadline: Duration) -> Self {
-        let (owed, indices, failures) = Default::default();
+        let (owed, indices, failures, revoked) = Default::default();
         Self {
             asker,
             op: keys.op,
@@ -46,6 +49,7 @@ impl Errand {
             indices,
             failures,
             lookup: None,
+            revoked,
         }
     }
 }
@@ -92,6 +96,8 @@ pub(super) struct Errands {
     open: BTreeMap<u64, Errand>,
     /// The keys of each asker's open errands.
     open_keys: FxHashMap<PeerId, usize>,
+    /// Sources that an open delete has unlisted. They may still grant, so another delete must not overtake it.
+    revoking: FxHashMap<Key, SmallVec<[SourceId; 1]>>,
     passes: FxHashMap<Key, BTreeMap<PassId, Pass>>,
     pass_count: usize,
     next_id: u64,
@@ -102,6 +108,14 @@ impl Errands {
         self.passes.get(key).is_some_and(|passes| {
             passes.range((version, 0)..=(version, u64::MAX)).any(|(_, pass)| pass.ticket == ticket)
         })
+    }
+
+    fn forget_revoking(&mut self, key: &Key, source: SourceId) {
+        let Some(sources) = self.revoking.get_mut(key) else { return };
+        sources.retain(|other| *other != source);
+        if sources.is_empty() {
+            self.revoking.remove(key);
+        }
     }
 
     fn next_id(&mut self) -> u64 {
@@ -127,24 +141,24 @@ impl Directory {
         if self.refuses_errand(asker, keys) {
             return;
         }
-        let mut targets = Vec::new();
+        let (mut targets, mut errand) = (Vec::new(), Errand::new(asker, keys, Duration::MAX));
         for (index, key) in (keys.first..).zip(&keys.keys) {
-            let sources: Vec<_> = self
+            let mut sources: Vec<_> = self
                 .catalog
                 .entries(key, keys.version)
                 .flat_map(|entry| &entry.sources)
                 .map(|source| source.id)
                 .collect();
             self.bury(key, keys.version);
-            for source in sources {
-                self.unlist(source);
-                targets.push((source, index));
-            }
+            sources.iter().for_each(|&source| _ = self.unlist(source));
+            sources.extend(self.errands.revoking.remove(key).into_iter().flatten());
+            targets.extend(sources.iter().map(|&source| (source, index)));
+            errand.revoked.extend(sources.into_iter().map(|source| (Key::clone(key), source)));
         }
-        self.start_errand(Errand::new(asker, keys, Duration::MAX), targets, |errand, offers| Reply::Revoke {
-            errand,
-            offers,
-        });
+        for (key, source) in &errand.revoked {
+            self.errands.revoking.entry(Key::clone(key)).or_default().push(*source);
+        }
+        self.start_errand(errand, targets, |errand, offers| Reply::Revoke { errand, offers });
     }
 
     /// A store that has just evicted a value says so before it confirms, so the answer is exact.
@@ -347,12 +361,14 @@ impl Directory {
     }
 
     pub(super) fn finish_errand(&mut self, id: u64) {
-        let Some(Errand { asker, op, first, count, deadline, indices, mut failures, lookup, .. }) =
-            self.errands.open.remove(&id)
+        let Some(Errand {
+            asker, op, first, count, deadline, indices, mut failures, lookup, revoked, ..
+        }) = self.errands.open.remove(&id)
         else {
             return;
         };
         self.timers.remove(&(deadline, Timer::Errand(id)));
+        revoked.iter().for_each(|(key, source)| self.errands.forget_revoking(key, *source));
         let open_keys = self.errands.open_keys.entry(asker).or_default();
         *open_keys -= count as usize;
         if *open_keys == 0 {

@@ -204,6 +204,21 @@ fn a_delete_waits_for_the_owner_or_the_end_of_its_lease() {
 }
 
 #[test]
+fn a_second_delete_of_a_key_waits_for_the_owner_that_has_not_confirmed_the_first() {
+    let mut sim = Sim::new(3);
+    sim.announce(0, rows(1, 0, 0, 8)).unwrap();
+    let errands = [1, 2].map(|asker| match sim.ask(asker, Request::Delete(keys()))[..] {
+        [(0, Reply::Revoke { errand: Some(errand), .. })] => (asker, errand),
+        ref replies => panic!("{replies:?}"),
+    });
+    for (asker, errand) in errands {
+        let replies = sim.ask(0, Request::Confirm { errand, refused: Vec::new() });
+        assert!(matches!(replies[..], [(to, Reply::Finished { .. })] if to == asker));
+    }
+    assert!(matches!(sim.ask(1, Request::Delete(keys()))[..], [(1, Reply::Finished { .. })]));
+}
+
+#[test]
 fn an_owner_that_returns_loses_only_what_was_deleted_or_replaced() {
     let mut sim = Sim::new(2);
     (1..=3).for_each(|version| drop(sim.announce(0, rows(version, version, 0, 8)).unwrap()));

@@ -11,8 +11,8 @@ use crate::error::{Result, error};
 use crate::id::ReadId;
 use crate::layout::{Batch, Stream};
 use crate::link::Link;
-use crate::memory::View;
 use crate::memory::copy::{self, Stores};
+use crate::memory::{Segment, View};
 use crate::os::thread::lock;
 use crate::transport::{Completion, OwnerEnd, ReaderEnd, Target};
 use crate::wire::message::Exposure;
@@ -24,6 +24,8 @@ pub(super) type Pulls = Arc<Mutex<Vec<Pull>>>;
 struct Channel {
     /// `None` for a piece that has been recalled.
     served: BTreeMap<ReadId, Vec<Option<Stream>>>,
+    /// Like a real reader's mappings, they outlast the offers that lay in them.
+    mapped: Vec<Arc<Segment>>,
     owner_gone: bool,
     reader_gone: bool,
     progress: u64,
@@ -44,7 +46,8 @@ pub(super) fn open(owner: usize, pulls: &Pulls) -> (Box<dyn OwnerEnd>, Box<dyn R
 }
 
 impl OwnerEnd for Owner {
-    fn expose(&mut self, _: &View, piece: &Stream, _: bool, _: &mut Link) -> Option<Exposure> {
+    fn expose(&mut self, view: &View, piece: &Stream, _: bool, _: &mut Link) -> Option<Exposure> {
+        lock(&self.0).mapped.extend_from_slice(view.segments());
         one_in(2).then(|| Exposure::Unmapped(piece.clone()))
     }
 
@@ -126,7 +129,7 @@ impl Pull {
         let range = self.at..len.min(self.at + len.div_ceil(self.steps));
         // In place of filler, a recalled piece keeps whatever its target held.
         if let Some(source) = source {
-            // SAFETY: the target holds its view, and callers' buffers and arenas stay mapped for the whole run.
+            // SAFETY: the target holds its view, callers' buffers last the whole run, and the channel holds the rest.
             unsafe { copy::run(source.steps(range.clone(), &target.stream, range.start), Stores::Cached) };
         }
         if channel.reader_gone || (channel.owner_gone && target.exposure.is_none()) {
