@@ -151,7 +151,8 @@ impl Directory {
                 .collect();
             self.bury(key, keys.version);
             sources.iter().for_each(|&source| _ = self.unlist(source));
-            sources.extend(self.errands.revoking.remove(key).into_iter().flatten());
+            let unconfirmed = self.errands.revoking.remove(key).into_iter().flatten();
+            sources.extend(unconfirmed.filter(|source| self.members.contains_key(&source.0)));
             targets.extend(sources.iter().map(|&source| (source, index)));
             errand.revoked.extend(sources.into_iter().map(|source| (Key::clone(key), source)));
         }
