@@ -4,28 +4,33 @@
 //! only while its owner runs. Like a real worker, a pull notices an abort only after its step.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, LazyLock, Mutex};
 
 use super::dice::{one_in, pick};
 use crate::error::{Result, error};
 use crate::id::ReadId;
 use crate::layout::{Batch, Stream};
 use crate::link::Link;
+use crate::memory::View;
 use crate::memory::copy::{self, Stores};
-use crate::memory::{Segment, View};
 use crate::os::thread::lock;
-use crate::transport::{Completion, OwnerEnd, ReaderEnd, Target};
+use crate::transport::{Completion, OwnerEnd, Process, ReaderEnd, Target};
 use crate::wire::message::Exposure;
 
 /// Where the reader's ends of one process leave their pulls for the world.
 pub(super) type Pulls = Arc<Mutex<Vec<Pull>>>;
 
+static OWN_PROCESS: LazyLock<Process> = LazyLock::new(|| {
+    static WORD: u64 = 1;
+    let process = Process::probe(Some(std::process::id() as _), (&raw const WORD).addr() as u64, WORD);
+    assert!(process.is_readable(), "the simulation needs process_vm_readv");
+    process
+});
+
 #[derive(Default)]
 struct Channel {
     /// `None` for a piece that has been recalled.
     served: BTreeMap<ReadId, Vec<Option<Stream>>>,
-    /// Like a real reader's mappings, they outlast the offers that lay in them.
-    mapped: Vec<Arc<Segment>>,
     owner_gone: bool,
     reader_gone: bool,
     progress: u64,
@@ -46,8 +51,7 @@ pub(super) fn open(owner: usize, pulls: &Pulls) -> (Box<dyn OwnerEnd>, Box<dyn R
 }
 
 impl OwnerEnd for Owner {
-    fn expose(&mut self, view: &View, piece: &Stream, _: bool, _: &mut Link) -> Option<Exposure> {
-        lock(&self.0).mapped.extend_from_slice(view.segments());
+    fn expose(&mut self, _: &View, piece: &Stream, _: bool, _: &mut Link) -> Option<Exposure> {
         one_in(2).then(|| Exposure::Unmapped(piece.clone()))
     }
 
@@ -128,9 +132,17 @@ impl Pull {
         };
         let range = self.at..len.min(self.at + len.div_ceil(self.steps));
         // In place of filler, a recalled piece keeps whatever its target held.
-        if let Some(source) = source {
-            // SAFETY: the target holds its view, callers' buffers last the whole run, and the channel holds the rest.
-            unsafe { copy::run(source.steps(range.clone(), &target.stream, range.start), Stores::Cached) };
+        match source {
+            // Its owner may have unmapped it, which the kernel survives. The check then fails.
+            Some(source) if target.exposure.is_some() => {
+                // SAFETY: the target holds its view.
+                _ = unsafe { OWN_PROCESS.read(source, &target.stream, range.clone()) }
+            }
+            // SAFETY: the target holds its view, and the owner a piece that it has not recalled.
+            Some(source) => unsafe {
+                copy::run(source.steps(range.clone(), &target.stream, range.start), Stores::Cached)
+            },
+            None => {}
         }
         if channel.reader_gone || (channel.owner_gone && target.exposure.is_none()) {
             self.completion.abort(&error!(PeerLost, "the channel was closed"));
