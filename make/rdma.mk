@@ -23,11 +23,12 @@ test-rdma: setup-rdma doubles $(RDMA_MODEL) ## Check the verbs declarations, and
 	$(RDMA_TESTS)
 
 # Pinning is what rdma does, so it has a test of its own for the locked-memory limit.
+# CPU time means nothing under emulation.
 test-rdma-full: setup-rdma doubles $(PY_TOOLS)/ready ## Run the other rdma tests, and those of promises, verbs and faults over rdma
 	cargo build --locked -p tensorwire -p tensorwire-cli
 	$(RDMA_TESTS) full
 	$(RDMA_TESTS) paths promises:: verbs:: store::faults groups::faults \
-		--skip verbs::scale --skip may_lock_no_memory
+		--skip verbs::scale --skip may_lock_no_memory --skip waited_for_at_no_cost
 
 $(RDMA_MODEL):
 	curl --fail --location --silent --show-error --retry 3 --create-dirs --output '$@.part' '$(RDMA_MODEL_URL)'
