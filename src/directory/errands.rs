@@ -150,7 +150,7 @@ impl Directory {
                 .map(|source| source.id)
                 .collect();
             self.bury(key, keys.version);
-            sources.iter().for_each(|&source| _ = self.unlist(source));
+            sources.iter().for_each(|&source| self.unlist(source));
             let unconfirmed = self.errands.revoking.remove(key).into_iter().flatten();
             sources.extend(unconfirmed.filter(|source| self.members.contains_key(&source.0)));
             targets.extend(sources.iter().map(|&source| (source, index)));
