@@ -82,7 +82,7 @@ def main() -> None:
     usual = run_scale(scaled, Size(options.scale_mib, 1, options.repeats, options.idle_ms))
     tenfold = run_scale(scaled, Size(10 * options.scale_mib, 1, 1, options.idle_ms))
     size = Size(options.pool_mib, 1, options.repeats, options.idle_ms)
-    budget_s = options.budget - (time.monotonic() - start) if options.only == "*" else float("inf")
+    budget_s = options.budget - (time.monotonic() - start) if options.only == "*" else None
     results = run_rounds([c for c in contenders if c not in scaled], size, options.rounds, budget_s)
 
     build = options.workers.absolute().parent.name
@@ -91,6 +91,7 @@ def main() -> None:
         "Machine": machine.describe(),
         "Load before the run": f"{load:.2f}",
         "Network": "a namespace with only loopback" if isolated else "the host's",
+        "TCP congestion control": machine.congestion_control(),
         "Peers": installed_peers(options.peers),
         "Build": build,
         "Pools": f"{size.pool_mib} MiB",

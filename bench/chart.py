@@ -21,7 +21,7 @@ PANELS = {
         "nixl-shm": "NIXL",
     },
     "TCP on loopback": {
-        "loopback": "Bare writev and readv",
+        "loopback": "Bare sockets",
         "tw-tcp": "tensorwire",
         "mpi-tcp": "Open MPI",
         "nixl-tcp": "NIXL",

@@ -16,6 +16,7 @@ SIOCGIFFLAGS = 0x8913
 SIOCSIFFLAGS = 0x8914
 INTERFACE_FLAGS = struct.Struct("16sH22x")
 IFF_UP = 1
+CONGESTION_CONTROL = Path("/proc/sys/net/ipv4/tcp_congestion_control")
 
 
 def isolate() -> bool:
@@ -46,6 +47,12 @@ def describe() -> str:
     return f"{model}, {len(os.sched_getaffinity(0))} cores, Linux {platform.release()}"
 
 
+def congestion_control() -> str:
+    with socket.socket() as handle:
+        name = handle.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16)
+    return name.rstrip(b"\0").decode()
+
+
 def available_mib() -> int:
     return int(_proc_field("meminfo", "MemAvailable").split()[0]) // 1024
 
@@ -61,5 +68,8 @@ if __name__ == "__main__":
     # In a new namespace, whose loopback starts down. Any arguments are Python's next ones.
     with socket.socket() as handle:
         fcntl.ioctl(handle, SIOCSIFFLAGS, INTERFACE_FLAGS.pack(b"lo", IFF_UP))
+    # BBR would pace the peers' connections. tensorwire chooses this for loopback by itself.
+    with suppress(OSError):
+        CONGESTION_CONTROL.write_text("reno")
     if sys.argv[1:]:
         os.execv(sys.executable, [sys.executable, *sys.argv[1:]])

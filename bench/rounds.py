@@ -21,13 +21,15 @@ KEPT_TIME_RATIO_MAX = 1.15
 
 
 def run_rounds(
-    contenders: Sequence[Contender], size: Size, round_count: int, budget_s: float = float("inf")
+    contenders: Sequence[Contender], size: Size, round_count: int, budget_s: float | None = None
 ) -> Results:
-    """Past `ROUNDS_MIN`, it runs only quick contenders, and no round that would pass the budget."""
+    """With a budget, rounds past `ROUNDS_MIN` are for quick contenders, and must fit in it."""
     results = Results()
     start = time.monotonic()
     for number in range(1, round_count + 1):
-        if number == ROUNDS_MIN + 1 and budget_s < float("inf"):
+        left_s = None
+        if number > ROUNDS_MIN and budget_s is not None:
+            left_s = budget_s - (time.monotonic() - start)
             contenders = [c for c in contenders if _is_quick(c, results)]
         turns = [
             (contender, variant, workloads)
@@ -37,7 +39,7 @@ def run_rounds(
             if (workloads := _workloads_left(contender, variant, results))
         ]
         planned_s = sum(_turn_s(contender, variant, results) for contender, variant, _ in turns)
-        if not turns or (number > ROUNDS_MIN and time.monotonic() - start + planned_s > budget_s):
+        if not turns or (left_s is not None and planned_s > left_s):
             break
         random.Random(number).shuffle(turns)
         for turn in turns:

@@ -6,6 +6,7 @@ THREADS = ("1", "2")
 
 
 def contenders(programs: Programs) -> list[Contender]:
+    loopback = programs.worker("loopback")
     return [
         Contender(
             "copy",
@@ -25,8 +26,12 @@ def contenders(programs: Programs) -> list[Contender]:
         ),
         Contender(
             "loopback",
-            "Limit: loopback `writev`/`readv`",
+            "Limit: bare TCP on loopback",
             "limit",
-            {f"x{count}": [programs.worker("loopback"), "--threads", count] for count in THREADS},
+            {
+                f"{mode} x{count}": [loopback, "--mode", mode, "--threads", count]
+                for mode in ("writev", "splice")
+                for count in THREADS
+            },
         ),
     ]

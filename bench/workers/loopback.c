@@ -1,14 +1,18 @@
-// The limit of TCP on one machine: bare writev and readv, a stream for each thread.
+// The limit of TCP on one machine: bare writev, or vmsplice and splice, and readv. Each thread has a stream.
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include "harness.h"
 
+#define PIPE_BYTES (1 << 20)
+
 static const job *plan;
-static int streams[THREADS_MAX];
+static int streams[THREADS_MAX], pipes[THREADS_MAX][2];
 // The source in the owner, the target in the reader.
 static uint8_t *pool;
 
@@ -19,15 +23,32 @@ static int without_delay(int stream) {
     return stream;
 }
 
-static void move_range(const workload *work, const int64_t *ids, int stream, size_t from, size_t to,
-                       ssize_t (*move)(int, const struct iovec *, int)) {
+static ssize_t write_runs(size_t thread, const struct iovec *runs, int count) {
+    return writev(streams[thread], runs, count);
+}
+
+static ssize_t splice_runs(size_t thread, const struct iovec *runs, int count) {
+    ssize_t len = vmsplice(pipes[thread][1], runs, (size_t)count, 0);
+    for (ssize_t left = len, moved; left > 0; left -= moved) {
+        moved = splice(pipes[thread][0], NULL, streams[thread], NULL, (size_t)left, 0);
+        require(moved > 0, "splice");
+    }
+    return len;
+}
+
+static ssize_t read_runs(size_t thread, const struct iovec *runs, int count) {
+    return readv(streams[thread], runs, count);
+}
+
+static void move_range(const workload *work, const int64_t *ids, size_t thread, size_t from, size_t to,
+                       ssize_t (*move)(size_t, const struct iovec *, int)) {
     struct iovec runs[RUNS_MAX];
     while (from < to) {
         struct iovec *run = runs, *end = runs + pool_runs(work, pool, ids, from, to, runs);
         while (run < end) {
-            ssize_t moved = move(stream, run, (int)(end - run));
+            ssize_t moved = move(thread, run, (int)(end - run));
             if (moved == 0) fail("the other side closed a stream");
-            require(moved > 0, "writev or readv");
+            require(moved > 0, "moving bytes");
             size_t left = (size_t)moved;
             from += left;
             for (; run < end && left >= run->iov_len; run++) left -= run->iov_len;
@@ -37,11 +58,12 @@ static void move_range(const workload *work, const int64_t *ids, int stream, siz
 }
 
 static void write_range(const workload *work, size_t thread, size_t from, size_t to) {
-    move_range(work, work->source_ids, streams[thread], from, to, writev);
+    bool splices = strcmp(plan->mode, "splice") == 0;
+    move_range(work, work->source_ids, thread, from, to, splices ? splice_runs : write_runs);
 }
 
 static void read_range(const workload *work, size_t thread, size_t from, size_t to) {
-    move_range(work, work->target_ids, streams[thread], from, to, readv);
+    move_range(work, work->target_ids, thread, from, to, read_runs);
 }
 
 static void serve(void) {
@@ -53,8 +75,12 @@ static void serve(void) {
     require(getsockname(listener, (struct sockaddr *)&address, &len) == 0, "getsockname");
     pool = pool_fill(pool_new(plan->pool_bytes), plan->pool_bytes);
     owner_announce(&address, len);
-    for (size_t i = 0; i < plan->threads; i++)
+    for (size_t i = 0; i < plan->threads; i++) {
         streams[i] = without_delay(accept(listener, NULL, NULL));
+        require(pipe(pipes[i]) == 0, "pipe");
+        // Where the system refuses, the default size is measured.
+        (void)fcntl(pipes[i][1], F_SETPIPE_SZ, PIPE_BYTES);
+    }
 
     for (size_t i = 0; i < plan->workload_count; i++) {
         for (size_t done = 0; done < plan->workloads[i].transfer_count; done++) {
@@ -72,7 +98,7 @@ static void transfer(const workload *work) {
 }
 
 int main(int argc, char **argv) {
-    plan = job_parse(argc, argv, "");
+    plan = job_parse(argc, argv, "writev|splice");
     struct sockaddr_in address;
     pid_t owner = owner_start(serve, &address, sizeof address);
     for (size_t i = 0; i < plan->threads; i++) {
