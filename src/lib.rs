@@ -40,6 +40,7 @@ macro_rules! setters {
     };
 }
 
+mod cache;
 mod directory;
 mod error;
 mod ffi;

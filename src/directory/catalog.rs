@@ -144,7 +144,7 @@ impl Catalog {
         self.keys.entries(key, version)
     }
 
-    /// Speeds up the lookups of these keys that are about to follow.
+    /// Speeds up the lookups of these few keys that are about to follow.
     pub fn warm<'a>(&self, keys: impl ExactSizeIterator<Item = &'a Key>) {
         if keys.len() > 1 {
             self.keys.warm(keys);

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use super::{Contact, Directory, Found};
 use crate::id::Key;
 
+/// Some readers decode only the first two fields.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Indexed {
     pub key: Key,

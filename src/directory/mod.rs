@@ -39,6 +39,7 @@ pub(crate) use message::{
     Answer, Contact, Found, Keys, Listing, Located, Reply, Request, Standing, Ticket, Traits, Usage, Want,
 };
 pub use message::{NodeInfo, Stat};
+use names::WARMED_KEYS;
 use rosters::Rosters;
 pub(crate) use rosters::{Join, Roster};
 pub(crate) use succession::Census;
@@ -186,8 +187,7 @@ impl Directory {
             Request::Retract { offers } => offers.into_iter().for_each(|offer| self.unlist((peer, offer))),
             Request::Spent { owner, offer } => self.unlist((owner, offer)),
             Request::Resolve { op, wants } => {
-                self.catalog.warm(wants.iter().map(|want| &want.key));
-                wants.into_iter().for_each(|want| self.resolve(peer, op, want));
+                self.each(wants, |want| &want.key, |this, want| this.resolve(peer, op, want));
             }
             Request::Settle { op, indices: None } => self.settle(slots_of(peer, Some(op))),
             Request::Settle { op, indices: Some(indices) } => {
@@ -199,9 +199,9 @@ impl Directory {
             Request::Delete(keys) => self.delete(peer, &keys),
             Request::Confirm { errand, refused } => self.confirm(peer, errand, refused),
             Request::Exists(Keys { op, first, keys, version }) => {
-                self.catalog.warm(keys.iter());
-                let found = |key: &Key| self.catalog.complete_entry(key, version).map(|entry| entry.version);
-                let versions = keys.iter().map(found).collect();
+                let found =
+                    |this: &mut Self, key: Key| Some(this.catalog.complete_entry(&key, version)?.version);
+                let versions = self.each(keys, |key| key, found);
                 self.reply(peer, Reply::Exists { op, first, versions });
             }
             Request::Hold { keys, time } => self.hold(peer, &keys, time),
@@ -215,8 +215,7 @@ impl Directory {
             Request::Usage(usage) => self.cluster.set_usage(peer, usage),
             Request::Cluster(request) => self.handle_cluster_request(peer, request),
             Request::Stat(Keys { op, first, keys, version }) => {
-                self.catalog.warm(keys.iter());
-                let stats = keys.iter().map(|key| self.catalog.stat(key, version)).collect();
+                let stats = self.each(keys, |key| key, |this, key| this.catalog.stat(&key, version));
                 self.reply(peer, Reply::Stat { op, first, stats });
             }
             Request::List { op, prefix, after } => {
@@ -272,18 +271,32 @@ impl Directory {
         self.outbox.push_back((peer, reply));
     }
 
+    /// Handles the items of a batch in turn, with their keys' entries in the cache.
+    fn each<T, U>(
+        &mut self,
+        items: Vec<T>,
+        key: impl Fn(&T) -> &Key,
+        mut handle: impl FnMut(&mut Self, T) -> U,
+    ) -> Vec<U> {
+        let (mut results, mut items) = (Vec::with_capacity(items.len()), items.into_iter());
+        while items.len() > 0 {
+            self.catalog.warm(items.as_slice().iter().take(WARMED_KEYS).map(&key));
+            results.extend(items.by_ref().take(WARMED_KEYS).map(|item| handle(self, item)));
+        }
+        results
+    }
+
     fn announce(&mut self, owner: PeerId, listings: Vec<Listing>) {
         let mut results = Vec::with_capacity(listings.len());
-        for listing in listings {
-            match listing.standing {
-                Standing::Copy(origin) => self.gather(owner, listing, origin),
-                _ if self.succession.is_buried(&listing) => {
-                    let error = error!(Withdrawn, "it was deleted or replaced while its owner was away");
-                    results.push((listing.offer, Err(error)));
-                }
-                _ => results.push((listing.offer, self.list(owner, &listing))),
+        let handle = |this: &mut Self, listing: Listing| match listing.standing {
+            Standing::Copy(origin) => this.gather(owner, listing, origin),
+            _ if this.succession.is_buried(&listing) => {
+                let error = error!(Withdrawn, "it was deleted or replaced while its owner was away");
+                results.push((listing.offer, Err(error)));
             }
-        }
+            _ => results.push((listing.offer, this.list(owner, &listing))),
+        };
+        self.each(listings, |listing| &listing.key, handle);
         if !results.is_empty() {
             self.answer_listings(owner, results);
         }

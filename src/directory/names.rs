@@ -2,27 +2,30 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::hash::BuildHasher;
-use std::hint::black_box;
 use std::ops::Bound;
 
 use hashbrown::HashTable;
-use rustc_hash::FxBuildHasher;
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use smallvec::SmallVec;
 
 use super::catalog::Entry;
+use crate::cache;
 use crate::id::Key;
 
+/// Keys whose lookups overlap. With many more, the first have left the TLB when their turn comes.
+pub(super) const WARMED_KEYS: usize = 64;
+
 #[derive(Debug)]
-struct Versions {
+struct Newest {
     key: Key,
-    newest: Entry,
-    /// Ascending. Most keys have none.
-    #[expect(clippy::box_collection, reason = "a pointer is a quarter of an empty queue")]
-    older: Option<Box<VecDeque<Entry>>>,
+    entry: Entry,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Names {
-    by_hash: HashTable<Box<Versions>>,
+    by_hash: HashTable<Box<Newest>>,
+    /// Ascending, and never empty. Most keys have none.
+    older: FxHashMap<Key, VecDeque<Entry>>,
     ordered: BTreeSet<Key>,
 }
 
@@ -34,20 +37,6 @@ fn position(entries: &VecDeque<Entry>, version: u64) -> Result<usize, usize> {
     entries.binary_search_by_key(&version, |entry| entry.version)
 }
 
-impl Versions {
-    /// Newest first.
-    fn entries(&self, version: Option<u64>) -> impl Iterator<Item = &Entry> + Clone {
-        let newest = version.is_none_or(|version| version == self.newest.version).then_some(&self.newest);
-        let older =
-            self.older.as_deref().map(|older| match version.map(|version| position(older, version)) {
-                None => older.range(..),
-                Some(Ok(index)) => older.range(index..=index),
-                Some(Err(_)) => older.range(..0),
-            });
-        newest.into_iter().chain(older.unwrap_or_default().rev())
-    }
-}
-
 impl Names {
     pub fn len(&self) -> usize {
         self.ordered.len()
@@ -55,49 +44,63 @@ impl Names {
 
     /// The named version of a key, or all of them, newest first.
     pub fn entries(&self, key: &str, version: Option<u64>) -> impl Iterator<Item = &Entry> + Clone {
-        let versions = self.by_hash.find(hash(key), |versions| *versions.key == *key);
-        versions.into_iter().flat_map(move |versions| versions.entries(version))
+        self.versions(self.by_hash.find(hash(key), |newest| *newest.key == *key).map(Box::as_ref), version)
     }
 
-    /// Brings the entries of a batch into the cache. Here the misses overlap; one lookup at a time, each
-    /// waits for the last.
+    /// It looks for older ones only when it comes to them.
+    fn versions<'a>(
+        &'a self,
+        newest: Option<&'a Newest>,
+        version: Option<u64>,
+    ) -> impl Iterator<Item = &'a Entry> + Clone {
+        let older =
+            newest.into_iter().filter_map(|newest| self.older.get(&newest.key)).flat_map(move |older| {
+                match version.map(|version| position(older, version)) {
+                    None => older.range(..),
+                    Some(Ok(index)) => older.range(index..=index),
+                    Some(Err(_)) => older.range(..0),
+                }
+                .rev()
+            });
+        let is_wanted = |entry: &&Entry| version.is_none_or(|version| version == entry.version);
+        newest.map(|newest| &newest.entry).filter(is_wanted).into_iter().chain(older)
+    }
+
+    /// Brings the entries of up to [`WARMED_KEYS`] keys into the cache. Here the misses overlap; one lookup at
+    /// a time, each waits for the last.
     pub fn warm<'a>(&self, keys: impl Iterator<Item = &'a Key>) {
-        let hashes: Vec<_> = keys.map(|key| hash(key)).collect();
-        let likely: Vec<_> =
+        let hashes: SmallVec<[_; WARMED_KEYS]> = keys.map(|key| hash(key)).collect();
+        let likely: SmallVec<[_; WARMED_KEYS]> =
             hashes.into_iter().filter_map(|hash| self.by_hash.iter_hash(hash).next()).collect();
-        let likely: Vec<&Versions> = likely.into_iter().map(|versions| &**versions).collect();
-        for Versions { newest, key, .. } in &likely {
-            black_box((newest.version, newest.sources.len(), key.len()));
-        }
-        for Versions { key, .. } in likely {
-            black_box((key.bytes().next(), key.bytes().last()));
-        }
+        let likely: SmallVec<[&Newest; WARMED_KEYS]> = likely.into_iter().map(Box::as_ref).collect();
+        likely.iter().for_each(|&newest| cache::prefetch_value(newest));
+        likely.iter().for_each(|newest| cache::prefetch_value(&*newest.key));
     }
 
     pub fn entry_mut(&mut self, key: &str, version: u64) -> Option<&mut Entry> {
-        let versions = self.by_hash.find_mut(hash(key), |versions| *versions.key == *key)?;
-        if versions.newest.version == version {
-            return Some(&mut versions.newest);
+        let newest = self.by_hash.find_mut(hash(key), |newest| *newest.key == *key)?;
+        if newest.entry.version == version {
+            return Some(&mut newest.entry);
         }
-        let older = versions.older.as_deref_mut()?;
+        let older = self.older.get_mut(key)?;
         position(older, version).ok().map(|index| &mut older[index])
     }
 
     /// Finds or makes an entry. The key that comes with it is the copy that is kept here.
     pub fn entry_or(&mut self, key: &Key, version: u64, make: impl Fn() -> Entry) -> (Key, &mut Entry) {
-        let slot = self.by_hash.entry(hash(key), |versions| versions.key == *key, |other| hash(&other.key));
+        let slot = self.by_hash.entry(hash(key), |newest| newest.key == *key, |other| hash(&other.key));
         let first = || {
             self.ordered.insert(Key::clone(key));
-            Box::new(Versions { key: Key::clone(key), newest: make(), older: None })
+            Box::new(Newest { key: Key::clone(key), entry: make() })
         };
-        let Versions { key, newest, older } = &mut **slot.or_insert_with(first).into_mut();
-        if version > newest.version {
-            older.get_or_insert_default().push_back(std::mem::replace(newest, make()));
+        let Newest { key, entry } = &mut **slot.or_insert_with(first).into_mut();
+        if version > entry.version {
+            self.older.entry(Key::clone(key)).or_default().push_back(std::mem::replace(entry, make()));
         }
-        if version == newest.version {
-            return (Key::clone(key), newest);
+        if version == entry.version {
+            return (Key::clone(key), entry);
         }
-        let older = older.get_or_insert_default();
+        let older = self.older.entry(Key::clone(key)).or_default();
         let index = position(older, version).unwrap_or_else(|index| {
             older.insert(index, make());
             index
@@ -106,22 +109,23 @@ impl Names {
     }
 
     pub fn remove(&mut self, key: &str, version: u64) {
-        let Ok(mut slot) = self.by_hash.find_entry(hash(key), |versions| *versions.key == *key) else {
+        let Ok(mut slot) = self.by_hash.find_entry(hash(key), |newest| *newest.key == *key) else { return };
+        let newest = &mut slot.get_mut().entry;
+        let Some(older) = self.older.get_mut(key) else {
+            if newest.version == version {
+                self.ordered.remove(key);
+                slot.remove();
+            }
             return;
         };
-        let Versions { newest, older, .. } = &mut **slot.get_mut();
-        match older.as_deref_mut() {
-            Some(older) if newest.version == version => {
-                *newest = older.pop_back().expect("none is kept empty")
-            }
-            Some(older) => drop(position(older, version).map(|index| older.remove(index))),
-            None if newest.version == version => {
-                self.ordered.remove(key);
-                return drop(slot.remove());
-            }
-            None => {}
+        if newest.version == version {
+            *newest = older.pop_back().expect("none is kept empty");
+        } else if let Ok(index) = position(older, version) {
+            older.remove(index);
         }
-        older.take_if(|older| older.is_empty());
+        if older.is_empty() {
+            self.older.remove(key);
+        }
     }
 
     /// The keys from `start` on, in order.
@@ -131,6 +135,6 @@ impl Names {
 
     /// How many keys have such an entry.
     pub fn count(&self, wanted: impl Fn(&Entry) -> bool) -> usize {
-        self.by_hash.iter().filter(|versions| versions.entries(None).any(&wanted)).count()
+        self.by_hash.iter().filter(|newest| self.versions(Some(newest), None).any(&wanted)).count()
     }
 }

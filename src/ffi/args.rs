@@ -15,9 +15,12 @@ use super::{
     guard::{Failure, Outcome},
     status::{TW_BATCH_KEYS_MAX, TW_DIMS_MAX, TW_FOREVER, TW_LIMIT_EXCEEDED, TW_NEWEST},
 };
+use crate::cache;
 
 /// A larger `struct_size` is taken for an uninitialised one.
 const STRUCT_BYTES_MAX: usize = 1024;
+const KEYS_AHEAD: usize = 8;
+const KEY_BYTES_AHEAD: u64 = 65;
 
 fn check_pointer<T>(pointer: *const T, name: &str) -> Outcome {
     if pointer.is_null() {
@@ -73,7 +76,12 @@ pub(super) unsafe fn keys<'a>(first: *const *const c_char, count: usize) -> Outc
     // SAFETY: the caller vouches for the array and for each string in it.
     unsafe {
         let keys = array(first, count, TW_BATCH_KEYS_MAX, "keys")?;
-        each(keys, "keys", |_, &key| text(key, "the key"))
+        each(keys, "keys", |index, &key| {
+            // A caller's keys lie anywhere, and measuring one waits for its memory.
+            keys.get(index + KEYS_AHEAD)
+                .inspect(|later| cache::prefetch(later.addr() as u64, KEY_BYTES_AHEAD));
+            text(key, "the key")
+        })
     }
 }
 

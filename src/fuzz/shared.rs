@@ -79,9 +79,9 @@ fn a_ring_of_messages_never_leads_outside_itself() {
 
 #[test]
 fn a_damaged_board_gives_no_notice_or_one_that_can_be_taken_down() {
-    let (board, memory) = Board::<2, 32>::create().unwrap();
-    let (reader, scribble) = (Board::<2, 32>::open(&memory).unwrap(), Scribble::on(&memory));
     cases(2000, |dice| {
+        let (board, memory) = Board::<2, 32>::create().unwrap();
+        let (reader, scribble) = (Board::<2, 32>::open(&memory).unwrap(), Scribble::on(&memory));
         board.post(1, &dice.any::<Indexed>());
         let index = dice.below(scribble.words());
         scribble.spoil(dice, index);
@@ -89,10 +89,6 @@ fn a_damaged_board_gives_no_notice_or_one_that_can_be_taken_down() {
             assert!(reader.stands(stamp));
             board.take_down(1);
             assert!(!reader.stands(stamp));
-        }
-        // An odd counter would hide every later notice.
-        while scribble.read(32) % 2 == 1 {
-            scribble.spoil(dice, 32);
         }
     });
 }

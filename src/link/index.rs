@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tokio::task::AbortHandle;
 
 use super::{Conn, Gate};
-use crate::directory::{Change, Indexed};
+use crate::directory::{Change, Found, Indexed};
 use crate::error::{Result, ensure, error};
 use crate::id::NodeId;
 use crate::memory::Board;
@@ -63,6 +63,20 @@ impl Index {
             Change::NoAnswer(key) => self.0.take_down(Indexed::tag(key)),
             Change::All => self.0.wipe(),
         }
+    }
+
+    /// Speeds up a lookup that is about to follow.
+    pub fn warm(&self, key: &str) {
+        self.0.warm(Indexed::tag(key));
+    }
+
+    /// [`Self::look_up`] for a reader that knows the owner. It decodes only the first two fields.
+    pub fn find(&self, key: &str) -> Option<Found> {
+        let decode = |notice: &[u8]| {
+            let (listed, found): (&[u8], Found) = postcard::from_bytes(notice).ok()?;
+            (listed == key.as_bytes()).then_some(found)
+        };
+        self.0.read_with(Indexed::tag(key), decode).map(|read| read.0)
     }
 
     pub fn look_up(&self, key: &str) -> Option<Indexed> {

@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
+use crate::cache;
 use crate::error::{Result, ensure, error};
 use crate::memory::{Mapping, copy, sealed_memfd};
 use crate::os::Fd;
@@ -21,7 +22,8 @@ const LINE_BYTES: u64 = 64;
 const LENGTHS_BYTES: u64 = 8;
 /// In place of the lengths: the next record is at the start of the ring.
 const WRAP: u64 = u64::MAX;
-const PREFETCHED_BYTES_MAX: u64 = 5 << 10;
+/// How much of a record is brought into a cache ahead of its use.
+const AHEAD_BYTES_MAX: u64 = 5 << 10;
 const MESSAGE_BYTES_MAX: usize = 4096;
 pub(crate) const PAYLOAD_BYTES_MAX: u64 = 16 << 10;
 
@@ -129,12 +131,19 @@ impl Rings {
         fill(record + record_bytes(message_bytes, 0));
         self.written_bytes = start + len;
         self.control(self.ours).written_bytes.0.store(self.written_bytes, Ordering::SeqCst);
-        // The next record is probably as long. Taking its lines from the other core now saves waiting for them.
-        let next = self.address(self.ours, self.written_bytes);
-        let room = (self.writable_bytes - self.written_bytes)
-            .min(CAPACITY_BYTES - self.written_bytes % CAPACITY_BYTES);
-        copy::prefetch(next..next + len.min(room).min(PREFETCHED_BYTES_MAX), true);
+        self.claim(len);
         Ok(true)
+    }
+
+    /// Takes the lines of the next record, which is probably as long as the last, from the other core's cache
+    /// while that reads the last. It takes a store: on AMD's processors a prefetch leaves a shared line shared.
+    fn claim(&self, len_bytes: u64) {
+        let left = CAPACITY_BYTES - self.written_bytes % CAPACITY_BYTES;
+        let start = self.written_bytes + if len_bytes > left { left } else { 0 };
+        let end = self.writable_bytes.min(start + len_bytes.min(AHEAD_BYTES_MAX));
+        for position in (start..end).step_by(LINE_BYTES as usize) {
+            self.lengths(self.ours, position).store(0, Ordering::Relaxed);
+        }
     }
 
     /// Whether the other end has asked to be woken for what was written. It is then up to the caller.
@@ -165,8 +174,7 @@ impl Rings {
         }
         let mut start = self.taken_bytes;
         // The payload comes over from the other core while the message is being decoded.
-        let first = self.address(ring, start);
-        copy::prefetch(first..first + written_bytes.wrapping_sub(start).min(PREFETCHED_BYTES_MAX / 4), false);
+        cache::prefetch(self.address(ring, start), written_bytes.wrapping_sub(start).min(AHEAD_BYTES_MAX));
         if self.lengths(ring, start).load(Ordering::Relaxed) == WRAP {
             start += CAPACITY_BYTES - start % CAPACITY_BYTES;
         }

@@ -1,50 +1,57 @@
 //! Short notices in shared memory, which one process posts and others read without asking it.
 //!
-//! A notice has one slot, chosen by its tag, and pushes out whatever was there: a board is a cache.
+//! A notice has a choice of two slots by its tag, and pushes another out if both are taken: a board is a cache.
 //! Each slot has a counter that is odd while it is being written, so a reader can tell later whether
-//! a notice still stands.
+//! a notice still stands. None does once the process that posted it has ended.
 
-use std::sync::atomic::{AtomicU64, Ordering, fence};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Mapping, sealed_memfd};
+use crate::cache;
 use crate::error::Result;
-use crate::os::Fd;
+use crate::os::{Fd, pulse};
 
-/// The words of a slot. The board's own era and its deadline are in a slot after the last.
+/// The words of a slot. The board's own era, its deadline and its pulse are in a slot after the last.
 const COUNTER: usize = 0;
 const ERA: usize = 1;
 const TAG: usize = 2;
 const NOTICE: usize = 3;
 const DEADLINE: usize = 2;
+const PULSE: usize = 3;
 
 /// One life of one notice.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Stamp {
-    tag: u64,
+    slot: usize,
     counter: u64,
     era: u64,
 }
 
 /// Only the end that made it may change it, from one thread at a time.
 #[derive(Debug)]
-pub(crate) struct Board<const SLOTS: usize, const WORDS: usize>(Mapping);
+pub(crate) struct Board<const SLOTS: usize, const WORDS: usize>(Arc<Mapping>);
 
 impl<const SLOTS: usize, const WORDS: usize> Board<SLOTS, WORDS> {
     const LEN_BYTES: u64 = ((SLOTS + 1) * WORDS * 8) as u64;
 
     /// An empty one, and the descriptor from which readers open it. It takes memory only as it fills.
+    ///
+    /// Its notices stand only until the calling thread, which is one of ours, ends or makes another board.
     pub fn create() -> Result<(Self, Fd)> {
         let memory = sealed_memfd(Self::LEN_BYTES)?;
-        let board = Self(Mapping::sparse(&memory, Self::LEN_BYTES, true)?);
+        let board = Self(Arc::new(Mapping::sparse(&memory, Self::LEN_BYTES, true)?));
         board.wipe();
+        // SAFETY: the word lies in the mapping.
+        unsafe { pulse::keep(board.pulse(), Arc::clone(&board.0) as _) };
         Ok((board, memory))
     }
 
     pub fn open(memory: &Fd) -> Result<Self> {
-        Mapping::sparse(memory, Self::LEN_BYTES, false).map(Self)
+        Mapping::sparse(memory, Self::LEN_BYTES, false).map(Arc::new).map(Self)
     }
 
     fn words(&self, index: usize) -> &[AtomicU64; WORDS] {
@@ -53,12 +60,23 @@ impl<const SLOTS: usize, const WORDS: usize> Board<SLOTS, WORDS> {
         unsafe { &*(self.0.address() as *const [AtomicU64; WORDS]).add(index) }
     }
 
-    fn slot(&self, tag: u64) -> &[AtomicU64; WORDS] {
-        self.words(tag as usize % SLOTS)
+    /// The first choice first.
+    fn slots(tag: u64) -> [usize; 2] {
+        const { assert!(SLOTS.is_multiple_of(2)) };
+        [tag as usize % SLOTS, (tag as usize % SLOTS) ^ 1]
+    }
+
+    fn slot_of(&self, tag: u64) -> Option<usize> {
+        Self::slots(tag).into_iter().find(|&slot| self.words(slot)[TAG].load(Ordering::Relaxed) == tag)
     }
 
     fn era(&self) -> &AtomicU64 {
         &self.words(SLOTS)[ERA]
+    }
+
+    fn pulse(&self) -> &AtomicU32 {
+        // SAFETY: it is half of an aligned word, which is used in no other way.
+        unsafe { AtomicU32::from_ptr(self.words(SLOTS)[PULSE].as_ptr().cast()) }
     }
 
     /// A time that applies to all notices, for the two ends to interpret. It is 0 at first.
@@ -67,8 +85,8 @@ impl<const SLOTS: usize, const WORDS: usize> Board<SLOTS, WORDS> {
     }
 
     /// A reader that sees any later store of this thread also sees the change.
-    fn change(&self, tag: u64, write: impl FnOnce(&[AtomicU64; WORDS])) {
-        let slot = self.slot(tag);
+    fn change(&self, slot: usize, write: impl FnOnce(&[AtomicU64; WORDS])) {
+        let slot = self.words(slot);
         let counter = slot[COUNTER].load(Ordering::Relaxed);
         slot[COUNTER].store(counter.wrapping_add(1), Ordering::Relaxed);
         fence(Ordering::Release);
@@ -82,15 +100,17 @@ impl<const SLOTS: usize, const WORDS: usize> Board<SLOTS, WORDS> {
         if postcard::to_slice(notice, words[NOTICE..].as_flattened_mut()).is_err() {
             return self.take_down(tag);
         }
-        (words[ERA], words[TAG]) = (self.era().load(Ordering::Relaxed).to_ne_bytes(), tag.to_ne_bytes());
-        self.change(tag, |slot| {
+        let (era, slots) = (self.era().load(Ordering::Relaxed), Self::slots(tag));
+        (words[ERA], words[TAG]) = (era.to_ne_bytes(), tag.to_ne_bytes());
+        let free = || slots.into_iter().find(|&slot| self.words(slot)[ERA].load(Ordering::Relaxed) != era);
+        self.change(self.slot_of(tag).or_else(free).unwrap_or(slots[0]), |slot| {
             (ERA..WORDS).for_each(|at| slot[at].store(u64::from_ne_bytes(words[at]), Ordering::Relaxed))
         });
     }
 
     pub fn take_down(&self, tag: u64) {
-        if self.slot(tag)[TAG].load(Ordering::Relaxed) == tag {
-            self.change(tag, |slot| slot[ERA].store(0, Ordering::Relaxed));
+        if let Some(slot) = self.slot_of(tag) {
+            self.change(slot, |slot| slot[ERA].store(0, Ordering::Relaxed));
         }
     }
 
@@ -99,23 +119,38 @@ impl<const SLOTS: usize, const WORDS: usize> Board<SLOTS, WORDS> {
         self.era().fetch_add(1, Ordering::SeqCst);
     }
 
+    /// Speeds up a read of this tag that is about to follow.
+    pub fn warm(&self, tag: u64) {
+        cache::prefetch_value(self.words(Self::slots(tag)[0]));
+    }
+
     pub fn read<T: DeserializeOwned>(&self, tag: u64) -> Option<(T, Stamp)> {
-        let slot = self.slot(tag);
-        let counter = slot[COUNTER].load(Ordering::Relaxed);
+        self.read_with(tag, |notice| postcard::from_bytes(notice).ok())
+    }
+
+    /// `decode` is given a copy of the notice.
+    pub fn read_with<T>(&self, tag: u64, decode: impl FnOnce(&[u8]) -> Option<T>) -> Option<(T, Stamp)> {
+        let slot = self.slot_of(tag)?;
+        let counter = self.words(slot)[COUNTER].load(Ordering::Relaxed);
         fence(Ordering::Acquire);
-        let words = slot.each_ref().map(|word| word.load(Ordering::Relaxed));
-        let stamp = Stamp { tag, counter, era: words[ERA] };
-        if counter % 2 == 1 || words[TAG] != tag || !self.stands(stamp) {
+        let mut words = [[0u8; 8]; WORDS];
+        words
+            .iter_mut()
+            .zip(self.words(slot))
+            .for_each(|(word, shared)| *word = shared.load(Ordering::Relaxed).to_ne_bytes());
+        let stamp = Stamp { slot, counter, era: u64::from_ne_bytes(words[ERA]) };
+        if counter % 2 == 1 || u64::from_ne_bytes(words[TAG]) != tag || !self.stands(stamp) {
             return None;
         }
-        Some((postcard::from_bytes(words.map(u64::to_ne_bytes)[NOTICE..].as_flattened()).ok()?, stamp))
+        Some((decode(words[NOTICE..].as_flattened())?, stamp))
     }
 
     /// Whether the notice has stood throughout all that this thread has read since it read that.
-    pub fn stands(&self, Stamp { tag, counter, era }: Stamp) -> bool {
+    pub fn stands(&self, Stamp { slot, counter, era }: Stamp) -> bool {
         fence(Ordering::Acquire);
-        self.slot(tag)[COUNTER].load(Ordering::Relaxed) == counter
+        self.words(slot)[COUNTER].load(Ordering::Relaxed) == counter
             && self.era().load(Ordering::Relaxed) == era
+            && pulse::beats(self.pulse())
     }
 }
 
@@ -136,12 +171,13 @@ mod tests {
         assert!(reader.read::<String>(0).is_none());
         let endings: [&dyn Fn(); 5] = [
             &|| board.post(1, &"other"),
-            &|| board.post(5, &"other"),
+            &|| [5, 9].into_iter().for_each(|tag| board.post(tag, &"other")),
             &|| board.post(1, &"x".repeat(40)),
             &|| board.take_down(1),
             &|| board.wipe(),
         ];
         for end in endings {
+            board.wipe();
             board.post(1, &"first");
             board.take_down(5);
             let (notice, stamp) = reader.read::<String>(1).unwrap();
@@ -150,6 +186,40 @@ mod tests {
             assert!(!reader.stands(stamp));
             assert!(reader.read::<String>(1).is_none_or(|(notice, _)| notice == "other"));
         }
+    }
+
+    #[test]
+    fn whichever_slot_a_tag_has_only_its_last_notice_is_read() {
+        let ((board, reader), mut last) = (pair(), [None; 6]);
+        // Every sequence of five steps: a post or a removal, of one of four tags that share two slots.
+        for (sequence, place) in
+            (0..1u32 << 15).flat_map(|sequence| (0..5).map(move |place| (sequence, place)))
+        {
+            let step = sequence >> (3 * place);
+            let tag = [0, 1, 4, 5][step as usize & 3];
+            last[tag] = (step & 4 == 0).then_some((sequence, place));
+            match last[tag] {
+                Some(notice) => board.post(tag as u64, &notice),
+                None => board.take_down(tag as u64),
+            }
+            let read = |tag: usize| reader.read::<(u32, u32)>(tag as u64).map(|read| read.0);
+            assert_eq!(read(tag), last[tag]);
+            assert!([0, 1, 4, 5].into_iter().all(|tag| read(tag).is_none() || read(tag) == last[tag]));
+        }
+        board.wipe();
+        [3, 7].into_iter().for_each(|tag| board.post(tag, &tag));
+        assert!([3, 7].into_iter().all(|tag| reader.read::<u64>(tag).is_some()));
+    }
+
+    #[test]
+    fn no_notice_outlives_the_thread_that_made_its_board() {
+        let made = std::thread::spawn(|| {
+            let (board, reader) = pair();
+            board.post(1, &"first");
+            (reader.read::<String>(1).unwrap().1, board, reader)
+        });
+        let (stamp, _board, reader) = made.join().unwrap();
+        assert!(!reader.stands(stamp) && reader.read::<String>(1).is_none());
     }
 
     #[test]

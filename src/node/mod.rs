@@ -291,6 +291,8 @@ impl Node {
     pub fn close(&self) {
         if let Ok(runtime) = self.runtime.get() {
             self.office.iter().for_each(|office| office.resign());
+            // Its index empties before its port is free for a successor.
+            self.hub.upgrade().inspect(|hub| hub.end());
             *lock(runtime) = None;
         }
         self.peer.iter().for_each(|peer| peer.close());

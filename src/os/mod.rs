@@ -4,11 +4,17 @@ pub(crate) mod env;
 mod fd;
 pub(crate) mod fork;
 mod poll;
+pub(crate) mod pulse;
 #[cfg(test)]
 pub(crate) mod simulated;
 pub(crate) mod socket;
+pub(crate) mod splice;
 pub(crate) mod thread;
 pub(crate) mod token;
+
+use std::time::Duration;
+
+use rustix::time::ClockId;
 
 pub(crate) use fd::{Borrowed, Fd, Fence};
 pub(crate) use poll::{Bell, Poller, Timer, Tokens, wait_readable};
@@ -28,6 +34,11 @@ pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
 
 pub(crate) fn random_u64() -> Result<u64> {
     random().map(u64::from_le_bytes)
+}
+
+/// What one of the kernel's monotonic clocks shows. A time namespace may shift it.
+pub(crate) fn clock(id: ClockId) -> Duration {
+    rustix::time::clock_gettime(id).try_into().unwrap_or_default()
 }
 
 pub(crate) fn host_name() -> String {

@@ -54,6 +54,13 @@ fn tcp_socket(address: SocketAddr) -> io::Result<Fd> {
     Ok(socket)
 }
 
+/// Loopback is never congested, yet where the host's default is BBR it is paced. Reno is always there.
+pub(crate) fn unpace_loopback(socket: &Fd) {
+    if local_address(socket).ok().zip(remote_address(socket).ok()).is_some_and(|(a, b)| a.ip() == b.ip()) {
+        let _ = sockopt::set_tcp_congestion(socket, "reno");
+    }
+}
+
 fn watch(socket: Fd, interest: Interest) -> io::Result<AsyncFd<Fd>> {
     // SAFETY: an `Fd` owns one descriptor for its whole life.
     Ok(unsafe { AsyncFd::register_with_interest(socket, interest) }?)
@@ -199,7 +206,16 @@ impl Listener {
 
 #[cfg(test)]
 mod tests {
-    use super::split;
+    use super::*;
+
+    #[test]
+    fn a_connection_on_loopback_is_not_paced() {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let stream = std::net::TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+        let socket = Fd::open(|| Ok(stream.into())).unwrap();
+        unpace_loopback(&socket);
+        assert_eq!(sockopt::tcp_congestion(&socket).unwrap(), "reno");
+    }
 
     #[test]
     fn addresses_split_into_host_and_port() {

@@ -516,7 +516,8 @@ fn check_key(index: usize, key: &str) -> Result<()> {
         return Err(error!(LimitExceeded, "its {} bytes are over the limit of {KEY_BYTES_MAX}", key.len())
             .for_key(key));
     }
-    if key.contains('\0') {
+    // Unlike a search, this is vectorised.
+    if key.bytes().fold(u8::MAX, u8::min) == 0 {
         return Err(error!(InvalidArgument, "it contains a NUL character").for_key(key));
     }
     Ok(())

@@ -67,7 +67,7 @@ pub(crate) struct OpState {
 
 /// The kernel's last tick, which costs a few loads and no look at the hardware's clock.
 fn coarse_time() -> Duration {
-    rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse).try_into().unwrap_or_default()
+    crate::os::clock(rustix::time::ClockId::MonotonicCoarse)
 }
 
 impl OpState {

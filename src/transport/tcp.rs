@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::EventFlags;
+use rustix::io::Errno;
 use tokio::sync::mpsc;
 
 use super::lanes::{Pipe, Receiver, Sender};
@@ -19,12 +20,15 @@ use crate::link::{Conn, Link, broken};
 use crate::memory::View;
 use crate::memory::copy::{self, Stores};
 use crate::os::thread::lock;
-use crate::os::{self, Fd, socket};
+use crate::os::{self, Fd, socket, splice};
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Exposure, Greeting};
 
 /// Below this mean length the kernel's cost for each run is more than that of a second copy.
 const RUN_BYTES_MIN: u64 = 512;
+/// Less than this at once, or shorter runs, are copied sooner than they are spliced.
+const SPLICED_BYTES_MIN: u64 = 256 << 10;
+const SPLICED_RUN_BYTES_MIN: u64 = 4096;
 const STAGING_BYTES: u64 = 128 << 10;
 
 thread_local! {
@@ -162,7 +166,8 @@ impl ReaderEnd for Reader {
 struct Socket(Arc<Fd>);
 
 fn sockets(streams: Vec<Conn>) -> Result<Vec<Socket>> {
-    streams.into_iter().map(|stream| Ok(Socket(Arc::new(stream.into_link().into_socket()?)))).collect()
+    let sockets = streams.into_iter().map(|stream| stream.into_link().into_socket());
+    sockets.map(|socket| Ok(Socket(Arc::new(socket.inspect(socket::unpace_loopback)?)))).collect()
 }
 
 impl Socket {
@@ -199,11 +204,19 @@ impl Socket {
     }
 }
 
+fn len_bytes(runs: &[libc::iovec]) -> u64 {
+    runs.iter().map(|run| run.iov_len as u64).sum()
+}
+
 /// The runs of a prefix of the range, unless they are too short to be worth it.
 fn long_runs(batch: &Batch, range: Range<u64>) -> Option<Vec<libc::iovec>> {
     let runs: Vec<_> = batch.runs(range).take(libc::UIO_MAXIOV as usize).map(copy::iovec).collect();
-    let len: usize = runs.iter().map(|run| run.iov_len).sum();
-    (runs.len() == 1 || len as u64 >= RUN_BYTES_MIN * runs.len() as u64).then_some(runs)
+    (runs.len() == 1 || len_bytes(&runs) >= RUN_BYTES_MIN * runs.len() as u64).then_some(runs)
+}
+
+fn are_worth_splicing(runs: &[libc::iovec]) -> bool {
+    // The first and the last may have been cut.
+    len_bytes(runs) >= SPLICED_BYTES_MIN.max(SPLICED_RUN_BYTES_MIN * (runs.len() as u64 - 1))
 }
 
 impl Pipe for Socket {
@@ -214,17 +227,22 @@ impl Pipe for Socket {
     }
 
     unsafe fn send(&mut self, batch: &Batch, range: Range<u64>) -> Result<u64> {
-        // SAFETY: the caller vouches for the batch, and `len` is at most the size of the staging buffer.
+        if let Some(mut runs) = long_runs(batch, range.clone()) {
+            // Spliced pages may be read after a recall. Like filler, what they then hold fails the check.
+            return match are_worth_splicing(&runs).then(|| splice::send(&self.0, &runs)).flatten() {
+                Some(Ok(len)) => Ok(len as u64),
+                Some(Err(Errno::AGAIN)) => Ok(0),
+                Some(Err(cause)) => Err(broken(cause)),
+                // SAFETY: the caller vouches for the batch.
+                None => unsafe { self.transfer(&mut runs, true) },
+            };
+        }
+        // SAFETY: likewise, and `len` is at most the size of the staging buffer.
         STAGING.with_borrow_mut(|staging| unsafe {
-            let mut runs = long_runs(batch, range.clone()).unwrap_or_else(|| {
-                let (address, len) = (
-                    staging.as_mut_ptr().expose_provenance() as u64,
-                    STAGING_BYTES.min(range.end - range.start),
-                );
-                copy::gather(batch, range.start..range.start + len, address);
-                vec![copy::iovec((address, len))]
-            });
-            self.transfer(&mut runs, true)
+            let address = staging.as_mut_ptr().expose_provenance() as u64;
+            let len = STAGING_BYTES.min(range.end - range.start);
+            copy::gather(batch, range.start..range.start + len, address);
+            self.transfer(&mut [copy::iovec((address, len))], true)
         })
     }
 

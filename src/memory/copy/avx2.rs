@@ -10,7 +10,7 @@ use std::sync::LazyLock;
 
 use crate::layout::Step;
 
-pub(super) const LINE_BYTES: usize = 64;
+const LINE_BYTES: usize = 64;
 /// Shorter runs would leave write-combining buffers partly filled.
 const RUN_BYTES_MIN: u64 = 256;
 const AHEAD_BYTES: usize = 2048;

@@ -169,12 +169,3 @@ unsafe fn cached(step: Step) {
         len => each_run!(len as usize),
     }
 }
-
-/// Starts bringing in memory that is about to be read, or written. Any address will do.
-#[inline]
-pub(crate) fn prefetch(range: Range<u64>, to_write: bool) {
-    #[cfg(target_arch = "x86_64")]
-    range.step_by(avx2::LINE_BYTES).for_each(|address| avx2::prefetch(address as *const u8, to_write));
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = (range, to_write);
-}

@@ -115,11 +115,9 @@ impl Session {
         Ok(())
     }
 
-    /// The leader's index, while that is known to lead: a process that was stopped may not have seen it end.
+    /// The leader's index, under a lease. It empties when the leader ends, also if this peer has not seen that yet.
     pub fn index(&self) -> Option<&Index> {
-        let (index, port) = self.index.as_ref().zip(self.port.as_ref()).filter(|_| self.has_lease())?;
-        let mut closed = [PollFd::new(port.link.socket(), PollFlags::RDHUP)];
-        (rustix::event::poll(&mut closed, Some(&Timespec::default())) == Ok(0)).then_some(index)
+        self.index.as_ref().filter(|_| self.is_connected() && self.has_lease())
     }
 
     pub fn is_connected(&self) -> bool {
@@ -163,7 +161,12 @@ impl Session {
         if crate::planted::Bug::GrantWithoutLease.is_planted() {
             return true;
         }
-        self.direct.is_some() || self.lease_end.is_some_and(|end| Instant::now() < end)
+        self.vouches_until().is_none_or(|end| Instant::now() < end)
+    }
+
+    /// The end of the lease, in the past if there is none. A leader's own store needs no lease.
+    fn vouches_until(&self) -> Option<Instant> {
+        self.direct.is_none().then_some(self.lease_end.unwrap_or(self.epoch))
     }
 
     /// A renewal does not wait behind the backlog.
@@ -333,9 +336,7 @@ impl Engine {
     }
 
     pub(super) fn show_lease(&self) {
-        let Some(showcase) = self.setup.showcase() else { return };
-        let session = &self.session;
-        showcase.vouch_until(session.direct.is_none().then_some(session.lease_end.unwrap_or(session.epoch)));
+        self.setup.showcase().inspect(|showcase| showcase.vouch_until(self.session.vouches_until()));
     }
 
     fn lose_node(&mut self, cause: &Error, was_silent: bool) {

@@ -22,16 +22,14 @@ impl Engine {
 
     /// All of a fetch of one whole key, if both boards have it. Returns its version.
     pub fn fetch_shown(&mut self, key: &str, view: &View, version: Option<u64>) -> Option<u64> {
-        if !view.device().is_host()
-            || !view.is_writable()
-            || self.ops.queries() > 0
-            || self.offers.has_key(key)
-        {
+        if !view.device().is_host() || !view.is_writable() || self.ops.queries() > 0 {
             return None;
         }
-        let Indexed { found, .. } = self.session.index()?.look_up(key)?;
-        let ([source], layout) = (&found.sources[..], view.layout()) else { return None };
-        let (Footprint { spec, region, open_ended }, target) = (layout.footprint(), layout.stream());
+        let index = self.session.index().inspect(|index| index.warm(key))?;
+        let (Footprint { spec, region, open_ended }, target) =
+            (view.layout().footprint(), view.layout().stream());
+        let found = index.find(key).filter(|_| !self.offers.has_key(key))?;
+        let [source] = &found.sources[..] else { return None };
         let matches = version.is_none_or(|version| version == found.version)
             && (spec == found.spec && region == source.region && region.extent == spec.shape && !open_ended);
         let end = &self.link_to(source.owner).filter(|_| matches)?.end;
@@ -50,7 +48,9 @@ impl Engine {
         if options.relay || may_overtake || keys.len() > MESSAGE_ITEMS_MAX {
             return (answers, contacts);
         }
-        let Some(index) = self.session.index() else { return (answers, contacts) };
+        let Some(index) = self.session.index() else {
+            return (answers, contacts);
+        };
         for (position, key) in (0..).zip(keys).filter(|(_, key)| !self.offers.has_key(key)) {
             if let Some(Indexed { found, owner, .. }) = index.look_up(key)
                 && options.version.is_none_or(|version| version == found.version)

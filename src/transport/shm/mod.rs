@@ -22,7 +22,7 @@ use crate::id::{OfferId, ReadId, SegmentId};
 use crate::layout::{Batch, Stream};
 use crate::link::{Conn, Link};
 use crate::memory::{Mapping, Segment, View, sealed_memfd};
-use crate::os::socket;
+use crate::os::{self, socket};
 use crate::wire::message::{Exposure, Note, ToReader};
 use direct::Direct;
 use mapped::Mapped;
@@ -62,13 +62,16 @@ struct Setup {
 #[derive(Debug)]
 pub(crate) struct Shm {
     pub showcase: Arc<Showcase>,
+    /// A word that no other process has at this address.
+    cookie: Box<u64>,
     workers: Arc<Workers>,
     readv: bool,
 }
 
 impl Shm {
     pub fn new(workers: &Arc<Workers>, readv: bool) -> Result<Self> {
-        Ok(Self { showcase: Arc::new(Showcase::new()?), workers: Arc::clone(workers), readv })
+        let (showcase, cookie) = (Arc::new(Showcase::new()?), Box::new(os::random_u64()?));
+        Ok(Self { showcase, cookie, workers: Arc::clone(workers), readv })
     }
 }
 
@@ -82,11 +85,10 @@ impl Backend for Shm {
                 rings.push(ring);
             }
             conn.link().queue_fd(Arc::clone(&self.showcase.memory));
-            let cookie = &self.showcase.cookie;
             conn.send(&Setup {
                 rings: rings.len(),
-                cookie_address: (&raw const **cookie).addr() as u64,
-                cookie: **cookie,
+                cookie_address: (&raw const *self.cookie).addr() as u64,
+                cookie: *self.cookie,
                 clock_ns: showcase::clock_ns(),
             })
             .await?;
@@ -105,8 +107,7 @@ impl Backend for Shm {
             let rings = (0..setup.rings)
                 .map(|_| Ring::open(&link.take_fd()?, link.take_fd()?))
                 .collect::<Result<_>>()?;
-            let window =
-                Window::open(&link.take_fd()?, (setup.cookie_address, setup.cookie), setup.clock_ns)?;
+            let window = Window::open(&link.take_fd()?, setup.clock_ns)?;
             let pid = socket::remote_pid(link.socket()).filter(|_| self.readv);
             let owner = Arc::new(Process::probe(pid, setup.cookie_address, setup.cookie));
             conn.send(&()).await?;

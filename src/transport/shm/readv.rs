@@ -2,7 +2,7 @@
 //!
 //! The pid is the kernel's word (`SO_PEERCRED`), since one that the owner reported would name another
 //! process across pid namespaces. A reused pid cannot give wrong bytes either: a read counts only if
-//! the owner answers the check afterwards, and so was alive throughout.
+//! the owner answers the check afterwards, or its showcase still stands, and so it was alive throughout.
 
 use std::io;
 use std::ops::Range;
@@ -37,19 +37,15 @@ impl Process {
         unsafe { self.read(&Stream::contiguous(address, 8), &target, 0..8) }.map(|()| word)
     }
 
-    /// Fills `target` from one run, and in the same call checks that the process still has its cookie, an
-    /// address and a value. It is for reads that the owner does not confirm.
+    /// Copies one run, and says whether all of it came.
     ///
     /// # Safety
-    /// `target` is writable.
-    pub unsafe fn read_run(&self, address: u64, target: &Stream, cookie: (u64, u64)) -> bool {
-        let Some(run) = target.single_run().filter(|_| self.is_readable()) else { return false };
-        let mut found = !cookie.1;
-        let local = [run, ((&raw mut found).expose_provenance() as u64, 8)].map(iovec);
-        let remote = [(address, run.1), (cookie.0, 8)].map(iovec);
-        // SAFETY: the caller vouches for the target, the other is `found`, and the kernel checks the remote runs.
-        let len = unsafe { libc::process_vm_readv(self.pid, local.as_ptr(), 2, remote.as_ptr(), 2, 0) };
-        len == run.1 as isize + 8 && found == cookie.1
+    /// `len_bytes` are writable at `target`.
+    pub unsafe fn read_run(&self, source: u64, target: u64, len_bytes: u64) -> bool {
+        let [local, remote] = [(target, len_bytes), (source, len_bytes)].map(iovec);
+        // SAFETY: the caller vouches for the local run, and the kernel checks the remote one.
+        self.is_readable()
+            && unsafe { libc::process_vm_readv(self.pid, &local, 1, &remote, 1, 0) } == len_bytes as isize
     }
 
     pub fn is_readable(&self) -> bool {

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 
 use super::mapped::Mapped;
 use super::readv::Process;
@@ -17,9 +18,11 @@ use crate::id::{OfferId, SegmentId};
 use crate::layout::Stream;
 use crate::memory::copy::{self, Stores};
 use crate::memory::{Board, View};
-use crate::os::{self, Fd};
+use crate::os::Fd;
 
 const SHOWN_BYTES_MAX: u64 = 64 << 10;
+/// A longer draft is allocated.
+const STACKED_BYTES_MAX: usize = 4096;
 
 type Offers = Board<16_384, 8>;
 
@@ -36,14 +39,12 @@ struct Notice {
 pub(crate) struct Showcase {
     board: Offers,
     pub(super) memory: Arc<Fd>,
-    /// A word that no other process has at this address.
-    pub(super) cookie: Box<u64>,
 }
 
 impl Showcase {
     pub fn new() -> Result<Self> {
         let (board, memory) = Offers::create()?;
-        Ok(Self { board, memory: Arc::new(memory), cookie: Box::new(os::random_u64()?) })
+        Ok(Self { board, memory: Arc::new(memory) })
     }
 
     /// Does nothing unless the view is one short run of host memory. It must stay unchanged until `hide`.
@@ -75,24 +76,21 @@ impl Showcase {
     }
 }
 
-/// The machine's monotonic clock, which a time namespace may shift.
 pub(super) fn clock_ns() -> u64 {
-    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+    crate::os::clock(rustix::time::ClockId::Monotonic).as_nanos() as u64
 }
 
 /// A reader's end.
 pub(super) struct Window {
     board: Offers,
-    cookie: (u64, u64),
     /// How far the owner's clock is ahead of this one.
     lead_ns: u64,
 }
 
 impl Window {
-    /// `cookie` is the address and the value of the owner's, and `owner_clock_ns` what its clock has just shown.
-    pub fn open(memory: &Fd, cookie: (u64, u64), owner_clock_ns: u64) -> Result<Self> {
-        Ok(Self { board: Offers::open(memory)?, cookie, lead_ns: owner_clock_ns.saturating_sub(clock_ns()) })
+    /// `owner_clock_ns` is what the owner's clock has just shown.
+    pub fn open(memory: &Fd, owner_clock_ns: u64) -> Result<Self> {
+        Ok(Self { board: Offers::open(memory)?, lead_ns: owner_clock_ns.saturating_sub(clock_ns()) })
     }
 
     /// Copies all of an offer, or leaves the target as it was.
@@ -106,23 +104,26 @@ impl Window {
         if len_bytes != target.len() || len_bytes > SHOWN_BYTES_MAX {
             return false;
         }
-        let copy = |from: &Stream, to: &Stream| {
-            // SAFETY: each is the draft, a run in a mapping, or the target, which the caller vouches for.
-            unsafe { copy::run(from.steps(0..len_bytes, to, 0), Stores::Cached) }
-        };
-        let mut memory = Vec::<u8>::with_capacity(len_bytes as usize);
-        let draft = Stream::contiguous(memory.as_mut_ptr().expose_provenance() as u64, len_bytes);
-        let is_drafted = match segment {
-            Some(segment) => mapped
-                .locate(segment, address, len_bytes)
-                .map(|address| copy(&Stream::contiguous(address, len_bytes), &draft))
-                .is_some(),
-            // SAFETY: the draft is writable.
-            None => unsafe { owner.read_run(address, &draft, self.cookie) },
+        // Offers tend to be read in the order in which they were made.
+        self.board.warm(offer.0.wrapping_add(1));
+        let mut memory = SmallVec::<[u8; STACKED_BYTES_MAX]>::new();
+        memory.reserve_exact(len_bytes as usize);
+        let draft = memory.as_mut_ptr().expose_provenance() as u64;
+        // SAFETY: the draft has room for the run, and one that is located lies in a mapping.
+        let is_drafted = unsafe {
+            match segment {
+                Some(segment) => mapped
+                    .locate(segment, address, len_bytes)
+                    .map(|address| copy::contiguous(address, draft, len_bytes))
+                    .is_some(),
+                None => owner.read_run(address, draft, len_bytes),
+            }
         };
         let is_sound = is_drafted
             && self.board.stands(stamp)
             && clock_ns().saturating_add(self.lead_ns) < self.board.deadline().load(Ordering::Relaxed);
-        is_sound.then(|| copy(&draft, target)).is_some()
+        let draft = Stream::contiguous(draft, len_bytes);
+        // SAFETY: the draft has been filled, and the caller vouches for the target.
+        is_sound.then(|| unsafe { copy::run(draft.steps(0..len_bytes, target, 0), Stores::Cached) }).is_some()
     }
 }
