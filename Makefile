@@ -2,7 +2,7 @@
 
 .DEFAULT_GOAL := build
 .NOTPARALLEL:
-.PHONY: build demo check test test-full setup lint lint-rust test-rust test-rust-full clean
+.PHONY: build demo check test test-full setup lint lint-rust check-rust test-rust test-rust-full clean
 
 # `dev` builds faster and runs slower. The tests all use it, so that the library is compiled once.
 export PROFILE ?= $(if $(filter check test%,$(MAKECMDGOALS)),dev,release)
@@ -13,7 +13,7 @@ build: lib cli
 demo: demo-c demo-cli
 
 # The inner loop.
-check: lint test-rust check-python
+check: lint check-rust check-python
 
 # What CI runs.
 test: setup lint test-rust test-c test-model test-python test-bench demo
@@ -30,6 +30,10 @@ lint: lint-rust lint-python
 lint-rust:
 	cargo fmt --all --check
 	cargo clippy --workspace --all-targets --locked -- -D warnings
+
+# Many tests wait for a timeout, so more of them run than there are cores.
+check-rust:
+	cargo test --workspace --locked -q -- --test-threads 4 --skip verbs::scale --skip twenty_starts
 
 test-rust:
 	cargo test --workspace --locked --no-fail-fast

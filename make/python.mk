@@ -25,10 +25,10 @@ lint-python: $(PY_TOOLS)/ready ## Check the format, lints and types of the Pytho
 	$(PY_TOOLS)/bin/ruff check $(PY_FILES)
 	$(PY_TOOLS)/bin/mypy
 
-check-python: $(PY_TOOLS)/ready ## Run the quick Python tests on the source tree, without torch
+check-python: $(PY_TOOLS)/ready ## Run the quick Python tests on the source tree, without torch or the drop-in
 	$(CARGO) build --locked -p tensorwire -p tensorwire-cli
 	PYTHONPATH='$(CURDIR)/python' TENSORWIRE_LIBRARY='$(PY_TARGET)/debug/libtensorwire.so' \
-		$(PY_TOOLS)/bin/python -m pytest -q --ignore python/tests/with_torch \
+		$(PY_TOOLS)/bin/python -m pytest -q --ignore python/tests/with_torch --ignore python/tests/yuanrong \
 		-m 'not (wheel or torch or slow or full)'
 
 install-test-wheel: $(PY_TORCH)/ready
