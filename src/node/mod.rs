@@ -299,6 +299,12 @@ impl Node {
     }
 }
 
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.close();
+    }
+}
+
 /// A node that has its port, and no role yet.
 struct Start<'a> {
     runtime: &'a Runtime,

@@ -286,6 +286,7 @@ pub(super) struct Settings {
     pub threads: usize,
     pub streams: usize,
     pub readv: bool,
+    pub splices: bool,
 }
 
 impl Settings {
@@ -352,6 +353,7 @@ impl Settings {
             threads,
             streams: env::number("STREAMS", 1..=Tcp::STREAMS_MAX)?.unwrap_or(threads.clamp(2, 4)),
             readv: env::number("SHM_READV", 0..=1)? != Some(0),
+            splices: env::number("TCP_SPLICE", 0..=1)? != Some(0),
         })
     }
 }

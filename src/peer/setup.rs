@@ -105,7 +105,7 @@ impl Setup {
         let listeners = local.into_iter().chain(listener);
         let (shm, tcp) = (
             contact.local.then(|| Shm::new(&workers, settings.readv)).transpose()?,
-            Arc::new(Tcp::new(&workers, &settings.secret, settings.streams)),
+            Arc::new(Tcp::new(&workers, &settings.secret, settings.streams, settings.splices)),
         );
         let allows_tcp = contact.transports.contains(Transport::Tcp);
         let rdma = (!settings.nics.is_empty())

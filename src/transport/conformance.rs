@@ -23,6 +23,7 @@ enum Path {
     Readv,
     Ring,
     Tcp,
+    TcpUnspliced,
     Rdma,
 }
 
@@ -49,10 +50,11 @@ impl Pull {
 
 async fn open(path: Path, workers: [Arc<Workers>; 2]) -> Result<Pair> {
     let (secret, name) = (Secret::new("test"), format!("tensorwire-test-{}", crate::os::random_u64()?));
-    let tcp = workers.each_ref().map(|workers| Arc::new(Tcp::new(workers, &secret, 3)));
+    let tcp =
+        workers.each_ref().map(|workers| Arc::new(Tcp::new(workers, &secret, 3, path != Path::TcpUnspliced)));
     let backend = |side: usize| -> Arc<dyn Backend> {
         match path {
-            Path::Tcp => tcp[side].clone(),
+            Path::Tcp | Path::TcpUnspliced => tcp[side].clone(),
             Path::Rdma => {
                 let names = [["rxe0", "rxe1"], ["rxe2", "rxe3"]][side].map(|name| name.parse().unwrap());
                 let nics = Nic::find(Some(&names)).unwrap().into();
@@ -61,7 +63,7 @@ async fn open(path: Path, workers: [Arc<Workers>; 2]) -> Result<Pair> {
             _ => Arc::new(Shm::new(&workers[side], path != Path::Ring).unwrap()),
         }
     };
-    let (listener, socket) = if matches!(path, Path::Tcp | Path::Rdma) {
+    let (listener, socket) = if matches!(path, Path::Tcp | Path::TcpUnspliced | Path::Rdma) {
         let (listener, address) = Listener::tcp(&["127.0.0.1:0".parse().unwrap()])?;
         (listener, socket::connect_tcp(address).await.unwrap())
     } else {
@@ -345,4 +347,5 @@ conformance_suite!(shm_mapped, super::Path::Mapped);
 conformance_suite!(shm_readv, super::Path::Readv);
 conformance_suite!(shm_ring, super::Path::Ring);
 conformance_suite!(tcp, super::Path::Tcp);
+conformance_suite!(tcp_unspliced, super::Path::TcpUnspliced);
 conformance_suite!(rdma, super::Path::Rdma, ignore = "needs Soft-RoCE: run `make test-rdma`");

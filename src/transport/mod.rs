@@ -76,7 +76,7 @@ pub(crate) trait OwnerEnd: Send {
     /// Each piece stays readable until it is recalled or the read is released.
     unsafe fn serve(&mut self, read: ReadId, pieces: Batch, views: &[View]) -> Result<()>;
 
-    /// Lets go of one served piece. The reader gets filler in its place, which fails the check.
+    /// Lets go of one served piece. The reader gets other bytes in its place, which fail the check.
     fn recall(&mut self, read: ReadId, piece: usize);
 
     /// Lets go of all the pieces of a read.

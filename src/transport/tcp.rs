@@ -48,6 +48,7 @@ pub(crate) struct Tcp {
     workers: Arc<Workers>,
     secret: Secret,
     streams: usize,
+    splices: bool,
     /// Channels that are waiting for their sockets, by ticket.
     opening: Mutex<FxHashMap<u64, mpsc::Sender<Conn>>>,
 }
@@ -55,8 +56,14 @@ pub(crate) struct Tcp {
 impl Tcp {
     pub const STREAMS_MAX: usize = 64;
 
-    pub fn new(workers: &Arc<Workers>, secret: &Secret, streams: usize) -> Self {
-        Self { workers: Arc::clone(workers), secret: secret.clone(), streams, opening: Mutex::default() }
+    pub fn new(workers: &Arc<Workers>, secret: &Secret, streams: usize, splices: bool) -> Self {
+        Self {
+            workers: Arc::clone(workers),
+            secret: secret.clone(),
+            streams,
+            splices,
+            opening: Mutex::default(),
+        }
     }
 
     /// Hands a connection that greeted with `Greeting::Stream` to its channel.
@@ -103,12 +110,20 @@ impl Tcp {
         Ok(streams)
     }
 
+    fn sockets(&self, streams: Vec<Conn>) -> Result<Vec<Socket>> {
+        let socket = |stream: Conn| {
+            let fd = stream.into_link().into_socket().inspect(socket::unpace_loopback)?;
+            Ok(Socket { fd: Arc::new(fd), splices: self.splices })
+        };
+        streams.into_iter().map(socket).collect()
+    }
+
     pub(super) async fn open_sender(&self, conn: &mut Conn) -> Result<Sender> {
-        Sender::new(sockets(self.accept_streams(conn).await?)?, &self.workers)
+        Sender::new(self.sockets(self.accept_streams(conn).await?)?, &self.workers)
     }
 
     pub(super) async fn open_receiver(&self, conn: &mut Conn) -> Result<Receiver> {
-        Receiver::new(sockets(self.dial_streams(conn, self.streams).await?)?, &self.workers)
+        Receiver::new(self.sockets(self.dial_streams(conn, self.streams).await?)?, &self.workers)
     }
 }
 
@@ -163,11 +178,9 @@ impl ReaderEnd for Reader {
     }
 }
 
-struct Socket(Arc<Fd>);
-
-fn sockets(streams: Vec<Conn>) -> Result<Vec<Socket>> {
-    let sockets = streams.into_iter().map(|stream| stream.into_link().into_socket());
-    sockets.map(|socket| Ok(Socket(Arc::new(socket.inspect(socket::unpace_loopback)?)))).collect()
+struct Socket {
+    fd: Arc<Fd>,
+    splices: bool,
 }
 
 impl Socket {
@@ -179,7 +192,7 @@ impl Socket {
         // SAFETY: all zeros is an empty header.
         let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
         (header.msg_iov, header.msg_iovlen) = (runs.as_mut_ptr(), runs.len() as _);
-        let fd = self.0.as_raw_fd();
+        let fd = self.fd.as_raw_fd();
         loop {
             // SAFETY: the caller's contract.
             let len = unsafe {
@@ -223,13 +236,14 @@ impl Pipe for Socket {
     const SENDER_EVENTS: EventFlags = EventFlags::IN.union(EventFlags::OUT);
 
     fn socket(&self) -> &Arc<Fd> {
-        &self.0
+        &self.fd
     }
 
     unsafe fn send(&mut self, batch: &Batch, range: Range<u64>) -> Result<u64> {
         if let Some(mut runs) = long_runs(batch, range.clone()) {
             // Spliced pages may be read after a recall. Like filler, what they then hold fails the check.
-            return match are_worth_splicing(&runs).then(|| splice::send(&self.0, &runs)).flatten() {
+            let splices = self.splices && are_worth_splicing(&runs);
+            return match splices.then(|| splice::send(&self.fd, &runs)).flatten() {
                 Some(Ok(len)) => Ok(len as u64),
                 Some(Err(Errno::AGAIN)) => Ok(0),
                 Some(Err(cause)) => Err(broken(cause)),

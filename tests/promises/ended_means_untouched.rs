@@ -44,6 +44,42 @@ fn a_withdraw_and_unmap_in_mid_read_fails_the_reader_and_crashes_nobody() {
 }
 
 #[test]
+fn without_splicing_tcp_sends_nothing_of_what_the_memory_holds_next() {
+    const SECRET: [u8; 8] = *b"reused!!";
+    on_paths(&[Path::Tcp], |site| {
+        until_caught(|key| {
+            let owner = site.spawn_with(key.to_owned(), |site, parent, key| {
+                // SAFETY: the process has no peer yet, and so no thread that reads variables.
+                unsafe { std::env::set_var("TENSORWIRE_TCP_SPLICE", "0") };
+                let peer = site.peer();
+                let buffer = site.publish(&peer, &key, 0, LONG_READ);
+                parent.expect("reuse");
+                peer.withdraw([&key], None, Duration::ZERO).unwrap();
+                buffer.write(0, &SECRET.repeat(LONG_READ / 8));
+                parent.say("reused");
+                parent.expect("end");
+            });
+            let reader = site.spawn_with(key.to_owned(), |site, parent, key| {
+                let peer = site.peer();
+                let (op, target) = begin_long_read(&peer, &key, &waiting());
+                rustix::process::kill_process(rustix::process::getpid(), Signal::STOP).unwrap();
+                parent.say(ended(&op).is_err());
+                assert!(!target.bytes().as_chunks().0.contains(&SECRET));
+            });
+            reader.wait_until_stopped();
+            owner.say("reuse");
+            owner.expect("reused");
+            reader.resume();
+            let was_revoked = reader.hear();
+            reader.join();
+            owner.say("end");
+            owner.join();
+            was_revoked
+        });
+    });
+}
+
+#[test]
 fn closing_the_owner_and_overwriting_in_mid_read_fails_the_reader() {
     on_every_path(|site| {
         until_caught(|key| {

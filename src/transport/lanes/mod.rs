@@ -4,6 +4,7 @@
 //! with exactly those bytes and no header. So lanes share a transfer by their own speed, the owner
 //! never sends what has no place to land, and either side can drop a read without telling the
 //! other: the owner then sends zeros, which fail the check, and the reader discards what comes.
+//! What a pipe has already taken by reference arrives as it is by then, and fails the check too.
 
 mod receive;
 mod send;
