@@ -6,8 +6,12 @@
 
 #include "harness.h"
 
-// `next` and `next_to` are the source and the target of the following run.
-typedef void (*run_copier)(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *next,
+// Short runs are prefetched this many side by side.
+#define RUNS_AHEAD 4
+#define SHORT_RUN_BYTES_MAX 8192
+
+// `next` has the sources of the following runs, and `next_to` is the target of the first of them.
+typedef void (*run_copier)(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *const *next,
                            const uint8_t *next_to);
 
 static struct {
@@ -19,18 +23,23 @@ static struct {
 #ifdef __x86_64__
 #include <immintrin.h>
 
-// Runs are multiples of 64 bytes. The prefetch crosses into the next run, which the hardware cannot
+// Runs are multiples of 64 bytes. The prefetch crosses into the next runs, which the hardware cannot
 // predict.
 __attribute__((target("avx2,prfchw"), always_inline)) static inline void
-copy_lines(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *next,
+copy_lines(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *const *next,
            const uint8_t *next_to, size_t ahead, bool streams) {
     if ((uintptr_t)to % 32) {
         memcpy(to, from, len);
         return;
     }
     if (len < ahead) ahead = len;
+    const uint8_t *parts[RUNS_AHEAD];
+    for (size_t i = 0; i < RUNS_AHEAD; i++) parts[i] = next[i] + len / RUNS_AHEAD * (RUNS_AHEAD - 1 - i);
     for (size_t at = 0; at < len; at += 64) {
-        __builtin_prefetch(at + ahead < len ? from + at + ahead : next + (at + ahead - len));
+        if (streams && len <= SHORT_RUN_BYTES_MAX)
+            __builtin_prefetch(parts[at / 64 % RUNS_AHEAD] + at / (64 * RUNS_AHEAD) * 64);
+        else
+            __builtin_prefetch(at + ahead < len ? from + at + ahead : next[0] + (at + ahead - len));
         __m256i low = _mm256_loadu_si256((const __m256i *)(from + at));
         __m256i high = _mm256_loadu_si256((const __m256i *)(from + at + 32));
         if (streams) {
@@ -46,14 +55,14 @@ copy_lines(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *next,
 
 // Distances from 512 to 4096 measured alike on an AMD EPYC; no prefetch was slower on `kv4`.
 __attribute__((target("avx2,prfchw"))) static void
-copy_streaming(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *next,
+copy_streaming(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *const *next,
                const uint8_t *next_to) {
     copy_lines(to, from, len, next, next_to, 512, true);
 }
 
 // The fastest on a Skylake Xeon.
 __attribute__((target("avx2,prfchw"))) static void
-copy_prefetching(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *next,
+copy_prefetching(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *const *next,
                  const uint8_t *next_to) {
     copy_lines(to, from, len, next, next_to, 2048, false);
 }
@@ -69,10 +78,10 @@ static run_copier vector_copier(bool streams) {
 }
 #endif
 
-static void copy_plainly(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *next,
+static void copy_plainly(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *const *next,
                          const uint8_t *next_to) {
     (void)next_to;
-    __builtin_prefetch(next);
+    __builtin_prefetch(next[0]);
     memcpy(to, from, len);
 }
 
@@ -88,16 +97,20 @@ void copier_choose(const job *plan) {
 static void copy_range(const workload *work, size_t thread, size_t from, size_t to) {
     (void)thread;
     size_t block = from / work->block_bytes, skipped = from % work->block_bytes;
-    const uint8_t *source = chosen.source(work, block) + skipped;
-    uint8_t *target = chosen.target(work, block) + skipped;
+    size_t last = (to - 1) / work->block_bytes;
+    // This run's source, and those of the next.
+    const uint8_t *sources[RUNS_AHEAD + 1];
+    for (size_t i = 0; i < RUNS_AHEAD; i++)
+        sources[i] = chosen.source(work, block + i < last ? block + i : last);
+    uint8_t *target = chosen.target(work, block);
     for (; from < to; block++, skipped = 0) {
         size_t len = work->block_bytes - skipped;
         if (len > to - from) len = to - from;
         from += len;
-        const uint8_t *next = from < to ? chosen.source(work, block + 1) : source;
+        sources[RUNS_AHEAD] = chosen.source(work, block + RUNS_AHEAD < last ? block + RUNS_AHEAD : last);
         uint8_t *next_to = from < to ? chosen.target(work, block + 1) : target;
-        chosen.copy_run(target, source, len, next, next_to);
-        source = next;
+        chosen.copy_run(target + skipped, sources[0] + skipped, len, sources + 1, next_to);
+        memmove(sources, sources + 1, RUNS_AHEAD * sizeof *sources);
         target = next_to;
     }
     // Non-temporal stores are complete only after a fence on their own thread.

@@ -198,7 +198,10 @@ impl Walk {
     #[inline]
     fn strip_at(&self, position: u64, limit: u64) -> Strip {
         let position = self.skip + position;
-        let part = &self.parts[self.parts.partition_point(|part| part.start <= position) - 1];
+        let part = match &self.parts[..] {
+            [only] => only,
+            parts => &parts[parts.partition_point(|part| part.start <= position) - 1],
+        };
         part.strip_at(position - part.start, limit)
     }
 }

@@ -1,4 +1,4 @@
-//! The kernel for long copies on x86-64. It prefetches into the next run, which the hardware cannot guess.
+//! The kernel for long copies on x86-64. It prefetches into the next runs, which the hardware cannot guess.
 
 use std::arch::asm;
 use std::arch::x86_64::{
@@ -8,14 +8,19 @@ use std::arch::x86_64::{
 use std::ptr;
 use std::sync::LazyLock;
 
+use smallvec::SmallVec;
+
 use crate::layout::Step;
 
 const LINE_BYTES: usize = 64;
 /// Shorter runs would leave write-combining buffers partly filled.
 const RUN_BYTES_MIN: u64 = 256;
 const AHEAD_BYTES: usize = 2048;
-/// Steps are worked out this many at a time: between runs, that work would wait for their stores.
-const STEPS_AT_ONCE: usize = 64;
+/// Runs are worked out this many at a time: between two, that work would wait for their stores.
+const RUNS_AT_ONCE: usize = 64;
+/// Short runs are prefetched this many side by side, which is a third faster on scattered pages.
+const SIDE_BY_SIDE: usize = 4;
+const SHORT_RUN_BYTES_MAX: usize = 8 << 10;
 
 /// How the target is written. The source is always prefetched.
 type Store = u8;
@@ -28,90 +33,98 @@ pub(super) const NON_TEMPORAL: Store = 2;
 pub(super) static STREAMS_WELL: LazyLock<bool> =
     LazyLock::new(|| __cpuid(1).eax & 0x0fff_0ff0 != 0x0005_0650);
 
-#[inline(always)]
-pub(super) fn prefetch(address: *const u8, to_write: bool) {
-    // SAFETY: a prefetch changes no memory and never faults, and all of x86-64 takes both kinds.
-    unsafe {
-        if to_write {
-            asm!("prefetchw [{}]", in(reg) address.addr(), options(nomem, nostack, preserves_flags));
-        } else {
-            _mm_prefetch::<_MM_HINT_T0>(address.cast());
-        }
-    }
+#[derive(Clone, Copy)]
+struct Run {
+    source: *const u8,
+    target: *mut u8,
+    len: usize,
 }
 
 /// # Safety
 /// As for [`super::run`], on a processor with AVX2.
 #[target_feature(enable = "avx2")]
-pub(super) unsafe fn run<const STORE: Store>(mut steps: impl Iterator<Item = Step>) {
-    let mut planned = smallvec::SmallVec::<[Step; STEPS_AT_ONCE]>::new();
-    loop {
-        planned.clear();
-        planned.extend(steps.by_ref().take(STEPS_AT_ONCE));
-        for (index, &step) in planned.iter().enumerate() {
-            if step.len < RUN_BYTES_MIN {
-                // SAFETY: the caller's contract.
-                unsafe { super::cached(step) };
-                continue;
-            }
-            let after = planned.get(index + 1).unwrap_or(&step);
-            for (left, (source, target)) in (0..step.count).rev().zip(super::runs(step)) {
-                let next = match left {
-                    0 => (after.source as *const u8, after.target as *const u8),
-                    _ => (
-                        source.wrapping_offset(step.source_stride as isize),
-                        target.cast_const().wrapping_offset(step.target_stride as isize),
-                    ),
-                };
-                // SAFETY: the caller's contract.
-                unsafe { copy::<STORE>(source, target, step.len as usize, next) };
-            }
+pub(super) unsafe fn run<const STORE: Store>(steps: impl Iterator<Item = Step>) {
+    let mut planned = SmallVec::<[Run; RUNS_AT_ONCE]>::new();
+    // SAFETY: the caller's contract.
+    let copy_all = |runs: &[Run]| unsafe {
+        runs.array_windows::<{ SIDE_BY_SIDE + 1 }>().for_each(|[run, next @ ..]| copy::<STORE>(run, next))
+    };
+    for step in steps {
+        if step.len < RUN_BYTES_MIN {
+            // SAFETY: the caller's contract.
+            unsafe { super::cached(step) };
+            continue;
         }
-        if planned.len() < STEPS_AT_ONCE {
-            break;
+        for (source, target) in super::runs(step) {
+            if planned.len() + SIDE_BY_SIDE == RUNS_AT_ONCE {
+                copy_all(&planned);
+                planned.drain(..planned.len() - SIDE_BY_SIDE);
+            }
+            planned.push(Run { source, target, len: step.len as usize });
         }
+    }
+    if let Some(&last) = planned.last() {
+        planned.extend([last; SIDE_BY_SIDE]);
+        copy_all(&planned);
     }
     if STORE == NON_TEMPORAL {
         _mm_sfence();
     }
 }
 
-/// `next` is the source and the target of the following run.
-///
 /// # Safety
-/// `len` bytes, at least a line, are readable at `source` and writable at `target`.
+/// The run, of at least a line, is readable at its source and writable at its target.
 #[target_feature(enable = "avx2")]
 #[inline]
-unsafe fn copy<const STORE: Store>(
-    source: *const u8,
-    target: *mut u8,
-    len: usize,
-    next: (*const u8, *const u8),
-) {
+unsafe fn copy<const STORE: Store>(run: &Run, next: &[Run; SIDE_BY_SIDE]) {
+    if STORE != PREFETCHED && run.len <= SHORT_RUN_BYTES_MAX {
+        // Each run gets a part while each of those before it is copied.
+        let parts: [_; SIDE_BY_SIDE] = std::array::from_fn(|index| {
+            next[index].source.wrapping_add(next[index].len / SIDE_BY_SIDE * (SIDE_BY_SIDE - 1 - index))
+        });
+        let line = |at: usize| {
+            parts[at / LINE_BYTES % SIDE_BY_SIDE].wrapping_add(at / (SIDE_BY_SIDE * LINE_BYTES) * LINE_BYTES)
+        };
+        // SAFETY: the caller's contract.
+        return unsafe { copy_lines::<STORE>(run, |at| _mm_prefetch::<_MM_HINT_T0>(line(at).cast())) };
+    }
+    let ahead = AHEAD_BYTES.min(run.len);
+    let prefetch = |at: usize| {
+        let (coming, offset) =
+            if at + ahead < run.len { (run, at + ahead) } else { (&next[0], at + ahead - run.len) };
+        _mm_prefetch::<_MM_HINT_T0>(coming.source.wrapping_add(offset).cast());
+        if STORE == PREFETCHED {
+            let address = coming.target.addr().wrapping_add(offset);
+            // SAFETY: a prefetch changes no memory and never faults, and all of x86-64 takes this one.
+            unsafe { asm!("prefetchw [{}]", in(reg) address, options(nomem, nostack, preserves_flags)) };
+        }
+    };
+    // SAFETY: the caller's contract.
+    unsafe { copy_lines::<STORE>(run, prefetch) }
+}
+
+/// Calls `prefetch` with the offset of each whole line, before it copies that.
+///
+/// # Safety
+/// As for [`copy`].
+#[target_feature(enable = "avx2")]
+#[inline]
+unsafe fn copy_lines<const STORE: Store>(&Run { source, target, len }: &Run, prefetch: impl Fn(usize)) {
     let head = target.addr().wrapping_neg() % LINE_BYTES;
     let body_end = len - (len - head) % LINE_BYTES;
-    let ahead = AHEAD_BYTES.min(len);
     // SAFETY: head, body and tail divide `len`, and the body's targets are aligned.
     unsafe {
         if head > 0 {
             ptr::copy(source, target, head);
         }
         for at in (head..body_end).step_by(LINE_BYTES) {
-            let (coming, offset) = if at + ahead < len {
-                ((source, target.cast_const()), at + ahead)
-            } else {
-                (next, at + ahead - len)
-            };
-            prefetch(coming.0.wrapping_add(offset), false);
+            prefetch(at);
             let (from, to) = (source.add(at).cast::<__m256i>(), target.add(at).cast::<__m256i>());
             let (low, high) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
             if STORE == NON_TEMPORAL {
                 _mm256_stream_si256(to, low);
                 _mm256_stream_si256(to.add(1), high);
             } else {
-                if STORE == PREFETCHED {
-                    prefetch(coming.1.wrapping_add(offset), true);
-                }
                 _mm256_store_si256(to, low);
                 _mm256_store_si256(to.add(1), high);
             }
@@ -126,26 +139,44 @@ unsafe fn copy<const STORE: Store>(
 mod tests {
     use super::*;
 
+    #[test]
+    fn any_number_of_runs_is_copied_whole() {
+        if !is_x86_feature_detected!("avx2") {
+            return eprintln!("SKIPPED: this processor has no AVX2");
+        }
+        let bytes: Vec<_> = (0..300 * 200u32).map(|at| (at % 251) as u8 + 1).collect();
+        for count in 0..200 {
+            let mut copied = vec![0u8; bytes.len()];
+            let [source, target] =
+                [bytes.as_ptr(), copied.as_mut_ptr()].map(|at| at.expose_provenance() as u64);
+            let step = Step { source, target, len: 300, count, source_stride: 300, target_stride: 300 };
+            // SAFETY: the runs lie inside both buffers, and AVX2 was detected.
+            unsafe { run::<PLAIN>([step].into_iter()) };
+            let (written, rest) = copied.split_at(300 * count as usize);
+            assert!(bytes.starts_with(written) && rest.iter().all(|&byte| byte == 0), "{count} runs");
+        }
+    }
+
     /// No processor uses all three.
     #[test]
     fn each_kind_of_store_copies_every_length_at_every_alignment() {
         if !is_x86_feature_detected!("avx2") {
             return eprintln!("SKIPPED: this processor has no AVX2");
         }
-        let bytes: Vec<_> = (0..20_000u32).map(|at| (at % 251) as u8 + 1).collect();
+        let bytes: Vec<_> = (0..30_000u32).map(|at| (at % 251) as u8 + 1).collect();
         for (kind, len, shift) in [PLAIN, PREFETCHED, NON_TEMPORAL].into_iter().flat_map(|kind| {
-            [255, 256, 257, 319, 2048, 2111, 5000]
+            [255, 256, 257, 319, 2048, 2111, 9000]
                 .into_iter()
                 .flat_map(move |len| (0..64).map(move |shift| (kind, len, shift)))
         }) {
-            let (mut copied, mut expected) = (vec![0u8; 20_000], vec![0u8; 20_000]);
+            let (mut copied, mut expected) = (vec![0u8; 30_000], vec![0u8; 30_000]);
             (0..3).for_each(|row| {
-                expected[shift + row * 6000..][..len].copy_from_slice(&bytes[row * 5003..][..len])
+                expected[shift + row * 10_000..][..len].copy_from_slice(&bytes[row * 9003..][..len])
             });
             let (source, target) =
                 (bytes.as_ptr().expose_provenance(), copied[shift..].as_mut_ptr().expose_provenance());
             let (source, target, len) = (source as u64, target as u64, len as u64);
-            let steps = [Step { source, target, len, count: 3, source_stride: 5003, target_stride: 6000 }];
+            let steps = [Step { source, target, len, count: 3, source_stride: 9003, target_stride: 10_000 }];
             // SAFETY: three runs lie inside both buffers, and AVX2 was detected.
             unsafe {
                 match kind {
