@@ -51,6 +51,8 @@ class Contender:
     # For slow rows, and those outside the main tables. `--only` lifts the limit on rounds.
     repeats_max: int | None = None
     rounds_max: int | None = None
+    # For a row whose rounds differ so much that one does not show its best variant.
+    keeps_variants: bool = False
 
     def workloads_of(self, variant: str) -> list[str]:
         suited = self.only_for.get(variant, self.workloads)

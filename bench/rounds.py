@@ -73,7 +73,8 @@ def _workloads_left(contender: Contender, variant: str, results: Results) -> lis
         )
 
     workloads = contender.workloads_of(variant)
-    return list(filter(is_kept, workloads)) if results.round_count else workloads
+    runs_all = contender.keeps_variants or not results.round_count
+    return workloads if runs_all else list(filter(is_kept, workloads))
 
 
 def _take_turn(

@@ -118,6 +118,12 @@ class Rounds(unittest.TestCase):
             counts, {"bulk": {"a": 2, "b": 2, "c": 1}, "kv4": {"a": 1, "b": 2, "c": 1}}
         )
 
+    def test_a_row_may_keep_all_of_its_variants(self) -> None:
+        variants = {"a": fixed(bulk=100), "b": fixed(bulk=900)}
+        row = Contender("row", "", "peer", variants, ["bulk"], keeps_variants=True)
+        ran = run_rounds([row], TINY, 2).reports["row"]["bulk"]
+        self.assertEqual({name: len(rounds) for name, rounds in ran.items()}, {"a": 2, "b": 2})
+
     def test_no_budget_cuts_the_first_three_rounds(self) -> None:
         row = Contender("row", "", "peer", {"": fixed(bulk=1)}, ["bulk"])
         once = Contender("once", "", "peer", {"": fixed(bulk=1)}, ["bulk"], rounds_max=1)

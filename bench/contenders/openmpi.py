@@ -41,6 +41,7 @@ def contenders(programs: Programs) -> list[Contender]:
             title,
             "peer",
             {variant: [*mpirun(2, settings), worker] for variant, settings in variants.items()},
+            keeps_variants=True,
         )
         for path, (title, variants) in SETTINGS.items()
     ]
