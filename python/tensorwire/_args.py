@@ -169,7 +169,7 @@ def zeros(count: int, typecode: str = "Q") -> "array[int]":
     return array(typecode, [0]) * count
 
 
-def first(values: "array[int]", c_type: Any = ctypes.c_uint64) -> Any:
+def first(values: "array[int] | memoryview", c_type: Any = ctypes.c_uint64) -> Any:
     """What ctypes passes as a pointer to the array's first entry."""
     return c_type.from_buffer(values) if values else None
 

@@ -121,9 +121,23 @@ def _view_of(value: object, name: str) -> View:
     return view
 
 
-def _ids(ids: Any) -> "array[int]":
+def _ids_in_place(ids: Any) -> memoryview | None:
+    """If the library can read them as they lie."""
+    try:
+        plain = memoryview(ids)
+        if plain.ndim != 1 or plain.itemsize != 8 or plain.format not in ("q", "l"):
+            return None
+        return plain if ctypes.addressof(ctypes.c_int64.from_buffer(plain)) % 8 == 0 else None
+    except (BufferError, TypeError, ValueError):
+        # It is no buffer, or is read-only, strided or empty.
+        return None
+
+
+def _ids(ids: Any) -> "array[int] | memoryview":
     if isinstance(ids, (list, tuple, range)):
         return _args.int64s(ids, "ids")
+    if plain := _ids_in_place(ids):
+        return plain
     with Wrapped([ids], lambda _: "ids", lasting=False, ordered=True) as wrapped:
         info = tw_view_info()
         check(lib.tw_view_describe(wrapped.handles[0], info))

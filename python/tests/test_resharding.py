@@ -74,6 +74,10 @@ def test_a_registered_cache_gives_its_layers(owner):
         range(200, 0, -90),
         array.array("i", [200, 3, 100]),
         np.array([200, 0, 3, 0, 100])[::2],
+        np.array([200, 3, 100]),
+        np.frombuffer(np.array([200, 3]).tobytes(), "int64"),
+        np.frombuffer(bytearray(b"?" + np.array([200, 3, 9]).tobytes()), "int64", offset=1),
+        np.array([], "int64"),
         np.array([100, 3], "int8"),
         *(np.array([200, 3, 100], kind) for kind in ("uint8", "int16", "int32", "uint64")),
         np.array([70_000, 3], "int32"),
@@ -85,6 +89,14 @@ def test_a_registered_cache_gives_its_layers(owner):
 def test_ids_are_a_list_or_any_integer_array(ids):
     pool = pattern((70_001, 2))
     assert tw.blocks(pool, ids).tobytes() == pool[[int(id) for id in ids]].tobytes()
+
+
+def test_a_view_keeps_its_ids_when_their_array_changes():
+    pool, ids = pattern((9, 2)), array.array("q", [7, 2, 5])
+    view = tw.blocks(pool, ids)
+    ids[0] = 0
+    ids.append(1)
+    assert view.tobytes() == pool[[7, 2, 5]].tobytes()
 
 
 def test_a_raw_view_reads_a_range_of_any_offer(owner, reader):

@@ -221,7 +221,8 @@ impl Layout {
             "{} block ids are more than the limit of {BLOCKS_MAX}",
             ids.len()
         );
-        let count = self.shape[axis];
+        // The copy is what is checked, since Python lends its callers' arrays, which their threads can change.
+        let (count, ids) = (self.shape[axis], Arc::<[i64]>::from(ids));
         if let Some(position) = ids.iter().position(|&id| id as u64 >= count) {
             let id = ids[position];
             return Err(error!(
@@ -245,7 +246,7 @@ impl Layout {
         } else if axis == 0 && self.grids.len() > 1 {
             chosen.grids = ids.iter().map(|&id| self.grids[id as usize].clone()).collect();
         } else {
-            let (distinct, ids) = (are_distinct(ids, count), Arc::from(ids));
+            let distinct = are_distinct(&ids, count);
             chosen.grids.iter_mut().for_each(|grid| grid.pick(axis, &ids, distinct));
         }
         Ok(chosen)
