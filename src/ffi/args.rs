@@ -19,6 +19,7 @@ use crate::cache;
 
 /// A larger `struct_size` is taken for an uninitialised one.
 const STRUCT_BYTES_MAX: usize = 1024;
+/// How far ahead keys are prefetched, and how much of each: a 64-byte key and its terminator.
 const KEYS_AHEAD: usize = 8;
 const KEY_BYTES_AHEAD: u64 = 65;
 

@@ -136,7 +136,7 @@ impl Rings {
     }
 
     /// Takes the lines of the next record, which is probably as long as the last, from the other core's cache
-    /// while that reads the last. It takes a store: on AMD's processors a prefetch leaves a shared line shared.
+    /// while that reads the last. It takes a store: on an AMD EPYC, a prefetch for writing gains nothing.
     fn claim(&self, len_bytes: u64) {
         let left = CAPACITY_BYTES - self.written_bytes % CAPACITY_BYTES;
         let start = self.written_bytes + if len_bytes > left { left } else { 0 };

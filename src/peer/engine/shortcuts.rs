@@ -48,9 +48,7 @@ impl Engine {
         if options.relay || may_overtake || keys.len() > MESSAGE_ITEMS_MAX {
             return (answers, contacts);
         }
-        let Some(index) = self.session.index() else {
-            return (answers, contacts);
-        };
+        let Some(index) = self.session.index() else { return (answers, contacts) };
         for (position, key) in (0..).zip(keys).filter(|(_, key)| !self.offers.has_key(key)) {
             if let Some(Indexed { found, owner, .. }) = index.look_up(key)
                 && options.version.is_none_or(|version| version == found.version)
