@@ -54,6 +54,12 @@ class Contender:
     # For a row whose rounds differ so much that one does not show its best variant.
     keeps_variants: bool = False
 
+    @property
+    def contest(self) -> tuple[str, bool]:
+        """Equal for the rows that are held against each other: their table, and whether on TCP."""
+        table = self.kind if self.kind in ("store", "group") else "pair"
+        return table, self.name.endswith(("-tcp", "loopback"))
+
     def workloads_of(self, variant: str) -> list[str]:
         suited = self.only_for.get(variant, self.workloads)
         return [name for name in self.workloads if name in suited]

@@ -42,6 +42,9 @@ def run_rounds(
         if not turns or (left_s is not None and planned_s > left_s):
             break
         random.Random(number).shuffle(turns)
+        # Rivals run close together, since the machine's speed can change within a round.
+        contests = [contender.contest for contender, _, _ in turns]
+        turns.sort(key=lambda turn: contests.index(turn[0].contest))
         for turn in turns:
             _take_turn(*turn, size, results)
         results.round_count = number

@@ -124,6 +124,12 @@ class Rounds(unittest.TestCase):
         ran = run_rounds([row], TINY, 2).reports["row"]["bulk"]
         self.assertEqual({name: len(rounds) for name, rounds in ran.items()}, {"a": 2, "b": 2})
 
+    def test_rivals_take_their_turns_together(self) -> None:
+        names = [f"{maker}-{path}" for maker in "abcd" for path in ("shm", "tcp")]
+        rows = [Contender(name, "", "peer", {"": fixed(bulk=1)}, ["bulk"]) for name in names]
+        paths = [name[-3:] for name in run_rounds(rows, TINY, 1).turn_seconds]
+        self.assertIn(paths, (["shm"] * 4 + ["tcp"] * 4, ["tcp"] * 4 + ["shm"] * 4))
+
     def test_no_budget_cuts_the_first_three_rounds(self) -> None:
         row = Contender("row", "", "peer", {"": fixed(bulk=1)}, ["bulk"])
         once = Contender("once", "", "peer", {"": fixed(bulk=1)}, ["bulk"], rounds_max=1)
