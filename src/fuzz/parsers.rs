@@ -29,13 +29,15 @@ fn frames_of<T: Serialize + DeserializeOwned>(dice: &mut Dice) {
             bytes[..4].copy_from_slice(&(len as u32).to_le_bytes());
         }
         if let Ok(Some((message, len))) = frame::decode::<T>(&bytes) {
-            assert!(encoded(&message).len() <= len && len <= bytes.len());
+            // A duration of six bytes or more gains one when its nanoseconds carry into its seconds.
+            let again = encoded(&message);
+            assert!(again.len() <= len + len / 6 && len <= bytes.len(), "{bytes:x?} became {again:x?}");
         }
     }
 }
 
 #[test]
-fn every_message_survives_a_frame_and_a_damaged_one_is_refused_or_no_longer() {
+fn every_message_survives_a_frame_and_a_damaged_one_is_refused_or_hardly_longer() {
     cases(500, |dice| {
         frames_of::<Greeting>(dice);
         frames_of::<crate::Result<Welcome>>(dice);
