@@ -221,7 +221,7 @@ fn unaligned_ranges_leave_their_neighbours_alone(mut pair: Pair) {
 }
 
 fn blocks_of_any_size_land_in_their_places(mut pair: Pair) {
-    for (count, block) in [(50_000, 2), (5_000, 300), (3_000, 4_099), (12, MIB + 1)] {
+    for (count, block) in [(50_000, 2), (5_000, 300), (3_000, 4_099), (600, 16_411), (12, MIB + 1)] {
         let ids = |step: i64| (0..count as i64).map(|at| at * step % count as i64).collect::<Vec<_>>();
         let (source, pool) = (pair.source(block, &[count, block]), target(&[count, block]));
         pair.transfer(&[(source.blocks(&ids(7), 0).unwrap(), pool.blocks(&ids(11), 0).unwrap())]);

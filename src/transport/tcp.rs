@@ -1,6 +1,5 @@
-//! `tcp`: several sockets beside the link, with vectored I/O straight between the two views.
+//! `tcp`: several sockets beside the link, with vectored I/O on the two views unless staging is faster.
 
-use std::cell::RefCell;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
@@ -18,7 +17,7 @@ use crate::id::ReadId;
 use crate::layout::{Batch, Stream};
 use crate::link::{Conn, Link, broken};
 use crate::memory::View;
-use crate::memory::copy::{self, Stores};
+use crate::memory::copy::{self, STAGING_BYTES, Stores, with_staging};
 use crate::os::thread::lock;
 use crate::os::{self, Fd, socket, splice};
 use crate::wire::handshake::Secret;
@@ -29,11 +28,6 @@ const RUN_BYTES_MIN: u64 = 512;
 /// Less than this at once, or shorter runs, are copied sooner than they are spliced.
 const SPLICED_BYTES_MIN: u64 = 256 << 10;
 const SPLICED_RUN_BYTES_MIN: u64 = 4096;
-const STAGING_BYTES: u64 = 128 << 10;
-
-thread_local! {
-    static STAGING: RefCell<Box<[u8]>> = RefCell::new(vec![0; STAGING_BYTES as usize].into());
-}
 
 pub(super) fn probe() -> Result<Vec<String>> {
     let bound =
@@ -252,8 +246,7 @@ impl Pipe for Socket {
             };
         }
         // SAFETY: likewise, and `len` is at most the size of the staging buffer.
-        STAGING.with_borrow_mut(|staging| unsafe {
-            let address = staging.as_mut_ptr().expose_provenance() as u64;
+        with_staging(|address| unsafe {
             let len = STAGING_BYTES.min(range.end - range.start);
             copy::gather(batch, range.start..range.start + len, address);
             self.transfer(&mut [copy::iovec((address, len))], true)
@@ -261,13 +254,14 @@ impl Pipe for Socket {
     }
 
     unsafe fn receive(&mut self, batch: &Batch, range: Range<u64>, stores: Stores) -> Result<u64> {
-        if let Some(mut runs) = long_runs(batch, range.clone()) {
+        if !stores.bypass_cache()
+            && let Some(mut runs) = long_runs(batch, range.clone())
+        {
             // SAFETY: the caller vouches for the batch.
             return unsafe { self.transfer(&mut runs, false) };
         }
         // SAFETY: likewise, and no more is received or scattered than the staging buffer holds.
-        STAGING.with_borrow_mut(|staging| unsafe {
-            let address = staging.as_mut_ptr().expose_provenance() as u64;
+        with_staging(|address| unsafe {
             let len = self
                 .transfer(&mut [copy::iovec((address, STAGING_BYTES.min(range.end - range.start)))], false)?;
             copy::scatter(address, batch, range.start..range.start + len, stores);

@@ -59,6 +59,11 @@ fn every_collective_gives_the_bits_of_a_sum_in_rank_order() {
 }
 
 #[test]
+fn parts_that_together_exceed_the_cache_land_whole() {
+    scenario(|site| run_every_collective(site, &ranks::<2>(site), 1_100_001));
+}
+
+#[test]
 fn a_reduction_takes_strided_and_unaligned_views_and_counts_that_do_not_divide() {
     scenario(|site| {
         together(&ranks::<3>(site), |rank| {

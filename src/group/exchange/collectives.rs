@@ -44,6 +44,8 @@ pub(super) struct Collectives {
     stage: Stage,
     open: usize,
     traffic: Traffic,
+    /// What the recvs of its present step write together.
+    pub step_bytes: u64,
     /// The first number that fails, and why.
     broken: Option<(u64, Error)>,
     scheduler: Scheduler,
@@ -53,7 +55,7 @@ impl Collectives {
     pub fn new(place: Place, one_machine: bool) -> Self {
         let (queue, stage, traffic) = Default::default();
         let scheduler = Scheduler::new(place, one_machine);
-        Self { queue, number: 0, stage, open: 0, traffic, broken: None, scheduler }
+        Self { queue, number: 0, stage, open: 0, traffic, step_bytes: 0, broken: None, scheduler }
     }
 
     pub fn len(&self) -> usize {
@@ -159,6 +161,7 @@ impl Exchange {
 
     fn post_step(&mut self, Step { sends, recvs, .. }: Step) {
         let number = self.collectives.number;
+        self.collectives.step_bytes = recvs.iter().map(|recv| recv.1.len_bytes()).sum();
         let sends = sends.into_iter().map(|send| (true, send));
         for (is_send, (rank, view)) in sends.chain(recvs.into_iter().map(|recv| (false, recv))) {
             if view.len_bytes() > 0 && self.collectives.failure_of(number).is_none() {

@@ -194,14 +194,19 @@ impl Exchange {
     /// Copies some of a described send. False if there is none.
     pub(super) fn copy_slice(&mut self) -> bool {
         let Some(id) = self.copying.pop_front() else { return false };
-        let Some(Recv { stage: Stage::Copying { source, seal, copied_bytes }, rank, view, send, .. }) =
-            self.recvs.get(&id)
+        let Some(Recv {
+            stage: Stage::Copying { source, seal, copied_bytes }, rank, view, send, waiter, ..
+        }) = self.recvs.get(&id)
         else {
             return true;
         };
         let (rank, send, len_bytes) = (*rank, send.expect("it has been matched"), view.len_bytes());
         let end = len_bytes.min(copied_bytes + SLICE_BYTES);
-        let copied = self.copy(rank, source, *seal, view, *copied_bytes..end);
+        let stores = Stores::for_transfer(match waiter {
+            Waiter::Op(_) => len_bytes,
+            Waiter::Collective => self.collectives.step_bytes,
+        });
+        let copied = self.copy(rank, source, *seal, view, *copied_bytes..end, stores);
         match &mut self.recvs.get_mut(&id).expect("just found").stage {
             stage if !copied => {
                 *stage = Stage::Asking;
@@ -221,11 +226,18 @@ impl Exchange {
     }
 
     /// False if the memory cannot be read, or may have been taken back.
-    fn copy(&self, rank: u32, source: &Stream, seal: u64, view: &View, range: Range<u64>) -> bool {
+    fn copy(
+        &self,
+        rank: u32,
+        source: &Stream,
+        seal: u64,
+        view: &View,
+        range: Range<u64>,
+        stores: Stores,
+    ) -> bool {
         let (partner, target) = (&self.partners[rank as usize], view.layout().stream());
         if rank == self.place.rank {
             let stands = partner.seal.as_ref().is_some_and(|own| own.get().value == seal);
-            let stores = Stores::for_transfer(view.len_bytes());
             let steps = source.steps(range.clone(), &target, range.start);
             // SAFETY: this rank described the source itself, and its send holds that view while the seal stands.
             stands.then(|| unsafe { copy::run(steps.filter(|step| !step.is_in_place()), stores) });
@@ -233,7 +245,8 @@ impl Exchange {
         }
         partner.process.as_ref().is_some_and(|(process, seal_address)| {
             // SAFETY: the recv holds its writable view.
-            let read = process.is_readable() && unsafe { process.read(source, &target, range) }.is_ok();
+            let read =
+                process.is_readable() && unsafe { process.read(source, &target, range, stores) }.is_ok();
             read && process.read_word(*seal_address) == Ok(seal)
         })
     }

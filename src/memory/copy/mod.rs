@@ -5,11 +5,13 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+mod staging;
 
 use std::ops::Range;
 use std::ptr;
 
 use crate::layout::{Batch, Layout, Step, Stream};
+pub(crate) use staging::{STAGING_BYTES, with_staging};
 
 /// A transfer this large does not stay in the cache, so reading its destination first is wasted.
 const STREAMING_TRANSFER_BYTES: u64 = 8 << 20;
@@ -27,6 +29,15 @@ pub(crate) enum Stores {
 impl Stores {
     pub fn for_transfer(len_bytes: u64) -> Self {
         if len_bytes >= STREAMING_TRANSFER_BYTES { Self::Streaming } else { Self::Cached }
+    }
+
+    /// Whether they go past the cache on this processor. The kernel's never do, so it is then faster to have
+    /// the kernel fill the staging buffer, and to copy a second time.
+    pub fn bypass_cache(self) -> bool {
+        #[cfg(target_arch = "x86_64")]
+        return self == Self::Streaming && is_x86_feature_detected!("avx2") && *avx2::STREAMS_WELL;
+        #[cfg(not(target_arch = "x86_64"))]
+        false
     }
 }
 

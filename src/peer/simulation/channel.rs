@@ -136,7 +136,7 @@ impl Pull {
             // Its owner may have unmapped it, which the kernel survives. The check then fails.
             Some(source) if target.exposure.is_some() => {
                 // SAFETY: the target holds its view.
-                _ = unsafe { OWN_PROCESS.read(source, &target.stream, range.clone()) }
+                _ = unsafe { OWN_PROCESS.read(source, &target.stream, range.clone(), Stores::Cached) }
             }
             // SAFETY: the target holds its view, and the owner a piece that it has not recalled.
             Some(source) => unsafe {

@@ -71,7 +71,7 @@ impl Direct {
             let ((index, exposure), target) = (&self.sources[piece], self.targets.stream(piece));
             let result = match exposure {
                 // SAFETY: the caller's contract.
-                Exposure::Unmapped(source) => unsafe { self.owner.read(source, target, share) },
+                Exposure::Unmapped(source) => unsafe { self.owner.read(source, target, share, stores) },
                 Exposure::Registered(..) => unreachable!("`push` refuses it"),
                 Exposure::Mapped(source) => {
                     let (start, mut strayed) = (share.start, false);

@@ -32,7 +32,7 @@ pub(crate) use showcase::Showcase;
 use showcase::Window;
 
 /// `process_vm_readv` pins pages for each run; below this length the ring is faster.
-pub(crate) const READV_RUN_BYTES_MIN: u64 = 64 << 10;
+pub(crate) const READV_RUN_BYTES_MIN: u64 = 16 << 10;
 /// A ring keeps two cores busy, one in each process.
 const RINGS_MAX: usize = 4;
 

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::{Error, Result, error};
 use crate::layout::Stream;
-use crate::memory::copy::iovec;
+use crate::memory::copy::{self, STAGING_BYTES, Stores, iovec, with_staging};
 
 #[derive(Debug)]
 pub(crate) struct Process {
@@ -34,7 +34,7 @@ impl Process {
         let mut word = 0u64;
         let target = Stream::contiguous((&raw mut word).expose_provenance() as u64, 8);
         // SAFETY: the target is `word`.
-        unsafe { self.read(&Stream::contiguous(address, 8), &target, 0..8) }.map(|()| word)
+        unsafe { self.read_directly(&Stream::contiguous(address, 8), 0..8, &target, 0) }.map(|()| word)
     }
 
     /// Copies one run, and says whether all of it came.
@@ -56,12 +56,48 @@ impl Process {
     ///
     /// # Safety
     /// `target` is writable.
-    pub unsafe fn read(&self, source: &Stream, target: &Stream, mut range: Range<u64>) -> Result<()> {
+    pub unsafe fn read(
+        &self,
+        source: &Stream,
+        target: &Stream,
+        range: Range<u64>,
+        stores: Stores,
+    ) -> Result<()> {
+        if !stores.bypass_cache() {
+            // SAFETY: the caller's contract.
+            return unsafe { self.read_directly(source, range.clone(), target, range.start) };
+        }
+        with_staging(|address| {
+            for start in range.clone().step_by(STAGING_BYTES as usize) {
+                let len = STAGING_BYTES.min(range.end - start);
+                let staged = Stream::contiguous(address, len);
+                // SAFETY: the caller vouches for the target, and `len` bytes fit the staging buffer.
+                unsafe {
+                    self.read_directly(source, start..start + len, &staged, 0)?;
+                    copy::run(staged.steps(0..len, target, start), stores);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Has the kernel copy a range of `source` to `target`, from its byte `at` on.
+    ///
+    /// # Safety
+    /// `target` is writable.
+    unsafe fn read_directly(
+        &self,
+        source: &Stream,
+        mut range: Range<u64>,
+        target: &Stream,
+        mut at: u64,
+    ) -> Result<()> {
         let runs = |stream: &Stream, range| {
             stream.runs(range).take(libc::UIO_MAXIOV as usize).map(iovec).collect::<Vec<_>>()
         };
         while !range.is_empty() {
-            let (remote, local) = (runs(source, range.clone()), runs(target, range.clone()));
+            let (remote, local) =
+                (runs(source, range.clone()), runs(target, at..at + range.end - range.start));
             // SAFETY: the caller vouches for the local runs, and the kernel checks the remote ones.
             let len = unsafe {
                 libc::process_vm_readv(
@@ -78,6 +114,7 @@ impl Process {
                 return Err(self.failure(io::Error::last_os_error()));
             }
             range.start += len as u64;
+            at += len as u64;
         }
         Ok(())
     }
