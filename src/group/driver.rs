@@ -6,26 +6,23 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::EventFlags;
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
 use super::call::Place;
 use super::exchange::{Attempt, Exchange, Meeting};
 use super::join::join;
+use super::watch::Watch;
 use crate::directory::{Activity, Awaited, Contact, Join, Membership, OpInfo};
 use crate::error::{Error, Result, error};
 use crate::id::{Key, OpId, SeatId};
 use crate::link::Conn;
 use crate::os::thread::{self, SPIN, lock};
-use crate::os::{Bell, Poller, Tokens};
+use crate::os::{Poller, Tokens};
 use crate::peer::{Op, OpState, Outcome, Receipt, Runner, Seated, Support, TICKS_PER_STALL};
 
 /// The exchange's ids start after it.
 const JOIN: OpId = OpId(0);
-/// The tokens of the background thread's poller.
-const RANKS: u64 = 0;
-const ALARM: u64 = 1;
 /// Looks at the rings between two yields. A yield takes about as long as a message does.
 const LOOKS_PER_YIELD: u32 = 32;
 /// A longer pause went to another thread, so polling cost nothing. Ranks that share a core thus wait for
@@ -51,17 +48,13 @@ pub(super) struct Driver {
     /// Whether some rank's messages show only in `poller`.
     has_sockets: AtomicBool,
     poller: Arc<Poller>,
-    /// Where the background thread sleeps: `poller`, unless a caller is polling that, and `alarm`.
-    outer: Poller,
-    alarm: Bell,
+    watch: Watch,
 }
 
 impl Driver {
     /// The op ends when this rank has met all the others.
     pub fn start(support: Support, request: Join) -> Result<(Arc<Self>, Op)> {
-        let (poller, outer, alarm) = (Arc::new(Poller::new()?), Poller::new()?, Bell::new()?);
-        outer.add(&*poller, RANKS, EventFlags::IN)?;
-        outer.add(&alarm, ALARM, EventFlags::IN)?;
+        let poller = Arc::new(Poller::new()?);
         let (state, (callers, calls)) = (OpState::new(&[], 1), mpsc::channel(request.size as usize));
         let (contenders, pollers, has_sockets) = Default::default();
         let driver = Arc::new(Self {
@@ -74,8 +67,7 @@ impl Driver {
             pollers,
             has_sockets,
             poller: Arc::clone(&poller),
-            outer,
-            alarm,
+            watch: Watch::new(&poller)?,
         });
         let op = driver.op(JOIN, state);
         support.seat(driver.seat, Arc::downgrade(&driver) as _)?;
@@ -136,13 +128,17 @@ impl Driver {
         let changed = catch_unwind(AssertUnwindSafe(|| {
             let value = change(exchange);
             let polls = self.pollers.load(Ordering::Relaxed) > 0;
-            (value, exchange.end_turn(polls), !polls && exchange.has_work())
+            let ended = exchange.end_turn(polls);
+            if !polls {
+                self.watch.take_over(exchange.is_idle());
+            }
+            (value, ended, !polls && exchange.has_work())
         }));
         match changed {
             Ok((value, ended, has_work)) => {
                 drop(phase);
                 if has_work {
-                    self.alarm.ring();
+                    self.watch.wake();
                 }
                 ended.post();
                 Ok(value)
@@ -163,7 +159,13 @@ impl Driver {
     ) -> Result<Arc<Receipt>> {
         let mut outcome = Ok(Attempt::NotYet);
         let is_decided = thread::spin_until(|| {
-            outcome = self.turn(&attempt);
+            outcome = self.turn(|exchange| {
+                let attempted = attempt(exchange);
+                if matches!(attempted, Attempt::NotYet) && self.has_sockets.load(Ordering::Relaxed) {
+                    self.watch.relieve();
+                }
+                attempted
+            });
             !matches!(outcome, Ok(Attempt::NotYet))
         });
         match outcome? {
@@ -195,11 +197,8 @@ impl Driver {
     /// itself among the pollers, and this takes it off.
     fn poll_until(&self, limit: Duration, is_caller: bool, done: impl Fn() -> bool) {
         let has_sockets = self.has_sockets.load(Ordering::Relaxed);
-        let (mut times, mut idle, mut takes_sockets, mut looks) = (None, Duration::ZERO, false, 0);
+        let (mut times, mut idle, mut looks) = (None, Duration::ZERO, 0);
         while !done() {
-            if has_sockets && is_caller && !std::mem::replace(&mut takes_sockets, true) {
-                let _ = self.outer.modify(&*self.poller, RANKS, EventFlags::empty());
-            }
             looks += 1;
             let pauses = has_sockets || looks % LOOKS_PER_YIELD == 0;
             let ready = if has_sockets || (pauses && !is_caller) {
@@ -208,6 +207,9 @@ impl Driver {
                 Tokens::new()
             };
             let Ok(progressed) = self.turn(|exchange| {
+                if has_sockets && is_caller {
+                    self.watch.relieve();
+                }
                 exchange.handle_ready(&ready);
                 exchange.progress() || !ready.is_empty()
             }) else {
@@ -232,9 +234,6 @@ impl Driver {
                 }
             }
         }
-        if takes_sockets {
-            let _ = self.outer.modify(&*self.poller, RANKS, EventFlags::IN);
-        }
         self.pollers.fetch_sub(1, Ordering::Relaxed);
         let _ = self.turn(|_| ());
     }
@@ -245,6 +244,7 @@ impl Driver {
         loop {
             let (ready, now) = (self.poller.wait::<16>(Duration::ZERO), Instant::now());
             let polls = self.turn(|exchange| {
+                self.watch.review();
                 exchange.handle_ready(&ready);
                 if now >= next_tick {
                     next_tick = now + period;
@@ -262,9 +262,7 @@ impl Driver {
                 };
                 self.poll_until(period, false, relieved);
             }
-            if self.outer.wait::<2>(next_tick.saturating_duration_since(Instant::now())).contains(&ALARM) {
-                self.alarm.clear();
-            }
+            self.watch.sleep(next_tick.saturating_duration_since(Instant::now()));
         }
     }
 
@@ -286,7 +284,7 @@ impl Driver {
                 let _ = catch_unwind(AssertUnwindSafe(|| exchange.close(reason, &self.poller)));
                 let ended = exchange.into_ended(reason);
                 drop(phase);
-                self.alarm.ring();
+                self.watch.wake();
                 ended.post();
                 thread::join(thread);
             }

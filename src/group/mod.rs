@@ -11,6 +11,7 @@ mod pipe;
 mod reduce;
 mod schedule;
 mod seal;
+mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;

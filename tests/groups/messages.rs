@@ -56,6 +56,72 @@ fn a_tag_keeps_its_order_whatever_the_sizes_and_tags_overtake_each_other() {
 }
 
 #[test]
+fn messages_that_come_together_with_the_one_awaited_are_neither_lost_nor_reordered() {
+    on_paths(&[Path::Readv, Path::Tcp], |site| {
+        let lens = [(1, SMALL), (2, 100), (2, SMALL), (3, SMALL)];
+        together(&ranks::<2>(site), |rank| {
+            let sources = [0, 1, 2, 3].map(|number| site.source("m", number as u64, lens[number].1));
+            let (turn, target) = (site.target(1), site.target(SMALL));
+            for _ in 0..200 {
+                if rank.rank() == 0 {
+                    rank.recv(&turn.view(), 1, 0).unwrap();
+                    for (source, (tag, _)) in sources.iter().zip(lens) {
+                        rank.send(&source.view(), 1, tag).unwrap();
+                    }
+                    continue;
+                }
+                rank.send(&turn.view(), 0, 0).unwrap();
+                rank.recv(&target.view(), 0, 1).unwrap();
+                target.assert_holds(Payload::of("m", 0));
+                assert_fails(rank.recv(&target.view(), 0, 2), ErrorKind::Mismatch, &[]);
+                rank.recv(&target.view(), 0, 2).unwrap();
+                target.assert_holds(Payload::of("m", 2));
+                ended(&rank.recv_async(&target.view(), 0, 3).unwrap()).unwrap();
+                target.assert_holds(Payload::of("m", 3));
+            }
+        });
+    });
+}
+
+#[test]
+fn a_rank_that_has_just_polled_its_socket_goes_on_answering() {
+    on_paths(&[Path::Tcp], |site| {
+        let join = |rank| Rank::join(site.impatient_peer(), rank, 2);
+        let ranks = std::thread::scope(|scope| {
+            [0, 1].map(|rank| scope.spawn(move || join(rank))).map(|joining| joining.join().unwrap())
+        });
+        together(&ranks, |rank| {
+            let (source, target, other) = (site.source("m", 0, SMALL), site.target(SMALL), 1 - rank.rank());
+            for round in 0..100 {
+                if round == 99 && rank.rank() == 1 {
+                    std::thread::sleep(2 * SHORT_TIMEOUT);
+                }
+                rank.send(&source.view(), other, 0).unwrap();
+                rank.recv(&target.view(), other, 0).unwrap();
+            }
+            target.assert_holds(Payload::of("m", 0));
+        });
+    });
+}
+
+#[test]
+fn small_sends_around_a_ring_of_ranks_never_wait_for_their_recvs() {
+    on_paths(&[Path::Readv, Path::Tcp], |site| {
+        together(&ranks::<3>(site), |rank| {
+            const LEN: usize = 16 * KIB;
+            let (next, previous) = ((rank.rank() + 1) % 3, (rank.rank() + 2) % 3);
+            let (source, target) = (site.source("m", rank.rank().into(), LEN), site.target(LEN));
+            for _ in 0..1000 {
+                rank.send(&source.view(), next, 0).unwrap();
+                rank.recv(&target.view(), previous, 0).unwrap();
+            }
+            target.assert_holds(Payload::of("m", previous.into()));
+            assert_eq!(site.stats(&rank.peer).inline_bytes, 1000 * LEN as u64);
+        });
+    });
+}
+
+#[test]
 fn strides_need_not_match() {
     on_every_path(|site| {
         let [sender, receiver] = &ranks(site);

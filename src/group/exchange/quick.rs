@@ -1,4 +1,4 @@
-//! Blocking sends and recvs that go straight through a ring, and so need no op.
+//! Blocking sends and recvs that go straight through a pipe, and so need no op.
 //!
 //! An op's bookkeeping takes longer than a small message does. These calls change nothing unless they
 //! succeed, so the caller can then post an op as usual.
@@ -20,7 +20,7 @@ const LOOKS: u32 = 200;
 
 pub(in crate::group) enum Attempt {
     Done(Arc<Receipt>),
-    /// The ring is empty.
+    /// The pipe is empty.
     NotYet,
     NeedsOp,
 }
@@ -43,23 +43,37 @@ impl Exchange {
         partner.credit_bytes -= cost;
         self.tally.count(Transport::Shm, Moved::Sent, content.len_bytes);
         self.flush_later(rank);
-        self.receipt_for(content.len_bytes)
+        self.receipt_for(Transport::Shm, content.len_bytes)
     }
 
     /// Running ops may want the same message, or this thread's work, so they rule it out.
     pub fn try_recv(&mut self, view: &View, rank: u32, tag: u64) -> Attempt {
         let (is_idle, partner) = (self.is_idle(), self.partner(rank));
         let has_arrived = partner.arrived.range((tag, OpId(0))..).next().is_some_and(|(key, _)| key.0 == tag);
-        let pipe = partner.pipe.as_ref().ok().filter(|pipe| pipe.has_rings());
+        let (transport, pipe) = (partner.transport, partner.pipe.as_mut().ok());
         let Some(pipe) = pipe.filter(|_| is_idle && !has_arrived && is_small(view)) else {
             return Attempt::NeedsOp;
         };
-        if !(0..LOOKS).inspect(|_| std::hint::spin_loop()).any(|_| pipe.has_message()) {
+        let is_socket = pipe.is_socket();
+        let has_input = match pipe.has_rings() {
+            true => Ok((0..LOOKS).inspect(|_| std::hint::spin_loop()).any(|_| pipe.has_message())),
+            false if is_socket => pipe.fill(),
+            false => return Attempt::NeedsOp,
+        };
+        if has_input == Ok(false) {
             return Attempt::NotYet;
         }
-        match self.take_message(rank, Some((tag, view))) {
-            Ok(Some(Taken::Awaited)) => self.receipt_for(view.len_bytes()),
-            Ok(_) => Attempt::NotYet,
+        match has_input.and_then(|_| self.take_message(rank, Some((tag, view)))) {
+            Ok(taken) => {
+                // Nothing would wake anybody for what else has been read from the socket.
+                if is_socket {
+                    self.serve(rank, false);
+                }
+                match taken {
+                    Some(Taken::Awaited) => self.receipt_for(transport, view.len_bytes()),
+                    _ => Attempt::NotYet,
+                }
+            }
             Err(cause) => {
                 self.lose(rank, &cause);
                 Attempt::NeedsOp
@@ -68,9 +82,9 @@ impl Exchange {
     }
 
     /// Messages of one size follow each other, so the last receipt usually serves again.
-    fn receipt_for(&mut self, bytes: u64) -> Attempt {
-        self.last_receipt.take_if(|receipt| receipt.bytes != bytes);
-        let make = || Arc::new(Receipt { bytes, transports: vec![Transport::Shm], ..Receipt::default() });
+    fn receipt_for(&mut self, transport: Transport, bytes: u64) -> Attempt {
+        self.last_receipt.take_if(|receipt| receipt.bytes != bytes || receipt.transports != [transport]);
+        let make = || Arc::new(Receipt { bytes, transports: vec![transport], ..Receipt::default() });
         Attempt::Done(Arc::clone(self.last_receipt.get_or_insert_with(make)))
     }
 }

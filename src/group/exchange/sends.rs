@@ -6,6 +6,7 @@
 use super::{Exchange, Waiter};
 use crate::error::{Error, Result};
 use crate::group::call::content_of;
+use crate::group::pipe::Pipe;
 use crate::id::{OfferId, OpId};
 use crate::link::PAYLOAD_BYTES_MAX;
 use crate::memory::View;
@@ -48,7 +49,9 @@ impl Exchange {
         let (len_bytes, cost) = (content.len_bytes, cost_bytes(content.len_bytes));
         let is_small = len_bytes <= PAYLOAD_BYTES_MAX;
         if is_small && self.partner(rank).credit_bytes < cost {
-            self.serve(rank, false);
+            // Credit may have come back where no call has looked.
+            let is_socket = self.partner(rank).pipe.as_ref().is_ok_and(Pipe::is_socket);
+            self.serve(rank, is_socket);
         }
         let (to_self, partner) = (rank == self.place.rank, &mut self.partners[rank as usize]);
         partner.open += 1;
