@@ -19,12 +19,12 @@ fn few<T>(items: &[T]) -> bool {
     items.len() <= MESSAGE_ITEMS_MAX
 }
 
-fn few_from<T>(first: u32, items: &[T]) -> bool {
-    few(items) && first.checked_add(MESSAGE_ITEMS_MAX as u32).is_some()
+fn few_from(first: u32, count: usize) -> bool {
+    count <= MESSAGE_ITEMS_MAX && first.checked_add(MESSAGE_ITEMS_MAX as u32).is_some()
 }
 
 fn sound_keys(Keys { first, keys, .. }: &Keys) -> bool {
-    few_from(*first, keys) && keys.iter().all(|key| key.len() <= KEY_BYTES_MAX)
+    few_from(*first, keys.len()) && keys.iter().all(|key| key.len() <= KEY_BYTES_MAX)
 }
 
 fn sound_listing(listing: &Listing) -> bool {
@@ -69,7 +69,7 @@ impl Request {
             Self::Forsake { index, .. } => (*index as usize) < BATCH_KEYS_MAX,
             Self::Confirm { refused, .. } => few(refused),
             Self::Vet { first, listings, .. } => {
-                few_from(*first, listings) && listings.iter().flatten().all(sound_listing)
+                few_from(*first, listings.len()) && listings.iter().flatten().all(sound_listing)
             }
             Self::List { prefix, after, .. } => {
                 prefix.len().max(after.as_deref().map_or(0, str::len)) <= KEY_BYTES_MAX

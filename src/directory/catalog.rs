@@ -145,10 +145,12 @@ impl Catalog {
     }
 
     /// Speeds up the lookups of these few keys that are about to follow.
-    pub fn warm<'a>(&self, keys: impl ExactSizeIterator<Item = &'a Key>) {
-        if keys.len() > 1 {
-            self.keys.warm(keys);
-        }
+    pub fn warm<'a>(&self, keys: impl Iterator<Item = &'a str>) {
+        self.keys.warm(keys);
+    }
+
+    pub fn order_new_keys(&mut self) {
+        self.keys.order();
     }
 
     pub fn entry_mut(&mut self, key: &str, version: u64) -> Option<&mut Entry> {
@@ -337,14 +339,16 @@ impl Catalog {
         self.entries(key, version).find(|entry| entry.is_complete(&self.away))
     }
 
-    pub fn stat(&self, key: &Key, version: Option<u64>) -> Option<Stat> {
-        let complete = self.entries(key, None).filter(|entry| entry.is_complete(&self.away));
+    pub fn stat(&self, key: &str, version: Option<u64>) -> Option<Stat> {
+        let newest = self.keys.newest(key)?;
+        let entries = |version| self.keys.versions(Some(newest), version);
+        let complete = entries(None).filter(|entry| entry.is_complete(&self.away));
         let mut versions: Vec<_> = complete.map(|entry| entry.version).take(VERSIONS_LISTED).collect();
-        let mut described = self.entries(key, version.or(versions.first().copied()));
+        let mut described = entries(version.or(versions.first().copied()));
         let entry = described.find(|entry| entry.visible(&self.away).next().is_some())?;
         versions.reverse();
         Some(Stat {
-            key: Key::clone(key),
+            key: Key::clone(&newest.key),
             dtype: entry.spec.dtype,
             shape: entry.spec.shape.to_vec(),
             raw: entry.spec.raw,
@@ -360,7 +364,8 @@ impl Catalog {
     }
 
     /// One page of the keys with a prefix, and the key after which the next page starts.
-    pub fn list(&self, prefix: &str, after: Option<&str>) -> (Vec<Stat>, Option<Key>) {
+    pub fn list(&mut self, prefix: &str, after: Option<&str>) -> (Vec<Stat>, Option<Key>) {
+        self.keys.order();
         let start = after.map_or(Bound::Included(prefix), Bound::Excluded);
         let keys = self.keys.keys_from(start);
         let page: Vec<_> = keys.take_while(|key| key.starts_with(prefix)).take(MESSAGE_ITEMS_MAX).collect();

@@ -104,7 +104,7 @@ pub(super) struct Errands {
 }
 
 impl Errands {
-    fn has_pass(&self, key: &Key, version: Option<u64>, ticket: Ticket) -> bool {
+    fn has_pass(&self, key: &str, version: Option<u64>, ticket: Ticket) -> bool {
         self.passes.get(key).is_some_and(|passes| {
             passes.range((version, 0)..=(version, u64::MAX)).any(|(_, pass)| pass.ticket == ticket)
         })
@@ -131,7 +131,7 @@ impl Directory {
         if is_full {
             let error =
                 error!(LimitExceeded, "this peer already has {WAITERS_MAX} keys that wait for their owners");
-            let failures = (first..).zip(keys).map(|(index, _)| (index, error.clone())).collect();
+            let failures = (first..).take(keys.len()).map(|index| (index, error.clone())).collect();
             self.reply(asker, Reply::Finished { op, first, count: keys.len() as u32, failures });
         }
         is_full
@@ -142,7 +142,7 @@ impl Directory {
             return;
         }
         let (mut targets, mut errand) = (Vec::new(), Errand::new(asker, keys, Duration::MAX));
-        for (index, key) in (keys.first..).zip(&keys.keys) {
+        for (index, key) in (keys.first..).zip(keys.keys.iter()) {
             let mut sources: Vec<_> = self
                 .catalog
                 .entries(key, keys.version)
@@ -154,7 +154,7 @@ impl Directory {
             let unconfirmed = self.errands.revoking.remove(key).into_iter().flatten();
             sources.extend(unconfirmed.filter(|source| self.members.contains_key(&source.0)));
             targets.extend(sources.iter().map(|&source| (source, index)));
-            errand.revoked.extend(sources.into_iter().map(|source| (Key::clone(key), source)));
+            errand.revoked.extend(sources.into_iter().map(|source| (Key::from(key), source)));
         }
         for (key, source) in &errand.revoked {
             self.errands.revoking.entry(Key::clone(key)).or_default().push(*source);
@@ -168,7 +168,7 @@ impl Directory {
             return;
         }
         let mut targets = Vec::new();
-        for (index, key) in (keys.first..).zip(&keys.keys) {
+        for (index, key) in (keys.first..).zip(keys.keys.iter()) {
             let entry = self.catalog.complete_entry(key, keys.version);
             let stored = entry.iter().flat_map(|entry| &entry.sources).filter(|source| source.traits.stored);
             targets.extend(stored.map(|source| (source.id, index)));
@@ -192,7 +192,7 @@ impl Directory {
         let ticket = Ticket { reader: asker, ..ticket };
         let is_sound = |source: &&Located| source.region.fits(&vec![u64::MAX; source.region.origin.len()]);
         let (mut targets, mut failures) = (Vec::new(), Vec::new());
-        for (index, key) in (keys.first..).zip(&keys.keys) {
+        for (index, key) in (keys.first..).zip(keys.keys.iter()) {
             // A fetch says its skip again if the answer was lost.
             if ticket.op.is_some() && self.errands.has_pass(key, keys.version, ticket) {
                 continue;
@@ -215,7 +215,7 @@ impl Directory {
                 if pass.reached.is_empty() { wait } else { wait.clamp(*LINGER.start(), *LINGER.end()) };
             if !pass.is_used_up() && !wait.is_zero() {
                 pass.deadline = self.now.saturating_add(wait);
-                failures.extend(self.record(key, pass).map(|error| (index, error)));
+                failures.extend(self.record(&key.into(), pass).map(|error| (index, error)));
             }
         }
         targets.iter().for_each(|target| self.remember_skip(target.0, ticket));
@@ -380,7 +380,7 @@ impl Directory {
             let is_held = |entry: &&Entry| {
                 entry.sources.iter().all(|source| !source.traits.stored || indices.contains_key(&source.id))
             };
-            let held = |key: &Key| {
+            let held = |key: &str| {
                 self.catalog.complete_entry(key, keys.version).filter(is_held).map(|entry| entry.version)
             };
             let versions = keys.keys.iter().map(held).collect();

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::{Census, ClusterReply, ClusterRequest, Origin};
-use super::{Join, Roster};
+use super::{Join, KeyList, Roster};
 use crate::error::{Error, Result};
 use crate::id::{Key, NodeId, OfferId, OpId, PeerId, SeatId};
 use crate::layout::{DType, Footprint, Region, Spec};
@@ -236,7 +236,7 @@ pub(crate) struct Ticket {
 pub(crate) struct Keys {
     pub op: OpId,
     pub first: u32,
-    pub keys: Vec<Key>,
+    pub keys: KeyList,
     pub version: Option<u64>,
 }
 

@@ -10,6 +10,7 @@ mod cluster;
 mod copies;
 mod errands;
 mod index;
+mod key_list;
 mod message;
 mod names;
 mod rosters;
@@ -35,6 +36,7 @@ use copies::Gatherings;
 pub(crate) use copies::Origin;
 use errands::{Errands, PassId};
 pub(crate) use index::{Change, Indexed};
+pub(crate) use key_list::KeyList;
 pub(crate) use message::{
     Answer, Contact, Found, Keys, Listing, Located, Reply, Request, Standing, Ticket, Traits, Usage, Want,
 };
@@ -199,9 +201,8 @@ impl Directory {
             Request::Delete(keys) => self.delete(peer, &keys),
             Request::Confirm { errand, refused } => self.confirm(peer, errand, refused),
             Request::Exists(Keys { op, first, keys, version }) => {
-                let found =
-                    |this: &mut Self, key: Key| Some(this.catalog.complete_entry(&key, version)?.version);
-                let versions = self.each(keys, |key| key, found);
+                let version_of = |key: &str| Some(self.catalog.complete_entry(key, version)?.version);
+                let versions = self.look_up(&keys, version_of);
                 self.reply(peer, Reply::Exists { op, first, versions });
             }
             Request::Hold { keys, time } => self.hold(peer, &keys, time),
@@ -215,7 +216,7 @@ impl Directory {
             Request::Usage(usage) => self.cluster.set_usage(peer, usage),
             Request::Cluster(request) => self.handle_cluster_request(peer, request),
             Request::Stat(Keys { op, first, keys, version }) => {
-                let stats = self.each(keys, |key| key, |this, key| this.catalog.stat(&key, version));
+                let stats = self.look_up(&keys, |key| self.catalog.stat(key, version));
                 self.reply(peer, Reply::Stat { op, first, stats });
             }
             Request::List { op, prefix, after } => {
@@ -262,6 +263,11 @@ impl Directory {
         self.end_turn();
     }
 
+    /// Does work that no reply has to wait for. A later request does whatever of it is left.
+    pub fn tidy(&mut self) {
+        self.catalog.order_new_keys();
+    }
+
     /// The next message to send. One for a peer without a connection is to be dropped.
     pub fn poll_reply(&mut self) -> Option<(PeerId, Reply)> {
         self.outbox.pop_front()
@@ -272,18 +278,22 @@ impl Directory {
     }
 
     /// Handles the items of a batch in turn, with their keys' entries in the cache.
-    fn each<T, U>(
-        &mut self,
-        items: Vec<T>,
-        key: impl Fn(&T) -> &Key,
-        mut handle: impl FnMut(&mut Self, T) -> U,
-    ) -> Vec<U> {
-        let (mut results, mut items) = (Vec::with_capacity(items.len()), items.into_iter());
+    fn each<T>(&mut self, items: Vec<T>, key: impl Fn(&T) -> &str, mut handle: impl FnMut(&mut Self, T)) {
+        let mut items = items.into_iter();
         while items.len() > 0 {
             self.catalog.warm(items.as_slice().iter().take(WARMED_KEYS).map(&key));
-            results.extend(items.by_ref().take(WARMED_KEYS).map(|item| handle(self, item)));
+            items.by_ref().take(WARMED_KEYS).for_each(|item| handle(self, item));
         }
-        results
+    }
+
+    /// [`Self::each`] for a question that changes nothing.
+    fn look_up<T>(&self, keys: &KeyList, answer: impl Fn(&str) -> T) -> Vec<T> {
+        let (mut answers, mut ahead, mut keys) = (Vec::with_capacity(keys.len()), keys.iter(), keys.iter());
+        while keys.len() > 0 {
+            self.catalog.warm(ahead.by_ref().take(WARMED_KEYS));
+            answers.extend(keys.by_ref().take(WARMED_KEYS).map(&answer));
+        }
+        answers
     }
 
     fn announce(&mut self, owner: PeerId, listings: Vec<Listing>) {

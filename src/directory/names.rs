@@ -11,13 +11,14 @@ use smallvec::SmallVec;
 use super::catalog::Entry;
 use crate::cache;
 use crate::id::Key;
+use crate::limits::MESSAGE_ITEMS_MAX;
 
 /// Keys whose lookups overlap. With many more, the first have left the TLB when their turn comes.
 pub(super) const WARMED_KEYS: usize = 64;
 
 #[derive(Debug)]
-struct Newest {
-    key: Key,
+pub(super) struct Newest {
+    pub key: Key,
     entry: Entry,
 }
 
@@ -27,6 +28,8 @@ pub(super) struct Names {
     /// Ascending, and never empty. Most keys have none.
     older: FxHashMap<Key, VecDeque<Entry>>,
     ordered: BTreeSet<Key>,
+    /// Up to a message of new keys that are not among those yet, since their owner need not wait for that.
+    unordered: Vec<Key>,
 }
 
 fn hash(key: &str) -> u64 {
@@ -39,16 +42,20 @@ fn position(entries: &VecDeque<Entry>, version: u64) -> Result<usize, usize> {
 
 impl Names {
     pub fn len(&self) -> usize {
-        self.ordered.len()
+        self.by_hash.len()
+    }
+
+    pub fn newest(&self, key: &str) -> Option<&Newest> {
+        self.by_hash.find(hash(key), |newest| *newest.key == *key).map(Box::as_ref)
     }
 
     /// The named version of a key, or all of them, newest first.
     pub fn entries(&self, key: &str, version: Option<u64>) -> impl Iterator<Item = &Entry> + Clone {
-        self.versions(self.by_hash.find(hash(key), |newest| *newest.key == *key).map(Box::as_ref), version)
+        self.versions(self.newest(key), version)
     }
 
     /// It looks for older ones only when it comes to them.
-    fn versions<'a>(
+    pub fn versions<'a>(
         &'a self,
         newest: Option<&'a Newest>,
         version: Option<u64>,
@@ -68,8 +75,11 @@ impl Names {
 
     /// Brings the entries of up to [`WARMED_KEYS`] keys into the cache. Here the misses overlap; one lookup at
     /// a time, each waits for the last.
-    pub fn warm<'a>(&self, keys: impl Iterator<Item = &'a Key>) {
-        let hashes: SmallVec<[_; WARMED_KEYS]> = keys.map(|key| hash(key)).collect();
+    pub fn warm<'a>(&self, keys: impl Iterator<Item = &'a str>) {
+        if keys.size_hint().0 < 2 {
+            return;
+        }
+        let hashes: SmallVec<[_; WARMED_KEYS]> = keys.map(hash).collect();
         let likely: SmallVec<[_; WARMED_KEYS]> =
             hashes.into_iter().filter_map(|hash| self.by_hash.iter_hash(hash).next()).collect();
         let likely: SmallVec<[&Newest; WARMED_KEYS]> = likely.into_iter().map(Box::as_ref).collect();
@@ -88,9 +98,12 @@ impl Names {
 
     /// Finds or makes an entry. The key that comes with it is the copy that is kept here.
     pub fn entry_or(&mut self, key: &Key, version: u64, make: impl Fn() -> Entry) -> (Key, &mut Entry) {
+        if self.unordered.len() == MESSAGE_ITEMS_MAX {
+            self.order();
+        }
         let slot = self.by_hash.entry(hash(key), |newest| newest.key == *key, |other| hash(&other.key));
         let first = || {
-            self.ordered.insert(Key::clone(key));
+            self.unordered.push(Key::clone(key));
             Box::new(Newest { key: Key::clone(key), entry: make() })
         };
         let Newest { key, entry } = &mut **slot.or_insert_with(first).into_mut();
@@ -109,6 +122,7 @@ impl Names {
     }
 
     pub fn remove(&mut self, key: &str, version: u64) {
+        self.order();
         let Ok(mut slot) = self.by_hash.find_entry(hash(key), |newest| *newest.key == *key) else { return };
         let newest = &mut slot.get_mut().entry;
         let Some(older) = self.older.get_mut(key) else {
@@ -128,7 +142,11 @@ impl Names {
         }
     }
 
-    /// The keys from `start` on, in order.
+    pub fn order(&mut self) {
+        self.ordered.extend(self.unordered.drain(..));
+    }
+
+    /// The keys from `start` on, in order, as of the last [`Self::order`].
     pub fn keys_from(&self, start: Bound<&str>) -> impl Iterator<Item = &Key> {
         self.ordered.range::<str, _>((start, Bound::Unbounded))
     }

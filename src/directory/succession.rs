@@ -155,7 +155,7 @@ impl Directory {
             return Some(request);
         }
         let earlier = self.succession.held.get(&peer);
-        let is_changed = |key: &Key| earlier.is_some_and(|held| held.keys.contains(key));
+        let is_changed = |key: &str| earlier.is_some_and(|held| held.keys.contains(key));
         let mut changed = Vec::new();
         let (now, later) = match request {
             Request::Announce { listings } => {
@@ -170,7 +170,7 @@ impl Directory {
                 (announce([old, relayed].concat()), announce(new))
             }
             Request::Delete(ref keys) | Request::Skip { ref keys, .. } => {
-                changed.clone_from(&keys.keys);
+                changed.extend(keys.keys.iter().map(Key::from));
                 (None, Some(request))
             }
             Request::Resolve { ref wants, .. } if wants.iter().any(|want| is_changed(&want.key)) => {

@@ -50,7 +50,7 @@ fn want(wait: Duration) -> Want {
 }
 
 fn keys() -> Keys {
-    Keys { op: OpId(1), first: 0, keys: vec!["k".into()], version: None }
+    Keys { op: OpId(1), first: 0, keys: KeyList::from_iter(["k"]), version: None }
 }
 
 impl Sim {

@@ -86,7 +86,7 @@ fn a_peer_with_too_many_keys_that_wait_for_an_owner_is_refused_until_they_end() 
     let mut keys = vec![crate::id::Key::from("absent"); MESSAGE_ITEMS_MAX];
     keys[0] = "k".into();
     let refusals = |directory: &mut Directory| {
-        let keys = Keys { op: OpId(1), first: 0, keys: keys.clone(), version: None };
+        let keys = Keys { op: OpId(1), first: 0, keys: keys.iter().collect(), version: None };
         directory.handle_request(now, PeerId(1), Request::Hold { keys, time: PATIENCE });
         let replies = std::iter::from_fn(|| directory.poll_reply());
         let failures = replies.flat_map(|reply| {
@@ -129,7 +129,7 @@ fn a_node_hangs_up_on_requests_past_the_protocols_bounds_and_serves_the_others()
     let keys = |first, count, len| Keys {
         op: OpId(1),
         first,
-        keys: vec!["k".repeat(len).into(); count],
+        keys: std::iter::repeat_n("k".repeat(len), count).collect(),
         version: None,
     };
     let giant = NodeInfo::new(NodeId(1), String::new(), "h".repeat(FRAME_BYTES_MAX - 100));

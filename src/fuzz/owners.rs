@@ -163,7 +163,7 @@ fn the_store_keeps_nothing_for_a_senseless_writer_that_has_gone() {
             cleaner.send(&Request::Delete(crate::directory::Keys {
                 op: OpId(1),
                 first: 0,
-                keys,
+                keys: keys.iter().collect(),
                 version: None,
             }));
             cleaner.until(|reply| matches!(reply, Reply::Finished { .. }).then_some(())).unwrap();

@@ -37,6 +37,8 @@ const FDS_WAITING_MAX: usize = 1 << 16;
 const BUFFER_BYTES_MIN: usize = 4096;
 /// A larger buffer is given back once it is empty.
 const BUFFER_BYTES_KEPT: usize = 1 << 20;
+/// This much is written before more is encoded, so that the other end works meanwhile.
+pub(crate) const FLUSH_BYTES: usize = 8 << 10;
 /// An end that answers requests reads no more of them while this much waits to be sent.
 pub(crate) const UNSENT_BYTES_PAUSE: usize = 16 << 20;
 

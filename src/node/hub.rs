@@ -6,13 +6,13 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
 use rustc_hash::FxHashMap;
-use tokio::sync::{Notify, mpsc};
+use tokio::sync::{Notify, mpsc, watch};
 
 use crate::directory::{Contact, Directory, NodeInfo, Reply, Request};
 use crate::error::{Result, ensure, error};
 use crate::id::{NodeId, PeerId};
-use crate::link::{Conn, Index, UNSENT_BYTES_PAUSE, within};
-use crate::os::thread::lock;
+use crate::link::{Conn, FLUSH_BYTES, Index, UNSENT_BYTES_PAUSE, within};
+use crate::os::thread::{SPIN, lock};
 use crate::peer::Sink;
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Welcome};
@@ -51,6 +51,8 @@ pub(super) struct Hub {
     state: Mutex<State>,
     started: Instant,
     alarm_moved: Notify,
+    /// When a peer last asked for more than its lease.
+    asked: watch::Sender<Instant>,
     id: NodeId,
     term: u64,
     lease: Duration,
@@ -81,7 +83,9 @@ impl Hub {
             outboxes: FxHashMap::default(),
             alarm: Duration::MAX,
         });
-        let hub = Arc::new(Self { state, started, alarm_moved: Notify::new(), id, term, lease, everywhere });
+        let (alarm_moved, asked) = (Notify::new(), watch::Sender::new(started));
+        tokio::spawn(stay_awake(asked.subscribe()));
+        let hub = Arc::new(Self { state, started, alarm_moved, asked, id, term, lease, everywhere });
         tokio::spawn(Arc::clone(&hub).keep_time());
         hub
     }
@@ -216,15 +220,21 @@ impl Hub {
         // A peer that has closed cannot be written to, but what it sent before that still counts.
         let mut writable = true;
         while !replies.is_closed() {
-            let mut handled = false;
-            while conn.link().unsent_bytes() < UNSENT_BYTES_PAUSE || !writable {
+            let (mut handled, mut is_busy) = (false, false);
+            while (conn.link().unsent_bytes() < UNSENT_BYTES_PAUSE || !writable) && !replies.is_closed() {
                 let Some(request) = conn.link().take::<Request>()? else { break };
                 request.check()?;
+                is_busy |= !matches!(request, Request::Renew { .. });
                 self.turn(|state, now| state.directory.handle_request(now, peer, request));
                 while let Ok(reply) = replies.try_recv() {
                     if writable {
                         conn.link().queue(&reply);
                     }
+                }
+                if writable && conn.link().unsent_bytes() >= FLUSH_BYTES {
+                    writable = conn.link().flush().is_ok();
+                    // Short requests for long answers must not keep other peers from their turns.
+                    tokio::task::yield_now().await;
                 }
                 handled = true;
             }
@@ -240,6 +250,10 @@ impl Hub {
                 LimitExceeded,
                 "peer {peer} leaves {unsent} bytes of replies unread"
             );
+            if is_busy {
+                lock(&self.state).directory.tidy();
+                self.asked.send_replace(Instant::now());
+            }
             if handled {
                 tokio::task::yield_now().await;
             }
@@ -258,5 +272,16 @@ impl Hub {
             }
         }
         Ok(())
+    }
+}
+
+/// Keeps the runtime polling for a moment after each request. One is often followed by the next, sooner than
+/// a sleeping core would wake.
+async fn stay_awake(mut asked: watch::Receiver<Instant>) {
+    while asked.changed().await.is_ok() {
+        while asked.borrow_and_update().elapsed() < SPIN {
+            std::thread::yield_now();
+            tokio::task::yield_now().await;
+        }
     }
 }

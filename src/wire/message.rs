@@ -11,7 +11,7 @@ use super::regions::Table;
 use super::store::{FromStore, ToStore};
 use crate::directory::Contact;
 use crate::error::{Error, Result, error};
-use crate::id::{NodeId, OfferId, OpId, PeerId, ReadId, SeatId, SegmentId};
+use crate::id::{Key, NodeId, OfferId, OpId, PeerId, ReadId, SeatId, SegmentId};
 use crate::layout::{Selection, Stream};
 
 /// A way to move bytes between two peers, in order of preference.
@@ -167,6 +167,20 @@ pub(crate) enum ToOwner {
         transport: Transport,
         note: Vec<u8>,
     },
+    /// Answered by `Guessed`: the newest small offer of this key and size, or that of this version.
+    Guess {
+        key: Key,
+        version: Option<u64>,
+        len_bytes: u64,
+    },
+}
+
+/// All the bytes of an offer.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Sample {
+    pub offer: OfferId,
+    #[serde(with = "serde_bytes")]
+    pub bytes: Vec<u8>,
 }
 
 /// Where a one-sided reader finds a piece.
@@ -244,4 +258,5 @@ pub(crate) enum ToReader {
         transport: Transport,
         note: Vec<u8>,
     },
+    Guessed(Option<Sample>),
 }

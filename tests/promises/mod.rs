@@ -4,6 +4,7 @@ mod closed_by_default;
 mod ended_means_untouched;
 mod forking;
 mod good_guest;
+mod guesses;
 mod no_hang;
 mod no_silent_slow_path;
 mod recovery;

@@ -1,4 +1,4 @@
-//! Small reads on one machine, which need no message and must never be out of date.
+//! Small reads, which on one machine need no message, and must never be out of date.
 
 use tensorwire::PutOptions;
 
@@ -6,6 +6,7 @@ use super::recovery::spawn_node;
 use crate::harness::*;
 
 const SHM: &[Path] = &[Path::Mapped, Path::Readv];
+const SHM_AND_TCP: &[Path] = &[Path::Mapped, Path::Readv, Path::Tcp];
 
 #[test]
 fn a_small_key_is_read_while_its_owner_and_the_node_are_stopped() {
@@ -72,7 +73,7 @@ fn what_an_owner_shows_is_not_read_after_its_lease_whatever_the_reader_has_been_
 
 #[test]
 fn every_change_shows_in_the_very_next_read() {
-    on_paths(SHM, |site| {
+    on_paths(SHM_AND_TCP, |site| {
         let [first, second, reader] = site.peers();
         let reads = |version| (0..2).for_each(|_| assert_eq!(site.read(&reader, "k", SMALL), version));
         let old = site.publish(&first, "k", 1, SMALL);
@@ -101,7 +102,7 @@ fn every_change_shows_in_the_very_next_read() {
 
 #[test]
 fn a_read_that_races_with_reuse_of_the_memory_gives_one_version_or_an_error() {
-    on_paths(SHM, |site| {
+    on_paths(SHM_AND_TCP, |site| {
         const LEN: usize = 60 * KIB;
         let [owner, reader] = site.peers();
         std::thread::scope(|scope| {

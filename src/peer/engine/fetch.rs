@@ -200,6 +200,12 @@ impl Engine {
     ) {
         keys.iter().zip(views.iter().flatten()).for_each(|(key, view)| self.end_relays_under(key, view));
         let (answers, contacts) = self.look_up(&keys, options);
+        if let ([key], Some([view])) = (&keys[..], views.as_deref())
+            && answers.is_empty()
+            && !options.relay
+        {
+            self.guess(op, key, view, options.version);
+        }
         let (allocates, mut views) = (views.is_none(), views.into_iter().flatten());
         let wanted = |key| {
             let (view, traffic) = (views.next(), Traffic::default());
@@ -324,8 +330,10 @@ impl Engine {
         let mut by_owner: Vec<_> = contacts.iter().map(|_| Vec::new()).collect();
         for (index, found) in located {
             let Some(fetch) = self.ops.fetch(op).filter(|fetch| fetch.is_resolving(index)) else { continue };
-            if let Err(error) = fetch.plan(index, &found, contacts, &mut by_owner) {
-                self.end_key((op, index), Err(error));
+            match fetch.plan(index, &found, contacts, &mut by_owner) {
+                Ok(()) if fetch.keys.len() == 1 => self.note_likely_owner(&found),
+                Ok(()) => {}
+                Err(error) => self.end_key((op, index), Err(error)),
             }
         }
         let Some(readers) = self.ops.fetch(op).map(|fetch| fetch.options.readers) else { return };
@@ -336,6 +344,7 @@ impl Engine {
             }
             let reads = self.request(owner, op, readers, pieces);
             self.ops.fetch(op).into_iter().for_each(|fetch| fetch.reads.extend(&reads));
+            self.settle_guess(owner.peer);
         }
     }
 

@@ -8,6 +8,7 @@
 //! `guests` serves the peer's groups, and `insight` its operator.
 //! `places`, `far_puts`, `copies`, `outage` and `relisting` are what several nodes add to that.
 
+mod by_key;
 mod channels;
 mod copies;
 mod far_puts;
@@ -83,6 +84,8 @@ pub(super) struct Engine {
     owners: FxHashMap<u64, PeerId>,
     reads: FxHashMap<ReadId, Read>,
     recently_read: RecentlyRead,
+    /// Whom to ask for the next small key, beside the directory.
+    likely_owner: Option<PeerId>,
     seats: guests::Seats,
     surveys: insight::Surveys,
     store: StoreLink,
@@ -131,6 +134,7 @@ impl Engine {
             owners: FxHashMap::default(),
             reads: FxHashMap::default(),
             recently_read: RecentlyRead::default(),
+            likely_owner: None,
             seats: guests::Seats::default(),
             surveys: insight::Surveys::default(),
             unflushed: FxHashSet::default(),

@@ -3,13 +3,13 @@
 //! An offer ends in one place, [`Engine::end_offers_with`]. That removes it, so every later check
 //! fails, and stops whatever is sending it. It needs no answer from anyone.
 
-use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
+use super::by_key::ByKey;
 use super::grants::revoked;
 use super::handoff::{self, Handoff};
 use super::ops::{KeyId, Work};
@@ -78,8 +78,7 @@ impl Offer {
 #[derive(Default)]
 pub(super) struct Offers {
     by_id: FxHashMap<OfferId, Offer>,
-    /// By the hash of the key, then by version.
-    by_key: BTreeSet<(u64, u64, OfferId)>,
+    by_key: ByKey,
     last_id: u64,
     has_lent: bool,
     showcase: Option<Arc<Showcase>>,
@@ -92,6 +91,11 @@ impl Offers {
 
     pub fn has_key(&self, key: &str) -> bool {
         self.of_key(key, None).next().is_some()
+    }
+
+    /// The key's offer of the highest version, or of this one, unless that is a `send`.
+    pub fn newest_published(&self, key: &str, version: Option<u64>) -> Option<OfferId> {
+        self.of_key(key, version).next_back().filter(|(_, offer)| !offer.traits.sent).map(|(id, _)| id)
     }
 
     fn hide(&self, id: OfferId) {
@@ -118,11 +122,8 @@ impl Offers {
             .map(|(&id, _)| id)
     }
 
-    fn of_key(&self, key: &str, version: Option<u64>) -> impl Iterator<Item = (OfferId, &Offer)> {
-        let hash = FxBuildHasher.hash_one(key);
-        let range =
-            (hash, version.unwrap_or(0), OfferId(0))..=(hash, version.unwrap_or(u64::MAX), OfferId(u64::MAX));
-        let offers = self.by_key.range(range).map(|&(.., id)| (id, &self.by_id[&id]));
+    fn of_key(&self, key: &str, version: Option<u64>) -> impl DoubleEndedIterator<Item = (OfferId, &Offer)> {
+        let offers = self.by_key.find(FxBuildHasher.hash_one(key), version).map(|id| (id, &self.by_id[&id]));
         offers.filter(move |(_, offer)| *offer.key == *key && !offer.lent)
     }
 
@@ -133,7 +134,7 @@ impl Offers {
             showcase.show(id, &offer.view);
         }
         self.has_lent |= offer.lent && !offer.view.device().is_host();
-        self.by_key.insert((FxBuildHasher.hash_one(&*offer.key), offer.version, id));
+        self.by_key.insert(FxBuildHasher.hash_one(&*offer.key), (offer.version, id));
         self.by_id.insert(id, offer);
         id
     }
@@ -141,7 +142,7 @@ impl Offers {
     fn remove(&mut self, id: OfferId) -> Option<Offer> {
         let offer = self.by_id.remove(&id)?;
         self.hide(id);
-        self.by_key.remove(&(FxBuildHasher.hash_one(&*offer.key), offer.version, id));
+        self.by_key.remove(FxBuildHasher.hash_one(&*offer.key), (offer.version, id));
         Some(offer)
     }
 

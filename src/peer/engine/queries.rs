@@ -10,10 +10,13 @@ use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::peer::FetchOptions;
 use crate::peer::op::Outcome;
 
+/// A query goes in parts of this many keys, so that the node answers one while the next is written.
+const PART_KEYS: usize = 256;
+
 impl Engine {
     pub fn query(&mut self, op: OpId, keys: &[Key], version: Option<u64>, request: impl Fn(Keys) -> Request) {
-        for (first, keys) in (0..).step_by(MESSAGE_ITEMS_MAX).zip(keys.chunks(MESSAGE_ITEMS_MAX)) {
-            let request = request(Keys { op, first, keys: keys.to_vec(), version });
+        for (first, keys) in (0..).step_by(PART_KEYS).zip(keys.chunks(PART_KEYS)) {
+            let request = request(Keys { op, first, keys: keys.iter().collect(), version });
             let verb = match request {
                 Request::Delete(_) => "delete",
                 Request::Stat(_) => "stat",
@@ -34,7 +37,7 @@ impl Engine {
         for run in
             keys.chunk_by(|a, b| wait_for(a) == wait_for(b)).flat_map(|run| run.chunks(MESSAGE_ITEMS_MAX))
         {
-            let (keys, wait) = (Keys { op, first, keys: run.to_vec(), version }, wait_for(&run[0]));
+            let (keys, wait) = (Keys { op, first, keys: run.iter().collect(), version }, wait_for(&run[0]));
             self.session.push(Request::Skip { keys, ticket, read: Vec::new(), wait, patience });
             first += run.len() as u32;
         }

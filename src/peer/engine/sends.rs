@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::Engine;
-use crate::directory::{Found, Keys, Located, Request, Ticket};
+use crate::directory::{Found, KeyList, Keys, Located, Request, Ticket};
 use crate::error::{Error, Result, ensure};
 use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::wire::message::ToOwner;
@@ -144,7 +144,7 @@ impl Engine {
         }
         if spread {
             let id = self.ops.spare_id();
-            let keys = Keys { op: id, first: 0, keys: vec![Key::clone(key)], version: Some(version) };
+            let keys = Keys { op: id, first: 0, keys: KeyList::from_iter([key]), version: Some(version) };
             let ticket = Ticket { reader: self.setup.peer(), op: Some(op), readers };
             let skip = Request::Skip { keys, ticket, read, wait, patience: Duration::ZERO };
             let unconfirmed = &mut self.recently_read.unconfirmed;

@@ -14,13 +14,11 @@ use crate::directory::{Census, Reply, Request};
 use crate::error::{Error, Result, error};
 use crate::id::{NodeId, OfferId};
 use crate::limits::MESSAGE_ITEMS_MAX;
-use crate::link::{Index, Port};
+use crate::link::{FLUSH_BYTES, Index, Port};
 use crate::os::Poller;
 use crate::peer::home::{Bearings, Home, Joined, Watch};
 use crate::peer::setup::Setup;
 
-/// Requests are encoded only while less than this waits for the socket, so a huge batch is not held twice.
-const UNSENT_BYTES_AHEAD: usize = 256 << 10;
 /// Offer ids in one `Resume`.
 const KEPT_MAX: usize = 1 << 16;
 
@@ -211,7 +209,8 @@ impl Session {
             return Ok(());
         };
         loop {
-            while port.link.unsent_bytes() < UNSENT_BYTES_AHEAD {
+            // The rest waits in the backlog, so a huge batch is not held twice.
+            while port.link.unsent_bytes() < FLUSH_BYTES {
                 let Some(request) = self.backlog.pop_front() else { break };
                 port.link.queue(&request);
             }

@@ -17,7 +17,7 @@ use crate::peer::engine::Engine;
 use crate::peer::engine::reads::{INLINE_BYTES_MAX, LINK_READS_MAX};
 use crate::peer::receipt::Traffic;
 use crate::transport::device::Source;
-use crate::wire::message::{Ask, Exposure, Grant, ToReader, Transport};
+use crate::wire::message::{Ask, Exposure, Grant, Sample, ToReader, Transport};
 
 impl Engine {
     pub(super) fn handle_ask(&mut self, token: u64, ask: Ask) -> Result<()> {
@@ -69,7 +69,6 @@ impl Engine {
         let admit = |(offer, selection): &(OfferId, Selection)| {
             let view =
                 failures.get(offer).cloned().map_or_else(|| self.admit(*offer, ticket, leased), Err)?;
-            view.readiness().outcome().unwrap_or_else(|| Err(error!(NotFound, "it is not offered yet")))?;
             view.layout().select(selection).map(|stream| (view, stream))
         };
         let streams: Vec<_> = ask.pieces.iter().map(admit).collect();
@@ -171,7 +170,26 @@ impl Engine {
             "it has lost the node, and grants nothing without a lease"
         );
         offer.handoff.iter().try_for_each(|handoff| handoff.admits(ticket))?;
+        offer.view.readiness().outcome().unwrap_or_else(|| Err(error!(NotFound, "it is not offered yet")))?;
         Ok(offer.view.clone())
+    }
+
+    /// The reader may not use the answer, so it never holds a `send`.
+    pub(super) fn handle_guess(&mut self, token: u64, key: &str, version: Option<u64>, len_bytes: u64) {
+        let link = self.link_from(token);
+        let (ticket, transport) = (Ticket { reader: link.reader, op: None, readers: 1 }, link.transport);
+        let offer = self.offers.newest_published(key, version).filter(|_| len_bytes <= INLINE_BYTES_MAX);
+        let sample = offer.and_then(|offer| {
+            let view = self.admit(offer, ticket, self.session.has_lease()).ok()?;
+            let (stream, mut bytes) = (view.layout().select(&Selection::All).ok()?, Vec::new());
+            (stream.len() == len_bytes && stream.device().is_host()).then(|| {
+                // SAFETY: the stream is host memory of an offer that was admitted in this turn.
+                unsafe { copy::append(&stream, &mut bytes) };
+                self.count_sent(transport, len_bytes);
+                Sample { offer, bytes }
+            })
+        });
+        self.tell_reader(token, &ToReader::Guessed(sample));
     }
 
     /// Answers a small read with its bytes. Copying under the engine's lock makes a check needless.

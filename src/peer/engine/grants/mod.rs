@@ -161,6 +161,9 @@ impl Engine {
         while let Some(message) = self.link_from(token).port.take()? {
             match message {
                 ToOwner::Ask(ask) => self.handle_ask(token, ask)?,
+                ToOwner::Guess { key, version, len_bytes } => {
+                    self.handle_guess(token, &key, version, len_bytes)
+                }
                 ToOwner::Check { read, failed, detour } => {
                     ensure!(
                         failed.len() <= MESSAGE_ITEMS_MAX,

@@ -3,6 +3,7 @@
 //! A read is some pieces of one op from one owner. Its pieces end together, and never while the
 //! transport may still write their memory.
 
+mod guess;
 mod pull;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -137,6 +138,7 @@ pub(super) struct Outbound {
     /// Reads that have ended stay here until their turn comes.
     queued: BTreeMap<OpId, VecDeque<ReadId>>,
     active: Vec<(ReadId, OpId)>,
+    guess: Option<guess::Guess>,
     silence: Silence,
     /// How long the channel's progress has stood at `progress` while it had work.
     stuck: Silence,
@@ -184,7 +186,9 @@ impl Engine {
             self.reads.insert(id, read);
             ids.push(id);
             if readiness.outcome() == Some(Ok(())) {
-                self.enqueue(owner, id);
+                if !self.await_guess(owner.peer, id) {
+                    self.enqueue(owner, id);
+                }
                 continue;
             }
             let owner = owner.clone();
@@ -323,6 +327,7 @@ impl Engine {
                 ToReader::Postponed { read, pieces } if self.is_running(owner, read) => {
                     self.postpone(read, &pieces)?
                 }
+                ToReader::Guessed(sample) => self.handle_guessed(owner, sample)?,
                 ToReader::Chunk(chunk) => self.handle_chunk(owner, chunk)?,
                 ToReader::Device { transport, note } => {
                     let setup = Arc::clone(&self.setup);
