@@ -1,4 +1,7 @@
-"""Fetches one small tensor without an op, which would take many times as long as the read."""
+"""Fetches one small tensor without the steps of a batch, which take longer than the read.
+
+On one machine it needs no op either.
+"""
 
 import ctypes
 import functools
@@ -6,16 +9,20 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from tensorwire import _capsule, _pytorch
-from tensorwire._abi import TW_NEWEST, TW_OK, TW_VERSION_MAX, lib
+from tensorwire import _args, _capsule, _pytorch, _results
+from tensorwire._abi import TW_NEWEST, TW_OK, TW_PENDING, TW_VERSION_MAX, lib
+from tensorwire._handle import Handle
+from tensorwire._op import Op
 from tensorwire._results import Receipt
 from tensorwire._wrap import ViewHandle
 
 _BYTES_MAX = 64 << 10
 
 
-def fetch(peer: ctypes.c_uint64, batch: dict[Any, Any], version: object) -> Receipt | None:
-    """None leaves the fetch to an op, which also reports whatever is wrong with the arguments."""
+def fetch(
+    peer: Handle, batch: dict[Any, Any], version: object, wait: float | None, *, partial: bool
+) -> Receipt | None:
+    """None leaves it to `fetch_async`, which also reports whatever is wrong with the arguments."""
     ((key, value),) = batch.items()
     if version is None:
         version = TW_NEWEST
@@ -27,21 +34,31 @@ def fetch(peer: ctypes.c_uint64, batch: dict[Any, Any], version: object) -> Rece
         return None
     made, found, size = ctypes.c_uint64(), ctypes.c_uint64(), ctypes.c_uint64()
     try:
-        name, source = key.encode(), export(value)
-        if source is None:
+        try:
+            name, source = key.encode(), export(value)
+            if source is None:
+                return None
+            if isinstance(source, ViewHandle):
+                view = source._id
+            else:
+                view = made
+                lib.tw_view_from_dltensors(ctypes.c_void_p(_capsule.plain(source)), 1, None, made)
+        except (BufferError, RuntimeError, TypeError, ValueError):
             return None
-        if isinstance(source, ViewHandle):
-            view = source._id
-        else:
-            view = made
-            lib.tw_view_from_dltensors(ctypes.c_void_p(_capsule.plain(source)), 1, None, made)
-        status = lib.tw_peer_try_fetch(peer, name, view, version, found, size)
-    except (BufferError, RuntimeError, TypeError, ValueError):
-        return None
+        status = lib.tw_peer_try_fetch(peer._id, name, view, version, found, size)
+        if status == TW_OK:
+            return Receipt(size.value, ["shm"], {key: found.value}, {})
+        # A caller's own view may be on a device, and have a stream to wait for.
+        if status != TW_PENDING or view is not made:
+            return None
+        op = Op(peer, (key,), _results.receipt, partial=partial)
+        op._owners = source
+        terms = version, _args.nanoseconds(wait, "wait"), None
+        arguments = peer._id, ctypes.c_char_p(name), view, 1, *terms
+        return op._start(lib.tw_peer_fetch_async, arguments, None, detach=False).result()
     finally:
         if made:
             lib.tw_view_free(made)
-    return Receipt(size.value, ["shm"], {key: found.value}, {}) if status == TW_OK else None
 
 
 @functools.lru_cache

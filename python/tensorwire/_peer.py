@@ -120,7 +120,7 @@ class Peer(Handle):
         if type(batch) is dict and len(batch) == 1 and not relay and stream is None:
             plain = wait is None or (type(wait) in (float, int) and wait >= 0)
             if plain and type(readers) is int and readers == 1:
-                receipt = _at_once.fetch(self._id, batch, version)
+                receipt = _at_once.fetch(self, batch, version, wait, partial=partial)
                 if receipt is not None:
                     return receipt
         return self.fetch_async(
