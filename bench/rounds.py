@@ -13,8 +13,8 @@ from bench.worker import Size, UnavailableError, WorkerError, run_worker
 
 # Whatever the budget: fewer have no median that an outlier leaves alone.
 ROUNDS_MIN = 3
-# Later rounds are for the contenders whose turns are this short, so that many of them fit.
-QUICK_TURN_S = 2.5
+# Later rounds are for the contests whose turns are all this short, so that many of them fit.
+QUICK_TURN_S = 5.0
 # After the first round, a workload keeps its two fastest variants if they are this close.
 KEPT_VARIANTS_MAX = 2
 KEPT_TIME_RATIO_MAX = 1.15
@@ -23,14 +23,17 @@ KEPT_TIME_RATIO_MAX = 1.15
 def run_rounds(
     contenders: Sequence[Contender], size: Size, round_count: int, budget_s: float | None = None
 ) -> Results:
-    """With a budget, rounds past `ROUNDS_MIN` are for quick contenders, and must fit in it."""
+    """With a budget, rounds past `ROUNDS_MIN` are for quick contests, and must fit in it."""
     results = Results()
     start = time.monotonic()
     for number in range(1, round_count + 1):
         left_s = None
         if number > ROUNDS_MIN and budget_s is not None:
             left_s = budget_s - (time.monotonic() - start)
-            contenders = [c for c in contenders if _is_quick(c, results)]
+            # Rivals stop together, or a drift in the later rounds would reach only some of them.
+            left = [c for c in contenders if number <= (c.rounds_max or number)]
+            slow = {c.contest for c in left if not _is_quick(c, results)}
+            contenders = [c for c in left if c.contest not in slow]
         turns = [
             (contender, variant, workloads)
             for contender in contenders

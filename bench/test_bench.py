@@ -138,11 +138,13 @@ class Rounds(unittest.TestCase):
             {k: len(v) for k, v in results.turn_seconds.items()}, {"row": 3, "once": 1}
         )
 
-    def test_only_quick_contenders_run_past_the_third_round(self) -> None:
-        rows = [Contender(name, "", "peer", {"": fixed(bulk=1)}, ["bulk"]) for name in ("a", "b")]
-        with mock.patch("bench.rounds._turn_s", lambda row, *_: {"a": 1, "b": 9}[row.name]):
+    def test_only_rivals_that_are_all_quick_run_past_the_third_round(self) -> None:
+        turn_s = {"a": 1, "b": 1, "a-tcp": 1, "b-tcp": 9}
+        rows = [Contender(name, "", "peer", {"": fixed(bulk=1)}, ["bulk"]) for name in turn_s]
+        with mock.patch("bench.rounds._turn_s", lambda row, *_: turn_s[row.name]):
             results = run_rounds(rows, TINY, 5, budget_s=1000)
-        self.assertEqual({k: len(v) for k, v in results.turn_seconds.items()}, {"a": 5, "b": 3})
+        rounds = {name: len(turns) for name, turns in results.turn_seconds.items()}
+        self.assertEqual(rounds, {"a": 5, "b": 5, "a-tcp": 3, "b-tcp": 3})
 
     def test_a_failure_is_kept_and_the_other_rows_go_on(self) -> None:
         commands = {"bad": ["sh", "-c", "exit 3"], "good": fixed(bulk=1)}
