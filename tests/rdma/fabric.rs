@@ -52,8 +52,9 @@ pub fn total(peer: &Peer, counter: fn(&NicStats) -> u64) -> u64 {
 /// A figure in kB from a file of `/proc/self`.
 pub fn own_bytes(file: &str, field: &str) -> usize {
     let text = std::fs::read_to_string(format!("/proc/self/{file}")).unwrap();
-    let line = text.lines().find_map(|line| line.strip_prefix(field)).unwrap();
-    line.trim_matches([':', ' ', '\t', 'k', 'B']).parse::<usize>().unwrap() * KIB
+    let kib = |line: &str| line.trim_matches([':', ' ', '\t', 'k', 'B']).parse::<usize>().unwrap();
+    text.lines().filter_map(|line| line.strip_prefix(field)).map(kib).reduce(|sum, more| sum + more).unwrap()
+        * KIB
 }
 
 /// What the kernel counts against this process's locked-memory limit.

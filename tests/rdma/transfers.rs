@@ -179,7 +179,8 @@ fn the_store_takes_and_gives_values(site: &Site) {
     let batch = [("small", site.source("small", 0, LARGE).view())];
     assert_eq!(writer.put(batch, &PutOptions::default()).unwrap().transports, [Transport::Rdma]);
     writer.close();
-    assert!(own_bytes("smaps_rollup", "ShmemPmdMapped") >= 64 * MIB, "the slice was pinned on small pages");
+    // `smaps_rollup` of Linux 6.1 can skip a mapping while another thread maps or unmaps.
+    assert!(own_bytes("smaps", "ShmemPmdMapped") >= 64 * MIB, "the slice was pinned on small pages");
     use_both_rails(&site, &reader);
     site.assert_path_taken(&reader);
     assert_eq!(total(&reader, |nic| nic.packed_bytes), 0);
