@@ -248,7 +248,7 @@ impl Pipe for Socket {
         // SAFETY: likewise, and `len` is at most the size of the staging buffer.
         with_staging(|address| unsafe {
             let len = STAGING_BYTES.min(range.end - range.start);
-            copy::gather(batch, range.start..range.start + len, address);
+            copy::gather(batch, range.start..range.start + len, address, Stores::Packing);
             self.transfer(&mut [copy::iovec((address, len))], true)
         })
     }

@@ -90,12 +90,12 @@ pub(crate) unsafe fn unpack(address: u64, layout: &Layout) {
 ///
 /// # Safety
 /// The batch is readable, and as many bytes as the range has are writable at `address`.
-pub(crate) unsafe fn gather(batch: &Batch, range: Range<u64>, address: u64) {
+pub(crate) unsafe fn gather(batch: &Batch, range: Range<u64>, address: u64, stores: Stores) {
     let (packed, mut at) = (Stream::contiguous(address, range.end - range.start), 0);
     for (index, share) in batch.split(range) {
         let len = share.end - share.start;
         // SAFETY: the caller's contract.
-        unsafe { run(batch.stream(index).steps(share, &packed, at), Stores::Packing) };
+        unsafe { run(batch.stream(index).steps(share, &packed, at), stores) };
         at += len;
     }
 }

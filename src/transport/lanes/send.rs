@@ -13,7 +13,7 @@ use crate::error::{Result, ensure, error};
 use crate::id::ReadId;
 use crate::layout::{Batch, Stream};
 use crate::link::broken;
-use crate::memory::copy;
+use crate::memory::copy::{self, Stores};
 use crate::os::thread::lock;
 use crate::transport::workers::{Attached, Progress, TURN_BYTES, Workers};
 
@@ -93,7 +93,7 @@ impl Packer {
     pub unsafe fn pack(&self, read: ReadId, range: Range<u64>, address: u64) -> Result<()> {
         with_source(&self.0, read, range.end, range, |batch, range| {
             // SAFETY: the caller vouches for the target, and `with_source` for the batch.
-            unsafe { copy::gather(batch, range, address) };
+            unsafe { copy::gather(batch, range, address, Stores::Packing) };
             Ok(())
         })
     }

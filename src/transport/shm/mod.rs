@@ -5,6 +5,7 @@
 
 mod direct;
 mod mapped;
+mod packing;
 mod readv;
 mod ring;
 mod showcase;

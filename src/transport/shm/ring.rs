@@ -7,11 +7,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
 
 use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags};
 
+use super::packing::Packing;
 use crate::error::{Error, Result, ensure, error};
 use crate::layout::Batch;
 use crate::link::broken;
@@ -43,6 +45,7 @@ pub(super) struct Ring {
     mapping: Mapping,
     socket: Arc<Fd>,
     moved_bytes: u64,
+    packing: Packing,
 }
 
 impl Ring {
@@ -59,6 +62,7 @@ impl Ring {
             mapping: Mapping::of_peer(memory, HEADER_BYTES + CAPACITY_BYTES, true)?,
             socket: Arc::new(socket),
             moved_bytes: 0,
+            packing: Packing::default(),
         })
     }
 
@@ -119,8 +123,14 @@ impl Pipe for Ring {
         else {
             return Ok(0);
         };
+        let has_choice = Stores::for_transfer(batch.len()).bypass_cache();
+        let (stores, start) =
+            (if has_choice { self.packing.stores() } else { Stores::Packing }, Instant::now());
         // SAFETY: the caller vouches for the batch, and a parcel lies inside the mapping.
-        unsafe { copy::gather(batch, range.start..range.start + len, address) };
+        unsafe { copy::gather(batch, range.start..range.start + len, address, stores) };
+        if has_choice && len == PARCEL_BYTES {
+            self.packing.record(start.elapsed());
+        }
         self.moved_bytes += len;
         self.advance(&self.header().owner, &self.header().reader).map(|()| len)
     }
