@@ -51,7 +51,7 @@ pub(super) struct Hub {
     state: Mutex<State>,
     started: Instant,
     alarm_moved: Notify,
-    /// When a peer last asked for more than its lease.
+    /// When a peer last announced or looked up keys.
     asked: watch::Sender<Instant>,
     id: NodeId,
     term: u64,
@@ -224,7 +224,13 @@ impl Hub {
             while (conn.link().unsent_bytes() < UNSENT_BYTES_PAUSE || !writable) && !replies.is_closed() {
                 let Some(request) = conn.link().take::<Request>()? else { break };
                 request.check()?;
-                is_busy |= !matches!(request, Request::Renew { .. });
+                is_busy |= matches!(
+                    request,
+                    Request::Announce { .. }
+                        | Request::Resolve { .. }
+                        | Request::Exists(_)
+                        | Request::Stat(_)
+                );
                 self.turn(|state, now| state.directory.handle_request(now, peer, request));
                 while let Ok(reply) = replies.try_recv() {
                     if writable {
@@ -275,7 +281,7 @@ impl Hub {
     }
 }
 
-/// Keeps the runtime polling for a moment after each request. One is often followed by the next, sooner than
+/// Keeps the runtime polling for a moment after keys were announced or looked up. One request is often followed by the next, sooner than
 /// a sleeping core would wake.
 async fn stay_awake(mut asked: watch::Receiver<Instant>) {
     while asked.changed().await.is_ok() {

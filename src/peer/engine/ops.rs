@@ -217,15 +217,23 @@ impl Ops {
 
     /// Ends a key, unless it has ended. The op ends with its last key.
     pub(super) fn end(&mut self, (op, index): KeyId, outcome: Outcome) {
+        self.end_each(op, [(index, outcome)]);
+    }
+
+    pub(super) fn end_each(&mut self, op: OpId, outcomes: impl IntoIterator<Item = (u32, Outcome)>) {
         let Some(running) = self.running.get_mut(&op) else { return };
-        if running.ended.get_mut(index as usize).is_none_or(|ended| std::mem::replace(ended, true)) {
-            return;
+        let all = &mut self.ended.outcomes;
+        let mut ended = all.pop_if(|last| Arc::ptr_eq(&last.0, &running.state));
+        let outcomes = outcomes.into_iter();
+        let list = &mut ended.get_or_insert_with(|| (Arc::clone(&running.state), Vec::new())).1;
+        list.reserve(outcomes.size_hint().0.min(running.open));
+        for (index, outcome) in outcomes {
+            if running.ended.get_mut(index as usize).is_some_and(|ended| !std::mem::replace(ended, true)) {
+                list.push((index, outcome));
+                running.open -= 1;
+            }
         }
-        match self.ended.outcomes.last_mut() {
-            Some((state, outcomes)) if Arc::ptr_eq(state, &running.state) => outcomes.push((index, outcome)),
-            _ => self.ended.outcomes.push((Arc::clone(&running.state), vec![(index, outcome)])),
-        }
-        running.open -= 1;
+        all.extend(ended.filter(|ended| !ended.1.is_empty()));
         if running.open == 0 {
             if let Some(due) = running.due {
                 self.deadlines.remove(&(due, op));
@@ -237,7 +245,7 @@ impl Ops {
 
     pub(super) fn fail_rest(&mut self, op: OpId, error: &Error) {
         let len = self.running.get(&op).map_or(0, |running| running.ended.len());
-        (0..len as u32).for_each(|index| self.end((op, index), Outcome::Failed(error.clone())));
+        self.end_each(op, (0..len as u32).map(|index| (index, Outcome::Failed(error.clone()))));
     }
 
     pub(super) fn fail_all(&mut self, error: &Error) -> Ended {

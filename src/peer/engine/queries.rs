@@ -102,7 +102,7 @@ impl Engine {
     /// Only a query ends on the node's word alone; other ops hold memory.
     pub(super) fn answer(&mut self, op: OpId, outcomes: impl IntoIterator<Item = (u32, Outcome)>) {
         if matches!(self.ops.work(op), Some(Work::Query)) {
-            outcomes.into_iter().for_each(|(index, outcome)| self.ops.end((op, index), outcome));
+            self.ops.end_each(op, outcomes);
         }
     }
 }
