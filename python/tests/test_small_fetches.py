@@ -50,8 +50,10 @@ def test_over_a_network_it_skips_the_steps_of_a_batch_and_ends_alike(known, read
     expected = reader.fetch_async({"w": np.zeros_like(out)}).result()
     monkeypatch.delattr(tw.Peer, "fetch_async")
     assert reader.fetch({"w": out}) == expected
-    assert expected.transports == ["tcp"] and np.array_equal(out, known)
+    assert expected.transports == ["tcp"]
+    assert np.array_equal(out, known)
     with pytest.raises(tw.NotFound, match="absent"):
         reader.fetch({"absent": out}, wait=0.01)
     failures = reader.fetch({"w": out}, version=2, wait=0, partial=True).failures
-    assert list(failures) == ["w"] and isinstance(failures["w"], tw.NotFound)
+    assert list(failures) == ["w"]
+    assert isinstance(failures["w"], tw.NotFound)
