@@ -158,7 +158,7 @@ impl Control {
     }
 
     fn obey(&mut self, command: Command) -> Option<mpsc::Sender<()>> {
-        self.open_groups();
+        self.open_groups(None);
         match command {
             Command::Run(Some((party, route)), errand) if !self.wires.reaches(party) => {
                 self.dial(party, route, errand)
@@ -176,8 +176,16 @@ impl Control {
         None
     }
 
-    fn open_groups(&mut self) {
-        for (circle, parties, token) in lock(&self.station.openings).drain(..) {
+    /// `reading` is a party whose frames are about to be handled.
+    fn open_groups(&mut self, reading: Option<Party>) {
+        let openings = std::mem::take(&mut *lock(&self.station.openings));
+        for (circle, parties, token) in openings {
+            // A party may have given this one up long ago, which must not take the new group along.
+            for &party in parties.iter().filter(|&&party| Some(party) != reading) {
+                if self.wires.has_hung_up(party) {
+                    self.read(party);
+                }
+            }
             self.order.open_group(circle, parties);
             self.groups.insert(circle, (VecDeque::new(), token));
         }
@@ -250,7 +258,9 @@ impl Control {
 
     fn read(&mut self, party: Party) {
         let (frames, standing) = self.wires.read(party);
-        self.open_groups();
+        if standing.is_ok() {
+            self.open_groups(Some(party));
+        }
         let handled = frames.into_iter().try_for_each(|frame| self.handle_frame(party, frame));
         if let Err(cause) = handled.and(standing) {
             self.lose(party, &cause);

@@ -6,6 +6,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
 use super::task::Parcel;
@@ -63,6 +64,14 @@ impl Wires {
 
     pub fn reaches(&self, party: Party) -> bool {
         self.remotes.get(&party).is_some_and(|remote| !remote.ports.is_empty())
+    }
+
+    /// Whether [`Self::read`] would find that its wires have ended.
+    pub fn has_hung_up(&self, party: Party) -> bool {
+        let ports = self.remotes.get(&party).into_iter().flat_map(|remote| &remote.ports);
+        let mut sockets: Vec<_> =
+            ports.map(|port| PollFd::new(port.link.socket(), PollFlags::RDHUP)).collect();
+        !sockets.is_empty() && poll(&mut sockets, Some(&Timespec::default())).is_ok_and(|count| count > 0)
     }
 
     pub fn party_of(&self, token: u64) -> Option<Party> {
