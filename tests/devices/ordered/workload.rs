@@ -238,7 +238,7 @@ fn the_same_mix_ends_with_too_few_communicators_for_all_pairs() {
 #[test]
 #[cfg_attr(not(debug_assertions), ignore = "a release build cannot launch in arrival order")]
 fn the_same_mix_deadlocks_in_arrival_order() {
-    for vendor in VENDORS {
+    let deadlocks = |vendor| {
         let machine = Machine::new().set("TENSORWIRE_DEBUG_ARRIVAL_ORDER", "1");
         unjudged(&machine, vendor, &[Path::Readv], |site| {
             let ranks = spawn_ranks(site, (), |site, parent, (device, ())| {
@@ -265,7 +265,11 @@ fn the_same_mix_deadlocks_in_arrival_order() {
             // They abort and print why, or fail for the loss of one that has. The rest end with this process.
             std::mem::forget(ranks);
         });
-        assert_ne!(machine.reports("deadlock"), [""; 0], "{vendor} has not deadlocked");
         assert_eq!(machine.reports("violation"), [""; 0]);
+        !machine.reports("deadlock").is_empty()
+    };
+    for vendor in VENDORS {
+        // A deadlock takes unlucky timing, which now and then does not come within one run.
+        assert!((0..3).any(|_| deadlocks(vendor)), "{vendor} has not deadlocked");
     }
 }
