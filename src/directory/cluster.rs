@@ -156,7 +156,9 @@ impl Cluster {
             self.set_own_peer(peer);
         } else if self.nodes.len() < NODES_MAX && !self.nodes.contains_key(&id) {
             self.by_peer.insert(peer, id);
-            self.nodes.insert(id, Record { info: NodeInfo { leader: false, ..info }, peer: Some(peer) });
+            // These are the leader's to say.
+            let info = NodeInfo { leader: false, peers: 0, keys: 0, ..info };
+            self.nodes.insert(id, Record { info, peer: Some(peer) });
             if leased {
                 self.revive(id);
             }

@@ -123,6 +123,19 @@ fn a_peer_in_too_many_groups_is_refused_until_it_leaves_one() {
 }
 
 #[test]
+fn the_leader_counts_a_nodes_peers_and_keys_whatever_that_claims() {
+    let mut directory = directory();
+    let node =
+        NodeInfo { peers: u64::MAX, keys: 7, ..NodeInfo::new(NodeId(1), String::new(), String::new()) };
+    for (peer, request) in [(0, ClusterRequest::Enlist(Box::new(node))), (1, ClusterRequest::Home(NodeId(1)))]
+    {
+        directory.handle_request(Duration::ZERO, PeerId(peer), Request::Cluster(request));
+    }
+    let counts: Vec<_> = directory.nodes().iter().map(|node| (node.peers, node.keys)).collect();
+    assert_eq!(counts, [(1, 0), (1, 0)]);
+}
+
+#[test]
 fn a_node_hangs_up_on_requests_past_the_protocols_bounds_and_serves_the_others() {
     let site = Site::new();
     let honest = site.peer();
