@@ -9,7 +9,7 @@ fn a_skip_that_the_owner_never_heard_is_said_again_when_it_returns() {
         let cable = Cable::to(&site.address);
         let (sender, skipper) = (site.at(&cable.address).peer(), site.peer());
         let send = site.send(&sender, "unwanted", SMALL);
-        eventually("it is listed", || exists(&skipper, "unwanted"));
+        eventually("its sender has heard that it is listed", || exists(&sender, "unwanted"));
         cable.swallow();
         let skip = skipper.skip_async(["unwanted"], &not_waiting()).unwrap();
         assert!(exists(&skipper, "unwanted"));
@@ -27,7 +27,7 @@ fn a_skip_that_comes_while_the_owner_is_away_counts_when_it_returns() {
         let cable = Cable::to(&site.address);
         let (sender, skipper) = (site.at(&cable.address).peer(), site.peer());
         let send = site.send(&sender, "unwanted", SMALL);
-        eventually("it is listed", || exists(&skipper, "unwanted"));
+        eventually("its sender has heard that it is listed", || exists(&sender, "unwanted"));
         cable.cut();
         eventually("it is hidden", || !exists(&skipper, "unwanted"));
         skipper.skip(["unwanted"], &waiting()).unwrap();
