@@ -27,17 +27,16 @@ def run_rounds(
     results = Results()
     start = time.monotonic()
     for number in range(1, round_count + 1):
+        contenders = [c for c in contenders if number <= (c.rounds_max or number)]
         left_s = None
         if number > ROUNDS_MIN and budget_s is not None:
             left_s = budget_s - (time.monotonic() - start)
             # Rivals stop together, or a drift in the later rounds would reach only some of them.
-            left = [c for c in contenders if number <= (c.rounds_max or number)]
-            slow = {c.contest for c in left if not _is_quick(c, results)}
-            contenders = [c for c in left if c.contest not in slow]
+            slow = {c.contest for c in contenders if not _is_quick(c, results)}
+            contenders = [c for c in contenders if c.contest not in slow]
         turns = [
             (contender, variant, workloads)
             for contender in contenders
-            if number <= (contender.rounds_max or number)
             for variant in contender.variants
             if (workloads := _workloads_left(contender, variant, results))
         ]

@@ -281,8 +281,8 @@ impl Hub {
     }
 }
 
-/// Keeps the runtime polling for a moment after keys were announced or looked up. One request is often followed by the next, sooner than
-/// a sleeping core would wake.
+/// Keeps the runtime polling for a moment after keys were announced or looked up. One request is often
+/// followed by the next, sooner than a sleeping core would wake.
 async fn stay_awake(mut asked: watch::Receiver<Instant>) {
     while asked.changed().await.is_ok() {
         while asked.borrow_and_update().elapsed() < SPIN {

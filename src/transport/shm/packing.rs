@@ -1,7 +1,7 @@
 //! Chooses how the owner writes a large transfer into the ring.
 //!
 //! Between cores that share a cache, plain stores are the fastest. Between those that do not, each store first
-//! takes its line back from the reader, and going through memory is half as fast again. Threads move, and a
+//! takes its line back from the reader, and going through memory is 1.5 times as fast. Threads move, and a
 //! virtual machine hides its topology, so the owner times both ways as it goes.
 
 use std::time::Duration;

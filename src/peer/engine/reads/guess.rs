@@ -1,7 +1,7 @@
 //! Asks the likely owner of a small key while the directory is still being asked.
 //!
 //! Without the leader's index a fetch is two round trips. A guess makes them overlap: the owner of the last
-//! small key is asked for this one by name. Only the directory decides, so the bytes count only if it then
+//! single key is asked for this one by name. Only the directory decides, so the bytes count only if it then
 //! names the very offer that they came from. Otherwise the read is asked for as usual.
 
 use super::{INLINE_BYTES_MAX, Outbound, Stage};
