@@ -80,8 +80,8 @@ fn a_ring_of_messages_never_leads_outside_itself() {
 #[test]
 fn a_damaged_board_gives_no_notice_or_one_that_can_be_taken_down() {
     cases(2000, |dice| {
-        let (board, memory) = Board::<2, 32>::create().unwrap();
-        let (reader, scribble) = (Board::<2, 32>::open(&memory).unwrap(), Scribble::on(&memory));
+        let (board, memory) = Board::<4, 32>::create().unwrap();
+        let (reader, scribble) = (Board::<4, 32>::open(&memory).unwrap(), Scribble::on(&memory));
         board.post(1, &dice.any::<Indexed>());
         let index = dice.below(scribble.words());
         scribble.spoil(dice, index);

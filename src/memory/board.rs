@@ -1,6 +1,6 @@
 //! Short notices in shared memory, which one process posts and others read without asking it.
 //!
-//! A notice has a choice of two slots by its tag, and pushes another out if both are taken: a board is a cache.
+//! A notice has a choice of four slots by its tag, and pushes another out if all are taken: a board is a cache.
 //! Each slot has a counter that is odd while it is being written, so a reader can tell later whether
 //! a notice still stands. None does once the process that posted it has ended.
 
@@ -14,6 +14,9 @@ use super::{Mapping, sealed_memfd};
 use crate::cache;
 use crate::error::Result;
 use crate::os::{Fd, pulse};
+
+/// With two, one in a hundred notices is pushed out of a board that is an eighth full.
+const CHOICES: usize = 4;
 
 /// The words of a slot. The board's own era, its deadline and its pulse are in a slot after the last.
 const COUNTER: usize = 0;
@@ -61,9 +64,9 @@ impl<const SLOTS: usize, const WORDS: usize> Board<SLOTS, WORDS> {
     }
 
     /// The first choice first.
-    fn slots(tag: u64) -> [usize; 2] {
-        const { assert!(SLOTS.is_multiple_of(2)) };
-        [tag as usize % SLOTS, (tag as usize % SLOTS) ^ 1]
+    fn slots(tag: u64) -> [usize; CHOICES] {
+        const { assert!(CHOICES.is_power_of_two() && SLOTS.is_multiple_of(CHOICES)) };
+        std::array::from_fn(|choice| (tag as usize % SLOTS) ^ choice)
     }
 
     fn slot_of(&self, tag: u64) -> Option<usize> {
@@ -156,6 +159,9 @@ impl<const SLOTS: usize, const WORDS: usize> Board<SLOTS, WORDS> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
     use super::*;
 
     type Small = Board<4, 8>;
@@ -171,7 +177,7 @@ mod tests {
         assert!(reader.read::<String>(0).is_none());
         let endings: [&dyn Fn(); 5] = [
             &|| board.post(1, &"other"),
-            &|| [5, 9].into_iter().for_each(|tag| board.post(tag, &"other")),
+            &|| [5, 9, 13, 17].into_iter().for_each(|tag| board.post(tag, &"other")),
             &|| board.post(1, &"x".repeat(40)),
             &|| board.take_down(1),
             &|| board.wipe(),
@@ -188,27 +194,36 @@ mod tests {
         }
     }
 
-    #[test]
-    fn whichever_slot_a_tag_has_only_its_last_notice_is_read() {
-        let ((board, reader), mut last) = (pair(), [None; 6]);
-        // Every sequence of five steps: a post or a removal, of one of four tags that share two slots.
-        for (sequence, place) in
-            (0..1u32 << 15).flat_map(|sequence| (0..5).map(move |place| (sequence, place)))
-        {
-            let step = sequence >> (3 * place);
-            let tag = [0, 1, 4, 5][step as usize & 3];
-            last[tag] = (step & 4 == 0).then_some((sequence, place));
-            match last[tag] {
-                Some(notice) => board.post(tag as u64, &notice),
-                None => board.take_down(tag as u64),
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn whichever_slot_a_tag_has_only_its_last_notice_is_read(
+            steps in prop::collection::vec((0..7usize, prop::bool::weighted(0.7)), 0..200),
+        ) {
+            let ((board, reader), mut last) = (pair(), [None; 7]);
+            for (number, (tag, posts)) in steps.into_iter().enumerate() {
+                last[tag] = posts.then_some(number);
+                match last[tag] {
+                    Some(notice) => board.post(tag as u64, &notice),
+                    None => board.take_down(tag as u64),
+                }
+                let read = |tag: usize| reader.read::<usize>(tag as u64).map(|read| read.0);
+                prop_assert_eq!(read(tag), last[tag]);
+                prop_assert!((0..7).all(|tag| read(tag).is_none() || read(tag) == last[tag]));
             }
-            let read = |tag: usize| reader.read::<(u32, u32)>(tag as u64).map(|read| read.0);
-            assert_eq!(read(tag), last[tag]);
-            assert!([0, 1, 4, 5].into_iter().all(|tag| read(tag).is_none() || read(tag) == last[tag]));
         }
-        board.wipe();
-        [3, 7].into_iter().for_each(|tag| board.post(tag, &tag));
-        assert!([3, 7].into_iter().all(|tag| reader.read::<u64>(tag).is_some()));
+    }
+
+    #[test]
+    fn a_board_that_is_an_eighth_full_has_pushed_out_next_to_nothing() {
+        let (board, _memory) = Board::<16_384, 8>::create().unwrap();
+        let tag = |number: u32| {
+            u64::from_le_bytes(*blake3::hash(&number.to_le_bytes()).as_bytes().first_chunk().unwrap())
+        };
+        (0..2048).for_each(|number| board.post(tag(number), &number));
+        let lost = (0..2048).filter(|&number| board.read::<u32>(tag(number)).is_none()).count();
+        assert!(lost <= 2, "{lost} are lost");
     }
 
     #[test]
