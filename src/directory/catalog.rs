@@ -6,15 +6,12 @@ use std::ops::{Bound, RangeInclusive};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use super::names::Names;
-use super::{Listing, Located, Slot, Standing, Stat, Ticket, Traits};
+use super::names::{Names, Newest};
+use super::{Description, KeyList, Listing, Located, Slot, Standing, Ticket, Traits};
 use crate::error::{Result, ensure};
 use crate::id::{Key, OfferId, PeerId};
 use crate::layout::{Footprint, Plan, Region, Spec};
 use crate::limits::{KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, META_BYTES_MAX, SOURCES_MAX, VALUES_MAX};
-
-/// Complete versions that a [`Stat`] lists.
-const VERSIONS_LISTED: usize = 64;
 
 /// An offer of any peer.
 pub(super) type SourceId = (PeerId, OfferId);
@@ -77,7 +74,7 @@ struct Extras {
 pub(super) type Away = FxHashSet<PeerId>;
 
 impl Entry {
-    fn meta(&self) -> &[u8] {
+    pub fn meta(&self) -> &[u8] {
         self.extras.as_ref().map_or(&[], |extras| &extras.meta)
     }
 
@@ -339,38 +336,31 @@ impl Catalog {
         self.entries(key, version).find(|entry| entry.is_complete(&self.away))
     }
 
-    pub fn stat(&self, key: &str, version: Option<u64>) -> Option<Stat> {
-        let newest = self.keys.newest(key)?;
-        let entries = |version| self.keys.versions(Some(newest), version);
-        let complete = entries(None).filter(|entry| entry.is_complete(&self.away));
-        let mut versions: Vec<_> = complete.map(|entry| entry.version).take(VERSIONS_LISTED).collect();
-        let mut described = entries(version.or(versions.first().copied()));
-        let entry = described.find(|entry| entry.visible(&self.away).next().is_some())?;
-        versions.reverse();
-        Some(Stat {
-            key: Key::clone(&newest.key),
-            dtype: entry.spec.dtype,
-            shape: entry.spec.shape.to_vec(),
-            raw: entry.spec.raw,
-            len_bytes: entry.spec.len_bytes(),
-            version: entry.version,
-            complete: entry.is_complete(&self.away),
-            sources: entry.visible(&self.away).count() as u32,
-            sent: entry.visible(&self.away).any(|source| source.traits.sent),
-            stored: entry.visible(&self.away).any(|source| source.traits.stored),
-            meta: entry.meta().to_vec(),
-            versions,
+    /// The version of [`Self::complete_entry`] for each key.
+    pub fn complete_versions(&self, keys: &KeyList, version: Option<u64>) -> Vec<Option<u64>> {
+        self.keys.map_each(keys, |newest| {
+            let entry = self.keys.versions(newest, version).find(|entry| entry.is_complete(&self.away));
+            entry.map(|entry| entry.version)
         })
     }
 
+    pub fn describe_each(&self, keys: &KeyList, version: Option<u64>) -> Vec<Option<Description>> {
+        self.keys.map_each(keys, |newest| self.describe(newest, version))
+    }
+
+    fn describe(&self, newest: Option<&Newest>, version: Option<u64>) -> Option<Description> {
+        Description::of(|version| self.keys.versions(newest, version), version, &self.away)
+    }
+
     /// One page of the keys with a prefix, and the key after which the next page starts.
-    pub fn list(&mut self, prefix: &str, after: Option<&str>) -> (Vec<Stat>, Option<Key>) {
+    pub fn list(&mut self, prefix: &str, after: Option<&str>) -> (Vec<(Key, Description)>, Option<Key>) {
         self.keys.order();
         let start = after.map_or(Bound::Included(prefix), Bound::Excluded);
         let keys = self.keys.keys_from(start);
         let page: Vec<_> = keys.take_while(|key| key.starts_with(prefix)).take(MESSAGE_ITEMS_MAX).collect();
         let more = page.get(MESSAGE_ITEMS_MAX - 1).map(|&key| Key::clone(key));
-        (page.into_iter().filter_map(|key| self.stat(key, None)).collect(), more)
+        let described = |key: &Key| Some((Key::clone(key), self.describe(self.keys.newest(key), None)?));
+        (page.into_iter().filter_map(described).collect(), more)
     }
 
     pub fn visible_keys(&self) -> usize {

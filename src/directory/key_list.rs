@@ -1,15 +1,31 @@
 //! The keys of one request in one allocation. Making and freeing one for each takes longer than its lookup.
 
-use std::fmt;
+use serde::{Deserialize, Serialize};
 
-use serde::de::{SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer, Serialize, Serializer};
-
-/// On the wire it is a list of strings.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, Serialize, Deserialize)]
+#[serde(try_from = "Unchecked")]
 pub(crate) struct KeyList {
     text: String,
+    /// Where each key ends in the text.
     ends: Vec<usize>,
+}
+
+#[derive(Deserialize)]
+#[serde(rename = "KeyList")]
+struct Unchecked {
+    text: String,
+    ends: Vec<usize>,
+}
+
+impl TryFrom<Unchecked> for KeyList {
+    type Error = &'static str;
+
+    fn try_from(Unchecked { text, ends }: Unchecked) -> Result<Self, Self::Error> {
+        let is_sound = ends.is_sorted()
+            && ends.last().copied().unwrap_or(0) == text.len()
+            && ends.iter().all(|&end| text.is_char_boundary(end));
+        is_sound.then_some(Self { text, ends }).ok_or("the keys do not divide their text")
+    }
 }
 
 impl KeyList {
@@ -36,33 +52,6 @@ impl<K: AsRef<str>> FromIterator<K> for KeyList {
     }
 }
 
-impl Serialize for KeyList {
-    fn serialize<S: Serializer>(&self, target: S) -> Result<S::Ok, S::Error> {
-        target.collect_seq(self.iter())
-    }
-}
-
-impl<'de> Deserialize<'de> for KeyList {
-    fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
-        source.deserialize_seq(Self::default())
-    }
-}
-
-impl<'de> Visitor<'de> for KeyList {
-    type Value = Self;
-
-    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("a list of keys")
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(mut self, mut keys: A) -> Result<Self, A::Error> {
-        while let Some(key) = keys.next_element()? {
-            self.push(key);
-        }
-        Ok(self)
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -74,11 +63,20 @@ mod tests {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
         #[test]
-        fn it_is_coded_as_a_list_of_strings(keys: Vec<String>) {
-            let bytes = postcard::to_stdvec(&KeyList::from_iter(&keys)).unwrap();
-            prop_assert_eq!(&bytes, &postcard::to_stdvec(&keys).unwrap());
-            let list: KeyList = postcard::from_bytes(&bytes).unwrap();
+        fn its_keys_cross_the_wire(keys: Vec<String>) {
+            let list: KeyList = postcard::from_bytes(&postcard::to_stdvec(&KeyList::from_iter(&keys)).unwrap()).unwrap();
             prop_assert_eq!(list.iter().collect::<Vec<_>>(), keys);
+        }
+    }
+
+    #[test]
+    fn ends_that_do_not_divide_the_text_are_refused() {
+        let decode = |ends: &[usize]| {
+            postcard::from_bytes::<KeyList>(&postcard::to_stdvec(&("a\u{e9}b", ends)).unwrap())
+        };
+        assert!(decode(&[1, 3, 4]).unwrap().iter().eq(["a", "\u{e9}", "b"]));
+        for ends in [&[][..], &[3], &[5], &[2, 4], &[3, 1, 4]] {
+            assert!(decode(ends).is_err(), "{ends:?}");
         }
     }
 }

@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use super::{Census, ClusterReply, ClusterRequest, Origin};
-use super::{Join, KeyList, Roster};
+use super::{Description, Join, KeyList, Roster};
 use crate::error::{Error, Result};
 use crate::id::{Key, NodeId, OfferId, OpId, PeerId, SeatId};
-use crate::layout::{DType, Footprint, Region, Spec};
+use crate::layout::{Footprint, Region, Spec};
 use crate::placement::{Labels, Resources};
 use crate::wire::message::Transports;
 
@@ -27,37 +27,6 @@ pub(crate) struct Contact {
     pub tcp: Option<SocketAddr>,
     /// What may carry its tensors.
     pub transports: Transports,
-}
-
-/// What the directory knows of a key.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Stat {
-    /// The key.
-    pub key: std::sync::Arc<str>,
-    /// The dtype; `uint8` for a raw offer.
-    pub dtype: DType,
-    /// The shape of the whole tensor.
-    pub shape: Vec<u64>,
-    /// Whether it was offered as raw bytes.
-    pub raw: bool,
-    /// The size of the whole tensor.
-    pub len_bytes: u64,
-    /// The version described: the one named, else the newest complete one, else the newest.
-    pub version: u64,
-    /// Whether the offers cover the whole tensor.
-    pub complete: bool,
-    /// How many shards and replicas are offered.
-    pub sources: u32,
-    /// Whether it is offered by `send`.
-    pub sent: bool,
-    /// Whether it is in a store.
-    pub stored: bool,
-    /// The bytes given with the offer.
-    #[serde(with = "serde_bytes")]
-    pub meta: Vec<u8>,
-    /// The newest 64 complete versions, ascending.
-    pub versions: Vec<u64>,
 }
 
 /// A node of the cluster.
@@ -361,12 +330,12 @@ pub(crate) enum Reply {
     Stat {
         op: OpId,
         first: u32,
-        stats: Vec<Option<Stat>>,
+        stats: Vec<Option<Description>>,
     },
     /// One page; the next starts after `more`.
     List {
         op: OpId,
-        stats: Vec<Stat>,
+        stats: Vec<(Key, Description)>,
         more: Option<Key>,
     },
     Nodes {

@@ -14,6 +14,7 @@ mod key_list;
 mod message;
 mod names;
 mod rosters;
+mod stat;
 mod succession;
 mod survey;
 #[cfg(test)]
@@ -37,13 +38,15 @@ pub(crate) use copies::Origin;
 use errands::{Errands, PassId};
 pub(crate) use index::{Change, Indexed};
 pub(crate) use key_list::KeyList;
+pub use message::NodeInfo;
 pub(crate) use message::{
     Answer, Contact, Found, Keys, Listing, Located, Reply, Request, Standing, Ticket, Traits, Usage, Want,
 };
-pub use message::{NodeInfo, Stat};
 use names::WARMED_KEYS;
 use rosters::Rosters;
 pub(crate) use rosters::{Join, Roster};
+pub(crate) use stat::Description;
+pub use stat::Stat;
 pub(crate) use succession::Census;
 use succession::Succession;
 pub use survey::{Activity, Awaited, Membership, OpInfo, PeerInfo};
@@ -201,8 +204,7 @@ impl Directory {
             Request::Delete(keys) => self.delete(peer, &keys),
             Request::Confirm { errand, refused } => self.confirm(peer, errand, refused),
             Request::Exists(Keys { op, first, keys, version }) => {
-                let version_of = |key: &str| Some(self.catalog.complete_entry(key, version)?.version);
-                let versions = self.look_up(&keys, version_of);
+                let versions = self.catalog.complete_versions(&keys, version);
                 self.reply(peer, Reply::Exists { op, first, versions });
             }
             Request::Hold { keys, time } => self.hold(peer, &keys, time),
@@ -216,7 +218,7 @@ impl Directory {
             Request::Usage(usage) => self.cluster.set_usage(peer, usage),
             Request::Cluster(request) => self.handle_cluster_request(peer, request),
             Request::Stat(Keys { op, first, keys, version }) => {
-                let stats = self.look_up(&keys, |key| self.catalog.stat(key, version));
+                let stats = self.catalog.describe_each(&keys, version);
                 self.reply(peer, Reply::Stat { op, first, stats });
             }
             Request::List { op, prefix, after } => {
@@ -284,16 +286,6 @@ impl Directory {
             self.catalog.warm(items.as_slice().iter().take(WARMED_KEYS).map(&key));
             items.by_ref().take(WARMED_KEYS).for_each(|item| handle(self, item));
         }
-    }
-
-    /// [`Self::each`] for a question that changes nothing.
-    fn look_up<T>(&self, keys: &KeyList, answer: impl Fn(&str) -> T) -> Vec<T> {
-        let (mut answers, mut ahead, mut keys) = (Vec::with_capacity(keys.len()), keys.iter(), keys.iter());
-        while keys.len() > 0 {
-            self.catalog.warm(ahead.by_ref().take(WARMED_KEYS));
-            answers.extend(keys.by_ref().take(WARMED_KEYS).map(&answer));
-        }
-        answers
     }
 
     fn announce(&mut self, owner: PeerId, listings: Vec<Listing>) {

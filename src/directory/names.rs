@@ -8,6 +8,7 @@ use hashbrown::HashTable;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
+use super::KeyList;
 use super::catalog::Entry;
 use crate::cache;
 use crate::id::Key;
@@ -16,9 +17,11 @@ use crate::limits::MESSAGE_ITEMS_MAX;
 /// Keys whose lookups overlap. With many more, the first have left the TLB when their turn comes.
 pub(super) const WARMED_KEYS: usize = 64;
 
+type Warmed<T> = SmallVec<[T; WARMED_KEYS]>;
+
 #[derive(Debug)]
 pub(super) struct Newest {
-    pub key: Key,
+    key: Key,
     entry: Entry,
 }
 
@@ -76,15 +79,31 @@ impl Names {
     /// Brings the entries of up to [`WARMED_KEYS`] keys into the cache. Here the misses overlap; one lookup at
     /// a time, each waits for the last.
     pub fn warm<'a>(&self, keys: impl Iterator<Item = &'a str>) {
-        if keys.size_hint().0 < 2 {
-            return;
+        if keys.size_hint().0 > 1 {
+            self.fetch_likely(keys);
         }
-        let hashes: SmallVec<[_; WARMED_KEYS]> = keys.map(hash).collect();
-        let likely: SmallVec<[_; WARMED_KEYS]> =
-            hashes.into_iter().filter_map(|hash| self.by_hash.iter_hash(hash).next()).collect();
-        let likely: SmallVec<[&Newest; WARMED_KEYS]> = likely.into_iter().map(Box::as_ref).collect();
-        likely.iter().for_each(|&newest| cache::prefetch_value(newest));
-        likely.iter().for_each(|newest| cache::prefetch_value(&*newest.key));
+    }
+
+    /// For each key, the first entry that its hash finds, which is nearly always its own if it has one.
+    fn fetch_likely<'a>(&self, keys: impl Iterator<Item = &'a str>) -> Warmed<Option<&Newest>> {
+        let hashes: Warmed<_> = keys.map(hash).collect();
+        let slots: Warmed<_> = hashes.into_iter().map(|hash| self.by_hash.iter_hash(hash).next()).collect();
+        let likely: Warmed<_> = slots.into_iter().map(|slot| slot.map(Box::as_ref)).collect();
+        likely.iter().flatten().for_each(|&newest| cache::prefetch_value::<Newest>(newest));
+        likely.iter().flatten().for_each(|newest| cache::prefetch_value(&*newest.key));
+        likely
+    }
+
+    /// Answers a question about each key.
+    pub fn map_each<T>(&self, keys: &KeyList, answer: impl Fn(Option<&Newest>) -> T) -> Vec<T> {
+        let (mut answers, mut ahead, mut keys) = (Vec::with_capacity(keys.len()), keys.iter(), keys.iter());
+        while keys.len() > 0 {
+            let likely = self.fetch_likely(ahead.by_ref().take(WARMED_KEYS));
+            answers.extend(likely.into_iter().zip(&mut keys).map(|(likely, key)| {
+                answer(likely.and_then(|found| if *found.key == *key { likely } else { self.newest(key) }))
+            }));
+        }
+        answers
     }
 
     pub fn entry_mut(&mut self, key: &str, version: u64) -> Option<&mut Entry> {

@@ -62,6 +62,11 @@ pub(super) unsafe fn text<'a>(first: *const c_char, name: &str) -> Outcome<&'a s
     check_pointer(first, name)?;
     // SAFETY: not NULL by the check; the caller vouches for the terminator.
     let text = unsafe { CStr::from_ptr(first) };
+    // For the length of a key, this test takes a fraction of the time of the full one.
+    if text.to_bytes().is_ascii() {
+        // SAFETY: ASCII is UTF-8.
+        return Ok(unsafe { str::from_utf8_unchecked(text.to_bytes()) });
+    }
     text.to_str().map_err(|cause| Failure::invalid(format_args!("{name} is not UTF-8: {cause}")))
 }
 

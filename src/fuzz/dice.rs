@@ -14,7 +14,7 @@ use serde::de::{
     VariantAccess, Visitor,
 };
 
-use crate::directory::Contact;
+use crate::directory::{Contact, KeyList};
 use crate::id::PeerId;
 use crate::layout::{DType, Layout};
 
@@ -50,6 +50,9 @@ static SAMPLES: LazyLock<Vec<(&str, Vec<u8>)>> = LazyLock::new(|| {
         samples.push(sample("Footprint", &footprint));
         samples.extend([sample("Spec", &footprint.spec), sample("Region", &footprint.region)]);
     }
+    let lists =
+        WORDS.iter().flat_map(|&first| [vec![first], vec![first], vec![first, "a"], vec!["b", first, "a"]]);
+    samples.extend(lists.chain([Vec::new()]).map(|keys| sample("KeyList", &KeyList::from_iter(keys))));
     samples
 });
 

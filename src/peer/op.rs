@@ -31,7 +31,12 @@ pub(crate) trait Runner: Any + Send + Sync {
 #[derive(Debug)]
 pub(crate) enum Outcome {
     Failed(Error),
-    Done { version: Option<u64>, traffic: Traffic, tensor: Option<Tensor> },
+    Done {
+        version: Option<u64>,
+        traffic: Traffic,
+        tensor: Option<Tensor>,
+    },
+    /// It gets its key when it is posted.
     Stat(Box<Stat>),
     Listing(Vec<Stat>),
     Nodes(Vec<NodeInfo>),
@@ -127,7 +132,8 @@ impl OpState {
                     (key.version, key.tensor) = (version, tensor);
                     progress.traffic.add(traffic);
                 }
-                (Outcome::Stat(stat), Some(key)) => {
+                (Outcome::Stat(mut stat), Some(key)) => {
+                    stat.key = Key::clone(&key.key);
                     (key.version, key.stat) = (Some(stat.version), Some(stat))
                 }
                 (Outcome::Listing(listing), _) => receipt.listing = listing,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::Engine;
 use super::ops::Work;
-use crate::directory::{Keys, Reply, Request, Ticket};
+use crate::directory::{Description, Keys, Reply, Request, Ticket};
 use crate::id::{Key, OpId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::peer::FetchOptions;
@@ -78,16 +78,15 @@ impl Engine {
                 self.answer(op, (first..=u32::MAX).zip(versions.into_iter().map(Outcome::done)))
             }
             Reply::Stat { op, first, stats } => {
-                let outcomes = stats
-                    .into_iter()
-                    .map(|stat| stat.map_or(Outcome::done(None), |stat| Outcome::Stat(Box::new(stat))));
+                let outcome = |stat: Description| Outcome::Stat(Box::new(stat.named(Key::default())));
+                let outcomes = stats.into_iter().map(|stat| stat.map_or(Outcome::done(None), outcome));
                 self.answer(op, (first..=u32::MAX).zip(outcomes));
             }
             Reply::Survey(reply) => self.handle_survey(reply),
             Reply::Nodes { op, nodes } => self.answer(op, [(0, Outcome::Nodes(nodes))]),
             Reply::List { op, stats, more } => {
                 let Some(Work::List(prefix, listing)) = self.ops.work(op) else { return };
-                listing.extend(stats);
+                listing.extend(stats.into_iter().map(|(key, stat)| stat.named(key)));
                 if more.is_some() {
                     self.session.push(Request::List { op, prefix: prefix.clone(), after: more });
                 } else {
