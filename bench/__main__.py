@@ -13,7 +13,7 @@ from bench import chart, machine, peers, tables
 from bench.contender import Contender, Programs
 from bench.contenders import all_contenders, openmpi
 from bench.results import Results, Run
-from bench.rounds import run_rounds
+from bench.rounds import ROUNDS_MIN, run_rounds, run_scale
 from bench.selection import select
 from bench.targets import verdicts
 from bench.worker import Size
@@ -57,13 +57,16 @@ def parse_options() -> tuple[argparse.Namespace, list[Contender]]:
     return options, chosen
 
 
-def run_scale(contenders: Sequence[Contender], size: Size) -> Results:
-    if not contenders or size.pool_mib <= 0:
-        return Results()
-    if machine.available_mib() < 2.5 * size.pool_mib:
-        why = f"too little free memory for pools of {size.pool_mib} MiB; lower --scale-mib"
-        return Results(skipped={contender.name: why for contender in contenders})
-    return run_rounds(contenders, size, round_count=1)
+def measure_scale(contenders: Sequence[Contender], options: argparse.Namespace) -> list[Results]:
+    """With the usual pools, and with ten times those."""
+    if not contenders or options.scale_mib <= 0:
+        return [Results(), Results()]
+    usual = Size(options.scale_mib, 1, options.repeats, options.idle_ms)
+    tenfold = replace(usual, pool_mib=10 * usual.pool_mib, repeats=1)
+    sizes = [size for size in (usual, tenfold) if machine.available_mib() >= 2.5 * size.pool_mib]
+    why = f"too little free memory for pools of {tenfold.pool_mib} MiB; lower --scale-mib"
+    skipped = Results(skipped={contender.name: why for contender in contenders})
+    return [*run_scale(contenders, sizes, min(options.rounds, ROUNDS_MIN)), skipped, skipped][:2]
 
 
 def installed_peers(folder: Path | None) -> str:
@@ -79,8 +82,7 @@ def main() -> None:
     isolated = machine.isolate()
     start, load = time.monotonic(), os.getloadavg()[0]
     scaled = [contender for contender in contenders if contender.kind == "scale"]
-    usual = run_scale(scaled, Size(options.scale_mib, 1, options.repeats, options.idle_ms))
-    tenfold = run_scale(scaled, Size(10 * options.scale_mib, 1, 1, options.idle_ms))
+    usual, tenfold = measure_scale(scaled, options)
     size = Size(options.pool_mib, 1, options.repeats, options.idle_ms)
     budget_s = options.budget - (time.monotonic() - start) if options.only == "*" else None
     results = run_rounds([c for c in contenders if c not in scaled], size, options.rounds, budget_s)

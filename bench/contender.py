@@ -53,6 +53,8 @@ class Contender:
     rounds_max: int | None = None
     # For a row whose rounds differ so much that one does not show its best variant.
     keeps_variants: bool = False
+    # The folder of a peer whose servers take so long to start that a round's turns share them.
+    shared_servers: Path | None = None
 
     @property
     def contest(self) -> tuple[str, bool]:

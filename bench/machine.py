@@ -24,12 +24,16 @@ def isolate() -> bool:
 
     Some peers listen on every interface. Returns whether this process is in such a namespace.
     """
-    if ISOLATED_VARIABLE not in os.environ:
+    if not is_isolated():
         enter = [*UNSHARE, sys.executable, "-m", __name__]
         with suppress(OSError, subprocess.CalledProcessError):
             subprocess.run(enter, check=True, capture_output=True)
             environment = os.environ | {ISOLATED_VARIABLE: "1"}
             os.execvpe(enter[0], [*enter, *sys.orig_argv[1:]], environment)
+    return is_isolated()
+
+
+def is_isolated() -> bool:
     return ISOLATED_VARIABLE in os.environ
 
 

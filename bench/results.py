@@ -47,8 +47,18 @@ class Figure:
         return max(report.bytes_per_key or 0.0 for report in self.rounds)
 
     @property
+    def twin_ratio(self) -> float | None:
+        """The median over the repeats of all rounds."""
+        ratios = [ratio for report in self.rounds for ratio in report.twin_ratios]
+        return median(ratios) if ratios else None
+
+    @property
     def paths(self) -> list[str]:
         return sorted({report.path for report in self.rounds if report.path})
+
+    def named(self, name: str) -> float:
+        """The median over the rounds of one of a report's `figures`."""
+        return median(report.figures[name] for report in self.rounds)
 
 
 @dataclass
@@ -96,9 +106,8 @@ class Results:
         return min(times, key=times.__getitem__, default=None)
 
     def named(self, contender: str, workload: str, name: str) -> float | None:
-        """The median over the rounds of one of a report's `figures`."""
         figure = self.best(contender, workload)
-        return median(report.figures[name] for report in figure.rounds) if figure else None
+        return figure.named(name) if figure else None
 
 
 @dataclass

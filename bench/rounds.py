@@ -5,11 +5,17 @@ import statistics
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import replace
+from itertools import groupby
 
 from bench.contender import Contender
 from bench.results import Results
 from bench.worker import Size, UnavailableError, WorkerError, run_worker
+from bench.workers.launch import home_of
+
+# A contender, one of its variants, and the workloads.
+Turn = tuple[Contender, str, list[str]]
 
 # Whatever the budget: fewer have no median that an outlier leaves alone.
 ROUNDS_MIN = 3
@@ -27,7 +33,7 @@ def run_rounds(
     results = Results()
     start = time.monotonic()
     for number in range(1, round_count + 1):
-        contenders = [c for c in contenders if number <= (c.rounds_max or number)]
+        contenders = _running_in(number, contenders)
         left_s = None
         if number > ROUNDS_MIN and budget_s is not None:
             left_s = budget_s - (time.monotonic() - start)
@@ -43,16 +49,53 @@ def run_rounds(
         planned_s = sum(_turn_s(contender, variant, results) for contender, variant, _ in turns)
         if not turns or (left_s is not None and planned_s > left_s):
             break
-        random.Random(number).shuffle(turns)
-        # Rivals run close together, since the machine's speed can change within a round.
-        contests = [contender.contest for contender, _, _ in turns]
-        turns.sort(key=lambda turn: contests.index(turn[0].contest))
-        for turn in turns:
-            _take_turn(*turn, size, results)
+        _take_turns(_in_order(turns, seed=number), size, results)
         results.round_count = number
         elapsed_s = time.monotonic() - start
         print(f"{size.pool_mib} MiB: round {number} ended at {elapsed_s:.0f} s", file=sys.stderr)
     return results
+
+
+def run_scale(
+    contenders: Sequence[Contender], sizes: Sequence[Size], round_count: int
+) -> list[Results]:
+    """The results for each size. A row takes its sizes back to back, since they are compared."""
+    by_size = [Results() for _ in sizes]
+    start = time.monotonic()
+    for number in range(1, round_count + 1):
+        for contender in _running_in(number, contenders):
+            for size, results in zip(sizes, by_size, strict=True):
+                _take_turn(contender, "", list(contender.workloads), size, results)
+        print(f"scale: round {number} ended at {time.monotonic() - start:.0f} s", file=sys.stderr)
+    return by_size
+
+
+def _running_in(number: int, contenders: Sequence[Contender]) -> list[Contender]:
+    return [contender for contender in contenders if number <= (contender.rounds_max or number)]
+
+
+def _in_order(turns: Sequence[Turn], seed: int) -> list[Turn]:
+    """Shuffled, but rivals run together, since the machine's speed can change within a round."""
+    shuffled = random.Random(seed).sample(turns, len(turns))
+    contests = [contender.contest for contender, _, _ in shuffled]
+    servers = [
+        contender.shared_servers or place for place, (contender, _, _) in enumerate(shuffled)
+    ]
+    places = sorted(
+        range(len(turns)), key=lambda at: (contests.index(contests[at]), servers.index(servers[at]))
+    )
+    return [shuffled[place] for place in places]
+
+
+def _take_turns(turns: Sequence[Turn], size: Size, results: Results) -> None:
+    for peer_folder, neighbours in groupby(turns, lambda turn: turn[0].shared_servers):
+        with ExitStack() as held:
+            if peer_folder:
+                # Each turn then tries for itself, and reports the reason.
+                with suppress(UnavailableError):
+                    held.enter_context(home_of(peer_folder, size.pool_mib, needs_server=True))
+            for turn in neighbours:
+                _take_turn(*turn, size, results)
 
 
 def _turn_name(contender: Contender, variant: str) -> str:
@@ -64,7 +107,7 @@ def _turn_s(contender: Contender, variant: str, results: Results) -> float:
 
 
 def _is_quick(contender: Contender, results: Results) -> bool:
-    return all(
+    return not contender.shared_servers and all(
         _turn_s(contender, variant, results) < QUICK_TURN_S for variant in contender.variants
     )
 

@@ -159,10 +159,9 @@ def _beside(contenders: Sequence[Contender], run: Run) -> str:
     for contender in contenders:
         for results in (run.usual, run.tenfold):
             if figure := results.best(contender.name, "beside"):
-                (turn,) = figure.rounds
-                times = (_time(turn.figures[name]) for name in columns)
-                samples = f"{turn.figures['samples']:,.0f}"
-                rows.append([contender.title, f"{turn.len_bytes >> 20:,} MiB", *times, samples])
+                times = (_time(figure.named(name)) for name in columns)
+                size, samples = figure.rounds[0].len_bytes >> 20, figure.named("samples")
+                rows.append([contender.title, f"{size:,} MiB", *times, f"{samples:,.0f}"])
     return _table(["", "Large fetch", *columns.values(), "Samples"], rows)
 
 

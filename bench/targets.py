@@ -25,7 +25,6 @@ OVER_STORES = {**dict.fromkeys(LARGE_WORKLOADS, 1.4), "small": 5.0}
 # A contender, the one that it is held against, the workload, and the least ratio of their speeds.
 SPEEDS = [
     ("tw-mapped", "copy", "bulk", 0.85),
-    *((f"py-{mode}", f"tw-{mode}", work, 0.95) for mode in MODES for work in LARGE_WORKLOADS),
     ("torch-tw", "torch-gloo", "allreduce", 2.0),
 ]
 # The same, with the largest ratio of their times.
@@ -37,6 +36,7 @@ TIMES = [
     ("tw-group-shm", "mpi-group-shm", "a2a", 1.0),
     ("tw-group-shm", "mpi-group-shm", "allreduce", 0.6),
 ]
+PYTHON_OVER_C_MIN = 0.95
 EXTRA_BYTES_MAX = 64 << 20
 CALL_COST_MAX = 3.0
 STORED_KEY_BYTES_MAX = 600
@@ -99,6 +99,13 @@ def _speed_verdicts(results: Results) -> Iterator[Verdict]:
         ratio = speedup(results, theirs, ours, work)
         yield _judge(f"`{work}`: time of {ours} / {theirs}", ratio, "at most", most)
     yield from (speed(*target) for target in SPEEDS)
+    for mode in MODES:
+        for work in LARGE_WORKLOADS:
+            figure = results.best(f"py-{mode}", work)
+            subject = f"`{work}`: speed of py-{mode} / the same fetch from C"
+            yield _judge(
+                subject, figure.twin_ratio if figure else None, "at least", PYTHON_OVER_C_MIN
+            )
 
 
 def _cost_verdicts(run: Run) -> Iterator[Verdict]:

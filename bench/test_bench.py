@@ -8,6 +8,8 @@ import os
 import sys
 import tempfile
 import unittest
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from unittest import mock
@@ -18,7 +20,7 @@ from bench.contender import Contender, Programs
 from bench.contenders import all_contenders
 from bench.publish import publish
 from bench.results import Results, Run
-from bench.rounds import run_rounds
+from bench.rounds import run_rounds, run_scale
 from bench.selection import select
 from bench.tables import report, sections
 from bench.targets import verdicts
@@ -76,9 +78,15 @@ class Workers(unittest.TestCase):
             "only-warmup": "wrong bytes",
             "wrong-path": 'took the path "readv"',
             "short-count": "the stats count",
+            "wrong-twin": "wrong bytes",
         }.items():
             with self.subTest(fault), self.assertRaisesRegex(WorkerError, words):
                 run_worker(faulty(fault), TINY, ["kv4"])
+
+    def test_each_repeat_gives_its_twins_time_over_its_own(self) -> None:
+        (turn,) = run_worker(faulty("slow-twin"), Size(4, warmups=1, repeats=3), ["kv4"])
+        times_ns = sorted(round(10**13 / ratio) for ratio in turn.twin_ratios)
+        self.assertEqual(times_ns, [turn.min_ns, turn.median_ns, turn.max_ns])
 
     def test_a_staging_buffer_shows_as_extra_memory_although_it_is_freed(self) -> None:
         size = Size(pool_mib=40, warmups=1, repeats=1)
@@ -129,6 +137,50 @@ class Rounds(unittest.TestCase):
         rows = [Contender(name, "", "peer", {"": fixed(bulk=1)}, ["bulk"]) for name in names]
         paths = [name[-3:] for name in run_rounds(rows, TINY, 1).turn_seconds]
         self.assertIn(paths, (["shm"] * 4 + ["tcp"] * 4, ["tcp"] * 4 + ["shm"] * 4))
+
+    def test_turns_that_share_servers_follow_each_other_and_no_other_sees_those(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            log = Path(folder, "log")
+
+            @contextmanager
+            def server(*_: object) -> Iterator[None]:
+                os.environ["SERVER"] = str(len(log.read_text()) if log.exists() else 0)
+                yield
+
+            def row(name: str, servers: Path | None) -> Contender:
+                command = [
+                    "sh",
+                    "-c",
+                    f'echo {name[0]}$SERVER >>{log}; exec "$@"',
+                    "-",
+                    *fixed(bulk=1),
+                ]
+                return Contender(name, "", "store", {"": command}, ["bulk"], shared_servers=servers)
+
+            rows = [
+                row(f"{kind}{n}", Path("redis") if kind == "s" else None)
+                for n in range(4)
+                for kind in "so"
+            ]
+            with (
+                mock.patch.dict("bench.workers.launch.SERVERS", redis=server),
+                mock.patch("bench.peers.require_installed"),
+                mock.patch("bench.machine.is_isolated"),
+                mock.patch("bench.machine.interfaces_up", return_value=["lo"]),
+            ):
+                run_rounds(rows, TINY, 1)
+            self.assertRegex(log.read_text(), r"^(o\n)*(s\d+\n)\2{3}(o\n)*$")
+            self.assertEqual(log.read_text().count("o"), 4)
+
+    def test_a_scale_row_takes_its_sizes_in_turn_in_each_of_its_rounds(self) -> None:
+        rows = [
+            Contender(name, "", "scale", {"": [name]}, ["bulk"], rounds_max=most)
+            for name, most in {"often": None, "once": 1}.items()
+        ]
+        with mock.patch("bench.rounds.run_worker", return_value=[]) as worker:
+            run_scale(rows, [Size(1, 1, 1), Size(10, 1, 1)], 2)
+        turns = [f"{call.args[0][0]} {call.args[1].pool_mib}" for call in worker.call_args_list]
+        self.assertEqual(turns, ["often 1", "often 10", "once 1", "once 10", "often 1", "often 10"])
 
     def test_no_budget_cuts_the_first_three_rounds(self) -> None:
         row = Contender("row", "", "peer", {"": fixed(bulk=1)}, ["bulk"])
@@ -232,6 +284,13 @@ class Figures(unittest.TestCase):
         for name, ns in {"nixl-shm": 100, "tw-mapped": 150, "py-mapped": 400}.items():
             run.results.add(name, "", Report("small", median_ns=ns))
         self.assertEqual(list(measured(run).values()), [(1.5, False), (4.0, True)])
+
+    def test_python_is_held_against_the_median_of_all_its_twins(self) -> None:
+        run = Run()
+        for ratios in ([0.5, 0.9, 2.0], [0.8, 0.96]):
+            run.results.add("py-tcp", "", Report("kv4", median_ns=1, twin_ratios=ratios))
+        subject = "`kv4`: speed of py-tcp / the same fetch from C"
+        self.assertEqual(measured(run), {subject: (0.9, False)})
 
     def test_growth_is_that_of_the_cost_of_one_item(self) -> None:
         run = Run()

@@ -47,6 +47,8 @@ class Report:
     owner_extra_bytes: int | None = None
     # Only `weight` has it.
     bytes_per_key: float | None = None
+    # For each repeat from Python, the time of the same fetch from C over its own.
+    twin_ratios: list[float] = field(default_factory=list)
 
 
 def run_worker(command: Sequence[str], size: Size, workloads: Sequence[str]) -> list[Report]:

@@ -17,6 +17,8 @@ BENCH_BUILD = $(or $(CARGO_TARGET_DIR),target)/$(patsubst dev,debug,$(or $(PROFI
 BENCH_FLAGS = -O3 -g -Wall -Wextra -Werror -pthread -Ibench/harness
 BENCH_CFLAGS = -std=c99 -D_GNU_SOURCE $(BENCH_FLAGS)
 BENCH_LINK = -L$(BENCH_BUILD) -lharness -Wl,-rpath,'$$ORIGIN'
+BENCH_LINK_OURS = $(BENCH_LINK) -L$(BENCH_BUILD)/.. -ltensorwire -Wl,-rpath,'$$ORIGIN/..'
+BENCH_CALLS = bench/workers/calls.h include/tensorwire.h $(BENCH_BUILD)/libharness.so
 BENCH_PLAIN = $(addprefix $(BENCH_BUILD)/,copy readv loopback redis)
 BENCH_OURS = $(addprefix $(BENCH_BUILD)/,tensorwire \
 	$(addprefix tensorwire_,store ranks directory peers beside idle))
@@ -41,7 +43,7 @@ test-bench: bench-workers bench-torch $(BENCH_BUILD)/faulty_store ## Check that 
 	BENCH_WORKERS=$(BENCH_BUILD) python3 -m unittest -q bench.test_bench
 	$(BENCH_DRIVER) --smoke
 
-bench-workers: $(BENCH_PLAIN) $(BENCH_OPENMPI) $(BENCH_OURS)
+bench-workers: $(BENCH_PLAIN) $(BENCH_OPENMPI) $(BENCH_OURS) $(BENCH_BUILD)/libtwin.so
 	$(C_CARGO_BUILD) -p tensorwire-cli
 
 bench-openmpi:
@@ -111,6 +113,8 @@ $(BENCH_PLAIN) $(BENCH_BUILD)/faulty_store: $(BENCH_BUILD)/%: bench/workers/%.c 
 $(BENCH_OPENMPI): $(BENCH_BUILD)/%: bench/workers/%.c $(BENCH_BUILD)/libharness.so | bench-openmpi
 	$(MPICC) $(BENCH_CFLAGS) $< -o $@ $(BENCH_LINK)
 
-$(BENCH_OURS): $(BENCH_BUILD)/%: bench/workers/%.c bench/workers/calls.h include/tensorwire.h \
-		$(BENCH_BUILD)/libharness.so | lib
-	$(CC) $(BENCH_CFLAGS) -Iinclude $< -o $@ $(BENCH_LINK) -L$(@D)/.. -ltensorwire -Wl,-rpath,'$$ORIGIN/..'
+$(BENCH_OURS): $(BENCH_BUILD)/%: bench/workers/%.c $(BENCH_CALLS) | lib
+	$(CC) $(BENCH_CFLAGS) -Iinclude $< -o $@ $(BENCH_LINK_OURS)
+
+$(BENCH_BUILD)/libtwin.so: bench/workers/tensorwire_twin.c $(BENCH_CALLS) | lib
+	$(CC) $(BENCH_CFLAGS) -Iinclude -shared -fPIC $< -o $@ $(BENCH_LINK_OURS)

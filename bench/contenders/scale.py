@@ -1,4 +1,4 @@
-"""What runs once with the usual pools and once with ten times those. Their counts follow."""
+"""What runs with the usual pools and with ten times those. Their counts follow."""
 
 from collections.abc import Sequence
 
@@ -12,7 +12,11 @@ CALL_MODES = ("ordinary", "tcp")
 
 def contenders(programs: Programs) -> list[Contender]:
     def row(name: str, title: str, command: list[str], workloads: Sequence[str]) -> Contender:
-        return Contender(f"scale-{name}", title, "scale", {"": command}, workloads)
+        # The others are steady, and far from their targets.
+        rounds_max = None if workloads in (["directory"], ["peers"]) else 1
+        return Contender(
+            f"scale-{name}", title, "scale", {"": command}, workloads, rounds_max=rounds_max
+        )
 
     redis = [*programs.with_peer("redis", server=True), programs.worker("redis")]
     rows = [

@@ -1,6 +1,7 @@
 """tensorwire's store and openYuanrong's. The latter leaves copying to its caller, in variants."""
 
 import os
+from functools import partial
 
 from bench.contender import LARGE_WORKLOADS, STORE_WORKLOADS, Contender, Programs, python_module
 
@@ -24,9 +25,10 @@ def contenders(programs: Programs) -> list[Contender]:
     only_small = {"set+buffers": ["small"], "set+get": ["small"]}
     from_python = {mode: [*python, f"--mode={mode}"] for mode in ("mcreate+buffers", *only_small)}
     ours = {"": [programs.worker("tensorwire_store")]}
+    yuanrong = partial(Contender, shared_servers=programs.peers and programs.peers / "yuanrong")
     return [
-        Contender("yr-store", CPP_TITLE, "store", theirs, STORE_WORKLOADS, not_small),
-        Contender("yr-store-py", PYTHON_TITLE, "store", from_python, STORE_WORKLOADS, only_small),
+        yuanrong("yr-store", CPP_TITLE, "store", theirs, STORE_WORKLOADS, not_small),
+        yuanrong("yr-store-py", PYTHON_TITLE, "store", from_python, STORE_WORKLOADS, only_small),
         Contender("tw-store", "tensorwire store", "store", ours, STORE_WORKLOADS),
         # A row of its own, for a node that has held nothing before.
         Contender("tw-store-keys", "tensorwire store", "store", ours, ["weight"], rounds_max=1),

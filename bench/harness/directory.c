@@ -1,6 +1,7 @@
 // Passes over many keys in batches, the same for tensorwire's directory and for Redis.
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "harness.h"
 
@@ -9,14 +10,11 @@ double pass_ns(const workload *work, const int64_t *ids, batch_step step, batch_
     if (!keys) keys = keys_new(0, work->key_count);
     int64_t total_ns = 0;
     for (size_t done = 0, count; done < work->key_count; done += count) {
+        // A caller has just made its keys. Cache misses on the long list would count as the server's.
+        static char made[BATCH_KEYS][KEY_BYTES_WITH_END];
         const char *batch[BATCH_KEYS];
         count = work->key_count - done < BATCH_KEYS ? work->key_count - done : BATCH_KEYS;
-        for (size_t i = 0; i < count; i++) {
-            batch[i] = keys[ids[done + i]];
-            // A caller's keys are in its cache. Misses on this list would count as the server's.
-            __builtin_prefetch(batch[i]);
-            __builtin_prefetch(batch[i] + 64);
-        }
+        for (size_t i = 0; i < count; i++) batch[i] = memcpy(made[i], keys[ids[done + i]], sizeof *made);
         int64_t start_ns = now_ns();
         step(batch, ids + done, count);
         total_ns += now_ns() - start_ns;

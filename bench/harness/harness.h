@@ -24,6 +24,8 @@ extern "C" {
 #define RANKS_MAX 8
 // Keys in one call of `directory`.
 #define BATCH_KEYS 1024
+// A key from `keys_new`, and its terminating zero.
+#define KEY_BYTES_WITH_END 65
 // What one system call takes.
 #define RUNS_MAX 1024
 
@@ -105,7 +107,11 @@ void trial_arm(void);
 void trial_record(int64_t elapsed_ns);
 void trial_report(const char *path);
 
-// All of that but the report.
+// After a `trial_record`: the time of the same transfer, made again in another way into an overwritten
+// target. The report gives each such time over the first.
+void trial_record_twin(int64_t elapsed_ns);
+
+// The steps from `trial_begin` to the last `trial_record`.
 void trial_run(const workload *work, void (*transfer)(const workload *work));
 
 // The report of a worker that keeps the times of a workload's transfers itself.

@@ -28,6 +28,9 @@ static struct {
     const workload *work;
     size_t done_count;
     int64_t *elapsed_ns;
+    // Leaves out the warm-ups.
+    double *twin_ratios;
+    size_t twin_count;
     int64_t armed_cpu_ns, cpu_ns;
     int64_t store_extra_bytes;
 } trial;
@@ -118,9 +121,11 @@ void trials_add_store(pid_t store_pid) { store = side_of(store_pid, 0); }
 
 void trial_begin(const workload *work) {
     free(trial.elapsed_ns);
+    free(trial.twin_ratios);
     memset(&trial, 0, sizeof trial);
     trial.work = work;
     trial.elapsed_ns = allocate(work->transfer_count, sizeof *trial.elapsed_ns);
+    trial.twin_ratios = allocate(work->transfer_count, sizeof *trial.twin_ratios);
     reset_peak(&reader);
     if (owner.pid) reset_peak(&owner);
     if (!work->weighs_keys) return;
@@ -140,6 +145,13 @@ void trial_record(int64_t elapsed_ns) {
     trial.elapsed_ns[trial.done_count++] = elapsed_ns;
     target_check(trial.work, target);
     if (trial.work->weighs_keys) trial.store_extra_bytes = extra_bytes(&store, "VmRSS:");
+}
+
+void trial_record_twin(int64_t elapsed_ns) {
+    if (trial.twin_count >= trial.done_count) fail("a twin has no transfer");
+    target_check(trial.work, target);
+    if (trial.done_count > trial.work->warmup_count)
+        trial.twin_ratios[trial.twin_count++] = (double)elapsed_ns / trial.elapsed_ns[trial.done_count - 1];
 }
 
 void trial_run(const workload *work, void (*transfer)(const workload *work)) {
@@ -205,6 +217,9 @@ void trial_report(const char *path) {
                "\"reader_extra_bytes\": %lld, \"owner_extra_bytes\": %lld",
                (double)trial.cpu_ns / count / work->len_bytes, extra_bytes(&reader, "VmHWM:"),
                extra_bytes(&owner, "VmHWM:"));
+    for (size_t i = 0; i < trial.twin_count; i++)
+        printf("%s%.4f%s", i ? ", " : ", \"twin_ratios\": [", trial.twin_ratios[i],
+               i + 1 == trial.twin_count ? "]" : "");
     if (work->weighs_keys)
         printf(", \"bytes_per_key\": %.1f", (double)trial.store_extra_bytes / work->key_count);
     end_report();

@@ -12,8 +12,6 @@
 #define HUGE_PAGE_BYTES (2 * MIB)
 // Odd, so that its multiples are all different.
 #define WORD_STEP UINT64_C(0x9e3779b97f4a7c15)
-// With the terminating zero.
-#define KEY_BYTES 65
 #define OVERWRITE_BYTE 0xa5
 // `weight` has a key for each so many bytes of the pool. A count that is a power of two leaves a
 // hash table half empty, which is near its worst.
@@ -172,10 +170,10 @@ uint8_t *pool_new(size_t len_bytes) {
 }
 
 const char *const *keys_new(size_t serial, size_t count) {
-    const char **keys = allocate(count, sizeof *keys + KEY_BYTES);
+    const char **keys = allocate(count, sizeof *keys + KEY_BYTES_WITH_END);
     char *name = (char *)(keys + count);
-    for (size_t i = 0; i < count; i++, name += KEY_BYTES) {
-        snprintf(name, KEY_BYTES, "%031zu-%032zu", serial, i);
+    for (size_t i = 0; i < count; i++, name += KEY_BYTES_WITH_END) {
+        snprintf(name, KEY_BYTES_WITH_END, "%031zu-%032zu", serial, i);
         keys[i] = name;
     }
     return keys;

@@ -4,7 +4,17 @@ from functools import partial
 
 from bench.workers.harness import Workload, lib, memory, parse_job, run_trial
 
-FAULTS = ("none", "last-byte", "ignored-ids", "only-warmup", "wrong-path", "short-count", "staging")
+FAULTS = (
+    "none",
+    "last-byte",
+    "ignored-ids",
+    "only-warmup",
+    "wrong-path",
+    "short-count",
+    "staging",
+    "slow-twin",
+    "wrong-twin",
+)
 
 
 def copy(fault: str, work: Workload, source: memoryview, target: memoryview, index: int) -> None:
@@ -20,6 +30,11 @@ def copy(fault: str, work: Workload, source: memoryview, target: memoryview, ind
         target[work.len_bytes - 1] ^= 1
 
 
+def twin(fault: str, target: memoryview, _index: int) -> None:
+    target[0] ^= fault == "wrong-twin"
+    lib.trial_record_twin(10**13)
+
+
 def main() -> None:
     job = parse_job(FAULTS)
     fault, len_bytes = job.mode.decode(), job.pool_bytes
@@ -27,7 +42,8 @@ def main() -> None:
     lib.trials_init(0, target, 0)
     pools = memory(source, len_bytes), memory(target, len_bytes)
     for work in job.workloads:
-        run_trial(work, partial(copy, fault, work, *pools))
+        again = partial(twin, fault, pools[1]) if fault.endswith("twin") else None
+        run_trial(work, partial(copy, fault, work, *pools), again)
         moved = work.len_bytes * work.transfer_count - (fault == "short-count")
         readv, streamed = (moved, 0) if fault == "wrong-path" else (0, moved)
         lib.trial_report(lib.path_check(work, b"ring", 0, 0, readv, streamed))

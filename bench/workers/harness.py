@@ -80,13 +80,19 @@ _SIGNATURES = {
     "trial_begin": (None, [_WORK]),
     "trial_arm": (None, []),
     "trial_record": (None, [c.c_int64]),
+    "trial_record_twin": (None, [c.c_int64]),
     "trial_report": (None, [c.c_char_p]),
     "store_run": (None, [c.POINTER(Job), c.c_void_p, c.c_int]),
     "ranks_run": (None, [c.POINTER(Job), c.c_void_p]),
     "path_check": (c.c_char_p, [_WORK, c.c_char_p, *[c.c_uint64] * 4]),
 }
 
-lib = c.CDLL(str(Path(os.environ.get("BENCH_WORKERS", "target/release/bench"), "libharness.so")))
+
+def load(name: str) -> c.CDLL:
+    return c.CDLL(str(Path(os.environ.get("BENCH_WORKERS", "target/release/bench"), name)))
+
+
+lib = load("libharness.so")
 for _name, (_result, _arguments) in _SIGNATURES.items():
     getattr(lib, _name).restype = _result
     getattr(lib, _name).argtypes = _arguments
@@ -106,14 +112,18 @@ def memory(address: int, len_bytes: int) -> memoryview:
     return memoryview((c.c_uint8 * len_bytes).from_address(address)).cast("B")
 
 
-def run_trial(work: Workload, transfer: Callable[[int], object]) -> None:
-    """`trial_run`, with no call into the harness while the clock runs."""
+def run_trial(
+    work: Workload, transfer: Callable[[int], object], twin: Callable[[int], object] | None = None
+) -> None:
+    """`trial_run`, with no call into the harness while the clock runs. A twin records itself."""
     lib.trial_begin(work)
     for index in range(work.transfer_count):
         lib.trial_arm()
         start_ns = perf_counter_ns()
         transfer(index)
         lib.trial_record(perf_counter_ns() - start_ns)
+        if twin:
+            twin(index)
 
 
 def run_store(job: Job, client: StoreClient, store_pid: int) -> None:

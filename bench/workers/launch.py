@@ -10,8 +10,8 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from bench import machine, peers
@@ -19,15 +19,21 @@ from bench.worker import EXIT_UNAVAILABLE, UnavailableError
 from bench.workers import servers
 
 CHECKOUT = Path(__file__).resolve().parents[2]
+# Names the peer whose `home_of` the driver holds for several turns.
+HOME_VARIABLE = "BENCH_HOME_OF"
 SERVERS = {"yuanrong": servers.yuanrong, "mooncake": servers.mooncake, "redis": servers.redis}
 
 
-def run(installed: Path, needs_server: bool, client: Sequence[str]) -> int:
-    parser = argparse.ArgumentParser(add_help=False)
-    parser.add_argument("--pool-mib", type=int, default=256)
-    pool_mib = parser.parse_known_args(client[1:])[0].pool_mib
-    program = os.path.abspath(shutil.which(client[0]) or client[0])
+@contextmanager
+def home_of(peer_folder: Path, pool_mib: int, *, needs_server: bool) -> Iterator[None]:
+    """Runs the peer's servers and sets the environment for its clients, and then restores that."""
+    peers.require_installed(peer_folder.parent, peer_folder.name)
+    if not machine.is_isolated() or machine.interfaces_up() != ["lo"]:
+        raise UnavailableError(peers.NOT_ISOLATED)
+    installed = peer_folder.absolute()
     with ExitStack() as held:
+        held.callback(os.environ.update, dict(os.environ))
+        held.callback(os.environ.clear)
         folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix=f"{installed.name}-")))
         os.environ.update(
             # Servers and clients write their logs and sockets below it.
@@ -38,8 +44,20 @@ def run(installed: Path, needs_server: bool, client: Sequence[str]) -> int:
         )
         if needs_server:
             held.enter_context(SERVERS[installed.name](installed, folder, pool_mib))
+        os.environ[HOME_VARIABLE] = str(installed)
+        yield
+
+
+def run(peer_folder: Path, needs_server: bool, client: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser(add_help=False)
+    parser.add_argument("--pool-mib", type=int, default=256)
+    pool_mib = parser.parse_known_args(client[1:])[0].pool_mib
+    program = os.path.abspath(shutil.which(client[0]) or client[0])
+    with ExitStack() as held:
+        if os.environ.get(HOME_VARIABLE) != str(peer_folder.absolute()):
+            held.enter_context(home_of(peer_folder, pool_mib, needs_server=needs_server))
         command = [*servers.END_WITH_PARENT, program, *client[1:]]
-        return subprocess.run(command, cwd=folder).returncode
+        return subprocess.run(command, cwd=os.environ["HOME"]).returncode
 
 
 def main() -> int:
@@ -50,10 +68,8 @@ def main() -> int:
     try:
         if not folder:
             raise UnavailableError("only `make bench` installs it and gives --peers")
-        peers.require_installed(Path(folder), name)
-        if not machine.isolate() or machine.interfaces_up() != ["lo"]:
-            raise UnavailableError(peers.NOT_ISOLATED)
-        return run(Path(folder, name).absolute(), company == "server", client)
+        machine.isolate()
+        return run(Path(folder, name), company == "server", client)
     except UnavailableError as reason:
         print(reason, file=sys.stderr)
         return EXIT_UNAVAILABLE

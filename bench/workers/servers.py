@@ -1,4 +1,4 @@
-"""The servers that some peers need. Each runs for one client, and ends with it.
+"""The servers that some peers need. They end with the process that started them.
 
 A context manager here takes the peer's installation, a scratch folder and the size of a pool. It
 tells the client about the server through BENCH_STORE_PORT or BENCH_STORE_SOCKET, and

@@ -1,9 +1,10 @@
 """tensorwire through its Python package, step for step as `tensorwire.c`.
 
 `batch` fetches into torch tensors, and `small` into a NumPy array, that exist beforehand, as a
-program's do. Finding their memory is on the clock.
+program's do. Finding their memory is on the clock. Each large fetch is followed by its twin from C.
 """
 
+import ctypes
 import importlib
 import multiprocessing
 import os
@@ -14,7 +15,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 import tensorwire as tw
-from bench.workers.harness import Job, Workload, lib, memory, parse_job, run_trial
+from bench.contender import LARGE_WORKLOADS
+from bench.workers.harness import Job, Workload, lib, load, memory, parse_job, run_trial
 from bench.workers.torch_tensors import torch_blocks
 
 COUNTERS = ("inline_bytes", "mapped_bytes", "readv_bytes", "streamed_bytes")
@@ -22,6 +24,13 @@ COUNTERS = ("inline_bytes", "mapped_bytes", "readv_bytes", "streamed_bytes")
 
 def transport_of(job: Job) -> str:
     return "tcp" if job.mode == b"tcp" else "shm"
+
+
+def with_twins(work: Workload) -> Workload:
+    """Counts the fetches from C too, which take the later half of the keys."""
+    both = Workload.from_buffer_copy(work)
+    both.transfer_count *= 2 if work.name.decode() in LARGE_WORKLOADS else 1
+    return both
 
 
 def keys_by_transfer(work: Workload) -> list[list[str]]:
@@ -48,7 +57,7 @@ def serve(job: Job, reader: Connection, inherited: Connection) -> None:
     with tw.Node() as node, tw.connect(node.address, transports=[transport_of(job)]) as peer:
         for work in job.workloads:
             views = view_maker(work, source, work.ids(work.source_ids))()
-            for keys in keys_by_transfer(work):
+            for keys in keys_by_transfer(with_twins(work)):
                 peer.publish(dict(zip(keys, views, strict=True)))
         reader.send(node.address)
         with suppress(EOFError):
@@ -68,12 +77,24 @@ def fetcher(work: Workload, peer: tw.Peer, target: int) -> Callable[[int], objec
     return lambda index: peer.fetch({keys[index][0]: views()[0]})
 
 
-def measure(job: Job, work: Workload, peer: tw.Peer, fetch: Callable[[int], object]) -> None:
+def twin_of(work: Workload, peer: tw.Peer, target: int) -> Callable[[int], object] | None:
+    keys = [
+        names[0].encode() for names in keys_by_transfer(with_twins(work))[work.transfer_count :]
+    ]
+    if not keys:
+        return None
+    fetch = load("libtwin.so").twin_fetch
+    return lambda index: fetch(ctypes.byref(work), peer._id, keys[index], ctypes.c_void_p(target))
+
+
+def measure(
+    job: Job, work: Workload, peer: tw.Peer, target: int, fetch: Callable[[int], object]
+) -> None:
     before = peer.stats().transports[transport_of(job)]
-    run_trial(work, fetch)
+    run_trial(work, fetch, twin_of(work, peer, target))
     after = peer.stats().transports[transport_of(job)]
     moved = (getattr(after, name) - getattr(before, name) for name in COUNTERS)
-    lib.trial_report(lib.path_check(work, job.mode, *moved))
+    lib.trial_report(lib.path_check(with_twins(work), job.mode, *moved))
 
 
 def main() -> None:
@@ -90,7 +111,7 @@ def main() -> None:
         fetchers = [fetcher(work, peer, target) for work in job.workloads]
         lib.trials_init(owner.pid, target, job.pool_bytes if job.mode == b"mapped" else 0)
         for work, fetch in zip(job.workloads, fetchers, strict=True):
-            measure(job, work, peer, fetch)
+            measure(job, work, peer, target, fetch)
     owner.join()
     if owner.exitcode:
         sys.exit(f"the owner exited with {owner.exitcode}")
