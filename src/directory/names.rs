@@ -120,6 +120,9 @@ impl Names {
         if self.unordered.len() == MESSAGE_ITEMS_MAX {
             self.order();
         }
+        if self.by_hash.len() == self.by_hash.capacity() {
+            self.grow();
+        }
         let slot = self.by_hash.entry(hash(key), |newest| newest.key == *key, |other| hash(&other.key));
         let first = || {
             self.unordered.push(Key::clone(key));
@@ -138,6 +141,20 @@ impl Names {
             index
         });
         (Key::clone(key), &mut older[index])
+    }
+
+    /// The table would do this itself, but wait for each entry and key in turn, while no request is served.
+    fn grow(&mut self) {
+        let larger = HashTable::with_capacity(2 * self.by_hash.len());
+        let mut entries = std::mem::replace(&mut self.by_hash, larger).into_iter();
+        while entries.len() > 0 {
+            let next: Warmed<_> = entries.by_ref().take(WARMED_KEYS).collect();
+            next.iter().for_each(|newest| cache::prefetch_value(&newest.key));
+            next.iter().for_each(|newest| cache::prefetch_value(&*newest.key));
+            for newest in next {
+                self.by_hash.insert_unique(hash(&newest.key), newest, |other| hash(&other.key));
+            }
+        }
     }
 
     pub fn remove(&mut self, key: &str, version: u64) {

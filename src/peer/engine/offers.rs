@@ -77,7 +77,8 @@ impl Offer {
 
 #[derive(Default)]
 pub(super) struct Offers {
-    by_id: FxHashMap<OfferId, Offer>,
+    /// Boxed, since a table has up to twice as many slots as offers, and moves them all to grow.
+    by_id: FxHashMap<OfferId, Box<Offer>>,
     by_key: ByKey,
     last_id: u64,
     has_lent: bool,
@@ -107,7 +108,7 @@ impl Offers {
     }
 
     pub fn get_mut(&mut self, id: OfferId) -> Option<&mut Offer> {
-        self.by_id.get_mut(&id)
+        self.by_id.get_mut(&id).map(Box::as_mut)
     }
 
     pub fn contains(&self, id: OfferId) -> bool {
@@ -123,7 +124,7 @@ impl Offers {
     }
 
     fn of_key(&self, key: &str, version: Option<u64>) -> impl DoubleEndedIterator<Item = (OfferId, &Offer)> {
-        let offers = self.by_key.find(FxBuildHasher.hash_one(key), version).map(|id| (id, &self.by_id[&id]));
+        let offers = self.by_key.find(FxBuildHasher.hash_one(key), version).map(|id| (id, &*self.by_id[&id]));
         offers.filter(move |(_, offer)| *offer.key == *key && !offer.lent)
     }
 
@@ -135,11 +136,11 @@ impl Offers {
         }
         self.has_lent |= offer.lent && !offer.view.device().is_host();
         self.by_key.insert(FxBuildHasher.hash_one(&*offer.key), (offer.version, id));
-        self.by_id.insert(id, offer);
+        self.by_id.insert(id, Box::new(offer));
         id
     }
 
-    fn remove(&mut self, id: OfferId) -> Option<Offer> {
+    fn remove(&mut self, id: OfferId) -> Option<Box<Offer>> {
         let offer = self.by_id.remove(&id)?;
         self.hide(id);
         self.by_key.remove(FxBuildHasher.hash_one(&*offer.key), (offer.version, id));
@@ -152,7 +153,7 @@ impl Offers {
     }
 
     pub fn is_closing(&self, id: OfferId) -> bool {
-        self.by_id.get(&id).is_some_and(Offer::is_closing)
+        self.by_id.get(&id).is_some_and(|offer| offer.is_closing())
     }
 }
 
