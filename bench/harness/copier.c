@@ -27,7 +27,7 @@ static struct {
 // predict.
 __attribute__((target("avx2,prfchw"), always_inline)) static inline void
 copy_lines(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *const *next,
-           const uint8_t *next_to, size_t ahead, bool streams) {
+           const uint8_t *next_to, size_t ahead, bool streams, bool passes) {
     if ((uintptr_t)to % 32) {
         memcpy(to, from, len);
         return;
@@ -36,10 +36,13 @@ copy_lines(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *const *n
     const uint8_t *parts[RUNS_AHEAD];
     for (size_t i = 0; i < RUNS_AHEAD; i++) parts[i] = next[i] + len / RUNS_AHEAD * (RUNS_AHEAD - 1 - i);
     for (size_t at = 0; at < len; at += 64) {
+        const uint8_t *coming = at + ahead < len ? from + at + ahead : next[0] + (at + ahead - len);
         if (streams && len <= SHORT_RUN_BYTES_MAX)
-            __builtin_prefetch(parts[at / 64 % RUNS_AHEAD] + at / (64 * RUNS_AHEAD) * 64);
+            coming = parts[at / 64 % RUNS_AHEAD] + at / (64 * RUNS_AHEAD) * 64;
+        if (passes)
+            _mm_prefetch(coming, _MM_HINT_NTA);
         else
-            __builtin_prefetch(at + ahead < len ? from + at + ahead : next[0] + (at + ahead - len));
+            _mm_prefetch(coming, _MM_HINT_T0);
         __m256i low = _mm256_loadu_si256((const __m256i *)(from + at));
         __m256i high = _mm256_loadu_si256((const __m256i *)(from + at + 32));
         if (streams) {
@@ -53,23 +56,30 @@ copy_lines(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *const *n
     }
 }
 
-// Distances from 512 to 4096 measured alike on an AMD EPYC; no prefetch was slower on `kv4`.
 __attribute__((target("avx2,prfchw"))) static void
 copy_streaming(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *const *next,
                const uint8_t *next_to) {
-    copy_lines(to, from, len, next, next_to, 512, true);
+    copy_lines(to, from, len, next, next_to, 512, true, false);
+}
+
+// The fastest on an AMD EPYC, where longer distances are slower.
+__attribute__((target("avx2,prfchw"))) static void
+copy_passing(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *const *next,
+             const uint8_t *next_to) {
+    copy_lines(to, from, len, next, next_to, 512, true, true);
 }
 
 // The fastest on a Skylake Xeon.
 __attribute__((target("avx2,prfchw"))) static void
 copy_prefetching(uint8_t *to, const uint8_t *from, size_t len, const uint8_t *const *next,
                  const uint8_t *next_to) {
-    copy_lines(to, from, len, next, next_to, 2048, false);
+    copy_lines(to, from, len, next, next_to, 2048, false, false);
 }
 
 static run_copier vector_copier(bool streams) {
     if (!__builtin_cpu_supports("avx2")) return NULL;
-    return streams ? copy_streaming : copy_prefetching;
+    if (!streams) return copy_prefetching;
+    return __builtin_cpu_is("amd") ? copy_passing : copy_streaming;
 }
 #else
 static run_copier vector_copier(bool streams) {

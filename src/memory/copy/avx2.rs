@@ -2,8 +2,8 @@
 
 use std::arch::asm;
 use std::arch::x86_64::{
-    __cpuid, __m256i, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_loadu_si256, _mm256_store_si256,
-    _mm256_stream_si256,
+    __cpuid, __m256i, _MM_HINT_NTA, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_loadu_si256,
+    _mm256_store_si256, _mm256_stream_si256,
 };
 use std::ptr;
 use std::sync::LazyLock;
@@ -16,6 +16,8 @@ const LINE_BYTES: usize = 64;
 /// Shorter runs would leave write-combining buffers partly filled.
 const RUN_BYTES_MIN: u64 = 256;
 const AHEAD_BYTES: usize = 2048;
+/// Beside non-temporal stores on an EPYC, this is a twentieth faster.
+const AMD_AHEAD_BYTES: usize = 512;
 /// Runs are worked out this many at a time: between two, that work would wait for their stores.
 const RUNS_AT_ONCE: usize = 64;
 /// Short runs are prefetched this many side by side, which is a third faster on scattered pages.
@@ -27,6 +29,16 @@ type Store = u8;
 pub(super) const PLAIN: Store = 0;
 pub(super) const PREFETCHED: Store = 1;
 pub(super) const NON_TEMPORAL: Store = 2;
+/// The prefetches are non-temporal too. On an EPYC that gains a twentieth from memory, and loses a quarter
+/// on a buffer that should have stayed in the cache.
+pub(super) const PASSING: Store = 3;
+
+/// The register holds the start of "AuthenticAMD".
+pub(super) static IS_AMD: LazyLock<bool> = LazyLock::new(|| __cpuid(0).ebx.to_le_bytes() == *b"Auth");
+
+const fn is_non_temporal(store: Store) -> bool {
+    matches!(store, NON_TEMPORAL | PASSING)
+}
 
 /// Whether non-temporal stores are the fast ones. On the Xeons from Skylake to Cooper Lake, family 6 and
 /// model 85, plain stores to prefetched lines are a quarter faster from memory, and more from the cache.
@@ -67,7 +79,7 @@ pub(super) unsafe fn run<const STORE: Store>(steps: impl Iterator<Item = Step>) 
         planned.extend([last; SIDE_BY_SIDE]);
         copy_all(&planned);
     }
-    if STORE == NON_TEMPORAL {
+    if is_non_temporal(STORE) {
         _mm_sfence();
     }
 }
@@ -77,6 +89,10 @@ pub(super) unsafe fn run<const STORE: Store>(steps: impl Iterator<Item = Step>) 
 #[target_feature(enable = "avx2")]
 #[inline]
 unsafe fn copy<const STORE: Store>(run: &Run, next: &[Run; SIDE_BY_SIDE]) {
+    let prefetch_source = |address: *const u8| match STORE {
+        PASSING => _mm_prefetch::<_MM_HINT_NTA>(address.cast()),
+        _ => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+    };
     if STORE != PREFETCHED && run.len <= SHORT_RUN_BYTES_MAX {
         // Each run gets a part while each of those before it is copied.
         let parts: [_; SIDE_BY_SIDE] = std::array::from_fn(|index| {
@@ -86,13 +102,13 @@ unsafe fn copy<const STORE: Store>(run: &Run, next: &[Run; SIDE_BY_SIDE]) {
             parts[at / LINE_BYTES % SIDE_BY_SIDE].wrapping_add(at / (SIDE_BY_SIDE * LINE_BYTES) * LINE_BYTES)
         };
         // SAFETY: the caller's contract.
-        return unsafe { copy_lines::<STORE>(run, |at| _mm_prefetch::<_MM_HINT_T0>(line(at).cast())) };
+        return unsafe { copy_lines::<STORE>(run, |at| prefetch_source(line(at))) };
     }
-    let ahead = AHEAD_BYTES.min(run.len);
+    let ahead = run.len.min(if is_non_temporal(STORE) && *IS_AMD { AMD_AHEAD_BYTES } else { AHEAD_BYTES });
     let prefetch = |at: usize| {
         let (coming, offset) =
             if at + ahead < run.len { (run, at + ahead) } else { (&next[0], at + ahead - run.len) };
-        _mm_prefetch::<_MM_HINT_T0>(coming.source.wrapping_add(offset).cast());
+        prefetch_source(coming.source.wrapping_add(offset));
         if STORE == PREFETCHED {
             let address = coming.target.addr().wrapping_add(offset);
             // SAFETY: a prefetch changes no memory and never faults, and all of x86-64 takes this one.
@@ -121,7 +137,7 @@ unsafe fn copy_lines<const STORE: Store>(&Run { source, target, len }: &Run, pre
             prefetch(at);
             let (from, to) = (source.add(at).cast::<__m256i>(), target.add(at).cast::<__m256i>());
             let (low, high) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
-            if STORE == NON_TEMPORAL {
+            if is_non_temporal(STORE) {
                 _mm256_stream_si256(to, low);
                 _mm256_stream_si256(to.add(1), high);
             } else {
@@ -157,14 +173,14 @@ mod tests {
         }
     }
 
-    /// No processor uses all three.
+    /// No processor uses all four.
     #[test]
     fn each_kind_of_store_copies_every_length_at_every_alignment() {
         if !is_x86_feature_detected!("avx2") {
             return eprintln!("SKIPPED: this processor has no AVX2");
         }
         let bytes: Vec<_> = (0..30_000u32).map(|at| (at % 251) as u8 + 1).collect();
-        for (kind, len, shift) in [PLAIN, PREFETCHED, NON_TEMPORAL].into_iter().flat_map(|kind| {
+        for (kind, len, shift) in [PLAIN, PREFETCHED, NON_TEMPORAL, PASSING].into_iter().flat_map(|kind| {
             [255, 256, 257, 319, 2048, 2111, 9000]
                 .into_iter()
                 .flat_map(move |len| (0..64).map(move |shift| (kind, len, shift)))
@@ -182,7 +198,8 @@ mod tests {
                 match kind {
                     PLAIN => run::<PLAIN>(steps.into_iter()),
                     PREFETCHED => run::<PREFETCHED>(steps.into_iter()),
-                    _ => run::<NON_TEMPORAL>(steps.into_iter()),
+                    NON_TEMPORAL => run::<NON_TEMPORAL>(steps.into_iter()),
+                    _ => run::<PASSING>(steps.into_iter()),
                 }
             };
             assert!(copied == expected, "kind {kind}, {len} bytes at {shift}");

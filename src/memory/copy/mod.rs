@@ -22,6 +22,8 @@ pub(crate) enum Stores {
     Cached,
     /// It will not stay in the cache, so stores go past that where they are faster so.
     Streaming,
+    /// Likewise, and neither will the source, which is no buffer of ours.
+    Passing,
     /// It is a buffer that is about to be read, and the source is not in the cache.
     Packing,
 }
@@ -31,11 +33,18 @@ impl Stores {
         if len_bytes >= STREAMING_TRANSFER_BYTES { Self::Streaming } else { Self::Cached }
     }
 
+    /// For a copy straight from one tensor to another.
+    pub fn between_tensors(len_bytes: u64) -> Self {
+        if len_bytes >= STREAMING_TRANSFER_BYTES { Self::Passing } else { Self::Cached }
+    }
+
     /// Whether they go past the cache on this processor. The kernel's never do, so it is then faster to have
     /// the kernel fill the staging buffer, and to copy a second time.
     pub fn bypass_cache(self) -> bool {
         #[cfg(target_arch = "x86_64")]
-        return self == Self::Streaming && is_x86_feature_detected!("avx2") && *avx2::STREAMS_WELL;
+        return matches!(self, Self::Streaming | Self::Passing)
+            && is_x86_feature_detected!("avx2")
+            && *avx2::STREAMS_WELL;
         #[cfg(not(target_arch = "x86_64"))]
         false
     }
@@ -138,7 +147,8 @@ pub(crate) unsafe fn run(steps: impl Iterator<Item = Step>, stores: Stores) {
         return unsafe {
             match stores {
                 _ if !*avx2::STREAMS_WELL => avx2::run::<{ avx2::PREFETCHED }>(steps),
-                Stores::Streaming => avx2::run::<{ avx2::NON_TEMPORAL }>(steps),
+                Stores::Passing if *avx2::IS_AMD => avx2::run::<{ avx2::PASSING }>(steps),
+                Stores::Streaming | Stores::Passing => avx2::run::<{ avx2::NON_TEMPORAL }>(steps),
                 _ => avx2::run::<{ avx2::PLAIN }>(steps),
             }
         };

@@ -388,7 +388,7 @@ impl Engine {
         }
         put.copies.retain(|copy| copy.strong_count() > 0);
         put.copies.push(Arc::downgrade(&completion));
-        let (len, stores) = (sources.len(), Stores::for_transfer(sources.len()));
+        let (len, stores) = (sources.len(), Stores::between_tensors(sources.len()));
         spread(&self.workers, len, &completion, move |range| {
             let steps = sources.split(range).flat_map(|(index, share)| {
                 sources.stream(index).steps(share.clone(), &targets[index], share.start)

@@ -66,12 +66,14 @@ impl Direct {
     /// # Safety
     /// The targets are writable.
     unsafe fn copy(&self, range: Range<u64>) {
-        let (len, stores) = (range.end - range.start, Stores::for_transfer(self.completion.len_bytes()));
+        let (len, total_bytes) = (range.end - range.start, self.completion.len_bytes());
         for (piece, share) in self.targets.split(range) {
             let ((index, exposure), target) = (&self.sources[piece], self.targets.stream(piece));
             let result = match exposure {
                 // SAFETY: the caller's contract.
-                Exposure::Unmapped(source) => unsafe { self.owner.read(source, target, share, stores) },
+                Exposure::Unmapped(source) => unsafe {
+                    self.owner.read(source, target, share, Stores::for_transfer(total_bytes))
+                },
                 Exposure::Registered(..) => unreachable!("`push` refuses it"),
                 Exposure::Mapped(source) => {
                     let (start, mut strayed) = (share.start, false);
@@ -79,7 +81,7 @@ impl Direct {
                     unsafe {
                         copy::run(
                             self.mapped.translated(source.steps(share, target, start), &mut strayed),
-                            stores,
+                            Stores::between_tensors(total_bytes),
                         )
                     };
                     if strayed {
