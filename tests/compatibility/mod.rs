@@ -8,6 +8,8 @@ mod replay;
 mod transcript;
 
 use std::net::TcpListener;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use replay::Replay;
 use transcript::{Party, TOKEN, Transcript};
@@ -60,8 +62,14 @@ fn with_one_stream(body: fn(&Site)) {
 fn replay_against_peer(party: Party, act: fn(&PeerOptions) -> Peer) {
     let node = TcpListener::bind("127.0.0.1:0").unwrap();
     let options = options(&node.local_addr().unwrap().to_string());
-    let peer = std::thread::spawn(move || act(&options));
-    let connections = Replay::against_peer(party, node).run(&Transcript::parse(&recording()));
+    let replay = Replay::against_peer(party, node);
+    let has_acted = Arc::clone(&replay.has_acted);
+    let peer = std::thread::spawn(move || {
+        let peer = act(&options);
+        has_acted.store(true, Ordering::SeqCst);
+        peer
+    });
+    let connections = replay.run(&Transcript::parse(&recording()));
     let peer = peer.join().unwrap();
     drop((connections, peer));
 }

@@ -5,6 +5,8 @@
 use std::collections::HashMap;
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::transcript::*;
 use crate::harness::*;
@@ -27,6 +29,8 @@ pub struct Replay {
     /// What stands for each recorded id or port.
     names: HashMap<Vec<u8>, Vec<u8>>,
     open: HashMap<Connection, Open>,
+    /// Set once a live peer's calls have returned.
+    pub has_acted: Arc<AtomicBool>,
 }
 
 fn varint(port: u16) -> Vec<u8> {
@@ -35,8 +39,8 @@ fn varint(port: u16) -> Vec<u8> {
 
 impl Replay {
     pub fn against_node(node_port: u16) -> Self {
-        let (listeners, names, open) = Default::default();
-        Self { live: Party::Node, patience: PROMPTLY, node_port, listeners, names, open }
+        let (listeners, names, open, has_acted) = Default::default();
+        Self { live: Party::Node, patience: PROMPTLY, node_port, listeners, names, open, has_acted }
     }
 
     pub fn against_peer(live: Party, node: TcpListener) -> Self {
@@ -71,6 +75,10 @@ impl Replay {
 
     fn connect(&self, transcript: &Transcript, (_, acceptor, _): Connection) -> std::io::Result<Open> {
         let socket = if acceptor == self.live {
+            // An owner that has not yet read of its lease refuses, and the recorded reader cannot try again.
+            happens_within(self.patience, || {
+                acceptor == Party::Node || self.has_acted.load(Ordering::SeqCst)
+            });
             let owner_port = || postcard::from_bytes(&self.names[&varint(transcript.owner_port)]).unwrap();
             TcpStream::connect((
                 "127.0.0.1",
