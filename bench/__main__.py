@@ -63,10 +63,14 @@ def measure_scale(contenders: Sequence[Contender], options: argparse.Namespace) 
         return [Results(), Results()]
     usual = Size(options.scale_mib, 1, options.repeats, options.idle_ms)
     tenfold = replace(usual, pool_mib=10 * usual.pool_mib, repeats=1)
-    sizes = [size for size in (usual, tenfold) if machine.available_mib() >= 2.5 * size.pool_mib]
-    why = f"too little free memory for pools of {tenfold.pool_mib} MiB; lower --scale-mib"
-    skipped = Results(skipped={contender.name: why for contender in contenders})
-    return [*run_scale(contenders, sizes, min(options.rounds, ROUNDS_MIN)), skipped, skipped][:2]
+    sizes = [usual, tenfold]
+    fitting = [size for size in sizes if machine.available_mib() >= 2.5 * size.pool_mib]
+    round_count = min(options.rounds, ROUNDS_MIN) if options.only == "*" else options.rounds
+    by_size = run_scale(contenders, fitting, round_count)
+    for size in sizes[len(fitting) :]:
+        why = f"too little free memory for pools of {size.pool_mib} MiB; lower --scale-mib"
+        by_size.append(Results(skipped={contender.name: why for contender in contenders}))
+    return by_size
 
 
 def installed_peers(folder: Path | None) -> str:

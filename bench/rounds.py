@@ -92,10 +92,14 @@ def _take_turns(turns: Sequence[Turn], size: Size, results: Results) -> None:
         with ExitStack() as held:
             if peer_folder:
                 # Each turn then tries for itself, and reports the reason.
-                with suppress(UnavailableError):
+                with suppress(UnavailableError, OSError):
                     held.enter_context(home_of(peer_folder, size.pool_mib, needs_server=True))
+            failure_count = len(results.failed)
             for turn in neighbours:
                 _take_turn(*turn, size, results)
+                if len(results.failed) > failure_count:
+                    # The servers may be the cause, so the other turns start their own.
+                    held.close()
 
 
 def _turn_name(contender: Contender, variant: str) -> str:

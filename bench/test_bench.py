@@ -78,7 +78,7 @@ class Workers(unittest.TestCase):
             "only-warmup": "wrong bytes",
             "wrong-path": 'took the path "readv"',
             "short-count": "the stats count",
-            "wrong-twin": "wrong bytes",
+            "idle-twin": "wrong bytes",
         }.items():
             with self.subTest(fault), self.assertRaisesRegex(WorkerError, words):
                 run_worker(faulty(fault), TINY, ["kv4"])

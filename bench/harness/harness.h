@@ -107,8 +107,8 @@ void trial_arm(void);
 void trial_record(int64_t elapsed_ns);
 void trial_report(const char *path);
 
-// After a `trial_record`: the time of the same transfer, made again in another way into an overwritten
-// target. The report gives each such time over the first.
+// After a `trial_record` and another `trial_arm`: the time of the same transfer, made again in another
+// way. The report gives each such time over the first.
 void trial_record_twin(int64_t elapsed_ns);
 
 // The steps from `trial_begin` to the last `trial_record`.

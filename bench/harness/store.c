@@ -11,7 +11,7 @@
 typedef struct {
     enum { PREPARE, PUT, FORGET } step;
     size_t workload;
-    // Counts the transfers of all workloads.
+    // Counts the transfers of all workloads. It starts from the time, since a store may outlive a worker.
     size_t serial;
 } order;
 
@@ -75,7 +75,7 @@ void store_run(const job *chosen_plan, const store_client *chosen_client, pid_t 
     pool = pool_new(plan->pool_bytes);
     trials_init(writer, pool, 0);
     trials_add_store(store);
-    for (size_t index = 0, serial = 0; index < plan->workload_count; index++) {
+    for (size_t index = 0, serial = (size_t)now_ns(); index < plan->workload_count; index++) {
         const workload *work = &plan->workloads[index];
         trial_begin(work);
         for (size_t i = 0; i < work->transfer_count; i++) transfer(writer, index, ++serial);

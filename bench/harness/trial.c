@@ -148,10 +148,10 @@ void trial_record(int64_t elapsed_ns) {
 }
 
 void trial_record_twin(int64_t elapsed_ns) {
-    if (trial.twin_count >= trial.done_count) fail("a twin has no transfer");
     target_check(trial.work, target);
-    if (trial.done_count > trial.work->warmup_count)
-        trial.twin_ratios[trial.twin_count++] = (double)elapsed_ns / trial.elapsed_ns[trial.done_count - 1];
+    if (trial.done_count <= trial.work->warmup_count) return;
+    if (trial.twin_count + trial.work->warmup_count == trial.done_count) fail("one twin too many");
+    trial.twin_ratios[trial.twin_count++] = (double)elapsed_ns / trial.elapsed_ns[trial.done_count - 1];
 }
 
 void trial_run(const workload *work, void (*transfer)(const workload *work)) {

@@ -13,7 +13,7 @@ FAULTS = (
     "short-count",
     "staging",
     "slow-twin",
-    "wrong-twin",
+    "idle-twin",
 )
 
 
@@ -30,8 +30,9 @@ def copy(fault: str, work: Workload, source: memoryview, target: memoryview, ind
         target[work.len_bytes - 1] ^= 1
 
 
-def twin(fault: str, target: memoryview, _index: int) -> None:
-    target[0] ^= fault == "wrong-twin"
+def twin(fault: str, work: Workload, source: memoryview, target: memoryview, index: int) -> None:
+    if fault != "idle-twin":
+        copy(fault, work, source, target, index)
     lib.trial_record_twin(10**13)
 
 
@@ -42,7 +43,7 @@ def main() -> None:
     lib.trials_init(0, target, 0)
     pools = memory(source, len_bytes), memory(target, len_bytes)
     for work in job.workloads:
-        again = partial(twin, fault, pools[1]) if fault.endswith("twin") else None
+        again = partial(twin, fault, work, *pools) if fault.endswith("twin") else None
         run_trial(work, partial(copy, fault, work, *pools), again)
         moved = work.len_bytes * work.transfer_count - (fault == "short-count")
         readv, streamed = (moved, 0) if fault == "wrong-path" else (0, moved)

@@ -123,6 +123,7 @@ def run_trial(
         transfer(index)
         lib.trial_record(perf_counter_ns() - start_ns)
         if twin:
+            lib.trial_arm()
             twin(index)
 
 

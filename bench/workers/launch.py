@@ -34,7 +34,8 @@ def home_of(peer_folder: Path, pool_mib: int, *, needs_server: bool) -> Iterator
     with ExitStack() as held:
         held.callback(os.environ.update, dict(os.environ))
         held.callback(os.environ.clear)
-        folder = Path(held.enter_context(tempfile.TemporaryDirectory(prefix=f"{installed.name}-")))
+        home = tempfile.TemporaryDirectory(prefix=f"{installed.name}-", ignore_cleanup_errors=True)
+        folder = Path(held.enter_context(home))
         os.environ.update(
             # Servers and clients write their logs and sockets below it.
             HOME=str(folder),

@@ -6,7 +6,6 @@
 
 void twin_fetch(const workload *work, tw_peer peer, const char *key, uint8_t *target) {
     tw_view pages = pages_of(work, target), view;
-    target_overwrite(work, target);
     int64_t start_ns = now_ns();
     make_views(work, target, pages, work->target_ids, &view);
     OK(tw_peer_fetch(peer, &key, &view, 1, TW_NEWEST, WAIT_NS, NULL, NULL));
