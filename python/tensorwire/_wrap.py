@@ -8,7 +8,7 @@ from array import array
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorwire import _args, _buffer, _capsule, _devices, _process, _pytorch
+from tensorwire import _args, _buffer, _capsule, _devices, _dtensor, _process, _pytorch
 from tensorwire._abi import TW_DEVICE_CUDA, TW_NO_STREAM, TW_OK, lib, tw_view_options
 from tensorwire._errors import Error, LimitExceeded, check, error_of
 from tensorwire._handle import Handle
@@ -162,11 +162,11 @@ class Wrapped:
         return self.torch(self._each(_pytorch.unwrap, values, positions), positions)
 
     def dtensors(self, values: Sequence[Any], positions: Sequence[int]) -> "array[int]":
-        boxes = self._each(_pytorch.box_of, values, positions)
+        boxes = self._each(_dtensor.box_of, values, positions)
         handles = self.torch([box.local for box in boxes], positions)
         return array("Q", self._each(self._place, [*zip(handles, boxes, strict=True)], positions))
 
-    def _place(self, entry: tuple[int, _pytorch.Box]) -> int:
+    def _place(self, entry: tuple[int, _dtensor.Box]) -> int:
         handle, box = entry
         out = self._new_handles(1)
         place(handle, box.origin, box.of, _args.first(out))

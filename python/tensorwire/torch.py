@@ -17,7 +17,7 @@ import torch
 import torch.distributed
 
 import tensorwire as tw
-from tensorwire import _args, _pytorch
+from tensorwire import _args, _dtensor, _pytorch
 from tensorwire._errors import batch_error
 
 __all__ = ["fetch_state_dict", "publish_state_dict", "withdraw_state_dict"]
@@ -38,7 +38,7 @@ class _Weight:
 
     keys: list[str]
     local: Any
-    box: _pytorch.Box | None
+    box: _dtensor.Box | None
 
     def view(self, memory: object) -> object:
         return memory if self.box is None else tw.shard(memory, self.box.origin, self.box.of)
@@ -63,7 +63,7 @@ def _weights(state: State, prefix: str) -> list[_Weight]:
     weights: dict[Hashable, _Weight] = {}
     for key, value in _entries(state, prefix).items():
         try:
-            box = _pytorch.box_of(value) if _pytorch.is_dtensor(type(value)) else None
+            box = _dtensor.box_of(value) if _pytorch.is_dtensor(type(value)) else None
             local = value if box is None else box.local
             identity: Hashable = key
             if isinstance(local, torch.Tensor):
