@@ -25,7 +25,7 @@ pub(super) struct Source {
     /// Readers sent here lately.
     pub picks: u16,
     /// Ascends in the order of listing, across leaders. Copies share theirs, and 0 is unknown.
-    stamp: u64,
+    pub stamp: u64,
 }
 
 impl Source {
@@ -361,6 +361,13 @@ impl Catalog {
         let more = page.get(MESSAGE_ITEMS_MAX - 1).map(|&key| Key::clone(key));
         let described = |key: &Key| Some((Key::clone(key), self.describe(self.keys.newest(key), None)?));
         (page.into_iter().filter_map(described).collect(), more)
+    }
+
+    /// Every key with a prefix, hidden ones too.
+    pub fn keys_under(&mut self, prefix: &str) -> Vec<Key> {
+        self.keys.order();
+        let keys = self.keys.keys_from(Bound::Included(prefix));
+        keys.take_while(|key| key.starts_with(prefix)).cloned().collect()
     }
 
     pub fn visible_keys(&self) -> usize {

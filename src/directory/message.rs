@@ -297,6 +297,8 @@ pub(crate) enum Request {
         error: Error,
     },
     Survey(super::SurveyRequest),
+    /// Answered by `Finished`.
+    Commit(Box<super::Commit>),
 }
 
 /// To a peer.

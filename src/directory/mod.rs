@@ -19,6 +19,7 @@ mod succession;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod transaction;
 mod waiters;
 
 use std::collections::{BTreeSet, VecDeque};
@@ -51,6 +52,7 @@ pub(crate) use succession::Census;
 use succession::Succession;
 pub use survey::{Activity, Awaited, Membership, OpInfo, PeerInfo};
 pub(crate) use survey::{SurveyReply, SurveyRequest};
+pub(crate) use transaction::{Commit, pending_prefix, split_pending};
 use waiters::{Waiters, slots_of};
 
 /// How long the offers of a peer whose connection broke are kept for its return.
@@ -215,6 +217,7 @@ impl Directory {
                 let failures = (first..=u32::MAX).zip(&listings).filter_map(refusal).collect();
                 self.reply(peer, Reply::Finished { op, first, count: listings.len() as u32, failures });
             }
+            Request::Commit(commit) => self.commit(peer, &commit),
             Request::Usage(usage) => self.cluster.set_usage(peer, usage),
             Request::Cluster(request) => self.handle_cluster_request(peer, request),
             Request::Stat(Keys { op, first, keys, version }) => {
@@ -306,6 +309,7 @@ impl Directory {
 
     /// Returns its stamp.
     fn list(&mut self, owner: PeerId, listing: &Listing) -> Result<u64> {
+        self.check_pending(&listing.key)?;
         let predecessor = self.catalog.predecessor(owner, listing);
         let (replaced, stamp) = self.catalog.insert(owner, listing)?;
         self.outbox.extend(predecessor.map(|old| (owner, Reply::Succeeded { old, new: listing.offer })));
@@ -323,6 +327,7 @@ impl Directory {
     fn answer_listings(&mut self, owner: PeerId, results: Vec<(OfferId, Result<u64>)>) {
         if self.has_era() && self.cluster.outlives_leader(owner) {
             let stamps = results.iter().filter_map(|(offer, stamp)| Some((*offer, *stamp.as_ref().ok()?)));
+            let stamps = stamps.filter(|&(offer, _)| !self.is_pending(owner, offer));
             self.reply(owner, Reply::Stamped { stamps: stamps.collect() });
         }
         let results = results.into_iter().map(|(offer, result)| (offer, result.map(drop))).collect();
@@ -342,6 +347,7 @@ impl Directory {
         for offers in gone.chunks(MESSAGE_ITEMS_MAX) {
             self.reply(peer, Reply::Revoke { errand: None, offers: offers.to_vec() });
         }
+        self.repeat_stamps(peer, kept.iter().copied());
         let kept: FxHashSet<_> = kept.iter().collect();
         let withdrawn: Vec<_> =
             self.catalog.offers_in(peer, span.clone()).filter(|offer| !kept.contains(offer)).collect();
@@ -379,6 +385,7 @@ impl Directory {
         self.end_loans(slots_of(peer, None));
         self.excuse(peer);
         self.leave_groups(peer);
+        self.roll_back(peer);
         self.suspend(peer);
         // A newer version of this peer's may have hidden an older one, and readers may queue for its replicas.
         if self.catalog.offers_of(peer).next().is_some() {

@@ -189,6 +189,7 @@ impl Directory {
             | Request::List { .. }
             | Request::Hold { .. }
             | Request::Vet { .. }
+            | Request::Commit(_)
             | Request::Cluster(ClusterRequest::Place { .. }) => (None, Some(request)),
             // These may concern a held request, or an earlier one.
             Request::Retract { .. } | Request::Settle { .. } if earlier.is_some() => {

@@ -19,6 +19,7 @@ mod simulation;
 mod storing;
 mod support;
 mod tally;
+mod transaction;
 
 use std::any::Any;
 use std::sync::{Arc, Mutex};

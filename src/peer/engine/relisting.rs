@@ -5,7 +5,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
-use crate::directory::{Listing, Request, Standing, Traits};
+use crate::directory::{Listing, Request, Standing, Traits, split_pending};
 use crate::error::Error;
 use crate::id::OfferId;
 use crate::layout::{Footprint, Spec};
@@ -59,7 +59,10 @@ impl Engine {
         let Some(keeper) = self.keeper.as_mut().filter(|_| self.setup.settings.joins) else { return };
         for (id, stamp) in stamps {
             if let Some((packed, _)) = keeper.store.name(id) {
-                let packed = Name { stamp, ..Name::unpack(packed) }.pack();
+                let name = Name::unpack(packed);
+                // A pending value is stamped when it is committed.
+                let key = split_pending(name.key).map_or(name.key, |(_, key)| key);
+                let packed = Name { stamp, key, ..name }.pack();
                 keeper.store.set_name(id, packed);
             }
         }

@@ -1,0 +1,188 @@
+//! Puts of many keys that take effect together, or not at all.
+//!
+//! Their writer first stores them as pending values: ordinary ones, under a prefix of its own. A commit
+//! moves them all to their keys in one turn. Whatever is still pending ends with its writer's lease.
+//!
+//! A pending value gets no stamp. So its first stamp tells a store that it has been committed.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashSet;
+use serde::{Deserialize, Serialize};
+
+use super::{Directory, Listing, Reply, Standing};
+use crate::error::{Result, ensure};
+use crate::id::{Key, OfferId, OpId, PeerId};
+use crate::layout::Footprint;
+use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX, META_BYTES_MAX, VERSION_MAX};
+
+const PENDING: &str = ".tensorwire/pending/";
+/// Each costs a walk over the keys under it.
+const PREFIXES_MAX: usize = 4;
+
+/// What a writer's pending keys begin with.
+pub(crate) fn pending_prefix(writer: PeerId) -> String {
+    format!("{PENDING}{writer}/")
+}
+
+/// The writer of a pending key, and the key that it is to become.
+pub(crate) fn split_pending(key: &str) -> Option<(PeerId, &str)> {
+    let (writer, key) = key.strip_prefix(PENDING)?.split_once('/')?;
+    Some((PeerId(u64::from_str_radix(writer, 16).ok()?), key))
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Commit {
+    pub op: OpId,
+    pub version: u64,
+    /// How many keys the writer has put. If one has gone since, nothing is committed.
+    pub count: usize,
+    /// Otherwise nothing is committed if one of the keys exists.
+    pub replace: bool,
+    /// The keys under these prefixes whose `meta` begins with `obsolete_meta` are deleted in the same turn.
+    pub obsolete_prefixes: Vec<String>,
+    pub obsolete_meta: Vec<u8>,
+}
+
+impl Commit {
+    pub fn is_sound(&self) -> bool {
+        self.version <= VERSION_MAX
+            && self.obsolete_prefixes.len() <= PREFIXES_MAX
+            && self.obsolete_prefixes.iter().all(|prefix| prefix.len() <= KEY_BYTES_MAX)
+            && self.obsolete_meta.len() <= META_BYTES_MAX
+    }
+}
+
+/// A pending key: each of its copies, as its store would announce it under the real key.
+type Copies = Vec<(PeerId, Listing)>;
+
+impl Directory {
+    /// A store may announce a pending value after its writer has gone.
+    pub(super) fn check_pending(&self, key: &str) -> Result<()> {
+        let has_lease = |writer| self.members.get(&writer).is_some_and(|member| member.lease_end.is_some());
+        ensure!(
+            split_pending(key).is_none_or(|(writer, _)| has_lease(writer)),
+            Unavailable,
+            "its writer has lost the leader"
+        );
+        Ok(())
+    }
+
+    pub(super) fn is_pending(&self, store: PeerId, offer: OfferId) -> bool {
+        self.catalog.key_of((store, offer)).is_some_and(|key| split_pending(key).is_some())
+    }
+
+    pub(super) fn roll_back(&mut self, writer: PeerId) {
+        for key in self.catalog.keys_under(&pending_prefix(writer)) {
+            self.revoke(&key, None);
+        }
+    }
+
+    /// A store that has lost its connection may have missed a commit.
+    pub(super) fn repeat_stamps(&mut self, store: PeerId, offers: impl Iterator<Item = OfferId>) {
+        if !self.has_era() || !self.cluster.outlives_leader(store) {
+            return;
+        }
+        let stamp = |offer| {
+            let (key, (version, _)) =
+                (self.catalog.key_of((store, offer))?, self.catalog.locate((store, offer))?);
+            let sources = &self.catalog.entries(key, Some(version)).next()?.sources;
+            Some((offer, sources.iter().find(|source| source.id == (store, offer))?.stamp))
+        };
+        let stamps: Vec<_> =
+            offers.filter(|&offer| !self.is_pending(store, offer)).filter_map(stamp).collect();
+        if !stamps.is_empty() {
+            self.reply(store, Reply::Stamped { stamps });
+        }
+    }
+
+    pub(super) fn commit(&mut self, writer: PeerId, commit: &Commit) {
+        let outcome = self.prepare(writer, commit).and_then(|pending| self.apply(pending, commit));
+        let failures = outcome.err().map(|error| (0, error)).into_iter().collect();
+        self.reply(writer, Reply::Finished { op: commit.op, first: 0, count: 1, failures });
+    }
+
+    /// Checks everything, and changes nothing.
+    fn prepare(&mut self, writer: PeerId, commit: &Commit) -> Result<Vec<Copies>> {
+        let (prefix, version, mut pending) = (pending_prefix(writer), commit.version, Vec::new());
+        for pending_key in self.catalog.keys_under(&prefix) {
+            let Some(entry) = self.catalog.complete_entry(&pending_key, Some(version)) else { continue };
+            let key = Key::from(&pending_key[prefix.len()..]);
+            ensure!(
+                commit.replace || self.catalog.complete_entry(&key, Some(version)).is_none(),
+                AlreadyExists,
+                "{key:?} exists at version {version}"
+            );
+            let stored = entry.sources.iter().filter(|source| source.traits.stored && !source.traits.shard);
+            let copies = Copies::from_iter(stored.map(|source| {
+                let listing = Listing {
+                    offer: source.id.1,
+                    key: Key::clone(&key),
+                    version,
+                    footprint: Footprint::whole(&entry.spec),
+                    traits: source.traits,
+                    meta: entry.meta().to_vec(),
+                    standing: Standing::Replacing,
+                };
+                (source.id.0, listing)
+            }));
+            pending.extend((!copies.is_empty()).then_some(copies));
+        }
+        ensure!(
+            pending.len() == commit.count,
+            NotFound,
+            "{} of {} keys are left; the others were evicted or deleted, have expired, or went with a lease",
+            pending.len(),
+            commit.count
+        );
+        Ok(pending)
+    }
+
+    fn apply(&mut self, pending: Vec<Copies>, commit: &Commit) -> Result<()> {
+        let earlier_replies = self.outbox.len();
+        self.delete_obsolete(commit, &pending.iter().map(|copies| &*copies[0].1.key).collect());
+        let mut results = BTreeMap::<_, Vec<_>>::new();
+        for copies in pending {
+            let mut standing = Standing::Replacing;
+            for (store, listing) in copies {
+                self.unlist((store, listing.offer));
+                let stamp = self.list(store, &Listing { standing, ..listing })?;
+                results.entry(store).or_default().push((listing.offer, Ok(stamp)));
+                standing = Standing::Kept(stamp);
+            }
+        }
+        // A store whose connection breaks in between must have taken on the new values before it drops the old.
+        let mut revocations = self.outbox.split_off(earlier_replies);
+        for (store, results) in results {
+            results.chunks(BATCH_KEYS_MAX).for_each(|results| self.answer_listings(store, results.to_vec()));
+        }
+        self.outbox.append(&mut revocations);
+        Ok(())
+    }
+
+    fn delete_obsolete(&mut self, commit: &Commit, replaced: &FxHashSet<&str>) {
+        let version = Some(commit.version);
+        for prefix in &commit.obsolete_prefixes {
+            for key in self.catalog.keys_under(prefix) {
+                if self
+                    .catalog
+                    .entries(&key, version)
+                    .any(|entry| entry.meta().starts_with(&commit.obsolete_meta))
+                    && !replaced.contains(&*key)
+                    && split_pending(&key).is_none()
+                {
+                    self.bury(&key, version);
+                    self.revoke(&key, version);
+                }
+            }
+        }
+    }
+
+    fn revoke(&mut self, key: &str, version: Option<u64>) {
+        let sources = self.catalog.entries(key, version).flat_map(|entry| &entry.sources);
+        for (holder, offer) in Vec::from_iter(sources.map(|source| source.id)) {
+            self.unlist((holder, offer));
+            self.reply(holder, Reply::Revoke { errand: None, offers: vec![offer] });
+        }
+    }
+}
