@@ -1,10 +1,14 @@
-//! This process and those that started it, as far as `/proc` shows them.
+//! This process, those that started it and its siblings, as far as `/proc` shows them.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
+use std::time::{Duration, Instant};
 
 /// Wrappers between a rank and its launcher are few.
 const ANCESTORS_MAX: usize = 32;
+/// How long after one of its ranks a launcher may start the last on the same machine.
+const START_SPREAD: Duration = Duration::from_secs(5);
+const RECOUNT_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Default)]
 pub(super) struct Process {
@@ -42,6 +46,32 @@ pub(super) fn lineage() -> Vec<Process> {
         next = Some(parent);
     }
     lineage
+}
+
+/// How many processes, from the first of `lineage` up, have these variables as the first has them.
+pub(super) fn depth(lineage: &[Process], names: &[&str]) -> usize {
+    let same =
+        |process: &&Process| names.iter().all(|name| process.variable(name) == lineage[0].variable(name));
+    lineage.iter().take_while(same).count()
+}
+
+/// Whether `launcher` has, or soon gets, children with `size` different values of the variable `rank`.
+pub(super) fn has_started(launcher: &Process, size: u32, rank: &str) -> bool {
+    let (launcher, entry) = (launcher.id.split('@').next(), format!("{rank}="));
+    let (mut ranks, started) = (HashSet::new(), Instant::now());
+    loop {
+        let processes = fs::read_dir("/proc").into_iter().flatten().flatten();
+        let children = processes
+            .filter_map(|process| process.file_name().into_string().ok())
+            .filter(|pid| stat(pid).is_some_and(|(parent, _)| Some(parent.as_str()) == launcher));
+        ranks.extend(
+            children.flat_map(|pid| strings(&pid, "environ")).filter(|pair| pair.starts_with(&entry)),
+        );
+        if ranks.len() >= size as usize || started.elapsed() >= START_SPREAD {
+            return ranks.len() >= size as usize;
+        }
+        std::thread::sleep(RECOUNT_PAUSE);
+    }
 }
 
 /// A process's parent and its start time.

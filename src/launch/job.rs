@@ -1,126 +1,13 @@
-//! What the launchers' variables say of this process's job. Pure.
-
-use std::net::IpAddr;
+//! This process's job: its rank and size, and a name that all its ranks share.
 
 use super::ancestry::Process;
-use crate::error::{Result, ensure, error};
-
-/// Slurm numbers its batch, interactive and external steps from here.
-const SLURM_SPECIAL_STEPS: u32 = 0xffff_fff0;
-
-struct Launcher {
-    name: &'static str,
-    rank: &'static str,
-    /// The first that is set counts.
-    size: &'static [&'static str],
-    /// Together they tell the job from any other that runs at the time.
-    ids: &'static [&'static str],
-    /// Given that the rank is set, whether this launcher has set it for a job.
-    applies: fn(&Process) -> bool,
-    on_one_machine: fn(&Process, u32) -> bool,
-}
-
-/// Where ancestry cannot tell which of two is the inner one, the earlier is.
-const LAUNCHERS: [Launcher; 5] = [
-    Launcher {
-        name: "tensorwire-run",
-        rank: "TENSORWIRE_RANK",
-        size: &["TENSORWIRE_SIZE"],
-        ids: &["TENSORWIRE_RUN_ID"],
-        applies: |_| true,
-        // `tensorwire run` names a node, so without one these were set by hand.
-        on_one_machine: |own, _| own.variable("TENSORWIRE_ADDRESS").is_none(),
-    },
-    Launcher {
-        name: "torchrun",
-        rank: "RANK",
-        size: &["WORLD_SIZE"],
-        // Not the restart count, which differs between machines.
-        ids: &["MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID"],
-        applies: |own| own.variable("WORLD_SIZE").is_some(),
-        on_one_machine: |own, size| {
-            let is_local =
-                |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
-            let all_here = number(own, &["LOCAL_WORLD_SIZE"]).map(|local| local == size);
-            all_here.unwrap_or_else(|| own.variable("MASTER_ADDR").is_some_and(is_local))
-        },
-    },
-    Launcher {
-        name: "openmpi",
-        rank: "OMPI_COMM_WORLD_RANK",
-        size: &["OMPI_COMM_WORLD_SIZE"],
-        // Version 4's namespace has only 16 bits of its own. The other is random.
-        ids: &["PMIX_NAMESPACE", "OMPI_MCA_orte_precondition_transports"],
-        applies: |_| true,
-        on_one_machine: |own, size| number(own, &["OMPI_COMM_WORLD_LOCAL_SIZE"]) == Some(size),
-    },
-    Launcher {
-        name: "mpich",
-        rank: "PMI_RANK",
-        size: &["PMI_SIZE"],
-        ids: &[],
-        // `srun --mpi=pmi2` sets the other two as well.
-        applies: |own| own.variable("MPI_LOCALNRANKS").is_some(),
-        on_one_machine: |own, size| number(own, &["MPI_LOCALNRANKS"]) == Some(size),
-    },
-    Launcher {
-        name: "slurm",
-        rank: "SLURM_PROCID",
-        size: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS", "SLURM_NPROCS"],
-        ids: &["SLURM_JOB_ID", "SLURM_JOBID", "SLURM_STEP_ID", "SLURM_STEPID"],
-        // A batch script, or the shell of `salloc`, has the variables of a rank 0 without being one.
-        applies: |own| match number(own, &["SLURM_STEP_ID", "SLURM_STEPID"]) {
-            Some(step) => step < SLURM_SPECIAL_STEPS,
-            None => own.variable("SLURM_TASK_PID").is_none(),
-        },
-        on_one_machine: |own, _| {
-            number(own, &["SLURM_STEP_NUM_NODES", "SLURM_NNODES", "SLURM_JOB_NUM_NODES"]) == Some(1)
-        },
-    },
-];
-
-fn number(process: &Process, names: &[&str]) -> Option<u32> {
-    names.iter().find_map(|name| process.variable(name))?.parse().ok()
-}
-
-impl Launcher {
-    /// How many processes, from this one up, have this launcher's variables as this one has them.
-    /// The next is the launcher itself.
-    fn depth(&self, lineage: &[Process]) -> usize {
-        let names = || [self.rank].into_iter().chain(self.size.iter().chain(self.ids).copied());
-        let same =
-            |process: &&Process| names().all(|name| process.variable(name) == lineage[0].variable(name));
-        lineage.iter().take_while(same).count()
-    }
-
-    fn rank_and_size(&self, own: &Process) -> Result<(u32, u32)> {
-        let size_name = self.size.iter().find(|name| own.variable(name).is_some()).unwrap_or(&self.size[0]);
-        let [rank, size] = [self.rank, size_name].map(|name| {
-            let value = own.variable(name);
-            let value =
-                value.ok_or_else(|| error!(InvalidArgument, "{} is set, but {name} is not", self.rank))?;
-            value
-                .parse::<u32>()
-                .map_err(|_| error!(InvalidArgument, "{name} is {value:?}; expected a whole number"))
-        });
-        let (rank, size) = (rank?, size?);
-        ensure!(rank < size, InvalidArgument, "{} is {rank}, but {size_name} is only {size}", self.rank);
-        Ok((rank, size))
-    }
-
-    fn id(&self, own: &Process, itself: Option<&Process>) -> Option<String> {
-        if self.ids.iter().any(|name| own.variable(name).is_some()) {
-            return Some(format!("{:?}", self.ids.iter().map(|name| own.variable(name)).collect::<Vec<_>>()));
-        }
-        // MPICH gives no id, and asking its proxy for one would spoil a later `MPI_Init`. But the
-        // proxy on every machine is told the same address of `mpirun`.
-        itself?.arguments.iter().skip_while(|&argument| argument != "--control-port").nth(1).cloned()
-    }
-}
+use super::{launchers, unknown};
+use crate::error::{Result, error};
 
 #[derive(Debug)]
 pub(super) struct Job {
     pub launcher: &'static str,
+    rank_variable: &'static str,
     pub rank: u32,
     pub size: u32,
     pub on_one_machine: bool,
@@ -132,14 +19,22 @@ pub(super) struct Job {
 
 impl Job {
     /// The job of the innermost launcher. `lineage` starts with this process.
-    pub fn find(lineage: &[Process], machine: u64) -> Result<Self> {
+    ///
+    /// `has_started` tells whether a process has started so many ranks, which have the named variable. It is
+    /// asked only where the variables do not tell whether the job is on one machine, and that matters.
+    pub fn find(
+        lineage: &[Process],
+        machine: u64,
+        names_a_node: bool,
+        has_started: impl FnOnce(&Process, u32, &str) -> bool,
+    ) -> Result<Self> {
         let own = &lineage[0];
-        let present = |launcher: &&Launcher| own.variable(launcher.rank).is_some() && (launcher.applies)(own);
-        let Some(launcher) = LAUNCHERS.iter().filter(present).min_by_key(|launcher| launcher.depth(lineage))
-        else {
+        let Some(launcher) = launchers::innermost(lineage) else {
+            unknown::refuse_any_sign(own)?;
             let id = Some(format!("{machine} {}", own.id));
             return Ok(Self {
                 launcher: "alone",
+                rank_variable: "",
                 rank: 0,
                 size: 1,
                 on_one_machine: true,
@@ -148,15 +43,32 @@ impl Job {
             });
         };
         let (rank, size) = launcher.rank_and_size(own)?;
-        let on_one_machine = size == 1 || (launcher.on_one_machine)(own, size);
-        let itself = lineage.get(launcher.depth(lineage));
+        let depth = launcher.depth(lineage);
+        let set_by_hand = launcher.rank == "TENSORWIRE_RANK" && own.variable("TENSORWIRE_RUN_ID").is_none();
+        if size == 1 && !set_by_hand {
+            unknown::refuse_inner_launcher(lineage, depth)?;
+        }
+        let itself = lineage.get(depth);
         let mut id = launcher.id(own, itself);
+        let given_name: Option<String> = own.variable("TENSORWIRE_JOB").map(Into::into);
+        let place_matters = !names_a_node || (id.is_none() && given_name.is_none());
+        let on_one_machine = size == 1
+            || (launcher.on_one_machine)(own, size).unwrap_or_else(|| {
+                place_matters && itself.is_some_and(|itself| has_started(itself, size, launcher.rank))
+            });
         if on_one_machine {
             // An id such as `localhost:29500` may be in use on another machine of the same node.
             id = id.or_else(|| Some(itself?.id.clone())).map(|id| format!("{machine} {id}"));
         }
-        let given_name = own.variable("TENSORWIRE_JOB").map(Into::into);
-        Ok(Self { launcher: launcher.name, rank, size, on_one_machine, given_name, id })
+        Ok(Self {
+            launcher: launcher.name,
+            rank_variable: launcher.rank,
+            rank,
+            size,
+            on_one_machine,
+            given_name,
+            id,
+        })
     }
 
     pub fn group_name(&self) -> Result<String> {
@@ -164,8 +76,9 @@ impl Job {
         self.given_name.clone().or_else(|| self.id.as_ref().map(made)).ok_or_else(|| {
             error!(
                 InvalidArgument,
-                "nothing tells this job of {} from others; give all of its ranks one name in TENSORWIRE_JOB",
-                self.launcher
+                "{} is set, but nothing tells this job from others; give all of its ranks one name in \
+                 TENSORWIRE_JOB",
+                self.rank_variable
             )
         })
     }
@@ -190,7 +103,7 @@ mod tests {
             let arguments = words.split(' ').map(Into::into).collect();
             lineage.insert(0, Process { id: words.to_string(), arguments, variables });
         }
-        Job::find(&lineage, machine)
+        Job::find(&lineage, machine, true, |launcher, _, _| launcher.id == "started all")
     }
 
     fn place(chain: &[&str]) -> (&'static str, u32, u32, bool) {
@@ -224,6 +137,72 @@ mod tests {
     }
 
     #[test]
+    fn pmi_flux_pals_and_mvapich_are_understood() {
+        let (pmi, pals) = ("PMI_RANK=1 PMI_SIZE=4", "PALS_RANKID=1 PALS_LOCAL_SIZE=2 PALS_APID=a");
+        let flux = "FLUX_TASK_RANK=1 FLUX_JOB_SIZE=4 FLUX_JOB_NNODES=1 FLUX_JOB_ID=f1";
+        assert_eq!(place(&[&format!("{pmi} PMI_JOBID=9")]), ("pmi", 1, 4, false));
+        assert_eq!(place(&["started all", pmi, "wrapper"]), ("pmi", 1, 4, true));
+        assert_eq!(place(&[&format!("{flux} {pmi} {pals}")]), ("flux", 1, 4, true));
+        assert_eq!(place(&[&format!("{pals} {pmi}")]), ("pals", 1, 4, false));
+        assert_eq!(place(&["TENSORWIRE_SIZE=2", pals]), ("pals", 1, 2, true));
+        assert_eq!(place(&[&format!("{SLURM} {pals}")]).0, "slurm");
+        for (prefix, launcher) in [("MV2", "mvapich2"), ("MVP", "mvapich")] {
+            let rsh =
+                "@_COMM_WORLD_RANK=3 @_COMM_WORLD_SIZE=4 @_COMM_WORLD_LOCAL_SIZE=2 MPIRUN_ID=77 PMI_ID=3";
+            assert_eq!(place(&[&rsh.replace('@', prefix)]), (launcher, 3, 4, false));
+        }
+        assert_ne!(name(0, &[flux]), name(0, &[&flux.replace("f1", "f2")]));
+        assert_eq!(name(0, &[pmi, pals]), name(1, &[pmi, &pals.replace("ID=1", "ID=2")]));
+    }
+
+    #[test]
+    fn the_size_of_a_pals_job_comes_from_its_file() {
+        /// The start of the file, as Slurm and Flux write it too: a size, an offset and a count for each table.
+        #[repr(C)]
+        struct Header(i32, usize, usize, usize, i32, usize, usize, i32, usize, usize, i32);
+        let mut bytes = vec![0xff; size_of::<Header>()];
+        bytes[std::mem::offset_of!(Header, 10)..][..4].copy_from_slice(&24i32.to_ne_bytes());
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        let pals =
+            format!("PALS_RANKID=13 PALS_LOCAL_SIZE=12 PMIX_RANK=13 PALS_APINFO={}", file.path().display());
+        assert_eq!(place(&[&pals]), ("pals", 13, 24, false));
+    }
+
+    #[test]
+    fn a_sign_of_another_launcher_is_an_error_unless_the_rank_is_given() {
+        let one_task = SLURM.replace("PROCID=1 SLURM_NTASKS=2", "PROCID=0 SLURM_NTASKS=1");
+        for sign in [
+            "PMIX_RANK=0",
+            "PMI_ID=1",
+            "PMI_FD=5",
+            "RANK=0",
+            "LOCAL_RANK=0",
+            "WORLD_SIZE=2",
+            "TENSORWIRE_SIZE=2",
+            "JSM_NAMESPACE_RANK=0",
+            "ALPS_APP_PE=3",
+            "RANK_ID=0",
+            "JOB_COMPLETION_INDEX=0",
+            "ACME_NODE_RANK=0",
+            "ACME_RANK=0 ACME_SIZE=2",
+        ] {
+            let error = job_on(0, &[sign]).unwrap_err();
+            let named = sign.split('=').next().unwrap();
+            assert!(
+                error.message().contains(named) && error.message().contains("TENSORWIRE_RANK"),
+                "{error}"
+            );
+            assert_eq!(place(&["TENSORWIRE_RANK=0 TENSORWIRE_SIZE=1", sign]).1, 0);
+        }
+        assert!(job_on(0, &[&one_task, "HOROVOD_RANK=0 HOROVOD_SIZE=4"]).is_err());
+        assert_eq!(place(&[&one_task, "LOCAL_RANK=0"]).0, "slurm");
+        for harmless in ["LORA_RANK=8", "LOCAL_RANK=-1", "WORLD_SIZE=1", "HOROVOD_RANK=0 HOROVOD_SIZE=1"] {
+            assert_eq!(place(&[harmless]).0, "alone", "{harmless}");
+        }
+    }
+
+    #[test]
     fn ranks_of_one_job_share_a_name_and_other_jobs_do_not() {
         assert_eq!(name(0, &[TORCH]), name(1, &[&TORCH.replace("RANK=5", "RANK=0")]));
         assert_ne!(name(0, &[TORCH]), name(0, &[&TORCH.replace("PORT=1", "PORT=2")]));
@@ -246,6 +225,9 @@ mod tests {
             ("RANK=-1 WORLD_SIZE=2", "RANK is \"-1\""),
             ("SLURM_PROCID=2 SLURM_NTASKS=2", "SLURM_PROCID is 2, but SLURM_NTASKS is only 2"),
             (MPICH, "TENSORWIRE_JOB"),
+            ("PMI_RANK=0 PMI_SIZE=2", "TENSORWIRE_JOB"),
+            ("PMI_RANK=0", "it has PMI_RANK;"),
+            ("PALS_RANKID=0 PALS_LOCAL_SIZE=2", "set TENSORWIRE_SIZE"),
         ] {
             let error = job_on(0, &[variables]).and_then(|job| job.group_name()).unwrap_err();
             assert!(error.message().contains(words), "{error}");

@@ -1,11 +1,13 @@
 //! Joins the group that a launcher has started this process in.
 //!
-//! `job` reads the launcher's variables, with `ancestry` to tell nested launchers apart. `hosting`
-//! provides a node for a job on one machine that names none.
+//! `job` reads the variables of the `launchers`, with `ancestry` to tell nested ones apart, and refuses
+//! those of `unknown` ones. `hosting` provides a node for a job on one machine that names none.
 
 mod ancestry;
 mod hosting;
 mod job;
+mod launchers;
+mod unknown;
 
 use std::time::Duration;
 
@@ -19,8 +21,9 @@ use job::Job;
 impl Group {
     /// Connects, and joins the other ranks of this process's job, waiting up to `wait` for them.
     ///
-    /// The rank and size come from `tensorwire run`, Open MPI's or MPICH's `mpirun`, `torchrun` or
-    /// `srun`; without a launcher the group has one rank. Keep the peer: closing it ends the group.
+    /// The rank and size come from `tensorwire run`, `torchrun`, an `mpirun`, Slurm, Flux, PALS or PMI.
+    /// Without a launcher the group has one rank, and under an unknown one the call fails. Keep the peer:
+    /// closing it ends the group.
     ///
     /// If neither `options` nor `TENSORWIRE_ADDRESS` names a node, one rank of a job on one machine
     /// runs one. Closing that rank's peer waits up to 10 s for the others to close theirs.
@@ -32,9 +35,9 @@ impl Group {
 
     /// Connects, and starts the join of [`from_env`](Self::from_env). The group is usable once the op has succeeded.
     pub fn from_env_async(options: &PeerOptions, wait: Duration) -> Result<(Peer, Self, Op)> {
-        let job = Job::find(&ancestry::lineage(), os::machine())?;
-        tracing::info!(launcher = job.launcher, job.rank, job.size, "found the job");
         let named = env::text_unless(&options.address, "ADDRESS")?.is_some();
+        let job = Job::find(&ancestry::lineage(), os::machine(), named, ancestry::has_started)?;
+        tracing::info!(launcher = job.launcher, job.rank, job.size, "found the job");
         ensure!(
             named || job.on_one_machine,
             Unavailable,

@@ -61,6 +61,39 @@ def test_ranks_that_never_come_are_named(variables):
         tw.init(wait=0.05)
 
 
+SUM = """
+import numpy as np
+with tw.init(wait=60) as group:
+    total = np.array([group.rank + 1])
+    group.all_reduce(total)
+    print(group.rank, group.size, total[0])
+"""
+
+
+@pytest.mark.parametrize(
+    "launcher",
+    [
+        "PMI_RANK={} PMI_SIZE=2",
+        "FLUX_TASK_RANK={} FLUX_JOB_SIZE=2 FLUX_JOB_NNODES=1",
+        "PALS_RANKID={} PMI_SIZE=2 PALS_LOCAL_SIZE=2",
+        "MV2_COMM_WORLD_RANK={} MV2_COMM_WORLD_SIZE=2 MV2_COMM_WORLD_LOCAL_SIZE=2",
+    ],
+)
+def test_ranks_meet_with_the_variables_of(start, launcher):
+    settings = [dict(pair.split("=") for pair in launcher.format(r).split()) for r in range(2)]
+    ranks = [start(python(SUM), **variables) for variables in settings]
+    assert [rank.finish() for rank in ranks] == [["0 2 3"], ["1 2 3"]]
+
+
+def test_an_unknown_launcher_is_an_error_that_says_what_to_set(variables):
+    variables({"PMIX_RANK": "0"})
+    with pytest.raises(ValueError, match="PMIX_RANK; set TENSORWIRE_RANK and TENSORWIRE_SIZE"):
+        tw.init()
+    variables({"TENSORWIRE_RANK": "0", "TENSORWIRE_SIZE": "1"})
+    with tw.init() as group:
+        assert group.size == 1
+
+
 def test_bad_variables_and_arguments_are_refused(variables):
     with pytest.raises(TypeError, match="transport"):
         tw.init(transport="tcp")
