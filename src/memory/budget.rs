@@ -10,28 +10,29 @@ use std::path::Path;
 pub(super) fn available_bytes() -> Option<u64> {
     let machine = field("/proc/meminfo", "MemAvailable:").map(|kibibytes| kibibytes << 10);
     let groups = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
-    groups.lines().filter_map(cgroup_room).chain(machine).min()
+    groups.lines().filter_map(|line| cgroup_room(Path::new("/sys/fs/cgroup"), line)).chain(machine).min()
 }
 
-/// The least room in one line's cgroup and its ancestors, counting idle page cache as free.
-fn cgroup_room(line: &str) -> Option<u64> {
+/// The least room in one line's cgroup and its ancestors.
+///
+/// What the kernel reclaims before it kills counts as free: the page cache, active or not, and its own
+/// caches of files. Shared memory is on neither list of file pages, so it counts as used.
+fn cgroup_room(mount: &Path, line: &str) -> Option<u64> {
     let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
-    let (root, limit, used, cache) = match controllers {
-        "" => ("/sys/fs/cgroup", "memory.max", "memory.current", "inactive_file "),
+    let (limit, used, caches): (_, _, &[&str]) = match controllers {
+        "" => ("memory.max", "memory.current", &["active_file ", "inactive_file ", "slab_reclaimable "]),
         "memory" => (
-            "/sys/fs/cgroup/memory",
             "memory.limit_in_bytes",
             "memory.usage_in_bytes",
-            "total_inactive_file ",
+            &["total_active_file ", "total_inactive_file "],
         ),
         _ => return None,
     };
     let room = |group: &Path| {
-        let folder = Path::new(root).join(group);
+        let folder = mount.join(controllers).join(group);
         let limit = field(folder.join(limit), "")?;
-        let used = field(folder.join(used), "")?
-            .saturating_sub(field(folder.join("memory.stat"), cache).unwrap_or(0));
-        Some(limit.saturating_sub(used))
+        let cached: u64 = caches.iter().filter_map(|name| field(folder.join("memory.stat"), name)).sum();
+        Some(limit.saturating_sub(field(folder.join(used), "")?.saturating_sub(cached)))
     };
     Path::new(path.trim_start_matches('/')).ancestors().filter_map(room).min()
 }
@@ -40,4 +41,33 @@ fn cgroup_room(line: &str) -> Option<u64> {
 fn field(path: impl AsRef<Path>, name: &str) -> Option<u64> {
     let text = fs::read_to_string(path).ok()?;
     text.lines().find_map(|line| line.strip_prefix(name))?.split_whitespace().next()?.parse().ok()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_warm_page_cache_is_room_and_shared_memory_is_not() {
+        let mount = tempfile::tempdir().unwrap();
+        for (path, text) in [
+            ("pod/memory.max", "1000"),
+            ("pod/memory.current", "990"),
+            (
+                "pod/memory.stat",
+                "file 900\nshmem 200\ninactive_file 100\nactive_file 600\nslab_reclaimable 5\n",
+            ),
+            ("pod/app/memory.max", "max"),
+            ("memory/pod/memory.limit_in_bytes", "1000"),
+            ("memory/pod/memory.usage_in_bytes", "990"),
+            ("memory/pod/memory.stat", "active_file 1\ntotal_inactive_file 100\ntotal_active_file 600\n"),
+        ] {
+            let path = mount.path().join(path);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        }
+        assert_eq!(cgroup_room(mount.path(), "0::/pod/app"), Some(715));
+        assert_eq!(cgroup_room(mount.path(), "4:memory:/pod"), Some(710));
+        assert_eq!(cgroup_room(mount.path(), "0::/elsewhere"), None);
+    }
 }
