@@ -71,6 +71,11 @@ static void a_box_is_read_across_shards_and_a_raw_range_across_dtypes(void) {
     OK(tw_view_from_pointer(column, INT32, (int64_t[]){2, 1}, NULL, 2, NULL, &v[5]));
     v[6] = view_of(range, sizeof range, NULL);
     OK(tw_view_shard(v[5], (int64_t[]){0, 1}, of, 2, &v[7]));
+    int64_t origin[2], whole[2];
+    uint32_t raw;
+    OK(tw_view_place(v[7], 2, origin, whole, &raw));
+    CHECK(origin[0] == 0 && origin[1] == 1 && whole[0] == of[0] && whole[1] == of[1] && !raw);
+    CHECK(tw_view_place(v[7], 1, origin, whole, &raw) == TW_INVALID_ARGUMENT);
     OK(tw_view_raw(v[6], 0, 8, 12, &v[8]));
     OK(tw_peer_fetch(c.reader, KEYS, &v[7], 2, TW_NEWEST, 0, NULL, NULL));
     CHECK(column[0] == 1 && column[1] == 4 && range[0] == 3 && range[1] == 4);

@@ -884,6 +884,14 @@ tw_status tw_view_raw(struct tw_view view,
 // Gives the view's dtype, shape and size.
 tw_status tw_view_describe(struct tw_view view, struct tw_view_info *out_info);
 
+// Gives the view's place in the whole tensor, which is all of it unless the view is a shard. `ndim` is
+// the view's, and the length of both arrays. `*out_raw` is 1 for raw bytes.
+tw_status tw_view_place(struct tw_view view,
+                        size_t ndim,
+                        int64_t *out_origin,
+                        int64_t *out_of,
+                        uint32_t *out_raw);
+
 // Copies the view's elements out, in row-major order. `out_bytes` must have the view's size and
 // lie outside it. No fetch may be writing the memory meanwhile. Device memory waits for its stream.
 tw_status tw_view_copy_to(struct tw_view view, size_t len_bytes, void *out_bytes);

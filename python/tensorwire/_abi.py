@@ -388,6 +388,7 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "tw_view_shard": (u64, _I64S, _I64S, c_size_t, _U64S),
     "tw_view_raw": (u64, u64, u64, u64, _U64S),
     "tw_view_describe": (u64, POINTER(tw_view_info)),
+    "tw_view_place": (u64, c_size_t, POINTER(i64), POINTER(i64), POINTER(u32)),
     "tw_view_free": (u64,),
     "tw_view_devices": (_U64S, c_size_t, POINTER(tw_device)),
     "tw_device_of": (c_void_p, POINTER(tw_device)),

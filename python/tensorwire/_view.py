@@ -41,6 +41,27 @@ class View(ViewHandle):
         return tuple(info.shape[: info.ndim])
 
     @property
+    def origin(self) -> tuple[int, ...]:
+        """Where it starts in the whole tensor; zeros unless it is a shard."""
+        return self._place()[0]
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        """The shape of the whole tensor; its own unless it is a shard."""
+        return self._place()[1]
+
+    @property
+    def is_raw(self) -> bool:
+        """Whether it is raw bytes, which match any dtype and shape."""
+        return self._place()[2]
+
+    def _place(self) -> tuple[tuple[int, ...], tuple[int, ...], bool]:
+        ndim, is_raw = self._info().ndim, ctypes.c_uint32()
+        origin, of = (ctypes.c_int64 * ndim)(), (ctypes.c_int64 * ndim)()
+        check(lib.tw_view_place(self._id, ndim, origin, of, is_raw))
+        return tuple(origin), tuple(of), bool(is_raw)
+
+    @property
     def dtype(self) -> str:
         """PyTorch's name for its elements, such as "bfloat16"."""
         return _args.dtype_name(self._info().dtype)

@@ -181,6 +181,32 @@ pub unsafe extern "C" fn tw_view_describe(view: tw_view, out_info: *mut tw_view_
     })
 }
 
+/// Gives the view's place in the whole tensor, which is all of it unless the view is a shard. `ndim` is
+/// the view's, and the length of both arrays. `*out_raw` is 1 for raw bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_view_place(
+    view: tw_view,
+    ndim: usize,
+    out_origin: *mut i64,
+    out_of: *mut i64,
+    out_raw: *mut u32,
+) -> tw_status {
+    guard(|| {
+        // SAFETY: the header's rules cover the pointers.
+        let (origin, of, raw) = unsafe {
+            let origin = Out::array(out_origin, ndim, "out_origin")?;
+            (origin, Out::array(out_of, ndim, "out_of")?, Out::new(out_raw, "out_raw")?)
+        };
+        let view = view.get()?;
+        if view.shape().len() != ndim {
+            return Err(Failure::invalid(format!("ndim is {ndim}, but the view has {}", view.shape().len())));
+        }
+        origin.put_all(view.origin().into_iter().map(u64::cast_signed))?;
+        of.put_all(view.whole_shape().into_iter().map(u64::cast_signed))?;
+        raw.put(view.is_raw().into())
+    })
+}
+
 fn sized(view: tw_view, len_bytes: usize) -> Outcome<View> {
     let view = view.get()?;
     if view.len_bytes() != len_bytes as u64 {

@@ -190,6 +190,21 @@ impl View {
         self.layout().shape()
     }
 
+    /// Where it starts in the whole tensor; zeros unless it is a shard.
+    pub fn origin(&self) -> Vec<u64> {
+        self.layout().footprint().region.origin.to_vec()
+    }
+
+    /// The shape of the whole tensor; its own unless it is a shard.
+    pub fn whole_shape(&self) -> Vec<u64> {
+        self.layout().footprint().spec.shape.to_vec()
+    }
+
+    /// Whether it is raw bytes, which match any dtype and shape.
+    pub fn is_raw(&self) -> bool {
+        self.layout().is_raw()
+    }
+
     /// The size of its elements together.
     pub fn len_bytes(&self) -> u64 {
         self.layout().len_bytes()
