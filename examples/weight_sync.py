@@ -50,7 +50,7 @@ def trainer(address: str, path: str, meeting: str, steps: int, rank: int) -> Non
                 # This rank lags until all replicas have read the step before.
                 peer.get(replicas, version=step - 1, wait=WAIT)
             # Snapshots let training go on at once. The newest two stay on offer.
-            publish_state_dict(peer, weights, prefix="model/", version=step, copy=True)
+            publish_state_dict(peer, weights, prefix="model/", version=step)
             dist.barrier()
         if rank == 0:
             peer.get(replicas, version=steps, wait=WAIT)

@@ -16,51 +16,90 @@ class Box(NamedTuple):
     replicated: bool
 
 
+class _Split(NamedTuple):
+    """What one dimension of the mesh does to an axis."""
+
+    ranks: int
+    position: int
+    factor: int
+    """Above 1 for a strided shard: the number of parts that later dimensions have made first."""
+
+
 def box_of(dtensor: Any) -> Box:
     mesh, of = dtensor.device_mesh, tuple(dtensor.shape)
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         raise ValueError("this rank is not in the DTensor's mesh")
-    origin, shape = [0] * len(of), list(of)
     replicated = False
-    # For each axis, the mesh dimensions that split it, outermost first.
-    splits: list[list[int]] = [[] for _ in of]
-    for mesh_dim, placement in reversed(list(enumerate(dtensor.placements))):
+    splits: list[list[_Split]] = [[] for _ in of]
+    for mesh_dim, placement in enumerate(dtensor.placements):
         if placement.is_replicate():
             replicated |= mesh.size(mesh_dim) > 1
         elif placement.is_partial() or not hasattr(placement, "dim"):
             raise ValueError(f"the DTensor is placed as {placement}; redistribute it first")
         else:
-            splits[placement.dim].insert(_depth(dtensor, mesh_dim, splits[placement.dim]), mesh_dim)
-    for axis, mesh_dims in enumerate(splits):
-        for mesh_dim in mesh_dims:
-            # As `torch.chunk` splits: the last chunks are short or empty.
-            chunk = -(-shape[axis] // mesh.size(mesh_dim))
-            start = min(chunk * coordinate[mesh_dim], shape[axis])
-            origin[axis] += start
-            shape[axis] = min(chunk, shape[axis] - start)
+            factor = getattr(placement, "split_factor", 1)
+            splits[placement.dim].append(_Split(mesh.size(mesh_dim), coordinate[mesh_dim], factor))
     with sys.modules["torch"].no_grad():
         local = unwrap(dtensor.to_local())
-    if local.numel() == 0 == math.prod(shape):
-        local = local.reshape(shape)
-    if list(local.shape) != shape:
+
+    # The two layouts agree but for some uneven sizes, where the local shape tells which this is.
+    layouts = [
+        [layout(size, of_axis) for size, of_axis in zip(of, splits, strict=True)]
+        for layout in (_as_nested, _as_placed)
+    ]
+    fitting = [axes for axes in layouts if _fits(axes, local)]
+    if not fitting:
         raise ValueError(
             f"the DTensor's local shape is {tuple(local.shape)}, but its placements give "
-            f"{tuple(shape)}; pass tw.shard(local, origin, of) instead"
+            f"{_shape(layouts[1])}; pass tw.shard(local, origin, of) instead"
         )
-    return Box(local, tuple(origin), of, replicated)
+    axes = fitting[0]
+    if not local.numel():
+        local = local.reshape(_shape(axes))
+    elif axes != fitting[-1] or any(len(runs) != 1 for runs in axes):
+        raise ValueError(f"the shard of a DTensor placed as {dtensor.placements} is not one box")
+    return Box(local, tuple(runs[0].start if runs else 0 for runs in axes), of, replicated)
 
 
-def _depth(dtensor: Any, mesh_dim: int, later: list[int]) -> int:
-    """How many of the later mesh dimensions split this one's axis before it does.
+def _shape(axes: list[list[range]]) -> tuple[int, ...]:
+    return tuple(sum(map(len, runs)) for runs in axes)
 
-    FSDP over tensor parallelism says so with a strided shard, whose factor is their product.
-    """
-    mesh, placement = dtensor.device_mesh, dtensor.placements[mesh_dim]
-    factor = getattr(placement, "split_factor", 1)
-    sizes = [mesh.size(other) for other in later]
-    even = dtensor.shape[placement.dim] % (math.prod(sizes) * mesh.size(mesh_dim)) == 0
-    for depth in range(len(later) + 1):
-        if math.prod(sizes[:depth]) == factor and (even or depth == 0):
-            return depth
-    raise ValueError(f"the shard of a DTensor placed as {dtensor.placements} is not one box")
+
+def _fits(axes: list[list[range]], local: Any) -> bool:
+    return _shape(axes) == tuple(local.shape) or local.numel() == 0 == math.prod(_shape(axes))
+
+
+def _chunk(runs: list[range], chunks: int, index: int) -> list[range]:
+    """As `torch.chunk` splits the indices in `runs`: the last chunks are short or empty."""
+    size = -(-sum(map(len, runs)) // chunks)
+    start, chunk = size * index, []
+    for run in runs:
+        if part := run[max(start, 0) : max(start + size, 0)]:
+            chunk.append(part)
+        start -= len(run)
+    return chunk
+
+
+def _as_placed(size: int, splits: list[_Split]) -> list[range]:
+    """This rank's indices on an axis as `distribute_tensor` makes them, one split after another."""
+    runs = [range(size)]
+    for ranks, position, factor in splits:
+        parts = (_chunk(runs, factor, part) for part in range(factor))
+        runs = [run for part in parts for run in _chunk(part, ranks, position)]
+    joined: list[range] = []
+    for run in runs:
+        is_next = joined and joined[-1].stop == run.start
+        joined.append(range(joined.pop().start, run.stop) if is_next else run)
+    return joined
+
+
+def _as_nested(size: int, splits: list[_Split]) -> list[range]:
+    """The same as FSDP makes them, which splits what tensor parallelism has split before."""
+    order: list[_Split] = []
+    for split in reversed(splits):
+        products = [math.prod(s.ranks for s in order[:depth]) for depth in range(len(order) + 1)]
+        if split.factor not in products:
+            return _as_placed(size, splits)
+        order.insert(products.index(split.factor), split._replace(factor=1))
+    return _as_placed(size, order)

@@ -8,9 +8,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.nn.parallel import DistributedDataParallel
 
 import tensorwire as tw
 from tensorwire.torch import fetch_state_dict, publish_state_dict
@@ -61,6 +62,65 @@ def fsdp_over_tensor_parallelism_gives_the_whole_model():
     dist.barrier()
 
 
+def uneven_fsdp_over_tensor_parallelism_moves_both_ways():
+    for rows in (50_257, 9, 5, 3):
+        trained, served = (torch.nn.Linear(2, rows, bias=False) for _ in range(2))
+        expected = trained.weight.detach().clone()
+        parallelize_module(trained, grid["tp"], ColwiseParallel())
+        fully_shard(trained, mesh=grid["dp"])
+        publish_state_dict(peer, trained, prefix=f"uneven{rows}/")
+        fetch_state_dict(peer, served, prefix=f"uneven{rows}/")
+        assert torch.equal(served.weight, expected), rows
+        local = trained.weight.detach().to_local()
+        own = local.clone()
+        local.zero_()
+        fetch_state_dict(peer, trained, prefix=f"uneven{rows}/")
+        assert torch.equal(local, own), rows
+    dist.barrier()
+
+
+def every_reader_gets_the_statistics_of_one_rank():
+    def model():
+        return torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4))
+
+    sharded, replicated = model(), model()
+    fully_shard(sharded, mesh=line)
+    wrapped = DistributedDataParallel(replicated)
+    for prefix, trained, replica in [("bn/", sharded, None), ("ddp/", wrapped, True)]:
+        for buffer in trained.buffers():
+            buffer.fill_(rank)
+        publish_state_dict(peer, trained, prefix=prefix, replica=replica)
+        dist.barrier()
+        seen, everyones = set(), [None] * 4
+        for _ in range(5):
+            served = model()
+            fetch_state_dict(peer, served, prefix=prefix, strict=True)
+            seen.update(float(value) for buffer in served.buffers() for value in buffer.view(-1))
+        dist.all_gather_object(everyones, seen)
+        assert len(set().union(*everyones)) == 1, everyones
+
+
+def fsdp1_is_loaded_through_its_copies():
+    trained, served = (torch.nn.Linear(5, 3) for _ in range(2))
+    served = FullyShardedDataParallel(served, device_id=torch.device("cpu"))
+    publish_state_dict(peer, trained, prefix="fsdp1/", replica=True)
+    fetch_state_dict(peer, served, prefix="fsdp1/", group=dist.group.WORLD)
+    assert torch.equal(served.state_dict()["weight"], trained.weight)
+    dist.barrier()
+
+
+def the_job_steps_back_as_one_run():
+    whole, step = torch.zeros(8), -1
+    for version in (5, 6, 3, 3, 4):
+        expected = torch.rand(8)
+        state = {"w": distribute_tensor(expected, line, [Shard(0)], src_data_rank=None)}
+        publish_state_dict(peer, state, prefix="back/", version=version)
+        options = {"prefix": "back/", "newer_than": step, "group": dist.group.WORLD}
+        step = fetch_state_dict(peer, {"w": whole}, **options).version
+        assert step == version
+        assert torch.equal(whole, expected)
+
+
 def a_partial_sum_is_refused_until_it_is_reduced():
     partial = DTensor.from_local(torch.ones(4), line, [Partial()])
     with pytest.raises(ValueError, match=r"key 'sum'.*redistribute"):
@@ -96,6 +156,10 @@ def a_late_rank_delays_its_group_only_by_its_own_lateness():
 
 any_placement_counts_as_its_shard()
 fsdp_over_tensor_parallelism_gives_the_whole_model()
+uneven_fsdp_over_tensor_parallelism_moves_both_ways()
+every_reader_gets_the_statistics_of_one_rank()
+fsdp1_is_loaded_through_its_copies()
+the_job_steps_back_as_one_run()
 a_partial_sum_is_refused_until_it_is_reduced()
 a_group_takes_one_version_or_fails_together()
 a_late_rank_delays_its_group_only_by_its_own_lateness()

@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -74,19 +75,65 @@ def test_snapshots_outlive_changes_and_only_the_newest_are_kept(owner, reader):
     for step in range(1, 6):
         for name, tensor in weights(step).items():
             live[name].copy_(tensor)
-        publish_state_dict(owner, live, version=step, copy=True, keep=3)
+        publish_state_dict(owner, live, version=step, keep=3)
     assert reader.stat(["a"])[0].versions == (3, 4, 5)
     fetch_state_dict(reader, out, version=3)
     assert equal(out, weights(3))
 
 
+def test_views_arrays_and_bytes_are_snapshots_too(owner, reader):
+    grid, array, blob = torch.arange(12.0).view(3, 4), np.arange(4), bytearray(b"abcd")
+    rows = tw.shard(grid[1:], (1, 0), (3, 4))
+    state = {"rows": rows, "column": tw.blocks(grid, [2], axis=1), "raw": tw.raw(blob)}
+    publish_state_dict(owner, state | {"array": array})
+    grid.zero_()
+    array[:] = blob[:] = [0] * 4
+
+    out = {"column": torch.zeros(3, 1), "array": np.zeros(4, int), "raw": torch.zeros(1).int()}
+    fetch_state_dict(reader, out)
+    assert (out["column"].tolist(), out["array"].tolist()) == ([[2], [6], [10]], [0, 1, 2, 3])
+    assert out["raw"].numpy().tobytes() == b"abcd"
+    last = torch.zeros(1, 4)
+    reader.fetch({"rows": tw.shard(last, (2, 0), (3, 4))})
+    assert last.tolist() == [[8, 9, 10, 11]]
+
+
+def test_dtype_casts_the_floating_point_tensors(owner, reader):
+    live = {"w": torch.rand(3, 5).t(), "count": torch.tensor(2**40), "view": torch.rand(4)}
+    publish_state_dict(owner, live | {"view": tw.shard(live["view"], [0], [4])}, dtype=torch.half)
+    expected = {name: t.half() if t.is_floating_point() else t for name, t in live.items()}
+    out = {name: torch.zeros_like(tensor) for name, tensor in expected.items()}
+    fetch_state_dict(reader, out)
+    assert equal(out, expected)
+    with pytest.raises(ValueError, match="needs copy=True"):
+        publish_state_dict(owner, live, dtype=torch.half, copy=False)
+    with pytest.raises(TypeError, match="floating-point"):
+        publish_state_dict(owner, live, dtype=torch.int8)
+
+
+def test_strict_refuses_extra_keys_before_any_tensor_changes(owner, reader):
+    owner.publish({"unrelated": b"1"}, version=1)
+    publish_state_dict(owner, weights(1), version=1)
+    owner.put({f"stored/{name}": tensor for name, tensor in weights(1).items()})
+    for prefix in ("", "stored/"):
+        out = {"a": weights(0)["a"]}
+        with pytest.raises(tw.Mismatch, match="b' is offered, but") as caught:
+            fetch_state_dict(reader, out, prefix=prefix, strict=True)
+        assert list(caught.value.failures) == [f"{prefix}b", f"{prefix}c"]
+        assert torch.equal(out["a"], weights(0)["a"])
+        fetch_state_dict(reader, out, prefix=prefix)
+        assert torch.equal(out["a"], weights(1)["a"])
+        fetch_state_dict(reader, weights(0), prefix=prefix, strict=True)
+
+
 def test_a_new_version_ends_an_older_one_in_the_same_memory(owner, reader):
     live = weights(1) | {"empty": torch.zeros(0)}
-    publish_state_dict(owner, live, version=1)
-    publish_state_dict(owner, live, version=2)
+    publish_state_dict(owner, live, version=1, copy=False)
+    publish_state_dict(owner, live, version=2, copy=False)
     assert reader.stat(["a"])[0].versions == (2,)
     withdraw_state_dict(owner, live)
     assert reader.list() == []
+    assert [stat.key for stat in reader.list(".tensorwire/")] == [".tensorwire/runs/|head"]
 
 
 def test_a_failed_publish_leaves_nothing_of_its_own(owner, reader):
