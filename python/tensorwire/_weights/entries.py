@@ -13,6 +13,8 @@ from tensorwire import _args, _dtensor, _pytorch, _view
 
 State: TypeAlias = torch.nn.Module | Mapping[str, Any]
 
+PLAIN = (torch.Tensor, torch.nn.Parameter)
+
 _COMPILED = "_orig_mod"
 # These wrappers take their own names out of a state dict.
 _UNNAMED = ("_checkpoint_wrapped_module", "_fsdp_wrapped_module")
@@ -35,13 +37,13 @@ def parts(module: Any, own_path: str = "", path: str = "") -> Iterator[Part]:
     for name, child in module._modules.items():
         if child is not None:
             own_step = "" if name in _UNNAMED else f"{name}."
-            step = "" if child is _wrapped_by(module) else own_step
+            step = "" if name == _wrapped_name(module) else own_step
             yield from parts(child, own_path + own_step, path + step)
 
 
-def _wrapped_by(module: Any) -> Any:
-    """The module that `torch.compile` or data parallelism has wrapped in this one, or None."""
-    return module._modules.get("module" if isinstance(module, _DATA_PARALLEL) else _COMPILED)
+def _wrapped_name(module: Any) -> str:
+    """That of the child, if data parallelism or `torch.compile` has made this module around it."""
+    return "module" if isinstance(module, _DATA_PARALLEL) else _COMPILED
 
 
 @dataclass
@@ -86,8 +88,10 @@ def identity_of(local: Any, box: _dtensor.Box | None) -> Hashable:
 
 def split(tensor: Any) -> tuple[Any, _dtensor.Box | None]:
     """The plain tensor that holds this rank's elements, and their box if it is a `DTensor`."""
-    box = _dtensor.box_of(tensor) if _pytorch.is_dtensor(type(tensor)) else None
-    local = _pytorch.unwrap(tensor if box is None else box.local)
+    local, box = tensor, None
+    if type(tensor) not in PLAIN:
+        box = _dtensor.box_of(tensor) if _pytorch.is_dtensor(type(tensor)) else None
+        local = _pytorch.unwrap(tensor if box is None else box.local)
     _pytorch.check(local)
     return local, box
 
@@ -110,8 +114,8 @@ class Contents:
         self.state: Any = state
         self.parts: list[Part] = []
         if isinstance(state, torch.nn.Module):
-            while (inner := _wrapped_by(state)) is not None:
-                state = inner
+            while _wrapped_name(state) in state._modules:
+                state = state._modules[_wrapped_name(state)]
             self.module, self.state = state, state.state_dict()
             self.parts = list(parts(state))
         if not isinstance(self.state, Mapping):

@@ -58,38 +58,35 @@ class Landing:
         self.unexpected: list[str] = []
         """The names that the module was given and has not taken."""
 
-        self._check_fit()
+        self._misfits = self._check_fit()
         for cluster in target.clusters():
             self._plan(cluster)
         for key in offered.stats.keys() - target.entries.keys():
             self._stage(key, None)
 
-    def _check_fit(self) -> None:
-        failures = dict[str, tw.Error]()
+    def _check_fit(self) -> set[str]:
+        """Gives the keys that are not offered as the state has them, but that it may yet take."""
+        misfits, failures = set(), dict[str, tw.Error]()
         for key, stat in self._offered.stats.items():
-            entry = self._target.entries.get(key)
-            if entry is None or self._may_be_replaced(entry):
-                continue
-            if key in self._offered.objects:
-                failures[key] = tw.Mismatch(f"key {key!r} is offered as an object, not a tensor")
+            entry, is_object = self._target.entries.get(key), key in self._offered.objects
+            if entry is None or entry.memory is None or is_object:
+                misfits.add(key)
+                if entry and not self._may_be_replaced(entry):
+                    failures[key] = tw.Mismatch(f"key {key!r} is a tensor on only one side")
             elif (spec := _spec(entry)) and not stat.raw and spec != (stat.dtype, stat.shape):
-                may_resize = self._target.loader_of(key) and not entry.box
-                if spec[0] != stat.dtype or not may_resize:
+                misfits.add(key)
+                may_resize = spec[0] == stat.dtype and self._target.loader_of(key) and not entry.box
+                if not may_resize and not self._may_be_replaced(entry):
                     theirs, ours = f"{stat.dtype}{list(stat.shape)}", f"{spec[0]}{list(spec[1])}"
                     failures[key] = tw.Mismatch(f"key {key!r} is offered as {theirs}, not {ours}")
         if failures:
             raise batch_error(failures)
+        return misfits
 
     def _may_be_replaced(self, entry: Entry) -> bool:
         """Whether it takes whatever the trainer has in its place."""
         is_mutable = isinstance(self._target.contents.state, MutableMapping)
         return is_mutable and (entry.memory is None or entry.is_extra_state)
-
-    def _fits(self, entry: Entry, key: str) -> bool:
-        stat = self._offered.stats[key]
-        if entry.memory is None or key in self._offered.objects:
-            return False
-        return stat.raw or _spec(entry) in (None, (stat.dtype, stat.shape))
 
     def _plan(self, cluster: list[Weight]) -> None:
         shared = []
@@ -102,14 +99,14 @@ class Landing:
             first = next(iter(names.values()))
             is_expanded = weight.home is not None and compact(weight.home) is not weight.home
             is_shared = len(cluster) > 1 or len(names) > 1 or is_expanded
-            is_own = all(map(self._target.is_own_memory, weight.entries))
-            if is_own and not is_shared and self._fits(first, first.key):
+            is_own = self._target.own_memory.issuperset(weight.keys)
+            if is_own and not is_shared and first.key not in self._misfits:
                 changes = self._target.may_change_afterwards(weight)
                 (self.in_place if changes else self.relayable)[first.key] = first.view(first.memory)
                 continue
             for entry in names.values():
                 self._stage(entry.key, entry)
-                if is_shared and self._fits(entry, entry.key):
+                if is_shared and entry.key not in self._misfits:
                     shared.append((entry.key, weight.home))
             for entry in weight.entries:
                 tie = self._offered.tie_of.get(entry.key, entry.key)
@@ -119,7 +116,7 @@ class Landing:
 
     def _stage(self, key: str, entry: Entry | None) -> None:
         stat = self._offered.stats[key]
-        if entry and entry.is_tensor and self._fits(entry, key):
+        if entry and entry.is_tensor and key not in self._misfits:
             value = torch.empty_like(entry.value, memory_format=torch.contiguous_format)
             self._scratch[key] = split(value)[0]
             self.staged[key] = entry.view(self._scratch[key])
@@ -171,7 +168,7 @@ class Landing:
         given: dict[str, Any] = {}
         for key, source in self._sources.items():
             entry = target.entries[key]
-            if target.is_own_memory(entry) and self._fits(entry, source):
+            if key in target.own_memory and source not in self._misfits:
                 with torch.inference_mode(entry.memory.is_inference()):
                     _write(entry.memory, self._scratch[source])
             else:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 import tensorwire as tw
-from tensorwire._weights.entries import Contents, Entry, Part, identity_of, split
+from tensorwire._weights.entries import PLAIN, Contents, Entry, Part, identity_of, split
 
 
 def _is_foreign(function: Any) -> bool:
@@ -19,16 +19,24 @@ def _is_foreign(function: Any) -> bool:
 
 def _has_loader(module: Any) -> bool:
     hooks = module._load_state_dict_pre_hooks.values()
-    return any(map(_is_foreign, [type(module)._load_from_state_dict, *hooks]))
+    return _is_foreign(type(module)._load_from_state_dict) or any(map(_is_foreign, hooks))
 
 
 def span(tensor: Any) -> tuple[int, int]:
+    """The addresses at which its elements start and end."""
+    if tensor.is_contiguous():
+        return tensor.data_ptr(), tensor.data_ptr() + tensor.nbytes
     last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.element_size()
 
 
 def _storage(tensor: Any) -> Hashable:
-    return tensor.device, tensor.untyped_storage().data_ptr()
+    """None for a tensor whose memory we cannot fill."""
+    try:
+        local = tensor if type(tensor) in PLAIN else split(tensor)[0]
+        return local.device, local.untyped_storage().data_ptr()
+    except (NotImplementedError, TypeError, ValueError, tw.Unsupported):
+        return None
 
 
 @dataclass
@@ -63,28 +71,41 @@ class Target:
         self._loaded = tuple(contents.prefix + part.path for part in self.loaders)
         self._hooked = tuple(contents.prefix + part.path for part in hooked)
 
-        registered = dict(self._registered())
-        self._storages = {_storage(local) for local, _ in registered.values()}
+        self._registered = {
+            contents.prefix + path + name: tensor
+            for module, _, path in contents.parts
+            for name, tensor in (*module._parameters.items(), *module._buffers.items())
+            if tensor is not None and not torch.nn.parameter.is_lazy(tensor)
+        }
+        self._storages = set(map(_storage, self._registered.values())) - {None}
+        self.own_memory = {key for key, entry in self.entries.items() if self._is_own_memory(entry)}
+        """The keys for which writing the entry is all that loading it would do."""
+
         weights: dict[Hashable, Weight] = {}
-        for key, entry in self.entries.items():
-            home, identity = None, key if entry.memory is None else entry.identity
-            if entry.is_tensor:
-                # A copy that `state_dict()` has made is loaded into the tensor of its name.
-                local, box = registered.get(key, (entry.memory, entry.box))
-                if (local.shape, local.dtype) != (entry.memory.shape, entry.memory.dtype):
-                    local, box = entry.memory, entry.box
-                home, identity = local, identity_of(local, box)
-            weights.setdefault(identity, Weight([], home)).entries.append(entry)
+        for entry in self.entries.values():
+            home, identity = self._home(entry)
+            if identity not in weights:
+                weights[identity] = Weight([], home)
+            weights[identity].entries.append(entry)
         self.weights = list(weights.values())
 
-    def _registered(self) -> Iterator[tuple[str, Any]]:
-        for module, _, path in self.contents.parts:
-            for name, tensor in (module._parameters | module._buffers).items():
-                if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
-                    try:
-                        yield self.contents.prefix + path + name, split(tensor)
-                    except (TypeError, ValueError, tw.Unsupported):
-                        continue
+    def _is_own_memory(self, entry: Entry) -> bool:
+        if self.contents.module is None or entry.memory is None:
+            return entry.memory is not None
+        is_registered = entry.is_tensor and _storage(entry.memory) in self._storages
+        return is_registered and not entry.is_extra_state and not entry.key.startswith(self._loaded)
+
+    def _home(self, entry: Entry) -> tuple[Any, Hashable]:
+        """The tensor in which an entry ends up, if that is known, and what tied entries share."""
+        if not entry.is_tensor:
+            return None, entry.key if entry.memory is None else entry.identity
+        # A copy that `state_dict()` has made is loaded into the tensor of its name.
+        named = None if entry.key in self.own_memory else self._registered.get(entry.key)
+        if named is not None and _storage(named):
+            local, box = split(named)
+            if (local.shape, local.dtype) == (entry.memory.shape, entry.memory.dtype):
+                return local, identity_of(local, box)
+        return entry.memory, entry.identity
 
     def loader_of(self, key: str) -> Part | None:
         """The innermost module whose own code loads this key."""
@@ -93,20 +114,13 @@ class Target:
         around = [p for p in self.loaders if key.startswith(self.contents.prefix + p.path)]
         return max(around, key=lambda part: len(part.path))
 
-    def is_own_memory(self, entry: Entry) -> bool:
-        """Whether writing the entry is all that loading it would do."""
-        if self.contents.module is None or entry.memory is None:
-            return entry.memory is not None
-        is_registered = entry.is_tensor and _storage(entry.memory) in self._storages
-        return is_registered and not entry.is_extra_state and not entry.key.startswith(self._loaded)
-
     def memory_id(self) -> Hashable:
         """Tells this copy of the model from another on the same peer."""
         tensors = (e for e in self.entries.values() if e.is_tensor and e.memory.numel())
-        return next((entry.identity for entry in tensors if self.is_own_memory(entry)), None)
+        return next((entry.identity for entry in tensors if entry.key in self.own_memory), None)
 
     def may_change_afterwards(self, weight: Weight) -> bool:
-        return any(key.startswith(self._hooked) for key in weight.keys)
+        return bool(self._hooked) and any(key.startswith(self._hooked) for key in weight.keys)
 
     def clusters(self) -> Iterator[list[Weight]]:
         """The weights, grouped so that those of different groups share no byte."""
