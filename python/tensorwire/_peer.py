@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import ctypes
 import functools
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar, overload
 
@@ -34,7 +35,7 @@ class Peer(Handle):
     written after the work that is queued on `stream`, by default the framework's current one.
     """
 
-    __slots__ = ("id",)
+    __slots__ = ("_connected_ns", "id")
     _free = lib.tw_peer_free
     id: str
 
@@ -529,7 +530,7 @@ class Peer(Handle):
         _process.close_at_exit(self, is_node=False)
         number = ctypes.c_uint64()
         check(lib.tw_peer_id(self._id, number))
-        self.id = _results.format_id(number.value)
+        self.id, self._connected_ns = _results.format_id(number.value), time.time_ns()
         return self
 
     def _start_batch(

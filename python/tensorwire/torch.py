@@ -4,7 +4,6 @@ A tensor's key is the prefix plus its name. A `DTensor` counts as this rank's sh
 sides may be split in any two ways.
 """
 
-import threading
 import time
 import weakref
 
@@ -15,22 +14,26 @@ import tensorwire as tw
 from tensorwire import _args
 from tensorwire._weights import publisher, reader
 from tensorwire._weights.entries import Contents, State
+from tensorwire._weights.relays import Relays
 from tensorwire._weights.runs import Run
 
 __all__ = ["fetch_state_dict", "publish_state_dict", "withdraw_state_dict"]
 
-_Roles = tuple[publisher.Publisher, reader.Reader]
-_roles: weakref.WeakKeyDictionary[tw.Peer, dict[str, _Roles]] = weakref.WeakKeyDictionary()
-_roles_lock = threading.Lock()
+
+class _Roles:
+    """What one peer does with weights."""
+
+    def __init__(self) -> None:
+        self.publishers: dict[str, publisher.Publisher] = {}
+        self.readers: dict[str, reader.Reader] = {}
+        self.relays = Relays()
 
 
-def _roles_of(peer: tw.Peer, prefix: str) -> _Roles:
-    _args.text(prefix, "prefix")
-    with _roles_lock:
-        by_prefix = _roles.setdefault(peer, {})
-        if prefix not in by_prefix:
-            by_prefix[prefix] = publisher.Publisher(prefix), reader.Reader()
-        return by_prefix[prefix]
+_roles: weakref.WeakKeyDictionary[tw.Peer, _Roles] = weakref.WeakKeyDictionary()
+
+
+def _roles_of(peer: tw.Peer) -> _Roles:
+    return _roles.setdefault(peer, _Roles())
 
 
 def publish_state_dict(
@@ -76,7 +79,9 @@ def publish_state_dict(
         grace=grace,
         meta=_args.meta(meta),
     )
-    return _roles_of(peer, prefix)[0].publish(peer, Contents(state, prefix).entries(), terms)
+    entries = Contents(state, prefix).entries()
+    ours = _roles_of(peer).publishers.setdefault(prefix, publisher.Publisher(prefix))
+    return ours.publish(peer, entries, terms)
 
 
 def withdraw_state_dict(
@@ -88,8 +93,10 @@ def withdraw_state_dict(
     """
     keys = Contents(state, prefix).own_names.keys()
     peer.withdraw(keys, grace=grace)
-    for role in _roles_of(peer, prefix):
-        role.withdraw(peer, keys)
+    roles = _roles_of(peer)
+    roles.relays.withdraw(peer, keys)
+    if prefix in roles.publishers:
+        roles.publishers[prefix].withdraw(peer, keys)
 
 
 def fetch_state_dict(
@@ -118,12 +125,17 @@ def fetch_state_dict(
     """
     if version is not None and newer_than is not None:
         raise ValueError("pass version or newer_than, not both")
+    _args.text(prefix, "prefix")
+    roles = _roles_of(peer)
+    # Ending a relay would end the peer's own offer of that version too.
+    is_source = prefix in roles.publishers and roles.publishers[prefix].is_offering()
     terms = reader.Terms(
         version=version,
         newer_than=-1 if newer_than is None else _args.integer(newer_than, "newer_than", low=-1),
         deadline_ns=time.monotonic_ns() + _args.nanoseconds(wait, "wait"),
-        relay=bool(relay),
+        relay=bool(relay) and not is_source,
         strict=bool(strict),
         group=group,
     )
-    return reader.Sync(peer, _roles_of(peer, prefix)[1], terms).run(state, prefix)
+    ours = roles.readers.setdefault(prefix, reader.Reader())
+    return reader.Sync(peer, ours, roles.relays, terms).run(state, prefix)

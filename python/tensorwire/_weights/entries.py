@@ -46,6 +46,16 @@ def _wrapped_name(module: Any) -> str:
     return "module" if isinstance(module, _DATA_PARALLEL) else _COMPILED
 
 
+def _only_wraps(module: Any) -> bool:
+    """Whether it is a wrapper that adds nothing to the state, or to loading it."""
+    if _wrapped_name(module) not in module._modules or len(module._modules) > 1:
+        return False
+    hooks = [hooks for name, hooks in vars(module).items() if "state_dict" in name]
+    return type(module).__module__.startswith("torch.") and not any(
+        [module._parameters, module._buffers, *hooks]
+    )
+
+
 @dataclass
 class Entry:
     key: str
@@ -114,7 +124,7 @@ class Contents:
         self.state: Any = state
         self.parts: list[Part] = []
         if isinstance(state, torch.nn.Module):
-            while _wrapped_name(state) in state._modules:
+            while _only_wraps(state):
                 state = state._modules[_wrapped_name(state)]
             self.module, self.state = state, state.state_dict()
             self.parts = list(parts(state))
@@ -130,7 +140,9 @@ class Contents:
                 raise ValueError(f"{other!r} and {own_name!r} would both be the key {key!r}")
 
     def entries(self) -> dict[str, Entry]:
-        buffers = {self.prefix + p.path + name for p in self.parts for name in p.module._buffers}
+        buffers = {
+            self.prefix + p.path + name for p in self.parts for name, _ in p.module._buffers.items()
+        }
         # `state_dict()` leaves this mark. In a mapping made by hand, an object is a mistake.
         has_objects = self.module is not None or hasattr(self.state, "_metadata")
         found = {}

@@ -5,6 +5,7 @@ and no code of the module has a say in loading it. The others are staged, and ar
 anything changes. `load_state_dict` runs last, if the module needs it.
 """
 
+import inspect
 from collections.abc import MutableMapping
 from dataclasses import dataclass
 from typing import Any
@@ -188,8 +189,15 @@ class Landing:
         contents = self._target.contents
         # The entries that have landed are copied onto themselves, which PyTorch skips.
         contents.state.update(given)
+        load = contents.module.load_state_dict
         try:
-            result = contents.module.load_state_dict(contents.state, strict=False)
+            inspect.signature(load).bind(contents.state, strict=False)
+        except TypeError:
+            options = {}
+        else:
+            options = {"strict": False}
+        try:
+            result = load(contents.state, **options)
         except RuntimeError as cause:
             raise tw.Mismatch(
                 f"the module refuses version {self._offered.version}: {cause}"

@@ -3,15 +3,16 @@
 import logging
 import threading
 from collections import defaultdict
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import tensorwire as tw
 from tensorwire._errors import batch_error
 from tensorwire._weights.entries import Entry
+from tensorwire._weights.membership import Membership
 from tensorwire._weights.records import Manifest, key_of, withdraw_quietly
-from tensorwire._weights.runs import Membership, Run, Step
+from tensorwire._weights.runs import Run, Step
 from tensorwire._weights.snapshot import snapshot
 
 _log = logging.getLogger("tensorwire")
@@ -37,6 +38,8 @@ class _Publication:
     manifest_key: str
     memory: dict[str, Hashable]
     """The keys that are still on offer, each with the caller's memory, or None for a copy."""
+    is_contested: bool
+    """Its manifest then outlasts a withdrawal, so that no slower rank offers other statistics."""
 
 
 def _is_part(entry: Entry) -> bool:
@@ -125,7 +128,9 @@ class Publisher:
                 # Half a state dict serves nobody, and would stand in the way of another try.
                 withdraw_quietly(peer, [*entries, manifest_key], version)
                 raise
-            self._standing.append(_Publication(version, manifest_key, offers.memory))
+            self._standing.append(
+                _Publication(version, manifest_key, offers.memory, bool(offers.contested))
+            )
             self._keep_newest(peer, entries, terms)
         return tw.Receipt(0, [], dict.fromkeys(entries, version), {})
 
@@ -133,8 +138,12 @@ class Publisher:
         """Follows the peer's withdrawal of all versions of these keys."""
         with self._lock:
             for publication in self._standing:
-                self._forget(peer, publication, keys)
-            self._standing = [publication for publication in self._standing if publication.memory]
+                for key in keys:
+                    publication.memory.pop(key, None)
+            self._end_empty(peer, keep=len(self._standing))
+
+    def is_offering(self) -> bool:
+        return bool(self._standing)
 
     def _offer(self, peer: tw.Peer, offers: _Offers, manifest_key: str, terms: Terms) -> None:
         def start(batch: dict[str, object], replica: bool, meta: bytes) -> tw.Op[tw.Receipt]:
@@ -142,17 +151,22 @@ class Publisher:
                 batch, version=terms.version, replica=replica, meta=meta, partial=True
             )
 
+        def publishers(look: bool) -> Mapping[str, int]:
+            return self._membership.publishers(peer, terms.version, look=look)
+
+        earlier = publishers(look=False) if offers.contested else {}
+        contested = {key: view for key, view in offers.contested.items() if key not in earlier}
         ops = [start({manifest_key: offers.manifest.encoded}, True, b"")]
-        for batch in filter(None, (offers.contested, offers.sole, offers.replicas)):
+        for batch in filter(None, (contested, offers.sole, offers.replicas)):
             ops.append(start(batch, batch is offers.replicas, terms.meta))
         failures = {key: error for op in ops for key, error in op.result().failures.items()}
-        taken = [k for k in offers.contested if isinstance(failures.get(k), tw.AlreadyExists)]
-        if taken:
-            fellows = self._membership.fellows(peer, terms.version)
-            taken = [key for key in taken if key in fellows]
-            for key in taken:
-                del failures[key]
-                offers.memory[key] = None
+        taken = [key for key in offers.contested if key in earlier]
+        if raced := [key for key in contested if isinstance(failures.get(key), tw.AlreadyExists)]:
+            counts = publishers(look=True)
+            taken += [key for key in raced if counts[key] > 1]
+        for key in taken:
+            failures.pop(key, None)
+            offers.memory[key] = None
         if failures:
             raise batch_error(failures)
         if taken and terms.replica:
@@ -167,17 +181,22 @@ class Publisher:
             for key in shared:
                 newer[key] += 1
             self._withdraw(peer, publication, surplus, terms.grace)
-        self._standing = [publication for publication in self._standing if publication.memory]
+        self._end_empty(peer, terms.keep)
 
     def _withdraw(
         self, peer: tw.Peer, publication: _Publication, keys: list[str], grace: float | None
     ) -> None:
         if keys:
             peer.withdraw(keys, version=publication.version, grace=grace)
-            self._forget(peer, publication, keys)
-
-    def _forget(self, peer: tw.Peer, publication: _Publication, keys: Iterable[str]) -> None:
         for key in keys:
-            publication.memory.pop(key, None)
-        if not publication.memory:
-            peer.withdraw([publication.manifest_key], version=publication.version, grace=0.0)
+            del publication.memory[key]
+
+    def _end_empty(self, peer: tw.Peer, keep: int) -> None:
+        """Withdraws the manifests whose tensors have all gone."""
+        standing = []
+        for age, publication in enumerate(reversed(self._standing)):
+            if publication.memory or (publication.is_contested and age < keep):
+                standing.append(publication)
+            else:
+                peer.withdraw([publication.manifest_key], version=publication.version, grace=0.0)
+        self._standing = standing[::-1]

@@ -1,7 +1,8 @@
 """The loop of `fetch_state_dict`, and what a peer remembers from one call to the next."""
 
 import time
-from collections.abc import Callable, Collection, Hashable
+import weakref
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from tensorwire._errors import batch_error
 from tensorwire._weights.entries import Contents, State
 from tensorwire._weights.landing import Landing
 from tensorwire._weights.records import Manifest, Manifests
+from tensorwire._weights.relays import Relay, Relays
 from tensorwire._weights.survey import Lineage, Survey
 from tensorwire._weights.target import Target
 
@@ -37,10 +39,8 @@ class Terms:
     group: Any
 
 
-class _Relay(NamedTuple):
-    version: int
-    keys: list[str]
-    manifest_keys: list[str]
+# By a storage of each model that has been filled: the version that it holds, and its generations.
+_held: weakref.WeakKeyDictionary[Any, tuple[int, _Generations]] = weakref.WeakKeyDictionary()
 
 
 class Reader:
@@ -53,13 +53,15 @@ class Reader:
         self._version = -1
         # The last version of the generations before those.
         self._left_at: int | None = None
-        self._relays: dict[Hashable, _Relay] = {}
 
-    def counts_anew(self, lineage: Lineage, newer_than: int) -> bool:
+    def counts_anew(self, lineage: Lineage, newer_than: int, storage: Any) -> bool:
         """Whether `newer_than` is a version of a generation that has ended."""
         versions = lineage.versions()
         if versions is None:
             return False
+        held = None if storage is None else _held.get(storage)
+        if held and held[0] == newer_than and lineage.generations.items() - held[1].items():
+            return True
         is_ahead = newer_than > max(versions, default=-1)
         if self._generations is None:
             if is_ahead:
@@ -67,34 +69,15 @@ class Reader:
             self._generations = lineage.generations
         if lineage.generations.items() - self._generations.items():
             return True
-        # Another copy of the model on this peer has followed already.
+        # Another caller on this peer has followed already.
         return is_ahead and newer_than == self._left_at
 
-    def note(self, lineage: Lineage, version: int) -> None:
+    def note(self, lineage: Lineage, version: int, storage: Any) -> None:
+        if storage is not None:
+            _held[storage] = version, lineage.generations
         if self._generations is not None and self._generations != lineage.generations:
             self._left_at = self._version
         self._generations, self._version = lineage.generations, version
-
-    def end_relay(self, peer: tw.Peer, memory: Hashable) -> None:
-        """Before that memory changes."""
-        if relay := self._relays.pop(memory, None):
-            peer.withdraw(relay.keys, version=relay.version, grace=0.0)
-            others = [other for other in self._relays.values() if other.version == relay.version]
-            needed = {key for other in others for key in other.manifest_keys}
-            peer.withdraw(set(relay.manifest_keys) - needed, version=relay.version, grace=0.0)
-
-    def begin_relay(
-        self, peer: tw.Peer, memory: Hashable, version: int, keys: list[str], manifests: list[str]
-    ) -> None:
-        """Relays the manifests, by which a later run finds the tensors."""
-        self._relays[memory] = _Relay(version, keys, manifests)
-        peer.get(manifests, version=version, wait=0.0, relay=True)
-
-    def withdraw(self, peer: tw.Peer, keys: Collection[str]) -> None:
-        """Follows the peer's withdrawal of all versions of these keys."""
-        for memory, relay in list(self._relays.items()):
-            if all(key in keys for key in relay.keys):
-                self.end_relay(peer, memory)
 
 
 class _Look(NamedTuple):
@@ -116,8 +99,8 @@ class Sync:
     _landing: Landing
     _manifests: dict[str, Manifest]
 
-    def __init__(self, peer: tw.Peer, reader: Reader, terms: Terms) -> None:
-        self._peer, self._reader, self._terms = peer, reader, terms
+    def __init__(self, peer: tw.Peer, reader: Reader, relays: Relays, terms: Terms) -> None:
+        self._peer, self._reader, self._relays, self._terms = peer, reader, relays, terms
         self._receipts: list[tw.Receipt] = []
         self._known: set[str] = set()
 
@@ -136,7 +119,7 @@ class Sync:
                     lost = error
                 else:
                     self._on_all_ranks(self._load)
-                    self._reader.note(self._lineage, chosen)
+                    self._reader.note(self._lineage, chosen, self._target.storage())
                     return _sum(self._receipts)
             if any(look.is_last for look in looks):
                 break
@@ -180,7 +163,7 @@ class Sync:
         versions = self._survey.complete() - lineage.doubtful()
         if terms.version is None and (published := lineage.versions()) is not None:
             versions &= published
-        counts_anew = self._reader.counts_anew(lineage, terms.newer_than)
+        counts_anew = self._reader.counts_anew(lineage, terms.newer_than, self._target.storage())
         return _Look(versions, lineage.generations, counts_anew, is_last, len(self._target.weights))
 
     def _stage(self, version: int) -> bool:
@@ -214,16 +197,15 @@ class Sync:
 
     def _fill(self, version: int) -> None:
         landing, peer = self._landing, self._peer
-        memory = self._target.memory_id()
-        self._reader.end_relay(peer, memory)
+        self._relays.end_in(peer, self._target.memory)
         relay = self._terms.relay and bool(landing.relayable)
         if relay:
-            keys = list(landing.relayable)
-            self._reader.begin_relay(peer, memory, version, keys, list(self._manifests))
+            keys, manifests = list(landing.relayable), list(self._manifests)
+            self._relays.begin(peer, Relay(version, keys, manifests, self._target.memory()))
         self._fetch(landing.relayable, version, relay=relay)
         self._fetch(landing.in_place, version, relay=False)
         if not self._lineage.still_holds(self._trace(), version):
-            self._reader.end_relay(peer, memory)
+            self._relays.end_in(peer, self._target.memory)
             raise tw.Withdrawn(f"the run of version {version} has ended")
 
     def _fetch(self, batch: dict[str, object], version: int, relay: bool) -> None:

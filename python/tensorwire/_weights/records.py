@@ -37,13 +37,15 @@ class Head:
     """A digest of the run's name."""
     is_of_one_peer: bool
     started: int
-    """The run's first generation, which tells it from an earlier run of the same name."""
+    """The run's first generation, a time in microseconds. It tells two runs of one name apart."""
+    origin: int
+    """The version with which the run began."""
     steps_back: int
     """How often the run has stepped back."""
     first: int
     """The version with which the generation began."""
     superseded: int
-    """The newest version of the one before it, or -1."""
+    """The highest version of those before it, or -1."""
     ended_runs: list[str]
 
     def encode(self) -> bytes:

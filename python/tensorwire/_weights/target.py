@@ -19,7 +19,7 @@ def _is_foreign(function: Any) -> bool:
 
 def _has_loader(module: Any) -> bool:
     hooks = module._load_state_dict_pre_hooks.values()
-    return _is_foreign(type(module)._load_from_state_dict) or any(map(_is_foreign, hooks))
+    return _is_foreign(module._load_from_state_dict) or any(map(_is_foreign, hooks))
 
 
 def span(tensor: Any) -> tuple[int, int]:
@@ -60,7 +60,7 @@ class Target:
         if not self.entries:
             raise ValueError("the state dict is empty")
         self.loaders = [part for part in contents.parts if _has_loader(part.module)]
-        if contents.module is not None and _is_foreign(type(contents.module).load_state_dict):
+        if contents.module is not None and _is_foreign(contents.module.load_state_dict):
             self.loaders.append(contents.parts[0])
         hooked = [
             part
@@ -97,8 +97,10 @@ class Target:
 
     def _home(self, entry: Entry) -> tuple[Any, Hashable]:
         """The tensor in which an entry ends up, if that is known, and what tied entries share."""
+        if entry.memory is None or (entry.is_extra_state and entry.key not in self.own_memory):
+            return None, entry.key
         if not entry.is_tensor:
-            return None, entry.key if entry.memory is None else entry.identity
+            return None, entry.identity
         # A copy that `state_dict()` has made is loaded into the tensor of its name.
         named = None if entry.key in self.own_memory else self._registered.get(entry.key)
         if named is not None and _storage(named):
@@ -114,10 +116,17 @@ class Target:
         around = [p for p in self.loaders if key.startswith(self.contents.prefix + p.path)]
         return max(around, key=lambda part: len(part.path))
 
-    def memory_id(self) -> Hashable:
-        """Tells this copy of the model from another on the same peer."""
+    def storage(self) -> Any:
+        """One that stands for this copy of the model, and lives as long; None if it has none."""
         tensors = (e for e in self.entries.values() if e.is_tensor and e.memory.numel())
-        return next((entry.identity for entry in tensors if entry.key in self.own_memory), None)
+        own = (entry.memory for entry in tensors if entry.key in self.own_memory)
+        return next((memory.untyped_storage() for memory in own), None)
+
+    def memory(self) -> set[Hashable]:
+        """Names all that loading may write."""
+        entries = (entry for entry in self.entries.values() if entry.memory is not None)
+        named = {_storage(e.memory) if e.is_tensor else e.identity for e in entries}
+        return named | self._storages
 
     def may_change_afterwards(self, weight: Weight) -> bool:
         return bool(self._hooked) and any(key.startswith(self._hooked) for key in weight.keys)

@@ -136,6 +136,11 @@ PAIRS = {
     "sparse": (lambda: holding(s=torch.rand(3).to_sparse()),) * 2,
     "quantized": (quantized, quantized),
     "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(3, 3)),) * 2,
+    "scripted": (lambda: torch.jit.script(nn.BatchNorm1d(3)),) * 2,
+    "shared placeholder": (
+        lambda: nn.Sequential(WithExtra(torch.rand(2)), WithExtra(torch.rand(2))),
+        lambda: nn.Sequential(*map(WithExtra, [torch.zeros(2)] * 2)),
+    ),
     "views": (with_views, with_views),
 }
 
@@ -158,6 +163,25 @@ def test_the_module_ends_as_load_state_dict_leaves_it(node, owner, reader, kind,
         assert fetch_state_dict(reader, replica, strict=True, relay=relay).version == 1
         assert dump(replica) == dump(control)
         assert [parameter.data_ptr() for parameter in held] == addresses
+
+
+def test_loaders_on_the_instance_and_on_wrappers_have_their_say(owner, reader):
+    trainer, patched, wrapped = nn.Linear(2, 2), nn.Linear(2, 2), compiled(nn.Linear(2, 2))
+    publish_state_dict(owner, trainer)
+    load = patched.load_state_dict
+    patched.load_state_dict = lambda state: load({name: 2 * t for name, t in state.items()})
+    wrapped.register_load_state_dict_post_hook(double)
+    for replica in (patched, wrapped):
+        fetch_state_dict(reader, replica)
+        assert torch.equal(replica.weight, 2 * trainer.weight)
+
+
+def test_a_wrappers_own_parameter_moves_too(owner, reader):
+    trainer, replica = (nn.DataParallel(nn.Linear(2, 2)) for _ in range(2))
+    trainer.scale, replica.scale = nn.Parameter(torch.ones(1)), nn.Parameter(torch.zeros(1))
+    publish_state_dict(owner, trainer)
+    fetch_state_dict(reader, replica, strict=True)
+    assert dump(replica) == dump(trainer)
 
 
 def test_a_copy_that_nothing_loads_is_an_error(owner, reader):

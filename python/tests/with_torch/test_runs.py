@@ -142,6 +142,74 @@ def test_a_rank_that_lags_behind_a_step_back_spoils_nothing(reader, connect):
     assert reader.stat(["w"], version=6) == [None]
 
 
+@pytest.mark.parametrize("versions", [(5, 6, 3), (0, 0, 0), (5, 6, 3, 2)])
+def test_a_rank_that_starts_after_a_step_back_catches_up(reader, connect, versions):
+    ranks, out = [connect(), connect()], {"w": torch.zeros(4)}
+    for rank, peer in enumerate(ranks):
+        for count, version in enumerate(versions):
+            publish_state_dict(peer, half(count, rank), version=version, run="r")
+    assert read(reader, out) == (version, {count})
+    for rank, peer in enumerate(ranks):
+        publish_state_dict(peer, half(9, rank), version=version, run="r")
+    assert read(reader, out) == (version, {9})
+
+
+def test_a_rank_that_is_far_behind_is_no_restart(reader, connect):
+    for rank, peer in enumerate([connect(), connect()]):
+        for version in range(5):
+            publish_state_dict(peer, half(version, rank), version=version, run="r")
+    assert read(reader, {"w": torch.zeros(4)}) == (4, {4})
+
+
+def test_a_restart_from_the_first_step_ends_a_rank_that_hangs(reader, connect):
+    old, out = [connect(), connect()], {"w": torch.zeros(4)}
+    for version in range(4):
+        for rank, peer in enumerate(old):
+            publish_state_dict(peer, half(100, rank), version=version, run="r")
+    old[0].close()
+    new = [connect(), connect()]
+    for version in range(4):
+        for rank, peer in enumerate(new):
+            publish_state_dict(peer, half(version, rank), version=version, run="r")
+        assert read(reader, out) == (version, {version})
+
+
+def test_each_copy_of_a_model_follows_through_any_peer(connect):
+    old, peer, copies = connect(), connect(), [weights(0), weights(0)]
+    publish_state_dict(old, weights(1), version=6)
+    assert [read(peer, held) for held in copies] == [(6, {1})] * 2
+    old.close()
+    publish_state_dict(connect(), weights(2), version=6)
+    assert read(peer, copies[0], newer_than=6, wait=0) == (6, {2})
+    assert read(connect(), copies[1], newer_than=6, wait=0) == (6, {2})
+
+
+def test_a_relay_ends_when_its_memory_takes_another_model(owner, reader, connect):
+    for prefix, value in (("a/", 1), ("b/", 2)):
+        publish_state_dict(owner, weights(value), prefix=prefix)
+    relay, held = connect(), weights(0)
+    read(relay, held, prefix="a/", relay=True)
+    read(relay, held, prefix="b/")
+    assert [read(reader, prefix="a/") for _ in range(6)] == [(0, {1})] * 6
+
+
+def test_relays_of_dropped_copies_do_not_pile_up(owner, reader):
+    for version in range(6):
+        publish_state_dict(owner, weights(version), version=version, keep=1)
+        read(reader, relay=True)
+    assert reader.stat(["a"])[0].versions == (4, 5)
+    assert reader.stats().offers == 2 * (len(weights(0)) + 1)
+
+
+def test_a_slow_rank_gives_a_withdrawn_version_no_other_statistics(connect):
+    ranks, states = [connect(), connect()], [{"running_mean": torch.ones(1) * r} for r in (1, 2)]
+    options = {"run": "r", "replica": True, "copy": False}
+    publish_state_dict(ranks[0], states[0], **options)
+    withdraw_state_dict(ranks[0], states[0])
+    publish_state_dict(ranks[1], states[1], **options)
+    assert ranks[0].list() == []
+
+
 def test_a_run_that_begins_in_mid_fetch_is_not_mixed_in(owner, reader, connect, monkeypatch):
     publish_state_dict(owner, weights(1), version=1)
     fetch, successors = tw.Peer.fetch, [connect()]

@@ -76,7 +76,7 @@ def test_snapshots_outlive_changes_and_only_the_newest_are_kept(owner, reader):
         for name, tensor in weights(step).items():
             live[name].copy_(tensor)
         publish_state_dict(owner, live, version=step, keep=3)
-    assert reader.stat(["a"])[0].versions == (3, 4, 5)
+    assert owner.stat(["a"])[0].versions == (3, 4, 5)
     fetch_state_dict(reader, out, version=3)
     assert equal(out, weights(3))
 
@@ -130,17 +130,17 @@ def test_a_new_version_ends_an_older_one_in_the_same_memory(owner, reader):
     live = weights(1) | {"empty": torch.zeros(0)}
     publish_state_dict(owner, live, version=1, copy=False)
     publish_state_dict(owner, live, version=2, copy=False)
-    assert reader.stat(["a"])[0].versions == (2,)
+    assert owner.stat(["a"])[0].versions == (2,)
     withdraw_state_dict(owner, live)
-    assert reader.list() == []
-    assert [stat.key for stat in reader.list(".tensorwire/")] == [".tensorwire/runs/|head"]
+    assert owner.list() == []
+    assert [stat.key for stat in owner.list(".tensorwire/")] == [".tensorwire/runs/|head"]
 
 
 def test_a_failed_publish_leaves_nothing_of_its_own(owner, reader):
     reader.publish({"b": b"taken"})
     with pytest.raises(tw.AlreadyExists):
         publish_state_dict(owner, weights(1))
-    assert [stat.key for stat in reader.list()] == ["b"]
+    assert [stat.key for stat in owner.list()] == ["b"]
 
 
 @pytest.mark.parametrize("successor", [True, False])
