@@ -3,14 +3,22 @@
 use serde_json::json;
 use tensorwire::Stat;
 
-use crate::{checkpoint::manifest, connection::Connection, failure::Result, terminal, units};
+use crate::{
+    checkpoint::{
+        manifest::{self, RESERVED_PREFIX},
+        prefix::{self, Fit},
+    },
+    connection::Connection,
+    failure::Result,
+    terminal, units,
+};
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// List only keys that begin with this
+    /// List only the keys under this, or if there are none, those that begin with it
     #[arg(default_value = "", hide_default_value = true)]
     prefix: String,
-    /// Include the checkpoint manifests under .tensorwire/
+    /// Include the manifests and other bookkeeping under .tensorwire/
     #[arg(short, long)]
     all: bool,
     /// Print one JSON array
@@ -21,10 +29,20 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let mut listing = args.connection.connect()?.list(&args.prefix)?;
-    if !args.all && !manifest::is_reserved(&args.prefix) {
-        listing.retain(|stat| !manifest::is_reserved(&stat.key));
+    let (peer, prefix) = (args.connection.connect()?, &args.prefix);
+    let mut listing = peer.list(prefix)?;
+    if args.all && !manifest::is_reserved(prefix) && RESERVED_PREFIX.starts_with(prefix) {
+        listing.extend(peer.list(RESERVED_PREFIX)?);
+        listing.sort_by(|a, b| a.key.cmp(&b.key));
     }
+    let judged = prefix::judge(prefix, listing);
+    let is_named = judged.iter().any(|(fit, _)| *fit == Fit::Whole);
+    let (others, shown): (Vec<_>, Vec<_>) =
+        judged.into_iter().partition(|(fit, _)| is_named && *fit == Fit::Other);
+    if let Some(note) = prefix::passed_over(prefix, &others) {
+        terminal::remark("note", note);
+    }
+    let listing: Vec<_> = shown.into_iter().map(|(_, stat)| stat).collect();
     if args.json {
         return terminal::print_json(&listing.iter().map(to_json).collect());
     }

@@ -1,17 +1,14 @@
-//! `tensorwire put`: copies each tensor of a checkpoint into the node's store, then its manifest.
+//! `tensorwire put`: copies a checkpoint into the node's store.
 //!
-//! Every key carries the mark of this run, and `fetch` takes only tensors whose mark is their
-//! manifest's. So however a put ends, its keys and those of another run never pass for one checkpoint.
+//! Its values stay pending until the last is there, and then take their keys in one step, which also deletes
+//! what only the old checkpoint had. However a put ends before that, the leader drops them with its lease.
 
-use std::{iter, slice, time::Duration};
+use std::{iter, time::Duration};
 
-use tensorwire::{
-    ErrorKind, IfExists, Peer, PutOptions, Stat, View,
-    limits::{BATCH_KEYS_MAX, COPIES_MAX},
-};
+use tensorwire::{ErrorKind, IfExists, PutOptions, Stat, View, limits::COPIES_MAX};
 
 use crate::{
-    checkpoint::manifest::Mark,
+    checkpoint::manifest::{self, Mark},
     failure::{Exit, Failure, Result},
     fetch,
     placement::Placement,
@@ -24,6 +21,7 @@ const BATCH_BYTES: u64 = 64 << 20;
 const BATCH_KEYS: usize = 8192;
 /// How often a running batch looks for signals and changed files.
 const WATCH_INTERVAL: Duration = Duration::from_millis(50);
+const BOTH_MUST_FIT: &str = "the old checkpoint stays until the new one is whole, so make room or delete the old one first with `rm --prefix`";
 
 #[derive(clap::Args)]
 #[group(skip)]
@@ -49,61 +47,58 @@ pub struct Args {
     input: publish::Args,
 }
 
-/// Why a put ended early.
-enum Stop {
-    Failed(Failure),
-    Signalled(i32),
-}
-
-impl From<Failure> for Stop {
-    fn from(failure: Failure) -> Self {
-        Stop::Failed(failure)
-    }
-}
-
 pub fn run(args: &Args) -> Result<()> {
-    let input = Input::open(&args.input)?;
+    let input = Input::open(&args.input, !args.evictable && args.ttl.is_none())?;
     let (peer, publish::Args { prefix, version, .. }) = (&input.peer, &args.input);
     let place = format!("under {prefix:?}, version {version}");
-    match args.if_exists {
-        IfExists::Replace => {}
-        IfExists::Keep if fetch::is_whole(peer, prefix, *version)? => {
-            return terminal::print([format!("kept the checkpoint {place}")]);
-        }
-        rule => {
-            // `keep` writes over what is left of a checkpoint, but never over a program's keys.
-            let is_obstacle = |stat: &Stat| rule != IfExists::Keep || !is_of_checkpoint(stat, prefix);
-            if let Some(stat) = stat_own(&input, *version)?.into_iter().find(is_obstacle) {
-                return Err(in_use(args, format_args!("key {:?} exists", stat.key)));
-            }
-        }
+    let is_kept =
+        || Ok::<_, Failure>(args.if_exists == IfExists::Keep && fetch::is_whole(peer, prefix, *version)?);
+    let report_kept = || terminal::print([format!("kept the checkpoint {place}")]);
+    if is_kept()? {
+        return report_kept();
     }
-    check_capacity(&input, &args.placement, args.copies)?;
-    let earlier: Vec<_> = peer.list(prefix)?.into_iter().map(|stat| stat.key).collect();
+    let replaces = check_replacement(&input, args)?;
+    check_capacity(&input, args)?;
 
-    let Err(stop) = store(&input, args) else {
-        // Tensors that only the replaced checkpoint had.
-        let is_left_over = |stat: &Stat| is_of_checkpoint(stat, prefix) && !input.has_marked(stat);
-        let stats = fetch::stat_all(peer, &earlier, *version)?.into_iter().flatten();
-        delete(peer, stats.filter(is_left_over), *version)?;
-        return terminal::print([format!("stored {} {place}", input.summary())]);
-    };
-    if !matches!(&stop, Stop::Failed(failure) if failure.exit == Exit::NoNode)
-        && let Err(failure) = take_back(&input, *version)
-    {
-        terminal::remark("warning", format!("some keys may be left {place}: {failure}"));
+    if let Some(signal) = store_pending(&input, args)? {
+        drop(input);
+        return signal_hook::low_level::emulate_default_handler(signal)
+            .map_err(|error| Failure::io("end by the signal", error));
     }
-    drop(input);
-    match stop {
-        Stop::Failed(failure) => Err(failure),
-        Stop::Signalled(signal) => signal_hook::low_level::emulate_default_handler(signal)
-            .map_err(|error| Failure::io("end by the signal", error)),
+    let (keys, ours) = (keys(&input), Mark::meta_start(prefix));
+    match peer.commit_pending(&keys, *version, replaces, &[prefix.clone(), manifest::parts_prefix(prefix)], &ours) {
+        Ok(()) => terminal::print([format!("stored {} {place}", input.summary())]),
+        Err(error) => Err(match error.kind() {
+            // Another put has come first.
+            ErrorKind::AlreadyExists if is_kept()? => return report_kept(),
+            ErrorKind::AlreadyExists => in_use(args, error),
+            ErrorKind::NotFound => Exit::Other.because(format!(
+                "the checkpoint lost keys before it was whole, by eviction, expiry or a broken connection ({error})"
+            )),
+            _ => error.into(),
+        }),
     }
 }
 
-/// Whether the key belongs to a checkpoint at exactly `prefix`, given that it lies under it.
-fn is_of_checkpoint(stat: &Stat, prefix: &str) -> bool {
-    Mark::from_meta(&stat.meta).is_some_and(|mark| mark.prefix_bytes == prefix.len())
+fn keys(input: &Input) -> Vec<&str> {
+    input.offers.iter().map(|(key, _)| key.as_str()).collect()
+}
+
+/// Whether the put is to replace keys. Fails if there are some that it may not.
+fn check_replacement(input: &Input, args: &Args) -> Result<bool> {
+    if args.if_exists == IfExists::Replace {
+        return Ok(true);
+    }
+    let publish::Args { prefix, version, .. } = &args.input;
+    let existing =
+        Vec::from_iter(fetch::stat_all(&input.peer, &keys(input), *version)?.into_iter().flatten());
+    // `keep` writes over what is left of a checkpoint, but never over a program's keys.
+    let is_remnant =
+        |stat: &Stat| args.if_exists == IfExists::Keep && stat.meta.starts_with(&Mark::meta_start(prefix));
+    match existing.iter().find(|stat| !is_remnant(stat)) {
+        Some(stat) => Err(in_use(args, format_args!("key {:?} exists", stat.key))),
+        None => Ok(!existing.is_empty()),
+    }
 }
 
 fn in_use(args: &Args, cause: impl std::fmt::Display) -> Failure {
@@ -114,98 +109,87 @@ fn in_use(args: &Args, cause: impl std::fmt::Display) -> Failure {
     ))
 }
 
-/// Refuses what can never fit, before anything is replaced or evicted for it.
-fn check_capacity(input: &Input, placement: &Placement, copies: u32) -> Result<()> {
+/// Refuses what can never fit, before anything is evicted for it.
+fn check_capacity(input: &Input, args: &Args) -> Result<()> {
+    let Args { placement, copies, .. } = args;
     let (mut nodes, require) = (input.peer.nodes()?, placement.require());
+    let has_one_store = nodes.iter().filter(|node| node.store_bytes > 0).count() == 1;
     nodes.retain(|node| require.matches(&node.labels));
     // One that matches may join within the wait.
-    if nodes.len() < copies as usize {
+    if nodes.len() < *copies as usize {
         return Ok(());
     }
-    let sizes = || input.tensors.iter().chain([&input.manifest]).map(|(_, view)| view.len_bytes());
-    let (total, largest) = (sizes().sum::<u64>().saturating_mul(copies.into()), sizes().max().unwrap_or(0));
+    let sizes = || input.offers.iter().map(|(_, view)| view.len_bytes());
+    let (total, largest) =
+        (sizes().sum::<u64>().saturating_mul((*copies).into()), sizes().max().unwrap_or(0));
     let memory = nodes.iter().map(|node| node.store_bytes).max().unwrap_or(0);
     let rooms = nodes.iter().map(|node| node.store_bytes.saturating_add(node.spill_bytes));
     // Each batch is placed on its own.
-    let spreads = copies > 1 || !(require.is_empty() && placement.prefer().is_empty());
+    let spreads = *copies > 1 || !(require.is_empty() && placement.prefer().is_empty());
     let room = rooms.fold(0, if spreads { u64::saturating_add } else { u64::max });
-    let (what, needed, held) =
-        if total > room { ("the checkpoint", total, room) } else { ("its largest key", largest, memory) };
-    if needed <= held {
+    // The directory does not say in which of several stores a key lies.
+    let both = total.saturating_add(if has_one_store { lasting_bytes(input, args)? } else { 0 });
+    let larger = "start the node with a larger --store";
+    let demands = [
+        ("the checkpoint takes", total, room, larger),
+        ("its largest key takes", largest, memory, larger),
+        ("both checkpoints take", both, room, BOTH_MUST_FIT),
+    ];
+    let Some((what, needed, held, remedy)) = demands.into_iter().find(|(_, needed, held, _)| needed > held)
+    else {
         return Ok(());
-    }
-    Err(Exit::Other.because(format!(
-        "the store is too small: {what} takes {}, and it holds {}; start the node with a larger --store",
-        units::size(needed),
-        units::size(held)
-    )))
+    };
+    let (needed, held) = (units::size(needed), units::size(held));
+    Err(Exit::Other
+        .because(format!("the store is too small: {what} {needed}, and it holds {held}; {remedy}")))
 }
 
-fn store(input: &Input, args: &Args) -> std::result::Result<(), Stop> {
-    let version = args.input.version;
-    let rule = if args.if_exists == IfExists::Keep { IfExists::Replace } else { args.if_exists };
-    let mut options = PutOptions::default().version(version).meta(input.mark.to_meta());
-    (options.if_exists, options.evictable, options.ttl, options.wait) =
-        (rule, args.evictable, args.ttl, args.wait);
+/// The room that the checkpoint to be replaced takes, unless it can expire or be evicted.
+fn lasting_bytes(input: &Input, args: &Args) -> Result<u64> {
+    let stats = fetch::stat_all(&input.peer, &keys(input), args.input.version)?.into_iter().flatten();
+    let is_lasting =
+        |stat: &Stat| stat.stored && Mark::from_meta(&stat.meta).is_some_and(|mark| mark.is_lasting);
+    Ok(stats.filter(is_lasting).map(|stat| stat.len_bytes).fold(0, u64::saturating_add))
+}
+
+/// Returns the signal, if one asks the command to end.
+fn store_pending(input: &Input, args: &Args) -> Result<Option<i32>> {
+    let mut options = PutOptions::default().version(args.input.version).meta(input.mark.to_meta());
+    (options.evictable, options.ttl, options.wait) = (args.evictable, args.ttl, args.wait);
     let options =
         options.require(args.placement.require()).prefer(args.placement.prefer()).copies(args.copies);
-    let failed = |error: tensorwire::Error| match error.kind() {
-        ErrorKind::AlreadyExists | ErrorKind::Mismatch => in_use(args, error),
-        _ => error.into(),
-    };
 
-    let progress = terminal::progress(input.len_bytes());
-    for batch in batches(&input.tensors).chain([slice::from_ref(&input.manifest)]) {
-        // Before the manifest, this vouches for every byte that was copied.
-        if let Some(signal) = input.watch(Duration::ZERO)? {
-            return Err(Stop::Signalled(signal));
-        }
-        let op = input.peer.put_async(batch.iter().cloned(), &options).map_err(failed)?;
-        while !op.wait(WATCH_INTERVAL) {
+    let progress = terminal::progress(input.offers.iter().map(|(_, view)| view.len_bytes()).sum());
+    for batch in batches(&input.offers) {
+        let op = input.peer.put_pending(batch.iter().cloned(), &options)?;
+        loop {
+            let is_done = op.wait(WATCH_INTERVAL);
+            // After the last batch, this vouches for every byte that was copied.
             if let Some(signal) = input.watch(Duration::ZERO)? {
-                return Err(Stop::Signalled(signal));
+                return Ok(Some(signal));
+            }
+            if is_done {
+                break;
             }
         }
-        progress.inc(op.result().map_err(failed)?.bytes);
+        match op.result() {
+            Ok(receipt) => progress.inc(receipt.bytes),
+            Err(error) if error.kind() == ErrorKind::OutOfMemory && lasting_bytes(input, args)? > 0 => {
+                return Err(Exit::Other.because(format!("{error}; {BOTH_MUST_FIT}")));
+            }
+            Err(error) => return Err(error.into()),
+        }
     }
-    match input.tensors.len() + 1
-        - stat_own(input, version)?.iter().filter(|stat| input.has_marked(stat)).count()
-    {
-        0 => Ok(()),
-        lost => Err(Stop::Failed(Exit::Other.because(format!(
-            "the checkpoint lost {} before it was whole, by eviction, expiry or another writer",
-            units::count(lost, "key")
-        )))),
-    }
+    Ok(None)
 }
 
-fn batches(mut tensors: &[(String, View)]) -> impl Iterator<Item = &[(String, View)]> {
+fn batches(mut offers: &[(String, View)]) -> impl Iterator<Item = &[(String, View)]> {
     iter::from_fn(move || {
         let mut len_bytes = 0;
-        let fitting = tensors.iter().take(BATCH_KEYS).take_while(|(_, view)| {
+        let fitting = offers.iter().take(BATCH_KEYS).take_while(|(_, view)| {
             len_bytes += view.len_bytes();
             len_bytes <= BATCH_BYTES
         });
-        tensors.split_off(..fitting.count().max(1))
+        offers.split_off(..fitting.count().max(1))
     })
-}
-
-/// What exists under the keys that this put writes, the manifest first.
-fn stat_own(input: &Input, version: u64) -> Result<Vec<Stat>> {
-    let keys: Vec<_> = iter::once(&input.manifest).chain(&input.tensors).map(|(key, _)| key).collect();
-    Ok(fetch::stat_all(&input.peer, &keys, version)?.into_iter().flatten().collect())
-}
-
-/// Deletes what this put has stored.
-fn take_back(input: &Input, version: u64) -> Result<()> {
-    let stats = stat_own(input, version)?.into_iter();
-    delete(&input.peer, stats.filter(|stat| input.has_marked(stat)), version)
-}
-
-fn delete(peer: &Peer, stats: impl Iterator<Item = Stat>, version: u64) -> Result<()> {
-    let keys: Vec<_> = stats.map(|stat| stat.key).collect();
-    for batch in keys.chunks(BATCH_KEYS_MAX) {
-        peer.delete(batch, Some(version))?;
-    }
-    Ok(())
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::header;
-use super::manifest::{Manifest, ManifestFile, Mark, is_contained};
+use super::manifest::{Body, Manifest, ManifestFile, Mark, is_contained};
 
 const JSON: &str = r#"{"__metadata__":{"format":"pt"},"a":{"dtype":"F32","shape":[2,3],"data_offsets":[0,24]},
 "b":{"dtype":"F4","shape":[2,2],"data_offsets":[24,26]},"c":{"dtype":"BF16","shape":[0,7],"data_offsets":[26,26]}}"#;
@@ -47,11 +47,11 @@ fn check(rng: &mut fastrand::Rng) {
         assert_eq!((again.data_bytes, again.tensors.len()), (parsed.data_bytes, parsed.tensors.len()));
     }
 
-    let mark = Mark { publisher: 0x10, prefix_bytes: 2 };
+    let mark = Mark { publisher: 0x10, prefix_bytes: 2, is_lasting: true };
     if let Some(read) = Mark::from_meta(&damage(rng, &mark.to_meta())) {
         assert_eq!(Mark::from_meta(&read.to_meta()), Some(read));
     }
-    let files = vec![ManifestFile { path: "0/1/2.json".into(), is_safetensors: false, head: b"{}".into() }];
+    let files = vec![ManifestFile { path: "0/1/2.json".into(), head: b"{}".into(), body: Body::parts(9) }];
     let sound = Manifest { mark, is_folder: true, files }.encode().unwrap();
     if let Ok(manifest) = Manifest::decode(&damage(rng, &sound)) {
         assert!(manifest.files.iter().all(|file| is_contained(&file.path)));

@@ -5,3 +5,5 @@ pub mod dtype;
 mod fuzz;
 pub mod header;
 pub mod manifest;
+pub mod naming;
+pub mod prefix;

@@ -2,12 +2,16 @@
 
 use std::{
     borrow::Cow,
+    fs,
     path::{Path, PathBuf},
 };
 
 use super::select::{self, Selection, Wanted};
 use crate::{
-    checkpoint::header::{self, Metadata},
+    checkpoint::{
+        header::{self, Metadata},
+        naming::WeightsName,
+    },
     failure::{Exit, Result},
     terminal,
 };
@@ -48,6 +52,7 @@ impl<'a> Layout<'a> {
         });
         let files: Vec<_> = files.collect();
         Ok(if !selection.is_folder && output.is_dir() {
+            check_not_overridden(output, files[0].path)?;
             Layout { target: output.join(files[0].path), is_folder: false, files }
         } else {
             Layout { target: output.into(), is_folder: selection.is_folder || names_folder, files }
@@ -55,11 +60,31 @@ impl<'a> Layout<'a> {
     }
 }
 
+/// Refuses to put a file beside the index of an older model, if loaders would take that instead.
+fn check_not_overridden(folder: &Path, file: &str) -> Result<()> {
+    let Some(name) = WeightsName::parse(file).filter(|name| name.index_wins() && name.shards.is_none())
+    else {
+        return Ok(());
+    };
+    let mut others = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let is_index = |other: WeightsName| other.is_index && other.is_safetensors && other.matches(&name);
+    match others.find(|other| WeightsName::parse(&other.to_string_lossy()).is_some_and(is_index)) {
+        None => Ok(()),
+        Some(index) => Err(Exit::Other.because(format!(
+            "cannot write {file}: {} would be loaded in its place; delete that, or name a new folder",
+            folder.join(index).display()
+        ))),
+    }
+}
+
 /// One file with all the tensors of a folder.
 fn merge(selection: &Selection) -> Result<PlannedFile<'_>> {
     const PATH: &str = "model.safetensors";
-    let shards: Vec<_> = selection.files.iter().filter(|file| !file.tensors.is_empty()).collect();
-    if let [only] = shards[..] {
+    let shards: Vec<_> =
+        selection.files.iter().filter(|file| file.tensors.iter().any(|tensor| !tensor.is_part)).collect();
+    if let [only] = shards[..]
+        && !only.path.contains('/')
+    {
         let (head, tensors) = (Cow::from(&only.head), Cow::from(&only.tensors));
         return Ok(PlannedFile { path: PATH, head, tensors });
     }

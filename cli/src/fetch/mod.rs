@@ -6,6 +6,7 @@
 mod layout;
 mod output;
 mod select;
+mod staging;
 mod transfer;
 
 use std::{
@@ -16,7 +17,12 @@ use std::{
 use serde_json::json;
 
 pub use self::select::{is_whole, stat_all};
-use self::{layout::Layout, output::Output, select::Selection, transfer::Transfer};
+use self::{
+    layout::{Layout, PlannedFile},
+    output::Output,
+    select::Selection,
+    transfer::Transfer,
+};
 use crate::{
     connection::Connection,
     failure::{Exit, Result},
@@ -28,7 +34,7 @@ const ATTEMPTS_MAX: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// What the keys begin with; the rest of each key is its tensor's name
+    /// The checkpoint, or what the keys lie under; the rest of each key is its tensor's name
     prefix: String,
     /// The file or folder to write; it appears whole or not at all
     #[arg(short, long, value_name = "PATH")]
@@ -65,18 +71,28 @@ pub fn run(args: &Args) -> Result<()> {
         let mut files = files.collect::<Result<Vec<_>>>()?;
 
         let started = Instant::now();
-        let progress = terminal::progress(selection.len_bytes());
-        for (planned, file) in layout.files.iter().zip(&mut files) {
+        let progress =
+            terminal::progress(layout.files.iter().map(PlannedFile::len_bytes).fold(0, u64::saturating_add));
+        let copied = layout.files.iter().zip(&mut files).try_for_each(|(planned, file)| {
             file.write(&planned.head)?;
-            transfer.run(&planned.tensors, |bytes| {
-                progress.inc(bytes.len() as u64);
-                file.write(bytes)
-            })?;
-        }
+            progress.inc(planned.head.len() as u64);
+            transfer.run(&planned.tensors, file, &progress)
+        });
         let elapsed = started.elapsed();
         drop(progress);
 
-        if selection.still_stands(&peer, &args.prefix)? {
+        let stands = match copied {
+            Ok(()) => selection.still_stands(&peer, &args.prefix)?,
+            // A checkpoint that is put again may have other keys or shapes.
+            Err(lost)
+                if lost.exit == Exit::SourceLost
+                    && selection.still_stands(&peer, &args.prefix).is_ok_and(|stands| !stands) =>
+            {
+                false
+            }
+            Err(failure) => return Err(failure),
+        };
+        if stands {
             output.commit(files)?;
             return report(args, &selection, &layout, &transfer, elapsed);
         }

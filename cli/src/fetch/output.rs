@@ -8,13 +8,14 @@ use std::{
     collections::HashSet,
     env,
     fs::{self, File},
-    io::{self, Write},
+    io::{self, Read, Seek, Write},
     os::{fd::AsRawFd, unix::fs::MetadataExt},
     path::{Path, PathBuf},
     sync::{Mutex, MutexGuard, PoisonError},
     thread,
 };
 
+use memmap2::{MmapMut, MmapOptions};
 use rustix::{
     fs::{AtFlags, CWD, FallocateFlags, Mode, OFlags, RenameFlags},
     io::Errno,
@@ -23,18 +24,20 @@ use signal_hook::{
     consts::{SIGINT, SIGTERM, SIGXFSZ},
     iterator::Signals,
 };
-use tempfile::TempDir;
 
-use super::layout::{Layout, PlannedFile};
+use super::{
+    layout::{Layout, PlannedFile},
+    staging::{self, Staging},
+};
 use crate::{
     failure::{Exit, Failure, Result},
     units,
 };
 
 /// Global so that the signal thread can remove it. Holding the lock puts a signal off.
-static STAGING: Mutex<Option<TempDir>> = Mutex::new(None);
+static STAGING: Mutex<Option<Staging>> = Mutex::new(None);
 
-fn lock_staging() -> MutexGuard<'static, Option<TempDir>> {
+fn lock_staging() -> MutexGuard<'static, Option<Staging>> {
     STAGING.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
@@ -82,6 +85,8 @@ pub struct OutputFile {
     /// Its place in the staging folder.
     staged_path: PathBuf,
     is_nameless: bool,
+    /// Whether the disk has set aside room for all of it.
+    is_reserved: bool,
     final_path: PathBuf,
 }
 
@@ -98,6 +103,7 @@ impl Output {
         let paths = || layout.files.iter().map(|file| file.path.into()).collect();
         let output = Output { target, contents: layout.is_folder.then(paths) };
         output.check_replaceable()?;
+        staging::remove_abandoned(parent(&output.target));
         Ok(output)
     }
 
@@ -144,7 +150,7 @@ impl Output {
         let action = format!("write {} ({})", final_path.display(), units::size(len_bytes));
         let failure = |error| Failure::io(&action, error);
 
-        let flags = OFlags::TMPFILE | OFlags::WRONLY | OFlags::CLOEXEC;
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
         let nameless = rustix::fs::open(parent(&self.target), flags, Mode::from(0o666));
         let nameless = nameless.ok().map(File::from).filter(|file| proc_path(file).exists());
         let is_nameless = nameless.is_some();
@@ -161,15 +167,17 @@ impl Output {
         match rustix::fs::fallocate(&file, FallocateFlags::empty(), 0, len_bytes) {
             Err(error @ (Errno::NOSPC | Errno::DQUOT | Errno::FBIG)) => Err(failure(error.into())),
             // Not every file system reserves space; writing then finds out.
-            _ => Ok(OutputFile { file, staged_path, is_nameless, final_path }),
+            reserved => {
+                Ok(OutputFile { file, staged_path, is_nameless, is_reserved: reserved.is_ok(), final_path })
+            }
         }
     }
 
     /// Returns the full path of `path` in the staging folder, having made the folders above it.
-    fn stage(&self, staging: &mut Option<TempDir>, path: &Path) -> io::Result<PathBuf> {
+    fn stage(&self, staging: &mut Option<Staging>, path: &Path) -> io::Result<PathBuf> {
         let folder = match staging {
             Some(folder) => folder,
-            None => staging.insert(TempDir::with_prefix_in(".tensorwire-", parent(&self.target))?),
+            None => staging.insert(Staging::new_in(parent(&self.target))?),
         };
         let path = folder.path().join(path);
         fs::create_dir_all(parent(&path))?;
@@ -229,6 +237,22 @@ impl Drop for Output {
 impl OutputFile {
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         self.file.write_all(bytes).map_err(|error| self.failure(error))
+    }
+
+    /// Moves on by `len_bytes`, and returns those for the caller to fill.
+    pub fn append_mapped(&mut self, len_bytes: u64) -> Result<MmapMut> {
+        let append = |file: &mut File| {
+            let start = file.stream_position()?;
+            if self.is_reserved {
+                file.seek(io::SeekFrom::Start(start + len_bytes))?;
+            } else {
+                // A full disk must show here, where it is an error and not SIGBUS.
+                io::copy(&mut io::repeat(0).take(len_bytes), file)?;
+            }
+            // SAFETY: the file is nameless or in a private folder, so nothing else changes it.
+            unsafe { MmapOptions::new().offset(start).len(len_bytes as usize).map_mut(&*file) }
+        };
+        append(&mut self.file).map_err(|error| self.failure(error))
     }
 
     fn failure(&self, error: io::Error) -> Failure {

@@ -1,6 +1,6 @@
 //! Decides which keys a fetch reads, and at which version, waiting until they are all there.
 //!
-//! A manifest at exactly the prefix lists them. Otherwise they are whatever lies under the prefix.
+//! The manifest of the checkpoint that the prefix names lists them. Otherwise they are whatever lies under the prefix.
 
 use std::{
     cmp::Reverse,
@@ -17,9 +17,10 @@ use crate::{
     checkpoint::{
         dtype,
         header::{self, Entry, Metadata},
-        manifest::{self, Manifest, Mark},
+        manifest::{self, Manifest, Mark, Segment},
+        prefix::{self, Fit},
     },
-    failure::{Exit, Failure, Result},
+    failure::{Exit, Result},
     terminal, units,
 };
 
@@ -32,6 +33,8 @@ const PAUSE_MAX: Duration = Duration::from_millis(500);
 pub struct Wanted {
     pub entry: Entry,
     pub stat: Stat,
+    /// It belongs to a file, but is no tensor of the model.
+    pub is_part: bool,
 }
 
 pub struct SelectedFile {
@@ -47,12 +50,16 @@ pub struct Selection {
     pub files: Vec<SelectedFile>,
     /// None where the keys' versions differ.
     pub version: Option<u64>,
-    has_manifest: bool,
+    manifest: Option<Stat>,
 }
 
 impl Selection {
-    pub fn tensors(&self) -> impl Iterator<Item = &Wanted> {
+    fn keys(&self) -> impl Iterator<Item = &Wanted> {
         self.files.iter().flat_map(|file| &file.tensors)
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = &Wanted> {
+        self.keys().filter(|wanted| !wanted.is_part)
     }
 
     pub fn len_bytes(&self) -> u64 {
@@ -63,30 +70,33 @@ impl Selection {
     /// publisher may have taken over the same keys and version, or a program may have added keys.
     pub fn still_stands(&self, peer: &Peer, prefix: &str) -> Result<bool> {
         let mut by_version = BTreeMap::<_, Vec<_>>::new();
-        for tensor in self.tensors() {
-            by_version.entry(tensor.stat.version).or_default().push(&tensor.stat);
+        for stat in self.keys().map(|wanted| &wanted.stat).chain(&self.manifest) {
+            by_version.entry(stat.version).or_default().push(stat);
         }
+        let mut withdrawn = None;
         for (version, before) in by_version {
             let keys: Vec<_> = before.iter().map(|stat| &stat.key).collect();
             for (before, now) in before.iter().zip(stat_all(peer, &keys, version)?) {
                 match now {
                     Some(now) if now.meta != before.meta => return Ok(false),
                     None if Mark::from_meta(&before.meta).is_some() => {
-                        return Err(Exit::SourceLost
-                            .because(format!("key {:?} was withdrawn during the transfer", before.key)));
+                        withdrawn = withdrawn.or(Some(*before))
                     }
                     _ => {}
                 }
             }
         }
-        if self.has_manifest {
+        if let Some(Stat { key, .. }) = withdrawn {
+            return Err(Exit::SourceLost.because(format!("key {key:?} was withdrawn during the transfer")));
+        }
+        if self.manifest.is_some() {
             return Ok(true);
         }
         let read: HashSet<_> = self.tensors().map(|tensor| &tensor.stat.key).collect();
         let belongs = |stat: &Stat| {
             self.version.is_none_or(|version| stat.version == version || stat.versions.contains(&version))
         };
-        Ok(list(peer, prefix)?.iter().all(|stat| read.contains(&stat.key) || !belongs(stat)))
+        Ok(list(peer, prefix)?.named.iter().all(|stat| read.contains(&stat.key) || !belongs(stat)))
     }
 }
 
@@ -101,8 +111,8 @@ pub fn wait(peer: &Peer, args: &Args, transfer: &mut Transfer) -> Result<Selecti
     let mut pause = PAUSE_MIN;
     let mut announced = false;
     loop {
-        let look = match peer.stat([manifest::key(&args.prefix)], args.version)?.pop().flatten() {
-            Some(manifest) => from_manifest(peer, &args.prefix, &manifest, transfer)?,
+        let look = match find_manifest(peer, args)? {
+            Some((prefix, manifest)) => from_manifest(peer, &prefix, &manifest, transfer)?,
             None => from_listing(peer, args, transfer)?,
         };
         let missing = match look {
@@ -128,6 +138,21 @@ pub fn wait(peer: &Peer, args: &Args, transfer: &mut Transfer) -> Result<Selecti
     }
 }
 
+/// The prefix and manifest of the checkpoint that the user means, which for `m` may be `m/`.
+fn find_manifest(peer: &Peer, args: &Args) -> Result<Option<(String, Stat)>> {
+    let manifests = peer.list(&manifest::key(&args.prefix))?;
+    let prefixes = manifests.iter().filter_map(|stat| manifest::strip_reserved(&stat.key));
+    let meant: Vec<_> = prefixes.filter(|own| prefix::stands_for(&args.prefix, own)).collect();
+    let own = match meant[..] {
+        [] => return Ok(None),
+        [first, second, ..] if first != args.prefix => {
+            return Err(Exit::Usage.because(format!("{:?} may mean {first:?} or {second:?}", args.prefix)));
+        }
+        [own, ..] => own,
+    };
+    Ok(peer.stat([manifest::key(own)], args.version)?.pop().flatten().map(|stat| (own.into(), stat)))
+}
+
 /// Whether a checkpoint at exactly this prefix and version has its manifest and every tensor.
 pub fn is_whole(peer: &Peer, prefix: &str, version: u64) -> Result<bool> {
     let Some(stat) = peer.stat([manifest::key(prefix)], Some(version))?.pop().flatten() else {
@@ -143,12 +168,15 @@ fn from_manifest(peer: &Peer, prefix: &str, stat: &Stat, transfer: &mut Transfer
             "key {key:?} is not a manifest that this tensorwire can read; use the publisher's release"
         )));
     };
+    let has_changed = || {
+        Ok::<_, tensorwire::Error>(
+            peer.stat([key], Some(*version))?[0].as_ref().is_none_or(|now| now.meta != stat.meta),
+        )
+    };
     let manifest = match transfer.get(stat) {
         Ok(bytes) => Manifest::decode(&bytes)?,
         // Nothing is written yet, so a publisher that restarts within the wait still serves.
-        Err(lost)
-            if lost.exit == Exit::SourceLost && !peer.exists([key], Some(*version), Duration::ZERO)?[0] =>
-        {
+        Err(lost) if lost.exit == Exit::SourceLost && has_changed()? => {
             return Ok(Look::Missing(format!("the publisher of {prefix:?} has gone")));
         }
         Err(failure) => return Err(failure),
@@ -158,35 +186,30 @@ fn from_manifest(peer: &Peer, prefix: &str, stat: &Stat, transfer: &mut Transfer
     }
 
     let mut files = Vec::new();
-    for file in manifest.files {
-        let (mut metadata, mut tensors) = (Metadata::new(), Vec::new());
-        if file.is_safetensors {
-            let header =
-                header::parse(&file.head).map_err(|reason| Failure::bad_input(file.path.as_ref(), reason))?;
-            metadata = header.metadata;
-            let key_of = |entry: &Entry| format!("{prefix}{}", entry.name);
-            let keys: Vec<_> = header.tensors.iter().map(key_of).collect();
-            for (entry, found) in header.tensors.into_iter().zip(stat_all(peer, &keys, *version)?) {
-                let Some(stat) = found.filter(|found| found.meta == stat.meta) else {
-                    return Ok(Look::Missing(format!(
-                        "key {:?}, version {version}, was deleted from the checkpoint, or was evicted or replaced",
-                        key_of(&entry)
-                    )));
-                };
-                tensors.push(Wanted { entry, stat });
-            }
+    for (position, file) in manifest.files.into_iter().enumerate() {
+        let (metadata, segments) = file.segments(prefix, position)?;
+        let stats = stat_all(peer, &Vec::from_iter(segments.iter().map(|segment| &segment.key)), *version)?;
+        let mut tensors = Vec::with_capacity(segments.len());
+        for (Segment { key, entry, is_part }, found) in segments.into_iter().zip(stats) {
+            let Some(stat) = found.filter(|found| found.meta == stat.meta) else {
+                return Ok(Look::Missing(format!(
+                    "key {key:?}, version {version}, was deleted from the checkpoint, or was evicted or replaced"
+                )));
+            };
+            tensors.push(Wanted { entry, stat, is_part });
         }
         files.push(SelectedFile { path: file.path, head: file.head, metadata, tensors });
     }
     let is_folder = manifest.is_folder;
-    Ok(Look::Ready(Selection { is_folder, files, version: Some(*version), has_manifest: true }))
+    Ok(Look::Ready(Selection { is_folder, files, version: Some(*version), manifest: Some(stat.clone()) }))
 }
 
 fn from_listing(peer: &Peer, args: &Args, transfer: &mut Transfer) -> Result<Look> {
     let prefix = &args.prefix;
-    let listing = list(peer, prefix)?;
+    let Listing { named: listing, passed_over } = list(peer, prefix)?;
     if listing.is_empty() {
-        return Ok(Look::Missing(format!("nothing is published under {prefix:?}")));
+        let hint = passed_over.map_or(String::new(), |note| format!(", {note}"));
+        return Ok(Look::Missing(format!("nothing is published under {prefix:?}{hint}")));
     }
     let stats = match pin_versions(peer, args, &listing)? {
         Ok(stats) => stats,
@@ -196,6 +219,7 @@ fn from_listing(peer: &Peer, args: &Args, transfer: &mut Transfer) -> Result<Loo
     // The prefix cuts into checkpoints or spans them. Each is whole once its manifest is there.
     let checkpoints: BTreeSet<_> = stats
         .iter()
+        .filter(|stat| !manifest::is_reserved(&stat.key))
         .filter_map(|stat| {
             let own_prefix = stat.key.get(..Mark::from_meta(&stat.meta)?.prefix_bytes)?;
             Some((own_prefix, stat.version, &stat.meta))
@@ -203,7 +227,9 @@ fn from_listing(peer: &Peer, args: &Args, transfer: &mut Transfer) -> Result<Loo
         .collect();
     for &(own_prefix, version, meta) in &checkpoints {
         let found = peer.stat([manifest::key(own_prefix)], Some(version))?.pop().flatten();
-        let Some(found) = found.filter(|found| own_prefix != prefix && found.meta == *meta) else {
+        let Some(found) =
+            found.filter(|found| !prefix::stands_for(prefix, own_prefix) && found.meta == *meta)
+        else {
             return Ok(Look::Missing(format!("{own_prefix:?} is only partly published")));
         };
         // A stored manifest can outlast some of its tensors.
@@ -214,25 +240,25 @@ fn from_listing(peer: &Peer, args: &Args, transfer: &mut Transfer) -> Result<Loo
         }
     }
     // The first listing may have caught a checkpoint that has only since become whole.
-    if !list(peer, prefix)?.iter().map(|stat| &stat.key).eq(stats.iter().map(|stat| &stat.key)) {
+    if !list(peer, prefix)?.named.iter().map(|stat| &stat.key).eq(stats.iter().map(|stat| &stat.key)) {
         return Ok(Look::Missing(format!("the keys under {prefix:?} are still changing")));
     }
-    if let Some((own_prefix, ..)) = checkpoints.first()
-        && own_prefix.strip_suffix('/') == Some(prefix)
-    {
-        let warning = format!("names will begin with \"/\"; did you mean {own_prefix:?}?");
-        terminal::remark("warning", warning);
+    if let Some(note) = passed_over {
+        terminal::remark("note", note);
     }
 
     let version = Some(stats[0].version).filter(|&v| stats.iter().all(|stat| stat.version == v));
-    let tensors = stats.into_iter().map(|stat| describe(stat, prefix));
+    // Of `smol/w` under `smol`, the name is `w`.
+    let lacks_separator = prefix::ends_in_word(prefix)
+        && !stats.iter().any(|stat| stat.key[prefix.len()..].starts_with(char::is_alphanumeric));
+    let tensors = stats.into_iter().map(|stat| describe(stat, prefix, lacks_separator));
     let mut tensors = tensors.collect::<Result<Vec<_>>>()?;
     align(&mut tensors);
     let metadata = Metadata::new();
     let head = header::write(&metadata, tensors.iter().map(|tensor| &tensor.entry))
         .map_err(|reason| Exit::Other.because(format!("cannot write {prefix:?}: {reason}")))?;
     let files = vec![SelectedFile { path: "model.safetensors".into(), head, metadata, tensors }];
-    Ok(Look::Ready(Selection { is_folder: false, files, version, has_manifest: false }))
+    Ok(Look::Ready(Selection { is_folder: false, files, version, manifest: None }))
 }
 
 /// Widest elements first, which keeps every tensor aligned in a file that has no gaps.
@@ -282,7 +308,7 @@ fn pin_versions(
     Ok(Ok(stats))
 }
 
-fn describe(stat: Stat, prefix: &str) -> Result<Wanted> {
+fn describe(stat: Stat, prefix: &str, lacks_separator: bool) -> Result<Wanted> {
     let key = &stat.key;
     if stat.sent {
         return Err(Exit::Other.because(format!(
@@ -295,18 +321,35 @@ fn describe(stat: Stat, prefix: &str) -> Result<Wanted> {
     let (stored_dtype, stored_shape) = dtype::to_stored(dtype, &shape).ok_or_else(|| {
         Exit::Other.because(format!("key {key:?} is {dtype}, which safetensors cannot hold"))
     })?;
-    let name = match key.strip_prefix(prefix) {
-        Some(name) if !name.is_empty() => name,
-        _ => key.rsplit('/').find(|part| !part.is_empty()).unwrap_or(key),
+    let mut rest = key[prefix.len()..].chars();
+    if lacks_separator {
+        rest.next();
+    }
+    let name = match rest.as_str() {
+        "" => key.rsplit('/').find(|part| !part.is_empty()).unwrap_or(key),
+        name => name,
     };
     let (name, len_bytes) = (name.to_owned(), stat.len_bytes);
-    Ok(Wanted { entry: Entry { name, stored_dtype, stored_shape, dtype, shape, len_bytes }, stat })
+    Ok(Wanted {
+        entry: Entry { name, stored_dtype, stored_shape, dtype, shape, len_bytes },
+        stat,
+        is_part: false,
+    })
 }
 
-fn list(peer: &Peer, prefix: &str) -> Result<Vec<Stat>> {
-    let mut listing = peer.list(prefix)?;
-    listing.retain(|stat| !manifest::is_reserved(&stat.key));
-    Ok(listing)
+struct Listing {
+    named: Vec<Stat>,
+    /// A remark on the keys that only begin with the prefix.
+    passed_over: Option<String>,
+}
+
+fn list(peer: &Peer, prefix: &str) -> Result<Listing> {
+    let judged = prefix::judge(prefix, peer.list(prefix)?);
+    // A program may have put its prefix straight before its names, but then before all of them.
+    let wanted = if judged.iter().any(|(fit, _)| *fit == Fit::Whole) { Fit::Whole } else { Fit::Partial };
+    let (named, others): (Vec<_>, Vec<_>) = judged.into_iter().partition(|(fit, _)| *fit == wanted);
+    let named = named.into_iter().map(|(_, stat)| stat).collect();
+    Ok(Listing { named, passed_over: prefix::passed_over(prefix, &others) })
 }
 
 pub fn stat_all(peer: &Peer, keys: &[impl AsRef<str>], version: u64) -> Result<Vec<Option<Stat>>> {

@@ -1,11 +1,18 @@
 //! Reads tensors of any size through two fixed buffers: one fills while the other is written out.
+//!
+//! Only a mark shows that several reads of a key have met one value. So a program's key is always one
+//! read, and if it is larger than a buffer, it lands straight in the file.
 
 use std::{collections::BTreeSet, iter, time::Duration};
 
+use indicatif::ProgressBar;
 use tensorwire::{ErrorKind, FetchOptions, Op, Peer, Stat, Transport, View};
 
-use super::select::Wanted;
-use crate::failure::{Exit, Failure, Result};
+use super::{output::OutputFile, select::Wanted};
+use crate::{
+    checkpoint::manifest::Mark,
+    failure::{Exit, Failure, Result},
+};
 
 const BUFFER_BYTES: u64 = 16 << 20;
 /// Bounds the memory that a batch of tiny tensors takes in descriptions.
@@ -43,8 +50,38 @@ impl<'a> Transfer<'a> {
         Ok(tensor.view().to_vec())
     }
 
-    /// Hands the bytes of `tensors` to `write`, in order.
-    pub fn run(&mut self, tensors: &[Wanted], mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+    /// Appends the bytes of `tensors` to the file, in order.
+    pub fn run(&mut self, tensors: &[Wanted], file: &mut OutputFile, progress: &ProgressBar) -> Result<()> {
+        let is_direct = |tensor: &Wanted| {
+            tensor.entry.len_bytes > BUFFER_BYTES && Mark::from_meta(&tensor.stat.meta).is_none()
+        };
+        for run in tensors.chunk_by(|a, b| !is_direct(a) && !is_direct(b)) {
+            if is_direct(&run[0]) {
+                self.read_direct(&run[0], file)?;
+                progress.inc(run[0].entry.len_bytes);
+            } else {
+                self.read_buffered(run, file, progress)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn read_direct(&mut self, Wanted { entry, stat, .. }: &Wanted, file: &mut OutputFile) -> Result<()> {
+        let mut mapping = file.append_mapped(entry.len_bytes)?;
+        // SAFETY: the mapping has the tensor's size, and is left alone until the fetch has ended.
+        let view =
+            unsafe { View::from_raw(mapping.as_mut_ptr(), entry.dtype, &entry.shape, None, true, None) }?;
+        let receipt = self.peer.fetch([(&stat.key, view)], &options(stat.version)).map_err(lost)?;
+        self.transports.extend(&receipt.transports);
+        Ok(())
+    }
+
+    fn read_buffered(
+        &mut self,
+        tensors: &[Wanted],
+        file: &mut OutputFile,
+        progress: &ProgressBar,
+    ) -> Result<()> {
         let pieces = tensors.iter().flat_map(|tensor| {
             let element_bytes = tensor.entry.dtype.size_bytes();
             cut(&tensor.entry.shape, element_bytes, BUFFER_BYTES).map(move |piece| (tensor, piece))
@@ -55,7 +92,8 @@ impl<'a> Transfer<'a> {
             let receipt = landing.op.result().map_err(lost)?;
             self.transports.extend(&receipt.transports);
             next = self.start(&mut pieces)?;
-            write(&landing.buffer[..landing.len_bytes])?;
+            file.write(&landing.buffer[..landing.len_bytes])?;
+            progress.inc(landing.len_bytes as u64);
             self.spare_buffers.push(landing.buffer);
         }
         Ok(())
@@ -73,18 +111,16 @@ impl<'a> Transfer<'a> {
         let mut used_bytes = 0;
         let mut batch = Vec::new();
         while batch.len() < PIECES_MAX
-            && let Some((Wanted { entry, stat }, piece)) = pieces.next_if(|(tensor, piece)| {
+            && let Some((Wanted { entry, stat, .. }, piece)) = pieces.next_if(|(tensor, piece)| {
                 tensor.stat.version == version && used_bytes + piece.len_bytes <= BUFFER_BYTES
             })
         {
             let data = buffer.as_mut_ptr().wrapping_add(used_bytes as usize);
             // SAFETY: the piece fits the rest of the buffer, as checked above, and overlaps no
-            // other. `InFlight` keeps the buffer, and `run` leaves it alone, until the op has ended.
+            // other. `InFlight` keeps the buffer, and `read_buffered` leaves it alone, until the op has ended.
             let view = unsafe { View::from_raw(data, entry.dtype, &piece.shape, None, true, None) }?;
             let view = if piece.len_bytes == entry.len_bytes {
                 view
-            } else if stat.raw {
-                view.raw(0, None, Some(piece.origin[0]))?
             } else {
                 // A box, unlike a byte range, has its dtype and shape checked against the offer.
                 view.shard(&piece.origin, &entry.shape)?

@@ -1,180 +1,291 @@
-//! Finds the files of a model, given a safetensors file, a folder or an index.
+//! Gathers the files of a model, given a safetensors file, a folder or an index, and says how each travels.
+//!
+//! The tensors that `from_pretrained` loads by default get keys under the prefix. Other weights that it
+//! could load, and whatever else it may need, travel as plain bytes. Stale weights stay behind.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeSet, HashMap, HashSet},
     fs,
     path::{Path, PathBuf},
 };
 
-use serde::Deserialize;
-
+use super::{
+    config,
+    source::{self, Opened},
+    tree::{self, Folder},
+    weights::{self, Group, Weights},
+};
 use crate::{
-    checkpoint::manifest::{self, ManifestFile},
+    checkpoint::{
+        manifest::{Body, ManifestFile},
+        naming::WeightsName,
+    },
     failure::{Failure, Result},
     terminal, units,
 };
 
-/// What a loader needs beside the weights: configuration and tokenizer. Code is not among them.
-const SMALL_FILE_ENDINGS: [&str; 5] = [".json", ".txt", ".model", ".tiktoken", ".jinja"];
+/// Files up to this size travel whatever they are, inside the manifest while that has room.
 const SMALL_FILE_BYTES_MAX: u64 = 64 << 20;
+const SMALL_FILES_BYTES_MAX: u64 = 256 << 20;
+/// Configuration and tokenizer travel at any size.
+const NEEDED_ENDINGS: [&str; 9] =
+    [".json", ".txt", ".model", ".tiktoken", ".jinja", ".spm", ".vocab", ".bpe", ".codes"];
+/// So does the n-gram model of a speech recogniser.
+const NEEDED_FOLDER: &str = "language_model/";
+/// The same model again, for another framework.
+const OTHER_FORMATS: [&str; 7] = [".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite"];
+/// How many of the files that stay behind are named.
+const NAMED_MAX: usize = 10;
 
 pub struct Model {
     pub is_folder: bool,
-    pub shards: Vec<Shard>,
-    pub small_files: Vec<ManifestFile>,
+    pub files: Vec<ModelFile>,
 }
 
-/// One safetensors file.
-pub struct Shard {
-    pub location: PathBuf,
-    /// Relative to the model's folder.
-    pub path: String,
-    /// The tensors that the index places in it.
-    pub indexed: Vec<String>,
+pub struct ModelFile {
+    pub description: ManifestFile,
+    /// None if the description holds all of it.
+    pub opened: Option<Opened>,
+}
+
+/// A safetensors file whose header has been read.
+struct Shard {
+    path: String,
+    opened: Opened,
+    head: Vec<u8>,
+    names: Vec<String>,
 }
 
 pub fn find(path: &Path) -> Result<Model> {
     let metadata = fs::metadata(path).map_err(|error| Failure::bad_input(path, error))?;
     if metadata.is_dir() {
-        return from_folder(path);
+        let mut collector = Collector { root: path.into(), ..Collector::default() };
+        let outcome = collector.add_tree();
+        collector.report_left_out();
+        return outcome.map(|()| Model { is_folder: true, files: collector.files });
     }
     // Links stay unresolved: in a Hugging Face cache they lead to blobs with no names or siblings.
     let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    if name.ends_with(".json") {
-        return from_index(path.parent().unwrap_or(Path::new("")), &name);
+    let mut collector = Collector { root: path.parent().unwrap_or(path).into(), ..Collector::default() };
+    let group = Group::at(&collector.root, &name)?;
+    let is_folder = group.index.is_some();
+    if is_folder {
+        collector.add_tensors("", &group, collector.open_shards(&group)?)?;
+    } else {
+        collector.add_shard("", Shard::open(path, name)?);
     }
-    let shard = Shard { location: path.into(), path: name, indexed: vec![] };
-    Ok(Model { is_folder: false, shards: vec![shard], small_files: vec![] })
+    Ok(Model { is_folder, files: collector.files })
 }
 
-fn from_folder(folder: &Path) -> Result<Model> {
-    let names = visible_names(folder).map_err(|error| Failure::bad_input(folder, error))?;
-    let weights = names.iter().filter(|name| name.ends_with(".safetensors"));
-    let indexes: Vec<_> = names.iter().filter(|name| is_index(name)).collect();
-    let mut model = match indexes[..] {
-        [] => {
-            let shard =
-                |name: &String| Shard { location: folder.join(name), path: name.clone(), indexed: vec![] };
-            Model { is_folder: true, shards: weights.map(shard).collect(), small_files: vec![] }
-        }
-        [index] => from_index(folder, index)?,
-        _ => {
-            let reason = format!("it has several indexes, so name one: {indexes:?}");
-            return Err(Failure::bad_input(folder, reason));
-        }
-    };
-    if model.shards.is_empty() {
-        let reason = "it has no .safetensors file (subfolders are not searched)";
-        return Err(Failure::bad_input(folder, reason));
+impl Shard {
+    fn open(location: &Path, path: String) -> Result<Shard> {
+        let opened = source::open(location)?;
+        let (head, header) = opened.read_header()?;
+        Ok(Shard {
+            path,
+            opened,
+            head,
+            names: header.tensors.into_iter().map(|tensor| tensor.name).collect(),
+        })
     }
-    if indexes.is_empty() {
-        check_numbering(folder, &names)?;
-    }
-
-    let mut left_out = Vec::new();
-    for name in &names {
-        if is_index(name) || model.shards.iter().any(|shard| shard.path == *name) {
-            continue;
-        }
-        let is_small = fs::metadata(folder.join(name))
-            .is_ok_and(|file| file.is_file() && file.len() <= SMALL_FILE_BYTES_MAX);
-        // The index of weights in another format would point at files that do not travel.
-        let is_wanted =
-            SMALL_FILE_ENDINGS.iter().any(|ending| name.ends_with(ending)) && !name.ends_with(".index.json");
-        if is_small && is_wanted {
-            model.small_files.push(read_small_file(folder, name)?);
-        } else {
-            left_out.push(name.as_str());
-        }
-    }
-    if !left_out.is_empty() {
-        let shown = &left_out[..left_out.len().min(10)];
-        let more = if shown.len() < left_out.len() { ", ..." } else { "" };
-        terminal::remark("note", format!("not published: {}{more}", shown.join(", ")));
-    }
-    Ok(model)
 }
 
-fn visible_names(folder: &Path) -> std::io::Result<Vec<String>> {
-    let mut names = Vec::new();
-    for entry in fs::read_dir(folder)? {
-        names.push(entry?.file_name().to_string_lossy().into_owned());
+#[derive(Default)]
+struct Collector {
+    root: PathBuf,
+    files: Vec<ModelFile>,
+    paths: HashSet<String>,
+    /// The keys of its tensors, without the prefix.
+    names: HashSet<String>,
+    small_files_bytes: u64,
+    /// Every visible file, whether it travels or not.
+    seen: BTreeSet<String>,
+}
+
+impl Collector {
+    fn add_tree(&mut self) -> Result<()> {
+        let top = Folder::read(&self.root, String::new())?;
+        let components = config::components(&self.root);
+        let weights = weights::choose(&self.root, &top);
+        // Without a list of its components, a model lies either at the top or in all its subfolders.
+        let is_spread = components.is_empty()
+            && weights.as_ref().is_ok_and(|weights| weights.main.is_none() && weights.extras.is_empty());
+        self.add_weights(&top, weights?, components.is_empty())?;
+        self.add_other_files(&top, true)?;
+
+        for name in &top.subfolders {
+            let is_loaded = is_spread || components.contains(name);
+            let folders = tolerate(tree::walk(&self.root, name), !components.contains(name))?;
+            for folder in folders.unwrap_or_default() {
+                let added = weights::choose(&self.root, &folder).and_then(|weights| match is_loaded {
+                    true => self.add_weights(&folder, weights, true),
+                    false => {
+                        let mut groups = weights.main.iter().chain(&weights.extras).chain(&weights.variants);
+                        groups.try_for_each(|group| self.add_as_bytes(group))
+                    }
+                });
+                tolerate(added, !is_loaded)?;
+                self.add_other_files(&folder, is_loaded)?;
+            }
+        }
+        match self.files.iter().any(|file| matches!(file.description.body, Body::Tensors { .. })) {
+            true => Ok(()),
+            false => Err(Failure::bad_input(&self.root, "it has no .safetensors file that can be loaded")),
+        }
     }
-    names.retain(|name| !name.starts_with('.'));
-    names.sort();
-    Ok(names)
-}
 
-/// `model.safetensors.index.json`, or a variant such as `model.safetensors.index.fp16.json`.
-fn is_index(name: &str) -> bool {
-    name.contains(".safetensors.") && name.contains(".index.") && name.ends_with(".json")
-}
+    /// With `is_model`, a folder that has no main weights is taken for one model in several files.
+    fn add_weights(&mut self, folder: &Folder, weights: Weights, is_model: bool) -> Result<()> {
+        let is_strict = is_model && weights.main.is_none();
+        let mut homes = HashMap::new();
+        if let Some(main) = &weights.main {
+            let shards = self.open_shards(main)?;
+            homes.extend(shards.iter().flat_map(|shard| &shard.names).map(|name| (name.clone(), None)));
+            self.add_tensors(&folder.path, main, shards)?;
+        }
 
-/// Without an index, names such as `model-00002-of-00003.safetensors` still show a missing file.
-fn check_numbering(folder: &Path, names: &[String]) -> Result<()> {
-    let mut series = BTreeMap::<_, usize>::new();
-    for name in names {
-        if let Some(stem) = name.strip_suffix(".safetensors")
-            && let Some((numbered, total)) = stem.rsplit_once("-of-")
-            && let Ok(total) = total.parse::<usize>()
+        // Extras get keys too, unless that would leave it to chance whose tensor a key names.
+        let (mut extras, mut clashing) = (Vec::new(), HashSet::new());
+        for (position, group) in weights.extras.iter().enumerate() {
+            let shards = match self.open_shards(group) {
+                Err(failure) if is_strict => return Err(failure),
+                shards => shards.ok(),
+            };
+            for (shard, name) in
+                shards.iter().flatten().flat_map(|s| s.names.iter().map(move |name| (s, name)))
+            {
+                match *homes.entry(name.clone()).or_insert(Some(position)) {
+                    Some(first) if first == position => {}
+                    Some(first) if is_strict => {
+                        let other = &weights.extras[first].files[0];
+                        let reason = format!(
+                            "tensor {name:?} is also in {other}, and no model.safetensors or index says \
+                             which to load; name one file"
+                        );
+                        return Err(Failure::bad_input(&self.root.join(&shard.path), reason));
+                    }
+                    first => clashing.extend(first.into_iter().chain([position])),
+                }
+            }
+            extras.push(shards);
+        }
+        for (position, (group, shards)) in weights.extras.iter().zip(extras).enumerate() {
+            match shards.filter(|_| !clashing.contains(&position)) {
+                Some(shards) => self.add_tensors(&folder.path, group, shards)?,
+                None => drop(tolerate(self.add_as_bytes(group), true)?),
+            }
+        }
+        weights.variants.iter().try_for_each(|group| tolerate(self.add_as_bytes(group), true).map(drop))
+    }
+
+    /// Those that do not travel yet.
+    fn open_shards(&self, group: &Group) -> Result<Vec<Shard>> {
+        let paths = group.files.iter().filter(|path| !self.paths.contains(*path));
+        paths.map(|path| Shard::open(&self.root.join(path), path.clone())).collect()
+    }
+
+    fn add_tensors(&mut self, scope: &str, group: &Group, shards: Vec<Shard>) -> Result<()> {
+        // The tensor that is loaded last gets the key.
+        let start = self.files.len();
+        shards.into_iter().rev().for_each(|shard| self.add_shard(scope, shard));
+        self.files[start..].reverse();
+        let Some(index) = &group.index else { return Ok(()) };
+        let mut missing = group.listed.iter().filter(|name| !self.names.contains(&format!("{scope}{name}")));
+        if let Some(first) = missing.next() {
+            let count = units::count(1 + missing.count(), "tensor");
+            terminal::remark(
+                "warning",
+                format!("{index} lists {count} that its files lack, such as {first:?}"),
+            );
+        }
+        self.add_file(index)
+    }
+
+    fn add_shard(&mut self, scope: &str, Shard { path, opened, head, names }: Shard) {
+        if self.paths.insert(path.clone()) {
+            let shadowed = names.into_iter().filter(|name| !self.names.insert(format!("{scope}{name}")));
+            let body = Body::Tensors { scope: scope.into(), shadowed: shadowed.collect() };
+            self.files
+                .push(ModelFile { description: ManifestFile { path, head, body }, opened: Some(opened) });
+        }
+    }
+
+    /// All of the group, or nothing.
+    fn add_as_bytes(&mut self, group: &Group) -> Result<()> {
+        let opened = group.files.iter().map(|path| source::open(&self.root.join(path)));
+        for (path, opened) in group.files.iter().zip(opened.collect::<Result<Vec<_>>>()?) {
+            self.add_parts(path, opened);
+        }
+        group.index.iter().try_for_each(|index| self.add_file(index))
+    }
+
+    fn add_parts(&mut self, path: &str, opened: Opened) {
+        if self.paths.insert(path.into()) {
+            let description =
+                ManifestFile { path: path.into(), head: vec![], body: Body::parts(opened.len_bytes()) };
+            self.files.push(ModelFile { description, opened: Some(opened) });
+        }
+    }
+
+    /// A small file is read at once, so that it may change while the model is served.
+    fn add_file(&mut self, path: &str) -> Result<()> {
+        let location = self.root.join(path);
+        let unreadable = |error| Failure::bad_input(&location, error);
+        let len_bytes = fs::metadata(&location).map_err(unreadable)?.len();
+        if len_bytes > SMALL_FILE_BYTES_MAX.min(SMALL_FILES_BYTES_MAX.saturating_sub(self.small_files_bytes))
         {
-            *series.entry((numbered.trim_end_matches(char::is_numeric), total)).or_default() += 1;
+            self.add_parts(path, source::open(&location)?);
+        } else if !self.paths.contains(path) {
+            let head = fs::read(&location).map_err(unreadable)?;
+            self.paths.insert(path.into());
+            self.small_files_bytes += len_bytes;
+            let description = ManifestFile { path: path.into(), head, body: Body::Empty };
+            self.files.push(ModelFile { description, opened: None });
         }
+        Ok(())
     }
-    match series.into_iter().find(|&((_, total), found)| found < total) {
-        Some(((stem, total), found)) => Err(Failure::bad_input(
-            folder,
-            format!("it has only {found} of the {total} files named {stem}*.safetensors"),
-        )),
-        None => Ok(()),
+
+    /// Adds what is not safetensors, after those have been added.
+    fn add_other_files(&mut self, folder: &Folder, is_loaded: bool) -> Result<()> {
+        self.seen.extend(folder.files.keys().chain(&folder.unusable).map(|name| folder.path_of(name)));
+        let added = folder.files.keys().filter(|name| self.paths.contains(&folder.path_of(name)));
+        let added: Vec<_> = added.filter_map(|name| WeightsName::parse(name)).collect();
+        for (name, &len_bytes) in &folder.files {
+            let is_needed = match WeightsName::parse(name) {
+                // Loaders fall back on the files of `torch.save`.
+                Some(name) if !name.is_safetensors && !added.iter().any(|twin| twin.matches(&name)) => true,
+                Some(_) => continue,
+                None if has_ending(name.trim_end_matches(".index.json"), &OTHER_FORMATS) => continue,
+                None => has_ending(name, &NEEDED_ENDINGS) || folder.path.ends_with(NEEDED_FOLDER),
+            };
+            if is_needed || len_bytes <= SMALL_FILE_BYTES_MAX {
+                tolerate(self.add_file(&folder.path_of(name)), !(is_needed && is_loaded))?;
+            }
+        }
+        Ok(())
+    }
+
+    fn report_left_out(&self) {
+        let mut left_out = self.seen.iter().filter(|path| !self.paths.contains(*path)).map(String::as_str);
+        let named: Vec<_> = left_out.by_ref().take(NAMED_MAX).collect();
+        if !named.is_empty() {
+            let more = if left_out.next().is_some() { ", ..." } else { "" };
+            terminal::remark("note", format!("not published: {}{more}", named.join(", ")));
+        }
     }
 }
 
-fn from_index(folder: &Path, name: &str) -> Result<Model> {
-    #[derive(Deserialize)]
-    #[serde(expecting = "an object with a weight_map")]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
-
-    let malformed = |reason: String| Failure::bad_input(&folder.join(name), reason);
-    let file = read_small_file(folder, name)?;
-    if file.head.starts_with(b"\xff\xfe") || file.head.starts_with(b"\xfe\xff") {
-        return Err(malformed("it is UTF-16; save it as UTF-8".into()));
-    }
-    let json = file.head.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&file.head);
-    let index: Index = serde_json::from_slice(json)
-        .map_err(|error| malformed(format!("not a safetensors index: {error}")))?;
-    if index.weight_map.is_empty() {
-        return Err(malformed("its weight_map is empty".into()));
-    }
-
-    let mut by_file = BTreeMap::<&str, Vec<String>>::new();
-    for (tensor, path) in &index.weight_map {
-        let path = path.strip_prefix("./").unwrap_or(path);
-        if !manifest::is_contained(path) {
-            return Err(malformed(format!(
-                "it places tensor {tensor:?} in {path:?}, which is not a file inside its folder"
-            )));
-        }
-        by_file.entry(path).or_default().push(tensor.clone());
-    }
-    let shards = by_file.into_iter().map(|(path, indexed)| Shard {
-        location: folder.join(path),
-        path: path.into(),
-        indexed,
-    });
-    Ok(Model { is_folder: true, shards: shards.collect(), small_files: vec![file] })
+fn has_ending(name: &str, endings: &[&str]) -> bool {
+    endings.iter().any(|ending| name.ends_with(ending))
 }
 
-fn read_small_file(folder: &Path, name: &str) -> Result<ManifestFile> {
-    let location = folder.join(name);
-    let unreadable = |error| Failure::bad_input(&location, error);
-    let metadata = fs::metadata(&location).map_err(unreadable)?;
-    if !metadata.is_file() || metadata.len() > SMALL_FILE_BYTES_MAX {
-        let limit = units::size(SMALL_FILE_BYTES_MAX);
-        return Err(Failure::bad_input(&location, format!("not a file of at most {limit}")));
+/// What the model loads without is left out if it is broken.
+fn tolerate<T>(result: Result<T>, is_optional: bool) -> Result<Option<T>> {
+    match result {
+        Err(failure) if is_optional => {
+            terminal::remark("note", format!("not published: {failure}"));
+            Ok(None)
+        }
+        result => result.map(Some),
     }
-    let head = fs::read(&location).map_err(unreadable)?;
-    Ok(ManifestFile { path: name.into(), is_safetensors: false, head })
 }

@@ -1,4 +1,4 @@
-//! Maps one safetensors file for readers, and keeps writers from changing what they get.
+//! Maps one file for readers, and keeps writers from changing what they get.
 //!
 //! A read lease makes the kernel hold back any writer until the file is closed here, which happens
 //! only after the offers are revoked. Where no lease can be had, readers get a private copy.
@@ -18,7 +18,7 @@ use memmap2::Mmap;
 use tensorwire::View;
 
 use crate::{
-    checkpoint::header::{self, Header},
+    checkpoint::header::{self, Entry, Header},
     failure::{Exit, Failure, Result},
     terminal,
 };
@@ -36,15 +36,12 @@ const LOCAL_FILE_SYSTEMS: [u32; 9] = [
     0xe0f5_e1e2, // erofs
 ];
 
-/// A file whose header has been checked.
 pub struct Opened {
     path: PathBuf,
     file: File,
     /// The reason, where there is no lease.
     lease: std::result::Result<(), String>,
     stamp: Stamp,
-    head: Vec<u8>,
-    pub header: Header,
 }
 
 /// Size and time of last write. Not the change time, which a harmless rename or unlink also sets.
@@ -66,8 +63,7 @@ pub fn open(path: &Path) -> Result<Opened> {
     }
     let lease = take_lease(&file);
     let stamp = stamp(&file).map_err(unreadable)?;
-    let (head, header) = header::read(&file).map_err(|reason| Failure::bad_input(path, reason))?;
-    Ok(Opened { path: path.into(), file, lease, stamp, head, header })
+    Ok(Opened { path: path.into(), file, lease, stamp })
 }
 
 fn take_lease(file: &File) -> std::result::Result<(), String> {
@@ -93,6 +89,15 @@ fn holds_lease(file: &File) -> bool {
 }
 
 impl Opened {
+    pub fn len_bytes(&self) -> u64 {
+        self.stamp.0
+    }
+
+    /// The head of a safetensors file, and its meaning.
+    pub fn read_header(&self) -> Result<(Vec<u8>, Header)> {
+        header::read(&self.file).map_err(|reason| Failure::bad_input(&self.path, reason))
+    }
+
     pub fn map(mut self, assume_unchanged: bool) -> Result<Source> {
         if let Err(reason) = &self.lease
             && !assume_unchanged
@@ -115,9 +120,7 @@ impl Opened {
         // a nameless copy, or the user has promised so.
         let mapping = unsafe { Mmap::map(&self.file) }
             .map_err(|error| Failure::io(format!("map {}", self.path.display()), error))?;
-        if mapping.len() as u64 != self.head.len() as u64 + self.header.data_bytes {
-            return Err(self.changed("was changed"));
-        }
+        self.check_unchanged()?;
         Ok(Source { opened: self, mapping: Arc::new(mapping) })
     }
 
@@ -157,24 +160,16 @@ pub struct Source {
 }
 
 impl Source {
-    pub fn head(&self) -> &[u8] {
-        &self.opened.head
-    }
-
-    /// Each tensor's name and memory.
-    pub fn views(&self) -> Result<Vec<(&str, View)>> {
-        let mut start = self.head().len();
-        let mut views = Vec::new();
-        for tensor in &self.opened.header.tensors {
-            let range = start..start + tensor.len_bytes as usize;
-            start = range.end;
-            let bytes = Window { mapping: self.mapping.clone(), range };
-            let view = View::from_bytes(bytes, tensor.dtype, &tensor.shape).map_err(|error| {
-                Failure::bad_input(&self.opened.path, format!("tensor {:?}: {error}", tensor.name))
-            })?;
-            views.push((tensor.name.as_str(), view));
+    /// The memory of the tensor at `start`.
+    pub fn view(&self, start: usize, tensor: &Entry) -> Result<View> {
+        let range = start..start + tensor.len_bytes as usize;
+        if range.end > self.mapping.len() {
+            return Err(self.opened.changed("was changed"));
         }
-        Ok(views)
+        View::from_bytes(Window { mapping: self.mapping.clone(), range }, tensor.dtype, &tensor.shape)
+            .map_err(|error| {
+                Failure::bad_input(&self.opened.path, format!("tensor {:?}: {error}", tensor.name))
+            })
     }
 
     /// After an error, the offers must be revoked before this source is dropped.

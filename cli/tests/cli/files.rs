@@ -36,6 +36,12 @@ pub fn small(seed: u64) -> Vec<u8> {
     )
 }
 
+/// One tensor of 256 KiB for each character of `names`.
+pub fn blocks(seed: u64, names: &str) -> Vec<u8> {
+    let specs = names.split_inclusive(|_| true).map(|name| (name, Dtype::F32, &[256, 256][..]));
+    checkpoint(seed, &specs.collect::<Vec<_>>())
+}
+
 /// A file with exactly this header, valid or not.
 pub fn with_header(json: &str, data_bytes: usize) -> Vec<u8> {
     [&(json.len() as u64).to_le_bytes(), json.as_bytes(), &payload(0, data_bytes)].concat()

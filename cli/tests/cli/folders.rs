@@ -40,10 +40,10 @@ fn a_folder_keeps_its_files_index_and_configuration() {
     cluster.write("in/.secret.json", "hidden");
     let publisher = cluster.publish("in --prefix m/");
     cluster.run("fetch m/ -o out").succeeds();
-    assert_copy(&cluster, "in", "out", &["config.json", FIRST, SECOND, INDEX]);
+    assert_copy(&cluster, "in", "out", &["config.json", FIRST, SECOND, INDEX, "modeling.py"]);
     assert_eq!(cluster.names("."), ["in", "out"]);
     let remarks = publisher.stop().stderr;
-    assert!(remarks.contains("not published: consolidated.safetensors, modeling.py"), "{remarks}");
+    assert!(remarks.contains("not published: consolidated.safetensors\n"), "{remarks}");
 }
 
 #[test]
@@ -138,7 +138,6 @@ fn a_bad_index_is_refused_with_its_cause() {
         (placing("../outside"), "not a file inside its folder"),
         (placing(cluster.path("outside").to_str().unwrap()), "not a file inside its folder"),
         (placing("absent.safetensors"), "absent.safetensors: No such file"),
-        (placing(FIRST), "places tensor \"head\" in this file"),
         (r#"{"weight_map": {}}"#.into(), "empty"),
         ("{}".into(), "weight_map"),
         ("{\"weight_map\":".into(), "line 1"),
@@ -146,7 +145,6 @@ fn a_bad_index_is_refused_with_its_cause() {
         cluster.write(&format!("in/{INDEX}"), index);
         cluster.run("publish in").fails(6, reason);
     }
-    cluster.write("in/other.safetensors.index.json", "{}");
-    cluster.run("publish in").fails(6, "several indexes");
-    cluster.run("publish .").fails(6, "no .safetensors file");
+    cluster.write("pickled/pytorch_model.bin", "from torch.save");
+    cluster.run("publish pickled").fails(6, "no .safetensors file");
 }

@@ -20,7 +20,7 @@ fn stalled_fetch(cluster: &Cluster, stall_seconds: u32) -> (Running, Running) {
     let publisher = cluster.publish("in --prefix m/");
     publisher.freeze();
     // A narrower prefix needs nothing from the publisher before the tensors themselves.
-    let fetch = cluster.spawn(&format!("fetch m/h -o folder/out --stall-timeout {stall_seconds}"));
+    let fetch = cluster.spawn(&format!("fetch m/h. -o folder/out --stall-timeout {stall_seconds}"));
     let folder = fs::canonicalize(cluster.path("folder")).unwrap();
     wait_until("the output is open", || {
         let descriptors = fs::read_dir(format!("/proc/{}/fd", fetch.id())).unwrap().flatten();
@@ -75,10 +75,23 @@ fn keys_that_appear_during_the_transfer_make_it_start_afresh() {
     publisher.signal(Signal::CONT);
     assert!(fetch.wait().succeeds().stderr.contains("changed during the transfer"));
     let (original, fetched) = (files::tensors(&files::small(1)), files::tensors(&cluster.read("folder/out")));
-    assert!(fetched.keys().eq([".0.bias", ".0.weight", ".1.x", "ead"]));
-    assert!(fetched[".0.weight"] == original["h.0.weight"]);
+    assert!(fetched.keys().eq(["0.bias", "0.weight", "1.x"]));
+    assert!(fetched["0.weight"] == original["h.0.weight"]);
     publisher.stop();
     latecomer.stop();
+}
+
+#[test]
+fn a_checkpoint_that_is_put_over_during_the_transfer_is_fetched_afresh() {
+    let cluster = Cluster::start();
+    let (publisher, fetch) = stalled_fetch(&cluster, 100);
+    let new = files::checkpoint(2, &[("h.0.bias", Dtype::U8, &[7])]);
+    cluster.write("new", &new);
+    cluster.run("put new --prefix m/").succeeds();
+    publisher.signal(Signal::CONT);
+    assert!(fetch.wait().succeeds().stderr.contains("changed during the transfer"));
+    assert!(files::tensors(&cluster.read("folder/out")).into_values().eq(files::tensors(&new).into_values()));
+    publisher.stop();
 }
 
 #[test]

@@ -253,9 +253,20 @@ impl Cluster {
         Peer::connect(&PeerOptions::default().address(&self.address).token(TOKEN)).unwrap()
     }
 
-    pub fn await_no_keys(&self) {
+    /// All of them, reserved ones too.
+    pub fn keys(&self) -> Vec<String> {
+        let listing = self.run("ls --all --json").json();
+        listing.as_array().unwrap().iter().map(|stat| stat["key"].as_str().unwrap().into()).collect()
+    }
+
+    /// Waits until running puts have stored exactly this many values.
+    pub fn await_pending(&self, count: usize) {
         let peer = self.peer();
-        wait_until("the keys are gone", || peer.list("").unwrap().is_empty());
+        wait_until("the values are pending", || peer.list(".tensorwire/pending/").unwrap().len() == count);
+    }
+
+    pub fn await_no_keys(&self) {
+        wait_until("the keys are gone", || self.keys().is_empty());
     }
 }
 

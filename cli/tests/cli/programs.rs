@@ -1,11 +1,13 @@
 //! `fetch` of keys that programs publish, with no manifest.
 
+use std::{thread, time::Duration};
+
 use safetensors::Dtype;
-use tensorwire::{DType, FOREVER, OfferOptions, Peer, View};
+use tensorwire::{DType, FOREVER, OfferOptions, Peer, PutOptions, View};
 
 use crate::{
     files::{self, Tensors, payload},
-    processes::{Cluster, wait_until},
+    processes::{Cluster, run, wait_until},
 };
 
 fn publish_byte(peer: &Peer, key: &str, version: u8) {
@@ -51,6 +53,37 @@ fn whole_raw_and_sharded_keys_become_a_file() {
 }
 
 #[test]
+fn a_large_key_that_is_put_or_published_again_and_again_arrives_as_one_value() {
+    const LEN_BYTES: usize = 40 << 20;
+    let cluster = Cluster::start();
+    let peer = cluster.peer();
+    let value = |byte| View::from_bytes(vec![byte; LEN_BYTES], DType::U8, &[LEN_BYTES as u64]).unwrap();
+    let values = [1, 2, 3].map(value);
+    let put = |view: &View| drop(peer.put([("put/w", view.clone())], &PutOptions::default()).unwrap());
+    let publish = |view: &View| {
+        peer.withdraw(["published/w"], None, FOREVER).unwrap();
+        peer.publish([("published/w", view.clone())], &OfferOptions::default()).unwrap();
+        // Long enough for a fetch to find it, and shorter than a transfer.
+        thread::sleep(Duration::from_millis(5));
+    };
+    for (prefix, replace) in [("put/", &put as &dyn Fn(&View)), ("published/", &publish)] {
+        for transport in ["shm", "tcp"] {
+            replace(&values[0]);
+            let mut fetch = cluster.command(&format!("fetch {prefix} -o out --transports {transport}"));
+            let fetch = thread::spawn(move || run(&mut fetch));
+            values.iter().cycle().take_while(|_| !fetch.is_finished()).for_each(replace);
+            match fetch.join().unwrap() {
+                // Between `withdraw` and `publish` there is no such key.
+                lost if lost.code == 7 && prefix == "published/" => continue,
+                fetch => drop(fetch.succeeds()),
+            }
+            let bytes = fetched_bytes(&cluster);
+            assert!(bytes[0] != 0 && bytes == vec![bytes[0]; LEN_BYTES], "{prefix} over {transport}");
+        }
+    }
+}
+
+#[test]
 fn versions_are_never_mixed_unless_asked() {
     let cluster = Cluster::start();
     let peer = cluster.peer();
@@ -87,9 +120,7 @@ fn keys_that_no_file_should_hold_are_refused_and_left_alone() {
     peer.publish([("wide/z", view.clone())], &options).unwrap();
     publish_byte(&peer, "named/__metadata__", 0);
     let send = peer.send([("sent/kv", view)], FOREVER, &options).unwrap();
-    wait_until("the send is listed", || {
-        peer.exists(["sent/kv"], None, std::time::Duration::ZERO).unwrap()[0]
-    });
+    wait_until("the send is listed", || peer.exists(["sent/kv"], None, Duration::ZERO).unwrap()[0]);
 
     cluster.run("fetch wide/ -o out").fails(1, "complex128");
     cluster.run("fetch named/ -o out").fails(1, "__metadata__");

@@ -3,24 +3,13 @@
 use std::fs::{self, File};
 
 use rustix::process::Signal;
-use safetensors::Dtype;
 use serde_json::json;
 use tensorwire::{DType, PutOptions, View};
 
 use crate::{
-    files,
+    files::{self, blocks},
     processes::{Cluster, Running, wait_until},
 };
-
-/// One tensor of 256 KiB for each character of `names`.
-fn blocks(seed: u64, names: &str) -> Vec<u8> {
-    let specs = names.split_inclusive(|_| true).map(|name| (name, Dtype::F32, &[256, 256][..]));
-    files::checkpoint(seed, &specs.collect::<Vec<_>>())
-}
-
-fn keys(cluster: &Cluster) -> Vec<String> {
-    cluster.peer().list("").unwrap().iter().map(|stat| stat.key.to_string()).collect()
-}
 
 #[track_caller]
 fn assert_fetches(cluster: &Cluster, prefix: &str, original: &str) {
@@ -42,8 +31,8 @@ fn stalled_put() -> (Cluster, Running) {
     cluster.write("filler", blocks(1, "x"));
     cluster.run("put filler --prefix f/").succeeds();
     cluster.write("in", blocks(2, "abc"));
-    let (put, peer) = (cluster.spawn("put in --prefix m/ --wait forever"), cluster.peer());
-    wait_until("two tensors are stored", || peer.list("m/").unwrap().len() == 2);
+    let put = cluster.spawn("put in --prefix m/ --wait forever");
+    cluster.await_pending(2);
     (cluster, put)
 }
 
@@ -103,7 +92,7 @@ fn if_exists_applies_to_the_checkpoint_as_a_whole() {
 
     cluster.run("put new --prefix m/").succeeds();
     assert_fetches(&cluster, "m/", "new");
-    assert_eq!(keys(&cluster)[2..], ["m/b", "m/c", "m/nested/a", "m/nested/b"]);
+    assert_eq!(cluster.keys()[2..], ["m/b", "m/c", "m/nested/a", "m/nested/b"]);
 
     cluster.run("rm m/c").succeeds();
     assert!(cluster.run("put old --prefix m/ --if-exists keep").succeeds().stdout.starts_with("stored "));
@@ -127,7 +116,7 @@ fn a_checkpoint_that_can_never_fit_is_refused_and_spares_the_old_one() {
 #[test]
 fn a_put_goes_on_when_room_comes_free() {
     let (cluster, put) = stalled_put();
-    assert_not_whole(&cluster, "only partly");
+    assert_not_whole(&cluster, "nothing is published");
     cluster.run("rm --prefix f/").succeeds();
     put.wait().succeeds();
     assert_fetches(&cluster, "m/", "in");
@@ -137,9 +126,9 @@ fn a_put_goes_on_when_room_comes_free() {
 fn a_put_that_is_interrupted_or_finds_no_room_takes_its_keys_back() {
     let (cluster, put) = stalled_put();
     assert_eq!(put.end(Signal::INT).code, 130);
-    assert_eq!(keys(&cluster), FILLER);
+    assert_eq!(cluster.keys(), FILLER);
     cluster.run("put in --prefix m/ --wait 0.1").fails(1, "largest hole");
-    assert_eq!(keys(&cluster), FILLER);
+    assert_eq!(cluster.keys(), FILLER);
 }
 
 #[test]
@@ -147,14 +136,15 @@ fn a_put_whose_file_is_opened_for_writing_takes_its_keys_back() {
     let (cluster, put) = stalled_put();
     File::options().write(true).open(cluster.path("in")).unwrap();
     put.wait().fails(7, "opened for writing");
-    assert_eq!(keys(&cluster), FILLER);
+    assert_eq!(cluster.keys(), FILLER);
 }
 
 #[test]
-fn what_a_killed_put_leaves_is_never_fetched_and_can_be_put_over() {
+fn a_killed_put_leaves_nothing() {
     let (cluster, put) = stalled_put();
     assert_eq!(put.end(Signal::KILL).code, 137);
-    assert_not_whole(&cluster, "only partly");
+    cluster.await_pending(0);
+    assert_eq!(cluster.keys(), FILLER);
     cluster.run("rm --prefix f/").succeeds();
     cluster.run("put in --prefix m/").succeeds();
     assert_fetches(&cluster, "m/", "in");
