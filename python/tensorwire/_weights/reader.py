@@ -98,6 +98,7 @@ class Sync:
     _survey: Survey
     _landing: Landing
     _manifests: dict[str, Manifest]
+    _stored: list[tw.Stat]
 
     def __init__(self, peer: tw.Peer, reader: Reader, relays: Relays, terms: Terms) -> None:
         self._peer, self._reader, self._relays, self._terms = peer, reader, relays, terms
@@ -175,6 +176,7 @@ class Sync:
         if self._terms.strict:
             self._refuse_extra_keys(version, offered.stats)
         self._landing, self._receipts = Landing(self._target, offered), []
+        self._stored = [stat for stat in offered.stats.values() if stat.stored]
         try:
             self._fetch(self._landing.staged, version, relay=False)
         except _VERSION_LOST as error:
@@ -207,6 +209,12 @@ class Sync:
         if not self._lineage.still_holds(self._trace(), version):
             self._relays.end_in(peer, self._target.memory)
             raise tw.Withdrawn(f"the run of version {version} has ended")
+        # Each `tensorwire put` of a checkpoint gives its keys another `meta`.
+        before = [stat.meta for stat in self._stored]
+        after = peer.stat([stat.key for stat in self._stored], version=version) if before else []
+        if before != [stat and stat.meta for stat in after]:
+            self._relays.end_in(peer, self._target.memory)
+            raise tw.Withdrawn(f"the stored version {version} has been replaced")
 
     def _fetch(self, batch: dict[str, object], version: int, relay: bool) -> None:
         if batch:

@@ -210,15 +210,22 @@ def test_a_slow_rank_gives_a_withdrawn_version_no_other_statistics(connect):
     assert ranks[0].list() == []
 
 
-def test_a_run_that_begins_in_mid_fetch_is_not_mixed_in(owner, reader, connect, monkeypatch):
-    publish_state_dict(owner, weights(1), version=1)
+def store(peer, state, version):
+    peer.put(state, version=version, meta=peer.id.encode())
+
+
+@pytest.mark.parametrize("offer", [publish_state_dict, store])
+def test_what_replaces_a_version_in_mid_fetch_is_not_mixed_in(
+    owner, reader, connect, monkeypatch, offer
+):
+    offer(owner, weights(1), version=1)
     fetch, successors = tw.Peer.fetch, [connect()]
 
     def fetch_across_a_restart(peer, batch, **options):
         first = dict([batch.copy().popitem()])
         fetch(peer, first, **options)
         for successor in (successors.pop() for _ in list(successors)):
-            publish_state_dict(successor, weights(2), version=1)
+            offer(successor, weights(2), version=1)
         return fetch(peer, {k: v for k, v in batch.items() if k not in first}, **options)
 
     monkeypatch.setattr(tw.Peer, "fetch", fetch_across_a_restart)
