@@ -151,6 +151,16 @@ static void read_a_pin_late(tw_peer peer, int socket) {
     FAILS(TW_UNSUPPORTED, "read-only", tw_tensor_export(value, &plain));
     OK(tw_tensor_export_versioned(value, &managed));
     CHECK(managed->flags == TW_DLPACK_READ_ONLY);
+    tw_tensor twin;
+    tw_dltensor pinned, own;
+    OK(tw_tensor_copy_on_write(value, &twin));
+    OK(tw_tensor_describe(value, &pinned));
+    OK(tw_tensor_describe(twin, &own));
+    void *addresses[] = {own.data, NULL, managed->dl_tensor.data, pinned.data};
+    FAILS(TW_INVALID_ARGUMENT, "addresses[3]", tw_check_writable(addresses, 4));
+    fill(own.data, LARGE, 2);
+    CHECK(is_filled(pinned.data, LARGE, 1));
+    OK(tw_tensor_free(twin));
     OK(tw_tensor_free(value));
     tell(socket);
     hear(socket);

@@ -129,6 +129,12 @@ static void dlpacks_read_only_flag_is_kept(void) {
         CHECK(info.writable == 1 - i && info.ndim == 0);
         holds(views[i], &scalar, 1);
     }
+    SIZED(tw_view_info, copied);
+    sealed.flags = TW_DLPACK_IS_COPIED;
+    OK(tw_view_from_versioned(&pointers[1], 1, NULL, views));
+    OK(tw_view_describe(views[0], &copied));
+    CHECK(!copied.writable);
+    holds(views[0], &scalar, 1);
     sealed.version_major = 2;
     FAILS(TW_UNSUPPORTED, "tensors[1]: DLPack 2", tw_view_from_versioned(pointers, 2, NULL, views));
 }

@@ -99,6 +99,9 @@
 // In `tw_dlmanaged_versioned.flags`: the memory must not be written.
 #define TW_DLPACK_READ_ONLY 1
 
+// Likewise: the memory is a copy that the producer made for this export.
+#define TW_DLPACK_IS_COPIED 2
+
 // As the length of a raw view: up to the end.
 #define TW_TO_END UINT64_MAX
 
@@ -781,6 +784,11 @@ tw_status tw_tensor_describe(struct tw_tensor tensor, struct tw_dltensor *out_dl
 // Gives 0 for a value that is pinned in the store, else 1.
 tw_status tw_tensor_is_writable(struct tw_tensor tensor, uint8_t *out_writable);
 
+// A writable twin of a pinned value, which keeps it pinned. A write to the twin changes neither the
+// stored value nor any other tensor, and above 64 KiB only the pages that are written are copied.
+// Any other tensor is `TW_INVALID_ARGUMENT`. Free the twin with `tw_tensor_free`.
+tw_status tw_tensor_copy_on_write(struct tw_tensor tensor, struct tw_tensor *out_tensor);
+
 // A view of the whole tensor, writable if that is, which keeps the memory alive. Free it with
 // `tw_view_free`.
 tw_status tw_tensor_view(struct tw_tensor tensor, struct tw_view *out_view);
@@ -790,8 +798,8 @@ tw_status tw_tensor_view(struct tw_tensor tensor, struct tw_view *out_view);
 // read-only tensor is `TW_UNSUPPORTED`, because this struct cannot say so.
 tw_status tw_tensor_export(struct tw_tensor tensor, struct tw_dlmanaged **out_managed);
 
-// As `tw_tensor_export`, for a `DLManagedTensorVersioned`. A read-only tensor has the flag
-// `TW_DLPACK_READ_ONLY`.
+// As `tw_tensor_export`, for a `DLManagedTensorVersioned`. A pinned value has the flag
+// `TW_DLPACK_READ_ONLY`. PyTorch ignores that, so what is exported is its `tw_tensor_copy_on_write`.
 tw_status tw_tensor_export_versioned(struct tw_tensor tensor,
                                      struct tw_dlmanaged_versioned **out_managed);
 
@@ -831,12 +839,19 @@ tw_status tw_view_from_dltensors(const struct tw_dltensor *const *tensors,
                                  const struct tw_view_options *options,
                                  struct tw_view *out_views);
 
-// As `tw_view_from_dltensors`; a tensor flagged `TW_DLPACK_READ_ONLY` gives a read-only view. The
-// tensors stay yours: their deleters are never called.
+// As `tw_view_from_dltensors`; a tensor flagged `TW_DLPACK_READ_ONLY` gives a read-only view. So does
+// one flagged `TW_DLPACK_IS_COPIED`, since a fetch into it would not reach the original. The tensors
+// stay yours: their deleters are never called.
 tw_status tw_view_from_versioned(const struct tw_dlmanaged_versioned *const *tensors,
                                  size_t count,
                                  const struct tw_view_options *options,
                                  struct tw_view *out_views);
+
+// `TW_INVALID_ARGUMENT` if a write to one of these host addresses would fault; `tw_last_error_index`
+// tells which. NULL is skipped. It is for bindings whose framework calls all memory writable, as
+// PyTorch does a read-only file. It changes no byte, and costs a system call for each page.
+tw_status tw_check_writable(void *const *addresses,
+                            size_t count);
 
 // Joins layers of one dtype and shape into a view of shape `[count, ...]`.
 //
@@ -1068,7 +1083,7 @@ tw_status tw_peer_put_async(struct tw_peer peer,
 // Reserves a slot in the store for each size, waiting for room as `tw_peer_put` does. Slots are
 // 1-D uint8 tensors to fill in place and commit; a peer that cannot map the store gets ordinary
 // ones. The keys only name errors. Free each with `tw_tensor_free`, which gives an uncommitted
-// slot back. If any key fails, none is returned. A forked child cannot reach a slot's memory.
+// slot back. If any key fails, none is returned.
 tw_status tw_peer_create(struct tw_peer peer,
                          const char *const *keys,
                          const uint64_t *sizes_bytes,
@@ -1085,8 +1100,8 @@ tw_status tw_peer_create_async(struct tw_peer peer,
                                struct tw_op *out_op);
 
 // `tw_peer_put`, except that a row-major or raw view of exactly one uncommitted slot of this peer
-// is stored with no copy. Do not write the slot afterwards. Until its tensor and views are freed,
-// the value is pinned.
+// is stored in the slot's room, and above 64 KiB with no copy. A later write changes only the slot's
+// tensor. Until that and its views are freed, the value is pinned.
 tw_status tw_peer_commit(struct tw_peer peer,
                          const char *const *keys,
                          const struct tw_view *views,
@@ -1106,9 +1121,9 @@ tw_status tw_peer_commit_async(struct tw_peer peer,
                                const struct tw_put_options *options,
                                struct tw_op *out_op);
 
-// `tw_peer_get`, except that a whole value in this machine's store comes in place, read-only: a
-// write to it faults. It stays valid and unchanged until the tensor, its views and its exports are
-// freed, even if it is replaced or deleted, or the peer is closed. A forked child cannot reach it.
+// `tw_peer_get`, except that a whole value in this machine's store comes in place, read-only: to
+// write it, use `tw_tensor_copy_on_write`. It stays valid and unchanged until the tensor, its views
+// and its exports are freed, even if it is replaced or deleted, or the peer is closed.
 tw_status tw_peer_pin(struct tw_peer peer,
                       const char *const *keys,
                       size_t count,

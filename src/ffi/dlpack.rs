@@ -34,6 +34,8 @@ pub const TW_DEVICE_CUDA: i32 = 2;
 pub const TW_DEVICE_NPU: i32 = 12;
 /// In `tw_dlmanaged_versioned.flags`: the memory must not be written.
 pub const TW_DLPACK_READ_ONLY: u64 = 1;
+/// Likewise: the memory is a copy that the producer made for this export.
+pub const TW_DLPACK_IS_COPIED: u64 = 2;
 
 /// An element type, laid out as `DLDataType`: float16 is `{TW_DTYPE_FLOAT, 16, 1}`. An element is a
 /// whole number of bytes.

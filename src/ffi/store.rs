@@ -145,7 +145,7 @@ pub unsafe extern "C" fn tw_peer_put_async(
 /// Reserves a slot in the store for each size, waiting for room as `tw_peer_put` does. Slots are
 /// 1-D uint8 tensors to fill in place and commit; a peer that cannot map the store gets ordinary
 /// ones. The keys only name errors. Free each with `tw_tensor_free`, which gives an uncommitted
-/// slot back. If any key fails, none is returned. A forked child cannot reach a slot's memory.
+/// slot back. If any key fails, none is returned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_peer_create(
     peer: tw_peer,
@@ -174,8 +174,8 @@ pub unsafe extern "C" fn tw_peer_create_async(
 }
 
 /// `tw_peer_put`, except that a row-major or raw view of exactly one uncommitted slot of this peer
-/// is stored with no copy. Do not write the slot afterwards. Until its tensor and views are freed,
-/// the value is pinned.
+/// is stored in the slot's room, and above 64 KiB with no copy. A later write changes only the slot's
+/// tensor. Until that and its views are freed, the value is pinned.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_peer_commit(
     peer: tw_peer,
@@ -217,9 +217,9 @@ pub unsafe extern "C" fn tw_peer_commit_async(
     }
 }
 
-/// `tw_peer_get`, except that a whole value in this machine's store comes in place, read-only: a
-/// write to it faults. It stays valid and unchanged until the tensor, its views and its exports are
-/// freed, even if it is replaced or deleted, or the peer is closed. A forked child cannot reach it.
+/// `tw_peer_get`, except that a whole value in this machine's store comes in place, read-only: to
+/// write it, use `tw_tensor_copy_on_write`. It stays valid and unchanged until the tensor, its views
+/// and its exports are freed, even if it is replaced or deleted, or the peer is closed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_peer_pin(
     peer: tw_peer,

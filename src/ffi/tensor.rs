@@ -137,6 +137,18 @@ pub unsafe extern "C" fn tw_tensor_is_writable(tensor: tw_tensor, out_writable: 
     })
 }
 
+/// A writable twin of a pinned value, which keeps it pinned. A write to the twin changes neither the
+/// stored value nor any other tensor, and above 64 KiB only the pages that are written are copied.
+/// Any other tensor is `TW_INVALID_ARGUMENT`. Free the twin with `tw_tensor_free`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_tensor_copy_on_write(tensor: tw_tensor, out_tensor: *mut tw_tensor) -> tw_status {
+    guard(|| {
+        // SAFETY: the header's rules cover the pointer.
+        let out = unsafe { Out::new(out_tensor, "out_tensor") }?;
+        out.put(tw_tensor::insert(TensorEntry::new(tensor.get()?.tensor.copy_on_write()?))?)
+    })
+}
+
 /// A view of the whole tensor, writable if that is, which keeps the memory alive. Free it with
 /// `tw_view_free`.
 #[unsafe(no_mangle)]
@@ -173,8 +185,8 @@ pub unsafe extern "C" fn tw_tensor_export(
     })
 }
 
-/// As `tw_tensor_export`, for a `DLManagedTensorVersioned`. A read-only tensor has the flag
-/// `TW_DLPACK_READ_ONLY`.
+/// As `tw_tensor_export`, for a `DLManagedTensorVersioned`. A pinned value has the flag
+/// `TW_DLPACK_READ_ONLY`. PyTorch ignores that, so what is exported is its `tw_tensor_copy_on_write`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_tensor_export_versioned(
     tensor: tw_tensor,
@@ -183,11 +195,14 @@ pub unsafe extern "C" fn tw_tensor_export_versioned(
     guard(|| {
         // SAFETY: the header's rules cover the pointer.
         let out = unsafe { Out::new(out_managed, "out_managed") }?;
-        let entry = tensor.get()?;
+        let (entry, flags) = match tensor.get()? {
+            entry if entry.tensor.is_writable() => (entry, 0),
+            pin => (TensorEntry::new(pin.tensor.copy_on_write()?), TW_DLPACK_READ_ONLY),
+        };
         out.put(Box::into_raw(Box::new(tw_dlmanaged_versioned {
             version_major: DLPACK_MAJOR,
             version_minor: DLPACK_MINOR,
-            flags: if entry.tensor.is_writable() { 0 } else { TW_DLPACK_READ_ONLY },
+            flags,
             dl_tensor: entry.describe(),
             manager_ctx: into_context(entry),
             deleter: Some(delete_versioned),

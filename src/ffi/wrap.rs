@@ -1,6 +1,7 @@
 //! Views of the caller's memory, and the tags that report when the library has let go of it.
 
 use std::{
+    cell::Cell,
     ffi::{c_char, c_void},
     sync::{
         Arc,
@@ -13,12 +14,14 @@ use smallvec::SmallVec;
 use super::{
     args::{self, Growable, Out},
     device,
-    dlpack::{DLPACK_MAJOR, TW_DLPACK_READ_ONLY, tw_dlmanaged_versioned, tw_dltensor, tw_dtype},
+    dlpack::{
+        DLPACK_MAJOR, TW_DLPACK_IS_COPIED, TW_DLPACK_READ_ONLY, tw_dlmanaged_versioned, tw_dltensor, tw_dtype,
+    },
     guard::{Failure, Outcome, guard},
     handle::{HANDLES_MAX, Handle, tw_queue, tw_view},
     status::{TW_BLOCKS_MAX, TW_DIMS_MAX, tw_status},
 };
-use crate::{DType, Device, Owner, Queue, View};
+use crate::{DType, Device, Owner, Queue, View, os::probe};
 
 /// Options of `tw_view_from_*`.
 ///
@@ -263,8 +266,9 @@ pub unsafe extern "C" fn tw_view_from_dltensors(
     })
 }
 
-/// As `tw_view_from_dltensors`; a tensor flagged `TW_DLPACK_READ_ONLY` gives a read-only view. The
-/// tensors stay yours: their deleters are never called.
+/// As `tw_view_from_dltensors`; a tensor flagged `TW_DLPACK_READ_ONLY` gives a read-only view. So does
+/// one flagged `TW_DLPACK_IS_COPIED`, since a fetch into it would not reach the original. The tensors
+/// stay yours: their deleters are never called.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_view_from_versioned(
     tensors: *const *const tw_dlmanaged_versioned,
@@ -286,9 +290,30 @@ pub unsafe extern "C" fn tw_view_from_versioned(
                 return Err(Failure::unsupported(message));
             }
             let managed = args::reference(managed, "the tensor")?;
-            let writable = terms.writable && managed.flags & TW_DLPACK_READ_ONLY == 0;
+            let writable = terms.writable && managed.flags & (TW_DLPACK_READ_ONLY | TW_DLPACK_IS_COPIED) == 0;
             wrap(&managed.dl_tensor, writable, terms.owner(index))
         })?;
         terms.finish(views, out)
+    })
+}
+
+/// `TW_INVALID_ARGUMENT` if a write to one of these host addresses would fault; `tw_last_error_index`
+/// tells which. NULL is skipped. It is for bindings whose framework calls all memory writable, as
+/// PyTorch does a read-only file. It changes no byte, and costs a system call for each page.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_check_writable(addresses: *const *mut c_void, count: usize) -> tw_status {
+    const PAGE_BYTES: usize = 4096;
+    guard(|| {
+        // SAFETY: the header's rules cover the array, and only the kernel follows its entries.
+        let addresses = unsafe { args::array(addresses, count, HANDLES_MAX, "addresses") }?;
+        let last_page = Cell::new(usize::MAX);
+        let check = |_, address: &*mut c_void| {
+            let page = address.addr() / PAGE_BYTES;
+            if address.is_null() || last_page.replace(page) == page || probe::is_writable(address.addr()) {
+                return Ok(());
+            }
+            Err(Failure::invalid("the memory is read-only, or is not mapped"))
+        };
+        args::each(addresses, "addresses", check).map(drop)
     })
 }

@@ -6,6 +6,7 @@
 use std::any::Any;
 use std::ops::Range;
 use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::device::Accelerator;
 use crate::os::fork::Homebound;
@@ -29,15 +30,23 @@ pub(crate) struct Area {
     pub writable: bool,
     pub origin: Origin,
     attachment: Homebound<OnceLock<Box<dyn Any + Send + Sync>>>,
+    is_detached: AtomicBool,
 }
 
 impl Area {
     pub fn new(addresses: Range<u64>, writable: bool, origin: Origin) -> Self {
-        Self { addresses, writable, origin, attachment: Homebound::new(OnceLock::new()) }
+        let (attachment, is_detached) = (Homebound::new(OnceLock::new()), AtomicBool::new(false));
+        Self { addresses, writable, origin, attachment, is_detached }
     }
 
-    /// Its one attachment, made on first use; `None` in a forked child.
+    /// Its pages have been replaced, so a registration would reach the old ones.
+    pub fn detach(&self) {
+        self.is_detached.store(true, Ordering::Relaxed);
+    }
+
+    /// Its one attachment, made on first use; `None` in a forked child, and once it is detached.
     pub fn attachment<T: Any + Default + Send + Sync>(&self) -> Option<&T> {
-        self.attachment.get().ok()?.get_or_init(|| Box::new(T::default())).downcast_ref()
+        let attachment = self.attachment.get().ok().filter(|_| !self.is_detached.load(Ordering::Relaxed))?;
+        attachment.get_or_init(|| Box::new(T::default())).downcast_ref()
     }
 }

@@ -10,8 +10,10 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::budget::available_bytes;
 use super::fit::{BestFit, lines_for};
-use super::segment::{HUGE_PAGE_BYTES, Segment};
+use super::inherit::{self, Inheritable, Listed};
+use super::segment::{HUGE_PAGE_BYTES, Mapping, Segment};
 use crate::error::{Result, ensure};
+use crate::os::Fd;
 use crate::os::fork::{self, PerProcess};
 use crate::os::thread::lock;
 
@@ -38,6 +40,17 @@ pub(super) struct Allocation {
     pub addresses: Range<u64>,
     pub segment: Arc<Segment>,
     generation: u32,
+    _listed: Listed,
+}
+
+impl Inheritable for Allocation {
+    fn addresses(&self) -> Range<u64> {
+        self.addresses.clone()
+    }
+
+    fn mapping(&self) -> (&Mapping, &Fd) {
+        (&self.segment.mapping, &self.segment.fd)
+    }
 }
 
 impl Allocation {
@@ -49,8 +62,8 @@ impl Allocation {
                 let segment =
                     Arc::clone(heap.segments.range(..=start).next_back().expect("holes lie in segments").1);
                 heap.spare.remove(&start);
-                let allocation =
-                    Arc::new(Self { addresses: start..start + len, segment, generation: fork::generation() });
+                let (addresses, generation) = (start..start + len, fork::generation());
+                let allocation = inherit::listed(|_listed| Self { addresses, segment, generation, _listed });
                 heap.live.insert(start, Arc::downgrade(&allocation));
                 return Ok(allocation);
             }

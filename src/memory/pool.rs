@@ -1,15 +1,19 @@
 //! The public pool: best fit in one region, behind the fair line, for threads that block.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::heap::Allocation;
+use super::inherit::{self, Inheritable, Listed};
 use super::line::{Allocator, Attempt, Line};
-use super::{BestFit, Tensor, lines_for};
+use super::{BestFit, Mapping, Tensor, lines_for};
 use crate::error::{Error, Result, ensure, error};
 use crate::layout::{DType, Device, Spec};
+use crate::os::Fd;
 use crate::os::fork::Homebound;
 use crate::os::thread::{lock, wait_while};
 
@@ -19,6 +23,21 @@ struct State {
     line: Line<u64>,
     /// Requests that have left the line and have not been collected.
     answers: FxHashMap<u64, Result<Range<u64>>>,
+    /// Memory that was freed here while a forked child had it, by its first address.
+    inherited: BTreeMap<u64, Weak<Part>>,
+}
+
+impl State {
+    /// Whether a forked child still has any of these addresses.
+    fn is_inherited(&mut self, addresses: &Range<u64>) -> bool {
+        while let Some((&start, part)) = self.inherited.range(..addresses.end).next_back() {
+            match part.upgrade() {
+                Some(part) => return addresses.start < part.addresses.end,
+                None => _ = self.inherited.remove(&start),
+            }
+        }
+        false
+    }
 }
 
 impl Allocator<u64> for BestFit {
@@ -37,6 +56,8 @@ impl Allocator<u64> for BestFit {
 #[derive(Debug)]
 struct Inner {
     region: Tensor,
+    /// That of the region, unless it is on a device.
+    allocation: Option<Arc<Allocation>>,
     state: Homebound<(Mutex<State>, Condvar)>,
 }
 
@@ -93,7 +114,9 @@ impl Pool {
         let region = Tensor::empty_on(device, DType::U8, &[lines_for(len_bytes)])?;
         let mut state = State::default();
         state.fit.give(0..region.len_bytes());
-        Ok(Self(Arc::new(Inner { region, state: Homebound::new((Mutex::new(state), Condvar::new())) })))
+        let allocation = region.view().0.backing._allocation.clone();
+        let state = Homebound::new((Mutex::new(state), Condvar::new()));
+        Ok(Self(Arc::new(Inner { region, allocation, state })))
     }
 
     /// A tensor, waiting up to `wait` for others to be freed. It returns when it and its views are dropped.
@@ -142,10 +165,10 @@ impl PoolRequest {
     /// The tensor or the error, once; `None` if it is still in line after `timeout`.
     pub fn wait(&self, timeout: Duration) -> Option<Result<Tensor>> {
         self.wait_for_range(timeout).transpose().map(|range| {
-            let piece = Piece { range: range?, pool: Arc::clone(&self.pool) };
-            let address = self.pool.region.as_ptr() as u64 + piece.range.start;
+            let mut piece = Piece { range: range?, pool: Arc::clone(&self.pool), memory: Memory::Device };
+            let address = piece.place()?;
             let (device, Spec { dtype, shape, .. }) = (self.pool.region.device(), &self.spec);
-            // SAFETY: the range is this piece's alone, and the piece keeps the region alive.
+            // SAFETY: the memory is this piece's alone, and the piece keeps it alive.
             unsafe { Tensor::on(device, address, *dtype, shape, true, Arc::new(piece)) }
         })
     }
@@ -193,13 +216,66 @@ impl Drop for PoolRequest {
     }
 }
 
+/// The room of one tensor.
 struct Piece {
     pool: Arc<Inner>,
     range: Range<u64>,
+    memory: Memory,
+}
+
+enum Memory {
+    Device,
+    Host(Arc<Part>),
+    /// From the heap, in place of memory that a forked child has. So no child can exhaust the pool.
+    Substitute {
+        _allocation: Arc<Allocation>,
+    },
+}
+
+impl Piece {
+    /// Finds its memory, and gives the address.
+    fn place(&mut self) -> Result<u64> {
+        let base = self.pool.region.as_ptr() as u64;
+        let addresses = base + self.range.start..base + self.range.end;
+        let mut start = addresses.start;
+        if lock(&self.pool.state.get()?.0).is_inherited(&addresses) {
+            let allocation = Allocation::new(addresses.end - addresses.start)?;
+            start = allocation.addresses.start;
+            self.memory = Memory::Substitute { _allocation: allocation };
+        } else if let Some(region) = self.pool.allocation.clone() {
+            self.memory = Memory::Host(inherit::listed(|_listed| Part { addresses, region, _listed }));
+        }
+        Ok(start)
+    }
 }
 
 impl Drop for Piece {
     fn drop(&mut self) {
-        let _ = self.pool.change(|state| state.fit.give(self.range.clone()));
+        let _ = self.pool.change(|state| {
+            if let Memory::Host(part) = &self.memory
+                && Arc::strong_count(part) > 1
+            {
+                state.inherited.insert(part.addresses.start, Arc::downgrade(part));
+            }
+            state.fit.give(self.range.clone())
+        });
+    }
+}
+
+/// The host memory of a piece, which a forked child may have for longer than the piece lives.
+#[derive(Debug)]
+struct Part {
+    addresses: Range<u64>,
+    region: Arc<Allocation>,
+    _listed: Listed,
+}
+
+impl Inheritable for Part {
+    fn addresses(&self) -> Range<u64> {
+        self.addresses.clone()
+    }
+
+    fn mapping(&self) -> (&Mapping, &Fd) {
+        self.region.mapping()
     }
 }

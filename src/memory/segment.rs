@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
@@ -61,7 +61,11 @@ pub(crate) fn sealed_memfd(len_bytes: u64) -> Result<Fd> {
 pub(crate) struct Mapping {
     reserved: Range<u64>,
     address: u64,
+    /// Where it starts in its memfd.
+    offset: u64,
     len_bytes: u64,
+    is_private: AtomicBool,
+    is_kept_from_children: bool,
 }
 
 impl Mapping {
@@ -70,8 +74,8 @@ impl Mapping {
         let sealed = fs::fcntl_get_seals(fd).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
         let fits = fs::fstat(fd).is_ok_and(|stat| len_bytes > 0 && stat.st_size as u64 >= len_bytes);
         ensure!(sealed && fits, Io, "the peer sent shared memory that is unsealed or too short");
-        let mapping = Self::new(fd, len_bytes, writable)?;
-        mapping.keep_private();
+        let mut mapping = Self::new(fd, 0..len_bytes, writable)?;
+        mapping.keep_from_children();
         Ok(mapping)
     }
 
@@ -81,12 +85,22 @@ impl Mapping {
     }
 
     /// Keeps it from forked children and core dumps.
-    fn keep_private(&self) {
-        let _ = self.advise(Advice::LinuxDontFork);
+    fn keep_from_children(&mut self) {
+        self.is_kept_from_children = true;
+        self.admit_child(false);
         let _ = self.advise(Advice::LinuxDontDump);
     }
 
-    fn new(fd: &Fd, len_bytes: u64, writable: bool) -> Result<Self> {
+    /// Whether the next fork inherits it, if it is one that is kept from children.
+    pub(super) fn admit_child(&self, admits: bool) {
+        if self.is_kept_from_children {
+            let _ = self.advise(if admits { Advice::LinuxDoFork } else { Advice::LinuxDontFork });
+        }
+    }
+
+    /// Maps a range of a memfd, which starts at a huge page.
+    pub(super) fn new(fd: &Fd, range: Range<u64>, writable: bool) -> Result<Self> {
+        let len_bytes = range.end - range.start;
         let failed = |cause| Error::os(format_args!("map {len_bytes} bytes of shared memory"), cause);
         let reserved_bytes = len_bytes + 2 * HUGE_PAGE_BYTES;
         // SAFETY: the kernel chooses free addresses.
@@ -102,23 +116,48 @@ impl Mapping {
         let mapping = Self {
             reserved: start..start + reserved_bytes,
             address: start.next_multiple_of(HUGE_PAGE_BYTES),
+            offset: range.start,
             len_bytes,
+            is_private: AtomicBool::new(false),
+            is_kept_from_children: false,
         };
         let protection = if writable { ProtFlags::READ | ProtFlags::WRITE } else { ProtFlags::READ };
-        // SAFETY: it replaces part of the reservation above, which nothing uses yet.
-        unsafe {
-            mm::mmap(
-                mapping.address as *mut c_void,
-                len_bytes as usize,
-                protection,
-                MapFlags::SHARED | MapFlags::FIXED,
-                fd,
-                0,
-            )
-        }
-        .map_err(failed)?;
-        let _ = mapping.advise(Advice::LinuxHugepage);
+        // SAFETY: nothing uses the reservation yet.
+        unsafe { mapping.replace(fd, protection, MapFlags::SHARED) }.map_err(failed)?;
         Ok(mapping)
+    }
+
+    /// Makes it writable and copy-on-write. Pages that are not written go on showing `fd`, its memfd.
+    pub(super) fn make_private(&self, fd: &Fd) -> Result<()> {
+        if !self.is_private.load(Ordering::Acquire) {
+            let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+            // SAFETY: in one step the same bytes take the place of the old ones.
+            unsafe { self.replace(fd, ProtFlags::READ | ProtFlags::WRITE, flags) }
+                .map_err(|cause| Error::os("map shared memory privately", cause))?;
+            self.is_private.store(true, Ordering::Release);
+        }
+        Ok(())
+    }
+
+    /// Puts ordinary memory in its place.
+    ///
+    /// # Safety
+    /// Nothing relies on its contents.
+    pub(super) unsafe fn clear(&self) -> rustix::io::Result<()> {
+        let (start, protection) = (self.address as *mut c_void, ProtFlags::READ | ProtFlags::WRITE);
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE | MapFlags::FIXED;
+        // SAFETY: the caller's contract, and the range is this mapping.
+        unsafe { mm::mmap_anonymous(start, self.len_bytes as usize, protection, flags) }.map(drop)
+    }
+
+    /// # Safety
+    /// Whatever uses these addresses can use the new mapping.
+    unsafe fn replace(&self, fd: &Fd, protection: ProtFlags, flags: MapFlags) -> rustix::io::Result<()> {
+        let (start, len) = (self.address as *mut c_void, self.len_bytes as usize);
+        // SAFETY: the caller's contract, and the range is this mapping.
+        unsafe { mm::mmap(start, len, protection, flags | MapFlags::FIXED, fd, self.offset) }?;
+        let _ = self.advise(Advice::LinuxHugepage);
+        Ok(())
     }
 
     fn advise(&self, advice: Advice) -> rustix::io::Result<()> {
@@ -128,6 +167,11 @@ impl Mapping {
 
     pub fn address(&self) -> u64 {
         self.address
+    }
+
+    /// The address of an offset in its memfd.
+    pub(super) fn address_of(&self, offset: u64) -> u64 {
+        self.address + (offset - self.offset)
     }
 
     pub fn len_bytes(&self) -> u64 {
@@ -167,15 +211,15 @@ impl Segment {
 
     /// One without pages, which peers may also write, and which a forked child does not inherit.
     pub(super) fn sparse(len_bytes: u64) -> Result<Self> {
-        let segment = Self::map(len_bytes, Origin::Arena)?;
-        segment.mapping.keep_private();
+        let mut segment = Self::map(len_bytes, Origin::Arena)?;
+        segment.mapping.keep_from_children();
         Ok(segment)
     }
 
     fn map(len_bytes: u64, origin: Origin) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let fd = Arc::new(sealed_memfd(len_bytes)?);
-        let mapping = Mapping::new(&fd, len_bytes, true)?;
+        let mapping = Mapping::new(&fd, 0..len_bytes, true)?;
         Ok(Self {
             area: Area::new(mapping.address..mapping.address + len_bytes, true, origin),
             id: SegmentId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),

@@ -297,7 +297,7 @@ impl View {
 
 /// Row-major memory that readers on the same machine map, which is the fastest way to read it.
 ///
-/// Clones share the memory. So does a forked child, which must not write it.
+/// Clones share the memory. What a forked child writes to it stays in that child.
 #[derive(Debug, Clone)]
 pub struct Tensor {
     view: View,

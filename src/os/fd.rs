@@ -1,4 +1,4 @@
-//! Descriptors, and addresses, that a forked child does not keep.
+//! Descriptors that a forked child does not keep.
 //!
 //! A child that held our sockets would hide its parent's death from every peer. So each descriptor
 //! is listed from the moment it exists, and the child gets an inert one in its place.
@@ -11,22 +11,16 @@ use std::sync::{Mutex, MutexGuard};
 use super::fork;
 use super::thread::lock;
 
-struct List {
-    fds: BTreeSet<RawFd>,
-    /// The address and length of each [`Fence`].
-    fences: BTreeSet<(u64, u64)>,
-}
+type Listed = MutexGuard<'static, BTreeSet<RawFd>>;
 
-type Listed = MutexGuard<'static, List>;
-
-static LISTED: Mutex<List> = Mutex::new(List { fds: BTreeSet::new(), fences: BTreeSet::new() });
+static LISTED: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
 
 thread_local! {
     /// Has no destructor, so that it also works in a thread that forks while it ends.
     static HELD_ACROSS_FORK: Cell<Option<std::mem::ManuallyDrop<Listed>>> = const { Cell::new(None) };
 }
 
-pub(super) extern "C" fn before_fork() {
+pub(super) fn before_fork() {
     HELD_ACROSS_FORK.set(Some(std::mem::ManuallyDrop::new(lock(&LISTED))));
 }
 
@@ -34,20 +28,17 @@ fn take_held() -> Option<Listed> {
     HELD_ACROSS_FORK.take().map(std::mem::ManuallyDrop::into_inner)
 }
 
-pub(super) extern "C" fn after_fork_in_parent() {
+pub(super) fn after_fork_in_parent() {
     drop(take_held());
 }
 
 pub(super) fn after_fork_in_child() {
-    let Some(mut listed) = take_held().filter(|listed| !listed.fds.is_empty() || !listed.fences.is_empty())
-    else {
-        return;
-    };
+    let Some(mut listed) = take_held().filter(|listed| !listed.is_empty()) else { return };
     // SAFETY: plain system calls on descriptors that the list owns. Their `Fd`s are of an earlier
     // generation, and so never close them. Without an inert descriptor, closing is the next best.
     unsafe {
         let inert = libc::eventfd(0, libc::EFD_CLOEXEC | libc::EFD_NONBLOCK);
-        for &fd in &listed.fds {
+        for &fd in listed.iter() {
             if libc::dup3(inert, fd, libc::O_CLOEXEC) < 0 {
                 libc::close(fd);
             }
@@ -56,29 +47,7 @@ pub(super) fn after_fork_in_child() {
             libc::close(inert);
         }
     }
-    for &(address, len) in &listed.fences {
-        let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_NORESERVE | libc::MAP_FIXED_NOREPLACE;
-        // SAFETY: it replaces nothing, and only fills the hole that the parent's mapping has left.
-        unsafe { libc::mmap(address as *mut libc::c_void, len as usize, libc::PROT_NONE, flags, -1, 0) };
-    }
-    std::mem::forget((std::mem::take(&mut listed.fds), std::mem::take(&mut listed.fences)));
-}
-
-/// Addresses that a forked child does not inherit. There they fault, and are never reused.
-#[derive(Debug)]
-pub(crate) struct Fence(u64, u64);
-
-impl Fence {
-    pub fn new(address: u64, len_bytes: u64) -> Self {
-        lock(&LISTED).fences.insert((address, len_bytes));
-        Self(address, len_bytes)
-    }
-}
-
-impl Drop for Fence {
-    fn drop(&mut self) {
-        lock(&LISTED).fences.remove(&(self.0, self.1));
-    }
+    std::mem::forget(std::mem::take(&mut *listed));
 }
 
 /// A descriptor that a C library owns, listed until this drops. That must be before the library closes it.
@@ -88,14 +57,14 @@ pub(crate) struct Borrowed(RawFd);
 impl Borrowed {
     pub fn new(raw: RawFd) -> Self {
         fork::generation();
-        lock(&LISTED).fds.insert(raw);
+        lock(&LISTED).insert(raw);
         Self(raw)
     }
 }
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        lock(&LISTED).fds.remove(&self.0);
+        lock(&LISTED).remove(&self.0);
     }
 }
 
@@ -114,13 +83,20 @@ impl Fd {
         let mut listed = lock(&LISTED);
         make(&mut |owned| {
             let raw = owned.into_raw_fd();
-            listed.fds.insert(raw);
+            listed.insert(raw);
             Self { raw, generation }
         })
     }
 
     pub fn open(make: impl FnOnce() -> rustix::io::Result<OwnedFd>) -> rustix::io::Result<Self> {
         Self::open_with(|list| make().map(list))
+    }
+
+    /// Leaves it open in the child until that ends or calls `exec`. Only for [`fork::Hooks::in_child`].
+    pub fn keep_in_child(&self) {
+        let mut held = HELD_ACROSS_FORK.take();
+        held.iter_mut().for_each(|listed| _ = listed.remove(&self.raw));
+        HELD_ACROSS_FORK.set(held);
     }
 
     #[cfg(test)]
@@ -137,7 +113,7 @@ impl Drop for Fd {
         }
         if self.generation == fork::generation() {
             let mut listed = lock(&LISTED);
-            listed.fds.remove(&self.raw);
+            listed.remove(&self.raw);
             // SAFETY: this value owns the descriptor, and is not used again.
             unsafe { rustix::io::close(self.raw) };
         }

@@ -13,18 +13,45 @@ use crate::error::{Result, ensure};
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
+static HOOKS: AtomicPtr<Hooks> = AtomicPtr::new(std::ptr::null_mut());
+
+/// What `memory` does around a fork, on the forking thread. None of them may unwind.
+pub(crate) struct Hooks {
+    pub before: fn(),
+    /// Also runs if the fork has failed.
+    pub in_parent: fn(),
+    /// Runs while the child still has its parent's descriptors, and so cannot open or drop an `Fd`.
+    pub in_child: fn(),
+}
+
+pub(crate) fn set_hooks(hooks: &'static Hooks) {
+    HOOKS.store(std::ptr::from_ref(hooks).cast_mut(), Ordering::Release);
+}
+
+fn hooks() -> Option<&'static Hooks> {
+    // SAFETY: only `set_hooks` stores a pointer, and nothing writes through it.
+    unsafe { HOOKS.load(Ordering::Acquire).as_ref() }
+}
+
 /// 0 in the first process, and one more in each generation of forked children.
 pub(crate) fn generation() -> u32 {
+    extern "C" fn before() {
+        hooks().inspect(|hooks| (hooks.before)());
+        fd::before_fork();
+    }
+    extern "C" fn in_parent() {
+        fd::after_fork_in_parent();
+        hooks().inspect(|hooks| (hooks.in_parent)());
+    }
     extern "C" fn in_child() {
         GENERATION.fetch_add(1, Ordering::Relaxed);
+        hooks().inspect(|hooks| (hooks.in_child)());
         fd::after_fork_in_child();
     }
     static HANDLERS: Once = Once::new();
     HANDLERS.call_once(|| {
         // SAFETY: the handlers do not unwind, and `-z nodelete` keeps their code loaded.
-        unsafe {
-            libc::pthread_atfork(Some(fd::before_fork), Some(fd::after_fork_in_parent), Some(in_child))
-        };
+        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
     });
     GENERATION.load(Ordering::Relaxed)
 }

@@ -4,6 +4,7 @@ pub(crate) mod env;
 mod fd;
 pub(crate) mod fork;
 mod poll;
+pub(crate) mod probe;
 pub(crate) mod pulse;
 #[cfg(test)]
 pub(crate) mod simulated;
@@ -16,7 +17,7 @@ use std::time::Duration;
 
 use rustix::time::ClockId;
 
-pub(crate) use fd::{Borrowed, Fd, Fence};
+pub(crate) use fd::{Borrowed, Fd};
 pub(crate) use poll::{Bell, Poller, Timer, Tokens, wait_readable};
 
 use crate::error::{Error, Result};

@@ -34,7 +34,7 @@ impl Peer {
     /// Reserves slots of these sizes in the store, to be filled in place and then committed.
     ///
     /// They are `uint8` tensors; a peer that cannot map the store gets ordinary ones. The keys only name
-    /// errors. Dropping a slot and its views uncommitted gives it back. A forked child cannot reach it.
+    /// errors. Dropping a slot and its views uncommitted gives it back.
     pub fn create<K: AsRef<str>>(
         &self,
         batch: impl IntoIterator<Item = (K, u64)>,
@@ -62,7 +62,8 @@ impl Peer {
 
     /// Like [`put`](Self::put), but a row-major view of exactly one uncommitted slot is stored in place.
     ///
-    /// Do not write the slot afterwards. While its tensor lives, it is like one from [`pin`](Self::pin).
+    /// Once its key has ended, a write changes only the slot's tensor, which keeps the value pinned while
+    /// it lives. A slot of up to 64 KiB is a buffer that this copies into the room that it has reserved.
     pub fn commit<K: AsRef<str>>(
         &self,
         batch: impl IntoIterator<Item = (K, View)>,
@@ -94,7 +95,7 @@ impl Peer {
     /// Like [`get`](Self::get), but a whole value in this machine's store comes in place, read-only.
     ///
     /// It stays valid and unchanged until it and its views are dropped, even after it is replaced or
-    /// deleted, or this peer has closed. A forked child cannot reach it.
+    /// deleted, or this peer has closed.
     pub fn pin<K: AsRef<str>>(
         &self,
         keys: impl IntoIterator<Item = K>,

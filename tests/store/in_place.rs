@@ -73,6 +73,64 @@ fn a_commit_obeys_if_exists_and_copies_whatever_is_not_one_fresh_slot() {
 }
 
 #[test]
+fn a_write_after_a_commit_changes_only_the_slots_tensor() {
+    near_and_far(|site| {
+        // These share pages.
+        for size in [1000, 100_032] {
+            let peer = site.peer();
+            let [first, second] = ["first", "second"].map(|key| create(&peer, key, 0, size));
+            peer.commit([("first", first.view())], &at_once()).unwrap();
+            assert_tensor_holds(&first, "first", 0, size);
+            first.view().copy_from(&vec![MARKER; size]).unwrap();
+            second.view().copy_from(&Payload::of("second", 1).bytes(size)).unwrap();
+            peer.commit([("second", second.view())], &at_once()).unwrap();
+            peer.fetch([("first", second.view())], &waiting()).unwrap();
+            assert_tensor_holds(&second, "first", 0, size);
+            assert_eq!(first.view().to_vec(), vec![MARKER; size]);
+            site.assert_stored(&peer, "first", 0, size);
+            site.assert_stored(&peer, "second", 1, size);
+        }
+    });
+}
+
+#[test]
+fn a_write_to_the_twin_of_a_pin_shows_in_no_other_tensor() {
+    scenario(|site| {
+        for size in [1000, 100_032] {
+            let (_node, site) = site.store(3 * size);
+            let peer = site.peer();
+            site.put(&peer, "key", 0, size);
+            let twin = pin(&peer, "key").copy_on_write().unwrap();
+            assert_eq!(protection(&twin), "rw-p");
+            assert_tensor_holds(&twin, "key", 0, size);
+            twin.view().copy_from(&vec![MARKER; size]).unwrap();
+            site.put(&peer, "later", 0, size);
+            for key in ["key", "later"] {
+                assert_tensor_holds(&pin(&peer, key).copy_on_write().unwrap(), key, 0, size);
+            }
+            assert_eq!(twin.view().to_vec(), vec![MARKER; size]);
+            assert_fails(twin.copy_on_write(), ErrorKind::InvalidArgument, &["no pinned value"]);
+        }
+    });
+}
+
+#[test]
+fn past_the_limit_of_mappings_twins_and_slots_are_copies() {
+    scenario(|site| {
+        let (peer, size) = (site.peer(), 65 * KIB);
+        site.put(&peer, "key", 0, size);
+        let pinned = pin(&peer, "key");
+        let twins: Vec<_> = (0..8200).map(|_| pinned.copy_on_write().unwrap()).collect();
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(maps.matches("memfd:tensorwire").count() > 8000 && maps.lines().count() < 26_000);
+        let slot = create(&peer, "slot", 0, size);
+        peer.commit([("slot", slot.view())], &at_once()).unwrap();
+        site.assert_stored(&peer, "slot", 0, size);
+        assert_tensor_holds(&twins[8199], "key", 0, size);
+    });
+}
+
+#[test]
 fn a_put_of_a_slot_copies_it() {
     near_and_far(|site| {
         let peer = site.peer();
@@ -209,7 +267,7 @@ fn cancelled_creates_and_pins_keep_nothing() {
 }
 
 #[test]
-fn a_forked_child_neither_releases_nor_prolongs_its_parents_pins() {
+fn a_forked_child_neither_releases_nor_prolongs_its_parents_small_pins() {
     scenario(|site| {
         let (_node, site) = site.spawn_store("127.0.0.1:0", UNITS[0], 0);
         let [admin, peer] = site.peers();

@@ -3,6 +3,7 @@
 mod eviction;
 mod faults;
 pub mod fixture;
+mod forks;
 mod in_place;
 mod model;
 mod pool;

@@ -12,7 +12,7 @@ use super::{Engine, Event};
 use crate::directory::{ClusterRequest, Listing, Request, Standing, Traits};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::id::{Key, OfferId, OpId};
-use crate::layout::{Batch, DType, Spec, Stream};
+use crate::layout::{Batch, DType, Stream};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::copy::{self, Stores};
 use crate::memory::device::Readiness;
@@ -48,6 +48,8 @@ struct Item {
     view: Option<View>,
     len_bytes: u64,
     stage: Stage,
+    /// The view is a slot of `create`, whose tensor gives the slot back.
+    is_slot: bool,
 }
 
 pub(super) struct Put {
@@ -125,12 +127,14 @@ impl Engine {
             len_bytes: view.len_bytes(),
             view: Some(view),
             stage: Stage::Vetting,
+            is_slot: false,
         };
         self.start_put(op, keys.into_iter().zip(views).map(item).collect(), options.clone(), in_place);
     }
 
     pub fn create(&mut self, op: OpId, keys: Vec<Key>, sizes: Vec<u64>, options: PutOptions) {
-        let item = |(key, len_bytes)| Item { key, view: None, len_bytes, stage: Stage::Vetting };
+        let item =
+            |(key, len_bytes)| Item { key, view: None, len_bytes, stage: Stage::Vetting, is_slot: false };
         self.start_put(op, keys.into_iter().zip(sizes).map(item).collect(), options, false);
     }
 
@@ -257,7 +261,7 @@ impl Engine {
 
     fn send_items(&mut self, op: OpId, indices: &[u32], inline: bool) {
         let (mut deposits, mut sizes, mut unmapped) = (Vec::new(), Vec::new(), Vec::new());
-        let at_home = self.far_store(op).is_none();
+        let (at_home, mut buffered) = (self.far_store(op).is_none(), Vec::new());
         for &index in indices {
             let Some(put) = self.ops.put(op) else { return };
             let (local, in_place, item) = (
@@ -269,9 +273,15 @@ impl Engine {
                 Some(view)
                     if in_place
                         && view.device().is_host()
-                        && let Some(slot) = self.store.take_slot(&view) =>
+                        && let Some((value, slot)) = self.store.take_slot(&view)
+                        && let Ok(is_filled) = slot.seal(&view) =>
                 {
-                    (Stage::Committing, Content::Filled { slot, kept: true })
+                    item.is_slot = true;
+                    if !is_filled {
+                        buffered.push((index, value, slot.offset));
+                        continue;
+                    }
+                    (Stage::Committing, Content::Filled { slot: value, kept: true })
                 }
                 Some(view) if inline && view.device().is_host() => {
                     (Stage::Committing, Content::Inline(view.to_vec()))
@@ -290,6 +300,11 @@ impl Engine {
             deposits.extend(self.ops.put(op).and_then(|put| put.deposit(index, stage, content)));
         }
         self.send_deposits(op, deposits);
+        if !buffered.is_empty()
+            && let Err(error) = self.fill_slots(op, &buffered)
+        {
+            buffered.iter().for_each(|slot| self.end_item((op, slot.0), Err(error.clone())));
+        }
         if let Some(wait) = self.ops.put(op).map(|put| put.options.wait).filter(|_| !sizes.is_empty()) {
             self.tell_store(ToStore::Reserve { op, wait, sizes });
         }
@@ -325,12 +340,7 @@ impl Engine {
                 .map_or((Stage::Ended, false, 0), |item| (item.stage, item.view.is_none(), item.len_bytes));
             match (stage, answer) {
                 (Stage::Reserving, Ok(Placement::At { value, offset })) if creates => {
-                    let tensor = self.lodge(
-                        value,
-                        offset,
-                        &Spec { dtype: DType::U8, shape: [len_bytes][..].into(), raw: true },
-                        true,
-                    );
+                    let tensor = self.open_slot(value, offset, len_bytes);
                     self.end_item((op, index), tensor.map(Some));
                 }
                 (Stage::Reserving, Ok(Placement::At { value, offset })) => slots.push((index, value, offset)),
@@ -365,7 +375,7 @@ impl Engine {
         for &(index, _, offset) in slots {
             let Item { view, len_bytes, .. } = &put.items[index as usize];
             sources.push(view.as_ref().ok_or_else(malformed)?.layout().stream());
-            targets.push(Stream::contiguous(tenancy.address(offset, *len_bytes, true)?, *len_bytes));
+            targets.push(Stream::contiguous(tenancy.arena.address(offset, *len_bytes)?, *len_bytes));
         }
         slots.iter().for_each(|&(index, value, _)| put.items[index as usize].stage = Stage::Copying(value));
         let (mailbox, indices) =
@@ -403,16 +413,18 @@ impl Engine {
         let mut deposits = Vec::new();
         for &index in indices {
             let Some(put) = self.ops.put(op) else { return };
-            let Stage::Copying(slot) = put.items[index as usize].stage else { continue };
+            let Item { stage: Stage::Copying(slot), is_slot, .. } = put.items[index as usize] else {
+                continue;
+            };
             match put.doom.clone().or_else(|| failure.clone()) {
                 None => deposits.extend(put.deposit(
                     index,
                     Stage::Committing,
-                    Content::Filled { slot, kept: false },
+                    Content::Filled { slot, kept: is_slot },
                 )),
                 Some(error) => {
                     // After the link has broken, the lifeline releases it instead.
-                    if self.store.is_used_by(op) {
+                    if !is_slot && self.store.is_used_by(op) {
                         self.store.release(slot);
                     }
                     self.end_item((op, index), Err(error));

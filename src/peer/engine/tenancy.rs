@@ -1,65 +1,45 @@
 //! A peer's link to its node's store, and on the same machine its mappings of the arena.
 //!
-//! A slot or pinned value is a [`Lodging`], which its tensor owns. Every lodging holds the mappings
-//! and the lifeline, so the store cannot reuse memory that this process can still reach, even after
-//! the link has broken or the peer has closed.
+//! The tensor of a slot or pinned value owns a [`Hold`], the mappings and the lifeline, so the store
+//! cannot reuse memory that this process can still reach, even after the link has broken or the peer
+//! has closed.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::ops::{KeyId, Work};
 use super::{Engine, Event, Mailbox};
 use crate::directory::{Contact, Found};
-use crate::error::{Error, ErrorKind, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::id::{OfferId, OpId, PeerId};
-use crate::layout::Spec;
 use crate::limits::MESSAGE_ITEMS_MAX;
-use crate::memory::{Mapping, Tensor, View};
-use crate::os::fork::Homebound;
-use crate::os::{Fd, Fence};
+use crate::memory::{MappedArena, Slot, Tensor, View};
 use crate::wire::message::{ToOwner, Transport};
 use crate::wire::store::{FromStore, Placement, ToStore};
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub(super) struct Tenancy {
     /// The token of the link that it came over.
     id: u64,
-    _fences: [Fence; 2],
-    writable: Mapping,
-    /// Pins are read through this, so that a stray write faults instead of changing a stored value.
-    readable: Mapping,
-    // It closes after the mappings have gone.
-    _lifeline: Fd,
+    pub arena: Arc<MappedArena>,
 }
 
-impl Tenancy {
-    pub fn address(&self, offset: u64, len_bytes: u64, writable: bool) -> Result<u64> {
-        let mapping = if writable { &self.writable } else { &self.readable };
-        ensure!(
-            offset.checked_add(len_bytes).is_some_and(|end| end <= mapping.len_bytes()),
-            Io,
-            "the store named memory outside its arena"
-        );
-        Ok(mapping.address() + offset)
-    }
-}
-
-struct Lodging {
-    tenancy: Arc<Tenancy>,
+/// One use of a slot or value, which ends when this drops.
+struct Hold {
+    tenancy: u64,
     value: OfferId,
-    address: u64,
+    /// That of a slot's tensor.
+    address: AtomicU64,
     mailbox: Arc<Mailbox>,
 }
 
-impl Drop for Lodging {
+impl Drop for Hold {
     fn drop(&mut self) {
-        self.mailbox.post(Event::Vacated {
-            tenancy: self.tenancy.id,
-            value: self.value,
-            address: self.address,
-        });
+        let (tenancy, value, address) = (self.tenancy, self.value, *self.address.get_mut());
+        self.mailbox.post(Event::Vacated { tenancy, value, address });
     }
 }
 
@@ -69,9 +49,9 @@ pub(super) struct StoreLink {
     pub contact: Option<Contact>,
     /// The store that the ops below are using, which after a restart of the node is not the new one.
     using: Option<PeerId>,
-    pub tenancy: Option<Arc<Tenancy>>,
-    /// The slots of `create` that have not been committed, with their sizes, by address.
-    slots: FxHashMap<u64, (OfferId, u64)>,
+    pub tenancy: Option<Tenancy>,
+    /// The slots of `create` that have not been committed, by the address of their tensor.
+    slots: FxHashMap<u64, (OfferId, Slot)>,
     releases: Vec<OfferId>,
     puts: FxHashSet<OpId>,
     pub pins: BTreeMap<KeyId, Found>,
@@ -92,15 +72,18 @@ impl StoreLink {
     }
 
     /// The uncommitted slot that a view is, which it is no longer afterwards.
-    pub fn take_slot(&mut self, view: &View) -> Option<OfferId> {
+    pub fn take_slot(&mut self, view: &View) -> Option<(OfferId, Slot)> {
         let (address, len_bytes) = view.layout().stream().single_run()?;
-        self.slots.get(&address).filter(|slot| slot.1 == len_bytes)?;
-        self.slots.remove(&address).map(|slot| slot.0)
+        self.slots.get(&address).filter(|slot| slot.1.len_bytes == len_bytes)?;
+        self.slots.remove(&address)
     }
 
     pub fn vacate(&mut self, tenancy: u64, value: OfferId, address: u64) {
         if self.tenancy.as_ref().is_some_and(|current| current.id == tenancy) {
-            self.slots.remove(&address);
+            // A later slot may have the address already.
+            if self.slots.get(&address).is_some_and(|slot| slot.0 == value) {
+                self.slots.remove(&address);
+            }
             self.release(value);
         }
     }
@@ -195,18 +178,8 @@ impl Engine {
             FromStore::Arena { len_bytes } => {
                 let port = &mut self.link_to(owner).expect("the answer came over it").port;
                 let (memory, lifeline) = (port.link.take_fd()?, port.link.take_fd()?);
-                let (writable, readable) = (
-                    Mapping::of_peer(&memory, len_bytes, true)?,
-                    Mapping::of_peer(&memory, len_bytes, false)?,
-                );
-                let fences = [&writable, &readable].map(|mapping| Fence::new(mapping.address(), len_bytes));
-                self.store.tenancy = Some(Arc::new(Tenancy {
-                    id: port.token,
-                    _fences: fences,
-                    writable,
-                    readable,
-                    _lifeline: lifeline,
-                }));
+                let arena = MappedArena::new(memory, lifeline, len_bytes)?;
+                self.store.tenancy = Some(Tenancy { id: port.token, arena });
             }
             FromStore::Answers { op, answers } if matches!(self.ops.work(op), Some(Work::Put(_))) => {
                 self.handle_placements(op, answers)
@@ -215,7 +188,9 @@ impl Engine {
                 for (index, answer) in answers {
                     match (self.store.pins.remove(&(op, index)), answer) {
                         (Some(found), Ok(Placement::At { value, offset })) => {
-                            let tensor = self.lodge(value, offset, &found.spec, false);
+                            let tensor = self
+                                .hold(value)
+                                .and_then(|(arena, hold)| arena.pin(offset, &found.spec, hold));
                             self.end_pin((op, index), &found, tensor);
                         }
                         (Some(found), Err(error)) => self.end_pin((op, index), &found, Err(error)),
@@ -230,25 +205,21 @@ impl Engine {
         Ok(())
     }
 
-    /// The tensor for a slot or, if it is not `writable`, a pinned value.
-    pub(super) fn lodge(
-        &mut self,
-        value: OfferId,
-        offset: u64,
-        spec: &Spec,
-        writable: bool,
-    ) -> Result<Tensor> {
-        let tenancy = self.tenancy()?;
-        let address = tenancy.address(offset, spec.len_bytes(), writable)?;
-        if writable {
-            self.store.slots.insert(address, (value, spec.len_bytes()));
-        }
-        let lodging = Homebound::new(Lodging { tenancy, value, address, mailbox: Arc::clone(&self.mailbox) });
-        // SAFETY: the range lies in a mapping that the lodging holds, and the store keeps it for the lodging.
-        unsafe { Tensor::at(address, spec.dtype, &spec.shape, writable, Arc::new(lodging)) }
+    /// The tensor for a slot of `create`.
+    pub(super) fn open_slot(&mut self, value: OfferId, offset: u64, len_bytes: u64) -> Result<Tensor> {
+        let (arena, hold) = self.hold(value)?;
+        let (tensor, slot) = arena.slot(offset, len_bytes, Arc::clone(&hold) as _)?;
+        hold.address.store(tensor.as_ptr() as u64, Ordering::Relaxed);
+        self.store.slots.insert(tensor.as_ptr() as u64, (value, slot));
+        Ok(tensor)
     }
 
-    pub(super) fn tenancy(&self) -> Result<Arc<Tenancy>> {
+    fn hold(&self, value: OfferId) -> Result<(Arc<MappedArena>, Arc<Hold>)> {
+        let (Tenancy { id, arena }, mailbox) = (self.tenancy()?, Arc::clone(&self.mailbox));
+        Ok((arena, Arc::new(Hold { tenancy: id, value, address: AtomicU64::new(0), mailbox })))
+    }
+
+    pub(super) fn tenancy(&self) -> Result<Tenancy> {
         self.store.tenancy.clone().ok_or_else(|| error!(Io, "the store gave a place before its arena"))
     }
 
