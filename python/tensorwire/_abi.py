@@ -26,6 +26,7 @@ TW_REDUCE_SUM, TW_REDUCE_PRODUCT, TW_REDUCE_MIN, TW_REDUCE_MAX = range(4)
 TW_VERSION_MAX = 2**63 - 1
 TW_DTYPE_NAME_BYTES = 64
 TW_DEVICE_CPU, TW_DEVICE_CUDA, TW_DEVICE_NPU = 1, 2, 12
+TW_DLPACK_READ_ONLY, TW_DLPACK_IS_COPIED = 1, 2
 TW_LOG_RECORDS_MAX = 4096
 TW_LOG_OFF, TW_LOG_ERROR, TW_LOG_WARN, TW_LOG_INFO, TW_LOG_DEBUG, TW_LOG_TRACE = range(6)
 
@@ -349,6 +350,7 @@ _SLOW: dict[str, tuple[Any, ...]] = {
     "tw_group_free": (u64,),
     "tw_tensor_empty": (tw_dtype, _I64S, c_size_t, POINTER(tw_tensor_options), _U64S),
     "tw_tensor_free": (u64,),
+    "tw_tensor_copy_on_write": (u64, _U64S),
     "tw_view_from_dltensors": (_POINTERS, c_size_t, _VIEW_OPTIONS, _U64S),
     "tw_view_from_versioned": (_POINTERS, c_size_t, _VIEW_OPTIONS, _U64S),
     "tw_view_from_spans": (_POINTERS, _U64S, c_size_t, _VIEW_OPTIONS, _U64S),
@@ -392,6 +394,7 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "tw_view_free": (u64,),
     "tw_view_devices": (_U64S, c_size_t, POINTER(tw_device)),
     "tw_device_of": (c_void_p, POINTER(tw_device)),
+    "tw_check_writable": (_POINTERS, c_size_t),
     "tw_op_detach": (u64,),
     "tw_op_notify": (u64, u64, u64),
     "tw_op_receipt": (u64, POINTER(tw_receipt)),
@@ -444,3 +447,9 @@ except (OSError, AttributeError) as cause:
         f"cannot load the tensorwire library: {cause}; install the package with pip, or set "
         "TENSORWIRE_LIBRARY to a libtensorwire.so of the same release"
     ) from cause
+
+# For a poll that does not wait. It keeps the GIL, so no other thread sees its outputs half written.
+poll_now: Any = ctypes.cast(
+    lib.tw_queue_poll,
+    ctypes.PYFUNCTYPE(i32, *_SLOW["tw_queue_poll"]),
+)

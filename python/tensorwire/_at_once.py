@@ -6,15 +6,15 @@ On one machine it needs no op either.
 import ctypes
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from tensorwire import _args, _capsule, _pytorch, _results
+from tensorwire import _args, _capsule, _pytorch, _results, _writes
 from tensorwire._abi import TW_NEWEST, TW_OK, TW_PENDING, TW_VERSION_MAX, lib
 from tensorwire._handle import Handle
 from tensorwire._op import Op
 from tensorwire._results import Receipt
-from tensorwire._wrap import ViewHandle
+from tensorwire._writes import ViewHandle
 
 _BYTES_MAX = 64 << 10
 
@@ -32,6 +32,7 @@ def fetch(
     export = _exporter(kind)
     if export is None or type(key) is not str or "\0" in key:
         return None
+    written: Sequence[Any] = ()
     made, found, size = ctypes.c_uint64(), ctypes.c_uint64(), ctypes.c_uint64()
     try:
         try:
@@ -40,7 +41,14 @@ def fetch(
                 return None
             if isinstance(source, ViewHandle):
                 view = source._id
+                if (tracked := source._tracked) is not None:
+                    tracked.check()
+                    if not tracked.is_writable():
+                        return None
+                    written = tracked.counted
             else:
+                if export is _of_tensor:
+                    written = (value,)
                 view = made
                 lib.tw_view_from_dltensors(ctypes.c_void_p(_capsule.plain(source)), 1, None, made)
         except (BufferError, RuntimeError, TypeError, ValueError):
@@ -59,6 +67,8 @@ def fetch(
     finally:
         if made:
             lib.tw_view_free(made)
+        if written:
+            _writes.mark(written)
 
 
 @functools.lru_cache
@@ -69,9 +79,12 @@ def _exporter(kind: type) -> Callable[[Any], object] | None:
     if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
         return lambda array: array.__dlpack__() if array.nbytes <= _BYTES_MAX else None
     if _pytorch.is_tensor(kind) and not _pytorch.is_wrapper(kind):
-        return lambda tensor: (
-            _pytorch.capsules([tensor])[0]
-            if tensor.is_cpu and tensor.nbytes <= _BYTES_MAX
-            else None
-        )
+        return _of_tensor
     return None
+
+
+def _of_tensor(tensor: Any) -> object:
+    if not tensor.is_cpu or tensor.nbytes > _BYTES_MAX:
+        return None
+    capsule = _pytorch.capsules([tensor])[0]
+    return capsule if _writes.are_writable((tensor,)) else None

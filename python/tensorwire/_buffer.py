@@ -47,6 +47,11 @@ _FAMILIES = {
 }
 
 
+def refuse_masked(value: object) -> None:
+    if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        raise TypeError("a masked array would lose its mask; pass its data and its mask instead")
+
+
 def of_buffer(value: Any) -> Memory:
     try:
         # While this view exists, the exporter can neither resize nor close its memory.

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from ctypes import PYFUNCTYPE, c_char_p, c_int, c_void_p, py_object, pythonapi
 from itertools import repeat
 
-from tensorwire._abi import tw_dlmanaged, tw_dlmanaged_versioned
+from tensorwire._abi import TW_DLPACK_IS_COPIED, tw_dlmanaged, tw_dlmanaged_versioned
 
 PLAIN = b"dltensor"
 VERSIONED = b"dltensor_versioned"
@@ -28,6 +28,14 @@ def name_of(capsule: object) -> bytes | None:
 def plain(capsule: object) -> int:
     address: int = _pointer(capsule, PLAIN)
     return address
+
+
+def is_copied(capsule: object, name: bytes) -> bool:
+    """Whether the producer says that it has exported a copy."""
+    if name != VERSIONED:
+        return False
+    managed = tw_dlmanaged_versioned.from_address(_pointer(capsule, name))
+    return bool(managed.version_major == 1 and managed.flags & TW_DLPACK_IS_COPIED)
 
 
 def pointers(capsules: Iterable[object], name: bytes) -> Iterator[int]:

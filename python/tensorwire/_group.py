@@ -56,9 +56,8 @@ class Group(Handle):
 
         Up to 16 KiB of host memory usually leave at once; a larger send waits for its `recv`.
         """
-        return self._post(
-            lib.tw_group_send_async, [tensor], self._to(dst, "dst", tag), stream
-        ).result()
+        terms = self._to(dst, "dst", tag)
+        return self._post(lib.tw_group_send_async, [tensor], terms, stream, fills=False).result()
 
     def send_async(
         self,
@@ -71,7 +70,9 @@ class Group(Handle):
     ) -> Op[Receipt]:
         """Starts `send`. Leave the tensor unchanged until the op has ended."""
         terms = self._to(dst, "dst", tag)
-        return self._post(lib.tw_group_send_async, [tensor], terms, stream, queue, detach=True)
+        return self._post(
+            lib.tw_group_send_async, [tensor], terms, stream, queue, fills=False, detach=True
+        )
 
     def recv(self, tensor: object, src: int, *, tag: int = 0, stream: object = None) -> Receipt:
         """Fills the tensor with the next message from rank `src` with this tag."""
@@ -101,15 +102,16 @@ class Group(Handle):
 
     def broadcast(self, tensor: object, root: int, *, stream: object = None) -> Receipt:
         """Copies the tensor of rank `root` into those of all others."""
-        terms = [self._rank(root, "root")]
-        return self._post(lib.tw_group_broadcast_async, [tensor], terms, stream).result()
+        start, terms = lib.tw_group_broadcast_async, [self._rank(root, "root")]
+        return self._post(start, [tensor], terms, stream, fills=terms != [self.rank]).result()
 
     def broadcast_async(
         self, tensor: object, root: int, *, stream: object = None, queue: Queue | None = None
     ) -> Op[Receipt]:
         """Starts `broadcast`."""
-        terms = [self._rank(root, "root")]
-        return self._post(lib.tw_group_broadcast_async, [tensor], terms, stream, queue, detach=True)
+        start, terms = lib.tw_group_broadcast_async, [self._rank(root, "root")]
+        fills = terms != [self.rank]
+        return self._post(start, [tensor], terms, stream, queue, fills=fills, detach=True)
 
     def all_reduce(
         self, tensor: object, *, op: Reduction = "sum", stream: object = None
@@ -242,15 +244,16 @@ class Group(Handle):
         stream: object,
         queue: Queue | None = None,
         *,
+        fills: bool = True,
         detach: bool = False,
     ) -> Op[Receipt]:
-        """An op that is not detached keeps its tensors alive itself, which is cheaper."""
+        """It `fills` the first tensor. An op that is not detached keeps them all alive itself."""
         op = Op(self, (), _results.receipt, frees=detach)
         names = ("out", "tensor")[-len(tensors) :]
         with Wrapped(
-            tensors, names.__getitem__, lasting=detach, ordered=True, stream=stream
+            tensors, names.__getitem__, lasting=detach, ordered=True, stream=stream, written=fills
         ) as wrapped:
-            op._owners = wrapped.owners
+            op._owners, op._destinations = wrapped.owners, wrapped.destinations
             return op._start(start, [self._id, *wrapped.handles, *terms], queue, detach=detach)
 
     def _joining(self, peer: Peer, *, owns_peer: bool) -> Op[Group]:

@@ -12,6 +12,7 @@ from tensorwire import _args, _process, _results
 from tensorwire._abi import TW_FOREVER, TW_OK, TW_PENDING, lib, tw_receipt
 from tensorwire._errors import Error, batch_error, check, error_of
 from tensorwire._handle import Handle
+from tensorwire._writes import Destinations
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ class Op(Handle, Generic[T]):
 
     __slots__ = (
         "_decode",
+        "_destinations",
         "_frees",
         "_owners",
         "_partial",
@@ -63,6 +65,7 @@ class Op(Handle, Generic[T]):
         self._frees = frees
         # What keeps a fetch's destinations alive.
         self._owners: object = None
+        self._destinations: Destinations | None = None
         self._positions: dict[str, list[int]] | None = None
         self._value: list[T] = []
 
@@ -119,6 +122,8 @@ class Op(Handle, Generic[T]):
             raise ValueError(f"key {missing} is not in this op") from None
         leading = self._id, _args.first(chosen, ctypes.c_size_t), len(chosen)
         status = _in_slices(lambda slice_ns: lib.tw_op_wait_keys(*leading, slice_ns), timeout_ns)
+        if status != TW_PENDING and (destinations := self._destinations):
+            destinations.mark(chosen)
         if status not in (TW_OK, TW_PENDING):
             failures = self.failures()
             if not self._partial:
@@ -187,6 +192,9 @@ class Op(Handle, Generic[T]):
 
     def _let_go(self) -> None:
         """Called once the op has ended."""
+        if destinations := self._destinations:
+            destinations.mark()
+            self._destinations = destinations = None
         self._owners = None
         if self._frees:
             self._frees = False
@@ -247,13 +255,20 @@ class Queue(Handle):
         def take(wait_ns: int) -> int:
             return int(lib.tw_queue_poll(self._id, wait_ns, len(tags), tags, count))
 
-        ended: list[Op[Any]] = []
-        status = _in_slices(take, timeout_ns)
-        while status == TW_OK:
-            ended += map(self._ops.pop, tags[: count.value])
-            status = take(0) if count.value == len(tags) else TW_PENDING
-        if status != TW_PENDING:
-            check(status)
-        for op in ended:
-            op._let_go()
-        return ended
+        taken: list[int] = []
+        try:
+            status = _in_slices(take, timeout_ns)
+            while status == TW_OK:
+                taken += tags[: count.value]
+                status = take(0) if count.value == len(tags) else TW_PENDING
+            if status != TW_PENDING:
+                check(status)
+            for tag in taken:
+                self._ops[tag]._let_go()
+            return list(map(self._ops.pop, taken))
+        except BaseException:
+            # Ctrl-C during the wait is raised only once the library has handed over the tags.
+            for tag in dict.fromkeys(taken + tags[: count.value]):
+                if tag in self._ops:
+                    lib.tw_queue_push(self._id, tag)
+            raise

@@ -21,7 +21,7 @@ from tensorwire._reservation import Reservation, ReserveOp, start_reserve
 from tensorwire._results import NodeInfo, Receipt, Stat, Stats, Tensors
 from tensorwire._selectors import Selector
 from tensorwire._store import IfExists, Pins, Slots, put_terms
-from tensorwire._view import Layers, View, stack
+from tensorwire._view import Layers, View, register
 from tensorwire._wrap import Wrapped
 
 T = TypeVar("T")
@@ -152,7 +152,7 @@ class Peer(Handle):
         op = Op(self, keys, _results.receipt, partial=partial)
         start = lib.tw_peer_fetch_async
         return self._start_batch(
-            op, start, values, terms, stream, queue, offers=relay, detach=False
+            op, start, values, terms, stream, queue, offers=relay, fills=True, detach=False
         )
 
     def get(
@@ -317,7 +317,7 @@ class Peer(Handle):
         """As `get`, but a whole value in this machine's store comes in place, read-only.
 
         It stays valid and unchanged while anything refers to it, even if it is replaced or
-        deleted, or this peer closes. A forked child must not touch it.
+        deleted, or this peer closes. A write through PyTorch changes only that torch tensor.
         """
         return self.pin_async(keys, wait=wait, version=version, partial=partial).result()
 
@@ -491,9 +491,9 @@ class Peer(Handle):
         `kv[i]` and `blocks(kv, ids)` of the result then cost only their ids.
         """
         join = functools.partial(lib.tw_peer_register, self._id)
-        return (
-            stack(layers, join) if isinstance(layers, (list, tuple)) else stack([layers], join)[0]
-        )
+        if isinstance(layers, (list, tuple)):
+            return register(layers, join)
+        return register([layers], join)[0]
 
     def queue(self) -> Queue:
         """A new completion queue, for the `queue=` of any verb that gives an op."""
@@ -543,6 +543,7 @@ class Peer(Handle):
         queue: Queue | None,
         *,
         offers: bool = True,
+        fills: bool = False,
         detach: bool = True,
     ) -> Op[T]:
         keys = op.keys
@@ -553,8 +554,9 @@ class Peer(Handle):
             lasting=offers,
             ordered=True,
             stream=stream,
+            written=len(keys) if fills else 0,
         ) as wrapped:
-            op._owners = wrapped.owners
+            op._owners, op._destinations = wrapped.owners, wrapped.destinations
             arguments = names, _args.first(wrapped.handles), len(keys), *terms
             return self._start(op, start, arguments, queue, detach=detach)
 

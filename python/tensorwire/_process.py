@@ -11,17 +11,19 @@ import os
 import select
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from tensorwire import _logs
-from tensorwire._abi import TW_OK, lib
+from tensorwire._abi import lib, poll_now
 from tensorwire._errors import check
 
 _TAGS_PER_POLL = 1024
 # How long a caller waits for the thread, which runs finalizers and log handlers that may block.
 _PATIENCE_S = 0.5
+_NAP_S = 20e-6
 
 
 class _Closable(Protocol):
@@ -36,6 +38,16 @@ _tag_blocks = itertools.count(1)
 ctypes.PYFUNCTYPE(None, ctypes.py_object)(("Py_IncRef", ctypes.pythonapi))(_held)
 
 
+class _Taken:
+    """The tags of one poll."""
+
+    __slots__ = ("count", "tags", "thread")
+
+    def __init__(self) -> None:
+        self.tags, self.count = (ctypes.c_uint64 * _TAGS_PER_POLL)(), ctypes.c_size_t()
+        self.thread = threading.get_ident()
+
+
 class _Process:
     def __init__(self) -> None:
         self.queue = ctypes.c_uint64()
@@ -44,9 +56,10 @@ class _Process:
         self.log_level = -1
         self.thread: threading.Thread | None = None
         self.exiting = False
-        # Both are re-entrant because finalizers and signal handlers may use the package.
+        # Re-entrant because finalizers and signal handlers may use the package.
         self.lock = threading.RLock()
-        self.draining = threading.RLock()
+        # The polls whose tags have not all been acted on.
+        self.taken: set[_Taken] = set()
 
     def start(self) -> None:
         with self.lock:
@@ -72,23 +85,49 @@ class _Process:
                 if events & select.POLLNVAL:
                     return  # The program closed every descriptor.
                 try:
-                    self.drain() if fd == queue_fd else _logs.forward()
+                    self.drain_all() if fd == queue_fd else _logs.forward()
                 except Exception:  # A broken log filter must not stop memory from being released.
                     sys.excepthook(*sys.exc_info())
 
     def drain(self) -> None:
-        # The lock makes "the queue is empty" mean "its objects are released".
-        if not self.queue or not self.draining.acquire(timeout=_PATIENCE_S):
-            return
+        """Acts on the tags in the queue. Ctrl-C may end it anywhere, and loses nothing.
+
+        It takes no lock, and the library writes the tags straight into `taken`. They stay there
+        until all have been acted on, which does no harm if it happens twice.
+        """
+        is_full = bool(self.queue)
         try:
-            tags, count = (ctypes.c_uint64 * _TAGS_PER_POLL)(), ctypes.c_size_t()
-            while lib.tw_queue_poll(self.queue, 0, len(tags), tags, count) == TW_OK:
-                for tag in tags[: count.value]:
-                    _held.pop(tag, None)
-                    if callback := _callbacks.pop(tag, None):
-                        callback()
-        finally:
-            self.draining.release()
+            while is_full:
+                self.taken.add(taken := _Taken())
+                poll_now(self.queue, 0, _TAGS_PER_POLL, taken.tags, taken.count)
+                is_full = taken.count.value == _TAGS_PER_POLL
+                self.act_on(taken)
+        except BaseException:
+            lib.tw_queue_push(self.queue, 0)  # It wakes the thread, which Ctrl-C never reaches.
+            raise
+
+    def drain_all(self) -> None:
+        """Also finishes the drains that were interrupted."""
+        self.drain()
+        for taken in self.taken.copy():
+            if taken.count.value:
+                self.act_on(taken)
+
+    def act_on(self, taken: _Taken) -> None:
+        for tag in taken.tags[: taken.count.value]:
+            _held.pop(tag, None)
+            if callback := _callbacks.get(tag):
+                callback()
+                _callbacks.pop(tag, None)
+        self.taken.discard(taken)
+
+    def wait_for_others(self) -> None:
+        """So that an empty queue means that its objects are released."""
+        if self.taken:
+            thread, deadline = threading.get_ident(), time.monotonic() + _PATIENCE_S
+            others = [t for t in self.taken.copy() if t.count.value and t.thread != thread]
+            while not self.taken.isdisjoint(others) and time.monotonic() < deadline:
+                time.sleep(_NAP_S)
 
 
 _process = _Process()
@@ -111,21 +150,20 @@ def queue() -> int:
     return _process.queue.value
 
 
-def _new_tags(count: int) -> range:
+def new_tags(count: int) -> range:
+    """At most 2**24."""
     start = next(_tag_blocks) << 24
     return range(start, start + count)
 
 
-def hold(owners: Sequence[object]) -> range:
-    """Keeps each owner alive until its tag arrives in `queue`. At most 2**24 in a call."""
-    tags = _new_tags(len(owners))
+def hold(tags: Sequence[int], owners: Sequence[object]) -> None:
+    """Keeps each owner alive until its tag arrives in `queue`."""
     _held.update(zip(tags, owners, strict=True))
-    return tags
 
 
 def call_later(callback: Callable[[], object]) -> int:
-    """Calls it, on any thread, when the returned tag arrives in `queue`."""
-    (tag,) = _new_tags(1)
+    """Calls it, on any thread and at least once, when the returned tag arrives in `queue`."""
+    (tag,) = new_tags(1)
     _callbacks[tag] = callback
     return tag
 
@@ -141,6 +179,7 @@ def release_now() -> None:
     """Drops what the library has let go of, without waiting for the thread to get to it."""
     if _held:
         _process.drain()
+        _process.wait_for_others()
 
 
 def close_at_exit(closable: _Closable, *, is_node: bool) -> None:

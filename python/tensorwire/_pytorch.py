@@ -50,6 +50,11 @@ def unwrap(tensor: Any) -> Any:
     raise TypeError(f"{type(tensor).__name__} wraps other tensors; pass those instead")
 
 
+def inside(wrapper: Any) -> Any:
+    """What a `DTensor` or the result of a collective wraps. None for other wrappers."""
+    return getattr(wrapper, "_local_tensor" if is_dtensor(type(wrapper)) else "elem", None)
+
+
 def check(tensor: Any) -> None:
     """Raises the reason why a plain tensor cannot be used, if there is one."""
     if tensor.device.type not in ("cpu", "cuda", "npu"):

@@ -130,8 +130,8 @@ class Slots(_Held):
     ) -> Receipt:
         """Stores the slots of `keys`, or all, as raw values. The options are those of `Peer.put`.
 
-        The keys leave the mapping, whether they succeed or not. Do not write the slots afterwards.
-        A tensor, array or memoryview of a slot that lives on keeps the value pinned.
+        The keys leave the mapping, whether they succeed or not. A tensor, array or memoryview of a
+        slot that lives on keeps the value pinned, and a later write to it is not stored.
         """
         return self.commit_async(
             keys,

@@ -6,7 +6,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from tensorwire import _args, _capsule, _devices
-from tensorwire._abi import lib, tw_dltensor, tw_tensor_options
+from tensorwire._abi import (
+    TW_DLPACK_IS_COPIED,
+    lib,
+    tw_dlmanaged_versioned,
+    tw_dltensor,
+    tw_tensor_options,
+)
 from tensorwire._errors import Closed, check
 from tensorwire._handle import Handle
 from tensorwire._view import View
@@ -16,17 +22,23 @@ class Allocation(Handle):
     __slots__ = ()
     _free = lib.tw_tensor_free
 
+    def address(self) -> int:
+        described = tw_dltensor()
+        check(lib.tw_tensor_describe(self._id, described))
+        return int(described.data + described.byte_offset)
+
 
 class Tensor(View):
     """Row-major memory that readers on this machine map, from `empty`, a `Pool` or a verb.
 
     `numpy()`, `memoryview()` and `torch.from_dlpack(tensor)` share it and keep it alive. On a
-    device only the last does.
+    device only the last does. Of a pinned value, each gets a copy-on-write mapping of its own.
     """
 
     __slots__ = ("_allocation",)
     # None once it has been freed. Memoryviews refer to this, so that they outlast `free`.
     _allocation: Allocation | None
+    _tracked = None
     # Reached through the class, because module globals may be gone while the interpreter exits.
     _sweep = staticmethod(_capsule.sweep)
 
@@ -51,9 +63,7 @@ class Tensor(View):
     @property
     def address(self) -> int:
         """The address of its first byte, a multiple of 64."""
-        described = tw_dltensor()
-        check(lib.tw_tensor_describe(self._memory()._id, described))
-        return int(described.data + described.byte_offset)
+        return self._memory().address()
 
     def memoryview(self) -> memoryview:
         """Its bytes, flat, and writable if the tensor is."""
@@ -62,10 +72,15 @@ class Tensor(View):
             raise TypeError(
                 f"the host cannot reach memory of {self.device}; copy it with tobytes()"
             )
-        memory = (ctypes.c_char * self.nbytes).from_address(self.address)
-        memory.owner = allocation  # type: ignore[attr-defined]
+        info = self._info()
+        if not info.writable:
+            # `torch.from_numpy` and `torch.frombuffer` make writable tensors of read-only memory.
+            pin, allocation = allocation, Allocation()
+            check(lib.tw_tensor_copy_on_write(pin._id, allocation._id))
+        memory = (ctypes.c_char * info.len_bytes).from_address(allocation.address())
+        memory.owner = allocation
         flat = memoryview(memory).cast("B")
-        return flat if self.writable else flat.toreadonly()
+        return flat if info.writable else flat.toreadonly()
 
     def numpy(self) -> Any:
         """A NumPy array over the same memory, writable if the tensor is."""
@@ -115,6 +130,8 @@ class Tensor(View):
             check(lib.tw_tensor_export(source._memory()._id, managed))
             return _capsule.export(managed, _capsule.PLAIN)
         check(lib.tw_tensor_export_versioned(source._memory()._id, managed))
+        if copy:
+            tw_dlmanaged_versioned.from_address(managed.value or 0).flags |= TW_DLPACK_IS_COPIED
         return _capsule.export(managed, _capsule.VERSIONED)
 
     def __repr__(self) -> str:

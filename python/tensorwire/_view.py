@@ -9,7 +9,8 @@ from typing import Any, SupportsIndex
 from tensorwire import _args, _buffer, _devices
 from tensorwire._abi import TW_TO_END, TW_WHOLE_SOURCE, lib, tw_device, tw_view_info
 from tensorwire._errors import check
-from tensorwire._wrap import ViewHandle, Wrapped, place
+from tensorwire._wrap import Wrapped, place
+from tensorwire._writes import Tracked, ViewHandle
 
 _ID_TYPECODES = {
     **{f"int{array(code).itemsize * 8}": code for code in "bhiq"},
@@ -90,14 +91,17 @@ class View(ViewHandle):
         """A copy of its elements in row-major order. On a device it waits for `stream`."""
         copy = bytearray(self.nbytes)
         start = ctypes.byref(ctypes.c_char.from_buffer(copy)) if copy else None
-        with Wrapped([self], str, lasting=False, ordered=True, stream=stream) as wrapped:
+        with Wrapped([self], _the_view, lasting=False, ordered=True, stream=stream) as wrapped:
             check(lib.tw_view_copy_to(wrapped.handles[0], len(copy), start))
         return bytes(copy)
 
     def copy_from(self, data: bytes | bytearray | memoryview, *, stream: object = None) -> None:
         """Overwrites its elements in row-major order. On a device it waits for `stream`."""
+        _buffer.refuse_masked(data)
         source = data if isinstance(data, bytes) else memoryview(data).tobytes()
-        with Wrapped([self], str, lasting=False, ordered=True, stream=stream) as wrapped:
+        with Wrapped(
+            [self], _the_view, lasting=False, ordered=True, stream=stream, written=1
+        ) as wrapped:
             check(lib.tw_view_copy_from(wrapped.handles[0], source, len(source)))
 
     def __getitem__(self, index: SupportsIndex) -> "View":
@@ -105,9 +109,12 @@ class View(ViewHandle):
         position, size = _args.integer(index, "a view's index", low=-(2**63)), self.shape[:1]
         if not size or not -size[0] <= position < size[0]:
             raise IndexError(f"index {position} is outside a view of shape {self.shape}")
-        layer = View.__new__(View)
+        layer = _new_view(self._tracked_in(position))
         check(lib.tw_view_layer(self._id, position % size[0], layer._id))
         return layer
+
+    def _tracked_in(self, index: int) -> Tracked | None:
+        return self._tracked
 
     def __repr__(self) -> str:
         place = "" if self.device == "cpu" else f" on {self.device}"
@@ -117,7 +124,12 @@ class View(ViewHandle):
 class Layers(View):
     """A registered list of layers. `blocks` counts its `axis` within a layer, as for the list."""
 
-    __slots__ = ()
+    __slots__ = ("_layers",)
+    # What each layer tracks, so that a fetch into one leaves the others' version counters alone.
+    _layers: list[Tracked | None]
+
+    def _tracked_in(self, index: int) -> Tracked | None:
+        return self._layers[index] if self._layers else self._tracked
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -126,10 +138,29 @@ class Layers(View):
         return map(self.__getitem__, range(len(self)))
 
 
+def _the_view(_: int) -> str:
+    return "the view"
+
+
+def _new_view(tracked: Tracked | None) -> View:
+    view = View.__new__(View)
+    view._tracked = tracked
+    return view
+
+
 def stack(layers: Sequence[object], join: Callable[..., int] = lib.tw_view_stack) -> Layers:
     stacked = Layers.__new__(Layers)
     with Wrapped(layers, "layer {}".format, lasting=True) as wrapped:
         check(join(_args.first(wrapped.handles), len(layers), stacked._id))
+    stacked._tracked, stacked._layers = wrapped.tracked(), []
+    return stacked
+
+
+def register(layers: Sequence[object], join: Callable[..., int]) -> Layers:
+    """`stack`, for layers that may be used one by one."""
+    stacked = stack(layers, join)
+    if stacked._tracked is not None:
+        stacked._layers = [Tracked.of([layer]) for layer in layers]
     return stacked
 
 
@@ -139,6 +170,7 @@ def _view_of(value: object, name: str) -> View:
     view = View.__new__(View)
     with Wrapped([value], lambda _: name, lasting=True) as wrapped:
         wrapped.give(view)
+    view._tracked = wrapped.tracked()
     return view
 
 
@@ -157,6 +189,7 @@ def _ids_in_place(ids: Any) -> memoryview | None:
 def _ids(ids: Any) -> "array[int] | memoryview":
     if isinstance(ids, (list, tuple, range)):
         return _args.int64s(ids, "ids")
+    _buffer.refuse_masked(ids)
     if plain := _ids_in_place(ids):
         return plain
     with Wrapped([ids], lambda _: "ids", lasting=False, ordered=True) as wrapped:
@@ -201,7 +234,7 @@ def blocks(layers: object, ids: Sequence[int] | object, axis: int = 0) -> View:
         raise ValueError("a tensor without dimensions has no blocks")
     axis = _args.integer(axis, "axis", -ndim, ndim - 1) % ndim + leading
     chosen = _ids(ids)
-    view = View.__new__(View)
+    view = _new_view(source._tracked)
     start = _args.first(chosen, ctypes.c_int64)
     check(lib.tw_view_blocks(source._id, start, len(chosen), axis, view._id))
     return view
@@ -210,7 +243,8 @@ def blocks(layers: object, ids: Sequence[int] | object, axis: int = 0) -> View:
 def shard(view: object, origin: Iterable[int], of: Iterable[int]) -> View:
     """Places a tensor or view at `origin` inside a larger tensor of shape `of`."""
     corner, whole = _args.extents(origin, "origin"), _args.extents(of, "of")
-    source, placed = _view_of(view, "view"), View.__new__(View)
+    source = _view_of(view, "view")
+    placed = _new_view(source._tracked)
     place(source._id.value, corner, whole, placed._id)
     return placed
 
@@ -227,7 +261,8 @@ def raw(
         TW_TO_END if length is None else _args.integer(length, "length"),
         TW_WHOLE_SOURCE if source_offset is None else _args.integer(source_offset, "source_offset"),
     )
-    source, result = _view_of(view, "view"), View.__new__(View)
+    source = _view_of(view, "view")
+    result = _new_view(source._tracked)
     check(lib.tw_view_raw(source._id, *bounds, result._id))
     return result
 
@@ -239,6 +274,7 @@ def concat(parts: Iterable[object]) -> View:
     listed, joined = list(parts), View.__new__(View)
     with Wrapped(listed, "part {}".format, lasting=True) as wrapped:
         check(lib.tw_view_concat(_args.first(wrapped.handles), len(listed), joined._id))
+    joined._tracked = wrapped.tracked()
     return joined
 
 
@@ -252,12 +288,12 @@ def from_spans(
 ) -> View:
     """A raw view of `sizes[i]` bytes at each `addresses[i]` in turn.
 
-    The memory is checked, and `owner` kept alive, as by `from_pointer`.
+    Only device memory is checked. `owner` is as for `from_pointer`.
     """
     starts, lengths = _args.naturals(addresses, "addresses"), _args.naturals(sizes, "sizes")
     if len(starts) != len(lengths):
         raise ValueError(f"{len(starts)} addresses do not fit {len(lengths)} sizes")
-    view = View.__new__(View)
+    view = _new_view(None if owner is None else Tracked.of([owner]))
     with Wrapped((), str, lasting=owner is not None) as wrapped:
         wrapped.spans(
             starts, lengths, owner, read_only=bool(read_only), device=_devices.named(device)
@@ -279,7 +315,8 @@ def from_pointer(
     """A view of the memory at `address`. Only device memory can be checked.
 
     `strides` count elements, as in PyTorch; None is row-major. `owner` is kept alive for as long
-    as the view, or an offer or op made from it, exists.
+    as the view, or an offer or op made from it, exists. If it is a torch tensor, autograd sees a
+    fetch into the view as a write to it.
     """
     element, sizes = _args.dtype(dtype), _args.extents(shape, "shape")
     steps = None
@@ -293,4 +330,6 @@ def from_pointer(
     memory = _buffer.Memory(
         start, element, sizes, steps, bool(read_only), owner, _devices.named(device)
     )
-    return _view_of(memory, "from_pointer")
+    view = _view_of(memory, "from_pointer")
+    view._tracked = Tracked.of([owner], start if memory.device == b"cpu" and all(sizes) else 0)
+    return view

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import operator
 import re
 import sys
 from array import array
@@ -11,16 +12,10 @@ from typing import Any
 from tensorwire import _args, _buffer, _capsule, _devices, _dtensor, _process, _pytorch
 from tensorwire._abi import TW_DEVICE_CUDA, TW_NO_STREAM, TW_OK, lib, tw_view_options
 from tensorwire._errors import Error, LimitExceeded, check, error_of
-from tensorwire._handle import Handle
+from tensorwire._writes import Destinations, Tracked, ViewHandle
 
 _OBJECTS_MAX = 1 << 24
-
-
-class ViewHandle(Handle):
-    """Something that is a view already."""
-
-    __slots__ = ()
-    _free = lib.tw_view_free
+_tracked_by = operator.attrgetter("_tracked")
 
 
 class Wrapped:
@@ -29,7 +24,8 @@ class Wrapped:
     With `lasting`, each object is held until the library releases it. Otherwise the caller keeps
     `owners` for as long as the views are in use, which saves waking a thread.
     `label` names the value at a position in errors. If they are `ordered`, views of device memory
-    wait for the work on `stream`, by default the framework's current one.
+    wait for the work on `stream`, by default the framework's current one. The first `written`
+    values are about to be written; `destinations` has them if that concerns PyTorch.
     """
 
     __slots__ = (
@@ -39,7 +35,10 @@ class Wrapped:
         "_made",
         "_ordered",
         "_stream",
+        "_tracks",
         "_values",
+        "_written",
+        "destinations",
         "handles",
         "owners",
     )
@@ -52,12 +51,16 @@ class Wrapped:
         lasting: bool,
         ordered: bool = False,
         stream: object = None,
+        written: int = 0,
     ) -> None:
         if len(values) > _OBJECTS_MAX:
             raise LimitExceeded(f"{len(values)} tensors in a call; the limit is {_OBJECTS_MAX}")
         self._values, self._label, self._lasting = values, label, lasting
         self._stream = None if stream is None else _devices.handle_of(stream)
         self._ordered, self._foreign = ordered, False
+        # Whether there are torch tensors, or views that track anything.
+        self._written, self._tracks = written, False
+        self.destinations: Destinations | None = None
         self._made: list[array[int]] = []
         self.owners: list[object] = []
 
@@ -66,6 +69,8 @@ class Wrapped:
             self.handles = self._wrap_all()
             if self._ordered:
                 self._order()
+            if self._written and self._tracks:
+                self.destinations = Destinations(self._values[: self._written], self._label)
         except BaseException:
             self.__exit__()
             raise
@@ -79,6 +84,10 @@ class Wrapped:
         """Hands over the handle of the only value, which was not a view before."""
         (handle,) = self._made.pop()
         view._id.value = handle
+
+    def tracked(self) -> Tracked | None:
+        """What a view of all the values tracks."""
+        return Tracked.of(self._values) if self._tracks else None
 
     def spans(
         self,
@@ -149,9 +158,16 @@ class Wrapped:
     # Each route gives the handles of `values`, which stand at `positions` of the whole batch.
 
     def views(self, values: Sequence[Any], positions: Sequence[int]) -> "array[int]":
+        if any(map(_tracked_by, values)):
+            self._tracks = True
+            # One view for each registered cache is enough.
+            firsts = dict(zip(map(_tracked_by, values), positions, strict=True))
+            firsts.pop(None, None)
+            self._each(Tracked.check, list(firsts), list(firsts.values()))
         return array("Q", [view._id.value for view in values])
 
     def torch(self, values: Sequence[Any], positions: Sequence[int]) -> "array[int]":
+        self._tracks = True
         try:
             capsules = _pytorch.capsules(values)
         except (BufferError, RuntimeError, ValueError):
@@ -178,6 +194,8 @@ class Wrapped:
             _export if self._stream is None else functools.partial(_export, stream=self._stream)
         )
         exports = self._each(export, values, positions)
+        if set(map(type, values)) != {getattr(sys.modules.get("numpy"), "ndarray", None)}:
+            self._each(self._vet, [*zip(values, exports, positions, strict=True)], positions)
         handles = _args.zeros(len(values))
         for name in {name for name, _ in exports}:
             indices = [index for index, export in enumerate(exports) if export[0] == name]
@@ -190,6 +208,18 @@ class Wrapped:
             for index, handle in zip(indices, made, strict=True):
                 handles[index] = handle
         return handles
+
+    def _vet(self, entry: tuple[object, tuple[bytes | None, Any], int]) -> None:
+        """Refuses an export that does not stand for its value. A plain ndarray's always does."""
+        value, (name, capsule), position = entry
+        _buffer.refuse_masked(value)
+        # Only a verb that reads it at once can use a copy. A view would go on showing old values.
+        needs_original = position < self._written or not self._ordered
+        if needs_original and name is not None and _capsule.is_copied(capsule, name):
+            raise ValueError(
+                f"{_args.kind_of(value)} exports only a copy of its memory, which can be neither "
+                "a destination nor part of a view"
+            )
 
     def _new_handles(self, count: int) -> "array[int]":
         self._made.append(_args.zeros(count))
@@ -210,9 +240,10 @@ class Wrapped:
             self.owners.append(owners)
             return make(*leading, options, _args.first(out)), out
         options.release_queue = _process.queue()
-        tags = array("Q", _process.hold(owners))
+        tags = array("Q", _process.new_tags(len(owners)))
         options.release_tags = ctypes.pointer(_args.first(tags))
         try:
+            _process.hold(tags, owners)
             return make(*leading, options, _args.first(out)), out
         finally:
             if not out[0]:

@@ -61,9 +61,9 @@ class Script:
         self.process.stdin.write("\n")
         self.process.stdin.flush()
 
-    def finish(self, status=0):
+    def finish(self, status=0, told=None):
         """Gives the rest of its output. It must have printed no error."""
-        output, errors = self.process.communicate()
+        output, errors = self.process.communicate(told)
         assert (self.process.returncode, errors) == (status, ""), errors
         return output
 

@@ -22,3 +22,12 @@ def collected(value):
     event = threading.Event()
     weakref.finalize(value, event.set)
     return event
+
+
+def mapping_of(address):
+    """The line of /proc/self/maps that holds an address."""
+    for line in Path("/proc/self/maps").read_text().splitlines():
+        start, end = (int(bound, 16) for bound in line.split()[0].split("-"))
+        if start <= address < end:
+            return line
+    return None

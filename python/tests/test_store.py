@@ -127,6 +127,20 @@ def test_a_commit_needs_no_second_copy_and_leaves_the_value_evictable(owner):
     assert_room(owner)
 
 
+@both_transports
+@pytest.mark.parametrize("size", [1000, LARGE])
+def test_what_is_written_to_a_slot_after_its_commit_is_not_stored(owner, size):
+    owner.publish({"other": data(size, 1)})
+    with owner.create({"a": size}) as slots:
+        tensor, array = slots["a"], slots["a"].numpy()
+        array[:] = data(size)
+        slots.commit()
+    array[:] = 0
+    owner.fetch({"other": tensor})
+    assert array.tobytes() == data(size, 1).tobytes()
+    assert owner.get(["a"])["a"].tobytes() == data(size).tobytes()
+
+
 def test_uncommitted_slots_come_back_however_they_are_left(owner):
     op = owner.create_async({"a": LARGE})
     with op.result():
@@ -157,8 +171,10 @@ def test_a_pinned_value_is_read_only_in_every_form(owner, reader):
             assert np.array_equal(array, source)
         with pytest.raises(BufferError, match="read-only"):
             value.__dlpack__()
-        with pytest.raises(ValueError, match="read-only"):
-            reader.fetch({"a": value})
+        bare = tw.from_pointer(value.address, value.shape, value.dtype)
+        for destination in (value, value.numpy(), value.memoryview(), tw.raw(value), bare):
+            with pytest.raises(ValueError, match="read-only"):
+                reader.fetch({"a": destination})
         assert np.from_dlpack(value, copy=True).flags.writeable
 
 

@@ -144,3 +144,38 @@ def test_a_refused_or_unused_capsule_is_freed_and_keeps_the_consumers_error():
     for _ in range(40):
         waste()
     assert mapped_bytes() - before < 160 << 20
+
+
+class Copier:
+    """A producer that exports a copy, whatever it is asked for, and says so."""
+
+    def __init__(self, source):
+        self.source = source
+
+    def __dlpack__(self, **_):
+        return self.source.__dlpack__(max_version=(1, 0), copy=True)
+
+
+@pytest.mark.parametrize("make", [lambda: np.zeros(4, "uint8"), lambda: tw.empty(4, "uint8")])
+def test_an_exported_copy_is_read_at_once_and_is_no_destination_or_view(owner, make):
+    copier = Copier(make())
+    np.asarray(copier.source)[:] = 7
+    owner.put({"a": copier})
+    assert owner.get(["a"])["a"].tobytes() == b"\7" * 4
+    for use in (lambda value: owner.fetch({"a": value}), owner.register, tw.raw):
+        with pytest.raises(ValueError, match="Copier exports only a copy"):
+            use(copier)
+
+
+def test_a_masked_array_is_refused(owner):
+    masked = np.ma.array([0, 1], mask=[False, True])
+    owner.publish({"a": masked.data})
+    for use in (
+        lambda: owner.publish({"b": masked}),
+        lambda: owner.fetch({"a": masked}),
+        lambda: tw.shard(masked, (0,), (2,)),
+        lambda: tw.blocks(np.zeros(4), masked),
+        lambda: tw.empty(2, masked.dtype).copy_from(masked),
+    ):
+        with pytest.raises(TypeError, match="would lose its mask"):
+            use()

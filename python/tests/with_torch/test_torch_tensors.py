@@ -9,7 +9,7 @@ import torch
 from torch.testing._internal.two_tensor import TwoTensor
 
 import tensorwire as tw
-from samples import both_transports, collected, pattern
+from samples import both_transports, collected, mapping_of, pattern
 
 pytestmark = pytest.mark.torch
 
@@ -146,7 +146,7 @@ def test_a_stored_tensor_is_read_in_place_and_stays_pinned_under_torch(owner, re
     owner.put({"w": source})
     with reader.pin(["w"]) as values:
         shared = torch.from_dlpack(values["w"])
-        assert shared.data_ptr() == values["w"].address
+        assert "memfd:tensorwire" in mapping_of(shared.data_ptr())
     owner.put({"w": torch.zeros_like(source)})
     owner.put({"next": torch.ones_like(source)})
     assert torch.equal(shared, source)

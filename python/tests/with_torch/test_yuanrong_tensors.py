@@ -1,5 +1,6 @@
 """The openYuanrong drop-in with PyTorch's tensors."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -57,3 +58,34 @@ def test_tensors_whose_memory_is_not_their_values_are_refused(client):
             client.dev_mset(["a"], [tensor])
     with pytest.raises(ValueError, match="device meta"):
         client.dev_mset(["a"], [torch.ones(2, device="meta")])
+
+
+def test_autograd_sees_every_read(client):
+    source = torch.zeros(1, 8)
+    client.mset_d2h(["a"], [source])
+    assert client.dev_mset(["a"], [source]) == []
+    for read in (
+        lambda out: client.mget_h2d(["a"], [out]),
+        lambda out: client.async_mget_h2d(["a"], [out]).get(),
+        lambda out: client.mget_page_attn_blockwise_h2d(["a"], [out], [0]).get(),
+        lambda out: client.dev_mget(["a"], [out]),
+        lambda out: client.dev_mget_into_tensor(["a"], out, [CopyRange(0, 0, 4)]),
+        lambda out: client.dev_recv(["a"], [out])[0].get(),
+        lambda out: client.get_page_attn_layerwise_d2d(["a"], [out], [0])[0].get(),
+    ):
+        weight = torch.ones(1, 8, requires_grad=True)
+        loss = (weight * weight).sum()
+        assert (read(weight), weight[0, 0]) == ([], 0)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_read_only_file_and_masked_values_are_refused(client, tmp_path):
+    (tmp_path / "a").write_bytes(bytes(8))
+    with pytest.raises(TypeError, match="read-only"):
+        client.mget_h2d(["a"], [torch.from_numpy(np.memmap(tmp_path / "a", mode="r"))])
+    mask = torch.tensor([True, False])
+    for masked in (torch.masked.masked_tensor(torch.ones(2), mask), np.ma.array([1, 2], mask=mask)):
+        with pytest.raises(TypeError, match=r"(?i)masked"):
+            client.mset_d2h(["a"], [masked])

@@ -132,6 +132,7 @@ def test_prefixes_of_blobs_are_read_across_gaps_of_any_size(hetero, new_client):
 
 def test_sizes_too_many_for_meta_last_as_long_as_a_holder(new_client, owner):
     first, second, third = (new_client(HeteroClient) for _ in range(3))
+    second.relay_reads()
     sizes = irregular(3000)
     source, copy, prefixes = Blobs(sizes, "a"), Blobs(sizes), Blobs([8] * len(sizes))
     assert first.dev_mset(["a"], [source.list]) == second.dev_mget(["a"], [copy.list]) == []
@@ -197,7 +198,19 @@ def test_tensors_in_flight_are_kept_alive_without_their_futures(client, other):
     assert all(event.wait(10) for event in freed)
 
 
+def test_a_getter_that_changes_its_tensor_changes_nothing_for_later_readers(client, new_client):
+    getter, out = new_client(), ones()
+    assert client.dev_mset(["a"], [value_of("a")]) == getter.dev_mget(["a"], [out]) == []
+    out[:] = 0
+    assert all(same(read(new_client(), "a"), value_of("a")) for _ in range(4))
+    assert getter.dev_mget(["a"], [out]) == []
+    assert same(out, value_of("a"))
+    assert client.dev_local_delete(["a"]) == []
+    assert read(new_client(), "a") is None
+
+
 def test_a_getter_serves_a_key_after_its_first_holder_has_exited(process, client, other):
+    client.relay_reads()
     setter = process("""
         assert client.dev_mset(list("abcd"), [value_of(key) for key in "abcd"]) == []
         meet("set")
@@ -218,6 +231,7 @@ def test_a_getter_serves_a_key_after_its_first_holder_has_exited(process, client
 def test_a_holder_reads_its_own_copy(process, client):
     assert client.dev_mset(["a"], [value_of("a")]) == []
     getter = process("""
+        client.relay_reads()
         assert client.dev_mget(["a"], [ones()]) == []
         meet("got")
     """)
@@ -239,6 +253,7 @@ def test_a_tensor_that_is_filled_again_stops_serving_its_earlier_key(new_client,
     setter, getter, third = (new_client() for _ in range(3))
     assert setter.dev_mset(["a", "b"], [value_of("a"), value_of("b")]) == []
     setter.mset_d2h(["b"], [value_of("b")])
+    getter.relay_reads()
     reused = ones()
     assert getter.dev_mget(["a"], [reused]) == []
     assert (getter.dev_mget if namespace == "device" else getter.mget_h2d)(["b"], [reused]) == []
@@ -288,6 +303,7 @@ def test_a_receiver_of_the_wrong_size_leaves_the_offer_for_another(client, other
 
 def test_any_client_deletes_every_copy_and_untaken_offer(client, other, new_client):
     tensor, copy, third = value_of("a"), ones(), new_client()
+    other.relay_reads()
     assert client.dev_mset(["a"], [tensor]) == other.dev_mget(["a"], [copy]) == []
     futures = client.dev_send(["b", "c"], [ones(), ones()])
     assert third.dev_delete(["a", "b", "c"]) == []
@@ -300,6 +316,7 @@ def test_any_client_deletes_every_copy_and_untaken_offer(client, other, new_clie
 
 def test_a_key_goes_with_its_last_copy(client, other, new_client):
     tensor, third = value_of("a"), new_client()
+    other.relay_reads()
     assert client.dev_mset(["a"], [tensor]) == other.dev_mget(["a"], [ones()]) == []
     assert third.dev_local_delete(["a"]) == client.dev_local_delete(["a"]) == []
     tensor[:] = 0

@@ -97,6 +97,16 @@ class Client:
 class BlobClient(Client):
     """`DsTensorClient` and `HeteroClient` differ only in how they name memory."""
 
+    _relays = False
+
+    def relay_reads(self, enabled: bool = True) -> None:
+        """Has each later `dev_mget` of a whole value lend its destination, as `dev_mset` does.
+
+        Other readers may then be served from it, so call `dev_local_delete` before changing it.
+        """
+        _checks.exactly(bool, enabled=enabled)
+        self._relays = enabled
+
     def dev_delete(self, keys: list[str] | None = None) -> list[str]:
         """Removes device keys from every holder, and gives those that failed."""
         keys = _checks.key_list(keys)
@@ -153,7 +163,8 @@ class BlobClient(Client):
         wait = _checks.seconds("sub_timeout_ms", sub_timeout_ms)
         keys = _batch_keys(keys, values)
         with _checks.runtime_errors():
-            return _reads.get(self._for_batch(keys, values).device, keys, values, wait)
+            device = self._for_batch(keys, values).device
+            return _reads.get(device, keys, values, wait, relay=self._relays)
 
     def _dev_send(self, keys: list[str], values: list[Value]) -> list[Future]:
         keys = _batch_keys(keys, values)

@@ -116,8 +116,9 @@ def _trailer(digest: bytes, device: str) -> tuple[int, object]:
 
 
 def _joined(value: Value, address: int, trailer: object) -> tw.View:
-    spans = [*value.addresses, address], [*value.sizes, DIGEST_BYTES]
-    return tw.from_spans(*spans, device=value.device, owner=(value.owner, trailer))
+    addresses, sizes = [*value.addresses, address], [*value.sizes, DIGEST_BYTES]
+    joined = Value(addresses, sizes, device=value.device, tracked=value.tracked)
+    return joined.view((value.owner, trailer))
 
 
 def _source(value: Value, digest: bytes) -> tw.View:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tensorwire._writes import Tracked
 from tensorwire.compat.yuanrong import _checks, _tensors
 from tensorwire.compat.yuanrong._tensors import Memory
 from tensorwire.compat.yuanrong._value import Value
@@ -19,6 +20,7 @@ def layerwise(layer_tensors: list[Any], block_ids: list[int], *, writable: bool)
             [size] * len(block_ids),
             layer.owner,
             device=layer.device,
+            tracked=layer.tracked,
         )
         for layer, size in zip(layers, sizes, strict=True)
     ]
@@ -28,8 +30,9 @@ def blockwise(layer_tensors: list[Any], block_ids: list[int], *, writable: bool)
     """One value for each block id, of that block in every layer."""
     layers, sizes = _layers(layer_tensors, block_ids, writable)
     pages = [(layer.address, size) for layer, size in zip(layers, sizes, strict=True)]
+    device, tracked = layers[0].device, Tracked.of(layer_tensors) if writable else None
     return [
-        Value([base + i * size for base, size in pages], sizes, layers, device=layers[0].device)
+        Value([base + i * size for base, size in pages], sizes, layers, 0, device, tracked)
         for i in block_ids
     ]
 

@@ -39,8 +39,10 @@ class _Want:
     late_attempts: int = 0
 
 
-def get(device: Device, keys: list[str], values: list[Value], wait: float) -> list[str]:
-    read = _Read(device, keys, values, wait, leaves_copies=True)
+def get(
+    device: Device, keys: list[str], values: list[Value], wait: float, *, relay: bool
+) -> list[str]:
+    read = _Read(device, keys, values, wait, leaves_copies=relay)
     read.run()
     return _checks.batch_rule(keys, read.failures)
 
@@ -231,7 +233,7 @@ def _parts(target: Value, sizes: list[int], of: int) -> Iterable[tw.View]:
                 addresses += position, target.addresses[index]
                 lengths += gap, target.sizes[index]
                 position += gap
-        part = Value(addresses, lengths, device=target.device)
+        part = Value(addresses, lengths, device=target.device, tracked=target.tracked)
         yield _stamp.shard(part, (target.owner, spare), starts[first], of)
 
 

@@ -36,8 +36,7 @@ def header(stat: tw.Stat) -> tuple[int, bytes] | None:
 
 def shard(value: Value, owner: object, start: int, of: int) -> tw.View:
     """The bytes from `start` of a value whose size and stamp add up to `of`."""
-    spans = tw.from_spans(value.addresses, value.sizes, device=value.device, owner=owner)
-    return tw.shard(spans, (start,), (of,))
+    return tw.shard(value.view(owner), (start,), (of,))
 
 
 def matching_nothing() -> tw.View:

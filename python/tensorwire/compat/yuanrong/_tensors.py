@@ -8,14 +8,14 @@ from ctypes import POINTER, PYFUNCTYPE, c_char_p, c_int, c_int64, c_void_p, py_o
 from typing import Any, NamedTuple
 
 import tensorwire as tw
-from tensorwire import _pytorch
+from tensorwire import _buffer, _pytorch
+from tensorwire._abi import TW_DLPACK_IS_COPIED, TW_DLPACK_READ_ONLY
+from tensorwire._writes import Tracked
 from tensorwire.compat.yuanrong import _checks
 from tensorwire.compat.yuanrong._value import Value
 
 _DLPACK_CPU = 1
 _DLPACK_DEVICES = {2: "cuda", 12: "npu"}
-_DLPACK_READ_ONLY = 1
-_DLPACK_COPIED = 2
 
 
 class Memory(NamedTuple):
@@ -26,6 +26,7 @@ class Memory(NamedTuple):
     writable: bool
     owner: object
     device: str = "cpu"
+    tracked: Tracked | None = None
 
 
 def memories(name: str, tensors: list[Any], *, writable: bool) -> list[Memory]:
@@ -35,13 +36,13 @@ def memories(name: str, tensors: list[Any], *, writable: bool) -> list[Memory]:
 
 def values(tensors: list[Any], *, writable: bool) -> list[Value]:
     found = memories("tensors", tensors, writable=writable)
-    return [Value([each.address], [each.nbytes], each.owner, device=each.device) for each in found]
+    return [Value([m.address], [m.nbytes], m.owner, 0, m.device, m.tracked) for m in found]
 
 
 def memory(name: str, tensor: Any, *, writable: bool) -> Memory:
     # Whoever passes a framework's tensor has imported that framework already.
     if isinstance(tensor, getattr(sys.modules.get("torch"), "Tensor", ())):
-        found = _of_torch(name, tensor)
+        found = _of_torch(name, tensor, is_destination=writable)
     elif isinstance(tensor, getattr(sys.modules.get("numpy"), "ndarray", ())):
         found = _of_numpy(name, tensor)
     elif isinstance(tensor, getattr(sys.modules.get("mindspore"), "Tensor", ())):
@@ -61,7 +62,7 @@ def _unsupported_device(name: str, device: object) -> ValueError:
     return ValueError(f"{name} is on device {device}; only cpu, cuda and npu are supported")
 
 
-def _of_torch(name: str, tensor: Any) -> Memory:
+def _of_torch(name: str, tensor: Any, *, is_destination: bool) -> Memory:
     device = "cpu" if tensor.is_cpu else str(tensor.device)
     if not device.startswith(("cpu", "cuda:", "npu:")):
         raise _unsupported_device(name, device)
@@ -71,16 +72,21 @@ def _of_torch(name: str, tensor: Any) -> Memory:
         raise TypeError(f"{name} is sparse or nested, and so not contiguous")
     if tensor.is_conj() or tensor.is_neg():
         raise TypeError(f"{name} is lazily conjugated or negated; its memory holds other values")
+    if _pytorch.is_wrapper(type(tensor)):
+        raise TypeError(f"{name} is a {type(tensor).__name__}, which has no memory of its own")
     # An alias keeps the storage even if the tensor is given another, as `module.to()` does.
     alias = tensor.data
-    # A wrapper such as a DTensor has a null address, and FSDP frees storages under their tensors.
+    # FSDP frees storages under their tensors.
     address, nbytes = alias.data_ptr(), alias.nbytes
     if nbytes and not (address and alias.untyped_storage().nbytes() >= nbytes):
         raise TypeError(f"{name} has no memory of its own")
-    return Memory(address, nbytes, alias.shape, alias.is_contiguous(), True, alias, device)
+    tracked = Tracked.of([tensor]) if is_destination else None
+    writable, contiguous = tracked is None or tracked.is_writable(), alias.is_contiguous()
+    return Memory(address, nbytes, alias.shape, contiguous, writable, alias, device, tracked)
 
 
 def _of_numpy(name: str, array: Any) -> Memory:
+    _buffer.refuse_masked(array)
     if array.dtype.hasobject:
         raise TypeError(f"{name} holds Python objects, which cannot leave the process")
     address, read_only = array.__array_interface__["data"]
@@ -156,7 +162,7 @@ def _of_dlpack(name: str, tensor: Any) -> Memory:
         nbytes=(math.prod(shape) * described.bits * described.lanes + 7) // 8,
         shape=shape,
         contiguous=not described.strides or _is_row_major(shape, described.strides[: len(shape)]),
-        writable=not flags & (_DLPACK_READ_ONLY | _DLPACK_COPIED),
+        writable=not flags & (TW_DLPACK_READ_ONLY | TW_DLPACK_IS_COPIED),
         owner=capsule,
         device=_dlpack_device(name, described.device_type, described.device_id),
     )

@@ -5,6 +5,9 @@ from array import array
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import tensorwire as tw
+from tensorwire._writes import Tracked
+
 DIGEST_BYTES = 16
 # The size of a lone blob is the size of its value, which the library checks.
 ONE_BLOB = bytes(DIGEST_BYTES)
@@ -20,6 +23,14 @@ class Value(NamedTuple):
     src_offset: int = 0
     """Where in each source blob a device read starts."""
     device: str = "cpu"
+    tracked: Tracked | None = None
+    """The torch tensors of a destination."""
+
+    def view(self, owner: object) -> tw.View:
+        """Its blobs in turn. `owner` must keep them alive."""
+        view = tw.from_spans(self.addresses, self.sizes, device=self.device, owner=owner)
+        view._tracked = self.tracked
+        return view
 
     def digest(self) -> bytes:
         if len(self.sizes) == 1:

@@ -90,7 +90,7 @@ class DsTensorClient(BlobClient):
     def dev_mget(self, keys: list[str], tensors: list[Any], sub_timeout_ms: int = 0) -> list[str]:
         """Reads from a holder, and gives the failed keys. A smaller tensor gets a prefix.
 
-        A tensor that has received a whole value is lent from then on, as by `dev_mset`.
+        The tensors are the caller's to change afterwards, unless it has called `relay_reads`.
         """
         return self._dev_mget(keys, _tensors.values(tensors, writable=True), sub_timeout_ms)
 
@@ -114,6 +114,7 @@ class DsTensorClient(BlobClient):
                 target.owner,
                 part.src_offset,
                 target.device,
+                target.tracked,
             )
             for part in copy_ranges
         ]

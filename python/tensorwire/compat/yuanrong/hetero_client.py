@@ -169,7 +169,7 @@ class HeteroClient(BlobClient):
     def dev_mget(
         self, keys: list[str], data_blob_list: list[DeviceBlobList], sub_timeout_ms: int = 0
     ) -> list[str]:
-        """Reads from a holder, and gives the failed keys. A whole read is lent in turn."""
+        """Reads from a holder, and gives the failed keys. See also `relay_reads`."""
         return self._dev_mget(keys, _values(data_blob_list), sub_timeout_ms)
 
     def dev_publish(self, keys: list[str], data_blob_list: list[DeviceBlobList]) -> list[Future]:

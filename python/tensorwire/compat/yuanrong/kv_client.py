@@ -22,7 +22,7 @@ class Buffer:
         self._slot: tuple[memoryview, Commit] | None = memory, commit
 
     def MutableData(self) -> memoryview:  # noqa: N802
-        """Its bytes, which must not be written after `mset_buffer`."""
+        """Its bytes. What is written to them after `mset_buffer` is not stored."""
         # A view of its own, so that the caller may release it.
         return self._unpublished()[0][:]
 
