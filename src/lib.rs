@@ -72,7 +72,7 @@ pub use group::Group;
 pub use id::{NodeId, PeerId};
 pub use layout::{DType, Device};
 pub use memory::{Owner, Pool, PoolRequest, PoolStats, Tensor, View, parse_size};
-pub use node::{DEFAULT_LEASE, DEFAULT_STORE_BYTES, Node, NodeOptions};
+pub use node::{DEFAULT_LEASE, DEFAULT_STORE_BYTES, Journal, JournalEntry, Node, NodeOptions};
 pub use peer::{
     DEFAULT_ADDRESS, FetchOptions, IfExists, KeyReceipt, OfferOptions, Op, Peer, PeerOptions, PutOptions,
     Queue, Receipt, Reservation, ReserveOptions, Stats, TransportStats,

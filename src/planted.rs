@@ -20,6 +20,20 @@ pub(crate) enum Bug {
     NoStallTimeout,
     /// The store keeps the slots and pins of a process that has ended.
     KeepDeadTenant,
+    /// A new leader takes every owner for a witness, also one that was away.
+    TrustEveryOwner,
+    /// The journal vouches for owners, and takes down nothing.
+    NoTombstone,
+    /// The leader goes on without an owner as soon as their connection closes.
+    NoGrace,
+    /// Leases are counted on a clock that stands still while the machine is suspended.
+    SleepingClock,
+    /// A new leader says that a key is missing while its owners are on their way.
+    NoMuster,
+    /// A new leader does not take over the journal.
+    NoInheritance,
+    /// The leader panics in a turn, after it has carried out a `delete`.
+    PanicInTurn,
 }
 
 thread_local! {
@@ -34,4 +48,9 @@ impl Bug {
     pub fn is_planted(self) -> bool {
         PLANTED.get() == Some(self)
     }
+}
+
+/// Skips the panic hook, with which other tests of the process watch for real ones.
+pub(crate) fn panic() -> ! {
+    std::panic::resume_unwind(Box::new("a planted bug"))
 }

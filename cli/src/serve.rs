@@ -3,7 +3,10 @@
 use std::{
     net::TcpListener,
     path::PathBuf,
-    sync::Arc,
+    sync::{
+        Arc,
+        mpsc::{self, RecvTimeoutError},
+    },
     thread,
     time::{Duration, Instant},
 };
@@ -25,6 +28,9 @@ use crate::{
 
 /// The pause between attempts to join.
 const JOIN_INTERVAL: Duration = Duration::from_millis(200);
+
+/// How often it looks whether a bug has stopped the node.
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -111,8 +117,24 @@ pub fn run(args: &Args) -> Result<()> {
         [format!("listening on {}", node.local_address())].into_iter().chain(scraped_at).collect();
     scrapes.map(|listener| metrics::serve(listener, &node)).transpose()?;
     terminal::print(lines)?;
-    signals.forever().next();
+    let outcome = await_end(signals, || {
+        node.check().map_err(Failure::from).and(election.iter().try_for_each(Election::check))
+    });
     drop(election);
     node.close();
+    outcome
+}
+
+/// Waits for a signal, or until `check` fails, so that whatever started the node can start another.
+fn await_end(mut signals: Signals, check: impl Fn() -> Result<()>) -> Result<()> {
+    let (signalled, signal) = mpsc::channel();
+    let listen = move || signalled.send(signals.forever().next());
+    thread::Builder::new()
+        .name("signals".into())
+        .spawn(listen)
+        .map_err(|error| Failure::io("start a thread", error))?;
+    while signal.recv_timeout(CHECK_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+        check()?;
+    }
     Ok(())
 }

@@ -67,6 +67,7 @@ impl Request {
                 sound_keys(keys)
             }
             Self::Forsake { index, .. } => (*index as usize) < BATCH_KEYS_MAX,
+            Self::Journal(page) => page.is_sound(),
             Self::Commit(commit) => commit.is_sound(),
             Self::Confirm { refused, .. } => few(refused),
             Self::Vet { first, listings, .. } => {

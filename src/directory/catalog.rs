@@ -111,7 +111,7 @@ pub(super) struct Catalog {
     /// Who has skipped each `send` that is still listed.
     pub skips: BTreeMap<SourceId, BTreeSet<Ticket>>,
     next_epoch: u64,
-    last_stamp: u64,
+    pub last_stamp: u64,
     /// What the index has to look at again.
     pub changed: Vec<Key>,
     pub all_changed: bool,
@@ -131,9 +131,15 @@ impl Catalog {
         }
     }
 
-    /// Keeps its numbers apart from those of earlier leaders, also of the same node.
+    /// Keeps its epochs apart from those of earlier leaders, also of the same node.
     pub fn begin_era(&mut self, era: u64) {
-        (self.next_epoch, self.last_stamp) = (self.next_epoch.wrapping_add(era), era);
+        self.next_epoch = self.next_epoch.wrapping_add(era);
+    }
+
+    /// For an event that is no listing.
+    pub fn next_stamp(&mut self) -> u64 {
+        self.last_stamp = self.last_stamp.saturating_add(1);
+        self.last_stamp
     }
 
     /// The named version of a key, or all of them, newest first.

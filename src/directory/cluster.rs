@@ -99,6 +99,14 @@ impl Cluster {
         cluster
     }
 
+    pub fn leader(&self) -> NodeId {
+        self.leader
+    }
+
+    pub fn is_own_store(&self, peer: PeerId) -> bool {
+        self.own_store == Some(peer)
+    }
+
     /// The member that stands for the leader's node.
     pub fn own_peer(&self) -> Option<PeerId> {
         self.nodes.get(&self.leader)?.peer
@@ -192,7 +200,10 @@ impl Directory {
     pub(super) fn handle_cluster_request(&mut self, peer: PeerId, request: ClusterRequest) {
         let (cluster, leased) = (&mut self.cluster, !self.catalog.away.contains(&peer));
         match request {
-            ClusterRequest::Enlist(info) => cluster.enlist(peer, *info, leased),
+            ClusterRequest::Enlist(info) => {
+                cluster.enlist(peer, *info, leased);
+                self.consider_as_carrier(peer);
+            }
             ClusterRequest::Home(node) => _ = cluster.homes.insert(peer, node),
             ClusterRequest::Place { op, demand, wait } => {
                 let copies = demand.cargo.map(|_| demand.count as usize).filter(|&copies| copies > 1);

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Directory, Listing, Reply, Standing};
+use super::{Directory, Listing, Removal, Reply, Standing};
 use crate::error::{Error, error};
 use crate::id::{OpId, PeerId};
 use crate::limits::RECORDS_MAX;
@@ -59,12 +59,15 @@ impl Directory {
         if copies.len() < gathering.copies {
             return;
         }
-        let mut copies = gathering.keys.remove(&origin.index).into_iter().flatten().flatten();
+        let copies = gathering.keys.remove(&origin.index).and_then(Result::ok).unwrap_or_default();
+        let mut removal = Removal::by(copies.iter().map(|copy| copy.0));
+        let mut copies = copies.into_iter();
         let mut standing = if origin.replace { Standing::Replacing } else { Standing::New };
         while let Some((store, listing)) = copies.next() {
             let listing = Listing { standing, ..listing };
-            let listed = self.list(store, &listing);
-            self.answer_listings(store, vec![(listing.offer, listed.clone())]);
+            let listed = self.list(store, &listing, &mut removal);
+            let answer = self.answer_listings(store, vec![(listing.offer, listed.clone())]);
+            self.conclude(std::mem::take(&mut removal), Some((store, answer)));
             match listed {
                 Ok(stamp) => standing = Standing::Kept(stamp),
                 Err(error) => return self.refuse_copies(copies, &error),
@@ -102,7 +105,8 @@ impl Directory {
 
     fn refuse_copies(&mut self, copies: impl IntoIterator<Item = (PeerId, Listing)>, error: &Error) {
         for (store, listing) in copies {
-            self.reply(store, Reply::Announced { results: vec![(listing.offer, Err(error.clone()))] });
+            let results = vec![(listing.offer, Err(error.clone()))];
+            self.reply(store, Reply::Announced { results, stamp: 0 });
         }
     }
 }

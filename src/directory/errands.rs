@@ -1,4 +1,4 @@
-//! Requests that owners must carry out: `delete`, `skip` and holds.
+//! Requests that owners must carry out: `skip` and holds. A `delete` is one of the `removals`.
 //!
 //! A skip also stays on record for a while, to reach a `send` that arrives after it. One that has
 //! reached a `send` is said again to an owner that reconnects; owners count each reader once.
@@ -8,7 +8,6 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
 
 use super::catalog::{Entry, SourceId};
 use super::{Directory, Keys, Located, Reply, Ticket, Timer};
@@ -32,13 +31,11 @@ struct Errand {
     failures: Vec<(u32, Error)>,
     /// For a hold, the keys to look up at its end.
     lookup: Option<Keys>,
-    /// For a delete, its part of `Errands::revoking`.
-    revoked: Vec<(Key, SourceId)>,
 }
 
 impl Errand {
     fn new(asker: PeerId, keys: &Keys, deadline: Duration) -> Self {
-        let (owed, indices, failures, revoked) = Default::default();
+        let (owed, indices, failures) = Default::default();
         Self {
             asker,
             op: keys.op,
@@ -49,7 +46,6 @@ impl Errand {
             indices,
             failures,
             lookup: None,
-            revoked,
         }
     }
 }
@@ -94,10 +90,8 @@ impl Pass {
 #[derive(Debug, Default)]
 pub(super) struct Errands {
     open: BTreeMap<u64, Errand>,
-    /// The keys of each asker's open errands.
+    /// The keys of each asker's open errands and deletes.
     open_keys: FxHashMap<PeerId, usize>,
-    /// Sources that an open delete has unlisted. They may still grant, so another delete must not overtake it.
-    revoking: FxHashMap<Key, SmallVec<[SourceId; 1]>>,
     passes: FxHashMap<Key, BTreeMap<PassId, Pass>>,
     pass_count: usize,
     next_id: u64,
@@ -110,15 +104,24 @@ impl Errands {
         })
     }
 
-    fn forget_revoking(&mut self, key: &Key, source: SourceId) {
-        let Some(sources) = self.revoking.get_mut(key) else { return };
-        sources.retain(|other| *other != source);
-        if sources.is_empty() {
-            self.revoking.remove(key);
+    pub fn count_in(&mut self, asker: PeerId, keys: usize) {
+        *self.open_keys.entry(asker).or_default() += keys;
+    }
+
+    pub fn count_out(&mut self, asker: PeerId, keys: usize) {
+        let open_keys = self.open_keys.entry(asker).or_default();
+        *open_keys -= keys;
+        if *open_keys == 0 {
+            self.open_keys.remove(&asker);
         }
     }
 
-    fn next_id(&mut self) -> u64 {
+    pub fn last_id(&self) -> u64 {
+        self.next_id
+    }
+
+    /// Removals take theirs from here too, since owners confirm both alike.
+    pub fn next_id(&mut self) -> u64 {
         self.next_id += 1;
         self.next_id
     }
@@ -126,7 +129,7 @@ impl Errands {
 
 impl Directory {
     /// Answers with `LimitExceeded`, if the asker has too many keys that wait for their owners.
-    fn refuses_errand(&mut self, asker: PeerId, &Keys { op, first, ref keys, .. }: &Keys) -> bool {
+    pub(super) fn refuses_errand(&mut self, asker: PeerId, &Keys { op, first, ref keys, .. }: &Keys) -> bool {
         let is_full = self.errands.open_keys.get(&asker).is_some_and(|open| open + keys.len() > WAITERS_MAX);
         if is_full {
             let error =
@@ -135,31 +138,6 @@ impl Directory {
             self.reply(asker, Reply::Finished { op, first, count: keys.len() as u32, failures });
         }
         is_full
-    }
-
-    pub(super) fn delete(&mut self, asker: PeerId, keys: &Keys) {
-        if self.refuses_errand(asker, keys) {
-            return;
-        }
-        let (mut targets, mut errand) = (Vec::new(), Errand::new(asker, keys, Duration::MAX));
-        for (index, key) in (keys.first..).zip(keys.keys.iter()) {
-            let mut sources: Vec<_> = self
-                .catalog
-                .entries(key, keys.version)
-                .flat_map(|entry| &entry.sources)
-                .map(|source| source.id)
-                .collect();
-            self.bury(key, keys.version);
-            sources.iter().for_each(|&source| self.unlist(source));
-            let unconfirmed = self.errands.revoking.remove(key).into_iter().flatten();
-            sources.extend(unconfirmed.filter(|source| self.members.contains_key(&source.0)));
-            targets.extend(sources.iter().map(|&source| (source, index)));
-            errand.revoked.extend(sources.into_iter().map(|source| (Key::from(key), source)));
-        }
-        for (key, source) in &errand.revoked {
-            self.errands.revoking.entry(Key::clone(key)).or_default().push(*source);
-        }
-        self.start_errand(errand, targets, |errand, offers| Reply::Revoke { errand, offers });
     }
 
     /// A store that has just evicted a value says so before it confirms, so the answer is exact.
@@ -320,15 +298,13 @@ impl Directory {
             let orders = offers.chunks(MESSAGE_ITEMS_MAX);
             // An owner without a lease grants nothing, and reads the order before its next one starts.
             let awaited = !self.catalog.away.contains(&owner);
-            #[cfg(test)]
-            let awaited = awaited && !crate::planted::Bug::UnconfirmedDelete.is_planted();
             errand.owed.extend(awaited.then_some((owner, orders.len())));
             self.outbox.extend(orders.map(|offers| (owner, order(awaited.then_some(id), offers.to_vec()))));
         }
         let finished = errand.owed.is_empty();
         errand.indices = targets.into_iter().collect();
         self.timers.insert((errand.deadline, Timer::Errand(id)));
-        *self.errands.open_keys.entry(errand.asker).or_default() += errand.count as usize;
+        self.errands.count_in(errand.asker, errand.count as usize);
         self.errands.open.insert(id, errand);
         if finished {
             self.finish_errand(id);
@@ -336,7 +312,7 @@ impl Directory {
     }
 
     pub(super) fn confirm(&mut self, owner: PeerId, id: u64, refused: Vec<(OfferId, Error)>) {
-        let Some(errand) = self.errands.open.get_mut(&id) else { return };
+        let Some(errand) = self.errands.open.get_mut(&id) else { return self.confirm_removal(owner, id) };
         let Some(owed) = errand.owed.get_mut(&owner) else { return };
         *owed -= 1;
         if *owed == 0 {
@@ -362,19 +338,13 @@ impl Directory {
     }
 
     pub(super) fn finish_errand(&mut self, id: u64) {
-        let Some(Errand {
-            asker, op, first, count, deadline, indices, mut failures, lookup, revoked, ..
-        }) = self.errands.open.remove(&id)
+        let Some(Errand { asker, op, first, count, deadline, indices, mut failures, lookup, .. }) =
+            self.errands.open.remove(&id)
         else {
             return;
         };
         self.timers.remove(&(deadline, Timer::Errand(id)));
-        revoked.iter().for_each(|(key, source)| self.errands.forget_revoking(key, *source));
-        let open_keys = self.errands.open_keys.entry(asker).or_default();
-        *open_keys -= count as usize;
-        if *open_keys == 0 {
-            self.errands.open_keys.remove(&asker);
-        }
+        self.errands.count_out(asker, count as usize);
         if let Some(keys) = lookup {
             // A value that was stored after the order went out is not held, and so is not reported.
             let is_held = |entry: &&Entry| {

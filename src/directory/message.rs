@@ -6,7 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::{Census, ClusterReply, ClusterRequest, Origin};
+use super::{Census, Claim, ClusterReply, ClusterRequest, Mark, Origin, Page};
 use super::{Description, Join, KeyList, Roster};
 use crate::error::{Error, Result};
 use crate::id::{Key, NodeId, OfferId, OpId, PeerId, SeatId};
@@ -27,6 +27,13 @@ pub(crate) struct Contact {
     pub tcp: Option<SocketAddr>,
     /// What may carry its tensors.
     pub transports: Transports,
+}
+
+impl Contact {
+    /// Of the abstract socket on which it listens, if it is `local`.
+    pub fn socket_name(&self) -> String {
+        format!("tensorwire-{}", self.peer)
+    }
 }
 
 /// A node of the cluster.
@@ -285,11 +292,8 @@ pub(crate) enum Request {
         seat: SeatId,
     },
     Cluster(ClusterRequest),
-    /// Comes before all that an owner says again to a new leader, and is `done` after it.
-    Return {
-        census: Census,
-        done: bool,
-    },
+    /// Opens the connection of a peer that has had a leader, before even its `Renew`.
+    Return(Box<Claim>),
     /// One copy of this key of a put has failed.
     Forsake {
         op: OpId,
@@ -299,6 +303,16 @@ pub(crate) enum Request {
     Survey(super::SurveyRequest),
     /// Answered by `Finished`.
     Commit(Box<super::Commit>),
+    /// A page of the journal that the peer has carried for an earlier leader.
+    Journal(Box<Page>),
+    /// It has said everything again. Answered by `Admitted`.
+    Returned,
+    /// It has read that answer.
+    Admitted,
+    /// A carrier has this write of the journal.
+    Carried {
+        serial: u64,
+    },
 }
 
 /// To a peer.
@@ -308,9 +322,17 @@ pub(crate) enum Reply {
         sent_at: Duration,
         /// It never outlasts the leader's own mandate.
         lease: Duration,
+        /// For how long the leader ends no removal that concerns the peer without it.
+        promise: Duration,
+        /// The leader's latest. An admitted peer has been told of every removal up to it.
+        stamp: u64,
+        /// Whether the peer's copy of the journal is being kept up.
+        carries: bool,
     },
     Announced {
         results: Vec<(OfferId, Result<()>)>,
+        /// As in `Renewed`.
+        stamp: u64,
     },
     Resolved {
         op: OpId,
@@ -369,11 +391,19 @@ pub(crate) enum Reply {
         roster: Result<Roster>,
     },
     Cluster(ClusterReply),
-    /// For an owner to bring to the next leader.
-    Census(Census),
+    /// For an owner or a carrier to bring to the next leader.
+    Census(Box<Census>),
     /// For a store to announce these values with as [`Standing::Kept`]. It comes before their `Announced`.
     Stamped {
         stamps: Vec<(OfferId, u64)>,
     },
     Survey(super::SurveyReply),
+    /// The peer holds nothing that this leader has refused or revoked so far.
+    Admitted {
+        mark: Mark,
+        /// As in `Renewed`.
+        carries: bool,
+    },
+    /// For a carrier. It confirms each whole write with `Carried`.
+    Journal(Box<Page>),
 }

@@ -3,6 +3,8 @@
 //! Pure: requests and the time go in, replies come out. It is soft state. Owners hold the truth, so
 //! a stale entry costs a reader a retry and never gives it wrong bytes.
 
+mod absences;
+mod admission;
 mod bounds;
 mod catalog;
 mod choice;
@@ -10,15 +12,18 @@ mod cluster;
 mod copies;
 mod errands;
 mod index;
+mod journal;
 mod key_list;
 mod message;
 mod names;
+mod removals;
 mod rosters;
 mod stat;
 mod succession;
 mod survey;
 #[cfg(test)]
 mod tests;
+mod tombstones;
 mod transaction;
 mod waiters;
 
@@ -28,9 +33,13 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::id::{Key, OfferId, OpId, PeerId, SeatId};
 use crate::limits::MESSAGE_ITEMS_MAX;
+use absences::Absences;
+pub(crate) use absences::{Delivery, Notice};
+use admission::Admission;
+pub(crate) use admission::{Claim, Mark, Predecessor, Testimony};
 use catalog::{Catalog, SourceId};
 use cluster::Cluster;
 pub(crate) use cluster::{ClusterReply, ClusterRequest, Share};
@@ -38,20 +47,23 @@ use copies::Gatherings;
 pub(crate) use copies::Origin;
 use errands::{Errands, PassId};
 pub(crate) use index::{Change, Indexed};
+use journal::Journal;
 pub(crate) use key_list::KeyList;
 pub use message::NodeInfo;
 pub(crate) use message::{
     Answer, Contact, Found, Keys, Listing, Located, Reply, Request, Standing, Ticket, Traits, Usage, Want,
 };
 use names::WARMED_KEYS;
+use removals::{Removal, Removals};
 use rosters::Rosters;
 pub(crate) use rosters::{Join, Roster};
 pub(crate) use stat::Description;
 pub use stat::Stat;
-pub(crate) use succession::Census;
 use succession::Succession;
+pub(crate) use succession::{Accession, Census, muster};
 pub use survey::{Activity, Awaited, Membership, OpInfo, PeerInfo};
 pub(crate) use survey::{SurveyReply, SurveyRequest};
+pub(crate) use tombstones::{JournalCopy, Page};
 pub(crate) use transaction::{Commit, pending_prefix, split_pending};
 use waiters::{Waiters, slots_of};
 
@@ -73,7 +85,13 @@ enum Timer {
     Join(PeerId, SeatId),
     Dispute(Key),
     Succession,
-    Census,
+    Grace(PeerId),
+    Pulse,
+    /// With the leader's stamp when it was set.
+    Sweep(u64),
+    /// These two only make a turn.
+    Promise,
+    Review,
 }
 
 #[derive(Debug)]
@@ -82,6 +100,8 @@ struct Member {
     lease_end: Option<Duration>,
     /// Set while it has no connection.
     purge_at: Option<Duration>,
+    /// The leader's stamp when it lost its connection, if it had offers then.
+    left_at: u64,
     waiters: usize,
     passes: usize,
     /// Once it has introduced itself.
@@ -100,7 +120,11 @@ pub(crate) struct Directory {
     errands: Errands,
     rosters: Rosters,
     gatherings: Gatherings,
+    removals: Removals,
     succession: Succession,
+    admission: Admission,
+    absences: Absences,
+    journal: Journal,
     /// No lease lasts beyond this.
     pub mandate_end: Duration,
     /// Keys whose waiters are to be looked at again.
@@ -121,7 +145,11 @@ impl Directory {
             errands: Errands::default(),
             rosters: Rosters::default(),
             gatherings: Gatherings::default(),
+            removals: Removals::default(),
             succession: Succession::default(),
+            admission: Admission::default(),
+            absences: Absences::default(),
+            journal: Journal::default(),
             mandate_end: Duration::MAX,
             touched: BTreeSet::new(),
             timers: BTreeSet::new(),
@@ -137,6 +165,7 @@ impl Directory {
             contact,
             lease_end: None,
             purge_at: None,
+            left_at: 0,
             waiters: 0,
             passes: 0,
             info: None,
@@ -155,21 +184,24 @@ impl Directory {
 
     /// An owner stops granting when it sees its connection close, so that also ends its lease.
     pub fn handle_disconnect(&mut self, now: Duration, peer: PeerId) {
-        self.now = now;
+        self.set_time(now);
         if self.members.get(&peer).is_some_and(|member| member.purge_at.is_none()) {
             let has_offers = self.catalog.offers_of(peer).next().is_some();
+            self.begin_grace(peer, true);
             self.depart(peer, if has_offers { RETURN_WITHIN } else { Duration::ZERO });
             self.end_turn();
         }
     }
 
     pub fn handle_request(&mut self, now: Duration, peer: PeerId, request: Request) {
-        self.now = now;
+        self.set_time(now);
         if self.members.get(&peer).is_none_or(|member| member.purge_at.is_some()) {
             return;
         }
         self.note_owner(peer, &request);
-        if let Some(request) = self.hold_back(peer, request) {
+        if let Some(request) = self.queue_return(peer, request)
+            && let Some(request) = self.hold_back(peer, request)
+        {
             self.carry_out(peer, request);
         }
         self.end_turn();
@@ -177,6 +209,9 @@ impl Directory {
 
     fn end_turn(&mut self) {
         self.review_succession();
+        self.write_journal();
+        self.finish_journaled();
+        self.keep_pulse();
         self.answer_waiters();
         self.answer_placements();
     }
@@ -186,7 +221,9 @@ impl Directory {
             Request::Renew { sent_at } => {
                 self.renew(peer);
                 let lease = self.lease.min(self.mandate_end.saturating_sub(self.now));
-                self.reply(peer, Reply::Renewed { sent_at, lease });
+                let promise = self.promise(peer);
+                let (stamp, carries) = (self.catalog.last_stamp, self.is_carrying(peer));
+                self.reply(peer, Reply::Renewed { sent_at, lease, promise, stamp, carries });
             }
             Request::Resume { span, .. } if span.is_empty() => {}
             Request::Resume { kept, span } => self.resume(peer, &kept, span),
@@ -232,8 +269,17 @@ impl Directory {
             Request::Survey(request) => self.handle_survey(peer, request),
             Request::Join(join) => self.join(peer, &join),
             Request::Leave { seat } => self.leave(peer, seat),
-            Request::Goodbye => self.depart(peer, Duration::ZERO),
-            Request::Return { census, done } => self.handle_return(peer, census, done),
+            Request::Goodbye => {
+                self.journal.drop_candidate(peer);
+                self.journal.drop_carrier(peer);
+                self.end_grace(peer);
+                self.depart(peer, Duration::ZERO);
+            }
+            Request::Return(claim) => self.handle_claim(peer, *claim),
+            Request::Journal(page) => self.handle_page(peer, *page),
+            Request::Returned => self.admit(peer),
+            Request::Admitted => self.handle_admitted(peer),
+            Request::Carried { serial } => self.journal.confirm(peer, serial),
             Request::Forsake { op, index, error } => self.forsake((peer, op), index, error),
         }
     }
@@ -244,21 +290,27 @@ impl Directory {
     }
 
     pub fn handle_timeout(&mut self, now: Duration) {
-        self.now = now;
+        self.set_time(now);
         self.expire_placements();
         for _ in 0..TURN_MAX {
             if self.timers.first().is_none_or(|timer| timer.0 > now) {
                 break;
             }
             match self.timers.pop_first().expect("just seen").1 {
-                Timer::Lease(peer) => self.end_lease(peer),
+                Timer::Lease(peer) => {
+                    self.begin_grace(peer, false);
+                    self.end_lease(peer);
+                }
                 Timer::Wait(slot) => self.reconsider(slot),
                 Timer::Pass(key, id) => self.drop_pass(&key, id),
                 Timer::Errand(id) => self.finish_errand(id),
                 Timer::Join(peer, seat) => self.end_join(peer, seat),
                 Timer::Dispute(name) => self.end_dispute(&name),
                 Timer::Succession => self.touch_all(),
-                Timer::Census => {}
+                Timer::Grace(peer) => self.expire_grace(peer),
+                Timer::Pulse => self.take_pulse(),
+                Timer::Sweep(stamp) => self.sweep_journal(stamp),
+                Timer::Promise | Timer::Review => {}
                 Timer::Purge(peer) => {
                     self.purge(peer);
                     break;
@@ -292,46 +344,44 @@ impl Directory {
     }
 
     fn announce(&mut self, owner: PeerId, listings: Vec<Listing>) {
-        let mut results = Vec::with_capacity(listings.len());
+        let (mut results, mut removal) = (Vec::with_capacity(listings.len()), Removal::by([owner]));
+        let is_return = listings.iter().all(|listing| listing.standing.is_old());
         let handle = |this: &mut Self, listing: Listing| match listing.standing {
             Standing::Copy(origin) => this.gather(owner, listing, origin),
-            _ if this.succession.is_buried(&listing) => {
-                let error = error!(Withdrawn, "it was deleted or replaced while its owner was away");
-                results.push((listing.offer, Err(error)));
+            _ => {
+                let current = this.check_current(owner, &listing);
+                results
+                    .push((listing.offer, current.and_then(|()| this.list(owner, &listing, &mut removal))));
             }
-            _ => results.push((listing.offer, this.list(owner, &listing))),
         };
         self.each(listings, |listing| &listing.key, handle);
-        if !results.is_empty() {
-            self.answer_listings(owner, results);
-        }
+        let mut answer = (!results.is_empty()).then(|| (owner, self.answer_listings(owner, results)));
+        // A returner has all its answers before it is admitted.
+        self.outbox.extend(answer.take_if(|_| is_return));
+        self.conclude(removal, answer);
     }
 
     /// Returns its stamp.
-    fn list(&mut self, owner: PeerId, listing: &Listing) -> Result<u64> {
+    fn list(&mut self, owner: PeerId, listing: &Listing, removal: &mut Removal) -> Result<u64> {
         self.check_pending(&listing.key)?;
         let predecessor = self.catalog.predecessor(owner, listing);
         let (replaced, stamp) = self.catalog.insert(owner, listing)?;
         self.outbox.extend(predecessor.map(|old| (owner, Reply::Succeeded { old, new: listing.offer })));
-        for (holder, offer) in replaced {
-            self.reply(holder, Reply::Revoke { errand: None, offers: vec![offer] });
-        }
-        if listing.standing == Standing::Replacing && !listing.traits.shard {
-            self.bury(&listing.key, Some(listing.version));
-        }
+        self.displace(listing, replaced, removal);
         self.apply_passes(&listing.key, (owner, listing.offer));
         self.touch(&listing.key);
         Ok(stamp)
     }
 
-    fn answer_listings(&mut self, owner: PeerId, results: Vec<(OfferId, Result<u64>)>) {
+    /// Sends a store its stamps, and returns the answer that is to follow them.
+    fn answer_listings(&mut self, owner: PeerId, results: Vec<(OfferId, Result<u64>)>) -> Reply {
         if self.has_era() && self.cluster.outlives_leader(owner) {
             let stamps = results.iter().filter_map(|(offer, stamp)| Some((*offer, *stamp.as_ref().ok()?)));
             let stamps = stamps.filter(|&(offer, _)| !self.is_pending(owner, offer));
             self.reply(owner, Reply::Stamped { stamps: stamps.collect() });
         }
         let results = results.into_iter().map(|(offer, result)| (offer, result.map(drop))).collect();
-        self.reply(owner, Reply::Announced { results });
+        Reply::Announced { results, stamp: self.catalog.last_stamp }
     }
 
     fn unlist(&mut self, source: SourceId) {
@@ -368,7 +418,9 @@ impl Directory {
     fn renew(&mut self, peer: PeerId) {
         self.set_lease(peer, Some(self.now.saturating_add(self.lease)));
         if self.catalog.away.remove(&peer) {
+            self.end_absence(peer);
             self.recount(peer);
+            self.consider_as_carrier(peer);
             self.cluster.handle_return(peer);
             self.apply_missed_passes(peer);
             if self.catalog.offers_of(peer).next().is_some() {
@@ -384,6 +436,9 @@ impl Directory {
         self.close_gatherings(peer, OpId(0)..=OpId(u64::MAX));
         self.end_loans(slots_of(peer, None));
         self.excuse(peer);
+        if !self.absences.has_grace(peer) {
+            self.go_on_without(peer, u64::MAX);
+        }
         self.leave_groups(peer);
         self.roll_back(peer);
         self.suspend(peer);
@@ -396,14 +451,22 @@ impl Directory {
 
     fn depart(&mut self, peer: PeerId, kept_for: Duration) {
         self.cluster.handle_departure(peer);
+        self.admission.drop_member(peer);
         self.drop_held(peer);
         self.drop_copies(peer);
         self.end_lease(peer);
         self.settle(slots_of(peer, None));
         self.set_purge(peer, Some(self.now.saturating_add(kept_for)));
+        let left_at = if kept_for.is_zero() { 0 } else { self.catalog.next_stamp() };
+        self.members.entry(peer).and_modify(|member| member.left_at = left_at);
     }
 
     fn purge(&mut self, peer: PeerId) {
+        // Later removals will find none of its offers, and so leave it no tombstones.
+        if let Some(member) = self.members.get(&peer).filter(|_| self.has_era()) {
+            self.journal.raise_horizon(member.left_at);
+        }
+        self.stop_awaiting(peer);
         let offers: Vec<_> = self.catalog.offers_of(peer).take(TURN_MAX).collect();
         if offers.len() == TURN_MAX {
             self.set_purge(peer, Some(self.now));

@@ -1,38 +1,59 @@
 //! How a leader takes over from an earlier one, whose directory it has to learn from the owners.
 //!
 //! A leader keeps its owners told of a [`Census`] of them all. They bring it to the next one, which
-//! thus sees when all are back. Until then, and for at most a lease, it holds back changes and the
-//! news that a key is missing. While some stay away, it remembers what it has deleted or replaced.
+//! thus sees when all are back. Until then, and for about a lease at most, it holds back changes and the
+//! news that a key is missing. Which of their offers it lists is the job of `admission`.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::{ClusterRequest, Directory, Listing, RETURN_WITHIN, Reply, Request, Standing, Timer};
+use super::admission::{Admission, Predecessor};
+use super::journal::Journal;
+use super::{ClusterRequest, Contact, Directory, JournalCopy, Reply, Request, Standing, Timer};
 use crate::id::{Key, PeerId};
 use crate::limits::BATCH_KEYS_MAX;
 
-/// A healthy peer finds a new leader within this time, or within half a lease if that is less.
-const MUSTER: Duration = Duration::from_millis(1250);
+const MUSTER_MAX: Duration = Duration::from_secs(2);
 /// The pause between two censuses, for each owner that is told.
 const CENSUS_PAUSE: Duration = Duration::from_micros(200);
-/// Keys in held requests. With more, the hold ends.
+/// Keys in held requests. With more, the owners that are still away are not waited for.
 const HELD_MAX: usize = 4 * BATCH_KEYS_MAX;
-/// Deleted and replaced keys that are remembered.
-const BURIED_MAX: usize = BATCH_KEYS_MAX;
+/// Stamps that are left out when the hold ends, for those of a predecessor that ended during its own.
+const STAMPS_SKIPPED: u64 = 1 << 32;
+
+/// A leader that may have a predecessor takes no change for this long. A healthy member finds it sooner.
+pub(crate) fn muster(lease: Duration) -> Duration {
+    MUSTER_MAX.min(lease)
+}
+
+/// How a directory becomes one of a line of leaders.
+#[derive(Debug, Default)]
+pub(crate) struct Accession {
+    /// Above 0, and above that of every earlier leader.
+    pub era: u64,
+    /// Changes when the leader's machine, or its network namespace, starts anew.
+    pub boot: u64,
+    pub predecessor: Predecessor,
+    /// Set if the election carries the journal, to what it has of that.
+    pub journal: Option<JournalCopy>,
+}
 
 /// The owners of a leader at one moment: the peers that have offers, values or reservations, and the nodes.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Census {
     pub era: u64,
     serial: u64,
     /// Of their ids, which are random.
     sum: u64,
+    /// The same of the owners that are away, and may return.
+    absent_sum: u64,
     /// The one that ran in the leader's process, and has most likely gone with it.
-    own: Option<PeerId>,
+    own: Option<Contact>,
+    /// Whether the member that was told is one of them. Otherwise it only carries the journal.
+    pub counts: bool,
 }
 
 /// The requests of one peer that wait for the end of the hold.
@@ -48,17 +69,17 @@ pub(super) struct Succession {
     /// 0 for a directory that has no predecessor and no successor.
     era: u64,
     since: Duration,
-    /// Whether there was an earlier leader, even if no owner has said so yet.
-    is_heir: bool,
-    /// The latest census that an owner has brought.
+    /// The latest census that a member has brought.
     awaited: Option<Census>,
+    /// It has a journal, which may vouch for owners although no census has come.
+    expects_strangers: bool,
     returned: FxHashSet<PeerId>,
-    /// The sum of their ids, by the era that they came from.
+    /// The sum of their ids, and the same by the era that they came from.
+    returned_sum: u64,
     sums: FxHashMap<u64, u64>,
     holding: bool,
     held: BTreeMap<PeerId, Held>,
     held_keys: usize,
-    buried: FxHashSet<u64>,
     /// Members that have owned something, and those of them that have a lease.
     owners: FxHashSet<PeerId>,
     counted: BTreeSet<PeerId>,
@@ -69,84 +90,107 @@ pub(super) struct Succession {
     quiet_until: Duration,
 }
 
-fn grave(key: &str, version: Option<u64>) -> u64 {
-    BuildHasherDefault::<DefaultHasher>::default().hash_one((key, version))
-}
-
 impl Succession {
+    pub fn era(&self) -> u64 {
+        self.era
+    }
+
+    pub fn is_owner(&self, peer: PeerId) -> bool {
+        self.owners.contains(&peer)
+    }
+
+    pub fn has_owners(&self) -> bool {
+        !self.counted.is_empty()
+    }
+
+    pub fn change_census(&mut self) {
+        self.serial += 1;
+    }
+
     pub fn is_holding(&self) -> bool {
         self.holding
     }
 
-    /// Whether every awaited owner is back, taking `excused` to be.
-    fn is_complete(&self, excused: Option<PeerId>) -> bool {
-        self.awaited.is_some_and(|census| {
-            let excused = excused.filter(|peer| !self.returned.contains(peer)).map_or(0, |peer| peer.0);
+    pub fn await_census(&mut self, census: Census) {
+        let age = |census: &Census| (census.era, census.serial);
+        if self.holding && census.era != self.era && self.awaited.as_ref().map(age) < Some(age(&census)) {
+            self.awaited = Some(census);
+        }
+    }
+
+    pub fn expect_strangers(&mut self, has_journal: bool) {
+        self.expects_strangers = has_journal;
+    }
+
+    /// The store of the last leader's own node.
+    pub fn predecessors_own(&self) -> Option<&Contact> {
+        self.awaited.as_ref()?.own.as_ref()
+    }
+
+    /// A member that has brought this census has been admitted.
+    pub fn count_return(&mut self, peer: PeerId, census: &Census) {
+        if census.counts && census.era != self.era && self.returned.insert(peer) {
+            let sum = self.sums.entry(census.era).or_default();
+            (*sum, self.returned_sum) = (sum.wrapping_add(peer.0), self.returned_sum.wrapping_add(peer.0));
+            self.change_census();
+        }
+    }
+
+    /// An owner in the awaited census is dead.
+    pub fn write_off(&mut self, peer: PeerId) {
+        if let Some(census) = self.awaited.clone() {
+            self.count_return(peer, &Census { counts: true, ..census });
+        }
+    }
+
+    /// Whether every owner that had a lease from the last leader is back, but for that leader's own store.
+    fn is_complete(&self) -> bool {
+        self.awaited.as_ref().is_some_and(|census| {
+            let own = census.own.as_ref().map(|own| own.peer).filter(|own| !self.returned.contains(own));
+            let excused = own.map_or(0, |own| own.0);
             self.sums.get(&census.era).unwrap_or(&0).wrapping_add(excused) == census.sum
+                || self.strangers() == excused
         })
     }
 
-    fn misses_owners(&self) -> bool {
-        (self.is_heir || self.awaited.is_some()) && !self.is_complete(None)
-    }
-
-    pub fn is_buried(&self, Listing { key, version, standing, .. }: &Listing) -> bool {
-        standing.is_old()
-            && !self.buried.is_empty()
-            && [None, Some(*version)].into_iter().any(|version| self.buried.contains(&grave(key, version)))
+    /// The sum of the ids of the earlier leaders' owners that are still away. It is not 0 if that is unknown.
+    fn strangers(&self) -> u64 {
+        let all =
+            |census: &Census| census.sum.wrapping_add(census.absent_sum).wrapping_sub(self.returned_sum);
+        self.awaited.as_ref().map_or(self.expects_strangers.into(), all)
     }
 }
 
 impl Directory {
-    /// Makes it one of a line of leaders. `era` is above 0, and a later leader's is far enough above
-    /// an earlier one's to count its offers in between. A first leader is no `heir`, and holds nothing back.
-    pub fn succeed(&mut self, now: Duration, era: u64, is_heir: bool) {
-        self.succession = Succession { era, since: now, is_heir, holding: is_heir, ..Succession::default() };
+    /// Makes it one of a line of leaders. One without a predecessor holds nothing back.
+    pub fn succeed(&mut self, now: Duration, Accession { era, boot, predecessor, journal }: Accession) {
+        self.set_time(now);
+        self.succession = Succession { era, since: now, holding: true, ..Succession::default() };
+        self.journal = Journal::new(journal.is_some());
+        self.admission = Admission::new(predecessor, boot, journal);
         self.catalog.begin_era(era);
-        let times = [self.muster(), self.roll_call(), self.lease, RETURN_WITHIN];
+        let times = [muster(self.lease), self.roll_call(), self.lease];
         self.timers.extend(times.map(|time| (now.saturating_add(time), Timer::Succession)));
+        self.end_turn();
     }
 
     pub(super) fn has_era(&self) -> bool {
         self.succession.era != 0
     }
 
-    fn muster(&self) -> Duration {
-        MUSTER.min(self.lease / 2)
+    /// The muster, allowing for what a peer may spend on an elected leader that is frozen.
+    pub(super) fn roll_call(&self) -> Duration {
+        let for_frozen = if self.mandate_end == Duration::MAX { Duration::ZERO } else { self.lease / 2 };
+        muster(self.lease).max(for_frozen)
     }
 
-    /// The same time, allowing for what a peer may spend on an elected leader that is frozen.
-    fn roll_call(&self) -> Duration {
-        if self.mandate_end == Duration::MAX { self.muster() } else { self.lease / 2 }
-    }
-
-    fn age(&self) -> Duration {
+    pub(super) fn age(&self) -> Duration {
         self.now.saturating_sub(self.succession.since)
     }
 
     /// Whether healthy owners may still be on their way, with newer versions than those listed.
     pub(super) fn is_mustering(&self) -> bool {
-        self.succession.holding && self.age() < self.roll_call()
-    }
-
-    /// An owner of an earlier leader is about to announce all that it has, or is `done` with that.
-    pub(super) fn handle_return(&mut self, peer: PeerId, census: Census, done: bool) {
-        if !self.has_era() || census.era == self.succession.era || self.age() >= RETURN_WITHIN {
-            return;
-        }
-        let succession = &mut self.succession;
-        succession.awaited = succession.awaited.max(Some(census));
-        if done && succession.returned.insert(peer) {
-            let sum = succession.sums.entry(census.era).or_default();
-            *sum = sum.wrapping_add(peer.0);
-        }
-    }
-
-    /// Keeps an owner that is still away from bringing the key back.
-    pub(super) fn bury(&mut self, key: &str, version: Option<u64>) {
-        if self.succession.misses_owners() && self.succession.buried.len() < BURIED_MAX {
-            self.succession.buried.insert(grave(key, version));
-        }
+        self.succession.holding && (self.age() < self.roll_call() || self.admission.is_behind())
     }
 
     /// Returns what is to be done of a request now. Each peer's changes keep their order.
@@ -203,7 +247,7 @@ impl Directory {
             _ => (Some(request), None),
         };
         if let Some(request) = later {
-            self.succession.held_keys += weight(&request);
+            self.succession.held_keys += request.weight();
             let held = self.succession.held.entry(peer).or_default();
             held.keys.extend(changed);
             held.requests.push(request);
@@ -222,8 +266,9 @@ impl Directory {
         let owns = match request {
             Request::Cluster(ClusterRequest::Place { demand, .. }) => demand.cargo.is_none(),
             Request::Cluster(ClusterRequest::Enlist(_) | ClusterRequest::Reclaim { .. }) => true,
-            // Whoever carries a census has to be kept told, or the next leader would get this old one.
-            Request::Announce { .. } | Request::Return { .. } => true,
+            Request::Announce { .. } => true,
+            // Whoever is in a census has to be kept told, or the next leader would get this old one.
+            Request::Return(claim) => claim.census.as_ref().is_some_and(|census| census.counts),
             _ => matches!(request, Request::Resume { kept, .. } if !kept.is_empty()),
         };
         if owns && self.has_era() && self.succession.owners.insert(peer) {
@@ -245,64 +290,85 @@ impl Directory {
         }
         succession.serial += 1;
         // It knows before it owns anything, so the next leader hears of it from somebody.
-        if counts && !succession.holding {
-            self.reply(peer, Reply::Census(self.census()));
+        if counts {
+            self.tell_census(peer);
         }
     }
 
-    fn census(&self) -> Census {
-        let Succession { era, serial, sum, ref counted, .. } = self.succession;
-        Census { era, serial, sum, own: self.cluster.own_peer().filter(|peer| counted.contains(peer)) }
-    }
-
-    /// Ends each turn: begins or ends the hold, and tells the owners of a changed census.
-    pub(super) fn review_succession(&mut self) {
-        let age = self.age();
-        let (mustered, called) = (age >= self.muster(), age >= self.roll_call());
-        let succession = &mut self.succession;
-        if succession.misses_owners() && age >= RETURN_WITHIN.max(self.lease) {
-            (succession.is_heir, succession.awaited) = (false, None);
-        }
-        if !succession.misses_owners() && !succession.buried.is_empty() {
-            succession.buried = FxHashSet::default();
-        }
-        let awaits = match succession.awaited {
-            Some(census) => !succession.is_complete(census.own.filter(|_| mustered)),
-            None => succession.is_heir && !called,
+    pub(super) fn tell_census(&mut self, peer: PeerId) {
+        let Succession { era, serial, sum, ref counted, holding: false, .. } = self.succession else {
+            return;
         };
-        let holds = awaits && age < self.lease && succession.held_keys <= HELD_MAX;
-        if std::mem::replace(&mut succession.holding, holds) && !holds {
-            tracing::info!(after = ?age, all_back = !awaits, "the new leader takes changes");
-            for (peer, held) in std::mem::take(&mut succession.held) {
-                held.requests.into_iter().for_each(|request| self.carry_out(peer, request));
-            }
-            self.touch_all();
-        }
+        let own = self.cluster.own_peer().filter(|own| counted.contains(own));
+        let own = own.and_then(|own| self.members.get(&own)).map(|member| member.contact.clone());
+        let strangers = if self.journal.takes_all() { self.succession.strangers() } else { 0 };
+        let absent_sum = self.absences.sum().wrapping_add(strangers);
+        let census = Census { era, serial, sum, absent_sum, own, counts: counted.contains(&peer) };
+        self.reply(peer, Reply::Census(Box::new(census)));
+    }
 
+    /// Ends the hold if its time has come.
+    fn review_hold(&mut self) {
+        let (age, succession, admission) = (self.age(), &self.succession, &self.admission);
+        let awaits = admission.is_heir()
+            && if succession.awaited.is_some() { !succession.is_complete() } else { age < self.roll_call() };
+        let is_patient = age < self.lease && succession.held_keys <= HELD_MAX;
+        if admission.is_behind() || admission.has_promised(self.now) || (awaits && is_patient) {
+            return;
+        }
+        if admission.is_heir() {
+            tracing::info!(after = ?age, all_back = !awaits, "the new leader takes changes");
+        }
+        self.succession.holding = false;
+        self.succession.change_census();
+        self.catalog.last_stamp = self.catalog.last_stamp.saturating_add(STAMPS_SKIPPED);
+        self.review_strangers();
+        for (peer, held) in std::mem::take(&mut self.succession.held) {
+            held.requests.into_iter().for_each(|request| self.carry_out(peer, request));
+        }
+        self.touch_all();
+    }
+
+    fn review_strangers(&mut self) {
+        if self.journal.takes_all() && self.succession.strangers() == 0 {
+            self.journal.forget_predecessors();
+        }
+    }
+
+    /// Ends each turn: ends the hold, and tells the owners and carriers of a changed census.
+    pub(super) fn review_succession(&mut self) {
+        if self.succession.holding {
+            self.review_admission();
+            self.review_hold();
+        } else {
+            self.review_strangers();
+        }
         let succession = &mut self.succession;
-        if holds || succession.told == succession.serial {
+        if succession.holding || succession.told == succession.serial {
             return;
         }
         if self.now < succession.quiet_until {
-            self.timers.insert((succession.quiet_until, Timer::Census));
+            self.timers.insert((succession.quiet_until, Timer::Review));
             return;
         }
         succession.told = succession.serial;
         succession.quiet_until = self.now.saturating_add(CENSUS_PAUSE * succession.counted.len() as u32);
-        let census = self.census();
-        self.outbox.extend(self.succession.counted.iter().map(|&peer| (peer, Reply::Census(census))));
+        let told: BTreeSet<_> = succession.counted.iter().copied().chain(self.journal.carriers()).collect();
+        told.into_iter().for_each(|peer| self.tell_census(peer));
     }
 }
 
-/// The keys that a request carries, and at least 1.
-fn weight(request: &Request) -> usize {
-    1 + match request {
-        Request::Announce { listings } => listings.len(),
-        Request::Vet { listings, .. } => listings.len(),
-        Request::Resolve { wants, .. } => wants.len(),
-        Request::Retract { offers } => offers.len(),
-        Request::Delete(keys) | Request::Exists(keys) | Request::Stat(keys) => keys.keys.len(),
-        Request::Skip { keys, .. } | Request::Hold { keys, .. } => keys.keys.len(),
-        _ => 0,
+impl Request {
+    /// The keys that it carries, and at least 1.
+    pub(super) fn weight(&self) -> usize {
+        1 + match self {
+            Request::Announce { listings } => listings.len(),
+            Request::Vet { listings, .. } => listings.len(),
+            Request::Resolve { wants, .. } => wants.len(),
+            Request::Retract { offers } => offers.len(),
+            Request::Delete(keys) | Request::Exists(keys) | Request::Stat(keys) => keys.keys.len(),
+            Request::Skip { keys, .. } | Request::Hold { keys, .. } => keys.keys.len(),
+            _ => 0,
+        }
     }
 }

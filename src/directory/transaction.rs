@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 
-use super::{Directory, Listing, Reply, Standing};
+use super::{Directory, Listing, Removal, Reply, Standing};
 use crate::error::{Result, ensure};
 use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::layout::Footprint;
@@ -74,7 +74,7 @@ impl Directory {
 
     pub(super) fn roll_back(&mut self, writer: PeerId) {
         for key in self.catalog.keys_under(&pending_prefix(writer)) {
-            self.revoke(&key, None);
+            self.revoke(&key);
         }
     }
 
@@ -97,9 +97,14 @@ impl Directory {
     }
 
     pub(super) fn commit(&mut self, writer: PeerId, commit: &Commit) {
-        let outcome = self.prepare(writer, commit).and_then(|pending| self.apply(pending, commit));
+        let mut removal = Removal::default();
+        let outcome =
+            self.prepare(writer, commit).and_then(|pending| self.apply(pending, commit, &mut removal));
         let failures = outcome.err().map(|error| (0, error)).into_iter().collect();
-        self.reply(writer, Reply::Finished { op: commit.op, first: 0, count: 1, failures });
+        self.conclude(
+            removal,
+            Some((writer, Reply::Finished { op: commit.op, first: 0, count: 1, failures })),
+        );
     }
 
     /// Checks everything, and changes nothing.
@@ -138,29 +143,30 @@ impl Directory {
         Ok(pending)
     }
 
-    fn apply(&mut self, pending: Vec<Copies>, commit: &Commit) -> Result<()> {
-        let earlier_replies = self.outbox.len();
-        self.delete_obsolete(commit, &pending.iter().map(|copies| &*copies[0].1.key).collect());
+    fn apply(&mut self, pending: Vec<Copies>, commit: &Commit, removal: &mut Removal) -> Result<()> {
+        self.delete_obsolete(commit, &pending.iter().map(|copies| &*copies[0].1.key).collect(), removal);
         let mut results = BTreeMap::<_, Vec<_>>::new();
         for copies in pending {
             let mut standing = Standing::Replacing;
             for (store, listing) in copies {
                 self.unlist((store, listing.offer));
-                let stamp = self.list(store, &Listing { standing, ..listing })?;
+                let stamp = self.list(store, &Listing { standing, ..listing }, removal)?;
                 results.entry(store).or_default().push((listing.offer, Ok(stamp)));
                 standing = Standing::Kept(stamp);
             }
         }
         // A store whose connection breaks in between must have taken on the new values before it drops the old.
-        let mut revocations = self.outbox.split_off(earlier_replies);
         for (store, results) in results {
-            results.chunks(BATCH_KEYS_MAX).for_each(|results| self.answer_listings(store, results.to_vec()));
+            for results in results.chunks(BATCH_KEYS_MAX) {
+                let answer = self.answer_listings(store, results.to_vec());
+                self.reply(store, answer);
+            }
+            removal.fenced.push(store);
         }
-        self.outbox.append(&mut revocations);
         Ok(())
     }
 
-    fn delete_obsolete(&mut self, commit: &Commit, replaced: &FxHashSet<&str>) {
+    fn delete_obsolete(&mut self, commit: &Commit, replaced: &FxHashSet<&str>, removal: &mut Removal) {
         let version = Some(commit.version);
         for prefix in &commit.obsolete_prefixes {
             for key in self.catalog.keys_under(prefix) {
@@ -171,15 +177,14 @@ impl Directory {
                     && !replaced.contains(&*key)
                     && split_pending(&key).is_none()
                 {
-                    self.bury(&key, version);
-                    self.revoke(&key, version);
+                    self.delete_key(&key, version, removal);
                 }
             }
         }
     }
 
-    fn revoke(&mut self, key: &str, version: Option<u64>) {
-        let sources = self.catalog.entries(key, version).flat_map(|entry| &entry.sources);
+    fn revoke(&mut self, key: &str) {
+        let sources = self.catalog.entries(key, None).flat_map(|entry| &entry.sources);
         for (holder, offer) in Vec::from_iter(sources.map(|source| source.id)) {
             self.unlist((holder, offer));
             self.reply(holder, Reply::Revoke { errand: None, offers: vec![offer] });

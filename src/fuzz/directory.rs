@@ -5,7 +5,9 @@ use std::time::Duration;
 use super::cases;
 use super::dice::nowhere;
 use super::mock::{Guarded, PATIENCE, Site, cancel, new_peer_id};
-use crate::directory::{ClusterRequest, Directory, Join, Keys, NodeInfo, Reply, Request};
+use crate::directory::{
+    Accession, ClusterRequest, Directory, Join, Keys, NodeInfo, Predecessor, Reply, Request,
+};
 use crate::id::{NodeId, OpId, PeerId, SeatId};
 use crate::limits::{FRAME_BYTES_MAX, GROUPS_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, WAITERS_MAX};
 use crate::wire::message::Welcome;
@@ -33,7 +35,7 @@ fn settle(directory: &mut Directory, now: Duration) {
         }
         directory.handle_timeout(now);
     }
-    while directory.poll_change().is_some() {}
+    while directory.poll_change().is_some() || directory.poll_notice().is_some() {}
     while let Some((_, reply)) = directory.poll_reply() {
         crate::wire::frame::encode(&reply, &mut Vec::new()).unwrap();
     }
@@ -44,7 +46,8 @@ fn the_directory_takes_any_requests_and_forgets_those_who_made_them() {
     cases(150, |dice| {
         let (mut directory, mut now) = (directory(), Duration::ZERO);
         if dice.one_in(2) {
-            directory.succeed(now, 2, dice.one_in(2));
+            let predecessor = dice.pick(&[Predecessor::None, Predecessor::Traceless, Predecessor::Era(1)]);
+            directory.succeed(now, Accession { era: 2, predecessor, ..Accession::default() });
         }
         for _ in 0..200 {
             let peer = PeerId(dice.below(PEERS as usize) as u64);
@@ -60,6 +63,7 @@ fn the_directory_takes_any_requests_and_forgets_those_who_made_them() {
                 4..8 => Request::Renew { sent_at: now },
                 8..14 => Request::Announce { listings: dice.any() },
                 14..18 => Request::Cluster(dice.any()),
+                18 => Request::Return(dice.any()),
                 _ => dice.any(),
             };
             if request.check().is_ok() {

@@ -1,18 +1,27 @@
 //! Drives the directory: one task for each peer's connection, and one for the clock.
 //!
 //! An elected leader looks at its own clock before each turn, so one that wakes up too late does nothing.
+//! A turn that panics ends the lead, since the directory may be half changed.
 
-use std::sync::{Arc, Mutex};
+use std::net::IpAddr;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use rustc_hash::FxHashMap;
+use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc, watch};
 
-use crate::directory::{Contact, Directory, NodeInfo, Reply, Request};
-use crate::error::{Result, ensure, error};
+use super::health::Health;
+use super::notices;
+use crate::directory::{
+    Accession, Contact, Directory, JournalCopy, NodeInfo, Notice, Page, Predecessor, Reply, Request,
+};
+use crate::error::{Error, Result, ensure, error};
 use crate::id::{NodeId, PeerId};
 use crate::link::{Conn, FLUSH_BYTES, Index, UNSENT_BYTES_PAUSE, within};
 use crate::os::thread::{SPIN, lock};
+use crate::os::{boot, socket};
 use crate::peer::Sink;
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Welcome};
@@ -22,16 +31,19 @@ const UNSENT_BYTES_MAX: usize = 512 << 20;
 /// The clock task wakes at least this often, which keeps far deadlines from overflowing.
 const SLEEP_MAX: Duration = Duration::from_secs(3600);
 
-/// An era has room for this many offers for each term or millisecond by which the next one is later.
-const ERA_STEP: u64 = 1 << 20;
+/// An era has room for this many epochs for each term or millisecond by which the next one is later.
+pub(super) const ERA_STEP: u64 = 1 << 20;
 
 /// By what right a node leads.
 pub(super) struct Mandate {
     /// 0 for a fixed leader.
     pub term: u64,
     pub until: Option<Instant>,
-    /// Whether it knows that there was a leader before it.
-    pub is_heir: bool,
+    pub predecessor: Predecessor,
+    /// Set if the election carries the journal: what it has of that, and where it takes new pages.
+    pub journal: Option<(JournalCopy, std::sync::mpsc::Sender<Page>)>,
+    /// Where a panic is reported. A node that is elected just ends its term.
+    pub health: Health,
 }
 
 struct State {
@@ -43,6 +55,9 @@ struct State {
     index: Option<Index>,
     /// Each connection's task moves these to its link's buffer as they come, and bounds that.
     outboxes: FxHashMap<PeerId, mpsc::UnboundedSender<Reply>>,
+    /// Where each of those connections comes from.
+    hosts: FxHashMap<PeerId, IpAddr>,
+    pages: Option<std::sync::mpsc::Sender<Page>>,
     /// When the clock task will next wake.
     alarm: Duration,
 }
@@ -50,6 +65,8 @@ struct State {
 pub(super) struct Hub {
     state: Mutex<State>,
     started: Instant,
+    /// The same moment on the clock that the directory gets, which also counts suspension.
+    uptime: Duration,
     alarm_moved: Notify,
     /// When a peer last announced or looked up keys.
     asked: watch::Sender<Instant>,
@@ -57,6 +74,30 @@ pub(super) struct Hub {
     term: u64,
     lease: Duration,
     everywhere: bool,
+    secret: Secret,
+    health: Health,
+    runtime: Handle,
+    this: Weak<Self>,
+}
+
+/// A peer's connection. However its task ends, the directory hears of that.
+struct Seat<'a> {
+    hub: &'a Hub,
+    peer: PeerId,
+    /// Closed if a later connection has taken its place, or the lead has ended.
+    replies: mpsc::UnboundedReceiver<Reply>,
+}
+
+impl Drop for Seat<'_> {
+    fn drop(&mut self) {
+        if !self.replies.is_closed() {
+            self.hub.turn(|state, now| {
+                state.outboxes.remove(&self.peer);
+                state.directory.handle_disconnect(now, self.peer);
+            });
+            lock(&self.hub.state).hosts.remove(&self.peer);
+        }
+    }
 }
 
 impl Hub {
@@ -68,31 +109,48 @@ impl Hub {
         secret: &Secret,
         mandate: Mandate,
     ) -> Arc<Self> {
-        let (id, Mandate { term, until, is_heir }, started) = (info.id, mandate, Instant::now());
+        let (id, Mandate { term, until, predecessor, journal, health }) = (info.id, mandate);
+        let (uptime, started, (journal, pages)) = (boot::uptime(), Instant::now(), journal.unzip());
         let index = Index::serve(id, term, secret.clone());
         let index = index.inspect_err(|reason| tracing::debug!(%reason, "the node shows no index")).ok();
         let clock = || SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64);
         let mut directory = Directory::new(info, lease);
         directory.mandate_end = until.map_or(Duration::MAX, |until| until.saturating_duration_since(started));
-        directory.succeed(Duration::ZERO, if term > 0 { term } else { clock().max(1) } * ERA_STEP, is_heir);
+        let era = if term > 0 { term } else { clock().max(1) } * ERA_STEP;
+        directory.succeed(Duration::ZERO, Accession { era, boot: boot::id(), predecessor, journal });
         let state = Mutex::new(State {
             ended: false,
             store: None,
             directory,
             index,
             outboxes: FxHashMap::default(),
+            hosts: FxHashMap::default(),
+            pages,
             alarm: Duration::MAX,
         });
         let (alarm_moved, asked) = (Notify::new(), watch::Sender::new(started));
         tokio::spawn(stay_awake(asked.subscribe()));
-        let hub = Arc::new(Self { state, started, alarm_moved, asked, id, term, lease, everywhere });
+        let hub = Arc::new_cyclic(|this| Self {
+            state,
+            started,
+            uptime,
+            alarm_moved,
+            asked,
+            id,
+            term,
+            lease,
+            everywhere,
+            secret: secret.clone(),
+            health,
+            runtime: Handle::current(),
+            this: this.clone(),
+        });
         tokio::spawn(Arc::clone(&hub).keep_time());
         hub
     }
 
     pub fn leads(&self) -> bool {
-        self.turn(|_, _| ());
-        !lock(&self.state).ended
+        self.turn(|_, _| ()).is_some()
     }
 
     /// False if it is too late.
@@ -108,23 +166,35 @@ impl Hub {
 
     /// Empties the index and closes every connection.
     fn dissolve(&self, state: &mut State) {
-        (state.ended, state.index) = (true, None);
+        (state.ended, state.index, state.pages) = (true, None, None);
         state.outboxes.clear();
         self.alarm_moved.notify_one();
     }
 
-    /// Makes one change, and hands out the replies that it causes.
-    fn turn(&self, change: impl FnOnce(&mut State, Duration)) {
+    /// Makes one change, and hands out the replies that it causes. `None` once the lead has ended.
+    fn turn<T>(&self, change: impl FnOnce(&mut State, Duration) -> T) -> Option<T> {
         let mut state = lock(&self.state);
-        let now = self.started.elapsed();
+        let now = boot::uptime().saturating_sub(self.uptime);
         if !state.ended && now >= state.directory.mandate_end {
             tracing::warn!(term = self.term, "this node's time as the leader has run out");
             self.dissolve(&mut state);
         }
         if state.ended {
-            return;
+            return None;
         }
-        change(&mut state, now);
+        let turn = catch_unwind(AssertUnwindSafe(|| {
+            let value = change(&mut state, now);
+            self.hand_out(&mut state);
+            value
+        }));
+        turn.inspect_err(|panic| {
+            self.dissolve(&mut state);
+            self.health.fail(Error::of_panic("the leader", &**panic));
+        })
+        .ok()
+    }
+
+    fn hand_out(&self, state: &mut State) {
         while let Some(change) = state.directory.poll_change() {
             state.index.iter().for_each(|index| index.apply(&change));
         }
@@ -135,10 +205,32 @@ impl Hub {
                 replies(reply);
             }
         }
+        while let Some(page) = state.directory.poll_page() {
+            state.pages.iter().for_each(|pages| drop(pages.send(page.clone())));
+        }
+        while let Some(notice) = state.directory.poll_notice() {
+            self.send_notice(state.hosts.get(&notice.to.peer).copied(), notice);
+        }
         if let Some(due) = state.directory.next_timeout().filter(|&due| due < state.alarm) {
             state.alarm = due;
             self.alarm_moved.notify_one();
         }
+    }
+
+    fn send_notice(&self, host: Option<IpAddr>, notice: Notice) {
+        let (hub, secret, lease) = (self.this.clone(), self.secret.clone(), self.lease);
+        self.runtime.spawn(async move {
+            if let Some(delivery) = notices::deliver(&notice.to, host, &secret, lease).await
+                && let Some(hub) = hub.upgrade()
+            {
+                hub.turn(|state, now| state.directory.handle_delivery(now, &notice, delivery));
+            }
+        });
+    }
+
+    /// The election has stored the journal up to this write.
+    pub fn confirm_stored(&self, serial: u64) {
+        self.turn(|state, now| state.directory.handle_stored(now, serial));
     }
 
     /// Enters the node's own store, whose requests are calls on its own threads.
@@ -148,11 +240,25 @@ impl Hub {
             state.directory.handle_own_store(now, contact.clone());
             state.store = Some((contact, replies));
         });
-        Box::new(move |request| self.turn(|state, now| state.directory.handle_request(now, peer, request)))
+        Box::new(move |request| self.handle_request(peer, request))
     }
 
-    pub fn nodes(&self) -> Vec<NodeInfo> {
-        lock(&self.state).directory.nodes()
+    fn handle_request(&self, peer: PeerId, request: Request) {
+        self.turn(|state, now| {
+            #[cfg(test)]
+            let panics =
+                crate::planted::Bug::PanicInTurn.is_planted() && matches!(request, Request::Delete(_));
+            state.directory.handle_request(now, peer, request);
+            #[cfg(test)]
+            if panics {
+                crate::planted::panic();
+            }
+        });
+    }
+
+    /// `None` once the lead has ended.
+    pub fn nodes(&self) -> Option<Vec<NodeInfo>> {
+        self.turn(|state, _| state.directory.nodes())
     }
 
     async fn keep_time(self: Arc<Self>) {
@@ -195,20 +301,18 @@ impl Hub {
         tracing::debug!(%peer, "a peer connected");
 
         // Replacing the outbox of an earlier connection ends that connection's task.
-        let (outbox, mut replies) = mpsc::unbounded_channel();
+        let ((outbox, replies), from) =
+            (mpsc::unbounded_channel(), socket::remote_address(conn.link().socket()));
         self.turn(|state, now| {
             state.outboxes.remove(&peer);
             state.directory.handle_connect(now, contact);
         });
-        self.turn(|state, _| drop(state.outboxes.insert(peer, outbox)));
-        let result = self.converse(peer, &mut conn, &mut replies).await;
-        if !replies.is_closed() {
-            self.turn(|state, now| {
-                state.outboxes.remove(&peer);
-                state.directory.handle_disconnect(now, peer);
-            });
-        }
-        result
+        self.turn(|state, _| {
+            state.outboxes.insert(peer, outbox);
+            state.hosts.extend(from.map(|from| (peer, from.ip().to_canonical())));
+        });
+        let mut seat = Seat { hub: &self, peer, replies };
+        self.converse(peer, &mut conn, &mut seat.replies).await
     }
 
     async fn converse(
@@ -231,7 +335,7 @@ impl Hub {
                         | Request::Exists(_)
                         | Request::Stat(_)
                 );
-                self.turn(|state, now| state.directory.handle_request(now, peer, request));
+                self.handle_request(peer, request);
                 while let Ok(reply) = replies.try_recv() {
                     if writable {
                         conn.link().queue(&reply);
@@ -257,7 +361,7 @@ impl Hub {
                 "peer {peer} leaves {unsent} bytes of replies unread"
             );
             if is_busy {
-                lock(&self.state).directory.tidy();
+                self.turn(|state, _| state.directory.tidy());
                 self.asked.send_replace(Instant::now());
             }
             if handled {

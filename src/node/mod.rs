@@ -4,19 +4,24 @@
 //! An elected node does either, as it is told.
 
 mod follower;
+mod health;
 mod hub;
 mod inventory;
+mod journal;
+mod notices;
 mod office;
+#[cfg(test)]
+mod tests;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use crate::directory::NodeInfo;
-use crate::error::{Result, ensure, error};
+use crate::directory::{NodeInfo, Predecessor};
+use crate::error::{ErrorKind, Result, ensure, error};
 use crate::id::NodeId;
-use crate::link::Gate;
+use crate::link::{Conn, Gate};
 use crate::os::fork::Homebound;
 use crate::os::socket::{self, Listener};
 use crate::os::thread::{Runtime, lock};
@@ -24,8 +29,10 @@ use crate::os::{self, token};
 use crate::peer::{Candidacy, DEFAULT_PORT, Hosting, Peer, Stats};
 use crate::placement::{Labels, Resources};
 use crate::store::spill::SpillFile;
-use crate::wire::handshake::Secret;
+use crate::wire::message::Greeting;
+use health::Health;
 use hub::{Hub, Mandate};
+pub use journal::{Journal, JournalEntry};
 use office::Office;
 
 /// The size of a node's store unless it is told otherwise.
@@ -142,6 +149,7 @@ pub struct Node {
     /// A leader's, until it is closed.
     hub: Weak<Hub>,
     office: Option<Arc<Office>>,
+    health: Health,
 }
 
 impl Node {
@@ -165,10 +173,15 @@ impl Node {
             (token::secret(&options.token)?, NodeId(os::random_u64()?), options.spill(store_bytes)?);
         let (runtime, listen) =
             (Runtime::start("node")?, options.listen.clone().unwrap_or_else(|| "127.0.0.1:0".into()));
-        let ((listener, local_address), is_heir) = runtime.run(async move {
+        let ((listener, local_address), predecessor) = runtime.run(async move {
             let addresses = socket::resolve("the address to listen on", &listen, None).await?;
-            let is_heir = addresses.first().is_some_and(|&address| socket::was_in_use(address));
-            Ok((Listener::tcp(&addresses)?, is_heir))
+            let predecessor = match addresses.first() {
+                Some(&address) if socket::was_in_use(address) => Predecessor::Unknown,
+                Some(address) if address.port() != 0 => Predecessor::Traceless,
+                // No peer can be waiting at a port that the kernel has yet to choose.
+                _ => Predecessor::None,
+            };
+            Ok((Listener::tcp(&addresses)?, predecessor))
         })?;
         let address = advertised(options.advertise.as_deref(), local_address)?;
         let mut info = NodeInfo {
@@ -178,10 +191,11 @@ impl Node {
         };
         inventory::describe(&mut info, &options.labels, &options.resources, Path::new("/"))?;
         let hosting = (store_bytes > 0).then_some(Hosting { store_bytes, spill, beside: None });
+        let health = Health::default();
         let start = Start {
             runtime: &runtime,
-            listener,
-            secret,
+            gate: Gate { listener, secret },
+            health: health.clone(),
             local_address,
             info,
             hosting,
@@ -194,7 +208,7 @@ impl Node {
                 office = Some(role);
                 (Some(member), Weak::new())
             }
-            None => start.lead(lease, is_heir)?,
+            None => start.lead(lease, predecessor)?,
             Some(addresses) => (Some(start.follow(addresses, options.advertise.as_deref())?), Weak::new()),
         };
         tracing::info!(node = %id, %local_address, "the node is listening");
@@ -206,6 +220,7 @@ impl Node {
             peer,
             hub,
             office,
+            health,
         })
     }
 
@@ -226,13 +241,20 @@ impl Node {
 
     /// What [`Peer::nodes`] gives, without being a peer. A joined node waits up to `timeout` for its leader.
     pub fn nodes(&self, timeout: Duration) -> Result<Vec<NodeInfo>> {
-        self.runtime.get()?;
-        if let Some(hub) = self.hub.upgrade() {
-            return Ok(hub.nodes());
+        self.check()?;
+        if let Some(nodes) = self.hub.upgrade().and_then(|hub| hub.nodes()) {
+            return Ok(nodes);
         }
         let op = self.peer.as_ref().ok_or_else(|| error!(Closed, "the node is closed"))?.nodes_async()?;
         ensure!(op.wait(timeout), Unavailable, "the leader did not answer within {timeout:?}");
         Ok(op.result()?.nodes.clone())
+    }
+
+    /// `Internal` if a bug in tensorwire has stopped the node or its store. Its clients then get errors: start another.
+    pub fn check(&self) -> Result<()> {
+        self.runtime.get()?;
+        self.health.check()?;
+        self.store_stats().err().filter(|error| error.kind() == ErrorKind::Internal).map_or(Ok(()), Err)
     }
 
     /// Makes an [elected](field@NodeOptions::elected) node the leader for `term`, or prolongs that term.
@@ -242,6 +264,16 @@ impl Node {
     /// the last, from 1 to 2^44 - 1. A term that has ended for this node is `Closed`.
     pub fn lead(&self, term: u64, until: Instant) -> Result<()> {
         self.in_office(move |office| async move { office.lead(term, until) })
+    }
+
+    /// Begins a term like [`lead`](Self::lead), which then prolongs it, for an election that can store data.
+    ///
+    /// The leader's journal of deletions then goes there, and not to a few members, so values also outlive a
+    /// leader whose machine vanishes. `entries` are all that are stored, in the order of their terms and
+    /// numbers, and read after this term was won. The node takes no change until [`Journal::keep`] runs.
+    pub fn lead_with_journal(&self, term: u64, until: Instant, entries: &[Vec<u8>]) -> Result<Journal> {
+        let inherited = journal::read(entries);
+        self.in_office(move |office| async move { office.lead_with_journal(term, until, inherited) })
     }
 
     /// Tells an elected node that the one at `leader`, a `HOST:PORT`, leads in `term`. It gives up any lead
@@ -270,10 +302,11 @@ impl Node {
         })
     }
 
-    fn in_office<F>(&self, act: impl FnOnce(Arc<Office>) -> F) -> Result<()>
+    fn in_office<T: Send + 'static, F>(&self, act: impl FnOnce(Arc<Office>) -> F) -> Result<T>
     where
-        F: Future<Output = Result<()>> + Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
     {
+        self.health.check()?;
         let office =
             self.office.clone().ok_or_else(|| error!(InvalidArgument, "the node is not an elected one"))?;
         lock(self.runtime.get()?)
@@ -308,19 +341,41 @@ impl Drop for Node {
 /// A node that has its port, and no role yet.
 struct Start<'a> {
     runtime: &'a Runtime,
-    listener: Listener,
-    secret: Secret,
+    gate: Gate,
+    health: Health,
     local_address: SocketAddr,
     info: NodeInfo,
     hosting: Option<Hosting>,
     nics: Option<&'a [String]>,
 }
 
+/// Serves the node's port. If the node fails, it `stop`s leading and closes its store.
+fn open<F>(
+    runtime: &Runtime,
+    (gate, health): (Gate, Health),
+    store: Option<&Arc<Peer>>,
+    stop: impl FnOnce() + Send + 'static,
+    serve: impl Fn(Conn, Greeting) -> F + Clone + Send + 'static,
+) -> Result<()>
+where
+    F: Future<Output = Result<()>> + Send + 'static,
+{
+    let store = store.map_or_else(Weak::new, Arc::downgrade);
+    let halt = move || {
+        stop();
+        store.upgrade().inspect(|store| store.close());
+    };
+    runtime.run(async move {
+        tokio::spawn(health.supervise(gate.run(serve), halt));
+        Ok(())
+    })
+}
+
 impl Start<'_> {
-    fn lead(self, lease: Duration, is_heir: bool) -> Result<(Option<Arc<Peer>>, Weak<Hub>)> {
-        let Self { runtime, listener, secret, local_address, info, hosting, nics } = self;
-        let (ip, key, mandate) =
-            (local_address.ip(), secret.clone(), Mandate { term: 0, until: None, is_heir });
+    fn lead(self, lease: Duration, predecessor: Predecessor) -> Result<(Option<Arc<Peer>>, Weak<Hub>)> {
+        let Self { runtime, gate, health, local_address, info, hosting, nics } = self;
+        let (ip, key, secret) = (local_address.ip(), gate.secret.clone(), gate.secret.clone());
+        let mandate = Mandate { term: 0, until: None, predecessor, journal: None, health: health.clone() };
         let hub =
             runtime.run(async move { Ok(Hub::start(info, lease, ip.is_unspecified(), &key, mandate)) })?;
 
@@ -329,20 +384,15 @@ impl Start<'_> {
         let attach = Box::new(move |contact, replies| directory.attach_store(contact, replies));
         let host =
             |hosting| Peer::host(secret.clone(), nics, Hosting { beside: Some((ip, attach)), ..hosting });
-        let store = hosting.map(host).transpose()?;
-        let started = (store.map(Arc::new), Arc::downgrade(&hub));
-        runtime.run(async move {
-            tokio::spawn(
-                Gate { listener, secret }
-                    .run(move |conn, greeting| Arc::clone(&hub).serve(conn, greeting, None)),
-            );
-            Ok(())
-        })?;
-        Ok(started)
+        let store = hosting.map(host).transpose()?.map(Arc::new);
+        let (weak, ending) = (Arc::downgrade(&hub), Arc::clone(&hub));
+        let serve = move |conn, greeting| Arc::clone(&hub).serve(conn, greeting, None);
+        open(runtime, (gate, health), store.as_ref(), move || ending.end(), serve)?;
+        Ok((store, weak))
     }
 
     fn stand(self, lease: Duration, advertises: bool) -> Result<(Arc<Peer>, Arc<Office>)> {
-        let Self { runtime, listener, secret, local_address, info, hosting, nics } = self;
+        let Self { runtime, gate, health, local_address, info, hosting, nics } = self;
         let (bound, address, mut own) = (local_address.ip(), info.address.clone(), local_address);
         ensure!(
             advertises || !bound.is_unspecified(),
@@ -357,30 +407,34 @@ impl Start<'_> {
                 Ipv6Addr::LOCALHOST.into()
             });
         }
-        let office = Office::new(info.clone(), reach, lease, secret.clone());
+        let office = Office::new(info.clone(), reach, lease, gate.secret.clone());
         let (candidacy, has_store) = (Candidacy { bound, reach: reach.ip(), lease }, hosting.is_some());
-        let member = Peer::stand(secret.clone(), own, candidacy, nics, info, hosting)?;
+        let member = Arc::new(Peer::stand(gate.secret.clone(), own, candidacy, nics, info, hosting)?);
         if has_store {
             let _ = office.store.set(member.contact()?);
         }
-        let role = Arc::clone(&office);
-        runtime.run(async move {
-            let serve = move |conn, greeting| Arc::clone(&role).serve(conn, greeting);
-            tokio::spawn(Gate { listener, secret }.run(serve));
-            Ok(())
-        })?;
-        Ok((Arc::new(member), office))
+        let (role, ending) = (Arc::clone(&office), Arc::clone(&office));
+        let serve = move |conn, greeting| Arc::clone(&role).serve(conn, greeting);
+        open(runtime, (gate, health), Some(&member), move || ending.resign(), serve)?;
+        Ok((member, office))
     }
 
     fn follow(self, addresses: &str, advertise: Option<&str>) -> Result<Arc<Peer>> {
-        let Self { runtime, listener, secret, local_address, info, hosting, nics } = self;
+        let Self { runtime, gate, health, local_address, info, hosting, nics } = self;
         let (id, addresses) = (info.id, runtime.run(other_addresses(addresses.to_owned(), local_address))?);
         let host = advertise
             .map(|address| socket::split("the address to advertise", address, Some(0)))
             .transpose()?;
         let host = host.map(|(host, _)| host.to_owned());
-        let member =
-            Arc::new(Peer::follow(secret.clone(), addresses, local_address.ip(), host, nics, info, hosting)?);
+        let member = Arc::new(Peer::follow(
+            gate.secret.clone(),
+            addresses,
+            local_address.ip(),
+            host,
+            nics,
+            info,
+            hosting,
+        )?);
         ensure!(
             member.nodes()?.iter().any(|node| node.id == id),
             LimitExceeded,
@@ -388,11 +442,8 @@ impl Start<'_> {
             crate::limits::NODES_MAX
         );
         let peer = Arc::clone(&member);
-        runtime.run(async move {
-            let refer = move |conn, greeting| follower::refer(Arc::clone(&peer), conn, greeting);
-            tokio::spawn(Gate { listener, secret }.run(refer));
-            Ok(())
-        })?;
+        let refer = move |conn, greeting| follower::refer(Arc::clone(&peer), conn, greeting);
+        open(runtime, (gate, health), Some(&member), || (), refer)?;
         Ok(member)
     }
 }

@@ -3,13 +3,16 @@
 //! Its store is an ordinary peer of whichever node leads, its own included, and so outlives any term.
 
 use std::net::SocketAddr;
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
 
-use super::hub::{Hub, Mandate};
-use crate::directory::{Contact, NodeInfo};
+use super::health::Health;
+use super::hub::{ERA_STEP, Hub, Mandate};
+use super::journal::Journal;
+use crate::directory::{Contact, JournalCopy, NodeInfo, Page, Predecessor};
 use crate::error::{Result, ensure, error};
 use crate::link::{Conn, broken};
 use crate::os::socket;
@@ -29,6 +32,8 @@ enum Role {
 pub(super) struct Office {
     /// With the latest term that the node has heard of.
     role: watch::Sender<(u64, Role)>,
+    /// There has been a leader, whether or not the node has heard of its term.
+    is_heir: AtomicBool,
     info: NodeInfo,
     /// Where the other machines reach this node.
     reach: SocketAddr,
@@ -51,33 +56,51 @@ fn check_term(term: u64) -> Result<()> {
 impl Office {
     pub fn new(info: NodeInfo, reach: SocketAddr, lease: Duration, secret: Secret) -> Arc<Self> {
         let (role, store) = (watch::Sender::new((0, Role::Vacant)), OnceLock::new());
-        Arc::new(Self { role, info, reach, lease, secret, store })
+        Arc::new(Self { role, is_heir: AtomicBool::new(false), info, reach, lease, secret, store })
     }
 
     /// It runs on the node's runtime.
     pub fn lead(&self, term: u64, until: Instant) -> Result<()> {
         check_term(term)?;
         let (latest, role) = self.role.borrow().clone();
-        if term <= latest {
-            let extended = term == latest && matches!(role, Role::Leads(hub) if hub.extend(until));
-            ensure!(extended, Closed, "term {term} has ended for this node; it needs one above {latest}");
+        if term == latest && matches!(role, Role::Leads(hub) if hub.extend(until)) {
             return Ok(());
         }
-        ensure!(Instant::now() < until, Closed, "term {term} has ended before it began");
-        self.resign();
-        let mandate = Mandate { term, until: Some(until), is_heir: latest > 0 };
-        let hub = Hub::start(self.info.clone(), self.lease, false, &self.secret, mandate);
-        tracing::info!(term, "this node leads");
-        self.role.send_replace((term, Role::Leads(hub)));
-        Ok(())
+        self.take_office(term, until, None).map(drop)
     }
 
-    /// Any term will do, since all that counts is that there was one.
+    pub fn lead_with_journal(&self, term: u64, until: Instant, inherited: JournalCopy) -> Result<Journal> {
+        check_term(term)?;
+        let (sender, pages) = mpsc::channel();
+        let hub = self.take_office(term, until, Some((inherited, sender)))?;
+        Ok(Journal::new(Arc::downgrade(&hub), pages))
+    }
+
+    fn take_office(
+        &self,
+        term: u64,
+        until: Instant,
+        journal: Option<(JournalCopy, mpsc::Sender<Page>)>,
+    ) -> Result<Arc<Hub>> {
+        let latest = self.role.borrow().0;
+        ensure!(term > latest, Closed, "term {term} has ended for this node; it needs one above {latest}");
+        ensure!(Instant::now() < until, Closed, "term {term} has ended before it began");
+        self.resign();
+        let has_pages = journal.as_ref().is_some_and(|journal| !journal.0.pages().is_empty());
+        let predecessor = match latest {
+            0 if self.is_heir.load(Ordering::Relaxed) || has_pages => Predecessor::Unknown,
+            0 => Predecessor::None,
+            latest => Predecessor::Era(latest * ERA_STEP),
+        };
+        let mandate = Mandate { term, until: Some(until), predecessor, journal, health: Health::default() };
+        let hub = Hub::start(self.info.clone(), self.lease, false, &self.secret, mandate);
+        tracing::info!(term, "this node leads");
+        self.role.send_replace((term, Role::Leads(Arc::clone(&hub))));
+        Ok(hub)
+    }
+
     pub fn succeed(&self) {
-        self.role.send_if_modified(|(latest, _)| {
-            *latest = (*latest).max(1);
-            false
-        });
+        self.is_heir.store(true, Ordering::Relaxed);
     }
 
     pub fn follow(&self, term: u64, leader: SocketAddr) -> Result<()> {

@@ -1,5 +1,6 @@
 //! Living in someone else's process: descriptors, fork, threads, sockets and settings.
 
+pub(crate) mod boot;
 pub(crate) mod env;
 mod fd;
 pub(crate) mod fork;

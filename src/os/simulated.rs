@@ -21,6 +21,8 @@ const FIRST_FD: RawFd = 1 << 30;
 thread_local! {
     /// The clock of the running process; `None` outside a simulation.
     static CLOCK: Cell<Option<Duration>> = const { Cell::new(None) };
+    /// For how long its machine has been suspended, which that clock has not counted.
+    static SUSPENDED: Cell<Duration> = const { Cell::new(Duration::ZERO) };
     static KERNEL: RefCell<Kernel> = RefCell::default();
     static RECYCLED: RefCell<Vec<Box<dyn Any>>> = RefCell::default();
 }
@@ -85,12 +87,26 @@ impl Machine {
 impl Drop for Machine {
     fn drop(&mut self) {
         CLOCK.set(None);
+        SUSPENDED.take();
         drop(KERNEL.take());
     }
 }
 
 pub(crate) fn is_on() -> bool {
     CLOCK.get().is_some()
+}
+
+pub(super) fn clock() -> Option<Duration> {
+    CLOCK.get()
+}
+
+pub(super) fn suspended() -> Duration {
+    SUSPENDED.get()
+}
+
+/// This also works on a thread that is not simulated.
+pub(crate) fn set_suspended(time: Duration) {
+    SUSPENDED.set(time);
 }
 
 /// `change` must drop no simulated descriptor.

@@ -120,6 +120,25 @@ pub(crate) async fn connect_tcp(address: SocketAddr) -> io::Result<Fd> {
     Ok(socket)
 }
 
+/// Whether a connection has failed because nothing listens.
+pub(crate) fn is_refusal(cause: &io::Error) -> bool {
+    cause.kind() == io::ErrorKind::ConnectionRefused
+}
+
+/// Gives the socket back once it has something to read, or `None` after `patience`.
+///
+/// An end before the first byte is a refusal, since that is how a proxy passes one on.
+pub(crate) async fn unless_silent(socket: Fd, patience: Duration) -> io::Result<Option<Fd>> {
+    let socket = watch(socket, Interest::READABLE)?;
+    let _ = tokio::time::timeout(patience, socket.readable()).await;
+    match net::recv(socket.get_ref(), &mut [0; 1], net::RecvFlags::PEEK) {
+        Ok((0, _)) | Err(Errno::CONNRESET) => Err(Errno::CONNREFUSED.into()),
+        Ok(_) => Ok(Some(socket.into_inner())),
+        Err(Errno::AGAIN) => Ok(None),
+        Err(cause) => Err(cause.into()),
+    }
+}
+
 /// Whether connections of an earlier listener linger at this address, as they do for a minute after its end.
 pub(crate) fn was_in_use(address: SocketAddr) -> bool {
     let Some(Ok(socket)) = (address.port() != 0).then(|| tcp_socket(address)) else { return false };

@@ -19,7 +19,7 @@ use crate::directory::Contact;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::NodeId;
 use crate::link::{Conn, Index, Link, within};
-use crate::os::socket;
+use crate::os::{Fd, socket};
 use crate::wire::message::{Greeting, Transport, Welcome};
 
 const REJOIN_DELAYS: std::ops::RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(1);
@@ -28,6 +28,9 @@ const REFERRALS_MAX: usize = 4;
 
 /// An address that has not answered within this time is tried side by side with the next.
 const HEAD_START: Duration = Duration::from_secs(1);
+
+/// Just after the kernel's first repetition.
+const CONNECT_AFRESH: Duration = Duration::from_millis(1500);
 
 /// What a peer knows of the leader that it has had.
 #[derive(Debug, Clone, Copy, Default)]
@@ -317,10 +320,19 @@ async fn follow_referrals(
     Err(error!(Unavailable, "the nodes name each other as their leader"))
 }
 
+/// The kernel repeats an unanswered attempt ever more rarely, and would be late for a leader that has rebooted.
+async fn connect(address: SocketAddr) -> std::io::Result<Fd> {
+    loop {
+        if let Ok(connected) = tokio::time::timeout(CONNECT_AFRESH, socket::connect_tcp(address)).await {
+            return connected;
+        }
+    }
+}
+
 async fn greet(address: &str, settings: &Settings) -> Result<(Conn, Welcome, SocketAddr)> {
     let mut failure = error!(Unavailable, "the name has no address");
     for resolved in socket::resolve("the name", address, Some(DEFAULT_PORT)).await? {
-        match socket::connect_tcp(resolved).await {
+        match connect(resolved).await {
             Ok(socket) => {
                 let mut conn = Conn::dial(socket, &settings.secret, &Greeting::Node).await?;
                 let welcome = conn.receive::<Result<Welcome>>().await??;

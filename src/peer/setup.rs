@@ -44,10 +44,6 @@ pub(super) struct Setup {
     mailbox: Arc<Mailbox>,
 }
 
-fn socket_name(peer: PeerId) -> String {
-    format!("tensorwire-{peer}")
-}
-
 impl Setup {
     /// Joins the node, listens for readers, and tells the node where.
     pub async fn start(
@@ -101,7 +97,7 @@ impl Setup {
             tcp: address,
             transports: settings.transports.iter().copied().collect(),
         };
-        let local = contact.local.then(|| Listener::abstract_name(&socket_name(peer))).transpose()?;
+        let local = contact.local.then(|| Listener::abstract_name(&contact.socket_name())).transpose()?;
         let listeners = local.into_iter().chain(listener);
         let (shm, tcp) = (
             contact.local.then(|| Shm::new(&workers, settings.readv)).transpose()?,
@@ -228,7 +224,7 @@ impl Setup {
     /// The socket of a link that is to have a channel of this transport.
     async fn connect(&self, owner: &Contact, transport: Transport, node_ip: IpAddr) -> Result<Fd> {
         if transport == Transport::Shm {
-            return socket::connect_abstract(&socket_name(owner.peer)).await.map_err(|cause| {
+            return socket::connect_abstract(&owner.socket_name()).await.map_err(|cause| {
                 unreachable("its shm socket (it has ended, or is in another network namespace, which only tcp reaches)", cause)
             });
         }
@@ -277,10 +273,21 @@ impl Setup {
                 self.desk.admit(peer, Party(from), Party(to), conn.into_link());
                 return Ok(());
             }
+            Greeting::Notice { to } if to == self.peer() => {
+                let (taken, taking) = tokio::sync::oneshot::channel();
+                self.mailbox.post(Event::Call(Box::new(move |engine| {
+                    engine.handle_notice();
+                    let _ = taken.send(());
+                })));
+                taking.await.map_err(|_| error!(Closed, "the peer is closed"))?;
+                return conn.send(&Result::<()>::Ok(())).await;
+            }
             Greeting::Owner { reader, owner, transport } if owner == self.peer() => {
                 self.backend(transport).map(|backend| (reader, transport, backend))
             }
-            Greeting::Owner { .. } => Err(error!(PeerLost, "another peer now has its address")),
+            Greeting::Owner { .. } | Greeting::Notice { .. } => {
+                Err(error!(PeerLost, "another peer now has its address"))
+            }
             Greeting::Node => Err(error!(Unavailable, "that is the address of a peer, not of a node")),
         };
         conn.send(&accepted.as_ref().map(drop)).await?;

@@ -103,6 +103,8 @@ pub(crate) enum Greeting {
     Rank { seat: SeatId, rank: u32 },
     /// From the queue of one of `peer`'s devices to one of the acceptor's. Answered with `Result<()>`.
     Device { peer: PeerId, from: u64, to: u64 },
+    /// From a leader that goes on without this peer. Answered with `Result<()>`, once the peer knows.
+    Notice { to: PeerId },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -6,6 +6,7 @@ mod copies;
 mod elections;
 pub mod fixture;
 mod joining;
+mod old_values;
 mod placed_puts;
 mod placement;
 mod reservations;

@@ -59,6 +59,15 @@ fn with_one_stream(body: fn(&Site)) {
     configured(&[Path::Tcp], &|command| _ = command.env("TENSORWIRE_STREAMS", "1"), body);
 }
 
+/// The node ends before the connections do, or it would look for its lost peers at their recorded ports.
+fn replay_against_node(text: &str) {
+    let node = start_node();
+    let mut replay = Replay::against_node(node.local_address().port());
+    let outcome = replay.try_run(&Transcript::parse(text));
+    node.close();
+    outcome.unwrap_or_else(|failure| panic!("{failure}"));
+}
+
 fn replay_against_peer(party: Party, act: fn(&PeerOptions) -> Peer) {
     let node = TcpListener::bind("127.0.0.1:0").unwrap();
     let options = options(&node.local_addr().unwrap().to_string());
@@ -77,8 +86,7 @@ fn replay_against_peer(party: Party, act: fn(&PeerOptions) -> Peer) {
 #[test]
 fn todays_node_answers_the_recorded_peers_as_the_recorded_node_did() {
     with_one_stream(|_| {
-        let node = start_node();
-        Replay::against_node(node.local_address().port()).run(&Transcript::parse(&recording()));
+        replay_against_node(&recording());
     });
 }
 
@@ -100,7 +108,9 @@ fn a_replay_notices_a_changed_message() {
         let (node, transcript) = (start_node(), Transcript::parse(&changed));
         let mut replay = Replay::against_node(node.local_address().port());
         replay.patience = SHORT_TIMEOUT;
-        assert!(changed != recording() && replay.try_run(&transcript).is_err());
+        let outcome = replay.try_run(&transcript);
+        node.close();
+        assert!(changed != recording() && outcome.is_err());
     });
 }
 
@@ -108,8 +118,8 @@ fn a_replay_notices_a_changed_message() {
 #[test]
 fn a_new_recording_can_be_made_and_replayed() {
     with_one_stream(|_| {
-        let (text, node) = (record::conversation(), start_node());
-        Replay::against_node(node.local_address().port()).run(&Transcript::parse(&text));
+        let text = record::conversation();
+        replay_against_node(&text);
         if std::env::var_os("FREEZE").is_some() {
             std::fs::write(RECORDING, text).unwrap();
         }

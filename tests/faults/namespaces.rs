@@ -135,6 +135,55 @@ fn a_host_name_on_loopback_and_a_decoy_interface_mislead_nobody() {
     });
 }
 
+/// A leader on a machine of its own, at 10.0.0.1. This one is 10.0.0.2, and the wire between them is `near`.
+fn boot_leader(site: &Site) -> Process {
+    let leader = site.spawn(|_, parent| {
+        unshare(libc::CLONE_NEWNET);
+        parent.say("apart");
+        parent.expect("wired");
+        shell("ip link set lo up; ip address add 10.0.0.1/24 dev far; ip link set far up");
+        let _node = Node::start(&store_options(MIB, 0).listen("10.0.0.1:7470")).unwrap();
+        parent.say("listening");
+        parent.expect("finish");
+    });
+    leader.expect("apart");
+    shell(&format!(
+        "ip link add name near type veth peer name far netns {}; ip address add 10.0.0.2/24 dev near; ip link set near up",
+        leader.id()
+    ));
+    leader.say("wired");
+    leader.expect("listening");
+    leader
+}
+
+#[test]
+#[ignore = "needs namespaces: run `make test-faults`"]
+fn a_leader_that_returns_after_a_reboot_misses_no_key() {
+    on_paths(&[Path::Tcp], |site| {
+        let near = site.at("10.0.0.1:7470").spawn(|site, _| {
+            unshare(libc::CLONE_NEWUSER | libc::CLONE_NEWNET);
+            shell("ip link set lo up");
+            let mut leader = boot_leader(site);
+            let store = Plan { join: Some(site.address.clone()), ..plan("", "") }.start(site);
+            let owner = store.site.peer();
+            site.put(&owner, "stored", 0, SMALL);
+            site.publish(&owner, "offered", 0, SMALL);
+
+            // The power fails: nothing closes, and nothing is refused.
+            shell("ip link delete near");
+            leader.kill();
+            std::thread::sleep(2 * SHORT_TIMEOUT);
+            let leader = boot_leader(site);
+            let reader = site.peer();
+            ["stored", "offered"].iter().for_each(|key| site.assert_stored(&reader, key, 0, SMALL));
+            drop((owner, reader));
+            finish([store]);
+            leader.finish();
+        });
+        near.join();
+    });
+}
+
 /// Runs `body` with clocks that are so many hours ahead. No lease reads the time of day.
 fn hours_ahead(hours: u64, body: impl FnOnce()) {
     let now = || rustix::time::clock_gettime(rustix::time::ClockId::Monotonic).tv_sec as u64;

@@ -3,12 +3,15 @@
 //! Its keys in etcd hang on one lease. Whoever writes the leader's key while there is none leads, for
 //! as long as a majority of etcd confirms both the lease and the key.
 
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use serde::{Deserialize, Serialize};
 use tensorwire::Node;
 
-use super::etcd::{self, Entry, Etcd, LeaseId, Result};
+use super::{
+    etcd::{self, Entry, Etcd, LeaseId, Result},
+    journal,
+};
 
 /// The value of a node's key, and with a term, of the leader's.
 #[derive(Serialize, Deserialize)]
@@ -28,12 +31,14 @@ pub struct Candidate {
     is_registered: bool,
     /// The latest that the node has been told of.
     term: u64,
+    /// A term that it has won, and the journal that it has read since.
+    inherited: Option<(u64, Vec<Vec<u8>>)>,
 }
 
 impl Candidate {
     pub fn new(etcd: Etcd, cluster: &str, lease_time: Duration) -> Self {
         let prefix = format!("/tensorwire/{cluster}/");
-        Self { etcd, prefix, lease_time, lease: None, is_registered: false, term: 0 }
+        Self { etcd, prefix, lease_time, lease: None, is_registered: false, term: 0, inherited: None }
     }
 
     /// Keeps the node registered, and tells it who leads. False if that is not settled, so that another round is due at once.
@@ -53,7 +58,7 @@ impl Candidate {
         };
         if !self.is_registered {
             let key = format!("{}nodes/{}", self.prefix, node.id());
-            self.etcd.write_if(&[], &[etcd::put(&key, &card(None), Some(lease))])?;
+            self.etcd.write_if(&[], &[etcd::put(&key, card(None), Some(lease))])?;
             self.is_registered = true;
         }
 
@@ -69,8 +74,8 @@ impl Candidate {
             self.etcd.write_if(
                 &[(&leader_key, 0), (&term_key, last_term.map_or(0, |entry| entry.revision))],
                 &[
-                    etcd::put(&leader_key, &card(Some(term)), Some(lease)),
-                    etcd::put(&term_key, &term.to_string(), None),
+                    etcd::put(&leader_key, card(Some(term)), Some(lease)),
+                    etcd::put(&term_key, term.to_string(), None),
                 ],
             )?;
             return Ok(false);
@@ -86,11 +91,26 @@ impl Candidate {
             }
             return Ok(true);
         }
-        self.term = self.term.max(term);
         // A tenth is left for clocks that drift.
-        if leader.lease == lease && node.lead(term, renewed + time.min(self.lease_time) / 10 * 9).is_ok() {
+        let end = renewed + time.min(self.lease_time) / 10 * 9;
+        let until = || Instant::now() + end.saturating_sub(etcd::uptime());
+        if leader.lease == lease && term == self.term && node.lead(term, until()).is_ok() {
             return Ok(true);
         }
+        if let Some(last_term) = last_term.filter(|_| leader.lease == lease && term > self.term) {
+            let Some((_, entries)) = self.inherited.take().filter(|inherited| inherited.0 == term) else {
+                // That may take a while, so the term begins with a fresh renewal.
+                self.inherited = Some((term, journal::read(&mut self.etcd, &self.prefix, lease)?));
+                return Ok(false);
+            };
+            self.term = term;
+            if let Ok(kept) = node.lead_with_journal(term, until(), &entries)
+                && journal::keep(kept, self.etcd.clone(), &self.prefix, term, last_term.revision).is_ok()
+            {
+                return Ok(true);
+            }
+        }
+        self.term = self.term.max(term);
         // The node's own clock has ended the term, and it is never taken up again.
         node.resign().map_err(|error| error.to_string())?;
         self.etcd.revoke(leader.lease).map(|()| false)

@@ -1,18 +1,17 @@
 //! The few calls of etcd's JSON gateway that an election needs, made at whichever member answers.
 
-use std::{
-    fmt,
-    str::FromStr,
-    time::{Duration, Instant},
-};
+use std::{fmt, str::FromStr, time::Duration};
 
 use base64::{Engine, prelude::BASE64_STANDARD};
+use rustix::time::{ClockId, clock_gettime};
 use serde_json::{Value, json};
 use ureq::{Agent, http::Uri};
 
 const DEFAULT_PORT: u16 = 2379;
-/// Answers hold two short keys.
-const ANSWER_BYTES_MAX: u64 = 64 << 10;
+/// Keys in one answer to a range.
+const RANGE_KEYS: usize = 16;
+/// Those may be entries of the journal, of up to 1 MiB each, in base64.
+const ANSWER_BYTES_MAX: u64 = (2 * RANGE_KEYS as u64) << 20;
 
 /// The client address of one member.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -64,6 +63,7 @@ pub struct Entry {
     pub revision: i64,
 }
 
+#[derive(Clone)]
 pub struct Etcd {
     agent: Agent,
     /// The one that answered last comes first.
@@ -75,12 +75,26 @@ fn number(value: &Value) -> i64 {
     value.as_str().and_then(|text| text.parse().ok()).or(value.as_i64()).unwrap_or(0)
 }
 
-fn encode(text: &str) -> String {
-    BASE64_STANDARD.encode(text)
+fn encode(bytes: impl AsRef<[u8]>) -> String {
+    BASE64_STANDARD.encode(bytes)
+}
+
+fn decode(field: &Value) -> Vec<u8> {
+    BASE64_STANDARD.decode(field.as_str().unwrap_or("")).unwrap_or_default()
+}
+
+/// Unlike `Instant`, it runs on while the machine is suspended, as a lease in etcd does.
+pub fn uptime() -> Duration {
+    clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
+}
+
+/// The step of a transaction that deletes the keys from `start` to before `end`.
+pub fn delete(start: &str, end: &str) -> Value {
+    json!({"request_delete_range": {"key": encode(start), "range_end": encode(end)}})
 }
 
 /// The step of a transaction that writes a key, which goes with `lease` if there is one.
-pub fn put(key: &str, value: &str, lease: Option<LeaseId>) -> Value {
+pub fn put(key: &str, value: impl AsRef<[u8]>, lease: Option<LeaseId>) -> Value {
     let lease = lease.map_or(0, |lease| lease.0).to_string();
     json!({"request_put": {"key": encode(key), "value": encode(value), "lease": lease}})
 }
@@ -92,11 +106,11 @@ impl Etcd {
         Self { agent: config.proxy(None).max_redirects(0).build().into(), endpoints }
     }
 
-    /// Also returns when the request that was answered set out.
-    fn call(&mut self, path: &str, request: &Value) -> Result<(Value, Instant)> {
+    /// Also returns the [`uptime`] at which the request that was answered set out.
+    fn call(&mut self, path: &str, request: &Value) -> Result<(Value, Duration)> {
         let mut reasons = Vec::new();
         for _ in 0..self.endpoints.len() {
-            let (endpoint, sent) = (&self.endpoints[0], Instant::now());
+            let (endpoint, sent) = (&self.endpoints[0], uptime());
             match self.call_at(endpoint, path, request) {
                 Ok(answer) => return Ok((answer, sent)),
                 Err(reason) => reasons.push(format!("{endpoint} ({reason})")),
@@ -131,8 +145,8 @@ impl Etcd {
         Ok(LeaseId(number(&answer["ID"])))
     }
 
-    /// Returns a moment from which the lease lasts for the time returned, or `None` if it has ended.
-    pub fn keep_alive(&mut self, lease: LeaseId) -> Result<Option<(Instant, Duration)>> {
+    /// Returns an [`uptime`] from which the lease lasts for the time returned, or `None` if it has ended.
+    pub fn keep_alive(&mut self, lease: LeaseId) -> Result<Option<(Duration, Duration)>> {
         let (answer, sent) = self.call("lease/keepalive", &json!({"ID": lease.0.to_string()}))?;
         let seconds = u64::try_from(number(&answer["TTL"])).ok().filter(|&seconds| seconds > 0);
         Ok(seconds.map(|seconds| (sent, Duration::from_secs(seconds))))
@@ -150,18 +164,36 @@ impl Etcd {
         Ok(std::array::from_fn(|index| {
             let found = answer["responses"][index]["response_range"]["kvs"].get(0)?;
             Some(Entry {
-                value: BASE64_STANDARD.decode(found["value"].as_str().unwrap_or("")).unwrap_or_default(),
+                value: decode(&found["value"]),
                 lease: LeaseId(number(&found["lease"])),
                 revision: number(&found["mod_revision"]),
             })
         }))
     }
 
+    /// Of the keys from `start` to before `end`, in their order. It keeps a lease alive meanwhile.
+    pub fn values(&mut self, start: &str, end: &str, lease: LeaseId) -> Result<Vec<Vec<u8>>> {
+        let (mut start, mut values) = (start.as_bytes().to_vec(), Vec::new());
+        loop {
+            let range = json!({"key": encode(&start), "range_end": encode(end), "limit": RANGE_KEYS});
+            let (answer, _) = self.call("kv/range", &range)?;
+            let found = answer["kvs"].as_array().map_or(&[][..], Vec::as_slice);
+            values.extend(found.iter().map(|entry| decode(&entry["value"])));
+            match found.last().filter(|_| answer["more"] == true) {
+                Some(last) => start = [decode(&last["key"]), vec![0]].concat(),
+                None => return Ok(values),
+            }
+            self.keep_alive(lease)?;
+        }
+    }
+
     /// Takes the steps together if each key was last changed at that revision, where 0 is a missing key.
-    pub fn write_if(&mut self, unchanged: &[(&str, i64)], steps: &[Value]) -> Result<()> {
+    /// Returns whether it did.
+    pub fn write_if(&mut self, unchanged: &[(&str, i64)], steps: &[Value]) -> Result<bool> {
         let compare = |&(key, revision): &(&str, i64)| json!({"key": encode(key), "target": "MOD", "result": "EQUAL", "mod_revision": revision.to_string()});
         let compare: Vec<_> = unchanged.iter().map(compare).collect();
-        self.call("kv/txn", &json!({"compare": compare, "success": steps})).map(drop)
+        self.call("kv/txn", &json!({"compare": compare, "success": steps}))
+            .map(|(answer, _)| answer["succeeded"] == true)
     }
 }
 

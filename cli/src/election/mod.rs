@@ -2,6 +2,7 @@
 
 mod candidate;
 mod etcd;
+mod journal;
 
 use std::{
     net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket},
@@ -25,7 +26,7 @@ const LEASE_MIN: Duration = Duration::from_secs(2);
 const PAUSE_MAX: Duration = Duration::from_millis(500);
 const CALL_TIMEOUT_MAX: Duration = Duration::from_secs(2);
 /// Rounds that follow each other without a pause while the leader is not settled.
-const HASTY_ROUNDS: usize = 4;
+const HASTY_ROUNDS: usize = 5;
 /// How often a node that starts looks for signals and for trouble.
 const WATCH_INTERVAL: Duration = Duration::from_millis(100);
 const NAME_BYTES_MAX: usize = 128;
@@ -122,6 +123,14 @@ impl Election {
         let thread = thread::Builder::new().name("election".into()).spawn(campaign);
         let thread = thread.map_err(|error| Failure::io("start a thread", error))?;
         Ok(Some(Self { running: Some((stop, thread)), trouble, lease }))
+    }
+
+    /// Fails if a bug has ended the thread, since the node would never hear of another leader.
+    pub fn check(&self) -> Result<()> {
+        match self.running.as_ref().is_some_and(|(_, thread)| thread.is_finished()) {
+            true => Err(Exit::Other.because("the election has stopped after a bug in tensorwire")),
+            false => Ok(()),
+        }
     }
 
     /// Waits until a leader lists the node; false if it is `interrupted` first.

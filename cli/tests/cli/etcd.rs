@@ -73,7 +73,7 @@ impl Etcd {
     pub fn contents(&self, member: usize) -> Vec<(String, String)> {
         let all = call(&self.urls[member], "kv/range", json!({"key": "AA==", "range_end": "AA=="})).unwrap();
         let text = |field: &Value| {
-            String::from_utf8(BASE64_STANDARD.decode(field.as_str().unwrap()).unwrap()).unwrap()
+            String::from_utf8_lossy(&BASE64_STANDARD.decode(field.as_str().unwrap()).unwrap()).into_owned()
         };
         all["kvs"]
             .as_array()

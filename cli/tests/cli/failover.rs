@@ -80,6 +80,10 @@ fn assert_only_puts_failed(outcome: &Outcome) {
     assert!(outcome.read_errors.is_empty() && is_typed, "{outcome:?}");
 }
 
+fn without_journals(etcd: &Etcd, member: usize) -> Vec<(String, String)> {
+    etcd.contents(member).into_iter().filter(|entry| !entry.0.contains("/journal/")).collect()
+}
+
 fn lose_the_leader(signal: Signal) {
     let etcd = Etcd::start(3);
     let mut nodes = Nodes::start(3, &etcd.urls, "default", LEASE);
@@ -179,6 +183,35 @@ fn a_leader_that_is_terminated_hands_over() {
 
 #[test]
 #[ignore = "needs etcd: run `make test-failover`"]
+fn etcd_carries_the_deletions_that_a_store_misses_through_leaders_that_leave_nobody_behind() {
+    let (etcd, lease) = (Etcd::start(1), LEASE / 3);
+    let mut nodes = Nodes::start(2, &etcd.urls, "default", lease);
+    let gone = ["deleted/0", "replaced/0", "deleted/1", "replaced/1"];
+    gone.iter().chain(&["untouched"]).for_each(|key| load::put(&nodes.peer(1), key, 0, 1).unwrap());
+    nodes.processes[1].freeze();
+
+    // Each new value ends with its leader's store, so it is not there to outrank the old one.
+    for keys in gone.chunks(2) {
+        let peer = nodes.peer(0);
+        peer.delete([keys[0]], None).unwrap();
+        load::put(&peer, keys[1], 1, 1).unwrap();
+        drop(peer);
+        nodes.processes.remove(0).end(Signal::KILL).fails(137, "");
+        let mut next = Nodes::start(1, &etcd.urls, "default", lease);
+        nodes.processes.insert(0, next.processes.remove(0));
+        nodes.addresses[0] = next.addresses.remove(0);
+    }
+    nodes.processes[1].signal(Signal::CONT);
+    let peer = nodes.peer(0);
+    wait_until("the store is back", || load::read(&peer, "untouched").is_ok());
+    gone.iter().for_each(|key| assert_eq!(load::read(&peer, key).unwrap_err().kind(), ErrorKind::NotFound));
+    let names_a_key = |entry: &(String, String)| entry.1.contains("deleted") || entry.1.contains("replaced");
+    assert!(!etcd.contents(0).iter().any(names_a_key));
+    nodes.stop();
+}
+
+#[test]
+#[ignore = "needs etcd: run `make test-failover`"]
 fn losing_one_member_of_etcd_goes_unnoticed() {
     let etcd = Etcd::start(3);
     // The worst to lose is the one that leads etcd, and that the nodes talk to.
@@ -187,7 +220,7 @@ fn losing_one_member_of_etcd_goes_unnoticed() {
     let nodes = Nodes::start(3, &urls, "default", LEASE);
     let owners = nodes.peers();
     let load = Load::start(nodes.peer(1), nodes.peers(), &fill(&owners));
-    let before = etcd.contents(first);
+    let before = without_journals(&etcd, first);
 
     etcd.members[first].freeze();
     thread::sleep(LEASE);
@@ -199,7 +232,7 @@ fn losing_one_member_of_etcd_goes_unnoticed() {
 
     let outcome = load.finish();
     assert!(outcome.read_errors.is_empty() && outcome.put_errors.is_empty(), "{outcome:?}");
-    assert_eq!(etcd.contents((second + 1) % 3), before, "the term or a node has changed");
+    assert_eq!(without_journals(&etcd, (second + 1) % 3), before, "the term or a node has changed");
     nodes.stop();
 }
 
@@ -213,6 +246,7 @@ fn without_etcd_nobody_leads_and_with_it_everything_returns() {
     load::put(&owners[0], "on the leader", 0, 1).unwrap();
     etcd.members[0].freeze();
     nodes.processes[0].await_remark("has run out");
+    thread::sleep(LEASE);
     let error = load::read(&owners[1], "on the leader").unwrap_err();
     assert!(error.kind() == ErrorKind::Unavailable && error.message().contains("etcd"), "{error}");
 
@@ -225,11 +259,11 @@ fn without_etcd_nobody_leads_and_with_it_everything_returns() {
 
 #[test]
 #[ignore = "needs etcd: run `make test-failover`"]
-fn two_clusters_share_one_etcd_which_holds_only_ids_addresses_and_terms() {
+fn two_clusters_share_one_etcd_which_holds_only_ids_addresses_terms_and_journals() {
     let etcd = Etcd::start(1);
     let clusters = ["red", "red.dish"].map(|name| (name, Nodes::start(2, &etcd.urls, name, LEASE)));
     let mut expected = Vec::new();
-    let contents = etcd.contents(0);
+    let contents = without_journals(&etcd, 0);
     for (round, (name, nodes)) in (0..).zip(&clusters) {
         let peer = nodes.peer(1);
         assert_eq!(load::read(&peer, "k").unwrap_err().kind(), ErrorKind::NotFound);
@@ -254,7 +288,10 @@ fn two_clusters_share_one_etcd_which_holds_only_ids_addresses_and_terms() {
     assert_eq!(clusters[0].1.peer(0).nodes().unwrap().len(), 3);
     joined.stop();
     clusters.into_iter().for_each(|(_, nodes)| nodes.stop());
-    assert!(etcd.contents(0).iter().all(|entry| entry.0.ends_with("/term")), "a node has stayed in etcd");
+    assert!(
+        without_journals(&etcd, 0).iter().all(|entry| entry.0.ends_with("/term")),
+        "a node has stayed in etcd"
+    );
 }
 
 #[test]

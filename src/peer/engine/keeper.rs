@@ -318,7 +318,7 @@ impl Engine {
             if result.is_err() {
                 keeper.unlist(id);
             }
-            // A copy may expire while it waits for the others, and its retraction then finds nothing.
+            // It may have expired while it waited for the answer.
             expired.extend((result.is_ok() && !keeper.store.is_listed(id)).then_some(id));
             keeper.store.release(id);
             keeper.answer(client, result.map(|()| Placement::Stored));
@@ -369,6 +369,8 @@ impl Engine {
                 _ => {}
             }
             match action {
+                // Until the store knows what this value has replaced, a delete of the key must find it.
+                Action::Unlisted(id) if self.keeper().listing.contains_key(&id) => {}
                 Action::Unlisted(id) => self.session.push(Request::Retract { offers: vec![id] }),
                 Action::Start(job) => self.start_job(job),
                 Action::Loaded(Waiter::Ask(token, read), id, result) => {

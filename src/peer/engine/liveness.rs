@@ -9,7 +9,6 @@ use super::Engine;
 
 /// A peer that is waited for is pinged this many times in a stall timeout.
 pub(crate) const TICKS_PER_STALL: u32 = 8;
-const TICKS_PER_LEASE: u32 = 4;
 
 /// How long something that is waited for has given no sign.
 #[derive(Debug, Default)]
@@ -33,7 +32,7 @@ impl Silence {
 impl Engine {
     pub(super) fn tick_period(&self) -> Duration {
         (self.stall_timeout() / TICKS_PER_STALL)
-            .min(self.session.lease() / TICKS_PER_LEASE)
+            .min(self.session.renewal_period())
             .max(Duration::from_millis(1))
     }
 

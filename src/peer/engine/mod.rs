@@ -7,6 +7,7 @@
 //! Device memory takes one of the `channels`, or is staged by `outflow` and `inflow`.
 //! `guests` serves the peer's groups, and `insight` its operator.
 //! `places`, `far_puts`, `copies`, `outage` and `relisting` are what several nodes add to that.
+//! `witness` and `probe` find out what the peer can tell the next leader.
 
 mod by_key;
 mod channels;
@@ -27,6 +28,7 @@ mod outage;
 mod outflow;
 mod parked;
 mod places;
+mod probe;
 mod puts;
 mod queries;
 mod reads;
@@ -35,6 +37,7 @@ mod sends;
 mod session;
 mod shortcuts;
 mod tenancy;
+mod witness;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -63,6 +66,11 @@ use sends::RecentlyRead;
 use session::Session;
 pub(super) use session::Uplink;
 use tenancy::StoreLink;
+#[cfg(test)]
+pub(super) use {
+    probe::{Leader, patience as probe_patience},
+    witness::{Sighting, Sign},
+};
 
 /// The poller's tokens. Links count on from there, and never share one.
 const MAILBOX: u64 = 0;

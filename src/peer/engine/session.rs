@@ -9,18 +9,22 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::sync::Notify;
 
 use super::liveness::Silence;
+use super::probe::Leader;
+use super::witness::{Sighting, Sign, Witness, end_of};
 use super::{Engine, NODE};
-use crate::directory::{Census, Reply, Request};
+use crate::directory::{Reply, Request, muster};
 use crate::error::{Error, Result, error};
 use crate::id::{NodeId, OfferId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::link::{FLUSH_BYTES, Index, Port};
-use crate::os::Poller;
+use crate::os::{Poller, boot};
 use crate::peer::home::{Bearings, Home, Joined, Watch};
 use crate::peer::setup::Setup;
 
 /// Offer ids in one `Resume`.
 const KEPT_MAX: usize = 1 << 16;
+/// Renewals in a lease; for an owner, in the muster. A carrier has twice as many.
+const RENEWALS: u32 = 4;
 
 /// How a peer reaches the directory.
 pub(in crate::peer) enum Uplink {
@@ -57,14 +61,16 @@ pub(super) struct Session {
     pub leader: SocketAddr,
     pub node_ip: IpAddr,
     is_elected: bool,
-    /// Set once it has owned something.
-    census: Option<Census>,
+    witness: Witness,
+    /// It has made a claim on this connection, which the leader has yet to answer.
+    is_returning: bool,
     /// Set if the peer's home is another node.
     watch: Option<Watch>,
     lease: Duration,
-    /// Renewals are timed from here.
-    epoch: Instant,
-    lease_end: Option<Instant>,
+    /// Renewals are timed from here. These three are on the clock of [`boot::uptime`].
+    epoch: Duration,
+    lease_end: Duration,
+    heard_at: Duration,
     silence: Silence,
     rejoin_delay: Duration,
     /// Cuts the delay short when a caller is waiting.
@@ -81,14 +87,16 @@ impl Session {
             node: NodeId(0),
             term: 0,
             is_elected: false,
-            census: None,
+            witness: Witness::default(),
+            is_returning: false,
             address: String::new(),
             leader: (Ipv4Addr::LOCALHOST, 0).into(),
             watch: None,
             node_ip: Ipv4Addr::LOCALHOST.into(),
             lease: Duration::MAX,
-            epoch: Instant::now(),
-            lease_end: None,
+            epoch: boot::uptime(),
+            lease_end: Duration::ZERO,
+            heard_at: Duration::ZERO,
             silence: Silence::default(),
             rejoin_delay: Duration::ZERO,
             hurry: Arc::default(),
@@ -109,6 +117,7 @@ impl Session {
         (self.leader, self.watch, self.index) = (leader, watch, index);
         (self.term, self.is_elected) = (welcome.term, welcome.term > 0);
         self.silence.reset();
+        self.heard_at = boot::uptime();
         self.renew();
         Ok(())
     }
@@ -124,6 +133,18 @@ impl Session {
 
     pub fn is_elected(&self) -> bool {
         self.is_elected
+    }
+
+    pub fn leader_id(&self) -> Leader {
+        (self.node, self.term)
+    }
+
+    pub fn renewal_period(&self) -> Duration {
+        match (self.witness.is_carrier(), self.witness.matters()) {
+            (true, _) => muster(self.lease) / (2 * RENEWALS),
+            (false, true) => muster(self.lease) / RENEWALS,
+            (false, false) => self.lease / RENEWALS,
+        }
     }
 
     pub fn clear_backlog(&mut self) {
@@ -143,7 +164,7 @@ impl Session {
             if hurries { Arc::clone(&self.hurry) } else { Arc::default() },
             bearings,
         );
-        self.rejoin_delay = bearings.next_delay(self.rejoin_delay);
+        self.rejoin_delay = bearings.next_delay(self.rejoin_delay).min(muster(self.lease) / RENEWALS);
     }
 
     pub fn is_referred(&self) -> bool {
@@ -159,18 +180,21 @@ impl Session {
         if crate::planted::Bug::GrantWithoutLease.is_planted() {
             return true;
         }
-        self.vouches_until().is_none_or(|end| Instant::now() < end)
+        self.direct.is_some() || boot::uptime() < self.lease_end
     }
 
-    /// The end of the lease, in the past if there is none. A leader's own store needs no lease.
+    /// The end of the lease, or now if there is none. A leader's own store needs no lease.
     fn vouches_until(&self) -> Option<Instant> {
-        self.direct.is_none().then_some(self.lease_end.unwrap_or(self.epoch))
+        let now = Instant::now();
+        self.direct
+            .is_none()
+            .then(|| now.checked_add(self.lease_end.saturating_sub(boot::uptime())).unwrap_or(now))
     }
 
     /// A renewal does not wait behind the backlog.
     fn renew(&mut self) {
         if let Some(port) = &mut self.port {
-            port.link.queue(&Request::Renew { sent_at: self.epoch.elapsed() });
+            port.link.queue(&Request::Renew { sent_at: boot::uptime().saturating_sub(self.epoch) });
         }
     }
 
@@ -266,15 +290,35 @@ impl Engine {
 
     pub(super) fn handle_reply(&mut self, reply: Reply) {
         match reply {
-            Reply::Renewed { sent_at, lease } => {
-                // It runs from before the node's does, and is a tenth shorter for clocks that drift.
+            Reply::Renewed { sent_at, lease, promise, stamp, carries } => {
                 let session = &mut self.session;
-                session.lease_end = session.epoch.checked_add(sent_at.saturating_add(lease / 10 * 9));
+                let sent_at = session.epoch.saturating_add(sent_at);
+                (session.lease_end, session.heard_at) = (end_of(sent_at, lease), boot::uptime());
                 session.rejoin_delay = Duration::ZERO;
+                session.witness.handle_promise(sent_at, promise);
+                session.witness.hear_of(stamp);
+                session.witness.handle_role(carries);
                 self.show_lease();
             }
-            Reply::Announced { results } if self.keeper.is_some() => self.handle_values_listed(results),
-            Reply::Announced { results } => self.handle_announced(results),
+            Reply::Announced { results, stamp } => {
+                self.session.witness.hear_of(stamp);
+                match self.keeper.is_some() {
+                    true => self.handle_values_listed(results),
+                    false => self.handle_announced(results),
+                }
+            }
+            Reply::Admitted { mark, carries } => {
+                self.session.witness.handle_admitted(mark, carries, self.session.lease);
+                if std::mem::take(&mut self.session.is_returning) {
+                    self.session.push(Request::Admitted);
+                }
+            }
+            Reply::Journal(page) => {
+                if page.ends_write {
+                    self.session.push(Request::Carried { serial: page.header.serial });
+                }
+                self.inform_witness(|witness| witness.handle_page(*page));
+            }
             Reply::Resolved { op, answers, contacts } => self.handle_resolved(op, answers, contacts),
             Reply::Revoke { errand, offers } => {
                 self.keeper.iter_mut().for_each(|keeper| offers.iter().for_each(|&id| keeper.unlist(id)));
@@ -288,7 +332,7 @@ impl Engine {
                     .collect();
                 self.confirm(errand, refused);
             }
-            Reply::Census(census) => self.session.census = Some(census),
+            Reply::Census(census) => self.inform_witness(|witness| witness.census = Some(*census)),
             Reply::Stamped { stamps } => self.stamp_values(stamps),
             Reply::Cluster(reply) => self.handle_cluster_reply(reply),
             Reply::Succeeded { old, new } => {
@@ -302,6 +346,16 @@ impl Engine {
             }
             Reply::Roster { seat, roster } => self.handle_roster(seat, roster),
             answer => self.handle_answer(answer),
+        }
+    }
+
+    /// It may thereby become an owner or a carrier, which renew more often.
+    fn inform_witness(&mut self, inform: impl FnOnce(&mut Witness)) {
+        let period = self.session.renewal_period();
+        inform(&mut self.session.witness);
+        if self.session.renewal_period() < period {
+            self.session.renew();
+            self.next_tick = self.next_tick.min(Instant::now() + self.tick_period());
         }
     }
 
@@ -324,7 +378,31 @@ impl Engine {
         if self.session.port.is_some() && self.session.silence.outlasts(period, limit) {
             return self.lose_node(&error!(Unavailable, "it has been silent for {limit:?}"), true);
         }
+        let (session, now) = (&self.session, boot::uptime());
+        let is_overdue = session.is_connected()
+            && session.witness.is_carrier()
+            && now.saturating_sub(session.heard_at) > period * 3 / 2;
+        let is_lost = !session.is_connected() && session.witness.wants_signs(now, session.is_elected);
+        if is_overdue || is_lost {
+            self.probe_leader();
+        }
         self.session.renew();
+    }
+
+    pub(in crate::peer) fn handle_sighting(&mut self, leader: Leader, sighting: Sighting) {
+        let session = &mut self.session;
+        if leader != session.leader_id() || sighting.to < session.heard_at {
+            return;
+        }
+        session.witness.handle_sighting(sighting, session.lease, session.is_elected);
+        if session.is_connected() && sighting.sign != Sign::Stopped && sighting.from > session.heard_at {
+            self.lose_node(&error!(Unavailable, "it has ended without a word"), false);
+        }
+    }
+
+    /// The leader goes on without this peer.
+    pub(in crate::peer) fn handle_notice(&mut self) {
+        self.session.witness.handle_notice(boot::uptime());
     }
 
     /// The peer's home has named the leader of this term.
@@ -339,7 +417,11 @@ impl Engine {
     }
 
     fn lose_node(&mut self, cause: &Error, was_silent: bool) {
-        (self.session.port, self.session.lease_end) = (None, None);
+        (self.session.port, self.session.lease_end) = (None, Duration::ZERO);
+        self.session.witness.lose_connection();
+        if self.session.witness.wants_signs(boot::uptime(), self.session.is_elected) {
+            self.probe_leader();
+        }
         self.show_lease();
         tracing::warn!(node = self.session.address, %cause, "lost the node");
         let error = error!(Unavailable, "lost the node at {}: {cause}", self.session.address);
@@ -356,17 +438,22 @@ impl Engine {
         tracing::info!(node = joined.address, "connected to the node again");
         let mut waiting = std::mem::take(&mut self.session.backlog);
         waiting.retain(|request| !matches!(request, Request::Resolve { .. }));
-        let restart = (joined.welcome.node, joined.welcome.term) != (self.session.node, self.session.term);
+        let restart = (joined.welcome.node, joined.welcome.term) != self.session.leader_id();
+        let Session { witness, backlog, is_returning, .. } = &mut self.session;
+        let claim = witness.testify(boot::uptime(), restart);
+        *is_returning = claim.is_some();
+        if let Some((claim, pages)) = claim {
+            joined.link.queue(&Request::Return(Box::new(claim)));
+            backlog.extend(pages.iter().map(|page| Request::Journal(Box::new(page.clone()))));
+        }
         if !restart {
             let kept = self.offers.listed().chain(self.listed_values()).collect();
             resumptions(kept).for_each(|request| joined.link.queue(&request));
         }
-        let census = self.session.census;
-        self.session.backlog.extend(census.map(|census| Request::Return { census, done: false }));
         self.restate_places();
         self.announce_again(restart);
         self.relist_values(restart);
-        self.session.backlog.extend(census.map(|census| Request::Return { census, done: true }));
+        self.session.backlog.extend(self.session.is_returning.then_some(Request::Returned));
         self.repeat_skips();
         self.session.backlog.extend(waiting);
         self.end_outage();

@@ -7,9 +7,11 @@ use std::time::Duration;
 use tokio::sync::Notify;
 
 use crate::id::PeerId;
+use crate::peer::engine::Leader;
 
 pub(in crate::peer) enum Call {
     Dial(PeerId),
+    Probe(Leader),
     Rejoin { delay: Duration, hurry: Arc<Notify> },
 }
 

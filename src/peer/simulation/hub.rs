@@ -2,13 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::directory::{Contact, Directory, Request};
 use crate::error::Result;
 use crate::id::PeerId;
 use crate::link::Link;
-use crate::os::{Fd, simulated};
+use crate::os::{Fd, boot, simulated};
 use crate::peer::engine::{Event, Mailbox};
 
 /// The tokens from here on are the hub's, and the others those of the store beside it.
@@ -16,7 +16,7 @@ pub(super) const FIRST_TOKEN: u64 = 1 << 32;
 
 pub(super) struct Hub {
     pub directory: Directory,
-    started: Instant,
+    started: Duration,
     store: (PeerId, Arc<Mailbox>),
     /// By token. A peer has one only after its first message.
     lines: BTreeMap<u64, (Link, Option<PeerId>)>,
@@ -27,7 +27,7 @@ impl Hub {
     pub fn new(mut directory: Directory, store: &Contact, mailbox: &Arc<Mailbox>) -> Self {
         directory.handle_own_store(Duration::ZERO, store.clone());
         let store = (store.peer, Arc::clone(mailbox));
-        Self { directory, started: Instant::now(), store, lines: BTreeMap::new(), next_token: FIRST_TOKEN }
+        Self { directory, started: boot::uptime(), store, lines: BTreeMap::new(), next_token: FIRST_TOKEN }
     }
 
     pub fn accept(&mut self, socket: Fd) {
@@ -36,8 +36,8 @@ impl Hub {
         self.next_token += 1;
     }
 
-    fn turn(&mut self, change: impl FnOnce(&mut Directory, Duration)) {
-        change(&mut self.directory, self.started.elapsed());
+    pub fn turn(&mut self, change: impl FnOnce(&mut Directory, Duration)) {
+        change(&mut self.directory, boot::uptime() - self.started);
         while self.directory.poll_change().is_some() {}
         while let Some((peer, reply)) = self.directory.poll_reply() {
             if peer == self.store.0 {
@@ -58,7 +58,7 @@ impl Hub {
     /// Runs what is due, and returns how long it is until more is.
     pub fn keep_time(&mut self) -> Option<Duration> {
         loop {
-            let left = self.directory.next_timeout()?.saturating_sub(self.started.elapsed());
+            let left = self.directory.next_timeout()?.saturating_sub(boot::uptime() - self.started);
             if !left.is_zero() {
                 return Some(left);
             }

@@ -6,7 +6,7 @@ use std::ops::Range;
 
 use super::dice::index;
 use super::memory::{self, Buffer, OFFSET_MAX};
-use super::plan::{Key, Plan};
+use super::plan::{Key, Plan, Time};
 use crate::memory::Tensor;
 
 /// Counts the turns and calls of all processes, and so orders them.
@@ -24,6 +24,8 @@ pub(super) enum Promise {
     SendsAreCounted,
     /// A value that is not evictable, or an offer of a live owner, can still be read.
     NothingIsLost,
+    /// No fetch is told that such a key is missing, because its leader is new.
+    NothingIsMissed,
     NoHang,
     NothingIsLeft,
 }
@@ -38,17 +40,23 @@ pub(super) struct Tally {
     pub sends: u64,
     /// Keys that had to be there at the end, and were.
     pub survivors: u64,
+    /// Those of them that had been listed by an earlier leader.
+    pub heirlooms: u64,
     pub microseconds: u64,
 }
 
 impl std::ops::AddAssign for Tally {
-    fn add_assign(&mut self, Self { ops, faults, reads, failures, sends, survivors, microseconds }: Self) {
+    fn add_assign(
+        &mut self,
+        Self { ops, faults, reads, failures, sends, survivors, heirlooms, microseconds }: Self,
+    ) {
         self.ops += ops;
         self.faults += faults;
         self.reads += reads;
         self.failures += failures;
         self.sends += sends;
         self.survivors += survivors;
+        self.heirlooms += heirlooms;
         self.microseconds += microseconds;
     }
 }
@@ -60,8 +68,9 @@ pub(super) struct Content {
     pub version: u64,
     offset: usize,
     made: Step,
+    pub made_at: Time,
     /// When a `delete` or a replacement that came after it returned, and whether that waited for its owners.
-    removed: Option<(Step, bool)>,
+    pub removed: Option<(Step, bool)>,
     reads: u32,
 }
 
@@ -117,6 +126,7 @@ pub(super) struct Read<'a> {
 #[derive(Default)]
 pub(super) struct Ledger {
     pub step: Step,
+    pub now: Time,
     pub broken: Option<(Promise, String)>,
     pub tally: Tally,
     keys: Vec<Key>,
@@ -128,8 +138,6 @@ pub(super) struct Ledger {
     pub deletions: Vec<Deletion>,
     /// The key of each skip.
     pub skips: Vec<usize>,
-    /// When a leader last ended. The next does not know what was deleted or replaced before.
-    pub leader_ended: Step,
     /// A connection to the leader was reset. The leader may have ended a lease before its holder heard of that.
     pub lost_a_session: bool,
 }
@@ -150,7 +158,15 @@ impl Ledger {
 
     pub fn add_content(&mut self, key: usize, version: u64) -> usize {
         let offset = self.first_offset + self.contents.len();
-        self.contents.push(Content { key, version, offset, made: self.step, removed: None, reads: 0 });
+        self.contents.push(Content {
+            key,
+            version,
+            offset,
+            made: self.step,
+            made_at: self.now,
+            removed: None,
+            reads: 0,
+        });
         self.contents.len() - 1
     }
 
@@ -261,10 +277,9 @@ impl Ledger {
         let is_fenced = read.inline
             && !self.lost_a_session
             && self.origins(index).all(|source| source.kind == Kind::Published);
-        let was_removed = content.made > self.leader_ended
-            && content.removed.is_some_and(|(at, confirmed)| {
-                at < if confirmed && is_fenced { read.judged } else { read.started }
-            });
+        let was_removed = content.removed.is_some_and(|(at, confirmed)| {
+            at < if confirmed && is_fenced { read.judged } else { read.started }
+        });
         let is_sent = self.origins(index).any(|source| source.kind == Kind::Sent);
         if !stood || was_removed {
             let cause = if stood { "been deleted or replaced" } else { "ended" };
@@ -296,12 +311,15 @@ impl Ledger {
         }
     }
 
-    /// Whether its key and version must be there once every fault is over.
-    pub fn is_owed(&self, index: usize, is_alive: impl Fn(usize) -> bool) -> bool {
+    /// Whether its key and version must be there once every fault is over, if these owners keep what they have.
+    pub fn is_owed(&self, index: usize, keeps: impl Fn(usize) -> bool) -> bool {
         let Content { key, version, made, .. } = self.contents[index];
-        let is_kept = |source: &Source| matches!(source.kind, Kind::Stored { keepers } if keepers.into_iter().flatten().any(&is_alive));
+        let is_kept = |source: &Source| matches!(source.kind, Kind::Stored { keepers } if keepers.into_iter().flatten().any(&keeps));
         let stands = |source: &Source| {
-            let is_offered = source.kind == Kind::Published && source.ended.is_none() && !source.withdrawing;
+            let is_offered = source.kind == Kind::Published
+                && source.ended.is_none()
+                && !source.withdrawing
+                && keeps(source.process);
             source.listed.is_some() && (is_offered || is_kept(source))
         };
         let may_delete = |deletion: &Deletion| {
@@ -318,6 +336,16 @@ impl Ledger {
         self.origins(index).all(stands)
             && !self.deletions.iter().any(may_delete)
             && !(0..self.contents.len()).any(may_displace)
+    }
+
+    /// The content that a fetch which started at that step wants, if that was listed and there is no other.
+    pub fn only_match(&self, key: usize, version: Option<u64>, started: Step) -> Option<usize> {
+        let mut matches = (0..self.contents.len()).filter(|&index| {
+            self.contents[index].key == key
+                && version.is_none_or(|named| named == self.contents[index].version)
+        });
+        let is_listed = |source: &Source| source.listed.is_some_and(|listed| listed < started);
+        matches.next().filter(|&index| matches.next().is_none() && self.origins(index).all(is_listed))
     }
 
     /// Every peer has closed.

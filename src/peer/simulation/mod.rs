@@ -2,8 +2,9 @@
 //! through [`Peer`](super::Peer), over the simulated kernel of `os::simulated`.
 //!
 //! `world` runs `process`es and orders their events. `network`, `hub` and `channel` stand in for tokio,
-//! the node's tasks and the transports. `workload` calls the verbs and `faults` gets in their way,
-//! while `ledger` holds every outcome against the promises. `run` takes one seed from start to end.
+//! the node's tasks and the transports, and `succession` for probes, notices and etcd. `workload` calls the
+//! verbs and `faults` gets in their way, while `ledger` and `survival` hold every outcome against the
+//! promises. `run` takes one seed from start to end.
 
 /// Prints a line of the trace, if the run is traced.
 macro_rules! trace {
@@ -25,6 +26,8 @@ mod network;
 mod plan;
 mod process;
 mod run;
+mod succession;
+mod survival;
 mod tests;
 mod workload;
 mod world;

@@ -57,7 +57,7 @@ pub(super) struct Wire {
 }
 
 impl World {
-    fn latency(&self) -> Time {
+    pub fn latency(&self) -> Time {
         below(2 * self.plan.latency) * if one_in(32) { 8 } else { 1 }
     }
 
@@ -190,6 +190,9 @@ impl World {
                 let deadline = self.now + self.plan.stall_timeout;
                 self.after(self.latency(), Event::Dial { reader: process, owner, deadline });
             }
+            Call::Probe(leader) => {
+                self.after(self.latency(), Event::Probe { process, leader, from: self.now, connected: None })
+            }
             Call::Rejoin { delay, hurry } => {
                 let delay = delay.as_micros() as Time;
                 self.processes[process].rejoining = Some((hurry, self.now + delay));
@@ -246,6 +249,7 @@ impl World {
     pub fn join(&mut self, process: usize) -> Joined {
         let leader = self.seats[LEADER].expect("it answers");
         let [ours, theirs] = self.connect([process, leader], [Cargo::Replies, Cargo::Requests]);
+        let term = self.term_of(leader);
         let (own, leader) = (&self.processes[process], &self.processes[leader]);
         lock(leader.hub.as_ref().expect("it leads")).accept(theirs);
         let mut link = Link::new(ours);
@@ -256,7 +260,7 @@ impl World {
             everywhere: false,
             store: Some(leader.contact.clone()),
             leader: None,
-            term: 0,
+            term,
             vacant: false,
         };
         let home = self.seats[self.plan.seats[own.seat].home].map(|home| self.processes[home].as_home());

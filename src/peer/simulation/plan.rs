@@ -57,6 +57,10 @@ pub(super) struct Plan {
     pub copy_step: Time,
     /// 1, or 2 with a joined node.
     pub nodes: usize,
+    /// Each leader has a term, and an election carries its journal.
+    pub is_elected: bool,
+    /// The first leader's machine reboots when that ends.
+    pub reboots: bool,
     pub seats: Vec<Seat>,
     pub store_bytes: u64,
     pub spills: bool,
@@ -89,7 +93,10 @@ impl Plan {
         let keys: Vec<_> = ["a", "b", "c"][..pick(&[1, 1, 2, 3])].iter().map(key).collect();
         let largest = keys.iter().map(|key| key.len).max().expect("there is a key");
         let (lease, stall_timeout) = pick(&[(1, 2), (1, 2), (1, 1), (2, 1), (2, 2)]);
+        let is_elected = one_in(3);
         Self {
+            is_elected,
+            reboots: !is_elected && one_in(4),
             lease: lease * SECOND,
             stall_timeout: stall_timeout * SECOND,
             latency: pick(&[100, MILLISECOND, 8 * MILLISECOND]),

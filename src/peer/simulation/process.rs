@@ -7,7 +7,7 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Notify;
 
 use super::channel::{Pull, Pulls};
-use super::dice::{below, one_in};
+use super::dice::below;
 use super::hub::Hub;
 use super::ledger::Step;
 use super::plan::{JOINED, LEADER, SECOND, Time};
@@ -54,6 +54,12 @@ pub(super) struct Process {
     /// An [`Event::Work`] is on its way.
     pub working: bool,
     pub pauses: u32,
+    /// One of its pauses also stops its monotonic clock, and earlier ones have done so for this long.
+    pub is_suspended: bool,
+    pub slept: Time,
+    pub started: Time,
+    pub last_turn: Time,
+    pub ended: Option<Time>,
     /// Nanoseconds on its clock for each microsecond of the world's.
     pub clock_rate: u64,
     /// When its engine is due, and when the next [`Event::Wake`] comes.
@@ -88,7 +94,9 @@ impl World {
     pub fn start(&mut self, seat: usize) {
         let (machine, home) = (self.plan.seats[seat].machine, self.plan.seats[seat].home);
         let reaches = |node: usize| self.seats[node].is_some_and(|node| self.answers(node, machine));
-        if seat != LEADER && !(reaches(home) && reaches(LEADER)) {
+        let may_start =
+            if seat == LEADER { self.election.outages == 0 } else { reaches(home) && reaches(LEADER) };
+        if !may_start {
             return self.after(SECOND / 4, Event::Start(seat));
         }
         let process = self.processes.len();
@@ -106,6 +114,7 @@ impl World {
         // Two clocks differ by less than the tenth of a lease that an owner gives up.
         let (id, node, clock_rate) = (PeerId(random()), NodeId(random()), 960 + below(80));
         simulated::enter(process, Duration::from_nanos(self.now * clock_rate));
+        simulated::set_suspended(Duration::ZERO);
         let (stall_timeout, joins) =
             (Duration::from_micros(self.plan.stall_timeout), is_node && seat != LEADER);
         let settings = Settings { stall_timeout, joins, threads: 2, ..SETTINGS.clone() };
@@ -124,6 +133,11 @@ impl World {
             jobs: Vec::new(),
             working: false,
             pauses: 0,
+            is_suspended: false,
+            slept: 0,
+            started: self.now,
+            last_turn: self.now,
+            ended: None,
             clock_rate,
             due: 0,
             wake: Time::MAX,
@@ -142,8 +156,10 @@ impl World {
         let keeper = is_node.then(|| Keeper::new(store_bytes, spill).map(Box::new)).transpose()?;
         let uplink = if seat == LEADER {
             let mut directory = Directory::new(info(), Duration::from_micros(self.plan.lease));
-            // A restarted leader cannot always tell that it is one.
-            directory.succeed(Duration::ZERO, (process as u64 + 1) << 20, process > 0 && !one_in(4));
+            if self.plan.is_elected {
+                directory.mandate_end = Duration::MAX / 2;
+            }
+            directory.succeed(Duration::ZERO, self.accession(process));
             let hub = Arc::new(Mutex::new(Hub::new(directory, &setup.contact, &mailbox)));
             self.processes[process].hub = Some(Arc::clone(&hub));
             Uplink::Direct(Box::new(move |request| lock(&hub).handle_store_request(request)))
@@ -178,7 +194,7 @@ impl World {
         let ending = &mut self.processes[process];
         self.seats[ending.seat] = None;
         ending.jobs.clear();
-        (ending.running, ending.hub) = (None, None);
+        (ending.running, ending.hub, ending.ended) = (None, None, Some(self.now));
         simulated::kernel(|kernel| kernel.exiting = false);
         if killed {
             simulated::kernel(|kernel| std::mem::take(&mut kernel.sent))

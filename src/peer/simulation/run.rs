@@ -1,5 +1,6 @@
 //! One run: work under faults, then repairs, an audit of what must have survived, and cleaning up.
 
+use std::collections::BTreeSet;
 use std::hash::Hasher;
 use std::time::Duration;
 
@@ -95,10 +96,18 @@ impl World {
     }
 
     fn audit(&mut self) {
+        // Whatever is to come back has done so when the last leader takes changes.
+        if self.leaders().count() > 1 {
+            self.sleep(2 * self.plan.lease);
+        }
         trace!(self, "AUDIT");
-        let owed = (0..self.ledger.contents.len())
-            .filter(|&content| self.ledger.is_owed(content, |process| self.processes[process].is_alive()));
+        self.fetch_removed();
+        let owed: Vec<_> = (0..self.ledger.contents.len()).filter(|&content| self.is_owed(content)).collect();
+        let last_start = self.leaders().last().map_or(0, |leader| self.processes[leader].started);
+        let is_heirloom = |&&content: &&usize| self.ledger.contents[content].made_at < last_start;
+        self.ledger.tally.heirlooms += owed.iter().filter(is_heirloom).count() as u64;
         let mut owed: Vec<_> = owed
+            .into_iter()
             .map(|content| &self.ledger.contents[content])
             .map(|content| (content.key, content.version))
             .collect();
@@ -121,6 +130,15 @@ impl World {
             let (key, version) = owed.iter().find(|owed| !world.callers.fetched.contains(owed))?;
             Some(format!("version {version} of {} is lost", world.plan.keys[*key].name))
         });
+    }
+
+    /// The ledger objects if one of them is still there.
+    fn fetch_removed(&mut self) {
+        let removed = self.ledger.contents.iter().filter(|content| content.removed.is_some());
+        for (key, version) in BTreeSet::from_iter(removed.map(|content| (content.key, content.version))) {
+            self.look(key, Some(version));
+        }
+        self.await_ops();
     }
 
     fn clean_up(&mut self) {

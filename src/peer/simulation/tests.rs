@@ -36,10 +36,12 @@ fn the_promises_hold_under_faults() {
     println!("{runs} runs in {:.1?}: {total:?}", start.elapsed());
     assert_eq!(failed, 0, "runs have failed; `make simulate FIRST=seed RUNS=1` traces one");
     // A workload in which everything fails, or nothing does, would keep every promise too.
-    let Tally { faults, reads, failures, sends, survivors, .. } = total;
+    let Tally { faults, reads, failures, sends, survivors, heirlooms, .. } = total;
     assert!(
         runs < QUICK_RUNS
-            || [faults, reads, failures, 4 * sends, 4 * survivors].iter().all(|&count| count > runs)
+            || [faults, reads, failures, 4 * sends, 4 * survivors, 32 * heirlooms]
+                .iter()
+                .all(|&count| count > runs)
     );
 }
 
@@ -121,4 +123,37 @@ fn it_catches_a_wait_for_a_frozen_peer() {
 #[ignore = "takes many runs; `make simulate` has it"]
 fn it_catches_a_store_that_keeps_the_pins_of_the_dead() {
     is_caught(Bug::KeepDeadTenant, Promise::NothingIsLeft);
+}
+
+#[test]
+fn it_catches_a_new_leader_that_trusts_an_owner_that_was_away() {
+    is_caught(Bug::TrustEveryOwner, Promise::GoneMeansGone);
+}
+
+#[test]
+fn it_catches_a_journal_without_tombstones() {
+    is_caught(Bug::NoTombstone, Promise::GoneMeansGone);
+}
+
+#[test]
+#[ignore = "takes many runs; `make simulate` has it"]
+fn it_catches_a_leader_that_breaks_its_promise() {
+    is_caught(Bug::NoGrace, Promise::GoneMeansGone);
+}
+
+#[test]
+#[ignore = "takes many runs; `make simulate` has it"]
+fn it_catches_a_lease_that_does_not_count_suspension() {
+    is_caught(Bug::SleepingClock, Promise::GoneMeansGone);
+}
+
+#[test]
+#[ignore = "takes many runs; `make simulate` has it"]
+fn it_catches_a_new_leader_that_does_not_wait_for_its_owners() {
+    is_caught(Bug::NoMuster, Promise::NothingIsMissed);
+}
+
+#[test]
+fn it_catches_a_new_leader_that_drops_what_a_journal_vouches_for() {
+    is_caught(Bug::NoInheritance, Promise::NothingIsLost);
 }

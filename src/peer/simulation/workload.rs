@@ -20,7 +20,7 @@ pub(super) enum Verb {
     Send { source: usize },
     Put { source: usize, replaces: bool },
     Create,
-    Fetch { buffer: usize, relay: Option<usize> },
+    Fetch { buffer: usize, relay: Option<usize>, named: Option<u64> },
     Pin,
     Withdraw { version: Option<u64> },
     Delete { deletion: usize },
@@ -119,7 +119,7 @@ impl World {
         self.serve(process, true);
     }
 
-    fn offer(&mut self, client: usize, key: usize, family: Family) {
+    pub fn offer(&mut self, client: usize, key: usize, family: Family) {
         let (len, spread) = (self.plan.keys[key].len, self.plan.keys[key].spread);
         self.callers.last_version += 1;
         let version = if spread { self.callers.last_version } else { below(3) };
@@ -219,7 +219,7 @@ impl World {
             let relay =
                 options.relay.then(|| self.ledger.add_source(key, None, Kind::Relayed, client, Some(buffer)));
             batch.push((self.plan.keys[key].name, self.ledger.buffers[buffer].view(self.plan.keys[key].len)));
-            keys.push((key, Verb::Fetch { buffer, relay }));
+            keys.push((key, Verb::Fetch { buffer, relay, named: options.version }));
         }
         self.call(client, &keys, |peer| peer.fetch_async(batch, options));
     }
@@ -323,6 +323,10 @@ impl World {
                 }
             }
         }
+        if let (Verb::Fetch { named, .. }, Some(NotFound)) = (verb, error.as_ref().map(|error| error.kind()))
+        {
+            self.check_miss(key, named, started);
+        }
         let (ledger, succeeded, whole) = (&mut self.ledger, error.is_none(), 0..self.plan.keys[key].len);
         let judged = self.processes[process].oldest_answer.unwrap_or(0).max(started);
         let inline = errand.op.len() == 1 && self.plan.keys[key].is_inline();
@@ -343,7 +347,7 @@ impl World {
                 }
             }
             Verb::Create => self.callers.slots.extend(tensor.map(|tensor| (process, key, tensor))),
-            Verb::Fetch { buffer, relay } => {
+            Verb::Fetch { buffer, relay, .. } => {
                 let (tensor, range) =
                     (&ledger.buffers[buffer].tensor.clone(), ledger.buffers[buffer].range.clone());
                 // A relay ends on the leader's word, some time after its last verdict.

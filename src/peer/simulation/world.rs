@@ -9,13 +9,15 @@ use smallvec::SmallVec;
 
 use super::calls::Call;
 use super::dice::{self, below};
-use super::faults::Fault;
+use super::faults::Span;
 use super::hub::FIRST_TOKEN;
 use super::ledger::{Ledger, Promise};
 use super::network::Wire;
 use super::plan::{MACHINES, Plan, Time};
 use super::process::{Job, Process};
+use super::succession::Election;
 use super::workload::Callers;
+use crate::directory::{Delivery, Notice};
 use crate::id::PeerId;
 use crate::os::simulated;
 use crate::os::thread::lock;
@@ -49,6 +51,30 @@ pub(super) enum Event {
     Repair(usize),
     /// This pin is dropped.
     Unpin(usize),
+    Probe {
+        process: usize,
+        leader: engine::Leader,
+        from: Time,
+        connected: Option<Time>,
+    },
+    Notice {
+        leader: usize,
+        notice: Notice,
+        deadline: Time,
+    },
+    Delivered {
+        leader: usize,
+        notice: Notice,
+        delivery: Delivery,
+    },
+    /// The next page reaches the election.
+    Store,
+    Stored {
+        leader: usize,
+        serial: u64,
+    },
+    /// An outage of the election began a lease ago.
+    EndTerm,
 }
 
 pub(super) struct World {
@@ -64,8 +90,8 @@ pub(super) struct World {
     pub wires: Vec<Wire>,
     /// How many partitions stop packets from one machine to another.
     pub cuts: [[u32; MACHINES]; MACHINES],
-    /// `None` once it is over.
-    pub faults: Vec<Option<Fault>>,
+    pub faults: Vec<Span>,
+    pub election: Election,
     pub callers: Callers,
     pub ledger: Ledger,
     /// Of every event and outcome so far.
@@ -84,6 +110,7 @@ impl World {
             wires: Vec::new(),
             cuts: Default::default(),
             faults: Vec::new(),
+            election: Election::default(),
             callers: Callers::default(),
             ledger: Ledger::new(&plan),
             digest: FxHasher::default(),
@@ -137,6 +164,12 @@ impl World {
             Event::Start(seat) => self.start(seat),
             Event::Repair(fault) => self.repair(fault),
             Event::Unpin(pin) => self.unpin(pin),
+            Event::Probe { process, leader, from, connected } => self.probe(process, leader, from, connected),
+            Event::Notice { leader, notice, deadline } => self.give_notice(leader, notice, deadline),
+            Event::Delivered { leader, notice, delivery } => self.report_delivery(leader, notice, delivery),
+            Event::Store => self.store_page(),
+            Event::Stored { leader, serial } => self.confirm_stored(leader, serial),
+            Event::EndTerm => self.end_term(),
         }
     }
 
@@ -146,7 +179,10 @@ impl World {
         if self.ledger.step > STEPS_MAX {
             self.ledger.report(Promise::NoHang, format!("process {process} spins"));
         }
-        simulated::enter(process, Duration::from_nanos(self.now * self.processes[process].clock_rate));
+        let own = &mut self.processes[process];
+        (own.last_turn, self.ledger.now) = (self.now, self.now);
+        simulated::enter(process, Duration::from_nanos((self.now - own.slept) * own.clock_rate));
+        simulated::set_suspended(Duration::from_nanos(own.slept * own.clock_rate));
     }
 
     /// Has a process served within this time.
@@ -219,6 +255,7 @@ impl World {
         sent.into_iter().for_each(|packet| self.transmit(packet));
         Call::take_all().into_iter().for_each(|call| self.handle_call(process, call));
         self.hurry(process);
+        self.collect_from_leader(process);
         let own = &mut self.processes[process];
         own.jobs.extend(spawned.into_iter().map(Job::Task));
         own.jobs.extend(lock(&own.pulls).drain(..).map(Job::Pull));

@@ -77,7 +77,7 @@ impl Showcase {
 }
 
 pub(super) fn clock_ns() -> u64 {
-    crate::os::clock(rustix::time::ClockId::Monotonic).as_nanos() as u64
+    crate::os::boot::uptime().as_nanos() as u64
 }
 
 /// A reader's end.

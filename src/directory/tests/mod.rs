@@ -1,5 +1,7 @@
 //! The directory on a simulated clock.
 
+mod succession;
+
 use std::time::Duration;
 
 use super::*;
@@ -103,7 +105,7 @@ impl Sim {
         let mut others = Vec::new();
         for reply in self.ask(peer, Request::Announce { listings: vec![listing] }) {
             match reply.1 {
-                Reply::Announced { results } => results[0].1.clone()?,
+                Reply::Announced { results, .. } => results[0].1.clone()?,
                 _ => others.push(reply),
             }
         }
@@ -344,53 +346,4 @@ fn a_replica_leaves_the_value_of_a_store_that_is_away() {
     sim.ask(1, Request::Retract { offers: vec![OfferId(1)] });
     sim.renew(0);
     assert_eq!(sim.version(1), Some(0));
-}
-
-/// An elected heir to which the owner of version 1 has returned, and that of version 2 not yet.
-fn half_returned() -> (Sim, Census) {
-    let mut first = Sim::new(3);
-    first.directory.succeed(Duration::ZERO, 1 << 20, false);
-    first.announce(1, rows(1, 1, 0, 8)).unwrap();
-    let census = last_census(first.announce(2, rows(1, 2, 0, 8)).unwrap(), 2);
-    let mut heir = Sim::new(3);
-    heir.directory.mandate_end = 100 * LEASE;
-    heir.directory.succeed(Duration::ZERO, 2 << 20, true);
-    heir.announce(1, Listing { standing: Standing::Again, ..rows(1, 1, 0, 8) }).unwrap();
-    heir.ask(1, Request::Return { census, done: true });
-    (heir, census)
-}
-
-fn last_census(replies: Vec<(u64, Reply)>, peer: u64) -> Census {
-    let told = replies.into_iter().rev().find_map(|reply| match reply {
-        (to, Reply::Census(census)) if to == peer => Some(census),
-        _ => None,
-    });
-    told.expect("it was told no census")
-}
-
-#[test]
-fn a_new_leader_gives_no_old_version_while_a_healthy_owner_may_be_on_its_way() {
-    let (mut heir, census) = half_returned();
-    assert!(heir.resolve(0, want(Duration::ZERO)).is_none());
-    assert!(heir.ask(0, Request::Exists(keys())).is_empty());
-    assert!(heir.advance(3 * SECOND).is_empty());
-    let mut changes = std::iter::from_fn(|| heir.directory.poll_change());
-    assert!(!changes.any(|change| matches!(change, Change::Answer(_))));
-
-    let mut replies = heir.announce(2, Listing { standing: Standing::Again, ..rows(1, 2, 0, 8) }).unwrap();
-    replies.extend(heir.ask(2, Request::Return { census, done: true }));
-    assert!(
-        replies
-            .iter()
-            .any(|reply| matches!(&reply.1, Reply::Exists { versions, .. } if versions == &[Some(2)]))
-    );
-    assert_eq!(heir.version(0), Some(2));
-}
-
-#[test]
-fn an_owner_that_returns_with_nothing_is_told_the_new_census() {
-    let (mut heir, census) = half_returned();
-    let mut replies = heir.ask(2, Request::Return { census, done: true });
-    replies.extend(heir.advance(SECOND));
-    assert_eq!(last_census(replies, 2).era, 2 << 20);
 }

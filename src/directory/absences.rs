@@ -1,0 +1,175 @@
+//! When a leader may go on without an owner or a carrier that it has lost.
+//!
+//! Such a member has a promise: for a lease from its last renewal, no removal that concerns it ends
+//! without it. That is its grace. A notice ends the grace early, if the member takes it or proves dead.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::{Contact, Directory, Timer, muster};
+use crate::id::PeerId;
+
+/// Tells a member, at its own address, that the leader takes back its promise.
+#[derive(Debug, Clone)]
+pub(crate) struct Notice {
+    pub to: Contact,
+    /// Of the loss.
+    stamp: u64,
+}
+
+/// What has become of a [`Notice`]. One that gets no answer has no outcome.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Delivery {
+    Taken,
+    /// Nothing listens at the member's address, or another peer does.
+    Dead,
+}
+
+#[derive(Debug)]
+struct Grace {
+    /// Set until it has gone out.
+    notice: Option<Notice>,
+    stamp: u64,
+    until: Duration,
+    /// Once the member has a lease again, the last removal that this grace is about.
+    last_removal: u64,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Absences {
+    graces: FxHashMap<PeerId, Grace>,
+    /// Owners that may yet return, with the stamp of their loss, and the sum of their ids.
+    absent: FxHashMap<PeerId, u64>,
+    sum: u64,
+    /// When the leader last went on after it had been stopped.
+    woke: Duration,
+    is_pulse_due: bool,
+    notices: VecDeque<Notice>,
+}
+
+impl Absences {
+    pub fn has_grace(&self, peer: PeerId) -> bool {
+        self.graces.contains_key(&peer)
+    }
+
+    pub fn sum(&self) -> u64 {
+        self.sum
+    }
+}
+
+impl Directory {
+    /// Members that find the leader stopped count on it to wait for them when it wakes.
+    pub(super) fn set_time(&mut self, now: Duration) {
+        if self.absences.is_pulse_due && now.saturating_sub(self.now) > muster(self.lease) / 4 {
+            self.absences.woke = now;
+        }
+        self.now = now;
+    }
+
+    /// Ends each turn: keeps turns coming, so that a gap between two shows that the leader was stopped.
+    pub(super) fn keep_pulse(&mut self) {
+        if !self.absences.is_pulse_due
+            && (self.succession.has_owners()
+                || self.journal.carriers().next().is_some()
+                || !self.absences.graces.is_empty())
+        {
+            self.absences.is_pulse_due = true;
+            self.timers.insert((self.now.saturating_add(muster(self.lease) / 8), Timer::Pulse));
+        }
+    }
+
+    pub(super) fn take_pulse(&mut self) {
+        self.absences.is_pulse_due = false;
+    }
+
+    /// A member is losing its lease, because that has run out or because its connection `has_closed`.
+    pub(super) fn begin_grace(&mut self, peer: PeerId, has_closed: bool) {
+        self.journal.drop_candidate(peer);
+        let is_owner = self.succession.is_owner(peer);
+        let Some(member) = self.members.get(&peer).filter(|_| is_owner || self.journal.has_carrier(peer))
+        else {
+            return;
+        };
+        let Some(until) = member.lease_end else { return };
+        #[cfg(test)]
+        let until = if crate::planted::Bug::NoGrace.is_planted() { self.now } else { until };
+        let stamp = self.catalog.next_stamp();
+        let mut notice = Some(Notice { to: member.contact.clone(), stamp });
+        // After a stop of the leader's own, most leases that have run out are renewed at once.
+        self.absences.notices.extend(notice.take_if(|_| has_closed));
+        let grace = Grace { notice, stamp, until, last_removal: u64::MAX };
+        if let Some(earlier) = self.absences.graces.insert(peer, grace) {
+            self.timers.remove(&(earlier.until, Timer::Grace(peer)));
+        }
+        self.timers.insert((until, Timer::Grace(peer)));
+        if is_owner && self.absences.absent.insert(peer, stamp).is_none() {
+            self.absences.sum = self.absences.sum.wrapping_add(peer.0);
+        }
+    }
+
+    /// A member has a lease again. It confirms later removals itself.
+    pub(super) fn end_absence(&mut self, peer: PeerId) {
+        let last_removal = self.errands.last_id();
+        if let Some(grace) = self.absences.graces.get_mut(&peer) {
+            (grace.last_removal, grace.notice) = (last_removal, None);
+        }
+        self.stop_awaiting(peer);
+    }
+
+    pub(super) fn stop_awaiting(&mut self, peer: PeerId) {
+        if self.absences.absent.remove(&peer).is_some() {
+            self.absences.sum = self.absences.sum.wrapping_sub(peer.0);
+            self.succession.change_census();
+        }
+    }
+
+    pub(super) fn expire_grace(&mut self, peer: PeerId) {
+        let promised = self.absences.woke.saturating_add(muster(self.lease));
+        let Some(grace) = self.absences.graces.get_mut(&peer) else { return };
+        if self.now < promised && !self.absences.woke.is_zero() {
+            grace.until = promised;
+        } else if let Some(notice) = grace.notice.take() {
+            // A proxy may make the leader look stopped, so the notice gets a moment to say otherwise.
+            grace.until = self.now.saturating_add(muster(self.lease) / 4);
+            self.absences.notices.push_back(notice);
+        } else {
+            return self.end_grace(peer);
+        }
+        self.timers.insert((grace.until, Timer::Grace(peer)));
+    }
+
+    /// The member relies on no promise from before it lost its lease.
+    pub(super) fn end_grace(&mut self, peer: PeerId) {
+        if let Some(grace) = self.absences.graces.remove(&peer) {
+            self.timers.remove(&(grace.until, Timer::Grace(peer)));
+            self.journal.drop_carrier(peer);
+            self.go_on_without(peer, grace.last_removal);
+        }
+    }
+
+    /// Finds out whether an owner of an earlier leader is dead.
+    pub(super) fn inquire_after(&mut self, owner: Contact) {
+        self.absences.notices.push_back(Notice { to: owner, stamp: 0 });
+    }
+
+    /// The next notice to deliver.
+    pub fn poll_notice(&mut self) -> Option<Notice> {
+        self.absences.notices.pop_front()
+    }
+
+    pub fn handle_delivery(&mut self, now: Duration, notice: &Notice, delivery: Delivery) {
+        self.set_time(now);
+        let peer = notice.to.peer;
+        if self.absences.graces.get(&peer).is_some_and(|grace| grace.stamp == notice.stamp) {
+            self.end_grace(peer);
+        }
+        if delivery == Delivery::Dead && notice.stamp == 0 {
+            self.succession.write_off(peer);
+        } else if delivery == Delivery::Dead && self.absences.absent.get(&peer) == Some(&notice.stamp) {
+            self.stop_awaiting(peer);
+        }
+        self.end_turn();
+    }
+}

@@ -1,0 +1,346 @@
+//! Which offers of earlier leaders are still current, and so may be listed again.
+//!
+//! An owner that returns is vouched for in one of two ways. It is a witness: it knows that the last
+//! leader ended before it could go on without it. Or the journal reaches back to what the owner last
+//! heard, and this leader has that journal from a witness or from the election. All else is refused.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use serde::{Deserialize, Serialize};
+
+use super::tombstones::{JournalCopy, Page};
+use super::{Census, Directory, Listing, Reply, Request, TURN_MAX, Timer, muster};
+use crate::error::{Result, ensure, error};
+use crate::id::PeerId;
+
+/// Each leader's stamps begin at the next multiple of this above all that it hears of.
+const GENERATION: u64 = 1 << 40;
+
+/// What a new leader knows of the one before it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Predecessor {
+    /// There was none.
+    #[default]
+    None,
+    /// None has left a trace on this machine, but one may have run before its boot.
+    Traceless,
+    Unknown,
+    /// The election has named this one.
+    Era(u64),
+}
+
+/// How far a member has followed which leader.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct Mark {
+    lineage: u64,
+    era: u64,
+    /// Of the leader's machine.
+    boot: u64,
+    /// It has had every removal up to this one.
+    pub stamp: u64,
+}
+
+/// What a member knows of the end of the leader of its [`Mark`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Testimony {
+    None,
+    /// That leader never went on without it. Others may have led since.
+    SawEnd,
+    /// No leader has gone on without it.
+    Unbroken,
+}
+
+/// What a member that has had a leader says first on a new connection.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Claim {
+    pub mark: Mark,
+    pub testimony: Testimony,
+    pub census: Option<Census>,
+    /// The pages of a journal that follow.
+    pub pages: usize,
+}
+
+/// A member between its claim and its word that it has been admitted.
+#[derive(Debug)]
+struct Returner {
+    claim: Claim,
+    is_witness: bool,
+    journal: JournalCopy,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Admission {
+    predecessor: Predecessor,
+    boot: u64,
+    returners: FxHashMap<PeerId, Returner>,
+    /// Those on their present connection.
+    admitted: FxHashSet<PeerId>,
+    /// The latest of all that is known of earlier leaders. They are settled with the verdict.
+    era: u64,
+    stamp: u64,
+    journal: Option<JournalCopy>,
+    /// Journals of witnesses that have yet to arrive whole.
+    uploads: usize,
+    has_verdict: bool,
+    /// Members are admitted from here on.
+    is_open: bool,
+    /// What returners have announced before that, and what must not overtake it.
+    queue: VecDeque<(PeerId, Request)>,
+    /// Returners for which this leader holds back changes, until when.
+    promised: FxHashSet<PeerId>,
+    promised_until: Duration,
+}
+
+impl Admission {
+    pub fn new(predecessor: Predecessor, boot: u64, journal: Option<JournalCopy>) -> Self {
+        let mut admission = Self { predecessor, boot, ..Self::default() };
+        journal.into_iter().for_each(|journal| admission.consider(journal));
+        admission
+    }
+
+    pub fn is_heir(&self) -> bool {
+        self.predecessor != Predecessor::None
+    }
+
+    /// Whether offers of earlier leaders wait to be listed.
+    pub fn is_behind(&self) -> bool {
+        !self.is_open || !self.queue.is_empty()
+    }
+
+    pub fn has_promised(&self, now: Duration) -> bool {
+        !self.promised.is_empty() && now < self.promised_until
+    }
+
+    fn consider(&mut self, journal: JournalCopy) {
+        let Some(header) = journal.header().filter(|_| !self.has_verdict) else { return };
+        (self.era, self.stamp) = (self.era.max(header.era), self.stamp.max(header.stamp));
+        let best = self.journal.as_ref().and_then(JournalCopy::header);
+        if best.is_none_or(|best| (best.era, best.serial) < (header.era, header.serial)) {
+            self.journal = Some(journal);
+        }
+    }
+
+    /// Whether the journal in hand is that of the last leader that anyone knows of.
+    fn has_journal(&self) -> bool {
+        self.journal.as_ref().and_then(JournalCopy::header).is_some_and(|header| header.era == self.era)
+    }
+
+    fn believes(&self, Claim { mark, testimony, .. }: &Claim) -> bool {
+        match (testimony, self.predecessor) {
+            (Testimony::None, _) | (_, Predecessor::None) => false,
+            (Testimony::Unbroken, _) => true,
+            (Testimony::SawEnd, Predecessor::Traceless) => mark.boot != self.boot,
+            (Testimony::SawEnd, predecessor) => predecessor == Predecessor::Era(mark.era),
+        }
+    }
+
+    pub fn drop_member(&mut self, peer: PeerId) {
+        self.admitted.remove(&peer);
+        if let Some(returner) = self.returners.remove(&peer) {
+            self.uploads -= usize::from(returner.claim.pages > 0);
+            self.queue.retain(|queued| queued.0 != peer);
+        }
+    }
+}
+
+impl Directory {
+    pub(super) fn handle_claim(&mut self, peer: PeerId, mut claim: Claim) {
+        let (admission, era) = (&mut self.admission, self.succession.era());
+        if era == 0 || admission.returners.contains_key(&peer) || admission.admitted.contains(&peer) {
+            return;
+        }
+        let is_witness = admission.believes(&claim);
+        if !admission.has_verdict {
+            admission.era = admission.era.max(claim.mark.era);
+            admission.stamp = admission.stamp.max(claim.mark.stamp);
+        }
+        if !is_witness || admission.has_verdict {
+            claim.pages = 0;
+        }
+        admission.uploads += usize::from(claim.pages > 0);
+        let census = claim.census.clone();
+        admission.returners.insert(peer, Returner { claim, is_witness, journal: JournalCopy::default() });
+        census.into_iter().for_each(|census| self.succession.await_census(census));
+    }
+
+    pub(super) fn handle_page(&mut self, peer: PeerId, page: Page) {
+        let admission = &mut self.admission;
+        let Some(returner) = admission.returners.get_mut(&peer).filter(|returner| returner.claim.pages > 0)
+        else {
+            return;
+        };
+        returner.journal.push(page);
+        returner.claim.pages -= 1;
+        if returner.claim.pages == 0 {
+            let journal = std::mem::take(&mut returner.journal);
+            admission.uploads -= 1;
+            admission.consider(journal);
+        }
+    }
+
+    /// Keeps what a returner announces again until it can be judged. Returns the rest of the request.
+    pub(super) fn queue_return(&mut self, peer: PeerId, request: Request) -> Option<Request> {
+        let admission = &mut self.admission;
+        if !admission.is_behind() || !admission.returners.contains_key(&peer) {
+            return Some(request);
+        }
+        let (queued, rest) = match request {
+            Request::Announce { listings } => {
+                let announce =
+                    |listings: Vec<_>| (!listings.is_empty()).then(|| Request::Announce { listings });
+                let (old, new) = listings.into_iter().partition(|listing| listing.standing.is_old());
+                (announce(old), announce(new))
+            }
+            Request::Retract { .. } => (Some(request.clone()), Some(request)),
+            Request::Returned => (Some(request), None),
+            _ => (None, Some(request)),
+        };
+        admission.queue.extend(queued.map(|request| (peer, request)));
+        rest
+    }
+
+    /// The stamp that a returner has heard of, if all that it has missed since is known.
+    fn vouch_for(&self, peer: PeerId) -> Option<u64> {
+        let Returner { claim: Claim { mark, .. }, is_witness, .. } = self.admission.returners.get(&peer)?;
+        let (era, journal) = (self.admission.era, &self.journal);
+        #[cfg(test)]
+        if crate::planted::Bug::TrustEveryOwner.is_planted() {
+            return Some(journal.before_floor());
+        }
+        let by_journal = (mark.lineage == journal.lineage() && mark.era <= era).then_some(mark.stamp);
+        let as_witness = (*is_witness && mark.era == era).then(|| journal.before_floor());
+        by_journal.into_iter().chain(as_witness).find(|&heard| journal.reaches_back_to(heard))
+    }
+
+    /// Refuses an offer of an earlier leader unless it is known to be current.
+    pub(super) fn check_current(&self, owner: PeerId, listing: &Listing) -> Result<()> {
+        if !listing.standing.is_old() || !self.has_era() {
+            return Ok(());
+        }
+        let heard = self.vouch_for(owner).ok_or_else(|| {
+            error!(Withdrawn, "its owner was away, and nobody knows what was deleted or replaced meanwhile")
+        })?;
+        ensure!(
+            !self.journal.has_ended(owner, listing, heard),
+            Withdrawn,
+            "it was deleted or replaced while its owner was away"
+        );
+        Ok(())
+    }
+
+    /// Ends each turn of a new leader: gives the verdict when it is due, and lists what has waited for it.
+    pub(super) fn review_admission(&mut self) {
+        if !self.admission.has_verdict && self.is_verdict_due() {
+            self.give_verdict();
+        }
+        if self.admission.has_verdict && !self.admission.is_open && self.journal.is_begun() {
+            self.admission.is_open = true;
+            let leased = self.members.iter().filter(|(_, member)| member.lease_end.is_some());
+            leased.map(|(&peer, _)| peer).collect::<Vec<_>>().into_iter().for_each(|peer| self.welcome(peer));
+        }
+        let mut listed = 0;
+        while self.admission.is_open
+            && let Some((peer, request)) = self.admission.queue.pop_front()
+        {
+            listed += request.weight();
+            self.carry_out(peer, request);
+            if self.admission.queue.is_empty() {
+                self.touch_all();
+            } else if listed >= TURN_MAX {
+                self.timers.insert((self.now, Timer::Review));
+                break;
+            }
+        }
+    }
+
+    /// Any healthy member that knows of a later leader than the others has said so by the muster.
+    fn is_verdict_due(&self) -> bool {
+        let (admission, age) = (&self.admission, self.age());
+        let is_hopeless = age >= self.roll_call() && (admission.uploads == 0 || age >= self.lease);
+        !admission.is_heir() || (age >= muster(self.lease) && (admission.has_journal() || is_hopeless))
+    }
+
+    fn give_verdict(&mut self) {
+        let admission = &mut self.admission;
+        let has_journal = admission.has_journal();
+        #[cfg(test)]
+        let has_journal = has_journal && !crate::planted::Bug::NoInheritance.is_planted();
+        let inherited = admission.journal.take().filter(|_| has_journal);
+        let floor = (admission.stamp / GENERATION + 1).saturating_mul(GENERATION);
+        admission.has_verdict = true;
+        let lineage = self.cluster.leader().0 ^ self.succession.era();
+        self.begin_journal(inherited, lineage, floor);
+        self.succession.expect_strangers(has_journal);
+        let own = self.succession.predecessors_own().filter(|own| !self.members.contains_key(&own.peer));
+        own.cloned().into_iter().for_each(|own| self.inquire_after(own));
+    }
+
+    /// A member has renewed its lease. Returns for how long this leader will not go on without it.
+    pub(super) fn promise(&mut self, peer: PeerId) -> Duration {
+        if self.admission.is_open {
+            self.welcome(peer);
+        }
+        let may_hold = self.succession.is_holding() && self.age() < self.lease;
+        let admission = &mut self.admission;
+        if admission.admitted.contains(&peer) {
+            return self.lease;
+        }
+        if !may_hold || !admission.returners.contains_key(&peer) {
+            return Duration::ZERO;
+        }
+        // It stays a witness if this leader ends before it has been admitted.
+        admission.promised.insert(peer);
+        let until = self.now.saturating_add(muster(self.lease));
+        self.timers.remove(&(std::mem::replace(&mut admission.promised_until, until), Timer::Promise));
+        self.timers.insert((until, Timer::Promise));
+        muster(self.lease)
+    }
+
+    /// Admits a member that has nothing to announce again.
+    fn welcome(&mut self, peer: PeerId) {
+        if !self.admission.admitted.contains(&peer) && !self.admission.returners.contains_key(&peer) {
+            self.admit(peer);
+        }
+    }
+
+    /// Every offer that the member has announced again has its answer.
+    pub(super) fn admit(&mut self, peer: PeerId) {
+        if !self.admission.is_open || !self.admission.admitted.insert(peer) {
+            return;
+        }
+        let is_dropped = self.admission.returners.get(&peer).is_some_and(|returner| {
+            returner.claim.mark.era != self.succession.era()
+                && returner.claim.census.as_ref().is_some_and(|census| census.counts)
+        }) && self.vouch_for(peer).is_none();
+        if is_dropped {
+            tracing::warn!(%peer, "an owner returns empty, since nobody knows what it has missed");
+        }
+        self.consider_as_carrier(peer);
+        let (lineage, era, boot) = (self.journal.lineage(), self.succession.era(), self.admission.boot);
+        let mark = Mark { lineage, era, boot, stamp: self.catalog.last_stamp };
+        self.reply(peer, Reply::Admitted { mark, carries: self.is_carrying(peer) });
+    }
+
+    pub(super) fn consider_as_carrier(&mut self, peer: PeerId) {
+        if self.admission.admitted.contains(&peer) && !self.catalog.away.contains(&peer) {
+            self.add_candidate(peer);
+        }
+    }
+
+    /// A returner has read all that was said before its admission.
+    pub(super) fn handle_admitted(&mut self, peer: PeerId) {
+        let admission = &mut self.admission;
+        if admission.admitted.contains(&peer)
+            && let Some(Returner { claim, .. }) = admission.returners.remove(&peer)
+        {
+            admission.uploads -= usize::from(claim.pages > 0);
+            admission.promised.remove(&peer);
+            claim.census.iter().for_each(|census| self.succession.count_return(peer, census));
+            if !self.catalog.away.contains(&peer) {
+                self.end_grace(peer);
+            }
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! Deletes and replacements, from unlisting their sources until no later leader could list those again.
+//!
+//! A removal is answered once each of its owners has confirmed it, or else has had its grace and has a
+//! tombstone in the journal.
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use super::catalog::SourceId;
+use super::{Directory, Keys, Listing, Reply, Standing};
+use crate::id::{Key, OfferId, PeerId};
+use crate::layout::Footprint;
+use crate::limits::MESSAGE_ITEMS_MAX;
+
+/// A source that has been unlisted, with what its tombstone would say.
+#[derive(Debug)]
+struct Revoked {
+    source: SourceId,
+    key: Key,
+    version: Option<u64>,
+    shard: Option<Box<Footprint>>,
+}
+
+/// What one request removes.
+#[derive(Debug, Default)]
+pub(super) struct Removal {
+    /// Owners that need not confirm: the request succeeds only with an answer that they read later.
+    pub informed: SmallVec<[PeerId; 2]>,
+    /// Owners that have to confirm all that they were told before, even if they lose nothing.
+    pub fenced: Vec<PeerId>,
+    /// What it counts against the asker's limit.
+    keys: usize,
+    revoked: Vec<Revoked>,
+    needs_journal: bool,
+}
+
+#[derive(Debug)]
+struct Open {
+    removal: Removal,
+    answer: Option<(PeerId, Reply)>,
+    stamp: u64,
+    /// Confirmations that each owner still owes.
+    owed: BTreeMap<PeerId, usize>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Removals {
+    open: BTreeMap<u64, Open>,
+    /// The sources of those. They may still grant or return, so a later removal must not overtake them.
+    unconfirmed: FxHashMap<Key, SmallVec<[SourceId; 1]>>,
+    /// Those that wait only for a write of the journal, after its serial.
+    journaled: VecDeque<(u64, u64)>,
+}
+
+impl Removal {
+    pub fn by(informed: impl IntoIterator<Item = PeerId>) -> Self {
+        Self { informed: informed.into_iter().collect(), ..Self::default() }
+    }
+}
+
+impl Removals {
+    fn unconfirmed_of(&self, key: &str) -> impl Iterator<Item = SourceId> + use<> {
+        let sources = (!self.unconfirmed.is_empty()).then(|| self.unconfirmed.get(key).cloned());
+        sources.flatten().into_iter().flatten()
+    }
+}
+
+impl Directory {
+    pub(super) fn delete(&mut self, asker: PeerId, keys: &Keys) {
+        if self.refuses_errand(asker, keys) {
+            return;
+        }
+        let mut removal = Removal { keys: keys.keys.len(), ..Removal::default() };
+        keys.keys.iter().for_each(|key| self.delete_key(key, keys.version, &mut removal));
+        let (op, first, count) = (keys.op, keys.first, keys.keys.len() as u32);
+        self.conclude(removal, Some((asker, Reply::Finished { op, first, count, failures: Vec::new() })));
+    }
+
+    pub(super) fn delete_key(&mut self, key: &str, version: Option<u64>, removal: &mut Removal) {
+        let listed = self.catalog.entries(key, version).flat_map(|entry| &entry.sources);
+        let mut sources: SmallVec<[_; 2]> = listed.map(|source| source.id).collect();
+        sources.iter().for_each(|&source| self.unlist(source));
+        sources.extend(self.removals.unconfirmed_of(key));
+        let revoked = |source| Revoked { source, key: key.into(), version, shard: None };
+        removal.revoked.extend(sources.into_iter().map(revoked));
+        removal.needs_journal |= self.journal.concerns_all();
+        self.bury_for_strangers((key, version), None);
+    }
+
+    /// An offer has been listed, and has taken the place of these sources.
+    pub(super) fn displace(&mut self, listing: &Listing, mut sources: Vec<SourceId>, removal: &mut Removal) {
+        let (key, version) = (&listing.key, Some(listing.version));
+        let shard = listing.traits.shard.then_some(&listing.footprint);
+        if listing.standing == Standing::Replacing || !sources.is_empty() {
+            sources.extend(self.removals.unconfirmed_of(key));
+        }
+        for source @ (holder, offer) in sources {
+            if removal.informed.contains(&holder) || self.cluster.is_own_store(holder) {
+                self.reply(holder, Reply::Revoke { errand: None, offers: vec![offer] });
+            } else {
+                let shard = shard.cloned().map(Box::new);
+                removal.revoked.push(Revoked { source, key: Key::clone(key), version, shard });
+            }
+        }
+        // Any other new offer takes the place of one whose owner is away.
+        if matches!(listing.standing, Standing::New | Standing::Replacing) && !listing.traits.replica {
+            removal.needs_journal |= self.journal.concerns_all();
+            self.bury_for_strangers((key, version), shard);
+        }
+    }
+
+    /// Tells the owners, and gives the answer when the removal is for good.
+    pub(super) fn conclude(&mut self, mut removal: Removal, answer: Option<(PeerId, Reply)>) {
+        if removal.revoked.is_empty() && removal.fenced.is_empty() && !removal.needs_journal {
+            return self.outbox.extend(answer);
+        }
+        let (id, stamp) = (self.errands.next_id(), self.catalog.next_stamp());
+        let mut by_owner: BTreeMap<_, BTreeSet<OfferId>> =
+            removal.fenced.iter().map(|&owner| (owner, BTreeSet::new())).collect();
+        for Revoked { source, key, .. } in &removal.revoked {
+            by_owner.entry(source.0).or_default().insert(source.1);
+            let unconfirmed = self.removals.unconfirmed.entry(Key::clone(key)).or_default();
+            if !unconfirmed.contains(source) {
+                unconfirmed.push(*source);
+            }
+        }
+        let mut owed = BTreeMap::new();
+        for (owner, offers) in by_owner {
+            // An owner without a lease grants nothing, and reads the order before its next one starts.
+            let has_lease = self.members.contains_key(&owner) && !self.catalog.away.contains(&owner);
+            let awaited = has_lease || self.absences.has_grace(owner);
+            let (offers, errand) = (Vec::from_iter(offers), awaited.then_some(id));
+            let orders = offers.chunks(MESSAGE_ITEMS_MAX).chain(offers.is_empty().then_some(&[][..]));
+            for offers in orders {
+                self.reply(owner, Reply::Revoke { errand, offers: offers.to_vec() });
+                errand.iter().for_each(|_| *owed.entry(owner).or_default() += 1);
+            }
+        }
+        self.bury_revoked(&mut removal, stamp, |owner| !owed.contains_key(&owner));
+        #[cfg(test)]
+        if crate::planted::Bug::UnconfirmedDelete.is_planted() && removal.keys > 0 {
+            (owed, removal.needs_journal) = (BTreeMap::new(), false);
+        }
+        answer.iter().for_each(|&(asker, _)| self.errands.count_in(asker, removal.keys));
+        self.removals.open.insert(id, Open { removal, answer, stamp, owed });
+        self.review_removal(id);
+    }
+
+    fn bury_revoked(&mut self, removal: &mut Removal, stamp: u64, has_missed: impl Fn(PeerId) -> bool) {
+        for Revoked { source: (owner, _), key, version, shard } in &removal.revoked {
+            if has_missed(*owner) {
+                self.bury_for(*owner, (key, *version), shard.as_deref(), stamp);
+                removal.needs_journal = true;
+            }
+        }
+    }
+
+    pub(super) fn confirm_removal(&mut self, owner: PeerId, id: u64) {
+        let Some(open) = self.removals.open.get_mut(&id) else { return };
+        let Some(owed) = open.owed.get_mut(&owner) else { return };
+        *owed -= 1;
+        if *owed == 0 {
+            open.owed.remove(&owner);
+            self.review_removal(id);
+        }
+    }
+
+    /// The removals up to `last` stop waiting for an owner, which gets tombstones instead.
+    pub(super) fn go_on_without(&mut self, owner: PeerId, last: u64) {
+        let owing = self.removals.open.extract_if(..=last, |_, open| open.owed.remove(&owner).is_some());
+        for (id, mut open) in owing.collect::<Vec<_>>() {
+            self.bury_revoked(&mut open.removal, open.stamp, |other| other == owner);
+            self.removals.open.insert(id, open);
+            self.review_removal(id);
+        }
+    }
+
+    fn review_removal(&mut self, id: u64) {
+        match self.removals.open.get(&id).filter(|open| open.owed.is_empty()) {
+            Some(open) if open.removal.needs_journal => {
+                self.removals.journaled.push_back((self.journal.due(), id))
+            }
+            Some(_) => self.finish_removal(id),
+            None => {}
+        }
+    }
+
+    /// Ends each turn: answers the removals whose tombstones every carrier has.
+    pub(super) fn finish_journaled(&mut self) {
+        while let Some((_, id)) =
+            self.removals.journaled.pop_front_if(|next| next.0 <= self.journal.carried())
+        {
+            self.finish_removal(id);
+        }
+    }
+
+    fn finish_removal(&mut self, id: u64) {
+        let Some(Open { removal, answer, .. }) = self.removals.open.remove(&id) else { return };
+        for Revoked { source, key, .. } in &removal.revoked {
+            let Some(sources) = self.removals.unconfirmed.get_mut(key) else { continue };
+            sources.retain(|other| other != source);
+            if sources.is_empty() {
+                self.removals.unconfirmed.remove(key);
+            }
+        }
+        answer.iter().for_each(|&(asker, _)| self.errands.count_out(asker, removal.keys));
+        self.outbox.extend(answer);
+    }
+}

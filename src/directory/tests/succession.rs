@@ -1,0 +1,234 @@
+//! Changes of leader, and the limits that the simulation's short runs never reach.
+
+use super::super::tombstones::TOMBSTONES_MAX;
+use super::*;
+
+/// What a member brings to the next leader.
+#[derive(Default)]
+struct Memory {
+    mark: Option<Mark>,
+    census: Option<Census>,
+    journal: JournalCopy,
+}
+
+/// Leaders in turn, with three members that remember what they are told and confirm the journal.
+struct Line {
+    sim: Sim,
+    era: u64,
+    members: [Memory; 3],
+}
+
+impl Line {
+    /// Member 1 has version 1 of the key, and member 2 version 2.
+    fn new() -> Self {
+        let mut line = Self { sim: Sim::new(0), era: 1, members: Default::default() };
+        line.sim.directory.succeed(Duration::ZERO, Accession { era: 1, ..Accession::default() });
+        for peer in 0..3 {
+            line.sim.connect(peer);
+            line.renew(peer);
+        }
+        for peer in 1..3 {
+            line.ask(peer, Request::Announce { listings: vec![rows(1, peer, 0, 8)] });
+        }
+        line.pass(SECOND, &[0, 1, 2]);
+        line
+    }
+
+    fn hear(&mut self, mut replies: Vec<(u64, Reply)>) -> Vec<(u64, Reply)> {
+        let mut next = 0;
+        while let Some((peer, reply)) = replies.get(next).cloned() {
+            let memory = &mut self.members[peer as usize];
+            match reply {
+                Reply::Admitted { mark, .. } => {
+                    memory.mark = Some(mark);
+                    replies.extend(self.sim.ask(peer, Request::Admitted));
+                }
+                Reply::Renewed { stamp, promise: LEASE, .. } => {
+                    memory.mark.iter_mut().for_each(|mark| mark.stamp = stamp)
+                }
+                Reply::Census(census) => memory.census = Some(*census),
+                Reply::Journal(page) => {
+                    let serial = page.ends_write.then_some(page.header.serial);
+                    memory.journal.push(*page);
+                    replies.extend(
+                        serial.into_iter().flat_map(|serial| self.sim.ask(peer, Request::Carried { serial })),
+                    );
+                }
+                _ => {}
+            }
+            next += 1;
+        }
+        replies
+    }
+
+    fn ask(&mut self, peer: u64, request: Request) -> Vec<(u64, Reply)> {
+        let replies = self.sim.ask(peer, request);
+        self.hear(replies)
+    }
+
+    fn renew(&mut self, peer: u64) -> Vec<(u64, Reply)> {
+        self.ask(peer, Request::Renew { sent_at: self.sim.now })
+    }
+
+    /// These members keep their leases meanwhile.
+    fn pass(&mut self, time: Duration, members: &[u64]) -> Vec<(u64, Reply)> {
+        let (step, mut replies) = (SECOND / 4, Vec::new());
+        for _ in 0..time.div_duration_f64(step) as u32 {
+            let due = self.sim.advance(step);
+            replies.extend(self.hear(due));
+            members.iter().for_each(|&peer| replies.extend(self.renew(peer)));
+        }
+        replies
+    }
+
+    fn restart(&mut self, predecessor: Predecessor, boot: u64) {
+        (self.sim, self.era) = (Sim::new(0), self.era + 1);
+        self.sim
+            .directory
+            .succeed(Duration::ZERO, Accession { era: self.era, boot, predecessor, journal: None });
+    }
+
+    fn come_back(&mut self, peer: u64, testimony: Testimony) {
+        self.come_back_with(peer, testimony, (peer > 0).then(|| rows(1, peer, 0, 8)).into_iter().collect());
+    }
+
+    fn come_back_with(&mut self, peer: u64, testimony: Testimony, listings: Vec<Listing>) {
+        let Memory { mark, census, journal } = &self.members[peer as usize];
+        let pages = journal.pages().to_vec();
+        let claim = Claim { mark: mark.unwrap(), testimony, census: census.clone(), pages: pages.len() };
+        self.sim.connect(peer);
+        self.ask(peer, Request::Return(Box::new(claim)));
+        self.renew(peer);
+        pages.into_iter().for_each(|page| drop(self.ask(peer, Request::Journal(Box::new(page)))));
+        let listings = listings.into_iter().map(|listing| Listing { standing: Standing::Again, ..listing });
+        self.ask(peer, Request::Announce { listings: listings.collect() });
+        self.ask(peer, Request::Returned);
+    }
+
+    /// Members 0 and 1 see the leader restart, and member 2 stays away.
+    fn restart_without_the_last(&mut self) {
+        self.restart(Predecessor::Unknown, 0);
+        (0..2).for_each(|peer| self.come_back(peer, Testimony::Unbroken));
+        self.pass(LEASE, &[0, 1]);
+    }
+}
+
+fn is_finished(replies: &[(u64, Reply)]) -> bool {
+    replies.iter().any(|reply| matches!(reply.1, Reply::Finished { .. }))
+}
+
+#[test]
+fn a_new_leader_gives_no_old_version_while_a_healthy_owner_may_be_on_its_way() {
+    let mut line = Line::new();
+    line.restart(Predecessor::Traceless, 0);
+    line.come_back(1, Testimony::Unbroken);
+    line.sim.connect(0);
+    assert!(line.sim.resolve(0, want(Duration::ZERO)).is_none());
+    assert!(line.ask(0, Request::Exists(keys())).is_empty());
+    assert!(answers(line.pass(SECOND, &[1])).is_empty());
+    let mut changes = std::iter::from_fn(|| line.sim.directory.poll_change());
+    assert!(!changes.any(|change| matches!(change, Change::Answer(_))));
+
+    line.come_back(2, Testimony::Unbroken);
+    let replies = line.pass(2 * SECOND, &[1, 2]);
+    assert!(
+        replies
+            .iter()
+            .any(|reply| matches!(&reply.1, Reply::Exists { versions, .. } if versions == &[Some(2)]))
+    );
+    assert_eq!(answers(replies)[0].1.as_ref().unwrap().version, 2);
+    assert_eq!(line.members[2].census.as_ref().unwrap().era, 2);
+}
+
+#[test]
+fn nothing_is_journaled_while_nobody_is_away() {
+    let mut line = Line::new();
+    let replacing = Listing { standing: Standing::Replacing, ..rows(2, 1, 0, 8) };
+    let replies = line.ask(1, Request::Announce { listings: vec![replacing] });
+    assert!(matches!(
+        replies[..],
+        [(1, Reply::Succeeded { .. }), (1, Reply::Revoke { errand: None, .. }), (1, Reply::Announced { .. })]
+    ));
+    let replies = line.ask(0, Request::Delete(Keys { version: Some(2), ..keys() }));
+    let [(2, Reply::Revoke { errand: Some(errand), .. })] = replies[..] else { panic!("{replies:?}") };
+    let replies = line.ask(2, Request::Confirm { errand, refused: Vec::new() });
+    assert!(matches!(replies[..], [(0, Reply::Finished { .. })]));
+}
+
+#[test]
+fn a_delete_waits_for_an_owner_that_has_closed_until_its_lease_ends_or_it_proves_dead() {
+    for is_dead in [false, true] {
+        let mut line = Line::new();
+        line.sim.directory.handle_disconnect(line.sim.now, PeerId(2));
+        assert!(!is_finished(&line.ask(0, Request::Delete(Keys { version: Some(2), ..keys() }))));
+        assert!(!is_finished(&line.pass(LEASE - SECOND, &[0, 1])));
+        let notice = line.sim.directory.poll_notice().unwrap();
+        if is_dead {
+            line.sim.directory.handle_delivery(line.sim.now, &notice, Delivery::Dead);
+        }
+        assert!(is_finished(&line.pass(if is_dead { SECOND / 4 } else { SECOND }, &[0, 1])));
+    }
+}
+
+#[test]
+fn an_owner_is_vouched_for_until_it_has_been_away_from_one_leader_for_too_long() {
+    for (away, version) in [(RETURN_WITHIN - 2 * LEASE, 2), (RETURN_WITHIN + LEASE, 1)] {
+        for is_met in [false, true] {
+            let mut line = Line::new();
+            match is_met {
+                true => line.sim.directory.handle_disconnect(line.sim.now, PeerId(2)),
+                false => line.restart_without_the_last(),
+            }
+            line.pass(away, &[0, 1]);
+            line.restart_without_the_last();
+            line.come_back(2, Testimony::None);
+            assert_eq!(line.sim.version(0), Some(version), "after {away:?}, {is_met}");
+        }
+    }
+}
+
+#[test]
+fn a_journal_that_overflows_vouches_for_no_owner_that_is_away() {
+    for (deleted, version) in [(TOMBSTONES_MAX - MESSAGE_ITEMS_MAX, 2), (TOMBSTONES_MAX + 1, 1)] {
+        let mut line = Line::new();
+        line.restart_without_the_last();
+        for first in (0..deleted).step_by(MESSAGE_ITEMS_MAX) {
+            let names = (first..first + MESSAGE_ITEMS_MAX).map(|number| number.to_string());
+            assert!(is_finished(&line.ask(0, Request::Delete(Keys { keys: names.collect(), ..keys() }))));
+        }
+        line.pass(SECOND, &[0, 1]);
+        line.restart_without_the_last();
+        line.come_back(2, Testimony::None);
+        assert_eq!(line.sim.version(0), Some(version));
+    }
+}
+
+#[test]
+fn a_new_shard_ends_only_those_of_an_absent_owner_that_it_overlaps() {
+    let mut line = Line::new();
+    let shards = vec![rows(2, 5, 0, 2), rows(3, 5, 2, 2)];
+    line.ask(2, Request::Announce { listings: shards.clone() });
+    line.restart_without_the_last();
+    line.ask(1, Request::Announce { listings: vec![rows(2, 5, 3, 5)] });
+    line.restart_without_the_last();
+    line.come_back_with(2, Testimony::None, shards);
+    assert!(line.sim.directory.catalog.offers_of(PeerId(2)).eq([OfferId(2)]));
+}
+
+#[test]
+fn a_member_that_has_only_seen_its_leader_end_is_believed_after_a_reboot_or_by_the_next_term() {
+    use Predecessor::*;
+    for (predecessor, boot, is_believed) in [
+        (Traceless, 1, true),
+        (Era(1), 0, true),
+        (Traceless, 0, false),
+        (Unknown, 1, false),
+        (Era(7), 0, false),
+    ] {
+        let mut line = Line::new();
+        line.restart(predecessor, boot);
+        (0..3).for_each(|peer| line.come_back(peer, Testimony::SawEnd));
+        line.pass(LEASE, &[0, 1, 2]);
+        assert_eq!(line.sim.version(0), is_believed.then_some(2), "{predecessor:?} on boot {boot}");
+    }
+}

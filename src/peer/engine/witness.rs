@@ -1,0 +1,142 @@
+//! What a peer can tell the next leader: how far it has followed the last, and whether it has missed anything.
+//!
+//! It has missed nothing as long as a leader's promise stands. Each renewal renews that, and so does each
+//! sign that no leader is at work. Times are those of [`boot::uptime`](crate::os::boot::uptime).
+
+use std::time::Duration;
+
+use crate::directory::{Census, Claim, JournalCopy, Mark, Page, Testimony, muster};
+
+/// What a probe has found at the leader's address.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(in crate::peer) enum Sign {
+    /// Nothing listens there.
+    Refused,
+    /// The machine takes the connection, and the process does not.
+    Stopped,
+    /// Another node or term answers.
+    Replaced,
+}
+
+/// A sign, which was true at some moment between these two.
+#[derive(Debug, Clone, Copy)]
+pub(in crate::peer) struct Sighting {
+    pub sign: Sign,
+    pub from: Duration,
+    pub to: Duration,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Witness {
+    mark: Option<Mark>,
+    /// On the present connection.
+    is_admitted: bool,
+    /// When it sent the last renewal that was answered there.
+    renewed: Duration,
+    pub census: Option<Census>,
+    journal: JournalCopy,
+    /// Before this, the leader of the mark does not go on without the peer. It is the maximum once that has ended.
+    leader_until: Duration,
+    /// Before this, no leader does.
+    any_until: Duration,
+    /// When a leader last took back its promise.
+    dismissed: Duration,
+}
+
+/// The end of a time that another clock began to count after `start`. A tenth is left for clocks that drift.
+pub(super) fn end_of(start: Duration, time: Duration) -> Duration {
+    start.saturating_add(time / 10 * 9)
+}
+
+impl Witness {
+    pub fn is_carrier(&self) -> bool {
+        !self.journal.pages().is_empty()
+    }
+
+    /// Whether the next leader has any use for its testimony.
+    pub fn matters(&self) -> bool {
+        self.census.is_some() || self.is_carrier()
+    }
+
+    /// Whether a sign could add to its testimony. Those at the address of an elected leader say nothing of the next.
+    pub fn wants_signs(&self, now: Duration, is_elected: bool) -> bool {
+        let awaits_end = now < self.leader_until && self.leader_until < Duration::MAX;
+        self.matters() && (awaits_end || (now < self.any_until && !is_elected))
+    }
+
+    /// The lease that it has is a promise from here on.
+    pub fn handle_admitted(&mut self, mark: Mark, carries: bool, lease: Duration) {
+        (self.mark, self.is_admitted) = (Some(mark), true);
+        self.leader_until = self.any_until;
+        self.handle_promise(self.renewed, lease);
+        self.handle_role(carries);
+    }
+
+    /// The leader has said every removal up to this stamp.
+    pub fn hear_of(&mut self, stamp: u64) {
+        if let Some(mark) = self.mark.as_mut().filter(|_| self.is_admitted) {
+            mark.stamp = mark.stamp.max(stamp);
+        }
+    }
+
+    pub fn handle_role(&mut self, carries: bool) {
+        if self.is_admitted && !carries {
+            self.journal = JournalCopy::default();
+            self.census.take_if(|census| !census.counts);
+        }
+    }
+
+    /// The answer to a renewal that was sent at that time. A successor holds back changes for the muster.
+    pub fn handle_promise(&mut self, sent_at: Duration, promise: Duration) {
+        self.renewed = sent_at;
+        if self.is_admitted && sent_at > self.dismissed {
+            (self.leader_until, self.any_until) =
+                (end_of(sent_at, promise), end_of(sent_at, muster(promise)));
+        } else if !self.is_admitted && sent_at < self.any_until {
+            self.any_until = self.any_until.max(end_of(sent_at, promise));
+        }
+    }
+
+    pub fn handle_page(&mut self, page: Page) {
+        self.journal.push(page);
+    }
+
+    pub fn handle_notice(&mut self, now: Duration) {
+        (self.leader_until, self.any_until, self.dismissed) = (Duration::ZERO, Duration::ZERO, now);
+    }
+
+    /// A leader that starts, or that wakes up, waits for the muster.
+    pub fn handle_sighting(
+        &mut self,
+        Sighting { sign, from, to }: Sighting,
+        lease: Duration,
+        is_elected: bool,
+    ) {
+        let until = end_of(from, muster(lease));
+        if to < self.leader_until {
+            self.leader_until =
+                if sign == Sign::Stopped { self.leader_until.max(until) } else { Duration::MAX };
+        }
+        if to < self.any_until && sign != Sign::Replaced && !is_elected {
+            self.any_until = self.any_until.max(until);
+        }
+    }
+
+    pub fn lose_connection(&mut self) {
+        (self.is_admitted, self.renewed) = (false, Duration::ZERO);
+    }
+
+    /// What it says first on a new connection, and the pages that follow. `is_new` is another leader than the last.
+    pub fn testify(&mut self, now: Duration, is_new: bool) -> Option<(Claim, &[Page])> {
+        if is_new && now < self.leader_until {
+            self.leader_until = Duration::MAX;
+        }
+        let testimony = match (now < self.any_until, self.leader_until == Duration::MAX) {
+            (true, _) => Testimony::Unbroken,
+            (false, true) => Testimony::SawEnd,
+            (false, false) => Testimony::None,
+        };
+        let pages = if testimony == Testimony::None { &[] } else { self.journal.pages() };
+        Some((Claim { mark: self.mark?, testimony, census: self.census.clone(), pages: pages.len() }, pages))
+    }
+}

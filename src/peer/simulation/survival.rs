@@ -1,0 +1,95 @@
+//! Whose offers and values must outlive the changes of leader. It goes by the faults alone.
+//!
+//! An election carries the deletions for everyone. Without one, a member must have been undisturbed at
+//! every change: the owner itself, or one that is sure to be a carrier.
+
+use std::ops::Range;
+
+use super::faults::Fault;
+use super::ledger::{Promise, Step};
+use super::network::Cargo;
+use super::plan::{JOINED, LEADER, SECOND, Time};
+use super::world::World;
+use crate::os::simulated;
+
+/// A member has been admitted, and has heard from its leader, this long after it could.
+const SETTLED: Time = SECOND / 2;
+/// The longest that a connection takes to resume after a partition.
+const RETRANSMISSION: Time = SECOND;
+/// Clients are all carriers only if there are no more than this.
+const PEER_CARRIERS: usize = 2;
+
+impl World {
+    /// Whether a content must be there once every fault is over.
+    pub fn is_owed(&self, content: usize) -> bool {
+        let made_at = self.ledger.contents[content].made_at;
+        self.ledger
+            .is_owed(content, |owner| self.processes[owner].is_alive() && self.must_survive(owner, made_at))
+    }
+
+    /// A fetch that started at that step is `NotFound`. Ends of the leader alone are no excuse.
+    pub fn check_miss(&mut self, key: usize, version: Option<u64>, started: Step) {
+        if self.faults.iter().all(|span| matches!(span.fault, Fault::Down(LEADER)))
+            && let Some(content) =
+                self.ledger.only_match(key, version, started).filter(|&it| self.is_owed(it))
+        {
+            self.ledger.report(Promise::NothingIsMissed, format!("content {content} was not found"));
+        }
+    }
+
+    /// Whether an owner must keep what it had listed at that time.
+    fn must_survive(&self, owner: usize, listed: Time) -> bool {
+        let leaders: Vec<_> = self.leaders().collect();
+        let is_later = |pair: &&[usize]| self.processes[pair[0]].ended.is_some_and(|ended| ended >= listed);
+        let changes = || leaders.windows(2).filter(is_later);
+        let is_carrier = |process: usize| {
+            let seat = self.processes[process].seat;
+            let first_end = changes().next().and_then(|pair| self.processes[pair[0]].ended);
+            let is_chosen = if seat < self.plan.nodes {
+                seat == JOINED
+            } else {
+                self.plan.clients().len() <= PEER_CARRIERS
+            };
+            is_chosen && first_end.is_some_and(|end| self.processes[process].started + SETTLED < end)
+        };
+        let is_witness =
+            |process| changes().all(|pair| self.is_undisturbed(process, pair, is_carrier(process)));
+        self.plan.is_elected
+            || is_witness(owner)
+            || (0..self.processes.len()).any(|process| is_carrier(process) && is_witness(process))
+    }
+
+    fn is_undisturbed(&self, process: usize, leaders: &[usize], is_carrier: bool) -> bool {
+        let (own, old, new) =
+            (&self.processes[process], &self.processes[leaders[0]], &self.processes[leaders[1]]);
+        let (ended, lease) = (old.ended.expect("it has a successor"), self.plan.lease);
+        // A member has its place again a lease after a fault, and a new leader has admitted it after another.
+        let change = ended.saturating_sub(2 * lease + RETRANSMISSION)..new.started + 2 * lease + SETTLED;
+        let meets = |time: &Range<Time>| time.start < change.end && change.start < time.end;
+        let disturbs = |fault: Fault, time: &Range<Time>| match fault {
+            // A carrier sees that the leader is stopped, and so that it does not go on.
+            Fault::Pause(paused) if paused == leaders[0] && is_carrier && time.end > ended => {
+                time.start < own.started + SETTLED || (leaders[0] > 0 && time.start < old.started + 2 * lease)
+            }
+            Fault::Pause(paused) | Fault::Suspend(paused) => paused == process || leaders.contains(&paused),
+            Fault::Partition { from, to, .. } => {
+                let cuts = |one, other| from == one && to.is_none_or(|to| to == other);
+                own.machine != old.machine
+                    && (cuts(own.machine, old.machine) || cuts(old.machine, own.machine))
+            }
+            Fault::Reset(socket) => {
+                matches!(self.wires[socket].cargo, Cargo::Requests | Cargo::Replies)
+                    && simulated::kernel(|kernel| {
+                        [socket, socket ^ 1].iter().any(|&end| kernel.sockets[end].process == process)
+                    })
+            }
+            Fault::Down(_) | Fault::Outage => false,
+        };
+        // After a reboot, members count only on that leader which they have seen start.
+        let is_cut_short =
+            self.plan.reboots && leaders[0] == 0 && new.ended.is_some_and(|end| end < change.end);
+        own.ended.is_none_or(|end| end > change.end)
+            && !is_cut_short
+            && !self.faults.iter().any(|span| meets(&span.time) && disturbs(span.fault, &span.time))
+    }
+}
