@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 pub enum ErrorKind {
     /// The call itself is wrong; nothing was done.
     InvalidArgument,
-    /// No offer covered the view before `wait` ran out.
+    /// No offer covered the view before `wait` ran out. The view is untouched.
     NotFound,
     /// The offer overlaps another of the same key and version.
     AlreadyExists,
@@ -112,11 +112,16 @@ impl Error {
     }
 
     pub(crate) fn for_key(&self, key: &str) -> Self {
-        match key.char_indices().nth(KEY_CHARS_SHOWN) {
-            Some((end, _)) => self.context(format_args!("key {:?}...", &key[..end])),
-            None => self.context(format_args!("key {key:?}")),
-        }
+        self.context(shown_key(key))
     }
+}
+
+/// A key as a message names it.
+pub(crate) fn shown_key(key: &str) -> impl Display {
+    std::fmt::from_fn(move |f| match key.char_indices().nth(KEY_CHARS_SHOWN) {
+        Some((end, _)) => write!(f, "key {:?}...", &key[..end]),
+        None => write!(f, "key {key:?}"),
+    })
 }
 
 /// Builds an [`Error`] from a kind and a format string.

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use super::reduce;
 use crate::error::{Result, ensure, error};
+use crate::layout::Destinations;
 use crate::memory::View;
 use crate::wire::group::{Content, Kind, Proposal, ReduceOp};
 
@@ -146,7 +147,7 @@ impl Call {
         check_target(out)?;
         check_dtypes(out, input)?;
         ensure!(
-            are_apart(out, input),
+            are_apart(out, input)?,
             InvalidArgument,
             "out overlaps the input; all_to_all cannot work in place"
         );
@@ -284,7 +285,9 @@ fn whole_and_part(
     );
     let split = Split { view: whole.clone(), ends: (1..=size).map(|next| next * len_bytes).collect() };
     ensure!(
-        are_apart_by_bounds(whole, part) || are_same(&split.part(place.rank), part) || are_apart(whole, part),
+        are_apart_by_bounds(whole, part)
+            || are_same(&split.part(place.rank), part)
+            || are_apart(whole, part)?,
         InvalidArgument,
         "{part_name} overlaps {whole_name}, and is not this rank's own part of it"
     );
@@ -293,9 +296,7 @@ fn whole_and_part(
 
 /// Whether they are the same bytes in the same order.
 pub(super) fn are_same(a: &View, b: &View) -> bool {
-    let (ours, theirs) = (a.layout().stream(), b.layout().stream());
-    (a.device(), a.len_bytes()) == (b.device(), b.len_bytes())
-        && ours.device_steps(0..a.len_bytes(), &theirs, 0).all(|step| step.is_in_place())
+    a.layout().stream().is_same_as(&b.layout().stream())
 }
 
 fn are_apart_by_bounds(a: &View, b: &View) -> bool {
@@ -303,7 +304,11 @@ fn are_apart_by_bounds(a: &View, b: &View) -> bool {
     a.device() != b.device() || ours.end <= theirs.start || theirs.end <= ours.start
 }
 
-fn are_apart(a: &View, b: &View) -> bool {
-    are_apart_by_bounds(a, b)
-        || View::concat(&[a.clone(), b.clone()]).is_ok_and(|both| both.layout().ensure_disjoint().is_ok())
+fn are_apart(a: &View, b: &View) -> Result<bool> {
+    if are_apart_by_bounds(a, b) {
+        return Ok(true);
+    }
+    let mut both = Destinations::default();
+    [a, b].into_iter().for_each(|view| both.push(view.layout()));
+    Ok(both.find_overlap()?.is_none())
 }

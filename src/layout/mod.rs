@@ -4,6 +4,7 @@
 //! a [`Plan`] intersects a reader's view with offers, and each side turns its [`Selection`] into a
 //! [`Stream`]. The two streams of a piece hold the same bytes in the same order.
 
+mod destinations;
 mod device;
 mod dtype;
 mod grid;
@@ -15,6 +16,7 @@ mod stream;
 mod tests;
 mod view;
 
+pub(crate) use destinations::Destinations;
 pub use device::Device;
 pub(crate) use device::Residence;
 pub use dtype::DType;

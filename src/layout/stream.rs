@@ -356,6 +356,12 @@ impl Stream {
         self.device_runs(0..self.len()).next().filter(|run| run.1 == self.len())
     }
 
+    /// Whether they are the same bytes in the same order.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        (self.device(), self.len()) == (other.device(), other.len())
+            && self.walk(0..self.len(), other, 0).all(|step| step.is_in_place())
+    }
+
     /// The steps that copy a range of its bytes to those of `target` from `target_start` on.
     pub fn steps<'a>(
         &'a self,

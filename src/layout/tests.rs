@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRng};
 
 use super::region::row_major;
-use super::{Batch, DType, Layout, Plan, Region, Stream};
+use super::{Batch, DType, Destinations, Device, Layout, Plan, Region, Residence, Stream};
 use crate::error::ErrorKind;
 
 #[derive(Debug, Clone)]
@@ -239,6 +239,78 @@ fn check_transfer(rng: &mut TestRng) {
     assert_eq!(landed, if covered { reader.positions } else { Vec::new() }, "each byte lands exactly once");
 }
 
+/// A few elements with any strides, which may repeat bytes, in a small range of addresses.
+fn scattered(rng: &mut TestRng, unit: i64) -> Layout {
+    let shape: Vec<_> = (0..below(rng, 4)).map(|dim| 1 + below(rng, if dim == 0 { 40 } else { 4 })).collect();
+    let strides: Vec<_> =
+        shape.iter().map(|_| (below(rng, 17) as i64 - 4) * unit + i64::from(below(rng, 9) == 0)).collect();
+    let dtype = [DType::U8, DType::F16][below(rng, 2) as usize];
+    Layout::strided(POOLS + below(rng, 40 * unit as u64), dtype, &shape, Some(&strides)).unwrap()
+}
+
+const POOLS: u64 = 1 << 20;
+
+/// Layers of 2 x 12 blocks of one element, which are close together, and may even interleave.
+fn pool(rng: &mut TestRng) -> Layout {
+    let (spacing, strides) =
+        ([2, 96, 200][below(rng, 3) as usize], [[48, 4], [4, 8], [-48, 4]][below(rng, 3) as usize]);
+    let (places, count, base) = (shuffled(rng, 7), 2 + below(rng, 3) as usize, POOLS + 50 * below(rng, 8));
+    let layer =
+        |place| Layout::strided(base + place * spacing, DType::F16, &[2, 12], Some(&strides)).unwrap();
+    let layers: Vec<_> = places[..count].iter().map(layer).collect();
+    Layout::stack(&layers.iter().collect::<Vec<_>>()).unwrap()
+}
+
+fn check_overlap(rng: &mut TestRng) {
+    let (pools, unit, kinds) =
+        ([pool(rng), pool(rng)], [2, 7, 16, 60][below(rng, 4) as usize], below(rng, 3));
+    let simple = |rng: &mut TestRng| {
+        if kinds == 0 || (kinds == 1 && below(rng, 3) == 0) {
+            return scattered(rng, unit);
+        }
+        let ids: Vec<_> = (0..1 + below(rng, 3)).map(|_| below(rng, 12) as i64).collect();
+        let blocks = pools[usize::from(below(rng, 4) == 0)].blocks(&ids, 2).unwrap();
+        if below(rng, 6) == 0 { blocks.layer(below(rng, 2)).unwrap() } else { blocks }
+    };
+    let composed = |rng: &mut TestRng| {
+        let mut layout = simple(rng);
+        if below(rng, 8) == 0 {
+            layout = Layout::concat(&[&layout, &simple(rng)]).unwrap();
+        }
+        if below(rng, 4) == 0 {
+            let offset = below(rng, layout.len_bytes());
+            layout = layout.raw(offset, Some(below(rng, layout.len_bytes() - offset + 1)), None).unwrap();
+        }
+        if below(rng, 10) == 0 {
+            layout.residence = Residence::new(Device::Cuda(below(rng, 2) as u32), Vec::new());
+        }
+        layout
+    };
+    // Each view is tried beside those that have been found apart, so that batches grow and nearly meet.
+    let mut apart = Vec::<(Layout, std::collections::BTreeSet<_>)>::new();
+    for _ in 0..8 {
+        let layout = composed(rng);
+        let addresses = bytes_of(layout.stream().device_runs(0..layout.len_bytes()));
+        let bytes = addresses.into_iter().map(|address| (layout.residence.device(), address)).collect();
+        let position = below(rng, apart.len() as u64 + 1) as usize;
+        apart.insert(position, (layout, bytes));
+        let meet = |a: usize, b: usize| a != b && !apart[a].1.is_disjoint(&apart[b].1);
+        match find_overlap(apart.iter().map(|view| view.0.clone())).unwrap() {
+            None => assert!(!(0..apart.len()).any(|other| meet(position, other)), "missed: {apart:?}"),
+            Some((a, b)) => {
+                assert!(a < b && meet(a, b), "{a} and {b} are apart: {apart:?}");
+                apart.remove(position);
+            }
+        }
+    }
+}
+
+fn find_overlap(layouts: impl IntoIterator<Item = Layout>) -> crate::Result<Option<(usize, usize)>> {
+    let mut destinations = Destinations::default();
+    layouts.into_iter().for_each(|layout| destinations.push(&layout));
+    destinations.find_overlap()
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: ProptestConfig::default().cases.max(3000), ..ProptestConfig::default() })]
 
@@ -260,6 +332,11 @@ proptest! {
         let mut addresses = bytes_of(layout.stream().runs(0..layout.len_bytes()));
         addresses.sort_unstable();
         prop_assert_eq!(layout.ensure_disjoint().is_ok(), addresses.windows(2).all(|pair| pair[0] != pair[1]));
+    }
+
+    #[test]
+    fn two_destinations_overlap_exactly_when_they_share_a_byte(mut rng in Just(()).prop_perturb(|(), rng| rng)) {
+        (0..4).for_each(|_| check_overlap(&mut rng));
     }
 
     #[test]
@@ -326,4 +403,33 @@ fn a_selection_outside_the_view_is_refused() {
     for selection in selections {
         assert!(dense(&[4, 4]).select(&selection).is_err(), "{selection:?}");
     }
+}
+
+/// Listing their runs would pass the limit many times over.
+#[test]
+fn columns_tiles_and_combs_of_any_size_are_compared_exactly() {
+    let bytes = |at: u64, shape: &[u64], strides: &[i64]| {
+        Layout::strided(POOLS + at, DType::U8, shape, Some(strides)).unwrap()
+    };
+    let long = 1 << 32;
+    let combs =
+        [bytes(0, &[2 * long + 1], &[2]), bytes(1, &[long], &[4]), bytes(3, &[long / 4, 2], &[16, 4])];
+    let tiles =
+        [bytes(0, &[long, 3], &[10, 1]), bytes(53, &[long, 7], &[10, 1]), bytes(3, &[5, 7], &[10, 1])];
+    for (views, free, taken, holder) in
+        [(combs, 4 * long - 1, 4 * long - 3, 1), (tiles, 10 * long, 10 * long - 8, 0)]
+    {
+        let with_byte = |at| find_overlap(views.iter().cloned().chain([bytes(at, &[], &[])]));
+        assert_eq!((with_byte(free), with_byte(taken)), (Ok(None), Ok(Some((holder, 3)))));
+    }
+}
+
+#[test]
+fn strides_without_a_common_period_meet_the_limit() {
+    // One has only even addresses and the other only odd ones, which no period shows.
+    let comb = |at: u64, stride: i64| {
+        Layout::strided(POOLS + at, DType::U8, &[1 << 24], Some(&[2 * stride])).unwrap()
+    };
+    let error = find_overlap([comb(0, (1 << 30) + 1), comb(1, (1 << 30) + 3)]).unwrap_err();
+    assert_eq!(error.kind(), ErrorKind::LimitExceeded);
 }

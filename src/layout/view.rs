@@ -1,6 +1,7 @@
 //! The description of a view, and the ways in which views compose.
 
 use std::cmp::Reverse;
+use std::ops::Range;
 use std::sync::Arc;
 
 use smallvec::{SmallVec, smallvec};
@@ -339,7 +340,7 @@ impl Layout {
     }
 
     /// Addresses that include all of its bytes.
-    pub fn bounds(&self) -> std::ops::Range<u64> {
+    pub fn bounds(&self) -> Range<u64> {
         let bounds = self.grids.iter().map(|grid| grid.bounds(self.item_bytes));
         let (start, end) = bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((0, 0));
         start as u64..end as u64
@@ -404,6 +405,20 @@ impl Layout {
             }
         };
         Stream::new(self.item_bytes, grids.iter().cloned()).window(start - skipped, len)
+    }
+
+    /// The grids that hold its bytes, each with those of its own bytes, in row-major order, that the view has.
+    pub(super) fn grid_ranges(&self) -> impl Iterator<Item = (&Grid, Range<u64>)> {
+        let start = self.raw_start.unwrap_or(0);
+        let (end, ends) = (start + self.len_bytes(), self.ends.as_deref().unwrap_or_default());
+        let first = ends.partition_point(|&end| end <= start);
+        let mut next = first.checked_sub(1).map_or(0, |before| ends[before]);
+        let ranges = self.grids[first..].iter().map_while(move |grid| {
+            let at = next;
+            next += grid.elements() * self.item_bytes;
+            (at < end).then(|| (grid, start.saturating_sub(at)..end.min(next) - at))
+        });
+        ranges.filter(|(_, range)| !range.is_empty())
     }
 
     /// The bytes that a selection names. The selection may come from a peer, so it is checked.

@@ -26,9 +26,9 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use crate::directory::{Keys, NodeInfo, Request, Stat};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure, error, shown_key};
 use crate::id::{Key, OpId, PeerId};
-use crate::layout::Device;
+use crate::layout::{Destinations, Device};
 use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX};
 use crate::memory::device::Accelerator;
 use crate::memory::{Tensor, View};
@@ -54,7 +54,7 @@ pub(crate) use tally::{Moved, Tally};
 ///
 /// Each `_async` verb fails only for the call as a whole, before any byte moves; keys then succeed
 /// or fail on their own in the [`Op`]. The blocking twin returns the first failed key's error. A key
-/// may repeat in a batch. Dropping the peer closes it.
+/// may repeat in a batch, but no two destinations may share a byte. Dropping the peer closes it.
 #[derive(Debug)]
 pub struct Peer {
     id: PeerId,
@@ -210,6 +210,8 @@ impl Peer {
     }
 
     /// Fills the views, waiting up to `options.wait` for offers that cover them.
+    ///
+    /// Each byte of a key that fails is its old one, an offered one, or zero. `NotFound` leaves them all as they were.
     pub fn fetch<K: AsRef<str>>(
         &self,
         batch: impl IntoIterator<Item = (K, View)>,
@@ -257,14 +259,26 @@ impl Peer {
         options: &FetchOptions,
     ) -> Result<Op> {
         options.check()?;
+        let (batch, mut destinations) = (batch.into_iter(), Destinations::default());
+        let is_single = batch.size_hint().1 == Some(1);
         let (keys, views) = checked_batch(batch, |view| {
             ensure!(
                 !(options.relay && view.layout().footprint().open_ended),
                 InvalidArgument,
                 "a view with a source offset cannot relay; fetch a shard instead"
             );
+            if !is_single {
+                destinations.push(view.layout());
+            }
             check_destination(view)
         })?;
+        if let Some((first, second)) = destinations.find_overlap()? {
+            let [one, other] = [first, second].map(|position| shown_key(&keys[position]));
+            return Err(error!(
+                InvalidArgument,
+                "the destinations of {one} and {other}, at positions {first} and {second}, overlap"
+            ));
+        }
         self.prepare_for(views.iter().map(View::device))?;
         self.start(keys, |engine, op, keys| engine.fetch(op, keys, Some(views), false, options))
     }
@@ -530,7 +544,7 @@ fn checked_keys<K: AsRef<str>>(keys: impl IntoIterator<Item = K>) -> Result<Vec<
 
 fn checked_batch<K: AsRef<str>>(
     batch: impl IntoIterator<Item = (K, View)>,
-    check: impl Fn(&View) -> Result<()>,
+    mut check: impl FnMut(&View) -> Result<()>,
 ) -> Result<(Vec<Key>, Vec<View>)> {
     let checked = |(index, (key, view)): (usize, (K, View))| {
         let key = checked_key(index, key.as_ref())?;

@@ -73,6 +73,43 @@ fn a_destination_that_overlaps_itself_or_is_read_only_refuses_the_whole_call() {
 }
 
 #[test]
+fn destinations_that_share_a_byte_refuse_the_whole_call_and_interleaved_ones_do_not() {
+    scenario(|site| {
+        let ([owner, reader], target) = (site.peers(), site.target(256));
+        ["a", "b", "c"].into_iter().for_each(|key| drop(site.publish(&owner, key, 0, 64)));
+        let raw = |view: View| view.raw(0, None, None).unwrap();
+        let run = |at| raw(target.strided(at, DType::U8, &[64], &[1]));
+        let column = |at| raw(target.strided(at, DType::F32, &[16], &[16]));
+        let layers = [0, 192, 64, 128].map(|at| target.strided(at, DType::F32, &[16], &[4]));
+        let blocks = |ids: [i64; 4]| raw(reader.register(&layers).unwrap().blocks(&ids, 1).unwrap());
+        let aside = site.target(64);
+        for (first, second) in [
+            (run(0), run(0)),
+            (run(100), run(37)),
+            (column(0), column(3)),
+            (column(12), run(192)),
+            (blocks([9, 1, 4, 2]), blocks([0, 3, 15, 4])),
+            (blocks([9, 1, 4, 2]), column(8)),
+        ] {
+            let batch = [("a", first), ("b", aside.view()), ("c", second)];
+            assert_fails(
+                reader.fetch_async(batch, &waiting()),
+                InvalidArgument,
+                &["\"a\"", "\"c\"", "overlap"],
+            );
+        }
+        assert_fails(reader.fetch([("a", run(0)), ("a", run(0))], &waiting()), InvalidArgument, &["0 and 1"]);
+        assert_still_usable(site, &reader);
+        [&target, &aside].into_iter().for_each(Buffer::assert_untouched);
+        for views in [[run(0), run(64), run(128)], [blocks([9, 1, 4, 2]), blocks([0, 5, 8, 6]), column(12)]] {
+            let batch = || ["a", "b", "c"].into_iter().zip(views.clone());
+            reader.fetch(batch(), &waiting()).unwrap();
+            batch().for_each(|(key, view)| assert_same(&view.to_vec(), &Payload::of(key, 0).bytes(64), key));
+        }
+    });
+}
+
+#[test]
 fn views_that_reach_outside_their_tensor_are_refused() {
     scenario(|site| {
         let view = site.target(4 * 37 * 5).shaped(DType::F32, &[37, 5]);
