@@ -10,6 +10,7 @@ use half::{bf16, f16};
 
 use crate::error::{Result, error};
 use crate::layout::DType;
+use crate::memory::copy::racy;
 use crate::wire::group::ReduceOp;
 
 const BLOCK_ELEMENTS: usize = 1024;
@@ -17,9 +18,10 @@ const BLOCK_ELEMENTS: usize = 1024;
 /// Combines `len_bytes` at each of the addresses `parts`, and writes them at `target`.
 ///
 /// # Safety
-/// All are aligned for the dtype, the parts are readable, and the target is writable. Nothing else
-/// writes them meanwhile. The target may be one of the parts, and otherwise overlaps none.
-pub(super) type Kernel = unsafe fn(op: ReduceOp, parts: &[u64], target: u64, len_bytes: u64);
+/// All are aligned for the dtype, the parts are readable, and the target is writable. The target and the
+/// part at `own` may be a view's memory, which other threads can reach. Nothing writes the other parts
+/// meanwhile. The target may be the part at `own`, and otherwise overlaps none.
+pub(super) type Kernel = unsafe fn(op: ReduceOp, parts: &[u64], own: usize, target: u64, len_bytes: u64);
 
 pub(super) fn kernel(dtype: DType) -> Result<Kernel> {
     Ok(match dtype {
@@ -83,11 +85,11 @@ macro_rules! numbers {
 numbers!(wrapping_add wrapping_mul: i8 i16 i32 i64 u8 u16 u32 u64);
 numbers!(add mul: f32 f64);
 
-trait Element: Copy {
+trait Element: Copy + Default {
     type Wide: Number;
 
     fn widen<'a>(elements: &'a [Self], buffer: &'a mut [Self::Wide]) -> &'a [Self::Wide];
-    fn narrow(wide: &[Self::Wide], elements: &mut [Self]);
+    fn narrow<'a>(wide: &'a [Self::Wide], buffer: &'a mut [Self]) -> &'a [Self];
 }
 
 impl<T: Number> Element for T {
@@ -97,8 +99,8 @@ impl<T: Number> Element for T {
         elements
     }
 
-    fn narrow(wide: &[Self], elements: &mut [Self]) {
-        elements.copy_from_slice(wide);
+    fn narrow<'a>(wide: &'a [Self], _: &'a mut [Self]) -> &'a [Self] {
+        wide
     }
 }
 
@@ -112,8 +114,9 @@ macro_rules! halves {
                 buffer
             }
 
-            fn narrow(wide: &[f32], elements: &mut [Self]) {
-                elements.convert_from_f32_slice(wide);
+            fn narrow<'a>(wide: &'a [f32], buffer: &'a mut [Self]) -> &'a [Self] {
+                buffer.convert_from_f32_slice(wide);
+                buffer
             }
         }
     )*};
@@ -136,19 +139,31 @@ fn combine<T: Number>(op: ReduceOp, totals: &mut [T], more: &[T]) {
 
 /// # Safety
 /// As for [`Kernel`].
-unsafe fn reduce<T: Element>(op: ReduceOp, parts: &[u64], target: u64, len_bytes: u64) {
+unsafe fn reduce<T: Element>(op: ReduceOp, parts: &[u64], own: usize, target: u64, len_bytes: u64) {
     let [totals, buffer] = &mut [[T::Wide::default(); BLOCK_ELEMENTS]; 2];
+    let copied = &mut [T::default(); BLOCK_ELEMENTS];
     let count = len_bytes as usize / size_of::<T>();
     for start in (0..count).step_by(BLOCK_ELEMENTS) {
         let len = BLOCK_ELEMENTS.min(count - start);
-        let (totals, buffer) = (&mut totals[..len], &mut buffer[..len]);
+        let (totals, buffer, copied) = (&mut totals[..len], &mut buffer[..len], &mut copied[..len]);
         for (index, &part) in parts.iter().enumerate() {
-            // SAFETY: the caller's contract; any bits are a `T`.
-            let block = unsafe { std::slice::from_raw_parts((part as *const T).add(start), len) };
+            // SAFETY: the caller's contract; any bits are a `T`. No slice points into a view's memory.
+            let block = unsafe {
+                let block = (part as *const T).add(start);
+                if index == own {
+                    racy::bytes(block.cast(), copied.as_mut_ptr().cast(), size_of_val(copied));
+                    &*copied
+                } else {
+                    std::slice::from_raw_parts(block, len)
+                }
+            };
             let block = T::widen(block, buffer);
             if index == 0 { totals.copy_from_slice(block) } else { combine(op, totals, block) }
         }
-        // SAFETY: the caller's contract, and no slice of a part is live.
-        T::narrow(totals, unsafe { std::slice::from_raw_parts_mut((target as *mut T).add(start), len) });
+        let block = T::narrow(totals, copied);
+        // SAFETY: the caller's contract.
+        unsafe {
+            racy::bytes(block.as_ptr().cast(), (target as *mut T).add(start).cast(), size_of_val(block))
+        };
     }
 }

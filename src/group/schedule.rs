@@ -66,8 +66,11 @@ impl Reduction {
         }
         let kernel = reduce::kernel(self.dtype).expect("the call was checked");
         // SAFETY: the addresses are aligned runs of views that `self` holds, and the step's messages have
-        // ended. `Call` lets `out` overlap the input only where it is exactly `own`.
-        reduce::with_default_rounding(|| unsafe { kernel(self.op, &parts, out.unwrap_or(packed), len) });
+        // ended. The other ranks' slots are the scheduler's alone. `Call` lets `out` overlap the input only
+        // where it is exactly `own`.
+        reduce::with_default_rounding(|| unsafe {
+            kernel(self.op, &parts, self.rank, out.unwrap_or(packed), len)
+        });
         if out.is_none() {
             pack(spare, &self.out);
         }

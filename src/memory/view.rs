@@ -1,7 +1,8 @@
 //! Views of caller memory, and tensors of our own.
 //!
 //! A view joins a `layout` to whatever keeps its memory alive. Neither type hands out references to
-//! the bytes, since a fetch may be writing them.
+//! the bytes, since a fetch may be writing them. The library reaches them only through `copy`, the kernel
+//! or a device, all of which are atomic for each byte, so sharing a view between threads is sound.
 
 use std::any::Any;
 use std::sync::Arc;
@@ -49,6 +50,9 @@ pub(super) struct Inner {
 }
 
 /// Memory with a dtype and a logical shape. Clones are cheap, and share the memory.
+///
+/// Any threads and ops may use it at once. Each access is atomic for each byte, and in no order: where two
+/// overlap, each byte has one of the values that were written to it.
 #[derive(Debug, Clone)]
 pub struct View(pub(super) Arc<Inner>);
 
@@ -60,8 +64,9 @@ impl View {
     ///
     /// # Safety
     /// Every element must stay readable, and writable if `writable`, until `owner` is dropped, or
-    /// else until this view and all views, offers and ops made from it have ended. No reference to
-    /// the memory may be live while a fetch writes it.
+    /// else until this view and all views, offers and ops made from it have ended. While an op or
+    /// [`copy_from`](Self::copy_from) writes the memory, no reference to it may be live, and while anything made
+    /// from this view reads it, no mutable one. Other accesses that race with those must be atomic for each byte.
     pub unsafe fn from_raw(
         data: *mut u8,
         dtype: DType,
@@ -215,7 +220,7 @@ impl View {
         self.0.writable
     }
 
-    /// A copy of its elements in row-major order. They are unspecified while a fetch writes them.
+    /// A copy of its elements in row-major order. While something writes them, it mixes old and new bytes.
     ///
     /// # Panics
     /// If its device fails; see [`try_to_vec`](Self::try_to_vec).
@@ -246,12 +251,14 @@ impl View {
         }
         let len = self.len_bytes();
         let target = Stream::contiguous(target.expose_provenance() as u64, len);
-        // SAFETY: this view keeps its memory readable, and the caller vouches for the target.
+        // SAFETY: this view keeps its memory readable, and the caller vouches for the target. A clone or an op
+        // may be writing the view, but only through `copy` or the kernel, so that is no data race.
         unsafe { copy::run(self.layout().stream().steps(0..len, &target, 0), copy::Stores::Cached) };
         Ok(())
     }
 
-    /// Overwrites its elements in row-major order. It must not be on offer or in a running fetch.
+    /// Overwrites its elements in row-major order. Whatever reads them meanwhile, such as the reader of an
+    /// offer, gets a mix of old and new bytes.
     pub fn copy_from(&self, bytes: &[u8]) -> Result<()> {
         let len = self.len_bytes();
         ensure!(self.is_writable(), InvalidArgument, "the view is read-only");
@@ -268,7 +275,8 @@ impl View {
             };
         }
         let source = Stream::contiguous(bytes.as_ptr().expose_provenance() as u64, len);
-        // SAFETY: the source is the slice, and this view keeps its memory writable.
+        // SAFETY: the source is the slice, and this view keeps its memory writable. A clone or an op may be
+        // using the view, but only through `copy` or the kernel, so that is no data race.
         unsafe { copy::run(source.steps(0..len, &self.layout().stream(), 0), copy::Stores::Cached) };
         Ok(())
     }

@@ -1,15 +1,12 @@
 //! The kernel for long copies on x86-64. It prefetches into the next runs, which the hardware cannot guess.
 
 use std::arch::asm;
-use std::arch::x86_64::{
-    __cpuid, __m256i, _MM_HINT_NTA, _MM_HINT_T0, _mm_prefetch, _mm_sfence, _mm256_loadu_si256,
-    _mm256_store_si256, _mm256_stream_si256,
-};
-use std::ptr;
+use std::arch::x86_64::{__cpuid, _MM_HINT_NTA, _MM_HINT_T0, _mm_prefetch, _mm_sfence};
 use std::sync::LazyLock;
 
 use smallvec::SmallVec;
 
+use super::racy;
 use crate::layout::Step;
 
 const LINE_BYTES: usize = 64;
@@ -128,25 +125,34 @@ unsafe fn copy<const STORE: Store>(run: &Run, next: &[Run; SIDE_BY_SIDE]) {
 unsafe fn copy_lines<const STORE: Store>(&Run { source, target, len }: &Run, prefetch: impl Fn(usize)) {
     let head = target.addr().wrapping_neg() % LINE_BYTES;
     let body_end = len - (len - head) % LINE_BYTES;
-    // SAFETY: head, body and tail divide `len`, and the body's targets are aligned.
+    macro_rules! copy_line {
+        ($store:literal, $at:expr) => {
+            asm!(
+                "vmovdqu {low}, [{source} + {at}]",
+                "vmovdqu {high}, [{source} + {at} + 32]",
+                concat!($store, " [{target} + {at}], {low}"),
+                concat!($store, " [{target} + {at} + 32], {high}"),
+                source = in(reg) source,
+                target = in(reg) target,
+                at = in(reg) $at,
+                low = out(ymm_reg) _,
+                high = out(ymm_reg) _,
+                options(nostack, preserves_flags),
+            )
+        };
+    }
+    // SAFETY: head, body and tail divide `len`, and the body's targets are aligned. A line moves in assembly,
+    // since the intrinsics count as plain accesses, which may not race; see `racy`.
     unsafe {
         if head > 0 {
-            ptr::copy(source, target, head);
+            racy::bytes(source, target, head);
         }
         for at in (head..body_end).step_by(LINE_BYTES) {
             prefetch(at);
-            let (from, to) = (source.add(at).cast::<__m256i>(), target.add(at).cast::<__m256i>());
-            let (low, high) = (_mm256_loadu_si256(from), _mm256_loadu_si256(from.add(1)));
-            if is_non_temporal(STORE) {
-                _mm256_stream_si256(to, low);
-                _mm256_stream_si256(to.add(1), high);
-            } else {
-                _mm256_store_si256(to, low);
-                _mm256_store_si256(to.add(1), high);
-            }
+            if is_non_temporal(STORE) { copy_line!("vmovntdq", at) } else { copy_line!("vmovdqa", at) }
         }
         if body_end < len {
-            ptr::copy(source.add(body_end), target.add(body_end), len - body_end);
+            racy::bytes(source.add(body_end), target.add(body_end), len - body_end);
         }
     }
 }

@@ -1,14 +1,15 @@
 //! The copy kernels.
 //!
-//! Sources may be memory that another process is overwriting after a withdrawal. The bytes are only
-//! moved, never looked at, and the check after the copy discards them.
+//! Either side may be memory that another thread or process is using. So every access is one of [`racy`], or
+//! assembly for which the same holds. What a source held after its withdrawal fails the check after the copy,
+//! and is then cleared.
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+pub(crate) mod racy;
 mod staging;
 
 use std::ops::Range;
-use std::ptr;
 
 use crate::layout::{Batch, Layout, Step, Stream};
 pub(crate) use staging::{STAGING_BYTES, with_staging};
@@ -48,6 +49,22 @@ impl Stores {
         #[cfg(not(target_arch = "x86_64"))]
         false
     }
+}
+
+/// A source of this many zeros.
+pub(crate) fn zeros(len: u64) -> Stream {
+    static ZEROS: [u8; 64 << 10] = [0; _];
+    Stream::cycling(ZEROS.as_ptr().expose_provenance() as u64, ZEROS.len() as u64, len)
+}
+
+/// Writes zeros over a range of a stream.
+///
+/// # Safety
+/// The stream's memory is writable.
+pub(crate) unsafe fn clear(target: &Stream, range: Range<u64>, stores: Stores) {
+    let len = range.end - range.start;
+    // SAFETY: the caller vouches for the target, and the source is static.
+    unsafe { run(zeros(len).steps(0..len, target, range.start), stores) };
 }
 
 /// Appends the bytes of a stream.
@@ -128,7 +145,7 @@ pub(crate) unsafe fn scatter(address: u64, batch: &Batch, range: Range<u64>, sto
 /// `len` bytes are readable at `source` and writable at `target`.
 pub(crate) unsafe fn contiguous(source: u64, target: u64, len: u64) {
     // SAFETY: the caller's contract.
-    unsafe { ptr::copy(source as *const u8, target as *mut u8, len as usize) };
+    unsafe { racy::bytes(source as *const u8, target as *mut u8, len as usize) };
 }
 
 /// A run, for the kernel to copy.
@@ -174,19 +191,16 @@ fn runs(step: Step) -> impl Iterator<Item = (*const u8, *mut u8)> {
 /// As for [`run`].
 #[inline]
 unsafe fn cached(step: Step) {
-    // A constant length makes each run of a transposed view one move, not one call.
-    macro_rules! each_run {
-        ($len:expr) => {
-            // SAFETY: the caller's contract. `copy` allows a peer to fetch its own offer in place.
-            runs(step).for_each(|(source, target)| unsafe { ptr::copy(source, target, $len) })
-        };
-    }
-    match step.len {
-        1 => each_run!(1),
-        2 => each_run!(2),
-        4 => each_run!(4),
-        8 => each_run!(8),
-        16 => each_run!(16),
-        len => each_run!(len as usize),
+    // SAFETY: the caller's contract. The two sides may be the same, as when a peer fetches its own offer in place.
+    unsafe {
+        // A constant length makes each run of a transposed view one move, not one call.
+        match step.len {
+            1 => runs(step).for_each(|(source, target)| racy::word::<1>(source, target)),
+            2 => runs(step).for_each(|(source, target)| racy::word::<2>(source, target)),
+            4 => runs(step).for_each(|(source, target)| racy::word::<4>(source, target)),
+            8 => runs(step).for_each(|(source, target)| racy::word::<8>(source, target)),
+            16 => runs(step).for_each(|(source, target)| racy::word::<16>(source, target)),
+            len => runs(step).for_each(|(source, target)| racy::bytes(source, target, len as usize)),
+        }
     }
 }

@@ -11,7 +11,7 @@ use rustix::net::{self, RecvFlags};
 use super::{Pipe, REQUEST_BYTES, Request, SCRATCH_BYTES, WINDOW};
 use crate::error::{Result, ensure, error};
 use crate::id::ReadId;
-use crate::layout::{Batch, Stream};
+use crate::layout::Batch;
 use crate::link::broken;
 use crate::memory::copy::{self, Stores};
 use crate::os::thread::lock;
@@ -20,11 +20,6 @@ use crate::transport::workers::{Attached, Progress, TURN_BYTES, Workers};
 /// A lane holds the read lock while it reads the memory, never longer than one call that does not block.
 type Served = Arc<RwLock<Batch>>;
 type Reads = Arc<Mutex<FxHashMap<ReadId, Served>>>;
-
-fn filler(len: u64) -> Stream {
-    static ZEROS: [u8; SCRATCH_BYTES] = [0; SCRATCH_BYTES];
-    Stream::cycling(ZEROS.as_ptr().expose_provenance() as u64, SCRATCH_BYTES as u64, len)
-}
 
 #[derive(Debug)]
 pub(in crate::transport) struct Sender {
@@ -73,7 +68,7 @@ impl Sender {
         let Some(served) = lock(&self.reads).get(&read).cloned() else { return };
         let mut batch = served.write().unwrap_or_else(PoisonError::into_inner);
         let len = batch.stream(piece).len();
-        batch.replace(piece, filler(len));
+        batch.replace(piece, copy::zeros(len));
     }
 
     pub fn release(&self, read: ReadId) {
@@ -118,7 +113,7 @@ fn with_source<T>(
         }
         None => {
             let len = range.end - range.start;
-            send(&Batch::from_iter([filler(len)]), 0..len)
+            send(&Batch::from_iter([copy::zeros(len)]), 0..len)
         }
     }
 }
