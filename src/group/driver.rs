@@ -17,7 +17,7 @@ use crate::directory::{Activity, Awaited, Contact, Join, Membership, OpInfo};
 use crate::error::{Error, Result, error};
 use crate::id::{Key, OpId, SeatId};
 use crate::link::Conn;
-use crate::os::thread::{self, SPIN, lock};
+use crate::os::thread::{self, Panic, SPIN, caught, lock};
 use crate::os::{Poller, Tokens};
 use crate::peer::{Op, OpState, Outcome, Receipt, Runner, Seated, Support, TICKS_PER_STALL};
 
@@ -74,7 +74,10 @@ impl Driver {
         let joining = Arc::clone(&driver);
         if let Phase::Joining { task, .. } = &mut *driver.lock() {
             let met = join(support.clone(), request, calls, poller);
-            *task = Some(support.spawn(async move { joining.handle_met(met.await) }));
+            *task = Some(support.spawn(async move {
+                let joined = caught(async { joining.handle_met(met.await) }).await;
+                joined.unwrap_or_else(|panic| joining.handle_panic(&panic))
+            }));
         }
         Ok((driver, op))
     }
@@ -83,10 +86,12 @@ impl Driver {
         Op::new(id, 0, state, Arc::downgrade(self) as _)
     }
 
-    fn handle_met(self: Arc<Self>, ranks: Result<Vec<(Contact, Meeting)>>) {
+    fn handle_met(self: &Arc<Self>, ranks: Result<Vec<(Contact, Meeting)>>) {
+        #[cfg(test)]
+        tests::plant(&self.name, "panics while joining");
         let mut phase = self.lock();
         let Phase::Joining { state, .. } = &*phase else { return };
-        let (state, background) = (Arc::clone(state), Arc::clone(&self));
+        let (state, background) = (Arc::clone(state), Arc::clone(self));
         let running = ranks.and_then(|ranks| {
             let exchange = Exchange::new(self.place, self.support.clone(), &self.poller, ranks)?;
             self.has_sockets.store(exchange.has_sockets(), Ordering::Relaxed);
@@ -100,6 +105,11 @@ impl Driver {
             }
             Err(error) => self.stop(phase, &error.context(format_args!("group {:?}", self.name))),
         }
+    }
+
+    /// One that was not under the lock, where [`Self::turn`] catches them.
+    fn handle_panic(&self, panic: &Panic) {
+        self.stop(self.lock(), &Error::of_panic("the group", &**panic));
     }
 
     fn lock(&self) -> MutexGuard<'_, Phase> {
@@ -238,7 +248,14 @@ impl Driver {
         let _ = self.turn(|_| ());
     }
 
+    /// The background thread.
     fn run(&self) {
+        catch_unwind(AssertUnwindSafe(|| self.serve())).unwrap_or_else(|panic| self.handle_panic(&panic));
+    }
+
+    fn serve(&self) {
+        #[cfg(test)]
+        tests::plant(&self.name, "panics in the background");
         let period = (self.support.stall_timeout() / TICKS_PER_STALL).min(Duration::from_secs(3600));
         let mut next_tick = Instant::now() + period;
         loop {
@@ -335,5 +352,34 @@ impl Seated for Driver {
 
     fn close(&self, reason: &Error) {
         self.stop(self.lock(), reason);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use crate::{DType, ErrorKind, Node, NodeOptions, Peer, PeerOptions, Tensor};
+
+    /// Panics in a group that is named after this place.
+    pub(super) fn plant(group: &str, place: &str) {
+        assert!(group != place, "planted");
+    }
+
+    #[test]
+    fn a_panic_while_joining_or_in_the_background_ends_the_ops() {
+        let node = Node::start(&NodeOptions::default().token("test")).unwrap();
+        let peer = Peer::connect(&PeerOptions::default().address(node.address()).token("test")).unwrap();
+        let (view, patience) = (Tensor::empty(DType::U8, &[8]).unwrap().view(), Duration::from_secs(20));
+        for place in ["panics while joining", "panics in the background"] {
+            let (group, joined) = peer.group_async(place, 0, 1, patience).unwrap();
+            assert!(joined.wait(patience), "the join hangs");
+            let received = joined.result().and_then(|_| group.recv_async(&view, 0, 0)).and_then(|op| {
+                assert!(op.wait(patience), "the recv hangs");
+                op.result()
+            });
+            let error = received.unwrap_err();
+            assert!(error.kind() == ErrorKind::Internal && error.message().contains("planted"), "{error}");
+        }
     }
 }

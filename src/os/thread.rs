@@ -1,8 +1,11 @@
 //! Threads that leave signals to the host program, and the ways in which they wait.
 
-use std::future::Future;
+use std::any::Any;
+use std::future::{Future, poll_fn};
 use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::task::Poll;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
@@ -13,6 +16,19 @@ use crate::error::{Error, Result};
 
 /// How long a thread polls before it sleeps.
 pub(crate) const SPIN: Duration = Duration::from_micros(50);
+
+/// What a panic carries.
+pub(crate) type Panic = Box<dyn Any + Send>;
+
+/// `catch_unwind` for a task, whose panic tokio would keep to itself.
+pub(crate) async fn caught<T>(task: impl Future<Output = T>) -> Result<T, Panic> {
+    let mut task = std::pin::pin!(task);
+    poll_fn(|context| match catch_unwind(AssertUnwindSafe(|| task.as_mut().poll(context))) {
+        Ok(polled) => polled.map(Ok),
+        Err(panic) => Poll::Ready(Err(panic)),
+    })
+    .await
+}
 
 /// Locks, also after a panic: whoever caught that has already closed what it damaged.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

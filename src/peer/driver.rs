@@ -123,7 +123,14 @@ impl Shared {
         !ready.is_empty()
     }
 
+    /// The background thread.
     fn run(&self) {
+        if let Err(panic) = catch_unwind(AssertUnwindSafe(|| self.serve())) {
+            self.stop(lock(&self.engine), Error::of_panic("the peer", &*panic));
+        }
+    }
+
+    fn serve(&self) {
         let mut ready = Tokens::new();
         while let Ok(alarm) = self.with_engine(|engine| {
             engine.handle_ready(&ready);
@@ -153,6 +160,7 @@ impl Shared {
         // The lock is held until the memory has been let go, since whoever gets `reason` may reuse it.
         self.workers.stop();
         let _ = catch_unwind(AssertUnwindSafe(|| engine.say_goodbye(FAREWELL)));
+        let _ = catch_unwind(AssertUnwindSafe(|| engine.clear_unchecked()));
         drop(guard);
         self.alarm.ring();
         self.post(engine.fail_all(&reason));
@@ -204,8 +212,10 @@ pub(super) struct Driver {
 
 impl Driver {
     pub fn start(id: PeerId, settings: Settings, hosting: Option<Hosting>) -> Result<Self> {
-        let (runtime, workers, mailbox) =
-            (Runtime::start("setup")?, Workers::new(settings.threads)?, Mailbox::new()?);
+        let (runtime, mailbox) = (Runtime::start("setup")?, Mailbox::new()?);
+        let supervisor = Arc::downgrade(&mailbox);
+        let supervisor = move |panic| _ = supervisor.upgrade().map(|mailbox| mailbox.post_panic(panic));
+        let workers = Workers::supervised(settings.threads, Arc::new(supervisor))?;
         let (keeper, beside) = match hosting {
             Some(Hosting { store_bytes, spill, beside }) => {
                 (Some(Box::new(Keeper::new(store_bytes, spill)?)), beside)

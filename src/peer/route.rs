@@ -5,10 +5,11 @@ use std::sync::{Arc, Weak};
 
 use super::setup::Setup;
 use crate::directory::Contact;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::id::PeerId;
 use crate::link::{Conn, Link, within};
 use crate::order::Party;
+use crate::os::thread::caught;
 use crate::transport::ordered::Route;
 use crate::wire::message::Greeting;
 
@@ -34,7 +35,8 @@ impl Route for ToPeer {
         let (other, node_ip) = (self.other.clone(), self.node_ip);
         setup.runtime.clone().spawn(async move {
             let greeting = Greeting::Device { peer: setup.peer(), from: from.0, to: to.0 };
-            let called = within(setup.settings.stall_timeout, setup.call(&other, node_ip, &greeting)).await;
+            let called = within(setup.settings.stall_timeout, setup.call(&other, node_ip, &greeting));
+            let called = caught(called).await.unwrap_or_else(|panic| Err(Error::of_panic("a call", &*panic)));
             then(called.map(Conn::into_link));
         });
     }

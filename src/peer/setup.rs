@@ -146,12 +146,12 @@ impl Setup {
             return super::simulation::calls::Call::Rejoin { delay, hurry }.place();
         }
         let setup = Arc::clone(self);
-        self.runtime.spawn(async move {
+        self.runtime.spawn(self.mailbox.supervise(async move {
             let _ = tokio::time::timeout(delay, hurry.notified()).await;
             let mut joined = join(&setup.settings, bearings).await.map_err(|miss| miss.error);
             joined.iter_mut().for_each(|joined| joined.introduce(&setup, &setup.mailbox));
             setup.mailbox.post(Event::Joined(Box::new(joined)));
-        });
+        }));
     }
 
     /// Opens a link to an owner. The result comes as [`Event::Dialled`].
@@ -161,10 +161,10 @@ impl Setup {
             return super::simulation::calls::Call::Dial(owner.peer).place();
         }
         let setup = Arc::clone(self);
-        self.runtime.spawn(async move {
+        self.runtime.spawn(self.mailbox.supervise(async move {
             let opened = within(setup.settings.stall_timeout, setup.reach(&owner, node_ip)).await;
             setup.mailbox.post(Event::Dialled(owner.peer, Box::new(opened)));
-        });
+        }));
     }
 
     /// Takes the fastest transport that both have, and that works between them.

@@ -3,10 +3,13 @@
 //! Whatever may still touch a pull's memory holds its completion, and the completion fires when it
 //! is dropped. So a pull ends exactly once, only after the transport has let go, on every path.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
+use super::Watermarks;
 use crate::error::{Error, Result, error};
+use crate::layout::Batch;
 use crate::os::thread::lock;
 
 /// The pieces that failed on their own, or why the whole pull did.
@@ -17,23 +20,45 @@ pub(crate) struct Completion {
     settled_bytes: AtomicU64,
     aborted: AtomicBool,
     landed: Mutex<Landed>,
+    watermarks: Option<Arc<Watermarks>>,
     fire: Option<Box<dyn FnOnce(Landed) + Send + Sync>>,
 }
 
 impl Completion {
     pub fn new(len_bytes: u64, fire: impl FnOnce(Landed) + Send + Sync + 'static) -> Arc<Self> {
+        Self::with_watermarks(len_bytes, None, fire)
+    }
+
+    pub fn with_watermarks(
+        len_bytes: u64,
+        watermarks: Option<Arc<Watermarks>>,
+        fire: impl FnOnce(Landed) + Send + Sync + 'static,
+    ) -> Arc<Self> {
         let (settled_bytes, aborted) = Default::default();
         Arc::new(Self {
             len_bytes,
             settled_bytes,
             aborted,
             landed: Mutex::new(Ok(Vec::new())),
+            watermarks,
             fire: Some(Box::new(fire)),
         })
     }
 
     pub fn len_bytes(&self) -> u64 {
         self.len_bytes
+    }
+
+    /// Bytes of a piece below `end` have been written, or are about to be.
+    pub fn touch(&self, index: u32, end: u64) {
+        self.watermarks.iter().for_each(|marks| marks.raise(index, end));
+    }
+
+    /// [`Self::touch`] for a range of a batch, whose streams are the pieces with these indices.
+    pub fn touch_batch(&self, targets: &Batch, indices: &[u32], range: Range<u64>) {
+        if !range.is_empty() {
+            targets.split(range).for_each(|(piece, share)| self.touch(indices[piece], share.end));
+        }
     }
 
     /// Counts bytes that have landed, or that belong to a piece that has failed.

@@ -39,6 +39,7 @@ struct Pull {
     read: ReadId,
     completion: std::sync::Weak<Completion>,
     landed: mpsc::Receiver<Landed>,
+    watermarks: Arc<Watermarks>,
     one_sided: bool,
 }
 
@@ -154,12 +155,16 @@ impl Pair {
 
     fn pull(&mut self, (read, targets): (ReadId, Vec<Target>)) -> Pull {
         let (fire, landed) = mpsc::channel();
+        let (len_bytes, watermarks) = (
+            targets.iter().map(|target| target.stream.len()).sum(),
+            Arc::new(Watermarks::new(targets.len())),
+        );
         let completion =
-            Completion::new(targets.iter().map(|target| target.stream.len()).sum(), move |landed| {
+            Completion::with_watermarks(len_bytes, Some(Arc::clone(&watermarks)), move |landed| {
                 drop(fire.send(landed))
             });
         let one_sided = targets.iter().all(|target| target.exposure.is_some());
-        let pull = Pull { read, completion: Arc::downgrade(&completion), landed, one_sided };
+        let pull = Pull { read, completion: Arc::downgrade(&completion), watermarks, landed, one_sided };
         // SAFETY: as in `grant`.
         unsafe { self.reader.as_mut().unwrap().0.pull(read, targets, completion) };
         pull
@@ -176,6 +181,9 @@ impl Pair {
         assert_eq!(pull.end(), Ok(Vec::new()));
         self.owner().release(pull.read);
         pieces.iter().for_each(|(source, target)| assert!(source.to_vec() == target.to_vec()));
+        let mut marks =
+            pieces.iter().enumerate().map(|(index, piece)| (pull.watermarks.get(index), piece.1.len_bytes()));
+        assert!(marks.all(|(mark, len_bytes)| mark == len_bytes));
         pull.one_sided
     }
 
@@ -251,6 +259,8 @@ fn an_aborted_pull_writes_nothing_after_its_end(mut pair: Pair) {
     pull.completion.upgrade().inspect(|completion| completion.abort(&error!(Cancelled, "test")));
     pair.reader.as_mut().unwrap().0.abort(pull.read);
     assert!(pull.end().err().is_none_or(|error| error.kind() == ErrorKind::Cancelled));
+    let mark = pull.watermarks.get(0) as usize;
+    assert!(pieces[0].1.to_vec()[mark..] == marker[mark..], "it wrote past its watermark");
     pieces[0].1.copy_from(&marker).unwrap();
     pair.owner().release(pull.read);
     // It follows whatever was still on its way.

@@ -62,7 +62,8 @@ pub(crate) trait DeviceOwnerEnd: Send {
 ///
 /// The link notices a silent owner, but it is for the end to notice that a pull is stuck.
 pub(crate) trait DeviceReaderEnd: Send {
-    /// Starts moving bytes to targets on one device, on which the caller's work has ended.
+    /// Starts moving bytes to targets on one device, on which the caller's work has ended. The end tells
+    /// `completion` how far it has written.
     ///
     /// # Safety
     /// The targets stay writable until the completion fires.

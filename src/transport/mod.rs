@@ -11,6 +11,7 @@
 //!
 //! These channels move host memory. Those from device to device are in [`device`].
 
+mod clearing;
 mod completion;
 #[cfg(test)]
 mod conformance;
@@ -23,6 +24,7 @@ mod rdma;
 mod shm;
 mod spread;
 mod tcp;
+mod watermarks;
 mod workers;
 
 use std::fmt::Debug;
@@ -36,6 +38,7 @@ use crate::layout::{Batch, Device, Stream};
 use crate::link::{Conn, Link};
 use crate::memory::View;
 use crate::wire::message::{Exposure, Note, Transport};
+pub(crate) use clearing::{clear, clear_on_host};
 pub(crate) use completion::{Completion, Landed};
 pub(crate) use download::{Download, Downloading};
 pub(crate) use rdma::{Nic, NicChoice, Rdma, default_nics};
@@ -43,6 +46,7 @@ pub use rdma::{NicInfo, NicStats, nics};
 pub(crate) use shm::{Process, READV_RUN_BYTES_MIN, Shm, Showcase};
 pub(crate) use spread::spread;
 pub(crate) use tcp::Tcp;
+pub(crate) use watermarks::Watermarks;
 pub(crate) use workers::{Progress, Workers};
 
 pub(crate) type Opening<'a, T> = Pin<Box<dyn Future<Output = Result<Box<T>>> + Send + 'a>>;
@@ -103,7 +107,8 @@ pub(crate) struct Target {
 
 /// The end whose memory is written. No method waits for the other end. Dropping it aborts every pull.
 pub(crate) trait ReaderEnd: Send {
-    /// Starts moving bytes. The end holds `completion` for as long as it may touch a target.
+    /// Starts moving bytes. The end holds `completion` for as long as it may touch a target, and tells it
+    /// how far it has written.
     ///
     /// # Safety
     /// The targets stay writable until the completion fires.

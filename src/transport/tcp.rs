@@ -159,8 +159,11 @@ impl ReaderEnd for Reader {
         if targets.iter().any(|target| target.exposure.is_some()) {
             return completion.abort(&error!(Io, "the owner exposed memory over tcp"));
         }
+        let indices = targets.iter().map(|target| target.index).collect();
         // SAFETY: the same contract.
-        unsafe { self.0.pull(read, targets.into_iter().map(|target| target.stream).collect(), &completion) };
+        unsafe {
+            self.0.pull(read, targets.into_iter().map(|target| target.stream).collect(), indices, &completion)
+        };
     }
 
     fn abort(&mut self, read: ReadId) {

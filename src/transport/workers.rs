@@ -1,7 +1,8 @@
 //! The threads that move one peer's bytes.
 //!
 //! Tasks take turns of about a megabyte, so a small transfer never waits for a large one, and an
-//! abort is noticed at once. Threads start at the first large transfer and sleep when idle.
+//! abort is noticed at once. Threads start at the first large transfer and sleep when idle. A task that panics
+//! is dropped, and its panic goes to the supervisor, since nothing else knows what waited for the task.
 
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
@@ -14,7 +15,7 @@ use rustc_hash::FxHashMap;
 use rustix::event::epoll::EventFlags;
 
 use crate::error::Result;
-use crate::os::thread::{self, lock};
+use crate::os::thread::{self, Panic, lock};
 use crate::os::{Bell, Poller};
 
 /// The bytes that a task moves in one turn.
@@ -31,6 +32,7 @@ pub(crate) enum Progress {
 }
 
 type Task = Box<dyn FnMut() -> Progress + Send>;
+type Supervisor = Arc<dyn Fn(Panic) + Send + Sync>;
 
 struct Slot {
     /// `None` while a thread runs it.
@@ -65,6 +67,7 @@ pub(crate) struct Workers {
     poller: Poller,
     bell: Bell,
     count: usize,
+    supervisor: Supervisor,
 }
 
 impl std::fmt::Debug for Workers {
@@ -74,10 +77,25 @@ impl std::fmt::Debug for Workers {
 }
 
 impl Workers {
+    /// For tasks that report their own panics.
     pub fn new(count: usize) -> Result<Arc<Self>> {
+        Self::supervised(count, Arc::new(drop))
+    }
+
+    pub fn supervised(count: usize, supervisor: Supervisor) -> Result<Arc<Self>> {
         let (poller, bell) = (Poller::new()?, Bell::new()?);
         poller.add(&bell, BELL, EventFlags::IN | EventFlags::ET)?;
-        Ok(Arc::new(Self { state: Mutex::default(), poller, bell, count }))
+        Ok(Arc::new(Self { state: Mutex::default(), poller, bell, count, supervisor }))
+    }
+
+    /// As many threads again, with the same supervisor.
+    pub(super) fn twin(&self) -> Result<Arc<Self>> {
+        Self::supervised(self.count, Arc::clone(&self.supervisor))
+    }
+
+    /// Does work on this thread. `None` if it has panicked, and the supervisor has been told.
+    pub(super) fn supervise<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
+        catch_unwind(AssertUnwindSafe(work)).map_err(|panic| (self.supervisor)(panic)).ok()
     }
 
     pub fn count(&self) -> usize {
@@ -169,7 +187,7 @@ impl Workers {
             let nobody_watches = state.sleeping == 0;
             self.share(state);
 
-            let progress = catch_unwind(AssertUnwindSafe(&mut task)).unwrap_or(Progress::Done);
+            let progress = self.supervise(&mut task).unwrap_or(Progress::Done);
             let ready =
                 if nobody_watches { self.poller.wait::<16>(Duration::ZERO) } else { Default::default() };
 
@@ -185,7 +203,7 @@ impl Workers {
                 _ => {
                     state.slots.remove(&id);
                     drop(state);
-                    drop(task);
+                    self.supervise(|| drop(task));
                     state = lock(&self.state);
                 }
             }

@@ -37,6 +37,25 @@ fn once_withdraw_returns_the_device_has_let_go_and_the_reader_fails() {
 }
 
 #[test]
+fn a_revoked_read_is_cleared_on_the_device_and_between_its_rows_nothing_is() {
+    on_each_vendor(&[Path::Readv, Path::Tcp], |site| {
+        const ROW: usize = 2 * MIB;
+        let ([owner, reader], target) = (site.peers(), Memory::target(site, device(0), 6 * ROW));
+        let source = site.publish(&owner, "w", 0, 3 * ROW);
+        let rows = |at| target.strided(at, DType::U8, &[3, ROW as u64], &[2 * ROW as i64, 1]);
+        let op = in_mid_copy(|| {
+            reader.fetch_async([("w", rows(0).raw(0, None, None).unwrap())], &waiting()).unwrap()
+        });
+        owner.withdraw(["w"], None, Duration::ZERO).unwrap();
+        source.write(0, &vec![1; 3 * ROW]);
+        assert_fails(ended(&op), ErrorKind::Withdrawn, &["w"]);
+        let bytes = target.bytes();
+        assert!(bytes[0] == 0 && bytes.iter().all(|byte| [0, MARKER].contains(byte)));
+        assert!(bytes.chunks(ROW).skip(1).step_by(2).flatten().all(|&byte| byte == MARKER));
+    });
+}
+
+#[test]
 fn withdrawing_one_key_of_a_staged_read_fails_only_that_key() {
     on_gpus(|site| {
         for (from, to) in [(device(0), Device::Cpu), (Device::Cpu, device(0))] {
@@ -51,6 +70,7 @@ fn withdrawing_one_key_of_a_staged_read_fails_only_that_key() {
             fault("");
             assert_fails(ended(&op), ErrorKind::Withdrawn, &["gone"]);
             assert_eq!(op.receipt().keys[1].error, None);
+            assert!(targets[0].bytes().iter().all(|byte| [0, MARKER].contains(byte)));
             targets[1].assert_holds("kept");
         }
     });
@@ -71,6 +91,7 @@ fn nothing_is_written_after_a_fetch_has_been_cancelled_or_its_peer_closed() {
                 op.cancel()
             }
             assert_fails(ended(&op), if closes { ErrorKind::Closed } else { ErrorKind::Cancelled }, &[]);
+            target.assert_cleared("w");
             target.write(&vec![MARKER; 5 * MIB]);
             assert_eq!(counter("events"), 0, "a copy is still in flight");
             std::thread::sleep(3 * MOMENT);
@@ -218,7 +239,7 @@ fn a_copy_over_cuda_ipc_fails_if_its_owner_withdraws_freezes_or_dies_meanwhile()
                 peer.publish([(&key, source.view())], &version(0)).unwrap();
                 parent.expect("withdraw");
                 peer.withdraw([&key], None, Duration::ZERO).unwrap();
-                source.write(&vec![0; LARGE]);
+                source.write(&vec![1; LARGE]);
                 parent.expect("finish");
             });
             let (target, before) = (Memory::target(site, device(1), LARGE), copies());
@@ -231,6 +252,7 @@ fn a_copy_over_cuda_ipc_fails_if_its_owner_withdraws_freezes_or_dies_meanwhile()
                 _ => owner.kill(),
             }
             assert_fails(ended(&op), kind, &[fate]);
+            target.assert_cleared(fate);
             eventually("the handle is closed", || counter("ipc_mappings") == 0);
             match fate {
                 "withdraws" => owner.finish(),

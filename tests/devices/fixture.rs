@@ -168,6 +168,15 @@ impl Memory {
         assert_same(&self.bytes(), &Payload::of(key, 0).bytes(self.len_bytes), key);
     }
 
+    /// After a failed read of `key`, all that it had written has been cleared.
+    #[track_caller]
+    pub fn assert_cleared(&self, key: &str) {
+        let bytes = self.bytes();
+        let cleared = bytes.iter().take_while(|&&byte| byte == 0).count();
+        assert!(cleared > 0, "nothing of {key} was cleared");
+        assert_same(&bytes[cleared..], &vec![MARKER; self.len_bytes - cleared], key);
+    }
+
     #[track_caller]
     pub fn assert_untouched(&self) {
         assert_same(&self.bytes(), &vec![MARKER; self.len_bytes], "the marker");

@@ -174,3 +174,43 @@ fn a_forked_child_cannot_use_the_group_and_does_not_disturb_it() {
         together(&ranks, |rank| drop(rank.barrier().unwrap()));
     });
 }
+
+#[test]
+fn a_receiver_keeps_nothing_of_what_a_cancelled_senders_memory_holds_next() {
+    on_every_path(|site| {
+        // The receiver reads the first by itself, and its peer the second.
+        for (len_bytes, is_broadcast) in [(8 * MIB, false), (LONG_READ, false), (8 * MIB, true)] {
+            until_caught(|attempt| {
+                let name = format!("{attempt} of {len_bytes} {is_broadcast}");
+                let receiver = site.spawn_with((name.clone(), len_bytes, is_broadcast), receive_frozen);
+                let (peer, source) = (site.peer(), site.source("m", 0, len_bytes));
+                let group = peer.group(&name, 0, 2, PATIENCE).unwrap();
+                let op = match is_broadcast {
+                    true => group.broadcast_async(&source.view(), 0),
+                    false => group.send_async(&source.view(), 1, 0),
+                };
+                receiver.wait_until_stopped();
+                drop(op.unwrap());
+                source.mark();
+                receiver.resume();
+                let has_failed = receiver.hear();
+                receiver.join();
+                has_failed
+            });
+        }
+    });
+}
+
+/// Stops itself once bytes land, and then says whether the message has failed.
+fn receive_frozen(site: &Site, parent: &Pipe, (name, len_bytes, is_broadcast): (String, usize, bool)) {
+    let (peer, target) = (site.peer(), Buffer::ordinary(len_bytes));
+    let group = peer.group(&name, 1, 2, PATIENCE).unwrap();
+    let op = match is_broadcast {
+        true => group.broadcast_async(&target.view(), 0),
+        false => group.recv_async(&target.view(), 0, 0),
+    };
+    eventually("bytes land", || target.has_begun_to_fill());
+    rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::STOP).unwrap();
+    parent.say(ended(&op.unwrap()).is_err());
+    target.assert_unspoiled(0, Payload::of("m", 0));
+}

@@ -65,6 +65,7 @@ impl FrozenRead {
                     Ok(version)
                 }
                 Err(error) => {
+                    target.assert_unspoiled(0, Payload::of(&key, 0));
                     Err(Failure { kind: format!("{:?}", error.kind()), message: error.to_string() })
                 }
             });
@@ -75,7 +76,8 @@ impl FrozenRead {
         Self(reader)
     }
 
-    /// Lets the read end. Success carries the version, against which the bytes have been checked.
+    /// Lets the read end. Success carries the version, against which the bytes have been checked. After a
+    /// failure, they have been checked to hold nothing but zeros and version 0.
     #[track_caller]
     pub fn resume(self) -> Result<u64, Failure> {
         self.0.resume();

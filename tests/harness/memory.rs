@@ -49,6 +49,14 @@ impl Payload {
     }
 }
 
+/// Each byte is the `old` one, the offered one, or zero.
+#[track_caller]
+pub fn assert_unspoiled(actual: &[u8], old: u8, offered: &[u8]) {
+    let is_foreign = |(&byte, &offered): (&u8, &u8)| (byte != 0) & (byte != old) & (byte != offered);
+    let foreign = actual.iter().zip(offered).filter(|&pair| is_foreign(pair)).count();
+    assert_eq!(foreign, 0, "a failed read left bytes that were never offered");
+}
+
 enum Backing {
     Tensor(Tensor),
     Mapping { address: usize, len_bytes: usize },
@@ -179,6 +187,14 @@ impl Buffer {
         for (offset, len_bytes) in self.pieces() {
             let (actual, expected) = (self.read(offset, len_bytes), vec![MARKER; len_bytes]);
             assert_same(&actual, &expected, format_args!("the marker at {offset}"));
+        }
+    }
+
+    /// What a failed read may leave: each byte is the `old` one, the offered one, or zero.
+    #[track_caller]
+    pub fn assert_unspoiled(&self, old: u8, offered: Payload) {
+        for (offset, len_bytes) in self.pieces() {
+            assert_unspoiled(&self.read(offset, len_bytes), old, &offered.range(offset, len_bytes));
         }
     }
 

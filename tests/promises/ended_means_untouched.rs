@@ -44,7 +44,7 @@ fn a_withdraw_and_unmap_in_mid_read_fails_the_reader_and_crashes_nobody() {
 }
 
 #[test]
-fn without_splicing_tcp_sends_nothing_of_what_the_memory_holds_next() {
+fn without_splicing_too_a_reader_keeps_nothing_of_what_the_memory_holds_next() {
     const SECRET: [u8; 8] = *b"reused!!";
     on_paths(&[Path::Tcp], |site| {
         until_caught(|key| {

@@ -2,6 +2,7 @@
 
 mod closed_by_default;
 mod ended_means_untouched;
+mod failed_reads;
 mod forking;
 mod good_guest;
 mod guesses;
@@ -10,4 +11,5 @@ mod no_silent_slow_path;
 mod recovery;
 mod resources;
 mod right_bytes;
+mod shared_views;
 mod shortcuts;

@@ -32,6 +32,11 @@ fn start_reading(site: &Site, reader: &Peer) -> Underway {
     Underway { wires, target, op }
 }
 
+#[track_caller]
+fn assert_cleared(target: &Buffer) {
+    assert!(target.bytes().iter().all(|&byte| byte == 0), "the failed read has left bytes");
+}
+
 /// Mends the wires, and gives whatever was on its way the time of another transfer to arrive.
 fn assert_stays_untouched(site: &Site, target: &Buffer, wires: [Wire; 2]) {
     target.mark();
@@ -65,6 +70,7 @@ fn with_both_rails_cut_the_read_fails_in_time_and_writes_nothing_later(site: &Si
     Wire::sever(&wires);
     assert!(op.wait(STALL_TIMEOUT), "it is still running");
     assert_fails(op.result(), ErrorKind::PeerLost, &["no rdma rail", "rxe2 to rxe0", "rxe3 to rxe1"]);
+    assert_cleared(&target);
     assert_stays_untouched(site, &target, wires);
     site.read(&reader, "small", LARGE);
     owner.finish();
@@ -114,6 +120,7 @@ fn with_the_owner_killed_the_read_fails_and_writes_nothing_later(site: &Site) {
     let Underway { wires, target, op } = start_reading(site, &reader);
     owner.kill();
     assert_fails(ended(&op), ErrorKind::PeerLost, &["large"]);
+    assert_cleared(&target);
     // The wires still hold answers that the owner's NICs had sent.
     target.mark();
     std::thread::sleep(4 * MOMENT);
@@ -157,6 +164,7 @@ fn a_revoked_read_is_withdrawn_and_harms_no_other_on_its_rails(site: &Site) {
 
     assert!(batch.wait(PATIENCE) && other_op.wait(PATIENCE));
     assert_fails(batch.result(), ErrorKind::Withdrawn, &["revoked"]);
+    assert_cleared(&lost);
     assert_eq!(batch.receipt().keys[1].error, None);
     beside.assert_holds(Payload::of("beside", 0));
     other_op.result().unwrap();

@@ -13,6 +13,7 @@ guest_tests! {
     with_both_rails_cut_a_direct_read_is_staged_over_tcp,
     a_put_that_the_store_cannot_pin_is_staged_over_tcp,
     a_freed_device_tensor_is_withdrawn_and_its_neighbour_arrives,
+    a_revoked_read_into_device_memory_is_cleared,
 }
 
 const LEN_BYTES: usize = 512 * KIB;
@@ -170,5 +171,27 @@ fn a_freed_device_tensor_is_withdrawn_and_its_neighbour_arrives(site: &Site) {
         assert_fails(op.result(), ErrorKind::Withdrawn, &["freed"]);
         [0, 2].into_iter().for_each(|at| targets[at].assert_holds(Payload::of(keys[at].0, 0)));
         assert_eq!(doubles::counter("d2h_bytes"), 0);
+    });
+}
+
+fn a_revoked_read_into_device_memory_is_cleared(site: &Site) {
+    on_gpus(site, true, "", |site, _| {
+        const LEN_BYTES: usize = 4 * MIB;
+        let (owner, reader) = (owner(site), reader(site));
+        let (source, target) =
+            (site.source("key", 0, LEN_BYTES), on_gpu(0, Payload::of("old", 0), LEN_BYTES));
+        owner.publish([("key", registered(&owner, source.view()))], &version(0)).unwrap();
+        let read = |len_bytes| doubles::read(target.as_ptr().addr(), len_bytes);
+        doubles::write(target.as_ptr().addr(), &vec![0; LEN_BYTES]);
+        let (view, wires) = (registered(&reader, target.view()), [0, 1].map(Wire::slow));
+        let op = reader.fetch_async([("key", view)], &waiting()).unwrap();
+        eventually("bytes land", || read(64) != [0; 64]);
+        assert_eq!(doubles::counter("h2d_bytes"), 0, "the read is staged");
+        owner.withdraw(["key"], None, Duration::ZERO).unwrap();
+        source.mark();
+        drop(wires);
+        assert!(op.wait(PATIENCE));
+        assert_fails(op.result(), ErrorKind::Withdrawn, &["key"]);
+        assert!(read(LEN_BYTES).iter().all(|&byte| byte == 0));
     });
 }

@@ -186,10 +186,15 @@ impl Exchange {
 
     /// Runs the reduction of a step whose messages have ended. False if there is none.
     pub(super) fn reduce(&mut self) -> bool {
-        let Collectives { stage: Stage::Running { reduction, .. }, open: 0, .. } = &mut self.collectives
+        let Collectives { stage: Stage::Running { reduction, .. }, open: 0, number, broken, .. } =
+            &mut self.collectives
         else {
             return false;
         };
+        // After a failure, the slots do not hold the other ranks' parts.
+        if broken.as_ref().is_some_and(|broken| broken.0 <= *number) {
+            return false;
+        }
         reduction.take().map(Reduction::run).is_some()
     }
 

@@ -225,7 +225,7 @@ impl Exchange {
         true
     }
 
-    /// False if the memory cannot be read, or may have been taken back.
+    /// False if the memory cannot be read, or may have been taken back. What it has written is then cleared.
     fn copy(
         &self,
         rank: u32,
@@ -243,12 +243,20 @@ impl Exchange {
             stands.then(|| unsafe { copy::run(steps.filter(|step| !step.is_in_place()), stores) });
             return stands;
         }
-        partner.process.as_ref().is_some_and(|(process, seal_address)| {
-            // SAFETY: the recv holds its writable view.
-            let read =
-                process.is_readable() && unsafe { process.read(source, &target, range, stores) }.is_ok();
-            read && process.read_word(*seal_address) == Ok(seal)
-        })
+        let Some((process, seal_address)) =
+            partner.process.as_ref().filter(|(process, _)| process.is_readable())
+        else {
+            return false;
+        };
+        // SAFETY: the recv holds its writable view.
+        unsafe {
+            let stands = process.read(source, &target, range.clone(), stores).is_ok()
+                && process.read_word(*seal_address) == Ok(seal);
+            if !stands {
+                copy::clear(&target, range, stores);
+            }
+            stands
+        }
     }
 
     pub(super) fn handle_lent(&mut self, rank: u32, send: OpId, offer: OfferId) {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use super::runtime::Extent;
-use super::{Accelerator, Loan};
+use super::{Accelerator, Loan, contained};
 use crate::error::{Result, ensure};
 use crate::memory::{Area, Origin, lines_for};
 use crate::os::thread::lock;
@@ -79,7 +79,7 @@ impl Accelerator {
             error.context(format_args!("cannot allocate {len_bytes} bytes on {}", self.device()))
         };
         let len = lines_for(len_bytes);
-        let address = self.runtime.allocate(len).map_err(failed)?;
+        let address = contained(|| self.runtime.allocate(len)).map_err(failed)?;
         let owned = Arc::new(Owned { accelerator: self, address });
         let extent = self.runtime.inspect(address..address + len).map_err(failed)?;
         Ok(self.enter_allocation(extent, Some(owned)))

@@ -6,8 +6,8 @@
 use std::collections::VecDeque;
 use std::rc::Rc;
 
-use super::{Accelerator, DeviceEvent, DeviceStream, survive};
-use crate::error::{Error, Result, ensure, error};
+use super::{Accelerator, DeviceEvent, DeviceStream, contained};
+use crate::error::{Error, Result, ensure};
 
 /// Of one direction, on a runtime that hides failures. Enough to keep the bus busy.
 const STREAMS_MAX: usize = 4;
@@ -94,8 +94,7 @@ impl Queue {
                 }
             };
             let failed_sweeps = accelerator.runtime.sweeps().failures;
-            let queued =
-                survive(|| enqueue(&stream)).unwrap_or_else(|| Err(error!(Internal, "a copy panicked")));
+            let queued = contained(|| enqueue(&stream));
             let (event, failure) = (stream.record().ok(), queued.err());
             self.flights.push_back(Flight { event, stream, failure, failed_sweeps, done });
         }

@@ -16,6 +16,8 @@ mod ready;
 mod runtime;
 mod staging;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod views;
 
 use std::collections::BTreeMap;
@@ -24,7 +26,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, OnceLock, mpsc};
 
-use crate::error::{Result, ensure, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::layout::Device;
 use crate::os::fork::{self, PerProcess};
 use crate::os::thread::{self, lock};
@@ -129,17 +131,23 @@ impl Accelerator {
             Unsupported,
             "it is not there: this process sees {count} devices of its kind"
         );
+        Self::launch(device, process, move || match device {
+            Device::Cuda(_) => Ok(Box::new(cuda::Cuda::open(ordinal, count)?)),
+            _ => Ok(Box::new(acl::Acl::open(ordinal)?)),
+        })
+    }
+
+    /// Starts its threads, and has the worker call `open`.
+    fn launch(
+        device: Device,
+        process: u64,
+        open: impl FnOnce() -> Result<Box<dyn Runtime>> + Send + 'static,
+    ) -> Result<&'static Self> {
         let ((worker, jobs), (dma, copies)) = (mpsc::channel::<Job>(), mpsc::channel());
         let (hand_over, handed) = mpsc::channel();
-        thread::spawn("device", move || jobs.into_iter().for_each(|job| _ = survive(job)))?;
+        thread::spawn("device", move || jobs.into_iter().for_each(survive))?;
         thread::spawn("dma", move || handed.recv().into_iter().for_each(|opened| dma::run(opened, &copies)))?;
-        let open = move || -> Result<Box<dyn Runtime>> {
-            let runtime: Box<dyn Runtime> = match device {
-                Device::Cuda(_) => Box::new(cuda::Cuda::open(ordinal, count)?),
-                _ => Box::new(acl::Acl::open(ordinal)?),
-            };
-            runtime.enter().map(|_| runtime)
-        };
+        let open = move || open().and_then(|runtime| runtime.enter().map(|_| runtime));
         let runtime = awaited(|then| _ = worker.send(Box::new(move || then(open()))))?;
         let identity = Identity { machine: crate::os::machine(), process, device, uuid: runtime.uuid() };
         let (known, staging) = Default::default();
@@ -213,9 +221,19 @@ impl Drop for Context<'_> {
     }
 }
 
-/// A panic must not end a thread that every peer of the process needs.
-fn survive<T>(call: impl FnOnce() -> T) -> Option<T> {
-    catch_unwind(AssertUnwindSafe(call)).ok()
+/// Makes a panic the call's error, which then takes the way of any other.
+pub(crate) fn contained<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(call))
+        .unwrap_or_else(|panic| Err(Error::of_panic("a device's job", &*panic)))
+}
+
+/// A panic must not end a thread that every peer of the process needs. It drops the job's callback, which
+/// whoever waits for the job notices.
+fn survive(job: impl FnOnce()) {
+    let _ = contained(|| {
+        job();
+        Ok(())
+    });
 }
 
 /// Blocks until the callback that `start` is given has been called.

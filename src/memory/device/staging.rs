@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
-use super::{Accelerator, Direction};
+use super::{Accelerator, Direction, contained};
 use crate::error::Result;
 use crate::layout::{Device, Stream};
 use crate::limits::{STAGING_SLOT_BYTES, STAGING_SLOTS};
@@ -99,7 +99,7 @@ impl Accelerator {
     }
 
     fn pin_staging(&'static self, direction: Direction) {
-        let pinned = self.runtime.pin(STAGING_SLOTS as u64 * STAGING_SLOT_BYTES);
+        let pinned = contained(|| self.runtime.pin(STAGING_SLOTS as u64 * STAGING_SLOT_BYTES));
         let mut state = lock(&self.staging(direction).0);
         match pinned {
             Ok(memory) => {

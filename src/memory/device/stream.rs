@@ -2,8 +2,8 @@
 
 use std::ffi::c_void;
 
-use super::Accelerator;
 use super::runtime::{Direction, Handle, Runs};
+use super::{Accelerator, contained};
 use crate::error::Result;
 use crate::layout::Step;
 
@@ -21,7 +21,7 @@ pub(crate) struct DeviceStream {
 
 impl DeviceStream {
     pub(super) fn new(accelerator: &'static Accelerator) -> Result<Self> {
-        Ok(Self { accelerator, handle: accelerator.runtime.create_stream()? })
+        Ok(Self { accelerator, handle: contained(|| accelerator.runtime.create_stream())? })
     }
 
     pub fn raw(&self) -> *mut c_void {
@@ -46,7 +46,7 @@ impl DeviceStream {
 
     /// Whether all that is queued has ended well. On an NPU nothing else shows that a task has failed.
     pub fn is_idle(&self) -> Result<bool> {
-        self.accelerator.runtime.is_idle(self.handle)
+        contained(|| self.accelerator.runtime.is_idle(self.handle))
     }
 
     /// Queues steps from `Stream::device_steps` in as few calls as the runtime allows, and in any order.
@@ -94,12 +94,12 @@ pub(crate) struct DeviceEvent {
 
 impl DeviceEvent {
     pub(super) fn record(accelerator: &'static Accelerator, stream: Handle) -> Result<Self> {
-        Ok(Self { accelerator, handle: accelerator.runtime.record(stream)? })
+        Ok(Self { accelerator, handle: contained(|| accelerator.runtime.record(stream))? })
     }
 
     /// It needs the device's context to be current.
     pub fn has_fired(&self) -> Result<bool> {
-        self.accelerator.runtime.has_fired(self.handle)
+        contained(|| self.accelerator.runtime.has_fired(self.handle))
     }
 }
 

@@ -243,15 +243,6 @@ impl Engine {
         }
         self.unflushed.insert(token);
     }
-
-    /// Has a device's thread continue in the engine.
-    pub(super) fn resumer<T: Send + 'static, F: FnOnce(&mut Self, T) + Send + Sync + 'static>(
-        &self,
-        then: F,
-    ) -> impl FnOnce(T) + Send + Sync + 'static + use<T, F> {
-        let mailbox = Arc::clone(&self.mailbox);
-        move |value| mailbox.post(Event::Call(Box::new(move |engine| then(engine, value))))
-    }
 }
 
 pub(super) fn unasked(what: &str) -> Error {

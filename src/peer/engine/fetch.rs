@@ -69,6 +69,8 @@ struct Wanted {
     /// The sends among the sources of this attempt.
     sends: Vec<Located>,
     traffic: Traffic,
+    /// Some attempt has written to the view.
+    is_written: bool,
     setbacks: Option<Box<Setbacks>>,
 }
 
@@ -118,6 +120,11 @@ impl Fetch {
     /// Whether its `wait` still runs.
     pub fn is_waiting(&self) -> bool {
         !self.wait_left().is_zero()
+    }
+
+    /// A piece of this key has written to its view, although it has failed.
+    pub fn note_written(&mut self, index: u32) {
+        self.keys[index as usize].is_written = true;
     }
 
     fn at_stage(&self, stage: Stage) -> Vec<u32> {
@@ -218,6 +225,7 @@ impl Engine {
                 epoch: 0,
                 sends: Vec::new(),
                 traffic,
+                is_written: false,
                 setbacks: None,
             }
         };
@@ -357,7 +365,10 @@ impl Engine {
         let Some(fetch) = self.ops.fetch(op) else { return };
         let wanted = &mut fetch.keys[index as usize];
         match result {
-            Ok(traffic) => wanted.traffic.add(traffic),
+            Ok(traffic) => {
+                wanted.is_written |= traffic.bytes > 0;
+                wanted.traffic.add(traffic);
+            }
             Err(error) => wanted.setbacks.get_or_insert_default().record(source, error),
         }
         let Stage::Reading { pieces } = &mut wanted.stage else { unreachable!("a key outlasts its pieces") };
@@ -389,6 +400,13 @@ impl Engine {
             (&mut fetch.keys[index as usize], fetch.options.clone());
         let (key, version, epoch, view) =
             (Key::clone(&wanted.key), wanted.version, wanted.epoch, wanted.view.take());
+        // `NotFound` tells the caller that its view is untouched.
+        let result = result.map_err(|error| match error.kind() {
+            ErrorKind::NotFound if wanted.is_written && !fetch.allocates => {
+                error!(Withdrawn, "an offer went away after bytes had landed, and then {error}")
+            }
+            _ => error,
+        });
         let relays = relay && result.is_ok() && wanted.sends.is_empty() && fetch.cancelled.is_none();
         wanted.stage = if relays { Stage::Relaying } else { Stage::Ended };
         let outcome = (!relays).then(|| result.clone().map_or_else(Outcome::Failed, |()| wanted.landed()));

@@ -1,7 +1,9 @@
 //! Counts the readers of one `send`. Pure.
 //!
-//! Any number may be reading. A place is taken for good by the first check that passes, or by a
+//! Any number may be reading, though those that have no place left for them first wait a while. A place is taken for good by the first check that passes, or by a
 //! skip, and the `send` ends when every place is taken and each of those readers has reported.
+
+use rustc_hash::FxHashMap;
 
 use crate::directory::Ticket;
 use crate::error::{Error, Result, ensure, error};
@@ -20,6 +22,10 @@ pub(super) struct Handoff {
     /// Fixed by the first to take a place.
     readers: Option<u32>,
     places: Vec<Place>,
+    /// The pieces that each fetch is reading.
+    reading: FxHashMap<(PeerId, Option<OpId>), u32>,
+    /// A fetch has been made to wait for those.
+    is_contested: bool,
     failure: Option<Error>,
     pub traffic: Traffic,
 }
@@ -51,6 +57,32 @@ impl Handoff {
         #[cfg(test)]
         let open = open || crate::planted::Bug::ExtraReader.is_planted();
         if open { self.ensure_agrees(ticket) } else { Err(taken()) }
+    }
+
+    /// Whether this fetch is to wait, since every free place goes to one that is already reading if that passes.
+    pub fn makes_wait(&mut self, ticket: Ticket) -> bool {
+        let waits = self.places.len() + self.reading.len() >= ticket.readers as usize
+            && !self.reading.contains_key(&(ticket.reader, ticket.op))
+            && self.place(ticket.reader, ticket.op).is_none()
+            && self.admits(ticket).is_ok();
+        self.is_contested |= waits;
+        waits
+    }
+
+    /// A piece has been granted.
+    pub fn begin_read(&mut self, ticket: Ticket) {
+        *self.reading.entry((ticket.reader, ticket.op)).or_default() += 1;
+    }
+
+    /// A grant has ended. True if other fetches may be waiting for that.
+    pub fn end_read(&mut self, ticket: Ticket) -> bool {
+        let fetch = (ticket.reader, ticket.op);
+        if let Some(pieces @ 2..) = self.reading.get_mut(&fetch) {
+            *pieces -= 1;
+            return false;
+        }
+        self.reading.remove(&fetch);
+        std::mem::take(&mut self.is_contested)
     }
 
     fn take(&mut self, ticket: Ticket, reported: bool) {
@@ -123,6 +155,17 @@ mod tests {
         assert_eq!(handoff.result(), None);
         handoff.report(PeerId(2), OpId(1), Ok(()));
         assert!(handoff.result().unwrap().is_ok());
+    }
+
+    #[test]
+    fn a_reader_waits_only_while_others_read_for_every_free_place() {
+        let mut handoff = Handoff::default();
+        [1, 1].into_iter().for_each(|reader| handoff.begin_read(fetch(reader, 2)));
+        assert!(!handoff.makes_wait(fetch(2, 2)));
+        handoff.begin_read(fetch(2, 2));
+        assert!(!handoff.makes_wait(fetch(1, 2)) && handoff.makes_wait(fetch(3, 2)));
+        assert!(!handoff.end_read(fetch(1, 2)) && handoff.end_read(fetch(1, 2)));
+        assert!(!handoff.makes_wait(fetch(3, 2)));
     }
 
     #[test]

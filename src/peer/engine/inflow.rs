@@ -101,6 +101,7 @@ impl Staged {
                 }
             };
             ensure!(plan.len_bytes + len <= STAGING_SLOT_BYTES, Io, "it sent a chunk that fits no slot");
+            self.completion.touch(index, range.end);
             let (mut view, mut stream): (&View, _) = (&target.view, target.stream.slice(range));
             if let Some(Ok(slot)) = slot {
                 let pinned = slot.stream(plan.len_bytes, len);
@@ -167,7 +168,8 @@ impl Engine {
         let (token, inflow) = (open.port.token, &mut open.inflow);
         let Chunk { read, id, parts } = inflow.waiting.pop_front().expect("the caller has seen it");
         let staged = inflow.reads.get_mut(&read).expect("the caller has seen it");
-        let Plan { targets, onward, len_bytes } = staged.plan(parts, slot.as_ref().map(Result::as_ref))?;
+        let Plan { targets, mut onward, len_bytes } =
+            staged.plan(parts, slot.as_ref().map(Result::as_ref))?;
         let whole = Arc::clone(&staged.completion);
         if staged.unpulled_bytes == 0 {
             inflow.reads.remove(&read);
@@ -182,6 +184,10 @@ impl Engine {
             taken(());
             match landed {
                 Ok(failures) => {
+                    // In the place of a piece that has failed, the slot still holds some earlier read.
+                    let mut has_landed =
+                        indices.iter().map(|index| failures.iter().all(|failure| failure.0 != *index));
+                    onward.retain(|_| has_landed.next() == Some(true));
                     failures.into_iter().for_each(|(index, error)| whole.fail_piece(index, error))
                 }
                 Err(error) => whole.abort(&error),

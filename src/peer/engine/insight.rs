@@ -143,7 +143,7 @@ impl Engine {
                 let mut activity = Box::new(self.activity(SURVEY_OPS_MAX));
                 let (setup, mailbox) = (Arc::clone(&self.setup), Arc::clone(&self.mailbox));
                 // A group takes the engine's lock under its own, so its own is taken elsewhere.
-                self.setup.runtime.spawn(async move {
+                self.setup.runtime.spawn(self.mailbox.supervise(async move {
                     setup.complete_answer(&mut activity);
                     mailbox.post(Event::Call(Box::new(move |engine| {
                         engine.surveys.answering -= 1;
@@ -153,7 +153,7 @@ impl Engine {
                             activity,
                         }));
                     })));
-                });
+                }));
             }
         }
     }

@@ -214,9 +214,9 @@ impl Engine {
         then: impl FnOnce(&mut Self, T) + Send + 'static,
     ) {
         let mailbox = Arc::clone(&self.mailbox);
-        let run = move || {
-            let result = work();
-            mailbox.post(Event::Call(Box::new(move |engine| then(engine, result))));
+        let run = move || match std::panic::catch_unwind(std::panic::AssertUnwindSafe(work)) {
+            Ok(result) => mailbox.post(Event::Call(Box::new(move |engine| then(engine, result)))),
+            Err(panic) => mailbox.post_panic(panic),
         };
         if workers.start().is_err() {
             return run();

@@ -147,6 +147,7 @@ impl Pull {
         if channel.reader_gone || (channel.owner_gone && target.exposure.is_none()) {
             self.completion.abort(&error!(PeerLost, "the channel was closed"));
         }
+        self.completion.touch(target.index, range.end);
         self.completion.settle(range.end - range.start);
         channel.progress += 1;
         (self.next, self.at) = if range.end == len { (self.next + 1, 0) } else { (self.next, range.end) };

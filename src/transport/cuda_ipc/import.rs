@@ -10,7 +10,7 @@ use super::Export;
 use super::latch::Latch;
 use crate::error::{Result, error};
 use crate::layout::{Residence, Step, Stream};
-use crate::memory::device::{Accelerator, cuda};
+use crate::memory::device::{Accelerator, contained, cuda};
 use crate::transport::device::Courier;
 
 /// An export, of whose end the owner is told once no device has it open.
@@ -52,7 +52,7 @@ impl Import {
                 unsafe { sys::cuIpcOpenMemHandle_v2(&mut address, sys::CUipcMemHandle { reserved }, flags) };
             cuda::check("cuIpcOpenMemHandle", result).map(|()| address)
         };
-        self.address.get_or_init(open).clone()
+        self.address.get_or_init(|| contained(open)).clone()
     }
 }
 

@@ -70,6 +70,7 @@ impl Pull {
                 left.push_front((Arc::clone(&piece), end..range.end));
             }
             (bytes, runs) = (bytes + len, runs + len.div_ceil(piece.run_bytes));
+            self.completion.touch(piece.index, end);
             turn.push((piece, range.start..end, origin));
         }
         turn

@@ -5,6 +5,7 @@
 //! never sends what has no place to land, and either side can drop a read without telling the
 //! other: the owner then sends zeros, which fail the check, and the reader discards what comes.
 //! What a pipe has already taken by reference arrives as it is by then, and fails the check too.
+//! The reader clears whatever has failed the check.
 
 mod receive;
 mod send;
@@ -24,7 +25,7 @@ pub(super) use send::{Packer, Sender};
 
 /// Ranges that the reader keeps asked for on one lane.
 const WINDOW: usize = 4;
-/// The buffers from which filler comes and into which discarded bytes go.
+/// The buffer into which discarded bytes go.
 const SCRATCH_BYTES: usize = 64 << 10;
 
 /// Carries a lane's payload. A count of 0 means that it would block, and that its socket will have an event.

@@ -23,6 +23,8 @@ const REQUEST_SIZES: std::ops::RangeInclusive<u64> = 256 << 10..=2 << 20;
 
 struct Landing {
     targets: Batch,
+    /// How the completion names each target.
+    indices: Vec<u32>,
     unlanded_bytes: AtomicU64,
     completion: Arc<Completion>,
 }
@@ -75,7 +77,7 @@ impl Receiver {
 
     /// # Safety
     /// As for `ReaderEnd::pull`.
-    pub unsafe fn pull(&self, read: ReadId, targets: Batch, completion: &Arc<Completion>) {
+    pub unsafe fn pull(&self, read: ReadId, targets: Batch, indices: Vec<u32>, completion: &Arc<Completion>) {
         let len = targets.len();
         if len == 0 {
             return;
@@ -87,7 +89,12 @@ impl Receiver {
         }
         pulls.running.insert(
             read,
-            Arc::new(Landing { targets, unlanded_bytes: len.into(), completion: Arc::clone(completion) }),
+            Arc::new(Landing {
+                targets,
+                indices,
+                unlanded_bytes: len.into(),
+                completion: Arc::clone(completion),
+            }),
         );
         pulls.unasked.push_back(Request { read, range: 0..len });
         drop(pulls);
@@ -168,12 +175,11 @@ impl<P: Pipe> Lane<P> {
         let len = (request.range.end - request.range.start).min(TURN_BYTES);
         let received = match landing.upgrade().filter(|landing| !landing.completion.is_aborted()) {
             Some(landing) => {
-                let (range, stores) = (
-                    request.range.start..request.range.start + len,
-                    Stores::for_transfer(landing.completion.len_bytes()),
-                );
+                let (start, stores) =
+                    (request.range.start, Stores::for_transfer(landing.completion.len_bytes()));
                 // SAFETY: by the contract of `pull`, since `landing` holds the completion.
-                let received = unsafe { self.pipe.receive(&landing.targets, range, stores) }?;
+                let received = unsafe { self.pipe.receive(&landing.targets, start..start + len, stores) }?;
+                landing.completion.touch_batch(&landing.targets, &landing.indices, start..start + received);
                 landing.completion.settle(received);
                 if landing.unlanded_bytes.fetch_sub(received, Ordering::Relaxed) == received {
                     lock(&self.shared.pulls).running.remove(&request.read);

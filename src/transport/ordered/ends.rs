@@ -145,7 +145,7 @@ fn copy_within(station: &Station, channel: u64, read: ReadId, task: Arc<Task>) {
     let Some(memory) = task.memory() else { return };
     let pair = |(&index, target): (&u32, &crate::layout::Stream)| {
         let source = station.source(channel, read, index)?;
-        Some(((source.stream.clone(), target.clone()), source))
+        Some(((source.stream.clone(), memory.target(index, 0..target.len())), source))
     };
     let (pairs, sources): (Vec<_>, Vec<_>) = memory.streams.iter().filter_map(pair).unzip();
     if pairs.iter().any(|(source, target)| source.len() != target.len()) {

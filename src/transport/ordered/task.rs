@@ -50,6 +50,14 @@ pub(super) struct Memory {
     completion: Arc<Completion>,
 }
 
+impl Memory {
+    /// A range of a stream that is about to be written.
+    pub fn target(&self, index: u32, range: Range<u64>) -> Stream {
+        self.completion.touch(index, range.end);
+        self.streams[&index].slice(range)
+    }
+}
+
 impl Drop for Memory {
     fn drop(&mut self) {
         self.completion.settle(self.streams.values().map(Stream::len).sum());

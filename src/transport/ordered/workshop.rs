@@ -178,7 +178,7 @@ impl Workshop {
                 )?;
                 let Some(memory) = task.memory() else { return Ok(()) };
                 let parts = packed(&parcel.parts, &staging);
-                self.copy(parts.map(|(index, range, staged)| (staged, memory.streams[&index].slice(range))))
+                self.copy(parts.map(|(index, range, staged)| (staged, memory.target(index, range))))
             }
             Work::Own(Load::Slice(slice), task) => {
                 let has_input = task.memory().map(|memory| {
@@ -200,10 +200,7 @@ impl Workshop {
                     address,
                 )?;
                 let memory = task.memory().filter(|_| has_input).ok_or_else(stopped)?;
-                self.copy([(
-                    staging.slice(at..at + len_bytes),
-                    memory.streams[&OUT].slice(slice.out.clone()),
-                )])
+                self.copy([(staging.slice(at..at + len_bytes), memory.target(OUT, slice.out.clone()))])
             }
         }
     }

@@ -79,7 +79,7 @@ impl Rdma {
         allows_tcp: bool,
         stall_timeout: Duration,
     ) -> Result<Self> {
-        let registry = Arc::new(Registry::new(nics, workers.count())?);
+        let registry = Arc::new(Registry::new(nics, workers)?);
         Ok(Self { registry, workers: Arc::clone(workers), tcp: Arc::clone(tcp), allows_tcp, stall_timeout })
     }
 

@@ -47,7 +47,7 @@ impl Owner {
         workers: &Arc<Workers>,
     ) -> Result<Self> {
         let end = Serving {
-            context: Context::new(control, true)?,
+            context: Context::new(control, true, workers)?,
             rails: FxHashMap::default(),
             reads: FxHashMap::default(),
             packer: sender.packer(),

@@ -34,7 +34,7 @@ pub(super) type SlotSide<'a> = Option<(u64, &'a Table)>;
 pub(super) struct Pull {
     pub targets: Batch,
     /// How the completion names each piece.
-    indices: Vec<u32>,
+    pub indices: Vec<u32>,
     failed: Vec<bool>,
     /// They own the registrations that the NIC writes through.
     pub views: Vec<View>,

@@ -177,8 +177,8 @@ pub(super) struct Registry {
 }
 
 impl Registry {
-    pub fn new(nics: Arc<[Nic]>, threads: usize) -> Result<Self> {
-        Ok(Self { nics, workers: Workers::new(threads)? })
+    pub fn new(nics: Arc<[Nic]>, copiers: &Workers) -> Result<Self> {
+        Ok(Self { nics, workers: copiers.twin()? })
     }
 
     /// The keys, if that needs no registration. Otherwise `report` is called after each turn, with

@@ -57,11 +57,12 @@ pub(super) struct Context<C> {
     pub port: Port,
     pub inbox: Arc<Inbox<C>>,
     errands: Vec<JoinHandle<()>>,
+    workers: Arc<Workers>,
 }
 
 impl<C: Send + 'static> Context<C> {
     /// `answers` is true for the owner, as in [`Port`].
-    pub fn new(link: Link, answers: bool) -> Result<Self> {
+    pub fn new(link: Link, answers: bool, workers: &Arc<Workers>) -> Result<Self> {
         let (poller, bell) = (Arc::new(Poller::new()?), Bell::new()?);
         poller.add(&bell, INBOX, EventFlags::IN)?;
         let port = Port::new(link, &poller, SOCKET, answers)?;
@@ -69,6 +70,7 @@ impl<C: Send + 'static> Context<C> {
             poller,
             port,
             errands: Vec::new(),
+            workers: Arc::clone(workers),
             inbox: Arc::new(Inbox { commands: Mutex::new(Ok(Vec::new())), bell }),
         })
     }
@@ -78,8 +80,8 @@ impl<C: Send + 'static> Context<C> {
     pub fn offload(&mut self, work: impl FnOnce() -> C + Send + 'static) -> Result<()> {
         self.errands.extract_if(.., |errand| errand.is_finished()).for_each(thread::join);
         ensure!(self.errands.len() < 2 * RAILS_MAX, Io, "too many rails are being connected");
-        let inbox = Arc::clone(&self.inbox);
-        self.errands.push(thread::spawn("rail", move || drop(inbox.post(work())))?);
+        let (inbox, workers) = (Arc::clone(&self.inbox), Arc::clone(&self.workers));
+        self.errands.push(thread::spawn("rail", move || drop(workers.supervise(|| inbox.post(work()))))?);
         Ok(())
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use super::mapped::Mapped;
 use super::readv::Process;
@@ -13,8 +13,15 @@ use crate::memory::copy::{self, Stores};
 use crate::transport::{Completion, Workers, spread};
 use crate::wire::message::Exposure;
 
+struct Source {
+    index: u32,
+    exposure: Exposure,
+    /// The rest of it is left alone, and so need not be cleared.
+    has_failed: AtomicBool,
+}
+
 pub(super) struct Direct {
-    sources: Vec<(u32, Exposure)>,
+    sources: Vec<Source>,
     targets: Batch,
 
     mapped: Arc<Mapped>,
@@ -50,7 +57,7 @@ impl Direct {
             Io,
             "the owner described its memory wrongly"
         );
-        self.sources.push((index, exposure));
+        self.sources.push(Source { index, exposure, has_failed: false.into() });
         self.targets.push(target);
         Ok(())
     }
@@ -68,7 +75,12 @@ impl Direct {
     unsafe fn copy(&self, range: Range<u64>) {
         let (len, total_bytes) = (range.end - range.start, self.completion.len_bytes());
         for (piece, share) in self.targets.split(range) {
-            let ((index, exposure), target) = (&self.sources[piece], self.targets.stream(piece));
+            let (Source { index, exposure, has_failed }, target) =
+                (&self.sources[piece], self.targets.stream(piece));
+            if has_failed.load(Ordering::Relaxed) {
+                continue;
+            }
+            self.completion.touch(*index, share.end);
             let result = match exposure {
                 // SAFETY: the caller's contract.
                 Exposure::Unmapped(source) => unsafe {
@@ -92,6 +104,7 @@ impl Direct {
                 }
             };
             if let Err(error) = result {
+                has_failed.store(true, Ordering::Relaxed);
                 self.completion.fail_piece(*index, error);
             }
         }

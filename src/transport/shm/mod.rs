@@ -206,9 +206,13 @@ impl ReaderEnd for Reader {
     unsafe fn pull(&mut self, read: ReadId, targets: Vec<Target>, completion: Arc<Completion>) {
         let (mut direct, mut served) =
             (Direct::new(&self.mapped, &self.owner, &self.copied_bytes, &completion), Batch::default());
+        let mut indices = Vec::new();
         for Target { index, stream, exposure, .. } in targets {
             match exposure {
-                None => served.push(stream),
+                None => {
+                    served.push(stream);
+                    indices.push(index);
+                }
                 Some(exposure) => {
                     if let Err(error) = direct.push(index, *exposure, stream) {
                         return completion.abort(&error);
@@ -220,7 +224,7 @@ impl ReaderEnd for Reader {
         self.direct.push(Arc::downgrade(&completion));
         // SAFETY: the same contract.
         unsafe {
-            self.receiver.pull(read, served, &completion);
+            self.receiver.pull(read, served, indices, &completion);
             direct.start(&self.workers);
         }
     }

@@ -147,7 +147,9 @@ fn a_withdrawal_does_not_wait_for_a_step_and_its_reader_never_gets_the_new_conte
             let reader = peer(site);
             fetch(&reader, 1, "small", SMALL).unwrap();
             fault(&format!("{}@1=freeze:0", call("Recv")));
-            assert_fails(fetch(&reader, 1, "k", STEP + LARGE), ErrorKind::Withdrawn, &["k"]);
+            let target = marked(1, STEP + LARGE);
+            assert_fails(reader.fetch([("k", target.view())], &waiting()), ErrorKind::Withdrawn, &["k"]);
+            assert!(target.bytes().iter().all(|byte| [0, MARKER].contains(byte)));
             fetch(&reader, 1, "small", SMALL).unwrap();
             assert_eq!(counter("comms_made"), 1);
         });
@@ -155,6 +157,26 @@ fn a_withdrawal_does_not_wait_for_a_step_and_its_reader_never_gets_the_new_conte
         promptly(|| owner.withdraw(["k"], None, Duration::ZERO)).unwrap();
         assert!(!source.is_in_use());
         drop(source);
+        reader.resume();
+        reader.join();
+    });
+}
+
+#[test]
+fn the_steps_that_a_revoked_read_has_taken_are_cleared() {
+    on_both(|site| {
+        let owner = peer(site);
+        publish(&owner, 0, "k", STEP + LARGE);
+        publish(&owner, 0, "small", SMALL);
+        let reader = site.spawn(|site, _| {
+            let (reader, target) = (peer(site), marked(1, STEP + LARGE));
+            fetch(&reader, 1, "small", SMALL).unwrap();
+            fault(&format!("{}@2=freeze:0", call("Recv")));
+            assert_fails(reader.fetch([("k", target.view())], &waiting()), ErrorKind::Withdrawn, &["k"]);
+            target.assert_cleared("k");
+        });
+        reader.wait_until_stopped();
+        owner.withdraw(["k"], None, Duration::ZERO).unwrap();
         reader.resume();
         reader.join();
     });

@@ -22,8 +22,14 @@ use crate::wire::message::{Ask, Exposure, Grant, Sample, ToReader, Transport};
 impl Engine {
     pub(super) fn handle_ask(&mut self, token: u64, ask: Ask) -> Result<()> {
         let link = &self.inbound[&token];
-        let reads: SmallVec<[_; 8]> =
-            link.reads.keys().chain(link.unready.keys()).copied().chain(self.parked_reads(token)).collect();
+        let reads: SmallVec<[_; 8]> = link
+            .reads
+            .keys()
+            .chain(link.unready.keys())
+            .chain(link.contenders.keys())
+            .copied()
+            .chain(self.parked_reads(token))
+            .collect();
         let in_bounds =
             ask.pieces.len() <= MESSAGE_ITEMS_MAX && reads.len() < LINK_READS_MAX && ask.readers > 0;
         ensure!(
@@ -33,6 +39,7 @@ impl Engine {
         );
         self.park_if_spilled(token, ask)
             .and_then(|ask| self.park_if_unready(token, ask))
+            .and_then(|ask| self.park_if_contested(token, ask))
             .map_or(Ok(()), |ask| self.answer_ask(token, &ask, &FxHashMap::default()))
     }
 
@@ -131,7 +138,11 @@ impl Engine {
             }
             match &mut self.keeper {
                 Some(keeper) => keeper.store.share(offer),
-                None => self.offers.get_mut(offer).expect("just admitted").grants += 1,
+                None => {
+                    let offer = self.offers.get_mut(offer).expect("just admitted");
+                    offer.grants += 1;
+                    offer.handoff.iter_mut().for_each(|handoff| handoff.begin_read(ticket));
+                }
             }
             pieces.push(Piece { index, offer, len_bytes, route, refusal: None });
         }

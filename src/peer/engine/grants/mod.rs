@@ -4,6 +4,7 @@
 //! the last byte, and offer ids are never reused, so the memory was unchanged throughout.
 
 mod answer;
+mod turns;
 
 use std::time::Duration;
 
@@ -69,6 +70,7 @@ pub(super) struct Inbound {
     reads: FxHashMap<ReadId, Granted>,
     /// Reads of lent offers whose streams still have work.
     unready: FxHashMap<ReadId, Ask>,
+    contenders: FxHashMap<ReadId, turns::Contender>,
     /// Sends that this reader has consumed and not yet reported on.
     claims: FxHashSet<(OfferId, OpId)>,
     silence: Silence,
@@ -83,7 +85,7 @@ impl Engine {
         let token = self.next_id();
         match Port::new(link, &self.poller, token, true) {
             Ok(port) => {
-                let (outflow, reads, unready, claims, silence) = Default::default();
+                let (outflow, reads, unready, contenders, claims, silence) = Default::default();
                 let channels = Channels::new(token, reader, &self.mailbox, &self.setup.desk, None);
                 self.inbound.insert(
                     token,
@@ -96,6 +98,7 @@ impl Engine {
                         transport,
                         reads,
                         unready,
+                        contenders,
                         claims,
                         silence,
                     },
@@ -175,6 +178,7 @@ impl Engine {
                 ToOwner::Abandon { read } => {
                     self.unpark(token, Some(read));
                     self.link_from(token).unready.remove(&read);
+                    self.link_from(token).contenders.remove(&read);
                     let offers = self
                         .end_read(token, read)
                         .iter()
@@ -267,11 +271,17 @@ impl Engine {
         if link.release(read) {
             self.pump_later(token);
         }
+        let mut is_awaited = false;
         for piece in &granted.pieces {
-            match &mut self.keeper {
-                Some(keeper) => keeper.store.release(piece.offer),
-                None => self.offers.get_mut(piece.offer).into_iter().for_each(|offer| offer.grants -= 1),
+            if let Some(keeper) = &mut self.keeper {
+                keeper.store.release(piece.offer);
+            } else if let Some(offer) = self.offers.get_mut(piece.offer) {
+                offer.grants -= 1;
+                is_awaited |= offer.handoff.as_mut().is_some_and(|handoff| handoff.end_read(granted.ticket));
             }
+        }
+        if is_awaited {
+            self.review_contenders();
         }
         Some(granted)
     }
@@ -297,6 +307,9 @@ impl Engine {
             link.reads = reads;
         }
         crowded.into_iter().for_each(|token| self.pump_later(token));
+        if self.inbound.values().any(|link| !link.contenders.is_empty()) {
+            self.review_contenders();
+        }
     }
 
     fn report(&mut self, reader: PeerId, claims: Vec<(OfferId, OpId)>, result: Result<()>) {
@@ -349,6 +362,7 @@ impl Engine {
             self.unflushed.extend((link.port.link.unsent_bytes() > 0).then_some(token));
         }
         frozen.into_iter().for_each(|(token, cause)| self.lose_reader(token, &cause));
+        self.tick_contenders(period);
     }
 
     pub(super) fn lose_reader(&mut self, token: u64, cause: &Error) {

@@ -1,10 +1,11 @@
 //! The reader's side of a link: ask, pull, check.
 //!
-//! A read is some pieces of one op from one owner. Its pieces end together, and never while the
-//! transport may still write their memory.
+//! A read is some pieces of one op from one owner. Its pieces end together, but for those that must be
+//! cleared first, and never while the transport may still write their memory.
 
 mod guess;
 mod pull;
+mod spoiled;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -28,7 +29,7 @@ use crate::peer::receipt::Path;
 use crate::peer::setup::Opened;
 use crate::transport::device::DeviceReaderEnd;
 use crate::transport::ordered::Route;
-use crate::transport::{Completion, ReaderEnd};
+use crate::transport::{Completion, ReaderEnd, Watermarks};
 use crate::wire::message::{Ask, ToOwner, ToReader, Transport};
 
 /// A read up to this size rides in the owner's answer.
@@ -45,8 +46,11 @@ pub(super) struct Piece {
     offer: OfferId,
     len_bytes: u64,
     selection: Selection,
-    /// Taken when it is handed to the channel.
     target: Stream,
+    /// Its target is the very memory that this peer offers, which clearing would destroy.
+    is_in_place: bool,
+    /// How far its transport may have written, once that has let go.
+    written_bytes: u64,
     view: View,
     path: Path,
     /// The device channel that has it.
@@ -74,6 +78,8 @@ impl Piece {
             len_bytes: target.len(),
             selection,
             target,
+            is_in_place: false,
+            written_bytes: 0,
             view: view.clone(),
             path: Path::Inline,
             channel: None,
@@ -93,6 +99,8 @@ enum Stage {
     /// Only the channel holds the completion.
     Pulling(std::sync::Weak<Completion>),
     Checking,
+    /// All its pieces have failed, and what they had written is being cleared.
+    Clearing,
 }
 
 pub(super) struct Read {
@@ -101,6 +109,8 @@ pub(super) struct Read {
     readers: u32,
     pieces: Vec<Piece>,
     stage: Stage,
+    /// Set when it is granted.
+    watermarks: Option<Arc<Watermarks>>,
     /// Why it is to end as soon as the channel has let go.
     doom: Option<Error>,
     /// The channel moved it over `tcp`.
@@ -179,6 +189,7 @@ impl Engine {
                 readers,
                 pieces: taken,
                 stage,
+                watermarks: None,
                 doom: None,
                 detour: false,
                 patient: false,
@@ -344,7 +355,9 @@ impl Engine {
     }
 
     fn is_running(&self, owner: PeerId, id: ReadId) -> bool {
-        self.reads.get(&id).is_some_and(|read| read.owner == owner && read.doom.is_none())
+        self.reads.get(&id).is_some_and(|read| {
+            read.owner == owner && read.doom.is_none() && !matches!(read.stage, Stage::Clearing)
+        })
     }
 
     /// Makes a read of their own of some pieces. It is asked for when an earlier one ends.
@@ -362,7 +375,7 @@ impl Engine {
             .extract_if(.., |_| index.next().is_some_and(|index| indices.binary_search(&index).is_ok()))
             .collect();
         let (owner, op) = (read.owner, read.op);
-        let read = Read { pieces, stage: Stage::Queued, doom: None, ..*read };
+        let read = Read { pieces, stage: Stage::Queued, watermarks: None, doom: None, ..*read };
         self.reads.insert(later, read);
         self.outbound.entry(owner).or_default().queued.entry(op).or_default().push_front(later);
         self.ops.fetch(op).map(|fetch| fetch.reads.insert(later));

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use super::{Read, Stage};
+use super::{Piece, Stage};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::id::ReadId;
+use crate::id::{OpId, PeerId, ReadId};
 use crate::layout::Stream;
 use crate::memory::copy::{self, Stores};
 use crate::peer::engine::channels::unasked;
@@ -14,7 +14,7 @@ use crate::peer::engine::ops::Work;
 use crate::peer::engine::{Engine, Event};
 use crate::peer::receipt::{Path, Traffic};
 use crate::transport::device::DeviceTarget;
-use crate::transport::{Completion, Landed, Target};
+use crate::transport::{Completion, Landed, Target, Watermarks};
 use crate::wire::message::{Grant, ToOwner, Transport};
 
 impl Engine {
@@ -27,13 +27,17 @@ impl Engine {
         let open = open.expect("the grant came over it");
         let (mut targets, mut staged, mut on_devices) =
             (Vec::new(), Vec::new(), BTreeMap::<_, Vec<_>>::new());
-        let (mut len_bytes, mut device_work) = (0, None);
+        let (mut len_bytes, mut device_work, is_own) = (0, None, read.owner == self.setup.peer());
         for ((index, piece), grant) in (0..).zip(&mut read.pieces).zip(grants) {
             if let Grant::Refused(refusal) = grant {
                 piece.refusal = Some(refusal);
                 continue;
             }
-            let (stream, view) = (std::mem::take(&mut piece.target), piece.view.clone());
+            if is_own && let Some(offer) = self.offers.get_mut(piece.offer) {
+                let source = offer.view.layout().select(&piece.selection);
+                piece.is_in_place = source.is_ok_and(|source| source.is_same_as(&piece.target));
+            }
+            let (stream, view) = (piece.target.clone(), piece.view.clone());
             let on_host = stream.device().is_host();
             if !on_host {
                 device_work.get_or_insert_with(|| Arc::clone(&self.device_work));
@@ -64,7 +68,8 @@ impl Engine {
             return Ok(());
         }
         let mailbox = Arc::clone(&self.mailbox);
-        let completion = Completion::new(len_bytes, move |landed| {
+        read.watermarks = Some(Arc::new(Watermarks::new(read.pieces.len())));
+        let completion = Completion::with_watermarks(len_bytes, read.watermarks.clone(), move |landed| {
             drop(device_work);
             mailbox.post(Event::Landed(id, landed))
         });
@@ -170,7 +175,10 @@ impl Engine {
 
     /// Hands each piece to its key. Without a `cause`, those that have no failure have passed their check.
     fn end_pieces(&mut self, id: ReadId, cause: Option<&Error>) {
-        let Some(Read { owner, op, pieces, detour, .. }) = self.reads.remove(&id) else { return };
+        let Some(mut read) = self.reads.remove(&id) else { return };
+        read.take_watermarks();
+        let (owner, op, detour, pieces) =
+            (read.owner, read.op, read.detour, std::mem::take(&mut read.pieces));
         self.outbound
             .get_mut(&owner)
             .into_iter()
@@ -178,9 +186,14 @@ impl Engine {
         self.ops.fetch(op).map(|fetch| fetch.reads.remove(&id));
         let transport = self.link_to(owner).map(|open| if detour { Transport::Tcp } else { open.transport });
         tracing::debug!(peer = %owner, pieces = pieces.len(), error = cause.map(Error::message), "a read ended");
-        for piece in pieces {
+        for mut piece in pieces {
+            // The owner has vouched for a piece of which only a staged copy has failed.
+            let is_sound = cause.is_none()
+                && piece.refusal.is_none()
+                && piece.channel.is_none()
+                && piece.failure.as_ref().is_some_and(|failure| failure.kind() == ErrorKind::Device);
             let result = match (
-                piece.refusal.or_else(|| cause.cloned()).or(piece.failure),
+                piece.refusal.take().or_else(|| cause.cloned()).or(piece.failure.take()),
                 piece.channel.or(transport),
             ) {
                 (None, Some(transport)) => {
@@ -192,14 +205,30 @@ impl Engine {
                     Err(error.unwrap_or_else(revoked).context(format_args!("its owner, peer {owner}")))
                 }
             };
-            if self.keeper.is_some() {
-                self.end_pull((owner, piece.offer), result.map(drop));
-            } else if matches!(self.ops.work(op), Some(Work::Borrow(_))) {
-                self.end_borrow(op, result);
-            } else {
-                self.end_piece((op, piece.key_index), (owner, piece.offer), result);
+            match result {
+                Err(error) if piece.written_bytes > 0 && !is_sound => {
+                    read.pieces.push(Piece { failure: Some(error), ..piece })
+                }
+                result => self.hand_over(owner, op, &piece, result),
             }
         }
+        if !read.pieces.is_empty() {
+            self.clear_spoiled(read);
+        }
         self.ask_next(owner);
+    }
+
+    /// Tells whoever asked for a piece how it has ended.
+    pub(super) fn hand_over(&mut self, owner: PeerId, op: OpId, piece: &Piece, result: Result<Traffic>) {
+        if self.keeper.is_some() {
+            self.end_pull((owner, piece.offer), result.map(drop));
+        } else if matches!(self.ops.work(op), Some(Work::Borrow(_))) {
+            self.end_borrow(op, result);
+        } else {
+            if result.is_err() && piece.written_bytes > 0 {
+                self.ops.fetch(op).into_iter().for_each(|fetch| fetch.note_written(piece.key_index));
+            }
+            self.end_piece((op, piece.key_index), (owner, piece.offer), result);
+        }
     }
 }

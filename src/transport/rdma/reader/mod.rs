@@ -77,7 +77,7 @@ impl Reader {
         registry: &Arc<Registry>,
         workers: &Arc<Workers>,
     ) -> Result<Self> {
-        let (context, timer) = (Context::new(control, false)?, Timer::new()?);
+        let (context, timer) = (Context::new(control, false, workers)?, Timer::new()?);
         context.poller.add(&timer, TIMER, EventFlags::IN)?;
         let shared = Arc::new(Shared {
             progress: Counter::default(),
@@ -214,13 +214,14 @@ impl Pulling {
             self.turns.retain(|&other| other != read);
             pull.flush();
             let completion = Arc::clone(&pull.completion);
-            let (landed, exposed, targets) = (pull.unlanded_bytes == 0, pull.exposed, { pull }.targets);
+            let (landed, exposed) = (pull.unlanded_bytes == 0, pull.exposed);
+            let Pull { targets, indices, .. } = *{ pull };
             match &self.shared.tcp {
                 _ if completion.is_aborted() => {}
                 Some(tcp) if !landed => {
                     lock(&self.shared.detours).insert(read);
                     // SAFETY: the contract of `pull`, whose completion this is.
-                    unsafe { tcp.pull(read, targets, &completion) };
+                    unsafe { tcp.pull(read, targets, indices, &completion) };
                 }
                 _ => {
                     self.shared.detouring.fetch_and(exposed, Ordering::Relaxed);

@@ -98,6 +98,7 @@ impl Pulling {
         let end = chunk.range.start + chain.len_bytes;
         pull.give_back(end..std::mem::replace(&mut chunk.range.end, end));
         pull.posted += 1;
+        pull.completion.touch_batch(&pull.targets, &pull.indices, chunk.range.clone());
         // SAFETY: the targets lie in the pull's views or in the chunk's slot, and both are kept until the
         // chunk has left the rail: when it has landed, or after the queue pair was dropped.
         let posted = unsafe { queue.read(&chain.requests) };

@@ -1,0 +1,69 @@
+//! Writes zeros over what a failed pull has written, on the host or on a device.
+//!
+//! Those bytes have not passed the check, so they may be what the owner's memory held after the offer.
+
+use std::sync::Arc;
+
+use super::{Completion, Workers, spread};
+use crate::layout::Batch;
+use crate::limits::STAGING_SLOT_BYTES;
+use crate::memory::copy::{self, Stores};
+use crate::memory::device::{Accelerator, Direction, Slot};
+
+/// The targets are all on `accelerator`, or without one on the host. It blocks only for a few host bytes.
+///
+/// # Safety
+/// The targets stay writable until the completion fires.
+pub(crate) unsafe fn clear(
+    targets: Batch,
+    accelerator: Option<&'static Accelerator>,
+    workers: &Arc<Workers>,
+    completion: Arc<Completion>,
+) {
+    let Some(accelerator) = accelerator else {
+        // SAFETY: the caller's contract, since `spread` holds the completion.
+        return spread(workers, targets.len(), &completion, move |range| unsafe {
+            clear_on_host(&targets, range)
+        });
+    };
+    accelerator.await_slot(Direction::ToDevice, move |slot| match slot {
+        // SAFETY: the slot is this call's alone, and the caller vouches for the targets.
+        Ok(slot) => unsafe {
+            let len = targets.len().min(STAGING_SLOT_BYTES);
+            copy::clear(&slot.stream(0, len), 0..len, Stores::Cached);
+            copy_zeros(slot, targets, 0, completion)
+        },
+        Err(error) => completion.abort(&error),
+    });
+}
+
+/// # Safety
+/// The targets are writable.
+pub(crate) unsafe fn clear_on_host(targets: &Batch, range: std::ops::Range<u64>) {
+    for (index, share) in targets.split(range) {
+        // SAFETY: the caller's contract.
+        unsafe { copy::clear(targets.stream(index), share, Stores::for_transfer(targets.len())) };
+    }
+}
+
+/// Copies a slot of zeros to the targets from `start` on, over and over, so that other copies get their turns.
+///
+/// # Safety
+/// As for [`clear`].
+unsafe fn copy_zeros(slot: Slot, targets: Batch, start: u64, completion: Arc<Completion>) {
+    let (accelerator, end) = (slot.accelerator, targets.len().min(start + STAGING_SLOT_BYTES));
+    let pairs = targets
+        .split(start..end)
+        .map(|(index, share)| (slot.stream(0, share.end - share.start), targets.stream(index).slice(share)))
+        .collect();
+    // SAFETY: the caller's contract; the callback holds the slot and the completion.
+    unsafe {
+        accelerator.copy(Direction::ToDevice, pairs, move |copied| {
+            completion.settle(end - start);
+            copied.unwrap_or_else(|error| completion.abort(&error));
+            if end < targets.len() {
+                copy_zeros(slot, targets, end, completion);
+            }
+        })
+    };
+}
