@@ -4,7 +4,8 @@
 
 use std::sync::Arc;
 
-use super::{Completion, Workers, spread};
+use super::{Completion, Landed, Workers, spread};
+use crate::error::Error;
 use crate::layout::Batch;
 use crate::limits::STAGING_SLOT_BYTES;
 use crate::memory::copy::{self, Stores};
@@ -20,12 +21,22 @@ pub(crate) unsafe fn clear(
     workers: &Arc<Workers>,
     completion: Arc<Completion>,
 ) {
-    let Some(accelerator) = accelerator else {
-        // SAFETY: the caller's contract, since `spread` holds the completion.
-        return spread(workers, targets.len(), &completion, move |range| unsafe {
-            clear_on_host(&targets, range)
-        });
-    };
+    // SAFETY: the caller's contract. `spread` holds the completion.
+    unsafe {
+        match accelerator {
+            Some(accelerator) => clear_on_device(targets, accelerator, completion),
+            None => spread(workers, targets.len(), &completion, move |range| clear_on_host(&targets, range)),
+        }
+    }
+}
+
+/// # Safety
+/// As for [`clear`].
+pub(super) unsafe fn clear_on_device(
+    targets: Batch,
+    accelerator: &'static Accelerator,
+    completion: Arc<Completion>,
+) {
     accelerator.await_slot(Direction::ToDevice, move |slot| match slot {
         // SAFETY: the slot is this call's alone, and the caller vouches for the targets.
         Ok(slot) => unsafe {
@@ -66,4 +77,14 @@ unsafe fn copy_zeros(slot: Slot, targets: Batch, start: u64, completion: Arc<Com
             }
         })
     };
+}
+
+/// The failure of a transfer, which also tells if its bytes have stayed.
+pub(crate) fn after_clearing(failure: Error, cleared: &Landed) -> Error {
+    match cleared {
+        Ok(_) => failure,
+        Err(cause) => {
+            Error::new(failure.kind(), format!("{failure}; what had been written cannot be cleared: {cause}"))
+        }
+    }
 }

@@ -38,7 +38,7 @@ use crate::layout::{Batch, Device, Stream};
 use crate::link::{Conn, Link};
 use crate::memory::View;
 use crate::wire::message::{Exposure, Note, Transport};
-pub(crate) use clearing::{clear, clear_on_host};
+pub(crate) use clearing::{after_clearing, clear, clear_on_host};
 pub(crate) use completion::{Completion, Landed};
 pub(crate) use download::{Download, Downloading};
 pub(crate) use rdma::{Nic, NicChoice, Rdma, default_nics};

@@ -5,13 +5,14 @@ use std::sync::{Arc, Weak};
 use super::station::{Command, Desk, Errand, Route, Station};
 use super::task::{INPUT, Load, OUT, Share, Slice, Task};
 use crate::error::{Error, Result, error};
-use crate::layout::DType;
+use crate::layout::{Batch, DType};
 use crate::limits::DEVICE_STEP_BYTES;
 use crate::memory::View;
 use crate::memory::device::{Accelerator, Readiness};
 use crate::order::{Circle, Party};
 use crate::os::thread::lock;
-use crate::transport::Completion;
+use crate::transport::clearing::clear_on_device;
+use crate::transport::{Completion, Watermarks, after_clearing};
 use crate::wire::device::Berth;
 use crate::wire::group::ReduceOp;
 use crate::wire::message::Transport;
@@ -73,7 +74,7 @@ impl Team {
     }
 
     /// Reduces `input` of all ranks into `out`: all of it, or if `out` is shorter, this rank's part.
-    /// `done` is called once nothing touches the views.
+    /// `done` is called once nothing touches the views. After a failure, what it wrote has been cleared.
     pub fn reduce(
         &mut self,
         out: &View,
@@ -83,11 +84,25 @@ impl Team {
     ) {
         let (len_bytes, dtype) = (out.len_bytes(), input.dtype());
         let (parts, scatters) = (input.len_bytes() / len_bytes, input.len_bytes() > len_bytes);
+        let (watermarks, accelerator) = (Arc::new(Watermarks::new(1)), self.station.accelerator);
+        let (written, target) = (Arc::clone(&watermarks), out.clone());
         let completion =
-            Completion::new(len_bytes + input.len_bytes(), |landed| {
-                done(landed.and_then(|failures| {
+            Completion::with_watermarks(len_bytes + input.len_bytes(), Some(watermarks), move |landed| {
+                let result = landed.and_then(|failures| {
                     failures.into_iter().next().map_or(Ok(()), |failure| Err(failure.1))
-                }))
+                });
+                let (Err(failure), written_bytes @ 1..) = (result.clone(), written.get(OUT as usize)) else {
+                    drop(target);
+                    return done(result);
+                };
+                // A call that a partner has aborted ends with stale bytes.
+                let spoiled = Batch::from_iter([target.layout().stream().slice(0..written_bytes)]);
+                let cleared = Completion::new(written_bytes, move |cleared| {
+                    drop(target);
+                    done(Err(after_clearing(failure, &cleared)))
+                });
+                // SAFETY: the completion holds the writable view.
+                unsafe { clear_on_device(spoiled, accelerator, cleared) };
             });
         let pieces =
             [(OUT, out), (INPUT, input)].map(|(index, view)| (index, view.layout().stream(), view.clone()));

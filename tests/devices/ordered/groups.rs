@@ -191,6 +191,26 @@ fn a_reduction_that_is_cancelled_or_fails_on_one_rank_fails_on_all() {
 }
 
 #[test]
+fn a_reduction_that_fails_after_its_first_step_leaves_only_old_bytes_and_zeros() {
+    on_both(|site| {
+        let mut other = site.spawn(|site, parent| {
+            let peer = default_peer(site);
+            let group = peer.group("pair", 1, 2, PATIENCE).unwrap();
+            fault(&format!("{}@2=freeze:0", call("AllReduce")));
+            let _ = all_reduce(&group, 1, (STEP + LARGE) / 4);
+            parent.expect("nothing: it is killed");
+        });
+        let (peer, memory) = (default_peer(site), marked(0, (STEP + LARGE) / 4 * 4));
+        let group = peer.group("pair", 0, 2, PATIENCE).unwrap();
+        let op = group.all_reduce_async(&memory.typed(DType::I32), ReduceOp::Sum).unwrap();
+        other.wait_until_stopped();
+        other.kill();
+        assert_fails(ended(&op), ErrorKind::PeerLost, &[]);
+        memory.assert_cleared("the sums");
+    });
+}
+
+#[test]
 fn a_rank_that_dies_or_freezes_in_a_reduction_fails_only_its_own_groups() {
     on_both(|site| {
         for (victim, dies) in [(0, true), (2, true), (0, false), (2, false)] {

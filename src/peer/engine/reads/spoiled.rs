@@ -7,7 +7,7 @@ use crate::id::ReadId;
 use crate::layout::Batch;
 use crate::memory::device::Accelerator;
 use crate::peer::engine::Engine;
-use crate::transport::{Completion, Landed, clear, clear_on_host};
+use crate::transport::{Completion, Landed, after_clearing, clear, clear_on_host};
 
 impl Read {
     /// Takes note of how far its transports have written. They have let go.
@@ -47,14 +47,7 @@ impl Engine {
         let Some(Read { owner, op, pieces, .. }) = self.reads.remove(&id) else { return };
         for mut piece in pieces {
             let failure = piece.failure.take().expect("only pieces that have failed are cleared");
-            let failure = match &cleared {
-                Ok(_) => failure,
-                Err(cause) => crate::Error::new(
-                    failure.kind(),
-                    format!("{failure}; what had been written cannot be cleared: {cause}"),
-                ),
-            };
-            self.hand_over(owner, op, &piece, Err(failure));
+            self.hand_over(owner, op, &piece, Err(after_clearing(failure, &cleared)));
         }
     }
 
