@@ -195,11 +195,11 @@ unsafe fn cached(step: Step) {
     unsafe {
         // A constant length makes each run of a transposed view one move, not one call.
         match step.len {
-            1 => runs(step).for_each(|(source, target)| racy::word::<1>(source, target)),
-            2 => runs(step).for_each(|(source, target)| racy::word::<2>(source, target)),
-            4 => runs(step).for_each(|(source, target)| racy::word::<4>(source, target)),
-            8 => runs(step).for_each(|(source, target)| racy::word::<8>(source, target)),
-            16 => runs(step).for_each(|(source, target)| racy::word::<16>(source, target)),
+            1 => racy::words::<1>(step),
+            2 => racy::words::<2>(step),
+            4 => racy::words::<4>(step),
+            8 => racy::words::<8>(step),
+            16 => racy::words::<16>(step),
             len => runs(step).for_each(|(source, target)| racy::bytes(source, target, len as usize)),
         }
     }

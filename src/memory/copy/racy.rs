@@ -8,12 +8,15 @@
 
 use std::arch::asm;
 
+use crate::layout::Step;
+
 /// Like `ptr::copy`.
 ///
 /// # Safety
 /// `len` bytes are readable at `source` and writable at `target`. Whatever else touches them meanwhile is
 /// atomic for each byte, or only reads the source.
 #[inline(always)]
+#[expect(clippy::pointers_in_nomem_asm_block, reason = "the block follows no pointer")]
 pub(crate) unsafe fn bytes(source: *const u8, target: *mut u8, len: usize) {
     // Called by name, the compiler would take it for a plain copy, and assume that nothing races with it.
     let mut memmove: unsafe extern "C" fn(_, _, _) -> _ = libc::memmove;
@@ -24,20 +27,42 @@ pub(crate) unsafe fn bytes(source: *const u8, target: *mut u8, len: usize) {
     }
 }
 
-/// [`bytes`] without a call, for a length of 1, 2, 4, 8 or 16.
+/// [`bytes`] for each run of a step, whose runs have `LEN` bytes: 1, 2, 4, 8 or 16.
 ///
 /// # Safety
 /// As for [`bytes`].
+// Inlined among AVX2 code, its SSE instructions would stall some processors.
+#[inline(never)]
+pub(super) unsafe fn words<const LEN: usize>(step: Step) {
+    let Step { mut source, mut target, count, source_stride, target_stride, .. } = step;
+    // SAFETY: the caller's contract; each run is moved once. The compiler unrolls no loop of assembly.
+    unsafe {
+        for _ in 0..count / 2 {
+            word::<LEN>(source, 0, target, 0);
+            word::<LEN>(source, source_stride, target, target_stride);
+            source = source.wrapping_add_signed(source_stride.wrapping_mul(2));
+            target = target.wrapping_add_signed(target_stride.wrapping_mul(2));
+        }
+        if count % 2 == 1 {
+            word::<LEN>(source, 0, target, 0);
+        }
+    }
+}
+
+/// # Safety
+/// As for [`bytes`], at `source + from` and `target + to`.
 #[inline(always)]
-pub(super) unsafe fn word<const LEN: usize>(source: *const u8, target: *mut u8) {
-    #[allow(unused_macros, reason = "other processors make the call")]
+unsafe fn word<const LEN: usize>(source: u64, from: i64, target: u64, to: i64) {
+    #[allow(unused_macros, reason = "other processors call `bytes`")]
     macro_rules! through {
         ($register:ident, $load:literal, $store:literal) => {
-            asm!(
+            return asm!(
                 $load,
                 $store,
                 source = in(reg) source,
+                from = in(reg) from,
                 target = in(reg) target,
+                to = in(reg) to,
                 word = out($register) _,
                 options(nostack, preserves_flags),
             )
@@ -47,26 +72,56 @@ pub(super) unsafe fn word<const LEN: usize>(source: *const u8, target: *mut u8) 
     unsafe {
         #[cfg(target_arch = "x86_64")]
         match LEN {
-            1 => return through!(reg, "movzx {word:e}, byte ptr [{source}]", "mov [{target}], {word:l}"),
-            2 => return through!(reg, "movzx {word:e}, word ptr [{source}]", "mov [{target}], {word:x}"),
-            4 => return through!(reg, "mov {word:e}, [{source}]", "mov [{target}], {word:e}"),
-            8 => return through!(reg, "mov {word:r}, [{source}]", "mov [{target}], {word:r}"),
+            1 => through!(
+                reg,
+                "movzx {word:e}, byte ptr [{source} + {from}]",
+                "mov [{target} + {to}], {word:l}"
+            ),
+            2 => through!(
+                reg,
+                "movzx {word:e}, word ptr [{source} + {from}]",
+                "mov [{target} + {to}], {word:x}"
+            ),
+            4 => through!(reg, "mov {word:e}, [{source} + {from}]", "mov [{target} + {to}], {word:e}"),
+            8 => through!(reg, "mov {word:r}, [{source} + {from}]", "mov [{target} + {to}], {word:r}"),
+            16 => through!(xmm_reg, "movups {word}, [{source} + {from}]", "movups [{target} + {to}], {word}"),
             _ => {}
         }
         #[cfg(target_arch = "aarch64")]
         match LEN {
-            1 => return through!(reg, "ldrb {word:w}, [{source}]", "strb {word:w}, [{target}]"),
-            2 => return through!(reg, "ldrh {word:w}, [{source}]", "strh {word:w}, [{target}]"),
-            4 => return through!(reg, "ldr {word:w}, [{source}]", "str {word:w}, [{target}]"),
-            8 => return through!(reg, "ldr {word:x}, [{source}]", "str {word:x}, [{target}]"),
+            1 => through!(reg, "ldrb {word:w}, [{source}, {from}]", "strb {word:w}, [{target}, {to}]"),
+            2 => through!(reg, "ldrh {word:w}, [{source}, {from}]", "strh {word:w}, [{target}, {to}]"),
+            4 => through!(reg, "ldr {word:w}, [{source}, {from}]", "str {word:w}, [{target}, {to}]"),
+            8 => through!(reg, "ldr {word:x}, [{source}, {from}]", "str {word:x}, [{target}, {to}]"),
+            16 => through!(vreg, "ldr {word:q}, [{source}, {from}]", "str {word:q}, [{target}, {to}]"),
             _ => {}
         }
-        if LEN == 16 {
-            // Not a vector register: among AVX2 code, an SSE instruction stalls some processors.
-            word::<8>(source, target);
-            word::<8>(source.add(8), target.add(8));
-        } else {
-            bytes(source, target, LEN);
+        bytes(source.wrapping_add_signed(from) as _, target.wrapping_add_signed(to) as _, LEN);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use crate::layout::Step;
+    use crate::memory::copy::{Stores, run};
+
+    #[test]
+    fn short_runs_are_copied_at_any_stride_and_no_further() {
+        let bytes: Vec<u8> = (1..=200).collect();
+        for (len, count) in
+            [1, 2, 3, 4, 8, 16].into_iter().flat_map(|len| (0..6).map(move |count| (len, count)))
+        {
+            let (mut copied, mut expected) = ([0u8; 200], [0u8; 200]);
+            (0..count).for_each(|at| {
+                expected[1 + 17 * at..][..len].copy_from_slice(&bytes[150 - 23 * at..][..len])
+            });
+            let [source, target] =
+                [bytes.as_ptr(), copied.as_mut_ptr()].map(|at| at.expose_provenance() as u64);
+            let (source, target, len, count) = (source + 150, target + 1, len as u64, count as u64);
+            let step = Step { source, target, len, count, source_stride: -23, target_stride: 17 };
+            // SAFETY: the runs lie inside both buffers.
+            unsafe { run([step].into_iter(), Stores::Cached) };
+            assert_eq!(copied, expected, "{count} runs of {len}");
         }
     }
 }
