@@ -1142,8 +1142,9 @@ tw_status tw_peer_pin_async(struct tw_peer peer,
                             struct tw_op *out_op);
 
 // Connects as `tw_peer_connect` does, and joins the other ranks of this process's job, waiting up to
-// `wait_ns` for them. The rank and size come from `tensorwire run`, Open MPI's or MPICH's `mpirun`,
-// `torchrun` or `srun`; without a launcher the group has one rank. Free the group with
+// `wait_ns` for them. The rank and size come from `tensorwire run`, `torchrun`, an `mpirun`, Slurm, Flux,
+// PALS or PMI. Without a launcher the group has one rank, and under an unknown one the call fails.
+// Free the group with
 // `tw_group_free`, and then the peer with `tw_peer_free`.
 //
 // If `address` is NULL and TENSORWIRE_ADDRESS is unset, a job on several machines is

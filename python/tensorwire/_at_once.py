@@ -77,10 +77,17 @@ def _exporter(kind: type) -> Callable[[Any], object] | None:
     if issubclass(kind, ViewHandle):
         return lambda view: view
     if kind is getattr(sys.modules.get("numpy"), "ndarray", None):
-        return lambda array: array.__dlpack__() if array.nbytes <= _BYTES_MAX else None
+        return _of_array
     if _pytorch.is_tensor(kind) and not _pytorch.is_wrapper(kind):
         return _of_tensor
     return None
+
+
+def _of_array(array: Any) -> object:
+    if array.nbytes > _BYTES_MAX:
+        return None
+    lender = None if array.base is None else _writes.tensor_under(array)
+    return array.__dlpack__() if lender is None or _writes.are_writable((lender,)) else None
 
 
 def _of_tensor(tensor: Any) -> object:

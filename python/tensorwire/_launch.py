@@ -12,8 +12,9 @@ from tensorwire._peer import Peer, peer_options
 def init(address: str | None = None, *, wait: float | None = 300.0, **options: Any) -> Group:
     """Connects, and joins the other ranks of this process's job, waiting up to `wait` for them.
 
-    The rank and size come from `tensorwire run`, Open MPI's or MPICH's `mpirun`, `torchrun` or
-    `srun`; without a launcher the group has one rank. `options` are those of `connect`.
+    The rank and size come from `tensorwire run`, `torchrun`, an `mpirun`, Slurm, Flux, PALS or
+    PMI. Without a launcher the group has one rank, and an unknown one is an error.
+    `options` are those of `connect`.
 
     Without `address` or TENSORWIRE_ADDRESS, a job on several machines is `Unavailable`, and in a
     job on one machine a rank runs a node. When that rank closes or exits, it waits up to 10 s for

@@ -12,7 +12,7 @@ from typing import Any
 from tensorwire import _args, _buffer, _capsule, _devices, _dtensor, _process, _pytorch
 from tensorwire._abi import TW_DEVICE_CUDA, TW_NO_STREAM, TW_OK, lib, tw_view_options
 from tensorwire._errors import Error, LimitExceeded, check, error_of
-from tensorwire._writes import Destinations, Tracked, ViewHandle
+from tensorwire._writes import Destinations, Tracked, ViewHandle, any_over_tensors
 
 _OBJECTS_MAX = 1 << 24
 _tracked_by = operator.attrgetter("_tracked")
@@ -194,6 +194,7 @@ class Wrapped:
             _export if self._stream is None else functools.partial(_export, stream=self._stream)
         )
         exports = self._each(export, values, positions)
+        self._tracks = self._tracks or ("torch" in sys.modules and any_over_tensors(values))
         if set(map(type, values)) != {getattr(sys.modules.get("numpy"), "ndarray", None)}:
             self._each(self._vet, [*zip(values, exports, positions, strict=True)], positions)
         handles = _args.zeros(len(values))

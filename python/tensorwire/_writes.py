@@ -108,7 +108,26 @@ def _sort(values: Sequence[Any]) -> tuple[list[Any], list[Any], set[Tracked]]:
             inner, counted, _ = _sort([_pytorch.inside(value)])
             tensors += inner
             wrappers += value, *counted[len(inner) :]
+        elif (lender := tensor_under(value)) is not None:
+            tensors.append(lender)
     return tensors, tensors + wrappers, views
+
+
+def tensor_under(array: Any) -> Any:
+    """The torch tensor whose `numpy()` this is, or is a part of; else None."""
+    ndarray: Any = getattr(sys.modules.get("numpy"), "ndarray", ())
+    while isinstance(array, ndarray):
+        array = array.base
+    kind: type = type(array)
+    return array if _is_plain(kind) else None
+
+
+def any_over_tensors(arrays: Iterable[object]) -> bool:
+    """Most arrays own their memory, or share one base."""
+    bases = {
+        id(base): base for array in arrays if (base := getattr(array, "base", None)) is not None
+    }
+    return any(tensor_under(base) is not None for base in bases.values())
 
 
 @functools.lru_cache

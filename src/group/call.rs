@@ -4,7 +4,6 @@ use std::ops::Range;
 
 use super::reduce;
 use crate::error::{Result, ensure, error};
-use crate::layout::Destinations;
 use crate::memory::View;
 use crate::wire::group::{Content, Kind, Proposal, ReduceOp};
 
@@ -147,7 +146,7 @@ impl Call {
         check_target(out)?;
         check_dtypes(out, input)?;
         ensure!(
-            are_apart(out, input)?,
+            out.is_apart_from(input)?,
             InvalidArgument,
             "out overlaps the input; all_to_all cannot work in place"
         );
@@ -285,9 +284,7 @@ fn whole_and_part(
     );
     let split = Split { view: whole.clone(), ends: (1..=size).map(|next| next * len_bytes).collect() };
     ensure!(
-        are_apart_by_bounds(whole, part)
-            || are_same(&split.part(place.rank), part)
-            || are_apart(whole, part)?,
+        !whole.may_overlap(part) || are_same(&split.part(place.rank), part) || whole.is_apart_from(part)?,
         InvalidArgument,
         "{part_name} overlaps {whole_name}, and is not this rank's own part of it"
     );
@@ -297,18 +294,4 @@ fn whole_and_part(
 /// Whether they are the same bytes in the same order.
 pub(super) fn are_same(a: &View, b: &View) -> bool {
     a.layout().stream().is_same_as(&b.layout().stream())
-}
-
-fn are_apart_by_bounds(a: &View, b: &View) -> bool {
-    let (ours, theirs) = (a.layout().bounds(), b.layout().bounds());
-    a.device() != b.device() || ours.end <= theirs.start || theirs.end <= ours.start
-}
-
-fn are_apart(a: &View, b: &View) -> Result<bool> {
-    if are_apart_by_bounds(a, b) {
-        return Ok(true);
-    }
-    let mut both = Destinations::default();
-    [a, b].into_iter().for_each(|view| both.push(view.layout()));
-    Ok(both.find_overlap()?.is_none())
 }

@@ -35,13 +35,15 @@ pub(crate) struct MappedArena {
     memory: Fd,
     // It closes after the mappings have gone.
     lifeline: Fd,
+    /// In a forked child the descriptors' numbers may name other files.
+    process: Homebound<()>,
 }
 
 impl MappedArena {
     pub fn new(memory: Fd, lifeline: Fd, len_bytes: u64) -> Result<Arc<Self>> {
         let (writable, readable) =
             (Mapping::of_peer(&memory, len_bytes, true)?, Mapping::of_peer(&memory, len_bytes, false)?);
-        Ok(Arc::new(Self { writable, readable, memory, lifeline }))
+        Ok(Arc::new(Self { writable, readable, memory, lifeline, process: Homebound::new(()) }))
     }
 
     /// Where the library itself writes a slot.
@@ -154,6 +156,7 @@ impl Window {
         if room.len_bytes <= BUFFERED_BYTES_MAX || WINDOWS.load(Ordering::Relaxed) >= WINDOWS_MAX {
             return None;
         }
+        room.arena.process.get().ok()?;
         let start = room.offset - room.offset % HUGE_PAGE_BYTES;
         let end = (room.offset + room.len_bytes).next_multiple_of(HUGE_PAGE_BYTES);
         let mapping = Mapping::new(&room.arena.memory, start..end, true).ok()?;
@@ -172,7 +175,7 @@ impl Drop for Window {
 struct Buffer {
     start: NonNull<u8>,
     layout: Layout,
-    _room: Homebound<Room>,
+    room: Option<Homebound<Room>>,
 }
 
 // SAFETY: it owns its allocation, and gives out only the address.
@@ -188,7 +191,7 @@ impl Buffer {
         // SAFETY: the size is above zero.
         let start = NonNull::new(unsafe { alloc_zeroed(layout) });
         let start = start.ok_or_else(|| error!(OutOfMemory, "cannot allocate {} bytes", room.len_bytes))?;
-        Ok(Self { start, layout, _room: Homebound::new(room) })
+        Ok(Self { start, layout, room: Some(Homebound::new(room)) })
     }
 
     fn address(&self) -> u64 {
@@ -198,6 +201,8 @@ impl Buffer {
 
 impl Drop for Buffer {
     fn drop(&mut self) {
+        // The room goes first, so that no slot is known by an address that other memory has.
+        drop(self.room.take());
         // SAFETY: `new` allocated it with this layout.
         unsafe { dealloc(self.start.as_ptr(), self.layout) };
     }

@@ -281,6 +281,22 @@ impl View {
         Ok(())
     }
 
+    /// Judging by their bounds alone.
+    pub(crate) fn may_overlap(&self, other: &Self) -> bool {
+        let (ours, theirs) = (self.layout().bounds(), other.layout().bounds());
+        self.device() == other.device() && ours.start < theirs.end && theirs.start < ours.end
+    }
+
+    /// Whether the two share no byte.
+    pub(crate) fn is_apart_from(&self, other: &Self) -> Result<bool> {
+        if !self.may_overlap(other) {
+            return Ok(true);
+        }
+        let mut both = crate::layout::Destinations::default();
+        [self, other].into_iter().for_each(|view| both.push(view.layout()));
+        Ok(both.find_overlap()?.is_none())
+    }
+
     pub(crate) fn layout(&self) -> &Layout {
         &self.0.layout
     }

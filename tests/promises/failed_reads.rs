@@ -63,6 +63,24 @@ fn bytes_that_were_never_checked_are_cleared_however_the_read_ends() {
 }
 
 #[test]
+fn memory_that_is_cleared_leaves_the_offer_of_its_key() {
+    on_every_path(|site| {
+        let [owner, replica] = site.peers();
+        until_caught(|key| {
+            let (_newer, held) = (site.publish(&owner, key, 1, LONG_READ), site.target(LONG_READ));
+            replica.publish([(key, held.view())], &version(0)).unwrap();
+            let op = replica.fetch_async([(key, held.view())], &waiting()).unwrap();
+            eventually("bytes land", || held.has_begun_to_fill() || op.is_done());
+            op.cancel();
+            let was_caught = ended(&op).is_err();
+            assert_eq!(replica.stats().unwrap().offers, u64::from(!was_caught));
+            replica.withdraw([key], None, Duration::ZERO).unwrap();
+            was_caught
+        });
+    });
+}
+
+#[test]
 fn a_revoked_key_is_cleared_within_its_own_bytes_and_its_neighbour_lands() {
     on_every_path(|site| {
         const ROW: usize = 32 * KIB;

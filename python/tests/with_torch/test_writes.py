@@ -161,6 +161,10 @@ def test_a_read_only_file_is_a_source_and_no_destination(reader, tmp_path):
         for fetch in FETCHES.values():
             with pytest.raises(ValueError, match=r"key 'w'.*read-only"):
                 fetch(reader, destination(tensor, reader))
+    for fetch in FETCHES.values():
+        for destination in (tensor.numpy(), tensor.numpy()[:], tw.raw(tensor.numpy())):
+            with pytest.raises(ValueError, match=r"key 'w'.*read-only"):
+                fetch(reader, destination)
     reader.put({"copy": tensor})
     writable = torch.from_numpy(np.memmap(tmp_path / "w", "float32", "r+", shape=SHAPE))
     reader.fetch({"w": writable})

@@ -113,6 +113,10 @@ impl Fetch {
         }
     }
 
+    pub fn key(&self, index: u32) -> Key {
+        Key::clone(&self.keys[index as usize].key)
+    }
+
     fn wait_left(&self) -> Duration {
         self.deadline.map_or(Duration::MAX, |deadline| deadline.saturating_duration_since(Instant::now()))
     }

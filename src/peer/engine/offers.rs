@@ -333,16 +333,17 @@ impl Engine {
 
     /// Ends the relays of a key whose memory a fetch is about to overwrite.
     pub(super) fn end_relays_under(&mut self, key: &str, view: &View) {
-        let overlaps = |offer: &Offer| {
-            let (offered, target) = (offer.view.layout().bounds(), view.layout().bounds());
-            offer.view.device() == view.device() && offered.start < target.end && target.start < offered.end
-        };
-        let stale: Vec<_> = self
-            .offers
-            .of_key(key, None)
-            .filter(|(_, offer)| offer.traits.relay && overlaps(offer))
-            .map(|(id, _)| id)
-            .collect();
+        self.end_offers_where(key, |offer| offer.traits.relay && offer.view.may_overlap(view));
+    }
+
+    /// Ends the offers of a key whose memory a failed fetch of it is about to clear.
+    pub(super) fn end_offers_under(&mut self, key: &str, view: &View) {
+        self.end_offers_where(key, |offer| !offer.view.is_apart_from(view).unwrap_or(false));
+    }
+
+    fn end_offers_where(&mut self, key: &str, is_stale: impl Fn(&Offer) -> bool) {
+        let stale: Vec<_> =
+            self.offers.of_key(key, None).filter(|(_, offer)| is_stale(offer)).map(|(id, _)| id).collect();
         if !stale.is_empty() {
             self.end_offers(&stale, &withdrawn());
         }

@@ -5,8 +5,8 @@
 //! has closed.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -51,7 +51,7 @@ pub(super) struct StoreLink {
     using: Option<PeerId>,
     pub tenancy: Option<Tenancy>,
     /// The slots of `create` that have not been committed, by the address of their tensor.
-    slots: FxHashMap<u64, (OfferId, Slot)>,
+    slots: FxHashMap<u64, (OfferId, Slot, Weak<Hold>)>,
     releases: Vec<OfferId>,
     puts: FxHashSet<OpId>,
     pub pins: BTreeMap<KeyId, Found>,
@@ -74,8 +74,12 @@ impl StoreLink {
     /// The uncommitted slot that a view is, which it is no longer afterwards.
     pub fn take_slot(&mut self, view: &View) -> Option<(OfferId, Slot)> {
         let (address, len_bytes) = view.layout().stream().single_run()?;
-        self.slots.get(&address).filter(|slot| slot.1.len_bytes == len_bytes)?;
-        self.slots.remove(&address)
+        // Other memory may have the address of a slot that has just been dropped.
+        let (_, slot, hold) = self.slots.get(&address)?;
+        if slot.len_bytes != len_bytes || hold.strong_count() == 0 {
+            return None;
+        }
+        self.slots.remove(&address).map(|(value, slot, _)| (value, slot))
     }
 
     pub fn vacate(&mut self, tenancy: u64, value: OfferId, address: u64) {
@@ -210,7 +214,7 @@ impl Engine {
         let (arena, hold) = self.hold(value)?;
         let (tensor, slot) = arena.slot(offset, len_bytes, Arc::clone(&hold) as _)?;
         hold.address.store(tensor.as_ptr() as u64, Ordering::Relaxed);
-        self.store.slots.insert(tensor.as_ptr() as u64, (value, slot));
+        self.store.slots.insert(tensor.as_ptr() as u64, (value, slot, Arc::downgrade(&hold)));
         Ok(tensor)
     }
 

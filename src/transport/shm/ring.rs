@@ -147,6 +147,8 @@ impl Pipe for Ring {
         // SAFETY: the caller vouches for the batch, and a parcel lies inside the mapping.
         unsafe { copy::scatter(address, batch, range.start..range.start + len, stores) };
         self.moved_bytes += len;
-        self.advance(&self.header().reader, &self.header().owner).map(|()| len)
+        // The caller must hear of the bytes that have landed. A broken socket shows when the ring is empty.
+        let _ = self.advance(&self.header().reader, &self.header().owner);
+        Ok(len)
     }
 }

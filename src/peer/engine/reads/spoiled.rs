@@ -30,6 +30,12 @@ impl Read {
 impl Engine {
     /// Clears the pieces of a read, each of which has its `failure`, and then ends them.
     pub(super) fn clear_spoiled(&mut self, read: Read) {
+        // A replica may have fetched the bytes that it offers, and must not go on to offer zeros.
+        for piece in &read.pieces {
+            if let Some(key) = self.ops.fetch(read.op).map(|fetch| fetch.key(piece.key_index)) {
+                self.end_offers_under(&key, &piece.view);
+            }
+        }
         // Neither the owner nor a cancel knows this id.
         let (id, (targets, accelerator)) = (ReadId(self.next_id()), read.written());
         self.reads.insert(id, Read { stage: Stage::Clearing, ..read });
