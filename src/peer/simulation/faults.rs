@@ -102,7 +102,7 @@ impl World {
     }
 
     /// Keeps an owner away while its key is deleted or replaced, and the leader changes before or after that.
-    fn strand(&mut self) -> Option<()> {
+    pub fn strand(&mut self) -> Option<()> {
         let owner_of = |source: &Source| match source.kind {
             Kind::Stored { keepers } => keepers.into_iter().flatten().last(),
             kind => (kind == Kind::Published).then_some(source.process),

@@ -296,6 +296,19 @@ impl Ledger {
         Some(index)
     }
 
+    /// A key of a fetch has failed. It must not have left what the owner's memory held next.
+    pub fn check_failed_read(&mut self, read: &Read<'_>) {
+        let of_key = (0..self.contents.len()).filter(|&index| self.contents[index].key == read.key);
+        let offered: Vec<_> = of_key.map(|index| self.bytes(index, &read.range)).collect();
+        if memory::has_leak(read.tensor, &offered) {
+            let name = self.keys[read.key].name;
+            self.report(
+                Promise::RightBytes,
+                format!("a failed read of {name} left bytes that were never offered"),
+            );
+        }
+    }
+
     /// A `send` has succeeded.
     pub fn check_send(&mut self, source: usize) {
         let Source { key, content, .. } = self.sources[source];

@@ -11,6 +11,8 @@ use crate::memory::{Tensor, View};
 pub(super) const OFFSET_MAX: usize = 1 << 16;
 /// What a caller writes into memory that is its own again.
 const REUSED: u8 = 0xdd;
+/// What a destination holds at first.
+const BLANK: u8 = 0xee;
 
 static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     let mut noise = vec![0; OFFSET_MAX + VALUE_BYTES_MAX];
@@ -18,15 +20,29 @@ static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| {
     noise
 });
 static ALL_REUSED: LazyLock<Vec<u8>> = LazyLock::new(|| vec![REUSED; VALUE_BYTES_MAX]);
+static ALL_BLANK: LazyLock<Vec<u8>> = LazyLock::new(|| vec![BLANK; VALUE_BYTES_MAX]);
 
 /// A range of the content at this offset. It differs from every other all along.
 pub(super) fn content(offset: usize, range: &Range<usize>) -> &'static [u8] {
     &NOISE[offset..][range.clone()]
 }
 
-pub(super) fn holds(tensor: &Tensor, bytes: &[u8]) -> bool {
+fn bytes_of(tensor: &Tensor) -> &[u8] {
     // SAFETY: the tensor is contiguous host memory, and the only thread that uses it is here.
-    unsafe { std::slice::from_raw_parts(tensor.as_ptr(), tensor.len_bytes() as usize) == bytes }
+    unsafe { std::slice::from_raw_parts(tensor.as_ptr(), tensor.len_bytes() as usize) }
+}
+
+pub(super) fn holds(tensor: &Tensor, bytes: &[u8]) -> bool {
+    bytes_of(tensor) == bytes
+}
+
+/// Whether a destination has a byte that is neither its old one, nor zero, nor one of those `offered` there.
+pub(super) fn has_leak(tensor: &Tensor, offered: &[&[u8]]) -> bool {
+    let is_leak = |(at, &byte): (usize, &u8)| {
+        byte != BLANK && byte != 0 && offered.iter().all(|bytes| bytes[at] != byte)
+    };
+    let bytes = bytes_of(tensor);
+    bytes != &ALL_BLANK[..bytes.len()] && bytes.iter().enumerate().any(is_leak)
 }
 
 /// A range of a key's bytes.
@@ -42,12 +58,12 @@ impl Buffer {
     pub fn new(range: Range<usize>, bytes: Option<&[u8]>) -> Self {
         let tensor = Tensor::empty(DType::U8, &[range.len() as u64]).expect("a few bytes are to be had");
         let buffer = Self { tensor, range, loans: Arc::default(), reused: false };
-        buffer.fill(bytes);
+        buffer.fill(bytes.unwrap_or(&ALL_BLANK[..buffer.range.len()]));
         buffer
     }
 
-    fn fill(&self, bytes: Option<&[u8]>) {
-        self.tensor.view().copy_from(bytes.unwrap_or(&ALL_REUSED[..self.range.len()])).expect("they fit");
+    fn fill(&self, bytes: &[u8]) {
+        self.tensor.view().copy_from(bytes).expect("they fit");
     }
 
     /// As a shard, unless it is all of a key of this length.
@@ -65,7 +81,7 @@ impl Buffer {
     /// Overwrites it, as a caller may once its op or offer has ended.
     pub fn reuse(&mut self) {
         if !std::mem::replace(&mut self.reused, true) {
-            self.fill(None);
+            self.fill(&ALL_REUSED[..self.range.len()]);
         }
     }
 

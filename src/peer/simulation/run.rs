@@ -5,7 +5,7 @@ use std::hash::Hasher;
 use std::time::Duration;
 
 use super::calls::Call;
-use super::dice::{below, pick};
+use super::dice::{below, one_in, pick};
 use super::ledger::{Promise, Tally};
 use super::plan::{LEADER, Plan, SECOND};
 use super::world::World;
@@ -60,6 +60,10 @@ impl World {
             }
             let (latency, copy_step) = (self.plan.latency, self.plan.copy_step);
             self.sleep(below(pick(&[1, latency, 4 * latency, 8 * latency, 3 * copy_step, SECOND / 3])));
+        }
+        // Nothing later deletes what has to survive this.
+        if self.plan.faults > 0 && one_in(4) {
+            self.strand();
         }
         self.await_ops();
     }

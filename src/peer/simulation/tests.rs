@@ -39,7 +39,7 @@ fn the_promises_hold_under_faults() {
     let Tally { faults, reads, failures, sends, survivors, heirlooms, .. } = total;
     assert!(
         runs < QUICK_RUNS
-            || [faults, reads, failures, 4 * sends, 4 * survivors, 32 * heirlooms]
+            || [faults, reads, failures, 4 * sends, 4 * survivors, 64 * heirlooms]
                 .iter()
                 .all(|&count| count > runs)
     );

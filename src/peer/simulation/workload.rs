@@ -354,6 +354,9 @@ impl World {
                 let judged = if relay.is_some() { started } else { judged };
                 relay.into_iter().for_each(|relay| ledger.sources[relay].ended = Some(0));
                 let read = Read { key, version, tensor, range, started, judged, inline };
+                if !succeeded {
+                    ledger.check_failed_read(&read);
+                }
                 let content = succeeded.then(|| ledger.check_read(&read)).flatten();
                 self.callers.fetched.extend(version.map(|version| (key, version)));
                 match relay.filter(|_| content.is_some()).map(|relay| &mut ledger.sources[relay]) {
