@@ -986,8 +986,9 @@ tw_status tw_peer_delete_async(struct tw_peer peer,
 
 // Fills the views, waiting up to `wait_ns` for offers that cover them; a key that is still missing
 // then is `TW_NOT_FOUND`. `version` may be `TW_NEWEST`. Blocks until every key has ended, and
-// nothing writes the memory afterwards. A key that fails in mid-transfer leaves its view's
-// contents unspecified. `out_receipt` may be NULL.
+// nothing writes the memory afterwards. Each byte of a key that fails is its old one, an offered
+// one, or zero; `TW_NOT_FOUND` leaves them all as they were. No two views may share a byte.
+// `out_receipt` may be NULL.
 tw_status tw_peer_fetch(struct tw_peer peer,
                         const char *const *keys,
                         const struct tw_view *views,

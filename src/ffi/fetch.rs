@@ -51,8 +51,9 @@ pub(super) unsafe fn fetch_options(
 
 /// Fills the views, waiting up to `wait_ns` for offers that cover them; a key that is still missing
 /// then is `TW_NOT_FOUND`. `version` may be `TW_NEWEST`. Blocks until every key has ended, and
-/// nothing writes the memory afterwards. A key that fails in mid-transfer leaves its view's
-/// contents unspecified. `out_receipt` may be NULL.
+/// nothing writes the memory afterwards. Each byte of a key that fails is its old one, an offered
+/// one, or zero; `TW_NOT_FOUND` leaves them all as they were. No two views may share a byte.
+/// `out_receipt` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_peer_fetch(
     peer: tw_peer,

@@ -67,7 +67,7 @@ fn memory_that_is_cleared_leaves_the_offer_of_its_key() {
     on_every_path(|site| {
         let [owner, replica] = site.peers();
         until_caught(|key| {
-            let (_newer, held) = (site.publish(&owner, key, 1, LONG_READ), site.target(LONG_READ));
+            let (_newer, held) = (site.publish(&owner, key, 1, LONG_READ), Buffer::ordinary(LONG_READ));
             replica.publish([(key, held.view())], &version(0)).unwrap();
             let op = replica.fetch_async([(key, held.view())], &waiting()).unwrap();
             eventually("bytes land", || held.has_begun_to_fill() || op.is_done());
@@ -219,10 +219,10 @@ fn a_store_keeps_nothing_of_a_put_that_was_cancelled_while_it_read() {
         let reserve_all =
             || near.create([("all", LONG_READ as u64)], SHORT_TIMEOUT).map(|mut slots| slots.remove(0));
         until_caught(|key| {
-            let slot = reserve_all().unwrap();
-            slot.view().copy_from(&vec![0; LONG_READ]).unwrap();
-            let first_byte = slot.as_ptr();
-            drop(slot);
+            // A pin lies in the mapping of the whole store, which outlasts it.
+            near.put([("all", Buffer::ordinary(LONG_READ).view())], &PutOptions::default()).unwrap();
+            let first_byte = near.pin(["all"], &waiting()).unwrap()[0].as_ptr();
+            near.delete(["all"], None).unwrap();
             let op = far.put_async([(key, source.view())], &PutOptions::default()).unwrap();
             // SAFETY: `near` keeps the store mapped. The read races with the transfer, and any value will do.
             eventually("bytes land", || unsafe { first_byte.read_volatile() } == REUSED);

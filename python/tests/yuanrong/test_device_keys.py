@@ -83,6 +83,13 @@ def test_a_key_may_be_read_twice_in_a_call_but_not_written_twice(client, other):
     assert same(outs, [value_of(key) for key in ("a", "a", "sent", "sent")])
 
 
+def test_two_keys_may_not_share_a_destination_however_late_they_come(client):
+    out = ones()
+    for read in (client.dev_mget, client.dev_recv):
+        with pytest.raises(RuntimeError, match="keys 'a' and 'late' overlap"):
+            read(["a", "late"], [out, out])
+
+
 @pytest.mark.parametrize("wait_ms", [0, 200])
 def test_an_absent_key_fails_alone_after_its_wait(client, other, wait_ms):
     assert client.dev_mset(["a", "c"], [value_of("a"), value_of("c")]) == []

@@ -3,7 +3,6 @@
 Each key goes its own way, so that one which is absent or mismatched holds up no other.
 """
 
-import collections
 import ctypes
 import functools
 import itertools
@@ -53,6 +52,18 @@ def receive(device: Device, keys: list[str], values: list[Value]) -> list[Future
     return [read.future(key) for key in keys]
 
 
+def _refuse_overlap(keys: list[str], values: list[Value]) -> None:
+    """Keys that arrive late are fetched in ops of their own, which the library cannot compare."""
+    blobs = sorted(
+        (value.device, address, size, key)
+        for key, value in zip(keys, values, strict=True)
+        for address, size in zip(value.addresses, value.sizes, strict=True)
+    )
+    for (device, start, size, key), (on, later, _, other) in itertools.pairwise(blobs):
+        if on == device and later < start + size:
+            raise RuntimeError(f"the destinations of the keys {key!r} and {other!r} overlap")
+
+
 class _Read:
     def __init__(
         self,
@@ -63,6 +74,7 @@ class _Read:
         *,
         leaves_copies: bool,
     ) -> None:
+        _refuse_overlap(keys, values)
         self._device, self._peer, self._queue = device, device.peer, device.peer.queue()
         self._deadline = time.monotonic() + wait
         self._open = {key: _Want(key) for key in keys}
@@ -72,7 +84,6 @@ class _Read:
         # The read may run on a thread of its own, whose current stream is not the caller's.
         first, *others = {value.device for value in values}
         self._stream = None if others or first == "cpu" else _devices.current_stream(first)
-        self._fills = collections.Counter(value.addresses[0] for value in values)
         self._sizes: dict[bytes, _stamp.Sizes] = {}
         self._running: dict[tw.Op[tw.Receipt], list[_Want]] = {}
         self._changed = threading.Condition()
@@ -159,7 +170,7 @@ class _Read:
                 continue  # The destination is this client's copy, perhaps the last there is.
             if is_part:
                 want.views += _parts(target, sizes, stat.nbytes)
-            elif not held and not stat.sent and self._may_serve(want):
+            elif not held and not stat.sent and self._leaves_copies and len(want.targets) == 1:
                 if digest not in self._sizes:
                     self._sizes[digest] = _stamp.Sizes(self._peer, digest, sizes)
                 want.copy = Copy(want.key, target, stamp, self._sizes[digest])
@@ -168,11 +179,6 @@ class _Read:
                 whole = _stamp.shard(target, target.owner, 0, stat.nbytes)
                 want.views.append(whole)
         return None
-
-    def _may_serve(self, want: _Want) -> bool:
-        """Memory that one call fills twice may end up with either value."""
-        target, *others = want.targets
-        return self._leaves_copies and not others and self._fills[target.addresses[0]] == 1
 
     def _fetch(self, wants: list[_Want], wait: float) -> None:
         if not wants:
