@@ -111,6 +111,7 @@ impl Directory {
 
     /// A member has a lease again. It confirms later removals itself.
     pub(super) fn end_absence(&mut self, peer: PeerId) {
+        self.members.entry(peer).and_modify(|member| member.is_dead = false);
         let last_removal = self.errands.last_id();
         if let Some(grace) = self.absences.graces.get_mut(&peer) {
             (grace.last_removal, grace.notice) = (last_removal, None);
@@ -162,13 +163,14 @@ impl Directory {
     pub fn handle_delivery(&mut self, now: Duration, notice: &Notice, delivery: Delivery) {
         self.set_time(now);
         let peer = notice.to.peer;
-        if self.absences.graces.get(&peer).is_some_and(|grace| grace.stamp == notice.stamp) {
-            self.end_grace(peer);
-        }
         if delivery == Delivery::Dead && notice.stamp == 0 {
             self.succession.write_off(peer);
         } else if delivery == Delivery::Dead && self.absences.absent.get(&peer) == Some(&notice.stamp) {
+            self.members.entry(peer).and_modify(|member| member.is_dead = true);
             self.stop_awaiting(peer);
+        }
+        if self.absences.graces.get(&peer).is_some_and(|grace| grace.stamp == notice.stamp) {
+            self.end_grace(peer);
         }
         self.end_turn();
     }

@@ -33,6 +33,7 @@ pub(crate) enum Predecessor {
 
 /// How far a member has followed which leader.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[cfg_attr(test, derive(Default))]
 pub(crate) struct Mark {
     lineage: u64,
     era: u64,
@@ -48,6 +49,8 @@ pub(crate) enum Testimony {
     None,
     /// That leader never went on without it. Others may have led since.
     SawEnd,
+    /// As `SawEnd`, and it has been running and looking for the next ever since.
+    KeptWatch,
     /// No leader has gone on without it.
     Unbroken,
 }
@@ -131,8 +134,10 @@ impl Admission {
         match (testimony, self.predecessor) {
             (Testimony::None, _) | (_, Predecessor::None) => false,
             (Testimony::Unbroken, _) => true,
-            (Testimony::SawEnd, Predecessor::Traceless) => mark.boot != self.boot,
-            (Testimony::SawEnd, predecessor) => predecessor == Predecessor::Era(mark.era),
+            (Testimony::KeptWatch, Predecessor::Traceless) => mark.boot != self.boot,
+            (Testimony::SawEnd | Testimony::KeptWatch, predecessor) => {
+                predecessor == Predecessor::Era(mark.era)
+            }
         }
     }
 
@@ -151,6 +156,7 @@ impl Directory {
         if era == 0 || admission.returners.contains_key(&peer) || admission.admitted.contains(&peer) {
             return;
         }
+        self.members.entry(peer).and_modify(|member| member.newcomer_until = Duration::ZERO);
         let is_witness = admission.believes(&claim);
         if !admission.has_verdict {
             admission.era = admission.era.max(claim.mark.era);

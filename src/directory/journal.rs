@@ -10,6 +10,7 @@ use super::tombstones::{Header, JournalCopy, Page, TOMBSTONES_MAX, Tombstone, To
 use super::{Directory, Listing, RETURN_WITHIN, Reply, Timer};
 use crate::id::PeerId;
 use crate::layout::Footprint;
+use crate::limits::MESSAGE_ITEMS_MAX;
 
 /// The carriers among the peers that stand for nodes, and among the others.
 const NODE_CARRIERS: usize = 3;
@@ -116,6 +117,11 @@ impl Journal {
         self.has_vacancy = true;
     }
 
+    /// A candidate that was passed over may be chosen by now.
+    pub fn reopen_vacancy(&mut self) {
+        self.has_vacancy = true;
+    }
+
     pub fn drop_candidate(&mut self, peer: PeerId) {
         self.candidates.remove(&(true, peer));
         self.candidates.remove(&(false, peer));
@@ -190,6 +196,13 @@ impl Directory {
         }
     }
 
+    /// The same for all of a version whose key and `meta` begin like these.
+    pub(super) fn bury_prefix_for_strangers(&mut self, prefix: &str, meta: &[u8], version: u64) {
+        if self.journal.takes_all() {
+            self.bury(Tombstone::under(prefix, meta, version, self.journal.floor));
+        }
+    }
+
     fn bury(&mut self, tombstone: Tombstone) {
         #[cfg(test)]
         if crate::planted::Bug::NoTombstone.is_planted() {
@@ -234,8 +247,21 @@ impl Directory {
             let free = of_kind
                 .map(|candidate| candidate.1)
                 .filter(|&peer| !carriers.contains_key(&peer) && !self.absences.has_grace(peer));
+            // Most newcomers are commands that leave at once. A long journal goes to one only for want of a carrier.
+            let takes_newcomers = is_node || carriers.is_empty() || self.journal.written <= MESSAGE_ITEMS_MAX;
+            let mut next_due = Duration::MAX;
+            let steady = free.filter(|peer| {
+                let due = self.members.get(peer).map_or(Duration::ZERO, |member| member.newcomer_until);
+                let is_steady = takes_newcomers || due <= self.now;
+                if !is_steady {
+                    next_due = next_due.min(due);
+                }
+                is_steady
+            });
             let room = CARRIERS_MAX.saturating_sub(carriers.len());
-            for peer in free.take(wanted.saturating_sub(serving).min(room)).collect::<Vec<_>>() {
+            let chosen: Vec<_> = steady.take(wanted.saturating_sub(serving).min(room)).collect();
+            self.timers.extend((next_due < Duration::MAX).then_some((next_due, Timer::Recruit)));
+            for peer in chosen {
                 let carried = self.journal.carried();
                 self.journal.carriers.insert(peer, carried);
                 let pages = self.journal.snapshot().into_iter();

@@ -87,6 +87,7 @@ enum Timer {
     Succession,
     Grace(PeerId),
     Pulse,
+    Recruit,
     /// With the leader's stamp when it was set.
     Sweep(u64),
     /// These two only make a turn.
@@ -102,6 +103,10 @@ struct Member {
     purge_at: Option<Duration>,
     /// The leader's stamp when it lost its connection, if it had offers then.
     left_at: u64,
+    /// A lease after it first connected; zero if it has had a leader before.
+    newcomer_until: Duration,
+    /// A notice has found it dead since it last had a lease.
+    is_dead: bool,
     waiters: usize,
     passes: usize,
     /// Once it has introduced itself.
@@ -166,6 +171,8 @@ impl Directory {
             lease_end: None,
             purge_at: None,
             left_at: 0,
+            newcomer_until: now.saturating_add(self.lease),
+            is_dead: false,
             waiters: 0,
             passes: 0,
             info: None,
@@ -309,6 +316,7 @@ impl Directory {
                 Timer::Succession => self.touch_all(),
                 Timer::Grace(peer) => self.expire_grace(peer),
                 Timer::Pulse => self.take_pulse(),
+                Timer::Recruit => self.journal.reopen_vacancy(),
                 Timer::Sweep(stamp) => self.sweep_journal(stamp),
                 Timer::Promise | Timer::Review => {}
                 Timer::Purge(peer) => {

@@ -1,7 +1,7 @@
 //! Deletes and replacements, from unlisting their sources until no later leader could list those again.
 //!
 //! A removal is answered once each of its owners has confirmed it, or else has had its grace and has a
-//! tombstone in the journal.
+//! tombstone in the journal, or has proved dead.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 
 use super::catalog::SourceId;
 use super::{Directory, Keys, Listing, Reply, Standing};
+use crate::error::error;
 use crate::id::{Key, OfferId, PeerId};
 use crate::layout::Footprint;
 use crate::limits::MESSAGE_ITEMS_MAX;
@@ -28,12 +29,15 @@ struct Revoked {
 pub(super) struct Removal {
     /// Owners that need not confirm: the request succeeds only with an answer that they read later.
     pub informed: SmallVec<[PeerId; 2]>,
-    /// Owners that have to confirm all that they were told before, even if they lose nothing.
-    pub fenced: Vec<PeerId>,
+    /// Stores that have to confirm all that they were told before, even if they lose nothing.
+    /// Each group has the copies of a new value. The request fails if all of one group are lost first.
+    pub fenced: BTreeSet<BTreeSet<PeerId>>,
+    /// Those of them that were lost.
+    lost: BTreeSet<PeerId>,
     /// What it counts against the asker's limit.
     keys: usize,
     revoked: Vec<Revoked>,
-    needs_journal: bool,
+    pub needs_journal: bool,
 }
 
 #[derive(Debug)]
@@ -57,6 +61,12 @@ pub(super) struct Removals {
 impl Removal {
     pub fn by(informed: impl IntoIterator<Item = PeerId>) -> Self {
         Self { informed: informed.into_iter().collect(), ..Self::default() }
+    }
+
+    fn lose(&mut self, owner: PeerId) {
+        if !self.fenced.is_empty() {
+            self.lost.insert(owner);
+        }
     }
 }
 
@@ -118,7 +128,7 @@ impl Directory {
         }
         let (id, stamp) = (self.errands.next_id(), self.catalog.next_stamp());
         let mut by_owner: BTreeMap<_, BTreeSet<OfferId>> =
-            removal.fenced.iter().map(|&owner| (owner, BTreeSet::new())).collect();
+            removal.fenced.iter().flatten().map(|&owner| (owner, BTreeSet::new())).collect();
         for Revoked { source, key, .. } in &removal.revoked {
             by_owner.entry(source.0).or_default().insert(source.1);
             let unconfirmed = self.removals.unconfirmed.entry(Key::clone(key)).or_default();
@@ -131,6 +141,9 @@ impl Directory {
             // An owner without a lease grants nothing, and reads the order before its next one starts.
             let has_lease = self.members.contains_key(&owner) && !self.catalog.away.contains(&owner);
             let awaited = has_lease || self.absences.has_grace(owner);
+            if !awaited {
+                removal.lose(owner);
+            }
             let (offers, errand) = (Vec::from_iter(offers), awaited.then_some(id));
             let orders = offers.chunks(MESSAGE_ITEMS_MAX).chain(offers.is_empty().then_some(&[][..]));
             for offers in orders {
@@ -152,7 +165,8 @@ impl Directory {
         for Revoked { source: (owner, _), key, version, shard } in &removal.revoked {
             if has_missed(*owner) {
                 self.bury_for(*owner, (key, *version), shard.as_deref(), stamp);
-                removal.needs_journal = true;
+                // A dead owner's tombstone is only for the case that a firewall made it look so.
+                removal.needs_journal |= !self.members.get(owner).is_some_and(|member| member.is_dead);
             }
         }
     }
@@ -172,6 +186,9 @@ impl Directory {
         let owing = self.removals.open.extract_if(..=last, |_, open| open.owed.remove(&owner).is_some());
         for (id, mut open) in owing.collect::<Vec<_>>() {
             self.bury_revoked(&mut open.removal, open.stamp, |other| other == owner);
+            if self.catalog.away.contains(&owner) {
+                open.removal.lose(owner);
+            }
             self.removals.open.insert(id, open);
             self.review_removal(id);
         }
@@ -197,7 +214,17 @@ impl Directory {
     }
 
     fn finish_removal(&mut self, id: u64) {
-        let Some(Open { removal, answer, .. }) = self.removals.open.remove(&id) else { return };
+        let Some(Open { removal, mut answer, .. }) = self.removals.open.remove(&id) else { return };
+        if let Some((_, Reply::Finished { failures, .. })) = &mut answer
+            && let Some(store) =
+                removal.fenced.iter().find(|group| group.is_subset(&removal.lost)).and_then(BTreeSet::first)
+        {
+            let error = error!(
+                Unavailable,
+                "the store {store} was lost during the commit; the old values are gone, and the new may be: put them again"
+            );
+            failures.push((0, error));
+        }
         for Revoked { source, key, .. } in &removal.revoked {
             let Some(sources) = self.removals.unconfirmed.get_mut(key) else { continue };
             sources.retain(|other| other != source);

@@ -1,6 +1,6 @@
 //! Tombstones, the pages in which a leader's [journal](super::journal) carries them, and a copy of that.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -12,11 +12,15 @@ use crate::limits::{BATCH_KEYS_MAX, MESSAGE_ITEMS_MAX, SOURCES_MAX};
 /// Tombstones in a journal. With more, it starts afresh, and vouches for no owner that is away.
 pub(super) const TOMBSTONES_MAX: usize = BATCH_KEYS_MAX;
 
+type PrefixLengths = (u32, u32);
+
 /// Whose offers of what. `None` is any.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 struct Subject {
     /// A hash, so that etcd holds no key. A collision drops a value, and never keeps one.
     key: u64,
+    /// If set, the hash is of so many first bytes of the key and of the `meta`.
+    prefixes: Option<PrefixLengths>,
     version: Option<u64>,
     owner: Option<PeerId>,
 }
@@ -30,8 +34,9 @@ pub(crate) struct Tombstone {
     stamp: u64,
 }
 
-fn hash(key: &str) -> u64 {
-    u64::from_le_bytes(*blake3::hash(key.as_bytes()).as_bytes().first_chunk().expect("a hash has 32 bytes"))
+fn hash(key: &[u8], meta: &[u8]) -> u64 {
+    let hash = blake3::Hasher::new().update(key).update(meta).finalize();
+    u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
 }
 
 impl Tombstone {
@@ -41,8 +46,14 @@ impl Tombstone {
         owner: Option<PeerId>,
         stamp: u64,
     ) -> Self {
-        let subject = Subject { key: hash(key), version, owner };
+        let subject = Subject { key: hash(key.as_bytes(), &[]), prefixes: None, version, owner };
         Self { subject, shard: shard.cloned().map(Box::new), stamp }
+    }
+
+    /// For anyone's offers of a version whose key and `meta` begin like these.
+    pub(super) fn under(prefix: &str, meta: &[u8], version: u64, stamp: u64) -> Self {
+        let (key, prefixes) = (hash(prefix.as_bytes(), meta), Some((prefix.len() as u32, meta.len() as u32)));
+        Self { subject: Subject { key, prefixes, version: Some(version), owner: None }, shard: None, stamp }
     }
 
     fn covers(&self, Listing { footprint, traits, .. }: &Listing) -> bool {
@@ -55,20 +66,25 @@ impl Tombstone {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Tombstones(FxHashMap<Subject, SmallVec<[Tombstone; 1]>>);
+pub(super) struct Tombstones {
+    by_subject: FxHashMap<Subject, SmallVec<[Tombstone; 1]>>,
+    /// Those that occur in a subject.
+    prefixes: FxHashSet<PrefixLengths>,
+}
 
 impl Tombstones {
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.by_subject.is_empty()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Tombstone> {
-        self.0.values().flatten()
+        self.by_subject.values().flatten()
     }
 
     /// Returns what it has added: nothing if it has as much already, and perhaps more than it was given.
     pub fn insert(&mut self, mut new: Tombstone) -> Option<Tombstone> {
-        let known = self.0.entry(new.subject).or_default();
+        self.prefixes.extend(new.subject.prefixes);
+        let known = self.by_subject.entry(new.subject).or_default();
         if known.len() >= SOURCES_MAX {
             new.shard = None;
         }
@@ -88,20 +104,26 @@ impl Tombstones {
         if self.is_empty() {
             return false;
         }
-        let key = hash(&listing.key);
-        let subjects = [None, Some(listing.version)]
-            .into_iter()
-            .flat_map(|version| [None, Some(owner)].map(|owner| Subject { key, version, owner }));
-        let mut found = subjects.filter_map(|subject| self.0.get(&subject)).flatten();
+        let key = hash(listing.key.as_bytes(), &[]);
+        let subjects = [None, Some(listing.version)].into_iter().flat_map(|version| {
+            [None, Some(owner)].map(|owner| Subject { key, prefixes: None, version, owner })
+        });
+        let under = self.prefixes.iter().filter_map(|&lengths @ (of_key, of_meta)| {
+            let key =
+                hash(listing.key.as_bytes().get(..of_key as usize)?, listing.meta.get(..of_meta as usize)?);
+            Some(Subject { key, prefixes: Some(lengths), version: Some(listing.version), owner: None })
+        });
+        let mut found = subjects.chain(under).filter_map(|subject| self.by_subject.get(&subject)).flatten();
         found.any(|tombstone| tombstone.stamp > heard && tombstone.covers(listing))
     }
 
     pub fn drop_until(&mut self, stamp: u64) {
-        self.0.retain(|_, known| {
+        self.by_subject.retain(|_, known| {
             known.retain(|tombstone| tombstone.stamp > stamp);
             !known.is_empty()
         });
-        self.0.shrink_to_fit();
+        self.by_subject.shrink_to_fit();
+        self.prefixes = self.by_subject.keys().filter_map(|subject| subject.prefixes).collect();
     }
 }
 

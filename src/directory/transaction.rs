@@ -147,6 +147,7 @@ impl Directory {
         self.delete_obsolete(commit, &pending.iter().map(|copies| &*copies[0].1.key).collect(), removal);
         let mut results = BTreeMap::<_, Vec<_>>::new();
         for copies in pending {
+            removal.fenced.insert(copies.iter().map(|copy| copy.0).collect());
             let mut standing = Standing::Replacing;
             for (store, listing) in copies {
                 self.unlist((store, listing.offer));
@@ -161,7 +162,6 @@ impl Directory {
                 let answer = self.answer_listings(store, results.to_vec());
                 self.reply(store, answer);
             }
-            removal.fenced.push(store);
         }
         Ok(())
     }
@@ -169,6 +169,8 @@ impl Directory {
     fn delete_obsolete(&mut self, commit: &Commit, replaced: &FxHashSet<&str>, removal: &mut Removal) {
         let version = Some(commit.version);
         for prefix in &commit.obsolete_prefixes {
+            removal.needs_journal |= self.journal.concerns_all();
+            self.bury_prefix_for_strangers(prefix, &commit.obsolete_meta, commit.version);
             for key in self.catalog.keys_under(prefix) {
                 if self
                     .catalog

@@ -125,18 +125,34 @@ pub(crate) fn is_refusal(cause: &io::Error) -> bool {
     cause.kind() == io::ErrorKind::ConnectionRefused
 }
 
-/// Gives the socket back once it has something to read, or `None` after `patience`.
+/// Gives the socket back with `true` once it has something to read, or with `false` after `patience`.
 ///
 /// An end before the first byte is a refusal, since that is how a proxy passes one on.
-pub(crate) async fn unless_silent(socket: Fd, patience: Duration) -> io::Result<Option<Fd>> {
+pub(crate) async fn await_first_byte(socket: Fd, patience: Duration) -> io::Result<(Fd, bool)> {
     let socket = watch(socket, Interest::READABLE)?;
     let _ = tokio::time::timeout(patience, socket.readable()).await;
     match net::recv(socket.get_ref(), &mut [0; 1], net::RecvFlags::PEEK) {
         Ok((0, _)) | Err(Errno::CONNRESET) => Err(Errno::CONNREFUSED.into()),
-        Ok(_) => Ok(Some(socket.into_inner())),
-        Err(Errno::AGAIN) => Ok(None),
+        Ok(_) => Ok((socket.into_inner(), true)),
+        Err(Errno::AGAIN) => Ok((socket.into_inner(), false)),
         Err(cause) => Err(cause.into()),
     }
+}
+
+/// Sends an urgent byte, which the other machine acknowledges and keeps out of the stream.
+///
+/// The kernel's own keepalives come at most once a second.
+pub(crate) fn send_keepalive(socket: &Fd) -> io::Result<()> {
+    Ok(net::send(socket, &[0], net::SendFlags::OOB | net::SendFlags::NOSIGNAL).map(drop)?)
+}
+
+/// Whether the other machine has acknowledged all that was sent.
+pub(crate) fn is_acknowledged(socket: &Fd) -> bool {
+    use std::os::fd::AsRawFd;
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one `int`.
+    let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
+    status == 0 && bytes == 0
 }
 
 /// Whether connections of an earlier listener linger at this address, as they do for a minute after its end.

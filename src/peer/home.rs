@@ -29,14 +29,19 @@ const REFERRALS_MAX: usize = 4;
 /// An address that has not answered within this time is tried side by side with the next.
 const HEAD_START: Duration = Duration::from_secs(1);
 
+/// While an address is silent, those that have failed and the last leader are tried again after this pause.
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
 /// Just after the kernel's first repetition.
 const CONNECT_AFRESH: Duration = Duration::from_millis(1500);
 
 /// What a peer knows of the leader that it has had.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Bearings {
-    /// Where to try last.
+    /// Where it was.
     pub leader: Option<SocketAddr>,
+    /// Whether it was also the peer's home, and so is among its addresses.
+    pub was_home: bool,
     /// A leader of a lower term is not taken.
     pub term: u64,
     /// Set if the leader is elected. A frozen node must then not use up the time in which the next takes over.
@@ -46,7 +51,7 @@ pub(super) struct Bearings {
 impl Bearings {
     fn of(welcome: &Welcome) -> Self {
         let is_elected = welcome.term > 0 || welcome.vacant;
-        Self { leader: None, term: welcome.term, lease: is_elected.then_some(welcome.lease) }
+        Self { term: welcome.term, lease: is_elected.then_some(welcome.lease), ..Self::default() }
     }
 
     /// How long one node has to answer.
@@ -170,11 +175,37 @@ pub(super) async fn join_first(settings: &Settings) -> Result<Joined> {
     }
 }
 
+/// A fixed leader that restarts waits for its owners only briefly, so no silent address may keep a peer from it.
+pub(super) async fn join(settings: &Settings, bearings: Bearings) -> Result<Joined, Miss> {
+    let restarted = async {
+        loop {
+            tokio::time::sleep(RETRY_PAUSE).await;
+            if let Some(joined) = join_last_leader(settings, bearings).await {
+                return joined;
+            }
+        }
+    };
+    tokio::select! {
+        biased;
+        result = join_by_addresses(settings, bearings) => result,
+        joined = restarted, if bearings.leader.is_some() && bearings.lease.is_none() => Ok(joined),
+    }
+}
+
+async fn join_last_leader(settings: &Settings, bearings: Bearings) -> Option<Joined> {
+    let address = bearings.leader?.to_string();
+    let greeted = within(bearings.patience(settings), greet(&address, settings)).await.ok()?;
+    let mut joined = follow_referrals(greeted, &address, settings, bearings, &mut None).await.ok()?;
+    joined.home.take_if(|_| !bearings.was_home);
+    Some(joined)
+}
+
 /// The first address that answers is the home. If that does not lead to the leader, the others are tried,
 /// and then the leader that one of them named earlier. A node that answers and refuses explains the most.
-pub(super) async fn join(settings: &Settings, bearings: Bearings) -> Result<Joined, Miss> {
+async fn join_by_addresses(settings: &Settings, bearings: Bearings) -> Result<Joined, Miss> {
     let (mut reasons, mut refusal, mut election, mut first) = (Vec::new(), None, None, None);
-    let mut greetings = Greetings { settings, bearings, untried: settings.addresses.iter(), out: Vec::new() };
+    let untried = settings.addresses.iter();
+    let mut greetings = Greetings { settings, bearings, untried, out: Vec::new(), retries: Vec::new() };
     while let Some((address, greeted)) = greetings.next().await {
         let (mut line, mut is_outdated) = (None, false);
         let joined = async {
@@ -196,11 +227,9 @@ pub(super) async fn join(settings: &Settings, bearings: Bearings) -> Result<Join
             }
             Err(error) => error,
         };
-        match error.kind() {
-            ErrorKind::PeerLost | ErrorKind::Unavailable | ErrorKind::Io => {
-                reasons.push(format!("{address} ({error})"))
-            }
-            _ => refusal = refusal.or(Some(error.context(format_args!("the node at {address}")))),
+        match is_absence(error.kind()) {
+            true => reasons.push(format!("{address} ({error})")),
+            false => refusal = refusal.or(Some(error.context(format_args!("the node at {address}")))),
         }
         // Greetings that began before the lease was known would wait too long for a frozen node.
         if is_outdated || (election.is_some() && bearings.lease.is_none() && greetings.untried.len() == 0) {
@@ -208,12 +237,11 @@ pub(super) async fn join(settings: &Settings, bearings: Bearings) -> Result<Join
         }
     }
     // A node that has just named its leader knows better.
-    if let Some(leader) = bearings.leader.filter(|_| election.is_none())
-        && let address = leader.to_string()
-        && let Ok(greeted) = within(bearings.patience(settings), greet(&address, settings)).await
-        && let Ok(joined) = follow_referrals(greeted, &address, settings, bearings, &mut None).await
+    if election.is_none()
+        && !bearings.was_home
+        && let Some(joined) = join_last_leader(settings, bearings).await
     {
-        return Ok(Joined { home: None, line: None, ..joined });
+        return Ok(joined);
     }
     let reasons = reasons.join(" or ");
     let error = refusal.unwrap_or_else(|| match election {
@@ -236,6 +264,8 @@ struct Greetings<'a> {
     bearings: Bearings,
     untried: std::slice::Iter<'a, String>,
     out: Vec<(&'a str, Attempt<'a>)>,
+    /// Of the addresses that have failed. They end only with an answer, and nothing waits for them.
+    retries: Vec<(&'a str, Attempt<'a>)>,
 }
 
 impl<'a> Greetings<'a> {
@@ -251,7 +281,8 @@ impl<'a> Greetings<'a> {
                 return None;
             }
             let first_to_end = std::future::poll_fn(|context| {
-                let ended = self.out.iter_mut().enumerate().find_map(|(at, (_, attempt))| {
+                let attempts = self.out.iter_mut().chain(&mut self.retries);
+                let ended = attempts.enumerate().find_map(|(at, (_, attempt))| {
                     let Poll::Ready(result) = attempt.as_mut().poll(context) else { return None };
                     Some((at, result))
                 });
@@ -259,8 +290,30 @@ impl<'a> Greetings<'a> {
             });
             let ended = tokio::time::timeout(HEAD_START.min(patience / 2), first_to_end).await;
             if let Ok((at, result)) = ended {
-                return Some((self.out.remove(at).0, result));
+                let (address, _) = match at.checked_sub(self.out.len()) {
+                    Some(retry) => self.retries.remove(retry),
+                    None => self.out.remove(at),
+                };
+                if result.as_ref().is_err_and(|error| is_absence(error.kind())) {
+                    self.retries.push((address, Box::pin(greet_until_answered(address, self.settings))));
+                }
+                return Some((address, result));
             }
+        }
+    }
+}
+
+/// Whether a greeting has found no node, as opposed to one that refuses the peer.
+fn is_absence(kind: ErrorKind) -> bool {
+    matches!(kind, ErrorKind::PeerLost | ErrorKind::Unavailable | ErrorKind::Io)
+}
+
+async fn greet_until_answered(address: &str, settings: &Settings) -> Result<Greeted> {
+    loop {
+        tokio::time::sleep(RETRY_PAUSE).await;
+        match greet(address, settings).await {
+            Err(error) if is_absence(error.kind()) => {}
+            answer => return answer,
         }
     }
 }

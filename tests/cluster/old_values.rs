@@ -150,6 +150,27 @@ fn a_lone_store_keeps_its_values_however_long_its_leader_is_down_or_hangs() {
 }
 
 #[test]
+fn a_frozen_node_among_its_addresses_keeps_no_store_from_a_restarted_leader() {
+    scenario(|site| {
+        let [mut leader, frozen] = cluster(site, [plan("", ""), plan("", "")]);
+        let joins = [format!("{},{}", leader.site.address, frozen.site.address), frozen.site.address.clone()];
+        let stores = joins.map(|join| Plan { join: Some(join), ..plan("", "") }.start(site));
+        stores.iter().for_each(|store| site.put(&store.site.peer(), &store.id, 0, SMALL));
+        frozen.process.stop();
+        leader.process.kill();
+        // Each store is refused once, and then waits for the frozen node.
+        std::thread::sleep(SHORT_TIMEOUT / 4);
+        leader.revive();
+
+        let peer = leader.site.peer();
+        assert_nodes(&peer, &[&leader, &stores[0], &stores[1]]);
+        frozen.process.resume();
+        stores.iter().for_each(|store| site.assert_stored(&peer, &store.id, 0, SMALL));
+        finish(stores.into_iter().chain([frozen, leader]));
+    });
+}
+
+#[test]
 fn a_leader_that_finds_no_trace_of_the_last_misses_no_key() {
     scenario(|site| {
         let mut leader = plan("", "").start(site);

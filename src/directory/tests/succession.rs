@@ -216,19 +216,111 @@ fn a_new_shard_ends_only_those_of_an_absent_owner_that_it_overlaps() {
 }
 
 #[test]
-fn a_member_that_has_only_seen_its_leader_end_is_believed_after_a_reboot_or_by_the_next_term() {
+fn a_member_that_has_only_seen_its_leader_end_is_believed_by_the_next_term_or_if_it_watched_a_reboot() {
     use Predecessor::*;
-    for (predecessor, boot, is_believed) in [
-        (Traceless, 1, true),
-        (Era(1), 0, true),
-        (Traceless, 0, false),
-        (Unknown, 1, false),
-        (Era(7), 0, false),
+    use Testimony::{KeptWatch, SawEnd};
+    for (testimony, predecessor, boot, is_believed) in [
+        (KeptWatch, Traceless, 1, true),
+        (KeptWatch, Era(1), 0, true),
+        (SawEnd, Era(1), 0, true),
+        (SawEnd, Traceless, 1, false),
+        (KeptWatch, Traceless, 0, false),
+        (KeptWatch, Unknown, 1, false),
+        (KeptWatch, Era(7), 0, false),
     ] {
         let mut line = Line::new();
         line.restart(predecessor, boot);
-        (0..3).for_each(|peer| line.come_back(peer, Testimony::SawEnd));
+        (0..3).for_each(|peer| line.come_back(peer, testimony));
         line.pass(LEASE, &[0, 1, 2]);
-        assert_eq!(line.sim.version(0), is_believed.then_some(2), "{predecessor:?} on boot {boot}");
+        let version = line.sim.version(0);
+        assert_eq!(version, is_believed.then_some(2), "{testimony:?} to {predecessor:?} on boot {boot}");
     }
+}
+
+fn commit(count: usize, obsolete_prefixes: Vec<String>) -> Request {
+    let (op, obsolete_meta) = (OpId(1), b"file".to_vec());
+    Request::Commit(Box::new(Commit {
+        op,
+        version: 2,
+        count,
+        replace: true,
+        obsolete_prefixes,
+        obsolete_meta,
+    }))
+}
+
+#[test]
+fn a_commit_ends_the_obsolete_keys_of_an_owner_that_its_leader_has_never_seen() {
+    for restarts_again in [false, true] {
+        let mut line = Line::new();
+        let named = |(offer, key, meta, version): (u64, &str, &str, u64)| Listing {
+            key: key.into(),
+            meta: meta.into(),
+            ..rows(offer, version, 0, 8)
+        };
+        let listings =
+            [(2, "m/b", "file 1", 2), (3, "m/c", "", 2), (4, "n/b", "file 1", 2), (5, "m/d", "file", 1)];
+        let listings = listings.map(named).to_vec();
+        line.ask(2, Request::Announce { listings: listings.clone() });
+        line.restart_without_the_last();
+        assert!(is_finished(&line.ask(0, commit(0, vec!["m/".into()]))));
+        if restarts_again {
+            line.restart_without_the_last();
+        }
+        line.come_back_with(2, Testimony::None, listings);
+        assert!(line.sim.directory.catalog.offers_of(PeerId(2)).eq([3, 4, 5].map(OfferId)));
+    }
+}
+
+#[test]
+fn a_commit_fails_if_no_store_of_a_new_value_confirms_it() {
+    for confirms in [false, true] {
+        let mut line = Line::new();
+        let key = format!("{}new", pending_prefix(PeerId(0))).as_str().into();
+        let traits = Traits { stored: true, ..Traits::default() };
+        line.ask(1, Request::Announce { listings: vec![Listing { key, traits, ..rows(2, 2, 0, 8) }] });
+        let replies = line.ask(0, commit(1, Vec::new()));
+        let Some(&(1, Reply::Revoke { errand: Some(errand), .. })) = replies.last() else {
+            panic!("{replies:?}")
+        };
+        let replies = match confirms {
+            true => line.ask(1, Request::Confirm { errand, refused: Vec::new() }),
+            false => line.pass(LEASE + SECOND, &[0, 2]),
+        };
+        let has_succeeded = replies.iter().find_map(|reply| match &reply.1 {
+            Reply::Finished { failures, .. } => Some(failures.is_empty()),
+            _ => None,
+        });
+        assert_eq!(has_succeeded, Some(confirms));
+    }
+}
+
+#[test]
+fn a_delete_of_a_dead_owners_key_waits_for_no_carrier() {
+    for (delivery, waits) in [(Delivery::Dead, false), (Delivery::Taken, true)] {
+        let mut line = Line::new();
+        line.sim.directory.handle_disconnect(line.sim.now, PeerId(2));
+        let notice = line.sim.directory.poll_notice().unwrap();
+        line.sim.directory.handle_delivery(line.sim.now, &notice, delivery);
+        let unheard = line.sim.ask(0, Request::Delete(Keys { version: Some(2), ..keys() }));
+        assert_eq!(is_finished(&unheard), !waits);
+    }
+}
+
+#[test]
+fn a_long_journal_goes_to_a_newcomer_only_after_a_lease() {
+    let mut line = Line::new();
+    line.restart_without_the_last();
+    for first in [0, MESSAGE_ITEMS_MAX] {
+        let names = (first..first + MESSAGE_ITEMS_MAX).map(|number| number.to_string());
+        line.ask(0, Request::Delete(Keys { keys: names.collect(), ..keys() }));
+    }
+    line.ask(1, Request::Goodbye);
+    line.pass(SECOND, &[0]);
+    line.members[1] = Memory::default();
+    line.sim.connect(1);
+    line.pass(LEASE - SECOND, &[0, 1]);
+    assert!(line.members[1].journal.pages().is_empty());
+    line.pass(2 * SECOND, &[0, 1]);
+    assert!(line.members[1].journal.pages().len() > 1);
 }

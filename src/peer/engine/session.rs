@@ -9,7 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::sync::Notify;
 
 use super::liveness::Silence;
-use super::probe::Leader;
+use super::probe::{Leader, Vigil};
 use super::witness::{Sighting, Sign, Witness, end_of};
 use super::{Engine, NODE};
 use crate::directory::{Reply, Request, muster};
@@ -62,6 +62,8 @@ pub(super) struct Session {
     pub node_ip: IpAddr,
     is_elected: bool,
     witness: Witness,
+    /// From a probe until the leader next answers.
+    pub vigil: Option<Arc<Vigil>>,
     /// It has made a claim on this connection, which the leader has yet to answer.
     is_returning: bool,
     /// Set if the peer's home is another node.
@@ -88,6 +90,7 @@ impl Session {
             term: 0,
             is_elected: false,
             witness: Witness::default(),
+            vigil: None,
             is_returning: false,
             address: String::new(),
             leader: (Ipv4Addr::LOCALHOST, 0).into(),
@@ -154,7 +157,8 @@ impl Session {
     /// Looks for a leader after a pause. If it `hurries`, a request cuts that short.
     pub fn rejoin(&mut self, setup: &Arc<Setup>, hurries: bool) {
         let bearings = Bearings {
-            leader: self.is_referred().then_some(self.leader),
+            leader: (self.leader.port() != 0).then_some(self.leader),
+            was_home: !self.is_referred(),
             term: self.term,
             lease: self.is_elected.then_some(self.lease),
         };
@@ -294,7 +298,7 @@ impl Engine {
                 let session = &mut self.session;
                 let sent_at = session.epoch.saturating_add(sent_at);
                 (session.lease_end, session.heard_at) = (end_of(sent_at, lease), boot::uptime());
-                session.rejoin_delay = Duration::ZERO;
+                (session.rejoin_delay, session.vigil) = (Duration::ZERO, None);
                 session.witness.handle_promise(sent_at, promise);
                 session.witness.hear_of(stamp);
                 session.witness.handle_role(carries);
@@ -378,7 +382,8 @@ impl Engine {
         if self.session.port.is_some() && self.session.silence.outlasts(period, limit) {
             return self.lose_node(&error!(Unavailable, "it has been silent for {limit:?}"), true);
         }
-        let (session, now) = (&self.session, boot::uptime());
+        let (session, now) = (&mut self.session, boot::uptime());
+        session.witness.keep_watch(now, session.lease);
         let is_overdue = session.is_connected()
             && session.witness.is_carrier()
             && now.saturating_sub(session.heard_at) > period * 3 / 2;

@@ -39,6 +39,8 @@ pub(super) struct Witness {
     leader_until: Duration,
     /// Before this, no leader does.
     any_until: Duration,
+    /// Before this, the peer has not been stopped for long enough to sleep through a leader.
+    watch_until: Duration,
     /// When a leader last took back its promise.
     dismissed: Duration,
 }
@@ -122,6 +124,13 @@ impl Witness {
         }
     }
 
+    /// The peer runs, and so would find a leader that it can reach.
+    pub fn keep_watch(&mut self, now: Duration, lease: Duration) {
+        if now < self.watch_until.max(self.any_until) {
+            self.watch_until = end_of(now, muster(lease));
+        }
+    }
+
     pub fn lose_connection(&mut self) {
         (self.is_admitted, self.renewed) = (false, Duration::ZERO);
     }
@@ -133,10 +142,33 @@ impl Witness {
         }
         let testimony = match (now < self.any_until, self.leader_until == Duration::MAX) {
             (true, _) => Testimony::Unbroken,
+            (false, true) if now < self.watch_until => Testimony::KeptWatch,
             (false, true) => Testimony::SawEnd,
             (false, false) => Testimony::None,
         };
         let pages = if testimony == Testimony::None { &[] } else { self.journal.pages() };
         Some((Claim { mark: self.mark?, testimony, census: self.census.clone(), pages: pages.len() }, pages))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peer_that_was_stopped_since_its_leader_ended_has_not_kept_watch() {
+        let (lease, second) = (Duration::from_secs(10), Duration::from_secs(1));
+        for (stopped, testimony) in
+            [(0..0, Testimony::KeptWatch), (2..5, Testimony::SawEnd), (20..23, Testimony::SawEnd)]
+        {
+            let mut witness = Witness::default();
+            witness.handle_promise(second, lease);
+            witness.handle_admitted(Mark::default(), true, lease);
+            witness.handle_sighting(Sighting { sign: Sign::Refused, from: second, to: second }, lease, false);
+            for tick in (1..60).filter(|tick| !stopped.contains(tick)) {
+                witness.keep_watch(tick * second, lease);
+            }
+            assert_eq!(witness.testify(60 * second, true).unwrap().0.testimony, testimony, "{stopped:?}");
+        }
     }
 }
