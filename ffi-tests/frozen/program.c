@@ -85,8 +85,9 @@ static void verbs_over(const char *name, tw_transport transport) {
     cluster c = cluster_start(name);
     fill(source, LARGE, 1);
     memset(target, 0, LARGE);
+    uint8_t spare[2];
     const tw_view v[] = {view_of(source, LARGE, NULL), view_of(target, LARGE, NULL),
-                         view_of(target, 1, NULL)};
+                         view_of(&spare[0], 1, NULL), view_of(&spare[1], 1, NULL)};
     AT_EDGE(tw_offer_options, offer);
     offer->meta = "note";
     offer->meta_len_bytes = 4;
@@ -112,7 +113,7 @@ static void verbs_over(const char *name, tw_transport transport) {
 
     // Keys fail on their own.
     const char *keys[] = {"a", "missing", "a"};
-    const tw_view targets[] = {v[1], v[2], v[2]};
+    const tw_view targets[] = {v[1], v[2], v[3]};
     tw_status statuses[3];
     AT_EDGE(tw_key_receipt, key);
     OK(tw_peer_fetch_async(c.reader, keys, targets, 3, TW_NEWEST, 0, NULL, &op));

@@ -363,7 +363,9 @@ mod tests {
 
     /// Panics in a group that is named after this place.
     pub(super) fn plant(group: &str, place: &str) {
-        assert!(group != place, "planted");
+        if group == place {
+            crate::planted::panic();
+        }
     }
 
     #[test]

@@ -18,7 +18,9 @@ struct Panicking(&'static str);
 impl Panicking {
     fn call<T: Default>(&self, name: &str) -> Result<T> {
         let is_ours = std::thread::current().name().is_some_and(|name| name.starts_with("tw-"));
-        assert!(!(is_ours && name == self.0), "planted");
+        if is_ours && name == self.0 {
+            crate::planted::panic();
+        }
         Ok(T::default())
     }
 }
@@ -55,10 +57,10 @@ impl Runtime for Panicking {
     }
     unsafe fn free(&self, _: u64) {}
     fn pin(&self, _: u64) -> Result<View> {
-        panic!("planted")
+        crate::planted::panic()
     }
     fn inspect(&self, _: Range<u64>) -> Result<Extent> {
-        panic!("planted")
+        crate::planted::panic()
     }
     unsafe fn copy_strided(&self, _: Handle, _: Direction, _: Step) -> Result<bool> {
         self.call("copy")

@@ -145,14 +145,14 @@ mod tests {
     fn a_panic_in_a_workers_task_ends_the_ops() {
         ends_the_ops("planted", |engine| {
             engine.workers.start().unwrap();
-            engine.workers.spawn(|| panic!("planted"));
+            engine.workers.spawn(|| crate::planted::panic());
         });
     }
 
     #[test]
     fn a_panic_in_dropping_a_workers_task_ends_the_ops() {
         ends_the_ops("planted", |engine| {
-            let completion = crate::transport::Completion::new(0, |_| panic!("planted"));
+            let completion = crate::transport::Completion::new(0, |_| crate::planted::panic());
             engine.workers.start().unwrap();
             engine
                 .workers
@@ -163,7 +163,7 @@ mod tests {
     #[test]
     fn a_panic_in_work_offloaded_to_any_threads_ends_the_ops() {
         let jobs = Workers::new(1).unwrap();
-        ends_the_ops("planted", |engine| engine.offload(&jobs, || panic!("planted"), |_, ()| {}));
+        ends_the_ops("planted", |engine| engine.offload(&jobs, || crate::planted::panic(), |_, ()| {}));
         jobs.stop();
     }
 
@@ -181,7 +181,7 @@ mod tests {
         ends_the_ops("planted", |engine| {
             engine.setup.runtime.spawn(engine.mailbox.supervise(async {
                 tokio::task::yield_now().await;
-                panic!("planted");
+                crate::planted::panic();
             }));
         });
     }

@@ -106,7 +106,7 @@ impl Engine {
             mailbox.post(Event::Call(Box::new(move |engine| engine.handle_sighting(leader, sighting))));
         };
         let probe = Probe { address, leader, patience, secret, vigil, report };
-        self.setup.runtime.spawn(async move { probe.look().await });
+        self.setup.runtime.spawn(self.mailbox.supervise(async move { _ = probe.look().await }));
     }
 }
 
