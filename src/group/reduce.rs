@@ -124,41 +124,49 @@ macro_rules! halves {
 
 halves!(f16 bf16);
 
-fn combine<T: Number>(op: ReduceOp, totals: &mut [T], more: &[T]) {
-    fn each<T: Copy>(totals: &mut [T], more: &[T], combined: impl Fn(T, T) -> T) {
-        totals.iter_mut().zip(more).for_each(|(total, &next)| *total = combined(*total, next));
+/// Sets `totals` to `first` combined with `more`. Without `first`, they stand for it themselves.
+fn combine<T: Number>(op: ReduceOp, totals: &mut [T], first: Option<&[T]>, more: &[T]) {
+    fn each<T: Copy>(totals: &mut [T], first: Option<&[T]>, more: &[T], combined: impl Fn(T, T) -> T) {
+        let pairs = totals.iter_mut().zip(more);
+        match first {
+            Some(first) => {
+                pairs.zip(first).for_each(|((total, &next), &first)| *total = combined(first, next))
+            }
+            None => pairs.for_each(|(total, &next)| *total = combined(*total, next)),
+        }
     }
     let is_nan = |number: T| number.partial_cmp(&number).is_none();
     match op {
-        ReduceOp::Sum => each(totals, more, T::plus),
-        ReduceOp::Product => each(totals, more, T::times),
-        ReduceOp::Min => each(totals, more, |a, b| if (a <= b) | is_nan(a) { a } else { b }),
-        ReduceOp::Max => each(totals, more, |a, b| if (a >= b) | is_nan(a) { a } else { b }),
+        ReduceOp::Sum => each(totals, first, more, T::plus),
+        ReduceOp::Product => each(totals, first, more, T::times),
+        ReduceOp::Min => each(totals, first, more, |a, b| if (a <= b) | is_nan(a) { a } else { b }),
+        ReduceOp::Max => each(totals, first, more, |a, b| if (a >= b) | is_nan(a) { a } else { b }),
     }
 }
 
 /// # Safety
 /// As for [`Kernel`].
 unsafe fn reduce<T: Element>(op: ReduceOp, parts: &[u64], own: usize, target: u64, len_bytes: u64) {
-    let [totals, buffer] = &mut [[T::Wide::default(); BLOCK_ELEMENTS]; 2];
+    let [totals, first, buffer] = &mut [[T::Wide::default(); BLOCK_ELEMENTS]; 3];
     let copied = &mut [T::default(); BLOCK_ELEMENTS];
     let count = len_bytes as usize / size_of::<T>();
     for start in (0..count).step_by(BLOCK_ELEMENTS) {
         let len = BLOCK_ELEMENTS.min(count - start);
         let (totals, buffer, copied) = (&mut totals[..len], &mut buffer[..len], &mut copied[..len]);
-        for (index, &part) in parts.iter().enumerate() {
-            // SAFETY: the caller's contract; any bits are a `T`. No slice points into a view's memory.
-            let block = unsafe {
-                let block = (part as *const T).add(start);
-                if index == own {
-                    racy::bytes(block.cast(), copied.as_mut_ptr().cast(), size_of_val(copied));
-                    &*copied
-                } else {
-                    std::slice::from_raw_parts(block, len)
-                }
-            };
-            let block = T::widen(block, buffer);
-            if index == 0 { totals.copy_from_slice(block) } else { combine(op, totals, block) }
+        let address = |index: usize| (parts[index] as *const T).wrapping_add(start);
+        // SAFETY: the caller's contract; any bits are a `T`.
+        unsafe { racy::bytes(address(own).cast(), copied.as_mut_ptr().cast(), size_of_val(copied)) };
+        let block = |index| match index == own {
+            true => &*copied,
+            // SAFETY: likewise. Only the part at `own` may be a view's memory, so no slice points into that.
+            false => unsafe { std::slice::from_raw_parts(address(index), len) },
+        };
+        let mut first = Some(T::widen(block(0), &mut first[..len]));
+        for index in 1..parts.len() {
+            combine(op, totals, first.take(), T::widen(block(index), buffer));
+        }
+        if let Some(only) = first {
+            totals.copy_from_slice(only);
         }
         let block = T::narrow(totals, copied);
         // SAFETY: the caller's contract.
