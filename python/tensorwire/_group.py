@@ -250,11 +250,13 @@ class Group(Handle):
         """It `fills` the first tensor. An op that is not detached keeps them all alive itself."""
         op = Op(self, (), _results.receipt, frees=detach)
         names = ("out", "tensor")[-len(tensors) :]
-        with Wrapped(
+        views = Wrapped(
             tensors, names.__getitem__, lasting=detach, ordered=True, stream=stream, written=fills
-        ) as wrapped:
-            op._owners, op._destinations = wrapped.owners, wrapped.destinations
-            return op._start(start, [self._id, *wrapped.handles, *terms], queue, detach=detach)
+        )
+        return op._start_on(
+            views,
+            lambda handles: op._start(start, [self._id, *handles, *terms], queue, detach=detach),
+        )
 
     def _joining(self, peer: Peer, *, owns_peer: bool) -> Op[Group]:
         """The op for the call that makes this group's handle."""

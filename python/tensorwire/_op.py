@@ -12,6 +12,7 @@ from tensorwire import _args, _process, _results
 from tensorwire._abi import TW_FOREVER, TW_OK, TW_PENDING, lib, tw_receipt
 from tensorwire._errors import Error, batch_error, check, error_of
 from tensorwire._handle import Handle
+from tensorwire._wrap import Wrapped
 from tensorwire._writes import Destinations
 
 T = TypeVar("T")
@@ -89,6 +90,18 @@ class Op(Handle, Generic[T]):
                 queue._watch(self)
         except BaseException:
             # The traceback would keep alive, and running, an op that the caller never got.
+            self._abort()
+            raise
+        return self
+
+    def _start_on(self, views: Wrapped, start: Callable[["array[int]"], object]) -> "Op[T]":
+        """`start` calls `_start` with the handles of these views, which last only for that call."""
+        try:
+            with views:
+                self._owners, self._destinations = views.owners, views.destinations
+                start(views.handles)
+        except BaseException:
+            # Ctrl-C may also come while the handles are freed, once the op runs.
             self._abort()
             raise
         return self

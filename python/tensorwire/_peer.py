@@ -548,17 +548,20 @@ class Peer(Handle):
     ) -> Op[T]:
         keys = op.keys
         names = _args.c_keys(keys)
-        with Wrapped(
+        views = Wrapped(
             values,
             lambda index: f"key {keys[index]!r}",
             lasting=offers,
             ordered=True,
             stream=stream,
             written=len(keys) if fills else 0,
-        ) as wrapped:
-            op._owners, op._destinations = wrapped.owners, wrapped.destinations
-            arguments = names, _args.first(wrapped.handles), len(keys), *terms
-            return self._start(op, start, arguments, queue, detach=detach)
+        )
+        return op._start_on(
+            views,
+            lambda handles: self._start(
+                op, start, (names, _args.first(handles), len(keys), *terms), queue, detach=detach
+            ),
+        )
 
     def _start_keys(
         self,

@@ -1,13 +1,14 @@
-"""Ctrl-C at every step of the code that takes tags from the library."""
+"""Ctrl-C at every step of the code that takes tags from the library, or has just started an op."""
 
 import itertools
 import sys
 import threading
 
 import numpy as np
+import pytest
 
 from samples import collected
-from tensorwire import _process
+from tensorwire import _process, _wrap
 from tensorwire._abi import lib
 
 PATIENCE = 20.0
@@ -89,3 +90,17 @@ def test_a_signal_during_the_wait_of_a_queue_loses_no_op(script):
         except KeyboardInterrupt:
             assert globals().get("polled") or queue.poll(20) == [op]
     """).finish()
+
+
+def test_an_op_ends_if_ctrl_c_comes_while_its_views_are_freed(reader, monkeypatch):
+    free = _wrap.Wrapped.__exit__
+
+    def interrupted(*arguments):
+        free(*arguments)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(_wrap.Wrapped, "__exit__", interrupted)
+    with pytest.raises(KeyboardInterrupt) as caught:
+        reader.fetch({"a": np.zeros(1), "b": np.zeros(1)}, wait=None)
+    assert caught.traceback
+    assert reader.stats().ops == 0
