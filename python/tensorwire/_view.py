@@ -91,9 +91,12 @@ class View(ViewHandle):
         """A copy of its elements in row-major order. On a device it waits for `stream`."""
         copy = bytearray(self.nbytes)
         start = ctypes.byref(ctypes.c_char.from_buffer(copy)) if copy else None
-        with Wrapped([self], _the_view, lasting=False, ordered=True, stream=stream) as wrapped:
-            check(lib.tw_view_copy_to(wrapped.handles[0], len(copy), start))
+        self._copy_to(start, len(copy), stream)
         return bytes(copy)
+
+    def _copy_to(self, start: object, len_bytes: int, stream: object = None) -> None:
+        with Wrapped([self], _the_view, lasting=False, ordered=True, stream=stream) as wrapped:
+            check(lib.tw_view_copy_to(wrapped.handles[0], len_bytes, start))
 
     def copy_from(self, data: bytes | bytearray | memoryview, *, stream: object = None) -> None:
         """Overwrites its elements in row-major order. On a device it waits for `stream`."""

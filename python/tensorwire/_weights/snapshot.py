@@ -5,10 +5,7 @@ from typing import Any
 import torch
 
 import tensorwire as tw
-from tensorwire._abi import lib
-from tensorwire._errors import check
 from tensorwire._weights.entries import Entry, compact, serialize
-from tensorwire._wrap import Wrapped
 
 
 def snapshot(entry: Entry, dtype: Any) -> object:
@@ -32,8 +29,7 @@ def _of_tensor(tensor: Any, cast: Any) -> object:
 
 def _of_view(view: tw.View, cast: Any) -> object:
     copy = tw.empty(view.shape, view.dtype)
-    with Wrapped([view], str, lasting=False, ordered=True) as wrapped:
-        check(lib.tw_view_copy_to(wrapped.handles[0], copy.nbytes, copy.address))
+    view._copy_to(copy.address, copy.nbytes)
     own = getattr(torch, view.dtype, None)
     if cast and own not in (None, cast) and own.is_floating_point:
         return _of_tensor(torch.from_dlpack(copy), cast)

@@ -1,5 +1,7 @@
 """What the directory offers a reader at one moment."""
 
+import itertools
+
 import tensorwire as tw
 from tensorwire._errors import batch_error
 from tensorwire._weights.landing import Offered
@@ -23,10 +25,12 @@ class Lineage:
                 break
         prefixes = {listed.prefix for listed in self._listed}
         self.generations = {prefix: self.records.generation(prefix) for prefix in prefixes}
+        # Those of the present generations that could be read.
         self._current = [
             listed
             for listed in near
             if listed.generation == self.generations.get(listed.prefix, -1)
+            and listed.digest in self._contents
         ]
 
     def _may_name_our_keys(self, listed: Listed) -> bool:
@@ -43,13 +47,12 @@ class Lineage:
         """Those that the present generations have published; None if no run has our keys."""
         published = {prefix: set[int]() for prefix in self.generations}
         for listed in self._current:
-            if listed.digest in self._contents:
-                published[listed.prefix].update(listed.versions)
+            published[listed.prefix].update(listed.versions)
         return set.intersection(*published.values()) if published else None
 
     def doubtful(self) -> set[int]:
         """The versions at which an ended generation, or an unknown manifest, may have tensors."""
-        sound = {listed.key for listed in self._current if listed.digest in self._contents}
+        sound = {listed.key for listed in self._current}
         return {v for listed in self._listed if listed.key not in sound for v in listed.versions}
 
     def superseded(self) -> int:
@@ -59,21 +62,11 @@ class Lineage:
 
     def manifests(self, version: int) -> dict[str, Manifest]:
         """Those of one version, by key."""
-        listed = [m for m in self._current if m.digest in self._contents]
+        keys = {m.key for m in self._current if version in m.versions}
         # A listing has only the newest versions.
-        if unsure := [m.key for m in listed if m.versions and version < m.versions[0]]:
-            unsure = [
-                key
-                for key, found in zip(
-                    unsure, self._peer.exists(unsure, version=version), strict=True
-                )
-                if found
-            ]
-        return {
-            m.key: self._contents[m.digest]
-            for m in listed
-            if version in m.versions or m.key in unsure
-        }
+        if unsure := [m.key for m in self._current if m.versions and version < m.versions[0]]:
+            keys.update(itertools.compress(unsure, self._peer.exists(unsure, version=version)))
+        return {m.key: self._contents[m.digest] for m in self._current if m.key in keys}
 
     def still_holds(self, later: "Lineage", version: int) -> bool:
         """Whether what was fetched of `version` between the two looks is of our generations."""
@@ -97,13 +90,9 @@ class Survey:
         stat = self._stats[key]
         if stat is None:
             return set()
-        return (
-            set(stat.versions)
-            if self._version is None
-            else {stat.version}
-            if stat.complete
-            else set()
-        )
+        if self._version is None:
+            return set(stat.versions)
+        return {stat.version} if stat.complete else set()
 
     def _needed(self, keys: list[str]) -> list[str]:
         """Of tied keys, those that the trainer has. It needs only one of them."""
