@@ -54,10 +54,12 @@ pub fn run(args: &Args) -> Result<()> {
     let is_kept =
         || Ok::<_, Failure>(args.if_exists == IfExists::Keep && fetch::is_whole(peer, prefix, *version)?);
     let report_kept = || terminal::print([format!("kept the checkpoint {place}")]);
+    // In this order, so that a checkpoint that is committed meanwhile is kept, and not taken for a remnant.
+    let replaces = check_replacement(&input, args);
     if is_kept()? {
         return report_kept();
     }
-    let replaces = check_replacement(&input, args)?;
+    let replaces = replaces?;
     check_capacity(&input, args)?;
 
     if let Some(signal) = store_pending(&input, args)? {
