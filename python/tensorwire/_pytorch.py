@@ -55,8 +55,23 @@ def inside(wrapper: Any) -> Any:
     return getattr(wrapper, "_local_tensor" if is_dtensor(type(wrapper)) else "elem", None)
 
 
+def is_unresolved(tensor: Any) -> bool:
+    """Whether it is lazily conjugated or negated, so that its memory does not hold its values."""
+    return bool(tensor.is_conj() or tensor.is_neg())
+
+
 def check(tensor: Any) -> None:
     """Raises the reason why a plain tensor cannot be used, if there is one."""
+    check_memory(tensor)
+    if is_unresolved(tensor):
+        raise ValueError(
+            "the tensor is lazily conjugated or negated, so its memory does not hold its values; "
+            "call resolve_conj() and resolve_neg()"
+        )
+
+
+def check_memory(tensor: Any) -> None:
+    """Raises unless a plain tensor has memory that its strides describe."""
     if tensor.device.type not in ("cpu", "cuda", "npu"):
         raise Unsupported(f"the tensor is on device '{tensor.device}', and not on cpu, cuda or npu")
     if has_private_format(tensor):
@@ -65,11 +80,6 @@ def check(tensor: Any) -> None:
         )
     if tensor.is_nested or tensor.is_quantized or str(tensor.layout) != "torch.strided":
         raise TypeError("sparse, nested and quantized tensors are not supported; pass their parts")
-    if tensor.is_conj() or tensor.is_neg():
-        raise ValueError(
-            "the tensor is lazily conjugated or negated, so its memory does not hold its values; "
-            "call resolve_conj() and resolve_neg()"
-        )
     if tensor.numel() and not tensor.untyped_storage().nbytes():
         raise ValueError("the tensor's storage has been freed")
 

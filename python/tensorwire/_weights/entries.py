@@ -71,6 +71,11 @@ class Entry:
         return isinstance(self.memory, torch.Tensor)
 
     @property
+    def needs_copy(self) -> bool:
+        """Whether it has no memory that holds its values as they are."""
+        return self.memory is None or (self.is_tensor and _pytorch.is_unresolved(self.memory))
+
+    @property
     def is_extra_state(self) -> bool:
         return self.key.endswith("_extra_state")
 
@@ -93,7 +98,8 @@ def identity_of(local: Any, box: _dtensor.Box | None) -> Hashable:
     # Tensors without elements all have the same address.
     address = local.data_ptr() if local.numel() else id(local)
     place = box and (box.origin, box.of)
-    return local.device, address, local.dtype, local.shape, local.stride(), place
+    signs = local.is_conj(), local.is_neg()
+    return local.device, address, local.dtype, local.shape, local.stride(), signs, place
 
 
 def split(tensor: Any) -> tuple[Any, _dtensor.Box | None]:
@@ -102,7 +108,7 @@ def split(tensor: Any) -> tuple[Any, _dtensor.Box | None]:
     if type(tensor) not in PLAIN:
         box = _dtensor.box_of(tensor) if _pytorch.is_dtensor(type(tensor)) else None
         local = _pytorch.unwrap(tensor if box is None else box.local)
-    _pytorch.check(local)
+    _pytorch.check_memory(local)
     return local, box
 
 

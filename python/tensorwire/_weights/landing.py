@@ -31,7 +31,16 @@ class Offered:
 
 
 def _has_same_bits(left: Any, right: Any) -> bool:
-    return bool(torch.equal(*(t.contiguous().view(-1).view(torch.uint8) for t in (left, right))))
+    values = (tensor.resolve_conj().resolve_neg().contiguous() for tensor in (left, right))
+    return bool(torch.equal(*(value.view(-1).view(torch.uint8) for value in values)))
+
+
+def _stand_in(home: Any, memory: Any, start: int) -> Any:
+    """What `home` would be if the bytes from the address `start` on were those of `memory`."""
+    offset = (home.data_ptr() - start) // home.element_size()
+    view = memory.view(home.dtype).as_strided(home.shape, home.stride(), offset)
+    view = view.conj() if home.is_conj() else view
+    return torch._neg_view(view) if home.is_neg() else view
 
 
 def _write(target: Any, source: Any) -> None:
@@ -101,7 +110,7 @@ class Landing:
             is_expanded = weight.home is not None and compact(weight.home) is not weight.home
             is_shared = len(cluster) > 1 or len(names) > 1 or is_expanded
             is_own = self._target.own_memory.issuperset(weight.keys)
-            if is_own and not is_shared and first.key not in self._misfits:
+            if is_own and not (is_shared or first.needs_copy or first.key in self._misfits):
                 changes = self._target.may_change_afterwards(weight)
                 (self.in_place if changes else self.relayable)[first.key] = first.view(first.memory)
                 continue
@@ -142,12 +151,7 @@ class Landing:
         start = min(first for first, _ in spans) // 16 * 16
         size = -(-(max(end for _, end in spans) - start) // 16) * 16
         memory = torch.empty(size, dtype=torch.uint8, device=shared[0][1].device)
-        views = {
-            key: memory.view(home.dtype).as_strided(
-                home.shape, home.stride(), (home.data_ptr() - start) // home.element_size()
-            )
-            for key, home in shared
-        }
+        views = {key: _stand_in(home, memory, start) for key, home in shared}
 
         def survives(key: str, *later: str) -> bool:
             for written in later:

@@ -70,7 +70,7 @@ class _Offers:
         has_dtensors = any(entry.box for entry in entries.values())
         for identity, names in tied.items():
             first = names[0]
-            is_copy = terms.copy or first.memory is None
+            is_copy = terms.copy or first.needs_copy
             view = snapshot(first, terms.dtype) if is_copy else first.view(first.memory)
             batch = self._batch_of(first, terms.replica, has_dtensors)
             # Every name is offered, for readers whose weights are not tied; that moves no bytes.

@@ -105,6 +105,12 @@ def with_views():
     return holding(weight=weight, transposed=weight.t(), row=weight[1], odd=weight[:, 1::2])
 
 
+def with_conjugates():
+    basis, alone = (torch.rand(3, 3, dtype=torch.complex64) for _ in range(2))
+    conjugates = {"conjugate": basis.conj(), "adjoint": basis.mH, "negated": basis.conj().imag}
+    return holding(basis=basis, alone=alone.conj(), **conjugates)
+
+
 def quantized():
     return torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(4, 4)))
 
@@ -115,7 +121,7 @@ def dump(module):
     def plain(value):
         if isinstance(value, torch.Tensor):
             dense = value.dequantize() if value.is_quantized else value.to_dense()
-            return dense.dtype, dense.tolist()
+            return dense.dtype, dense.resolve_conj().resolve_neg().tolist()
         return [plain(item) for item in value] if isinstance(value, tuple) else value
 
     kept = {**module.state_dict(), **dict(module.named_parameters())}
@@ -142,6 +148,7 @@ PAIRS = {
         lambda: nn.Sequential(*map(WithExtra, [torch.zeros(2)] * 2)),
     ),
     "views": (with_views, with_views),
+    "conjugates": (with_conjugates, with_conjugates),
 }
 
 
@@ -243,6 +250,23 @@ def test_expanded_buffers_are_taken_unless_their_entries_differ(owner, reader, b
     publish_state_dict(owner, holding(ids=torch.rand(3, 5)), version=2)
     with pytest.raises(tw.Mismatch, match="'ids' is expanded here"):
         fetch_state_dict(reader, replica)
+
+
+@pytest.mark.parametrize("by_copy", [False, True])
+def test_a_conjugate_travels_as_its_values_and_is_no_tie(owner, reader, by_copy):
+    trainer = with_conjugates().state_dict()
+    publish_state_dict(owner, trainer, copy=by_copy)
+    replica = {name: torch.zeros_like(tensor) for name, tensor in trainer.items()}
+    fetch_state_dict(reader, replica)
+    assert all(torch.equal(replica[name], tensor) for name, tensor in trainer.items())
+    with pytest.raises(tw.Mismatch, match="'basis' and 'conjugate' are tied here"):
+        fetch_state_dict(reader, dict.fromkeys(["basis", "conjugate"], replica["basis"]))
+
+    memory = torch.rand(2, dtype=torch.complex64)
+    publish_state_dict(owner, {"a": memory, "b": memory}, version=1, copy=by_copy)
+    memory = torch.zeros_like(memory)
+    with pytest.raises(tw.Mismatch, match="'a' and 'b' are tied here"):
+        fetch_state_dict(reader, {"a": memory, "b": memory.conj()})
 
 
 def compiled(module):
