@@ -79,11 +79,12 @@ pub struct Buffer {
 }
 
 impl Buffer {
-    /// Private pages of zeros, which the first write brings in.
+    /// Private pages of zeros, which the first write brings in. They may be more than the machine has.
     pub fn ordinary(len_bytes: usize) -> Self {
         let (mapped_bytes, access) = (len_bytes.max(1), ProtFlags::READ | ProtFlags::WRITE);
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel chooses the address, so no mapping is replaced.
-        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), mapped_bytes, access, MapFlags::PRIVATE) };
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), mapped_bytes, access, flags) };
         let backing =
             Arc::new(Backing::Mapping { address: start.unwrap() as usize, len_bytes: mapped_bytes });
         Self { backing, len_bytes }
