@@ -70,7 +70,7 @@ def _of_torch(name: str, tensor: Any, *, is_destination: bool) -> Memory:
         raise TypeError(f"{name} has a private NPU format, and so is not contiguous")
     if tensor.layout is not sys.modules["torch"].strided or tensor.is_nested:
         raise TypeError(f"{name} is sparse or nested, and so not contiguous")
-    if tensor.is_conj() or tensor.is_neg():
+    if _pytorch.is_unresolved(tensor):
         raise TypeError(f"{name} is lazily conjugated or negated; its memory holds other values")
     if _pytorch.is_wrapper(type(tensor)):
         raise TypeError(f"{name} is a {type(tensor).__name__}, which has no memory of its own")
