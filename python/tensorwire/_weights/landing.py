@@ -31,8 +31,9 @@ class Offered:
 
 
 def _has_same_bits(left: Any, right: Any) -> bool:
-    values = (tensor.resolve_conj().resolve_neg().contiguous() for tensor in (left, right))
-    return bool(torch.equal(*(value.view(-1).view(torch.uint8) for value in values)))
+    values = (tensor.resolve_conj().resolve_neg() for tensor in (left, right))
+    # A view as bytes needs a last stride of 1, which a new axis has.
+    return bool(torch.equal(*(value.unsqueeze(-1).view(torch.uint8) for value in values)))
 
 
 def _stand_in(home: Any, memory: Any, start: int) -> Any:

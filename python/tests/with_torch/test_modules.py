@@ -102,7 +102,8 @@ def holding(**buffers):
 
 def with_views():
     weight = torch.rand(4, 6)
-    return holding(weight=weight, transposed=weight.t(), row=weight[1], odd=weight[:, 1::2])
+    parts = {"row": weight[1], "odd": weight[:, 1::2], "one": weight[:1, 2]}
+    return holding(weight=weight, transposed=weight.t(), **parts)
 
 
 def with_conjugates():
