@@ -61,5 +61,5 @@ id! {
 }
 id! {
     /// A peer's place in one group; random.
-    pub(crate) SeatId
+    pub(crate) MemberId
 }

@@ -44,8 +44,6 @@ mod cache;
 mod directory;
 mod error;
 mod ffi;
-#[cfg(test)]
-mod fuzz;
 mod group;
 mod id;
 mod launch;
@@ -58,10 +56,11 @@ mod order;
 mod os;
 mod peer;
 mod placement;
-#[cfg(test)]
-mod planted;
 mod printable;
+mod progress;
 mod store;
+#[cfg(test)]
+mod testing;
 mod transport;
 mod wire;
 
@@ -74,11 +73,12 @@ pub use layout::{DType, Device};
 pub use memory::{Owner, Pool, PoolRequest, PoolStats, Tensor, View, parse_size};
 pub use node::{DEFAULT_LEASE, DEFAULT_STORE_BYTES, Journal, JournalEntry, Node, NodeOptions};
 pub use peer::{
-    DEFAULT_ADDRESS, FetchOptions, IfExists, KeyReceipt, OfferOptions, Op, Peer, PeerOptions, PutOptions,
-    Queue, Receipt, Reservation, ReserveOptions, Stats, TransportStats,
+    DEFAULT_ADDRESS, FetchOptions, IfExists, OfferOptions, Peer, PeerOptions, PutOptions, Reservation,
+    ReserveOptions, Stats,
 };
 pub use placement::{Labels, Resources, Selector};
 pub use printable::printable;
+pub use progress::{KeyReceipt, Op, Queue, Receipt, TransportStats};
 pub use transport::{NicInfo, NicStats, nics};
 pub use wire::PROTOCOL_VERSION;
 pub use wire::group::ReduceOp;

@@ -94,7 +94,7 @@ impl Directory {
         };
         let Some(until) = member.lease_end else { return };
         #[cfg(test)]
-        let until = if crate::planted::Bug::NoGrace.is_planted() { self.now } else { until };
+        let until = if crate::testing::planted::Bug::NoGrace.is_planted() { self.now } else { until };
         let stamp = self.catalog.next_stamp();
         let mut notice = Some(Notice { to: member.contact.clone(), stamp });
         // After a stop of the leader's own, most leases that have run out are renewed at once.

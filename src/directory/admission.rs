@@ -212,7 +212,7 @@ impl Directory {
         let Returner { claim: Claim { mark, .. }, is_witness, .. } = self.admission.returners.get(&peer)?;
         let (era, journal) = (self.admission.era, &self.journal);
         #[cfg(test)]
-        if crate::planted::Bug::TrustEveryOwner.is_planted() {
+        if crate::testing::planted::Bug::TrustEveryOwner.is_planted() {
             return Some(journal.before_floor());
         }
         let by_journal = (mark.lineage == journal.lineage() && mark.era <= era).then_some(mark.stamp);
@@ -272,7 +272,7 @@ impl Directory {
         let admission = &mut self.admission;
         let has_journal = admission.has_journal();
         #[cfg(test)]
-        let has_journal = has_journal && !crate::planted::Bug::NoInheritance.is_planted();
+        let has_journal = has_journal && !crate::testing::planted::Bug::NoInheritance.is_planted();
         let inherited = admission.journal.take().filter(|_| has_journal);
         let floor = (admission.stamp / GENERATION + 1).saturating_mul(GENERATION);
         admission.has_verdict = true;

@@ -205,7 +205,7 @@ impl Directory {
 
     fn bury(&mut self, tombstone: Tombstone) {
         #[cfg(test)]
-        if crate::planted::Bug::NoTombstone.is_planted() {
+        if crate::testing::planted::Bug::NoTombstone.is_planted() {
             return;
         }
         let journal = &mut self.journal;

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use super::{Census, Claim, ClusterReply, ClusterRequest, Mark, Origin, Page};
 use super::{Description, Join, KeyList, Roster};
 use crate::error::{Error, Result};
-use crate::id::{Key, NodeId, OfferId, OpId, PeerId, SeatId};
+use crate::id::{Key, MemberId, NodeId, OfferId, OpId, PeerId};
 use crate::layout::{Footprint, Region, Spec};
 use crate::placement::{Labels, Resources};
 use crate::wire::message::Transports;
@@ -289,7 +289,7 @@ pub(crate) enum Request {
     /// Answered by `Roster`, once every rank of the group has joined.
     Join(Join),
     Leave {
-        seat: SeatId,
+        seat: MemberId,
     },
     Cluster(ClusterRequest),
     /// Opens the connection of a peer that has had a leader, before even its `Renew`.
@@ -387,7 +387,7 @@ pub(crate) enum Reply {
         new: OfferId,
     },
     Roster {
-        seat: SeatId,
+        seat: MemberId,
         roster: Result<Roster>,
     },
     Cluster(ClusterReply),

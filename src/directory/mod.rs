@@ -34,7 +34,7 @@ use std::time::Duration;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::error::Result;
-use crate::id::{Key, OfferId, OpId, PeerId, SeatId};
+use crate::id::{Key, MemberId, OfferId, OpId, PeerId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use absences::Absences;
 pub(crate) use absences::{Delivery, Notice};
@@ -82,7 +82,7 @@ enum Timer {
     Wait(Slot),
     Pass(Key, PassId),
     Errand(u64),
-    Join(PeerId, SeatId),
+    Join(PeerId, MemberId),
     Dispute(Key),
     Succession,
     Grace(PeerId),

@@ -153,7 +153,7 @@ impl Directory {
         }
         self.bury_revoked(&mut removal, stamp, |owner| !owed.contains_key(&owner));
         #[cfg(test)]
-        if crate::planted::Bug::UnconfirmedDelete.is_planted() && removal.keys > 0 {
+        if crate::testing::planted::Bug::UnconfirmedDelete.is_planted() && removal.keys > 0 {
             (owed, removal.needs_journal) = (BTreeMap::new(), false);
         }
         answer.iter().for_each(|&(asker, _)| self.errands.count_in(asker, removal.keys));

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Contact, Directory, Reply, Timer};
 use crate::error::{Error, Result, ensure, error};
-use crate::id::{Key, PeerId, SeatId};
+use crate::id::{Key, MemberId, PeerId};
 use crate::limits::{GROUPS_MAX, KEY_BYTES_MAX, RANKS_MAX};
 
 /// How long ranks that come late are still told that the others disagreed.
@@ -25,7 +25,7 @@ const RANKS_SHOWN: usize = 32;
 /// A request for a seat.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Join {
-    pub seat: SeatId,
+    pub seat: MemberId,
     pub name: Key,
     pub rank: u32,
     pub size: u32,
@@ -49,9 +49,9 @@ impl Join {
 }
 
 /// Each rank's peer, and the seat to ask for there.
-pub(crate) type Roster = Arc<[(Contact, SeatId)]>;
+pub(crate) type Roster = Arc<[(Contact, MemberId)]>;
 
-type Holder = (PeerId, SeatId);
+type Holder = (PeerId, MemberId);
 
 #[derive(Debug)]
 struct Waiting {
@@ -85,7 +85,7 @@ pub(super) struct Rosters {
 
 impl Rosters {
     fn seats_of(&self, peer: PeerId) -> impl Iterator<Item = Holder> {
-        self.held.range((peer, SeatId(0))..=(peer, SeatId(u64::MAX))).map(|(&holder, _)| holder)
+        self.held.range((peer, MemberId(0))..=(peer, MemberId(u64::MAX))).map(|(&holder, _)| holder)
     }
 }
 
@@ -154,7 +154,7 @@ impl Directory {
         Ok(())
     }
 
-    pub(super) fn leave(&mut self, peer: PeerId, seat: SeatId) {
+    pub(super) fn leave(&mut self, peer: PeerId, seat: MemberId) {
         self.unseat((peer, seat), &error!(Cancelled, "it has left"));
     }
 
@@ -177,7 +177,7 @@ impl Directory {
         self.tidy_table(&name);
     }
 
-    pub(super) fn end_join(&mut self, peer: PeerId, seat: SeatId) {
+    pub(super) fn end_join(&mut self, peer: PeerId, seat: MemberId) {
         let (name, rank) = &self.rosters.held[&(peer, seat)];
         let table = &self.rosters.tables[name];
         let (gone, absent): (Vec<_>, Vec<_>) = (0..table.size)

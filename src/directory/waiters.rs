@@ -63,7 +63,7 @@ impl Directory {
     /// The answer, unless the reader is to go on waiting.
     fn decide(&mut self, slot: Slot, want: &Want, deadline: Duration) -> Option<Result<Found>> {
         #[cfg(test)]
-        if crate::planted::Bug::NoMuster.is_planted() && self.admission.is_behind() {
+        if crate::testing::planted::Bug::NoMuster.is_planted() && self.admission.is_behind() {
             return Some(Err(absence(&self.catalog, want)));
         }
         if want.version.is_none() && self.is_mustering() {

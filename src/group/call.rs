@@ -83,7 +83,7 @@ pub(super) fn content_of(view: &View) -> Content {
     Content { dtype: (!view.layout().is_raw()).then(|| view.dtype()), len_bytes: view.len_bytes() }
 }
 
-/// Device memory that has not been given a stream waits for the default one.
+/// Device memory that has not been given an SG list waits for the default one.
 pub(super) fn ordered(view: &View) -> Result<View> {
     let mut views = [view.clone()];
     View::order_by_default(&mut views)?;
@@ -293,5 +293,5 @@ fn whole_and_part(
 
 /// Whether they are the same bytes in the same order.
 pub(super) fn are_same(a: &View, b: &View) -> bool {
-    a.layout().stream().is_same_as(&b.layout().stream())
+    a.layout().sg_list().is_same_as(&b.layout().sg_list())
 }

@@ -15,11 +15,12 @@ use super::join::join;
 use super::watch::Watch;
 use crate::directory::{Activity, Awaited, Contact, Join, Membership, OpInfo};
 use crate::error::{Error, Result, error};
-use crate::id::{Key, OpId, SeatId};
+use crate::id::{Key, MemberId, OpId};
 use crate::link::Conn;
 use crate::os::thread::{self, Panic, SPIN, caught, lock};
 use crate::os::{Poller, Tokens};
-use crate::peer::{Op, OpState, Outcome, Receipt, Runner, Seated, Support, TICKS_PER_STALL};
+use crate::peer::{Seated, Support};
+use crate::progress::{Op, OpState, Outcome, Receipt, Runner, TICKS_PER_STALL};
 
 /// The exchange's ids start after it.
 const JOIN: OpId = OpId(0);
@@ -38,7 +39,7 @@ enum Phase {
 pub(super) struct Driver {
     pub name: Key,
     pub place: Place,
-    seat: SeatId,
+    seat: MemberId,
     support: Support,
     phase: Mutex<Phase>,
     /// Threads that wait for the lock, to which a thread that polls gives way.
@@ -364,7 +365,7 @@ mod tests {
     /// Panics in a group that is named after this place.
     pub(super) fn plant(group: &str, place: &str) {
         if group == place {
-            crate::planted::panic();
+            crate::testing::planted::panic();
         }
     }
 

@@ -18,10 +18,11 @@ use std::time::Duration;
 
 use crate::directory::Join;
 use crate::error::{Result, error};
-use crate::id::{Key, SeatId};
+use crate::id::{Key, MemberId};
 use crate::memory::View;
-use crate::os::fork::Homebound;
-use crate::peer::{Op, Peer, Receipt, Seated, Support};
+use crate::os::fork::ForkGuard;
+use crate::peer::{Peer, Seated, Support};
+use crate::progress::{Op, Receipt};
 use crate::wire::group::ReduceOp;
 use call::{Call, Place, check_target, ordered};
 use driver::Driver;
@@ -38,12 +39,12 @@ impl Peer {
 
     /// Starts [`group`](Self::group). The group can be used once the op has succeeded.
     pub fn group_async(&self, name: &str, rank: u32, size: u32, wait: Duration) -> Result<(Group, Op)> {
-        let join = Join { seat: SeatId(crate::os::random_u64()?), name: name.into(), rank, size, wait };
+        let join = Join { seat: MemberId(crate::os::random_u64()?), name: name.into(), rank, size, wait };
         join.check()?;
         let support = self.support()?;
         let (driver, joined) = Driver::start(support.clone(), join)?;
         let (name, place) = (Key::clone(&driver.name), driver.place);
-        Ok((Group { name, place, driver: Homebound::new(driver), support: Homebound::new(support) }, joined))
+        Ok((Group { name, place, driver: ForkGuard::new(driver), support: ForkGuard::new(support) }, joined))
     }
 }
 
@@ -56,8 +57,8 @@ impl Peer {
 pub struct Group {
     name: Key,
     place: Place,
-    driver: Homebound<Arc<Driver>>,
-    support: Homebound<Support>,
+    driver: ForkGuard<Arc<Driver>>,
+    support: ForkGuard<Support>,
 }
 
 impl std::fmt::Debug for Group {

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use crate::error::{Result, ensure};
-use crate::layout::Stream;
+use crate::layout::SgList;
 use crate::limits::OPS_MAX;
 use crate::link::{Payload, Port, Rings};
 use crate::memory::View;
@@ -39,7 +39,7 @@ impl Attached<'_> {
         }
         let (mut bytes, (address, len)) = (Vec::new(), self.run());
         // SAFETY: the payload borrows the rings that hold it.
-        unsafe { copy::append(&Stream::contiguous(address, len), &mut bytes) };
+        unsafe { copy::append(&SgList::contiguous(address, len), &mut bytes) };
         bytes
     }
 

@@ -48,13 +48,13 @@ impl Reduction {
     pub fn run(self) {
         let (len, spare) = (self.own.len_bytes(), &self.slots[self.rank]);
         let address = |view: &View| {
-            let run = view.layout().stream().single_run();
+            let run = view.layout().sg_list().single_run();
             run.map(|run| run.0).filter(|address| address.is_multiple_of(self.dtype.size_bytes()))
         };
         let pack = |from: &View, to: &View| {
             // SAFETY: the views have one size and keep their memory; targets were checked to be writable.
             unsafe {
-                copy::run(from.layout().stream().steps(0..len, &to.layout().stream(), 0), Stores::Cached)
+                copy::run(from.layout().sg_list().steps(0..len, &to.layout().sg_list(), 0), Stores::Cached)
             }
         };
         let mut parts: Vec<_> =

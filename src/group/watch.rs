@@ -10,7 +10,7 @@ use std::time::Duration;
 use rustix::event::epoll::EventFlags;
 
 use crate::error::Result;
-use crate::os::{Bell, Poller};
+use crate::os::{Poller, Waker};
 
 const SOCKETS: u64 = 0;
 const ALARM: u64 = 1;
@@ -20,7 +20,7 @@ const RELIEF: Duration = Duration::from_millis(2);
 pub(super) struct Watch {
     sockets: Arc<Poller>,
     outer: Poller,
-    alarm: Bell,
+    alarm: Waker,
     is_relieved: AtomicBool,
     /// It has stayed relieved past the end of a call, so the thread sleeps for [`RELIEF`] at most.
     naps: AtomicBool,
@@ -30,7 +30,7 @@ pub(super) struct Watch {
 
 impl Watch {
     pub fn new(sockets: &Arc<Poller>) -> Result<Self> {
-        let (outer, alarm) = (Poller::new()?, Bell::new()?);
+        let (outer, alarm) = (Poller::new()?, Waker::new()?);
         let (is_relieved, naps, is_polled) = Default::default();
         outer.add(&**sockets, SOCKETS, EventFlags::IN)?;
         outer.add(&alarm, ALARM, EventFlags::IN)?;
@@ -70,7 +70,7 @@ impl Watch {
     }
 
     pub fn wake(&self) {
-        self.alarm.ring();
+        self.alarm.wake();
     }
 
     /// It may return early.

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 use crate::error::{ErrorKind, Result};
-use crate::link::{Conn, Gate, within};
+use crate::link::{Acceptor, Conn, within};
 use crate::node::{Node, NodeOptions};
-use crate::os::fork::Homebound;
+use crate::os::fork::ForkGuard;
 use crate::os::socket::{self, Listener};
 use crate::os::thread::Runtime;
 use crate::wire::handshake::Secret;
@@ -50,7 +50,7 @@ enum Role {
 /// One rank's share in the node. Dropping the host's waits for the others.
 pub(super) struct SharedNode {
     address: String,
-    running: Homebound<Attendance>,
+    running: ForkGuard<Attendance>,
 }
 
 struct Attendance {
@@ -69,7 +69,7 @@ impl SharedNode {
             Ok(address)
         });
         let address = address.map_err(|error| error.context("cannot find the job's own node"))?;
-        Ok(Self { address, running: Homebound::new(Attendance { runtime, guests }) })
+        Ok(Self { address, running: ForkGuard::new(Attendance { runtime, guests }) })
     }
 
     pub fn address(&self) -> &str {
@@ -141,7 +141,7 @@ impl Rank {
     async fn host(self, node: Node, listener: Listener, expected: Option<u32>) {
         let (address, guests) = (Arc::<str>::from(node.address()), self.guests.clone());
         guests.send_modify(|guests| guests.awaited = expected.is_some());
-        let admit = Gate { listener, secret: self.secret }.run(move |mut conn, _| {
+        let admit = Acceptor { listener, secret: self.secret }.run(move |mut conn, _| {
             let (address, guests) = (Arc::clone(&address), guests.clone());
             async move {
                 guests.send_modify(|guests| guests.present += 1);

@@ -14,7 +14,8 @@ use std::time::Duration;
 use crate::error::{Result, ensure};
 use crate::group::Group;
 use crate::os::{self, env, token};
-use crate::peer::{Op, Peer, PeerOptions};
+use crate::peer::{Peer, PeerOptions};
+use crate::progress::Op;
 use hosting::SharedNode;
 use job::Job;
 

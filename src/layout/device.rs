@@ -54,7 +54,7 @@ impl FromStr for Device {
     }
 }
 
-/// Where the addresses of a layout or a stream lie. The default is the host.
+/// Where the addresses of a layout or an SG list lie. The default is the host.
 #[derive(Debug, Clone, Default)]
 pub(crate) struct Residence(Option<Arc<(Device, Vec<u64>)>>);
 
@@ -128,7 +128,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::layout::Stream;
+    use crate::layout::SgList;
 
     fn bytes(step: Step) -> impl Iterator<Item = (u64, u64)> {
         let runs = (0..step.count).map(move |run| step.without(run));
@@ -162,8 +162,8 @@ mod tests {
     #[test]
     #[should_panic(expected = "memory of cuda:1")]
     fn the_host_cannot_walk_device_memory() {
-        let stream = Stream::contiguous(4096, 8).residing(&Residence::new(Device::Cuda(1), Vec::new()));
-        Stream::contiguous(8192, 8).steps(0..8, &stream, 0).count();
+        let sg_list = SgList::contiguous(4096, 8).residing(&Residence::new(Device::Cuda(1), Vec::new()));
+        SgList::contiguous(8192, 8).steps(0..8, &sg_list, 0).count();
     }
 
     #[test]

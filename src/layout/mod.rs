@@ -2,7 +2,7 @@
 //!
 //! Pure: addresses are numbers here, and nothing is read or written. A [`Layout`] describes a view,
 //! a [`Plan`] intersects a reader's view with offers, and each side turns its [`Selection`] into a
-//! [`Stream`]. The two streams of a piece hold the same bytes in the same order.
+//! [`SgList`]. The two SG lists of a piece hold the same bytes in the same order.
 
 mod destinations;
 mod device;
@@ -11,7 +11,7 @@ mod grid;
 mod overlap;
 mod plan;
 mod region;
-mod stream;
+mod sg_list;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -22,7 +22,7 @@ pub(crate) use device::Residence;
 pub use dtype::DType;
 pub(crate) use plan::{Footprint, Plan, Selection, Spec};
 pub(crate) use region::Region;
-pub(crate) use stream::{Batch, Step, Stream};
+pub(crate) use sg_list::{Batch, SgList, Step};
 pub(crate) use view::Layout;
 
 /// One number for each dimension.

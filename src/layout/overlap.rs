@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 use super::grid::Grid;
 use super::view::closest;
-use super::{Layout, Stream};
+use super::{Layout, SgList};
 use crate::error::{Result, ensure, error};
 
 /// Runs that are compared one by one when the strides alone prove nothing.
@@ -27,7 +27,7 @@ impl Layout {
                 "the destination overlaps itself: it repeats a block id or a layer, or has a stride of 0"
             );
         }
-        compare_runs(&self.stream())
+        compare_runs(&self.sg_list())
     }
 
     fn grids_are_apart(&self) -> bool {
@@ -53,8 +53,8 @@ fn nests(grid: &Grid, item_bytes: u64) -> bool {
     })
 }
 
-fn compare_runs(stream: &Stream) -> Result<()> {
-    let mut runs: Vec<_> = stream.device_runs(0..stream.len()).take(RUNS_COMPARED_MAX + 1).collect();
+fn compare_runs(sg_list: &SgList) -> Result<()> {
+    let mut runs: Vec<_> = sg_list.device_runs(0..sg_list.len()).take(RUNS_COMPARED_MAX + 1).collect();
     runs.sort_unstable();
     if runs.windows(2).any(|pair| pair[0].0 + pair[0].1 > pair[1].0) {
         return Err(error!(

@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRng};
 
 use super::region::row_major;
-use super::{Batch, DType, Destinations, Device, Layout, Plan, Region, Residence, Stream};
+use super::{Batch, DType, Destinations, Device, Layout, Plan, Region, Residence, SgList};
 use crate::error::ErrorKind;
 
 #[derive(Debug, Clone)]
@@ -167,7 +167,7 @@ fn bytes_of(runs: impl Iterator<Item = (u64, u64)>) -> Vec<u64> {
 }
 
 /// The source and target address of each byte, with the copy split at random.
-fn moves(rng: &mut TestRng, source: &Stream, target: &Stream) -> Vec<(u64, u64)> {
+fn moves(rng: &mut TestRng, source: &SgList, target: &SgList) -> Vec<(u64, u64)> {
     let (mut moves, mut start) = (Vec::new(), 0);
     while start < source.len() {
         let end = source.len().min(start + 1 + below(rng, source.len() * 2));
@@ -197,7 +197,7 @@ fn check_transfer(rng: &mut TestRng) {
     let reader = if is_raw { raw(rng, total, &wanted, true) } else { shard(rng, dtype, &shape, &wanted) };
 
     reader.layout.ensure_disjoint().unwrap();
-    assert_eq!(bytes_of(reader.layout.stream().runs(0..reader.layout.len_bytes())), reader.addresses);
+    assert_eq!(bytes_of(reader.layout.sg_list().runs(0..reader.layout.len_bytes())), reader.addresses);
     if let Some(start) = reader.layout.dense_address() {
         assert_eq!(bytes_of([(start, reader.layout.len_bytes())].into_iter()), reader.addresses);
     }
@@ -290,7 +290,7 @@ fn check_overlap(rng: &mut TestRng) {
     let mut apart = Vec::<(Layout, std::collections::BTreeSet<_>)>::new();
     for _ in 0..8 {
         let layout = composed(rng);
-        let addresses = bytes_of(layout.stream().device_runs(0..layout.len_bytes()));
+        let addresses = bytes_of(layout.sg_list().device_runs(0..layout.len_bytes()));
         let bytes = addresses.into_iter().map(|address| (layout.residence.device(), address)).collect();
         let position = below(rng, apart.len() as u64 + 1) as usize;
         apart.insert(position, (layout, bytes));
@@ -329,7 +329,7 @@ proptest! {
         let ids: Vec<_> = ids.iter().map(|id| id % shape[0] as i64).collect();
         let layers: Vec<_> = offsets.iter().map(|offset| Layout::strided(4096 + offset, DType::F16, &shape, Some(&strides)).unwrap()).collect();
         let layout = Layout::stack(&layers.iter().collect::<Vec<_>>()).unwrap().blocks(&ids, 1).unwrap();
-        let mut addresses = bytes_of(layout.stream().runs(0..layout.len_bytes()));
+        let mut addresses = bytes_of(layout.sg_list().runs(0..layout.len_bytes()));
         addresses.sort_unstable();
         prop_assert_eq!(layout.ensure_disjoint().is_ok(), addresses.windows(2).all(|pair| pair[0] != pair[1]));
     }
@@ -341,7 +341,7 @@ proptest! {
 
     #[test]
     fn a_batch_splits_at_any_byte(lens in prop::collection::vec(0..9u64, 0..6), start in 0..40u64, len in 0..40u64) {
-        let batch: Batch = (1..).zip(&lens).map(|(index, &len)| Stream::contiguous(index * 100, len)).collect();
+        let batch: Batch = (1..).zip(&lens).map(|(index, &len)| SgList::contiguous(index * 100, len)).collect();
         let all = bytes_of((1..).zip(&lens).map(|(index, &len)| (index * 100, len)));
         let range = start.min(batch.len())..(start + len).min(batch.len());
         prop_assert_eq!(&bytes_of(batch.runs(range.clone()))[..], &all[range.start as usize..range.end as usize]);
@@ -354,8 +354,8 @@ fn dense(shape: &[u64]) -> Layout {
 
 #[test]
 fn neighbouring_blocks_merge_into_one_run() {
-    let stream = dense(&[16, 8]).blocks(&[4, 5, 6, 1, 9, 10], 0).unwrap().stream();
-    assert_eq!(stream.runs(0..stream.len()).map(|run| run.1).collect::<Vec<_>>(), [96, 32, 64]);
+    let sg_list = dense(&[16, 8]).blocks(&[4, 5, 6, 1, 9, 10], 0).unwrap().sg_list();
+    assert_eq!(sg_list.runs(0..sg_list.len()).map(|run| run.1).collect::<Vec<_>>(), [96, 32, 64]);
 }
 
 #[test]

@@ -9,7 +9,7 @@ use smallvec::{SmallVec, smallvec};
 use super::grid::{Axis, Grid};
 use super::plan::{Order, size_bytes};
 use super::region::row_major;
-use super::{DType, Dims, Footprint, Region, Residence, Selection, Spec, Stream};
+use super::{DType, Dims, Footprint, Region, Residence, Selection, SgList, Spec};
 use crate::error::{Result, ensure, error};
 use crate::limits::{BLOCKS_MAX, DIMS_MAX};
 
@@ -139,14 +139,14 @@ impl Layout {
                 .checked_add(part.len_bytes())
                 .filter(|&len| len <= i64::MAX as u64)
                 .ok_or_else(|| error!(InvalidArgument, "the size of the parts overflows"))?;
-            let stream = part.stream();
-            if let Some((base, len)) = stream.single_run() {
+            let sg_list = part.sg_list();
+            if let Some((base, len)) = sg_list.single_run() {
                 grids.push(Grid { base, axes: smallvec![Axis::strided(len, 1)] });
                 continue;
             }
             let whole_bytes: u64 = part.grids.iter().map(|grid| grid.elements() * part.item_bytes).sum();
             ensure!(
-                whole_bytes == stream.len(),
+                whole_bytes == sg_list.len(),
                 InvalidArgument,
                 "part {index} is a raw range of a strided view; join the views first, then take the range"
             );
@@ -376,7 +376,7 @@ impl Layout {
         order
     }
 
-    /// The address of its first byte, if it is plainly one run of host memory. It is far cheaper than a stream.
+    /// The address of its first byte, if it is plainly one run of host memory. It is far cheaper than an SG list.
     pub fn dense_address(&self) -> Option<u64> {
         let ([grid], None, true) = (&self.grids[..], &self.ends, self.residence.device().is_host()) else {
             return None;
@@ -389,22 +389,22 @@ impl Layout {
     }
 
     /// All of its bytes, in row-major order.
-    pub fn stream(&self) -> Stream {
+    pub fn sg_list(&self) -> SgList {
         self.stream_of(0, self.len_bytes()).residing(&self.residence)
     }
 
-    fn stream_of(&self, start: u64, len: u64) -> Stream {
+    fn stream_of(&self, start: u64, len: u64) -> SgList {
         let start = self.raw_start.unwrap_or(0) + start;
         let (grids, skipped) = match &self.ends {
             None => (&self.grids[..], 0),
-            Some(_) if len == 0 => return Stream::default(),
+            Some(_) if len == 0 => return SgList::default(),
             Some(ends) => {
                 let [first, last] =
                     [start, start + len - 1].map(|byte| ends.partition_point(|&end| end <= byte));
                 (&self.grids[first..=last], first.checked_sub(1).map_or(0, |before| ends[before]))
             }
         };
-        Stream::new(self.item_bytes, grids.iter().cloned()).window(start - skipped, len)
+        SgList::new(self.item_bytes, grids.iter().cloned()).window(start - skipped, len)
     }
 
     /// The grids that hold its bytes, each with those of its own bytes, in row-major order, that the view has.
@@ -422,19 +422,19 @@ impl Layout {
     }
 
     /// The bytes that a selection names. The selection may come from a peer, so it is checked.
-    pub fn select(&self, selection: &Selection) -> Result<Stream> {
-        let stream = match selection {
-            Selection::All => Some(self.stream()),
-            Selection::Nothing => Some(Stream::default()),
+    pub fn select(&self, selection: &Selection) -> Result<SgList> {
+        let sg_list = match selection {
+            Selection::All => Some(self.sg_list()),
+            Selection::Nothing => Some(SgList::default()),
             Selection::Box { region, order } => self.select_box(region, order),
             Selection::Bytes { start, axes } => self.select_bytes(*start, axes),
         };
-        stream.map(|stream| stream.residing(&self.residence)).ok_or_else(|| {
+        sg_list.map(|sg_list| sg_list.residing(&self.residence)).ok_or_else(|| {
             error!(Mismatch, "the request lies outside the offered view of shape {:?}", self.shape)
         })
     }
 
-    fn select_box(&self, region: &Region, order: &[u8]) -> Option<Stream> {
+    fn select_box(&self, region: &Region, order: &[u8]) -> Option<SgList> {
         let dims = self.shape.len();
         let permutes =
             self.is_reorderable() && order.len() == dims && (0..dims as u8).all(|dim| order.contains(&dim));
@@ -456,10 +456,10 @@ impl Layout {
             }
             grid
         });
-        Some(Stream::new(self.item_bytes, narrowed))
+        Some(SgList::new(self.item_bytes, narrowed))
     }
 
-    fn select_bytes(&self, start: u64, axes: &[(u64, i64)]) -> Option<Stream> {
+    fn select_bytes(&self, start: u64, axes: &[(u64, i64)]) -> Option<SgList> {
         let len = axes.iter().try_fold(1u64, |len, axis| len.checked_mul(axis.0))?;
         if axes.len() > DIMS_MAX + 1 || len == 0 || len > self.len_bytes() {
             return None;

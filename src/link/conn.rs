@@ -173,12 +173,12 @@ impl Lobby {
 
 /// Lets through the connections of a listener that prove the token.
 #[derive(Debug)]
-pub(crate) struct Gate {
+pub(crate) struct Acceptor {
     pub listener: Listener,
     pub secret: Secret,
 }
 
-impl Gate {
+impl Acceptor {
     /// Runs `serve` for each connection, in a task of its own.
     pub async fn run<F>(self, serve: impl Fn(Conn, Greeting) -> F + Clone + Send + 'static)
     where

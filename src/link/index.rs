@@ -4,26 +4,26 @@ use std::sync::Arc;
 
 use tokio::task::AbortHandle;
 
-use super::{Conn, Gate};
+use super::{Acceptor, Conn};
 use crate::directory::{Change, Found, Indexed};
 use crate::error::{Result, ensure, error};
 use crate::id::NodeId;
-use crate::memory::Board;
+use crate::memory::SeqlockTable;
 use crate::os::socket::{self, Listener};
 use crate::wire::handshake::Secret;
 use crate::wire::message::Greeting;
 
 /// A slot takes a key of about 130 bytes.
-type Answers = Board<16_384, 32>;
+type Answers = SeqlockTable<16_384, 32>;
 
 #[derive(Debug)]
 pub(crate) struct Index(Answers, Option<AbortHandle>);
 
 impl Drop for Index {
     fn drop(&mut self) {
-        if let Some(gate) = &self.1 {
+        if let Some(acceptor) = &self.1 {
             self.0.wipe();
-            gate.abort();
+            acceptor.abort();
         }
     }
 }
@@ -36,8 +36,10 @@ impl Index {
     /// Makes an empty one, and starts a task that hands it to whoever proves the token. Dropping it empties it.
     pub fn serve(node: NodeId, term: u64, secret: Secret) -> Result<Self> {
         let (answers, memory) = Answers::create()?;
-        let (gate, memory) =
-            (Gate { listener: Listener::abstract_name(&socket_name(node, term))?, secret }, Arc::new(memory));
+        let (acceptor, memory) = (
+            Acceptor { listener: Listener::abstract_name(&socket_name(node, term))?, secret },
+            Arc::new(memory),
+        );
         let give = move |mut conn: Conn, greeting| {
             conn.link().queue_fd(Arc::clone(&memory));
             async move {
@@ -45,7 +47,7 @@ impl Index {
                 conn.send(&()).await
             }
         };
-        Ok(Self(answers, Some(tokio::spawn(gate.run(give)).abort_handle())))
+        Ok(Self(answers, Some(tokio::spawn(acceptor.run(give)).abort_handle())))
     }
 
     pub async fn open(node: NodeId, term: u64, secret: &Secret) -> Result<Self> {

@@ -25,7 +25,7 @@ use serde::de::DeserializeOwned;
 use crate::error::{Error, Result, ensure, error};
 use crate::os::Fd;
 use crate::wire::frame;
-pub(crate) use conn::{Conn, Gate, within};
+pub(crate) use conn::{Acceptor, Conn, within};
 pub(crate) use index::Index;
 pub(crate) use port::Port;
 pub(crate) use rings::{PAYLOAD_BYTES_MAX, Payload, Rings};
@@ -110,8 +110,8 @@ impl Link {
     pub fn flush(&mut self) -> Result<bool> {
         self.failure.clone().map_or(Ok(()), Err)?;
         #[cfg(test)]
-        if let Some(socket) = crate::os::simulated::socket(&self.socket) {
-            crate::os::simulated::send(socket, &mut self.output, &mut self.fds_out).map_err(broken)?;
+        if let Some(socket) = crate::testing::kernel::socket(&self.socket) {
+            crate::testing::kernel::send(socket, &mut self.output, &mut self.fds_out).map_err(broken)?;
         }
         while self.unsent_bytes() > 0 {
             let fds: Vec<_> = self.fds_out.iter().take(FDS_AT_ONCE).map(|fd| fd.as_fd()).collect();
@@ -164,8 +164,8 @@ impl Link {
     fn receive(&mut self) -> rustix::io::Result<usize> {
         let room = &mut self.input[self.filled..];
         #[cfg(test)]
-        if let Some(socket) = crate::os::simulated::socket(&self.socket) {
-            return crate::os::simulated::receive(socket, room, &mut self.fds_in);
+        if let Some(socket) = crate::testing::kernel::socket(&self.socket) {
+            return crate::testing::kernel::receive(socket, room, &mut self.fds_in);
         }
         if self.carries_fds {
             receive_with_fds(&self.socket, room, &mut self.fds_in)

@@ -209,7 +209,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::layout::Stream;
+    use crate::layout::SgList;
 
     fn pair() -> (Rings, Rings) {
         let (writer, memory) = Rings::create().unwrap();
@@ -226,7 +226,7 @@ mod tests {
         Ok(rings.take()?.map(|(number, payload)| {
             let mut bytes = Vec::new();
             // SAFETY: a payload lies in the mapping.
-            unsafe { copy::append(&Stream::contiguous(payload.address, payload.len_bytes), &mut bytes) };
+            unsafe { copy::append(&SgList::contiguous(payload.address, payload.len_bytes), &mut bytes) };
             (number, bytes)
         }))
     }

@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::device::Accelerator;
-use crate::os::fork::Homebound;
+use crate::os::fork::ForkGuard;
 
 /// Where an area's memory comes from.
 #[derive(Debug, Clone, Copy)]
@@ -29,13 +29,13 @@ pub(crate) struct Area {
     pub addresses: Range<u64>,
     pub writable: bool,
     pub origin: Origin,
-    attachment: Homebound<OnceLock<Box<dyn Any + Send + Sync>>>,
+    attachment: ForkGuard<OnceLock<Box<dyn Any + Send + Sync>>>,
     is_detached: AtomicBool,
 }
 
 impl Area {
     pub fn new(addresses: Range<u64>, writable: bool, origin: Origin) -> Self {
-        let (attachment, is_detached) = (Homebound::new(OnceLock::new()), AtomicBool::new(false));
+        let (attachment, is_detached) = (ForkGuard::new(OnceLock::new()), AtomicBool::new(false));
         Self { addresses, writable, origin, attachment, is_detached }
     }
 

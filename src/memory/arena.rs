@@ -15,12 +15,12 @@ pub(crate) struct Arena(View);
 impl Arena {
     pub fn new(len_bytes: u64) -> Result<Self> {
         #[cfg(test)]
-        if crate::os::simulated::is_on() && len_bytes <= HUGE_PAGE_BYTES {
+        if crate::testing::kernel::is_on() && len_bytes <= HUGE_PAGE_BYTES {
             let make = || {
                 Segment::sparse(HUGE_PAGE_BYTES)
                     .and_then(|segment| segment.populate(0..HUGE_PAGE_BYTES).map(|()| Arc::new(segment)))
             };
-            return View::of_segment(crate::os::simulated::recycled(make)?).map(Self);
+            return View::of_segment(crate::testing::kernel::recycled(make)?).map(Self);
         }
         View::of_segment(Arc::new(Segment::sparse(len_bytes.next_multiple_of(HUGE_PAGE_BYTES))?)).map(Self)
     }
@@ -32,7 +32,7 @@ impl Arena {
     /// Gives pages to the whole huge pages from the end of one range to the end of the next.
     pub fn populate(&self, range: Range<u64>) -> Result<()> {
         #[cfg(test)]
-        if crate::os::simulated::is_on() {
+        if crate::testing::kernel::is_on() {
             return Ok(());
         }
         let range =

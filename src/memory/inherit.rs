@@ -15,7 +15,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::io::Errno;
 
 use super::Mapping;
-use crate::os::fork::{self, Homebound, Hooks, PerProcess};
+use crate::os::fork::{self, ForkGuard, Hooks, PerProcess};
 use crate::os::thread::{lock, spawn};
 use crate::os::{Fd, socket, wait_readable};
 
@@ -54,7 +54,7 @@ static LIST: PerProcess<List> = PerProcess::new();
 /// A field of an [`Inheritable`], which takes it off the list when it drops.
 #[derive(Debug)]
 pub(super) struct Listed {
-    _entry: Homebound<Entry>,
+    _entry: ForkGuard<Entry>,
 }
 
 #[derive(Debug)]
@@ -70,9 +70,9 @@ impl Drop for Entry {
 pub(super) fn listed<T: Inheritable + 'static>(make: impl FnOnce(Listed) -> T) -> Arc<T> {
     Arc::new_cyclic(|weak: &Weak<T>| {
         let key = weak.as_ptr().addr();
-        let value = make(Listed { _entry: Homebound::new(Entry(key)) });
+        let value = make(Listed { _entry: ForkGuard::new(Entry(key)) });
         #[cfg(test)]
-        if crate::os::simulated::is_on() {
+        if crate::testing::kernel::is_on() {
             return value;
         }
         lock(&LIST.get().0).insert(key, weak.clone());

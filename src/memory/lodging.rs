@@ -16,7 +16,7 @@ use super::{Area, Mapping, Owner, Tensor, View};
 use crate::error::{Result, ensure, error};
 use crate::layout::{DType, Spec};
 use crate::os::Fd;
-use crate::os::fork::Homebound;
+use crate::os::fork::ForkGuard;
 
 /// Making and ending a window takes as long as copying twice this.
 const BUFFERED_BYTES_MAX: u64 = 64 << 10;
@@ -36,14 +36,14 @@ pub(crate) struct MappedArena {
     // It closes after the mappings have gone.
     lifeline: Fd,
     /// In a forked child the descriptors' numbers may name other files.
-    process: Homebound<()>,
+    process: ForkGuard<()>,
 }
 
 impl MappedArena {
     pub fn new(memory: Fd, lifeline: Fd, len_bytes: u64) -> Result<Arc<Self>> {
         let (writable, readable) =
             (Mapping::of_peer(&memory, len_bytes, true)?, Mapping::of_peer(&memory, len_bytes, false)?);
-        Ok(Arc::new(Self { writable, readable, memory, lifeline, process: Homebound::new(()) }))
+        Ok(Arc::new(Self { writable, readable, memory, lifeline, process: ForkGuard::new(()) }))
     }
 
     /// Where the library itself writes a slot.
@@ -175,7 +175,7 @@ impl Drop for Window {
 struct Buffer {
     start: NonNull<u8>,
     layout: Layout,
-    room: Option<Homebound<Room>>,
+    room: Option<ForkGuard<Room>>,
 }
 
 // SAFETY: it owns its allocation, and gives out only the address.
@@ -191,7 +191,7 @@ impl Buffer {
         // SAFETY: the size is above zero.
         let start = NonNull::new(unsafe { alloc_zeroed(layout) });
         let start = start.ok_or_else(|| error!(OutOfMemory, "cannot allocate {} bytes", room.len_bytes))?;
-        Ok(Self { start, layout, room: Some(Homebound::new(room)) })
+        Ok(Self { start, layout, room: Some(ForkGuard::new(room)) })
     }
 
     fn address(&self) -> u64 {

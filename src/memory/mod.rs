@@ -2,7 +2,6 @@
 
 mod area;
 mod arena;
-mod board;
 mod budget;
 pub(crate) mod copy;
 pub(crate) mod device;
@@ -13,16 +12,17 @@ mod line;
 mod lodging;
 mod pool;
 mod segment;
+mod seqlock;
 mod view;
 
 pub(crate) use area::{Area, Origin};
 pub(crate) use arena::Arena;
-pub(crate) use board::Board;
 pub(crate) use fit::{BestFit, lines_for};
 pub(crate) use line::{Allocator, Attempt, Line};
 pub(crate) use lodging::{MappedArena, Slot};
 pub use pool::{Pool, PoolRequest, PoolStats};
 pub(crate) use segment::{Mapping, Segment, prefer_huge_pages, sealed_memfd};
+pub(crate) use seqlock::SeqlockTable;
 pub use view::{Owner, Tensor, View};
 
 /// Reads a size such as `4096`, `512 MiB` or `1.5GB`.

@@ -14,7 +14,7 @@ use super::{BestFit, Mapping, Tensor, lines_for};
 use crate::error::{Error, Result, ensure, error};
 use crate::layout::{DType, Device, Spec};
 use crate::os::Fd;
-use crate::os::fork::Homebound;
+use crate::os::fork::ForkGuard;
 use crate::os::thread::{lock, wait_while};
 
 #[derive(Debug, Default)]
@@ -58,7 +58,7 @@ struct Inner {
     region: Tensor,
     /// That of the region, unless it is on a device.
     allocation: Option<Arc<Allocation>>,
-    state: Homebound<(Mutex<State>, Condvar)>,
+    state: ForkGuard<(Mutex<State>, Condvar)>,
 }
 
 impl Inner {
@@ -115,7 +115,7 @@ impl Pool {
         let mut state = State::default();
         state.fit.give(0..region.len_bytes());
         let allocation = region.view().0.backing._allocation.clone();
-        let state = Homebound::new((Mutex::new(state), Condvar::new()));
+        let state = ForkGuard::new((Mutex::new(state), Condvar::new()));
         Ok(Self(Arc::new(Inner { region, allocation, state })))
     }
 

@@ -11,7 +11,7 @@ use super::device::{DeviceAllocation, Direction, Readiness, ensure_host};
 use super::heap::Allocation;
 use super::{Area, Origin, Segment, copy};
 use crate::error::{Result, ensure};
-use crate::layout::{DType, Device, Layout, Spec, Stream};
+use crate::layout::{DType, Device, Layout, SgList, Spec};
 
 /// Keeps a view's memory alive. It is dropped, on any thread, once no view, offer or op uses it.
 pub type Owner = Arc<dyn Any + Send + Sync>;
@@ -250,10 +250,10 @@ impl View {
             return unsafe { self.copy_staged(Direction::ToHost, target.expose_provenance() as u64) };
         }
         let len = self.len_bytes();
-        let target = Stream::contiguous(target.expose_provenance() as u64, len);
+        let target = SgList::contiguous(target.expose_provenance() as u64, len);
         // SAFETY: this view keeps its memory readable, and the caller vouches for the target. A clone or an op
         // may be writing the view, but only through `copy` or the kernel, so that is no data race.
-        unsafe { copy::run(self.layout().stream().steps(0..len, &target, 0), copy::Stores::Cached) };
+        unsafe { copy::run(self.layout().sg_list().steps(0..len, &target, 0), copy::Stores::Cached) };
         Ok(())
     }
 
@@ -274,10 +274,10 @@ impl View {
                 self.copy_staged(Direction::ToDevice, bytes.as_ptr().expose_provenance() as u64)
             };
         }
-        let source = Stream::contiguous(bytes.as_ptr().expose_provenance() as u64, len);
+        let source = SgList::contiguous(bytes.as_ptr().expose_provenance() as u64, len);
         // SAFETY: the source is the slice, and this view keeps its memory writable. A clone or an op may be
         // using the view, but only through `copy` or the kernel, so that is no data race.
-        unsafe { copy::run(source.steps(0..len, &self.layout().stream(), 0), copy::Stores::Cached) };
+        unsafe { copy::run(source.steps(0..len, &self.layout().sg_list(), 0), copy::Stores::Cached) };
         Ok(())
     }
 

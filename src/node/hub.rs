@@ -246,12 +246,12 @@ impl Hub {
     fn handle_request(&self, peer: PeerId, request: Request) {
         self.turn(|state, now| {
             #[cfg(test)]
-            let panics =
-                crate::planted::Bug::PanicInTurn.is_planted() && matches!(request, Request::Delete(_));
+            let panics = crate::testing::planted::Bug::PanicInTurn.is_planted()
+                && matches!(request, Request::Delete(_));
             state.directory.handle_request(now, peer, request);
             #[cfg(test)]
             if panics {
-                crate::planted::panic();
+                crate::testing::planted::panic();
             }
         });
     }

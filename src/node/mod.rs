@@ -21,8 +21,8 @@ use std::time::{Duration, Instant};
 use crate::directory::{NodeInfo, Predecessor};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::id::NodeId;
-use crate::link::{Conn, Gate};
-use crate::os::fork::Homebound;
+use crate::link::{Acceptor, Conn};
+use crate::os::fork::ForkGuard;
 use crate::os::socket::{self, Listener};
 use crate::os::thread::{Runtime, lock};
 use crate::os::{self, token};
@@ -143,7 +143,7 @@ pub struct Node {
     id: NodeId,
     address: String,
     local_address: SocketAddr,
-    runtime: Homebound<Mutex<Option<Runtime>>>,
+    runtime: ForkGuard<Mutex<Option<Runtime>>>,
     /// Its store, and for a joined node also its membership.
     peer: Option<Arc<Peer>>,
     /// A leader's, until it is closed.
@@ -194,7 +194,7 @@ impl Node {
         let health = Health::default();
         let start = Start {
             runtime: &runtime,
-            gate: Gate { listener, secret },
+            acceptor: Acceptor { listener, secret },
             health: health.clone(),
             local_address,
             info,
@@ -216,7 +216,7 @@ impl Node {
             id,
             address,
             local_address,
-            runtime: Homebound::new(Mutex::new(Some(runtime))),
+            runtime: ForkGuard::new(Mutex::new(Some(runtime))),
             peer,
             hub,
             office,
@@ -341,7 +341,7 @@ impl Drop for Node {
 /// A node that has its port, and no role yet.
 struct Start<'a> {
     runtime: &'a Runtime,
-    gate: Gate,
+    acceptor: Acceptor,
     health: Health,
     local_address: SocketAddr,
     info: NodeInfo,
@@ -352,7 +352,7 @@ struct Start<'a> {
 /// Serves the node's port. If the node fails, it `stop`s leading and closes its store.
 fn open<F>(
     runtime: &Runtime,
-    (gate, health): (Gate, Health),
+    (acceptor, health): (Acceptor, Health),
     store: Option<&Arc<Peer>>,
     stop: impl FnOnce() + Send + 'static,
     serve: impl Fn(Conn, Greeting) -> F + Clone + Send + 'static,
@@ -366,15 +366,15 @@ where
         store.upgrade().inspect(|store| store.close());
     };
     runtime.run(async move {
-        tokio::spawn(health.supervise(gate.run(serve), halt));
+        tokio::spawn(health.supervise(acceptor.run(serve), halt));
         Ok(())
     })
 }
 
 impl Start<'_> {
     fn lead(self, lease: Duration, predecessor: Predecessor) -> Result<(Option<Arc<Peer>>, Weak<Hub>)> {
-        let Self { runtime, gate, health, local_address, info, hosting, nics } = self;
-        let (ip, key, secret) = (local_address.ip(), gate.secret.clone(), gate.secret.clone());
+        let Self { runtime, acceptor, health, local_address, info, hosting, nics } = self;
+        let (ip, key, secret) = (local_address.ip(), acceptor.secret.clone(), acceptor.secret.clone());
         let mandate = Mandate { term: 0, until: None, predecessor, journal: None, health: health.clone() };
         let hub =
             runtime.run(async move { Ok(Hub::start(info, lease, ip.is_unspecified(), &key, mandate)) })?;
@@ -387,12 +387,12 @@ impl Start<'_> {
         let store = hosting.map(host).transpose()?.map(Arc::new);
         let (weak, ending) = (Arc::downgrade(&hub), Arc::clone(&hub));
         let serve = move |conn, greeting| Arc::clone(&hub).serve(conn, greeting, None);
-        open(runtime, (gate, health), store.as_ref(), move || ending.end(), serve)?;
+        open(runtime, (acceptor, health), store.as_ref(), move || ending.end(), serve)?;
         Ok((store, weak))
     }
 
     fn stand(self, lease: Duration, advertises: bool) -> Result<(Arc<Peer>, Arc<Office>)> {
-        let Self { runtime, gate, health, local_address, info, hosting, nics } = self;
+        let Self { runtime, acceptor, health, local_address, info, hosting, nics } = self;
         let (bound, address, mut own) = (local_address.ip(), info.address.clone(), local_address);
         ensure!(
             advertises || !bound.is_unspecified(),
@@ -407,27 +407,27 @@ impl Start<'_> {
                 Ipv6Addr::LOCALHOST.into()
             });
         }
-        let office = Office::new(info.clone(), reach, lease, gate.secret.clone());
+        let office = Office::new(info.clone(), reach, lease, acceptor.secret.clone());
         let (candidacy, has_store) = (Candidacy { bound, reach: reach.ip(), lease }, hosting.is_some());
-        let member = Arc::new(Peer::stand(gate.secret.clone(), own, candidacy, nics, info, hosting)?);
+        let member = Arc::new(Peer::stand(acceptor.secret.clone(), own, candidacy, nics, info, hosting)?);
         if has_store {
             let _ = office.store.set(member.contact()?);
         }
         let (role, ending) = (Arc::clone(&office), Arc::clone(&office));
         let serve = move |conn, greeting| Arc::clone(&role).serve(conn, greeting);
-        open(runtime, (gate, health), Some(&member), move || ending.resign(), serve)?;
+        open(runtime, (acceptor, health), Some(&member), move || ending.resign(), serve)?;
         Ok((member, office))
     }
 
     fn follow(self, addresses: &str, advertise: Option<&str>) -> Result<Arc<Peer>> {
-        let Self { runtime, gate, health, local_address, info, hosting, nics } = self;
+        let Self { runtime, acceptor, health, local_address, info, hosting, nics } = self;
         let (id, addresses) = (info.id, runtime.run(other_addresses(addresses.to_owned(), local_address))?);
         let host = advertise
             .map(|address| socket::split("the address to advertise", address, Some(0)))
             .transpose()?;
         let host = host.map(|(host, _)| host.to_owned());
         let member = Arc::new(Peer::follow(
-            gate.secret.clone(),
+            acceptor.secret.clone(),
             addresses,
             local_address.ip(),
             host,
@@ -443,7 +443,7 @@ impl Start<'_> {
         );
         let peer = Arc::clone(&member);
         let refer = move |conn, greeting| follower::refer(Arc::clone(&peer), conn, greeting);
-        open(runtime, (gate, health), Some(&member), || (), refer)?;
+        open(runtime, (acceptor, health), Some(&member), || (), refer)?;
         Ok(member)
     }
 }

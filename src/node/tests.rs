@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use super::*;
-use crate::planted::Bug;
+use crate::testing::planted::Bug;
 use crate::{DType, FOREVER, FetchOptions, PeerOptions, PutOptions, View};
 
 const TOKEN: &str = "the token of the node's tests";
@@ -67,8 +67,9 @@ fn a_panic_in_an_elected_leaders_turn_ends_its_term_and_the_next_has_its_values(
 fn a_panic_in_the_listener_halts_the_node() {
     let (runtime, health, (halted, halt)) =
         (Runtime::start("test").unwrap(), Health::default(), std::sync::mpsc::channel());
-    let supervised =
-        health.clone().supervise(async { crate::planted::panic() }, move || halted.send(()).unwrap());
+    let supervised = health
+        .clone()
+        .supervise(async { crate::testing::planted::panic() }, move || halted.send(()).unwrap());
     runtime.run(async { Ok(tokio::spawn(supervised)) }).unwrap();
     halt.recv_timeout(PATIENCE).unwrap();
     assert_eq!(health.check().unwrap_err().kind(), ErrorKind::Internal);
@@ -81,7 +82,7 @@ fn a_leader_whose_machine_has_slept_past_its_term_leads_no_more() {
     let peer = Peer::connect(&options).unwrap();
     peer.nodes().unwrap();
 
-    on_its_thread(&node, || os::simulated::set_suspended(2 * PATIENCE));
+    on_its_thread(&node, || crate::testing::kernel::set_suspended(2 * PATIENCE));
     assert_eq!(node.lead(1, Instant::now() + PATIENCE).unwrap_err().kind(), ErrorKind::Closed);
     let asked = peer.nodes_async().unwrap();
     assert!(!asked.wait(Duration::from_millis(100)) || asked.result().is_err());

@@ -11,12 +11,12 @@ use super::Fd;
 /// Leases are counted on this clock. `Instant` stands still while the machine sleeps, and others' leases do not.
 pub(crate) fn uptime() -> Duration {
     #[cfg(test)]
-    let suspended = match crate::planted::Bug::SleepingClock.is_planted() {
+    let suspended = match crate::testing::planted::Bug::SleepingClock.is_planted() {
         true => Duration::ZERO,
-        false => super::simulated::suspended(),
+        false => crate::testing::kernel::suspended(),
     };
     #[cfg(test)]
-    return super::simulated::clock().unwrap_or_else(|| super::clock(ClockId::Boottime)) + suspended;
+    return crate::testing::kernel::clock().unwrap_or_else(|| super::clock(ClockId::Boottime)) + suspended;
     #[cfg(not(test))]
     super::clock(ClockId::Boottime)
 }

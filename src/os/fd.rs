@@ -100,7 +100,7 @@ impl Fd {
     }
 
     #[cfg(test)]
-    pub(super) fn simulated(raw: RawFd) -> Self {
+    pub(crate) fn simulated(raw: RawFd) -> Self {
         Self { raw, generation: 0 }
     }
 }
@@ -108,7 +108,7 @@ impl Fd {
 impl Drop for Fd {
     fn drop(&mut self) {
         #[cfg(test)]
-        if super::simulated::close(self) {
+        if crate::testing::kernel::close(self) {
             return;
         }
         if self.generation == fork::generation() {

@@ -58,12 +58,12 @@ pub(crate) fn generation() -> u32 {
 
 /// A value that only the process that made it may use or drop.
 #[derive(Debug)]
-pub(crate) struct Homebound<T> {
+pub(crate) struct ForkGuard<T> {
     generation: u32,
     value: ManuallyDrop<T>,
 }
 
-impl<T> Homebound<T> {
+impl<T> ForkGuard<T> {
     pub fn new(value: T) -> Self {
         Self { generation: generation(), value: ManuallyDrop::new(value) }
     }
@@ -78,7 +78,7 @@ impl<T> Homebound<T> {
     }
 }
 
-impl<T> Drop for Homebound<T> {
+impl<T> Drop for ForkGuard<T> {
     fn drop(&mut self) {
         if self.generation == generation() {
             // SAFETY: this is the value's only drop, and nothing uses it afterwards.

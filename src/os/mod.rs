@@ -7,8 +7,6 @@ pub(crate) mod fork;
 mod poll;
 pub(crate) mod probe;
 pub(crate) mod pulse;
-#[cfg(test)]
-pub(crate) mod simulated;
 pub(crate) mod socket;
 pub(crate) mod splice;
 pub(crate) mod thread;
@@ -19,14 +17,14 @@ use std::time::Duration;
 use rustix::time::ClockId;
 
 pub(crate) use fd::{Borrowed, Fd};
-pub(crate) use poll::{Bell, Poller, Timer, Tokens, wait_readable};
+pub(crate) use poll::{Poller, Timer, Tokens, Waker, wait_readable};
 
 use crate::error::{Error, Result};
 
 pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
     #[cfg(test)]
-    if simulated::is_on() {
-        return Ok(std::array::from_fn(|_| simulated::random() as u8));
+    if crate::testing::kernel::is_on() {
+        return Ok(std::array::from_fn(|_| crate::testing::kernel::random() as u8));
     }
     let mut bytes = [0; N];
     getrandom::fill(&mut bytes)
@@ -50,7 +48,7 @@ pub(crate) fn host_name() -> String {
 /// A number that processes under one running kernel share.
 pub(crate) fn machine() -> u64 {
     #[cfg(test)]
-    if simulated::is_on() {
+    if crate::testing::kernel::is_on() {
         return 0;
     }
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id").unwrap_or_default();

@@ -19,21 +19,21 @@ pub(crate) fn wait_readable<const N: usize>(fds: [BorrowedFd<'_>; N], timeout: D
     let _ = rustix::event::poll(&mut fds, Timespec::try_from(timeout).ok().as_ref());
 }
 
-/// An eventfd: readable from `ring` until `clear`.
+/// An eventfd: readable from `wake` until `clear`.
 #[derive(Debug)]
-pub(crate) struct Bell(Fd);
+pub(crate) struct Waker(Fd);
 
-impl Bell {
+impl Waker {
     pub fn new() -> Result<Self> {
         #[cfg(test)]
-        if super::simulated::is_on() {
-            return Ok(Self(super::simulated::inert()));
+        if crate::testing::kernel::is_on() {
+            return Ok(Self(crate::testing::kernel::inert()));
         }
         let fd = Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK));
         fd.map(Self).map_err(|cause| Error::os("create an eventfd", cause))
     }
 
-    pub fn ring(&self) {
+    pub fn wake(&self) {
         let _ = rustix::io::write(&self.0, &1u64.to_ne_bytes());
     }
 
@@ -42,7 +42,7 @@ impl Bell {
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for Waker {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
@@ -88,8 +88,8 @@ impl Poller {
 
     pub fn new() -> Result<Self> {
         #[cfg(test)]
-        if super::simulated::is_on() {
-            return Ok(Self(super::simulated::inert()));
+        if crate::testing::kernel::is_on() {
+            return Ok(Self(crate::testing::kernel::inert()));
         }
         Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))
             .map(Self)
@@ -98,8 +98,8 @@ impl Poller {
 
     pub fn add(&self, fd: impl AsFd, token: u64, events: EventFlags) -> Result<()> {
         #[cfg(test)]
-        if super::simulated::is_on() {
-            super::simulated::watch(fd, Some(token));
+        if crate::testing::kernel::is_on() {
+            crate::testing::kernel::watch(fd, Some(token));
             return Ok(());
         }
         epoll::add(&self.0, fd, EventData::new_u64(token), events)
@@ -113,8 +113,8 @@ impl Poller {
 
     pub fn remove(&self, fd: impl AsFd) {
         #[cfg(test)]
-        if super::simulated::is_on() {
-            return super::simulated::watch(fd, None);
+        if crate::testing::kernel::is_on() {
+            return crate::testing::kernel::watch(fd, None);
         }
         let _ = epoll::delete(&self.0, fd);
     }

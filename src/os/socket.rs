@@ -68,8 +68,8 @@ fn watch(socket: Fd, interest: Interest) -> io::Result<AsyncFd<Fd>> {
 
 pub(crate) fn pair() -> io::Result<(Fd, Fd)> {
     #[cfg(test)]
-    if super::simulated::is_on() {
-        return Ok(super::simulated::kernel(|kernel| kernel.connect([kernel.process; 2])).into());
+    if crate::testing::kernel::is_on() {
+        return Ok(crate::testing::kernel::with(|kernel| kernel.connect([kernel.process; 2])).into());
     }
     Fd::open_with(|list| {
         let (left, right) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;

@@ -10,14 +10,14 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 
 use super::engine::{Ended, Engine, Event, Keeper, Mailbox, Uplink};
-use super::op::Runner;
 use super::options::{Candidacy, Settings};
 use super::setup::Setup;
 use crate::directory::{Contact, Reply, Request};
 use crate::error::{Error, Result, error};
 use crate::id::{OpId, PeerId};
 use crate::os::thread::{self, Runtime, lock, spin_until};
-use crate::os::{Bell, Poller, Tokens, wait_readable};
+use crate::os::{Poller, Tokens, Waker, wait_readable};
+use crate::progress::Runner;
 use crate::store::spill::SpillFile;
 use crate::transport::Workers;
 
@@ -50,11 +50,11 @@ pub(super) struct Shared {
     poller: Arc<Poller>,
     /// Where the background thread sleeps: `poller`, unless a caller is polling that, and `alarm`.
     outer: Poller,
-    alarm: Bell,
+    alarm: Waker,
     /// A caller is serving the links. While it is asleep, whoever ends an op rings `ended`.
     driven: AtomicBool,
     driver_asleep: AtomicBool,
-    ended: Bell,
+    ended: Waker,
     workers: Arc<Workers>,
 }
 
@@ -72,7 +72,7 @@ impl Shared {
         workers: Arc<Workers>,
         mailbox: Arc<Mailbox>,
     ) -> Result<Arc<Self>> {
-        let (poller, outer, alarm) = (Arc::new(Poller::new()?), Poller::new()?, Bell::new()?);
+        let (poller, outer, alarm) = (Arc::new(Poller::new()?), Poller::new()?, Waker::new()?);
         outer.add(&*poller, LINKS, EventFlags::IN)?;
         outer.add(&alarm, ALARM, EventFlags::IN)?;
         let (driven, driver_asleep) = Default::default();
@@ -85,7 +85,7 @@ impl Shared {
             alarm,
             driven,
             driver_asleep,
-            ended: Bell::new()?,
+            ended: Waker::new()?,
             workers,
         }))
     }
@@ -106,7 +106,7 @@ impl Shared {
         };
         drop(guard);
         if alarm_moved {
-            self.alarm.ring();
+            self.alarm.wake();
         }
         self.post(ended);
         Ok(value)
@@ -114,7 +114,7 @@ impl Shared {
 
     fn post(&self, ended: Ended) {
         if ended.post() && self.driver_asleep.load(Ordering::SeqCst) {
-            self.ended.ring();
+            self.ended.wake();
         }
     }
 
@@ -162,7 +162,7 @@ impl Shared {
         let _ = catch_unwind(AssertUnwindSafe(|| engine.say_goodbye(FAREWELL)));
         let _ = catch_unwind(AssertUnwindSafe(|| engine.clear_unchecked()));
         drop(guard);
-        self.alarm.ring();
+        self.alarm.wake();
         self.post(engine.fail_all(&reason));
     }
 }

@@ -7,15 +7,13 @@ mod driver;
 mod engine;
 mod home;
 mod insight;
-mod op;
 mod options;
-mod queue;
-mod receipt;
 mod reservation;
 mod route;
 mod setup;
 #[cfg(test)]
 mod simulation;
+mod stats;
 mod storing;
 mod support;
 mod tally;
@@ -32,21 +30,17 @@ use crate::layout::{Destinations, Device};
 use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX};
 use crate::memory::device::Accelerator;
 use crate::memory::{Tensor, View};
-use crate::os::fork::Homebound;
+use crate::os::fork::ForkGuard;
 use crate::os::thread::lock;
+use crate::progress::{KeyReceipt, Op, OpState, Receipt};
 use driver::Driver;
 pub(crate) use driver::{Hosting, Sink};
 use engine::Engine;
-pub(crate) use engine::{Silence, TICKS_PER_STALL};
-pub use op::Op;
-pub(crate) use op::{OpState, Outcome, Runner};
 pub(crate) use options::{Candidacy, DEFAULT_PORT};
 pub use options::{DEFAULT_ADDRESS, FetchOptions, IfExists, OfferOptions, PeerOptions, PutOptions};
 use options::{Settings, check_version};
-pub use queue::Queue;
-pub(crate) use receipt::Traffic;
-pub use receipt::{KeyReceipt, Receipt, Stats, TransportStats};
 pub use reservation::{Reservation, ReserveOptions};
+pub use stats::Stats;
 pub(crate) use support::{Seated, Support};
 pub(crate) use tally::{Moved, Tally};
 
@@ -58,19 +52,19 @@ pub(crate) use tally::{Moved, Tally};
 #[derive(Debug)]
 pub struct Peer {
     id: PeerId,
-    driver: Homebound<Driver>,
+    driver: ForkGuard<Driver>,
     /// Dropped once the peer has closed.
-    companion: Homebound<Mutex<Option<Box<dyn Any + Send>>>>,
+    companion: ForkGuard<Mutex<Option<Box<dyn Any + Send>>>>,
 }
 
 impl Peer {
     fn new(id: PeerId, driver: Driver) -> Self {
-        Self { id, driver: Homebound::new(driver), companion: Homebound::new(Mutex::default()) }
+        Self { id, driver: ForkGuard::new(driver), companion: ForkGuard::new(Mutex::default()) }
     }
 
     /// Makes it the owner of something that it needs for as long as it is open.
     pub(crate) fn keeping(mut self, companion: impl Any + Send) -> Self {
-        self.companion = Homebound::new(Mutex::new(Some(Box::new(companion))));
+        self.companion = ForkGuard::new(Mutex::new(Some(Box::new(companion))));
         self
     }
 

@@ -99,7 +99,7 @@ impl Reservation {
         let held = |(shared, claim): (Arc<super::driver::Shared>, _)| {
             shared.with_engine(|engine| engine.holds(claim))
         };
-        self.request.origin().and_then(held) == Ok(true)
+        self.request.origin::<super::driver::Shared>().and_then(held) == Ok(true)
     }
 
     /// Asks the leader why no node fits. `None` if the request no longer waits.
@@ -107,7 +107,7 @@ impl Reservation {
         if self.request.is_done() {
             return Ok(None);
         }
-        let (shared, claim) = self.request.origin()?;
+        let (shared, claim) = self.request.origin::<super::driver::Shared>()?;
         match super::start_op(&shared, Vec::new(), 1, |engine, op, _| engine.explain(op, claim))?.result() {
             Ok(_) => Ok(None),
             Err(obstacle) if obstacle.kind() == ErrorKind::Timeout => Ok(Some(obstacle.message().to_owned())),
@@ -118,7 +118,7 @@ impl Reservation {
     /// Gives the slots back, or cancels the request. Others can have them when this returns, unless the
     /// leader does not answer. Releasing twice is harmless.
     pub fn release(&self) {
-        let Ok((shared, claim)) = self.request.origin() else { return };
+        let Ok((shared, claim)) = self.request.origin::<super::driver::Shared>() else { return };
         match super::start_op(&shared, Vec::new(), 1, |engine, op, _| engine.release(claim, Some(op))) {
             Ok(op) => _ = op.wait(Duration::MAX),
             Err(_) => self.release_soon(),
@@ -126,7 +126,7 @@ impl Reservation {
     }
 
     fn release_soon(&self) {
-        if let Ok((shared, claim)) = self.request.origin() {
+        if let Ok((shared, claim)) = self.request.origin::<super::driver::Shared>() {
             let _ = shared.with_engine(|engine| engine.release(claim, None));
         }
     }

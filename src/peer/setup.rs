@@ -15,13 +15,13 @@ use super::support::Guests;
 use crate::directory::Contact;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::PeerId;
-use crate::link::{Conn, Gate, Link, broken, within};
+use crate::link::{Acceptor, Conn, Link, broken, within};
 use crate::memory::View;
 use crate::order::Party;
 use crate::os::socket::{self, Listener};
 use crate::os::{self, Fd};
 use crate::transport::ordered::Desk;
-use crate::transport::{Backend, Rdma, ReaderEnd, Shm, Showcase, Tcp, Workers};
+use crate::transport::{Backend, OfferTable, Rdma, ReaderEnd, Shm, Tcp, Workers};
 use crate::wire::message::{Greeting, Transport};
 
 /// A link and the channel beside it.
@@ -121,9 +121,9 @@ impl Setup {
             mailbox,
         });
         for listener in listeners {
-            let (gate, setup) =
-                (Gate { listener, secret: setup.settings.secret.clone() }, Arc::clone(&setup));
-            tokio::spawn(gate.run(move |conn, greeting| {
+            let (acceptor, setup) =
+                (Acceptor { listener, secret: setup.settings.secret.clone() }, Arc::clone(&setup));
+            tokio::spawn(acceptor.run(move |conn, greeting| {
                 within(setup.settings.stall_timeout, Arc::clone(&setup).admit(conn, greeting))
             }));
         }
@@ -131,8 +131,8 @@ impl Setup {
     }
 
     /// `None` unless the peer may use `shm`.
-    pub fn showcase(&self) -> Option<Arc<Showcase>> {
-        self.shm.as_ref().map(|shm| Arc::clone(&shm.showcase))
+    pub fn offer_table(&self) -> Option<Arc<OfferTable>> {
+        self.shm.as_ref().map(|shm| Arc::clone(&shm.offer_table))
     }
 
     pub fn peer(&self) -> PeerId {
@@ -142,7 +142,7 @@ impl Setup {
     /// Tries the node again after `delay`. The result comes as [`Event::Joined`].
     pub fn rejoin(self: &Arc<Self>, delay: Duration, hurry: Arc<tokio::sync::Notify>, bearings: Bearings) {
         #[cfg(test)]
-        if crate::os::simulated::is_on() {
+        if crate::testing::kernel::is_on() {
             return super::simulation::calls::Call::Rejoin { delay, hurry }.place();
         }
         let setup = Arc::clone(self);
@@ -157,7 +157,7 @@ impl Setup {
     /// Opens a link to an owner. The result comes as [`Event::Dialled`].
     pub fn dial(self: &Arc<Self>, owner: Contact, node_ip: IpAddr) {
         #[cfg(test)]
-        if crate::os::simulated::is_on() {
+        if crate::testing::kernel::is_on() {
             return super::simulation::calls::Call::Dial(owner.peer).place();
         }
         let setup = Arc::clone(self);

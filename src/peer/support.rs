@@ -8,17 +8,17 @@ use tokio::task::AbortHandle;
 
 use super::driver::Shared;
 use super::engine::Engine;
-use super::op::{Op, OpState};
 use super::setup::Setup;
 use super::tally::{Tallies, Tally};
 use crate::directory::{Activity, Contact, Join, Roster};
 use crate::error::{Error, Result, error};
-use crate::id::{OfferId, OpId, SeatId};
+use crate::id::{MemberId, OfferId, OpId};
 use crate::layout::DType;
 use crate::layout::Device;
 use crate::link::Conn;
 use crate::memory::View;
 use crate::os::thread::lock;
+use crate::progress::{Op, OpState};
 use crate::transport::ordered::{Desk, Route};
 use crate::wire::message::{Greeting, Transport};
 
@@ -36,12 +36,12 @@ pub(crate) trait Seated: Send + Sync {
 /// A peer's groups.
 #[derive(Debug, Default)]
 pub(super) struct Guests {
-    seats: Mutex<FxHashMap<SeatId, Weak<dyn Seated>>>,
+    seats: Mutex<FxHashMap<MemberId, Weak<dyn Seated>>>,
     pub tallies: Tallies,
 }
 
 impl Guests {
-    pub fn get(&self, seat: SeatId) -> Result<Arc<dyn Seated>> {
+    pub fn get(&self, seat: MemberId) -> Result<Arc<dyn Seated>> {
         lock(&self.seats)
             .get(&seat)
             .and_then(Weak::upgrade)
@@ -88,7 +88,7 @@ impl Support {
     }
 
     /// From here on, other ranks reach the guest, and it is closed with the peer.
-    pub fn seat(&self, seat: SeatId, guest: Weak<dyn Seated>) -> Result<()> {
+    pub fn seat(&self, seat: MemberId, guest: Weak<dyn Seated>) -> Result<()> {
         self.shared.with_engine(|_| _ = lock(&self.setup.guests.seats).insert(seat, guest))
     }
 
@@ -101,13 +101,13 @@ impl Support {
         roster.ok_or_else(closed)?.await.map_err(|_| closed())?
     }
 
-    pub fn leave(&self, seat: SeatId) {
+    pub fn leave(&self, seat: MemberId) {
         lock(&self.setup.guests.seats).remove(&seat);
         let _ = self.shared.with_engine(|engine| engine.leave(seat));
     }
 
     /// Connects to the rank that has this seat, as `rank`.
-    pub async fn call_rank(&self, other: &Contact, seat: SeatId, rank: u32) -> Result<Conn> {
+    pub async fn call_rank(&self, other: &Contact, seat: MemberId, rank: u32) -> Result<Conn> {
         let node_ip = self.shared.with_engine(|engine| engine.node_ip())?;
         self.setup.call(other, node_ip, &Greeting::Rank { seat, rank }).await
     }

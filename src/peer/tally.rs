@@ -3,8 +3,8 @@
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use super::receipt::{Path, TransportStats};
 use crate::os::thread::lock;
+use crate::progress::{Path, TransportStats};
 use crate::wire::message::Transport;
 
 /// Those of a group's pipes.

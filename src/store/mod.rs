@@ -155,7 +155,7 @@ impl<W> Store<W> {
     /// Turns a slot that is in use into a value. `spec` describes its own bytes.
     pub fn list(&mut self, id: OfferId, spec: Spec, evictable: bool, expiry: Option<Instant>) -> Result<()> {
         #[cfg(test)]
-        let evictable = evictable || crate::planted::Bug::EvictLasting.is_planted();
+        let evictable = evictable || crate::testing::planted::Bug::EvictLasting.is_planted();
         self.room.shelf.list(id, spec, evictable)?;
         self.set_timer(id, Timer::Expiry, expiry);
         Ok(())

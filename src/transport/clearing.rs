@@ -41,7 +41,7 @@ pub(super) unsafe fn clear_on_device(
         // SAFETY: the slot is this call's alone, and the caller vouches for the targets.
         Ok(slot) => unsafe {
             let len = targets.len().min(STAGING_SLOT_BYTES);
-            copy::clear(&slot.stream(0, len), 0..len, Stores::Cached);
+            copy::clear(&slot.sg_list(0, len), 0..len, Stores::Cached);
             copy_zeros(slot, targets, 0, completion)
         },
         Err(error) => completion.abort(&error),
@@ -53,7 +53,7 @@ pub(super) unsafe fn clear_on_device(
 pub(crate) unsafe fn clear_on_host(targets: &Batch, range: std::ops::Range<u64>) {
     for (index, share) in targets.split(range) {
         // SAFETY: the caller's contract.
-        unsafe { copy::clear(targets.stream(index), share, Stores::for_transfer(targets.len())) };
+        unsafe { copy::clear(targets.sg_list(index), share, Stores::for_transfer(targets.len())) };
     }
 }
 
@@ -65,7 +65,7 @@ unsafe fn copy_zeros(slot: Slot, targets: Batch, start: u64, completion: Arc<Com
     let (accelerator, end) = (slot.accelerator, targets.len().min(start + STAGING_SLOT_BYTES));
     let pairs = targets
         .split(start..end)
-        .map(|(index, share)| (slot.stream(0, share.end - share.start), targets.stream(index).slice(share)))
+        .map(|(index, share)| (slot.sg_list(0, share.end - share.start), targets.sg_list(index).slice(share)))
         .collect();
     // SAFETY: the caller's contract; the callback holds the slot and the completion.
     unsafe {

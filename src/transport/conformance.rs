@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::*;
 use crate::error::ErrorKind;
 use crate::layout::DType;
-use crate::link::Gate;
+use crate::link::Acceptor;
 use crate::memory::Tensor;
 use crate::os::socket::{self, Listener};
 use crate::os::thread::Runtime;
@@ -71,7 +71,7 @@ async fn open(path: Path, workers: [Arc<Workers>; 2]) -> Result<Pair> {
         (Listener::abstract_name(&name)?, socket::connect_abstract(&name).await.unwrap())
     };
     let ((opened, mut owners), owner, streams) = (tokio::sync::mpsc::channel(1), backend(0), tcp[0].clone());
-    tokio::spawn(Gate { listener, secret: secret.clone() }.run(move |mut conn, greeting| {
+    tokio::spawn(Acceptor { listener, secret: secret.clone() }.run(move |mut conn, greeting| {
         let (opened, owner, streams) = (opened.clone(), owner.clone(), streams.clone());
         async move {
             if let Greeting::Stream { ticket } = greeting {
@@ -134,13 +134,19 @@ impl Pair {
         let (read, mut served, mut targets) = (ReadId(self.last_read), Batch::default(), Vec::new());
         let mut views = Vec::new();
         for (index, (source, target)) in (0..).zip(pieces) {
-            let stream = source.layout().stream();
-            let exposure = owner.expose(source, &stream, reader.reaches_unmapped(), owner_link).map(Box::new);
+            let sg_list = source.layout().sg_list();
+            let exposure =
+                owner.expose(source, &sg_list, reader.reaches_unmapped(), owner_link).map(Box::new);
             if exposure.is_none() {
-                served.push(stream);
+                served.push(sg_list);
                 views.push(source.clone());
             }
-            targets.push(Target { index, stream: target.layout().stream(), view: target.clone(), exposure });
+            targets.push(Target {
+                index,
+                sg_list: target.layout().sg_list(),
+                view: target.clone(),
+                exposure,
+            });
         }
         // SAFETY: each test keeps its views until its pulls have ended and the owner has let go.
         unsafe { owner.serve(read, served, &views) }.unwrap();
@@ -156,7 +162,7 @@ impl Pair {
     fn pull(&mut self, (read, targets): (ReadId, Vec<Target>)) -> Pull {
         let (fire, landed) = mpsc::channel();
         let (len_bytes, watermarks) = (
-            targets.iter().map(|target| target.stream.len()).sum(),
+            targets.iter().map(|target| target.sg_list.len()).sum(),
             Arc::new(Watermarks::new(targets.len())),
         );
         let completion =
@@ -308,13 +314,13 @@ fn dropping_the_reader_ends_its_pulls(mut pair: Pair) {
 fn memory_that_the_owner_does_not_have_is_an_error(mut pair: Pair) {
     let pieces = [(pair.source(1, &[MIB]), target(&[MIB]))];
     for exposure in [Exposure::Mapped, Exposure::Unmapped] {
-        for stream in [
-            Stream::contiguous(4096, MIB),
-            Stream::contiguous(u64::MAX - 9, MIB),
-            Stream::contiguous(4096, 1),
+        for sg_list in [
+            SgList::contiguous(4096, MIB),
+            SgList::contiguous(u64::MAX - 9, MIB),
+            SgList::contiguous(4096, 1),
         ] {
             let mut granted = pair.grant(&pieces);
-            granted.1[0].exposure = Some(Box::new(exposure(stream)));
+            granted.1[0].exposure = Some(Box::new(exposure(sg_list)));
             assert_ne!(pair.pull(granted).end(), Ok(Vec::new()));
         }
     }

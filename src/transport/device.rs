@@ -12,9 +12,9 @@ use super::ordered::{self, Desk, Route};
 use super::{Completion, cuda_ipc};
 use crate::error::{Result, error};
 use crate::id::{PeerId, ReadId};
-use crate::layout::Stream;
+use crate::layout::SgList;
 use crate::memory::View;
-use crate::memory::device::Loan;
+use crate::memory::device::UseGuard;
 use crate::os::thread::lock;
 use crate::wire::device::Landing;
 use crate::wire::message::Transport;
@@ -25,9 +25,9 @@ pub(crate) struct Source {
     /// Its position in the `Ask`.
     pub index: u32,
     pub view: View,
-    pub stream: Stream,
+    pub sg_list: SgList,
     // They drop after the view.
-    pub _loans: [Option<Arc<Loan>>; 2],
+    pub _loans: [Option<Arc<UseGuard>>; 2],
 }
 
 /// One piece of a pull.
@@ -36,7 +36,7 @@ pub(crate) struct DeviceTarget {
     /// Its position in the `Ask`, by which the completion names it.
     pub index: u32,
     pub view: View,
-    pub stream: Stream,
+    pub sg_list: SgList,
     /// What the owner's end returned from `accept`.
     pub terms: Vec<u8>,
 }

@@ -75,7 +75,7 @@ impl Downloading {
         let pairs = sources.split(start..end).map(|(index, share)| {
             let len = share.end - share.start;
             at += len;
-            (sources.stream(index).slice(share), slot.stream(at - len, len))
+            (sources.sg_list(index).slice(share), slot.sg_list(at - len, len))
         });
         // SAFETY: the contract of `start`; the callback holds the completion and the slot.
         unsafe {

@@ -1,7 +1,7 @@
 //! The back ends that move bytes, behind one set of traits.
 //!
 //! A [`Backend`] opens a channel over an authenticated link; the channel has an [`OwnerEnd`] and a
-//! [`ReaderEnd`]. It knows streams of addresses and nothing of keys. Grants, the check after the
+//! [`ReaderEnd`]. It knows SG lists of addresses and nothing of keys. Grants, the check after the
 //! copy, retries and stall timeouts are in `peer`, written once.
 //!
 //! For each piece the owner's end chooses between the two kinds of transfer. One-sided: `expose`
@@ -34,7 +34,7 @@ use std::sync::Arc;
 
 use crate::error::{Result, error};
 use crate::id::{OfferId, ReadId};
-use crate::layout::{Batch, Device, Stream};
+use crate::layout::{Batch, Device, SgList};
 use crate::link::{Conn, Link};
 use crate::memory::View;
 use crate::wire::message::{Exposure, Note, Transport};
@@ -43,7 +43,7 @@ pub(crate) use completion::{Completion, Landed};
 pub(crate) use download::{Download, Downloading};
 pub(crate) use rdma::{Nic, NicChoice, Rdma, default_nics};
 pub use rdma::{NicInfo, NicStats, nics};
-pub(crate) use shm::{Process, READV_RUN_BYTES_MIN, Shm, Showcase};
+pub(crate) use shm::{OfferTable, Process, READV_RUN_BYTES_MIN, Shm};
 pub(crate) use spread::spread;
 pub(crate) use tcp::Tcp;
 pub(crate) use watermarks::Watermarks;
@@ -64,13 +64,13 @@ pub(crate) trait OwnerEnd: Send {
     fn expose(
         &mut self,
         view: &View,
-        piece: &Stream,
+        piece: &SgList,
         reaches_unmapped: bool,
         link: &mut Link,
     ) -> Option<Exposure>;
 
     /// [`Self::expose`] for a piece with a device on either side; `None` if it is to be staged.
-    fn expose_direct(&mut self, _view: &View, _piece: &Stream) -> Option<Exposure> {
+    fn expose_direct(&mut self, _view: &View, _piece: &SgList) -> Option<Exposure> {
         None
     }
 
@@ -98,8 +98,8 @@ pub(crate) trait OwnerEnd: Send {
 pub(crate) struct Target {
     /// How the completion names it.
     pub index: u32,
-    pub stream: Stream,
-    /// The stream lies in it.
+    pub sg_list: SgList,
+    /// The SG list lies in it.
     pub view: View,
     /// `None` for the pieces that the owner serves, which come in its order.
     pub exposure: Option<Box<Exposure>>,
@@ -130,7 +130,7 @@ pub(crate) trait ReaderEnd: Send {
     ///
     /// # Safety
     /// The target is writable host memory.
-    unsafe fn copy_shown(&self, _offer: OfferId, _target: &Stream) -> bool {
+    unsafe fn copy_shown(&self, _offer: OfferId, _target: &SgList) -> bool {
         false
     }
 
@@ -140,7 +140,7 @@ pub(crate) trait ReaderEnd: Send {
     }
 
     /// Whether exposed pieces can be pulled straight into all of these targets, which are on one device.
-    fn lands_on(&mut self, _targets: &mut dyn Iterator<Item = (&Stream, &View)>) -> bool {
+    fn lands_on(&mut self, _targets: &mut dyn Iterator<Item = (&SgList, &View)>) -> bool {
         false
     }
 

@@ -14,7 +14,7 @@ use super::lanes::{Pipe, Receiver, Sender};
 use super::{Backend, Completion, Opening, OwnerEnd, ReaderEnd, Target, Workers};
 use crate::error::{Error, Result, ensure, error};
 use crate::id::ReadId;
-use crate::layout::{Batch, Stream};
+use crate::layout::{Batch, SgList};
 use crate::link::{Conn, Link, broken};
 use crate::memory::View;
 use crate::memory::copy::{self, STAGING_BYTES, Stores, with_staging};
@@ -134,7 +134,7 @@ impl Backend for Tcp {
 struct Owner(Sender);
 
 impl OwnerEnd for Owner {
-    fn expose(&mut self, _: &View, _: &Stream, _: bool, _: &mut Link) -> Option<Exposure> {
+    fn expose(&mut self, _: &View, _: &SgList, _: bool, _: &mut Link) -> Option<Exposure> {
         None
     }
 
@@ -162,7 +162,12 @@ impl ReaderEnd for Reader {
         let indices = targets.iter().map(|target| target.index).collect();
         // SAFETY: the same contract.
         unsafe {
-            self.0.pull(read, targets.into_iter().map(|target| target.stream).collect(), indices, &completion)
+            self.0.pull(
+                read,
+                targets.into_iter().map(|target| target.sg_list).collect(),
+                indices,
+                &completion,
+            )
         };
     }
 

@@ -16,11 +16,11 @@ use rustix::event::epoll::EventFlags;
 
 use crate::error::Result;
 use crate::os::thread::{self, Panic, lock};
-use crate::os::{Bell, Poller};
+use crate::os::{Poller, Waker};
 
 /// The bytes that a task moves in one turn.
 pub(super) const TURN_BYTES: u64 = 1 << 20;
-const BELL: u64 = 0;
+const WAKER: u64 = 0;
 
 /// What a task says after a turn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -65,7 +65,7 @@ impl State {
 pub(crate) struct Workers {
     state: Mutex<State>,
     poller: Poller,
-    bell: Bell,
+    waker: Waker,
     count: usize,
     supervisor: Supervisor,
 }
@@ -83,9 +83,9 @@ impl Workers {
     }
 
     pub fn supervised(count: usize, supervisor: Supervisor) -> Result<Arc<Self>> {
-        let (poller, bell) = (Poller::new()?, Bell::new()?);
-        poller.add(&bell, BELL, EventFlags::IN | EventFlags::ET)?;
-        Ok(Arc::new(Self { state: Mutex::default(), poller, bell, count, supervisor }))
+        let (poller, waker) = (Poller::new()?, Waker::new()?);
+        poller.add(&waker, WAKER, EventFlags::IN | EventFlags::ET)?;
+        Ok(Arc::new(Self { state: Mutex::default(), poller, waker, count, supervisor }))
     }
 
     /// As many threads again, with the same supervisor.
@@ -105,7 +105,7 @@ impl Workers {
     /// Starts the threads if they are not running. It fails only if there is none.
     pub fn start(self: &Arc<Self>) -> Result<()> {
         #[cfg(test)]
-        if crate::os::simulated::is_on() {
+        if crate::testing::kernel::is_on() {
             return Ok(());
         }
         let mut state = lock(&self.state);
@@ -123,10 +123,10 @@ impl Workers {
     /// Runs a task until it is done. After [`Self::stop`] it is dropped instead.
     pub fn spawn(&self, task: impl FnMut() -> Progress + Send + 'static) {
         #[cfg(test)]
-        if crate::os::simulated::is_on() {
+        if crate::testing::kernel::is_on() {
             let mut task = task;
             let task = Box::new(move || task() != Progress::Done);
-            return crate::os::simulated::kernel(|kernel| kernel.spawned.push(task));
+            return crate::testing::kernel::with(|kernel| kernel.spawned.push(task));
         }
         let id = self.insert(Box::new(task));
         self.wake(id);
@@ -165,7 +165,7 @@ impl Workers {
         let needed = state.sleeping > 0 && (state.stopped || !state.queue.is_empty());
         drop(state);
         if needed {
-            self.bell.ring();
+            self.waker.wake();
         }
     }
 

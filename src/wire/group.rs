@@ -9,7 +9,7 @@ use super::device::Berth;
 use super::message::Transport;
 use crate::error::{Error, Result, error};
 use crate::id::{OfferId, OpId};
-use crate::layout::{DType, Stream};
+use crate::layout::{DType, SgList};
 
 /// How a reduction combines two elements. Integers wrap, and `Min` and `Max` pass a NaN on.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -133,7 +133,7 @@ pub(crate) enum Source {
     /// They come with the message.
     Attached,
     /// At these addresses of the sender, for as long as its seal has this value.
-    Described { stream: Box<Stream>, seal: u64 },
+    Described { sg_list: Box<SgList>, seal: u64 },
     /// In an offer of its peer.
     Lent(OfferId),
 }

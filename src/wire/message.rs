@@ -11,8 +11,8 @@ use super::regions::Table;
 use super::store::{FromStore, ToStore};
 use crate::directory::Contact;
 use crate::error::{Error, Result, error};
-use crate::id::{Key, NodeId, OfferId, OpId, PeerId, ReadId, SeatId, SegmentId};
-use crate::layout::{Selection, Stream};
+use crate::id::{Key, MemberId, NodeId, OfferId, OpId, PeerId, ReadId, SegmentId};
+use crate::layout::{Selection, SgList};
 
 /// A way to move bytes between two peers, in order of preference.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
@@ -100,7 +100,7 @@ pub(crate) enum Greeting {
     /// One more socket for the channel that gave out this ticket.
     Stream { ticket: u64 },
     /// From the rank `rank`, for the one that has this seat. Answered with `Result<()>`.
-    Rank { seat: SeatId, rank: u32 },
+    Rank { seat: MemberId, rank: u32 },
     /// From the queue of one of `peer`'s devices to one of the acceptor's. Answered with `Result<()>`.
     Device { peer: PeerId, from: u64, to: u64 },
     /// From a leader that goes on without this peer. Answered with `Result<()>`, once the peer knows.
@@ -189,11 +189,11 @@ pub(crate) struct Sample {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Exposure {
     /// Owner's addresses in segments that the reader has been sent.
-    Mapped(Stream),
+    Mapped(SgList),
     /// Owner's addresses anywhere.
-    Unmapped(Stream),
+    Unmapped(SgList),
     /// Owner's addresses, in the host or a device, that its NICs reach.
-    Registered(Stream, Table),
+    Registered(SgList, Table),
 }
 
 #[derive(Debug, Serialize, Deserialize)]

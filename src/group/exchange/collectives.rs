@@ -12,7 +12,7 @@ use crate::error::{Error, Result, error};
 use crate::group::call::{Call, Place};
 use crate::group::schedule::{Reduction, Scheduler, Step};
 use crate::id::OpId;
-use crate::peer::{OpState, Traffic};
+use crate::progress::{OpState, Traffic};
 use crate::wire::group::{Kind, Message, Proposal};
 
 /// Above every caller's tag. One serves, since each pair's messages are matched in order.

@@ -12,7 +12,7 @@ use crate::group::call::Call;
 use crate::id::OpId;
 use crate::memory::View;
 use crate::order::{Circle, Party};
-use crate::peer::Traffic;
+use crate::progress::Traffic;
 use crate::transport::ordered::{Candidate, Team};
 use crate::wire::group::{Bid, Proposal, ReduceOp};
 

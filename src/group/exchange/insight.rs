@@ -2,7 +2,7 @@
 
 use super::{Exchange, Waiter};
 use crate::directory::{Awaited, OpInfo};
-use crate::peer::OpState;
+use crate::progress::OpState;
 use crate::wire::group::Kind;
 
 fn verb_of(kind: Kind) -> &'static str {

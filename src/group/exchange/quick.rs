@@ -11,7 +11,8 @@ use crate::group::call::content_of;
 use crate::id::OpId;
 use crate::link::PAYLOAD_BYTES_MAX;
 use crate::memory::View;
-use crate::peer::{Moved, Receipt};
+use crate::peer::Moved;
+use crate::progress::Receipt;
 use crate::wire::group::{Message, Source};
 use crate::wire::message::Transport;
 

@@ -8,11 +8,12 @@ use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::group::call::content_of;
 use crate::group::pipe::{Attached, Pipe};
 use crate::id::{OfferId, OpId};
-use crate::layout::Stream;
+use crate::layout::SgList;
 use crate::limits::OPS_MAX;
 use crate::memory::View;
 use crate::memory::copy::{self, Stores};
-use crate::peer::{Moved, Op, Traffic};
+use crate::peer::Moved;
+use crate::progress::{Op, Traffic};
 use crate::wire::group::{Content, Message, Source};
 use crate::wire::message::Transport;
 
@@ -37,7 +38,7 @@ impl Arrival {
         let (is_attached, len_bytes) = (matches!(source, Source::Attached), attached.len_bytes());
         let is_sound = match &source {
             Source::Attached => len_bytes == content.len_bytes,
-            Source::Described { stream, .. } => stream.is_sound() && stream.len() == content.len_bytes,
+            Source::Described { sg_list, .. } => sg_list.is_sound() && sg_list.len() == content.len_bytes,
             Source::Lent(_) => true,
         };
         ensure!(is_sound, Io, "it described a send wrongly");
@@ -56,7 +57,7 @@ impl Arrival {
 enum Stage {
     Posted,
     Copying {
-        source: Box<Stream>,
+        source: Box<SgList>,
         seal: u64,
         copied_bytes: u64,
     },
@@ -118,8 +119,8 @@ impl Exchange {
         arrival: Arrival,
         recv: Option<OpId>,
     ) -> Result<()> {
-        let is_too_long = matches!(&arrival.source, Source::Described { stream, .. }
-            if rank != self.place.rank && stream.description_bytes() > DESCRIPTION_BYTES_MAX);
+        let is_too_long = matches!(&arrival.source, Source::Described { sg_list, .. }
+            if rank != self.place.rank && sg_list.description_bytes() > DESCRIPTION_BYTES_MAX);
         let partner = self.partner(rank);
         if matches!(arrival.source, Source::Attached) {
             partner.held_bytes += cost_bytes(arrival.content.len_bytes);
@@ -173,9 +174,9 @@ impl Exchange {
                 self.tell(rank, Message::Lend { send });
                 Stage::Asking
             }
-            (Source::Described { stream, seal }, ..) => {
+            (Source::Described { sg_list, seal }, ..) => {
                 self.copying.push_back(id);
-                Stage::Copying { source: stream, seal, copied_bytes: 0 }
+                Stage::Copying { source: sg_list, seal, copied_bytes: 0 }
             }
         };
         self.recvs.get_mut(&id).expect("it has not ended").stage = stage;
@@ -229,13 +230,13 @@ impl Exchange {
     fn copy(
         &self,
         rank: u32,
-        source: &Stream,
+        source: &SgList,
         seal: u64,
         view: &View,
         range: Range<u64>,
         stores: Stores,
     ) -> bool {
-        let (partner, target) = (&self.partners[rank as usize], view.layout().stream());
+        let (partner, target) = (&self.partners[rank as usize], view.layout().sg_list());
         if rank == self.place.rank {
             let stands = partner.seal.as_ref().is_some_and(|own| own.get().value == seal);
             let steps = source.steps(range.clone(), &target, range.start);

@@ -10,7 +10,8 @@ use crate::group::pipe::Pipe;
 use crate::id::{OfferId, OpId};
 use crate::link::PAYLOAD_BYTES_MAX;
 use crate::memory::View;
-use crate::peer::{Moved, Op, Traffic};
+use crate::peer::Moved;
+use crate::progress::{Op, Traffic};
 use crate::transport::READV_RUN_BYTES_MIN;
 use crate::wire::group::{Message, Source};
 use crate::wire::message::Transport;
@@ -70,13 +71,13 @@ impl Exchange {
             self.partner(rank).unflushed.push(id);
             Ok(Stage::Attached)
         } else if let Some(seal) = partner.seal.as_ref().filter(|_| is_direct)
-            && let stream = view.layout().stream()
+            && let sg_list = view.layout().sg_list()
             && (to_self
                 || (len_bytes <= DESCRIBED_BYTES_MAX
-                    && stream.run_bytes() >= len_bytes.min(READV_RUN_BYTES_MIN)
-                    && stream.description_bytes() <= DESCRIPTION_BYTES_MAX))
+                    && sg_list.run_bytes() >= len_bytes.min(READV_RUN_BYTES_MIN)
+                    && sg_list.description_bytes() <= DESCRIPTION_BYTES_MAX))
         {
-            let source = Source::Described { stream: Box::new(stream), seal: seal.get().value };
+            let source = Source::Described { sg_list: Box::new(sg_list), seal: seal.get().value };
             self.tell(rank, announce(source));
             Ok(Stage::Described)
         } else {

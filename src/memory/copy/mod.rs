@@ -11,7 +11,7 @@ mod staging;
 
 use std::ops::Range;
 
-use crate::layout::{Batch, Layout, Step, Stream};
+use crate::layout::{Batch, Layout, SgList, Step};
 pub(crate) use staging::{STAGING_BYTES, with_staging};
 
 /// A transfer this large does not stay in the cache, so reading its destination first is wasted.
@@ -52,29 +52,29 @@ impl Stores {
 }
 
 /// A source of this many zeros.
-pub(crate) fn zeros(len: u64) -> Stream {
+pub(crate) fn zeros(len: u64) -> SgList {
     static ZEROS: [u8; 64 << 10] = [0; _];
-    Stream::cycling(ZEROS.as_ptr().expose_provenance() as u64, ZEROS.len() as u64, len)
+    SgList::cycling(ZEROS.as_ptr().expose_provenance() as u64, ZEROS.len() as u64, len)
 }
 
-/// Writes zeros over a range of a stream.
+/// Writes zeros over a range of an SG list.
 ///
 /// # Safety
-/// The stream's memory is writable.
-pub(crate) unsafe fn clear(target: &Stream, range: Range<u64>, stores: Stores) {
+/// The SG list's memory is writable.
+pub(crate) unsafe fn clear(target: &SgList, range: Range<u64>, stores: Stores) {
     let len = range.end - range.start;
     // SAFETY: the caller vouches for the target, and the source is static.
     unsafe { run(zeros(len).steps(0..len, target, range.start), stores) };
 }
 
-/// Appends the bytes of a stream.
+/// Appends the bytes of an SG list.
 ///
 /// # Safety
-/// The stream's memory is readable.
-pub(crate) unsafe fn append(source: &Stream, bytes: &mut Vec<u8>) {
+/// The SG list's memory is readable.
+pub(crate) unsafe fn append(source: &SgList, bytes: &mut Vec<u8>) {
     let len = source.len();
     bytes.reserve(len as usize);
-    let target = Stream::contiguous(bytes.spare_capacity_mut().as_mut_ptr().expose_provenance() as u64, len);
+    let target = SgList::contiguous(bytes.spare_capacity_mut().as_mut_ptr().expose_provenance() as u64, len);
     // SAFETY: the caller vouches for the source. The target was just reserved, and the copy fills it.
     unsafe {
         run(source.steps(0..len, &target, 0), Stores::Cached);
@@ -92,7 +92,7 @@ pub(crate) unsafe fn pack(layout: &Layout, address: u64) {
     unsafe {
         match layout.dense_address() {
             Some(source) => contiguous(source, address, len),
-            None => run(layout.stream().steps(0..len, &Stream::contiguous(address, len), 0), Stores::Cached),
+            None => run(layout.sg_list().steps(0..len, &SgList::contiguous(address, len), 0), Stores::Cached),
         }
     }
 }
@@ -107,7 +107,7 @@ pub(crate) unsafe fn unpack(address: u64, layout: &Layout) {
     unsafe {
         match layout.dense_address() {
             Some(target) => contiguous(address, target, len),
-            None => run(Stream::contiguous(address, len).steps(0..len, &layout.stream(), 0), Stores::Cached),
+            None => run(SgList::contiguous(address, len).steps(0..len, &layout.sg_list(), 0), Stores::Cached),
         }
     }
 }
@@ -117,11 +117,11 @@ pub(crate) unsafe fn unpack(address: u64, layout: &Layout) {
 /// # Safety
 /// The batch is readable, and as many bytes as the range has are writable at `address`.
 pub(crate) unsafe fn gather(batch: &Batch, range: Range<u64>, address: u64, stores: Stores) {
-    let (packed, mut at) = (Stream::contiguous(address, range.end - range.start), 0);
+    let (packed, mut at) = (SgList::contiguous(address, range.end - range.start), 0);
     for (index, share) in batch.split(range) {
         let len = share.end - share.start;
         // SAFETY: the caller's contract.
-        unsafe { run(batch.stream(index).steps(share, &packed, at), stores) };
+        unsafe { run(batch.sg_list(index).steps(share, &packed, at), stores) };
         at += len;
     }
 }
@@ -131,11 +131,11 @@ pub(crate) unsafe fn gather(batch: &Batch, range: Range<u64>, address: u64, stor
 /// # Safety
 /// The batch is writable, and as many bytes as the range has are readable at `address`.
 pub(crate) unsafe fn scatter(address: u64, batch: &Batch, range: Range<u64>, stores: Stores) {
-    let (packed, mut at) = (Stream::contiguous(address, range.end - range.start), 0);
+    let (packed, mut at) = (SgList::contiguous(address, range.end - range.start), 0);
     let steps = batch.split(range).flat_map(|(index, share)| {
         let start = at;
         at += share.end - share.start;
-        packed.steps(start..at, batch.stream(index), share.start)
+        packed.steps(start..at, batch.sg_list(index), share.start)
     });
     // SAFETY: the caller's contract.
     unsafe { run(steps, stores) };

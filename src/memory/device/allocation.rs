@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use super::runtime::Extent;
-use super::{Accelerator, Loan, contained};
+use super::{Accelerator, UseGuard, contained};
 use crate::error::{Result, ensure};
 use crate::memory::{Area, Origin, lines_for};
 use crate::os::thread::lock;
@@ -45,7 +45,7 @@ pub(crate) struct DeviceAllocation {
     /// The same addresses, for NICs. It drops before the memory is freed.
     pub area: Area,
     /// Ends with the last view.
-    pub life: Loan,
+    pub life: UseGuard,
     /// `None` for the caller's memory.
     pub owned: Option<Arc<Owned>>,
 }
@@ -67,8 +67,14 @@ impl Accelerator {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (id, start) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), extent.addresses.start);
         let area = Area::new(extent.addresses.clone(), true, Origin::Device(self));
-        let allocation =
-            Arc::new(DeviceAllocation { accelerator: self, id, extent, area, life: Loan::default(), owned });
+        let allocation = Arc::new(DeviceAllocation {
+            accelerator: self,
+            id,
+            extent,
+            area,
+            life: UseGuard::default(),
+            owned,
+        });
         lock(&self.known).insert(start, Arc::downgrade(&allocation));
         allocation
     }

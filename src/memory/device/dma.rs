@@ -10,7 +10,7 @@ use super::flights::{Done, Enqueue, Queue};
 use super::ready::Mark;
 use super::{Accelerator, DeviceEvent, DeviceStream, Direction, survive};
 use crate::error::Result;
-use crate::layout::Stream;
+use crate::layout::SgList;
 use crate::os::thread::spin_until;
 
 /// Between polls it sleeps for an eighth of the time for which nothing has happened, within these.
@@ -46,7 +46,7 @@ impl Accelerator {
     pub unsafe fn copy(
         &self,
         direction: Direction,
-        pairs: Vec<(Stream, Stream)>,
+        pairs: Vec<(SgList, SgList)>,
         done: impl FnOnce(Result<()>) + Send + 'static,
     ) {
         let enqueue = move |stream: &DeviceStream| {

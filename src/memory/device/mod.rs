@@ -11,13 +11,13 @@ mod direct;
 mod dma;
 mod flights;
 mod host;
-mod loan;
 mod ready;
 mod runtime;
 mod staging;
 mod stream;
 #[cfg(test)]
 mod tests;
+mod use_guard;
 mod views;
 
 use std::collections::BTreeMap;
@@ -34,12 +34,12 @@ use crate::wire::device::{Identity, Uuid};
 pub(crate) use allocation::{DeviceAllocation, Owned};
 pub(crate) use direct::{DmaBuf, NicAccess};
 pub(super) use host::ensure_host;
-pub(crate) use loan::Loan;
 pub(crate) use ready::Readiness;
 pub(crate) use runtime::Direction;
 use runtime::{Handle, Runtime};
 pub(crate) use staging::Slot;
 pub(crate) use stream::{DeviceEvent, DeviceStream};
+pub(crate) use use_guard::UseGuard;
 
 type Job = Box<dyn FnOnce() + Send>;
 

@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex, OnceLock};
 
 use super::dma::Job;
-use super::{Accelerator, DeviceEvent, Loan};
+use super::{Accelerator, DeviceEvent, UseGuard};
 use crate::error::Result;
 use crate::os::thread::lock;
 
@@ -15,7 +15,7 @@ use crate::os::thread::lock;
 pub(super) struct Mark {
     outcome: OnceLock<Result<()>>,
     /// `None` once there is an outcome.
-    waiters: Mutex<Option<Vec<Arc<Loan>>>>,
+    waiters: Mutex<Option<Vec<Arc<UseGuard>>>>,
 }
 
 impl Mark {
@@ -77,7 +77,7 @@ impl Readiness {
 
     /// Calls `then` once there is an outcome: at once, or on a device's thread, which it may not block.
     pub fn when_ready(self, then: impl FnOnce(Result<()>) + Send + 'static) {
-        let all = Arc::<Loan>::default();
+        let all = Arc::<UseGuard>::default();
         for mark in &self.marks {
             lock(&mark.waiters).iter_mut().for_each(|waiters| waiters.push(Arc::clone(&all)));
         }

@@ -8,7 +8,7 @@ use std::sync::Mutex;
 
 use super::{Accelerator, Direction, contained};
 use crate::error::Result;
-use crate::layout::{Device, Stream};
+use crate::layout::{Device, SgList};
 use crate::limits::{STAGING_SLOT_BYTES, STAGING_SLOTS};
 use crate::memory::View;
 use crate::os::thread::lock;
@@ -45,9 +45,9 @@ impl Slot {
         self.address
     }
 
-    pub fn stream(&self, offset: u64, len: u64) -> Stream {
+    pub fn sg_list(&self, offset: u64, len: u64) -> SgList {
         assert!(offset + len <= STAGING_SLOT_BYTES);
-        Stream::contiguous(self.address + offset, len)
+        SgList::contiguous(self.address + offset, len)
     }
 }
 

@@ -49,7 +49,7 @@ impl DeviceStream {
         contained(|| self.accelerator.runtime.is_idle(self.handle))
     }
 
-    /// Queues steps from `Stream::device_steps` in as few calls as the runtime allows, and in any order.
+    /// Queues steps from `SgList::device_steps` in as few calls as the runtime allows, and in any order.
     ///
     /// # Safety
     /// The runs stay readable and writable until the stream has passed them, also after an error.

@@ -8,7 +8,7 @@ use super::ready::Mark;
 use super::runtime::{Extent, Handle, Runs, Runtime};
 use super::{Accelerator, Direction, Readiness};
 use crate::error::{ErrorKind, Result};
-use crate::layout::{DType, Device, Spec, Step, Stream};
+use crate::layout::{DType, Device, SgList, Spec, Step};
 use crate::memory::View;
 use crate::wire::device::Uuid;
 
@@ -19,7 +19,7 @@ impl Panicking {
     fn call<T: Default>(&self, name: &str) -> Result<T> {
         let is_ours = std::thread::current().name().is_some_and(|name| name.starts_with("tw-"));
         if is_ours && name == self.0 {
-            crate::planted::panic();
+            crate::testing::planted::panic();
         }
         Ok(T::default())
     }
@@ -57,10 +57,10 @@ impl Runtime for Panicking {
     }
     unsafe fn free(&self, _: u64) {}
     fn pin(&self, _: u64) -> Result<View> {
-        crate::planted::panic()
+        crate::testing::planted::panic()
     }
     fn inspect(&self, _: Range<u64>) -> Result<Extent> {
-        crate::planted::panic()
+        crate::testing::planted::panic()
     }
     unsafe fn copy_strided(&self, _: Handle, _: Direction, _: Step) -> Result<bool> {
         self.call("copy")
@@ -89,7 +89,7 @@ fn ends_in_an_error(call: &'static str, start: impl Fn(&'static Accelerator, The
 #[test]
 fn a_panic_in_any_step_of_a_copy_is_its_error() {
     for call in ["create_stream", "copy", "has_fired", "is_idle"] {
-        let pair = (Stream::contiguous(4096, 8), Stream::contiguous(8192, 8));
+        let pair = (SgList::contiguous(4096, 8), SgList::contiguous(8192, 8));
         // SAFETY: this runtime touches no memory.
         ends_in_an_error(call, |device, then| unsafe {
             device.copy(Direction::OnDevice, vec![pair.clone()], then)
@@ -100,7 +100,7 @@ fn a_panic_in_any_step_of_a_copy_is_its_error() {
 #[test]
 fn a_panic_in_watching_a_callers_stream_is_the_error_of_what_waits_for_it() {
     ends_in_an_error("has_fired", |device, then| {
-        // SAFETY: every device has stream 0.
+        // SAFETY: every device has SG list 0.
         let mark = unsafe { Mark::record(device, 0) }.unwrap();
         Readiness::default().with(Some(mark)).when_ready(then);
     });

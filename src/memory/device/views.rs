@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::ready::Mark;
 use super::{Accelerator, DeviceAllocation, Direction, Readiness, awaited};
 use crate::error::{Result, ensure};
-use crate::layout::{DType, Device, Layout, Residence, Spec, Stream};
+use crate::layout::{DType, Device, Layout, Residence, SgList, Spec};
 use crate::limits::STAGING_SLOT_BYTES;
 use crate::memory::copy::{self, Stores};
 use crate::memory::view::{Backing, Inner};
@@ -112,14 +112,14 @@ impl View {
         let mut view = [self.clone()];
         Self::order_by_default(&mut view)?;
         awaited(|then| view[0].readiness().clone().when_ready(then))?;
-        let (stream, slot) =
-            (self.layout().stream(), awaited(|then| accelerator.await_slot(direction, then))?);
-        for start in (0..stream.len()).step_by(STAGING_SLOT_BYTES as usize) {
-            let len = STAGING_SLOT_BYTES.min(stream.len() - start);
+        let (sg_list, slot) =
+            (self.layout().sg_list(), awaited(|then| accelerator.await_slot(direction, then))?);
+        for start in (0..sg_list.len()).step_by(STAGING_SLOT_BYTES as usize) {
+            let len = STAGING_SLOT_BYTES.min(sg_list.len() - start);
             let (host, pinned, device) = (
-                Stream::contiguous(address + start, len),
-                slot.stream(0, len),
-                stream.slice(start..start + len),
+                SgList::contiguous(address + start, len),
+                slot.sg_list(0, len),
+                sg_list.slice(start..start + len),
             );
             // SAFETY: the caller's contract. The view and the slot outlive the wait.
             unsafe {

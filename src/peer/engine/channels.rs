@@ -175,7 +175,7 @@ impl Open {
 impl Inbound {
     /// Chooses for a piece that has bytes and a device on at least one side. The channels keep no source yet.
     pub(super) fn route(&mut self, source: &Source, ask: &Ask, settings: &Settings) -> (Route, Grant) {
-        let (landing, on_device) = (ask.landing.as_deref(), !source.stream.device().is_host());
+        let (landing, on_device) = (ask.landing.as_deref(), !source.sg_list.device().is_host());
         match landing.filter(|_| on_device).map(|landing| self.channels.choose(source, landing, settings)) {
             Some(Ok(Some(grant @ Grant::Device { transport, .. }))) => {
                 return (Route::Device(transport), grant);
@@ -184,7 +184,7 @@ impl Inbound {
             _ => {}
         }
         let direct = ask.reaches_unmapped && landing.is_none_or(|landing| landing.direct);
-        let exposure = direct.then(|| self.end.expose_direct(&source.view, &source.stream)).flatten();
+        let exposure = direct.then(|| self.end.expose_direct(&source.view, &source.sg_list)).flatten();
         exposure.map_or((Route::Staged, Grant::Staged), |exposure| {
             (Route::Exposed, Grant::Exposed(Box::new(exposure)))
         })

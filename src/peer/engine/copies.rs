@@ -8,7 +8,7 @@ use super::ops::KeyId;
 use crate::directory::{ClusterRequest, Contact, Request};
 use crate::error::{Error, Result};
 use crate::id::OpId;
-use crate::peer::op::OpState;
+use crate::progress::OpState;
 use crate::wire::message::Transport;
 
 /// Which of the puts that one call makes.

@@ -15,13 +15,13 @@ use super::{Engine, deadline_after};
 use crate::directory::{Answer, Contact, Found, Located, Request, Want};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::{Key, OfferId, OpId, PeerId, ReadId};
-use crate::layout::{Plan, Selection, Stream};
+use crate::layout::{Plan, Selection, SgList};
 use crate::limits::AVOIDED_MAX;
 use crate::memory::device::Accelerator;
 use crate::memory::{Tensor, View};
 use crate::peer::FetchOptions;
-use crate::peer::op::Outcome;
-use crate::peer::receipt::Traffic;
+use crate::progress::Outcome;
+use crate::progress::Traffic;
 use crate::wire::message::Transport;
 
 /// Attempts at one key. Each is caused by a source that went away.
@@ -172,7 +172,7 @@ impl Fetch {
             pieces.push((
                 found.sources.first().ok_or_else(malformed)?,
                 Selection::Nothing,
-                Stream::default(),
+                SgList::default(),
             ));
         }
         let owner = |peer: PeerId| {

@@ -9,17 +9,17 @@ use super::ops::Work;
 use super::reads::Piece;
 use crate::directory::{Contact, Join, Request, Roster};
 use crate::error::{Error, ErrorKind, Result};
-use crate::id::{Key, OfferId, OpId, ReadId, SeatId};
+use crate::id::{Key, MemberId, OfferId, OpId, ReadId};
 use crate::layout::Selection;
 use crate::memory::View;
-use crate::peer::op::Outcome;
-use crate::peer::receipt::Traffic;
+use crate::progress::Outcome;
+use crate::progress::Traffic;
 
 /// A channel that finds that it cannot read some memory takes another way the next time.
 pub(super) const ATTEMPTS_MAX: u32 = 4;
 
 /// The seats that wait for the node's answer.
-pub(super) type Seats = FxHashMap<SeatId, oneshot::Sender<Result<Roster>>>;
+pub(super) type Seats = FxHashMap<MemberId, oneshot::Sender<Result<Roster>>>;
 
 /// A read of all of one lent offer.
 pub(super) struct Borrow {
@@ -40,12 +40,12 @@ impl Engine {
         roster
     }
 
-    pub fn leave(&mut self, seat: SeatId) {
+    pub fn leave(&mut self, seat: MemberId) {
         self.seats.remove(&seat);
         self.session.push(Request::Leave { seat });
     }
 
-    pub(super) fn handle_roster(&mut self, seat: SeatId, roster: Result<Roster>) {
+    pub(super) fn handle_roster(&mut self, seat: MemberId, roster: Result<Roster>) {
         self.seats.remove(&seat).map(|answer| answer.send(roster));
     }
 
@@ -76,7 +76,7 @@ impl Engine {
         let Some(Work::Borrow(borrow)) = self.ops.work(op) else { return };
         borrow.attempts += 1;
         let owner = borrow.owner.clone();
-        let piece = Piece::new(0, borrow.offer, Selection::All, borrow.view.layout().stream(), &borrow.view);
+        let piece = Piece::new(0, borrow.offer, Selection::All, borrow.view.layout().sg_list(), &borrow.view);
         let reads = self.request(&owner, op, 1, vec![piece]);
         if let Some(Work::Borrow(borrow)) = self.ops.work(op) {
             borrow.reads = reads;

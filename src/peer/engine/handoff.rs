@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::directory::Ticket;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OpId, PeerId};
-use crate::peer::receipt::Traffic;
+use crate::progress::Traffic;
 
 #[derive(Debug)]
 struct Place {
@@ -55,7 +55,7 @@ impl Handoff {
             .place(ticket.reader, ticket.op)
             .map_or(!self.is_full(), |index| !self.places[index].reported);
         #[cfg(test)]
-        let open = open || crate::planted::Bug::ExtraReader.is_planted();
+        let open = open || crate::testing::planted::Bug::ExtraReader.is_planted();
         if open { self.ensure_agrees(ticket) } else { Err(taken()) }
     }
 

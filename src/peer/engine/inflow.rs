@@ -13,7 +13,7 @@ use super::channels::unasked;
 use super::outflow::CHUNKS_MAX;
 use crate::error::{Error, Result, ensure};
 use crate::id::{PeerId, ReadId};
-use crate::layout::Stream;
+use crate::layout::SgList;
 use crate::limits::STAGING_SLOT_BYTES;
 use crate::memory::View;
 use crate::memory::device::{Direction, Slot};
@@ -43,7 +43,7 @@ impl Inflow {
     /// # Safety
     /// The targets stay writable until the completion fires.
     pub unsafe fn expect(&mut self, read: ReadId, targets: Vec<Target>, completion: &Arc<Completion>) {
-        let unpulled_bytes = targets.iter().map(|target| target.stream.len()).sum();
+        let unpulled_bytes = targets.iter().map(|target| target.sg_list.len()).sum();
         if unpulled_bytes > 0 {
             self.reads.insert(read, Staged { targets, unpulled_bytes, completion: Arc::clone(completion) });
         }
@@ -69,7 +69,7 @@ impl Inflow {
 struct Plan {
     targets: Vec<Target>,
     /// From the slot to the device.
-    onward: Vec<(Stream, Stream)>,
+    onward: Vec<(SgList, SgList)>,
     len_bytes: u64,
 }
 
@@ -82,7 +82,7 @@ impl Staged {
             let target = found.map(|position| &self.targets[position]).map_err(|_| unasked("a piece"))?;
             let len = range.end.wrapping_sub(range.start);
             let sound =
-                range.start < range.end && range.end <= target.stream.len() && len <= self.unpulled_bytes;
+                range.start < range.end && range.end <= target.sg_list.len() && len <= self.unpulled_bytes;
             ensure!(sound, Io, "{}", unasked("a range"));
             self.unpulled_bytes -= len;
             let exposure = match (grant, slot) {
@@ -102,13 +102,13 @@ impl Staged {
             };
             ensure!(plan.len_bytes + len <= STAGING_SLOT_BYTES, Io, "it sent a chunk that fits no slot");
             self.completion.touch(index, range.end);
-            let (mut view, mut stream): (&View, _) = (&target.view, target.stream.slice(range));
+            let (mut view, mut sg_list): (&View, _) = (&target.view, target.sg_list.slice(range));
             if let Some(Ok(slot)) = slot {
-                let pinned = slot.stream(plan.len_bytes, len);
-                plan.onward.push((pinned.clone(), stream));
-                (view, stream) = (&slot.memory, pinned);
+                let pinned = slot.sg_list(plan.len_bytes, len);
+                plan.onward.push((pinned.clone(), sg_list));
+                (view, sg_list) = (&slot.memory, pinned);
             }
-            plan.targets.push(Target { index, stream, view: view.clone(), exposure });
+            plan.targets.push(Target { index, sg_list, view: view.clone(), exposure });
             plan.len_bytes += len;
         }
         Ok(plan)

@@ -112,7 +112,7 @@ impl Engine {
     pub(super) fn introduce(&mut self) {
         // A seed must replay the same bytes in any process.
         #[cfg(test)]
-        if crate::os::simulated::is_on() {
+        if crate::testing::kernel::is_on() {
             return;
         }
         let path = std::env::current_exe().unwrap_or_default();

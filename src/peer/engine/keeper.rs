@@ -22,7 +22,7 @@ use crate::memory::{Arena, View};
 use crate::os::{Fd, socket};
 use crate::store::spill::SpillFile;
 use crate::store::{Action, Job, Store, Successors};
-use crate::transport::{Showcase, Workers};
+use crate::transport::{OfferTable, Workers};
 use crate::wire::message::{ToReader, Transport};
 use crate::wire::store::{Content, Deposit, FromStore, Placement, Terms, ToStore};
 
@@ -88,7 +88,7 @@ pub(in crate::peer) struct Keeper {
     answers: BTreeMap<(u64, OpId), Answers>,
     reported: Usage,
     pub(super) successors: Successors,
-    pub(super) showcase: Option<Arc<Showcase>>,
+    pub(super) offer_table: Option<Arc<OfferTable>>,
 }
 
 type Answers = Vec<(u32, Result<Placement>)>;
@@ -115,7 +115,7 @@ impl Keeper {
             answers,
             reported,
             successors,
-            showcase: None,
+            offer_table: None,
         })
     }
 
@@ -138,7 +138,7 @@ impl Keeper {
     }
 
     pub(super) fn unlist(&mut self, id: OfferId) {
-        self.showcase.iter().for_each(|showcase| showcase.hide(id));
+        self.offer_table.iter().for_each(|offer_table| offer_table.hide(id));
         self.store.unlist(id);
     }
 
@@ -279,10 +279,10 @@ impl Engine {
         }
         keeper.listing.insert(id, *client);
         // Only `unlist` takes such a value's memory, and the store need not know when it is read.
-        if let Some(showcase) = &keeper.showcase
+        if let Some(offer_table) = &keeper.offer_table
             && !(terms.evictable || terms.ttl.is_some() || keeper.spill.is_some())
         {
-            keeper.view(id).iter().for_each(|view| showcase.show(id, view));
+            keeper.view(id).iter().for_each(|view| offer_table.show(id, view));
         }
         let listing = Listing {
             offer: id,
@@ -342,7 +342,7 @@ impl Engine {
             let (slot, writer, Client { op, index, .. }) =
                 (intake.slot, Arc::clone(&intake.writer), intake.arrival.client);
             if let Ok(slot) = keeper.view(slot) {
-                let piece = Piece::new(index, source.1, Selection::All, slot.layout().stream(), &slot);
+                let piece = Piece::new(index, source.1, Selection::All, slot.layout().sg_list(), &slot);
                 return drop(self.request(&writer, op, 1, vec![piece]));
             }
         }
@@ -394,7 +394,7 @@ impl Engine {
                                 Intake { slot: id, arrival, writer: Arc::clone(&writer), attempts: 0 };
                             keeper.pulling.insert(source, intake);
                             let piece =
-                                Piece::new(index, offer, Selection::All, slot.layout().stream(), &slot);
+                                Piece::new(index, offer, Selection::All, slot.layout().sg_list(), &slot);
                             pulls.entry((writer.peer, op)).or_insert((writer, Vec::new())).1.push(piece);
                         }
                         _ => keeper.store.release(id),
@@ -468,7 +468,7 @@ impl Engine {
         let Some(tenant) = self.keeper().tenants.remove(&token) else { return true };
         self.poller.remove(&tenant.lifeline);
         #[cfg(test)]
-        if crate::planted::Bug::KeepDeadTenant.is_planted() {
+        if crate::testing::planted::Bug::KeepDeadTenant.is_planted() {
             return true;
         }
         let uses = tenant.uses.into_iter().flat_map(|(id, uses)| std::iter::repeat_n(id, uses as usize));

@@ -1,33 +1,9 @@
-//! Notices that the node, an owner or a reader has frozen.
-//!
-//! Silence is counted in ticks of this process, not read off the clock. So a peer that was itself
-//! stopped does not blame everyone else when it resumes.
+//! Ticks.
 
 use std::time::Duration;
 
 use super::Engine;
-
-/// A peer that is waited for is pinged this many times in a stall timeout.
-pub(crate) const TICKS_PER_STALL: u32 = 8;
-
-/// How long something that is waited for has given no sign.
-#[derive(Debug, Default)]
-pub(crate) struct Silence(Option<Duration>);
-
-impl Silence {
-    pub fn reset(&mut self) {
-        self.0 = None;
-    }
-
-    /// Counts a tick; true once the limit has passed. The first tick only starts the count.
-    pub fn outlasts(&mut self, period: Duration, limit: Duration) -> bool {
-        #[cfg(test)]
-        if crate::planted::Bug::NoStallTimeout.is_planted() {
-            return false;
-        }
-        *self.0.insert(self.0.map_or(Duration::ZERO, |silent| silent + period)) >= limit
-    }
-}
+use crate::progress::TICKS_PER_STALL;
 
 impl Engine {
     pub(super) fn tick_period(&self) -> Duration {

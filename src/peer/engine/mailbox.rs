@@ -8,7 +8,7 @@ use crate::directory::Reply;
 use crate::error::Result;
 use crate::id::{OfferId, PeerId, ReadId};
 
-use crate::os::Bell;
+use crate::os::Waker;
 use crate::os::thread::{Panic, caught, lock};
 use crate::peer::home::Joined;
 use crate::peer::setup::Opened;
@@ -63,7 +63,7 @@ impl Engine {
 pub(in crate::peer) struct Mailbox {
     /// `None` once the engine has stopped.
     events: Mutex<Option<Vec<Event>>>,
-    bell: Bell,
+    waker: Waker,
 }
 
 impl std::fmt::Debug for Mailbox {
@@ -74,18 +74,18 @@ impl std::fmt::Debug for Mailbox {
 
 impl Mailbox {
     pub fn new() -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { events: Mutex::new(Some(Vec::new())), bell: Bell::new()? }))
+        Ok(Arc::new(Self { events: Mutex::new(Some(Vec::new())), waker: Waker::new()? }))
     }
 
     /// Readable exactly while events wait.
-    pub fn bell(&self) -> &Bell {
-        &self.bell
+    pub fn waker(&self) -> &Waker {
+        &self.waker
     }
 
     pub fn post(&self, event: Event) {
         if let Some(events) = &mut *lock(&self.events) {
             if events.is_empty() {
-                self.bell.ring();
+                self.waker.wake();
             }
             events.push(event);
         }
@@ -106,7 +106,7 @@ impl Mailbox {
         let mut events = lock(&self.events);
         let taken = events.as_mut().map(std::mem::take).unwrap_or_default();
         if !taken.is_empty() {
-            self.bell.clear();
+            self.waker.clear();
         }
         taken
     }
@@ -145,14 +145,14 @@ mod tests {
     fn a_panic_in_a_workers_task_ends_the_ops() {
         ends_the_ops("planted", |engine| {
             engine.workers.start().unwrap();
-            engine.workers.spawn(|| crate::planted::panic());
+            engine.workers.spawn(|| crate::testing::planted::panic());
         });
     }
 
     #[test]
     fn a_panic_in_dropping_a_workers_task_ends_the_ops() {
         ends_the_ops("planted", |engine| {
-            let completion = crate::transport::Completion::new(0, |_| crate::planted::panic());
+            let completion = crate::transport::Completion::new(0, |_| crate::testing::planted::panic());
             engine.workers.start().unwrap();
             engine
                 .workers
@@ -163,7 +163,9 @@ mod tests {
     #[test]
     fn a_panic_in_work_offloaded_to_any_threads_ends_the_ops() {
         let jobs = Workers::new(1).unwrap();
-        ends_the_ops("planted", |engine| engine.offload(&jobs, || crate::planted::panic(), |_, ()| {}));
+        ends_the_ops("planted", |engine| {
+            engine.offload(&jobs, || crate::testing::planted::panic(), |_, ()| {})
+        });
         jobs.stop();
     }
 
@@ -181,7 +183,7 @@ mod tests {
         ends_the_ops("planted", |engine| {
             engine.setup.runtime.spawn(engine.mailbox.supervise(async {
                 tokio::task::yield_now().await;
-                crate::planted::panic();
+                crate::testing::planted::panic();
             }));
         });
     }

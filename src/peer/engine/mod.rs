@@ -45,18 +45,18 @@ use std::time::{Duration, Instant};
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::event::epoll::EventFlags;
 
-use super::receipt::{Stats, TransportStats};
+use super::Stats;
 use super::setup::Setup;
 use crate::directory::Request;
 use crate::error::{Error, Result, error};
 use crate::id::{OpId, PeerId, ReadId};
-use crate::memory::device::Loan;
+use crate::memory::device::UseGuard;
 use crate::os::Poller;
+use crate::progress::TransportStats;
 use crate::transport::{Progress, Rdma, Workers};
 use crate::wire::message::Transport;
 use grants::Inbound;
 pub(super) use keeper::Keeper;
-pub(crate) use liveness::{Silence, TICKS_PER_STALL};
 pub(super) use mailbox::{Event, Mailbox};
 use offers::Offers;
 pub(super) use ops::Ended;
@@ -107,7 +107,7 @@ pub(super) struct Engine {
     alarm: Instant,
     stats: Vec<TransportStats>,
     /// Held by whatever a device is doing with this peer's views.
-    device_work: Arc<Loan>,
+    device_work: Arc<UseGuard>,
 }
 
 impl Engine {
@@ -119,9 +119,9 @@ impl Engine {
         workers: &Arc<Workers>,
         mailbox: Arc<Mailbox>,
     ) -> Result<Self> {
-        poller.add(mailbox.bell(), MAILBOX, EventFlags::IN)?;
-        let showcase = setup.showcase();
-        keeper.iter_mut().for_each(|keeper| keeper.showcase = showcase.clone());
+        poller.add(mailbox.waker(), MAILBOX, EventFlags::IN)?;
+        let offer_table = setup.offer_table();
+        keeper.iter_mut().for_each(|keeper| keeper.offer_table = offer_table.clone());
         let now = Instant::now();
         let (home, has_no_leader) = (uplink.take_home(), matches!(uplink, Uplink::Awaited { .. }));
         let mut engine = Self {
@@ -136,7 +136,7 @@ impl Engine {
             workers: Arc::clone(workers),
             mailbox,
             ops: Ops::default(),
-            offers: Offers::new(showcase),
+            offers: Offers::new(offer_table),
             inbound: FxHashMap::default(),
             outbound: FxHashMap::default(),
             owners: FxHashMap::default(),
@@ -330,7 +330,7 @@ impl Engine {
 
     /// Closes the links, and has the node drop this peer's keys at once.
     pub fn say_goodbye(&mut self, patience: Duration) {
-        self.setup.showcase().iter().for_each(|showcase| showcase.hide_all());
+        self.setup.offer_table().iter().for_each(|offer_table| offer_table.hide_all());
         // Pins that the caller still has keep the lifeline open, so those that it has dropped are named.
         self.take_vacated();
         self.send_releases();

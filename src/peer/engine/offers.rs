@@ -18,10 +18,10 @@ use crate::directory::{Listing, Request, Standing, Ticket, Traits};
 use crate::error::{Error, Result, error};
 use crate::id::{Key, OfferId, OpId};
 use crate::memory::View;
-use crate::memory::device::{Loan, Readiness};
+use crate::memory::device::{Readiness, UseGuard};
 use crate::peer::OfferOptions;
-use crate::peer::op::Outcome;
-use crate::transport::Showcase;
+use crate::progress::Outcome;
+use crate::transport::OfferTable;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Listed {
@@ -45,7 +45,7 @@ pub(super) struct Offer {
     /// Pieces that readers have been granted and have not finished.
     pub grants: u32,
     /// Held by whatever may be reading its device memory.
-    pub loan: Option<Arc<Loan>>,
+    pub loan: Option<Arc<UseGuard>>,
     pub handoff: Option<Box<Handoff>>,
     /// The keys of `withdraw`s that wait for its end. While there are any it grants nothing.
     withdrawals: Vec<KeyId>,
@@ -82,12 +82,12 @@ pub(super) struct Offers {
     by_key: ByKey,
     last_id: u64,
     has_lent: bool,
-    showcase: Option<Arc<Showcase>>,
+    offer_table: Option<Arc<OfferTable>>,
 }
 
 impl Offers {
-    pub fn new(showcase: Option<Arc<Showcase>>) -> Self {
-        Self { showcase, ..Self::default() }
+    pub fn new(offer_table: Option<Arc<OfferTable>>) -> Self {
+        Self { offer_table, ..Self::default() }
     }
 
     pub fn has_key(&self, key: &str) -> bool {
@@ -100,7 +100,7 @@ impl Offers {
     }
 
     fn hide(&self, id: OfferId) {
-        self.showcase.iter().for_each(|showcase| showcase.hide(id));
+        self.offer_table.iter().for_each(|offer_table| offer_table.hide(id));
     }
 
     pub fn len(&self) -> usize {
@@ -131,8 +131,8 @@ impl Offers {
     fn insert(&mut self, offer: Offer) -> OfferId {
         self.last_id += 1;
         let id = OfferId(self.last_id);
-        if let Some(showcase) = self.showcase.as_ref().filter(|_| !offer.lent && !offer.traits.sent) {
-            showcase.show(id, &offer.view);
+        if let Some(offer_table) = self.offer_table.as_ref().filter(|_| !offer.lent && !offer.traits.sent) {
+            offer_table.show(id, &offer.view);
         }
         self.has_lent |= offer.lent && !offer.view.device().is_host();
         self.by_key.insert(FxBuildHasher.hash_one(&*offer.key), (offer.version, id));

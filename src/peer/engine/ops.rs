@@ -15,8 +15,8 @@ use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, OpId, PeerId};
 use crate::limits::OPS_MAX;
 use crate::memory::View;
-use crate::memory::device::Loan;
-use crate::peer::op::{OpState, Outcome};
+use crate::memory::device::UseGuard;
+use crate::progress::{OpState, Outcome};
 
 /// One key of one op.
 pub(super) type KeyId = (OpId, u32);
@@ -54,7 +54,7 @@ pub(in crate::peer) struct Ended {
     views: Vec<View>,
     outcomes: Vec<(Arc<OpState>, Outcomes)>,
     /// Of offers that a device may still be reading. All of the above waits for them.
-    loans: Vec<Arc<Loan>>,
+    loans: Vec<Arc<UseGuard>>,
 }
 
 impl Ended {
@@ -62,7 +62,7 @@ impl Ended {
     pub fn post(mut self) -> bool {
         self.loans.retain(|loan| Arc::strong_count(loan) > 1);
         if !self.loans.is_empty() {
-            let all = Arc::<Loan>::default();
+            let all = Arc::<UseGuard>::default();
             self.loans.drain(..).for_each(|loan| loan.keep(Arc::clone(&all)));
             all.on_end(move || _ = self.post());
             return false;
@@ -84,7 +84,7 @@ pub(in crate::peer) struct Ops {
     deadlines: BTreeSet<(Instant, OpId)>,
     ended: Ended,
     /// The loans of offers that have ended.
-    draining: Vec<Weak<Loan>>,
+    draining: Vec<Weak<UseGuard>>,
     last_id: u64,
     queries: usize,
 }
@@ -194,7 +194,7 @@ impl Ops {
     }
 
     /// What ends in this turn is seen to end only when the device has let go of that offer.
-    pub(super) fn await_loan(&mut self, loan: Arc<Loan>) {
+    pub(super) fn await_loan(&mut self, loan: Arc<UseGuard>) {
         if Arc::strong_count(&loan) > 1 {
             self.draining.retain(|loan| loan.strong_count() > 0);
             self.draining.push(Arc::downgrade(&loan));

@@ -12,13 +12,13 @@ use rustc_hash::FxHashMap;
 
 use super::Engine;
 use super::grants::Inbound;
-use super::liveness::Silence;
 use crate::error::{Error, Result};
 use crate::id::ReadId;
-use crate::layout::{Batch, Stream};
+use crate::layout::{Batch, SgList};
 use crate::limits::{STAGING_SLOT_BYTES, STAGING_SLOTS};
 use crate::memory::View;
 use crate::memory::device::{Accelerator, Direction, Slot};
+use crate::progress::Silence;
 use crate::transport::OwnerEnd;
 use crate::transport::device::Source;
 use crate::wire::device::{Chunk, Part};
@@ -93,7 +93,7 @@ impl Outflow {
     pub fn add(&mut self, read: ReadId, sources: Vec<Source>, reaches_unmapped: bool) {
         let rest = |source: Source| Rest {
             index: source.index,
-            range: 0..source.stream.len(),
+            range: 0..source.sg_list.len(),
             source: Ok(Arc::new(source)),
         };
         if !sources.is_empty() {
@@ -134,7 +134,7 @@ impl Outflow {
 }
 
 /// A part of a chunk, and where in host memory its bytes are.
-type Placed = (u32, Range<u64>, Result<(View, Stream)>);
+type Placed = (u32, Range<u64>, Result<(View, SgList)>);
 
 impl Inbound {
     fn announce(
@@ -147,14 +147,14 @@ impl Inbound {
         let Some(sent) = self.outflow.chunks.get_mut(&id) else { return Ok(()) };
         let (mut parts, mut served, mut views, mut described) = (Vec::new(), Batch::default(), Vec::new(), 0);
         for (index, range, place) in placed {
-            let grant = place.map_or_else(Grant::Refused, |(view, stream)| {
-                described += stream.description_bytes();
+            let grant = place.map_or_else(Grant::Refused, |(view, sg_list)| {
+                described += sg_list.description_bytes();
                 let exposure = (described <= DESCRIPTION_BYTES_MAX)
-                    .then(|| self.end.expose(&view, &stream, reaches_unmapped, &mut self.port.link));
+                    .then(|| self.end.expose(&view, &sg_list, reaches_unmapped, &mut self.port.link));
                 if let Some(exposure) = exposure.flatten() {
                     return Grant::Exposed(Box::new(exposure));
                 }
-                served.push(stream);
+                served.push(sg_list);
                 views.push(view);
                 sent.served.extend(slot.is_none().then_some(index));
                 Grant::Served
@@ -235,7 +235,7 @@ impl Engine {
                 let place = |Rest { index, range, source }| {
                     let source = unstaged.as_ref().map_err(Error::clone).and(source);
                     let place =
-                        source.map(|source| (source.view.clone(), source.stream.slice(range.clone())));
+                        source.map(|source| (source.view.clone(), source.sg_list.slice(range.clone())));
                     (index, range, place)
                 };
                 return link.announce(id, shares.into_iter().map(place).collect(), None, reaches_unmapped);
@@ -243,9 +243,9 @@ impl Engine {
         };
         let (mut pairs, mut placed, mut at) = (Vec::new(), Vec::<Placed>::new(), 0);
         for Rest { index, range, source } in &shares {
-            let pinned = slot.stream(at, range.end - range.start);
+            let pinned = slot.sg_list(at, range.end - range.start);
             at += pinned.len();
-            pairs.extend(source.iter().map(|source| (source.stream.slice(range.clone()), pinned.clone())));
+            pairs.extend(source.iter().map(|source| (source.sg_list.slice(range.clone()), pinned.clone())));
             placed.push((*index, range.clone(), Ok((slot.memory.clone(), pinned))));
         }
         let (accelerator, then) = (

@@ -10,8 +10,8 @@ use crate::directory::{ClusterReply, ClusterRequest, Contact, NodeInfo, Request,
 use crate::error::{Result, error};
 use crate::id::{NodeId, OpId};
 use crate::peer::home::Home;
-use crate::peer::op::Outcome;
 use crate::placement::{Demand, Resources, Slots};
+use crate::progress::Outcome;
 use crate::wire::message::Welcome;
 
 pub(super) struct Places {

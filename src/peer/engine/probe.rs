@@ -93,7 +93,7 @@ impl Engine {
     pub(super) fn probe_leader(&mut self) {
         let (address, leader) = (self.session.leader, self.session.leader_id());
         #[cfg(test)]
-        if crate::os::simulated::is_on() {
+        if crate::testing::kernel::is_on() {
             return crate::peer::simulation::calls::Call::Probe(leader).place();
         }
         let vigil = self.session.vigil.get_or_insert_default();

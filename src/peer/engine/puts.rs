@@ -12,14 +12,14 @@ use super::{Engine, Event};
 use crate::directory::{ClusterRequest, Listing, Request, Standing, Traits};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::id::{Key, OfferId, OpId};
-use crate::layout::{Batch, DType, Stream};
+use crate::layout::{Batch, DType, SgList};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::copy::{self, Stores};
 use crate::memory::device::Readiness;
 use crate::memory::{Tensor, View};
-use crate::peer::op::Outcome;
-use crate::peer::receipt::Traffic;
 use crate::peer::{IfExists, PutOptions};
+use crate::progress::Outcome;
+use crate::progress::Traffic;
 use crate::transport::{Completion, Download, Downloading, spread};
 use crate::wire::message::Transport;
 use crate::wire::store::{Content, Deposit, Placement, Terms, ToStore};
@@ -374,8 +374,8 @@ impl Engine {
         let (mut sources, mut targets) = (Batch::default(), Vec::new());
         for &(index, _, offset) in slots {
             let Item { view, len_bytes, .. } = &put.items[index as usize];
-            sources.push(view.as_ref().ok_or_else(malformed)?.layout().stream());
-            targets.push(Stream::contiguous(tenancy.arena.address(offset, *len_bytes)?, *len_bytes));
+            sources.push(view.as_ref().ok_or_else(malformed)?.layout().sg_list());
+            targets.push(SgList::contiguous(tenancy.arena.address(offset, *len_bytes)?, *len_bytes));
         }
         slots.iter().for_each(|&(index, value, _)| put.items[index as usize].stage = Stage::Copying(value));
         let (mailbox, indices) =
@@ -401,7 +401,7 @@ impl Engine {
         let (len, stores) = (sources.len(), Stores::between_tensors(sources.len()));
         spread(&self.workers, len, &completion, move |range| {
             let steps = sources.split(range).flat_map(|(index, share)| {
-                sources.stream(index).steps(share.clone(), &targets[index], share.start)
+                sources.sg_list(index).steps(share.clone(), &targets[index], share.start)
             });
             // SAFETY: an item holds its view until `handle_filled`, and the slots lie in the tenancy's mapping.
             unsafe { copy::run(steps, stores) };

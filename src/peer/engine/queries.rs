@@ -8,7 +8,7 @@ use crate::directory::{Description, Keys, Reply, Request, Ticket};
 use crate::id::{Key, OpId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::peer::FetchOptions;
-use crate::peer::op::Outcome;
+use crate::progress::Outcome;
 
 /// A query goes in parts of this many keys, so that the node answers one while the next is written.
 const PART_KEYS: usize = 256;

@@ -8,7 +8,6 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::sync::Notify;
 
-use super::liveness::Silence;
 use super::probe::{Leader, Vigil};
 use super::witness::{Sighting, Sign, Witness, end_of};
 use super::{Engine, NODE};
@@ -20,6 +19,7 @@ use crate::link::{FLUSH_BYTES, Index, Port};
 use crate::os::{Poller, boot};
 use crate::peer::home::{Bearings, Home, Joined, Watch};
 use crate::peer::setup::Setup;
+use crate::progress::Silence;
 
 /// Offer ids in one `Resume`.
 const KEPT_MAX: usize = 1 << 16;
@@ -181,7 +181,7 @@ impl Session {
 
     pub fn has_lease(&self) -> bool {
         #[cfg(test)]
-        if crate::planted::Bug::GrantWithoutLease.is_planted() {
+        if crate::testing::planted::Bug::GrantWithoutLease.is_planted() {
             return true;
         }
         self.direct.is_some() || boot::uptime() < self.lease_end
@@ -418,7 +418,7 @@ impl Engine {
     }
 
     pub(super) fn show_lease(&self) {
-        self.setup.showcase().inspect(|showcase| showcase.vouch_until(self.session.vouches_until()));
+        self.setup.offer_table().inspect(|offer_table| offer_table.vouch_until(self.session.vouches_until()));
     }
 
     fn lose_node(&mut self, cause: &Error, was_silent: bool) {

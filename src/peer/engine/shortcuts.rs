@@ -1,6 +1,6 @@
 //! Answers that a reader finds in shared memory, without a message.
 //!
-//! The leader's index stands in for asking the directory, and an owner's showcase for asking that owner.
+//! The leader's index stands in for asking the directory, and an owner's offer table for asking that owner.
 //! Both are caches, so whatever they lack, and every retry, goes the long way.
 
 use super::Engine;
@@ -11,7 +11,7 @@ use crate::layout::Footprint;
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::View;
 use crate::peer::FetchOptions;
-use crate::peer::receipt::{Path, Traffic};
+use crate::progress::{Path, Traffic};
 use crate::wire::message::Transport;
 
 /// More pieces than this come sooner in one message.
@@ -27,7 +27,7 @@ impl Engine {
         }
         let index = self.session.index().inspect(|index| index.warm(key))?;
         let (Footprint { spec, region, open_ended }, target) =
-            (view.layout().footprint(), view.layout().stream());
+            (view.layout().footprint(), view.layout().sg_list());
         let found = index.find(key).filter(|_| !self.offers.has_key(key))?;
         let [source] = &found.sources[..] else { return None };
         let matches = version.is_none_or(|version| version == found.version)

@@ -73,7 +73,7 @@ impl StoreLink {
 
     /// The uncommitted slot that a view is, which it is no longer afterwards.
     pub fn take_slot(&mut self, view: &View) -> Option<(OfferId, Slot)> {
-        let (address, len_bytes) = view.layout().stream().single_run()?;
+        let (address, len_bytes) = view.layout().sg_list().single_run()?;
         // Other memory may have the address of a slot that has just been dropped.
         let (_, slot, hold) = self.slots.get(&address)?;
         if slot.len_bytes != len_bytes || hold.strong_count() == 0 {

@@ -9,7 +9,7 @@ use std::sync::{Arc, LazyLock, Mutex};
 use super::dice::{one_in, pick};
 use crate::error::{Result, error};
 use crate::id::ReadId;
-use crate::layout::{Batch, Stream};
+use crate::layout::{Batch, SgList};
 use crate::link::Link;
 use crate::memory::View;
 use crate::memory::copy::{self, Stores};
@@ -30,7 +30,7 @@ static OWN_PROCESS: LazyLock<Process> = LazyLock::new(|| {
 #[derive(Default)]
 struct Channel {
     /// `None` for a piece that has been recalled.
-    served: BTreeMap<ReadId, Vec<Option<Stream>>>,
+    served: BTreeMap<ReadId, Vec<Option<SgList>>>,
     owner_gone: bool,
     reader_gone: bool,
     progress: u64,
@@ -51,12 +51,12 @@ pub(super) fn open(owner: usize, pulls: &Pulls) -> (Box<dyn OwnerEnd>, Box<dyn R
 }
 
 impl OwnerEnd for Owner {
-    fn expose(&mut self, _: &View, piece: &Stream, _: bool, _: &mut Link) -> Option<Exposure> {
+    fn expose(&mut self, _: &View, piece: &SgList, _: bool, _: &mut Link) -> Option<Exposure> {
         one_in(2).then(|| Exposure::Unmapped(piece.clone()))
     }
 
     unsafe fn serve(&mut self, read: ReadId, pieces: Batch, views: &[View]) -> Result<()> {
-        let pieces = (0..views.len()).map(|index| Some(pieces.stream(index).clone())).collect();
+        let pieces = (0..views.len()).map(|index| Some(pieces.sg_list(index).clone())).collect();
         lock(&self.0).served.insert(read, pieces);
         Ok(())
     }
@@ -122,11 +122,11 @@ impl Pull {
     pub fn step(&mut self) -> bool {
         let (target, mut channel) = (&self.targets[self.next], lock(&self.channel));
         let (len, position) = (
-            target.stream.len(),
+            target.sg_list.len(),
             self.targets[..self.next].iter().filter(|one| one.exposure.is_none()).count(),
         );
         let source = match target.exposure.as_deref() {
-            Some(Exposure::Unmapped(stream)) => Some(stream),
+            Some(Exposure::Unmapped(sg_list)) => Some(sg_list),
             _ if channel.owner_gone => None,
             _ => channel.served.get(&self.read).and_then(|pieces| pieces[position].as_ref()),
         };
@@ -136,11 +136,11 @@ impl Pull {
             // Its owner may have unmapped it, which the kernel survives. The check then fails.
             Some(source) if target.exposure.is_some() => {
                 // SAFETY: the target holds its view.
-                _ = unsafe { OWN_PROCESS.read(source, &target.stream, range.clone(), Stores::Cached) }
+                _ = unsafe { OWN_PROCESS.read(source, &target.sg_list, range.clone(), Stores::Cached) }
             }
             // SAFETY: the target holds its view, and the owner a piece that it has not recalled.
             Some(source) => unsafe {
-                copy::run(source.steps(range.clone(), &target.stream, range.start), Stores::Cached)
+                copy::run(source.steps(range.clone(), &target.sg_list, range.start), Stores::Cached)
             },
             None => {}
         }

@@ -1,6 +1,6 @@
 //! Choices that the seed makes.
 
-use crate::os::simulated::random;
+use crate::testing::kernel::random;
 
 pub(super) fn below(limit: u64) -> u64 {
     random() % limit

@@ -8,8 +8,8 @@ use super::ledger::{Kind, Source};
 use super::network::Cargo;
 use super::plan::{JOINED, LEADER, MACHINES, SECOND, Time};
 use super::world::{Event, World};
-use crate::os::simulated;
 use crate::peer::FetchOptions;
+use crate::testing::kernel;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Fault {
@@ -121,8 +121,7 @@ impl World {
         if one_in(3) {
             let is_session =
                 |&socket: &usize| self.wires[socket].cargo == Cargo::Replies && !self.wires[socket].closed;
-            let is_owners =
-                |&socket: &usize| simulated::kernel(|kernel| kernel.sockets[socket].process == owner);
+            let is_owners = |&socket: &usize| kernel::with(|kernel| kernel.sockets[socket].process == owner);
             (0..self.wires.len())
                 .filter(is_session)
                 .rfind(is_owners)

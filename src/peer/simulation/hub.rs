@@ -8,8 +8,9 @@ use crate::directory::{Contact, Directory, Request};
 use crate::error::Result;
 use crate::id::PeerId;
 use crate::link::Link;
-use crate::os::{Fd, boot, simulated};
+use crate::os::{Fd, boot};
 use crate::peer::engine::{Event, Mailbox};
+use crate::testing::kernel;
 
 /// The tokens from here on are the hub's, and the others those of the store beside it.
 pub(super) const FIRST_TOKEN: u64 = 1 << 32;
@@ -31,7 +32,7 @@ impl Hub {
     }
 
     pub fn accept(&mut self, socket: Fd) {
-        simulated::watch(&socket, Some(self.next_token));
+        kernel::watch(&socket, Some(self.next_token));
         self.lines.insert(self.next_token, (Link::new(socket), None));
         self.next_token += 1;
     }

@@ -1,5 +1,5 @@
 //! A whole cluster on one thread, driven by a seed: the real directory, engines and stores, called
-//! through [`Peer`](super::Peer), over the simulated kernel of `os::simulated`.
+//! through [`Peer`](super::Peer), over the simulated kernel of `testing::kernel`.
 //!
 //! `world` runs `process`es and orders their events. `network`, `hub` and `channel` stand in for tokio,
 //! the node's tasks and the transports, and `succession` for probes, notices and etcd. `workload` calls the

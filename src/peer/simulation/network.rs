@@ -18,11 +18,11 @@ use crate::error::error;
 use crate::id::PeerId;
 use crate::link::Link;
 use crate::os::Fd;
-use crate::os::simulated::{self, Packet};
 use crate::os::thread::lock;
 use crate::peer::engine;
 use crate::peer::home::Joined;
 use crate::peer::setup::Opened;
+use crate::testing::kernel::{self, Packet};
 use crate::wire::frame;
 use crate::wire::message::{ToOwner, ToReader, Transport, Welcome};
 
@@ -72,9 +72,9 @@ impl World {
 
     /// The dialler is first, and each receives its `cargo`.
     fn connect(&mut self, processes: [usize; 2], cargo: [Cargo; 2]) -> [Fd; 2] {
-        let sockets = simulated::kernel(|kernel| kernel.connect(processes));
+        let sockets = kernel::with(|kernel| kernel.connect(processes));
         let machines = processes.map(|process| self.processes[process].machine);
-        self.wires.resize_with(simulated::socket(&sockets[0]).expect("it is simulated"), Wire::default);
+        self.wires.resize_with(kernel::socket(&sockets[0]).expect("it is simulated"), Wire::default);
         self.wires.extend([0, 1].map(|to| Wire {
             cargo: cargo[to],
             ends: (machines[1 - to], machines[to]),
@@ -120,8 +120,7 @@ impl World {
             Cargo::ToOwner => messages::<ToOwner>(bytes),
             Cargo::ToReader | Cargo::Nothing => messages::<ToReader>(bytes),
         };
-        let [from, receiver] =
-            simulated::kernel(|kernel| [to ^ 1, *to].map(|end| kernel.sockets[end].process));
+        let [from, receiver] = kernel::with(|kernel| [to ^ 1, *to].map(|end| kernel.sockets[end].process));
         messages
             .iter()
             .for_each(|message| trace!(self, "  {from} > {receiver} on {}: {message:.400}", to / 2));
@@ -139,7 +138,7 @@ impl World {
         let Some((mut packet, sent)) = wire.queue.pop_front() else { return };
         // TCP takes one more write after the other end has closed, and a unix socket none.
         let refuses_writes = packet.bytes.is_empty() && one_in(2);
-        let (process, is_open) = simulated::kernel(|kernel| {
+        let (process, is_open) = kernel::with(|kernel| {
             let socket = &mut kernel.sockets[to];
             if socket.descriptors > 0 {
                 (socket.ended, socket.refuses_writes) = (packet.bytes.is_empty(), refuses_writes);

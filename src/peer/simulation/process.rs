@@ -15,7 +15,6 @@ use super::world::{Event, World};
 use crate::directory::{Contact, Directory, NodeInfo};
 use crate::error::Result;
 use crate::id::{NodeId, PeerId};
-use crate::os::simulated::{self, Task, random};
 use crate::os::thread::lock;
 use crate::peer::Peer;
 use crate::peer::driver::{Driver, Shared};
@@ -24,6 +23,7 @@ use crate::peer::home::Home;
 use crate::peer::options::Settings;
 use crate::peer::setup::Setup;
 use crate::store::spill::SpillFile;
+use crate::testing::kernel::{self, Task, random};
 use crate::transport::Workers;
 use crate::wire::handshake::Secret;
 use crate::wire::message::Transport;
@@ -113,8 +113,8 @@ impl World {
         let (process, is_node) = (self.processes.len(), seat < self.plan.nodes);
         // Two clocks differ by less than the tenth of a lease that an owner gives up.
         let (id, node, clock_rate) = (PeerId(random()), NodeId(random()), 960 + below(80));
-        simulated::enter(process, Duration::from_nanos(self.now * clock_rate));
-        simulated::set_suspended(Duration::ZERO);
+        kernel::enter(process, Duration::from_nanos(self.now * clock_rate));
+        kernel::set_suspended(Duration::ZERO);
         let (stall_timeout, joins) =
             (Duration::from_micros(self.plan.stall_timeout), is_node && seat != LEADER);
         let settings = Settings { stall_timeout, joins, threads: 2, ..SETTINGS.clone() };
@@ -190,14 +190,14 @@ impl World {
     pub fn end(&mut self, process: usize, killed: bool) {
         trace!(self, "process {process} {}", if killed { "is killed" } else { "closes" });
         self.enter(process);
-        simulated::kernel(|kernel| kernel.exiting = true);
+        kernel::with(|kernel| kernel.exiting = true);
         let ending = &mut self.processes[process];
         self.seats[ending.seat] = None;
         ending.jobs.clear();
         (ending.running, ending.hub, ending.ended) = (None, None, Some(self.now));
-        simulated::kernel(|kernel| kernel.exiting = false);
+        kernel::with(|kernel| kernel.exiting = false);
         if killed {
-            simulated::kernel(|kernel| std::mem::take(&mut kernel.sent))
+            kernel::with(|kernel| std::mem::take(&mut kernel.sent))
                 .into_iter()
                 .filter(|packet| packet.bytes.is_empty())
                 .for_each(|close| self.transmit(close));

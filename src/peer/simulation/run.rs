@@ -9,9 +9,9 @@ use super::dice::{below, one_in, pick};
 use super::ledger::{Promise, Tally};
 use super::plan::{LEADER, Plan, SECOND};
 use super::world::World;
-use crate::os::simulated::{self, Machine};
 use crate::os::thread::lock;
 use crate::peer::FetchOptions;
+use crate::testing::kernel::{self, Machine};
 
 const ACTIONS: usize = 32;
 /// No op outlasts the workload by this many stall timeouts, whatever fault goes on.
@@ -44,7 +44,7 @@ pub(super) fn run(seed: u64, traced: bool) -> Report {
 
 impl Drop for World {
     fn drop(&mut self) {
-        simulated::kernel(|kernel| kernel.exiting = true);
+        kernel::with(|kernel| kernel.exiting = true);
     }
 }
 
@@ -188,9 +188,9 @@ impl World {
         self.ledger.check_memory();
         self.events.clear();
         self.wires.clear();
-        drop(simulated::kernel(|kernel| std::mem::take(&mut kernel.sent)));
+        drop(kernel::with(|kernel| std::mem::take(&mut kernel.sent)));
         if let Some(socket) =
-            simulated::kernel(|kernel| kernel.sockets.iter().position(|socket| socket.descriptors > 0))
+            kernel::with(|kernel| kernel.sockets.iter().position(|socket| socket.descriptors > 0))
         {
             self.ledger.report(Promise::NothingIsLeft, format!("socket {socket} is still open"));
         }

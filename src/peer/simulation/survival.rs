@@ -10,7 +10,7 @@ use super::ledger::{Promise, Step};
 use super::network::Cargo;
 use super::plan::{JOINED, LEADER, SECOND, Time};
 use super::world::World;
-use crate::os::simulated;
+use crate::testing::kernel;
 
 /// A member has been admitted, and has heard from its leader, this long after it could.
 const SETTLED: Time = SECOND / 2;
@@ -79,7 +79,7 @@ impl World {
             }
             Fault::Reset(socket) => {
                 matches!(self.wires[socket].cargo, Cargo::Requests | Cargo::Replies)
-                    && simulated::kernel(|kernel| {
+                    && kernel::with(|kernel| {
                         [socket, socket ^ 1].iter().any(|&end| kernel.sockets[end].process == process)
                     })
             }

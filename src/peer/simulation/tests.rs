@@ -4,8 +4,8 @@ use std::time::{Duration, Instant};
 
 use super::ledger::{Promise, Tally};
 use super::run::{Report, run};
-use crate::os::simulated::{self, Machine};
-use crate::planted::Bug;
+use crate::testing::kernel::{self, Machine};
+use crate::testing::planted::Bug;
 
 const QUICK_RUNS: u64 = 250;
 /// Each planted bug shows within far fewer.
@@ -57,7 +57,7 @@ fn a_seed_replays_its_run_on_another_thread_and_after_other_runs() {
 fn only_the_simulating_thread_has_the_simulated_clock() {
     let (_machine, hour) = (Machine::boot(0), Duration::from_secs(3600));
     let start = Instant::now();
-    simulated::enter(0, hour);
+    kernel::enter(0, hour);
     assert_eq!(start.elapsed(), hour);
     let nap = || {
         let start = Instant::now();

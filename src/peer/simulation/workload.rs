@@ -12,7 +12,8 @@ use super::plan::{Family, JOINED, LEADER, SECOND};
 use super::world::{Event, World};
 use crate::error::{ErrorKind, Result};
 use crate::memory::{Tensor, View};
-use crate::peer::{FetchOptions, IfExists, KeyReceipt, OfferOptions, Op, Peer, PutOptions};
+use crate::peer::{FetchOptions, IfExists, OfferOptions, Peer, PutOptions};
+use crate::progress::{KeyReceipt, Op};
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Verb {

@@ -19,9 +19,9 @@ use super::succession::Election;
 use super::workload::Callers;
 use crate::directory::{Delivery, Notice};
 use crate::id::PeerId;
-use crate::os::simulated;
 use crate::os::thread::lock;
 use crate::peer::engine;
+use crate::testing::kernel;
 
 /// A run takes a few thousand. One that gets here spins.
 const STEPS_MAX: u64 = 300_000;
@@ -181,8 +181,8 @@ impl World {
         }
         let own = &mut self.processes[process];
         (own.last_turn, self.ledger.now) = (self.now, self.now);
-        simulated::enter(process, Duration::from_nanos((self.now - own.slept) * own.clock_rate));
-        simulated::set_suspended(Duration::from_nanos(own.slept * own.clock_rate));
+        kernel::enter(process, Duration::from_nanos((self.now - own.slept) * own.clock_rate));
+        kernel::set_suspended(Duration::from_nanos(own.slept * own.clock_rate));
     }
 
     /// Has a process served within this time.
@@ -197,7 +197,7 @@ impl World {
     pub fn serve(&mut self, process: usize, mut call: bool) {
         while self.processes[process].runs() && self.ledger.broken.is_none() {
             self.enter(process);
-            let mut ready: SmallVec<[u64; 8]> = simulated::kernel(|kernel| {
+            let mut ready: SmallVec<[u64; 8]> = kernel::with(|kernel| {
                 let own = kernel.sockets.iter().filter(|socket| socket.process == process);
                 own.filter(|socket| socket.ended || !socket.input.is_empty())
                     .filter_map(|socket| socket.token)
@@ -249,9 +249,8 @@ impl World {
 
     /// Takes over what a process has started in its last step.
     pub fn collect(&mut self, process: usize) {
-        let (sent, spawned) = simulated::kernel(|kernel| {
-            (std::mem::take(&mut kernel.sent), std::mem::take(&mut kernel.spawned))
-        });
+        let (sent, spawned) =
+            kernel::with(|kernel| (std::mem::take(&mut kernel.sent), std::mem::take(&mut kernel.spawned)));
         sent.into_iter().for_each(|packet| self.transmit(packet));
         Call::take_all().into_iter().for_each(|call| self.handle_call(process, call));
         self.hurry(process);

@@ -9,7 +9,7 @@ use cudarc::driver::sys;
 use super::Export;
 use super::latch::Latch;
 use crate::error::{Result, error};
-use crate::layout::{Residence, Step, Stream};
+use crate::layout::{Residence, SgList, Step};
 use crate::memory::device::{Accelerator, contained, cuda};
 use crate::transport::device::Courier;
 
@@ -71,17 +71,17 @@ impl Drop for Import {
 
 /// A piece in the owner's addresses, and the imports in which it lies.
 pub(super) struct Remote {
-    pub stream: Stream,
+    pub sg_list: SgList,
     /// Sorted by the owner's addresses.
     pub imports: Vec<Arc<Import>>,
 }
 
 impl Remote {
-    pub fn new(stream: Stream, mut imports: Vec<Arc<Import>>, accelerator: &Accelerator) -> Self {
+    pub fn new(sg_list: SgList, mut imports: Vec<Arc<Import>>, accelerator: &Accelerator) -> Self {
         imports.sort_unstable_by_key(|import| import.known.export.addresses.start);
         let ranges = imports.iter().map(|import| &import.known.export.addresses);
         let seams = ranges.flat_map(|addresses| [addresses.start, addresses.end]).collect();
-        Self { stream: stream.residing(&Residence::new(accelerator.device(), seams)), imports }
+        Self { sg_list: sg_list.residing(&Residence::new(accelerator.device(), seams)), imports }
     }
 
     /// The step with our address for its source. A step crosses no seam, so its first byte decides.

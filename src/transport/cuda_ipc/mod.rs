@@ -18,7 +18,7 @@ use serde::{Deserialize, Serialize};
 use super::device::{DeviceOwnerEnd, Pairing, Source, decode, encode};
 use crate::error::{Result, ensure, error};
 use crate::id::{PeerId, ReadId};
-use crate::layout::{Device, Stream};
+use crate::layout::{Device, SgList};
 use crate::memory::device::{DeviceAllocation, Owned, cuda};
 use crate::os::fork::PerProcess;
 use crate::os::thread::lock;
@@ -57,7 +57,7 @@ enum Note {
 #[derive(Debug, Serialize, Deserialize)]
 enum Terms {
     Lent,
-    Exported { stream: Stream, exports: Vec<u64> },
+    Exported { sg_list: SgList, exports: Vec<u64> },
 }
 
 pub(super) struct Owner {
@@ -122,7 +122,7 @@ impl DeviceOwnerEnd for Owner {
             allocation.extent.addresses.start < bounds.end && bounds.start < allocation.extent.addresses.end
         });
         let exports = used.map(|allocation| self.export(allocation)).collect::<Result<_>>()?;
-        Ok(encode(&Terms::Exported { stream: source.stream.clone(), exports }))
+        Ok(encode(&Terms::Exported { sg_list: source.sg_list.clone(), exports }))
     }
 
     fn serve(&mut self, read: ReadId, sources: Vec<Source>, landing: &Landing) {

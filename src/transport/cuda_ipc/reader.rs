@@ -12,7 +12,7 @@ use super::latch::Latch;
 use super::{LENT, Note, Terms};
 use crate::error::{Result, ensure, error};
 use crate::id::{PeerId, ReadId};
-use crate::layout::{Device, Stream};
+use crate::layout::{Device, SgList};
 use crate::memory::device::{Accelerator, DeviceStream, Direction};
 use crate::os::thread::lock;
 use crate::transport::Completion;
@@ -31,7 +31,7 @@ enum Origin {
 
 struct Piece {
     index: u32,
-    target: Stream,
+    target: SgList,
     /// `None` if it is lent.
     remote: Option<Arc<Remote>>,
     /// The length of the runs on the side that has the shorter ones.
@@ -90,8 +90,8 @@ impl Pull {
             let mut strayed = Ok(());
             let steps = queued.iter().flat_map(|(piece, range, origin)| {
                 let source = match origin {
-                    Origin::Lent(source) => &source.stream,
-                    Origin::Remote(remote) => &remote.stream,
+                    Origin::Lent(source) => &source.sg_list,
+                    Origin::Remote(remote) => &remote.sg_list,
                 };
                 source.device_steps(range.clone(), &piece.target, range.start).map(move |step| match origin {
                     Origin::Lent(_) => Ok(step),
@@ -150,19 +150,19 @@ impl Reader {
         target: DeviceTarget,
         accelerator: &'static Accelerator,
     ) -> Result<Piece> {
-        let DeviceTarget { index, stream: target, terms, .. } = target;
+        let DeviceTarget { index, sg_list: target, terms, .. } = target;
         let (remote, source) = match decode(&terms)? {
             Terms::Lent => {
                 let lent = lock(LENT.get());
                 let source = lent.get(&(self.pairing.reader, read)).and_then(|sources| sources.get(&index));
-                (None, source.map(|source| (source.stream.len(), source.stream.run_bytes())))
+                (None, source.map(|source| (source.sg_list.len(), source.sg_list.run_bytes())))
             }
-            Terms::Exported { stream, exports } => {
-                ensure!(stream.is_sound(), Io, "the owner described its memory wrongly");
+            Terms::Exported { sg_list, exports } => {
+                ensure!(sg_list.is_sound(), Io, "the owner described its memory wrongly");
                 let imports =
                     exports.into_iter().map(|id| self.import(id, accelerator)).collect::<Result<_>>()?;
-                let source = (stream.len(), stream.run_bytes());
-                (Some(Arc::new(Remote::new(stream, imports, accelerator))), Some(source))
+                let source = (sg_list.len(), sg_list.run_bytes());
+                (Some(Arc::new(Remote::new(sg_list, imports, accelerator))), Some(source))
             }
         };
         let (len, run_bytes) = source.unwrap_or((target.len(), u64::MAX));
@@ -181,7 +181,7 @@ impl Reader {
             .filter(|gpu| matches!(gpu.device(), Device::Cuda(_)))
             .ok_or_else(|| error!(Io, "the owner chose cuda_ipc for memory that is not on a GPU"))?;
         let pieces = targets.into_iter().map(|target| {
-            let whole = 0..target.stream.len();
+            let whole = 0..target.sg_list.len();
             Ok((Arc::new(self.piece(read, target, accelerator)?), whole))
         });
         let left = Mutex::new(pieces.collect::<Result<_>>()?);

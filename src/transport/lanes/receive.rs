@@ -11,7 +11,7 @@ use rustix::net::{self, SendFlags};
 use super::{Pipe, Request, SCRATCH_BYTES, WINDOW};
 use crate::error::{Error, Result, ensure, error};
 use crate::id::ReadId;
-use crate::layout::{Batch, Stream};
+use crate::layout::{Batch, SgList};
 use crate::link::broken;
 use crate::memory::copy::Stores;
 use crate::os::thread::lock;
@@ -188,12 +188,12 @@ impl<P: Pipe> Lane<P> {
             }
             None => {
                 let mut scratch = Vec::<u8>::with_capacity(SCRATCH_BYTES);
-                let nowhere = Stream::cycling(
+                let nowhere = SgList::cycling(
                     scratch.as_mut_ptr().expose_provenance() as u64,
                     SCRATCH_BYTES as u64,
                     len,
                 );
-                // SAFETY: the stream stays inside `scratch`.
+                // SAFETY: the SG list stays inside `scratch`.
                 unsafe { self.pipe.receive(&Batch::from_iter([nowhere]), 0..len, Stores::Cached) }?
             }
         };

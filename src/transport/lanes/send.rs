@@ -67,7 +67,7 @@ impl Sender {
     pub fn recall(&self, read: ReadId, piece: usize) {
         let Some(served) = lock(&self.reads).get(&read).cloned() else { return };
         let mut batch = served.write().unwrap_or_else(PoisonError::into_inner);
-        let len = batch.stream(piece).len();
+        let len = batch.sg_list(piece).len();
         batch.replace(piece, copy::zeros(len));
     }
 

@@ -22,7 +22,7 @@ use crate::order::{Action, Circle, Comm, Launch, Order, Party, StepId, Turns};
 use crate::os::Poller;
 use crate::os::thread::lock;
 
-const BELL: u64 = 0;
+const WAKER: u64 = 0;
 /// Attempts at a step of a transfer that the vendor's library fails, each on a new communicator.
 const ATTEMPTS_MAX: u32 = 3;
 /// A step that creates its communicator has this many stall timeouts, since that takes seconds.
@@ -91,7 +91,7 @@ pub(super) struct Control {
 impl Control {
     pub fn new(station: &Arc<Station>, pairs_max: usize) -> Result<Self> {
         let (poller, me) = (Arc::new(Poller::new()?), station.party());
-        poller.add(&station.bell, BELL, EventFlags::IN)?;
+        poller.add(&station.waker, WAKER, EventFlags::IN)?;
         let (shares, groups, dialling, watches, arrivals) = Default::default();
         let order = Order::new(me, pairs_max);
         #[cfg(debug_assertions)]
@@ -138,8 +138,8 @@ impl Control {
             for &token in &ready {
                 self.wires.party_of(token).into_iter().for_each(|party| self.read(party));
             }
-            if ready.contains(&BELL) {
-                self.station.bell.clear();
+            if ready.contains(&WAKER) {
+                self.station.waker.clear();
                 let commands = lock(&self.station.inbox).replace(Vec::new());
                 for command in commands.into_iter().flatten() {
                     if let Some(stopped) = self.obey(command) {

@@ -42,7 +42,7 @@ impl Owner {
 
 impl DeviceOwnerEnd for Owner {
     fn accept(&mut self, source: &Source, landing: &Landing) -> Result<Vec<u8>> {
-        let device = source.stream.device();
+        let device = source.sg_list.device();
         let accelerator = source.view.accelerator().filter(|_| self.transport.serves(device));
         let accelerator = accelerator.ok_or_else(|| error!(Unsupported, "the offer is on {device}"))?;
         let theirs = landing.berth.clone().unwrap_or_else(|| Err(error!(Io, "it named no queue")));
@@ -62,7 +62,8 @@ impl DeviceOwnerEnd for Owner {
 
     fn serve(&mut self, read: ReadId, mut sources: Vec<Source>, _: &Landing) {
         for station in &self.stations {
-            let own = sources.extract_if(.., |source| source.stream.device() == station.accelerator.device());
+            let own =
+                sources.extract_if(.., |source| source.sg_list.device() == station.accelerator.device());
             let own = own.map(|source| (source.index, Arc::new(source))).collect();
             lock(&station.sources).insert((self.channel, read), own);
         }
@@ -124,8 +125,8 @@ impl Reader {
                 targets[0].view.accelerator().ok_or_else(|| error!(Io, "it granted an empty piece"))?;
             let station = self.desk.station(accelerator)?;
             let steps =
-                cut(targets.iter().map(|target| (target.index, target.stream.len())), DEVICE_STEP_BYTES);
-            let pieces = targets.into_iter().map(|target| (target.index, target.stream, target.view));
+                cut(targets.iter().map(|target| (target.index, target.sg_list.len())), DEVICE_STEP_BYTES);
+            let pieces = targets.into_iter().map(|target| (target.index, target.sg_list, target.view));
             let task = Task::new(pieces, Arc::clone(completion));
             if party == station.party() {
                 copy_within(&station, channel, read, task);
@@ -143,11 +144,11 @@ impl Reader {
 /// A device cannot be its own partner. A piece that has been recalled is left out, and fails the reader's check.
 fn copy_within(station: &Station, channel: u64, read: ReadId, task: Arc<Task>) {
     let Some(memory) = task.memory() else { return };
-    let pair = |(&index, target): (&u32, &crate::layout::Stream)| {
+    let pair = |(&index, target): (&u32, &crate::layout::SgList)| {
         let source = station.source(channel, read, index)?;
-        Some(((source.stream.clone(), memory.target(index, 0..target.len())), source))
+        Some(((source.sg_list.clone(), memory.target(index, 0..target.len())), source))
     };
-    let (pairs, sources): (Vec<_>, Vec<_>) = memory.streams.iter().filter_map(pair).unzip();
+    let (pairs, sources): (Vec<_>, Vec<_>) = memory.sg_lists.iter().filter_map(pair).unzip();
     if pairs.iter().any(|(source, target)| source.len() != target.len()) {
         return task.fail(&error!(Io, "it granted a piece of another length"));
     }

@@ -19,7 +19,7 @@ use crate::memory::device::Accelerator;
 use crate::order::{Circle, Party};
 use crate::os::fork::PerProcess;
 use crate::os::thread::{self, lock};
-use crate::os::{self, Bell, env};
+use crate::os::{self, Waker, env};
 use crate::transport::device::Source;
 use crate::wire::device::Berth;
 use crate::wire::message::Transport;
@@ -76,7 +76,7 @@ pub(super) struct Station {
     pub sources: Mutex<Sources>,
     /// Apart from the inbox, since a message that another rank sends afterwards must not overtake one.
     pub openings: Mutex<Vec<Opening>>,
-    pub bell: Bell,
+    pub waker: Waker,
     /// `None` once the control thread has ended.
     pub inbox: Mutex<Option<Vec<Command>>>,
     /// That of each peer that uses it.
@@ -101,7 +101,7 @@ impl Station {
             berth: Berth { party: os::random_u64()?, device },
             sources: Mutex::default(),
             openings: Mutex::default(),
-            bell: Bell::new()?,
+            waker: Waker::new()?,
             inbox: Mutex::new(Some(Vec::new())),
             stall_timeouts: Mutex::new(vec![stall_timeout]),
         });
@@ -119,7 +119,7 @@ impl Station {
         let Some(commands) = &mut *inbox else { return drop(inbox) };
         commands.push(command);
         if commands.len() == 1 {
-            self.bell.ring();
+            self.waker.wake();
         }
     }
 

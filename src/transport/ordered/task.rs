@@ -11,13 +11,13 @@ use serde::{Deserialize, Serialize};
 
 use crate::error::{Error, Result, error};
 use crate::id::ReadId;
-use crate::layout::{DType, Stream};
+use crate::layout::{DType, SgList};
 use crate::memory::View;
 use crate::os::thread::lock;
 use crate::transport::Completion;
 use crate::wire::group::ReduceOp;
 
-/// The indices of a reduction's two streams.
+/// The indices of a reduction's two SG lists.
 pub(super) const OUT: u32 = 0;
 pub(super) const INPUT: u32 = 1;
 
@@ -43,24 +43,24 @@ pub(super) struct Slice {
     pub scatters: bool,
 }
 
-/// Dropping it tells the completion that nothing touches the streams any more.
+/// Dropping it tells the completion that nothing touches the SG lists any more.
 pub(super) struct Memory {
-    pub streams: BTreeMap<u32, Stream>,
+    pub sg_lists: BTreeMap<u32, SgList>,
     _views: Vec<View>,
     completion: Arc<Completion>,
 }
 
 impl Memory {
-    /// A range of a stream that is about to be written.
-    pub fn target(&self, index: u32, range: Range<u64>) -> Stream {
+    /// A range of an SG list that is about to be written.
+    pub fn target(&self, index: u32, range: Range<u64>) -> SgList {
         self.completion.touch(index, range.end);
-        self.streams[&index].slice(range)
+        self.sg_lists[&index].slice(range)
     }
 }
 
 impl Drop for Memory {
     fn drop(&mut self) {
-        self.completion.settle(self.streams.values().map(Stream::len).sum());
+        self.completion.settle(self.sg_lists.values().map(SgList::len).sum());
     }
 }
 
@@ -68,14 +68,14 @@ impl Drop for Memory {
 pub(super) struct Task(Mutex<Option<Arc<Memory>>>);
 
 impl Task {
-    /// Each stream lies in the view beside it.
+    /// Each SG list lies in the view beside it.
     pub fn new(
-        pieces: impl IntoIterator<Item = (u32, Stream, View)>,
+        pieces: impl IntoIterator<Item = (u32, SgList, View)>,
         completion: Arc<Completion>,
     ) -> Arc<Self> {
-        let (streams, _views) =
-            pieces.into_iter().map(|(index, stream, view)| ((index, stream), view)).unzip();
-        Arc::new(Self(Mutex::new(Some(Arc::new(Memory { streams, _views, completion })))))
+        let (sg_lists, _views) =
+            pieces.into_iter().map(|(index, sg_list, view)| ((index, sg_list), view)).unzip();
+        Arc::new(Self(Mutex::new(Some(Arc::new(Memory { sg_lists, _views, completion })))))
     }
 
     /// `None` once it has failed.
@@ -85,7 +85,7 @@ impl Task {
 
     pub fn fail(&self, error: &Error) {
         let Some(memory) = lock(&self.0).take() else { return };
-        memory.streams.keys().for_each(|&index| memory.completion.fail_piece(index, error.clone()));
+        memory.sg_lists.keys().for_each(|&index| memory.completion.fail_piece(index, error.clone()));
     }
 }
 

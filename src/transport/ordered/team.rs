@@ -96,7 +96,7 @@ impl Team {
                     return done(result);
                 };
                 // A call that a partner has aborted ends with stale bytes.
-                let spoiled = Batch::from_iter([target.layout().stream().slice(0..written_bytes)]);
+                let spoiled = Batch::from_iter([target.layout().sg_list().slice(0..written_bytes)]);
                 let cleared = Completion::new(written_bytes, move |cleared| {
                     drop(target);
                     done(Err(after_clearing(failure, &cleared)))
@@ -105,7 +105,7 @@ impl Team {
                 unsafe { clear_on_device(spoiled, accelerator, cleared) };
             });
         let pieces =
-            [(OUT, out), (INPUT, input)].map(|(index, view)| (index, view.layout().stream(), view.clone()));
+            [(OUT, out), (INPUT, input)].map(|(index, view)| (index, view.layout().sg_list(), view.clone()));
         let task = Task::new(pieces, completion);
         let slice_bytes = DEVICE_STEP_BYTES / (parts + u64::from(scatters)) / ALIGNMENT * ALIGNMENT;
         let share = |start: u64| {

@@ -13,7 +13,7 @@ use super::station::{Command, Station};
 use super::task::{INPUT, Load, OUT, Parcel, Parts, Task};
 use super::vendor::{Call, Communicator};
 use crate::error::{Error, Result, ensure, error};
-use crate::layout::{DType, Spec, Stream};
+use crate::layout::{DType, SgList, Spec};
 use crate::limits::DEVICE_STEP_BYTES;
 use crate::memory::View;
 use crate::memory::device::{Direction, awaited};
@@ -81,7 +81,7 @@ fn len_of(parts: &Parts) -> u64 {
 }
 
 /// Each part with its place in the staging memory.
-fn packed<'a>(parts: &'a Parts, staging: &'a Stream) -> impl Iterator<Item = (u32, Range<u64>, Stream)> + 'a {
+fn packed<'a>(parts: &'a Parts, staging: &'a SgList) -> impl Iterator<Item = (u32, Range<u64>, SgList)> + 'a {
     parts.iter().scan(0, |end, (index, range)| {
         let start = std::mem::replace(end, *end + (range.end - range.start));
         Some((*index, range.clone(), staging.slice(start..*end)))
@@ -135,7 +135,7 @@ impl Workshop {
         }
     }
 
-    fn staging(&mut self) -> Result<Stream> {
+    fn staging(&mut self) -> Result<SgList> {
         while let Some(left) =
             self.quarantined.front().map(|(since, _)| QUARANTINE.saturating_sub(since.elapsed()))
             && (left.is_zero() || self.quarantined.len() >= QUARANTINED_MAX)
@@ -151,7 +151,7 @@ impl Workshop {
                 self.station.accelerator.allocate_here(&spec)?.view()
             }
         };
-        Ok(self.staging.insert(staging).layout().stream())
+        Ok(self.staging.insert(staging).layout().sg_list())
     }
 
     fn stage_and_call(&mut self, job: &Job) -> Result<()> {
@@ -183,7 +183,7 @@ impl Workshop {
             Work::Own(Load::Slice(slice), task) => {
                 let has_input = task.memory().map(|memory| {
                     let parts = packed(&slice.inputs, &staging);
-                    self.copy(parts.map(|(_, range, staged)| (memory.streams[&INPUT].slice(range), staged)))
+                    self.copy(parts.map(|(_, range, staged)| (memory.sg_lists[&INPUT].slice(range), staged)))
                 });
                 let (has_input, len_bytes) =
                     (has_input.transpose()?.is_some(), slice.out.end - slice.out.start);
@@ -206,19 +206,19 @@ impl Workshop {
     }
 
     /// A piece that has been recalled leaves stale bytes in its place, and fails the reader's check.
-    fn pack(&self, parcel: &Parcel, staging: &Stream) -> Result<()> {
+    fn pack(&self, parcel: &Parcel, staging: &SgList) -> Result<()> {
         let (mut sources, mut pairs) = (Vec::new(), Vec::new());
         for (index, range, staged) in packed(&parcel.parts, staging) {
             let Some(source) = self.station.source(parcel.channel, parcel.read, index) else { continue };
-            ensure!(range.end <= source.stream.len(), Io, "the reader asked for more than a piece has");
-            pairs.push((source.stream.slice(range), staged));
+            ensure!(range.end <= source.sg_list.len(), Io, "the reader asked for more than a piece has");
+            pairs.push((source.sg_list.slice(range), staged));
             sources.push(source);
         }
         self.copy(pairs)
     }
 
-    /// The copies run on a stream of their own, and so never wait for a peer.
-    fn copy(&self, pairs: impl IntoIterator<Item = (Stream, Stream)>) -> Result<()> {
+    /// The copies run on an SG list of their own, and so never wait for a peer.
+    fn copy(&self, pairs: impl IntoIterator<Item = (SgList, SgList)>) -> Result<()> {
         // SAFETY: every caller holds the source or the task's memory until this returns, and `self` the staging.
         awaited(|then| unsafe {
             self.station.accelerator.copy(Direction::OnDevice, pairs.into_iter().collect(), then)

@@ -9,14 +9,14 @@ use super::queue::Endpoint;
 use super::registry::Keys;
 use crate::error::Result;
 use crate::id::ReadId;
-use crate::layout::Stream;
+use crate::layout::SgList;
 use crate::wire::regions::Table;
 
 /// Where the pieces of a read lie in the owner. By default all are packed.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Description {
     /// Empty for the pieces that are packed.
-    pub streams: Vec<Stream>,
+    pub sg_lists: Vec<SgList>,
     pub keys: Keys,
 }
 

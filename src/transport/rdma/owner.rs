@@ -17,7 +17,7 @@ use super::registry::{Keys, Registry, Survey};
 use super::task::{Context, End, Task};
 use crate::error::{Result, ensure};
 use crate::id::ReadId;
-use crate::layout::{Batch, Stream};
+use crate::layout::{Batch, SgList};
 use crate::link::Link;
 use crate::memory::View;
 use crate::transport::lanes::{Packer, Sender};
@@ -25,7 +25,7 @@ use crate::transport::{OwnerEnd, Workers};
 use crate::wire::message::Exposure;
 
 enum Command {
-    Serve(ReadId, Vec<Stream>, Survey),
+    Serve(ReadId, Vec<SgList>, Survey),
     /// `None` while it goes on.
     Registered(ReadId, Option<Keys>),
     Release(ReadId),
@@ -60,20 +60,20 @@ impl Owner {
 }
 
 impl OwnerEnd for Owner {
-    fn expose(&mut self, _: &View, _: &Stream, _: bool, _: &mut Link) -> Option<Exposure> {
+    fn expose(&mut self, _: &View, _: &SgList, _: bool, _: &mut Link) -> Option<Exposure> {
         None
     }
 
-    fn expose_direct(&mut self, view: &View, piece: &Stream) -> Option<Exposure> {
+    fn expose_direct(&mut self, view: &View, piece: &SgList) -> Option<Exposure> {
         self.registry.ready(piece, view, Role::Owner).map(|table| Exposure::Registered(piece.clone(), table))
     }
 
     unsafe fn serve(&mut self, read: ReadId, pieces: Batch, views: &[View]) -> Result<()> {
-        let streams: Vec<_> = (0..views.len()).map(|piece| pieces.stream(piece).clone()).collect();
-        let survey = Survey::new(streams.iter().zip(views), Role::Owner);
+        let sg_lists: Vec<_> = (0..views.len()).map(|piece| pieces.sg_list(piece).clone()).collect();
+        let survey = Survey::new(sg_lists.iter().zip(views), Role::Owner);
         // SAFETY: the same contract. What the NIC reads after that has ended are pinned pages, and fails the check.
         unsafe { self.sender.serve(read, pieces) }?;
-        self.task.inbox.post(Command::Serve(read, streams, survey)).map_err(|(_, reason)| reason)
+        self.task.inbox.post(Command::Serve(read, sg_lists, survey)).map_err(|(_, reason)| reason)
     }
 
     fn recall(&mut self, read: ReadId, piece: usize) {
@@ -88,7 +88,7 @@ impl OwnerEnd for Owner {
 
 struct Served {
     /// Until they have been described.
-    streams: Vec<Stream>,
+    sg_lists: Vec<SgList>,
     /// Registering goes on while this lives.
     _wanted: Arc<()>,
 }
@@ -110,10 +110,11 @@ impl Serving {
 
     fn describe(&mut self, read: ReadId, keys: Keys) {
         let Some(served) = self.reads.get_mut(&read) else { return };
-        let in_place =
-            |(piece, stream)| if matches!(keys.of(piece), Ok(Some(_))) { stream } else { Stream::default() };
-        let streams = std::mem::take(&mut served.streams).into_iter().enumerate().map(in_place).collect();
-        self.tell(&ToReader::Described { read, description: Description { streams, keys } });
+        let in_place = |(piece, sg_list)| {
+            if matches!(keys.of(piece), Ok(Some(_))) { sg_list } else { SgList::default() }
+        };
+        let sg_lists = std::mem::take(&mut served.sg_lists).into_iter().enumerate().map(in_place).collect();
+        self.tell(&ToReader::Described { read, description: Description { sg_lists, keys } });
     }
 
     fn connect(&mut self, rail: u32, nic: usize, address: Address, theirs: Endpoint) -> Result<()> {
@@ -150,10 +151,10 @@ impl End for Serving {
 
     fn handle_command(&mut self, command: Command) {
         match command {
-            Command::Serve(read, streams, survey) => {
+            Command::Serve(read, sg_lists, survey) => {
                 let (inbox, wanted) = (Arc::clone(&self.context.inbox), Arc::new(()));
                 let still_wanted = Arc::downgrade(&wanted);
-                self.reads.insert(read, Served { streams, _wanted: wanted });
+                self.reads.insert(read, Served { sg_lists, _wanted: wanted });
                 let report = move |keys| {
                     inbox.post(Command::Registered(read, keys)).is_ok() && still_wanted.strong_count() > 0
                 };

@@ -9,7 +9,7 @@ use super::chain::Chain;
 use super::control::Description;
 use super::registry::Keys;
 use crate::error::{Error, Result, ensure, error};
-use crate::layout::{Batch, Stream};
+use crate::layout::{Batch, SgList};
 use crate::memory::View;
 use crate::transport::{Completion, Target};
 use crate::wire::message::Exposure;
@@ -56,8 +56,8 @@ pub(super) struct Pull {
 impl Pull {
     pub fn new(targets: Vec<Target>, completion: Arc<Completion>) -> Self {
         let (mut batch, mut indices, mut views) = (Batch::default(), Vec::new(), Vec::new());
-        for Target { index, stream, view, .. } in targets {
-            batch.push(stream);
+        for Target { index, sg_list, view, .. } in targets {
+            batch.push(sg_list);
             indices.push(index);
             views.push(view);
         }
@@ -82,11 +82,11 @@ impl Pull {
     pub fn of_exposed(mut targets: Vec<Target>, completion: Arc<Completion>) -> Result<Self> {
         let mut description = Description::default();
         for target in &mut targets {
-            let Some(Exposure::Registered(stream, table)) = target.exposure.take().map(|exposure| *exposure)
+            let Some(Exposure::Registered(sg_list, table)) = target.exposure.take().map(|exposure| *exposure)
             else {
                 return Err(error!(Io, "the owner exposed memory of its own machine over rdma"));
             };
-            description.streams.push(stream);
+            description.sg_lists.push(sg_list);
             description.keys.push(table);
         }
         let mut pull = Self { exposed: true, ..Self::new(targets, completion) };
@@ -127,9 +127,9 @@ impl Pull {
             (0..self.indices.len()).filter(|&piece| matches!(description.keys.of(piece), Ok(Some(_))))
         {
             let fits =
-                |source: &Stream| source.is_sound() && source.len() == self.targets.stream(piece).len();
+                |source: &SgList| source.is_sound() && source.len() == self.targets.sg_list(piece).len();
             ensure!(
-                description.streams.get(piece).is_some_and(fits),
+                description.sg_lists.get(piece).is_some_and(fits),
                 Io,
                 "the owner described its memory wrongly"
             );
@@ -147,7 +147,7 @@ impl Pull {
         let ours = self.ours.as_ref()?.of(piece).map_err(|error| error.context("this peer, reading from it"));
         let ours = ours.and_then(|ours| {
             ensure!(
-                ours.is_some() || self.targets.stream(piece).device().is_host(),
+                ours.is_some() || self.targets.sg_list(piece).device().is_host(),
                 Unsupported,
                 "no NIC reaches the target"
             );
@@ -212,20 +212,20 @@ impl Pull {
         chain: &mut Chain,
     ) -> Result<()> {
         let strayed = || error!(Io, "the owner named memory that it has not registered");
-        let sources = &self.theirs.as_ref().ok_or_else(strayed)?.streams;
+        let sources = &self.theirs.as_ref().ok_or_else(strayed)?.sg_lists;
         for (piece, share) in self.targets.split(range.clone()).filter(|(_, share)| !share.is_empty()) {
             let (at, len) = (chain.len_bytes, share.end - share.start);
             let (theirs, ours) = self.tables(piece).ok_or_else(strayed)??;
             let [packed_source, packed_target] = [source_slot, target_slot].map(|slot| {
-                slot.map(|(address, table)| (Stream::contiguous(address.wrapping_add(at), len), table))
+                slot.map(|(address, table)| (SgList::contiguous(address.wrapping_add(at), len), table))
             });
             let (source, source_start, source_table) = match &packed_source {
-                Some((stream, table)) => (stream, 0, *table),
+                Some((sg_list, table)) => (sg_list, 0, *table),
                 None => theirs.map(|table| (&sources[piece], share.start, table)).ok_or_else(strayed)?,
             };
             let (target, target_start, target_table) = match &packed_target {
-                Some((stream, table)) => (stream, 0, *table),
-                None => (self.targets.stream(piece), share.start, ours.ok_or_else(strayed)?),
+                Some((sg_list, table)) => (sg_list, 0, *table),
+                None => (self.targets.sg_list(piece), share.start, ours.ok_or_else(strayed)?),
             };
             let steps = source.device_steps(source_start..source_start + len, target, target_start);
             chain.extend(steps, (source_table, nics.0), (target_table, nics.1)).ok_or_else(strayed)?;

@@ -13,7 +13,7 @@ use super::nic::Nic;
 use super::pins::{Handle, Slice, slices};
 use super::queue::Role;
 use crate::error::{Error, Result};
-use crate::layout::Stream;
+use crate::layout::SgList;
 use crate::limits::FRAME_BYTES_MAX;
 use crate::memory::{Origin, View};
 use crate::transport::{Progress, Workers};
@@ -127,31 +127,31 @@ pub(super) struct Survey {
 }
 
 impl Survey {
-    pub fn new<'a>(pieces: impl Iterator<Item = (&'a Stream, &'a View)>, role: Role) -> Self {
+    pub fn new<'a>(pieces: impl Iterator<Item = (&'a SgList, &'a View)>, role: Role) -> Self {
         let (mut survey, mut known) =
             (Self { memories: Vec::new(), role, keys: Keys::default() }, FxHashMap::default());
         let mut described_bytes = 0;
-        for (stream, view) in pieces {
-            let long = stream.run_bytes() >= RUN_BYTES_MIN;
+        for (sg_list, view) in pieces {
+            let long = sg_list.run_bytes() >= RUN_BYTES_MIN;
             if long && role == Role::Owner {
                 let regions = if known.contains_key(&view.memory_id()) { 0 } else { view.areas().len() };
-                described_bytes += stream.description_bytes() + regions * Region::DESCRIPTION_BYTES;
+                described_bytes += sg_list.description_bytes() + regions * Region::DESCRIPTION_BYTES;
             }
             let memory = (long && described_bytes <= FRAME_BYTES_MAX / 2).then(|| {
-                let bounds = stream.bounds();
+                let bounds = sg_list.bounds();
                 let mut add = || {
                     survey.memories.push(Memory::new(view, bounds.clone(), false));
                     survey.memories.len() - 1
                 };
                 // Only the slices of a device's own pieces are known to be registered, not those between them.
-                let index = if stream.device().is_host() {
+                let index = if sg_list.device().is_host() {
                     *known.entry(view.memory_id()).or_insert_with(add)
                 } else {
                     add()
                 };
                 let memory = &mut survey.memories[index];
                 memory.hull = memory.hull.start.min(bounds.start)..memory.hull.end.max(bounds.end);
-                memory.len_bytes += stream.len();
+                memory.len_bytes += sg_list.len();
                 index as u32
             });
             survey.keys.memories.push(memory);
@@ -205,7 +205,7 @@ impl Registry {
 
     /// The table of a piece whose memory is registered already. Memory that is worth it is registered in
     /// the background, for later reads.
-    pub fn ready(&self, piece: &Stream, view: &View, role: Role) -> Option<Table> {
+    pub fn ready(&self, piece: &SgList, view: &View, role: Role) -> Option<Table> {
         if piece.run_bytes() < RUN_BYTES_MIN {
             return None;
         }

@@ -11,7 +11,7 @@ use super::address::RAILS_MAX;
 use crate::error::{Error, Result, ensure, error};
 use crate::link::{Link, Port};
 use crate::os::thread::{self, lock};
-use crate::os::{Bell, Poller};
+use crate::os::{Poller, Waker};
 use crate::transport::workers::{Attached, Progress, Workers};
 
 const INBOX: u64 = 0;
@@ -23,7 +23,7 @@ pub(super) const OWN_TOKENS: u64 = 2;
 pub(super) struct Inbox<C> {
     /// Or why the end has stopped.
     commands: Mutex<Result<Vec<C>>>,
-    bell: Bell,
+    waker: Waker,
 }
 
 impl<C> Inbox<C> {
@@ -32,7 +32,7 @@ impl<C> Inbox<C> {
         match &mut *lock(&self.commands) {
             Ok(commands) => {
                 if commands.is_empty() {
-                    self.bell.ring();
+                    self.waker.wake();
                 }
                 commands.push(command);
                 Ok(())
@@ -45,7 +45,7 @@ impl<C> Inbox<C> {
         let mut commands = lock(&self.commands);
         let taken = commands.as_mut().map(std::mem::take).unwrap_or_default();
         if !taken.is_empty() {
-            self.bell.clear();
+            self.waker.clear();
         }
         taken
     }
@@ -63,15 +63,15 @@ pub(super) struct Context<C> {
 impl<C: Send + 'static> Context<C> {
     /// `answers` is true for the owner, as in [`Port`].
     pub fn new(link: Link, answers: bool, workers: &Arc<Workers>) -> Result<Self> {
-        let (poller, bell) = (Arc::new(Poller::new()?), Bell::new()?);
-        poller.add(&bell, INBOX, EventFlags::IN)?;
+        let (poller, waker) = (Arc::new(Poller::new()?), Waker::new()?);
+        poller.add(&waker, INBOX, EventFlags::IN)?;
         let port = Port::new(link, &poller, SOCKET, answers)?;
         Ok(Self {
             poller,
             port,
             errands: Vec::new(),
             workers: Arc::clone(workers),
-            inbox: Arc::new(Inbox { commands: Mutex::new(Ok(Vec::new())), bell }),
+            inbox: Arc::new(Inbox { commands: Mutex::new(Ok(Vec::new())), waker }),
         })
     }
 

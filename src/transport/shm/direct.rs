@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use super::mapped::Mapped;
 use super::readv::Process;
 use crate::error::{Result, ensure, error};
-use crate::layout::{Batch, Stream};
+use crate::layout::{Batch, SgList};
 use crate::memory::copy::{self, Stores};
 
 use crate::transport::{Completion, Workers, spread};
@@ -48,7 +48,7 @@ impl Direct {
         }
     }
 
-    pub fn push(&mut self, index: u32, exposure: Exposure, target: Stream) -> Result<()> {
+    pub fn push(&mut self, index: u32, exposure: Exposure, target: SgList) -> Result<()> {
         let (Exposure::Mapped(source) | Exposure::Unmapped(source)) = &exposure else {
             return Err(error!(Io, "the owner exposed memory to a NIC over shm"));
         };
@@ -76,7 +76,7 @@ impl Direct {
         let (len, total_bytes) = (range.end - range.start, self.completion.len_bytes());
         for (piece, share) in self.targets.split(range) {
             let (Source { index, exposure, has_failed }, target) =
-                (&self.sources[piece], self.targets.stream(piece));
+                (&self.sources[piece], self.targets.sg_list(piece));
             if has_failed.load(Ordering::Relaxed) {
                 continue;
             }

@@ -5,10 +5,10 @@
 
 mod direct;
 mod mapped;
+mod offer_table;
 mod packing;
 mod readv;
 mod ring;
-mod showcase;
 
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
@@ -20,17 +20,17 @@ use super::lanes::{Receiver, Sender};
 use super::{Backend, Completion, Opening, OwnerEnd, ReaderEnd, Target, Workers};
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, ReadId, SegmentId};
-use crate::layout::{Batch, Stream};
+use crate::layout::{Batch, SgList};
 use crate::link::{Conn, Link};
 use crate::memory::{Mapping, Segment, View, sealed_memfd};
 use crate::os::{self, socket};
 use crate::wire::message::{Exposure, Note, ToReader};
 use direct::Direct;
 use mapped::Mapped;
+pub(crate) use offer_table::OfferTable;
+use offer_table::Window;
 pub(crate) use readv::Process;
 use ring::Ring;
-pub(crate) use showcase::Showcase;
-use showcase::Window;
 
 /// `process_vm_readv` pins pages for each run; below this length the ring is faster.
 pub(crate) const READV_RUN_BYTES_MIN: u64 = 16 << 10;
@@ -50,7 +50,7 @@ pub(super) fn probe() -> Result<Vec<String>> {
     Ok(notes)
 }
 
-/// The owner's first message. A memfd and a socket for each ring come with it, and then the showcase.
+/// The owner's first message. A memfd and a socket for each ring come with it, and then the offer table.
 #[derive(Debug, Serialize, Deserialize)]
 struct Setup {
     rings: usize,
@@ -62,7 +62,7 @@ struct Setup {
 
 #[derive(Debug)]
 pub(crate) struct Shm {
-    pub showcase: Arc<Showcase>,
+    pub offer_table: Arc<OfferTable>,
     /// A word that no other process has at this address.
     cookie: Box<u64>,
     workers: Arc<Workers>,
@@ -71,8 +71,8 @@ pub(crate) struct Shm {
 
 impl Shm {
     pub fn new(workers: &Arc<Workers>, readv: bool) -> Result<Self> {
-        let (showcase, cookie) = (Arc::new(Showcase::new()?), Box::new(os::random_u64()?));
-        Ok(Self { showcase, cookie, workers: Arc::clone(workers), readv })
+        let (offer_table, cookie) = (Arc::new(OfferTable::new()?), Box::new(os::random_u64()?));
+        Ok(Self { offer_table, cookie, workers: Arc::clone(workers), readv })
     }
 }
 
@@ -85,12 +85,12 @@ impl Backend for Shm {
                 for_reader.into_iter().for_each(|fd| conn.link().queue_fd(Arc::new(fd)));
                 rings.push(ring);
             }
-            conn.link().queue_fd(Arc::clone(&self.showcase.memory));
+            conn.link().queue_fd(Arc::clone(&self.offer_table.memory));
             conn.send(&Setup {
                 rings: rings.len(),
                 cookie_address: (&raw const *self.cookie).addr() as u64,
                 cookie: *self.cookie,
-                clock_ns: showcase::clock_ns(),
+                clock_ns: offer_table::clock_ns(),
             })
             .await?;
             conn.receive::<()>().await?;
@@ -152,7 +152,7 @@ impl OwnerEnd for Owner {
     fn expose(
         &mut self,
         view: &View,
-        piece: &Stream,
+        piece: &SgList,
         reaches_unmapped: bool,
         link: &mut Link,
     ) -> Option<Exposure> {
@@ -207,14 +207,14 @@ impl ReaderEnd for Reader {
         let (mut direct, mut served) =
             (Direct::new(&self.mapped, &self.owner, &self.copied_bytes, &completion), Batch::default());
         let mut indices = Vec::new();
-        for Target { index, stream, exposure, .. } in targets {
+        for Target { index, sg_list, exposure, .. } in targets {
             match exposure {
                 None => {
-                    served.push(stream);
+                    served.push(sg_list);
                     indices.push(index);
                 }
                 Some(exposure) => {
-                    if let Err(error) = direct.push(index, *exposure, stream) {
+                    if let Err(error) = direct.push(index, *exposure, sg_list) {
                         return completion.abort(&error);
                     }
                 }
@@ -237,7 +237,7 @@ impl ReaderEnd for Reader {
         self.receiver.progress() + self.copied_bytes.load(Ordering::Relaxed)
     }
 
-    unsafe fn copy_shown(&self, offer: OfferId, target: &Stream) -> bool {
+    unsafe fn copy_shown(&self, offer: OfferId, target: &SgList) -> bool {
         // SAFETY: the same contract.
         unsafe { self.window.copy(offer, target, &self.mapped, &self.owner) }
     }

@@ -2,14 +2,14 @@
 //!
 //! The pid is the kernel's word (`SO_PEERCRED`), since one that the owner reported would name another
 //! process across pid namespaces. A reused pid cannot give wrong bytes either: a read counts only if
-//! the owner answers the check afterwards, or its showcase still stands, and so it was alive throughout.
+//! the owner answers the check afterwards, or its offer table still stands, and so it was alive throughout.
 
 use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::error::{Error, Result, error};
-use crate::layout::Stream;
+use crate::layout::SgList;
 use crate::memory::copy::{self, STAGING_BYTES, Stores, iovec, with_staging};
 
 #[derive(Debug)]
@@ -32,9 +32,9 @@ impl Process {
 
     pub fn read_word(&self, address: u64) -> Result<u64> {
         let mut word = 0u64;
-        let target = Stream::contiguous((&raw mut word).expose_provenance() as u64, 8);
+        let target = SgList::contiguous((&raw mut word).expose_provenance() as u64, 8);
         // SAFETY: the target is `word`.
-        unsafe { self.read_directly(&Stream::contiguous(address, 8), 0..8, &target, 0) }.map(|()| word)
+        unsafe { self.read_directly(&SgList::contiguous(address, 8), 0..8, &target, 0) }.map(|()| word)
     }
 
     /// Copies one run, and says whether all of it came.
@@ -58,8 +58,8 @@ impl Process {
     /// `target` is writable.
     pub unsafe fn read(
         &self,
-        source: &Stream,
-        target: &Stream,
+        source: &SgList,
+        target: &SgList,
         range: Range<u64>,
         stores: Stores,
     ) -> Result<()> {
@@ -70,7 +70,7 @@ impl Process {
         with_staging(|address| {
             for start in range.clone().step_by(STAGING_BYTES as usize) {
                 let len = STAGING_BYTES.min(range.end - start);
-                let staged = Stream::contiguous(address, len);
+                let staged = SgList::contiguous(address, len);
                 // SAFETY: the caller vouches for the target, and `len` bytes fit the staging buffer.
                 unsafe {
                     self.read_directly(source, start..start + len, &staged, 0)?;
@@ -87,13 +87,13 @@ impl Process {
     /// `target` is writable.
     unsafe fn read_directly(
         &self,
-        source: &Stream,
+        source: &SgList,
         mut range: Range<u64>,
-        target: &Stream,
+        target: &SgList,
         mut at: u64,
     ) -> Result<()> {
-        let runs = |stream: &Stream, range| {
-            stream.runs(range).take(libc::UIO_MAXIOV as usize).map(iovec).collect::<Vec<_>>()
+        let runs = |sg_list: &SgList, range| {
+            sg_list.runs(range).take(libc::UIO_MAXIOV as usize).map(iovec).collect::<Vec<_>>()
         };
         while !range.is_empty() {
             let (remote, local) =

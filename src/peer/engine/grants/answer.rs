@@ -9,13 +9,13 @@ use super::{DESCRIPTION_BYTES_MAX, Granted, Piece, Route};
 use crate::directory::Ticket;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::OfferId;
-use crate::layout::{Batch, Selection, Stream};
+use crate::layout::{Batch, Selection, SgList};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::device::Readiness;
 use crate::memory::{View, copy};
 use crate::peer::engine::Engine;
 use crate::peer::engine::reads::{INLINE_BYTES_MAX, LINK_READS_MAX};
-use crate::peer::receipt::Traffic;
+use crate::progress::Traffic;
 use crate::transport::device::Source;
 use crate::wire::message::{Ask, Exposure, Grant, Sample, ToReader, Transport};
 
@@ -76,34 +76,35 @@ impl Engine {
         let admit = |(offer, selection): &(OfferId, Selection)| {
             let view =
                 failures.get(offer).cloned().map_or_else(|| self.admit(*offer, ticket, leased), Err)?;
-            view.layout().select(selection).map(|stream| (view, stream))
+            view.layout().select(selection).map(|sg_list| (view, sg_list))
         };
-        let streams: Vec<_> = ask.pieces.iter().map(admit).collect();
-        let len_bytes = streams.iter().flatten().map(|(_, stream)| stream.len()).fold(0, u64::saturating_add);
+        let sg_lists: Vec<_> = ask.pieces.iter().map(admit).collect();
+        let len_bytes =
+            sg_lists.iter().flatten().map(|(_, sg_list)| sg_list.len()).fold(0, u64::saturating_add);
         ensure!(
             len_bytes <= if ask.inline { INLINE_BYTES_MAX } else { i64::MAX as u64 },
             Io,
             "the reader asked for {len_bytes} bytes in one read"
         );
-        if ask.inline && streams.iter().flatten().all(|(_, stream)| stream.device().is_host()) {
+        if ask.inline && sg_lists.iter().flatten().all(|(_, sg_list)| sg_list.device().is_host()) {
             self.count_sent(transport, len_bytes);
-            self.deliver(token, ask, ticket, streams);
+            self.deliver(token, ask, ticket, sg_lists);
             return Ok(());
         }
 
         let link = self.inbound.get_mut(&token).expect("just used");
         let (mut grants, mut pieces, mut served, mut views, mut routed, mut described) =
             (Vec::new(), Vec::new(), Batch::default(), Vec::new(), Vec::new(), 0);
-        for ((index, &(offer, _)), stream) in (0..).zip(&ask.pieces).zip(streams) {
-            let (view, stream) = match stream {
+        for ((index, &(offer, _)), sg_list) in (0..).zip(&ask.pieces).zip(sg_lists) {
+            let (view, sg_list) = match sg_list {
                 Ok(admitted) => admitted,
                 Err(refusal) => {
                     grants.push(Grant::Refused(refusal));
                     continue;
                 }
             };
-            let (len_bytes, on_device) = (stream.len(), !stream.device().is_host());
-            described += stream.description_bytes();
+            let (len_bytes, on_device) = (sg_list.len(), !sg_list.device().is_host());
+            described += sg_list.description_bytes();
             let (route, grant) = if len_bytes > 0 && (on_device || ask.landing.is_some()) {
                 let loan = self
                     .offers
@@ -111,7 +112,7 @@ impl Engine {
                     .filter(|_| on_device)
                     .map(|offer| offer.loan.get_or_insert_default());
                 let _loans = [loan.cloned(), on_device.then(|| Arc::clone(&self.device_work))];
-                let source = Source { index, view, stream, _loans };
+                let source = Source { index, view, sg_list, _loans };
                 let (route, grant) = match described <= DESCRIPTION_BYTES_MAX {
                     true => link.route(&source, ask, &self.setup.settings),
                     false => (Route::Staged, Grant::Staged),
@@ -125,11 +126,11 @@ impl Engine {
                 (route, grant)
             } else if described <= DESCRIPTION_BYTES_MAX
                 && let Some(exposure) =
-                    link.end.expose(&view, &stream, ask.reaches_unmapped, &mut link.port.link)
+                    link.end.expose(&view, &sg_list, ask.reaches_unmapped, &mut link.port.link)
             {
                 (Route::Exposed, Grant::Exposed(Box::new(exposure)))
             } else {
-                served.push(stream);
+                served.push(sg_list);
                 views.push(view);
                 (Route::Served(views.len() - 1), Grant::Served)
             };
@@ -192,10 +193,10 @@ impl Engine {
         let offer = self.offers.newest_published(key, version).filter(|_| len_bytes <= INLINE_BYTES_MAX);
         let sample = offer.and_then(|offer| {
             let view = self.admit(offer, ticket, self.session.has_lease()).ok()?;
-            let (stream, mut bytes) = (view.layout().select(&Selection::All).ok()?, Vec::new());
-            (stream.len() == len_bytes && stream.device().is_host()).then(|| {
-                // SAFETY: the stream is host memory of an offer that was admitted in this turn.
-                unsafe { copy::append(&stream, &mut bytes) };
+            let (sg_list, mut bytes) = (view.layout().select(&Selection::All).ok()?, Vec::new());
+            (sg_list.len() == len_bytes && sg_list.device().is_host()).then(|| {
+                // SAFETY: the SG list is host memory of an offer that was admitted in this turn.
+                unsafe { copy::append(&sg_list, &mut bytes) };
                 self.count_sent(transport, len_bytes);
                 Sample { offer, bytes }
             })
@@ -204,17 +205,17 @@ impl Engine {
     }
 
     /// Answers a small read with its bytes. Copying under the engine's lock makes a check needless.
-    fn deliver(&mut self, token: u64, ask: &Ask, ticket: Ticket, streams: Vec<Result<(View, Stream)>>) {
+    fn deliver(&mut self, token: u64, ask: &Ask, ticket: Ticket, sg_lists: Vec<Result<(View, SgList)>>) {
         let (mut refused, mut bytes) = (Vec::new(), Vec::new());
         let transport = self.link_from(token).transport;
-        for ((index, &(offer, _)), stream) in (0..).zip(&ask.pieces).zip(streams) {
-            match stream.and_then(|(view, stream)| {
+        for ((index, &(offer, _)), sg_list) in (0..).zip(&ask.pieces).zip(sg_lists) {
+            match sg_list.and_then(|(view, sg_list)| {
                 let link = self.link_from(token);
                 link.end.prepare_to_show(&view, &mut link.port.link);
-                self.pass(token, offer, ticket, Traffic::over(transport, stream.len())).map(|()| stream)
+                self.pass(token, offer, ticket, Traffic::over(transport, sg_list.len())).map(|()| sg_list)
             }) {
-                // SAFETY: the stream lies in an offer or value that was admitted in this turn.
-                Ok(stream) => unsafe { copy::append(&stream, &mut bytes) },
+                // SAFETY: the SG list lies in an offer or value that was admitted in this turn.
+                Ok(sg_list) => unsafe { copy::append(&sg_list, &mut bytes) },
                 Err(refusal) => refused.push((index, refusal)),
             }
         }

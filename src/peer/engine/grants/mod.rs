@@ -12,15 +12,15 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Engine;
 use super::channels::Channels;
-use super::liveness::Silence;
 use super::outflow::Outflow;
 use crate::directory::Ticket;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, OpId, PeerId, ReadId};
 use crate::limits::{FRAME_BYTES_MAX, MESSAGE_ITEMS_MAX};
 use crate::link::Port;
-use crate::peer::receipt::Traffic;
 use crate::peer::setup::Opened;
+use crate::progress::Silence;
+use crate::progress::Traffic;
 use crate::transport::OwnerEnd;
 use crate::transport::device::DeviceOwnerEnd;
 use crate::wire::message::{Ask, ToOwner, ToReader, Transport};

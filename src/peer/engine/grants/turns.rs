@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use crate::directory::Ticket;
 use crate::peer::engine::Engine;
-use crate::peer::engine::liveness::Silence;
+use crate::progress::Silence;
 use crate::wire::message::Ask;
 
 /// An ask that waits for its turn.

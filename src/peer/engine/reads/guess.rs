@@ -37,7 +37,7 @@ impl Engine {
         let Some(owner) = self.likely_owner.filter(|_| len_bytes <= INLINE_BYTES_MAX) else { return };
         let Some(Outbound { open: Some(open), guess, .. }) = self.outbound.get_mut(&owner) else { return };
         let is_free = guess.as_ref().is_none_or(|guess| guess.answer.is_some());
-        // On one machine the showcase is quicker.
+        // On one machine the offer table is quicker.
         if is_free && view.device().is_host() && open.transport != Transport::Shm {
             *guess = Some(Guess { op, read: None, answer: None });
             self.tell(owner, &ToOwner::Guess { key: Key::clone(key), version, len_bytes });

@@ -15,18 +15,18 @@ use super::Engine;
 use super::channels::Channels;
 use super::grants::revoked;
 use super::inflow::Inflow;
-use super::liveness::Silence;
 use super::ops::Work;
 use crate::directory::Contact;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, OpId, PeerId, ReadId};
-use crate::layout::{Selection, Stream};
+use crate::layout::{Selection, SgList};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::link::Port;
 use crate::memory::View;
 use crate::memory::device::Readiness;
-use crate::peer::receipt::Path;
 use crate::peer::setup::Opened;
+use crate::progress::Path;
+use crate::progress::Silence;
 use crate::transport::device::DeviceReaderEnd;
 use crate::transport::ordered::Route;
 use crate::transport::{Completion, ReaderEnd, Watermarks};
@@ -46,7 +46,7 @@ pub(super) struct Piece {
     offer: OfferId,
     len_bytes: u64,
     selection: Selection,
-    target: Stream,
+    target: SgList,
     /// Its target is the very memory that this peer offers, which clearing would destroy.
     is_in_place: bool,
     /// How far its transport may have written, once that has let go.
@@ -66,12 +66,12 @@ impl Piece {
     }
 
     /// Its key's index, its offer and its target, if it takes all of that offer into host memory.
-    pub fn as_whole(&self) -> Option<(u32, OfferId, &Stream)> {
+    pub fn as_whole(&self) -> Option<(u32, OfferId, &SgList)> {
         let is_whole = self.selection == Selection::All && self.view.device().is_host();
         is_whole.then_some((self.key_index, self.offer, &self.target))
     }
 
-    pub fn new(key_index: u32, offer: OfferId, selection: Selection, target: Stream, view: &View) -> Self {
+    pub fn new(key_index: u32, offer: OfferId, selection: Selection, target: SgList, view: &View) -> Self {
         Self {
             key_index,
             offer,

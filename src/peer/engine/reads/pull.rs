@@ -6,13 +6,13 @@ use std::sync::Arc;
 use super::{Piece, Stage};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::{OpId, PeerId, ReadId};
-use crate::layout::Stream;
+use crate::layout::SgList;
 use crate::memory::copy::{self, Stores};
 use crate::peer::engine::channels::unasked;
 use crate::peer::engine::grants::revoked;
 use crate::peer::engine::ops::Work;
 use crate::peer::engine::{Engine, Event};
-use crate::peer::receipt::{Path, Traffic};
+use crate::progress::{Path, Traffic};
 use crate::transport::device::DeviceTarget;
 use crate::transport::{Completion, Landed, Target, Watermarks};
 use crate::wire::message::{Grant, ToOwner, Transport};
@@ -37,25 +37,25 @@ impl Engine {
                 let source = offer.view.layout().select(&piece.selection);
                 piece.is_in_place = source.is_ok_and(|source| source.is_same_as(&piece.target));
             }
-            let (stream, view) = (piece.target.clone(), piece.view.clone());
-            let on_host = stream.device().is_host();
+            let (sg_list, view) = (piece.target.clone(), piece.view.clone());
+            let on_host = sg_list.device().is_host();
             if !on_host {
                 device_work.get_or_insert_with(|| Arc::clone(&self.device_work));
             }
             (len_bytes, piece.path) = (len_bytes + piece.len_bytes, Path::of(&grant));
             match grant {
                 Grant::Exposed(exposure) if on_host || *direct => {
-                    targets.push(Target { index, stream, view, exposure: Some(exposure) })
+                    targets.push(Target { index, sg_list, view, exposure: Some(exposure) })
                 }
-                Grant::Served if on_host => targets.push(Target { index, stream, view, exposure: None }),
-                Grant::Staged => staged.push(Target { index, stream, view, exposure: None }),
-                Grant::Device { transport, terms } if transport.serves(stream.device()) => {
+                Grant::Served if on_host => targets.push(Target { index, sg_list, view, exposure: None }),
+                Grant::Staged => staged.push(Target { index, sg_list, view, exposure: None }),
+                Grant::Device { transport, terms } if transport.serves(sg_list.device()) => {
                     open.channels.end(transport, &self.setup.settings)?;
                     piece.channel = Some(transport);
                     on_devices.entry(transport).or_default().push(DeviceTarget {
                         index,
                         view,
-                        stream,
+                        sg_list,
                         terms,
                     });
                 }
@@ -104,7 +104,7 @@ impl Engine {
             // A channel that has failed a whole pull is of no further use.
             (None, Err(error)) => self.lose_owner(owner, &error),
             #[cfg(test)]
-            (None, Ok(_)) if crate::planted::Bug::NoCheckAfterCopy.is_planted() => {
+            (None, Ok(_)) if crate::testing::planted::Bug::NoCheckAfterCopy.is_planted() => {
                 self.tell(owner, &ToOwner::Abandon { read: id });
                 self.end_pieces(id, None);
             }
@@ -136,7 +136,7 @@ impl Engine {
                 "it sent the wrong number of bytes"
             );
             let (packed, mut at) =
-                (Stream::contiguous(bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64), 0);
+                (SgList::contiguous(bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64), 0);
             for piece in passed() {
                 // SAFETY: the lengths were just checked, and the piece's key holds its writable view.
                 unsafe {
@@ -162,7 +162,7 @@ impl Engine {
                 open.channels.ends().for_each(|end| end.abort(id));
             }
             #[cfg(test)]
-            if crate::planted::Bug::EndBeforeQuiet.is_planted() {
+            if crate::testing::planted::Bug::EndBeforeQuiet.is_planted() {
                 self.handle_landed(id, Ok(Vec::new()));
             }
             return;

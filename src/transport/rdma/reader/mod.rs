@@ -25,7 +25,7 @@ use super::registry::{Keys, Registry, Survey};
 use super::task::{Context, End, OWN_TOKENS, Task};
 use crate::error::{Error, Result, ensure, error};
 use crate::id::ReadId;
-use crate::layout::Stream;
+use crate::layout::SgList;
 use crate::link::Link;
 use crate::memory::View;
 use crate::os::Timer;
@@ -130,10 +130,10 @@ impl ReaderEnd for Reader {
         !self.shared.detouring.load(Ordering::Relaxed)
     }
 
-    fn lands_on(&mut self, targets: &mut dyn Iterator<Item = (&Stream, &View)>) -> bool {
-        let is_ready = |(stream, view): (&Stream, &View)| {
+    fn lands_on(&mut self, targets: &mut dyn Iterator<Item = (&SgList, &View)>) -> bool {
+        let is_ready = |(sg_list, view): (&SgList, &View)| {
             view.accelerator().is_some_and(|device| device.nic_access().writable)
-                && self.registry.ready(stream, view, Role::Reader).is_some()
+                && self.registry.ready(sg_list, view, Role::Reader).is_some()
         };
         // Each is looked at, since that is what gets it registered.
         targets.map(is_ready).filter(|ready| !ready).count() == 0
@@ -198,7 +198,7 @@ impl Pulling {
             None if pull.exposed => {}
             None => self.tell(&ToOwner::Awaiting { read }),
         }
-        let pieces = pull.views.iter().enumerate().map(|(piece, view)| (pull.targets.stream(piece), view));
+        let pieces = pull.views.iter().enumerate().map(|(piece, view)| (pull.targets.sg_list(piece), view));
         let (inbox, completion) = (Arc::clone(&self.context.inbox), Arc::downgrade(&pull.completion));
         let report =
             move |keys| inbox.post(Command::Registered(read, keys)).is_ok() && completion.strong_count() > 0;

@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use rustix::io::{self, Errno};
 
-use super::Fd;
+use crate::os::Fd;
 
 /// The descriptor of socket 0. The one below it stands for every poller and bell.
 const FIRST_FD: RawFd = 1 << 30;
@@ -96,11 +96,11 @@ pub(crate) fn is_on() -> bool {
     CLOCK.get().is_some()
 }
 
-pub(super) fn clock() -> Option<Duration> {
+pub(crate) fn clock() -> Option<Duration> {
     CLOCK.get()
 }
 
-pub(super) fn suspended() -> Duration {
+pub(crate) fn suspended() -> Duration {
     SUSPENDED.get()
 }
 
@@ -110,13 +110,13 @@ pub(crate) fn set_suspended(time: Duration) {
 }
 
 /// `change` must drop no simulated descriptor.
-pub(crate) fn kernel<T>(change: impl FnOnce(&mut Kernel) -> T) -> T {
+pub(crate) fn with<T>(change: impl FnOnce(&mut Kernel) -> T) -> T {
     KERNEL.with_borrow_mut(change)
 }
 
 /// Code that runs from here on is that process's, and reads that time.
 pub(crate) fn enter(process: usize, clock: Duration) {
-    kernel(|kernel| kernel.process = process);
+    with(|kernel| kernel.process = process);
     CLOCK.set(Some(clock));
 }
 
@@ -137,7 +137,7 @@ unsafe extern "C" fn clock_gettime(clock: libc::clockid_t, time: *mut libc::time
 
 /// The next number of the seed's sequence (SplitMix64).
 pub(crate) fn random() -> u64 {
-    let mut mixed = kernel(|kernel| {
+    let mut mixed = with(|kernel| {
         kernel.random = kernel.random.wrapping_add(0x9e37_79b9_7f4a_7c15);
         kernel.random
     });
@@ -148,7 +148,7 @@ pub(crate) fn random() -> u64 {
 
 /// A value that takes long to make, and that an earlier run on this thread has finished with.
 pub(crate) fn recycled<T: Any + Clone>(make: impl FnOnce() -> T) -> T {
-    let index = kernel(|kernel| {
+    let index = with(|kernel| {
         kernel.recycled += 1;
         kernel.recycled - 1
     });
@@ -172,14 +172,14 @@ pub(crate) fn socket(fd: impl AsFd) -> Option<usize> {
 
 pub(crate) fn watch(fd: impl AsFd, token: Option<u64>) {
     if let Some(index) = socket(fd) {
-        kernel(|kernel| kernel.sockets[index].token = token);
+        with(|kernel| kernel.sockets[index].token = token);
     }
 }
 
 /// False for a real descriptor.
-pub(super) fn close(fd: &Fd) -> bool {
+pub(crate) fn close(fd: &Fd) -> bool {
     if let Some(index) = socket(fd).filter(|_| is_on()) {
-        let unread = kernel(|kernel| {
+        let unread = with(|kernel| {
             let socket = &mut kernel.sockets[index];
             socket.descriptors -= 1;
             (socket.descriptors == 0).then(|| {
@@ -195,7 +195,7 @@ pub(super) fn close(fd: &Fd) -> bool {
 
 fn duplicate(fd: &Fd) -> io::Result<Fd> {
     let Some(index) = socket(fd) else { return Fd::open(|| io::fcntl_dupfd_cloexec(fd, 0)) };
-    kernel(|kernel| kernel.sockets[index].descriptors += 1);
+    with(|kernel| kernel.sockets[index].descriptors += 1);
     Ok(Fd::simulated(fd.as_raw_fd()))
 }
 
@@ -204,18 +204,18 @@ pub(crate) fn send(index: usize, bytes: &mut Vec<u8>, fds: &mut VecDeque<Arc<Fd>
     if bytes.is_empty() {
         return Ok(());
     }
-    if kernel(|kernel| kernel.sockets[index].refuses_writes) {
+    if with(|kernel| kernel.sockets[index].refuses_writes) {
         return Err(Errno::PIPE);
     }
     let fds = fds.drain(..).map(|fd| duplicate(&fd)).collect::<io::Result<_>>()?;
     let packet = Packet { to: index ^ 1, bytes: bytes.clone(), fds };
     bytes.clear();
-    kernel(|kernel| kernel.sent.push(packet));
+    with(|kernel| kernel.sent.push(packet));
     Ok(())
 }
 
 pub(crate) fn receive(index: usize, room: &mut [u8], fds: &mut VecDeque<Fd>) -> io::Result<usize> {
-    kernel(|kernel| {
+    with(|kernel| {
         let socket = &mut kernel.sockets[index];
         if socket.input.is_empty() && !socket.ended && !kernel.exiting {
             return Err(Errno::AGAIN);

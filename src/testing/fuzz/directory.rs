@@ -8,7 +8,7 @@ use super::mock::{Guarded, PATIENCE, Site, cancel, new_peer_id};
 use crate::directory::{
     Accession, ClusterRequest, Directory, Join, Keys, NodeInfo, Predecessor, Reply, Request,
 };
-use crate::id::{NodeId, OpId, PeerId, SeatId};
+use crate::id::{MemberId, NodeId, OpId, PeerId};
 use crate::limits::{FRAME_BYTES_MAX, GROUPS_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, WAITERS_MAX};
 use crate::wire::message::Welcome;
 use crate::{
@@ -108,7 +108,7 @@ fn a_peer_with_too_many_keys_that_wait_for_an_owner_is_refused_until_they_end() 
 fn a_peer_in_too_many_groups_is_refused_until_it_leaves_one() {
     let (mut directory, now) = (directory(), Duration::ZERO);
     let join = |directory: &mut Directory, number: usize| {
-        let (seat, name) = (SeatId(number as u64), number.to_string().into());
+        let (seat, name) = (MemberId(number as u64), number.to_string().into());
         directory.handle_request(
             now,
             PeerId(0),
@@ -122,7 +122,7 @@ fn a_peer_in_too_many_groups_is_refused_until_it_leaves_one() {
     };
     assert!((0..GROUPS_MAX).all(|number| join(&mut directory, number).is_ok()));
     assert_eq!(join(&mut directory, GROUPS_MAX), Err(ErrorKind::LimitExceeded));
-    directory.handle_request(now, PeerId(0), Request::Leave { seat: SeatId(0) });
+    directory.handle_request(now, PeerId(0), Request::Leave { seat: MemberId(0) });
     assert_eq!(join(&mut directory, GROUPS_MAX), Ok(()));
 }
 

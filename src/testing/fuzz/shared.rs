@@ -3,7 +3,7 @@
 use super::{Dice, cases};
 use crate::directory::Indexed;
 use crate::link::Rings;
-use crate::memory::{Board, Mapping};
+use crate::memory::{Mapping, SeqlockTable};
 use crate::os::Fd;
 use crate::wire::group::Message;
 
@@ -80,8 +80,8 @@ fn a_ring_of_messages_never_leads_outside_itself() {
 #[test]
 fn a_damaged_board_gives_no_notice_or_one_that_can_be_taken_down() {
     cases(2000, |dice| {
-        let (board, memory) = Board::<4, 32>::create().unwrap();
-        let (reader, scribble) = (Board::<4, 32>::open(&memory).unwrap(), Scribble::on(&memory));
+        let (board, memory) = SeqlockTable::<4, 32>::create().unwrap();
+        let (reader, scribble) = (SeqlockTable::<4, 32>::open(&memory).unwrap(), Scribble::on(&memory));
         board.post(1, &dice.any::<Indexed>());
         let index = dice.below(scribble.words());
         scribble.spoil(dice, index);

@@ -6,11 +6,11 @@ use crate::os::thread::lock;
 
 /// Whatever may still read the memory holds a clone. What waits for them all is dropped with the last.
 #[derive(Default)]
-pub(crate) struct Loan(Mutex<Vec<Box<dyn Send>>>);
+pub(crate) struct UseGuard(Mutex<Vec<Box<dyn Send>>>);
 
-impl std::fmt::Debug for Loan {
+impl std::fmt::Debug for UseGuard {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Loan")
+        f.write_str("UseGuard")
     }
 }
 
@@ -22,7 +22,7 @@ impl<F: FnOnce()> Drop for OnDrop<F> {
     }
 }
 
-impl Loan {
+impl UseGuard {
     pub fn keep(&self, value: impl Send + 'static) {
         lock(&self.0).push(Box::new(value));
     }

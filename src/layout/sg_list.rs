@@ -1,6 +1,6 @@
 //! A sequence of bytes scattered in memory, as merged runs.
 //!
-//! A stream stores no list of runs and no cursor. The run at any byte follows from a few divisions,
+//! An SG list stores no list of runs and no cursor. The run at any byte follows from a few divisions,
 //! so threads and sockets split a transfer wherever they like.
 
 use std::ops::Range;
@@ -31,7 +31,7 @@ impl Strip {
         if self.len == len { (self.count, self.stride) } else { (divide(self.len, len).0, len as i64) }
     }
 
-    /// Drops what [`Self::runs_of`] gave. It may drop more, which the stream then yields again.
+    /// Drops what [`Self::runs_of`] gave. It may drop more, which the SG list then yields again.
     fn consume(&mut self, len: u64, count: u64) {
         if self.len == len {
             self.address = self.address.wrapping_add_signed(self.stride.wrapping_mul(count as i64));
@@ -210,7 +210,7 @@ impl Walk {
 ///
 /// One in device memory says so, and refuses the walks that the host's copies use.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Stream {
+pub(crate) struct SgList {
     memory: Walk,
     /// Yields positions in `memory`, where a box of a tensor meets a strided view of raw bytes.
     filter: Option<Box<Walk>>,
@@ -218,7 +218,7 @@ pub(crate) struct Stream {
     residence: Residence,
 }
 
-impl Stream {
+impl SgList {
     pub(super) fn new(item_bytes: u64, grids: impl IntoIterator<Item = Grid>) -> Self {
         Self { memory: Walk::new(item_bytes, grids), filter: None, residence: Residence::default() }
     }
@@ -233,14 +233,14 @@ impl Stream {
         Self::new(buffer_bytes, [Grid { base: address, axes }]).window(0, len)
     }
 
-    /// The bytes `start..start + len` of an unfiltered stream.
+    /// The bytes `start..start + len` of an unfiltered SG list.
     pub(super) fn window(mut self, start: u64, len: u64) -> Self {
         self.memory.skip += start;
         self.memory.len = len;
         self
     }
 
-    /// The bytes of an unfiltered stream whose positions are the addresses of `positions`.
+    /// The bytes of an unfiltered SG list whose positions are the addresses of `positions`.
     pub(super) fn filtered(self, mut positions: Grid) -> Self {
         if let Some(address) = self.memory.contiguous() {
             positions.base += address;
@@ -306,7 +306,7 @@ impl Stream {
         64 + self.parts().map(|part| 32 + part.grid.axes.iter().map(axis_bytes).sum::<usize>()).sum::<usize>()
     }
 
-    /// Whether a stream that a peer sent can be walked. Its addresses still prove nothing.
+    /// Whether an SG list that a peer sent can be walked. Its addresses still prove nothing.
     pub fn is_sound(&self) -> bool {
         let inside = |part: &Part| {
             let (start, end) = part.grid.bounds(part.run_bytes);
@@ -414,38 +414,38 @@ impl Stream {
     }
 }
 
-/// Streams one after the other, so that many small tensors move like one large one.
+/// SG lists one after the other, so that many small tensors move like one large one.
 #[derive(Debug, Default)]
 pub(crate) struct Batch {
-    streams: Vec<Stream>,
+    sg_lists: Vec<SgList>,
     ends: Vec<u64>,
 }
 
 impl Batch {
-    pub fn push(&mut self, stream: Stream) {
-        self.ends.push(self.len() + stream.len());
-        self.streams.push(stream);
+    pub fn push(&mut self, sg_list: SgList) {
+        self.ends.push(self.len() + sg_list.len());
+        self.sg_lists.push(sg_list);
     }
 
     pub fn len(&self) -> u64 {
         self.ends.last().copied().unwrap_or(0)
     }
 
-    pub fn stream(&self, index: usize) -> &Stream {
-        &self.streams[index]
+    pub fn sg_list(&self, index: usize) -> &SgList {
+        &self.sg_lists[index]
     }
 
-    /// Puts another stream of the same length in the place of one.
-    pub fn replace(&mut self, index: usize, stream: Stream) {
-        assert_eq!(stream.len(), self.streams[index].len());
-        self.streams[index] = stream;
+    /// Puts another SG list of the same length in the place of one.
+    pub fn replace(&mut self, index: usize, sg_list: SgList) {
+        assert_eq!(sg_list.len(), self.sg_lists[index].len());
+        self.sg_lists[index] = sg_list;
     }
 
-    /// The streams that a range of its bytes touches, each with its own share of the range.
+    /// The SG lists that a range of its bytes touches, each with its own share of the range.
     pub fn split(&self, range: Range<u64>) -> impl Iterator<Item = (usize, Range<u64>)> {
         let first = self.ends.partition_point(|&end| end <= range.start);
-        (first..self.streams.len())
-            .map(|index| (index, self.ends[index] - self.streams[index].len()))
+        (first..self.sg_lists.len())
+            .map(|index| (index, self.ends[index] - self.sg_lists[index].len()))
             .take_while(move |&(_, start)| start < range.end)
             .map(move |(index, start)| {
                 (index, range.start.saturating_sub(start)..range.end.min(self.ends[index]) - start)
@@ -454,14 +454,14 @@ impl Batch {
 
     /// The address and length of each run of a range of its bytes.
     pub fn runs(&self, range: Range<u64>) -> impl Iterator<Item = (u64, u64)> {
-        self.split(range).flat_map(|(index, share)| self.streams[index].runs(share))
+        self.split(range).flat_map(|(index, share)| self.sg_lists[index].runs(share))
     }
 }
 
-impl FromIterator<Stream> for Batch {
-    fn from_iter<I: IntoIterator<Item = Stream>>(streams: I) -> Self {
+impl FromIterator<SgList> for Batch {
+    fn from_iter<I: IntoIterator<Item = SgList>>(sg_lists: I) -> Self {
         let mut batch = Self::default();
-        streams.into_iter().for_each(|stream| batch.push(stream));
+        sg_lists.into_iter().for_each(|sg_list| batch.push(sg_list));
         batch
     }
 }

@@ -4,8 +4,8 @@ use super::cases;
 use super::dice::nowhere;
 use super::mock::{CANARY, Guarded, PATIENCE, Site, Wire, cancel, new_peer_id};
 use crate::directory::{Join, Reply, Request};
-use crate::id::SeatId;
-use crate::layout::{DType, Stream};
+use crate::id::MemberId;
+use crate::layout::{DType, SgList};
 use crate::link::Rings;
 use crate::wire::group::{Content, Frame, Kind, Message, Proposal, ReduceOp, Seal, Source};
 use crate::wire::message::{Greeting, Transport};
@@ -58,7 +58,7 @@ fn a_rank_writes_only_its_views_whatever_another_says() {
         let (name, mut session) = (id.to_string(), site.session(&nowhere(id)));
         let (group, joined) = peer.group_async(&name, 0, 2, PATIENCE).unwrap();
         session.send(&Request::Join(Join {
-            seat: SeatId(1),
+            seat: MemberId(1),
             name: name.into(),
             rank: 1,
             size: 2,
@@ -90,14 +90,14 @@ fn a_rank_writes_only_its_views_whatever_another_says() {
                     content.len_bytes.min(8),
                 ),
                 1 => {
-                    let sound = Stream::contiguous((&raw const SEAL).addr() as u64, 8);
-                    let stream = Box::new(if dice.one_in(2) { dice.spoil(&sound) } else { sound });
+                    let sound = SgList::contiguous((&raw const SEAL).addr() as u64, 8);
+                    let sg_list = Box::new(if dice.one_in(2) { dice.spoil(&sound) } else { sound });
                     mock.say(
                         Message::Send {
                             tag,
                             send,
                             content,
-                            source: Source::Described { stream, seal: SEAL },
+                            source: Source::Described { sg_list, seal: SEAL },
                         },
                         0,
                     );

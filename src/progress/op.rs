@@ -9,14 +9,12 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
 use super::Queue;
-use super::driver::Shared;
-
 use super::receipt::{KeyReceipt, Receipt, Traffic};
 use crate::directory::{Awaited, NodeInfo, OpInfo, Stat};
 use crate::error::{Error, Result, ensure};
 use crate::id::{Key, OpId};
 use crate::memory::Tensor;
-use crate::os::fork::Homebound;
+use crate::os::fork::ForkGuard;
 use crate::os::thread::{lock, wait_while};
 
 /// What runs an op: a peer or a group.
@@ -174,24 +172,24 @@ struct Handle {
 pub struct Op {
     len: usize,
     detached: AtomicBool,
-    handle: Homebound<Handle>,
+    handle: ForkGuard<Handle>,
 }
 
 impl Op {
     pub(crate) fn new(id: OpId, len: usize, state: Arc<OpState>, runner: Weak<dyn Runner>) -> Self {
-        Self { len, detached: AtomicBool::new(false), handle: Homebound::new(Handle { id, state, runner }) }
+        Self { len, detached: AtomicBool::new(false), handle: ForkGuard::new(Handle { id, state, runner }) }
     }
 
     /// A second handle, whose drop cancels nothing.
-    pub(super) fn detached_twin(&self) -> Result<Self> {
+    pub(crate) fn detached_twin(&self) -> Result<Self> {
         let Handle { id, state, runner } = self.handle.get()?;
         let handle =
-            Homebound::new(Handle { id: *id, state: Arc::clone(state), runner: Weak::clone(runner) });
+            ForkGuard::new(Handle { id: *id, state: Arc::clone(state), runner: Weak::clone(runner) });
         Ok(Self { len: self.len, detached: AtomicBool::new(true), handle })
     }
 
     /// Its peer, and its id there.
-    pub(super) fn origin(&self) -> Result<(Arc<Shared>, OpId)> {
+    pub(crate) fn origin<R: Runner>(&self) -> Result<(Arc<R>, OpId)> {
         let Handle { id, runner, .. } = self.handle.get()?;
         let peer = runner.upgrade().and_then(|runner| (runner as Arc<dyn Any + Send + Sync>).downcast().ok());
         Ok((peer.ok_or_else(|| crate::error::error!(Closed, "the peer is closed"))?, *id))
@@ -305,7 +303,7 @@ impl Op {
         Arc::make_mut(receipt).keys.iter_mut().map(|key| key.tensor.take()).collect()
     }
 
-    pub(super) fn tensors(&self) -> Result<Vec<Tensor>> {
+    pub(crate) fn tensors(&self) -> Result<Vec<Tensor>> {
         Ok(self.result()?.keys.iter().filter_map(|key| key.tensor.clone()).collect())
     }
 

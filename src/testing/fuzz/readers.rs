@@ -12,8 +12,8 @@ use super::{Dice, cases};
 use crate::FetchOptions;
 use crate::directory::{Contact, Listing, Request, Standing, Traits};
 use crate::id::{OfferId, SegmentId};
-use crate::layout::Stream;
-use crate::memory::{Board, sealed_memfd};
+use crate::layout::SgList;
+use crate::memory::{SeqlockTable, sealed_memfd};
 use crate::os::{self, Fd, socket};
 use crate::wire::message::{Exposure, Grant, Note, ToOwner, ToReader, Transport};
 
@@ -24,14 +24,14 @@ const SEGMENT_BYTES: u64 = 64;
 struct Owner {
     wire: Wire,
     lane: Fd,
-    shared: Option<(Scribble, Board<16_384, 8>)>,
+    shared: Option<(Scribble, SeqlockTable<16_384, 8>)>,
 }
 
 impl Owner {
     fn over_shm(mut wire: Wire) -> Self {
-        let (ring, (lane, theirs), (showcase, memory)) =
-            (sealed_memfd(4 << 20).unwrap(), socket::pair().unwrap(), Board::create().unwrap());
-        let shared = Some((Scribble::on(&ring), showcase));
+        let (ring, (lane, theirs), (offer_table, memory)) =
+            (sealed_memfd(4 << 20).unwrap(), socket::pair().unwrap(), SeqlockTable::create().unwrap());
+        let shared = Some((Scribble::on(&ring), offer_table));
         [ring, theirs, memory].into_iter().for_each(|fd| wire.0.queue_fd(Arc::new(fd)));
         // The reader may use `process_vm_readv` once it has found this word.
         static COOKIE: u64 = 7;
@@ -54,11 +54,11 @@ impl Owner {
     }
 
     fn feed(&self, dice: &mut Dice) {
-        if let Some((ring, showcase)) = &self.shared {
+        if let Some((ring, offer_table)) = &self.shared {
             let counter = dice.pick(&[0, 0, 1, 16, 17]);
             ring.spoil(dice, counter);
-            showcase.deadline().store(dice.pick(&[0, u64::MAX, u64::MAX]), Ordering::Relaxed);
-            showcase
+            offer_table.deadline().store(dice.pick(&[0, u64::MAX, u64::MAX]), Ordering::Relaxed);
+            offer_table
                 .post(1, &(SEGMENT_ADDRESS + dice.below(80) as u64, 8u64, dice.any::<Option<SegmentId>>()));
         }
         let len = dice.below(32);
@@ -67,13 +67,13 @@ impl Owner {
 }
 
 fn near_miss(dice: &mut Dice) -> Grant {
-    let sound = dice.pick(&super::parsers::layouts(SEGMENT_ADDRESS)).stream();
-    let stream: Stream = if dice.one_in(4) { sound } else { dice.spoil(&sound) };
+    let sound = dice.pick(&super::parsers::layouts(SEGMENT_ADDRESS)).sg_list();
+    let sg_list: SgList = if dice.one_in(4) { sound } else { dice.spoil(&sound) };
     match dice.below(5) {
         0 => Grant::Served,
-        1 => Grant::Exposed(Box::new(Exposure::Unmapped(stream))),
+        1 => Grant::Exposed(Box::new(Exposure::Unmapped(sg_list))),
         2 => dice.any(),
-        _ => Grant::Exposed(Box::new(Exposure::Mapped(stream))),
+        _ => Grant::Exposed(Box::new(Exposure::Mapped(sg_list))),
     }
 }
 
@@ -117,15 +117,15 @@ fn a_reader_writes_only_its_view_whatever_an_owner_says_or_shares() {
 
         let (mut wire, _) = door.accept();
         wire.send(&Ok::<_, crate::Error>(()));
-        let mut streams = Vec::new();
+        let mut sg_lists = Vec::new();
         let mut owner = if local {
             Owner::over_shm(wire)
         } else {
             let count: usize = wire.receive().unwrap();
             wire.send(&0u64);
-            streams.extend((0..count).map(|_| door.accept().0.0.into_socket().unwrap()));
+            sg_lists.extend((0..count).map(|_| door.accept().0.0.into_socket().unwrap()));
             wire.send(&());
-            Owner { wire, lane: streams.remove(0), shared: None }
+            Owner { wire, lane: sg_lists.remove(0), shared: None }
         };
         for _ in 0..20 {
             // Any message answers a ping.
@@ -159,7 +159,7 @@ fn a_reader_writes_only_its_view_whatever_an_owner_says_or_shares() {
         }
         cancel(&op);
         target.assert_canaries_live();
-        drop((session, owner, streams, door));
+        drop((session, owner, sg_lists, door));
         eventually("the reader has dropped the link", || reader.stats().unwrap().links == 0);
     });
 }

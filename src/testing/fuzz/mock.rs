@@ -13,7 +13,7 @@ use crate::directory::{Contact, Reply, Request};
 use crate::error::{ErrorKind, Result};
 use crate::id::PeerId;
 use crate::layout::Layout;
-use crate::link::{Conn, Gate, Link};
+use crate::link::{Acceptor, Conn, Link};
 use crate::os::socket::{self, Listener};
 use crate::os::thread::Runtime;
 use crate::wire::handshake::Secret;
@@ -142,7 +142,7 @@ impl Site {
                 let _ = admit.send((Wire(conn.into_link()), greeting));
                 std::future::ready(Ok(()))
             };
-            Ok((tokio::spawn(Gate { listener, secret }.run(serve)).abort_handle(), address))
+            Ok((tokio::spawn(Acceptor { listener, secret }.run(serve)).abort_handle(), address))
         });
         opened.map(|(task, address)| Door { callers, task, address }).unwrap()
     }
@@ -196,7 +196,7 @@ impl Guarded {
     #[track_caller]
     pub fn assert_canaries_live(&self) {
         let elements =
-            Layout::strided(Self::START as u64, DType::U8, &[4, 2], Some(&Self::STRIDES)).unwrap().stream();
+            Layout::strided(Self::START as u64, DType::U8, &[4, 2], Some(&Self::STRIDES)).unwrap().sg_list();
         let mut bytes = self.memory.to_vec();
         elements.runs(0..8).for_each(|(at, _)| bytes[at as usize] = CANARY);
         assert_eq!(bytes, [CANARY; Self::BYTES]);

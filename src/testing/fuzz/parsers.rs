@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Dice, cases};
 use crate::directory::{Indexed, Reply, Request};
-use crate::layout::{DType, Device, Footprint, Layout, Plan, Region, Selection, Spec, Stream};
+use crate::layout::{DType, Device, Footprint, Layout, Plan, Region, Selection, SgList, Spec};
 use crate::wire::handshake::{self, Role, Secret};
 use crate::wire::message::{Greeting, ToOwner, ToReader, Welcome};
 use crate::wire::{frame, group};
@@ -80,8 +80,8 @@ pub fn layouts(address: u64) -> [Layout; 5] {
     ]
 }
 
-fn addresses(stream: &Stream) -> Vec<u64> {
-    stream.runs(0..stream.len()).flat_map(|(address, len)| address..address + len).collect()
+fn addresses(sg_list: &SgList) -> Vec<u64> {
+    sg_list.runs(0..sg_list.len()).flat_map(|(address, len)| address..address + len).collect()
 }
 
 #[test]
@@ -89,10 +89,10 @@ fn a_selection_is_refused_or_stays_inside_its_view() {
     let layouts = layouts(4096);
     cases(10_000, |dice| {
         let layout = &layouts[dice.below(layouts.len())];
-        if let Ok(stream) = layout.select(&dice.any::<Selection>()) {
-            let (own, chosen) = (addresses(&layout.stream()), addresses(&stream));
-            assert!(stream.is_sound() && chosen.len() as u64 == stream.len());
-            assert!(chosen.iter().all(|address| own.contains(address)), "{stream:?}");
+        if let Ok(sg_list) = layout.select(&dice.any::<Selection>()) {
+            let (own, chosen) = (addresses(&layout.sg_list()), addresses(&sg_list));
+            assert!(sg_list.is_sound() && chosen.len() as u64 == sg_list.len());
+            assert!(chosen.iter().all(|address| own.contains(address)), "{sg_list:?}");
         }
     });
 }
@@ -102,14 +102,14 @@ fn a_stream_that_counts_as_sound_gives_exactly_the_bytes_asked_for() {
     let layouts = layouts(4096);
     cases(10_000, |dice| {
         let layout = &layouts[dice.below(layouts.len())];
-        let sound = layout.select(&dice.any()).unwrap_or_else(|_| layout.stream());
-        let stream: Stream = if dice.one_in(4) { dice.any() } else { dice.spoil(&sound) };
-        if stream.is_sound() && stream.len() > 0 {
-            let len = stream.len().min(100);
-            let (start, target) = (dice.pick(&[0, stream.len() - len]), Stream::contiguous(1, len));
-            assert_eq!(stream.runs(start..start + len).map(|run| run.1).sum::<u64>(), len);
+        let sound = layout.select(&dice.any()).unwrap_or_else(|_| layout.sg_list());
+        let sg_list: SgList = if dice.one_in(4) { dice.any() } else { dice.spoil(&sound) };
+        if sg_list.is_sound() && sg_list.len() > 0 {
+            let len = sg_list.len().min(100);
+            let (start, target) = (dice.pick(&[0, sg_list.len() - len]), SgList::contiguous(1, len));
+            assert_eq!(sg_list.runs(start..start + len).map(|run| run.1).sum::<u64>(), len);
             let mut next = 1;
-            for step in stream.steps(start..start + len, &target, 0) {
+            for step in sg_list.steps(start..start + len, &target, 0) {
                 assert!(step.target == next && (step.count == 1 || step.target_stride == step.len as i64));
                 next += step.len * step.count;
             }

@@ -6,14 +6,14 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use crate::error::Result;
-use crate::os::Bell;
-use crate::os::fork::Homebound;
+use crate::os::Waker;
+use crate::os::fork::ForkGuard;
 use crate::os::thread::{lock, wait_while};
 
 #[derive(Debug)]
 struct Inner {
-    bell: Bell,
-    tags: Homebound<(Mutex<VecDeque<u64>>, Condvar)>,
+    waker: Waker,
+    tags: ForkGuard<(Mutex<VecDeque<u64>>, Condvar)>,
 }
 
 /// The tags of ops that have ended; see [`Op::notify`](super::Op::notify). Clones share the queue.
@@ -25,7 +25,7 @@ pub struct Queue(Arc<Inner>);
 impl Queue {
     /// An empty queue, which can serve ops of any peer.
     pub fn new() -> Result<Self> {
-        Ok(Self(Arc::new(Inner { bell: Bell::new()?, tags: Homebound::new(Default::default()) })))
+        Ok(Self(Arc::new(Inner { waker: Waker::new()?, tags: ForkGuard::new(Default::default()) })))
     }
 
     /// Takes up to `max` tags, oldest first, waiting up to `timeout` for the first.
@@ -34,7 +34,7 @@ impl Queue {
         let mut tags = wait_while(arrived, lock(tags), timeout, |tags| tags.is_empty());
         let count = max.min(tags.len());
         if count > 0 && count == tags.len() {
-            self.0.bell.clear();
+            self.0.waker.clear();
         }
         Ok(tags.drain(..count).collect())
     }
@@ -43,7 +43,7 @@ impl Queue {
         let Ok((tags, arrived)) = self.0.tags.get() else { return };
         let mut tags = lock(tags);
         if tags.is_empty() {
-            self.0.bell.ring();
+            self.0.waker.wake();
             arrived.notify_all();
         }
         tags.push_back(tag);
@@ -52,6 +52,6 @@ impl Queue {
 
 impl AsFd for Queue {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.bell.as_fd()
+        self.0.waker.as_fd()
     }
 }

@@ -15,16 +15,16 @@ use super::mapped::Mapped;
 use super::readv::Process;
 use crate::error::Result;
 use crate::id::{OfferId, SegmentId};
-use crate::layout::Stream;
+use crate::layout::SgList;
 use crate::memory::copy::{self, Stores};
-use crate::memory::{Board, View};
+use crate::memory::{SeqlockTable, View};
 use crate::os::Fd;
 
 const SHOWN_BYTES_MAX: u64 = 64 << 10;
 /// A longer draft is allocated.
 const STACKED_BYTES_MAX: usize = 4096;
 
-type Offers = Board<16_384, 8>;
+type Offers = SeqlockTable<16_384, 8>;
 
 #[derive(Serialize, Deserialize)]
 struct Notice {
@@ -36,12 +36,12 @@ struct Notice {
 
 /// The owner's end, for all of its readers. The engine's lock keeps its callers apart.
 #[derive(Debug)]
-pub(crate) struct Showcase {
+pub(crate) struct OfferTable {
     board: Offers,
     pub(super) memory: Arc<Fd>,
 }
 
-impl Showcase {
+impl OfferTable {
     pub fn new() -> Result<Self> {
         let (board, memory) = Offers::create()?;
         Ok(Self { board, memory: Arc::new(memory) })
@@ -51,7 +51,7 @@ impl Showcase {
     pub fn show(&self, offer: OfferId, view: &View) {
         if view.len_bytes() <= SHOWN_BYTES_MAX
             && view.device().is_host()
-            && let Some((address, len_bytes)) = view.layout().stream().single_run()
+            && let Some((address, len_bytes)) = view.layout().sg_list().single_run()
             && let segments @ ([] | [_]) = view.segments()
         {
             let segment = segments.first().map(|segment| segment.id);
@@ -97,7 +97,7 @@ impl Window {
     ///
     /// # Safety
     /// The target is writable host memory.
-    pub unsafe fn copy(&self, offer: OfferId, target: &Stream, mapped: &Mapped, owner: &Process) -> bool {
+    pub unsafe fn copy(&self, offer: OfferId, target: &SgList, mapped: &Mapped, owner: &Process) -> bool {
         let Some((Notice { address, len_bytes, segment }, stamp)) = self.board.read(offer.0) else {
             return false;
         };
@@ -122,7 +122,7 @@ impl Window {
         let is_sound = is_drafted
             && self.board.stands(stamp)
             && clock_ns().saturating_add(self.lead_ns) < self.board.deadline().load(Ordering::Relaxed);
-        let draft = Stream::contiguous(draft, len_bytes);
+        let draft = SgList::contiguous(draft, len_bytes);
         // SAFETY: the draft has been filled, and the caller vouches for the target.
         is_sound.then(|| unsafe { copy::run(draft.steps(0..len_bytes, target, 0), Stores::Cached) }).is_some()
     }

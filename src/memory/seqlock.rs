@@ -36,9 +36,9 @@ pub(crate) struct Stamp {
 
 /// Only the end that made it may change it, from one thread at a time.
 #[derive(Debug)]
-pub(crate) struct Board<const SLOTS: usize, const WORDS: usize>(Arc<Mapping>);
+pub(crate) struct SeqlockTable<const SLOTS: usize, const WORDS: usize>(Arc<Mapping>);
 
-impl<const SLOTS: usize, const WORDS: usize> Board<SLOTS, WORDS> {
+impl<const SLOTS: usize, const WORDS: usize> SeqlockTable<SLOTS, WORDS> {
     const LEN_BYTES: u64 = ((SLOTS + 1) * WORDS * 8) as u64;
 
     /// An empty one, and the descriptor from which readers open it. It takes memory only as it fills.
@@ -164,7 +164,7 @@ mod tests {
 
     use super::*;
 
-    type Small = Board<4, 8>;
+    type Small = SeqlockTable<4, 8>;
 
     fn pair() -> (Small, Small) {
         let (board, memory) = Small::create().unwrap();
@@ -217,7 +217,7 @@ mod tests {
 
     #[test]
     fn a_board_that_is_an_eighth_full_has_pushed_out_next_to_nothing() {
-        let (board, _memory) = Board::<16_384, 8>::create().unwrap();
+        let (board, _memory) = SeqlockTable::<16_384, 8>::create().unwrap();
         let tag = |number: u32| {
             u64::from_le_bytes(*blake3::hash(&number.to_le_bytes()).as_bytes().first_chunk().unwrap())
         };

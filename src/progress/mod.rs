@@ -1,0 +1,18 @@
+//! What every event loop here needs: ops and their results, an inbox, and a count of silence.
+
+mod inbox;
+mod liveness;
+mod op;
+mod queue;
+mod receipt;
+mod stats;
+
+pub(crate) use inbox::{Inbox, Mailer};
+pub(crate) use liveness::{Silence, TICKS_PER_STALL};
+pub use op::Op;
+pub(crate) use op::{OpState, Outcome, Runner};
+pub use queue::Queue;
+pub(crate) use receipt::Traffic;
+pub use receipt::{KeyReceipt, Receipt};
+pub(crate) use stats::Path;
+pub use stats::TransportStats;

@@ -1,0 +1,73 @@
+//! What ops report.
+
+use std::sync::Arc;
+
+use crate::directory::{NodeInfo, Stat};
+use crate::error::Error;
+use crate::memory::Tensor;
+use crate::wire::message::Transport;
+
+/// The outcome of an op.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Receipt {
+    /// The bytes of the keys that were fetched or put, or that readers of a `send` took. In a group,
+    /// those that this rank sent and received.
+    pub bytes: u64,
+    /// The transports that carried them.
+    pub transports: Vec<Transport>,
+    /// The first failed key's error, or that of an op without keys.
+    pub error: Option<Error>,
+    /// One for each key, in the order of the batch.
+    pub keys: Vec<KeyReceipt>,
+    /// From `list`.
+    pub listing: Vec<Stat>,
+    /// From `nodes`; from `reserve`, the node of each slot.
+    pub nodes: Vec<NodeInfo>,
+}
+
+/// The outcome of one key.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct KeyReceipt {
+    /// The key.
+    pub key: Arc<str>,
+    /// Why it failed.
+    pub error: Option<Error>,
+    /// The version that was offered, stored, fetched or found. A key that `put` kept has none.
+    pub version: Option<u64>,
+    /// From `get`, `pin` and `create`. A raw offer comes as `uint8` with one dimension.
+    pub tensor: Option<Tensor>,
+    /// From `stat`.
+    pub stat: Option<Box<Stat>>,
+}
+
+/// The bytes that one key has moved, and over what.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Traffic {
+    pub bytes: u64,
+    transports: u8,
+}
+
+impl Traffic {
+    pub fn over(transport: Transport, bytes: u64) -> Self {
+        Self { bytes, transports: 1 << transport as u8 }
+    }
+
+    pub fn over_all(transports: &[Transport], bytes: u64) -> Self {
+        Self { bytes, transports: transports.iter().fold(0, |bits, &transport| bits | 1 << transport as u8) }
+    }
+
+    pub fn add(&mut self, other: Self) {
+        self.bytes += other.bytes;
+        self.transports |= other.transports;
+    }
+
+    pub fn transports(self) -> Vec<Transport> {
+        Transport::ALL
+            .iter()
+            .copied()
+            .filter(|&transport| self.transports & (1 << transport as u8) != 0)
+            .collect()
+    }
+}

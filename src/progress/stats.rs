@@ -1,0 +1,68 @@
+//! The bytes that have moved, by transport and path.
+
+use crate::wire::message::{Exposure, Grant, Transport};
+
+/// The bytes that a peer has moved over one transport.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct TransportStats {
+    /// The transport.
+    pub transport: Transport,
+    /// Granted to readers, or sent to ranks. On one machine readers copy small offers without asking.
+    pub sent_bytes: u64,
+    /// Received and checked: the sum of the four that follow.
+    pub received_bytes: u64,
+    /// Small reads, which ride in the owner's reply or need none, and a group's small messages.
+    pub inline_bytes: u64,
+    /// Copied from the owner's mapped memory.
+    /// On `rdma`, read straight from or into device memory.
+    pub mapped_bytes: u64,
+    /// Read with `process_vm_readv`.
+    pub readv_bytes: u64,
+    /// Sent by the owner: through the ring on `shm`, the sockets on `tcp`, or staging on any. On `rdma`,
+    /// read by the NICs.
+    pub streamed_bytes: u64,
+}
+
+/// How a piece travels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Path {
+    Inline,
+    Mapped,
+    Readv,
+    Streamed,
+}
+
+impl Path {
+    pub fn of(grant: &Grant) -> Self {
+        match grant {
+            Grant::Exposed(exposure) if matches!(**exposure, Exposure::Unmapped(_)) => Self::Readv,
+            Grant::Exposed(_) | Grant::Device { transport: Transport::CudaIpc, .. } => Self::Mapped,
+            _ => Self::Streamed,
+        }
+    }
+}
+
+impl TransportStats {
+    pub(crate) fn new(transport: Transport) -> Self {
+        Self {
+            transport,
+            sent_bytes: 0,
+            received_bytes: 0,
+            inline_bytes: 0,
+            mapped_bytes: 0,
+            readv_bytes: 0,
+            streamed_bytes: 0,
+        }
+    }
+
+    pub(crate) fn count_received(&mut self, path: Path, len_bytes: u64) {
+        self.received_bytes += len_bytes;
+        *match path {
+            Path::Inline => &mut self.inline_bytes,
+            Path::Mapped => &mut self.mapped_bytes,
+            Path::Readv => &mut self.readv_bytes,
+            Path::Streamed => &mut self.streamed_bytes,
+        } += len_bytes;
+    }
+}
