@@ -1,6 +1,5 @@
 //! The threads that run a group: a waiting caller while it polls, else one in the background.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
@@ -17,11 +16,13 @@ use crate::directory::{Activity, Awaited, Contact, Join, Membership, OpInfo};
 use crate::error::{Error, Result, error};
 use crate::id::{Key, MemberId, OpId};
 use crate::link::Conn;
-use crate::os::thread::{self, Panic, SPIN, caught, lock};
+use crate::os::thread::{self, SPIN, caught, lock};
 use crate::os::{Poller, Tokens};
 use crate::peer::{Seated, Support};
-use crate::progress::{Op, OpState, Outcome, Receipt, Runner, TICKS_PER_STALL};
+use crate::progress::{Op, OpState, Outcome, Receipt, Runner, TICKS_PER_STALL, guarded};
 
+/// What a panic is said to have stopped.
+const WHAT: &str = "the group";
 /// The exchange's ids start after it.
 const JOIN: OpId = OpId(0);
 /// Looks at the rings between two yields. A yield takes about as long as a message does.
@@ -76,8 +77,9 @@ impl Driver {
         if let Phase::Joining { task, .. } = &mut *driver.lock() {
             let met = join(support.clone(), request, calls, poller);
             *task = Some(support.spawn(async move {
-                let joined = caught(async { joining.handle_met(met.await) }).await;
-                joined.unwrap_or_else(|panic| joining.handle_panic(&panic))
+                if let Err(panic) = caught(async { joining.handle_met(met.await) }).await {
+                    joining.close(&Error::of_panic(WHAT, &*panic));
+                }
             }));
         }
         Ok((driver, op))
@@ -108,11 +110,6 @@ impl Driver {
         }
     }
 
-    /// One that was not under the lock, where [`Self::turn`] catches them.
-    fn handle_panic(&self, panic: &Panic) {
-        self.stop(self.lock(), &Error::of_panic("the group", &**panic));
-    }
-
     fn lock(&self) -> MutexGuard<'_, Phase> {
         if let Ok(phase) = self.phase.try_lock() {
             return phase;
@@ -136,7 +133,7 @@ impl Driver {
             }
             Phase::Closed(reason) => return Err(reason.clone()),
         };
-        let changed = catch_unwind(AssertUnwindSafe(|| {
+        let changed = guarded(WHAT, || {
             let value = change(exchange);
             let polls = self.pollers.load(Ordering::Relaxed) > 0;
             let ended = exchange.end_turn(polls);
@@ -144,7 +141,7 @@ impl Driver {
                 self.watch.take_over(exchange.is_idle());
             }
             (value, ended, !polls && exchange.has_work())
-        }));
+        });
         match changed {
             Ok((value, ended, has_work)) => {
                 drop(phase);
@@ -154,8 +151,7 @@ impl Driver {
                 ended.post();
                 Ok(value)
             }
-            Err(panic) => {
-                let error = Error::of_panic("the group", &*panic);
+            Err(error) => {
                 self.stop(phase, &error);
                 Err(error)
             }
@@ -251,7 +247,9 @@ impl Driver {
 
     /// The background thread.
     fn run(&self) {
-        catch_unwind(AssertUnwindSafe(|| self.serve())).unwrap_or_else(|panic| self.handle_panic(&panic));
+        if let Err(error) = guarded(WHAT, || self.serve()) {
+            self.close(&error);
+        }
     }
 
     fn serve(&self) {
@@ -299,7 +297,7 @@ impl Driver {
                 state.post([(0, Outcome::Failed(reason.clone()))].into_iter());
             }
             Phase::Running(mut exchange, thread) => {
-                let _ = catch_unwind(AssertUnwindSafe(|| exchange.close(reason, &self.poller)));
+                let _ = guarded(WHAT, || exchange.close(reason, &self.poller));
                 let ended = exchange.into_ended(reason);
                 drop(phase);
                 self.watch.wake();

@@ -4,7 +4,6 @@
 //! A turn that panics ends the lead, since the directory may be half changed.
 
 use std::net::IpAddr;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
@@ -17,12 +16,13 @@ use super::notices;
 use crate::directory::{
     Accession, Contact, Directory, JournalCopy, NodeInfo, Notice, Page, Predecessor, Reply, Request,
 };
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure, error};
 use crate::id::{NodeId, PeerId};
 use crate::link::{Conn, FLUSH_BYTES, Index, UNSENT_BYTES_PAUSE, within};
 use crate::os::thread::{SPIN, lock};
 use crate::os::{boot, socket};
 use crate::peer::Sink;
+use crate::progress::guarded;
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Welcome};
 
@@ -182,14 +182,14 @@ impl Hub {
         if state.ended {
             return None;
         }
-        let turn = catch_unwind(AssertUnwindSafe(|| {
+        let turn = guarded("the leader", || {
             let value = change(&mut state, now);
             self.hand_out(&mut state);
             value
-        }));
-        turn.inspect_err(|panic| {
+        });
+        turn.map_err(|error| {
             self.dissolve(&mut state);
-            self.health.fail(Error::of_panic("the leader", &**panic));
+            self.health.fail(error);
         })
         .ok()
     }

@@ -6,6 +6,7 @@ mod op;
 mod queue;
 mod receipt;
 mod stats;
+mod turn;
 
 pub(crate) use inbox::{Inbox, Mailer};
 pub(crate) use liveness::{Silence, TICKS_PER_STALL};
@@ -16,3 +17,4 @@ pub(crate) use receipt::Traffic;
 pub use receipt::{KeyReceipt, Receipt};
 pub(crate) use stats::Path;
 pub use stats::TransportStats;
+pub(crate) use turn::{Ended, guarded};

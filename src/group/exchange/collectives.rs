@@ -240,7 +240,7 @@ impl Exchange {
     }
 
     fn post_outcome(&mut self, Collective { state, call, .. }: Collective, result: Result<Traffic>) {
-        self.ended.views.extend(call.views().cloned());
-        self.ended.ops.push((state, result.map_err(|error| error.context(call.kind()))));
+        call.views().for_each(|view| self.ended.let_go(view.clone()));
+        self.ended.push_sole(state, super::outcome_of(result.map_err(|error| error.context(call.kind()))));
     }
 }

@@ -28,7 +28,7 @@ use crate::limits::OPS_MAX;
 use crate::memory::View;
 use crate::os::Poller;
 use crate::peer::{Moved, Support, Tally};
-use crate::progress::{OpState, Outcome, Queue, Receipt, Silence, Traffic};
+use crate::progress::{Ended, OpState, Outcome, Queue, Receipt, Silence, Traffic};
 use crate::transport::Process;
 use crate::wire::group::{Message, Proposal, Source};
 use crate::wire::message::Transport;
@@ -91,25 +91,8 @@ pub(super) enum Waiter {
     Collective,
 }
 
-/// What a turn has ended. It is posted after the lock has been released.
-#[derive(Default)]
-#[must_use]
-pub(super) struct Ended {
-    /// Dropping a view may run the caller's code, and must come before its op is seen to end.
-    views: SmallVec<[View; 2]>,
-    ops: SmallVec<[(Arc<OpState>, Result<Traffic>); 1]>,
-}
-
-impl Ended {
-    pub fn post(self) {
-        for view in self.views {
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| drop(view)));
-        }
-        for (state, result) in self.ops {
-            let done = |traffic| Outcome::Done { version: None, traffic, tensor: None };
-            state.post([(0, result.map_or_else(Outcome::Failed, done))].into_iter());
-        }
-    }
+fn outcome_of(result: Result<Traffic>) -> Outcome {
+    result.map_or_else(Outcome::Failed, |traffic| Outcome::Done { version: None, traffic, tensor: None })
 }
 
 pub(super) struct Exchange {
@@ -428,9 +411,9 @@ impl Exchange {
     /// Nothing uses the view of a send or recv any more.
     fn end_transfer(&mut self, rank: u32, view: View, waiter: Waiter, result: Result<Traffic>) {
         self.partner(rank).open -= 1;
-        self.ended.views.push(view);
+        self.ended.let_go(view);
         match waiter {
-            Waiter::Op(state) => self.ended.ops.push((state, result)),
+            Waiter::Op(state) => self.ended.push_sole(state, outcome_of(result)),
             Waiter::Collective => self.handle_step_part(result),
         }
     }
@@ -472,7 +455,7 @@ impl Exchange {
         waiters.extend(self.recvs.drain().map(|(_, recv)| recv.waiter));
         for waiter in waiters.into_iter().chain(self.collectives.take_waiters()) {
             if let Waiter::Op(state) = waiter {
-                self.ended.ops.push((state, Err(reason.clone())));
+                self.ended.push_sole(state, Outcome::Failed(reason.clone()));
             }
         }
         self.ended
