@@ -1,13 +1,13 @@
-//! One party's share of the global order of blocking steps.
+//! One rank's share of the global order of blocking steps.
 //!
-//! Calls and messages go in, and [`Action`]s come out. Messages between two parties must arrive in
+//! Calls and messages go in, and [`Action`]s come out. Messages between two ranks must arrive in
 //! the order sent, until both have called [`Order::lose`]. `docs/order.md` has the argument.
 
 use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
-use super::step::{Action, Circle, Comm, Launch, Message, Party, StepId};
+use super::step::{Action, Comm, GroupId, Launch, Message, RankId, StepId};
 use crate::error::{Error, Result, ensure, error};
 
 /// Each reader and each group asks for two at a time.
@@ -22,7 +22,7 @@ enum Stage {
     Launched,
 }
 
-/// What a hub hears from each party of a step, once.
+/// What a coordinator hears from each rank of a step, once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Word {
     Ready,
@@ -33,27 +33,27 @@ enum Word {
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 struct Step<C> {
-    /// `None` at a hub that has only heard of it from others.
-    cargo: Option<C>,
+    /// `None` at a coordinator that has only heard of it from others.
+    payload: Option<C>,
     stage: Stage,
     /// By [`Word`].
-    heard: [BTreeSet<Party>; 4],
+    heard: [BTreeSet<RankId>; 4],
     /// It has been launched here to create its communicator.
     creates: bool,
-    /// A party has no room to keep that communicator.
+    /// A rank has no room to keep that communicator.
     is_last: bool,
 }
 
 impl<C> Step<C> {
-    fn new(cargo: Option<C>) -> Self {
-        Self { cargo, stage: Stage::Waiting, heard: Default::default(), creates: false, is_last: false }
+    fn new(payload: Option<C>) -> Self {
+        Self { payload, stage: Stage::Waiting, heard: Default::default(), creates: false, is_last: false }
     }
 
-    /// Returns how many parties have said it.
-    fn hear(&mut self, from: Party, word: Word) -> Result<usize> {
+    /// Returns how many ranks have said it.
+    fn hear(&mut self, from: RankId, word: Word) -> Result<usize> {
         let is_due = match word {
             Word::Ready => self.stage == Stage::Waiting,
-            Word::Proposed => self.cargo.is_some(),
+            Word::Proposed => self.payload.is_some(),
             Word::Started | Word::Done => matches!(self.stage, Stage::Committed(_) | Stage::Launched),
         };
         let heard = &mut self.heard[word as usize];
@@ -65,13 +65,13 @@ impl<C> Step<C> {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 struct Group {
     /// By rank.
-    parties: Arc<[Party]>,
+    ranks: Arc<[RankId]>,
     serial: u64,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Order<C> {
-    me: Party,
+    me: RankId,
     pairs_max: usize,
     clock: u64,
     serial: u64,
@@ -80,8 +80,8 @@ pub(crate) struct Order<C> {
     line: BTreeSet<(u64, StepId)>,
     running: Option<StepId>,
     /// Of the pairs whose generation is not 0.
-    generations: BTreeMap<Party, u64>,
-    groups: BTreeMap<Circle, Group>,
+    generations: BTreeMap<RankId, u64>,
+    groups: BTreeMap<GroupId, Group>,
     /// The communicators that exist, with the timestamp of their last step.
     built: BTreeMap<Comm, u64>,
     actions: VecDeque<Action<C>>,
@@ -91,7 +91,7 @@ pub(crate) struct Order<C> {
 
 impl<C: Clone> Order<C> {
     /// It keeps at most `pairs_max` communicators of pairs. One more may exist for a single step.
-    pub fn new(me: Party, pairs_max: usize) -> Self {
+    pub fn new(me: RankId, pairs_max: usize) -> Self {
         let (steps, line, generations, groups, built, actions) = Default::default();
         Self {
             me,
@@ -131,55 +131,57 @@ impl<C: Clone> Order<C> {
         self.steps.contains_key(&step)
     }
 
-    /// The parties whose silence would hold something up here.
-    pub fn awaited(&self) -> BTreeSet<Party> {
+    /// The ranks whose silence would hold something up here.
+    pub fn awaited(&self) -> BTreeSet<RankId> {
         self.steps.keys().flat_map(|&step| self.correspondents(step.comm)).collect()
     }
 
-    /// Whom this party talks to about a communicator: a group's ranks talk only to its hub.
-    pub fn correspondents(&self, comm: Comm) -> Vec<Party> {
-        let parties = self.parties(&comm);
+    /// Whom this rank talks to about a communicator: a group's ranks talk only to its coordinator.
+    pub fn correspondents(&self, comm: Comm) -> Vec<RankId> {
+        let ranks = self.ranks(&comm);
         let reach =
-            if matches!(comm, Comm::Group(_)) && parties.first() != Some(&self.me) { 1 } else { usize::MAX };
-        parties.iter().copied().filter(|&party| party != self.me).take(reach).collect()
+            if matches!(comm, Comm::Group(_)) && ranks.first() != Some(&self.me) { 1 } else { usize::MAX };
+        ranks.iter().copied().filter(|&rank_id| rank_id != self.me).take(reach).collect()
     }
 
-    /// Asks another party for a transfer into memory that is ready.
-    pub fn read(&mut self, owner: Party, cargo: C) {
+    /// Asks another rank for a transfer into memory that is ready.
+    pub fn read(&mut self, owner: RankId, payload: C) {
         self.serial += 1;
-        let step = StepId { hub: self.me, comm: self.pair_with(owner), serial: self.serial };
-        self.send(owner, Message::Request(step, Some(cargo.clone())));
-        self.steps.insert(step, Step::new(Some(cargo)));
+        let step = StepId { coordinator: self.me, comm: self.pair_with(owner), serial: self.serial };
+        self.send(owner, Message::Request(step, Some(payload.clone())));
+        self.steps.insert(step, Step::new(Some(payload)));
         self.note_arrival(step);
     }
 
-    /// `parties` are two or more, distinct, by rank, and include this one. The first opens before another submits.
-    pub fn open_group(&mut self, circle: Circle, parties: Arc<[Party]>) {
-        self.groups.insert(circle, Group { parties, serial: 0 });
+    /// `ranks` are two or more, distinct, by rank, and include this one. The first opens before another submits.
+    pub fn open_group(&mut self, group_id: GroupId, ranks: Arc<[RankId]>) {
+        self.groups.insert(group_id, Group { ranks, serial: 0 });
     }
 
-    pub fn has_group(&self, circle: Circle) -> bool {
-        self.groups.contains_key(&circle)
+    pub fn has_group(&self, group_id: GroupId) -> bool {
+        self.groups.contains_key(&group_id)
     }
 
     /// Submits a group's next collective, on memory that is ready.
-    pub fn collect(&mut self, circle: Circle, cargo: C) {
-        let Some(group) = self.groups.get_mut(&circle) else {
-            return self.actions.push_back(Action::Ended(cargo, Err(retired())));
+    pub fn collect(&mut self, group_id: GroupId, payload: C) {
+        let Some(group) = self.groups.get_mut(&group_id) else {
+            return self.actions.push_back(Action::Ended(payload, Err(retired())));
         };
         group.serial += 1;
-        let step = StepId { hub: group.parties[0], comm: Comm::Group(circle), serial: group.serial };
-        self.steps.entry(step).or_insert_with(|| Step::new(None)).cargo = Some(cargo);
-        self.tell_hub(step, Message::Ready(step));
+        let step = StepId { coordinator: group.ranks[0], comm: Comm::Group(group_id), serial: group.serial };
+        self.steps.entry(step).or_insert_with(|| Step::new(None)).payload = Some(payload);
+        self.tell_coordinator(step, Message::Ready(step));
     }
 
-    /// Ends a group's collectives on all its parties, and its communicator.
-    pub fn close_group(&mut self, circle: Circle, cause: &Error) {
-        let comm = Comm::Group(circle);
+    /// Ends a group's collectives on all its ranks, and its communicator.
+    pub fn close_group(&mut self, group_id: GroupId, cause: &Error) {
+        let comm = Comm::Group(group_id);
         match self.running {
-            // The others may be about to enter a call that cannot be interrupted, so the hub decides.
-            Some(step) if step.comm == comm && step.hub != self.me && self.steps.contains_key(&step) => {
-                self.send(step.hub, Message::Retire { comm, culprit: None, cause: cause.clone() });
+            // The others may be about to enter a call that cannot be interrupted, so the coordinator decides.
+            Some(step)
+                if step.comm == comm && step.coordinator != self.me && self.steps.contains_key(&step) =>
+            {
+                self.send(step.coordinator, Message::Retire { comm, culprit: None, cause: cause.clone() });
             }
             _ => self.retire(comm, None, cause, true),
         }
@@ -188,14 +190,14 @@ impl<C: Clone> Order<C> {
     /// The device has nothing left to do before the running step.
     pub fn start(&mut self) {
         if let Some(step) = self.running.filter(|step| self.steps.contains_key(step)) {
-            self.tell_hub(step, Message::Started(step));
+            self.tell_coordinator(step, Message::Started(step));
         }
     }
 
     /// The running step has ended on the device, or has stopped after a [`Action::Release`].
     pub fn finish(&mut self) {
         if let Some(step) = self.running.take().filter(|step| self.steps.contains_key(step)) {
-            self.tell_hub(step, Message::Done { step, is_last: self.steps[&step].is_last });
+            self.tell_coordinator(step, Message::Done { step, is_last: self.steps[&step].is_last });
         }
     }
 
@@ -213,35 +215,35 @@ impl<C: Clone> Order<C> {
         }
     }
 
-    /// Fails the steps of a party that is dead or silent, and forgets it. It does likewise if it wakes.
-    pub fn lose(&mut self, party: Party, cause: &Error) {
-        let pair = self.pair_with(party);
-        for cargo in self.drop_steps(pair).into_iter().map(|dropped| dropped.1) {
-            self.actions.push_back(Action::Ended(cargo, Err(cause.clone())));
+    /// Fails the steps of a rank that is dead or silent, and forgets it. It does likewise if it wakes.
+    pub fn lose(&mut self, rank_id: RankId, cause: &Error) {
+        let pair = self.pair_with(rank_id);
+        for payload in self.drop_steps(pair).into_iter().map(|dropped| dropped.1) {
+            self.actions.push_back(Action::Ended(payload, Err(cause.clone())));
         }
-        self.generations.remove(&party);
-        let groups = self.groups.keys().map(|&circle| Comm::Group(circle));
-        for comm in groups.filter(|&comm| self.correspondents(comm).contains(&party)).collect::<Vec<_>>() {
+        self.generations.remove(&rank_id);
+        let groups = self.groups.keys().map(|&group_id| Comm::Group(group_id));
+        for comm in groups.filter(|&comm| self.correspondents(comm).contains(&rank_id)).collect::<Vec<_>>() {
             self.retire(comm, None, cause, true);
         }
-        self.actions.retain(|action| !matches!(action, Action::Send(to, _) if *to == party));
+        self.actions.retain(|action| !matches!(action, Action::Send(to, _) if *to == rank_id));
     }
 
     /// An error means that `from` has broken the protocol.
-    pub fn handle(&mut self, from: Party, message: Message<C>) -> Result<()> {
-        let (comm, hub) = match &message {
+    pub fn handle(&mut self, from: RankId, message: Message<C>) -> Result<()> {
+        let (comm, coordinator) = match &message {
             Message::Retire { comm, .. } => (*comm, None),
             Message::Request(step, _) | Message::Commit(step, _) | Message::Confirm { step, .. } => {
-                (step.comm, Some((step.hub, from)))
+                (step.comm, Some((step.coordinator, from)))
             }
             Message::Ready(step)
             | Message::Propose(step, _)
             | Message::Started(step)
-            | Message::Done { step, .. } => (step.comm, Some((step.hub, self.me))),
+            | Message::Done { step, .. } => (step.comm, Some((step.coordinator, self.me))),
         };
         let current = match comm {
             Comm::Pair { .. } => comm == self.pair_with(from),
-            Comm::Group(circle) => self.groups.contains_key(&circle),
+            Comm::Group(group_id) => self.groups.contains_key(&group_id),
         };
         if !current {
             if matches!(message, Message::Ready(_)) {
@@ -250,7 +252,8 @@ impl<C: Clone> Order<C> {
             return Ok(());
         }
         ensure!(
-            self.parties(&comm).contains(&from) && hub.is_none_or(|(named, expected)| named == expected),
+            self.ranks(&comm).contains(&from)
+                && coordinator.is_none_or(|(named, expected)| named == expected),
             Io,
             "it spoke of a step that is not its own"
         );
@@ -258,27 +261,27 @@ impl<C: Clone> Order<C> {
         self.apply(from, message)
     }
 
-    fn apply(&mut self, from: Party, message: Message<C>) -> Result<()> {
+    fn apply(&mut self, from: RankId, message: Message<C>) -> Result<()> {
         match message {
             Message::Ready(id) => {
                 ensure!(matches!(id.comm, Comm::Group(_)), Io, "it took a transfer for a collective");
-                let size = self.parties(&id.comm).len();
+                let size = self.ranks(&id.comm).len();
                 if self.steps.entry(id).or_insert_with(|| Step::new(None)).hear(from, Word::Ready)? == size {
                     self.tell_others(id.comm, &Message::Request(id, None));
                     self.note_arrival(id);
                 }
             }
-            Message::Request(id, cargo) => {
-                if let (Comm::Pair { .. }, Some(cargo)) = (id.comm, cargo) {
-                    self.steps.entry(id).or_insert_with(|| Step::new(Some(cargo)));
+            Message::Request(id, payload) => {
+                if let (Comm::Pair { .. }, Some(payload)) = (id.comm, payload) {
+                    self.steps.entry(id).or_insert_with(|| Step::new(Some(payload)));
                 }
                 ensure!(self.step(id)?.stage == Stage::Waiting, Io, "it requested a step twice");
                 self.clock += 1;
                 self.place(id, Stage::Proposed(self.clock));
-                self.send(id.hub, Message::Propose(id, self.clock));
+                self.send(id.coordinator, Message::Propose(id, self.clock));
             }
             Message::Propose(id, time) => {
-                let others = self.parties(&id.comm).len() - 1;
+                let others = self.ranks(&id.comm).len() - 1;
                 self.raise_clock(time)?;
                 let step = self.step(id)?;
                 let is_requested =
@@ -300,12 +303,12 @@ impl<C: Clone> Order<C> {
                 self.place(id, Stage::Committed(time));
             }
             Message::Started(id) => {
-                if self.step(id)?.hear(from, Word::Started)? == self.parties(&id.comm).len() {
+                if self.step(id)?.hear(from, Word::Started)? == self.ranks(&id.comm).len() {
                     self.actions.push_back(Action::Underway(id));
                 }
             }
             Message::Done { step: id, is_last } => {
-                let (size, step) = (self.parties(&id.comm).len(), self.step(id)?);
+                let (size, step) = (self.ranks(&id.comm).len(), self.step(id)?);
                 step.is_last |= is_last;
                 if step.hear(from, Word::Done)? == size {
                     let confirm = Message::Confirm { step: id, is_last: step.is_last };
@@ -321,14 +324,14 @@ impl<C: Clone> Order<C> {
                     Io,
                     "it kept a communicator that has no room here"
                 );
-                let cargo = self.remove(id);
-                self.actions.extend(cargo.map(|cargo| Action::Ended(cargo, Ok(()))));
+                let payload = self.remove(id);
+                self.actions.extend(payload.map(|payload| Action::Ended(payload, Ok(()))));
                 if is_last {
                     self.retire(id.comm, None, &retired(), false);
                 }
             }
             Message::Retire { comm, culprit, cause } => {
-                let relays = matches!(comm, Comm::Group(_)) && self.parties(&comm)[0] == self.me;
+                let relays = matches!(comm, Comm::Group(_)) && self.ranks(&comm)[0] == self.me;
                 self.retire(comm, culprit, &cause, relays);
             }
         }
@@ -360,7 +363,7 @@ impl<C: Clone> Order<C> {
         }
     }
 
-    /// A hub holds no place for a step until it commits it.
+    /// A coordinator holds no place for a step until it commits it.
     fn note_arrival(&mut self, _id: StepId) {
         #[cfg(any(test, debug_assertions))]
         if self.by_arrival {
@@ -371,10 +374,11 @@ impl<C: Clone> Order<C> {
 
     fn launch_next(&mut self) {
         let Some(&(time, id)) = self.line.first().filter(|_| self.running.is_none()) else { return };
-        let Some(Step { stage: Stage::Committed(_), cargo: Some(cargo), .. }) = self.steps.get(&id) else {
+        let Some(Step { stage: Stage::Committed(_), payload: Some(payload), .. }) = self.steps.get(&id)
+        else {
             return;
         };
-        let (cargo, creates) = (cargo.clone(), !self.built.contains_key(&id.comm));
+        let (payload, creates) = (payload.clone(), !self.built.contains_key(&id.comm));
         let is_pair = matches!(id.comm, Comm::Pair { .. });
         let Some(is_last) = (if is_pair { self.admit(id.comm) } else { Some(false) }) else { return };
         self.built.insert(id.comm, time);
@@ -382,9 +386,9 @@ impl<C: Clone> Order<C> {
         let step = self.steps.get_mut(&id).expect("it is in line");
         (step.stage, step.creates, step.is_last) = (Stage::Launched, creates, step.is_last || is_last);
         self.running = Some(id);
-        let parties = self.parties(&id.comm);
-        let rank = parties.iter().position(|&party| party == self.me).expect("it is a party") as u32;
-        let launch = Launch { step: id, cargo, creates, rank, size: parties.len() as u32 };
+        let ranks = self.ranks(&id.comm);
+        let rank = ranks.iter().position(|&rank_id| rank_id == self.me).expect("it is a rank_id") as u32;
+        let launch = Launch { step: id, payload, creates, rank, size: ranks.len() as u32 };
         self.actions.push_back(Action::Launch(launch));
     }
 
@@ -421,15 +425,15 @@ impl<C: Clone> Order<C> {
                 self.generations.insert(partner, generation + 1);
                 Some(partner)
             }
-            Comm::Group(circle) => {
-                self.groups.remove(&circle);
+            Comm::Group(group_id) => {
+                self.groups.remove(&group_id);
                 None
             }
         };
-        for (id, cargo) in dropped {
+        for (id, payload) in dropped {
             match partner {
-                Some(owner) if culprit != Some(id) => self.read(owner, cargo),
-                _ => self.actions.push_back(Action::Ended(cargo, Err(cause.clone()))),
+                Some(owner) if culprit != Some(id) => self.read(owner, payload),
+                _ => self.actions.push_back(Action::Ended(payload, Err(cause.clone()))),
             }
         }
     }
@@ -443,46 +447,46 @@ impl<C: Clone> Order<C> {
         ids.into_iter().filter_map(|id| Some((id, self.remove(id)?))).collect()
     }
 
-    /// Returns its cargo if it was submitted here.
+    /// Returns its payload if it was submitted here.
     fn remove(&mut self, id: StepId) -> Option<C> {
         let step = self.steps.remove(&id)?;
         if let Stage::Proposed(time) | Stage::Committed(time) = step.stage {
             self.line.remove(&(time, id));
         }
-        step.cargo.filter(|_| id.hub == self.me || matches!(id.comm, Comm::Group(_)))
+        step.payload.filter(|_| id.coordinator == self.me || matches!(id.comm, Comm::Group(_)))
     }
 
-    fn pair_with(&self, other: Party) -> Comm {
+    fn pair_with(&self, other: RankId) -> Comm {
         let generation = self.generations.get(&other).copied().unwrap_or(0);
-        Comm::Pair { parties: [self.me.min(other), self.me.max(other)], generation }
+        Comm::Pair { ranks: [self.me.min(other), self.me.max(other)], generation }
     }
 
-    fn parties<'a>(&'a self, comm: &'a Comm) -> &'a [Party] {
+    fn ranks<'a>(&'a self, comm: &'a Comm) -> &'a [RankId] {
         match comm {
-            Comm::Pair { parties, .. } => parties,
-            Comm::Group(circle) => self.groups.get(circle).map_or(&[], |group| &group.parties),
+            Comm::Pair { ranks, .. } => ranks,
+            Comm::Group(group_id) => self.groups.get(group_id).map_or(&[], |group| &group.ranks),
         }
     }
 
-    fn send(&mut self, to: Party, message: Message<C>) {
+    fn send(&mut self, to: RankId, message: Message<C>) {
         self.actions.push_back(Action::Send(to, message));
     }
 
     fn tell_others(&mut self, comm: Comm, message: &Message<C>) {
-        self.correspondents(comm).into_iter().for_each(|party| self.send(party, message.clone()));
+        self.correspondents(comm).into_iter().for_each(|rank_id| self.send(rank_id, message.clone()));
     }
 
-    fn tell_hub(&mut self, step: StepId, message: Message<C>) {
-        if step.hub == self.me {
-            self.apply(self.me, message).expect("a hub keeps to the protocol with itself");
+    fn tell_coordinator(&mut self, step: StepId, message: Message<C>) {
+        if step.coordinator == self.me {
+            self.apply(self.me, message).expect("a coordinator keeps to the protocol with itself");
         } else {
-            self.send(step.hub, message);
+            self.send(step.coordinator, message);
         }
     }
 
     #[cfg(test)]
     pub fn steps(&self) -> impl Iterator<Item = (StepId, Option<&C>)> {
-        self.steps.iter().map(|(&id, step)| (id, step.cargo.as_ref()))
+        self.steps.iter().map(|(&id, step)| (id, step.payload.as_ref()))
     }
 }
 

@@ -14,5 +14,5 @@ mod world;
 
 pub(crate) use machine::Order;
 pub(crate) use rounds::rounds;
-pub(crate) use step::{Action, Circle, Comm, Launch, Message, Party, StepId};
+pub(crate) use step::{Action, Comm, GroupId, Launch, Message, RankId, StepId};
 pub(crate) use turns::Turns;

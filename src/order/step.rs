@@ -1,4 +1,4 @@
-//! The words of the order: parties, steps, communicators, and what is said and done about them.
+//! The words of the order: ranks, steps, communicators, and what is said and done about them.
 
 use serde::{Deserialize, Serialize};
 
@@ -6,48 +6,48 @@ use crate::error::Error;
 
 /// The queue of one device in one process.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Party(pub u64);
+pub(crate) struct RankId(pub u64);
 
 /// One life of a group, the same on all its ranks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Circle(pub u64);
+pub(crate) struct GroupId(pub u64);
 
-/// A communicator of the vendor's. Its parties all name it alike.
+/// A communicator of the vendor's. Its ranks all name it alike.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Comm {
-    /// The parties ascend. Retiring one generation makes way for the next.
+    /// The ranks ascend. Retiring one generation makes way for the next.
     Pair {
-        parties: [Party; 2],
+        ranks: [RankId; 2],
         generation: u64,
     },
-    Group(Circle),
+    Group(GroupId),
 }
 
 /// One attempt at a transfer, or one collective. It breaks ties between equal timestamps.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct StepId {
-    /// The party that commits and confirms it: the reader, or rank 0.
-    pub hub: Party,
+    /// The rank that commits and confirms it: the reader, or rank 0.
+    pub coordinator: RankId,
     pub comm: Comm,
     pub serial: u64,
 }
 
-/// Between a step's hub and its other parties, in the order in which a step needs them.
+/// Between a step's coordinator and its other ranks, in the order in which a step needs them.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) enum Message<C> {
-    /// To the hub of a collective: this rank's memory is ready.
+    /// To the coordinator of a collective: this rank's memory is ready.
     Ready(StepId),
-    /// From the hub: everyone is ready. A transfer's cargo tells the owner what to send.
+    /// From the coordinator: everyone is ready. A transfer's payload tells the owner what to send.
     Request(StepId, Option<C>),
     Propose(StepId, u64),
     Commit(StepId, u64),
     Started(StepId),
-    /// To the hub: it ended here, and was not aborted. With `is_last`, this party cannot keep the pair.
+    /// To the coordinator: it ended here, and was not aborted. With `is_last`, this rank cannot keep the pair.
     Done {
         step: StepId,
         is_last: bool,
     },
-    /// From the hub: it is done everywhere. With `is_last`, that retires its communicator.
+    /// From the coordinator: it is done everywhere. With `is_last`, that retires its communicator.
     Confirm {
         step: StepId,
         is_last: bool,
@@ -64,22 +64,22 @@ pub(crate) enum Message<C> {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Launch<C> {
     pub step: StepId,
-    pub cargo: C,
-    /// The step begins by creating its communicator, on all its parties.
+    pub payload: C,
+    /// The step begins by creating its communicator, on all its ranks.
     pub creates: bool,
-    /// This party's rank in the communicator.
+    /// This rank's rank in the communicator.
     pub rank: u32,
     pub size: u32,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Action<C> {
-    Send(Party, Message<C>),
+    Send(RankId, Message<C>),
     Launch(Launch<C>),
-    /// At the hub: the step has started on all its parties, so from now on it must make progress.
+    /// At the coordinator: the step has started on all its ranks, so from now on it must make progress.
     Underway(StepId),
     /// Abort the communicator, and with it the step that may be running on it.
     Release(Comm),
-    /// What was submitted here has ended. After a success it is done on every party.
+    /// What was submitted here has ended. After a success it is done on every rank.
     Ended(C, Result<(), Error>),
 }

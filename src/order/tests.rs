@@ -169,8 +169,8 @@ fn arrival_order_deadlocks_sixty_four_devices() {
 }
 
 #[test]
-fn a_step_is_underway_only_once_it_has_started_on_both_parties() {
-    let (reader, owner) = (Party(1), Party(2));
+fn a_step_is_underway_only_once_it_has_started_on_both_ranks() {
+    let (reader, owner) = (RankId(1), RankId(2));
     let mut order = Order::new(reader, 1);
     order.read(owner, ());
     let Some(Action::Send(_, Message::Request(step, _))) = order.poll_action() else { panic!("no request") };
@@ -188,8 +188,9 @@ fn a_step_is_underway_only_once_it_has_started_on_both_parties() {
 
 #[test]
 fn messages_out_of_turn_are_errors() {
-    let (me, other) = (Party(1), Party(2));
-    let step = StepId { hub: other, comm: Comm::Pair { parties: [me, other], generation: 0 }, serial: 1 };
+    let (me, other) = (RankId(1), RankId(2));
+    let step =
+        StepId { coordinator: other, comm: Comm::Pair { ranks: [me, other], generation: 0 }, serial: 1 };
     let request = Message::Request(step, Some(()));
     let ends = [Message::Confirm { step, is_last: false }, Message::Done { step, is_last: false }];
     for wrong in [request.clone(), Message::Commit(step, 0)].into_iter().chain(ends) {
@@ -200,36 +201,37 @@ fn messages_out_of_turn_are_errors() {
 }
 
 #[test]
-fn a_word_that_is_repeated_never_stands_in_for_another_partys() {
-    let (parties, circle) = ([1, 2, 3].map(Party), Circle(0));
-    let step = StepId { hub: parties[0], comm: Comm::Group(circle), serial: 1 };
+fn a_word_that_is_repeated_never_stands_in_for_another_ranks() {
+    let (ranks, group_id) = ([1, 2, 3].map(RankId), GroupId(0));
+    let step = StepId { coordinator: ranks[0], comm: Comm::Group(group_id), serial: 1 };
     let done = Message::Done { step, is_last: false };
     let words = [Message::Ready(step), Message::Propose(step, 1), Message::Started(step), done];
     for (index, word) in words.iter().enumerate() {
-        let mut hub = Order::new(parties[0], 1);
-        hub.open_group(circle, parties.into());
-        hub.collect(circle, ());
+        let mut coordinator = Order::new(ranks[0], 1);
+        coordinator.open_group(group_id, ranks.into());
+        coordinator.collect(group_id, ());
         for earlier in &words[..index] {
-            parties[1..].iter().for_each(|&party| hub.handle(party, earlier.clone()).unwrap());
+            ranks[1..].iter().for_each(|&rank_id| coordinator.handle(rank_id, earlier.clone()).unwrap());
         }
-        while hub.poll_action().is_some() {}
-        hub.start();
-        hub.finish();
-        while hub.poll_action().is_some() {}
-        hub.handle(parties[1], word.clone()).unwrap();
-        assert_eq!(hub.handle(parties[1], word.clone()).unwrap_err().kind(), ErrorKind::Io, "{word:?}");
-        assert_eq!(hub.poll_action(), None, "{word:?}");
+        while coordinator.poll_action().is_some() {}
+        coordinator.start();
+        coordinator.finish();
+        while coordinator.poll_action().is_some() {}
+        coordinator.handle(ranks[1], word.clone()).unwrap();
+        assert_eq!(coordinator.handle(ranks[1], word.clone()).unwrap_err().kind(), ErrorKind::Io, "{word:?}");
+        assert_eq!(coordinator.poll_action(), None, "{word:?}");
     }
 }
 
 #[test]
 fn a_step_is_not_confirmed_before_it_has_ended_here() {
-    let (me, hub) = (Party(1), Party(2));
-    let step = StepId { hub, comm: Comm::Pair { parties: [me, hub], generation: 0 }, serial: 1 };
+    let (me, coordinator) = (RankId(1), RankId(2));
+    let step =
+        StepId { coordinator, comm: Comm::Pair { ranks: [me, coordinator], generation: 0 }, serial: 1 };
     let mut order = Order::new(me, 1);
-    order.handle(hub, Message::Request(step, Some(()))).unwrap();
-    order.handle(hub, Message::Commit(step, 2)).unwrap();
+    order.handle(coordinator, Message::Request(step, Some(()))).unwrap();
+    order.handle(coordinator, Message::Commit(step, 2)).unwrap();
     assert!(matches!(std::iter::from_fn(|| order.poll_action()).last(), Some(Action::Launch(_))));
-    let early = order.handle(hub, Message::Confirm { step, is_last: false });
+    let early = order.handle(coordinator, Message::Confirm { step, is_last: false });
     assert_eq!(early.unwrap_err().kind(), ErrorKind::Io);
 }

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use super::Party;
+use super::RankId;
 
 const OWNERS_MAX: usize = 4;
 /// One step runs while the next is agreed.
@@ -29,23 +29,23 @@ impl<T> Owner<T> {
 
 #[derive(Debug)]
 pub(crate) struct Turns<T> {
-    owners: BTreeMap<Party, Owner<T>>,
+    owners: BTreeMap<RankId, Owner<T>>,
     /// The rotation goes on after this one.
-    last: Party,
+    last: RankId,
 }
 
 impl<T> Turns<T> {
-    pub fn new(me: Party) -> Self {
+    pub fn new(me: RankId) -> Self {
         Self { owners: BTreeMap::new(), last: me }
     }
 
-    pub fn push(&mut self, owner: Party, step: T) {
+    pub fn push(&mut self, owner: RankId, step: T) {
         let fresh = || Owner { waiting: VecDeque::new(), asked: 0, unanswered_since: None };
         self.owners.entry(owner).or_insert_with(fresh).waiting.push_back(step);
     }
 
     /// The next step to request. Each is to be followed by [`Self::end`].
-    pub fn pop(&mut self, now: Duration) -> Option<(Party, T)> {
+    pub fn pop(&mut self, now: Duration) -> Option<(RankId, T)> {
         let has_room = self.owners.values().filter(|owner| owner.counts(now)).count() < OWNERS_MAX;
         // An owner that is being asked gets a second step only if no other waits for its place.
         let contested = self.owners.values().any(|owner| owner.asked == 0);
@@ -53,35 +53,35 @@ impl<T> Turns<T> {
             0 => has_room,
             asked => asked < STEPS_MAX && !contested && !owner.waiting.is_empty(),
         };
-        let after = self.owners.range(self.last..).filter(|(party, _)| **party != self.last);
-        let (&party, _) = after.chain(self.owners.range(..=self.last)).find(|(_, owner)| is_due(owner))?;
-        let owner = self.owners.get_mut(&party)?;
+        let after = self.owners.range(self.last..).filter(|(rank_id, _)| **rank_id != self.last);
+        let (&rank_id, _) = after.chain(self.owners.range(..=self.last)).find(|(_, owner)| is_due(owner))?;
+        let owner = self.owners.get_mut(&rank_id)?;
         owner.asked += 1;
         owner.unanswered_since.get_or_insert(now);
-        self.last = party;
-        Some((party, owner.waiting.pop_front()?))
+        self.last = rank_id;
+        Some((rank_id, owner.waiting.pop_front()?))
     }
 
-    pub fn hear(&mut self, party: Party) {
-        if let Some(owner) = self.owners.get_mut(&party) {
+    pub fn hear(&mut self, rank_id: RankId) {
+        if let Some(owner) = self.owners.get_mut(&rank_id) {
             owner.unanswered_since = None;
         }
     }
 
-    pub fn end(&mut self, party: Party) {
-        let Some(owner) = self.owners.get_mut(&party) else { return };
+    pub fn end(&mut self, rank_id: RankId) {
+        let Some(owner) = self.owners.get_mut(&rank_id) else { return };
         owner.asked -= 1;
         if owner.asked == 0 {
             owner.unanswered_since = None;
             if owner.waiting.is_empty() {
-                self.owners.remove(&party);
+                self.owners.remove(&rank_id);
             }
         }
     }
 
     /// Takes the steps that have not been requested of an owner.
-    pub fn take(&mut self, party: Party) -> VecDeque<T> {
-        let waiting = self.owners.get_mut(&party).map(|owner| std::mem::take(&mut owner.waiting));
+    pub fn take(&mut self, rank_id: RankId) -> VecDeque<T> {
+        let waiting = self.owners.get_mut(&rank_id).map(|owner| std::mem::take(&mut owner.waiting));
         self.owners.retain(|_, owner| owner.asked > 0 || !owner.waiting.is_empty());
         waiting.unwrap_or_default()
     }
@@ -98,24 +98,24 @@ mod tests {
     use super::*;
 
     fn asked(turns: &mut Turns<()>, now: Duration) -> Vec<u64> {
-        std::iter::from_fn(|| turns.pop(now)).map(|(party, ())| party.0).collect()
+        std::iter::from_fn(|| turns.pop(now)).map(|(rank_id, ())| rank_id.0).collect()
     }
 
     #[test]
     fn a_reader_asks_four_owners_at_a_time_in_rotation_from_its_own_id() {
-        let mut turns = Turns::new(Party(5));
-        [0, 1, 2, 3, 4, 6, 7].repeat(2).into_iter().for_each(|owner| turns.push(Party(owner), ()));
+        let mut turns = Turns::new(RankId(5));
+        [0, 1, 2, 3, 4, 6, 7].repeat(2).into_iter().for_each(|owner| turns.push(RankId(owner), ()));
         assert_eq!(asked(&mut turns, Duration::ZERO), [6, 7, 0, 1]);
-        turns.end(Party(7));
+        turns.end(RankId(7));
         assert_eq!(asked(&mut turns, Duration::ZERO), [2]);
     }
 
     #[test]
     fn a_silent_owner_stops_counting() {
-        let mut turns = Turns::new(Party(0));
-        (1..8).for_each(|owner| turns.push(Party(owner), ()));
+        let mut turns = Turns::new(RankId(0));
+        (1..8).for_each(|owner| turns.push(RankId(owner), ()));
         assert_eq!(asked(&mut turns, Duration::ZERO), [1, 2, 3, 4]);
-        (1..4).for_each(|owner| turns.hear(Party(owner)));
+        (1..4).for_each(|owner| turns.hear(RankId(owner)));
         assert_eq!(turns.next_timeout(Duration::ZERO), Some(PATIENCE));
         assert_eq!(asked(&mut turns, PATIENCE / 2), [0; 0]);
         assert_eq!(asked(&mut turns, PATIENCE), [5]);
@@ -123,9 +123,9 @@ mod tests {
 
     #[test]
     fn a_lone_owner_is_asked_for_two_steps() {
-        let mut turns = Turns::new(Party(0));
-        (0..3).for_each(|_| turns.push(Party(1), ()));
+        let mut turns = Turns::new(RankId(0));
+        (0..3).for_each(|_| turns.push(RankId(1), ()));
         assert_eq!(asked(&mut turns, Duration::ZERO), [1, 1]);
-        assert_eq!(turns.take(Party(1)).len(), 1);
+        assert_eq!(turns.take(RankId(1)).len(), 1);
     }
 }

@@ -32,7 +32,7 @@ pub(super) struct Workload {
 }
 
 impl Workload {
-    fn parties(&self, job: usize) -> Vec<usize> {
+    fn ranks(&self, job: usize) -> Vec<usize> {
         match self.jobs[job] {
             Job::Read { reader, owner } => vec![reader, owner],
             Job::Collect(group) => self.groups[group].clone(),
@@ -41,7 +41,7 @@ impl Workload {
 
     fn submitters(&self, job: usize) -> Vec<usize> {
         let count = if matches!(self.jobs[job], Job::Read { .. }) { 1 } else { usize::MAX };
-        self.parties(job).into_iter().take(count).collect()
+        self.ranks(job).into_iter().take(count).collect()
     }
 }
 
@@ -113,9 +113,9 @@ fn cause() -> Error {
 impl World {
     pub fn new(load: &Workload) -> Self {
         let device = |index: usize| {
-            let mut order = Order::new(Party(index as u64), load.pairs_max).by_arrival(load.by_arrival);
-            for (circle, ranks) in (0..).zip(&load.groups).filter(|(_, ranks)| ranks.contains(&index)) {
-                order.open_group(Circle(circle), ranks.iter().map(|&rank| Party(rank as u64)).collect());
+            let mut order = Order::new(RankId(index as u64), load.pairs_max).by_arrival(load.by_arrival);
+            for (group_id, ranks) in (0..).zip(&load.groups).filter(|(_, ranks)| ranks.contains(&index)) {
+                order.open_group(GroupId(group_id), ranks.iter().map(|&rank| RankId(rank as u64)).collect());
             }
             let unsubmitted =
                 (0..load.jobs.len()).filter(|&job| load.submitters(job).contains(&index)).collect();
@@ -160,7 +160,7 @@ impl World {
             device.call.as_ref().and_then(|call| self.outcome(load, call)).map(|_| Event::Return(index)),
         );
         if self.devices.iter().any(|device| device.down) {
-            let awaited = device.order.awaited().into_iter().map(|party| party.0 as usize);
+            let awaited = device.order.awaited().into_iter().map(|rank_id| rank_id.0 as usize);
             events.extend(
                 awaited.filter(|&on| self.devices[on].down).map(|on| Event::GiveUp { device: index, on }),
             );
@@ -184,7 +184,7 @@ impl World {
 
     /// `None` while the call blocks; else whether it moved the right bytes.
     fn outcome(&self, load: &Workload, call: &Call) -> Option<bool> {
-        let partners = load.parties(call.job).into_iter().map(|party| &self.devices[party]);
+        let partners = load.ranks(call.job).into_iter().map(|rank_id| &self.devices[rank_id]);
         let mut intact = !call.aborted;
         for partner in partners.filter(|_| !call.aborted) {
             partner.calls.get(&call.instance)?.0.get(call.position)?;
@@ -206,8 +206,8 @@ impl World {
                 let device = self.device(index);
                 device.unsubmitted.remove(&job);
                 match load.jobs[job] {
-                    Job::Read { owner, .. } => device.order.read(Party(owner as u64), job),
-                    Job::Collect(group) => device.order.collect(Circle(group as u64), job),
+                    Job::Read { owner, .. } => device.order.read(RankId(owner as u64), job),
+                    Job::Collect(group) => device.order.collect(GroupId(group as u64), job),
                 }
                 index
             }
@@ -225,9 +225,7 @@ impl World {
                 index
             }
             Event::GiveUp { device, on } => {
-                self.excuse(load, |job| {
-                    load.parties(job).contains(&device) && load.parties(job).contains(&on)
-                });
+                self.excuse(load, |job| load.ranks(job).contains(&device) && load.ranks(job).contains(&on));
                 self.post(device, on, None);
                 self.disconnect(device, on);
                 device
@@ -235,19 +233,19 @@ impl World {
             Event::Cancel { device, step, job } => {
                 self.excuse(load, |other| other == job || (step.comm == group_of(load, other)));
                 match step.comm {
-                    Comm::Group(circle) => self.device(device).order.close_group(circle, &cause()),
+                    Comm::Group(group_id) => self.device(device).order.close_group(group_id, &cause()),
                     Comm::Pair { .. } => self.device(device).order.drop_step(step, &cause()),
                 }
                 device
             }
             Event::Kill(index) | Event::Freeze(index) => {
-                self.excuse(load, |job| load.parties(job).contains(&index));
+                self.excuse(load, |job| load.ranks(job).contains(&index));
                 if matches!(event, Event::Kill(_)) {
                     (0..load.devices).filter(|&to| to != index).for_each(|to| self.post(index, to, None));
                 }
                 let device = self.device(index);
                 // Only what its partners can see of it matters from here on.
-                (device.down, device.order) = (true, Order::new(Party(0), 1));
+                (device.down, device.order) = (true, Order::new(RankId(0), 1));
                 device.inbox.clear();
                 device.unsubmitted.clear();
                 return;
@@ -283,7 +281,7 @@ impl World {
         match message {
             _ if connection != current => {}
             Some(message) => {
-                device.order.handle(Party(from as u64), message).expect("both keep to the protocol")
+                device.order.handle(RankId(from as u64), message).expect("both keep to the protocol")
             }
             None => self.disconnect(to, from),
         }
@@ -292,7 +290,7 @@ impl World {
     fn disconnect(&mut self, index: usize, other: usize) {
         let device = self.device(index);
         *device.connections.entry(other).or_default() += 1;
-        device.order.lose(Party(other as u64), &cause());
+        device.order.lose(RankId(other as u64), &cause());
     }
 
     fn perform(&mut self, load: &Workload, index: usize, action: Action<usize>) {
@@ -331,11 +329,11 @@ impl World {
         &mut self,
         load: &Workload,
         index: usize,
-        &Launch { step, cargo: job, creates, .. }: &Launch<usize>,
+        &Launch { step, payload: job, creates, .. }: &Launch<usize>,
     ) {
-        let parties = load.parties(job);
+        let ranks = load.ranks(job);
         let connection = match step.comm {
-            Comm::Pair { .. } => self.connection(index, parties[0] + parties[1] - index),
+            Comm::Pair { .. } => self.connection(index, ranks[0] + ranks[1] - index),
             Comm::Group(_) => 0,
         };
         let (instance, device) = ((step.comm, connection), self.device(index));
@@ -351,8 +349,8 @@ impl World {
             .iter()
             .filter(|(instance, calls)| matches!(instance.0, Comm::Pair { .. }) && !calls.1);
         assert!(pairs.count() <= load.pairs_max + 1, "too many communicators");
-        for party in parties {
-            let theirs = self.devices[party].calls.get(&instance).and_then(|calls| calls.0.get(position));
+        for rank_id in ranks {
+            let theirs = self.devices[rank_id].calls.get(&instance).and_then(|calls| calls.0.get(position));
             assert!(theirs.is_none_or(|&theirs| theirs == step), "{step:?} has met {theirs:?}");
         }
     }
@@ -366,11 +364,11 @@ impl World {
             !device.down && (busy || (0..load.jobs.len()).any(unended))
         };
         let stuck: Vec<_> = (0..load.devices).filter(is_stuck).collect();
-        let succeeded = |&job: &usize| self.devices[load.parties(job)[0]].ended.get(&job) == Some(&true);
+        let succeeded = |&job: &usize| self.devices[load.ranks(job)[0]].ended.get(&job) == Some(&true);
         if stuck.is_empty() { Ok((0..load.jobs.len()).filter(succeeded).count()) } else { Err(stuck) }
     }
 }
 
 fn group_of(load: &Workload, job: usize) -> Comm {
-    Comm::Group(Circle(if let Job::Collect(group) = load.jobs[job] { group as u64 } else { u64::MAX }))
+    Comm::Group(GroupId(if let Job::Collect(group) = load.jobs[job] { group as u64 } else { u64::MAX }))
 }

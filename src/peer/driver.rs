@@ -269,7 +269,7 @@ impl Driver {
         let closed = error!(Closed, "the peer is closed");
         self.shared.stop(lock(&self.shared.engine), closed.clone());
         self.setup.guests.close(&closed);
-        self.setup.desk.close();
+        self.setup.device_queues.close();
         let threads = lock(&self.threads).take();
         if let Some((thread, runtime)) = threads {
             drop(runtime);

@@ -8,9 +8,9 @@ use crate::directory::Contact;
 use crate::error::{Error, Result};
 use crate::id::PeerId;
 use crate::link::{Conn, Link, within};
-use crate::order::Party;
+use crate::order::RankId;
 use crate::os::thread::caught;
-use crate::transport::ordered::Route;
+use crate::transport::ordered::Connector;
 use crate::wire::message::Greeting;
 
 struct ToPeer {
@@ -20,17 +20,17 @@ struct ToPeer {
 }
 
 impl Setup {
-    pub fn route(self: &Arc<Self>, other: &Contact, node_ip: IpAddr) -> Arc<dyn Route> {
+    pub fn connector(self: &Arc<Self>, other: &Contact, node_ip: IpAddr) -> Arc<dyn Connector> {
         Arc::new(ToPeer { setup: Arc::downgrade(self), other: other.clone(), node_ip })
     }
 }
 
-impl Route for ToPeer {
+impl Connector for ToPeer {
     fn peer(&self) -> PeerId {
         self.other.peer
     }
 
-    fn dial(&self, from: Party, to: Party, then: Box<dyn FnOnce(Result<Link>) + Send>) {
+    fn dial(&self, from: RankId, to: RankId, then: Box<dyn FnOnce(Result<Link>) + Send>) {
         let Some(setup) = self.setup.upgrade() else { return };
         let (other, node_ip) = (self.other.clone(), self.node_ip);
         setup.runtime.clone().spawn(async move {

@@ -17,10 +17,10 @@ use crate::error::{Error, Result, ensure, error};
 use crate::id::PeerId;
 use crate::link::{Acceptor, Conn, Link, broken, within};
 use crate::memory::View;
-use crate::order::Party;
+use crate::order::RankId;
 use crate::os::socket::{self, Listener};
 use crate::os::{self, Fd};
-use crate::transport::ordered::Desk;
+use crate::transport::ordered::QueueHandles;
 use crate::transport::{Backend, OfferTable, Rdma, ReaderEnd, Shm, Tcp, Workers};
 use crate::wire::message::{Greeting, Transport};
 
@@ -39,7 +39,7 @@ pub(super) struct Setup {
     tcp: Arc<Tcp>,
     pub rdma: Option<Rdma>,
     pub guests: Guests,
-    pub desk: Arc<Desk>,
+    pub device_queues: Arc<QueueHandles>,
     pub runtime: Handle,
     mailbox: Arc<Mailbox>,
 }
@@ -110,7 +110,7 @@ impl Setup {
             })
             .transpose()?;
         let setup = Arc::new(Self {
-            desk: Desk::new(settings.stall_timeout),
+            device_queues: QueueHandles::new(settings.stall_timeout),
             settings,
             contact,
             shm,
@@ -270,7 +270,7 @@ impl Setup {
             }
             Greeting::Device { peer, from, to } => {
                 conn.send(&Result::<()>::Ok(())).await?;
-                self.desk.admit(peer, Party(from), Party(to), conn.into_link());
+                self.device_queues.admit(peer, RankId(from), RankId(to), conn.into_link());
                 return Ok(());
             }
             Greeting::Notice { to } if to == self.peer() => {

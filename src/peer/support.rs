@@ -19,7 +19,7 @@ use crate::link::Conn;
 use crate::memory::View;
 use crate::os::thread::lock;
 use crate::progress::{Op, OpState};
-use crate::transport::ordered::{Desk, Route};
+use crate::transport::ordered::{Connector, QueueHandles};
 use crate::wire::message::{Greeting, Transport};
 
 /// One rank of a group, as its peer sees it.
@@ -113,22 +113,22 @@ impl Support {
     }
 
     /// If it may use the collective library of this device's vendor.
-    pub fn desk_for(&self, device: Device) -> Option<&Desk> {
+    pub fn device_queues_for(&self, device: Device) -> Option<&QueueHandles> {
         let mut allowed = self.setup.settings.device_transports.iter();
         allowed
             .any(|transport| transport.is_ordered() && transport.serves(device))
-            .then_some(&self.setup.desk)
+            .then_some(&self.setup.device_queues)
     }
 
     /// Loads the library that memory of this device may need. No lock is held.
     pub fn prepare_for(&self, device: Device) {
-        if self.desk_for(device).is_some() {
-            Desk::load_library(device);
+        if self.device_queues_for(device).is_some() {
+            QueueHandles::load_library(device);
         }
     }
 
-    pub fn route(&self, other: &Contact) -> Result<Arc<dyn Route>> {
-        Ok(self.setup.route(other, self.shared.with_engine(|engine| engine.node_ip())?))
+    pub fn connector(&self, other: &Contact) -> Result<Arc<dyn Connector>> {
+        Ok(self.setup.connector(other, self.shared.with_engine(|engine| engine.node_ip())?))
     }
 
     /// Offers a view to whoever is told the id, until the op is cancelled.

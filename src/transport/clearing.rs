@@ -9,7 +9,7 @@ use crate::error::Error;
 use crate::layout::Batch;
 use crate::limits::STAGING_SLOT_BYTES;
 use crate::memory::copy::{self, Stores};
-use crate::memory::device::{Accelerator, Direction, Slot};
+use crate::memory::device::{Accelerator, Direction, StagingSlot};
 
 /// The targets are all on `accelerator`, or without one on the host. It blocks only for a few host bytes.
 ///
@@ -61,7 +61,7 @@ pub(crate) unsafe fn clear_on_host(targets: &Batch, range: std::ops::Range<u64>)
 ///
 /// # Safety
 /// As for [`clear`].
-unsafe fn copy_zeros(slot: Slot, targets: Batch, start: u64, completion: Arc<Completion>) {
+unsafe fn copy_zeros(slot: StagingSlot, targets: Batch, start: u64, completion: Arc<Completion>) {
     let (accelerator, end) = (slot.accelerator, targets.len().min(start + STAGING_SLOT_BYTES));
     let pairs = targets
         .split(start..end)

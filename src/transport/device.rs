@@ -1,14 +1,14 @@
 //! The back ends that move pieces from one device's memory to another's.
 //!
 //! A link has one such channel for each transport, beside its host channel and made at first use.
-//! The two ends talk in notes of their own over the link. What no device channel takes is staged.
+//! The two ends talk in control messages of their own over the link. What no device channel takes is staged.
 
 use std::sync::{Arc, Mutex};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::ordered::{self, Desk, Route};
+use super::ordered::{self, Connector, QueueHandles};
 use super::{Completion, cuda_ipc};
 use crate::error::{Result, error};
 use crate::id::{PeerId, ReadId};
@@ -16,18 +16,18 @@ use crate::layout::SgList;
 use crate::memory::View;
 use crate::memory::device::UseGuard;
 use crate::os::thread::lock;
-use crate::wire::device::Landing;
+use crate::wire::device::TargetDevice;
 use crate::wire::message::Transport;
 
 /// A granted piece. Its offer is not seen to end, nor its peer to close, while this value lives.
 #[derive(Debug)]
-pub(crate) struct Source {
+pub(crate) struct DeviceSource {
     /// Its position in the `Ask`.
     pub index: u32,
     pub view: View,
     pub sg_list: SgList,
     // They drop after the view.
-    pub _loans: [Option<Arc<UseGuard>>; 2],
+    pub _guards: [Option<Arc<UseGuard>>; 2],
 }
 
 /// One piece of a pull.
@@ -38,16 +38,16 @@ pub(crate) struct DeviceTarget {
     pub view: View,
     pub sg_list: SgList,
     /// What the owner's end returned from `accept`.
-    pub terms: Vec<u8>,
+    pub locator: Vec<u8>,
 }
 
 /// The end whose memory is read. No method blocks. Dropping it releases every read.
 pub(crate) trait DeviceOwnerEnd: Send {
-    /// Terms for the reader's end if this channel takes the piece, or else why it does not.
-    fn accept(&mut self, source: &Source, landing: &Landing) -> Result<Vec<u8>>;
+    /// Locator for the reader's end if this channel takes the piece, or else why it does not.
+    fn accept(&mut self, source: &DeviceSource, target_device: &TargetDevice) -> Result<Vec<u8>>;
 
     /// Hands over the accepted pieces of a read. The caller's work on them has ended.
-    fn serve(&mut self, read: ReadId, sources: Vec<Source>, landing: &Landing);
+    fn serve(&mut self, read: ReadId, sources: Vec<DeviceSource>, target_device: &TargetDevice);
 
     /// Drops the source with this index as soon as the device has let go of it.
     fn recall(&mut self, read: ReadId, index: u32);
@@ -55,7 +55,7 @@ pub(crate) trait DeviceOwnerEnd: Send {
     /// Likewise for all the sources of a read.
     fn release(&mut self, read: ReadId);
 
-    fn handle_note(&mut self, note: &[u8]) -> Result<()>;
+    fn handle_control(&mut self, message: &[u8]) -> Result<()>;
 }
 
 /// The end whose memory is written. No method blocks. Dropping it aborts every pull.
@@ -72,7 +72,7 @@ pub(crate) trait DeviceReaderEnd: Send {
     /// Drops a pull whose completion has been aborted, without waiting for the owner.
     fn abort(&mut self, read: ReadId);
 
-    fn handle_note(&mut self, note: &[u8]) -> Result<()>;
+    fn handle_control(&mut self, message: &[u8]) -> Result<()>;
 
     /// Once it is false, later reads do not ask for this transport.
     fn is_usable(&self) -> bool {
@@ -81,47 +81,49 @@ pub(crate) trait DeviceReaderEnd: Send {
 }
 
 /// What an end knows of its link.
-pub(crate) struct Pairing {
+pub(crate) struct ChannelContext {
     pub reader: PeerId,
-    pub courier: Arc<Courier>,
-    pub desk: Arc<Desk>,
+    pub outbox: Arc<Outbox>,
+    pub device_queues: Arc<QueueHandles>,
     /// The reader's way to the owner.
-    pub route: Option<Arc<dyn Route>>,
+    pub connector: Option<Arc<dyn Connector>>,
 }
 
-pub(crate) fn open_owner(transport: Transport, pairing: Pairing) -> Result<Box<dyn DeviceOwnerEnd>> {
+pub(crate) fn open_owner(transport: Transport, context: ChannelContext) -> Result<Box<dyn DeviceOwnerEnd>> {
     match transport {
-        Transport::CudaIpc => Ok(Box::new(cuda_ipc::Owner::new(pairing)?)),
-        Transport::Nccl | Transport::Hccl => Ok(Box::new(ordered::Owner::new(transport, pairing.desk)?)),
-        _ => Err(error!(Unsupported, "{transport} does not join devices")),
-    }
-}
-
-pub(crate) fn open_reader(transport: Transport, pairing: Pairing) -> Result<Box<dyn DeviceReaderEnd>> {
-    match (transport, pairing.route.clone()) {
-        (Transport::CudaIpc, _) => Ok(Box::new(cuda_ipc::Reader::new(pairing))),
-        (Transport::Nccl | Transport::Hccl, Some(route)) => {
-            Ok(Box::new(ordered::Reader::new(pairing.desk, route)))
+        Transport::CudaIpc => Ok(Box::new(cuda_ipc::Owner::new(context)?)),
+        Transport::Nccl | Transport::Hccl => {
+            Ok(Box::new(ordered::Owner::new(transport, context.device_queues)?))
         }
         _ => Err(error!(Unsupported, "{transport} does not join devices")),
     }
 }
 
-/// Takes notes to the other end, in order, from any thread. Those from `accept` and `serve` precede the grant.
-pub(crate) struct Courier {
-    outbox: Mutex<Vec<Vec<u8>>>,
+pub(crate) fn open_reader(transport: Transport, context: ChannelContext) -> Result<Box<dyn DeviceReaderEnd>> {
+    match (transport, context.connector.clone()) {
+        (Transport::CudaIpc, _) => Ok(Box::new(cuda_ipc::Reader::new(context))),
+        (Transport::Nccl | Transport::Hccl, Some(connector)) => {
+            Ok(Box::new(ordered::Reader::new(context.device_queues, connector)))
+        }
+        _ => Err(error!(Unsupported, "{transport} does not join devices")),
+    }
+}
+
+/// Takes control messages to the other end, in order, from any thread. Those from `accept` and `serve` precede the grant.
+pub(crate) struct Outbox {
+    messages: Mutex<Vec<Vec<u8>>>,
     wake: Box<dyn Fn() + Send + Sync>,
 }
 
-impl Courier {
+impl Outbox {
     /// `wake` is called when there is something to take.
     pub fn new(wake: impl Fn() + Send + Sync + 'static) -> Arc<Self> {
-        Arc::new(Self { outbox: Mutex::default(), wake: Box::new(wake) })
+        Arc::new(Self { messages: Mutex::default(), wake: Box::new(wake) })
     }
 
-    pub fn send(&self, note: &impl Serialize) {
-        let mut outbox = lock(&self.outbox);
-        outbox.push(encode(note));
+    pub fn send(&self, message: &impl Serialize) {
+        let mut outbox = lock(&self.messages);
+        outbox.push(encode(message));
         let first = outbox.len() == 1;
         drop(outbox);
         if first {
@@ -130,12 +132,12 @@ impl Courier {
     }
 
     pub fn take(&self) -> Vec<Vec<u8>> {
-        std::mem::take(&mut lock(&self.outbox))
+        std::mem::take(&mut lock(&self.messages))
     }
 }
 
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("notes and terms are plain data")
+    postcard::to_stdvec(value).expect("control messages and locator are plain data")
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

@@ -10,7 +10,7 @@ use crate::error::{Error, Result};
 use crate::layout::Batch;
 use crate::limits::{STAGING_SLOT_BYTES, STAGING_SLOTS};
 use crate::memory::copy::{self, Stores};
-use crate::memory::device::{Accelerator, Direction, Slot};
+use crate::memory::device::{Accelerator, Direction, StagingSlot};
 use crate::os::thread::lock;
 
 pub(crate) struct Download {
@@ -64,7 +64,7 @@ impl Downloading {
         lock(&self.queued).clear();
     }
 
-    fn fill(self: Arc<Self>, slot: Result<Slot>) {
+    fn fill(self: Arc<Self>, slot: Result<StagingSlot>) {
         let Download { accelerator, sources, completion, .. } = &self.download;
         let Ok(slot) = slot.inspect_err(|error| self.fail(error)) else { return };
         let start = self.next_byte.fetch_add(STAGING_SLOT_BYTES, Ordering::Relaxed);
@@ -86,7 +86,7 @@ impl Downloading {
         };
     }
 
-    fn empty(self: Arc<Self>, slot: Slot, start: u64, len: u64) {
+    fn empty(self: Arc<Self>, slot: StagingSlot, start: u64, len: u64) {
         let (workers, running) = (Arc::clone(&self.download.workers), Arc::clone(&self));
         let emptied = Completion::new(len, move |landed| match landed {
             Ok(_) => {

@@ -24,18 +24,18 @@ pub(crate) struct Identity {
 
 /// Where the queue of a device is, for `nccl` and `hccl`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Berth {
-    pub party: u64,
+pub(crate) struct QueueAddress {
+    pub rank_id: u64,
     /// Equal for queues that the vendor's library takes to be on one device.
     pub device: u64,
 }
 
 /// The device in which all the pieces of a read are to land.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Landing {
+pub(crate) struct TargetDevice {
     pub identity: Identity,
     /// The GPUs whose memory it is known not to reach.
-    pub barred: Vec<Uuid>,
+    pub unreachable: Vec<Uuid>,
     /// The host channel can write to it, and so needs no staging for what the owner exposes.
     pub direct: bool,
     /// The device transports that the reader may use, in its order of preference.
@@ -45,12 +45,12 @@ pub(crate) struct Landing {
     /// The read is a message of a group.
     pub for_group: bool,
     /// If `transports` has `nccl` or `hccl`: the reader's queue, or why it has none.
-    pub berth: Option<Result<Berth>>,
+    pub queue: Option<Result<QueueAddress>>,
 }
 
 /// A share of one staged piece.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Part {
+pub(crate) struct ChunkPart {
     /// The piece's position in the `Ask`.
     pub index: u32,
     pub range: Range<u64>,
@@ -62,5 +62,5 @@ pub(crate) struct Part {
 pub(crate) struct Chunk {
     pub read: ReadId,
     pub id: ReadId,
-    pub parts: Vec<Part>,
+    pub parts: Vec<ChunkPart>,
 }

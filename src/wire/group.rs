@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::device::Berth;
+use super::device::QueueAddress;
 use super::message::Transport;
 use crate::error::{Error, Result, error};
 use crate::id::{OfferId, OpId};
@@ -113,7 +113,7 @@ pub(crate) struct Proposal {
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Bid {
     pub transport: Transport,
-    pub berth: Berth,
+    pub queue: QueueAddress,
     /// The communicator that it has for the group.
     pub open: Option<u64>,
     /// Rank 0's names the next one.

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::device::{Chunk, Landing};
+use super::device::{Chunk, TargetDevice};
 use super::regions::Table;
 use super::store::{FromStore, ToStore};
 use crate::directory::Contact;
@@ -133,7 +133,7 @@ pub(crate) struct Ask {
     /// Whether the reader can read memory that it has not mapped: with `process_vm_readv`, or with a NIC.
     pub reaches_unmapped: bool,
     /// `None` for host memory.
-    pub landing: Option<Box<Landing>>,
+    pub target_device: Option<Box<TargetDevice>>,
     pub pieces: Vec<(OfferId, Selection)>,
 }
 
@@ -167,7 +167,7 @@ pub(crate) enum ToOwner {
     /// From one end of a device channel to the other.
     Device {
         transport: Transport,
-        note: Vec<u8>,
+        message: Vec<u8>,
     },
     /// Answered by `Guessed`: the newest small offer of this key and size, or that of this version.
     Guess {
@@ -208,7 +208,7 @@ pub(crate) enum Grant {
     Device {
         transport: Transport,
         #[serde(with = "serde_bytes")]
-        terms: Vec<u8>,
+        locator: Vec<u8>,
     },
 }
 
@@ -258,7 +258,7 @@ pub(crate) enum ToReader {
     /// From one end of a device channel to the other.
     Device {
         transport: Transport,
-        note: Vec<u8>,
+        message: Vec<u8>,
     },
     Guessed(Option<Sample>),
 }

@@ -1,6 +1,6 @@
 //! Hands a reduction in device memory to the vendor's library, if every rank can.
 //!
-//! Each rank's proposal carries its bid, so all decide alike. A group that has no communicator opens
+//! Each rank's proposal carries its bid, so all decide alike. A group that has no comm opens
 //! one and agrees once more, which tells every rank that rank 0 has opened it.
 
 use std::collections::BTreeSet;
@@ -11,9 +11,9 @@ use crate::error::{Error, Result};
 use crate::group::call::Call;
 use crate::id::OpId;
 use crate::memory::View;
-use crate::order::{Circle, Party};
+use crate::order::{GroupId, RankId};
 use crate::progress::Traffic;
-use crate::transport::ordered::{Candidate, Team};
+use crate::transport::ordered::{Candidate, GroupCommunicator};
 use crate::wire::group::{Bid, Proposal, ReduceOp};
 
 pub(super) enum Decision {
@@ -25,10 +25,10 @@ pub(super) enum Decision {
 
 #[derive(Default)]
 pub(super) struct Delegate {
-    team: Option<Team>,
+    comm: Option<GroupCommunicator>,
     /// Behind this rank's last bid.
     candidate: Option<Candidate>,
-    /// The team was joined for the collective that is being agreed.
+    /// The communicator was joined for the collective that is being agreed.
     is_fresh: bool,
     running: Option<(OpId, Arc<OnceLock<Result<Traffic>>>)>,
     has_warned: bool,
@@ -52,7 +52,7 @@ impl Operands {
 
 impl Delegate {
     pub fn abort(&self, cause: &Error) {
-        self.team.iter().filter(|_| self.running.is_some()).for_each(|team| team.close(cause));
+        self.comm.iter().filter(|_| self.running.is_some()).for_each(|comm| comm.close(cause));
     }
 
     fn warn(&mut self, reason: impl std::fmt::Display) {
@@ -64,15 +64,19 @@ impl Delegate {
 
 impl Exchange {
     pub(super) fn bid(&mut self, Operands(out, input, op): &Operands) -> Option<Bid> {
-        let (delegate, desk) = (&mut self.delegate, self.support.desk_for(out.device()));
-        let candidate =
-            Candidate::new(desk.filter(|_| self.place.size > 1)?, out.accelerator()?, input.dtype(), *op);
+        let (delegate, device_queues) = (&mut self.delegate, self.support.device_queues_for(out.device()));
+        let candidate = Candidate::new(
+            device_queues.filter(|_| self.place.size > 1)?,
+            out.accelerator()?,
+            input.dtype(),
+            *op,
+        );
         let candidate = candidate.inspect_err(|reason| delegate.warn(reason)).ok()?;
         let candidate = delegate.candidate.insert(candidate);
-        let (berth, rank) = (candidate.berth(), self.place.rank as usize);
-        let team = delegate.team.as_ref().filter(|team| team.parties()[rank].0 == berth.party);
-        let open = team.and_then(Team::circle).map(|circle| circle.0);
-        Some(Bid { transport: candidate.transport(), berth, open, next: crate::os::random_u64().ok()? })
+        let (queue, rank) = (candidate.address(), self.place.rank as usize);
+        let comm = delegate.comm.as_ref().filter(|comm| comm.ranks()[rank].0 == queue.rank_id);
+        let open = comm.and_then(GroupCommunicator::group_id).map(|group_id| group_id.0);
+        Some(Bid { transport: candidate.transport(), queue, open, next: crate::os::random_u64().ok()? })
     }
 
     pub(super) fn decide(
@@ -88,23 +92,23 @@ impl Exchange {
             self.delegate.warn(format_args!("another rank cannot use {}", candidate.transport()));
             return Ok(Decision::Declined);
         }
-        if bids.iter().map(|bid| bid.berth.device).collect::<BTreeSet<_>>().len() < bids.len() {
+        if bids.iter().map(|bid| bid.queue.device).collect::<BTreeSet<_>>().len() < bids.len() {
             self.delegate.warn("two ranks share one device");
             return Ok(Decision::Declined);
         }
         let is_open = bids.iter().all(|bid| bid.open.is_some() && bid.open == bids[0].open);
         let id = self.next_id();
-        let Some(team) = self.delegate.team.as_mut().filter(|_| is_open || was_fresh) else {
-            let parties = bids.iter().map(|bid| Party(bid.berth.party)).collect();
-            let route = self.support.route(&self.partners[0].contact)?;
-            self.delegate.team = Some(candidate.join(Circle(bids[0].next), parties, route));
+        let Some(comm) = self.delegate.comm.as_mut().filter(|_| is_open || was_fresh) else {
+            let ranks = bids.iter().map(|bid| RankId(bid.queue.rank_id)).collect();
+            let connector = self.support.connector(&self.partners[0].contact)?;
+            self.delegate.comm = Some(candidate.join(GroupId(bids[0].next), ranks, connector));
             self.delegate.is_fresh = true;
             return Ok(Decision::AgreeAgain);
         };
         let (outcome, loans) = (Arc::<OnceLock<_>>::default(), self.loans.clone());
         self.delegate.running = Some((id, Arc::clone(&outcome)));
         let traffic = Traffic::over(candidate.transport(), input.len_bytes());
-        team.reduce(out, input, *op, move |result| {
+        comm.reduce(out, input, *op, move |result| {
             let _ = outcome.set(result.map(|()| traffic));
             loans.push(id.0);
         });
@@ -115,7 +119,7 @@ impl Exchange {
         let Some((_, outcome)) = self.delegate.running.take_if(|running| running.0 == id) else { return };
         let result = outcome.get().expect("it is set before its id is pushed").clone();
         // The other ranks may be waiting for this one's step.
-        self.delegate.team.take_if(|team| result.as_ref().inspect_err(|cause| team.close(cause)).is_err());
+        self.delegate.comm.take_if(|comm| result.as_ref().inspect_err(|cause| comm.close(cause)).is_err());
         self.handle_step_part(result);
     }
 }

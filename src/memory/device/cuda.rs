@@ -170,7 +170,7 @@ pub(super) struct Cuda {
     ordinal: u32,
     context: Handle,
     uuid: Uuid,
-    barred: Vec<Uuid>,
+    unreachable: Vec<Uuid>,
     batching: Batching,
     nic_access: NicAccess,
 }
@@ -178,13 +178,14 @@ pub(super) struct Cuda {
 impl Cuda {
     /// `count` is what [`count`] returned. The context is retained for the life of the process.
     pub fn open(ordinal: u32, count: u32) -> Result<Self> {
-        let ((device, uuid), mut context, mut barred) = (find_device(ordinal)?, ptr::null_mut(), Vec::new());
+        let ((device, uuid), mut context, mut unreachable) =
+            (find_device(ordinal)?, ptr::null_mut(), Vec::new());
         // SAFETY: the driver has started, the pointers are to locals, and the types are those of `cuda.h`.
         unsafe {
             for other in (0..count).filter(|&other| other != ordinal) {
                 let ((other, uuid), mut reaches) = (find_device(other)?, 0);
                 call!(cuDeviceCanAccessPeer(&mut reaches, device, other))?;
-                barred.extend((reaches == 0).then_some(uuid));
+                unreachable.extend((reaches == 0).then_some(uuid));
             }
             call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
             let batching = match symbol::<*const c_void>("cuMemcpyBatchAsync_v2") {
@@ -195,7 +196,7 @@ impl Cuda {
                 ordinal,
                 context: context as Handle,
                 uuid,
-                barred,
+                unreachable,
                 batching,
                 nic_access: nic_access(device),
             })
@@ -218,8 +219,8 @@ impl Runtime for Cuda {
         self.uuid
     }
 
-    fn barred(&self) -> &[Uuid] {
-        &self.barred
+    fn unreachable(&self) -> &[Uuid] {
+        &self.unreachable
     }
 
     fn create_stream(&self) -> Result<Handle> {

@@ -7,7 +7,7 @@ use std::sync::mpsc::Receiver;
 use std::time::{Duration, Instant};
 
 use super::flights::{Done, Enqueue, Queue};
-use super::ready::Mark;
+use super::ready::Fence;
 use super::{Accelerator, DeviceEvent, DeviceStream, Direction, survive};
 use crate::error::Result;
 use crate::layout::SgList;
@@ -18,7 +18,7 @@ const NAPS: std::ops::RangeInclusive<Duration> = Duration::from_micros(20)..=Dur
 
 pub(super) enum Job {
     Copy(Direction, Enqueue, Done),
-    Watch(Arc<Mark>, DeviceEvent),
+    Watch(Arc<Fence>, DeviceEvent),
     Call(Box<dyn FnOnce() + Send>),
 }
 
@@ -63,7 +63,7 @@ struct Dma {
     accelerator: &'static Accelerator,
     /// Each direction has its own, so that the two ways of a bus work at once.
     queues: [Queue; 3],
-    watched: Vec<(Arc<Mark>, DeviceEvent)>,
+    watched: Vec<(Arc<Fence>, DeviceEvent)>,
 }
 
 impl Dma {
@@ -72,7 +72,7 @@ impl Dma {
             Job::Copy(direction, enqueue, done) => {
                 self.queues[direction as usize].start(self.accelerator, enqueue, done)
             }
-            Job::Watch(mark, event) => self.watched.push((mark, event)),
+            Job::Watch(fence, event) => self.watched.push((fence, event)),
             Job::Call(call) => call(),
         }
     }
@@ -80,10 +80,10 @@ impl Dma {
     /// Whether anything has ended.
     fn poll(&mut self) -> bool {
         let before = self.watched.len();
-        self.watched.retain(|(mark, event)| match event.has_fired() {
-            Ok(false) => Arc::strong_count(mark) > 1,
+        self.watched.retain(|(fence, event)| match event.has_fired() {
+            Ok(false) => Arc::strong_count(fence) > 1,
             fired => {
-                mark.pass(fired.map(drop).map_err(|error| error.context(self.accelerator.device())));
+                fence.pass(fired.map(drop).map_err(|error| error.context(self.accelerator.device())));
                 false
             }
         });

@@ -37,7 +37,7 @@ pub(super) use host::ensure_host;
 pub(crate) use ready::Readiness;
 pub(crate) use runtime::Direction;
 use runtime::{Handle, Runtime};
-pub(crate) use staging::Slot;
+pub(crate) use staging::StagingSlot;
 pub(crate) use stream::{DeviceEvent, DeviceStream};
 pub(crate) use use_guard::UseGuard;
 
@@ -174,8 +174,8 @@ impl Accelerator {
     }
 
     /// The devices whose memory this one is known not to reach.
-    pub fn barred(&self) -> &[Uuid] {
-        self.runtime.barred()
+    pub fn unreachable(&self) -> &[Uuid] {
+        self.runtime.unreachable()
     }
 
     fn is_inherited(&self) -> bool {

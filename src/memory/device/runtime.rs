@@ -46,7 +46,7 @@ pub(super) trait Runtime: Send + Sync {
     fn uuid(&self) -> Uuid;
 
     /// The devices whose memory this one is known not to reach.
-    fn barred(&self) -> &[Uuid] {
+    fn unreachable(&self) -> &[Uuid] {
         &[]
     }
 

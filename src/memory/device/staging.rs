@@ -13,7 +13,7 @@ use crate::limits::{STAGING_SLOT_BYTES, STAGING_SLOTS};
 use crate::memory::View;
 use crate::os::thread::lock;
 
-type Waiter = Box<dyn FnOnce(Result<Slot>) + Send>;
+type Waiter = Box<dyn FnOnce(Result<StagingSlot>) + Send>;
 
 #[derive(Default)]
 struct State {
@@ -28,7 +28,7 @@ pub(super) struct Staging(Mutex<State>);
 
 /// [`STAGING_SLOT_BYTES`] of pinned memory, which goes to the next in line when it drops.
 #[derive(Debug)]
-pub(crate) struct Slot {
+pub(crate) struct StagingSlot {
     pub accelerator: &'static Accelerator,
     direction: Direction,
     /// All the slots of its direction.
@@ -36,7 +36,7 @@ pub(crate) struct Slot {
     address: u64,
 }
 
-impl Slot {
+impl StagingSlot {
     pub fn device(&self) -> Device {
         self.accelerator.device()
     }
@@ -51,7 +51,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for StagingSlot {
     fn drop(&mut self) {
         let (accelerator, direction) = (self.accelerator, self.direction);
         let mut state = lock(&accelerator.staging(direction).0);
@@ -68,20 +68,29 @@ impl Accelerator {
         &self.staging[usize::from(direction == Direction::ToHost)]
     }
 
-    fn take_slot(&'static self, direction: Direction, state: &mut State) -> Option<Slot> {
-        Some(Slot { accelerator: self, direction, memory: state.memory.clone()?, address: state.free.pop()? })
+    fn take_slot(&'static self, direction: Direction, state: &mut State) -> Option<StagingSlot> {
+        Some(StagingSlot {
+            accelerator: self,
+            direction,
+            memory: state.memory.clone()?,
+            address: state.free.pop()?,
+        })
     }
 
     /// A slot, if one is free now. Whoever `holds` one already gets no more once half are taken, so
     /// that a few frozen peers cannot take them all.
-    pub fn try_slot(&'static self, direction: Direction, holds: bool) -> Option<Slot> {
+    pub fn try_slot(&'static self, direction: Direction, holds: bool) -> Option<StagingSlot> {
         let mut state = lock(&self.staging(direction).0);
         let spare = state.waiters.is_empty() && (!holds || state.free.len() > STAGING_SLOTS / 2);
         spare.then(|| self.take_slot(direction, &mut state))?
     }
 
     /// Calls `then` with a slot, in order of arrival, on a thread of the device that it may not block.
-    pub fn await_slot(&'static self, direction: Direction, then: impl FnOnce(Result<Slot>) + Send + 'static) {
+    pub fn await_slot(
+        &'static self,
+        direction: Direction,
+        then: impl FnOnce(Result<StagingSlot>) + Send + 'static,
+    ) {
         let mut state = lock(&self.staging(direction).0);
         state.waiters.push_back(Box::new(then));
         if state.memory.is_some() {

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use super::ready::Mark;
+use super::ready::Fence;
 use super::runtime::{Extent, Handle, Runs, Runtime};
 use super::{Accelerator, Direction, Readiness};
 use crate::error::{ErrorKind, Result};
@@ -100,9 +100,9 @@ fn a_panic_in_any_step_of_a_copy_is_its_error() {
 #[test]
 fn a_panic_in_watching_a_callers_stream_is_the_error_of_what_waits_for_it() {
     ends_in_an_error("has_fired", |device, then| {
-        // SAFETY: every device has SG list 0.
-        let mark = unsafe { Mark::record(device, 0) }.unwrap();
-        Readiness::default().with(Some(mark)).when_ready(then);
+        // SAFETY: every device has stream 0.
+        let fence = unsafe { Fence::record(device, 0) }.unwrap();
+        Readiness::default().with(Some(fence)).when_ready(then);
     });
 }
 

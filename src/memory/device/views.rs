@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::ready::Mark;
+use super::ready::Fence;
 use super::{Accelerator, DeviceAllocation, Direction, Readiness, awaited};
 use crate::error::{Result, ensure};
 use crate::layout::{DType, Device, Layout, Residence, SgList, Spec};
@@ -139,11 +139,11 @@ impl View {
 /// # Safety
 /// As for [`View::after`].
 unsafe fn order<'a>(views: impl Iterator<Item = &'a mut View>, stream: Option<u64>) -> Result<()> {
-    let mut marks = Vec::<(Device, Option<Arc<Mark>>)>::new();
+    let mut fences = Vec::<(Device, Option<Arc<Fence>>)>::new();
     for view in views {
         let Some(accelerator) = view.accelerator() else { continue };
         let device = accelerator.device();
-        if marks.iter().all(|mark| mark.0 != device) {
+        if fences.iter().all(|fence| fence.0 != device) {
             let number = stream.unwrap_or(0);
             ensure!(
                 number >= HANDLE_MIN || number <= if matches!(device, Device::Cuda(_)) { 2 } else { 0 },
@@ -151,22 +151,22 @@ unsafe fn order<'a>(views: impl Iterator<Item = &'a mut View>, stream: Option<u6
                 "{number} is not a stream of {device}"
             );
             ensure!(
-                number < HANDLE_MIN || marks.is_empty(),
+                number < HANDLE_MIN || fences.is_empty(),
                 InvalidArgument,
                 "a stream belongs to one device, but the views are on {} and {device}",
-                marks[0].0
+                fences[0].0
             );
             // SAFETY: the caller's contract.
-            marks.push((
+            fences.push((
                 device,
-                stream.map(|stream| unsafe { Mark::record(accelerator, stream) }).transpose()?,
+                stream.map(|stream| unsafe { Fence::record(accelerator, stream) }).transpose()?,
             ));
         }
-        let mark = marks.iter().find(|mark| mark.0 == device).and_then(|mark| mark.1.clone());
+        let fence = fences.iter().find(|fence| fence.0 == device).and_then(|fence| fence.1.clone());
         let Inner { layout, writable, backing, readiness } = &*view.0;
         let (layout, backing) = (layout.clone(), Arc::clone(backing));
         *view =
-            View(Arc::new(Inner { layout, writable: *writable, backing, readiness: readiness.with(mark) }));
+            View(Arc::new(Inner { layout, writable: *writable, backing, readiness: readiness.with(fence) }));
     }
     Ok(())
 }

@@ -14,23 +14,23 @@ use crate::error::{Error, Result, ensure, error};
 use crate::id::{PeerId, ReadId};
 use crate::memory::device::Accelerator;
 use crate::peer::options::Settings;
-use crate::transport::device::{self, Courier, DeviceOwnerEnd, DeviceReaderEnd, Pairing, Source};
-use crate::transport::ordered::{self, Desk};
-use crate::wire::device::Landing;
+use crate::transport::device::{self, ChannelContext, DeviceOwnerEnd, DeviceReaderEnd, DeviceSource, Outbox};
+use crate::transport::ordered::{self, QueueHandles};
+use crate::wire::device::TargetDevice;
 use crate::wire::message::{Ask, Grant, ToOwner, ToReader, Transport};
 
 struct Channel<End: ?Sized> {
     transport: Transport,
     end: Box<End>,
-    courier: Arc<Courier>,
+    outbox: Arc<Outbox>,
 }
 
 pub(super) struct Channels<End: ?Sized> {
     token: u64,
     reader: PeerId,
     mailbox: Arc<Mailbox>,
-    desk: Arc<Desk>,
-    route: Option<Arc<dyn ordered::Route>>,
+    device_queues: Arc<QueueHandles>,
+    route: Option<Arc<dyn ordered::Connector>>,
     open: Vec<Channel<End>>,
     /// Why pieces have been staged; each reason is logged once.
     logged: FxHashSet<String>,
@@ -41,11 +41,11 @@ impl<End: ?Sized> Channels<End> {
         token: u64,
         reader: PeerId,
         mailbox: &Arc<Mailbox>,
-        desk: &Arc<Desk>,
-        route: Option<Arc<dyn ordered::Route>>,
+        device_queues: &Arc<QueueHandles>,
+        route: Option<Arc<dyn ordered::Connector>>,
     ) -> Self {
-        let (mailbox, desk) = (Arc::clone(mailbox), Arc::clone(desk));
-        Self { token, reader, mailbox, desk, route, open: Vec::new(), logged: FxHashSet::default() }
+        let (mailbox, device_queues) = (Arc::clone(mailbox), Arc::clone(device_queues));
+        Self { token, reader, mailbox, device_queues, route, open: Vec::new(), logged: FxHashSet::default() }
     }
 
     pub fn find(&mut self, transport: Transport) -> Option<&mut End> {
@@ -60,21 +60,28 @@ impl<End: ?Sized> Channels<End> {
         &mut self,
         transport: Transport,
         settings: &Settings,
-        open: fn(Transport, Pairing) -> Result<Box<End>>,
+        open: fn(Transport, ChannelContext) -> Result<Box<End>>,
     ) -> Result<&mut End> {
         if self.find(transport).is_none() {
             ensure!(settings.device_transports.contains(&transport), Unsupported, "its peer may not use it");
             let (token, mailbox) = (self.token, Arc::downgrade(&self.mailbox));
-            let courier = Courier::new(move || {
+            let outbox = Outbox::new(move || {
                 let call = Event::Call(Box::new(move |engine| engine.send_notes(token)));
                 if let Some(mailbox) = mailbox.upgrade() {
                     mailbox.post(call);
                 }
             });
-            let (desk, route) = (Arc::clone(&self.desk), self.route.clone());
-            let end =
-                open(transport, Pairing { reader: self.reader, courier: Arc::clone(&courier), desk, route })?;
-            self.open.push(Channel { transport, end, courier });
+            let (device_queues, route) = (Arc::clone(&self.device_queues), self.route.clone());
+            let end = open(
+                transport,
+                ChannelContext {
+                    reader: self.reader,
+                    outbox: Arc::clone(&outbox),
+                    device_queues,
+                    connector: route,
+                },
+            )?;
+            self.open.push(Channel { transport, end, outbox });
         }
         Ok(self.find(transport).expect("just opened"))
     }
@@ -82,7 +89,7 @@ impl<End: ?Sized> Channels<End> {
     fn notes(&self) -> impl Iterator<Item = (Transport, Vec<u8>)> {
         self.open
             .iter()
-            .flat_map(|channel| channel.courier.take().into_iter().map(|note| (channel.transport, note)))
+            .flat_map(|channel| channel.outbox.take().into_iter().map(|message| (channel.transport, message)))
     }
 }
 
@@ -106,25 +113,30 @@ impl Channels<dyn DeviceOwnerEnd> {
     }
 
     /// The grant of the first channel that takes a piece; `None` if it is for the host channel.
-    fn choose(&mut self, source: &Source, landing: &Landing, settings: &Settings) -> Result<Option<Grant>> {
+    fn choose(
+        &mut self,
+        source: &DeviceSource,
+        target_device: &TargetDevice,
+        settings: &Settings,
+    ) -> Result<Option<Grant>> {
         let mut reasons = Vec::new();
-        for &transport in &landing.transports {
-            if !is_offered(transport, settings, landing.for_group) {
+        for &transport in &target_device.transports {
+            if !is_offered(transport, settings, target_device.for_group) {
                 reasons.push(format!("{transport}: the owner has not named it"));
                 continue;
             }
-            match self.end(transport, settings).and_then(|end| end.accept(source, landing)) {
-                Ok(terms) => return Ok(Some(Grant::Device { transport, terms })),
+            match self.end(transport, settings).and_then(|end| end.accept(source, target_device)) {
+                Ok(locator) => return Ok(Some(Grant::Device { transport, locator })),
                 Err(reason) => reasons.push(format!("{transport}: {reason}")),
             }
         }
         let reason =
             if reasons.is_empty() { "the reader has none for its device".into() } else { reasons.join("; ") };
         // How a framework allocates is not the caller's choice, so such memory moves in any case.
-        let unexportable = landing.transports.contains(&Transport::CudaIpc)
+        let unexportable = target_device.transports.contains(&Transport::CudaIpc)
             && source.view.allocations().iter().any(|allocation| !allocation.extent.exportable);
         ensure!(
-            unexportable || !(landing.insists || settings.insists),
+            unexportable || !(target_device.insists || settings.insists),
             Unsupported,
             "no transport that was asked for joins the two devices ({reason})"
         );
@@ -142,13 +154,13 @@ fn is_offered(transport: Transport, settings: &Settings, for_group: bool) -> boo
 
 impl Open {
     /// What the owner needs to know of the device on which a read is to land.
-    pub(super) fn landing(
+    pub(super) fn target_device(
         &mut self,
         accelerator: &'static Accelerator,
         settings: &Settings,
         for_group: bool,
         direct: bool,
-    ) -> Landing {
+    ) -> TargetDevice {
         let device = accelerator.device();
         let transports = settings.device_transports.iter().copied().filter(|&transport| {
             transport.serves(device)
@@ -157,15 +169,15 @@ impl Open {
         });
         let mut transports: Vec<_> = transports.collect();
         transports.sort_by_key(|transport| !(for_group && transport.is_ordered()));
-        Landing {
-            berth: transports
+        TargetDevice {
+            queue: transports
                 .iter()
                 .any(|transport| transport.is_ordered())
-                .then(|| self.channels.desk.berth(accelerator)),
+                .then(|| self.channels.device_queues.address(accelerator)),
             transports,
             for_group,
             identity: accelerator.identity(),
-            barred: accelerator.barred().to_vec(),
+            unreachable: accelerator.unreachable().to_vec(),
             direct,
             insists: settings.insists,
         }
@@ -174,16 +186,19 @@ impl Open {
 
 impl Inbound {
     /// Chooses for a piece that has bytes and a device on at least one side. The channels keep no source yet.
-    pub(super) fn route(&mut self, source: &Source, ask: &Ask, settings: &Settings) -> (Route, Grant) {
-        let (landing, on_device) = (ask.landing.as_deref(), !source.sg_list.device().is_host());
-        match landing.filter(|_| on_device).map(|landing| self.channels.choose(source, landing, settings)) {
+    pub(super) fn route(&mut self, source: &DeviceSource, ask: &Ask, settings: &Settings) -> (Route, Grant) {
+        let (target_device, on_device) = (ask.target_device.as_deref(), !source.sg_list.device().is_host());
+        match target_device
+            .filter(|_| on_device)
+            .map(|target_device| self.channels.choose(source, target_device, settings))
+        {
             Some(Ok(Some(grant @ Grant::Device { transport, .. }))) => {
                 return (Route::Device(transport), grant);
             }
             Some(Err(refusal)) => return (Route::Exposed, Grant::Refused(refusal)),
             _ => {}
         }
-        let direct = ask.reaches_unmapped && landing.is_none_or(|landing| landing.direct);
+        let direct = ask.reaches_unmapped && target_device.is_none_or(|target_device| target_device.direct);
         let exposure = direct.then(|| self.end.expose_direct(&source.view, &source.sg_list)).flatten();
         exposure.map_or((Route::Staged, Grant::Staged), |exposure| {
             (Route::Exposed, Grant::Exposed(Box::new(exposure)))
@@ -191,24 +206,24 @@ impl Inbound {
     }
 
     /// Hands the routed pieces of a read to their channels, or to staging.
-    pub(super) fn hand_over(&mut self, ask: &Ask, mut routed: Vec<(Route, Source)>) {
+    pub(super) fn hand_over(&mut self, ask: &Ask, mut routed: Vec<(Route, DeviceSource)>) {
         let mut take = |route: Route| -> Vec<_> {
             routed.extract_if(.., |routed| routed.0 == route).map(|routed| routed.1).collect()
         };
         self.outflow.add(ask.read, take(Route::Staged), ask.reaches_unmapped);
-        let Some(landing) = &ask.landing else { return };
+        let Some(target_device) = &ask.target_device else { return };
         for channel in &mut self.channels.open {
             let sources = take(Route::Device(channel.transport));
             if !sources.is_empty() {
-                channel.end.serve(ask.read, sources, landing);
+                channel.end.serve(ask.read, sources, target_device);
             }
         }
         self.queue_notes();
     }
 
     fn queue_notes(&mut self) {
-        for (transport, note) in self.channels.notes() {
-            self.port.link.queue(&ToReader::Device { transport, note });
+        for (transport, message) in self.channels.notes() {
+            self.port.link.queue(&ToReader::Device { transport, message });
         }
     }
 
@@ -237,8 +252,8 @@ impl Engine {
         if let Some(link) = self.inbound.get_mut(&token) {
             link.queue_notes();
         } else if let Some(open) = self.owners.get(&token).copied().and_then(|owner| self.link_to(owner)) {
-            for (transport, note) in open.channels.notes() {
-                open.port.link.queue(&ToOwner::Device { transport, note });
+            for (transport, message) in open.channels.notes() {
+                open.port.link.queue(&ToOwner::Device { transport, message });
             }
         }
         self.unflushed.insert(token);

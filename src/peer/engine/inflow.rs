@@ -16,9 +16,9 @@ use crate::id::{PeerId, ReadId};
 use crate::layout::SgList;
 use crate::limits::STAGING_SLOT_BYTES;
 use crate::memory::View;
-use crate::memory::device::{Direction, Slot};
+use crate::memory::device::{Direction, StagingSlot};
 use crate::transport::{Completion, Landed, ReaderEnd, Target};
-use crate::wire::device::{Chunk, Part};
+use crate::wire::device::{Chunk, ChunkPart};
 use crate::wire::message::{Grant, ToOwner};
 
 /// The staged pieces of a read, until the last chunk has been pulled.
@@ -75,9 +75,9 @@ struct Plan {
 
 impl Staged {
     /// Settles the parts that have no bytes to come.
-    fn plan(&mut self, parts: Vec<Part>, slot: Option<Result<&Slot, &Error>>) -> Result<Plan> {
+    fn plan(&mut self, parts: Vec<ChunkPart>, slot: Option<Result<&StagingSlot, &Error>>) -> Result<Plan> {
         let mut plan = Plan::default();
-        for Part { index, range, grant } in parts {
+        for ChunkPart { index, range, grant } in parts {
             let found = self.targets.binary_search_by_key(&index, |target| target.index);
             let target = found.map(|position| &self.targets[position]).map_err(|_| unasked("a piece"))?;
             let len = range.end.wrapping_sub(range.start);
@@ -125,7 +125,7 @@ impl Engine {
     }
 
     /// Pulls as many chunks as the slots allow. `offered` is a slot that the link waited for.
-    fn pull_chunks(&mut self, owner: PeerId, mut offered: Option<Result<Slot>>) -> Result<()> {
+    fn pull_chunks(&mut self, owner: PeerId, mut offered: Option<Result<StagingSlot>>) -> Result<()> {
         while let Some(open) = self.link_to(owner)
             && let Some(chunk) = open.inflow.waiting.front()
         {
@@ -133,8 +133,9 @@ impl Engine {
             let staged = inflow.reads.get(&chunk.read).ok_or_else(|| unasked("a chunk"))?;
             let mut slot = None;
             if let Some(accelerator) = staged.targets[0].view.accelerator() {
-                let fits =
-                    |slot: &Result<Slot>| slot.iter().all(|slot| slot.device() == accelerator.device());
+                let fits = |slot: &Result<StagingSlot>| {
+                    slot.iter().all(|slot| slot.device() == accelerator.device())
+                };
                 let holds = inflow.is_pulling();
                 slot = offered.take().filter(fits);
                 slot = slot.or_else(|| accelerator.try_slot(Direction::ToDevice, holds).map(Ok));
@@ -151,19 +152,19 @@ impl Engine {
         Ok(())
     }
 
-    fn pull_or_lose(&mut self, owner: PeerId, offered: Option<Result<Slot>>) {
+    fn pull_or_lose(&mut self, owner: PeerId, offered: Option<Result<StagingSlot>>) {
         if let Err(error) = self.pull_chunks(owner, offered) {
             self.lose_owner(owner, &error);
         }
     }
 
-    fn handle_incoming_slot(&mut self, token: u64, slot: Result<Slot>) {
+    fn handle_incoming_slot(&mut self, token: u64, slot: Result<StagingSlot>) {
         let Some(&owner) = self.owners.get(&token) else { return };
         self.link_to(owner).into_iter().for_each(|open| open.inflow.awaits_slot = false);
         self.pull_or_lose(owner, Some(slot));
     }
 
-    fn pull_chunk(&mut self, owner: PeerId, slot: Option<Result<Slot>>) -> Result<()> {
+    fn pull_chunk(&mut self, owner: PeerId, slot: Option<Result<StagingSlot>>) -> Result<()> {
         let open = self.link_to(owner).expect("the caller has seen it");
         let (token, inflow) = (open.port.token, &mut open.inflow);
         let Chunk { read, id, parts } = inflow.waiting.pop_front().expect("the caller has seen it");

@@ -17,11 +17,11 @@ use crate::id::ReadId;
 use crate::layout::{Batch, SgList};
 use crate::limits::{STAGING_SLOT_BYTES, STAGING_SLOTS};
 use crate::memory::View;
-use crate::memory::device::{Accelerator, Direction, Slot};
+use crate::memory::device::{Accelerator, Direction, StagingSlot};
 use crate::progress::Silence;
 use crate::transport::OwnerEnd;
-use crate::transport::device::Source;
-use crate::wire::device::{Chunk, Part};
+use crate::transport::device::DeviceSource;
+use crate::wire::device::{Chunk, ChunkPart};
 use crate::wire::message::{Grant, ToReader};
 
 /// Chunks in flight on one link.
@@ -36,7 +36,7 @@ struct Rest {
     index: u32,
     range: Range<u64>,
     /// Or why it was recalled.
-    source: Result<Arc<Source>>,
+    source: Result<Arc<DeviceSource>>,
 }
 
 impl Rest {
@@ -74,7 +74,7 @@ struct Sent {
     read: ReadId,
     /// The device is still filling its slot.
     copying: bool,
-    _slot: Option<Slot>,
+    _slot: Option<StagingSlot>,
     /// The pieces whose own memory the host channel serves, in its order.
     served: Vec<u32>,
 }
@@ -90,8 +90,8 @@ pub(super) struct Outflow {
 }
 
 impl Outflow {
-    pub fn add(&mut self, read: ReadId, sources: Vec<Source>, reaches_unmapped: bool) {
-        let rest = |source: Source| Rest {
+    pub fn add(&mut self, read: ReadId, sources: Vec<DeviceSource>, reaches_unmapped: bool) {
+        let rest = |source: DeviceSource| Rest {
             index: source.index,
             range: 0..source.sg_list.len(),
             source: Ok(Arc::new(source)),
@@ -141,7 +141,7 @@ impl Inbound {
         &mut self,
         id: ReadId,
         placed: Vec<Placed>,
-        slot: Option<Slot>,
+        slot: Option<StagingSlot>,
         reaches_unmapped: bool,
     ) -> Result<()> {
         let Some(sent) = self.outflow.chunks.get_mut(&id) else { return Ok(()) };
@@ -159,7 +159,7 @@ impl Inbound {
                 sent.served.extend(slot.is_none().then_some(index));
                 Grant::Served
             });
-            parts.push(Part { index, range, grant });
+            parts.push(ChunkPart { index, range, grant });
         }
         (sent.copying, sent._slot) = (false, slot);
         if !views.is_empty() {
@@ -173,7 +173,7 @@ impl Inbound {
 
 impl Engine {
     /// Starts as many chunks as the window and the slots allow. `offered` is a slot that the link waited for.
-    pub(super) fn pump(&mut self, token: u64, mut offered: Option<Result<Slot>>) -> Result<()> {
+    pub(super) fn pump(&mut self, token: u64, mut offered: Option<Result<StagingSlot>>) -> Result<()> {
         while let Some(Inbound { outflow, .. }) = self.inbound.get_mut(&token)
             && outflow.chunks.len() < CHUNKS_MAX
             && let Some(flow) = outflow.flows.front()
@@ -181,8 +181,9 @@ impl Engine {
             let slot = match flow.rests[0].accelerator() {
                 None => None,
                 Some(accelerator) => {
-                    let fits =
-                        |slot: &Result<Slot>| slot.iter().all(|slot| slot.device() == accelerator.device());
+                    let fits = |slot: &Result<StagingSlot>| {
+                        slot.iter().all(|slot| slot.device() == accelerator.device())
+                    };
                     let holds = !outflow.chunks.is_empty();
                     let slot = offered.take().filter(fits);
                     let slot = slot.or_else(|| accelerator.try_slot(Direction::ToHost, holds).map(Ok));
@@ -207,18 +208,18 @@ impl Engine {
         self.resumer(move |engine, ()| engine.pump_or_lose(token, None))(());
     }
 
-    fn pump_or_lose(&mut self, token: u64, offered: Option<Result<Slot>>) {
+    fn pump_or_lose(&mut self, token: u64, offered: Option<Result<StagingSlot>>) {
         if let Err(error) = self.pump(token, offered) {
             self.lose_reader(token, &error);
         }
     }
 
-    fn handle_outgoing_slot(&mut self, token: u64, slot: Result<Slot>) {
+    fn handle_outgoing_slot(&mut self, token: u64, slot: Result<StagingSlot>) {
         self.inbound.get_mut(&token).into_iter().for_each(|link| link.outflow.awaits_slot = false);
         self.pump_or_lose(token, Some(slot));
     }
 
-    fn start_chunk(&mut self, token: u64, slot: Option<Result<Slot>>) -> Result<()> {
+    fn start_chunk(&mut self, token: u64, slot: Option<Result<StagingSlot>>) -> Result<()> {
         self.unflushed.insert(token);
         let link = self.link_from(token);
         let outflow = &mut link.outflow;

@@ -109,7 +109,7 @@ fn pester(site: &Site, owner: &Contact, dice: &mut Dice, message: fn(&mut Dice) 
 
 fn any_read(dice: &mut Dice) -> ToOwner {
     match dice.below(4) {
-        0 => ToOwner::Ask(Ask { landing: None, readers: 1, ..dice.any() }),
+        0 => ToOwner::Ask(Ask { target_device: None, readers: 1, ..dice.any() }),
         1 => ToOwner::Ask(dice.any()),
         _ => dice.any(),
     }
@@ -189,7 +189,7 @@ fn a_reader_that_asks_and_never_reads_costs_a_bounded_buffer_and_later_gets_ever
             read,
             readers: 1,
             inline: true,
-            landing: None,
+            target_device: None,
             pieces,
             ..dice.any()
         }));

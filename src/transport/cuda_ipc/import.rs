@@ -11,18 +11,18 @@ use super::latch::Latch;
 use crate::error::{Result, error};
 use crate::layout::{Residence, SgList, Step};
 use crate::memory::device::{Accelerator, contained, cuda};
-use crate::transport::device::Courier;
+use crate::transport::device::Outbox;
 
 /// An export, of whose end the owner is told once no device has it open.
 pub(super) struct Known {
     pub export: Export,
-    pub courier: Arc<Courier>,
+    pub outbox: Arc<Outbox>,
     pub _latch: Arc<Latch>,
 }
 
 impl Drop for Known {
     fn drop(&mut self) {
-        self.courier.send(&self.export.id);
+        self.outbox.send(&self.export.id);
     }
 }
 

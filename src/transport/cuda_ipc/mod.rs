@@ -15,20 +15,20 @@ use cudarc::driver::sys;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
-use super::device::{DeviceOwnerEnd, Pairing, Source, decode, encode};
+use super::device::{ChannelContext, DeviceOwnerEnd, DeviceSource, decode, encode};
 use crate::error::{Result, ensure, error};
 use crate::id::{PeerId, ReadId};
 use crate::layout::{Device, SgList};
 use crate::memory::device::{DeviceAllocation, Owned, cuda};
 use crate::os::fork::PerProcess;
 use crate::os::thread::lock;
-use crate::wire::device::Landing;
+use crate::wire::device::TargetDevice;
 pub(super) use reader::Reader;
 
-type Lent = FxHashMap<(PeerId, ReadId), FxHashMap<u32, Arc<Source>>>;
+type LocalSources = FxHashMap<(PeerId, ReadId), FxHashMap<u32, Arc<DeviceSource>>>;
 
 /// The pieces that are granted to readers of this process.
-static LENT: PerProcess<Mutex<Lent>> = PerProcess::new();
+static LOCAL_SOURCES: PerProcess<Mutex<LocalSources>> = PerProcess::new();
 
 pub(super) fn probe() -> Result<Vec<String>> {
     let count = Device::Cuda(0).count().map_err(|reason| reason.context("cuda_ipc needs CUDA"))?;
@@ -49,29 +49,29 @@ struct Export {
 
 /// From the owner. The reader answers `Unused` with the id, once it has closed the handle.
 #[derive(Debug, Serialize, Deserialize)]
-enum Note {
+enum ControlMessage {
     Exported(Export),
     Unused(u64),
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-enum Terms {
-    Lent,
+enum Locator {
+    Local,
     Exported { sg_list: SgList, exports: Vec<u64> },
 }
 
 pub(super) struct Owner {
-    pairing: Pairing,
+    context: ChannelContext,
     latch: u64,
     /// What the reader may have open. Memory of our own is not freed meanwhile.
     exported: FxHashMap<u64, Option<Arc<Owned>>>,
-    lent: FxHashSet<ReadId>,
+    local: FxHashSet<ReadId>,
 }
 
 impl Owner {
-    pub fn new(pairing: Pairing) -> Result<Self> {
+    pub fn new(context: ChannelContext) -> Result<Self> {
         let latch = crate::os::random_u64()?;
-        Ok(Self { pairing, latch, exported: FxHashMap::default(), lent: FxHashSet::default() })
+        Ok(Self { context, latch, exported: FxHashMap::default(), local: FxHashSet::default() })
     }
 
     fn export(&mut self, allocation: &DeviceAllocation) -> Result<u64> {
@@ -85,35 +85,35 @@ impl Owner {
         cuda::check("cuIpcGetMemHandle", unsafe {
             sys::cuIpcGetMemHandle(&mut handle, extent.addresses.start)
         })?;
-        let (handle, courier) =
-            (handle.reserved.map(|byte| byte.to_ne_bytes()[0]), Arc::clone(&self.pairing.courier));
-        courier.send(&Note::Exported(Export {
+        let (handle, outbox) =
+            (handle.reserved.map(|byte| byte.to_ne_bytes()[0]), Arc::clone(&self.context.outbox));
+        outbox.send(&ControlMessage::Exported(Export {
             id,
             latch: self.latch,
             addresses: extent.addresses.clone(),
             handle,
         }));
-        allocation.life.on_end(move || courier.send(&Note::Unused(id)));
+        allocation.life.on_end(move || outbox.send(&ControlMessage::Unused(id)));
         self.exported.insert(id, allocation.owned.clone());
         Ok(id)
     }
 }
 
-fn is_at_home(source: &Source, landing: &Landing) -> bool {
-    source.view.accelerator().is_some_and(|ours| ours.identity().process == landing.identity.process)
+fn is_at_home(source: &DeviceSource, target_device: &TargetDevice) -> bool {
+    source.view.accelerator().is_some_and(|ours| ours.identity().process == target_device.identity.process)
 }
 
 impl DeviceOwnerEnd for Owner {
-    fn accept(&mut self, source: &Source, landing: &Landing) -> Result<Vec<u8>> {
+    fn accept(&mut self, source: &DeviceSource, target_device: &TargetDevice) -> Result<Vec<u8>> {
         let gpu = source.view.accelerator().filter(|ours| matches!(ours.device(), Device::Cuda(_)));
         let gpu = gpu.ok_or_else(|| error!(Unsupported, "the offer is not on a GPU"))?;
-        if is_at_home(source, landing) {
-            return Ok(encode(&Terms::Lent));
+        if is_at_home(source, target_device) {
+            return Ok(encode(&Locator::Local));
         }
-        let (ours, theirs) = (gpu.identity(), landing.identity);
+        let (ours, theirs) = (gpu.identity(), target_device.identity);
         ensure!(ours.machine == theirs.machine, Unsupported, "the two GPUs are in different machines");
         ensure!(
-            !landing.barred.contains(&ours.uuid) && !gpu.barred().contains(&theirs.uuid),
+            !target_device.unreachable.contains(&ours.uuid) && !gpu.unreachable().contains(&theirs.uuid),
             Unsupported,
             "the two GPUs have no peer access to each other"
         );
@@ -122,37 +122,40 @@ impl DeviceOwnerEnd for Owner {
             allocation.extent.addresses.start < bounds.end && bounds.start < allocation.extent.addresses.end
         });
         let exports = used.map(|allocation| self.export(allocation)).collect::<Result<_>>()?;
-        Ok(encode(&Terms::Exported { sg_list: source.sg_list.clone(), exports }))
+        Ok(encode(&Locator::Exported { sg_list: source.sg_list.clone(), exports }))
     }
 
-    fn serve(&mut self, read: ReadId, sources: Vec<Source>, landing: &Landing) {
-        if sources.iter().any(|source| is_at_home(source, landing)) {
+    fn serve(&mut self, read: ReadId, sources: Vec<DeviceSource>, target_device: &TargetDevice) {
+        if sources.iter().any(|source| is_at_home(source, target_device)) {
             let sources = sources.into_iter().map(|source| (source.index, Arc::new(source))).collect();
-            lock(LENT.get()).insert((self.pairing.reader, read), sources);
-            self.lent.insert(read);
+            lock(LOCAL_SOURCES.get()).insert((self.context.reader, read), sources);
+            self.local.insert(read);
         }
     }
 
     fn recall(&mut self, read: ReadId, index: u32) {
-        let source =
-            lock(LENT.get()).get_mut(&(self.pairing.reader, read)).and_then(|lent| lent.remove(&index));
+        let source = lock(LOCAL_SOURCES.get())
+            .get_mut(&(self.context.reader, read))
+            .and_then(|local| local.remove(&index));
         drop(source);
     }
 
     fn release(&mut self, read: ReadId) {
-        let sources =
-            self.lent.take(&read).and_then(|read| lock(LENT.get()).remove(&(self.pairing.reader, read)));
+        let sources = self
+            .local
+            .take(&read)
+            .and_then(|read| lock(LOCAL_SOURCES.get()).remove(&(self.context.reader, read)));
         drop(sources);
     }
 
-    fn handle_note(&mut self, note: &[u8]) -> Result<()> {
-        decode(note).map(|closed: u64| _ = self.exported.remove(&closed))
+    fn handle_control(&mut self, message: &[u8]) -> Result<()> {
+        decode(message).map(|closed: u64| _ = self.exported.remove(&closed))
     }
 }
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.lent.clone().into_iter().for_each(|read| self.release(read));
+        self.local.clone().into_iter().for_each(|read| self.release(read));
         let open: Vec<_> = self.exported.drain().filter_map(|(_, owned)| owned).collect();
         if !open.is_empty() {
             latch::keep_while_taken(self.latch, open);

@@ -9,14 +9,14 @@ use rustc_hash::FxHashMap;
 
 use super::import::{Import, Known, Remote};
 use super::latch::Latch;
-use super::{LENT, Note, Terms};
+use super::{ControlMessage, LOCAL_SOURCES, Locator};
 use crate::error::{Result, ensure, error};
 use crate::id::{PeerId, ReadId};
 use crate::layout::{Device, SgList};
 use crate::memory::device::{Accelerator, DeviceStream, Direction};
 use crate::os::thread::lock;
 use crate::transport::Completion;
-use crate::transport::device::{DeviceReaderEnd, DeviceTarget, Pairing, Source, decode};
+use crate::transport::device::{ChannelContext, DeviceReaderEnd, DeviceSource, DeviceTarget, decode};
 
 /// An abort is noticed between turns, and other pulls get theirs.
 const TURN_BYTES: u64 = 256 << 20;
@@ -25,14 +25,14 @@ const TURN_RUNS: u64 = 1 << 14;
 const TURNS_IN_FLIGHT: usize = 2;
 
 enum Origin {
-    Lent(Arc<Source>),
+    Local(Arc<DeviceSource>),
     Remote(Arc<Remote>),
 }
 
-struct Piece {
+struct PieceCopy {
     index: u32,
     target: SgList,
-    /// `None` if it is lent.
+    /// `None` if it is local.
     remote: Option<Arc<Remote>>,
     /// The length of the runs on the side that has the shorter ones.
     run_bytes: u64,
@@ -42,24 +42,25 @@ struct Pull {
     name: (PeerId, ReadId),
     accelerator: &'static Accelerator,
     /// What no turn has taken yet.
-    left: Mutex<VecDeque<(Arc<Piece>, Range<u64>)>>,
+    left: Mutex<VecDeque<(Arc<PieceCopy>, Range<u64>)>>,
     completion: Arc<Completion>,
 }
 
 impl Pull {
-    fn fail(&self, piece: &Piece, range: &Range<u64>, error: crate::Error) {
+    fn fail(&self, piece: &PieceCopy, range: &Range<u64>, error: crate::Error) {
         self.completion.fail_piece(piece.index, error);
         self.completion.settle(range.end - range.start);
     }
 
-    fn next_turn(&self) -> Vec<(Arc<Piece>, Range<u64>, Origin)> {
+    fn next_turn(&self) -> Vec<(Arc<PieceCopy>, Range<u64>, Origin)> {
         let (mut left, mut turn, mut bytes, mut runs) = (lock(&self.left), Vec::new(), 0, 0);
         while bytes < TURN_BYTES
             && runs < TURN_RUNS
             && let Some((piece, range)) = left.pop_front()
         {
-            let lent = || lock(LENT.get()).get(&self.name)?.get(&piece.index).cloned().map(Origin::Lent);
-            let Some(origin) = piece.remote.clone().map(Origin::Remote).or_else(lent) else {
+            let local =
+                || lock(LOCAL_SOURCES.get()).get(&self.name)?.get(&piece.index).cloned().map(Origin::Local);
+            let Some(origin) = piece.remote.clone().map(Origin::Remote).or_else(local) else {
                 self.fail(&piece, &range, error!(Withdrawn, "it withdrew the offer during the read"));
                 continue;
             };
@@ -90,11 +91,11 @@ impl Pull {
             let mut strayed = Ok(());
             let steps = queued.iter().flat_map(|(piece, range, origin)| {
                 let source = match origin {
-                    Origin::Lent(source) => &source.sg_list,
+                    Origin::Local(source) => &source.sg_list,
                     Origin::Remote(remote) => &remote.sg_list,
                 };
                 source.device_steps(range.clone(), &piece.target, range.start).map(move |step| match origin {
-                    Origin::Lent(_) => Ok(step),
+                    Origin::Local(_) => Ok(step),
                     Origin::Remote(remote) => remote.translate(step),
                 })
             });
@@ -119,7 +120,7 @@ impl Pull {
 type Unopened = Arc<Mutex<Option<Pull>>>;
 
 pub(in crate::transport) struct Reader {
-    pairing: Pairing,
+    context: ChannelContext,
     exports: FxHashMap<u64, (Arc<Known>, Vec<Arc<Import>>)>,
     pulls: FxHashMap<ReadId, (Weak<Completion>, Unopened)>,
     /// Taken at the first export.
@@ -129,9 +130,9 @@ pub(in crate::transport) struct Reader {
 }
 
 impl Reader {
-    pub fn new(pairing: Pairing) -> Self {
+    pub fn new(context: ChannelContext) -> Self {
         let (exports, pulls, refused) = Default::default();
-        Self { pairing, exports, pulls, latch: None, refused }
+        Self { context, exports, pulls, latch: None, refused }
     }
 
     fn import(&mut self, id: u64, accelerator: &'static Accelerator) -> Result<Arc<Import>> {
@@ -149,15 +150,15 @@ impl Reader {
         read: ReadId,
         target: DeviceTarget,
         accelerator: &'static Accelerator,
-    ) -> Result<Piece> {
-        let DeviceTarget { index, sg_list: target, terms, .. } = target;
-        let (remote, source) = match decode(&terms)? {
-            Terms::Lent => {
-                let lent = lock(LENT.get());
-                let source = lent.get(&(self.pairing.reader, read)).and_then(|sources| sources.get(&index));
+    ) -> Result<PieceCopy> {
+        let DeviceTarget { index, sg_list: target, locator, .. } = target;
+        let (remote, source) = match decode(&locator)? {
+            Locator::Local => {
+                let local = lock(LOCAL_SOURCES.get());
+                let source = local.get(&(self.context.reader, read)).and_then(|sources| sources.get(&index));
                 (None, source.map(|source| (source.sg_list.len(), source.sg_list.run_bytes())))
             }
-            Terms::Exported { sg_list, exports } => {
+            Locator::Exported { sg_list, exports } => {
                 ensure!(sg_list.is_sound(), Io, "the owner described its memory wrongly");
                 let imports =
                     exports.into_iter().map(|id| self.import(id, accelerator)).collect::<Result<_>>()?;
@@ -167,7 +168,7 @@ impl Reader {
         };
         let (len, run_bytes) = source.unwrap_or((target.len(), u64::MAX));
         ensure!(len == target.len(), Io, "the owner granted {len} bytes for a piece of {}", target.len());
-        Ok(Piece { index, run_bytes: run_bytes.min(target.run_bytes()), target, remote })
+        Ok(PieceCopy { index, run_bytes: run_bytes.min(target.run_bytes()), target, remote })
     }
 
     fn plan(
@@ -185,7 +186,7 @@ impl Reader {
             Ok((Arc::new(self.piece(read, target, accelerator)?), whole))
         });
         let left = Mutex::new(pieces.collect::<Result<_>>()?);
-        Ok(Pull { name: (self.pairing.reader, read), accelerator, left, completion: Arc::clone(completion) })
+        Ok(Pull { name: (self.context.reader, read), accelerator, left, completion: Arc::clone(completion) })
     }
 }
 
@@ -235,15 +236,15 @@ impl DeviceReaderEnd for Reader {
         drop(pull);
     }
 
-    fn handle_note(&mut self, note: &[u8]) -> Result<()> {
-        match decode(note)? {
-            Note::Exported(export) => {
-                let (id, courier) = (export.id, Arc::clone(&self.pairing.courier));
+    fn handle_control(&mut self, message: &[u8]) -> Result<()> {
+        match decode(message)? {
+            ControlMessage::Exported(export) => {
+                let (id, outbox) = (export.id, Arc::clone(&self.context.outbox));
                 let latch = self.latch.take().map_or_else(|| Latch::take(export.latch), Ok)?;
                 let _latch = Arc::clone(self.latch.insert(latch));
-                self.exports.insert(id, (Arc::new(Known { export, courier, _latch }), Vec::new()));
+                self.exports.insert(id, (Arc::new(Known { export, outbox, _latch }), Vec::new()));
             }
-            Note::Unused(id) => _ = self.exports.remove(&id),
+            ControlMessage::Unused(id) => _ = self.exports.remove(&id),
         }
         Ok(())
     }

@@ -11,14 +11,14 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::EventFlags;
 
-use super::station::{Command, Errand, Route, Station};
+use super::executor::{Executor, Job, Report, Signal, Work};
+use super::queue::{Command, Connector, DeviceQueue, Submission};
 use super::task::{Load, Share};
-use super::wires::{Cargo, Frame, TICKS_PER_STALL, Wires};
-use super::workshop::{Cue, Job, Report, Work, Workshop};
+use super::wires::{Frame, Payload, TICKS_PER_STALL, Wires};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::id::PeerId;
 use crate::link::Link;
-use crate::order::{Action, Circle, Comm, Launch, Order, Party, StepId, Turns};
+use crate::order::{Action, Comm, GroupId, Launch, Order, RankId, StepId, Turns};
 use crate::os::Poller;
 use crate::os::thread::lock;
 
@@ -33,11 +33,11 @@ const SLICES_AHEAD: usize = 2;
 struct Running {
     step: StepId,
     /// `None` once it has been told to stop.
-    cues: Option<mpsc::Sender<Cue>>,
+    signals: Option<mpsc::Sender<Signal>>,
     stopping_ticks: u32,
 }
 
-/// A step that this party has launched as its hub.
+/// A step that this rank has launched as its coordinator.
 struct Watch {
     serial: u64,
     step: StepId,
@@ -48,18 +48,18 @@ struct Watch {
 
 #[derive(Clone, Copy)]
 enum Partner {
-    Owner(Party),
-    Group(Circle),
+    Owner(RankId),
+    Group(GroupId),
 }
 
 struct Dialling {
-    party: Party,
-    route: Arc<dyn Route>,
-    errands: Vec<Errand>,
+    rank_id: RankId,
+    connector: Arc<dyn Connector>,
+    submissions: Vec<Submission>,
 }
 
 /// Reports a dial that was dropped as one that failed.
-struct Dialled(Arc<Station>, u64, Result<Link>);
+struct Dialled(Arc<DeviceQueue>, u64, Result<Link>);
 
 impl Drop for Dialled {
     fn drop(&mut self) {
@@ -69,36 +69,36 @@ impl Drop for Dialled {
 }
 
 pub(super) struct Control {
-    station: Arc<Station>,
-    workshop: Arc<Mutex<Workshop>>,
+    queue: Arc<DeviceQueue>,
+    executor: Arc<Mutex<Executor>>,
     poller: Arc<Poller>,
     wires: Wires,
-    order: Order<Cargo>,
+    order: Order<Payload>,
     turns: Turns<Share>,
     /// Those that the order has, by serial.
     shares: FxHashMap<u64, (Share, Partner)>,
     /// The shares that wait for earlier ones, and what keeps the group open.
-    groups: FxHashMap<Circle, (VecDeque<Share>, Arc<()>)>,
+    groups: FxHashMap<GroupId, (VecDeque<Share>, Arc<()>)>,
     dialling: FxHashMap<u64, Dialling>,
     running: Option<Running>,
     watches: Vec<Watch>,
-    /// The step for which each party, this one included, stands ready to create a communicator.
-    arrivals: FxHashMap<Party, (StepId, bool)>,
+    /// The step for which each rank, this one included, stands ready to create a communicator.
+    arrivals: FxHashMap<RankId, (StepId, bool)>,
     last_serial: u64,
     start: Instant,
 }
 
 impl Control {
-    pub fn new(station: &Arc<Station>, pairs_max: usize) -> Result<Self> {
-        let (poller, me) = (Arc::new(Poller::new()?), station.party());
-        poller.add(&station.waker, WAKER, EventFlags::IN)?;
+    pub fn new(queue: &Arc<DeviceQueue>, pairs_max: usize) -> Result<Self> {
+        let (poller, me) = (Arc::new(Poller::new()?), queue.rank_id());
+        poller.add(&queue.waker, WAKER, EventFlags::IN)?;
         let (shares, groups, dialling, watches, arrivals) = Default::default();
         let order = Order::new(me, pairs_max);
         #[cfg(debug_assertions)]
         let order = order.by_arrival(crate::os::env::number("DEBUG_ARRIVAL_ORDER", 0..=1)? == Some(1));
         Ok(Self {
-            station: Arc::clone(station),
-            workshop: Arc::new(Mutex::new(Workshop::new(station))),
+            queue: Arc::clone(queue),
+            executor: Arc::new(Mutex::new(Executor::new(queue))),
             wires: Wires::new(&poller),
             poller,
             order,
@@ -116,11 +116,11 @@ impl Control {
 
     pub fn run(mut self) {
         let stopped = catch_unwind(AssertUnwindSafe(|| self.serve()));
-        let unread = lock(&self.station.inbox).take();
+        let unread = lock(&self.queue.inbox).take();
         drop(unread);
-        let accelerator = self.station.accelerator;
-        self.on_worker(move |workshop| {
-            workshop.close();
+        let accelerator = self.queue.accelerator;
+        self.on_worker(move |executor| {
+            executor.close();
             // Behind the freeing of the staging memory.
             accelerator.on_worker(move || drop(stopped));
         });
@@ -129,18 +129,18 @@ impl Control {
     fn serve(&mut self) -> mpsc::Sender<()> {
         let mut last_tick = Instant::now();
         loop {
-            let period = (self.station.stall_timeout() / TICKS_PER_STALL).max(Duration::from_millis(1));
+            let period = (self.queue.stall_timeout() / TICKS_PER_STALL).max(Duration::from_millis(1));
             let now = self.start.elapsed();
             let is_idle = self.running.is_none() && self.order.is_idle();
             let until_tick = if is_idle { Duration::MAX } else { period.saturating_sub(last_tick.elapsed()) };
             let until_turn = self.turns.next_timeout(now).map_or(Duration::MAX, |due| due - now);
             let ready = self.poller.wait::<16>(until_tick.min(until_turn));
             for &token in &ready {
-                self.wires.party_of(token).into_iter().for_each(|party| self.read(party));
+                self.wires.rank_id_of(token).into_iter().for_each(|rank_id| self.read(rank_id));
             }
             if ready.contains(&WAKER) {
-                self.station.waker.clear();
-                let commands = lock(&self.station.inbox).replace(Vec::new());
+                self.queue.waker.clear();
+                let commands = lock(&self.queue.inbox).replace(Vec::new());
                 for command in commands.into_iter().flatten() {
                     if let Some(stopped) = self.obey(command) {
                         return stopped;
@@ -153,20 +153,20 @@ impl Control {
                 self.tick();
             }
             self.act();
-            self.groups.retain(|&circle, _| self.order.has_group(circle));
+            self.groups.retain(|&group_id, _| self.order.has_group(group_id));
         }
     }
 
     fn obey(&mut self, command: Command) -> Option<mpsc::Sender<()>> {
         self.open_groups(None);
         match command {
-            Command::Run(Some((party, route)), errand) if !self.wires.reaches(party) => {
-                self.dial(party, route, errand)
+            Command::Run(Some((rank_id, connector)), submission) if !self.wires.reaches(rank_id) => {
+                self.dial(rank_id, connector, submission)
             }
-            Command::Run(party, errand) => self.submit(party.map(|party| party.0), errand),
-            Command::Close(circle, cause) => self.order.close_group(circle, &cause),
-            Command::Accepted(party, peer, link) => match self.add_wire(party, peer, link) {
-                Ok(()) => self.read(party),
+            Command::Run(rank_id, submission) => self.submit(rank_id.map(|rank_id| rank_id.0), submission),
+            Command::Close(group_id, cause) => self.order.close_group(group_id, &cause),
+            Command::Accepted(rank_id, peer, link) => match self.add_wire(rank_id, peer, link) {
+                Ok(()) => self.read(rank_id),
                 Err(error) => tracing::warn!(%peer, %error, "cannot take a device's wire"),
             },
             Command::Dialled(serial, link) => self.handle_dialled(serial, link),
@@ -176,25 +176,25 @@ impl Control {
         None
     }
 
-    /// `reading` is a party whose frames are about to be handled.
-    fn open_groups(&mut self, reading: Option<Party>) {
-        let openings = std::mem::take(&mut *lock(&self.station.openings));
-        for (circle, parties, token) in openings {
-            // A party may have given this one up long ago, which must not take the new group along.
-            for &party in parties.iter().filter(|&&party| Some(party) != reading) {
-                if self.wires.has_hung_up(party) {
-                    self.read(party);
+    /// `reading` is a rank whose frames are about to be handled.
+    fn open_groups(&mut self, reading: Option<RankId>) {
+        let openings = std::mem::take(&mut *lock(&self.queue.openings));
+        for (group_id, ranks, token) in openings {
+            // A rank may have given this one up long ago, which must not take the new group along.
+            for &rank_id in ranks.iter().filter(|&&rank_id| Some(rank_id) != reading) {
+                if self.wires.has_hung_up(rank_id) {
+                    self.read(rank_id);
                 }
             }
-            self.order.open_group(circle, parties);
-            self.groups.insert(circle, (VecDeque::new(), token));
+            self.order.open_group(group_id, ranks);
+            self.groups.insert(group_id, (VecDeque::new(), token));
         }
     }
 
-    fn add_wire(&mut self, party: Party, peer: PeerId, link: Link) -> Result<()> {
-        // A party that has given this one up has closed its old wires, which must not take the new one along.
-        self.read(party);
-        self.wires.add(party, peer, link)
+    fn add_wire(&mut self, rank_id: RankId, peer: PeerId, link: Link) -> Result<()> {
+        // A rank that has given this one up has closed its old wires, which must not take the new one along.
+        self.read(rank_id);
+        self.wires.add(rank_id, peer, link)
     }
 
     fn next_serial(&mut self) -> u64 {
@@ -202,99 +202,103 @@ impl Control {
         self.last_serial
     }
 
-    /// Each route dials for itself, since the peers at its ends may close while their devices live on.
-    fn dial(&mut self, party: Party, route: Arc<dyn Route>, errand: Errand) {
+    /// Each connector dials for itself, since the peers at its ends may close while their devices live on.
+    fn dial(&mut self, rank_id: RankId, connector: Arc<dyn Connector>, submission: Submission) {
         let mut open = self.dialling.values_mut();
         if let Some(dialling) =
-            open.find(|dialling| dialling.party == party && Arc::ptr_eq(&dialling.route, &route))
+            open.find(|dialling| dialling.rank_id == rank_id && Arc::ptr_eq(&dialling.connector, &connector))
         {
-            return dialling.errands.push(errand);
+            return dialling.submissions.push(submission);
         }
         let serial = self.next_serial();
-        let dialled = Dialled(Arc::clone(&self.station), serial, Err(error!(Closed, "the peer is closed")));
+        let dialled = Dialled(Arc::clone(&self.queue), serial, Err(error!(Closed, "the peer is closed")));
         let then = move |link| {
             let mut dialled = dialled;
             drop(std::mem::replace(&mut dialled.2, link));
         };
-        route.dial(self.station.party(), party, Box::new(then));
-        self.dialling.insert(serial, Dialling { party, route, errands: vec![errand] });
+        connector.dial(self.queue.rank_id(), rank_id, Box::new(then));
+        self.dialling.insert(serial, Dialling { rank_id, connector, submissions: vec![submission] });
     }
 
     fn handle_dialled(&mut self, serial: u64, link: Result<Link>) {
-        let Some(Dialling { party, route, errands }) = self.dialling.remove(&serial) else { return };
-        let added = link.and_then(|link| self.add_wire(party, route.peer(), link));
-        for errand in errands {
-            match (&added, errand) {
-                (Err(cause), Errand::Pull(shares) | Errand::Reduce(_, shares)) => {
+        let Some(Dialling { rank_id, connector, submissions }) = self.dialling.remove(&serial) else {
+            return;
+        };
+        let added = link.and_then(|link| self.add_wire(rank_id, connector.peer(), link));
+        for submission in submissions {
+            match (&added, submission) {
+                (Err(cause), Submission::Pull(shares) | Submission::Reduce(_, shares)) => {
                     let error =
-                        cause.context(format_args!("cannot reach the device of peer {}", route.peer()));
+                        cause.context(format_args!("cannot reach the device of peer {}", connector.peer()));
                     shares.into_iter().for_each(|share| share.end(Err(error.clone())));
                 }
-                (_, errand) => self.submit(Some(party), errand),
+                (_, submission) => self.submit(Some(rank_id), submission),
             }
         }
-        self.read(party);
+        self.read(rank_id);
     }
 
-    fn submit(&mut self, party: Option<Party>, errand: Errand) {
-        match (errand, party) {
-            (Errand::Pull(shares), Some(owner)) => {
+    fn submit(&mut self, rank_id: Option<RankId>, submission: Submission) {
+        match (submission, rank_id) {
+            (Submission::Pull(shares), Some(owner)) => {
                 shares.into_iter().for_each(|share| self.turns.push(owner, share))
             }
-            (Errand::Reduce(circle, shares), _) => {
+            (Submission::Reduce(group_id, shares), _) => {
                 let mut shares = VecDeque::from(shares);
-                shares.drain(..shares.len().min(SLICES_AHEAD)).for_each(|share| self.collect(circle, share));
-                self.groups.entry(circle).or_default().0 = shares;
+                shares
+                    .drain(..shares.len().min(SLICES_AHEAD))
+                    .for_each(|share| self.collect(group_id, share));
+                self.groups.entry(group_id).or_default().0 = shares;
             }
             _ => {}
         }
     }
 
-    fn collect(&mut self, circle: Circle, share: Share) {
+    fn collect(&mut self, group_id: GroupId, share: Share) {
         let serial = self.next_serial();
-        self.shares.insert(serial, (share, Partner::Group(circle)));
-        self.order.collect(circle, Cargo { serial, parcel: None });
+        self.shares.insert(serial, (share, Partner::Group(group_id)));
+        self.order.collect(group_id, Payload { serial, parcel: None });
     }
 
-    fn read(&mut self, party: Party) {
-        let (frames, standing) = self.wires.read(party);
+    fn read(&mut self, rank_id: RankId) {
+        let (frames, standing) = self.wires.read(rank_id);
         if standing.is_ok() {
-            self.open_groups(Some(party));
+            self.open_groups(Some(rank_id));
         }
-        let handled = frames.into_iter().try_for_each(|frame| self.handle_frame(party, frame));
+        let handled = frames.into_iter().try_for_each(|frame| self.handle_frame(rank_id, frame));
         if let Err(cause) = handled.and(standing) {
-            self.lose(party, &cause);
+            self.lose(rank_id, &cause);
         }
     }
 
-    fn handle_frame(&mut self, party: Party, frame: Frame) -> Result<()> {
-        self.turns.hear(party);
+    fn handle_frame(&mut self, rank_id: RankId, frame: Frame) -> Result<()> {
+        self.turns.hear(rank_id);
         match frame {
-            Frame::Order(message) => self.order.handle(party, message)?,
-            Frame::Arrived { step, plain } => self.arrive(party, step, plain),
-            Frame::Id(step, id) if step.hub == party => self.cue(step, Cue::Id(id)),
-            Frame::Ping => self.wires.send(party, &Frame::Pong),
+            Frame::Order(message) => self.order.handle(rank_id, message)?,
+            Frame::Arrived { step, plain } => self.arrive(rank_id, step, plain),
+            Frame::Id(step, id) if step.coordinator == rank_id => self.signal(step, Signal::Id(id)),
+            Frame::Ping => self.wires.send(rank_id, &Frame::Pong),
             Frame::Id(..) | Frame::Pong => {}
         }
         self.perform_all();
         Ok(())
     }
 
-    fn lose(&mut self, party: Party, cause: &Error) {
-        let error = self.wires.close(party, cause);
-        if self.order.awaited().contains(&party) {
-            tracing::warn!(device = ?self.station.accelerator, %error, "lost another device");
+    fn lose(&mut self, rank_id: RankId, cause: &Error) {
+        let error = self.wires.close(rank_id, cause);
+        if self.order.awaited().contains(&rank_id) {
+            tracing::warn!(device = ?self.queue.accelerator, %error, "lost another device");
         }
-        self.arrivals.remove(&party);
-        self.turns.take(party).into_iter().for_each(|share| share.end(Err(error.clone())));
-        self.order.lose(party, &error);
+        self.arrivals.remove(&rank_id);
+        self.turns.take(rank_id).into_iter().for_each(|share| share.end(Err(error.clone())));
+        self.order.lose(rank_id, &error);
         self.perform_all();
     }
 
     fn tick(&mut self) {
-        let limit = self.station.stall_timeout();
-        for party in self.wires.tick(&self.order.awaited()) {
-            self.lose(party, &error!(PeerLost, "it has been silent for {limit:?}"));
+        let limit = self.queue.stall_timeout();
+        for rank_id in self.wires.tick(&self.order.awaited()) {
+            self.lose(rank_id, &error!(PeerLost, "it has been silent for {limit:?}"));
         }
         self.watches.retain(|watch| self.order.has_step(watch.step));
         for Watch { step, ticks_left, creates, .. } in &mut self.watches {
@@ -305,17 +309,17 @@ impl Control {
                     true => ("the creation of a communicator", limit.saturating_mul(CREATION_STALLS)),
                     false => ("a step", limit),
                 };
-                let transport = self.station.transport;
+                let transport = self.queue.transport;
                 self.order.drop_step(
                     *step,
                     &error!(PeerLost, "{what} of {transport} has made no progress for {limit:?}"),
                 );
             }
         }
-        if let Some(Running { cues: None, stopping_ticks, .. }) = &mut self.running {
+        if let Some(Running { signals: None, stopping_ticks, .. }) = &mut self.running {
             *stopping_ticks += 1;
             if *stopping_ticks == TICKS_PER_STALL {
-                let device = self.station.accelerator;
+                let device = self.queue.accelerator;
                 tracing::warn!(?device, "the device is stalled in a call that cannot be interrupted");
             }
         }
@@ -328,9 +332,9 @@ impl Control {
             let Some((owner, share)) = self.turns.pop(self.start.elapsed()) else { return };
             match (&share.load, share.task.memory().is_some()) {
                 (Load::Parcel(parcel), true) => {
-                    let cargo = Cargo { serial: self.next_serial(), parcel: Some(Arc::clone(parcel)) };
-                    self.shares.insert(cargo.serial, (share, Partner::Owner(owner)));
-                    self.order.read(owner, cargo);
+                    let payload = Payload { serial: self.next_serial(), parcel: Some(Arc::clone(parcel)) };
+                    self.shares.insert(payload.serial, (share, Partner::Owner(owner)));
+                    self.order.read(owner, payload);
                 }
                 _ => self.turns.end(owner),
             }
@@ -340,11 +344,11 @@ impl Control {
     fn perform_all(&mut self) {
         while let Some(action) = self.order.poll_action() {
             match action {
-                Action::Send(party, message) => self.wires.send(party, &Frame::Order(message)),
+                Action::Send(rank_id, message) => self.wires.send(rank_id, &Frame::Order(message)),
                 Action::Launch(launch) => self.launch(launch),
                 Action::Underway(step) => {
                     for watch in self.watches.iter_mut().filter(|watch| watch.step == step) {
-                        // A little longer, so that a party that has frozen is noticed, and named, first.
+                        // A little longer, so that a rank that has frozen is noticed, and named, first.
                         watch.ticks_left =
                             Some(TICKS_PER_STALL * if watch.creates { CREATION_STALLS } else { 1 } + 3);
                     }
@@ -353,10 +357,10 @@ impl Control {
                     self.running
                         .iter_mut()
                         .filter(|running| running.step.comm == comm)
-                        .for_each(|running| running.cues = None);
-                    self.on_worker(move |workshop| workshop.release(comm));
+                        .for_each(|running| running.signals = None);
+                    self.on_worker(move |executor| executor.release(comm));
                 }
-                Action::Ended(cargo, result) => self.end(cargo.serial, result),
+                Action::Ended(payload, result) => self.end(payload.serial, result),
             }
         }
     }
@@ -376,52 +380,52 @@ impl Control {
                     return self.turns.push(owner, share);
                 }
             }
-            Partner::Group(circle) => {
-                let waiting = self.groups.get_mut(&circle).filter(|_| result.is_ok());
+            Partner::Group(group_id) => {
+                let waiting = self.groups.get_mut(&group_id).filter(|_| result.is_ok());
                 waiting
                     .and_then(|group| group.0.pop_front())
                     .into_iter()
-                    .for_each(|next| self.collect(circle, next));
+                    .for_each(|next| self.collect(group_id, next));
             }
         }
         share.end(result);
     }
 
-    fn launch(&mut self, Launch { step, cargo, creates, rank, size }: Launch<Cargo>) {
-        let (is_hub, comm) = (step.hub == self.station.party(), step.comm);
-        let work = if is_hub || matches!(comm, Comm::Group(_)) {
+    fn launch(&mut self, Launch { step, payload, creates, rank, size }: Launch<Payload>) {
+        let (is_coordinator, comm) = (step.coordinator == self.queue.rank_id(), step.comm);
+        let work = if is_coordinator || matches!(comm, Comm::Group(_)) {
             self.shares
-                .get(&cargo.serial)
+                .get(&payload.serial)
                 .map(|(share, _)| Work::Own(share.load.clone(), Arc::clone(&share.task)))
         } else {
-            cargo.parcel.map(Work::Send)
+            payload.parcel.map(Work::Send)
         };
         let Some(work) = work else {
-            return self.order.fail(&error!(Io, "a step was requested without its cargo"));
+            return self.order.fail(&error!(Io, "a step was requested without its payload"));
         };
-        self.watches.extend(is_hub.then_some(Watch {
-            serial: cargo.serial,
+        self.watches.extend(is_coordinator.then_some(Watch {
+            serial: payload.serial,
             step,
             ticks_left: None,
             creates,
         }));
-        let ((cue, cues), station) = (mpsc::channel(), Arc::clone(&self.station));
-        self.running = Some(Running { step, cues: Some(cue), stopping_ticks: 0 });
-        let job = Job { comm, rank, size, creates, work, cues };
-        self.on_worker(move |workshop| {
-            let result = catch_unwind(AssertUnwindSafe(|| workshop.run(job)));
+        let ((signal, signals), queue) = (mpsc::channel(), Arc::clone(&self.queue));
+        self.running = Some(Running { step, signals: Some(signal), stopping_ticks: 0 });
+        let job = Job { comm, rank, size, creates, work, signals };
+        self.on_worker(move |executor| {
+            let result = catch_unwind(AssertUnwindSafe(|| executor.run(job)));
             let result = result.unwrap_or_else(|panic| Err(Error::of_panic("a device's step", &*panic)));
-            station.post(Command::Report(Report::Ended(result)));
+            queue.post(Command::Report(Report::Ended(result)));
         });
     }
 
-    fn on_worker(&self, job: impl FnOnce(&mut Workshop) + Send + 'static) {
-        let workshop = Arc::clone(&self.workshop);
-        self.station.accelerator.on_worker(move || job(&mut lock(&workshop)));
+    fn on_worker(&self, job: impl FnOnce(&mut Executor) + Send + 'static) {
+        let executor = Arc::clone(&self.executor);
+        self.queue.accelerator.on_worker(move || job(&mut lock(&executor)));
     }
 
     fn handle_report(&mut self, report: Report) {
-        let Some(Running { step, ref cues, .. }) = self.running else { return };
+        let Some(Running { step, ref signals, .. }) = self.running else { return };
         match report {
             Report::Ended(result) => {
                 self.running = None;
@@ -430,44 +434,44 @@ impl Control {
                     Err(cause) => self.order.fail(&cause),
                 }
             }
-            _ if cues.is_none() => {}
+            _ if signals.is_none() => {}
             Report::Started => self.order.start(),
-            Report::Arrived { plain } if step.hub == self.station.party() => {
-                self.arrive(step.hub, step, plain)
+            Report::Arrived { plain } if step.coordinator == self.queue.rank_id() => {
+                self.arrive(step.coordinator, step, plain)
             }
-            Report::Arrived { plain } => self.wires.send(step.hub, &Frame::Arrived { step, plain }),
+            Report::Arrived { plain } => self.wires.send(step.coordinator, &Frame::Arrived { step, plain }),
             Report::Id(id) => {
                 let frame = Frame::Id(step, id.clone());
                 self.order
                     .correspondents(step.comm)
                     .into_iter()
-                    .for_each(|party| self.wires.send(party, &frame));
-                self.cue(step, Cue::Id(id));
+                    .for_each(|rank_id| self.wires.send(rank_id, &frame));
+                self.signal(step, Signal::Id(id));
             }
         }
     }
 
-    /// An id opens a listener that gives up after a while, so it is made only when every party is waiting for it.
-    fn arrive(&mut self, party: Party, step: StepId, plain: bool) {
-        self.arrivals.insert(party, (step, plain));
-        let mut parties = self.order.correspondents(step.comm);
-        parties.push(self.station.party());
-        if parties.iter().all(|party| self.arrivals.get(party).is_some_and(|arrival| arrival.0 == step)) {
-            let plain = parties
+    /// An id opens a listener that gives up after a while, so it is made only when every rank is waiting for it.
+    fn arrive(&mut self, rank_id: RankId, step: StepId, plain: bool) {
+        self.arrivals.insert(rank_id, (step, plain));
+        let mut ranks = self.order.correspondents(step.comm);
+        ranks.push(self.queue.rank_id());
+        if ranks.iter().all(|rank_id| self.arrivals.get(rank_id).is_some_and(|arrival| arrival.0 == step)) {
+            let plain = ranks
                 .iter()
-                .filter_map(|party| self.arrivals.remove(party))
+                .filter_map(|rank_id| self.arrivals.remove(rank_id))
                 .filter(|arrival| arrival.1)
                 .count()
                 > 0;
-            self.cue(step, Cue::MakeId { plain });
+            self.signal(step, Signal::MakeId { plain });
         }
     }
 
-    fn cue(&self, step: StepId, cue: Cue) {
-        if let Some(Running { cues: Some(cues), .. }) =
+    fn signal(&self, step: StepId, signal: Signal) {
+        if let Some(Running { signals: Some(signals), .. }) =
             self.running.as_ref().filter(|running| running.step == step)
         {
-            let _ = cues.send(cue);
+            let _ = signals.send(signal);
         }
     }
 }

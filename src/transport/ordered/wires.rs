@@ -1,6 +1,6 @@
 //! The sockets between this device's queue and others, and noticing that one is dead or frozen.
 //!
-//! Two parties that dial at once have two. Each writes only to its first, which keeps its messages in order.
+//! Two ranks that dial at once have two. Each writes only to its first, which keeps its messages in order.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,15 +13,15 @@ use super::task::Parcel;
 use crate::error::{Error, Result};
 use crate::id::PeerId;
 use crate::link::{Link, Port};
-use crate::order::{Message, Party, StepId};
+use crate::order::{Message, RankId, StepId};
 use crate::os::Poller;
 
 /// Silence is counted in ticks of this process, so one that was itself stopped blames nobody.
 pub(super) const TICKS_PER_STALL: u32 = 8;
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Cargo {
-    /// Names the share at the party that submitted it.
+pub(super) struct Payload {
+    /// Names the share at the rank that submitted it.
     pub serial: u64,
     pub parcel: Option<Arc<Parcel>>,
 }
@@ -29,8 +29,8 @@ pub(super) struct Cargo {
 /// Variants are only appended.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Frame {
-    Order(Message<Cargo>),
-    /// To the hub: this party stands ready to create the step's communicator.
+    Order(Message<Payload>),
+    /// To the coordinator: this rank stands ready to create the step's communicator.
     Arrived {
         step: StepId,
         plain: bool,
@@ -50,56 +50,56 @@ struct Remote {
 
 pub(super) struct Wires {
     poller: Arc<Poller>,
-    remotes: FxHashMap<Party, Remote>,
-    parties: FxHashMap<u64, Party>,
+    remotes: FxHashMap<RankId, Remote>,
+    ranks: FxHashMap<u64, RankId>,
     last_token: u64,
 }
 
 impl Wires {
     /// Its tokens start at 1.
     pub fn new(poller: &Arc<Poller>) -> Self {
-        let (remotes, parties) = Default::default();
-        Self { poller: Arc::clone(poller), remotes, parties, last_token: 0 }
+        let (remotes, ranks) = Default::default();
+        Self { poller: Arc::clone(poller), remotes, ranks, last_token: 0 }
     }
 
-    pub fn reaches(&self, party: Party) -> bool {
-        self.remotes.get(&party).is_some_and(|remote| !remote.ports.is_empty())
+    pub fn reaches(&self, rank_id: RankId) -> bool {
+        self.remotes.get(&rank_id).is_some_and(|remote| !remote.ports.is_empty())
     }
 
     /// Whether [`Self::read`] would find that its wires have ended.
-    pub fn has_hung_up(&self, party: Party) -> bool {
-        let ports = self.remotes.get(&party).into_iter().flat_map(|remote| &remote.ports);
+    pub fn has_hung_up(&self, rank_id: RankId) -> bool {
+        let ports = self.remotes.get(&rank_id).into_iter().flat_map(|remote| &remote.ports);
         let mut sockets: Vec<_> =
             ports.map(|port| PollFd::new(port.link.socket(), PollFlags::RDHUP)).collect();
         !sockets.is_empty() && poll(&mut sockets, Some(&Timespec::default())).is_ok_and(|count| count > 0)
     }
 
-    pub fn party_of(&self, token: u64) -> Option<Party> {
-        self.parties.get(&token).copied()
+    pub fn rank_id_of(&self, token: u64) -> Option<RankId> {
+        self.ranks.get(&token).copied()
     }
 
-    pub fn add(&mut self, party: Party, peer: PeerId, link: Link) -> Result<()> {
+    pub fn add(&mut self, rank_id: RankId, peer: PeerId, link: Link) -> Result<()> {
         self.last_token += 1;
         let port = Port::new(link, &self.poller, self.last_token, false)?;
-        self.parties.insert(port.token, party);
-        let remote = self.remotes.entry(party).or_default();
+        self.ranks.insert(port.token, rank_id);
+        let remote = self.remotes.entry(rank_id).or_default();
         (remote.peer, remote.silent_ticks) = (Some(peer), 0);
         remote.ports.push(port);
         Ok(())
     }
 
     /// A wire that has broken shows when it is read, after its last words.
-    pub fn send(&mut self, party: Party, frame: &Frame) {
-        if let Some(port) = self.remotes.get_mut(&party).and_then(|remote| remote.ports.first_mut()) {
+    pub fn send(&mut self, rank_id: RankId, frame: &Frame) {
+        if let Some(port) = self.remotes.get_mut(&rank_id).and_then(|remote| remote.ports.first_mut()) {
             port.link.queue(frame);
             let _ = port.flush();
         }
     }
 
-    /// All that a party has sent, and whether its wires still stand.
-    pub fn read(&mut self, party: Party) -> (Vec<Frame>, Result<()>) {
+    /// All that a rank has sent, and whether its wires still stand.
+    pub fn read(&mut self, rank_id: RankId) -> (Vec<Frame>, Result<()>) {
         let (mut frames, mut standing) = (Vec::new(), Ok(()));
-        let Some(remote) = self.remotes.get_mut(&party) else { return (frames, standing) };
+        let Some(remote) = self.remotes.get_mut(&rank_id) else { return (frames, standing) };
         for port in &mut remote.ports {
             let _ = port.flush();
             let mut drain = || loop {
@@ -118,25 +118,25 @@ impl Wires {
         (frames, standing)
     }
 
-    /// Pings the parties that are awaited. Returns those that have been silent for the stall timeout.
-    pub fn tick(&mut self, awaited: &BTreeSet<Party>) -> Vec<Party> {
-        self.remotes.retain(|party, remote| {
-            remote.silent_ticks *= u32::from(awaited.contains(party));
+    /// Pings the ranks that are awaited. Returns those that have been silent for the stall timeout.
+    pub fn tick(&mut self, awaited: &BTreeSet<RankId>) -> Vec<RankId> {
+        self.remotes.retain(|rank_id, remote| {
+            remote.silent_ticks *= u32::from(awaited.contains(rank_id));
             remote.silent_ticks > 0 || !remote.ports.is_empty()
         });
-        let is_frozen = |&party: &Party| {
-            self.send(party, &Frame::Ping);
-            let remote = self.remotes.entry(party).or_default();
+        let is_frozen = |&rank_id: &RankId| {
+            self.send(rank_id, &Frame::Ping);
+            let remote = self.remotes.entry(rank_id).or_default();
             remote.silent_ticks += 1;
             remote.silent_ticks > TICKS_PER_STALL
         };
         awaited.iter().copied().filter(is_frozen).collect()
     }
 
-    /// Closes a party's wires. Returns the error for its steps.
-    pub fn close(&mut self, party: Party, cause: &Error) -> Error {
-        self.parties.retain(|_, other| *other != party);
-        match self.remotes.remove(&party).and_then(|remote| remote.peer) {
+    /// Closes a rank's wires. Returns the error for its steps.
+    pub fn close(&mut self, rank_id: RankId, cause: &Error) -> Error {
+        self.ranks.retain(|_, other| *other != rank_id);
+        match self.remotes.remove(&rank_id).and_then(|remote| remote.peer) {
             Some(peer) => cause.context(format_args!("the device of peer {peer} is lost")),
             None => cause.context("the device of a rank cannot be reached"),
         }

@@ -16,7 +16,7 @@ use crate::memory::{View, copy};
 use crate::peer::engine::Engine;
 use crate::peer::engine::reads::{INLINE_BYTES_MAX, LINK_READS_MAX};
 use crate::progress::Traffic;
-use crate::transport::device::Source;
+use crate::transport::device::DeviceSource;
 use crate::wire::message::{Ask, Exposure, Grant, Sample, ToReader, Transport};
 
 impl Engine {
@@ -105,14 +105,14 @@ impl Engine {
             };
             let (len_bytes, on_device) = (sg_list.len(), !sg_list.device().is_host());
             described += sg_list.description_bytes();
-            let (route, grant) = if len_bytes > 0 && (on_device || ask.landing.is_some()) {
+            let (route, grant) = if len_bytes > 0 && (on_device || ask.target_device.is_some()) {
                 let loan = self
                     .offers
                     .get_mut(offer)
                     .filter(|_| on_device)
                     .map(|offer| offer.loan.get_or_insert_default());
-                let _loans = [loan.cloned(), on_device.then(|| Arc::clone(&self.device_work))];
-                let source = Source { index, view, sg_list, _loans };
+                let _guards = [loan.cloned(), on_device.then(|| Arc::clone(&self.device_work))];
+                let source = DeviceSource { index, view, sg_list, _guards };
                 let (route, grant) = match described <= DESCRIPTION_BYTES_MAX {
                     true => link.route(&source, ask, &self.setup.settings),
                     false => (Route::Staged, Grant::Staged),

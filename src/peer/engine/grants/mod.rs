@@ -86,7 +86,7 @@ impl Engine {
         match Port::new(link, &self.poller, token, true) {
             Ok(port) => {
                 let (outflow, reads, unready, contenders, claims, silence) = Default::default();
-                let channels = Channels::new(token, reader, &self.mailbox, &self.setup.desk, None);
+                let channels = Channels::new(token, reader, &self.mailbox, &self.setup.device_queues, None);
                 self.inbound.insert(
                     token,
                     Inbound {
@@ -204,9 +204,9 @@ impl Engine {
                 ToOwner::Ping => self.link_from(token).port.link.queue(&ToReader::Pong),
                 ToOwner::Pong => {}
                 ToOwner::Taken { chunk } => self.handle_taken(token, chunk)?,
-                ToOwner::Device { transport, note } => {
+                ToOwner::Device { transport, message } => {
                     let link = self.inbound.get_mut(&token).expect("the note came over it");
-                    link.channels.end(transport, &self.setup.settings)?.handle_note(&note)?
+                    link.channels.end(transport, &self.setup.settings)?.handle_control(&message)?
                 }
                 ToOwner::Store(request) => {
                     let transport = self.link_from(token).transport;

@@ -28,7 +28,7 @@ use crate::peer::setup::Opened;
 use crate::progress::Path;
 use crate::progress::Silence;
 use crate::transport::device::DeviceReaderEnd;
-use crate::transport::ordered::Route;
+use crate::transport::ordered::Connector;
 use crate::transport::{Completion, ReaderEnd, Watermarks};
 use crate::wire::message::{Ask, ToOwner, ToReader, Transport};
 
@@ -144,7 +144,7 @@ pub(super) struct Outbound {
     /// `None` while it is being dialled.
     open: Option<Open>,
     /// For its device channels, which take it when it opens.
-    route: Option<Arc<dyn Route>>,
+    route: Option<Arc<dyn Connector>>,
     /// Reads that have ended stay here until their turn comes.
     queued: BTreeMap<OpId, VecDeque<ReadId>>,
     active: Vec<(ReadId, OpId)>,
@@ -223,7 +223,7 @@ impl Engine {
     pub(super) fn open_link(&mut self, owner: &Contact) -> Option<Transport> {
         let link = self.outbound.entry(owner.peer).or_insert_with(|| {
             self.setup.dial(owner.clone(), self.session.node_ip);
-            Outbound { route: Some(self.setup.route(owner, self.session.node_ip)), ..Outbound::default() }
+            Outbound { route: Some(self.setup.connector(owner, self.session.node_ip)), ..Outbound::default() }
         });
         link.open.as_ref().map(|open| open.transport)
     }
@@ -232,7 +232,8 @@ impl Engine {
         let token = self.next_id();
         match opened.and_then(|Opened { link, transport, end }| {
             let route = self.outbound.get_mut(&owner).and_then(|link| link.route.take());
-            let channels = Channels::new(token, self.setup.peer(), &self.mailbox, &self.setup.desk, route);
+            let channels =
+                Channels::new(token, self.setup.peer(), &self.mailbox, &self.setup.device_queues, route);
             let inflow = Inflow::default();
             Ok(Open { end, channels, inflow, port: Port::new(link, &self.poller, token, false)?, transport })
         }) {
@@ -276,13 +277,13 @@ impl Engine {
             active.push((id, op));
             let first = read.pieces.first().filter(|piece| !piece.target.device().is_host());
             let mut is_borrow = || matches!(self.ops.work(op), Some(Work::Borrow(_)));
-            let landing = first.and_then(|piece| piece.view.accelerator());
-            let direct = landing.is_some()
+            let target_device = first.and_then(|piece| piece.view.accelerator());
+            let direct = target_device.is_some()
                 && open.end.lands_on(&mut read.pieces.iter().map(|piece| (&piece.target, &piece.view)));
-            let landing = landing.map(|accelerator| {
-                Box::new(open.landing(accelerator, &self.setup.settings, is_borrow(), direct))
+            let target_device = target_device.map(|accelerator| {
+                Box::new(open.target_device(accelerator, &self.setup.settings, is_borrow(), direct))
             });
-            let inline = landing.is_none()
+            let inline = target_device.is_none()
                 && read.pieces.iter().map(|piece| piece.len_bytes).sum::<u64>() <= INLINE_BYTES_MAX;
             let pieces = read.pieces.iter().map(|piece| (piece.offer, piece.selection.clone())).collect();
             let ask = Ask {
@@ -291,7 +292,7 @@ impl Engine {
                 readers: read.readers,
                 inline,
                 reaches_unmapped: open.end.reaches_unmapped(),
-                landing,
+                target_device,
                 pieces,
             };
             open.port.link.queue(&ToOwner::Ask(ask));
@@ -340,10 +341,10 @@ impl Engine {
                 }
                 ToReader::Guessed(sample) => self.handle_guessed(owner, sample)?,
                 ToReader::Chunk(chunk) => self.handle_chunk(owner, chunk)?,
-                ToReader::Device { transport, note } => {
+                ToReader::Device { transport, message } => {
                     let setup = Arc::clone(&self.setup);
                     let open = self.link_to(owner).expect("the note came over it");
-                    open.channels.end(transport, &setup.settings)?.handle_note(&note)?
+                    open.channels.end(transport, &setup.settings)?.handle_control(&message)?
                 }
                 ToReader::Store(answer) => self.handle_store_answer(owner, answer)?,
                 // Whatever else is on its way answers as well, and an owner that never reads piles up nothing.

@@ -49,14 +49,14 @@ impl Engine {
                 }
                 Grant::Served if on_host => targets.push(Target { index, sg_list, view, exposure: None }),
                 Grant::Staged => staged.push(Target { index, sg_list, view, exposure: None }),
-                Grant::Device { transport, terms } if transport.serves(sg_list.device()) => {
+                Grant::Device { transport, locator } if transport.serves(sg_list.device()) => {
                     open.channels.end(transport, &self.setup.settings)?;
                     piece.channel = Some(transport);
                     on_devices.entry(transport).or_default().push(DeviceTarget {
                         index,
                         view,
                         sg_list,
-                        terms,
+                        locator,
                     });
                 }
                 _ => return Err(unasked("a kind of grant")),

@@ -7,27 +7,27 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::control::Control;
+use super::executor::Report;
 use super::task::Share;
 use super::vendor::{self, Library};
-use super::workshop::Report;
 use crate::error::{Error, Result, error};
 use crate::id::{PeerId, ReadId};
 use crate::layout::Device;
 use crate::limits::COMMUNICATORS_DEFAULT;
 use crate::link::Link;
 use crate::memory::device::Accelerator;
-use crate::order::{Circle, Party};
+use crate::order::{GroupId, RankId};
 use crate::os::fork::PerProcess;
 use crate::os::thread::{self, lock};
 use crate::os::{self, Waker, env};
-use crate::transport::device::Source;
-use crate::wire::device::Berth;
+use crate::transport::device::DeviceSource;
+use crate::wire::device::QueueAddress;
 use crate::wire::message::Transport;
 
 /// How long the last peer's closing waits for the worker, which may be in a call that cannot be interrupted.
 const CLOSING_PATIENCE: Duration = Duration::from_secs(5);
 
-static STATIONS: PerProcess<Mutex<BTreeMap<Device, Arc<Station>>>> = PerProcess::new();
+static QUEUES: PerProcess<Mutex<BTreeMap<Device, Arc<DeviceQueue>>>> = PerProcess::new();
 
 pub(super) fn pairs_max() -> Result<usize> {
     Ok(env::number("COMMUNICATORS", 1..=4096)?.unwrap_or(COMMUNICATORS_DEFAULT))
@@ -38,41 +38,41 @@ fn transport_of(device: Device) -> Transport {
 }
 
 /// The way to another peer.
-pub(crate) trait Route: Send + Sync {
+pub(crate) trait Connector: Send + Sync {
     fn peer(&self) -> PeerId;
 
-    /// Opens a wire, which the other peer hands to [`Desk::admit`]. If this peer closes first, `then` is dropped.
-    fn dial(&self, from: Party, to: Party, then: Box<dyn FnOnce(Result<Link>) + Send>);
+    /// Opens a wire, which the other peer hands to [`QueueHandles::admit`]. If this peer closes first, `then` is dropped.
+    fn dial(&self, from: RankId, to: RankId, then: Box<dyn FnOnce(Result<Link>) + Send>);
 }
 
-/// What is to be done once there is a wire to another party.
-pub(super) enum Errand {
+/// What is to be done once there is a wire to another rank.
+pub(super) enum Submission {
     Pull(Vec<Share>),
-    Reduce(Circle, Vec<Share>),
+    Reduce(GroupId, Vec<Share>),
     Nothing,
 }
 
 pub(super) enum Command {
-    Run(Option<(Party, Arc<dyn Route>)>, Errand),
-    Close(Circle, Error),
-    Accepted(Party, PeerId, Link),
+    Run(Option<(RankId, Arc<dyn Connector>)>, Submission),
+    Close(GroupId, Error),
+    Accepted(RankId, PeerId, Link),
     Dialled(u64, Result<Link>),
     Report(Report),
     /// The sender drops once the worker has let go of everything.
     Stop(mpsc::Sender<()>),
 }
 
-/// A group's parties. It is open for as long as the control thread keeps the last field.
-pub(super) type Opening = (Circle, Arc<[Party]>, Arc<()>);
+/// A group's ranks. It is open for as long as the control thread keeps the last field.
+pub(super) type Opening = (GroupId, Arc<[RankId]>, Arc<()>);
 
 /// The granted pieces, by channel and read, then by index.
-type Sources = FxHashMap<(u64, ReadId), FxHashMap<u32, Arc<Source>>>;
+type Sources = FxHashMap<(u64, ReadId), FxHashMap<u32, Arc<DeviceSource>>>;
 
-pub(super) struct Station {
+pub(super) struct DeviceQueue {
     pub accelerator: &'static Accelerator,
     pub transport: Transport,
     pub library: &'static dyn Library,
-    pub berth: Berth,
+    pub address: QueueAddress,
     pub sources: Mutex<Sources>,
     /// Apart from the inbox, since a message that another rank sends afterwards must not overtake one.
     pub openings: Mutex<Vec<Opening>>,
@@ -83,7 +83,7 @@ pub(super) struct Station {
     stall_timeouts: Mutex<Vec<Duration>>,
 }
 
-impl Station {
+impl DeviceQueue {
     fn start(accelerator: &'static Accelerator, stall_timeout: Duration) -> Result<Arc<Self>> {
         let identity = accelerator.identity();
         let transport = transport_of(identity.device);
@@ -94,24 +94,24 @@ impl Station {
         let name =
             blake3::hash(&[&identity.machine.to_le_bytes()[..], &identity.uuid, host.as_bytes()].concat());
         let device = u64::from_le_bytes(*name.as_bytes().first_chunk().expect("a hash has 32 bytes"));
-        let station = Arc::new(Self {
+        let queue = Arc::new(Self {
             accelerator,
             transport,
             library,
-            berth: Berth { party: os::random_u64()?, device },
+            address: QueueAddress { rank_id: os::random_u64()?, device },
             sources: Mutex::default(),
             openings: Mutex::default(),
             waker: Waker::new()?,
             inbox: Mutex::new(Some(Vec::new())),
             stall_timeouts: Mutex::new(vec![stall_timeout]),
         });
-        let control = Control::new(&station, pairs_max()?)?;
+        let control = Control::new(&queue, pairs_max()?)?;
         thread::spawn("order", move || control.run())?;
-        Ok(station)
+        Ok(queue)
     }
 
-    pub fn party(&self) -> Party {
-        Party(self.berth.party)
+    pub fn rank_id(&self) -> RankId {
+        RankId(self.address.rank_id)
     }
 
     pub fn post(&self, command: Command) {
@@ -123,7 +123,7 @@ impl Station {
         }
     }
 
-    pub fn source(&self, channel: u64, read: ReadId, index: u32) -> Option<Arc<Source>> {
+    pub fn source(&self, channel: u64, read: ReadId, index: u32) -> Option<Arc<DeviceSource>> {
         lock(&self.sources).get(&(channel, read))?.get(&index).cloned()
     }
 
@@ -134,40 +134,40 @@ impl Station {
 }
 
 /// The queues that one peer uses. Each runs from its first peer's first use until its last peer closes.
-pub(crate) struct Desk {
+pub(crate) struct QueueHandles {
     stall_timeout: Duration,
     /// `None` once it is closed.
-    stations: Mutex<Option<Vec<Arc<Station>>>>,
+    queues: Mutex<Option<Vec<Arc<DeviceQueue>>>>,
 }
 
-impl std::fmt::Debug for Desk {
+impl std::fmt::Debug for QueueHandles {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("Desk")
+        f.write_str("QueueHandles")
     }
 }
 
-impl Desk {
+impl QueueHandles {
     pub fn new(stall_timeout: Duration) -> Arc<Self> {
-        Arc::new(Self { stall_timeout, stations: Mutex::new(Some(Vec::new())) })
+        Arc::new(Self { stall_timeout, queues: Mutex::new(Some(Vec::new())) })
     }
 
-    pub(super) fn station(&self, accelerator: &'static Accelerator) -> Result<Arc<Station>> {
-        let (mut held, device) = (lock(&self.stations), accelerator.device());
+    pub(super) fn queue(&self, accelerator: &'static Accelerator) -> Result<Arc<DeviceQueue>> {
+        let (mut held, device) = (lock(&self.queues), accelerator.device());
         let held = held.as_mut().ok_or_else(|| error!(Closed, "the peer is closed"))?;
-        if let Some(station) = held.iter().find(|station| station.accelerator.device() == device) {
-            return Ok(Arc::clone(station));
+        if let Some(queue) = held.iter().find(|queue| queue.accelerator.device() == device) {
+            return Ok(Arc::clone(queue));
         }
-        let mut all = lock(STATIONS.get());
-        let station = match all.get(&device) {
-            Some(station) => {
-                lock(&station.stall_timeouts).push(self.stall_timeout);
-                Arc::clone(station)
+        let mut all = lock(QUEUES.get());
+        let queue = match all.get(&device) {
+            Some(queue) => {
+                lock(&queue.stall_timeouts).push(self.stall_timeout);
+                Arc::clone(queue)
             }
-            None => Station::start(accelerator, self.stall_timeout)?,
+            None => DeviceQueue::start(accelerator, self.stall_timeout)?,
         };
-        all.insert(device, Arc::clone(&station));
-        held.push(Arc::clone(&station));
-        Ok(station)
+        all.insert(device, Arc::clone(&queue));
+        held.push(Arc::clone(&queue));
+        Ok(queue)
     }
 
     /// Loads the library of a device's vendor, which can take seconds, and so is done ahead of any lock.
@@ -177,30 +177,30 @@ impl Desk {
     }
 
     /// Where others find a device's queue, or why its vendor's library cannot be used.
-    pub fn berth(&self, accelerator: &'static Accelerator) -> Result<Berth> {
-        self.station(accelerator).map(|station| station.berth)
+    pub fn address(&self, accelerator: &'static Accelerator) -> Result<QueueAddress> {
+        self.queue(accelerator).map(|queue| queue.address)
     }
 
     /// Takes a wire that `peer` has dialled. One for an unknown queue is closed.
-    pub fn admit(&self, peer: PeerId, from: Party, to: Party, link: Link) {
-        let held = lock(&self.stations);
-        if let Some(station) = held.iter().flatten().find(|station| station.party() == to && from != to) {
-            station.post(Command::Accepted(from, peer, link));
+    pub fn admit(&self, peer: PeerId, from: RankId, to: RankId, link: Link) {
+        let held = lock(&self.queues);
+        if let Some(queue) = held.iter().flatten().find(|queue| queue.rank_id() == to && from != to) {
+            queue.post(Command::Accepted(from, peer, link));
         }
     }
 
     /// Stops the queues that no other peer uses, and waits for their communicators to go.
     pub fn close(&self) {
         let (stopped, stopping) = mpsc::channel();
-        let held = lock(&self.stations).take();
-        for station in held.into_iter().flatten() {
-            let (mut all, mut users) = (lock(STATIONS.get()), lock(&station.stall_timeouts));
+        let held = lock(&self.queues).take();
+        for queue in held.into_iter().flatten() {
+            let (mut all, mut users) = (lock(QUEUES.get()), lock(&queue.stall_timeouts));
             if let Some(own) = users.iter().position(|&timeout| timeout == self.stall_timeout) {
                 users.swap_remove(own);
             }
             if users.is_empty() {
-                all.remove(&station.accelerator.device());
-                station.post(Command::Stop(stopped.clone()));
+                all.remove(&queue.accelerator.device());
+                queue.post(Command::Stop(stopped.clone()));
             }
         }
         drop(stopped);

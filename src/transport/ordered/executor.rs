@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::station::{Command, Station};
+use super::queue::{Command, DeviceQueue};
 use super::task::{INPUT, Load, OUT, Parcel, Parts, Task};
 use super::vendor::{Call, Communicator};
 use crate::error::{Error, Result, ensure, error};
@@ -35,7 +35,7 @@ pub(super) enum Work {
 }
 
 /// From the control thread to a running step. Their channel closes when the step is to stop.
-pub(super) enum Cue {
+pub(super) enum Signal {
     MakeId { plain: bool },
     Id(Vec<u8>),
 }
@@ -57,19 +57,19 @@ pub(super) struct Job {
     pub size: u32,
     pub creates: bool,
     pub work: Work,
-    pub cues: Receiver<Cue>,
+    pub signals: Receiver<Signal>,
 }
 
 /// Only the worker touches it.
-pub(super) struct Workshop {
-    station: Arc<Station>,
+pub(super) struct Executor {
+    queue: Arc<DeviceQueue>,
     comms: FxHashMap<Comm, Box<dyn Communicator>>,
     staging: Option<View>,
     quarantined: VecDeque<(Instant, View)>,
     /// A call has been issued, and has not been seen to end.
     is_busy: bool,
     /// Why a call could not be aborted. It may hold the device for good, so no step is run behind it.
-    wreck: Option<Error>,
+    poisoned: Option<Error>,
 }
 
 fn stopped() -> Error {
@@ -88,26 +88,26 @@ fn packed<'a>(parts: &'a Parts, staging: &'a SgList) -> impl Iterator<Item = (u3
     })
 }
 
-impl Workshop {
-    pub fn new(station: &Arc<Station>) -> Self {
+impl Executor {
+    pub fn new(queue: &Arc<DeviceQueue>) -> Self {
         let (comms, quarantined) = Default::default();
-        Self { station: Arc::clone(station), comms, staging: None, quarantined, is_busy: false, wreck: None }
+        Self { queue: Arc::clone(queue), comms, staging: None, quarantined, is_busy: false, poisoned: None }
     }
 
     /// After a failure the communicator is gone.
     pub fn run(&mut self, job: Job) -> Result<()> {
-        let result = self.wreck.clone().map_or_else(|| self.stage_and_call(&job), Err);
+        let result = self.poisoned.clone().map_or_else(|| self.stage_and_call(&job), Err);
         if result.is_err() {
             self.release(job.comm);
         }
         result.map_err(|error| {
-            error.context(format_args!("{} on {:?}", self.station.transport, self.station.accelerator))
+            error.context(format_args!("{} on {:?}", self.queue.transport, self.queue.accelerator))
         })
     }
 
     pub fn release(&mut self, comm: Comm) {
         let Some(communicator) = self.comms.remove(&comm) else { return };
-        tracing::debug!(device = ?self.station.accelerator, ?comm, "retired a communicator");
+        tracing::debug!(device = ?self.queue.accelerator, ?comm, "retired a communicator");
         let was_busy = std::mem::take(&mut self.is_busy);
         match communicator.abort(was_busy).inspect_err(|error| tracing::warn!(%error, "cannot abort")) {
             Ok(false) => {
@@ -115,7 +115,7 @@ impl Workshop {
             }
             Err(error) if was_busy => {
                 std::mem::forget(self.staging.take());
-                self.wreck = Some(error.context("an earlier call could not be aborted"));
+                self.poisoned = Some(error.context("an earlier call could not be aborted"));
             }
             _ => {}
         }
@@ -148,7 +148,7 @@ impl Workshop {
             None => {
                 let shape = [DEVICE_STEP_BYTES + GREETING_BYTES];
                 let spec = Spec { dtype: DType::U8, shape: shape[..].into(), raw: false };
-                self.station.accelerator.allocate_here(&spec)?.view()
+                self.queue.accelerator.allocate_here(&spec)?.view()
             }
         };
         Ok(self.staging.insert(staging).layout().sg_list())
@@ -188,7 +188,7 @@ impl Workshop {
                 let (has_input, len_bytes) =
                     (has_input.transpose()?.is_some(), slice.out.end - slice.out.start);
                 let at = if slice.scatters {
-                    len_of(&slice.inputs).next_multiple_of(super::team::ALIGNMENT)
+                    len_of(&slice.inputs).next_multiple_of(super::reduction::ALIGNMENT)
                 } else {
                     0
                 };
@@ -209,7 +209,7 @@ impl Workshop {
     fn pack(&self, parcel: &Parcel, staging: &SgList) -> Result<()> {
         let (mut sources, mut pairs) = (Vec::new(), Vec::new());
         for (index, range, staged) in packed(&parcel.parts, staging) {
-            let Some(source) = self.station.source(parcel.channel, parcel.read, index) else { continue };
+            let Some(source) = self.queue.source(parcel.channel, parcel.read, index) else { continue };
             ensure!(range.end <= source.sg_list.len(), Io, "the reader asked for more than a piece has");
             pairs.push((source.sg_list.slice(range), staged));
             sources.push(source);
@@ -221,7 +221,7 @@ impl Workshop {
     fn copy(&self, pairs: impl IntoIterator<Item = (SgList, SgList)>) -> Result<()> {
         // SAFETY: every caller holds the source or the task's memory until this returns, and `self` the staging.
         awaited(|then| unsafe {
-            self.station.accelerator.copy(Direction::OnDevice, pairs.into_iter().collect(), then)
+            self.queue.accelerator.copy(Direction::OnDevice, pairs.into_iter().collect(), then)
         })
     }
 
@@ -248,14 +248,14 @@ impl Workshop {
 
     /// Whoever has the id goes on even if told to stop, since the others may be in a call that they cannot leave.
     fn create(&mut self, job: &Job, spare: u64) -> Result<()> {
-        let library = self.station.library;
+        let library = self.queue.library;
         let comm = loop {
-            let (plain, stream) = (library.is_plain(), self.station.accelerator.stream()?);
+            let (plain, stream) = (library.is_plain(), self.queue.accelerator.stream()?);
             self.report(Report::Arrived { plain });
             let id = loop {
-                match job.cues.recv().map_err(|_| stopped())? {
-                    Cue::MakeId { plain } => self.report(Report::Id(library.make_id(plain)?)),
-                    Cue::Id(id) => break id,
+                match job.signals.recv().map_err(|_| stopped())? {
+                    Signal::MakeId { plain } => self.report(Report::Id(library.make_id(plain)?)),
+                    Signal::Id(id) => break id,
                 }
             };
             match library.create(&id, job.rank, job.size, stream) {
@@ -265,7 +265,7 @@ impl Workshop {
         };
         self.comms.insert(job.comm, comm);
         self.wait(job, |comm| comm.has_settled())?;
-        tracing::debug!(device = ?self.station.accelerator, comm = ?job.comm, "created a communicator");
+        tracing::debug!(device = ?self.queue.accelerator, comm = ?job.comm, "created a communicator");
         // Now both are sure to come. Later one might be waiting for a partner that has evicted the pair.
         if library.connects_on_the_host() && matches!(job.comm, Comm::Pair { .. }) {
             let (address, len_bytes, partner) = (spare, 1, job.rank ^ 1);
@@ -292,7 +292,7 @@ impl Workshop {
         });
         while !over? {
             let nap = (start.elapsed() / 8).clamp(*NAPS.start(), *NAPS.end());
-            if matches!(job.cues.recv_timeout(nap), Err(RecvTimeoutError::Disconnected)) {
+            if matches!(job.signals.recv_timeout(nap), Err(RecvTimeoutError::Disconnected)) {
                 return Err(stopped());
             }
             over = is_over(&mut **comm);
@@ -301,6 +301,6 @@ impl Workshop {
     }
 
     fn report(&self, report: Report) {
-        self.station.post(Command::Report(report));
+        self.queue.post(Command::Report(report));
     }
 }

@@ -2,18 +2,18 @@
 
 use std::sync::{Arc, Weak};
 
-use super::station::{Command, Desk, Errand, Route, Station};
+use super::queue::{Command, Connector, DeviceQueue, QueueHandles, Submission};
 use super::task::{INPUT, Load, OUT, Share, Slice, Task};
 use crate::error::{Error, Result, error};
 use crate::layout::{Batch, DType};
 use crate::limits::DEVICE_STEP_BYTES;
 use crate::memory::View;
 use crate::memory::device::{Accelerator, Readiness};
-use crate::order::{Circle, Party};
+use crate::order::{GroupId, RankId};
 use crate::os::thread::lock;
 use crate::transport::clearing::clear_on_device;
 use crate::transport::{Completion, Watermarks, after_clearing};
-use crate::wire::device::Berth;
+use crate::wire::device::QueueAddress;
 use crate::wire::group::ReduceOp;
 use crate::wire::message::Transport;
 
@@ -21,15 +21,20 @@ use crate::wire::message::Transport;
 pub(super) const ALIGNMENT: u64 = 512;
 
 /// A device whose vendor's library can run some reduction.
-pub(crate) struct Candidate(Arc<Station>);
+pub(crate) struct Candidate(Arc<DeviceQueue>);
 
 impl Candidate {
-    pub fn new(desk: &Desk, accelerator: &'static Accelerator, dtype: DType, op: ReduceOp) -> Result<Self> {
-        let station = desk.station(accelerator)?;
-        let transport = station.transport;
-        let reduces = station.library.reduces(dtype, op);
+    pub fn new(
+        device_queues: &QueueHandles,
+        accelerator: &'static Accelerator,
+        dtype: DType,
+        op: ReduceOp,
+    ) -> Result<Self> {
+        let queue = device_queues.queue(accelerator)?;
+        let transport = queue.transport;
+        let reduces = queue.library.reduces(dtype, op);
         reduces
-            .then_some(Self(station))
+            .then_some(Self(queue))
             .ok_or_else(|| error!(Unsupported, "{transport} has no {op} of {dtype}"))
     }
 
@@ -37,40 +42,45 @@ impl Candidate {
         self.0.transport
     }
 
-    pub fn berth(&self) -> Berth {
-        self.0.berth
+    pub fn address(&self) -> QueueAddress {
+        self.0.address
     }
 
-    /// `parties` are by rank, and `route` leads to rank 0, which must have joined before another rank reduces.
-    pub fn join(self, circle: Circle, parties: Arc<[Party]>, route: Arc<dyn Route>) -> Team {
-        let (Self(station), token) = (self, Arc::new(()));
-        let hub = (parties[0] != station.party()).then_some((parties[0], route));
+    /// `ranks` are by rank, and `connector` leads to rank 0, which must have joined before another rank reduces.
+    pub fn join(
+        self,
+        group_id: GroupId,
+        ranks: Arc<[RankId]>,
+        connector: Arc<dyn Connector>,
+    ) -> GroupCommunicator {
+        let (Self(queue), token) = (self, Arc::new(()));
+        let coordinator = (ranks[0] != queue.rank_id()).then_some((ranks[0], connector));
         let open = Arc::downgrade(&token);
-        lock(&station.openings).push((circle, Arc::clone(&parties), token));
-        // The hub watches this rank from the first reduction on, also while its stream is busy.
-        station.post(Command::Run(hub.clone(), Errand::Nothing));
-        Team { station, circle, parties, hub, open, running: Weak::new() }
+        lock(&queue.openings).push((group_id, Arc::clone(&ranks), token));
+        // The coordinator watches this rank from the first reduction on, also while its stream is busy.
+        queue.post(Command::Run(coordinator.clone(), Submission::Nothing));
+        GroupCommunicator { queue, group_id, ranks, coordinator, open, running: Weak::new() }
     }
 }
 
 /// Dropping it ends the communicator on every rank.
-pub(crate) struct Team {
-    station: Arc<Station>,
-    circle: Circle,
-    parties: Arc<[Party]>,
-    hub: Option<(Party, Arc<dyn Route>)>,
+pub(crate) struct GroupCommunicator {
+    queue: Arc<DeviceQueue>,
+    group_id: GroupId,
+    ranks: Arc<[RankId]>,
+    coordinator: Option<(RankId, Arc<dyn Connector>)>,
     open: Weak<()>,
     running: Weak<Task>,
 }
 
-impl Team {
-    pub fn parties(&self) -> &[Party] {
-        &self.parties
+impl GroupCommunicator {
+    pub fn ranks(&self) -> &[RankId] {
+        &self.ranks
     }
 
     /// `None` once its communicator has been retired.
-    pub fn circle(&self) -> Option<Circle> {
-        (self.open.strong_count() > 0).then_some(self.circle)
+    pub fn group_id(&self) -> Option<GroupId> {
+        (self.open.strong_count() > 0).then_some(self.group_id)
     }
 
     /// Reduces `input` of all ranks into `out`: all of it, or if `out` is shorter, this rank's part.
@@ -84,7 +94,7 @@ impl Team {
     ) {
         let (len_bytes, dtype) = (out.len_bytes(), input.dtype());
         let (parts, scatters) = (input.len_bytes() / len_bytes, input.len_bytes() > len_bytes);
-        let (watermarks, accelerator) = (Arc::new(Watermarks::new(1)), self.station.accelerator);
+        let (watermarks, accelerator) = (Arc::new(Watermarks::new(1)), self.queue.accelerator);
         let (written, target) = (Arc::clone(&watermarks), out.clone());
         let completion =
             Completion::with_watermarks(len_bytes + input.len_bytes(), Some(watermarks), move |landed| {
@@ -117,21 +127,22 @@ impl Team {
         };
         let shares = (0..len_bytes).step_by(slice_bytes as usize).map(share).collect();
         self.running = Arc::downgrade(&task);
-        let (station, hub, circle) = (Arc::clone(&self.station), self.hub.clone(), self.circle);
+        let (queue, coordinator, group_id) =
+            (Arc::clone(&self.queue), self.coordinator.clone(), self.group_id);
         Readiness::of_all([out.readiness(), input.readiness()]).when_ready(move |ready| match ready {
-            Ok(()) => station.post(Command::Run(hub, Errand::Reduce(circle, shares))),
+            Ok(()) => queue.post(Command::Run(coordinator, Submission::Reduce(group_id, shares))),
             Err(error) => task.fail(&error),
         });
     }
 
     /// Fails the running reduction, here at once and then on every rank.
     pub fn close(&self, cause: &Error) {
-        self.station.post(Command::Close(self.circle, cause.clone()));
+        self.queue.post(Command::Close(self.group_id, cause.clone()));
         self.running.upgrade().inspect(|task| task.fail(cause));
     }
 }
 
-impl Drop for Team {
+impl Drop for GroupCommunicator {
     fn drop(&mut self) {
         self.close(&error!(PeerLost, "a rank has closed the group"));
     }
