@@ -64,8 +64,6 @@ mod testing;
 mod transport;
 mod wire;
 
-pub use directory::{Activity, Awaited, Membership, OpInfo, PeerInfo};
-pub use directory::{NodeInfo, Stat};
 pub use error::{Error, ErrorKind, Result};
 pub use group::Group;
 pub use id::{NodeId, PeerId};
@@ -81,6 +79,8 @@ pub use printable::printable;
 pub use progress::{KeyReceipt, Op, Queue, Receipt, TransportStats};
 pub use transport::{NicInfo, NicStats, nics};
 pub use wire::PROTOCOL_VERSION;
+pub use wire::directory::{Activity, Awaited, Membership, OpInfo, PeerInfo};
+pub use wire::directory::{NodeInfo, Stat};
 pub use wire::group::ReduceOp;
 pub use wire::message::Transport;
 

@@ -8,8 +8,9 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::{Contact, Directory, Timer, muster};
+use super::{Directory, Timer};
 use crate::id::PeerId;
+use crate::wire::directory::{Contact, muster};
 
 /// Tells a member, at its own address, that the leader takes back its promise.
 #[derive(Debug, Clone)]

@@ -8,12 +8,11 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use serde::{Deserialize, Serialize};
 
-use super::tombstones::{JournalCopy, Page};
-use super::{Census, Directory, Listing, Reply, Request, TURN_MAX, Timer, muster};
+use super::{Directory, TURN_MAX, Timer};
 use crate::error::{Result, ensure, error};
 use crate::id::PeerId;
+use crate::wire::directory::{Claim, JournalCopy, Listing, Mark, Page, Reply, Request, Testimony, muster};
 
 /// Each leader's stamps begin at the next multiple of this above all that it hears of.
 const GENERATION: u64 = 1 << 40;
@@ -29,40 +28,6 @@ pub(crate) enum Predecessor {
     Unknown,
     /// The election has named this one.
     Era(u64),
-}
-
-/// How far a member has followed which leader.
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-#[cfg_attr(test, derive(Default))]
-pub(crate) struct Mark {
-    lineage: u64,
-    era: u64,
-    /// Of the leader's machine.
-    boot: u64,
-    /// It has had every removal up to this one.
-    pub stamp: u64,
-}
-
-/// What a member knows of the end of the leader of its [`Mark`].
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Testimony {
-    None,
-    /// That leader never went on without it. Others may have led since.
-    SawEnd,
-    /// As `SawEnd`, and it has been running and looking for the next ever since.
-    KeptWatch,
-    /// No leader has gone on without it.
-    Unbroken,
-}
-
-/// What a member that has had a leader says first on a new connection.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Claim {
-    pub mark: Mark,
-    pub testimony: Testimony,
-    pub census: Option<Census>,
-    /// The pages of a journal that follow.
-    pub pages: usize,
 }
 
 /// A member between its claim and its word that it has been admitted.

@@ -6,12 +6,16 @@ use std::ops::{Bound, RangeInclusive};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
+use super::Slot;
 use super::names::{Names, Newest};
-use super::{Description, KeyList, Listing, Located, Slot, Standing, Ticket, Traits};
 use crate::error::{Result, ensure};
 use crate::id::{Key, OfferId, PeerId};
 use crate::layout::{Footprint, Plan, Region, Spec};
 use crate::limits::{KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, META_BYTES_MAX, SOURCES_MAX, VALUES_MAX};
+use crate::wire::directory::{Description, KeyList, Listing, Located, Standing, Ticket, Traits};
+
+/// Complete versions that a `stat` lists.
+const VERSIONS_LISTED: usize = 64;
 
 /// An offer of any peer.
 pub(super) type SourceId = (PeerId, OfferId);
@@ -355,7 +359,23 @@ impl Catalog {
     }
 
     fn describe(&self, newest: Option<&Newest>, version: Option<u64>) -> Option<Description> {
-        Description::of(|version| self.keys.versions(newest, version), version, &self.away)
+        let (entries, away) = (|version| self.keys.versions(newest, version), &self.away);
+        let complete = entries(None).filter(|entry| entry.is_complete(away));
+        let mut versions: SmallVec<_> = complete.map(|entry| entry.version).take(VERSIONS_LISTED).collect();
+        let mut described = entries(version.or(versions.first().copied()));
+        let entry = described.find(|entry| entry.visible(away).next().is_some())?;
+        versions.reverse();
+        Some(Description {
+            spec: entry.spec.clone(),
+            len_bytes: entry.spec.len_bytes(),
+            version: entry.version,
+            complete: entry.is_complete(away),
+            sources: entry.visible(away).count() as u32,
+            sent: entry.visible(away).any(|source| source.traits.sent),
+            stored: entry.visible(away).any(|source| source.traits.stored),
+            meta: entry.meta().to_vec(),
+            versions,
+        })
     }
 
     /// One page of the keys with a prefix, and the key after which the next page starts.

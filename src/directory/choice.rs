@@ -7,10 +7,10 @@
 use smallvec::SmallVec;
 
 use super::catalog::{Away, Catalog, Entry, Source};
-use super::{Found, Want};
 use crate::error::{Error, error};
 use crate::id::PeerId;
 use crate::layout::{Footprint, Plan, Region};
+use crate::wire::directory::{Found, Want};
 
 const RELAY_FANOUT: usize = 2;
 

@@ -6,65 +6,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
-use super::{Contact, Directory, NodeInfo, Reply, TURN_MAX, Usage};
-use crate::error::Result;
-use crate::id::{NodeId, OpId, PeerId};
+use super::{Directory, TURN_MAX};
+use crate::id::{NodeId, PeerId};
 use crate::limits::NODES_MAX;
-use crate::placement::{Demand, Host, Resources, Scheduler, Slots};
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) enum ClusterRequest {
-    /// The peer stands for this node.
-    Enlist(Box<NodeInfo>),
-    /// The node that the peer was told to connect to.
-    Home(NodeId),
-    Place {
-        op: OpId,
-        demand: Box<Demand>,
-        wait: Duration,
-    },
-    /// Ends a reservation or a request. `Finished` answers the op, if there is one.
-    Release {
-        claim: OpId,
-        op: Option<OpId>,
-    },
-    /// A reservation from an earlier connection, perhaps to an earlier leader.
-    Reclaim {
-        claim: OpId,
-        resources: Resources,
-        slots: Slots,
-    },
-    Explain {
-        claim: OpId,
-        op: OpId,
-    },
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) enum ClusterReply {
-    Placed {
-        op: OpId,
-        result: Result<Vec<Share>>,
-    },
-    /// These reservations have ended without a `Release`.
-    Lost {
-        claims: Vec<OpId>,
-    },
-    Explained {
-        op: OpId,
-        obstacle: Option<String>,
-    },
-}
-
-/// One node's part of a grant.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Share {
-    pub node: NodeInfo,
-    pub slots: u32,
-    pub store: Option<Contact>,
-}
+use crate::placement::{Host, Scheduler};
+use crate::wire::directory::{ClusterReply, ClusterRequest, NodeInfo, Reply, Share, Usage};
 
 #[derive(Debug)]
 struct Record {

@@ -5,21 +5,11 @@
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 
-use serde::{Deserialize, Serialize};
-
-use super::{Directory, Listing, Removal, Reply, Standing};
+use super::{Directory, Removal};
 use crate::error::{Error, error};
 use crate::id::{OpId, PeerId};
 use crate::limits::RECORDS_MAX;
-
-/// The key of a put that a value is a copy of.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Origin {
-    pub writer: PeerId,
-    pub op: OpId,
-    pub index: u32,
-    pub replace: bool,
-}
+use crate::wire::directory::{Listing, Origin, Reply, Standing};
 
 /// One put, from the choice of its stores until its writer releases it.
 #[derive(Debug)]

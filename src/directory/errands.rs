@@ -10,10 +10,11 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::catalog::{Entry, SourceId};
-use super::{Directory, Keys, Located, Reply, Ticket, Timer};
+use super::{Directory, Timer};
 use crate::error::{Error, error};
 use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::limits::{MESSAGE_ITEMS_MAX, READERS_MAX, RECORDS_MAX, WAITERS_MAX};
+use crate::wire::directory::{Keys, Located, Reply, Ticket};
 
 /// Once a skip has reached one shard or replica, it waits for the others at least and at most this long.
 const LINGER: RangeInclusive<Duration> = Duration::from_secs(10)..=Duration::from_secs(600);

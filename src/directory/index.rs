@@ -3,35 +3,8 @@
 //! Such a key's newest version is one whole offer that stays. Its answer is renewed when the key
 //! changes or is asked for, and is to be shown before any reply of that turn is sent.
 
-use std::hash::BuildHasher;
-
-use rustc_hash::FxBuildHasher;
-use serde::{Deserialize, Serialize};
-
-use super::{Contact, Directory, Found};
-use crate::id::Key;
-
-/// Some readers decode only the first two fields.
-#[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Indexed {
-    pub key: Key,
-    pub found: Found,
-    pub owner: Contact,
-}
-
-impl Indexed {
-    pub fn tag(key: &str) -> u64 {
-        FxBuildHasher.hash_one(key)
-    }
-}
-
-#[derive(Debug)]
-pub(crate) enum Change {
-    Answer(Box<Indexed>),
-    NoAnswer(Key),
-    /// An owner's lease has ended, and any answer may name it.
-    All,
-}
+use super::Directory;
+use crate::wire::directory::{Change, Contact, Found, Indexed};
 
 impl Directory {
     pub fn poll_change(&mut self) -> Option<Change> {

@@ -6,11 +6,12 @@
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
-use super::tombstones::{Header, JournalCopy, Page, TOMBSTONES_MAX, Tombstone, Tombstones};
-use super::{Directory, Listing, RETURN_WITHIN, Reply, Timer};
+use super::tombstones::Tombstones;
+use super::{Directory, RETURN_WITHIN, Timer};
 use crate::id::PeerId;
 use crate::layout::Footprint;
 use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::wire::directory::{Header, JournalCopy, Listing, Page, Reply, TOMBSTONES_MAX, Tombstone};
 
 /// The carriers among the peers that stand for nodes, and among the others.
 const NODE_CARRIERS: usize = 3;

@@ -5,7 +5,6 @@
 
 mod absences;
 mod admission;
-mod bounds;
 mod catalog;
 mod choice;
 mod cluster;
@@ -13,12 +12,9 @@ mod copies;
 mod errands;
 mod index;
 mod journal;
-mod key_list;
-mod message;
 mod names;
 mod removals;
 mod rosters;
-mod stat;
 mod succession;
 mod survey;
 #[cfg(test)]
@@ -36,35 +32,21 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::error::Result;
 use crate::id::{Key, MemberId, OfferId, OpId, PeerId};
 use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::wire::directory::{Contact, Keys, Listing, NodeInfo, PeerInfo, Reply, Request, Standing};
 use absences::Absences;
 pub(crate) use absences::{Delivery, Notice};
 use admission::Admission;
-pub(crate) use admission::{Claim, Mark, Predecessor, Testimony};
+pub(crate) use admission::Predecessor;
 use catalog::{Catalog, SourceId};
 use cluster::Cluster;
-pub(crate) use cluster::{ClusterReply, ClusterRequest, Share};
 use copies::Gatherings;
-pub(crate) use copies::Origin;
 use errands::{Errands, PassId};
-pub(crate) use index::{Change, Indexed};
 use journal::Journal;
-pub(crate) use key_list::KeyList;
-pub use message::NodeInfo;
-pub(crate) use message::{
-    Answer, Contact, Found, Keys, Listing, Located, Reply, Request, Standing, Ticket, Traits, Usage, Want,
-};
 use names::WARMED_KEYS;
 use removals::{Removal, Removals};
 use rosters::Rosters;
-pub(crate) use rosters::{Join, Roster};
-pub(crate) use stat::Description;
-pub use stat::Stat;
+pub(crate) use succession::Accession;
 use succession::Succession;
-pub(crate) use succession::{Accession, Census, muster};
-pub use survey::{Activity, Awaited, Membership, OpInfo, PeerInfo};
-pub(crate) use survey::{SurveyReply, SurveyRequest};
-pub(crate) use tombstones::{JournalCopy, Page};
-pub(crate) use transaction::{Commit, pending_prefix, split_pending};
 use waiters::{Waiters, slots_of};
 
 /// How long the offers of a peer whose connection broke are kept for its return.

@@ -8,11 +8,11 @@ use hashbrown::HashTable;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 
-use super::KeyList;
 use super::catalog::Entry;
 use crate::cache;
 use crate::id::Key;
 use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::wire::directory::KeyList;
 
 /// Keys whose lookups overlap. With many more, the first have left the TLB when their turn comes.
 pub(super) const WARMED_KEYS: usize = 64;

@@ -8,12 +8,13 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
+use super::Directory;
 use super::catalog::SourceId;
-use super::{Directory, Keys, Listing, Reply, Standing};
 use crate::error::error;
 use crate::id::{Key, OfferId, PeerId};
 use crate::layout::Footprint;
 use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::wire::directory::{Keys, Listing, Reply, Standing};
 
 /// A source that has been unlisted, with what its tombstone would say.
 #[derive(Debug)]

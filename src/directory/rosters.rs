@@ -8,12 +8,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use serde::{Deserialize, Serialize};
 
-use super::{Contact, Directory, Reply, Timer};
+use super::{Directory, Timer};
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{Key, MemberId, PeerId};
-use crate::limits::{GROUPS_MAX, KEY_BYTES_MAX, RANKS_MAX};
+use crate::limits::GROUPS_MAX;
+use crate::wire::directory::{Join, Reply, Roster};
 
 /// How long ranks that come late are still told that the others disagreed.
 const DISPUTE_MAX: Duration = Duration::from_secs(60);
@@ -21,35 +21,6 @@ const DISPUTE_MAX: Duration = Duration::from_secs(60);
 const DISPUTES_MAX: usize = 1024;
 /// Ranks that an error lists.
 const RANKS_SHOWN: usize = 32;
-
-/// A request for a seat.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Join {
-    pub seat: MemberId,
-    pub name: Key,
-    pub rank: u32,
-    pub size: u32,
-    pub wait: Duration,
-}
-
-impl Join {
-    pub fn check(&self) -> Result<()> {
-        let Self { name, rank, size, .. } = self;
-        ensure!(!name.is_empty(), InvalidArgument, "the group's name is empty");
-        ensure!(
-            name.len() <= KEY_BYTES_MAX,
-            LimitExceeded,
-            "a group's name of {} bytes is over the limit of {KEY_BYTES_MAX}",
-            name.len()
-        );
-        ensure!(*size <= RANKS_MAX, LimitExceeded, "{size} ranks are more than the limit of {RANKS_MAX}");
-        ensure!(rank < size, InvalidArgument, "rank {rank} is out of range for a group of size {size}");
-        Ok(())
-    }
-}
-
-/// Each rank's peer, and the seat to ask for there.
-pub(crate) type Roster = Arc<[(Contact, MemberId)]>;
 
 type Holder = (PeerId, MemberId);
 

@@ -8,26 +8,22 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use serde::{Deserialize, Serialize};
 
 use super::admission::{Admission, Predecessor};
 use super::journal::Journal;
-use super::{ClusterRequest, Contact, Directory, JournalCopy, Reply, Request, Standing, Timer};
+use super::{Directory, Timer};
 use crate::id::{Key, PeerId};
 use crate::limits::BATCH_KEYS_MAX;
+use crate::wire::directory::{
+    Census, ClusterRequest, Contact, JournalCopy, Reply, Request, Standing, muster,
+};
 
-const MUSTER_MAX: Duration = Duration::from_secs(2);
 /// The pause between two censuses, for each owner that is told.
 const CENSUS_PAUSE: Duration = Duration::from_micros(200);
 /// Keys in held requests. With more, the owners that are still away are not waited for.
 const HELD_MAX: usize = 4 * BATCH_KEYS_MAX;
 /// Stamps that are left out when the hold ends, for those of a predecessor that ended during its own.
 const STAMPS_SKIPPED: u64 = 1 << 32;
-
-/// A leader that may have a predecessor takes no change for this long. A healthy member finds it sooner.
-pub(crate) fn muster(lease: Duration) -> Duration {
-    MUSTER_MAX.min(lease)
-}
 
 /// How a directory becomes one of a line of leaders.
 #[derive(Debug, Default)]
@@ -39,21 +35,6 @@ pub(crate) struct Accession {
     pub predecessor: Predecessor,
     /// Set if the election carries the journal, to what it has of that.
     pub journal: Option<JournalCopy>,
-}
-
-/// The owners of a leader at one moment: the peers that have offers, values or reservations, and the nodes.
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Census {
-    pub era: u64,
-    serial: u64,
-    /// Of their ids, which are random.
-    sum: u64,
-    /// The same of the owners that are away, and may return.
-    absent_sum: u64,
-    /// The one that ran in the leader's process, and has most likely gone with it.
-    own: Option<Contact>,
-    /// Whether the member that was told is one of them. Otherwise it only carries the journal.
-    pub counts: bool,
 }
 
 /// The requests of one peer that wait for the end of the hold.

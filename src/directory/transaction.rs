@@ -8,50 +8,13 @@
 use std::collections::BTreeMap;
 
 use rustc_hash::FxHashSet;
-use serde::{Deserialize, Serialize};
 
-use super::{Directory, Listing, Removal, Reply, Standing};
+use super::{Directory, Removal};
 use crate::error::{Result, ensure};
-use crate::id::{Key, OfferId, OpId, PeerId};
+use crate::id::{Key, OfferId, PeerId};
 use crate::layout::Footprint;
-use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX, META_BYTES_MAX, VERSION_MAX};
-
-const PENDING: &str = ".tensorwire/pending/";
-/// Each costs a walk over the keys under it.
-const PREFIXES_MAX: usize = 4;
-
-/// What a writer's pending keys begin with.
-pub(crate) fn pending_prefix(writer: PeerId) -> String {
-    format!("{PENDING}{writer}/")
-}
-
-/// The writer of a pending key, and the key that it is to become.
-pub(crate) fn split_pending(key: &str) -> Option<(PeerId, &str)> {
-    let (writer, key) = key.strip_prefix(PENDING)?.split_once('/')?;
-    Some((PeerId(u64::from_str_radix(writer, 16).ok()?), key))
-}
-
-#[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Commit {
-    pub op: OpId,
-    pub version: u64,
-    /// How many keys the writer has put. If one has gone since, nothing is committed.
-    pub count: usize,
-    /// Otherwise nothing is committed if one of the keys exists.
-    pub replace: bool,
-    /// The keys under these prefixes whose `meta` begins with `obsolete_meta` are deleted in the same turn.
-    pub obsolete_prefixes: Vec<String>,
-    pub obsolete_meta: Vec<u8>,
-}
-
-impl Commit {
-    pub fn is_sound(&self) -> bool {
-        self.version <= VERSION_MAX
-            && self.obsolete_prefixes.len() <= PREFIXES_MAX
-            && self.obsolete_prefixes.iter().all(|prefix| prefix.len() <= KEY_BYTES_MAX)
-            && self.obsolete_meta.len() <= META_BYTES_MAX
-    }
-}
+use crate::limits::BATCH_KEYS_MAX;
+use crate::wire::directory::{Commit, Listing, Reply, Standing, pending_prefix, split_pending};
 
 /// A pending key: each of its copies, as its store would announce it under the real key.
 type Copies = Vec<(PeerId, Listing)>;

@@ -8,11 +8,12 @@ use rustc_hash::FxHashMap;
 
 use super::catalog::Loan;
 use super::choice::{Choice, absence, choose};
-use super::{Answer, Directory, Found, Reply, Slot, Timer, Want};
+use super::{Directory, Slot, Timer};
 use crate::error::{Result, error};
 use crate::id::{Key, OpId, PeerId};
 use crate::layout::Region;
 use crate::limits::{MESSAGE_ITEMS_MAX, RECORDS_MAX, WAITERS_MAX};
+use crate::wire::directory::{Answer, Found, Reply, Want};
 
 #[derive(Debug)]
 struct Waiter {

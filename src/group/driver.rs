@@ -12,7 +12,6 @@ use super::call::Place;
 use super::exchange::{Attempt, Exchange, Meeting};
 use super::join::join;
 use super::watch::Watch;
-use crate::directory::{Activity, Awaited, Contact, Join, Membership, OpInfo};
 use crate::error::{Error, Result, error};
 use crate::id::{Key, MemberId, OpId};
 use crate::link::Conn;
@@ -20,6 +19,7 @@ use crate::os::thread::{self, SPIN, caught, lock};
 use crate::os::{Poller, Tokens};
 use crate::peer::{Seated, Support};
 use crate::progress::{Op, OpState, Outcome, Receipt, Runner, TICKS_PER_STALL, guarded};
+use crate::wire::directory::{Activity, Awaited, Contact, Join, Membership, OpInfo};
 
 /// What a panic is said to have stopped.
 const WHAT: &str = "the group";

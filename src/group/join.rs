@@ -13,12 +13,12 @@ use tokio::task::JoinSet;
 use super::exchange::Meeting;
 use super::pipe::Pipe;
 use super::seal::OwnSeal;
-use crate::directory::{Contact, Join};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::link::{Conn, Port, Rings, within};
 use crate::os::{Poller, socket};
 use crate::peer::Support;
 use crate::transport::Process;
+use crate::wire::directory::{Contact, Join};
 use crate::wire::group::Seal;
 use crate::wire::message::Transport;
 

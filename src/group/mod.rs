@@ -16,13 +16,13 @@ mod watch;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::directory::Join;
 use crate::error::{Result, error};
 use crate::id::{Key, MemberId};
 use crate::memory::View;
 use crate::os::fork::ForkGuard;
 use crate::peer::{Peer, Seated, Support};
 use crate::progress::{Op, Receipt};
+use crate::wire::directory::Join;
 use crate::wire::group::ReduceOp;
 use call::{Call, Place, check_target, ordered};
 use driver::Driver;

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use tokio::task::AbortHandle;
 
 use super::{Acceptor, Conn};
-use crate::directory::{Change, Found, Indexed};
 use crate::error::{Result, ensure, error};
 use crate::id::NodeId;
 use crate::memory::SeqlockTable;
 use crate::os::socket::{self, Listener};
+use crate::wire::directory::{Change, Found, Indexed};
 use crate::wire::handshake::Secret;
 use crate::wire::message::Greeting;
 

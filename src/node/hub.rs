@@ -13,9 +13,7 @@ use tokio::sync::{Notify, mpsc, watch};
 
 use super::health::Health;
 use super::notices;
-use crate::directory::{
-    Accession, Contact, Directory, JournalCopy, NodeInfo, Notice, Page, Predecessor, Reply, Request,
-};
+use crate::directory::{Accession, Directory, Notice, Predecessor};
 use crate::error::{Result, ensure, error};
 use crate::id::{NodeId, PeerId};
 use crate::link::{Conn, FLUSH_BYTES, Index, UNSENT_BYTES_PAUSE, within};
@@ -23,6 +21,7 @@ use crate::os::thread::{SPIN, lock};
 use crate::os::{boot, socket};
 use crate::peer::Sink;
 use crate::progress::guarded;
+use crate::wire::directory::{Contact, JournalCopy, NodeInfo, Page, Reply, Request};
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Welcome};
 

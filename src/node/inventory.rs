@@ -6,9 +6,9 @@
 use std::fs;
 use std::path::Path;
 
-use crate::directory::NodeInfo;
 use crate::error::{Result, ensure};
 use crate::placement::{BUILT_IN_PREFIX, HOST_LABEL, Labels, NODE_ID_LABEL, Resources};
+use crate::wire::directory::NodeInfo;
 
 /// The label that counts a kind of device, its resource if it has one, and its files without their number.
 const DEVICES: [(&str, Option<&str>, &str, &str); 3] = [

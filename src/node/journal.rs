@@ -4,8 +4,8 @@ use std::sync::Weak;
 use std::sync::mpsc::Receiver;
 
 use super::hub::Hub;
-use crate::directory::{JournalCopy, Page};
 use crate::wire::PROTOCOL_VERSION;
+use crate::wire::directory::{JournalCopy, Page};
 
 /// An entry takes no further page once it has this much. A page has at most 512 KiB.
 const ENTRY_BYTES: usize = 128 << 10;

@@ -18,7 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
-use crate::directory::{NodeInfo, Predecessor};
+use crate::directory::Predecessor;
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::id::NodeId;
 use crate::link::{Acceptor, Conn};
@@ -29,6 +29,7 @@ use crate::os::{self, token};
 use crate::peer::{Candidacy, DEFAULT_PORT, Hosting, Peer, Stats};
 use crate::placement::{Labels, Resources};
 use crate::store::spill::SpillFile;
+use crate::wire::directory::NodeInfo;
 use crate::wire::message::Greeting;
 use health::Health;
 use hub::{Hub, Mandate};

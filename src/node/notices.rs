@@ -3,10 +3,11 @@
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
-use crate::directory::{Contact, Delivery};
+use crate::directory::Delivery;
 use crate::error::Result;
 use crate::link::Conn;
 use crate::os::{self, socket};
+use crate::wire::directory::Contact;
 use crate::wire::handshake::Secret;
 use crate::wire::message::Greeting;
 

@@ -12,10 +12,11 @@ use tokio::sync::watch;
 use super::health::Health;
 use super::hub::{ERA_STEP, Hub, Mandate};
 use super::journal::Journal;
-use crate::directory::{Contact, JournalCopy, NodeInfo, Page, Predecessor};
+use crate::directory::Predecessor;
 use crate::error::{Result, ensure, error};
 use crate::link::{Conn, broken};
 use crate::os::socket;
+use crate::wire::directory::{Contact, JournalCopy, NodeInfo, Page};
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Welcome};
 

@@ -12,7 +12,6 @@ use rustix::event::epoll::EventFlags;
 use super::engine::{Ended, Engine, Event, Keeper, Mailbox, Uplink};
 use super::options::{Candidacy, Settings};
 use super::setup::Setup;
-use crate::directory::{Contact, Reply, Request};
 use crate::error::{Error, Result, error};
 use crate::id::{OpId, PeerId};
 use crate::os::thread::{self, Runtime, lock, spin_until};
@@ -20,6 +19,7 @@ use crate::os::{Poller, Tokens, Waker, wait_readable};
 use crate::progress::Runner;
 use crate::store::spill::SpillFile;
 use crate::transport::Workers;
+use crate::wire::directory::{Contact, Reply, Request};
 
 /// How long a waiting caller serves the links. It is short, since a signal may take the caller away.
 const DRIVE: Duration = Duration::from_millis(2);

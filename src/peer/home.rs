@@ -15,11 +15,11 @@ use tokio::task::AbortHandle;
 use super::engine::{Event, Mailbox};
 use super::options::{DEFAULT_PORT, Settings};
 use super::setup::Setup;
-use crate::directory::Contact;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::NodeId;
 use crate::link::{Conn, Index, Link, within};
 use crate::os::{Fd, socket};
+use crate::wire::directory::Contact;
 use crate::wire::message::{Greeting, Transport, Welcome};
 
 const REJOIN_DELAYS: std::ops::RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(1);

@@ -10,9 +10,9 @@ use rustc_hash::FxHashMap;
 
 use super::Peer;
 use super::setup::Setup;
-use crate::directory::{Activity, OpInfo, PeerInfo, SurveyReply};
 use crate::error::{Result, ensure};
 use crate::limits::{SURVEY_KEY_BYTES_MAX, SURVEY_OPS_MAX, SURVEY_PEERS_MAX};
+use crate::wire::directory::{Activity, OpInfo, PeerInfo, SurveyReply};
 
 impl Peer {
     /// Its ops in flight and those of its groups, oldest first, each with whom it waits for.

@@ -23,7 +23,6 @@ use std::any::Any;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::directory::{Keys, NodeInfo, Request, Stat};
 use crate::error::{Result, ensure, error, shown_key};
 use crate::id::{Key, OpId, PeerId};
 use crate::layout::{Destinations, Device};
@@ -33,6 +32,7 @@ use crate::memory::{Tensor, View};
 use crate::os::fork::ForkGuard;
 use crate::os::thread::lock;
 use crate::progress::{KeyReceipt, Op, OpState, Receipt};
+use crate::wire::directory::{Keys, NodeInfo, Request, Stat};
 use driver::Driver;
 pub(crate) use driver::{Hosting, Sink};
 use engine::Engine;
@@ -114,7 +114,7 @@ impl Peer {
         Self::enlist(settings, node, hosting)
     }
 
-    pub(crate) fn contact(&self) -> Result<crate::directory::Contact> {
+    pub(crate) fn contact(&self) -> Result<crate::wire::directory::Contact> {
         Ok(self.driver.get()?.setup.contact.clone())
     }
 

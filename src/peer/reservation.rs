@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use super::options::DEFAULT_TIME;
 use super::{Op, Peer};
-use crate::directory::NodeInfo;
 use crate::error::{ErrorKind, Result, ensure};
 use crate::id::NodeId;
 use crate::placement::{Demand, Resources, Selector};
+use crate::wire::directory::NodeInfo;
 
 /// The options of [`Peer::reserve`]. One of `require`, `prefer` and `resources` needs an entry.
 #[derive(Debug, Clone)]

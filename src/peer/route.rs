@@ -4,13 +4,13 @@ use std::net::IpAddr;
 use std::sync::{Arc, Weak};
 
 use super::setup::Setup;
-use crate::directory::Contact;
 use crate::error::{Error, Result};
 use crate::id::PeerId;
 use crate::link::{Conn, Link, within};
 use crate::order::RankId;
 use crate::os::thread::caught;
 use crate::transport::ordered::Connector;
+use crate::wire::directory::Contact;
 use crate::wire::message::Greeting;
 
 struct ToPeer {

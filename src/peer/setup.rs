@@ -12,7 +12,6 @@ use super::engine::{Event, Mailbox};
 use super::home::{Bearings, Joined, join, join_first};
 use super::options::Settings;
 use super::support::Guests;
-use crate::directory::Contact;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::PeerId;
 use crate::link::{Acceptor, Conn, Link, broken, within};
@@ -22,6 +21,7 @@ use crate::os::socket::{self, Listener};
 use crate::os::{self, Fd};
 use crate::transport::ordered::QueueHandles;
 use crate::transport::{Backend, OfferTable, Rdma, ReaderEnd, Shm, Tcp, Workers};
+use crate::wire::directory::Contact;
 use crate::wire::message::{Greeting, Transport};
 
 /// A link and the channel beside it.

@@ -10,7 +10,6 @@ use super::driver::Shared;
 use super::engine::Engine;
 use super::setup::Setup;
 use super::tally::{Tallies, Tally};
-use crate::directory::{Activity, Contact, Join, Roster};
 use crate::error::{Error, Result, error};
 use crate::id::{MemberId, OfferId, OpId};
 use crate::layout::DType;
@@ -20,6 +19,7 @@ use crate::memory::View;
 use crate::os::thread::lock;
 use crate::progress::{Op, OpState};
 use crate::transport::ordered::{Connector, QueueHandles};
+use crate::wire::directory::{Activity, Contact, Join, Roster};
 use crate::wire::message::{Greeting, Transport};
 
 /// One rank of a group, as its peer sees it.

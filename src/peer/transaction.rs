@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use super::{IfExists, Op, Peer, PutOptions};
-use crate::directory::{Commit, Request, pending_prefix};
 use crate::error::{Result, ensure};
 use crate::id::OpId;
 use crate::limits::BATCH_KEYS_MAX;
 use crate::memory::View;
+use crate::wire::directory::{Commit, Request, pending_prefix};
 
 impl Peer {
     /// Like [`put_async`](Self::put_async) for whole tensors, but the keys do not change before

@@ -10,12 +10,12 @@ use std::time::{Duration, Instant};
 
 use super::Queue;
 use super::receipt::{KeyReceipt, Receipt, Traffic};
-use crate::directory::{Awaited, NodeInfo, OpInfo, Stat};
 use crate::error::{Error, Result, ensure};
 use crate::id::{Key, OpId};
 use crate::memory::Tensor;
 use crate::os::fork::ForkGuard;
 use crate::os::thread::{lock, wait_while};
+use crate::wire::directory::{Awaited, NodeInfo, OpInfo, Stat};
 
 /// What runs an op: a peer or a group.
 pub(crate) trait Runner: Any + Send + Sync {

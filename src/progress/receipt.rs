@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::directory::{NodeInfo, Stat};
 use crate::error::Error;
 use crate::memory::Tensor;
+use crate::wire::directory::{NodeInfo, Stat};
 use crate::wire::message::Transport;
 
 /// The outcome of an op.

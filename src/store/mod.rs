@@ -19,12 +19,12 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use crate::directory::Usage;
 use crate::error::{Error, Result, ensure};
 use crate::id::OfferId;
 use crate::layout::Spec;
 use crate::limits::WAITERS_MAX;
 use crate::memory::{Allocator, Attempt, Line};
+use crate::wire::directory::Usage;
 use room::Room;
 use shelf::Place;
 use spill::{Checksum, Extent};

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 use super::Job;
 use super::shelf::{Idle, Shelf, Value};
 use super::spill::Checksum;
-use crate::directory::Usage;
 use crate::error::{Error, Result};
 use crate::id::OfferId;
 use crate::memory::{Attempt, lines_for};
+use crate::wire::directory::Usage;
 
 /// The arena gets pages in steps of at least this, or a quarter of what it has.
 const GROWTH_BYTES_MIN: u64 = 16 << 20;

@@ -7,9 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::device::{Chunk, TargetDevice};
+use super::directory::Contact;
 use super::regions::Table;
 use super::store::{FromStore, ToStore};
-use crate::directory::Contact;
 use crate::error::{Error, Result, error};
 use crate::id::{Key, MemberId, NodeId, OfferId, OpId, PeerId, ReadId, SegmentId};
 use crate::layout::{Selection, SgList};

@@ -1,9 +1,10 @@
 //! The bytes on a connection: the handshake, then frames that each hold one message.
 //!
-//! Pure. The directory's own messages are in `directory`.
+//! Pure: it imports no module that has state.
 
 mod budget;
 pub(crate) mod device;
+pub(crate) mod directory;
 pub(crate) mod frame;
 pub(crate) mod group;
 pub(crate) mod handshake;

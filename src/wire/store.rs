@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::directory::Contact;
+use super::directory::Contact;
 use crate::error::{Result, ensure};
 use crate::id::{Key, OfferId, OpId};
 use crate::layout::Footprint;

@@ -8,6 +8,7 @@ use super::*;
 use crate::error::{ErrorKind, Result};
 use crate::id::NodeId;
 use crate::layout::{DType, Layout};
+use crate::wire::directory::*;
 
 const LEASE: Duration = Duration::from_secs(10);
 const SECOND: Duration = Duration::from_secs(1);

@@ -1,6 +1,5 @@
 //! Changes of leader, and the limits that the simulation's short runs never reach.
 
-use super::super::tombstones::TOMBSTONES_MAX;
 use super::*;
 
 /// What a member brings to the next leader.

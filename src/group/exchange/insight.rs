@@ -1,8 +1,8 @@
 //! Says which ranks each running op of a group waits for.
 
 use super::{Exchange, Waiter};
-use crate::directory::{Awaited, OpInfo};
 use crate::progress::OpState;
+use crate::wire::directory::{Awaited, OpInfo};
 use crate::wire::group::Kind;
 
 fn verb_of(kind: Kind) -> &'static str {

@@ -5,10 +5,10 @@
 
 use super::Engine;
 use super::ops::KeyId;
-use crate::directory::{ClusterRequest, Contact, Request};
 use crate::error::{Error, Result};
 use crate::id::OpId;
 use crate::progress::OpState;
+use crate::wire::directory::{ClusterRequest, Contact, Request};
 use crate::wire::message::Transport;
 
 /// Which of the puts that one call makes.

@@ -5,10 +5,10 @@
 use std::time::Instant;
 
 use super::Engine;
-use crate::directory::{ClusterRequest, Contact, Share};
 use crate::error::{Error, Result, ensure};
 use crate::id::{OpId, PeerId};
 use crate::placement::{Cargo, Demand};
+use crate::wire::directory::{ClusterRequest, Contact, Share};
 
 impl Engine {
     pub(super) fn place_put(&mut self, op: OpId) {

@@ -12,7 +12,6 @@ use super::ops::{KeyId, Work};
 use super::reads::Piece;
 use super::sends::{Claims, sent_sources};
 use super::{Engine, deadline_after};
-use crate::directory::{Answer, Contact, Found, Located, Request, Want};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::{Key, OfferId, OpId, PeerId, ReadId};
 use crate::layout::{Plan, Selection, SgList};
@@ -22,6 +21,7 @@ use crate::memory::{Tensor, View};
 use crate::peer::FetchOptions;
 use crate::progress::Outcome;
 use crate::progress::Traffic;
+use crate::wire::directory::{Answer, Contact, Found, Located, Request, Want};
 use crate::wire::message::Transport;
 
 /// Attempts at one key. Each is caused by a source that went away.

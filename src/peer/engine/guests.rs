@@ -7,13 +7,13 @@ use super::Engine;
 use super::grants::revoked;
 use super::ops::Work;
 use super::reads::Piece;
-use crate::directory::{Contact, Join, Request, Roster};
 use crate::error::{Error, ErrorKind, Result};
 use crate::id::{Key, MemberId, OfferId, OpId, ReadId};
 use crate::layout::Selection;
 use crate::memory::View;
 use crate::progress::Outcome;
 use crate::progress::Traffic;
+use crate::wire::directory::{Contact, Join, Request, Roster};
 
 /// A channel that finds that it cannot read some memory takes another way the next time.
 pub(super) const ATTEMPTS_MAX: u32 = 4;

@@ -5,10 +5,10 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::directory::Ticket;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OpId, PeerId};
 use crate::progress::Traffic;
+use crate::wire::directory::Ticket;
 
 #[derive(Debug)]
 struct Place {

@@ -7,9 +7,9 @@ use rustc_hash::FxHashMap;
 use super::copies::Part;
 use super::ops::Work;
 use super::{Engine, Event};
-use crate::directory::{Activity, Awaited, Request, SurveyReply, SurveyRequest};
 use crate::id::{OfferId, OpId, PeerId};
 use crate::limits::SURVEY_OPS_MAX;
+use crate::wire::directory::{Activity, Awaited, Request, SurveyReply, SurveyRequest};
 
 /// This peer's own surveys, and how many questions of others it is answering.
 #[derive(Default)]

@@ -13,7 +13,6 @@ use super::guests::ATTEMPTS_MAX;
 use super::parked::Parked;
 use super::reads::Piece;
 use super::{Engine, deadline_after, relisting};
-use crate::directory::{Contact, Listing, Origin, Request, Standing, Usage};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::{OfferId, OpId, PeerId, ReadId};
 use crate::layout::{Selection, Spec};
@@ -23,6 +22,7 @@ use crate::os::{Fd, socket};
 use crate::store::spill::SpillFile;
 use crate::store::{Action, Job, Store, Successors};
 use crate::transport::{OfferTable, Workers};
+use crate::wire::directory::{Contact, Listing, Origin, Request, Standing, Usage};
 use crate::wire::message::{ToReader, Transport};
 use crate::wire::store::{Content, Deposit, FromStore, Placement, Terms, ToStore};
 

@@ -4,9 +4,9 @@ use std::panic::resume_unwind;
 use std::sync::{Arc, Mutex};
 
 use super::Engine;
-use crate::directory::Reply;
 use crate::error::Result;
 use crate::id::{OfferId, PeerId, ReadId};
+use crate::wire::directory::Reply;
 
 use crate::os::Waker;
 use crate::os::thread::{Panic, caught, lock};

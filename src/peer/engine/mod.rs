@@ -47,13 +47,13 @@ use rustix::event::epoll::EventFlags;
 
 use super::Stats;
 use super::setup::Setup;
-use crate::directory::Request;
 use crate::error::{Error, Result, error};
 use crate::id::{OpId, PeerId, ReadId};
 use crate::memory::device::UseGuard;
 use crate::os::Poller;
 use crate::progress::TransportStats;
 use crate::transport::{Progress, Rdma, Workers};
+use crate::wire::directory::Request;
 use crate::wire::message::Transport;
 use grants::Inbound;
 pub(super) use keeper::Keeper;

@@ -14,7 +14,6 @@ use super::grants::revoked;
 use super::handoff::{self, Handoff};
 use super::ops::{KeyId, Work};
 use super::{Engine, deadline_after};
-use crate::directory::{Listing, Request, Standing, Ticket, Traits};
 use crate::error::{Error, Result, error};
 use crate::id::{Key, OfferId, OpId};
 use crate::memory::View;
@@ -22,6 +21,7 @@ use crate::memory::device::{Readiness, UseGuard};
 use crate::peer::OfferOptions;
 use crate::progress::Outcome;
 use crate::transport::OfferTable;
+use crate::wire::directory::{Listing, Request, Standing, Ticket, Traits};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Listed {

@@ -10,13 +10,13 @@ use super::fetch::Fetch;
 use super::guests::Borrow;
 use super::offers::Withdrawal;
 use super::puts::Put;
-use crate::directory::{Awaited, OpInfo, Stat};
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, OpId, PeerId};
 use crate::limits::OPS_MAX;
 use crate::memory::View;
 use crate::memory::device::UseGuard;
 use crate::progress::{OpState, Outcome};
+use crate::wire::directory::{Awaited, OpInfo, Stat};
 
 /// One key of one op.
 pub(super) type KeyId = (OpId, u32);

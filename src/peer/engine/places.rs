@@ -6,12 +6,12 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use super::Engine;
-use crate::directory::{ClusterReply, ClusterRequest, Contact, NodeInfo, Request, Share};
 use crate::error::{Result, error};
 use crate::id::{NodeId, OpId};
 use crate::peer::home::Home;
 use crate::placement::{Demand, Resources, Slots};
 use crate::progress::Outcome;
+use crate::wire::directory::{ClusterReply, ClusterRequest, Contact, NodeInfo, Request, Share};
 use crate::wire::message::Welcome;
 
 pub(super) struct Places {

@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use super::witness::{Sighting, Sign};
 use super::{Engine, Event};
-use crate::directory::muster;
 use crate::error::Result;
 use crate::id::NodeId;
 use crate::link::{Conn, within};
 use crate::os::{Fd, boot, socket};
+use crate::wire::directory::muster;
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Welcome};
 

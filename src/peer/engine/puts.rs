@@ -9,7 +9,6 @@ use super::copies::{Part, Tally};
 use super::ops::{KeyId, Work};
 use super::reads::INLINE_BYTES_MAX;
 use super::{Engine, Event};
-use crate::directory::{ClusterRequest, Listing, Request, Standing, Traits};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::id::{Key, OfferId, OpId};
 use crate::layout::{Batch, DType, SgList};
@@ -21,6 +20,7 @@ use crate::peer::{IfExists, PutOptions};
 use crate::progress::Outcome;
 use crate::progress::Traffic;
 use crate::transport::{Completion, Download, Downloading, spread};
+use crate::wire::directory::{ClusterRequest, Listing, Request, Standing, Traits};
 use crate::wire::message::Transport;
 use crate::wire::store::{Content, Deposit, Placement, Terms, ToStore};
 

@@ -4,16 +4,14 @@ use std::time::Duration;
 
 use super::Engine;
 use super::ops::Work;
-use crate::directory::{Description, Keys, Reply, Request, Ticket};
 use crate::id::{Key, OpId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::peer::FetchOptions;
 use crate::progress::Outcome;
+use crate::wire::directory::{Description, Keys, RESERVED_PREFIX, Reply, Request, Ticket};
 
 /// A query goes in parts of this many keys, so that the node answers one while the next is written.
 const PART_KEYS: usize = 256;
-/// Keys under it are tensorwire's own records, and are listed only by a prefix that starts with it.
-const OWN_PREFIX: &str = ".tensorwire/";
 
 impl Engine {
     pub fn query(&mut self, op: OpId, keys: &[Key], version: Option<u64>, request: impl Fn(Keys) -> Request) {
@@ -88,9 +86,9 @@ impl Engine {
             Reply::Nodes { op, nodes } => self.answer(op, [(0, Outcome::Nodes(nodes))]),
             Reply::List { op, stats, more } => {
                 let Some(Work::List(prefix, listing)) = self.ops.work(op) else { return };
-                let shows_own_keys = prefix.starts_with(OWN_PREFIX);
+                let shows_own_keys = prefix.starts_with(RESERVED_PREFIX);
                 let shown =
-                    stats.into_iter().filter(|(key, _)| shows_own_keys || !key.starts_with(OWN_PREFIX));
+                    stats.into_iter().filter(|(key, _)| shows_own_keys || !key.starts_with(RESERVED_PREFIX));
                 listing.extend(shown.map(|(key, stat)| stat.named(key)));
                 if more.is_some() {
                     self.session.push(Request::List { op, prefix: prefix.clone(), after: more });

@@ -5,10 +5,10 @@
 use serde::{Deserialize, Serialize};
 
 use super::Engine;
-use crate::directory::{Listing, Request, Standing, Traits, split_pending};
 use crate::error::Error;
 use crate::id::OfferId;
 use crate::layout::{Footprint, Spec};
+use crate::wire::directory::{Listing, Request, Standing, Traits, split_pending};
 
 #[derive(Serialize, Deserialize)]
 struct Name<'a> {

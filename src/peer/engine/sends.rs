@@ -10,9 +10,9 @@ use std::time::Duration;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::Engine;
-use crate::directory::{Found, KeyList, Keys, Located, Request, Ticket};
 use crate::error::{Error, Result, ensure};
 use crate::id::{Key, OfferId, OpId, PeerId};
+use crate::wire::directory::{Found, KeyList, Keys, Located, Request, Ticket};
 use crate::wire::message::ToOwner;
 
 /// Sends that a peer remembers having read, and skips that it keeps until the directory answers.
@@ -166,8 +166,8 @@ impl Engine {
 mod tests {
     use super::*;
     use crate::ErrorKind;
-    use crate::directory::Traits;
     use crate::layout::{DType, Region, Spec};
+    use crate::wire::directory::Traits;
 
     fn found(version: u64) -> Found {
         let (spec, traits) = (

@@ -11,7 +11,6 @@ use tokio::sync::Notify;
 use super::probe::{Leader, Vigil};
 use super::witness::{Sighting, Sign, Witness, end_of};
 use super::{Engine, NODE};
-use crate::directory::{Reply, Request, muster};
 use crate::error::{Error, Result, error};
 use crate::id::{NodeId, OfferId};
 use crate::limits::MESSAGE_ITEMS_MAX;
@@ -20,6 +19,7 @@ use crate::os::{Poller, boot};
 use crate::peer::home::{Bearings, Home, Joined, Watch};
 use crate::peer::setup::Setup;
 use crate::progress::Silence;
+use crate::wire::directory::{Reply, Request, muster};
 
 /// Offer ids in one `Resume`.
 const KEPT_MAX: usize = 1 << 16;

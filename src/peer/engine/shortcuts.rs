@@ -5,13 +5,13 @@
 
 use super::Engine;
 use super::reads::{INLINE_BYTES_MAX, Piece};
-use crate::directory::{Answer, Contact, Indexed};
 use crate::id::{Key, OpId, PeerId};
 use crate::layout::Footprint;
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::View;
 use crate::peer::FetchOptions;
 use crate::progress::{Path, Traffic};
+use crate::wire::directory::{Answer, Contact, Indexed};
 use crate::wire::message::Transport;
 
 /// More pieces than this come sooner in one message.

@@ -12,11 +12,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::ops::{KeyId, Work};
 use super::{Engine, Event, Mailbox};
-use crate::directory::{Contact, Found};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::id::{OfferId, OpId, PeerId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::{MappedArena, Slot, Tensor, View};
+use crate::wire::directory::{Contact, Found};
 use crate::wire::message::{ToOwner, Transport};
 use crate::wire::store::{FromStore, Placement, ToStore};
 

@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use crate::directory::{Census, Claim, JournalCopy, Mark, Page, Testimony, muster};
+use crate::wire::directory::{Census, Claim, JournalCopy, Mark, Page, Testimony, muster};
 
 /// What a probe has found at the leader's address.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]

@@ -4,13 +4,14 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::directory::{Contact, Directory, Request};
+use crate::directory::Directory;
 use crate::error::Result;
 use crate::id::PeerId;
 use crate::link::Link;
 use crate::os::{Fd, boot};
 use crate::peer::engine::{Event, Mailbox};
 use crate::testing::kernel;
+use crate::wire::directory::{Contact, Request};
 
 /// The tokens from here on are the hub's, and the others those of the store beside it.
 pub(super) const FIRST_TOKEN: u64 = 1 << 32;

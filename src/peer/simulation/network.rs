@@ -13,7 +13,6 @@ use super::dice::{below, one_in};
 use super::ledger::Step;
 use super::plan::{LEADER, SECOND, Time};
 use super::world::{Event, World};
-use crate::directory::{Reply, Request};
 use crate::error::error;
 use crate::id::PeerId;
 use crate::link::Link;
@@ -23,6 +22,7 @@ use crate::peer::engine;
 use crate::peer::home::Joined;
 use crate::peer::setup::Opened;
 use crate::testing::kernel::{self, Packet};
+use crate::wire::directory::{Reply, Request};
 use crate::wire::frame;
 use crate::wire::message::{ToOwner, ToReader, Transport, Welcome};
 

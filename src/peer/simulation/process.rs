@@ -12,7 +12,7 @@ use super::hub::Hub;
 use super::ledger::Step;
 use super::plan::{JOINED, LEADER, SECOND, Time};
 use super::world::{Event, World};
-use crate::directory::{Contact, Directory, NodeInfo};
+use crate::directory::Directory;
 use crate::error::Result;
 use crate::id::{NodeId, PeerId};
 use crate::os::thread::lock;
@@ -25,6 +25,7 @@ use crate::peer::setup::Setup;
 use crate::store::spill::SpillFile;
 use crate::testing::kernel::{self, Task, random};
 use crate::transport::Workers;
+use crate::wire::directory::{Contact, NodeInfo};
 use crate::wire::handshake::Secret;
 use crate::wire::message::Transport;
 

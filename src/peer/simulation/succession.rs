@@ -5,9 +5,10 @@ use std::time::Duration;
 use super::dice::one_in;
 use super::plan::{LEADER, SECOND, Time};
 use super::world::{Event, World};
-use crate::directory::{Accession, Delivery, JournalCopy, Notice, Page, Predecessor};
+use crate::directory::{Accession, Delivery, Notice, Predecessor};
 use crate::os::thread::lock;
 use crate::peer::engine::{self, Leader, Sighting, Sign};
+use crate::wire::directory::{JournalCopy, Page};
 
 const RETRY: Time = SECOND / 10;
 /// A machine that reboots refuses connections for this long after its leader's end, and is then silent.

@@ -14,9 +14,9 @@ use serde::de::{
     VariantAccess, Visitor,
 };
 
-use crate::directory::{Contact, KeyList};
 use crate::id::PeerId;
 use crate::layout::{DType, Layout};
+use crate::wire::directory::{Contact, KeyList};
 
 type Result<T> = std::result::Result<T, Error>;
 type Names = &'static [&'static str];

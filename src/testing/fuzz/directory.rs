@@ -5,11 +5,10 @@ use std::time::Duration;
 use super::cases;
 use super::dice::nowhere;
 use super::mock::{Guarded, PATIENCE, Site, cancel, new_peer_id};
-use crate::directory::{
-    Accession, ClusterRequest, Directory, Join, Keys, NodeInfo, Predecessor, Reply, Request,
-};
+use crate::directory::{Accession, Directory, Predecessor};
 use crate::id::{MemberId, NodeId, OpId, PeerId};
 use crate::limits::{FRAME_BYTES_MAX, GROUPS_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, WAITERS_MAX};
+use crate::wire::directory::{ClusterRequest, Join, Keys, NodeInfo, Reply, Request};
 use crate::wire::message::Welcome;
 use crate::{
     ErrorKind, FOREVER, FetchOptions, IfExists, OfferOptions, Peer, PutOptions, ReserveOptions, Transport,
@@ -82,10 +81,10 @@ fn the_directory_takes_any_requests_and_forgets_those_who_made_them() {
 #[test]
 fn a_peer_with_too_many_keys_that_wait_for_an_owner_is_refused_until_they_end() {
     let (mut directory, now, dice) = (directory(), Duration::ZERO, &mut super::Dice::new(0));
-    let mut listing: crate::directory::Listing = dice.any();
+    let mut listing: crate::wire::directory::Listing = dice.any();
     (listing.key, listing.version, listing.footprint) =
         ("k".into(), 0, Guarded::new(false).view.layout().footprint());
-    (listing.standing, listing.traits.stored) = (crate::directory::Standing::New, true);
+    (listing.standing, listing.traits.stored) = (crate::wire::directory::Standing::New, true);
     directory.handle_request(now, PeerId(0), Request::Announce { listings: vec![listing] });
     let mut keys = vec![crate::id::Key::from("absent"); MESSAGE_ITEMS_MAX];
     keys[0] = "k".into();
@@ -173,7 +172,7 @@ fn a_peer_takes_any_replies_from_its_leader() {
         let connecting = std::thread::spawn(move || Peer::connect(&options).unwrap());
         let (mut wire, _) = door.accept();
         wire.send(&Ok::<_, crate::Error>(welcome));
-        wire.receive::<crate::directory::Contact>().unwrap();
+        wire.receive::<crate::wire::directory::Contact>().unwrap();
         let (peer, source, target) = (connecting.join().unwrap(), Guarded::new(false), Guarded::new(false));
         let (offer, waiting) = (|key| [(key, source.view.clone())], FetchOptions::default().wait(PATIENCE));
         let (_held, reserve) =

@@ -3,10 +3,10 @@
 use super::cases;
 use super::dice::nowhere;
 use super::mock::{CANARY, Guarded, PATIENCE, Site, Wire, cancel, new_peer_id};
-use crate::directory::{Join, Reply, Request};
 use crate::id::MemberId;
 use crate::layout::{DType, SgList};
 use crate::link::Rings;
+use crate::wire::directory::{Join, Reply, Request};
 use crate::wire::group::{Content, Frame, Kind, Message, Proposal, ReduceOp, Seal, Source};
 use crate::wire::message::{Greeting, Transport};
 

@@ -9,13 +9,13 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::dice::nowhere;
-use crate::directory::{Contact, Reply, Request};
 use crate::error::{ErrorKind, Result};
 use crate::id::PeerId;
 use crate::layout::Layout;
 use crate::link::{Acceptor, Conn, Link};
 use crate::os::socket::{self, Listener};
 use crate::os::thread::Runtime;
+use crate::wire::directory::{Contact, Reply, Request};
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Transport, Welcome};
 use crate::{DType, Node, NodeOptions, Op, Peer, PeerOptions, Tensor, View};

@@ -8,11 +8,11 @@ use super::dice::nowhere;
 use super::mock::{CANARY, Guarded, PATIENCE, Site, Wire, cancel, eventually, new_peer_id};
 use super::shared::Scribble;
 use super::{Dice, cases};
-use crate::directory::{Contact, Reply, Request, Want};
 use crate::id::{OfferId, OpId, ReadId};
 use crate::layout::Selection;
 use crate::link::UNSENT_BYTES_PAUSE;
 use crate::os::Fd;
+use crate::wire::directory::{Contact, Reply, Request, Want};
 use crate::wire::message::{Ask, Greeting, ToOwner, ToReader, Transport};
 use crate::wire::store::{FromStore, Placement};
 use crate::{DType, FOREVER, FetchOptions, OfferOptions, Peer, PutOptions, View};
@@ -160,7 +160,7 @@ fn the_store_keeps_nothing_for_a_senseless_writer_that_has_gone() {
         eventually("only one value is left", || {
             let mut keys: Vec<_> = honest.list("").unwrap().into_iter().map(|stat| stat.key).collect();
             keys.retain(|key| &**key != "kept");
-            cleaner.send(&Request::Delete(crate::directory::Keys {
+            cleaner.send(&Request::Delete(crate::wire::directory::Keys {
                 op: OpId(1),
                 first: 0,
                 keys: keys.iter().collect(),

@@ -7,8 +7,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Dice, cases};
-use crate::directory::{Indexed, Reply, Request};
 use crate::layout::{DType, Device, Footprint, Layout, Plan, Region, Selection, SgList, Spec};
+use crate::wire::directory::{Indexed, Reply, Request};
 use crate::wire::handshake::{self, Role, Secret};
 use crate::wire::message::{Greeting, ToOwner, ToReader, Welcome};
 use crate::wire::{frame, group};

@@ -10,11 +10,11 @@ use super::mock::{Guarded, PATIENCE, Site, Wire, cancel, eventually, new_peer_id
 use super::shared::Scribble;
 use super::{Dice, cases};
 use crate::FetchOptions;
-use crate::directory::{Contact, Listing, Request, Standing, Traits};
 use crate::id::{OfferId, SegmentId};
 use crate::layout::SgList;
 use crate::memory::{SeqlockTable, sealed_memfd};
 use crate::os::{self, Fd, socket};
+use crate::wire::directory::{Contact, Listing, Request, Standing, Traits};
 use crate::wire::message::{Exposure, Grant, Note, ToOwner, ToReader, Transport};
 
 const SEGMENT_ADDRESS: u64 = 64;

@@ -1,10 +1,10 @@
 //! Rings and boards into which the other end writes whatever it likes.
 
 use super::{Dice, cases};
-use crate::directory::Indexed;
 use crate::link::Rings;
 use crate::memory::{Mapping, SeqlockTable};
 use crate::os::Fd;
+use crate::wire::directory::Indexed;
 use crate::wire::group::Message;
 
 /// All of a memfd, as the other end has it.

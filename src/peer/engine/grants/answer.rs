@@ -6,7 +6,6 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::{DESCRIPTION_BYTES_MAX, Granted, Piece, Route};
-use crate::directory::Ticket;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::OfferId;
 use crate::layout::{Batch, Selection, SgList};
@@ -17,6 +16,7 @@ use crate::peer::engine::Engine;
 use crate::peer::engine::reads::{INLINE_BYTES_MAX, LINK_READS_MAX};
 use crate::progress::Traffic;
 use crate::transport::device::DeviceSource;
+use crate::wire::directory::Ticket;
 use crate::wire::message::{Ask, Exposure, Grant, Sample, ToReader, Transport};
 
 impl Engine {

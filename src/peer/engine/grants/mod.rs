@@ -13,7 +13,6 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::Engine;
 use super::channels::Channels;
 use super::outflow::Outflow;
-use crate::directory::Ticket;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, OpId, PeerId, ReadId};
 use crate::limits::{FRAME_BYTES_MAX, MESSAGE_ITEMS_MAX};
@@ -23,6 +22,7 @@ use crate::progress::Silence;
 use crate::progress::Traffic;
 use crate::transport::OwnerEnd;
 use crate::transport::device::DeviceOwnerEnd;
+use crate::wire::directory::Ticket;
 use crate::wire::message::{Ask, ToOwner, ToReader, Transport};
 
 /// Block lists in one answer. Pieces beyond this are served, which needs none.

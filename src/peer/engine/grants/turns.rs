@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use crate::directory::Ticket;
 use crate::peer::engine::Engine;
 use crate::progress::Silence;
+use crate::wire::directory::Ticket;
 use crate::wire::message::Ask;
 
 /// An ask that waits for its turn.

@@ -5,11 +5,11 @@
 //! names the very offer that they came from. Otherwise the read is asked for as usual.
 
 use super::{INLINE_BYTES_MAX, Outbound, Stage};
-use crate::directory::{Found, Traits};
 use crate::error::{Result, ensure, error};
 use crate::id::{Key, OpId, PeerId, ReadId};
 use crate::memory::View;
 use crate::peer::engine::Engine;
+use crate::wire::directory::{Found, Traits};
 use crate::wire::message::{Sample, ToOwner, Transport};
 
 /// A link has one at a time.

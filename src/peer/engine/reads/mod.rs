@@ -16,7 +16,6 @@ use super::channels::Channels;
 use super::grants::revoked;
 use super::inflow::Inflow;
 use super::ops::Work;
-use crate::directory::Contact;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, OpId, PeerId, ReadId};
 use crate::layout::{Selection, SgList};
@@ -30,6 +29,7 @@ use crate::progress::Silence;
 use crate::transport::device::DeviceReaderEnd;
 use crate::transport::ordered::Connector;
 use crate::transport::{Completion, ReaderEnd, Watermarks};
+use crate::wire::directory::Contact;
 use crate::wire::message::{Ask, ToOwner, ToReader, Transport};
 
 /// A read up to this size rides in the owner's answer.

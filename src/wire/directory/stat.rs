@@ -3,12 +3,8 @@
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
-use super::catalog::{Away, Entry};
 use crate::id::Key;
 use crate::layout::{DType, Spec};
-
-/// Complete versions that a [`Stat`] lists.
-const VERSIONS_LISTED: usize = 64;
 
 /// What the directory knows of a key.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -44,43 +40,19 @@ pub struct Stat {
 /// A [`Stat`] without its key. Most need no allocation, which in a large directory's heap misses the cache.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Description {
-    spec: Spec,
-    len_bytes: u64,
-    version: u64,
-    complete: bool,
-    sources: u32,
-    sent: bool,
-    stored: bool,
+    pub spec: Spec,
+    pub len_bytes: u64,
+    pub version: u64,
+    pub complete: bool,
+    pub sources: u32,
+    pub sent: bool,
+    pub stored: bool,
     #[serde(with = "serde_bytes")]
-    meta: Vec<u8>,
-    versions: SmallVec<[u64; 2]>,
+    pub meta: Vec<u8>,
+    pub versions: SmallVec<[u64; 2]>,
 }
 
 impl Description {
-    /// `entries` gives the named version of one key, or all of them, newest first.
-    pub(super) fn of<'a, I: Iterator<Item = &'a Entry>>(
-        entries: impl Fn(Option<u64>) -> I,
-        version: Option<u64>,
-        away: &Away,
-    ) -> Option<Self> {
-        let complete = entries(None).filter(|entry| entry.is_complete(away));
-        let mut versions: SmallVec<_> = complete.map(|entry| entry.version).take(VERSIONS_LISTED).collect();
-        let mut described = entries(version.or(versions.first().copied()));
-        let entry = described.find(|entry| entry.visible(away).next().is_some())?;
-        versions.reverse();
-        Some(Self {
-            spec: entry.spec.clone(),
-            len_bytes: entry.spec.len_bytes(),
-            version: entry.version,
-            complete: entry.is_complete(away),
-            sources: entry.visible(away).count() as u32,
-            sent: entry.visible(away).any(|source| source.traits.sent),
-            stored: entry.visible(away).any(|source| source.traits.stored),
-            meta: entry.meta().to_vec(),
-            versions,
-        })
-    }
-
     pub fn named(self, key: Key) -> Stat {
         let Self { spec, len_bytes, version, complete, sources, sent, stored, meta, versions } = self;
         let (Spec { dtype, shape, raw }, versions) = (spec, versions.into_vec());

@@ -1,0 +1,134 @@
+//! The nodes of a cluster, and the requests for places on them.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Contact;
+use crate::error::Result;
+use crate::id::{NodeId, OpId};
+use crate::placement::{Demand, Labels, Resources, Slots};
+
+/// A node of the cluster.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct NodeInfo {
+    /// Its id.
+    pub id: NodeId,
+    /// The `HOST:PORT` that clients dial.
+    pub address: String,
+    /// The name of its machine.
+    pub host: String,
+    /// Whether it holds the directory.
+    pub leader: bool,
+    /// Peers that have connected to it and hold a lease.
+    pub peers: u64,
+    /// Keys that are offered or stored in the whole cluster; 0 unless it leads.
+    pub keys: u64,
+    /// The size of its store; 0 if it has none.
+    pub store_bytes: u64,
+    /// What values and slots take of that.
+    pub store_used_bytes: u64,
+    /// The room that its store has on disk.
+    pub spill_bytes: u64,
+    /// What values take of that.
+    pub spill_used_bytes: u64,
+    /// Values in its store, in memory or on disk.
+    pub values: u64,
+    /// Its labels, with those that are built in.
+    pub labels: Labels,
+    /// The totals of its resources.
+    pub resources: Resources,
+    /// What reservations leave of them.
+    pub free: Resources,
+}
+
+impl NodeInfo {
+    pub(crate) fn new(id: NodeId, address: String, host: String) -> Self {
+        let Usage { store_bytes, store_used_bytes, spill_bytes, spill_used_bytes, values } = Usage::default();
+        Self {
+            id,
+            address,
+            host,
+            leader: true,
+            peers: 0,
+            keys: 0,
+            store_bytes,
+            store_used_bytes,
+            spill_bytes,
+            spill_used_bytes,
+            values,
+            labels: Labels::default(),
+            resources: Resources::default(),
+            free: Resources::default(),
+        }
+    }
+
+    pub(crate) fn set_usage(&mut self, usage: Usage) {
+        (self.store_bytes, self.store_used_bytes, self.values) =
+            (usage.store_bytes, usage.store_used_bytes, usage.values);
+        (self.spill_bytes, self.spill_used_bytes) = (usage.spill_bytes, usage.spill_used_bytes);
+    }
+}
+
+/// How full a store is; see [`NodeInfo`].
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Usage {
+    pub store_bytes: u64,
+    pub store_used_bytes: u64,
+    pub spill_bytes: u64,
+    pub spill_used_bytes: u64,
+    pub values: u64,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum ClusterRequest {
+    /// The peer stands for this node.
+    Enlist(Box<NodeInfo>),
+    /// The node that the peer was told to connect to.
+    Home(NodeId),
+    Place {
+        op: OpId,
+        demand: Box<Demand>,
+        wait: Duration,
+    },
+    /// Ends a reservation or a request. `Finished` answers the op, if there is one.
+    Release {
+        claim: OpId,
+        op: Option<OpId>,
+    },
+    /// A reservation from an earlier connection, perhaps to an earlier leader.
+    Reclaim {
+        claim: OpId,
+        resources: Resources,
+        slots: Slots,
+    },
+    Explain {
+        claim: OpId,
+        op: OpId,
+    },
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) enum ClusterReply {
+    Placed {
+        op: OpId,
+        result: Result<Vec<Share>>,
+    },
+    /// These reservations have ended without a `Release`.
+    Lost {
+        claims: Vec<OpId>,
+    },
+    Explained {
+        op: OpId,
+        obstacle: Option<String>,
+    },
+}
+
+/// One node's part of a grant.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Share {
+    pub node: NodeInfo,
+    pub slots: u32,
+    pub store: Option<Contact>,
+}

@@ -1,0 +1,31 @@
+//! The entries of the leader's index, which peers of its machine read from shared memory.
+
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+use serde::{Deserialize, Serialize};
+
+use super::{Contact, Found};
+use crate::id::Key;
+
+/// Some readers decode only the first two fields.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Indexed {
+    pub key: Key,
+    pub found: Found,
+    pub owner: Contact,
+}
+
+impl Indexed {
+    pub fn tag(key: &str) -> u64 {
+        FxBuildHasher.hash_one(key)
+    }
+}
+
+#[derive(Debug)]
+pub(crate) enum Change {
+    Answer(Box<Indexed>),
+    NoAnswer(Key),
+    /// An owner's lease has ended, and any answer may name it.
+    All,
+}

@@ -1,0 +1,63 @@
+//! What members learn from one leader, and bring to the next so that it can recover the directory.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::Contact;
+
+const MUSTER_MAX: Duration = Duration::from_secs(2);
+
+/// A leader that may have a predecessor takes no change for this long. A healthy member finds it sooner.
+pub(crate) fn muster(lease: Duration) -> Duration {
+    MUSTER_MAX.min(lease)
+}
+
+/// The owners of a leader at one moment: the peers that have offers, values or reservations, and the nodes.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Census {
+    pub era: u64,
+    pub serial: u64,
+    /// Of their ids, which are random.
+    pub sum: u64,
+    /// The same of the owners that are away, and may return.
+    pub absent_sum: u64,
+    /// The one that ran in the leader's process, and has most likely gone with it.
+    pub own: Option<Contact>,
+    /// Whether the member that was told is one of them. Otherwise it only carries the journal.
+    pub counts: bool,
+}
+
+/// How far a member has followed which leader.
+#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[cfg_attr(test, derive(Default))]
+pub(crate) struct Mark {
+    pub lineage: u64,
+    pub era: u64,
+    /// Of the leader's machine.
+    pub boot: u64,
+    /// It has had every removal up to this one.
+    pub stamp: u64,
+}
+
+/// What a member knows of the end of the leader of its [`Mark`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) enum Testimony {
+    None,
+    /// That leader never went on without it. Others may have led since.
+    SawEnd,
+    /// As `SawEnd`, and it has been running and looking for the next ever since.
+    KeptWatch,
+    /// No leader has gone on without it.
+    Unbroken,
+}
+
+/// What a member that has had a leader says first on a new connection.
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub(crate) struct Claim {
+    pub mark: Mark,
+    pub testimony: Testimony,
+    pub census: Option<Census>,
+    /// The pages of a journal that follow.
+    pub pages: usize,
+}
