@@ -82,19 +82,20 @@ impl Destinations {
     pub fn push(&mut self, layout: &Layout) {
         let device = layout.residence.device();
         let known = self.by_device.iter().position(|known| known.0 == device);
-        let place = known.unwrap_or(self.by_device.len());
+        let device_index = known.unwrap_or(self.by_device.len());
         self.by_device.extend(known.is_none().then(|| (device, Vec::new())));
         let len_bytes = layout.len_bytes();
         self.allow(CUTS_PER_ID + len_bytes / BYTES_PER_CUT);
         if let Some(start) = layout.dense_address().filter(|_| len_bytes > 0) {
             let run = Lattice { start, end: start + len_bytes, view: self.views, axis: NO_AXIS };
-            self.by_device[place].1.push(run);
+            self.by_device[device_index].1.push(run);
         } else {
             for (grid, bytes) in layout.grid_ranges() {
                 if bytes.end - bytes.start == grid.elements() * layout.item_bytes {
-                    self.push_grid(place, grid, layout.item_bytes);
+                    self.push_grid(device_index, grid, layout.item_bytes);
                 } else {
-                    boxes(grid, layout.item_bytes, bytes).for_each(|grid| self.push_grid(place, &grid, 1));
+                    boxes(grid, layout.item_bytes, bytes)
+                        .for_each(|grid| self.push_grid(device_index, &grid, 1));
                 }
             }
         }
@@ -105,7 +106,7 @@ impl Destinations {
         self.cuts_left = self.cuts_left.saturating_add(cuts);
     }
 
-    fn push_grid(&mut self, place: usize, grid: &Grid, item_bytes: u64) {
+    fn push_grid(&mut self, device_index: usize, grid: &Grid, item_bytes: u64) {
         let mut sorted = SmallVec::<[&Axis; 8]>::new();
         grid.axes.iter().filter(|axis| axis.len > 1 && axis.stride != 0).for_each(|axis| sorted.push(axis));
         sorted.sort_unstable_by_key(|axis| axis.gap);
@@ -145,7 +146,7 @@ impl Destinations {
         }
         let count = listed.map_or(1, |axis| axis.len);
         self.allow(CUTS_PER_ID * count);
-        self.by_device[place].1.extend((0..count).map(|index| {
+        self.by_device[device_index].1.extend((0..count).map(|index| {
             let start = start.wrapping_add_signed(listed.map_or(0, |axis| axis.offset(index)));
             Lattice { start, end: start + entry_bytes, view: self.views, axis: inner }
         }));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::Step;
+use super::CopyStep;
 use crate::error::{Error, Result, error};
 
 /// Host memory, or one accelerator by its ordinal in this process. Written `cpu`, `cuda:N` or `npu:N`.
@@ -88,30 +88,30 @@ impl Residence {
 
 /// Cuts steps so that each lies within one allocation on either side.
 pub(super) fn confined<'a>(
-    mut steps: impl Iterator<Item = Step> + 'a,
+    mut steps: impl Iterator<Item = CopyStep> + 'a,
     source: &'a Residence,
     target: &'a Residence,
-) -> impl Iterator<Item = Step> + 'a {
+) -> impl Iterator<Item = CopyStep> + 'a {
     let mut rests = Vec::new();
     std::iter::from_fn(move || {
-        let step: Step = rests.pop().or_else(|| steps.next())?;
+        let step: CopyStep = rests.pop().or_else(|| steps.next())?;
         let (source_bytes, source_runs) = source.room(step.source, step.len, step.source_stride);
         let (target_bytes, target_runs) = target.room(step.target, step.len, step.target_stride);
         let len = step.len.min(source_bytes).min(target_bytes);
         let count = if len < step.len { 1 } else { step.count.min(source_runs).min(target_runs) };
         rests.extend((count < step.count).then(|| step.without(count)));
-        rests.extend((len < step.len).then(|| Step {
+        rests.extend((len < step.len).then(|| CopyStep {
             source: step.source + len,
             target: step.target + len,
             len: step.len - len,
             count: 1,
             ..step
         }));
-        Some(Step { len, count, ..step })
+        Some(CopyStep { len, count, ..step })
     })
 }
 
-impl Step {
+impl CopyStep {
     /// What is left after its first `count` runs.
     pub fn without(self, count: u64) -> Self {
         Self {
@@ -130,7 +130,7 @@ mod tests {
     use super::*;
     use crate::layout::SgList;
 
-    fn bytes(step: Step) -> impl Iterator<Item = (u64, u64)> {
+    fn bytes(step: CopyStep) -> impl Iterator<Item = (u64, u64)> {
         let runs = (0..step.count).map(move |run| step.without(run));
         runs.flat_map(|run| (0..run.len).map(move |at| (run.source + at, run.target + at)))
     }
@@ -147,7 +147,7 @@ mod tests {
             (len, count, source_stride, target_stride) in (1..20u64, 1..9u64, -30..30i64, -30..30i64),
             seams in prop::collection::vec(800..1300u64, 0..30),
         ) {
-            let step = Step { source: 1000, target: 1050, len, count, source_stride, target_stride };
+            let step = CopyStep { source: 1000, target: 1050, len, count, source_stride, target_stride };
             let residence = Residence::new(Device::Cuda(0), seams.clone());
             let cut: Vec<_> = confined([step].into_iter(), &residence, &residence).collect();
             prop_assert!(cut.iter().copied().flat_map(bytes).eq(bytes(step)));

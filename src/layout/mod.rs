@@ -1,8 +1,8 @@
 //! Where a view's bytes are, and which of them go where in a transfer.
 //!
 //! Pure: addresses are numbers here, and nothing is read or written. A [`Layout`] describes a view,
-//! a [`Plan`] intersects a reader's view with offers, and each side turns its [`Selection`] into a
-//! [`SgList`]. The two SG lists of a piece hold the same bytes in the same order.
+//! a [`Plan`] intersects a reader's view with offers, and each side turns its [`Selection`] into an
+//! [`SgList`], a scatter-gather list. The two SG lists of a piece hold the same bytes in the same order.
 
 mod destinations;
 mod device;
@@ -22,7 +22,7 @@ pub(crate) use device::Residence;
 pub use dtype::DType;
 pub(crate) use plan::{Footprint, Plan, Selection, Spec};
 pub(crate) use region::Region;
-pub(crate) use sg_list::{Batch, SgList, Step};
+pub(crate) use sg_list::{Batch, CopyStep, SgList};
 pub(crate) use view::Layout;
 
 /// One number for each dimension.

@@ -18,7 +18,7 @@ use crate::limits::DIMS_MAX;
 const FRAGMENTS_MAX: usize = 1 << 16;
 
 /// Dimensions from the outermost to the innermost; empty for row-major.
-pub(crate) type Order = SmallVec<[u8; 8]>;
+pub(crate) type DimOrder = SmallVec<[u8; 8]>;
 
 /// The bytes of a dense tensor. Every product of some of its dimensions then fits in an `i64`.
 pub(super) fn size_bytes(dtype: DType, shape: &[u64]) -> Result<u64> {
@@ -99,7 +99,7 @@ pub(crate) enum Selection {
     Nothing,
     Box {
         region: Region,
-        order: Order,
+        order: DimOrder,
     },
     /// Positions among the view's row-major bytes: a start, and a length and a stride for each level.
     Bytes {

@@ -1,4 +1,4 @@
-//! A sequence of bytes scattered in memory, as merged runs.
+//! A scatter-gather list: a sequence of bytes scattered in memory, as merged runs.
 //!
 //! An SG list stores no list of runs and no cursor. The run at any byte follows from a few divisions,
 //! so threads and sockets split a transfer wherever they like.
@@ -46,7 +46,7 @@ impl Strip {
 
 /// One step of a copy: `count` runs of `len` bytes, with a stride on each side.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Step {
+pub(crate) struct CopyStep {
     pub source: u64,
     pub target: u64,
     pub len: u64,
@@ -55,7 +55,7 @@ pub(crate) struct Step {
     pub target_stride: i64,
 }
 
-impl Step {
+impl CopyStep {
     /// Whether it copies each byte onto itself.
     pub fn is_in_place(&self) -> bool {
         self.source == self.target && (self.count == 1 || self.source_stride == self.target_stride)
@@ -76,13 +76,13 @@ fn divide(number: u64, by: u64) -> (u64, u64) {
 
 /// A grid whose elements are runs, and the position of its first byte in the walk.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-struct Part {
+struct GridSpan {
     start: u64,
     run_bytes: u64,
     grid: Grid,
 }
 
-impl Part {
+impl GridSpan {
     /// Merges dimensions that follow each other in memory.
     fn new(start: u64, item_bytes: u64, grid: Grid) -> Self {
         let mut run_bytes = item_bytes;
@@ -154,10 +154,10 @@ impl Part {
     }
 }
 
-/// The bytes `skip..skip + len` of some parts, one after the other.
+/// The bytes `skip..skip + len` of some spans, one after the other.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 struct Walk {
-    parts: SmallVec<[Part; 1]>,
+    spans: SmallVec<[GridSpan; 1]>,
     skip: u64,
     len: u64,
 }
@@ -166,31 +166,31 @@ impl Walk {
     fn new(item_bytes: u64, grids: impl IntoIterator<Item = Grid>) -> Self {
         let mut walk = Self::default();
         for grid in grids {
-            let part = Part::new(walk.len, item_bytes, grid);
-            walk.len = part.end().expect("a view's size was checked when it was made");
-            walk.parts.push(part);
+            let span = GridSpan::new(walk.len, item_bytes, grid);
+            walk.len = span.end().expect("a view's size was checked when it was made");
+            walk.spans.push(span);
         }
         walk
     }
 
-    /// A non-empty range of its bytes, with only the parts that it touches.
+    /// A non-empty range of its bytes, with only the spans that it touches.
     fn slice(&self, range: Range<u64>) -> Self {
         let (start, end) = (self.skip + range.start, self.skip + range.end);
-        let parts = &self.parts[self.parts.partition_point(|part| part.start <= start) - 1..];
-        let (parts, shift) = (parts.iter().take_while(|part| part.start < end), parts[0].start);
-        let parts = parts.map(|part| Part { start: part.start - shift, ..part.clone() }).collect();
-        Self { parts, skip: start - shift, len: end - start }
+        let spans = &self.spans[self.spans.partition_point(|span| span.start <= start) - 1..];
+        let (spans, shift) = (spans.iter().take_while(|span| span.start < end), spans[0].start);
+        let spans = spans.map(|span| GridSpan { start: span.start - shift, ..span.clone() }).collect();
+        Self { spans, skip: start - shift, len: end - start }
     }
 
     fn is_sound(&self) -> bool {
-        let end = self.parts.iter().try_fold(0, |start, part| part.end().filter(|_| part.start == start));
+        let end = self.spans.iter().try_fold(0, |start, span| span.end().filter(|_| span.start == start));
         end.is_some_and(|end| self.skip.checked_add(self.len).is_some_and(|used| used <= end))
     }
 
     /// The address of its bytes, if they are one run.
     fn contiguous(&self) -> Option<u64> {
-        match &self.parts[..] {
-            [part] if part.grid.axes.is_empty() => Some(part.grid.base.wrapping_add(self.skip)),
+        match &self.spans[..] {
+            [span] if span.grid.axes.is_empty() => Some(span.grid.base.wrapping_add(self.skip)),
             _ => None,
         }
     }
@@ -198,11 +198,11 @@ impl Walk {
     #[inline]
     fn strip_at(&self, position: u64, limit: u64) -> Strip {
         let position = self.skip + position;
-        let part = match &self.parts[..] {
+        let span = match &self.spans[..] {
             [only] => only,
-            parts => &parts[parts.partition_point(|part| part.start <= position) - 1],
+            spans => &spans[spans.partition_point(|span| span.start <= position) - 1],
         };
-        part.strip_at(position - part.start, limit)
+        span.strip_at(position - span.start, limit)
     }
 }
 
@@ -284,18 +284,18 @@ impl SgList {
         self.filter.as_deref().unwrap_or(&self.memory).len
     }
 
-    fn parts(&self) -> impl Iterator<Item = &Part> {
-        self.memory.parts.iter().chain(self.filter.iter().flat_map(|filter| &filter.parts))
+    fn spans(&self) -> impl Iterator<Item = &GridSpan> {
+        self.memory.spans.iter().chain(self.filter.iter().flat_map(|filter| &filter.spans))
     }
 
     /// A lower estimate of the length of its runs.
     pub fn run_bytes(&self) -> u64 {
-        self.parts().map(|part| part.run_bytes).fold(self.len(), u64::min)
+        self.spans().map(|span| span.run_bytes).fold(self.len(), u64::min)
     }
 
     /// Addresses that include all of its bytes.
     pub fn bounds(&self) -> Range<u64> {
-        let bounds = self.memory.parts.iter().map(|part| part.grid.bounds(part.run_bytes));
+        let bounds = self.memory.spans.iter().map(|span| span.grid.bounds(span.run_bytes));
         let (start, end) = bounds.reduce(|a, b| (a.0.min(b.0), a.1.max(b.1))).unwrap_or((0, 0));
         start as u64..end as u64
     }
@@ -303,17 +303,17 @@ impl SgList {
     /// An upper bound on its size on the wire.
     pub fn description_bytes(&self) -> usize {
         let axis_bytes = |axis: &Axis| 32 + 10 * axis.ids.as_ref().map_or(0, |ids| ids.len());
-        64 + self.parts().map(|part| 32 + part.grid.axes.iter().map(axis_bytes).sum::<usize>()).sum::<usize>()
+        64 + self.spans().map(|span| 32 + span.grid.axes.iter().map(axis_bytes).sum::<usize>()).sum::<usize>()
     }
 
     /// Whether an SG list that a peer sent can be walked. Its addresses still prove nothing.
     pub fn is_sound(&self) -> bool {
-        let inside = |part: &Part| {
-            let (start, end) = part.grid.bounds(part.run_bytes);
+        let inside = |span: &GridSpan| {
+            let (start, end) = span.grid.bounds(span.run_bytes);
             start >= 0 && end <= i128::from(self.memory.len)
         };
         self.memory.is_sound()
-            && self.filter.as_ref().is_none_or(|filter| filter.is_sound() && filter.parts.iter().all(inside))
+            && self.filter.as_ref().is_none_or(|filter| filter.is_sound() && filter.spans.iter().all(inside))
     }
 
     /// The runs from `position` on that have one stride: at least one byte, at most `limit`.
@@ -368,7 +368,7 @@ impl SgList {
         range: Range<u64>,
         target: &'a Self,
         target_start: u64,
-    ) -> impl Iterator<Item = Step> + 'a {
+    ) -> impl Iterator<Item = CopyStep> + 'a {
         self.assert_host();
         target.assert_host();
         self.walk(range, target, target_start)
@@ -380,7 +380,7 @@ impl SgList {
         range: Range<u64>,
         target: &'a Self,
         target_start: u64,
-    ) -> impl Iterator<Item = Step> + 'a {
+    ) -> impl Iterator<Item = CopyStep> + 'a {
         confined(self.walk(range, target, target_start), &self.residence, &target.residence)
     }
 
@@ -389,7 +389,7 @@ impl SgList {
         mut range: Range<u64>,
         target: &'a Self,
         mut target_start: u64,
-    ) -> impl Iterator<Item = Step> + 'a {
+    ) -> impl Iterator<Item = CopyStep> + 'a {
         let (mut from, mut to) = (Strip::default(), Strip::default());
         std::iter::from_fn(move || {
             let left = range.end.checked_sub(range.start).filter(|&left| left > 0)?;
@@ -403,8 +403,14 @@ impl SgList {
             let ((source_count, source_stride), (target_count, target_stride)) =
                 (from.runs_of(len), to.runs_of(len));
             let count = source_count.min(target_count);
-            let step =
-                Step { source: from.address, target: to.address, len, count, source_stride, target_stride };
+            let step = CopyStep {
+                source: from.address,
+                target: to.address,
+                len,
+                count,
+                source_stride,
+                target_stride,
+            };
             from.consume(len, count);
             to.consume(len, count);
             range.start += len * count;

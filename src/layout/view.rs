@@ -7,7 +7,7 @@ use std::sync::Arc;
 use smallvec::{SmallVec, smallvec};
 
 use super::grid::{Axis, Grid};
-use super::plan::{Order, size_bytes};
+use super::plan::{DimOrder, size_bytes};
 use super::region::row_major;
 use super::{DType, Dims, Footprint, Region, Residence, Selection, SgList, Spec};
 use crate::error::{Result, ensure, error};
@@ -18,7 +18,7 @@ const ADDRESS_END: i128 = 1 << 60;
 
 /// Where a view stands in the tensor that its key names.
 #[derive(Debug, Clone, PartialEq, Eq)]
-enum Place {
+enum Coverage {
     Whole,
     Shard {
         origin: Dims,
@@ -33,7 +33,7 @@ enum Place {
 pub(crate) struct Layout {
     dtype: DType,
     shape: Dims,
-    place: Place,
+    coverage: Coverage,
     /// For a raw view, its first byte among those of `grids`.
     raw_start: Option<u64>,
     pub(super) item_bytes: u64,
@@ -75,7 +75,7 @@ impl Layout {
         Ok(Self {
             dtype,
             shape: Dims::from_slice(shape),
-            place: Place::Whole,
+            coverage: Coverage::Whole,
             raw_start: None,
             item_bytes,
             grids,
@@ -103,7 +103,11 @@ impl Layout {
                 first.dtype,
                 first.shape
             );
-            ensure!(layer.place == first.place, InvalidArgument, "layers 0 and {index} are different shards");
+            ensure!(
+                layer.coverage == first.coverage,
+                InvalidArgument,
+                "layers 0 and {index} are different shards"
+            );
             ensure!(
                 layer.grids.len() <= 1,
                 InvalidArgument,
@@ -114,7 +118,7 @@ impl Layout {
         let mut stacked = first.clone();
         stacked.residence = Self::residence_of(layers)?;
         stacked.shape.insert(0, count);
-        if let Place::Shard { origin, of } = &mut stacked.place {
+        if let Coverage::Shard { origin, of } = &mut stacked.coverage {
             origin.insert(0, 0);
             of.insert(0, count);
         }
@@ -169,7 +173,7 @@ impl Layout {
         Ok(Self {
             dtype: DType::U8,
             shape: smallvec![len_bytes],
-            place: Place::Whole,
+            coverage: Coverage::Whole,
             raw_start: Some(0),
             item_bytes: 1,
             grids,
@@ -195,7 +199,7 @@ impl Layout {
         ensure!(index < count, InvalidArgument, "layer {index} is out of range for {count} layers");
         let mut layer = self.clone();
         layer.shape.remove(0);
-        if let Place::Shard { origin, of } = &mut layer.place {
+        if let Coverage::Shard { origin, of } = &mut layer.coverage {
             origin.remove(0);
             of.remove(0);
         }
@@ -233,7 +237,7 @@ impl Layout {
         }
         let mut chosen = self.clone();
         chosen.shape[axis] = ids.len() as u64;
-        if let Place::Shard { of, .. } = &mut chosen.place {
+        if let Coverage::Shard { of, .. } = &mut chosen.coverage {
             ensure!(
                 of[axis] == count,
                 InvalidArgument,
@@ -254,10 +258,10 @@ impl Layout {
     }
 
     pub fn shard(&self, origin: &[u64], of: &[u64]) -> Result<Self> {
-        let (inner_origin, inner_shape) = match &self.place {
-            Place::Whole => (None, &self.shape),
-            Place::Shard { origin, of } => (Some(origin), of),
-            Place::From(_) => {
+        let (inner_origin, inner_shape) = match &self.coverage {
+            Coverage::Whole => (None, &self.shape),
+            Coverage::Shard { origin, of } => (Some(origin), of),
+            Coverage::From(_) => {
                 return Err(error!(
                     InvalidArgument,
                     "a raw view with a source offset cannot also be a shard"
@@ -276,7 +280,10 @@ impl Layout {
             .iter_mut()
             .zip(inner_origin.into_iter().flatten())
             .for_each(|(outer, inner)| *outer += inner);
-        Ok(Self { place: Place::Shard { origin: placed.origin, of: Dims::from_slice(of) }, ..self.clone() })
+        Ok(Self {
+            coverage: Coverage::Shard { origin: placed.origin, of: Dims::from_slice(of) },
+            ..self.clone()
+        })
     }
 
     pub fn raw(&self, offset: u64, length: Option<u64>, source_offset: Option<u64>) -> Result<Self> {
@@ -297,7 +304,7 @@ impl Layout {
         Ok(Self {
             dtype: DType::U8,
             shape: smallvec![length],
-            place: source_offset.map_or(Place::Whole, Place::From),
+            coverage: source_offset.map_or(Coverage::Whole, Coverage::From),
             raw_start: Some(self.raw_start.unwrap_or(0) + offset),
             ..self.clone()
         })
@@ -313,8 +320,8 @@ impl Layout {
     }
 
     fn check_size(&self) -> Result<u64> {
-        match &self.place {
-            Place::Shard { of, .. } => size_bytes(self.dtype, of),
+        match &self.coverage {
+            Coverage::Shard { of, .. } => size_bytes(self.dtype, of),
             _ => size_bytes(self.dtype, &self.shape),
         }
     }
@@ -336,7 +343,7 @@ impl Layout {
     }
 
     pub fn is_shard(&self) -> bool {
-        matches!(self.place, Place::Shard { .. })
+        matches!(self.coverage, Coverage::Shard { .. })
     }
 
     /// Addresses that include all of its bytes.
@@ -347,15 +354,15 @@ impl Layout {
     }
 
     pub fn footprint(&self) -> Footprint {
-        let (origin, shape) = match &self.place {
-            Place::Whole => (smallvec![0; self.shape.len()], self.shape.clone()),
-            Place::Shard { origin, of } => (origin.clone(), of.clone()),
-            Place::From(start) => (smallvec![*start], smallvec![start + self.shape[0]]),
+        let (origin, shape) = match &self.coverage {
+            Coverage::Whole => (smallvec![0; self.shape.len()], self.shape.clone()),
+            Coverage::Shard { origin, of } => (origin.clone(), of.clone()),
+            Coverage::From(start) => (smallvec![*start], smallvec![start + self.shape[0]]),
         };
         Footprint {
             spec: Spec { dtype: self.dtype, shape, raw: self.raw_start.is_some() },
             region: Region { origin, extent: self.shape.clone() },
-            open_ended: matches!(self.place, Place::From(_)),
+            open_ended: matches!(self.coverage, Coverage::From(_)),
         }
     }
 
@@ -365,13 +372,13 @@ impl Layout {
     }
 
     /// The order of dimensions that gives it the longest runs; empty for row-major.
-    pub fn memory_order(&self) -> Order {
-        let ([grid], None) = (&self.grids[..], self.raw_start) else { return Order::new() };
+    pub fn memory_order(&self) -> DimOrder {
+        let ([grid], None) = (&self.grids[..], self.raw_start) else { return DimOrder::new() };
         let gaps = || grid.axes.iter().filter(|axis| axis.len > 1).map(|axis| Reverse(axis.gap));
         if gaps().is_sorted() {
-            return Order::new();
+            return DimOrder::new();
         }
-        let mut order: Order = (0..grid.axes.len() as u8).collect();
+        let mut order: DimOrder = (0..grid.axes.len() as u8).collect();
         order.sort_by_key(|&dim| Reverse(grid.axes[usize::from(dim)].gap));
         order
     }
@@ -390,10 +397,10 @@ impl Layout {
 
     /// All of its bytes, in row-major order.
     pub fn sg_list(&self) -> SgList {
-        self.stream_of(0, self.len_bytes()).residing(&self.residence)
+        self.sg_list_of(0, self.len_bytes()).residing(&self.residence)
     }
 
-    fn stream_of(&self, start: u64, len: u64) -> SgList {
+    fn sg_list_of(&self, start: u64, len: u64) -> SgList {
         let start = self.raw_start.unwrap_or(0) + start;
         let (grids, skipped) = match &self.ends {
             None => (&self.grids[..], 0),
@@ -473,7 +480,7 @@ impl Layout {
             return None;
         }
         positions.base -= first as u64;
-        Some(self.stream_of(first as u64, (end - first) as u64).filtered(positions))
+        Some(self.sg_list_of(first as u64, (end - first) as u64).filtered(positions))
     }
 }
 

@@ -22,7 +22,7 @@ pub(crate) struct Index(Answers, Option<AbortHandle>);
 impl Drop for Index {
     fn drop(&mut self) {
         if let Some(acceptor) = &self.1 {
-            self.0.wipe();
+            self.0.clear();
             acceptor.abort();
         }
     }
@@ -61,9 +61,9 @@ impl Index {
 
     pub fn apply(&self, change: &Change) {
         match change {
-            Change::Answer(answer) => self.0.post(Indexed::tag(&answer.key), answer),
-            Change::NoAnswer(key) => self.0.take_down(Indexed::tag(key)),
-            Change::All => self.0.wipe(),
+            Change::Answer(answer) => self.0.insert(Indexed::tag(&answer.key), answer),
+            Change::NoAnswer(key) => self.0.remove(Indexed::tag(key)),
+            Change::All => self.0.clear(),
         }
     }
 

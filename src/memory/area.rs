@@ -13,7 +13,7 @@ use crate::os::fork::ForkGuard;
 
 /// Where an area's memory comes from.
 #[derive(Debug, Clone, Copy)]
-pub(crate) enum Origin {
+pub(crate) enum AreaKind {
     /// It may be used only once.
     Caller,
     /// A segment, which many tensors use in turn.
@@ -28,15 +28,15 @@ pub(crate) enum Origin {
 pub(crate) struct Area {
     pub addresses: Range<u64>,
     pub writable: bool,
-    pub origin: Origin,
+    pub kind: AreaKind,
     attachment: ForkGuard<OnceLock<Box<dyn Any + Send + Sync>>>,
     is_detached: AtomicBool,
 }
 
 impl Area {
-    pub fn new(addresses: Range<u64>, writable: bool, origin: Origin) -> Self {
+    pub fn new(addresses: Range<u64>, writable: bool, kind: AreaKind) -> Self {
         let (attachment, is_detached) = (ForkGuard::new(OnceLock::new()), AtomicBool::new(false));
-        Self { addresses, writable, origin, attachment, is_detached }
+        Self { addresses, writable, kind, attachment, is_detached }
     }
 
     /// Its pages have been replaced, so a registration would reach the old ones.

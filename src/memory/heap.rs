@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use super::budget::available_bytes;
 use super::fit::{BestFit, lines_for};
-use super::inherit::{self, Inheritable, Listed};
+use super::inherit::{self, ForkEntry, Inheritable};
 use super::segment::{HUGE_PAGE_BYTES, Mapping, Segment};
 use crate::error::{Result, ensure};
 use crate::os::Fd;
@@ -40,7 +40,7 @@ pub(super) struct Allocation {
     pub addresses: Range<u64>,
     pub segment: Arc<Segment>,
     generation: u32,
-    _listed: Listed,
+    _fork_entry: ForkEntry,
 }
 
 impl Inheritable for Allocation {
@@ -63,7 +63,8 @@ impl Allocation {
                     Arc::clone(heap.segments.range(..=start).next_back().expect("holes lie in segments").1);
                 heap.spare.remove(&start);
                 let (addresses, generation) = (start..start + len, fork::generation());
-                let allocation = inherit::listed(|_listed| Self { addresses, segment, generation, _listed });
+                let allocation =
+                    inherit::register(|_fork_entry| Self { addresses, segment, generation, _fork_entry });
                 heap.live.insert(start, Arc::downgrade(&allocation));
                 return Ok(allocation);
             }

@@ -39,43 +39,43 @@ pub(super) trait Inheritable: Send + Sync {
 
 type Entries = FxHashMap<usize, Weak<dyn Inheritable>>;
 
-/// By the address of the value.
-struct List(Mutex<Entries>);
+/// Every [`Inheritable`] of this process, by the address of the value.
+struct Inheritables(Mutex<Entries>);
 
-impl Default for List {
+impl Default for Inheritables {
     fn default() -> Self {
         fork::set_hooks(&Hooks { before, in_parent, in_child });
         Self(Mutex::default())
     }
 }
 
-static LIST: PerProcess<List> = PerProcess::new();
+static INHERITABLES: PerProcess<Inheritables> = PerProcess::new();
 
 /// A field of an [`Inheritable`], which takes it off the list when it drops.
 #[derive(Debug)]
-pub(super) struct Listed {
-    _entry: ForkGuard<Entry>,
+pub(super) struct ForkEntry {
+    _key: ForkGuard<EntryKey>,
 }
 
 #[derive(Debug)]
-struct Entry(usize);
+struct EntryKey(usize);
 
-impl Drop for Entry {
+impl Drop for EntryKey {
     fn drop(&mut self) {
-        lock(&LIST.get().0).remove(&self.0);
+        lock(&INHERITABLES.get().0).remove(&self.0);
     }
 }
 
 /// Makes a value whose memory forked children inherit.
-pub(super) fn listed<T: Inheritable + 'static>(make: impl FnOnce(Listed) -> T) -> Arc<T> {
+pub(super) fn register<T: Inheritable + 'static>(make: impl FnOnce(ForkEntry) -> T) -> Arc<T> {
     Arc::new_cyclic(|weak: &Weak<T>| {
         let key = weak.as_ptr().addr();
-        let value = make(Listed { _entry: ForkGuard::new(Entry(key)) });
+        let value = make(ForkEntry { _key: ForkGuard::new(EntryKey(key)) });
         #[cfg(test)]
         if crate::testing::kernel::is_on() {
             return value;
         }
-        lock(&LIST.get().0).insert(key, weak.clone());
+        lock(&INHERITABLES.get().0).insert(key, weak.clone());
         value
     })
 }
@@ -84,7 +84,7 @@ pub(super) fn listed<T: Inheritable + 'static>(make: impl FnOnce(Listed) -> T) -
 struct Fork {
     list: MutexGuard<'static, Entries>,
     copied: Vec<Arc<dyn Inheritable>>,
-    /// Those of `copied`, in turn.
+    /// The bytes of `copied`, in turn.
     bytes: Vec<u8>,
     shared: Vec<Arc<dyn Inheritable>>,
     /// One value for each mapping that holds any, and whether some of that mapping is shared.
@@ -103,7 +103,7 @@ fn len_of(memory: &dyn Inheritable) -> u64 {
 }
 
 fn before() {
-    let list = lock(&LIST.get().0);
+    let list = lock(&INHERITABLES.get().0);
     let mut copied: Vec<_> = list.values().filter_map(Weak::upgrade).collect();
     copied.sort_by_cached_key(|memory| len_of(&**memory));
     let mut total = 0;
@@ -155,12 +155,16 @@ fn in_parent() {
 /// Nothing is dropped here: the values are the parent's.
 fn in_child() {
     let Some(mut fork) = UNDER_WAY.take() else { return };
-    fork.sockets.iter().for_each(|(_, theirs)| theirs.keep_in_child());
+    if let Some((_, theirs)) = &fork.sockets {
+        theirs.keep_in_child();
+    }
     let mut still_shared = Vec::new();
     for (memory, is_shared) in &fork.mappings {
         let (mapping, fd) = memory.mapping();
         let is_own = if *is_shared {
-            memory.lifeline().into_iter().for_each(Fd::keep_in_child);
+            if let Some(lifeline) = memory.lifeline() {
+                lifeline.keep_in_child();
+            }
             mapping.make_private(fd).is_ok()
         } else {
             // SAFETY: all of it that is in use has been copied, and is written back below.

@@ -8,22 +8,22 @@ pub(crate) mod device;
 mod fit;
 mod heap;
 mod inherit;
-mod line;
-mod lodging;
+mod mapped_arena;
 mod pool;
 mod segment;
 mod seqlock;
 mod view;
+mod wait_queue;
 
-pub(crate) use area::{Area, Origin};
+pub(crate) use area::{Area, AreaKind};
 pub(crate) use arena::Arena;
 pub(crate) use fit::{BestFit, lines_for};
-pub(crate) use line::{Allocator, Attempt, Line};
-pub(crate) use lodging::{MappedArena, Slot};
+pub(crate) use mapped_arena::{MappedArena, StoreSlot};
 pub use pool::{Pool, PoolRequest, PoolStats};
 pub(crate) use segment::{Mapping, Segment, prefer_huge_pages, sealed_memfd};
 pub(crate) use seqlock::SeqlockTable;
 pub use view::{Owner, Tensor, View};
+pub(crate) use wait_queue::{AllocAttempt, Allocator, WaitQueue};
 
 /// Reads a size such as `4096`, `512 MiB` or `1.5GB`.
 pub fn parse_size(text: &str) -> crate::Result<u64> {

@@ -1,4 +1,4 @@
-//! The public pool: best fit in one region, behind the fair line, for threads that block.
+//! The public pool: best fit in one region, behind a wait queue, for threads that block.
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::heap::Allocation;
-use super::inherit::{self, Inheritable, Listed};
-use super::line::{Allocator, Attempt, Line};
+use super::inherit::{self, ForkEntry, Inheritable};
+use super::wait_queue::{AllocAttempt, Allocator, WaitQueue};
 use super::{BestFit, Mapping, Tensor, lines_for};
 use crate::error::{Error, Result, ensure, error};
 use crate::layout::{DType, Device, Spec};
@@ -20,19 +20,19 @@ use crate::os::thread::{lock, wait_while};
 #[derive(Debug, Default)]
 struct State {
     fit: BestFit,
-    line: Line<u64>,
-    /// Requests that have left the line and have not been collected.
+    queue: WaitQueue<u64>,
+    /// Requests that have left the queue and have not been collected.
     answers: FxHashMap<u64, Result<Range<u64>>>,
     /// Memory that was freed here while a forked child had it, by its first address.
-    inherited: BTreeMap<u64, Weak<Part>>,
+    inherited: BTreeMap<u64, Weak<HostBlock>>,
 }
 
 impl State {
     /// Whether a forked child still has any of these addresses.
     fn is_inherited(&mut self, addresses: &Range<u64>) -> bool {
-        while let Some((&start, part)) = self.inherited.range(..addresses.end).next_back() {
-            match part.upgrade() {
-                Some(part) => return addresses.start < part.addresses.end,
+        while let Some((&start, host)) = self.inherited.range(..addresses.end).next_back() {
+            match host.upgrade() {
+                Some(host) => return addresses.start < host.addresses.end,
                 None => _ = self.inherited.remove(&start),
             }
         }
@@ -43,9 +43,9 @@ impl State {
 impl Allocator<u64> for BestFit {
     type Grant = Range<u64>;
 
-    fn attempt(&mut self, &len_bytes: &u64) -> Attempt<Range<u64>> {
+    fn attempt(&mut self, &len_bytes: &u64) -> AllocAttempt<Range<u64>> {
         let len = lines_for(len_bytes);
-        self.take(len).map_or(Attempt::Full, |start| Attempt::Ended(Ok(start..start + len)))
+        self.take(len).map_or(AllocAttempt::Full, |start| AllocAttempt::Ended(Ok(start..start + len)))
     }
 
     fn shortage(&self, &len_bytes: &u64) -> Error {
@@ -62,15 +62,15 @@ struct Inner {
 }
 
 impl Inner {
-    /// Makes a change, then serves the line.
+    /// Makes a change, then serves the queue.
     fn change<T>(&self, change: impl FnOnce(&mut State) -> T) -> Result<(T, MutexGuard<'_, State>)> {
         let (state, changed) = self.state.get()?;
         let mut guard = lock(state);
         let state = &mut *guard;
         let value = change(state);
         let mut served = false;
-        while state.line.len() > 0
-            && let Some((ticket, _, answer)) = state.line.serve(Instant::now(), &mut state.fit)
+        while state.queue.len() > 0
+            && let Some((ticket, _, answer)) = state.queue.serve(Instant::now(), &mut state.fit)
         {
             state.answers.insert(ticket, answer);
             served = true;
@@ -98,7 +98,7 @@ pub struct PoolStats {
     pub free_bytes: u64,
     /// The largest tensor that would fit.
     pub largest_hole_bytes: u64,
-    /// Requests in line.
+    /// Requests that wait.
     pub waiting: u64,
 }
 
@@ -129,12 +129,12 @@ impl Pool {
         }
     }
 
-    /// Takes a place in line without blocking. A tensor larger than the pool is refused at once.
+    /// Takes a place in the wait queue without blocking. A tensor larger than the pool is refused at once.
     pub fn request(&self, dtype: DType, shape: &[u64], wait: Duration) -> Result<PoolRequest> {
         let spec = Spec { dtype, shape: shape.into(), raw: false };
         let (len_bytes, capacity) = (spec.checked_bytes()?, self.0.region.len_bytes());
         let (ticket, _state) = self.0.change(|state| match len_bytes <= capacity {
-            true => Ok(state.line.join(len_bytes, Instant::now().checked_add(wait))),
+            true => Ok(state.queue.join(len_bytes, Instant::now().checked_add(wait))),
             false => Err(state.fit.out_of_memory(format_args!("the pool of {capacity} bytes"), len_bytes)),
         })?;
         Ok(PoolRequest { ticket: ticket?, pool: Arc::clone(&self.0), spec, collected: Default::default() })
@@ -147,12 +147,12 @@ impl Pool {
             len_bytes: self.0.region.len_bytes(),
             free_bytes: state.fit.free(),
             largest_hole_bytes: state.fit.largest_hole(),
-            waiting: state.line.len() as u64,
+            waiting: state.queue.len() as u64,
         })
     }
 }
 
-/// A place in a pool's line. Dropping it leaves the line.
+/// A place in a pool's wait queue. Dropping it leaves the queue.
 #[derive(Debug)]
 pub struct PoolRequest {
     pool: Arc<Inner>,
@@ -162,14 +162,15 @@ pub struct PoolRequest {
 }
 
 impl PoolRequest {
-    /// The tensor or the error, once; `None` if it is still in line after `timeout`.
+    /// The tensor or the error, once; `None` if it still waits after `timeout`.
     pub fn wait(&self, timeout: Duration) -> Option<Result<Tensor>> {
         self.wait_for_range(timeout).transpose().map(|range| {
-            let mut piece = Piece { range: range?, pool: Arc::clone(&self.pool), memory: Memory::Device };
-            let address = piece.place()?;
+            let mut block =
+                Block { range: range?, pool: Arc::clone(&self.pool), memory: BlockMemory::Device };
+            let address = block.locate()?;
             let (device, Spec { dtype, shape, .. }) = (self.pool.region.device(), &self.spec);
-            // SAFETY: the memory is this piece's alone, and the piece keeps it alive.
-            unsafe { Tensor::on(device, address, *dtype, shape, true, Arc::new(piece)) }
+            // SAFETY: the memory is this block's alone, and the block keeps it alive.
+            unsafe { Tensor::on(device, address, *dtype, shape, true, Arc::new(block)) }
         })
     }
 
@@ -190,7 +191,7 @@ impl PoolRequest {
                 return Ok(None);
             }
             // Whoever waits also keeps the deadlines of those ahead, who may not be waiting just now.
-            let until = end.into_iter().chain(state.line.next_deadline()).min();
+            let until = end.into_iter().chain(state.queue.next_deadline()).min();
             let sleep = until.map_or(Duration::MAX, |until| until.saturating_duration_since(now));
             let mut woken = false;
             drop(wait_while(&self.pool.state.get()?.1, state, sleep, |_| {
@@ -204,73 +205,74 @@ impl Drop for PoolRequest {
     fn drop(&mut self) {
         if !*self.collected.get_mut() {
             let _ = self.pool.change(|state| {
-                state.line.leave(self.ticket);
-                state
-                    .answers
-                    .remove(&self.ticket)
-                    .into_iter()
-                    .flatten()
-                    .for_each(|range| _ = state.fit.give(range));
+                state.queue.leave(self.ticket);
+                if let Some(Ok(range)) = state.answers.remove(&self.ticket) {
+                    state.fit.give(range);
+                }
             });
         }
     }
 }
 
-/// The room of one tensor.
-struct Piece {
+/// The range of the pool that one tensor has.
+struct Block {
     pool: Arc<Inner>,
     range: Range<u64>,
-    memory: Memory,
+    memory: BlockMemory,
 }
 
-enum Memory {
+enum BlockMemory {
     Device,
-    Host(Arc<Part>),
+    Host(Arc<HostBlock>),
     /// From the heap, in place of memory that a forked child has. So no child can exhaust the pool.
     Substitute {
         _allocation: Arc<Allocation>,
     },
 }
 
-impl Piece {
+impl Block {
     /// Finds its memory, and gives the address.
-    fn place(&mut self) -> Result<u64> {
+    fn locate(&mut self) -> Result<u64> {
         let base = self.pool.region.as_ptr() as u64;
         let addresses = base + self.range.start..base + self.range.end;
         let mut start = addresses.start;
         if lock(&self.pool.state.get()?.0).is_inherited(&addresses) {
             let allocation = Allocation::new(addresses.end - addresses.start)?;
             start = allocation.addresses.start;
-            self.memory = Memory::Substitute { _allocation: allocation };
+            self.memory = BlockMemory::Substitute { _allocation: allocation };
         } else if let Some(region) = self.pool.allocation.clone() {
-            self.memory = Memory::Host(inherit::listed(|_listed| Part { addresses, region, _listed }));
+            self.memory = BlockMemory::Host(inherit::register(|_fork_entry| HostBlock {
+                addresses,
+                region,
+                _fork_entry,
+            }));
         }
         Ok(start)
     }
 }
 
-impl Drop for Piece {
+impl Drop for Block {
     fn drop(&mut self) {
         let _ = self.pool.change(|state| {
-            if let Memory::Host(part) = &self.memory
-                && Arc::strong_count(part) > 1
+            if let BlockMemory::Host(host) = &self.memory
+                && Arc::strong_count(host) > 1
             {
-                state.inherited.insert(part.addresses.start, Arc::downgrade(part));
+                state.inherited.insert(host.addresses.start, Arc::downgrade(host));
             }
             state.fit.give(self.range.clone())
         });
     }
 }
 
-/// The host memory of a piece, which a forked child may have for longer than the piece lives.
+/// The host memory of a block, which a forked child may have for longer than the block lives.
 #[derive(Debug)]
-struct Part {
+struct HostBlock {
     addresses: Range<u64>,
     region: Arc<Allocation>,
-    _listed: Listed,
+    _fork_entry: ForkEntry,
 }
 
-impl Inheritable for Part {
+impl Inheritable for HostBlock {
     fn addresses(&self) -> Range<u64> {
         self.addresses.clone()
     }

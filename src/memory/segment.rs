@@ -9,7 +9,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use super::{Area, Origin};
+use super::{Area, AreaKind};
 use crate::error::{Error, Result, ensure};
 use crate::id::SegmentId;
 use crate::os::{Fd, fork};
@@ -202,7 +202,7 @@ pub(crate) struct Segment {
 impl Segment {
     /// `len_bytes` is a multiple of the huge page size, and has passed the budget.
     pub(super) fn new(len_bytes: u64) -> Result<Self> {
-        let segment = Self::map(len_bytes, Origin::Segment)?;
+        let segment = Self::map(len_bytes, AreaKind::Segment)?;
         segment.populate(0..len_bytes)?;
         // From Linux 5.1 on, this keeps readers from mapping it writable.
         let _ = fs::fcntl_add_seals(&*segment.fd, SealFlags::FUTURE_WRITE | SealFlags::SEAL);
@@ -211,17 +211,17 @@ impl Segment {
 
     /// One without pages, which peers may also write, and which a forked child does not inherit.
     pub(super) fn sparse(len_bytes: u64) -> Result<Self> {
-        let mut segment = Self::map(len_bytes, Origin::Arena)?;
+        let mut segment = Self::map(len_bytes, AreaKind::Arena)?;
         segment.mapping.keep_from_children();
         Ok(segment)
     }
 
-    fn map(len_bytes: u64, origin: Origin) -> Result<Self> {
+    fn map(len_bytes: u64, kind: AreaKind) -> Result<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let fd = Arc::new(sealed_memfd(len_bytes)?);
         let mapping = Mapping::new(&fd, 0..len_bytes, true)?;
         Ok(Self {
-            area: Area::new(mapping.address..mapping.address + len_bytes, true, origin),
+            area: Area::new(mapping.address..mapping.address + len_bytes, true, kind),
             id: SegmentId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             fd,
             mapping,

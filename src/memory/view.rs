@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::device::{DeviceAllocation, Direction, Readiness, ensure_host};
 use super::heap::Allocation;
-use super::{Area, Origin, Segment, copy};
+use super::{Area, AreaKind, Segment, copy};
 use crate::error::{Result, ensure};
 use crate::layout::{DType, Device, Layout, SgList, Spec};
 
@@ -78,7 +78,7 @@ impl View {
         let layout = Layout::strided(data.expose_provenance() as u64, dtype, shape, strides_bytes)?;
         let bounds = layout.bounds();
         let allocation = Allocation::containing(&bounds);
-        let area = allocation.is_none().then(|| Area::new(bounds, writable, Origin::Caller));
+        let area = allocation.is_none().then(|| Area::new(bounds, writable, AreaKind::Caller));
         if allocation.is_none() && layout.len_bytes() > 0 {
             ensure_host(data.addr() as u64)?;
         }

@@ -18,7 +18,7 @@ pub(crate) type Checksum = u64;
 
 /// Where a value lies in the arena and in the file.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Extent {
+pub(crate) struct SpillExtent {
     pub offset: u64,
     pub disk_offset: u64,
     pub len_bytes: u64,
@@ -52,7 +52,7 @@ impl SpillFile {
 
     /// # Safety
     /// The extent lies in the arena.
-    pub unsafe fn write(&self, arena: &Arena, extent: Extent) -> Result<Checksum> {
+    pub unsafe fn write(&self, arena: &Arena, extent: SpillExtent) -> Result<Checksum> {
         self.each_chunk(arena, extent, "write", |chunk, address, disk_offset| {
             // SAFETY: the caller's contract. The bytes are hashed as written, even if a peer changes the arena.
             unsafe {
@@ -64,7 +64,7 @@ impl SpillFile {
 
     /// # Safety
     /// The extent lies in the arena, and nothing else uses that memory.
-    pub unsafe fn read(&self, arena: &Arena, extent: Extent, checksum: Checksum) -> Result<()> {
+    pub unsafe fn read(&self, arena: &Arena, extent: SpillExtent, checksum: Checksum) -> Result<()> {
         let found = self.each_chunk(arena, extent, "read", |chunk, address, disk_offset| {
             let len = rustix::io::pread(&self.file, &mut *chunk, disk_offset)?;
             // SAFETY: the caller's contract.
@@ -84,7 +84,7 @@ impl SpillFile {
     fn each_chunk(
         &self,
         arena: &Arena,
-        extent: Extent,
+        extent: SpillExtent,
         verb: &str,
         step: impl Fn(&mut [u8], u64, u64) -> rustix::io::Result<usize>,
     ) -> Result<Checksum> {

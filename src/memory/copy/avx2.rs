@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use smallvec::SmallVec;
 
 use super::racy;
-use crate::layout::Step;
+use crate::layout::CopyStep;
 
 const LINE_BYTES: usize = 64;
 /// Shorter runs would leave write-combining buffers partly filled.
@@ -52,7 +52,7 @@ struct Run {
 /// # Safety
 /// As for [`super::run`], on a processor with AVX2.
 #[target_feature(enable = "avx2")]
-pub(super) unsafe fn run<const STORE: Store>(steps: impl Iterator<Item = Step>) {
+pub(super) unsafe fn run<const STORE: Store>(steps: impl Iterator<Item = CopyStep>) {
     let mut planned = SmallVec::<[Run; RUNS_AT_ONCE]>::new();
     // SAFETY: the caller's contract.
     let copy_all = |runs: &[Run]| unsafe {
@@ -171,7 +171,7 @@ mod tests {
             let mut copied = vec![0u8; bytes.len()];
             let [source, target] =
                 [bytes.as_ptr(), copied.as_mut_ptr()].map(|at| at.expose_provenance() as u64);
-            let step = Step { source, target, len: 300, count, source_stride: 300, target_stride: 300 };
+            let step = CopyStep { source, target, len: 300, count, source_stride: 300, target_stride: 300 };
             // SAFETY: the runs lie inside both buffers, and AVX2 was detected.
             unsafe { run::<PLAIN>([step].into_iter()) };
             let (written, rest) = copied.split_at(300 * count as usize);
@@ -198,7 +198,8 @@ mod tests {
             let (source, target) =
                 (bytes.as_ptr().expose_provenance(), copied[shift..].as_mut_ptr().expose_provenance());
             let (source, target, len) = (source as u64, target as u64, len as u64);
-            let steps = [Step { source, target, len, count: 3, source_stride: 9003, target_stride: 10_000 }];
+            let steps =
+                [CopyStep { source, target, len, count: 3, source_stride: 9003, target_stride: 10_000 }];
             // SAFETY: three runs lie inside both buffers, and AVX2 was detected.
             unsafe {
                 match kind {

@@ -11,7 +11,7 @@ mod staging;
 
 use std::ops::Range;
 
-use crate::layout::{Batch, Layout, SgList, Step};
+use crate::layout::{Batch, CopyStep, Layout, SgList};
 pub(crate) use staging::{STAGING_BYTES, with_staging};
 
 /// A transfer this large does not stay in the cache, so reading its destination first is wasted.
@@ -157,7 +157,7 @@ pub(crate) fn iovec((address, len): (u64, u64)) -> libc::iovec {
 ///
 /// # Safety
 /// Every source run is readable, and every target run writable.
-pub(crate) unsafe fn run(steps: impl Iterator<Item = Step>, stores: Stores) {
+pub(crate) unsafe fn run(steps: impl Iterator<Item = CopyStep>, stores: Stores) {
     #[cfg(target_arch = "x86_64")]
     if stores != Stores::Cached && is_x86_feature_detected!("avx2") {
         // SAFETY: the caller's contract, and AVX2 was just detected.
@@ -179,7 +179,7 @@ pub(crate) unsafe fn run(steps: impl Iterator<Item = Step>, stores: Stores) {
 
 /// The source and target of each run of a step.
 #[inline(always)]
-fn runs(step: Step) -> impl Iterator<Item = (*const u8, *mut u8)> {
+fn runs(step: CopyStep) -> impl Iterator<Item = (*const u8, *mut u8)> {
     (0..step.count as i64).map(move |index| {
         let source = step.source.wrapping_add_signed(step.source_stride.wrapping_mul(index));
         let target = step.target.wrapping_add_signed(step.target_stride.wrapping_mul(index));
@@ -190,7 +190,7 @@ fn runs(step: Step) -> impl Iterator<Item = (*const u8, *mut u8)> {
 /// # Safety
 /// As for [`run`].
 #[inline]
-unsafe fn cached(step: Step) {
+unsafe fn cached(step: CopyStep) {
     // SAFETY: the caller's contract. The two sides may be the same, as when a peer fetches its own offer in place.
     unsafe {
         // A constant length makes each run of a transposed view one move, not one call.

@@ -8,7 +8,7 @@
 
 use std::arch::asm;
 
-use crate::layout::Step;
+use crate::layout::CopyStep;
 
 /// Like `ptr::copy`.
 ///
@@ -33,8 +33,8 @@ pub(crate) unsafe fn bytes(source: *const u8, target: *mut u8, len: usize) {
 /// As for [`bytes`].
 // Inlined among AVX2 code, its SSE instructions would stall some processors.
 #[inline(never)]
-pub(super) unsafe fn words<const LEN: usize>(step: Step) {
-    let Step { mut source, mut target, count, source_stride, target_stride, .. } = step;
+pub(super) unsafe fn words<const LEN: usize>(step: CopyStep) {
+    let CopyStep { mut source, mut target, count, source_stride, target_stride, .. } = step;
     // SAFETY: the caller's contract; each run is moved once. The compiler unrolls no loop of assembly.
     unsafe {
         for _ in 0..count / 2 {
@@ -102,7 +102,7 @@ unsafe fn word<const LEN: usize>(source: u64, from: i64, target: u64, to: i64) {
 
 #[cfg(test)]
 mod tests {
-    use crate::layout::Step;
+    use crate::layout::CopyStep;
     use crate::memory::copy::{Stores, run};
 
     #[test]
@@ -118,7 +118,7 @@ mod tests {
             let [source, target] =
                 [bytes.as_ptr(), copied.as_mut_ptr()].map(|at| at.expose_provenance() as u64);
             let (source, target, len, count) = (source + 150, target + 1, len as u64, count as u64);
-            let step = Step { source, target, len, count, source_stride: -23, target_stride: 17 };
+            let step = CopyStep { source, target, len, count, source_stride: -23, target_stride: 17 };
             // SAFETY: the runs lie inside both buffers.
             unsafe { run([step].into_iter(), Stores::Cached) };
             assert_eq!(copied, expected, "{count} runs of {len}");

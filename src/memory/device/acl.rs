@@ -8,7 +8,7 @@ use hccl_sys::{self as sys, aclError};
 
 use super::runtime::{Direction, Extent, Handle, Runs, Runtime, Sweeps};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::layout::{DType, Step};
+use crate::layout::{CopyStep, DType};
 use crate::memory::View;
 use crate::os::thread::lock;
 use crate::wire::device::Uuid;
@@ -274,7 +274,7 @@ impl Runtime for Acl {
         Ok(Extent { addresses, buffer_id: 0, exportable: false })
     }
 
-    unsafe fn copy_strided(&self, stream: Handle, direction: Direction, step: Step) -> Result<bool> {
+    unsafe fn copy_strided(&self, stream: Handle, direction: Direction, step: CopyStep) -> Result<bool> {
         if direction == Direction::OnDevice {
             return Ok(false);
         }

@@ -8,7 +8,7 @@ use std::sync::{Arc, Weak};
 use super::runtime::Extent;
 use super::{Accelerator, UseGuard, contained};
 use crate::error::{Result, ensure};
-use crate::memory::{Area, Origin, lines_for};
+use crate::memory::{Area, AreaKind, lines_for};
 use crate::os::thread::lock;
 
 /// The allocations that views use, by address.
@@ -66,7 +66,7 @@ impl Accelerator {
     fn enter_allocation(&'static self, extent: Extent, owned: Option<Arc<Owned>>) -> Arc<DeviceAllocation> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (id, start) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), extent.addresses.start);
-        let area = Area::new(extent.addresses.clone(), true, Origin::Device(self));
+        let area = Area::new(extent.addresses.clone(), true, AreaKind::Device(self));
         let allocation = Arc::new(DeviceAllocation {
             accelerator: self,
             id,

@@ -11,7 +11,7 @@ use cudarc::driver::sys::{self, CUpointer_attribute as Attribute, CUresult};
 use super::NicAccess;
 use super::runtime::{Direction, Extent, Handle, Runs, Runtime};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::layout::{DType, Step};
+use crate::layout::{CopyStep, DType};
 use crate::memory::{Segment, View};
 use crate::os::Fd;
 use crate::wire::device::Uuid;
@@ -350,7 +350,7 @@ impl Runtime for Cuda {
         unsafe { call!(cuFlushGPUDirectRDMAWrites(target, scope)) }
     }
 
-    unsafe fn copy_strided(&self, stream: Handle, _: Direction, step: Step) -> Result<bool> {
+    unsafe fn copy_strided(&self, stream: Handle, _: Direction, step: CopyStep) -> Result<bool> {
         if step.source_stride.max(step.target_stride) > PITCH_MAX {
             return Ok(false);
         }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::NicAccess;
 use crate::error::{Result, error};
-use crate::layout::Step;
+use crate::layout::CopyStep;
 use crate::memory::View;
 use crate::os::Fd;
 use crate::wire::device::Uuid;
@@ -98,7 +98,7 @@ pub(super) trait Runtime: Send + Sync {
     ///
     /// # Safety
     /// The runs stay readable and writable until the stream has passed the copy.
-    unsafe fn copy_strided(&self, stream: Handle, direction: Direction, step: Step) -> Result<bool>;
+    unsafe fn copy_strided(&self, stream: Handle, direction: Direction, step: CopyStep) -> Result<bool>;
 
     /// Queues single runs, in any order.
     ///

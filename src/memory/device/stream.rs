@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use super::runtime::{Direction, Handle, Runs};
 use super::{Accelerator, contained};
 use crate::error::Result;
-use crate::layout::Step;
+use crate::layout::CopyStep;
 
 /// Fewer runs than this at one stride are better off in a batch with others.
 const STRIDED_RUNS_MIN: u64 = 8;
@@ -54,7 +54,7 @@ impl DeviceStream {
     /// # Safety
     /// The runs stay readable and writable until the stream has passed them, also after an error.
     /// Those in host memory are pinned.
-    pub unsafe fn copy(&self, direction: Direction, steps: impl Iterator<Item = Step>) -> Result<()> {
+    pub unsafe fn copy(&self, direction: Direction, steps: impl Iterator<Item = CopyStep>) -> Result<()> {
         let (runtime, mut runs) = (&self.accelerator.runtime, Runs::default());
         // SAFETY: the caller's contract.
         let flush =

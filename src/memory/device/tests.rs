@@ -8,7 +8,7 @@ use super::ready::Fence;
 use super::runtime::{Extent, Handle, Runs, Runtime};
 use super::{Accelerator, Direction, Readiness};
 use crate::error::{ErrorKind, Result};
-use crate::layout::{DType, Device, SgList, Spec, Step};
+use crate::layout::{CopyStep, DType, Device, SgList, Spec};
 use crate::memory::View;
 use crate::wire::device::Uuid;
 
@@ -62,7 +62,7 @@ impl Runtime for Panicking {
     fn inspect(&self, _: Range<u64>) -> Result<Extent> {
         crate::testing::planted::panic()
     }
-    unsafe fn copy_strided(&self, _: Handle, _: Direction, _: Step) -> Result<bool> {
+    unsafe fn copy_strided(&self, _: Handle, _: Direction, _: CopyStep) -> Result<bool> {
         self.call("copy")
     }
     unsafe fn copy_runs(&self, _: Handle, _: Direction, _: &mut Runs) -> Result<()> {

@@ -20,7 +20,7 @@ use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::{Arena, View};
 use crate::os::{Fd, socket};
 use crate::store::spill::SpillFile;
-use crate::store::{Action, Job, Store, Successors};
+use crate::store::{Successors, Table, TableEvent, TableJob};
 use crate::transport::{OfferTable, Workers};
 use crate::wire::directory::{Contact, Listing, Origin, Request, Standing, Usage};
 use crate::wire::message::{ToReader, Transport};
@@ -70,7 +70,7 @@ struct Tenant {
 }
 
 pub(in crate::peer) struct Keeper {
-    pub(super) store: Store<Waiter>,
+    pub(super) store: Table<Waiter>,
     arena: Arena,
     spill: Option<Arc<SpillFile>>,
     jobs: Arc<Workers>,
@@ -97,7 +97,7 @@ impl Keeper {
     pub fn new(len_bytes: u64, spill: Option<(SpillFile, u64)>) -> Result<Self> {
         let (tenants, lifelines, parked, pulling, listing, answers, reported, successors) =
             Default::default();
-        let store = Store::new(len_bytes, spill.as_ref().map_or(0, |spill| spill.1));
+        let store = Table::new(len_bytes, spill.as_ref().map_or(0, |spill| spill.1));
         let (arena, spill, jobs) =
             (Arena::new(len_bytes)?, spill.map(|spill| Arc::new(spill.0)), Workers::new(JOB_THREADS)?);
         Ok(Self {
@@ -362,29 +362,31 @@ impl Engine {
         let mut pulls = BTreeMap::<(PeerId, OpId), (Arc<Contact>, Vec<Piece>)>::new();
         while let Some(action) = self.keeper().store.poll(now) {
             match &action {
-                Action::Reserved(Waiter::Tenant(client), _) => _ = self.keeper().in_line.remove(client),
-                Action::Reserved(Waiter::Lender(arrival, ..), _) => {
+                TableEvent::Reserved(Waiter::Tenant(client), _) => _ = self.keeper().in_line.remove(client),
+                TableEvent::Reserved(Waiter::Lender(arrival, ..), _) => {
                     _ = self.keeper().in_line.remove(&arrival.client)
                 }
                 _ => {}
             }
             match action {
                 // Until the store knows what this value has replaced, a delete of the key must find it.
-                Action::Unlisted(id) if self.keeper().listing.contains_key(&id) => {}
-                Action::Unlisted(id) => self.session.push(Request::Retract { offers: vec![id] }),
-                Action::Start(job) => self.start_job(job),
-                Action::Loaded(Waiter::Ask(token, read), id, result) => {
+                TableEvent::Unlisted(id) if self.keeper().listing.contains_key(&id) => {}
+                TableEvent::Unlisted(id) => self.session.push(Request::Retract { offers: vec![id] }),
+                TableEvent::Start(job) => self.start_job(job),
+                TableEvent::Loaded(Waiter::Ask(token, read), id, result) => {
                     self.handle_loaded_for(token, read, id, result)
                 }
-                Action::Loaded(Waiter::Tenant(client), id, result) => self.place(client, id, result, false),
-                Action::Reserved(Waiter::Tenant(client), Ok(id)) => self.place(client, id, Ok(()), true),
-                Action::Reserved(Waiter::Tenant(client), Err(error)) => {
+                TableEvent::Loaded(Waiter::Tenant(client), id, result) => {
+                    self.place(client, id, result, false)
+                }
+                TableEvent::Reserved(Waiter::Tenant(client), Ok(id)) => self.place(client, id, Ok(()), true),
+                TableEvent::Reserved(Waiter::Tenant(client), Err(error)) => {
                     self.keeper().answer(client, Err(error))
                 }
-                Action::Reserved(Waiter::Lender(arrival, ..), Err(error)) => {
+                TableEvent::Reserved(Waiter::Lender(arrival, ..), Err(error)) => {
                     self.keeper().answer(arrival.client, Err(error))
                 }
-                Action::Reserved(Waiter::Lender(arrival, writer, offer), Ok(id)) => {
+                TableEvent::Reserved(Waiter::Lender(arrival, writer, offer), Ok(id)) => {
                     let (keeper, Client { op, index, .. }, source) =
                         (self.keeper(), arrival.client, (writer.peer, offer));
                     match keeper.view(id) {
@@ -400,7 +402,7 @@ impl Engine {
                         _ => keeper.store.release(id),
                     }
                 }
-                Action::Reserved(Waiter::Ask(..), _) | Action::Loaded(Waiter::Lender(..), ..) => {
+                TableEvent::Reserved(Waiter::Ask(..), _) | TableEvent::Loaded(Waiter::Lender(..), ..) => {
                     unreachable!("they do not wait for that")
                 }
             }
@@ -484,23 +486,23 @@ impl Engine {
         in_line.extract_if(first..=last, |_, _| true).for_each(|(_, ticket)| store.abandon(ticket));
     }
 
-    fn start_job(&mut self, job: Job) {
+    fn start_job(&mut self, job: TableJob) {
         let keeper = self.keeper();
         let (jobs, arena, spill) = (Arc::clone(&keeper.jobs), keeper.arena.clone(), keeper.spill.clone());
         let file = move || spill.clone().expect("a store without a spill file has no room on disk");
         match job {
-            Job::Populate { start, needed, wanted } => {
+            TableJob::Populate { start, needed, wanted } => {
                 let up_to = move |end| arena.populate(start..end).map(|()| end);
                 let work = move || up_to(wanted).or_else(|_| up_to(needed));
                 self.offload(&jobs, work, |engine, result| engine.keeper().store.handle_populated(result));
             }
-            Job::Spill(extents) => {
+            TableJob::Spill(extents) => {
                 // SAFETY: the store's extents lie in its arena.
                 let write = move |(id, extent)| (id, unsafe { file().write(&arena, extent) });
                 let work = move || extents.into_iter().map(write).collect();
                 self.offload(&jobs, work, |engine, results| engine.keeper().store.handle_spilled(results));
             }
-            Job::Load(id, extent, checksum) => {
+            TableJob::Load(id, extent, checksum) => {
                 // SAFETY: likewise, and it has taken this memory for this job alone.
                 let work = move || unsafe { file().read(&arena, extent, checksum) };
                 self.offload(&jobs, work, move |engine, result| {

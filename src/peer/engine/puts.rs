@@ -274,7 +274,7 @@ impl Engine {
                     if in_place
                         && view.device().is_host()
                         && let Some((value, slot)) = self.store.take_slot(&view)
-                        && let Ok(is_filled) = slot.seal(&view) =>
+                        && let Ok(is_filled) = slot.make_private(&view) =>
                 {
                     item.is_slot = true;
                     if !is_filled {

@@ -15,7 +15,7 @@ use super::{Engine, Event, Mailbox};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::id::{OfferId, OpId, PeerId};
 use crate::limits::MESSAGE_ITEMS_MAX;
-use crate::memory::{MappedArena, Slot, Tensor, View};
+use crate::memory::{MappedArena, StoreSlot, Tensor, View};
 use crate::wire::directory::{Contact, Found};
 use crate::wire::message::{ToOwner, Transport};
 use crate::wire::store::{FromStore, Placement, ToStore};
@@ -51,7 +51,7 @@ pub(super) struct StoreLink {
     using: Option<PeerId>,
     pub tenancy: Option<Tenancy>,
     /// The slots of `create` that have not been committed, by the address of their tensor.
-    slots: FxHashMap<u64, (OfferId, Slot, Weak<Hold>)>,
+    slots: FxHashMap<u64, (OfferId, StoreSlot, Weak<Hold>)>,
     releases: Vec<OfferId>,
     puts: FxHashSet<OpId>,
     pub pins: BTreeMap<KeyId, Found>,
@@ -72,7 +72,7 @@ impl StoreLink {
     }
 
     /// The uncommitted slot that a view is, which it is no longer afterwards.
-    pub fn take_slot(&mut self, view: &View) -> Option<(OfferId, Slot)> {
+    pub fn take_slot(&mut self, view: &View) -> Option<(OfferId, StoreSlot)> {
         let (address, len_bytes) = view.layout().sg_list().single_run()?;
         // Other memory may have the address of a slot that has just been dropped.
         let (_, slot, hold) = self.slots.get(&address)?;

@@ -59,7 +59,7 @@ impl Owner {
             ring.spoil(dice, counter);
             offer_table.deadline().store(dice.pick(&[0, u64::MAX, u64::MAX]), Ordering::Relaxed);
             offer_table
-                .post(1, &(SEGMENT_ADDRESS + dice.below(80) as u64, 8u64, dice.any::<Option<SegmentId>>()));
+                .insert(1, &(SEGMENT_ADDRESS + dice.below(80) as u64, 8u64, dice.any::<Option<SegmentId>>()));
         }
         let len = dice.below(32);
         let _ = net::send(&self.lane, &dice.bytes(len), SendFlags::NOSIGNAL);

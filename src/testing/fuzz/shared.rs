@@ -82,13 +82,13 @@ fn a_damaged_board_gives_no_notice_or_one_that_can_be_taken_down() {
     cases(2000, |dice| {
         let (board, memory) = SeqlockTable::<4, 32>::create().unwrap();
         let (reader, scribble) = (SeqlockTable::<4, 32>::open(&memory).unwrap(), Scribble::on(&memory));
-        board.post(1, &dice.any::<Indexed>());
+        board.insert(1, &dice.any::<Indexed>());
         let index = dice.below(scribble.words());
         scribble.spoil(dice, index);
         if let Some((_, stamp)) = reader.read::<Indexed>(1) {
-            assert!(reader.stands(stamp));
-            board.take_down(1);
-            assert!(!reader.stands(stamp));
+            assert!(reader.is_current(stamp));
+            board.remove(1);
+            assert!(!reader.is_current(stamp));
         }
     });
 }

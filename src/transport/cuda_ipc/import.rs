@@ -9,7 +9,7 @@ use cudarc::driver::sys;
 use super::Export;
 use super::latch::Latch;
 use crate::error::{Result, error};
-use crate::layout::{Residence, SgList, Step};
+use crate::layout::{CopyStep, Residence, SgList};
 use crate::memory::device::{Accelerator, contained, cuda};
 use crate::transport::device::Outbox;
 
@@ -85,12 +85,12 @@ impl Remote {
     }
 
     /// The step with our address for its source. A step crosses no seam, so its first byte decides.
-    pub fn translate(&self, step: Step) -> Result<Step> {
+    pub fn translate(&self, step: CopyStep) -> Result<CopyStep> {
         let after = self.imports.partition_point(|import| import.known.export.addresses.start <= step.source);
         let import = after.checked_sub(1).map(|index| &self.imports[index]);
         match import.map(|import| (&import.known.export.addresses, import.address.get())) {
             Some((addresses, Some(Ok(base)))) if step.source < addresses.end => {
-                Ok(Step { source: base + (step.source - addresses.start), ..step })
+                Ok(CopyStep { source: base + (step.source - addresses.start), ..step })
             }
             _ => Err(error!(Io, "the owner named memory outside its exports")),
         }

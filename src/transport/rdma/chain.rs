@@ -1,6 +1,6 @@
 //! Pure: turns runs into chains of READ requests, one request for each run that is contiguous on both sides.
 
-use crate::layout::Step;
+use crate::layout::CopyStep;
 use crate::wire::regions::Table;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -36,7 +36,7 @@ impl Chain {
     /// Takes runs until it is full. `None` if one lies outside its table. Each side names a table and a NIC.
     pub fn extend(
         &mut self,
-        steps: impl Iterator<Item = Step>,
+        steps: impl Iterator<Item = CopyStep>,
         sources: (&Table, usize),
         targets: (&Table, usize),
     ) -> Option<()> {
@@ -88,11 +88,11 @@ mod tests {
         Table::new(regions.iter().map(region).collect())
     }
 
-    fn runs(source: u64, len: u64, count: u64, stride: i64) -> Step {
-        Step { source, target: source, len, count, source_stride: stride, target_stride: stride }
+    fn runs(source: u64, len: u64, count: u64, stride: i64) -> CopyStep {
+        CopyStep { source, target: source, len, count, source_stride: stride, target_stride: stride }
     }
 
-    fn lens(mut chain: Chain, steps: &[Step], sources: &Table) -> Option<Vec<u64>> {
+    fn lens(mut chain: Chain, steps: &[CopyStep], sources: &Table) -> Option<Vec<u64>> {
         chain.extend(steps.iter().copied(), (sources, 1), (&table(&[(0, 1 << 40, 9)]), 1))?;
         assert_eq!(chain.len_bytes, chain.requests.iter().map(|request| request.len).sum());
         Some(chain.requests.iter().map(|request| request.len).collect())

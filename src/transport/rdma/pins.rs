@@ -15,7 +15,7 @@ use super::queue::Role;
 use super::verbs::{self, Registration};
 use crate::error::{ErrorKind, Result};
 use crate::memory::device::Accelerator;
-use crate::memory::{Area, Origin, View, prefer_huge_pages};
+use crate::memory::{Area, AreaKind, View, prefer_huge_pages};
 use crate::os::thread::lock;
 
 /// Memory is registered in slices, so that a reader sees progress within any stall timeout.
@@ -59,7 +59,7 @@ impl Drop for Anchor {
 pub(super) struct Handle {
     addresses: Range<u64>,
     writable: bool,
-    pub origin: Origin,
+    pub kind: AreaKind,
     /// `None` if it is never to be registered.
     pins: Option<Arc<Pins>>,
 }
@@ -70,13 +70,13 @@ impl Handle {
     }
 
     fn new(area: &Area) -> Self {
-        let reachable = match area.origin {
-            Origin::Device(device) => device.nic_access().dma_buf || device.nic_access().peer_memory,
-            Origin::Caller => verbs::spares_forks(&area.addresses),
-            Origin::Segment | Origin::Arena => true,
+        let reachable = match area.kind {
+            AreaKind::Device(device) => device.nic_access().dma_buf || device.nic_access().peer_memory,
+            AreaKind::Caller => verbs::spares_forks(&area.addresses),
+            AreaKind::Segment | AreaKind::Arena => true,
         };
         let pins = area.attachment::<Anchor>().filter(|_| reachable).map(|anchor| Arc::clone(&anchor.0));
-        Self { addresses: area.addresses.clone(), writable: area.writable, origin: area.origin, pins }
+        Self { addresses: area.addresses.clone(), writable: area.writable, kind: area.kind, pins }
     }
 }
 
@@ -136,17 +136,17 @@ impl Slice<'_> {
         if lock(&self.pins.slices).contains_key(&self.entry(nic)) {
             return Ok(true);
         }
-        let registered = match self.area.origin {
-            Origin::Device(accelerator) => self.register_on(accelerator, nic),
+        let registered = match self.area.kind {
+            AreaKind::Device(accelerator) => self.register_on(accelerator, nic),
             origin => {
-                if matches!(origin, Origin::Arena) {
+                if matches!(origin, AreaKind::Arena) {
                     // SAFETY: the area's end waits for `pinning`, and comes before its mapping's.
                     unsafe { prefer_huge_pages(&self.addresses) };
                 }
                 nic.hca.register(&self.addresses, self.area.writable)
             }
         };
-        match (registered, self.area.origin) {
+        match (registered, self.area.kind) {
             (Ok(registration), _) => {
                 nic.counters.registrations.add(1);
                 lock(&self.pins.slices).insert(self.entry(nic), Pin { registration, in_use: false });
@@ -154,7 +154,7 @@ impl Slice<'_> {
             }
             _ if nic.hca.check_removal(nic.port) => return Ok(true),
             // A device's window for other devices is small, so this may fail at any time.
-            (Err(reason), Origin::Device(accelerator)) => {
+            (Err(reason), AreaKind::Device(accelerator)) => {
                 tracing::warn!(device = %accelerator.device(), %reason, "memory that cannot be registered for GPUDirect is staged")
             }
             (Err(limit), _) if limit.kind() != ErrorKind::Io => return Err(limit),
@@ -184,7 +184,7 @@ pub(super) fn slices<'a>(areas: &'a [Handle], hull: &Range<u64>) -> Option<Vec<S
             continue;
         }
         let pins = area.pins.as_deref().filter(|pins| !pins.refused.load(Ordering::Relaxed))?;
-        let len = if matches!(area.origin, Origin::Arena) { ARENA_SLICE_BYTES } else { SLICE_BYTES };
+        let len = if matches!(area.kind, AreaKind::Arena) { ARENA_SLICE_BYTES } else { SLICE_BYTES };
         let first = start + hull.start.saturating_sub(start) / len * len;
         let starts = (first..end.min(hull.end)).step_by(len as usize);
         slices.extend(starts.map(|at| Slice { area, pins, addresses: at..end.min(at + len) }));

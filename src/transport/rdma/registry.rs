@@ -15,7 +15,7 @@ use super::queue::Role;
 use crate::error::{Error, Result};
 use crate::layout::SgList;
 use crate::limits::FRAME_BYTES_MAX;
-use crate::memory::{Origin, View};
+use crate::memory::{AreaKind, View};
 use crate::transport::{Progress, Workers};
 use crate::wire::regions::{Region, Table};
 
@@ -76,7 +76,7 @@ impl Memory {
     /// would. Device memory is registered too late for this read, so only earlier reads count for it.
     fn pays(&self, slices: &[Slice<'_>], nics: &[Nic]) -> bool {
         let doubtful =
-            slices.iter().filter(|slice| matches!(slice.area.origin, Origin::Caller | Origin::Device(_)));
+            slices.iter().filter(|slice| matches!(slice.area.kind, AreaKind::Caller | AreaKind::Device(_)));
         let mut costs = doubtful
             .map(|slice| {
                 (slice, slice.lacking(nics).len() as u64 * (SLICE_COST_BYTES + slice.len_bytes() / 4))

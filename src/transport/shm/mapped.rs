@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use crate::id::SegmentId;
-use crate::layout::Step;
+use crate::layout::CopyStep;
 use crate::memory::Mapping;
 
 #[derive(Debug, Clone)]
@@ -41,32 +41,32 @@ impl Mapped {
 
     /// The step with a local source, if all of its runs lie in one mapping.
     #[inline]
-    fn translate(&self, step: Step) -> Option<Step> {
+    fn translate(&self, step: CopyStep) -> Option<CopyStep> {
         let last = step.source.checked_add_signed(step.source_stride.checked_mul(step.count as i64 - 1)?)?;
         let (start, end) = (step.source.min(last), step.source.max(last).checked_add(step.len)?);
         let window = &self.0[self.0.partition_point(|window| window.address <= start).checked_sub(1)?];
         let source = window.mapping.address().wrapping_add(step.source - window.address);
-        (end - window.address <= window.mapping.len_bytes()).then_some(Step { source, ..step })
+        (end - window.address <= window.mapping.len_bytes()).then_some(CopyStep { source, ..step })
     }
 
     /// The steps with local sources. At a run outside every mapping it stops, and sets `strayed`.
     pub fn translated(
         &self,
-        mut steps: impl Iterator<Item = Step>,
+        mut steps: impl Iterator<Item = CopyStep>,
         strayed: &mut bool,
-    ) -> impl Iterator<Item = Step> {
+    ) -> impl Iterator<Item = CopyStep> {
         let mut rest = None;
         std::iter::from_fn(move || {
             let step = rest.take().or_else(|| steps.next())?;
             self.translate(step).or_else(|| {
                 // A stride may lead from one segment to the next, as between layers.
-                rest = (step.count > 1).then(|| Step {
+                rest = (step.count > 1).then(|| CopyStep {
                     source: step.source.wrapping_add_signed(step.source_stride),
                     target: step.target.wrapping_add_signed(step.target_stride),
                     count: step.count - 1,
                     ..step
                 });
-                let first = self.translate(Step { count: 1, ..step });
+                let first = self.translate(CopyStep { count: 1, ..step });
                 *strayed |= first.is_none();
                 first
             })

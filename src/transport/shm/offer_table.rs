@@ -55,7 +55,7 @@ impl OfferTable {
             && let segments @ ([] | [_]) = view.segments()
         {
             let segment = segments.first().map(|segment| segment.id);
-            self.board.post(offer.0, &Notice { address, len_bytes, segment });
+            self.board.insert(offer.0, &Notice { address, len_bytes, segment });
         }
     }
 
@@ -68,11 +68,11 @@ impl OfferTable {
     }
 
     pub fn hide(&self, offer: OfferId) {
-        self.board.take_down(offer.0);
+        self.board.remove(offer.0);
     }
 
     pub fn hide_all(&self) {
-        self.board.wipe();
+        self.board.clear();
     }
 }
 
@@ -120,7 +120,7 @@ impl Window {
             }
         };
         let is_sound = is_drafted
-            && self.board.stands(stamp)
+            && self.board.is_current(stamp)
             && clock_ns().saturating_add(self.lead_ns) < self.board.deadline().load(Ordering::Relaxed);
         let draft = SgList::contiguous(draft, len_bytes);
         // SAFETY: the draft has been filled, and the caller vouches for the target.

@@ -1,14 +1,14 @@
-//! The fair retry around an allocator: requests wait for frees in order of arrival. Pure.
+//! The wait queue of an allocator: requests wait for frees in order of arrival. Pure.
 //!
-//! Only the first in line may allocate, so a large request is never starved by small ones. Whoever
-//! owns the line attempts, joins and frees under one lock, so no free is missed.
+//! Only the head of the queue may allocate, so a large request is never starved by small ones. Whoever
+//! owns the queue attempts, joins and frees under one lock, so no free is missed.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;
 
 use crate::error::{Error, Result};
 
-pub(crate) enum Attempt<G> {
+pub(crate) enum AllocAttempt<G> {
     /// Granted, or failed in a way that no free would mend.
     Ended(Result<G>),
     /// Out of memory for now.
@@ -20,27 +20,27 @@ pub(crate) enum Attempt<G> {
 pub(crate) trait Allocator<R> {
     type Grant;
 
-    fn attempt(&mut self, request: &R) -> Attempt<Self::Grant>;
+    fn attempt(&mut self, request: &R) -> AllocAttempt<Self::Grant>;
 
     /// The error for a request that finds it full.
     fn shortage(&self, request: &R) -> Error;
 }
 
 #[derive(Debug)]
-pub(crate) struct Line<R> {
+pub(crate) struct WaitQueue<R> {
     waiting: BTreeMap<u64, (R, Option<Instant>)>,
     deadlines: BTreeSet<(Instant, u64)>,
     last_ticket: u64,
     busy: bool,
 }
 
-impl<R> Default for Line<R> {
+impl<R> Default for WaitQueue<R> {
     fn default() -> Self {
         Self { waiting: BTreeMap::new(), deadlines: BTreeSet::new(), last_ticket: 0, busy: false }
     }
 }
 
-impl<R> Line<R> {
+impl<R> WaitQueue<R> {
     pub fn len(&self) -> usize {
         self.waiting.len()
     }
@@ -71,8 +71,8 @@ impl<R> Line<R> {
     ) -> Option<(u64, R, Result<A::Grant>)> {
         let (&first, (request, _)) = self.waiting.first_key_value()?;
         let attempt = allocator.attempt(request);
-        self.busy = matches!(attempt, Attempt::Busy);
-        if let Attempt::Ended(result) = attempt {
+        self.busy = matches!(attempt, AllocAttempt::Busy);
+        if let AllocAttempt::Ended(result) = attempt {
             return Some((first, self.leave(first)?, result));
         }
         self.next_deadline().filter(|&deadline| deadline <= now)?;
@@ -99,10 +99,10 @@ mod tests {
     impl Allocator<u64> for Counter {
         type Grant = ();
 
-        fn attempt(&mut self, &len: &u64) -> Attempt<()> {
-            self.0.checked_sub(len).map_or(Attempt::Full, |left| {
+        fn attempt(&mut self, &len: &u64) -> AllocAttempt<()> {
+            self.0.checked_sub(len).map_or(AllocAttempt::Full, |left| {
                 self.0 = left;
-                Attempt::Ended(Ok(()))
+                AllocAttempt::Ended(Ok(()))
             })
         }
 
@@ -113,29 +113,29 @@ mod tests {
 
     #[test]
     fn the_inner_error_survives_and_comes_no_sooner_than_the_deadline() {
-        let (mut line, start, wait) = (Line::default(), Instant::now(), Duration::from_millis(10));
-        line.join(100, Some(start + wait));
-        assert!(line.serve(start + wait - Duration::from_nanos(1), &mut Counter(0)).is_none());
-        let error = line.serve(start + wait, &mut Counter(0)).unwrap().2.unwrap_err();
+        let (mut queue, start, wait) = (WaitQueue::default(), Instant::now(), Duration::from_millis(10));
+        queue.join(100, Some(start + wait));
+        assert!(queue.serve(start + wait - Duration::from_nanos(1), &mut Counter(0)).is_none());
+        let error = queue.serve(start + wait, &mut Counter(0)).unwrap().2.unwrap_err();
         assert_eq!((error.kind(), error.message()), (ErrorKind::OutOfMemory, "the marker"));
     }
 
     #[test]
     fn a_request_is_tried_once_more_at_its_deadline() {
-        let (mut line, now) = (Line::default(), Instant::now());
-        line.join(100, Some(now));
-        assert!(line.serve(now, &mut Counter(100)).unwrap().2.is_ok());
+        let (mut queue, now) = (WaitQueue::default(), Instant::now());
+        queue.join(100, Some(now));
+        assert!(queue.serve(now, &mut Counter(100)).unwrap().2.is_ok());
     }
 
     #[test]
     fn small_requests_wait_behind_a_large_one_until_it_gives_up() {
-        let (mut line, mut counter, now) = (Line::default(), Counter(10), Instant::now());
+        let (mut queue, mut counter, now) = (WaitQueue::default(), Counter(10), Instant::now());
         let later = now + Duration::from_secs(1);
         [(100, Some(later)), (1, Some(now)), (2, None)]
             .into_iter()
-            .for_each(|(len, due)| _ = line.join(len, due));
+            .for_each(|(len, due)| _ = queue.join(len, due));
         let mut served = |now| {
-            std::iter::from_fn(|| line.serve(now, &mut counter))
+            std::iter::from_fn(|| queue.serve(now, &mut counter))
                 .map(|(_, len, result)| (len, result.is_ok()))
                 .collect::<Vec<_>>()
         };

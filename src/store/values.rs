@@ -1,11 +1,11 @@
-//! The table of values: where each lies, who uses it, and which idle one has waited longest.
+//! The object table: where each value lies, who uses it, and the LRU lists of the idle ones.
 
 use std::ops::Range;
 
 use slab::Slab;
 use smallvec::smallvec;
 
-use super::spill::{Checksum, Extent};
+use super::spill::{Checksum, SpillExtent};
 use crate::error::{Result, ensure, error};
 use crate::id::OfferId;
 use crate::layout::{DType, Spec};
@@ -17,11 +17,11 @@ const INDEX_BITS: u32 = VALUES_MAX.ilog2();
 const NONE: u32 = u32::MAX;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Place {
+pub(super) enum Location {
     Memory {
         offset: u64,
     },
-    /// Still readable in memory.
+    /// On its way to disk, and still readable in memory.
     Spilling {
         offset: u64,
         disk_offset: u64,
@@ -40,11 +40,11 @@ pub(super) enum Place {
 #[derive(Debug)]
 pub(super) struct Value {
     pub id: OfferId,
-    /// Raw bytes until it is listed.
+    /// Raw bytes until the value is listed.
     pub spec: Spec,
-    /// For the store's owner, which may keep here what the value is listed as.
+    /// For the store's server, which may keep here what the value is listed as.
     pub name: Box<[u8]>,
-    pub place: Place,
+    pub location: Location,
     pub uses: u32,
     pub listed: bool,
     evictable: bool,
@@ -61,12 +61,12 @@ impl Value {
         lines_for(self.spec.len_bytes())
     }
 
-    /// The list that it is in while it is idle.
+    /// The LRU list that it is in while it is idle.
     fn class(&self) -> Option<Idle> {
-        match (self.place, self.evictable && !self.held) {
-            (Place::Memory { .. }, true) => Some(Idle::Evictable),
-            (Place::Memory { .. }, false) => Some(Idle::Lasting),
-            (Place::Disk { .. }, true) => Some(Idle::EvictableOnDisk),
+        match (self.location, self.evictable && !self.held) {
+            (Location::Memory { .. }, true) => Some(Idle::Evictable),
+            (Location::Memory { .. }, false) => Some(Idle::Lasting),
+            (Location::Disk { .. }, true) => Some(Idle::EvictableOnDisk),
             _ => None,
         }
     }
@@ -79,18 +79,18 @@ pub(super) enum Idle {
     EvictableOnDisk,
 }
 
-/// Linked through the values themselves, which costs 8 bytes for each.
+/// An LRU list, linked through the values themselves, which costs 8 bytes for each.
 #[derive(Debug, Clone, Copy)]
-struct List {
+struct LruList {
     oldest: u32,
     newest: u32,
     bytes: u64,
 }
 
 #[derive(Debug)]
-pub(super) struct Shelf {
-    values: Slab<Value>,
-    lists: [List; 3],
+pub(super) struct Values {
+    slab: Slab<Value>,
+    lists: [LruList; 3],
     pub memory: BestFit,
     pub disk: BestFit,
     /// The memory that would be free if every idle value that may leave it did.
@@ -105,15 +105,15 @@ fn index_of(id: OfferId) -> usize {
     id.0 as usize % VALUES_MAX
 }
 
-impl Shelf {
+impl Values {
     pub fn new(memory_bytes: u64, disk_bytes: u64) -> Self {
         let [mut memory, mut disk, mut clearable]: [BestFit; 3] = Default::default();
         clearable.give(0..memory_bytes);
         memory.give(0..memory_bytes);
         disk.give(0..disk_bytes);
-        let lists = [List { oldest: NONE, newest: NONE, bytes: 0 }; 3];
+        let lists = [LruList { oldest: NONE, newest: NONE, bytes: 0 }; 3];
         Self {
-            values: Slab::new(),
+            slab: Slab::new(),
             lists,
             memory,
             disk,
@@ -126,28 +126,28 @@ impl Shelf {
     }
 
     pub fn get(&self, id: OfferId) -> Option<&Value> {
-        self.values.get(index_of(id)).filter(|value| value.id == id)
+        self.slab.get(index_of(id)).filter(|value| value.id == id)
     }
 
     pub fn get_mut(&mut self, id: OfferId) -> Option<&mut Value> {
-        self.values.get_mut(index_of(id)).filter(|value| value.id == id)
+        self.slab.get_mut(index_of(id)).filter(|value| value.id == id)
     }
 
-    pub fn values(&self) -> impl Iterator<Item = &Value> {
-        self.values.iter().map(|(_, value)| value)
+    pub fn iter(&self) -> impl Iterator<Item = &Value> {
+        self.slab.iter().map(|(_, value)| value)
     }
 
-    /// Oldest first.
+    /// The idle values of a class, least recently used first.
     pub fn idle(&self, class: Idle) -> impl Iterator<Item = &Value> {
-        let oldest = self.values.get(self.lists[class as usize].oldest as usize);
-        std::iter::successors(oldest, |value| self.values.get(value.newer as usize))
+        let oldest = self.slab.get(self.lists[class as usize].oldest as usize);
+        std::iter::successors(oldest, |value| self.slab.get(value.newer as usize))
     }
 
     /// The memory of a value, if it may have to give that up while it is idle.
     fn movable(&self, index: usize) -> Option<Range<u64>> {
-        let value = &self.values[index];
-        match value.place {
-            Place::Memory { offset } if self.spills || value.class() == Some(Idle::Evictable) => {
+        let value = &self.slab[index];
+        match value.location {
+            Location::Memory { offset } if self.spills || value.class() == Some(Idle::Evictable) => {
                 Some(offset..offset + value.lines())
             }
             _ => None,
@@ -165,20 +165,20 @@ impl Shelf {
 
     /// A slot with one use, in memory that has been taken for it.
     pub fn insert(&mut self, offset: u64, len_bytes: u64) -> Result<OfferId> {
-        if self.values.len() >= VALUES_MAX {
+        if self.slab.len() >= VALUES_MAX {
             self.memory.give(offset..offset + lines_for(len_bytes));
             return Err(error!(LimitExceeded, "the store holds its limit of {VALUES_MAX} values"));
         }
         self.clearable.carve(offset..offset + lines_for(len_bytes));
         self.serial += 1;
-        let id = OfferId(self.serial << INDEX_BITS | self.values.vacant_key() as u64);
-        let (spec, place) =
-            (Spec { dtype: DType::U8, shape: smallvec![len_bytes], raw: true }, Place::Memory { offset });
-        self.values.insert(Value {
+        let id = OfferId(self.serial << INDEX_BITS | self.slab.vacant_key() as u64);
+        let (spec, location) =
+            (Spec { dtype: DType::U8, shape: smallvec![len_bytes], raw: true }, Location::Memory { offset });
+        self.slab.insert(Value {
             id,
             spec,
             name: Box::default(),
-            place,
+            location,
             uses: 1,
             listed: false,
             evictable: false,
@@ -208,7 +208,7 @@ impl Shelf {
 
     pub fn unlist(&mut self, id: OfferId) {
         if self.get(id).is_some_and(|value| value.listed) && self.acquire(id) {
-            self.values[index_of(id)].listed = false;
+            self.slab[index_of(id)].listed = false;
             self.listed -= 1;
             self.release(id);
         }
@@ -217,7 +217,7 @@ impl Shelf {
     pub fn set_held(&mut self, id: OfferId, held: bool) {
         // It changes lists, which a value in use is in none of.
         if self.acquire(id) {
-            self.values[index_of(id)].held = held;
+            self.slab[index_of(id)].held = held;
             self.release(id);
         }
     }
@@ -229,16 +229,18 @@ impl Shelf {
             let (older, newer, lines) = (value.older, value.newer, value.lines());
             let list = &mut self.lists[class as usize];
             list.bytes -= lines;
-            *self.values.get_mut(older as usize).map_or(&mut list.oldest, |older| &mut older.newer) = newer;
-            *self.values.get_mut(newer as usize).map_or(&mut list.newest, |newer| &mut newer.older) = older;
-            self.movable(index_of(id)).into_iter().for_each(|range| self.clearable.carve(range));
+            *self.slab.get_mut(older as usize).map_or(&mut list.oldest, |older| &mut older.newer) = newer;
+            *self.slab.get_mut(newer as usize).map_or(&mut list.newest, |newer| &mut newer.older) = older;
+            if let Some(range) = self.movable(index_of(id)) {
+                self.clearable.carve(range);
+            }
         }
         true
     }
 
     pub fn release(&mut self, id: OfferId) {
         self.clock += 1;
-        let Some(value) = self.values.get_mut(index_of(id)).filter(|value| value.id == id) else { return };
+        let Some(value) = self.slab.get_mut(index_of(id)).filter(|value| value.id == id) else { return };
         value.uses -= 1;
         if value.uses > 0 {
             return;
@@ -246,45 +248,47 @@ impl Shelf {
         let (index, lines) = (index_of(id) as u32, value.lines());
         if !value.listed {
             // A job is a use, so the value is in one place only.
-            match self.values.remove(index as usize).place {
-                Place::Memory { offset } => self.free_memory(offset..offset + lines),
-                Place::Disk { disk_offset, .. } => _ = self.disk.give(disk_offset..disk_offset + lines),
-                place => unreachable!("an idle value is {place:?}"),
+            match self.slab.remove(index as usize).location {
+                Location::Memory { offset } => self.free_memory(offset..offset + lines),
+                Location::Disk { disk_offset, .. } => _ = self.disk.give(disk_offset..disk_offset + lines),
+                location => unreachable!("an idle value is {location:?}"),
             };
         } else if let Some(class) = value.class() {
             let list = &mut self.lists[class as usize];
             (value.older, value.newer, value.idle_since) = (list.newest, NONE, self.clock);
-            *self.values.get_mut(list.newest as usize).map_or(&mut list.oldest, |newest| &mut newest.newer) =
+            *self.slab.get_mut(list.newest as usize).map_or(&mut list.oldest, |newest| &mut newest.newer) =
                 index;
             (list.newest, list.bytes) = (index, list.bytes + lines);
-            self.movable(index as usize).map(|range| self.clearable.give(range));
+            if let Some(range) = self.movable(index as usize) {
+                self.clearable.give(range);
+            }
         }
     }
 
     /// Starts a use that lasts until [`Self::end_spill`], with room on disk that has been taken for it.
-    pub fn start_spill(&mut self, id: OfferId, disk_offset: u64) -> Extent {
+    pub fn start_spill(&mut self, id: OfferId, disk_offset: u64) -> SpillExtent {
         self.acquire(id);
-        let value = &mut self.values[index_of(id)];
-        let Place::Memory { offset } = value.place else {
+        let value = &mut self.slab[index_of(id)];
+        let Location::Memory { offset } = value.location else {
             unreachable!("only idle values in memory are spilled")
         };
-        value.place = Place::Spilling { offset, disk_offset };
-        Extent { offset, disk_offset, len_bytes: value.spec.len_bytes() }
+        value.location = Location::Spilling { offset, disk_offset };
+        SpillExtent { offset, disk_offset, len_bytes: value.spec.len_bytes() }
     }
 
     /// The value stays in memory if the write failed, or if somebody has begun to use it.
     pub fn end_spill(&mut self, id: OfferId, checksum: Option<Checksum>) {
-        let value = &mut self.values[index_of(id)];
-        let (Place::Spilling { offset, disk_offset }, lines) = (value.place, value.lines()) else {
+        let value = &mut self.slab[index_of(id)];
+        let (Location::Spilling { offset, disk_offset }, lines) = (value.location, value.lines()) else {
             unreachable!("it was being spilled")
         };
         match checksum.filter(|_| value.uses == 1) {
             Some(checksum) => {
-                value.place = Place::Disk { disk_offset, checksum };
+                value.location = Location::Disk { disk_offset, checksum };
                 self.free_memory(offset..offset + lines);
             }
             None => {
-                value.place = Place::Memory { offset };
+                value.location = Location::Memory { offset };
                 self.disk.give(disk_offset..disk_offset + lines);
             }
         }
@@ -292,26 +296,27 @@ impl Shelf {
     }
 
     /// For a value that is in use, with memory that has been taken for it.
-    pub fn start_load(&mut self, id: OfferId, offset: u64) -> (Extent, Checksum) {
-        let value = &mut self.values[index_of(id)];
-        let Place::Disk { disk_offset, checksum } = value.place else {
+    pub fn start_load(&mut self, id: OfferId, offset: u64) -> (SpillExtent, Checksum) {
+        let value = &mut self.slab[index_of(id)];
+        let Location::Disk { disk_offset, checksum } = value.location else {
             unreachable!("only values on disk are loaded")
         };
-        value.place = Place::Loading { offset, disk_offset, checksum };
+        value.location = Location::Loading { offset, disk_offset, checksum };
         self.clearable.carve(offset..offset + value.lines());
-        (Extent { offset, disk_offset, len_bytes: value.spec.len_bytes() }, checksum)
+        (SpillExtent { offset, disk_offset, len_bytes: value.spec.len_bytes() }, checksum)
     }
 
     pub fn end_load(&mut self, id: OfferId, intact: bool) {
-        let value = &mut self.values[index_of(id)];
-        let (Place::Loading { offset, disk_offset, checksum }, lines) = (value.place, value.lines()) else {
+        let value = &mut self.slab[index_of(id)];
+        let (Location::Loading { offset, disk_offset, checksum }, lines) = (value.location, value.lines())
+        else {
             unreachable!("it was being loaded")
         };
         if intact {
             self.disk.give(disk_offset..disk_offset + lines);
-            value.place = Place::Memory { offset };
+            value.location = Location::Memory { offset };
         } else {
-            value.place = Place::Disk { disk_offset, checksum };
+            value.location = Location::Disk { disk_offset, checksum };
             self.free_memory(offset..offset + lines);
         }
     }

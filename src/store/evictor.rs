@@ -1,13 +1,13 @@
-//! Makes room in the store's memory: the coldest values go to disk, or are dropped if they may be.
+//! Makes room in the store's memory: the least recently used values go to disk, or are dropped if they may be.
 
 use std::collections::VecDeque;
 
-use super::Job;
-use super::shelf::{Idle, Shelf, Value};
+use super::TableJob;
 use super::spill::Checksum;
+use super::values::{Idle, Value, Values};
 use crate::error::{Error, Result};
 use crate::id::OfferId;
-use crate::memory::{Attempt, lines_for};
+use crate::memory::{AllocAttempt, lines_for};
 use crate::wire::directory::Usage;
 
 /// The arena gets pages in steps of at least this, or a quarter of what it has.
@@ -19,28 +19,28 @@ const SPILL_ROUND_BYTES: u64 = 4 << 20;
 const OVERSIZED_MAX: usize = 256;
 
 #[derive(Debug)]
-pub(super) struct Room {
-    pub shelf: Shelf,
+pub(super) struct Evictor {
+    pub values: Values,
     len_bytes: u64,
     spill_bytes: u64,
     populated_bytes: u64,
     /// A job that makes room is running, and whether a load started it.
     busy: bool,
     busy_for_load: bool,
-    /// Why the last one failed. It is the answer to the request that started it.
+    /// Why the last such job failed. It is the answer to the request that started it.
     failure: Option<Error>,
-    pub jobs: VecDeque<Job>,
+    pub jobs: VecDeque<TableJob>,
     pub evicted: VecDeque<OfferId>,
 }
 
-impl Room {
+impl Evictor {
     pub fn new(len_bytes: u64, spill_bytes: u64) -> Self {
         let len_bytes = lines_for(len_bytes);
         // With memory and disk both full, a value can come back only if another may go out first.
-        let shelf = Shelf::new(len_bytes, if spill_bytes > 0 { spill_bytes + len_bytes } else { 0 });
+        let values = Values::new(len_bytes, if spill_bytes > 0 { spill_bytes + len_bytes } else { 0 });
         let (jobs, evicted) = Default::default();
         Self {
-            shelf,
+            values,
             len_bytes,
             spill_bytes,
             populated_bytes: 0,
@@ -53,40 +53,42 @@ impl Room {
     }
 
     fn spill_used_bytes(&self) -> u64 {
-        if self.spill_bytes > 0 { self.spill_bytes + self.len_bytes - self.shelf.disk.free() } else { 0 }
+        if self.spill_bytes > 0 { self.spill_bytes + self.len_bytes - self.values.disk.free() } else { 0 }
     }
 
     pub fn usage(&self) -> Usage {
         Usage {
             store_bytes: self.len_bytes,
-            store_used_bytes: self.len_bytes - self.shelf.memory.free(),
+            store_used_bytes: self.len_bytes - self.values.memory.free(),
             spill_bytes: self.spill_bytes,
             spill_used_bytes: self.spill_used_bytes(),
-            values: self.shelf.listed,
+            values: self.values.listed,
         }
     }
 
     /// Takes memory for `len_bytes`, and returns its offset.
-    pub fn make(&mut self, len_bytes: u64, for_load: bool) -> Attempt<u64> {
+    pub fn make(&mut self, len_bytes: u64, for_load: bool) -> AllocAttempt<u64> {
         let len = lines_for(len_bytes);
         let failure = self.failure.take_if(|_| for_load == self.busy_for_load);
-        let refusal = || failure.clone().map_or(Attempt::Full, |error| Attempt::Ended(Err(error)));
+        let refusal = || failure.clone().map_or(AllocAttempt::Full, |error| AllocAttempt::Ended(Err(error)));
         loop {
             // What a load has borrowed on disk is no room for new values, or the next load would find none.
             let excess = if for_load {
                 0
             } else {
-                (self.spill_used_bytes() + len).saturating_sub(self.spill_bytes + self.shelf.memory.free())
+                (self.spill_used_bytes() + len).saturating_sub(self.spill_bytes + self.values.memory.free())
             };
-            let offset = (excess == 0).then(|| self.shelf.memory.take(len)).flatten();
+            let offset = (excess == 0).then(|| self.values.memory.take(len)).flatten();
             match offset {
-                Some(offset) if offset + len <= self.populated_bytes => return Attempt::Ended(Ok(offset)),
-                Some(offset) => _ = self.shelf.memory.give(offset..offset + len),
+                Some(offset) if offset + len <= self.populated_bytes => {
+                    return AllocAttempt::Ended(Ok(offset));
+                }
+                Some(offset) => _ = self.values.memory.give(offset..offset + len),
                 None => {}
             }
             if self.busy {
                 // The work of loads must not put off the deadline of a put for ever.
-                return if self.busy_for_load && !for_load { Attempt::Full } else { Attempt::Busy };
+                return if self.busy_for_load && !for_load { AllocAttempt::Full } else { AllocAttempt::Busy };
             }
             if let (Some(offset), None) = (offset, &failure) {
                 self.busy_for_load = for_load;
@@ -94,8 +96,8 @@ impl Room {
             }
             // Nothing is given up for a request that would not fit even then.
             let droppable =
-                self.shelf.idle_bytes(Idle::Evictable) + self.shelf.idle_bytes(Idle::EvictableOnDisk);
-            if self.shelf.clearable.largest_hole() < len
+                self.values.idle_bytes(Idle::Evictable) + self.values.idle_bytes(Idle::EvictableOnDisk);
+            if self.values.clearable.largest_hole() < len
                 || droppable < excess
                 || (offset.is_some() && len > self.populated_bytes)
             {
@@ -103,7 +105,7 @@ impl Room {
             }
             if excess == 0 && failure.is_none() && self.spill(len, for_load) {
                 self.busy_for_load = for_load;
-                return Attempt::Busy;
+                return AllocAttempt::Busy;
             }
             if !(excess > 0 && self.evict(Idle::EvictableOnDisk) || self.evict(Idle::Evictable)) {
                 return refusal();
@@ -111,15 +113,15 @@ impl Room {
         }
     }
 
-    fn populate(&mut self, needed: u64) -> Attempt<u64> {
+    fn populate(&mut self, needed: u64) -> AllocAttempt<u64> {
         let grown = self.populated_bytes + GROWTH_BYTES_MIN.max(self.populated_bytes / 4);
-        self.jobs.push_back(Job::Populate {
+        self.jobs.push_back(TableJob::Populate {
             start: self.populated_bytes,
             needed,
             wanted: needed.max(grown).min(self.len_bytes),
         });
         self.busy = true;
-        Attempt::Busy
+        AllocAttempt::Busy
     }
 
     pub fn handle_populated(&mut self, result: Result<u64>) {
@@ -131,8 +133,8 @@ impl Room {
     }
 
     fn evict(&mut self, class: Idle) -> bool {
-        let Some(id) = self.shelf.idle(class).next().map(|value| value.id) else { return false };
-        self.shelf.unlist(id);
+        let Some(id) = self.values.idle(class).next().map(|value| value.id) else { return false };
+        self.values.unlist(id);
         self.evicted.push_back(id);
         true
     }
@@ -140,34 +142,35 @@ impl Room {
     /// Starts writing out the coldest values; false if the disk takes none.
     fn spill(&mut self, len: u64, for_load: bool) -> bool {
         let least = SPILL_ROUND_BYTES.min(self.len_bytes / 8).max(1);
-        let (mut wanted, mut extents) = (len.saturating_sub(self.shelf.memory.free()).max(least), Vec::new());
+        let (mut wanted, mut extents) =
+            (len.saturating_sub(self.values.memory.free()).max(least), Vec::new());
         while wanted > 0 && self.spill_bytes > 0 {
             // Only what is needed may cost values on disk their place, or go over the limit.
             let needed = extents.is_empty() || wanted > least;
-            let lasting = self.spill_used_bytes() - self.shelf.idle_bytes(Idle::EvictableOnDisk);
+            let lasting = self.spill_used_bytes() - self.values.idle_bytes(Idle::EvictableOnDisk);
             let fits = |value: &&Value| for_load || lasting + value.lines() <= self.spill_bytes;
             let coldest = [Idle::Evictable, Idle::Lasting]
                 .into_iter()
-                .filter_map(|class| self.shelf.idle(class).take(OVERSIZED_MAX).find(fits));
+                .filter_map(|class| self.values.idle(class).take(OVERSIZED_MAX).find(fits));
             let Some((id, lines)) =
                 coldest.min_by_key(|value| value.idle_since).map(|value| (value.id, value.lines()))
             else {
                 break;
             };
             let Some(disk_offset) = self.take_disk(lines, needed, for_load && needed) else { break };
-            extents.push((id, self.shelf.start_spill(id, disk_offset)));
+            extents.push((id, self.values.start_spill(id, disk_offset)));
             wanted = wanted.saturating_sub(lines);
         }
         self.busy = !extents.is_empty();
-        self.jobs.extend(self.busy.then_some(Job::Spill(extents)));
+        self.jobs.extend(self.busy.then_some(TableJob::Spill(extents)));
         self.busy
     }
 
     fn take_disk(&mut self, len: u64, may_evict: bool, may_exceed: bool) -> Option<u64> {
         loop {
-            let (used, droppable) = (self.spill_used_bytes(), self.shelf.idle_bytes(Idle::EvictableOnDisk));
+            let (used, droppable) = (self.spill_used_bytes(), self.values.idle_bytes(Idle::EvictableOnDisk));
             if (may_exceed || used + len <= self.spill_bytes)
-                && let Some(offset) = self.shelf.disk.take(len)
+                && let Some(offset) = self.values.disk.take(len)
             {
                 return Some(offset);
             }
@@ -180,7 +183,7 @@ impl Room {
     pub fn handle_spilled(&mut self, results: Vec<(OfferId, Result<Checksum>)>) {
         self.busy = false;
         for (id, result) in results {
-            self.shelf.end_spill(id, result.as_ref().ok().copied());
+            self.values.end_spill(id, result.as_ref().ok().copied());
             self.failure = self.failure.take().or(result.err());
         }
     }
