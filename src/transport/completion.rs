@@ -12,8 +12,24 @@ use crate::error::{Error, Result, error};
 use crate::layout::Batch;
 use crate::os::thread::lock;
 
-/// The pieces that failed on their own, or why the whole pull did.
-pub(crate) type Landed = Result<Vec<(u32, Error)>>;
+/// How a pull has ended, or why all of it has failed.
+pub(crate) type Landed = Result<Pulled>;
+
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Pulled {
+    /// The pieces that failed on their own.
+    pub failures: Vec<PieceFailure>,
+    /// The bytes came over the fallback of the link's transport.
+    pub used_fallback: bool,
+}
+
+#[derive(Debug, PartialEq)]
+pub(crate) struct PieceFailure {
+    pub index: u32,
+    pub error: Error,
+    /// If the piece is asked for again on this link, the channel takes another path.
+    pub is_retryable: bool,
+}
 
 pub(crate) struct Completion {
     len_bytes: u64,
@@ -39,7 +55,7 @@ impl Completion {
             len_bytes,
             settled_bytes,
             aborted,
-            landed: Mutex::new(Ok(Vec::new())),
+            landed: Mutex::new(Ok(Pulled::default())),
             watermarks,
             fire: Some(Box::new(fire)),
         })
@@ -51,10 +67,12 @@ impl Completion {
 
     /// Bytes of a piece below `end` have been written, or are about to be.
     pub fn touch(&self, index: u32, end: u64) {
-        self.watermarks.iter().for_each(|marks| marks.raise(index, end));
+        if let Some(marks) = &self.watermarks {
+            marks.raise(index, end);
+        }
     }
 
-    /// [`Self::touch`] for a range of a batch, whose streams are the pieces with these indices.
+    /// [`Self::touch`] for a range of a batch, whose SG lists are the pieces with these indices.
     pub fn touch_batch(&self, targets: &Batch, indices: &[u32], range: Range<u64>) {
         if !range.is_empty() {
             targets.split(range).for_each(|(piece, share)| self.touch(indices[piece], share.end));
@@ -66,11 +84,40 @@ impl Completion {
         self.settled_bytes.fetch_add(len_bytes, Ordering::Relaxed);
     }
 
+    /// Fails one piece. Its first failure stands.
     pub fn fail_piece(&self, index: u32, error: Error) {
-        if let Ok(failures) = &mut *lock(&self.landed)
-            && failures.iter().all(|failure| failure.0 != index)
+        self.add_failure(PieceFailure { index, error, is_retryable: false });
+    }
+
+    /// Fails one piece on a path that the channel will not take again.
+    pub fn retry_piece(&self, index: u32, error: Error) {
+        self.add_failure(PieceFailure { index, error, is_retryable: true });
+    }
+
+    pub fn add_failure(&self, failure: PieceFailure) {
+        if let Ok(Pulled { failures, .. }) = &mut *lock(&self.landed)
+            && failures.iter().all(|earlier| earlier.index != failure.index)
         {
-            failures.push((index, error));
+            failures.push(failure);
+        }
+    }
+
+    pub fn mark_fallback(&self) {
+        if let Ok(pulled) = &mut *lock(&self.landed) {
+            pulled.used_fallback = true;
+        }
+    }
+
+    /// Takes over the outcome of a pull of some of this one's bytes. It settles none of them.
+    pub fn merge(&self, part: Landed) {
+        match part {
+            Ok(Pulled { failures, used_fallback }) => {
+                failures.into_iter().for_each(|failure| self.add_failure(failure));
+                if used_fallback {
+                    self.mark_fallback();
+                }
+            }
+            Err(cause) => self.abort(&cause),
         }
     }
 
@@ -88,7 +135,7 @@ impl Completion {
 
 impl Drop for Completion {
     fn drop(&mut self) {
-        let mut landed = std::mem::replace(&mut *lock(&self.landed), Ok(Vec::new()));
+        let mut landed = std::mem::replace(&mut *lock(&self.landed), Ok(Pulled::default()));
         let settled_bytes = *self.settled_bytes.get_mut();
         if landed.is_ok() && settled_bytes != self.len_bytes {
             landed = Err(error!(

@@ -4,7 +4,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use super::*;
-use crate::error::ErrorKind;
+use crate::error::{ErrorKind, error};
 use crate::layout::DType;
 use crate::link::Acceptor;
 use crate::memory::Tensor;
@@ -153,7 +153,7 @@ impl Pair {
         assert!(owner_link.flush().unwrap());
         while reader_link.fill().unwrap() {
             while let Some(ToReader::Note(note)) = reader_link.take().unwrap() {
-                reader.handle_note(note, reader_link).unwrap();
+                reader.shared_memory().unwrap().update_segments(note, reader_link).unwrap();
             }
         }
         (read, targets)
@@ -184,7 +184,7 @@ impl Pair {
     /// Returns whether it was one-sided.
     fn transfer(&mut self, pieces: &[(View, View)]) -> bool {
         let pull = self.start(pieces);
-        assert_eq!(pull.end(), Ok(Vec::new()));
+        assert_eq!(pull.end(), Ok(Pulled::default()));
         self.owner().release(pull.read);
         pieces.iter().for_each(|(source, target)| assert!(source.to_vec() == target.to_vec()));
         let mut marks =
@@ -253,7 +253,7 @@ fn many_pulls_share_one_channel(mut pair: Pair) {
     for (pull, [(source, target)]) in
         pieces.iter().map(|piece| pair.start(piece)).collect::<Vec<_>>().iter().zip(&pieces)
     {
-        assert_eq!(pull.end(), Ok(Vec::new()));
+        assert_eq!(pull.end(), Ok(Pulled::default()));
         assert!(source.to_vec() == target.to_vec());
     }
 }
@@ -282,7 +282,7 @@ fn a_recalled_piece_is_not_sent_and_harms_no_other(mut pair: Pair) {
     if served {
         pair.owner().recall(granted.0, 1);
     }
-    assert_eq!(pair.pull(granted).end(), Ok(Vec::new()));
+    assert_eq!(pair.pull(granted).end(), Ok(Pulled::default()));
     assert!([0, 2].iter().all(|&at| pieces[at].0.to_vec() == pieces[at].1.to_vec()));
     assert_eq!(pieces[1].1.to_vec().iter().all(|&byte| byte == 0), served && pair.path != Path::Rdma);
 }
@@ -291,7 +291,7 @@ fn a_pull_ends_although_the_owner_has_released_it(mut pair: Pair) {
     let pieces = [(pair.source(1, &[4 * MIB]), target(&[4 * MIB]))];
     let granted = pair.grant(&pieces);
     pair.owner().release(granted.0);
-    assert_eq!(pair.pull(granted).end(), Ok(Vec::new()));
+    assert_eq!(pair.pull(granted).end(), Ok(Pulled::default()));
     pair.assert_usable();
 }
 
@@ -321,7 +321,7 @@ fn memory_that_the_owner_does_not_have_is_an_error(mut pair: Pair) {
         ] {
             let mut granted = pair.grant(&pieces);
             granted.1[0].exposure = Some(Box::new(exposure(sg_list)));
-            assert_ne!(pair.pull(granted).end(), Ok(Vec::new()));
+            assert_ne!(pair.pull(granted).end(), Ok(Pulled::default()));
         }
     }
     assert!(pieces[0].1.to_vec().iter().all(|&byte| byte == MARKER));

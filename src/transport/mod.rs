@@ -32,14 +32,14 @@ use std::future::Future;
 use std::pin::Pin;
 use std::sync::Arc;
 
-use crate::error::{Result, error};
+use crate::error::Result;
 use crate::id::{OfferId, ReadId};
 use crate::layout::{Batch, Device, SgList};
 use crate::link::{Conn, Link};
 use crate::memory::View;
 use crate::wire::message::{Exposure, Note, Transport};
 pub(crate) use clearing::{after_clearing, clear, clear_on_host};
-pub(crate) use completion::{Completion, Landed};
+pub(crate) use completion::{Completion, Landed, PieceFailure, Pulled};
 pub(crate) use download::{Download, Downloading};
 pub(crate) use rdma::{Nic, NicChoice, Rdma, default_nics};
 pub use rdma::{NicInfo, NicStats, nics};
@@ -47,7 +47,7 @@ pub(crate) use shm::{OfferTable, Process, READV_RUN_BYTES_MIN, Shm};
 pub(crate) use spread::spread;
 pub(crate) use tcp::Tcp;
 pub(crate) use watermarks::Watermarks;
-pub(crate) use workers::{Progress, Workers};
+pub(crate) use workers::{TaskStatus, Workers};
 
 pub(crate) type Opening<'a, T> = Pin<Box<dyn Future<Output = Result<Box<T>>> + Send + 'a>>;
 
@@ -69,11 +69,6 @@ pub(crate) trait OwnerEnd: Send {
         link: &mut Link,
     ) -> Option<Exposure>;
 
-    /// [`Self::expose`] for a piece with a device on either side; `None` if it is to be staged.
-    fn expose_direct(&mut self, _view: &View, _piece: &SgList) -> Option<Exposure> {
-        None
-    }
-
     /// Stands ready to send these pieces, in this order. Each lies in the view at its position.
     ///
     /// # Safety
@@ -86,11 +81,13 @@ pub(crate) trait OwnerEnd: Send {
     /// Lets go of all the pieces of a read.
     fn release(&mut self, read: ReadId);
 
-    /// Gives the reader what it needs to copy small offers that lie beside this one without asking.
-    fn prepare_to_show(&mut self, _view: &View, _link: &mut Link) {}
+    fn shared_memory(&mut self) -> Option<&mut dyn SharedMemoryOwner> {
+        None
+    }
 
-    /// Called now and then, to tell the reader of memory that is gone.
-    fn tidy(&mut self, _link: &mut Link) {}
+    fn device_direct(&self) -> Option<&dyn DeviceDirect> {
+        None
+    }
 }
 
 /// One piece of a pull.
@@ -120,33 +117,47 @@ pub(crate) trait ReaderEnd: Send {
     /// A count that grows while bytes land.
     fn progress(&self) -> u64;
 
-    /// Whether a pull that has ended went over `tcp`, and not over this transport. It tells only once.
-    fn take_detour(&mut self, _read: ReadId) -> bool {
-        false
+    /// Whether the owner may expose memory that this end has not mapped.
+    fn reaches_unmapped(&self) -> bool;
+
+    fn shared_memory(&mut self) -> Option<&mut dyn SharedMemoryReader> {
+        None
     }
 
-    /// Copies all of a small offer at once, with no grant and no check, if its owner shows it.
+    fn device_direct(&self) -> Option<&dyn DeviceDirect> {
+        None
+    }
+}
+
+/// The owner's end of a channel whose reader maps the owner's segments and its [`OfferTable`].
+pub(crate) trait SharedMemoryOwner {
+    /// Sends a small offer's segment, so that the reader can copy the other offers in it without asking.
+    fn share_segment(&mut self, view: &View, link: &mut Link);
+
+    /// Called now and then, to tell the reader of segments that have been freed.
+    fn unshare_freed(&mut self, link: &mut Link);
+}
+
+/// The reader's end of such a channel.
+pub(crate) trait SharedMemoryReader {
+    /// Maps a segment that the owner has shared, or unmaps one that it has freed.
+    fn update_segments(&mut self, note: Note, link: &mut Link) -> Result<()>;
+
+    /// Copies all of a small offer at once, with no grant and no check, if it is in the offer table.
     /// False leaves the target as it was.
     ///
     /// # Safety
     /// The target is writable host memory.
-    unsafe fn copy_shown(&self, _offer: OfferId, _target: &SgList) -> bool {
-        false
-    }
+    unsafe fn copy_offer(&self, offer: OfferId, target: &SgList) -> bool;
+}
 
-    /// Whether the owner may expose memory that this end has not mapped.
-    fn reaches_unmapped(&self) -> bool {
-        false
-    }
+/// Either end of a host channel that also reads and writes device memory, with no staging.
+pub(crate) trait DeviceDirect {
+    /// [`OwnerEnd::expose`] for a piece with a device on either side; `None` if it is to be staged.
+    fn expose(&self, view: &View, piece: &SgList) -> Option<Exposure>;
 
     /// Whether exposed pieces can be pulled straight into all of these targets, which are on one device.
-    fn lands_on(&mut self, _targets: &mut dyn Iterator<Item = (&SgList, &View)>) -> bool {
-        false
-    }
-
-    fn handle_note(&mut self, note: Note, _link: &mut Link) -> Result<()> {
-        Err(error!(Io, "the owner sent {note:?}, which this transport does not use"))
-    }
+    fn can_write(&self, targets: &mut dyn Iterator<Item = (&SgList, &View)>) -> bool;
 }
 
 impl Transport {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::workers::TURN_BYTES;
-use super::{Completion, Progress, Workers};
+use super::{Completion, TaskStatus, Workers};
 
 /// Up to this size, copying at once takes less time than waking a thread for it.
 const AT_ONCE_BYTES_MAX: u64 = 512 << 10;
@@ -35,12 +35,12 @@ pub(crate) fn spread(
             let (copy, next_byte, completion) = &*job;
             let start = next_byte.fetch_add(turn_bytes, Ordering::Relaxed);
             if start >= len || completion.is_aborted() {
-                return Progress::Done;
+                return TaskStatus::Done;
             }
             let end = len.min(start + turn_bytes);
             copy(start..end);
             completion.settle(end - start);
-            Progress::More
+            TaskStatus::More
         });
     }
 }

@@ -178,6 +178,10 @@ impl ReaderEnd for Reader {
     fn progress(&self) -> u64 {
         self.0.progress()
     }
+
+    fn reaches_unmapped(&self) -> bool {
+        false
+    }
 }
 
 struct Socket {

@@ -17,6 +17,7 @@ use rustix::event::epoll::EventFlags;
 use crate::error::Result;
 use crate::os::thread::{self, Panic, lock};
 use crate::os::{Poller, Waker};
+use crate::progress::Mailer;
 
 /// The bytes that a task moves in one turn.
 pub(super) const TURN_BYTES: u64 = 1 << 20;
@@ -24,14 +25,14 @@ const WAKER: u64 = 0;
 
 /// What a task says after a turn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Progress {
+pub(crate) enum TaskStatus {
     More,
     /// Until it is woken, or its socket becomes ready.
     Idle,
     Done,
 }
 
-type Task = Box<dyn FnMut() -> Progress + Send>;
+type Task = Box<dyn FnMut() -> TaskStatus + Send>;
 type Supervisor = Arc<dyn Fn(Panic) + Send + Sync>;
 
 struct Slot {
@@ -121,15 +122,40 @@ impl Workers {
     }
 
     /// Runs a task until it is done. After [`Self::stop`] it is dropped instead.
-    pub fn spawn(&self, task: impl FnMut() -> Progress + Send + 'static) {
+    pub fn spawn(&self, task: impl FnMut() -> TaskStatus + Send + 'static) {
         #[cfg(test)]
         if crate::testing::kernel::is_on() {
             let mut task = task;
-            let task = Box::new(move || task() != Progress::Done);
+            let task = Box::new(move || task() != TaskStatus::Done);
             return crate::testing::kernel::with(|kernel| kernel.spawned.push(task));
         }
         let id = self.insert(Box::new(task));
         self.wake(id);
+    }
+
+    /// Does slow work on a worker, where it holds up no heartbeat, and posts its result or its panic.
+    pub fn offload<T: 'static>(
+        self: &Arc<Self>,
+        mailer: &Mailer<T>,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) {
+        let mailer = mailer.clone();
+        let run = move || match catch_unwind(AssertUnwindSafe(work)) {
+            Ok(result) => mailer.post(result),
+            Err(panic) => mailer.post_panic(panic),
+        };
+        if self.start().is_ok() { self.spawn_once(run) } else { run() }
+    }
+
+    /// [`Self::spawn`] for work of one turn.
+    pub(super) fn spawn_once(&self, work: impl FnOnce() + Send + 'static) {
+        let mut work = Some(work);
+        self.spawn(move || {
+            if let Some(work) = work.take() {
+                work();
+            }
+            TaskStatus::Done
+        });
     }
 
     /// Holds a task that runs when it is woken or its socket has an event. It must then use up that event.
@@ -137,9 +163,9 @@ impl Workers {
         self: &Arc<Self>,
         socket: impl AsFd,
         events: EventFlags,
-        task: impl FnMut() -> Progress + Send + 'static,
-    ) -> Result<Attached> {
-        let attached = Attached { id: self.insert(Box::new(task)), workers: Arc::clone(self) };
+        task: impl FnMut() -> TaskStatus + Send + 'static,
+    ) -> Result<TaskHandle> {
+        let attached = TaskHandle { id: self.insert(Box::new(task)), workers: Arc::clone(self) };
         self.poller.add(socket, attached.id, events | EventFlags::ET)?;
         Ok(attached)
     }
@@ -187,16 +213,16 @@ impl Workers {
             let nobody_watches = state.sleeping == 0;
             self.share(state);
 
-            let progress = self.supervise(&mut task).unwrap_or(Progress::Done);
+            let progress = self.supervise(&mut task).unwrap_or(TaskStatus::Done);
             let ready =
                 if nobody_watches { self.poller.wait::<16>(Duration::ZERO) } else { Default::default() };
 
             state = lock(&self.state);
             ready.into_iter().for_each(|id| state.wake(id));
             match state.slots.get_mut(&id) {
-                Some(slot) if progress != Progress::Done => {
+                Some(slot) if progress != TaskStatus::Done => {
                     slot.task = Some(task);
-                    if std::mem::take(&mut slot.woken) || progress == Progress::More {
+                    if std::mem::take(&mut slot.woken) || progress == TaskStatus::More {
                         state.wake(id);
                     }
                 }
@@ -225,18 +251,18 @@ impl Workers {
 
 /// A task of [`Workers::attach`]. Dropping it drops the task, at the latest when its turn ends.
 #[derive(Debug)]
-pub(super) struct Attached {
+pub(super) struct TaskHandle {
     id: u64,
     workers: Arc<Workers>,
 }
 
-impl Attached {
+impl TaskHandle {
     pub fn wake(&self) {
         self.workers.wake(self.id);
     }
 }
 
-impl Drop for Attached {
+impl Drop for TaskHandle {
     fn drop(&mut self) {
         let slot = lock(&self.workers.state).slots.remove(&self.id);
         drop(slot);

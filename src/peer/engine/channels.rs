@@ -199,7 +199,8 @@ impl Inbound {
             _ => {}
         }
         let direct = ask.reaches_unmapped && target_device.is_none_or(|target_device| target_device.direct);
-        let exposure = direct.then(|| self.end.expose_direct(&source.view, &source.sg_list)).flatten();
+        let exposure =
+            direct.then(|| self.end.device_direct()?.expose(&source.view, &source.sg_list)).flatten();
         exposure.map_or((Route::Staged, Grant::Staged), |exposure| {
             (Route::Exposed, Grant::Exposed(Box::new(exposure)))
         })

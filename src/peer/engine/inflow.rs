@@ -183,16 +183,13 @@ impl Engine {
         let taken = self.resumer(move |engine, ()| engine.handle_chunk_landed(token, id));
         let completion = Completion::new(len_bytes, move |landed: Landed| {
             taken(());
-            match landed {
-                Ok(failures) => {
-                    // In the place of a piece that has failed, the slot still holds some earlier read.
-                    let mut has_landed =
-                        indices.iter().map(|index| failures.iter().all(|failure| failure.0 != *index));
-                    onward.retain(|_| has_landed.next() == Some(true));
-                    failures.into_iter().for_each(|(index, error)| whole.fail_piece(index, error))
-                }
-                Err(error) => whole.abort(&error),
+            if let Ok(pulled) = &landed {
+                // In the place of a piece that has failed, the slot still holds some earlier read.
+                let mut has_landed =
+                    indices.iter().map(|index| pulled.failures.iter().all(|failure| failure.index != *index));
+                onward.retain(|_| has_landed.next() == Some(true));
             }
+            whole.merge(landed);
             let Some(Ok(slot)) = slot.filter(|_| !whole.is_aborted()) else { return whole.settle(len_bytes) };
             let accelerator = slot.accelerator;
             let done = move |copied: Result<()>| {
@@ -215,10 +212,7 @@ impl Engine {
     fn handle_chunk_landed(&mut self, token: u64, id: ReadId) {
         let Some(&owner) = self.owners.get(&token) else { return };
         let Some(open) = self.link_to(owner) else { return };
-        let (pulled, detour) = (open.inflow.pulling.remove(&id), open.end.take_detour(id));
-        if let Some(read) = pulled.and_then(|(read, _)| self.reads.get_mut(&read)) {
-            read.detour |= detour;
-        }
+        open.inflow.pulling.remove(&id);
         self.tell(owner, &ToOwner::Taken { chunk: id });
         self.pull_or_lose(owner, None);
     }

@@ -138,7 +138,7 @@ impl Keeper {
     }
 
     pub(super) fn unlist(&mut self, id: OfferId) {
-        self.offer_table.iter().for_each(|offer_table| offer_table.hide(id));
+        self.offer_table.iter().for_each(|offer_table| offer_table.remove(id));
         self.store.unlist(id);
     }
 
@@ -282,7 +282,7 @@ impl Engine {
         if let Some(offer_table) = &keeper.offer_table
             && !(terms.evictable || terms.ttl.is_some() || keeper.spill.is_some())
         {
-            keeper.view(id).iter().for_each(|view| offer_table.show(id, view));
+            keeper.view(id).iter().for_each(|view| offer_table.insert(id, view));
         }
         let listing = Listing {
             offer: id,

@@ -126,7 +126,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::transport::{Progress, Workers};
+    use crate::transport::{TaskStatus, Workers};
     use crate::{ErrorKind, FOREVER, FetchOptions, Node, NodeOptions, Peer, PeerOptions};
 
     /// Requires that a fetch that would wait for ever ends with an error that mentions `cause`.
@@ -156,7 +156,7 @@ mod tests {
             engine.workers.start().unwrap();
             engine
                 .workers
-                .spawn(move || if completion.is_aborted() { Progress::More } else { Progress::Done });
+                .spawn(move || if completion.is_aborted() { TaskStatus::More } else { TaskStatus::Done });
         });
     }
 

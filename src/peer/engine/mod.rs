@@ -52,7 +52,7 @@ use crate::id::{OpId, PeerId, ReadId};
 use crate::memory::device::UseGuard;
 use crate::os::Poller;
 use crate::progress::TransportStats;
-use crate::transport::{Progress, Rdma, Workers};
+use crate::transport::{Rdma, TaskStatus, Workers};
 use crate::wire::directory::Request;
 use crate::wire::message::Transport;
 use grants::Inbound;
@@ -224,7 +224,7 @@ impl Engine {
         let mut run = Some(run);
         workers.spawn(move || {
             run.take().into_iter().for_each(|run| run());
-            Progress::Done
+            TaskStatus::Done
         });
     }
 
@@ -330,7 +330,7 @@ impl Engine {
 
     /// Closes the links, and has the node drop this peer's keys at once.
     pub fn say_goodbye(&mut self, patience: Duration) {
-        self.setup.offer_table().iter().for_each(|offer_table| offer_table.hide_all());
+        self.setup.offer_table().iter().for_each(|offer_table| offer_table.clear());
         // Pins that the caller still has keep the lifeline open, so those that it has dropped are named.
         self.take_vacated();
         self.send_releases();

@@ -100,7 +100,7 @@ impl Offers {
     }
 
     fn hide(&self, id: OfferId) {
-        self.offer_table.iter().for_each(|offer_table| offer_table.hide(id));
+        self.offer_table.iter().for_each(|offer_table| offer_table.remove(id));
     }
 
     pub fn len(&self) -> usize {
@@ -132,7 +132,7 @@ impl Offers {
         self.last_id += 1;
         let id = OfferId(self.last_id);
         if let Some(offer_table) = self.offer_table.as_ref().filter(|_| !offer.lent && !offer.traits.sent) {
-            offer_table.show(id, &offer.view);
+            offer_table.insert(id, &offer.view);
         }
         self.has_lent |= offer.lent && !offer.view.device().is_host();
         self.by_key.insert(FxBuildHasher.hash_one(&*offer.key), (offer.version, id));

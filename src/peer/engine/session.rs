@@ -418,7 +418,9 @@ impl Engine {
     }
 
     pub(super) fn show_lease(&self) {
-        self.setup.offer_table().inspect(|offer_table| offer_table.vouch_until(self.session.vouches_until()));
+        self.setup
+            .offer_table()
+            .inspect(|offer_table| offer_table.set_lease_end(self.session.vouches_until()));
     }
 
     fn lose_node(&mut self, cause: &Error, was_silent: bool) {

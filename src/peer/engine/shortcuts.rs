@@ -32,9 +32,9 @@ impl Engine {
         let [source] = &found.sources[..] else { return None };
         let matches = version.is_none_or(|version| version == found.version)
             && (spec == found.spec && region == source.region && region.extent == spec.shape && !open_ended);
-        let end = &self.link_to(source.owner).filter(|_| matches)?.end;
+        let end = self.link_to(source.owner).filter(|_| matches)?.end.shared_memory()?;
         // SAFETY: the view is held, and was just found to be writable host memory.
-        unsafe { end.copy_shown(source.offer, &target) }.then(|| {
+        unsafe { end.copy_offer(source.offer, &target) }.then(|| {
             self.transport_stats(Transport::Shm).count_received(Path::Inline, target.len());
             found.version
         })
@@ -74,7 +74,7 @@ impl Engine {
                 return true;
             };
             // SAFETY: the piece holds the writable view of host memory in which its target lies.
-            if !unsafe { open.end.copy_shown(offer, target) } {
+            if !open.end.shared_memory().is_some_and(|end| unsafe { end.copy_offer(offer, target) }) {
                 return true;
             }
             self.transport_stats(Transport::Shm).count_received(Path::Inline, target.len());

@@ -87,6 +87,10 @@ impl ReaderEnd for Reader {
     fn progress(&self) -> u64 {
         lock(&self.channel).progress
     }
+
+    fn reaches_unmapped(&self) -> bool {
+        false
+    }
 }
 
 impl Drop for Reader {

@@ -224,8 +224,10 @@ impl DeviceReaderEnd for Reader {
                 refused.store(true, Ordering::Relaxed);
             }
             lock(&pull.left).retain(|(piece, range)| {
-                let failure = failures.get(&piece.index);
-                failure.inspect(|error| pull.fail(piece, range, error!(Unsupported, "{error}"))).is_none()
+                let Some(error) = failures.get(&piece.index) else { return true };
+                pull.completion.retry_piece(piece.index, error!(Unsupported, "{error}"));
+                pull.completion.settle(range.end - range.start);
+                false
             });
             pull.start();
         });

@@ -16,7 +16,7 @@ use crate::link::broken;
 use crate::memory::copy::Stores;
 use crate::os::thread::lock;
 use crate::transport::Completion;
-use crate::transport::workers::{Attached, Progress, TURN_BYTES, Workers};
+use crate::transport::workers::{TURN_BYTES, TaskHandle, TaskStatus, Workers};
 
 /// The size of one request: large enough to hide its cost, small enough that lanes end together.
 const REQUEST_SIZES: std::ops::RangeInclusive<u64> = 256 << 10..=2 << 20;
@@ -58,7 +58,7 @@ impl Shared {
 pub(in crate::transport) struct Receiver {
     shared: Arc<Shared>,
     workers: Arc<Workers>,
-    lanes: Vec<Attached>,
+    lanes: Vec<TaskHandle>,
 }
 
 impl Receiver {
@@ -68,7 +68,7 @@ impl Receiver {
             let socket = Arc::clone(pipe.socket());
             let mut lane = Lane { pipe, shared: Arc::clone(&shared), lane_count, asked: VecDeque::new() };
             workers.attach(socket, EventFlags::IN, move || {
-                lane.turn().inspect_err(|error| lane.shared.fail(error)).unwrap_or(Progress::Done)
+                lane.turn().inspect_err(|error| lane.shared.fail(error)).unwrap_or(TaskStatus::Done)
             })
         };
         let lanes = pipes.into_iter().map(attach).collect::<Result<_>>()?;
@@ -98,7 +98,7 @@ impl Receiver {
         );
         pulls.unasked.push_back(Request { read, range: 0..len });
         drop(pulls);
-        self.lanes.iter().take(len.div_ceil(*REQUEST_SIZES.start()) as usize).for_each(Attached::wake);
+        self.lanes.iter().take(len.div_ceil(*REQUEST_SIZES.start()) as usize).for_each(TaskHandle::wake);
     }
 
     pub fn abort(&self, read: ReadId) {
@@ -130,18 +130,18 @@ struct Lane<P> {
 }
 
 impl<P: Pipe> Lane<P> {
-    fn turn(&mut self) -> Result<Progress> {
+    fn turn(&mut self) -> Result<TaskStatus> {
         let mut received = 0;
         while received < TURN_BYTES {
             if self.asked.len() < WINDOW {
                 self.ask()?;
             }
             match self.receive_some()? {
-                0 => return Ok(Progress::Idle),
+                0 => return Ok(TaskStatus::Idle),
                 len => received += len,
             }
         }
-        Ok(Progress::More)
+        Ok(TaskStatus::More)
     }
 
     /// Fills the window.

@@ -15,7 +15,7 @@ use crate::layout::Batch;
 use crate::link::broken;
 use crate::memory::copy::{self, Stores};
 use crate::os::thread::lock;
-use crate::transport::workers::{Attached, Progress, TURN_BYTES, Workers};
+use crate::transport::workers::{TURN_BYTES, TaskHandle, TaskStatus, Workers};
 
 /// A lane holds the read lock while it reads the memory, never longer than one call that does not block.
 type Served = Arc<RwLock<Batch>>;
@@ -25,7 +25,7 @@ type Reads = Arc<Mutex<FxHashMap<ReadId, Served>>>;
 pub(in crate::transport) struct Sender {
     reads: Reads,
     workers: Arc<Workers>,
-    _lanes: Vec<Attached>,
+    _lanes: Vec<TaskHandle>,
 }
 
 impl Sender {
@@ -39,7 +39,7 @@ impl Sender {
                 // Ending the task closes the socket, which tells the reader.
                 lane.turn()
                     .inspect_err(|error| tracing::debug!(%error, "a lane ended"))
-                    .unwrap_or(Progress::Done)
+                    .unwrap_or(TaskStatus::Done)
             })
         };
         let lanes = pipes.into_iter().map(attach).collect::<Result<_>>()?;
@@ -138,16 +138,16 @@ struct Lane<P> {
 }
 
 impl<P: Pipe> Lane<P> {
-    fn turn(&mut self) -> Result<Progress> {
+    fn turn(&mut self) -> Result<TaskStatus> {
         let mut sent = 0;
         while sent < TURN_BYTES {
             match self.send_some()? {
                 0 if self.read_requests()? => sent += SCRATCH_BYTES as u64,
-                0 => return Ok(Progress::Idle),
+                0 => return Ok(TaskStatus::Idle),
                 len => sent += len,
             }
         }
-        Ok(Progress::More)
+        Ok(TaskStatus::More)
     }
 
     fn send_some(&mut self) -> Result<u64> {

@@ -98,8 +98,8 @@ impl GroupCommunicator {
         let (written, target) = (Arc::clone(&watermarks), out.clone());
         let completion =
             Completion::with_watermarks(len_bytes + input.len_bytes(), Some(watermarks), move |landed| {
-                let result = landed.and_then(|failures| {
-                    failures.into_iter().next().map_or(Ok(()), |failure| Err(failure.1))
+                let result = landed.and_then(|pulled| {
+                    pulled.failures.into_iter().next().map_or(Ok(()), |failure| Err(failure.error))
                 });
                 let (Err(failure), written_bytes @ 1..) = (result.clone(), written.get(OUT as usize)) else {
                     drop(target);

@@ -21,7 +21,7 @@ use crate::layout::{Batch, SgList};
 use crate::link::Link;
 use crate::memory::View;
 use crate::transport::lanes::{Packer, Sender};
-use crate::transport::{OwnerEnd, Workers};
+use crate::transport::{DeviceDirect, OwnerEnd, Workers};
 use crate::wire::message::Exposure;
 
 enum Command {
@@ -64,10 +64,6 @@ impl OwnerEnd for Owner {
         None
     }
 
-    fn expose_direct(&mut self, view: &View, piece: &SgList) -> Option<Exposure> {
-        self.registry.ready(piece, view, Role::Owner).map(|table| Exposure::Registered(piece.clone(), table))
-    }
-
     unsafe fn serve(&mut self, read: ReadId, pieces: Batch, views: &[View]) -> Result<()> {
         let sg_lists: Vec<_> = (0..views.len()).map(|piece| pieces.sg_list(piece).clone()).collect();
         let survey = Survey::new(sg_lists.iter().zip(views), Role::Owner);
@@ -83,6 +79,10 @@ impl OwnerEnd for Owner {
     fn release(&mut self, read: ReadId) {
         self.sender.release(read);
         let _ = self.task.inbox.post(Command::Release(read));
+    }
+
+    fn device_direct(&self) -> Option<&dyn DeviceDirect> {
+        Some(&*self.registry)
     }
 }
 

@@ -11,7 +11,7 @@ use super::registry::Keys;
 use crate::error::{Error, Result, ensure, error};
 use crate::layout::{Batch, SgList};
 use crate::memory::View;
-use crate::transport::{Completion, Target};
+use crate::transport::{Completion, PieceFailure, Target};
 use crate::wire::message::Exposure;
 use crate::wire::regions::Table;
 
@@ -46,7 +46,7 @@ pub(super) struct Pull {
     /// Its chains that a NIC may be writing.
     pub posted: usize,
     /// It starts again over `tcp`, once nothing is posted.
-    pub detour: bool,
+    pub falls_back: bool,
     /// The owner has only exposed its pieces, and can neither pack nor send them.
     pub exposed: bool,
     /// It drops last.
@@ -72,7 +72,7 @@ impl Pull {
             untaken: (len > 0).then_some(0..len).into_iter().collect(),
             unlanded_bytes: len,
             posted: 0,
-            detour: false,
+            falls_back: false,
             exposed: false,
             completion,
         }
@@ -104,13 +104,25 @@ impl Pull {
         }
     }
 
+    /// The piece in which these bytes begin, if it is exposed.
+    fn exposed_piece(&self, range: &Range<u64>) -> Option<usize> {
+        let (piece, _) = self.targets.split(range.clone()).find(|(_, share)| !share.is_empty())?;
+        self.exposed.then_some(piece)
+    }
+
     /// Whether these bytes begin in an exposed piece whose key has been refused.
     pub fn is_withdrawn(&self, range: &Range<u64>) -> bool {
-        let piece = self.targets.split(range.clone()).find(|(_, share)| !share.is_empty());
-        self.exposed
-            && piece
-                .zip(self.theirs.as_ref())
-                .is_some_and(|((piece, _), theirs)| theirs.keys.of(piece).is_err())
+        let piece = self.exposed_piece(range).zip(self.theirs.as_ref());
+        piece.is_some_and(|(piece, theirs)| theirs.keys.of(piece).is_err())
+    }
+
+    /// Whether they begin in an exposed piece that has lost a key on either side. Asked for again, it is staged.
+    pub fn needs_staging(&self, range: &Range<u64>) -> bool {
+        let piece = self.exposed_piece(range).zip(self.ours.as_ref());
+        self.is_withdrawn(range)
+            || piece.is_some_and(|(piece, ours)| {
+                matches!(ours.of(piece), Ok(None)) && !self.targets.sg_list(piece).device().is_host()
+            })
     }
 
     /// Makes what the NICs have written visible to a device's kernels.
@@ -139,7 +151,7 @@ impl Pull {
     }
 
     pub fn is_running(&self) -> bool {
-        !self.detour && !self.completion.is_aborted()
+        !self.falls_back && !self.completion.is_aborted()
     }
 
     fn tables(&self, piece: usize) -> Option<Result<(Option<&Table>, Option<&Table>)>> {
@@ -194,11 +206,12 @@ impl Pull {
     }
 
     /// Gives up bytes that have been taken, and so their pieces.
-    pub fn fail(&mut self, range: Range<u64>, error: &Error) {
+    pub fn fail(&mut self, range: Range<u64>, error: &Error, is_retryable: bool) {
         self.unlanded_bytes -= range.end - range.start;
         for (piece, _) in self.targets.split(range).filter(|(_, share)| !share.is_empty()) {
             if !std::mem::replace(&mut self.failed[piece], true) {
-                self.completion.fail_piece(self.indices[piece], error.clone());
+                let (index, error) = (self.indices[piece], error.clone());
+                self.completion.add_failure(PieceFailure { index, error, is_retryable });
             }
         }
     }

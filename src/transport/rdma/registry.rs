@@ -16,7 +16,8 @@ use crate::error::{Error, Result};
 use crate::layout::SgList;
 use crate::limits::FRAME_BYTES_MAX;
 use crate::memory::{AreaKind, View};
-use crate::transport::{Progress, Workers};
+use crate::transport::{DeviceDirect, TaskStatus, Workers};
+use crate::wire::message::Exposure;
 use crate::wire::regions::{Region, Table};
 
 /// A request for less than this costs the NIC more than a copy costs the processor.
@@ -197,7 +198,7 @@ impl Registry {
             self.workers.spawn(move || {
                 let keys = survey.advance(&nics, TURN_BYTES);
                 let finished = keys.is_some();
-                if report(keys) && !finished { Progress::More } else { Progress::Done }
+                if report(keys) && !finished { TaskStatus::More } else { TaskStatus::Done }
             });
         }
         keys
@@ -205,7 +206,7 @@ impl Registry {
 
     /// The table of a piece whose memory is registered already. Memory that is worth it is registered in
     /// the background, for later reads.
-    pub fn ready(&self, piece: &SgList, view: &View, role: Role) -> Option<Table> {
+    fn ready(&self, piece: &SgList, view: &View, role: Role) -> Option<Table> {
         if piece.run_bytes() < RUN_BYTES_MIN {
             return None;
         }
@@ -216,7 +217,7 @@ impl Registry {
         self.workers.start().ok()?;
         let nics = Arc::clone(&self.nics);
         self.workers.spawn(move || {
-            memory.table(&nics, role, &mut { TURN_BYTES }).map_or(Progress::More, |_| Progress::Done)
+            memory.table(&nics, role, &mut { TURN_BYTES }).map_or(TaskStatus::More, |_| TaskStatus::Done)
         });
         None
     }
@@ -225,6 +226,21 @@ impl Registry {
     pub fn register(&self, view: &View, role: Role) -> Result<Option<Table>> {
         let mut memory = Memory::new(view, view.layout().bounds(), true);
         memory.table(&self.nics, role, &mut { u64::MAX }).expect("the budget has no end")
+    }
+}
+
+impl DeviceDirect for Registry {
+    fn expose(&self, view: &View, piece: &SgList) -> Option<Exposure> {
+        self.ready(piece, view, Role::Owner).map(|table| Exposure::Registered(piece.clone(), table))
+    }
+
+    fn can_write(&self, targets: &mut dyn Iterator<Item = (&SgList, &View)>) -> bool {
+        let is_ready = |(sg_list, view): (&SgList, &View)| {
+            view.accelerator().is_some_and(|device| device.nic_access().writable)
+                && self.ready(sg_list, view, Role::Reader).is_some()
+        };
+        // Each is looked at, since that is what gets it registered.
+        targets.map(is_ready).filter(|ready| !ready).count() == 0
     }
 }
 

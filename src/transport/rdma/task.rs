@@ -12,7 +12,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::link::{Link, Port};
 use crate::os::thread::{self, lock};
 use crate::os::{Poller, Waker};
-use crate::transport::workers::{Attached, Progress, Workers};
+use crate::transport::workers::{TaskHandle, TaskStatus, Workers};
 
 const INBOX: u64 = 0;
 const SOCKET: u64 = 1;
@@ -115,11 +115,11 @@ struct Running<E: End> {
 }
 
 impl<E: End> Running<E> {
-    fn turn(&mut self) -> Result<Progress> {
+    fn turn(&mut self) -> Result<TaskStatus> {
         let (end, context) = (&mut self.end, E::context);
         let tokens = context(end).poller.wait::<16>(std::time::Duration::ZERO);
         if tokens.is_empty() {
-            return Ok(Progress::Idle);
+            return Ok(TaskStatus::Idle);
         }
         if tokens.contains(&SOCKET) {
             context(end).port.fill()?;
@@ -131,7 +131,7 @@ impl<E: End> Running<E> {
         }
         end.handle_ready(&tokens)?;
         context(end).port.flush()?;
-        Ok(Progress::More)
+        Ok(TaskStatus::More)
     }
 }
 
@@ -146,7 +146,7 @@ impl<E: End> Drop for Running<E> {
 /// The engine's hold on a running end. Dropping it stops the end.
 pub(super) struct Task<C> {
     pub inbox: Arc<Inbox<C>>,
-    attached: Option<Attached>,
+    attached: Option<TaskHandle>,
     workers: Arc<Workers>,
 }
 
@@ -159,7 +159,7 @@ impl<C> Task<C> {
             running.turn().unwrap_or_else(|error| {
                 tracing::debug!(%error, "an rdma channel ended");
                 running.failure = Some(error);
-                Progress::Done
+                TaskStatus::Done
             })
         })?;
         Ok(Self { inbox, attached: Some(attached), workers: Arc::clone(workers) })
@@ -169,10 +169,7 @@ impl<C> Task<C> {
 impl<C> Drop for Task<C> {
     fn drop(&mut self) {
         // Draining and destroying queue pairs must not happen under the engine's lock.
-        let mut attached = self.attached.take();
-        self.workers.spawn(move || {
-            attached.take();
-            Progress::Done
-        });
+        let attached = self.attached.take();
+        self.workers.spawn_once(move || drop(attached));
     }
 }

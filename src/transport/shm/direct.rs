@@ -9,8 +9,7 @@ use super::readv::Process;
 use crate::error::{Result, ensure, error};
 use crate::layout::{Batch, SgList};
 use crate::memory::copy::{self, Stores};
-
-use crate::transport::{Completion, Workers, spread};
+use crate::transport::{Completion, PieceFailure, Workers, spread};
 use crate::wire::message::Exposure;
 
 struct Source {
@@ -105,7 +104,9 @@ impl Direct {
             };
             if let Err(error) = result {
                 has_failed.store(true, Ordering::Relaxed);
-                self.completion.fail_piece(*index, error);
+                // Once `process_vm_readv` is forbidden, the owner is asked to use the ring.
+                let is_retryable = matches!(exposure, Exposure::Unmapped(_)) && !self.owner.is_readable();
+                self.completion.add_failure(PieceFailure { index: *index, error, is_retryable });
             }
         }
 

@@ -17,7 +17,9 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::lanes::{Receiver, Sender};
-use super::{Backend, Completion, Opening, OwnerEnd, ReaderEnd, Target, Workers};
+use super::{
+    Backend, Completion, Opening, OwnerEnd, ReaderEnd, SharedMemoryOwner, SharedMemoryReader, Target, Workers,
+};
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, ReadId, SegmentId};
 use crate::layout::{Batch, SgList};
@@ -138,7 +140,7 @@ impl Owner {
         for segment in view.segments() {
             if !self.shared.contains_key(&segment.id) {
                 // The new segment may have the addresses of a freed one, which must go first.
-                self.tidy(link);
+                self.unshare_freed(link);
                 self.shared.insert(segment.id, Arc::downgrade(segment));
                 let (address, len_bytes) = (segment.mapping.address(), segment.mapping.len_bytes());
                 link.queue_fd(Arc::clone(&segment.fd));
@@ -177,13 +179,19 @@ impl OwnerEnd for Owner {
         self.sender.release(read);
     }
 
-    fn prepare_to_show(&mut self, view: &View, link: &mut Link) {
+    fn shared_memory(&mut self) -> Option<&mut dyn SharedMemoryOwner> {
+        Some(self)
+    }
+}
+
+impl SharedMemoryOwner for Owner {
+    fn share_segment(&mut self, view: &View, link: &mut Link) {
         if view.segments().len() == 1 {
             self.share(view, link);
         }
     }
 
-    fn tidy(&mut self, link: &mut Link) {
+    fn unshare_freed(&mut self, link: &mut Link) {
         for (id, _) in self.shared.extract_if(|_, segment| segment.strong_count() == 0) {
             link.queue(&ToReader::Note(Note::Freed { id }));
         }
@@ -237,16 +245,22 @@ impl ReaderEnd for Reader {
         self.receiver.progress() + self.copied_bytes.load(Ordering::Relaxed)
     }
 
-    unsafe fn copy_shown(&self, offer: OfferId, target: &SgList) -> bool {
-        // SAFETY: the same contract.
-        unsafe { self.window.copy(offer, target, &self.mapped, &self.owner) }
-    }
-
     fn reaches_unmapped(&self) -> bool {
         self.owner.is_readable()
     }
 
-    fn handle_note(&mut self, note: Note, link: &mut Link) -> Result<()> {
+    fn shared_memory(&mut self) -> Option<&mut dyn SharedMemoryReader> {
+        Some(self)
+    }
+}
+
+impl SharedMemoryReader for Reader {
+    unsafe fn copy_offer(&self, offer: OfferId, target: &SgList) -> bool {
+        // SAFETY: the same contract.
+        unsafe { self.window.copy(offer, target, &self.mapped, &self.owner) }
+    }
+
+    fn update_segments(&mut self, note: Note, link: &mut Link) -> Result<()> {
         let mapped = Arc::make_mut(&mut self.mapped);
         match note {
             Note::Segment { id, address, len_bytes } => {

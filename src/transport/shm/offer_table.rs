@@ -47,8 +47,8 @@ impl OfferTable {
         Ok(Self { board, memory: Arc::new(memory) })
     }
 
-    /// Does nothing unless the view is one short run of host memory. It must stay unchanged until `hide`.
-    pub fn show(&self, offer: OfferId, view: &View) {
+    /// Does nothing unless the view is one short run of host memory. It must stay unchanged until `remove`.
+    pub fn insert(&self, offer: OfferId, view: &View) {
         if view.len_bytes() <= SHOWN_BYTES_MAX
             && view.device().is_host()
             && let Some((address, len_bytes)) = view.layout().sg_list().single_run()
@@ -60,18 +60,18 @@ impl OfferTable {
     }
 
     /// Readers trust the notices until then; without an end, for ever.
-    pub fn vouch_until(&self, end: Option<Instant>) {
+    pub fn set_lease_end(&self, end: Option<Instant>) {
         let now_ns = clock_ns();
         let left = end.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
         let deadline_ns = now_ns.saturating_add(left.as_nanos().try_into().unwrap_or(u64::MAX));
         self.board.deadline().store(deadline_ns, Ordering::SeqCst);
     }
 
-    pub fn hide(&self, offer: OfferId) {
+    pub fn remove(&self, offer: OfferId) {
         self.board.remove(offer.0);
     }
 
-    pub fn hide_all(&self) {
+    pub fn clear(&self) {
         self.board.clear();
     }
 }

@@ -211,7 +211,9 @@ impl Engine {
         for ((index, &(offer, _)), sg_list) in (0..).zip(&ask.pieces).zip(sg_lists) {
             match sg_list.and_then(|(view, sg_list)| {
                 let link = self.link_from(token);
-                link.end.prepare_to_show(&view, &mut link.port.link);
+                if let Some(end) = link.end.shared_memory() {
+                    end.share_segment(&view, &mut link.port.link);
+                }
                 self.pass(token, offer, ticket, Traffic::over(transport, sg_list.len())).map(|()| sg_list)
             }) {
                 // SAFETY: the SG list lies in an offer or value that was admitted in this turn.

@@ -342,7 +342,9 @@ impl Engine {
     pub(super) fn tick_inbound(&mut self, period: Duration) {
         let (limit, mut frozen) = (self.stall_timeout(), Vec::new());
         for (&token, link) in &mut self.inbound {
-            link.end.tidy(&mut link.port.link);
+            if let Some(end) = link.end.shared_memory() {
+                end.unshare_freed(&mut link.port.link);
+            }
             link.claims.retain(|&(offer, _)| self.offers.contains(offer));
             let mut pieces = link.reads.values().flat_map(|read| &read.pieces);
             let holds_up = pieces.any(|piece| {

@@ -279,7 +279,9 @@ impl Engine {
             let mut is_borrow = || matches!(self.ops.work(op), Some(Work::Borrow(_)));
             let target_device = first.and_then(|piece| piece.view.accelerator());
             let direct = target_device.is_some()
-                && open.end.lands_on(&mut read.pieces.iter().map(|piece| (&piece.target, &piece.view)));
+                && open.end.device_direct().is_some_and(|end| {
+                    end.can_write(&mut read.pieces.iter().map(|piece| (&piece.target, &piece.view)))
+                });
             let target_device = target_device.map(|accelerator| {
                 Box::new(open.target_device(accelerator, &self.setup.settings, is_borrow(), direct))
             });
@@ -325,7 +327,11 @@ impl Engine {
             let is_flushed = open.port.link.unsent_bytes() == 0;
             // An answer to a read that has been abandoned is no error.
             match message {
-                ToReader::Note(note) => open.end.handle_note(note, &mut open.port.link)?,
+                ToReader::Note(note) => {
+                    let end =
+                        open.end.shared_memory().ok_or_else(|| super::channels::unasked("a segment"))?;
+                    end.update_segments(note, &mut open.port.link)?
+                }
                 ToReader::Granted { read, grants } if self.is_running(owner, read) => {
                     self.handle_granted(read, grants)?
                 }

@@ -14,7 +14,7 @@ use crate::peer::engine::ops::Work;
 use crate::peer::engine::{Engine, Event};
 use crate::progress::{Path, Traffic};
 use crate::transport::device::DeviceTarget;
-use crate::transport::{Completion, Landed, Target, Watermarks};
+use crate::transport::{Completion, Landed, PieceFailure, Pulled, Target, Watermarks};
 use crate::wire::message::{Grant, ToOwner, Transport};
 
 impl Engine {
@@ -96,8 +96,7 @@ impl Engine {
         let Some(read) = self.reads.get_mut(&id) else { return };
         read.stage = Stage::Checking;
         let owner = read.owner;
-        let open = self.outbound.get_mut(&owner).and_then(|link| link.open.as_mut());
-        let detour = open.is_some_and(|open| open.end.take_detour(id)) || read.detour;
+        let detour = landed.as_ref().is_ok_and(|pulled| pulled.used_fallback);
         read.detour = detour;
         match (read.doom.take(), landed) {
             (Some(doom), _) => self.abandon(id, &doom),
@@ -108,11 +107,11 @@ impl Engine {
                 self.tell(owner, &ToOwner::Abandon { read: id });
                 self.end_pieces(id, None);
             }
-            (None, Ok(failures)) => {
-                let failed = failures.iter().map(|failure| failure.0).collect();
-                failures
-                    .into_iter()
-                    .for_each(|(index, error)| read.pieces[index as usize].failure = Some(error));
+            (None, Ok(Pulled { failures, .. })) => {
+                let failed = failures.iter().map(|failure| failure.index).collect();
+                failures.into_iter().for_each(|PieceFailure { index, error, .. }| {
+                    read.pieces[index as usize].failure = Some(error)
+                });
                 self.tell(owner, &ToOwner::Check { read: id, failed, detour });
             }
         }
@@ -163,7 +162,7 @@ impl Engine {
             }
             #[cfg(test)]
             if crate::testing::planted::Bug::EndBeforeQuiet.is_planted() {
-                self.handle_landed(id, Ok(Vec::new()));
+                self.handle_landed(id, Ok(Pulled::default()));
             }
             return;
         }

@@ -7,11 +7,11 @@ mod upkeep;
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use rustix::event::epoll::EventFlags;
 use tokio::sync::oneshot;
 
@@ -25,13 +25,10 @@ use super::registry::{Keys, Registry, Survey};
 use super::task::{Context, End, OWN_TOKENS, Task};
 use crate::error::{Error, Result, ensure, error};
 use crate::id::ReadId;
-use crate::layout::SgList;
 use crate::link::Link;
-use crate::memory::View;
 use crate::os::Timer;
-use crate::os::thread::lock;
 use crate::transport::lanes::Receiver;
-use crate::transport::{Completion, ReaderEnd, Target, Workers};
+use crate::transport::{Completion, DeviceDirect, ReaderEnd, Target, Workers};
 
 const TIMER: u64 = OWN_TOKENS;
 const FIRST_RAIL: u64 = OWN_TOKENS + 1;
@@ -54,9 +51,8 @@ enum Command {
 /// What the engine looks at.
 struct Shared {
     progress: Counter,
-    detours: Mutex<FxHashSet<ReadId>>,
     /// The last pull went over `tcp`, and the log has said so.
-    detouring: AtomicBool,
+    is_falling_back: AtomicBool,
     /// If both peers allow it.
     tcp: Option<Receiver>,
 }
@@ -79,12 +75,7 @@ impl Reader {
     ) -> Result<Self> {
         let (context, timer) = (Context::new(control, false, workers)?, Timer::new()?);
         context.poller.add(&timer, TIMER, EventFlags::IN)?;
-        let shared = Arc::new(Shared {
-            progress: Counter::default(),
-            detours: Mutex::default(),
-            detouring: false.into(),
-            tcp,
-        });
+        let shared = Arc::new(Shared { progress: Counter::default(), is_falling_back: false.into(), tcp });
         let end = Pulling {
             rails,
             pulls: FxHashMap::default(),
@@ -127,16 +118,7 @@ impl ReaderEnd for Reader {
     }
 
     fn reaches_unmapped(&self) -> bool {
-        !self.shared.detouring.load(Ordering::Relaxed)
-    }
-
-    fn lands_on(&mut self, targets: &mut dyn Iterator<Item = (&SgList, &View)>) -> bool {
-        let is_ready = |(sg_list, view): (&SgList, &View)| {
-            view.accelerator().is_some_and(|device| device.nic_access().writable)
-                && self.registry.ready(sg_list, view, Role::Reader).is_some()
-        };
-        // Each is looked at, since that is what gets it registered.
-        targets.map(is_ready).filter(|ready| !ready).count() == 0
+        !self.shared.is_falling_back.load(Ordering::Relaxed)
     }
 
     fn abort(&mut self, read: ReadId) {
@@ -147,8 +129,8 @@ impl ReaderEnd for Reader {
         self.shared.progress.get() + self.shared.tcp.as_ref().map_or(0, Receiver::progress)
     }
 
-    fn take_detour(&mut self, read: ReadId) -> bool {
-        lock(&self.shared.detours).remove(&read)
+    fn device_direct(&self) -> Option<&dyn DeviceDirect> {
+        Some(&*self.registry)
     }
 }
 
@@ -219,12 +201,12 @@ impl Pulling {
             match &self.shared.tcp {
                 _ if completion.is_aborted() => {}
                 Some(tcp) if !landed => {
-                    lock(&self.shared.detours).insert(read);
+                    completion.mark_fallback();
                     // SAFETY: the contract of `pull`, whose completion this is.
                     unsafe { tcp.pull(read, targets, indices, &completion) };
                 }
                 _ => {
-                    self.shared.detouring.fetch_and(exposed, Ordering::Relaxed);
+                    self.shared.is_falling_back.fetch_and(exposed, Ordering::Relaxed);
                     completion.settle(targets.len());
                 }
             }
@@ -235,19 +217,20 @@ impl Pulling {
     fn divert(&mut self, read: ReadId, taken: Range<u64>, reason: &Error) {
         let Some(pull) = self.pulls.get_mut(&read) else { return };
         if self.shared.tcp.is_none() || pull.is_withdrawn(&taken) {
-            return pull.fail(taken, reason);
+            let is_retryable = pull.needs_staging(&taken);
+            return pull.fail(taken, reason, is_retryable);
         }
-        if !self.shared.detouring.swap(true, Ordering::Relaxed) {
+        if !self.shared.is_falling_back.swap(true, Ordering::Relaxed) {
             tracing::warn!(wanted = "rdma", using = "tcp", %reason, "falling back to a slower transport");
         }
-        pull.detour = !pull.exposed;
+        pull.falls_back = !pull.exposed;
         if pull.exposed {
-            // This kind has the engine ask again, and its pieces are then staged.
+            // When they are asked for again, its pieces are staged.
             let again = error!(Unsupported, "{reason}");
             std::mem::take(&mut pull.untaken)
                 .into_iter()
                 .chain([taken])
-                .for_each(|range| pull.fail(range, &again));
+                .for_each(|range| pull.fail(range, &again, true));
         }
     }
 }
