@@ -1,7 +1,7 @@
 //! When a leader may go on without an owner or a carrier that it has lost.
 //!
 //! Such a member has a promise: for a lease from its last renewal, no removal that concerns it ends
-//! without it. That is its grace. A notice ends the grace early, if the member takes it or proves dead.
+//! without it. That is its grace. A dismissal ends the grace early, if the member takes it or proves dead.
 
 use std::collections::VecDeque;
 use std::time::Duration;
@@ -10,20 +10,20 @@ use rustc_hash::FxHashMap;
 
 use super::{Directory, Timer};
 use crate::id::PeerId;
-use crate::wire::directory::{Contact, muster};
+use crate::wire::directory::{Contact, recovery_period};
 
 /// Tells a member, at its own address, that the leader takes back its promise.
 #[derive(Debug, Clone)]
-pub(crate) struct Notice {
+pub(crate) struct Dismissal {
     pub to: Contact,
     /// Of the loss.
     stamp: u64,
 }
 
-/// What has become of a [`Notice`]. One that gets no answer has no outcome.
+/// What has become of a [`Dismissal`]. One that gets no answer has no outcome.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Delivery {
-    Taken,
+    Acknowledged,
     /// Nothing listens at the member's address, or another peer does.
     Dead,
 }
@@ -31,7 +31,7 @@ pub(crate) enum Delivery {
 #[derive(Debug)]
 struct Grace {
     /// Set until it has gone out.
-    notice: Option<Notice>,
+    dismissal: Option<Dismissal>,
     stamp: u64,
     until: Duration,
     /// Once the member has a lease again, the last removal that this grace is about.
@@ -47,7 +47,7 @@ pub(super) struct Absences {
     /// When the leader last went on after it had been stopped.
     woke: Duration,
     is_pulse_due: bool,
-    notices: VecDeque<Notice>,
+    dismissals: VecDeque<Dismissal>,
 }
 
 impl Absences {
@@ -63,7 +63,7 @@ impl Absences {
 impl Directory {
     /// Members that find the leader stopped count on it to wait for them when it wakes.
     pub(super) fn set_time(&mut self, now: Duration) {
-        if self.absences.is_pulse_due && now.saturating_sub(self.now) > muster(self.lease) / 4 {
+        if self.absences.is_pulse_due && now.saturating_sub(self.now) > recovery_period(self.lease) / 4 {
             self.absences.woke = now;
         }
         self.now = now;
@@ -72,12 +72,12 @@ impl Directory {
     /// Ends each turn: keeps turns coming, so that a gap between two shows that the leader was stopped.
     pub(super) fn keep_pulse(&mut self) {
         if !self.absences.is_pulse_due
-            && (self.succession.has_owners()
+            && (self.recovery.has_owners()
                 || self.journal.carriers().next().is_some()
                 || !self.absences.graces.is_empty())
         {
             self.absences.is_pulse_due = true;
-            self.timers.insert((self.now.saturating_add(muster(self.lease) / 8), Timer::Pulse));
+            self.timers.insert((self.now.saturating_add(recovery_period(self.lease) / 8), Timer::Pulse));
         }
     }
 
@@ -88,19 +88,19 @@ impl Directory {
     /// A member is losing its lease, because that has run out or because its connection `has_closed`.
     pub(super) fn begin_grace(&mut self, peer: PeerId, has_closed: bool) {
         self.journal.drop_candidate(peer);
-        let is_owner = self.succession.is_owner(peer);
+        let is_owner = self.recovery.is_owner(peer);
         let Some(member) = self.members.get(&peer).filter(|_| is_owner || self.journal.has_carrier(peer))
         else {
             return;
         };
         let Some(until) = member.lease_end else { return };
         #[cfg(test)]
-        let until = if crate::testing::planted::Bug::NoGrace.is_planted() { self.now } else { until };
+        let until = if crate::testing::planted::Bug::BrokenPromise.is_planted() { self.now } else { until };
         let stamp = self.catalog.next_stamp();
-        let mut notice = Some(Notice { to: member.contact.clone(), stamp });
+        let mut dismissal = Some(Dismissal { to: member.contact.clone(), stamp });
         // After a stop of the leader's own, most leases that have run out are renewed at once.
-        self.absences.notices.extend(notice.take_if(|_| has_closed));
-        let grace = Grace { notice, stamp, until, last_removal: u64::MAX };
+        self.absences.dismissals.extend(dismissal.take_if(|_| has_closed));
+        let grace = Grace { dismissal, stamp, until, last_removal: u64::MAX };
         if let Some(earlier) = self.absences.graces.insert(peer, grace) {
             self.timers.remove(&(earlier.until, Timer::Grace(peer)));
         }
@@ -115,7 +115,7 @@ impl Directory {
         self.members.entry(peer).and_modify(|member| member.is_dead = false);
         let last_removal = self.errands.last_id();
         if let Some(grace) = self.absences.graces.get_mut(&peer) {
-            (grace.last_removal, grace.notice) = (last_removal, None);
+            (grace.last_removal, grace.dismissal) = (last_removal, None);
         }
         self.stop_awaiting(peer);
     }
@@ -123,19 +123,19 @@ impl Directory {
     pub(super) fn stop_awaiting(&mut self, peer: PeerId) {
         if self.absences.absent.remove(&peer).is_some() {
             self.absences.sum = self.absences.sum.wrapping_sub(peer.0);
-            self.succession.change_census();
+            self.recovery.change_digest();
         }
     }
 
     pub(super) fn expire_grace(&mut self, peer: PeerId) {
-        let promised = self.absences.woke.saturating_add(muster(self.lease));
+        let promised = self.absences.woke.saturating_add(recovery_period(self.lease));
         let Some(grace) = self.absences.graces.get_mut(&peer) else { return };
         if self.now < promised && !self.absences.woke.is_zero() {
             grace.until = promised;
-        } else if let Some(notice) = grace.notice.take() {
-            // A proxy may make the leader look stopped, so the notice gets a moment to say otherwise.
-            grace.until = self.now.saturating_add(muster(self.lease) / 4);
-            self.absences.notices.push_back(notice);
+        } else if let Some(dismissal) = grace.dismissal.take() {
+            // A proxy may make the leader look stopped, so the dismissal gets a moment to say otherwise.
+            grace.until = self.now.saturating_add(recovery_period(self.lease) / 4);
+            self.absences.dismissals.push_back(dismissal);
         } else {
             return self.end_grace(peer);
         }
@@ -153,24 +153,24 @@ impl Directory {
 
     /// Finds out whether an owner of an earlier leader is dead.
     pub(super) fn inquire_after(&mut self, owner: Contact) {
-        self.absences.notices.push_back(Notice { to: owner, stamp: 0 });
+        self.absences.dismissals.push_back(Dismissal { to: owner, stamp: 0 });
     }
 
-    /// The next notice to deliver.
-    pub fn poll_notice(&mut self) -> Option<Notice> {
-        self.absences.notices.pop_front()
+    /// The next dismissal to deliver.
+    pub fn poll_dismissal(&mut self) -> Option<Dismissal> {
+        self.absences.dismissals.pop_front()
     }
 
-    pub fn handle_delivery(&mut self, now: Duration, notice: &Notice, delivery: Delivery) {
+    pub fn handle_delivery(&mut self, now: Duration, dismissal: &Dismissal, delivery: Delivery) {
         self.set_time(now);
-        let peer = notice.to.peer;
-        if delivery == Delivery::Dead && notice.stamp == 0 {
-            self.succession.write_off(peer);
-        } else if delivery == Delivery::Dead && self.absences.absent.get(&peer) == Some(&notice.stamp) {
+        let peer = dismissal.to.peer;
+        if delivery == Delivery::Dead && dismissal.stamp == 0 {
+            self.recovery.write_off(peer);
+        } else if delivery == Delivery::Dead && self.absences.absent.get(&peer) == Some(&dismissal.stamp) {
             self.members.entry(peer).and_modify(|member| member.is_dead = true);
             self.stop_awaiting(peer);
         }
-        if self.absences.graces.get(&peer).is_some_and(|grace| grace.stamp == notice.stamp) {
+        if self.absences.graces.get(&peer).is_some_and(|grace| grace.stamp == dismissal.stamp) {
             self.end_grace(peer);
         }
         self.end_turn();

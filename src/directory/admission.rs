@@ -12,7 +12,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::{Directory, TURN_MAX, Timer};
 use crate::error::{Result, ensure, error};
 use crate::id::PeerId;
-use crate::wire::directory::{Claim, JournalCopy, Listing, Mark, Page, Reply, Request, Testimony, muster};
+use crate::wire::directory::{
+    Continuity, JournalCopy, JournalPage, LeaderPosition, Listing, Reply, Request, ReturnState,
+    recovery_period,
+};
 
 /// Each leader's stamps begin at the next multiple of this above all that it hears of.
 const GENERATION: u64 = 1 << 40;
@@ -27,13 +30,13 @@ pub(crate) enum Predecessor {
     Traceless,
     Unknown,
     /// The election has named this one.
-    Era(u64),
+    Incarnation(u64),
 }
 
-/// A member between its claim and its word that it has been admitted.
+/// A member between its state and its word that it has been admitted.
 #[derive(Debug)]
 struct Returner {
-    claim: Claim,
+    state: ReturnState,
     is_witness: bool,
     journal: JournalCopy,
 }
@@ -46,7 +49,7 @@ pub(super) struct Admission {
     /// Those on their present connection.
     admitted: FxHashSet<PeerId>,
     /// The latest of all that is known of earlier leaders. They are settled with the verdict.
-    era: u64,
+    incarnation: u64,
     stamp: u64,
     journal: Option<JournalCopy>,
     /// Journals of witnesses that have yet to arrive whole.
@@ -83,25 +86,29 @@ impl Admission {
 
     fn consider(&mut self, journal: JournalCopy) {
         let Some(header) = journal.header().filter(|_| !self.has_verdict) else { return };
-        (self.era, self.stamp) = (self.era.max(header.era), self.stamp.max(header.stamp));
+        (self.incarnation, self.stamp) =
+            (self.incarnation.max(header.incarnation), self.stamp.max(header.stamp));
         let best = self.journal.as_ref().and_then(JournalCopy::header);
-        if best.is_none_or(|best| (best.era, best.serial) < (header.era, header.serial)) {
+        if best.is_none_or(|best| (best.incarnation, best.serial) < (header.incarnation, header.serial)) {
             self.journal = Some(journal);
         }
     }
 
     /// Whether the journal in hand is that of the last leader that anyone knows of.
     fn has_journal(&self) -> bool {
-        self.journal.as_ref().and_then(JournalCopy::header).is_some_and(|header| header.era == self.era)
+        self.journal
+            .as_ref()
+            .and_then(JournalCopy::header)
+            .is_some_and(|header| header.incarnation == self.incarnation)
     }
 
-    fn believes(&self, Claim { mark, testimony, .. }: &Claim) -> bool {
-        match (testimony, self.predecessor) {
-            (Testimony::None, _) | (_, Predecessor::None) => false,
-            (Testimony::Unbroken, _) => true,
-            (Testimony::KeptWatch, Predecessor::Traceless) => mark.boot != self.boot,
-            (Testimony::SawEnd | Testimony::KeptWatch, predecessor) => {
-                predecessor == Predecessor::Era(mark.era)
+    fn believes(&self, ReturnState { position, continuity, .. }: &ReturnState) -> bool {
+        match (continuity, self.predecessor) {
+            (Continuity::None, _) | (_, Predecessor::None) => false,
+            (Continuity::Unbroken, _) => true,
+            (Continuity::KeptWatch, Predecessor::Traceless) => position.boot != self.boot,
+            (Continuity::SawEnd | Continuity::KeptWatch, predecessor) => {
+                predecessor == Predecessor::Incarnation(position.incarnation)
             }
         }
     }
@@ -109,42 +116,42 @@ impl Admission {
     pub fn drop_member(&mut self, peer: PeerId) {
         self.admitted.remove(&peer);
         if let Some(returner) = self.returners.remove(&peer) {
-            self.uploads -= usize::from(returner.claim.pages > 0);
+            self.uploads -= usize::from(returner.state.pages > 0);
             self.queue.retain(|queued| queued.0 != peer);
         }
     }
 }
 
 impl Directory {
-    pub(super) fn handle_claim(&mut self, peer: PeerId, mut claim: Claim) {
-        let (admission, era) = (&mut self.admission, self.succession.era());
-        if era == 0 || admission.returners.contains_key(&peer) || admission.admitted.contains(&peer) {
+    pub(super) fn handle_return(&mut self, peer: PeerId, mut state: ReturnState) {
+        let (admission, incarnation) = (&mut self.admission, self.recovery.incarnation());
+        if incarnation == 0 || admission.returners.contains_key(&peer) || admission.admitted.contains(&peer) {
             return;
         }
         self.members.entry(peer).and_modify(|member| member.newcomer_until = Duration::ZERO);
-        let is_witness = admission.believes(&claim);
+        let is_witness = admission.believes(&state);
         if !admission.has_verdict {
-            admission.era = admission.era.max(claim.mark.era);
-            admission.stamp = admission.stamp.max(claim.mark.stamp);
+            admission.incarnation = admission.incarnation.max(state.position.incarnation);
+            admission.stamp = admission.stamp.max(state.position.stamp);
         }
         if !is_witness || admission.has_verdict {
-            claim.pages = 0;
+            state.pages = 0;
         }
-        admission.uploads += usize::from(claim.pages > 0);
-        let census = claim.census.clone();
-        admission.returners.insert(peer, Returner { claim, is_witness, journal: JournalCopy::default() });
-        census.into_iter().for_each(|census| self.succession.await_census(census));
+        admission.uploads += usize::from(state.pages > 0);
+        let digest = state.digest.clone();
+        admission.returners.insert(peer, Returner { state, is_witness, journal: JournalCopy::default() });
+        digest.into_iter().for_each(|digest| self.recovery.await_digest(digest));
     }
 
-    pub(super) fn handle_page(&mut self, peer: PeerId, page: Page) {
+    pub(super) fn handle_page(&mut self, peer: PeerId, page: JournalPage) {
         let admission = &mut self.admission;
-        let Some(returner) = admission.returners.get_mut(&peer).filter(|returner| returner.claim.pages > 0)
+        let Some(returner) = admission.returners.get_mut(&peer).filter(|returner| returner.state.pages > 0)
         else {
             return;
         };
         returner.journal.push(page);
-        returner.claim.pages -= 1;
-        if returner.claim.pages == 0 {
+        returner.state.pages -= 1;
+        if returner.state.pages == 0 {
             let journal = std::mem::take(&mut returner.journal);
             admission.uploads -= 1;
             admission.consider(journal);
@@ -161,7 +168,7 @@ impl Directory {
             Request::Announce { listings } => {
                 let announce =
                     |listings: Vec<_>| (!listings.is_empty()).then(|| Request::Announce { listings });
-                let (old, new) = listings.into_iter().partition(|listing| listing.standing.is_old());
+                let (old, new) = listings.into_iter().partition(|listing| listing.reason.is_old());
                 (announce(old), announce(new))
             }
             Request::Retract { .. } => (Some(request.clone()), Some(request)),
@@ -174,20 +181,22 @@ impl Directory {
 
     /// The stamp that a returner has heard of, if all that it has missed since is known.
     fn vouch_for(&self, peer: PeerId) -> Option<u64> {
-        let Returner { claim: Claim { mark, .. }, is_witness, .. } = self.admission.returners.get(&peer)?;
-        let (era, journal) = (self.admission.era, &self.journal);
+        let Returner { state: ReturnState { position, .. }, is_witness, .. } =
+            self.admission.returners.get(&peer)?;
+        let (incarnation, journal) = (self.admission.incarnation, &self.journal);
         #[cfg(test)]
         if crate::testing::planted::Bug::TrustEveryOwner.is_planted() {
             return Some(journal.before_floor());
         }
-        let by_journal = (mark.lineage == journal.lineage() && mark.era <= era).then_some(mark.stamp);
-        let as_witness = (*is_witness && mark.era == era).then(|| journal.before_floor());
+        let by_journal = (position.lineage == journal.lineage() && position.incarnation <= incarnation)
+            .then_some(position.stamp);
+        let as_witness = (*is_witness && position.incarnation == incarnation).then(|| journal.before_floor());
         by_journal.into_iter().chain(as_witness).find(|&heard| journal.reaches_back_to(heard))
     }
 
     /// Refuses an offer of an earlier leader unless it is known to be current.
     pub(super) fn check_current(&self, owner: PeerId, listing: &Listing) -> Result<()> {
-        if !listing.standing.is_old() || !self.has_era() {
+        if !listing.reason.is_old() || !self.is_recoverable() {
             return Ok(());
         }
         let heard = self.vouch_for(owner).ok_or_else(|| {
@@ -226,11 +235,13 @@ impl Directory {
         }
     }
 
-    /// Any healthy member that knows of a later leader than the others has said so by the muster.
+    /// Any healthy member that knows of a later leader than the others has said so by the recovery period.
     fn is_verdict_due(&self) -> bool {
         let (admission, age) = (&self.admission, self.age());
-        let is_hopeless = age >= self.roll_call() && (admission.uploads == 0 || age >= self.lease);
-        !admission.is_heir() || (age >= muster(self.lease) && (admission.has_journal() || is_hopeless))
+        let is_hopeless =
+            age >= self.extended_recovery_period() && (admission.uploads == 0 || age >= self.lease);
+        !admission.is_heir()
+            || (age >= recovery_period(self.lease) && (admission.has_journal() || is_hopeless))
     }
 
     fn give_verdict(&mut self) {
@@ -241,10 +252,10 @@ impl Directory {
         let inherited = admission.journal.take().filter(|_| has_journal);
         let floor = (admission.stamp / GENERATION + 1).saturating_mul(GENERATION);
         admission.has_verdict = true;
-        let lineage = self.cluster.leader().0 ^ self.succession.era();
+        let lineage = self.cluster.leader().0 ^ self.recovery.incarnation();
         self.begin_journal(inherited, lineage, floor);
-        self.succession.expect_strangers(has_journal);
-        let own = self.succession.predecessors_own().filter(|own| !self.members.contains_key(&own.peer));
+        self.recovery.expect_strangers(has_journal);
+        let own = self.recovery.predecessors_own().filter(|own| !self.members.contains_key(&own.peer));
         own.cloned().into_iter().for_each(|own| self.inquire_after(own));
     }
 
@@ -253,7 +264,7 @@ impl Directory {
         if self.admission.is_open {
             self.welcome(peer);
         }
-        let may_hold = self.succession.is_holding() && self.age() < self.lease;
+        let may_hold = self.recovery.is_holding() && self.age() < self.lease;
         let admission = &mut self.admission;
         if admission.admitted.contains(&peer) {
             return self.lease;
@@ -263,10 +274,10 @@ impl Directory {
         }
         // It stays a witness if this leader ends before it has been admitted.
         admission.promised.insert(peer);
-        let until = self.now.saturating_add(muster(self.lease));
+        let until = self.now.saturating_add(recovery_period(self.lease));
         self.timers.remove(&(std::mem::replace(&mut admission.promised_until, until), Timer::Promise));
         self.timers.insert((until, Timer::Promise));
-        muster(self.lease)
+        recovery_period(self.lease)
     }
 
     /// Admits a member that has nothing to announce again.
@@ -282,16 +293,17 @@ impl Directory {
             return;
         }
         let is_dropped = self.admission.returners.get(&peer).is_some_and(|returner| {
-            returner.claim.mark.era != self.succession.era()
-                && returner.claim.census.as_ref().is_some_and(|census| census.counts)
+            returner.state.position.incarnation != self.recovery.incarnation()
+                && returner.state.digest.as_ref().is_some_and(|digest| digest.counts)
         }) && self.vouch_for(peer).is_none();
         if is_dropped {
             tracing::warn!(%peer, "an owner returns empty, since nobody knows what it has missed");
         }
         self.consider_as_carrier(peer);
-        let (lineage, era, boot) = (self.journal.lineage(), self.succession.era(), self.admission.boot);
-        let mark = Mark { lineage, era, boot, stamp: self.catalog.last_stamp };
-        self.reply(peer, Reply::Admitted { mark, carries: self.is_carrying(peer) });
+        let (lineage, incarnation, boot) =
+            (self.journal.lineage(), self.recovery.incarnation(), self.admission.boot);
+        let position = LeaderPosition { lineage, incarnation, boot, stamp: self.catalog.last_stamp };
+        self.reply(peer, Reply::Admitted { position, carries: self.is_carrying(peer) });
     }
 
     pub(super) fn consider_as_carrier(&mut self, peer: PeerId) {
@@ -304,11 +316,11 @@ impl Directory {
     pub(super) fn handle_admitted(&mut self, peer: PeerId) {
         let admission = &mut self.admission;
         if admission.admitted.contains(&peer)
-            && let Some(Returner { claim, .. }) = admission.returners.remove(&peer)
+            && let Some(Returner { state, .. }) = admission.returners.remove(&peer)
         {
-            admission.uploads -= usize::from(claim.pages > 0);
+            admission.uploads -= usize::from(state.pages > 0);
             admission.promised.remove(&peer);
-            claim.census.iter().for_each(|census| self.succession.count_return(peer, census));
+            state.digest.iter().for_each(|digest| self.recovery.count_return(peer, digest));
             if !self.catalog.away.contains(&peer) {
                 self.end_grace(peer);
             }

@@ -12,7 +12,7 @@ use crate::error::{Result, ensure};
 use crate::id::{Key, OfferId, PeerId};
 use crate::layout::{Footprint, Plan, Region, Spec};
 use crate::limits::{KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, META_BYTES_MAX, SOURCES_MAX, VALUES_MAX};
-use crate::wire::directory::{Description, KeyList, Listing, Located, Standing, Ticket, Traits};
+use crate::wire::directory::{Consumer, Description, KeyList, Listing, ListingReason, Located, OfferFlags};
 
 /// Complete versions that a `stat` lists.
 const VERSIONS_LISTED: usize = 64;
@@ -25,7 +25,7 @@ pub(super) struct Source {
     pub id: SourceId,
     /// `None` for the whole tensor, which most sources are, to save the memory.
     part: Option<Box<Region>>,
-    pub traits: Traits,
+    pub flags: OfferFlags,
     /// Readers sent here lately.
     pub picks: u16,
     /// Ascends in the order of listing, across leaders. Copies share theirs, and 0 is unknown.
@@ -39,12 +39,7 @@ impl Source {
     }
 
     pub fn locate(&self, whole: &Region) -> Located {
-        Located {
-            owner: self.id.0,
-            offer: self.id.1,
-            region: self.region(whole).clone(),
-            traits: self.traits,
-        }
+        Located { owner: self.id.0, offer: self.id.1, region: self.region(whole).clone(), flags: self.flags }
     }
 }
 
@@ -113,7 +108,7 @@ pub(super) struct Catalog {
     by_owner: FxHashMap<PeerId, BTreeMap<OfferId, (Key, u64)>>,
     pub away: Away,
     /// Who has skipped each `send` that is still listed.
-    pub skips: BTreeMap<SourceId, BTreeSet<Ticket>>,
+    pub skips: BTreeMap<SourceId, BTreeSet<Consumer>>,
     next_epoch: u64,
     pub last_stamp: u64,
     /// What the index has to look at again.
@@ -136,8 +131,8 @@ impl Catalog {
     }
 
     /// Keeps its epochs apart from those of earlier leaders, also of the same node.
-    pub fn begin_era(&mut self, era: u64) {
-        self.next_epoch = self.next_epoch.wrapping_add(era);
+    pub fn begin_incarnation(&mut self, incarnation: u64) {
+        self.next_epoch = self.next_epoch.wrapping_add(incarnation);
     }
 
     /// For an event that is no listing.
@@ -208,7 +203,7 @@ impl Catalog {
         let Listing { key, version, footprint: Footprint { spec, region, .. }, .. } = listing;
 
         let entry = self.entries(key, Some(*version)).next();
-        if let Standing::CopyOf(epoch) = listing.standing {
+        if let ListingReason::Relayed(epoch) = listing.reason {
             ensure!(
                 entry.is_some_and(|entry| entry.epoch == epoch),
                 NotFound,
@@ -223,9 +218,9 @@ impl Catalog {
             self.remove(source);
         }
 
-        let stamp = match listing.standing {
-            Standing::Kept(stamp) => stamp,
-            Standing::Again => 0,
+        let stamp = match listing.reason {
+            ListingReason::Kept(stamp) => stamp,
+            ListingReason::Again => 0,
             _ => self.last_stamp.saturating_add(1),
         };
         self.last_stamp = self.last_stamp.max(stamp);
@@ -233,8 +228,8 @@ impl Catalog {
         let (version, epoch) = (*version, self.next_epoch);
         let fresh = || Entry { version, epoch, spec: spec.clone(), sources: SmallVec::new(), extras: None };
         let (key, entry) = self.keys.entry_or(key, version, fresh);
-        let replaces =
-            matches!(listing.standing, Standing::Replacing | Standing::Kept(_)) && !replaced.is_empty();
+        let replaces = matches!(listing.reason, ListingReason::Replacing | ListingReason::Kept(_))
+            && !replaced.is_empty();
         if replaces {
             entry.epoch = epoch;
         }
@@ -244,7 +239,7 @@ impl Catalog {
         entry.sources.push(Source {
             id: (owner, listing.offer),
             part: (region.extent != spec.shape).then(|| Box::new(region.clone())),
-            traits: listing.traits,
+            flags: listing.flags,
             picks: 0,
             stamp,
         });
@@ -255,7 +250,7 @@ impl Catalog {
 
     /// The owner's whole value that a whole one of the same dtype and shape is about to replace.
     pub fn predecessor(&self, owner: PeerId, listing: &Listing) -> Option<OfferId> {
-        if listing.standing != Standing::Replacing || listing.traits.shard {
+        if listing.reason != ListingReason::Replacing || listing.flags.shard {
             return None;
         }
         let entry = self
@@ -264,12 +259,12 @@ impl Catalog {
         entry
             .sources
             .iter()
-            .find(|source| source.id.0 == owner && !source.traits.shard)
+            .find(|source| source.id.0 == owner && !source.flags.shard)
             .map(|source| source.id.1)
     }
 
     /// Why an offer would be refused.
-    pub fn vet(&self, owner: PeerId, listing: &Listing) -> Result<()> {
+    pub fn check_listing(&self, owner: PeerId, listing: &Listing) -> Result<()> {
         listing.footprint.check()?;
         self.entries(&listing.key, Some(listing.version))
             .try_for_each(|entry| self.displaced_by(owner, listing, entry).map(drop))
@@ -277,29 +272,29 @@ impl Catalog {
 
     /// The sources that cannot stand beside a new offer; an error if one of them is live.
     fn displaced_by(&self, owner: PeerId, listing: &Listing, entry: &Entry) -> Result<Vec<SourceId>> {
-        let Listing { version, traits, footprint: Footprint { spec, region, .. }, .. } = listing;
+        let Listing { version, flags, footprint: Footprint { spec, region, .. }, .. } = listing;
         let (mut displaced, whole) = (Vec::new(), entry.whole());
         for source in &entry.sources {
-            let (is_newer, is_older) = match listing.standing {
-                Standing::Kept(stamp @ 1..) if stamp == source.stamp && entry.spec == *spec => continue,
-                Standing::Kept(stamp) => (stamp > source.stamp, stamp < source.stamp),
-                standing => (standing == Standing::Replacing, false),
+            let (is_newer, is_older) = match listing.reason {
+                ListingReason::Kept(stamp @ 1..) if stamp == source.stamp && entry.spec == *spec => continue,
+                ListingReason::Kept(stamp) => (stamp > source.stamp, stamp < source.stamp),
+                reason => (reason == ListingReason::Replacing, false),
             };
-            let promised_equal = traits.replica || (listing.standing.is_old() && source.traits.replica);
-            let both_whole = !traits.shard && !source.traits.shard;
+            let promised_equal = flags.replica || (listing.reason.is_old() && source.flags.replica);
+            let both_whole = !flags.shard && !source.flags.shard;
             let overlaps = !promised_equal
                 && (both_whole || (entry.spec == *spec && source.region(&whole).intersect(region).is_some()));
             let holder = source.id.0;
             if is_newer || (!is_older && holder != owner && self.away.contains(&holder)) {
                 // An empty shard overlaps nothing, and would pile up in a store that is written in a loop.
-                let repeated = source.traits.stored
-                    && !traits.replica
-                    && (!traits.shard || source.region(&whole) == region);
+                let repeated = source.flags.stored
+                    && !flags.replica
+                    && (!flags.shard || source.region(&whole) == region);
                 displaced.extend((overlaps || repeated || entry.spec != *spec).then_some(source.id));
                 continue;
             }
             ensure!(
-                !overlaps || !source.traits.stored,
+                !overlaps || !source.flags.stored,
                 AlreadyExists,
                 "version {version} is already in the store; delete or replace it, or pass a new version"
             );
@@ -307,7 +302,7 @@ impl Catalog {
                 !overlaps,
                 AlreadyExists,
                 "peer {holder} already offers these elements at version {version}; withdraw or delete them, \
-                 pass a new version, or mark equal bytes as a replica"
+                 pass a new version, or position equal bytes as a replica"
             );
             ensure!(
                 entry.spec == *spec,
@@ -371,8 +366,8 @@ impl Catalog {
             version: entry.version,
             complete: entry.is_complete(away),
             sources: entry.visible(away).count() as u32,
-            sent: entry.visible(away).any(|source| source.traits.sent),
-            stored: entry.visible(away).any(|source| source.traits.stored),
+            sent: entry.visible(away).any(|source| source.flags.sent),
+            stored: entry.visible(away).any(|source| source.flags.stored),
             meta: entry.meta().to_vec(),
             versions,
         })

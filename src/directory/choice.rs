@@ -46,7 +46,7 @@ fn choose_in(entry: &Entry, away: &Away, reader: PeerId, near: Option<PeerId>, w
         Ok(plan) => plan,
         Err(mismatch) => return Choice::Refused(mismatch),
     };
-    let sent = sources.iter().any(|source| source.traits.sent);
+    let sent = sources.iter().any(|source| source.flags.sent);
     let relays = want.relay && !sent;
     if relays && footprint.spec.raw != entry.spec.raw {
         let (offered, asked) = (&entry.spec, &footprint.spec);
@@ -61,14 +61,14 @@ fn choose_in(entry: &Entry, away: &Away, reader: PeerId, near: Option<PeerId>, w
     if sources.len() > 1 {
         let has_near = sources.iter().any(|source| Some(source.id.0) == near);
         sources.sort_by_cached_key(|source| {
-            let (copied, remote) = (want.in_place && !source.traits.stored, source.id.0 != reader);
-            let far = has_near && source.traits.stored && Some(source.id.0) != near;
-            (copied, remote, relays && !source.traits.relay, far, load(source), source.picks)
+            let (copied, remote) = (want.in_place && !source.flags.stored, source.id.0 != reader);
+            let far = has_near && source.flags.stored && Some(source.id.0) != near;
+            (copied, remote, relays && !source.flags.relay, far, load(source), source.picks)
         });
     }
     let Some(mut chosen) = take_cover(&plan, &sources, whole) else { return Choice::Missing };
     if relays && footprint.region.volume() > 0 && chosen.iter().any(|source| source.id.0 != reader) {
-        let replicas = sources.iter().copied().filter(|source| source.traits.relay);
+        let replicas = sources.iter().copied().filter(|source| source.flags.relay);
         let free: Vec<_> = replicas.clone().filter(|source| load(source) < RELAY_FANOUT).collect();
         let coming =
             replicas.map(|source| source.region(whole)).chain(entry.loans().iter().map(|loan| &loan.region));
@@ -83,7 +83,7 @@ fn choose_in(entry: &Entry, away: &Away, reader: PeerId, near: Option<PeerId>, w
         epoch: entry.epoch,
         spec: entry.spec.clone(),
         sources: chosen.into_iter().map(|source| source.locate(whole)).collect(),
-        spread: sent && entry.sources.iter().any(|source| source.traits.shard || source.traits.replica),
+        spread: sent && entry.sources.iter().any(|source| source.flags.shard || source.flags.replica),
     })
 }
 

@@ -153,23 +153,23 @@ impl Directory {
             }
             ClusterRequest::Home(node) => _ = cluster.homes.insert(peer, node),
             ClusterRequest::Place { op, demand, wait } => {
-                let copies = demand.cargo.map(|_| demand.count as usize).filter(|&copies| copies > 1);
+                let copies = demand.store.map(|_| demand.count as usize).filter(|&copies| copies > 1);
                 cluster.scheduler.submit((peer, op), *demand, self.now.saturating_add(wait), !leased);
                 copies.into_iter().for_each(|copies| self.open_gathering((peer, op), copies));
             }
-            ClusterRequest::Release { claim, op } => {
-                cluster.scheduler.release((peer, claim));
+            ClusterRequest::Release { reservation, op } => {
+                cluster.scheduler.release((peer, reservation));
                 let finished = |op| (peer, Reply::Finished { op, first: 0, count: 1, failures: Vec::new() });
                 self.outbox.extend(op.map(finished));
-                self.close_gatherings(peer, claim..=claim);
+                self.close_gatherings(peer, reservation..=reservation);
             }
-            ClusterRequest::Reclaim { claim, resources, slots } => {
-                if !(leased && cluster.scheduler.reclaim((peer, claim), resources, slots)) {
-                    self.reply(peer, Reply::Cluster(ClusterReply::Lost { claims: vec![claim] }));
+            ClusterRequest::Reclaim { reservation, resources, slots } => {
+                if !(leased && cluster.scheduler.reclaim((peer, reservation), resources, slots)) {
+                    self.reply(peer, Reply::Cluster(ClusterReply::Lost { reservations: vec![reservation] }));
                 }
             }
-            ClusterRequest::Explain { claim, op } => {
-                let obstacle = cluster.scheduler.explain((peer, claim));
+            ClusterRequest::Explain { reservation, op } => {
+                let obstacle = cluster.scheduler.explain((peer, reservation));
                 self.reply(peer, Reply::Cluster(ClusterReply::Explained { op, obstacle }));
             }
         }
@@ -181,11 +181,11 @@ impl Directory {
         if let Some(&id) = cluster.by_peer.get(&peer).filter(|&&id| id != cluster.leader) {
             cluster.scheduler.remove_host(id);
         }
-        let claims = cluster.scheduler.pause(peer);
+        let reservations = cluster.scheduler.pause(peer);
         // A grant of this turn goes before the news of its end.
         self.answer_placements();
-        if !claims.is_empty() {
-            self.reply(peer, Reply::Cluster(ClusterReply::Lost { claims }));
+        if !reservations.is_empty() {
+            self.reply(peer, Reply::Cluster(ClusterReply::Lost { reservations }));
         }
     }
 

@@ -9,7 +9,7 @@ use super::{Directory, Removal};
 use crate::error::{Error, error};
 use crate::id::{OpId, PeerId};
 use crate::limits::RECORDS_MAX;
-use crate::wire::directory::{Listing, Origin, Reply, Standing};
+use crate::wire::directory::{CopyOrigin, Listing, ListingReason, Reply};
 
 /// One put, from the choice of its stores until its writer releases it.
 #[derive(Debug)]
@@ -34,7 +34,7 @@ impl Directory {
         }
     }
 
-    pub(super) fn gather(&mut self, store: PeerId, listing: Listing, origin: Origin) {
+    pub(super) fn gather(&mut self, store: PeerId, listing: Listing, origin: CopyOrigin) {
         let Some(gathering) = self.gatherings.0.get_mut(&(origin.writer, origin.op)) else {
             return self.refuse_copies([(store, listing)], &given_up());
         };
@@ -52,21 +52,21 @@ impl Directory {
         let copies = gathering.keys.remove(&origin.index).and_then(Result::ok).unwrap_or_default();
         let mut removal = Removal::by(copies.iter().map(|copy| copy.0));
         let mut copies = copies.into_iter();
-        let mut standing = if origin.replace { Standing::Replacing } else { Standing::New };
+        let mut reason = if origin.replace { ListingReason::Replacing } else { ListingReason::New };
         while let Some((store, listing)) = copies.next() {
-            let listing = Listing { standing, ..listing };
+            let listing = Listing { reason, ..listing };
             let listed = self.list(store, &listing, &mut removal);
             let answer = self.answer_listings(store, vec![(listing.offer, listed.clone())]);
             self.conclude(std::mem::take(&mut removal), Some((store, answer)));
             match listed {
-                Ok(stamp) => standing = Standing::Kept(stamp),
+                Ok(stamp) => reason = ListingReason::Kept(stamp),
                 Err(error) => return self.refuse_copies(copies, &error),
             }
         }
     }
 
     /// One copy of a key has failed, and so do the others.
-    pub(super) fn forsake(&mut self, put: (PeerId, OpId), index: u32, error: Error) {
+    pub(super) fn abort_copies(&mut self, put: (PeerId, OpId), index: u32, error: Error) {
         let Some(gathering) = self.gatherings.0.get_mut(&put) else { return };
         if let Some(Ok(copies)) = gathering.keys.insert(index, Err(error.shortened())) {
             self.refuse_copies(copies, &error);
@@ -89,7 +89,7 @@ impl Directory {
             keys.map(move |(&index, _)| (put, index))
         });
         for (put, index) in keys.collect::<Vec<_>>() {
-            self.forsake(put, index, error!(Unavailable, "the node of one of its copies has left"));
+            self.abort_copies(put, index, error!(Unavailable, "the node of one of its copies has left"));
         }
     }
 

@@ -4,22 +4,22 @@
 //! changes or is asked for, and is to be shown before any reply of that turn is sent.
 
 use super::Directory;
-use crate::wire::directory::{Change, Contact, Found, Indexed};
+use crate::wire::directory::{Contact, Found, IndexChange, IndexEntry};
 
 impl Directory {
-    pub fn poll_change(&mut self) -> Option<Change> {
+    pub fn poll_change(&mut self) -> Option<IndexChange> {
         if std::mem::take(&mut self.catalog.all_changed) {
-            return Some(Change::All);
+            return Some(IndexChange::All);
         }
         let key = self.catalog.changed.pop()?;
         Some(match self.indexed(&key) {
-            Some((found, owner)) => Change::Answer(Box::new(Indexed { key, found, owner })),
-            None => Change::NoAnswer(key),
+            Some((found, owner)) => IndexChange::Answer(Box::new(IndexEntry { key, found, owner })),
+            None => IndexChange::NoAnswer(key),
         })
     }
 
     fn indexed(&self, key: &str) -> Option<(Found, Contact)> {
-        let entry = self.catalog.entries(key, None).next().filter(|_| !self.is_mustering())?;
+        let entry = self.catalog.entries(key, None).next().filter(|_| !self.is_recovering())?;
         let [source] = &entry.sources[..] else { return None };
         let owner = self.members.get(&source.id.0).filter(|_| entry.is_complete(&self.catalog.away))?;
         let found = Found {
@@ -29,6 +29,6 @@ impl Directory {
             sources: [source.locate(&entry.whole())].into(),
             spread: false,
         };
-        (!source.traits.sent).then(|| (found, owner.contact.clone()))
+        (!source.flags.sent).then(|| (found, owner.contact.clone()))
     }
 }

@@ -11,7 +11,9 @@ use super::{Directory, RETURN_WITHIN, Timer};
 use crate::id::PeerId;
 use crate::layout::Footprint;
 use crate::limits::MESSAGE_ITEMS_MAX;
-use crate::wire::directory::{Header, JournalCopy, Listing, Page, Reply, TOMBSTONES_MAX, Tombstone};
+use crate::wire::directory::{
+    JournalCopy, JournalHeader, JournalPage, Listing, Reply, TOMBSTONES_MAX, Tombstone,
+};
 
 /// The carriers among the peers that stand for nodes, and among the others.
 const NODE_CARRIERS: usize = 3;
@@ -27,14 +29,14 @@ const TOMBSTONES_PER_WRITE: usize = 64;
 struct Election {
     /// The last write that it has confirmed.
     serial: u64,
-    unsent: VecDeque<Page>,
+    unsent: VecDeque<JournalPage>,
     /// Since the last snapshot.
     writes: usize,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Journal {
-    header: Header,
+    header: JournalHeader,
     /// This leader's first stamp.
     floor: u64,
     tombstones: Tombstones,
@@ -158,18 +160,19 @@ impl Journal {
         self.written = self.tombstones.iter().count();
     }
 
-    fn snapshot(&self) -> Vec<Page> {
-        Page::fill(self.header, true, &self.tombstones.iter().cloned().collect::<Vec<_>>())
+    fn snapshot(&self) -> Vec<JournalPage> {
+        JournalPage::fill(self.header, true, &self.tombstones.iter().cloned().collect::<Vec<_>>())
     }
 }
 
 impl Directory {
     /// Goes on with an earlier leader's journal, or begins a `lineage`. Stamps ascend from `floor`.
     pub(super) fn begin_journal(&mut self, inherited: Option<JournalCopy>, lineage: u64, floor: u64) {
-        let (journal, era) = (&mut self.journal, self.succession.era());
-        let fresh = Header { lineage, horizon: floor.saturating_sub(1), ..Header::default() };
+        let (journal, incarnation) = (&mut self.journal, self.recovery.incarnation());
+        let fresh = JournalHeader { lineage, horizon: floor.saturating_sub(1), ..JournalHeader::default() };
         let header = inherited.as_ref().and_then(JournalCopy::header).unwrap_or(fresh);
-        (journal.header, journal.floor) = (Header { era, serial: 0, stamp: floor, ..header }, floor);
+        (journal.header, journal.floor) =
+            (JournalHeader { incarnation, serial: 0, stamp: floor, ..header }, floor);
         for tombstone in inherited.into_iter().flat_map(JournalCopy::into_tombstones) {
             journal.tombstones.insert(tombstone);
         }
@@ -185,7 +188,7 @@ impl Directory {
         shard: Option<&Footprint>,
         stamp: u64,
     ) {
-        if self.has_era() && stamp > self.journal.header.horizon {
+        if self.is_recoverable() && stamp > self.journal.header.horizon {
             self.bury(Tombstone::new(name, shard, Some(owner), stamp));
         }
     }
@@ -267,7 +270,7 @@ impl Directory {
                 self.journal.carriers.insert(peer, carried);
                 let pages = self.journal.snapshot().into_iter();
                 self.outbox.extend(pages.map(|page| (peer, Reply::Journal(Box::new(page)))));
-                self.tell_census(peer);
+                self.tell_digest(peer);
             }
         }
     }
@@ -285,7 +288,7 @@ impl Directory {
             }
             let pages = match std::mem::take(&mut journal.starts_afresh) {
                 true => journal.snapshot(),
-                false => Page::fill(journal.header, false, &added),
+                false => JournalPage::fill(journal.header, false, &added),
             };
             for carrier in journal.carriers().filter(|&carrier| !self.absences.has_grace(carrier)) {
                 self.outbox
@@ -311,7 +314,7 @@ impl Directory {
     }
 
     /// The next page for the election to store.
-    pub fn poll_page(&mut self) -> Option<Page> {
+    pub fn poll_page(&mut self) -> Option<JournalPage> {
         self.journal.election.as_mut()?.unsent.pop_front()
     }
 

@@ -9,13 +9,13 @@ mod catalog;
 mod choice;
 mod cluster;
 mod copies;
-mod errands;
+mod groups;
 mod index;
 mod journal;
 mod names;
+mod recovery;
 mod removals;
-mod rosters;
-mod succession;
+mod skips;
 mod survey;
 #[cfg(test)]
 mod tests;
@@ -32,21 +32,21 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::error::Result;
 use crate::id::{Key, MemberId, OfferId, OpId, PeerId};
 use crate::limits::MESSAGE_ITEMS_MAX;
-use crate::wire::directory::{Contact, Keys, Listing, NodeInfo, PeerInfo, Reply, Request, Standing};
+use crate::wire::directory::{Contact, Keys, Listing, ListingReason, NodeInfo, PeerInfo, Reply, Request};
 use absences::Absences;
-pub(crate) use absences::{Delivery, Notice};
+pub(crate) use absences::{Delivery, Dismissal};
 use admission::Admission;
 pub(crate) use admission::Predecessor;
 use catalog::{Catalog, SourceId};
 use cluster::Cluster;
 use copies::Gatherings;
-use errands::{Errands, PassId};
+use groups::Rosters;
 use journal::Journal;
 use names::WARMED_KEYS;
+use recovery::Recovery;
+pub(crate) use recovery::Takeover;
 use removals::{Removal, Removals};
-use rosters::Rosters;
-pub(crate) use succession::Accession;
-use succession::Succession;
+use skips::{Errands, PassId};
 use waiters::{Waiters, slots_of};
 
 /// How long the offers of a peer whose connection broke are kept for its return.
@@ -66,7 +66,7 @@ enum Timer {
     Errand(u64),
     Join(PeerId, MemberId),
     Dispute(Key),
-    Succession,
+    Recovery,
     Grace(PeerId),
     Pulse,
     Recruit,
@@ -87,7 +87,7 @@ struct Member {
     left_at: u64,
     /// A lease after it first connected; zero if it has had a leader before.
     newcomer_until: Duration,
-    /// A notice has found it dead since it last had a lease.
+    /// A dismissal has found it dead since it last had a lease.
     is_dead: bool,
     waiters: usize,
     passes: usize,
@@ -108,12 +108,12 @@ pub(crate) struct Directory {
     rosters: Rosters,
     gatherings: Gatherings,
     removals: Removals,
-    succession: Succession,
+    recovery: Recovery,
     admission: Admission,
     absences: Absences,
     journal: Journal,
     /// No lease lasts beyond this.
-    pub mandate_end: Duration,
+    pub lead_end: Duration,
     /// Keys whose waiters are to be looked at again.
     touched: BTreeSet<Key>,
     timers: BTreeSet<(Duration, Timer)>,
@@ -133,11 +133,11 @@ impl Directory {
             rosters: Rosters::default(),
             gatherings: Gatherings::default(),
             removals: Removals::default(),
-            succession: Succession::default(),
+            recovery: Recovery::default(),
             admission: Admission::default(),
             absences: Absences::default(),
             journal: Journal::default(),
-            mandate_end: Duration::MAX,
+            lead_end: Duration::MAX,
             touched: BTreeSet::new(),
             timers: BTreeSet::new(),
             outbox: VecDeque::new(),
@@ -197,7 +197,7 @@ impl Directory {
     }
 
     fn end_turn(&mut self) {
-        self.review_succession();
+        self.review_recovery();
         self.write_journal();
         self.finish_journaled();
         self.keep_pulse();
@@ -209,7 +209,7 @@ impl Directory {
         match request {
             Request::Renew { sent_at } => {
                 self.renew(peer);
-                let lease = self.lease.min(self.mandate_end.saturating_sub(self.now));
+                let lease = self.lease.min(self.lead_end.saturating_sub(self.now));
                 let promise = self.promise(peer);
                 let (stamp, carries) = (self.catalog.last_stamp, self.is_carrying(peer));
                 self.reply(peer, Reply::Renewed { sent_at, lease, promise, stamp, carries });
@@ -226,19 +226,19 @@ impl Directory {
             Request::Settle { op, indices: Some(indices) } => {
                 indices.into_iter().for_each(|index| self.settle((peer, op, index)..=(peer, op, index)));
             }
-            Request::Skip { keys, ticket, read, wait, patience } => {
-                self.skip(peer, &keys, ticket, &read, wait, patience)
+            Request::Skip { keys, consumer, read, wait, patience } => {
+                self.skip(peer, &keys, consumer, &read, wait, patience)
             }
             Request::Delete(keys) => self.delete(peer, &keys),
-            Request::Confirm { errand, refused } => self.confirm(peer, errand, refused),
+            Request::Confirm { confirm_id, refused } => self.confirm(peer, confirm_id, refused),
             Request::Exists(Keys { op, first, keys, version }) => {
                 let versions = self.catalog.complete_versions(&keys, version);
                 self.reply(peer, Reply::Exists { op, first, versions });
             }
             Request::Hold { keys, time } => self.hold(peer, &keys, time),
-            Request::Vet { op, first, listings } => {
+            Request::CheckPut { op, first, listings } => {
                 let refusal = |(index, listing): (u32, &Option<Listing>)| {
-                    Some((index, self.catalog.vet(peer, listing.as_ref()?).err()?))
+                    Some((index, self.catalog.check_listing(peer, listing.as_ref()?).err()?))
                 };
                 let failures = (first..=u32::MAX).zip(&listings).filter_map(refusal).collect();
                 self.reply(peer, Reply::Finished { op, first, count: listings.len() as u32, failures });
@@ -257,19 +257,19 @@ impl Directory {
             Request::Nodes { op } => self.reply(peer, Reply::Nodes { op, nodes: self.nodes() }),
             Request::Survey(request) => self.handle_survey(peer, request),
             Request::Join(join) => self.join(peer, &join),
-            Request::Leave { seat } => self.leave(peer, seat),
+            Request::Leave { member } => self.leave(peer, member),
             Request::Goodbye => {
                 self.journal.drop_candidate(peer);
                 self.journal.drop_carrier(peer);
                 self.end_grace(peer);
                 self.depart(peer, Duration::ZERO);
             }
-            Request::Return(claim) => self.handle_claim(peer, *claim),
+            Request::Return(state) => self.handle_return(peer, *state),
             Request::Journal(page) => self.handle_page(peer, *page),
             Request::Returned => self.admit(peer),
             Request::Admitted => self.handle_admitted(peer),
             Request::Carried { serial } => self.journal.confirm(peer, serial),
-            Request::Forsake { op, index, error } => self.forsake((peer, op), index, error),
+            Request::AbortCopies { op, index, error } => self.abort_copies((peer, op), index, error),
         }
     }
 
@@ -293,9 +293,9 @@ impl Directory {
                 Timer::Wait(slot) => self.reconsider(slot),
                 Timer::Pass(key, id) => self.drop_pass(&key, id),
                 Timer::Errand(id) => self.finish_errand(id),
-                Timer::Join(peer, seat) => self.end_join(peer, seat),
+                Timer::Join(peer, member) => self.end_join(peer, member),
                 Timer::Dispute(name) => self.end_dispute(&name),
-                Timer::Succession => self.touch_all(),
+                Timer::Recovery => self.touch_all(),
                 Timer::Grace(peer) => self.expire_grace(peer),
                 Timer::Pulse => self.take_pulse(),
                 Timer::Recruit => self.journal.reopen_vacancy(),
@@ -335,9 +335,9 @@ impl Directory {
 
     fn announce(&mut self, owner: PeerId, listings: Vec<Listing>) {
         let (mut results, mut removal) = (Vec::with_capacity(listings.len()), Removal::by([owner]));
-        let is_return = listings.iter().all(|listing| listing.standing.is_old());
-        let handle = |this: &mut Self, listing: Listing| match listing.standing {
-            Standing::Copy(origin) => this.gather(owner, listing, origin),
+        let is_return = listings.iter().all(|listing| listing.reason.is_old());
+        let handle = |this: &mut Self, listing: Listing| match listing.reason {
+            ListingReason::Copy(origin) => this.gather(owner, listing, origin),
             _ => {
                 let current = this.check_current(owner, &listing);
                 results
@@ -356,7 +356,7 @@ impl Directory {
         self.check_pending(&listing.key)?;
         let predecessor = self.catalog.predecessor(owner, listing);
         let (replaced, stamp) = self.catalog.insert(owner, listing)?;
-        self.outbox.extend(predecessor.map(|old| (owner, Reply::Succeeded { old, new: listing.offer })));
+        self.outbox.extend(predecessor.map(|old| (owner, Reply::Replaced { old, new: listing.offer })));
         self.displace(listing, replaced, removal);
         self.apply_passes(&listing.key, (owner, listing.offer));
         self.touch(&listing.key);
@@ -365,7 +365,7 @@ impl Directory {
 
     /// Sends a store its stamps, and returns the answer that is to follow them.
     fn answer_listings(&mut self, owner: PeerId, results: Vec<(OfferId, Result<u64>)>) -> Reply {
-        if self.has_era() && self.cluster.outlives_leader(owner) {
+        if self.is_recoverable() && self.cluster.outlives_leader(owner) {
             let stamps = results.iter().filter_map(|(offer, stamp)| Some((*offer, *stamp.as_ref().ok()?)));
             let stamps = stamps.filter(|&(offer, _)| !self.is_pending(owner, offer));
             self.reply(owner, Reply::Stamped { stamps: stamps.collect() });
@@ -385,7 +385,7 @@ impl Directory {
         let gone: Vec<_> =
             kept.iter().copied().filter(|&offer| !self.catalog.contains((peer, offer))).collect();
         for offers in gone.chunks(MESSAGE_ITEMS_MAX) {
-            self.reply(peer, Reply::Revoke { errand: None, offers: offers.to_vec() });
+            self.reply(peer, Reply::Revoke { confirm_id: None, offers: offers.to_vec() });
         }
         self.repeat_stamps(peer, kept.iter().copied());
         let kept: FxHashSet<_> = kept.iter().collect();
@@ -453,7 +453,7 @@ impl Directory {
 
     fn purge(&mut self, peer: PeerId) {
         // Later removals will find none of its offers, and so leave it no tombstones.
-        if let Some(member) = self.members.get(&peer).filter(|_| self.has_era()) {
+        if let Some(member) = self.members.get(&peer).filter(|_| self.is_recoverable()) {
             self.journal.raise_horizon(member.left_at);
         }
         self.stop_awaiting(peer);

@@ -14,7 +14,7 @@ use crate::error::error;
 use crate::id::{Key, OfferId, PeerId};
 use crate::layout::Footprint;
 use crate::limits::MESSAGE_ITEMS_MAX;
-use crate::wire::directory::{Keys, Listing, Reply, Standing};
+use crate::wire::directory::{Keys, Listing, ListingReason, Reply};
 
 /// A source that has been unlisted, with what its tombstone would say.
 #[derive(Debug)]
@@ -103,20 +103,20 @@ impl Directory {
     /// An offer has been listed, and has taken the place of these sources.
     pub(super) fn displace(&mut self, listing: &Listing, mut sources: Vec<SourceId>, removal: &mut Removal) {
         let (key, version) = (&listing.key, Some(listing.version));
-        let shard = listing.traits.shard.then_some(&listing.footprint);
-        if listing.standing == Standing::Replacing || !sources.is_empty() {
+        let shard = listing.flags.shard.then_some(&listing.footprint);
+        if listing.reason == ListingReason::Replacing || !sources.is_empty() {
             sources.extend(self.removals.unconfirmed_of(key));
         }
         for source @ (holder, offer) in sources {
             if removal.informed.contains(&holder) || self.cluster.is_own_store(holder) {
-                self.reply(holder, Reply::Revoke { errand: None, offers: vec![offer] });
+                self.reply(holder, Reply::Revoke { confirm_id: None, offers: vec![offer] });
             } else {
                 let shard = shard.cloned().map(Box::new);
                 removal.revoked.push(Revoked { source, key: Key::clone(key), version, shard });
             }
         }
         // Any other new offer takes the place of one whose owner is away.
-        if matches!(listing.standing, Standing::New | Standing::Replacing) && !listing.traits.replica {
+        if matches!(listing.reason, ListingReason::New | ListingReason::Replacing) && !listing.flags.replica {
             removal.needs_journal |= self.journal.concerns_all();
             self.bury_for_strangers((key, version), shard);
         }
@@ -145,11 +145,11 @@ impl Directory {
             if !awaited {
                 removal.lose(owner);
             }
-            let (offers, errand) = (Vec::from_iter(offers), awaited.then_some(id));
+            let (offers, confirm_id) = (Vec::from_iter(offers), awaited.then_some(id));
             let orders = offers.chunks(MESSAGE_ITEMS_MAX).chain(offers.is_empty().then_some(&[][..]));
             for offers in orders {
-                self.reply(owner, Reply::Revoke { errand, offers: offers.to_vec() });
-                errand.iter().for_each(|_| *owed.entry(owner).or_default() += 1);
+                self.reply(owner, Reply::Revoke { confirm_id, offers: offers.to_vec() });
+                confirm_id.iter().for_each(|_| *owed.entry(owner).or_default() += 1);
             }
         }
         self.bury_revoked(&mut removal, stamp, |owner| !owed.contains_key(&owner));

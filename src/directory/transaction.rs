@@ -14,7 +14,7 @@ use crate::error::{Result, ensure};
 use crate::id::{Key, OfferId, PeerId};
 use crate::layout::Footprint;
 use crate::limits::BATCH_KEYS_MAX;
-use crate::wire::directory::{Commit, Listing, Reply, Standing, pending_prefix, split_pending};
+use crate::wire::directory::{Commit, Listing, ListingReason, Reply, pending_prefix, split_pending};
 
 /// A pending key: each of its copies, as its store would announce it under the real key.
 type Copies = Vec<(PeerId, Listing)>;
@@ -43,7 +43,7 @@ impl Directory {
 
     /// A store that has lost its connection may have missed a commit.
     pub(super) fn repeat_stamps(&mut self, store: PeerId, offers: impl Iterator<Item = OfferId>) {
-        if !self.has_era() || !self.cluster.outlives_leader(store) {
+        if !self.is_recoverable() || !self.cluster.outlives_leader(store) {
             return;
         }
         let stamp = |offer| {
@@ -81,16 +81,16 @@ impl Directory {
                 AlreadyExists,
                 "{key:?} exists at version {version}"
             );
-            let stored = entry.sources.iter().filter(|source| source.traits.stored && !source.traits.shard);
+            let stored = entry.sources.iter().filter(|source| source.flags.stored && !source.flags.shard);
             let copies = Copies::from_iter(stored.map(|source| {
                 let listing = Listing {
                     offer: source.id.1,
                     key: Key::clone(&key),
                     version,
                     footprint: Footprint::whole(&entry.spec),
-                    traits: source.traits,
+                    flags: source.flags,
                     meta: entry.meta().to_vec(),
-                    standing: Standing::Replacing,
+                    reason: ListingReason::Replacing,
                 };
                 (source.id.0, listing)
             }));
@@ -111,12 +111,12 @@ impl Directory {
         let mut results = BTreeMap::<_, Vec<_>>::new();
         for copies in pending {
             removal.fenced.insert(copies.iter().map(|copy| copy.0).collect());
-            let mut standing = Standing::Replacing;
+            let mut reason = ListingReason::Replacing;
             for (store, listing) in copies {
                 self.unlist((store, listing.offer));
-                let stamp = self.list(store, &Listing { standing, ..listing }, removal)?;
+                let stamp = self.list(store, &Listing { reason, ..listing }, removal)?;
                 results.entry(store).or_default().push((listing.offer, Ok(stamp)));
-                standing = Standing::Kept(stamp);
+                reason = ListingReason::Kept(stamp);
             }
         }
         // A store whose connection breaks in between must have taken on the new values before it drops the old.
@@ -152,7 +152,7 @@ impl Directory {
         let sources = self.catalog.entries(key, None).flat_map(|entry| &entry.sources);
         for (holder, offer) in Vec::from_iter(sources.map(|source| source.id)) {
             self.unlist((holder, offer));
-            self.reply(holder, Reply::Revoke { errand: None, offers: vec![offer] });
+            self.reply(holder, Reply::Revoke { confirm_id: None, offers: vec![offer] });
         }
     }
 }

@@ -64,10 +64,10 @@ impl Directory {
     /// The answer, unless the reader is to go on waiting.
     fn decide(&mut self, slot: Slot, want: &Want, deadline: Duration) -> Option<Result<Found>> {
         #[cfg(test)]
-        if crate::testing::planted::Bug::NoMuster.is_planted() && self.admission.is_behind() {
+        if crate::testing::planted::Bug::NoRecoveryPeriod.is_planted() && self.admission.is_behind() {
             return Some(Err(absence(&self.catalog, want)));
         }
-        if want.version.is_none() && self.is_mustering() {
+        if want.version.is_none() && self.is_recovering() {
             return None;
         }
         match choose(&self.catalog, slot.0, self.cluster.home_store(slot.0), want) {
@@ -77,7 +77,7 @@ impl Directory {
                 Some(Ok(found))
             }
             Choice::Refused(error) => Some(Err(error)),
-            Choice::Missing if deadline <= self.now && !self.succession.is_holding() => {
+            Choice::Missing if deadline <= self.now && !self.recovery.is_holding() => {
                 Some(Err(absence(&self.catalog, want)))
             }
             // A place in a relay's queue outlasts `wait`. The lease of whoever is ahead bounds it.
@@ -97,7 +97,7 @@ impl Directory {
         for source in entry.sources.iter_mut().filter(|source| lenders.binary_search(&source.id).is_ok()) {
             source.picks += 1;
         }
-        if want.relay && may_borrow && !found.sources.iter().any(|source| source.traits.sent) {
+        if want.relay && may_borrow && !found.sources.iter().any(|source| source.flags.sent) {
             let region = want
                 .footprint
                 .as_ref()

@@ -40,7 +40,7 @@ enum Phase {
 pub(super) struct Driver {
     pub name: Key,
     pub place: Place,
-    seat: MemberId,
+    member: MemberId,
     support: Support,
     phase: Mutex<Phase>,
     /// Threads that wait for the lock, to which a thread that polls gives way.
@@ -62,7 +62,7 @@ impl Driver {
         let driver = Arc::new(Self {
             name: Key::clone(&request.name),
             place: Place { rank: request.rank, size: request.size },
-            seat: request.seat,
+            member: request.member,
             support: support.clone(),
             phase: Mutex::new(Phase::Joining { state: Arc::clone(&state), callers, task: None }),
             contenders,
@@ -72,7 +72,7 @@ impl Driver {
             watch: Watch::new(&poller)?,
         });
         let op = driver.op(JOIN, state);
-        support.seat(driver.seat, Arc::downgrade(&driver) as _)?;
+        support.seat(driver.member, Arc::downgrade(&driver) as _)?;
         let joining = Arc::clone(&driver);
         if let Phase::Joining { task, .. } = &mut *driver.lock() {
             let met = join(support.clone(), request, calls, poller);
@@ -289,7 +289,7 @@ impl Driver {
             return;
         }
         let stopped = std::mem::replace(&mut *phase, Phase::Closed(reason.clone()));
-        self.support.leave(self.seat);
+        self.support.leave(self.member);
         match stopped {
             Phase::Joining { state, task, .. } => {
                 drop(phase);

@@ -1,4 +1,4 @@
-//! Joins a group, on the peer's set-up thread: takes a seat at the node, then meets every other rank.
+//! Joins a group, on the peer's set-up thread: asks the node for its rank, then meets every other rank.
 //!
 //! Of each pair the higher rank dials. The lower has no connection by which to see it die before that,
 //! so whenever nothing has happened for a moment, it knocks at one of those that have not called.
@@ -38,11 +38,11 @@ pub(super) async fn join(
     let seal = Some(OwnSeal::new()?);
     meetings[own as usize] =
         Some(Meeting { pipe: Pipe::default(), transport: Transport::Shm, seal, process: None });
-    for (rank, (contact, seat)) in (0..own).zip(roster.iter().cloned()) {
+    for (rank, (contact, member)) in (0..own).zip(roster.iter().cloned()) {
         let (support, poller) = (support.clone(), Arc::clone(&poller));
         tasks.spawn(async move {
             let met = async {
-                meet(support.call_rank(&contact, seat, own).await?, rank, true, &support, &poller).await
+                meet(support.call_rank(&contact, member, own).await?, rank, true, &support, &poller).await
             };
             (rank, met.await)
         });
@@ -77,8 +77,8 @@ pub(super) async fn join(
                     () = tokio::time::sleep(KNOCK_AFTER) => {
                         to_knock.retain(|rank| awaited.contains(rank));
                         let Some(rank) = to_knock.pop_front() else { continue };
-                        let (support, (contact, seat)) = (support.clone(), roster[rank as usize].clone());
-                        knocks.spawn(async move { (rank, support.call_rank(&contact, seat, own).await.map(drop)) });
+                        let (support, (contact, member)) = (support.clone(), roster[rank as usize].clone());
+                        knocks.spawn(async move { (rank, support.call_rank(&contact, member, own).await.map(drop)) });
                     }
                 }
             }

@@ -39,7 +39,7 @@ impl Peer {
 
     /// Starts [`group`](Self::group). The group can be used once the op has succeeded.
     pub fn group_async(&self, name: &str, rank: u32, size: u32, wait: Duration) -> Result<(Group, Op)> {
-        let join = Join { seat: MemberId(crate::os::random_u64()?), name: name.into(), rank, size, wait };
+        let join = Join { member: MemberId(crate::os::random_u64()?), name: name.into(), rank, size, wait };
         join.check()?;
         let support = self.support()?;
         let (driver, joined) = Driver::start(support.clone(), join)?;

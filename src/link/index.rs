@@ -9,7 +9,7 @@ use crate::error::{Result, ensure, error};
 use crate::id::NodeId;
 use crate::memory::SeqlockTable;
 use crate::os::socket::{self, Listener};
-use crate::wire::directory::{Change, Found, Indexed};
+use crate::wire::directory::{Found, IndexChange, IndexEntry};
 use crate::wire::handshake::Secret;
 use crate::wire::message::Greeting;
 
@@ -59,17 +59,17 @@ impl Index {
         Answers::open(&conn.link().take_fd()?).map(|answers| Self(answers, None))
     }
 
-    pub fn apply(&self, change: &Change) {
+    pub fn apply(&self, change: &IndexChange) {
         match change {
-            Change::Answer(answer) => self.0.insert(Indexed::tag(&answer.key), answer),
-            Change::NoAnswer(key) => self.0.remove(Indexed::tag(key)),
-            Change::All => self.0.clear(),
+            IndexChange::Answer(answer) => self.0.insert(IndexEntry::tag(&answer.key), answer),
+            IndexChange::NoAnswer(key) => self.0.remove(IndexEntry::tag(key)),
+            IndexChange::All => self.0.clear(),
         }
     }
 
     /// Speeds up a lookup that is about to follow.
     pub fn warm(&self, key: &str) {
-        self.0.warm(Indexed::tag(key));
+        self.0.warm(IndexEntry::tag(key));
     }
 
     /// [`Self::look_up`] for a reader that knows the owner. It decodes only the first two fields.
@@ -78,10 +78,13 @@ impl Index {
             let (listed, found): (&[u8], Found) = postcard::from_bytes(notice).ok()?;
             (listed == key.as_bytes()).then_some(found)
         };
-        self.0.read_with(Indexed::tag(key), decode).map(|read| read.0)
+        self.0.read_with(IndexEntry::tag(key), decode).map(|read| read.0)
     }
 
-    pub fn look_up(&self, key: &str) -> Option<Indexed> {
-        self.0.read::<Indexed>(Indexed::tag(key)).map(|read| read.0).filter(|answer| *answer.key == *key)
+    pub fn look_up(&self, key: &str) -> Option<IndexEntry> {
+        self.0
+            .read::<IndexEntry>(IndexEntry::tag(key))
+            .map(|read| read.0)
+            .filter(|answer| *answer.key == *key)
     }
 }

@@ -13,7 +13,7 @@ use serde::de::DeserializeOwned;
 use super::{Mapping, sealed_memfd};
 use crate::cache;
 use crate::error::Result;
-use crate::os::{Fd, pulse};
+use crate::os::{Fd, owner_died};
 
 /// With two, one in a hundred entries is pushed out of a table that is an eighth full.
 const CHOICES: usize = 4;
@@ -49,7 +49,7 @@ impl<const SLOTS: usize, const WORDS: usize> SeqlockTable<SLOTS, WORDS> {
         let table = Self(Arc::new(Mapping::sparse(&memory, Self::LEN_BYTES, true)?));
         table.clear();
         // SAFETY: the word lies in the mapping.
-        unsafe { pulse::keep(table.owner_died_flag(), Arc::clone(&table.0) as _) };
+        unsafe { owner_died::arm(table.owner_died_flag(), Arc::clone(&table.0) as _) };
         Ok((table, memory))
     }
 
@@ -156,7 +156,7 @@ impl<const SLOTS: usize, const WORDS: usize> SeqlockTable<SLOTS, WORDS> {
         fence(Ordering::Acquire);
         self.words(slot)[SEQUENCE].load(Ordering::Relaxed) == sequence
             && self.generation().load(Ordering::Relaxed) == generation
-            && pulse::beats(self.owner_died_flag())
+            && owner_died::is_alive(self.owner_died_flag())
     }
 }
 

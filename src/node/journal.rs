@@ -3,9 +3,9 @@
 use std::sync::Weak;
 use std::sync::mpsc::Receiver;
 
-use super::hub::Hub;
+use super::leader::Leader;
 use crate::wire::PROTOCOL_VERSION;
-use crate::wire::directory::{JournalCopy, Page};
+use crate::wire::directory::{JournalCopy, JournalPage};
 
 /// An entry takes no further page once it has this much. A page has at most 512 KiB.
 const ENTRY_BYTES: usize = 128 << 10;
@@ -13,8 +13,8 @@ const ENTRY_BYTES: usize = 128 << 10;
 /// What a leader has its election store; see [`Node::lead_with_journal`](super::Node::lead_with_journal).
 #[derive(Debug)]
 pub struct Journal {
-    hub: Weak<Hub>,
-    pages: Receiver<Page>,
+    leader: Weak<Leader>,
+    pages: Receiver<JournalPage>,
 }
 
 /// One piece of a [`Journal`]. It holds hashes of keys, and no key.
@@ -30,8 +30,8 @@ pub struct JournalEntry {
 }
 
 impl Journal {
-    pub(super) fn new(hub: Weak<Hub>, pages: Receiver<Page>) -> Self {
-        Self { hub, pages }
+    pub(super) fn new(leader: Weak<Leader>, pages: Receiver<JournalPage>) -> Self {
+        Self { leader, pages }
     }
 
     /// Gives each entry to `store`, until the term ends. Deletes may wait for it, so run it on a thread of its own.
@@ -55,11 +55,15 @@ impl Journal {
                 }
             }
             while !store(&entry) {
-                if !self.hub.upgrade().is_some_and(|hub| hub.leads()) {
+                if !self.leader.upgrade().is_some_and(|leader| leader.leads()) {
                     return;
                 }
             }
-            self.hub.upgrade().zip(serial).into_iter().for_each(|(hub, serial)| hub.confirm_stored(serial));
+            self.leader
+                .upgrade()
+                .zip(serial)
+                .into_iter()
+                .for_each(|(leader, serial)| leader.confirm_stored(serial));
         }
     }
 }
@@ -70,7 +74,8 @@ pub(super) fn read(entries: &[Vec<u8>]) -> JournalCopy {
     for entry in entries {
         let mut rest = entry.strip_prefix(&PROTOCOL_VERSION.to_le_bytes());
         while let Some(bytes) = rest.filter(|bytes| !bytes.is_empty()) {
-            let decoded = postcard::take_from_bytes::<Page>(bytes).ok().filter(|(page, _)| page.is_sound());
+            let decoded =
+                postcard::take_from_bytes::<JournalPage>(bytes).ok().filter(|(page, _)| page.is_sound());
             rest = decoded.map(|(page, rest)| {
                 copy.push(page);
                 rest

@@ -3,13 +3,13 @@
 //! The leader holds the directory. A joined node is one of its peers, which sends its own on to it.
 //! An elected node does either, as it is told.
 
+mod dismissal;
+mod elected;
 mod follower;
 mod health;
-mod hub;
 mod inventory;
 mod journal;
-mod notices;
-mod office;
+mod leader;
 #[cfg(test)]
 mod tests;
 
@@ -31,10 +31,10 @@ use crate::placement::{Labels, Resources};
 use crate::store::spill::SpillFile;
 use crate::wire::directory::NodeInfo;
 use crate::wire::message::Greeting;
+use elected::ElectedRole;
 use health::Health;
-use hub::{Hub, Mandate};
 pub use journal::{Journal, JournalEntry};
-use office::Office;
+use leader::{Lead, Leader};
 
 /// The size of a node's store unless it is told otherwise.
 pub const DEFAULT_STORE_BYTES: u64 = 1 << 30;
@@ -148,8 +148,8 @@ pub struct Node {
     /// Its store, and for a joined node also its membership.
     peer: Option<Arc<Peer>>,
     /// A leader's, until it is closed.
-    hub: Weak<Hub>,
-    office: Option<Arc<Office>>,
+    leader: Weak<Leader>,
+    elected: Option<Arc<ElectedRole>>,
     health: Health,
 }
 
@@ -202,11 +202,11 @@ impl Node {
             hosting,
             nics: options.nics.as_deref(),
         };
-        let mut office = None;
-        let (peer, hub) = match &options.join {
+        let mut elected = None;
+        let (peer, leader) = match &options.join {
             None if options.elected => {
                 let (member, role) = start.stand(lease, options.advertise.is_some())?;
-                office = Some(role);
+                elected = Some(role);
                 (Some(member), Weak::new())
             }
             None => start.lead(lease, predecessor)?,
@@ -219,8 +219,8 @@ impl Node {
             local_address,
             runtime: ForkGuard::new(Mutex::new(Some(runtime))),
             peer,
-            hub,
-            office,
+            leader,
+            elected,
             health,
         })
     }
@@ -243,7 +243,7 @@ impl Node {
     /// What [`Peer::nodes`] gives, without being a peer. A joined node waits up to `timeout` for its leader.
     pub fn nodes(&self, timeout: Duration) -> Result<Vec<NodeInfo>> {
         self.check()?;
-        if let Some(nodes) = self.hub.upgrade().and_then(|hub| hub.nodes()) {
+        if let Some(nodes) = self.leader.upgrade().and_then(|leader| leader.nodes()) {
             return Ok(nodes);
         }
         let op = self.peer.as_ref().ok_or_else(|| error!(Closed, "the node is closed"))?.nodes_async()?;
@@ -264,7 +264,7 @@ impl Node {
     /// election must let no other node lead before then, and must give each leader a higher term than
     /// the last, from 1 to 2^44 - 1. A term that has ended for this node is `Closed`.
     pub fn lead(&self, term: u64, until: Instant) -> Result<()> {
-        self.in_office(move |office| async move { office.lead(term, until) })
+        self.with_role(move |elected| async move { elected.lead(term, until) })
     }
 
     /// Begins a term like [`lead`](Self::lead), which then prolongs it, for an election that can store data.
@@ -274,46 +274,46 @@ impl Node {
     /// numbers, and read after this term was won. The node takes no change until [`Journal::keep`] runs.
     pub fn lead_with_journal(&self, term: u64, until: Instant, entries: &[Vec<u8>]) -> Result<Journal> {
         let inherited = journal::read(entries);
-        self.in_office(move |office| async move { office.lead_with_journal(term, until, inherited) })
+        self.with_role(move |elected| async move { elected.lead_with_journal(term, until, inherited) })
     }
 
     /// Tells an elected node that the one at `leader`, a `HOST:PORT`, leads in `term`. It gives up any lead
     /// of its own, and sends its peers there. A term below one that it has heard of is `Closed`.
     pub fn follow(&self, term: u64, leader: &str) -> Result<()> {
         let leader = leader.to_owned();
-        self.in_office(move |office| async move {
-            office.follow(term, first_address("the leader", &leader).await?)
+        self.with_role(move |elected| async move {
+            elected.follow(term, first_address("the leader", &leader).await?)
         })
     }
 
     /// Tells an elected node that its cluster has had a leader, which it may never have heard of. If it comes
     /// to lead, it then waits for that one's peers before it takes changes.
     pub fn succeed(&self) -> Result<()> {
-        self.in_office(move |office| async move {
-            office.succeed();
+        self.with_role(move |elected| async move {
+            elected.succeed();
             Ok(())
         })
     }
 
     /// Ends an elected node's lead, if it has it. Another may lead once this has returned. Its store stays.
     pub fn resign(&self) -> Result<()> {
-        self.in_office(move |office| async move {
-            office.resign();
+        self.with_role(move |elected| async move {
+            elected.resign();
             Ok(())
         })
     }
 
-    fn in_office<T: Send + 'static, F>(&self, act: impl FnOnce(Arc<Office>) -> F) -> Result<T>
+    fn with_role<T: Send + 'static, F>(&self, act: impl FnOnce(Arc<ElectedRole>) -> F) -> Result<T>
     where
         F: Future<Output = Result<T>> + Send + 'static,
     {
         self.health.check()?;
-        let office =
-            self.office.clone().ok_or_else(|| error!(InvalidArgument, "the node is not an elected one"))?;
+        let elected =
+            self.elected.clone().ok_or_else(|| error!(InvalidArgument, "the node is not an elected one"))?;
         lock(self.runtime.get()?)
             .as_ref()
             .ok_or_else(|| error!(Closed, "the node is closed"))?
-            .run(act(office))
+            .run(act(elected))
     }
 
     /// The counters of the peer that runs its store. What a writer copies in by itself is not among them.
@@ -324,9 +324,9 @@ impl Node {
     /// Stops it and frees its port. Its stored values go; transfers between peers go on. Closing twice is harmless.
     pub fn close(&self) {
         if let Ok(runtime) = self.runtime.get() {
-            self.office.iter().for_each(|office| office.resign());
+            self.elected.iter().for_each(|elected| elected.resign());
             // Its index empties before its port is free for a successor.
-            self.hub.upgrade().inspect(|hub| hub.end());
+            self.leader.upgrade().inspect(|leader| leader.end());
             *lock(runtime) = None;
         }
         self.peer.iter().for_each(|peer| peer.close());
@@ -373,26 +373,26 @@ where
 }
 
 impl Start<'_> {
-    fn lead(self, lease: Duration, predecessor: Predecessor) -> Result<(Option<Arc<Peer>>, Weak<Hub>)> {
+    fn lead(self, lease: Duration, predecessor: Predecessor) -> Result<(Option<Arc<Peer>>, Weak<Leader>)> {
         let Self { runtime, acceptor, health, local_address, info, hosting, nics } = self;
         let (ip, key, secret) = (local_address.ip(), acceptor.secret.clone(), acceptor.secret.clone());
-        let mandate = Mandate { term: 0, until: None, predecessor, journal: None, health: health.clone() };
-        let hub =
-            runtime.run(async move { Ok(Hub::start(info, lease, ip.is_unspecified(), &key, mandate)) })?;
+        let lead = Lead { term: 0, until: None, predecessor, journal: None, health: health.clone() };
+        let leader =
+            runtime.run(async move { Ok(Leader::start(info, lease, ip.is_unspecified(), &key, lead)) })?;
 
         // The store comes first, so that every peer is told of it.
-        let directory = Arc::clone(&hub);
+        let directory = Arc::clone(&leader);
         let attach = Box::new(move |contact, replies| directory.attach_store(contact, replies));
         let host =
             |hosting| Peer::host(secret.clone(), nics, Hosting { beside: Some((ip, attach)), ..hosting });
         let store = hosting.map(host).transpose()?.map(Arc::new);
-        let (weak, ending) = (Arc::downgrade(&hub), Arc::clone(&hub));
-        let serve = move |conn, greeting| Arc::clone(&hub).serve(conn, greeting, None);
+        let (weak, ending) = (Arc::downgrade(&leader), Arc::clone(&leader));
+        let serve = move |conn, greeting| Arc::clone(&leader).serve(conn, greeting, None);
         open(runtime, (acceptor, health), store.as_ref(), move || ending.end(), serve)?;
         Ok((store, weak))
     }
 
-    fn stand(self, lease: Duration, advertises: bool) -> Result<(Arc<Peer>, Arc<Office>)> {
+    fn stand(self, lease: Duration, advertises: bool) -> Result<(Arc<Peer>, Arc<ElectedRole>)> {
         let Self { runtime, acceptor, health, local_address, info, hosting, nics } = self;
         let (bound, address, mut own) = (local_address.ip(), info.address.clone(), local_address);
         ensure!(
@@ -408,16 +408,16 @@ impl Start<'_> {
                 Ipv6Addr::LOCALHOST.into()
             });
         }
-        let office = Office::new(info.clone(), reach, lease, acceptor.secret.clone());
+        let elected = ElectedRole::new(info.clone(), reach, lease, acceptor.secret.clone());
         let (candidacy, has_store) = (Candidacy { bound, reach: reach.ip(), lease }, hosting.is_some());
         let member = Arc::new(Peer::stand(acceptor.secret.clone(), own, candidacy, nics, info, hosting)?);
         if has_store {
-            let _ = office.store.set(member.contact()?);
+            let _ = elected.store.set(member.contact()?);
         }
-        let (role, ending) = (Arc::clone(&office), Arc::clone(&office));
+        let (role, ending) = (Arc::clone(&elected), Arc::clone(&elected));
         let serve = move |conn, greeting| Arc::clone(&role).serve(conn, greeting);
         open(runtime, (acceptor, health), Some(&member), move || ending.resign(), serve)?;
-        Ok((member, office))
+        Ok((member, elected))
     }
 
     fn follow(self, addresses: &str, advertise: Option<&str>) -> Result<Arc<Peer>> {

@@ -67,7 +67,7 @@ impl Peer {
             InvalidArgument,
             "at least one of require, prefer and resources needs an entry"
         );
-        let demand = Demand { require, prefer, resources, count, cargo: None };
+        let demand = Demand { require, prefer, resources, count, store: None };
         demand.check()?;
         let op = self.start_with(Vec::new(), 1, |engine, op, _| engine.reserve(op, demand, wait))?;
         Ok((Reservation { request: op.detached_twin()? }, op))

@@ -262,9 +262,9 @@ impl Setup {
 
     async fn admit(self: Arc<Self>, mut conn: Conn, greeting: Greeting) -> Result<()> {
         let accepted = match greeting {
-            Greeting::Stream { ticket } => return self.tcp.admit(ticket, conn),
-            Greeting::Rank { seat, rank } => {
-                let guest = self.guests.get(seat);
+            Greeting::Lane { ticket } => return self.tcp.admit(ticket, conn),
+            Greeting::Rank { member, rank } => {
+                let guest = self.guests.get(member);
                 conn.send(&guest.as_ref().map(drop)).await?;
                 return guest.map(|guest| guest.admit(rank, conn));
             }
@@ -273,10 +273,10 @@ impl Setup {
                 self.device_queues.admit(peer, RankId(from), RankId(to), conn.into_link());
                 return Ok(());
             }
-            Greeting::Notice { to } if to == self.peer() => {
+            Greeting::Dismissal { to } if to == self.peer() => {
                 let (taken, taking) = tokio::sync::oneshot::channel();
                 self.mailbox.post(Event::Call(Box::new(move |engine| {
-                    engine.handle_notice();
+                    engine.handle_dismissal();
                     let _ = taken.send(());
                 })));
                 taking.await.map_err(|_| error!(Closed, "the peer is closed"))?;
@@ -285,7 +285,7 @@ impl Setup {
             Greeting::Owner { reader, owner, transport } if owner == self.peer() => {
                 self.backend(transport).map(|backend| (reader, transport, backend))
             }
-            Greeting::Owner { .. } | Greeting::Notice { .. } => {
+            Greeting::Owner { .. } | Greeting::Dismissal { .. } => {
                 Err(error!(PeerLost, "another peer now has its address"))
             }
             Greeting::Node => Err(error!(Unavailable, "that is the address of a peer, not of a node")),

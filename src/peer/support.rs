@@ -41,9 +41,9 @@ pub(super) struct Guests {
 }
 
 impl Guests {
-    pub fn get(&self, seat: MemberId) -> Result<Arc<dyn Seated>> {
+    pub fn get(&self, member: MemberId) -> Result<Arc<dyn Seated>> {
         lock(&self.seats)
-            .get(&seat)
+            .get(&member)
             .and_then(Weak::upgrade)
             .ok_or_else(|| error!(PeerLost, "it has left the group"))
     }
@@ -88,28 +88,28 @@ impl Support {
     }
 
     /// From here on, other ranks reach the guest, and it is closed with the peer.
-    pub fn seat(&self, seat: MemberId, guest: Weak<dyn Seated>) -> Result<()> {
-        self.shared.with_engine(|_| _ = lock(&self.setup.guests.seats).insert(seat, guest))
+    pub fn seat(&self, member: MemberId, guest: Weak<dyn Seated>) -> Result<()> {
+        self.shared.with_engine(|_| _ = lock(&self.setup.guests.seats).insert(member, guest))
     }
 
     pub async fn take_seat(&self, join: Join) -> Result<Roster> {
-        // A seat that has been left meanwhile would never be freed.
-        let is_wanted = |seat| lock(&self.setup.guests.seats).contains_key(&seat);
+        // A membership that has been left meanwhile would never be freed.
+        let is_wanted = |member| lock(&self.setup.guests.seats).contains_key(&member);
         let roster =
-            self.shared.with_engine(|engine| is_wanted(join.seat).then(|| engine.take_seat(join)))?;
+            self.shared.with_engine(|engine| is_wanted(join.member).then(|| engine.take_seat(join)))?;
         let closed = || error!(Closed, "the group is closed");
         roster.ok_or_else(closed)?.await.map_err(|_| closed())?
     }
 
-    pub fn leave(&self, seat: MemberId) {
-        lock(&self.setup.guests.seats).remove(&seat);
-        let _ = self.shared.with_engine(|engine| engine.leave(seat));
+    pub fn leave(&self, member: MemberId) {
+        lock(&self.setup.guests.seats).remove(&member);
+        let _ = self.shared.with_engine(|engine| engine.leave(member));
     }
 
-    /// Connects to the rank that has this seat, as `rank`.
-    pub async fn call_rank(&self, other: &Contact, seat: MemberId, rank: u32) -> Result<Conn> {
+    /// Connects to the rank that has this member id, as `rank`.
+    pub async fn call_rank(&self, other: &Contact, member: MemberId, rank: u32) -> Result<Conn> {
         let node_ip = self.shared.with_engine(|engine| engine.node_ip())?;
-        self.setup.call(other, node_ip, &Greeting::Rank { seat, rank }).await
+        self.setup.call(other, node_ip, &Greeting::Rank { member, rank }).await
     }
 
     /// If it may use the collective library of this device's vendor.

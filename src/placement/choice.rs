@@ -32,7 +32,7 @@ pub(super) struct Load {
 
 /// What a `put` has to store.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Cargo {
+pub(crate) struct StoreDemand {
     pub len_bytes: u64,
     pub largest_bytes: u64,
     /// The writer's own node, which wins within its tier.
@@ -45,10 +45,10 @@ pub(crate) struct Demand {
     pub prefer: Selector,
     /// Of each slot.
     pub resources: Resources,
-    /// Slots, which are granted together or not at all. With `cargo`, each is on another node.
+    /// Slots, which are granted together or not at all. With `store`, each is on another node.
     pub count: u32,
     /// Set if it only looks for a store, and holds nothing afterwards.
-    pub cargo: Option<Cargo>,
+    pub store: Option<StoreDemand>,
 }
 
 /// How many slots lie on each node, best node first.
@@ -92,7 +92,7 @@ impl Demand {
     fn is_candidate(&self, node: &Node<'_>) -> bool {
         self.require.matches(&node.host.labels)
             && self.capacity(node) > 0
-            && (self.cargo.is_none() || node.host.store_bytes > 0)
+            && (self.store.is_none() || node.host.store_bytes > 0)
     }
 
     /// Whether the node could take one slot now.
@@ -105,8 +105,8 @@ impl Demand {
         let mut candidates: Vec<_> = nodes.filter(|node| self.is_candidate(node)).collect();
         candidates.sort_by_cached_key(|node| {
             let (Host { labels, store_bytes, store_free_bytes, .. }, room) = (node.host, self.room(node));
-            let (too_small, busy, far, room) = match self.cargo {
-                Some(Cargo { len_bytes, largest_bytes, near }) => (
+            let (too_small, busy, far, room) = match self.store {
+                Some(StoreDemand { len_bytes, largest_bytes, near }) => (
                     largest_bytes > *store_bytes,
                     len_bytes > *store_free_bytes,
                     node.id != near,
@@ -123,7 +123,7 @@ impl Demand {
     pub(super) fn place<'a>(&self, nodes: impl Iterator<Item = Node<'a>>) -> Option<Slots> {
         let (mut slots, mut missing) = (Slots::new(), self.count);
         for node in self.rank(nodes) {
-            let room = if self.cargo.is_some() { 1 } else { self.room(&node) };
+            let room = if self.store.is_some() { 1 } else { self.room(&node) };
             let taken = room.min(missing.into()) as u32;
             slots.extend((taken > 0).then_some((node.id, taken)));
             missing -= taken;
@@ -147,10 +147,10 @@ impl Demand {
         }
         let scope = if require.is_empty() { String::new() } else { format!(" that matches `{require}`") };
         let candidates = self.rank(nodes);
-        if candidates.is_empty() && self.cargo.is_some() {
+        if candidates.is_empty() && self.store.is_some() {
             return format!("no node{scope} has a store");
         }
-        if self.cargo.is_some() && candidates.len() < *count as usize {
+        if self.store.is_some() && candidates.len() < *count as usize {
             let found = candidates.len();
             return format!(
                 "{count} copies need {count} nodes with a store, and the number{scope} is {found}"

@@ -114,7 +114,7 @@ impl Scheduler {
         let waiter = self.waiting.get(&arrival).filter(|waiter| !waiter.paused);
         let Some(slots) = waiter.and_then(|waiter| waiter.demand.place(self.nodes())) else { return };
         let Waiter { claim, demand, .. } = self.dequeue(arrival);
-        if demand.cargo.is_none() {
+        if demand.store.is_none() {
             self.hold(claim, demand.resources, slots.clone());
         }
         self.decisions.push_back((claim, Ok(slots)));

@@ -25,11 +25,11 @@ pub(crate) enum Bug {
     /// The journal vouches for owners, and takes down nothing.
     NoTombstone,
     /// The leader goes on without an owner as soon as their connection closes.
-    NoGrace,
+    BrokenPromise,
     /// Leases are counted on a clock that stands still while the machine is suspended.
     SleepingClock,
     /// A new leader says that a key is missing while its owners are on their way.
-    NoMuster,
+    NoRecoveryPeriod,
     /// A new leader does not take over the journal.
     NoInheritance,
     /// The leader panics in a turn, after it has carried out a `delete`.

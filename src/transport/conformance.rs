@@ -74,7 +74,7 @@ async fn open(path: Path, workers: [Arc<Workers>; 2]) -> Result<Pair> {
     tokio::spawn(Acceptor { listener, secret: secret.clone() }.run(move |mut conn, greeting| {
         let (opened, owner, streams) = (opened.clone(), owner.clone(), streams.clone());
         async move {
-            if let Greeting::Stream { ticket } = greeting {
+            if let Greeting::Lane { ticket } = greeting {
                 return streams.admit(ticket, conn);
             }
             let end = owner.open_owner(&mut conn).await?;
@@ -152,7 +152,7 @@ impl Pair {
         unsafe { owner.serve(read, served, &views) }.unwrap();
         assert!(owner_link.flush().unwrap());
         while reader_link.fill().unwrap() {
-            while let Some(ToReader::Note(note)) = reader_link.take().unwrap() {
+            while let Some(ToReader::Control(note)) = reader_link.take().unwrap() {
                 reader.shared_memory().unwrap().update_segments(note, reader_link).unwrap();
             }
         }

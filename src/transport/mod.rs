@@ -37,7 +37,7 @@ use crate::id::{OfferId, ReadId};
 use crate::layout::{Batch, Device, SgList};
 use crate::link::{Conn, Link};
 use crate::memory::View;
-use crate::wire::message::{Exposure, Note, Transport};
+use crate::wire::message::{ControlMessage, Exposure, Transport};
 pub(crate) use clearing::{after_clearing, clear, clear_on_host};
 pub(crate) use completion::{Completion, Landed, PieceFailure, Pulled};
 pub(crate) use download::{Download, Downloading};
@@ -60,7 +60,7 @@ pub(crate) trait Backend: Debug + Send + Sync {
 /// The end whose memory is read. No method waits for the other end. Dropping it releases every read.
 pub(crate) trait OwnerEnd: Send {
     /// Describes a piece of `view` for a one-sided read, or returns `None` if it is to be served.
-    /// What the reader needs first, such as descriptors, is queued on the link as [`Note`]s.
+    /// What the reader needs first, such as descriptors, is queued on the link as [`ControlMessage`]s.
     fn expose(
         &mut self,
         view: &View,
@@ -141,7 +141,7 @@ pub(crate) trait SharedMemoryOwner {
 /// The reader's end of such a channel.
 pub(crate) trait SharedMemoryReader {
     /// Maps a segment that the owner has shared, or unmaps one that it has freed.
-    fn update_segments(&mut self, note: Note, link: &mut Link) -> Result<()>;
+    fn update_segments(&mut self, note: ControlMessage, link: &mut Link) -> Result<()>;
 
     /// Copies all of a small offer at once, with no grant and no check, if it is in the offer table.
     /// False leaves the target as it was.

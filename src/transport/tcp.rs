@@ -60,7 +60,7 @@ impl Tcp {
         }
     }
 
-    /// Hands a connection that greeted with `Greeting::Stream` to its channel.
+    /// Hands a connection that greeted with `Greeting::Lane` to its channel.
     pub fn admit(&self, ticket: u64, conn: Conn) -> Result<()> {
         let admitted = lock(&self.opening).get(&ticket).is_some_and(|channel| channel.try_send(conn).is_ok());
         ensure!(admitted, Io, "no channel is waiting for this stream");
@@ -94,7 +94,7 @@ impl Tcp {
     pub(super) async fn dial_streams(&self, conn: &mut Conn, count: usize) -> Result<Vec<Conn>> {
         let address = socket::remote_address(conn.link().socket()).map_err(broken)?;
         conn.send(&count).await?;
-        let greeting = Greeting::Stream { ticket: conn.receive().await? };
+        let greeting = Greeting::Lane { ticket: conn.receive().await? };
         let mut streams = Vec::new();
         while streams.len() < count {
             let socket = socket::connect_tcp(address).await.map_err(broken)?;

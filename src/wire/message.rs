@@ -98,13 +98,13 @@ pub(crate) enum Greeting {
     /// Answered with `Result<()>`; the transport then opens its channel.
     Owner { reader: PeerId, owner: PeerId, transport: Transport },
     /// One more socket for the channel that gave out this ticket.
-    Stream { ticket: u64 },
-    /// From the rank `rank`, for the one that has this seat. Answered with `Result<()>`.
-    Rank { seat: MemberId, rank: u32 },
+    Lane { ticket: u64 },
+    /// From the rank `rank`, for the one that has this member. Answered with `Result<()>`.
+    Rank { member: MemberId, rank: u32 },
     /// From the queue of one of `peer`'s devices to one of the acceptor's. Answered with `Result<()>`.
     Device { peer: PeerId, from: u64, to: u64 },
     /// From a leader that goes on without this peer. Answered with `Result<()>`, once the peer knows.
-    Notice { to: PeerId },
+    Dismissal { to: PeerId },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -146,7 +146,7 @@ pub(crate) enum ToOwner {
         read: ReadId,
         failed: Vec<u32>,
         /// The bytes came over `tcp`, and not over the link's own transport.
-        detour: bool,
+        fallback: bool,
     },
     Abandon {
         read: ReadId,
@@ -169,8 +169,8 @@ pub(crate) enum ToOwner {
         transport: Transport,
         message: Vec<u8>,
     },
-    /// Answered by `Guessed`: the newest small offer of this key and size, or that of this version.
-    Guess {
+    /// Answered by `SpeculativeAnswer`: the newest small offer of this key and size, or that of this version.
+    SpeculativeRead {
         key: Key,
         version: Option<u64>,
         len_bytes: u64,
@@ -179,7 +179,7 @@ pub(crate) enum ToOwner {
 
 /// All the bytes of an offer.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Sample {
+pub(crate) struct OfferBytes {
     pub offer: OfferId,
     #[serde(with = "serde_bytes")]
     pub bytes: Vec<u8>,
@@ -214,7 +214,7 @@ pub(crate) enum Grant {
 
 /// From the owner's end of a channel to the reader's.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Note {
+pub(crate) enum ControlMessage {
     /// Comes with the segment's descriptor.
     Segment {
         id: SegmentId,
@@ -245,7 +245,7 @@ pub(crate) enum ToReader {
         read: ReadId,
         refused: Vec<(u32, Error)>,
     },
-    Note(Note),
+    Control(ControlMessage),
     Ping,
     Pong,
     /// Takes these pieces, ascending, out of a read that has not been answered. They are to be asked for again.
@@ -260,5 +260,5 @@ pub(crate) enum ToReader {
         transport: Transport,
         message: Vec<u8>,
     },
-    Guessed(Option<Sample>),
+    SpeculativeAnswer(Option<OfferBytes>),
 }

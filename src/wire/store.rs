@@ -12,7 +12,7 @@ use crate::limits::{KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, META_BYTES_MAX, VERSION_MA
 
 /// What holds for every value of one `put`.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Terms {
+pub(crate) struct PutParams {
     pub version: u64,
     pub replace: bool,
     pub evictable: bool,
@@ -25,7 +25,7 @@ pub(crate) struct Terms {
 
 /// Where the bytes of a value are.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Content {
+pub(crate) enum PutSource {
     /// Right here. The store does not keep them waiting: without room it answers `Deferred`.
     Inline(#[serde(with = "serde_bytes")] Vec<u8>),
     /// In an unlisted offer of the writer's, for the store to read.
@@ -35,22 +35,22 @@ pub(crate) enum Content {
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Deposit {
+pub(crate) struct PutItem {
     pub index: u32,
     pub key: Key,
     pub footprint: Footprint,
     pub shard: bool,
-    pub content: Content,
+    pub source: PutSource,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToStore {
     Put {
         op: OpId,
-        terms: Terms,
+        params: PutParams,
         wait: Duration,
         writer: Contact,
-        deposits: Vec<Deposit>,
+        items: Vec<PutItem>,
     },
     /// Slots of these sizes. This and `Pin` need a link that carries descriptors.
     Reserve {
@@ -75,27 +75,27 @@ pub(crate) enum ToStore {
 impl ToStore {
     /// Refuses what no peer of ours would ask, and what the leader would hold against the store.
     pub fn check(&self) -> Result<()> {
-        let items = match self {
-            Self::Put { terms, deposits, .. } => {
-                deposits.iter().try_for_each(|deposit| deposit.footprint.check())?;
-                let sound = terms.version <= VERSION_MAX
-                    && terms.meta.len() <= META_BYTES_MAX
-                    && deposits.iter().all(|deposit| deposit.key.len() <= KEY_BYTES_MAX);
+        let count = match self {
+            Self::Put { params, items, .. } => {
+                items.iter().try_for_each(|item| item.footprint.check())?;
+                let sound = params.version <= VERSION_MAX
+                    && params.meta.len() <= META_BYTES_MAX
+                    && items.iter().all(|item| item.key.len() <= KEY_BYTES_MAX);
                 ensure!(sound, Io, "it put a value that is past the limits");
-                deposits.len()
+                items.len()
             }
             Self::Reserve { sizes, .. } => sizes.len(),
             Self::Pin { values, .. } => values.len(),
             Self::Release { values } => values.len(),
             Self::Cancel { .. } => 0,
         };
-        ensure!(items <= MESSAGE_ITEMS_MAX, Io, "it asked for more than the protocol allows");
+        ensure!(count <= MESSAGE_ITEMS_MAX, Io, "it asked for more than the protocol allows");
         Ok(())
     }
 }
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Placement {
+pub(crate) enum StoreAnswer {
     /// A slot or a pinned value, for the peer to use until it releases it.
     At {
         value: OfferId,
@@ -114,6 +114,6 @@ pub(crate) enum FromStore {
     },
     Answers {
         op: OpId,
-        answers: Vec<(u32, Result<Placement>)>,
+        answers: Vec<(u32, Result<StoreAnswer>)>,
     },
 }

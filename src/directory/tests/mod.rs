@@ -1,6 +1,6 @@
 //! The directory on a simulated clock.
 
-mod succession;
+mod recovery;
 
 use std::time::Duration;
 
@@ -22,20 +22,20 @@ struct Sim {
 fn rows(offer: u64, version: u64, start: u64, len: u64) -> Listing {
     let footprint =
         Layout::strided(64, DType::F32, &[len], None).unwrap().shard(&[start], &[8]).unwrap().footprint();
-    let traits = Traits { shard: len < 8, ..Traits::default() };
+    let flags = OfferFlags { shard: len < 8, ..OfferFlags::default() };
     Listing {
         offer: OfferId(offer),
         key: "k".into(),
         version,
         footprint,
-        traits,
+        flags,
         meta: Vec::new(),
-        standing: Standing::New,
+        reason: ListingReason::New,
     }
 }
 
 fn sent(listing: Listing) -> Listing {
-    Listing { traits: Traits { sent: true, ..listing.traits }, ..listing }
+    Listing { flags: OfferFlags { sent: true, ..listing.flags }, ..listing }
 }
 
 fn want(wait: Duration) -> Want {
@@ -124,8 +124,8 @@ impl Sim {
     }
 
     fn skip(&mut self, peer: u64, wait: Duration) -> Vec<(u64, Reply)> {
-        let ticket = Ticket { reader: PeerId(peer), op: None, readers: 1 };
-        self.ask(peer, Request::Skip { keys: keys(), ticket, read: Vec::new(), wait, patience: SECOND })
+        let consumer = Consumer { reader: PeerId(peer), op: None, readers: 1 };
+        self.ask(peer, Request::Skip { keys: keys(), consumer, read: Vec::new(), wait, patience: SECOND })
     }
 }
 
@@ -173,7 +173,7 @@ fn overlapping_offers_need_the_promise_of_a_replica() {
     sim.announce(0, rows(1, 0, 0, 5)).unwrap();
     assert_eq!(sim.announce(1, rows(1, 0, 4, 4)).unwrap_err().kind(), ErrorKind::AlreadyExists);
     let mut replica = rows(2, 0, 4, 4);
-    replica.traits.replica = true;
+    replica.flags.replica = true;
     sim.announce(1, replica).unwrap();
     assert_eq!(sim.version(1), Some(0));
 }
@@ -192,13 +192,14 @@ fn a_delete_waits_for_the_owner_or_the_end_of_its_lease() {
     let mut sim = Sim::new(2);
     for (offer, confirms) in [(1, true), (2, false)] {
         sim.announce(0, rows(offer, 0, 0, 8)).unwrap();
-        let [(0, Reply::Revoke { errand: Some(errand), .. })] = sim.ask(1, Request::Delete(keys()))[..]
+        let [(0, Reply::Revoke { confirm_id: Some(confirm_id), .. })] =
+            sim.ask(1, Request::Delete(keys()))[..]
         else {
             panic!()
         };
         assert_eq!(sim.version(1), None);
         let replies = if confirms {
-            sim.ask(0, Request::Confirm { errand, refused: Vec::new() })
+            sim.ask(0, Request::Confirm { confirm_id, refused: Vec::new() })
         } else {
             sim.advance(LEASE)
         };
@@ -211,11 +212,11 @@ fn a_second_delete_of_a_key_waits_for_the_owner_that_has_not_confirmed_the_first
     let mut sim = Sim::new(3);
     sim.announce(0, rows(1, 0, 0, 8)).unwrap();
     let errands = [1, 2].map(|asker| match sim.ask(asker, Request::Delete(keys()))[..] {
-        [(0, Reply::Revoke { errand: Some(errand), .. })] => (asker, errand),
+        [(0, Reply::Revoke { confirm_id: Some(confirm_id), .. })] => (asker, confirm_id),
         ref replies => panic!("{replies:?}"),
     });
-    for (asker, errand) in errands {
-        let replies = sim.ask(0, Request::Confirm { errand, refused: Vec::new() });
+    for (asker, confirm_id) in errands {
+        let replies = sim.ask(0, Request::Confirm { confirm_id, refused: Vec::new() });
         assert!(matches!(replies[..], [(to, Reply::Finished { .. })] if to == asker));
     }
     assert!(matches!(sim.ask(1, Request::Delete(keys()))[..], [(1, Reply::Finished { .. })]));
@@ -283,8 +284,8 @@ fn relays_form_a_tree_under_one_read_of_the_publisher() {
     while let Some((peer, found)) = reading.pop_front() {
         let found = found.unwrap();
         lenders.push(found.sources[0].owner.0);
-        let traits = Traits { replica: true, relay: true, ..Traits::default() };
-        let copy = Listing { traits, standing: Standing::CopyOf(found.epoch), ..rows(1, 0, 0, 8) };
+        let flags = OfferFlags { replica: true, relay: true, ..OfferFlags::default() };
+        let copy = Listing { flags, reason: ListingReason::Relayed(found.epoch), ..rows(1, 0, 0, 8) };
         reading.extend(answers(sim.announce(peer, copy).unwrap()));
         reading.extend(answers(sim.ask(peer, Request::Settle { op: OpId(1), indices: Some(vec![0]) })));
     }
@@ -311,7 +312,7 @@ fn a_relay_does_not_bring_back_a_deleted_key() {
     sim.announce(0, rows(1, 0, 0, 8)).unwrap();
     let epoch = sim.resolve(1, want(SECOND)).unwrap().unwrap().epoch;
     sim.ask(1, Request::Delete(keys()));
-    assert!(sim.announce(1, Listing { standing: Standing::CopyOf(epoch), ..rows(1, 0, 0, 8) }).is_err());
+    assert!(sim.announce(1, Listing { reason: ListingReason::Relayed(epoch), ..rows(1, 0, 0, 8) }).is_err());
 }
 
 #[test]
@@ -338,11 +339,11 @@ fn nothing_is_left_of_peers_that_have_gone() {
 #[test]
 fn a_replica_leaves_the_value_of_a_store_that_is_away() {
     let mut sim = Sim::new(2);
-    let with = |traits| Listing { traits, ..rows(1, 0, 0, 8) };
-    sim.announce(0, with(Traits { stored: true, ..Traits::default() })).unwrap();
+    let with = |flags| Listing { flags, ..rows(1, 0, 0, 8) };
+    sim.announce(0, with(OfferFlags { stored: true, ..OfferFlags::default() })).unwrap();
     sim.advance(LEASE);
     sim.renew(1);
-    let replies = sim.announce(1, with(Traits { replica: true, ..Traits::default() })).unwrap();
+    let replies = sim.announce(1, with(OfferFlags { replica: true, ..OfferFlags::default() })).unwrap();
     assert!(replies.is_empty(), "{replies:?}");
     sim.ask(1, Request::Retract { offers: vec![OfferId(1)] });
     sim.renew(0);

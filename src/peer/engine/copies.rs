@@ -36,7 +36,7 @@ impl Engine {
                 Ok(copy) => copies.push(copy),
                 Err(error) => {
                     copies.into_iter().for_each(|copy| self.ops.fail_rest(copy, &error));
-                    self.ask_cluster(ClusterRequest::Release { claim: op, op: None });
+                    self.ask_cluster(ClusterRequest::Release { reservation: op, op: None });
                     return self.fail_unvetted(op, &error);
                 }
             }
@@ -57,13 +57,13 @@ impl Engine {
         *left -= 1;
         if let (Err(error), None) = (result, &failure) {
             *failure = Some(error.clone());
-            self.session.push(Request::Forsake { op, index, error });
+            self.session.push(Request::AbortCopies { op, index, error });
         }
         if *left == 0 {
             let result = failure.take().map_or(Ok(None), Err);
             self.end_item((op, index), result);
             if self.ops.put(op).is_none() {
-                self.ask_cluster(ClusterRequest::Release { claim: op, op: None });
+                self.ask_cluster(ClusterRequest::Release { reservation: op, op: None });
             }
         }
     }

@@ -7,13 +7,13 @@ use std::time::Instant;
 use super::Engine;
 use crate::error::{Error, Result, ensure};
 use crate::id::{OpId, PeerId};
-use crate::placement::{Cargo, Demand};
+use crate::placement::{Demand, StoreDemand};
 use crate::wire::directory::{ClusterRequest, Contact, Share};
 
 impl Engine {
     pub(super) fn place_put(&mut self, op: OpId) {
         let Some(put) = self.ops.put(op) else { return };
-        let cargo = Cargo {
+        let store = StoreDemand {
             len_bytes: put.sizes().fold(0, u64::saturating_add),
             largest_bytes: put.sizes().max().unwrap_or(0),
             near: self.places.home,
@@ -21,7 +21,7 @@ impl Engine {
         let (require, prefer, wait) =
             (put.options.require.clone(), put.options.prefer.clone(), put.options.wait);
         let count = put.options.copies;
-        let demand = Box::new(Demand { require, prefer, count, cargo: Some(cargo), ..Demand::default() });
+        let demand = Box::new(Demand { require, prefer, count, store: Some(store), ..Demand::default() });
         put.placing_since = Some(Instant::now());
         self.ask_cluster(ClusterRequest::Place { op, demand, wait });
     }
@@ -40,7 +40,7 @@ impl Engine {
             Ok(stores) if copies > 1 => self.start_copies(op, stores),
             Ok(mut stores) => self.direct_put(op, stores.remove(0)),
             Err(error) => {
-                self.ask_cluster(ClusterRequest::Release { claim: op, op: None });
+                self.ask_cluster(ClusterRequest::Release { reservation: op, op: None });
                 self.fail_unvetted(op, &error);
             }
         }

@@ -165,7 +165,7 @@ impl Fetch {
         for piece in plan.cover(found.sources.iter().map(|source| &source.region)).ok_or_else(malformed)? {
             let source = &found.sources[piece.source];
             let (theirs, ours) =
-                plan.selections(&piece, &source.region, if source.traits.reorderable { &order } else { &[] });
+                plan.selections(&piece, &source.region, if source.flags.reorderable { &order } else { &[] });
             pieces.push((source, theirs, layout.select(&ours)?));
         }
         if pieces.is_empty() {

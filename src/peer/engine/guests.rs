@@ -35,18 +35,18 @@ pub(super) struct Borrow {
 impl Engine {
     pub fn take_seat(&mut self, join: Join) -> oneshot::Receiver<Result<Roster>> {
         let (answer, roster) = oneshot::channel();
-        self.seats.insert(join.seat, answer);
+        self.seats.insert(join.member, answer);
         self.session.push(Request::Join(join));
         roster
     }
 
-    pub fn leave(&mut self, seat: MemberId) {
-        self.seats.remove(&seat);
-        self.session.push(Request::Leave { seat });
+    pub fn leave(&mut self, member: MemberId) {
+        self.seats.remove(&member);
+        self.session.push(Request::Leave { member });
     }
 
-    pub(super) fn handle_roster(&mut self, seat: MemberId, roster: Result<Roster>) {
-        self.seats.remove(&seat).map(|answer| answer.send(roster));
+    pub(super) fn handle_roster(&mut self, member: MemberId, roster: Result<Roster>) {
+        self.seats.remove(&member).map(|answer| answer.send(roster));
     }
 
     pub(super) fn fail_seats(&mut self, error: &Error) {

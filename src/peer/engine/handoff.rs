@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OpId, PeerId};
 use crate::progress::Traffic;
-use crate::wire::directory::Ticket;
+use crate::wire::directory::Consumer;
 
 #[derive(Debug)]
 struct Place {
@@ -39,8 +39,8 @@ impl Handoff {
         self.readers.is_some_and(|readers| self.places.len() >= readers as usize)
     }
 
-    fn ensure_agrees(&self, ticket: Ticket) -> Result<()> {
-        let (fixed, asked) = (self.readers.unwrap_or(ticket.readers), ticket.readers);
+    fn ensure_agrees(&self, consumer: Consumer) -> Result<()> {
+        let (fixed, asked) = (self.readers.unwrap_or(consumer.readers), consumer.readers);
         ensure!(
             fixed == asked,
             Mismatch,
@@ -50,33 +50,33 @@ impl Handoff {
     }
 
     /// Whether this fetch has a place or may still get one.
-    pub fn admits(&self, ticket: Ticket) -> Result<()> {
+    pub fn admits(&self, consumer: Consumer) -> Result<()> {
         let open = self
-            .place(ticket.reader, ticket.op)
+            .place(consumer.reader, consumer.op)
             .map_or(!self.is_full(), |index| !self.places[index].reported);
         #[cfg(test)]
         let open = open || crate::testing::planted::Bug::ExtraReader.is_planted();
-        if open { self.ensure_agrees(ticket) } else { Err(taken()) }
+        if open { self.ensure_agrees(consumer) } else { Err(taken()) }
     }
 
     /// Whether this fetch is to wait, since every free place goes to one that is already reading if that passes.
-    pub fn makes_wait(&mut self, ticket: Ticket) -> bool {
-        let waits = self.places.len() + self.reading.len() >= ticket.readers as usize
-            && !self.reading.contains_key(&(ticket.reader, ticket.op))
-            && self.place(ticket.reader, ticket.op).is_none()
-            && self.admits(ticket).is_ok();
+    pub fn makes_wait(&mut self, consumer: Consumer) -> bool {
+        let waits = self.places.len() + self.reading.len() >= consumer.readers as usize
+            && !self.reading.contains_key(&(consumer.reader, consumer.op))
+            && self.place(consumer.reader, consumer.op).is_none()
+            && self.admits(consumer).is_ok();
         self.is_contested |= waits;
         waits
     }
 
     /// A piece has been granted.
-    pub fn begin_read(&mut self, ticket: Ticket) {
-        *self.reading.entry((ticket.reader, ticket.op)).or_default() += 1;
+    pub fn begin_read(&mut self, consumer: Consumer) {
+        *self.reading.entry((consumer.reader, consumer.op)).or_default() += 1;
     }
 
     /// A grant has ended. True if other fetches may be waiting for that.
-    pub fn end_read(&mut self, ticket: Ticket) -> bool {
-        let fetch = (ticket.reader, ticket.op);
+    pub fn end_read(&mut self, consumer: Consumer) -> bool {
+        let fetch = (consumer.reader, consumer.op);
         if let Some(pieces @ 2..) = self.reading.get_mut(&fetch) {
             *pieces -= 1;
             return false;
@@ -85,26 +85,27 @@ impl Handoff {
         std::mem::take(&mut self.is_contested)
     }
 
-    fn take(&mut self, ticket: Ticket, reported: bool) {
-        self.readers = Some(ticket.readers);
-        self.places.push(Place { reader: ticket.reader, op: ticket.op, reported });
+    fn take(&mut self, consumer: Consumer, reported: bool) {
+        self.readers = Some(consumer.readers);
+        self.places.push(Place { reader: consumer.reader, op: consumer.op, reported });
     }
 
     /// A check has passed.
-    pub fn consume(&mut self, ticket: Ticket) -> Result<()> {
-        self.admits(ticket)?;
-        if self.place(ticket.reader, ticket.op).is_none() {
-            self.take(ticket, false);
+    pub fn consume(&mut self, consumer: Consumer) -> Result<()> {
+        self.admits(consumer)?;
+        if self.place(consumer.reader, consumer.op).is_none() {
+            self.take(consumer, false);
         }
         Ok(())
     }
 
-    pub fn skip(&mut self, ticket: Ticket) -> Result<()> {
-        let counted =
-            |place: &Place| place.reader == ticket.reader && (ticket.op.is_none() || place.op == ticket.op);
+    pub fn skip(&mut self, consumer: Consumer) -> Result<()> {
+        let counted = |place: &Place| {
+            place.reader == consumer.reader && (consumer.op.is_none() || place.op == consumer.op)
+        };
         if !self.is_full() && !self.places.iter().any(counted) {
-            self.ensure_agrees(ticket)?;
-            self.take(ticket, true);
+            self.ensure_agrees(consumer)?;
+            self.take(consumer, true);
         }
         Ok(())
     }
@@ -137,12 +138,12 @@ mod tests {
     use super::*;
     use crate::ErrorKind;
 
-    fn fetch(reader: u64, readers: u32) -> Ticket {
-        Ticket { reader: PeerId(reader), op: Some(OpId(1)), readers }
+    fn fetch(reader: u64, readers: u32) -> Consumer {
+        Consumer { reader: PeerId(reader), op: Some(OpId(1)), readers }
     }
 
-    fn skip(reader: u64, readers: u32) -> Ticket {
-        Ticket { op: None, ..fetch(reader, readers) }
+    fn skip(reader: u64, readers: u32) -> Consumer {
+        Consumer { op: None, ..fetch(reader, readers) }
     }
 
     #[test]

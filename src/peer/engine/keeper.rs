@@ -22,9 +22,9 @@ use crate::os::{Fd, socket};
 use crate::store::spill::SpillFile;
 use crate::store::{Successors, Table, TableEvent, TableJob};
 use crate::transport::{OfferTable, Workers};
-use crate::wire::directory::{Contact, Listing, Origin, Request, Standing, Usage};
+use crate::wire::directory::{Contact, CopyOrigin, Listing, ListingReason, Request, Usage};
 use crate::wire::message::{ToReader, Transport};
-use crate::wire::store::{Content, Deposit, FromStore, Placement, Terms, ToStore};
+use crate::wire::store::{FromStore, PutItem, PutParams, PutSource, StoreAnswer, ToStore};
 
 /// Threads for the disk and for new pages, apart from those that serve readers.
 const JOB_THREADS: usize = 2;
@@ -42,8 +42,8 @@ pub(super) struct Client {
 /// A value on its way in.
 pub(super) struct Arrival {
     client: Client,
-    deposit: Deposit,
-    terms: Arc<Terms>,
+    deposit: PutItem,
+    params: Arc<PutParams>,
     writer: PeerId,
 }
 
@@ -91,7 +91,7 @@ pub(in crate::peer) struct Keeper {
     pub(super) offer_table: Option<Arc<OfferTable>>,
 }
 
-type Answers = Vec<(u32, Result<Placement>)>;
+type Answers = Vec<(u32, Result<StoreAnswer>)>;
 
 impl Keeper {
     pub fn new(len_bytes: u64, spill: Option<(SpillFile, u64)>) -> Result<Self> {
@@ -146,7 +146,7 @@ impl Keeper {
         if self.store.is_listed(id) { self.view(id) } else { Err(gone()) }
     }
 
-    pub(super) fn answer(&mut self, client: Client, result: Result<Placement>) {
+    pub(super) fn answer(&mut self, client: Client, result: Result<StoreAnswer>) {
         self.answers.entry((client.token, client.op)).or_default().push((client.index, result));
     }
 
@@ -214,14 +214,14 @@ impl Engine {
                 }
             }
             ToStore::Cancel { op } => self.abandon_reservations(token, Some(op)),
-            ToStore::Put { op, terms, wait, writer, deposits } => {
-                let (terms, writer, deadline) = (Arc::new(terms), Arc::new(writer), deadline_after(wait));
-                for deposit in deposits {
+            ToStore::Put { op, params, wait, writer, items } => {
+                let (params, writer, deadline) = (Arc::new(params), Arc::new(writer), deadline_after(wait));
+                for deposit in items {
                     self.receive(
                         Arrival {
                             client: client(op, deposit.index),
                             deposit,
-                            terms: Arc::clone(&terms),
+                            params: Arc::clone(&params),
                             writer: writer.peer,
                         },
                         &writer,
@@ -235,8 +235,8 @@ impl Engine {
 
     fn receive(&mut self, arrival: Arrival, writer: &Arc<Contact>, deadline: Option<Instant>) -> Result<()> {
         let (keeper, client, len_bytes) = (self.keeper(), arrival.client, arrival.spec().len_bytes());
-        match arrival.deposit.content {
-            Content::Inline(ref bytes) => {
+        match arrival.deposit.source {
+            PutSource::Inline(ref bytes) => {
                 ensure!(bytes.len() as u64 == len_bytes, Io, "it sent the wrong number of bytes");
                 match keeper.store.reserve_now(len_bytes) {
                     Some(Ok(id)) => {
@@ -244,16 +244,16 @@ impl Engine {
                         self.list_value(id, &arrival);
                     }
                     Some(Err(error)) => keeper.answer(client, Err(error)),
-                    None => keeper.answer(client, Ok(Placement::Deferred)),
+                    None => keeper.answer(client, Ok(StoreAnswer::Deferred)),
                 }
             }
-            Content::Lent(offer) => keeper.reserve(
+            PutSource::Lent(offer) => keeper.reserve(
                 client,
                 len_bytes,
                 deadline,
                 Waiter::Lender(Box::new(arrival), Arc::clone(writer), offer),
             )?,
-            Content::Filled { slot, kept } => {
+            PutSource::Filled { slot, kept } => {
                 let owned =
                     keeper.tenants.get_mut(&client.token).is_some_and(|tenant| tenant.unfilled.remove(&slot));
                 ensure!(owned, Io, "it committed a slot that it does not have");
@@ -270,9 +270,9 @@ impl Engine {
 
     /// Announces a filled slot. The caller's use of it ends when the directory has answered.
     fn list_value(&mut self, id: OfferId, arrival: &Arrival) {
-        let (Arrival { client, deposit, terms, writer }, keeper) = (arrival, self.keeper());
+        let (Arrival { client, deposit, params, writer }, keeper) = (arrival, self.keeper());
         if let Err(error) =
-            keeper.store.list(id, arrival.spec(), terms.evictable, terms.ttl.and_then(deadline_after))
+            keeper.store.list(id, arrival.spec(), params.evictable, params.ttl.and_then(deadline_after))
         {
             keeper.store.release(id);
             return keeper.answer(*client, Err(error));
@@ -280,23 +280,23 @@ impl Engine {
         keeper.listing.insert(id, *client);
         // Only `unlist` takes such a value's memory, and the store need not know when it is read.
         if let Some(offer_table) = &keeper.offer_table
-            && !(terms.evictable || terms.ttl.is_some() || keeper.spill.is_some())
+            && !(params.evictable || params.ttl.is_some() || keeper.spill.is_some())
         {
             keeper.view(id).iter().for_each(|view| offer_table.insert(id, view));
         }
         let listing = Listing {
             offer: id,
             key: deposit.key.clone(),
-            version: terms.version,
+            version: params.version,
             footprint: deposit.footprint.clone(),
-            traits: relisting::traits(deposit.shard),
-            meta: terms.meta.clone(),
-            standing: match (terms.copy_of, terms.replace) {
+            flags: relisting::flags(deposit.shard),
+            meta: params.meta.clone(),
+            reason: match (params.copy_of, params.replace) {
                 (Some(op), replace) => {
-                    Standing::Copy(Origin { writer: *writer, op, index: deposit.index, replace })
+                    ListingReason::Copy(CopyOrigin { writer: *writer, op, index: deposit.index, replace })
                 }
-                (None, true) => Standing::Replacing,
-                (None, false) => Standing::New,
+                (None, true) => ListingReason::Replacing,
+                (None, false) => ListingReason::New,
             },
         };
         if self.setup.settings.joins {
@@ -321,7 +321,7 @@ impl Engine {
             // It may have expired while it waited for the answer.
             expired.extend((result.is_ok() && !keeper.store.is_listed(id)).then_some(id));
             keeper.store.release(id);
-            keeper.answer(client, result.map(|()| Placement::Stored));
+            keeper.answer(client, result.map(|()| StoreAnswer::Stored));
         }
         expired.into_iter().for_each(|id| self.session.push(Request::Retract { offers: vec![id] }));
     }
@@ -431,7 +431,7 @@ impl Engine {
             let tenant = keeper.tenants.get_mut(&client.token).expect("just admitted");
             *tenant.uses.entry(id).or_default() += 1;
             tenant.unfilled.extend(unfilled.then_some(id));
-            Ok(Placement::At { value: id, offset })
+            Ok(StoreAnswer::At { value: id, offset })
         });
         if result.is_err() {
             keeper.store.release(id);

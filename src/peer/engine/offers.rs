@@ -21,7 +21,7 @@ use crate::memory::device::{Readiness, UseGuard};
 use crate::peer::OfferOptions;
 use crate::progress::Outcome;
 use crate::transport::OfferTable;
-use crate::wire::directory::{Listing, Request, Standing, Ticket, Traits};
+use crate::wire::directory::{Consumer, Listing, ListingReason, OfferFlags, Request};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Listed {
@@ -35,7 +35,7 @@ pub(super) struct Offer {
     key: Key,
     version: u64,
     pub view: View,
-    traits: Traits,
+    flags: OfferFlags,
     meta: Arc<[u8]>,
     /// The key that waits for it to be listed or, for a `send`, taken.
     waiter: Option<KeyId>,
@@ -60,16 +60,16 @@ impl Offer {
         self.grants > 0 || self.handoff.as_ref().is_some_and(|handoff| handoff.awaits_report())
     }
 
-    fn announcement(&self, offer: OfferId, standing: Standing) -> Request {
+    fn announcement(&self, offer: OfferId, reason: ListingReason) -> Request {
         let (key, footprint) = (Key::clone(&self.key), self.view.layout().footprint());
         let listing = Listing {
             offer,
             key,
             version: self.version,
             footprint,
-            traits: self.traits,
+            flags: self.flags,
             meta: self.meta.to_vec(),
-            standing,
+            reason,
         };
         Request::Announce { listings: vec![listing] }
     }
@@ -96,7 +96,7 @@ impl Offers {
 
     /// The key's offer of the highest version, or of this one, unless that is a `send`.
     pub fn newest_published(&self, key: &str, version: Option<u64>) -> Option<OfferId> {
-        self.of_key(key, version).next_back().filter(|(_, offer)| !offer.traits.sent).map(|(id, _)| id)
+        self.of_key(key, version).next_back().filter(|(_, offer)| !offer.flags.sent).map(|(id, _)| id)
     }
 
     fn hide(&self, id: OfferId) {
@@ -131,7 +131,7 @@ impl Offers {
     fn insert(&mut self, offer: Offer) -> OfferId {
         self.last_id += 1;
         let id = OfferId(self.last_id);
-        if let Some(offer_table) = self.offer_table.as_ref().filter(|_| !offer.lent && !offer.traits.sent) {
+        if let Some(offer_table) = self.offer_table.as_ref().filter(|_| !offer.lent && !offer.flags.sent) {
             offer_table.insert(id, &offer.view);
         }
         self.has_lent |= offer.lent && !offer.view.device().is_host();
@@ -174,14 +174,14 @@ impl Engine {
         ttl: Option<Duration>,
         options: &OfferOptions,
     ) {
-        let (meta, traits) = (
+        let (meta, flags) = (
             Arc::from(options.meta.as_slice()),
-            Traits { sent: ttl.is_some(), replica: options.replica, ..Traits::default() },
+            OfferFlags { sent: ttl.is_some(), replica: options.replica, ..OfferFlags::default() },
         );
         let batch = (0..).zip(keys.into_iter().zip(views));
         let offers = batch
             .map(|(index, (key, view))| {
-                self.add_offer((op, index), (key, options.version), view, traits, &meta, Standing::New)
+                self.add_offer((op, index), (key, options.version), view, flags, &meta, ListingReason::New)
             })
             .collect();
         self.ops.begin(op, Work::Offer(offers), ttl.and_then(deadline_after));
@@ -189,8 +189,8 @@ impl Engine {
 
     /// Offers what a fetch has landed. That key ends when the directory has answered.
     pub(super) fn add_relay(&mut self, waiter: KeyId, key: Key, version: u64, epoch: u64, view: View) {
-        let traits = Traits { replica: true, relay: true, ..Traits::default() };
-        self.add_offer(waiter, (key, version), view, traits, &Arc::default(), Standing::CopyOf(epoch));
+        let flags = OfferFlags { replica: true, relay: true, ..OfferFlags::default() };
+        self.add_offer(waiter, (key, version), view, flags, &Arc::default(), ListingReason::Relayed(epoch));
     }
 
     fn add_offer(
@@ -198,18 +198,21 @@ impl Engine {
         waiter: KeyId,
         (key, version): (Key, u64),
         view: View,
-        traits: Traits,
+        flags: OfferFlags,
         meta: &Arc<[u8]>,
-        standing: Standing,
+        reason: ListingReason,
     ) -> OfferId {
-        let traits =
-            Traits { shard: view.layout().is_shard(), reorderable: view.layout().is_reorderable(), ..traits };
-        let (meta, handoff) = (Arc::clone(meta), traits.sent.then(Box::default));
+        let flags = OfferFlags {
+            shard: view.layout().is_shard(),
+            reorderable: view.layout().is_reorderable(),
+            ..flags
+        };
+        let (meta, handoff) = (Arc::clone(meta), flags.sent.then(Box::default));
         let id = self.offers.insert(Offer {
             key,
             version,
             view,
-            traits,
+            flags,
             meta,
             waiter: Some(waiter),
             listed: Listed::No,
@@ -219,29 +222,29 @@ impl Engine {
             handoff,
             withdrawals: Vec::new(),
         });
-        self.announce_when_ready(id, standing);
+        self.announce_when_ready(id, reason);
         id
     }
 
     /// Device memory is offered only once the work on the caller's stream has ended.
-    fn announce_when_ready(&mut self, id: OfferId, standing: Standing) {
+    fn announce_when_ready(&mut self, id: OfferId, reason: ListingReason) {
         let Some(offer) = self.offers.by_id.get(&id) else { return };
         match offer.view.readiness().outcome() {
-            Some(Ok(())) => self.session.push(offer.announcement(id, standing)),
+            Some(Ok(())) => self.session.push(offer.announcement(id, reason)),
             _ => offer.view.readiness().clone().when_ready(self.resumer(move |engine, ready| match ready {
-                Ok(()) => engine.announce_when_ready(id, standing),
+                Ok(()) => engine.announce_when_ready(id, reason),
                 Err(error) => engine.end_offers(&[id], &error),
             })),
         }
     }
 
     pub(super) fn lend(&mut self, key: Key, view: View) -> OfferId {
-        let (traits, meta, withdrawals) = Default::default();
+        let (flags, meta, withdrawals) = Default::default();
         self.offers.insert(Offer {
             key,
             version: 0,
             view,
-            traits,
+            flags,
             meta,
             waiter: None,
             listed: Listed::No,
@@ -267,12 +270,12 @@ impl Engine {
         for (&id, offer) in self.offers.by_id.iter_mut().filter(|(_, offer)| !offer.is_closing()) {
             match offer.listed {
                 // Its original may have been published anew with other bytes, which it cannot tell.
-                Listed::Yes if restart && offer.traits.relay => relays.push(id),
+                Listed::Yes if restart && offer.flags.relay => relays.push(id),
                 Listed::Yes if !restart => {}
                 Listed::No => {}
                 Listed::Yes | Listed::Earlier => {
                     offer.listed = Listed::Earlier;
-                    self.session.push(offer.announcement(id, Standing::Again));
+                    self.session.push(offer.announcement(id, ListingReason::Again));
                 }
             }
         }
@@ -290,8 +293,8 @@ impl Engine {
                 continue;
             }
             offer.listed = Listed::Yes;
-            match offer.waiter.take_if(|_| !offer.traits.sent) {
-                Some(waiter) if offer.traits.relay => self.end_relayed(waiter),
+            match offer.waiter.take_if(|_| !offer.flags.sent) {
+                Some(waiter) if offer.flags.relay => self.end_relayed(waiter),
                 Some(waiter) => self.ops.end(waiter, Outcome::done(Some(offer.version))),
                 None => {}
             }
@@ -333,7 +336,7 @@ impl Engine {
 
     /// Ends the relays of a key whose memory a fetch is about to overwrite.
     pub(super) fn end_relays_under(&mut self, key: &str, view: &View) {
-        self.end_offers_where(key, |offer| offer.traits.relay && offer.view.may_overlap(view));
+        self.end_offers_where(key, |offer| offer.flags.relay && offer.view.may_overlap(view));
     }
 
     /// Ends the offers of a key whose memory a failed fetch of it is about to clear.
@@ -368,9 +371,9 @@ impl Engine {
         self.end_offers(&unlisted, error);
     }
 
-    pub(super) fn count_skip(&mut self, id: OfferId, ticket: Ticket) -> Result<()> {
+    pub(super) fn count_skip(&mut self, id: OfferId, consumer: Consumer) -> Result<()> {
         if let Some(handoff) = self.offers.get_mut(id).and_then(|offer| offer.handoff.as_mut()) {
-            handoff.skip(ticket)?;
+            handoff.skip(consumer)?;
             self.review(&[id]);
         }
         Ok(())
@@ -407,7 +410,7 @@ impl Engine {
                 self.session.push(Request::Retract { offers: vec![id] });
             }
             match offer.waiter {
-                Some(waiter) if offer.traits.relay => self.end_relayed(waiter),
+                Some(waiter) if offer.flags.relay => self.end_relayed(waiter),
                 Some(waiter) => self.ops.end(waiter, outcome),
                 None => {}
             }

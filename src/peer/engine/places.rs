@@ -19,14 +19,14 @@ pub(super) struct Places {
     /// Set in the peer of a joined node.
     node: Option<Box<NodeInfo>>,
     /// By the op that asked. The slots are empty until the grant.
-    claims: BTreeMap<OpId, (Resources, Slots)>,
+    reservations: BTreeMap<OpId, (Resources, Slots)>,
     /// The store of each put that goes to another node than the home.
     pub far_puts: BTreeMap<OpId, Contact>,
 }
 
 impl Default for Places {
     fn default() -> Self {
-        Self { home: NodeId(0), node: None, claims: BTreeMap::new(), far_puts: BTreeMap::new() }
+        Self { home: NodeId(0), node: None, reservations: BTreeMap::new(), far_puts: BTreeMap::new() }
     }
 }
 
@@ -74,40 +74,41 @@ impl Engine {
             let usage = self.keeper.as_ref().map(|keeper| keeper.store.usage());
             usage.into_iter().for_each(|usage| self.session.push(Request::Usage(usage)));
         }
-        for (&claim, (resources, slots)) in self.places.claims.iter().filter(|(_, claim)| !claim.1.is_empty())
+        for (&reservation, (resources, slots)) in
+            self.places.reservations.iter().filter(|(_, reservation)| !reservation.1.is_empty())
         {
             let (resources, slots) = (resources.clone(), slots.clone());
-            self.session.push(Request::Cluster(ClusterRequest::Reclaim { claim, resources, slots }));
+            self.session.push(Request::Cluster(ClusterRequest::Reclaim { reservation, resources, slots }));
         }
     }
 
     /// Their ops have failed with the connection.
     pub(super) fn forget_requests(&mut self) {
-        self.places.claims.retain(|_, claim| !claim.1.is_empty());
+        self.places.reservations.retain(|_, reservation| !reservation.1.is_empty());
     }
 
     pub fn reserve(&mut self, op: OpId, demand: Demand, wait: Duration) {
         self.ops.name_query(op, "reserve");
-        self.places.claims.insert(op, (demand.resources.clone(), Slots::new()));
+        self.places.reservations.insert(op, (demand.resources.clone(), Slots::new()));
         self.ask_cluster(ClusterRequest::Place { op, demand: Box::new(demand), wait });
     }
 
-    pub fn holds(&self, claim: OpId) -> bool {
-        self.places.claims.get(&claim).is_some_and(|claim| !claim.1.is_empty())
+    pub fn holds(&self, reservation: OpId) -> bool {
+        self.places.reservations.get(&reservation).is_some_and(|reservation| !reservation.1.is_empty())
     }
 
     /// `op` fails with a `Timeout` that is the reason, if there is one.
-    pub fn explain(&mut self, op: OpId, claim: OpId) {
-        self.ask_cluster(ClusterRequest::Explain { claim, op });
+    pub fn explain(&mut self, op: OpId, reservation: OpId) {
+        self.ask_cluster(ClusterRequest::Explain { reservation, op });
     }
 
     /// `op` ends when the leader knows. Harmless on an op that is no reservation's.
-    pub fn release(&mut self, claim: OpId, op: Option<OpId>) {
-        if self.places.claims.remove(&claim).is_none() {
+    pub fn release(&mut self, reservation: OpId, op: Option<OpId>) {
+        if self.places.reservations.remove(&reservation).is_none() {
             return op.into_iter().for_each(|op| self.ops.end((op, 0), Outcome::done(None)));
         }
-        self.ops.fail_rest(claim, &error!(Cancelled, "the request was cancelled"));
-        self.ask_cluster(ClusterRequest::Release { claim, op });
+        self.ops.fail_rest(reservation, &error!(Cancelled, "the request was cancelled"));
+        self.ask_cluster(ClusterRequest::Release { reservation, op });
     }
 
     pub(super) fn handle_cluster_reply(&mut self, reply: ClusterReply) {
@@ -116,19 +117,22 @@ impl Engine {
                 self.handle_put_placed(op, result)
             }
             ClusterReply::Placed { op, result: Ok(shares) } => {
-                let Some(claim) = self.places.claims.get_mut(&op) else { return };
-                claim.1 = shares.iter().map(|share| (share.node.id, share.slots)).collect();
+                let Some(reservation) = self.places.reservations.get_mut(&op) else { return };
+                reservation.1 = shares.iter().map(|share| (share.node.id, share.slots)).collect();
                 let each = |Share { node, slots, .. }| std::iter::repeat_n(node, slots as usize);
                 let nodes =
                     shares.into_iter().flat_map(each).take(crate::limits::SLOTS_MAX as usize).collect();
                 self.answer(op, [(0, Outcome::Nodes(nodes))]);
             }
             ClusterReply::Placed { op, result: Err(error) } => {
-                self.places.claims.remove(&op);
+                self.places.reservations.remove(&op);
                 self.answer(op, [(0, Outcome::Failed(error))]);
             }
-            ClusterReply::Lost { claims } => {
-                let count = claims.iter().filter(|claim| self.places.claims.remove(claim).is_some()).count();
+            ClusterReply::Lost { reservations } => {
+                let count = reservations
+                    .iter()
+                    .filter(|reservation| self.places.reservations.remove(reservation).is_some())
+                    .count();
                 if count > 0 {
                     tracing::warn!(count, "reservations ended while this peer had no lease");
                 }

@@ -11,7 +11,7 @@ use crate::error::Result;
 use crate::id::NodeId;
 use crate::link::{Conn, within};
 use crate::os::{Fd, boot, socket};
-use crate::wire::directory::muster;
+use crate::wire::directory::recovery_period;
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Welcome};
 
@@ -20,7 +20,7 @@ pub(in crate::peer) type Leader = (NodeId, u64);
 
 /// A leader that is silent for this long knows afterwards that it was stopped.
 pub(in crate::peer) fn patience(lease: Duration) -> Duration {
-    muster(lease) / 8 * 3
+    recovery_period(lease) / 8 * 3
 }
 
 /// Lets one unanswered probe stay open, for as long as this lives.

@@ -20,9 +20,9 @@ use crate::peer::{IfExists, PutOptions};
 use crate::progress::Outcome;
 use crate::progress::Traffic;
 use crate::transport::{Completion, Download, Downloading, spread};
-use crate::wire::directory::{ClusterRequest, Listing, Request, Standing, Traits};
+use crate::wire::directory::{ClusterRequest, Listing, ListingReason, OfferFlags, Request};
 use crate::wire::message::Transport;
-use crate::wire::store::{Content, Deposit, Placement, Terms, ToStore};
+use crate::wire::store::{PutItem, PutParams, PutSource, StoreAnswer, ToStore};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Stage {
@@ -105,16 +105,16 @@ impl Put {
         (0..).zip(&self.items).filter_map(|(index, item)| matches(item.stage).then_some(index)).collect()
     }
 
-    fn deposit(&mut self, index: u32, stage: Stage, content: Content) -> Option<Deposit> {
+    fn deposit(&mut self, index: u32, stage: Stage, source: PutSource) -> Option<PutItem> {
         let item = &mut self.items[index as usize];
         let layout = item.view.as_ref()?.layout();
         item.stage = stage;
-        Some(Deposit {
+        Some(PutItem {
             index,
             key: Key::clone(&item.key),
             footprint: layout.footprint(),
             shard: layout.is_shard(),
-            content,
+            source,
         })
     }
 }
@@ -169,19 +169,19 @@ impl Engine {
         {
             let listing = |item: &Item| {
                 let (layout, key) = (item.view.as_ref().filter(|_| keeps)?.layout(), Key::clone(&item.key));
-                let (footprint, traits) =
-                    (layout.footprint(), Traits { shard: layout.is_shard(), ..Traits::default() });
+                let (footprint, flags) =
+                    (layout.footprint(), OfferFlags { shard: layout.is_shard(), ..OfferFlags::default() });
                 Some(Listing {
                     offer: OfferId(0),
                     key,
                     version: options.version,
                     footprint,
-                    traits,
+                    flags,
                     meta: Vec::new(),
-                    standing: Standing::New,
+                    reason: ListingReason::New,
                 })
             };
-            self.session.push(Request::Vet { op, first, listings: chunk.iter().map(listing).collect() });
+            self.session.push(Request::CheckPut { op, first, listings: chunk.iter().map(listing).collect() });
         }
         if !vets {
             self.dispatch(op, &(0..count).collect::<Vec<_>>(), true);
@@ -260,7 +260,7 @@ impl Engine {
     }
 
     fn send_items(&mut self, op: OpId, indices: &[u32], inline: bool) {
-        let (mut deposits, mut sizes, mut unmapped) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut items, mut sizes, mut unmapped) = (Vec::new(), Vec::new(), Vec::new());
         let (at_home, mut buffered) = (self.far_store(op).is_none(), Vec::new());
         for &index in indices {
             let Some(put) = self.ops.put(op) else { return };
@@ -269,7 +269,7 @@ impl Engine {
                 at_home && put.in_place,
                 &mut put.items[index as usize],
             );
-            let (stage, content) = match item.view.clone() {
+            let (stage, source) = match item.view.clone() {
                 Some(view)
                     if in_place
                         && view.device().is_host()
@@ -281,15 +281,15 @@ impl Engine {
                         buffered.push((index, value, slot.offset));
                         continue;
                     }
-                    (Stage::Committing, Content::Filled { slot: value, kept: true })
+                    (Stage::Committing, PutSource::Filled { slot: value, kept: true })
                 }
                 Some(view) if inline && view.device().is_host() => {
-                    (Stage::Committing, Content::Inline(view.to_vec()))
+                    (Stage::Committing, PutSource::Inline(view.to_vec()))
                 }
                 Some(view) if !local => {
                     let key = Key::clone(&item.key);
                     let offer = self.lend(key, view);
-                    (Stage::Lent(offer), Content::Lent(offer))
+                    (Stage::Lent(offer), PutSource::Lent(offer))
                 }
                 _ => {
                     item.stage = Stage::Reserving;
@@ -297,9 +297,9 @@ impl Engine {
                     continue;
                 }
             };
-            deposits.extend(self.ops.put(op).and_then(|put| put.deposit(index, stage, content)));
+            items.extend(self.ops.put(op).and_then(|put| put.deposit(index, stage, source)));
         }
-        self.send_deposits(op, deposits);
+        self.send_deposits(op, items);
         if !buffered.is_empty()
             && let Err(error) = self.fill_slots(op, &buffered)
         {
@@ -324,29 +324,31 @@ impl Engine {
         }
     }
 
-    fn send_deposits(&mut self, op: OpId, deposits: Vec<Deposit>) {
-        let Some(put) = self.ops.put(op).filter(|_| !deposits.is_empty()) else { return };
+    fn send_deposits(&mut self, op: OpId, items: Vec<PutItem>) {
+        let Some(put) = self.ops.put(op).filter(|_| !items.is_empty()) else { return };
         let PutOptions { version, ref meta, if_exists, evictable, ttl, wait, .. } = put.options;
         let (replace, copy_of) = (if_exists == IfExists::Replace, put.copy_of());
-        let terms = Terms { version, replace, evictable, ttl, meta: meta.clone(), copy_of };
-        self.tell_store(ToStore::Put { op, terms, wait, writer: self.setup.contact.clone(), deposits });
+        let params = PutParams { version, replace, evictable, ttl, meta: meta.clone(), copy_of };
+        self.tell_store(ToStore::Put { op, params, wait, writer: self.setup.contact.clone(), items });
     }
 
-    pub(super) fn handle_placements(&mut self, op: OpId, answers: Vec<(u32, Result<Placement>)>) {
+    pub(super) fn handle_placements(&mut self, op: OpId, answers: Vec<(u32, Result<StoreAnswer>)>) {
         let (mut deferred, mut slots) = (Vec::new(), Vec::new());
         for (index, answer) in answers {
             let item = self.ops.put(op).and_then(|put| put.items.get(index as usize));
             let (stage, creates, len_bytes) = item
                 .map_or((Stage::Ended, false, 0), |item| (item.stage, item.view.is_none(), item.len_bytes));
             match (stage, answer) {
-                (Stage::Reserving, Ok(Placement::At { value, offset })) if creates => {
+                (Stage::Reserving, Ok(StoreAnswer::At { value, offset })) if creates => {
                     let tensor = self.open_slot(value, offset, len_bytes);
                     self.end_item((op, index), tensor.map(Some));
                 }
-                (Stage::Reserving, Ok(Placement::At { value, offset })) => slots.push((index, value, offset)),
-                (_, Ok(Placement::At { value, .. })) => self.store.release(value),
-                (Stage::Committing, Ok(Placement::Deferred)) => deferred.push(index),
-                (Stage::Committing | Stage::Lent(_), Ok(Placement::Stored)) => {
+                (Stage::Reserving, Ok(StoreAnswer::At { value, offset })) => {
+                    slots.push((index, value, offset))
+                }
+                (_, Ok(StoreAnswer::At { value, .. })) => self.store.release(value),
+                (Stage::Committing, Ok(StoreAnswer::Deferred)) => deferred.push(index),
+                (Stage::Committing | Stage::Lent(_), Ok(StoreAnswer::Stored)) => {
                     self.end_item((op, index), Ok(None))
                 }
                 (Stage::Reserving | Stage::Committing | Stage::Lent(_), Err(error)) => {
@@ -410,17 +412,17 @@ impl Engine {
     }
 
     fn handle_filled(&mut self, op: OpId, indices: &[u32], failure: Option<Error>) {
-        let mut deposits = Vec::new();
+        let mut items = Vec::new();
         for &index in indices {
             let Some(put) = self.ops.put(op) else { return };
             let Item { stage: Stage::Copying(slot), is_slot, .. } = put.items[index as usize] else {
                 continue;
             };
             match put.doom.clone().or_else(|| failure.clone()) {
-                None => deposits.extend(put.deposit(
+                None => items.extend(put.deposit(
                     index,
                     Stage::Committing,
-                    Content::Filled { slot, kept: is_slot },
+                    PutSource::Filled { slot, kept: is_slot },
                 )),
                 Some(error) => {
                     // After the link has broken, the lifeline releases it instead.
@@ -431,7 +433,7 @@ impl Engine {
                 }
             }
         }
-        self.send_deposits(op, deposits);
+        self.send_deposits(op, items);
     }
 
     /// Nothing is copying its view.
@@ -486,7 +488,7 @@ impl Engine {
         put.abort_copies(error);
         let idle = put.at_stage(|stage| !matches!(stage, Stage::Copying(_) | Stage::Ended));
         if put.placing_since.take().is_some() {
-            self.ask_cluster(ClusterRequest::Release { claim: op, op: None });
+            self.ask_cluster(ClusterRequest::Release { reservation: op, op: None });
         }
         self.tell_store(ToStore::Cancel { op });
         idle.into_iter().for_each(|index| self.end_item((op, index), Err(error.clone())));

@@ -8,7 +8,7 @@ use crate::id::{Key, OpId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::peer::FetchOptions;
 use crate::progress::Outcome;
-use crate::wire::directory::{Description, Keys, RESERVED_PREFIX, Reply, Request, Ticket};
+use crate::wire::directory::{Consumer, Description, Keys, RESERVED_PREFIX, Reply, Request};
 
 /// A query goes in parts of this many keys, so that the node answers one while the next is written.
 const PART_KEYS: usize = 256;
@@ -29,7 +29,7 @@ impl Engine {
 
     pub fn skip(&mut self, op: OpId, keys: &[Key], options: &FetchOptions) {
         self.ops.name_query(op, "skip");
-        let ticket = Ticket { reader: self.setup.peer(), op: None, readers: options.readers };
+        let consumer = Consumer { reader: self.setup.peer(), op: None, readers: options.readers };
         let (version, patience, mut first) = (options.version, self.stall_timeout(), 0);
         // Left on record, the skip of a key just read would take the next `send` of that name.
         let wait_for =
@@ -38,7 +38,7 @@ impl Engine {
             keys.chunk_by(|a, b| wait_for(a) == wait_for(b)).flat_map(|run| run.chunks(MESSAGE_ITEMS_MAX))
         {
             let (keys, wait) = (Keys { op, first, keys: run.iter().collect(), version }, wait_for(&run[0]));
-            self.session.push(Request::Skip { keys, ticket, read: Vec::new(), wait, patience });
+            self.session.push(Request::Skip { keys, consumer, read: Vec::new(), wait, patience });
             first += run.len() as u32;
         }
     }

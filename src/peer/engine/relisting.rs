@@ -8,7 +8,7 @@ use super::Engine;
 use crate::error::Error;
 use crate::id::OfferId;
 use crate::layout::{Footprint, Spec};
-use crate::wire::directory::{Listing, Request, Standing, Traits, split_pending};
+use crate::wire::directory::{Listing, ListingReason, OfferFlags, Request, split_pending};
 
 #[derive(Serialize, Deserialize)]
 struct Name<'a> {
@@ -21,13 +21,12 @@ struct Name<'a> {
     shard: Option<Footprint>,
 }
 
-pub(super) fn traits(shard: bool) -> Traits {
-    Traits { stored: true, shard, reorderable: true, ..Traits::default() }
+pub(super) fn flags(shard: bool) -> OfferFlags {
+    OfferFlags { stored: true, shard, reorderable: true, ..OfferFlags::default() }
 }
 
-pub(super) fn pack(Listing { key, version, meta, footprint, traits, .. }: &Listing) -> Box<[u8]> {
-    let name =
-        Name { stamp: 0, key, version: *version, meta, shard: traits.shard.then(|| footprint.clone()) };
+pub(super) fn pack(Listing { key, version, meta, footprint, flags, .. }: &Listing) -> Box<[u8]> {
+    let name = Name { stamp: 0, key, version: *version, meta, shard: flags.shard.then(|| footprint.clone()) };
     name.pack()
 }
 
@@ -47,10 +46,10 @@ fn unpack(offer: OfferId, packed: &[u8], spec: &Spec) -> Listing {
         offer,
         key: key.into(),
         version,
-        traits: traits(shard.is_some()),
+        flags: flags(shard.is_some()),
         footprint: shard.unwrap_or_else(|| Footprint::whole(spec)),
         meta: meta.to_vec(),
-        standing: Standing::Kept(stamp),
+        reason: ListingReason::Kept(stamp),
     }
 }
 

@@ -12,7 +12,7 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 use super::Engine;
 use crate::error::{Error, Result, ensure};
 use crate::id::{Key, OfferId, OpId, PeerId};
-use crate::wire::directory::{Found, KeyList, Keys, Located, Request, Ticket};
+use crate::wire::directory::{Consumer, Found, KeyList, Keys, Located, Request};
 use crate::wire::message::ToOwner;
 
 /// Sends that a peer remembers having read, and skips that it keeps until the directory answers.
@@ -80,7 +80,7 @@ impl Claims {
 }
 
 pub(super) fn sent_sources(found: &Found) -> impl Iterator<Item = &Located> {
-    found.sources.iter().filter(|source| source.traits.sent)
+    found.sources.iter().filter(|source| source.flags.sent)
 }
 
 /// The last sends that this peer has read, as hashes of their keys, with their versions.
@@ -145,8 +145,8 @@ impl Engine {
         if spread {
             let id = self.ops.spare_id();
             let keys = Keys { op: id, first: 0, keys: KeyList::from_iter([key]), version: Some(version) };
-            let ticket = Ticket { reader: self.setup.peer(), op: Some(op), readers };
-            let skip = Request::Skip { keys, ticket, read, wait, patience: Duration::ZERO };
+            let consumer = Consumer { reader: self.setup.peer(), op: Some(op), readers };
+            let skip = Request::Skip { keys, consumer, read, wait, patience: Duration::ZERO };
             let unconfirmed = &mut self.recently_read.unconfirmed;
             if unconfirmed.len() == REMEMBERED_MAX {
                 unconfirmed.pop_first();
@@ -167,15 +167,15 @@ mod tests {
     use super::*;
     use crate::ErrorKind;
     use crate::layout::{DType, Region, Spec};
-    use crate::wire::directory::Traits;
+    use crate::wire::directory::OfferFlags;
 
     fn found(version: u64) -> Found {
-        let (spec, traits) = (
+        let (spec, flags) = (
             Spec { dtype: DType::U8, shape: [8][..].into(), raw: false },
-            Traits { sent: true, ..Traits::default() },
+            OfferFlags { sent: true, ..OfferFlags::default() },
         );
         let source =
-            Located { owner: PeerId(1), offer: OfferId(version), region: Region::whole(&spec.shape), traits };
+            Located { owner: PeerId(1), offer: OfferId(version), region: Region::whole(&spec.shape), flags };
         Found { version, epoch: 0, spec, sources: [source].into(), spread: true }
     }
 

@@ -19,11 +19,11 @@ use crate::os::{Poller, boot};
 use crate::peer::home::{Bearings, Home, Joined, Watch};
 use crate::peer::setup::Setup;
 use crate::progress::Silence;
-use crate::wire::directory::{Reply, Request, muster};
+use crate::wire::directory::{Reply, Request, recovery_period};
 
 /// Offer ids in one `Resume`.
 const KEPT_MAX: usize = 1 << 16;
-/// Renewals in a lease; for an owner, in the muster. A carrier has twice as many.
+/// Renewals in a lease; for an owner, in the recovery period. A carrier has twice as many.
 const RENEWALS: u32 = 4;
 
 /// How a peer reaches the directory.
@@ -144,8 +144,8 @@ impl Session {
 
     pub fn renewal_period(&self) -> Duration {
         match (self.witness.is_carrier(), self.witness.matters()) {
-            (true, _) => muster(self.lease) / (2 * RENEWALS),
-            (false, true) => muster(self.lease) / RENEWALS,
+            (true, _) => recovery_period(self.lease) / (2 * RENEWALS),
+            (false, true) => recovery_period(self.lease) / RENEWALS,
             (false, false) => self.lease / RENEWALS,
         }
     }
@@ -168,7 +168,8 @@ impl Session {
             if hurries { Arc::clone(&self.hurry) } else { Arc::default() },
             bearings,
         );
-        self.rejoin_delay = bearings.next_delay(self.rejoin_delay).min(muster(self.lease) / RENEWALS);
+        self.rejoin_delay =
+            bearings.next_delay(self.rejoin_delay).min(recovery_period(self.lease) / RENEWALS);
     }
 
     pub fn is_referred(&self) -> bool {
@@ -311,8 +312,8 @@ impl Engine {
                     false => self.handle_announced(results),
                 }
             }
-            Reply::Admitted { mark, carries } => {
-                self.session.witness.handle_admitted(mark, carries, self.session.lease);
+            Reply::Admitted { position, carries } => {
+                self.session.witness.handle_admitted(position, carries, self.session.lease);
                 if std::mem::take(&mut self.session.is_returning) {
                     self.session.push(Request::Admitted);
                 }
@@ -324,31 +325,31 @@ impl Engine {
                 self.inform_witness(|witness| witness.handle_page(*page));
             }
             Reply::Resolved { op, answers, contacts } => self.handle_resolved(op, answers, contacts),
-            Reply::Revoke { errand, offers } => {
+            Reply::Revoke { confirm_id, offers } => {
                 self.keeper.iter_mut().for_each(|keeper| offers.iter().for_each(|&id| keeper.unlist(id)));
                 self.end_offers(&offers, &error!(Withdrawn, "it was deleted or replaced"));
-                self.confirm(errand, Vec::new());
+                self.confirm(confirm_id, Vec::new());
             }
-            Reply::Skipped { errand, offers, ticket } => {
+            Reply::Skipped { confirm_id, offers, consumer } => {
                 let refused = offers
                     .into_iter()
-                    .filter_map(|offer| Some((offer, self.count_skip(offer, ticket).err()?)))
+                    .filter_map(|offer| Some((offer, self.count_skip(offer, consumer).err()?)))
                     .collect();
-                self.confirm(errand, refused);
+                self.confirm(confirm_id, refused);
             }
-            Reply::Census(census) => self.inform_witness(|witness| witness.census = Some(*census)),
+            Reply::Digest(digest) => self.inform_witness(|witness| witness.digest = Some(*digest)),
             Reply::Stamped { stamps } => self.stamp_values(stamps),
             Reply::Cluster(reply) => self.handle_cluster_reply(reply),
-            Reply::Succeeded { old, new } => {
+            Reply::Replaced { old, new } => {
                 self.keeper.iter_mut().for_each(|keeper| keeper.successors.insert(old, new))
             }
-            Reply::Hold { errand, offers, time } => {
+            Reply::Hold { confirm_id, offers, time } => {
                 self.hold_values(&offers, time);
                 // What it has evicted in this turn is retracted first.
                 self.run_store();
-                self.confirm(errand, Vec::new());
+                self.confirm(confirm_id, Vec::new());
             }
-            Reply::Roster { seat, roster } => self.handle_roster(seat, roster),
+            Reply::Roster { member, roster } => self.handle_roster(member, roster),
             answer => self.handle_answer(answer),
         }
     }
@@ -363,9 +364,9 @@ impl Engine {
         }
     }
 
-    fn confirm(&mut self, errand: Option<u64>, refused: Vec<(OfferId, Error)>) {
-        if let Some(errand) = errand {
-            self.session.push(Request::Confirm { errand, refused });
+    fn confirm(&mut self, confirm_id: Option<u64>, refused: Vec<(OfferId, Error)>) {
+        if let Some(confirm_id) = confirm_id {
+            self.session.push(Request::Confirm { confirm_id, refused });
         }
     }
 
@@ -406,8 +407,8 @@ impl Engine {
     }
 
     /// The leader goes on without this peer.
-    pub(in crate::peer) fn handle_notice(&mut self) {
-        self.session.witness.handle_notice(boot::uptime());
+    pub(in crate::peer) fn handle_dismissal(&mut self) {
+        self.session.witness.handle_dismissal(boot::uptime());
     }
 
     /// The peer's home has named the leader of this term.

@@ -11,7 +11,7 @@ use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::View;
 use crate::peer::FetchOptions;
 use crate::progress::{Path, Traffic};
-use crate::wire::directory::{Answer, Contact, Indexed};
+use crate::wire::directory::{Answer, Contact, IndexEntry};
 use crate::wire::message::Transport;
 
 /// More pieces than this come sooner in one message.
@@ -50,7 +50,7 @@ impl Engine {
         }
         let Some(index) = self.session.index() else { return (answers, contacts) };
         for (position, key) in (0..).zip(keys).filter(|(_, key)| !self.offers.has_key(key)) {
-            if let Some(Indexed { found, owner, .. }) = index.look_up(key)
+            if let Some(IndexEntry { found, owner, .. }) = index.look_up(key)
                 && options.version.is_none_or(|version| version == found.version)
             {
                 answers.push((position, Ok(found)));

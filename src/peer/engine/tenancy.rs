@@ -18,7 +18,7 @@ use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::{MappedArena, StoreSlot, Tensor, View};
 use crate::wire::directory::{Contact, Found};
 use crate::wire::message::{ToOwner, Transport};
-use crate::wire::store::{FromStore, Placement, ToStore};
+use crate::wire::store::{FromStore, StoreAnswer, ToStore};
 
 #[derive(Debug, Clone)]
 pub(super) struct Tenancy {
@@ -191,7 +191,7 @@ impl Engine {
             FromStore::Answers { op, answers } => {
                 for (index, answer) in answers {
                     match (self.store.pins.remove(&(op, index)), answer) {
-                        (Some(found), Ok(Placement::At { value, offset })) => {
+                        (Some(found), Ok(StoreAnswer::At { value, offset })) => {
                             let tensor = self
                                 .hold(value)
                                 .and_then(|(arena, hold)| arena.pin(offset, &found.spec, hold));
@@ -200,7 +200,7 @@ impl Engine {
                         (Some(found), Err(error)) => self.end_pin((op, index), &found, Err(error)),
                         (Some(_), Ok(_)) => return Err(error!(Io, "it answered a pin with no place")),
                         // Its op has been cancelled.
-                        (None, Ok(Placement::At { value, .. })) => self.store.release(value),
+                        (None, Ok(StoreAnswer::At { value, .. })) => self.store.release(value),
                         (None, _) => {}
                     }
                 }

@@ -5,7 +5,9 @@
 
 use std::time::Duration;
 
-use crate::wire::directory::{Census, Claim, JournalCopy, Mark, Page, Testimony, muster};
+use crate::wire::directory::{
+    Continuity, JournalCopy, JournalPage, LeaderPosition, MembershipDigest, ReturnState, recovery_period,
+};
 
 /// What a probe has found at the leader's address.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -28,14 +30,14 @@ pub(in crate::peer) struct Sighting {
 
 #[derive(Debug, Default)]
 pub(super) struct Witness {
-    mark: Option<Mark>,
+    position: Option<LeaderPosition>,
     /// On the present connection.
     is_admitted: bool,
     /// When it sent the last renewal that was answered there.
     renewed: Duration,
-    pub census: Option<Census>,
+    pub digest: Option<MembershipDigest>,
     journal: JournalCopy,
-    /// Before this, the leader of the mark does not go on without the peer. It is the maximum once that has ended.
+    /// Before this, the leader of the position does not go on without the peer. It is the maximum once that has ended.
     leader_until: Duration,
     /// Before this, no leader does.
     any_until: Duration,
@@ -55,20 +57,20 @@ impl Witness {
         !self.journal.pages().is_empty()
     }
 
-    /// Whether the next leader has any use for its testimony.
+    /// Whether the next leader has any use for its continuity.
     pub fn matters(&self) -> bool {
-        self.census.is_some() || self.is_carrier()
+        self.digest.is_some() || self.is_carrier()
     }
 
-    /// Whether a sign could add to its testimony. Those at the address of an elected leader say nothing of the next.
+    /// Whether a sign could add to its continuity. Those at the address of an elected leader say nothing of the next.
     pub fn wants_signs(&self, now: Duration, is_elected: bool) -> bool {
         let awaits_end = now < self.leader_until && self.leader_until < Duration::MAX;
         self.matters() && (awaits_end || (now < self.any_until && !is_elected))
     }
 
     /// The lease that it has is a promise from here on.
-    pub fn handle_admitted(&mut self, mark: Mark, carries: bool, lease: Duration) {
-        (self.mark, self.is_admitted) = (Some(mark), true);
+    pub fn handle_admitted(&mut self, position: LeaderPosition, carries: bool, lease: Duration) {
+        (self.position, self.is_admitted) = (Some(position), true);
         self.leader_until = self.any_until;
         self.handle_promise(self.renewed, lease);
         self.handle_role(carries);
@@ -76,45 +78,45 @@ impl Witness {
 
     /// The leader has said every removal up to this stamp.
     pub fn hear_of(&mut self, stamp: u64) {
-        if let Some(mark) = self.mark.as_mut().filter(|_| self.is_admitted) {
-            mark.stamp = mark.stamp.max(stamp);
+        if let Some(position) = self.position.as_mut().filter(|_| self.is_admitted) {
+            position.stamp = position.stamp.max(stamp);
         }
     }
 
     pub fn handle_role(&mut self, carries: bool) {
         if self.is_admitted && !carries {
             self.journal = JournalCopy::default();
-            self.census.take_if(|census| !census.counts);
+            self.digest.take_if(|digest| !digest.counts);
         }
     }
 
-    /// The answer to a renewal that was sent at that time. A successor holds back changes for the muster.
+    /// The answer to a renewal that was sent at that time. A successor holds back changes for the recovery period.
     pub fn handle_promise(&mut self, sent_at: Duration, promise: Duration) {
         self.renewed = sent_at;
         if self.is_admitted && sent_at > self.dismissed {
             (self.leader_until, self.any_until) =
-                (end_of(sent_at, promise), end_of(sent_at, muster(promise)));
+                (end_of(sent_at, promise), end_of(sent_at, recovery_period(promise)));
         } else if !self.is_admitted && sent_at < self.any_until {
             self.any_until = self.any_until.max(end_of(sent_at, promise));
         }
     }
 
-    pub fn handle_page(&mut self, page: Page) {
+    pub fn handle_page(&mut self, page: JournalPage) {
         self.journal.push(page);
     }
 
-    pub fn handle_notice(&mut self, now: Duration) {
+    pub fn handle_dismissal(&mut self, now: Duration) {
         (self.leader_until, self.any_until, self.dismissed) = (Duration::ZERO, Duration::ZERO, now);
     }
 
-    /// A leader that starts, or that wakes up, waits for the muster.
+    /// A leader that starts, or that wakes up, waits for the recovery period.
     pub fn handle_sighting(
         &mut self,
         Sighting { sign, from, to }: Sighting,
         lease: Duration,
         is_elected: bool,
     ) {
-        let until = end_of(from, muster(lease));
+        let until = end_of(from, recovery_period(lease));
         if to < self.leader_until {
             self.leader_until =
                 if sign == Sign::Stopped { self.leader_until.max(until) } else { Duration::MAX };
@@ -127,7 +129,7 @@ impl Witness {
     /// The peer runs, and so would find a leader that it can reach.
     pub fn keep_watch(&mut self, now: Duration, lease: Duration) {
         if now < self.watch_until.max(self.any_until) {
-            self.watch_until = end_of(now, muster(lease));
+            self.watch_until = end_of(now, recovery_period(lease));
         }
     }
 
@@ -136,18 +138,26 @@ impl Witness {
     }
 
     /// What it says first on a new connection, and the pages that follow. `is_new` is another leader than the last.
-    pub fn testify(&mut self, now: Duration, is_new: bool) -> Option<(Claim, &[Page])> {
+    pub fn testify(&mut self, now: Duration, is_new: bool) -> Option<(ReturnState, &[JournalPage])> {
         if is_new && now < self.leader_until {
             self.leader_until = Duration::MAX;
         }
-        let testimony = match (now < self.any_until, self.leader_until == Duration::MAX) {
-            (true, _) => Testimony::Unbroken,
-            (false, true) if now < self.watch_until => Testimony::KeptWatch,
-            (false, true) => Testimony::SawEnd,
-            (false, false) => Testimony::None,
+        let continuity = match (now < self.any_until, self.leader_until == Duration::MAX) {
+            (true, _) => Continuity::Unbroken,
+            (false, true) if now < self.watch_until => Continuity::KeptWatch,
+            (false, true) => Continuity::SawEnd,
+            (false, false) => Continuity::None,
         };
-        let pages = if testimony == Testimony::None { &[] } else { self.journal.pages() };
-        Some((Claim { mark: self.mark?, testimony, census: self.census.clone(), pages: pages.len() }, pages))
+        let pages = if continuity == Continuity::None { &[] } else { self.journal.pages() };
+        Some((
+            ReturnState {
+                position: self.position?,
+                continuity,
+                digest: self.digest.clone(),
+                pages: pages.len(),
+            },
+            pages,
+        ))
     }
 }
 
@@ -158,17 +168,17 @@ mod tests {
     #[test]
     fn a_peer_that_was_stopped_since_its_leader_ended_has_not_kept_watch() {
         let (lease, second) = (Duration::from_secs(10), Duration::from_secs(1));
-        for (stopped, testimony) in
-            [(0..0, Testimony::KeptWatch), (2..5, Testimony::SawEnd), (20..23, Testimony::SawEnd)]
+        for (stopped, continuity) in
+            [(0..0, Continuity::KeptWatch), (2..5, Continuity::SawEnd), (20..23, Continuity::SawEnd)]
         {
             let mut witness = Witness::default();
             witness.handle_promise(second, lease);
-            witness.handle_admitted(Mark::default(), true, lease);
+            witness.handle_admitted(LeaderPosition::default(), true, lease);
             witness.handle_sighting(Sighting { sign: Sign::Refused, from: second, to: second }, lease, false);
             for tick in (1..60).filter(|tick| !stopped.contains(tick)) {
                 witness.keep_watch(tick * second, lease);
             }
-            assert_eq!(witness.testify(60 * second, true).unwrap().0.testimony, testimony, "{stopped:?}");
+            assert_eq!(witness.testify(60 * second, true).unwrap().0.continuity, continuity, "{stopped:?}");
         }
     }
 }

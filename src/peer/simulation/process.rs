@@ -158,9 +158,9 @@ impl World {
         let uplink = if seat == LEADER {
             let mut directory = Directory::new(info(), Duration::from_micros(self.plan.lease));
             if self.plan.is_elected {
-                directory.mandate_end = Duration::MAX / 2;
+                directory.lead_end = Duration::MAX / 2;
             }
-            directory.succeed(Duration::ZERO, self.accession(process));
+            directory.take_over(Duration::ZERO, self.takeover(process));
             let hub = Arc::new(Mutex::new(Hub::new(directory, &setup.contact, &mailbox)));
             self.processes[process].hub = Some(Arc::clone(&hub));
             Uplink::Direct(Box::new(move |request| lock(&hub).handle_store_request(request)))

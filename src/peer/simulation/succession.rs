@@ -1,14 +1,14 @@
-//! What passes outside the connections when leaders change: probes, notices and an election's journal.
+//! What passes outside the connections when leaders change: probes, dismissals and an election's journal.
 
 use std::time::Duration;
 
 use super::dice::one_in;
 use super::plan::{LEADER, SECOND, Time};
 use super::world::{Event, World};
-use crate::directory::{Accession, Delivery, Notice, Predecessor};
+use crate::directory::{Delivery, Dismissal, Predecessor, Takeover};
 use crate::os::thread::lock;
 use crate::peer::engine::{self, Leader, Sighting, Sign};
-use crate::wire::directory::{JournalCopy, Page};
+use crate::wire::directory::{JournalCopy, JournalPage};
 
 const RETRY: Time = SECOND / 10;
 /// A machine that reboots refuses connections for this long after its leader's end, and is then silent.
@@ -19,7 +19,7 @@ const SHUTDOWN: Time = SECOND / 2;
 pub(super) struct Election {
     journal: JournalCopy,
     /// Pages on their way there, with their leader.
-    unstored: Vec<(usize, Page)>,
+    unstored: Vec<(usize, JournalPage)>,
     pub outages: u32,
 }
 
@@ -33,7 +33,7 @@ impl World {
         if self.plan.is_elected { leader as u64 + 1 } else { 0 }
     }
 
-    pub fn accession(&mut self, leader: usize) -> Accession {
+    pub fn takeover(&mut self, leader: usize) -> Takeover {
         let has_rebooted = self.plan.reboots && self.leaders().nth(1) == Some(leader);
         let predecessor = match leader {
             0 => Predecessor::None,
@@ -46,19 +46,19 @@ impl World {
         self.election.unstored.clear();
         let (boot, journal) =
             (u64::from(self.plan.reboots && leader > 0), self.plan.is_elected.then_some(journal));
-        Accession { era: (leader as u64 + 1) << 20, boot, predecessor, journal }
+        Takeover { incarnation: (leader as u64 + 1) << 20, boot, predecessor, journal }
     }
 
-    /// Takes over the notices and pages of a leader's last turns.
+    /// Takes over the dismissals and pages of a leader's last turns.
     pub fn collect_from_leader(&mut self, leader: usize) {
         let Some(hub) = self.processes[leader].hub.clone() else { return };
         let directory = &mut lock(&hub).directory;
-        while let Some(notice) = directory.poll_notice() {
+        while let Some(dismissal) = directory.poll_dismissal() {
             // The leader need not be able to dial its members.
             if !one_in(4) {
                 self.after(
                     self.latency(),
-                    Event::Notice { leader, notice, deadline: self.now + self.plan.lease },
+                    Event::Dismissal { leader, dismissal, deadline: self.now + self.plan.lease },
                 );
             }
         }
@@ -93,26 +93,26 @@ impl World {
         }
     }
 
-    pub fn give_notice(&mut self, leader: usize, notice: Notice, deadline: Time) {
-        let member = self.processes.iter().position(|process| process.contact.peer == notice.to.peer);
+    pub fn give_dismissal(&mut self, leader: usize, dismissal: Dismissal, deadline: Time) {
+        let member = self.processes.iter().position(|process| process.contact.peer == dismissal.to.peer);
         let Some(member) = member.filter(|_| self.processes[leader].is_alive() && self.now < deadline) else {
             return;
         };
         let (own, machine) = (&self.processes[member], self.processes[leader].machine);
         let delivery = match self.processes[leader].runs() && !self.is_cut(own.machine, machine) {
-            true if own.runs() => Delivery::Taken,
+            true if own.runs() => Delivery::Acknowledged,
             true if !own.is_alive() => Delivery::Dead,
-            _ => return self.after(RETRY, Event::Notice { leader, notice, deadline }),
+            _ => return self.after(RETRY, Event::Dismissal { leader, dismissal, deadline }),
         };
         trace!(self, "NOTICE to {member}: {delivery:?}");
-        own.mailbox.post(engine::Event::Call(Box::new(|engine| engine.handle_notice())));
+        own.mailbox.post(engine::Event::Call(Box::new(|engine| engine.handle_dismissal())));
         self.serve(member, false);
-        self.after(self.latency(), Event::Delivered { leader, notice, delivery });
+        self.after(self.latency(), Event::Delivered { leader, dismissal, delivery });
     }
 
-    pub fn report_delivery(&mut self, leader: usize, notice: Notice, delivery: Delivery) {
-        if !self.tell_leader(leader, |directory, now| directory.handle_delivery(now, &notice, delivery)) {
-            self.after(RETRY, Event::Delivered { leader, notice, delivery });
+    pub fn report_delivery(&mut self, leader: usize, dismissal: Dismissal, delivery: Delivery) {
+        if !self.tell_leader(leader, |directory, now| directory.handle_delivery(now, &dismissal, delivery)) {
+            self.after(RETRY, Event::Delivered { leader, dismissal, delivery });
         }
     }
 

@@ -138,7 +138,7 @@ fn it_catches_a_journal_without_tombstones() {
 #[test]
 #[ignore = "takes many runs; `make simulate` has it"]
 fn it_catches_a_leader_that_breaks_its_promise() {
-    is_caught(Bug::NoGrace, Promise::GoneMeansGone);
+    is_caught(Bug::BrokenPromise, Promise::GoneMeansGone);
 }
 
 #[test]
@@ -150,7 +150,7 @@ fn it_catches_a_lease_that_does_not_count_suspension() {
 #[test]
 #[ignore = "takes many runs; `make simulate` has it"]
 fn it_catches_a_new_leader_that_does_not_wait_for_its_owners() {
-    is_caught(Bug::NoMuster, Promise::NothingIsMissed);
+    is_caught(Bug::NoRecoveryPeriod, Promise::NothingIsMissed);
 }
 
 #[test]

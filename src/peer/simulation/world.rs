@@ -17,7 +17,7 @@ use super::plan::{MACHINES, Plan, Time};
 use super::process::{Job, Process};
 use super::succession::Election;
 use super::workload::Callers;
-use crate::directory::{Delivery, Notice};
+use crate::directory::{Delivery, Dismissal};
 use crate::id::PeerId;
 use crate::os::thread::lock;
 use crate::peer::engine;
@@ -57,14 +57,14 @@ pub(super) enum Event {
         from: Time,
         connected: Option<Time>,
     },
-    Notice {
+    Dismissal {
         leader: usize,
-        notice: Notice,
+        dismissal: Dismissal,
         deadline: Time,
     },
     Delivered {
         leader: usize,
-        notice: Notice,
+        dismissal: Dismissal,
         delivery: Delivery,
     },
     /// The next page reaches the election.
@@ -165,8 +165,12 @@ impl World {
             Event::Repair(fault) => self.repair(fault),
             Event::Unpin(pin) => self.unpin(pin),
             Event::Probe { process, leader, from, connected } => self.probe(process, leader, from, connected),
-            Event::Notice { leader, notice, deadline } => self.give_notice(leader, notice, deadline),
-            Event::Delivered { leader, notice, delivery } => self.report_delivery(leader, notice, delivery),
+            Event::Dismissal { leader, dismissal, deadline } => {
+                self.give_dismissal(leader, dismissal, deadline)
+            }
+            Event::Delivered { leader, dismissal, delivery } => {
+                self.report_delivery(leader, dismissal, delivery)
+            }
             Event::Store => self.store_page(),
             Event::Stored { leader, serial } => self.confirm_stored(leader, serial),
             Event::EndTerm => self.end_term(),

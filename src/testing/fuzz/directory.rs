@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::cases;
 use super::dice::nowhere;
 use super::mock::{Guarded, PATIENCE, Site, cancel, new_peer_id};
-use crate::directory::{Accession, Directory, Predecessor};
+use crate::directory::{Directory, Predecessor, Takeover};
 use crate::id::{MemberId, NodeId, OpId, PeerId};
 use crate::limits::{FRAME_BYTES_MAX, GROUPS_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, WAITERS_MAX};
 use crate::wire::directory::{ClusterRequest, Join, Keys, NodeInfo, Reply, Request};
@@ -34,7 +34,7 @@ fn settle(directory: &mut Directory, now: Duration) {
         }
         directory.handle_timeout(now);
     }
-    while directory.poll_change().is_some() || directory.poll_notice().is_some() {}
+    while directory.poll_change().is_some() || directory.poll_dismissal().is_some() {}
     while let Some((_, reply)) = directory.poll_reply() {
         crate::wire::frame::encode(&reply, &mut Vec::new()).unwrap();
     }
@@ -45,8 +45,9 @@ fn the_directory_takes_any_requests_and_forgets_those_who_made_them() {
     cases(150, |dice| {
         let (mut directory, mut now) = (directory(), Duration::ZERO);
         if dice.one_in(2) {
-            let predecessor = dice.pick(&[Predecessor::None, Predecessor::Traceless, Predecessor::Era(1)]);
-            directory.succeed(now, Accession { era: 2, predecessor, ..Accession::default() });
+            let predecessor =
+                dice.pick(&[Predecessor::None, Predecessor::Traceless, Predecessor::Incarnation(1)]);
+            directory.take_over(now, Takeover { incarnation: 2, predecessor, ..Takeover::default() });
         }
         for _ in 0..200 {
             let peer = PeerId(dice.below(PEERS as usize) as u64);
@@ -84,7 +85,7 @@ fn a_peer_with_too_many_keys_that_wait_for_an_owner_is_refused_until_they_end() 
     let mut listing: crate::wire::directory::Listing = dice.any();
     (listing.key, listing.version, listing.footprint) =
         ("k".into(), 0, Guarded::new(false).view.layout().footprint());
-    (listing.standing, listing.traits.stored) = (crate::wire::directory::Standing::New, true);
+    (listing.reason, listing.flags.stored) = (crate::wire::directory::ListingReason::New, true);
     directory.handle_request(now, PeerId(0), Request::Announce { listings: vec![listing] });
     let mut keys = vec![crate::id::Key::from("absent"); MESSAGE_ITEMS_MAX];
     keys[0] = "k".into();
@@ -99,7 +100,7 @@ fn a_peer_with_too_many_keys_that_wait_for_an_owner_is_refused_until_they_end() 
     };
     assert!((0..WAITERS_MAX / MESSAGE_ITEMS_MAX).all(|_| refusals(&mut directory) == 0));
     assert_eq!(refusals(&mut directory), MESSAGE_ITEMS_MAX);
-    directory.handle_request(now, PeerId(0), Request::Confirm { errand: 1, refused: Vec::new() });
+    directory.handle_request(now, PeerId(0), Request::Confirm { confirm_id: 1, refused: Vec::new() });
     assert_eq!(refusals(&mut directory), 0);
 }
 
@@ -107,11 +108,11 @@ fn a_peer_with_too_many_keys_that_wait_for_an_owner_is_refused_until_they_end() 
 fn a_peer_in_too_many_groups_is_refused_until_it_leaves_one() {
     let (mut directory, now) = (directory(), Duration::ZERO);
     let join = |directory: &mut Directory, number: usize| {
-        let (seat, name) = (MemberId(number as u64), number.to_string().into());
+        let (member, name) = (MemberId(number as u64), number.to_string().into());
         directory.handle_request(
             now,
             PeerId(0),
-            Request::Join(Join { seat, name, rank: 0, size: 1, wait: PATIENCE }),
+            Request::Join(Join { member, name, rank: 0, size: 1, wait: PATIENCE }),
         );
         std::iter::from_fn(|| directory.poll_reply())
             .find_map(|(_, reply)| if let Reply::Roster { roster, .. } = reply { Some(roster) } else { None })
@@ -121,7 +122,7 @@ fn a_peer_in_too_many_groups_is_refused_until_it_leaves_one() {
     };
     assert!((0..GROUPS_MAX).all(|number| join(&mut directory, number).is_ok()));
     assert_eq!(join(&mut directory, GROUPS_MAX), Err(ErrorKind::LimitExceeded));
-    directory.handle_request(now, PeerId(0), Request::Leave { seat: MemberId(0) });
+    directory.handle_request(now, PeerId(0), Request::Leave { member: MemberId(0) });
     assert_eq!(join(&mut directory, GROUPS_MAX), Ok(()));
 }
 
@@ -190,8 +191,8 @@ fn a_peer_takes_any_replies_from_its_leader() {
         ];
         (1..=ops.len() as u64).for_each(|op| dice.learn("OpId", op));
         (0..150).for_each(|_| wire.send(&dice.any::<Reply>()));
-        wire.send(&Reply::Revoke { errand: Some(12345), offers: Vec::new() });
-        wire.until(|request| matches!(request, Request::Confirm { errand: 12345, .. }).then_some(()));
+        wire.send(&Reply::Revoke { confirm_id: Some(12345), offers: Vec::new() });
+        wire.until(|request| matches!(request, Request::Confirm { confirm_id: 12345, .. }).then_some(()));
         peer.stats().unwrap();
         ops.iter().for_each(|op| cancel(op.as_ref().unwrap()));
         // The peer goes first, or it would dial a port that may be another test's by then.

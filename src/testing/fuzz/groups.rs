@@ -58,7 +58,7 @@ fn a_rank_writes_only_its_views_whatever_another_says() {
         let (name, mut session) = (id.to_string(), site.session(&nowhere(id)));
         let (group, joined) = peer.group_async(&name, 0, 2, PATIENCE).unwrap();
         session.send(&Request::Join(Join {
-            seat: MemberId(1),
+            member: MemberId(1),
             name: name.into(),
             rank: 1,
             size: 2,
@@ -67,7 +67,7 @@ fn a_rank_writes_only_its_views_whatever_another_says() {
         let roster = session
             .until(|reply| if let Reply::Roster { roster, .. } = reply { roster.ok() } else { None })
             .unwrap();
-        let mut wire = site.dial(&roster[0].0, transport, Greeting::Rank { seat: roster[0].1, rank: 1 });
+        let mut wire = site.dial(&roster[0].0, transport, Greeting::Rank { member: roster[0].1, rank: 1 });
         wire.receive::<crate::Result<()>>().unwrap().unwrap();
         let rings = (transport == Transport::Shm).then(|| {
             wire.send(&Some(Seal { address: (&raw const SEAL).addr() as u64, value: SEAL }));

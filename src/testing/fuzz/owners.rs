@@ -14,7 +14,7 @@ use crate::link::UNSENT_BYTES_PAUSE;
 use crate::os::Fd;
 use crate::wire::directory::{Contact, Reply, Request, Want};
 use crate::wire::message::{Ask, Greeting, ToOwner, ToReader, Transport};
-use crate::wire::store::{FromStore, Placement};
+use crate::wire::store::{FromStore, StoreAnswer};
 use crate::{DType, FOREVER, FetchOptions, OfferOptions, Peer, PutOptions, View};
 
 fn locate(site: &Site, key: &str) -> (Contact, OfferId) {
@@ -52,7 +52,7 @@ impl Reader {
             return Self { wire, lane, ring: Some(ring) };
         }
         wire.send(&1usize);
-        let stream = site.dial(owner, transport, Greeting::Stream { ticket: wire.receive().unwrap() });
+        let stream = site.dial(owner, transport, Greeting::Lane { ticket: wire.receive().unwrap() });
         wire.receive::<()>().unwrap();
         Self { wire, lane: stream.0.into_socket().unwrap(), ring: None }
     }
@@ -67,7 +67,7 @@ impl Reader {
                 ToReader::Verdict { bytes, .. } => assert!(!bytes.contains(&CANARY), "{message:?}"),
                 ToReader::Store(FromStore::Answers { answers, .. }) => {
                     for answer in answers {
-                        if let Ok(Placement::At { value, .. }) = answer.1 {
+                        if let Ok(StoreAnswer::At { value, .. }) = answer.1 {
                             dice.learn("OfferId", value.0);
                         }
                     }

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Dice, cases};
 use crate::layout::{DType, Device, Footprint, Layout, Plan, Region, Selection, SgList, Spec};
-use crate::wire::directory::{Indexed, Reply, Request};
+use crate::wire::directory::{IndexEntry, Reply, Request};
 use crate::wire::handshake::{self, Role, Secret};
 use crate::wire::message::{Greeting, ToOwner, ToReader, Welcome};
 use crate::wire::{frame, group};
@@ -43,7 +43,7 @@ fn every_message_survives_a_frame_and_a_damaged_one_is_refused_or_hardly_longer(
         frames_of::<crate::Result<Welcome>>(dice);
         frames_of::<Request>(dice);
         frames_of::<Reply>(dice);
-        frames_of::<Indexed>(dice);
+        frames_of::<IndexEntry>(dice);
         frames_of::<ToOwner>(dice);
         frames_of::<ToReader>(dice);
         frames_of::<group::Frame>(dice);

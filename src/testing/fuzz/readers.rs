@@ -14,8 +14,8 @@ use crate::id::{OfferId, SegmentId};
 use crate::layout::SgList;
 use crate::memory::{SeqlockTable, sealed_memfd};
 use crate::os::{self, Fd, socket};
-use crate::wire::directory::{Contact, Listing, Request, Standing, Traits};
-use crate::wire::message::{Exposure, Grant, Note, ToOwner, ToReader, Transport};
+use crate::wire::directory::{Contact, Listing, ListingReason, OfferFlags, Request};
+use crate::wire::message::{ControlMessage, Exposure, Grant, ToOwner, ToReader, Transport};
 
 const SEGMENT_ADDRESS: u64 = 64;
 const SEGMENT_BYTES: u64 = 64;
@@ -38,7 +38,7 @@ impl Owner {
         wire.send(&(1usize, (&raw const COOKIE).addr() as u64, COOKIE, 0u64));
         wire.receive::<()>().unwrap();
         let mut owner = Self { wire, lane, shared };
-        owner.say(&ToReader::Note(Note::Segment {
+        owner.say(&ToReader::Control(ControlMessage::Segment {
             id: SegmentId(1),
             address: SEGMENT_ADDRESS,
             len_bytes: SEGMENT_BYTES,
@@ -47,7 +47,7 @@ impl Owner {
     }
 
     fn say(&mut self, message: &ToReader) {
-        if matches!(message, ToReader::Note(Note::Segment { .. })) && self.wire.0.is_local() {
+        if matches!(message, ToReader::Control(ControlMessage::Segment { .. })) && self.wire.0.is_local() {
             self.wire.0.queue_fd(Arc::new(sealed_memfd(4096).unwrap()));
         }
         self.wire.send(message);
@@ -97,15 +97,15 @@ fn a_reader_writes_only_its_view_whatever_an_owner_says_or_shares() {
             transports,
             ..nowhere(peer)
         });
-        let (footprint, traits) = (target.view.layout().footprint(), Traits::default());
+        let (footprint, flags) = (target.view.layout().footprint(), OfferFlags::default());
         let listing = Listing {
             offer: OfferId(1),
             key: key.as_str().into(),
             version: 0,
             footprint,
-            traits,
+            flags,
             meta: Vec::new(),
-            standing: Standing::New,
+            reason: ListingReason::New,
         };
         session.send(&Request::Announce { listings: vec![listing] });
         let fetch = || {

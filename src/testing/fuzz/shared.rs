@@ -4,7 +4,7 @@ use super::{Dice, cases};
 use crate::link::Rings;
 use crate::memory::{Mapping, SeqlockTable};
 use crate::os::Fd;
-use crate::wire::directory::Indexed;
+use crate::wire::directory::IndexEntry;
 use crate::wire::group::Message;
 
 /// All of a memfd, as the other end has it.
@@ -82,10 +82,10 @@ fn a_damaged_board_gives_no_notice_or_one_that_can_be_taken_down() {
     cases(2000, |dice| {
         let (board, memory) = SeqlockTable::<4, 32>::create().unwrap();
         let (reader, scribble) = (SeqlockTable::<4, 32>::open(&memory).unwrap(), Scribble::on(&memory));
-        board.insert(1, &dice.any::<Indexed>());
+        board.insert(1, &dice.any::<IndexEntry>());
         let index = dice.below(scribble.words());
         scribble.spoil(dice, index);
-        if let Some((_, stamp)) = reader.read::<Indexed>(1) {
+        if let Some((_, stamp)) = reader.read::<IndexEntry>(1) {
             assert!(reader.is_current(stamp));
             board.remove(1);
             assert!(!reader.is_current(stamp));

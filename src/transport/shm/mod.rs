@@ -26,7 +26,7 @@ use crate::layout::{Batch, SgList};
 use crate::link::{Conn, Link};
 use crate::memory::{Mapping, Segment, View, sealed_memfd};
 use crate::os::{self, socket};
-use crate::wire::message::{Exposure, Note, ToReader};
+use crate::wire::message::{ControlMessage, Exposure, ToReader};
 use direct::Direct;
 use mapped::Mapped;
 pub(crate) use offer_table::OfferTable;
@@ -144,7 +144,11 @@ impl Owner {
                 self.shared.insert(segment.id, Arc::downgrade(segment));
                 let (address, len_bytes) = (segment.mapping.address(), segment.mapping.len_bytes());
                 link.queue_fd(Arc::clone(&segment.fd));
-                link.queue(&ToReader::Note(Note::Segment { id: segment.id, address, len_bytes }));
+                link.queue(&ToReader::Control(ControlMessage::Segment {
+                    id: segment.id,
+                    address,
+                    len_bytes,
+                }));
             }
         }
     }
@@ -193,7 +197,7 @@ impl SharedMemoryOwner for Owner {
 
     fn unshare_freed(&mut self, link: &mut Link) {
         for (id, _) in self.shared.extract_if(|_, segment| segment.strong_count() == 0) {
-            link.queue(&ToReader::Note(Note::Freed { id }));
+            link.queue(&ToReader::Control(ControlMessage::Freed { id }));
         }
     }
 }
@@ -260,13 +264,13 @@ impl SharedMemoryReader for Reader {
         unsafe { self.window.copy(offer, target, &self.mapped, &self.owner) }
     }
 
-    fn update_segments(&mut self, note: Note, link: &mut Link) -> Result<()> {
+    fn update_segments(&mut self, note: ControlMessage, link: &mut Link) -> Result<()> {
         let mapped = Arc::make_mut(&mut self.mapped);
         match note {
-            Note::Segment { id, address, len_bytes } => {
+            ControlMessage::Segment { id, address, len_bytes } => {
                 mapped.insert(id, address, Mapping::of_peer(&link.take_fd()?, len_bytes, false)?)
             }
-            Note::Freed { id } => mapped.remove(id),
+            ControlMessage::Freed { id } => mapped.remove(id),
         }
         Ok(())
     }

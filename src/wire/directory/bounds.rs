@@ -57,20 +57,20 @@ impl Request {
                         .all(|want| want.key.len() <= KEY_BYTES_MAX && want.avoid.len() <= AVOIDED_MAX)
             }
             Self::Settle { indices, .. } => indices.as_deref().is_none_or(few),
-            Self::Skip { keys, ticket, read, .. } => {
+            Self::Skip { keys, consumer, read, .. } => {
                 sound_keys(keys)
-                    && (1..=READERS_MAX).contains(&ticket.readers)
+                    && (1..=READERS_MAX).contains(&consumer.readers)
                     && (read.is_empty() || keys.keys.len() == 1)
                     && read.iter().all(|source| source.region.origin.len() <= DIMS_MAX)
             }
             Self::Delete(keys) | Self::Exists(keys) | Self::Stat(keys) | Self::Hold { keys, .. } => {
                 sound_keys(keys)
             }
-            Self::Forsake { index, .. } => (*index as usize) < BATCH_KEYS_MAX,
+            Self::AbortCopies { index, .. } => (*index as usize) < BATCH_KEYS_MAX,
             Self::Journal(page) => page.is_sound(),
             Self::Commit(commit) => commit.is_sound(),
             Self::Confirm { refused, .. } => few(refused),
-            Self::Vet { first, listings, .. } => {
+            Self::CheckPut { first, listings, .. } => {
                 few_from(*first, listings.len()) && listings.iter().flatten().all(sound_listing)
             }
             Self::List { prefix, after, .. } => {

@@ -94,17 +94,17 @@ pub(crate) enum ClusterRequest {
     },
     /// Ends a reservation or a request. `Finished` answers the op, if there is one.
     Release {
-        claim: OpId,
+        reservation: OpId,
         op: Option<OpId>,
     },
     /// A reservation from an earlier connection, perhaps to an earlier leader.
     Reclaim {
-        claim: OpId,
+        reservation: OpId,
         resources: Resources,
         slots: Slots,
     },
     Explain {
-        claim: OpId,
+        reservation: OpId,
         op: OpId,
     },
 }
@@ -117,7 +117,7 @@ pub(crate) enum ClusterReply {
     },
     /// These reservations have ended without a `Release`.
     Lost {
-        claims: Vec<OpId>,
+        reservations: Vec<OpId>,
     },
     Explained {
         op: OpId,

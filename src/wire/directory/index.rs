@@ -10,21 +10,21 @@ use crate::id::Key;
 
 /// Some readers decode only the first two fields.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Indexed {
+pub(crate) struct IndexEntry {
     pub key: Key,
     pub found: Found,
     pub owner: Contact,
 }
 
-impl Indexed {
+impl IndexEntry {
     pub fn tag(key: &str) -> u64 {
         FxBuildHasher.hash_one(key)
     }
 }
 
 #[derive(Debug)]
-pub(crate) enum Change {
-    Answer(Box<Indexed>),
+pub(crate) enum IndexChange {
+    Answer(Box<IndexEntry>),
     NoAnswer(Key),
     /// An owner's lease has ended, and any answer may name it.
     All,

@@ -73,21 +73,21 @@ impl Tombstone {
         Self { subject: Subject { key, prefixes, version: Some(version), owner: None }, shard: None, stamp }
     }
 
-    pub fn covers(&self, Listing { footprint, traits, .. }: &Listing) -> bool {
+    pub fn covers(&self, Listing { footprint, flags, .. }: &Listing) -> bool {
         self.shard.as_deref().is_none_or(|shard| {
             let meets =
                 || shard.region == footprint.region || shard.region.intersect(&footprint.region).is_some();
-            !traits.shard || shard.spec != footprint.spec || footprint.check().is_err() || meets()
+            !flags.shard || shard.spec != footprint.spec || footprint.check().is_err() || meets()
         })
     }
 }
 
 /// What a journal says of itself.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
-pub(crate) struct Header {
+pub(crate) struct JournalHeader {
     /// Shared by leaders that have each taken over the journal of the one before. Their stamps ascend.
     pub lineage: u64,
-    pub era: u64,
+    pub incarnation: u64,
     /// Counts the writes of this leader.
     pub serial: u64,
     /// The journal has all that an owner has missed, if that owner has heard of this stamp or a later one.
@@ -98,17 +98,17 @@ pub(crate) struct Header {
 
 /// A part of one write of a journal.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Page {
-    pub header: Header,
+pub(crate) struct JournalPage {
+    pub header: JournalHeader,
     /// It begins a snapshot, which takes the place of all earlier pages once it is whole.
     pub begins_snapshot: bool,
     pub ends_write: bool,
     tombstones: Vec<Tombstone>,
 }
 
-impl Page {
+impl JournalPage {
     /// At least one.
-    pub fn fill(header: Header, is_snapshot: bool, tombstones: &[Tombstone]) -> Vec<Self> {
+    pub fn fill(header: JournalHeader, is_snapshot: bool, tombstones: &[Tombstone]) -> Vec<Self> {
         let count = tombstones.len().div_ceil(MESSAGE_ITEMS_MAX).max(1);
         let mut chunks = tombstones.chunks(MESSAGE_ITEMS_MAX);
         let page = |index| Self {
@@ -129,16 +129,16 @@ impl Page {
 /// A journal as one of its carriers has it.
 #[derive(Debug, Default)]
 pub(crate) struct JournalCopy {
-    pages: Vec<Page>,
+    pages: Vec<JournalPage>,
     /// A snapshot that is not whole yet.
-    incoming: Vec<Page>,
+    incoming: Vec<JournalPage>,
 }
 
 impl JournalCopy {
     /// Any two neighbours hold more than fits one page.
     pub const PAGES_MAX: usize = 2 * TOMBSTONES_MAX / MESSAGE_ITEMS_MAX + 2;
 
-    pub fn push(&mut self, mut page: Page) {
+    pub fn push(&mut self, mut page: JournalPage) {
         if page.begins_snapshot {
             self.incoming.clear();
         }
@@ -160,11 +160,11 @@ impl JournalCopy {
     }
 
     /// Pushing these makes another copy. There are none until a snapshot is whole.
-    pub fn pages(&self) -> &[Page] {
+    pub fn pages(&self) -> &[JournalPage] {
         &self.pages
     }
 
-    pub fn header(&self) -> Option<Header> {
+    pub fn header(&self) -> Option<JournalHeader> {
         self.pages.last().map(|page| page.header)
     }
 

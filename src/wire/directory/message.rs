@@ -54,14 +54,14 @@ pub(crate) enum Request {
     /// `read`: they may be gone, and what comes in their place is another hand-off.
     Skip {
         keys: Keys,
-        ticket: Ticket,
+        consumer: Consumer,
         read: Vec<Located>,
         wait: Duration,
         patience: Duration,
     },
     Delete(Keys),
     Confirm {
-        errand: u64,
+        confirm_id: u64,
         refused: Vec<(OfferId, Error)>,
     },
     Exists(Keys),
@@ -76,7 +76,7 @@ pub(crate) enum Request {
     },
     Goodbye,
     /// Would these consecutive keys of a `put` be refused? Answered by `Finished`.
-    Vet {
+    CheckPut {
         op: OpId,
         first: u32,
         listings: Vec<Option<Listing>>,
@@ -90,13 +90,13 @@ pub(crate) enum Request {
     /// Answered by `Roster`, once every rank of the group has joined.
     Join(Join),
     Leave {
-        seat: MemberId,
+        member: MemberId,
     },
     Cluster(ClusterRequest),
     /// Opens the connection of a peer that has had a leader, before even its `Renew`.
-    Return(Box<Claim>),
+    Return(Box<ReturnState>),
     /// One copy of this key of a put has failed.
-    Forsake {
+    AbortCopies {
         op: OpId,
         index: u32,
         error: Error,
@@ -105,7 +105,7 @@ pub(crate) enum Request {
     /// Answered by `Finished`.
     Commit(Box<Commit>),
     /// A page of the journal that the peer has carried for an earlier leader.
-    Journal(Box<Page>),
+    Journal(Box<JournalPage>),
     /// It has said everything again. Answered by `Admitted`.
     Returned,
     /// It has read that answer.
@@ -140,7 +140,7 @@ pub(crate) enum Reply {
         answers: Vec<Answer>,
         contacts: Vec<Contact>,
     },
-    /// A `Skip`, `Delete` or `Vet` is done for `count` keys.
+    /// A `Skip`, `Delete` or `CheckPut` is done for `count` keys.
     Finished {
         op: OpId,
         first: u32,
@@ -169,42 +169,42 @@ pub(crate) enum Reply {
     },
     /// The offers were deleted or replaced.
     Revoke {
-        errand: Option<u64>,
+        confirm_id: Option<u64>,
         offers: Vec<OfferId>,
     },
     Skipped {
-        errand: Option<u64>,
+        confirm_id: Option<u64>,
         offers: Vec<OfferId>,
-        ticket: Ticket,
+        consumer: Consumer,
     },
     Hold {
-        errand: Option<u64>,
+        confirm_id: Option<u64>,
         offers: Vec<OfferId>,
         time: Duration,
     },
     /// One whole value of this store has replaced another of the same dtype and shape.
-    Succeeded {
+    Replaced {
         old: OfferId,
         new: OfferId,
     },
     Roster {
-        seat: MemberId,
+        member: MemberId,
         roster: Result<Roster>,
     },
     Cluster(ClusterReply),
     /// For an owner or a carrier to bring to the next leader.
-    Census(Box<Census>),
-    /// For a store to announce these values with as [`Standing::Kept`]. It comes before their `Announced`.
+    Digest(Box<MembershipDigest>),
+    /// For a store to announce these values with as [`ListingReason::Kept`]. It comes before their `Announced`.
     Stamped {
         stamps: Vec<(OfferId, u64)>,
     },
     Survey(SurveyReply),
     /// The peer holds nothing that this leader has refused or revoked so far.
     Admitted {
-        mark: Mark,
+        position: LeaderPosition,
         /// As in `Renewed`.
         carries: bool,
     },
     /// For a carrier. It confirms each whole write with `Carried`.
-    Journal(Box<Page>),
+    Journal(Box<JournalPage>),
 }

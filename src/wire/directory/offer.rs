@@ -35,7 +35,7 @@ impl Contact {
 
 /// How an offer was made.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Traits {
+pub(crate) struct OfferFlags {
     pub sent: bool,
     pub replica: bool,
     pub relay: bool,
@@ -52,18 +52,18 @@ pub(crate) struct Listing {
     pub key: Key,
     pub version: u64,
     pub footprint: Footprint,
-    pub traits: Traits,
+    pub flags: OfferFlags,
     #[serde(with = "serde_bytes")]
     pub meta: Vec<u8>,
-    pub standing: Standing,
+    pub reason: ListingReason,
 }
 
 /// Why an offer is announced.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Standing {
+pub(crate) enum ListingReason {
     New,
     /// A relay's copy of the entry with this epoch. It must not bring back a key deleted meanwhile.
-    CopyOf(u64),
+    Relayed(u64),
     /// An earlier leader listed it, so replicas of it may have arrived first.
     Again,
     /// It takes the place of whatever it overlaps.
@@ -72,10 +72,10 @@ pub(crate) enum Standing {
     /// copies with the same one, and takes the place of what is older.
     Kept(u64),
     /// One of several copies, which are listed together.
-    Copy(Origin),
+    Copy(CopyOrigin),
 }
 
-impl Standing {
+impl ListingReason {
     /// Whether an earlier leader had it.
     pub fn is_old(self) -> bool {
         matches!(self, Self::Again | Self::Kept(_))
@@ -84,7 +84,7 @@ impl Standing {
 
 /// The key of a put that a value is a copy of.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Origin {
+pub(crate) struct CopyOrigin {
     pub writer: PeerId,
     pub op: OpId,
     pub index: u32,
@@ -115,7 +115,7 @@ pub(crate) struct Located {
     pub owner: PeerId,
     pub offer: OfferId,
     pub region: Region,
-    pub traits: Traits,
+    pub flags: OfferFlags,
 }
 
 /// Sources that cover a [`Want`], in the order in which to use them.
@@ -134,7 +134,7 @@ pub(crate) type Answer = (u32, Result<Found>);
 
 /// One reader of a `send`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct Ticket {
+pub(crate) struct Consumer {
     pub reader: PeerId,
     /// The fetch; `None` for a skip, which counts only if its peer has not been counted.
     pub op: Option<OpId>,

@@ -6,17 +6,17 @@ use serde::{Deserialize, Serialize};
 
 use super::Contact;
 
-const MUSTER_MAX: Duration = Duration::from_secs(2);
+const RECOVERY_PERIOD_MAX: Duration = Duration::from_secs(2);
 
 /// A leader that may have a predecessor takes no change for this long. A healthy member finds it sooner.
-pub(crate) fn muster(lease: Duration) -> Duration {
-    MUSTER_MAX.min(lease)
+pub(crate) fn recovery_period(lease: Duration) -> Duration {
+    RECOVERY_PERIOD_MAX.min(lease)
 }
 
 /// The owners of a leader at one moment: the peers that have offers, values or reservations, and the nodes.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Census {
-    pub era: u64,
+pub(crate) struct MembershipDigest {
+    pub incarnation: u64,
     pub serial: u64,
     /// Of their ids, which are random.
     pub sum: u64,
@@ -31,18 +31,18 @@ pub(crate) struct Census {
 /// How far a member has followed which leader.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 #[cfg_attr(test, derive(Default))]
-pub(crate) struct Mark {
+pub(crate) struct LeaderPosition {
     pub lineage: u64,
-    pub era: u64,
+    pub incarnation: u64,
     /// Of the leader's machine.
     pub boot: u64,
     /// It has had every removal up to this one.
     pub stamp: u64,
 }
 
-/// What a member knows of the end of the leader of its [`Mark`].
+/// What a member knows of the end of the leader of its [`LeaderPosition`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Testimony {
+pub(crate) enum Continuity {
     None,
     /// That leader never went on without it. Others may have led since.
     SawEnd,
@@ -54,10 +54,10 @@ pub(crate) enum Testimony {
 
 /// What a member that has had a leader says first on a new connection.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(crate) struct Claim {
-    pub mark: Mark,
-    pub testimony: Testimony,
-    pub census: Option<Census>,
+pub(crate) struct ReturnState {
+    pub position: LeaderPosition,
+    pub continuity: Continuity,
+    pub digest: Option<MembershipDigest>,
     /// The pages of a journal that follow.
     pub pages: usize,
 }

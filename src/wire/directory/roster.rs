@@ -10,10 +10,10 @@ use crate::error::{Result, ensure};
 use crate::id::{Key, MemberId};
 use crate::limits::{KEY_BYTES_MAX, RANKS_MAX};
 
-/// A request for a seat.
+/// A request for a member.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Join {
-    pub seat: MemberId,
+    pub member: MemberId,
     pub name: Key,
     pub rank: u32,
     pub size: u32,
@@ -36,5 +36,5 @@ impl Join {
     }
 }
 
-/// Each rank's peer, and the seat to ask for there.
+/// Each rank's peer, and the member to ask for there.
 pub(crate) type Roster = Arc<[(Contact, MemberId)]>;

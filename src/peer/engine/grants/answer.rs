@@ -16,8 +16,8 @@ use crate::peer::engine::Engine;
 use crate::peer::engine::reads::{INLINE_BYTES_MAX, LINK_READS_MAX};
 use crate::progress::Traffic;
 use crate::transport::device::DeviceSource;
-use crate::wire::directory::Ticket;
-use crate::wire::message::{Ask, Exposure, Grant, Sample, ToReader, Transport};
+use crate::wire::directory::Consumer;
+use crate::wire::message::{Ask, Exposure, Grant, OfferBytes, ToReader, Transport};
 
 impl Engine {
     pub(super) fn handle_ask(&mut self, token: u64, ask: Ask) -> Result<()> {
@@ -70,12 +70,12 @@ impl Engine {
     ) -> Result<()> {
         self.unflushed.insert(token);
         let link = self.link_from(token);
-        let (ticket, transport) =
-            (Ticket { reader: link.reader, op: Some(ask.op), readers: ask.readers }, link.transport);
+        let (consumer, transport) =
+            (Consumer { reader: link.reader, op: Some(ask.op), readers: ask.readers }, link.transport);
         let leased = self.session.has_lease();
         let admit = |(offer, selection): &(OfferId, Selection)| {
             let view =
-                failures.get(offer).cloned().map_or_else(|| self.admit(*offer, ticket, leased), Err)?;
+                failures.get(offer).cloned().map_or_else(|| self.admit(*offer, consumer, leased), Err)?;
             view.layout().select(selection).map(|sg_list| (view, sg_list))
         };
         let sg_lists: Vec<_> = ask.pieces.iter().map(admit).collect();
@@ -88,7 +88,7 @@ impl Engine {
         );
         if ask.inline && sg_lists.iter().flatten().all(|(_, sg_list)| sg_list.device().is_host()) {
             self.count_sent(transport, len_bytes);
-            self.deliver(token, ask, ticket, sg_lists);
+            self.deliver(token, ask, consumer, sg_lists);
             return Ok(());
         }
 
@@ -142,7 +142,7 @@ impl Engine {
                 None => {
                     let offer = self.offers.get_mut(offer).expect("just admitted");
                     offer.grants += 1;
-                    offer.handoff.iter_mut().for_each(|handoff| handoff.begin_read(ticket));
+                    offer.handoff.iter_mut().for_each(|handoff| handoff.begin_read(consumer));
                 }
             }
             pieces.push(Piece { index, offer, len_bytes, route, refusal: None });
@@ -150,7 +150,7 @@ impl Engine {
         pieces.iter().for_each(|piece| self.count_sent(piece.transport(transport), piece.len_bytes));
         let link = self.link_from(token);
         if !pieces.is_empty() {
-            link.reads.insert(ask.read, Granted { ticket, pieces });
+            link.reads.insert(ask.read, Granted { consumer, pieces });
         }
         if !views.is_empty() {
             // SAFETY: each piece lies in the view of an offer, and `recall` runs before an offer's view is
@@ -167,7 +167,7 @@ impl Engine {
         *sent_bytes = sent_bytes.saturating_add(len_bytes);
     }
 
-    fn admit(&mut self, offer: OfferId, ticket: Ticket, leased: bool) -> Result<View> {
+    fn admit(&mut self, offer: OfferId, consumer: Consumer, leased: bool) -> Result<View> {
         if let Some(keeper) = &self.keeper {
             return keeper.listed_view(offer);
         }
@@ -181,7 +181,7 @@ impl Engine {
             Unavailable,
             "it has lost the node, and grants nothing without a lease"
         );
-        offer.handoff.iter().try_for_each(|handoff| handoff.admits(ticket))?;
+        offer.handoff.iter().try_for_each(|handoff| handoff.admits(consumer))?;
         offer.view.readiness().outcome().unwrap_or_else(|| Err(error!(NotFound, "it is not offered yet")))?;
         Ok(offer.view.clone())
     }
@@ -189,23 +189,23 @@ impl Engine {
     /// The reader may not use the answer, so it never holds a `send`.
     pub(super) fn handle_guess(&mut self, token: u64, key: &str, version: Option<u64>, len_bytes: u64) {
         let link = self.link_from(token);
-        let (ticket, transport) = (Ticket { reader: link.reader, op: None, readers: 1 }, link.transport);
+        let (consumer, transport) = (Consumer { reader: link.reader, op: None, readers: 1 }, link.transport);
         let offer = self.offers.newest_published(key, version).filter(|_| len_bytes <= INLINE_BYTES_MAX);
         let sample = offer.and_then(|offer| {
-            let view = self.admit(offer, ticket, self.session.has_lease()).ok()?;
+            let view = self.admit(offer, consumer, self.session.has_lease()).ok()?;
             let (sg_list, mut bytes) = (view.layout().select(&Selection::All).ok()?, Vec::new());
             (sg_list.len() == len_bytes && sg_list.device().is_host()).then(|| {
                 // SAFETY: the SG list is host memory of an offer that was admitted in this turn.
                 unsafe { copy::append(&sg_list, &mut bytes) };
                 self.count_sent(transport, len_bytes);
-                Sample { offer, bytes }
+                OfferBytes { offer, bytes }
             })
         });
-        self.tell_reader(token, &ToReader::Guessed(sample));
+        self.tell_reader(token, &ToReader::SpeculativeAnswer(sample));
     }
 
     /// Answers a small read with its bytes. Copying under the engine's lock makes a check needless.
-    fn deliver(&mut self, token: u64, ask: &Ask, ticket: Ticket, sg_lists: Vec<Result<(View, SgList)>>) {
+    fn deliver(&mut self, token: u64, ask: &Ask, consumer: Consumer, sg_lists: Vec<Result<(View, SgList)>>) {
         let (mut refused, mut bytes) = (Vec::new(), Vec::new());
         let transport = self.link_from(token).transport;
         for ((index, &(offer, _)), sg_list) in (0..).zip(&ask.pieces).zip(sg_lists) {
@@ -214,7 +214,7 @@ impl Engine {
                 if let Some(end) = link.end.shared_memory() {
                     end.share_segment(&view, &mut link.port.link);
                 }
-                self.pass(token, offer, ticket, Traffic::over(transport, sg_list.len())).map(|()| sg_list)
+                self.pass(token, offer, consumer, Traffic::over(transport, sg_list.len())).map(|()| sg_list)
             }) {
                 // SAFETY: the SG list lies in an offer or value that was admitted in this turn.
                 Ok(sg_list) => unsafe { copy::append(&sg_list, &mut bytes) },

@@ -22,7 +22,7 @@ use crate::progress::Silence;
 use crate::progress::Traffic;
 use crate::transport::OwnerEnd;
 use crate::transport::device::DeviceOwnerEnd;
-use crate::wire::directory::Ticket;
+use crate::wire::directory::Consumer;
 use crate::wire::message::{Ask, ToOwner, ToReader, Transport};
 
 /// Block lists in one answer. Pieces beyond this are served, which needs none.
@@ -54,7 +54,7 @@ impl Piece {
 }
 
 struct Granted {
-    ticket: Ticket,
+    consumer: Consumer,
     pieces: Vec<Piece>,
 }
 
@@ -164,16 +164,16 @@ impl Engine {
         while let Some(message) = self.link_from(token).port.take()? {
             match message {
                 ToOwner::Ask(ask) => self.handle_ask(token, ask)?,
-                ToOwner::Guess { key, version, len_bytes } => {
+                ToOwner::SpeculativeRead { key, version, len_bytes } => {
                     self.handle_guess(token, &key, version, len_bytes)
                 }
-                ToOwner::Check { read, failed, detour } => {
+                ToOwner::Check { read, failed, fallback } => {
                     ensure!(
                         failed.len() <= MESSAGE_ITEMS_MAX,
                         Io,
                         "the reader checked more pieces than a read has"
                     );
-                    self.handle_check(token, read, &failed, detour);
+                    self.handle_check(token, read, &failed, fallback);
                 }
                 ToOwner::Abandon { read } => {
                     self.unpark(token, Some(read));
@@ -218,7 +218,7 @@ impl Engine {
     }
 
     /// The check of one piece. On a `send`, passing it takes a place.
-    fn pass(&mut self, token: u64, id: OfferId, ticket: Ticket, traffic: Traffic) -> Result<()> {
+    fn pass(&mut self, token: u64, id: OfferId, consumer: Consumer, traffic: Traffic) -> Result<()> {
         if let Some(keeper) = &mut self.keeper {
             // A stored value cannot change under a grant. Being read makes it the most recently used.
             if keeper.store.acquire(id) {
@@ -228,20 +228,20 @@ impl Engine {
         }
         let offer = self.offers.get_mut(id).ok_or_else(revoked)?;
         if let (Some(handoff), Some(link), Some(op)) =
-            (&mut offer.handoff, self.inbound.get_mut(&token), ticket.op)
+            (&mut offer.handoff, self.inbound.get_mut(&token), consumer.op)
         {
-            handoff.consume(ticket)?;
+            handoff.consume(consumer)?;
             handoff.traffic.add(traffic);
             link.claims.insert((id, op));
         }
         Ok(())
     }
 
-    fn handle_check(&mut self, token: u64, read: ReadId, failed: &[u32], detour: bool) {
+    fn handle_check(&mut self, token: u64, read: ReadId, failed: &[u32], fallback: bool) {
         // An unknown read has had `Revoked` as its answer.
-        let Some(Granted { ticket, pieces }) = self.end_read(token, read) else { return };
+        let Some(Granted { consumer, pieces }) = self.end_read(token, read) else { return };
         let mut transport = self.link_from(token).transport;
-        if detour && self.setup.settings.transports.contains(&Transport::Tcp) {
+        if fallback && self.setup.settings.transports.contains(&Transport::Tcp) {
             let len_bytes = pieces
                 .iter()
                 .filter(|piece| piece.transport(transport) == transport)
@@ -255,7 +255,12 @@ impl Engine {
         // A piece may have failed because its memory was freed after a withdrawal, so the refusal comes first.
         let mut judge = |piece: &Piece| match &piece.refusal {
             None if !failed.contains(&piece.index) => self
-                .pass(token, piece.offer, ticket, Traffic::over(piece.transport(transport), piece.len_bytes))
+                .pass(
+                    token,
+                    piece.offer,
+                    consumer,
+                    Traffic::over(piece.transport(transport), piece.len_bytes),
+                )
                 .err(),
             refusal => refusal.clone(),
         };
@@ -277,7 +282,8 @@ impl Engine {
                 keeper.store.release(piece.offer);
             } else if let Some(offer) = self.offers.get_mut(piece.offer) {
                 offer.grants -= 1;
-                is_awaited |= offer.handoff.as_mut().is_some_and(|handoff| handoff.end_read(granted.ticket));
+                is_awaited |=
+                    offer.handoff.as_mut().is_some_and(|handoff| handoff.end_read(granted.consumer));
             }
         }
         if is_awaited {

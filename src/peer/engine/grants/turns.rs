@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use crate::peer::engine::Engine;
 use crate::progress::Silence;
-use crate::wire::directory::Ticket;
+use crate::wire::directory::Consumer;
 use crate::wire::message::Ask;
 
 /// An ask that waits for its turn.
@@ -31,12 +31,13 @@ impl Engine {
     }
 
     fn is_contested(&mut self, token: u64, ask: &Ask) -> bool {
-        let ticket = Ticket { reader: self.link_from(token).reader, op: Some(ask.op), readers: ask.readers };
+        let consumer =
+            Consumer { reader: self.link_from(token).reader, op: Some(ask.op), readers: ask.readers };
         ask.pieces.iter().any(|&(id, _)| {
             self.offers.get_mut(id).is_some_and(|offer| {
                 // Bytes that ride in the answer have been checked before they land.
                 let is_inline = ask.inline && offer.view.device().is_host();
-                !is_inline && offer.handoff.as_mut().is_some_and(|handoff| handoff.makes_wait(ticket))
+                !is_inline && offer.handoff.as_mut().is_some_and(|handoff| handoff.makes_wait(consumer))
             })
         })
     }

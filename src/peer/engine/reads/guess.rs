@@ -9,8 +9,8 @@ use crate::error::{Result, ensure, error};
 use crate::id::{Key, OpId, PeerId, ReadId};
 use crate::memory::View;
 use crate::peer::engine::Engine;
-use crate::wire::directory::{Found, Traits};
-use crate::wire::message::{Sample, ToOwner, Transport};
+use crate::wire::directory::{Found, OfferFlags};
+use crate::wire::message::{OfferBytes, ToOwner, Transport};
 
 /// A link has one at a time.
 pub(super) struct Guess {
@@ -18,16 +18,16 @@ pub(super) struct Guess {
     /// The read that waits for it, and has not been asked for.
     read: Option<ReadId>,
     /// `None` until the owner has answered.
-    answer: Option<Option<Sample>>,
+    answer: Option<Option<OfferBytes>>,
 }
 
 impl Engine {
     /// Takes note of where a fetch of one key has found it.
     pub(in crate::peer::engine) fn note_likely_owner(&mut self, found: &Found) {
         // Reading a `send` consumes it, a store knows its values by id alone, and replicas take turns.
-        let is_plain = |traits: Traits| !(traits.sent || traits.stored || traits.replica);
+        let is_plain = |flags: OfferFlags| !(flags.sent || flags.stored || flags.replica);
         self.likely_owner = match &found.sources[..] {
-            [source] if is_plain(source.traits) => Some(source.owner),
+            [source] if is_plain(source.flags) => Some(source.owner),
             _ => None,
         };
     }
@@ -40,7 +40,7 @@ impl Engine {
         // On one machine the offer table is quicker.
         if is_free && view.device().is_host() && open.transport != Transport::Shm {
             *guess = Some(Guess { op, read: None, answer: None });
-            self.tell(owner, &ToOwner::Guess { key: Key::clone(key), version, len_bytes });
+            self.tell(owner, &ToOwner::SpeculativeRead { key: Key::clone(key), version, len_bytes });
         }
     }
 
@@ -57,7 +57,7 @@ impl Engine {
         true
     }
 
-    pub(super) fn handle_guessed(&mut self, owner: PeerId, sample: Option<Sample>) -> Result<()> {
+    pub(super) fn handle_guessed(&mut self, owner: PeerId, sample: Option<OfferBytes>) -> Result<()> {
         let is_small = sample.as_ref().is_none_or(|sample| sample.bytes.len() as u64 <= INLINE_BYTES_MAX);
         ensure!(is_small, Io, "it answered a guess with too many bytes");
         let guess = self.outbound.get_mut(&owner).and_then(|link| link.guess.as_mut());

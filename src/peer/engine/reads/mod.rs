@@ -114,7 +114,7 @@ pub(super) struct Read {
     /// Why it is to end as soon as the channel has let go.
     doom: Option<Error>,
     /// The channel moved it over `tcp`.
-    pub detour: bool,
+    pub fallback: bool,
     /// Some of its pieces are staged or on a device channel, and so may have to wait their turn.
     patient: bool,
 }
@@ -191,7 +191,7 @@ impl Engine {
                 stage,
                 watermarks: None,
                 doom: None,
-                detour: false,
+                fallback: false,
                 patient: false,
             };
             self.reads.insert(id, read);
@@ -327,7 +327,7 @@ impl Engine {
             let is_flushed = open.port.link.unsent_bytes() == 0;
             // An answer to a read that has been abandoned is no error.
             match message {
-                ToReader::Note(note) => {
+                ToReader::Control(note) => {
                     let end =
                         open.end.shared_memory().ok_or_else(|| super::channels::unasked("a segment"))?;
                     end.update_segments(note, &mut open.port.link)?
@@ -345,7 +345,7 @@ impl Engine {
                 ToReader::Postponed { read, pieces } if self.is_running(owner, read) => {
                     self.postpone(read, &pieces)?
                 }
-                ToReader::Guessed(sample) => self.handle_guessed(owner, sample)?,
+                ToReader::SpeculativeAnswer(sample) => self.handle_guessed(owner, sample)?,
                 ToReader::Chunk(chunk) => self.handle_chunk(owner, chunk)?,
                 ToReader::Device { transport, message } => {
                     let setup = Arc::clone(&self.setup);

@@ -96,8 +96,8 @@ impl Engine {
         let Some(read) = self.reads.get_mut(&id) else { return };
         read.stage = Stage::Checking;
         let owner = read.owner;
-        let detour = landed.as_ref().is_ok_and(|pulled| pulled.used_fallback);
-        read.detour = detour;
+        let fallback = landed.as_ref().is_ok_and(|pulled| pulled.used_fallback);
+        read.fallback = fallback;
         match (read.doom.take(), landed) {
             (Some(doom), _) => self.abandon(id, &doom),
             // A channel that has failed a whole pull is of no further use.
@@ -112,7 +112,7 @@ impl Engine {
                 failures.into_iter().for_each(|PieceFailure { index, error, .. }| {
                     read.pieces[index as usize].failure = Some(error)
                 });
-                self.tell(owner, &ToOwner::Check { read: id, failed, detour });
+                self.tell(owner, &ToOwner::Check { read: id, failed, fallback });
             }
         }
     }
@@ -176,14 +176,15 @@ impl Engine {
     fn end_pieces(&mut self, id: ReadId, cause: Option<&Error>) {
         let Some(mut read) = self.reads.remove(&id) else { return };
         read.take_watermarks();
-        let (owner, op, detour, pieces) =
-            (read.owner, read.op, read.detour, std::mem::take(&mut read.pieces));
+        let (owner, op, fallback, pieces) =
+            (read.owner, read.op, read.fallback, std::mem::take(&mut read.pieces));
         self.outbound
             .get_mut(&owner)
             .into_iter()
             .for_each(|link| link.active.retain(|active| active.0 != id));
         self.ops.fetch(op).map(|fetch| fetch.reads.remove(&id));
-        let transport = self.link_to(owner).map(|open| if detour { Transport::Tcp } else { open.transport });
+        let transport =
+            self.link_to(owner).map(|open| if fallback { Transport::Tcp } else { open.transport });
         tracing::debug!(peer = %owner, pieces = pieces.len(), error = cause.map(Error::message), "a read ended");
         for mut piece in pieces {
             // The owner has vouched for a piece of which only a staged copy has failed.

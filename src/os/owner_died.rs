@@ -23,46 +23,46 @@ struct List {
 
 const HEAD_BYTES: usize = std::mem::offset_of!(List, entry);
 
-struct Kept {
+struct Armed {
     list: NonNull<List>,
     word: NonNull<AtomicU32>,
     _memory: Arc<dyn Any + Send + Sync>,
 }
 
 thread_local! {
-    static KEPT: RefCell<Option<Kept>> = const { RefCell::new(None) };
+    static ARMED: RefCell<Option<Armed>> = const { RefCell::new(None) };
 }
 
-pub(crate) fn beats(word: &AtomicU32) -> bool {
+pub(crate) fn is_alive(word: &AtomicU32) -> bool {
     word.load(Ordering::Relaxed) & libc::FUTEX_TID_MASK != 0
 }
 
-/// Makes the word beat until this thread ends or keeps another. Where the kernel cannot do that, it stays still.
+/// Makes the word beat until this thread ends or arms another. Where the kernel cannot do that, it stays still.
 ///
 /// It takes the place of the C library's list of robust mutexes, so this is for our own threads.
 ///
 /// # Safety
 /// The word stays valid for as long as `memory` is held.
-pub(crate) unsafe fn keep(word: &AtomicU32, memory: Arc<dyn Any + Send + Sync>) {
-    drop(KEPT.take());
+pub(crate) unsafe fn arm(word: &AtomicU32, memory: Arc<dyn Any + Send + Sync>) {
+    drop(ARMED.take());
     let access = ProtFlags::READ | ProtFlags::WRITE;
     // SAFETY: the kernel chooses free addresses. It is shared, since the OOM killer may free private pages first.
     let page = unsafe { mm::mmap_anonymous(ptr::null_mut(), size_of::<List>(), access, MapFlags::SHARED) };
     let Some(list) = page.ok().and_then(|page| NonNull::new(page.cast::<List>())) else { return };
-    // SAFETY: the page is ours, and `Kept` holds both it and the word for as long as the kernel knows of them.
+    // SAFETY: the page is ours, and `Armed` holds both it and the word for as long as the kernel knows of them.
     let is_listed = unsafe {
         let first = list.as_ptr().byte_add(HEAD_BYTES).cast::<u8>();
         let offset_bytes = word.as_ptr().addr().wrapping_sub(first.addr()) as isize;
         list.write(List { first, offset_bytes, pending: ptr::null(), entry: list.as_ptr() });
         libc::syscall(libc::SYS_set_robust_list, list.as_ptr(), HEAD_BYTES) == 0
     };
-    KEPT.set(Some(Kept { list, word: word.into(), _memory: memory }));
+    ARMED.set(Some(Armed { list, word: word.into(), _memory: memory }));
     if is_listed {
         word.store(rustix::thread::gettid().as_raw_nonzero().get() as u32, Ordering::SeqCst);
     }
 }
 
-impl Drop for Kept {
+impl Drop for Armed {
     fn drop(&mut self) {
         // SAFETY: `_memory` still holds the word, and the kernel forgets the list before it is unmapped.
         unsafe {
@@ -89,16 +89,16 @@ mod tests {
 
     fn start(word: &'static AtomicU32) -> bool {
         // SAFETY: the word is static.
-        unsafe { keep(word, Arc::new(())) };
-        beats(word)
+        unsafe { arm(word, Arc::new(())) };
+        is_alive(word)
     }
 
     #[test]
-    fn it_stops_when_its_thread_ends_or_keeps_another() {
+    fn it_stops_when_its_thread_ends_or_arms_another() {
         let (first, second) = (word(), word());
-        assert!(!beats(first));
-        let kept = std::thread::spawn(move || start(first) && start(second) && !beats(first));
-        assert!(kept.join().unwrap() && !beats(second));
+        assert!(!is_alive(first));
+        let kept = std::thread::spawn(move || start(first) && start(second) && !is_alive(first));
+        assert!(kept.join().unwrap() && !is_alive(second));
     }
 
     #[test]
@@ -112,7 +112,7 @@ mod tests {
             };
             // SAFETY: beyond system calls the child only allocates, which glibc allows after a fork.
             let mut child = unsafe { command.arg("60").pre_exec(begin) }.spawn().unwrap();
-            let has_stopped = !beats(word);
+            let has_stopped = !is_alive(word);
             child.kill().unwrap();
             assert_eq!(child.wait().unwrap().signal(), Some(libc::SIGKILL));
             assert!(has_stopped, "killed: {is_killed}");

@@ -5,23 +5,23 @@ use super::*;
 /// What a member brings to the next leader.
 #[derive(Default)]
 struct Memory {
-    mark: Option<Mark>,
-    census: Option<Census>,
+    position: Option<LeaderPosition>,
+    digest: Option<MembershipDigest>,
     journal: JournalCopy,
 }
 
 /// Leaders in turn, with three members that remember what they are told and confirm the journal.
 struct Line {
     sim: Sim,
-    era: u64,
+    incarnation: u64,
     members: [Memory; 3],
 }
 
 impl Line {
     /// Member 1 has version 1 of the key, and member 2 version 2.
     fn new() -> Self {
-        let mut line = Self { sim: Sim::new(0), era: 1, members: Default::default() };
-        line.sim.directory.succeed(Duration::ZERO, Accession { era: 1, ..Accession::default() });
+        let mut line = Self { sim: Sim::new(0), incarnation: 1, members: Default::default() };
+        line.sim.directory.take_over(Duration::ZERO, Takeover { incarnation: 1, ..Takeover::default() });
         for peer in 0..3 {
             line.sim.connect(peer);
             line.renew(peer);
@@ -38,14 +38,14 @@ impl Line {
         while let Some((peer, reply)) = replies.get(next).cloned() {
             let memory = &mut self.members[peer as usize];
             match reply {
-                Reply::Admitted { mark, .. } => {
-                    memory.mark = Some(mark);
+                Reply::Admitted { position, .. } => {
+                    memory.position = Some(position);
                     replies.extend(self.sim.ask(peer, Request::Admitted));
                 }
                 Reply::Renewed { stamp, promise: LEASE, .. } => {
-                    memory.mark.iter_mut().for_each(|mark| mark.stamp = stamp)
+                    memory.position.iter_mut().for_each(|position| position.stamp = stamp)
                 }
-                Reply::Census(census) => memory.census = Some(*census),
+                Reply::Digest(digest) => memory.digest = Some(*digest),
                 Reply::Journal(page) => {
                     let serial = page.ends_write.then_some(page.header.serial);
                     memory.journal.push(*page);
@@ -81,25 +81,32 @@ impl Line {
     }
 
     fn restart(&mut self, predecessor: Predecessor, boot: u64) {
-        (self.sim, self.era) = (Sim::new(0), self.era + 1);
-        self.sim
-            .directory
-            .succeed(Duration::ZERO, Accession { era: self.era, boot, predecessor, journal: None });
+        (self.sim, self.incarnation) = (Sim::new(0), self.incarnation + 1);
+        self.sim.directory.take_over(
+            Duration::ZERO,
+            Takeover { incarnation: self.incarnation, boot, predecessor, journal: None },
+        );
     }
 
-    fn come_back(&mut self, peer: u64, testimony: Testimony) {
-        self.come_back_with(peer, testimony, (peer > 0).then(|| rows(1, peer, 0, 8)).into_iter().collect());
+    fn come_back(&mut self, peer: u64, continuity: Continuity) {
+        self.come_back_with(peer, continuity, (peer > 0).then(|| rows(1, peer, 0, 8)).into_iter().collect());
     }
 
-    fn come_back_with(&mut self, peer: u64, testimony: Testimony, listings: Vec<Listing>) {
-        let Memory { mark, census, journal } = &self.members[peer as usize];
+    fn come_back_with(&mut self, peer: u64, continuity: Continuity, listings: Vec<Listing>) {
+        let Memory { position, digest, journal } = &self.members[peer as usize];
         let pages = journal.pages().to_vec();
-        let claim = Claim { mark: mark.unwrap(), testimony, census: census.clone(), pages: pages.len() };
+        let state = ReturnState {
+            position: position.unwrap(),
+            continuity,
+            digest: digest.clone(),
+            pages: pages.len(),
+        };
         self.sim.connect(peer);
-        self.ask(peer, Request::Return(Box::new(claim)));
+        self.ask(peer, Request::Return(Box::new(state)));
         self.renew(peer);
         pages.into_iter().for_each(|page| drop(self.ask(peer, Request::Journal(Box::new(page)))));
-        let listings = listings.into_iter().map(|listing| Listing { standing: Standing::Again, ..listing });
+        let listings =
+            listings.into_iter().map(|listing| Listing { reason: ListingReason::Again, ..listing });
         self.ask(peer, Request::Announce { listings: listings.collect() });
         self.ask(peer, Request::Returned);
     }
@@ -107,7 +114,7 @@ impl Line {
     /// Members 0 and 1 see the leader restart, and member 2 stays away.
     fn restart_without_the_last(&mut self) {
         self.restart(Predecessor::Unknown, 0);
-        (0..2).for_each(|peer| self.come_back(peer, Testimony::Unbroken));
+        (0..2).for_each(|peer| self.come_back(peer, Continuity::Unbroken));
         self.pass(LEASE, &[0, 1]);
     }
 }
@@ -120,15 +127,15 @@ fn is_finished(replies: &[(u64, Reply)]) -> bool {
 fn a_new_leader_gives_no_old_version_while_a_healthy_owner_may_be_on_its_way() {
     let mut line = Line::new();
     line.restart(Predecessor::Traceless, 0);
-    line.come_back(1, Testimony::Unbroken);
+    line.come_back(1, Continuity::Unbroken);
     line.sim.connect(0);
     assert!(line.sim.resolve(0, want(Duration::ZERO)).is_none());
     assert!(line.ask(0, Request::Exists(keys())).is_empty());
     assert!(answers(line.pass(SECOND, &[1])).is_empty());
     let mut changes = std::iter::from_fn(|| line.sim.directory.poll_change());
-    assert!(!changes.any(|change| matches!(change, Change::Answer(_))));
+    assert!(!changes.any(|change| matches!(change, IndexChange::Answer(_))));
 
-    line.come_back(2, Testimony::Unbroken);
+    line.come_back(2, Continuity::Unbroken);
     let replies = line.pass(2 * SECOND, &[1, 2]);
     assert!(
         replies
@@ -136,21 +143,27 @@ fn a_new_leader_gives_no_old_version_while_a_healthy_owner_may_be_on_its_way() {
             .any(|reply| matches!(&reply.1, Reply::Exists { versions, .. } if versions == &[Some(2)]))
     );
     assert_eq!(answers(replies)[0].1.as_ref().unwrap().version, 2);
-    assert_eq!(line.members[2].census.as_ref().unwrap().era, 2);
+    assert_eq!(line.members[2].digest.as_ref().unwrap().incarnation, 2);
 }
 
 #[test]
 fn nothing_is_journaled_while_nobody_is_away() {
     let mut line = Line::new();
-    let replacing = Listing { standing: Standing::Replacing, ..rows(2, 1, 0, 8) };
+    let replacing = Listing { reason: ListingReason::Replacing, ..rows(2, 1, 0, 8) };
     let replies = line.ask(1, Request::Announce { listings: vec![replacing] });
     assert!(matches!(
         replies[..],
-        [(1, Reply::Succeeded { .. }), (1, Reply::Revoke { errand: None, .. }), (1, Reply::Announced { .. })]
+        [
+            (1, Reply::Replaced { .. }),
+            (1, Reply::Revoke { confirm_id: None, .. }),
+            (1, Reply::Announced { .. })
+        ]
     ));
     let replies = line.ask(0, Request::Delete(Keys { version: Some(2), ..keys() }));
-    let [(2, Reply::Revoke { errand: Some(errand), .. })] = replies[..] else { panic!("{replies:?}") };
-    let replies = line.ask(2, Request::Confirm { errand, refused: Vec::new() });
+    let [(2, Reply::Revoke { confirm_id: Some(confirm_id), .. })] = replies[..] else {
+        panic!("{replies:?}")
+    };
+    let replies = line.ask(2, Request::Confirm { confirm_id, refused: Vec::new() });
     assert!(matches!(replies[..], [(0, Reply::Finished { .. })]));
 }
 
@@ -161,9 +174,9 @@ fn a_delete_waits_for_an_owner_that_has_closed_until_its_lease_ends_or_it_proves
         line.sim.directory.handle_disconnect(line.sim.now, PeerId(2));
         assert!(!is_finished(&line.ask(0, Request::Delete(Keys { version: Some(2), ..keys() }))));
         assert!(!is_finished(&line.pass(LEASE - SECOND, &[0, 1])));
-        let notice = line.sim.directory.poll_notice().unwrap();
+        let dismissal = line.sim.directory.poll_dismissal().unwrap();
         if is_dead {
-            line.sim.directory.handle_delivery(line.sim.now, &notice, Delivery::Dead);
+            line.sim.directory.handle_delivery(line.sim.now, &dismissal, Delivery::Dead);
         }
         assert!(is_finished(&line.pass(if is_dead { SECOND / 4 } else { SECOND }, &[0, 1])));
     }
@@ -180,7 +193,7 @@ fn an_owner_is_vouched_for_until_it_has_been_away_from_one_leader_for_too_long()
             }
             line.pass(away, &[0, 1]);
             line.restart_without_the_last();
-            line.come_back(2, Testimony::None);
+            line.come_back(2, Continuity::None);
             assert_eq!(line.sim.version(0), Some(version), "after {away:?}, {is_met}");
         }
     }
@@ -197,7 +210,7 @@ fn a_journal_that_overflows_vouches_for_no_owner_that_is_away() {
         }
         line.pass(SECOND, &[0, 1]);
         line.restart_without_the_last();
-        line.come_back(2, Testimony::None);
+        line.come_back(2, Continuity::None);
         assert_eq!(line.sim.version(0), Some(version));
     }
 }
@@ -210,29 +223,29 @@ fn a_new_shard_ends_only_those_of_an_absent_owner_that_it_overlaps() {
     line.restart_without_the_last();
     line.ask(1, Request::Announce { listings: vec![rows(2, 5, 3, 5)] });
     line.restart_without_the_last();
-    line.come_back_with(2, Testimony::None, shards);
+    line.come_back_with(2, Continuity::None, shards);
     assert!(line.sim.directory.catalog.offers_of(PeerId(2)).eq([OfferId(2)]));
 }
 
 #[test]
 fn a_member_that_has_only_seen_its_leader_end_is_believed_by_the_next_term_or_if_it_watched_a_reboot() {
+    use Continuity::{KeptWatch, SawEnd};
     use Predecessor::*;
-    use Testimony::{KeptWatch, SawEnd};
-    for (testimony, predecessor, boot, is_believed) in [
+    for (continuity, predecessor, boot, is_believed) in [
         (KeptWatch, Traceless, 1, true),
-        (KeptWatch, Era(1), 0, true),
-        (SawEnd, Era(1), 0, true),
+        (KeptWatch, Incarnation(1), 0, true),
+        (SawEnd, Incarnation(1), 0, true),
         (SawEnd, Traceless, 1, false),
         (KeptWatch, Traceless, 0, false),
         (KeptWatch, Unknown, 1, false),
-        (KeptWatch, Era(7), 0, false),
+        (KeptWatch, Incarnation(7), 0, false),
     ] {
         let mut line = Line::new();
         line.restart(predecessor, boot);
-        (0..3).for_each(|peer| line.come_back(peer, testimony));
+        (0..3).for_each(|peer| line.come_back(peer, continuity));
         line.pass(LEASE, &[0, 1, 2]);
         let version = line.sim.version(0);
-        assert_eq!(version, is_believed.then_some(2), "{testimony:?} to {predecessor:?} on boot {boot}");
+        assert_eq!(version, is_believed.then_some(2), "{continuity:?} to {predecessor:?} on boot {boot}");
     }
 }
 
@@ -266,7 +279,7 @@ fn a_commit_ends_the_obsolete_keys_of_an_owner_that_its_leader_has_never_seen() 
         if restarts_again {
             line.restart_without_the_last();
         }
-        line.come_back_with(2, Testimony::None, listings);
+        line.come_back_with(2, Continuity::None, listings);
         assert!(line.sim.directory.catalog.offers_of(PeerId(2)).eq([3, 4, 5].map(OfferId)));
     }
 }
@@ -276,14 +289,14 @@ fn a_commit_fails_if_no_store_of_a_new_value_confirms_it() {
     for confirms in [false, true] {
         let mut line = Line::new();
         let key = format!("{}new", pending_prefix(PeerId(0))).as_str().into();
-        let traits = Traits { stored: true, ..Traits::default() };
-        line.ask(1, Request::Announce { listings: vec![Listing { key, traits, ..rows(2, 2, 0, 8) }] });
+        let flags = OfferFlags { stored: true, ..OfferFlags::default() };
+        line.ask(1, Request::Announce { listings: vec![Listing { key, flags, ..rows(2, 2, 0, 8) }] });
         let replies = line.ask(0, commit(1, Vec::new()));
-        let Some(&(1, Reply::Revoke { errand: Some(errand), .. })) = replies.last() else {
+        let Some(&(1, Reply::Revoke { confirm_id: Some(confirm_id), .. })) = replies.last() else {
             panic!("{replies:?}")
         };
         let replies = match confirms {
-            true => line.ask(1, Request::Confirm { errand, refused: Vec::new() }),
+            true => line.ask(1, Request::Confirm { confirm_id, refused: Vec::new() }),
             false => line.pass(LEASE + SECOND, &[0, 2]),
         };
         let has_succeeded = replies.iter().find_map(|reply| match &reply.1 {
@@ -296,11 +309,11 @@ fn a_commit_fails_if_no_store_of_a_new_value_confirms_it() {
 
 #[test]
 fn a_delete_of_a_dead_owners_key_waits_for_no_carrier() {
-    for (delivery, waits) in [(Delivery::Dead, false), (Delivery::Taken, true)] {
+    for (delivery, waits) in [(Delivery::Dead, false), (Delivery::Acknowledged, true)] {
         let mut line = Line::new();
         line.sim.directory.handle_disconnect(line.sim.now, PeerId(2));
-        let notice = line.sim.directory.poll_notice().unwrap();
-        line.sim.directory.handle_delivery(line.sim.now, &notice, delivery);
+        let dismissal = line.sim.directory.poll_dismissal().unwrap();
+        line.sim.directory.handle_delivery(line.sim.now, &dismissal, delivery);
         let unheard = line.sim.ask(0, Request::Delete(Keys { version: Some(2), ..keys() }));
         assert_eq!(is_finished(&unheard), !waits);
     }

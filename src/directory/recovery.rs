@@ -1,6 +1,6 @@
 //! How a leader takes over from an earlier one, whose directory it has to learn from the owners.
 //!
-//! A leader keeps its owners told of a [`Census`] of them all. They bring it to the next one, which
+//! A leader keeps its owners told of a [`MembershipDigest`] of them all. They bring it to the next one, which
 //! thus sees when all are back. Until then, and for about a lease at most, it holds back changes and the
 //! news that a key is missing. Which of their offers it lists is the job of `admission`.
 
@@ -15,11 +15,11 @@ use super::{Directory, Timer};
 use crate::id::{Key, PeerId};
 use crate::limits::BATCH_KEYS_MAX;
 use crate::wire::directory::{
-    Census, ClusterRequest, Contact, JournalCopy, Reply, Request, Standing, muster,
+    ClusterRequest, Contact, JournalCopy, ListingReason, MembershipDigest, Reply, Request, recovery_period,
 };
 
-/// The pause between two censuses, for each owner that is told.
-const CENSUS_PAUSE: Duration = Duration::from_micros(200);
+/// The pause between two digests, for each owner that is told.
+const DIGEST_PAUSE: Duration = Duration::from_micros(200);
 /// Keys in held requests. With more, the owners that are still away are not waited for.
 const HELD_MAX: usize = 4 * BATCH_KEYS_MAX;
 /// Stamps that are left out when the hold ends, for those of a predecessor that ended during its own.
@@ -27,9 +27,9 @@ const STAMPS_SKIPPED: u64 = 1 << 32;
 
 /// How a directory becomes one of a line of leaders.
 #[derive(Debug, Default)]
-pub(crate) struct Accession {
+pub(crate) struct Takeover {
     /// Above 0, and above that of every earlier leader.
-    pub era: u64,
+    pub incarnation: u64,
     /// Changes when the leader's machine, or its network namespace, starts anew.
     pub boot: u64,
     pub predecessor: Predecessor,
@@ -46,16 +46,16 @@ struct Held {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Succession {
+pub(super) struct Recovery {
     /// 0 for a directory that has no predecessor and no successor.
-    era: u64,
+    incarnation: u64,
     since: Duration,
-    /// The latest census that a member has brought.
-    awaited: Option<Census>,
-    /// It has a journal, which may vouch for owners although no census has come.
+    /// The latest digest that a member has brought.
+    awaited: Option<MembershipDigest>,
+    /// It has a journal, which may vouch for owners although no digest has come.
     expects_strangers: bool,
     returned: FxHashSet<PeerId>,
-    /// The sum of their ids, and the same by the era that they came from.
+    /// The sum of their ids, and the same by the incarnation that they came from.
     returned_sum: u64,
     sums: FxHashMap<u64, u64>,
     holding: bool,
@@ -66,14 +66,14 @@ pub(super) struct Succession {
     counted: BTreeSet<PeerId>,
     sum: u64,
     serial: u64,
-    /// The census that all owners have, and when the next may go out.
+    /// The digest that all owners have, and when the next may go out.
     told: u64,
     quiet_until: Duration,
 }
 
-impl Succession {
-    pub fn era(&self) -> u64 {
-        self.era
+impl Recovery {
+    pub fn incarnation(&self) -> u64 {
+        self.incarnation
     }
 
     pub fn is_owner(&self, peer: PeerId) -> bool {
@@ -84,7 +84,7 @@ impl Succession {
         !self.counted.is_empty()
     }
 
-    pub fn change_census(&mut self) {
+    pub fn change_digest(&mut self) {
         self.serial += 1;
     }
 
@@ -92,10 +92,13 @@ impl Succession {
         self.holding
     }
 
-    pub fn await_census(&mut self, census: Census) {
-        let age = |census: &Census| (census.era, census.serial);
-        if self.holding && census.era != self.era && self.awaited.as_ref().map(age) < Some(age(&census)) {
-            self.awaited = Some(census);
+    pub fn await_digest(&mut self, digest: MembershipDigest) {
+        let age = |digest: &MembershipDigest| (digest.incarnation, digest.serial);
+        if self.holding
+            && digest.incarnation != self.incarnation
+            && self.awaited.as_ref().map(age) < Some(age(&digest))
+        {
+            self.awaited = Some(digest);
         }
     }
 
@@ -108,87 +111,92 @@ impl Succession {
         self.awaited.as_ref()?.own.as_ref()
     }
 
-    /// A member that has brought this census has been admitted.
-    pub fn count_return(&mut self, peer: PeerId, census: &Census) {
-        if census.counts && census.era != self.era && self.returned.insert(peer) {
-            let sum = self.sums.entry(census.era).or_default();
+    /// A member that has brought this digest has been admitted.
+    pub fn count_return(&mut self, peer: PeerId, digest: &MembershipDigest) {
+        if digest.counts && digest.incarnation != self.incarnation && self.returned.insert(peer) {
+            let sum = self.sums.entry(digest.incarnation).or_default();
             (*sum, self.returned_sum) = (sum.wrapping_add(peer.0), self.returned_sum.wrapping_add(peer.0));
-            self.change_census();
+            self.change_digest();
         }
     }
 
-    /// An owner in the awaited census is dead.
+    /// An owner in the awaited digest is dead.
     pub fn write_off(&mut self, peer: PeerId) {
-        if let Some(census) = self.awaited.clone() {
-            self.count_return(peer, &Census { counts: true, ..census });
+        if let Some(digest) = self.awaited.clone() {
+            self.count_return(peer, &MembershipDigest { counts: true, ..digest });
         }
     }
 
     /// Whether every owner that had a lease from the last leader is back, but for that leader's own store.
     fn is_complete(&self) -> bool {
-        self.awaited.as_ref().is_some_and(|census| {
-            let own = census.own.as_ref().map(|own| own.peer).filter(|own| !self.returned.contains(own));
+        self.awaited.as_ref().is_some_and(|digest| {
+            let own = digest.own.as_ref().map(|own| own.peer).filter(|own| !self.returned.contains(own));
             let excused = own.map_or(0, |own| own.0);
-            self.sums.get(&census.era).unwrap_or(&0).wrapping_add(excused) == census.sum
+            self.sums.get(&digest.incarnation).unwrap_or(&0).wrapping_add(excused) == digest.sum
                 || self.strangers() == excused
         })
     }
 
     /// The sum of the ids of the earlier leaders' owners that are still away. It is not 0 if that is unknown.
     fn strangers(&self) -> u64 {
-        let all =
-            |census: &Census| census.sum.wrapping_add(census.absent_sum).wrapping_sub(self.returned_sum);
+        let all = |digest: &MembershipDigest| {
+            digest.sum.wrapping_add(digest.absent_sum).wrapping_sub(self.returned_sum)
+        };
         self.awaited.as_ref().map_or(self.expects_strangers.into(), all)
     }
 }
 
 impl Directory {
     /// Makes it one of a line of leaders. One without a predecessor holds nothing back.
-    pub fn succeed(&mut self, now: Duration, Accession { era, boot, predecessor, journal }: Accession) {
+    pub fn take_over(
+        &mut self,
+        now: Duration,
+        Takeover { incarnation, boot, predecessor, journal }: Takeover,
+    ) {
         self.set_time(now);
-        self.succession = Succession { era, since: now, holding: true, ..Succession::default() };
+        self.recovery = Recovery { incarnation, since: now, holding: true, ..Recovery::default() };
         self.journal = Journal::new(journal.is_some());
         self.admission = Admission::new(predecessor, boot, journal);
-        self.catalog.begin_era(era);
-        let times = [muster(self.lease), self.roll_call(), self.lease];
-        self.timers.extend(times.map(|time| (now.saturating_add(time), Timer::Succession)));
+        self.catalog.begin_incarnation(incarnation);
+        let times = [recovery_period(self.lease), self.extended_recovery_period(), self.lease];
+        self.timers.extend(times.map(|time| (now.saturating_add(time), Timer::Recovery)));
         self.end_turn();
     }
 
-    pub(super) fn has_era(&self) -> bool {
-        self.succession.era != 0
+    pub(super) fn is_recoverable(&self) -> bool {
+        self.recovery.incarnation != 0
     }
 
-    /// The muster, allowing for what a peer may spend on an elected leader that is frozen.
-    pub(super) fn roll_call(&self) -> Duration {
-        let for_frozen = if self.mandate_end == Duration::MAX { Duration::ZERO } else { self.lease / 2 };
-        muster(self.lease).max(for_frozen)
+    /// The recovery period, allowing for what a peer may spend on an elected leader that is frozen.
+    pub(super) fn extended_recovery_period(&self) -> Duration {
+        let for_frozen = if self.lead_end == Duration::MAX { Duration::ZERO } else { self.lease / 2 };
+        recovery_period(self.lease).max(for_frozen)
     }
 
     pub(super) fn age(&self) -> Duration {
-        self.now.saturating_sub(self.succession.since)
+        self.now.saturating_sub(self.recovery.since)
     }
 
     /// Whether healthy owners may still be on their way, with newer versions than those listed.
-    pub(super) fn is_mustering(&self) -> bool {
-        self.succession.holding && (self.age() < self.roll_call() || self.admission.is_behind())
+    pub(super) fn is_recovering(&self) -> bool {
+        self.recovery.holding && (self.age() < self.extended_recovery_period() || self.admission.is_behind())
     }
 
     /// Returns what is to be done of a request now. Each peer's changes keep their order.
     pub(super) fn hold_back(&mut self, peer: PeerId, request: Request) -> Option<Request> {
-        if !self.succession.holding {
+        if !self.recovery.holding {
             return Some(request);
         }
-        let earlier = self.succession.held.get(&peer);
+        let earlier = self.recovery.held.get(&peer);
         let is_changed = |key: &str| earlier.is_some_and(|held| held.keys.contains(key));
         let mut changed = Vec::new();
         let (now, later) = match request {
             Request::Announce { listings } => {
                 let (old, new): (Vec<_>, Vec<_>) =
-                    listings.into_iter().partition(|listing| listing.standing.is_old());
+                    listings.into_iter().partition(|listing| listing.reason.is_old());
                 // A relay's copy changes nothing, and its fetch waits for the answer.
                 let (relayed, new): (Vec<_>, Vec<_>) =
-                    new.into_iter().partition(|listing| matches!(listing.standing, Standing::CopyOf(_)));
+                    new.into_iter().partition(|listing| matches!(listing.reason, ListingReason::Relayed(_)));
                 changed.extend(new.iter().map(|listing| Key::clone(&listing.key)));
                 let announce =
                     |listings: Vec<_>| (!listings.is_empty()).then(|| Request::Announce { listings });
@@ -202,7 +210,7 @@ impl Directory {
                 (None, Some(request))
             }
             Request::Exists(ref keys)
-                if (keys.version.is_some() || !self.is_mustering())
+                if (keys.version.is_some() || !self.is_recovering())
                     && keys.keys.iter().all(|key| {
                         !is_changed(key) && self.catalog.complete_entry(key, keys.version).is_some()
                     }) =>
@@ -213,7 +221,7 @@ impl Directory {
             | Request::Stat(_)
             | Request::List { .. }
             | Request::Hold { .. }
-            | Request::Vet { .. }
+            | Request::CheckPut { .. }
             | Request::Commit(_)
             | Request::Cluster(ClusterRequest::Place { .. }) => (None, Some(request)),
             // These may concern a held request, or an earlier one.
@@ -228,8 +236,8 @@ impl Directory {
             _ => (Some(request), None),
         };
         if let Some(request) = later {
-            self.succession.held_keys += request.weight();
-            let held = self.succession.held.entry(peer).or_default();
+            self.recovery.held_keys += request.weight();
+            let held = self.recovery.held.entry(peer).or_default();
             held.keys.extend(changed);
             held.requests.push(request);
         }
@@ -238,21 +246,21 @@ impl Directory {
 
     /// A member has lost its connection, and with it the answers that it waited for.
     pub(super) fn drop_held(&mut self, peer: PeerId) {
-        self.succession.held.remove(&peer);
-        self.succession.owners.remove(&peer);
+        self.recovery.held.remove(&peer);
+        self.recovery.owners.remove(&peer);
     }
 
     /// Counts a member in from the request with which it comes to own something.
     pub(super) fn note_owner(&mut self, peer: PeerId, request: &Request) {
         let owns = match request {
-            Request::Cluster(ClusterRequest::Place { demand, .. }) => demand.cargo.is_none(),
+            Request::Cluster(ClusterRequest::Place { demand, .. }) => demand.store.is_none(),
             Request::Cluster(ClusterRequest::Enlist(_) | ClusterRequest::Reclaim { .. }) => true,
             Request::Announce { .. } => true,
-            // Whoever is in a census has to be kept told, or the next leader would get this old one.
-            Request::Return(claim) => claim.census.as_ref().is_some_and(|census| census.counts),
+            // Whoever is in a digest has to be kept told, or the next leader would get this old one.
+            Request::Return(state) => state.digest.as_ref().is_some_and(|digest| digest.counts),
             _ => matches!(request, Request::Resume { kept, .. } if !kept.is_empty()),
         };
-        if owns && self.has_era() && self.succession.owners.insert(peer) {
+        if owns && self.is_recoverable() && self.recovery.owners.insert(peer) {
             self.recount(peer);
         }
     }
@@ -260,82 +268,87 @@ impl Directory {
     /// A member has gained or lost its lease.
     pub(super) fn recount(&mut self, peer: PeerId) {
         let leased = self.members.get(&peer).is_some_and(|member| member.lease_end.is_some());
-        let succession = &mut self.succession;
-        let counts = leased && succession.owners.contains(&peer);
-        if counts && succession.counted.insert(peer) {
-            succession.sum = succession.sum.wrapping_add(peer.0);
-        } else if !counts && succession.counted.remove(&peer) {
-            succession.sum = succession.sum.wrapping_sub(peer.0);
+        let recovery = &mut self.recovery;
+        let counts = leased && recovery.owners.contains(&peer);
+        if counts && recovery.counted.insert(peer) {
+            recovery.sum = recovery.sum.wrapping_add(peer.0);
+        } else if !counts && recovery.counted.remove(&peer) {
+            recovery.sum = recovery.sum.wrapping_sub(peer.0);
         } else {
             return;
         }
-        succession.serial += 1;
+        recovery.serial += 1;
         // It knows before it owns anything, so the next leader hears of it from somebody.
         if counts {
-            self.tell_census(peer);
+            self.tell_digest(peer);
         }
     }
 
-    pub(super) fn tell_census(&mut self, peer: PeerId) {
-        let Succession { era, serial, sum, ref counted, holding: false, .. } = self.succession else {
+    pub(super) fn tell_digest(&mut self, peer: PeerId) {
+        let Recovery { incarnation, serial, sum, ref counted, holding: false, .. } = self.recovery else {
             return;
         };
         let own = self.cluster.own_peer().filter(|own| counted.contains(own));
         let own = own.and_then(|own| self.members.get(&own)).map(|member| member.contact.clone());
-        let strangers = if self.journal.takes_all() { self.succession.strangers() } else { 0 };
+        let strangers = if self.journal.takes_all() { self.recovery.strangers() } else { 0 };
         let absent_sum = self.absences.sum().wrapping_add(strangers);
-        let census = Census { era, serial, sum, absent_sum, own, counts: counted.contains(&peer) };
-        self.reply(peer, Reply::Census(Box::new(census)));
+        let digest =
+            MembershipDigest { incarnation, serial, sum, absent_sum, own, counts: counted.contains(&peer) };
+        self.reply(peer, Reply::Digest(Box::new(digest)));
     }
 
     /// Ends the hold if its time has come.
     fn review_hold(&mut self) {
-        let (age, succession, admission) = (self.age(), &self.succession, &self.admission);
+        let (age, recovery, admission) = (self.age(), &self.recovery, &self.admission);
         let awaits = admission.is_heir()
-            && if succession.awaited.is_some() { !succession.is_complete() } else { age < self.roll_call() };
-        let is_patient = age < self.lease && succession.held_keys <= HELD_MAX;
+            && if recovery.awaited.is_some() {
+                !recovery.is_complete()
+            } else {
+                age < self.extended_recovery_period()
+            };
+        let is_patient = age < self.lease && recovery.held_keys <= HELD_MAX;
         if admission.is_behind() || admission.has_promised(self.now) || (awaits && is_patient) {
             return;
         }
         if admission.is_heir() {
             tracing::info!(after = ?age, all_back = !awaits, "the new leader takes changes");
         }
-        self.succession.holding = false;
-        self.succession.change_census();
+        self.recovery.holding = false;
+        self.recovery.change_digest();
         self.catalog.last_stamp = self.catalog.last_stamp.saturating_add(STAMPS_SKIPPED);
         self.review_strangers();
-        for (peer, held) in std::mem::take(&mut self.succession.held) {
+        for (peer, held) in std::mem::take(&mut self.recovery.held) {
             held.requests.into_iter().for_each(|request| self.carry_out(peer, request));
         }
         self.touch_all();
     }
 
     fn review_strangers(&mut self) {
-        if self.journal.takes_all() && self.succession.strangers() == 0 {
+        if self.journal.takes_all() && self.recovery.strangers() == 0 {
             self.journal.forget_predecessors();
         }
     }
 
-    /// Ends each turn: ends the hold, and tells the owners and carriers of a changed census.
-    pub(super) fn review_succession(&mut self) {
-        if self.succession.holding {
+    /// Ends each turn: ends the hold, and tells the owners and carriers of a changed digest.
+    pub(super) fn review_recovery(&mut self) {
+        if self.recovery.holding {
             self.review_admission();
             self.review_hold();
         } else {
             self.review_strangers();
         }
-        let succession = &mut self.succession;
-        if succession.holding || succession.told == succession.serial {
+        let recovery = &mut self.recovery;
+        if recovery.holding || recovery.told == recovery.serial {
             return;
         }
-        if self.now < succession.quiet_until {
-            self.timers.insert((succession.quiet_until, Timer::Review));
+        if self.now < recovery.quiet_until {
+            self.timers.insert((recovery.quiet_until, Timer::Review));
             return;
         }
-        succession.told = succession.serial;
-        succession.quiet_until = self.now.saturating_add(CENSUS_PAUSE * succession.counted.len() as u32);
-        let told: BTreeSet<_> = succession.counted.iter().copied().chain(self.journal.carriers()).collect();
-        told.into_iter().for_each(|peer| self.tell_census(peer));
+        recovery.told = recovery.serial;
+        recovery.quiet_until = self.now.saturating_add(DIGEST_PAUSE * recovery.counted.len() as u32);
+        let told: BTreeSet<_> = recovery.counted.iter().copied().chain(self.journal.carriers()).collect();
+        told.into_iter().for_each(|peer| self.tell_digest(peer));
     }
 }
 
@@ -344,7 +357,7 @@ impl Request {
     pub(super) fn weight(&self) -> usize {
         1 + match self {
             Request::Announce { listings } => listings.len(),
-            Request::Vet { listings, .. } => listings.len(),
+            Request::CheckPut { listings, .. } => listings.len(),
             Request::Resolve { wants, .. } => wants.len(),
             Request::Retract { offers } => offers.len(),
             Request::Delete(keys) | Request::Exists(keys) | Request::Stat(keys) => keys.keys.len(),

@@ -1,4 +1,4 @@
-//! Takes a leader's notice to a member that it has lost, at the address where that member serves readers.
+//! Takes a leader's dismissal to a member that it has lost, at the address where that member serves readers.
 
 use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
@@ -56,6 +56,6 @@ async fn attempt(to: &Contact, host: Option<IpAddr>, secret: &Secret) -> Option<
         Ok(socket) => socket,
         Err(cause) => return socket::is_refusal(&cause).then_some(Delivery::Dead),
     };
-    let mut conn = Conn::dial(socket, secret, &Greeting::Notice { to: to.peer }).await.ok()?;
-    Some(conn.receive::<Result<()>>().await.ok()?.map_or(Delivery::Dead, |()| Delivery::Taken))
+    let mut conn = Conn::dial(socket, secret, &Greeting::Dismissal { to: to.peer }).await.ok()?;
+    Some(conn.receive::<Result<()>>().await.ok()?.map_or(Delivery::Dead, |()| Delivery::Acknowledged))
 }

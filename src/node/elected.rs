@@ -10,27 +10,27 @@ use std::time::{Duration, Instant};
 use tokio::sync::watch;
 
 use super::health::Health;
-use super::hub::{ERA_STEP, Hub, Mandate};
 use super::journal::Journal;
+use super::leader::{INCARNATION_STEP, Lead, Leader};
 use crate::directory::Predecessor;
 use crate::error::{Result, ensure, error};
 use crate::link::{Conn, broken};
 use crate::os::socket;
-use crate::wire::directory::{Contact, JournalCopy, NodeInfo, Page};
+use crate::wire::directory::{Contact, JournalCopy, JournalPage, NodeInfo};
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Welcome};
 
-/// Terms stay below this, so that each has an era.
+/// Terms stay below this, so that each has an incarnation.
 const TERM_END: u64 = 1 << 44;
 
 #[derive(Clone)]
 enum Role {
     Vacant,
-    Leads(Arc<Hub>),
+    Leads(Arc<Leader>),
     Follows(SocketAddr),
 }
 
-pub(super) struct Office {
+pub(super) struct ElectedRole {
     /// With the latest term that the node has heard of.
     role: watch::Sender<(u64, Role)>,
     /// There has been a leader, whether or not the node has heard of its term.
@@ -43,9 +43,9 @@ pub(super) struct Office {
     pub store: OnceLock<Contact>,
 }
 
-impl std::fmt::Debug for Office {
+impl std::fmt::Debug for ElectedRole {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Office").field("term", &self.role.borrow().0).finish_non_exhaustive()
+        f.debug_struct("ElectedRole").field("term", &self.role.borrow().0).finish_non_exhaustive()
     }
 }
 
@@ -54,7 +54,7 @@ fn check_term(term: u64) -> Result<()> {
     Ok(())
 }
 
-impl Office {
+impl ElectedRole {
     pub fn new(info: NodeInfo, reach: SocketAddr, lease: Duration, secret: Secret) -> Arc<Self> {
         let (role, store) = (watch::Sender::new((0, Role::Vacant)), OnceLock::new());
         Arc::new(Self { role, is_heir: AtomicBool::new(false), info, reach, lease, secret, store })
@@ -64,25 +64,25 @@ impl Office {
     pub fn lead(&self, term: u64, until: Instant) -> Result<()> {
         check_term(term)?;
         let (latest, role) = self.role.borrow().clone();
-        if term == latest && matches!(role, Role::Leads(hub) if hub.extend(until)) {
+        if term == latest && matches!(role, Role::Leads(leader) if leader.extend(until)) {
             return Ok(());
         }
-        self.take_office(term, until, None).map(drop)
+        self.begin_term(term, until, None).map(drop)
     }
 
     pub fn lead_with_journal(&self, term: u64, until: Instant, inherited: JournalCopy) -> Result<Journal> {
         check_term(term)?;
         let (sender, pages) = mpsc::channel();
-        let hub = self.take_office(term, until, Some((inherited, sender)))?;
-        Ok(Journal::new(Arc::downgrade(&hub), pages))
+        let leader = self.begin_term(term, until, Some((inherited, sender)))?;
+        Ok(Journal::new(Arc::downgrade(&leader), pages))
     }
 
-    fn take_office(
+    fn begin_term(
         &self,
         term: u64,
         until: Instant,
-        journal: Option<(JournalCopy, mpsc::Sender<Page>)>,
-    ) -> Result<Arc<Hub>> {
+        journal: Option<(JournalCopy, mpsc::Sender<JournalPage>)>,
+    ) -> Result<Arc<Leader>> {
         let latest = self.role.borrow().0;
         ensure!(term > latest, Closed, "term {term} has ended for this node; it needs one above {latest}");
         ensure!(Instant::now() < until, Closed, "term {term} has ended before it began");
@@ -91,13 +91,13 @@ impl Office {
         let predecessor = match latest {
             0 if self.is_heir.load(Ordering::Relaxed) || has_pages => Predecessor::Unknown,
             0 => Predecessor::None,
-            latest => Predecessor::Era(latest * ERA_STEP),
+            latest => Predecessor::Incarnation(latest * INCARNATION_STEP),
         };
-        let mandate = Mandate { term, until: Some(until), predecessor, journal, health: Health::default() };
-        let hub = Hub::start(self.info.clone(), self.lease, false, &self.secret, mandate);
+        let lead = Lead { term, until: Some(until), predecessor, journal, health: Health::default() };
+        let leader = Leader::start(self.info.clone(), self.lease, false, &self.secret, lead);
         tracing::info!(term, "this node leads");
-        self.role.send_replace((term, Role::Leads(Arc::clone(&hub))));
-        Ok(hub)
+        self.role.send_replace((term, Role::Leads(Arc::clone(&leader))));
+        Ok(leader)
     }
 
     pub fn succeed(&self) {
@@ -118,8 +118,8 @@ impl Office {
 
     pub fn resign(&self) {
         self.role.send_if_modified(|(_, role)| {
-            let Role::Leads(hub) = role else { return false };
-            hub.end();
+            let Role::Leads(leader) = role else { return false };
+            leader.end();
             *role = Role::Vacant;
             true
         });
@@ -134,10 +134,10 @@ impl Office {
         let (store, leader) = (
             self.store.get().cloned(),
             match role {
-                Role::Leads(hub) if hub.leads() && !is_too_near => {
-                    return hub.serve(conn, greeting, self.store.get().cloned()).await;
+                Role::Leads(leader) if leader.leads() && !is_too_near => {
+                    return leader.serve(conn, greeting, self.store.get().cloned()).await;
                 }
-                Role::Leads(hub) => hub.leads().then_some(self.reach),
+                Role::Leads(leader) => leader.leads().then_some(self.reach),
                 Role::Follows(leader) => Some(leader),
                 Role::Vacant => None,
             },

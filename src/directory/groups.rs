@@ -1,7 +1,7 @@
 //! Where the ranks of a group meet.
 //!
-//! A rank takes a seat under the group's name, and keeps it until it leaves or its lease ends. When
-//! every rank waits in its seat, each is told where the others are.
+//! A rank takes a member under the group's name, and keeps it until it leaves or its lease ends. When
+//! every rank waits in its member, each is told where the others are.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -63,15 +63,15 @@ impl Rosters {
 impl Directory {
     pub(super) fn join(&mut self, peer: PeerId, join: &Join) {
         if let Err(error) = self.seat(peer, join) {
-            self.reply(peer, Reply::Roster { seat: join.seat, roster: Err(error) });
+            self.reply(peer, Reply::Roster { member: join.member, roster: Err(error) });
         }
         self.tidy_table(&join.name);
     }
 
     fn seat(&mut self, peer: PeerId, join: &Join) -> Result<()> {
         join.check()?;
-        let (&Join { seat, ref name, rank, size, wait }, now) = (join, self.now);
-        ensure!(!self.rosters.held.contains_key(&(peer, seat)), InvalidArgument, "the seat is in use");
+        let (&Join { member, ref name, rank, size, wait }, now) = (join, self.now);
+        ensure!(!self.rosters.held.contains_key(&(peer, member)), InvalidArgument, "the member is in use");
         ensure!(
             self.rosters.seats_of(peer).count() < GROUPS_MAX,
             LimitExceeded,
@@ -108,25 +108,25 @@ impl Directory {
 
         let until = now.saturating_add(wait);
         table.size = size;
-        table.seats.insert(rank, (peer, seat));
+        table.seats.insert(rank, (peer, member));
         table.waiting.insert(rank, Waiting { wait, until });
-        self.rosters.held.insert((peer, seat), (Key::clone(name), rank));
-        self.timers.insert((until, Timer::Join(peer, seat)));
+        self.rosters.held.insert((peer, member), (Key::clone(name), rank));
+        self.timers.insert((until, Timer::Join(peer, member)));
         if table.waiting.len() == size as usize {
             let holders = || table.seats.values().take(size as usize).copied();
             let roster: Roster =
-                holders().map(|(peer, seat)| (self.members[&peer].contact.clone(), seat)).collect();
-            for ((peer, seat), waiting) in holders().zip(table.waiting.values()) {
-                self.timers.remove(&(waiting.until, Timer::Join(peer, seat)));
-                self.outbox.push_back((peer, Reply::Roster { seat, roster: Ok(Arc::clone(&roster)) }));
+                holders().map(|(peer, member)| (self.members[&peer].contact.clone(), member)).collect();
+            for ((peer, member), waiting) in holders().zip(table.waiting.values()) {
+                self.timers.remove(&(waiting.until, Timer::Join(peer, member)));
+                self.outbox.push_back((peer, Reply::Roster { member, roster: Ok(Arc::clone(&roster)) }));
             }
             table.waiting.clear();
         }
         Ok(())
     }
 
-    pub(super) fn leave(&mut self, peer: PeerId, seat: MemberId) {
-        self.unseat((peer, seat), &error!(Cancelled, "it has left"));
+    pub(super) fn leave(&mut self, peer: PeerId, member: MemberId) {
+        self.unseat((peer, member), &error!(Cancelled, "it has left"));
     }
 
     pub(super) fn leave_groups(&mut self, peer: PeerId) {
@@ -135,21 +135,21 @@ impl Directory {
         }
     }
 
-    /// Frees a seat. A rank that still waits in it is given `error`.
-    fn unseat(&mut self, (peer, seat): Holder, error: &Error) {
-        let Some((name, rank)) = self.rosters.held.remove(&(peer, seat)) else { return };
-        let table = self.rosters.tables.get_mut(&name).expect("a held seat has its table");
+    /// Frees a member. A rank that still waits in it is given `error`.
+    fn unseat(&mut self, (peer, member): Holder, error: &Error) {
+        let Some((name, rank)) = self.rosters.held.remove(&(peer, member)) else { return };
+        let table = self.rosters.tables.get_mut(&name).expect("a held member has its table");
         table.seats.remove(&rank);
         if let Some(waiting) = table.waiting.remove(&rank) {
             table.gone.insert(rank);
-            self.timers.remove(&(waiting.until, Timer::Join(peer, seat)));
-            self.reply(peer, Reply::Roster { seat, roster: Err(error.clone()) });
+            self.timers.remove(&(waiting.until, Timer::Join(peer, member)));
+            self.reply(peer, Reply::Roster { member, roster: Err(error.clone()) });
         }
         self.tidy_table(&name);
     }
 
-    pub(super) fn end_join(&mut self, peer: PeerId, seat: MemberId) {
-        let (name, rank) = &self.rosters.held[&(peer, seat)];
+    pub(super) fn end_join(&mut self, peer: PeerId, member: MemberId) {
+        let (name, rank) = &self.rosters.held[&(peer, member)];
         let table = &self.rosters.tables[name];
         let (gone, absent): (Vec<_>, Vec<_>) = (0..table.size)
             .filter(|rank| !table.waiting.contains_key(rank))
@@ -160,7 +160,7 @@ impl Directory {
         } else {
             error!(Timeout, "{} did not join within {wait:?}", listed(&absent))
         };
-        self.unseat((peer, seat), &error);
+        self.unseat((peer, member), &error);
     }
 
     pub(super) fn end_dispute(&mut self, name: &Key) {

@@ -11,9 +11,9 @@ use rustc_hash::FxHashMap;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, mpsc, watch};
 
+use super::dismissal;
 use super::health::Health;
-use super::notices;
-use crate::directory::{Accession, Directory, Notice, Predecessor};
+use crate::directory::{Directory, Dismissal, Predecessor, Takeover};
 use crate::error::{Result, ensure, error};
 use crate::id::{NodeId, PeerId};
 use crate::link::{Conn, FLUSH_BYTES, Index, UNSENT_BYTES_PAUSE, within};
@@ -21,7 +21,7 @@ use crate::os::thread::{SPIN, lock};
 use crate::os::{boot, socket};
 use crate::peer::Sink;
 use crate::progress::guarded;
-use crate::wire::directory::{Contact, JournalCopy, NodeInfo, Page, Reply, Request};
+use crate::wire::directory::{Contact, JournalCopy, JournalPage, NodeInfo, Reply, Request};
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Welcome};
 
@@ -30,23 +30,23 @@ const UNSENT_BYTES_MAX: usize = 512 << 20;
 /// The clock task wakes at least this often, which keeps far deadlines from overflowing.
 const SLEEP_MAX: Duration = Duration::from_secs(3600);
 
-/// An era has room for this many epochs for each term or millisecond by which the next one is later.
-pub(super) const ERA_STEP: u64 = 1 << 20;
+/// An incarnation has room for this many epochs for each term or millisecond by which the next one is later.
+pub(super) const INCARNATION_STEP: u64 = 1 << 20;
 
 /// By what right a node leads.
-pub(super) struct Mandate {
+pub(super) struct Lead {
     /// 0 for a fixed leader.
     pub term: u64,
     pub until: Option<Instant>,
     pub predecessor: Predecessor,
     /// Set if the election carries the journal: what it has of that, and where it takes new pages.
-    pub journal: Option<(JournalCopy, std::sync::mpsc::Sender<Page>)>,
+    pub journal: Option<(JournalCopy, std::sync::mpsc::Sender<JournalPage>)>,
     /// Where a panic is reported. A node that is elected just ends its term.
     pub health: Health,
 }
 
 struct State {
-    /// The mandate has ended, for good.
+    /// The lead has ended, for good.
     ended: bool,
     /// The node's own store, and where its replies go.
     store: Option<(Contact, Sink<Reply>)>,
@@ -56,12 +56,12 @@ struct State {
     outboxes: FxHashMap<PeerId, mpsc::UnboundedSender<Reply>>,
     /// Where each of those connections comes from.
     hosts: FxHashMap<PeerId, IpAddr>,
-    pages: Option<std::sync::mpsc::Sender<Page>>,
+    pages: Option<std::sync::mpsc::Sender<JournalPage>>,
     /// When the clock task will next wake.
     alarm: Duration,
 }
 
-pub(super) struct Hub {
+pub(super) struct Leader {
     state: Mutex<State>,
     started: Instant,
     /// The same moment on the clock that the directory gets, which also counts suspension.
@@ -80,43 +80,43 @@ pub(super) struct Hub {
 }
 
 /// A peer's connection. However its task ends, the directory hears of that.
-struct Seat<'a> {
-    hub: &'a Hub,
+struct Connection<'a> {
+    leader: &'a Leader,
     peer: PeerId,
     /// Closed if a later connection has taken its place, or the lead has ended.
     replies: mpsc::UnboundedReceiver<Reply>,
 }
 
-impl Drop for Seat<'_> {
+impl Drop for Connection<'_> {
     fn drop(&mut self) {
         if !self.replies.is_closed() {
-            self.hub.turn(|state, now| {
+            self.leader.turn(|state, now| {
                 state.outboxes.remove(&self.peer);
                 state.directory.handle_disconnect(now, self.peer);
             });
-            lock(&self.hub.state).hosts.remove(&self.peer);
+            lock(&self.leader.state).hosts.remove(&self.peer);
         }
     }
 }
 
-impl Hub {
+impl Leader {
     /// It runs on the node's runtime.
     pub fn start(
         info: NodeInfo,
         lease: Duration,
         everywhere: bool,
         secret: &Secret,
-        mandate: Mandate,
+        lead: Lead,
     ) -> Arc<Self> {
-        let (id, Mandate { term, until, predecessor, journal, health }) = (info.id, mandate);
+        let (id, Lead { term, until, predecessor, journal, health }) = (info.id, lead);
         let (uptime, started, (journal, pages)) = (boot::uptime(), Instant::now(), journal.unzip());
         let index = Index::serve(id, term, secret.clone());
         let index = index.inspect_err(|reason| tracing::debug!(%reason, "the node shows no index")).ok();
         let clock = || SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64);
         let mut directory = Directory::new(info, lease);
-        directory.mandate_end = until.map_or(Duration::MAX, |until| until.saturating_duration_since(started));
-        let era = if term > 0 { term } else { clock().max(1) } * ERA_STEP;
-        directory.succeed(Duration::ZERO, Accession { era, boot: boot::id(), predecessor, journal });
+        directory.lead_end = until.map_or(Duration::MAX, |until| until.saturating_duration_since(started));
+        let incarnation = if term > 0 { term } else { clock().max(1) } * INCARNATION_STEP;
+        directory.take_over(Duration::ZERO, Takeover { incarnation, boot: boot::id(), predecessor, journal });
         let state = Mutex::new(State {
             ended: false,
             store: None,
@@ -129,7 +129,7 @@ impl Hub {
         });
         let (alarm_moved, asked) = (Notify::new(), watch::Sender::new(started));
         tokio::spawn(stay_awake(asked.subscribe()));
-        let hub = Arc::new_cyclic(|this| Self {
+        let leader = Arc::new_cyclic(|this| Self {
             state,
             started,
             uptime,
@@ -144,8 +144,8 @@ impl Hub {
             runtime: Handle::current(),
             this: this.clone(),
         });
-        tokio::spawn(Arc::clone(&hub).keep_time());
-        hub
+        tokio::spawn(Arc::clone(&leader).keep_time());
+        leader
     }
 
     pub fn leads(&self) -> bool {
@@ -155,7 +155,7 @@ impl Hub {
     /// False if it is too late.
     pub fn extend(&self, until: Instant) -> bool {
         let end = until.saturating_duration_since(self.started);
-        self.turn(|state, _| state.directory.mandate_end = state.directory.mandate_end.max(end));
+        self.turn(|state, _| state.directory.lead_end = state.directory.lead_end.max(end));
         self.leads()
     }
 
@@ -174,7 +174,7 @@ impl Hub {
     fn turn<T>(&self, change: impl FnOnce(&mut State, Duration) -> T) -> Option<T> {
         let mut state = lock(&self.state);
         let now = boot::uptime().saturating_sub(self.uptime);
-        if !state.ended && now >= state.directory.mandate_end {
+        if !state.ended && now >= state.directory.lead_end {
             tracing::warn!(term = self.term, "this node's time as the leader has run out");
             self.dissolve(&mut state);
         }
@@ -207,8 +207,8 @@ impl Hub {
         while let Some(page) = state.directory.poll_page() {
             state.pages.iter().for_each(|pages| drop(pages.send(page.clone())));
         }
-        while let Some(notice) = state.directory.poll_notice() {
-            self.send_notice(state.hosts.get(&notice.to.peer).copied(), notice);
+        while let Some(dismissal) = state.directory.poll_dismissal() {
+            self.send_dismissal(state.hosts.get(&dismissal.to.peer).copied(), dismissal);
         }
         if let Some(due) = state.directory.next_timeout().filter(|&due| due < state.alarm) {
             state.alarm = due;
@@ -216,13 +216,13 @@ impl Hub {
         }
     }
 
-    fn send_notice(&self, host: Option<IpAddr>, notice: Notice) {
-        let (hub, secret, lease) = (self.this.clone(), self.secret.clone(), self.lease);
+    fn send_dismissal(&self, host: Option<IpAddr>, dismissal: Dismissal) {
+        let (leader, secret, lease) = (self.this.clone(), self.secret.clone(), self.lease);
         self.runtime.spawn(async move {
-            if let Some(delivery) = notices::deliver(&notice.to, host, &secret, lease).await
-                && let Some(hub) = hub.upgrade()
+            if let Some(delivery) = dismissal::deliver(&dismissal.to, host, &secret, lease).await
+                && let Some(leader) = leader.upgrade()
             {
-                hub.turn(|state, now| state.directory.handle_delivery(now, &notice, delivery));
+                leader.turn(|state, now| state.directory.handle_delivery(now, &dismissal, delivery));
             }
         });
     }
@@ -266,7 +266,7 @@ impl Hub {
             self.turn(|state, now| {
                 state.directory.handle_timeout(now);
                 state.alarm = state.directory.next_timeout().unwrap_or(Duration::MAX);
-                sleep = sleep.min(state.alarm.min(state.directory.mandate_end).saturating_sub(now));
+                sleep = sleep.min(state.alarm.min(state.directory.lead_end).saturating_sub(now));
             });
             let _ = tokio::time::timeout(sleep, self.alarm_moved.notified()).await;
             tokio::task::yield_now().await;
@@ -310,8 +310,8 @@ impl Hub {
             state.outboxes.insert(peer, outbox);
             state.hosts.extend(from.map(|from| (peer, from.ip().to_canonical())));
         });
-        let mut seat = Seat { hub: &self, peer, replies };
-        self.converse(peer, &mut conn, &mut seat.replies).await
+        let mut connection = Connection { leader: &self, peer, replies };
+        self.converse(peer, &mut conn, &mut connection.replies).await
     }
 
     async fn converse(

@@ -14,7 +14,7 @@ use super::{Directory, Timer};
 use crate::error::{Error, error};
 use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::limits::{MESSAGE_ITEMS_MAX, READERS_MAX, RECORDS_MAX, WAITERS_MAX};
-use crate::wire::directory::{Keys, Located, Reply, Ticket};
+use crate::wire::directory::{Consumer, Keys, Located, Reply};
 
 /// Once a skip has reached one shard or replica, it waits for the others at least and at most this long.
 const LINGER: RangeInclusive<Duration> = Duration::from_secs(10)..=Duration::from_secs(600);
@@ -57,7 +57,7 @@ pub(super) type PassId = (Option<u64>, u64);
 /// A skip on record.
 #[derive(Debug)]
 struct Pass {
-    ticket: Ticket,
+    consumer: Consumer,
     version: Option<u64>,
     deadline: Duration,
     reached: Vec<Located>,
@@ -67,11 +67,11 @@ impl Pass {
     /// Whether a source belongs to the hand-off that was skipped, and not to a later one of that name.
     fn reach(&mut self, version: u64, source: Located) -> bool {
         let follows = |seen: &Located| {
-            let replicas = seen.owner != source.owner && (seen.traits.replica || source.traits.replica);
+            let replicas = seen.owner != source.owner && (seen.flags.replica || source.flags.replica);
             let reshaped = seen.region.origin.len() != source.region.origin.len();
             reshaped || (!replicas && seen.region.intersect(&source.region).is_some())
         };
-        if !source.traits.sent
+        if !source.flags.sent
             || self.version.is_some_and(|named| named != version)
             || self.reached.iter().any(follows)
         {
@@ -84,7 +84,7 @@ impl Pass {
 
     /// Whether it has reached a whole `send` that is no replica, so that no other source is expected.
     fn is_used_up(&self) -> bool {
-        matches!(&self.reached[..], [only] if !only.traits.shard && !only.traits.replica)
+        matches!(&self.reached[..], [only] if !only.flags.shard && !only.flags.replica)
     }
 }
 
@@ -99,9 +99,9 @@ pub(super) struct Errands {
 }
 
 impl Errands {
-    fn has_pass(&self, key: &str, version: Option<u64>, ticket: Ticket) -> bool {
+    fn has_pass(&self, key: &str, version: Option<u64>, consumer: Consumer) -> bool {
         self.passes.get(key).is_some_and(|passes| {
-            passes.range((version, 0)..=(version, u64::MAX)).any(|(_, pass)| pass.ticket == ticket)
+            passes.range((version, 0)..=(version, u64::MAX)).any(|(_, pass)| pass.consumer == consumer)
         })
     }
 
@@ -149,18 +149,18 @@ impl Directory {
         let mut targets = Vec::new();
         for (index, key) in (keys.first..).zip(keys.keys.iter()) {
             let entry = self.catalog.complete_entry(key, keys.version);
-            let stored = entry.iter().flat_map(|entry| &entry.sources).filter(|source| source.traits.stored);
+            let stored = entry.iter().flat_map(|entry| &entry.sources).filter(|source| source.flags.stored);
             targets.extend(stored.map(|source| (source.id, index)));
         }
         let errand = Errand { lookup: Some(keys.clone()), ..Errand::new(asker, keys, Duration::MAX) };
-        self.start_errand(errand, targets, |errand, offers| Reply::Hold { errand, offers, time });
+        self.start_errand(errand, targets, |confirm_id, offers| Reply::Hold { confirm_id, offers, time });
     }
 
     pub(super) fn skip(
         &mut self,
         asker: PeerId,
         keys: &Keys,
-        ticket: Ticket,
+        consumer: Consumer,
         read: &[Located],
         wait: Duration,
         patience: Duration,
@@ -168,21 +168,21 @@ impl Directory {
         if self.refuses_errand(asker, keys) {
             return;
         }
-        let ticket = Ticket { reader: asker, ..ticket };
+        let consumer = Consumer { reader: asker, ..consumer };
         let is_sound = |source: &&Located| source.region.fits(&vec![u64::MAX; source.region.origin.len()]);
         let (mut targets, mut failures) = (Vec::new(), Vec::new());
         for (index, key) in (keys.first..).zip(keys.keys.iter()) {
             // A fetch says its skip again if the answer was lost.
-            if ticket.op.is_some() && self.errands.has_pass(key, keys.version, ticket) {
+            if consumer.op.is_some() && self.errands.has_pass(key, keys.version, consumer) {
                 continue;
             }
             let mut pass = Pass {
-                ticket,
+                consumer,
                 version: keys.version,
                 deadline: self.now,
                 reached: read.iter().filter(is_sound).cloned().collect(),
             };
-            let is_sent = |entry: &&Entry| entry.visible(&self.catalog.away).any(|source| source.traits.sent);
+            let is_sent = |entry: &&Entry| entry.visible(&self.catalog.away).any(|source| source.flags.sent);
             if let Some(entry) = self.catalog.entries(key, keys.version).find(is_sent) {
                 let reached = entry
                     .sources
@@ -197,13 +197,17 @@ impl Directory {
                 failures.extend(self.record(&key.into(), pass).map(|error| (index, error)));
             }
         }
-        targets.iter().for_each(|target| self.remember_skip(target.0, ticket));
+        targets.iter().for_each(|target| self.remember_skip(target.0, consumer));
         let errand = Errand { failures, ..Errand::new(asker, keys, self.now.saturating_add(patience)) };
-        self.start_errand(errand, targets, |errand, offers| Reply::Skipped { errand, offers, ticket });
+        self.start_errand(errand, targets, |confirm_id, offers| Reply::Skipped {
+            confirm_id,
+            offers,
+            consumer,
+        });
     }
 
     fn record(&mut self, key: &Key, pass: Pass) -> Option<Error> {
-        let member = self.members.get_mut(&pass.ticket.reader)?;
+        let member = self.members.get_mut(&pass.consumer.reader)?;
         if member.passes >= WAITERS_MAX {
             return Some(error!(LimitExceeded, "this peer already has {WAITERS_MAX} skips pending"));
         }
@@ -222,18 +226,18 @@ impl Directory {
     pub(super) fn apply_passes(&mut self, key: &Key, id: SourceId) {
         let Some(passes) = self.errands.passes.get_mut(key) else { return };
         let Some((version, source)) = self.catalog.locate(id) else { return };
-        let (mut tickets, mut used_up) = (Vec::new(), Vec::new());
+        let (mut consumers, mut used_up) = (Vec::new(), Vec::new());
         for named in [None, Some(version)] {
             for (&id, pass) in passes.range_mut((named, 0)..=(named, u64::MAX)) {
                 if pass.reach(version, source.clone()) {
-                    tickets.push(pass.ticket);
+                    consumers.push(pass.consumer);
                     used_up.extend(pass.is_used_up().then_some(id));
                 }
             }
         }
-        for ticket in tickets {
-            self.remember_skip(id, ticket);
-            self.reply(id.0, Reply::Skipped { errand: None, offers: vec![id.1], ticket });
+        for consumer in consumers {
+            self.remember_skip(id, consumer);
+            self.reply(id.0, Reply::Skipped { confirm_id: None, offers: vec![id.1], consumer });
         }
         used_up.into_iter().for_each(|id| self.drop_pass(key, id));
     }
@@ -253,19 +257,21 @@ impl Directory {
             .for_each(|(key, offer)| self.apply_passes(&key, (owner, offer)));
     }
 
-    fn remember_skip(&mut self, source: SourceId, ticket: Ticket) {
-        let tickets = self.catalog.skips.entry(source).or_default();
-        if tickets.len() < READERS_MAX as usize {
-            tickets.insert(ticket);
+    fn remember_skip(&mut self, source: SourceId, consumer: Consumer) {
+        let consumers = self.catalog.skips.entry(source).or_default();
+        if consumers.len() < READERS_MAX as usize {
+            consumers.insert(consumer);
         }
     }
 
     /// An owner has reconnected, and may have missed any of them. `span` is not empty.
     pub(super) fn repeat_skips(&mut self, owner: PeerId, span: RangeInclusive<OfferId>) {
-        for (&(_, offer), tickets) in self.catalog.skips.range((owner, *span.start())..=(owner, *span.end()))
+        for (&(_, offer), consumers) in
+            self.catalog.skips.range((owner, *span.start())..=(owner, *span.end()))
         {
-            let skipped = |&ticket| (owner, Reply::Skipped { errand: None, offers: vec![offer], ticket });
-            self.outbox.extend(tickets.iter().map(skipped));
+            let skipped =
+                |&consumer| (owner, Reply::Skipped { confirm_id: None, offers: vec![offer], consumer });
+            self.outbox.extend(consumers.iter().map(skipped));
         }
     }
 
@@ -277,7 +283,7 @@ impl Directory {
             self.errands.passes.remove(key);
         }
         self.timers.remove(&(pass.deadline, Timer::Pass(Key::clone(key), id)));
-        if let Some(member) = self.members.get_mut(&pass.ticket.reader) {
+        if let Some(member) = self.members.get_mut(&pass.consumer.reader) {
             member.passes = member.passes.saturating_sub(1);
         }
     }
@@ -349,7 +355,7 @@ impl Directory {
         if let Some(keys) = lookup {
             // A value that was stored after the order went out is not held, and so is not reported.
             let is_held = |entry: &&Entry| {
-                entry.sources.iter().all(|source| !source.traits.stored || indices.contains_key(&source.id))
+                entry.sources.iter().all(|source| !source.flags.stored || indices.contains_key(&source.id))
             };
             let held = |key: &str| {
                 self.catalog.complete_entry(key, keys.version).filter(is_held).map(|entry| entry.version)
