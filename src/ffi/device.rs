@@ -4,12 +4,13 @@ use std::ffi::{c_char, c_void};
 
 use super::{
     args::{self, Out},
-    dlpack::{TW_DEVICE_CPU, TW_DEVICE_CUDA, TW_DEVICE_NPU, tw_device},
+    dlpack::{TW_DEVICE_CPU, tw_device},
     guard::{Failure, Outcome, guard},
     handle::{Handle, tw_view},
     status::tw_status,
     view,
 };
+use crate::memory::device::{VENDORS, Vendor};
 use crate::{Device, View};
 
 /// As a stream: there is no work to wait for.
@@ -17,34 +18,27 @@ pub const TW_NO_STREAM: u64 = u64::MAX;
 
 /// DLPack's types for pinned host memory of CUDA and ROCm, which is ordinary memory to us.
 const PINNED_HOST_DEVICES: [i32; 2] = [3, 11];
-const CUDA_MANAGED: i32 = 13;
 
 impl From<Device> for tw_device {
     fn from(device: Device) -> Self {
-        let (device_type, ordinal) = match device {
-            Device::Cpu => (TW_DEVICE_CPU, 0),
-            Device::Cuda(ordinal) => (TW_DEVICE_CUDA, ordinal),
-            Device::Npu(ordinal) => (TW_DEVICE_NPU, ordinal),
-        };
-        Self { device_type, device_id: ordinal as i32 }
+        let device_type = Vendor::of(device).map_or(TW_DEVICE_CPU, |vendor| vendor.dlpack_types[0]);
+        Self { device_type, device_id: device.ordinal().unwrap_or(0) as i32 }
     }
 }
 
 impl Device {
     pub(super) fn of_dlpack(tw_device { device_type, device_id }: tw_device) -> Outcome<Self> {
-        let ordinal = || {
-            u32::try_from(device_id)
-                .map_err(|_| Failure::invalid(format!("device_id is negative: {device_id}")))
-        };
-        match device_type {
-            TW_DEVICE_CPU => Ok(Self::Cpu),
-            TW_DEVICE_CUDA | CUDA_MANAGED => ordinal().map(Self::Cuda),
-            TW_DEVICE_NPU => ordinal().map(Self::Npu),
-            _ if PINNED_HOST_DEVICES.contains(&device_type) => Ok(Self::Cpu),
-            _ => Err(Failure::unsupported(format!(
-                "the tensor is on DLPack device type {device_type}; only host memory, CUDA and Ascend are supported"
-            ))),
+        if device_type == TW_DEVICE_CPU || PINNED_HOST_DEVICES.contains(&device_type) {
+            return Ok(Self::Cpu);
         }
+        let Some(vendor) = VENDORS.iter().find(|vendor| vendor.dlpack_types.contains(&device_type)) else {
+            let names = VENDORS.each_ref().map(|vendor| vendor.name).join(" and ");
+            return Err(Failure::unsupported(format!(
+                "the tensor is on DLPack device type {device_type}; only host memory, {names} are supported"
+            )));
+        };
+        let negative = |_| Failure::invalid(format!("device_id is negative: {device_id}"));
+        u32::try_from(device_id).map(vendor.device).map_err(negative)
     }
 }
 

@@ -27,6 +27,14 @@ impl Device {
     pub fn is_host(self) -> bool {
         self == Self::Cpu
     }
+
+    /// `None` for the host.
+    pub(crate) fn ordinal(self) -> Option<u32> {
+        match self {
+            Self::Cpu => None,
+            Self::Cuda(ordinal) | Self::Npu(ordinal) => Some(ordinal),
+        }
+    }
 }
 
 impl fmt::Display for Device {

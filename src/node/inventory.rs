@@ -7,16 +7,9 @@ use std::fs;
 use std::path::Path;
 
 use crate::error::{Result, ensure};
+use crate::memory::device::VENDORS;
 use crate::placement::{BUILT_IN_PREFIX, HOST_LABEL, Labels, NODE_ID_LABEL, Resources};
 use crate::wire::directory::NodeInfo;
-
-/// The label that counts a kind of device, its resource if it has one, and its files without their number.
-const DEVICES: [(&str, Option<&str>, &str, &str); 3] = [
-    ("tensorwire/gpus", Some("gpu"), "dev", "nvidia"),
-    ("tensorwire/npus", Some("npu"), "dev", "davinci"),
-    ("tensorwire/rdma-nics", None, "dev/infiniband", "uverbs"),
-];
-const GPU_MODEL_LABEL: &str = "tensorwire/gpu-model";
 
 /// Adds what is built in to the given labels and resources. `root` is `/`.
 pub(super) fn describe(
@@ -27,15 +20,17 @@ pub(super) fn describe(
 ) -> Result<()> {
     let mut all = vec![(NODE_ID_LABEL, node.id.to_string()), (HOST_LABEL, node.host.clone())];
     let mut found = vec![("cpu", crate::os::thread::cores() as f64)];
-    for (label, resource, folder, stem) in DEVICES {
-        let count = count_numbered(&root.join(folder), stem);
+    for vendor in &VENDORS {
+        let count = count_numbered(&root.join("dev"), vendor.device_file);
         if count > 0 {
-            all.push((label, count.to_string()));
-            found.extend(resource.map(|name| (name, count as f64)));
+            all.push((vendor.count_label, count.to_string()));
+            all.extend((vendor.model_label)(root));
+            found.push((vendor.resource, count as f64));
         }
     }
-    if found.iter().any(|(name, _)| *name == "gpu") {
-        all.extend(gpu_model(root).map(|model| (GPU_MODEL_LABEL, model)));
+    let nics = count_numbered(&root.join("dev/infiniband"), "uverbs");
+    if nics > 0 {
+        all.push(("tensorwire/rdma-nics", nics.to_string()));
     }
     for (key, value) in labels.iter() {
         ensure!(
@@ -56,17 +51,6 @@ fn count_numbered(folder: &Path, stem: &str) -> usize {
         |name: &str| name.strip_prefix(stem).is_some_and(|number| number.parse::<u32>().is_ok());
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries.filter(|entry| entry.file_name().to_str().is_some_and(is_numbered)).count()
-}
-
-/// The model that all GPUs of the machine share, spelled so that a selector needs no quotes.
-fn gpu_model(root: &Path) -> Option<String> {
-    let mut models = fs::read_dir(root.join("proc/driver/nvidia/gpus")).ok()?.flatten().filter_map(|gpu| {
-        let text = fs::read_to_string(gpu.path().join("information")).ok()?;
-        let model = text.lines().find_map(|line| line.strip_prefix("Model:"))?;
-        let words = model.split(|c: char| !c.is_ascii_alphanumeric()).filter(|word| !word.is_empty());
-        Some(words.collect::<Vec<_>>().join("-"))
-    });
-    models.next().filter(|first| models.all(|model| model == *first))
 }
 
 #[cfg(test)]

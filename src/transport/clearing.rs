@@ -37,7 +37,7 @@ pub(super) unsafe fn clear_on_device(
     accelerator: &'static Accelerator,
     completion: Arc<Completion>,
 ) {
-    accelerator.await_slot(Direction::ToDevice, move |slot| match slot {
+    accelerator.staging(Direction::ToDevice).await_slot(move |slot| match slot {
         // SAFETY: the slot is this call's alone, and the caller vouches for the targets.
         Ok(slot) => unsafe {
             let len = targets.len().min(STAGING_SLOT_BYTES);
@@ -62,14 +62,14 @@ pub(crate) unsafe fn clear_on_host(targets: &Batch, range: std::ops::Range<u64>)
 /// # Safety
 /// As for [`clear`].
 unsafe fn copy_zeros(slot: StagingSlot, targets: Batch, start: u64, completion: Arc<Completion>) {
-    let (accelerator, end) = (slot.accelerator, targets.len().min(start + STAGING_SLOT_BYTES));
+    let (accelerator, end) = (slot.accelerator(), targets.len().min(start + STAGING_SLOT_BYTES));
     let pairs = targets
         .split(start..end)
         .map(|(index, share)| (slot.sg_list(0, share.end - share.start), targets.sg_list(index).slice(share)))
         .collect();
     // SAFETY: the caller's contract; the callback holds the slot and the completion.
     unsafe {
-        accelerator.copy(Direction::ToDevice, pairs, move |copied| {
+        accelerator.dma.copy(Direction::ToDevice, pairs, move |copied| {
             completion.settle(end - start);
             copied.unwrap_or_else(|error| completion.abort(&error));
             if end < targets.len() {

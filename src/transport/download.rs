@@ -51,7 +51,7 @@ impl Downloading {
         queued.push(Arc::clone(&self));
         drop(queued);
         let running = Arc::downgrade(&self);
-        accelerator.await_slot(Direction::ToHost, move |slot| {
+        accelerator.staging(Direction::ToHost).await_slot(move |slot| {
             if let Some(round) = running.upgrade().and_then(|running| lock(&running.queued).pop()) {
                 round.fill(slot);
             }
@@ -79,7 +79,7 @@ impl Downloading {
         });
         // SAFETY: the contract of `start`; the callback holds the completion and the slot.
         unsafe {
-            accelerator.copy(Direction::ToHost, pairs.collect(), move |copied| match copied {
+            accelerator.dma.copy(Direction::ToHost, pairs.collect(), move |copied| match copied {
                 Ok(()) => self.empty(slot, start, end - start),
                 Err(error) => self.fail(&error),
             })

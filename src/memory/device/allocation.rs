@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use super::runtime::Extent;
 use super::{Accelerator, UseGuard, contained};
@@ -12,7 +12,8 @@ use crate::memory::{Area, AreaKind, lines_for};
 use crate::os::thread::lock;
 
 /// The allocations that views use, by address.
-pub(super) type Known = BTreeMap<u64, Weak<DeviceAllocation>>;
+#[derive(Default)]
+pub(super) struct Allocations(Mutex<BTreeMap<u64, Weak<DeviceAllocation>>>);
 
 /// Memory that we allocated. It is freed on the worker, between steps, since freeing may wait for the device.
 #[derive(Debug)]
@@ -55,51 +56,46 @@ impl Drop for DeviceAllocation {
         if self.accelerator.is_inherited() {
             return std::mem::forget(std::mem::take(&mut self.life));
         }
-        let (mut known, start) = (lock(&self.accelerator.known), self.extent.addresses.start);
+        let (mut known, start) = (lock(&self.accelerator.allocations.0), self.extent.addresses.start);
         if known.get(&start).is_some_and(|entry| entry.strong_count() == 0) {
             known.remove(&start);
         }
     }
 }
 
-impl Accelerator {
-    fn enter_allocation(&'static self, extent: Extent, owned: Option<Arc<Owned>>) -> Arc<DeviceAllocation> {
+impl DeviceAllocation {
+    fn record(accelerator: &'static Accelerator, extent: Extent, owned: Option<Arc<Owned>>) -> Arc<Self> {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let (id, start) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), extent.addresses.start);
-        let area = Area::new(extent.addresses.clone(), true, AreaKind::Device(self));
-        let allocation = Arc::new(DeviceAllocation {
-            accelerator: self,
-            id,
-            extent,
-            area,
-            life: UseGuard::default(),
-            owned,
-        });
-        lock(&self.known).insert(start, Arc::downgrade(&allocation));
+        let area = Area::new(extent.addresses.clone(), true, AreaKind::Device(accelerator));
+        let allocation = Arc::new(Self { accelerator, id, extent, area, life: UseGuard::default(), owned });
+        lock(&accelerator.allocations.0).insert(start, Arc::downgrade(&allocation));
         allocation
     }
 
     /// Allocates on this thread, which has the context and may wait for the device.
-    pub(super) fn new_allocation(&'static self, len_bytes: u64) -> Result<Arc<DeviceAllocation>> {
+    pub(super) fn new(accelerator: &'static Accelerator, len_bytes: u64) -> Result<Arc<Self>> {
         let failed = |error: crate::Error| {
-            error.context(format_args!("cannot allocate {len_bytes} bytes on {}", self.device()))
+            error.context(format_args!("cannot allocate {len_bytes} bytes on {}", accelerator.device()))
         };
         let len = lines_for(len_bytes);
-        let address = contained(|| self.runtime.allocate(len)).map_err(failed)?;
-        let owned = Arc::new(Owned { accelerator: self, address });
-        let extent = self.runtime.inspect(address..address + len).map_err(failed)?;
-        Ok(self.enter_allocation(extent, Some(owned)))
+        let address = contained(|| accelerator.runtime.allocate(len)).map_err(failed)?;
+        let owned = Arc::new(Owned { accelerator, address });
+        let extent = accelerator.runtime.inspect(address..address + len).map_err(failed)?;
+        Ok(Self::record(accelerator, extent, Some(owned)))
     }
 
     /// The allocation that holds all of these addresses. One of ours then lives as long as the result.
-    pub(super) fn allocation_at(&'static self, addresses: Range<u64>) -> Result<Arc<DeviceAllocation>> {
-        let _context = self.enter()?;
-        let known =
-            lock(&self.known).range(..=addresses.start).next_back().and_then(|entry| entry.1.upgrade());
+    pub(super) fn holding(accelerator: &'static Accelerator, addresses: Range<u64>) -> Result<Arc<Self>> {
+        let _context = accelerator.enter()?;
+        let known = lock(&accelerator.allocations.0)
+            .range(..=addresses.start)
+            .next_back()
+            .and_then(|entry| entry.1.upgrade());
         let known = known.filter(|known| addresses.start < known.extent.addresses.end);
         let extent = match &known {
             Some(ours) if ours.owned.is_some() => ours.extent.clone(),
-            _ => self.runtime.inspect(addresses.clone())?,
+            _ => accelerator.runtime.inspect(addresses.clone())?,
         };
         ensure!(
             addresses.end <= extent.addresses.end,
@@ -109,6 +105,6 @@ impl Accelerator {
         );
         Ok(known
             .filter(|known| known.extent == extent)
-            .unwrap_or_else(|| self.enter_allocation(extent, None)))
+            .unwrap_or_else(|| Self::record(accelerator, extent, None)))
     }
 }

@@ -3,7 +3,7 @@
 //! Nothing that it calls waits for the device or for a peer. It polls only while work is in flight.
 
 use std::sync::Arc;
-use std::sync::mpsc::Receiver;
+use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
 use super::flights::{Done, Enqueue, Queue};
@@ -11,32 +11,51 @@ use super::ready::Fence;
 use super::{Accelerator, DeviceEvent, DeviceStream, Direction, survive};
 use crate::error::Result;
 use crate::layout::SgList;
-use crate::os::thread::spin_until;
+use crate::os::thread::{self, spin_until};
 
 /// Between polls it sleeps for an eighth of the time for which nothing has happened, within these.
 const NAPS: std::ops::RangeInclusive<Duration> = Duration::from_micros(20)..=Duration::from_millis(1);
 
-pub(super) enum Job {
+enum Job {
     Copy(Direction, Enqueue, Done),
     Watch(Arc<Fence>, DeviceEvent),
     Call(Box<dyn FnOnce() + Send>),
 }
 
-impl Accelerator {
+/// The way to a device's `dma` thread. Jobs start in the order of their calls.
+pub(crate) struct DmaQueue(Sender<Job>);
+
+impl DmaQueue {
+    /// The thread waits to be handed its device, and ends if that could not be opened.
+    pub(super) fn start(handed: Receiver<&'static Accelerator>) -> Result<Self> {
+        let (queue, jobs) = mpsc::channel();
+        thread::spawn("dma", move || {
+            if let Ok(accelerator) = handed.recv() {
+                run(accelerator, &jobs);
+            }
+        })?;
+        Ok(Self(queue))
+    }
+
+    /// Has the fence passed once the event has fired.
+    pub(super) fn watch(&self, fence: Arc<Fence>, event: DeviceEvent) {
+        let _ = self.0.send(Job::Watch(fence, event));
+    }
+
     /// Makes a call that does not block, away from the caller's locks.
     pub(super) fn soon(&self, call: impl FnOnce() + Send + 'static) {
-        let _ = self.dma.send(Job::Call(Box::new(call)));
+        let _ = self.0.send(Job::Call(Box::new(call)));
     }
 
     /// Has `enqueue` queue copies on a stream of their direction. `done` is called once the device
     /// has let go of their memory, after a failure too. Neither may block.
-    pub fn transfer(
+    pub fn submit(
         &self,
         direction: Direction,
         enqueue: impl FnOnce(&DeviceStream) -> Result<()> + Send + 'static,
         done: impl FnOnce(Result<()>) + Send + 'static,
     ) {
-        let _ = self.dma.send(Job::Copy(direction, Box::new(enqueue), Box::new(done)));
+        let _ = self.0.send(Job::Copy(direction, Box::new(enqueue), Box::new(done)));
     }
 
     /// Copies each source to its target, which is as long.
@@ -55,7 +74,7 @@ impl Accelerator {
             // SAFETY: the caller's contract.
             unsafe { stream.copy(direction, steps) }
         };
-        self.transfer(direction, enqueue, done);
+        self.submit(direction, enqueue, done);
     }
 }
 
@@ -115,7 +134,7 @@ impl Dma {
     }
 }
 
-pub(super) fn run(accelerator: &'static Accelerator, jobs: &Receiver<Job>) {
+fn run(accelerator: &'static Accelerator, jobs: &Receiver<Job>) {
     // The default slack of 50 us would be longer than the shortest naps.
     let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1000));
     // Without the context every call fails, and reports that.

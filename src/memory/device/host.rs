@@ -5,6 +5,7 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::sync::atomic::{AtomicU8, Ordering};
 
+use super::VENDORS;
 use crate::error::{Result, ensure};
 
 const UNKNOWN: u8 = 0;
@@ -21,12 +22,10 @@ fn has_driver() -> bool {
         // SAFETY: the loader passes a record whose name is NULL or a C string.
         let name = unsafe { (*library).dlpi_name.as_ref().map(|_| CStr::from_ptr((*library).dlpi_name)) };
         let name = name.unwrap_or_default().to_string_lossy();
-        ["/libcuda.so", "/libascendcl.so", "/libacl_rt.so"].iter().any(|file| name.contains(file)).into()
+        VENDORS.iter().flat_map(|vendor| vendor.driver_libraries).any(|file| name.contains(file)).into()
     }
     if DRIVER.load(Ordering::Relaxed) == UNKNOWN {
-        let installed = ["/dev/nvidiactl", "/dev/davinci_manager"]
-            .iter()
-            .any(|file| std::fs::exists(file).unwrap_or(false));
+        let installed = VENDORS.iter().any(|vendor| std::fs::exists(vendor.driver_file).unwrap_or(false));
         // SAFETY: the callback has the loader's signature, and does not unwind.
         let found = installed || unsafe { libc::dl_iterate_phdr(Some(is_driver), std::ptr::null_mut()) } != 0;
         DRIVER.fetch_max(if found { PRESENT } else { ABSENT }, Ordering::Relaxed);

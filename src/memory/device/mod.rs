@@ -1,15 +1,14 @@
-//! Device memory, behind one interface over CUDA and ACL.
+//! Device memory, behind one interface over the runtimes of all vendors.
 //!
 //! A process opens each device once, when it is first named, and keeps it. A device has two threads.
 //! The worker runs whatever may wait for the device or for a peer, one job after the other. The
 //! other, in `dma`, issues copies and polls events, and never waits.
 
-mod acl;
 mod allocation;
-pub(crate) mod cuda;
-mod direct;
+pub(crate) mod collective;
 mod dma;
 mod flights;
+mod gpudirect;
 mod host;
 mod ready;
 mod runtime;
@@ -18,12 +17,12 @@ mod stream;
 #[cfg(test)]
 mod tests;
 mod use_guard;
+mod vendor;
 mod views;
 
 use std::collections::BTreeMap;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, OnceLock, mpsc};
 
 use crate::error::{Error, Result, ensure, error};
@@ -31,15 +30,18 @@ use crate::layout::Device;
 use crate::os::fork::{self, PerProcess};
 use crate::os::thread::{self, lock};
 use crate::wire::device::{Identity, Uuid};
+use allocation::Allocations;
 pub(crate) use allocation::{DeviceAllocation, Owned};
-pub(crate) use direct::{DmaBuf, NicAccess};
+use dma::DmaQueue;
+pub(crate) use gpudirect::{DmaBuf, NicAccess};
 pub(super) use host::ensure_host;
 pub(crate) use ready::Readiness;
 pub(crate) use runtime::Direction;
 use runtime::{Handle, Runtime};
-pub(crate) use staging::StagingSlot;
+pub(crate) use staging::{StagingPool, StagingSlot};
 pub(crate) use stream::{DeviceEvent, DeviceStream};
 pub(crate) use use_guard::UseGuard;
+pub(crate) use vendor::{VENDORS, Vendor, cuda};
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -56,46 +58,18 @@ static PROCESS: PerProcess<Process> = PerProcess::new();
 /// A device that this process has opened.
 pub(crate) struct Accelerator {
     identity: Identity,
+    vendor: &'static Vendor,
     runtime: Box<dyn Runtime>,
     generation: u32,
     worker: mpsc::Sender<Job>,
-    dma: mpsc::Sender<dma::Job>,
-    known: Mutex<allocation::Known>,
-    staging: [staging::Staging; 2],
+    pub dma: DmaQueue,
+    allocations: Allocations,
+    staging: staging::Pools,
 }
 
 impl std::fmt::Debug for Accelerator {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         self.device().fmt(f)
-    }
-}
-
-impl Device {
-    /// How many devices of its kind this process sees, or why their runtime cannot be used.
-    pub fn count(self) -> Result<u32> {
-        /// For each vendor, the first generation of this process that started its runtime.
-        static STARTED: [AtomicU32; 2] = [const { AtomicU32::new(u32::MAX) }; 2];
-        let (started, count): (_, fn() -> Result<u32>) = match self {
-            Self::Cpu => return Ok(1),
-            Self::Cuda(_) => (&STARTED[0], cuda::count),
-            Self::Npu(_) => (&STARTED[1], acl::count),
-        };
-        ensure!(started.load(Ordering::Relaxed) >= fork::generation(), Unsupported, "{FORKED}");
-        let count = count()?;
-        started.store(fork::generation(), Ordering::Relaxed);
-        host::note_driver();
-        Ok(count)
-    }
-
-    /// The device that an address belongs to. One that belongs to none counts as the host's.
-    pub fn of(address: u64) -> Self {
-        let has = |kind: Self| kind.count().is_ok_and(|count| count > 0);
-        if host::is_readable(address) {
-            return Self::Cpu;
-        }
-        let gpu = has(Self::Cuda(0)).then(|| cuda::ordinal_of(address)).flatten().map(Self::Cuda);
-        gpu.or_else(|| has(Self::Npu(0)).then(|| acl::ordinal_of(address))?.map(Self::Npu))
-            .unwrap_or_default()
     }
 }
 
@@ -122,43 +96,42 @@ impl Accelerator {
     }
 
     fn start(device: Device, process: u64) -> Result<&'static Self> {
-        let (Device::Cuda(ordinal) | Device::Npu(ordinal)) = device else {
+        let (Some(vendor), Some(ordinal)) = (Vendor::of(device), device.ordinal()) else {
             return Err(error!(Internal, "it is no accelerator"));
         };
-        let count = device.count()?;
+        let count = vendor.count()?;
         ensure!(
             ordinal < count,
             Unsupported,
             "it is not there: this process sees {count} devices of its kind"
         );
-        Self::launch(device, process, move || match device {
-            Device::Cuda(_) => Ok(Box::new(cuda::Cuda::open(ordinal, count)?)),
-            _ => Ok(Box::new(acl::Acl::open(ordinal)?)),
-        })
+        Self::launch(vendor, device, process, move || (vendor.open)(ordinal, count))
     }
 
     /// Starts its threads, and has the worker call `open`.
     fn launch(
+        vendor: &'static Vendor,
         device: Device,
         process: u64,
         open: impl FnOnce() -> Result<Box<dyn Runtime>> + Send + 'static,
     ) -> Result<&'static Self> {
-        let ((worker, jobs), (dma, copies)) = (mpsc::channel::<Job>(), mpsc::channel());
+        let (worker, jobs) = mpsc::channel::<Job>();
         let (hand_over, handed) = mpsc::channel();
         thread::spawn("device", move || jobs.into_iter().for_each(survive))?;
-        thread::spawn("dma", move || handed.recv().into_iter().for_each(|opened| dma::run(opened, &copies)))?;
+        let dma = DmaQueue::start(handed)?;
         let open = move || open().and_then(|runtime| runtime.enter().map(|_| runtime));
         let runtime = awaited(|then| _ = worker.send(Box::new(move || then(open()))))?;
         let identity = Identity { machine: crate::os::machine(), process, device, uuid: runtime.uuid() };
-        let (known, staging) = Default::default();
+
         let opened: &Self = Box::leak(Box::new(Self {
             identity,
+            vendor,
             runtime,
             generation: fork::generation(),
             worker,
             dma,
-            known,
-            staging,
+            allocations: Allocations::default(),
+            staging: staging::Pools::default(),
         }));
         let _ = hand_over.send(opened);
         tracing::info!(%device, "opened a device");
@@ -173,6 +146,21 @@ impl Accelerator {
         self.identity
     }
 
+    pub fn vendor(&self) -> &'static Vendor {
+        self.vendor
+    }
+
+    /// `direction` is to or from the host.
+    pub fn staging(&'static self, direction: Direction) -> StagingPool {
+        StagingPool { accelerator: self, direction }
+    }
+
+    /// Has the staging memory pinned now, since later that would wait for whatever runs on the device.
+    pub fn prepare_staging(&'static self) {
+        self.staging(Direction::ToHost).await_slot(drop);
+        self.staging(Direction::ToDevice).await_slot(drop);
+    }
+
     /// The devices whose memory this one is known not to reach.
     pub fn unreachable(&self) -> &[Uuid] {
         self.runtime.unreachable()
@@ -182,14 +170,14 @@ impl Accelerator {
         self.generation != fork::generation()
     }
 
-    fn ensure_at_home(&self) -> Result<()> {
+    fn ensure_not_inherited(&self) -> Result<()> {
         ensure!(!self.is_inherited(), Unsupported, "cannot use device {}: {FORKED}", self.device());
         Ok(())
     }
 
     /// Makes the device's context current on this thread until the result drops.
     pub fn enter(&self) -> Result<Context<'_>> {
-        self.ensure_at_home()?;
+        self.ensure_not_inherited()?;
         let previous = self.runtime.enter().map_err(|error| error.context(self.device()))?;
         Ok(Context { accelerator: self, previous, thread: PhantomData })
     }

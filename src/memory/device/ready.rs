@@ -5,7 +5,6 @@
 
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::dma::Job;
 use super::{Accelerator, DeviceEvent, UseGuard};
 use crate::error::Result;
 use crate::os::thread::lock;
@@ -29,7 +28,7 @@ impl Fence {
         if event.has_fired() == Ok(true) {
             fence.pass(Ok(()));
         } else {
-            let _ = accelerator.dma.send(Job::Watch(Arc::clone(&fence), event));
+            accelerator.dma.watch(Arc::clone(&fence), event);
         }
         Ok(fence)
     }

@@ -1,4 +1,4 @@
-//! What tensorwire needs of a vendor's runtime. `cuda` and `acl` provide it.
+//! What tensorwire needs of a vendor's runtime. Each folder in `vendor` provides it.
 
 use std::ops::Range;
 

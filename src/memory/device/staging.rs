@@ -4,7 +4,7 @@
 //! another peer, and never the reverse, so waits for slots form no cycle.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::sync::{Mutex, MutexGuard};
 
 use super::{Accelerator, Direction, contained};
 use crate::error::Result;
@@ -23,22 +23,97 @@ struct State {
     waiters: VecDeque<Waiter>,
 }
 
+/// The state of a device's two pools.
 #[derive(Default)]
-pub(super) struct Staging(Mutex<State>);
+pub(super) struct Pools([Mutex<State>; 2]);
 
-/// [`STAGING_SLOT_BYTES`] of pinned memory, which goes to the next in line when it drops.
+/// The staging slots of one device and direction.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct StagingPool {
+    pub(super) accelerator: &'static Accelerator,
+    pub(super) direction: Direction,
+}
+
+impl StagingPool {
+    /// A slot, if one is free now. Whoever `holds` one already gets no more once half are taken, so
+    /// that a few frozen peers cannot take them all.
+    pub fn try_slot(self, holds: bool) -> Option<StagingSlot> {
+        let mut state = self.state();
+        let spare = state.waiters.is_empty() && (!holds || state.free.len() > STAGING_SLOTS / 2);
+        spare.then(|| self.take_slot(&mut state))?
+    }
+
+    /// Calls `then` with a slot, in order of arrival, on a thread of the device that it may not block.
+    pub fn await_slot(self, then: impl FnOnce(Result<StagingSlot>) + Send + 'static) {
+        let mut state = self.state();
+        state.waiters.push_back(Box::new(then));
+        if state.memory.is_some() {
+            self.serve_waiters_soon();
+        } else if state.waiters.len() == 1 {
+            self.accelerator.on_worker(move || self.pin());
+        }
+    }
+
+    fn state(self) -> MutexGuard<'static, State> {
+        lock(&self.accelerator.staging.0[usize::from(self.direction == Direction::ToHost)])
+    }
+
+    fn take_slot(self, state: &mut State) -> Option<StagingSlot> {
+        Some(StagingSlot { pool: self, memory: state.memory.clone()?, address: state.free.pop()? })
+    }
+
+    fn pin(self) {
+        let pinned = contained(|| self.accelerator.runtime.pin(STAGING_SLOTS as u64 * STAGING_SLOT_BYTES));
+        let mut state = self.state();
+        match pinned {
+            Ok(memory) => {
+                state.free = memory.layout().bounds().step_by(STAGING_SLOT_BYTES as usize).collect();
+                state.memory = Some(memory);
+                self.serve_waiters_soon();
+            }
+            Err(error) => {
+                let device = self.accelerator.device();
+                let error = error.context(format_args!("cannot pin staging memory for {device}"));
+                let waiters = std::mem::take(&mut state.waiters);
+                drop(state);
+                waiters.into_iter().for_each(|waiter| waiter(Err(error.clone())));
+            }
+        }
+    }
+
+    /// Not on this thread: a waiter that has lost interest drops its slot at once, which must not recurse.
+    fn serve_waiters_soon(self) {
+        self.accelerator.dma.soon(move || {
+            while let Some((waiter, slot)) = self.next_served() {
+                waiter(Ok(slot));
+            }
+        });
+    }
+
+    fn next_served(self) -> Option<(Waiter, StagingSlot)> {
+        let mut state = self.state();
+        state.waiters.front()?;
+        let slot = self.take_slot(&mut state)?;
+        Some((state.waiters.pop_front().expect("just seen"), slot))
+    }
+}
+
+/// [`STAGING_SLOT_BYTES`] of pinned memory, which goes to the next waiter when it drops.
 #[derive(Debug)]
 pub(crate) struct StagingSlot {
-    pub accelerator: &'static Accelerator,
-    direction: Direction,
-    /// All the slots of its direction.
+    pool: StagingPool,
+    /// All the slots of its pool.
     pub memory: View,
     address: u64,
 }
 
 impl StagingSlot {
+    pub fn accelerator(&self) -> &'static Accelerator {
+        self.pool.accelerator
+    }
+
     pub fn device(&self) -> Device {
-        self.accelerator.device()
+        self.accelerator().device()
     }
 
     pub fn address(&self) -> u64 {
@@ -53,86 +128,10 @@ impl StagingSlot {
 
 impl Drop for StagingSlot {
     fn drop(&mut self) {
-        let (accelerator, direction) = (self.accelerator, self.direction);
-        let mut state = lock(&accelerator.staging(direction).0);
+        let mut state = self.pool.state();
         state.free.push(self.address);
         if !state.waiters.is_empty() {
-            // A waiter that has lost interest drops its slot at once, which must not recurse.
-            accelerator.soon(move || accelerator.serve_line(direction));
-        }
-    }
-}
-
-impl Accelerator {
-    fn staging(&self, direction: Direction) -> &Staging {
-        &self.staging[usize::from(direction == Direction::ToHost)]
-    }
-
-    fn take_slot(&'static self, direction: Direction, state: &mut State) -> Option<StagingSlot> {
-        Some(StagingSlot {
-            accelerator: self,
-            direction,
-            memory: state.memory.clone()?,
-            address: state.free.pop()?,
-        })
-    }
-
-    /// A slot, if one is free now. Whoever `holds` one already gets no more once half are taken, so
-    /// that a few frozen peers cannot take them all.
-    pub fn try_slot(&'static self, direction: Direction, holds: bool) -> Option<StagingSlot> {
-        let mut state = lock(&self.staging(direction).0);
-        let spare = state.waiters.is_empty() && (!holds || state.free.len() > STAGING_SLOTS / 2);
-        spare.then(|| self.take_slot(direction, &mut state))?
-    }
-
-    /// Calls `then` with a slot, in order of arrival, on a thread of the device that it may not block.
-    pub fn await_slot(
-        &'static self,
-        direction: Direction,
-        then: impl FnOnce(Result<StagingSlot>) + Send + 'static,
-    ) {
-        let mut state = lock(&self.staging(direction).0);
-        state.waiters.push_back(Box::new(then));
-        if state.memory.is_some() {
-            self.soon(move || self.serve_line(direction));
-        } else if state.waiters.len() == 1 {
-            self.on_worker(move || self.pin_staging(direction));
-        }
-    }
-
-    /// Has the memory pinned now, since later that would wait for whatever runs on the device.
-    pub fn prepare_staging(&'static self) {
-        [Direction::ToHost, Direction::ToDevice]
-            .into_iter()
-            .for_each(|direction| self.await_slot(direction, drop));
-    }
-
-    fn pin_staging(&'static self, direction: Direction) {
-        let pinned = contained(|| self.runtime.pin(STAGING_SLOTS as u64 * STAGING_SLOT_BYTES));
-        let mut state = lock(&self.staging(direction).0);
-        match pinned {
-            Ok(memory) => {
-                let addresses = memory.layout().bounds().step_by(STAGING_SLOT_BYTES as usize);
-                (state.free, state.memory) = (addresses.collect(), Some(memory));
-                self.soon(move || self.serve_line(direction));
-            }
-            Err(error) => {
-                let error = error.context(format_args!("cannot pin staging memory for {}", self.device()));
-                let waiters = std::mem::take(&mut state.waiters);
-                drop(state);
-                waiters.into_iter().for_each(|waiter| waiter(Err(error.clone())));
-            }
-        }
-    }
-
-    fn serve_line(&'static self, direction: Direction) {
-        loop {
-            let mut state = lock(&self.staging(direction).0);
-            let slot = (!state.waiters.is_empty()).then(|| self.take_slot(direction, &mut state));
-            let Some(slot) = slot.flatten() else { return };
-            let waiter = state.waiters.pop_front().expect("just seen");
-            drop(state);
-            waiter(Ok(slot));
+            self.pool.serve_waiters_soon();
         }
     }
 }

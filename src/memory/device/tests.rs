@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use super::ready::Fence;
 use super::runtime::{Extent, Handle, Runs, Runtime};
-use super::{Accelerator, Direction, Readiness};
+use super::{Accelerator, Direction, Readiness, VENDORS};
 use crate::error::{ErrorKind, Result};
 use crate::layout::{CopyStep, DType, Device, SgList, Spec};
-use crate::memory::View;
+use crate::memory::{Tensor, View};
 use crate::wire::device::Uuid;
 
 /// It has the name of the call, which panics on the device's own threads.
@@ -74,7 +74,8 @@ type Then = Box<dyn FnOnce(Result<()>) + Send>;
 
 /// Twice, since the threads must outlive the first panic.
 fn ends_in_an_error(call: &'static str, start: impl Fn(&'static Accelerator, Then)) {
-    let accelerator = Accelerator::launch(Device::Cuda(0), 0, move || Ok(Box::new(Panicking(call)))).unwrap();
+    let accelerator =
+        Accelerator::launch(&VENDORS[0], Device::Cuda(0), 0, move || Ok(Box::new(Panicking(call)))).unwrap();
     for _ in 0..2 {
         let (done, result) = mpsc::channel();
         start(accelerator, Box::new(move |outcome| done.send(outcome).unwrap()));
@@ -92,7 +93,7 @@ fn a_panic_in_any_step_of_a_copy_is_its_error() {
         let pair = (SgList::contiguous(4096, 8), SgList::contiguous(8192, 8));
         // SAFETY: this runtime touches no memory.
         ends_in_an_error(call, |device, then| unsafe {
-            device.copy(Direction::OnDevice, vec![pair.clone()], then)
+            device.dma.copy(Direction::OnDevice, vec![pair.clone()], then)
         });
     }
 }
@@ -108,9 +109,11 @@ fn a_panic_in_watching_a_callers_stream_is_the_error_of_what_waits_for_it() {
 
 #[test]
 fn a_panic_in_pinning_or_allocating_is_the_error_of_whoever_asked() {
-    ends_in_an_error("pin", |device, then| device.await_slot(Direction::ToHost, |slot| then(slot.map(drop))));
+    ends_in_an_error("pin", |device, then| {
+        device.staging(Direction::ToHost).await_slot(|slot| then(slot.map(drop)))
+    });
     ends_in_an_error("allocate", |device, then| {
         let spec = Spec { dtype: DType::U8, shape: [8][..].into(), raw: false };
-        device.on_worker(move || then(device.allocate_here(&spec).map(drop)));
+        device.on_worker(move || then(Tensor::allocate_here(device, &spec).map(drop)));
     });
 }

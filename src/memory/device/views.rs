@@ -36,7 +36,8 @@ impl View {
         }
         let (accelerator, mut layout) =
             (Accelerator::open(device)?, Layout::strided(address, dtype, shape, strides_bytes)?);
-        let allocation = (layout.len_bytes() > 0).then(|| accelerator.allocation_at(layout.bounds()));
+        let allocation =
+            (layout.len_bytes() > 0).then(|| DeviceAllocation::holding(accelerator, layout.bounds()));
         let allocation = allocation
             .transpose()
             .map_err(|error| error.context(format_args!("cannot use {address:#x} as memory of {device}")))?;
@@ -108,12 +109,12 @@ impl View {
     /// The view's size is readable or writable at `address`, and the view is writable if it is the target.
     pub(in crate::memory) unsafe fn copy_staged(&self, direction: Direction, address: u64) -> Result<()> {
         let Some(accelerator) = self.accelerator() else { return Ok(()) };
-        accelerator.ensure_at_home()?;
+        accelerator.ensure_not_inherited()?;
         let mut view = [self.clone()];
         Self::order_by_default(&mut view)?;
         awaited(|then| view[0].readiness().clone().when_ready(then))?;
         let (sg_list, slot) =
-            (self.layout().sg_list(), awaited(|then| accelerator.await_slot(direction, then))?);
+            (self.layout().sg_list(), awaited(|then| accelerator.staging(direction).await_slot(then))?);
         for start in (0..sg_list.len()).step_by(STAGING_SLOT_BYTES as usize) {
             let len = STAGING_SLOT_BYTES.min(sg_list.len() - start);
             let (host, pinned, device) = (
@@ -125,9 +126,9 @@ impl View {
             unsafe {
                 if direction == Direction::ToDevice {
                     copy::run(host.steps(0..len, &pinned, 0), Stores::Cached);
-                    awaited(|then| accelerator.copy(direction, vec![(pinned, device)], then))?;
+                    awaited(|then| accelerator.dma.copy(direction, vec![(pinned, device)], then))?;
                 } else {
-                    awaited(|then| accelerator.copy(direction, vec![(device, pinned.clone())], then))?;
+                    awaited(|then| accelerator.dma.copy(direction, vec![(device, pinned.clone())], then))?;
                     copy::run(pinned.steps(0..len, &host, 0), Stores::Cached);
                 }
             }
@@ -146,7 +147,7 @@ unsafe fn order<'a>(views: impl Iterator<Item = &'a mut View>, stream: Option<u6
         if fences.iter().all(|fence| fence.0 != device) {
             let number = stream.unwrap_or(0);
             ensure!(
-                number >= HANDLE_MIN || number <= if matches!(device, Device::Cuda(_)) { 2 } else { 0 },
+                number >= HANDLE_MIN || number < accelerator.vendor().default_streams,
                 InvalidArgument,
                 "{number} is not a stream of {device}"
             );
@@ -180,21 +181,19 @@ impl Tensor {
         let spec = Spec { dtype, shape: shape.into(), raw: false };
         spec.checked_bytes()?;
         let accelerator = Accelerator::open(device)?;
-        awaited(|then| accelerator.on_worker(move || then(accelerator.allocate_here(&spec))))
+        awaited(|then| accelerator.on_worker(move || then(Self::allocate_here(accelerator, &spec))))
     }
 
     /// Where its memory is.
     pub fn device(&self) -> Device {
         self.view().device()
     }
-}
 
-impl Accelerator {
     /// Allocates on this thread, which has the context and may wait for the device.
-    pub fn allocate_here(&'static self, spec: &Spec) -> Result<Tensor> {
-        let allocation = self.new_allocation(spec.checked_bytes()?)?;
+    pub(crate) fn allocate_here(accelerator: &'static Accelerator, spec: &Spec) -> Result<Self> {
+        let allocation = DeviceAllocation::new(accelerator, spec.checked_bytes()?)?;
         let address = allocation.extent.addresses.start;
         // SAFETY: the allocation holds the whole tensor, and is its owner.
-        unsafe { Tensor::on(self.device(), address, spec.dtype, &spec.shape, true, allocation) }
+        unsafe { Self::on(accelerator.device(), address, spec.dtype, &spec.shape, true, allocation) }
     }
 }

@@ -280,7 +280,7 @@ impl Engine {
                 self.resumer(move |engine, allocated| engine.handle_allocated(op, allocated, &contacts));
             return accelerator.on_worker(move || {
                 let allocate = |(index, found): (u32, Found)| {
-                    let tensor = accelerator.allocate_here(&found.spec);
+                    let tensor = Tensor::allocate_here(accelerator, &found.spec);
                     ((index, found), tensor)
                 };
                 then(located.into_iter().map(allocate).collect())

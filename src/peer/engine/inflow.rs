@@ -138,11 +138,11 @@ impl Engine {
                 };
                 let holds = inflow.is_pulling();
                 slot = offered.take().filter(fits);
-                slot = slot.or_else(|| accelerator.try_slot(Direction::ToDevice, holds).map(Ok));
+                slot = slot.or_else(|| accelerator.staging(Direction::ToDevice).try_slot(holds).map(Ok));
                 if slot.is_none() {
                     if !holds && !std::mem::replace(&mut open.inflow.awaits_slot, true) {
                         let then = self.resumer(move |engine, slot| engine.handle_incoming_slot(token, slot));
-                        accelerator.await_slot(Direction::ToDevice, then);
+                        accelerator.staging(Direction::ToDevice).await_slot(then);
                     }
                     break;
                 }
@@ -191,7 +191,7 @@ impl Engine {
             }
             whole.merge(landed);
             let Some(Ok(slot)) = slot.filter(|_| !whole.is_aborted()) else { return whole.settle(len_bytes) };
-            let accelerator = slot.accelerator;
+            let accelerator = slot.accelerator();
             let done = move |copied: Result<()>| {
                 drop(slot);
                 copied.err().inspect(|error| {
@@ -200,7 +200,7 @@ impl Engine {
                 whole.settle(len_bytes);
             };
             // SAFETY: the contract of `expect`; `done` holds the read's completion and the slot.
-            unsafe { accelerator.copy(Direction::ToDevice, onward, done) };
+            unsafe { accelerator.dma.copy(Direction::ToDevice, onward, done) };
         });
         let open = self.link_to(owner).expect("just used");
         open.inflow.pulling.insert(id, (read, Arc::downgrade(&completion)));

@@ -186,12 +186,13 @@ impl Engine {
                     };
                     let holds = !outflow.chunks.is_empty();
                     let slot = offered.take().filter(fits);
-                    let slot = slot.or_else(|| accelerator.try_slot(Direction::ToHost, holds).map(Ok));
+                    let slot =
+                        slot.or_else(|| accelerator.staging(Direction::ToHost).try_slot(holds).map(Ok));
                     if slot.is_none() {
                         if !holds && !std::mem::replace(&mut outflow.awaits_slot, true) {
                             let then =
                                 self.resumer(move |engine, slot| engine.handle_outgoing_slot(token, slot));
-                            accelerator.await_slot(Direction::ToHost, then);
+                            accelerator.staging(Direction::ToHost).await_slot(then);
                         }
                         break;
                     }
@@ -250,7 +251,7 @@ impl Engine {
             placed.push((*index, range.clone(), Ok((slot.memory.clone(), pinned))));
         }
         let (accelerator, then) = (
-            slot.accelerator,
+            slot.accelerator(),
             self.resumer(move |engine, copied: Result<()>| {
                 let Some(link) = engine.inbound.get_mut(&token) else { return };
                 copied.err().inspect(|error| placed.iter_mut().for_each(|part| part.2 = Err(error.clone())));
@@ -264,7 +265,7 @@ impl Engine {
         );
         // SAFETY: the callback holds the sources and the slot.
         unsafe {
-            accelerator.copy(Direction::ToHost, pairs, move |copied| {
+            accelerator.dma.copy(Direction::ToHost, pairs, move |copied| {
                 drop(shares);
                 then(copied);
             })

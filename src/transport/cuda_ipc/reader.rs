@@ -103,7 +103,7 @@ impl Pull {
             // SAFETY: until the turn has ended it holds the sources, and the pull holds the completion.
             unsafe { stream.copy(Direction::OnDevice, steps) }.and(strayed)
         };
-        self.accelerator.transfer(Direction::OnDevice, enqueue, move |copied| {
+        self.accelerator.dma.submit(Direction::OnDevice, enqueue, move |copied| {
             for (piece, range, _) in &*turn {
                 match &copied {
                     Ok(()) => self.completion.settle(range.end - range.start),

@@ -22,7 +22,7 @@ use crate::order::{Action, Comm, GroupId, Launch, Order, RankId, StepId, Turns};
 use crate::os::Poller;
 use crate::os::thread::lock;
 
-const WAKER: u64 = 0;
+const INBOX: u64 = 0;
 /// Attempts at a step of a transfer that the vendor's library fails, each on a new communicator.
 const ATTEMPTS_MAX: u32 = 3;
 /// A step that creates its communicator has this many stall timeouts, since that takes seconds.
@@ -91,7 +91,7 @@ pub(super) struct Control {
 impl Control {
     pub fn new(queue: &Arc<DeviceQueue>, pairs_max: usize) -> Result<Self> {
         let (poller, me) = (Arc::new(Poller::new()?), queue.rank_id());
-        poller.add(&queue.waker, WAKER, EventFlags::IN)?;
+        poller.add(&*queue.inbox, INBOX, EventFlags::IN)?;
         let (shares, groups, dialling, watches, arrivals) = Default::default();
         let order = Order::new(me, pairs_max);
         #[cfg(debug_assertions)]
@@ -116,8 +116,7 @@ impl Control {
 
     pub fn run(mut self) {
         let stopped = catch_unwind(AssertUnwindSafe(|| self.serve()));
-        let unread = lock(&self.queue.inbox).take();
-        drop(unread);
+        drop(self.queue.inbox.close());
         let accelerator = self.queue.accelerator;
         self.on_worker(move |executor| {
             executor.close();
@@ -138,10 +137,8 @@ impl Control {
             for &token in &ready {
                 self.wires.rank_id_of(token).into_iter().for_each(|rank_id| self.read(rank_id));
             }
-            if ready.contains(&WAKER) {
-                self.queue.waker.clear();
-                let commands = lock(&self.queue.inbox).replace(Vec::new());
-                for command in commands.into_iter().flatten() {
+            if ready.contains(&INBOX) {
+                for command in self.queue.inbox.take() {
                     if let Some(stopped) = self.obey(command) {
                         return stopped;
                     }

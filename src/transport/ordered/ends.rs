@@ -156,7 +156,7 @@ fn copy_within(queue: &DeviceQueue, channel: u64, read: ReadId, task: Arc<Task>)
         drop((sources, memory));
     };
     // SAFETY: `done` holds the sources and the targets.
-    unsafe { queue.accelerator.copy(Direction::OnDevice, pairs, done) };
+    unsafe { queue.accelerator.dma.copy(Direction::OnDevice, pairs, done) };
 }
 
 impl DeviceReaderEnd for Reader {

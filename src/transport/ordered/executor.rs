@@ -11,12 +11,12 @@ use rustc_hash::FxHashMap;
 
 use super::queue::{Command, DeviceQueue};
 use super::task::{INPUT, Load, OUT, Parcel, Parts, Task};
-use super::vendor::{Call, Communicator};
 use crate::error::{Error, Result, ensure, error};
 use crate::layout::{DType, SgList, Spec};
 use crate::limits::DEVICE_STEP_BYTES;
-use crate::memory::View;
+use crate::memory::device::collective::{Call, Communicator};
 use crate::memory::device::{Direction, awaited};
+use crate::memory::{Tensor, View};
 use crate::order::Comm;
 use crate::os::thread::{self, spin_until};
 
@@ -148,7 +148,7 @@ impl Executor {
             None => {
                 let shape = [DEVICE_STEP_BYTES + GREETING_BYTES];
                 let spec = Spec { dtype: DType::U8, shape: shape[..].into(), raw: false };
-                self.queue.accelerator.allocate_here(&spec)?.view()
+                Tensor::allocate_here(self.queue.accelerator, &spec)?.view()
             }
         };
         Ok(self.staging.insert(staging).layout().sg_list())
@@ -221,7 +221,7 @@ impl Executor {
     fn copy(&self, pairs: impl IntoIterator<Item = (SgList, SgList)>) -> Result<()> {
         // SAFETY: every caller holds the source or the task's memory until this returns, and `self` the staging.
         awaited(|then| unsafe {
-            self.queue.accelerator.copy(Direction::OnDevice, pairs.into_iter().collect(), then)
+            self.queue.accelerator.dma.copy(Direction::OnDevice, pairs.into_iter().collect(), then)
         })
     }
 

@@ -7,16 +7,13 @@
 mod control;
 mod ends;
 mod executor;
-mod hccl;
-mod nccl;
 mod queue;
 mod reduction;
 mod task;
-mod vendor;
 mod wires;
 
 use crate::error::{Result, ensure};
-use crate::layout::Device;
+use crate::memory::device::VENDORS;
 use crate::wire::message::Transport;
 pub(crate) use ends::{Owner, Reader};
 pub(crate) use queue::{Connector, QueueHandles};
@@ -24,8 +21,8 @@ pub(crate) use reduction::{Candidate, GroupCommunicator};
 
 /// Loads the library, if there is a device for it.
 pub(super) fn probe(transport: Transport) -> Result<()> {
-    let device = if transport == Transport::Nccl { Device::Cuda(0) } else { Device::Npu(0) };
-    let count = device.count().map_err(|reason| reason.context(format_args!("{transport} has no device")))?;
+    let vendor = VENDORS.iter().find(|vendor| vendor.collectives == transport).expect("a vendor has it");
+    let count = vendor.count().map_err(|reason| reason.context(format_args!("{transport} has no device")))?;
     ensure!(count > 0, Unsupported, "{transport} has no device that this process sees");
-    queue::pairs_max().and(vendor::library(transport)).map(drop)
+    queue::pairs_max().and(vendor.library()).map(drop)
 }

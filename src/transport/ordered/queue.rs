@@ -9,17 +9,18 @@ use rustc_hash::FxHashMap;
 use super::control::Control;
 use super::executor::Report;
 use super::task::Share;
-use super::vendor::{self, Library};
 use crate::error::{Error, Result, error};
 use crate::id::{PeerId, ReadId};
 use crate::layout::Device;
 use crate::limits::COMMUNICATORS_DEFAULT;
 use crate::link::Link;
-use crate::memory::device::Accelerator;
+use crate::memory::device::collective::Library;
+use crate::memory::device::{Accelerator, Vendor};
 use crate::order::{GroupId, RankId};
 use crate::os::fork::PerProcess;
 use crate::os::thread::{self, lock};
-use crate::os::{self, Waker, env};
+use crate::os::{self, env};
+use crate::progress::Inbox;
 use crate::transport::device::DeviceSource;
 use crate::wire::device::QueueAddress;
 use crate::wire::message::Transport;
@@ -31,10 +32,6 @@ static QUEUES: PerProcess<Mutex<BTreeMap<Device, Arc<DeviceQueue>>>> = PerProces
 
 pub(super) fn pairs_max() -> Result<usize> {
     Ok(env::number("COMMUNICATORS", 1..=4096)?.unwrap_or(COMMUNICATORS_DEFAULT))
-}
-
-fn transport_of(device: Device) -> Transport {
-    if matches!(device, Device::Cuda(_)) { Transport::Nccl } else { Transport::Hccl }
 }
 
 /// The way to another peer.
@@ -76,9 +73,8 @@ pub(super) struct DeviceQueue {
     pub sources: Mutex<Sources>,
     /// Apart from the inbox, since a message that another rank sends afterwards must not overtake one.
     pub openings: Mutex<Vec<Opening>>,
-    pub waker: Waker,
-    /// `None` once the control thread has ended.
-    pub inbox: Mutex<Option<Vec<Command>>>,
+    /// Closed once the control thread has ended.
+    pub inbox: Arc<Inbox<Command>>,
     /// That of each peer that uses it.
     stall_timeouts: Mutex<Vec<Duration>>,
 }
@@ -86,11 +82,8 @@ pub(super) struct DeviceQueue {
 impl DeviceQueue {
     fn start(accelerator: &'static Accelerator, stall_timeout: Duration) -> Result<Arc<Self>> {
         let identity = accelerator.identity();
-        let transport = transport_of(identity.device);
-        let library = vendor::library(transport)?;
-        // To NCCL, processes that differ in this variable are on different machines, and so never share a GPU.
-        let host =
-            std::env::var("NCCL_HOSTID").ok().filter(|_| transport == Transport::Nccl).unwrap_or_default();
+        let (transport, library) = (accelerator.vendor().collectives, accelerator.vendor().library()?);
+        let host = library.host_id();
         let name =
             blake3::hash(&[&identity.machine.to_le_bytes()[..], &identity.uuid, host.as_bytes()].concat());
         let device = u64::from_le_bytes(*name.as_bytes().first_chunk().expect("a hash has 32 bytes"));
@@ -101,8 +94,7 @@ impl DeviceQueue {
             address: QueueAddress { rank_id: os::random_u64()?, device },
             sources: Mutex::default(),
             openings: Mutex::default(),
-            waker: Waker::new()?,
-            inbox: Mutex::new(Some(Vec::new())),
+            inbox: Inbox::new()?,
             stall_timeouts: Mutex::new(vec![stall_timeout]),
         });
         let control = Control::new(&queue, pairs_max()?)?;
@@ -115,12 +107,7 @@ impl DeviceQueue {
     }
 
     pub fn post(&self, command: Command) {
-        let mut inbox = lock(&self.inbox);
-        let Some(commands) = &mut *inbox else { return drop(inbox) };
-        commands.push(command);
-        if commands.len() == 1 {
-            self.waker.wake();
-        }
+        drop(self.inbox.post(command));
     }
 
     pub fn source(&self, channel: u64, read: ReadId, index: u32) -> Option<Arc<DeviceSource>> {
@@ -173,7 +160,7 @@ impl QueueHandles {
     /// Loads the library of a device's vendor, which can take seconds, and so is done ahead of any lock.
     pub fn load_library(device: Device) {
         // Whoever needs it gets the same outcome.
-        let _ = vendor::library(transport_of(device));
+        let _ = Vendor::of(device).map(Vendor::library);
     }
 
     /// Where others find a device's queue, or why its vendor's library cannot be used.

@@ -1,19 +1,13 @@
-//! What the ordered transports need of a vendor's library. `nccl` and `hccl` provide it.
+//! What the ordered transports need of a vendor's collective library, such as NCCL.
 
-use std::path::PathBuf;
-use std::sync::OnceLock;
-
-use super::{hccl, nccl};
-use crate::error::{Result, error};
+use super::DeviceStream;
+use crate::error::Result;
 use crate::layout::DType;
-use crate::memory::device::DeviceStream;
-use crate::os::env;
 use crate::wire::group::ReduceOp;
-use crate::wire::message::Transport;
 
 /// One operation, on staging memory.
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Call {
+pub(crate) enum Call {
     Send {
         address: u64,
         len_bytes: u64,
@@ -36,7 +30,7 @@ pub(super) enum Call {
 }
 
 /// `make_id` and `create` run on the device's worker.
-pub(super) trait Library: Send + Sync {
+pub(crate) trait Library: Send + Sync {
     fn reduces(&self, dtype: DType, op: ReduceOp) -> bool;
 
     /// Whether communicators must be made without our configuration. A failed `create` may change it.
@@ -47,6 +41,11 @@ pub(super) trait Library: Send + Sync {
     /// Whether the first call in each direction blocks its thread until the partner makes its own.
     fn connects_on_the_host(&self) -> bool {
         false
+    }
+
+    /// The library takes processes that differ in this to be on different machines.
+    fn host_id(&self) -> String {
+        String::new()
     }
 
     /// What all ranks pass to one `create`.
@@ -63,7 +62,7 @@ pub(super) trait Library: Send + Sync {
 }
 
 /// It stays on the device's worker. After any error, only `abort` is left.
-pub(super) trait Communicator: Send {
+pub(crate) trait Communicator: Send {
     fn stream(&self) -> &DeviceStream;
 
     /// # Safety
@@ -76,16 +75,4 @@ pub(super) trait Communicator: Send {
     /// Destroys it whatever the other ranks do. False if a call may still write for a moment, and an
     /// error if it may go on for good.
     fn abort(self: Box<Self>, is_busy: bool) -> Result<bool>;
-}
-
-/// Loads it on the first call. The outcome stands for the life of the process.
-pub(super) fn library(transport: Transport) -> Result<&'static dyn Library> {
-    static LOADED: [OnceLock<Result<Box<dyn Library>>>; 2] = [const { OnceLock::new() }; 2];
-    let (loaded, variable, load): (_, _, fn(Option<PathBuf>) -> _) = match transport {
-        Transport::Nccl => (&LOADED[0], "NCCL_LIBRARY", nccl::load),
-        Transport::Hccl => (&LOADED[1], "HCCL_LIBRARY", hccl::load),
-        _ => return Err(error!(Unsupported, "{transport} has no collective library")),
-    };
-    let loaded = loaded.get_or_init(|| load(env::text(variable)?.map(PathBuf::from)));
-    loaded.as_deref().map_err(Clone::clone)
 }
