@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock, Mutex};
 
-use super::dice::{one_in, pick};
+use super::random::{one_in, pick};
 use crate::error::{Result, error};
 use crate::id::ReadId;
 use crate::layout::{Batch, SgList};

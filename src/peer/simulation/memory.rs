@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
-use super::plan::VALUE_BYTES_MAX;
+use super::scenario::VALUE_BYTES_MAX;
 use crate::layout::DType;
 use crate::memory::{Tensor, View};
 
@@ -50,14 +50,14 @@ pub(super) struct Buffer {
     pub tensor: Tensor,
     pub range: Range<usize>,
     /// Shared with each view of it.
-    loans: Arc<()>,
+    views: Arc<()>,
     reused: bool,
 }
 
 impl Buffer {
     pub fn new(range: Range<usize>, bytes: Option<&[u8]>) -> Self {
         let tensor = Tensor::empty(DType::U8, &[range.len() as u64]).expect("a few bytes are to be had");
-        let buffer = Self { tensor, range, loans: Arc::default(), reused: false };
+        let buffer = Self { tensor, range, views: Arc::default(), reused: false };
         buffer.fill(bytes.unwrap_or(&ALL_BLANK[..buffer.range.len()]));
         buffer
     }
@@ -68,7 +68,7 @@ impl Buffer {
 
     /// As a shard, unless it is all of a key of this length.
     pub fn view(&self, len: usize) -> View {
-        let (data, shape, owner) = (self.tensor.as_ptr(), self.tensor.shape(), Arc::clone(&self.loans));
+        let (data, shape, owner) = (self.tensor.as_ptr(), self.tensor.shape(), Arc::clone(&self.views));
         // SAFETY: a view keeps alive the tensor in which it lies.
         let view = unsafe { View::from_raw(data, DType::U8, shape, None, true, Some(owner)) };
         let place = |view: View| match self.range.len() == len {
@@ -90,6 +90,6 @@ impl Buffer {
     }
 
     pub fn is_lent(&self) -> bool {
-        Arc::strong_count(&self.loans) > 1
+        Arc::strong_count(&self.views) > 1
     }
 }

@@ -1,33 +1,36 @@
 //! A whole cluster on one thread, driven by a seed: the real directory, engines and stores, called
 //! through [`Peer`](super::Peer), over the simulated kernel of `testing::kernel`.
 //!
-//! `world` runs `process`es and orders their events. `network`, `hub` and `channel` stand in for tokio,
-//! the node's tasks and the transports, and `succession` for probes, notices and etcd. `workload` calls the
-//! verbs and `faults` gets in their way, while `ledger` and `survival` hold every outcome against the
-//! promises. `run` takes one seed from start to end.
+//! `world` runs `process`es in the order of the `timeline`. `network`, `leader`, `channel` and `election` stand
+//! in for TCP, the leader's tasks, the transports and etcd, and `setup` for dials, probes and dismissals.
+//! `workload` calls the verbs and the `injector` begins `faults`, while `oracle` and `survival` hold every
+//! outcome against the invariants. `run` takes one seed from start to end.
 
 /// Prints a line of the trace, if the run is traced.
 macro_rules! trace {
-    ($world:expr, $($message:tt)*) => {
-        if $world.traced {
-            println!("{:>9} {}", $world.now, format_args!($($message)*));
+    ($timeline:expr, $($message:tt)*) => {
+        if $timeline.is_traced() {
+            println!("{:>9} {}", $timeline.now(), format_args!($($message)*));
         }
     };
 }
 
 pub(super) mod calls;
 mod channel;
-mod dice;
+mod election;
 mod faults;
-mod hub;
-mod ledger;
+mod injector;
+mod leader;
 mod memory;
 mod network;
-mod plan;
+mod oracle;
 mod process;
+mod random;
 mod run;
-mod succession;
+mod scenario;
+mod setup;
 mod survival;
 mod tests;
+mod timeline;
 mod workload;
 mod world;

@@ -7,12 +7,13 @@ use tokio::runtime::{Builder, Runtime};
 use tokio::sync::Notify;
 
 use super::channel::{Pull, Pulls};
-use super::dice::below;
-use super::hub::Hub;
-use super::ledger::Step;
-use super::plan::{JOINED, LEADER, SECOND, Time};
-use super::world::{Event, World};
-use crate::directory::Directory;
+use super::leader::LeaderTasks;
+use super::oracle::StepNumber;
+use super::random::{below, one_in};
+use super::scenario::{JOINED, LEADER, SECOND, Time};
+use super::timeline::Event;
+use super::world::World;
+use crate::directory::{Directory, Predecessor, Takeover};
 use crate::error::Result;
 use crate::id::{NodeId, PeerId};
 use crate::os::thread::lock;
@@ -41,14 +42,14 @@ pub(super) enum Job {
 }
 
 pub(super) struct Process {
-    pub seat: usize,
+    pub service: usize,
     pub machine: usize,
     pub contact: Contact,
     /// Only a node's means anything.
     pub node: NodeId,
     /// `None` once it has ended.
     pub running: Option<(Peer, Arc<Shared>)>,
-    pub hub: Option<Arc<Mutex<Hub>>>,
+    pub leader_tasks: Option<Arc<Mutex<LeaderTasks>>>,
     pub mailbox: Arc<Mailbox>,
     pub pulls: Pulls,
     pub jobs: Vec<Job>,
@@ -69,7 +70,7 @@ pub(super) struct Process {
     /// Set while it waits to try the leader again, with when it will.
     pub rejoining: Option<(Arc<Notify>, Time)>,
     /// When the oldest answer of an owner that it has yet to handle was sent.
-    pub oldest_answer: Option<Step>,
+    pub oldest_answer: Option<StepNumber>,
 }
 
 impl Process {
@@ -91,44 +92,67 @@ impl Process {
 }
 
 impl World {
-    /// Starts a process in an empty seat, now or once it would reach its home and the leader.
-    pub fn start(&mut self, seat: usize) {
-        let (machine, home) = (self.plan.seats[seat].machine, self.plan.seats[seat].home);
-        let reaches = |node: usize| self.seats[node].is_some_and(|node| self.answers(node, machine));
+    /// Every process that has led, oldest first.
+    pub fn leaders(&self) -> impl Iterator<Item = usize> {
+        (0..self.processes.len()).filter(|&process| self.processes[process].service == LEADER)
+    }
+
+    pub fn term_of(&self, leader: usize) -> u64 {
+        if self.scenario.is_elected { leader as u64 + 1 } else { 0 }
+    }
+
+    fn takeover(&mut self, leader: usize) -> Takeover {
+        let has_rebooted = self.scenario.reboots && self.leaders().nth(1) == Some(leader);
+        let predecessor = match leader {
+            0 => Predecessor::None,
+            // Connections linger for a while only.
+            _ if has_rebooted || (!self.scenario.is_elected && one_in(4)) => Predecessor::Traceless,
+            _ => Predecessor::Unknown,
+        };
+        let journal = self.election.begin_term();
+        let (boot, journal) =
+            (u64::from(self.scenario.reboots && leader > 0), self.scenario.is_elected.then_some(journal));
+        Takeover { incarnation: (leader as u64 + 1) << 20, boot, predecessor, journal }
+    }
+
+    /// Starts a process for a service that has none, now or once it would reach its home and the leader.
+    pub fn start(&mut self, service: usize) {
+        let (machine, home) = (self.scenario.services[service].machine, self.scenario.services[service].home);
+        let reaches = |node: usize| self.services[node].is_some_and(|node| self.answers(node, machine));
         let may_start =
-            if seat == LEADER { self.election.outages == 0 } else { reaches(home) && reaches(LEADER) };
+            if service == LEADER { !self.election.is_out() } else { reaches(home) && reaches(LEADER) };
         if !may_start {
-            return self.after(SECOND / 4, Event::Start(seat));
+            return self.timeline.after(SECOND / 4, Event::Start(service));
         }
         let process = self.processes.len();
-        trace!(self, "process {process} starts in seat {seat}");
-        self.launch(seat).expect("nothing that it needs can run out");
-        self.seats[seat] = Some(process);
+        trace!(self.timeline, "process {process} starts for service {service}");
+        self.launch(service).expect("nothing that it needs can run out");
+        self.services[service] = Some(process);
         self.serve(process, true);
-        if seat == JOINED && self.plan.nodes > JOINED {
+        if service == JOINED && self.scenario.nodes > JOINED {
             self.call_home(process);
         }
     }
 
-    fn launch(&mut self, seat: usize) -> Result<()> {
-        let (process, is_node) = (self.processes.len(), seat < self.plan.nodes);
+    fn launch(&mut self, service: usize) -> Result<()> {
+        let (process, is_node) = (self.processes.len(), service < self.scenario.nodes);
         // Two clocks differ by less than the tenth of a lease that an owner gives up.
         let (id, node, clock_rate) = (PeerId(random()), NodeId(random()), 960 + below(80));
-        kernel::enter(process, Duration::from_nanos(self.now * clock_rate));
+        kernel::enter(process, Duration::from_nanos(self.timeline.now() * clock_rate));
         kernel::set_suspended(Duration::ZERO);
         let (stall_timeout, joins) =
-            (Duration::from_micros(self.plan.stall_timeout), is_node && seat != LEADER);
+            (Duration::from_micros(self.scenario.stall_timeout), is_node && service != LEADER);
         let settings = Settings { stall_timeout, joins, threads: 2, ..SETTINGS.clone() };
         let (workers, mailbox, _runtime) =
             (Workers::new(settings.threads)?, Mailbox::new()?, RUNTIME.enter());
         let setup = Setup::open_doors(id, settings, None, Arc::clone(&workers), Arc::clone(&mailbox))?;
         self.processes.push(Process {
-            seat,
-            machine: self.plan.seats[seat].machine,
+            service,
+            machine: self.scenario.services[service].machine,
             contact: setup.contact.clone(),
             node,
             running: None,
-            hub: None,
+            leader_tasks: None,
             mailbox: Arc::clone(&mailbox),
             pulls: Pulls::default(),
             jobs: Vec::new(),
@@ -136,8 +160,8 @@ impl World {
             pauses: 0,
             is_suspended: false,
             slept: 0,
-            started: self.now,
-            last_turn: self.now,
+            started: self.timeline.now(),
+            last_turn: self.timeline.now(),
             ended: None,
             clock_rate,
             due: 0,
@@ -146,24 +170,24 @@ impl World {
             oldest_answer: None,
         });
 
-        let store_bytes = self.plan.store_bytes;
-        let spill = (is_node && self.plan.spills).then(|| SpillFile::create(&std::env::temp_dir()));
+        let store_bytes = self.scenario.store_bytes;
+        let spill = (is_node && self.scenario.spills).then(|| SpillFile::create(&std::env::temp_dir()));
         let spill = spill.transpose()?.map(|file| (file, 2 * store_bytes));
         let info = || NodeInfo {
             store_bytes,
-            labels: format!("seat={seat}").parse().expect("it is a label"),
-            ..NodeInfo::new(node, format!("seat-{seat}"), String::new())
+            labels: format!("service={service}").parse().expect("it is a label"),
+            ..NodeInfo::new(node, format!("service-{service}"), String::new())
         };
         let keeper = is_node.then(|| Keeper::new(store_bytes, spill).map(Box::new)).transpose()?;
-        let uplink = if seat == LEADER {
-            let mut directory = Directory::new(info(), Duration::from_micros(self.plan.lease));
-            if self.plan.is_elected {
+        let uplink = if service == LEADER {
+            let mut directory = Directory::new(info(), Duration::from_micros(self.scenario.lease));
+            if self.scenario.is_elected {
                 directory.lead_end = Duration::MAX / 2;
             }
             directory.take_over(Duration::ZERO, self.takeover(process));
-            let hub = Arc::new(Mutex::new(Hub::new(directory, &setup.contact, &mailbox)));
-            self.processes[process].hub = Some(Arc::clone(&hub));
-            Uplink::Direct(Box::new(move |request| lock(&hub).handle_store_request(request)))
+            let tasks = Arc::new(Mutex::new(LeaderTasks::new(directory, &setup.contact, &mailbox)));
+            self.processes[process].leader_tasks = Some(Arc::clone(&tasks));
+            Uplink::Direct(Box::new(move |request| lock(&tasks).handle_store_request(request)))
         } else {
             Uplink::Socket(Box::new(self.join(process)))
         };
@@ -178,30 +202,32 @@ impl World {
 
     /// The clients of a joined node that has restarted find it again.
     fn call_home(&mut self, node: usize) {
-        for seat in self.plan.clients() {
-            if let Some(client) = self.seats[seat].filter(|_| self.plan.seats[seat].home == JOINED) {
+        for service in self.scenario.clients() {
+            if let Some(client) =
+                self.services[service].filter(|_| self.scenario.services[service].home == JOINED)
+            {
                 let home = Some(self.processes[node].as_home());
                 let call = engine::Event::Call(Box::new(move |engine| engine.move_home(home)));
-                self.after(below(SECOND), Event::Mail(client, call));
+                self.timeline.after(below(SECOND), Event::Mail(client, call));
             }
         }
     }
 
     /// Closes a process's peer. If it is `killed`, nobody hears more of it than that its sockets close.
     pub fn end(&mut self, process: usize, killed: bool) {
-        trace!(self, "process {process} {}", if killed { "is killed" } else { "closes" });
+        trace!(self.timeline, "process {process} {}", if killed { "is killed" } else { "closes" });
         self.enter(process);
         kernel::with(|kernel| kernel.exiting = true);
         let ending = &mut self.processes[process];
-        self.seats[ending.seat] = None;
+        self.services[ending.service] = None;
         ending.jobs.clear();
-        (ending.running, ending.hub, ending.ended) = (None, None, Some(self.now));
+        (ending.running, ending.leader_tasks, ending.ended) = (None, None, Some(self.timeline.now()));
         kernel::with(|kernel| kernel.exiting = false);
         if killed {
-            kernel::with(|kernel| std::mem::take(&mut kernel.sent))
-                .into_iter()
-                .filter(|packet| packet.bytes.is_empty())
-                .for_each(|close| self.transmit(close));
+            let sent = kernel::with(|kernel| std::mem::take(&mut kernel.sent));
+            for close in sent.into_iter().filter(|packet| packet.bytes.is_empty()) {
+                self.network.transmit(&mut self.timeline, self.oracle.step, close);
+            }
         } else {
             self.observe(process);
         }

@@ -1,13 +1,15 @@
 //! One run: work under faults, then repairs, an audit of what must have survived, and cleaning up.
 
 use std::collections::BTreeSet;
-use std::hash::Hasher;
 use std::time::Duration;
 
 use super::calls::Call;
-use super::dice::{below, one_in, pick};
-use super::ledger::{Promise, Tally};
-use super::plan::{LEADER, Plan, SECOND};
+use super::injector::{inject, isolate_owner};
+use super::network::Network;
+use super::oracle::{Counts, Invariant};
+use super::random::{below, one_in, pick};
+use super::scenario::{LEADER, SECOND, Scenario};
+use super::survival::History;
 use super::world::World;
 use crate::os::thread::lock;
 use crate::peer::FetchOptions;
@@ -22,8 +24,8 @@ const ROUND: u64 = SECOND / 4;
 
 #[derive(Debug, PartialEq, Eq)]
 pub(super) struct Report {
-    pub broken: Option<(Promise, String)>,
-    pub tally: Tally,
+    pub broken: Option<(Invariant, String)>,
+    pub counts: Counts,
     /// Of every event, its time, and every outcome.
     pub digest: u64,
 }
@@ -31,168 +33,167 @@ pub(super) struct Report {
 pub(super) fn run(seed: u64, traced: bool) -> Report {
     let _machine = Machine::boot(seed);
     drop(Call::take_all());
-    let mut world = World::new(Plan::draw(), traced);
-    trace!(world, "{:?}", world.plan);
-    for phase in [World::exercise, World::recover, World::audit, World::clean_up, World::shut_down] {
-        if world.ledger.broken.is_none() {
+    let mut world = World::new(Scenario::draw(), traced);
+    trace!(world.timeline, "{:?}", world.scenario);
+    for phase in [exercise, recover, audit, clean_up, shut_down] {
+        if world.oracle.broken.is_none() {
             phase(&mut world);
         }
     }
-    let tally = Tally { microseconds: world.now, ..world.ledger.tally };
-    Report { broken: world.ledger.broken.take(), tally, digest: world.digest.finish() }
+    let counts = Counts { microseconds: world.timeline.now(), ..world.oracle.counts };
+    Report { broken: world.oracle.broken.take(), counts, digest: world.timeline.digest() }
 }
 
-impl Drop for World {
-    fn drop(&mut self) {
-        kernel::with(|kernel| kernel.exiting = true);
+fn exercise(world: &mut World) {
+    (0..world.services.len()).for_each(|service| world.start(service));
+    world.sleep(40 * world.scenario.latency);
+    for _ in 0..ACTIONS {
+        if below(32) < world.scenario.faults {
+            inject(world)
+        } else {
+            world.act()
+        }
+        let (latency, copy_step) = (world.scenario.latency, world.scenario.copy_step);
+        world.sleep(below(pick(&[1, latency, 4 * latency, 8 * latency, 3 * copy_step, SECOND / 3])));
+    }
+    // Nothing later deletes what has to survive this.
+    if world.scenario.faults > 0 && one_in(4) {
+        isolate_owner(world);
+    }
+    await_ops(world);
+}
+
+/// Waits for the ops to end, but for those of paused processes.
+fn await_ops(world: &mut World) {
+    let stuck = |world: &World| {
+        world.callers.pending_keys.iter().position(|pending| world.processes[pending.process].runs())
+    };
+    if !world.run_until(PATIENCE * world.scenario.stall_timeout, |world| stuck(world).is_none())
+        && let Some(pending) = stuck(world).map(|pending| &world.callers.pending_keys[pending])
+    {
+        let how =
+            format!("{:?} of key {} by process {} never ends", pending.verb, pending.key, pending.process);
+        world.oracle.report(Invariant::NoHang, how);
     }
 }
 
-impl World {
-    fn exercise(&mut self) {
-        (0..self.seats.len()).for_each(|seat| self.start(seat));
-        self.sleep(40 * self.plan.latency);
-        for _ in 0..ACTIONS {
-            if below(32) < self.plan.faults {
-                self.inject()
-            } else {
-                self.act()
+fn recover(world: &mut World) {
+    (0..world.faults.len()).for_each(|fault| world.repair(fault));
+    world.run_until(SECOND, |world| world.services.iter().all(Option::is_some));
+    await_ops(world);
+}
+
+/// Repeats a round until it finds nothing `amiss`.
+fn insist(world: &mut World, invariant: Invariant, amiss: impl Fn(&mut World) -> Option<String>) {
+    for round in 1..=ROUNDS {
+        match amiss(world) {
+            Some(how) if round == ROUNDS => world.oracle.report(invariant, how),
+            Some(_) if world.oracle.broken.is_none() => world.sleep(ROUND),
+            _ => return,
+        }
+    }
+}
+
+fn audit(world: &mut World) {
+    // Whatever is to come back has done so when the last leader takes changes.
+    if world.leaders().count() > 1 {
+        world.sleep(2 * world.scenario.lease);
+    }
+    trace!(world.timeline, "AUDIT");
+    fetch_removed(world);
+    let history = History::of(world);
+    let owed: Vec<_> =
+        (0..world.oracle.contents.len()).filter(|&content| history.is_owed(&world.oracle, content)).collect();
+    let last_start = world.leaders().last().map_or(0, |leader| world.processes[leader].started);
+    let is_inherited = |&&content: &&usize| world.oracle.contents[content].made_at < last_start;
+    world.oracle.counts.inherited += owed.iter().filter(is_inherited).count() as u64;
+    let mut owed: Vec<_> = owed
+        .into_iter()
+        .map(|content| &world.oracle.contents[content])
+        .map(|content| (content.key, content.version))
+        .collect();
+    owed.sort_unstable();
+    owed.dedup();
+    world.oracle.counts.survivors += owed.len() as u64;
+    world.callers.fetched.clear();
+    insist(world, Invariant::NothingIsLost, |world| {
+        // A value on disk needs room to come back.
+        world.unpin_all();
+        for &(key, version) in &owed {
+            if let Some(client) =
+                world.any_client().filter(|_| !world.callers.fetched.contains(&(key, version)))
+            {
+                let options = FetchOptions::default().version(version).wait(Duration::ZERO);
+                world.fetch(client, vec![(key, 0..world.scenario.keys[key].len)], &options);
             }
-            let (latency, copy_step) = (self.plan.latency, self.plan.copy_step);
-            self.sleep(below(pick(&[1, latency, 4 * latency, 8 * latency, 3 * copy_step, SECOND / 3])));
         }
-        // Nothing later deletes what has to survive this.
-        if self.plan.faults > 0 && one_in(4) {
-            self.strand();
-        }
-        self.await_ops();
-    }
+        await_ops(world);
+        let (key, version) = owed.iter().find(|owed| !world.callers.fetched.contains(owed))?;
+        Some(format!("version {version} of {} is lost", world.scenario.keys[*key].name))
+    });
+}
 
-    /// Those of paused processes need not end.
-    fn await_ops(&mut self) {
-        let stuck = |world: &Self| {
-            world.callers.errands.iter().position(|errand| world.processes[errand.process].runs())
+/// Fetches what has been deleted or replaced. The oracle objects if any is still there.
+fn fetch_removed(world: &mut World) {
+    let removed = world.oracle.contents.iter().filter(|content| content.removed.is_some());
+    for (key, version) in BTreeSet::from_iter(removed.map(|content| (content.key, content.version))) {
+        world.look(key, Some(version));
+    }
+    await_ops(world);
+}
+
+fn clean_up(world: &mut World) {
+    trace!(world.timeline, "CLEAN UP");
+    insist(world, Invariant::NothingIsLeft, |world| {
+        world.unpin_all();
+        for key in 0..world.scenario.keys.len() {
+            if let Some(client) = world.any_client() {
+                world.delete(client, key, None);
+            }
+        }
+        await_ops(world);
+        world.sleep(4 * world.scenario.latency);
+        leftover(world)
+    });
+}
+
+fn leftover(world: &mut World) -> Option<String> {
+    for service in 0..world.services.len() {
+        let Some(process) = world.services[service] else {
+            return Some(format!("service {service} has no process"));
         };
-        if !self.run_until(PATIENCE * self.plan.stall_timeout, |world| stuck(world).is_none())
-            && let Some(errand) = stuck(self).map(|errand| &self.callers.errands[errand])
-        {
-            let how =
-                format!("{:?} of key {} by process {} never ends", errand.verb, errand.key, errand.process);
-            self.ledger.report(Promise::NoHang, how);
+        world.enter(process);
+        let stats = world.processes[process].peer().stats();
+        world.collect(process);
+        if !stats.as_ref().is_ok_and(|stats| stats.offers + stats.ops == 0) {
+            return Some(format!("process {process} has {stats:?}"));
         }
     }
-
-    fn recover(&mut self) {
-        (0..self.faults.len()).for_each(|fault| self.repair(fault));
-        self.run_until(SECOND, |world| world.seats.iter().all(Option::is_some));
-        self.await_ops();
+    let nodes = lock(world.processes[world.services[LEADER]?].leader_tasks.as_ref()?).directory.nodes();
+    let used =
+        nodes.iter().map(|node| node.keys + node.values + node.store_used_bytes + node.spill_used_bytes);
+    if nodes.len() != world.scenario.nodes || used.sum::<u64>() > 0 {
+        return Some(format!("the nodes are {nodes:?}"));
     }
+    world
+        .oracle
+        .buffers
+        .iter()
+        .position(|buffer| buffer.is_lent())
+        .map(|buffer| format!("buffer {buffer} is still held"))
+}
 
-    /// Repeats a round until it finds nothing `amiss`.
-    fn insist(&mut self, promise: Promise, amiss: impl Fn(&mut Self) -> Option<String>) {
-        for round in 1..=ROUNDS {
-            match amiss(self) {
-                Some(how) if round == ROUNDS => self.ledger.report(promise, how),
-                Some(_) if self.ledger.broken.is_none() => self.sleep(ROUND),
-                _ => return,
-            }
-        }
-    }
-
-    fn audit(&mut self) {
-        // Whatever is to come back has done so when the last leader takes changes.
-        if self.leaders().count() > 1 {
-            self.sleep(2 * self.plan.lease);
-        }
-        trace!(self, "AUDIT");
-        self.fetch_removed();
-        let owed: Vec<_> = (0..self.ledger.contents.len()).filter(|&content| self.is_owed(content)).collect();
-        let last_start = self.leaders().last().map_or(0, |leader| self.processes[leader].started);
-        let is_heirloom = |&&content: &&usize| self.ledger.contents[content].made_at < last_start;
-        self.ledger.tally.heirlooms += owed.iter().filter(is_heirloom).count() as u64;
-        let mut owed: Vec<_> = owed
-            .into_iter()
-            .map(|content| &self.ledger.contents[content])
-            .map(|content| (content.key, content.version))
-            .collect();
-        owed.sort_unstable();
-        owed.dedup();
-        self.ledger.tally.survivors += owed.len() as u64;
-        self.callers.fetched.clear();
-        self.insist(Promise::NothingIsLost, |world| {
-            // A value on disk needs room to come back.
-            world.unpin_all();
-            for &(key, version) in &owed {
-                if let Some(client) =
-                    world.any_client().filter(|_| !world.callers.fetched.contains(&(key, version)))
-                {
-                    let options = FetchOptions::default().version(version).wait(Duration::ZERO);
-                    world.fetch(client, vec![(key, 0..world.plan.keys[key].len)], &options);
-                }
-            }
-            world.await_ops();
-            let (key, version) = owed.iter().find(|owed| !world.callers.fetched.contains(owed))?;
-            Some(format!("version {version} of {} is lost", world.plan.keys[*key].name))
-        });
-    }
-
-    /// The ledger objects if one of them is still there.
-    fn fetch_removed(&mut self) {
-        let removed = self.ledger.contents.iter().filter(|content| content.removed.is_some());
-        for (key, version) in BTreeSet::from_iter(removed.map(|content| (content.key, content.version))) {
-            self.look(key, Some(version));
-        }
-        self.await_ops();
-    }
-
-    fn clean_up(&mut self) {
-        trace!(self, "CLEAN UP");
-        self.insist(Promise::NothingIsLeft, |world| {
-            world.unpin_all();
-            for key in 0..world.plan.keys.len() {
-                world.any_client().into_iter().for_each(|client| world.delete(client, key, None));
-            }
-            world.await_ops();
-            world.sleep(4 * world.plan.latency);
-            world.leftover()
-        });
-    }
-
-    fn leftover(&mut self) -> Option<String> {
-        for seat in 0..self.seats.len() {
-            let Some(process) = self.seats[seat] else { return Some(format!("seat {seat} is empty")) };
-            self.enter(process);
-            let stats = self.processes[process].peer().stats();
-            self.collect(process);
-            if !stats.as_ref().is_ok_and(|stats| stats.offers + stats.ops == 0) {
-                return Some(format!("process {process} has {stats:?}"));
-            }
-        }
-        let nodes = lock(self.processes[self.seats[LEADER]?].hub.as_ref()?).directory.nodes();
-        let used =
-            nodes.iter().map(|node| node.keys + node.values + node.store_used_bytes + node.spill_used_bytes);
-        if nodes.len() != self.plan.nodes || used.sum::<u64>() > 0 {
-            return Some(format!("the nodes are {nodes:?}"));
-        }
-        self.ledger
-            .buffers
-            .iter()
-            .position(|buffer| buffer.is_lent())
-            .map(|buffer| format!("buffer {buffer} is still held"))
-    }
-
-    fn shut_down(&mut self) {
-        // What still copies has had no op for a while, and gets the chance to show it.
-        self.run_until(SECOND, |world| world.processes.iter().all(|process| process.jobs.is_empty()));
-        self.seats.clone().into_iter().rev().flatten().for_each(|process| self.end(process, false));
-        self.ledger.check_memory();
-        self.events.clear();
-        self.wires.clear();
-        drop(kernel::with(|kernel| std::mem::take(&mut kernel.sent)));
-        if let Some(socket) =
-            kernel::with(|kernel| kernel.sockets.iter().position(|socket| socket.descriptors > 0))
-        {
-            self.ledger.report(Promise::NothingIsLeft, format!("socket {socket} is still open"));
-        }
+fn shut_down(world: &mut World) {
+    // What still copies has had no op for a while, and gets the chance to show it.
+    world.run_until(SECOND, |world| world.processes.iter().all(|process| process.jobs.is_empty()));
+    world.services.clone().into_iter().rev().flatten().for_each(|process| world.end(process, false));
+    world.oracle.check_memory();
+    world.timeline.clear();
+    world.network = Network::default();
+    drop(kernel::with(|kernel| std::mem::take(&mut kernel.sent)));
+    if let Some(socket) =
+        kernel::with(|kernel| kernel.sockets.iter().position(|socket| socket.descriptors > 0))
+    {
+        world.oracle.report(Invariant::NothingIsLeft, format!("socket {socket} is still open"));
     }
 }

@@ -5,10 +5,11 @@
 
 use std::ops::Range;
 
-use super::faults::Fault;
-use super::ledger::{Promise, Step};
-use super::network::Cargo;
-use super::plan::{JOINED, LEADER, SECOND, Time};
+use super::faults::{Fault, FaultSpan};
+use super::network::Network;
+use super::oracle::Oracle;
+use super::process::Process;
+use super::scenario::{JOINED, SECOND, Scenario, Time};
 use super::world::World;
 use crate::testing::kernel;
 
@@ -19,42 +20,45 @@ const RETRANSMISSION: Time = SECOND;
 /// Clients are all carriers only if there are no more than this.
 const PEER_CARRIERS: usize = 2;
 
-impl World {
-    /// Whether a content must be there once every fault is over.
-    pub fn is_owed(&self, content: usize) -> bool {
-        let made_at = self.ledger.contents[content].made_at;
-        self.ledger
-            .is_owed(content, |owner| self.processes[owner].is_alive() && self.must_survive(owner, made_at))
+/// What has happened in a run so far.
+pub(super) struct History<'a> {
+    scenario: &'a Scenario,
+    processes: &'a [Process],
+    /// Every process that has led, oldest first.
+    leaders: Vec<usize>,
+    faults: &'a [FaultSpan],
+    network: &'a Network,
+}
+
+impl<'a> History<'a> {
+    pub fn of(world: &'a World) -> Self {
+        let World { scenario, processes, faults, network, .. } = world;
+        Self { scenario, processes, leaders: world.leaders().collect(), faults, network }
     }
 
-    /// A fetch that started at that step is `NotFound`. Ends of the leader alone are no excuse.
-    pub fn check_miss(&mut self, key: usize, version: Option<u64>, started: Step) {
-        if self.faults.iter().all(|span| matches!(span.fault, Fault::Down(LEADER)))
-            && let Some(content) =
-                self.ledger.only_match(key, version, started).filter(|&it| self.is_owed(it))
-        {
-            self.ledger.report(Promise::NothingIsMissed, format!("content {content} was not found"));
-        }
+    /// Whether a content must be there once every fault is over.
+    pub fn is_owed(&self, oracle: &Oracle, content: usize) -> bool {
+        let made_at = oracle.contents[content].made_at;
+        oracle.is_owed(content, |owner| self.processes[owner].is_alive() && self.must_survive(owner, made_at))
     }
 
     /// Whether an owner must keep what it had listed at that time.
     fn must_survive(&self, owner: usize, listed: Time) -> bool {
-        let leaders: Vec<_> = self.leaders().collect();
         let is_later = |pair: &&[usize]| self.processes[pair[0]].ended.is_some_and(|ended| ended >= listed);
-        let changes = || leaders.windows(2).filter(is_later);
+        let changes = || self.leaders.windows(2).filter(is_later);
         let is_carrier = |process: usize| {
-            let seat = self.processes[process].seat;
+            let service = self.processes[process].service;
             let first_end = changes().next().and_then(|pair| self.processes[pair[0]].ended);
-            let is_chosen = if seat < self.plan.nodes {
-                seat == JOINED
+            let is_chosen = if service < self.scenario.nodes {
+                service == JOINED
             } else {
-                self.plan.clients().len() <= PEER_CARRIERS
+                self.scenario.clients().len() <= PEER_CARRIERS
             };
             is_chosen && first_end.is_some_and(|end| self.processes[process].started + SETTLED < end)
         };
         let is_witness =
             |process| changes().all(|pair| self.is_undisturbed(process, pair, is_carrier(process)));
-        self.plan.is_elected
+        self.scenario.is_elected
             || is_witness(owner)
             || (0..self.processes.len()).any(|process| is_carrier(process) && is_witness(process))
     }
@@ -62,7 +66,7 @@ impl World {
     fn is_undisturbed(&self, process: usize, leaders: &[usize], is_carrier: bool) -> bool {
         let (own, old, new) =
             (&self.processes[process], &self.processes[leaders[0]], &self.processes[leaders[1]]);
-        let (ended, lease) = (old.ended.expect("it has a successor"), self.plan.lease);
+        let (ended, lease) = (old.ended.expect("it has a successor"), self.scenario.lease);
         // A member has its place again a lease after a fault, and a new leader has admitted it after another.
         let change = ended.saturating_sub(2 * lease + RETRANSMISSION)..new.started + 2 * lease + SETTLED;
         let meets = |time: &Range<Time>| time.start < change.end && change.start < time.end;
@@ -78,7 +82,7 @@ impl World {
                     && (cuts(own.machine, old.machine) || cuts(old.machine, own.machine))
             }
             Fault::Reset(socket) => {
-                matches!(self.wires[socket].cargo, Cargo::Requests | Cargo::Replies)
+                self.network.is_session(socket)
                     && kernel::with(|kernel| {
                         [socket, socket ^ 1].iter().any(|&end| kernel.sockets[end].process == process)
                     })
@@ -87,7 +91,7 @@ impl World {
         };
         // After a reboot, members count only on that leader which they have seen start.
         let is_cut_short =
-            self.plan.reboots && leaders[0] == 0 && new.ended.is_some_and(|end| end < change.end);
+            self.scenario.reboots && leaders[0] == 0 && new.ended.is_some_and(|end| end < change.end);
         own.ended.is_none_or(|end| end > change.end)
             && !is_cut_short
             && !self.faults.iter().any(|span| meets(&span.time) && disturbs(span.fault, &span.time))

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::ledger::{Promise, Tally};
+use super::oracle::{Counts, Invariant};
 use super::run::{Report, run};
 use crate::testing::kernel::{self, Machine};
 use crate::testing::planted::Bug;
@@ -19,15 +19,15 @@ fn variable(name: &str) -> Option<u64> {
 fn the_promises_hold_under_faults() {
     let (first, runs) =
         (variable("SIMULATION_FIRST").unwrap_or(0), variable("SIMULATION_RUNS").unwrap_or(QUICK_RUNS));
-    let (mut total, mut failed, start) = (Tally::default(), 0, Instant::now());
+    let (mut total, mut failed, start) = (Counts::default(), 0, Instant::now());
     for seed in first..first + runs {
         match std::panic::catch_unwind(|| run(seed, runs == 1)) {
-            Ok(Report { broken: None, tally, .. }) => {
-                total += tally;
+            Ok(Report { broken: None, counts, .. }) => {
+                total += counts;
                 continue;
             }
-            Ok(Report { broken: Some((promise, how)), .. }) => {
-                println!("seed {seed} breaks {promise:?}: {how:.300}")
+            Ok(Report { broken: Some((invariant, how)), .. }) => {
+                println!("seed {seed} breaks {invariant:?}: {how:.300}")
             }
             Err(_) => println!("seed {seed} panics"),
         }
@@ -35,11 +35,11 @@ fn the_promises_hold_under_faults() {
     }
     println!("{runs} runs in {:.1?}: {total:?}", start.elapsed());
     assert_eq!(failed, 0, "runs have failed; `make simulate FIRST=seed RUNS=1` traces one");
-    // A workload in which everything fails, or nothing does, would keep every promise too.
-    let Tally { faults, reads, failures, sends, survivors, heirlooms, .. } = total;
+    // A workload in which everything fails, or nothing does, would keep every invariant too.
+    let Counts { faults, reads, failures, sends, survivors, inherited, .. } = total;
     assert!(
         runs < QUICK_RUNS
-            || [faults, reads, failures, 4 * sends, 4 * survivors, 64 * heirlooms]
+            || [faults, reads, failures, 4 * sends, 4 * survivors, 64 * inherited]
                 .iter()
                 .all(|&count| count > runs)
     );
@@ -67,12 +67,12 @@ fn only_the_simulating_thread_has_the_simulated_clock() {
     assert!((Duration::from_millis(1)..hour).contains(&std::thread::spawn(nap).join().unwrap()));
 }
 
-/// Finds a seed that breaks the promise only with the bug, and does so again.
-fn is_caught(bug: Bug, promise: Promise) {
+/// Finds a seed that breaks the invariant only with the bug, and does so again.
+fn is_caught(bug: Bug, invariant: Invariant) {
     let search = move || {
         bug.plant();
         let breaks =
-            |(_, report): &(u64, Report)| report.broken.as_ref().is_some_and(|broken| broken.0 == promise);
+            |(_, report): &(u64, Report)| report.broken.as_ref().is_some_and(|broken| broken.0 == invariant);
         let found = (0..SEARCH_RUNS).map(|seed| (seed, run(seed, false))).find(breaks);
         let (seed, report) = found.unwrap_or_else(|| panic!("{bug:?} passes {SEARCH_RUNS} runs"));
         assert_eq!(run(seed, false), report);
@@ -84,76 +84,76 @@ fn is_caught(bug: Bug, promise: Promise) {
 
 #[test]
 fn it_catches_a_reader_that_skips_the_check_after_its_copy() {
-    is_caught(Bug::NoCheckAfterCopy, Promise::RightBytes);
+    is_caught(Bug::NoCheckAfterCopy, Invariant::RightBytes);
 }
 
 #[test]
 fn it_catches_an_op_that_ends_while_its_transport_writes() {
-    is_caught(Bug::EndBeforeQuiet, Promise::EndedMeansUntouched);
+    is_caught(Bug::EndBeforeQuiet, Invariant::EndedMeansUntouched);
 }
 
 #[test]
 #[ignore = "takes many runs; `make simulate` has it"]
 fn it_catches_an_owner_that_grants_without_a_lease() {
-    is_caught(Bug::GrantWithoutLease, Promise::GoneMeansGone);
+    is_caught(Bug::GrantWithoutLease, Invariant::GoneMeansGone);
 }
 
 #[test]
 #[ignore = "takes many runs; `make simulate` has it"]
 fn it_catches_a_delete_that_does_not_wait_for_the_owners() {
-    is_caught(Bug::UnconfirmedDelete, Promise::GoneMeansGone);
+    is_caught(Bug::UnconfirmedDelete, Invariant::GoneMeansGone);
 }
 
 #[test]
 fn it_catches_a_send_that_admits_a_reader_too_many() {
-    is_caught(Bug::ExtraReader, Promise::SendsAreCounted);
+    is_caught(Bug::ExtraReader, Invariant::SendsAreCounted);
 }
 
 #[test]
 fn it_catches_a_store_that_evicts_what_it_may_not() {
-    is_caught(Bug::EvictLasting, Promise::NothingIsLost);
+    is_caught(Bug::EvictLasting, Invariant::NothingIsLost);
 }
 
 #[test]
 fn it_catches_a_wait_for_a_frozen_peer() {
-    is_caught(Bug::NoStallTimeout, Promise::NoHang);
+    is_caught(Bug::NoStallTimeout, Invariant::NoHang);
 }
 
 #[test]
 #[ignore = "takes many runs; `make simulate` has it"]
 fn it_catches_a_store_that_keeps_the_pins_of_the_dead() {
-    is_caught(Bug::KeepDeadTenant, Promise::NothingIsLeft);
+    is_caught(Bug::KeepDeadTenant, Invariant::NothingIsLeft);
 }
 
 #[test]
 fn it_catches_a_new_leader_that_trusts_an_owner_that_was_away() {
-    is_caught(Bug::TrustEveryOwner, Promise::GoneMeansGone);
+    is_caught(Bug::TrustEveryOwner, Invariant::GoneMeansGone);
 }
 
 #[test]
 fn it_catches_a_journal_without_tombstones() {
-    is_caught(Bug::NoTombstone, Promise::GoneMeansGone);
+    is_caught(Bug::NoTombstone, Invariant::GoneMeansGone);
 }
 
 #[test]
 #[ignore = "takes many runs; `make simulate` has it"]
 fn it_catches_a_leader_that_breaks_its_promise() {
-    is_caught(Bug::BrokenPromise, Promise::GoneMeansGone);
+    is_caught(Bug::BrokenPromise, Invariant::GoneMeansGone);
 }
 
 #[test]
 #[ignore = "takes many runs; `make simulate` has it"]
 fn it_catches_a_lease_that_does_not_count_suspension() {
-    is_caught(Bug::SleepingClock, Promise::GoneMeansGone);
+    is_caught(Bug::SleepingClock, Invariant::GoneMeansGone);
 }
 
 #[test]
 #[ignore = "takes many runs; `make simulate` has it"]
 fn it_catches_a_new_leader_that_does_not_wait_for_its_owners() {
-    is_caught(Bug::NoRecoveryPeriod, Promise::NothingIsMissed);
+    is_caught(Bug::NoRecoveryPeriod, Invariant::NothingIsMissed);
 }
 
 #[test]
 fn it_catches_a_new_leader_that_drops_what_a_journal_vouches_for() {
-    is_caught(Bug::NoInheritance, Promise::NothingIsLost);
+    is_caught(Bug::NoInheritance, Invariant::NothingIsLost);
 }

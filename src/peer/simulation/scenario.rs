@@ -1,13 +1,13 @@
 //! The cluster and the keys of one run. Each run has only a few kinds of work, so that they collide.
 
-use super::dice::{below, index, one_in, pick};
+use super::random::{below, index, one_in, pick};
 
 /// Microseconds, on the world's clock.
 pub(super) type Time = u64;
 pub(super) const MILLISECOND: Time = 1000;
 pub(super) const SECOND: Time = 1000 * MILLISECOND;
 
-/// Seats are what a restarted process takes again. Those after the nodes' are the clients'.
+/// A service is one process at a time: a restart gives it a new one. Those after the nodes' are the clients'.
 pub(super) const LEADER: usize = 0;
 pub(super) const JOINED: usize = 1;
 pub(super) const MACHINES: usize = 4;
@@ -20,36 +20,36 @@ pub(super) const VALUE_BYTES_MAX: usize = 540_000;
 const STORE_BYTES_MAX: usize = 2 << 20;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Family {
+pub(super) enum KeyKind {
     Published,
     Sent,
     Stored,
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Key {
+pub(super) struct KeySpec {
     pub name: &'static str,
-    pub family: Family,
+    pub family: KeyKind,
     /// It is offered in shards or replicas, and so under a new version each time.
     pub spread: bool,
     pub len: usize,
 }
 
-impl Key {
+impl KeySpec {
     pub fn is_inline(&self) -> bool {
         self.len < GRANTED_BYTES
     }
 }
 
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Seat {
+pub(super) struct Service {
     pub machine: usize,
-    /// The seat of the node that it connects to.
+    /// The service of the node that it connects to.
     pub home: usize,
 }
 
 #[derive(Debug)]
-pub(super) struct Plan {
+pub(super) struct Scenario {
     pub lease: Time,
     pub stall_timeout: Time,
     /// The mean delay of a packet, and of a step of a copy.
@@ -61,34 +61,34 @@ pub(super) struct Plan {
     pub is_elected: bool,
     /// The first leader's machine reboots when that ends.
     pub reboots: bool,
-    pub seats: Vec<Seat>,
+    pub services: Vec<Service>,
     pub store_bytes: u64,
     pub spills: bool,
-    pub keys: Vec<Key>,
-    /// Of every `send`.
+    pub keys: Vec<KeySpec>,
+    /// The readers of every `send`.
     pub readers: u32,
     pub skips: bool,
-    /// Of every 32 actions.
+    /// How many of every 32 actions are faults.
     pub faults: u64,
 }
 
-impl Plan {
+impl Scenario {
     pub fn draw() -> Self {
-        let (nodes, families) = (pick(&[1, 2, 2]), [Family::Published, Family::Sent, Family::Stored]);
-        let mut seats: Vec<_> = (0..nodes).map(|machine| Seat { machine, home: LEADER }).collect();
+        let (nodes, families) = (pick(&[1, 2, 2]), [KeyKind::Published, KeyKind::Sent, KeyKind::Stored]);
+        let mut services: Vec<_> = (0..nodes).map(|machine| Service { machine, home: LEADER }).collect();
         for _ in 0..pick(&[2, 3, 3]) {
             let machine = index(MACHINES);
-            seats.push(Seat { machine, home: if machine < nodes { machine } else { index(nodes) } });
+            services.push(Service { machine, home: if machine < nodes { machine } else { index(nodes) } });
         }
         let usual = pick(&families);
         let key = |&name| {
             let (family, spread) = (if one_in(4) { pick(&families) } else { usual }, one_in(3));
             let len = match below(64) {
-                0 if family == Family::Stored => VALUE_BYTES_MAX,
+                0 if family == KeyKind::Stored => VALUE_BYTES_MAX,
                 0..32 => GRANTED_BYTES * if spread { 2 } else { 1 },
                 _ => 16 + 4 * index(400),
             };
-            Key { name, family, spread, len }
+            KeySpec { name, family, spread, len }
         };
         let keys: Vec<_> = ["a", "b", "c"][..pick(&[1, 1, 2, 3])].iter().map(key).collect();
         let largest = keys.iter().map(|key| key.len).max().expect("there is a key");
@@ -102,9 +102,9 @@ impl Plan {
             latency: pick(&[100, MILLISECOND, 8 * MILLISECOND]),
             copy_step: pick(&[200, 5 * MILLISECOND, 40 * MILLISECOND]),
             nodes,
-            seats,
+            services,
             store_bytes: (pick(&[2, 3, 6]) * largest.next_multiple_of(64)).min(STORE_BYTES_MAX) as u64,
-            spills: usual == Family::Stored && one_in(4),
+            spills: usual == KeyKind::Stored && one_in(4),
             keys,
             readers: pick(&[1, 1, 2]),
             skips: one_in(3),
@@ -113,6 +113,6 @@ impl Plan {
     }
 
     pub fn clients(&self) -> std::ops::Range<usize> {
-        self.nodes..self.seats.len()
+        self.nodes..self.services.len()
     }
 }

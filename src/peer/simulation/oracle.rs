@@ -4,16 +4,16 @@
 
 use std::ops::Range;
 
-use super::dice::index;
 use super::memory::{self, Buffer, OFFSET_MAX};
-use super::plan::{Key, Plan, Time};
+use super::random::index;
+use super::scenario::{KeySpec, Scenario, Time};
 use crate::memory::Tensor;
 
 /// Counts the turns and calls of all processes, and so orders them.
-pub(super) type Step = u64;
+pub(super) type StepNumber = u64;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Promise {
+pub(super) enum Invariant {
     RightBytes,
     /// An error is of a kind that the circumstances explain.
     TypedError,
@@ -32,7 +32,7 @@ pub(super) enum Promise {
 
 /// How much a run has exercised.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Tally {
+pub(super) struct Counts {
     pub ops: u64,
     pub faults: u64,
     pub reads: u64,
@@ -41,14 +41,14 @@ pub(super) struct Tally {
     /// Keys that had to be there at the end, and were.
     pub survivors: u64,
     /// Those of them that had been listed by an earlier leader.
-    pub heirlooms: u64,
+    pub inherited: u64,
     pub microseconds: u64,
 }
 
-impl std::ops::AddAssign for Tally {
+impl std::ops::AddAssign for Counts {
     fn add_assign(
         &mut self,
-        Self { ops, faults, reads, failures, sends, survivors, heirlooms, microseconds }: Self,
+        Self { ops, faults, reads, failures, sends, survivors, inherited, microseconds }: Self,
     ) {
         self.ops += ops;
         self.faults += faults;
@@ -56,7 +56,7 @@ impl std::ops::AddAssign for Tally {
         self.failures += failures;
         self.sends += sends;
         self.survivors += survivors;
-        self.heirlooms += heirlooms;
+        self.inherited += inherited;
         self.microseconds += microseconds;
     }
 }
@@ -67,21 +67,21 @@ pub(super) struct Content {
     pub key: usize,
     pub version: u64,
     offset: usize,
-    made: Step,
+    made: StepNumber,
     pub made_at: Time,
     /// When a `delete` or a replacement that came after it returned, and whether that waited for its owners.
-    pub removed: Option<(Step, bool)>,
+    pub removed: Option<(StepNumber, bool)>,
     reads: u32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum SourceKind {
     Published,
     Sent,
     Relayed,
-    /// `keepers` are the processes that have it for good, unless it is evictable or expires.
+    /// `stores` are the processes that have it for good, unless it is evictable or expires.
     Stored {
-        keepers: [Option<usize>; 2],
+        stores: [Option<usize>; 2],
     },
 }
 
@@ -90,16 +90,16 @@ pub(super) struct Source {
     pub key: usize,
     /// `None` for a relay whose fetch is running.
     pub content: Option<usize>,
-    pub kind: Kind,
+    pub kind: SourceKind,
     pub process: usize,
     /// `None` for a slot that is filled in place.
     pub buffer: Option<usize>,
     /// When a `withdraw` could first find it.
-    pub offered: Step,
-    pub listed: Option<Step>,
+    pub offered: StepNumber,
+    pub listed: Option<StepNumber>,
     pub withdrawing: bool,
     /// When its caller knew it to have ended.
-    pub ended: Option<Step>,
+    pub ended: Option<StepNumber>,
 }
 
 #[derive(Debug)]
@@ -107,7 +107,7 @@ pub(super) struct Deletion {
     pub key: usize,
     pub version: Option<u64>,
     /// One that fails may take effect at any time.
-    pub succeeded: Option<Step>,
+    pub succeeded: Option<StepNumber>,
 }
 
 /// A key of a fetch or pin that has succeeded.
@@ -116,20 +116,20 @@ pub(super) struct Read<'a> {
     pub version: Option<u64>,
     pub tensor: &'a Tensor,
     pub range: Range<usize>,
-    pub started: Step,
+    pub started: StepNumber,
     /// Its last verdict was given no earlier.
-    pub judged: Step,
+    pub judged: StepNumber,
     /// That verdict was also its grant.
     pub inline: bool,
 }
 
 #[derive(Default)]
-pub(super) struct Ledger {
-    pub step: Step,
+pub(super) struct Oracle {
+    pub step: StepNumber,
     pub now: Time,
-    pub broken: Option<(Promise, String)>,
-    pub tally: Tally,
-    keys: Vec<Key>,
+    pub broken: Option<(Invariant, String)>,
+    pub counts: Counts,
+    keys: Vec<KeySpec>,
     readers: u32,
     first_offset: usize,
     pub contents: Vec<Content>,
@@ -142,18 +142,18 @@ pub(super) struct Ledger {
     pub lost_a_session: bool,
 }
 
-impl Ledger {
-    pub fn new(plan: &Plan) -> Self {
+impl Oracle {
+    pub fn new(scenario: &Scenario) -> Self {
         Self {
-            keys: plan.keys.clone(),
-            readers: plan.readers,
+            keys: scenario.keys.clone(),
+            readers: scenario.readers,
             first_offset: index(OFFSET_MAX / 2),
             ..Self::default()
         }
     }
 
-    pub fn report(&mut self, promise: Promise, how: String) {
-        self.broken.get_or_insert((promise, how));
+    pub fn report(&mut self, invariant: Invariant, how: String) {
+        self.broken.get_or_insert((invariant, how));
     }
 
     pub fn add_content(&mut self, key: usize, version: u64) -> usize {
@@ -184,11 +184,11 @@ impl Ledger {
         &mut self,
         key: usize,
         content: Option<usize>,
-        kind: Kind,
+        kind: SourceKind,
         process: usize,
         buffer: Option<usize>,
     ) -> usize {
-        let offered = if kind == Kind::Relayed { Step::MAX } else { self.step };
+        let offered = if kind == SourceKind::Relayed { StepNumber::MAX } else { self.step };
         let source = Source {
             key,
             content,
@@ -207,8 +207,10 @@ impl Ledger {
     /// Its memory is the caller's again. What a store has copied stays.
     pub fn end_source(&mut self, source: usize) {
         let source = &mut self.sources[source];
-        source.buffer.into_iter().for_each(|buffer| self.buffers[buffer].reuse());
-        if !matches!(source.kind, Kind::Stored { .. }) {
+        if let Some(buffer) = source.buffer {
+            self.buffers[buffer].reuse();
+        }
+        if !matches!(source.kind, SourceKind::Stored { .. }) {
             source.ended.get_or_insert(self.step);
         }
     }
@@ -219,12 +221,12 @@ impl Ledger {
         process: usize,
         key: usize,
         version: Option<u64>,
-        started: Step,
+        started: StepNumber,
     ) -> Vec<usize> {
         let is_ended = |source: &Source| {
             (source.process, source.key) == (process, key)
                 && source.offered < started
-                && !matches!(source.kind, Kind::Stored { .. })
+                && !matches!(source.kind, SourceKind::Stored { .. })
                 && source.content.is_some_and(|content| {
                     version.is_none_or(|named| named == self.contents[content].version)
                 })
@@ -236,11 +238,11 @@ impl Ledger {
     fn origins(&self, content: usize) -> impl Iterator<Item = &Source> {
         self.sources
             .iter()
-            .filter(move |source| source.content == Some(content) && source.kind != Kind::Relayed)
+            .filter(move |source| source.content == Some(content) && source.kind != SourceKind::Relayed)
     }
 
     /// A `delete`, or else a replacement, that started at that step has succeeded.
-    pub fn remove(&mut self, key: usize, version: Option<u64>, started: Step, is_delete: bool) {
+    pub fn remove(&mut self, key: usize, version: Option<u64>, started: StepNumber, is_delete: bool) {
         for index in 0..self.contents.len() {
             let content = &self.contents[index];
             if content.key == key
@@ -260,12 +262,12 @@ impl Ledger {
                 && memory::holds(read.tensor, self.bytes(index, &read.range))
         }) else {
             self.report(
-                Promise::RightBytes,
+                Invariant::RightBytes,
                 format!("a read of {name} got bytes that were never version {version:?}"),
             );
             return None;
         };
-        self.tally.reads += 1;
+        self.counts.reads += 1;
         self.contents[index].reads += 1;
         let content = &self.contents[index];
         let stood = self.sources.iter().any(|source| {
@@ -276,20 +278,20 @@ impl Ledger {
         // A store lets readers in flight finish, and so does an owner without a lease once it has granted.
         let is_fenced = read.inline
             && !self.lost_a_session
-            && self.origins(index).all(|source| source.kind == Kind::Published);
+            && self.origins(index).all(|source| source.kind == SourceKind::Published);
         let was_removed = content.removed.is_some_and(|(at, confirmed)| {
             at < if confirmed && is_fenced { read.judged } else { read.started }
         });
-        let is_sent = self.origins(index).any(|source| source.kind == Kind::Sent);
+        let is_sent = self.origins(index).any(|source| source.kind == SourceKind::Sent);
         if !stood || was_removed {
             let cause = if stood { "been deleted or replaced" } else { "ended" };
             self.report(
-                Promise::GoneMeansGone,
+                Invariant::GoneMeansGone,
                 format!("content {index} of {name} was read after it had {cause}"),
             );
         } else if is_sent && content.reads > self.readers {
             self.report(
-                Promise::SendsAreCounted,
+                Invariant::SendsAreCounted,
                 format!("content {index} of {name} went to a reader too many"),
             );
         }
@@ -303,7 +305,7 @@ impl Ledger {
         if memory::has_leak(read.tensor, &offered) {
             let name = self.keys[read.key].name;
             self.report(
-                Promise::RightBytes,
+                Invariant::RightBytes,
                 format!("a failed read of {name} left bytes that were never offered"),
             );
         }
@@ -315,21 +317,21 @@ impl Ledger {
         let index = content.expect("only a relay has none");
         let (reads, skips) =
             (self.contents[index].reads, self.skips.iter().filter(|&&skip| skip == key).count());
-        self.tally.sends += 1;
+        self.counts.sends += 1;
         if reads + (skips as u32) < self.readers {
             let how = format!(
                 "the send of content {index} succeeded after {reads} reads and at most {skips} skips"
             );
-            self.report(Promise::SendsAreCounted, how);
+            self.report(Invariant::SendsAreCounted, how);
         }
     }
 
     /// Whether its key and version must be there once every fault is over, if these owners keep what they have.
     pub fn is_owed(&self, index: usize, keeps: impl Fn(usize) -> bool) -> bool {
         let Content { key, version, made, .. } = self.contents[index];
-        let is_kept = |source: &Source| matches!(source.kind, Kind::Stored { keepers } if keepers.into_iter().flatten().any(&keeps));
+        let is_kept = |source: &Source| matches!(source.kind, SourceKind::Stored { stores } if stores.into_iter().flatten().any(&keeps));
         let stands = |source: &Source| {
-            let is_offered = source.kind == Kind::Published
+            let is_offered = source.kind == SourceKind::Published
                 && source.ended.is_none()
                 && !source.withdrawing
                 && keeps(source.process);
@@ -352,7 +354,7 @@ impl Ledger {
     }
 
     /// The content that a fetch which started at that step wants, if that was listed and there is no other.
-    pub fn only_match(&self, key: usize, version: Option<u64>, started: Step) -> Option<usize> {
+    pub fn only_match(&self, key: usize, version: Option<u64>, started: StepNumber) -> Option<usize> {
         let mut matches = (0..self.contents.len()).filter(|&index| {
             self.contents[index].key == key
                 && version.is_none_or(|named| named == self.contents[index].version)
@@ -365,7 +367,7 @@ impl Ledger {
     pub fn check_memory(&mut self) {
         if let Some(buffer) = self.buffers.iter().position(Buffer::was_touched_after_reuse) {
             self.report(
-                Promise::EndedMeansUntouched,
+                Invariant::EndedMeansUntouched,
                 format!("buffer {buffer} was written after its op had ended"),
             );
         }

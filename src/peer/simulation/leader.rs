@@ -13,28 +13,28 @@ use crate::peer::engine::{Event, Mailbox};
 use crate::testing::kernel;
 use crate::wire::directory::{Contact, Request};
 
-/// The tokens from here on are the hub's, and the others those of the store beside it.
+/// The tokens from here on are the leader's, and the others those of the store beside it.
 pub(super) const FIRST_TOKEN: u64 = 1 << 32;
 
-pub(super) struct Hub {
+pub(super) struct LeaderTasks {
     pub directory: Directory,
     started: Duration,
     store: (PeerId, Arc<Mailbox>),
     /// By token. A peer has one only after its first message.
-    lines: BTreeMap<u64, (Link, Option<PeerId>)>,
+    sessions: BTreeMap<u64, (Link, Option<PeerId>)>,
     next_token: u64,
 }
 
-impl Hub {
+impl LeaderTasks {
     pub fn new(mut directory: Directory, store: &Contact, mailbox: &Arc<Mailbox>) -> Self {
         directory.handle_own_store(Duration::ZERO, store.clone());
         let store = (store.peer, Arc::clone(mailbox));
-        Self { directory, started: boot::uptime(), store, lines: BTreeMap::new(), next_token: FIRST_TOKEN }
+        Self { directory, started: boot::uptime(), store, sessions: BTreeMap::new(), next_token: FIRST_TOKEN }
     }
 
     pub fn accept(&mut self, socket: Fd) {
         kernel::watch(&socket, Some(self.next_token));
-        self.lines.insert(self.next_token, (Link::new(socket), None));
+        self.sessions.insert(self.next_token, (Link::new(socket), None));
         self.next_token += 1;
     }
 
@@ -44,7 +44,8 @@ impl Hub {
         while let Some((peer, reply)) = self.directory.poll_reply() {
             if peer == self.store.0 {
                 self.store.1.post(Event::Reply(Box::new(reply)));
-            } else if let Some((link, _)) = self.lines.values_mut().find(|line| line.1 == Some(peer)) {
+            } else if let Some((link, _)) = self.sessions.values_mut().find(|session| session.1 == Some(peer))
+            {
                 link.queue(&reply);
                 // A peer that has closed cannot be written to, but what it sent before that still counts.
                 let _ = link.flush();
@@ -70,15 +71,15 @@ impl Hub {
 
     pub fn serve(&mut self, token: u64) {
         if self.converse(token).is_err()
-            && let Some((_, Some(peer))) = self.lines.remove(&token)
+            && let Some((_, Some(peer))) = self.sessions.remove(&token)
         {
             self.turn(|directory, now| directory.handle_disconnect(now, peer));
         }
     }
 
     fn converse(&mut self, token: u64) -> Result<()> {
-        self.lines.get_mut(&token).map(|line| line.0.fill()).transpose()?;
-        while let Some((link, introduced)) = self.lines.get_mut(&token) {
+        self.sessions.get_mut(&token).map(|session| session.0.fill()).transpose()?;
+        while let Some((link, introduced)) = self.sessions.get_mut(&token) {
             if let Some(peer) = *introduced {
                 let Some(request) = link.take::<Request>()? else { break };
                 request.check()?;
@@ -87,9 +88,9 @@ impl Hub {
             }
             let Some(contact) = link.take::<Contact>()? else { break };
             let peer = contact.peer;
-            self.lines.retain(|_, line| line.1 != Some(peer));
+            self.sessions.retain(|_, session| session.1 != Some(peer));
             self.turn(|directory, now| directory.handle_connect(now, contact));
-            self.lines.entry(token).and_modify(|line| line.1 = Some(peer));
+            self.sessions.entry(token).and_modify(|session| session.1 = Some(peer));
         }
         Ok(())
     }

@@ -1,0 +1,135 @@
+//! Chooses the faults of a run: at random, or in a sequence that chance would rarely find.
+
+use std::time::Duration;
+
+use super::faults::Fault;
+use super::network::FlowKind;
+use super::oracle::{Source, SourceKind};
+use super::random::{self, below, index, one_in, pick};
+use super::scenario::{JOINED, LEADER, MACHINES, SECOND, Time};
+use super::timeline::Event;
+use super::world::World;
+use crate::peer::FetchOptions;
+use crate::testing::kernel;
+
+pub(super) fn inject(world: &mut World) {
+    if one_in(4) && outwait_lease(world).is_some() {
+        return;
+    }
+    if one_in(4) && isolate_owner(world).is_some() {
+        return;
+    }
+    if one_in(12) && world.services[LEADER].is_some() {
+        return restart_and_look(world);
+    }
+    let Some(process) = random::any(world.services.iter().copied().flatten()) else { return };
+    let (service, from) = (world.processes[process].service, world.processes[process].machine);
+    let fault = match below(8) {
+        0 if world.scenario.is_elected && one_in(2) => Fault::Outage,
+        0 | 1 => some_pause(world, process),
+        2 | 3 => Fault::Partition { from, to: one_in(2).then(|| index(MACHINES)), both: !one_in(4) },
+        4 | 5 => {
+            let open = world.network.open_sockets(|kind| kind != FlowKind::Lifeline);
+            let Some(socket) = random::any(open) else { return };
+            Fault::Reset(socket)
+        }
+        _ => Fault::Down(service),
+    };
+    world.begin(fault);
+    // One in five outlasts the workload, whose ops must end all the same.
+    if !one_in(5) {
+        let longest =
+            pick(&[SECOND / 20, SECOND / 2, 2 * world.scenario.lease, 2 * world.scenario.stall_timeout]);
+        world.timeline.after(below(longest), Event::Repair(world.faults.len() - 1));
+    }
+}
+
+fn some_pause(world: &World, process: usize) -> Fault {
+    if one_in(2) && world.processes[process].runs() { Fault::Suspend(process) } else { Fault::Pause(process) }
+}
+
+fn restart_leader(world: &mut World, longest: Time) {
+    let fault = world.faults.len();
+    world.begin(Fault::Down(LEADER));
+    world.sleep(below(longest));
+    world.repair(fault);
+}
+
+/// Asks a new leader for every key while its owners are still on their way.
+fn restart_and_look(world: &mut World) {
+    restart_leader(world, pick(&[SECOND / 20, 2 * world.scenario.lease]));
+    world.sleep(below(world.scenario.lease));
+    (0..world.scenario.keys.len()).for_each(|key| world.look(key, None));
+}
+
+/// Keeps an owner away while its key is deleted or replaced, and the leader changes before or after that.
+pub(super) fn isolate_owner(world: &mut World) -> Option<()> {
+    let owner_of = |source: &Source| match source.kind {
+        SourceKind::Stored { stores } => stores.into_iter().flatten().last(),
+        kind => (kind == SourceKind::Published).then_some(source.process),
+    };
+    let listed =
+        world.oracle.sources.iter().filter(|source| source.listed.is_some() && source.ended.is_none());
+    let owners = listed.filter_map(|source| Some((owner_of(source)?, source.key)));
+    let is_member = |owner: usize| world.processes[owner].runs() && world.processes[owner].service != LEADER;
+    let (owner, key) = random::any(owners.filter(|&(owner, _)| is_member(owner)))?;
+    let (first, from) = (world.faults.len(), world.processes[owner].machine);
+    world.begin(if one_in(2) {
+        some_pause(world, owner)
+    } else {
+        Fault::Partition { from, to: None, both: true }
+    });
+    if one_in(3) {
+        let is_owners = |&socket: &usize| kernel::with(|kernel| kernel.sockets[socket].process == owner);
+        if let Some(socket) =
+            world.network.open_sockets(|kind| kind == FlowKind::Replies).filter(is_owners).last()
+        {
+            world.begin(Fault::Reset(socket));
+        }
+    }
+    let longest = pick(&[SECOND / 20, world.scenario.lease / 2, 3 * world.scenario.lease]);
+    let (is_touched, is_alone) = (!one_in(3), one_in(2));
+    for restarts in [one_in(3), false, true] {
+        if restarts && world.services[LEADER].is_some() {
+            // Nobody else lives to tell the next leader.
+            for service in (JOINED..world.services.len()).filter(|_| is_alone) {
+                if world.services[service].is_some_and(|process| process != owner) {
+                    world.begin(Fault::Down(service));
+                    world.timeline.after(0, Event::Repair(world.faults.len() - 1));
+                }
+            }
+            restart_leader(world, longest / 2);
+        } else if let Some(client) = world.any_client().filter(|_| is_touched) {
+            match one_in(2) {
+                true => world.delete(client, key, None),
+                false => world.offer(client, key, world.scenario.keys[key].family),
+            }
+        }
+        world.sleep(below(longest));
+    }
+    (first..world.faults.len()).for_each(|fault| world.repair(fault));
+    world.sleep(below(2 * world.scenario.lease));
+    world.look(key, None);
+    Some(())
+}
+
+/// Pauses an owner for longer than its lease, while a read and a `delete` of its key are on their way to it.
+fn outwait_lease(world: &mut World) -> Option<()> {
+    let is_offered = |source: &&Source| {
+        source.kind == SourceKind::Published && source.listed.is_some() && source.ended.is_none()
+    };
+    let &Source { process, key, .. } = random::any(world.oracle.sources.iter().filter(is_offered))?;
+    world.begin(some_pause(world, process));
+    world
+        .timeline
+        .after(world.scenario.lease + below(world.scenario.lease), Event::Repair(world.faults.len() - 1));
+    if let Some(client) = world.any_client() {
+        world.fetch(
+            client,
+            vec![(key, 0..world.scenario.keys[key].len)],
+            &FetchOptions::default().wait(Duration::ZERO),
+        );
+        world.delete(client, key, None);
+    }
+    Some(())
+}
