@@ -215,7 +215,7 @@ impl Driver {
         let (runtime, mailbox) = (Runtime::start("setup")?, Mailbox::new()?);
         let supervisor = Arc::downgrade(&mailbox);
         let supervisor = move |panic| _ = supervisor.upgrade().map(|mailbox| mailbox.post_panic(panic));
-        let workers = Workers::supervised(settings.threads, Arc::new(supervisor))?;
+        let workers = Workers::supervised(settings.transport.threads, Arc::new(supervisor))?;
         let (keeper, beside) = match hosting {
             Some(Hosting { store_bytes, spill, beside }) => {
                 (Some(Box::new(Keeper::new(store_bytes, spill)?)), beside)

@@ -20,7 +20,7 @@ use crate::id::NodeId;
 use crate::link::{Conn, Index, Link, within};
 use crate::os::{Fd, socket};
 use crate::wire::directory::Contact;
-use crate::wire::message::{Greeting, Transport, Welcome};
+use crate::wire::message::{Greeting, Welcome};
 
 const REJOIN_DELAYS: std::ops::RangeInclusive<Duration> = Duration::from_millis(50)..=Duration::from_secs(1);
 /// A node may name a leader that has since become a joined node itself.
@@ -337,7 +337,7 @@ async fn follow_referrals(
             return Err(error!(Unavailable, "the node at {address} knows of no leader"));
         }
         let Some(mut leader) = welcome.leader else {
-            let shares_memory = settings.transports.contains(&Transport::Shm);
+            let shares_memory = settings.transport.shares_memory();
             let index = match shares_memory {
                 true => within(patience, Index::open(welcome.node, term, &settings.secret)).await.ok(),
                 false => None,

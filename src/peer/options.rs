@@ -2,16 +2,15 @@
 
 use std::fmt;
 use std::net::IpAddr;
-use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::{Result, ensure, error};
 use crate::layout::Device;
 use crate::limits::{COPIES_MAX, META_BYTES_MAX, READERS_MAX, VERSION_MAX};
 use crate::memory::device::Accelerator;
-use crate::os::{env, socket, thread, token};
+use crate::os::{env, socket, token};
 use crate::placement::Selector;
-use crate::transport::{Nic, NicChoice, Tcp, default_nics};
+use crate::transport;
 use crate::wire::handshake::Secret;
 use crate::wire::message::Transport;
 
@@ -20,10 +19,6 @@ pub const DEFAULT_ADDRESS: &str = "127.0.0.1:7470";
 pub(crate) const DEFAULT_PORT: u16 = 7470;
 pub(super) const DEFAULT_TIME: Duration = Duration::from_secs(10);
 const STALL_TIMEOUT_MIN: Duration = Duration::from_millis(10);
-/// Nothing is loaded for these until a piece goes from one device to another.
-const DEFAULT_DEVICE_TRANSPORTS: &[Transport] = &[Transport::CudaIpc, Transport::Nccl, Transport::Hccl];
-/// More copy threads than this add little to one socket's memory bandwidth.
-const DEFAULT_THREADS_MAX: usize = 8;
 
 /// The options of [`Peer::connect`](super::Peer::connect).
 ///
@@ -269,24 +264,11 @@ pub(super) struct Settings {
     /// The peer stands for a joined node.
     pub joins: bool,
     pub candidacy: Option<Candidacy>,
-    /// Those for host memory, of which each link takes one.
-    pub transports: Vec<Transport>,
-    /// Empty unless it may use `rdma`.
-    pub nics: Arc<[Nic]>,
-    /// Those from device to device, in order of preference.
-    pub device_transports: Vec<Transport>,
-    /// The caller has named the transports, and none of them is for host memory.
-    pub insists: bool,
-    /// The caller has named the transports. Only then is `nccl` for more than groups.
-    pub named: bool,
+    pub transport: transport::Config,
     pub stall_timeout: Duration,
     pub secret: Secret,
     pub listen: Option<String>,
     pub advertise: Option<String>,
-    pub threads: usize,
-    pub streams: usize,
-    pub readv: bool,
-    pub splices: bool,
 }
 
 impl Settings {
@@ -316,44 +298,25 @@ impl Settings {
             stall_timeout,
             listen: env::text_unless(&options.listen, "LISTEN")?,
             advertise: env::text_unless(&options.advertise, "ADVERTISE")?,
-            ..Self::with(named_transports(options)?, options.nics.as_deref(), token::secret(&options.token)?)?
+            ..Self::with(
+                transport::Config::named(options.transports.as_deref())?,
+                options.nics.as_deref(),
+                token::secret(&options.token)?,
+            )?
         })
     }
 
     /// What a node's store uses too.
     pub fn with(transports: Option<Vec<Transport>>, nics: Option<&[String]>, secret: Secret) -> Result<Self> {
-        let nics = usable_nics(transports.as_deref(), nics)?;
-        let threads =
-            env::number("THREADS", 1..=256)?.unwrap_or_else(|| thread::cores().min(DEFAULT_THREADS_MAX));
-        let named = transports.is_some();
-        let (mut transports, mut device_transports): (Vec<_>, Vec<_>) =
-            usable_transports(transports, !nics.is_empty())?
-                .into_iter()
-                .partition(|transport| transport.serves(Device::Cpu));
-        let insists = transports.is_empty();
-        if insists {
-            transports = usable_transports(None, !nics.is_empty())?;
-        }
-        if !named {
-            device_transports = DEFAULT_DEVICE_TRANSPORTS.to_vec();
-        }
         Ok(Self {
             addresses: Vec::new(),
             joins: false,
             candidacy: None,
-            transports,
-            device_transports,
-            insists,
-            named,
-            nics: nics.into(),
+            transport: transport::Config::new(transports.as_deref(), nics)?,
             stall_timeout: DEFAULT_TIME,
             secret,
             listen: None,
             advertise: None,
-            threads,
-            streams: env::number("STREAMS", 1..=Tcp::STREAMS_MAX)?.unwrap_or(threads.clamp(2, 4)),
-            readv: env::number("SHM_READV", 0..=1)? != Some(0),
-            splices: env::number("TCP_SPLICE", 0..=1)? != Some(0),
         })
     }
 }
@@ -362,49 +325,4 @@ fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds =
         text.parse().ok().filter(|&seconds: &f64| seconds >= 0.0).ok_or("expected a number of seconds")?;
     Ok(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX))
-}
-
-fn named_transports(options: &PeerOptions) -> Result<Option<Vec<Transport>>> {
-    match &options.transports {
-        Some(given) => Ok(Some(given.clone())),
-        None => env::parsed("TRANSPORTS", |list| {
-            list.split(',').map(|name| name.trim().parse()).collect::<Result<_>>()
-        }),
-    }
-}
-
-/// Naming NICs asks for `rdma` as naming it does, unless the named transports leave it out.
-fn usable_nics(named: Option<&[Transport]>, given: Option<&[String]>) -> Result<Vec<Nic>> {
-    let for_host = named.filter(|named| named.iter().any(|transport| transport.serves(Device::Cpu)));
-    match (for_host, NicChoice::list(given)?) {
-        (Some(named), _) if !named.contains(&Transport::Rdma) => Ok(Vec::new()),
-        (None, None) => Ok(default_nics()),
-        (_, choices) => {
-            Nic::find(choices.as_deref()).map_err(|reason| reason.context("transport rdma cannot be used"))
-        }
-    }
-}
-
-fn usable_transports(named: Option<Vec<Transport>>, has_nics: bool) -> Result<Vec<Transport>> {
-    let Some(mut named) = named else {
-        let shm = Transport::Shm
-            .probe()
-            .inspect_err(|reason| tracing::warn!(%reason, "shm cannot be used; falling back to tcp"));
-        return Ok(shm
-            .map(|_| Transport::Shm)
-            .into_iter()
-            .chain([Transport::Tcp])
-            .chain(has_nics.then_some(Transport::Rdma))
-            .collect());
-    };
-    ensure!(!named.is_empty(), InvalidArgument, "the list of transports is empty");
-    named.sort_unstable();
-    named.dedup();
-    // Listening is the test of tcp, and need not happen on loopback. Finding the NICs was that of rdma.
-    for transport in named.iter().filter(|transport| !matches!(transport, Transport::Tcp | Transport::Rdma)) {
-        transport
-            .probe()
-            .map_err(|reason| reason.context(format_args!("transport {transport} cannot be used")))?;
-    }
-    Ok(named)
 }

@@ -20,7 +20,7 @@ use crate::order::RankId;
 use crate::os::socket::{self, Listener};
 use crate::os::{self, Fd};
 use crate::transport::ordered::QueueHandles;
-use crate::transport::{Backend, OfferTable, Rdma, ReaderEnd, Shm, Tcp, Workers};
+use crate::transport::{Backends, ReaderEnd, Workers};
 use crate::wire::directory::Contact;
 use crate::wire::message::{Greeting, Transport};
 
@@ -35,9 +35,7 @@ pub(super) struct Opened<End: ?Sized> {
 pub(super) struct Setup {
     pub settings: Settings,
     pub contact: Contact,
-    shm: Option<Shm>,
-    tcp: Arc<Tcp>,
-    pub rdma: Option<Rdma>,
+    pub backends: Backends,
     pub guests: Guests,
     pub device_queues: Arc<QueueHandles>,
     pub runtime: Handle,
@@ -53,11 +51,8 @@ impl Setup {
         mailbox: Arc<Mailbox>,
     ) -> Result<(Arc<Self>, Joined)> {
         let mut joined = join_first(&settings).await?;
-        let tcp = if settings.transports != [Transport::Shm] {
-            Some(listen(&settings, &joined).await?)
-        } else {
-            None
-        };
+        let tcp =
+            if settings.transport.is_networked() { Some(listen(&settings, &joined).await?) } else { None };
         let setup = Self::open_doors(peer, settings, tcp, workers, mailbox)?;
         joined.introduce(&setup, &setup.mailbox);
         Ok((setup, joined))
@@ -93,29 +88,19 @@ impl Setup {
         let contact = Contact {
             peer,
             machine: os::machine(),
-            local: settings.transports.contains(&Transport::Shm),
+            local: settings.transport.shares_memory(),
             tcp: address,
-            transports: settings.transports.iter().copied().collect(),
+            transports: settings.transport.transports,
         };
         let local = contact.local.then(|| Listener::abstract_name(&contact.socket_name())).transpose()?;
         let listeners = local.into_iter().chain(listener);
-        let (shm, tcp) = (
-            contact.local.then(|| Shm::new(&workers, settings.readv)).transpose()?,
-            Arc::new(Tcp::new(&workers, &settings.secret, settings.streams, settings.splices)),
-        );
-        let allows_tcp = contact.transports.contains(Transport::Tcp);
-        let rdma = (!settings.nics.is_empty())
-            .then(|| {
-                Rdma::new(Arc::clone(&settings.nics), &workers, &tcp, allows_tcp, settings.stall_timeout)
-            })
-            .transpose()?;
+        let backends =
+            Backends::new(&settings.transport, &workers, &settings.secret, settings.stall_timeout)?;
         let setup = Arc::new(Self {
             device_queues: QueueHandles::new(settings.stall_timeout),
             settings,
             contact,
-            shm,
-            tcp,
-            rdma,
+            backends,
             guests: Guests::default(),
             runtime: Handle::current(),
             mailbox,
@@ -128,11 +113,6 @@ impl Setup {
             }));
         }
         Ok(setup)
-    }
-
-    /// `None` unless the peer may use `shm`.
-    pub fn offer_table(&self) -> Option<Arc<OfferTable>> {
-        self.shm.as_ref().map(|shm| Arc::clone(&shm.offer_table))
     }
 
     pub fn peer(&self) -> PeerId {
@@ -171,16 +151,11 @@ impl Setup {
     async fn reach(&self, owner: &Contact, node_ip: IpAddr) -> Result<Opened<dyn ReaderEnd>> {
         let same_machine = owner.machine == self.contact.machine;
         let mut passed_over = None;
-        for transport in [Transport::Shm, Transport::Rdma, Transport::Tcp] {
-            let shared = self.contact.transports.contains(transport) && owner.transports.contains(transport);
-            if !shared || (transport == Transport::Shm && !same_machine) {
+        for transport in self.contact.transports.by_preference() {
+            if !owner.transports.contains(transport) || (transport.shares_memory() && !same_machine) {
                 continue;
             }
-            match async {
-                self.open(self.connect(owner, transport, node_ip).await?, owner.peer, transport).await
-            }
-            .await
-            {
+            match self.open(owner, transport, node_ip).await {
                 Ok(opened) => {
                     if let Some((wanted, reason)) = passed_over {
                         tracing::warn!(peer = %owner.peer, wanted = Transport::name(wanted), using = transport.name(), %reason, "falling back to a slower transport");
@@ -211,19 +186,18 @@ impl Setup {
             Unsupported,
             "no transport reaches it: this peer has {ours:?}, and it {theirs:?}"
         );
-        let mut socket =
-            self.connect(other, if local { Transport::Shm } else { Transport::Tcp }, node_ip).await;
+        let mut socket = self.connect(other, local, node_ip).await;
         if let Some(reason) = socket.as_ref().err().filter(|_| local && networked).cloned() {
-            socket = Ok(self.connect(other, Transport::Tcp, node_ip).await?);
+            socket = Ok(self.connect(other, false, node_ip).await?);
             tracing::warn!(peer = %other.peer, wanted = "shm", using = "tcp", %reason, "falling back to a slower transport");
         }
         let mut conn = Conn::dial(socket?, &self.settings.secret, greeting).await?;
         conn.receive::<Result<()>>().await?.map(|()| conn)
     }
 
-    /// The socket of a link that is to have a channel of this transport.
-    async fn connect(&self, owner: &Contact, transport: Transport, node_ip: IpAddr) -> Result<Fd> {
-        if transport == Transport::Shm {
+    /// The socket of a link: a unix socket if `local`, else TCP.
+    async fn connect(&self, owner: &Contact, local: bool, node_ip: IpAddr) -> Result<Fd> {
+        if local {
             return socket::connect_abstract(&owner.socket_name()).await.map_err(|cause| {
                 unreachable("its shm socket (it has ended, or is in another network namespace, which only tcp reaches)", cause)
             });
@@ -248,21 +222,23 @@ impl Setup {
         Ok(address)
     }
 
-    async fn open(&self, socket: Fd, owner: PeerId, transport: Transport) -> Result<Opened<dyn ReaderEnd>> {
-        let mut conn = Conn::dial(
-            socket,
-            &self.settings.secret,
-            &Greeting::Owner { reader: self.peer(), owner, transport },
-        )
-        .await?;
+    async fn open(
+        &self,
+        owner: &Contact,
+        transport: Transport,
+        node_ip: IpAddr,
+    ) -> Result<Opened<dyn ReaderEnd>> {
+        let socket = self.connect(owner, transport.shares_memory(), node_ip).await?;
+        let greeting = Greeting::Owner { reader: self.peer(), owner: owner.peer, transport };
+        let mut conn = Conn::dial(socket, &self.settings.secret, &greeting).await?;
         conn.receive::<Result<()>>().await??;
-        let end = self.backend(transport)?.open_reader(&mut conn).await?;
+        let end = self.backends.get(transport)?.open_reader(&mut conn).await?;
         Ok(Opened { link: conn.into_link(), transport, end })
     }
 
     async fn admit(self: Arc<Self>, mut conn: Conn, greeting: Greeting) -> Result<()> {
         let accepted = match greeting {
-            Greeting::Lane { ticket } => return self.tcp.admit(ticket, conn),
+            Greeting::Lane { ticket } => return self.backends.admit_stream(ticket, conn),
             Greeting::Rank { member, rank } => {
                 let guest = self.guests.get(member);
                 conn.send(&guest.as_ref().map(drop)).await?;
@@ -283,7 +259,7 @@ impl Setup {
                 return conn.send(&Result::<()>::Ok(())).await;
             }
             Greeting::Owner { reader, owner, transport } if owner == self.peer() => {
-                self.backend(transport).map(|backend| (reader, transport, backend))
+                self.backends.get(transport).map(|backend| (reader, transport, backend))
             }
             Greeting::Owner { .. } | Greeting::Dismissal { .. } => {
                 Err(error!(PeerLost, "another peer now has its address"))
@@ -298,19 +274,10 @@ impl Setup {
         Ok(())
     }
 
-    fn backend(&self, transport: Transport) -> Result<&dyn Backend> {
-        ensure!(self.settings.transports.contains(&transport), Unsupported, "it may not use {transport}");
-        Ok(match (transport, &self.rdma) {
-            (Transport::Shm, _) => self.shm.as_ref().expect("a peer that may use shm has it"),
-            (Transport::Rdma, Some(rdma)) => rdma,
-            _ => &*self.tcp,
-        })
-    }
-
     /// Registers memory with the NICs now, unless it is likely to be read only on this machine.
     pub fn register(&self, view: &View) -> Result<()> {
         let local = self.contact.local && self.contact.tcp.is_some_and(|address| address.ip().is_loopback());
-        self.rdma.iter().filter(|_| !local).try_for_each(|rdma| rdma.register(view))
+        if local { Ok(()) } else { self.backends.register(view) }
     }
 }
 

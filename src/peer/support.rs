@@ -75,12 +75,12 @@ impl Support {
     }
 
     pub fn may_use(&self, transport: Transport) -> bool {
-        self.setup.settings.transports.contains(&transport)
+        self.setup.settings.transport.transports.contains(transport)
     }
 
     /// Whether it may read other processes with `process_vm_readv`, and be read so.
     pub fn reads_processes(&self) -> bool {
-        self.setup.settings.readv
+        self.setup.settings.transport.readv
     }
 
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> AbortHandle {
@@ -114,7 +114,7 @@ impl Support {
 
     /// If it may use the collective library of this device's vendor.
     pub fn device_queues_for(&self, device: Device) -> Option<&QueueHandles> {
-        let mut allowed = self.setup.settings.device_transports.iter();
+        let mut allowed = self.setup.settings.transport.device_transports.iter();
         allowed
             .any(|transport| transport.is_ordered() && transport.serves(device))
             .then_some(&self.setup.device_queues)

@@ -7,9 +7,6 @@ use crate::os::thread::lock;
 use crate::progress::{Path, TransportStats};
 use crate::wire::message::Transport;
 
-/// Those of a group's pipes.
-const TRANSPORTS: [Transport; 2] = [Transport::Shm, Transport::Tcp];
-
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Moved {
     Sent,
@@ -23,17 +20,17 @@ pub(crate) enum Moved {
 
 /// One group's counters. They are changed under its lock, so counting needs no atomic addition.
 #[derive(Debug, Default)]
-pub(crate) struct Tally([[AtomicU64; 4]; TRANSPORTS.len()]);
+pub(crate) struct Tally([[AtomicU64; 4]; Transport::ALL.len()]);
 
 impl Tally {
     #[inline]
     pub fn count(&self, transport: Transport, moved: Moved, len_bytes: u64) {
-        let counter = &self.0[usize::from(transport != Transport::Shm)][moved as usize];
+        let counter = &self.0[transport as usize][moved as usize];
         counter.store(counter.load(Relaxed).wrapping_add(len_bytes), Relaxed);
     }
 
     fn add_to(&self, all: &mut Vec<TransportStats>) {
-        for (transport, counters) in TRANSPORTS.into_iter().zip(&self.0) {
+        for (&transport, counters) in Transport::ALL.iter().zip(&self.0) {
             let counts @ [sent, attached, read, copied] =
                 counters.each_ref().map(|counter| counter.load(Relaxed));
             if counts == [0; 4] {

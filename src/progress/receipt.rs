@@ -5,7 +5,7 @@ use std::sync::Arc;
 use crate::error::Error;
 use crate::memory::Tensor;
 use crate::wire::directory::{NodeInfo, Stat};
-use crate::wire::message::Transport;
+use crate::wire::transport::{Transport, Transports};
 
 /// The outcome of an op.
 #[derive(Debug, Clone, Default)]
@@ -46,28 +46,24 @@ pub struct KeyReceipt {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Traffic {
     pub bytes: u64,
-    transports: u8,
+    transports: Transports,
 }
 
 impl Traffic {
     pub fn over(transport: Transport, bytes: u64) -> Self {
-        Self { bytes, transports: 1 << transport as u8 }
+        Self { bytes, transports: Transports::of(transport) }
     }
 
     pub fn over_all(transports: &[Transport], bytes: u64) -> Self {
-        Self { bytes, transports: transports.iter().fold(0, |bits, &transport| bits | 1 << transport as u8) }
+        Self { bytes, transports: transports.iter().copied().collect() }
     }
 
     pub fn add(&mut self, other: Self) {
         self.bytes += other.bytes;
-        self.transports |= other.transports;
+        self.transports = self.transports.union(other.transports);
     }
 
     pub fn transports(self) -> Vec<Transport> {
-        Transport::ALL
-            .iter()
-            .copied()
-            .filter(|&transport| self.transports & (1 << transport as u8) != 0)
-            .collect()
+        self.transports.iter().collect()
     }
 }

@@ -1,6 +1,6 @@
 //! The bytes that have moved, by transport and path.
 
-use crate::wire::message::{Exposure, Grant, Transport};
+use crate::wire::transport::Transport;
 
 /// The bytes that a peer has moved over one transport.
 #[derive(Debug, Clone)]
@@ -31,16 +31,6 @@ pub(crate) enum Path {
     Mapped,
     Readv,
     Streamed,
-}
-
-impl Path {
-    pub fn of(grant: &Grant) -> Self {
-        match grant {
-            Grant::Exposed(exposure) if matches!(**exposure, Exposure::Unmapped(_)) => Self::Readv,
-            Grant::Exposed(_) | Grant::Device { transport: Transport::CudaIpc, .. } => Self::Mapped,
-            _ => Self::Streamed,
-        }
-    }
 }
 
 impl TransportStats {

@@ -3,6 +3,9 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
+use super::rdma::{Nic, Rdma};
+use super::shm::Shm;
+use super::tcp::Tcp;
 use super::*;
 use crate::error::{ErrorKind, error};
 use crate::layout::DType;

@@ -8,8 +8,8 @@ use std::sync::{Arc, Mutex};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::ordered::{self, Connector, QueueHandles};
-use super::{Completion, cuda_ipc};
+use super::Completion;
+use super::ordered::{Connector, QueueHandles};
 use crate::error::{Result, error};
 use crate::id::{PeerId, ReadId};
 use crate::layout::SgList;
@@ -90,23 +90,11 @@ pub(crate) struct ChannelContext {
 }
 
 pub(crate) fn open_owner(transport: Transport, context: ChannelContext) -> Result<Box<dyn DeviceOwnerEnd>> {
-    match transport {
-        Transport::CudaIpc => Ok(Box::new(cuda_ipc::Owner::new(context)?)),
-        Transport::Nccl | Transport::Hccl => {
-            Ok(Box::new(ordered::Owner::new(transport, context.device_queues)?))
-        }
-        _ => Err(error!(Unsupported, "{transport} does not join devices")),
-    }
+    (transport.device_spec()?.open_owner)(transport, context)
 }
 
 pub(crate) fn open_reader(transport: Transport, context: ChannelContext) -> Result<Box<dyn DeviceReaderEnd>> {
-    match (transport, context.connector.clone()) {
-        (Transport::CudaIpc, _) => Ok(Box::new(cuda_ipc::Reader::new(context))),
-        (Transport::Nccl | Transport::Hccl, Some(connector)) => {
-            Ok(Box::new(ordered::Reader::new(context.device_queues, connector)))
-        }
-        _ => Err(error!(Unsupported, "{transport} does not join devices")),
-    }
+    (transport.device_spec()?.open_reader)(context)
 }
 
 /// Takes control messages to the other end, in order, from any thread. Those from `accept` and `serve` precede the grant.

@@ -9,10 +9,13 @@
 //! Two-sided: `serve` sends it when the reader's end pulls (sockets, the ring), or describes it
 //! once it is registered (RDMA).
 //!
-//! These channels move host memory. Those from device to device are in [`device`].
+//! These channels move host memory. Those from device to device are in [`device`]. What each
+//! transport can do is in `registry`.
 
+mod backends;
 mod clearing;
 mod completion;
+mod config;
 #[cfg(test)]
 mod conformance;
 mod cuda_ipc;
@@ -21,6 +24,7 @@ mod download;
 mod lanes;
 pub(crate) mod ordered;
 mod rdma;
+mod registry;
 mod shm;
 mod spread;
 mod tcp;
@@ -34,18 +38,18 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::id::{OfferId, ReadId};
-use crate::layout::{Batch, Device, SgList};
+use crate::layout::{Batch, SgList};
 use crate::link::{Conn, Link};
 use crate::memory::View;
-use crate::wire::message::{ControlMessage, Exposure, Transport};
+use crate::wire::message::{ControlMessage, Exposure};
+pub(crate) use backends::Backends;
 pub(crate) use clearing::{after_clearing, clear, clear_on_host};
 pub(crate) use completion::{Completion, Landed, PieceFailure, Pulled};
+pub(crate) use config::Config;
 pub(crate) use download::{Download, Downloading};
-pub(crate) use rdma::{Nic, NicChoice, Rdma, default_nics};
 pub use rdma::{NicInfo, NicStats, nics};
-pub(crate) use shm::{OfferTable, Process, READV_RUN_BYTES_MIN, Shm};
+pub(crate) use shm::{OfferTable, Process, READV_RUN_BYTES_MIN};
 pub(crate) use spread::spread;
-pub(crate) use tcp::Tcp;
 pub(crate) use watermarks::Watermarks;
 pub(crate) use workers::{TaskStatus, Workers};
 
@@ -158,31 +162,4 @@ pub(crate) trait DeviceDirect {
 
     /// Whether exposed pieces can be pulled straight into all of these targets, which are on one device.
     fn can_write(&self, targets: &mut dyn Iterator<Item = (&SgList, &View)>) -> bool;
-}
-
-impl Transport {
-    /// Whether this process can use it. If so, notes on what slows it and the remedy; if not, why not.
-    pub fn probe(self) -> Result<Vec<String>> {
-        match self {
-            Self::Shm => shm::probe(),
-            Self::Rdma => rdma::probe(),
-            Self::Tcp => tcp::probe(),
-            Self::CudaIpc => cuda_ipc::probe(),
-            Self::Nccl | Self::Hccl => ordered::probe(self).map(|()| Vec::new()),
-        }
-    }
-
-    /// Whether its transfers block each other, and so run in the device order.
-    pub(crate) fn is_ordered(self) -> bool {
-        matches!(self, Self::Nccl | Self::Hccl)
-    }
-
-    /// Whether it is a transport for that kind of memory.
-    pub(crate) fn serves(self, device: Device) -> bool {
-        match self {
-            Self::Shm | Self::Tcp | Self::Rdma => device.is_host(),
-            Self::CudaIpc | Self::Nccl => matches!(device, Device::Cuda(_)),
-            Self::Hccl => matches!(device, Device::Npu(_)),
-        }
-    }
 }

@@ -1,7 +1,5 @@
 //! What opens a connection, and what readers and owners say on a link. Variants are only appended.
 
-use std::fmt;
-use std::str::FromStr;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -10,85 +8,10 @@ use super::device::{Chunk, TargetDevice};
 use super::directory::Contact;
 use super::regions::Table;
 use super::store::{FromStore, ToStore};
-use crate::error::{Error, Result, error};
+pub use super::transport::Transport;
+use crate::error::{Error, Result};
 use crate::id::{Key, MemberId, NodeId, OfferId, OpId, PeerId, ReadId, SegmentId};
 use crate::layout::{Selection, SgList};
-
-/// A way to move bytes between two peers, in order of preference.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[non_exhaustive]
-pub enum Transport {
-    /// Host memory on one machine.
-    Shm,
-    /// Anywhere.
-    Tcp,
-    /// InfiniBand and RoCE.
-    Rdma,
-    /// CUDA memory on one machine.
-    CudaIpc,
-    /// NVIDIA's collective library.
-    Nccl,
-    /// Ascend's collective library.
-    Hccl,
-}
-
-impl Transport {
-    /// Every name, whether or not [`Transport::probe`] finds it usable.
-    pub const ALL: &'static [Self] =
-        &[Self::Shm, Self::Tcp, Self::Rdma, Self::CudaIpc, Self::Nccl, Self::Hccl];
-
-    /// Its name in options and receipts.
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Shm => "shm",
-            Self::Tcp => "tcp",
-            Self::Rdma => "rdma",
-            Self::CudaIpc => "cuda_ipc",
-            Self::Nccl => "nccl",
-            Self::Hccl => "hccl",
-        }
-    }
-}
-
-impl fmt::Display for Transport {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.name())
-    }
-}
-
-impl FromStr for Transport {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self> {
-        Self::ALL.iter().copied().find(|transport| transport.name() == name).ok_or_else(|| {
-            let known: Vec<_> = Self::ALL.iter().map(|transport| transport.name()).collect();
-            error!(InvalidArgument, "unknown transport {name:?}; the names are {}", known.join(", "))
-        })
-    }
-}
-
-/// A set of transports.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Transports(u8);
-
-impl Transports {
-    pub fn contains(self, transport: Transport) -> bool {
-        self.0 & (1 << transport as u8) != 0
-    }
-}
-
-impl FromIterator<Transport> for Transports {
-    fn from_iter<I: IntoIterator<Item = Transport>>(transports: I) -> Self {
-        Self(transports.into_iter().fold(0, |set, transport| set | 1 << transport as u8))
-    }
-}
-
-impl fmt::Debug for Transports {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let members = Transport::ALL.iter().filter(|&&transport| self.contains(transport));
-        f.debug_list().entries(members.map(|transport| transport.name())).finish()
-    }
-}
 
 /// The dialler's first message.
 #[derive(Debug, Serialize, Deserialize)]

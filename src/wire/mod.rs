@@ -11,5 +11,6 @@ pub(crate) mod handshake;
 pub(crate) mod message;
 pub(crate) mod regions;
 pub(crate) mod store;
+pub(crate) mod transport;
 
 pub use handshake::PROTOCOL_VERSION;

@@ -63,7 +63,11 @@ impl<End: ?Sized> Channels<End> {
         open: fn(Transport, ChannelContext) -> Result<Box<End>>,
     ) -> Result<&mut End> {
         if self.find(transport).is_none() {
-            ensure!(settings.device_transports.contains(&transport), Unsupported, "its peer may not use it");
+            ensure!(
+                settings.transport.device_transports.contains(transport),
+                Unsupported,
+                "its peer may not use it"
+            );
             let (token, mailbox) = (self.token, Arc::downgrade(&self.mailbox));
             let outbox = Outbox::new(move || {
                 let call = Event::Call(Box::new(move |engine| engine.send_notes(token)));
@@ -121,7 +125,7 @@ impl Channels<dyn DeviceOwnerEnd> {
     ) -> Result<Option<Grant>> {
         let mut reasons = Vec::new();
         for &transport in &target_device.transports {
-            if !is_offered(transport, settings, target_device.for_group) {
+            if !settings.transport.is_offered(transport, target_device.for_group) {
                 reasons.push(format!("{transport}: the owner has not named it"));
                 continue;
             }
@@ -133,10 +137,10 @@ impl Channels<dyn DeviceOwnerEnd> {
         let reason =
             if reasons.is_empty() { "the reader has none for its device".into() } else { reasons.join("; ") };
         // How a framework allocates is not the caller's choice, so such memory moves in any case.
-        let unexportable = target_device.transports.contains(&Transport::CudaIpc)
+        let unexportable = target_device.transports.iter().any(|transport| transport.maps_devices())
             && source.view.allocations().iter().any(|allocation| !allocation.extent.exportable);
         ensure!(
-            unexportable || !(target_device.insists || settings.insists),
+            unexportable || !(target_device.insists || settings.transport.insists),
             Unsupported,
             "no transport that was asked for joins the two devices ({reason})"
         );
@@ -145,11 +149,6 @@ impl Channels<dyn DeviceOwnerEnd> {
         }
         Ok(None)
     }
-}
-
-/// NCCL's steps can deadlock with the application's own, so keyed transfers use it only when told to.
-fn is_offered(transport: Transport, settings: &Settings, for_group: bool) -> bool {
-    transport != Transport::Nccl || settings.named || for_group
 }
 
 impl Open {
@@ -162,11 +161,12 @@ impl Open {
         direct: bool,
     ) -> TargetDevice {
         let device = accelerator.device();
-        let transports = settings.device_transports.iter().copied().filter(|&transport| {
-            transport.serves(device)
-                && is_offered(transport, settings, for_group)
-                && self.channels.find(transport).is_none_or(|end| end.is_usable())
-        });
+        let transports =
+            settings.transport.device_transports.by_preference().into_iter().filter(|&transport| {
+                transport.serves(device)
+                    && settings.transport.is_offered(transport, for_group)
+                    && self.channels.find(transport).is_none_or(|end| end.is_usable())
+            });
         let mut transports: Vec<_> = transports.collect();
         transports.sort_by_key(|transport| !(for_group && transport.is_ordered()));
         TargetDevice {
@@ -179,7 +179,7 @@ impl Open {
             identity: accelerator.identity(),
             unreachable: accelerator.unreachable().to_vec(),
             direct,
-            insists: settings.insists,
+            insists: settings.transport.insists,
         }
     }
 }

@@ -188,7 +188,7 @@ impl Engine {
         request.check()?;
         let client = |op, index| Client { token, op, index };
         match request {
-            ToStore::Reserve { .. } | ToStore::Pin { .. } if transport != Transport::Shm => {
+            ToStore::Reserve { .. } | ToStore::Pin { .. } if !transport.shares_memory() => {
                 return Err(error!(Io, "it cannot map the store"));
             }
             ToStore::Reserve { op, wait, sizes } => {

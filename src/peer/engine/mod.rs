@@ -52,7 +52,7 @@ use crate::id::{OpId, PeerId, ReadId};
 use crate::memory::device::UseGuard;
 use crate::os::Poller;
 use crate::progress::TransportStats;
-use crate::transport::{Rdma, TaskStatus, Workers};
+use crate::transport::{TaskStatus, Workers};
 use crate::wire::directory::Request;
 use crate::wire::message::Transport;
 use grants::Inbound;
@@ -120,7 +120,7 @@ impl Engine {
         mailbox: Arc<Mailbox>,
     ) -> Result<Self> {
         poller.add(mailbox.waker(), MAILBOX, EventFlags::IN)?;
-        let offer_table = setup.offer_table();
+        let offer_table = setup.backends.offer_table().cloned();
         keeper.iter_mut().for_each(|keeper| keeper.offer_table = offer_table.clone());
         let now = Instant::now();
         let (home, has_no_leader) = (uplink.take_home(), matches!(uplink, Uplink::Awaited { .. }));
@@ -130,7 +130,7 @@ impl Engine {
             keeper,
             outage: outage::Outage::default(),
             session: Session::new(uplink, poller)?,
-            stats: setup.settings.transports.iter().copied().map(TransportStats::new).collect(),
+            stats: setup.settings.transport.transports.iter().map(TransportStats::new).collect(),
             setup,
             poller: Arc::clone(poller),
             workers: Arc::clone(workers),
@@ -324,13 +324,13 @@ impl Engine {
             ops: self.ops.len() as u64,
             links,
             transports,
-            nics: self.setup.rdma.as_ref().map_or_else(Vec::new, Rdma::stats),
+            nics: self.setup.backends.nic_stats(),
         }
     }
 
     /// Closes the links, and has the node drop this peer's keys at once.
     pub fn say_goodbye(&mut self, patience: Duration) {
-        self.setup.offer_table().iter().for_each(|offer_table| offer_table.clear());
+        self.setup.backends.offer_table().iter().for_each(|offer_table| offer_table.clear());
         // Pins that the caller still has keep the lifeline open, so those that it has dropped are named.
         self.take_vacated();
         self.send_releases();

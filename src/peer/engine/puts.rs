@@ -265,7 +265,7 @@ impl Engine {
         for &index in indices {
             let Some(put) = self.ops.put(op) else { return };
             let (local, in_place, item) = (
-                at_home && put.transport == Transport::Shm,
+                at_home && put.transport.shares_memory(),
                 at_home && put.in_place,
                 &mut put.items[index as usize],
             );

@@ -420,6 +420,7 @@ impl Engine {
 
     pub(super) fn show_lease(&self) {
         self.setup
+            .backends
             .offer_table()
             .inspect(|offer_table| offer_table.set_lease_end(self.session.vouches_until()));
     }

@@ -242,7 +242,7 @@ impl Engine {
         let Some(Ok(Some(transport))) = (!keys.is_empty()).then(|| self.reach_store(None)) else { return };
         for keys in keys.chunk_by(|a, b| a.0 == b.0).flat_map(|keys| keys.chunks(MESSAGE_ITEMS_MAX)) {
             let op = keys[0].0;
-            if transport == Transport::Shm {
+            if transport.shares_memory() {
                 let values = keys.iter().map(|key| (key.1, self.store.pins[key].sources[0].offer)).collect();
                 self.tell_store(ToStore::Pin { op, values });
             } else {

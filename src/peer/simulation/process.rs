@@ -142,9 +142,8 @@ impl World {
         kernel::set_suspended(Duration::ZERO);
         let (stall_timeout, joins) =
             (Duration::from_micros(self.scenario.stall_timeout), is_node && service != LEADER);
-        let settings = Settings { stall_timeout, joins, threads: 2, ..SETTINGS.clone() };
-        let (workers, mailbox, _runtime) =
-            (Workers::new(settings.threads)?, Mailbox::new()?, RUNTIME.enter());
+        let settings = Settings { stall_timeout, joins, ..SETTINGS.clone() };
+        let (workers, mailbox, _runtime) = (Workers::new(2)?, Mailbox::new()?, RUNTIME.enter());
         let setup = Setup::open_doors(id, settings, None, Arc::clone(&workers), Arc::clone(&mailbox))?;
         self.processes.push(Process {
             service,

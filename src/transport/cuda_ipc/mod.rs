@@ -16,6 +16,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::{Deserialize, Serialize};
 
 use super::device::{ChannelContext, DeviceOwnerEnd, DeviceSource, decode, encode};
+use super::registry::{DeviceSpec, Spec};
 use crate::error::{Result, ensure, error};
 use crate::id::{PeerId, ReadId};
 use crate::layout::{Device, SgList};
@@ -30,10 +31,20 @@ type LocalSources = FxHashMap<(PeerId, ReadId), FxHashMap<u32, Arc<DeviceSource>
 /// The pieces that are granted to readers of this process.
 static LOCAL_SOURCES: PerProcess<Mutex<LocalSources>> = PerProcess::new();
 
-pub(super) fn probe() -> Result<Vec<String>> {
+pub(super) const SPEC: Spec = Spec::Device(DeviceSpec {
+    serves: |_, device| matches!(device, Device::Cuda(_)),
+    maps_devices: true,
+    is_ordered: false,
+    needs_naming: false,
+    probe: |_| probe(),
+    open_owner: |_, context| Ok(Box::new(Owner::new(context)?)),
+    open_reader: |context| Ok(Box::new(Reader::new(context))),
+});
+
+fn probe() -> Result<()> {
     let count = Device::Cuda(0).count().map_err(|reason| reason.context("cuda_ipc needs CUDA"))?;
     ensure!(count > 0, Unsupported, "cuda_ipc needs a GPU, and the CUDA driver shows none");
-    Ok(Vec::new())
+    Ok(())
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -12,15 +12,37 @@ mod reduction;
 mod task;
 mod wires;
 
-use crate::error::{Result, ensure};
-use crate::memory::device::VENDORS;
+use super::device::{ChannelContext, DeviceReaderEnd};
+use super::registry::{DeviceSpec, Spec};
+use crate::error::{Result, ensure, error};
+use crate::memory::device::{VENDORS, Vendor};
 use crate::wire::message::Transport;
 pub(crate) use ends::{Owner, Reader};
 pub(crate) use queue::{Connector, QueueHandles};
 pub(crate) use reduction::{Candidate, GroupCommunicator};
 
+/// NCCL's steps can deadlock with the application's own.
+pub(super) const NCCL: Spec = Spec::Device(DeviceSpec { needs_naming: true, ..LIBRARY });
+pub(super) const HCCL: Spec = Spec::Device(LIBRARY);
+
+/// Any vendor's collective library.
+const LIBRARY: DeviceSpec = DeviceSpec {
+    serves: |transport, device| Vendor::of(device).is_some_and(|vendor| vendor.collectives == transport),
+    maps_devices: false,
+    is_ordered: true,
+    needs_naming: false,
+    probe,
+    open_owner: |transport, context| Ok(Box::new(Owner::new(transport, context.device_queues)?)),
+    open_reader,
+};
+
+fn open_reader(context: ChannelContext) -> Result<Box<dyn DeviceReaderEnd>> {
+    let connector = context.connector.ok_or_else(|| error!(Unsupported, "it has no way to the owner"))?;
+    Ok(Box::new(Reader::new(context.device_queues, connector)))
+}
+
 /// Loads the library, if there is a device for it.
-pub(super) fn probe(transport: Transport) -> Result<()> {
+fn probe(transport: Transport) -> Result<()> {
     let vendor = VENDORS.iter().find(|vendor| vendor.collectives == transport).expect("a vendor has it");
     let count = vendor.count().map_err(|reason| reason.context(format_args!("{transport} has no device")))?;
     ensure!(count > 0, Unsupported, "{transport} has no device that this process sees");

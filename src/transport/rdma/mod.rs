@@ -27,14 +27,17 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::lanes::Sender;
-use super::{Backend, Opening, OwnerEnd, ReaderEnd, Tcp, Workers};
+use super::registry::{HostSpec, Spec};
+use super::tcp::Tcp;
+use super::{Backend, Backends, Config, Opening, OwnerEnd, ReaderEnd, Workers};
 use crate::error::{Result, ensure, error};
 use crate::limits::NICS_MAX;
 use crate::link::Conn;
 use crate::memory::View;
+use crate::wire::transport::Transport;
 use address::Card;
-pub(crate) use choice::Choice as NicChoice;
-pub(crate) use nic::Nic;
+pub(super) use choice::Choice as NicChoice;
+pub(super) use nic::Nic;
 pub use nic::{NicInfo, NicStats, nics};
 use owner::Owner;
 use queue::Role;
@@ -42,16 +45,31 @@ use rail::Rail;
 use reader::Reader;
 use registry::Registry;
 
-pub(super) fn probe() -> Result<Vec<String>> {
+pub(super) const SPEC: Spec =
+    Spec::Host(HostSpec { shares_memory: false, fallback: Some(Transport::Tcp), probe, enable, start });
+
+fn probe() -> Result<Vec<String>> {
     Nic::find(NicChoice::list(None)?.as_deref()).map(|nics| Nic::notes(&nics))
 }
 
-/// The NICs of a peer that has not asked for `rdma`: all that there are, if any works.
-pub(crate) fn default_nics() -> Vec<Nic> {
-    let found = if verbs::any_device() { Nic::find(None) } else { Ok(Vec::new()) };
-    found
-        .inspect_err(|reason| tracing::warn!(%reason, "rdma cannot be used; falling back to tcp"))
-        .unwrap_or_default()
+/// Naming NICs asks for `rdma` as naming it does. Any other peer gets all that there are, if one works.
+fn enable(config: &mut Config, is_named: bool) -> Result<bool> {
+    let is_asked_for = is_named || config.nic_choices.is_some();
+    if is_asked_for || verbs::any_device() {
+        match Nic::find(config.nic_choices.as_deref()) {
+            Err(reason) if !is_asked_for => {
+                tracing::warn!(%reason, "rdma cannot be used; falling back to tcp")
+            }
+            found => config.nics = found?.into(),
+        }
+    }
+    Ok(!config.nics.is_empty())
+}
+
+fn start(backends: &mut Backends, config: &Config) -> Result<Arc<dyn Backend>> {
+    let (nics, allows_tcp) = (Arc::clone(&config.nics), config.transports.contains(Transport::Tcp));
+    let rdma = Rdma::new(nics, &backends.workers, &backends.tcp, allows_tcp, backends.stall_timeout)?;
+    Ok(backends.nics.insert(Arc::new(rdma)).clone())
 }
 
 /// What each end says first.
@@ -62,10 +80,9 @@ struct Hello {
 }
 
 #[derive(Debug)]
-pub(crate) struct Rdma {
+pub(super) struct Rdma {
     registry: Arc<Registry>,
     workers: Arc<Workers>,
-    /// It opens the channel's sockets, also where it may carry no tensors.
     tcp: Arc<Tcp>,
     allows_tcp: bool,
     stall_timeout: Duration,

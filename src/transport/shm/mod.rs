@@ -17,8 +17,10 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::lanes::{Receiver, Sender};
+use super::registry::{HostSpec, Spec};
 use super::{
-    Backend, Completion, Opening, OwnerEnd, ReaderEnd, SharedMemoryOwner, SharedMemoryReader, Target, Workers,
+    Backend, Backends, Completion, Config, Opening, OwnerEnd, ReaderEnd, SharedMemoryOwner,
+    SharedMemoryReader, Target, Workers,
 };
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, ReadId, SegmentId};
@@ -39,7 +41,26 @@ pub(crate) const READV_RUN_BYTES_MIN: u64 = 16 << 10;
 /// A ring keeps two cores busy, one in each process.
 const RINGS_MAX: usize = 4;
 
-pub(super) fn probe() -> Result<Vec<String>> {
+pub(super) const SPEC: Spec =
+    Spec::Host(HostSpec { shares_memory: true, fallback: None, probe, enable, start });
+
+fn enable(_: &mut Config, is_named: bool) -> Result<bool> {
+    match probe() {
+        Err(reason) if !is_named => {
+            tracing::warn!(%reason, "shm cannot be used; falling back to tcp");
+            Ok(false)
+        }
+        probed => probed.map(|_| true),
+    }
+}
+
+fn start(backends: &mut Backends, config: &Config) -> Result<Arc<dyn Backend>> {
+    let shm = Shm::new(&backends.workers, config.readv)?;
+    backends.offer_table = Some(Arc::clone(&shm.offer_table));
+    Ok(Arc::new(shm))
+}
+
+fn probe() -> Result<Vec<String>> {
     let usable = sealed_memfd(4096)
         .and_then(|_| socket::pair().map_err(|cause| Error::os("create a unix socket", cause)));
     usable
@@ -63,8 +84,8 @@ struct Setup {
 }
 
 #[derive(Debug)]
-pub(crate) struct Shm {
-    pub offer_table: Arc<OfferTable>,
+pub(super) struct Shm {
+    offer_table: Arc<OfferTable>,
     /// A word that no other process has at this address.
     cookie: Box<u64>,
     workers: Arc<Workers>,

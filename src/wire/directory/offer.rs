@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use crate::error::Result;
 use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::layout::{Footprint, Region, Spec};
-use crate::wire::message::Transports;
+use crate::wire::transport::Transports;
 
 /// How to reach a peer.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]

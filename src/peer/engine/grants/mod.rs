@@ -241,7 +241,9 @@ impl Engine {
         // An unknown read has had `Revoked` as its answer.
         let Some(Granted { consumer, pieces }) = self.end_read(token, read) else { return };
         let mut transport = self.link_from(token).transport;
-        if fallback && self.setup.settings.transports.contains(&Transport::Tcp) {
+        if let Some(fallback) = transport.fallback().filter(|_| fallback)
+            && self.setup.settings.transport.transports.contains(fallback)
+        {
             let len_bytes = pieces
                 .iter()
                 .filter(|piece| piece.transport(transport) == transport)
@@ -249,7 +251,7 @@ impl Engine {
                 .sum();
             let counted = &mut self.transport_stats(transport).sent_bytes;
             *counted = counted.saturating_sub(len_bytes);
-            transport = Transport::Tcp;
+            transport = fallback;
             self.count_sent(transport, len_bytes);
         }
         // A piece may have failed because its memory was freed after a withdrawal, so the refusal comes first.

@@ -10,7 +10,7 @@ use crate::id::{Key, OpId, PeerId, ReadId};
 use crate::memory::View;
 use crate::peer::engine::Engine;
 use crate::wire::directory::{Found, OfferFlags};
-use crate::wire::message::{OfferBytes, ToOwner, Transport};
+use crate::wire::message::{OfferBytes, ToOwner};
 
 /// A link has one at a time.
 pub(super) struct Guess {
@@ -38,7 +38,7 @@ impl Engine {
         let Some(Outbound { open: Some(open), guess, .. }) = self.outbound.get_mut(&owner) else { return };
         let is_free = guess.as_ref().is_none_or(|guess| guess.answer.is_some());
         // On one machine the offer table is quicker.
-        if is_free && view.device().is_host() && open.transport != Transport::Shm {
+        if is_free && view.device().is_host() && !open.transport.shares_memory() {
             *guess = Some(Guess { op, read: None, answer: None });
             self.tell(owner, &ToOwner::SpeculativeRead { key: Key::clone(key), version, len_bytes });
         }

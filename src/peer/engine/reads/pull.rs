@@ -15,7 +15,7 @@ use crate::peer::engine::{Engine, Event};
 use crate::progress::{Path, Traffic};
 use crate::transport::device::DeviceTarget;
 use crate::transport::{Completion, Landed, PieceFailure, Pulled, Target, Watermarks};
-use crate::wire::message::{Grant, ToOwner, Transport};
+use crate::wire::message::{Grant, ToOwner};
 
 impl Engine {
     pub(super) fn handle_granted(&mut self, id: ReadId, grants: Vec<Grant>) -> Result<()> {
@@ -183,8 +183,9 @@ impl Engine {
             .into_iter()
             .for_each(|link| link.active.retain(|active| active.0 != id));
         self.ops.fetch(op).map(|fetch| fetch.reads.remove(&id));
-        let transport =
-            self.link_to(owner).map(|open| if fallback { Transport::Tcp } else { open.transport });
+        let transport = self
+            .link_to(owner)
+            .map(|open| open.transport.fallback().filter(|_| fallback).unwrap_or(open.transport));
         tracing::debug!(peer = %owner, pieces = pieces.len(), error = cause.map(Error::message), "a read ended");
         for mut piece in pieces {
             // The owner has vouched for a piece of which only a staged copy has failed.

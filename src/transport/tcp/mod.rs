@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use tokio::sync::mpsc;
 
 use super::lanes::{Pipe, Receiver, Sender};
+use super::registry::{HostSpec, Spec};
 use super::{Backend, Completion, Opening, OwnerEnd, ReaderEnd, Target, Workers};
 use crate::error::{Error, Result, ensure, error};
 use crate::id::ReadId;
@@ -29,7 +30,16 @@ const RUN_BYTES_MIN: u64 = 512;
 const SPLICED_BYTES_MIN: u64 = 256 << 10;
 const SPLICED_RUN_BYTES_MIN: u64 = 4096;
 
-pub(super) fn probe() -> Result<Vec<String>> {
+pub(super) const SPEC: Spec = Spec::Host(HostSpec {
+    shares_memory: false,
+    fallback: None,
+    probe,
+    // Listening is its test, and need not happen on loopback.
+    enable: |_, _| Ok(true),
+    start: |backends, _| Ok(backends.tcp.clone()),
+});
+
+fn probe() -> Result<Vec<String>> {
     let bound =
         std::net::TcpListener::bind("127.0.0.1:0").or_else(|_| std::net::TcpListener::bind("[::1]:0"));
     bound.map(|_| Vec::new()).map_err(|cause| {
@@ -38,7 +48,7 @@ pub(super) fn probe() -> Result<Vec<String>> {
 }
 
 #[derive(Debug)]
-pub(crate) struct Tcp {
+pub(super) struct Tcp {
     workers: Arc<Workers>,
     secret: Secret,
     streams: usize,
