@@ -3,7 +3,7 @@
 # process.
 # Usage: run.sh PREFIX BUILD_DIR [PATTERN]     `make test-c` installs a copy and calls this.
 # DOUBLES names the folder of the simulated devices.
-# With PATTERN, only the cases whose line matches that regular expression run.
+# With PATTERN, only the cases whose line matches that regular expression run, and one must.
 set -uo pipefail
 
 prefix=$(realpath "$1")
@@ -16,7 +16,7 @@ unset "${!TENSORWIRE_@}" LD_LIBRARY_PATH
 export TENSORWIRE_TOKEN="the token of the C tests" PKG_CONFIG_PATH=$prefix/lib/pkgconfig
 readonly warnings=(-Wall -Wextra -Wpedantic -Werror)
 readonly seconds_max=300
-passed=0 failed=0 skipped=0
+passed=0 failed=0 skipped=0 chosen=0
 
 # check NAME COMMAND...: the command must succeed and print nothing.
 check() {
@@ -65,7 +65,9 @@ run_cases() {
     [[ $cases ]] || check "$program lists its cases" false
     for name in $cases; do
         local line="$program${1:+ ($1)}: $name"
-        if [[ $line =~ $pattern ]]; then check "$line" bounded "$@" "$build/$program" "$name"; fi
+        [[ $line =~ $pattern ]] || continue
+        chosen=$((chosen + 1))
+        check "$line" bounded "$@" "$build/$program" "$name"
     done
 }
 
@@ -151,6 +153,7 @@ else
     skip "memory checks: valgrind is not installed"
 fi
 
+((chosen > 0)) || check "a case matches $pattern" false
 ((skipped == 0)) || echo "$skipped skipped"
 echo "$passed passed, $failed failed"
 ((failed == 0))

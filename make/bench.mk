@@ -8,12 +8,12 @@ BENCH_RESULTS ?= $(BENCH_BUILD)/results.json
 BENCH_TORCH ?= $(PY_TORCH)/bin/python
 MPICC ?= $(if $(shell command -v mpicc.openmpi),mpicc.openmpi,mpicc)
 # Where the peers are installed, each in a folder.
-BENCH_PEERS ?= $(abspath $(or $(CARGO_TARGET_DIR),target))/peers
+BENCH_PEERS ?= $(TARGET_DIR)/peers
 BENCH_MOONCAKE_VERSION = 0.3.13.post1
 BENCH_NIXL_VERSION = 1.5.1
 BENCH_YUANRONG_VERSION = 0.8.1
 
-BENCH_BUILD = $(or $(CARGO_TARGET_DIR),target)/$(patsubst dev,debug,$(or $(PROFILE),release))/bench
+BENCH_BUILD = $(BUILD_DIR)/bench
 BENCH_FLAGS = -O3 -g -Wall -Wextra -Werror -pthread -Ibench/harness
 BENCH_CFLAGS = -std=c99 -D_GNU_SOURCE $(BENCH_FLAGS)
 BENCH_LINK = -L$(BENCH_BUILD) -lharness -Wl,-rpath,'$$ORIGIN'

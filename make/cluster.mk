@@ -4,6 +4,6 @@
 
 test-cluster: ## Freeze and cut off nodes, and start ranks from a reservation's host file
 	ci/setup openmpi-bin mpich
-	cargo test --workspace --locked --test black_box --test cli -- --ignored cluster:: placing::
+	$(CARGO_TEST) --test black_box --test cli -- --ignored cluster:: placing::
 
 test: test-cluster

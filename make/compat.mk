@@ -1,6 +1,6 @@
 # The openYuanrong drop-in with MindSpore's tensors. Its other tests are among the Python ones.
 
-COMPAT_ENV = $(PY_TARGET)/python/mindspore
+COMPAT_ENV = $(TARGET_DIR)/python/mindspore
 
 .PHONY: test-compat-full
 
@@ -13,5 +13,4 @@ test-compat-full: ## Test the openYuanrong drop-in with MindSpore, which takes 3
 			-r python/requirements-mindspore.txt && \
 		cp python/requirements-mindspore.txt $(COMPAT_ENV)/ready; }
 	$(CARGO) build --locked -p tensorwire
-	PYTHONPATH='$(CURDIR)/python' TENSORWIRE_LIBRARY='$(PY_TARGET)/debug/libtensorwire.so' \
-		$(COMPAT_ENV)/bin/python -m pytest -q python/tests/yuanrong/test_mindspore.py
+	$(PY_FROM_TREE) $(COMPAT_ENV)/bin/python -m pytest -q python/tests/yuanrong/test_mindspore.py

@@ -6,7 +6,7 @@ test: test-devices
 lint: lint-devices
 
 test-devices: ## Test device memory, cuda_ipc, nccl and hccl on the doubles
-	cargo test --workspace --locked --test devices
+	$(CARGO_TEST) --test devices
 
 # `--all-targets` leaves out a test that does not run by default.
 lint-devices:

@@ -1,10 +1,7 @@
 # The test doubles of CUDA, NCCL, ACL and HCCL. See docs/doubles.md.
 
-CARGO ?= cargo
-
-DOUBLES_TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
-DOUBLES := $(DOUBLES_TARGET)/doubles
-VENDOR_HEADERS := $(DOUBLES_TARGET)/vendor-headers
+DOUBLES := $(TARGET_DIR)/doubles
+VENDOR_HEADERS := $(TARGET_DIR)/vendor-headers
 # Optimising bindgen takes far longer than running it.
 HEADER_CHECK = --locked -q -p header-check --features bindgen \
 	--config profile.dev.opt-level=0 --config profile.dev.debug=false
@@ -15,7 +12,7 @@ test: test-doubles test-headers
 
 doubles: ## Build the doubles into target/doubles
 	$(CARGO) build --locked -q -p doubles-simulator
-	doubles/link.sh '$(DOUBLES_TARGET)/debug/libsimulator.so' '$(DOUBLES)'
+	doubles/link.sh '$(TARGET_DIR)/debug/libsimulator.so' '$(DOUBLES)'
 
 # For the test harnesses.
 doubles-folder: doubles
@@ -24,7 +21,7 @@ doubles-folder: doubles
 test-doubles: doubles ## Run the negative controls and the doubles' own tests
 	$(MAKE) -s $(PY_TOOLS)/ready
 	$(PY_TOOLS)/bin/python -m pytest -q doubles/tests
-	$(CARGO) test --locked -q -p doubles --test loading
+	ci/run-tests $(CARGO) test --locked -q -p doubles --test loading
 
 test-headers: $(VENDOR_HEADERS)/ready ## Compare all vendor declarations with the vendors' headers
 	@ci/setup libclang-dev

@@ -1,6 +1,6 @@
 # The etcd that tests and the benchmark start, and the tests of changing leaders on it.
 
-ETCD_HOME = $(abspath $(or $(CARGO_TARGET_DIR),target))/etcd
+ETCD_HOME = $(TARGET_DIR)/etcd
 # Name another to skip the download.
 ETCD ?= $(ETCD_HOME)/etcd
 
@@ -21,6 +21,6 @@ $(ETCD_HOME)/etcd:
 	fi
 
 test-failover: etcd ## Kill and freeze elected leaders under load, on a real etcd of three members
-	ETCD=$(ETCD) cargo test --workspace --locked --test cli -- --ignored --nocapture --test-threads 3 failover::
+	ETCD=$(ETCD) $(CARGO_TEST) --test cli -- --ignored --nocapture --test-threads 3 failover::
 
 test: test-failover

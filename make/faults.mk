@@ -2,7 +2,7 @@
 
 FUZZ_SECONDS ?= 60
 FUZZ_SEED ?= $(shell date +%s%N)
-FAULT_TESTS := cargo test --workspace --locked --test black_box -- --ignored
+FAULT_TESTS := $(CARGO_TEST) --test black_box -- --ignored
 
 .PHONY: test-faults fuzz
 
@@ -12,14 +12,10 @@ test-full: fuzz
 test-faults: ## Test idle cost, leaks, clock skew and containers
 	@ci/setup iproute2 util-linux
 	$(FAULT_TESTS) faults::everywhere
-	@export PATH="$$PATH:/usr/sbin:/sbin"; \
-	if reason=$$(unshare --map-root-user --net --mount --uts --pid --time --fork \
-			ip link add name left type veth peer name right 2>&1); then \
-		$(FAULT_TESTS) faults::namespaces; \
-	else \
-		echo "SKIPPED faults::namespaces: cannot make namespaces here: $$reason"; \
-	fi
+	$(call test_if,unshare --map-root-user --net --mount --uts --pid --time --fork \
+			ip link add name left type veth peer name right, \
+		$(FAULT_TESTS) faults::namespaces, faults::namespaces: cannot make namespaces here)
 
 fuzz: ## Run each fuzz test for FUZZ_SECONDS, from a new FUZZ_SEED
 	FUZZ_SECONDS='$(FUZZ_SECONDS)' FUZZ_SEED='$(FUZZ_SEED)' \
-		cargo test --workspace --locked --lib --bins -- fuzz:: --show-output
+		$(CARGO_TEST) --lib --bins -- testing::fuzz:: checkpoint::fuzz:: --show-output

@@ -1,6 +1,6 @@
 # What the tests of compatibility hold later builds to. docs/testing.md says when to run it.
 
-FREEZE_TESTS = cargo test --workspace --locked --test black_box --
+FREEZE_TESTS = $(CARGO_TEST) --test black_box --
 
 .PHONY: freeze
 

@@ -1,14 +1,11 @@
 # What one real GPU can show. See docs/gpu-tests.md.
 
-CARGO ?= cargo
 # A Python that has PyTorch with CUDA, NumPy and pytest.
 export GPU_PYTHON ?= python3
 # Options for pytest or for the benchmark.
 GPU_ARGS ?=
 
-GPU_TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
-GPU_LIBRARY := $(GPU_TARGET)/gpu/libtensorwire.so.1
-GPU_FROM_TREE = PYTHONPATH='$(CURDIR)/python' TENSORWIRE_LIBRARY='$(GPU_TARGET)/debug/libtensorwire.so'
+GPU_LIBRARY := $(TARGET_DIR)/gpu/libtensorwire.so.1
 
 .PHONY: gpu-library test-gpu bench-gpu test-gpu-simulated
 
@@ -17,7 +14,7 @@ test: test-gpu-simulated test-gpu
 gpu-library: ## Build all that test-gpu and bench-gpu need into target/gpu
 	$(CARGO) build --locked --release -p tensorwire
 	mkdir -p '$(dir $(GPU_LIBRARY))'
-	strip -o '$(GPU_LIBRARY)' '$(GPU_TARGET)/release/libtensorwire.so'
+	strip -o '$(GPU_LIBRARY)' '$(TARGET_DIR)/release/libtensorwire.so'
 
 # Without cargo, or with GPU_PREBUILT=1, the library that was built ahead is used as it is.
 test-gpu bench-gpu: ## Test, or measure, on this machine's GPU
@@ -28,5 +25,5 @@ test-gpu bench-gpu: ## Test, or measure, on this machine's GPU
 test-gpu-simulated: doubles ## Run the GPU tests on the doubles, and the GPU benchmark on the CPU
 	$(MAKE) -s $(PY_TOOLS)/ready $(PY_TORCH)/ready
 	$(CARGO) build --locked -p tensorwire
-	$(GPU_FROM_TREE) $(PY_TOOLS)/bin/python -m pytest -q gpu-tests
-	$(GPU_FROM_TREE) $(PY_TORCH)/bin/python -m bench.gpu --device cpu --mib 4 --repeats 1 >/dev/null
+	$(PY_FROM_TREE) $(PY_TOOLS)/bin/python -m pytest -q gpu-tests
+	$(PY_FROM_TREE) $(PY_TORCH)/bin/python -m bench.gpu --device cpu --mib 4 --repeats 1 >/dev/null

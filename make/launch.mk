@@ -1,7 +1,7 @@
 # What the tests of launching and of the torch.distributed backend need beyond the other Python tests.
 
 # A PyTorch that finds backends by entry point. conda-forge builds it only for newer Pythons.
-LAUNCH_TORCH := $(abspath $(or $(CARGO_TARGET_DIR),target))/python/torch-newer
+LAUNCH_TORCH := $(TARGET_DIR)/python/torch-newer
 
 .PHONY: launchers test-distributed
 

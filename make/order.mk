@@ -5,4 +5,4 @@
 test-full: test-order-full
 
 test-order-full: ## Search and simulate the order at length
-	cargo test --workspace --locked --lib order:: -- --ignored --nocapture
+	$(CARGO_TEST) --lib -- --ignored --nocapture order::

@@ -1,13 +1,12 @@
 # The Python package: its linters, its wheel and its tests. Environments are made under target/.
 
 PYTHON ?= python3
-CARGO ?= cargo
 # The cargo profile of the wheel that `test-python` installs.
 PYTHON_PROFILE ?= dev
 
-PY_TARGET := $(abspath $(or $(CARGO_TARGET_DIR),target))
-PY_TOOLS := $(PY_TARGET)/python/tools
-PY_TORCH := $(PY_TARGET)/python/torch
+PY_TOOLS := $(TARGET_DIR)/python/tools
+PY_TORCH := $(TARGET_DIR)/python/torch
+PY_FROM_TREE := PYTHONPATH='$(CURDIR)/python' TENSORWIRE_LIBRARY='$(TARGET_DIR)/debug/libtensorwire.so'
 PY_VENV = { $(PYTHON) -m venv $(1) || { echo 'On Debian, install python3-venv.' >&2; exit 1; }; }
 PY_FILES = $(shell git ls-files --cached --others --exclude-standard '*.py')
 
@@ -27,9 +26,8 @@ lint-python: $(PY_TOOLS)/ready ## Check the format, lints and types of the Pytho
 
 check-python: $(PY_TOOLS)/ready ## Run the quick Python tests on the source tree, without torch or the drop-in
 	$(CARGO) build --locked -p tensorwire -p tensorwire-cli
-	PYTHONPATH='$(CURDIR)/python' TENSORWIRE_LIBRARY='$(PY_TARGET)/debug/libtensorwire.so' \
-		$(PY_TOOLS)/bin/python -m pytest -q --ignore python/tests/with_torch --ignore python/tests/yuanrong \
-		-m 'not (wheel or torch or slow or full)'
+	$(PY_FROM_TREE) $(PY_TOOLS)/bin/python -m pytest -q \
+		--ignore python/tests/with_torch --ignore python/tests/yuanrong -m 'not (wheel or torch or slow or full)'
 
 install-test-wheel: $(PY_TORCH)/ready
 	TENSORWIRE_PROFILE=$(PYTHON_PROFILE) \

@@ -7,6 +7,6 @@ SOAK_SEED ?=
 
 soak: ## Inject faults for SOAK_SECONDS, with every byte checked; SOAK_SEED repeats their order
 	SOAK_SECONDS='$(SOAK_SECONDS)' SOAK_SEED='$(SOAK_SEED)' \
-		cargo test --workspace --locked --test black_box -- --ignored --nocapture soak::
+		$(CARGO_TEST) --test black_box -- --ignored --nocapture soak::
 
 test: soak

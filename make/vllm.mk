@@ -1,6 +1,6 @@
 # The vLLM connector between real servers. Its tests that need no vLLM are among the Python ones.
 
-VLLM_ENV = $(PY_TARGET)/python/vllm
+VLLM_ENV = $(TARGET_DIR)/python/vllm
 VLLM_MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 # More arguments for pytest, such as `-k Shm`.
 VLLM_TESTS ?=
@@ -20,7 +20,6 @@ test-vllm: ## Test the vLLM connector with real servers, which takes 8 GB to ins
 	$(VLLM_ENV)/bin/python -c 'from huggingface_hub import snapshot_download as download; \
 		download("$(VLLM_MODEL)", allow_patterns=["*.json", "*.txt", "model.safetensors"])'
 	$(CARGO) build --locked -p tensorwire -p tensorwire-cli
-	PATH='$(VLLM_ENV)/bin:$(PY_TARGET)/debug':"$$PATH" MODEL=$(VLLM_MODEL) \
-	PYTHONPATH='$(CURDIR)/python' TENSORWIRE_LIBRARY='$(PY_TARGET)/debug/libtensorwire.so' \
+	PATH='$(VLLM_ENV)/bin:$(TARGET_DIR)/debug':"$$PATH" MODEL=$(VLLM_MODEL) $(PY_FROM_TREE) \
 		unshare --map-root-user --net sh -c 'ip link set lo up && exec python -m pytest -q "$$@"' \
 		pytest python/tests/vllm_connector/test_servers.py $(VLLM_TESTS)

@@ -22,15 +22,27 @@ fn assert_unusable(site: &Site, device: Device, reason: &str) {
 #[test]
 fn a_missing_library_is_named() {
     type Body = fn(&Site);
-    let bodies: [(Device, Body); 2] = [
-        (Device::Cuda(0), |site| assert_unusable(site, Device::Cuda(0), "libcuda.so.1")),
-        (Device::Npu(0), |site| assert_unusable(site, Device::Npu(0), "libascendcl.so")),
+    let bodies: [(Device, [&str; 2], Body); 2] = [
+        (Device::Cuda(0), ["libcuda.so", "libcuda.so.1"], |site| {
+            assert_unusable(site, Device::Cuda(0), "libcuda.so.1")
+        }),
+        (Device::Npu(0), ["libascendcl.so", "libacl_rt.so"], |site| {
+            assert_unusable(site, Device::Npu(0), "libascendcl.so")
+        }),
     ];
-    for (device, body) in bodies {
-        match device.count() {
-            Ok(_) => eprintln!("skipped for {device}: this machine has its runtime, which cannot be hidden"),
-            Err(_) => scenario(body),
+    for (device, libraries, body) in bodies {
+        // Empty files hide a runtime that this machine has: the loader stops at the first file of a name.
+        let hiding = tempfile::tempdir().unwrap();
+        if device.count().is_ok() {
+            for library in libraries {
+                std::fs::write(hiding.path().join(library), "").unwrap();
+            }
         }
+        let mut search = hiding.path().as_os_str().to_owned();
+        if let Some(rest) = std::env::var_os("LD_LIBRARY_PATH") {
+            search.extend([":".as_ref(), rest.as_os_str()]);
+        }
+        configured(&[Path::Readv], &|command| _ = command.env("LD_LIBRARY_PATH", &search), body);
     }
 }
 

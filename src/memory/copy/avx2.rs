@@ -162,10 +162,9 @@ mod tests {
     use super::*;
 
     #[test]
+    #[ignore = "needs AVX2: run `make test-avx2`"]
     fn any_number_of_runs_is_copied_whole() {
-        if !is_x86_feature_detected!("avx2") {
-            return eprintln!("SKIPPED: this processor has no AVX2");
-        }
+        assert!(is_x86_feature_detected!("avx2"));
         let bytes: Vec<_> = (0..300 * 200u32).map(|at| (at % 251) as u8 + 1).collect();
         for count in 0..200 {
             let mut copied = vec![0u8; bytes.len()];
@@ -181,10 +180,9 @@ mod tests {
 
     /// No processor uses all four.
     #[test]
+    #[ignore = "needs AVX2: run `make test-avx2`"]
     fn each_kind_of_store_copies_every_length_at_every_alignment() {
-        if !is_x86_feature_detected!("avx2") {
-            return eprintln!("SKIPPED: this processor has no AVX2");
-        }
+        assert!(is_x86_feature_detected!("avx2"));
         let bytes: Vec<_> = (0..30_000u32).map(|at| (at % 251) as u8 + 1).collect();
         for (kind, len, shift) in [PLAIN, PREFETCHED, NON_TEMPORAL, PASSING].into_iter().flat_map(|kind| {
             [255, 256, 257, 319, 2048, 2111, 9000]
