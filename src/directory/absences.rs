@@ -1,22 +1,23 @@
 //! When a leader may go on without an owner or a carrier that it has lost.
 //!
 //! Such a member has a promise: for a lease from its last renewal, no removal that concerns it ends
-//! without it. That is its grace. A dismissal ends the grace early, if the member takes it or proves dead.
+//! without it. A dismissal ends the promise early, if the member acknowledges it or proves dead.
 
 use std::collections::VecDeque;
+use std::num::Wrapping;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
 use super::{Directory, Timer};
 use crate::id::PeerId;
-use crate::wire::directory::{Contact, recovery_period};
+use crate::wire::directory::Contact;
 
 /// Tells a member, at its own address, that the leader takes back its promise.
 #[derive(Debug, Clone)]
 pub(crate) struct Dismissal {
     pub to: Contact,
-    /// Of the loss.
+    /// The leader's stamp when it lost the member; 0 for an owner of an earlier leader.
     stamp: u64,
 }
 
@@ -28,71 +29,62 @@ pub(crate) enum Delivery {
     Dead,
 }
 
+/// A promise that the leader keeps to a member without a lease.
 #[derive(Debug)]
-struct Grace {
+struct Promise {
     /// Set until it has gone out.
     dismissal: Option<Dismissal>,
     stamp: u64,
     until: Duration,
-    /// Once the member has a lease again, the last removal that this grace is about.
+    /// Once the member has a lease again, the last removal that this promise is about.
     last_removal: u64,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Absences {
-    graces: FxHashMap<PeerId, Grace>,
+    promises: FxHashMap<PeerId, Promise>,
     /// Owners that may yet return, with the stamp of their loss, and the sum of their ids.
     absent: FxHashMap<PeerId, u64>,
-    sum: u64,
+    pub sum: Wrapping<u64>,
     /// When the leader last went on after it had been stopped.
     woke: Duration,
-    is_pulse_due: bool,
+    pub is_tick_due: bool,
     dismissals: VecDeque<Dismissal>,
 }
 
 impl Absences {
-    pub fn has_grace(&self, peer: PeerId) -> bool {
-        self.graces.contains_key(&peer)
-    }
-
-    pub fn sum(&self) -> u64 {
-        self.sum
+    pub fn has_promise(&self, peer: PeerId) -> bool {
+        self.promises.contains_key(&peer)
     }
 }
 
 impl Directory {
     /// Members that find the leader stopped count on it to wait for them when it wakes.
     pub(super) fn set_time(&mut self, now: Duration) {
-        if self.absences.is_pulse_due && now.saturating_sub(self.now) > recovery_period(self.lease) / 4 {
+        if self.absences.is_tick_due && now.saturating_sub(self.now) > self.recovery_period() / 4 {
             self.absences.woke = now;
         }
         self.now = now;
     }
 
     /// Ends each turn: keeps turns coming, so that a gap between two shows that the leader was stopped.
-    pub(super) fn keep_pulse(&mut self) {
-        if !self.absences.is_pulse_due
+    pub(super) fn schedule_tick(&mut self) {
+        if !self.absences.is_tick_due
             && (self.recovery.has_owners()
                 || self.journal.carriers().next().is_some()
-                || !self.absences.graces.is_empty())
+                || !self.absences.promises.is_empty())
         {
-            self.absences.is_pulse_due = true;
-            self.timers.insert((self.now.saturating_add(recovery_period(self.lease) / 8), Timer::Pulse));
+            self.absences.is_tick_due = true;
+            self.timers.insert((self.now.saturating_add(self.recovery_period() / 8), Timer::Tick));
         }
     }
 
-    pub(super) fn take_pulse(&mut self) {
-        self.absences.is_pulse_due = false;
-    }
-
     /// A member is losing its lease, because that has run out or because its connection `has_closed`.
-    pub(super) fn begin_grace(&mut self, peer: PeerId, has_closed: bool) {
+    pub(super) fn open_promise(&mut self, peer: PeerId, has_closed: bool) {
         self.journal.drop_candidate(peer);
         let is_owner = self.recovery.is_owner(peer);
-        let Some(member) = self.members.get(&peer).filter(|_| is_owner || self.journal.has_carrier(peer))
-        else {
-            return;
-        };
+        let is_promised = is_owner || self.journal.has_carrier(peer);
+        let Some(member) = self.members.get(&peer).filter(|_| is_promised) else { return };
         let Some(until) = member.lease_end else { return };
         #[cfg(test)]
         let until = if crate::testing::planted::Bug::BrokenPromise.is_planted() { self.now } else { until };
@@ -100,54 +92,55 @@ impl Directory {
         let mut dismissal = Some(Dismissal { to: member.contact.clone(), stamp });
         // After a stop of the leader's own, most leases that have run out are renewed at once.
         self.absences.dismissals.extend(dismissal.take_if(|_| has_closed));
-        let grace = Grace { dismissal, stamp, until, last_removal: u64::MAX };
-        if let Some(earlier) = self.absences.graces.insert(peer, grace) {
-            self.timers.remove(&(earlier.until, Timer::Grace(peer)));
+        let promise = Promise { dismissal, stamp, until, last_removal: u64::MAX };
+        if let Some(earlier) = self.absences.promises.insert(peer, promise) {
+            self.timers.remove(&(earlier.until, Timer::Promise(peer)));
         }
-        self.timers.insert((until, Timer::Grace(peer)));
+        self.timers.insert((until, Timer::Promise(peer)));
         if is_owner && self.absences.absent.insert(peer, stamp).is_none() {
-            self.absences.sum = self.absences.sum.wrapping_add(peer.0);
+            self.absences.sum += peer.0;
         }
     }
 
     /// A member has a lease again. It confirms later removals itself.
     pub(super) fn end_absence(&mut self, peer: PeerId) {
         self.members.entry(peer).and_modify(|member| member.is_dead = false);
-        let last_removal = self.errands.last_id();
-        if let Some(grace) = self.absences.graces.get_mut(&peer) {
-            (grace.last_removal, grace.dismissal) = (last_removal, None);
+        let last_removal = self.confirmations.last_id;
+        if let Some(promise) = self.absences.promises.get_mut(&peer) {
+            (promise.last_removal, promise.dismissal) = (last_removal, None);
         }
         self.stop_awaiting(peer);
     }
 
     pub(super) fn stop_awaiting(&mut self, peer: PeerId) {
         if self.absences.absent.remove(&peer).is_some() {
-            self.absences.sum = self.absences.sum.wrapping_sub(peer.0);
+            self.absences.sum -= peer.0;
             self.recovery.change_digest();
         }
     }
 
-    pub(super) fn expire_grace(&mut self, peer: PeerId) {
-        let promised = self.absences.woke.saturating_add(recovery_period(self.lease));
-        let Some(grace) = self.absences.graces.get_mut(&peer) else { return };
+    pub(super) fn expire_promise(&mut self, peer: PeerId) {
+        let period = self.recovery_period();
+        let promised = self.absences.woke.saturating_add(period);
+        let Some(promise) = self.absences.promises.get_mut(&peer) else { return };
         if self.now < promised && !self.absences.woke.is_zero() {
-            grace.until = promised;
-        } else if let Some(dismissal) = grace.dismissal.take() {
+            promise.until = promised;
+        } else if let Some(dismissal) = promise.dismissal.take() {
             // A proxy may make the leader look stopped, so the dismissal gets a moment to say otherwise.
-            grace.until = self.now.saturating_add(recovery_period(self.lease) / 4);
+            promise.until = self.now.saturating_add(period / 4);
             self.absences.dismissals.push_back(dismissal);
         } else {
-            return self.end_grace(peer);
+            return self.end_promise(peer);
         }
-        self.timers.insert((grace.until, Timer::Grace(peer)));
+        self.timers.insert((promise.until, Timer::Promise(peer)));
     }
 
     /// The member relies on no promise from before it lost its lease.
-    pub(super) fn end_grace(&mut self, peer: PeerId) {
-        if let Some(grace) = self.absences.graces.remove(&peer) {
-            self.timers.remove(&(grace.until, Timer::Grace(peer)));
+    pub(super) fn end_promise(&mut self, peer: PeerId) {
+        if let Some(promise) = self.absences.promises.remove(&peer) {
+            self.timers.remove(&(promise.until, Timer::Promise(peer)));
             self.journal.drop_carrier(peer);
-            self.go_on_without(peer, grace.last_removal);
+            self.go_on_without(peer, promise.last_removal);
         }
     }
 
@@ -170,8 +163,8 @@ impl Directory {
             self.members.entry(peer).and_modify(|member| member.is_dead = true);
             self.stop_awaiting(peer);
         }
-        if self.absences.graces.get(&peer).is_some_and(|grace| grace.stamp == dismissal.stamp) {
-            self.end_grace(peer);
+        if self.absences.promises.get(&peer).is_some_and(|promise| promise.stamp == dismissal.stamp) {
+            self.end_promise(peer);
         }
         self.end_turn();
     }

@@ -9,16 +9,15 @@ use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Directory, TURN_MAX, Timer};
+use super::{Directory, TURN_MAX, Timer, reschedule};
 use crate::error::{Result, ensure, error};
 use crate::id::PeerId;
 use crate::wire::directory::{
     Continuity, JournalCopy, JournalPage, LeaderPosition, Listing, Reply, Request, ReturnState,
-    recovery_period,
 };
 
 /// Each leader's stamps begin at the next multiple of this above all that it hears of.
-const GENERATION: u64 = 1 << 40;
+const STAMP_BLOCK: u64 = 1 << 40;
 
 /// What a new leader knows of the one before it.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -29,11 +28,11 @@ pub(crate) enum Predecessor {
     /// None has left a trace on this machine, but one may have run before its boot.
     Traceless,
     Unknown,
-    /// The election has named this one.
+    /// The election has named the leader of this incarnation.
     Incarnation(u64),
 }
 
-/// A member between its state and its word that it has been admitted.
+/// A member between its `Return` and its `Admitted`.
 #[derive(Debug)]
 struct Returner {
     state: ReturnState,
@@ -46,32 +45,34 @@ pub(super) struct Admission {
     predecessor: Predecessor,
     boot: u64,
     returners: FxHashMap<PeerId, Returner>,
-    /// Those on their present connection.
+    /// The members that have been admitted on their present connection.
     admitted: FxHashSet<PeerId>,
-    /// The latest of all that is known of earlier leaders. They are settled with the verdict.
+    /// The latest incarnation, stamp and journal of earlier leaders. They are final once the journal is chosen.
     incarnation: u64,
     stamp: u64,
-    journal: Option<JournalCopy>,
+    journal: JournalCopy,
     /// Journals of witnesses that have yet to arrive whole.
     uploads: usize,
-    has_verdict: bool,
+    has_chosen_journal: bool,
     /// Members are admitted from here on.
     is_open: bool,
     /// What returners have announced before that, and what must not overtake it.
     queue: VecDeque<(PeerId, Request)>,
-    /// Returners for which this leader holds back changes, until when.
+    /// Returners for which this leader defers changes, and until when.
     promised: FxHashSet<PeerId>,
-    promised_until: Duration,
+    promised_until: Option<Duration>,
 }
 
 impl Admission {
     pub fn new(predecessor: Predecessor, boot: u64, journal: Option<JournalCopy>) -> Self {
         let mut admission = Self { predecessor, boot, ..Self::default() };
-        journal.into_iter().for_each(|journal| admission.consider(journal));
+        if let Some(journal) = journal {
+            admission.consider(journal);
+        }
         admission
     }
 
-    pub fn is_heir(&self) -> bool {
+    pub fn has_predecessor(&self) -> bool {
         self.predecessor != Predecessor::None
     }
 
@@ -81,25 +82,26 @@ impl Admission {
     }
 
     pub fn has_promised(&self, now: Duration) -> bool {
-        !self.promised.is_empty() && now < self.promised_until
+        !self.promised.is_empty() && self.promised_until.is_some_and(|until| now < until)
+    }
+
+    fn hear_of(&mut self, incarnation: u64, stamp: u64) {
+        self.incarnation = self.incarnation.max(incarnation);
+        self.stamp = self.stamp.max(stamp);
     }
 
     fn consider(&mut self, journal: JournalCopy) {
-        let Some(header) = journal.header().filter(|_| !self.has_verdict) else { return };
-        (self.incarnation, self.stamp) =
-            (self.incarnation.max(header.incarnation), self.stamp.max(header.stamp));
-        let best = self.journal.as_ref().and_then(JournalCopy::header);
+        let Some(header) = journal.header().filter(|_| !self.has_chosen_journal) else { return };
+        self.hear_of(header.incarnation, header.stamp);
+        let best = self.journal.header();
         if best.is_none_or(|best| (best.incarnation, best.serial) < (header.incarnation, header.serial)) {
-            self.journal = Some(journal);
+            self.journal = journal;
         }
     }
 
     /// Whether the journal in hand is that of the last leader that anyone knows of.
     fn has_journal(&self) -> bool {
-        self.journal
-            .as_ref()
-            .and_then(JournalCopy::header)
-            .is_some_and(|header| header.incarnation == self.incarnation)
+        self.journal.header().is_some_and(|header| header.incarnation == self.incarnation)
     }
 
     fn believes(&self, ReturnState { position, continuity, .. }: &ReturnState) -> bool {
@@ -124,23 +126,23 @@ impl Admission {
 
 impl Directory {
     pub(super) fn handle_return(&mut self, peer: PeerId, mut state: ReturnState) {
-        let (admission, incarnation) = (&mut self.admission, self.recovery.incarnation());
+        let (admission, incarnation) = (&mut self.admission, self.recovery.incarnation);
         if incarnation == 0 || admission.returners.contains_key(&peer) || admission.admitted.contains(&peer) {
             return;
         }
         self.members.entry(peer).and_modify(|member| member.newcomer_until = Duration::ZERO);
         let is_witness = admission.believes(&state);
-        if !admission.has_verdict {
-            admission.incarnation = admission.incarnation.max(state.position.incarnation);
-            admission.stamp = admission.stamp.max(state.position.stamp);
+        if !admission.has_chosen_journal {
+            admission.hear_of(state.position.incarnation, state.position.stamp);
         }
-        if !is_witness || admission.has_verdict {
+        if !is_witness || admission.has_chosen_journal {
             state.pages = 0;
         }
         admission.uploads += usize::from(state.pages > 0);
-        let digest = state.digest.clone();
+        if let Some(digest) = &state.digest {
+            self.recovery.await_digest(digest.clone());
+        }
         admission.returners.insert(peer, Returner { state, is_witness, journal: JournalCopy::default() });
-        digest.into_iter().for_each(|digest| self.recovery.await_digest(digest));
     }
 
     pub(super) fn handle_page(&mut self, peer: PeerId, page: JournalPage) {
@@ -166,10 +168,8 @@ impl Directory {
         }
         let (queued, rest) = match request {
             Request::Announce { listings } => {
-                let announce =
-                    |listings: Vec<_>| (!listings.is_empty()).then(|| Request::Announce { listings });
                 let (old, new) = listings.into_iter().partition(|listing| listing.reason.is_old());
-                (announce(old), announce(new))
+                (Request::announce(old), Request::announce(new))
             }
             Request::Retract { .. } => (Some(request.clone()), Some(request)),
             Request::Returned => (Some(request), None),
@@ -191,7 +191,7 @@ impl Directory {
         let by_journal = (position.lineage == journal.lineage() && position.incarnation <= incarnation)
             .then_some(position.stamp);
         let as_witness = (*is_witness && position.incarnation == incarnation).then(|| journal.before_floor());
-        by_journal.into_iter().chain(as_witness).find(|&heard| journal.reaches_back_to(heard))
+        by_journal.into_iter().chain(as_witness).find(|&heard| heard >= journal.horizon())
     }
 
     /// Refuses an offer of an earlier leader unless it is known to be current.
@@ -210,15 +210,17 @@ impl Directory {
         Ok(())
     }
 
-    /// Ends each turn of a new leader: gives the verdict when it is due, and lists what has waited for it.
+    /// Ends each turn of a new leader: chooses the journal when that is due, and lists what has waited for it.
     pub(super) fn review_admission(&mut self) {
-        if !self.admission.has_verdict && self.is_verdict_due() {
-            self.give_verdict();
+        if !self.admission.has_chosen_journal && self.is_journal_choice_due() {
+            self.choose_journal();
         }
-        if self.admission.has_verdict && !self.admission.is_open && self.journal.is_begun() {
+        if self.admission.has_chosen_journal && !self.admission.is_open && self.journal.is_begun() {
             self.admission.is_open = true;
             let leased = self.members.iter().filter(|(_, member)| member.lease_end.is_some());
-            leased.map(|(&peer, _)| peer).collect::<Vec<_>>().into_iter().for_each(|peer| self.welcome(peer));
+            for peer in Vec::from_iter(leased.map(|(&peer, _)| peer)) {
+                self.admit_if_new(peer);
+            }
         }
         let mut listed = 0;
         while self.admission.is_open
@@ -235,54 +237,55 @@ impl Directory {
         }
     }
 
-    /// Any healthy member that knows of a later leader than the others has said so by the recovery period.
-    fn is_verdict_due(&self) -> bool {
+    /// Any healthy member that knows of a later leader than the others has said so within the recovery period.
+    fn is_journal_choice_due(&self) -> bool {
         let (admission, age) = (&self.admission, self.age());
         let is_hopeless =
             age >= self.extended_recovery_period() && (admission.uploads == 0 || age >= self.lease);
-        !admission.is_heir()
-            || (age >= recovery_period(self.lease) && (admission.has_journal() || is_hopeless))
+        !admission.has_predecessor()
+            || (age >= self.recovery_period() && (admission.has_journal() || is_hopeless))
     }
 
-    fn give_verdict(&mut self) {
+    fn choose_journal(&mut self) {
         let admission = &mut self.admission;
         let has_journal = admission.has_journal();
         #[cfg(test)]
         let has_journal = has_journal && !crate::testing::planted::Bug::NoInheritance.is_planted();
-        let inherited = admission.journal.take().filter(|_| has_journal);
-        let floor = (admission.stamp / GENERATION + 1).saturating_mul(GENERATION);
-        admission.has_verdict = true;
-        let lineage = self.cluster.leader().0 ^ self.recovery.incarnation();
+        let journal = std::mem::take(&mut admission.journal);
+        let inherited = if has_journal { journal } else { JournalCopy::default() };
+        let floor = (admission.stamp / STAMP_BLOCK + 1).saturating_mul(STAMP_BLOCK);
+        admission.has_chosen_journal = true;
+        let lineage = self.cluster.leader().0 ^ self.recovery.incarnation;
         self.begin_journal(inherited, lineage, floor);
-        self.recovery.expect_strangers(has_journal);
+        self.recovery.expects_unseen = has_journal;
         let own = self.recovery.predecessors_own().filter(|own| !self.members.contains_key(&own.peer));
-        own.cloned().into_iter().for_each(|own| self.inquire_after(own));
+        if let Some(own) = own.cloned() {
+            self.inquire_after(own);
+        }
     }
 
     /// A member has renewed its lease. Returns for how long this leader will not go on without it.
     pub(super) fn promise(&mut self, peer: PeerId) -> Duration {
-        if self.admission.is_open {
-            self.welcome(peer);
-        }
-        let may_hold = self.recovery.is_holding() && self.age() < self.lease;
-        let admission = &mut self.admission;
+        self.admit_if_new(peer);
+        let may_defer = self.recovery.is_deferring && self.age() < self.lease;
+        let (period, admission) = (self.recovery_period(), &mut self.admission);
         if admission.admitted.contains(&peer) {
             return self.lease;
         }
-        if !may_hold || !admission.returners.contains_key(&peer) {
+        if !may_defer || !admission.returners.contains_key(&peer) {
             return Duration::ZERO;
         }
-        // It stays a witness if this leader ends before it has been admitted.
+        // The returner stays a witness if this leader ends before it has been admitted.
         admission.promised.insert(peer);
-        let until = self.now.saturating_add(recovery_period(self.lease));
-        self.timers.remove(&(std::mem::replace(&mut admission.promised_until, until), Timer::Promise));
-        self.timers.insert((until, Timer::Promise));
-        recovery_period(self.lease)
+
+        let until = self.now.saturating_add(period);
+        reschedule(&mut self.timers, &mut admission.promised_until, Some(until), Timer::AdmissionPromise);
+        period
     }
 
     /// Admits a member that has nothing to announce again.
-    fn welcome(&mut self, peer: PeerId) {
-        if !self.admission.admitted.contains(&peer) && !self.admission.returners.contains_key(&peer) {
+    fn admit_if_new(&mut self, peer: PeerId) {
+        if !self.admission.returners.contains_key(&peer) {
             self.admit(peer);
         }
     }
@@ -293,7 +296,7 @@ impl Directory {
             return;
         }
         let is_dropped = self.admission.returners.get(&peer).is_some_and(|returner| {
-            returner.state.position.incarnation != self.recovery.incarnation()
+            returner.state.position.incarnation != self.recovery.incarnation
                 && returner.state.digest.as_ref().is_some_and(|digest| digest.counts)
         }) && self.vouch_for(peer).is_none();
         if is_dropped {
@@ -301,7 +304,7 @@ impl Directory {
         }
         self.consider_as_carrier(peer);
         let (lineage, incarnation, boot) =
-            (self.journal.lineage(), self.recovery.incarnation(), self.admission.boot);
+            (self.journal.lineage(), self.recovery.incarnation, self.admission.boot);
         let position = LeaderPosition { lineage, incarnation, boot, stamp: self.catalog.last_stamp };
         self.reply(peer, Reply::Admitted { position, carries: self.is_carrying(peer) });
     }
@@ -320,9 +323,11 @@ impl Directory {
         {
             admission.uploads -= usize::from(state.pages > 0);
             admission.promised.remove(&peer);
-            state.digest.iter().for_each(|digest| self.recovery.count_return(peer, digest));
+            if let Some(digest) = &state.digest {
+                self.recovery.count_return(peer, digest);
+            }
             if !self.catalog.away.contains(&peer) {
-                self.end_grace(peer);
+                self.end_promise(peer);
             }
         }
     }

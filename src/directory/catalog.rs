@@ -6,8 +6,8 @@ use std::ops::{Bound, RangeInclusive};
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use super::Slot;
-use super::names::{Names, Newest};
+use super::WantId;
+use super::key_map::{KeyMap, Newest};
 use crate::error::{Result, ensure};
 use crate::id::{Key, OfferId, PeerId};
 use crate::layout::{Footprint, Plan, Region, Spec};
@@ -33,7 +33,7 @@ pub(super) struct Source {
 }
 
 impl Source {
-    /// `whole` is that of its entry.
+    /// `whole` is the region of its entry's whole tensor.
     pub fn region<'a>(&'a self, whole: &'a Region) -> &'a Region {
         self.part.as_deref().unwrap_or(whole)
     }
@@ -43,12 +43,12 @@ impl Source {
     }
 }
 
-/// A relay reader in flight: a replica to come, and a load on its lenders.
+/// A relay reader in flight: a replica to come, and a load on the sources that it reads.
 #[derive(Debug)]
-pub(super) struct Loan {
-    pub slot: Slot,
+pub(super) struct RelayRead {
+    pub id: WantId,
     pub region: Region,
-    pub lenders: SmallVec<[SourceId; 1]>,
+    pub sources: SmallVec<[SourceId; 1]>,
 }
 
 /// One version of one key. It ends with its last source.
@@ -66,7 +66,7 @@ pub(super) struct Entry {
 #[derive(Debug, Default)]
 struct Extras {
     meta: Box<[u8]>,
-    loans: Vec<Loan>,
+    relay_reads: Vec<RelayRead>,
 }
 
 /// Peers without a lease. Their sources are kept for their return, and are invisible meanwhile.
@@ -77,12 +77,12 @@ impl Entry {
         self.extras.as_ref().map_or(&[], |extras| &extras.meta)
     }
 
-    pub fn loans(&self) -> &[Loan] {
-        self.extras.as_ref().map_or(&[], |extras| &extras.loans)
+    pub fn relay_reads(&self) -> &[RelayRead] {
+        self.extras.as_ref().map_or(&[], |extras| &extras.relay_reads)
     }
 
-    pub fn loans_mut(&mut self) -> &mut Vec<Loan> {
-        &mut self.extras.get_or_insert_default().loans
+    pub fn relay_reads_mut(&mut self) -> &mut Vec<RelayRead> {
+        &mut self.extras.get_or_insert_default().relay_reads
     }
 
     pub fn visible<'a>(&'a self, away: &'a Away) -> impl Iterator<Item = &'a Source> + Clone {
@@ -102,32 +102,23 @@ impl Entry {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Catalog {
-    keys: Names,
+    pub keys: KeyMap,
     by_owner: FxHashMap<PeerId, BTreeMap<OfferId, (Key, u64)>>,
     pub away: Away,
     /// Who has skipped each `send` that is still listed.
     pub skips: BTreeMap<SourceId, BTreeSet<Consumer>>,
     next_epoch: u64,
     pub last_stamp: u64,
-    /// What the index has to look at again.
+    /// The keys whose entries in the index have to be renewed.
     pub changed: Vec<Key>,
     pub all_changed: bool,
 }
 
 impl Catalog {
     pub fn new(first_epoch: u64) -> Self {
-        Self {
-            keys: Names::default(),
-            by_owner: FxHashMap::default(),
-            away: Away::default(),
-            skips: BTreeMap::new(),
-            next_epoch: first_epoch,
-            last_stamp: 0,
-            changed: Vec::new(),
-            all_changed: false,
-        }
+        Self { next_epoch: first_epoch, ..Self::default() }
     }
 
     /// Keeps its epochs apart from those of earlier leaders, also of the same node.
@@ -135,7 +126,7 @@ impl Catalog {
         self.next_epoch = self.next_epoch.wrapping_add(incarnation);
     }
 
-    /// For an event that is no listing.
+    /// A stamp for an event that is no listing.
     pub fn next_stamp(&mut self) -> u64 {
         self.last_stamp = self.last_stamp.saturating_add(1);
         self.last_stamp
@@ -146,17 +137,8 @@ impl Catalog {
         self.keys.entries(key, version)
     }
 
-    /// Speeds up the lookups of these few keys that are about to follow.
-    pub fn warm<'a>(&self, keys: impl Iterator<Item = &'a str>) {
-        self.keys.warm(keys);
-    }
-
-    pub fn order_new_keys(&mut self) {
-        self.keys.order();
-    }
-
-    pub fn entry_mut(&mut self, key: &str, version: u64) -> Option<&mut Entry> {
-        self.keys.entry_mut(key, version)
+    pub fn has_offers(&self, owner: PeerId) -> bool {
+        self.offers_of(owner).next().is_some()
     }
 
     pub fn offers_of(&self, owner: PeerId) -> impl Iterator<Item = OfferId> {
@@ -168,20 +150,16 @@ impl Catalog {
         self.by_owner.get(&owner).map(|offers| offers.range(span)).unwrap_or_default().map(|(&id, _)| id)
     }
 
-    pub fn contains(&self, (owner, offer): SourceId) -> bool {
-        self.by_owner.get(&owner).is_some_and(|offers| offers.contains_key(&offer))
-    }
-
     /// The key of a listed offer.
     pub fn key_of(&self, (owner, offer): SourceId) -> Option<&Key> {
         Some(&self.by_owner.get(&owner)?.get(&offer)?.0)
     }
 
-    /// Its version, and its place in that.
-    pub fn locate(&self, id: SourceId) -> Option<(u64, Located)> {
+    /// A listed offer, and the entry that it is a source of.
+    pub fn find(&self, id: SourceId) -> Option<(&Entry, &Source)> {
         let (key, version) = self.by_owner.get(&id.0)?.get(&id.1)?;
         let entry = self.entries(key, Some(*version)).next()?;
-        Some((*version, entry.sources.iter().rfind(|source| source.id == id)?.locate(&entry.whole())))
+        Some((entry, entry.sources.iter().rfind(|source| source.id == id)?))
     }
 
     /// Lists an offer. Returns the sources that it replaces, and its stamp.
@@ -191,7 +169,7 @@ impl Catalog {
             && listing.meta.len() <= META_BYTES_MAX
             && !listing.footprint.open_ended;
         ensure!(
-            sound && !self.contains((owner, listing.offer)),
+            sound && self.key_of((owner, listing.offer)).is_none(),
             InvalidArgument,
             "the announcement is malformed"
         );
@@ -256,11 +234,7 @@ impl Catalog {
         let entry = self
             .entries(&listing.key, Some(listing.version))
             .find(|entry| entry.spec == listing.footprint.spec)?;
-        entry
-            .sources
-            .iter()
-            .find(|source| source.id.0 == owner && !source.flags.shard)
-            .map(|source| source.id.1)
+        Some(entry.sources.iter().find(|source| source.id.0 == owner && !source.flags.shard)?.id.1)
     }
 
     /// Why an offer would be refused.
@@ -302,7 +276,7 @@ impl Catalog {
                 !overlaps,
                 AlreadyExists,
                 "peer {holder} already offers these elements at version {version}; withdraw or delete them, \
-                 pass a new version, or position equal bytes as a replica"
+                 pass a new version, or mark equal bytes as a replica"
             );
             ensure!(
                 entry.spec == *spec,

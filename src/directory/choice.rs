@@ -57,7 +57,7 @@ fn choose_in(entry: &Entry, away: &Away, reader: PeerId, near: Option<PeerId>, w
     }
 
     let load =
-        |source: &Source| entry.loans().iter().filter(|loan| loan.lenders.contains(&source.id)).count();
+        |source: &Source| entry.relay_reads().iter().filter(|read| read.sources.contains(&source.id)).count();
     if sources.len() > 1 {
         let has_near = sources.iter().any(|source| Some(source.id.0) == near);
         sources.sort_by_cached_key(|source| {
@@ -70,8 +70,9 @@ fn choose_in(entry: &Entry, away: &Away, reader: PeerId, near: Option<PeerId>, w
     if relays && footprint.region.volume() > 0 && chosen.iter().any(|source| source.id.0 != reader) {
         let replicas = sources.iter().copied().filter(|source| source.flags.relay);
         let free: Vec<_> = replicas.clone().filter(|source| load(source) < RELAY_FANOUT).collect();
-        let coming =
-            replicas.map(|source| source.region(whole)).chain(entry.loans().iter().map(|loan| &loan.region));
+        let coming = replicas
+            .map(|source| source.region(whole))
+            .chain(entry.relay_reads().iter().map(|read| &read.region));
         match take_cover(&plan, &free, whole) {
             Some(from_replicas) => chosen = from_replicas,
             None if plan.cover(coming).is_some() => return Choice::Queued,

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use super::{Directory, TURN_MAX};
 use crate::id::{NodeId, PeerId};
 use crate::limits::NODES_MAX;
-use crate::placement::{Host, Scheduler};
+use crate::placement::{NodeCapacity, Scheduler};
 use crate::wire::directory::{ClusterReply, ClusterRequest, NodeInfo, Reply, Share, Usage};
 
 #[derive(Debug)]
@@ -23,7 +23,7 @@ struct Record {
 #[derive(Debug)]
 pub(super) struct Cluster {
     leader: NodeId,
-    /// Also those without a lease, which the scheduler does not have.
+    /// Also the nodes without a lease, which the scheduler does not have.
     nodes: BTreeMap<NodeId, Record>,
     by_peer: FxHashMap<PeerId, NodeId>,
     homes: FxHashMap<PeerId, NodeId>,
@@ -42,7 +42,7 @@ impl Cluster {
         let (id, (by_peer, homes, scheduler)) = (leader.id, Default::default());
         let nodes = [(id, Record { info: leader, peer: None })].into();
         let mut cluster = Self { leader: id, nodes, by_peer, homes, own_store: None, scheduler };
-        cluster.revive(id);
+        cluster.make_live(id);
         cluster
     }
 
@@ -90,18 +90,18 @@ impl Cluster {
         self.scheduler.next_timeout()
     }
 
-    fn revive(&mut self, id: NodeId) {
+    fn make_live(&mut self, id: NodeId) {
         let info = &self.nodes[&id].info;
-        let host = Host {
+        let capacity = NodeCapacity {
             labels: info.labels.clone(),
             totals: info.resources.clone(),
             store_bytes: info.store_bytes,
             store_free_bytes: store_free_bytes(info),
         };
-        self.scheduler.add_host(id, host);
+        self.scheduler.add_node(id, capacity);
     }
 
-    /// A node that is left out sees that it is not listed.
+    /// Enters the node that a member stands for. A node that is left out sees that it is not listed.
     fn enlist(&mut self, peer: PeerId, info: NodeInfo, leased: bool) {
         let id = info.id;
         if self.by_peer.contains_key(&peer) {
@@ -111,11 +111,11 @@ impl Cluster {
             self.set_own_peer(peer);
         } else if self.nodes.len() < NODES_MAX && !self.nodes.contains_key(&id) {
             self.by_peer.insert(peer, id);
-            // These are the leader's to say.
+            // Only the leader knows who leads, and how many peers and keys there are.
             let info = NodeInfo { leader: false, peers: 0, keys: 0, ..info };
             self.nodes.insert(id, Record { info, peer: Some(peer) });
             if leased {
-                self.revive(id);
+                self.make_live(id);
             }
         }
     }
@@ -123,7 +123,7 @@ impl Cluster {
     /// A member has a lease, and had none.
     pub fn handle_return(&mut self, peer: PeerId) {
         if let Some(&id) = self.by_peer.get(&peer) {
-            self.revive(id);
+            self.make_live(id);
         }
         self.scheduler.resume(peer);
     }
@@ -133,7 +133,7 @@ impl Cluster {
         self.homes.remove(&peer);
         if let Some(id) = self.by_peer.remove(&peer).filter(|&id| id != self.leader) {
             self.nodes.remove(&id);
-            self.scheduler.remove_host(id);
+            self.scheduler.remove_node(id);
         }
         self.scheduler.forget(peer);
     }
@@ -155,13 +155,15 @@ impl Directory {
             ClusterRequest::Place { op, demand, wait } => {
                 let copies = demand.store.map(|_| demand.count as usize).filter(|&copies| copies > 1);
                 cluster.scheduler.submit((peer, op), *demand, self.now.saturating_add(wait), !leased);
-                copies.into_iter().for_each(|copies| self.open_gathering((peer, op), copies));
+                if let Some(copies) = copies {
+                    self.open_copy_set((peer, op), copies);
+                }
             }
             ClusterRequest::Release { reservation, op } => {
                 cluster.scheduler.release((peer, reservation));
                 let finished = |op| (peer, Reply::Finished { op, first: 0, count: 1, failures: Vec::new() });
                 self.outbox.extend(op.map(finished));
-                self.close_gatherings(peer, reservation..=reservation);
+                self.close_copy_sets(peer, reservation..=reservation);
             }
             ClusterRequest::Reclaim { reservation, resources, slots } => {
                 if !(leased && cluster.scheduler.reclaim((peer, reservation), resources, slots)) {
@@ -176,10 +178,10 @@ impl Directory {
     }
 
     /// A member's lease has ended, and with it its reservations.
-    pub(super) fn suspend(&mut self, peer: PeerId) {
+    pub(super) fn suspend_placements(&mut self, peer: PeerId) {
         let cluster = &mut self.cluster;
         if let Some(&id) = cluster.by_peer.get(&peer).filter(|&&id| id != cluster.leader) {
-            cluster.scheduler.remove_host(id);
+            cluster.scheduler.remove_node(id);
         }
         let reservations = cluster.scheduler.pause(peer);
         // A grant of this turn goes before the news of its end.
@@ -196,12 +198,11 @@ impl Directory {
     pub(super) fn answer_placements(&mut self) {
         while let Some(((peer, op), result)) = self.cluster.scheduler.poll() {
             if result.is_err() {
-                self.close_gatherings(peer, op..=op);
+                self.close_copy_sets(peer, op..=op);
             }
             let share = |(id, slots): (NodeId, u32)| {
                 let Record { info, peer } = self.cluster.nodes.get(&id)?;
-                let store =
-                    peer.and_then(|peer| self.members.get(&peer)).map(|member| member.contact.clone());
+                let store = peer.and_then(|peer| self.contact(peer));
                 Some(Share { node: self.cluster.live(id).unwrap_or_else(|| info.clone()), slots, store })
             };
             let result = result.map(|slots| slots.into_iter().filter_map(share).collect());

@@ -13,32 +13,32 @@ use crate::wire::directory::{CopyOrigin, Listing, ListingReason, Reply};
 
 /// One put, from the choice of its stores until its writer releases it.
 #[derive(Debug)]
-struct Gathering {
+struct CopySet {
     copies: usize,
     /// By the index of the key: the copies that are there, or why there will not be enough.
     keys: BTreeMap<u32, Result<Vec<(PeerId, Listing)>, Error>>,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Gatherings(BTreeMap<(PeerId, OpId), Gathering>);
+pub(super) struct CopySets(BTreeMap<(PeerId, OpId), CopySet>);
 
 fn given_up() -> Error {
     error!(Unavailable, "its writer has given up, or has lost the leader")
 }
 
 impl Directory {
-    /// Past the limit, its copies are refused as they come.
-    pub(super) fn open_gathering(&mut self, put: (PeerId, OpId), copies: usize) {
-        if self.gatherings.0.len() < RECORDS_MAX {
-            self.gatherings.0.insert(put, Gathering { copies, keys: BTreeMap::new() });
+    /// Past the limit, the put's copies are refused as they come.
+    pub(super) fn open_copy_set(&mut self, put: (PeerId, OpId), copies: usize) {
+        if self.copy_sets.0.len() < RECORDS_MAX {
+            self.copy_sets.0.insert(put, CopySet { copies, keys: BTreeMap::new() });
         }
     }
 
-    pub(super) fn gather(&mut self, store: PeerId, listing: Listing, origin: CopyOrigin) {
-        let Some(gathering) = self.gatherings.0.get_mut(&(origin.writer, origin.op)) else {
+    pub(super) fn add_copy(&mut self, store: PeerId, listing: Listing, origin: CopyOrigin) {
+        let Some(copy_set) = self.copy_sets.0.get_mut(&(origin.writer, origin.op)) else {
             return self.refuse_copies([(store, listing)], &given_up());
         };
-        let copies = match gathering.keys.entry(origin.index).or_insert_with(|| Ok(Vec::new())) {
+        let copies = match copy_set.keys.entry(origin.index).or_insert_with(|| Ok(Vec::new())) {
             Ok(copies) => copies,
             Err(error) => {
                 let error = error.clone();
@@ -46,10 +46,10 @@ impl Directory {
             }
         };
         copies.push((store, listing));
-        if copies.len() < gathering.copies {
+        if copies.len() < copy_set.copies {
             return;
         }
-        let copies = gathering.keys.remove(&origin.index).and_then(Result::ok).unwrap_or_default();
+        let copies = copy_set.keys.remove(&origin.index).and_then(Result::ok).unwrap_or_default();
         let mut removal = Removal::by(copies.iter().map(|copy| copy.0));
         let mut copies = copies.into_iter();
         let mut reason = if origin.replace { ListingReason::Replacing } else { ListingReason::New };
@@ -67,25 +67,25 @@ impl Directory {
 
     /// One copy of a key has failed, and so do the others.
     pub(super) fn abort_copies(&mut self, put: (PeerId, OpId), index: u32, error: Error) {
-        let Some(gathering) = self.gatherings.0.get_mut(&put) else { return };
-        if let Some(Ok(copies)) = gathering.keys.insert(index, Err(error.shortened())) {
+        let Some(copy_set) = self.copy_sets.0.get_mut(&put) else { return };
+        if let Some(Ok(copies)) = copy_set.keys.insert(index, Err(error.shortened())) {
             self.refuse_copies(copies, &error);
         }
     }
 
-    pub(super) fn close_gatherings(&mut self, writer: PeerId, ops: RangeInclusive<OpId>) {
+    pub(super) fn close_copy_sets(&mut self, writer: PeerId, ops: RangeInclusive<OpId>) {
         let puts = (writer, *ops.start())..=(writer, *ops.end());
-        let closed: Vec<_> = self.gatherings.0.extract_if(puts, |_, _| true).collect();
-        for (_, gathering) in closed {
-            self.refuse_copies(gathering.keys.into_values().flatten().flatten(), &given_up());
+        let closed: Vec<_> = self.copy_sets.0.extract_if(puts, |_, _| true).collect();
+        for (_, copy_set) in closed {
+            self.refuse_copies(copy_set.keys.into_values().flatten().flatten(), &given_up());
         }
     }
 
     /// A store has lost its connection, and has failed the copies that it had announced.
     pub(super) fn drop_copies(&mut self, store: PeerId) {
-        let keys = self.gatherings.0.iter().flat_map(|(&put, gathering)| {
+        let keys = self.copy_sets.0.iter().flat_map(|(&put, copy_set)| {
             let has_one = |copies: &Vec<(PeerId, Listing)>| copies.iter().any(|copy| copy.0 == store);
-            let keys = gathering.keys.iter().filter(move |(_, copies)| copies.as_ref().is_ok_and(has_one));
+            let keys = copy_set.keys.iter().filter(move |(_, copies)| copies.as_ref().is_ok_and(has_one));
             keys.map(move |(&index, _)| (put, index))
         });
         for (put, index) in keys.collect::<Vec<_>>() {

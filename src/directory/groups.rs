@@ -1,7 +1,7 @@
-//! Where the ranks of a group meet.
+//! The registry of groups, where their ranks find each other.
 //!
-//! A rank takes a member under the group's name, and keeps it until it leaves or its lease ends. When
-//! every rank waits in its member, each is told where the others are.
+//! A member takes a rank under the group's name, and keeps it until it leaves or its lease ends. When
+//! a member waits at every rank, each is told where the others are.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -22,7 +22,7 @@ const DISPUTES_MAX: usize = 1024;
 /// Ranks that an error lists.
 const RANKS_SHOWN: usize = 32;
 
-type Holder = (PeerId, MemberId);
+type GroupMember = (PeerId, MemberId);
 
 #[derive(Debug)]
 struct Waiting {
@@ -30,6 +30,7 @@ struct Waiting {
     until: Duration,
 }
 
+/// Ranks gave different sizes. Those that have yet to come are told so too.
 #[derive(Debug)]
 struct Dispute {
     error: Error,
@@ -38,9 +39,9 @@ struct Dispute {
 }
 
 #[derive(Debug, Default)]
-struct Table {
-    /// Also those of an earlier group of this name, which the next one waits for.
-    seats: BTreeMap<u32, Holder>,
+struct Group {
+    /// Includes the members of an earlier group of this name, which the next one waits for.
+    ranks: BTreeMap<u32, GroupMember>,
     waiting: BTreeMap<u32, Waiting>,
     /// The size that the waiting ranks gave, and the ranks that have waited beside them and gone.
     size: u32,
@@ -49,132 +50,135 @@ struct Table {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Rosters {
-    tables: FxHashMap<Key, Table>,
-    held: BTreeMap<Holder, (Key, u32)>,
+pub(super) struct Groups {
+    by_name: FxHashMap<Key, Group>,
+    by_member: BTreeMap<GroupMember, (Key, u32)>,
 }
 
-impl Rosters {
-    fn seats_of(&self, peer: PeerId) -> impl Iterator<Item = Holder> {
-        self.held.range((peer, MemberId(0))..=(peer, MemberId(u64::MAX))).map(|(&holder, _)| holder)
+impl Groups {
+    fn members_of(&self, peer: PeerId) -> impl Iterator<Item = GroupMember> {
+        self.by_member.range((peer, MemberId(0))..=(peer, MemberId(u64::MAX))).map(|(&member, _)| member)
     }
 }
 
 impl Directory {
     pub(super) fn join(&mut self, peer: PeerId, join: &Join) {
-        if let Err(error) = self.seat(peer, join) {
+        if let Err(error) = self.add_member(peer, join) {
             self.reply(peer, Reply::Roster { member: join.member, roster: Err(error) });
         }
-        self.tidy_table(&join.name);
+        self.tidy_group(&join.name);
     }
 
-    fn seat(&mut self, peer: PeerId, join: &Join) -> Result<()> {
+    fn add_member(&mut self, peer: PeerId, join: &Join) -> Result<()> {
         join.check()?;
         let (&Join { member, ref name, rank, size, wait }, now) = (join, self.now);
-        ensure!(!self.rosters.held.contains_key(&(peer, member)), InvalidArgument, "the member is in use");
+        let is_new = !self.groups.by_member.contains_key(&(peer, member));
+        ensure!(is_new, InvalidArgument, "the member id is in use");
         ensure!(
-            self.rosters.seats_of(peer).count() < GROUPS_MAX,
+            self.groups.members_of(peer).count() < GROUPS_MAX,
             LimitExceeded,
             "this peer is already in the limit of {GROUPS_MAX} groups"
         );
-        let may_dispute = self.rosters.tables.len() < self.rosters.held.len() + DISPUTES_MAX;
-        let table = self.rosters.tables.entry(Key::clone(name)).or_default();
-        if let Some((other, _)) = table.seats.get(&rank) {
+        let may_dispute = self.groups.by_name.len() < self.groups.by_member.len() + DISPUTES_MAX;
+        let group = self.groups.by_name.entry(Key::clone(name)).or_default();
+        if let Some((other, _)) = group.ranks.get(&rank) {
             return Err(error!(AlreadyExists, "rank {rank} is already taken, by peer {other}"));
         }
-        if let Some(dispute) = &mut table.dispute {
+        if let Some(dispute) = &mut group.dispute {
             if dispute.untold.remove(&rank) {
                 return Err(dispute.error.clone());
             }
             // A rank that has been told and comes back starts afresh.
             self.timers.remove(&(dispute.until, Timer::Dispute(Key::clone(name))));
-            table.dispute = None;
+            group.dispute = None;
         }
-        if let Some(first) = table.waiting.keys().next().filter(|_| table.size != size) {
+        if let Some(first) = group.waiting.keys().next().filter(|_| group.size != size) {
             let error =
-                error!(Mismatch, "rank {first} gave the size {}, but rank {rank} gave {size}", table.size);
-            let untold = (0..size.max(table.size))
-                .filter(|other| *other != rank && !table.waiting.contains_key(other))
+                error!(Mismatch, "rank {first} gave the size {}, but rank {rank} gave {size}", group.size);
+            let untold = (0..size.max(group.size))
+                .filter(|other| *other != rank && !group.waiting.contains_key(other))
                 .collect();
             let until = now + wait.min(DISPUTE_MAX);
             if may_dispute {
-                table.dispute = Some(Dispute { error: error.clone(), untold, until });
+                group.dispute = Some(Dispute { error: error.clone(), untold, until });
                 self.timers.insert((until, Timer::Dispute(Key::clone(name))));
             }
-            let waiting: Vec<_> = table.waiting.keys().map(|rank| table.seats[rank]).collect();
-            waiting.into_iter().for_each(|holder| self.unseat(holder, &error));
+            let waiting: Vec<_> = group.waiting.keys().map(|rank| group.ranks[rank]).collect();
+            waiting.into_iter().for_each(|member| self.remove_member(member, &error));
             return Err(error);
         }
 
         let until = now.saturating_add(wait);
-        table.size = size;
-        table.seats.insert(rank, (peer, member));
-        table.waiting.insert(rank, Waiting { wait, until });
-        self.rosters.held.insert((peer, member), (Key::clone(name), rank));
+        group.size = size;
+        group.ranks.insert(rank, (peer, member));
+        group.waiting.insert(rank, Waiting { wait, until });
+        self.groups.by_member.insert((peer, member), (Key::clone(name), rank));
         self.timers.insert((until, Timer::Join(peer, member)));
-        if table.waiting.len() == size as usize {
-            let holders = || table.seats.values().take(size as usize).copied();
+        if group.waiting.len() == size as usize {
+            let members = || group.ranks.values().take(size as usize).copied();
             let roster: Roster =
-                holders().map(|(peer, member)| (self.members[&peer].contact.clone(), member)).collect();
-            for ((peer, member), waiting) in holders().zip(table.waiting.values()) {
+                members().map(|(peer, member)| (self.members[&peer].contact.clone(), member)).collect();
+            for ((peer, member), waiting) in members().zip(group.waiting.values()) {
                 self.timers.remove(&(waiting.until, Timer::Join(peer, member)));
                 self.outbox.push_back((peer, Reply::Roster { member, roster: Ok(Arc::clone(&roster)) }));
             }
-            table.waiting.clear();
+            group.waiting.clear();
         }
         Ok(())
     }
 
     pub(super) fn leave(&mut self, peer: PeerId, member: MemberId) {
-        self.unseat((peer, member), &error!(Cancelled, "it has left"));
+        self.remove_member((peer, member), &error!(Cancelled, "it has left"));
     }
 
     pub(super) fn leave_groups(&mut self, peer: PeerId) {
-        for holder in self.rosters.seats_of(peer).collect::<Vec<_>>() {
-            self.unseat(holder, &error!(Unavailable, "this peer's lease ended while it waited"));
+        for member in self.groups.members_of(peer).collect::<Vec<_>>() {
+            self.remove_member(member, &error!(Unavailable, "this peer's lease ended while it waited"));
         }
     }
 
-    /// Frees a member. A rank that still waits in it is given `error`.
-    fn unseat(&mut self, (peer, member): Holder, error: &Error) {
-        let Some((name, rank)) = self.rosters.held.remove(&(peer, member)) else { return };
-        let table = self.rosters.tables.get_mut(&name).expect("a held member has its table");
-        table.seats.remove(&rank);
-        if let Some(waiting) = table.waiting.remove(&rank) {
-            table.gone.insert(rank);
+    /// Frees a member's rank. A member that still waits for the others is given `error`.
+    fn remove_member(&mut self, (peer, member): GroupMember, error: &Error) {
+        let Some((name, rank)) = self.groups.by_member.remove(&(peer, member)) else { return };
+        let group = self.groups.by_name.get_mut(&name).expect("a member has its group");
+        group.ranks.remove(&rank);
+        if let Some(waiting) = group.waiting.remove(&rank) {
+            group.gone.insert(rank);
             self.timers.remove(&(waiting.until, Timer::Join(peer, member)));
             self.reply(peer, Reply::Roster { member, roster: Err(error.clone()) });
         }
-        self.tidy_table(&name);
+        self.tidy_group(&name);
     }
 
     pub(super) fn end_join(&mut self, peer: PeerId, member: MemberId) {
-        let (name, rank) = &self.rosters.held[&(peer, member)];
-        let table = &self.rosters.tables[name];
-        let (gone, absent): (Vec<_>, Vec<_>) = (0..table.size)
-            .filter(|rank| !table.waiting.contains_key(rank))
-            .partition(|rank| table.gone.contains(rank));
-        let wait = table.waiting[rank].wait;
+        let (name, rank) = &self.groups.by_member[&(peer, member)];
+        let group = &self.groups.by_name[name];
+        let (gone, absent): (Vec<_>, Vec<_>) = (0..group.size)
+            .filter(|rank| !group.waiting.contains_key(rank))
+            .partition(|rank| group.gone.contains(rank));
+        let wait = group.waiting[rank].wait;
         let error = if absent.is_empty() {
             error!(Timeout, "{} joined, but left before the others had", listed(&gone))
         } else {
             error!(Timeout, "{} did not join within {wait:?}", listed(&absent))
         };
-        self.unseat((peer, member), &error);
+        self.remove_member((peer, member), &error);
     }
 
     pub(super) fn end_dispute(&mut self, name: &Key) {
-        self.rosters.tables.get_mut(name).into_iter().for_each(|table| table.dispute = None);
-        self.tidy_table(name);
+        if let Some(group) = self.groups.by_name.get_mut(name) {
+            group.dispute = None;
+        }
+        self.tidy_group(name);
     }
 
-    fn tidy_table(&mut self, name: &Key) {
-        let Some(table) = self.rosters.tables.get_mut(name) else { return };
-        if table.waiting.is_empty() {
-            table.gone.clear();
+    fn tidy_group(&mut self, name: &Key) {
+        let Some(group) = self.groups.by_name.get_mut(name) else { return };
+        if group.waiting.is_empty() {
+            group.gone.clear();
         }
-        if table.seats.is_empty() && table.dispute.is_none() {
-            self.rosters.tables.remove(name);
+        if group.ranks.is_empty() && group.dispute.is_none() {
+            self.groups.by_name.remove(name);
         }
     }
 }

@@ -1,7 +1,7 @@
-//! The answers that do not depend on who asks, for a node to show to the peers of its machine.
+//! The answers that do not depend on who asks, for the index that a leader shares with the peers of its machine.
 //!
 //! Such a key's newest version is one whole offer that stays. Its answer is renewed when the key
-//! changes or is asked for, and is to be shown before any reply of that turn is sent.
+//! changes or is asked for, and is to be in the index before any reply of that turn is sent.
 
 use super::Directory;
 use crate::wire::directory::{Contact, Found, IndexChange, IndexEntry};
@@ -12,13 +12,13 @@ impl Directory {
             return Some(IndexChange::All);
         }
         let key = self.catalog.changed.pop()?;
-        Some(match self.indexed(&key) {
+        Some(match self.fixed_answer(&key) {
             Some((found, owner)) => IndexChange::Answer(Box::new(IndexEntry { key, found, owner })),
             None => IndexChange::NoAnswer(key),
         })
     }
 
-    fn indexed(&self, key: &str) -> Option<(Found, Contact)> {
+    fn fixed_answer(&self, key: &str) -> Option<(Found, Contact)> {
         let entry = self.catalog.entries(key, None).next().filter(|_| !self.is_recovering())?;
         let [source] = &entry.sources[..] else { return None };
         let owner = self.members.get(&source.id.0).filter(|_| entry.is_complete(&self.catalog.away))?;

@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use super::tombstones::Tombstones;
-use super::{Directory, RETURN_WITHIN, Timer};
+use super::{Directory, RETURN_WITHIN, Removal, Timer};
 use crate::id::PeerId;
-use crate::layout::Footprint;
+
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::wire::directory::{
     JournalCopy, JournalHeader, JournalPage, Listing, Reply, TOMBSTONES_MAX, Tombstone,
@@ -27,10 +27,10 @@ const TOMBSTONES_PER_WRITE: usize = 64;
 /// An election that carries the journal.
 #[derive(Debug, Default)]
 struct Election {
-    /// The last write that it has confirmed.
+    /// The last write that the election has confirmed.
     serial: u64,
     unsent: VecDeque<JournalPage>,
-    /// Since the last snapshot.
+    /// Writes since the last snapshot.
     writes: usize,
 }
 
@@ -38,7 +38,7 @@ struct Election {
 pub(super) struct Journal {
     header: JournalHeader,
     /// This leader's first stamp.
-    floor: u64,
+    pub floor: u64,
     tombstones: Tombstones,
     /// What the next write adds, if one is due.
     unwritten: Option<Vec<Tombstone>>,
@@ -49,11 +49,12 @@ pub(super) struct Journal {
     /// Every removal waits for this write, which has raised the horizon; 0 once the carriers have it.
     barrier: u64,
     is_sweep_due: bool,
-    /// With the last write that each has confirmed. One that has lost its lease stays for its grace.
+    /// With the last write that each has confirmed. One that has lost its lease stays until its promise ends.
     carriers: BTreeMap<PeerId, u64>,
     /// Admitted members with a lease, by whether they stand for a node.
     candidates: BTreeSet<(bool, PeerId)>,
-    has_vacancy: bool,
+    /// Whether to look for carriers when this turn ends.
+    pub has_vacancy: bool,
     election: Option<Election>,
 }
 
@@ -71,21 +72,21 @@ impl Journal {
         self.floor.saturating_sub(1)
     }
 
-    /// Whether it has all that an owner has missed since it `heard` of a stamp of this lineage.
-    pub fn reaches_back_to(&self, heard: u64) -> bool {
-        heard >= self.header.horizon
+    /// The journal has all that an owner has missed, if that owner has heard of this stamp or a later one.
+    pub fn horizon(&self) -> u64 {
+        self.header.horizon
     }
 
     pub fn has_ended(&self, owner: PeerId, listing: &Listing, heard: u64) -> bool {
         self.tombstones.have_ended(owner, listing, heard)
     }
 
-    /// Whether it vouches for owners that this leader has never seen, and so takes down every change.
-    pub fn takes_all(&self) -> bool {
+    /// Whether it vouches for owners that this leader has never seen, and so records every change.
+    pub fn covers_unseen(&self) -> bool {
         self.header.horizon < self.floor
     }
 
-    /// The write that will hold all that has been taken down so far.
+    /// The write that will hold all that has been recorded so far.
     pub fn due(&self) -> u64 {
         self.header.serial + u64::from(self.unwritten.is_some())
     }
@@ -94,11 +95,6 @@ impl Journal {
     pub fn carried(&self) -> u64 {
         let election = self.election.as_ref().map(|election| election.serial);
         self.carriers.values().copied().chain(election).fold(self.header.serial, u64::min)
-    }
-
-    /// Whether a removal that names no owner that is away has to wait for the carriers all the same.
-    pub fn concerns_all(&self) -> bool {
-        self.takes_all() || self.barrier > 0
     }
 
     /// Whether the next leader would learn of this one from the election.
@@ -114,14 +110,9 @@ impl Journal {
         self.carriers.contains_key(&peer)
     }
 
-    /// A member's grace has ended. If it has returned, it may be chosen again.
+    /// The promise to a member has ended. If it has returned, it may be chosen again.
     pub fn drop_carrier(&mut self, peer: PeerId) {
         self.carriers.remove(&peer);
-        self.has_vacancy = true;
-    }
-
-    /// A candidate that was passed over may be chosen by now.
-    pub fn reopen_vacancy(&mut self) {
         self.has_vacancy = true;
     }
 
@@ -143,16 +134,11 @@ impl Journal {
         }
     }
 
-    /// Also drops the tombstones that only they could need.
+    /// Raises the horizon, and drops the tombstones that no owner past it could need.
     pub fn forget_until(&mut self, stamp: u64) {
         self.raise_horizon(stamp);
         self.tombstones.drop_until(self.header.horizon);
         self.start_afresh();
-    }
-
-    /// No owner of an earlier leader is waited for any longer.
-    pub fn forget_predecessors(&mut self) {
-        self.forget_until(self.floor);
     }
 
     fn start_afresh(&mut self) {
@@ -166,48 +152,34 @@ impl Journal {
 }
 
 impl Directory {
-    /// Goes on with an earlier leader's journal, or begins a `lineage`. Stamps ascend from `floor`.
-    pub(super) fn begin_journal(&mut self, inherited: Option<JournalCopy>, lineage: u64, floor: u64) {
-        let (journal, incarnation) = (&mut self.journal, self.recovery.incarnation());
+    /// Goes on with an earlier leader's journal, or begins a `lineage` if that is empty. Stamps ascend from `floor`.
+    pub(super) fn begin_journal(&mut self, inherited: JournalCopy, lineage: u64, floor: u64) {
+        let (journal, incarnation) = (&mut self.journal, self.recovery.incarnation);
         let fresh = JournalHeader { lineage, horizon: floor.saturating_sub(1), ..JournalHeader::default() };
-        let header = inherited.as_ref().and_then(JournalCopy::header).unwrap_or(fresh);
+        let header = inherited.header().unwrap_or(fresh);
         (journal.header, journal.floor) =
             (JournalHeader { incarnation, serial: 0, stamp: floor, ..header }, floor);
-        for tombstone in inherited.into_iter().flat_map(JournalCopy::into_tombstones) {
+        for tombstone in inherited.into_tombstones() {
             journal.tombstones.insert(tombstone);
         }
         journal.start_afresh();
         self.catalog.last_stamp = floor;
     }
 
-    /// Takes down a removal that this owner has missed.
-    pub(super) fn bury_for(
+    /// Records a change for the owners of earlier leaders that are still away, whatever they hold.
+    pub(super) fn tombstone_for_unseen(
         &mut self,
-        owner: PeerId,
-        name: (&str, Option<u64>),
-        shard: Option<&Footprint>,
-        stamp: u64,
+        removal: &mut Removal,
+        make: impl FnOnce(u64) -> Tombstone,
     ) {
-        if self.is_recoverable() && stamp > self.journal.header.horizon {
-            self.bury(Tombstone::new(name, shard, Some(owner), stamp));
+        let journal = &self.journal;
+        removal.needs_journal |= journal.covers_unseen() || journal.barrier > 0;
+        if journal.covers_unseen() {
+            self.add_tombstone(make(journal.floor));
         }
     }
 
-    /// Takes down a change for the owners of earlier leaders that are still away, whatever they hold.
-    pub(super) fn bury_for_strangers(&mut self, name: (&str, Option<u64>), shard: Option<&Footprint>) {
-        if self.journal.takes_all() {
-            self.bury(Tombstone::new(name, shard, None, self.journal.floor));
-        }
-    }
-
-    /// The same for all of a version whose key and `meta` begin like these.
-    pub(super) fn bury_prefix_for_strangers(&mut self, prefix: &str, meta: &[u8], version: u64) {
-        if self.journal.takes_all() {
-            self.bury(Tombstone::under(prefix, meta, version, self.journal.floor));
-        }
-    }
-
-    fn bury(&mut self, tombstone: Tombstone) {
+    pub(super) fn add_tombstone(&mut self, tombstone: Tombstone) {
         #[cfg(test)]
         if crate::testing::planted::Bug::NoTombstone.is_planted() {
             return;
@@ -224,7 +196,7 @@ impl Directory {
 
     /// Whether the member has every write so far, or will have before any later reply.
     pub(super) fn is_carrying(&self, peer: PeerId) -> bool {
-        self.journal.has_carrier(peer) && !self.absences.has_grace(peer)
+        self.journal.has_carrier(peer) && !self.absences.has_promise(peer)
     }
 
     /// An admitted member has a lease, or has turned out to stand for a node.
@@ -250,7 +222,7 @@ impl Directory {
             let of_kind = candidates.range((is_node, PeerId(0))..=(is_node, PeerId(u64::MAX)));
             let free = of_kind
                 .map(|candidate| candidate.1)
-                .filter(|&peer| !carriers.contains_key(&peer) && !self.absences.has_grace(peer));
+                .filter(|&peer| !carriers.contains_key(&peer) && !self.absences.has_promise(peer));
             // Most newcomers are commands that leave at once. A long journal goes to one only for want of a carrier.
             let takes_newcomers = is_node || carriers.is_empty() || self.journal.written <= MESSAGE_ITEMS_MAX;
             let mut next_due = Duration::MAX;
@@ -290,16 +262,19 @@ impl Directory {
                 true => journal.snapshot(),
                 false => JournalPage::fill(journal.header, false, &added),
             };
-            for carrier in journal.carriers().filter(|&carrier| !self.absences.has_grace(carrier)) {
+            for carrier in journal.carriers().filter(|&carrier| !self.absences.has_promise(carrier)) {
                 self.outbox
                     .extend(pages.iter().map(|page| (carrier, Reply::Journal(Box::new(page.clone())))));
             }
-            let has_more = journal.takes_all() || !journal.tombstones.is_empty() || !pages[0].begins_snapshot;
+            let has_more =
+                journal.covers_unseen() || !journal.tombstones.is_empty() || !pages[0].begins_snapshot;
             if has_more && !std::mem::replace(&mut journal.is_sweep_due, true) {
-                self.timers
-                    .insert((self.now.saturating_add(RETURN_WITHIN), Timer::Sweep(journal.header.stamp)));
+                let due = self.now.saturating_add(RETURN_WITHIN);
+                self.timers.insert((due, Timer::Sweep(journal.header.stamp)));
             }
-            journal.election.iter_mut().for_each(|election| election.unsent.extend(pages.iter().cloned()));
+            if let Some(election) = &mut journal.election {
+                election.unsent.extend(pages);
+            }
         }
         self.recruit_carriers();
         if self.journal.barrier > 0 && self.journal.carried() >= self.journal.barrier {
@@ -321,7 +296,9 @@ impl Directory {
     /// The election has stored every page up to the end of this write.
     pub fn handle_stored(&mut self, now: Duration, serial: u64) {
         self.set_time(now);
-        self.journal.election.iter_mut().for_each(|election| election.serial = serial.max(election.serial));
+        if let Some(election) = &mut self.journal.election {
+            election.serial = serial.max(election.serial);
+        }
         self.end_turn();
     }
 }

@@ -8,11 +8,12 @@ mod admission;
 mod catalog;
 mod choice;
 mod cluster;
+mod confirmations;
 mod copies;
 mod groups;
 mod index;
 mod journal;
-mod names;
+mod key_map;
 mod recovery;
 mod removals;
 mod skips;
@@ -39,15 +40,16 @@ use admission::Admission;
 pub(crate) use admission::Predecessor;
 use catalog::{Catalog, SourceId};
 use cluster::Cluster;
-use copies::Gatherings;
-use groups::Rosters;
+use confirmations::Confirmations;
+use copies::CopySets;
+use groups::Groups;
 use journal::Journal;
-use names::WARMED_KEYS;
+use key_map::WARMED_KEYS;
 use recovery::Recovery;
 pub(crate) use recovery::Takeover;
 use removals::{Removal, Removals};
-use skips::{Errands, PassId};
-use waiters::{Waiters, slots_of};
+use skips::{SkipId, Skips};
+use waiters::{Waiters, wants_of};
 
 /// How long the offers of a peer whose connection broke are kept for its return.
 const RETURN_WITHIN: Duration = Duration::from_secs(300);
@@ -55,28 +57,29 @@ const RETURN_WITHIN: Duration = Duration::from_secs(300);
 const TURN_MAX: usize = 4096;
 
 /// One key of one op of one peer.
-type Slot = (PeerId, OpId, u32);
+type WantId = (PeerId, OpId, u32);
 
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Lease(PeerId),
     Purge(PeerId),
-    Wait(Slot),
-    Pass(Key, PassId),
-    Errand(u64),
+    Wait(WantId),
+    Skip(Key, SkipId),
+    Confirmation(u64),
     Join(PeerId, MemberId),
     Dispute(Key),
     Recovery,
-    Grace(PeerId),
-    Pulse,
+    Promise(PeerId),
+    Tick,
     Recruit,
     /// With the leader's stamp when it was set.
     Sweep(u64),
-    /// These two only make a turn.
-    Promise,
+    /// This and `Review` only cause a turn.
+    AdmissionPromise,
     Review,
 }
 
+/// A peer that is connected, or whose offers are kept for its return.
 #[derive(Debug)]
 struct Member {
     contact: Contact,
@@ -89,9 +92,10 @@ struct Member {
     newcomer_until: Duration,
     /// A dismissal has found it dead since it last had a lease.
     is_dead: bool,
+    /// Its parked wants and its pending skips, which are limited.
     waiters: usize,
-    passes: usize,
-    /// Once it has introduced itself.
+    skips: usize,
+    /// Set once it has introduced itself for surveys.
     info: Option<Box<PeerInfo>>,
 }
 
@@ -104,15 +108,16 @@ pub(crate) struct Directory {
     members: FxHashMap<PeerId, Member>,
     catalog: Catalog,
     waiters: Waiters,
-    errands: Errands,
-    rosters: Rosters,
-    gatherings: Gatherings,
+    skips: Skips,
+    confirmations: Confirmations,
+    groups: Groups,
+    copy_sets: CopySets,
     removals: Removals,
     recovery: Recovery,
     admission: Admission,
     absences: Absences,
     journal: Journal,
-    /// No lease lasts beyond this.
+    /// When the node's lead ends. No lease lasts beyond this.
     pub lead_end: Duration,
     /// Keys whose waiters are to be looked at again.
     touched: BTreeSet<Key>,
@@ -129,9 +134,10 @@ impl Directory {
             now: Duration::ZERO,
             members: FxHashMap::default(),
             waiters: Waiters::default(),
-            errands: Errands::default(),
-            rosters: Rosters::default(),
-            gatherings: Gatherings::default(),
+            skips: Skips::default(),
+            confirmations: Confirmations::default(),
+            groups: Groups::default(),
+            copy_sets: CopySets::default(),
             removals: Removals::default(),
             recovery: Recovery::default(),
             admission: Admission::default(),
@@ -156,7 +162,7 @@ impl Directory {
             newcomer_until: now.saturating_add(self.lease),
             is_dead: false,
             waiters: 0,
-            passes: 0,
+            skips: 0,
             info: None,
         });
         self.catalog.away.insert(peer);
@@ -175,8 +181,8 @@ impl Directory {
     pub fn handle_disconnect(&mut self, now: Duration, peer: PeerId) {
         self.set_time(now);
         if self.members.get(&peer).is_some_and(|member| member.purge_at.is_none()) {
-            let has_offers = self.catalog.offers_of(peer).next().is_some();
-            self.begin_grace(peer, true);
+            let has_offers = self.catalog.has_offers(peer);
+            self.open_promise(peer, true);
             self.depart(peer, if has_offers { RETURN_WITHIN } else { Duration::ZERO });
             self.end_turn();
         }
@@ -189,7 +195,7 @@ impl Directory {
         }
         self.note_owner(peer, &request);
         if let Some(request) = self.queue_return(peer, request)
-            && let Some(request) = self.hold_back(peer, request)
+            && let Some(request) = self.defer(peer, request)
         {
             self.carry_out(peer, request);
         }
@@ -200,7 +206,7 @@ impl Directory {
         self.review_recovery();
         self.write_journal();
         self.finish_journaled();
-        self.keep_pulse();
+        self.schedule_tick();
         self.answer_waiters();
         self.answer_placements();
     }
@@ -222,12 +228,12 @@ impl Directory {
             Request::Resolve { op, wants } => {
                 self.each(wants, |want| &want.key, |this, want| this.resolve(peer, op, want));
             }
-            Request::Settle { op, indices: None } => self.settle(slots_of(peer, Some(op))),
+            Request::Settle { op, indices: None } => self.settle(wants_of(peer, Some(op))),
             Request::Settle { op, indices: Some(indices) } => {
                 indices.into_iter().for_each(|index| self.settle((peer, op, index)..=(peer, op, index)));
             }
             Request::Skip { keys, consumer, read, wait, patience } => {
-                self.skip(peer, &keys, consumer, &read, wait, patience)
+                self.skip(peer, keys, consumer, &read, wait, patience)
             }
             Request::Delete(keys) => self.delete(peer, &keys),
             Request::Confirm { confirm_id, refused } => self.confirm(peer, confirm_id, refused),
@@ -235,7 +241,7 @@ impl Directory {
                 let versions = self.catalog.complete_versions(&keys, version);
                 self.reply(peer, Reply::Exists { op, first, versions });
             }
-            Request::Hold { keys, time } => self.hold(peer, &keys, time),
+            Request::Hold { keys, time } => self.hold(peer, keys, time),
             Request::CheckPut { op, first, listings } => {
                 let refusal = |(index, listing): (u32, &Option<Listing>)| {
                     Some((index, self.catalog.check_listing(peer, listing.as_ref()?).err()?))
@@ -261,7 +267,7 @@ impl Directory {
             Request::Goodbye => {
                 self.journal.drop_candidate(peer);
                 self.journal.drop_carrier(peer);
-                self.end_grace(peer);
+                self.end_promise(peer);
                 self.depart(peer, Duration::ZERO);
             }
             Request::Return(state) => self.handle_return(peer, *state),
@@ -287,20 +293,20 @@ impl Directory {
             }
             match self.timers.pop_first().expect("just seen").1 {
                 Timer::Lease(peer) => {
-                    self.begin_grace(peer, false);
+                    self.open_promise(peer, false);
                     self.end_lease(peer);
                 }
-                Timer::Wait(slot) => self.reconsider(slot),
-                Timer::Pass(key, id) => self.drop_pass(&key, id),
-                Timer::Errand(id) => self.finish_errand(id),
+                Timer::Wait(id) => self.reconsider(id),
+                Timer::Skip(key, id) => self.drop_skip(&key, id),
+                Timer::Confirmation(id) => self.finish_confirmation(id),
                 Timer::Join(peer, member) => self.end_join(peer, member),
                 Timer::Dispute(name) => self.end_dispute(&name),
                 Timer::Recovery => self.touch_all(),
-                Timer::Grace(peer) => self.expire_grace(peer),
-                Timer::Pulse => self.take_pulse(),
-                Timer::Recruit => self.journal.reopen_vacancy(),
+                Timer::Promise(peer) => self.expire_promise(peer),
+                Timer::Tick => self.absences.is_tick_due = false,
+                Timer::Recruit => self.journal.has_vacancy = true,
                 Timer::Sweep(stamp) => self.sweep_journal(stamp),
-                Timer::Promise | Timer::Review => {}
+                Timer::AdmissionPromise | Timer::Review => {}
                 Timer::Purge(peer) => {
                     self.purge(peer);
                     break;
@@ -312,7 +318,7 @@ impl Directory {
 
     /// Does work that no reply has to wait for. A later request does whatever of it is left.
     pub fn tidy(&mut self) {
-        self.catalog.order_new_keys();
+        self.catalog.keys.order();
     }
 
     /// The next message to send. One for a peer without a connection is to be dropped.
@@ -324,11 +330,19 @@ impl Directory {
         self.outbox.push_back((peer, reply));
     }
 
+    fn has_lease(&self, peer: PeerId) -> bool {
+        self.members.get(&peer).is_some_and(|member| member.lease_end.is_some())
+    }
+
+    fn contact(&self, peer: PeerId) -> Option<Contact> {
+        Some(self.members.get(&peer)?.contact.clone())
+    }
+
     /// Handles the items of a batch in turn, with their keys' entries in the cache.
     fn each<T>(&mut self, items: Vec<T>, key: impl Fn(&T) -> &str, mut handle: impl FnMut(&mut Self, T)) {
         let mut items = items.into_iter();
         while items.len() > 0 {
-            self.catalog.warm(items.as_slice().iter().take(WARMED_KEYS).map(&key));
+            self.catalog.keys.warm(items.as_slice().iter().take(WARMED_KEYS).map(&key));
             items.by_ref().take(WARMED_KEYS).for_each(|item| handle(self, item));
         }
     }
@@ -337,11 +351,11 @@ impl Directory {
         let (mut results, mut removal) = (Vec::with_capacity(listings.len()), Removal::by([owner]));
         let is_return = listings.iter().all(|listing| listing.reason.is_old());
         let handle = |this: &mut Self, listing: Listing| match listing.reason {
-            ListingReason::Copy(origin) => this.gather(owner, listing, origin),
+            ListingReason::Copy(origin) => this.add_copy(owner, listing, origin),
             _ => {
                 let current = this.check_current(owner, &listing);
-                results
-                    .push((listing.offer, current.and_then(|()| this.list(owner, &listing, &mut removal))));
+                let stamp = current.and_then(|()| this.list(owner, &listing, &mut removal));
+                results.push((listing.offer, stamp));
             }
         };
         self.each(listings, |listing| &listing.key, handle);
@@ -351,14 +365,14 @@ impl Directory {
         self.conclude(removal, answer);
     }
 
-    /// Returns its stamp.
+    /// Lists an offer, and returns its stamp. What it displaces is added to the `removal`.
     fn list(&mut self, owner: PeerId, listing: &Listing, removal: &mut Removal) -> Result<u64> {
         self.check_pending(&listing.key)?;
         let predecessor = self.catalog.predecessor(owner, listing);
         let (replaced, stamp) = self.catalog.insert(owner, listing)?;
         self.outbox.extend(predecessor.map(|old| (owner, Reply::Replaced { old, new: listing.offer })));
         self.displace(listing, replaced, removal);
-        self.apply_passes(&listing.key, (owner, listing.offer));
+        self.apply_skips(&listing.key, (owner, listing.offer));
         self.touch(&listing.key);
         Ok(stamp)
     }
@@ -383,9 +397,9 @@ impl Directory {
     /// Keeps the offers that both sides still have. The others were withdrawn, deleted or replaced.
     fn resume(&mut self, peer: PeerId, kept: &[OfferId], span: RangeInclusive<OfferId>) {
         let gone: Vec<_> =
-            kept.iter().copied().filter(|&offer| !self.catalog.contains((peer, offer))).collect();
+            kept.iter().copied().filter(|&offer| self.catalog.key_of((peer, offer)).is_none()).collect();
         for offers in gone.chunks(MESSAGE_ITEMS_MAX) {
-            self.reply(peer, Reply::Revoke { confirm_id: None, offers: offers.to_vec() });
+            self.reply(peer, Reply::revoke(offers.to_vec()));
         }
         self.repeat_stamps(peer, kept.iter().copied());
         let kept: FxHashSet<_> = kept.iter().collect();
@@ -412,8 +426,8 @@ impl Directory {
             self.recount(peer);
             self.consider_as_carrier(peer);
             self.cluster.handle_return(peer);
-            self.apply_missed_passes(peer);
-            if self.catalog.offers_of(peer).next().is_some() {
+            self.apply_missed_skips(peer);
+            if self.catalog.has_offers(peer) {
                 self.touch_all();
             }
         }
@@ -423,17 +437,17 @@ impl Directory {
         self.set_lease(peer, None);
         self.catalog.away.insert(peer);
         self.recount(peer);
-        self.close_gatherings(peer, OpId(0)..=OpId(u64::MAX));
-        self.end_loans(slots_of(peer, None));
-        self.excuse(peer);
-        if !self.absences.has_grace(peer) {
+        self.close_copy_sets(peer, OpId(0)..=OpId(u64::MAX));
+        self.end_relay_reads(wants_of(peer, None));
+        self.excuse_confirmations(peer);
+        if !self.absences.has_promise(peer) {
             self.go_on_without(peer, u64::MAX);
         }
         self.leave_groups(peer);
         self.roll_back(peer);
-        self.suspend(peer);
+        self.suspend_placements(peer);
         // A newer version of this peer's may have hidden an older one, and readers may queue for its replicas.
-        if self.catalog.offers_of(peer).next().is_some() {
+        if self.catalog.has_offers(peer) {
             self.catalog.all_changed = true;
             self.touch_all();
         }
@@ -442,10 +456,10 @@ impl Directory {
     fn depart(&mut self, peer: PeerId, kept_for: Duration) {
         self.cluster.handle_departure(peer);
         self.admission.drop_member(peer);
-        self.drop_held(peer);
+        self.drop_deferred(peer);
         self.drop_copies(peer);
         self.end_lease(peer);
-        self.settle(slots_of(peer, None));
+        self.settle(wants_of(peer, None));
         self.set_purge(peer, Some(self.now.saturating_add(kept_for)));
         let left_at = if kept_for.is_zero() { 0 } else { self.catalog.next_stamp() };
         self.members.entry(peer).and_modify(|member| member.left_at = left_at);
@@ -470,11 +484,11 @@ impl Directory {
 
 fn reschedule(
     timers: &mut BTreeSet<(Duration, Timer)>,
-    slot: &mut Option<Duration>,
+    due: &mut Option<Duration>,
     at: Option<Duration>,
     timer: Timer,
 ) {
-    if let Some(old) = std::mem::replace(slot, at) {
+    if let Some(old) = std::mem::replace(due, at) {
         timers.remove(&(old, timer.clone()));
     }
     timers.extend(at.map(|at| (at, timer)));

@@ -1,10 +1,11 @@
 //! How a leader takes over from an earlier one, whose directory it has to learn from the owners.
 //!
 //! A leader keeps its owners told of a [`MembershipDigest`] of them all. They bring it to the next one, which
-//! thus sees when all are back. Until then, and for about a lease at most, it holds back changes and the
+//! thus sees when all are back. Until then, and for about a lease at most, it defers changes and the
 //! news that a key is missing. Which of their offers it lists is the job of `admission`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::num::Wrapping;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -20,9 +21,9 @@ use crate::wire::directory::{
 
 /// The pause between two digests, for each owner that is told.
 const DIGEST_PAUSE: Duration = Duration::from_micros(200);
-/// Keys in held requests. With more, the owners that are still away are not waited for.
-const HELD_MAX: usize = 4 * BATCH_KEYS_MAX;
-/// Stamps that are left out when the hold ends, for those of a predecessor that ended during its own.
+/// Keys in deferred requests. With more, the owners that are still away are not waited for.
+const DEFERRED_KEYS_MAX: usize = 4 * BATCH_KEYS_MAX;
+/// Stamps that are left out when the deferral ends, for those of a predecessor that ended during its own.
 const STAMPS_SKIPPED: u64 = 1 << 32;
 
 /// How a directory becomes one of a line of leaders.
@@ -37,34 +38,36 @@ pub(crate) struct Takeover {
     pub journal: Option<JournalCopy>,
 }
 
-/// The requests of one peer that wait for the end of the hold.
+/// The requests of one peer that wait until the recovery has ended.
 #[derive(Debug, Default)]
-struct Held {
+struct Deferred {
     requests: Vec<Request>,
-    /// Those that they change. A fetch of one must not overtake them.
+    /// The keys that they change. A fetch of one must not overtake them.
     keys: FxHashSet<Key>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Recovery {
     /// 0 for a directory that has no predecessor and no successor.
-    incarnation: u64,
+    pub incarnation: u64,
     since: Duration,
     /// The latest digest that a member has brought.
     awaited: Option<MembershipDigest>,
-    /// It has a journal, which may vouch for owners although no digest has come.
-    expects_strangers: bool,
+    /// This leader has inherited a journal, which may vouch for owners although no digest has come.
+    pub expects_unseen: bool,
     returned: FxHashSet<PeerId>,
     /// The sum of their ids, and the same by the incarnation that they came from.
-    returned_sum: u64,
-    sums: FxHashMap<u64, u64>,
-    holding: bool,
-    held: BTreeMap<PeerId, Held>,
-    held_keys: usize,
+    returned_sum: Wrapping<u64>,
+    sums: FxHashMap<u64, Wrapping<u64>>,
+    /// Whether changes wait for the owners of the last leader.
+    pub is_deferring: bool,
+    deferred: BTreeMap<PeerId, Deferred>,
+    deferred_keys: usize,
     /// Members that have owned something, and those of them that have a lease.
     owners: FxHashSet<PeerId>,
     counted: BTreeSet<PeerId>,
-    sum: u64,
+    /// The sum of the counted ids, and the serial of the present digest.
+    sum: Wrapping<u64>,
     serial: u64,
     /// The digest that all owners have, and when the next may go out.
     told: u64,
@@ -72,10 +75,6 @@ pub(super) struct Recovery {
 }
 
 impl Recovery {
-    pub fn incarnation(&self) -> u64 {
-        self.incarnation
-    }
-
     pub fn is_owner(&self, peer: PeerId) -> bool {
         self.owners.contains(&peer)
     }
@@ -88,22 +87,14 @@ impl Recovery {
         self.serial += 1;
     }
 
-    pub fn is_holding(&self) -> bool {
-        self.holding
-    }
-
     pub fn await_digest(&mut self, digest: MembershipDigest) {
         let age = |digest: &MembershipDigest| (digest.incarnation, digest.serial);
-        if self.holding
+        if self.is_deferring
             && digest.incarnation != self.incarnation
             && self.awaited.as_ref().map(age) < Some(age(&digest))
         {
             self.awaited = Some(digest);
         }
-    }
-
-    pub fn expect_strangers(&mut self, has_journal: bool) {
-        self.expects_strangers = has_journal;
     }
 
     /// The store of the last leader's own node.
@@ -114,8 +105,8 @@ impl Recovery {
     /// A member that has brought this digest has been admitted.
     pub fn count_return(&mut self, peer: PeerId, digest: &MembershipDigest) {
         if digest.counts && digest.incarnation != self.incarnation && self.returned.insert(peer) {
-            let sum = self.sums.entry(digest.incarnation).or_default();
-            (*sum, self.returned_sum) = (sum.wrapping_add(peer.0), self.returned_sum.wrapping_add(peer.0));
+            *self.sums.entry(digest.incarnation).or_default() += peer.0;
+            self.returned_sum += peer.0;
             self.change_digest();
         }
     }
@@ -131,46 +122,46 @@ impl Recovery {
     fn is_complete(&self) -> bool {
         self.awaited.as_ref().is_some_and(|digest| {
             let own = digest.own.as_ref().map(|own| own.peer).filter(|own| !self.returned.contains(own));
-            let excused = own.map_or(0, |own| own.0);
-            self.sums.get(&digest.incarnation).unwrap_or(&0).wrapping_add(excused) == digest.sum
-                || self.strangers() == excused
+            let excused = Wrapping(own.map_or(0, |own| own.0));
+            let returned = self.sums.get(&digest.incarnation).copied().unwrap_or_default();
+            returned + excused == digest.sum || self.unseen() == excused
         })
     }
 
     /// The sum of the ids of the earlier leaders' owners that are still away. It is not 0 if that is unknown.
-    fn strangers(&self) -> u64 {
-        let all = |digest: &MembershipDigest| {
-            digest.sum.wrapping_add(digest.absent_sum).wrapping_sub(self.returned_sum)
-        };
-        self.awaited.as_ref().map_or(self.expects_strangers.into(), all)
+    fn unseen(&self) -> Wrapping<u64> {
+        let unknown = Wrapping(self.expects_unseen.into());
+        self.awaited.as_ref().map_or(unknown, |digest| digest.sum + digest.absent_sum - self.returned_sum)
     }
 }
 
 impl Directory {
-    /// Makes it one of a line of leaders. One without a predecessor holds nothing back.
-    pub fn take_over(
-        &mut self,
-        now: Duration,
-        Takeover { incarnation, boot, predecessor, journal }: Takeover,
-    ) {
+    /// Makes the directory one of a line of leaders. One without a predecessor defers nothing.
+    pub fn take_over(&mut self, now: Duration, takeover: Takeover) {
+        let Takeover { incarnation, boot, predecessor, journal } = takeover;
         self.set_time(now);
-        self.recovery = Recovery { incarnation, since: now, holding: true, ..Recovery::default() };
+        self.recovery = Recovery { incarnation, since: now, is_deferring: true, ..Recovery::default() };
         self.journal = Journal::new(journal.is_some());
         self.admission = Admission::new(predecessor, boot, journal);
         self.catalog.begin_incarnation(incarnation);
-        let times = [recovery_period(self.lease), self.extended_recovery_period(), self.lease];
+        let times = [self.recovery_period(), self.extended_recovery_period(), self.lease];
         self.timers.extend(times.map(|time| (now.saturating_add(time), Timer::Recovery)));
         self.end_turn();
     }
 
+    /// Whether a later leader may take over from this one.
     pub(super) fn is_recoverable(&self) -> bool {
         self.recovery.incarnation != 0
+    }
+
+    pub(super) fn recovery_period(&self) -> Duration {
+        recovery_period(self.lease)
     }
 
     /// The recovery period, allowing for what a peer may spend on an elected leader that is frozen.
     pub(super) fn extended_recovery_period(&self) -> Duration {
         let for_frozen = if self.lead_end == Duration::MAX { Duration::ZERO } else { self.lease / 2 };
-        recovery_period(self.lease).max(for_frozen)
+        self.recovery_period().max(for_frozen)
     }
 
     pub(super) fn age(&self) -> Duration {
@@ -179,16 +170,17 @@ impl Directory {
 
     /// Whether healthy owners may still be on their way, with newer versions than those listed.
     pub(super) fn is_recovering(&self) -> bool {
-        self.recovery.holding && (self.age() < self.extended_recovery_period() || self.admission.is_behind())
+        self.recovery.is_deferring
+            && (self.age() < self.extended_recovery_period() || self.admission.is_behind())
     }
 
     /// Returns what is to be done of a request now. Each peer's changes keep their order.
-    pub(super) fn hold_back(&mut self, peer: PeerId, request: Request) -> Option<Request> {
-        if !self.recovery.holding {
+    pub(super) fn defer(&mut self, peer: PeerId, request: Request) -> Option<Request> {
+        if !self.recovery.is_deferring {
             return Some(request);
         }
-        let earlier = self.recovery.held.get(&peer);
-        let is_changed = |key: &str| earlier.is_some_and(|held| held.keys.contains(key));
+        let earlier = self.recovery.deferred.get(&peer);
+        let is_changed = |key: &str| earlier.is_some_and(|deferred| deferred.keys.contains(key));
         let mut changed = Vec::new();
         let (now, later) = match request {
             Request::Announce { listings } => {
@@ -198,9 +190,7 @@ impl Directory {
                 let (relayed, new): (Vec<_>, Vec<_>) =
                     new.into_iter().partition(|listing| matches!(listing.reason, ListingReason::Relayed(_)));
                 changed.extend(new.iter().map(|listing| Key::clone(&listing.key)));
-                let announce =
-                    |listings: Vec<_>| (!listings.is_empty()).then(|| Request::Announce { listings });
-                (announce([old, relayed].concat()), announce(new))
+                (Request::announce([old, relayed].concat()), Request::announce(new))
             }
             Request::Delete(ref keys) | Request::Skip { ref keys, .. } => {
                 changed.extend(keys.keys.iter().map(Key::from));
@@ -224,7 +214,7 @@ impl Directory {
             | Request::CheckPut { .. }
             | Request::Commit(_)
             | Request::Cluster(ClusterRequest::Place { .. }) => (None, Some(request)),
-            // These may concern a held request, or an earlier one.
+            // These may concern a deferred request, or an earlier one.
             Request::Retract { .. } | Request::Settle { .. } if earlier.is_some() => {
                 (Some(request.clone()), Some(request))
             }
@@ -236,17 +226,17 @@ impl Directory {
             _ => (Some(request), None),
         };
         if let Some(request) = later {
-            self.recovery.held_keys += request.weight();
-            let held = self.recovery.held.entry(peer).or_default();
-            held.keys.extend(changed);
-            held.requests.push(request);
+            self.recovery.deferred_keys += request.weight();
+            let deferred = self.recovery.deferred.entry(peer).or_default();
+            deferred.keys.extend(changed);
+            deferred.requests.push(request);
         }
         now
     }
 
     /// A member has lost its connection, and with it the answers that it waited for.
-    pub(super) fn drop_held(&mut self, peer: PeerId) {
-        self.recovery.held.remove(&peer);
+    pub(super) fn drop_deferred(&mut self, peer: PeerId) {
+        self.recovery.deferred.remove(&peer);
         self.recovery.owners.remove(&peer);
     }
 
@@ -267,78 +257,78 @@ impl Directory {
 
     /// A member has gained or lost its lease.
     pub(super) fn recount(&mut self, peer: PeerId) {
-        let leased = self.members.get(&peer).is_some_and(|member| member.lease_end.is_some());
+        let counts = self.has_lease(peer) && self.recovery.is_owner(peer);
         let recovery = &mut self.recovery;
-        let counts = leased && recovery.owners.contains(&peer);
         if counts && recovery.counted.insert(peer) {
-            recovery.sum = recovery.sum.wrapping_add(peer.0);
+            recovery.sum += peer.0;
         } else if !counts && recovery.counted.remove(&peer) {
-            recovery.sum = recovery.sum.wrapping_sub(peer.0);
+            recovery.sum -= peer.0;
         } else {
             return;
         }
         recovery.serial += 1;
-        // It knows before it owns anything, so the next leader hears of it from somebody.
+        // An owner has a digest before it owns anything, so the next leader hears of it from somebody.
         if counts {
             self.tell_digest(peer);
         }
     }
 
     pub(super) fn tell_digest(&mut self, peer: PeerId) {
-        let Recovery { incarnation, serial, sum, ref counted, holding: false, .. } = self.recovery else {
+        let Recovery { incarnation, serial, sum, ref counted, is_deferring: false, .. } = self.recovery
+        else {
             return;
         };
-        let own = self.cluster.own_peer().filter(|own| counted.contains(own));
-        let own = own.and_then(|own| self.members.get(&own)).map(|member| member.contact.clone());
-        let strangers = if self.journal.takes_all() { self.recovery.strangers() } else { 0 };
-        let absent_sum = self.absences.sum().wrapping_add(strangers);
+        let own =
+            self.cluster.own_peer().filter(|own| counted.contains(own)).and_then(|own| self.contact(own));
+        let unseen = if self.journal.covers_unseen() { self.recovery.unseen() } else { Wrapping(0) };
+        let absent_sum = self.absences.sum + unseen;
         let digest =
             MembershipDigest { incarnation, serial, sum, absent_sum, own, counts: counted.contains(&peer) };
         self.reply(peer, Reply::Digest(Box::new(digest)));
     }
 
-    /// Ends the hold if its time has come.
-    fn review_hold(&mut self) {
+    /// Carries out the deferred requests, once all owners are back or have had their time.
+    fn review_deferral(&mut self) {
         let (age, recovery, admission) = (self.age(), &self.recovery, &self.admission);
-        let awaits = admission.is_heir()
-            && if recovery.awaited.is_some() {
-                !recovery.is_complete()
-            } else {
-                age < self.extended_recovery_period()
-            };
-        let is_patient = age < self.lease && recovery.held_keys <= HELD_MAX;
+        let awaits = match recovery.awaited {
+            _ if !admission.has_predecessor() => false,
+            Some(_) => !recovery.is_complete(),
+            None => age < self.extended_recovery_period(),
+        };
+        let is_patient = age < self.lease && recovery.deferred_keys <= DEFERRED_KEYS_MAX;
         if admission.is_behind() || admission.has_promised(self.now) || (awaits && is_patient) {
             return;
         }
-        if admission.is_heir() {
+        if admission.has_predecessor() {
             tracing::info!(after = ?age, all_back = !awaits, "the new leader takes changes");
         }
-        self.recovery.holding = false;
+        self.recovery.is_deferring = false;
         self.recovery.change_digest();
         self.catalog.last_stamp = self.catalog.last_stamp.saturating_add(STAMPS_SKIPPED);
-        self.review_strangers();
-        for (peer, held) in std::mem::take(&mut self.recovery.held) {
-            held.requests.into_iter().for_each(|request| self.carry_out(peer, request));
+        self.review_unseen();
+        for (peer, deferred) in std::mem::take(&mut self.recovery.deferred) {
+            deferred.requests.into_iter().for_each(|request| self.carry_out(peer, request));
         }
         self.touch_all();
     }
 
-    fn review_strangers(&mut self) {
-        if self.journal.takes_all() && self.recovery.strangers() == 0 {
-            self.journal.forget_predecessors();
+    /// Stops journaling every change, once no owner of an earlier leader is away.
+    fn review_unseen(&mut self) {
+        if self.journal.covers_unseen() && self.recovery.unseen() == Wrapping(0) {
+            self.journal.forget_until(self.journal.floor);
         }
     }
 
-    /// Ends each turn: ends the hold, and tells the owners and carriers of a changed digest.
+    /// Ends each turn: ends the deferral if it is time, and tells the owners and carriers of a changed digest.
     pub(super) fn review_recovery(&mut self) {
-        if self.recovery.holding {
+        if self.recovery.is_deferring {
             self.review_admission();
-            self.review_hold();
+            self.review_deferral();
         } else {
-            self.review_strangers();
+            self.review_unseen();
         }
         let recovery = &mut self.recovery;
-        if recovery.holding || recovery.told == recovery.serial {
+        if recovery.is_deferring || recovery.told == recovery.serial {
             return;
         }
         if self.now < recovery.quiet_until {
@@ -349,20 +339,5 @@ impl Directory {
         recovery.quiet_until = self.now.saturating_add(DIGEST_PAUSE * recovery.counted.len() as u32);
         let told: BTreeSet<_> = recovery.counted.iter().copied().chain(self.journal.carriers()).collect();
         told.into_iter().for_each(|peer| self.tell_digest(peer));
-    }
-}
-
-impl Request {
-    /// The keys that it carries, and at least 1.
-    pub(super) fn weight(&self) -> usize {
-        1 + match self {
-            Request::Announce { listings } => listings.len(),
-            Request::CheckPut { listings, .. } => listings.len(),
-            Request::Resolve { wants, .. } => wants.len(),
-            Request::Retract { offers } => offers.len(),
-            Request::Delete(keys) | Request::Exists(keys) | Request::Stat(keys) => keys.keys.len(),
-            Request::Skip { keys, .. } | Request::Hold { keys, .. } => keys.keys.len(),
-            _ => 0,
-        }
     }
 }

@@ -1,6 +1,6 @@
 //! Deletes and replacements, from unlisting their sources until no later leader could list those again.
 //!
-//! A removal is answered once each of its owners has confirmed it, or else has had its grace and has a
+//! A removal is answered once each of its owners has confirmed it, or else is past its promise and has a
 //! tombstone in the journal, or has proved dead.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
@@ -10,11 +10,12 @@ use smallvec::SmallVec;
 
 use super::Directory;
 use super::catalog::SourceId;
+use super::confirmations::Owed;
 use crate::error::error;
 use crate::id::{Key, OfferId, PeerId};
 use crate::layout::Footprint;
-use crate::limits::MESSAGE_ITEMS_MAX;
-use crate::wire::directory::{Keys, Listing, ListingReason, Reply};
+
+use crate::wire::directory::{Keys, Listing, ListingReason, Reply, Tombstone};
 
 /// A source that has been unlisted, with what its tombstone would say.
 #[derive(Debug)]
@@ -33,29 +34,29 @@ pub(super) struct Removal {
     /// Stores that have to confirm all that they were told before, even if they lose nothing.
     /// Each group has the copies of a new value. The request fails if all of one group are lost first.
     pub fenced: BTreeSet<BTreeSet<PeerId>>,
-    /// Those of them that were lost.
+    /// The fenced stores that were lost.
     lost: BTreeSet<PeerId>,
-    /// What it counts against the asker's limit.
+    /// The keys that count against the asker's limit.
     keys: usize,
     revoked: Vec<Revoked>,
     pub needs_journal: bool,
 }
 
+/// A removal whose owners have been told, and whose answer waits for them or for the journal.
 #[derive(Debug)]
-struct Open {
+struct PendingRevocation {
     removal: Removal,
     answer: Option<(PeerId, Reply)>,
     stamp: u64,
-    /// Confirmations that each owner still owes.
-    owed: BTreeMap<PeerId, usize>,
+    owed: Owed,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct Removals {
-    open: BTreeMap<u64, Open>,
-    /// The sources of those. They may still grant or return, so a later removal must not overtake them.
+    open: BTreeMap<u64, PendingRevocation>,
+    /// The sources of the open removals. They may still grant or return, so a later removal must not overtake them.
     unconfirmed: FxHashMap<Key, SmallVec<[SourceId; 1]>>,
-    /// Those that wait only for a write of the journal, after its serial.
+    /// Removals that wait only for a write of the journal: that write's serial, and their id.
     journaled: VecDeque<(u64, u64)>,
 }
 
@@ -80,13 +81,12 @@ impl Removals {
 
 impl Directory {
     pub(super) fn delete(&mut self, asker: PeerId, keys: &Keys) {
-        if self.refuses_errand(asker, keys) {
+        if self.refuse_if_full(asker, keys) {
             return;
         }
         let mut removal = Removal { keys: keys.keys.len(), ..Removal::default() };
         keys.keys.iter().for_each(|key| self.delete_key(key, keys.version, &mut removal));
-        let (op, first, count) = (keys.op, keys.first, keys.keys.len() as u32);
-        self.conclude(removal, Some((asker, Reply::Finished { op, first, count, failures: Vec::new() })));
+        self.conclude(removal, Some((asker, keys.finished(Vec::new()))));
     }
 
     pub(super) fn delete_key(&mut self, key: &str, version: Option<u64>, removal: &mut Removal) {
@@ -96,8 +96,7 @@ impl Directory {
         sources.extend(self.removals.unconfirmed_of(key));
         let revoked = |source| Revoked { source, key: key.into(), version, shard: None };
         removal.revoked.extend(sources.into_iter().map(revoked));
-        removal.needs_journal |= self.journal.concerns_all();
-        self.bury_for_strangers((key, version), None);
+        self.tombstone_for_unseen(removal, |stamp| Tombstone::new(key, version, None, None, stamp));
     }
 
     /// An offer has been listed, and has taken the place of these sources.
@@ -109,7 +108,7 @@ impl Directory {
         }
         for source @ (holder, offer) in sources {
             if removal.informed.contains(&holder) || self.cluster.is_own_store(holder) {
-                self.reply(holder, Reply::Revoke { confirm_id: None, offers: vec![offer] });
+                self.reply(holder, Reply::revoke(vec![offer]));
             } else {
                 let shard = shard.cloned().map(Box::new);
                 removal.revoked.push(Revoked { source, key: Key::clone(key), version, shard });
@@ -117,8 +116,7 @@ impl Directory {
         }
         // Any other new offer takes the place of one whose owner is away.
         if matches!(listing.reason, ListingReason::New | ListingReason::Replacing) && !listing.flags.replica {
-            removal.needs_journal |= self.journal.concerns_all();
-            self.bury_for_strangers((key, version), shard);
+            self.tombstone_for_unseen(removal, |stamp| Tombstone::new(key, version, shard, None, stamp));
         }
     }
 
@@ -127,7 +125,7 @@ impl Directory {
         if removal.revoked.is_empty() && removal.fenced.is_empty() && !removal.needs_journal {
             return self.outbox.extend(answer);
         }
-        let (id, stamp) = (self.errands.next_id(), self.catalog.next_stamp());
+        let (id, stamp) = (self.confirmations.next_id(), self.catalog.next_stamp());
         let mut by_owner: BTreeMap<_, BTreeSet<OfferId>> =
             removal.fenced.iter().flatten().map(|&owner| (owner, BTreeSet::new())).collect();
         for Revoked { source, key, .. } in &removal.revoked {
@@ -137,35 +135,34 @@ impl Directory {
                 unconfirmed.push(*source);
             }
         }
-        let mut owed = BTreeMap::new();
+        let mut owed = Owed::default();
         for (owner, offers) in by_owner {
-            // An owner without a lease grants nothing, and reads the order before its next one starts.
-            let has_lease = self.members.contains_key(&owner) && !self.catalog.away.contains(&owner);
-            let awaited = has_lease || self.absences.has_grace(owner);
-            if !awaited {
+            let may_grant = self.members.contains_key(&owner) && !self.catalog.away.contains(&owner);
+            let is_awaited = may_grant || self.absences.has_promise(owner);
+            if !is_awaited {
                 removal.lose(owner);
             }
-            let (offers, confirm_id) = (Vec::from_iter(offers), awaited.then_some(id));
-            let orders = offers.chunks(MESSAGE_ITEMS_MAX).chain(offers.is_empty().then_some(&[][..]));
-            for offers in orders {
-                self.reply(owner, Reply::Revoke { confirm_id, offers: offers.to_vec() });
-                confirm_id.iter().for_each(|_| *owed.entry(owner).or_default() += 1);
-            }
+            let revoke = |confirm_id, offers| Reply::Revoke { confirm_id, offers };
+            self.tell_owner(owner, offers, is_awaited.then_some(id), &mut owed, revoke);
         }
-        self.bury_revoked(&mut removal, stamp, |owner| !owed.contains_key(&owner));
+        self.tombstone_revoked(&mut removal, stamp, |owner| !owed.0.contains_key(&owner));
         #[cfg(test)]
         if crate::testing::planted::Bug::UnconfirmedDelete.is_planted() && removal.keys > 0 {
-            (owed, removal.needs_journal) = (BTreeMap::new(), false);
+            (owed, removal.needs_journal) = (Owed::default(), false);
         }
-        answer.iter().for_each(|&(asker, _)| self.errands.count_in(asker, removal.keys));
-        self.removals.open.insert(id, Open { removal, answer, stamp, owed });
+        if let Some((asker, _)) = answer {
+            self.confirmations.count_in(asker, removal.keys);
+        }
+        self.removals.open.insert(id, PendingRevocation { removal, answer, stamp, owed });
         self.review_removal(id);
     }
 
-    fn bury_revoked(&mut self, removal: &mut Removal, stamp: u64, has_missed: impl Fn(PeerId) -> bool) {
+    fn tombstone_revoked(&mut self, removal: &mut Removal, stamp: u64, has_missed: impl Fn(PeerId) -> bool) {
         for Revoked { source: (owner, _), key, version, shard } in &removal.revoked {
             if has_missed(*owner) {
-                self.bury_for(*owner, (key, *version), shard.as_deref(), stamp);
+                if self.is_recoverable() && stamp > self.journal.horizon() {
+                    self.add_tombstone(Tombstone::new(key, *version, shard.as_deref(), Some(*owner), stamp));
+                }
                 // A dead owner's tombstone is only for the case that a firewall made it look so.
                 removal.needs_journal |= !self.members.get(owner).is_some_and(|member| member.is_dead);
             }
@@ -174,19 +171,16 @@ impl Directory {
 
     pub(super) fn confirm_removal(&mut self, owner: PeerId, id: u64) {
         let Some(open) = self.removals.open.get_mut(&id) else { return };
-        let Some(owed) = open.owed.get_mut(&owner) else { return };
-        *owed -= 1;
-        if *owed == 0 {
-            open.owed.remove(&owner);
+        if open.owed.confirm(owner) {
             self.review_removal(id);
         }
     }
 
     /// The removals up to `last` stop waiting for an owner, which gets tombstones instead.
     pub(super) fn go_on_without(&mut self, owner: PeerId, last: u64) {
-        let owing = self.removals.open.extract_if(..=last, |_, open| open.owed.remove(&owner).is_some());
+        let owing = self.removals.open.extract_if(..=last, |_, open| open.owed.0.remove(&owner).is_some());
         for (id, mut open) in owing.collect::<Vec<_>>() {
-            self.bury_revoked(&mut open.removal, open.stamp, |other| other == owner);
+            self.tombstone_revoked(&mut open.removal, open.stamp, |other| other == owner);
             if self.catalog.away.contains(&owner) {
                 open.removal.lose(owner);
             }
@@ -196,7 +190,7 @@ impl Directory {
     }
 
     fn review_removal(&mut self, id: u64) {
-        match self.removals.open.get(&id).filter(|open| open.owed.is_empty()) {
+        match self.removals.open.get(&id).filter(|open| open.owed.0.is_empty()) {
             Some(open) if open.removal.needs_journal => {
                 self.removals.journaled.push_back((self.journal.due(), id))
             }
@@ -215,7 +209,8 @@ impl Directory {
     }
 
     fn finish_removal(&mut self, id: u64) {
-        let Some(Open { removal, mut answer, .. }) = self.removals.open.remove(&id) else { return };
+        let Some(open) = self.removals.open.remove(&id) else { return };
+        let PendingRevocation { removal, mut answer, .. } = open;
         if let Some((_, Reply::Finished { failures, .. })) = &mut answer
             && let Some(store) =
                 removal.fenced.iter().find(|group| group.is_subset(&removal.lost)).and_then(BTreeSet::first)
@@ -233,7 +228,9 @@ impl Directory {
                 self.removals.unconfirmed.remove(key);
             }
         }
-        answer.iter().for_each(|&(asker, _)| self.errands.count_out(asker, removal.keys));
-        self.outbox.extend(answer);
+        if let Some((asker, reply)) = answer {
+            self.confirmations.count_out(asker, removal.keys);
+            self.reply(asker, reply);
+        }
     }
 }

@@ -14,7 +14,9 @@ use crate::error::{Result, ensure};
 use crate::id::{Key, OfferId, PeerId};
 use crate::layout::Footprint;
 use crate::limits::BATCH_KEYS_MAX;
-use crate::wire::directory::{Commit, Listing, ListingReason, Reply, pending_prefix, split_pending};
+use crate::wire::directory::{
+    Commit, Listing, ListingReason, Reply, Tombstone, pending_prefix, split_pending,
+};
 
 /// A pending key: each of its copies, as its store would announce it under the real key.
 type Copies = Vec<(PeerId, Listing)>;
@@ -22,9 +24,8 @@ type Copies = Vec<(PeerId, Listing)>;
 impl Directory {
     /// A store may announce a pending value after its writer has gone.
     pub(super) fn check_pending(&self, key: &str) -> Result<()> {
-        let has_lease = |writer| self.members.get(&writer).is_some_and(|member| member.lease_end.is_some());
         ensure!(
-            split_pending(key).is_none_or(|(writer, _)| has_lease(writer)),
+            split_pending(key).is_none_or(|(writer, _)| self.has_lease(writer)),
             Unavailable,
             "its writer has lost the leader"
         );
@@ -35,9 +36,14 @@ impl Directory {
         self.catalog.key_of((store, offer)).is_some_and(|key| split_pending(key).is_some())
     }
 
+    /// Ends the values that a writer has not committed.
     pub(super) fn roll_back(&mut self, writer: PeerId) {
         for key in self.catalog.keys_under(&pending_prefix(writer)) {
-            self.revoke(&key);
+            let sources = self.catalog.entries(&key, None).flat_map(|entry| &entry.sources);
+            for (store, offer) in Vec::from_iter(sources.map(|source| source.id)) {
+                self.unlist((store, offer));
+                self.reply(store, Reply::revoke(vec![offer]));
+            }
         }
     }
 
@@ -46,12 +52,7 @@ impl Directory {
         if !self.is_recoverable() || !self.cluster.outlives_leader(store) {
             return;
         }
-        let stamp = |offer| {
-            let (key, (version, _)) =
-                (self.catalog.key_of((store, offer))?, self.catalog.locate((store, offer))?);
-            let sources = &self.catalog.entries(key, Some(version)).next()?.sources;
-            Some((offer, sources.iter().find(|source| source.id == (store, offer))?.stamp))
-        };
+        let stamp = |offer| Some((offer, self.catalog.find((store, offer))?.1.stamp));
         let stamps: Vec<_> =
             offers.filter(|&offer| !self.is_pending(store, offer)).filter_map(stamp).collect();
         if !stamps.is_empty() {
@@ -64,10 +65,8 @@ impl Directory {
         let outcome =
             self.prepare(writer, commit).and_then(|pending| self.apply(pending, commit, &mut removal));
         let failures = outcome.err().map(|error| (0, error)).into_iter().collect();
-        self.conclude(
-            removal,
-            Some((writer, Reply::Finished { op: commit.op, first: 0, count: 1, failures })),
-        );
+        let answer = Reply::Finished { op: commit.op, first: 0, count: 1, failures };
+        self.conclude(removal, Some((writer, answer)));
     }
 
     /// Checks everything, and changes nothing.
@@ -130,29 +129,17 @@ impl Directory {
     }
 
     fn delete_obsolete(&mut self, commit: &Commit, replaced: &FxHashSet<&str>, removal: &mut Removal) {
-        let version = Some(commit.version);
+        let (version, meta) = (Some(commit.version), &commit.obsolete_meta);
         for prefix in &commit.obsolete_prefixes {
-            removal.needs_journal |= self.journal.concerns_all();
-            self.bury_prefix_for_strangers(prefix, &commit.obsolete_meta, commit.version);
+            self.tombstone_for_unseen(removal, |stamp| Tombstone::under(prefix, meta, commit.version, stamp));
             for key in self.catalog.keys_under(prefix) {
-                if self
-                    .catalog
-                    .entries(&key, version)
-                    .any(|entry| entry.meta().starts_with(&commit.obsolete_meta))
+                if self.catalog.entries(&key, version).any(|entry| entry.meta().starts_with(meta))
                     && !replaced.contains(&*key)
                     && split_pending(&key).is_none()
                 {
                     self.delete_key(&key, version, removal);
                 }
             }
-        }
-    }
-
-    fn revoke(&mut self, key: &str) {
-        let sources = self.catalog.entries(key, None).flat_map(|entry| &entry.sources);
-        for (holder, offer) in Vec::from_iter(sources.map(|source| source.id)) {
-            self.unlist((holder, offer));
-            self.reply(holder, Reply::Revoke { confirm_id: None, offers: vec![offer] });
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Readers that wait for offers, and the loans of those that relay.
+//! Readers that wait for offers, and the reads in flight of those that relay.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::catalog::Loan;
+use super::catalog::RelayRead;
 use super::choice::{Choice, absence, choose};
-use super::{Directory, Slot, Timer};
+use super::{Directory, Timer, WantId};
 use crate::error::{Result, error};
 use crate::id::{Key, OpId, PeerId};
-use crate::layout::Region;
+
 use crate::limits::{MESSAGE_ITEMS_MAX, RECORDS_MAX, WAITERS_MAX};
 use crate::wire::directory::{Answer, Found, Reply, Want};
 
@@ -24,45 +24,45 @@ struct Waiter {
 
 #[derive(Debug, Default)]
 pub(super) struct Waiters {
-    parked: BTreeMap<Slot, Waiter>,
-    /// In order of arrival.
-    by_key: FxHashMap<Key, BTreeMap<u64, Slot>>,
+    parked: BTreeMap<WantId, Waiter>,
+    /// The parked wants of each key, in order of arrival.
+    by_key: FxHashMap<Key, BTreeMap<u64, WantId>>,
     arrivals: u64,
-    loans: BTreeMap<Slot, (Key, u64)>,
+    relay_reads: BTreeMap<WantId, (Key, u64)>,
     /// Answers of this turn, to be sent in few messages.
     answers: BTreeMap<(PeerId, OpId), Vec<Answer>>,
 }
 
-/// Every slot of an op, or of a peer.
-pub(super) fn slots_of(peer: PeerId, op: Option<OpId>) -> RangeInclusive<Slot> {
+/// Every want of an op, or of a peer.
+pub(super) fn wants_of(peer: PeerId, op: Option<OpId>) -> RangeInclusive<WantId> {
     (peer, op.unwrap_or(OpId(0)), 0)..=(peer, op.unwrap_or(OpId(u64::MAX)), u32::MAX)
 }
 
 impl Directory {
     pub(super) fn resolve(&mut self, peer: PeerId, op: OpId, want: Want) {
-        let slot = (peer, op, want.index);
-        self.settle(slot..=slot);
+        let id = (peer, op, want.index);
+        self.settle(id..=id);
         if let Some(Err(malformed)) = want.footprint.as_ref().map(|footprint| footprint.check()) {
-            return self.answer(slot, Err(malformed));
+            return self.answer(id, Err(malformed));
         }
         let deadline = self.now.saturating_add(want.wait);
-        if let Some(result) = self.decide(slot, &want, deadline) {
-            return self.answer(slot, result);
+        if let Some(result) = self.decide(id, &want, deadline) {
+            return self.answer(id, result);
         }
         let Some(member) = self.members.get_mut(&peer).filter(|member| member.waiters < WAITERS_MAX) else {
             return self
-                .answer(slot, Err(error!(LimitExceeded, "this peer already waits for {WAITERS_MAX} keys")));
+                .answer(id, Err(error!(LimitExceeded, "this peer already waits for {WAITERS_MAX} keys")));
         };
         member.waiters += 1;
-        self.timers.insert((deadline, Timer::Wait(slot)));
+        self.timers.insert((deadline, Timer::Wait(id)));
         self.waiters.arrivals += 1;
         let arrival = self.waiters.arrivals;
-        self.waiters.by_key.entry(Key::clone(&want.key)).or_default().insert(arrival, slot);
-        self.waiters.parked.insert(slot, Waiter { want, deadline, arrival });
+        self.waiters.by_key.entry(Key::clone(&want.key)).or_default().insert(arrival, id);
+        self.waiters.parked.insert(id, Waiter { want, deadline, arrival });
     }
 
     /// The answer, unless the reader is to go on waiting.
-    fn decide(&mut self, slot: Slot, want: &Want, deadline: Duration) -> Option<Result<Found>> {
+    fn decide(&mut self, id: WantId, want: &Want, deadline: Duration) -> Option<Result<Found>> {
         #[cfg(test)]
         if crate::testing::planted::Bug::NoRecoveryPeriod.is_planted() && self.admission.is_behind() {
             return Some(Err(absence(&self.catalog, want)));
@@ -70,14 +70,14 @@ impl Directory {
         if want.version.is_none() && self.is_recovering() {
             return None;
         }
-        match choose(&self.catalog, slot.0, self.cluster.home_store(slot.0), want) {
+        match choose(&self.catalog, id.0, self.cluster.home_store(id.0), want) {
             Choice::Found(found) => {
-                self.lend(slot, want, &found);
+                self.record_choice(id, want, &found);
                 self.catalog.changed.push(Key::clone(&want.key));
                 Some(Ok(found))
             }
             Choice::Refused(error) => Some(Err(error)),
-            Choice::Missing if deadline <= self.now && !self.recovery.is_holding() => {
+            Choice::Missing if deadline <= self.now && !self.recovery.is_deferring => {
                 Some(Err(absence(&self.catalog, want)))
             }
             // A place in a relay's queue outlasts `wait`. The lease of whoever is ahead bounds it.
@@ -85,52 +85,51 @@ impl Directory {
         }
     }
 
-    fn lend(&mut self, slot: Slot, want: &Want, found: &Found) {
-        let may_borrow = !self.catalog.away.contains(&slot.0) && self.waiters.loans.len() < RECORDS_MAX;
-        let Some(entry) = self.catalog.entry_mut(&want.key, found.version) else { return };
-        let mut lenders: smallvec::SmallVec<_> =
+    /// Counts a reader against the sources that it was sent to, so that later choices spread the load.
+    fn record_choice(&mut self, id: WantId, want: &Want, found: &Found) {
+        let may_relay = !self.catalog.away.contains(&id.0) && self.waiters.relay_reads.len() < RECORDS_MAX;
+        let Some(entry) = self.catalog.keys.entry_mut(&want.key, found.version) else { return };
+        let mut sources: smallvec::SmallVec<_> =
             found.sources.iter().map(|source| (source.owner, source.offer)).collect();
-        lenders.sort_unstable();
+        sources.sort_unstable();
         if entry.sources.iter().any(|source| source.picks == u16::MAX) {
             entry.sources.iter_mut().for_each(|source| source.picks = 0);
         }
-        for source in entry.sources.iter_mut().filter(|source| lenders.binary_search(&source.id).is_ok()) {
+        for source in entry.sources.iter_mut().filter(|source| sources.binary_search(&source.id).is_ok()) {
             source.picks += 1;
         }
-        if want.relay && may_borrow && !found.sources.iter().any(|source| source.flags.sent) {
-            let region = want
-                .footprint
-                .as_ref()
-                .map_or_else(|| Region::whole(&found.spec.shape), |footprint| footprint.region.clone());
-            entry.loans_mut().push(Loan { slot, region, lenders });
-            self.waiters.loans.insert(slot, (Key::clone(&want.key), found.version));
+        if want.relay && may_relay && !found.sources.iter().any(|source| source.flags.sent) {
+            let region =
+                want.footprint.as_ref().map_or_else(|| entry.whole(), |wanted| wanted.region.clone());
+            entry.relay_reads_mut().push(RelayRead { id, region, sources });
+            self.waiters.relay_reads.insert(id, (Key::clone(&want.key), found.version));
         }
     }
 
-    fn answer(&mut self, (peer, op, index): Slot, result: Result<Found>) {
+    fn answer(&mut self, (peer, op, index): WantId, result: Result<Found>) {
         self.waiters.answers.entry((peer, op)).or_default().push((index, result));
     }
 
     /// Looks again at one waiter.
-    pub(super) fn reconsider(&mut self, slot: Slot) {
-        let Some(waiter) = self.waiters.parked.remove(&slot) else { return };
-        match self.decide(slot, &waiter.want, waiter.deadline) {
+    pub(super) fn reconsider(&mut self, id: WantId) {
+        let Some(waiter) = self.waiters.parked.remove(&id) else { return };
+        match self.decide(id, &waiter.want, waiter.deadline) {
             Some(result) => {
-                self.unpark(slot, &waiter);
-                self.answer(slot, result);
+                self.unpark(id, &waiter);
+                self.answer(id, result);
             }
-            None => drop(self.waiters.parked.insert(slot, waiter)),
+            None => drop(self.waiters.parked.insert(id, waiter)),
         }
     }
 
-    fn unpark(&mut self, slot: Slot, waiter: &Waiter) {
-        self.timers.remove(&(waiter.deadline, Timer::Wait(slot)));
-        if let Some(member) = self.members.get_mut(&slot.0) {
+    fn unpark(&mut self, id: WantId, waiter: &Waiter) {
+        self.timers.remove(&(waiter.deadline, Timer::Wait(id)));
+        if let Some(member) = self.members.get_mut(&id.0) {
             member.waiters -= 1;
         }
-        if let Some(slots) = self.waiters.by_key.get_mut(&waiter.want.key) {
-            slots.remove(&waiter.arrival);
-            if slots.is_empty() {
+        if let Some(ids) = self.waiters.by_key.get_mut(&waiter.want.key) {
+            ids.remove(&waiter.arrival);
+            if ids.is_empty() {
                 self.waiters.by_key.remove(&waiter.want.key);
             }
         }
@@ -147,20 +146,20 @@ impl Directory {
         self.touched.extend(self.waiters.by_key.keys().cloned());
     }
 
-    /// Drops waiters without an answer, and ends loans.
-    pub(super) fn settle(&mut self, slots: RangeInclusive<Slot>) {
-        while let Some((&slot, _)) = self.waiters.parked.range(slots.clone()).next() {
-            let waiter = self.waiters.parked.remove(&slot).expect("just found");
-            self.unpark(slot, &waiter);
+    /// Drops waiters without an answer, and ends their relay reads.
+    pub(super) fn settle(&mut self, ids: RangeInclusive<WantId>) {
+        while let Some((&id, _)) = self.waiters.parked.range(ids.clone()).next() {
+            let waiter = self.waiters.parked.remove(&id).expect("just found");
+            self.unpark(id, &waiter);
         }
-        self.end_loans(slots);
+        self.end_relay_reads(ids);
     }
 
-    pub(super) fn end_loans(&mut self, slots: RangeInclusive<Slot>) {
-        while let Some((&slot, _)) = self.waiters.loans.range(slots.clone()).next() {
-            let (key, version) = self.waiters.loans.remove(&slot).expect("just found");
-            if let Some(entry) = self.catalog.entry_mut(&key, version) {
-                entry.loans_mut().retain(|loan| loan.slot != slot);
+    pub(super) fn end_relay_reads(&mut self, ids: RangeInclusive<WantId>) {
+        while let Some((&id, _)) = self.waiters.relay_reads.range(ids.clone()).next() {
+            let (key, version) = self.waiters.relay_reads.remove(&id).expect("just found");
+            if let Some(entry) = self.catalog.keys.entry_mut(&key, version) {
+                entry.relay_reads_mut().retain(|relay_read| relay_read.id != id);
             }
             self.touch(&key);
         }
@@ -169,8 +168,8 @@ impl Directory {
     /// Wakes the waiters of keys that changed, and sends the answers of this turn.
     pub(super) fn answer_waiters(&mut self) {
         while let Some(key) = self.touched.pop_first() {
-            for slot in self.waiters.by_key.get(&key).cloned().unwrap_or_default().into_values() {
-                self.reconsider(slot);
+            for id in self.waiters.by_key.get(&key).cloned().unwrap_or_default().into_values() {
+                self.reconsider(id);
             }
         }
         while let Some(((peer, op), answers)) = self.waiters.answers.pop_first() {
@@ -186,11 +185,8 @@ impl Directory {
                 }
                 owners.sort_unstable();
                 owners.dedup();
-                let contacts = owners
-                    .iter()
-                    .filter_map(|owner| Some(self.members.get(owner)?.contact.clone()))
-                    .collect();
-                self.outbox.push_back((peer, Reply::Resolved { op, answers, contacts }));
+                let contacts = owners.into_iter().filter_map(|owner| self.contact(owner)).collect();
+                self.reply(peer, Reply::Resolved { op, answers, contacts });
             }
         }
     }

@@ -20,11 +20,11 @@ use crate::wire::handshake::{self, Hello, REFUSAL, Role, Secret};
 use crate::wire::message::Greeting;
 
 /// Connections of one listener that have not yet proved the token: an eighth of `ulimit -n`, within these.
-const STRANGERS_MAX: std::ops::RangeInclusive<u64> = 16..=1024;
+const HANDSHAKES_MAX: std::ops::RangeInclusive<u64> = 16..=1024;
 /// While there are that many, the oldest makes way for the next once it has had this long.
-const STRANGER_GRACE: Duration = Duration::from_secs(1);
-/// How long a stranger has to prove the token and greet.
-const STRANGER_TIMEOUT: Duration = Duration::from_secs(10);
+const HANDSHAKE_TIME_MIN: Duration = Duration::from_secs(1);
+/// How long a connection has to prove the token and greet.
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Bounds a set-up step.
 pub(crate) async fn within<T>(timeout: Duration, step: impl Future<Output = Result<T>>) -> Result<T> {
@@ -58,11 +58,8 @@ impl Conn {
         let (ours, theirs) = conn.exchange_hellos().await?;
         let hellos = [theirs, ours];
         let verdict = secret.verify(Role::Dialler, &hellos, conn.receive_bytes().await?);
-        conn.link().queue_bytes(&if verdict.is_ok() {
-            secret.prove(Role::Acceptor, &hellos)
-        } else {
-            REFUSAL
-        });
+        let proof = if verdict.is_ok() { secret.prove(Role::Acceptor, &hellos) } else { REFUSAL };
+        conn.link().queue_bytes(&proof);
         conn.flush().await?;
         verdict?;
         let greeting = conn.receive().await?;
@@ -138,36 +135,36 @@ impl Conn {
     }
 }
 
-/// The places of one listener's strangers.
-struct Lobby {
+/// The connections of one listener that have yet to prove the token, and their limited places.
+struct PendingHandshakes {
     places: Arc<Semaphore>,
-    /// Oldest first. Dropping a sender turns its stranger out.
-    strangers: VecDeque<(Instant, oneshot::Sender<()>)>,
+    /// Oldest first. Dropping a sender ends its handshake.
+    started: VecDeque<(Instant, oneshot::Sender<()>)>,
 }
 
-impl Lobby {
+impl PendingHandshakes {
     fn new() -> Self {
         let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
         let places =
-            (descriptors.unwrap_or(u64::MAX) / 8).clamp(*STRANGERS_MAX.start(), *STRANGERS_MAX.end());
-        Self { places: Arc::new(Semaphore::new(places as usize)), strangers: VecDeque::new() }
+            (descriptors.unwrap_or(u64::MAX) / 8).clamp(*HANDSHAKES_MAX.start(), *HANDSHAKES_MAX.end());
+        Self { places: Arc::new(Semaphore::new(places as usize)), started: VecDeque::new() }
     }
 
-    /// A place, and what ends when that is needed for another.
+    /// A place, and a receiver that closes when the place is needed for another connection.
     async fn enter(&mut self) -> (Option<OwnedSemaphorePermit>, oneshot::Receiver<()>) {
-        self.strangers.retain(|stranger| !stranger.1.is_closed());
-        let due = self.strangers.front().map_or_else(Instant::now, |oldest| oldest.0) + STRANGER_GRACE;
+        self.started.retain(|handshake| !handshake.1.is_closed());
+        let due = self.started.front().map_or_else(Instant::now, |oldest| oldest.0) + HANDSHAKE_TIME_MIN;
         let place = || Arc::clone(&self.places).acquire_owned();
         let permit = match tokio::time::timeout_at(due, place()).await {
             Ok(permit) => permit,
             Err(_) => {
-                self.strangers.pop_front();
+                self.started.pop_front();
                 place().await
             }
         };
-        let (stays, turned_out) = oneshot::channel();
-        self.strangers.push_back((Instant::now(), stays));
-        (permit.ok(), turned_out)
+        let (stays, evicted) = oneshot::channel();
+        self.started.push_back((Instant::now(), stays));
+        (permit.ok(), evicted)
     }
 }
 
@@ -184,17 +181,17 @@ impl Acceptor {
     where
         F: Future<Output = Result<()>> + Send,
     {
-        let mut lobby = Lobby::new();
+        let mut pending = PendingHandshakes::new();
         loop {
             let (socket, secret, serve) = (self.listener.accept().await, self.secret.clone(), serve.clone());
-            let (permit, turned_out) = lobby.enter().await;
+            let (permit, evicted) = pending.enter().await;
             tokio::spawn(async move {
                 let from = os::socket::remote_address(&socket)
                     .map_or_else(|_| "this machine".into(), |from| from.to_string());
                 let accepted = tokio::select! {
                     biased;
-                    accepted = within(STRANGER_TIMEOUT, Conn::accept(socket, &secret)) => accepted,
-                    _ = turned_out => Err(error!(PeerLost, "it was silent while others waited")),
+                    accepted = within(HANDSHAKE_TIMEOUT, Conn::accept(socket, &secret)) => accepted,
+                    _ = evicted => Err(error!(PeerLost, "it was silent while others waited")),
                 };
                 drop(permit);
                 match accepted {

@@ -1,4 +1,4 @@
-//! How a leader shows the directory's simple answers to the peers of its machine.
+//! The leader's index: a seqlock table in which the peers of its machine find the directory's simple answers.
 
 use std::sync::Arc;
 
@@ -33,13 +33,11 @@ fn socket_name(node: NodeId, term: u64) -> String {
 }
 
 impl Index {
-    /// Makes an empty one, and starts a task that hands it to whoever proves the token. Dropping it empties it.
+    /// Makes an empty index, and starts a task that hands it to whoever proves the token. Dropping it empties it.
     pub fn serve(node: NodeId, term: u64, secret: Secret) -> Result<Self> {
         let (answers, memory) = Answers::create()?;
-        let (acceptor, memory) = (
-            Acceptor { listener: Listener::abstract_name(&socket_name(node, term))?, secret },
-            Arc::new(memory),
-        );
+        let acceptor = Acceptor { listener: Listener::abstract_name(&socket_name(node, term))?, secret };
+        let memory = Arc::new(memory);
         let give = move |mut conn: Conn, greeting| {
             conn.link().queue_fd(Arc::clone(&memory));
             async move {
@@ -74,8 +72,8 @@ impl Index {
 
     /// [`Self::look_up`] for a reader that knows the owner. It decodes only the first two fields.
     pub fn find(&self, key: &str) -> Option<Found> {
-        let decode = |notice: &[u8]| {
-            let (listed, found): (&[u8], Found) = postcard::from_bytes(notice).ok()?;
+        let decode = |entry: &[u8]| {
+            let (listed, found): (&[u8], Found) = postcard::from_bytes(entry).ok()?;
             (listed == key.as_bytes()).then_some(found)
         };
         self.0.read_with(IndexEntry::tag(key), decode).map(|read| read.0)

@@ -96,6 +96,12 @@ impl Rings {
         unsafe { &*(self.address(ring, position) as *const AtomicU64) }
     }
 
+    /// Where the next record starts if it is this long, since none crosses the end of the ring.
+    fn next_start(&self, len_bytes: u64) -> u64 {
+        let left = CAPACITY_BYTES - self.written_bytes % CAPACITY_BYTES;
+        self.written_bytes + if len_bytes > left { left } else { 0 }
+    }
+
     /// Writes a message, unless there is no room for it. `fill` is given the address for the payload.
     pub fn write(
         &mut self,
@@ -107,11 +113,8 @@ impl Rings {
         let Some(message_bytes) = encoded.filter(|_| payload_bytes <= PAYLOAD_BYTES_MAX) else {
             return Err(error!(Internal, "a message is too long for the ring"));
         };
-        let (len, left) = (
-            record_bytes(message_bytes, payload_bytes),
-            CAPACITY_BYTES - self.written_bytes % CAPACITY_BYTES,
-        );
-        let start = self.written_bytes + if len > left { left } else { 0 };
+        let len = record_bytes(message_bytes, payload_bytes);
+        let start = self.next_start(len);
         if start + len > self.writable_bytes {
             let taken_bytes = self.control(self.ours).taken_bytes.0.load(Ordering::Acquire);
             ensure!(taken_bytes <= self.written_bytes, Io, "it damaged the ring");
@@ -131,15 +134,14 @@ impl Rings {
         fill(record + record_bytes(message_bytes, 0));
         self.written_bytes = start + len;
         self.control(self.ours).written_bytes.0.store(self.written_bytes, Ordering::SeqCst);
-        self.claim(len);
+        self.own_next_lines(len);
         Ok(true)
     }
 
     /// Takes the lines of the next record, which is probably as long as the last, from the other core's cache
     /// while that reads the last. It takes a store: on an AMD EPYC, a prefetch for writing gains nothing.
-    fn claim(&self, len_bytes: u64) {
-        let left = CAPACITY_BYTES - self.written_bytes % CAPACITY_BYTES;
-        let start = self.written_bytes + if len_bytes > left { left } else { 0 };
+    fn own_next_lines(&self, len_bytes: u64) {
+        let start = self.next_start(len_bytes);
         let end = self.writable_bytes.min(start + len_bytes.min(AHEAD_BYTES_MAX));
         for position in (start..end).step_by(LINE_BYTES as usize) {
             self.lengths(self.ours, position).store(0, Ordering::Relaxed);
@@ -186,14 +188,9 @@ impl Rings {
         }
         let record = self.address(ring, start);
         let encoded = self.buffer.get_mut(..message_bytes as usize).ok_or_else(damaged)?;
+        let into = encoded.as_mut_ptr().expose_provenance() as u64;
         // SAFETY: the record lies inside the ring. It is decoded from a copy, which the other end cannot change.
-        unsafe {
-            copy::contiguous(
-                record + LENGTHS_BYTES,
-                encoded.as_mut_ptr().expose_provenance() as u64,
-                message_bytes,
-            )
-        };
+        unsafe { copy::contiguous(record + LENGTHS_BYTES, into, message_bytes) };
         let message = postcard::from_bytes(encoded).map_err(|_| damaged())?;
         self.taken_bytes = start + len;
         let address = record + record_bytes(message_bytes, 0);

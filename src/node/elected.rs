@@ -34,7 +34,7 @@ pub(super) struct ElectedRole {
     /// With the latest term that the node has heard of.
     role: watch::Sender<(u64, Role)>,
     /// There has been a leader, whether or not the node has heard of its term.
-    is_heir: AtomicBool,
+    has_predecessor: AtomicBool,
     info: NodeInfo,
     /// Where the other machines reach this node.
     reach: SocketAddr,
@@ -57,12 +57,11 @@ fn check_term(term: u64) -> Result<()> {
 impl ElectedRole {
     pub fn new(info: NodeInfo, reach: SocketAddr, lease: Duration, secret: Secret) -> Arc<Self> {
         let (role, store) = (watch::Sender::new((0, Role::Vacant)), OnceLock::new());
-        Arc::new(Self { role, is_heir: AtomicBool::new(false), info, reach, lease, secret, store })
+        Arc::new(Self { role, has_predecessor: AtomicBool::new(false), info, reach, lease, secret, store })
     }
 
-    /// It runs on the node's runtime.
+    /// Begins or prolongs a term. Call it on the node's runtime.
     pub fn lead(&self, term: u64, until: Instant) -> Result<()> {
-        check_term(term)?;
         let (latest, role) = self.role.borrow().clone();
         if term == latest && matches!(role, Role::Leads(leader) if leader.extend(until)) {
             return Ok(());
@@ -71,7 +70,6 @@ impl ElectedRole {
     }
 
     pub fn lead_with_journal(&self, term: u64, until: Instant, inherited: JournalCopy) -> Result<Journal> {
-        check_term(term)?;
         let (sender, pages) = mpsc::channel();
         let leader = self.begin_term(term, until, Some((inherited, sender)))?;
         Ok(Journal::new(Arc::downgrade(&leader), pages))
@@ -83,13 +81,14 @@ impl ElectedRole {
         until: Instant,
         journal: Option<(JournalCopy, mpsc::Sender<JournalPage>)>,
     ) -> Result<Arc<Leader>> {
+        check_term(term)?;
         let latest = self.role.borrow().0;
         ensure!(term > latest, Closed, "term {term} has ended for this node; it needs one above {latest}");
         ensure!(Instant::now() < until, Closed, "term {term} has ended before it began");
         self.resign();
         let has_pages = journal.as_ref().is_some_and(|journal| !journal.0.pages().is_empty());
         let predecessor = match latest {
-            0 if self.is_heir.load(Ordering::Relaxed) || has_pages => Predecessor::Unknown,
+            0 if self.has_predecessor.load(Ordering::Relaxed) || has_pages => Predecessor::Unknown,
             0 => Predecessor::None,
             latest => Predecessor::Incarnation(latest * INCARNATION_STEP),
         };
@@ -101,7 +100,7 @@ impl ElectedRole {
     }
 
     pub fn succeed(&self) {
-        self.is_heir.store(true, Ordering::Relaxed);
+        self.has_predecessor.store(true, Ordering::Relaxed);
     }
 
     pub fn follow(&self, term: u64, leader: SocketAddr) -> Result<()> {
@@ -131,17 +130,15 @@ impl ElectedRole {
         // A peer listens on the interface that reaches the leader, and that must outlast this leader.
         let came_to = socket::local_address(conn.link().socket()).map_err(broken)?;
         let is_too_near = came_to.ip().is_loopback() && !self.reach.ip().is_loopback();
-        let (store, leader) = (
-            self.store.get().cloned(),
-            match role {
-                Role::Leads(leader) if leader.leads() && !is_too_near => {
-                    return leader.serve(conn, greeting, self.store.get().cloned()).await;
-                }
-                Role::Leads(leader) => leader.leads().then_some(self.reach),
-                Role::Follows(leader) => Some(leader),
-                Role::Vacant => None,
-            },
-        );
+        let store = self.store.get().cloned();
+        let leader = match role {
+            Role::Leads(leader) if leader.leads() && !is_too_near => {
+                return leader.serve(conn, greeting, store).await;
+            }
+            Role::Leads(leader) => leader.leads().then_some(self.reach),
+            Role::Follows(leader) => Some(leader),
+            Role::Vacant => None,
+        };
         let (node, lease, vacant) = (self.info.id, self.lease, leader.is_none());
         let welcome = match greeting {
             Greeting::Node => Ok(Welcome { node, lease, everywhere: false, store, leader, term, vacant }),

@@ -59,11 +59,9 @@ impl Journal {
                     return;
                 }
             }
-            self.leader
-                .upgrade()
-                .zip(serial)
-                .into_iter()
-                .for_each(|(leader, serial)| leader.confirm_stored(serial));
+            if let Some((leader, serial)) = self.leader.upgrade().zip(serial) {
+                leader.confirm_stored(serial);
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Drives the directory: one task for each peer's connection, and one for the clock.
+//! The leader, which drives the directory: one task for each peer's connection, and one for the clock.
 //!
 //! An elected leader looks at its own clock before each turn, so one that wakes up too late does nothing.
 //! A turn that panics ends the lead, since the directory may be half changed.
@@ -15,7 +15,7 @@ use super::dismissal;
 use super::health::Health;
 use crate::directory::{Directory, Dismissal, Predecessor, Takeover};
 use crate::error::{Result, ensure, error};
-use crate::id::{NodeId, PeerId};
+use crate::id::PeerId;
 use crate::link::{Conn, FLUSH_BYTES, Index, UNSENT_BYTES_PAUSE, within};
 use crate::os::thread::{SPIN, lock};
 use crate::os::{boot, socket};
@@ -33,7 +33,7 @@ const SLEEP_MAX: Duration = Duration::from_secs(3600);
 /// An incarnation has room for this many epochs for each term or millisecond by which the next one is later.
 pub(super) const INCARNATION_STEP: u64 = 1 << 20;
 
-/// By what right a node leads.
+/// For how long a node leads, and after whom.
 pub(super) struct Lead {
     /// 0 for a fixed leader.
     pub term: u64,
@@ -54,8 +54,9 @@ struct State {
     index: Option<Index>,
     /// Each connection's task moves these to its link's buffer as they come, and bounds that.
     outboxes: FxHashMap<PeerId, mpsc::UnboundedSender<Reply>>,
-    /// Where each of those connections comes from.
+    /// The address that each connection comes from, for dismissals.
     hosts: FxHashMap<PeerId, IpAddr>,
+    /// Where the journal goes, if the election carries it.
     pages: Option<std::sync::mpsc::Sender<JournalPage>>,
     /// When the clock task will next wake.
     alarm: Duration,
@@ -69,10 +70,8 @@ pub(super) struct Leader {
     alarm_moved: Notify,
     /// When a peer last announced or looked up keys.
     asked: watch::Sender<Instant>,
-    id: NodeId,
-    term: u64,
-    lease: Duration,
-    everywhere: bool,
+    /// What each peer is told, but for the store.
+    welcome: Welcome,
     secret: Secret,
     health: Health,
     runtime: Handle,
@@ -100,7 +99,7 @@ impl Drop for Connection<'_> {
 }
 
 impl Leader {
-    /// It runs on the node's runtime.
+    /// Call it on the node's runtime.
     pub fn start(
         info: NodeInfo,
         lease: Duration,
@@ -108,10 +107,10 @@ impl Leader {
         secret: &Secret,
         lead: Lead,
     ) -> Arc<Self> {
-        let (id, Lead { term, until, predecessor, journal, health }) = (info.id, lead);
+        let (node, Lead { term, until, predecessor, journal, health }) = (info.id, lead);
         let (uptime, started, (journal, pages)) = (boot::uptime(), Instant::now(), journal.unzip());
-        let index = Index::serve(id, term, secret.clone());
-        let index = index.inspect_err(|reason| tracing::debug!(%reason, "the node shows no index")).ok();
+        let index = Index::serve(node, term, secret.clone());
+        let index = index.inspect_err(|reason| tracing::debug!(%reason, "the node shares no index")).ok();
         let clock = || SystemTime::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64);
         let mut directory = Directory::new(info, lease);
         directory.lead_end = until.map_or(Duration::MAX, |until| until.saturating_duration_since(started));
@@ -135,10 +134,7 @@ impl Leader {
             uptime,
             alarm_moved,
             asked,
-            id,
-            term,
-            lease,
-            everywhere,
+            welcome: Welcome { node, lease, everywhere, store: None, leader: None, term, vacant: false },
             secret: secret.clone(),
             health,
             runtime: Handle::current(),
@@ -152,7 +148,7 @@ impl Leader {
         self.turn(|_, _| ()).is_some()
     }
 
-    /// False if it is too late.
+    /// Prolongs the lead. False if that has ended already.
     pub fn extend(&self, until: Instant) -> bool {
         let end = until.saturating_duration_since(self.started);
         self.turn(|state, _| state.directory.lead_end = state.directory.lead_end.max(end));
@@ -160,11 +156,11 @@ impl Leader {
     }
 
     pub fn end(&self) {
-        self.dissolve(&mut lock(&self.state));
+        self.shut_down(&mut lock(&self.state));
     }
 
     /// Empties the index and closes every connection.
-    fn dissolve(&self, state: &mut State) {
+    fn shut_down(&self, state: &mut State) {
         (state.ended, state.index, state.pages) = (true, None, None);
         state.outboxes.clear();
         self.alarm_moved.notify_one();
@@ -175,8 +171,8 @@ impl Leader {
         let mut state = lock(&self.state);
         let now = boot::uptime().saturating_sub(self.uptime);
         if !state.ended && now >= state.directory.lead_end {
-            tracing::warn!(term = self.term, "this node's time as the leader has run out");
-            self.dissolve(&mut state);
+            tracing::warn!(term = self.welcome.term, "this node's time as the leader has run out");
+            self.shut_down(&mut state);
         }
         if state.ended {
             return None;
@@ -187,7 +183,7 @@ impl Leader {
             value
         });
         turn.map_err(|error| {
-            self.dissolve(&mut state);
+            self.shut_down(&mut state);
             self.health.fail(error);
         })
         .ok()
@@ -195,7 +191,9 @@ impl Leader {
 
     fn hand_out(&self, state: &mut State) {
         while let Some(change) = state.directory.poll_change() {
-            state.index.iter().for_each(|index| index.apply(&change));
+            if let Some(index) = &state.index {
+                index.apply(&change);
+            }
         }
         while let Some((peer, reply)) = state.directory.poll_reply() {
             if let Some(outbox) = state.outboxes.get(&peer) {
@@ -205,7 +203,9 @@ impl Leader {
             }
         }
         while let Some(page) = state.directory.poll_page() {
-            state.pages.iter().for_each(|pages| drop(pages.send(page.clone())));
+            if let Some(pages) = &state.pages {
+                let _ = pages.send(page);
+            }
         }
         while let Some(dismissal) = state.directory.poll_dismissal() {
             self.send_dismissal(state.hosts.get(&dismissal.to.peer).copied(), dismissal);
@@ -217,7 +217,7 @@ impl Leader {
     }
 
     fn send_dismissal(&self, host: Option<IpAddr>, dismissal: Dismissal) {
-        let (leader, secret, lease) = (self.this.clone(), self.secret.clone(), self.lease);
+        let (leader, secret, lease) = (self.this.clone(), self.secret.clone(), self.welcome.lease);
         self.runtime.spawn(async move {
             if let Some(delivery) = dismissal::deliver(&dismissal.to, host, &secret, lease).await
                 && let Some(leader) = leader.upgrade()
@@ -282,26 +282,18 @@ impl Leader {
     ) -> Result<()> {
         let store = store.or_else(|| lock(&self.state).store.as_ref().map(|store| store.0.clone()));
         let welcome = match greeting {
-            Greeting::Node => Ok(Welcome {
-                node: self.id,
-                lease: self.lease,
-                everywhere: self.everywhere,
-                store,
-                leader: None,
-                term: self.term,
-                vacant: false,
-            }),
+            Greeting::Node => Ok(Welcome { store, ..self.welcome.clone() }),
             _ => Err(error!(PeerLost, "a node now has this address")),
         };
         conn.send(&welcome).await?;
         welcome?;
-        let contact: Contact = within(self.lease.max(super::DEFAULT_LEASE), conn.receive()).await?;
+        let contact: Contact = within(self.welcome.lease.max(super::DEFAULT_LEASE), conn.receive()).await?;
         let peer = contact.peer;
         tracing::debug!(%peer, "a peer connected");
 
         // Replacing the outbox of an earlier connection ends that connection's task.
-        let ((outbox, replies), from) =
-            (mpsc::unbounded_channel(), socket::remote_address(conn.link().socket()));
+        let (outbox, replies) = mpsc::unbounded_channel();
+        let from = socket::remote_address(conn.link().socket());
         self.turn(|state, now| {
             state.outboxes.remove(&peer);
             state.directory.handle_connect(now, contact);
@@ -311,10 +303,10 @@ impl Leader {
             state.hosts.extend(from.map(|from| (peer, from.ip().to_canonical())));
         });
         let mut connection = Connection { leader: &self, peer, replies };
-        self.converse(peer, &mut conn, &mut connection.replies).await
+        self.serve_requests(peer, &mut conn, &mut connection.replies).await
     }
 
-    async fn converse(
+    async fn serve_requests(
         &self,
         peer: PeerId,
         conn: &mut Conn,

@@ -94,9 +94,10 @@ impl Fd {
 
     /// Leaves it open in the child until that ends or calls `exec`. Only for [`fork::Hooks::in_child`].
     pub fn keep_in_child(&self) {
-        let mut held = HELD_ACROSS_FORK.take();
-        held.iter_mut().for_each(|listed| _ = listed.remove(&self.raw));
-        HELD_ACROSS_FORK.set(held);
+        if let Some(mut listed) = HELD_ACROSS_FORK.take() {
+            listed.remove(&self.raw);
+            HELD_ACROSS_FORK.set(Some(listed));
+        }
     }
 
     #[cfg(test)]

@@ -1,4 +1,4 @@
-//! A word in shared memory from which other processes see, with no system call, that a thread still lives.
+//! An owner-died flag: a word in shared memory from which others see, with no system call, that a thread lives.
 //!
 //! It is a robust futex. The kernel marks it when the thread ends in any way, `kill -9` and `exec` included,
 //! and does so before the process's ports, addresses or pid can pass to another.
@@ -37,7 +37,7 @@ pub(crate) fn is_alive(word: &AtomicU32) -> bool {
     word.load(Ordering::Relaxed) & libc::FUTEX_TID_MASK != 0
 }
 
-/// Makes the word beat until this thread ends or arms another. Where the kernel cannot do that, it stays still.
+/// Has the word say "alive" until this thread ends or arms another. Where the kernel cannot, it never does.
 ///
 /// It takes the place of the C library's list of robust mutexes, so this is for our own threads.
 ///
@@ -94,7 +94,7 @@ mod tests {
     }
 
     #[test]
-    fn it_stops_when_its_thread_ends_or_arms_another() {
+    fn it_shows_death_when_its_thread_ends_or_arms_another() {
         let (first, second) = (word(), word());
         assert!(!is_alive(first));
         let kept = std::thread::spawn(move || start(first) && start(second) && !is_alive(first));
@@ -102,7 +102,7 @@ mod tests {
     }
 
     #[test]
-    fn it_stops_when_its_process_is_killed_or_becomes_another_program() {
+    fn it_shows_death_when_its_process_is_killed_or_becomes_another_program() {
         for is_killed in [true, false] {
             let (word, mut command) = (word(), Command::new("sleep"));
             let begin = move || {

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::os::fd::AsRawFd;
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -87,20 +88,30 @@ pub(crate) fn remote_address(socket: &Fd) -> io::Result<SocketAddr> {
 
 /// The pid at the other end of a unix socket, if it is visible from this pid namespace.
 pub(crate) fn remote_pid(socket: &Fd) -> Option<libc::pid_t> {
-    use std::os::fd::AsRawFd;
     let mut credentials = libc::ucred { pid: 0, uid: 0, gid: 0 };
-    let mut len = size_of::<libc::ucred>() as libc::socklen_t;
-    // SAFETY: the kernel writes at most `len` bytes. rustix's wrapper cannot hold the pid 0 that it may report.
-    let status = unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            libc::SO_PEERCRED,
-            (&raw mut credentials).cast(),
-            &mut len,
-        )
-    };
-    (status == 0 && credentials.pid > 0).then_some(credentials.pid)
+    // SAFETY: it is three integers. rustix's wrapper cannot hold the pid 0 that the kernel may report.
+    unsafe { read_option(socket, libc::SO_PEERCRED, &mut credentials) };
+    (credentials.pid > 0).then_some(credentials.pid)
+}
+
+/// Names the network namespace; 0 before Linux 5.14.
+pub(super) fn namespace_cookie() -> u64 {
+    let mut cookie = 0;
+    if let Ok(socket) = stream_socket(AddressFamily::UNIX) {
+        // SAFETY: it is an integer.
+        unsafe { read_option(&socket, libc::SO_NETNS_COOKIE, &mut cookie) };
+    }
+    cookie
+}
+
+/// Reads an option of `SOL_SOCKET`. If that fails, `value` stays as it is.
+///
+/// # Safety
+/// Any bytes are a valid `T`.
+unsafe fn read_option<T>(socket: &Fd, name: libc::c_int, value: &mut T) {
+    let (into, mut len) = (std::ptr::from_mut(value).cast(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes, and the caller takes any.
+    unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, name, into, &mut len) };
 }
 
 pub(crate) async fn connect_tcp(address: SocketAddr) -> io::Result<Fd> {
@@ -148,7 +159,6 @@ pub(crate) fn send_keepalive(socket: &Fd) -> io::Result<()> {
 
 /// Whether the other machine has acknowledged all that was sent.
 pub(crate) fn is_acknowledged(socket: &Fd) -> bool {
-    use std::os::fd::AsRawFd;
     let mut bytes: libc::c_int = 0;
     // SAFETY: this request writes one `int`.
     let status = unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &raw mut bytes) };
@@ -221,19 +231,15 @@ impl Listener {
 
     /// The next connection. Failures, such as running out of descriptors, are logged once and waited out.
     pub async fn accept(&self) -> Fd {
+        let accept = |socket: &Fd| Ok(Fd::open(|| net::accept_with(socket, FLAGS))?);
         let mut warned = false;
         loop {
-            match self
-                .0
-                .async_io(Interest::READABLE, |socket| Ok(Fd::open(|| net::accept_with(socket, FLAGS))?))
-                .await
-            {
+            match self.0.async_io(Interest::READABLE, accept).await {
                 Ok(socket) => return socket,
-                Err(cause) if !std::mem::replace(&mut warned, true) => {
-                    tracing::warn!(%cause, "cannot accept a connection")
-                }
-                Err(_) => {}
+                Err(_) if warned => {}
+                Err(cause) => tracing::warn!(%cause, "cannot accept a connection"),
             }
+            warned = true;
             tokio::time::sleep(RETRY_PAUSE).await;
         }
     }

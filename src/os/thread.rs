@@ -97,7 +97,7 @@ pub(crate) struct Runtime {
 
 impl Runtime {
     /// How long closing waits for a name lookup, which cannot be interrupted.
-    const LOOKUP_GRACE: Duration = Duration::from_millis(200);
+    const LOOKUP_PATIENCE: Duration = Duration::from_millis(200);
 
     pub fn start(name: &str) -> Result<Self> {
         let (started, starting) = std::sync::mpsc::sync_channel(1);
@@ -107,7 +107,7 @@ impl Runtime {
                 Ok(runtime) => {
                     let _ = started.send(Ok(runtime.handle().clone()));
                     let _ = runtime.block_on(stopped);
-                    runtime.shutdown_timeout(Self::LOOKUP_GRACE);
+                    runtime.shutdown_timeout(Self::LOOKUP_PATIENCE);
                 }
                 Err(cause) => drop(started.send(Err(cause))),
             }

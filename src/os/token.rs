@@ -45,9 +45,9 @@ fn per_user() -> Result<String> {
     let path = folder.join("token");
     if !path.exists() {
         let token = blake3::Hash::from(super::random()?).to_hex();
-        let draft = folder.join(format!("token.{:x}", super::random_u64()?));
-        let made = create(&folder, &draft, &path, &token);
-        let _ = fs::remove_file(draft);
+        let temporary = folder.join(format!("token.{:x}", super::random_u64()?));
+        let made = create(&folder, &temporary, &path, &token);
+        let _ = fs::remove_file(temporary);
         made.map_err(|cause| {
             error!(Io, "cannot create {}: {cause}; set TENSORWIRE_TOKEN instead", path.display())
         })?;
@@ -56,11 +56,11 @@ fn per_user() -> Result<String> {
 }
 
 /// A link appears whole and never replaces a file, so processes that start together agree.
-fn create(folder: &Path, draft: &Path, path: &Path, token: &str) -> io::Result<()> {
+fn create(folder: &Path, temporary: &Path, path: &Path, token: &str) -> io::Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
-    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(draft)?;
+    let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(temporary)?;
     writeln!(file, "{token}")?;
     file.sync_all()?;
-    fs::hard_link(draft, path)
+    fs::hard_link(temporary, path)
         .or_else(|cause| if cause.kind() == io::ErrorKind::AlreadyExists { Ok(()) } else { Err(cause) })
 }

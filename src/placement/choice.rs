@@ -7,14 +7,15 @@ use std::cmp::Reverse;
 
 use serde::{Deserialize, Serialize};
 
+use super::selector::Term;
 use super::{HOST_LABEL, Labels, Resources, Selector};
 use crate::error::{Result, ensure};
 use crate::id::NodeId;
 use crate::limits::SLOTS_MAX;
 
-/// A live node.
+/// What a node has, whatever is reserved of it.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct Host {
+pub(crate) struct NodeCapacity {
     pub labels: Labels,
     pub totals: Resources,
     /// The largest value that its store takes; 0 without one.
@@ -43,7 +44,7 @@ pub(crate) struct StoreDemand {
 pub(crate) struct Demand {
     pub require: Selector,
     pub prefer: Selector,
-    /// Of each slot.
+    /// The resources of each slot.
     pub resources: Resources,
     /// Slots, which are granted together or not at all. With `store`, each is on another node.
     pub count: u32,
@@ -54,17 +55,18 @@ pub(crate) struct Demand {
 /// How many slots lie on each node, best node first.
 pub(crate) type Slots = Vec<(NodeId, u32)>;
 
+/// A node that has a lease, as the scheduler shows it to a demand.
 #[derive(Clone, Copy)]
-pub(super) struct Node<'a> {
+pub(super) struct LiveNode<'a> {
     pub id: NodeId,
-    pub host: &'a Host,
+    pub capacity: &'a NodeCapacity,
     pub load: &'a Load,
 }
 
-impl std::fmt::Display for Node<'_> {
+impl std::fmt::Display for LiveNode<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "node {}", self.id)?;
-        self.host.labels.get(HOST_LABEL).map_or(Ok(()), |name| write!(f, " on {name}"))
+        self.capacity.labels.get(HOST_LABEL).map_or(Ok(()), |name| write!(f, " on {name}"))
     }
 }
 
@@ -81,30 +83,31 @@ impl Demand {
     }
 
     /// The slots that the node would hold if nothing were reserved.
-    fn capacity(&self, node: &Node<'_>) -> u64 {
-        node.host.totals.room_for(&self.resources, &Resources::default())
+    fn room_if_idle(&self, node: &LiveNode<'_>) -> u64 {
+        node.capacity.totals.room_for(&self.resources, &Resources::default())
     }
 
-    fn room(&self, node: &Node<'_>) -> u64 {
-        node.host.totals.room_for(&self.resources, &node.load.taken)
+    fn room(&self, node: &LiveNode<'_>) -> u64 {
+        node.capacity.totals.room_for(&self.resources, &node.load.taken)
     }
 
-    fn is_candidate(&self, node: &Node<'_>) -> bool {
-        self.require.matches(&node.host.labels)
-            && self.capacity(node) > 0
-            && (self.store.is_none() || node.host.store_bytes > 0)
+    fn is_candidate(&self, node: &LiveNode<'_>) -> bool {
+        self.require.matches(&node.capacity.labels)
+            && self.room_if_idle(node) > 0
+            && (self.store.is_none() || node.capacity.store_bytes > 0)
     }
 
     /// Whether the node could take one slot now.
-    pub(super) fn fits(&self, node: &Node<'_>) -> bool {
+    pub(super) fn fits(&self, node: &LiveNode<'_>) -> bool {
         self.room(node) > 0 && self.is_candidate(node)
     }
 
     /// The candidates, best first. The most room wins a tier, which spreads requests and keeps each one's slots together.
-    fn rank<'a>(&self, nodes: impl Iterator<Item = Node<'a>>) -> Vec<Node<'a>> {
+    fn rank<'a>(&self, nodes: impl Iterator<Item = LiveNode<'a>>) -> Vec<LiveNode<'a>> {
         let mut candidates: Vec<_> = nodes.filter(|node| self.is_candidate(node)).collect();
         candidates.sort_by_cached_key(|node| {
-            let (Host { labels, store_bytes, store_free_bytes, .. }, room) = (node.host, self.room(node));
+            let (NodeCapacity { labels, store_bytes, store_free_bytes, .. }, room) =
+                (node.capacity, self.room(node));
             let (too_small, busy, far, room) = match self.store {
                 Some(StoreDemand { len_bytes, largest_bytes, near }) => (
                     largest_bytes > *store_bytes,
@@ -119,8 +122,8 @@ impl Demand {
         candidates
     }
 
-    /// A full store is still chosen if there is no other: it evicts, and has a line of its own.
-    pub(super) fn place<'a>(&self, nodes: impl Iterator<Item = Node<'a>>) -> Option<Slots> {
+    /// A full store is still chosen if there is no other: it evicts, and has a wait queue of its own.
+    pub(super) fn place<'a>(&self, nodes: impl Iterator<Item = LiveNode<'a>>) -> Option<Slots> {
         let (mut slots, mut missing) = (Slots::new(), self.count);
         for node in self.rank(nodes) {
             let room = if self.store.is_some() { 1 } else { self.room(&node) };
@@ -132,15 +135,12 @@ impl Demand {
     }
 
     /// Why [`Self::place`] finds nothing.
-    pub(super) fn obstacle<'a>(&self, nodes: impl Iterator<Item = Node<'a>> + Clone) -> String {
+    pub(super) fn obstacle<'a>(&self, nodes: impl Iterator<Item = LiveNode<'a>> + Clone) -> String {
         let Self { require, resources, count, .. } = self;
-        let mut matching = nodes.clone().filter(|node| require.matches(&node.host.labels)).peekable();
+        let mut matching = nodes.clone().filter(|node| require.matches(&node.capacity.labels)).peekable();
         if matching.peek().is_none() {
-            return match require
-                .0
-                .iter()
-                .find(|term| !nodes.clone().any(|node| term.matches(&node.host.labels)))
-            {
+            let is_met = |term: &Term| nodes.clone().any(|node| term.matches(&node.capacity.labels));
+            return match require.0.iter().find(|term| !is_met(term)) {
                 Some(term) => format!("no node matches `{term}` of require"),
                 None => format!("no node matches all of require, `{require}`"),
             };
@@ -157,7 +157,7 @@ impl Demand {
             );
         }
         if candidates.is_empty() {
-            let most = |name| matching.clone().map(|node| node.host.totals.get(name)).fold(0.0, f64::max);
+            let most = |name| matching.clone().map(|node| node.capacity.totals.get(name)).fold(0.0, f64::max);
             return match resources.iter().find(|&(name, amount)| most(name) < amount) {
                 Some((name, amount)) => {
                     format!(
@@ -168,29 +168,24 @@ impl Demand {
                 None => format!("no node{scope} has totals for all of {resources}"),
             };
         }
-        let sum = |of: fn(&Self, &Node<'_>) -> u64| {
+        let sum = |of: fn(&Self, &LiveNode<'_>) -> u64| {
             candidates.iter().map(|node| of(self, node)).fold(0, u64::saturating_add)
         };
-        let (capacity, room) = (sum(Self::capacity), sum(Self::room));
+        let (capacity, room) = (sum(Self::room_if_idle), sum(Self::room));
         if capacity < u64::from(*count) {
             return format!(
                 "every node{scope} together has totals for only {capacity} of {count} slots of {resources}"
             );
         }
-        let Some(busy) = candidates
-            .iter()
-            .find(|node| self.room(node) < self.capacity(node))
-            .filter(|_| room < u64::from(*count))
-        else {
+        let busy = candidates.iter().find(|node| self.room(node) < self.room_if_idle(node));
+        let Some(busy) = busy.filter(|_| room < u64::from(*count)) else {
             return "there is room, but the peer that asks has no lease".into();
         };
         let state = match count {
             1 => format!("every node{scope} is too busy for {resources}"),
             _ => format!("only {room} of {count} slots of {resources} are free"),
         };
-        format!(
-            "{state}; it waits for {busy}, which has {} free",
-            busy.host.totals.left(&busy.load.taken, resources)
-        )
+        let free = busy.capacity.totals.left(&busy.load.taken, resources);
+        format!("{state}; it waits for {busy}, which has {free} free")
     }
 }

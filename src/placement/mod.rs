@@ -11,7 +11,7 @@ mod syntax;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use choice::{Demand, Host, Slots, StoreDemand};
+pub(crate) use choice::{Demand, NodeCapacity, Slots, StoreDemand};
 pub use labels::Labels;
 pub(crate) use labels::{BUILT_IN_PREFIX, HOST_LABEL, NODE_ID_LABEL};
 pub use resources::Resources;

@@ -8,22 +8,22 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::choice::{Load, Node};
-use super::{Demand, Host, Resources, Slots};
+use super::choice::{LiveNode, Load};
+use super::{Demand, NodeCapacity, Resources, Slots};
 use crate::error::{Result, ensure, error};
 use crate::id::{NodeId, OpId, PeerId};
 use crate::limits::RESERVATIONS_MAX;
 
-/// A request, and then its reservation.
-type Claim = (PeerId, OpId);
+/// Names a request, and then its reservation.
+type ReservationId = (PeerId, OpId);
 
-fn claims_of(peer: PeerId) -> RangeInclusive<Claim> {
+fn reservations_of(peer: PeerId) -> RangeInclusive<ReservationId> {
     (peer, OpId(0))..=(peer, OpId(u64::MAX))
 }
 
 #[derive(Debug)]
 struct Waiter {
-    claim: Claim,
+    reservation: ReservationId,
     demand: Demand,
     deadline: Duration,
     /// Its peer has no lease, and is granted nothing.
@@ -32,61 +32,68 @@ struct Waiter {
 
 #[derive(Debug, Default)]
 pub(crate) struct Scheduler {
-    hosts: BTreeMap<NodeId, Host>,
-    /// Also of nodes that are away, and may return.
+    capacities: BTreeMap<NodeId, NodeCapacity>,
+    /// Includes the nodes that are away, and may return.
     loads: FxHashMap<NodeId, Load>,
     no_load: Load,
-    held: BTreeMap<Claim, (Resources, Slots)>,
-    /// By order of arrival.
+    held: BTreeMap<ReservationId, (Resources, Slots)>,
+    /// The waiting requests, by order of arrival.
     waiting: BTreeMap<u64, Waiter>,
-    arrivals: BTreeMap<Claim, u64>,
+    arrivals: BTreeMap<ReservationId, u64>,
     deadlines: BTreeSet<(Duration, u64)>,
     last_arrival: u64,
-    decisions: VecDeque<(Claim, Result<Slots>)>,
+    decisions: VecDeque<(ReservationId, Result<Slots>)>,
 }
 
 impl Scheduler {
-    fn node(&self, id: NodeId) -> Option<Node<'_>> {
-        Some(Node { id, host: self.hosts.get(&id)?, load: self.loads.get(&id).unwrap_or(&self.no_load) })
+    fn node(&self, id: NodeId) -> Option<LiveNode<'_>> {
+        Some(LiveNode {
+            id,
+            capacity: self.capacities.get(&id)?,
+            load: self.loads.get(&id).unwrap_or(&self.no_load),
+        })
     }
 
-    fn nodes(&self) -> impl Iterator<Item = Node<'_>> + Clone {
-        self.hosts.keys().filter_map(|&id| self.node(id))
+    fn nodes(&self) -> impl Iterator<Item = LiveNode<'_>> + Clone {
+        self.capacities.keys().filter_map(|&id| self.node(id))
     }
 
-    pub fn add_host(&mut self, id: NodeId, host: Host) {
-        self.hosts.insert(id, host);
+    pub fn add_node(&mut self, id: NodeId, capacity: NodeCapacity) {
+        self.capacities.insert(id, capacity);
         self.serve(&[id]);
     }
 
-    pub fn remove_host(&mut self, id: NodeId) {
-        self.hosts.remove(&id);
+    pub fn remove_node(&mut self, id: NodeId) {
+        self.capacities.remove(&id);
     }
 
     pub fn set_store_free(&mut self, id: NodeId, free_bytes: u64) {
-        self.hosts.get_mut(&id).into_iter().for_each(|host| host.store_free_bytes = free_bytes);
+        if let Some(capacity) = self.capacities.get_mut(&id) {
+            capacity.store_free_bytes = free_bytes;
+        }
     }
 
     /// What reservations leave of a node; `None` unless it is live.
     pub fn free(&self, id: NodeId) -> Option<Resources> {
-        self.node(id).map(|Node { host, load, .. }| host.totals.left(&load.taken, &host.totals))
+        self.node(id)
+            .map(|LiveNode { capacity, load, .. }| capacity.totals.left(&load.taken, &capacity.totals))
     }
 
     /// [`Self::poll`] gives the answer, at the latest once the `deadline` has been handled.
-    pub fn submit(&mut self, claim: Claim, demand: Demand, deadline: Duration, paused: bool) {
-        if let Err(error) = demand.check().and_then(|()| self.admit(claim)) {
-            return self.decisions.push_back((claim, Err(error)));
+    pub fn submit(&mut self, reservation: ReservationId, demand: Demand, deadline: Duration, paused: bool) {
+        if let Err(error) = demand.check().and_then(|()| self.admit(reservation)) {
+            return self.decisions.push_back((reservation, Err(error)));
         }
         self.last_arrival += 1;
         let arrival = self.last_arrival;
-        self.arrivals.insert(claim, arrival);
+        self.arrivals.insert(reservation, arrival);
         self.deadlines.insert((deadline, arrival));
-        self.waiting.insert(arrival, Waiter { claim, demand, deadline, paused });
+        self.waiting.insert(arrival, Waiter { reservation, demand, deadline, paused });
         self.attempt(arrival);
     }
 
-    fn admit(&self, claim: Claim) -> Result<()> {
-        let known = self.held.contains_key(&claim) || self.arrivals.contains_key(&claim);
+    fn admit(&self, reservation: ReservationId) -> Result<()> {
+        let known = self.held.contains_key(&reservation) || self.arrivals.contains_key(&reservation);
         ensure!(!known, InvalidArgument, "the request was made twice");
         ensure!(
             self.held.len() + self.waiting.len() < RESERVATIONS_MAX,
@@ -98,14 +105,15 @@ impl Scheduler {
 
     /// Enters a reservation that was granted over an earlier connection, unless its room has been given away.
     /// A node that is not live has given nothing away.
-    pub fn reclaim(&mut self, claim: Claim, resources: Resources, slots: Slots) -> bool {
+    pub fn reclaim(&mut self, reservation: ReservationId, resources: Resources, slots: Slots) -> bool {
         let has_room = |&(id, count): &(NodeId, u32)| {
-            self.node(id)
-                .is_none_or(|node| node.host.totals.room_for(&resources, &node.load.taken) >= count.into())
+            self.node(id).is_none_or(|node| {
+                node.capacity.totals.room_for(&resources, &node.load.taken) >= count.into()
+            })
         };
-        let stands = self.admit(claim).is_ok() && slots.iter().all(has_room);
+        let stands = self.admit(reservation).is_ok() && slots.iter().all(has_room);
         if stands {
-            self.hold(claim, resources, slots);
+            self.hold(reservation, resources, slots);
         }
         stands
     }
@@ -113,23 +121,23 @@ impl Scheduler {
     fn attempt(&mut self, arrival: u64) {
         let waiter = self.waiting.get(&arrival).filter(|waiter| !waiter.paused);
         let Some(slots) = waiter.and_then(|waiter| waiter.demand.place(self.nodes())) else { return };
-        let Waiter { claim, demand, .. } = self.dequeue(arrival);
+        let Waiter { reservation, demand, .. } = self.dequeue(arrival);
         if demand.store.is_none() {
-            self.hold(claim, demand.resources, slots.clone());
+            self.hold(reservation, demand.resources, slots.clone());
         }
-        self.decisions.push_back((claim, Ok(slots)));
+        self.decisions.push_back((reservation, Ok(slots)));
     }
 
     fn dequeue(&mut self, arrival: u64) -> Waiter {
         let waiter = self.waiting.remove(&arrival).expect("the indexes name only waiters");
-        self.arrivals.remove(&waiter.claim);
+        self.arrivals.remove(&waiter.reservation);
         self.deadlines.remove(&(waiter.deadline, arrival));
         waiter
     }
 
-    fn hold(&mut self, claim: Claim, resources: Resources, slots: Slots) {
+    fn hold(&mut self, reservation: ReservationId, resources: Resources, slots: Slots) {
         self.book(&resources, &slots, 1);
-        self.held.insert(claim, (resources, slots));
+        self.held.insert(reservation, (resources, slots));
     }
 
     fn book(&mut self, resources: &Resources, slots: &Slots, sign: i64) {
@@ -155,34 +163,36 @@ impl Scheduler {
     }
 
     /// Ends a reservation, or a request without an answer.
-    pub fn release(&mut self, claim: Claim) {
-        self.arrivals.get(&claim).copied().map(|arrival| self.dequeue(arrival));
-        self.end_held(claim..=claim);
+    pub fn release(&mut self, reservation: ReservationId) {
+        if let Some(&arrival) = self.arrivals.get(&reservation) {
+            self.dequeue(arrival);
+        }
+        self.end_held(reservation..=reservation);
     }
 
-    fn end_held(&mut self, claims: RangeInclusive<Claim>) -> Vec<OpId> {
-        let ended: Vec<_> = self.held.extract_if(claims, |_, _| true).collect();
+    fn end_held(&mut self, reservations: RangeInclusive<ReservationId>) -> Vec<OpId> {
+        let ended: Vec<_> = self.held.extract_if(reservations, |_, _| true).collect();
         ended.iter().for_each(|(_, (resources, slots))| self.book(resources, slots, -1));
         let freed: BTreeSet<_> = ended.iter().flat_map(|(_, (_, slots))| slots).map(|slot| slot.0).collect();
         if !freed.is_empty() {
             self.serve(&Vec::from_iter(freed));
         }
-        ended.into_iter().map(|(claim, _)| claim.1).collect()
+        ended.into_iter().map(|(reservation, _)| reservation.1).collect()
     }
 
     fn set_paused(&mut self, peer: PeerId, paused: bool) -> BTreeSet<u64> {
         let arrivals: BTreeSet<_> =
-            self.arrivals.range(claims_of(peer)).map(|(_, &arrival)| arrival).collect();
-        arrivals
-            .iter()
-            .for_each(|arrival| self.waiting.get_mut(arrival).expect("it is indexed").paused = paused);
+            self.arrivals.range(reservations_of(peer)).map(|(_, &arrival)| arrival).collect();
+        for arrival in &arrivals {
+            self.waiting.get_mut(arrival).expect("it is indexed").paused = paused;
+        }
         arrivals
     }
 
     /// A peer has lost its lease. Its requests keep their places, and the reservations returned have ended.
     pub fn pause(&mut self, peer: PeerId) -> Vec<OpId> {
         self.set_paused(peer, true);
-        self.end_held(claims_of(peer))
+        self.end_held(reservations_of(peer))
     }
 
     pub fn resume(&mut self, peer: PeerId) {
@@ -192,12 +202,12 @@ impl Scheduler {
     /// Ends all that a peer holds or waits for.
     pub fn forget(&mut self, peer: PeerId) {
         self.set_paused(peer, true).into_iter().for_each(|arrival| drop(self.dequeue(arrival)));
-        self.end_held(claims_of(peer));
+        self.end_held(reservations_of(peer));
     }
 
     /// Why a request waits; `None` if it does not.
-    pub fn explain(&self, claim: Claim) -> Option<String> {
-        Some(self.waiting.get(self.arrivals.get(&claim)?)?.demand.obstacle(self.nodes()))
+    pub fn explain(&self, reservation: ReservationId) -> Option<String> {
+        Some(self.waiting.get(self.arrivals.get(&reservation)?)?.demand.obstacle(self.nodes()))
     }
 
     pub fn next_timeout(&self) -> Option<Duration> {
@@ -209,14 +219,14 @@ impl Scheduler {
         let Some(&(_, arrival)) = self.deadlines.first().filter(|deadline| deadline.0 <= now) else {
             return false;
         };
-        let Waiter { claim, demand, .. } = self.dequeue(arrival);
+        let Waiter { reservation, demand, .. } = self.dequeue(arrival);
         let error = error!(Timeout, "no node was found within the wait: {}", demand.obstacle(self.nodes()));
-        self.decisions.push_back((claim, Err(error)));
+        self.decisions.push_back((reservation, Err(error)));
         true
     }
 
     /// The next answer to a request.
-    pub fn poll(&mut self) -> Option<(Claim, Result<Slots>)> {
+    pub fn poll(&mut self) -> Option<(ReservationId, Result<Slots>)> {
         self.decisions.pop_front()
     }
 }

@@ -11,8 +11,9 @@ use crate::error::ErrorKind;
 use crate::id::{NodeId, OpId, PeerId};
 use crate::limits::{LABELS_MAX, RESERVATIONS_MAX, RESOURCES_MAX, SELECTOR_BYTES_MAX};
 
-fn host(labels: &str, totals: &str) -> Host {
-    Host { labels: labels.parse().unwrap(), totals: totals.parse().unwrap(), ..Host::default() }
+fn capacity(labels: &str, totals: &str) -> NodeCapacity {
+    let (labels, totals) = (labels.parse().unwrap(), totals.parse().unwrap());
+    NodeCapacity { labels, totals, ..NodeCapacity::default() }
 }
 
 fn demand(require: &str, resources: &str, count: u32) -> Demand {
@@ -111,8 +112,8 @@ fn requests_past_the_limit_are_refused_and_the_others_end_at_their_deadline() {
     assert!(
         !scheduler.expire_one(second / 2) && scheduler.expire_one(second) && !scheduler.expire_one(second)
     );
-    let (claim, result) = scheduler.poll().unwrap();
-    assert_eq!((claim.1, result.unwrap_err().kind()), (OpId(0), ErrorKind::Timeout));
+    let (reservation, result) = scheduler.poll().unwrap();
+    assert_eq!((reservation.1, result.unwrap_err().kind()), (OpId(0), ErrorKind::Timeout));
     assert_eq!(scheduler.next_timeout(), Some(second * 2));
 }
 
@@ -126,10 +127,10 @@ fn a_peer_without_a_lease_keeps_its_place_and_reclaims_only_what_is_still_free()
     let reclaim =
         |scheduler: &mut Scheduler| scheduler.reclaim(first, "cpu=1".parse().unwrap(), vec![(node, 1)]);
     assert!(reclaim(&mut scheduler), "its node has not come back yet");
-    scheduler.add_host(node, host("", "cpu=1"));
+    scheduler.add_node(node, capacity("", "cpu=1"));
     [second, third]
         .into_iter()
-        .for_each(|claim| scheduler.submit(claim, demand("", "cpu=1", 1), Duration::MAX, false));
+        .for_each(|reservation| scheduler.submit(reservation, demand("", "cpu=1", 1), Duration::MAX, false));
     assert_eq!((scheduler.pause(second.0), scheduler.pause(first.0)), (vec![], vec![first.1]));
     assert_eq!(granted(&mut scheduler), [third]);
     assert!(!reclaim(&mut scheduler));
@@ -187,7 +188,7 @@ proptest! {
         steps in prop::collection::vec((0..9u8, 0..4usize, any::<bool>(), 1..4u32, 1..4u32, any::<prop::sample::Index>()), 1..40),
     ) {
         let (mut scheduler, mut model) = (Scheduler::default(), Model::default());
-        let claim = |op: u64| (PeerId(op % 3), OpId(op));
+        let reservation = |op: u64| (PeerId(op % 3), OpId(op));
         for (op, (action, node, odd, cpu, count, which)) in (0..).zip(steps) {
             let kept = |&other: &u64| match action {
                 6 | 7 => other != which.index(op as usize + 1) as u64,
@@ -199,18 +200,18 @@ proptest! {
                 0..=2 => {
                     model.waiting.insert(op, (odd, cpu, count));
                     let demand = demand(if odd { "odd" } else { "" }, &format!("cpu={cpu}"), count);
-                    scheduler.submit(claim(op), demand, Duration::MAX, false);
+                    scheduler.submit(reservation(op), demand, Duration::MAX, false);
                 }
                 3 | 4 => {
                     model.live[node] = true;
-                    scheduler.add_host(NodeId(node as u64), host(["", "odd=yes"][node % 2], &format!("cpu={}", node + 1)));
+                    scheduler.add_node(NodeId(node as u64), capacity(["", "odd=yes"][node % 2], &format!("cpu={}", node + 1)));
                 }
                 5 => {
                     model.live[node] = false;
-                    scheduler.remove_host(NodeId(node as u64));
+                    scheduler.remove_node(NodeId(node as u64));
                 }
-                6 | 7 => scheduler.release(claim(which.index(op as usize + 1) as u64)),
-                _ => scheduler.forget(claim(op).0),
+                6 | 7 => scheduler.release(reservation(which.index(op as usize + 1) as u64)),
+                _ => scheduler.forget(reservation(op).0),
             }
             while let Some(((_, OpId(granted)), slots)) = scheduler.poll() {
                 prop_assert_eq!(Some(granted), model.oldest_placeable());

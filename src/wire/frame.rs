@@ -37,11 +37,10 @@ pub(crate) fn decode<T: DeserializeOwned>(buffer: &[u8]) -> Result<Option<(T, us
         "received a frame of {len} bytes, over the limit of {FRAME_BYTES_MAX}"
     );
     let Some(body) = rest.get(..len) else { return Ok(None) };
-    let (mut source, left_bytes) =
-        (postcard::Deserializer::from_bytes(body), Cell::new(Some(DECODED_BYTES_MAX)));
-    let message = T::deserialize(Metered::new(&mut source, &left_bytes)).map_err(|cause| match left_bytes
-        .get()
-    {
+    let mut source = postcard::Deserializer::from_bytes(body);
+    let left_bytes = Cell::new(Some(DECODED_BYTES_MAX));
+    let decoded = T::deserialize(Metered::new(&mut source, &left_bytes));
+    let message = decoded.map_err(|cause| match left_bytes.get() {
         Some(_) => error!(Io, "received a malformed message: {cause}"),
         None => {
             error!(Io, "received a message that unpacks to more than the limit of {DECODED_BYTES_MAX} bytes")

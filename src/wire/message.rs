@@ -22,7 +22,7 @@ pub(crate) enum Greeting {
     Owner { reader: PeerId, owner: PeerId, transport: Transport },
     /// One more socket for the channel that gave out this ticket.
     Lane { ticket: u64 },
-    /// From the rank `rank`, for the one that has this member. Answered with `Result<()>`.
+    /// From the rank `rank`, for the group member with this id. Answered with `Result<()>`.
     Rank { member: MemberId, rank: u32 },
     /// From the queue of one of `peer`'s devices to one of the acceptor's. Answered with `Result<()>`.
     Device { peer: PeerId, from: u64, to: u64 },
@@ -30,7 +30,8 @@ pub(crate) enum Greeting {
     Dismissal { to: PeerId },
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+/// A node's first message to a peer.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Welcome {
     pub node: NodeId,
     pub lease: Duration,
@@ -39,7 +40,7 @@ pub(crate) struct Welcome {
     pub store: Option<Contact>,
     /// From a joined node: where to go instead of sending a `Contact`.
     pub leader: Option<std::net::SocketAddr>,
-    /// Of that leader or of this one, if it is elected; else 0.
+    /// The term of that leader or of this node, if the leader is elected; else 0.
     pub term: u64,
     /// The nodes elect their leader, and this one knows of none.
     pub vacant: bool,
@@ -60,9 +61,10 @@ pub(crate) struct Ask {
     pub pieces: Vec<(OfferId, Selection)>,
 }
 
-/// From the end that dialled.
+/// From the reader, which has dialled the link.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToOwner {
+    /// Answered by `Granted`, or by a `Verdict` that has the bytes.
     Ask(Ask),
     /// The last byte has landed, except for the `failed` pieces: do the grants still stand?
     Check {
@@ -71,33 +73,22 @@ pub(crate) enum ToOwner {
         /// The bytes came over `tcp`, and not over the link's own transport.
         fallback: bool,
     },
-    Abandon {
-        read: ReadId,
-    },
+    /// The reader has given up a read, and wants no verdict.
+    Abandon { read: ReadId },
     /// The key to which these sends belong has ended.
-    Report {
-        op: OpId,
-        offers: Vec<OfferId>,
-        result: Result<()>,
-    },
+    Report { op: OpId, offers: Vec<OfferId>, result: Result<()> },
+    /// Asks for a sign of life.
     Ping,
+    /// Answers a `Ping`.
     Pong,
+    /// For the owner's store.
     Store(ToStore),
     /// The host channel has let go of a chunk.
-    Taken {
-        chunk: ReadId,
-    },
+    Taken { chunk: ReadId },
     /// From one end of a device channel to the other.
-    Device {
-        transport: Transport,
-        message: Vec<u8>,
-    },
+    Device { transport: Transport, message: Vec<u8> },
     /// Answered by `SpeculativeAnswer`: the newest small offer of this key and size, or that of this version.
-    SpeculativeRead {
-        key: Key,
-        version: Option<u64>,
-        len_bytes: u64,
-    },
+    SpeculativeRead { key: Key, version: Option<u64>, len_bytes: u64 },
 }
 
 /// All the bytes of an offer.
@@ -139,23 +130,16 @@ pub(crate) enum Grant {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ControlMessage {
     /// Comes with the segment's descriptor.
-    Segment {
-        id: SegmentId,
-        address: u64,
-        len_bytes: u64,
-    },
-    Freed {
-        id: SegmentId,
-    },
+    Segment { id: SegmentId, address: u64, len_bytes: u64 },
+    /// The owner has freed the segment, and the reader is to unmap it.
+    Freed { id: SegmentId },
 }
 
-/// From the end that accepted.
+/// From the owner, which has accepted the link.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToReader {
-    Granted {
-        read: ReadId,
-        grants: Vec<Grant>,
-    },
+    /// One grant for each piece of an `Ask`.
+    Granted { read: ReadId, grants: Vec<Grant> },
     /// Ends a read. `bytes` are the pieces of an inline one that were not refused.
     Verdict {
         read: ReadId,
@@ -164,24 +148,21 @@ pub(crate) enum ToReader {
         bytes: Vec<u8>,
     },
     /// Ends a read early, since none of its grants stands.
-    Revoked {
-        read: ReadId,
-        refused: Vec<(u32, Error)>,
-    },
+    Revoked { read: ReadId, refused: Vec<(u32, Error)> },
+    /// For the end of the host channel.
     Control(ControlMessage),
+    /// Asks for a sign of life.
     Ping,
+    /// Answers a `Ping`.
     Pong,
     /// Takes these pieces, ascending, out of a read that has not been answered. They are to be asked for again.
-    Postponed {
-        read: ReadId,
-        pieces: Vec<u32>,
-    },
+    Postponed { read: ReadId, pieces: Vec<u32> },
+    /// From the owner's store.
     Store(FromStore),
+    /// The next part of the staged pieces is ready to be pulled.
     Chunk(Chunk),
     /// From one end of a device channel to the other.
-    Device {
-        transport: Transport,
-        message: Vec<u8>,
-    },
+    Device { transport: Transport, message: Vec<u8> },
+    /// `None` if the owner has no such offer to give.
     SpeculativeAnswer(Option<OfferBytes>),
 }

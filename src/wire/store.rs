@@ -45,31 +45,16 @@ pub(crate) struct PutItem {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToStore {
-    Put {
-        op: OpId,
-        params: PutParams,
-        wait: Duration,
-        writer: Contact,
-        items: Vec<PutItem>,
-    },
+    /// Stores values. Each is answered by its index in `Answers`.
+    Put { op: OpId, params: PutParams, wait: Duration, writer: Contact, items: Vec<PutItem> },
     /// Slots of these sizes. This and `Pin` need a link that carries descriptors.
-    Reserve {
-        op: OpId,
-        wait: Duration,
-        sizes: Vec<(u32, u64)>,
-    },
-    Pin {
-        op: OpId,
-        values: Vec<(u32, OfferId)>,
-    },
+    Reserve { op: OpId, wait: Duration, sizes: Vec<(u32, u64)> },
+    /// Keeps values in place for the peer to map.
+    Pin { op: OpId, values: Vec<(u32, OfferId)> },
     /// Ends one use of each slot or pin.
-    Release {
-        values: Vec<OfferId>,
-    },
-    /// What still waits for room need not.
-    Cancel {
-        op: OpId,
-    },
+    Release { values: Vec<OfferId> },
+    /// Ends the items of the op that still wait for room.
+    Cancel { op: OpId },
 }
 
 impl ToStore {
@@ -97,11 +82,10 @@ impl ToStore {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum StoreAnswer {
     /// A slot or a pinned value, for the peer to use until it releases it.
-    At {
-        value: OfferId,
-        offset: u64,
-    },
+    At { value: OfferId, offset: u64 },
+    /// The value is listed.
     Stored,
+    /// There is no room for an inline value now. The writer puts it again in a way that can wait.
     Deferred,
 }
 
@@ -109,11 +93,7 @@ pub(crate) enum StoreAnswer {
 pub(crate) enum FromStore {
     /// Comes before the first `At`, with the arena's descriptor and a lifeline. The store takes back
     /// a peer's slots and pins unasked only when that socket closes, which shows that it has unmapped them.
-    Arena {
-        len_bytes: u64,
-    },
-    Answers {
-        op: OpId,
-        answers: Vec<(u32, Result<StoreAnswer>)>,
-    },
+    Arena { len_bytes: u64 },
+    /// For some items of a `Put`, `Reserve` or `Pin`, by index.
+    Answers { op: OpId, answers: Vec<(u32, Result<StoreAnswer>)> },
 }

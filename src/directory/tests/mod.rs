@@ -211,11 +211,11 @@ fn a_delete_waits_for_the_owner_or_the_end_of_its_lease() {
 fn a_second_delete_of_a_key_waits_for_the_owner_that_has_not_confirmed_the_first() {
     let mut sim = Sim::new(3);
     sim.announce(0, rows(1, 0, 0, 8)).unwrap();
-    let errands = [1, 2].map(|asker| match sim.ask(asker, Request::Delete(keys()))[..] {
+    let confirm_ids = [1, 2].map(|asker| match sim.ask(asker, Request::Delete(keys()))[..] {
         [(0, Reply::Revoke { confirm_id: Some(confirm_id), .. })] => (asker, confirm_id),
         ref replies => panic!("{replies:?}"),
     });
-    for (asker, confirm_id) in errands {
+    for (asker, confirm_id) in confirm_ids {
         let replies = sim.ask(0, Request::Confirm { confirm_id, refused: Vec::new() });
         assert!(matches!(replies[..], [(to, Reply::Finished { .. })] if to == asker));
     }
@@ -280,17 +280,17 @@ fn relays_form_a_tree_under_one_read_of_the_publisher() {
     let relay = Want { relay: true, ..want(Duration::ZERO) };
     let mut reading: VecDeque<_> =
         (1..9).filter_map(|peer| Some((peer, sim.resolve(peer, relay.clone())?))).collect();
-    let mut lenders = Vec::new();
+    let mut source_peers = Vec::new();
     while let Some((peer, found)) = reading.pop_front() {
         let found = found.unwrap();
-        lenders.push(found.sources[0].owner.0);
+        source_peers.push(found.sources[0].owner.0);
         let flags = OfferFlags { replica: true, relay: true, ..OfferFlags::default() };
         let copy = Listing { flags, reason: ListingReason::Relayed(found.epoch), ..rows(1, 0, 0, 8) };
         reading.extend(answers(sim.announce(peer, copy).unwrap()));
         reading.extend(answers(sim.ask(peer, Request::Settle { op: OpId(1), indices: Some(vec![0]) })));
     }
-    assert_eq!(lenders.len(), 8);
-    assert_eq!(lenders.iter().filter(|&&lender| lender == 0).count(), 1);
+    assert_eq!(source_peers.len(), 8);
+    assert_eq!(source_peers.iter().filter(|&&source_peer| source_peer == 0).count(), 1);
 }
 
 #[test]

@@ -11,26 +11,26 @@ struct Memory {
 }
 
 /// Leaders in turn, with three members that remember what they are told and confirm the journal.
-struct Line {
+struct Leaders {
     sim: Sim,
     incarnation: u64,
     members: [Memory; 3],
 }
 
-impl Line {
+impl Leaders {
     /// Member 1 has version 1 of the key, and member 2 version 2.
     fn new() -> Self {
-        let mut line = Self { sim: Sim::new(0), incarnation: 1, members: Default::default() };
-        line.sim.directory.take_over(Duration::ZERO, Takeover { incarnation: 1, ..Takeover::default() });
+        let mut leaders = Self { sim: Sim::new(0), incarnation: 1, members: Default::default() };
+        leaders.sim.directory.take_over(Duration::ZERO, Takeover { incarnation: 1, ..Takeover::default() });
         for peer in 0..3 {
-            line.sim.connect(peer);
-            line.renew(peer);
+            leaders.sim.connect(peer);
+            leaders.renew(peer);
         }
         for peer in 1..3 {
-            line.ask(peer, Request::Announce { listings: vec![rows(1, peer, 0, 8)] });
+            leaders.ask(peer, Request::Announce { listings: vec![rows(1, peer, 0, 8)] });
         }
-        line.pass(SECOND, &[0, 1, 2]);
-        line
+        leaders.advance(SECOND, &[0, 1, 2]);
+        leaders
     }
 
     fn hear(&mut self, mut replies: Vec<(u64, Reply)>) -> Vec<(u64, Reply)> {
@@ -43,7 +43,9 @@ impl Line {
                     replies.extend(self.sim.ask(peer, Request::Admitted));
                 }
                 Reply::Renewed { stamp, promise: LEASE, .. } => {
-                    memory.position.iter_mut().for_each(|position| position.stamp = stamp)
+                    if let Some(position) = &mut memory.position {
+                        position.stamp = stamp;
+                    }
                 }
                 Reply::Digest(digest) => memory.digest = Some(*digest),
                 Reply::Journal(page) => {
@@ -70,7 +72,7 @@ impl Line {
     }
 
     /// These members keep their leases meanwhile.
-    fn pass(&mut self, time: Duration, members: &[u64]) -> Vec<(u64, Reply)> {
+    fn advance(&mut self, time: Duration, members: &[u64]) -> Vec<(u64, Reply)> {
         let (step, mut replies) = (SECOND / 4, Vec::new());
         for _ in 0..time.div_duration_f64(step) as u32 {
             let due = self.sim.advance(step);
@@ -115,7 +117,7 @@ impl Line {
     fn restart_without_the_last(&mut self) {
         self.restart(Predecessor::Unknown, 0);
         (0..2).for_each(|peer| self.come_back(peer, Continuity::Unbroken));
-        self.pass(LEASE, &[0, 1]);
+        self.advance(LEASE, &[0, 1]);
     }
 }
 
@@ -125,32 +127,32 @@ fn is_finished(replies: &[(u64, Reply)]) -> bool {
 
 #[test]
 fn a_new_leader_gives_no_old_version_while_a_healthy_owner_may_be_on_its_way() {
-    let mut line = Line::new();
-    line.restart(Predecessor::Traceless, 0);
-    line.come_back(1, Continuity::Unbroken);
-    line.sim.connect(0);
-    assert!(line.sim.resolve(0, want(Duration::ZERO)).is_none());
-    assert!(line.ask(0, Request::Exists(keys())).is_empty());
-    assert!(answers(line.pass(SECOND, &[1])).is_empty());
-    let mut changes = std::iter::from_fn(|| line.sim.directory.poll_change());
+    let mut leaders = Leaders::new();
+    leaders.restart(Predecessor::Traceless, 0);
+    leaders.come_back(1, Continuity::Unbroken);
+    leaders.sim.connect(0);
+    assert!(leaders.sim.resolve(0, want(Duration::ZERO)).is_none());
+    assert!(leaders.ask(0, Request::Exists(keys())).is_empty());
+    assert!(answers(leaders.advance(SECOND, &[1])).is_empty());
+    let mut changes = std::iter::from_fn(|| leaders.sim.directory.poll_change());
     assert!(!changes.any(|change| matches!(change, IndexChange::Answer(_))));
 
-    line.come_back(2, Continuity::Unbroken);
-    let replies = line.pass(2 * SECOND, &[1, 2]);
+    leaders.come_back(2, Continuity::Unbroken);
+    let replies = leaders.advance(2 * SECOND, &[1, 2]);
     assert!(
         replies
             .iter()
             .any(|reply| matches!(&reply.1, Reply::Exists { versions, .. } if versions == &[Some(2)]))
     );
     assert_eq!(answers(replies)[0].1.as_ref().unwrap().version, 2);
-    assert_eq!(line.members[2].digest.as_ref().unwrap().incarnation, 2);
+    assert_eq!(leaders.members[2].digest.as_ref().unwrap().incarnation, 2);
 }
 
 #[test]
 fn nothing_is_journaled_while_nobody_is_away() {
-    let mut line = Line::new();
+    let mut leaders = Leaders::new();
     let replacing = Listing { reason: ListingReason::Replacing, ..rows(2, 1, 0, 8) };
-    let replies = line.ask(1, Request::Announce { listings: vec![replacing] });
+    let replies = leaders.ask(1, Request::Announce { listings: vec![replacing] });
     assert!(matches!(
         replies[..],
         [
@@ -159,26 +161,26 @@ fn nothing_is_journaled_while_nobody_is_away() {
             (1, Reply::Announced { .. })
         ]
     ));
-    let replies = line.ask(0, Request::Delete(Keys { version: Some(2), ..keys() }));
+    let replies = leaders.ask(0, Request::Delete(Keys { version: Some(2), ..keys() }));
     let [(2, Reply::Revoke { confirm_id: Some(confirm_id), .. })] = replies[..] else {
         panic!("{replies:?}")
     };
-    let replies = line.ask(2, Request::Confirm { confirm_id, refused: Vec::new() });
+    let replies = leaders.ask(2, Request::Confirm { confirm_id, refused: Vec::new() });
     assert!(matches!(replies[..], [(0, Reply::Finished { .. })]));
 }
 
 #[test]
 fn a_delete_waits_for_an_owner_that_has_closed_until_its_lease_ends_or_it_proves_dead() {
     for is_dead in [false, true] {
-        let mut line = Line::new();
-        line.sim.directory.handle_disconnect(line.sim.now, PeerId(2));
-        assert!(!is_finished(&line.ask(0, Request::Delete(Keys { version: Some(2), ..keys() }))));
-        assert!(!is_finished(&line.pass(LEASE - SECOND, &[0, 1])));
-        let dismissal = line.sim.directory.poll_dismissal().unwrap();
+        let mut leaders = Leaders::new();
+        leaders.sim.directory.handle_disconnect(leaders.sim.now, PeerId(2));
+        assert!(!is_finished(&leaders.ask(0, Request::Delete(Keys { version: Some(2), ..keys() }))));
+        assert!(!is_finished(&leaders.advance(LEASE - SECOND, &[0, 1])));
+        let dismissal = leaders.sim.directory.poll_dismissal().unwrap();
         if is_dead {
-            line.sim.directory.handle_delivery(line.sim.now, &dismissal, Delivery::Dead);
+            leaders.sim.directory.handle_delivery(leaders.sim.now, &dismissal, Delivery::Dead);
         }
-        assert!(is_finished(&line.pass(if is_dead { SECOND / 4 } else { SECOND }, &[0, 1])));
+        assert!(is_finished(&leaders.advance(if is_dead { SECOND / 4 } else { SECOND }, &[0, 1])));
     }
 }
 
@@ -186,15 +188,15 @@ fn a_delete_waits_for_an_owner_that_has_closed_until_its_lease_ends_or_it_proves
 fn an_owner_is_vouched_for_until_it_has_been_away_from_one_leader_for_too_long() {
     for (away, version) in [(RETURN_WITHIN - 2 * LEASE, 2), (RETURN_WITHIN + LEASE, 1)] {
         for is_met in [false, true] {
-            let mut line = Line::new();
+            let mut leaders = Leaders::new();
             match is_met {
-                true => line.sim.directory.handle_disconnect(line.sim.now, PeerId(2)),
-                false => line.restart_without_the_last(),
+                true => leaders.sim.directory.handle_disconnect(leaders.sim.now, PeerId(2)),
+                false => leaders.restart_without_the_last(),
             }
-            line.pass(away, &[0, 1]);
-            line.restart_without_the_last();
-            line.come_back(2, Continuity::None);
-            assert_eq!(line.sim.version(0), Some(version), "after {away:?}, {is_met}");
+            leaders.advance(away, &[0, 1]);
+            leaders.restart_without_the_last();
+            leaders.come_back(2, Continuity::None);
+            assert_eq!(leaders.sim.version(0), Some(version), "after {away:?}, {is_met}");
         }
     }
 }
@@ -202,29 +204,29 @@ fn an_owner_is_vouched_for_until_it_has_been_away_from_one_leader_for_too_long()
 #[test]
 fn a_journal_that_overflows_vouches_for_no_owner_that_is_away() {
     for (deleted, version) in [(TOMBSTONES_MAX - MESSAGE_ITEMS_MAX, 2), (TOMBSTONES_MAX + 1, 1)] {
-        let mut line = Line::new();
-        line.restart_without_the_last();
+        let mut leaders = Leaders::new();
+        leaders.restart_without_the_last();
         for first in (0..deleted).step_by(MESSAGE_ITEMS_MAX) {
             let names = (first..first + MESSAGE_ITEMS_MAX).map(|number| number.to_string());
-            assert!(is_finished(&line.ask(0, Request::Delete(Keys { keys: names.collect(), ..keys() }))));
+            assert!(is_finished(&leaders.ask(0, Request::Delete(Keys { keys: names.collect(), ..keys() }))));
         }
-        line.pass(SECOND, &[0, 1]);
-        line.restart_without_the_last();
-        line.come_back(2, Continuity::None);
-        assert_eq!(line.sim.version(0), Some(version));
+        leaders.advance(SECOND, &[0, 1]);
+        leaders.restart_without_the_last();
+        leaders.come_back(2, Continuity::None);
+        assert_eq!(leaders.sim.version(0), Some(version));
     }
 }
 
 #[test]
 fn a_new_shard_ends_only_those_of_an_absent_owner_that_it_overlaps() {
-    let mut line = Line::new();
+    let mut leaders = Leaders::new();
     let shards = vec![rows(2, 5, 0, 2), rows(3, 5, 2, 2)];
-    line.ask(2, Request::Announce { listings: shards.clone() });
-    line.restart_without_the_last();
-    line.ask(1, Request::Announce { listings: vec![rows(2, 5, 3, 5)] });
-    line.restart_without_the_last();
-    line.come_back_with(2, Continuity::None, shards);
-    assert!(line.sim.directory.catalog.offers_of(PeerId(2)).eq([OfferId(2)]));
+    leaders.ask(2, Request::Announce { listings: shards.clone() });
+    leaders.restart_without_the_last();
+    leaders.ask(1, Request::Announce { listings: vec![rows(2, 5, 3, 5)] });
+    leaders.restart_without_the_last();
+    leaders.come_back_with(2, Continuity::None, shards);
+    assert!(leaders.sim.directory.catalog.offers_of(PeerId(2)).eq([OfferId(2)]));
 }
 
 #[test]
@@ -240,11 +242,11 @@ fn a_member_that_has_only_seen_its_leader_end_is_believed_by_the_next_term_or_if
         (KeptWatch, Unknown, 1, false),
         (KeptWatch, Incarnation(7), 0, false),
     ] {
-        let mut line = Line::new();
-        line.restart(predecessor, boot);
-        (0..3).for_each(|peer| line.come_back(peer, continuity));
-        line.pass(LEASE, &[0, 1, 2]);
-        let version = line.sim.version(0);
+        let mut leaders = Leaders::new();
+        leaders.restart(predecessor, boot);
+        (0..3).for_each(|peer| leaders.come_back(peer, continuity));
+        leaders.advance(LEASE, &[0, 1, 2]);
+        let version = leaders.sim.version(0);
         assert_eq!(version, is_believed.then_some(2), "{continuity:?} to {predecessor:?} on boot {boot}");
     }
 }
@@ -264,7 +266,7 @@ fn commit(count: usize, obsolete_prefixes: Vec<String>) -> Request {
 #[test]
 fn a_commit_ends_the_obsolete_keys_of_an_owner_that_its_leader_has_never_seen() {
     for restarts_again in [false, true] {
-        let mut line = Line::new();
+        let mut leaders = Leaders::new();
         let named = |(offer, key, meta, version): (u64, &str, &str, u64)| Listing {
             key: key.into(),
             meta: meta.into(),
@@ -273,31 +275,31 @@ fn a_commit_ends_the_obsolete_keys_of_an_owner_that_its_leader_has_never_seen() 
         let listings =
             [(2, "m/b", "file 1", 2), (3, "m/c", "", 2), (4, "n/b", "file 1", 2), (5, "m/d", "file", 1)];
         let listings = listings.map(named).to_vec();
-        line.ask(2, Request::Announce { listings: listings.clone() });
-        line.restart_without_the_last();
-        assert!(is_finished(&line.ask(0, commit(0, vec!["m/".into()]))));
+        leaders.ask(2, Request::Announce { listings: listings.clone() });
+        leaders.restart_without_the_last();
+        assert!(is_finished(&leaders.ask(0, commit(0, vec!["m/".into()]))));
         if restarts_again {
-            line.restart_without_the_last();
+            leaders.restart_without_the_last();
         }
-        line.come_back_with(2, Continuity::None, listings);
-        assert!(line.sim.directory.catalog.offers_of(PeerId(2)).eq([3, 4, 5].map(OfferId)));
+        leaders.come_back_with(2, Continuity::None, listings);
+        assert!(leaders.sim.directory.catalog.offers_of(PeerId(2)).eq([3, 4, 5].map(OfferId)));
     }
 }
 
 #[test]
 fn a_commit_fails_if_no_store_of_a_new_value_confirms_it() {
     for confirms in [false, true] {
-        let mut line = Line::new();
+        let mut leaders = Leaders::new();
         let key = format!("{}new", pending_prefix(PeerId(0))).as_str().into();
         let flags = OfferFlags { stored: true, ..OfferFlags::default() };
-        line.ask(1, Request::Announce { listings: vec![Listing { key, flags, ..rows(2, 2, 0, 8) }] });
-        let replies = line.ask(0, commit(1, Vec::new()));
+        leaders.ask(1, Request::Announce { listings: vec![Listing { key, flags, ..rows(2, 2, 0, 8) }] });
+        let replies = leaders.ask(0, commit(1, Vec::new()));
         let Some(&(1, Reply::Revoke { confirm_id: Some(confirm_id), .. })) = replies.last() else {
             panic!("{replies:?}")
         };
         let replies = match confirms {
-            true => line.ask(1, Request::Confirm { confirm_id, refused: Vec::new() }),
-            false => line.pass(LEASE + SECOND, &[0, 2]),
+            true => leaders.ask(1, Request::Confirm { confirm_id, refused: Vec::new() }),
+            false => leaders.advance(LEASE + SECOND, &[0, 2]),
         };
         let has_succeeded = replies.iter().find_map(|reply| match &reply.1 {
             Reply::Finished { failures, .. } => Some(failures.is_empty()),
@@ -310,29 +312,29 @@ fn a_commit_fails_if_no_store_of_a_new_value_confirms_it() {
 #[test]
 fn a_delete_of_a_dead_owners_key_waits_for_no_carrier() {
     for (delivery, waits) in [(Delivery::Dead, false), (Delivery::Acknowledged, true)] {
-        let mut line = Line::new();
-        line.sim.directory.handle_disconnect(line.sim.now, PeerId(2));
-        let dismissal = line.sim.directory.poll_dismissal().unwrap();
-        line.sim.directory.handle_delivery(line.sim.now, &dismissal, delivery);
-        let unheard = line.sim.ask(0, Request::Delete(Keys { version: Some(2), ..keys() }));
+        let mut leaders = Leaders::new();
+        leaders.sim.directory.handle_disconnect(leaders.sim.now, PeerId(2));
+        let dismissal = leaders.sim.directory.poll_dismissal().unwrap();
+        leaders.sim.directory.handle_delivery(leaders.sim.now, &dismissal, delivery);
+        let unheard = leaders.sim.ask(0, Request::Delete(Keys { version: Some(2), ..keys() }));
         assert_eq!(is_finished(&unheard), !waits);
     }
 }
 
 #[test]
 fn a_long_journal_goes_to_a_newcomer_only_after_a_lease() {
-    let mut line = Line::new();
-    line.restart_without_the_last();
+    let mut leaders = Leaders::new();
+    leaders.restart_without_the_last();
     for first in [0, MESSAGE_ITEMS_MAX] {
         let names = (first..first + MESSAGE_ITEMS_MAX).map(|number| number.to_string());
-        line.ask(0, Request::Delete(Keys { keys: names.collect(), ..keys() }));
+        leaders.ask(0, Request::Delete(Keys { keys: names.collect(), ..keys() }));
     }
-    line.ask(1, Request::Goodbye);
-    line.pass(SECOND, &[0]);
-    line.members[1] = Memory::default();
-    line.sim.connect(1);
-    line.pass(LEASE - SECOND, &[0, 1]);
-    assert!(line.members[1].journal.pages().is_empty());
-    line.pass(2 * SECOND, &[0, 1]);
-    assert!(line.members[1].journal.pages().len() > 1);
+    leaders.ask(1, Request::Goodbye);
+    leaders.advance(SECOND, &[0]);
+    leaders.members[1] = Memory::default();
+    leaders.sim.connect(1);
+    leaders.advance(LEASE - SECOND, &[0, 1]);
+    assert!(leaders.members[1].journal.pages().is_empty());
+    leaders.advance(2 * SECOND, &[0, 1]);
+    assert!(leaders.members[1].journal.pages().len() > 1);
 }

@@ -45,7 +45,6 @@ pub struct NodeInfo {
 
 impl NodeInfo {
     pub(crate) fn new(id: NodeId, address: String, host: String) -> Self {
-        let Usage { store_bytes, store_used_bytes, spill_bytes, spill_used_bytes, values } = Usage::default();
         Self {
             id,
             address,
@@ -53,11 +52,11 @@ impl NodeInfo {
             leader: true,
             peers: 0,
             keys: 0,
-            store_bytes,
-            store_used_bytes,
-            spill_bytes,
-            spill_used_bytes,
-            values,
+            store_bytes: 0,
+            store_used_bytes: 0,
+            spill_bytes: 0,
+            spill_used_bytes: 0,
+            values: 0,
             labels: Labels::default(),
             resources: Resources::default(),
             free: Resources::default(),
@@ -87,42 +86,24 @@ pub(crate) enum ClusterRequest {
     Enlist(Box<NodeInfo>),
     /// The node that the peer was told to connect to.
     Home(NodeId),
-    Place {
-        op: OpId,
-        demand: Box<Demand>,
-        wait: Duration,
-    },
+    /// Asks for a reservation, or for the stores of a put. Answered by `Placed`.
+    Place { op: OpId, demand: Box<Demand>, wait: Duration },
     /// Ends a reservation or a request. `Finished` answers the op, if there is one.
-    Release {
-        reservation: OpId,
-        op: Option<OpId>,
-    },
+    Release { reservation: OpId, op: Option<OpId> },
     /// A reservation from an earlier connection, perhaps to an earlier leader.
-    Reclaim {
-        reservation: OpId,
-        resources: Resources,
-        slots: Slots,
-    },
-    Explain {
-        reservation: OpId,
-        op: OpId,
-    },
+    Reclaim { reservation: OpId, resources: Resources, slots: Slots },
+    /// Asks why a request still waits. Answered by `Explained`.
+    Explain { reservation: OpId, op: OpId },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) enum ClusterReply {
-    Placed {
-        op: OpId,
-        result: Result<Vec<Share>>,
-    },
+    /// The nodes that a request has got, best first.
+    Placed { op: OpId, result: Result<Vec<Share>> },
     /// These reservations have ended without a `Release`.
-    Lost {
-        reservations: Vec<OpId>,
-    },
-    Explained {
-        op: OpId,
-        obstacle: Option<String>,
-    },
+    Lost { reservations: Vec<OpId> },
+    /// The obstacle is `None` if the request does not wait.
+    Explained { op: OpId, obstacle: Option<String> },
 }
 
 /// One node's part of a grant.

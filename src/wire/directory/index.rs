@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::{Contact, Found};
 use crate::id::Key;
 
-/// Some readers decode only the first two fields.
+/// The directory's answer for one key. Some readers decode only the first two fields.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct IndexEntry {
     pub key: Key,

@@ -12,7 +12,7 @@ pub(crate) const TOMBSTONES_MAX: usize = BATCH_KEYS_MAX;
 
 pub(crate) type PrefixLengths = (u32, u32);
 
-/// Whose offers of what. `None` is any.
+/// Which offers a tombstone ends. A `version` or an `owner` of `None` is any.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(crate) struct Subject {
     /// A hash, so that etcd holds no key. A collision drops a value, and never keeps one.
@@ -58,7 +58,8 @@ impl Subject {
 
 impl Tombstone {
     pub fn new(
-        (key, version): (&str, Option<u64>),
+        key: &str,
+        version: Option<u64>,
         shard: Option<&Footprint>,
         owner: Option<PeerId>,
         stamp: u64,
@@ -73,6 +74,7 @@ impl Tombstone {
         Self { subject: Subject { key, prefixes, version: Some(version), owner: None }, shard: None, stamp }
     }
 
+    /// Whether an offer of its subject has any element of its shard.
     pub fn covers(&self, Listing { footprint, flags, .. }: &Listing) -> bool {
         self.shard.as_deref().is_none_or(|shard| {
             let meets =
@@ -92,7 +94,7 @@ pub(crate) struct JournalHeader {
     pub serial: u64,
     /// The journal has all that an owner has missed, if that owner has heard of this stamp or a later one.
     pub horizon: u64,
-    /// The leader's latest.
+    /// The leader's latest stamp.
     pub stamp: u64,
 }
 
@@ -107,7 +109,7 @@ pub(crate) struct JournalPage {
 }
 
 impl JournalPage {
-    /// At least one.
+    /// The pages of one write, of which there is at least one.
     pub fn fill(header: JournalHeader, is_snapshot: bool, tombstones: &[Tombstone]) -> Vec<Self> {
         let count = tombstones.len().div_ceil(MESSAGE_ITEMS_MAX).max(1);
         let mut chunks = tombstones.chunks(MESSAGE_ITEMS_MAX);
@@ -135,7 +137,7 @@ pub(crate) struct JournalCopy {
 }
 
 impl JournalCopy {
-    /// Any two neighbours hold more than fits one page.
+    /// Any two neighbouring pages hold more than fits one page.
     pub const PAGES_MAX: usize = 2 * TOMBSTONES_MAX / MESSAGE_ITEMS_MAX + 2;
 
     pub fn push(&mut self, mut page: JournalPage) {

@@ -27,7 +27,7 @@ pub(crate) struct Contact {
 }
 
 impl Contact {
-    /// Of the abstract socket on which it listens, if it is `local`.
+    /// The name of the abstract socket on which it listens, if it is `local`.
     pub fn socket_name(&self) -> String {
         format!("tensorwire-{}", self.peer)
     }

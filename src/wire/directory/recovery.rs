@@ -1,5 +1,6 @@
 //! What members learn from one leader, and bring to the next so that it can recover the directory.
 
+use std::num::Wrapping;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -16,13 +17,14 @@ pub(crate) fn recovery_period(lease: Duration) -> Duration {
 /// The owners of a leader at one moment: the peers that have offers, values or reservations, and the nodes.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct MembershipDigest {
+    /// Names one lead of one node. It ascends from each leader to the next.
     pub incarnation: u64,
     pub serial: u64,
-    /// Of their ids, which are random.
-    pub sum: u64,
+    /// The sum of their ids, which are random.
+    pub sum: Wrapping<u64>,
     /// The same of the owners that are away, and may return.
-    pub absent_sum: u64,
-    /// The one that ran in the leader's process, and has most likely gone with it.
+    pub absent_sum: Wrapping<u64>,
+    /// The owner that ran in the leader's process, and has most likely gone with it.
     pub own: Option<Contact>,
     /// Whether the member that was told is one of them. Otherwise it only carries the journal.
     pub counts: bool,
@@ -34,9 +36,9 @@ pub(crate) struct MembershipDigest {
 pub(crate) struct LeaderPosition {
     pub lineage: u64,
     pub incarnation: u64,
-    /// Of the leader's machine.
+    /// The boot of the leader's machine.
     pub boot: u64,
-    /// It has had every removal up to this one.
+    /// The member has been told of every removal up to this stamp.
     pub stamp: u64,
 }
 

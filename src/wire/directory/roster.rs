@@ -10,7 +10,7 @@ use crate::error::{Result, ensure};
 use crate::id::{Key, MemberId};
 use crate::limits::{KEY_BYTES_MAX, RANKS_MAX};
 
-/// A request for a member.
+/// A request for a rank in a group.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) struct Join {
     pub member: MemberId,
@@ -36,5 +36,5 @@ impl Join {
     }
 }
 
-/// Each rank's peer, and the member to ask for there.
+/// Each rank's peer, and the id of its member there.
 pub(crate) type Roster = Arc<[(Contact, MemberId)]>;

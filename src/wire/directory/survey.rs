@@ -131,38 +131,19 @@ pub struct PeerInfo {
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) enum SurveyRequest {
     /// Sent on every connection.
-    Introduce {
-        host: String,
-        pid: u32,
-        program: String,
-        is_store: bool,
-    },
+    Introduce { host: String, pid: u32, program: String, is_store: bool },
     /// Answered by `Called`, and then by one `Answer` for each peer there that is alive and has a lease.
-    Start {
-        survey: u64,
-    },
-    Answer {
-        asker: PeerId,
-        survey: u64,
-        activity: Box<Activity>,
-    },
+    Start { survey: u64 },
+    /// A peer's answer to a `Question`.
+    Answer { asker: PeerId, survey: u64, activity: Box<Activity> },
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(crate) enum SurveyReply {
     /// One page of the peers.
-    Called {
-        survey: u64,
-        peers: Vec<PeerInfo>,
-        is_last: bool,
-    },
-    Question {
-        asker: PeerId,
-        survey: u64,
-    },
-    Answer {
-        survey: u64,
-        peer: PeerId,
-        activity: Box<Activity>,
-    },
+    Called { survey: u64, peers: Vec<PeerInfo>, is_last: bool },
+    /// Answered by `Answer`, which the directory passes on to the asker.
+    Question { asker: PeerId, survey: u64 },
+    /// What one peer has answered.
+    Answer { survey: u64, peer: PeerId, activity: Box<Activity> },
 }

@@ -26,12 +26,12 @@ pub(super) struct Newest {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Names {
+pub(super) struct KeyMap {
     by_hash: HashTable<Box<Newest>>,
-    /// Ascending, and never empty. Most keys have none.
+    /// The versions before the newest: ascending, and never empty. Most keys have none.
     older: FxHashMap<Key, VecDeque<Entry>>,
     ordered: BTreeSet<Key>,
-    /// Up to a message of new keys that are not among those yet, since their owner need not wait for that.
+    /// Up to a message of new keys that are not in `ordered` yet, since their owner need not wait for that.
     unordered: Vec<Key>,
 }
 
@@ -43,7 +43,7 @@ fn position(entries: &VecDeque<Entry>, version: u64) -> Result<usize, usize> {
     entries.binary_search_by_key(&version, |entry| entry.version)
 }
 
-impl Names {
+impl KeyMap {
     pub fn len(&self) -> usize {
         self.by_hash.len()
     }
@@ -57,7 +57,7 @@ impl Names {
         self.versions(self.newest(key), version)
     }
 
-    /// It looks for older ones only when it comes to them.
+    /// As [`Self::entries`], for a key that has been looked up. It looks for older versions only when it comes to them.
     pub fn versions<'a>(
         &'a self,
         newest: Option<&'a Newest>,
