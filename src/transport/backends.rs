@@ -32,7 +32,7 @@ impl Backends {
         secret: &Secret,
         stall_timeout: Duration,
     ) -> Result<Self> {
-        let tcp = Arc::new(Tcp::new(workers, secret, config.streams, config.splices));
+        let tcp = Arc::new(Tcp::new(config, workers, secret));
         let workers = Arc::clone(workers);
         let mut backends =
             Self { started: Vec::new(), workers, stall_timeout, tcp, offer_table: None, nics: None };
@@ -50,7 +50,7 @@ impl Backends {
         found.map(|(_, backend)| &**backend).ok_or_else(|| error!(Unsupported, "it may not use {transport}"))
     }
 
-    /// Hands a connection that greeted with `Greeting::Stream` to its channel.
+    /// Hands a connection that greeted with `Greeting::Lane` to its channel.
     pub fn admit_stream(&self, ticket: u64, conn: Conn) -> Result<()> {
         self.tcp.admit(ticket, conn)
     }

@@ -3,9 +3,6 @@
 use std::sync::mpsc;
 use std::time::Duration;
 
-use super::rdma::{Nic, Rdma};
-use super::shm::Shm;
-use super::tcp::Tcp;
 use super::*;
 use crate::error::{ErrorKind, error};
 use crate::layout::DType;
@@ -14,7 +11,7 @@ use crate::memory::Tensor;
 use crate::os::socket::{self, Listener};
 use crate::os::thread::Runtime;
 use crate::wire::handshake::Secret;
-use crate::wire::message::{Greeting, ToReader};
+use crate::wire::message::{Greeting, ToReader, Transport};
 
 const DEADLINE: Duration = Duration::from_secs(60);
 const MARKER: u8 = 0xEE;
@@ -54,39 +51,37 @@ impl Pull {
 
 async fn open(path: Path, workers: [Arc<Workers>; 2]) -> Result<Pair> {
     let (secret, name) = (Secret::new("test"), format!("tensorwire-test-{}", crate::os::random_u64()?));
-    let tcp =
-        workers.each_ref().map(|workers| Arc::new(Tcp::new(workers, &secret, 3, path != Path::TcpUnspliced)));
-    let backend = |side: usize| -> Arc<dyn Backend> {
-        match path {
-            Path::Tcp | Path::TcpUnspliced => tcp[side].clone(),
-            Path::Rdma => {
-                let names = [["rxe0", "rxe1"], ["rxe2", "rxe3"]][side].map(|name| name.parse().unwrap());
-                let nics = Nic::find(Some(&names)).unwrap().into();
-                Arc::new(Rdma::new(nics, &workers[side], &tcp[side], false, DEADLINE).unwrap())
-            }
-            _ => Arc::new(Shm::new(&workers[side], path != Path::Ring).unwrap()),
-        }
+    let transport = match path {
+        Path::Mapped | Path::Readv | Path::Ring => Transport::Shm,
+        Path::Tcp | Path::TcpUnspliced => Transport::Tcp,
+        Path::Rdma => Transport::Rdma,
     };
-    let (listener, socket) = if matches!(path, Path::Tcp | Path::TcpUnspliced | Path::Rdma) {
+    let [owner, reader] = [0, 1].map(|side| {
+        let nics = [["rxe0", "rxe1"], ["rxe2", "rxe3"]][side].map(String::from);
+        let mut config = Config::new(Some(&[transport]), Some(&nics)).unwrap();
+        (config.streams, config.splices, config.readv) = (3, path != Path::TcpUnspliced, path != Path::Ring);
+        Arc::new(Backends::new(&config, &workers[side], &secret, DEADLINE).unwrap())
+    });
+    let (listener, socket) = if !transport.shares_memory() {
         let (listener, address) = Listener::tcp(&["127.0.0.1:0".parse().unwrap()])?;
         (listener, socket::connect_tcp(address).await.unwrap())
     } else {
         (Listener::abstract_name(&name)?, socket::connect_abstract(&name).await.unwrap())
     };
-    let ((opened, mut owners), owner, streams) = (tokio::sync::mpsc::channel(1), backend(0), tcp[0].clone());
+    let (opened, mut owners) = tokio::sync::mpsc::channel(1);
     tokio::spawn(Acceptor { listener, secret: secret.clone() }.run(move |mut conn, greeting| {
-        let (opened, owner, streams) = (opened.clone(), owner.clone(), streams.clone());
+        let (opened, owner) = (opened.clone(), owner.clone());
         async move {
             if let Greeting::Lane { ticket } = greeting {
-                return streams.admit(ticket, conn);
+                return owner.admit_stream(ticket, conn);
             }
-            let end = owner.open_owner(&mut conn).await?;
+            let end = owner.get(transport)?.open_owner(&mut conn).await?;
             assert!(opened.try_send((end, conn.into_link())).is_ok());
             Ok(())
         }
     }));
     let mut conn = Conn::dial(socket, &secret, &Greeting::Node).await?;
-    let reader = Some((backend(1).open_reader(&mut conn).await?, conn.into_link()));
+    let reader = Some((reader.get(transport)?.open_reader(&mut conn).await?, conn.into_link()));
     Ok(Pair { path, owner: owners.recv().await, reader, workers, last_read: 0 })
 }
 

@@ -23,11 +23,11 @@ use crate::progress::Mailer;
 pub(super) const TURN_BYTES: u64 = 1 << 20;
 const WAKER: u64 = 0;
 
-/// What a task says after a turn.
+/// Whether a task has more to do after a turn.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum TaskStatus {
     More,
-    /// Until it is woken, or its socket becomes ready.
+    /// It sleeps until it is woken, or its socket becomes ready.
     Idle,
     Done,
 }
@@ -35,7 +35,7 @@ pub(crate) enum TaskStatus {
 type Task = Box<dyn FnMut() -> TaskStatus + Send>;
 type Supervisor = Arc<dyn Fn(Panic) + Send + Sync>;
 
-struct Slot {
+struct Entry {
     /// `None` while a thread runs it.
     task: Option<Task>,
     /// It is in the queue, or is to go there when its turn ends.
@@ -44,7 +44,7 @@ struct Slot {
 
 #[derive(Default)]
 struct State {
-    slots: FxHashMap<u64, Slot>,
+    tasks: FxHashMap<u64, Entry>,
     queue: VecDeque<u64>,
     last_id: u64,
     threads: Vec<JoinHandle<()>>,
@@ -54,9 +54,9 @@ struct State {
 
 impl State {
     fn wake(&mut self, id: u64) {
-        if let Some(slot) = self.slots.get_mut(&id)
-            && !std::mem::replace(&mut slot.woken, true)
-            && slot.task.is_some()
+        if let Some(entry) = self.tasks.get_mut(&id)
+            && !std::mem::replace(&mut entry.woken, true)
+            && entry.task.is_some()
         {
             self.queue.push_back(id);
         }
@@ -165,9 +165,9 @@ impl Workers {
         events: EventFlags,
         task: impl FnMut() -> TaskStatus + Send + 'static,
     ) -> Result<TaskHandle> {
-        let attached = TaskHandle { id: self.insert(Box::new(task)), workers: Arc::clone(self) };
-        self.poller.add(socket, attached.id, events | EventFlags::ET)?;
-        Ok(attached)
+        let handle = TaskHandle { id: self.insert(Box::new(task)), workers: Arc::clone(self) };
+        self.poller.add(socket, handle.id, events | EventFlags::ET)?;
+        Ok(handle)
     }
 
     fn insert(&self, task: Task) -> u64 {
@@ -175,7 +175,7 @@ impl Workers {
         state.last_id += 1;
         let id = state.last_id;
         if !state.stopped {
-            state.slots.insert(id, Slot { task: Some(task), woken: false });
+            state.tasks.insert(id, Entry { task: Some(task), woken: false });
         }
         id
     }
@@ -207,27 +207,27 @@ impl Workers {
                 ready.into_iter().for_each(|id| state.wake(id));
                 continue;
             };
-            let Some(slot) = state.slots.get_mut(&id) else { continue };
-            slot.woken = false;
-            let Some(mut task) = slot.task.take() else { continue };
+            let Some(entry) = state.tasks.get_mut(&id) else { continue };
+            entry.woken = false;
+            let Some(mut task) = entry.task.take() else { continue };
             let nobody_watches = state.sleeping == 0;
             self.share(state);
 
-            let progress = self.supervise(&mut task).unwrap_or(TaskStatus::Done);
+            let status = self.supervise(&mut task).unwrap_or(TaskStatus::Done);
             let ready =
                 if nobody_watches { self.poller.wait::<16>(Duration::ZERO) } else { Default::default() };
 
             state = lock(&self.state);
             ready.into_iter().for_each(|id| state.wake(id));
-            match state.slots.get_mut(&id) {
-                Some(slot) if progress != TaskStatus::Done => {
-                    slot.task = Some(task);
-                    if std::mem::take(&mut slot.woken) || progress == TaskStatus::More {
+            match state.tasks.get_mut(&id) {
+                Some(entry) if status != TaskStatus::Done => {
+                    entry.task = Some(task);
+                    if std::mem::take(&mut entry.woken) || status == TaskStatus::More {
                         state.wake(id);
                     }
                 }
                 _ => {
-                    state.slots.remove(&id);
+                    state.tasks.remove(&id);
                     drop(state);
                     self.supervise(|| drop(task));
                     state = lock(&self.state);
@@ -244,8 +244,8 @@ impl Workers {
         let threads = std::mem::take(&mut state.threads);
         self.share(state);
         threads.into_iter().for_each(thread::join);
-        let slots = std::mem::take(&mut lock(&self.state).slots);
-        drop(slots);
+        let tasks = std::mem::take(&mut lock(&self.state).tasks);
+        drop(tasks);
     }
 }
 
@@ -264,7 +264,7 @@ impl TaskHandle {
 
 impl Drop for TaskHandle {
     fn drop(&mut self) {
-        let slot = lock(&self.workers.state).slots.remove(&self.id);
-        drop(slot);
+        let entry = lock(&self.workers.state).tasks.remove(&self.id);
+        drop(entry);
     }
 }

@@ -1,10 +1,10 @@
-//! Two-sided transfers over any number of byte pipes, for `tcp` and the ring of `shm`.
+//! Two-sided transfers over any number of lanes, for `tcp` and the ring of `shm`.
 //!
 //! On each lane the reader asks for ranges of a read's bytes, a few ahead, and the owner answers
 //! with exactly those bytes and no header. So lanes share a transfer by their own speed, the owner
 //! never sends what has no place to land, and either side can drop a read without telling the
 //! other: the owner then sends zeros, which fail the check, and the reader discards what comes.
-//! What a pipe has already taken by reference arrives as it is by then, and fails the check too.
+//! What a lane has already taken by reference arrives as it is by then, and fails the check too.
 //! The reader clears whatever has failed the check.
 
 mod receive;
@@ -29,7 +29,7 @@ const WINDOW: usize = 4;
 const SCRATCH_BYTES: usize = 64 << 10;
 
 /// Carries a lane's payload. A count of 0 means that it would block, and that its socket will have an event.
-pub(super) trait Pipe: Send + 'static {
+pub(super) trait LaneIo: Send + 'static {
     /// The events of the socket that wake the owner's side.
     const SENDER_EVENTS: EventFlags;
 
@@ -51,14 +51,14 @@ pub(super) trait Pipe: Send + 'static {
 
 /// Three little-endian words: the read, the start and the end. An empty range only wakes the owner.
 #[derive(Debug)]
-struct Request {
+struct RangeRequest {
     read: ReadId,
     range: Range<u64>,
 }
 
 pub(super) const REQUEST_BYTES: usize = 24;
 
-impl Request {
+impl RangeRequest {
     fn encode(&self) -> impl Iterator<Item = u8> + use<> {
         [self.read.0, self.range.start, self.range.end].into_iter().flat_map(u64::to_le_bytes)
     }

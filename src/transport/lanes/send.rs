@@ -8,14 +8,17 @@ use rustc_hash::FxHashMap;
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags};
 
-use super::{Pipe, REQUEST_BYTES, Request, SCRATCH_BYTES, WINDOW};
+use super::{LaneIo, REQUEST_BYTES, RangeRequest, SCRATCH_BYTES, WINDOW};
 use crate::error::{Result, ensure, error};
 use crate::id::ReadId;
-use crate::layout::Batch;
-use crate::link::broken;
+use crate::layout::{Batch, SgList};
+use crate::link::{Link, broken};
+use crate::memory::View;
 use crate::memory::copy::{self, Stores};
 use crate::os::thread::lock;
+use crate::transport::OwnerEnd;
 use crate::transport::workers::{TURN_BYTES, TaskHandle, TaskStatus, Workers};
+use crate::wire::message::Exposure;
 
 /// A lane holds the read lock while it reads the memory, never longer than one call that does not block.
 type Served = Arc<RwLock<Batch>>;
@@ -29,12 +32,12 @@ pub(in crate::transport) struct Sender {
 }
 
 impl Sender {
-    pub fn new<P: Pipe>(pipes: Vec<P>, workers: &Arc<Workers>) -> Result<Self> {
+    pub fn new<P: LaneIo>(lanes: Vec<P>, workers: &Arc<Workers>) -> Result<Self> {
         let reads = Reads::default();
-        let attach = |pipe: P| {
-            let socket = Arc::clone(pipe.socket());
+        let attach = |io: P| {
+            let socket = Arc::clone(io.socket());
             let mut lane =
-                Lane { pipe, reads: Arc::clone(&reads), input: Vec::new(), requests: VecDeque::new() };
+                SendLane { io, reads: Arc::clone(&reads), input: Vec::new(), requests: VecDeque::new() };
             workers.attach(socket, P::SENDER_EVENTS, move || {
                 // Ending the task closes the socket, which tells the reader.
                 lane.turn()
@@ -42,7 +45,7 @@ impl Sender {
                     .unwrap_or(TaskStatus::Done)
             })
         };
-        let lanes = pipes.into_iter().map(attach).collect::<Result<_>>()?;
+        let lanes = lanes.into_iter().map(attach).collect::<Result<_>>()?;
         Ok(Self { reads, workers: Arc::clone(workers), _lanes: lanes })
     }
 
@@ -54,26 +57,32 @@ impl Sender {
     pub fn packer(&self) -> Packer {
         Packer(Arc::clone(&self.reads))
     }
+}
 
-    /// # Safety
-    /// As for `OwnerEnd::serve`.
-    pub unsafe fn serve(&self, read: ReadId, pieces: Batch) -> Result<()> {
+impl OwnerEnd for Sender {
+    fn expose(&mut self, _: &View, _: &SgList, _: bool, _: &mut Link) -> Option<Exposure> {
+        None
+    }
+
+    unsafe fn serve(&mut self, read: ReadId, pieces: Batch, _: &[View]) -> Result<()> {
         self.workers.start()?;
         self.release(read);
         lock(&self.reads).insert(read, Arc::new(RwLock::new(pieces)));
         Ok(())
     }
 
-    pub fn recall(&self, read: ReadId, piece: usize) {
+    fn recall(&mut self, read: ReadId, piece: usize) {
         let Some(served) = lock(&self.reads).get(&read).cloned() else { return };
         let mut batch = served.write().unwrap_or_else(PoisonError::into_inner);
         let len = batch.sg_list(piece).len();
         batch.replace(piece, copy::zeros(len));
     }
 
-    pub fn release(&self, read: ReadId) {
+    fn release(&mut self, read: ReadId) {
         let served = lock(&self.reads).remove(&read);
-        served.iter().for_each(let_go);
+        if let Some(served) = served {
+            let_go(&served);
+        }
     }
 }
 
@@ -129,15 +138,15 @@ impl Drop for Sender {
     }
 }
 
-struct Lane<P> {
-    pipe: P,
+struct SendLane<P> {
+    io: P,
     reads: Reads,
     /// The start of a request whose rest has not come.
     input: Vec<u8>,
-    requests: VecDeque<Request>,
+    requests: VecDeque<RangeRequest>,
 }
 
-impl<P: Pipe> Lane<P> {
+impl<P: LaneIo> SendLane<P> {
     fn turn(&mut self) -> Result<TaskStatus> {
         let mut sent = 0;
         while sent < TURN_BYTES {
@@ -156,7 +165,7 @@ impl<P: Pipe> Lane<P> {
             request.range.start..request.range.end.min(request.range.start.saturating_add(TURN_BYTES));
         let sent = with_source(&self.reads, request.read, request.range.end, range, |batch, range| {
             // SAFETY: `with_source` gives a readable batch.
-            unsafe { self.pipe.send(batch, range) }
+            unsafe { self.io.send(batch, range) }
         })?;
         request.range.start += sent;
         if request.range.is_empty() {
@@ -168,7 +177,7 @@ impl<P: Pipe> Lane<P> {
     /// False once the socket is drained.
     fn read_requests(&mut self) -> Result<bool> {
         let mut buffer = [0; 4 * WINDOW * REQUEST_BYTES];
-        match net::recv(self.pipe.socket(), &mut buffer, RecvFlags::empty()) {
+        match net::recv(self.io.socket(), &mut buffer, RecvFlags::empty()) {
             Ok((0, _)) => return Err(error!(PeerLost, "the reader closed the lane")),
             Ok((len, _)) => self.input.extend(&buffer[..len]),
             Err(Errno::AGAIN) => return Ok(false),
@@ -176,7 +185,8 @@ impl<P: Pipe> Lane<P> {
             Err(cause) => return Err(broken(cause)),
         }
         let (whole, _) = self.input.as_chunks();
-        self.requests.extend(whole.iter().map(Request::decode).filter(|request| !request.range.is_empty()));
+        self.requests
+            .extend(whole.iter().map(RangeRequest::decode).filter(|request| !request.range.is_empty()));
         self.input.drain(..whole.len() * REQUEST_BYTES);
         ensure!(self.requests.len() <= WINDOW, Io, "the reader has more than {WINDOW} requests on one lane");
         Ok(true)

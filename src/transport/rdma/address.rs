@@ -79,13 +79,13 @@ impl Address {
 
 /// What a peer says of one of its ports when a channel opens.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub(super) struct Card {
+pub(super) struct PortInfo {
     pub name: String,
     pub up: bool,
     pub addresses: Vec<Address>,
 }
 
-impl Card {
+impl PortInfo {
     fn addresses_of(&self, family: Family) -> impl Iterator<Item = (usize, Address)> {
         let addresses = self.addresses.iter().copied().filter(move |address| address.family == family);
         addresses.take(FAMILY_GIDS_MAX).enumerate()
@@ -112,7 +112,7 @@ impl Card {
 
 /// A port of the reader and one of the owner, by their positions, and a GID of each.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Pair {
+pub(super) struct PortPair {
     pub ours: usize,
     pub theirs: usize,
     pub our_address: Address,
@@ -126,17 +126,17 @@ pub(super) struct Pair {
 /// The pairs that have a family in common. The fewest that use every port are not spare: like goes
 /// with like, by subnet and then by position, since the rails of a fabric may not reach each other.
 /// Ports that are up are paired first, so that none of them waits for one that is down.
-pub(super) fn pair(ours: &[Card], theirs: &[Card]) -> Vec<Pair> {
+pub(super) fn pair(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<PortPair> {
     let mut ranked = Vec::new();
-    for (our_index, our_card) in ours.iter().enumerate() {
-        for (their_index, their_card) in theirs.iter().enumerate() {
-            let up = our_card.up && their_card.up;
-            for (choice, (our, their)) in our_card.paths_to(their_card).into_iter().enumerate() {
+    for (our_index, our_port) in ours.iter().enumerate() {
+        for (their_index, their_port) in theirs.iter().enumerate() {
+            let up = our_port.up && their_port.up;
+            for (choice, (our, their)) in our_port.paths_to(their_port).into_iter().enumerate() {
                 let rank = (choice, our.family, !our.shares_subnet(&their), our_index.abs_diff(their_index));
                 let (ours, theirs) = (our_index, their_index);
                 ranked.push((
                     rank,
-                    Pair { ours, theirs, our_address: our, their_address: their, up, spare: true },
+                    PortPair { ours, theirs, our_address: our, their_address: their, up, spare: true },
                 ));
             }
         }
@@ -170,21 +170,21 @@ mod tests {
         ibv_gid_entry { gid, gid_index, gid_type, ..Default::default() }
     }
 
-    fn roce(ips: &str) -> Card {
+    fn roce(ips: &str) -> PortInfo {
         let entry = |(index, ip)| entry(index, IBV_GID_TYPE_ROCE_V2, &format!("::ffff:{ip}"));
         let table: Vec<_> = (0..).zip(ips.split(' ')).map(entry).collect();
-        Card { name: ips.into(), up: true, addresses: Address::choose(&table, true, None) }
+        PortInfo { name: ips.into(), up: true, addresses: Address::choose(&table, true, None) }
     }
 
-    fn infiniband() -> Card {
-        Card {
+    fn infiniband() -> PortInfo {
+        PortInfo {
             name: "ib".into(),
             up: true,
             addresses: Address::choose(&[entry(0, IBV_GID_TYPE_IB, "fe80::1")], false, None),
         }
     }
 
-    fn rails(ours: &[Card], theirs: &[Card]) -> Vec<(usize, usize)> {
+    fn rails(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<(usize, usize)> {
         let mut rails: Vec<_> = pair(ours, theirs)
             .iter()
             .filter(|pair| !pair.spare)
@@ -239,13 +239,13 @@ mod tests {
 
     #[test]
     fn a_port_that_is_down_gets_a_rail_and_takes_no_partner_from_the_others() {
-        let ours = [Card { up: false, ..roce("192.0.2.1") }, roce("192.0.2.2")];
+        let ours = [PortInfo { up: false, ..roce("192.0.2.1") }, roce("192.0.2.2")];
         assert_eq!(rails(&ours, &[roce("192.0.2.3"), roce("192.0.2.4")]), [(0, 0), (1, 0), (1, 1)]);
     }
 
     #[test]
     fn ports_of_different_fabrics_or_without_an_address_make_no_rail() {
-        let down = Card { name: "down".into(), up: false, addresses: Vec::new() };
+        let down = PortInfo { name: "down".into(), up: false, addresses: Vec::new() };
         assert_eq!(pair(&[infiniband(), down.clone()], &[roce("192.0.2.1"), down]), []);
         assert_eq!(
             rails(&[roce("192.0.2.1"), infiniband()], &[infiniband(), roce("192.0.2.2")]),

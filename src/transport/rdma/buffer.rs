@@ -1,13 +1,11 @@
-//! Registered memory of the channel's own: what rails are probed with, and the slots for packed runs.
+//! Registered memory of the channel's own: what rails are probed with, and the bounce slots for packed runs.
 
 use std::sync::Arc;
 
-use rustix::mm::{self, MapFlags, ProtFlags};
-
-use super::queue::Role;
-use super::registry::Registry;
+use super::queue_pair::Side;
+use super::registrar::Registrar;
 use super::verbs::page_bytes;
-use crate::error::{Error, Result, error};
+use crate::error::{Result, error};
 use crate::layout::DType;
 use crate::memory::View;
 use crate::wire::regions::Table;
@@ -17,16 +15,6 @@ pub(super) const PROBE_BYTES: u64 = 8 << 10;
 pub(super) const SLOT_BYTES: u64 = 256 << 10;
 pub(super) const SLOTS: usize = 8;
 
-/// Whole pages, since older kernels take registered pages from a forked child.
-struct Pages(u64, usize);
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        // SAFETY: the view that owns this value has ended.
-        let _ = unsafe { mm::munmap(self.0 as *mut libc::c_void, self.1) };
-    }
-}
-
 pub(super) struct Buffer {
     pub address: u64,
     pub table: Table,
@@ -34,50 +22,39 @@ pub(super) struct Buffer {
 }
 
 /// A buffer that is made on first use.
-pub(super) struct Lazy {
+pub(super) struct LazyBuffer {
     len_bytes: u64,
-    role: Role,
+    side: Side,
     buffer: Option<Buffer>,
 }
 
-impl Lazy {
-    pub fn probe(role: Role) -> Self {
-        Self { len_bytes: PROBE_BYTES, role, buffer: None }
+impl LazyBuffer {
+    pub fn probe(side: Side) -> Self {
+        Self { len_bytes: PROBE_BYTES, side, buffer: None }
     }
 
-    pub fn slots(role: Role) -> Self {
-        Self { len_bytes: SLOTS as u64 * SLOT_BYTES, role, buffer: None }
+    pub fn slots(side: Side) -> Self {
+        Self { len_bytes: SLOTS as u64 * SLOT_BYTES, side, buffer: None }
     }
 
     pub fn made(&self) -> Option<&Buffer> {
         self.buffer.as_ref()
     }
 
-    pub fn get(&mut self, registry: &Registry) -> Result<&Buffer> {
-        let buffer = self.buffer.take().map_or_else(|| self.make(registry), Ok)?;
+    pub fn get(&mut self, registrar: &Registrar) -> Result<&Buffer> {
+        let buffer = self.buffer.take().map_or_else(|| self.make(registrar), Ok)?;
         Ok(self.buffer.insert(buffer))
     }
 
-    fn make(&self, registry: &Registry) -> Result<Buffer> {
-        let len = self.len_bytes.next_multiple_of(page_bytes()) as usize;
-        // SAFETY: the kernel chooses free addresses, and the view owns the mapping.
-        let (address, view) = unsafe {
-            let data = mm::mmap_anonymous(
-                std::ptr::null_mut(),
-                len,
-                ProtFlags::READ | ProtFlags::WRITE,
-                MapFlags::PRIVATE,
-            )
-            .map_err(|cause| Error::os("map a buffer for rdma", cause))?;
-            let address = data.expose_provenance() as u64;
-            let owner = Arc::new(Pages(address, len));
-            (address, View::from_raw(data.cast(), DType::U8, &[len as u64], None, true, Some(owner))?)
-        };
-        let table = registry.register(&view, self.role)?;
-        Ok(Buffer {
-            address,
-            table: table.ok_or_else(|| error!(Io, "a NIC registers no memory"))?,
-            _view: view,
-        })
+    fn make(&self, registrar: &Registrar) -> Result<Buffer> {
+        // Whole pages, since older kernels take registered pages from a forked child.
+        let len = self.len_bytes.next_multiple_of(page_bytes());
+        let mut memory = vec![0u8; (len + page_bytes()) as usize];
+        let data = memory.as_mut_ptr().map_addr(|start| start.next_multiple_of(page_bytes() as usize));
+        // SAFETY: the pages lie in the vector, which the view owns. Moving it does not move its bytes.
+        let view = unsafe { View::from_raw(data, DType::U8, &[len], None, true, Some(Arc::new(memory))) }?;
+        let table =
+            registrar.register(&view, self.side)?.ok_or_else(|| error!(Io, "a NIC registers no memory"))?;
+        Ok(Buffer { address: data.expose_provenance() as u64, table, _view: view })
     }
 }

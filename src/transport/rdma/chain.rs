@@ -4,7 +4,7 @@ use crate::layout::CopyStep;
 use crate::wire::regions::Table;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Request {
+pub(super) struct ReadRequest {
     pub source: u64,
     pub source_key: u32,
     pub target: u64,
@@ -15,7 +15,7 @@ pub(super) struct Request {
 /// Requests for one doorbell.
 #[derive(Debug)]
 pub(super) struct Chain {
-    pub requests: Vec<Request>,
+    pub requests: Vec<ReadRequest>,
     pub len_bytes: u64,
     requests_max: usize,
     /// It is full from this size on. Only a run that is longer by itself is cut for that.
@@ -52,7 +52,7 @@ impl Chain {
                     let (source_key, source_room) = sources.0.find(source, sources.1)?;
                     let (target_key, target_room) = targets.0.find(target, targets.1)?;
                     let len = left.min(self.request_bytes_max).min(source_room).min(target_room);
-                    self.push(Request { source, source_key, target, target_key, len });
+                    self.push(ReadRequest { source, source_key, target, target_key, len });
                     (source, target, left) = (source + len, target + len, left - len);
                 }
             }
@@ -60,7 +60,7 @@ impl Chain {
         Some(())
     }
 
-    fn push(&mut self, next: Request) {
+    fn push(&mut self, next: ReadRequest) {
         self.len_bytes += next.len;
         match self.requests.last_mut() {
             Some(last)

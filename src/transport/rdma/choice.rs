@@ -10,7 +10,7 @@ const ANY: &str = "*";
 
 /// What the user has fixed for some ports.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Choice {
+pub(crate) struct NicChoice {
     /// `None` for every device.
     pub device: Option<String>,
     pub port: Option<u8>,
@@ -21,7 +21,7 @@ pub(crate) struct Choice {
     pub partition_index: u8,
 }
 
-impl Choice {
+impl NicChoice {
     /// The argument if there is one, else `TENSORWIRE_NICS`.
     pub fn list(given: Option<&[String]>) -> Result<Option<Vec<Self>>> {
         let Some(given) = given else {
@@ -36,7 +36,7 @@ impl Choice {
     }
 }
 
-impl FromStr for Choice {
+impl FromStr for NicChoice {
     type Err = Error;
 
     fn from_str(entry: &str) -> Result<Self> {
@@ -82,11 +82,11 @@ mod tests {
 
     #[test]
     fn an_entry_names_ports_and_fixes_their_settings() {
-        let choice: Choice = " mlx5_0:2/gid=3/mtu=1024/tclass=106/sl=5/pkey=4".parse().unwrap();
+        let choice: NicChoice = " mlx5_0:2/gid=3/mtu=1024/tclass=106/sl=5/pkey=4".parse().unwrap();
         assert!(choice.covers("mlx5_0", 2) && !choice.covers("mlx5_0", 1) && !choice.covers("mlx5_01", 2));
         assert_eq!((choice.gid_index, choice.mtu_bytes), (Some(3), Some(1024)));
         assert_eq!((choice.traffic_class, choice.service_level, choice.partition_index), (106, 5, 4));
-        assert!("*/sl=1".parse::<Choice>().unwrap().covers("any", 7));
+        assert!("*/sl=1".parse::<NicChoice>().unwrap().covers("any", 7));
     }
 
     #[test]
@@ -101,9 +101,9 @@ mod tests {
             ("a/mtu=1500", "an mtu of"),
             ("a/speed=1", "/gid=N"),
         ] {
-            let error = entry.parse::<Choice>().unwrap_err().to_string();
+            let error = entry.parse::<NicChoice>().unwrap_err().to_string();
             assert!(error.contains(&format!("{entry:?}")) && error.contains(expected), "{error}");
         }
-        assert!(Choice::list(Some(&[])).is_err());
+        assert!(NicChoice::list(Some(&[])).is_err());
     }
 }

@@ -5,8 +5,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::address::Address;
-use super::queue::Endpoint;
-use super::registry::Keys;
+use super::queue_pair::QueuePairInfo;
+use super::registrar::MemoryKeys;
 use crate::error::Result;
 use crate::id::ReadId;
 use crate::layout::SgList;
@@ -17,12 +17,12 @@ use crate::wire::regions::Table;
 pub(super) struct Description {
     /// Empty for the pieces that are packed.
     pub sg_lists: Vec<SgList>,
-    pub keys: Keys,
+    pub keys: MemoryKeys,
 }
 
 /// Part of one of the owner's buffers.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Place {
+pub(super) struct RemoteBuffer {
     pub address: u64,
     pub table: Table,
 }
@@ -30,7 +30,7 @@ pub(super) struct Place {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum ToOwner {
     /// Replaces the queue pair between these two NICs.
-    Connect { rail: u32, owner_nic: u32, owner_address: Address, endpoint: Endpoint },
+    Connect { rail: u32, owner_nic: u32, owner_address: Address, endpoint: QueuePairInfo },
     /// The pull has begun without a description. Only a read that has gone needs an answer.
     Awaiting { read: ReadId },
     /// The reader is done with what was in that slot.
@@ -39,10 +39,10 @@ pub(super) enum ToOwner {
 
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum ToReader {
-    /// With the place that the rail's probe may read.
+    /// With the buffer that the rail's probe may read.
     Connected {
         rail: u32,
-        answer: Result<(Endpoint, Place)>,
+        answer: Result<(QueuePairInfo, RemoteBuffer)>,
     },
     /// Sent unasked, so it may come before the grant.
     Described {
@@ -56,6 +56,6 @@ pub(super) enum ToReader {
     },
     Packed {
         slot: u8,
-        place: Result<Place>,
+        remote: Result<RemoteBuffer>,
     },
 }

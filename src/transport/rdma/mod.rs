@@ -1,7 +1,7 @@
 //! `rdma`: one-sided READs over InfiniBand and RoCE, striped over every rail.
 //!
 //! A channel is a socket of its own beside the link, a queue pair for each rail, and `tcp` lanes to
-//! fall back on if both peers allow them. To the engine it is two-sided, since the owner's keys may
+//! fall back on if both peers allow them. To its callers it is two-sided, since the owner's keys may
 //! not exist when it grants a read: the owner describes each read on that socket once they do.
 //! Pieces with a device on either side are exposed if all their memory is registered, and else staged.
 
@@ -14,10 +14,10 @@ mod nic;
 mod owner;
 mod pins;
 mod pull;
-mod queue;
+mod queue_pair;
 mod rail;
 mod reader;
-mod registry;
+mod registrar;
 mod task;
 mod verbs;
 
@@ -34,16 +34,17 @@ use crate::error::{Result, ensure, error};
 use crate::limits::NICS_MAX;
 use crate::link::Conn;
 use crate::memory::View;
+use crate::os::thread::lock;
 use crate::wire::transport::Transport;
-use address::Card;
-pub(super) use choice::Choice as NicChoice;
+use address::PortInfo;
+pub(super) use choice::NicChoice;
 pub(super) use nic::Nic;
 pub use nic::{NicInfo, NicStats, nics};
 use owner::Owner;
-use queue::Role;
+use queue_pair::Side;
 use rail::Rail;
 use reader::Reader;
-use registry::Registry;
+use registrar::Registrar;
 
 pub(super) const SPEC: Spec =
     Spec::Host(HostSpec { shares_memory: false, fallback: Some(Transport::Tcp), probe, enable, start });
@@ -67,21 +68,26 @@ fn enable(config: &mut Config, is_named: bool) -> Result<bool> {
 }
 
 fn start(backends: &mut Backends, config: &Config) -> Result<Arc<dyn Backend>> {
-    let (nics, allows_tcp) = (Arc::clone(&config.nics), config.transports.contains(Transport::Tcp));
-    let rdma = Rdma::new(nics, &backends.workers, &backends.tcp, allows_tcp, backends.stall_timeout)?;
+    let rdma = Rdma {
+        registrar: Arc::new(Registrar::new(Arc::clone(&config.nics), &backends.workers)?),
+        workers: Arc::clone(&backends.workers),
+        tcp: Arc::clone(&backends.tcp),
+        allows_tcp: config.transports.contains(Transport::Tcp),
+        stall_timeout: backends.stall_timeout,
+    };
     Ok(backends.nics.insert(Arc::new(rdma)).clone())
 }
 
 /// What each end says first.
 #[derive(Debug, Serialize, Deserialize)]
-struct Hello {
-    cards: Vec<Card>,
+struct PortList {
+    ports: Vec<PortInfo>,
     allows_tcp: bool,
 }
 
 #[derive(Debug)]
 pub(super) struct Rdma {
-    registry: Arc<Registry>,
+    registrar: Arc<Registrar>,
     workers: Arc<Workers>,
     tcp: Arc<Tcp>,
     allows_tcp: bool,
@@ -89,20 +95,9 @@ pub(super) struct Rdma {
 }
 
 impl Rdma {
-    pub fn new(
-        nics: Arc<[Nic]>,
-        workers: &Arc<Workers>,
-        tcp: &Arc<Tcp>,
-        allows_tcp: bool,
-        stall_timeout: Duration,
-    ) -> Result<Self> {
-        let registry = Arc::new(Registry::new(nics, workers)?);
-        Ok(Self { registry, workers: Arc::clone(workers), tcp: Arc::clone(tcp), allows_tcp, stall_timeout })
-    }
-
     /// Registers a view's memory now, so that no transfer waits for that.
     pub fn register(&self, view: &View) -> Result<()> {
-        match self.registry.register(view, Role::Owner) {
+        match self.registrar.register(view, Side::Owner) {
             Err(reason) if self.allows_tcp => tracing::warn!(%reason, "this memory will be read over tcp"),
             other => drop(other?),
         }
@@ -110,26 +105,28 @@ impl Rdma {
     }
 
     pub fn stats(&self) -> Vec<NicStats> {
-        self.registry.nics.iter().map(Nic::stats).collect()
+        self.registrar.nics.iter().map(|nic| lock(&nic.stats).clone()).collect()
     }
 
     /// Our ports and theirs, and whether the channel has `tcp` lanes.
-    async fn greet(&self, conn: &mut Conn) -> Result<(Vec<Card>, Vec<Card>, bool)> {
-        let ours =
-            Hello { cards: self.registry.nics.iter().map(Nic::card).collect(), allows_tcp: self.allows_tcp };
+    async fn greet(&self, conn: &mut Conn) -> Result<(Vec<PortInfo>, Vec<PortInfo>, bool)> {
+        let ours = PortList {
+            ports: self.registrar.nics.iter().map(Nic::port_info).collect(),
+            allows_tcp: self.allows_tcp,
+        };
         conn.send(&ours).await?;
-        let theirs: Hello = conn.receive().await?;
-        ensure!(theirs.cards.len() <= NICS_MAX, Io, "it has more than {NICS_MAX} NICs");
-        Ok((ours.cards, theirs.cards, ours.allows_tcp && theirs.allows_tcp))
+        let theirs: PortList = conn.receive().await?;
+        ensure!(theirs.ports.len() <= NICS_MAX, Io, "it has more than {NICS_MAX} NICs");
+        Ok((ours.ports, theirs.ports, ours.allows_tcp && theirs.allows_tcp))
     }
 
-    fn rails(&self, ours: &[Card], theirs: &[Card]) -> Result<Vec<Rail>> {
+    fn rails(&self, ours: &[PortInfo], theirs: &[PortInfo]) -> Result<Vec<Rail>> {
         let mut pairs = address::pair(ours, theirs);
-        let list = |cards: &[Card]| {
-            let state = |card: &Card| {
-                card.addresses.first().filter(|_| card.up).map_or("down", |address| address.family.fabric())
+        let list = |ports: &[PortInfo]| {
+            let state = |port: &PortInfo| {
+                port.addresses.first().filter(|_| port.up).map_or("down", |address| address.family.fabric())
             };
-            cards.iter().map(|card| format!("{} ({})", card.name, state(card))).collect::<Vec<_>>().join(", ")
+            ports.iter().map(|port| format!("{} ({})", port.name, state(port))).collect::<Vec<_>>().join(", ")
         };
         ensure!(
             pairs.iter().any(|pair| pair.up),
@@ -138,7 +135,7 @@ impl Rdma {
             list(ours),
             list(theirs)
         );
-        pairs.sort_by_key(|pair| (pair.spare, !self.registry.nics[pair.ours].near));
+        pairs.sort_by_key(|pair| (pair.spare, !self.registrar.nics[pair.ours].near));
         Ok(pairs
             .into_iter()
             .map(|pair| Rail::new(pair, format!("{} to {}", ours[pair.ours].name, theirs[pair.theirs].name)))
@@ -157,7 +154,7 @@ impl Backend for Rdma {
             } else {
                 Sender::without_lanes(&self.workers)
             };
-            Ok(Box::new(Owner::new(control, sender, &self.registry, &self.workers)?) as Box<dyn OwnerEnd>)
+            Ok(Box::new(Owner::new(control, sender, &self.registrar, &self.workers)?) as Box<dyn OwnerEnd>)
         })
     }
 
@@ -168,7 +165,7 @@ impl Backend for Rdma {
             let control = self.tcp.dial_streams(conn, 1).await?.remove(0).into_link();
             let tcp = if has_lanes { Some(self.tcp.open_receiver(conn).await?) } else { None };
             let reader =
-                Reader::open(control, tcp, rails, self.stall_timeout, &self.registry, &self.workers).await?;
+                Reader::open(control, tcp, rails, self.stall_timeout, &self.registrar, &self.workers).await?;
             Ok(Box::new(reader) as Box<dyn ReaderEnd>)
         })
     }

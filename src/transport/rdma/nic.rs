@@ -1,12 +1,11 @@
 //! The ports that a peer may use: finding them, their present state, and their counters.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 
 use ibverbs_sys::*;
 
-use super::address::{Address, Card, Family};
-use super::choice::Choice;
+use super::address::{Address, Family, PortInfo};
+use super::choice::NicChoice;
 use super::verbs::{self, Hca, MEMLOCK_REMEDY};
 use crate::error::{Result, ensure, error};
 use crate::limits::NICS_MAX;
@@ -43,27 +42,19 @@ pub struct NicStats {
     pub failures: u64,
 }
 
-#[derive(Default)]
-pub(super) struct Counter(AtomicU64);
-
-impl Counter {
-    pub fn add(&self, count: u64) {
-        self.0.fetch_add(count, Ordering::Relaxed);
+impl NicStats {
+    fn new(name: &str) -> Self {
+        let name = name.to_owned();
+        Self {
+            name,
+            read_bytes: 0,
+            packed_bytes: 0,
+            requests: 0,
+            doorbells: 0,
+            registrations: 0,
+            failures: 0,
+        }
     }
-
-    pub fn get(&self) -> u64 {
-        self.0.load(Ordering::Relaxed)
-    }
-}
-
-#[derive(Default)]
-pub(super) struct Counters {
-    pub read_bytes: Counter,
-    pub packed_bytes: Counter,
-    pub requests: Counter,
-    pub doorbells: Counter,
-    pub registrations: Counter,
-    pub failures: Counter,
 }
 
 /// A port that is up.
@@ -81,10 +72,10 @@ pub(crate) struct Nic {
     pub(super) name: String,
     pub(super) hca: Arc<Hca>,
     pub(super) port: u8,
-    pub(super) choice: Choice,
+    pub(super) choice: NicChoice,
     /// On the NUMA node of the thread that connected, or on none.
     pub(super) near: bool,
-    pub(super) counters: Counters,
+    pub(super) stats: Mutex<NicStats>,
 }
 
 impl std::fmt::Debug for Nic {
@@ -108,10 +99,10 @@ fn is_callers_node(node: u32) -> bool {
 
 /// Each chosen port, or device that does not open. They come in the order of the choices, and
 /// otherwise of their names, which machines of one kind share.
-fn survey(choices: Option<&[Choice]>) -> Result<Vec<(String, Result<Nic>)>> {
-    let any = [Choice::default()];
+fn list_ports(choices: Option<&[NicChoice]>) -> Result<Vec<(String, Result<Nic>)>> {
+    let any = [NicChoice::default()];
     let choices = choices.unwrap_or(&any);
-    let names = |choice: &Choice, name: &str| choice.device.as_ref().is_none_or(|own| own == name);
+    let names = |choice: &NicChoice, name: &str| choice.device.as_ref().is_none_or(|own| own == name);
     let mut devices = Hca::list(|name| choices.iter().any(|choice| names(choice, name)))?;
     devices.sort_by(|a, b| (a.0.len(), &a.0).cmp(&(b.0.len(), &b.0)));
     let mut found: Vec<(String, Result<Nic>)> = Vec::new();
@@ -128,8 +119,9 @@ fn survey(choices: Option<&[Choice]>) -> Result<Vec<(String, Result<Nic>)>> {
             let (count, near) = (hca.limits.phys_port_cnt, numa_node(device).is_none_or(is_callers_node));
             for port in (1..=count).filter(|&port| choice.covers(device, port)) {
                 let name = if count > 1 { format!("{device}:{port}") } else { device.clone() };
-                let (hca, choice, counters) = (Arc::clone(hca), choice.clone(), Counters::default());
-                ports.push((name.clone(), Ok(Nic { name, hca, port, choice, near, counters })));
+                let (hca, choice, stats) =
+                    (Arc::clone(hca), choice.clone(), Mutex::new(NicStats::new(&name)));
+                ports.push((name.clone(), Ok(Nic { name, hca, port, choice, near, stats })));
             }
         }
         ensure!(
@@ -153,14 +145,14 @@ pub fn nics(chosen: Option<&[String]>) -> Result<Vec<NicInfo>> {
         let detail = nic.and_then(|nic| nic.describe());
         NicInfo { name, usable: detail.is_ok(), detail: detail.unwrap_or_else(|reason| reason.to_string()) }
     };
-    Ok(survey(Choice::list(chosen)?.as_deref())?.into_iter().map(describe).collect())
+    Ok(list_ports(NicChoice::list(chosen)?.as_deref())?.into_iter().map(describe).collect())
 }
 
 impl Nic {
     /// The chosen ports, of which at least one is up. The others may be by the time that a link opens.
-    pub fn find(choices: Option<&[Choice]>) -> Result<Vec<Self>> {
+    pub fn find(choices: Option<&[NicChoice]>) -> Result<Vec<Self>> {
         let (mut nics, mut reasons) = (Vec::new(), Vec::new());
-        for (name, nic) in survey(choices)? {
+        for (name, nic) in list_ports(choices)? {
             let state = nic.as_ref().map_err(Clone::clone).and_then(Self::up);
             reasons.extend(state.as_ref().err().map(|reason| format!("{name} ({reason})")));
             nics.extend(nic.ok().map(|nic| (state.is_err(), nic)));
@@ -238,23 +230,10 @@ impl Nic {
     }
 
     /// A port that is down keeps its GIDs, and so gets a rail for when it returns.
-    pub(super) fn card(&self) -> Card {
+    pub(super) fn port_info(&self) -> PortInfo {
         let addresses = self.hca.port(self.port).map(|(state, gids)| {
             Address::choose(&gids, state.link_layer == IBV_LINK_LAYER_ETHERNET, self.choice.gid_index)
         });
-        Card { name: self.name.clone(), up: self.up().is_ok(), addresses: addresses.unwrap_or_default() }
-    }
-
-    pub(super) fn stats(&self) -> NicStats {
-        let counters = &self.counters;
-        NicStats {
-            name: self.name.clone(),
-            read_bytes: counters.read_bytes.get(),
-            packed_bytes: counters.packed_bytes.get(),
-            requests: counters.requests.get(),
-            doorbells: counters.doorbells.get(),
-            registrations: counters.registrations.get(),
-            failures: counters.failures.get(),
-        }
+        PortInfo { name: self.name.clone(), up: self.up().is_ok(), addresses: addresses.unwrap_or_default() }
     }
 }

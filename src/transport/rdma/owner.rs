@@ -10,10 +10,10 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::address::{Address, RAILS_MAX};
-use super::buffer::{Lazy, SLOT_BYTES, SLOTS};
-use super::control::{Description, Place, ToOwner, ToReader};
-use super::queue::{Endpoint, QueuePair, Role};
-use super::registry::{Keys, Registry, Survey};
+use super::buffer::{LazyBuffer, SLOT_BYTES, SLOTS};
+use super::control::{Description, RemoteBuffer, ToOwner, ToReader};
+use super::queue_pair::{QueuePair, QueuePairInfo, Side};
+use super::registrar::{KeyLookup, MemoryKeys, Registrar};
 use super::task::{Context, End, Task};
 use crate::error::{Result, ensure};
 use crate::id::ReadId;
@@ -25,37 +25,37 @@ use crate::transport::{DeviceDirect, OwnerEnd, Workers};
 use crate::wire::message::Exposure;
 
 enum Command {
-    Serve(ReadId, Vec<SgList>, Survey),
-    /// `None` while it goes on.
-    Registered(ReadId, Option<Keys>),
+    Serve(ReadId, Vec<SgList>, KeyLookup),
+    /// `None` while the registration goes on.
+    Registered(ReadId, Option<MemoryKeys>),
     Release(ReadId),
-    Connected(u32, Result<Box<QueuePair>>, Place),
+    Connected(u32, Result<Box<QueuePair>>, RemoteBuffer),
 }
 
 pub(super) struct Owner {
-    /// It has no lanes unless both peers allow `tcp`.
+    /// The sender has no lanes unless both peers allow `tcp`.
     sender: Sender,
     task: Task<Command>,
-    registry: Arc<Registry>,
+    registrar: Arc<Registrar>,
 }
 
 impl Owner {
     pub fn new(
         control: Link,
         sender: Sender,
-        registry: &Arc<Registry>,
+        registrar: &Arc<Registrar>,
         workers: &Arc<Workers>,
     ) -> Result<Self> {
-        let end = Serving {
+        let end = OwnerTask {
             context: Context::new(control, true, workers)?,
             rails: FxHashMap::default(),
             reads: FxHashMap::default(),
             packer: sender.packer(),
-            probe: Lazy::probe(Role::Owner),
-            slots: Lazy::slots(Role::Owner),
-            registry: Arc::clone(registry),
+            probe: LazyBuffer::probe(Side::Owner),
+            slots: LazyBuffer::slots(Side::Owner),
+            registrar: Arc::clone(registrar),
         };
-        Ok(Self { sender, task: Task::start(end, workers)?, registry: Arc::clone(registry) })
+        Ok(Self { sender, task: Task::start(end, workers)?, registrar: Arc::clone(registrar) })
     }
 }
 
@@ -66,10 +66,10 @@ impl OwnerEnd for Owner {
 
     unsafe fn serve(&mut self, read: ReadId, pieces: Batch, views: &[View]) -> Result<()> {
         let sg_lists: Vec<_> = (0..views.len()).map(|piece| pieces.sg_list(piece).clone()).collect();
-        let survey = Survey::new(sg_lists.iter().zip(views), Role::Owner);
+        let lookup = KeyLookup::new(sg_lists.iter().zip(views), Side::Owner);
         // SAFETY: the same contract. What the NIC reads after that has ended are pinned pages, and fails the check.
-        unsafe { self.sender.serve(read, pieces) }?;
-        self.task.inbox.post(Command::Serve(read, sg_lists, survey)).map_err(|(_, reason)| reason)
+        unsafe { self.sender.serve(read, pieces, views) }?;
+        self.task.post(Command::Serve(read, sg_lists, lookup))
     }
 
     fn recall(&mut self, read: ReadId, piece: usize) {
@@ -78,70 +78,66 @@ impl OwnerEnd for Owner {
 
     fn release(&mut self, read: ReadId) {
         self.sender.release(read);
-        let _ = self.task.inbox.post(Command::Release(read));
+        let _ = self.task.post(Command::Release(read));
     }
 
     fn device_direct(&self) -> Option<&dyn DeviceDirect> {
-        Some(&*self.registry)
+        Some(&*self.registrar)
     }
 }
 
 struct Served {
-    /// Until they have been described.
+    /// The pieces, until they have been described.
     sg_lists: Vec<SgList>,
     /// Registering goes on while this lives.
     _wanted: Arc<()>,
 }
 
-struct Serving {
+struct OwnerTask {
     context: Context<Command>,
     rails: FxHashMap<u32, QueuePair>,
     reads: FxHashMap<ReadId, Served>,
     packer: Packer,
-    probe: Lazy,
-    slots: Lazy,
-    registry: Arc<Registry>,
+    probe: LazyBuffer,
+    slots: LazyBuffer,
+    registrar: Arc<Registrar>,
 }
 
-impl Serving {
-    fn tell(&mut self, message: &ToReader) {
-        self.context.port.link.queue(message);
-    }
-
-    fn describe(&mut self, read: ReadId, keys: Keys) {
+impl OwnerTask {
+    fn describe(&mut self, read: ReadId, keys: MemoryKeys) {
         let Some(served) = self.reads.get_mut(&read) else { return };
         let in_place = |(piece, sg_list)| {
             if matches!(keys.of(piece), Ok(Some(_))) { sg_list } else { SgList::default() }
         };
         let sg_lists = std::mem::take(&mut served.sg_lists).into_iter().enumerate().map(in_place).collect();
-        self.tell(&ToReader::Described { read, description: Description { sg_lists, keys } });
+        self.context.tell(&ToReader::Described { read, description: Description { sg_lists, keys } });
     }
 
-    fn connect(&mut self, rail: u32, nic: usize, address: Address, theirs: Endpoint) -> Result<()> {
-        ensure!(nic < self.registry.nics.len(), Io, "the owner has no such NIC");
-        let probe = self.probe.get(&self.registry)?;
-        let place = Place { address: probe.address, table: probe.table.clone() };
-        let (nics, old) = (Arc::clone(&self.registry.nics), self.rails.remove(&rail));
+    fn connect(&mut self, rail: u32, nic: usize, address: Address, theirs: QueuePairInfo) -> Result<()> {
+        ensure!(nic < self.registrar.nics.len(), Io, "the owner has no such NIC");
+        let probe = self.probe.get(&self.registrar)?;
+        let remote = RemoteBuffer { address: probe.address, table: probe.table.clone() };
+        let (nics, old) = (Arc::clone(&self.registrar.nics), self.rails.remove(&rail));
         self.context.offload(move || {
             drop(old);
-            let queue = QueuePair::new(&nics[nic], address, Role::Owner).and_then(|mut queue| {
+            let queue = QueuePair::new(&nics[nic], address, Side::Owner).and_then(|mut queue| {
                 // It sends no requests, so its own timeout is never used.
                 queue.connect(&nics[nic], &theirs, Duration::MAX).map(|()| Box::new(queue))
             });
-            Command::Connected(rail, queue, place)
+            Command::Connected(rail, queue, remote)
         })
     }
 
-    fn pack(&mut self, slot: u8, read: ReadId, range: Range<u64>) -> Result<Place> {
-        let slots = self.slots.get(&self.registry)?;
+    fn pack(&mut self, slot: u8, read: ReadId, range: Range<u64>) -> Result<RemoteBuffer> {
+        let slots = self.slots.get(&self.registrar)?;
         let address = slots.address + u64::from(slot) * SLOT_BYTES;
         // SAFETY: the caller has checked that the range fits this slot.
         unsafe { self.packer.pack(read, range, address) }?;
-        Ok(Place { address, table: slots.table.clone() })
+        Ok(RemoteBuffer { address, table: slots.table.clone() })
     }
 }
 
-impl End for Serving {
+impl End for OwnerTask {
     type Command = Command;
     type Message = ToOwner;
 
@@ -151,25 +147,27 @@ impl End for Serving {
 
     fn handle_command(&mut self, command: Command) {
         match command {
-            Command::Serve(read, sg_lists, survey) => {
+            Command::Serve(read, sg_lists, lookup) => {
                 let (inbox, wanted) = (Arc::clone(&self.context.inbox), Arc::new(()));
                 let still_wanted = Arc::downgrade(&wanted);
                 self.reads.insert(read, Served { sg_lists, _wanted: wanted });
                 let report = move |keys| {
-                    inbox.post(Command::Registered(read, keys)).is_ok() && still_wanted.strong_count() > 0
+                    inbox.post(Command::Registered(read, keys)).is_none() && still_wanted.strong_count() > 0
                 };
-                self.registry.resolve(survey, report).into_iter().for_each(|keys| self.describe(read, keys));
+                if let Some(keys) = self.registrar.resolve(lookup, report) {
+                    self.describe(read, keys);
+                }
             }
             Command::Registered(read, Some(keys)) => self.describe(read, keys),
-            Command::Registered(_, None) => self.tell(&ToReader::Registering),
-            Command::Connected(rail, queue, place) => {
+            Command::Registered(_, None) => self.context.tell(&ToReader::Registering),
+            Command::Connected(rail, queue, remote) => {
                 let answer =
-                    queue.map(|queue| (self.rails.entry(rail).insert_entry(*queue).get().endpoint, place));
-                self.tell(&ToReader::Connected { rail, answer });
+                    queue.map(|queue| (self.rails.entry(rail).insert_entry(*queue).get().endpoint, remote));
+                self.context.tell(&ToReader::Connected { rail, answer });
             }
             Command::Release(read) => {
                 if self.reads.remove(&read).is_some() {
-                    self.tell(&ToReader::Released { read });
+                    self.context.tell(&ToReader::Released { read });
                 }
             }
         }
@@ -189,10 +187,10 @@ impl End for Serving {
             ToOwner::Pack { slot, read, range } => {
                 let fits = range.end.checked_sub(range.start).is_some_and(|len| len <= SLOT_BYTES);
                 ensure!(fits && usize::from(slot) < SLOTS, Io, "the reader asked for more than a slot holds");
-                ToReader::Packed { slot, place: self.pack(slot, read, range) }
+                ToReader::Packed { slot, remote: self.pack(slot, read, range) }
             }
         };
-        self.tell(&answer);
+        self.context.tell(&answer);
         Ok(())
     }
 }

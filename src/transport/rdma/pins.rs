@@ -1,6 +1,6 @@
 //! The registrations of an [`Area`]. They hang on it, so every view of that memory shares them.
 //!
-//! Whatever registers holds a [`Handle`], which keeps no memory alive. The area's end waits for the
+//! Whatever registers holds an [`AreaHandle`], which keeps no memory alive. The area's end waits for the
 //! slice in progress and stops the rest, so no registration begins or lasts after it.
 
 use std::ops::Range;
@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::nic::Nic;
-use super::queue::Role;
+use super::queue_pair::Side;
 use super::verbs::{self, Registration};
 use crate::error::{ErrorKind, Result};
 use crate::memory::device::Accelerator;
@@ -56,7 +56,7 @@ impl Drop for Anchor {
 }
 
 /// An area, which may have ended.
-pub(super) struct Handle {
+pub(super) struct AreaHandle {
     addresses: Range<u64>,
     writable: bool,
     pub kind: AreaKind,
@@ -64,7 +64,7 @@ pub(super) struct Handle {
     pins: Option<Arc<Pins>>,
 }
 
-impl Handle {
+impl AreaHandle {
     pub fn all_of(view: &View) -> Vec<Self> {
         view.areas().into_iter().map(Self::new).collect()
     }
@@ -81,7 +81,7 @@ impl Handle {
 }
 
 pub(super) struct Slice<'a> {
-    pub area: &'a Handle,
+    pub area: &'a AreaHandle,
     pub pins: &'a Pins,
     pub addresses: Range<u64>,
 }
@@ -107,14 +107,14 @@ impl Slice<'_> {
     }
 
     /// Gives out its key on each NIC, if it has them all.
-    pub fn keys(&self, nics: &[Nic], role: Role) -> Option<SmallVec<[u32; 4]>> {
+    pub fn keys(&self, nics: &[Nic], side: Side) -> Option<SmallVec<[u32; 4]>> {
         let mut slices = lock(&self.pins.slices);
         let key = |nic: &Nic| {
             let Some(pin) = slices.get_mut(&self.entry(nic)) else {
                 return nic.hca.is_removed().then_some(NO_KEY);
             };
             pin.in_use = true;
-            Some(if role == Role::Owner { pin.registration.key.remote } else { pin.registration.key.local })
+            Some(if side == Side::Owner { pin.registration.rkey } else { pin.registration.lkey })
         };
         nics.iter().map(key).collect()
     }
@@ -138,8 +138,8 @@ impl Slice<'_> {
         }
         let registered = match self.area.kind {
             AreaKind::Device(accelerator) => self.register_on(accelerator, nic),
-            origin => {
-                if matches!(origin, AreaKind::Arena) {
+            kind => {
+                if matches!(kind, AreaKind::Arena) {
                     // SAFETY: the area's end waits for `pinning`, and comes before its mapping's.
                     unsafe { prefer_huge_pages(&self.addresses) };
                 }
@@ -148,7 +148,7 @@ impl Slice<'_> {
         };
         match (registered, self.area.kind) {
             (Ok(registration), _) => {
-                nic.counters.registrations.add(1);
+                lock(&nic.stats).registrations += 1;
                 lock(&self.pins.slices).insert(self.entry(nic), Pin { registration, in_use: false });
                 return Ok(true);
             }
@@ -176,7 +176,7 @@ impl Slice<'_> {
 }
 
 /// The slices of these areas that meet `hull`; `None` if any cannot be registered.
-pub(super) fn slices<'a>(areas: &'a [Handle], hull: &Range<u64>) -> Option<Vec<Slice<'a>>> {
+pub(super) fn slices<'a>(areas: &'a [AreaHandle], hull: &Range<u64>) -> Option<Vec<Slice<'a>>> {
     let mut slices = Vec::new();
     for area in areas {
         let Range { start, end } = area.addresses;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::buffer::SLOT_BYTES;
 use super::chain::Chain;
 use super::control::Description;
-use super::registry::Keys;
+use super::registrar::MemoryKeys;
 use crate::error::{Error, Result, ensure, error};
 use crate::layout::{Batch, SgList};
 use crate::memory::View;
@@ -17,12 +17,12 @@ use crate::wire::regions::Table;
 
 /// Which sides copy through a slot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) struct Way {
+pub(super) struct CopyMode {
     pub owner_packs: bool,
     pub reader_unpacks: bool,
 }
 
-impl Way {
+impl CopyMode {
     pub fn needs_slot(self) -> bool {
         self.owner_packs || self.reader_unpacks
     }
@@ -38,7 +38,7 @@ pub(super) struct Pull {
     failed: Vec<bool>,
     /// They own the registrations that the NIC writes through.
     pub views: Vec<View>,
-    pub ours: Option<Keys>,
+    pub ours: Option<MemoryKeys>,
     pub theirs: Option<Description>,
     /// Bytes that no rail or slot has taken.
     pub untaken: VecDeque<Range<u64>>,
@@ -168,29 +168,32 @@ impl Pull {
         Some(theirs.and_then(|theirs| Ok((theirs, ours?))))
     }
 
-    fn way(&self, piece: usize) -> Option<Result<Way>> {
-        let way = |(theirs, ours): (Option<_>, Option<_>)| Way {
+    fn mode(&self, piece: usize) -> Option<Result<CopyMode>> {
+        let mode = |(theirs, ours): (Option<_>, Option<_>)| CopyMode {
             owner_packs: theirs.is_none(),
             reader_unpacks: ours.is_none(),
         };
-        self.tables(piece).map(|tables| tables.map(way))
+        self.tables(piece).map(|tables| tables.map(mode))
     }
 
     /// The next bytes that go one way, which stay untaken; `None` if there are none, or no keys yet.
     /// They are at most `reach_bytes`, or a slot's size if they need one.
-    pub fn next(&self, reach_bytes: u64) -> Option<(Range<u64>, Result<Way>)> {
+    pub fn next(&self, reach_bytes: u64) -> Option<(Range<u64>, Result<CopyMode>)> {
         let rest = self.untaken.front().filter(|_| self.is_running())?;
         let (first, share) = self.targets.split(rest.clone()).next()?;
-        let way = match self.way(first)? {
-            Ok(way) => way,
+        let mode = match self.mode(first)? {
+            Ok(mode) => mode,
             Err(error) => return Some((rest.start..rest.start + (share.end - share.start), Err(error))),
         };
-        let reach_bytes = if way.needs_slot() { SLOT_BYTES } else { reach_bytes };
+        let reach_bytes = if mode.needs_slot() { SLOT_BYTES } else { reach_bytes };
         let alike = self
             .targets
             .split(rest.start..rest.end.min(rest.start + reach_bytes))
-            .take_while(|(piece, share)| share.is_empty() || self.way(*piece) == Some(Ok(way)));
-        Some((rest.start..rest.start + alike.map(|(_, share)| share.end - share.start).sum::<u64>(), Ok(way)))
+            .take_while(|(piece, share)| share.is_empty() || self.mode(*piece) == Some(Ok(mode)));
+        Some((
+            rest.start..rest.start + alike.map(|(_, share)| share.end - share.start).sum::<u64>(),
+            Ok(mode),
+        ))
     }
 
     /// Takes the first bytes of what [`Self::next`] gave.

@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::address::Pair;
-use super::control::Place;
-use super::pull::Way;
-use super::queue::{QueuePair, REQUESTS_MAX};
+use super::address::PortPair;
+use super::control::RemoteBuffer;
+use super::pull::CopyMode;
+use super::queue_pair::{QueuePair, REQUESTS_MAX};
 use crate::error::{Error, error};
 use crate::id::ReadId;
 
@@ -20,15 +20,17 @@ const WINDOW_BYTES: u64 = 8 << 20;
 const RETRY_DELAYS: std::ops::RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(2);
 
 /// Some bytes of a pull.
-pub(super) struct Chunk {
+pub(super) struct Stripe {
     pub read: ReadId,
     pub range: Range<u64>,
-    pub way: Way,
+    pub mode: CopyMode,
     pub slot: Option<u8>,
+    /// The length of its chain, once that is posted.
+    pub requests: usize,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Stage {
+pub(super) enum RailState {
     Down,
     /// The owner has been asked for a queue pair.
     Dialling,
@@ -39,16 +41,16 @@ pub(super) enum Stage {
 }
 
 pub(super) struct Rail {
-    pub pair: Pair,
+    pub pair: PortPair,
     /// Such as `mlx5_0 to mlx5_1`.
     pub name: String,
-    pub stage: Stage,
+    pub state: RailState,
     /// There is one unless it is down or connecting.
     pub queue: Option<QueuePair>,
     /// What its probes read, once it has been connected.
-    pub probed: Option<Place>,
-    /// In the order of posting, each with its number of requests.
-    flight: VecDeque<(Chunk, usize)>,
+    pub probed: Option<RemoteBuffer>,
+    /// In the order of posting.
+    flight: VecDeque<Stripe>,
     flight_requests: usize,
     pub flight_bytes: u64,
     /// Why it last failed, unless it has been up since.
@@ -58,11 +60,11 @@ pub(super) struct Rail {
 }
 
 impl Rail {
-    pub fn new(pair: Pair, name: String) -> Self {
+    pub fn new(pair: PortPair, name: String) -> Self {
         Self {
             pair,
             name,
-            stage: Stage::Down,
+            state: RailState::Down,
             queue: None,
             probed: None,
             flight: VecDeque::new(),
@@ -75,34 +77,34 @@ impl Rail {
     }
 
     pub fn has_room(&self) -> bool {
-        self.stage == Stage::Up
+        self.state == RailState::Up
             && self.flight_bytes < WINDOW_BYTES
             && self.flight_requests + SLOT_CHAIN_REQUESTS <= REQUESTS_MAX
     }
 
-    pub fn push(&mut self, chunk: Chunk, requests: usize) {
-        self.flight_bytes += chunk.range.end - chunk.range.start;
-        self.flight_requests += requests;
-        self.flight.push_back((chunk, requests));
+    pub fn push(&mut self, stripe: Stripe) {
+        self.flight_bytes += stripe.range.end - stripe.range.start;
+        self.flight_requests += stripe.requests;
+        self.flight.push_back(stripe);
     }
 
-    /// The oldest chunk in flight, and its number of requests.
-    pub fn pop(&mut self) -> Option<(Chunk, usize)> {
-        let (chunk, requests) = self.flight.pop_front()?;
-        self.flight_bytes -= chunk.range.end - chunk.range.start;
-        self.flight_requests -= requests;
-        Some((chunk, requests))
+    /// The oldest stripe in flight.
+    pub fn pop(&mut self) -> Option<Stripe> {
+        let stripe = self.flight.pop_front()?;
+        self.flight_bytes -= stripe.range.end - stripe.range.start;
+        self.flight_requests -= stripe.requests;
+        Some(stripe)
     }
 
-    pub fn oldest(&self) -> Option<&Chunk> {
-        self.flight.front().map(|(chunk, _)| chunk)
+    pub fn oldest(&self) -> Option<&Stripe> {
+        self.flight.front()
     }
 
     pub fn mark_up(&mut self) {
         if self.failure.take().is_some() {
             tracing::info!(rail = self.name, "a rail has returned");
         }
-        (self.stage, self.retry_delay) = (Stage::Up, *RETRY_DELAYS.start());
+        (self.state, self.retry_delay) = (RailState::Up, *RETRY_DELAYS.start());
     }
 
     pub fn mark_failed(&mut self, reason: Error) {

@@ -158,7 +158,9 @@ impl Hca {
                 // SAFETY: as above.
                 None => unsafe { Self::open(verbs, device, &name) }.map(Arc::new),
             };
-            hca.iter().for_each(|hca| _ = open.insert(name.clone(), Arc::downgrade(hca)));
+            if let Ok(hca) = &hca {
+                open.insert(name.clone(), Arc::downgrade(hca));
+            }
             listed.push((name, hca));
         }
         // SAFETY: it came from `ibv_get_device_list`, and open devices outlive it.
@@ -270,18 +272,10 @@ impl Hca {
         let register =
             self.verbs.ibv_reg_dmabuf_mr.ok_or_else(|| error!(Unsupported, "dma-buf needs rdma-core 34"))?;
         let (start, len) = (addresses.start, (addresses.end - addresses.start) as usize);
+        let (offset, fd) = (exported.offset, exported.fd.as_raw_fd());
         self.register_with(len, true, |access| {
             // SAFETY: the kernel checks the descriptor and the range.
-            unsafe {
-                register(
-                    self.domain,
-                    exported.offset,
-                    len,
-                    start,
-                    exported.fd.as_raw_fd(),
-                    access as libc::c_int,
-                )
-            }
+            unsafe { register(self.domain, offset, len, start, fd, access as libc::c_int) }
         })
     }
 
@@ -300,7 +294,7 @@ impl Hca {
             .map_err(|cause| self.failure(format_args!("register {len} bytes"), cause))?;
         // SAFETY: it was just made.
         let ibv_mr { lkey, rkey, .. } = unsafe { *region };
-        Ok(Registration { region, key: Key { local: lkey, remote: rkey }, hca: Arc::clone(self) })
+        Ok(Registration { region, lkey, rkey, hca: Arc::clone(self) })
     }
 }
 
@@ -317,16 +311,11 @@ impl Drop for Hca {
     }
 }
 
-/// What names a registration in this process's requests, and in a peer's.
-#[derive(Clone, Copy)]
-pub(super) struct Key {
-    pub local: u32,
-    pub remote: u32,
-}
-
 pub(super) struct Registration {
     region: *mut ibv_mr,
-    pub key: Key,
+    /// What names it in this process's requests, and in a peer's.
+    pub lkey: u32,
+    pub rkey: u32,
     hca: Arc<Hca>,
 }
 

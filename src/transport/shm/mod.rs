@@ -3,14 +3,14 @@
 //! Memory in a segment is mapped and copied. Other memory is read with `process_vm_readv` if that is
 //! allowed and the runs are long. Everything else the owner packs into a ring.
 
-mod direct;
-mod mapped;
 mod offer_table;
-mod packing;
+mod one_sided;
 mod readv;
 mod ring;
+mod segment_map;
+mod tuning;
 
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
@@ -29,10 +29,9 @@ use crate::link::{Conn, Link};
 use crate::memory::{Mapping, Segment, View, sealed_memfd};
 use crate::os::{self, socket};
 use crate::wire::message::{ControlMessage, Exposure, ToReader};
-use direct::Direct;
-use mapped::Mapped;
 pub(crate) use offer_table::OfferTable;
-use offer_table::Window;
+use offer_table::OfferTableReader;
+use one_sided::{OneSidedPull, OwnerMemory};
 pub(crate) use readv::Process;
 use ring::Ring;
 
@@ -55,9 +54,9 @@ fn enable(_: &mut Config, is_named: bool) -> Result<bool> {
 }
 
 fn start(backends: &mut Backends, config: &Config) -> Result<Arc<dyn Backend>> {
-    let shm = Shm::new(&backends.workers, config.readv)?;
-    backends.offer_table = Some(Arc::clone(&shm.offer_table));
-    Ok(Arc::new(shm))
+    let offer_table = Arc::clone(backends.offer_table.insert(Arc::new(OfferTable::new()?)));
+    let workers = Arc::clone(&backends.workers);
+    Ok(Arc::new(Shm { offer_table, cookie: Box::new(os::random_u64()?), workers, readv: config.readv }))
 }
 
 fn probe() -> Result<Vec<String>> {
@@ -75,7 +74,7 @@ fn probe() -> Result<Vec<String>> {
 
 /// The owner's first message. A memfd and a socket for each ring come with it, and then the offer table.
 #[derive(Debug, Serialize, Deserialize)]
-struct Setup {
+struct ChannelInfo {
     rings: usize,
     /// Where the owner keeps `cookie`, for the reader to try `process_vm_readv` on.
     cookie_address: u64,
@@ -84,19 +83,12 @@ struct Setup {
 }
 
 #[derive(Debug)]
-pub(super) struct Shm {
+struct Shm {
     offer_table: Arc<OfferTable>,
     /// A word that no other process has at this address.
     cookie: Box<u64>,
     workers: Arc<Workers>,
     readv: bool,
-}
-
-impl Shm {
-    pub fn new(workers: &Arc<Workers>, readv: bool) -> Result<Self> {
-        let (offer_table, cookie) = (Arc::new(OfferTable::new()?), Box::new(os::random_u64()?));
-        Ok(Self { offer_table, cookie, workers: Arc::clone(workers), readv })
-    }
 }
 
 impl Backend for Shm {
@@ -109,7 +101,7 @@ impl Backend for Shm {
                 rings.push(ring);
             }
             conn.link().queue_fd(Arc::clone(&self.offer_table.memory));
-            conn.send(&Setup {
+            conn.send(&ChannelInfo {
                 rings: rings.len(),
                 cookie_address: (&raw const *self.cookie).addr() as u64,
                 cookie: *self.cookie,
@@ -125,26 +117,24 @@ impl Backend for Shm {
 
     fn open_reader<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn ReaderEnd> {
         Box::pin(async move {
-            let setup: Setup = conn.receive().await?;
-            ensure!((1..=RINGS_MAX).contains(&setup.rings), Io, "the owner offered {} rings", setup.rings);
+            let info: ChannelInfo = conn.receive().await?;
+            ensure!((1..=RINGS_MAX).contains(&info.rings), Io, "the owner offered {} rings", info.rings);
             let link = conn.link();
-            let rings = (0..setup.rings)
+            let rings = (0..info.rings)
                 .map(|_| Ring::open(&link.take_fd()?, link.take_fd()?))
                 .collect::<Result<_>>()?;
-            let window = Window::open(&link.take_fd()?, setup.clock_ns)?;
+            let offer_table = OfferTableReader::open(&link.take_fd()?, info.clock_ns)?;
             let pid = socket::remote_pid(link.socket()).filter(|_| self.readv);
-            let owner = Arc::new(Process::probe(pid, setup.cookie_address, setup.cookie));
+            let process = Process::probe(pid, info.cookie_address, info.cookie);
             conn.send(&()).await?;
             let (receiver, workers) = (Receiver::new(rings, &self.workers)?, Arc::clone(&self.workers));
-            Ok(Box::new(Reader {
-                receiver,
-                window,
-                workers,
-                owner,
-                mapped: Arc::default(),
+            let owner = OwnerMemory {
+                segments: Arc::default(),
+                process: Arc::new(process),
                 copied_bytes: Arc::default(),
-                direct: Vec::new(),
-            }) as Box<dyn ReaderEnd>)
+            };
+            Ok(Box::new(Reader { receiver, offer_table, workers, owner, one_sided: Vec::new() })
+                as Box<dyn ReaderEnd>)
         })
     }
 }
@@ -184,16 +174,16 @@ impl OwnerEnd for Owner {
         link: &mut Link,
     ) -> Option<Exposure> {
         if view.segments().is_empty() {
-            let direct = self.readv && reaches_unmapped && piece.run_bytes() >= READV_RUN_BYTES_MIN;
-            return direct.then(|| Exposure::Unmapped(piece.clone()));
+            let is_readable = self.readv && reaches_unmapped && piece.run_bytes() >= READV_RUN_BYTES_MIN;
+            return is_readable.then(|| Exposure::Unmapped(piece.clone()));
         }
         self.share(view, link);
         Some(Exposure::Mapped(piece.clone()))
     }
 
-    unsafe fn serve(&mut self, read: ReadId, pieces: Batch, _: &[View]) -> Result<()> {
+    unsafe fn serve(&mut self, read: ReadId, pieces: Batch, views: &[View]) -> Result<()> {
         // SAFETY: the same contract.
-        unsafe { self.sender.serve(read, pieces) }
+        unsafe { self.sender.serve(read, pieces, views) }
     }
 
     fn recall(&mut self, read: ReadId, piece: usize) {
@@ -225,40 +215,26 @@ impl SharedMemoryOwner for Owner {
 
 struct Reader {
     receiver: Receiver,
-    window: Window,
+    offer_table: OfferTableReader,
     workers: Arc<Workers>,
-    owner: Arc<Process>,
-    /// Copied on change, so that a running pull keeps the mappings that it started with.
-    mapped: Arc<Mapped>,
-    copied_bytes: Arc<AtomicU64>,
+    owner: OwnerMemory,
     /// The one-sided pulls that may still be running.
-    direct: Vec<Weak<Completion>>,
+    one_sided: Vec<Weak<Completion>>,
 }
 
 impl ReaderEnd for Reader {
-    unsafe fn pull(&mut self, read: ReadId, targets: Vec<Target>, completion: Arc<Completion>) {
-        let (mut direct, mut served) =
-            (Direct::new(&self.mapped, &self.owner, &self.copied_bytes, &completion), Batch::default());
-        let mut indices = Vec::new();
-        for Target { index, sg_list, exposure, .. } in targets {
-            match exposure {
-                None => {
-                    served.push(sg_list);
-                    indices.push(index);
-                }
-                Some(exposure) => {
-                    if let Err(error) = direct.push(index, *exposure, sg_list) {
-                        return completion.abort(&error);
-                    }
-                }
-            }
-        }
-        self.direct.retain(|pull| pull.strong_count() > 0);
-        self.direct.push(Arc::downgrade(&completion));
+    unsafe fn pull(&mut self, read: ReadId, mut targets: Vec<Target>, completion: Arc<Completion>) {
+        let served = targets.extract_if(.., |target| target.exposure.is_none()).collect();
+        let one_sided = match OneSidedPull::new(targets, &self.owner, &completion) {
+            Ok(one_sided) => one_sided,
+            Err(error) => return completion.abort(&error),
+        };
+        self.one_sided.retain(|pull| pull.strong_count() > 0);
+        self.one_sided.push(Arc::downgrade(&completion));
         // SAFETY: the same contract.
         unsafe {
-            self.receiver.pull(read, served, indices, &completion);
-            direct.start(&self.workers);
+            self.receiver.pull(read, served, completion);
+            one_sided.start(&self.workers);
         }
     }
 
@@ -267,11 +243,11 @@ impl ReaderEnd for Reader {
     }
 
     fn progress(&self) -> u64 {
-        self.receiver.progress() + self.copied_bytes.load(Ordering::Relaxed)
+        self.receiver.progress() + self.owner.copied_bytes.load(Ordering::Relaxed)
     }
 
     fn reaches_unmapped(&self) -> bool {
-        self.owner.is_readable()
+        self.owner.process.is_readable()
     }
 
     fn shared_memory(&mut self) -> Option<&mut dyn SharedMemoryReader> {
@@ -282,12 +258,12 @@ impl ReaderEnd for Reader {
 impl SharedMemoryReader for Reader {
     unsafe fn copy_offer(&self, offer: OfferId, target: &SgList) -> bool {
         // SAFETY: the same contract.
-        unsafe { self.window.copy(offer, target, &self.mapped, &self.owner) }
+        unsafe { self.offer_table.copy(offer, target, &self.owner) }
     }
 
-    fn update_segments(&mut self, note: ControlMessage, link: &mut Link) -> Result<()> {
-        let mapped = Arc::make_mut(&mut self.mapped);
-        match note {
+    fn update_segments(&mut self, message: ControlMessage, link: &mut Link) -> Result<()> {
+        let mapped = Arc::make_mut(&mut self.owner.segments);
+        match message {
             ControlMessage::Segment { id, address, len_bytes } => {
                 mapped.insert(id, address, Mapping::of_peer(&link.take_fd()?, len_bytes, false)?)
             }
@@ -300,6 +276,6 @@ impl SharedMemoryReader for Reader {
 impl Drop for Reader {
     fn drop(&mut self) {
         let cause = error!(PeerLost, "the link was closed");
-        self.direct.iter().filter_map(Weak::upgrade).for_each(|completion| completion.abort(&cause));
+        self.one_sided.iter().filter_map(Weak::upgrade).for_each(|completion| completion.abort(&cause));
     }
 }

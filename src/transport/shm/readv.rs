@@ -1,6 +1,6 @@
 //! Reading another process with `process_vm_readv`.
 //!
-//! The pid is the kernel's word (`SO_PEERCRED`), since one that the owner reported would name another
+//! The pid comes from the kernel (`SO_PEERCRED`), since one that the owner reported would name another
 //! process across pid namespaces. A reused pid cannot give wrong bytes either: a read counts only if
 //! the owner answers the check afterwards, or its offer table still stands, and so it was alive throughout.
 
@@ -44,8 +44,7 @@ impl Process {
     pub unsafe fn read_run(&self, source: u64, target: u64, len_bytes: u64) -> bool {
         let [local, remote] = [(target, len_bytes), (source, len_bytes)].map(iovec);
         // SAFETY: the caller vouches for the local run, and the kernel checks the remote one.
-        self.is_readable()
-            && unsafe { libc::process_vm_readv(self.pid, &local, 1, &remote, 1, 0) } == len_bytes as isize
+        self.is_readable() && unsafe { readv(self.pid, &[local], &[remote]) } == len_bytes as isize
     }
 
     pub fn is_readable(&self) -> bool {
@@ -99,16 +98,7 @@ impl Process {
             let (remote, local) =
                 (runs(source, range.clone()), runs(target, at..at + range.end - range.start));
             // SAFETY: the caller vouches for the local runs, and the kernel checks the remote ones.
-            let len = unsafe {
-                libc::process_vm_readv(
-                    self.pid,
-                    local.as_ptr(),
-                    local.len() as _,
-                    remote.as_ptr(),
-                    remote.len() as _,
-                    0,
-                )
-            };
+            let len = unsafe { readv(self.pid, &local, &remote) };
             // After a short count the next call starts at the bad page, and fails.
             if len <= 0 {
                 return Err(self.failure(io::Error::last_os_error()));
@@ -122,7 +112,7 @@ impl Process {
     fn failure(&self, cause: io::Error) -> Error {
         match cause.raw_os_error() {
             Some(libc::ESRCH) => error!(PeerLost, "its process has ended"),
-            // Whatever stands in the way, the ring does not meet it.
+            // Whatever forbids the call does not affect the ring, which later reads take.
             _ => {
                 let forbidden = cause.raw_os_error() != Some(libc::EFAULT);
                 self.readable.fetch_and(!forbidden, Ordering::Relaxed);
@@ -133,18 +123,22 @@ impl Process {
     }
 }
 
+/// # Safety
+/// The local runs are writable.
+unsafe fn readv(pid: libc::pid_t, local: &[libc::iovec], remote: &[libc::iovec]) -> isize {
+    // SAFETY: the caller's contract.
+    unsafe {
+        libc::process_vm_readv(pid, local.as_ptr(), local.len() as _, remote.as_ptr(), remote.len() as _, 0)
+    }
+}
+
 /// What keeps processes of this machine from reading each other, if anything is known to.
 pub(super) fn obstacle() -> Option<String> {
     const EFFECT: &str = "so ordinary memory goes through the ring, which also uses a core of the owner; \
                           tensors from `empty` are not affected";
     let word = 1u64;
-    if !Process::probe(
-        Some(std::process::id() as libc::pid_t),
-        (&raw const word).expose_provenance() as u64,
-        word,
-    )
-    .is_readable()
-    {
+    let (pid, address) = (std::process::id() as libc::pid_t, (&raw const word).expose_provenance() as u64);
+    if !Process::probe(Some(pid), address, word).is_readable() {
         return Some(format!("process_vm_readv is forbidden, {EFFECT}; allow it in the seccomp profile"));
     }
     let scope = std::fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").ok()?;

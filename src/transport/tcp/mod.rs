@@ -10,19 +10,17 @@ use rustix::event::epoll::EventFlags;
 use rustix::io::Errno;
 use tokio::sync::mpsc;
 
-use super::lanes::{Pipe, Receiver, Sender};
+use super::lanes::{LaneIo, Receiver, Sender};
 use super::registry::{HostSpec, Spec};
-use super::{Backend, Completion, Opening, OwnerEnd, ReaderEnd, Target, Workers};
+use super::{Backend, Config, Opening, OwnerEnd, ReaderEnd, Workers};
 use crate::error::{Error, Result, ensure, error};
-use crate::id::ReadId;
-use crate::layout::{Batch, SgList};
-use crate::link::{Conn, Link, broken};
-use crate::memory::View;
+use crate::layout::Batch;
+use crate::link::{Conn, broken};
 use crate::memory::copy::{self, STAGING_BYTES, Stores, with_staging};
 use crate::os::thread::lock;
 use crate::os::{self, Fd, socket, splice};
 use crate::wire::handshake::Secret;
-use crate::wire::message::{Exposure, Greeting};
+use crate::wire::message::Greeting;
 
 /// Below this mean length the kernel's cost for each run is more than that of a second copy.
 const RUN_BYTES_MIN: u64 = 512;
@@ -60,7 +58,8 @@ pub(super) struct Tcp {
 impl Tcp {
     pub const STREAMS_MAX: usize = 64;
 
-    pub fn new(workers: &Arc<Workers>, secret: &Secret, streams: usize, splices: bool) -> Self {
+    pub fn new(config: &Config, workers: &Arc<Workers>, secret: &Secret) -> Self {
+        let Config { streams, splices, .. } = *config;
         Self {
             workers: Arc::clone(workers),
             secret: secret.clone(),
@@ -78,7 +77,7 @@ impl Tcp {
     }
 
     /// Takes the sockets that the other end of a link opens with [`Self::dial_streams`].
-    pub(super) async fn accept_streams(&self, conn: &mut Conn) -> Result<Vec<Conn>> {
+    pub async fn accept_streams(&self, conn: &mut Conn) -> Result<Vec<Conn>> {
         let count: usize = conn.receive().await?;
         ensure!(
             (1..=Self::STREAMS_MAX).contains(&count),
@@ -101,7 +100,7 @@ impl Tcp {
         Ok(streams)
     }
 
-    pub(super) async fn dial_streams(&self, conn: &mut Conn, count: usize) -> Result<Vec<Conn>> {
+    pub async fn dial_streams(&self, conn: &mut Conn, count: usize) -> Result<Vec<Conn>> {
         let address = socket::remote_address(conn.link().socket()).map_err(broken)?;
         conn.send(&count).await?;
         let greeting = Greeting::Lane { ticket: conn.receive().await? };
@@ -122,75 +121,22 @@ impl Tcp {
         streams.into_iter().map(socket).collect()
     }
 
-    pub(super) async fn open_sender(&self, conn: &mut Conn) -> Result<Sender> {
+    pub async fn open_sender(&self, conn: &mut Conn) -> Result<Sender> {
         Sender::new(self.sockets(self.accept_streams(conn).await?)?, &self.workers)
     }
 
-    pub(super) async fn open_receiver(&self, conn: &mut Conn) -> Result<Receiver> {
+    pub async fn open_receiver(&self, conn: &mut Conn) -> Result<Receiver> {
         Receiver::new(self.sockets(self.dial_streams(conn, self.streams).await?)?, &self.workers)
     }
 }
 
 impl Backend for Tcp {
     fn open_owner<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn OwnerEnd> {
-        Box::pin(async move { Ok(Box::new(Owner(self.open_sender(conn).await?)) as Box<dyn OwnerEnd>) })
+        Box::pin(async move { Ok(Box::new(self.open_sender(conn).await?) as Box<dyn OwnerEnd>) })
     }
 
     fn open_reader<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn ReaderEnd> {
-        Box::pin(async move { Ok(Box::new(Reader(self.open_receiver(conn).await?)) as Box<dyn ReaderEnd>) })
-    }
-}
-
-struct Owner(Sender);
-
-impl OwnerEnd for Owner {
-    fn expose(&mut self, _: &View, _: &SgList, _: bool, _: &mut Link) -> Option<Exposure> {
-        None
-    }
-
-    unsafe fn serve(&mut self, read: ReadId, pieces: Batch, _: &[View]) -> Result<()> {
-        // SAFETY: the same contract.
-        unsafe { self.0.serve(read, pieces) }
-    }
-
-    fn recall(&mut self, read: ReadId, piece: usize) {
-        self.0.recall(read, piece);
-    }
-
-    fn release(&mut self, read: ReadId) {
-        self.0.release(read);
-    }
-}
-
-struct Reader(Receiver);
-
-impl ReaderEnd for Reader {
-    unsafe fn pull(&mut self, read: ReadId, targets: Vec<Target>, completion: Arc<Completion>) {
-        if targets.iter().any(|target| target.exposure.is_some()) {
-            return completion.abort(&error!(Io, "the owner exposed memory over tcp"));
-        }
-        let indices = targets.iter().map(|target| target.index).collect();
-        // SAFETY: the same contract.
-        unsafe {
-            self.0.pull(
-                read,
-                targets.into_iter().map(|target| target.sg_list).collect(),
-                indices,
-                &completion,
-            )
-        };
-    }
-
-    fn abort(&mut self, read: ReadId) {
-        self.0.abort(read);
-    }
-
-    fn progress(&self) -> u64 {
-        self.0.progress()
-    }
-
-    fn reaches_unmapped(&self) -> bool {
-        false
+        Box::pin(async move { Ok(Box::new(self.open_receiver(conn).await?) as Box<dyn ReaderEnd>) })
     }
 }
 
@@ -248,7 +194,7 @@ fn are_worth_splicing(runs: &[libc::iovec]) -> bool {
     len_bytes(runs) >= SPLICED_BYTES_MIN.max(SPLICED_RUN_BYTES_MIN * (runs.len() as u64 - 1))
 }
 
-impl Pipe for Socket {
+impl LaneIo for Socket {
     const SENDER_EVENTS: EventFlags = EventFlags::IN.union(EventFlags::OUT);
 
     fn socket(&self) -> &Arc<Fd> {

@@ -1,27 +1,26 @@
 //! The reader's end: takes pulls from the engine, and ends each once no NIC can write its memory.
 //!
-//! `striping` divides the pulls among the rails, and `upkeep` opens rails and deals with their loss.
+//! `striping` divides the pulls among the rails, and `failover` opens rails and deals with their loss.
 
+mod failover;
 mod striping;
-mod upkeep;
 
 use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::EventFlags;
 use tokio::sync::oneshot;
 
-use super::buffer::{Lazy, SLOTS};
-use super::control::{Description, Place, ToOwner, ToReader};
-use super::nic::Counter;
+use super::buffer::{LazyBuffer, SLOTS};
+use super::control::{Description, RemoteBuffer, ToOwner, ToReader};
 use super::pull::Pull;
-use super::queue::{QueuePair, Role};
-use super::rail::{Chunk, Rail};
-use super::registry::{Keys, Registry, Survey};
+use super::queue_pair::{QueuePair, Side};
+use super::rail::{Rail, Stripe};
+use super::registrar::{KeyLookup, MemoryKeys, Registrar};
 use super::task::{Context, End, OWN_TOKENS, Task};
 use crate::error::{Error, Result, ensure, error};
 use crate::id::ReadId;
@@ -41,26 +40,26 @@ enum Command {
     /// Try the rails, and say when the first is up.
     Open(oneshot::Sender<Result<()>>),
     Pull(ReadId, Box<Pull>),
-    /// `None` while it goes on.
-    Registered(ReadId, Option<Keys>),
+    /// `None` while the registration goes on.
+    Registered(ReadId, Option<MemoryKeys>),
     Abort(ReadId),
     /// A rail has been connected.
-    Probe(usize, Result<Box<QueuePair>>, Place),
+    Probe(usize, Result<Box<QueuePair>>, RemoteBuffer),
 }
 
-/// What the engine looks at.
+/// What the [`Reader`] and its task both use.
 struct Shared {
-    progress: Counter,
+    progress: AtomicU64,
     /// The last pull went over `tcp`, and the log has said so.
     is_falling_back: AtomicBool,
-    /// If both peers allow it.
+    /// The fallback, if both peers allow it.
     tcp: Option<Receiver>,
 }
 
 pub(super) struct Reader {
     shared: Arc<Shared>,
     task: Task<Command>,
-    registry: Arc<Registry>,
+    registrar: Arc<Registrar>,
 }
 
 impl Reader {
@@ -70,13 +69,13 @@ impl Reader {
         tcp: Option<Receiver>,
         rails: Vec<Rail>,
         stall_timeout: Duration,
-        registry: &Arc<Registry>,
+        registrar: &Arc<Registrar>,
         workers: &Arc<Workers>,
     ) -> Result<Self> {
         let (context, timer) = (Context::new(control, false, workers)?, Timer::new()?);
         context.poller.add(&timer, TIMER, EventFlags::IN)?;
-        let shared = Arc::new(Shared { progress: Counter::default(), is_falling_back: false.into(), tcp });
-        let end = Pulling {
+        let shared = Arc::new(Shared { progress: 0.into(), is_falling_back: false.into(), tcp });
+        let end = ReaderTask {
             rails,
             pulls: FxHashMap::default(),
             turns: VecDeque::new(),
@@ -84,21 +83,21 @@ impl Reader {
             free_slots: (0..SLOTS as u8).collect(),
             packing: Vec::new(),
             packed: VecDeque::new(),
-            probe: Lazy::probe(Role::Reader),
-            slots: Lazy::slots(Role::Reader),
+            probe: LazyBuffer::probe(Side::Reader),
+            slots: LazyBuffer::slots(Side::Reader),
             opening: None,
             moved_at: Instant::now(),
-            stumbled: false,
+            has_lost_rail: false,
             stall_timeout,
             timer,
             context,
             shared: Arc::clone(&shared),
-            registry: Arc::clone(registry),
+            registrar: Arc::clone(registrar),
         };
         let (task, (opened, opening)) = (Task::start(end, workers)?, oneshot::channel());
-        task.inbox.post(Command::Open(opened)).map_err(|(_, reason)| reason)?;
+        task.post(Command::Open(opened))?;
         opening.await.unwrap_or_else(|_| Err(error!(PeerLost, "the link was closed")))?;
-        Ok(Self { shared, task, registry: Arc::clone(registry) })
+        Ok(Self { shared, task, registrar: Arc::clone(registrar) })
     }
 }
 
@@ -110,9 +109,7 @@ impl ReaderEnd for Reader {
             .then(|| (ReadId(read.0 | EXPOSED_BIT), Pull::of_exposed(exposed, Arc::clone(&completion))));
         let served = (!served.is_empty()).then(|| (read, Ok(Pull::new(served, Arc::clone(&completion)))));
         for (id, pull) in exposed.into_iter().chain(served) {
-            let posted = pull.and_then(|pull| {
-                self.task.inbox.post(Command::Pull(id, Box::new(pull))).map_err(|(_, reason)| reason)
-            });
+            let posted = pull.and_then(|pull| self.task.post(Command::Pull(id, Box::new(pull))));
             posted.unwrap_or_else(|reason| completion.abort(&reason));
         }
     }
@@ -122,52 +119,48 @@ impl ReaderEnd for Reader {
     }
 
     fn abort(&mut self, read: ReadId) {
-        let _ = self.task.inbox.post(Command::Abort(read));
+        let _ = self.task.post(Command::Abort(read));
     }
 
     fn progress(&self) -> u64 {
-        self.shared.progress.get() + self.shared.tcp.as_ref().map_or(0, Receiver::progress)
+        self.shared.progress.load(Ordering::Relaxed) + self.shared.tcp.as_ref().map_or(0, Receiver::progress)
     }
 
     fn device_direct(&self) -> Option<&dyn DeviceDirect> {
-        Some(&*self.registry)
+        Some(&*self.registrar)
     }
 }
 
-struct Pulling {
+struct ReaderTask {
     /// The nearest first. They drop, and so drain, before the pulls and the buffers.
     rails: Vec<Rail>,
     pulls: FxHashMap<ReadId, Box<Pull>>,
     /// The pulls, in the order in which they next get a chain.
     turns: VecDeque<ReadId>,
-    /// Those that came before their pulls.
+    /// The descriptions that came before their pulls.
     descriptions: FxHashMap<ReadId, Description>,
     /// One number stands for a slot on each side.
     free_slots: Vec<u8>,
-    packing: Vec<Chunk>,
-    packed: VecDeque<(Chunk, Place)>,
-    probe: Lazy,
-    slots: Lazy,
+    packing: Vec<Stripe>,
+    packed: VecDeque<(Stripe, RemoteBuffer)>,
+    probe: LazyBuffer,
+    slots: LazyBuffer,
     opening: Option<oneshot::Sender<Result<()>>>,
     /// When work last arrived at an idle end, or advanced.
     moved_at: Instant,
-    /// A rail that was up has failed since then.
-    stumbled: bool,
+    /// A rail that was up has failed since `moved_at`.
+    has_lost_rail: bool,
     stall_timeout: Duration,
     timer: Timer,
     context: Context<Command>,
     shared: Arc<Shared>,
-    registry: Arc<Registry>,
+    registrar: Arc<Registrar>,
 }
 
-impl Pulling {
-    fn tell(&mut self, message: &ToOwner) {
-        self.context.port.link.queue(message);
-    }
-
+impl ReaderTask {
     fn advance(&mut self, progress: u64) {
-        self.shared.progress.add(progress);
-        (self.moved_at, self.stumbled) = (Instant::now(), false);
+        self.shared.progress.fetch_add(progress, Ordering::Relaxed);
+        (self.moved_at, self.has_lost_rail) = (Instant::now(), false);
     }
 
     fn begin(&mut self, read: ReadId, mut pull: Box<Pull>) {
@@ -178,13 +171,14 @@ impl Pulling {
             Some(Ok(())) => {}
             Some(Err(error)) => pull.completion.abort(&error),
             None if pull.exposed => {}
-            None => self.tell(&ToOwner::Awaiting { read }),
+            None => self.context.tell(&ToOwner::Awaiting { read }),
         }
         let pieces = pull.views.iter().enumerate().map(|(piece, view)| (pull.targets.sg_list(piece), view));
         let (inbox, completion) = (Arc::clone(&self.context.inbox), Arc::downgrade(&pull.completion));
-        let report =
-            move |keys| inbox.post(Command::Registered(read, keys)).is_ok() && completion.strong_count() > 0;
-        pull.ours = self.registry.resolve(Survey::new(pieces, Role::Reader), report);
+        let report = move |keys| {
+            inbox.post(Command::Registered(read, keys)).is_none() && completion.strong_count() > 0
+        };
+        pull.ours = self.registrar.resolve(KeyLookup::new(pieces, Side::Reader), report);
         self.pulls.insert(read, pull);
         self.turns.push_back(read);
     }
@@ -203,7 +197,7 @@ impl Pulling {
                 Some(tcp) if !landed => {
                     completion.mark_fallback();
                     // SAFETY: the contract of `pull`, whose completion this is.
-                    unsafe { tcp.pull(read, targets, indices, &completion) };
+                    unsafe { tcp.start(read, targets, indices, &completion) };
                 }
                 _ => {
                     self.shared.is_falling_back.fetch_and(exposed, Ordering::Relaxed);
@@ -214,7 +208,7 @@ impl Pulling {
     }
 
     /// Sends a pull over `tcp` instead, if that is allowed. `taken` are bytes of it that `rdma` has given up.
-    fn divert(&mut self, read: ReadId, taken: Range<u64>, reason: &Error) {
+    fn fall_back(&mut self, read: ReadId, taken: Range<u64>, reason: &Error) {
         let Some(pull) = self.pulls.get_mut(&read) else { return };
         if self.shared.tcp.is_none() || pull.is_withdrawn(&taken) {
             let is_retryable = pull.needs_staging(&taken);
@@ -227,15 +221,14 @@ impl Pulling {
         if pull.exposed {
             // When they are asked for again, its pieces are staged.
             let again = error!(Unsupported, "{reason}");
-            std::mem::take(&mut pull.untaken)
-                .into_iter()
-                .chain([taken])
-                .for_each(|range| pull.fail(range, &again, true));
+            for range in std::mem::take(&mut pull.untaken).into_iter().chain([taken]) {
+                pull.fail(range, &again, true);
+            }
         }
     }
 }
 
-impl End for Pulling {
+impl End for ReaderTask {
     type Command = Command;
     type Message = ToReader;
 
@@ -253,12 +246,16 @@ impl End for Pulling {
                     pull.ours = keys;
                 }
             }
-            Command::Probe(rail, queue, place) => {
-                if let Err(reason) = queue.and_then(|queue| self.admit(rail, *queue, place)) {
+            Command::Probe(rail, queue, remote) => {
+                if let Err(reason) = queue.and_then(|queue| self.admit(rail, *queue, remote)) {
                     self.lose_rail(rail, Some(reason));
                 }
             }
-            Command::Abort(read) => self.shared.tcp.iter().for_each(|tcp| tcp.abort(read)),
+            Command::Abort(read) => {
+                if let Some(tcp) = &self.shared.tcp {
+                    tcp.cancel(read);
+                }
+            }
         }
     }
 
@@ -280,12 +277,12 @@ impl End for Pulling {
             ToReader::Registering => self.advance(1),
             ToReader::Released { read } => {
                 self.descriptions.remove(&read);
-                // Its memory may go at any moment. What the owner packs instead fails the check.
+                // The read's memory may go at any moment. What the owner packs instead fails the check.
                 if let Some(pull) = self.pulls.get_mut(&read) {
                     pull.theirs = Some(Description::default());
                 }
             }
-            ToReader::Packed { slot, place } => self.handle_packed(slot, place)?,
+            ToReader::Packed { slot, remote } => self.handle_packed(slot, remote)?,
         }
         Ok(())
     }
@@ -294,24 +291,27 @@ impl End for Pulling {
         if tokens.contains(&TIMER) {
             self.timer.clear();
         }
-        tokens
-            .iter()
-            .filter_map(|token| token.checked_sub(FIRST_RAIL))
-            .for_each(|rail| self.harvest(rail as usize));
+        for rail in tokens.iter().filter_map(|token| token.checked_sub(FIRST_RAIL)) {
+            self.poll_rail(rail as usize);
+        }
         self.feed();
-        self.keep_rails()?;
+        self.maintain_rails()?;
         self.retire();
         Ok(())
     }
 
     fn fail(&mut self, reason: &Error, unseen: Vec<Command>) {
         self.rails.clear();
-        self.opening.take().map(|opened| opened.send(Err(reason.clone())));
+        if let Some(opened) = self.opening.take() {
+            let _ = opened.send(Err(reason.clone()));
+        }
         for (_, mut pull) in self.pulls.drain() {
             pull.completion.abort(reason);
             pull.flush();
         }
-        self.shared.tcp.iter().for_each(|tcp| tcp.fail(reason));
+        if let Some(tcp) = &self.shared.tcp {
+            tcp.fail(reason);
+        }
         for command in unseen {
             if let Command::Pull(_, pull) = command {
                 pull.completion.abort(reason);

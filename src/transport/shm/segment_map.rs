@@ -10,7 +10,7 @@ use crate::layout::CopyStep;
 use crate::memory::Mapping;
 
 #[derive(Debug, Clone)]
-struct Window {
+struct MappedSegment {
     id: SegmentId,
     /// In the owner.
     address: u64,
@@ -19,24 +19,24 @@ struct Window {
 
 /// Sorted by the owner's addresses.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Mapped(Vec<Window>);
+pub(super) struct SegmentMap(Vec<MappedSegment>);
 
-impl Mapped {
+impl SegmentMap {
     pub fn insert(&mut self, id: SegmentId, address: u64, mapping: Mapping) {
-        let index = self.0.partition_point(|window| window.address <= address);
-        self.0.insert(index, Window { id, address, mapping: Arc::new(mapping) });
+        let index = self.0.partition_point(|segment| segment.address <= address);
+        self.0.insert(index, MappedSegment { id, address, mapping: Arc::new(mapping) });
     }
 
     pub fn remove(&mut self, id: SegmentId) {
-        self.0.retain(|window| window.id != id);
+        self.0.retain(|segment| segment.id != id);
     }
 
     /// The local address of a run that lies in this segment.
     pub fn locate(&self, id: SegmentId, address: u64, len_bytes: u64) -> Option<u64> {
-        let window = &self.0[self.0.partition_point(|window| window.address <= address).checked_sub(1)?];
-        let offset = address - window.address;
-        (window.id == id && offset.checked_add(len_bytes)? <= window.mapping.len_bytes())
-            .then(|| window.mapping.address() + offset)
+        let segment = &self.0[self.0.partition_point(|segment| segment.address <= address).checked_sub(1)?];
+        let offset = address - segment.address;
+        (segment.id == id && offset.checked_add(len_bytes)? <= segment.mapping.len_bytes())
+            .then(|| segment.mapping.address() + offset)
     }
 
     /// The step with a local source, if all of its runs lie in one mapping.
@@ -44,9 +44,9 @@ impl Mapped {
     fn translate(&self, step: CopyStep) -> Option<CopyStep> {
         let last = step.source.checked_add_signed(step.source_stride.checked_mul(step.count as i64 - 1)?)?;
         let (start, end) = (step.source.min(last), step.source.max(last).checked_add(step.len)?);
-        let window = &self.0[self.0.partition_point(|window| window.address <= start).checked_sub(1)?];
-        let source = window.mapping.address().wrapping_add(step.source - window.address);
-        (end - window.address <= window.mapping.len_bytes()).then_some(CopyStep { source, ..step })
+        let segment = &self.0[self.0.partition_point(|segment| segment.address <= start).checked_sub(1)?];
+        let source = segment.mapping.address().wrapping_add(step.source - segment.address);
+        (end - segment.address <= segment.mapping.len_bytes()).then_some(CopyStep { source, ..step })
     }
 
     /// The steps with local sources. At a run outside every mapping it stops, and sets `strayed`.

@@ -13,7 +13,7 @@ use ibverbs_sys::*;
 use serde::{Deserialize, Serialize};
 
 use super::address::Address;
-use super::chain::Request;
+use super::chain::ReadRequest;
 use super::nic::Nic;
 use super::verbs::{Hca, done, made};
 use crate::error::{Result, error};
@@ -30,7 +30,7 @@ const HOP_LIMIT: u8 = 64;
 
 /// What the other end needs to connect to a queue pair.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(super) struct Endpoint {
+pub(super) struct QueuePairInfo {
     pub address: Address,
     lid: u16,
     needs_routing_header: bool,
@@ -43,7 +43,7 @@ pub(super) struct Endpoint {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum Role {
+pub(super) enum Side {
     Owner,
     Reader,
 }
@@ -62,7 +62,7 @@ pub(super) struct QueuePair {
     descriptor: Option<Borrowed>,
     completions: *mut ibv_cq,
     pair: *mut ibv_qp,
-    pub endpoint: Endpoint,
+    pub endpoint: QueuePairInfo,
     /// Chains whose completion has not been seen.
     unfinished: usize,
     pub message_bytes_max: u64,
@@ -71,20 +71,20 @@ pub(super) struct QueuePair {
 // SAFETY: libibverbs objects belong to no thread.
 unsafe impl Send for QueuePair {}
 
-/// The exponent of a queue pair's timeout, such that all its tries fit in `patience`.
-fn timeout_exponent(patience: Duration) -> u8 {
-    let units = patience.as_nanos() / u128::from(RETRIES + 1) / 4096;
+/// The exponent of a queue pair's timeout, such that all its tries fit in `budget`.
+fn timeout_exponent(budget: Duration) -> u8 {
+    let units = budget.as_nanos() / u128::from(RETRIES + 1) / 4096;
     units.max(1).ilog2().clamp(12, 18) as u8
 }
 
 impl QueuePair {
     /// It has the `wanted` GID, or else another of that family.
-    pub fn new(nic: &Nic, wanted: Address, role: Role) -> Result<Self> {
+    pub fn new(nic: &Nic, wanted: Address, side: Side) -> Result<Self> {
         static NEXT_VECTOR: AtomicU32 = AtomicU32::new(0);
         let (up, hca) = (nic.up().map_err(|reason| reason.context(&nic.name))?, &nic.hca);
         let family = up.addresses.iter().filter(|address| address.family == wanted.family);
         let address = family.min_by_key(|address| address.gid != wanted.gid);
-        let endpoint = Endpoint {
+        let endpoint = QueuePairInfo {
             address: *address.ok_or_else(|| error!(Unsupported, "{} has lost its address", nic.name))?,
             lid: up.lid,
             needs_routing_header: up.needs_routing_header,
@@ -94,7 +94,7 @@ impl QueuePair {
             number: 0,
             first_packet: os::random_u64()? as u32 & 0xFF_FFFF,
         };
-        let (verbs, depth) = (hca.verbs, if role == Role::Reader { REQUESTS_MAX as u32 + 1 } else { 1 });
+        let (verbs, depth) = (hca.verbs, if side == Side::Reader { REQUESTS_MAX as u32 + 1 } else { 1 });
         let failed = |cause| hca.failure("create a queue pair", cause);
         // SAFETY: the device is open, and each call gets what an earlier one made. The drop frees what is there.
         unsafe {
@@ -109,7 +109,7 @@ impl QueuePair {
                 unfinished: 0,
                 message_bytes_max: 0,
             };
-            if role == Role::Reader {
+            if side == Side::Reader {
                 this.channel = made((verbs.ibv_create_comp_channel)(hca.context)).map_err(failed)?;
                 this.descriptor = Some(Borrowed::new((*this.channel).fd));
                 rustix::io::ioctl_fionbio(this.descriptor(), true).map_err(|cause| failed(cause.into()))?;
@@ -144,11 +144,11 @@ impl QueuePair {
                 qp_state: IBV_QPS_INIT,
                 pkey_index: nic.choice.partition_index.into(),
                 port_num: nic.port,
-                qp_access_flags: if role == Role::Owner { IBV_ACCESS_REMOTE_READ } else { 0 },
+                qp_access_flags: if side == Side::Owner { IBV_ACCESS_REMOTE_READ } else { 0 },
                 ..Default::default()
             };
             this.modify(initial, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS).map_err(failed)?;
-            if role == Role::Reader {
+            if side == Side::Reader {
                 this.arm().map_err(failed)?;
             }
             Ok(this)
@@ -160,8 +160,8 @@ impl QueuePair {
         done(unsafe { (self.hca.verbs.ibv_modify_qp)(self.pair, &raw mut attributes, IBV_QP_STATE | mask) })
     }
 
-    /// A request that gets no answer fails within about `patience`.
-    pub fn connect(&mut self, nic: &Nic, theirs: &Endpoint, patience: Duration) -> Result<()> {
+    /// A request that gets no answer fails within about `budget`.
+    pub fn connect(&mut self, nic: &Nic, theirs: &QueuePairInfo, budget: Duration) -> Result<()> {
         let ours = self.endpoint;
         let routed = ours.needs_routing_header
             || theirs.needs_routing_header
@@ -189,7 +189,7 @@ impl QueuePair {
             sq_psn: ours.first_packet,
             max_dest_rd_atomic: ours.reads_max,
             max_rd_atomic: self.hca.limits.max_qp_init_rd_atom.min(theirs.reads_max.into()).max(1) as u8,
-            timeout: timeout_exponent(patience),
+            timeout: timeout_exponent(budget),
             retry_cnt: RETRIES,
             ..Default::default()
         };
@@ -234,8 +234,8 @@ impl QueuePair {
     ///
     /// # Safety
     /// Their targets stay writable until [`Self::poll`] has counted the chain, or until the drop.
-    pub unsafe fn read(&mut self, chain: &[Request]) -> io::Result<()> {
-        let target = |request: &Request| ibv_sge {
+    pub unsafe fn read(&mut self, chain: &[ReadRequest]) -> io::Result<()> {
+        let target = |request: &ReadRequest| ibv_sge {
             addr: request.target,
             length: request.len as u32,
             lkey: request.target_key,
@@ -366,10 +366,10 @@ mod tests {
     use super::*;
 
     #[test]
-    fn all_the_tries_of_a_request_fit_in_its_patience() {
-        for patience in [0.25, 2.5, 7.0, 1e9].map(Duration::from_secs_f64) {
-            let each_try = Duration::from_nanos(4096 << timeout_exponent(patience));
-            assert!(each_try * u32::from(RETRIES + 1) <= patience);
+    fn all_the_tries_of_a_request_fit_in_its_budget() {
+        for budget in [0.25, 2.5, 7.0, 1e9].map(Duration::from_secs_f64) {
+            let each_try = Duration::from_nanos(4096 << timeout_exponent(budget));
+            assert!(each_try * u32::from(RETRIES + 1) <= budget);
         }
         assert_eq!((timeout_exponent(Duration::ZERO), timeout_exponent(Duration::MAX)), (12, 18));
     }

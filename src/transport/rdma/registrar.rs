@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use super::nic::Nic;
-use super::pins::{Handle, Slice, slices};
-use super::queue::Role;
+use super::pins::{AreaHandle, Slice, slices};
+use super::queue_pair::Side;
 use crate::error::{Error, Result};
 use crate::layout::SgList;
 use crate::limits::FRAME_BYTES_MAX;
@@ -31,14 +31,14 @@ const EXPOSED_KEYS_BYTES_MAX: usize = FRAME_BYTES_MAX / 8;
 
 /// How one side's NICs reach the pieces of a read.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub(super) struct Keys {
+pub(super) struct MemoryKeys {
     /// One for each memory. `Ok(None)` stands for one that is copied.
     tables: Vec<Result<Option<Table>>>,
     /// Each piece's memory. Pieces without one are copied.
     memories: Vec<Option<u32>>,
 }
 
-impl Keys {
+impl MemoryKeys {
     /// Adds a piece with a memory of its own.
     pub fn push(&mut self, table: Table) {
         self.memories.push(Some(self.tables.len() as u32));
@@ -59,8 +59,8 @@ impl Keys {
 }
 
 /// What some pieces use of the memory behind one view. It does not keep that memory alive.
-struct Memory {
-    areas: Vec<Handle>,
+struct Backing {
+    areas: Vec<AreaHandle>,
     on_host: bool,
     hull: Range<u64>,
     len_bytes: u64,
@@ -68,9 +68,15 @@ struct Memory {
     worthwhile: bool,
 }
 
-impl Memory {
+impl Backing {
     fn new(view: &View, hull: Range<u64>, worthwhile: bool) -> Self {
-        Self { areas: Handle::all_of(view), on_host: view.device().is_host(), hull, len_bytes: 0, worthwhile }
+        Self {
+            areas: AreaHandle::all_of(view),
+            on_host: view.device().is_host(),
+            hull,
+            len_bytes: 0,
+            worthwhile,
+        }
     }
 
     /// Caller memory may never be used again, so it is copied until that has cost as much as registering
@@ -90,7 +96,7 @@ impl Memory {
     }
 
     /// Registers until `budget_bytes` runs out, and then gives `None`. A failure leaves nothing half registered.
-    fn table(&mut self, nics: &[Nic], role: Role, budget_bytes: &mut u64) -> Option<Result<Option<Table>>> {
+    fn table(&mut self, nics: &[Nic], side: Side, budget_bytes: &mut u64) -> Option<Result<Option<Table>>> {
         let slices =
             slices(&self.areas, &self.hull).filter(|slices| self.worthwhile || self.pays(slices, nics));
         let Some(slices) = slices else { return Some(Ok(None)) };
@@ -111,7 +117,7 @@ impl Memory {
             }
             // A key is missing only if another thread has just failed on this memory, or the memory has gone.
             let region = |slice: &Slice<'_>| {
-                Some(Region { addresses: slice.addresses.clone(), keys: slice.keys(nics, role)? })
+                Some(Region { addresses: slice.addresses.clone(), keys: slice.keys(nics, side)? })
             };
             if let Some(regions) = slices.iter().map(region).collect() {
                 return Some(Ok(Some(Table::new(regions))));
@@ -120,29 +126,29 @@ impl Memory {
     }
 }
 
-/// The pieces of a read, on their way to having [`Keys`].
-pub(super) struct Survey {
-    memories: Vec<Memory>,
-    role: Role,
-    keys: Keys,
+/// The pieces of a read, on their way to having [`MemoryKeys`].
+pub(super) struct KeyLookup {
+    memories: Vec<Backing>,
+    side: Side,
+    keys: MemoryKeys,
 }
 
-impl Survey {
-    pub fn new<'a>(pieces: impl Iterator<Item = (&'a SgList, &'a View)>, role: Role) -> Self {
-        let (mut survey, mut known) =
-            (Self { memories: Vec::new(), role, keys: Keys::default() }, FxHashMap::default());
+impl KeyLookup {
+    pub fn new<'a>(pieces: impl Iterator<Item = (&'a SgList, &'a View)>, side: Side) -> Self {
+        let (mut lookup, mut known) =
+            (Self { memories: Vec::new(), side, keys: MemoryKeys::default() }, FxHashMap::default());
         let mut described_bytes = 0;
         for (sg_list, view) in pieces {
             let long = sg_list.run_bytes() >= RUN_BYTES_MIN;
-            if long && role == Role::Owner {
+            if long && side == Side::Owner {
                 let regions = if known.contains_key(&view.memory_id()) { 0 } else { view.areas().len() };
                 described_bytes += sg_list.description_bytes() + regions * Region::DESCRIPTION_BYTES;
             }
             let memory = (long && described_bytes <= FRAME_BYTES_MAX / 2).then(|| {
                 let bounds = sg_list.bounds();
                 let mut add = || {
-                    survey.memories.push(Memory::new(view, bounds.clone(), false));
-                    survey.memories.len() - 1
+                    lookup.memories.push(Backing::new(view, bounds.clone(), false));
+                    lookup.memories.len() - 1
                 };
                 // Only the slices of a device's own pieces are known to be registered, not those between them.
                 let index = if sg_list.device().is_host() {
@@ -150,20 +156,20 @@ impl Survey {
                 } else {
                     add()
                 };
-                let memory = &mut survey.memories[index];
+                let memory = &mut lookup.memories[index];
                 memory.hull = memory.hull.start.min(bounds.start)..memory.hull.end.max(bounds.end);
                 memory.len_bytes += sg_list.len();
                 index as u32
             });
-            survey.keys.memories.push(memory);
+            lookup.keys.memories.push(memory);
         }
-        survey
+        lookup
     }
 
     /// The keys, once it has registered all that they need, about `budget_bytes` in each call.
-    fn advance(&mut self, nics: &[Nic], mut budget_bytes: u64) -> Option<Keys> {
+    fn advance(&mut self, nics: &[Nic], mut budget_bytes: u64) -> Option<MemoryKeys> {
         for memory in &mut self.memories[self.keys.tables.len()..] {
-            self.keys.tables.push(memory.table(nics, self.role, &mut budget_bytes)?);
+            self.keys.tables.push(memory.table(nics, self.side, &mut budget_bytes)?);
         }
         self.memories.clear();
         Some(std::mem::take(&mut self.keys))
@@ -172,12 +178,12 @@ impl Survey {
 
 /// A peer's NICs, and the threads that register memory with them.
 #[derive(Debug)]
-pub(super) struct Registry {
+pub(super) struct Registrar {
     pub nics: Arc<[Nic]>,
     workers: Arc<Workers>,
 }
 
-impl Registry {
+impl Registrar {
     pub fn new(nics: Arc<[Nic]>, copiers: &Workers) -> Result<Self> {
         Ok(Self { nics, workers: copiers.twin()? })
     }
@@ -186,17 +192,17 @@ impl Registry {
     /// the keys after the last, for as long as it returns true.
     pub fn resolve(
         &self,
-        mut survey: Survey,
-        mut report: impl FnMut(Option<Keys>) -> bool + Send + 'static,
-    ) -> Option<Keys> {
+        mut lookup: KeyLookup,
+        mut report: impl FnMut(Option<MemoryKeys>) -> bool + Send + 'static,
+    ) -> Option<MemoryKeys> {
         let budget_bytes = |started: Result<()>| if started.is_ok() { 0 } else { u64::MAX };
-        let keys = survey
+        let keys = lookup
             .advance(&self.nics, 0)
-            .or_else(|| survey.advance(&self.nics, budget_bytes(self.workers.start())));
+            .or_else(|| lookup.advance(&self.nics, budget_bytes(self.workers.start())));
         if keys.is_none() {
             let nics = Arc::clone(&self.nics);
             self.workers.spawn(move || {
-                let keys = survey.advance(&nics, TURN_BYTES);
+                let keys = lookup.advance(&nics, TURN_BYTES);
                 let finished = keys.is_some();
                 if report(keys) && !finished { TaskStatus::More } else { TaskStatus::Done }
             });
@@ -206,45 +212,45 @@ impl Registry {
 
     /// The table of a piece whose memory is registered already. Memory that is worth it is registered in
     /// the background, for later reads.
-    fn ready(&self, piece: &SgList, view: &View, role: Role) -> Option<Table> {
+    fn ready(&self, piece: &SgList, view: &View, side: Side) -> Option<Table> {
         if piece.run_bytes() < RUN_BYTES_MIN {
             return None;
         }
-        let mut memory = Memory { len_bytes: piece.len(), ..Memory::new(view, piece.bounds(), false) };
-        if let Some(table) = memory.table(&self.nics, role, &mut 0) {
+        let mut memory = Backing { len_bytes: piece.len(), ..Backing::new(view, piece.bounds(), false) };
+        if let Some(table) = memory.table(&self.nics, side, &mut 0) {
             return table.ok().flatten().filter(|table| table.description_bytes() <= EXPOSED_KEYS_BYTES_MAX);
         }
         self.workers.start().ok()?;
         let nics = Arc::clone(&self.nics);
         self.workers.spawn(move || {
-            memory.table(&nics, role, &mut { TURN_BYTES }).map_or(TaskStatus::More, |_| TaskStatus::Done)
+            memory.table(&nics, side, &mut { TURN_BYTES }).map_or(TaskStatus::More, |_| TaskStatus::Done)
         });
         None
     }
 
     /// Registers all of a view's memory on the calling thread.
-    pub fn register(&self, view: &View, role: Role) -> Result<Option<Table>> {
-        let mut memory = Memory::new(view, view.layout().bounds(), true);
-        memory.table(&self.nics, role, &mut { u64::MAX }).expect("the budget has no end")
+    pub fn register(&self, view: &View, side: Side) -> Result<Option<Table>> {
+        let mut memory = Backing::new(view, view.layout().bounds(), true);
+        memory.table(&self.nics, side, &mut { u64::MAX }).expect("the budget has no end")
     }
 }
 
-impl DeviceDirect for Registry {
+impl DeviceDirect for Registrar {
     fn expose(&self, view: &View, piece: &SgList) -> Option<Exposure> {
-        self.ready(piece, view, Role::Owner).map(|table| Exposure::Registered(piece.clone(), table))
+        self.ready(piece, view, Side::Owner).map(|table| Exposure::Registered(piece.clone(), table))
     }
 
     fn can_write(&self, targets: &mut dyn Iterator<Item = (&SgList, &View)>) -> bool {
         let is_ready = |(sg_list, view): (&SgList, &View)| {
             view.accelerator().is_some_and(|device| device.nic_access().writable)
-                && self.ready(sg_list, view, Role::Reader).is_some()
+                && self.ready(sg_list, view, Side::Reader).is_some()
         };
         // Each is looked at, since that is what gets it registered.
         targets.map(is_ready).filter(|ready| !ready).count() == 0
     }
 }
 
-impl Drop for Registry {
+impl Drop for Registrar {
     fn drop(&mut self) {
         self.workers.stop();
     }
