@@ -67,11 +67,11 @@ impl FromStr for Device {
 pub(crate) struct Residence(Option<Arc<(Device, Vec<u64>)>>);
 
 impl Residence {
-    /// `seams` are the addresses at which allocations begin. No one copy of a device may cross one.
-    pub fn new(device: Device, mut seams: Vec<u64>) -> Self {
-        seams.sort_unstable();
-        seams.dedup();
-        Self((!device.is_host()).then(|| Arc::new((device, seams))))
+    /// `boundaries` are the addresses at which allocations begin. No one copy of a device may cross one.
+    pub fn new(device: Device, mut boundaries: Vec<u64>) -> Self {
+        boundaries.sort_unstable();
+        boundaries.dedup();
+        Self((!device.is_host()).then(|| Arc::new((device, boundaries))))
     }
 
     #[inline]
@@ -79,16 +79,16 @@ impl Residence {
         self.0.as_ref().map_or(Device::Cpu, |place| place.0)
     }
 
-    pub(super) fn seams(&self) -> &[u64] {
+    pub(super) fn boundaries(&self) -> &[u64] {
         self.0.as_ref().map_or(&[], |place| &place.1)
     }
 
-    /// How many bytes there are from `address` to the next seam, and how many runs end before one.
+    /// How many bytes there are from `address` to the next boundary, and how many runs end before one.
     fn room(&self, address: u64, len: u64, stride: i64) -> (u64, u64) {
-        let seams = self.seams();
-        let next = seams.partition_point(|&seam| seam <= address);
-        let below = address - next.checked_sub(1).map_or(0, |index| seams[index]);
-        let above = seams.get(next).map_or(u64::MAX, |seam| seam - address);
+        let boundaries = self.boundaries();
+        let next = boundaries.partition_point(|&boundary| boundary <= address);
+        let below = address - next.checked_sub(1).map_or(0, |index| boundaries[index]);
+        let above = boundaries.get(next).map_or(u64::MAX, |boundary| boundary - address);
         let reach = if stride < 0 { below } else { above.saturating_sub(len) };
         (above, reach.checked_div(stride.unsigned_abs()).map_or(u64::MAX, |more| more.saturating_add(1)))
     }
@@ -151,15 +151,15 @@ mod tests {
         })]
 
         #[test]
-        fn cut_steps_move_the_same_bytes_and_cross_no_seam(
+        fn cut_steps_move_the_same_bytes_and_cross_no_boundary(
             (len, count, source_stride, target_stride) in (1..20u64, 1..9u64, -30..30i64, -30..30i64),
-            seams in prop::collection::vec(800..1300u64, 0..30),
+            boundaries in prop::collection::vec(800..1300u64, 0..30),
         ) {
             let step = CopyStep { source: 1000, target: 1050, len, count, source_stride, target_stride };
-            let residence = Residence::new(Device::Cuda(0), seams.clone());
+            let residence = Residence::new(Device::Cuda(0), boundaries.clone());
             let cut: Vec<_> = confined([step].into_iter(), &residence, &residence).collect();
             prop_assert!(cut.iter().copied().flat_map(bytes).eq(bytes(step)));
-            let side = |address: u64| seams.iter().filter(|&&seam| seam <= address).count();
+            let side = |address: u64| boundaries.iter().filter(|&&boundary| boundary <= address).count();
             for step in cut {
                 let first = (side(step.source), side(step.target));
                 prop_assert!(bytes(step).all(|(source, target)| (side(source), side(target)) == first));

@@ -190,7 +190,7 @@ impl Layout {
         if let Some(other) = filled().map(Residence::device).find(|&other| other != device) {
             return Err(error!(InvalidArgument, "one view cannot join memory of {device} and of {other}"));
         }
-        Ok(Residence::new(device, filled().flat_map(Residence::seams).copied().collect()))
+        Ok(Residence::new(device, filled().flat_map(Residence::boundaries).copied().collect()))
     }
 
     pub fn layer(&self, index: u64) -> Result<Self> {

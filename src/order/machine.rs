@@ -1,4 +1,4 @@
-//! One rank's share of the global order of blocking steps.
+//! One rank's part in the global order of blocking steps.
 //!
 //! Calls and messages go in, and [`Action`]s come out. Messages between two ranks must arrive in
 //! the order sent, until both have called [`Order::lose`]. `docs/order.md` has the argument.
@@ -10,12 +10,12 @@ use std::sync::Arc;
 use super::step::{Action, Comm, GroupId, Launch, Message, RankId, StepId};
 use crate::error::{Error, Result, ensure, error};
 
-/// Each reader and each group asks for two at a time.
+/// The steps that one rank holds. Each reader and each group asks for two at a time.
 const STEPS_MAX: usize = 1 << 16;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 enum Stage {
-    /// It holds no place.
+    /// The step has no place in the schedule.
     Waiting,
     Proposed(u64),
     Committed(u64),
@@ -24,7 +24,7 @@ enum Stage {
 
 /// What a coordinator hears from each rank of a step, once.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Word {
+enum Ack {
     Ready,
     Proposed,
     Started,
@@ -36,7 +36,7 @@ struct Step<C> {
     /// `None` at a coordinator that has only heard of it from others.
     payload: Option<C>,
     stage: Stage,
-    /// By [`Word`].
+    /// The ranks that have sent each [`Ack`].
     heard: [BTreeSet<RankId>; 4],
     /// It has been launched here to create its communicator.
     creates: bool,
@@ -50,21 +50,21 @@ impl<C> Step<C> {
     }
 
     /// Returns how many ranks have said it.
-    fn hear(&mut self, from: RankId, word: Word) -> Result<usize> {
-        let is_due = match word {
-            Word::Ready => self.stage == Stage::Waiting,
-            Word::Proposed => self.payload.is_some(),
-            Word::Started | Word::Done => matches!(self.stage, Stage::Committed(_) | Stage::Launched),
+    fn hear(&mut self, from: RankId, ack: Ack) -> Result<usize> {
+        let is_due = match ack {
+            Ack::Ready => self.stage == Stage::Waiting,
+            Ack::Proposed => self.payload.is_some(),
+            Ack::Started | Ack::Done => matches!(self.stage, Stage::Committed(_) | Stage::Launched),
         };
-        let heard = &mut self.heard[word as usize];
-        ensure!(is_due && heard.insert(from), Io, "it said {word:?} of a step twice, or out of turn");
+        let heard = &mut self.heard[ack as usize];
+        ensure!(is_due && heard.insert(from), Io, "it said {ack:?} of a step twice, or out of turn");
         Ok(heard.len())
     }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 struct Group {
-    /// By rank.
+    /// In rank order.
     ranks: Arc<[RankId]>,
     serial: u64,
 }
@@ -77,9 +77,9 @@ pub(crate) struct Order<C> {
     serial: u64,
     steps: BTreeMap<StepId, Step<C>>,
     /// The places of the steps that are proposed or committed.
-    line: BTreeSet<(u64, StepId)>,
+    schedule: BTreeSet<(u64, StepId)>,
     running: Option<StepId>,
-    /// Of the pairs whose generation is not 0.
+    /// The generation of the pair with each other rank, where that is not 0.
     generations: BTreeMap<RankId, u64>,
     groups: BTreeMap<GroupId, Group>,
     /// The communicators that exist, with the timestamp of their last step.
@@ -92,14 +92,14 @@ pub(crate) struct Order<C> {
 impl<C: Clone> Order<C> {
     /// It keeps at most `pairs_max` communicators of pairs. One more may exist for a single step.
     pub fn new(me: RankId, pairs_max: usize) -> Self {
-        let (steps, line, generations, groups, built, actions) = Default::default();
+        let (steps, schedule, generations, groups, built, actions) = Default::default();
         Self {
             me,
             pairs_max,
             clock: 0,
             serial: 0,
             steps,
-            line,
+            schedule,
             running: None,
             generations,
             groups,
@@ -110,7 +110,7 @@ impl<C: Clone> Order<C> {
         }
     }
 
-    /// Keeps each step where it first came into line, to show that this deadlocks. No release build has it.
+    /// Keeps each step where it first came into the schedule, to show that this deadlocks. No release build has it.
     #[cfg(any(test, debug_assertions))]
     pub fn by_arrival(self, by_arrival: bool) -> Self {
         Self { by_arrival, ..self }
@@ -266,7 +266,7 @@ impl<C: Clone> Order<C> {
             Message::Ready(id) => {
                 ensure!(matches!(id.comm, Comm::Group(_)), Io, "it took a transfer for a collective");
                 let size = self.ranks(&id.comm).len();
-                if self.steps.entry(id).or_insert_with(|| Step::new(None)).hear(from, Word::Ready)? == size {
+                if self.steps.entry(id).or_insert_with(|| Step::new(None)).hear(from, Ack::Ready)? == size {
                     self.tell_others(id.comm, &Message::Request(id, None));
                     self.note_arrival(id);
                 }
@@ -285,9 +285,9 @@ impl<C: Clone> Order<C> {
                 self.raise_clock(time)?;
                 let step = self.step(id)?;
                 let is_requested =
-                    matches!(id.comm, Comm::Pair { .. }) || step.heard[Word::Ready as usize].len() > others;
+                    matches!(id.comm, Comm::Pair { .. }) || step.heard[Ack::Ready as usize].len() > others;
                 ensure!(is_requested, Io, "it proposed a step that was not requested");
-                if step.hear(from, Word::Proposed)? == others {
+                if step.hear(from, Ack::Proposed)? == others {
                     self.clock += 1;
                     self.place(id, Stage::Committed(self.clock));
                     self.tell_others(id.comm, &Message::Commit(id, self.clock));
@@ -303,14 +303,14 @@ impl<C: Clone> Order<C> {
                 self.place(id, Stage::Committed(time));
             }
             Message::Started(id) => {
-                if self.step(id)?.hear(from, Word::Started)? == self.ranks(&id.comm).len() {
+                if self.step(id)?.hear(from, Ack::Started)? == self.ranks(&id.comm).len() {
                     self.actions.push_back(Action::Underway(id));
                 }
             }
             Message::Done { step: id, is_last } => {
                 let (size, step) = (self.ranks(&id.comm).len(), self.step(id)?);
                 step.is_last |= is_last;
-                if step.hear(from, Word::Done)? == size {
+                if step.hear(from, Ack::Done)? == size {
                     let confirm = Message::Confirm { step: id, is_last: step.is_last };
                     self.tell_others(id.comm, &confirm);
                     self.apply(self.me, confirm)?;
@@ -356,10 +356,10 @@ impl<C: Clone> Order<C> {
             return;
         }
         if let Stage::Proposed(time) | Stage::Committed(time) = std::mem::replace(&mut step.stage, stage) {
-            self.line.remove(&(time, id));
+            self.schedule.remove(&(time, id));
         }
         if let Stage::Proposed(time) | Stage::Committed(time) = stage {
-            self.line.insert((time, id));
+            self.schedule.insert((time, id));
         }
     }
 
@@ -373,7 +373,7 @@ impl<C: Clone> Order<C> {
     }
 
     fn launch_next(&mut self) {
-        let Some(&(time, id)) = self.line.first().filter(|_| self.running.is_none()) else { return };
+        let Some(&(time, id)) = self.schedule.first().filter(|_| self.running.is_none()) else { return };
         let Some(Step { stage: Stage::Committed(_), payload: Some(payload), .. }) = self.steps.get(&id)
         else {
             return;
@@ -382,8 +382,8 @@ impl<C: Clone> Order<C> {
         let is_pair = matches!(id.comm, Comm::Pair { .. });
         let Some(is_last) = (if is_pair { self.admit(id.comm) } else { Some(false) }) else { return };
         self.built.insert(id.comm, time);
-        self.line.pop_first();
-        let step = self.steps.get_mut(&id).expect("it is in line");
+        self.schedule.pop_first();
+        let step = self.steps.get_mut(&id).expect("it is in the schedule");
         (step.stage, step.creates, step.is_last) = (Stage::Launched, creates, step.is_last || is_last);
         self.running = Some(id);
         let ranks = self.ranks(&id.comm);
@@ -451,7 +451,7 @@ impl<C: Clone> Order<C> {
     fn remove(&mut self, id: StepId) -> Option<C> {
         let step = self.steps.remove(&id)?;
         if let Stage::Proposed(time) | Stage::Committed(time) = step.stage {
-            self.line.remove(&(time, id));
+            self.schedule.remove(&(time, id));
         }
         step.payload.filter(|_| id.coordinator == self.me || matches!(id.comm, Comm::Group(_)))
     }

@@ -1,4 +1,4 @@
-//! The words of the order: ranks, steps, communicators, and what is said and done about them.
+//! The terms of the order: ranks, steps, communicators, and what is said and done about them.
 
 use serde::{Deserialize, Serialize};
 

@@ -34,8 +34,10 @@ fn search(load: &Workload, faults: usize) -> Result<usize, Vec<usize>> {
         if events.is_empty() {
             world.verdict(load)?;
         }
-        let mishaps = (0..load.devices).filter(|_| faults > 0).flat_map(|device| world.faults(device));
-        for (event, cost) in events.into_iter().map(|event| (event, 0)).chain(mishaps.map(|fault| (fault, 1)))
+        let possible_faults =
+            (0..load.devices).filter(|_| faults > 0).flat_map(|device| world.faults(device));
+        for (event, cost) in
+            events.into_iter().map(|event| (event, 0)).chain(possible_faults.map(|fault| (fault, 1)))
         {
             let mut next = (world.clone(), faults - cost);
             next.0.apply(load, event);
@@ -134,9 +136,9 @@ fn simulate(seed: u8, jobs: usize, mut faults: usize, by_arrival: bool) -> Resul
             return world.verdict(&load).map(|succeeded| succeeded as f64 / load.jobs.len() as f64);
         };
         if faults > 0 && below(load.jobs.len() / 2) == 0 {
-            let mishaps: Vec<Event> = world.faults(first);
-            if !mishaps.is_empty() {
-                (events, faults) = (mishaps, faults - 1);
+            let possible_faults: Vec<Event> = world.faults(first);
+            if !possible_faults.is_empty() {
+                (events, faults) = (possible_faults, faults - 1);
             }
         }
         world.apply(&load, events[below(events.len())]);
@@ -201,25 +203,25 @@ fn messages_out_of_turn_are_errors() {
 }
 
 #[test]
-fn a_word_that_is_repeated_never_stands_in_for_another_ranks() {
+fn an_ack_that_is_repeated_never_stands_in_for_another_ranks() {
     let (ranks, group_id) = ([1, 2, 3].map(RankId), GroupId(0));
     let step = StepId { coordinator: ranks[0], comm: Comm::Group(group_id), serial: 1 };
     let done = Message::Done { step, is_last: false };
-    let words = [Message::Ready(step), Message::Propose(step, 1), Message::Started(step), done];
-    for (index, word) in words.iter().enumerate() {
+    let acks = [Message::Ready(step), Message::Propose(step, 1), Message::Started(step), done];
+    for (index, ack) in acks.iter().enumerate() {
         let mut coordinator = Order::new(ranks[0], 1);
         coordinator.open_group(group_id, ranks.into());
         coordinator.collect(group_id, ());
-        for earlier in &words[..index] {
+        for earlier in &acks[..index] {
             ranks[1..].iter().for_each(|&rank_id| coordinator.handle(rank_id, earlier.clone()).unwrap());
         }
         while coordinator.poll_action().is_some() {}
         coordinator.start();
         coordinator.finish();
         while coordinator.poll_action().is_some() {}
-        coordinator.handle(ranks[1], word.clone()).unwrap();
-        assert_eq!(coordinator.handle(ranks[1], word.clone()).unwrap_err().kind(), ErrorKind::Io, "{word:?}");
-        assert_eq!(coordinator.poll_action(), None, "{word:?}");
+        coordinator.handle(ranks[1], ack.clone()).unwrap();
+        assert_eq!(coordinator.handle(ranks[1], ack.clone()).unwrap_err().kind(), ErrorKind::Io, "{ack:?}");
+        assert_eq!(coordinator.poll_action(), None, "{ack:?}");
     }
 }
 

@@ -10,7 +10,7 @@ use std::rc::Rc;
 use super::*;
 use crate::error::{Error, ErrorKind};
 
-type Letter = (u32, Option<Message<usize>>);
+type Envelope = (u32, Option<Message<usize>>);
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) enum Job {
@@ -93,7 +93,7 @@ struct Device {
     calls: BTreeMap<Instance, (Vec<StepId>, bool)>,
     connections: BTreeMap<usize, u32>,
     /// By sender. `None` closes a connection.
-    inbox: BTreeMap<usize, VecDeque<Letter>>,
+    inbox: BTreeMap<usize, VecDeque<Envelope>>,
     /// The jobs whose last call here moved the right bytes.
     intact: BTreeSet<usize>,
     ended: BTreeMap<usize, bool>,

@@ -27,7 +27,7 @@ use crate::error::{Result, ensure, error, shown_key};
 use crate::id::{Key, OpId, PeerId};
 use crate::layout::{Destinations, Device};
 use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX};
-use crate::memory::device::Accelerator;
+use crate::memory::device::{Accelerator, Vendor};
 use crate::memory::{Tensor, View};
 use crate::os::fork::ForkGuard;
 use crate::os::thread::lock;
@@ -454,10 +454,11 @@ impl Peer {
         self.start(checked_keys(keys)?, |engine, op, keys| engine.query(op, &keys, version, request))
     }
 
-    /// Loads HCCL ahead of the engine's lock. Keys take NCCL only if it is named, and then `connect` has loaded it.
+    /// Loads collective libraries ahead of the engine's lock. `connect` has loaded any that needs naming.
     fn prepare_for(&self, devices: impl IntoIterator<Item = Device>) -> Result<()> {
-        if let Some(npu) = devices.into_iter().find(|device| matches!(device, Device::Npu(_))) {
-            self.support()?.prepare_for(npu);
+        let is_due = |&device: &Device| Vendor::of(device).is_some_and(|of| !of.collectives.needs_naming());
+        for device in devices.into_iter().filter(is_due).collect::<std::collections::BTreeSet<_>>() {
+            self.support()?.prepare_for(device);
         }
         Ok(())
     }

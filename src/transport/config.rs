@@ -94,6 +94,6 @@ impl Config {
 
     /// False for a device transport that a read outside a group gets only if the caller has named it.
     pub fn is_offered(&self, transport: Transport, for_group: bool) -> bool {
-        self.is_named || for_group || !matches!(transport.spec(), Spec::Device(spec) if spec.needs_naming)
+        self.is_named || for_group || !transport.needs_naming()
     }
 }

@@ -5,6 +5,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -15,19 +16,65 @@ use crate::id::{PeerId, ReadId};
 use crate::layout::SgList;
 use crate::memory::View;
 use crate::memory::device::UseGuard;
+use crate::os::fork::PerProcess;
 use crate::os::thread::lock;
 use crate::wire::device::TargetDevice;
 use crate::wire::message::Transport;
 
-/// A granted piece. Its offer is not seen to end, nor its peer to close, while this value lives.
+/// A granted piece, never an empty one. Its offer is not seen to end, nor its peer to close, while this value lives.
 #[derive(Debug)]
 pub(crate) struct DeviceSource {
     /// Its position in the `Ask`.
     pub index: u32,
     pub view: View,
     pub sg_list: SgList,
-    // They drop after the view.
+    /// Of its offer and of its peer. They drop after the view.
     pub _guards: [Option<Arc<UseGuard>>; 2],
+}
+
+/// Names an owner's end in this process, by a number that its transport chooses.
+pub(super) type ChannelId = (Transport, u64);
+type SourcesByIndex = FxHashMap<u32, Arc<DeviceSource>>;
+
+static SERVED: PerProcess<Mutex<FxHashMap<(ChannelId, ReadId), SourcesByIndex>>> = PerProcess::new();
+
+/// The pieces that one owner's end serves, where other threads of this process can find them.
+///
+/// Dropping a source may run the caller's code, so that never happens under the table's lock.
+pub(super) struct ServedSources {
+    channel: ChannelId,
+    reads: FxHashSet<ReadId>,
+}
+
+impl ServedSources {
+    pub fn new(channel: ChannelId) -> Self {
+        Self { channel, reads: FxHashSet::default() }
+    }
+
+    /// `None` once the piece has been recalled, or its read released.
+    pub fn find(channel: ChannelId, read: ReadId, index: u32) -> Option<Arc<DeviceSource>> {
+        lock(SERVED.get()).get(&(channel, read))?.get(&index).cloned()
+    }
+
+    pub fn insert(&mut self, read: ReadId, sources: Vec<DeviceSource>) {
+        let sources = sources.into_iter().map(|source| (source.index, Arc::new(source))).collect();
+        self.reads.insert(read);
+        let _replaced = lock(SERVED.get()).insert((self.channel, read), sources);
+    }
+
+    pub fn recall(&mut self, read: ReadId, index: u32) {
+        let _source = lock(SERVED.get()).get_mut(&(self.channel, read)).and_then(|all| all.remove(&index));
+    }
+
+    pub fn release(&mut self, read: ReadId) {
+        let _sources = self.reads.take(&read).map(|read| lock(SERVED.get()).remove(&(self.channel, read)));
+    }
+}
+
+impl Drop for ServedSources {
+    fn drop(&mut self) {
+        self.reads.clone().into_iter().for_each(|read| self.release(read));
+    }
 }
 
 /// One piece of a pull.
@@ -37,13 +84,13 @@ pub(crate) struct DeviceTarget {
     pub index: u32,
     pub view: View,
     pub sg_list: SgList,
-    /// What the owner's end returned from `accept`.
+    /// Where the piece is: what the owner's end returned from `accept`.
     pub locator: Vec<u8>,
 }
 
 /// The end whose memory is read. No method blocks. Dropping it releases every read.
 pub(crate) trait DeviceOwnerEnd: Send {
-    /// Locator for the reader's end if this channel takes the piece, or else why it does not.
+    /// The piece's locator, for the reader's end, if this channel takes the piece, or else why it does not.
     fn accept(&mut self, source: &DeviceSource, target_device: &TargetDevice) -> Result<Vec<u8>>;
 
     /// Hands over the accepted pieces of a read. The caller's work on them has ended.
@@ -85,7 +132,7 @@ pub(crate) struct ChannelContext {
     pub reader: PeerId,
     pub outbox: Arc<Outbox>,
     pub device_queues: Arc<QueueHandles>,
-    /// The reader's way to the owner.
+    /// At the reader's end: it dials the owner's device queues.
     pub connector: Option<Arc<dyn Connector>>,
 }
 
@@ -97,7 +144,9 @@ pub(crate) fn open_reader(transport: Transport, context: ChannelContext) -> Resu
     (transport.device_spec()?.open_reader)(context)
 }
 
-/// Takes control messages to the other end, in order, from any thread. Those from `accept` and `serve` precede the grant.
+/// Takes control messages to the other end, in order, from any thread.
+///
+/// Those from `accept` and `serve` precede the grant.
 pub(crate) struct Outbox {
     messages: Mutex<Vec<Vec<u8>>>,
     wake: Box<dyn Fn() + Send + Sync>,
@@ -125,7 +174,7 @@ impl Outbox {
 }
 
 pub(crate) fn encode(value: &impl Serialize) -> Vec<u8> {
-    postcard::to_stdvec(value).expect("control messages and locator are plain data")
+    postcard::to_stdvec(value).expect("control messages and locators are plain data")
 }
 
 pub(crate) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T> {

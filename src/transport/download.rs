@@ -25,7 +25,7 @@ pub(crate) struct Download {
 pub(crate) struct Downloading {
     download: Download,
     next_byte: AtomicU64,
-    /// The rounds that wait for a slot. The line for slots holds none, so that an abort need not wait its turn.
+    /// The rounds that wait for a slot. The pool's waiters hold none, so that an abort need not wait its turn.
     queued: Mutex<Vec<Arc<Self>>>,
 }
 
@@ -97,10 +97,10 @@ impl Downloading {
         });
         spread(&workers, len, &emptied, move |range| {
             let targets = &self.download.targets;
-            let (landing, stores) =
+            let (written, stores) =
                 (start + range.start..start + range.end, Stores::for_transfer(targets.len()));
             // SAFETY: the contract of `start`, and the range lies in the slot.
-            unsafe { copy::scatter(slot.address() + range.start, targets, landing, stores) };
+            unsafe { copy::scatter(slot.address() + range.start, targets, written, stores) };
         });
     }
 }

@@ -91,6 +91,11 @@ impl Transport {
         matches!(self.spec(), Spec::Device(spec) if spec.maps_devices)
     }
 
+    /// Whether only groups use it, unless the caller has named it.
+    pub(crate) fn needs_naming(self) -> bool {
+        matches!(self.spec(), Spec::Device(spec) if spec.needs_naming)
+    }
+
     /// Whether its transfers block each other, and so run in the device order.
     pub(crate) fn is_ordered(self) -> bool {
         matches!(self.spec(), Spec::Device(spec) if spec.is_ordered)

@@ -25,6 +25,7 @@ pub(crate) struct Identity {
 /// Where the queue of a device is, for `nccl` and `hccl`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct QueueAddress {
+    /// Its id in the device order.
     pub rank_id: u64,
     /// Equal for queues that the vendor's library takes to be on one device.
     pub device: u64,
@@ -40,7 +41,7 @@ pub(crate) struct TargetDevice {
     pub direct: bool,
     /// The device transports that the reader may use, in its order of preference.
     pub transports: Vec<Transport>,
-    /// The reader has named no other.
+    /// The reader has named no other transport, so a piece that these refuse is not staged.
     pub insists: bool,
     /// The read is a message of a group.
     pub for_group: bool,
@@ -48,7 +49,7 @@ pub(crate) struct TargetDevice {
     pub queue: Option<Result<QueueAddress>>,
 }
 
-/// A share of one staged piece.
+/// A range of one staged piece.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct ChunkPart {
     /// The piece's position in the `Ask`.

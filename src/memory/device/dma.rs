@@ -6,15 +6,19 @@ use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::time::{Duration, Instant};
 
-use super::flights::{Done, Enqueue, Queue};
+use super::copy_queue::{CopyQueue, Done, Enqueue};
 use super::ready::Fence;
 use super::{Accelerator, DeviceEvent, DeviceStream, Direction, survive};
 use crate::error::Result;
 use crate::layout::SgList;
 use crate::os::thread::{self, spin_until};
 
-/// Between polls it sleeps for an eighth of the time for which nothing has happened, within these.
-const NAPS: std::ops::RangeInclusive<Duration> = Duration::from_micros(20)..=Duration::from_millis(1);
+const POLL_INTERVAL_MIN: Duration = Duration::from_micros(20);
+
+/// How long to sleep before the next poll of a device, on which nothing has happened for a while.
+pub(crate) fn poll_interval(quiet: Duration) -> Duration {
+    (quiet / 8).clamp(POLL_INTERVAL_MIN, Duration::from_millis(1))
+}
 
 enum Job {
     Copy(Direction, Enqueue, Done),
@@ -81,7 +85,7 @@ impl DmaQueue {
 struct Dma {
     accelerator: &'static Accelerator,
     /// Each direction has its own, so that the two ways of a bus work at once.
-    queues: [Queue; 3],
+    queues: [CopyQueue; 3],
     watched: Vec<(Arc<Fence>, DeviceEvent)>,
 }
 
@@ -106,25 +110,26 @@ impl Dma {
                 false
             }
         });
-        let landed = self.queues.iter_mut().fold(false, |any, queue| queue.poll(self.accelerator) | any);
-        landed || self.watched.len() < before
+        let ended = self.queues.iter_mut().fold(false, |any, queue| queue.poll(self.accelerator) | any);
+        ended || self.watched.len() < before
     }
 
     fn turn(&mut self, jobs: &Receiver<Job>, last_event: &mut Instant) {
-        let job = if self.watched.is_empty() && self.queues.iter().all(Queue::is_empty) {
+        let job = if self.watched.is_empty() && self.queues.iter().all(CopyQueue::is_empty) {
             jobs.recv().ok()
         } else {
             let mut job = None;
-            let mut stirs = || {
+            let mut progress = || {
                 job = jobs.try_recv().ok();
                 self.poll() || job.is_some()
             };
             let quiet = last_event.elapsed();
-            if if quiet < *NAPS.start() { spin_until(stirs) } else { stirs() } {
+            let progressed = if quiet < POLL_INTERVAL_MIN { spin_until(progress) } else { progress() };
+            if progressed {
                 *last_event = Instant::now();
                 job
             } else {
-                jobs.recv_timeout((quiet / 8).clamp(*NAPS.start(), *NAPS.end())).ok()
+                jobs.recv_timeout(poll_interval(quiet)).ok()
             }
         };
         if let Some(job) = job {
@@ -135,7 +140,7 @@ impl Dma {
 }
 
 fn run(accelerator: &'static Accelerator, jobs: &Receiver<Job>) {
-    // The default slack of 50 us would be longer than the shortest naps.
+    // The default slack of 50 us would be longer than the shortest sleeps.
     let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1000));
     // Without the context every call fails, and reports that.
     let _context = accelerator.enter();

@@ -6,8 +6,8 @@
 
 mod allocation;
 pub(crate) mod collective;
+mod copy_queue;
 mod dma;
-mod flights;
 mod gpudirect;
 mod host;
 mod ready;
@@ -33,6 +33,7 @@ use crate::wire::device::{Identity, Uuid};
 use allocation::Allocations;
 pub(crate) use allocation::{DeviceAllocation, Owned};
 use dma::DmaQueue;
+pub(crate) use dma::poll_interval;
 pub(crate) use gpudirect::{DmaBuf, NicAccess};
 pub(super) use host::ensure_host;
 pub(crate) use ready::Readiness;

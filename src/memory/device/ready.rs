@@ -78,7 +78,9 @@ impl Readiness {
     pub fn when_ready(self, then: impl FnOnce(Result<()>) + Send + 'static) {
         let all = Arc::<UseGuard>::default();
         for fence in &self.fences {
-            lock(&fence.waiters).iter_mut().for_each(|waiters| waiters.push(Arc::clone(&all)));
+            if let Some(waiters) = &mut *lock(&fence.waiters) {
+                waiters.push(Arc::clone(&all));
+            }
         }
         all.on_end(move || then(self.outcome().expect("each fence lets go only when it has passed")));
     }

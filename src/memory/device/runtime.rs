@@ -32,7 +32,7 @@ pub(crate) struct Extent {
 
 /// The waits for the whole device, each of which takes the failures of all its streams.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Sweeps {
+pub(super) struct DeviceSyncs {
     pub is_running: bool,
     pub failures: u64,
 }
@@ -61,8 +61,8 @@ pub(super) trait Runtime: Send + Sync {
     fn hides_failures(&self) -> bool {
         false
     }
-    fn sweeps(&self) -> Sweeps {
-        Sweeps::default()
+    fn syncs(&self) -> DeviceSyncs {
+        DeviceSyncs::default()
     }
 
     /// A new event behind the work that is queued on a stream.

@@ -18,7 +18,9 @@ struct OnDrop<F: FnOnce()>(Option<F>);
 
 impl<F: FnOnce()> Drop for OnDrop<F> {
     fn drop(&mut self) {
-        self.0.take().into_iter().for_each(|call| call());
+        if let Some(call) = self.0.take() {
+            call();
+        }
     }
 }
 

@@ -41,15 +41,10 @@ impl View {
         let allocation = allocation
             .transpose()
             .map_err(|error| error.context(format_args!("cannot use {address:#x} as memory of {device}")))?;
-        layout.residence = Residence::new(
-            device,
-            allocation.iter().map(|allocation| allocation.extent.addresses.start).collect(),
-        );
-        let backing = Arc::new(Backing {
-            _owner: owner,
-            allocations: Vec::from_iter(allocation),
-            ..Backing::default()
-        });
+        let starts = allocation.iter().map(|allocation| allocation.extent.addresses.start);
+        layout.residence = Residence::new(device, starts.collect());
+        let allocations = Vec::from_iter(allocation);
+        let backing = Arc::new(Backing { _owner: owner, allocations, ..Backing::default() });
         Ok(Self(Arc::new(Inner { layout, writable, backing, readiness: Readiness::default() })))
     }
 
@@ -93,7 +88,7 @@ impl View {
         &self.0.readiness
     }
 
-    /// Those that hold its bytes, by id; none for host memory.
+    /// The allocations that hold its bytes, by id; none for host memory.
     pub(crate) fn allocations(&self) -> &[Arc<DeviceAllocation>] {
         &self.0.backing.allocations
     }
@@ -117,11 +112,8 @@ impl View {
             (self.layout().sg_list(), awaited(|then| accelerator.staging(direction).await_slot(then))?);
         for start in (0..sg_list.len()).step_by(STAGING_SLOT_BYTES as usize) {
             let len = STAGING_SLOT_BYTES.min(sg_list.len() - start);
-            let (host, pinned, device) = (
-                SgList::contiguous(address + start, len),
-                slot.sg_list(0, len),
-                sg_list.slice(start..start + len),
-            );
+            let (host, pinned) = (SgList::contiguous(address + start, len), slot.sg_list(0, len));
+            let device = sg_list.slice(start..start + len);
             // SAFETY: the caller's contract. The view and the slot outlive the wait.
             unsafe {
                 if direction == Direction::ToDevice {
@@ -158,10 +150,8 @@ unsafe fn order<'a>(views: impl Iterator<Item = &'a mut View>, stream: Option<u6
                 fences[0].0
             );
             // SAFETY: the caller's contract.
-            fences.push((
-                device,
-                stream.map(|stream| unsafe { Fence::record(accelerator, stream) }).transpose()?,
-            ));
+            let fence = stream.map(|stream| unsafe { Fence::record(accelerator, stream) });
+            fences.push((device, fence.transpose()?));
         }
         let fence = fences.iter().find(|fence| fence.0 == device).and_then(|fence| fence.1.clone());
         let Inner { layout, writable, backing, readiness } = &*view.0;

@@ -14,13 +14,13 @@ use crate::memory::device::{Accelerator, contained, cuda};
 use crate::transport::device::Outbox;
 
 /// An export, of whose end the owner is told once no device has it open.
-pub(super) struct Known {
+pub(super) struct ReceivedExport {
     pub export: Export,
     pub outbox: Arc<Outbox>,
     pub _latch: Arc<Latch>,
 }
 
-impl Drop for Known {
+impl Drop for ReceivedExport {
     fn drop(&mut self) {
         self.outbox.send(&self.export.id);
     }
@@ -29,13 +29,13 @@ impl Drop for Known {
 /// An export on one device of the reader.
 pub(super) struct Import {
     pub accelerator: &'static Accelerator,
-    known: Arc<Known>,
+    received: Arc<ReceivedExport>,
     address: OnceLock<Result<u64>>,
 }
 
 impl Import {
-    pub fn new(known: &Arc<Known>, accelerator: &'static Accelerator) -> Self {
-        Self { accelerator, known: Arc::clone(known), address: OnceLock::new() }
+    pub fn new(received: &Arc<ReceivedExport>, accelerator: &'static Accelerator) -> Self {
+        Self { accelerator, received: Arc::clone(received), address: OnceLock::new() }
     }
 
     pub fn is_open(&self) -> bool {
@@ -45,7 +45,7 @@ impl Import {
     /// Only for the device's worker.
     pub fn open(&self) -> Result<u64> {
         let open = || {
-            let reserved = self.known.export.handle.map(|byte| std::ffi::c_char::from_ne_bytes([byte]));
+            let reserved = self.received.export.handle.map(|byte| std::ffi::c_char::from_ne_bytes([byte]));
             let (mut address, flags) = (0, sys::CUipcMem_flags::CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS as u32);
             // SAFETY: the pointer is to a local, and the driver checks the handle.
             let result =
@@ -59,11 +59,11 @@ impl Import {
 impl Drop for Import {
     fn drop(&mut self) {
         if let Some(&Ok(address)) = self.address.get() {
-            let known = Arc::clone(&self.known);
+            let received = Arc::clone(&self.received);
             self.accelerator.on_worker(move || {
                 // SAFETY: each copy holds its imports until it has ended.
                 let _ = unsafe { sys::cuIpcCloseMemHandle(address) };
-                drop(known);
+                drop(received);
             });
         }
     }
@@ -78,17 +78,18 @@ pub(super) struct Remote {
 
 impl Remote {
     pub fn new(sg_list: SgList, mut imports: Vec<Arc<Import>>, accelerator: &Accelerator) -> Self {
-        imports.sort_unstable_by_key(|import| import.known.export.addresses.start);
-        let ranges = imports.iter().map(|import| &import.known.export.addresses);
-        let seams = ranges.flat_map(|addresses| [addresses.start, addresses.end]).collect();
-        Self { sg_list: sg_list.residing(&Residence::new(accelerator.device(), seams)), imports }
+        imports.sort_unstable_by_key(|import| import.received.export.addresses.start);
+        let ranges = imports.iter().map(|import| &import.received.export.addresses);
+        let boundaries = ranges.flat_map(|addresses| [addresses.start, addresses.end]).collect();
+        Self { sg_list: sg_list.residing(&Residence::new(accelerator.device(), boundaries)), imports }
     }
 
-    /// The step with our address for its source. A step crosses no seam, so its first byte decides.
+    /// The step with our address for its source. A step crosses no boundary, so its first byte decides.
     pub fn translate(&self, step: CopyStep) -> Result<CopyStep> {
-        let after = self.imports.partition_point(|import| import.known.export.addresses.start <= step.source);
+        let after =
+            self.imports.partition_point(|import| import.received.export.addresses.start <= step.source);
         let import = after.checked_sub(1).map(|index| &self.imports[index]);
-        match import.map(|import| (&import.known.export.addresses, import.address.get())) {
+        match import.map(|import| (&import.received.export.addresses, import.address.get())) {
             Some((addresses, Some(Ok(base)))) if step.source < addresses.end => {
                 Ok(CopyStep { source: base + (step.source - addresses.start), ..step })
             }

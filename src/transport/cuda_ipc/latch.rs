@@ -14,7 +14,7 @@ use crate::memory::device::Owned;
 use crate::os::{Fd, thread};
 
 /// Between attempts it sleeps for as long as it has waited, within these.
-const NAPS: std::ops::RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(1);
+const SLEEPS: std::ops::RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(1);
 
 pub(super) struct Latch {
     _socket: Fd,
@@ -41,7 +41,7 @@ pub(super) fn keep_while_taken(name: u64, memory: Vec<Arc<Owned>>) {
         let latch = loop {
             match Latch::take(name) {
                 Ok(latch) => break latch,
-                Err(_) => std::thread::sleep(start.elapsed().clamp(*NAPS.start(), *NAPS.end())),
+                Err(_) => std::thread::sleep(start.elapsed().clamp(*SLEEPS.start(), *SLEEPS.end())),
             }
         };
         for owned in ManuallyDrop::into_inner(memory) {

@@ -2,34 +2,28 @@
 //!
 //! A handle stands for a whole allocation, and is costly to open. So it is sent once for each link,
 //! and stays open until the owner's last view of that allocation has gone. Within one process a
-//! handle cannot be opened, and the reader borrows the owner's piece instead.
+//! handle cannot be opened, and the reader copies from the owner's own view instead.
 
 mod import;
 mod latch;
 mod reader;
 
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use cudarc::driver::sys;
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::device::{ChannelContext, DeviceOwnerEnd, DeviceSource, decode, encode};
+use super::device::{ChannelContext, DeviceOwnerEnd, DeviceSource, Outbox, ServedSources, decode, encode};
 use super::registry::{DeviceSpec, Spec};
 use crate::error::{Result, ensure, error};
-use crate::id::{PeerId, ReadId};
+use crate::id::ReadId;
 use crate::layout::{Device, SgList};
 use crate::memory::device::{DeviceAllocation, Owned, cuda};
-use crate::os::fork::PerProcess;
-use crate::os::thread::lock;
 use crate::wire::device::TargetDevice;
+use crate::wire::message::Transport;
 pub(super) use reader::Reader;
-
-type LocalSources = FxHashMap<(PeerId, ReadId), FxHashMap<u32, Arc<DeviceSource>>>;
-
-/// The pieces that are granted to readers of this process.
-static LOCAL_SOURCES: PerProcess<Mutex<LocalSources>> = PerProcess::new();
 
 pub(super) const SPEC: Spec = Spec::Device(DeviceSpec {
     serves: |_, device| matches!(device, Device::Cuda(_)),
@@ -67,22 +61,28 @@ enum ControlMessage {
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Locator {
+    /// In the reader's own process.
     Local,
-    Exported { sg_list: SgList, exports: Vec<u64> },
+    Exported {
+        sg_list: SgList,
+        exports: Vec<u64>,
+    },
 }
 
 pub(super) struct Owner {
-    context: ChannelContext,
+    outbox: Arc<Outbox>,
     latch: u64,
     /// What the reader may have open. Memory of our own is not freed meanwhile.
     exported: FxHashMap<u64, Option<Arc<Owned>>>,
-    local: FxHashSet<ReadId>,
+    /// The pieces for a reader in this process, which finds them by its own id.
+    local: ServedSources,
 }
 
 impl Owner {
     pub fn new(context: ChannelContext) -> Result<Self> {
         let latch = crate::os::random_u64()?;
-        Ok(Self { context, latch, exported: FxHashMap::default(), local: FxHashSet::default() })
+        let local = ServedSources::new((Transport::CudaIpc, context.reader.get()));
+        Ok(Self { outbox: context.outbox, latch, exported: FxHashMap::default(), local })
     }
 
     fn export(&mut self, allocation: &DeviceAllocation) -> Result<u64> {
@@ -96,29 +96,25 @@ impl Owner {
         cuda::check("cuIpcGetMemHandle", unsafe {
             sys::cuIpcGetMemHandle(&mut handle, extent.addresses.start)
         })?;
-        let (handle, outbox) =
-            (handle.reserved.map(|byte| byte.to_ne_bytes()[0]), Arc::clone(&self.context.outbox));
-        outbox.send(&ControlMessage::Exported(Export {
-            id,
-            latch: self.latch,
-            addresses: extent.addresses.clone(),
-            handle,
-        }));
+        let (addresses, handle) =
+            (extent.addresses.clone(), handle.reserved.map(|byte| byte.to_ne_bytes()[0]));
+        self.outbox.send(&ControlMessage::Exported(Export { id, latch: self.latch, addresses, handle }));
+        let outbox = Arc::clone(&self.outbox);
         allocation.life.on_end(move || outbox.send(&ControlMessage::Unused(id)));
         self.exported.insert(id, allocation.owned.clone());
         Ok(id)
     }
 }
 
-fn is_at_home(source: &DeviceSource, target_device: &TargetDevice) -> bool {
+fn is_local(source: &DeviceSource, target_device: &TargetDevice) -> bool {
     source.view.accelerator().is_some_and(|ours| ours.identity().process == target_device.identity.process)
 }
 
 impl DeviceOwnerEnd for Owner {
     fn accept(&mut self, source: &DeviceSource, target_device: &TargetDevice) -> Result<Vec<u8>> {
-        let gpu = source.view.accelerator().filter(|ours| matches!(ours.device(), Device::Cuda(_)));
+        let gpu = source.view.accelerator().filter(|ours| Transport::CudaIpc.serves(ours.device()));
         let gpu = gpu.ok_or_else(|| error!(Unsupported, "the offer is not on a GPU"))?;
-        if is_at_home(source, target_device) {
+        if is_local(source, target_device) {
             return Ok(encode(&Locator::Local));
         }
         let (ours, theirs) = (gpu.identity(), target_device.identity);
@@ -137,26 +133,17 @@ impl DeviceOwnerEnd for Owner {
     }
 
     fn serve(&mut self, read: ReadId, sources: Vec<DeviceSource>, target_device: &TargetDevice) {
-        if sources.iter().any(|source| is_at_home(source, target_device)) {
-            let sources = sources.into_iter().map(|source| (source.index, Arc::new(source))).collect();
-            lock(LOCAL_SOURCES.get()).insert((self.context.reader, read), sources);
-            self.local.insert(read);
+        if sources.iter().any(|source| is_local(source, target_device)) {
+            self.local.insert(read, sources);
         }
     }
 
     fn recall(&mut self, read: ReadId, index: u32) {
-        let source = lock(LOCAL_SOURCES.get())
-            .get_mut(&(self.context.reader, read))
-            .and_then(|local| local.remove(&index));
-        drop(source);
+        self.local.recall(read, index);
     }
 
     fn release(&mut self, read: ReadId) {
-        let sources = self
-            .local
-            .take(&read)
-            .and_then(|read| lock(LOCAL_SOURCES.get()).remove(&(self.context.reader, read)));
-        drop(sources);
+        self.local.release(read);
     }
 
     fn handle_control(&mut self, message: &[u8]) -> Result<()> {
@@ -166,7 +153,6 @@ impl DeviceOwnerEnd for Owner {
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.local.clone().into_iter().for_each(|read| self.release(read));
         let open: Vec<_> = self.exported.drain().filter_map(|(_, owned)| owned).collect();
         if !open.is_empty() {
             latch::keep_while_taken(self.latch, open);

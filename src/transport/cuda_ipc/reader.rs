@@ -1,4 +1,4 @@
-//! The reader's end: it opens what a pull needs, then copies in turns.
+//! The reader's end: it opens what a pull needs, then copies in batches.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -7,22 +7,25 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustc_hash::FxHashMap;
 
-use super::import::{Import, Known, Remote};
+use super::import::{Import, ReceivedExport, Remote};
 use super::latch::Latch;
-use super::{ControlMessage, LOCAL_SOURCES, Locator};
+use super::{ControlMessage, Locator};
 use crate::error::{Result, ensure, error};
 use crate::id::{PeerId, ReadId};
-use crate::layout::{Device, SgList};
+use crate::layout::SgList;
 use crate::memory::device::{Accelerator, DeviceStream, Direction};
 use crate::os::thread::lock;
 use crate::transport::Completion;
-use crate::transport::device::{ChannelContext, DeviceReaderEnd, DeviceSource, DeviceTarget, decode};
+use crate::transport::device::{
+    ChannelContext, DeviceReaderEnd, DeviceSource, DeviceTarget, ServedSources, decode,
+};
+use crate::wire::message::Transport;
 
-/// An abort is noticed between turns, and other pulls get theirs.
-const TURN_BYTES: u64 = 256 << 20;
-const TURN_RUNS: u64 = 1 << 14;
-/// The second turn keeps the device busy while the end of the first is noticed.
-const TURNS_IN_FLIGHT: usize = 2;
+/// An abort is noticed between batches, and other pulls get theirs.
+const BATCH_BYTES: u64 = 256 << 20;
+const BATCH_RUNS: u64 = 1 << 14;
+/// The second batch keeps the device busy while the end of the first is noticed.
+const BATCHES_IN_FLIGHT: usize = 2;
 
 enum Origin {
     Local(Arc<DeviceSource>),
@@ -32,16 +35,21 @@ enum Origin {
 struct PieceCopy {
     index: u32,
     target: SgList,
-    /// `None` if it is local.
+    /// `None` if the owner is in this process.
     remote: Option<Arc<Remote>>,
     /// The length of the runs on the side that has the shorter ones.
     run_bytes: u64,
 }
 
+fn local_source(reader: PeerId, read: ReadId, index: u32) -> Option<Arc<DeviceSource>> {
+    ServedSources::find((Transport::CudaIpc, reader.get()), read, index)
+}
+
 struct Pull {
-    name: (PeerId, ReadId),
+    reader: PeerId,
+    read: ReadId,
     accelerator: &'static Accelerator,
-    /// What no turn has taken yet.
+    /// What no batch has taken yet.
     left: Mutex<VecDeque<(Arc<PieceCopy>, Range<u64>)>>,
     completion: Arc<Completion>,
 }
@@ -52,43 +60,42 @@ impl Pull {
         self.completion.settle(range.end - range.start);
     }
 
-    fn next_turn(&self) -> Vec<(Arc<PieceCopy>, Range<u64>, Origin)> {
-        let (mut left, mut turn, mut bytes, mut runs) = (lock(&self.left), Vec::new(), 0, 0);
-        while bytes < TURN_BYTES
-            && runs < TURN_RUNS
+    fn next_batch(&self) -> Vec<(Arc<PieceCopy>, Range<u64>, Origin)> {
+        let (mut left, mut batch, mut bytes, mut runs) = (lock(&self.left), Vec::new(), 0, 0);
+        while bytes < BATCH_BYTES
+            && runs < BATCH_RUNS
             && let Some((piece, range)) = left.pop_front()
         {
-            let local =
-                || lock(LOCAL_SOURCES.get()).get(&self.name)?.get(&piece.index).cloned().map(Origin::Local);
+            let local = || local_source(self.reader, self.read, piece.index).map(Origin::Local);
             let Some(origin) = piece.remote.clone().map(Origin::Remote).or_else(local) else {
                 self.fail(&piece, &range, error!(Withdrawn, "it withdrew the offer during the read"));
                 continue;
             };
             let len =
-                (range.end - range.start).min(TURN_BYTES).min(piece.run_bytes.saturating_mul(TURN_RUNS));
+                (range.end - range.start).min(BATCH_BYTES).min(piece.run_bytes.saturating_mul(BATCH_RUNS));
             let end = range.start + len;
             if end < range.end {
                 left.push_front((Arc::clone(&piece), end..range.end));
             }
             (bytes, runs) = (bytes + len, runs + len.div_ceil(piece.run_bytes));
             self.completion.touch(piece.index, end);
-            turn.push((piece, range.start..end, origin));
+            batch.push((piece, range.start..end, origin));
         }
-        turn
+        batch
     }
 
     fn start(self) {
-        std::iter::repeat_n(Arc::new(self), TURNS_IN_FLIGHT).for_each(Self::take_turn);
+        std::iter::repeat_n(Arc::new(self), BATCHES_IN_FLIGHT).for_each(Self::submit_batch);
     }
 
-    fn take_turn(self: Arc<Self>) {
-        let turn = Arc::new(if self.completion.is_aborted() { Vec::new() } else { self.next_turn() });
-        if turn.is_empty() {
+    fn submit_batch(self: Arc<Self>) {
+        let batch = Arc::new(if self.completion.is_aborted() { Vec::new() } else { self.next_batch() });
+        if batch.is_empty() {
             return;
         }
-        let queued = Arc::clone(&turn);
+        let queued = Arc::clone(&batch);
         let enqueue = move |stream: &DeviceStream| {
-            let mut strayed = Ok(());
+            let mut translated = Ok(());
             let steps = queued.iter().flat_map(|(piece, range, origin)| {
                 let source = match origin {
                     Origin::Local(source) => &source.sg_list,
@@ -99,19 +106,19 @@ impl Pull {
                     Origin::Remote(remote) => remote.translate(step),
                 })
             });
-            let steps = steps.map_while(|step| step.map_err(|error| strayed = Err(error)).ok());
-            // SAFETY: until the turn has ended it holds the sources, and the pull holds the completion.
-            unsafe { stream.copy(Direction::OnDevice, steps) }.and(strayed)
+            let steps = steps.map_while(|step| step.map_err(|error| translated = Err(error)).ok());
+            // SAFETY: until the batch has ended it holds the sources, and the pull holds the completion.
+            unsafe { stream.copy(Direction::OnDevice, steps) }.and(translated)
         };
         self.accelerator.dma.submit(Direction::OnDevice, enqueue, move |copied| {
-            for (piece, range, _) in &*turn {
+            for (piece, range, _) in &*batch {
                 match &copied {
                     Ok(()) => self.completion.settle(range.end - range.start),
                     Err(error) => self.fail(piece, range, error.clone()),
                 }
             }
-            drop(turn);
-            self.take_turn();
+            drop(batch);
+            self.submit_batch();
         });
     }
 }
@@ -121,7 +128,7 @@ type Unopened = Arc<Mutex<Option<Pull>>>;
 
 pub(in crate::transport) struct Reader {
     context: ChannelContext,
-    exports: FxHashMap<u64, (Arc<Known>, Vec<Arc<Import>>)>,
+    exports: FxHashMap<u64, (Arc<ReceivedExport>, Vec<Arc<Import>>)>,
     pulls: FxHashMap<ReadId, (Weak<Completion>, Unopened)>,
     /// Taken at the first export.
     latch: Option<Arc<Latch>>,
@@ -136,13 +143,14 @@ impl Reader {
     }
 
     fn import(&mut self, id: u64, accelerator: &'static Accelerator) -> Result<Arc<Import>> {
-        let (known, imports) = self
+        let (received, imports) = self
             .exports
             .get_mut(&id)
             .ok_or_else(|| error!(Io, "the owner named an export that it has not sent"))?;
         let found =
             imports.iter().find(|import| import.accelerator.device() == accelerator.device()).cloned();
-        Ok(found.unwrap_or_else(|| Arc::clone(imports.push_mut(Arc::new(Import::new(known, accelerator))))))
+        Ok(found
+            .unwrap_or_else(|| Arc::clone(imports.push_mut(Arc::new(Import::new(received, accelerator))))))
     }
 
     fn piece(
@@ -154,8 +162,7 @@ impl Reader {
         let DeviceTarget { index, sg_list: target, locator, .. } = target;
         let (remote, source) = match decode(&locator)? {
             Locator::Local => {
-                let local = lock(LOCAL_SOURCES.get());
-                let source = local.get(&(self.context.reader, read)).and_then(|sources| sources.get(&index));
+                let source = local_source(self.context.reader, read, index);
                 (None, source.map(|source| (source.sg_list.len(), source.sg_list.run_bytes())))
             }
             Locator::Exported { sg_list, exports } => {
@@ -179,14 +186,14 @@ impl Reader {
     ) -> Result<Pull> {
         let gpu = targets.first().and_then(|target| target.view.accelerator());
         let accelerator = gpu
-            .filter(|gpu| matches!(gpu.device(), Device::Cuda(_)))
+            .filter(|gpu| Transport::CudaIpc.serves(gpu.device()))
             .ok_or_else(|| error!(Io, "the owner chose cuda_ipc for memory that is not on a GPU"))?;
         let pieces = targets.into_iter().map(|target| {
             let whole = 0..target.sg_list.len();
             Ok((Arc::new(self.piece(read, target, accelerator)?), whole))
         });
         let left = Mutex::new(pieces.collect::<Result<_>>()?);
-        Ok(Pull { name: (self.context.reader, read), accelerator, left, completion: Arc::clone(completion) })
+        Ok(Pull { reader: self.context.reader, read, accelerator, left, completion: Arc::clone(completion) })
     }
 }
 
@@ -244,7 +251,7 @@ impl DeviceReaderEnd for Reader {
                 let (id, outbox) = (export.id, Arc::clone(&self.context.outbox));
                 let latch = self.latch.take().map_or_else(|| Latch::take(export.latch), Ok)?;
                 let _latch = Arc::clone(self.latch.insert(latch));
-                self.exports.insert(id, (Arc::new(Known { export, outbox, _latch }), Vec::new()));
+                self.exports.insert(id, (Arc::new(ReceivedExport { export, outbox, _latch }), Vec::new()));
             }
             ControlMessage::Unused(id) => _ = self.exports.remove(&id),
         }
@@ -259,9 +266,9 @@ impl DeviceReaderEnd for Reader {
 impl Drop for Reader {
     fn drop(&mut self) {
         for (completion, unopened) in self.pulls.values() {
-            completion
-                .upgrade()
-                .inspect(|completion| completion.abort(&error!(PeerLost, "the link was closed")));
+            if let Some(completion) = completion.upgrade() {
+                completion.abort(&error!(PeerLost, "the link was closed"));
+            }
             let pull = lock(unopened).take();
             drop(pull);
         }

@@ -4,7 +4,6 @@
 //! time while the worker is stuck.
 
 use std::collections::VecDeque;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::{Duration, Instant};
 
@@ -12,22 +11,23 @@ use rustc_hash::FxHashMap;
 use rustix::event::epoll::EventFlags;
 
 use super::executor::{Executor, Job, Report, Signal, Work};
-use super::queue::{Command, Connector, DeviceQueue, Submission};
-use super::task::{Load, Share};
-use super::wires::{Frame, Payload, TICKS_PER_STALL, Wires};
+use super::links::{Frame, Links, Payload};
+use super::queue::{Command, Connector, DeviceQueue, JoinedGroup};
+use super::task::{Operation, Subtask};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::id::PeerId;
 use crate::link::Link;
-use crate::order::{Action, Comm, GroupId, Launch, Order, RankId, StepId, Turns};
+use crate::order::{Action, Comm, GroupId, Launch, Order, RankId, Rotation, StepId};
 use crate::os::Poller;
 use crate::os::thread::lock;
+use crate::progress::{TICKS_PER_STALL, guarded};
 
 const INBOX: u64 = 0;
 /// Attempts at a step of a transfer that the vendor's library fails, each on a new communicator.
 const ATTEMPTS_MAX: u32 = 3;
 /// A step that creates its communicator has this many stall timeouts, since that takes seconds.
 const CREATION_STALLS: u32 = 6;
-/// Of one reduction: one runs while the next is agreed.
+/// The slices of one reduction that the order has at a time: one runs while the next is agreed.
 const SLICES_AHEAD: usize = 2;
 
 struct Running {
@@ -37,25 +37,24 @@ struct Running {
     stopping_ticks: u32,
 }
 
-/// A step that this rank has launched as its coordinator.
-struct Watch {
-    serial: u64,
-    step: StepId,
+/// The stall timer of a step that this rank has launched as its coordinator.
+struct Watchdog {
     /// It counts once the step has started everywhere.
     ticks_left: Option<u32>,
     creates: bool,
 }
 
-#[derive(Clone, Copy)]
-enum Partner {
-    Owner(RankId),
-    Group(GroupId),
+#[derive(Default)]
+struct Group {
+    /// The subtasks of the running reduction that wait for earlier ones.
+    waiting: VecDeque<Subtask>,
+    _open: Arc<()>,
 }
 
 struct Dialling {
     rank_id: RankId,
     connector: Arc<dyn Connector>,
-    submissions: Vec<Submission>,
+    submissions: Vec<Vec<Subtask>>,
 }
 
 /// Reports a dial that was dropped as one that failed.
@@ -72,17 +71,17 @@ pub(super) struct Control {
     queue: Arc<DeviceQueue>,
     executor: Arc<Mutex<Executor>>,
     poller: Arc<Poller>,
-    wires: Wires,
+    links: Links,
     order: Order<Payload>,
-    turns: Turns<Share>,
-    /// Those that the order has, by serial.
-    shares: FxHashMap<u64, (Share, Partner)>,
-    /// The shares that wait for earlier ones, and what keeps the group open.
-    groups: FxHashMap<GroupId, (VecDeque<Share>, Arc<()>)>,
+    rotation: Rotation<Subtask>,
+    /// The subtasks that the order has, by serial.
+    subtasks: FxHashMap<u64, Subtask>,
+    groups: FxHashMap<GroupId, Group>,
     dialling: FxHashMap<u64, Dialling>,
     running: Option<Running>,
-    watches: Vec<Watch>,
-    /// The step for which each rank, this one included, stands ready to create a communicator.
+    watchdogs: FxHashMap<StepId, Watchdog>,
+    /// The step for which each rank, this one included, stands ready to create a communicator, and
+    /// whether it needs a plain one.
     arrivals: FxHashMap<RankId, (StepId, bool)>,
     last_serial: u64,
     start: Instant,
@@ -92,22 +91,22 @@ impl Control {
     pub fn new(queue: &Arc<DeviceQueue>, pairs_max: usize) -> Result<Self> {
         let (poller, me) = (Arc::new(Poller::new()?), queue.rank_id());
         poller.add(&*queue.inbox, INBOX, EventFlags::IN)?;
-        let (shares, groups, dialling, watches, arrivals) = Default::default();
+        let (subtasks, groups, dialling, watchdogs, arrivals) = Default::default();
         let order = Order::new(me, pairs_max);
         #[cfg(debug_assertions)]
         let order = order.by_arrival(crate::os::env::number("DEBUG_ARRIVAL_ORDER", 0..=1)? == Some(1));
         Ok(Self {
             queue: Arc::clone(queue),
             executor: Arc::new(Mutex::new(Executor::new(queue))),
-            wires: Wires::new(&poller),
+            links: Links::new(&poller),
             poller,
             order,
-            turns: Turns::new(me),
-            shares,
+            rotation: Rotation::new(me),
+            subtasks,
             groups,
             dialling,
             running: None,
-            watches,
+            watchdogs,
             arrivals,
             last_serial: 0,
             start: Instant::now(),
@@ -115,7 +114,7 @@ impl Control {
     }
 
     pub fn run(mut self) {
-        let stopped = catch_unwind(AssertUnwindSafe(|| self.serve()));
+        let stopped = guarded("a device's queue", || self.serve());
         drop(self.queue.inbox.close());
         let accelerator = self.queue.accelerator;
         self.on_worker(move |executor| {
@@ -132,14 +131,16 @@ impl Control {
             let now = self.start.elapsed();
             let is_idle = self.running.is_none() && self.order.is_idle();
             let until_tick = if is_idle { Duration::MAX } else { period.saturating_sub(last_tick.elapsed()) };
-            let until_turn = self.turns.next_timeout(now).map_or(Duration::MAX, |due| due - now);
+            let until_turn = self.rotation.next_timeout(now).map_or(Duration::MAX, |due| due - now);
             let ready = self.poller.wait::<16>(until_tick.min(until_turn));
             for &token in &ready {
-                self.wires.rank_id_of(token).into_iter().for_each(|rank_id| self.read(rank_id));
+                if let Some(rank_id) = self.links.rank_id_of(token) {
+                    self.read(rank_id);
+                }
             }
             if ready.contains(&INBOX) {
                 for command in self.queue.inbox.take() {
-                    if let Some(stopped) = self.obey(command) {
+                    if let Some(stopped) = self.handle_command(command) {
                         return stopped;
                     }
                     self.act();
@@ -154,17 +155,17 @@ impl Control {
         }
     }
 
-    fn obey(&mut self, command: Command) -> Option<mpsc::Sender<()>> {
+    fn handle_command(&mut self, command: Command) -> Option<mpsc::Sender<()>> {
         self.open_groups(None);
         match command {
-            Command::Run(Some((rank_id, connector)), submission) if !self.wires.reaches(rank_id) => {
-                self.dial(rank_id, connector, submission)
+            Command::Submit(Some((rank_id, connector)), subtasks) if !self.links.reaches(rank_id) => {
+                self.dial(rank_id, connector, subtasks)
             }
-            Command::Run(rank_id, submission) => self.submit(rank_id.map(|rank_id| rank_id.0), submission),
+            Command::Submit(_, subtasks) => self.submit(subtasks),
             Command::Close(group_id, cause) => self.order.close_group(group_id, &cause),
-            Command::Accepted(rank_id, peer, link) => match self.add_wire(rank_id, peer, link) {
+            Command::Accepted(rank_id, peer, link) => match self.add_link(rank_id, peer, link) {
                 Ok(()) => self.read(rank_id),
-                Err(error) => tracing::warn!(%peer, %error, "cannot take a device's wire"),
+                Err(error) => tracing::warn!(%peer, %error, "cannot take a device's link"),
             },
             Command::Dialled(serial, link) => self.handle_dialled(serial, link),
             Command::Report(report) => self.handle_report(report),
@@ -175,23 +176,23 @@ impl Control {
 
     /// `reading` is a rank whose frames are about to be handled.
     fn open_groups(&mut self, reading: Option<RankId>) {
-        let openings = std::mem::take(&mut *lock(&self.queue.openings));
-        for (group_id, ranks, token) in openings {
+        let joined = std::mem::take(&mut *lock(&self.queue.joined));
+        for JoinedGroup { id, ranks, open } in joined {
             // A rank may have given this one up long ago, which must not take the new group along.
             for &rank_id in ranks.iter().filter(|&&rank_id| Some(rank_id) != reading) {
-                if self.wires.has_hung_up(rank_id) {
+                if self.links.has_hung_up(rank_id) {
                     self.read(rank_id);
                 }
             }
-            self.order.open_group(group_id, ranks);
-            self.groups.insert(group_id, (VecDeque::new(), token));
+            self.order.open_group(id, ranks);
+            self.groups.insert(id, Group { waiting: VecDeque::new(), _open: open });
         }
     }
 
-    fn add_wire(&mut self, rank_id: RankId, peer: PeerId, link: Link) -> Result<()> {
-        // A rank that has given this one up has closed its old wires, which must not take the new one along.
+    fn add_link(&mut self, rank_id: RankId, peer: PeerId, link: Link) -> Result<()> {
+        // A rank that has given this one up has closed its old links, which must not take the new one along.
         self.read(rank_id);
-        self.wires.add(rank_id, peer, link)
+        self.links.add(rank_id, peer, link)
     }
 
     fn next_serial(&mut self) -> u64 {
@@ -200,12 +201,12 @@ impl Control {
     }
 
     /// Each connector dials for itself, since the peers at its ends may close while their devices live on.
-    fn dial(&mut self, rank_id: RankId, connector: Arc<dyn Connector>, submission: Submission) {
+    fn dial(&mut self, rank_id: RankId, connector: Arc<dyn Connector>, subtasks: Vec<Subtask>) {
         let mut open = self.dialling.values_mut();
         if let Some(dialling) =
             open.find(|dialling| dialling.rank_id == rank_id && Arc::ptr_eq(&dialling.connector, &connector))
         {
-            return dialling.submissions.push(submission);
+            return dialling.submissions.push(subtasks);
         }
         let serial = self.next_serial();
         let dialled = Dialled(Arc::clone(&self.queue), serial, Err(error!(Closed, "the peer is closed")));
@@ -214,51 +215,43 @@ impl Control {
             drop(std::mem::replace(&mut dialled.2, link));
         };
         connector.dial(self.queue.rank_id(), rank_id, Box::new(then));
-        self.dialling.insert(serial, Dialling { rank_id, connector, submissions: vec![submission] });
+        self.dialling.insert(serial, Dialling { rank_id, connector, submissions: vec![subtasks] });
     }
 
     fn handle_dialled(&mut self, serial: u64, link: Result<Link>) {
         let Some(Dialling { rank_id, connector, submissions }) = self.dialling.remove(&serial) else {
             return;
         };
-        let added = link.and_then(|link| self.add_wire(rank_id, connector.peer(), link));
-        for submission in submissions {
-            match (&added, submission) {
-                (Err(cause), Submission::Pull(shares) | Submission::Reduce(_, shares)) => {
-                    let error =
-                        cause.context(format_args!("cannot reach the device of peer {}", connector.peer()));
-                    shares.into_iter().for_each(|share| share.end(Err(error.clone())));
-                }
-                (_, submission) => self.submit(Some(rank_id), submission),
+        let added = link.and_then(|link| self.add_link(rank_id, connector.peer(), link));
+        match added {
+            Ok(()) => submissions.into_iter().for_each(|subtasks| self.submit(subtasks)),
+            Err(cause) => {
+                let error =
+                    cause.context(format_args!("cannot reach the device of peer {}", connector.peer()));
+                submissions.into_iter().flatten().for_each(|subtask| subtask.end(Err(error.clone())));
             }
         }
         self.read(rank_id);
     }
 
-    fn submit(&mut self, rank_id: Option<RankId>, submission: Submission) {
-        match (submission, rank_id) {
-            (Submission::Pull(shares), Some(owner)) => {
-                shares.into_iter().for_each(|share| self.turns.push(owner, share))
+    fn submit(&mut self, subtasks: Vec<Subtask>) {
+        for (index, subtask) in subtasks.into_iter().enumerate() {
+            match subtask.operation {
+                Operation::Receive(owner, _) => self.rotation.push(owner, subtask),
+                Operation::Reduce(group_id, _) if index < SLICES_AHEAD => self.collect(group_id, subtask),
+                Operation::Reduce(id, _) => self.groups.entry(id).or_default().waiting.push_back(subtask),
             }
-            (Submission::Reduce(group_id, shares), _) => {
-                let mut shares = VecDeque::from(shares);
-                shares
-                    .drain(..shares.len().min(SLICES_AHEAD))
-                    .for_each(|share| self.collect(group_id, share));
-                self.groups.entry(group_id).or_default().0 = shares;
-            }
-            _ => {}
         }
     }
 
-    fn collect(&mut self, group_id: GroupId, share: Share) {
+    fn collect(&mut self, group_id: GroupId, subtask: Subtask) {
         let serial = self.next_serial();
-        self.shares.insert(serial, (share, Partner::Group(group_id)));
-        self.order.collect(group_id, Payload { serial, parcel: None });
+        self.subtasks.insert(serial, subtask);
+        self.order.collect(group_id, Payload { serial, transfer: None });
     }
 
     fn read(&mut self, rank_id: RankId) {
-        let (frames, standing) = self.wires.read(rank_id);
+        let (frames, standing) = self.links.read(rank_id);
         if standing.is_ok() {
             self.open_groups(Some(rank_id));
         }
@@ -269,12 +262,12 @@ impl Control {
     }
 
     fn handle_frame(&mut self, rank_id: RankId, frame: Frame) -> Result<()> {
-        self.turns.hear(rank_id);
+        self.rotation.hear(rank_id);
         match frame {
             Frame::Order(message) => self.order.handle(rank_id, message)?,
             Frame::Arrived { step, plain } => self.arrive(rank_id, step, plain),
             Frame::Id(step, id) if step.coordinator == rank_id => self.signal(step, Signal::Id(id)),
-            Frame::Ping => self.wires.send(rank_id, &Frame::Pong),
+            Frame::Ping => self.links.send(rank_id, &Frame::Pong),
             Frame::Id(..) | Frame::Pong => {}
         }
         self.perform_all();
@@ -282,23 +275,23 @@ impl Control {
     }
 
     fn lose(&mut self, rank_id: RankId, cause: &Error) {
-        let error = self.wires.close(rank_id, cause);
+        let error = self.links.close(rank_id, cause);
         if self.order.awaited().contains(&rank_id) {
             tracing::warn!(device = ?self.queue.accelerator, %error, "lost another device");
         }
         self.arrivals.remove(&rank_id);
-        self.turns.take(rank_id).into_iter().for_each(|share| share.end(Err(error.clone())));
+        self.rotation.take(rank_id).into_iter().for_each(|subtask| subtask.end(Err(error.clone())));
         self.order.lose(rank_id, &error);
         self.perform_all();
     }
 
     fn tick(&mut self) {
         let limit = self.queue.stall_timeout();
-        for rank_id in self.wires.tick(&self.order.awaited()) {
+        for rank_id in self.links.tick(&self.order.awaited()) {
             self.lose(rank_id, &error!(PeerLost, "it has been silent for {limit:?}"));
         }
-        self.watches.retain(|watch| self.order.has_step(watch.step));
-        for Watch { step, ticks_left, creates, .. } in &mut self.watches {
+        self.watchdogs.retain(|&step, _| self.order.has_step(step));
+        for (&step, Watchdog { ticks_left, creates }) in &mut self.watchdogs {
             let Some(ticks) = ticks_left else { continue };
             *ticks = ticks.saturating_sub(1);
             if *ticks == 0 {
@@ -307,10 +300,8 @@ impl Control {
                     false => ("a step", limit),
                 };
                 let transport = self.queue.transport;
-                self.order.drop_step(
-                    *step,
-                    &error!(PeerLost, "{what} of {transport} has made no progress for {limit:?}"),
-                );
+                let stalled = error!(PeerLost, "{what} of {transport} has made no progress for {limit:?}");
+                self.order.drop_step(step, &stalled);
             }
         }
         if let Some(Running { signals: None, stopping_ticks, .. }) = &mut self.running {
@@ -326,14 +317,15 @@ impl Control {
     fn act(&mut self) {
         loop {
             self.perform_all();
-            let Some((owner, share)) = self.turns.pop(self.start.elapsed()) else { return };
-            match (&share.load, share.task.memory().is_some()) {
-                (Load::Parcel(parcel), true) => {
-                    let payload = Payload { serial: self.next_serial(), parcel: Some(Arc::clone(parcel)) };
-                    self.shares.insert(payload.serial, (share, Partner::Owner(owner)));
+            let Some((owner, subtask)) = self.rotation.pop(self.start.elapsed()) else { return };
+            match (&subtask.operation, subtask.task.memory().is_some()) {
+                (Operation::Receive(_, transfer), true) => {
+                    let payload =
+                        Payload { serial: self.next_serial(), transfer: Some(Arc::clone(transfer)) };
+                    self.subtasks.insert(payload.serial, subtask);
                     self.order.read(owner, payload);
                 }
-                _ => self.turns.end(owner),
+                _ => self.rotation.end(owner),
             }
         }
     }
@@ -341,20 +333,19 @@ impl Control {
     fn perform_all(&mut self) {
         while let Some(action) = self.order.poll_action() {
             match action {
-                Action::Send(rank_id, message) => self.wires.send(rank_id, &Frame::Order(message)),
+                Action::Send(rank_id, message) => self.links.send(rank_id, &Frame::Order(message)),
                 Action::Launch(launch) => self.launch(launch),
                 Action::Underway(step) => {
-                    for watch in self.watches.iter_mut().filter(|watch| watch.step == step) {
+                    if let Some(watchdog) = self.watchdogs.get_mut(&step) {
+                        let stalls = if watchdog.creates { CREATION_STALLS } else { 1 };
                         // A little longer, so that a rank that has frozen is noticed, and named, first.
-                        watch.ticks_left =
-                            Some(TICKS_PER_STALL * if watch.creates { CREATION_STALLS } else { 1 } + 3);
+                        watchdog.ticks_left = Some(TICKS_PER_STALL * stalls + 3);
                     }
                 }
                 Action::Release(comm) => {
-                    self.running
-                        .iter_mut()
-                        .filter(|running| running.step.comm == comm)
-                        .for_each(|running| running.signals = None);
+                    if let Some(running) = self.running.as_mut().filter(|running| running.step.comm == comm) {
+                        running.signals = None;
+                    }
                     self.on_worker(move |executor| executor.release(comm));
                 }
                 Action::Ended(payload, result) => self.end(payload.serial, result),
@@ -363,55 +354,49 @@ impl Control {
     }
 
     fn end(&mut self, serial: u64, result: Result<()>) {
-        self.watches.retain(|watch| watch.serial != serial);
-        let Some((mut share, partner)) = self.shares.remove(&serial) else { return };
-        match partner {
-            Partner::Owner(owner) => {
-                self.turns.end(owner);
-                share.attempts += 1;
+        let Some(mut subtask) = self.subtasks.remove(&serial) else { return };
+        match subtask.operation {
+            Operation::Receive(owner, _) => {
+                self.rotation.end(owner);
+                subtask.attempts += 1;
                 if let Err(error) = &result
                     && error.kind() == ErrorKind::Device
-                    && share.attempts < ATTEMPTS_MAX
+                    && subtask.attempts < ATTEMPTS_MAX
                 {
                     tracing::warn!(%error, "trying a step again on a new communicator");
-                    return self.turns.push(owner, share);
+                    return self.rotation.push(owner, subtask);
                 }
             }
-            Partner::Group(group_id) => {
-                let waiting = self.groups.get_mut(&group_id).filter(|_| result.is_ok());
-                waiting
-                    .and_then(|group| group.0.pop_front())
-                    .into_iter()
-                    .for_each(|next| self.collect(group_id, next));
+            Operation::Reduce(group_id, _) => {
+                let group = self.groups.get_mut(&group_id).filter(|_| result.is_ok());
+                if let Some(next) = group.and_then(|group| group.waiting.pop_front()) {
+                    self.collect(group_id, next);
+                }
             }
         }
-        share.end(result);
+        subtask.end(result);
     }
 
     fn launch(&mut self, Launch { step, payload, creates, rank, size }: Launch<Payload>) {
         let (is_coordinator, comm) = (step.coordinator == self.queue.rank_id(), step.comm);
         let work = if is_coordinator || matches!(comm, Comm::Group(_)) {
-            self.shares
-                .get(&payload.serial)
-                .map(|(share, _)| Work::Own(share.load.clone(), Arc::clone(&share.task)))
+            let subtask = self.subtasks.get(&payload.serial);
+            subtask.map(|subtask| Work::Own(subtask.operation.clone(), Arc::clone(&subtask.task)))
         } else {
-            payload.parcel.map(Work::Send)
+            payload.transfer.map(Work::Send)
         };
         let Some(work) = work else {
             return self.order.fail(&error!(Io, "a step was requested without its payload"));
         };
-        self.watches.extend(is_coordinator.then_some(Watch {
-            serial: payload.serial,
-            step,
-            ticks_left: None,
-            creates,
-        }));
+        if is_coordinator {
+            self.watchdogs.retain(|&step, _| self.order.has_step(step));
+            self.watchdogs.insert(step, Watchdog { ticks_left: None, creates });
+        }
         let ((signal, signals), queue) = (mpsc::channel(), Arc::clone(&self.queue));
         self.running = Some(Running { step, signals: Some(signal), stopping_ticks: 0 });
         let job = Job { comm, rank, size, creates, work, signals };
         self.on_worker(move |executor| {
-            let result = catch_unwind(AssertUnwindSafe(|| executor.run(job)));
-            let result = result.unwrap_or_else(|panic| Err(Error::of_panic("a device's step", &*panic)));
+            let result = guarded("a device's step", || executor.run(job)).flatten();
             queue.post(Command::Report(Report::Ended(result)));
         });
     }
@@ -436,13 +421,11 @@ impl Control {
             Report::Arrived { plain } if step.coordinator == self.queue.rank_id() => {
                 self.arrive(step.coordinator, step, plain)
             }
-            Report::Arrived { plain } => self.wires.send(step.coordinator, &Frame::Arrived { step, plain }),
+            Report::Arrived { plain } => self.links.send(step.coordinator, &Frame::Arrived { step, plain }),
             Report::Id(id) => {
-                let frame = Frame::Id(step, id.clone());
-                self.order
-                    .correspondents(step.comm)
-                    .into_iter()
-                    .for_each(|rank_id| self.wires.send(rank_id, &frame));
+                for rank_id in self.order.correspondents(step.comm) {
+                    self.links.send(rank_id, &Frame::Id(step, id.clone()));
+                }
                 self.signal(step, Signal::Id(id));
             }
         }
@@ -454,12 +437,8 @@ impl Control {
         let mut ranks = self.order.correspondents(step.comm);
         ranks.push(self.queue.rank_id());
         if ranks.iter().all(|rank_id| self.arrivals.get(rank_id).is_some_and(|arrival| arrival.0 == step)) {
-            let plain = ranks
-                .iter()
-                .filter_map(|rank_id| self.arrivals.remove(rank_id))
-                .filter(|arrival| arrival.1)
-                .count()
-                > 0;
+            let plain = ranks.iter().any(|rank_id| self.arrivals[rank_id].1);
+            self.arrivals.retain(|rank_id, _| !ranks.contains(rank_id));
             self.signal(step, Signal::MakeId { plain });
         }
     }

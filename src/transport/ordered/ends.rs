@@ -6,16 +6,17 @@ use std::sync::{Arc, Weak};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::queue::{Command, Connector, DeviceQueue, QueueHandles, Submission};
-use super::task::{Load, Parcel, Share, Task, cut};
+use super::queue::{Command, Connector, DeviceQueue, QueueHandles};
+use super::task::{Operation, Subtask, Task, Transfer, cut};
 use crate::error::{Result, ensure, error};
 use crate::id::ReadId;
 use crate::limits::DEVICE_STEP_BYTES;
 use crate::memory::device::Direction;
 use crate::order::RankId;
-use crate::os::thread::lock;
 use crate::transport::Completion;
-use crate::transport::device::{DeviceOwnerEnd, DeviceReaderEnd, DeviceSource, DeviceTarget, decode, encode};
+use crate::transport::device::{
+    DeviceOwnerEnd, DeviceReaderEnd, DeviceSource, DeviceTarget, ServedSources, decode, encode,
+};
 use crate::wire::device::TargetDevice;
 use crate::wire::message::Transport;
 
@@ -30,13 +31,13 @@ pub(crate) struct Owner {
     transport: Transport,
     device_queues: Arc<QueueHandles>,
     channel: u64,
-    /// Those of the devices whose memory it has accepted.
-    queues: Vec<Arc<DeviceQueue>>,
+    sources: ServedSources,
 }
 
 impl Owner {
     pub fn new(transport: Transport, device_queues: Arc<QueueHandles>) -> Result<Self> {
-        Ok(Self { transport, device_queues, channel: crate::os::random_u64()?, queues: Vec::new() })
+        let channel = crate::os::random_u64()?;
+        Ok(Self { transport, device_queues, channel, sources: ServedSources::new((transport, channel)) })
     }
 }
 
@@ -46,54 +47,30 @@ impl DeviceOwnerEnd for Owner {
         let accelerator = source.view.accelerator().filter(|_| self.transport.serves(device));
         let accelerator = accelerator.ok_or_else(|| error!(Unsupported, "the offer is on {device}"))?;
         let theirs = target_device.queue.clone().unwrap_or_else(|| Err(error!(Io, "it named no queue")));
-        let (theirs, queue) =
-            (theirs.map_err(|error| error.context("the reader"))?, self.device_queues.queue(accelerator)?);
-        let ours = queue.address;
+        let theirs = theirs.map_err(|error| error.context("the reader"))?;
+        let ours = self.device_queues.address(accelerator)?;
         ensure!(
             ours.device != theirs.device || ours == theirs,
             Unsupported,
             "the two processes share one device"
         );
-        if !self.queues.iter().any(|known| Arc::ptr_eq(known, &queue)) {
-            self.queues.push(Arc::clone(&queue));
-        }
-        Ok(encode(&Locator { rank_id: queue.rank_id(), channel: self.channel }))
+        Ok(encode(&Locator { rank_id: RankId(ours.rank_id), channel: self.channel }))
     }
 
-    fn serve(&mut self, read: ReadId, mut sources: Vec<DeviceSource>, _: &TargetDevice) {
-        for queue in &self.queues {
-            let own = sources.extract_if(.., |source| source.sg_list.device() == queue.accelerator.device());
-            let own = own.map(|source| (source.index, Arc::new(source))).collect();
-            lock(&queue.sources).insert((self.channel, read), own);
-        }
+    fn serve(&mut self, read: ReadId, sources: Vec<DeviceSource>, _: &TargetDevice) {
+        self.sources.insert(read, sources);
     }
 
     fn recall(&mut self, read: ReadId, index: u32) {
-        for queue in &self.queues {
-            let source =
-                lock(&queue.sources).get_mut(&(self.channel, read)).and_then(|own| own.remove(&index));
-            drop(source);
-        }
+        self.sources.recall(read, index);
     }
 
     fn release(&mut self, read: ReadId) {
-        for queue in &self.queues {
-            let sources = lock(&queue.sources).remove(&(self.channel, read));
-            drop(sources);
-        }
+        self.sources.release(read);
     }
 
     fn handle_control(&mut self, _: &[u8]) -> Result<()> {
-        Err(error!(Io, "it sent a message, which {} does not use", self.transport))
-    }
-}
-
-impl Drop for Owner {
-    fn drop(&mut self) {
-        for queue in &self.queues {
-            let sources: Vec<_> = lock(&queue.sources).extract_if(|key, _| key.0 == self.channel).collect();
-            drop(sources);
-        }
+        Err(error!(Io, "it sent a control message, which {} does not use", self.transport))
     }
 }
 
@@ -131,9 +108,12 @@ impl Reader {
                 copy_within(&queue, channel, read, task);
                 continue;
             }
-            let share = |parts| Share::new(&task, Load::Parcel(Arc::new(Parcel { channel, read, parts })));
-            let submission = Submission::Pull(steps.into_iter().map(share).collect());
-            queue.post(Command::Run(Some((rank_id, Arc::clone(&self.connector))), submission));
+            let subtask = |ranges| {
+                let transfer = Arc::new(Transfer { channel, read, ranges });
+                Subtask::new(&task, Operation::Receive(rank_id, transfer))
+            };
+            let owner = Some((rank_id, Arc::clone(&self.connector)));
+            queue.post(Command::Submit(owner, steps.into_iter().map(subtask).collect()));
             self.pulls.entry(read).or_default().push(Arc::downgrade(&task));
         }
         Ok(())
@@ -152,7 +132,7 @@ fn copy_within(queue: &DeviceQueue, channel: u64, read: ReadId, task: Arc<Task>)
         return task.fail(&error!(Io, "it granted a piece of another length"));
     }
     let done = move |result: Result<()>| {
-        result.err().inspect(|error| task.fail(error));
+        result.unwrap_or_else(|error| task.fail(&error));
         drop((sources, memory));
     };
     // SAFETY: `done` holds the sources and the targets.
@@ -170,17 +150,13 @@ impl DeviceReaderEnd for Reader {
 
     /// The steps that have been requested still run, into staging memory, which keeps their communicator.
     fn abort(&mut self, read: ReadId) {
-        let aborted = error!(Cancelled, "the read was given up");
-        self.pulls
-            .remove(&read)
-            .iter()
-            .flatten()
-            .filter_map(Weak::upgrade)
-            .for_each(|task| task.fail(&aborted));
+        for task in self.pulls.remove(&read).iter().flatten().filter_map(Weak::upgrade) {
+            task.fail(&error!(Cancelled, "the read was given up"));
+        }
     }
 
     fn handle_control(&mut self, _: &[u8]) -> Result<()> {
-        Err(error!(Io, "it sent a message, which this transport does not use"))
+        Err(error!(Io, "it sent a control message, which this transport does not use"))
     }
 }
 

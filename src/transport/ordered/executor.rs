@@ -10,28 +10,27 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::queue::{Command, DeviceQueue};
-use super::task::{INPUT, Load, OUT, Parcel, Parts, Task};
+use super::reduction::ALIGNMENT;
+use super::task::{INPUT, OUT, Operation, Ranges, ReduceSlice, Task, Transfer};
 use crate::error::{Error, Result, ensure, error};
 use crate::layout::{DType, SgList, Spec};
 use crate::limits::DEVICE_STEP_BYTES;
 use crate::memory::device::collective::{Call, Communicator};
-use crate::memory::device::{Direction, awaited};
+use crate::memory::device::{Direction, awaited, poll_interval};
 use crate::memory::{Tensor, View};
 use crate::order::Comm;
 use crate::os::thread::{self, spin_until};
 
-/// Between polls it sleeps for an eighth of the time that it has waited, within these.
-const NAPS: std::ops::RangeInclusive<Duration> = Duration::from_micros(20)..=Duration::from_millis(1);
 /// How long staging memory that an aborted call may still write is kept from any other use.
 const QUARANTINE: Duration = Duration::from_secs(5);
 const QUARANTINED_MAX: usize = 8;
 /// Past the staged bytes, for a pair's first calls.
-const GREETING_BYTES: u64 = 512;
+const WARM_UP_BYTES: u64 = 512;
 
 pub(super) enum Work {
-    Send(Arc<Parcel>),
-    /// A share of a task of this device's.
-    Own(Load, Arc<Task>),
+    Send(Arc<Transfer>),
+    /// A subtask that was submitted on this device.
+    Own(Operation, Arc<Task>),
 }
 
 /// From the control thread to a running step. Their channel closes when the step is to stop.
@@ -43,7 +42,7 @@ pub(super) enum Signal {
 /// From a running step to the control thread.
 pub(super) enum Report {
     Started,
-    /// It stands ready to create the communicator.
+    /// The step stands ready to create the communicator.
     Arrived {
         plain: bool,
     },
@@ -60,7 +59,7 @@ pub(super) struct Job {
     pub signals: Receiver<Signal>,
 }
 
-/// Only the worker touches it.
+/// A device's communicators and their staging memory. Only the worker touches it.
 pub(super) struct Executor {
     queue: Arc<DeviceQueue>,
     comms: FxHashMap<Comm, Box<dyn Communicator>>,
@@ -76,13 +75,16 @@ fn stopped() -> Error {
     error!(Cancelled, "the step was dropped")
 }
 
-fn len_of(parts: &Parts) -> u64 {
-    parts.iter().map(|(_, range)| range.end.saturating_sub(range.start)).fold(0, u64::saturating_add)
+fn len_of(ranges: &Ranges) -> u64 {
+    ranges.iter().map(|(_, range)| range.end.saturating_sub(range.start)).fold(0, u64::saturating_add)
 }
 
-/// Each part with its place in the staging memory.
-fn packed<'a>(parts: &'a Parts, staging: &'a SgList) -> impl Iterator<Item = (u32, Range<u64>, SgList)> + 'a {
-    parts.iter().scan(0, |end, (index, range)| {
+/// Each range with its place in the staging memory.
+fn packed<'a>(
+    ranges: &'a Ranges,
+    staging: &'a SgList,
+) -> impl Iterator<Item = (u32, Range<u64>, SgList)> + 'a {
+    ranges.iter().scan(0, |end, (index, range)| {
         let start = std::mem::replace(end, *end + (range.end - range.start));
         Some((*index, range.clone(), staging.slice(start..*end)))
     })
@@ -146,7 +148,7 @@ impl Executor {
         let staging = match self.staging.take() {
             Some(staging) => staging,
             None => {
-                let shape = [DEVICE_STEP_BYTES + GREETING_BYTES];
+                let shape = [DEVICE_STEP_BYTES + WARM_UP_BYTES];
                 let spec = Spec { dtype: DType::U8, shape: shape[..].into(), raw: false };
                 Tensor::allocate_here(self.queue.accelerator, &spec)?.view()
             }
@@ -159,57 +161,47 @@ impl Executor {
         let address = self.staging.as_ref().expect("just made").layout().bounds().start;
         let partner = job.rank ^ 1;
         match &job.work {
-            Work::Send(parcel) => {
-                let len_bytes = len_of(&parcel.parts);
-                let sound = parcel.parts.iter().all(|(_, range)| !range.is_empty());
+            Work::Send(transfer) => {
+                let len_bytes = len_of(&transfer.ranges);
+                let sound = transfer.ranges.iter().all(|(_, range)| !range.is_empty());
                 ensure!(
                     sound && (1..=DEVICE_STEP_BYTES).contains(&len_bytes),
                     Io,
                     "the reader asked for a malformed step"
                 );
-                self.pack(parcel, &staging)?;
+                self.pack(transfer, &staging)?;
                 self.call(job, Call::Send { address, len_bytes, to: partner }, address)
             }
-            Work::Own(Load::Parcel(parcel), task) => {
-                self.call(
-                    job,
-                    Call::Receive { address, len_bytes: len_of(&parcel.parts), from: partner },
-                    address,
-                )?;
+            Work::Own(Operation::Receive(_, transfer), task) => {
+                let len_bytes = len_of(&transfer.ranges);
+                self.call(job, Call::Receive { address, len_bytes, from: partner }, address)?;
                 let Some(memory) = task.memory() else { return Ok(()) };
-                let parts = packed(&parcel.parts, &staging);
-                self.copy(parts.map(|(index, range, staged)| (staged, memory.target(index, range))))
+                let ranges = packed(&transfer.ranges, &staging);
+                self.copy(ranges.map(|(index, range, staged)| (staged, memory.target(index, range))))
             }
-            Work::Own(Load::Slice(slice), task) => {
+            Work::Own(Operation::Reduce(_, slice), task) => {
                 let has_input = task.memory().map(|memory| {
-                    let parts = packed(&slice.inputs, &staging);
-                    self.copy(parts.map(|(_, range, staged)| (memory.sg_lists[&INPUT].slice(range), staged)))
+                    let ranges = packed(&slice.inputs, &staging);
+                    self.copy(ranges.map(|(_, range, staged)| (memory.sg_lists[&INPUT].slice(range), staged)))
                 });
-                let (has_input, len_bytes) =
-                    (has_input.transpose()?.is_some(), slice.out.end - slice.out.start);
-                let at = if slice.scatters {
-                    len_of(&slice.inputs).next_multiple_of(super::reduction::ALIGNMENT)
-                } else {
-                    0
-                };
-                let (count, dtype) = (len_bytes / slice.dtype.size_bytes(), slice.dtype);
-                let (op, scatters) = (slice.op, slice.scatters);
-                self.call(
-                    job,
-                    Call::Reduce { input: address, out: address + at, count, dtype, op, scatters },
-                    address,
-                )?;
+                let has_input = has_input.transpose()?.is_some();
+                let ReduceSlice { ref inputs, ref out, dtype, op, scatters } = **slice;
+                let len_bytes = out.end - out.start;
+                let at = if scatters { len_of(inputs).next_multiple_of(ALIGNMENT) } else { 0 };
+                let count = len_bytes / dtype.size_bytes();
+                let call = Call::Reduce { input: address, out: address + at, count, dtype, op, scatters };
+                self.call(job, call, address)?;
                 let memory = task.memory().filter(|_| has_input).ok_or_else(stopped)?;
-                self.copy([(staging.slice(at..at + len_bytes), memory.target(OUT, slice.out.clone()))])
+                self.copy([(staging.slice(at..at + len_bytes), memory.target(OUT, out.clone()))])
             }
         }
     }
 
     /// A piece that has been recalled leaves stale bytes in its place, and fails the reader's check.
-    fn pack(&self, parcel: &Parcel, staging: &SgList) -> Result<()> {
+    fn pack(&self, transfer: &Transfer, staging: &SgList) -> Result<()> {
         let (mut sources, mut pairs) = (Vec::new(), Vec::new());
-        for (index, range, staged) in packed(&parcel.parts, staging) {
-            let Some(source) = self.queue.source(parcel.channel, parcel.read, index) else { continue };
+        for (index, range, staged) in packed(&transfer.ranges, staging) {
+            let Some(source) = self.queue.source(transfer.channel, transfer.read, index) else { continue };
             ensure!(range.end <= source.sg_list.len(), Io, "the reader asked for more than a piece has");
             pairs.push((source.sg_list.slice(range), staged));
             sources.push(source);
@@ -217,7 +209,7 @@ impl Executor {
         self.copy(pairs)
     }
 
-    /// The copies run on an SG list of their own, and so never wait for a peer.
+    /// The copies run on a stream of their own, and so never wait for a peer.
     fn copy(&self, pairs: impl IntoIterator<Item = (SgList, SgList)>) -> Result<()> {
         // SAFETY: every caller holds the source or the task's memory until this returns, and `self` the staging.
         awaited(|then| unsafe {
@@ -291,8 +283,9 @@ impl Executor {
             over != Ok(false)
         });
         while !over? {
-            let nap = (start.elapsed() / 8).clamp(*NAPS.start(), *NAPS.end());
-            if matches!(job.signals.recv_timeout(nap), Err(RecvTimeoutError::Disconnected)) {
+            if let Err(RecvTimeoutError::Disconnected) =
+                job.signals.recv_timeout(poll_interval(start.elapsed()))
+            {
                 return Err(stopped());
             }
             over = is_over(&mut **comm);

@@ -1,16 +1,16 @@
 //! `nccl` and `hccl`: transports whose calls block each other, run in the order of [`crate::order`].
 //!
-//! Each device has one `queue` in a process, whose `control` thread agrees on steps with others over
-//! `wires`, and has the `executor` run them over the `vendor` interface. Steps come from the `ends` of
-//! a link's channel, and from a group's `reduction`.
+//! Each device has one `queue` in a process. Its `control` thread agrees on steps with other queues over
+//! `links`, and has the `executor` run them on the vendor's library. Steps come from the `ends` of a
+//! channel, and from a group's `reduction`.
 
 mod control;
 mod ends;
 mod executor;
+mod links;
 mod queue;
 mod reduction;
 mod task;
-mod wires;
 
 use super::device::{ChannelContext, DeviceReaderEnd};
 use super::registry::{DeviceSpec, Spec};

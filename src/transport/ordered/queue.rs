@@ -1,14 +1,12 @@
-//! The one queue of a device in this process, and each peer's hold on it.
+//! The one queue of a device in this process, and each peer's handle on it.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, mpsc};
 use std::time::Duration;
 
-use rustc_hash::FxHashMap;
-
 use super::control::Control;
 use super::executor::Report;
-use super::task::Share;
+use super::task::Subtask;
 use crate::error::{Error, Result, error};
 use crate::id::{PeerId, ReadId};
 use crate::layout::Device;
@@ -21,12 +19,12 @@ use crate::os::fork::PerProcess;
 use crate::os::thread::{self, lock};
 use crate::os::{self, env};
 use crate::progress::Inbox;
-use crate::transport::device::DeviceSource;
+use crate::transport::device::{DeviceSource, ServedSources};
 use crate::wire::device::QueueAddress;
 use crate::wire::message::Transport;
 
 /// How long the last peer's closing waits for the worker, which may be in a call that cannot be interrupted.
-const CLOSING_PATIENCE: Duration = Duration::from_secs(5);
+const CLOSING_TIMEOUT: Duration = Duration::from_secs(5);
 
 static QUEUES: PerProcess<Mutex<BTreeMap<Device, Arc<DeviceQueue>>>> = PerProcess::new();
 
@@ -34,23 +32,17 @@ pub(super) fn pairs_max() -> Result<usize> {
     Ok(env::number("COMMUNICATORS", 1..=4096)?.unwrap_or(COMMUNICATORS_DEFAULT))
 }
 
-/// The way to another peer.
+/// Dials another peer's device queues.
 pub(crate) trait Connector: Send + Sync {
     fn peer(&self) -> PeerId;
 
-    /// Opens a wire, which the other peer hands to [`QueueHandles::admit`]. If this peer closes first, `then` is dropped.
+    /// The other peer hands its end to [`QueueHandles::admit`]. If this peer closes first, `then` is dropped.
     fn dial(&self, from: RankId, to: RankId, then: Box<dyn FnOnce(Result<Link>) + Send>);
 }
 
-/// What is to be done once there is a wire to another rank.
-pub(super) enum Submission {
-    Pull(Vec<Share>),
-    Reduce(GroupId, Vec<Share>),
-    Nothing,
-}
-
 pub(super) enum Command {
-    Run(Option<(RankId, Arc<dyn Connector>)>, Submission),
+    /// Subtasks of one task, and the rank that they need a link to. Without subtasks it only opens that link.
+    Submit(Option<(RankId, Arc<dyn Connector>)>, Vec<Subtask>),
     Close(GroupId, Error),
     Accepted(RankId, PeerId, Link),
     Dialled(u64, Result<Link>),
@@ -59,23 +51,24 @@ pub(super) enum Command {
     Stop(mpsc::Sender<()>),
 }
 
-/// A group's ranks. It is open for as long as the control thread keeps the last field.
-pub(super) type Opening = (GroupId, Arc<[RankId]>, Arc<()>);
-
-/// The granted pieces, by channel and read, then by index.
-type Sources = FxHashMap<(u64, ReadId), FxHashMap<u32, Arc<DeviceSource>>>;
+/// A group that a rank has joined, for the control thread to open.
+pub(super) struct JoinedGroup {
+    pub id: GroupId,
+    pub ranks: Arc<[RankId]>,
+    /// The control thread keeps it for as long as the group is open.
+    pub open: Arc<()>,
+}
 
 pub(super) struct DeviceQueue {
     pub accelerator: &'static Accelerator,
     pub transport: Transport,
     pub library: &'static dyn Library,
     pub address: QueueAddress,
-    pub sources: Mutex<Sources>,
-    /// Apart from the inbox, since a message that another rank sends afterwards must not overtake one.
-    pub openings: Mutex<Vec<Opening>>,
+    /// Apart from the inbox, since no message that another rank sends about a group may overtake its joining.
+    pub joined: Mutex<Vec<JoinedGroup>>,
     /// Closed once the control thread has ended.
     pub inbox: Arc<Inbox<Command>>,
-    /// That of each peer that uses it.
+    /// One for each peer that uses the queue.
     stall_timeouts: Mutex<Vec<Duration>>,
 }
 
@@ -92,8 +85,7 @@ impl DeviceQueue {
             transport,
             library,
             address: QueueAddress { rank_id: os::random_u64()?, device },
-            sources: Mutex::default(),
-            openings: Mutex::default(),
+            joined: Mutex::default(),
             inbox: Inbox::new()?,
             stall_timeouts: Mutex::new(vec![stall_timeout]),
         });
@@ -110,11 +102,13 @@ impl DeviceQueue {
         drop(self.inbox.post(command));
     }
 
+    /// A granted piece, if it is on this device.
     pub fn source(&self, channel: u64, read: ReadId, index: u32) -> Option<Arc<DeviceSource>> {
-        lock(&self.sources).get(&(channel, read))?.get(&index).cloned()
+        let source = ServedSources::find((self.transport, channel), read, index)?;
+        (source.sg_list.device() == self.accelerator.device()).then_some(source)
     }
 
-    /// The shortest among its peers.
+    /// The shortest among those of the queue's peers.
     pub fn stall_timeout(&self) -> Duration {
         lock(&self.stall_timeouts).iter().copied().min().unwrap_or(Duration::MAX)
     }
@@ -168,7 +162,7 @@ impl QueueHandles {
         self.queue(accelerator).map(|queue| queue.address)
     }
 
-    /// Takes a wire that `peer` has dialled. One for an unknown queue is closed.
+    /// Takes a link that `peer` has dialled. One for an unknown queue is closed.
     pub fn admit(&self, peer: PeerId, from: RankId, to: RankId, link: Link) {
         let held = lock(&self.queues);
         if let Some(queue) = held.iter().flatten().find(|queue| queue.rank_id() == to && from != to) {
@@ -191,6 +185,6 @@ impl QueueHandles {
             }
         }
         drop(stopped);
-        let _ = stopping.recv_timeout(CLOSING_PATIENCE);
+        let _ = stopping.recv_timeout(CLOSING_TIMEOUT);
     }
 }

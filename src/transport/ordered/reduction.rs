@@ -1,10 +1,10 @@
-//! One rank's share of a group's communicator, on which the vendor's own reductions run.
+//! One rank's end of a group's communicator, on which the vendor's own reductions run.
 
 use std::sync::{Arc, Weak};
 
-use super::queue::{Command, Connector, DeviceQueue, QueueHandles, Submission};
-use super::task::{INPUT, Load, OUT, Share, Slice, Task};
-use crate::error::{Error, Result, error};
+use super::queue::{Command, Connector, DeviceQueue, JoinedGroup, QueueHandles};
+use super::task::{INPUT, OUT, Operation, ReduceSlice, Subtask, Task};
+use crate::error::{Error, Result, ensure, error};
 use crate::layout::{Batch, DType};
 use crate::limits::DEVICE_STEP_BYTES;
 use crate::memory::View;
@@ -31,11 +31,8 @@ impl Candidate {
         op: ReduceOp,
     ) -> Result<Self> {
         let queue = device_queues.queue(accelerator)?;
-        let transport = queue.transport;
-        let reduces = queue.library.reduces(dtype, op);
-        reduces
-            .then_some(Self(queue))
-            .ok_or_else(|| error!(Unsupported, "{transport} has no {op} of {dtype}"))
+        ensure!(queue.library.reduces(dtype, op), Unsupported, "{} has no {op} of {dtype}", queue.transport);
+        Ok(Self(queue))
     }
 
     pub fn transport(&self) -> Transport {
@@ -46,7 +43,7 @@ impl Candidate {
         self.0.address
     }
 
-    /// `ranks` are by rank, and `connector` leads to rank 0, which must have joined before another rank reduces.
+    /// `ranks` are in rank order, and `connector` leads to rank 0, which must have joined before another rank reduces.
     pub fn join(
         self,
         group_id: GroupId,
@@ -56,9 +53,9 @@ impl Candidate {
         let (Self(queue), token) = (self, Arc::new(()));
         let coordinator = (ranks[0] != queue.rank_id()).then_some((ranks[0], connector));
         let open = Arc::downgrade(&token);
-        lock(&queue.openings).push((group_id, Arc::clone(&ranks), token));
+        lock(&queue.joined).push(JoinedGroup { id: group_id, ranks: Arc::clone(&ranks), open: token });
         // The coordinator watches this rank from the first reduction on, also while its stream is busy.
-        queue.post(Command::Run(coordinator.clone(), Submission::Nothing));
+        queue.post(Command::Submit(coordinator.clone(), Vec::new()));
         GroupCommunicator { queue, group_id, ranks, coordinator, open, running: Weak::new() }
     }
 }
@@ -118,19 +115,19 @@ impl GroupCommunicator {
             [(OUT, out), (INPUT, input)].map(|(index, view)| (index, view.layout().sg_list(), view.clone()));
         let task = Task::new(pieces, completion);
         let slice_bytes = DEVICE_STEP_BYTES / (parts + u64::from(scatters)) / ALIGNMENT * ALIGNMENT;
-        let share = |start: u64| {
+        let subtask = |start: u64| {
             let out = start..len_bytes.min(start + slice_bytes);
             let inputs = (0..parts)
                 .map(|part| (INPUT, part * len_bytes + start..part * len_bytes + out.end))
                 .collect();
-            Share::new(&task, Load::Slice(Arc::new(Slice { inputs, out, dtype, op, scatters })))
+            let slice = Arc::new(ReduceSlice { inputs, out, dtype, op, scatters });
+            Subtask::new(&task, Operation::Reduce(self.group_id, slice))
         };
-        let shares = (0..len_bytes).step_by(slice_bytes as usize).map(share).collect();
+        let subtasks = (0..len_bytes).step_by(slice_bytes as usize).map(subtask).collect();
         self.running = Arc::downgrade(&task);
-        let (queue, coordinator, group_id) =
-            (Arc::clone(&self.queue), self.coordinator.clone(), self.group_id);
+        let (queue, coordinator) = (Arc::clone(&self.queue), self.coordinator.clone());
         Readiness::of_all([out.readiness(), input.readiness()]).when_ready(move |ready| match ready {
-            Ok(()) => queue.post(Command::Run(coordinator, Submission::Reduce(group_id, shares))),
+            Ok(()) => queue.post(Command::Submit(coordinator, subtasks)),
             Err(error) => task.fail(&error),
         });
     }
@@ -138,7 +135,9 @@ impl GroupCommunicator {
     /// Fails the running reduction, here at once and then on every rank.
     pub fn close(&self, cause: &Error) {
         self.queue.post(Command::Close(self.group_id, cause.clone()));
-        self.running.upgrade().inspect(|task| task.fail(cause));
+        if let Some(task) = self.running.upgrade() {
+            task.fail(cause);
+        }
     }
 }
 

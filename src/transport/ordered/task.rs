@@ -1,4 +1,4 @@
-//! The caller's memory of one pull or reduction, and its shares, each of which is one step.
+//! The caller's memory of one pull or reduction, and its subtasks, each of which is one step.
 //!
 //! The vendor's calls see only staging memory. So the caller's is held just for the copies before and
 //! after them, and a task can end at once, whatever its steps are waiting for.
@@ -13,6 +13,7 @@ use crate::error::{Error, Result, error};
 use crate::id::ReadId;
 use crate::layout::{DType, SgList};
 use crate::memory::View;
+use crate::order::{GroupId, RankId};
 use crate::os::thread::lock;
 use crate::transport::Completion;
 use crate::wire::group::ReduceOp;
@@ -22,28 +23,28 @@ pub(super) const OUT: u32 = 0;
 pub(super) const INPUT: u32 = 1;
 
 /// Ranges of pieces, by index, in the order in which they are packed.
-pub(super) type Parts = Vec<(u32, Range<u64>)>;
+pub(super) type Ranges = Vec<(u32, Range<u64>)>;
 
 /// What one step of a transfer carries.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Parcel {
+pub(super) struct Transfer {
     /// Names the owner's end of the channel.
     pub channel: u64,
     pub read: ReadId,
-    pub parts: Parts,
+    pub ranges: Ranges,
 }
 
 /// One step of a reduction.
 #[derive(Debug)]
-pub(super) struct Slice {
-    pub inputs: Parts,
+pub(super) struct ReduceSlice {
+    pub inputs: Ranges,
     pub out: Range<u64>,
     pub dtype: DType,
     pub op: ReduceOp,
     pub scatters: bool,
 }
 
-/// Dropping it tells the completion that nothing touches the SG lists any more.
+/// The caller's memory. Dropping it tells the completion that nothing touches the SG lists any more.
 pub(super) struct Memory {
     pub sg_lists: BTreeMap<u32, SgList>,
     _views: Vec<View>,
@@ -64,7 +65,7 @@ impl Drop for Memory {
     }
 }
 
-/// It succeeds when it is dropped without having failed.
+/// One pull or reduction. It succeeds when it is dropped without having failed.
 pub(super) struct Task(Mutex<Option<Arc<Memory>>>);
 
 impl Task {
@@ -90,31 +91,32 @@ impl Task {
 }
 
 #[derive(Clone)]
-pub(super) enum Load {
-    Parcel(Arc<Parcel>),
-    Slice(Arc<Slice>),
+pub(super) enum Operation {
+    /// From the owner with this id.
+    Receive(RankId, Arc<Transfer>),
+    Reduce(GroupId, Arc<ReduceSlice>),
 }
 
-/// One that is dropped before it has ended fails its task.
-pub(super) struct Share {
+/// One step of a task. Dropping it before it has ended fails the task.
+pub(super) struct Subtask {
     pub task: Arc<Task>,
-    pub load: Load,
+    pub operation: Operation,
     pub attempts: u32,
     has_ended: bool,
 }
 
-impl Share {
-    pub fn new(task: &Arc<Task>, load: Load) -> Self {
-        Self { task: Arc::clone(task), load, attempts: 0, has_ended: false }
+impl Subtask {
+    pub fn new(task: &Arc<Task>, operation: Operation) -> Self {
+        Self { task: Arc::clone(task), operation, attempts: 0, has_ended: false }
     }
 
     pub fn end(mut self, result: Result<()>) {
-        result.err().inspect(|error| self.task.fail(error));
+        result.unwrap_or_else(|error| self.task.fail(&error));
         self.has_ended = true;
     }
 }
 
-impl Drop for Share {
+impl Drop for Subtask {
     fn drop(&mut self) {
         if !self.has_ended {
             self.task.fail(&error!(Closed, "the device's queue has stopped"));
@@ -123,13 +125,13 @@ impl Drop for Share {
 }
 
 /// Cuts pieces of these lengths into steps of at most `step_bytes`.
-pub(super) fn cut(pieces: impl IntoIterator<Item = (u32, u64)>, step_bytes: u64) -> Vec<Parts> {
-    let (mut steps, mut room) = (Vec::<Parts>::new(), 0);
+pub(super) fn cut(pieces: impl IntoIterator<Item = (u32, u64)>, step_bytes: u64) -> Vec<Ranges> {
+    let (mut steps, mut room) = (Vec::<Ranges>::new(), 0);
     for (index, len_bytes) in pieces {
         let mut start = 0;
         while start < len_bytes {
             if room == 0 {
-                steps.push(Parts::new());
+                steps.push(Ranges::new());
                 room = step_bytes;
             }
             let end = len_bytes.min(start + room);

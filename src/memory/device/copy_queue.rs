@@ -1,7 +1,7 @@
-//! The copies of one direction, from their stream to their verdict. They end in the order of their start.
+//! The copies of one direction, from their stream to their outcome. They end in the order of their start.
 //!
-//! A flight ends only once the device has let go of its memory, whichever of the runtime's calls fail.
-//! Where a failure shows only on an idle stream, each flight has a stream to itself.
+//! A submission ends only once the device has let go of its memory, whichever of the runtime's calls fail.
+//! Where a failure shows only on an idle stream, each submission has a stream to itself.
 
 use std::collections::VecDeque;
 use std::rc::Rc;
@@ -9,24 +9,25 @@ use std::rc::Rc;
 use super::{Accelerator, DeviceEvent, DeviceStream, contained};
 use crate::error::{Error, Result, ensure};
 
-/// Of one direction, on a runtime that hides failures. Enough to keep the bus busy.
+/// The streams of one direction, on a runtime that hides failures. Enough to keep the bus busy.
 const STREAMS_MAX: usize = 4;
 
 pub(super) type Enqueue = Box<dyn FnOnce(&DeviceStream) -> Result<()> + Send>;
 pub(super) type Done = Box<dyn FnOnce(Result<()>) + Send>;
 
-struct Flight {
+/// Copies that were queued on a stream together.
+struct Submission {
     /// `None` once it has fired, or if there is none to be had. The stream itself is asked then.
     event: Option<DeviceEvent>,
     stream: Rc<DeviceStream>,
     failure: Option<Error>,
-    /// Of the device, before the copies were queued.
-    failed_sweeps: u64,
+    /// The device's count from before the copies were queued.
+    failed_syncs: u64,
     done: Done,
 }
 
-impl Flight {
-    /// An error too means that it has.
+impl Submission {
+    /// After an error, too, the device has let go of its memory.
     fn has_ended(&mut self, accelerator: &Accelerator) -> Result<bool> {
         let runtime = &accelerator.runtime;
         match self.event.as_ref().map(DeviceEvent::has_fired) {
@@ -38,27 +39,27 @@ impl Flight {
         if !self.stream.is_idle()? {
             return Ok(false);
         }
-        let sweeps = runtime.sweeps();
+        let syncs = runtime.syncs();
         ensure!(
-            sweeps.failures == self.failed_sweeps,
+            syncs.failures == self.failed_syncs,
             Device,
             "a task on the device failed during the copy, and may have been the copy"
         );
-        Ok(!sweeps.is_running)
+        Ok(!syncs.is_running)
     }
 }
 
 #[derive(Default)]
-pub(super) struct Queue {
+pub(super) struct CopyQueue {
     streams: Vec<Rc<DeviceStream>>,
-    flights: VecDeque<Flight>,
-    /// For a stream. Each holds a staging slot, or is one of a pull's or a step's few turns.
+    in_flight: VecDeque<Submission>,
+    /// Submissions that wait for a stream. Each holds a staging slot, or is one of a pull's or a step's few batches.
     waiting: VecDeque<(Enqueue, Done)>,
 }
 
-impl Queue {
+impl CopyQueue {
     pub fn is_empty(&self) -> bool {
-        self.flights.is_empty() && self.waiting.is_empty()
+        self.in_flight.is_empty() && self.waiting.is_empty()
     }
 
     pub fn start(&mut self, accelerator: &'static Accelerator, enqueue: Enqueue, done: Done) {
@@ -66,11 +67,11 @@ impl Queue {
         self.launch(accelerator);
     }
 
-    /// `None` while the next flight has to wait for an earlier one.
+    /// `None` while the next submission has to wait for an earlier one.
     fn stream(&mut self, accelerator: &'static Accelerator) -> Option<Result<Rc<DeviceStream>>> {
-        // A flight that asks its stream ends only when that is idle.
-        let shares =
-            !accelerator.runtime.hides_failures() && self.flights.iter().all(|flight| flight.event.is_some());
+        // A submission that asks its stream ends only when that is idle.
+        let shares = !accelerator.runtime.hides_failures()
+            && self.in_flight.iter().all(|submission| submission.event.is_some());
         if let Some(stream) = self.streams.iter().find(|stream| shares || Rc::strong_count(stream) == 1) {
             return Some(Ok(Rc::clone(stream)));
         }
@@ -78,7 +79,7 @@ impl Queue {
             return None;
         }
         let made = accelerator.stream().map(|stream| Rc::clone(self.streams.push_mut(Rc::new(stream))));
-        (made.is_ok() || self.flights.is_empty()).then_some(made)
+        (made.is_ok() || self.in_flight.is_empty()).then_some(made)
     }
 
     fn launch(&mut self, accelerator: &'static Accelerator) {
@@ -93,28 +94,32 @@ impl Queue {
                     continue;
                 }
             };
-            let failed_sweeps = accelerator.runtime.sweeps().failures;
+            let failed_syncs = accelerator.runtime.syncs().failures;
             let queued = contained(|| enqueue(&stream));
             let (event, failure) = (stream.record().ok(), queued.err());
-            self.flights.push_back(Flight { event, stream, failure, failed_sweeps, done });
+            self.in_flight.push_back(Submission { event, stream, failure, failed_syncs, done });
         }
     }
 
-    /// Ends the first flight if it has landed.
+    /// Ends the first submission if the device is done with it.
     pub fn poll(&mut self, accelerator: &'static Accelerator) -> bool {
         self.launch(accelerator);
-        let Some(ended) = self.flights.front_mut().map(|flight| flight.has_ended(accelerator)) else {
+        let Some(ended) = self.in_flight.front_mut().map(|submission| submission.has_ended(accelerator))
+        else {
             return false;
         };
         if ended == Ok(false) {
             return false;
         }
-        let Flight { event, stream, failure, done, .. } = self.flights.pop_front().expect("just polled");
+        let Submission { event, stream, failure, done, .. } =
+            self.in_flight.pop_front().expect("just polled");
         drop(event);
         // An NPU's stream may go on reporting its failure, and is stopped in case that was the question's own.
         if ended.is_err() && accelerator.runtime.hides_failures() {
             self.streams.retain(|other| !Rc::ptr_eq(other, &stream));
-            Rc::into_inner(stream).into_iter().for_each(DeviceStream::abandon);
+            if let Some(stream) = Rc::into_inner(stream) {
+                stream.abandon();
+            }
         }
         done(failure.or(ended.err()).map_or(Ok(()), |error| Err(error.context(accelerator.device()))));
         true

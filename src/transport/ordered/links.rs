@@ -9,21 +9,20 @@ use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde::{Deserialize, Serialize};
 
-use super::task::Parcel;
+use super::task::Transfer;
 use crate::error::{Error, Result};
 use crate::id::PeerId;
 use crate::link::{Link, Port};
 use crate::order::{Message, RankId, StepId};
 use crate::os::Poller;
+use crate::progress::TICKS_PER_STALL;
 
-/// Silence is counted in ticks of this process, so one that was itself stopped blames nobody.
-pub(super) const TICKS_PER_STALL: u32 = 8;
-
+/// What the order carries with a step.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Payload {
-    /// Names the share at the rank that submitted it.
+    /// Names the subtask at the rank that submitted it.
     pub serial: u64,
-    pub parcel: Option<Arc<Parcel>>,
+    pub transfer: Option<Arc<Transfer>>,
 }
 
 /// Variants are only appended.
@@ -43,20 +42,20 @@ pub(super) enum Frame {
 #[derive(Default)]
 struct Remote {
     ports: Vec<Port>,
-    /// One of its peers, for messages.
+    /// One of the peers that use its device, to name in errors.
     peer: Option<PeerId>,
     silent_ticks: u32,
 }
 
-pub(super) struct Wires {
+pub(super) struct Links {
     poller: Arc<Poller>,
     remotes: FxHashMap<RankId, Remote>,
     ranks: FxHashMap<u64, RankId>,
     last_token: u64,
 }
 
-impl Wires {
-    /// Its tokens start at 1.
+impl Links {
+    /// The links' tokens in the poller start at 1.
     pub fn new(poller: &Arc<Poller>) -> Self {
         let (remotes, ranks) = Default::default();
         Self { poller: Arc::clone(poller), remotes, ranks, last_token: 0 }
@@ -66,7 +65,7 @@ impl Wires {
         self.remotes.get(&rank_id).is_some_and(|remote| !remote.ports.is_empty())
     }
 
-    /// Whether [`Self::read`] would find that its wires have ended.
+    /// Whether [`Self::read`] would find that its links have ended.
     pub fn has_hung_up(&self, rank_id: RankId) -> bool {
         let ports = self.remotes.get(&rank_id).into_iter().flat_map(|remote| &remote.ports);
         let mut sockets: Vec<_> =
@@ -88,7 +87,7 @@ impl Wires {
         Ok(())
     }
 
-    /// A wire that has broken shows when it is read, after its last words.
+    /// A link that has broken shows when it is read, after its last words.
     pub fn send(&mut self, rank_id: RankId, frame: &Frame) {
         if let Some(port) = self.remotes.get_mut(&rank_id).and_then(|remote| remote.ports.first_mut()) {
             port.link.queue(frame);
@@ -96,7 +95,7 @@ impl Wires {
         }
     }
 
-    /// All that a rank has sent, and whether its wires still stand.
+    /// All that a rank has sent, and whether its links still stand.
     pub fn read(&mut self, rank_id: RankId) -> (Vec<Frame>, Result<()>) {
         let (mut frames, mut standing) = (Vec::new(), Ok(()));
         let Some(remote) = self.remotes.get_mut(&rank_id) else { return (frames, standing) };
@@ -133,7 +132,7 @@ impl Wires {
         awaited.iter().copied().filter(is_frozen).collect()
     }
 
-    /// Closes a rank's wires. Returns the error for its steps.
+    /// Closes a rank's links. Returns the error for its steps.
     pub fn close(&mut self, rank_id: RankId, cause: &Error) -> Error {
         self.ranks.retain(|_, other| *other != rank_id);
         match self.remotes.remove(&rank_id).and_then(|remote| remote.peer) {

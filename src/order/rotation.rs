@@ -12,7 +12,7 @@ const OWNERS_MAX: usize = 4;
 /// One step runs while the next is agreed.
 const STEPS_MAX: usize = 2;
 /// An owner that has not answered for this long keeps nobody else waiting.
-const PATIENCE: Duration = Duration::from_millis(50);
+const ANSWER_TIMEOUT: Duration = Duration::from_millis(50);
 
 #[derive(Debug)]
 struct Owner<T> {
@@ -23,18 +23,18 @@ struct Owner<T> {
 
 impl<T> Owner<T> {
     fn counts(&self, now: Duration) -> bool {
-        self.asked > 0 && self.unanswered_since.is_none_or(|since| now < since + PATIENCE)
+        self.asked > 0 && self.unanswered_since.is_none_or(|since| now < since + ANSWER_TIMEOUT)
     }
 }
 
 #[derive(Debug)]
-pub(crate) struct Turns<T> {
+pub(crate) struct Rotation<T> {
     owners: BTreeMap<RankId, Owner<T>>,
     /// The rotation goes on after this one.
     last: RankId,
 }
 
-impl<T> Turns<T> {
+impl<T> Rotation<T> {
     pub fn new(me: RankId) -> Self {
         Self { owners: BTreeMap::new(), last: me }
     }
@@ -88,7 +88,8 @@ impl<T> Turns<T> {
 
     /// When `pop` may have a step although nothing else has happened.
     pub fn next_timeout(&self, now: Duration) -> Option<Duration> {
-        let deadlines = self.owners.values().filter_map(|owner| Some(owner.unanswered_since? + PATIENCE));
+        let deadlines =
+            self.owners.values().filter_map(|owner| Some(owner.unanswered_since? + ANSWER_TIMEOUT));
         deadlines.filter(|&deadline| deadline > now).min()
     }
 }
@@ -97,35 +98,35 @@ impl<T> Turns<T> {
 mod tests {
     use super::*;
 
-    fn asked(turns: &mut Turns<()>, now: Duration) -> Vec<u64> {
-        std::iter::from_fn(|| turns.pop(now)).map(|(rank_id, ())| rank_id.0).collect()
+    fn asked(rotation: &mut Rotation<()>, now: Duration) -> Vec<u64> {
+        std::iter::from_fn(|| rotation.pop(now)).map(|(rank_id, ())| rank_id.0).collect()
     }
 
     #[test]
     fn a_reader_asks_four_owners_at_a_time_in_rotation_from_its_own_id() {
-        let mut turns = Turns::new(RankId(5));
-        [0, 1, 2, 3, 4, 6, 7].repeat(2).into_iter().for_each(|owner| turns.push(RankId(owner), ()));
-        assert_eq!(asked(&mut turns, Duration::ZERO), [6, 7, 0, 1]);
-        turns.end(RankId(7));
-        assert_eq!(asked(&mut turns, Duration::ZERO), [2]);
+        let mut rotation = Rotation::new(RankId(5));
+        [0, 1, 2, 3, 4, 6, 7].repeat(2).into_iter().for_each(|owner| rotation.push(RankId(owner), ()));
+        assert_eq!(asked(&mut rotation, Duration::ZERO), [6, 7, 0, 1]);
+        rotation.end(RankId(7));
+        assert_eq!(asked(&mut rotation, Duration::ZERO), [2]);
     }
 
     #[test]
     fn a_silent_owner_stops_counting() {
-        let mut turns = Turns::new(RankId(0));
-        (1..8).for_each(|owner| turns.push(RankId(owner), ()));
-        assert_eq!(asked(&mut turns, Duration::ZERO), [1, 2, 3, 4]);
-        (1..4).for_each(|owner| turns.hear(RankId(owner)));
-        assert_eq!(turns.next_timeout(Duration::ZERO), Some(PATIENCE));
-        assert_eq!(asked(&mut turns, PATIENCE / 2), [0; 0]);
-        assert_eq!(asked(&mut turns, PATIENCE), [5]);
+        let mut rotation = Rotation::new(RankId(0));
+        (1..8).for_each(|owner| rotation.push(RankId(owner), ()));
+        assert_eq!(asked(&mut rotation, Duration::ZERO), [1, 2, 3, 4]);
+        (1..4).for_each(|owner| rotation.hear(RankId(owner)));
+        assert_eq!(rotation.next_timeout(Duration::ZERO), Some(ANSWER_TIMEOUT));
+        assert_eq!(asked(&mut rotation, ANSWER_TIMEOUT / 2), [0; 0]);
+        assert_eq!(asked(&mut rotation, ANSWER_TIMEOUT), [5]);
     }
 
     #[test]
     fn a_lone_owner_is_asked_for_two_steps() {
-        let mut turns = Turns::new(RankId(0));
-        (0..3).for_each(|_| turns.push(RankId(1), ()));
-        assert_eq!(asked(&mut turns, Duration::ZERO), [1, 1]);
-        assert_eq!(turns.take(RankId(1)).len(), 1);
+        let mut rotation = Rotation::new(RankId(0));
+        (0..3).for_each(|_| rotation.push(RankId(1), ()));
+        assert_eq!(asked(&mut rotation, Duration::ZERO), [1, 1]);
+        assert_eq!(rotation.take(RankId(1)).len(), 1);
     }
 }
