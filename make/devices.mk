@@ -1,12 +1,17 @@
 # Device memory, on the doubles. The Python and C tests of it are among those of their languages.
 
-.PHONY: test-devices lint-devices
+.PHONY: test-devices test-device-conformance lint-devices
 
 test: test-devices
 lint: lint-devices
 
-test-devices: ## Test device memory, cuda_ipc, nccl and hccl on the doubles
+test-devices: test-device-conformance ## Test device memory, cuda_ipc, nccl and hccl on the doubles
 	$(CARGO_TEST) --test devices
+
+# One case at a time, since they read the process's counters. That of empty pieces does not apply.
+test-device-conformance: doubles
+	LD_LIBRARY_PATH='$(DOUBLES)' DOUBLES_OWN_HANDLES=1 DOUBLES_LEAKS=comms,groups \
+		$(CARGO_TEST) --lib -- --ignored --test-threads 1 conformance::device:: --skip empty_pieces
 
 # `--all-targets` leaves out a test that does not run by default.
 lint-devices:

@@ -15,6 +15,8 @@ pub struct Settings {
     pub cuda_version: i32,
     pub nccl_version: i32,
     pub peer_access: bool,
+    /// Whether a process may open its own IPC handles, which no driver allows.
+    pub own_handles: bool,
     pub gpudirect: bool,
     /// CUDA device attributes that replace the defaults.
     pub attributes: BTreeMap<i32, i32>,
@@ -39,6 +41,7 @@ impl Settings {
             cuda_version: number("DOUBLES_CUDA_VERSION", 13000),
             nccl_version: number("DOUBLES_NCCL_VERSION", 22809),
             peer_access: number("DOUBLES_PEER_ACCESS", 1) != 0,
+            own_handles: number("DOUBLES_OWN_HANDLES", 0) != 0,
             gpudirect: number("DOUBLES_GPUDIRECT", 0) != 0,
             attributes: list("DOUBLES_CUDA_ATTRIBUTES").iter().map(|text| attribute(text)).collect(),
             hccl_timeout: Duration::from_millis(number("DOUBLES_HCCL_TIMEOUT_MS", 20_000)),

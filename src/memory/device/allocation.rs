@@ -18,14 +18,8 @@ pub(super) struct Allocations(Mutex<BTreeMap<u64, Weak<DeviceAllocation>>>);
 /// Memory that we allocated. It is freed on the worker, between steps, since freeing may wait for the device.
 #[derive(Debug)]
 pub(crate) struct Owned {
-    accelerator: &'static Accelerator,
+    pub accelerator: &'static Accelerator,
     address: u64,
-}
-
-impl Owned {
-    pub fn accelerator(&self) -> &'static Accelerator {
-        self.accelerator
-    }
 }
 
 impl Drop for Owned {

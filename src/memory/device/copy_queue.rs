@@ -78,7 +78,7 @@ impl CopyQueue {
         if self.streams.len() == if accelerator.runtime.hides_failures() { STREAMS_MAX } else { 1 } {
             return None;
         }
-        let made = accelerator.stream().map(|stream| Rc::clone(self.streams.push_mut(Rc::new(stream))));
+        let made = DeviceStream::new(accelerator).map(|new| Rc::clone(self.streams.push_mut(Rc::new(new))));
         (made.is_ok() || self.in_flight.is_empty()).then_some(made)
     }
 

@@ -190,11 +190,6 @@ impl Accelerator {
         }
         let _ = self.worker.send(Box::new(job));
     }
-
-    /// A new stream. It needs the device's context to be current.
-    pub fn stream(&'static self) -> Result<DeviceStream> {
-        DeviceStream::new(self).map_err(|error| error.context(self.device()))
-    }
 }
 
 /// Gives a thread its own context back when it drops.

@@ -20,8 +20,9 @@ pub(crate) struct DeviceStream {
 }
 
 impl DeviceStream {
-    pub(super) fn new(accelerator: &'static Accelerator) -> Result<Self> {
-        Ok(Self { accelerator, handle: contained(|| accelerator.runtime.create_stream())? })
+    pub fn new(accelerator: &'static Accelerator) -> Result<Self> {
+        let handle = contained(|| accelerator.runtime.create_stream());
+        Ok(Self { accelerator, handle: handle.map_err(|error| error.context(accelerator.device()))? })
     }
 
     pub fn raw(&self) -> *mut c_void {

@@ -46,7 +46,7 @@ pub(super) fn keep_while_taken(name: u64, memory: Vec<Arc<Owned>>) {
         };
         for owned in ManuallyDrop::into_inner(memory) {
             // A reader that only now hears of the memory must not open it before the worker has freed it.
-            let (accelerator, latch) = (owned.accelerator(), Arc::clone(&latch));
+            let (accelerator, latch) = (owned.accelerator, Arc::clone(&latch));
             drop(owned);
             accelerator.on_worker(move || drop(latch));
         }

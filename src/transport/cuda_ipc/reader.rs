@@ -21,7 +21,7 @@ use crate::transport::device::{
 };
 use crate::wire::message::Transport;
 
-/// An abort is noticed between batches, and other pulls get theirs.
+/// An abort is noticed between batches, and other pulls get their turns.
 const BATCH_BYTES: u64 = 256 << 20;
 const BATCH_RUNS: u64 = 1 << 14;
 /// The second batch keeps the device busy while the end of the first is noticed.
@@ -209,11 +209,8 @@ impl DeviceReaderEnd for Reader {
         let mut closed = Vec::new();
         for (piece, _) in &*lock(&pull.left) {
             let imports = piece.remote.iter().flat_map(|remote| &remote.imports);
-            closed.extend(
-                imports
-                    .filter(|import| !import.is_open())
-                    .map(|import| (piece.index, Arc::downgrade(import))),
-            );
+            let imports = imports.filter(|import| !import.is_open());
+            closed.extend(imports.map(|import| (piece.index, Arc::downgrade(import))));
         }
         if closed.is_empty() {
             return pull.start();

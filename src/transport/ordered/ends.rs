@@ -49,11 +49,8 @@ impl DeviceOwnerEnd for Owner {
         let theirs = target_device.queue.clone().unwrap_or_else(|| Err(error!(Io, "it named no queue")));
         let theirs = theirs.map_err(|error| error.context("the reader"))?;
         let ours = self.device_queues.address(accelerator)?;
-        ensure!(
-            ours.device != theirs.device || ours == theirs,
-            Unsupported,
-            "the two processes share one device"
-        );
+        let is_shared = ours.device == theirs.device && ours != theirs;
+        ensure!(!is_shared, Unsupported, "the two processes share one device");
         Ok(encode(&Locator { rank_id: RankId(ours.rank_id), channel: self.channel }))
     }
 

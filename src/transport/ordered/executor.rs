@@ -16,7 +16,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::layout::{DType, SgList, Spec};
 use crate::limits::DEVICE_STEP_BYTES;
 use crate::memory::device::collective::{Call, Communicator};
-use crate::memory::device::{Direction, awaited, poll_interval};
+use crate::memory::device::{DeviceStream, Direction, awaited, poll_interval};
 use crate::memory::{Tensor, View};
 use crate::order::Comm;
 use crate::os::thread::{self, spin_until};
@@ -163,12 +163,9 @@ impl Executor {
         match &job.work {
             Work::Send(transfer) => {
                 let len_bytes = len_of(&transfer.ranges);
-                let sound = transfer.ranges.iter().all(|(_, range)| !range.is_empty());
-                ensure!(
-                    sound && (1..=DEVICE_STEP_BYTES).contains(&len_bytes),
-                    Io,
-                    "the reader asked for a malformed step"
-                );
+                let has_empty = transfer.ranges.iter().any(|(_, range)| range.is_empty());
+                let is_sound = !has_empty && (1..=DEVICE_STEP_BYTES).contains(&len_bytes);
+                ensure!(is_sound, Io, "the reader asked for a malformed step");
                 self.pack(transfer, &staging)?;
                 self.call(job, Call::Send { address, len_bytes, to: partner }, address)
             }
@@ -242,7 +239,7 @@ impl Executor {
     fn create(&mut self, job: &Job, spare: u64) -> Result<()> {
         let library = self.queue.library;
         let comm = loop {
-            let (plain, stream) = (library.is_plain(), self.queue.accelerator.stream()?);
+            let (plain, stream) = (library.is_plain(), DeviceStream::new(self.queue.accelerator)?);
             self.report(Report::Arrived { plain });
             let id = loop {
                 match job.signals.recv().map_err(|_| stopped())? {

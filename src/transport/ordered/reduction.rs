@@ -17,7 +17,7 @@ use crate::wire::device::QueueAddress;
 use crate::wire::group::ReduceOp;
 use crate::wire::message::Transport;
 
-/// Of the slices of a reduction, and of its output in the staging memory.
+/// The alignment of the slices of a reduction, and of its output in the staging memory.
 pub(super) const ALIGNMENT: u64 = 512;
 
 /// A device whose vendor's library can run some reduction.

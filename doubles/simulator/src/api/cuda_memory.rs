@@ -176,7 +176,7 @@ extern "C" fn sim_cuIpcOpenMemHandle_v2(
         )?;
         let [device, slot, offset, len_bytes] = rest.map(|n| n as usize);
         let (process, device) = (Address(process), DeviceId(device as u8));
-        check(process != call.address, CUDA_ERROR_INVALID_CONTEXT)?;
+        check(process != call.address || call.settings.own_handles, CUDA_ERROR_INVALID_CONTEXT)?;
         check(can_reach(call, ours, device), CUDA_ERROR_PEER_ACCESS_UNSUPPORTED)?;
         let export = Export { process, device, slot, block_id, offset, len_bytes };
         out.set(call.import(ours, export).ok_or(CUDA_ERROR_INVALID_HANDLE)?)
