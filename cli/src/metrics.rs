@@ -1,6 +1,6 @@
 //! `serve --metrics`: the node's own figures over HTTP, for Prometheus.
 //!
-//! Scrapers have no token, so the page names no key, and strangers get little time and memory.
+//! Scrapers have no token, so the page names no key, and clients get little time and memory.
 
 use std::{
     io::{self, Read, Write},
@@ -26,8 +26,8 @@ use crate::failure::{Exit, Failure, Result};
 /// Scrapes served at once. More wait in the kernel's backlog.
 const THREADS: usize = 4;
 const REQUEST_BYTES_MAX: usize = 8192;
-/// For the whole request, and for each write of the answer.
-const CLIENT_PATIENCE: Duration = Duration::from_secs(5);
+/// A scraper's time for the whole request, and for each write of the answer.
+const CLIENT_TIMEOUT: Duration = Duration::from_secs(5);
 /// Well below the 10 s after which Prometheus gives up.
 const LEADER_PATIENCE: Duration = Duration::from_secs(3);
 /// After a failure to accept, such as a lack of descriptors.
@@ -76,7 +76,7 @@ fn answer(mut client: &TcpStream, node: &Node) -> io::Result<()> {
         "HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {}\r\nConnection: close\r\n\r\n",
         body.len()
     );
-    client.set_write_timeout(Some(CLIENT_PATIENCE))?;
+    client.set_write_timeout(Some(CLIENT_TIMEOUT))?;
     client.write_all((head + &body).as_bytes())
 }
 
@@ -84,7 +84,7 @@ fn read_head(mut client: &TcpStream) -> io::Result<String> {
     let (started, mut head, mut len) = (Instant::now(), [0; REQUEST_BYTES_MAX], 0);
     while !head[..len].windows(4).any(|window| window == b"\r\n\r\n") {
         // A time of zero is an error, and a full buffer reads nothing.
-        client.set_read_timeout(Some(CLIENT_PATIENCE.saturating_sub(started.elapsed())))?;
+        client.set_read_timeout(Some(CLIENT_TIMEOUT.saturating_sub(started.elapsed())))?;
         match client.read(&mut head[len..])? {
             0 => return Err(io::ErrorKind::UnexpectedEof.into()),
             more => len += more,

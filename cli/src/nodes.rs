@@ -50,7 +50,7 @@ pub fn to_json(node: &NodeInfo) -> Value {
 
 pub fn to_row(node: NodeInfo) -> [String; 11] {
     let free = node.resources.iter().map(|(name, total)| format!("{name}={}/{total}", node.free.get(name)));
-    // These two have columns of their own.
+    // The labels of the id and the host have columns of their own.
     let labels =
         node.labels.iter().filter(|(key, _)| !["tensorwire/node-id", "tensorwire/host"].contains(key));
     [

@@ -20,13 +20,13 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    patience: Patience,
+    survey: SurveyArgs,
     #[command(flatten)]
     connection: Connection,
 }
 
 #[derive(clap::Args)]
-pub struct Patience {
+pub struct SurveyArgs {
     /// How long to wait for peers to answer
     #[arg(long, value_name = "SECONDS", value_parser = units::parse_seconds, default_value = "2")]
     timeout: Duration,
@@ -39,8 +39,8 @@ pub struct Survey {
 }
 
 impl Survey {
-    pub fn take(peer: &Peer, patience: &Patience) -> Result<Self> {
-        let mut peers = peer.survey(patience.timeout)?;
+    pub fn take(peer: &Peer, args: &SurveyArgs) -> Result<Self> {
+        let mut peers = peer.survey(args.timeout)?;
         peers.retain(|other| other.id != peer.id());
         let positions = peers.iter().enumerate().map(|(position, peer)| (peer.id, position)).collect();
         Ok(Self { peers, positions })
@@ -61,9 +61,9 @@ impl Survey {
             (Some(key), _) => key.clone(),
             (None, Some(group)) => {
                 let tag = op.tag.map(|tag| format!(", tag {tag}"));
-                let seat =
-                    peer.activity.iter().flat_map(|said| &said.groups).find(|seat| seat.group == *group);
-                let rank = seat.map(|seat| format!(" as rank {}", seat.rank));
+                let member =
+                    peer.activity.iter().flat_map(|said| &said.groups).find(|member| member.group == *group);
+                let rank = member.map(|member| format!(" as rank {}", member.rank));
                 format!("{group}{}{}", rank.unwrap_or_default(), tag.unwrap_or_default())
             }
             (None, None) => String::new(),
@@ -114,7 +114,7 @@ pub fn to_json(peer: &PeerInfo, op: &OpInfo) -> Value {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let survey = Survey::take(&args.connection.connect()?, &args.patience)?;
+    let survey = Survey::take(&args.connection.connect()?, &args.survey)?;
     for peer in &survey.peers {
         let name = format!("peer {} ({})", peer.id, process(peer));
         match &peer.activity {

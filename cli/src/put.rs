@@ -117,7 +117,7 @@ fn check_capacity(input: &Input, args: &Args) -> Result<()> {
     let (mut nodes, require) = (input.peer.nodes()?, placement.require());
     let has_one_store = nodes.iter().filter(|node| node.store_bytes > 0).count() == 1;
     nodes.retain(|node| require.matches(&node.labels));
-    // One that matches may join within the wait.
+    // A node that matches may join within the wait.
     if nodes.len() < *copies as usize {
         return Ok(());
     }

@@ -76,7 +76,7 @@ fn hold(args: &Args, options: &ReserveOptions, supervisor: Supervisor<'_>) -> Re
     let mut connection = args.connection.options()?;
     let inherited = env::var("TENSORWIRE_ADDRESS").ok().filter(|address| !address.trim().is_empty());
     connection.address = connection.address.or(inherited).or(Some(DEFAULT_ADDRESS.into()));
-    // It moves no tensor, and leaves devices to the command.
+    // This peer moves no tensor, and leaves devices to the command.
     let peer = Peer::connect(&connection.clone().device("cpu").transports([Transport::Tcp]))?;
     let (reservation, op) = peer.reserve_async(options)?;
     if let Some(obstacle) = reservation.why_pending()?.filter(|_| !args.wait.is_zero()) {

@@ -20,7 +20,7 @@ use crate::{
     connection::Connection,
     failure::{Exit, Failure, Result},
     nodes,
-    ops::{self, Patience, Survey},
+    ops::{self, Survey, SurveyArgs},
     terminal, units,
 };
 
@@ -41,7 +41,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    patience: Patience,
+    survey: SurveyArgs,
     #[command(flatten)]
     connection: Connection,
 }
@@ -100,7 +100,7 @@ fn totals(activity: &Activity) -> [u64; 2] {
 impl Frame {
     fn take(peer: &Peer, args: &Args) -> Result<Self> {
         let taken = Instant::now();
-        Ok(Self { survey: Survey::take(peer, &args.patience)?, nodes: peer.nodes()?, taken })
+        Ok(Self { survey: Survey::take(peer, &args.survey)?, nodes: peer.nodes()?, taken })
     }
 
     fn totals(&self) -> HashMap<PeerId, [u64; 2]> {
@@ -165,7 +165,8 @@ fn peer_row(peer: &PeerInfo, moved: Option<[u64; 2]>, elapsed: Duration) -> [Str
         used.map(|moved| moved.0.name()).collect::<Vec<_>>().join(",")
     };
     let groups = peer.activity.iter().flat_map(|said| &said.groups);
-    let seats = groups.map(|seat| format!("rank {} of {} in {}", seat.rank, seat.size, seat.group));
+    let memberships =
+        groups.map(|member| format!("rank {} of {} in {}", member.rank, member.size, member.group));
     [
         peer.id.to_string(),
         ops::process(peer),
@@ -178,7 +179,7 @@ fn peer_row(peer: &PeerInfo, moved: Option<[u64; 2]>, elapsed: Duration) -> [Str
         said(&|said| units::size(totals(said)[0])),
         said(&|said| units::size(totals(said)[1])),
         said(&used),
-        peer.is_store.then(|| "store".into()).into_iter().chain(seats).collect::<Vec<_>>().join(", "),
+        peer.is_store.then(|| "store".into()).into_iter().chain(memberships).collect::<Vec<_>>().join(", "),
     ]
 }
 
@@ -194,7 +195,7 @@ fn peer_json(peer: &PeerInfo) -> Value {
         Value::from_iter(
             said.groups
                 .iter()
-                .map(|seat| json!({ "name": seat.group, "rank": seat.rank, "size": seat.size })),
+                .map(|member| json!({ "name": member.group, "rank": member.rank, "size": member.size })),
         )
     };
     json!({

@@ -12,17 +12,6 @@ pub fn parse_seconds(text: &str) -> Result<Duration, String> {
         .ok_or_else(|| "expected seconds, such as 30 or 0.5, or `forever`".into())
 }
 
-pub fn parse_bytes(text: &str) -> Result<u64, String> {
-    let (number, shift) = [("KiB", 10), ("MiB", 20), ("GiB", 30)]
-        .into_iter()
-        .find_map(|(unit, shift)| Some((text.strip_suffix(unit)?, shift)))
-        .unwrap_or((text, 0));
-    let number = number.trim().parse::<u64>().ok();
-    number
-        .and_then(|number| number.checked_mul(1 << shift))
-        .ok_or_else(|| "expected a whole number of bytes, KiB, MiB or GiB, such as 64MiB".into())
-}
-
 pub fn size(len_bytes: u64) -> String {
     indicatif::BinaryBytes(len_bytes).to_string()
 }
@@ -53,15 +42,6 @@ mod tests {
         assert_eq!(parse_seconds("forever"), Ok(Duration::MAX));
         for text in ["-1", "NaN", "", "5m", "1e400"] {
             assert!(parse_seconds(text).is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn sizes_take_binary_units_and_never_overflow() {
-        assert_eq!(parse_bytes("64MiB"), Ok(64 << 20));
-        assert_eq!(parse_bytes("4096"), Ok(4096));
-        for text in ["1MB", "-1", "99999999999GiB"] {
-            assert!(parse_bytes(text).is_err(), "{text}");
         }
     }
 }

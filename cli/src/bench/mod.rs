@@ -1,5 +1,7 @@
 //! `tensorwire bench`: measures reads between two processes, on this machine or on two.
 
+mod args;
+pub mod device;
 pub mod owner;
 pub mod pair;
 mod reader;
@@ -7,67 +9,18 @@ mod remote;
 pub mod workload;
 
 use serde_json::json;
-use tensorwire::{Peer, PeerOptions, Transport};
+use tensorwire::{Peer, Transport};
 
+pub use self::args::Args;
 use self::{
     pair::Pair,
     reader::Reader,
-    workload::{BLOCK_BYTES_MAX, Memory, Workload, name},
+    workload::{Workload, name},
 };
 use crate::{
-    connection::{Nics, TokenFile},
     failure::{Exit, Result},
-    terminal, units,
+    terminal,
 };
-
-#[derive(clap::Args)]
-pub struct Args {
-    /// Be the first of two machines: offer the workloads here until interrupted
-    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["connect", "workloads", "repeats", "json"])]
-    listen: Option<String>,
-    /// Be the second of two machines: read from the one that listens there
-    #[arg(long, value_name = "HOST:PORT", conflicts_with = "size")]
-    connect: Option<String>,
-    /// The transports to measure [default: all usable ones]
-    #[arg(long, value_name = "NAMES", value_delimiter = ',')]
-    transports: Option<Vec<Transport>>,
-    /// The workloads to run
-    #[arg(long, value_name = "NAMES", value_delimiter = ',', default_value = "bulk,kv32,kv4,small")]
-    workloads: Vec<Workload>,
-    /// The kinds of memory to use, on both sides
-    #[arg(long, value_name = "KINDS", value_delimiter = ',', default_value = "mapped,ordinary")]
-    memory: Vec<Memory>,
-    /// The size of each side's pool
-    #[arg(long, default_value = "256MiB", value_parser = parse_pool_bytes)]
-    size: u64,
-    /// Timed reads of each workload (200 times as many of `small`); the median counts
-    #[arg(long, value_name = "N", default_value_t = 5)]
-    #[arg(value_parser = clap::value_parser!(u32).range(1..=10_000))]
-    repeats: u32,
-    /// Print one JSON array
-    #[arg(long)]
-    json: bool,
-    #[command(flatten)]
-    nics: Nics,
-    #[command(flatten)]
-    token: TokenFile,
-}
-
-impl Args {
-    fn peer_options(&self, address: &str) -> Result<PeerOptions> {
-        let mut options = PeerOptions::default().address(address);
-        (options.nics, options.token) = (self.nics.chosen.clone(), self.token.read()?);
-        Ok(options)
-    }
-}
-
-fn parse_pool_bytes(text: &str) -> std::result::Result<u64, String> {
-    const MAX: u64 = 64 << 30;
-    match units::parse_bytes(text)? {
-        size @ 1..=MAX if size.is_multiple_of(BLOCK_BYTES_MAX) => Ok(size),
-        _ => Err("expected a multiple of 32KiB, up to 64GiB".into()),
-    }
-}
 
 pub fn run(args: &Args) -> Result<()> {
     if let Some(listen) = &args.listen {

@@ -7,9 +7,11 @@ use std::io;
 use clap::ValueEnum;
 use tensorwire::{Device, OfferOptions, Peer, PeerOptions};
 
-use super::workload::{self, Blocks, Memory, Pool, Side, Workload};
+use super::{
+    device,
+    workload::{self, Blocks, Memory, Pool, Side, Workload},
+};
 use crate::{
-    doctor::devices,
     failure::{Failure, Result},
     terminal,
 };
@@ -19,7 +21,7 @@ pub const READY: &str = "ready";
 #[derive(clap::Args)]
 pub struct Args {
     memory: Memory,
-    #[arg(value_parser = super::parse_pool_bytes)]
+    #[arg(value_parser = workload::parse_pool_bytes)]
     pool_bytes: u64,
     /// Offer the tensor of `doctor` from this device instead
     #[arg(long)]
@@ -29,7 +31,7 @@ pub struct Args {
 pub fn run(args: &Args) -> Result<()> {
     let peer = Peer::connect(&PeerOptions::default())?;
     match args.device {
-        Some(device) => devices::offer(&peer, device)?,
+        Some(device) => device::offer(&peer, device)?,
         None => offer(&peer, args.memory, args.pool_bytes)?,
     }
     terminal::print([READY])?;

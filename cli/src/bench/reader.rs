@@ -36,7 +36,7 @@ impl Reader {
             Exit::Other
                 .because(format!("nobody offers {key}; start `tensorwire bench --listen` with that memory"))
         })?;
-        let pool_bytes = super::parse_pool_bytes(&offered.shape.iter().product::<u64>().to_string())
+        let pool_bytes = workload::check_pool_bytes(offered.shape.iter().product())
             .map_err(|reason| Exit::Other.because(format!("{key} has the wrong size: {reason}")))?;
         Ok(Reader { peer, transport, memory, pool: Pool::new(memory, pool_bytes)?, pool_bytes })
     }

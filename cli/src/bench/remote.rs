@@ -6,7 +6,7 @@ use signal_hook::{
 };
 use tensorwire::{Node, NodeOptions, Peer};
 
-use super::{Args, owner};
+use super::{args::Args, owner};
 use crate::{
     failure::{Failure, Result},
     terminal,

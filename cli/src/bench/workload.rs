@@ -4,11 +4,12 @@ use std::{slice, sync::Arc};
 
 use clap::ValueEnum;
 use memmap2::{Advice, MmapMut, MmapRaw};
-use tensorwire::{DType, Tensor, View};
+use tensorwire::{DType, Tensor, View, parse_size};
 
 use crate::failure::{Failure, Result};
 
-pub const BLOCK_BYTES_MAX: u64 = 32 << 10;
+const BLOCK_BYTES_MAX: u64 = 32 << 10;
+const POOL_BYTES_MAX: u64 = 64 << 30;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ValueEnum)]
 pub enum Workload {
@@ -33,6 +34,17 @@ pub enum Memory {
 /// The word that stands for `value` on the command line.
 pub fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().expect("no value is hidden").get_name().into()
+}
+
+pub fn parse_pool_bytes(text: &str) -> std::result::Result<u64, String> {
+    check_pool_bytes(parse_size(text).map_err(|error| error.to_string())?)
+}
+
+pub fn check_pool_bytes(len_bytes: u64) -> std::result::Result<u64, String> {
+    match len_bytes {
+        1..=POOL_BYTES_MAX if len_bytes.is_multiple_of(BLOCK_BYTES_MAX) => Ok(len_bytes),
+        _ => Err("expected a multiple of 32KiB, up to 64GiB".into()),
+    }
 }
 
 pub fn key(memory: Memory, workload: Workload) -> String {
@@ -118,5 +130,21 @@ impl Pool {
         let owner = Some(self.owner.clone());
         // SAFETY: the shape fits the pool, as asserted, and `owner` keeps it mapped.
         Ok(unsafe { View::from_raw(self.data, DType::U8, &shape, None, true, owner) }?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pool_is_whole_blocks_and_its_size_never_overflows() {
+        for text in ["64MiB", "64 MiB", "65536KiB", "67108864"] {
+            assert_eq!(parse_pool_bytes(text), Ok(64 << 20), "{text}");
+        }
+        assert_eq!(parse_pool_bytes("64GiB"), Ok(POOL_BYTES_MAX));
+        for text in ["0", "4096", "1MB", "-1", "65GiB", "99999999999GiB", "plenty"] {
+            assert!(parse_pool_bytes(text).is_err(), "{text}");
+        }
     }
 }

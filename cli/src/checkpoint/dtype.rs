@@ -28,7 +28,7 @@ const WHOLE_BYTES: [(Dtype, DType); 19] = [
     (Dtype::F8_E8M0, DType::F8_E8M0FNU),
 ];
 
-/// With DLPack's code, bits and lanes.
+/// The dtypes of less than a byte, with DLPack's code, bits and lanes.
 const PACKED: [(Dtype, (u8, u8, u16)); 3] =
     [(Dtype::F6_E2M3, (15, 6, 4)), (Dtype::F6_E3M2, (16, 6, 4)), (Dtype::F4, (17, 4, 2))];
 

@@ -1,35 +1,17 @@
 //! The accelerators of this machine, and the self-test of the transports between them.
 
-use tensorwire::{DType, Device, FetchOptions, OfferOptions, Peer, Tensor, Transport};
+use tensorwire::{Device, FetchOptions, Peer, Transport};
 
-use super::{Finding, SELF_TEST_BYTES};
+use super::finding::Finding;
 use crate::{
     bench::{
+        device::{KEY, SELF_TEST_BYTES, filled, verify},
         pair::{OwnerProcess, PrivateNode},
         workload::{self, Memory},
     },
     failure::{Exit, Result},
     units,
 };
-
-const KEY: &str = "device";
-
-fn pattern() -> Vec<u8> {
-    (0..SELF_TEST_BYTES as usize / 8).flat_map(|index| workload::pattern(index).to_le_bytes()).collect()
-}
-
-fn filled(device: Device) -> Result<Tensor> {
-    let tensor = Tensor::empty_on(device, DType::U8, &[SELF_TEST_BYTES])?;
-    tensor.view().copy_from(&pattern())?;
-    Ok(tensor)
-}
-
-fn verify(tensor: &Tensor) -> Result<()> {
-    match tensor.view().try_to_vec()? == pattern() {
-        true => Ok(()),
-        false => Err(Exit::Other.because(format!("{} holds wrong bytes", tensor.device()))),
-    }
-}
 
 /// One finding for each vendor. Only the first device is opened, since a context takes memory from its users.
 pub(super) fn check() -> Vec<Finding> {
@@ -55,11 +37,6 @@ pub(super) fn ends(transport: Transport) -> Option<[Device; 2]> {
         Transport::Hccl => Some([Device::Npu(1), Device::Npu(0)]),
         _ => None,
     }
-}
-
-/// What the second process does.
-pub fn offer(peer: &Peer, device: Device) -> Result<()> {
-    Ok(peer.publish([(KEY, filled(device)?.view())], &OfferOptions::default())?)
 }
 
 pub(super) fn self_test(transport: Transport, [from, to]: [Device; 2]) -> Result<String> {

@@ -15,7 +15,7 @@ use super::{
 
 /// The value of a node's key, and with a term, of the leader's.
 #[derive(Serialize, Deserialize)]
-struct Card {
+struct Registration {
     node: String,
     address: String,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -24,12 +24,12 @@ struct Card {
 
 pub struct Candidate {
     etcd: Etcd,
-    /// Of this cluster's keys.
+    /// The prefix of this cluster's keys in etcd.
     prefix: String,
     lease_time: Duration,
     lease: Option<LeaseId>,
     is_registered: bool,
-    /// The latest that the node has been told of.
+    /// The latest term that the node has been told of.
     term: u64,
     /// A term that it has won, and the journal that it has read since.
     inherited: Option<(u64, Vec<Vec<u8>>)>,
@@ -43,9 +43,10 @@ impl Candidate {
 
     /// Keeps the node registered, and tells it who leads. False if that is not settled, so that another round is due at once.
     pub fn round(&mut self, node: &Node) -> Result<bool> {
-        let card = |term| {
-            let card = Card { node: node.id().to_string(), address: node.address().into(), term };
-            serde_json::to_string(&card).expect("a card is plain data")
+        let registration = |term| {
+            let registration =
+                Registration { node: node.id().to_string(), address: node.address().into(), term };
+            serde_json::to_string(&registration).expect("a registration is plain data")
         };
         let lease = match self.lease {
             Some(lease) => lease,
@@ -58,7 +59,7 @@ impl Candidate {
         };
         if !self.is_registered {
             let key = format!("{}nodes/{}", self.prefix, node.id());
-            self.etcd.write_if(&[], &[etcd::put(&key, card(None), Some(lease))])?;
+            self.etcd.write_if(&[], &[etcd::put(&key, registration(None), Some(lease))])?;
             self.is_registered = true;
         }
 
@@ -74,13 +75,14 @@ impl Candidate {
             self.etcd.write_if(
                 &[(&leader_key, 0), (&term_key, last_term.map_or(0, |entry| entry.revision))],
                 &[
-                    etcd::put(&leader_key, card(Some(term)), Some(lease)),
+                    etcd::put(&leader_key, registration(Some(term)), Some(lease)),
                     etcd::put(&term_key, term.to_string(), None),
                 ],
             )?;
             return Ok(false);
         };
-        let Ok(Card { node: id, address, term: Some(term) }) = serde_json::from_slice(&leader.value) else {
+        let Ok(Registration { node: id, address, term: Some(term) }) = serde_json::from_slice(&leader.value)
+        else {
             return Err(format!("the key {leader_key} in etcd was not written by tensorwire; delete it"));
         };
         if id != node.id().to_string() {
@@ -99,7 +101,7 @@ impl Candidate {
         }
         if let Some(last_term) = last_term.filter(|_| leader.lease == lease && term > self.term) {
             let Some((_, entries)) = self.inherited.take().filter(|inherited| inherited.0 == term) else {
-                // That may take a while, so the term begins with a fresh renewal.
+                // Reading the journal may take a while, so the term begins with a fresh renewal.
                 self.inherited = Some((term, journal::read(&mut self.etcd, &self.prefix, lease)?));
                 return Ok(false);
             };

@@ -10,13 +10,13 @@ use ureq::{Agent, http::Uri};
 const DEFAULT_PORT: u16 = 2379;
 /// Keys in one answer to a range.
 const RANGE_KEYS: usize = 16;
-/// Those may be entries of the journal, of up to 1 MiB each, in base64.
+/// A range's values may be entries of the journal, of up to 1 MiB each, in base64.
 const ANSWER_BYTES_MAX: u64 = (2 * RANGE_KEYS as u64) << 20;
 
 /// The client address of one member.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Endpoint {
-    /// In brackets, for IPv6.
+    /// A name or an address; one of IPv6 is in brackets.
     host: String,
     port: u16,
 }
@@ -59,7 +59,7 @@ pub struct LeaseId(i64);
 pub struct Entry {
     pub value: Vec<u8>,
     pub lease: LeaseId,
-    /// Of its last change.
+    /// The revision of the key's last change.
     pub revision: i64,
 }
 
@@ -127,7 +127,7 @@ impl Etcd {
         let body = body.map_err(|error| error.to_string())?;
         let first = serde_json::Deserializer::from_slice(&body).into_iter::<Value>().next();
         let mut answer = first.and_then(|answer| answer.ok()).unwrap_or_default();
-        // That is how a call that could be a stream wraps each answer.
+        // A call that could be a stream wraps each answer in `result`.
         if let Some(result) = answer.get_mut("result") {
             answer = result.take();
         }

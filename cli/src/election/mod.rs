@@ -73,7 +73,7 @@ impl Args {
         Ok(())
     }
 
-    /// That of the interface that leads to etcd. Connecting a UDP socket sends nothing.
+    /// The address of the interface that leads to etcd. Connecting a UDP socket sends nothing.
     fn outward_ip(&self, any: IpAddr) -> Option<IpAddr> {
         let toward = |member: SocketAddr| {
             let socket = UdpSocket::bind((any, 0)).ok()?;

@@ -5,6 +5,7 @@
 
 mod layout;
 mod output;
+mod reader;
 mod select;
 mod staging;
 mod transfer;
@@ -20,7 +21,8 @@ pub use self::select::{is_whole, stat_all};
 use self::{
     layout::{Layout, PlannedFile},
     output::Output,
-    select::Selection,
+    reader::Reader,
+    select::{Query, Selection},
     transfer::Transfer,
 };
 use crate::{
@@ -34,23 +36,11 @@ const ATTEMPTS_MAX: usize = 3;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// The checkpoint, or what the keys lie under; the rest of each key is its tensor's name
-    prefix: String,
     /// The file or folder to write; it appears whole or not at all
     #[arg(short, long, value_name = "PATH")]
     output: PathBuf,
-    /// How long to wait for the tensors to be published, or `forever`
-    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = units::parse_seconds)]
-    wait: Duration,
-    /// Fetch this version [default: the newest that every key has]
-    #[arg(long, value_name = "N")]
-    version: Option<u64>,
-    /// For keys that programs publish: take each key's newest version, even if they differ
-    #[arg(long, conflicts_with = "version")]
-    mixed_versions: bool,
-    /// For keys that programs publish: wait until there are at least this many
-    #[arg(long, value_name = "N")]
-    count: Option<usize>,
+    #[command(flatten)]
+    query: Query,
     /// Print the summary as JSON
     #[arg(long)]
     json: bool,
@@ -63,13 +53,14 @@ pub fn run(args: &Args) -> Result<()> {
     output::check_parent(&args.output)?;
     let peer = args.connection.connect()?;
     for _ in 0..ATTEMPTS_MAX {
-        let mut transfer = Transfer::new(&peer);
-        let selection = select::wait(&peer, args, &mut transfer)?;
+        let mut reader = Reader::new(&peer);
+        let selection = select::wait(&peer, &args.query, &mut reader)?;
         let layout = Layout::new(&selection, &args.output)?;
         let mut output = Output::new(&layout)?;
         let files = layout.files.iter().map(|file| output.create(file));
         let mut files = files.collect::<Result<Vec<_>>>()?;
 
+        let mut transfer = Transfer::new(&mut reader);
         let started = Instant::now();
         let progress =
             terminal::progress(layout.files.iter().map(PlannedFile::len_bytes).fold(0, u64::saturating_add));
@@ -82,11 +73,11 @@ pub fn run(args: &Args) -> Result<()> {
         drop(progress);
 
         let stands = match copied {
-            Ok(()) => selection.still_stands(&peer, &args.prefix)?,
+            Ok(()) => selection.still_stands(&peer, &args.query.prefix)?,
             // A checkpoint that is put again may have other keys or shapes.
             Err(lost)
                 if lost.exit == Exit::SourceLost
-                    && selection.still_stands(&peer, &args.prefix).is_ok_and(|stands| !stands) =>
+                    && selection.still_stands(&peer, &args.query.prefix).is_ok_and(|stands| !stands) =>
             {
                 false
             }
@@ -94,23 +85,23 @@ pub fn run(args: &Args) -> Result<()> {
         };
         if stands {
             output.commit(files)?;
-            return report(args, &selection, &layout, &transfer, elapsed);
+            return report(args, &selection, &layout, &reader, elapsed);
         }
         terminal::remark("warning", "the keys changed during the transfer, which is discarded");
     }
-    Err(Exit::SourceLost.because(format!("the keys under {:?} keep changing", args.prefix)))
+    Err(Exit::SourceLost.because(format!("the keys under {:?} keep changing", args.query.prefix)))
 }
 
 fn report(
     args: &Args,
     selection: &Selection,
     layout: &Layout,
-    transfer: &Transfer,
+    reader: &Reader,
     elapsed: Duration,
 ) -> Result<()> {
     let tensors = selection.tensors().count();
     let len_bytes = selection.len_bytes();
-    let transports: Vec<_> = transfer.transports().map(|transport| transport.name()).collect();
+    let transports: Vec<_> = reader.transports().map(|transport| transport.name()).collect();
     let output = layout.target.to_string_lossy();
     if args.json {
         return terminal::print_json(&json!({

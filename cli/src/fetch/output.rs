@@ -127,7 +127,7 @@ impl Output {
                           name a new folder inside it";
             return Err(refuse(target, reason));
         }
-        match find_stranger(target, Path::new(""), contents) {
+        match find_unknown_file(target, Path::new(""), contents) {
             Ok(None) => Ok(()),
             Ok(Some(path)) => Err(refuse(
                 target,
@@ -273,16 +273,16 @@ fn sync_folder(folder: &Path) {
 }
 
 /// A file under `root`/`inside` that is not among `known`.
-fn find_stranger(root: &Path, inside: &Path, known: &HashSet<PathBuf>) -> io::Result<Option<PathBuf>> {
+fn find_unknown_file(root: &Path, inside: &Path, known: &HashSet<PathBuf>) -> io::Result<Option<PathBuf>> {
     for entry in fs::read_dir(root.join(inside))? {
         let entry = entry?;
         let path = inside.join(entry.file_name());
-        let stranger = match entry.file_type()?.is_dir() {
-            true => find_stranger(root, &path, known)?,
+        let unknown = match entry.file_type()?.is_dir() {
+            true => find_unknown_file(root, &path, known)?,
             false => (!known.contains(&path)).then_some(path),
         };
-        if stranger.is_some() {
-            return Ok(stranger);
+        if unknown.is_some() {
+            return Ok(unknown);
         }
     }
     Ok(None)

@@ -12,7 +12,7 @@ use std::{
 
 use tensorwire::{DType, Peer, Stat, limits::BATCH_KEYS_MAX};
 
-use super::{Args, transfer::Transfer};
+use super::reader::Reader;
 use crate::{
     checkpoint::{
         dtype,
@@ -28,12 +28,30 @@ use crate::{
 const PAUSE_MIN: Duration = Duration::from_millis(10);
 const PAUSE_MAX: Duration = Duration::from_millis(500);
 
+#[derive(clap::Args)]
+pub struct Query {
+    /// The checkpoint, or what the keys lie under; the rest of each key is its tensor's name
+    pub prefix: String,
+    /// How long to wait for the tensors to be published, or `forever`
+    #[arg(long, value_name = "SECONDS", default_value = "10", value_parser = units::parse_seconds)]
+    wait: Duration,
+    /// Fetch this version [default: the newest that every key has]
+    #[arg(long, value_name = "N")]
+    version: Option<u64>,
+    /// For keys that programs publish: take each key's newest version, even if they differ
+    #[arg(long, conflicts_with = "version")]
+    mixed_versions: bool,
+    /// For keys that programs publish: wait until there are at least this many
+    #[arg(long, value_name = "N")]
+    count: Option<usize>,
+}
+
 /// One key to read, and the tensor that it becomes.
 #[derive(Clone)]
 pub struct Wanted {
     pub entry: Entry,
     pub stat: Stat,
-    /// It belongs to a file, but is no tensor of the model.
+    /// The key belongs to a file, but is no tensor of the model.
     pub is_part: bool,
 }
 
@@ -106,27 +124,27 @@ enum Look {
     Missing(String),
 }
 
-pub fn wait(peer: &Peer, args: &Args, transfer: &mut Transfer) -> Result<Selection> {
+pub fn wait(peer: &Peer, query: &Query, reader: &mut Reader) -> Result<Selection> {
     let started = Instant::now();
     let mut pause = PAUSE_MIN;
     let mut announced = false;
     loop {
-        let look = match find_manifest(peer, args)? {
-            Some((prefix, manifest)) => from_manifest(peer, &prefix, &manifest, transfer)?,
-            None => from_listing(peer, args, transfer)?,
+        let look = match find_manifest(peer, query)? {
+            Some((prefix, manifest)) => from_manifest(peer, &prefix, &manifest, reader)?,
+            None => from_listing(peer, query, reader)?,
         };
         let missing = match look {
-            Look::Ready(selection) => match (selection.tensors().count(), args.count) {
+            Look::Ready(selection) => match (selection.tensors().count(), query.count) {
                 (found, Some(count)) if found < count => {
-                    format!("only {found} of {count} keys are under {:?}", args.prefix)
+                    format!("only {found} of {count} keys are under {:?}", query.prefix)
                 }
                 _ => return Ok(selection),
             },
             Look::Missing(missing) => missing,
         };
-        let left = args.wait.saturating_sub(started.elapsed());
+        let left = query.wait.saturating_sub(started.elapsed());
         if left.is_zero() {
-            let waited = args.wait.as_secs_f64();
+            let waited = query.wait.as_secs_f64();
             return Err(Exit::NotFound.because(format!("{missing} (after --wait {waited})")));
         }
         if !announced {
@@ -139,18 +157,18 @@ pub fn wait(peer: &Peer, args: &Args, transfer: &mut Transfer) -> Result<Selecti
 }
 
 /// The prefix and manifest of the checkpoint that the user means, which for `m` may be `m/`.
-fn find_manifest(peer: &Peer, args: &Args) -> Result<Option<(String, Stat)>> {
-    let manifests = peer.list(&manifest::key(&args.prefix))?;
+fn find_manifest(peer: &Peer, query: &Query) -> Result<Option<(String, Stat)>> {
+    let manifests = peer.list(&manifest::key(&query.prefix))?;
     let prefixes = manifests.iter().filter_map(|stat| manifest::strip_reserved(&stat.key));
-    let meant: Vec<_> = prefixes.filter(|own| prefix::stands_for(&args.prefix, own)).collect();
+    let meant: Vec<_> = prefixes.filter(|own| prefix::stands_for(&query.prefix, own)).collect();
     let own = match meant[..] {
         [] => return Ok(None),
-        [first, second, ..] if first != args.prefix => {
-            return Err(Exit::Usage.because(format!("{:?} may mean {first:?} or {second:?}", args.prefix)));
+        [first, second, ..] if first != query.prefix => {
+            return Err(Exit::Usage.because(format!("{:?} may mean {first:?} or {second:?}", query.prefix)));
         }
         [own, ..] => own,
     };
-    Ok(peer.stat([manifest::key(own)], args.version)?.pop().flatten().map(|stat| (own.into(), stat)))
+    Ok(peer.stat([manifest::key(own)], query.version)?.pop().flatten().map(|stat| (own.into(), stat)))
 }
 
 /// Whether a checkpoint at exactly this prefix and version has its manifest and every tensor.
@@ -158,10 +176,10 @@ pub fn is_whole(peer: &Peer, prefix: &str, version: u64) -> Result<bool> {
     let Some(stat) = peer.stat([manifest::key(prefix)], Some(version))?.pop().flatten() else {
         return Ok(false);
     };
-    Ok(matches!(from_manifest(peer, prefix, &stat, &mut Transfer::new(peer))?, Look::Ready(_)))
+    Ok(matches!(from_manifest(peer, prefix, &stat, &mut Reader::new(peer))?, Look::Ready(_)))
 }
 
-fn from_manifest(peer: &Peer, prefix: &str, stat: &Stat, transfer: &mut Transfer) -> Result<Look> {
+fn from_manifest(peer: &Peer, prefix: &str, stat: &Stat, reader: &mut Reader) -> Result<Look> {
     let Stat { key, version, .. } = stat;
     let Some(mark) = Mark::from_meta(&stat.meta).filter(|_| stat.len_bytes <= manifest::BYTES_MAX) else {
         return Err(Exit::BadInput.because(format!(
@@ -173,7 +191,7 @@ fn from_manifest(peer: &Peer, prefix: &str, stat: &Stat, transfer: &mut Transfer
             peer.stat([key], Some(*version))?[0].as_ref().is_none_or(|now| now.meta != stat.meta),
         )
     };
-    let manifest = match transfer.get(stat) {
+    let manifest = match reader.get(stat) {
         Ok(bytes) => Manifest::decode(&bytes)?,
         // Nothing is written yet, so a publisher that restarts within the wait still serves.
         Err(lost) if lost.exit == Exit::SourceLost && has_changed()? => {
@@ -204,14 +222,14 @@ fn from_manifest(peer: &Peer, prefix: &str, stat: &Stat, transfer: &mut Transfer
     Ok(Look::Ready(Selection { is_folder, files, version: Some(*version), manifest: Some(stat.clone()) }))
 }
 
-fn from_listing(peer: &Peer, args: &Args, transfer: &mut Transfer) -> Result<Look> {
-    let prefix = &args.prefix;
+fn from_listing(peer: &Peer, query: &Query, reader: &mut Reader) -> Result<Look> {
+    let prefix = &query.prefix;
     let Listing { named: listing, passed_over } = list(peer, prefix)?;
     if listing.is_empty() {
         let hint = passed_over.map_or(String::new(), |note| format!(", {note}"));
         return Ok(Look::Missing(format!("nothing is published under {prefix:?}{hint}")));
     }
-    let stats = match pin_versions(peer, args, &listing)? {
+    let stats = match pin_versions(peer, query, &listing)? {
         Ok(stats) => stats,
         Err(missing) => return Ok(Look::Missing(missing)),
     };
@@ -234,7 +252,7 @@ fn from_listing(peer: &Peer, args: &Args, transfer: &mut Transfer) -> Result<Loo
         };
         // A stored manifest can outlast some of its tensors.
         if found.stored
-            && let missing @ Look::Missing(_) = from_manifest(peer, own_prefix, &found, transfer)?
+            && let missing @ Look::Missing(_) = from_manifest(peer, own_prefix, &found, reader)?
         {
             return Ok(missing);
         }
@@ -269,26 +287,26 @@ pub fn align(tensors: &mut [Wanted]) {
 /// Describes each listed key at the version to read, or says what is missing.
 fn pin_versions(
     peer: &Peer,
-    args: &Args,
+    query: &Query,
     listing: &[Stat],
 ) -> Result<std::result::Result<Vec<Stat>, String>> {
     if let Some(stat) = listing.iter().find(|stat| !stat.complete) {
         return Ok(Err(format!("some shards of key {:?} are not published", stat.key)));
     }
-    if args.mixed_versions {
+    if query.mixed_versions {
         return Ok(Ok(listing.to_vec()));
     }
     let newest = listing.iter().max_by_key(|stat| stat.version).expect("the listing has keys");
     let all_have = |version: &u64| listing.iter().all(|stat| stat.versions.contains(version));
     let shared = || newest.versions.iter().copied().rfind(all_have);
-    let version = args.version.or_else(shared).unwrap_or(newest.version);
+    let version = query.version.or_else(shared).unwrap_or(newest.version);
 
     let keys: Vec<&Arc<str>> = listing.iter().map(|stat| &stat.key).collect();
     let mut stats = Vec::with_capacity(keys.len());
     for (key, stat) in keys.iter().zip(stat_all(peer, &keys, version)?) {
         match stat.filter(|stat| stat.complete) {
             Some(stat) => stats.push(stat),
-            None if args.version.is_some() => {
+            None if query.version.is_some() => {
                 return Ok(Err(format!("key {key:?} has no complete version {version}")));
             }
             None => {
@@ -300,7 +318,7 @@ fn pin_versions(
             }
         }
     }
-    if args.version.is_none() && version < newest.version {
+    if query.version.is_none() && version < newest.version {
         let behind = listing.iter().filter(|stat| stat.version < newest.version).count();
         let (newest, behind) = (newest.version, units::count(behind, "key"));
         terminal::remark("note", format!("version {newest} lacks {behind}; taking {version}"));

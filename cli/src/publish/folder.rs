@@ -30,9 +30,9 @@ const SMALL_FILES_BYTES_MAX: u64 = 256 << 20;
 /// Configuration and tokenizer travel at any size.
 const NEEDED_ENDINGS: [&str; 9] =
     [".json", ".txt", ".model", ".tiktoken", ".jinja", ".spm", ".vocab", ".bpe", ".codes"];
-/// So does the n-gram model of a speech recogniser.
+/// The n-gram model of a speech recogniser also travels at any size.
 const NEEDED_FOLDER: &str = "language_model/";
-/// The same model again, for another framework.
+/// Endings of files with the same model again, for another framework.
 const OTHER_FORMATS: [&str; 7] = [".h5", ".msgpack", ".ot", ".onnx", ".onnx_data", ".gguf", ".tflite"];
 /// How many of the files that stay behind are named.
 const NAMED_MAX: usize = 10;
@@ -178,7 +178,7 @@ impl Collector {
         weights.variants.iter().try_for_each(|group| tolerate(self.add_as_bytes(group), true).map(drop))
     }
 
-    /// Those that do not travel yet.
+    /// Opens the group's files that are not yet among those to send.
     fn open_shards(&self, group: &Group) -> Result<Vec<Shard>> {
         let paths = group.files.iter().filter(|path| !self.paths.contains(*path));
         paths.map(|path| Shard::open(&self.root.join(path), path.clone())).collect()

@@ -44,7 +44,7 @@ impl Group {
 pub struct Weights {
     /// What is loaded by default. Some of its files may be missing.
     pub main: Option<Group>,
-    /// Such as an adapter, or a head in a file of its own.
+    /// Weights beside the main ones, such as an adapter, or a head in a file of its own.
     pub extras: Vec<Group>,
     /// What is loaded only on request, in place of the main weights.
     pub variants: Vec<Group>,

@@ -48,7 +48,7 @@ pub fn list() -> Vec<Pid> {
 
 pub fn send(signal: Signal, processes: impl IntoIterator<Item = Pid>) {
     for process in processes {
-        // It may have ended since it was listed.
+        // The process may have ended since it was listed.
         let _ = kill_process(process, signal);
     }
 }

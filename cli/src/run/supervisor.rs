@@ -13,7 +13,12 @@ use rustix::process::{
 };
 use tensorwire::{Node, NodeOptions, Peer, PeerOptions};
 
-use super::{Args, descendants, describe, exit_code, output, signals::Signals};
+use super::{
+    args::Args,
+    descendants, output,
+    signals::Signals,
+    status::{describe, exit_code},
+};
 use crate::{
     failure::{Failure, Result},
     terminal,
@@ -95,7 +100,7 @@ fn not_started(what: impl std::fmt::Display, cause: &io::Error) -> i32 {
 
 /// Runs the job, and gives its exit code.
 pub fn supervise(args: &Args, supervisor: Supervisor<'_>) -> Result<i32> {
-    let (_node, variables) = meeting_place(args)?;
+    let (_node, variables) = find_or_start_node(args)?;
 
     let (mut job, signals) = (supervisor.job(), supervisor.signals);
     let mut pipes = [Vec::new(), Vec::new()];
@@ -135,7 +140,7 @@ pub fn supervise(args: &Args, supervisor: Supervisor<'_>) -> Result<i32> {
 }
 
 /// Starts a node or checks the named one, and gives the variables that all ranks share.
-fn meeting_place(args: &Args) -> Result<(Option<Node>, Variables)> {
+fn find_or_start_node(args: &Args) -> Result<(Option<Node>, Variables)> {
     let mut options = args.connection.options()?;
     let inherited = env::var("TENSORWIRE_ADDRESS").ok().filter(|address| !address.trim().is_empty());
     options.address = options.address.or(inherited.filter(|_| args.store.is_none()));

@@ -1,26 +1,26 @@
 //! `tensorwire doctor`: says which devices and transports work here and whether the node answers.
 
-pub mod devices;
+mod devices;
+mod finding;
 mod nics;
 
 use std::env;
 
 use clap::ValueEnum;
-use serde::Serialize;
 use serde_json::json;
 use tensorwire::{DEFAULT_ADDRESS, PROTOCOL_VERSION, Peer, Transport};
 
+use self::finding::Finding;
 use crate::{
     bench::{
+        device::SELF_TEST_BYTES,
         pair::Pair,
         workload::{self, Memory, Workload},
     },
     connection::Connection,
-    failure::{Exit, Failure, Result},
+    failure::{Exit, Result},
     terminal, units,
 };
-
-const SELF_TEST_BYTES: u64 = 4 << 20;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -29,41 +29,6 @@ pub struct Args {
     json: bool,
     #[command(flatten)]
     connection: Connection,
-}
-
-#[derive(Serialize)]
-struct Finding {
-    name: &'static str,
-    usable: bool,
-    /// What was seen, or why it is unusable and what to do.
-    detail: String,
-    /// What limits it, and the remedy.
-    notes: Vec<String>,
-    /// Set where the finding makes the command fail.
-    #[serde(skip)]
-    exit: Option<Exit>,
-}
-
-impl Finding {
-    fn usable(name: &'static str, detail: String, notes: Vec<String>) -> Finding {
-        Finding { name, usable: true, detail, notes, exit: None }
-    }
-
-    fn unusable(name: &'static str, failure: &Failure, is_fatal: bool) -> Finding {
-        let exit = is_fatal.then_some(failure.exit);
-        Finding { name, usable: false, detail: failure.to_string(), notes: vec![], exit }
-    }
-
-    fn lines(&self) -> impl Iterator<Item = String> {
-        let verdict = match (self.usable, self.exit) {
-            (true, _) => "usable",
-            (false, None) => "unavailable",
-            (false, Some(_)) => "FAILED",
-        };
-        let first = format!("{:10}{verdict:13}{}", self.name, self.detail);
-        let notes = self.notes.iter().map(|note| format!("{:23}note: {note}", ""));
-        [first].into_iter().chain(notes).map(|line| terminal::escape(&line))
-    }
 }
 
 pub fn run(args: &Args) -> Result<()> {
