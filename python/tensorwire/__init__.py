@@ -26,12 +26,11 @@ from tensorwire._errors import (
     Unsupported,
     Withdrawn,
 )
-from tensorwire._group import Group
 from tensorwire._insight import OpInfo
 from tensorwire._launch import init
 from tensorwire._node import Node
 from tensorwire._op import Op, Queue
-from tensorwire._peer import Peer, connect
+from tensorwire._peer import Group, Peer, connect
 from tensorwire._pool import Pool, PoolStats
 from tensorwire._reservation import Reservation, ReserveOp
 from tensorwire._results import NicStats, NodeInfo, Receipt, Stat, Stats, Tensors, TransportStats

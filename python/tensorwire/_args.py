@@ -175,7 +175,7 @@ def first(values: "array[int] | memoryview", c_type: Any = ctypes.c_uint64) -> A
 
 
 def dtype(value: object) -> tw_dtype:
-    """From a name such as "bfloat16", or a dtype of PyTorch or NumPy."""
+    """The C dtype for a name such as "bfloat16", or a dtype of PyTorch or NumPy."""
     name = value.__name__ if isinstance(value, type) else str(value)
     return _dtype_named(name.removeprefix("torch."))
 

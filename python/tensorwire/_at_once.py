@@ -61,8 +61,8 @@ def fetch(
             return None
         op = Op(peer, (key,), _results.receipt, partial=partial)
         op._owners = source
-        terms = version, _args.nanoseconds(wait, "wait"), None
-        arguments = peer._id, ctypes.c_char_p(name), view, 1, *terms
+        params = version, _args.nanoseconds(wait, "wait"), None
+        arguments = ctypes.c_char_p(name), view, 1, *params
         return op._start(lib.tw_peer_fetch_async, arguments, None, detach=False).result()
     finally:
         if made:

@@ -1,21 +1,16 @@
-"""Groups: ranks that exchange tensors by rank and tag, and run collectives."""
+"""The verbs of a group: messages by rank and tag, and collectives."""
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
-from tensorwire import _abi, _args, _process, _results
+from tensorwire import _abi, _args, _results
 from tensorwire._abi import lib
-from tensorwire._errors import check
 from tensorwire._handle import Handle
 from tensorwire._op import Op, Queue
 from tensorwire._results import Receipt
 from tensorwire._wrap import Wrapped
-
-if TYPE_CHECKING:
-    from tensorwire._peer import Peer
 
 Reduction: TypeAlias = Literal["sum", "product", "min", "max"]
 Splits: TypeAlias = Iterable[int] | None
@@ -29,35 +24,20 @@ _REDUCTIONS = {
 UINT32_MAX = 2**32 - 1
 
 
-class Group(Handle):
-    """Ranks 0 to `size - 1`, from `init` or `Peer.group`. Thread-safe; dropping it closes it.
+class GroupVerbs(Handle):
+    """The part of `Group` that needs no `Peer`. Joining and leaving are in `_peer`."""
 
-    The two sides of an exchange must agree on the dtype and the number of elements, but not on the
-    shape. All ranks post collectives in one order. Ranks that disagree all get `Mismatch`, and may
-    go on. A collective that is cancelled or loses a rank fails on every rank, as do all later ones.
-
-    Device memory is used after the work on `stream`, by default the framework's current one.
-    Dropping the op of a `recv_async` cancels it. Those of the other verbs go on.
-    """
-
-    __slots__ = ("_owns_peer", "name", "peer", "rank", "size")
-    _free = lib.tw_group_free
-    _owns_peer: bool
-    name: str
-    peer: Peer
+    __slots__ = ("rank", "size")
     rank: int
     size: int
-
-    def __init__(self) -> None:
-        raise TypeError("groups come from tw.init or peer.group")
 
     def send(self, tensor: object, dst: int, *, tag: int = 0, stream: object = None) -> Receipt:
         """Sends to rank `dst`, which may be this one. Messages with one tag arrive in order.
 
         Up to 16 KiB of host memory usually leave at once; a larger send waits for its `recv`.
         """
-        terms = self._to(dst, "dst", tag)
-        return self._post(lib.tw_group_send_async, [tensor], terms, stream, fills=False).result()
+        params = self._to(dst, "dst", tag)
+        return self._post(lib.tw_group_send_async, [tensor], params, stream, fills=False).result()
 
     def send_async(
         self,
@@ -69,9 +49,9 @@ class Group(Handle):
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `send`. Leave the tensor unchanged until the op has ended."""
-        terms = self._to(dst, "dst", tag)
+        params = self._to(dst, "dst", tag)
         return self._post(
-            lib.tw_group_send_async, [tensor], terms, stream, queue, fills=False, detach=True
+            lib.tw_group_send_async, [tensor], params, stream, queue, fills=False, detach=True
         )
 
     def recv(self, tensor: object, src: int, *, tag: int = 0, stream: object = None) -> Receipt:
@@ -102,16 +82,16 @@ class Group(Handle):
 
     def broadcast(self, tensor: object, root: int, *, stream: object = None) -> Receipt:
         """Copies the tensor of rank `root` into those of all others."""
-        start, terms = lib.tw_group_broadcast_async, [self._rank(root, "root")]
-        return self._post(start, [tensor], terms, stream, fills=terms != [self.rank]).result()
+        start, params = lib.tw_group_broadcast_async, [self._rank(root, "root")]
+        return self._post(start, [tensor], params, stream, fills=params != [self.rank]).result()
 
     def broadcast_async(
         self, tensor: object, root: int, *, stream: object = None, queue: Queue | None = None
     ) -> Op[Receipt]:
         """Starts `broadcast`."""
-        start, terms = lib.tw_group_broadcast_async, [self._rank(root, "root")]
-        fills = terms != [self.rank]
-        return self._post(start, [tensor], terms, stream, queue, fills=fills, detach=True)
+        start, params = lib.tw_group_broadcast_async, [self._rank(root, "root")]
+        fills = params != [self.rank]
+        return self._post(start, [tensor], params, stream, queue, fills=fills, detach=True)
 
     def all_reduce(
         self, tensor: object, *, op: Reduction = "sum", stream: object = None
@@ -134,9 +114,9 @@ class Group(Handle):
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `all_reduce`."""
-        terms = [_reduction(op)]
+        params = [_reduction(op)]
         return self._post(
-            lib.tw_group_all_reduce_async, [tensor], terms, stream, queue, detach=True
+            lib.tw_group_all_reduce_async, [tensor], params, stream, queue, detach=True
         )
 
     def all_gather(self, out: object, tensor: object, *, stream: object = None) -> Receipt:
@@ -155,8 +135,8 @@ class Group(Handle):
         self, out: object, tensor: object, *, op: Reduction = "sum", stream: object = None
     ) -> Receipt:
         """Reduces the tensor over all ranks, and gives rank r the r-th equal part."""
-        terms = [_reduction(op)]
-        return self._post(lib.tw_group_reduce_scatter_async, [out, tensor], terms, stream).result()
+        params = [_reduction(op)]
+        return self._post(lib.tw_group_reduce_scatter_async, [out, tensor], params, stream).result()
 
     def reduce_scatter_async(
         self,
@@ -168,8 +148,8 @@ class Group(Handle):
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `reduce_scatter`."""
-        start, terms = lib.tw_group_reduce_scatter_async, [_reduction(op)]
-        return self._post(start, [out, tensor], terms, stream, queue, detach=True)
+        start, params = lib.tw_group_reduce_scatter_async, [_reduction(op)]
+        return self._post(start, [out, tensor], params, stream, queue, detach=True)
 
     def all_to_all(
         self,
@@ -184,8 +164,8 @@ class Group(Handle):
 
         Splits have an entry for each rank, and count entries of dimension 0. None is equal parts.
         """
-        terms = [self._splits(out_splits, "out_splits"), self._splits(in_splits, "in_splits")]
-        return self._post(lib.tw_group_all_to_all_async, [out, tensor], terms, stream).result()
+        params = [self._splits(out_splits, "out_splits"), self._splits(in_splits, "in_splits")]
+        return self._post(lib.tw_group_all_to_all_async, [out, tensor], params, stream).result()
 
     def all_to_all_async(
         self,
@@ -198,29 +178,10 @@ class Group(Handle):
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `all_to_all`."""
-        terms = [self._splits(out_splits, "out_splits"), self._splits(in_splits, "in_splits")]
+        params = [self._splits(out_splits, "out_splits"), self._splits(in_splits, "in_splits")]
         return self._post(
-            lib.tw_group_all_to_all_async, [out, tensor], terms, stream, queue, detach=True
+            lib.tw_group_all_to_all_async, [out, tensor], params, stream, queue, detach=True
         )
-
-    def close(self) -> None:
-        """Leaves the group, ends its running ops with `Closed`, and closes a peer of `init`.
-
-        Closing again, or in a forked child, does nothing.
-        """
-        _process.interruptibly(lambda: lib.tw_group_close(self._id))
-        if self._owns_peer:
-            self.peer.close()
-        _process.release_now()
-
-    def __enter__(self) -> Group:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
-
-    def __repr__(self) -> str:
-        return f"<tensorwire.Group {self.name!r}, rank {self.rank} of {self.size}>"
 
     def _rank(self, rank: int, name: str) -> int:
         return _args.integer(rank, name, high=self.size - 1)
@@ -240,7 +201,7 @@ class Group(Handle):
         self,
         start: Callable[..., int],
         tensors: Sequence[object],
-        terms: Sequence[object],
+        params: Sequence[object],
         stream: object,
         queue: Queue | None = None,
         *,
@@ -255,22 +216,8 @@ class Group(Handle):
         )
         return op._start_on(
             views,
-            lambda handles: op._start(start, [self._id, *handles, *terms], queue, detach=detach),
+            lambda handles: op._start(start, [*handles, *params], queue, detach=detach),
         )
-
-    def _joining(self, peer: Peer, *, owns_peer: bool) -> Op[Group]:
-        """The op for the call that makes this group's handle."""
-        self.peer, self._owns_peer = peer, owns_peer
-
-        def joined(_: _results.Ended) -> Group:
-            name, rank, size = ctypes.c_char_p(), ctypes.c_uint32(), ctypes.c_uint32()
-            check(lib.tw_group_name(self._id, name))
-            check(lib.tw_group_rank(self._id, rank))
-            check(lib.tw_group_size(self._id, size))
-            self.name, self.rank, self.size = (name.value or b"").decode(), rank.value, size.value
-            return self
-
-        return Op(peer, (), joined)
 
 
 def _reduction(op: str) -> int:

@@ -5,8 +5,7 @@ from typing import Any
 from tensorwire import _args, _process
 from tensorwire._abi import lib
 from tensorwire._errors import check
-from tensorwire._group import Group
-from tensorwire._peer import Peer, peer_options
+from tensorwire._peer import Group, Peer, peer_options
 
 
 def init(address: str | None = None, *, wait: float | None = 300.0, **options: Any) -> Group:
@@ -20,8 +19,8 @@ def init(address: str | None = None, *, wait: float | None = 300.0, **options: A
     job on one machine a rank runs a node. When that rank closes or exits, it waits up to 10 s for
     the others.
     """
-    terms = _args.optional_text(address, "address"), _args.nanoseconds(wait, "wait")
-    arguments = *terms, peer_options(**options)
+    params = _args.optional_text(address, "address"), _args.nanoseconds(wait, "wait")
+    arguments = *params, peer_options(**options)
     _process.prepare()
     peer, group = Peer.__new__(Peer), Group.__new__(Group)
     op = group._joining(peer, owns_peer=True)

@@ -5,7 +5,7 @@ import ctypes
 import itertools
 import time
 from array import array
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import Any, Generic, TypeVar
 
 from tensorwire import _args, _process, _results
@@ -42,9 +42,9 @@ class Op(Handle, Generic[T]):
         "_decode",
         "_destinations",
         "_frees",
+        "_issuer",
         "_owners",
         "_partial",
-        "_peer",
         "_positions",
         "_value",
         "keys",
@@ -53,7 +53,7 @@ class Op(Handle, Generic[T]):
 
     def __init__(
         self,
-        peer: object,
+        issuer: Handle,
         keys: tuple[str, ...],
         decode: Callable[[_results.Ended], T],
         *,
@@ -61,7 +61,9 @@ class Op(Handle, Generic[T]):
         frees: bool = False,
     ) -> None:
         self.keys = keys
-        self._peer, self._decode, self._partial = peer, decode, partial
+        # The peer or group whose verb this is. The op keeps it open.
+        self._issuer = issuer
+        self._decode, self._partial = decode, partial
         # Whether its end lets go of offered memory.
         self._frees = frees
         # What keeps a fetch's destinations alive.
@@ -76,14 +78,14 @@ class Op(Handle, Generic[T]):
         arguments: Iterable[object],
         queue: "Queue | None",
         *,
-        detach: bool,
+        detach: bool = True,
     ) -> "Op[T]":
-        """Makes the call that gives this op's handle."""
+        """Calls `start` with the issuer's handle, `arguments`, and the place for this op's."""
         if queue is not None and not isinstance(queue, Queue):
             raise TypeError(f"queue must come from peer.queue(), not be {_args.kind_of(queue)}")
         _process.prepare()
         try:
-            check(start(*arguments, self._id))
+            check(start(self._issuer._id, *arguments, self._id))
             if detach:
                 check(lib.tw_op_detach(self._id))
             if queue is not None:
@@ -93,6 +95,48 @@ class Op(Handle, Generic[T]):
             self._abort()
             raise
         return self
+
+    def _start_keys(
+        self,
+        start: Callable[..., int],
+        params: Sequence[object],
+        queue: "Queue | None",
+        *,
+        detach: bool = True,
+    ) -> "Op[T]":
+        """`_start` for a verb that takes this op's keys and then `params`."""
+        arguments = _args.c_keys(self.keys), len(self.keys), *params
+        return self._start(start, arguments, queue, detach=detach)
+
+    def _start_batch(
+        self,
+        start: Callable[..., int],
+        values: Sequence[object],
+        params: Sequence[object],
+        stream: object,
+        queue: "Queue | None",
+        *,
+        offers: bool = True,
+        fills: bool = False,
+        detach: bool = True,
+    ) -> "Op[T]":
+        """`_start` for a verb that takes this op's keys, a view of each value, and `params`."""
+        keys = self.keys
+        names = _args.c_keys(keys)
+        views = Wrapped(
+            values,
+            lambda index: f"key {keys[index]!r}",
+            lasting=offers,
+            ordered=True,
+            stream=stream,
+            written=len(keys) if fills else 0,
+        )
+        return self._start_on(
+            views,
+            lambda handles: self._start(
+                start, (names, _args.first(handles), len(keys), *params), queue, detach=detach
+            ),
+        )
 
     def _start_on(self, views: Wrapped, start: Callable[["array[int]"], object]) -> "Op[T]":
         """`start` calls `_start` with the handles of these views, which last only for that call."""

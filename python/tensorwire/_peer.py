@@ -1,4 +1,7 @@
-"""A peer and its verbs. Each blocking verb is its `_async` twin followed by `result()`."""
+"""A peer with its verbs, and the groups that it joins.
+
+Each blocking verb is its `_async` twin followed by `result()`.
+"""
 
 from __future__ import annotations
 
@@ -6,23 +9,22 @@ import builtins
 import ctypes
 import functools
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import TypeVar, overload
 
 from tensorwire import _args, _at_once, _devices, _process, _results
 from tensorwire._abi import lib, tw_fetch_options, tw_offer_options, tw_peer_options
 from tensorwire._args import Batch
 from tensorwire._errors import check
-from tensorwire._group import UINT32_MAX, Group
+from tensorwire._group import UINT32_MAX, GroupVerbs
 from tensorwire._handle import Handle
 from tensorwire._insight import OpInfo, peer_ops
 from tensorwire._op import Op, Queue
 from tensorwire._reservation import Reservation, ReserveOp, start_reserve
 from tensorwire._results import NodeInfo, Receipt, Stat, Stats, Tensors
 from tensorwire._selectors import Selector
-from tensorwire._store import IfExists, Pins, Slots, put_terms
+from tensorwire._store import IfExists, Pins, Slots, put_params
 from tensorwire._view import Layers, View, register
-from tensorwire._wrap import Wrapped
 
 T = TypeVar("T")
 
@@ -73,10 +75,10 @@ class Peer(Handle):
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `publish`."""
-        terms = _args.integer(version, "version"), _offer_options(replica, meta)
+        params = _args.integer(version, "version"), _offer_options(replica, meta)
         keys, values = _args.batch(batch)
         op = Op(self, keys, _results.receipt, partial=partial, frees=True)
-        return self._start_batch(op, lib.tw_peer_publish_async, values, terms, stream, queue)
+        return op._start_batch(lib.tw_peer_publish_async, values, params, stream, queue)
 
     def send(
         self,
@@ -96,10 +98,10 @@ class Peer(Handle):
         The hand-off goes on if the op is dropped.
         """
         ttl_ns = _args.nanoseconds(ttl, "ttl")
-        terms = _args.integer(version, "version"), ttl_ns, _offer_options(replica, meta)
+        params = _args.integer(version, "version"), ttl_ns, _offer_options(replica, meta)
         keys, values = _args.batch(batch)
         op = Op(self, keys, _results.receipt, partial=partial, frees=True)
-        return self._start_batch(op, lib.tw_peer_send, values, terms, stream, queue)
+        return op._start_batch(lib.tw_peer_send, values, params, stream, queue)
 
     def fetch(
         self,
@@ -147,12 +149,12 @@ class Peer(Handle):
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `fetch`. Keep the op, or give it a queue: dropping it cancels it."""
-        terms = _read_terms(version, wait, readers, relay)
+        params = _read_params(version, wait, readers, relay)
         keys, values = _args.batch(batch)
         op = Op(self, keys, _results.receipt, partial=partial)
         start = lib.tw_peer_fetch_async
-        return self._start_batch(
-            op, start, values, terms, stream, queue, offers=relay, fills=True, detach=False
+        return op._start_batch(
+            start, values, params, stream, queue, offers=relay, fills=True, detach=False
         )
 
     def get(
@@ -190,9 +192,9 @@ class Peer(Handle):
         queue: Queue | None = None,
     ) -> Op[Tensors]:
         """Starts `get`. Keep the op, or give it a queue: dropping it cancels it."""
-        terms = _read_terms(version, wait, readers, relay, _devices.named(device))
+        params = _read_params(version, wait, readers, relay, _devices.named(device))
         op = Op(self, _args.strings(keys), _results.tensors, partial=partial)
-        return self._start_keys(op, lib.tw_peer_get_async, terms, queue, detach=False)
+        return op._start_keys(lib.tw_peer_get_async, params, queue, detach=False)
 
     def skip(
         self,
@@ -222,9 +224,9 @@ class Peer(Handle):
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `skip`."""
-        terms = _read_terms(version, wait, readers, relay=False)
+        params = _read_params(version, wait, readers, relay=False)
         op = Op(self, _args.strings(keys), _results.receipt, partial=partial)
-        return self._start_keys(op, lib.tw_peer_skip_async, terms, queue)
+        return op._start_keys(lib.tw_peer_skip_async, params, queue)
 
     def put(
         self,
@@ -250,13 +252,13 @@ class Peer(Handle):
         batch goes to a node that matches, and not simply to this peer's own. With `copies`, each
         value is stored on that many nodes, and is a `Timeout` if there are fewer within `wait`.
         """
-        terms = put_terms(version, meta, if_exists, evictable, ttl, wait, require, prefer, copies)
+        params = put_params(version, meta, if_exists, evictable, ttl, wait, require, prefer, copies)
         keys, values = _args.batch(batch)
         op = Op(self, keys, _results.receipt, partial=partial)
         # This op cannot outlive the call, so it keeps the tensors alive itself, which is cheaper.
         start = lib.tw_peer_put_async
-        return self._start_batch(
-            op, start, values, terms, stream, None, offers=False, detach=False
+        return op._start_batch(
+            start, values, params, stream, None, offers=False, detach=False
         ).result()
 
     def put_async(
@@ -277,10 +279,10 @@ class Peer(Handle):
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `put`. It goes on if the op is dropped. Leave the memory unchanged meanwhile."""
-        terms = put_terms(version, meta, if_exists, evictable, ttl, wait, require, prefer, copies)
+        params = put_params(version, meta, if_exists, evictable, ttl, wait, require, prefer, copies)
         keys, values = _args.batch(batch)
         op = Op(self, keys, _results.receipt, partial=partial, frees=True)
-        return self._start_batch(op, lib.tw_peer_put_async, values, terms, stream, queue)
+        return op._start_batch(lib.tw_peer_put_async, values, params, stream, queue)
 
     def create(
         self, sizes: Mapping[str, int], *, wait: float | None = 10.0, partial: bool = False
@@ -304,7 +306,7 @@ class Peer(Handle):
         lengths, wait_ns = _args.naturals(sizes.values(), "sizes"), _args.nanoseconds(wait, "wait")
         op = Op(self, tuple(sizes), lambda ended: Slots(ended, self, wait), partial=partial)
         arguments = _args.c_keys(op.keys), _args.first(lengths), len(lengths), wait_ns
-        return self._start(op, lib.tw_peer_create_async, arguments, queue, detach=False)
+        return op._start(lib.tw_peer_create_async, arguments, queue, detach=False)
 
     def pin(
         self,
@@ -331,9 +333,9 @@ class Peer(Handle):
         queue: Queue | None = None,
     ) -> Op[Pins]:
         """Starts `pin`. Keep the op, or give it a queue: dropping it cancels it."""
-        terms = _read_terms(version, wait, readers=1, relay=False)
+        params = _read_params(version, wait, readers=1, relay=False)
         op = Op(self, _args.strings(keys), Pins, partial=partial)
-        return self._start_keys(op, lib.tw_peer_pin_async, terms, queue, detach=False)
+        return op._start_keys(lib.tw_peer_pin_async, params, queue, detach=False)
 
     def withdraw(
         self, keys: Iterable[str], *, version: int | None = None, grace: float | None = 1.0
@@ -353,9 +355,9 @@ class Peer(Handle):
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `withdraw`. Cancelling it cuts the grace short."""
-        terms = _args.version(version), _args.nanoseconds(grace, "grace")
+        params = _args.version(version), _args.nanoseconds(grace, "grace")
         op = Op(self, _args.strings(keys), _results.receipt, frees=True)
-        return self._start_keys(op, lib.tw_peer_withdraw_async, terms, queue)
+        return op._start_keys(lib.tw_peer_withdraw_async, params, queue)
 
     def delete(self, keys: Iterable[str], *, version: int | None = None) -> Receipt:
         """Removes keys from every source, of one version or all. A missing key is no error."""
@@ -366,7 +368,7 @@ class Peer(Handle):
     ) -> Op[Receipt]:
         """Starts `delete`."""
         op = Op(self, _args.strings(keys), _results.receipt, frees=True)
-        return self._start_keys(op, lib.tw_peer_delete_async, [_args.version(version)], queue)
+        return op._start_keys(lib.tw_peer_delete_async, [_args.version(version)], queue)
 
     def exists(
         self, keys: Iterable[str], *, version: int | None = None, hold: float = 0.0
@@ -386,9 +388,9 @@ class Peer(Handle):
         queue: Queue | None = None,
     ) -> Op[builtins.list[bool]]:
         """Starts `exists`."""
-        terms = _args.version(version), _args.nanoseconds(hold, "hold")
+        params = _args.version(version), _args.nanoseconds(hold, "hold")
         op = Op(self, _args.strings(keys), _results.existence)
-        return self._start_keys(op, lib.tw_peer_exists_async, terms, queue)
+        return op._start_keys(lib.tw_peer_exists_async, params, queue)
 
     def stat(
         self, keys: Iterable[str], *, version: int | None = None
@@ -401,7 +403,7 @@ class Peer(Handle):
     ) -> Op[builtins.list[Stat | None]]:
         """Starts `stat`."""
         op = Op(self, _args.strings(keys), _results.stats_of_keys)
-        return self._start_keys(op, lib.tw_peer_stat_async, [_args.version(version)], queue)
+        return op._start_keys(lib.tw_peer_stat_async, [_args.version(version)], queue)
 
     def list(self, prefix: str = "") -> builtins.list[Stat]:
         """Describes the keys that start with `prefix`, sorted."""
@@ -412,7 +414,7 @@ class Peer(Handle):
     ) -> Op[builtins.list[Stat]]:
         """Starts `list`."""
         op = Op(self, (), _results.listing)
-        return self._start(op, lib.tw_peer_list_async, [_args.text(prefix, "prefix")], queue)
+        return op._start(lib.tw_peer_list_async, [_args.text(prefix, "prefix")], queue)
 
     def nodes(self) -> builtins.list[NodeInfo]:
         """Describes the live nodes, the leader first."""
@@ -420,7 +422,7 @@ class Peer(Handle):
 
     def nodes_async(self, *, queue: Queue | None = None) -> Op[builtins.list[NodeInfo]]:
         """Starts `nodes`."""
-        return self._start(Op(self, (), _results.nodes), lib.tw_peer_nodes_async, (), queue)
+        return Op(self, (), _results.nodes)._start(lib.tw_peer_nodes_async, (), queue)
 
     def reserve(
         self,
@@ -479,7 +481,7 @@ class Peer(Handle):
             group._id,
         )
         op = group._joining(self, owns_peer=False)
-        return self._start(op, lib.tw_peer_group_async, arguments, queue, detach=False)
+        return op._start(lib.tw_peer_group_async, arguments, queue, detach=False)
 
     @overload
     def register(self, layers: builtins.list[T] | tuple[T, ...]) -> Layers: ...
@@ -533,58 +535,59 @@ class Peer(Handle):
         self.id, self._connected_ns = _results.format_id(number.value), time.time_ns()
         return self
 
-    def _start_batch(
-        self,
-        op: Op[T],
-        start: Callable[..., int],
-        values: Sequence[object],
-        terms: Sequence[object],
-        stream: object,
-        queue: Queue | None,
-        *,
-        offers: bool = True,
-        fills: bool = False,
-        detach: bool = True,
-    ) -> Op[T]:
-        keys = op.keys
-        names = _args.c_keys(keys)
-        views = Wrapped(
-            values,
-            lambda index: f"key {keys[index]!r}",
-            lasting=offers,
-            ordered=True,
-            stream=stream,
-            written=len(keys) if fills else 0,
-        )
-        return op._start_on(
-            views,
-            lambda handles: self._start(
-                op, start, (names, _args.first(handles), len(keys), *terms), queue, detach=detach
-            ),
-        )
 
-    def _start_keys(
-        self,
-        op: Op[T],
-        start: Callable[..., int],
-        terms: Sequence[object],
-        queue: Queue | None,
-        *,
-        detach: bool = True,
-    ) -> Op[T]:
-        arguments = _args.c_keys(op.keys), len(op.keys), *terms
-        return self._start(op, start, arguments, queue, detach=detach)
+class Group(GroupVerbs):
+    """Ranks 0 to `size - 1`, from `init` or `Peer.group`. Thread-safe; dropping it closes it.
 
-    def _start(
-        self,
-        op: Op[T],
-        start: Callable[..., int],
-        arguments: Sequence[object],
-        queue: Queue | None,
-        *,
-        detach: bool = True,
-    ) -> Op[T]:
-        return op._start(start, [self._id, *arguments], queue, detach=detach)
+    The two sides of an exchange must agree on the dtype and the number of elements, but not on the
+    shape. All ranks post collectives in one order. Ranks that disagree all get `Mismatch`, and may
+    go on. A collective that is cancelled or loses a rank fails on every rank, as do all later ones.
+
+    Device memory is used after the work on `stream`, by default the framework's current one.
+    Dropping the op of a `recv_async` cancels it. Those of the other verbs go on.
+    """
+
+    __slots__ = ("_owns_peer", "name", "peer")
+    _free = lib.tw_group_free
+    _owns_peer: bool
+    name: str
+    peer: Peer
+
+    def __init__(self) -> None:
+        raise TypeError("groups come from tw.init or peer.group")
+
+    def close(self) -> None:
+        """Leaves the group, ends its running ops with `Closed`, and closes a peer of `init`.
+
+        Closing again, or in a forked child, does nothing.
+        """
+        _process.interruptibly(lambda: lib.tw_group_close(self._id))
+        if self._owns_peer:
+            self.peer.close()
+        _process.release_now()
+
+    def __enter__(self) -> Group:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<tensorwire.Group {self.name!r}, rank {self.rank} of {self.size}>"
+
+    def _joining(self, peer: Peer, *, owns_peer: bool) -> Op[Group]:
+        """The op for the call that makes this group's handle."""
+        self.peer, self._owns_peer = peer, owns_peer
+
+        def joined(_: _results.Ended) -> Group:
+            name, rank, size = ctypes.c_char_p(), ctypes.c_uint32(), ctypes.c_uint32()
+            check(lib.tw_group_name(self._id, name))
+            check(lib.tw_group_rank(self._id, rank))
+            check(lib.tw_group_size(self._id, size))
+            self.name, self.rank, self.size = (name.value or b"").decode(), rank.value, size.value
+            return self
+
+        return Op(peer, (), joined)
 
 
 def _offer_options(replica: bool, meta: bytes) -> tw_offer_options:
@@ -592,7 +595,7 @@ def _offer_options(replica: bool, meta: bytes) -> tw_offer_options:
     return tw_offer_options(replica=bool(replica), meta=meta, meta_len_bytes=len(meta))
 
 
-def _read_terms(
+def _read_params(
     version: int | None, wait: float | None, readers: int, relay: bool, device: bytes | None = None
 ) -> tuple[int, int, tw_fetch_options]:
     count = _args.integer(readers, "readers", 1, 2**32 - 1)

@@ -21,7 +21,7 @@ class PoolStats:
     largest_hole_bytes: int
     """The largest tensor that would fit."""
     waiting: int
-    """Calls of `empty` that are in line."""
+    """Calls of `empty` that wait."""
 
 
 class _Request(Handle):
@@ -60,7 +60,7 @@ class Pool(Handle):
             check(status)
             return tensor_of(allocation)
         except BaseException:
-            # The traceback would keep the place in line, or the piece.
+            # The traceback would keep the place in the wait queue, or the allocation.
             request._free_now()
             allocation._free_now()
             raise

@@ -122,7 +122,7 @@ class _Process:
         self.taken.discard(taken)
 
     def wait_for_others(self) -> None:
-        """So that an empty queue means that its objects are released."""
+        """Waits for other threads' drains, so that an empty queue means released objects."""
         if self.taken:
             thread, deadline = threading.get_ident(), time.monotonic() + _PATIENCE_S
             others = [t for t in self.taken.copy() if t.count.value and t.thread != thread]
@@ -151,7 +151,7 @@ def queue() -> int:
 
 
 def new_tags(count: int) -> range:
-    """At most 2**24."""
+    """Gives `count` unused release tags, at most 2**24."""
     start = next(_tag_blocks) << 24
     return range(start, start + count)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import functools
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 from tensorwire import _args, _process, _results, _selectors
 from tensorwire._abi import TW_OK, lib, tw_reserve_options
@@ -14,9 +13,6 @@ from tensorwire._handle import Handle
 from tensorwire._op import Op, Queue
 from tensorwire._results import NodeInfo
 from tensorwire._selectors import Selector
-
-if TYPE_CHECKING:
-    from tensorwire._peer import Peer
 
 _REASON_BYTES_MAX = 1 << 17
 
@@ -29,7 +25,7 @@ class Reservation(Handle):
 
     __slots__ = ("_peer", "nodes")
     _free = lib.tw_reservation_free
-    _peer: Peer
+    _peer: Handle
     nodes: list[NodeInfo]
 
     def __init__(self) -> None:
@@ -67,7 +63,7 @@ class ReserveOp(Op[Reservation]):
 
     __slots__ = ("_reservation",)
 
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, peer: Handle) -> None:
         self._reservation = Reservation.__new__(Reservation)
         self._reservation._peer, self._reservation.nodes = peer, []
         super().__init__(peer, (), functools.partial(_granted, self._reservation))
@@ -94,7 +90,7 @@ def _granted(reservation: Reservation, ended: _results.Ended) -> Reservation:
 
 
 def start_reserve(
-    peer: Peer,
+    peer: Handle,
     require: Selector | None,
     prefer: Selector | None,
     resources: Mapping[str, float] | None,
@@ -110,5 +106,5 @@ def start_reserve(
     )
     op = ReserveOp(peer)
     arguments = _args.nanoseconds(wait, "wait"), options, op._reservation._id
-    peer._start(op, lib.tw_peer_reserve_async, arguments, queue, detach=False)
+    op._start(lib.tw_peer_reserve_async, arguments, queue, detach=False)
     return op

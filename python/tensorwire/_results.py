@@ -142,7 +142,7 @@ class Ended(NamedTuple):
 
 
 def format_id(number: int) -> str:
-    """As logs and error messages spell it."""
+    """A peer's or node's id, as logs and error messages spell it."""
     return f"{number:016x}"
 
 

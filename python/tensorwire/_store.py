@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import TYPE_CHECKING, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from tensorwire import _abi, _args, _results, _selectors
 from tensorwire._abi import lib, tw_put_options
 from tensorwire._errors import Error
+from tensorwire._handle import Handle
 from tensorwire._op import Op, Queue
 from tensorwire._results import Receipt
 from tensorwire._selectors import Selector
 from tensorwire._tensor import Tensor
 from tensorwire._view import raw
-
-if TYPE_CHECKING:
-    from tensorwire._peer import Peer
 
 IfExists: TypeAlias = Literal["replace", "keep", "error"]
 
@@ -26,7 +24,7 @@ _IF_EXISTS = {
 }
 
 
-def put_terms(
+def put_params(
     version: int,
     meta: bytes,
     if_exists: IfExists,
@@ -110,7 +108,7 @@ class Slots(_Held):
 
     __slots__ = ("_peer", "_wait")
 
-    def __init__(self, ended: _results.Ended, peer: Peer, wait: float | None) -> None:
+    def __init__(self, ended: _results.Ended, peer: Handle, wait: float | None) -> None:
         super().__init__(ended)
         self._peer, self._wait = peer, wait
 
@@ -162,7 +160,7 @@ class Slots(_Held):
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `commit`."""
-        terms = put_terms(
+        params = put_params(
             version, meta, if_exists, evictable, ttl, self._wait, require, prefer, copies
         )
         chosen = tuple(dict.fromkeys(self._tensors if keys is None else _args.strings(keys)))
@@ -172,7 +170,7 @@ class Slots(_Held):
         op = Op(self._peer, chosen, _results.receipt, partial=partial)
         views = [raw(self._tensors[key]) for key in chosen]
         try:
-            self._peer._start_batch(op, lib.tw_peer_commit_async, views, terms, None, queue)
+            op._start_batch(lib.tw_peer_commit_async, views, params, None, queue)
         finally:
             views.clear()  # A traceback must not keep the slots.
         for key in chosen:

@@ -210,7 +210,7 @@ def _ids(ids: Any) -> "array[int] | memoryview":
 
 
 def _widen(ids: "array[int]") -> "array[int]":
-    """As 64-bit integers, with no step for each id."""
+    """The ids as 64-bit integers, with no step for each id."""
     if ids.typecode == "q":
         return ids
     narrow, size = ids.tobytes(), ids.itemsize

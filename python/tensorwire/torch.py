@@ -69,7 +69,7 @@ def publish_state_dict(
             raise TypeError(f"dtype must be a floating-point torch.dtype, not {dtype!r}")
         if not copy:
             raise ValueError("dtype casts in the snapshot, so it needs copy=True")
-    terms = publisher.Terms(
+    params = publisher.Params(
         run=Run.of(peer, run),
         version=_args.integer(version, "version"),
         copy=bool(copy),
@@ -81,7 +81,7 @@ def publish_state_dict(
     )
     entries = Contents(state, prefix).entries()
     ours = _roles_of(peer).publishers.setdefault(prefix, publisher.Publisher(prefix))
-    return ours.publish(peer, entries, terms)
+    return ours.publish(peer, entries, params)
 
 
 def withdraw_state_dict(
@@ -129,7 +129,7 @@ def fetch_state_dict(
     roles = _roles_of(peer)
     # Ending a relay would end the peer's own offer of that version too.
     is_source = prefix in roles.publishers and roles.publishers[prefix].is_offering()
-    terms = reader.Terms(
+    params = reader.Params(
         version=version,
         newer_than=-1 if newer_than is None else _args.integer(newer_than, "newer_than", low=-1),
         deadline_ns=time.monotonic_ns() + _args.nanoseconds(wait, "wait"),
@@ -138,4 +138,4 @@ def fetch_state_dict(
         group=group,
     )
     ours = roles.readers.setdefault(prefix, reader.Reader())
-    return reader.Sync(peer, ours, roles.relays, terms).run(state, prefix)
+    return reader.Sync(peer, ours, roles.relays, params).run(state, prefix)

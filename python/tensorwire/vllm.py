@@ -66,7 +66,7 @@ class TensorwireConnector(KVConnectorBase_V1):  # type: ignore[misc]
             )
         _log_with_vllm()
 
-    # In the scheduler.
+    # The methods that vLLM calls in the scheduler.
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, _Handshake]) -> None:
         roles = self._kv_transfer_config
@@ -97,7 +97,7 @@ class TensorwireConnector(KVConnectorBase_V1):  # type: ignore[misc]
         params = self._scheduler.finished(request, block_ids, well=request.status in well)
         return params is not None, params
 
-    # In each worker.
+    # The methods that vLLM calls in each worker.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
         config, group = self._vllm_config, self._kv_cache_config.kv_cache_groups[0]

@@ -19,7 +19,7 @@ _log = logging.getLogger("tensorwire")
 
 
 @dataclass(frozen=True)
-class Terms:
+class Params:
     """The options of `publish_state_dict`."""
 
     run: Run
@@ -57,7 +57,7 @@ def _has_elements(entry: Entry) -> bool:
 class _Offers:
     """One call's views, by what other ranks may offer under the same keys."""
 
-    def __init__(self, entries: dict[str, Entry], terms: Terms) -> None:
+    def __init__(self, entries: dict[str, Entry], params: Params) -> None:
         self.sole: dict[str, object] = {}
         self.replicas: dict[str, object] = {}
         # Every rank has these, and they may differ. The first rank's are everyone's.
@@ -70,9 +70,9 @@ class _Offers:
         has_dtensors = any(entry.box for entry in entries.values())
         for identity, names in tied.items():
             first = names[0]
-            is_copy = terms.copy or first.needs_copy
-            view = snapshot(first, terms.dtype) if is_copy else first.view(first.memory)
-            batch = self._batch_of(first, terms.replica, has_dtensors)
+            is_copy = params.copy or first.needs_copy
+            view = snapshot(first, params.dtype) if is_copy else first.view(first.memory)
+            batch = self._batch_of(first, params.replica, has_dtensors)
             # Every name is offered, for readers whose weights are not tied; that moves no bytes.
             for entry in names:
                 batch[entry.key] = view
@@ -98,21 +98,21 @@ class Publisher:
         self._generation: int | None = None
         self._standing: list[_Publication] = []
 
-    def publish(self, peer: tw.Peer, entries: dict[str, Entry], terms: Terms) -> tw.Receipt:
+    def publish(self, peer: tw.Peer, entries: dict[str, Entry], params: Params) -> tw.Receipt:
         if not entries:
             return tw.Receipt(0, [], {}, {})
         # The copies come first, so that little time passes between entering a run and offering.
-        offers, version = _Offers(entries, terms), terms.version
+        offers, version = _Offers(entries, params), params.version
         has_shards = any(map(_is_part, entries.values()))
         sole = [key for key in offers.sole if _has_elements(entries[key])]
-        step = Step(terms.run, version, entries.keys(), sole, has_shards, bool(terms.replica))
+        step = Step(params.run, version, entries.keys(), sole, has_shards, bool(params.replica))
         with self._lock:
             generation = self._membership.enter(peer, step)
             if generation is None:
                 _log.warning("version %d is not offered: its run has stepped back since", version)
                 return tw.Receipt(0, [], {}, {})
             if generation != self._generation:
-                # They have been deleted.
+                # The publications of the earlier generation have been deleted.
                 self._generation, self._standing = generation, []
             for older in self._standing:
                 overwritten = [
@@ -122,7 +122,7 @@ class Publisher:
 
             manifest_key = key_of(self._prefix, f"{generation}-{offers.manifest.digest}")
             try:
-                self._offer(peer, offers, manifest_key, terms)
+                self._offer(peer, offers, manifest_key, params)
                 self._membership.confirm(peer, step)
             except BaseException:
                 # Half a state dict serves nobody, and would stand in the way of another try.
@@ -131,7 +131,7 @@ class Publisher:
             self._standing.append(
                 _Publication(version, manifest_key, offers.memory, bool(offers.contested))
             )
-            self._keep_newest(peer, entries, terms)
+            self._keep_newest(peer, entries, params)
         return tw.Receipt(0, [], dict.fromkeys(entries, version), {})
 
     def withdraw(self, peer: tw.Peer, keys: Iterable[str]) -> None:
@@ -145,20 +145,20 @@ class Publisher:
     def is_offering(self) -> bool:
         return bool(self._standing)
 
-    def _offer(self, peer: tw.Peer, offers: _Offers, manifest_key: str, terms: Terms) -> None:
+    def _offer(self, peer: tw.Peer, offers: _Offers, manifest_key: str, params: Params) -> None:
         def start(batch: dict[str, object], replica: bool, meta: bytes) -> tw.Op[tw.Receipt]:
             return peer.publish_async(
-                batch, version=terms.version, replica=replica, meta=meta, partial=True
+                batch, version=params.version, replica=replica, meta=meta, partial=True
             )
 
         def publishers(look: bool) -> Mapping[str, int]:
-            return self._membership.publishers(peer, terms.version, look=look)
+            return self._membership.publishers(peer, params.version, look=look)
 
         earlier = publishers(look=False) if offers.contested else {}
         contested = {key: view for key, view in offers.contested.items() if key not in earlier}
         ops = [start({manifest_key: offers.manifest.encoded}, True, b"")]
         for batch in filter(None, (contested, offers.sole, offers.replicas)):
-            ops.append(start(batch, batch is offers.replicas, terms.meta))
+            ops.append(start(batch, batch is offers.replicas, params.meta))
         failures = {key: error for op in ops for key, error in op.result().failures.items()}
         taken = [key for key in offers.contested if key in earlier]
         if raced := [key for key in contested if isinstance(failures.get(key), tw.AlreadyExists)]:
@@ -169,19 +169,19 @@ class Publisher:
             offers.memory[key] = None
         if failures:
             raise batch_error(failures)
-        if taken and terms.replica:
+        if taken and params.replica:
             # So that the version stays whole for as long as any rank does.
-            peer.get(taken, version=terms.version, wait=0.0, relay=True, partial=True)
+            peer.get(taken, version=params.version, wait=0.0, relay=True, partial=True)
 
-    def _keep_newest(self, peer: tw.Peer, keys: Iterable[str], terms: Terms) -> None:
+    def _keep_newest(self, peer: tw.Peer, keys: Iterable[str], params: Params) -> None:
         newer = dict.fromkeys(keys, 0)
         for publication in reversed(self._standing):
             shared = [key for key in publication.memory if key in newer]
-            surplus = [key for key in shared if newer[key] >= terms.keep]
+            surplus = [key for key in shared if newer[key] >= params.keep]
             for key in shared:
                 newer[key] += 1
-            self._withdraw(peer, publication, surplus, terms.grace)
-        self._end_empty(peer, terms.keep)
+            self._withdraw(peer, publication, surplus, params.grace)
+        self._end_empty(peer, params.keep)
 
     def _withdraw(
         self, peer: tw.Peer, publication: _Publication, keys: list[str], grace: float | None

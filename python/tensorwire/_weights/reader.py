@@ -11,7 +11,7 @@ import torch.distributed
 import tensorwire as tw
 from tensorwire._errors import batch_error
 from tensorwire._weights.entries import Contents, State
-from tensorwire._weights.landing import Landing
+from tensorwire._weights.load_plan import LoadPlan
 from tensorwire._weights.records import Manifest, Manifests
 from tensorwire._weights.relays import Relay, Relays
 from tensorwire._weights.survey import Lineage, Survey
@@ -28,7 +28,7 @@ _Generations = dict[str, int | None]
 
 
 @dataclass(frozen=True)
-class Terms:
+class Params:
     """The options of `fetch_state_dict`."""
 
     version: int | None
@@ -96,22 +96,22 @@ class Sync:
     _target: Target
     _lineage: Lineage
     _survey: Survey
-    _landing: Landing
+    _plan: LoadPlan
     _manifests: dict[str, Manifest]
     _stored: list[tw.Stat]
 
-    def __init__(self, peer: tw.Peer, reader: Reader, relays: Relays, terms: Terms) -> None:
-        self._peer, self._reader, self._relays, self._terms = peer, reader, relays, terms
+    def __init__(self, peer: tw.Peer, reader: Reader, relays: Relays, params: Params) -> None:
+        self._peer, self._reader, self._relays, self._params = peer, reader, relays, params
         self._receipts: list[tw.Receipt] = []
         self._known: set[str] = set()
 
     def run(self, state: State, prefix: str) -> tw.Receipt:
         self._known = set().union(*self._on_all_ranks(self._prepare, state, prefix))
         lost: tw.Error | None = None
-        pause, floor = _PAUSE_MIN_S, self._terms.newer_than
+        pause, floor = _PAUSE_MIN_S, self._params.newer_than
         while True:
             looks: list[_Look] = self._on_all_ranks(self._look)
-            floor = -1 if any(look.counts_anew for look in looks) else self._terms.newer_than
+            floor = -1 if any(look.counts_anew for look in looks) else self._params.newer_than
             chosen = max(set.intersection(*(look.versions for look in looks)), default=-1)
             if chosen > floor and _agree(looks) and all(self._on_all_ranks(self._stage, chosen)):
                 try:
@@ -124,7 +124,7 @@ class Sync:
                     return _sum(self._receipts)
             if any(look.is_last for look in looks):
                 break
-            time.sleep(max(0.0, min(pause, (self._terms.deadline_ns - time.monotonic_ns()) / 1e9)))
+            time.sleep(max(0.0, min(pause, (self._params.deadline_ns - time.monotonic_ns()) / 1e9)))
             weights = max(look.weights for look in looks)
             pause = min(2 * pause, _PAUSE_MAX_S + weights * _PAUSE_PER_WEIGHT_S)
         if lost is None:
@@ -135,14 +135,14 @@ class Sync:
 
     def _on_all_ranks(self, step: Callable[..., Any], *arguments: object) -> list[Any]:
         """Runs a step and gives every rank's result. If it fails on any rank, all raise."""
-        if self._terms.group is None:
+        if self._params.group is None:
             return [step(*arguments)]
         try:
             mine = step(*arguments)
         except Exception as error:
             mine = error
-        results = [None] * torch.distributed.get_world_size(self._terms.group)
-        torch.distributed.all_gather_object(results, mine, group=self._terms.group)
+        results = [None] * torch.distributed.get_world_size(self._params.group)
+        torch.distributed.all_gather_object(results, mine, group=self._params.group)
         for result in results:
             if isinstance(result, Exception):
                 raise result
@@ -150,21 +150,21 @@ class Sync:
 
     def _prepare(self, state: State, prefix: str) -> list[str]:
         self._target = Target(Contents(state, prefix))
-        return list(self._target.entries) if self._terms.strict else []
+        return list(self._target.entries) if self._params.strict else []
 
     def _trace(self) -> Lineage:
         return Lineage(self._peer, self._target, self._reader.manifests)
 
     def _look(self) -> _Look:
-        terms = self._terms
-        is_last = time.monotonic_ns() >= terms.deadline_ns
+        params = self._params
+        is_last = time.monotonic_ns() >= params.deadline_ns
         # The runs are looked at last, since a manifest is on offer before its tensors.
-        self._survey = Survey(self._peer, self._target, terms.version)
+        self._survey = Survey(self._peer, self._target, params.version)
         self._lineage = lineage = self._trace()
         versions = self._survey.complete() - lineage.doubtful()
-        if terms.version is None and (published := lineage.versions()) is not None:
+        if params.version is None and (published := lineage.versions()) is not None:
             versions &= published
-        counts_anew = self._reader.counts_anew(lineage, terms.newer_than, self._target.storage())
+        counts_anew = self._reader.counts_anew(lineage, params.newer_than, self._target.storage())
         return _Look(versions, lineage.generations, counts_anew, is_last, len(self._target.weights))
 
     def _stage(self, version: int) -> bool:
@@ -173,17 +173,17 @@ class Sync:
         offered = self._survey.offered(version, list(self._manifests.values()))
         if offered is None:
             return False
-        if self._terms.strict:
+        if self._params.strict:
             self._refuse_extra_keys(version, offered.stats)
-        self._landing, self._receipts = Landing(self._target, offered), []
+        self._plan, self._receipts = LoadPlan(self._target, offered), []
         self._stored = [stat for stat in offered.stats.values() if stat.stored]
         try:
-            self._fetch(self._landing.staged, version, relay=False)
+            self._fetch(self._plan.staged, version, relay=False)
         except _VERSION_LOST as error:
-            if isinstance(error, tw.PeerLost) and time.monotonic_ns() >= self._terms.deadline_ns:
+            if isinstance(error, tw.PeerLost) and time.monotonic_ns() >= self._params.deadline_ns:
                 raise
             return False
-        self._landing.check()
+        self._plan.check()
         return True
 
     def _refuse_extra_keys(self, version: int, taken: Collection[str]) -> None:
@@ -198,14 +198,14 @@ class Sync:
             raise _extra_keys(extra)
 
     def _fill(self, version: int) -> None:
-        landing, peer = self._landing, self._peer
+        plan, peer = self._plan, self._peer
         self._relays.end_in(peer, self._target.memory)
-        relay = self._terms.relay and bool(landing.relayable)
+        relay = self._params.relay and bool(plan.relayable)
         if relay:
-            keys, manifests = list(landing.relayable), list(self._manifests)
+            keys, manifests = list(plan.relayable), list(self._manifests)
             self._relays.begin(peer, Relay(version, keys, manifests, self._target.memory()))
-        self._fetch(landing.relayable, version, relay=relay)
-        self._fetch(landing.in_place, version, relay=False)
+        self._fetch(plan.relayable, version, relay=relay)
+        self._fetch(plan.in_place, version, relay=False)
         if not self._lineage.still_holds(self._trace(), version):
             self._relays.end_in(peer, self._target.memory)
             raise tw.Withdrawn(f"the run of version {version} has ended")
@@ -221,9 +221,9 @@ class Sync:
             self._receipts.append(self._peer.fetch(batch, version=version, wait=0.0, relay=relay))
 
     def _load(self) -> None:
-        self._landing.load()
-        if self._terms.strict and self._landing.unexpected:
-            raise _extra_keys(self._landing.unexpected)
+        self._plan.load()
+        if self._params.strict and self._plan.unexpected:
+            raise _extra_keys(self._plan.unexpected)
 
 
 def _extra_keys(keys: list[str]) -> tw.Error:

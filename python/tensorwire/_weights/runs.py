@@ -48,7 +48,7 @@ class Step(NamedTuple):
     version: int
     keys: Collection[str]
     sole_keys: list[str]
-    """Those with elements that no other rank has."""
+    """The keys with elements that no other rank has."""
     has_shards: bool
     is_replica: bool
 
@@ -59,10 +59,10 @@ class Progress:
 
     run: str
     started: int
-    """As in the run's heads."""
+    """When the run started, as its heads record it."""
     steps_back: int
     last_versions: dict[str, int] = field(default_factory=dict)
-    """By key, since the last step back."""
+    """The last version of each key, since the last step back."""
 
     def steps_back_at(self, step: Step) -> int:
         is_back = any(self.last_versions.get(key, -1) >= step.version for key in step.keys)

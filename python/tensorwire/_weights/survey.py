@@ -4,7 +4,7 @@ import itertools
 
 import tensorwire as tw
 from tensorwire._errors import batch_error
-from tensorwire._weights.landing import Offered
+from tensorwire._weights.load_plan import Offered
 from tensorwire._weights.records import Listed, Manifest, Manifests, Records
 from tensorwire._weights.target import Target
 
@@ -25,7 +25,7 @@ class Lineage:
                 break
         prefixes = {listed.prefix for listed in self._listed}
         self.generations = {prefix: self.records.generation(prefix) for prefix in prefixes}
-        # Those of the present generations that could be read.
+        # The records of the present generations that could be read.
         self._current = [
             listed
             for listed in near
@@ -61,7 +61,7 @@ class Lineage:
         return max((head.superseded for head in heads if head), default=-1)
 
     def manifests(self, version: int) -> dict[str, Manifest]:
-        """Those of one version, by key."""
+        """The manifests of one version, by key."""
         keys = {m.key for m in self._current if version in m.versions}
         # A listing has only the newest versions.
         if unsure := [m.key for m in self._current if m.versions and version < m.versions[0]]:
@@ -104,7 +104,7 @@ class Survey:
         return set.intersection(*map(self._complete, needed))
 
     def offered(self, version: int, manifests: list[Manifest]) -> Offered | None:
-        """None if the version has gone meanwhile."""
+        """Describes a version, or gives None if it has gone meanwhile."""
         target = self._target
         stats = {key: stat for key, stat in self._stats.items() if stat}
         # A module's own loader may take keys that its state dict does not show yet.

@@ -45,7 +45,7 @@ class Weight:
 
     entries: list[Entry]
     home: Any
-    """That memory, if it is a torch tensor."""
+    """The memory that the entries share, if it is a torch tensor."""
 
     @property
     def keys(self) -> list[str]:

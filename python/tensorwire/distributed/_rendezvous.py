@@ -22,7 +22,7 @@ def join(
     """Joins through `peer`, or else through a new one. What it opens, it leaves to `owned`."""
     needs_node = peer is None and not os.environ.get("TENSORWIRE_ADDRESS", "").strip()
     if needs_node:
-        store.set(_PLACE.format(rank), _place())
+        store.set(_PLACE.format(rank), _loopback_id())
     if rank == 0:
         address = _host(store, size, owned) if needs_node else None
         store.set(_INVITATION, json.dumps([f"torch-{secrets.token_hex(8)}", address]))
@@ -40,8 +40,8 @@ def join(
     return group
 
 
-def _place() -> str:
-    """The same for processes that share a loopback interface."""
+def _loopback_id() -> str:
+    """An id that is the same for processes that share a loopback interface."""
     boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     return f"{boot} {os.readlink('/proc/self/ns/net')}"
 

@@ -95,7 +95,7 @@ def _of_numpy(name: str, array: Any) -> Memory:
 
 
 def _of_mindspore(name: str, tensor: Any) -> Memory:
-    """Its CPU tensors export neither DLPack nor a buffer."""
+    """MindSpore's CPU tensors export neither DLPack nor a buffer."""
     if not tensor.device.startswith(("CPU", "Ascend")):
         raise _unsupported_device(name, tensor.device)
     # One made from an initializer has no memory yet. `data_ptr` waits for the op that fills it.

@@ -27,7 +27,7 @@ class Value(NamedTuple):
     """The torch tensors of a destination."""
 
     def view(self, owner: object) -> tw.View:
-        """Its blobs in turn. `owner` must keep them alive."""
+        """A view of the value's blobs in turn. `owner` must keep them alive."""
         view = tw.from_spans(self.addresses, self.sizes, device=self.device, owner=owner)
         view._tracked = self.tracked
         return view

@@ -24,7 +24,7 @@ class Offered:
 
     version: int
     stats: dict[str, tw.Stat]
-    """Of the keys that are complete, and that the state has or may take."""
+    """The stats of the keys that are complete, and that the state has or may take."""
     tie_of: dict[str, str]
     """For a key that the trainer ties to others, the first of them."""
     objects: frozenset[str]
@@ -49,7 +49,7 @@ def _write(target: Any, source: Any) -> None:
     target.copy_(source[tuple(slice(size) for size in target.shape)])
 
 
-class Landing:
+class LoadPlan:
     """The plan for one version. Making it raises if the listing shows that the state cannot fit."""
 
     def __init__(self, target: Target, offered: Offered) -> None:
