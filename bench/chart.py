@@ -35,7 +35,7 @@ PANELS = {
     },
 }
 LIMITS = ("copy", "loopback")
-# In pixels.
+# The chart's measures, in pixels.
 LABEL_WIDTH, COLUMN_WIDTH, BAR_WIDTH_MAX, BAR_HEIGHT, ROW_HEIGHT = 230, 210, 155, 14, 22
 WIDTH = LABEL_WIDTH + len(COLUMNS) * COLUMN_WIDTH
 

@@ -27,7 +27,7 @@ SPEEDS = [
     ("tw-mapped", "copy", "bulk", 0.85),
     ("torch-tw", "torch-gloo", "allreduce", 2.0),
 ]
-# The same, with the largest ratio of their times.
+# A contender, the one that it is held against, the workload, and the largest ratio of their times.
 TIMES = [
     *((f"tw-{mode}", "nixl-shm", "small", 1.0) for mode in ("mapped", "ordinary")),
     *((f"py-{mode}", "nixl-shm", "small", 4.0) for mode in ("mapped", "ordinary")),

@@ -41,11 +41,11 @@ class Report:
     block_count: int = 0
     # In place of the times, for `directory`, `peers`, `beside` and `idle`.
     figures: dict[str, float] = field(default_factory=dict)
-    # These three need a transfer of 1 MiB or more.
+    # CPU time and extra memory are measured only for a transfer of 1 MiB or more.
     cpu_s_per_gb: float | None = None
     reader_extra_bytes: int | None = None
     owner_extra_bytes: int | None = None
-    # Only `weight` has it.
+    # Only the workload `weight` measures the bytes per key.
     bytes_per_key: float | None = None
     # For each repeat from Python, the time of the same fetch from C over its own.
     twin_ratios: list[float] = field(default_factory=list)

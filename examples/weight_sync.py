@@ -24,9 +24,9 @@ TRAINER_RANKS, REPLICAS, REPLICA_RANKS = 4, 3, 2
 WAIT = 300.0
 
 
-def load_shards(path: str, meeting: str, rank: int, size: int, axis: int) -> dict[str, DTensor]:
+def load_shards(path: str, rendezvous: str, rank: int, size: int, axis: int) -> dict[str, DTensor]:
     """Joins a process group, and gives this rank's part of the checkpoint."""
-    dist.init_process_group("gloo", init_method=f"file://{meeting}", rank=rank, world_size=size)
+    dist.init_process_group("gloo", init_method=f"file://{rendezvous}", rank=rank, world_size=size)
     mesh = init_device_mesh("cpu", (size,))
     return {
         name: distribute_tensor(whole, mesh, [Shard(axis)], src_data_rank=None)
@@ -40,8 +40,8 @@ def train(weights: dict[str, DTensor], step: int) -> None:
         weight.to_local().add_(step / 1024)
 
 
-def trainer(address: str, path: str, meeting: str, steps: int, rank: int) -> None:
-    weights = load_shards(path, meeting, rank, TRAINER_RANKS, axis=0)
+def trainer(address: str, path: str, rendezvous: str, steps: int, rank: int) -> None:
+    weights = load_shards(path, rendezvous, rank, TRAINER_RANKS, axis=0)
     replicas = [f"served/{replica}" for replica in range(REPLICAS)]
     with tw.connect(address) as peer:
         for step in range(1, steps + 1):
@@ -58,8 +58,8 @@ def trainer(address: str, path: str, meeting: str, steps: int, rank: int) -> Non
     dist.destroy_process_group()
 
 
-def replica(address: str, path: str, meeting: str, steps: int, number: int, rank: int) -> None:
-    replayed = load_shards(path, meeting, rank, REPLICA_RANKS, axis=-1)
+def replica(address: str, path: str, rendezvous: str, steps: int, number: int, rank: int) -> None:
+    replayed = load_shards(path, rendezvous, rank, REPLICA_RANKS, axis=-1)
     weights = {name: torch.zeros_like(weight) for name, weight in replayed.items()}
     own_bytes = sum(weight.to_local().nbytes for weight in weights.values())
     with tw.connect(address) as peer:

@@ -90,16 +90,16 @@
 // The `tw_device.device_type` of host memory.
 #define TW_DEVICE_CPU 1
 
-// That of an NVIDIA GPU.
+// The device type of an NVIDIA GPU.
 #define TW_DEVICE_CUDA 2
 
-// That of an Ascend NPU: DLPack's `kDLExtDev`, as torch_npu has it.
+// The device type of an Ascend NPU: DLPack's `kDLExtDev`, as torch_npu has it.
 #define TW_DEVICE_NPU 12
 
 // In `tw_dlmanaged_versioned.flags`: the memory must not be written.
 #define TW_DLPACK_READ_ONLY 1
 
-// Likewise: the memory is a copy that the producer made for this export.
+// In `tw_dlmanaged_versioned.flags`: the memory is a copy that the producer made for this export.
 #define TW_DLPACK_IS_COPIED 2
 
 // As the length of a raw view: up to the end.
@@ -158,7 +158,7 @@ typedef struct tw_peer_options {
     const char *token;
     // The transports that it may use, such as "shm,tcp". Default: all that work here.
     const char *transports;
-    // Only "cpu", the default, is supported.
+    // "cuda:N" or "npu:N" is opened and prepared at once. Default: "cpu". Any peer moves any memory.
     const char *device;
     // HOST:PORT to bind for other peers. Default: a free port on the interface to the node.
     const char *listen;
@@ -462,7 +462,7 @@ typedef struct tw_node_info {
     // The size of its store, and how much of that values and slots take.
     uint64_t store_bytes;
     uint64_t store_used_bytes;
-    // The same on disk.
+    // The size of its spill file, and how much of that values take.
     uint64_t spill_bytes;
     uint64_t spill_used_bytes;
     // Values in its store, spilled ones included.
@@ -528,7 +528,7 @@ typedef struct tw_pool {
     uint64_t id;
 } tw_pool;
 
-// A place in a pool's line.
+// A place in a pool's wait queue.
 typedef struct tw_request {
     uint64_t id;
 } tw_request;
@@ -541,7 +541,7 @@ typedef struct tw_pool_usage {
     uint64_t free_bytes;
     // The largest tensor that would fit.
     uint64_t largest_hole_bytes;
-    // Requests in line.
+    // Requests that wait.
     uint64_t waiting;
 } tw_pool_usage;
 
@@ -1522,7 +1522,7 @@ tw_status tw_pool_empty(struct tw_pool pool,
                         int64_t wait_ns,
                         struct tw_tensor *out_tensor);
 
-// Starts `tw_pool_empty`: takes a place in line, and never blocks. Free the request with
+// Starts `tw_pool_empty`: joins the wait queue, and never blocks. Free the request with
 // `tw_request_free`.
 tw_status tw_pool_request(struct tw_pool pool,
                           struct tw_dtype dtype,
@@ -1538,12 +1538,12 @@ tw_status tw_pool_stats(struct tw_pool pool, struct tw_pool_usage *out_usage);
 tw_status tw_pool_free(struct tw_pool pool);
 
 // Waits up to `timeout_ns` for the request's tensor or error, which it gives once. `TW_PENDING`:
-// it is still in line, and keeps its place. Free the tensor with `tw_tensor_free`.
+// it still waits, and keeps its place. Free the tensor with `tw_tensor_free`.
 tw_status tw_request_wait(struct tw_request request,
                           int64_t timeout_ns,
                           struct tw_tensor *out_tensor);
 
-// Ends the handle. Once no thread waits on it, the request leaves the line, and gives back a
+// Ends the handle. Once no thread waits on it, the request leaves the queue, and gives back a
 // tensor that was not collected.
 tw_status tw_request_free(struct tw_request request);
 

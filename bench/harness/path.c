@@ -5,7 +5,7 @@
 
 #include "harness.h"
 
-// A larger key may not count as inline (in the owner's reply, or from its showcase), whatever the mode.
+// A larger key may not count as inline (in the owner's reply, or from its offer table), whatever the mode.
 #define INLINE_BYTES_MAX (64 << 10)
 
 const char *path_check(const workload *work, const char *mode, uint64_t inline_bytes,

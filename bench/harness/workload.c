@@ -146,7 +146,7 @@ const job *job_parse(int argc, char **argv, const char *modes) {
     for (int i = optind; i < argc; i++)
         parsed.workloads[parsed.workload_count++] =
             workload_named(argv[i], parsed.pool_bytes, warmups, repeats, warms_once && i > optind);
-    // These keys need no more, and two tenfold pools take seconds to touch.
+    // The keys of `call` need no larger pool, and two tenfold pools take seconds to touch.
     if (parsed.workload_count == 1 && strcmp(argv[optind], "call") == 0)
         parsed.pool_bytes = parsed.workloads[0].len_bytes;
     return &parsed;

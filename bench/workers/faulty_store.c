@@ -12,7 +12,7 @@
 #define HEAVY_BYTES_PER_KEY 4096
 
 static const job *plan;
-static uint8_t *shelf;
+static uint8_t *stored;
 
 static bool fault_is(const char *fault) { return strcmp(plan->mode, fault) == 0; }
 
@@ -22,7 +22,7 @@ static void put(const workload *work, uint8_t *pool, const char *const *keys) {
     if (fault_is("only-first-put") && put_count++ > 0) return;
     if (fault_is("slow")) usleep(SLOW_STEP_US);
     for (size_t i = 0, len = work->block_bytes; i < work->block_count; i++)
-        memcpy(shelf + i * len, pool + work->source_ids[i] * len, len);
+        memcpy(stored + i * len, pool + work->source_ids[i] * len, len);
 }
 
 static void get(const workload *work, uint8_t *pool, const char *const *keys) {
@@ -30,13 +30,13 @@ static void get(const workload *work, uint8_t *pool, const char *const *keys) {
     if (fault_is("slow")) usleep(SLOW_STEP_US);
     if (fault_is("heavy")) pool_new(work->key_count * HEAVY_BYTES_PER_KEY);
     for (size_t i = 0, len = work->block_bytes; i < work->block_count; i++)
-        memcpy(pool + work->target_ids[i] * len, shelf + i * len, len);
+        memcpy(pool + work->target_ids[i] * len, stored + i * len, len);
 }
 
 int main(int argc, char **argv) {
     plan = job_parse(argc, argv, "none|only-first-put|slow|heavy");
-    shelf = mmap(NULL, plan->pool_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    require(shelf != MAP_FAILED, "mmap");
+    stored = mmap(NULL, plan->pool_bytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    require(stored != MAP_FAILED, "mmap");
     store_run(plan, &(store_client){.put = put, .get = get}, getpid());
     return 0;
 }

@@ -18,7 +18,7 @@ from bench.worker import UnavailableError
 
 START_TIMEOUT_S = 60.0
 POLL_S = 0.02
-# Also when this process is killed.
+# Ends a server with this process, also when that is killed.
 END_WITH_PARENT = ["setpriv", "--pdeathsig", "KILL"]
 YUANRONG_SETTINGS = [
     "--arena_per_tenant=1",

@@ -249,15 +249,15 @@ def test_a_waiting_process_is_idle(script):
 
 def test_ctrl_c_ends_the_store_reservations_and_joins_on_a_frozen_node(script):
     server = script("""
-        node = tw.Node(resources={"seat": 2})
+        node = tw.Node(resources={"license": 2})
         print(node.address)
         input()
     """)
     address = server.process.stdout.readline().strip()
     client = script(f"""{INTERRUPTING}
         peer = tw.connect({address!r})
-        slots, held = peer.create(dict(slot=8)), peer.reserve(resources=dict(seat=1))
-        pending = peer.reserve_async(resources=dict(seat=2), wait=None)
+        slots, held = peer.create(dict(slot=8)), peer.reserve(resources=dict(license=1))
+        pending = peer.reserve_async(resources=dict(license=2), wait=None)
         print("connected")
         input()
         interrupted(lambda: tw.Node(join={address!r}))
@@ -267,7 +267,7 @@ def test_ctrl_c_ends_the_store_reservations_and_joins_on_a_frozen_node(script):
         interrupted(slots.commit)
         interrupted(lambda: peer.pin(["k"]))
         interrupted(lambda: peer.exists(["k"], hold=1))
-        interrupted(lambda: peer.reserve(resources=dict(seat=1)))
+        interrupted(lambda: peer.reserve(resources=dict(license=1)))
         interrupted(pending.why_pending)
         interrupted(held.release)
         interrupted(lambda: peer.group("ranks", rank=0, size=2))

@@ -8,6 +8,7 @@ use std::{
     ffi::{CStr, c_char},
     mem::MaybeUninit,
     ptr, slice,
+    str::FromStr,
     time::Duration,
 };
 
@@ -15,7 +16,7 @@ use super::{
     guard::{Failure, Outcome},
     status::{TW_BATCH_KEYS_MAX, TW_DIMS_MAX, TW_FOREVER, TW_LIMIT_EXCEEDED, TW_NEWEST},
 };
-use crate::cache;
+use crate::{Error, cache};
 
 /// A larger `struct_size` is taken for an uninitialised one.
 const STRUCT_BYTES_MAX: usize = 1024;
@@ -78,14 +79,25 @@ pub(super) unsafe fn optional_text(first: *const c_char, name: &str) -> Outcome<
     Ok(Some(unsafe { text(first, name) }?.to_owned()))
 }
 
+/// Parses a selector, labels or resources; none for NULL.
+pub(super) unsafe fn parsed<T: FromStr<Err = Error> + Default>(
+    text: *const c_char,
+    name: &str,
+) -> Outcome<T> {
+    // SAFETY: the caller vouches for the pointer.
+    let Some(text) = unsafe { optional_text(text, name) }? else { return Ok(T::default()) };
+    Ok(text.parse().map_err(|error: Error| error.context(name))?)
+}
+
 pub(super) unsafe fn keys<'a>(first: *const *const c_char, count: usize) -> Outcome<Vec<&'a str>> {
     // SAFETY: the caller vouches for the array and for each string in it.
     unsafe {
         let keys = array(first, count, TW_BATCH_KEYS_MAX, "keys")?;
         each(keys, "keys", |index, &key| {
             // A caller's keys lie anywhere, and measuring one waits for its memory.
-            keys.get(index + KEYS_AHEAD)
-                .inspect(|later| cache::prefetch(later.addr() as u64, KEY_BYTES_AHEAD));
+            if let Some(later) = keys.get(index + KEYS_AHEAD) {
+                cache::prefetch(later.addr() as u64, KEY_BYTES_AHEAD);
+            }
             text(key, "the key")
         })
     }

@@ -28,15 +28,15 @@ pub const TW_DTYPE_NAME_BYTES: usize = 64;
 
 /// The `tw_device.device_type` of host memory.
 pub const TW_DEVICE_CPU: i32 = 1;
-/// That of an NVIDIA GPU.
+/// The device type of an NVIDIA GPU.
 #[allow(dead_code, reason = "for the header; the table of vendors has the number")]
 pub const TW_DEVICE_CUDA: i32 = 2;
-/// That of an Ascend NPU: DLPack's `kDLExtDev`, as torch_npu has it.
+/// The device type of an Ascend NPU: DLPack's `kDLExtDev`, as torch_npu has it.
 #[allow(dead_code, reason = "for the header; the table of vendors has the number")]
 pub const TW_DEVICE_NPU: i32 = 12;
 /// In `tw_dlmanaged_versioned.flags`: the memory must not be written.
 pub const TW_DLPACK_READ_ONLY: u64 = 1;
-/// Likewise: the memory is a copy that the producer made for this export.
+/// In `tw_dlmanaged_versioned.flags`: the memory is a copy that the producer made for this export.
 pub const TW_DLPACK_IS_COPIED: u64 = 2;
 
 /// An element type, laid out as `DLDataType`: float16 is `{TW_DTYPE_FLOAT, 16, 1}`. An element is a

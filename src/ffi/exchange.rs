@@ -6,7 +6,7 @@ use super::{
     args,
     guard::{Failure, Outcome},
     handle::{Handle, tw_group, tw_op, tw_view},
-    op::{give_receipt, launch},
+    op::{give_op, give_receipt},
     receipt::tw_receipt,
     status::tw_status,
 };
@@ -55,7 +55,7 @@ pub unsafe extern "C" fn tw_group_send_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointer.
-    unsafe { launch(out_op, || Ok(group.get()?.group.send_async(&view.get()?, dst, tag)?)) }
+    unsafe { give_op(out_op, || Ok(group.get()?.group.send_async(&view.get()?, dst, tag)?)) }
 }
 
 /// Fills the view with the next message from rank `src` with this tag. The two sides must agree on
@@ -82,7 +82,7 @@ pub unsafe extern "C" fn tw_group_recv_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointer.
-    unsafe { launch(out_op, || Ok(group.get()?.group.recv_async(&view.get()?, src, tag)?)) }
+    unsafe { give_op(out_op, || Ok(group.get()?.group.recv_async(&view.get()?, src, tag)?)) }
 }
 
 /// Blocks until every rank has called it. This and the verbs below are collectives: all ranks post
@@ -98,7 +98,7 @@ pub unsafe extern "C" fn tw_group_barrier(group: tw_group, out_receipt: *mut tw_
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_group_barrier_async(group: tw_group, out_op: *mut tw_op) -> tw_status {
     // SAFETY: the header's rules cover the pointer.
-    unsafe { launch(out_op, || Ok(group.get()?.group.barrier_async()?)) }
+    unsafe { give_op(out_op, || Ok(group.get()?.group.barrier_async()?)) }
 }
 
 /// Copies the view of rank `root` into those of all others.
@@ -122,7 +122,7 @@ pub unsafe extern "C" fn tw_group_broadcast_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointer.
-    unsafe { launch(out_op, || Ok(group.get()?.group.broadcast_async(&view.get()?, root)?)) }
+    unsafe { give_op(out_op, || Ok(group.get()?.group.broadcast_async(&view.get()?, root)?)) }
 }
 
 /// Replaces each element by its reduction over all ranks: integers, float16, bfloat16, float32 or
@@ -149,7 +149,7 @@ pub unsafe extern "C" fn tw_group_all_reduce_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointer.
-    unsafe { launch(out_op, || Ok(group.get()?.group.all_reduce_async(&view.get()?, reduction(reduce)?)?)) }
+    unsafe { give_op(out_op, || Ok(group.get()?.group.all_reduce_async(&view.get()?, reduction(reduce)?)?)) }
 }
 
 /// Fills `target` with the `source` of rank 0, of rank 1, and so on.
@@ -175,7 +175,7 @@ pub unsafe extern "C" fn tw_group_all_gather_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointer.
-    unsafe { launch(out_op, || Ok(group.get()?.group.all_gather_async(&target.get()?, &source.get()?)?)) }
+    unsafe { give_op(out_op, || Ok(group.get()?.group.all_gather_async(&target.get()?, &source.get()?)?)) }
 }
 
 /// Reduces `source` over all ranks, cuts the result into equal parts, and puts part r into the
@@ -207,7 +207,7 @@ pub unsafe extern "C" fn tw_group_reduce_scatter_async(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointer.
     unsafe {
-        launch(out_op, || {
+        give_op(out_op, || {
             Ok(group.get()?.group.reduce_scatter_async(&target.get()?, &source.get()?, reduction(reduce)?)?)
         })
     }
@@ -264,7 +264,7 @@ pub unsafe extern "C" fn tw_group_all_to_all_async(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     unsafe {
-        launch(out_op, || {
+        give_op(out_op, || {
             all_to_all(group, [target, source], [target_splits, source_splits], Group::all_to_all_async)
         })
     }

@@ -7,7 +7,7 @@ use super::{
     device,
     guard::{Failure, Outcome, guard},
     handle::{Handle, tw_op, tw_peer, tw_tensor, tw_view},
-    op::{finish, give_receipt, launch, run_for_tensors},
+    op::{finish, give_op, give_receipt, run_for_tensors},
     receipt::tw_receipt,
     status::tw_status,
     view,
@@ -121,7 +121,7 @@ pub unsafe extern "C" fn tw_peer_fetch_async(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     unsafe {
-        launch(out_op, || {
+        give_op(out_op, || {
             let options = fetch_options(version, wait_ns, options)?;
             let batch = view::batch(keys, views, count)?;
             Ok(peer.get()?.fetch_async(batch, &options)?)
@@ -163,7 +163,7 @@ pub unsafe extern "C" fn tw_peer_get_async(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     unsafe {
-        launch(out_op, || {
+        give_op(out_op, || {
             let options = fetch_options(version, wait_ns, options)?;
             Ok(peer.get()?.get_async(args::keys(keys, count)?, &options)?)
         })
@@ -201,7 +201,7 @@ pub unsafe extern "C" fn tw_peer_skip_async(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     unsafe {
-        launch(out_op, || {
+        give_op(out_op, || {
             let options = fetch_options(version, wait_ns, options)?;
             Ok(peer.get()?.skip_async(args::keys(keys, count)?, &options)?)
         })

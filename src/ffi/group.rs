@@ -9,7 +9,7 @@ use super::{
     args::{self, Out},
     guard::{Outcome, c_string, guard},
     handle::{Handle, tw_group, tw_op, tw_peer},
-    op::launch,
+    op::give_op,
     peer::{peer_options, tw_peer_options},
     status::tw_status,
 };
@@ -79,7 +79,7 @@ pub unsafe extern "C" fn tw_group_from_env_async(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers, and the strings in the options.
     unsafe {
-        launch(out_op, || {
+        give_op(out_op, || {
             let (out_peer, out_group) = (Out::new(out_peer, "out_peer")?, Out::new(out_group, "out_group")?);
             let (options, wait) = (peer_options(address, options)?, args::duration(wait_ns, "wait_ns")?);
             let (peer, group, joining) = Group::from_env_async(&options, wait)?;
@@ -122,7 +122,7 @@ pub unsafe extern "C" fn tw_peer_group_async(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     unsafe {
-        launch(out_op, || {
+        give_op(out_op, || {
             let (name, out) = (args::text(name, "name")?, Out::new(out_group, "out_group")?);
             let (group, joining) =
                 peer.get()?.group_async(name, rank, size, args::duration(wait_ns, "wait_ns")?)?;

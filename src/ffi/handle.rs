@@ -72,7 +72,7 @@ pub struct tw_pool {
     pub id: u64,
 }
 
-/// A place in a pool's line.
+/// A place in a pool's wait queue.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct tw_request {

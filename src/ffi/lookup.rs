@@ -6,7 +6,7 @@ use super::{
     args::{self, Out},
     guard::{Outcome, guard},
     handle::{Handle, tw_op, tw_peer},
-    op::{ended, finish, launch},
+    op::{ended, finish, give_op},
     status::tw_status,
 };
 use crate::Op;
@@ -69,7 +69,7 @@ pub unsafe extern "C" fn tw_peer_exists_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    unsafe { launch(out_op, || exists(peer, keys, count, version, hold_ns)) }
+    unsafe { give_op(out_op, || exists(peer, keys, count, version, hold_ns)) }
 }
 
 /// Describes the keys at `version`, or `TW_NEWEST`; a missing key is no error. Blocks, and gives an
@@ -83,7 +83,7 @@ pub unsafe extern "C" fn tw_peer_stat(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    unsafe { launch(out_op, || ended(stat(peer, keys, count, version)?)) }
+    unsafe { give_op(out_op, || ended(stat(peer, keys, count, version)?)) }
 }
 
 /// Starts `tw_peer_stat`. Free the op with `tw_op_free`.
@@ -96,7 +96,7 @@ pub unsafe extern "C" fn tw_peer_stat_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    unsafe { launch(out_op, || stat(peer, keys, count, version)) }
+    unsafe { give_op(out_op, || stat(peer, keys, count, version)) }
 }
 
 /// Describes the keys that start with `prefix`, sorted. Blocks, and gives an ended op that holds
@@ -104,7 +104,7 @@ pub unsafe extern "C" fn tw_peer_stat_async(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_peer_list(peer: tw_peer, prefix: *const c_char, out_op: *mut tw_op) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    unsafe { launch(out_op, || ended(list(peer, prefix)?)) }
+    unsafe { give_op(out_op, || ended(list(peer, prefix)?)) }
 }
 
 /// Starts `tw_peer_list`. Free the op with `tw_op_free`.
@@ -115,7 +115,7 @@ pub unsafe extern "C" fn tw_peer_list_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    unsafe { launch(out_op, || list(peer, prefix)) }
+    unsafe { give_op(out_op, || list(peer, prefix)) }
 }
 
 /// Describes the nodes. Blocks, and gives an ended op that holds `tw_receipt.node_count` answers:
@@ -123,12 +123,12 @@ pub unsafe extern "C" fn tw_peer_list_async(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_peer_nodes(peer: tw_peer, out_op: *mut tw_op) -> tw_status {
     // SAFETY: the header's rules cover the pointer.
-    unsafe { launch(out_op, || ended(peer.get()?.nodes_async()?)) }
+    unsafe { give_op(out_op, || ended(peer.get()?.nodes_async()?)) }
 }
 
 /// Starts `tw_peer_nodes`. Free the op with `tw_op_free`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_peer_nodes_async(peer: tw_peer, out_op: *mut tw_op) -> tw_status {
     // SAFETY: the header's rules cover the pointer.
-    unsafe { launch(out_op, || Ok(peer.get()?.nodes_async()?)) }
+    unsafe { give_op(out_op, || Ok(peer.get()?.nodes_async()?)) }
 }

@@ -9,7 +9,6 @@ use super::{
     args::{self, Growable, Out},
     guard::{c_string, guard},
     handle::{Handle, tw_node},
-    reservation::parsed,
     status::tw_status,
 };
 use crate::{Node, NodeOptions};
@@ -76,8 +75,8 @@ pub unsafe extern "C" fn tw_node_start(options: *const tw_node_options, out_node
                 spill_bytes: (given.spill_bytes != 0).then_some(given.spill_bytes),
                 elected: false,
                 join: args::optional_text(given.join, "join")?,
-                labels: parsed(given.labels, "labels")?,
-                resources: parsed(given.resources, "resources")?,
+                labels: args::parsed(given.labels, "labels")?,
+                resources: args::parsed(given.resources, "resources")?,
             };
             (Out::new(out_node, "out_node")?, options)
         };

@@ -6,7 +6,7 @@ use super::{
     args::{self, Growable},
     guard::{Outcome, guard},
     handle::{Handle, tw_op, tw_peer, tw_view},
-    op::{finish, launch},
+    op::{finish, give_op},
     status::{TW_META_BYTES_MAX, tw_status},
     view,
 };
@@ -97,7 +97,7 @@ pub unsafe extern "C" fn tw_peer_publish_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    unsafe { launch(out_op, || publish(peer, keys, views, count, version, options)) }
+    unsafe { give_op(out_op, || publish(peer, keys, views, count, version, options)) }
 }
 
 /// Offers the views for one hand-off, and never blocks. A key succeeds once its readers have
@@ -116,7 +116,7 @@ pub unsafe extern "C" fn tw_peer_send(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     unsafe {
-        launch(out_op, || {
+        give_op(out_op, || {
             let batch = view::batch(keys, views, count)?;
             let options = offer_options(version, options)?;
             let ttl = args::duration(ttl_ns, "ttl_ns")?;
@@ -151,7 +151,7 @@ pub unsafe extern "C" fn tw_peer_withdraw_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    unsafe { launch(out_op, || withdraw(peer, keys, count, version, grace_ns)) }
+    unsafe { give_op(out_op, || withdraw(peer, keys, count, version, grace_ns)) }
 }
 
 /// Removes the keys from every source, of one version or `TW_ALL_VERSIONS`. Blocks until each
@@ -177,5 +177,5 @@ pub unsafe extern "C" fn tw_peer_delete_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    unsafe { launch(out_op, || delete(peer, keys, count, version)) }
+    unsafe { give_op(out_op, || delete(peer, keys, count, version)) }
 }

@@ -61,7 +61,7 @@ impl OpEntry {
     }
 
     /// A NUL-terminated copy of `text` that lasts as long as `self`.
-    pub(super) fn lend(&self, text: &str) -> *const c_char {
+    pub(super) fn c_text(&self, text: &str) -> *const c_char {
         let mut strings = lock(&self.strings);
         let copy = strings.entry(text.into()).or_insert_with(|| c_string(text));
         copy.as_ptr()
@@ -72,7 +72,7 @@ impl OpEntry {
 ///
 /// # Safety
 /// `out_op` follows the header's rules.
-pub(super) unsafe fn launch(out_op: *mut tw_op, start: impl FnOnce() -> Outcome<Op>) -> tw_status {
+pub(super) unsafe fn give_op(out_op: *mut tw_op, start: impl FnOnce() -> Outcome<Op>) -> tw_status {
     guard(|| {
         // SAFETY: by this function's contract.
         let out = unsafe { Out::new(out_op, "out_op") }?;
@@ -98,7 +98,7 @@ pub(super) unsafe fn run_for_receipt(
     unsafe { give_receipt(out_receipt, || finish(start()?)) }
 }
 
-/// The same, for a verb that has no op.
+/// The body of a blocking entry point that gives a receipt, for a verb that has no op.
 ///
 /// # Safety
 /// `out_receipt` follows the header's rules.

@@ -25,7 +25,7 @@ pub struct tw_peer_options {
     pub token: *const c_char,
     /// The transports that it may use, such as "shm,tcp". Default: all that work here.
     pub transports: *const c_char,
-    /// Only "cpu", the default, is supported.
+    /// "cuda:N" or "npu:N" is opened and prepared at once. Default: "cpu". Any peer moves any memory.
     pub device: *const c_char,
     /// HOST:PORT to bind for other peers. Default: a free port on the interface to the node.
     pub listen: *const c_char,

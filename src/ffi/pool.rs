@@ -23,7 +23,7 @@ pub struct tw_pool_usage {
     pub free_bytes: u64,
     /// The largest tensor that would fit.
     pub largest_hole_bytes: u64,
-    /// Requests in line.
+    /// Requests that wait.
     pub waiting: u64,
 }
 
@@ -80,7 +80,7 @@ pub unsafe extern "C" fn tw_pool_empty(
     })
 }
 
-/// Starts `tw_pool_empty`: takes a place in line, and never blocks. Free the request with
+/// Starts `tw_pool_empty`: joins the wait queue, and never blocks. Free the request with
 /// `tw_request_free`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_pool_request(
@@ -124,7 +124,7 @@ pub extern "C" fn tw_pool_free(pool: tw_pool) -> tw_status {
 }
 
 /// Waits up to `timeout_ns` for the request's tensor or error, which it gives once. `TW_PENDING`:
-/// it is still in line, and keeps its place. Free the tensor with `tw_tensor_free`.
+/// it still waits, and keeps its place. Free the tensor with `tw_tensor_free`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_request_wait(
     request: tw_request,
@@ -140,7 +140,7 @@ pub unsafe extern "C" fn tw_request_wait(
     })
 }
 
-/// Ends the handle. Once no thread waits on it, the request leaves the line, and gives back a
+/// Ends the handle. Once no thread waits on it, the request leaves the queue, and gives back a
 /// tensor that was not collected.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_request_free(request: tw_request) -> tw_status {

@@ -113,7 +113,7 @@ pub struct tw_node_info {
     /// The size of its store, and how much of that values and slots take.
     pub store_bytes: u64,
     pub store_used_bytes: u64,
-    /// The same on disk.
+    /// The size of its spill file, and how much of that values take.
     pub spill_bytes: u64,
     pub spill_used_bytes: u64,
     /// Values in its store, spilled ones included.
@@ -131,7 +131,7 @@ fn status_of(error: &Option<Error>) -> tw_status {
 }
 
 fn message_of(entry: &OpEntry, error: &Option<Error>) -> *const c_char {
-    let lend = |error: &Error| entry.lend(error.message());
+    let lend = |error: &Error| entry.c_text(error.message());
     error.as_ref().map_or(c"".as_ptr(), lend)
 }
 
@@ -253,7 +253,7 @@ pub unsafe extern "C" fn tw_op_key(op: tw_op, index: usize, out_key: *mut tw_key
         let key = ended_key(&entry, index)?;
         out.put(tw_key_receipt {
             struct_size: 0,
-            key: entry.lend(&key.key),
+            key: entry.c_text(&key.key),
             message: message_of(&entry, &key.error),
             version: key.version.unwrap_or(TW_NO_VERSION),
             status: status_of(&key.error),
@@ -300,12 +300,12 @@ pub unsafe extern "C" fn tw_op_stat(op: tw_op, index: usize, out_stat: *mut tw_s
         let receipt = entry.receipt()?;
         if receipt.keys.is_empty() {
             let stat = nth(&receipt.listing, index)?;
-            return out.put(describe(entry.lend(&stat.key), Some(stat)));
+            return out.put(describe(entry.c_text(&stat.key), Some(stat)));
         }
         let key = nth(&receipt.keys, index)?;
         match &key.error {
             Some(error) => Err(Failure::from(error).at(Some(index))),
-            None => out.put(describe(entry.lend(&key.key), key.stat.as_deref())),
+            None => out.put(describe(entry.c_text(&key.key), key.stat.as_deref())),
         }
     })
 }
@@ -322,8 +322,8 @@ pub unsafe extern "C" fn tw_op_node(op: tw_op, index: usize, out_info: *mut tw_n
         out.put(tw_node_info {
             struct_size: 0,
             id: node.id.get(),
-            address: entry.lend(&node.address),
-            host: entry.lend(&node.host),
+            address: entry.c_text(&node.address),
+            host: entry.c_text(&node.host),
             leader: node.leader.into(),
             peers: node.peers,
             keys: node.keys,

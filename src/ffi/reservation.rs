@@ -1,16 +1,16 @@
 //! Reserving nodes, and reading their labels and resources.
 
-use std::{ffi::c_char, str::FromStr, sync::Arc};
+use std::{ffi::c_char, sync::Arc};
 
 use super::{
     args::{self, Growable, Out},
     guard::{Failure, Outcome, guard},
     handle::{Handle, tw_op, tw_peer, tw_reservation},
-    op::{finish, launch},
+    op::{finish, give_op},
     receipt::nth,
     status::tw_status,
 };
-use crate::{Error, Op, Reservation, ReserveOptions};
+use crate::{Op, Reservation, ReserveOptions};
 
 /// Options of `tw_peer_reserve`. One of the three strings needs an entry.
 ///
@@ -36,16 +36,6 @@ unsafe impl Growable for tw_reserve_options {}
 
 // The `unsafe` functions of this module take their pointers under the header's rules.
 
-/// A selector, labels or resources; none for NULL.
-pub(super) unsafe fn parsed<T: FromStr<Err = Error> + Default>(
-    text: *const c_char,
-    name: &str,
-) -> Outcome<T> {
-    // SAFETY: the header's rules cover the pointer.
-    let Some(text) = unsafe { args::optional_text(text, name) }? else { return Ok(T::default()) };
-    Ok(text.parse().map_err(|error: Error| error.context(name))?)
-}
-
 unsafe fn reserve(
     peer: tw_peer,
     wait_ns: i64,
@@ -56,9 +46,9 @@ unsafe fn reserve(
         let given = args::options(options)?;
         args::check_count(given.count as usize, crate::limits::SLOTS_MAX as usize, "count")?;
         ReserveOptions {
-            require: parsed(given.require, "require")?,
-            prefer: parsed(given.prefer, "prefer")?,
-            resources: parsed(given.resources, "resources")?,
+            require: args::parsed(given.require, "require")?,
+            prefer: args::parsed(given.prefer, "prefer")?,
+            resources: args::parsed(given.resources, "resources")?,
             count: given.count.max(1) as u32,
             wait: args::duration(wait_ns, "wait_ns")?,
         }
@@ -97,7 +87,7 @@ pub unsafe extern "C" fn tw_peer_reserve_async(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     unsafe {
-        launch(out_op, || {
+        give_op(out_op, || {
             let out = Out::new(out_reservation, "out_reservation")?;
             let (reservation, op) = reserve(peer, wait_ns, options)?;
             out.put(tw_reservation::insert(Arc::new(reservation))?)?;
@@ -135,7 +125,7 @@ pub unsafe extern "C" fn tw_reservation_node_id(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_reservation_nodes(reservation: tw_reservation, out_op: *mut tw_op) -> tw_status {
     // SAFETY: the header's rules cover the pointer.
-    unsafe { launch(out_op, || granted(reservation)) }
+    unsafe { give_op(out_op, || granted(reservation)) }
 }
 
 /// Gives 1 if it has been granted and, as far as its peer has heard, has not ended; else 0.
@@ -192,7 +182,7 @@ pub unsafe extern "C" fn tw_op_node_label(
         let entry = op.get()?;
         let labels: Vec<_> = nth(&entry.receipt()?.nodes, index)?.labels.iter().collect();
         let (key, value) = nth(&labels, label)?;
-        out_key.put(entry.lend(key)).and(out_value.put(entry.lend(value)))
+        out_key.put(entry.c_text(key)).and(out_value.put(entry.c_text(value)))
     })
 }
 
@@ -218,6 +208,6 @@ pub unsafe extern "C" fn tw_op_node_resource(
         let entry = op.get()?;
         let node = nth(&entry.receipt()?.nodes, index)?;
         let &(name, total) = nth(&Vec::from_iter(node.resources.iter()), resource)?;
-        out_name.put(entry.lend(name)).and(out_total.put(total)).and(out_free.put(node.free.get(name)))
+        out_name.put(entry.c_text(name)).and(out_total.put(total)).and(out_free.put(node.free.get(name)))
     })
 }

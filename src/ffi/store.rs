@@ -3,13 +3,12 @@
 use std::ffi::{c_char, c_void};
 
 use super::{
-    args::{self, Growable},
+    args::{self, Growable, parsed},
     fetch::{fetch_options, tw_fetch_options},
     guard::{Failure, Outcome},
     handle::{Handle, tw_op, tw_peer, tw_tensor, tw_view},
-    op::{launch, run_for_receipt, run_for_tensors},
+    op::{give_op, run_for_receipt, run_for_tensors},
     receipt::tw_receipt,
-    reservation::parsed,
     status::{TW_BATCH_KEYS_MAX, TW_META_BYTES_MAX, tw_status},
     view,
 };
@@ -66,7 +65,7 @@ unsafe fn put_options(version: u64, wait_ns: i64, options: *const tw_put_options
     let given = unsafe { args::options(options) }?;
     // SAFETY: the header's rules cover the pointer in the options.
     let meta = unsafe { args::array(given.meta.cast(), given.meta_len_bytes, TW_META_BYTES_MAX, "meta") }?;
-    // SAFETY: likewise.
+    // SAFETY: the header's rules cover the strings in the options.
     let (require, prefer) = unsafe { (parsed(given.require, "require")?, parsed(given.prefer, "prefer")?) };
     Ok(PutOptions {
         version,
@@ -135,7 +134,7 @@ pub unsafe extern "C" fn tw_peer_put_async(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     unsafe {
-        launch(out_op, || {
+        give_op(out_op, || {
             let options = put_options(version, wait_ns, options)?;
             Ok(peer.get()?.put_async(view::batch(keys, views, count)?, &options)?)
         })
@@ -170,7 +169,7 @@ pub unsafe extern "C" fn tw_peer_create_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    unsafe { launch(out_op, || create(peer, keys, sizes_bytes, count, wait_ns)) }
+    unsafe { give_op(out_op, || create(peer, keys, sizes_bytes, count, wait_ns)) }
 }
 
 /// `tw_peer_put`, except that a row-major or raw view of exactly one uncommitted slot of this peer
@@ -210,7 +209,7 @@ pub unsafe extern "C" fn tw_peer_commit_async(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     unsafe {
-        launch(out_op, || {
+        give_op(out_op, || {
             let options = put_options(version, wait_ns, options)?;
             Ok(peer.get()?.commit_async(view::batch(keys, views, count)?, &options)?)
         })
@@ -252,7 +251,7 @@ pub unsafe extern "C" fn tw_peer_pin_async(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     unsafe {
-        launch(out_op, || {
+        give_op(out_op, || {
             let options = fetch_options(version, wait_ns, options)?;
             Ok(peer.get()?.pin_async(args::keys(keys, count)?, &options)?)
         })

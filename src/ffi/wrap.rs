@@ -70,7 +70,7 @@ impl Drop for Release {
 }
 
 /// The options of one call, checked.
-struct Terms<'a> {
+struct ViewParams<'a> {
     device: Device,
     writable: bool,
     releases: Option<Arc<Releases>>,
@@ -78,7 +78,7 @@ struct Terms<'a> {
     tags: &'a [u64],
 }
 
-impl Terms<'_> {
+impl ViewParams<'_> {
     /// # Safety
     /// `options` follows the header's rules for a call that makes `count` views.
     unsafe fn read(options: *const tw_view_options, count: usize) -> Outcome<Self> {
@@ -86,18 +86,18 @@ impl Terms<'_> {
         let given = unsafe { args::options(options) }?;
         // SAFETY: by this function's contract.
         let device = unsafe { device::named(given.device) }?;
-        let mut terms =
+        let mut params =
             Self { device, writable: given.read_only == 0, releases: None, shared_owner: None, tags: &[] };
         if !given.release_tags.is_null() {
             // SAFETY: by this function's contract.
-            terms.tags = unsafe { args::array(given.release_tags, count, HANDLES_MAX, "release_tags") }?;
+            params.tags = unsafe { args::array(given.release_tags, count, HANDLES_MAX, "release_tags") }?;
         }
-        if given.release_tag != 0 || !terms.tags.is_empty() {
-            terms.releases =
+        if given.release_tag != 0 || !params.tags.is_empty() {
+            params.releases =
                 Some(Arc::new(Releases { queue: given.release_queue.get()?, armed: AtomicBool::new(false) }));
-            terms.shared_owner = terms.owner_with(given.release_tag);
+            params.shared_owner = params.owner_with(given.release_tag);
         }
-        Ok(terms)
+        Ok(params)
     }
 
     fn owner_with(&self, tag: u64) -> Option<Owner> {
@@ -177,15 +177,22 @@ pub unsafe extern "C" fn tw_view_from_pointer(
     // SAFETY: the header's rules cover the pointers, and those of `tw_view_options` the memory.
     guard(|| unsafe {
         let out = Out::new(out_view, "out_view")?;
-        let terms = Terms::read(options, 1)?;
+        let params = ViewParams::read(options, 1)?;
         let shape = args::extents(shape, ndim, "shape")?;
         let strides = (!strides_bytes.is_null())
             .then(|| args::array(strides_bytes, ndim, TW_DIMS_MAX, "strides_bytes"))
             .transpose()?;
         let (address, dtype) = (data.expose_provenance() as u64, dtype.try_into()?);
-        let view =
-            View::from_device(terms.device, address, dtype, shape, strides, terms.writable, terms.owner(0))?;
-        terms.finish(vec![view], out)
+        let view = View::from_device(
+            params.device,
+            address,
+            dtype,
+            shape,
+            strides,
+            params.writable,
+            params.owner(0),
+        )?;
+        params.finish(vec![view], out)
     })
 }
 
@@ -202,28 +209,20 @@ pub unsafe extern "C" fn tw_view_from_spans(
     // SAFETY: the header's rules cover the pointers, and those of `tw_view_options` the memory.
     guard(|| unsafe {
         let out = Out::new(out_view, "out_view")?;
-        let terms = Terms::read(options, 1)?;
+        let params = ViewParams::read(options, 1)?;
         let addresses = args::array(addresses, count, TW_BLOCKS_MAX, "addresses")?;
         let sizes = args::array(sizes_bytes, count, TW_BLOCKS_MAX, "sizes_bytes")?;
-        let owner = terms.owner(0);
+        let (ViewParams { device, writable, .. }, owner) = (&params, params.owner(0));
         let span = |data: *mut c_void, len_bytes| {
             let address = data.expose_provenance() as u64;
-            View::from_device(
-                terms.device,
-                address,
-                DType::U8,
-                &[len_bytes],
-                None,
-                terms.writable,
-                owner.clone(),
-            )
+            View::from_device(*device, address, DType::U8, &[len_bytes], None, *writable, owner.clone())
         };
         let mut parts = args::each(addresses, "addresses", |index, &data| Ok(span(data, sizes[index])?))?;
         if parts.is_empty() {
             // Something must hold the release tag.
             parts.push(span(std::ptr::null_mut(), 0)?);
         }
-        terms.finish(vec![View::concat(&parts)?], out)
+        params.finish(vec![View::concat(&parts)?], out)
     })
 }
 
@@ -237,10 +236,10 @@ pub unsafe extern "C" fn tw_view_from_dltensor(
     // SAFETY: the header's rules cover the pointers, and those of `tw_view_options` the memory.
     guard(|| unsafe {
         let out = Out::new(out_view, "out_view")?;
-        let terms = Terms::read(options, 1)?;
+        let params = ViewParams::read(options, 1)?;
         let tensor = args::reference(tensor, "tensor")?;
-        let view = wrap(tensor, terms.writable, terms.owner(0))?;
-        terms.finish(vec![view], out)
+        let view = wrap(tensor, params.writable, params.owner(0))?;
+        params.finish(vec![view], out)
     })
 }
 
@@ -256,13 +255,13 @@ pub unsafe extern "C" fn tw_view_from_dltensors(
     // SAFETY: the header's rules cover the pointers, and those of `tw_view_options` the memory.
     guard(|| unsafe {
         let out = Out::array(out_views, count, "out_views")?;
-        let terms = Terms::read(options, count)?;
+        let params = ViewParams::read(options, count)?;
         let tensors = args::array(tensors, count, HANDLES_MAX, "tensors")?;
         let views = args::each(tensors, "tensors", |index, &tensor| {
             let tensor = args::reference(tensor, "the tensor")?;
-            wrap(tensor, terms.writable, terms.owner(index))
+            wrap(tensor, params.writable, params.owner(index))
         })?;
-        terms.finish(views, out)
+        params.finish(views, out)
     })
 }
 
@@ -281,7 +280,7 @@ pub unsafe extern "C" fn tw_view_from_versioned(
     // one.
     guard(|| unsafe {
         let out = Out::array(out_views, count, "out_views")?;
-        let terms = Terms::read(options, count)?;
+        let params = ViewParams::read(options, count)?;
         let tensors = args::array(tensors, count, HANDLES_MAX, "tensors")?;
         let views = args::each(tensors, "tensors", |index, &managed| {
             let major = *args::reference(managed.cast::<u32>(), "the tensor")?;
@@ -290,10 +289,11 @@ pub unsafe extern "C" fn tw_view_from_versioned(
                 return Err(Failure::unsupported(message));
             }
             let managed = args::reference(managed, "the tensor")?;
-            let writable = terms.writable && managed.flags & (TW_DLPACK_READ_ONLY | TW_DLPACK_IS_COPIED) == 0;
-            wrap(&managed.dl_tensor, writable, terms.owner(index))
+            let writable =
+                params.writable && managed.flags & (TW_DLPACK_READ_ONLY | TW_DLPACK_IS_COPIED) == 0;
+            wrap(&managed.dl_tensor, writable, params.owner(index))
         })?;
-        terms.finish(views, out)
+        params.finish(views, out)
     })
 }
 

@@ -12,15 +12,15 @@ const RECOUNT_PAUSE: Duration = Duration::from_millis(50);
 
 #[derive(Debug, Default)]
 pub(super) struct Process {
-    /// Tells it from every other process since the machine started.
+    /// Tells this process from every other since the machine started.
     pub id: String,
     pub arguments: Vec<String>,
-    /// An ancestor's are those that it was started with, and none if it is another user's.
+    /// An ancestor's variables are those that it was started with, and none if it is another user's.
     pub variables: HashMap<String, String>,
 }
 
 impl Process {
-    /// Without surrounding space. An empty one counts as unset.
+    /// A variable's value, without surrounding space. An empty one counts as unset.
     pub fn variable(&self, name: &str) -> Option<&str> {
         self.variables.get(name).map(|value| value.trim()).filter(|value| !value.is_empty())
     }

@@ -20,15 +20,15 @@ use crate::wire::message::Greeting;
 
 /// How long a host that closes waits for the other ranks. Handing over loses what they have stored.
 const LINGER: Duration = Duration::from_secs(10);
-/// The same if some never came, for the others' joins to run out as its own has.
+/// How long it waits if some ranks never came, for the others' joins to run out as its own has.
 const LINGER_INCOMPLETE: Duration = Duration::from_secs(1);
 /// How long a rank tries to become the host or to reach it.
-const PATIENCE: Duration = Duration::from_secs(60);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(60);
 const RETRY_PAUSE: Duration = Duration::from_millis(5);
 
 /// What a host knows of the other ranks.
 #[derive(Debug, Clone, Copy, Default)]
-struct Guests {
+struct Clients {
     present: u32,
     /// Whether the job's first host still waits for some.
     awaited: bool,
@@ -39,37 +39,37 @@ struct Rank {
     job: String,
     secret: Secret,
     node: NodeOptions,
-    guests: watch::Sender<Guests>,
+    clients: watch::Sender<Clients>,
 }
 
 enum Role {
     Host(Node, Listener),
-    Guest(Conn),
+    Client(Conn),
 }
 
 /// One rank's share in the node. Dropping the host's waits for the others.
 pub(super) struct SharedNode {
     address: String,
-    running: ForkGuard<Attendance>,
+    running: ForkGuard<Running>,
 }
 
-struct Attendance {
+struct Running {
     runtime: Runtime,
-    guests: watch::Receiver<Guests>,
+    clients: watch::Receiver<Clients>,
 }
 
 impl SharedNode {
     pub fn find(job: &str, size: u32, secret: Secret, token: &Option<String>) -> Result<Self> {
-        let (runtime, (sender, guests)) = (Runtime::start("launch")?, watch::channel(Guests::default()));
+        let (runtime, (sender, clients)) = (Runtime::start("launch")?, watch::channel(Clients::default()));
         let node = NodeOptions { token: token.clone(), ..NodeOptions::default() };
-        let rank = Rank { job: job.into(), secret, node, guests: sender };
+        let rank = Rank { job: job.into(), secret, node, clients: sender };
         let address = runtime.run(async move {
-            let (role, address) = rank.meet().await?;
-            tokio::spawn(rank.attend(role, address.clone(), size - 1));
+            let (role, address) = rank.host_or_connect().await?;
+            tokio::spawn(rank.run(role, address.clone(), size - 1));
             Ok(address)
         });
         let address = address.map_err(|error| error.context("cannot find the job's own node"))?;
-        Ok(Self { address, running: ForkGuard::new(Attendance { runtime, guests }) })
+        Ok(Self { address, running: ForkGuard::new(Running { runtime, clients }) })
     }
 
     pub fn address(&self) -> &str {
@@ -79,59 +79,61 @@ impl SharedNode {
 
 impl Drop for SharedNode {
     fn drop(&mut self) {
-        let Ok(Attendance { runtime, guests }) = self.running.get() else { return };
-        let mut guests = guests.clone();
-        let linger = if guests.borrow().awaited { LINGER_INCOMPLETE } else { LINGER };
+        let Ok(Running { runtime, clients }) = self.running.get() else { return };
+        let mut clients = clients.clone();
+        let linger = if clients.borrow().awaited { LINGER_INCOMPLETE } else { LINGER };
         let _ = runtime.run(async move {
-            let _ = tokio::time::timeout(linger, guests.wait_for(|guests| guests.present == 0)).await;
+            let _ = tokio::time::timeout(linger, clients.wait_for(|clients| clients.present == 0)).await;
             Ok(())
         });
     }
 }
 
 impl Rank {
-    /// Becomes the host or a guest, and gives the node's address.
-    async fn meet(&self) -> Result<(Role, String)> {
+    /// Becomes the host or a client, and gives the node's address.
+    async fn host_or_connect(&self) -> Result<(Role, String)> {
         let key = format!("{} {:?} {}", rustix::process::getuid().as_raw(), self.node.listen, self.job);
         let (name, started) = (format!("tensorwire-job-{}", blake3::hash(key.as_bytes())), Instant::now());
         loop {
-            let met = match Listener::abstract_name(&name) {
+            let found = match Listener::abstract_name(&name) {
                 Ok(listener) => Node::start(&self.node).map(|node| {
                     let address = node.address().to_owned();
                     (Role::Host(node, listener), address)
                 }),
-                Err(taken) if taken.kind() == ErrorKind::Io => within(PATIENCE, self.visit(&name)).await,
+                Err(taken) if taken.kind() == ErrorKind::Io => {
+                    within(CONNECT_TIMEOUT, self.connect(&name)).await
+                }
                 Err(error) => Err(error),
             };
             // The host may be coming or going, and the last one's port may not be free yet.
             let passing =
                 |kind| kind == ErrorKind::PeerLost || (kind == ErrorKind::Io && self.node.listen.is_some());
-            match met {
-                Err(error) if passing(error.kind()) && started.elapsed() < PATIENCE => {
+            match found {
+                Err(error) if passing(error.kind()) && started.elapsed() < CONNECT_TIMEOUT => {
                     tokio::time::sleep(RETRY_PAUSE + started.elapsed() / 8).await;
                 }
-                met => return met,
+                found => return found,
             }
         }
     }
 
-    async fn visit(&self, name: &str) -> Result<(Role, String)> {
+    async fn connect(&self, name: &str) -> Result<(Role, String)> {
         let socket = socket::connect_abstract(name).await.map_err(crate::link::broken)?;
         let mut conn = Conn::dial(socket, &self.secret, &Greeting::Node).await?;
         let address = conn.receive().await?;
-        Ok((Role::Guest(conn), address))
+        Ok((Role::Client(conn), address))
     }
 
     /// Plays the role, and those that follow from it, until the runtime stops.
-    async fn attend(mut self, mut role: Role, address: String, others: u32) {
+    async fn run(mut self, mut role: Role, address: String, others: u32) {
         let mut expected = Some(others);
         loop {
             match role {
                 Role::Host(node, listener) => return self.host(node, listener, expected).await,
-                Role::Guest(mut conn) => drop(conn.receive::<()>().await),
+                Role::Client(mut conn) => drop(conn.receive::<()>().await),
             }
             (self.node.listen, expected) = (Some(address.clone()), None);
-            role = match self.meet().await {
+            role = match self.host_or_connect().await {
                 Ok((role, _)) => role,
                 Err(error) => return tracing::warn!(%error, "no rank could take over the job's node"),
             };
@@ -139,24 +141,24 @@ impl Rank {
     }
 
     async fn host(self, node: Node, listener: Listener, expected: Option<u32>) {
-        let (address, guests) = (Arc::<str>::from(node.address()), self.guests.clone());
-        guests.send_modify(|guests| guests.awaited = expected.is_some());
+        let (address, clients) = (Arc::<str>::from(node.address()), self.clients.clone());
+        clients.send_modify(|clients| clients.awaited = expected.is_some());
         let admit = Acceptor { listener, secret: self.secret }.run(move |mut conn, _| {
-            let (address, guests) = (Arc::clone(&address), guests.clone());
+            let (address, clients) = (Arc::clone(&address), clients.clone());
             async move {
-                guests.send_modify(|guests| guests.present += 1);
+                clients.send_modify(|clients| clients.present += 1);
                 let left = async { conn.send(&address).await.and(conn.receive::<()>().await) }.await;
-                guests.send_modify(|guests| guests.present -= 1);
+                clients.send_modify(|clients| clients.present -= 1);
                 left
             }
         });
         // Once all have come the name is free, so the job's next program gets a node of its own.
-        let mut guests = self.guests.subscribe();
+        let mut clients = self.clients.subscribe();
         tokio::select! {
             () = admit => {}
-            _ = guests.wait_for(|guests| Some(guests.present) == expected) => {}
+            _ = clients.wait_for(|clients| Some(clients.present) == expected) => {}
         }
-        self.guests.send_modify(|guests| guests.awaited = false);
+        self.clients.send_modify(|clients| clients.awaited = false);
         std::future::pending::<()>().await;
     }
 }

@@ -13,7 +13,7 @@ pub(super) struct Job {
     pub on_one_machine: bool,
     /// `TENSORWIRE_JOB`.
     given_name: Option<String>,
-    /// The same on all ranks.
+    /// The launcher's id of the job, which is the same on all ranks.
     id: Option<String>,
 }
 
@@ -51,10 +51,10 @@ impl Job {
         let itself = lineage.get(depth);
         let mut id = launcher.id(own, itself);
         let given_name: Option<String> = own.variable("TENSORWIRE_JOB").map(Into::into);
-        let place_matters = !names_a_node || (id.is_none() && given_name.is_none());
+        let location_matters = !names_a_node || (id.is_none() && given_name.is_none());
         let on_one_machine = size == 1
             || (launcher.on_one_machine)(own, size).unwrap_or_else(|| {
-                place_matters && itself.is_some_and(|itself| has_started(itself, size, launcher.rank))
+                location_matters && itself.is_some_and(|itself| has_started(itself, size, launcher.rank))
             });
         if on_one_machine {
             // An id such as `localhost:29500` may be in use on another machine of the same node.

@@ -44,7 +44,8 @@ fn a_peer_that_was_cut_off_gets_back_the_reservations_that_nobody_has_taken() {
         let leader = plan("", "left=1,right=1").start(site);
         let cable = Cable::to(&leader.site.address);
         let (holder, rival) = (site.at(&cable.address).peer(), leader.site.peer());
-        let [kept, lost] = ["left=1", "right=1"].map(|seat| holder.reserve(&asking("", "", seat)).unwrap());
+        let [kept, lost] =
+            ["left=1", "right=1"].map(|license| holder.reserve(&asking("", "", license)).unwrap());
         cable.cut();
         let _taken = rival.reserve(&asking("", "", "right=1")).unwrap();
         cable.mend();

@@ -4,7 +4,7 @@ use super::fixture::*;
 
 fn elected() -> Node {
     let options = store_options(16 * MIB, 0).listen(private_address()).elected(true);
-    Node::start(&options.resources("seat=1".parse().unwrap())).unwrap()
+    Node::start(&options.resources("license=1".parse().unwrap())).unwrap()
 }
 
 /// The first leads. Returns once it lists them all.
@@ -28,7 +28,7 @@ fn values_offers_reservations_and_waiting_fetches_outlive_each_change_of_leader(
         }
         site.try_put(&peers[0], "both", 0, SMALL, &patient().copies(2)).unwrap();
         site.publish(&peers[0], "offered", 0, LARGE);
-        let seats = peers[1].reserve(&asking("", "", "seat=1").count(2)).unwrap();
+        let licenses = peers[1].reserve(&asking("", "", "license=1").count(2)).unwrap();
         let waiters = peers.each_ref().map(|peer| peer.get_async(["last"], &waiting()).unwrap());
 
         for (term, nodes) in [(2, [&b, &a]), (3, [&b, &a]), (7, [&a, &b])] {
@@ -41,8 +41,8 @@ fn values_offers_reservations_and_waiting_fetches_outlive_each_change_of_leader(
                 }
             }
             assert_eq!(stat(&peers[0], "both").sources, 2);
-            assert_fails(try_reserve(&peers[0], &asking("", "", "seat=1")), ErrorKind::Timeout, &["busy"]);
-            assert!(seats.is_held());
+            assert_fails(try_reserve(&peers[0], &asking("", "", "license=1")), ErrorKind::Timeout, &["busy"]);
+            assert!(licenses.is_held());
         }
         site.put(&peers[1], "last", 0, SMALL);
         for waiter in waiters {

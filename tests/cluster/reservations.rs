@@ -2,15 +2,15 @@
 
 use super::fixture::*;
 
-fn the_seat() -> ReserveOptions {
-    asking("", "", "seat=1")
+fn the_license() -> ReserveOptions {
+    asking("", "", "license=1")
 }
 
-/// A process that holds the seat, and on `report` says when it no longer does.
+/// A process that holds the license, and on `report` says when it no longer does.
 fn spawn_holder(site: &Site) -> Process {
     let holder = site.spawn(|site, parent| {
         let peer = site.peer();
-        let reservation = peer.reserve(&the_seat()).unwrap();
+        let reservation = peer.reserve(&the_license()).unwrap();
         parent.say("held");
         parent.expect("report");
         eventually("it hears of its loss", || !reservation.is_held());
@@ -22,22 +22,22 @@ fn spawn_holder(site: &Site) -> Process {
 #[test]
 fn a_reservation_ends_when_its_peer_is_killed_or_closed() {
     scenario(|site| {
-        let node = plan("", "seat=1").start(site);
+        let node = plan("", "license=1").start(site);
         let (mut holder, [heir, last]) = (spawn_holder(&node.site), node.site.peers());
-        let (inherited, op) = heir.reserve_async(&the_seat()).unwrap();
+        let (inherited, op) = heir.reserve_async(&the_license()).unwrap();
         assert_running(&op);
         holder.kill();
         ended(&op).unwrap();
 
-        let (_own, unanswered) = heir.reserve_async(&the_seat()).unwrap();
-        let (_last, op) = last.reserve_async(&the_seat()).unwrap();
+        let (_own, unanswered) = heir.reserve_async(&the_license()).unwrap();
+        let (_last, op) = last.reserve_async(&the_license()).unwrap();
         assert_running(&op);
         heir.close();
         assert_fails(ended(&unanswered), ErrorKind::Closed, &[]);
         ended(&op).unwrap();
         assert!(!inherited.is_held());
         inherited.release();
-        assert_eq!(node.info(&last).free.get("seat"), 0.0);
+        assert_eq!(node.info(&last).free.get("license"), 0.0);
         finish([node]);
     });
 }
@@ -46,10 +46,10 @@ fn a_reservation_ends_when_its_peer_is_killed_or_closed() {
 #[ignore = "takes seconds: run `make test-cluster`"]
 fn a_frozen_holder_loses_its_reservation_with_its_lease_and_is_told() {
     scenario(|site| {
-        let node = Plan { lease: SHORT_TIMEOUT, ..plan("", "seat=1") }.start(site);
+        let node = Plan { lease: SHORT_TIMEOUT, ..plan("", "license=1") }.start(site);
         let (holder, heir) = (spawn_holder(&node.site), node.site.peer());
         holder.stop();
-        let (_inherited, op) = heir.reserve_async(&the_seat()).unwrap();
+        let (_inherited, op) = heir.reserve_async(&the_license()).unwrap();
         ended(&op).unwrap();
         holder.resume();
         holder.say("report");
@@ -61,11 +61,11 @@ fn a_frozen_holder_loses_its_reservation_with_its_lease_and_is_told() {
 #[test]
 fn requests_are_served_oldest_first_but_for_those_that_were_given_up() {
     scenario(|site| {
-        let node = plan("", "seat=1").start(site);
+        let node = plan("", "license=1").start(site);
         let peer = node.site.peer();
-        let held = peer.reserve(&the_seat()).unwrap();
+        let held = peer.reserve(&the_license()).unwrap();
         let [cancelled, dropped, released, older, younger] =
-            std::array::from_fn(|_| peer.reserve_async(&the_seat()).unwrap());
+            std::array::from_fn(|_| peer.reserve_async(&the_license()).unwrap());
         cancelled.1.cancel();
         drop(dropped.0);
         released.0.release();
@@ -80,7 +80,7 @@ fn requests_are_served_oldest_first_but_for_those_that_were_given_up() {
         ended(&younger.1).unwrap();
         younger.0.release();
         younger.0.release();
-        assert_eq!(node.info(&peer).free.get("seat"), 1.0);
+        assert_eq!(node.info(&peer).free.get("license"), 1.0);
         finish([node]);
     });
 }
@@ -90,16 +90,16 @@ fn requests_are_served_oldest_first_but_for_those_that_were_given_up() {
 fn a_node_that_is_away_gets_no_requests_and_returns_with_its_reservations() {
     scenario(|site| {
         let [leader, joined] =
-            cluster(site, [Plan { lease: SHORT_TIMEOUT, ..plan("", "") }, plan("", "seat=2")]);
+            cluster(site, [Plan { lease: SHORT_TIMEOUT, ..plan("", "") }, plan("", "license=2")]);
         let peer = leader.site.peer();
-        let _first = peer.reserve(&the_seat()).unwrap();
+        let _first = peer.reserve(&the_license()).unwrap();
         joined.process.stop();
         assert_nodes(&peer, &[&leader]);
-        let (_second, op) = peer.reserve_async(&the_seat()).unwrap();
+        let (_second, op) = peer.reserve_async(&the_license()).unwrap();
         assert_running(&op);
         joined.process.resume();
         ended(&op).unwrap();
-        assert_fails(try_reserve(&peer, &the_seat()), ErrorKind::Timeout, &["seat=0 free"]);
+        assert_fails(try_reserve(&peer, &the_license()), ErrorKind::Timeout, &["license=0 free"]);
         finish([joined, leader]);
     });
 }

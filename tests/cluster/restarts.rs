@@ -117,7 +117,7 @@ fn a_peer_whose_node_has_died_still_finds_the_restarted_leader() {
 #[test]
 fn a_restarted_leader_holds_back_changes_and_absences_until_its_owners_are_back() {
     scenario(|site| {
-        let [mut leader, joined] = cluster(site, [plan("", "seat=1"), plan("", "")]);
+        let [mut leader, joined] = cluster(site, [plan("", "license=1"), plan("", "")]);
         let (late, _) = leader.site.spawn_owner(&[("late", SMALL), ("doomed", SMALL)]);
         let (early, target) = (leader.site.peer(), site.target(SMALL));
         site.publish(&early, "early", 0, SMALL);

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use replay::Replay;
-use transcript::{Party, TOKEN, Transcript};
+use transcript::{Role, TOKEN, Transcript};
 
 use crate::harness::*;
 
@@ -68,10 +68,10 @@ fn replay_against_node(text: &str) {
     outcome.unwrap_or_else(|failure| panic!("{failure}"));
 }
 
-fn replay_against_peer(party: Party, act: fn(&PeerOptions) -> Peer) {
+fn replay_against_peer(role: Role, act: fn(&PeerOptions) -> Peer) {
     let node = TcpListener::bind("127.0.0.1:0").unwrap();
     let options = options(&node.local_addr().unwrap().to_string());
-    let replay = Replay::against_peer(party, node);
+    let replay = Replay::against_peer(role, node);
     let has_acted = Arc::clone(&replay.has_acted);
     let peer = std::thread::spawn(move || {
         let peer = act(&options);
@@ -92,12 +92,12 @@ fn todays_node_answers_the_recorded_peers_as_the_recorded_node_did() {
 
 #[test]
 fn todays_owner_publishes_at_the_recorded_node_and_serves_the_recorded_reader() {
-    with_one_stream(|_| replay_against_peer(Party::Owner, act_as_owner));
+    with_one_stream(|_| replay_against_peer(Role::Owner, act_as_owner));
 }
 
 #[test]
 fn todays_reader_finds_and_reads_the_recorded_owners_tensor() {
-    with_one_stream(|_| replay_against_peer(Party::Reader, act_as_reader));
+    with_one_stream(|_| replay_against_peer(Role::Reader, act_as_reader));
 }
 
 #[test]

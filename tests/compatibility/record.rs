@@ -20,9 +20,9 @@ pub fn conversation() -> String {
     let mut owner: SocketAddr = private_address().parse().unwrap();
     owner.set_port(to_owner.port());
     let routes = [
-        (Party::Owner, Party::Node, node.local_address()),
-        (Party::Reader, Party::Node, node.local_address()),
-        (Party::Reader, Party::Owner, owner),
+        (Role::Owner, Role::Node, node.local_address()),
+        (Role::Reader, Role::Node, node.local_address()),
+        (Role::Reader, Role::Owner, owner),
     ];
     for (listener, (dialler, acceptor, target)) in listeners.into_iter().zip(routes) {
         std::thread::spawn(move || {
@@ -60,9 +60,9 @@ fn relay(connection: Connection, from_dialler: bool, from: &TcpStream, mut to: &
     for count in 0.. {
         let body = read_frame(from)?;
         // After its greeting and its contact, a peer's request of variant 0 renews its lease.
-        let is_renewal = connection.1 == Party::Node && from_dialler && count >= 2 && body[0] == 0;
-        // How often the node repeats its census depends on time.
-        let is_repeated = connection.1 == Party::Node && !said.insert(body.clone());
+        let is_renewal = connection.1 == Role::Node && from_dialler && count >= 2 && body[0] == 0;
+        // How often the node repeats its membership digest depends on time.
+        let is_repeated = connection.1 == Role::Node && !said.insert(body.clone());
         match body.windows(program.len()).any(|window| window == program) {
             true => enter(Kind::Loose, &anonymous(&body, &program)),
             false => enter(if is_renewal || is_repeated { Kind::Loose } else { Kind::Frame }, &body),

@@ -1,4 +1,4 @@
-//! Plays two parties of a recording against a live third, which must say what the recorded one did.
+//! Plays two roles of a recording against a live third, which must say what the recorded one did.
 //!
 //! Its nonces and ids are its own, so proofs are made afresh, and ids are learnt where they first appear.
 
@@ -13,19 +13,19 @@ use crate::harness::*;
 
 pub struct Open {
     socket: TcpStream,
-    /// The live party's.
+    /// The live role's.
     hello: Vec<u8>,
     /// Frames that have not been expected yet.
     unmatched: Vec<Vec<u8>>,
 }
 
 pub struct Replay {
-    live: Party,
+    live: Role,
     pub patience: Duration,
     /// The port of a live node.
     node_port: u16,
-    /// Of the parties that a live peer dials.
-    listeners: HashMap<Party, TcpListener>,
+    /// Of the roles that a live peer dials.
+    listeners: HashMap<Role, TcpListener>,
     /// What stands for each recorded id or port.
     names: HashMap<Vec<u8>, Vec<u8>>,
     open: HashMap<Connection, Open>,
@@ -40,12 +40,11 @@ fn varint(port: u16) -> Vec<u8> {
 impl Replay {
     pub fn against_node(node_port: u16) -> Self {
         let (listeners, names, open, has_acted) = Default::default();
-        Self { live: Party::Node, patience: PROMPTLY, node_port, listeners, names, open, has_acted }
+        Self { live: Role::Node, patience: PROMPTLY, node_port, listeners, names, open, has_acted }
     }
 
-    pub fn against_peer(live: Party, node: TcpListener) -> Self {
-        let listeners =
-            [(Party::Node, node), (Party::Owner, TcpListener::bind("127.0.0.1:0").unwrap())].into();
+    pub fn against_peer(live: Role, node: TcpListener) -> Self {
+        let listeners = [(Role::Node, node), (Role::Owner, TcpListener::bind("127.0.0.1:0").unwrap())].into();
         Self { live, listeners, ..Self::against_node(0) }
     }
 
@@ -57,8 +56,8 @@ impl Replay {
     }
 
     pub fn try_run(&mut self, transcript: &Transcript) -> Result<(), String> {
-        if self.live == Party::Reader {
-            let port = self.listeners[&Party::Owner].local_addr().unwrap().port();
+        if self.live == Role::Reader {
+            let port = self.listeners[&Role::Owner].local_addr().unwrap().port();
             self.names.insert(varint(transcript.owner_port), varint(port));
         }
         let (live, mut expected) = (self.live, 0);
@@ -76,13 +75,11 @@ impl Replay {
     fn connect(&self, transcript: &Transcript, (_, acceptor, _): Connection) -> std::io::Result<Open> {
         let socket = if acceptor == self.live {
             // An owner that has not yet read of its lease refuses, and the recorded reader cannot try again.
-            happens_within(self.patience, || {
-                acceptor == Party::Node || self.has_acted.load(Ordering::SeqCst)
-            });
+            happens_within(self.patience, || acceptor == Role::Node || self.has_acted.load(Ordering::SeqCst));
             let owner_port = || postcard::from_bytes(&self.names[&varint(transcript.owner_port)]).unwrap();
             TcpStream::connect((
                 "127.0.0.1",
-                if acceptor == Party::Node { self.node_port } else { owner_port() },
+                if acceptor == Role::Node { self.node_port } else { owner_port() },
             ))?
         } else {
             let (listener, mut accepted) = (&self.listeners[&acceptor], None);

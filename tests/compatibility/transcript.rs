@@ -17,14 +17,14 @@ pub const PREAMBLE: &str = "\
 ";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Party {
+pub enum Role {
     Node,
     Owner,
     Reader,
 }
 
 /// The dialler, the acceptor, and which of their connections.
-pub type Connection = (Party, Party, usize);
+pub type Connection = (Role, Role, usize);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
@@ -97,10 +97,10 @@ impl Transcript {
         let owner_port = lines.next().and_then(|line| line.strip_prefix("owner's port ")?.parse().ok());
         let parse = |line: &str| {
             let words: Vec<_> = line.split(' ').collect();
-            let party = |word| named(word, &[Party::Node, Party::Owner, Party::Reader]);
+            let role = |word| named(word, &[Role::Node, Role::Owner, Role::Reader]);
             let hex = words[5..].concat();
             Line {
-                connection: (party(words[0]), party(words[1]), words[2].parse().unwrap()),
+                connection: (role(words[0]), role(words[1]), words[2].parse().unwrap()),
                 from_dialler: words[3] == ">",
                 kind: named(words[4], &[Kind::Hello, Kind::Proof, Kind::Frame, Kind::Loose]),
                 bytes: (0..hex.len())

@@ -1,4 +1,4 @@
-//! Many of a kind at once: silent strangers, waiting puts, running ops.
+//! Many of a kind at once: pending handshakes, waiting puts, running ops.
 
 use std::io::Read;
 use std::net::TcpStream;
@@ -19,13 +19,13 @@ fn silent_strangers_neither_use_up_a_nodes_descriptors_nor_keep_others_out() {
         });
         let site = site.at(&node.hear::<String>());
         let veteran = site.peer();
-        // Its 16 places would take 10 s each, were nobody turned out.
-        let mut strangers: Vec<_> = (0..160).map(|_| TcpStream::connect(&site.address).unwrap()).collect();
+        // The 16 pending handshakes that the node allows would take 10 s each, were none dropped.
+        let mut silent: Vec<_> = (0..160).map(|_| TcpStream::connect(&site.address).unwrap()).collect();
         site.put(&veteran, "weights", 0, LARGE);
-        strangers.truncate(40);
+        silent.truncate(40);
         promptly(|| site.read(&site.peer(), "weights", LARGE));
-        strangers[0].set_read_timeout(Some(PROMPTLY)).unwrap();
-        assert!(strangers[0].read_to_end(&mut Vec::new()).unwrap() < 64);
+        silent[0].set_read_timeout(Some(PROMPTLY)).unwrap();
+        assert!(silent[0].read_to_end(&mut Vec::new()).unwrap() < 64);
         drop(veteran);
         node.finish();
     });

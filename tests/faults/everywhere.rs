@@ -5,12 +5,12 @@ use super::*;
 #[test]
 fn a_stopped_node_ends_joins_reservations_and_pins_and_is_named() {
     near_and_far(|site| {
-        let node = plan("", "seat=1").start(site);
+        let node = plan("", "license=1").start(site);
         let peer = node.site.impatient_peer();
-        let held = peer.reserve(&asking("", "", "seat=1")).unwrap();
+        let held = peer.reserve(&asking("", "", "license=1")).unwrap();
         node.process.stop();
         let (_group, joined) = peer.group_async("stalled", 0, 2, FOREVER).unwrap();
-        let (_request, granted) = peer.reserve_async(&asking("", "", "seat=1").wait(FOREVER)).unwrap();
+        let (_request, granted) = peer.reserve_async(&asking("", "", "license=1").wait(FOREVER)).unwrap();
         for op in [joined, granted, peer.pin_async(["absent"], &waiting()).unwrap()] {
             assert_fails(ended(&op), ErrorKind::Unavailable, &[&node.site.address]);
         }
@@ -24,14 +24,14 @@ fn a_stopped_node_ends_joins_reservations_and_pins_and_is_named() {
 fn a_rank_that_dies_between_the_roster_and_its_call_is_an_error_at_once() {
     near_and_far(|site| {
         let mut doomed = site.spawn(|site, parent| {
-            // One of the two is refused, which shows that the other has the seat.
+            // One of the two is refused, which shows that the other has the rank.
             let peer = site.peer();
             let twins = [(); 2].map(|()| peer.group_async("brief", 2, 3, PATIENCE).unwrap());
-            eventually("a seat is taken", || twins.iter().any(|twin| twin.1.is_done()));
-            parent.say("seated");
+            eventually("the rank is taken", || twins.iter().any(|twin| twin.1.is_done()));
+            parent.say("joined");
             parent.expect("finish");
         });
-        doomed.expect("seated");
+        doomed.expect("joined");
         doomed.stop();
         let peers = site.peers::<2>();
         let joins = [0, 1].map(|rank| peers[rank].group_async("brief", rank as u32, 3, PATIENCE).unwrap());

@@ -205,7 +205,7 @@ fn leases_last_as_long_when_clocks_differ_by_an_hour_either_way() {
         let node = site.spawn(|_, parent| {
             hours_ahead(1, || {
                 let node =
-                    Node::start(&NodeOptions::default().lease(LEASE).resources("seat=2".parse().unwrap()));
+                    Node::start(&NodeOptions::default().lease(LEASE).resources("license=2".parse().unwrap()));
                 parent.say(node.as_ref().unwrap().address());
                 parent.expect("finish");
             })
@@ -220,7 +220,7 @@ fn leases_last_as_long_when_clocks_differ_by_an_hour_either_way() {
                         site.publish(&peer, &format!("owner {hours}"), 0, SMALL);
                         site.try_put(&peer, &format!("stored {hours}"), 0, SMALL, &patient().ttl(PATIENCE))
                             .unwrap();
-                        let _seat = peer.reserve(&asking("", "", "seat=1")).unwrap();
+                        let _license = peer.reserve(&asking("", "", "license=1")).unwrap();
                         parent.say(std::process::id());
                         parent.expect("finish");
                     })
@@ -228,16 +228,16 @@ fn leases_last_as_long_when_clocks_differ_by_an_hour_either_way() {
             }),
         );
         let pids = owners.each_ref().map(|owner| Pid::from_raw(owner.hear::<u32>() as i32).unwrap());
-        let (keys, free_seats) = (["owner 0", "owner 2"], || usage(&reader).free.get("seat"));
+        let (keys, free_licenses) = (["owner 0", "owner 2"], || usage(&reader).free.get("license"));
         let listed = || reader.exists(keys, None, Duration::ZERO).unwrap();
 
-        assert!(!happens_within(LEASE * 3 / 2, || listed() != [true; 2] || free_seats() > 0.0));
+        assert!(!happens_within(LEASE * 3 / 2, || listed() != [true; 2] || free_licenses() > 0.0));
         ["stored 0", "stored 2"].iter().chain(&keys).for_each(|key| _ = site.read(&reader, key, SMALL));
         let stopped = Instant::now();
         pids.iter().for_each(|&pid| kill_process(pid, Signal::STOP).unwrap());
         eventually("a lease ends", || listed() != [true; 2]);
         assert!(stopped.elapsed() > LEASE / 4, "a lease ended after {:?}", stopped.elapsed());
-        eventually("both have ended", || listed() == [false; 2] && free_seats() == 2.0);
+        eventually("both have ended", || listed() == [false; 2] && free_licenses() == 2.0);
 
         pids.iter().for_each(|&pid| kill_process(pid, Signal::CONT).unwrap());
         keys.iter().for_each(|key| _ = site.read(&reader, key, SMALL));

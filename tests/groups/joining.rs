@@ -1,4 +1,4 @@
-//! Meeting at the node.
+//! Joining a group at the node.
 
 use super::*;
 

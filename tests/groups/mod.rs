@@ -9,7 +9,7 @@ use tensorwire::{Group, ReduceOp};
 
 use crate::harness::*;
 
-/// Attached to its announcement, read by the receiver itself, and read by its peer.
+/// Message sizes: eager, rendezvous read by the receiver itself, and rendezvous read by its peer.
 const SIZES: [usize; 3] = [SMALL, LARGE, 9 * MIB];
 
 /// A rank with a peer of its own.

@@ -11,7 +11,7 @@ use tensorwire::PROTOCOL_VERSION;
 
 use crate::harness::*;
 
-const SECRET_KEY: &str = "a key name that strangers must not learn";
+const SECRET_KEY: &str = "a key name that outsiders must not learn";
 
 /// The first bytes of a handshake.
 fn hello(version: u16) -> Vec<u8> {
@@ -77,7 +77,7 @@ fn connect_to_mock(site: &Site, greeting: Vec<u8>) -> tensorwire::Result<Peer> {
 fn a_wrong_token_is_refused_and_the_node_goes_on_serving() {
     on_paths(&[Path::Readv, Path::Tcp], |site| {
         let (owner, _) = site.spawn_owner(&[("weights", LARGE)]);
-        let stranger = site.spawn(|site, _| {
+        let outsider = site.spawn(|site, _| {
             let token = std::env::var("TENSORWIRE_TOKEN").unwrap();
             for wrong in ["wrong", &token[1..], &format!("{token}0")] {
                 let outcome = promptly(|| Peer::connect(&site.options().token(wrong)));
@@ -86,7 +86,7 @@ fn a_wrong_token_is_refused_and_the_node_goes_on_serving() {
                 assert_fails(outcome, ErrorKind::Unauthorized, &["token", &site.address]);
             }
         });
-        stranger.join();
+        outsider.join();
         let reader = site.peer();
         site.read(&reader, "weights", LARGE);
         assert_eq!(reader.nodes().unwrap()[0].peers, 2);
@@ -150,7 +150,7 @@ fn junk_on_any_port_is_dropped_learns_nothing_and_disturbs_nobody() {
         for listener in &own_listeners() {
             for bytes in &junk {
                 let answer = read_until_dropped(dial(listener, bytes));
-                assert!(answer.len() <= 128, "a stranger got {} bytes", answer.len());
+                assert!(answer.len() <= 128, "an outsider got {} bytes", answer.len());
                 assert!(!String::from_utf8_lossy(&answer).contains(SECRET_KEY));
             }
             for sent in [0, 3, 20, greeting.len()].repeat(5) {
@@ -210,8 +210,8 @@ fn without_a_token_set_up_the_first_use_makes_a_private_file_that_others_share()
             let site = site.at(node.address());
             let (owner, _) = site.spawn_owner(&[("weights", SMALL)]);
             site.read(&site.peer(), "weights", SMALL);
-            let stranger = Peer::connect(&site.options().token("wrong"));
-            assert_fails(stranger, ErrorKind::Unauthorized, &["token"]);
+            let outsider = Peer::connect(&site.options().token("wrong"));
+            assert_fails(outsider, ErrorKind::Unauthorized, &["token"]);
             owner.finish();
         });
         child.join();

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use crate::harness::*;
 
-/// Attached to a message, inline, copied by the caller, by threads, and in several turns.
+/// Payload sizes: eager, inline, copied by the caller, by threads, and in several turns.
 pub const SIZES: [usize; 5] = [SMALL, 40 * KIB, 256 * KIB, LARGE, 3 * MIB];
 pub const LARGEST: usize = SIZES[SIZES.len() - 1];
 

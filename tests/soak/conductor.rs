@@ -243,7 +243,9 @@ impl Conductor<'_> {
     fn dismiss(&mut self, chosen: impl Fn(&Part) -> bool) {
         for position in (0..CAST.len()).filter(|&position| chosen(&CAST[position])) {
             self.ledger.accounts[position].must_leave.store(true, SeqCst);
-            self.players[position].take().into_iter().for_each(|player| player.process.join());
+            if let Some(player) = self.players[position].take() {
+                player.process.join();
+            }
         }
     }
 

@@ -10,7 +10,7 @@ use super::worker::{Calls, Worker};
 use super::{Dice, TIMEOUT};
 use crate::harness::*;
 
-/// Of each rank's part: attached to its announcement, or read from its memory.
+/// The sizes of each rank's part: eager, and rendezvous.
 const PART_SIZES: [usize; 4] = [8, 4 * KIB, 48 * KIB, 160 * KIB];
 
 pub fn take_part(worker: &mut Worker) {

@@ -7,8 +7,8 @@ use super::fixture::*;
 const UNIT: usize = UNITS[1];
 
 /// A process that holds a slot and a pin of `pinned`, and commits the slot when it is told to.
-fn spawn_tenant(site: &Site) -> Process {
-    let tenant = site.spawn(|site, parent| {
+fn spawn_holder(site: &Site) -> Process {
+    let holder = site.spawn(|site, parent| {
         let peer = site.peer();
         let (slot, pinned) = (create(&peer, "slot", 0, UNIT), pin(&peer, "pinned"));
         parent.say("holding");
@@ -18,8 +18,8 @@ fn spawn_tenant(site: &Site) -> Process {
         slot.view().copy_from(&Payload::of("slot", 1).bytes(UNIT)).unwrap();
         eventually("the commit succeeds", || peer.commit([("slot", slot.view())], &patient()).is_ok());
     });
-    tenant.expect("holding");
-    tenant
+    holder.expect("holding");
+    holder
 }
 
 #[test]
@@ -28,10 +28,10 @@ fn the_slots_and_pins_of_a_killed_process_come_back() {
         let (_node, site) = site.store(2 * UNIT);
         let peer = site.peer();
         site.put_each(&peer, &["pinned"], UNIT, &evictable());
-        let mut tenant = spawn_tenant(&site);
+        let mut holder = spawn_holder(&site);
         let whole = site.start_put(&peer, "whole", 0, 2 * UNIT, &patient());
         assert_running(&whole);
-        tenant.kill();
+        holder.kill();
         ended(&whole).unwrap();
         assert_keys(&peer, &["whole"]);
         site.assert_stored(&peer, "whole", 0, 2 * UNIT);
@@ -45,8 +45,8 @@ fn the_slots_and_pins_of_a_stopped_process_are_not_reused_even_after_its_lease()
         let site = site.at(node.address());
         let peer = site.peer();
         site.put_each(&peer, &["pinned"], UNIT, &evictable());
-        let tenant = spawn_tenant(&site);
-        tenant.stop();
+        let holder = spawn_holder(&site);
+        holder.stop();
         eventually("its lease lapses", || usage(&peer).peers == 1);
         peer.delete(["pinned"], None).unwrap();
         site.put_each(&peer, &["lasting", "spare"], UNIT, &patient());
@@ -54,8 +54,8 @@ fn the_slots_and_pins_of_a_stopped_process_are_not_reused_even_after_its_lease()
         assert_fails(refused, ErrorKind::OutOfMemory, &[]);
         peer.delete(["spare"], None).unwrap();
 
-        tenant.resume();
-        tenant.finish();
+        holder.resume();
+        holder.finish();
         site.assert_stored(&peer, "slot", 1, UNIT);
         site.assert_stored(&peer, "lasting", 0, UNIT);
         assert_usage(&peer, 2, 2 * UNIT);

@@ -101,7 +101,7 @@ fn waiting_puts_are_served_in_order_as_room_comes_free() {
             site.put_each(&writer, &["a", "b"], unit, &patient());
             let wide = site.start_put(&writer, "wide", 0, 2 * unit, &patient());
             assert_running(&wide);
-            // An answer over the same link shows that the first request has its place in the line.
+            // An answer over the same link shows that the first request has its place in the wait queue.
             assert_fails(site.try_put(&writer, "probe", 0, unit, &at_once()), ErrorKind::OutOfMemory, &[]);
             let narrow = site.start_put(&writer, "narrow", 0, unit, &patient());
             admin.delete(["a"], None).unwrap();

@@ -32,7 +32,7 @@ impl Nodes {
     fn start(count: usize, urls: &[String], cluster: &str, lease: Duration) -> Nodes {
         let (urls, lease, host) = (urls.join(","), lease.as_secs(), private_host());
         let options =
-            format!("--etcd {urls} --cluster {cluster} --lease {lease} --resource seat=1 --wait 60");
+            format!("--etcd {urls} --cluster {cluster} --lease {lease} --resource license=1 --wait 60");
         let start = |_| Running::until_ready(&mut serve(&host, &options), "listening on ");
         let (processes, addresses) = (0..count).map(start).unzip();
         Nodes { processes, addresses }
@@ -95,8 +95,8 @@ fn lose_the_leader(signal: Signal) {
     for key in ["kept", "deleted", "outdated"] {
         load::put(&owners[0], key, 0, 1).unwrap();
     }
-    let seat = ReserveOptions::default().resources("seat=1".parse().unwrap());
-    let seats = owners[0].reserve(&seat.clone().count(3)).unwrap();
+    let license = ReserveOptions::default().resources("license=1".parse().unwrap());
+    let licenses = owners[0].reserve(&license.clone().count(3)).unwrap();
     let forever = FetchOptions::default().wait(FOREVER);
     let waiters: Vec<_> = owners.iter().map(|peer| peer.get_async(["awaited"], &forever).unwrap()).collect();
     assert_eq!(nodes.leader(&owners[0]), Some(0));
@@ -153,8 +153,8 @@ fn lose_the_leader(signal: Signal) {
     }
     let outcome = load.finish();
     assert_only_puts_failed(&outcome);
-    assert!(seats.is_held());
-    assert_eq!(newcomer.reserve(&seat.wait(Duration::ZERO)).unwrap_err().kind(), ErrorKind::Timeout);
+    assert!(licenses.is_held());
+    assert_eq!(newcomer.reserve(&license.wait(Duration::ZERO)).unwrap_err().kind(), ErrorKind::Timeout);
     println!(
         "{signal:?}: fetches worked after {took:.1?}; {} reads, {} failed puts",
         outcome.reads,
@@ -281,8 +281,8 @@ fn two_clusters_share_one_etcd_which_holds_only_ids_addresses_terms_and_journals
     expected.sort();
     assert_eq!(contents, expected);
 
-    let mut stranger = serve(&private_host(), &format!("--etcd {} --cluster red", etcd.urls[0]));
-    run(stranger.env("TENSORWIRE_TOKEN", "another")).fails(4, "different tokens");
+    let mut outsider = serve(&private_host(), &format!("--etcd {} --cluster red", etcd.urls[0]));
+    run(outsider.env("TENSORWIRE_TOKEN", "another")).fails(4, "different tokens");
     let joining = format!("--join {}", clusters[0].1.addresses[1]);
     let (joined, _) = Running::until_ready(&mut serve(&private_host(), &joining), "listening on ");
     assert_eq!(clusters[0].1.peer(0).nodes().unwrap().len(), 3);

@@ -123,9 +123,9 @@ except KeyboardInterrupt:
 @pytest.mark.slow
 def test_a_rank_with_another_token_is_refused(start_host, start):
     host, _ = start_host("tw.init()", 2)
-    stranger = start(python("tw.init()"), TENSORWIRE_TOKEN="another", **slurm(1, 2))
-    stranger.finish(status=1)
-    assert "tensorwire.Unauthorized" in stranger.errors
+    outsider = start(python("tw.init()"), TENSORWIRE_TOKEN="another", **slurm(1, 2))
+    outsider.finish(status=1)
+    assert "tensorwire.Unauthorized" in outsider.errors
     assert start(python("tw.init()"), **slurm(1, 2)).finish() == host.finish() == []
 
 

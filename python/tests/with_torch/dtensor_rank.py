@@ -16,8 +16,8 @@ from torch.nn.parallel import DistributedDataParallel
 import tensorwire as tw
 from tensorwire.torch import fetch_state_dict, publish_state_dict
 
-address, meeting, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
-dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=4)
+address, rendezvous, rank = sys.argv[1], sys.argv[2], int(sys.argv[3])
+dist.init_process_group("gloo", init_method=rendezvous, rank=rank, world_size=4)
 line = init_device_mesh("cpu", (4,))
 grid = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
 peer = tw.connect(address)

@@ -1,4 +1,5 @@
-//! Small reads over a network, for which the last key's owner is asked before the directory has answered.
+//! Speculative reads: over a network, the last key's owner is asked for a small key before the directory
+//! has answered.
 
 use super::recovery::spawn_node;
 use crate::harness::*;
@@ -31,20 +32,20 @@ fn bytes_of_an_offer_that_the_directory_does_not_name_are_dropped() {
     on_paths(TCP, |site| {
         let [owner, other, reader] = site.peers();
         let _first = site.publish(&owner, "first", 0, SMALL);
-        let guess_owner = || site.read(&reader, "first", SMALL);
+        let make_it_the_last_owner = || site.read(&reader, "first", SMALL);
 
         // Its newest offer is half of a tensor that is twice as large, so the older version is read.
         let _old = site.publish(&owner, "k", 1, SMALL);
         let half = site.source("k", 2, SMALL).view().shard(&[0], &[2 * SMALL as u64]).unwrap();
         owner.publish([("k", half)], &version(2)).unwrap();
-        guess_owner();
+        make_it_the_last_owner();
         assert_eq!(site.read(&reader, "k", SMALL), 1);
 
         let _new = site.publish(&other, "k", 3, SMALL);
-        guess_owner();
+        make_it_the_last_owner();
         assert_eq!(site.read(&reader, "k", SMALL), 3);
 
-        guess_owner();
+        make_it_the_last_owner();
         let target = site.target(SMALL + 1);
         assert_fails(reader.fetch([("first", target.view())], &waiting()), ErrorKind::Mismatch, &["first"]);
         target.assert_untouched();
@@ -52,7 +53,7 @@ fn bytes_of_an_offer_that_the_directory_does_not_name_are_dropped() {
 }
 
 #[test]
-fn a_send_is_not_given_to_a_guess_and_is_read_once() {
+fn a_send_is_not_given_to_a_speculative_read_and_is_read_once() {
     on_paths(TCP, |site| {
         let [owner, reader] = site.peers();
         let (_first, send) = (site.publish(&owner, "first", 0, SMALL), site.send(&owner, "sent", SMALL));
@@ -83,7 +84,7 @@ fn a_frozen_likely_owner_fails_its_own_keys_and_holds_up_no_other() {
 }
 
 #[test]
-fn a_fetch_that_is_cancelled_before_the_answer_to_its_guess_stays_untouched() {
+fn a_fetch_that_is_cancelled_before_its_speculative_answer_stays_untouched() {
     on_paths(TCP, |site| {
         let (owner, _) = site.spawn_owner(&[("first", SMALL), ("second", SMALL)]);
         let (reader, target) = (site.peer(), site.target(SMALL));
