@@ -188,10 +188,10 @@ impl Directory {
         if crate::testing::planted::Bug::TrustEveryOwner.is_planted() {
             return Some(journal.before_floor());
         }
-        let by_journal = (position.lineage == journal.lineage() && position.incarnation <= incarnation)
+        let by_journal = (position.lineage == journal.header.lineage && position.incarnation <= incarnation)
             .then_some(position.stamp);
         let as_witness = (*is_witness && position.incarnation == incarnation).then(|| journal.before_floor());
-        by_journal.into_iter().chain(as_witness).find(|&heard| heard >= journal.horizon())
+        by_journal.into_iter().chain(as_witness).find(|&heard| heard >= journal.header.horizon)
     }
 
     /// Refuses an offer of an earlier leader unless it is known to be current.
@@ -203,7 +203,7 @@ impl Directory {
             error!(Withdrawn, "its owner was away, and nobody knows what was deleted or replaced meanwhile")
         })?;
         ensure!(
-            !self.journal.has_ended(owner, listing, heard),
+            !self.journal.tombstones.have_ended(owner, listing, heard),
             Withdrawn,
             "it was deleted or replaced while its owner was away"
         );
@@ -255,7 +255,7 @@ impl Directory {
         let inherited = if has_journal { journal } else { JournalCopy::default() };
         let floor = (admission.stamp / STAMP_BLOCK + 1).saturating_mul(STAMP_BLOCK);
         admission.has_chosen_journal = true;
-        let lineage = self.cluster.leader().0 ^ self.recovery.incarnation;
+        let lineage = self.cluster.leader.0 ^ self.recovery.incarnation;
         self.begin_journal(inherited, lineage, floor);
         self.recovery.expects_unseen = has_journal;
         let own = self.recovery.predecessors_own().filter(|own| !self.members.contains_key(&own.peer));
@@ -303,9 +303,9 @@ impl Directory {
             tracing::warn!(%peer, "an owner returns empty, since nobody knows what it has missed");
         }
         self.consider_as_carrier(peer);
-        let (lineage, incarnation, boot) =
-            (self.journal.lineage(), self.recovery.incarnation, self.admission.boot);
-        let position = LeaderPosition { lineage, incarnation, boot, stamp: self.catalog.last_stamp };
+        let (lineage, incarnation) = (self.journal.header.lineage, self.recovery.incarnation);
+        let (boot, stamp) = (self.admission.boot, self.catalog.last_stamp);
+        let position = LeaderPosition { lineage, incarnation, boot, stamp };
         self.reply(peer, Reply::Admitted { position, carries: self.is_carrying(peer) });
     }
 

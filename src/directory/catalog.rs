@@ -1,7 +1,7 @@
 //! The map from key and version to sources, and the rules for adding one.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::ops::{Bound, RangeInclusive};
+use std::ops::RangeInclusive;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
@@ -137,6 +137,10 @@ impl Catalog {
         self.keys.entries(key, version)
     }
 
+    fn entry_for(&self, listing: &Listing) -> Option<&Entry> {
+        self.entries(&listing.key, Some(listing.version)).next()
+    }
+
     pub fn has_offers(&self, owner: PeerId) -> bool {
         self.offers_of(owner).next().is_some()
     }
@@ -167,12 +171,9 @@ impl Catalog {
         listing.footprint.check()?;
         let sound = listing.key.len() <= KEY_BYTES_MAX
             && listing.meta.len() <= META_BYTES_MAX
-            && !listing.footprint.open_ended;
-        ensure!(
-            sound && self.key_of((owner, listing.offer)).is_none(),
-            InvalidArgument,
-            "the announcement is malformed"
-        );
+            && !listing.footprint.open_ended
+            && self.key_of((owner, listing.offer)).is_none();
+        ensure!(sound, InvalidArgument, "the announcement is malformed");
         ensure!(
             self.by_owner.get(&owner).is_none_or(|offers| offers.len() < VALUES_MAX),
             LimitExceeded,
@@ -180,18 +181,11 @@ impl Catalog {
         );
         let Listing { key, version, footprint: Footprint { spec, region, .. }, .. } = listing;
 
-        let entry = self.entries(key, Some(*version)).next();
         if let ListingReason::Relayed(epoch) = listing.reason {
-            ensure!(
-                entry.is_some_and(|entry| entry.epoch == epoch),
-                NotFound,
-                "the key went away while it was being copied"
-            );
+            let is_current = self.entry_for(listing).is_some_and(|entry| entry.epoch == epoch);
+            ensure!(is_current, NotFound, "the key went away while it was being copied");
         }
-        let replaced = match entry {
-            Some(entry) => self.displaced_by(owner, listing, entry)?,
-            None => Vec::new(),
-        };
+        let replaced = self.displaced_by(owner, listing)?;
         for &source in &replaced {
             self.remove(source);
         }
@@ -231,21 +225,19 @@ impl Catalog {
         if listing.reason != ListingReason::Replacing || listing.flags.shard {
             return None;
         }
-        let entry = self
-            .entries(&listing.key, Some(listing.version))
-            .find(|entry| entry.spec == listing.footprint.spec)?;
+        let entry = self.entry_for(listing).filter(|entry| entry.spec == listing.footprint.spec)?;
         Some(entry.sources.iter().find(|source| source.id.0 == owner && !source.flags.shard)?.id.1)
     }
 
     /// Why an offer would be refused.
     pub fn check_listing(&self, owner: PeerId, listing: &Listing) -> Result<()> {
         listing.footprint.check()?;
-        self.entries(&listing.key, Some(listing.version))
-            .try_for_each(|entry| self.displaced_by(owner, listing, entry).map(drop))
+        self.displaced_by(owner, listing).map(drop)
     }
 
     /// The sources that cannot stand beside a new offer; an error if one of them is live.
-    fn displaced_by(&self, owner: PeerId, listing: &Listing, entry: &Entry) -> Result<Vec<SourceId>> {
+    fn displaced_by(&self, owner: PeerId, listing: &Listing) -> Result<Vec<SourceId>> {
+        let Some(entry) = self.entry_for(listing) else { return Ok(Vec::new()) };
         let Listing { version, flags, footprint: Footprint { spec, region, .. }, .. } = listing;
         let (mut displaced, whole) = (Vec::new(), entry.whole());
         for source in &entry.sources {
@@ -350,9 +342,7 @@ impl Catalog {
     /// One page of the keys with a prefix, and the key after which the next page starts.
     pub fn list(&mut self, prefix: &str, after: Option<&str>) -> (Vec<(Key, Description)>, Option<Key>) {
         self.keys.order();
-        let start = after.map_or(Bound::Included(prefix), Bound::Excluded);
-        let keys = self.keys.keys_from(start);
-        let page: Vec<_> = keys.take_while(|key| key.starts_with(prefix)).take(MESSAGE_ITEMS_MAX).collect();
+        let page: Vec<_> = self.keys.under(prefix, after).take(MESSAGE_ITEMS_MAX).collect();
         let more = page.get(MESSAGE_ITEMS_MAX - 1).map(|&key| Key::clone(key));
         let described = |key: &Key| Some((Key::clone(key), self.describe(self.keys.newest(key), None)?));
         (page.into_iter().filter_map(described).collect(), more)
@@ -361,8 +351,7 @@ impl Catalog {
     /// Every key with a prefix, hidden ones too.
     pub fn keys_under(&mut self, prefix: &str) -> Vec<Key> {
         self.keys.order();
-        let keys = self.keys.keys_from(Bound::Included(prefix));
-        keys.take_while(|key| key.starts_with(prefix)).cloned().collect()
+        self.keys.under(prefix, None).cloned().collect()
     }
 
     pub fn visible_keys(&self) -> usize {

@@ -26,17 +26,21 @@ pub(super) enum Choice {
 /// Of several stored copies, the reader gets the one in the store `near` it.
 pub(super) fn choose(catalog: &Catalog, reader: PeerId, near: Option<PeerId>, want: &Want) -> Choice {
     let away = &catalog.away;
-    let usable = |entry: &&Entry| want.epoch.is_none_or(|epoch| epoch == entry.epoch);
-    let entries = catalog.entries(&want.key, want.version).filter(usable);
+    let is_wanted = |entry: &&Entry| want.epoch.is_none_or(|epoch| epoch == entry.epoch);
+    let entries = catalog.entries(&want.key, want.version).filter(is_wanted);
     // A version that is only partly offered serves only when no complete one does.
     let complete = entries.clone().filter(|entry| want.version.is_none() && entry.is_complete(away));
     let mut choices = complete.chain(entries).map(|entry| choose_in(entry, away, reader, near, want));
     choices.find(|choice| !matches!(choice, Choice::Missing)).unwrap_or(Choice::Missing)
 }
 
+/// The visible sources that have not failed this reader.
+fn usable<'a>(entry: &'a Entry, away: &'a Away, want: &'a Want) -> impl Iterator<Item = &'a Source> + Clone {
+    entry.visible(away).filter(|source| !want.avoid.contains(&source.id))
+}
+
 fn choose_in(entry: &Entry, away: &Away, reader: PeerId, near: Option<PeerId>, want: &Want) -> Choice {
-    let mut sources: SmallVec<[&Source; 4]> =
-        entry.visible(away).filter(|source| !want.avoid.contains(&source.id)).collect();
+    let mut sources: SmallVec<[&Source; 4]> = usable(entry, away, want).collect();
     if sources.is_empty() {
         return Choice::Missing;
     }
@@ -50,10 +54,8 @@ fn choose_in(entry: &Entry, away: &Away, reader: PeerId, near: Option<PeerId>, w
     let relays = want.relay && !sent;
     if relays && footprint.spec.raw != entry.spec.raw {
         let (offered, asked) = (&entry.spec, &footprint.spec);
-        return Choice::Refused(error!(
-            Mismatch,
-            "the offer is {offered}, which a view of {asked} cannot relay"
-        ));
+        let error = error!(Mismatch, "the offer is {offered}, which a view of {asked} cannot relay");
+        return Choice::Refused(error);
     }
 
     let load =
@@ -70,9 +72,8 @@ fn choose_in(entry: &Entry, away: &Away, reader: PeerId, near: Option<PeerId>, w
     if relays && footprint.region.volume() > 0 && chosen.iter().any(|source| source.id.0 != reader) {
         let replicas = sources.iter().copied().filter(|source| source.flags.relay);
         let free: Vec<_> = replicas.clone().filter(|source| load(source) < RELAY_FANOUT).collect();
-        let coming = replicas
-            .map(|source| source.region(whole))
-            .chain(entry.relay_reads().iter().map(|read| &read.region));
+        let in_flight = entry.relay_reads().iter().map(|read| &read.region);
+        let coming = replicas.map(|source| source.region(whole)).chain(in_flight);
         match take_cover(&plan, &free, whole) {
             Some(from_replicas) => chosen = from_replicas,
             None if plan.cover(coming).is_some() => return Choice::Queued,
@@ -105,9 +106,8 @@ fn take_cover<'a>(
 
 /// Why a key is not found.
 pub(super) fn absence(catalog: &Catalog, want: &Want) -> Error {
-    let mut entries = catalog
-        .entries(&want.key, None)
-        .filter(|entry| entry.visible(&catalog.away).any(|source| !want.avoid.contains(&source.id)));
+    let entries = catalog.entries(&want.key, None);
+    let mut entries = entries.filter(|entry| usable(entry, &catalog.away, want).next().is_some());
     let named = want.version.and_then(|version| entries.clone().find(|entry| entry.version == version));
     match (want.version, named.or_else(|| entries.next())) {
         (_, None) => error!(NotFound, "nobody offers it"),

@@ -3,11 +3,10 @@
 //! A joined node is a member that has enlisted, and is live while that member has a lease.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::{Directory, TURN_MAX};
+use super::Directory;
 use crate::id::{NodeId, PeerId};
 use crate::limits::NODES_MAX;
 use crate::placement::{NodeCapacity, Scheduler};
@@ -22,14 +21,14 @@ struct Record {
 
 #[derive(Debug)]
 pub(super) struct Cluster {
-    leader: NodeId,
+    pub leader: NodeId,
     /// Also the nodes without a lease, which the scheduler does not have.
     nodes: BTreeMap<NodeId, Record>,
     by_peer: FxHashMap<PeerId, NodeId>,
     homes: FxHashMap<PeerId, NodeId>,
     /// The store of a fixed leader, which lives and dies with the directory.
     own_store: Option<PeerId>,
-    scheduler: Scheduler,
+    pub scheduler: Scheduler,
 }
 
 fn store_free_bytes(node: &NodeInfo) -> u64 {
@@ -44,10 +43,6 @@ impl Cluster {
         let mut cluster = Self { leader: id, nodes, by_peer, homes, own_store: None, scheduler };
         cluster.make_live(id);
         cluster
-    }
-
-    pub fn leader(&self) -> NodeId {
-        self.leader
     }
 
     pub fn is_own_store(&self, peer: PeerId) -> bool {
@@ -84,10 +79,6 @@ impl Cluster {
             info.set_usage(usage);
             self.scheduler.set_store_free(info.id, store_free_bytes(info));
         }
-    }
-
-    pub fn next_timeout(&self) -> Option<Duration> {
-        self.scheduler.next_timeout()
     }
 
     fn make_live(&mut self, id: NodeId) {
@@ -189,10 +180,6 @@ impl Directory {
         if !reservations.is_empty() {
             self.reply(peer, Reply::Cluster(ClusterReply::Lost { reservations }));
         }
-    }
-
-    pub(super) fn expire_placements(&mut self) {
-        (0..TURN_MAX).find(|_| !self.cluster.scheduler.expire_one(self.now));
     }
 
     pub(super) fn answer_placements(&mut self) {

@@ -11,9 +11,7 @@ use super::{Directory, RETURN_WITHIN, Removal, Timer};
 use crate::id::PeerId;
 
 use crate::limits::MESSAGE_ITEMS_MAX;
-use crate::wire::directory::{
-    JournalCopy, JournalHeader, JournalPage, Listing, Reply, TOMBSTONES_MAX, Tombstone,
-};
+use crate::wire::directory::{JournalCopy, JournalHeader, JournalPage, Reply, TOMBSTONES_MAX, Tombstone};
 
 /// The carriers among the peers that stand for nodes, and among the others.
 const NODE_CARRIERS: usize = 3;
@@ -36,10 +34,10 @@ struct Election {
 
 #[derive(Debug, Default)]
 pub(super) struct Journal {
-    header: JournalHeader,
+    pub header: JournalHeader,
     /// This leader's first stamp.
     pub floor: u64,
-    tombstones: Tombstones,
+    pub tombstones: Tombstones,
     /// What the next write adds, if one is due.
     unwritten: Option<Vec<Tombstone>>,
     /// The next write is a snapshot.
@@ -63,25 +61,12 @@ impl Journal {
         Self { election: is_carried_by_election.then(Election::default), ..Self::default() }
     }
 
-    pub fn lineage(&self) -> u64 {
-        self.header.lineage
-    }
-
     /// What an owner has heard of, if it has missed nothing of any earlier leader.
     pub fn before_floor(&self) -> u64 {
         self.floor.saturating_sub(1)
     }
 
-    /// The journal has all that an owner has missed, if that owner has heard of this stamp or a later one.
-    pub fn horizon(&self) -> u64 {
-        self.header.horizon
-    }
-
-    pub fn has_ended(&self, owner: PeerId, listing: &Listing, heard: u64) -> bool {
-        self.tombstones.have_ended(owner, listing, heard)
-    }
-
-    /// Whether it vouches for owners that this leader has never seen, and so records every change.
+    /// Whether the journal vouches for owners that this leader has never seen, and so records every change.
     pub fn covers_unseen(&self) -> bool {
         self.header.horizon < self.floor
     }
@@ -157,8 +142,8 @@ impl Directory {
         let (journal, incarnation) = (&mut self.journal, self.recovery.incarnation);
         let fresh = JournalHeader { lineage, horizon: floor.saturating_sub(1), ..JournalHeader::default() };
         let header = inherited.header().unwrap_or(fresh);
-        (journal.header, journal.floor) =
-            (JournalHeader { incarnation, serial: 0, stamp: floor, ..header }, floor);
+        journal.header = JournalHeader { incarnation, serial: 0, stamp: floor, ..header };
+        journal.floor = floor;
         for tombstone in inherited.into_tombstones() {
             journal.tombstones.insert(tombstone);
         }
@@ -167,11 +152,7 @@ impl Directory {
     }
 
     /// Records a change for the owners of earlier leaders that are still away, whatever they hold.
-    pub(super) fn tombstone_for_unseen(
-        &mut self,
-        removal: &mut Removal,
-        make: impl FnOnce(u64) -> Tombstone,
-    ) {
+    pub(super) fn tombstone_for_unseen(&mut self, removal: &mut Removal, make: impl Fn(u64) -> Tombstone) {
         let journal = &self.journal;
         removal.needs_journal |= journal.covers_unseen() || journal.barrier > 0;
         if journal.covers_unseen() {
@@ -220,9 +201,8 @@ impl Directory {
             let Journal { carriers, candidates, .. } = &self.journal;
             let serving = carriers.keys().filter(|&&peer| candidates.contains(&(is_node, peer))).count();
             let of_kind = candidates.range((is_node, PeerId(0))..=(is_node, PeerId(u64::MAX)));
-            let free = of_kind
-                .map(|candidate| candidate.1)
-                .filter(|&peer| !carriers.contains_key(&peer) && !self.absences.has_promise(peer));
+            let is_free = |peer: &PeerId| !carriers.contains_key(peer) && !self.absences.has_promise(*peer);
+            let free = of_kind.map(|candidate| candidate.1).filter(is_free);
             // Most newcomers are commands that leave at once. A long journal goes to one only for want of a carrier.
             let takes_newcomers = is_node || carriers.is_empty() || self.journal.written <= MESSAGE_ITEMS_MAX;
             let mut next_due = Duration::MAX;
@@ -263,8 +243,7 @@ impl Directory {
                 false => JournalPage::fill(journal.header, false, &added),
             };
             for carrier in journal.carriers().filter(|&carrier| !self.absences.has_promise(carrier)) {
-                self.outbox
-                    .extend(pages.iter().map(|page| (carrier, Reply::Journal(Box::new(page.clone())))));
+                self.outbox.extend(pages.iter().map(|page| (carrier, Reply::Journal(page.clone().into()))));
             }
             let has_more =
                 journal.covers_unseen() || !journal.tombstones.is_empty() || !pages[0].begins_snapshot;

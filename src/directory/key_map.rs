@@ -63,15 +63,12 @@ impl KeyMap {
         newest: Option<&'a Newest>,
         version: Option<u64>,
     ) -> impl Iterator<Item = &'a Entry> + Clone {
-        let older =
-            newest.into_iter().filter_map(|newest| self.older.get(&newest.key)).flat_map(move |older| {
-                match version.map(|version| position(older, version)) {
-                    None => older.range(..),
-                    Some(Ok(index)) => older.range(index..=index),
-                    Some(Err(_)) => older.range(..0),
-                }
-                .rev()
-            });
+        let older = newest.into_iter().filter_map(|newest| self.older.get(&newest.key));
+        let older = older.flat_map(move |older| match version.map(|version| position(older, version)) {
+            None => older.range(..).rev(),
+            Some(Ok(index)) => older.range(index..=index).rev(),
+            Some(Err(_)) => older.range(..0).rev(),
+        });
         let is_wanted = |entry: &&Entry| version.is_none_or(|version| version == entry.version);
         newest.map(|newest| &newest.entry).filter(is_wanted).into_iter().chain(older)
     }
@@ -182,9 +179,10 @@ impl KeyMap {
         self.ordered.extend(self.unordered.drain(..));
     }
 
-    /// The keys from `start` on, in order, as of the last [`Self::order`].
-    pub fn keys_from(&self, start: Bound<&str>) -> impl Iterator<Item = &Key> {
-        self.ordered.range::<str, _>((start, Bound::Unbounded))
+    /// The keys with a prefix that come `after` one, in order, as of the last [`Self::order`].
+    pub fn under(&self, prefix: &str, after: Option<&str>) -> impl Iterator<Item = &Key> {
+        let start = after.map_or(Bound::Included(prefix), Bound::Excluded);
+        self.ordered.range::<str, _>((start, Bound::Unbounded)).take_while(move |key| key.starts_with(prefix))
     }
 
     /// How many keys have such an entry.

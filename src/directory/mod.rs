@@ -281,12 +281,17 @@ impl Directory {
 
     /// When [`Self::handle_timeout`] is next due.
     pub fn next_timeout(&self) -> Option<Duration> {
-        self.timers.first().map(|timer| timer.0).into_iter().chain(self.cluster.next_timeout()).min()
+        let timer = self.timers.first().map(|timer| timer.0);
+        timer.into_iter().chain(self.cluster.scheduler.next_timeout()).min()
     }
 
     pub fn handle_timeout(&mut self, now: Duration) {
         self.set_time(now);
-        self.expire_placements();
+        for _ in 0..TURN_MAX {
+            if !self.cluster.scheduler.expire_one(now) {
+                break;
+            }
+        }
         for _ in 0..TURN_MAX {
             if self.timers.first().is_none_or(|timer| timer.0 > now) {
                 break;
@@ -482,6 +487,7 @@ impl Directory {
     }
 }
 
+/// Moves a timer from the time that `due` has to `at`.
 fn reschedule(
     timers: &mut BTreeSet<(Duration, Timer)>,
     due: &mut Option<Duration>,

@@ -160,7 +160,7 @@ impl Directory {
     fn tombstone_revoked(&mut self, removal: &mut Removal, stamp: u64, has_missed: impl Fn(PeerId) -> bool) {
         for Revoked { source: (owner, _), key, version, shard } in &removal.revoked {
             if has_missed(*owner) {
-                if self.is_recoverable() && stamp > self.journal.horizon() {
+                if self.is_recoverable() && stamp > self.journal.header.horizon {
                     self.add_tombstone(Tombstone::new(key, *version, shard.as_deref(), Some(*owner), stamp));
                 }
                 // A dead owner's tombstone is only for the case that a firewall made it look so.

@@ -101,11 +101,11 @@ impl Directory {
             };
             let is_sent = |entry: &&Entry| entry.visible(&self.catalog.away).any(|source| source.flags.sent);
             if let Some(entry) = self.catalog.entries(key, keys.version).find(is_sent) {
-                let reached = entry
-                    .sources
-                    .iter()
-                    .filter(|source| skip.reach(entry.version, source.locate(&entry.whole())));
-                targets.extend(reached.map(|source| (source.id, index)));
+                for source in &entry.sources {
+                    if skip.reach(entry.version, source.locate(&entry.whole())) {
+                        targets.insert(source.id, index);
+                    }
+                }
             }
             let wait =
                 if skip.reached.is_empty() { wait } else { wait.clamp(*LINGER.start(), *LINGER.end()) };

@@ -50,8 +50,8 @@ impl Directory {
             return self.answer(id, result);
         }
         let Some(member) = self.members.get_mut(&peer).filter(|member| member.waiters < WAITERS_MAX) else {
-            return self
-                .answer(id, Err(error!(LimitExceeded, "this peer already waits for {WAITERS_MAX} keys")));
+            let error = error!(LimitExceeded, "this peer already waits for {WAITERS_MAX} keys");
+            return self.answer(id, Err(error));
         };
         member.waiters += 1;
         self.timers.insert((deadline, Timer::Wait(id)));
@@ -179,8 +179,9 @@ impl Directory {
                 while let Some(answer) =
                     pending.next_if(|_| answers.len().max(owners.len()) < MESSAGE_ITEMS_MAX)
                 {
-                    owners
-                        .extend(answer.1.iter().flat_map(|found| &found.sources).map(|source| source.owner));
+                    if let Ok(found) = &answer.1 {
+                        owners.extend(found.sources.iter().map(|source| source.owner));
+                    }
                     answers.push(answer);
                 }
                 owners.sort_unstable();

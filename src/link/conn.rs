@@ -38,9 +38,8 @@ pub(crate) struct Conn(AsyncFd<Link>);
 impl Conn {
     fn new(socket: Fd) -> Result<Self> {
         // SAFETY: a link owns one descriptor for its whole life, and is never swapped for another in place.
-        unsafe { AsyncFd::register(Link::new(socket)) }
-            .map(Self)
-            .map_err(|cause| Error::os("watch a socket", cause))
+        let registered = unsafe { AsyncFd::register(Link::new(socket)) };
+        registered.map(Self).map_err(|cause| Error::os("watch a socket", cause))
     }
 
     pub async fn dial(socket: Fd, secret: &Secret, greeting: &Greeting) -> Result<Self> {

@@ -80,9 +80,7 @@ impl Index {
     }
 
     pub fn look_up(&self, key: &str) -> Option<IndexEntry> {
-        self.0
-            .read::<IndexEntry>(IndexEntry::tag(key))
-            .map(|read| read.0)
-            .filter(|answer| *answer.key == *key)
+        let (entry, _) = self.0.read::<IndexEntry>(IndexEntry::tag(key))?;
+        (*entry.key == *key).then_some(entry)
     }
 }

@@ -91,9 +91,8 @@ impl Poller {
         if crate::testing::kernel::is_on() {
             return Ok(Self(crate::testing::kernel::inert()));
         }
-        Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC))
-            .map(Self)
-            .map_err(|cause| Error::os("create an epoll set", cause))
+        let fd = Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC));
+        fd.map(Self).map_err(|cause| Error::os("create an epoll set", cause))
     }
 
     pub fn add(&self, fd: impl AsFd, token: u64, events: EventFlags) -> Result<()> {

@@ -160,10 +160,8 @@ impl Demand {
             let most = |name| matching.clone().map(|node| node.capacity.totals.get(name)).fold(0.0, f64::max);
             return match resources.iter().find(|&(name, amount)| most(name) < amount) {
                 Some((name, amount)) => {
-                    format!(
-                        "no node{scope} has a total of {name}={amount}; the largest is {name}={}",
-                        most(name)
-                    )
+                    let most = most(name);
+                    format!("no node{scope} has a total of {name}={amount}; the largest is {name}={most}")
                 }
                 None => format!("no node{scope} has totals for all of {resources}"),
             };

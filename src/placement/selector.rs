@@ -56,9 +56,8 @@ impl Term {
         } else if scanner.eat("<") {
             Operator::Below(scanner.word("an integer", |word| word.parse().ok())?)
         } else {
-            match scanner
-                .word("one of = == != in notin > <", |word| ["in", "notin"].contains(&word).then_some(word))?
-            {
+            let known = |word| ["in", "notin"].contains(&word).then_some(word);
+            match scanner.word("one of = == != in notin > <", known)? {
                 "in" => Operator::In(parse_values(scanner)?),
                 _ => Operator::NotIn(parse_values(scanner)?),
             }

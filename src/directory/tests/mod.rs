@@ -68,16 +68,9 @@ impl Sim {
     }
 
     fn connect(&mut self, peer: u64) {
-        self.directory.handle_connect(
-            self.now,
-            Contact {
-                peer: PeerId(peer),
-                machine: 0,
-                local: true,
-                tcp: None,
-                transports: Default::default(),
-            },
-        );
+        let (peer, transports) = (PeerId(peer), Default::default());
+        let contact = Contact { peer, machine: 0, local: true, tcp: None, transports };
+        self.directory.handle_connect(self.now, contact);
     }
 
     fn replies(&mut self) -> Vec<(u64, Reply)> {
@@ -114,9 +107,8 @@ impl Sim {
     }
 
     fn resolve(&mut self, peer: u64, want: Want) -> Option<Result<Found>> {
-        answers(self.ask(peer, Request::Resolve { op: OpId(1), wants: vec![want] }))
-            .pop()
-            .map(|answer| answer.1)
+        let replies = self.ask(peer, Request::Resolve { op: OpId(1), wants: vec![want] });
+        answers(replies).pop().map(|answer| answer.1)
     }
 
     fn version(&mut self, peer: u64) -> Option<u64> {
@@ -232,10 +224,8 @@ fn an_owner_that_returns_loses_only_what_was_deleted_or_replaced() {
     assert_eq!(sim.version(1), Some(1));
 
     sim.connect(0);
-    let replies = sim.ask(
-        0,
-        Request::Resume { kept: [1, 2, 3].map(OfferId).into(), span: OfferId(0)..=OfferId(u64::MAX) },
-    );
+    let kept = [1, 2, 3].map(OfferId).into();
+    let replies = sim.ask(0, Request::Resume { kept, span: OfferId(0)..=OfferId(u64::MAX) });
     assert!(matches!(&replies[..], [(0, Reply::Revoke { offers, .. })] if offers == &[1, 3].map(OfferId)));
     sim.renew(0);
     assert_eq!(sim.version(1), Some(2));
@@ -301,9 +291,8 @@ fn a_frozen_relay_holds_up_the_next_reader_only_for_its_lease() {
     assert!(sim.resolve(1, relay.clone()).is_some() && sim.resolve(2, relay).is_none());
     assert!(sim.advance(LEASE / 2).is_empty());
     [0, 2].into_iter().for_each(|peer| drop(sim.renew(peer)));
-    assert!(
-        matches!(&answers(sim.advance(LEASE / 2))[..], [(2, Ok(found))] if found.sources[0].owner == PeerId(0))
-    );
+    let woken = answers(sim.advance(LEASE / 2));
+    assert!(matches!(&woken[..], [(2, Ok(found))] if found.sources[0].owner == PeerId(0)));
 }
 
 #[test]
@@ -328,12 +317,9 @@ fn nothing_is_left_of_peers_that_have_gone() {
     sim.ask(0, Request::Goodbye);
     (0..3).for_each(|peer| sim.directory.handle_disconnect(sim.now, PeerId(peer)));
     sim.advance(RETURN_WITHIN);
-    assert!(
-        sim.directory.members.is_empty()
-            && sim.directory.timers.is_empty()
-            && sim.directory.catalog.away.is_empty()
-    );
-    assert_eq!(sim.directory.catalog.visible_keys(), 0);
+    let Directory { members, timers, catalog, .. } = &sim.directory;
+    assert!(members.is_empty() && timers.is_empty() && catalog.away.is_empty());
+    assert_eq!(catalog.visible_keys(), 0);
 }
 
 #[test]

@@ -51,9 +51,9 @@ impl Leaders {
                 Reply::Journal(page) => {
                     let serial = page.ends_write.then_some(page.header.serial);
                     memory.journal.push(*page);
-                    replies.extend(
-                        serial.into_iter().flat_map(|serial| self.sim.ask(peer, Request::Carried { serial })),
-                    );
+                    if let Some(serial) = serial {
+                        replies.extend(self.sim.ask(peer, Request::Carried { serial }));
+                    }
                 }
                 _ => {}
             }
@@ -84,10 +84,8 @@ impl Leaders {
 
     fn restart(&mut self, predecessor: Predecessor, boot: u64) {
         (self.sim, self.incarnation) = (Sim::new(0), self.incarnation + 1);
-        self.sim.directory.take_over(
-            Duration::ZERO,
-            Takeover { incarnation: self.incarnation, boot, predecessor, journal: None },
-        );
+        let takeover = Takeover { incarnation: self.incarnation, boot, predecessor, journal: None };
+        self.sim.directory.take_over(Duration::ZERO, takeover);
     }
 
     fn come_back(&mut self, peer: u64, continuity: Continuity) {
@@ -96,13 +94,8 @@ impl Leaders {
 
     fn come_back_with(&mut self, peer: u64, continuity: Continuity, listings: Vec<Listing>) {
         let Memory { position, digest, journal } = &self.members[peer as usize];
-        let pages = journal.pages().to_vec();
-        let state = ReturnState {
-            position: position.unwrap(),
-            continuity,
-            digest: digest.clone(),
-            pages: pages.len(),
-        };
+        let (position, pages) = (position.unwrap(), journal.pages().to_vec());
+        let state = ReturnState { position, continuity, digest: digest.clone(), pages: pages.len() };
         self.sim.connect(peer);
         self.ask(peer, Request::Return(Box::new(state)));
         self.renew(peer);
@@ -139,11 +132,8 @@ fn a_new_leader_gives_no_old_version_while_a_healthy_owner_may_be_on_its_way() {
 
     leaders.come_back(2, Continuity::Unbroken);
     let replies = leaders.advance(2 * SECOND, &[1, 2]);
-    assert!(
-        replies
-            .iter()
-            .any(|reply| matches!(&reply.1, Reply::Exists { versions, .. } if versions == &[Some(2)]))
-    );
+    let is_newest = |reply: &Reply| matches!(reply, Reply::Exists { versions, .. } if versions == &[Some(2)]);
+    assert!(replies.iter().any(|reply| is_newest(&reply.1)));
     assert_eq!(answers(replies)[0].1.as_ref().unwrap().version, 2);
     assert_eq!(leaders.members[2].digest.as_ref().unwrap().incarnation, 2);
 }

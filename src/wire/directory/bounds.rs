@@ -2,7 +2,7 @@
 //!
 //! These bounds keep a turn short, and keep one peer from making another's answer too long for a frame.
 
-use super::{ClusterRequest, Keys, Listing, NodeInfo, Request};
+use super::{ClusterRequest, Keys, Listing, NodeInfo, Request, Want};
 use crate::error::{Result, ensure};
 use crate::limits::{
     AVOIDED_MAX, BATCH_KEYS_MAX, DIMS_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, META_BYTES_MAX, NODES_MAX,
@@ -33,6 +33,10 @@ fn sound_listing(listing: &Listing) -> bool {
         && listing.meta.len() <= META_BYTES_MAX
 }
 
+fn sound_want(want: &Want) -> bool {
+    want.key.len() <= KEY_BYTES_MAX && want.avoid.len() <= AVOIDED_MAX
+}
+
 fn sound_resources(resources: &Resources) -> bool {
     resources.iter().len() <= RESOURCES_MAX
         && resources.iter().all(|(name, _)| name.len() <= RESOURCE_NAME_BYTES_MAX)
@@ -50,12 +54,7 @@ impl Request {
         let sound = match self {
             Self::Announce { listings } => few(listings) && listings.iter().all(sound_listing),
             Self::Retract { offers } => few(offers),
-            Self::Resolve { wants, .. } => {
-                few(wants)
-                    && wants
-                        .iter()
-                        .all(|want| want.key.len() <= KEY_BYTES_MAX && want.avoid.len() <= AVOIDED_MAX)
-            }
+            Self::Resolve { wants, .. } => few(wants) && wants.iter().all(sound_want),
             Self::Settle { indices, .. } => indices.as_deref().is_none_or(few),
             Self::Skip { keys, consumer, read, .. } => {
                 sound_keys(keys)

@@ -37,17 +37,15 @@ impl KeyList {
         let start = |index: usize| index.checked_sub(1).map_or(0, |before| self.ends[before]);
         self.ends.iter().enumerate().map(move |(index, &end)| &self.text[start(index)..end])
     }
-
-    fn push(&mut self, key: &str) {
-        self.text.push_str(key);
-        self.ends.push(self.text.len());
-    }
 }
 
 impl<K: AsRef<str>> FromIterator<K> for KeyList {
     fn from_iter<I: IntoIterator<Item = K>>(keys: I) -> Self {
         let mut list = Self::default();
-        keys.into_iter().for_each(|key| list.push(key.as_ref()));
+        for key in keys {
+            list.text.push_str(key.as_ref());
+            list.ends.push(list.text.len());
+        }
         list
     }
 }
