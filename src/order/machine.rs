@@ -110,7 +110,7 @@ impl<C: Clone> Order<C> {
         }
     }
 
-    /// Keeps each step where it first came into the schedule, to show that this deadlocks. No release build has it.
+    /// Keeps each step at its first place, to show that this deadlocks. No release build has it.
     #[cfg(any(test, debug_assertions))]
     pub fn by_arrival(self, by_arrival: bool) -> Self {
         Self { by_arrival, ..self }
@@ -153,7 +153,8 @@ impl<C: Clone> Order<C> {
         self.note_arrival(step);
     }
 
-    /// `ranks` are two or more, distinct, by rank, and include this one. The first opens before another submits.
+    /// `ranks` are two or more, distinct, in rank order, and include this one. Rank 0 opens the group
+    /// before another submits.
     pub fn open_group(&mut self, group_id: GroupId, ranks: Arc<[RankId]>) {
         self.groups.insert(group_id, Group { ranks, serial: 0 });
     }

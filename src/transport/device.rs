@@ -21,7 +21,7 @@ use crate::os::thread::lock;
 use crate::wire::device::TargetDevice;
 use crate::wire::message::Transport;
 
-/// A granted piece, never an empty one. Its offer is not seen to end, nor its peer to close, while this value lives.
+/// A granted piece, never empty. Its offer is not seen to end, nor its peer to close, while this lives.
 #[derive(Debug)]
 pub(crate) struct DeviceSource {
     /// Its position in the `Ask`.

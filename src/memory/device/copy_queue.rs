@@ -53,7 +53,7 @@ impl Submission {
 pub(super) struct CopyQueue {
     streams: Vec<Rc<DeviceStream>>,
     in_flight: VecDeque<Submission>,
-    /// Submissions that wait for a stream. Each holds a staging slot, or is one of a pull's or a step's few batches.
+    /// Copies that wait for a stream. Each holds a staging slot, or is one of the few of a pull or a step.
     waiting: VecDeque<(Enqueue, Done)>,
 }
 

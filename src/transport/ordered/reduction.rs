@@ -43,7 +43,7 @@ impl Candidate {
         self.0.address
     }
 
-    /// `ranks` are in rank order, and `connector` leads to rank 0, which must have joined before another rank reduces.
+    /// `ranks` are in rank order, and `connector` leads to rank 0, which must join before another reduces.
     pub fn join(
         self,
         group_id: GroupId,
