@@ -5,15 +5,16 @@ use std::ops::Range;
 use super::reduce;
 use crate::error::{Result, ensure, error};
 use crate::memory::View;
-use crate::wire::group::{Content, Kind, Proposal, ReduceOp};
+use crate::wire::group::{CollectiveKind, Proposal, ReduceOp, Signature};
 
+/// This rank, and how many there are.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Place {
+pub(super) struct GroupRank {
     pub rank: u32,
     pub size: u32,
 }
 
-impl Place {
+impl GroupRank {
     pub fn check(self, what: &str, rank: u32) -> Result<()> {
         let size = self.size;
         ensure!(rank < size, InvalidArgument, "{what} {rank} is out of range for a group of size {size}");
@@ -38,11 +39,11 @@ impl Split {
 
     fn by_rows(what: &str, view: &View, splits: Option<&[u64]>, size: u32) -> Result<Self> {
         let Some(splits) = splits else {
-            let content = content_of(view);
+            let signature = signature_of(view);
             ensure!(
-                content.len_bytes.is_multiple_of(view.dtype().size_bytes() * u64::from(size)),
+                signature.len_bytes.is_multiple_of(view.dtype().size_bytes() * u64::from(size)),
                 InvalidArgument,
-                "{what} has {content}, which do not divide among {size} ranks; give its splits"
+                "{what} has {signature}, which do not divide among {size} ranks; give its splits"
             );
             return Ok(Self::even(view, size));
         };
@@ -79,11 +80,11 @@ pub(super) fn bytes_of(view: &View, range: Range<u64>) -> View {
     view.raw(range.start, Some(range.end - range.start), None).expect("a schedule stays inside its views")
 }
 
-pub(super) fn content_of(view: &View) -> Content {
-    Content { dtype: (!view.layout().is_raw()).then(|| view.dtype()), len_bytes: view.len_bytes() }
+pub(super) fn signature_of(view: &View) -> Signature {
+    Signature { dtype: (!view.layout().is_raw()).then(|| view.dtype()), len_bytes: view.len_bytes() }
 }
 
-/// Device memory that has not been given an SG list waits for the default one.
+/// Device memory that has not been given a stream waits for the default one.
 pub(super) fn ordered(view: &View) -> Result<View> {
     let mut views = [view.clone()];
     View::order_by_default(&mut views)?;
@@ -96,7 +97,7 @@ pub(super) fn check_target(view: &View) -> Result<()> {
     view.layout().ensure_disjoint()
 }
 
-pub(super) enum Call {
+pub(super) enum CollectiveCall {
     Barrier,
     Refused,
     Broadcast { view: Split, root: u32 },
@@ -106,40 +107,40 @@ pub(super) enum Call {
     AllToAll { out: Split, input: Split },
 }
 
-impl Call {
-    pub fn broadcast(place: Place, view: &View, root: u32) -> Result<Self> {
-        place.check("root", root)?;
-        if root != place.rank {
+impl CollectiveCall {
+    pub fn broadcast(me: GroupRank, view: &View, root: u32) -> Result<Self> {
+        me.check("root", root)?;
+        if root != me.rank {
             check_target(view)?;
         }
         // The ranks may differ in which of them see raw bytes, so all cut it as such.
-        let ends = Split::even(&view.raw(0, None, None)?, place.size).ends;
+        let ends = Split::even(&view.raw(0, None, None)?, me.size).ends;
         Ok(Self::Broadcast { view: Split { view: view.clone(), ends }, root })
     }
 
-    pub fn all_reduce(place: Place, view: &View, op: ReduceOp) -> Result<Self> {
+    pub fn all_reduce(me: GroupRank, view: &View, op: ReduceOp) -> Result<Self> {
         check_reducible(view)?;
         check_target(view)?;
-        Ok(Self::AllReduce { view: Split::even(view, place.size), op })
+        Ok(Self::AllReduce { view: Split::even(view, me.size), op })
     }
 
-    pub fn all_gather(place: Place, out: &View, input: &View) -> Result<Self> {
+    pub fn all_gather(me: GroupRank, out: &View, input: &View) -> Result<Self> {
         check_target(out)?;
         Ok(Self::AllGather {
-            out: whole_and_part(place, ("out", out), ("the input", input))?,
+            out: whole_and_part(me, ("out", out), ("the input", input))?,
             input: input.clone(),
         })
     }
 
-    pub fn reduce_scatter(place: Place, out: &View, input: &View, op: ReduceOp) -> Result<Self> {
+    pub fn reduce_scatter(me: GroupRank, out: &View, input: &View, op: ReduceOp) -> Result<Self> {
         check_reducible(input)?;
         check_target(out)?;
-        let input = whole_and_part(place, ("the input", input), ("out", out))?;
+        let input = whole_and_part(me, ("the input", input), ("out", out))?;
         Ok(Self::ReduceScatter { out: out.clone(), input, op })
     }
 
     pub fn all_to_all(
-        place: Place,
+        me: GroupRank,
         (out, out_splits): (&View, Option<&[u64]>),
         (input, in_splits): (&View, Option<&[u64]>),
     ) -> Result<Self> {
@@ -151,20 +152,20 @@ impl Call {
             "out overlaps the input; all_to_all cannot work in place"
         );
         Ok(Self::AllToAll {
-            out: Split::by_rows("out", out, out_splits, place.size)?,
-            input: Split::by_rows("the input", input, in_splits, place.size)?,
+            out: Split::by_rows("out", out, out_splits, me.size)?,
+            input: Split::by_rows("the input", input, in_splits, me.size)?,
         })
     }
 
-    pub fn kind(&self) -> Kind {
+    pub fn kind(&self) -> CollectiveKind {
         match *self {
-            Self::Barrier => Kind::Barrier,
-            Self::Refused => Kind::Refused,
-            Self::Broadcast { root, .. } => Kind::Broadcast { root },
-            Self::AllReduce { op, .. } => Kind::AllReduce(op),
-            Self::AllGather { .. } => Kind::AllGather,
-            Self::ReduceScatter { op, .. } => Kind::ReduceScatter(op),
-            Self::AllToAll { .. } => Kind::AllToAll,
+            Self::Barrier => CollectiveKind::Barrier,
+            Self::Refused => CollectiveKind::Refused,
+            Self::Broadcast { root, .. } => CollectiveKind::Broadcast { root },
+            Self::AllReduce { op, .. } => CollectiveKind::AllReduce(op),
+            Self::AllGather { .. } => CollectiveKind::AllGather,
+            Self::ReduceScatter { op, .. } => CollectiveKind::ReduceScatter(op),
+            Self::AllToAll { .. } => CollectiveKind::AllToAll,
         }
     }
 
@@ -180,12 +181,12 @@ impl Call {
     }
 
     /// What this rank tells each rank, itself included.
-    pub fn proposals(&self, Place { rank, size }: Place) -> impl Iterator<Item = Proposal> {
-        let (content, balance) = match self {
-            Self::Barrier | Self::Refused => (Content::default(), 0),
-            Self::Broadcast { view, .. } | Self::AllReduce { view, .. } => (content_of(&view.view), 0),
+    pub fn proposals(&self, GroupRank { rank, size }: GroupRank) -> impl Iterator<Item = Proposal> {
+        let (signature, balance) = match self {
+            Self::Barrier | Self::Refused => (Signature::default(), 0),
+            Self::Broadcast { view, .. } | Self::AllReduce { view, .. } => (signature_of(&view.view), 0),
             Self::AllGather { out, input } => (typed_by_either(input, &out.view), 0),
-            Self::ReduceScatter { input, .. } => (content_of(&input.view), 0),
+            Self::ReduceScatter { input, .. } => (signature_of(&input.view), 0),
             Self::AllToAll { out, input } => {
                 let balance = (0..size).fold(0u64, |sum, other| {
                     sum.wrapping_add(hash(rank, other, input.len_bytes(other))).wrapping_sub(hash(
@@ -198,9 +199,17 @@ impl Call {
             }
         };
         (0..size).map(move |to| {
-            let len_bytes =
-                if let Self::AllToAll { input, .. } = self { input.len_bytes(to) } else { content.len_bytes };
-            Proposal { kind: self.kind(), content: Content { len_bytes, ..content }, balance, bid: None }
+            let len_bytes = if let Self::AllToAll { input, .. } = self {
+                input.len_bytes(to)
+            } else {
+                signature.len_bytes
+            };
+            Proposal {
+                kind: self.kind(),
+                signature: Signature { len_bytes, ..signature },
+                balance,
+                vendor: None,
+            }
         })
     }
 
@@ -211,20 +220,21 @@ impl Call {
         if let Some((other, proposal)) = ranked().find(|(_, proposal)| proposal.kind != kind) {
             return Err(error!(Mismatch, "rank 0 called {kind}, but rank {other} called {}", proposal.kind));
         }
-        let typed = ranked().find(|(_, proposal)| proposal.content.dtype.is_some());
-        let (first, &Proposal { content, .. }) = typed.unwrap_or((0, &proposals[0]));
-        for (other, &Proposal { content: theirs, .. }) in ranked() {
-            let len_bytes = if kind == Kind::AllToAll { content.len_bytes } else { theirs.len_bytes };
+        let typed = ranked().find(|(_, proposal)| proposal.signature.dtype.is_some());
+        let (first, &Proposal { signature, .. }) = typed.unwrap_or((0, &proposals[0]));
+        for (other, &Proposal { signature: theirs, .. }) in ranked() {
+            let len_bytes =
+                if kind == CollectiveKind::AllToAll { signature.len_bytes } else { theirs.len_bytes };
             ensure!(
-                content.matches(Content { len_bytes, ..theirs }),
+                signature.matches(Signature { len_bytes, ..theirs }),
                 Mismatch,
-                "rank {first} has {content}, but rank {other} has {theirs}"
+                "rank {first} has {signature}, but rank {other} has {theirs}"
             );
         }
         let Self::AllToAll { out, .. } = self else { return Ok(()) };
         for (other, proposal) in ranked() {
             let (sent, expected) =
-                (proposal.content, Content { len_bytes: out.len_bytes(other), ..proposal.content });
+                (proposal.signature, Signature { len_bytes: out.len_bytes(other), ..proposal.signature });
             ensure!(
                 sent == expected,
                 Mismatch,
@@ -247,8 +257,8 @@ fn hash(from: u32, to: u32, len_bytes: u64) -> u64 {
     mix(mix(u64::from(from) << 32 | u64::from(to)) ^ len_bytes)
 }
 
-fn typed_by_either(view: &View, other: &View) -> Content {
-    Content { dtype: content_of(view).dtype.or(content_of(other).dtype), len_bytes: view.len_bytes() }
+fn typed_by_either(view: &View, other: &View) -> Signature {
+    Signature { dtype: signature_of(view).dtype.or(signature_of(other).dtype), len_bytes: view.len_bytes() }
 }
 
 fn check_reducible(view: &View) -> Result<()> {
@@ -261,30 +271,30 @@ fn check_reducible(view: &View) -> Result<()> {
 }
 
 fn check_dtypes(a: &View, b: &View) -> Result<()> {
-    let differ = content_of(a).dtype.zip(content_of(b).dtype).filter(|(a, b)| a != b);
+    let differ = signature_of(a).dtype.zip(signature_of(b).dtype).filter(|(a, b)| a != b);
     differ.map_or(Ok(()), |(a, b)| {
         Err(error!(InvalidArgument, "out and the input are {a} and {b}; nothing is cast"))
     })
 }
 
-/// Cuts `whole` into one `part` for each rank. The part may be this rank's own place in the whole.
+/// Cuts `whole` into one `part` for each rank. The part may be this rank's own share of the whole.
 fn whole_and_part(
-    place: Place,
+    me: GroupRank,
     (whole_name, whole): (&str, &View),
     (part_name, part): (&str, &View),
 ) -> Result<Split> {
     check_dtypes(whole, part)?;
-    let (size, len_bytes) = (u64::from(place.size), part.len_bytes());
+    let (size, len_bytes) = (u64::from(me.size), part.len_bytes());
     ensure!(
         len_bytes.checked_mul(size) == Some(whole.len_bytes()),
         InvalidArgument,
         "{whole_name} has {}, but needs {size} times the {} of {part_name}",
-        content_of(whole),
-        content_of(part)
+        signature_of(whole),
+        signature_of(part)
     );
     let split = Split { view: whole.clone(), ends: (1..=size).map(|next| next * len_bytes).collect() };
     ensure!(
-        !whole.may_overlap(part) || are_same(&split.part(place.rank), part) || whole.is_apart_from(part)?,
+        !whole.may_overlap(part) || are_same(&split.part(me.rank), part) || whole.is_apart_from(part)?,
         InvalidArgument,
         "{part_name} overlaps {whole_name}, and is not this rank's own part of it"
     );

@@ -8,10 +8,10 @@ use std::time::{Duration, Instant};
 use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
-use super::call::Place;
-use super::exchange::{Attempt, Exchange, Meeting};
+use super::call::GroupRank;
+use super::exchange::{Endpoint, Exchange, FastPath};
 use super::join::join;
-use super::watch::Watch;
+use super::parker::Parker;
 use crate::error::{Error, Result, error};
 use crate::id::{Key, MemberId, OpId};
 use crate::link::Conn;
@@ -23,7 +23,7 @@ use crate::wire::directory::{Activity, Awaited, Contact, Join, Membership, OpInf
 
 /// What a panic is said to have stopped.
 const WHAT: &str = "the group";
-/// The exchange's ids start after it.
+/// The id of the op that joins. The exchange's ids start after it.
 const JOIN: OpId = OpId(0);
 /// Looks at the rings between two yields. A yield takes about as long as a message does.
 const LOOKS_PER_YIELD: u32 = 32;
@@ -39,7 +39,7 @@ enum Phase {
 
 pub(super) struct Driver {
     pub name: Key,
-    pub place: Place,
+    pub me: GroupRank,
     member: MemberId,
     support: Support,
     phase: Mutex<Phase>,
@@ -50,18 +50,18 @@ pub(super) struct Driver {
     /// Whether some rank's messages show only in `poller`.
     has_sockets: AtomicBool,
     poller: Arc<Poller>,
-    watch: Watch,
+    parker: Parker,
 }
 
 impl Driver {
-    /// The op ends when this rank has met all the others.
+    /// The op ends when this rank is connected to all the others.
     pub fn start(support: Support, request: Join) -> Result<(Arc<Self>, Op)> {
         let poller = Arc::new(Poller::new()?);
         let (state, (callers, calls)) = (OpState::new(&[], 1), mpsc::channel(request.size as usize));
         let (contenders, pollers, has_sockets) = Default::default();
         let driver = Arc::new(Self {
             name: Key::clone(&request.name),
-            place: Place { rank: request.rank, size: request.size },
+            me: GroupRank { rank: request.rank, size: request.size },
             member: request.member,
             support: support.clone(),
             phase: Mutex::new(Phase::Joining { state: Arc::clone(&state), callers, task: None }),
@@ -69,15 +69,15 @@ impl Driver {
             pollers,
             has_sockets,
             poller: Arc::clone(&poller),
-            watch: Watch::new(&poller)?,
+            parker: Parker::new(&poller)?,
         });
         let op = driver.op(JOIN, state);
         support.seat(driver.member, Arc::downgrade(&driver) as _)?;
         let joining = Arc::clone(&driver);
         if let Phase::Joining { task, .. } = &mut *driver.lock() {
-            let met = join(support.clone(), request, calls, poller);
+            let ranks = join(support.clone(), request, calls, poller);
             *task = Some(support.spawn(async move {
-                if let Err(panic) = caught(async { joining.handle_met(met.await) }).await {
+                if let Err(panic) = caught(async { joining.handle_joined(ranks.await) }).await {
                     joining.close(&Error::of_panic(WHAT, &*panic));
                 }
             }));
@@ -89,14 +89,14 @@ impl Driver {
         Op::new(id, 0, state, Arc::downgrade(self) as _)
     }
 
-    fn handle_met(self: &Arc<Self>, ranks: Result<Vec<(Contact, Meeting)>>) {
+    fn handle_joined(self: &Arc<Self>, ranks: Result<Vec<(Contact, Endpoint)>>) {
         #[cfg(test)]
         tests::plant(&self.name, "panics while joining");
         let mut phase = self.lock();
         let Phase::Joining { state, .. } = &*phase else { return };
         let (state, background) = (Arc::clone(state), Arc::clone(self));
         let running = ranks.and_then(|ranks| {
-            let exchange = Exchange::new(self.place, self.support.clone(), &self.poller, ranks)?;
+            let exchange = Exchange::new(self.me, self.support.clone(), &self.poller, ranks)?;
             self.has_sockets.store(exchange.has_sockets(), Ordering::Relaxed);
             Ok(Phase::Running(Box::new(exchange), thread::spawn("group", move || background.run())?))
         });
@@ -138,7 +138,7 @@ impl Driver {
             let polls = self.pollers.load(Ordering::Relaxed) > 0;
             let ended = exchange.end_turn(polls);
             if !polls {
-                self.watch.take_over(exchange.is_idle());
+                self.parker.resume_unless_idle(exchange.is_idle());
             }
             (value, ended, !polls && exchange.has_work())
         });
@@ -146,7 +146,7 @@ impl Driver {
             Ok((value, ended, has_work)) => {
                 drop(phase);
                 if has_work {
-                    self.watch.wake();
+                    self.parker.wake();
                 }
                 ended.post();
                 Ok(value)
@@ -161,23 +161,23 @@ impl Driver {
     /// Does a blocking send or recv: without an op if `attempt` succeeds within [`SPIN`], else by `post`.
     pub fn try_first(
         &self,
-        attempt: impl Fn(&mut Exchange) -> Attempt,
+        attempt: impl Fn(&mut Exchange) -> FastPath,
         post: impl FnOnce(bool) -> Result<Op>,
     ) -> Result<Arc<Receipt>> {
-        let mut outcome = Ok(Attempt::NotYet);
+        let mut outcome = Ok(FastPath::NotYet);
         let is_decided = thread::spin_until(|| {
             outcome = self.turn(|exchange| {
                 let attempted = attempt(exchange);
-                if matches!(attempted, Attempt::NotYet) && self.has_sockets.load(Ordering::Relaxed) {
-                    self.watch.relieve();
+                if matches!(attempted, FastPath::NotYet) && self.has_sockets.load(Ordering::Relaxed) {
+                    self.parker.mute();
                 }
                 attempted
             });
-            !matches!(outcome, Ok(Attempt::NotYet))
+            !matches!(outcome, Ok(FastPath::NotYet))
         });
         match outcome? {
-            Attempt::Done(receipt) => Ok(receipt),
-            Attempt::NotYet | Attempt::NeedsOp => post(is_decided)?.into_result(),
+            FastPath::Done(receipt) => Ok(receipt),
+            FastPath::NotYet | FastPath::NeedsOp => post(is_decided)?.into_result(),
         }
     }
 
@@ -215,7 +215,7 @@ impl Driver {
             };
             let Ok(progressed) = self.turn(|exchange| {
                 if has_sockets && is_caller {
-                    self.watch.relieve();
+                    self.parker.mute();
                 }
                 exchange.handle_ready(&ready);
                 exchange.progress() || !ready.is_empty()
@@ -260,7 +260,7 @@ impl Driver {
         loop {
             let (ready, now) = (self.poller.wait::<16>(Duration::ZERO), Instant::now());
             let polls = self.turn(|exchange| {
-                self.watch.review();
+                self.parker.review();
                 exchange.handle_ready(&ready);
                 if now >= next_tick {
                     next_tick = now + period;
@@ -272,13 +272,13 @@ impl Driver {
             });
             let Ok(polls) = polls else { return };
             if polls {
-                let relieved = || {
+                let is_done = || {
                     self.pollers.load(Ordering::Relaxed) > 1
                         || !matches!(&*self.lock(), Phase::Running(exchange, _) if !exchange.is_idle())
                 };
-                self.poll_until(period, false, relieved);
+                self.poll_until(period, false, is_done);
             }
-            self.watch.sleep(next_tick.saturating_duration_since(Instant::now()));
+            self.parker.sleep(next_tick.saturating_duration_since(Instant::now()));
         }
     }
 
@@ -300,7 +300,7 @@ impl Driver {
                 let _ = guarded(WHAT, || exchange.close(reason, &self.poller));
                 let ended = exchange.into_ended(reason);
                 drop(phase);
-                self.watch.wake();
+                self.parker.wake();
                 ended.post();
                 thread::join(thread);
             }
@@ -334,7 +334,7 @@ impl Seated for Driver {
             Phase::Running(exchange, _) => exchange.describe(ops_max),
             Phase::Closed(_) => return,
         };
-        let (group, Place { rank, size }) = (self.name.to_string(), self.place);
+        let (group, GroupRank { rank, size }) = (self.name.to_string(), self.me);
         activity.op_count += count as u64;
         activity.ops.extend(ops.into_iter().map(|op| OpInfo { group: Some(group.clone()), ..op }));
         activity.groups.push(Membership { group, rank, size });
@@ -342,7 +342,7 @@ impl Seated for Driver {
 
     fn admit(&self, rank: u32, conn: Conn) {
         // A lower rank calls only to see that this one is there.
-        if rank > self.place.rank
+        if rank > self.me.rank
             && let Phase::Joining { callers, .. } = &*self.lock()
         {
             let _ = callers.try_send((rank, conn));

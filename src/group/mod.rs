@@ -6,27 +6,27 @@
 mod call;
 mod driver;
 mod exchange;
+mod generation;
 mod join;
+mod parker;
 mod pipe;
 mod reduce;
 mod schedule;
-mod seal;
-mod watch;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use crate::error::{Result, error};
-use crate::id::{Key, MemberId};
+use crate::id::{Key, MemberId, OpId};
 use crate::memory::View;
 use crate::os::fork::ForkGuard;
 use crate::peer::{Peer, Seated, Support};
 use crate::progress::{Op, Receipt};
 use crate::wire::directory::Join;
 use crate::wire::group::ReduceOp;
-use call::{Call, Place, check_target, ordered};
+use call::{CollectiveCall, GroupRank, check_target, ordered};
 use driver::Driver;
-use exchange::Waiter;
+use exchange::{Exchange, Posting, Requester};
 
 impl Peer {
     /// Joins the group `name` as one of `size` ranks, waiting up to `wait` for the others.
@@ -43,8 +43,8 @@ impl Peer {
         join.check()?;
         let support = self.support()?;
         let (driver, joined) = Driver::start(support.clone(), join)?;
-        let (name, place) = (Key::clone(&driver.name), driver.place);
-        Ok((Group { name, place, driver: ForkGuard::new(driver), support: ForkGuard::new(support) }, joined))
+        let (name, me) = (Key::clone(&driver.name), driver.me);
+        Ok((Group { name, me, driver: ForkGuard::new(driver), support: ForkGuard::new(support) }, joined))
     }
 }
 
@@ -56,14 +56,14 @@ impl Peer {
 /// One that is cancelled or loses a rank also fails all later ones, on every rank.
 pub struct Group {
     name: Key,
-    place: Place,
+    me: GroupRank,
     driver: ForkGuard<Arc<Driver>>,
     support: ForkGuard<Support>,
 }
 
 impl std::fmt::Debug for Group {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Group").field("name", &self.name).field("place", &self.place).finish_non_exhaustive()
+        f.debug_struct("Group").field("name", &self.name).field("rank", &self.me).finish_non_exhaustive()
     }
 }
 
@@ -86,65 +86,65 @@ macro_rules! collectives {
 
 collectives! {
     /// Ends once every rank has called it.
-    barrier, barrier_async() => |_| Ok(Call::Barrier);
+    barrier, barrier_async() => |_| Ok(CollectiveCall::Barrier);
 
     /// Fills every rank's view from that of `root`.
-    broadcast, broadcast_async(view: &View, root: u32) => |place| {
-        Call::broadcast(place, &ordered(view)?, root)
+    broadcast, broadcast_async(view: &View, root: u32) => |me| {
+        CollectiveCall::broadcast(me, &ordered(view)?, root)
     };
 
     /// Combines the views of all ranks in rank order, in place. Every rank gets the same bits.
-    all_reduce, all_reduce_async(view: &View, op: ReduceOp) => |place| {
-        Call::all_reduce(place, &ordered(view)?, op)
+    all_reduce, all_reduce_async(view: &View, op: ReduceOp) => |me| {
+        CollectiveCall::all_reduce(me, &ordered(view)?, op)
     };
 
     /// Fills `out` with each rank's `input` in turn. `input` may be this rank's part of `out`.
-    all_gather, all_gather_async(out: &View, input: &View) => |place| {
-        Call::all_gather(place, &ordered(out)?, &ordered(input)?)
+    all_gather, all_gather_async(out: &View, input: &View) => |me| {
+        CollectiveCall::all_gather(me, &ordered(out)?, &ordered(input)?)
     };
 
     /// Combines the inputs of all ranks, and gives each its part. `out` may be that part of `input`.
-    reduce_scatter, reduce_scatter_async(out: &View, input: &View, op: ReduceOp) => |place| {
-        Call::reduce_scatter(place, &ordered(out)?, &ordered(input)?, op)
+    reduce_scatter, reduce_scatter_async(out: &View, input: &View, op: ReduceOp) => |me| {
+        CollectiveCall::reduce_scatter(me, &ordered(out)?, &ordered(input)?, op)
     };
 
     /// Sends each rank its part of `input`, and fills `out` with each rank's part for this one.
     ///
     /// Splits count entries of the first dimension; without them the parts are equal.
-    all_to_all, all_to_all_async(out: &View, input: &View, out_splits: Option<&[u64]>, in_splits: Option<&[u64]>) => |place| {
-        Call::all_to_all(place, (&ordered(out)?, out_splits), (&ordered(input)?, in_splits))
+    all_to_all, all_to_all_async(out: &View, input: &View, out_splits: Option<&[u64]>, in_splits: Option<&[u64]>) => |me| {
+        CollectiveCall::all_to_all(me, (&ordered(out)?, out_splits), (&ordered(input)?, in_splits))
     };
 }
 
 impl Group {
     /// Sends to the rank `dst`. Up to 16 KiB of host memory usually leave at once; more waits for its recv.
     pub fn send(&self, view: &View, dst: u32, tag: u32) -> Result<Arc<Receipt>> {
-        self.place.check("dst", dst)?;
+        self.me.check("dst", dst)?;
         self.driver.get()?.try_first(
             |exchange| exchange.try_send(view, dst, tag.into()),
-            |waits| self.start_send(waits, view, dst, tag),
+            |waits| self.start_message(Exchange::send, waits, view, dst, tag),
         )
     }
 
     /// Starts [`send`](Self::send).
     pub fn send_async(&self, view: &View, dst: u32, tag: u32) -> Result<Op> {
-        self.place.check("dst", dst)?;
-        self.start_send(false, view, dst, tag)
+        self.me.check("dst", dst)?;
+        self.start_message(Exchange::send, false, view, dst, tag)
     }
 
     /// Fills the view with the oldest message of this tag from the rank `src`.
     pub fn recv(&self, view: &View, src: u32, tag: u32) -> Result<Arc<Receipt>> {
-        self.place.check("src", src).and_then(|()| check_target(view))?;
+        self.me.check("src", src).and_then(|()| check_target(view))?;
         self.driver.get()?.try_first(
             |exchange| exchange.try_recv(view, src, tag.into()),
-            |waits| self.start_recv(waits, view, src, tag),
+            |waits| self.start_message(Exchange::recv, waits, view, src, tag),
         )
     }
 
     /// Starts [`recv`](Self::recv).
     pub fn recv_async(&self, view: &View, src: u32, tag: u32) -> Result<Op> {
-        self.place.check("src", src).and_then(|()| check_target(view))?;
-        self.start_recv(false, view, src, tag)
+        self.me.check("src", src).and_then(|()| check_target(view))?;
+        self.start_message(Exchange::recv, false, view, src, tag)
     }
 
     /// The name under which it was joined.
@@ -154,12 +154,12 @@ impl Group {
 
     /// This rank.
     pub fn rank(&self) -> u32 {
-        self.place.rank
+        self.me.rank
     }
 
     /// The number of ranks.
     pub fn size(&self) -> u32 {
-        self.place.size
+        self.me.size
     }
 
     /// Ends its ops with `Closed` and frees its rank. What it has sent stays to be received.
@@ -169,27 +169,30 @@ impl Group {
         }
     }
 
-    fn start_send(&self, waits: bool, view: &View, dst: u32, tag: u32) -> Result<Op> {
+    /// Starts a send or a recv, as `post` says.
+    fn start_message(
+        &self,
+        post: impl FnOnce(&mut Exchange, Posting) -> OpId,
+        waits: bool,
+        view: &View,
+        rank: u32,
+        tag: u32,
+    ) -> Result<Op> {
         let view = ordered(view)?;
         self.support.get()?.prepare_for(view.device());
-        self.driver
-            .get()?
-            .post(waits, |exchange, state| exchange.send(view, dst, tag.into(), Waiter::Op(state)))
+        self.driver.get()?.post(waits, |exchange, state| {
+            post(exchange, Posting { rank, tag: tag.into(), view, requester: Requester::Op(state) })
+        })
     }
 
-    fn start_recv(&self, waits: bool, view: &View, src: u32, tag: u32) -> Result<Op> {
-        let view = ordered(view)?;
-        self.support.get()?.prepare_for(view.device());
-        self.driver
-            .get()?
-            .post(waits, |exchange, state| exchange.recv(view, src, tag.into(), Waiter::Op(state)))
-    }
-
-    fn start(&self, waits: bool, call: impl FnOnce(Place) -> Result<Call>) -> Result<Op> {
+    fn start(&self, waits: bool, call: impl FnOnce(GroupRank) -> Result<CollectiveCall>) -> Result<Op> {
         let post =
             |waits, call| self.driver.get()?.post(waits, |exchange, state| exchange.start(call, state));
-        let call =
-            call(self.place).inspect_err(|_| post(false, Call::Refused).iter().for_each(Op::detach))?;
+        let call = call(self.me).inspect_err(|_| {
+            if let Ok(refusal) = post(false, CollectiveCall::Refused) {
+                refusal.detach();
+            }
+        })?;
         let support = self.support.get()?;
         call.views().for_each(|view| support.prepare_for(view.device()));
         post(waits, call)

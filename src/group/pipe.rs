@@ -10,18 +10,18 @@ use crate::memory::View;
 use crate::memory::copy;
 use crate::wire::group::{Frame, Message};
 
-/// Each op of either rank causes at most two.
+/// Each op of either rank causes at most two messages.
 const UNSENT_MESSAGES_MAX: usize = 4 * OPS_MAX + 4096;
 const UNSENT_BYTES_MAX: usize = 256 << 20;
 
-/// The bytes that came with a message.
-pub(super) enum Attached<'a> {
+/// The bytes that came with an eager message.
+pub(super) enum EagerBytes<'a> {
     Owned(Vec<u8>),
     InRing(Payload<'a>),
 }
 
-impl Attached<'_> {
-    /// Their address and length.
+impl EagerBytes<'_> {
+    /// The address and length.
     fn run(&self) -> (u64, u64) {
         match self {
             Self::Owned(bytes) => run_of(bytes),
@@ -61,14 +61,15 @@ fn run_of(bytes: &[u8]) -> (u64, u64) {
 pub(super) struct Pipe {
     port: Option<Port>,
     rings: Option<Rings>,
-    /// What the ring did not take; `flush` tries again, and reports any failure. A rank's messages to itself wait here to be taken.
+    /// What the ring did not take; `flush` tries again, and reports any failure.
+    /// A rank's messages to itself wait here to be taken.
     backlog: VecDeque<(Message, Vec<u8>)>,
     /// Something has gone into the ring since the last flush.
     wrote: bool,
     /// The other rank has been asked to empty the ring, and has not answered.
     said_full: bool,
     /// The other rank is to be woken whether or not it has asked for that.
-    owes_bell: bool,
+    owes_wake: bool,
 }
 
 impl Pipe {
@@ -85,25 +86,27 @@ impl Pipe {
     }
 
     /// [`Self::send`], if there is a ring that takes the message at once.
-    pub fn write_to_ring(&mut self, message: &Message, attached: Option<&View>) -> bool {
+    pub fn write_to_ring(&mut self, message: &Message, eager: Option<&View>) -> bool {
         let Some(rings) = self.rings.as_mut().filter(|_| self.backlog.is_empty()) else { return false };
         let fill = |address| {
-            // SAFETY: the ring gives room for the view's size, and the view keeps its memory readable.
-            attached.into_iter().for_each(|view| unsafe { copy::pack(view.layout(), address) })
+            if let Some(view) = eager {
+                // SAFETY: the ring gives room for the view's size, and the view keeps its memory readable.
+                unsafe { copy::pack(view.layout(), address) }
+            }
         };
-        let wrote = rings.write(message, attached.map_or(0, View::len_bytes), fill) == Ok(true);
+        let wrote = rings.write(message, eager.map_or(0, View::len_bytes), fill) == Ok(true);
         self.wrote |= wrote;
         wrote
     }
 
-    /// `attached` is host memory, and is copied before the call returns. True as for [`Self::flush`].
-    pub fn send(&mut self, message: Message, attached: Option<&View>) -> bool {
-        // These are answered also by a rank that waits for nothing.
-        self.owes_bell |= matches!(message, Message::Ping);
-        if self.write_to_ring(&message, attached) {
+    /// `eager` is host memory, and is copied before the call returns. True as for [`Self::flush`].
+    pub fn send(&mut self, message: Message, eager: Option<&View>) -> bool {
+        // A ping is answered also by a rank that waits for nothing.
+        self.owes_wake |= matches!(message, Message::Ping);
+        if self.write_to_ring(&message, eager) {
             return true;
         }
-        let bytes = attached.map_or_else(Vec::new, View::to_vec);
+        let bytes = eager.map_or_else(Vec::new, View::to_vec);
         match (&mut self.port, &self.rings) {
             (Some(port), None) => port.link.queue(&Frame::Message(message, bytes)),
             _ => self.backlog.push_back((message, bytes)),
@@ -143,9 +146,9 @@ impl Pipe {
             port.link.queue(&Frame::Full);
         }
         if (std::mem::take(&mut self.wrote) && rings.take_wake_request())
-            | std::mem::take(&mut self.owes_bell)
+            | std::mem::take(&mut self.owes_wake)
         {
-            port.link.queue(&Frame::Bell);
+            port.link.queue(&Frame::Wake);
         }
         if port.link.unsent_bytes() > 0 {
             port.flush()?;
@@ -161,8 +164,8 @@ impl Pipe {
             && let Some(frame) = port.link.take()?
         {
             match frame {
-                Frame::Bell => self.said_full = false,
-                Frame::Full => self.owes_bell = true,
+                Frame::Wake => self.said_full = false,
+                Frame::Full => self.owes_wake = true,
                 Frame::Message(..) => ensure!(false, Io, "it sent a message past the ring"),
             }
         }
@@ -177,23 +180,23 @@ impl Pipe {
         }
     }
 
-    pub fn take(&mut self) -> Result<Option<(Message, Attached<'_>)>> {
+    pub fn take(&mut self) -> Result<Option<(Message, EagerBytes<'_>)>> {
         // A ring can be filled as fast as it is emptied, with messages that each want an answer.
         self.ensure_room()?;
         let owned = match (&mut self.rings, &mut self.port) {
             (Some(rings), _) => {
-                return Ok(rings.take()?.map(|(message, payload)| (message, Attached::InRing(payload))));
+                return Ok(rings.take()?.map(|(message, payload)| (message, EagerBytes::InRing(payload))));
             }
             (None, Some(port)) => match port.link.take()? {
                 Some(Frame::Message(message, bytes)) => Some((message, bytes)),
                 other => {
-                    ensure!(other.is_none(), Io, "it rang a bell, but there is no ring");
+                    ensure!(other.is_none(), Io, "it sent a wake-up, but there is no ring");
                     None
                 }
             },
             (None, None) => self.backlog.pop_front(),
         };
-        Ok(owned.map(|(message, bytes)| (message, Attached::Owned(bytes))))
+        Ok(owned.map(|(message, bytes)| (message, EagerBytes::Owned(bytes))))
     }
 
     /// A step of closing; true while the other rank may still miss something. Closing a socket with
@@ -214,6 +217,8 @@ impl Pipe {
 
     /// Whether a message in the ring is to make the socket readable.
     pub fn want_waking(&self, wanted: bool) {
-        self.rings.iter().for_each(|rings| rings.want_waking(wanted));
+        if let Some(rings) = &self.rings {
+            rings.want_waking(wanted);
+        }
     }
 }

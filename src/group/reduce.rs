@@ -21,9 +21,10 @@ const BLOCK_ELEMENTS: usize = 1024;
 /// All are aligned for the dtype, the parts are readable, and the target is writable. The target and the
 /// part at `own` may be a view's memory, which other threads can reach. Nothing writes the other parts
 /// meanwhile. The target may be the part at `own`, and otherwise overlaps none.
-pub(super) type Kernel = unsafe fn(op: ReduceOp, parts: &[u64], own: usize, target: u64, len_bytes: u64);
+pub(super) type ReduceKernel =
+    unsafe fn(op: ReduceOp, parts: &[u64], own: usize, target: u64, len_bytes: u64);
 
-pub(super) fn kernel(dtype: DType) -> Result<Kernel> {
+pub(super) fn kernel(dtype: DType) -> Result<ReduceKernel> {
     Ok(match dtype {
         DType::I8 => reduce::<i8>,
         DType::I16 => reduce::<i16>,
@@ -145,7 +146,7 @@ fn combine<T: Number>(op: ReduceOp, totals: &mut [T], first: Option<&[T]>, more:
 }
 
 /// # Safety
-/// As for [`Kernel`].
+/// As for [`ReduceKernel`].
 unsafe fn reduce<T: Element>(op: ReduceOp, parts: &[u64], own: usize, target: u64, len_bytes: u64) {
     let [totals, first, buffer] = &mut [[T::Wide::default(); BLOCK_ELEMENTS]; 3];
     let copied = &mut [T::default(); BLOCK_ELEMENTS];

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::call::{Call, Place, Split, are_same, bytes_of};
+use super::call::{CollectiveCall, GroupRank, Split, are_same, bytes_of};
 use super::reduce;
 use crate::error::Result;
 use crate::layout::DType;
@@ -21,14 +21,14 @@ use crate::wire::group::ReduceOp;
 /// cache; between machines it has to be worth the round trips.
 const STEP_BYTES_LOCAL: u64 = 2 << 20;
 const STEP_BYTES_REMOTE: u64 = 16 << 20;
-const PIECE_BYTES_MIN: u64 = 64 << 10;
+const CHUNK_BYTES_MIN: u64 = 64 << 10;
 /// Up to this much from all ranks together, each reduces everything itself, which saves a step.
 const GATHERED_BYTES_MAX: u64 = 128 << 10;
 /// From this size, a broadcast between machines spares the root's link by having all ranks pass it on.
 const SCATTERED_BYTES_MIN: u64 = 1 << 20;
 
 #[derive(Default)]
-pub(super) struct Step {
+pub(super) struct CollectiveStep {
     pub sends: Vec<(u32, View)>,
     pub recvs: Vec<(u32, View)>,
     pub reduction: Option<Reduction>,
@@ -66,7 +66,7 @@ impl Reduction {
         }
         let kernel = reduce::kernel(self.dtype).expect("the call was checked");
         // SAFETY: the addresses are aligned runs of views that `self` holds, and the step's messages have
-        // ended. The other ranks' slots are the scheduler's alone. `Call` lets `out` overlap the input only
+        // ended. The other ranks' slots are the schedule's alone. `CollectiveCall` lets `out` overlap the input only
         // where it is exactly `own`.
         reduce::with_default_rounding(|| unsafe {
             kernel(self.op, &parts, self.rank, out.unwrap_or(packed), len)
@@ -78,30 +78,30 @@ impl Reduction {
 }
 
 /// Cuts this rank's collectives into steps.
-pub(super) struct Scheduler {
-    place: Place,
+pub(super) struct Schedule {
+    me: GroupRank,
     one_machine: bool,
     /// Where the parts of a reduction land. It is kept, since fresh pages cost more than the copy.
     scratch: Option<View>,
     /// Of a collective in device memory: the index of its next step, and the rounds left of the last.
-    rounds: (u64, VecDeque<Step>),
+    rounds: (u64, VecDeque<CollectiveStep>),
 }
 
-impl Scheduler {
-    pub fn new(place: Place, one_machine: bool) -> Self {
-        Self { place, one_machine, scratch: None, rounds: Default::default() }
+impl Schedule {
+    pub fn new(me: GroupRank, one_machine: bool) -> Self {
+        Self { me, one_machine, scratch: None, rounds: Default::default() }
     }
 
     fn others(&self) -> impl Iterator<Item = u32> + use<> {
-        rounds(self.place.rank, self.place.size).flatten()
+        rounds(self.me.rank, self.me.size).flatten()
     }
 
     fn everyone(&self) -> impl Iterator<Item = u32> + use<> {
-        [self.place.rank].into_iter().chain(self.others())
+        [self.me.rank].into_iter().chain(self.others())
     }
 
     /// The step with this index, once the one before it has ended; `None` after the last.
-    pub fn step(&mut self, call: &Call, index: u64) -> Result<Option<Step>> {
+    pub fn step(&mut self, call: &CollectiveCall, index: u64) -> Result<Option<CollectiveStep>> {
         if call.views().all(|view| view.device().is_host()) {
             return self.whole_step(call, index);
         }
@@ -115,11 +115,11 @@ impl Scheduler {
         Ok(self.rounds.1.pop_front())
     }
 
-    /// Meets one partner at a time, since a device runs one transfer at a time. Device memory comes to
+    /// Exchanges with one partner at a time, since a device runs one transfer at a time. Device memory comes to
     /// a reduction, and returns from it, as a message of this rank to itself.
-    fn in_rounds(&self, mut step: Step) -> VecDeque<Step> {
-        let rank = self.place.rank;
-        let to_self = |from: View, to: View| Step {
+    fn in_rounds(&self, mut step: CollectiveStep) -> VecDeque<CollectiveStep> {
+        let rank = self.me.rank;
+        let to_self = |from: View, to: View| CollectiveStep {
             sends: vec![(rank, from)],
             recvs: vec![(rank, to)],
             reduction: None,
@@ -129,9 +129,13 @@ impl Scheduler {
             let take = |messages: &mut Vec<(u32, View)>| {
                 messages.extract_if(.., |message| message.0 == partner).collect()
             };
-            let round = Step { sends: take(&mut step.sends), recvs: take(&mut step.recvs), reduction: None };
+            let round = CollectiveStep {
+                sends: take(&mut step.sends),
+                recvs: take(&mut step.recvs),
+                reduction: None,
+            };
             let is_in_place = matches!((&round.sends[..], &round.recvs[..]), ([from], [to]) if partner == rank && are_same(&from.1, &to.1));
-            all.push_back(if is_in_place { Step::default() } else { round });
+            all.push_back(if is_in_place { CollectiveStep::default() } else { round });
         }
         if let Some(mut reduction) = step.reduction {
             let slot = reduction.slots[reduction.rank].clone();
@@ -139,27 +143,27 @@ impl Scheduler {
                 |view: &mut View| (!view.device().is_host()).then(|| std::mem::replace(view, slot.clone()));
             let (own, out) = (stage(&mut reduction.own), stage(&mut reduction.out));
             all.extend(own.map(|own| to_self(own, slot.clone())));
-            all.push_back(Step { reduction: Some(reduction), ..Step::default() });
+            all.push_back(CollectiveStep { reduction: Some(reduction), ..CollectiveStep::default() });
             all.extend(out.map(|out| to_self(slot, out)));
         }
         all
     }
 
-    fn whole_step(&mut self, call: &Call, index: u64) -> Result<Option<Step>> {
-        let Place { rank, size } = self.place;
-        let mut step = Step::default();
+    fn whole_step(&mut self, call: &CollectiveCall, index: u64) -> Result<Option<CollectiveStep>> {
+        let GroupRank { rank, size } = self.me;
+        let mut step = CollectiveStep::default();
         match (call, index) {
-            (Call::Broadcast { view, root }, _) => return Ok(self.broadcast(view, *root, index)),
-            (Call::AllGather { out, input }, 0) => {
+            (CollectiveCall::Broadcast { view, root }, _) => return Ok(self.broadcast(view, *root, index)),
+            (CollectiveCall::AllGather { out, input }, 0) => {
                 step.sends.extend(self.everyone().map(|to| (to, bytes_of(input, 0..input.len_bytes()))));
                 step.recvs.extend(self.everyone().map(|from| (from, out.part(from))));
             }
-            (Call::AllToAll { out, input }, 0) => {
+            (CollectiveCall::AllToAll { out, input }, 0) => {
                 step.sends.extend(self.everyone().map(|to| (to, input.part(to))));
                 step.recvs.extend(self.everyone().map(|from| (from, out.part(from))));
             }
-            (Call::ReduceScatter { out, input, op }, _) if index < self.pieces(input) => {
-                let own = self.piece(input, rank, index);
+            (CollectiveCall::ReduceScatter { out, input, op }, _) if index < self.chunks(input) => {
+                let own = self.chunk(input, rank, index);
                 let start = input.range(rank).start;
                 self.scatter(
                     &mut step,
@@ -169,8 +173,8 @@ impl Scheduler {
                     bytes_of(out, own.start - start..own.end - start),
                 )?;
             }
-            (Call::AllReduce { .. }, _) if size == 1 => return Ok(None),
-            (Call::AllReduce { view: Split { view, .. }, op }, _) if self.is_gathered(view) => {
+            (CollectiveCall::AllReduce { .. }, _) if size == 1 => return Ok(None),
+            (CollectiveCall::AllReduce { view: Split { view, .. }, op }, _) if self.is_gathered(view) => {
                 if index > 0 {
                     return Ok(None);
                 }
@@ -178,13 +182,13 @@ impl Scheduler {
                 step.sends.extend(self.others().map(|to| (to, whole.clone())));
                 self.gather(&mut step, *op, view.dtype(), whole.clone(), whole)?;
             }
-            (Call::AllReduce { view, op }, _) if index <= self.pieces(view) => {
+            (CollectiveCall::AllReduce { view, op }, _) if index <= self.chunks(view) => {
                 if let Some(reduced) = index.checked_sub(1) {
-                    let piece = |rank| bytes_of(&view.view, self.piece(view, rank, reduced));
-                    step.sends.extend(self.others().map(|to| (to, piece(rank))));
-                    step.recvs.extend(self.others().map(|from| (from, piece(from))));
+                    let chunk = |rank| bytes_of(&view.view, self.chunk(view, rank, reduced));
+                    step.sends.extend(self.others().map(|to| (to, chunk(rank))));
+                    step.recvs.extend(self.others().map(|from| (from, chunk(from))));
                 }
-                let out = bytes_of(&view.view, self.piece(view, rank, index));
+                let out = bytes_of(&view.view, self.chunk(view, rank, index));
                 self.scatter(&mut step, view, index, *op, out)?;
             }
             _ => return Ok(None),
@@ -192,11 +196,11 @@ impl Scheduler {
         Ok(Some(step))
     }
 
-    fn broadcast(&self, view: &Split, root: u32, index: u64) -> Option<Step> {
-        let (Place { rank, size }, len_bytes) = (self.place, view.view.len_bytes());
+    fn broadcast(&self, view: &Split, root: u32, index: u64) -> Option<CollectiveStep> {
+        let (GroupRank { rank, size }, len_bytes) = (self.me, view.view.len_bytes());
         let scattered = !self.one_machine && size > 2 && len_bytes >= SCATTERED_BYTES_MIN;
         let first = |rank| if scattered { view.part(rank) } else { bytes_of(&view.view, 0..len_bytes) };
-        let mut step = Step::default();
+        let mut step = CollectiveStep::default();
         match index {
             0 if rank == root => step.sends.extend(self.others().map(|to| (to, first(to)))),
             0 => step.recvs.push((root, first(rank))),
@@ -210,37 +214,51 @@ impl Scheduler {
     }
 
     fn is_gathered(&self, view: &View) -> bool {
-        view.len_bytes() <= PAYLOAD_BYTES_MAX.min(GATHERED_BYTES_MAX / u64::from(self.place.size))
+        view.len_bytes() <= PAYLOAD_BYTES_MAX.min(GATHERED_BYTES_MAX / u64::from(self.me.size))
     }
 
-    fn piece_bytes(&self) -> u64 {
+    fn chunk_bytes(&self) -> u64 {
         let step_bytes = if self.one_machine { STEP_BYTES_LOCAL } else { STEP_BYTES_REMOTE };
-        (step_bytes / u64::from(self.place.size)).next_multiple_of(PIECE_BYTES_MIN)
+        (step_bytes / u64::from(self.me.size)).next_multiple_of(CHUNK_BYTES_MIN)
     }
 
-    /// The pieces of the longest part, which is the last.
-    fn pieces(&self, split: &Split) -> u64 {
-        split.len_bytes(self.place.size - 1).div_ceil(self.piece_bytes())
+    /// The chunks of the longest part, which is the last.
+    fn chunks(&self, split: &Split) -> u64 {
+        split.len_bytes(self.me.size - 1).div_ceil(self.chunk_bytes())
     }
 
-    /// A piece of one rank's part; empty past its end.
-    fn piece(&self, split: &Split, rank: u32, index: u64) -> Range<u64> {
+    /// A chunk of one rank's part; empty past its end.
+    fn chunk(&self, split: &Split, rank: u32, index: u64) -> Range<u64> {
         let part = split.range(rank);
-        let at = |index: u64| part.end.min(part.start + index * self.piece_bytes());
+        let at = |index: u64| part.end.min(part.start + index * self.chunk_bytes());
         at(index)..at(index + 1)
     }
 
-    /// Sends each rank a piece of its part, and reduces this rank's own into `out`.
-    fn scatter(&mut self, step: &mut Step, input: &Split, index: u64, op: ReduceOp, out: View) -> Result<()> {
-        let piece = |rank| bytes_of(&input.view, self.piece(input, rank, index));
-        step.sends.extend(self.others().map(|to| (to, piece(to))));
-        let own = piece(self.place.rank);
+    /// Sends each rank a chunk of its part, and reduces this rank's own into `out`.
+    fn scatter(
+        &mut self,
+        step: &mut CollectiveStep,
+        input: &Split,
+        index: u64,
+        op: ReduceOp,
+        out: View,
+    ) -> Result<()> {
+        let chunk = |rank| bytes_of(&input.view, self.chunk(input, rank, index));
+        step.sends.extend(self.others().map(|to| (to, chunk(to))));
+        let own = chunk(self.me.rank);
         self.gather(step, op, input.view.dtype(), own, out)
     }
 
     /// Receives the other ranks' counterparts of `own`, and reduces them all into `out`.
-    fn gather(&mut self, step: &mut Step, op: ReduceOp, dtype: DType, own: View, out: View) -> Result<()> {
-        let (len, size) = (own.len_bytes(), u64::from(self.place.size));
+    fn gather(
+        &mut self,
+        step: &mut CollectiveStep,
+        op: ReduceOp,
+        dtype: DType,
+        own: View,
+        out: View,
+    ) -> Result<()> {
+        let (len, size) = (own.len_bytes(), u64::from(self.me.size));
         if len == 0 {
             return Ok(());
         }
@@ -249,7 +267,7 @@ impl Scheduler {
         let slots: Vec<_> =
             (0..size).map(|rank| bytes_of(scratch, rank * slot_bytes..rank * slot_bytes + len)).collect();
         step.recvs.extend(self.others().map(|from| (from, slots[from as usize].clone())));
-        step.reduction = Some(Reduction { op, dtype, slots, rank: self.place.rank as usize, own, out });
+        step.reduction = Some(Reduction { op, dtype, slots, rank: self.me.rank as usize, own, out });
         Ok(())
     }
 

@@ -128,7 +128,7 @@ fn nothing_is_evicted_for_a_value_that_would_not_fit_anyway() {
     let error = store.put(3, true, None).unwrap_err();
     assert_eq!(
         error.message(),
-        "cannot allocate 192 bytes in the table: 64 bytes are free, and the largest hole has 64"
+        "cannot allocate 192 bytes in the store: 64 bytes are free, and the largest hole has 64"
     );
     assert_eq!(store.unlisted, []);
 }

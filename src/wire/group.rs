@@ -49,19 +49,19 @@ impl FromStr for ReduceOp {
 
 /// What both sides of a message must agree on.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct Content {
+pub(crate) struct Signature {
     /// `None` for raw bytes, which match any.
     pub dtype: Option<DType>,
     pub len_bytes: u64,
 }
 
-impl Content {
+impl Signature {
     pub fn matches(self, other: Self) -> bool {
         self.len_bytes == other.len_bytes && self.dtype.zip(other.dtype).is_none_or(|(a, b)| a == b)
     }
 }
 
-impl fmt::Display for Content {
+impl fmt::Display for Signature {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.dtype {
             Some(dtype) => write!(f, "{} elements of {dtype}", self.len_bytes / dtype.size_bytes()),
@@ -71,7 +71,7 @@ impl fmt::Display for Content {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Kind {
+pub(crate) enum CollectiveKind {
     Barrier,
     Broadcast {
         root: u32,
@@ -80,11 +80,11 @@ pub(crate) enum Kind {
     AllGather,
     ReduceScatter(ReduceOp),
     AllToAll,
-    /// Its arguments were wrong. It takes its turn all the same, so that the others do not wait for it.
+    /// The collective's arguments were wrong. It takes its turn all the same, so that the others do not wait for it.
     Refused,
 }
 
-impl fmt::Display for Kind {
+impl fmt::Display for CollectiveKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Barrier => f.write_str("barrier"),
@@ -101,41 +101,41 @@ impl fmt::Display for Kind {
 /// The collective that a rank is about to run.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
 pub(crate) struct Proposal {
-    pub kind: Kind,
+    pub kind: CollectiveKind,
     /// For an `all_to_all`, what it sends to the rank that is told.
-    pub content: Content,
+    pub signature: Signature,
     /// For an `all_to_all`, a hash of its splits. Those of all ranks add up to 0 if they agree.
     pub balance: u64,
-    pub bid: Option<Bid>,
+    pub vendor: Option<VendorQueue>,
 }
 
 /// Says that a rank can leave this reduction to its vendor's library.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Bid {
+pub(crate) struct VendorQueue {
     pub transport: Transport,
     pub queue: QueueAddress,
-    /// The communicator that it has for the group.
+    /// The communicator that the rank has for the group.
     pub open: Option<u64>,
-    /// Rank 0's names the next one.
+    /// An id for the next communicator, of which rank 0's is used.
     pub next: u64,
 }
 
-/// A word in a rank's own memory, which it changes before it takes back memory that it has described.
+/// A word in a rank's own memory, which it changes before it cancels a rendezvous send.
 #[derive(Debug, Clone, Copy, Serialize, Deserialize)]
-pub(crate) struct Seal {
+pub(crate) struct GenerationWord {
     pub address: u64,
     pub value: u64,
 }
 
-/// Where the bytes of a send are.
+/// How the bytes of a send get to its receiver.
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) enum Source {
-    /// They come with the message.
-    Attached,
-    /// At these addresses of the sender, for as long as its seal has this value.
-    Described { sg_list: Box<SgList>, seal: u64 },
-    /// In an offer of its peer.
-    Lent(OfferId),
+pub(crate) enum Protocol {
+    /// They come with its announcement.
+    Eager,
+    /// The receiver reads these addresses of the sender, which are good while its generation word has this value.
+    RendezvousRead { sg_list: Box<SgList>, generation: u64 },
+    /// The receiver's peer reads this offer, which the sender's has lent.
+    RendezvousOffer(OfferId),
 }
 
 /// Sends are named by their sender's id, which also gives their order.
@@ -144,10 +144,10 @@ pub(crate) enum Message {
     Send {
         tag: u64,
         send: OpId,
-        content: Content,
-        source: Source,
+        signature: Signature,
+        protocol: Protocol,
     },
-    /// The receiver cannot read what was described. Answered by `Lent`, unless the send has been taken back.
+    /// The receiver cannot read the announced addresses. Answered by `Lent`, unless the send has been cancelled.
     Lend {
         send: OpId,
     },
@@ -155,16 +155,17 @@ pub(crate) enum Message {
         send: OpId,
         offer: OfferId,
     },
-    /// Ends a send that was not attached.
+    /// Ends a rendezvous send.
     Received {
         send: OpId,
         result: Result<Vec<Transport>>,
     },
-    TakenBack {
+    /// The sender has cancelled a rendezvous send.
+    Cancelled {
         tag: u64,
         send: OpId,
     },
-    /// Attached sends of this cost have been received.
+    /// Eager sends of this cost have been received.
     Credit(u64),
     Propose(Proposal),
     /// The collective with this number fails, and so do all after it.
@@ -182,7 +183,7 @@ pub(crate) enum Message {
 pub(crate) enum Frame {
     Message(Message, #[serde(with = "serde_bytes")] Vec<u8>),
     /// Look at the ring.
-    Bell,
-    /// Empty the ring, and answer with a bell.
+    Wake,
+    /// Empty the ring, and answer with `Wake`.
     Full,
 }

@@ -6,27 +6,38 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::delegate::{Decision, Operands};
-use super::{Exchange, Waiter};
-use crate::error::{Error, Result, error};
-use crate::group::call::{Call, Place};
-use crate::group::schedule::{Reduction, Scheduler, Step};
+use super::message::{Services, outcome_of};
+use super::partners::Partners;
+use super::vendor::{Decision, Operands, VendorReducer};
+use crate::error::{Error, Result, ensure, error};
+use crate::group::call::{CollectiveCall, GroupRank};
+use crate::group::schedule::{CollectiveStep, Reduction, Schedule};
 use crate::id::OpId;
-use crate::progress::{OpState, Traffic};
-use crate::wire::group::{Kind, Message, Proposal};
+use crate::progress::{Ended, OpState, Traffic};
+use crate::wire::group::{CollectiveKind, Message, Proposal};
 
-/// Above every caller's tag. One serves, since each pair's messages are matched in order.
-const TAG: u64 = 1 << 32;
+/// What the running collective needs.
+pub(super) enum CollectiveEvent {
+    /// Each of these sends and recvs is a part, to be opened and then closed.
+    Post(CollectiveStep),
+    /// It is to be broken.
+    Failed(Error),
+}
 
 struct Collective {
     op: OpId,
     state: Arc<OpState>,
-    call: Call,
+    call: CollectiveCall,
 }
 
-#[derive(Default)]
-enum Stage {
-    #[default]
+impl Collective {
+    fn end(self, ended: &mut Ended, result: Result<Traffic>) {
+        self.call.views().for_each(|view| ended.let_go(view.clone()));
+        ended.push_sole(self.state, outcome_of(result.map_err(|error| error.context(self.call.kind()))));
+    }
+}
+
+enum CollectiveStage {
     Queued,
     Agreeing,
     Running {
@@ -34,213 +45,222 @@ enum Stage {
         reduction: Option<Reduction>,
     },
     /// The vendor's library runs it.
-    Delegated,
+    WithVendor,
 }
 
 pub(super) struct Collectives {
+    me: GroupRank,
     queue: VecDeque<Collective>,
-    /// The number and progress of the first in the queue.
+    /// The number and progress of the first in the queue, which is the running one.
     number: u64,
-    stage: Stage,
-    open: usize,
+    stage: CollectiveStage,
+    open_parts: usize,
     traffic: Traffic,
     /// What the recvs of its present step write together.
-    pub step_bytes: u64,
+    step_bytes: u64,
+    /// What each rank has proposed, from the running collective on.
+    proposals: Vec<VecDeque<Proposal>>,
     /// The first number that fails, and why.
     broken: Option<(u64, Error)>,
-    scheduler: Scheduler,
+    schedule: Schedule,
+    vendor: VendorReducer,
 }
 
 impl Collectives {
-    pub fn new(place: Place, one_machine: bool) -> Self {
-        let (queue, stage, traffic) = Default::default();
-        let scheduler = Scheduler::new(place, one_machine);
-        Self { queue, number: 0, stage, open: 0, traffic, step_bytes: 0, broken: None, scheduler }
+    pub fn new(services: Services, me: GroupRank, one_machine: bool) -> Self {
+        Self {
+            me,
+            queue: VecDeque::new(),
+            number: 0,
+            stage: CollectiveStage::Queued,
+            open_parts: 0,
+            traffic: Traffic::default(),
+            step_bytes: 0,
+            proposals: vec![VecDeque::new(); me.size as usize],
+            broken: None,
+            schedule: Schedule::new(me, one_machine),
+            vendor: VendorReducer::new(services, me),
+        }
     }
 
     pub fn len(&self) -> usize {
         self.queue.len()
     }
 
-    pub fn is_agreeing(&self) -> bool {
-        matches!(self.stage, Stage::Agreeing)
+    pub fn number(&self) -> u64 {
+        self.number
     }
 
-    pub fn is_delegated(&self) -> bool {
-        matches!(self.stage, Stage::Delegated)
+    pub fn step_bytes(&self) -> u64 {
+        self.step_bytes
     }
 
-    pub fn queued(&self) -> impl Iterator<Item = (Kind, &OpState)> {
+    pub fn awaits_proposal(&self, rank: u32) -> bool {
+        matches!(self.stage, CollectiveStage::Agreeing) && self.proposals[rank as usize].is_empty()
+    }
+
+    pub fn is_with_vendor(&self) -> bool {
+        matches!(self.stage, CollectiveStage::WithVendor)
+    }
+
+    pub fn queued(&self) -> impl Iterator<Item = (CollectiveKind, &OpState)> {
         self.queue.iter().map(|collective| (collective.call.kind(), &*collective.state))
     }
 
-    pub fn can_reduce(&self) -> bool {
-        self.open == 0 && matches!(self.stage, Stage::Running { reduction: Some(_), .. })
+    pub fn into_states(self) -> impl Iterator<Item = Arc<OpState>> {
+        self.queue.into_iter().map(|collective| collective.state)
+    }
+
+    /// Why the running collective fails, if it does.
+    pub fn failure(&self) -> Option<&Error> {
+        self.failure_of(self.number)
     }
 
     fn failure_of(&self, number: u64) -> Option<&Error> {
         self.broken.as_ref().filter(|broken| broken.0 <= number).map(|broken| &broken.1)
     }
 
-    pub fn take_waiters(&mut self) -> impl Iterator<Item = Waiter> {
-        self.queue.drain(..).map(|collective| Waiter::Op(collective.state))
-    }
-}
-
-impl Exchange {
-    pub fn start(&mut self, call: Call, state: Arc<OpState>) -> OpId {
-        let op = self.next_id();
-        self.collectives.queue.push_back(Collective { op, state, call });
-        op
+    pub fn push(&mut self, op: OpId, state: Arc<OpState>, call: CollectiveCall) {
+        self.queue.push_back(Collective { op, state, call });
     }
 
-    pub(super) fn advance_collectives(&mut self) {
-        self.fail_queued();
-        while let Collectives { queue, number, stage, open: 0, scheduler, broken, .. } = &mut self.collectives
-            && let Some(Collective { call, .. }) = queue.front()
+    pub fn handle_proposal(&mut self, rank: u32, proposal: Proposal) -> Result<()> {
+        let proposals = &mut self.proposals[rank as usize];
+        // A rank cannot start a third collective before this one has proposed the second.
+        ensure!(proposals.len() < 2, Io, "it started a collective out of turn");
+        proposals.push_back(proposal);
+        Ok(())
+    }
+
+    /// Goes on until it needs something, or has to wait.
+    pub fn advance(&mut self, partners: &mut Partners, ended: &mut Ended) -> Option<CollectiveEvent> {
+        while self.open_parts == 0
+            && let Some(&Collective { op, ref call, .. }) = self.queue.front()
         {
-            let number = *number;
-            if let Some((_, error)) = broken.as_ref().filter(|broken| broken.0 <= number) {
-                let error = error.clone();
-                self.end_collective(Err(error));
+            if let Some(error) = self.failure() {
+                self.end_first(ended, Err(error.clone()));
                 continue;
             }
-            match stage {
-                Stage::Queued => {
-                    *stage = Stage::Agreeing;
-                    let proposals: Vec<_> = call.proposals(self.place).collect();
-                    let bid = Operands::of(call).and_then(|operands| self.bid(&operands));
-                    for (to, proposal) in (0..).zip(proposals) {
-                        self.tell(to, Message::Propose(Proposal { bid, ..proposal }));
+            match &mut self.stage {
+                CollectiveStage::Queued => {
+                    self.stage = CollectiveStage::Agreeing;
+                    let vendor = Operands::of(call).and_then(|operands| self.vendor.propose(&operands));
+                    for (to, proposal) in (0..).zip(call.proposals(self.me)) {
+                        partners.tell(to, Message::Propose(Proposal { vendor, ..proposal }));
                     }
                 }
-                Stage::Agreeing => {
-                    let mut silent = self.partners.iter().filter(|partner| partner.proposals.is_empty());
+                CollectiveStage::Agreeing => {
+                    let mut silent =
+                        partners.ranks().filter(|&rank| self.proposals[rank as usize].is_empty());
                     if silent.clone().next().is_some() {
-                        let Some(lost) = silent.find_map(|partner| partner.pipe.as_ref().err().cloned())
-                        else {
-                            return;
-                        };
-                        self.break_collectives(number, &lost);
+                        return silent.find_map(|rank| partners.loss_of(rank)).map(CollectiveEvent::Failed);
+                    }
+                    let proposals: Vec<_> =
+                        self.proposals.iter_mut().filter_map(VecDeque::pop_front).collect();
+                    if let Err(error) = call.agree(self.me.rank, &proposals) {
+                        self.end_first(ended, Err(error));
                         continue;
                     }
-                    let proposals: Vec<_> = self
-                        .partners
-                        .iter_mut()
-                        .filter_map(|partner| partner.proposals.pop_front())
-                        .collect();
-                    match call.agree(self.place.rank, &proposals).map(|()| Operands::of(call)) {
-                        Ok(operands) => self.begin(operands, &proposals),
-                        Err(error) => self.end_collective(Err(error)),
+                    let decision = Operands::of(call)
+                        .map(|operands| self.vendor.decide(op, &operands, &proposals, &partners[0].contact));
+                    match decision.unwrap_or(Ok(Decision::Declined)) {
+                        Ok(Decision::Declined) => {
+                            self.stage = CollectiveStage::Running { next_step: 0, reduction: None }
+                        }
+                        Ok(Decision::AgreeAgain) => self.stage = CollectiveStage::Queued,
+                        Ok(Decision::Started) => {
+                            (self.stage, self.open_parts) = (CollectiveStage::WithVendor, 1)
+                        }
+                        Err(error) => return Some(CollectiveEvent::Failed(error)),
                     }
                 }
-                Stage::Delegated => self.end_collective(Ok(())),
-                Stage::Running { reduction: Some(_), .. } => return,
-                Stage::Running { next_step, reduction } => match scheduler.step(call, *next_step) {
-                    Ok(Some(mut step)) => {
-                        (*next_step, *reduction) = (*next_step + 1, step.reduction.take());
-                        self.post_step(step);
+                CollectiveStage::WithVendor => self.end_first(ended, Ok(())),
+                CollectiveStage::Running { reduction: Some(_), .. } => break,
+                CollectiveStage::Running { next_step, reduction } => {
+                    match self.schedule.step(call, *next_step) {
+                        Ok(Some(mut step)) => {
+                            (*next_step, *reduction) = (*next_step + 1, step.reduction.take());
+                            self.step_bytes = step.recvs.iter().map(|recv| recv.1.len_bytes()).sum();
+                            return Some(CollectiveEvent::Post(step));
+                        }
+                        Ok(None) => self.end_first(ended, Ok(())),
+                        Err(error) => return Some(CollectiveEvent::Failed(error)),
                     }
-                    Ok(None) => self.end_collective(Ok(())),
-                    Err(error) => self.break_collectives(number, &error),
-                },
+                }
             }
         }
+        None
     }
 
-    fn begin(&mut self, operands: Option<Operands>, proposals: &[Proposal]) {
-        match operands.map_or(Ok(Decision::Declined), |operands| self.decide(&operands, proposals)) {
-            Ok(Decision::Declined) => {
-                self.collectives.stage = Stage::Running { next_step: 0, reduction: None }
-            }
-            Ok(Decision::AgreeAgain) => self.collectives.stage = Stage::Queued,
-            Ok(Decision::Started) => (self.collectives.stage, self.collectives.open) = (Stage::Delegated, 1),
-            Err(error) => self.break_collectives(self.collectives.number, &error),
-        }
+    pub fn open_part(&mut self) {
+        self.open_parts += 1;
     }
 
-    fn post_step(&mut self, Step { sends, recvs, .. }: Step) {
-        let number = self.collectives.number;
-        self.collectives.step_bytes = recvs.iter().map(|recv| recv.1.len_bytes()).sum();
-        let sends = sends.into_iter().map(|send| (true, send));
-        for (is_send, (rank, view)) in sends.chain(recvs.into_iter().map(|recv| (false, recv))) {
-            if view.len_bytes() > 0 && self.collectives.failure_of(number).is_none() {
-                self.collectives.open += 1;
-                let post = if is_send { Self::send } else { Self::recv };
-                post(self, view, rank, TAG, Waiter::Collective);
-            }
-        }
-        // It may have been broken by a message that was taken while a part was being posted.
-        if let Some(error) = self.collectives.failure_of(number).cloned() {
-            self.abort_where(|_, waiter| matches!(waiter, Waiter::Collective), &error);
-        }
+    /// Passes on the part's error, for which the collective is to be broken.
+    pub fn close_part(&mut self, result: Result<Traffic>) -> Result<()> {
+        self.open_parts -= 1;
+        result.map(|traffic| self.traffic.add(traffic))
     }
 
-    pub(super) fn handle_step_part(&mut self, result: Result<Traffic>) {
-        self.collectives.open -= 1;
-        match result {
-            Ok(traffic) => self.collectives.traffic.add(traffic),
-            Err(error) => self.break_collectives(self.collectives.number, &error),
-        }
+    /// If the vendor's library has ended this op, the result of its only part.
+    pub fn take_vendor_result(&mut self, op: OpId) -> Option<Result<Traffic>> {
+        self.vendor.take_result(op)
+    }
+
+    pub fn can_reduce(&self) -> bool {
+        self.open_parts == 0 && matches!(self.stage, CollectiveStage::Running { reduction: Some(_), .. })
     }
 
     /// Runs the reduction of a step whose messages have ended. False if there is none.
-    pub(super) fn reduce(&mut self) -> bool {
-        let Collectives { stage: Stage::Running { reduction, .. }, open: 0, number, broken, .. } =
-            &mut self.collectives
-        else {
-            return false;
-        };
+    pub fn reduce(&mut self) -> bool {
         // After a failure, the slots do not hold the other ranks' parts.
-        if broken.as_ref().is_some_and(|broken| broken.0 <= *number) {
+        let may_run = self.open_parts == 0 && self.failure().is_none();
+        match &mut self.stage {
+            CollectiveStage::Running { reduction, .. } if may_run => {
+                reduction.take().map(Reduction::run).is_some()
+            }
+            _ => false,
+        }
+    }
+
+    /// If the op is a collective: its number, and the error to break it with.
+    pub fn cancellation_of(&self, op: OpId) -> Option<(u64, Error)> {
+        let index = self.queue.binary_search_by_key(&op, |collective| collective.op).ok()?;
+        let (rank, kind) = (self.me.rank, self.queue[index].call.kind());
+        let error = error!(Cancelled, "rank {rank} cancelled its {kind}, which ends the group's collectives");
+        Some((self.number + index as u64, error))
+    }
+
+    /// Fails the collectives from this number on, and tells every rank. True if that has failed the running
+    /// one, whose parts are then to be aborted.
+    pub fn break_from(&mut self, partners: &mut Partners, from: u64, error: &Error) -> bool {
+        if self.failure_of(from).is_some() {
             return false;
         }
-        reduction.take().map(Reduction::run).is_some()
+        self.broken = Some((from, error.clone()));
+        for rank in partners.ranks() {
+            partners.tell(rank, Message::Broken { from, error: error.shortened() });
+        }
+        if from <= self.number {
+            self.vendor.abort(error);
+        }
+        from <= self.number
     }
 
-    pub(super) fn cancel_collective(&mut self, op: OpId) {
-        let Collectives { queue, number, .. } = &self.collectives;
-        let Ok(index) = queue.binary_search_by_key(&op, |collective| collective.op) else { return };
-        let (rank, kind) = (self.place.rank, queue[index].call.kind());
-        let error = error!(Cancelled, "rank {rank} cancelled its {kind}, which ends the group's collectives");
-        self.break_collectives(number + index as u64, &error);
-    }
-
-    /// Fails the collective with this number and all after it, on every rank.
-    pub(super) fn break_collectives(&mut self, from: u64, error: &Error) {
-        if self.collectives.failure_of(from).is_some() {
-            return;
-        }
-        self.collectives.broken = Some((from, error.clone()));
-        for rank in 0..self.place.size {
-            self.tell(rank, Message::Broken { from, error: error.shortened() });
-        }
-        if from <= self.collectives.number {
-            self.delegate.abort(error);
-            self.abort_where(|_, waiter| matches!(waiter, Waiter::Collective), error);
-        }
-    }
-
-    /// Those that are going to fail need not wait for their turn.
-    fn fail_queued(&mut self) {
-        while let Collectives { queue, number, broken: Some((from, error)), .. } = &mut self.collectives
-            && queue.len() as u64 > from.saturating_sub(*number).max(1)
-            && let Some(collective) = queue.pop_back()
+    /// Collectives that are going to fail need not wait for their turn.
+    pub fn fail_queued(&mut self, ended: &mut Ended) {
+        while let Some((from, error)) = &self.broken
+            && self.queue.len() as u64 > from.saturating_sub(self.number).max(1)
+            && let Some(collective) = self.queue.pop_back()
         {
-            let error = error.clone();
-            self.post_outcome(collective, Err(error));
+            collective.end(ended, Err(error.clone()));
         }
     }
 
-    fn end_collective(&mut self, result: Result<()>) {
-        let Collectives { queue, number, stage, traffic, .. } = &mut self.collectives;
-        let (collective, traffic) = (queue.pop_front().expect("it is running"), std::mem::take(traffic));
-        (*number, *stage) = (*number + 1, Stage::Queued);
-        self.post_outcome(collective, result.map(|()| traffic));
-    }
-
-    fn post_outcome(&mut self, Collective { state, call, .. }: Collective, result: Result<Traffic>) {
-        call.views().for_each(|view| self.ended.let_go(view.clone()));
-        self.ended.push_sole(state, super::outcome_of(result.map_err(|error| error.context(call.kind()))));
+    fn end_first(&mut self, ended: &mut Ended, result: Result<()>) {
+        let (collective, traffic) =
+            (self.queue.pop_front().expect("it is running"), std::mem::take(&mut self.traffic));
+        (self.number, self.stage) = (self.number + 1, CollectiveStage::Queued);
+        collective.end(ended, result.map(|()| traffic));
     }
 }

@@ -1,32 +1,32 @@
 //! Says which ranks each running op of a group waits for.
 
-use super::{Exchange, Waiter};
+use super::{Exchange, Posting, Requester};
 use crate::progress::OpState;
 use crate::wire::directory::{Awaited, OpInfo};
-use crate::wire::group::Kind;
+use crate::wire::group::CollectiveKind;
 
-fn verb_of(kind: Kind) -> &'static str {
+fn verb_of(kind: CollectiveKind) -> &'static str {
     match kind {
-        Kind::Barrier => "barrier",
-        Kind::Broadcast { .. } => "broadcast",
-        Kind::AllReduce(_) => "all_reduce",
-        Kind::AllGather => "all_gather",
-        Kind::ReduceScatter(_) => "reduce_scatter",
-        Kind::AllToAll => "all_to_all",
-        Kind::Refused => "refused collective",
+        CollectiveKind::Barrier => "barrier",
+        CollectiveKind::Broadcast { .. } => "broadcast",
+        CollectiveKind::AllReduce(_) => "all_reduce",
+        CollectiveKind::AllGather => "all_gather",
+        CollectiveKind::ReduceScatter(_) => "reduce_scatter",
+        CollectiveKind::AllToAll => "all_to_all",
+        CollectiveKind::Refused => "refused collective",
     }
 }
 
 impl Exchange {
     /// How many ops run, and the oldest `ops_max` of them.
     pub fn describe(&self, ops_max: usize) -> (usize, Vec<OpInfo>) {
-        let sends = self.sends.iter().map(|(&id, send)| (id, "send", send.rank, send.tag, &send.waiter));
-        let recvs = self.recvs.iter().map(|(&id, recv)| (id, "recv", recv.rank, recv.tag, &recv.waiter));
+        let sends = self.sends.iter().map(|send| ("send", send));
+        let recvs = self.recvs.iter().map(|recv| ("recv", recv));
         let (mut messages, mut in_step) = (Vec::new(), Vec::new());
-        for (id, verb, rank, tag, waiter) in sends.chain(recvs) {
-            match waiter {
-                Waiter::Op(state) => messages.push((id, verb, rank, tag, state)),
-                Waiter::Collective => in_step.push(rank),
+        for (verb, (id, &Posting { rank, tag, ref requester, .. })) in sends.chain(recvs) {
+            match requester {
+                Requester::Op(state) => messages.push((id, verb, rank, tag, state)),
+                Requester::Collective => in_step.push(rank),
             }
         }
         messages.sort_unstable_by_key(|message| message.0);
@@ -36,16 +36,12 @@ impl Exchange {
                 ..self.awaiting(state, verb, vec![rank])
             })
             .collect();
-        if self.collectives.is_agreeing() {
-            in_step.extend(
-                (0..self.place.size).filter(|&rank| self.partners[rank as usize].proposals.is_empty()),
-            );
-        }
+        in_step.extend(self.partners.ranks().filter(|&rank| self.collectives.awaits_proposal(rank)));
         in_step.sort_unstable();
         in_step.dedup();
         for (position, (kind, state)) in self.collectives.queued().take(ops_max).enumerate() {
             ops.push(match position {
-                0 if self.collectives.is_delegated() => state.describe(verb_of(kind), Awaited::Device),
+                0 if self.collectives.is_with_vendor() => state.describe(verb_of(kind), Awaited::Device),
                 0 => self.awaiting(state, verb_of(kind), std::mem::take(&mut in_step)),
                 _ => state.describe(verb_of(kind), Awaited::Turn),
             });
@@ -54,7 +50,7 @@ impl Exchange {
     }
 
     fn awaiting(&self, state: &OpState, verb: &str, ranks: Vec<u32>) -> OpInfo {
-        let peers = ranks.iter().map(|&rank| self.partners[rank as usize].contact.peer).collect();
+        let peers = ranks.iter().map(|&rank| self.partners[rank].contact.peer).collect();
         OpInfo { peers, ranks, ..state.describe(verb, Awaited::Rank) }
     }
 }

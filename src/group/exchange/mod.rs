@@ -1,169 +1,92 @@
 //! All the state of one rank of a group, changed under one lock by calls that never block.
 //!
-//! `sends` and `recvs` are the two ends of a message, `quick` is a short cut for both, and
-//! `collectives` runs schedules of them. This file has the other ranks: their pipes, and noticing that
-//! one is dead or frozen.
+//! `sends` and `recvs` are the two ends of a message, `collectives` runs schedules of them, and `partners`
+//! has the pipes. None of the first three calls another: this file hands them the other ranks' messages, and
+//! routes what they return. `fast_path` is a short cut for blocking sends and recvs.
 
 mod collectives;
-mod delegate;
+mod fast_path;
 mod insight;
-mod quick;
+mod message;
+mod partners;
 mod recvs;
 mod sends;
+mod vendor;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashMap;
-use smallvec::SmallVec;
-
-use super::call::{Place, content_of};
+use super::call::{CollectiveCall, GroupRank, signature_of};
 use super::pipe::Pipe;
-use super::seal::OwnSeal;
-use crate::error::{Error, Result, ensure, error};
+use super::schedule::CollectiveStep;
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::OpId;
 use crate::limits::OPS_MAX;
+use crate::link::PAYLOAD_BYTES_MAX;
 use crate::memory::View;
 use crate::os::Poller;
-use crate::peer::{Moved, Support, Tally};
-use crate::progress::{Ended, OpState, Outcome, Queue, Receipt, Silence, Traffic};
-use crate::transport::Process;
+use crate::peer::Support;
+use crate::progress::{Ended, OpState, Outcome, Queue, Receipt, Traffic};
 use crate::wire::directory::Contact;
-use crate::wire::group::{Message, Proposal, Source};
-use crate::wire::message::Transport;
-use collectives::Collectives;
-use delegate::Delegate;
-pub(super) use quick::Attempt;
-use recvs::{Arrival, Recv};
-use sends::{CREDIT_BYTES, Send};
+use crate::wire::group::{Message, Protocol};
+use collectives::{CollectiveEvent, Collectives};
+pub(super) use fast_path::FastPath;
+use message::{Finished, Services, outcome_of};
+pub(super) use message::{Posting, Requester};
+pub(super) use partners::Endpoint;
+use partners::Partners;
+use recvs::Recvs;
+use sends::Sends;
 
-/// The poller's token for the queue of the peer's ops. Each rank's is its number.
-pub(super) const LOANS: u64 = u64::MAX;
+/// The poller's token for [`Services::completions`]. Each rank's is its number.
+const COMPLETIONS: u64 = u64::MAX;
+/// The tag of collectives, above every caller's. One serves, since each pair's messages are matched in order.
+const COLLECTIVE_TAG: u64 = 1 << 32;
 /// How long closing waits for the other ranks to take the last messages.
-const FAREWELL: Duration = Duration::from_secs(1);
+const LINGER: Duration = Duration::from_secs(1);
 
-/// A connection to another rank.
-pub(super) struct Meeting {
-    pub pipe: Pipe,
-    /// `Shm` or `Tcp`.
-    pub transport: Transport,
-    /// On one machine: this rank's seal, and the other's process with the address of its own.
-    pub seal: Option<OwnSeal>,
-    pub process: Option<(Process, u64)>,
-}
-
-struct Partner {
-    contact: Contact,
-    /// Or why it is lost.
-    pipe: Result<Pipe>,
-    transport: Transport,
-    /// Whether the peer may move tensors over that transport, and not only messages.
-    carries_tensors: bool,
-    seal: Option<OwnSeal>,
-    process: Option<(Process, u64)>,
-    /// Recvs that wait for a send, and sends that wait for a recv: by tag, then oldest first.
-    posted: BTreeSet<(u64, OpId)>,
-    arrived: BTreeMap<(u64, OpId), Arrival>,
-    /// The recv that is reading each of its sends.
-    matched: FxHashMap<OpId, OpId>,
-    proposals: VecDeque<Proposal>,
-    /// What this rank may still attach, what it holds of the other's, and what it has not yet given back.
-    credit_bytes: u64,
-    held_bytes: u64,
-    owed_bytes: u64,
-    /// Attached sends that end when the pipe is flushed.
-    unflushed: Vec<OpId>,
-    /// Sends and recvs that have not ended.
-    open: usize,
-    silence: Silence,
-}
-
+/// What [`Exchange::take_message`] has found.
 enum Taken {
     /// It was the send that a caller without an op waits for, and has filled that view.
     Awaited,
     Other,
 }
 
-/// Whom a send or recv reports to.
-pub(super) enum Waiter {
-    Op(Arc<OpState>),
-    Collective,
-}
-
-fn outcome_of(result: Result<Traffic>) -> Outcome {
-    result.map_or_else(Outcome::Failed, |traffic| Outcome::Done { version: None, traffic, tensor: None })
-}
-
 pub(super) struct Exchange {
-    place: Place,
-    support: Support,
-    tally: Arc<Tally>,
-    /// Takes the id of a send or recv when the peer's op for it has ended.
-    loans: Queue,
-    partners: Vec<Partner>,
-    sends: FxHashMap<OpId, Send>,
-    recvs: FxHashMap<OpId, Recv>,
-    /// Recvs that copy their sender's memory themselves, a slice at a turn.
-    copying: VecDeque<OpId>,
+    partners: Partners,
+    sends: Sends,
+    recvs: Recvs,
     collectives: Collectives,
-    delegate: Delegate,
-    /// Ranks with something to write at the end of this turn.
-    unflushed: SmallVec<[u32; 8]>,
+    services: Services,
     ended: Ended,
     last_id: u64,
     last_receipt: Option<Arc<Receipt>>,
-    /// Whether the other ranks have been asked to wake this one.
-    wants_waking: bool,
 }
 
 impl Exchange {
     pub fn new(
-        place: Place,
+        me: GroupRank,
         support: Support,
         poller: &Poller,
-        ranks: Vec<(Contact, Meeting)>,
+        ranks: Vec<(Contact, Endpoint)>,
     ) -> Result<Self> {
-        let loans = Queue::new()?;
-        poller.add(&loans, LOANS, rustix::event::epoll::EventFlags::IN)?;
+        let completions = Queue::new()?;
+        poller.add(&completions, COMPLETIONS, rustix::event::epoll::EventFlags::IN)?;
+        let services = Services { tally: support.tally(), support, completions };
         let one_machine = ranks.iter().all(|(contact, _)| contact.machine == ranks[0].0.machine);
-        let partner = |(contact, Meeting { pipe, transport, seal, process })| Partner {
-            contact,
-            pipe: Ok(pipe),
-            transport,
-            carries_tensors: support.may_use(transport),
-            seal,
-            process,
-            posted: BTreeSet::new(),
-            arrived: BTreeMap::new(),
-            matched: FxHashMap::default(),
-            proposals: VecDeque::new(),
-            credit_bytes: CREDIT_BYTES,
-            held_bytes: 0,
-            owed_bytes: 0,
-            unflushed: Vec::new(),
-            open: 0,
-            silence: Silence::default(),
-        };
+        let partners = Partners::new(me, ranks);
         let mut exchange = Self {
-            partners: ranks.into_iter().map(partner).collect(),
-            place,
-            tally: support.tally(),
-            support,
-            loans,
-            sends: FxHashMap::default(),
-            recvs: FxHashMap::default(),
-            copying: VecDeque::new(),
-            collectives: Collectives::new(place, one_machine),
-            delegate: Delegate::default(),
-            unflushed: SmallVec::new(),
+            sends: Sends::new(services.clone(), &partners),
+            recvs: Recvs::new(services.clone(), &partners),
+            collectives: Collectives::new(services.clone(), me, one_machine),
+            partners,
+            services,
             ended: Ended::default(),
             last_id: 0,
             last_receipt: None,
-            wants_waking: false,
         };
         // A rank that was ready sooner may have spoken already.
-        (0..place.size).for_each(|rank| exchange.serve(rank, true));
+        (0..me.size).for_each(|rank| exchange.serve(rank, true));
         Ok(exchange)
     }
 
@@ -172,16 +95,8 @@ impl Exchange {
         OpId(self.last_id)
     }
 
-    fn partner(&mut self, rank: u32) -> &mut Partner {
-        &mut self.partners[rank as usize]
-    }
-
-    fn pipes(&self) -> impl Iterator<Item = &Pipe> {
-        self.partners.iter().flat_map(|partner| &partner.pipe)
-    }
-
     pub fn has_sockets(&self) -> bool {
-        self.pipes().any(Pipe::is_socket)
+        self.partners.has_sockets()
     }
 
     fn running(&self) -> usize {
@@ -201,64 +116,103 @@ impl Exchange {
         Ok(())
     }
 
-    /// Sends a message, unless the rank is lost. True if it needs no flush to get there.
-    fn tell_with(&mut self, rank: u32, message: Message, attached: Option<&View>) -> bool {
-        self.flush_later(rank);
-        let Ok(pipe) = &mut self.partner(rank).pipe else { return false };
-        pipe.send(message, attached)
+    pub fn send(&mut self, posting: Posting) -> OpId {
+        let (id, rank, len_bytes) = (self.next_id(), posting.rank, posting.view.len_bytes());
+        if len_bytes <= PAYLOAD_BYTES_MAX && !self.sends.has_credit(rank, len_bytes) {
+            // Credit may have come back where no call has looked.
+            self.serve(rank, self.partners[rank].pipe.as_ref().is_ok_and(Pipe::is_socket));
+        }
+        self.partners[rank].open += 1;
+        let finished = self.sends.post(&mut self.partners, id, posting);
+        self.finish(finished);
+        id
     }
 
-    fn tell(&mut self, rank: u32, message: Message) {
-        self.tell_with(rank, message, None);
+    pub fn recv(&mut self, posting: Posting) -> OpId {
+        let (id, rank) = (self.next_id(), posting.rank);
+        // A send that has been cancelled since it was announced is not to be matched.
+        if matches!(posting.requester, Requester::Op(_)) && self.partners.has_message(rank) {
+            self.serve(rank, false);
+        }
+        if self.recvs.would_rendezvous(rank, posting.tag) {
+            self.serve(rank, true);
+        }
+        self.partners[rank].open += 1;
+        let finished = self.recvs.post(&mut self.partners, id, posting);
+        self.finish(finished);
+        id
     }
 
-    fn flush_later(&mut self, rank: u32) {
-        if self.unflushed.last() != Some(&rank) {
-            self.unflushed.push(rank);
+    pub fn start(&mut self, call: CollectiveCall, state: Arc<OpState>) -> OpId {
+        let op = self.next_id();
+        self.collectives.push(op, state, call);
+        op
+    }
+
+    pub fn cancel(&mut self, op: OpId) {
+        self.abort(op, &error!(Cancelled, "the op was cancelled"));
+        if let Some((number, error)) = self.collectives.cancellation_of(op) {
+            self.break_collectives(number, &error);
         }
     }
 
     /// Serves the descriptors with these tokens. A token may be stale, or its descriptor not ready.
     pub fn handle_ready(&mut self, tokens: &[u64]) {
         for &token in tokens {
-            if token < u64::from(self.place.size) {
+            if token < u64::from(self.partners.ranks().end) {
                 self.serve(token as u32, true);
-            } else if token == LOANS {
-                for id in self.loans.poll(usize::MAX, Duration::ZERO).unwrap_or_default() {
-                    self.handle_loan_ended(OpId(id));
-                    self.handle_borrowed(OpId(id));
-                    self.handle_reduced(OpId(id));
+            } else if token == COMPLETIONS {
+                for id in self.services.completions.poll(usize::MAX, Duration::ZERO).unwrap_or_default() {
+                    self.handle_completion(OpId(id));
                 }
             }
+        }
+    }
+
+    fn handle_completion(&mut self, id: OpId) {
+        if let Some(rank) = self.recvs.sender_of_failed(id) {
+            // The sender's own account explains more.
+            self.serve(rank, true);
+        }
+        let finished =
+            self.sends.handle_completion(&mut self.partners, id).or_else(|| self.recvs.handle_completion(id));
+        self.finish(finished);
+        if let Some(result) = self.collectives.take_vendor_result(id) {
+            self.end_step_part(result);
         }
     }
 
     /// Takes what waits in the rings, and does a slice of any copy or reduction. True if there was any.
     pub fn progress(&mut self) -> bool {
         let mut found = false;
-        for rank in 0..self.place.size {
-            if self.partner(rank).pipe.as_ref().is_ok_and(Pipe::has_message) {
+        for rank in self.partners.ranks() {
+            if self.partners.has_message(rank) {
                 self.serve(rank, false);
                 found = true;
             }
         }
         // Answers leave before the slow part.
-        found || self.copy_slice() || self.reduce()
+        if !found && self.recvs.is_copying() {
+            let finished = self.recvs.copy_slice(&mut self.partners, self.collectives.step_bytes());
+            self.finish(finished);
+            return true;
+        }
+        found || self.collectives.reduce()
     }
 
     /// Whether [`Self::progress`] has slow work to do.
     pub fn has_work(&self) -> bool {
-        !self.copying.is_empty() || self.collectives.can_reduce()
+        self.recvs.is_copying() || self.collectives.can_reduce()
     }
 
     fn serve(&mut self, rank: u32, reads_socket: bool) {
-        let Ok(pipe) = &mut self.partner(rank).pipe else { return };
+        let Ok(pipe) = &mut self.partners[rank].pipe else { return };
         let filled = if reads_socket { pipe.fill() } else { Ok(false) };
         // A rank that has gone may have spoken first.
         if let Err(cause) = self.take_messages(rank).and(filled) {
             self.lose(rank, &cause);
         }
-        self.flush_later(rank);
+        self.partners.flush_later(rank);
     }
 
     fn take_messages(&mut self, rank: u32) -> Result<()> {
@@ -266,59 +220,60 @@ impl Exchange {
         Ok(())
     }
 
+    /// `awaited` is the tag and the view of a blocking recv that has no op.
     fn take_message(&mut self, rank: u32, awaited: Option<(u64, &View)>) -> Result<Option<Taken>> {
-        let partner = &mut self.partners[rank as usize];
+        let partner = &mut self.partners[rank];
         let Ok(pipe) = &mut partner.pipe else { return Ok(None) };
-        let Some((message, attached)) = pipe.take()? else { return Ok(None) };
+        let Some((message, eager)) = pipe.take()? else { return Ok(None) };
         partner.silence.reset();
+        let mut finished = None;
         match message {
-            Message::Send { tag, content, source: Source::Attached, .. }
+            Message::Send { tag, signature, protocol: Protocol::Eager, .. }
                 if let Some((_, view)) = awaited.filter(|awaited| awaited.0 == tag)
-                    && content_of(view).matches(content)
-                    && attached.len_bytes() == content.len_bytes =>
+                    && signature_of(view).matches(signature)
+                    && eager.len_bytes() == signature.len_bytes =>
             {
-                attached.copy_to(view);
-                self.tally.count(partner.transport, Moved::Attached, content.len_bytes);
-                self.give_credit(rank, content.len_bytes);
+                eager.copy_to(view);
+                self.recvs.count_eager(&mut self.partners, rank, signature.len_bytes);
                 return Ok(Some(Taken::Awaited));
             }
-            Message::Send { tag, send, content, source } => {
-                let recv = partner.posted.range((tag, OpId(0))..).next().filter(|posted| posted.0 == tag);
-                let recv = recv.map(|posted| posted.1);
-                let arrival = Arrival::new(content, source, attached, recv.map(|id| &self.recvs[&id]))?;
-                self.handle_arrival(rank, (tag, send), arrival, recv)?;
+            Message::Send { tag, send, signature, protocol } => {
+                let admitted = self.recvs.admit(rank, tag, signature, protocol, eager)?;
+                let (finished, in_bounds) =
+                    self.recvs.handle_announcement(&mut self.partners, rank, (tag, send), admitted);
+                self.finish(finished);
+                in_bounds?;
             }
-            Message::Lend { send } => self.handle_lend(rank, send),
-            Message::Lent { send, offer } => self.handle_lent(rank, send, offer),
-            Message::Received { send, result } => self.handle_received(rank, send, result),
-            Message::TakenBack { tag, send } => self.handle_taken_back(rank, tag, send),
-            Message::Credit(bytes) => {
-                partner.credit_bytes = partner.credit_bytes.saturating_add(bytes).min(CREDIT_BYTES)
+            Message::Lend { send } => finished = self.sends.handle_lend(&mut self.partners, rank, send),
+            Message::Lent { send, offer } => {
+                finished = self.recvs.handle_lent(&self.partners, rank, send, offer)
             }
-            Message::Propose(proposal) => {
-                // It cannot start a third collective before this rank has proposed the second.
-                ensure!(partner.proposals.len() < 2, Io, "it started a collective out of turn");
-                partner.proposals.push_back(proposal);
-            }
+            Message::Received { send, result } => finished = self.sends.handle_received(rank, send, result),
+            Message::Cancelled { tag, send } => finished = self.recvs.handle_cancelled(rank, tag, send),
+            Message::Credit(bytes) => self.sends.handle_credit(rank, bytes),
+            Message::Propose(proposal) => self.collectives.handle_proposal(rank, proposal)?,
             Message::Broken { from, error } => self.break_collectives(from, &error),
-            Message::Ping => self.tell(rank, Message::Pong),
+            Message::Ping => self.partners.tell(rank, Message::Pong),
             Message::Pong => {}
             Message::Goodbye => return Err(error!(PeerLost, "it has closed the group")),
         }
+        self.finish(finished);
         Ok(Some(Taken::Other))
     }
 
     fn flush(&mut self, rank: u32) {
-        let partner = self.partner(rank);
-        let Ok(pipe) = &mut partner.pipe else { return };
+        let Ok(pipe) = &mut self.partners[rank].pipe else { return };
         match pipe.flush() {
             Ok(false) => {}
             Ok(true) => {
-                std::mem::take(&mut partner.unflushed).into_iter().for_each(|id| self.handle_flushed(id))
+                for id in self.sends.take_unflushed(rank) {
+                    let finished = self.sends.handle_flushed(id, self.partners[rank].transport);
+                    self.finish(finished);
+                }
             }
             Err(cause) => {
                 let mut last_words = Ok(());
-                while let Ok(pipe) = &mut self.partner(rank).pipe {
+                while let Ok(pipe) = &mut self.partners[rank].pipe {
                     let filled = pipe.fill();
                     last_words = self.take_messages(rank);
                     if filled != Ok(true) || last_words.is_err() {
@@ -335,110 +290,136 @@ impl Exchange {
     pub fn end_turn(&mut self, polls: bool) -> Ended {
         loop {
             self.advance_collectives();
-            if let Some(rank) = self.unflushed.pop() {
+            if let Some(rank) = self.partners.pop_unflushed() {
                 self.flush(rank);
-                while let Some(rank) = self.unflushed.pop() {
+                while let Some(rank) = self.partners.pop_unflushed() {
                     self.flush(rank);
                 }
                 continue;
             }
-            let wanted = !polls && !self.is_idle();
-            if std::mem::replace(&mut self.wants_waking, wanted) | wanted {
-                self.pipes().for_each(|pipe| pipe.want_waking(wanted));
-            }
-            let has_message =
-                |rank: &u32| self.partners[*rank as usize].pipe.as_ref().is_ok_and(Pipe::has_message);
-            let watched = if wanted { 0..self.place.size } else { self.place.rank..self.place.rank + 1 };
-            match watched.into_iter().find(has_message) {
+            match self.partners.want_waking(!polls && !self.is_idle()) {
                 Some(rank) => self.serve(rank, false),
                 None => return std::mem::take(&mut self.ended),
             }
         }
     }
 
-    /// Pings the ranks that are waited for. One that is merely late answers from its own thread.
+    /// Notices ranks that are waited for, and are dead or frozen.
     pub fn tick(&mut self, period: Duration) {
-        let (limit, own) = (self.support.stall_timeout(), self.place.rank);
-        for rank in (0..self.place.size).filter(|&rank| rank != own) {
+        let limit = self.services.support.stall_timeout();
+        for rank in self.partners.others() {
             self.serve(rank, false);
-            let agreeing = self.collectives.is_agreeing();
-            let partner = self.partner(rank);
-            if partner.open == 0 && !(agreeing && partner.proposals.is_empty()) {
-                partner.silence.reset();
-            } else if partner.silence.outlasts(period, limit) {
-                self.lose(rank, &error!(PeerLost, "it has been silent for {limit:?}"));
-            } else {
-                self.tell(rank, Message::Ping);
+            if let Err(cause) =
+                self.partners.tick(rank, self.collectives.awaits_proposal(rank), period, limit)
+            {
+                self.lose(rank, &cause);
             }
         }
     }
 
-    /// What it has attached can still be received.
+    /// The eager sends that have come from the rank can still be received.
     fn lose(&mut self, rank: u32, cause: &Error) {
-        let partner = self.partner(rank);
-        if partner.pipe.is_err() {
+        if let Some(error) = self.partners.lose(rank, cause) {
+            self.abort_where(|recvs, id, posting| posting.rank == rank && !recvs.is_uploading(id), &error);
+        }
+    }
+
+    fn abort_where(&mut self, chosen: impl Fn(&Recvs, OpId, &Posting) -> bool, error: &Error) {
+        let all = self.sends.iter().chain(self.recvs.iter());
+        let ids: Vec<_> =
+            all.filter(|&(id, posting)| chosen(&self.recvs, id, posting)).map(|(id, _)| id).collect();
+        ids.into_iter().for_each(|id| self.abort(id, error));
+    }
+
+    /// Ends a send or recv, at once or when the peer has let go of its memory.
+    fn abort(&mut self, id: OpId, error: &Error) {
+        let finished =
+            self.sends.abort(&mut self.partners, id, error).or_else(|| self.recvs.abort(id, error));
+        self.finish(finished);
+    }
+
+    #[inline]
+    fn finish(&mut self, finished: Option<Finished>) {
+        let Some(Finished { posting: Posting { rank, view, requester, .. }, result, send }) = finished else {
             return;
-        }
-        let (peer, awaited) = (partner.contact.peer, partner.open > 0);
-        let error = error!(PeerLost, "rank {rank} (peer {peer}) is lost: {cause}");
-        (partner.pipe, partner.seal) = (Err(error.clone()), None);
-        if awaited {
-            tracing::warn!(%peer, rank, %cause, "lost a rank");
-            self.abort_where(|needed, _| needed == Some(rank), &error);
-        }
-    }
-
-    /// Ends sends and recvs, each at once or when the peer has let go of its memory. They are chosen by the
-    /// rank that they still need.
-    fn abort_where(&mut self, chosen: impl Fn(Option<u32>, &Waiter) -> bool, error: &Error) {
-        let sends =
-            self.sends.iter().filter(|(_, send)| chosen(Some(send.rank), &send.waiter)).map(|(&id, _)| id);
-        let recvs =
-            self.recvs.iter().filter(|(_, recv)| chosen(recv.needs(), &recv.waiter)).map(|(&id, _)| id);
-        for id in sends.chain(recvs).collect::<Vec<_>>() {
-            self.abort_send(id, error);
-            self.abort_recv(id, error);
-        }
-    }
-
-    pub fn cancel(&mut self, op: OpId) {
-        let cancelled = error!(Cancelled, "the op was cancelled");
-        self.abort_send(op, &cancelled);
-        self.abort_recv(op, &cancelled);
-        self.cancel_collective(op);
-    }
-
-    /// Nothing uses the view of a send or recv any more.
-    fn end_transfer(&mut self, rank: u32, view: View, waiter: Waiter, result: Result<Traffic>) {
-        self.partner(rank).open -= 1;
+        };
+        let answer = send.map(|send| self.answer_to(send, &result));
+        self.partners[rank].open -= 1;
         self.ended.let_go(view);
-        match waiter {
-            Waiter::Op(state) => self.ended.push_sole(state, outcome_of(result)),
-            Waiter::Collective => self.handle_step_part(result),
+        match requester {
+            Requester::Op(state) => self.ended.push_sole(state, outcome_of(result)),
+            Requester::Collective => self.end_step_part(result),
         }
+        // A failed collective has said so first, since that explains the rest.
+        if let Some(answer) = answer {
+            self.partners.tell(rank, answer);
+        }
+    }
+
+    /// What tells a rendezvous send how its recv has ended.
+    fn answer_to(&self, send: OpId, result: &Result<Traffic>) -> Message {
+        let own = self.partners.own_rank();
+        let result = result.clone().map(Traffic::transports).map_err(|error| match error.kind() {
+            ErrorKind::Mismatch => error,
+            _ => error.context(format_args!("the recv of rank {own} failed")).shortened(),
+        });
+        Message::Received { send, result }
+    }
+
+    fn advance_collectives(&mut self) {
+        self.collectives.fail_queued(&mut self.ended);
+        while let Some(event) = self.collectives.advance(&mut self.partners, &mut self.ended) {
+            match event {
+                CollectiveEvent::Post(step) => self.post_step(step),
+                CollectiveEvent::Failed(error) => self.break_collectives(self.collectives.number(), &error),
+            }
+        }
+    }
+
+    fn post_step(&mut self, CollectiveStep { sends, recvs, .. }: CollectiveStep) {
+        let sends = sends.into_iter().map(|send| (true, send));
+        for (is_send, (rank, view)) in sends.chain(recvs.into_iter().map(|recv| (false, recv))) {
+            if view.len_bytes() > 0 && self.collectives.failure().is_none() {
+                self.collectives.open_part();
+                let post = if is_send { Self::send } else { Self::recv };
+                post(self, Posting { rank, tag: COLLECTIVE_TAG, view, requester: Requester::Collective });
+            }
+        }
+        // The collective may have been broken by a message that was taken while a part was being posted.
+        if let Some(error) = self.collectives.failure().cloned() {
+            self.abort_step(&error);
+        }
+    }
+
+    fn end_step_part(&mut self, result: Result<Traffic>) {
+        if let Err(error) = self.collectives.close_part(result) {
+            self.break_collectives(self.collectives.number(), &error);
+        }
+    }
+
+    /// Fails the collective with this number and all after it, on every rank.
+    fn break_collectives(&mut self, from: u64, error: &Error) {
+        if self.collectives.break_from(&mut self.partners, from, error) {
+            self.abort_step(error);
+        }
+    }
+
+    fn abort_step(&mut self, error: &Error) {
+        self.abort_where(|_, _, posting| matches!(posting.requester, Requester::Collective), error);
     }
 
     /// Ends every op, and gives the other ranks a moment to take what has been sent to them.
     pub fn close(&mut self, reason: &Error, poller: &Poller) {
-        let own = self.place.rank;
-        (0..self.place.size).filter(|&rank| rank != own).for_each(|rank| self.tell(rank, Message::Goodbye));
-        let deadline = Instant::now() + FAREWELL.min(self.support.stall_timeout());
-        let mut pipes: Vec<_> = self
-            .partners
-            .iter_mut()
-            .flat_map(|partner| {
-                partner.seal = None;
-                std::mem::replace(&mut partner.pipe, Err(reason.clone()))
-            })
-            .collect();
-        self.abort_where(|_, _| true, reason);
+        let mut pipes = self.partners.close(reason);
+        let deadline = Instant::now() + LINGER.min(self.services.support.stall_timeout());
+        self.abort_where(|_, _, _| true, reason);
         self.break_collectives(0, reason);
         while !self.is_idle() {
-            crate::os::wait_readable([std::os::fd::AsFd::as_fd(&self.loans)], FAREWELL);
-            self.handle_ready(&[LOANS]);
+            crate::os::wait_readable([std::os::fd::AsFd::as_fd(&self.services.completions)], LINGER);
+            self.handle_ready(&[COMPLETIONS]);
             self.advance_collectives();
         }
-        poller.remove(&self.loans);
+        poller.remove(&self.services.completions);
         loop {
             pipes.retain_mut(Pipe::lingers);
             match deadline.checked_duration_since(Instant::now()).filter(|_| !pipes.is_empty()) {
@@ -449,15 +430,15 @@ impl Exchange {
     }
 
     /// Gives up whatever `close` has not ended, after waiting for the peer to let go of it.
-    pub fn into_ended(mut self, reason: &Error) -> Ended {
-        self.partners.clear();
-        let mut waiters: Vec<_> = self.sends.drain().map(|(_, send)| send.waiter).collect();
-        waiters.extend(self.recvs.drain().map(|(_, recv)| recv.waiter));
-        for waiter in waiters.into_iter().chain(self.collectives.take_waiters()) {
-            if let Waiter::Op(state) = waiter {
-                self.ended.push_sole(state, Outcome::Failed(reason.clone()));
+    pub fn into_ended(self, reason: &Error) -> Ended {
+        let Self { partners, sends, recvs, collectives, mut ended, .. } = self;
+        drop(partners);
+        let requesters = sends.into_postings().chain(recvs.into_postings()).map(|posting| posting.requester);
+        for requester in requesters.chain(collectives.into_states().map(Requester::Op)) {
+            if let Requester::Op(state) = requester {
+                ended.push_sole(state, Outcome::Failed(reason.clone()));
             }
         }
-        self.ended
+        ended
     }
 }

@@ -1,343 +1,422 @@
 //! The receiver's end of a message. The n-th recv of a rank and tag takes that rank's n-th send of it.
 
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
-use super::sends::{CREDIT_BYTES, DESCRIPTION_BYTES_MAX, cost_bytes};
-use super::{Exchange, Waiter};
+use rustc_hash::FxHashMap;
+
+use super::message::{
+    CREDIT_BYTES, DESCRIPTION_BYTES_MAX, Finished, Posting, Requester, Services, cost_bytes,
+};
+use super::partners::{Partner, Partners};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
-use crate::group::call::content_of;
-use crate::group::pipe::{Attached, Pipe};
+use crate::group::call::signature_of;
+use crate::group::pipe::EagerBytes;
 use crate::id::{OfferId, OpId};
 use crate::layout::SgList;
 use crate::limits::OPS_MAX;
-use crate::memory::View;
 use crate::memory::copy::{self, Stores};
 use crate::peer::Moved;
 use crate::progress::{Op, Traffic};
-use crate::wire::group::{Content, Message, Source};
+use crate::wire::group::{Message, Protocol, Signature};
 use crate::wire::message::Transport;
 
 /// What a recv copies in one turn.
 const SLICE_BYTES: u64 = 2 << 20;
 
-/// A send that has been announced.
-pub(super) struct Arrival {
-    content: Content,
-    source: Source,
-    /// What was attached, unless it went straight into its recv.
+/// A send that another rank has announced.
+pub(super) struct Announcement {
+    signature: Signature,
+    protocol: Protocol,
+    /// The bytes of an eager send, unless they went straight into its recv.
     bytes: Option<Vec<u8>>,
 }
 
-impl Arrival {
-    pub fn new(
-        content: Content,
-        source: Source,
-        attached: Attached<'_>,
-        recv: Option<&Recv>,
-    ) -> Result<Self> {
-        let (is_attached, len_bytes) = (matches!(source, Source::Attached), attached.len_bytes());
-        let is_sound = match &source {
-            Source::Attached => len_bytes == content.len_bytes,
-            Source::Described { sg_list, .. } => sg_list.is_sound() && sg_list.len() == content.len_bytes,
-            Source::Lent(_) => true,
-        };
-        ensure!(is_sound, Io, "it described a send wrongly");
-        let bytes = match recv {
-            _ if !is_attached => None,
-            Some(Recv { view, .. }) if view.device().is_host() && content_of(view).matches(content) => {
-                attached.copy_to(view);
-                None
-            }
-            _ => Some(attached.into_vec()),
-        };
-        Ok(Self { content, source, bytes })
-    }
-}
-
-enum Stage {
+enum RecvStage {
     Posted,
     Copying {
-        source: Box<SgList>,
-        seal: u64,
+        from: Box<SgList>,
+        generation: u64,
         copied_bytes: u64,
     },
-    /// The sender will lend the memory, or say that it has taken it back.
+    /// The sender will lend the memory, or say that it has cancelled the send.
     Asking,
-    /// With a cause, it fails once the peer has let go of the memory.
+    /// The peer fills the view. With an error, the recv fails once the peer has let go of the memory.
     Borrowing(Op, Option<Error>),
 }
 
-pub(super) struct Recv {
-    // It drops first, which waits for the peer.
-    stage: Stage,
-    pub rank: u32,
-    pub tag: u64,
-    view: View,
-    pub waiter: Waiter,
-    /// The send that waits for its word.
+struct Recv {
+    // The stage drops first, which waits for the peer.
+    stage: RecvStage,
+    posting: Posting,
+    /// The rendezvous send that it reads.
     send: Option<OpId>,
 }
 
-impl Recv {
-    /// The sender, unless its bytes are here and only have to reach the device.
-    pub fn needs(&self) -> Option<u32> {
-        (self.send.is_some() || !matches!(self.stage, Stage::Borrowing(..))).then_some(self.rank)
+/// The state of the recvs from one rank.
+#[derive(Default)]
+struct Sender {
+    /// Recvs that wait for a send, and sends that wait for a recv: by tag, then oldest first.
+    posted: BTreeSet<(u64, OpId)>,
+    unexpected: BTreeMap<(u64, OpId), Announcement>,
+    /// The recv that is reading each of its rendezvous sends.
+    matched: FxHashMap<OpId, OpId>,
+    /// The credit that its unexpected eager sends take, and the credit that it has yet to be given back.
+    held_bytes: u64,
+    owed_bytes: u64,
+}
+
+impl Sender {
+    fn oldest_unexpected(&self, tag: u64) -> Option<(&(u64, OpId), &Announcement)> {
+        self.unexpected.range((tag, OpId(0))..).next().filter(|(key, _)| key.0 == tag)
+    }
+
+    fn give_credit(&mut self, partners: &mut Partners, rank: u32, len_bytes: u64) {
+        self.owed_bytes += cost_bytes(len_bytes);
+        if self.owed_bytes >= CREDIT_BYTES / 4 {
+            partners.tell(rank, Message::Credit(std::mem::take(&mut self.owed_bytes)));
+        }
     }
 }
 
-impl Exchange {
-    pub fn recv(&mut self, view: View, rank: u32, tag: u64, waiter: Waiter) -> OpId {
-        let id = self.next_id();
-        let oldest = |exchange: &mut Self| {
-            let found = exchange.partner(rank).arrived.range((tag, OpId(0))..).next();
-            found.filter(|(key, _)| key.0 == tag).map(|(&key, arrival)| (key, arrival.bytes.is_none()))
-        };
-        // A send that has been taken back since is not to be matched.
-        if matches!(waiter, Waiter::Op(_)) && self.partner(rank).pipe.as_ref().is_ok_and(Pipe::has_message) {
-            self.serve(rank, false);
-        }
-        if oldest(self).is_some_and(|(_, is_awaited)| is_awaited) {
-            self.serve(rank, true);
-        }
-        self.recvs.insert(id, Recv { stage: Stage::Posted, rank, tag, view, waiter, send: None });
-        let (oldest, partner) = (oldest(self), self.partner(rank));
-        partner.open += 1;
-        if let Some(((_, send), arrival)) = oldest.and_then(|(key, _)| partner.arrived.remove_entry(&key)) {
-            self.begin_recv(id, send, arrival);
-        } else if let Err(lost) = partner.pipe.as_ref().map_err(Error::clone) {
-            self.end_recv(id, Err(lost));
+pub(super) struct Recvs {
+    running: FxHashMap<OpId, Recv>,
+    by_rank: Vec<Sender>,
+    /// Recvs that copy their sender's memory themselves, a slice at a turn.
+    copying: VecDeque<OpId>,
+    services: Services,
+}
+
+impl Recvs {
+    pub fn new(services: Services, partners: &Partners) -> Self {
+        let by_rank = partners.ranks().map(|_| Sender::default()).collect();
+        Self { running: FxHashMap::default(), by_rank, copying: VecDeque::new(), services }
+    }
+
+    pub fn len(&self) -> usize {
+        self.running.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (OpId, &Posting)> {
+        self.running.iter().map(|(&id, recv)| (id, &recv.posting))
+    }
+
+    /// Gives them all up, each after the peer has let go of its memory.
+    pub fn into_postings(self) -> impl Iterator<Item = Posting> {
+        self.running.into_values().map(|recv| recv.posting)
+    }
+
+    /// Whether the recv has its bytes here, and needs its sender no more: they only have to reach the device.
+    pub fn is_uploading(&self, id: OpId) -> bool {
+        self.running
+            .get(&id)
+            .is_some_and(|recv| recv.send.is_none() && matches!(recv.stage, RecvStage::Borrowing(..)))
+    }
+
+    pub fn is_copying(&self) -> bool {
+        !self.copying.is_empty()
+    }
+
+    pub fn has_unexpected(&self, rank: u32, tag: u64) -> bool {
+        self.by_rank[rank as usize].oldest_unexpected(tag).is_some()
+    }
+
+    /// Whether the next recv of this tag would match a rendezvous send.
+    pub fn would_rendezvous(&self, rank: u32, tag: u64) -> bool {
+        self.by_rank[rank as usize].oldest_unexpected(tag).is_some_and(|(_, send)| send.bytes.is_none())
+    }
+
+    pub fn post(&mut self, partners: &mut Partners, id: OpId, posting: Posting) -> Option<Finished> {
+        let Posting { rank, tag, .. } = posting;
+        self.running.insert(id, Recv { stage: RecvStage::Posted, posting, send: None });
+        let sender = &mut self.by_rank[rank as usize];
+        let oldest = sender.oldest_unexpected(tag).map(|(&key, _)| key);
+        if let Some(((_, send), announcement)) = oldest.and_then(|key| sender.unexpected.remove_entry(&key)) {
+            self.begin(partners, id, send, announcement)
+        } else if let Some(lost) = partners.loss_of(rank) {
+            self.end(id, Err(lost))
         } else {
-            partner.posted.insert((tag, id));
-        }
-        id
-    }
-
-    pub(super) fn handle_arrival(
-        &mut self,
-        rank: u32,
-        (tag, send): (u64, OpId),
-        arrival: Arrival,
-        recv: Option<OpId>,
-    ) -> Result<()> {
-        let is_too_long = matches!(&arrival.source, Source::Described { sg_list, .. }
-            if rank != self.place.rank && sg_list.description_bytes() > DESCRIPTION_BYTES_MAX);
-        let partner = self.partner(rank);
-        if matches!(arrival.source, Source::Attached) {
-            partner.held_bytes += cost_bytes(arrival.content.len_bytes);
-        }
-        let in_bounds =
-            !is_too_long && partner.held_bytes <= CREDIT_BYTES && partner.arrived.len() < 2 * OPS_MAX;
-        match recv {
-            Some(id) => {
-                partner.posted.remove(&(tag, id));
-                self.begin_recv(id, send, arrival);
-            }
-            None => _ = partner.arrived.insert((tag, send), arrival),
-        }
-        ensure!(in_bounds, Io, "it sent more than the protocol allows");
-        Ok(())
-    }
-
-    fn begin_recv(&mut self, id: OpId, send: OpId, Arrival { content, source, bytes }: Arrival) {
-        let recv = self.recvs.get_mut(&id).expect("it was just posted");
-        let (rank, wanted, is_host) = (recv.rank, content_of(&recv.view), recv.view.device().is_host());
-        let partner = &mut self.partners[rank as usize];
-        let (transport, lost) = (partner.transport, partner.pipe.as_ref().err().cloned());
-        if matches!(source, Source::Attached) {
-            partner.held_bytes -= cost_bytes(content.len_bytes);
-            self.give_credit(rank, content.len_bytes);
-        } else {
-            recv.send = Some(send);
-            partner.matched.insert(send, id);
-        }
-        if !wanted.matches(content) {
-            let own = self.place.rank;
-            let error = error!(Mismatch, "rank {rank} sends {content}, but rank {own} expects {wanted}");
-            return self.end_recv(id, Err(error));
-        }
-        let stage = match (source, bytes, lost) {
-            (Source::Attached, Some(bytes), _) if !is_host && !bytes.is_empty() => {
-                let upload = self.support.upload(bytes, self.recvs[&id].view.clone());
-                return self.await_peer(id, upload);
-            }
-            (Source::Attached, bytes, _) => {
-                bytes
-                    .filter(|_| is_host)
-                    .into_iter()
-                    .for_each(|bytes| Attached::Owned(bytes).copy_to(&self.recvs[&id].view));
-                self.tally.count(transport, Moved::Attached, content.len_bytes);
-                return self.end_recv(id, Ok(Traffic::over(transport, content.len_bytes)));
-            }
-            (_, _, Some(lost)) => return self.end_recv(id, Err(lost)),
-            (Source::Lent(offer), ..) => return self.borrow(id, offer),
-            (Source::Described { .. }, ..) if !is_host => {
-                self.tell(rank, Message::Lend { send });
-                Stage::Asking
-            }
-            (Source::Described { sg_list, seal }, ..) => {
-                self.copying.push_back(id);
-                Stage::Copying { source: sg_list, seal, copied_bytes: 0 }
-            }
-        };
-        self.recvs.get_mut(&id).expect("it has not ended").stage = stage;
-    }
-
-    pub(super) fn give_credit(&mut self, rank: u32, len_bytes: u64) {
-        let partner = self.partner(rank);
-
-        partner.owed_bytes += cost_bytes(len_bytes);
-        if partner.owed_bytes >= CREDIT_BYTES / 4 {
-            let credit = Message::Credit(std::mem::take(&mut partner.owed_bytes));
-            self.tell(rank, credit);
+            sender.posted.insert((tag, id));
+            None
         }
     }
 
-    /// Copies some of a described send. False if there is none.
-    pub(super) fn copy_slice(&mut self) -> bool {
-        let Some(id) = self.copying.pop_front() else { return false };
-        let Some(Recv {
-            stage: Stage::Copying { source, seal, copied_bytes }, rank, view, send, waiter, ..
-        }) = self.recvs.get(&id)
-        else {
-            return true;
-        };
-        let (rank, send, len_bytes) = (*rank, send.expect("it has been matched"), view.len_bytes());
-        let end = len_bytes.min(copied_bytes + SLICE_BYTES);
-        let stores = Stores::for_transfer(match waiter {
-            Waiter::Op(_) => len_bytes,
-            Waiter::Collective => self.collectives.step_bytes,
-        });
-        let copied = self.copy(rank, source, *seal, view, *copied_bytes..end, stores);
-        match &mut self.recvs.get_mut(&id).expect("just found").stage {
-            stage if !copied => {
-                *stage = Stage::Asking;
-                self.tell(rank, Message::Lend { send });
-            }
-            Stage::Copying { copied_bytes, .. } if end < len_bytes => {
-                *copied_bytes = end;
-                self.copying.push_front(id);
-            }
-            _ => {
-                let moved = if rank == self.place.rank { Moved::Copied } else { Moved::Read };
-                self.tally.count(Transport::Shm, moved, len_bytes);
-                self.end_recv(id, Ok(Traffic::over(Transport::Shm, len_bytes)))
-            }
-        }
-        true
-    }
-
-    /// False if the memory cannot be read, or may have been taken back. What it has written is then cleared.
-    fn copy(
+    /// Checks a send, and takes its bytes out of the pipe. Returns it with the recv that it matches.
+    pub fn admit(
         &self,
         rank: u32,
-        source: &SgList,
-        seal: u64,
-        view: &View,
-        range: Range<u64>,
-        stores: Stores,
-    ) -> bool {
-        let (partner, target) = (&self.partners[rank as usize], view.layout().sg_list());
-        if rank == self.place.rank {
-            let stands = partner.seal.as_ref().is_some_and(|own| own.get().value == seal);
-            let steps = source.steps(range.clone(), &target, range.start);
-            // SAFETY: this rank described the source itself, and its send holds that view while the seal stands.
-            stands.then(|| unsafe { copy::run(steps.filter(|step| !step.is_in_place()), stores) });
-            return stands;
-        }
-        let Some((process, seal_address)) =
-            partner.process.as_ref().filter(|(process, _)| process.is_readable())
-        else {
-            return false;
+        tag: u64,
+        signature: Signature,
+        protocol: Protocol,
+        eager: EagerBytes<'_>,
+    ) -> Result<(Announcement, Option<OpId>)> {
+        let is_sound = match &protocol {
+            Protocol::Eager => eager.len_bytes() == signature.len_bytes,
+            Protocol::RendezvousRead { sg_list, .. } => {
+                sg_list.is_sound() && sg_list.len() == signature.len_bytes
+            }
+            Protocol::RendezvousOffer(_) => true,
         };
-        // SAFETY: the recv holds its writable view.
-        unsafe {
-            let stands = process.read(source, &target, range.clone(), stores).is_ok()
-                && process.read_word(*seal_address) == Ok(seal);
-            if !stands {
-                copy::clear(&target, range, stores);
+        ensure!(is_sound, Io, "it described a send wrongly");
+        let oldest = self.by_rank[rank as usize].posted.range((tag, OpId(0))..).next();
+        let recv = oldest.filter(|posted| posted.0 == tag).map(|posted| posted.1);
+        let bytes = match recv.map(|id| &self.running[&id].posting.view) {
+            _ if !matches!(protocol, Protocol::Eager) => None,
+            Some(view) if view.device().is_host() && signature_of(view).matches(signature) => {
+                eager.copy_to(view);
+                None
             }
-            stands
+            _ => Some(eager.into_vec()),
+        };
+        Ok((Announcement { signature, protocol, bytes }, recv))
+    }
+
+    /// Goes on with what [`Self::admit`] has returned. The error says that the sender has passed a bound.
+    pub fn handle_announcement(
+        &mut self,
+        partners: &mut Partners,
+        rank: u32,
+        (tag, send): (u64, OpId),
+        (announcement, recv): (Announcement, Option<OpId>),
+    ) -> (Option<Finished>, Result<()>) {
+        let is_too_long = matches!(&announcement.protocol, Protocol::RendezvousRead { sg_list, .. }
+            if rank != partners.own_rank() && sg_list.description_bytes() > DESCRIPTION_BYTES_MAX);
+        let sender = &mut self.by_rank[rank as usize];
+        if matches!(announcement.protocol, Protocol::Eager) {
+            sender.held_bytes += cost_bytes(announcement.signature.len_bytes);
         }
+        let in_bounds =
+            !is_too_long && sender.held_bytes <= CREDIT_BYTES && sender.unexpected.len() < 2 * OPS_MAX;
+        let verdict =
+            in_bounds.then_some(()).ok_or_else(|| error!(Io, "it sent more than the protocol allows"));
+        let Some(id) = recv else {
+            sender.unexpected.insert((tag, send), announcement);
+            return (None, verdict);
+        };
+        sender.posted.remove(&(tag, id));
+        (self.begin(partners, id, send, announcement), verdict)
     }
 
-    pub(super) fn handle_lent(&mut self, rank: u32, send: OpId, offer: OfferId) {
-        let id = self.partner(rank).matched.get(&send).copied();
-        if let Some(id) = id.filter(|id| matches!(self.recvs[id].stage, Stage::Asking)) {
-            self.borrow(id, offer);
+    fn begin(
+        &mut self,
+        partners: &mut Partners,
+        id: OpId,
+        send: OpId,
+        announcement: Announcement,
+    ) -> Option<Finished> {
+        let Announcement { signature, protocol, bytes } = announcement;
+        let recv = self.running.get_mut(&id).expect("it was just posted");
+        let Posting { rank, ref view, .. } = recv.posting;
+        let (wanted, is_host, sender) =
+            (signature_of(view), view.device().is_host(), &mut self.by_rank[rank as usize]);
+        if matches!(protocol, Protocol::Eager) {
+            sender.held_bytes -= cost_bytes(signature.len_bytes);
+            sender.give_credit(partners, rank, signature.len_bytes);
+        } else {
+            recv.send = Some(send);
+            sender.matched.insert(send, id);
         }
-    }
-
-    fn borrow(&mut self, id: OpId, offer: OfferId) {
-        let Recv { rank, view, .. } = &self.recvs[&id];
-        let read = self.support.borrow(&self.partners[*rank as usize].contact, offer, view.clone());
-        self.await_peer(id, read);
-    }
-
-    fn await_peer(&mut self, id: OpId, op: Result<Op>) {
-        match op {
-            Ok(op) => {
-                op.notify(&self.loans, id.0);
-                self.recvs.get_mut(&id).expect("it has not ended").stage = Stage::Borrowing(op, None);
+        if !wanted.matches(signature) {
+            let own = partners.own_rank();
+            return self.end(
+                id,
+                Err(error!(Mismatch, "rank {rank} sends {signature}, but rank {own} expects {wanted}")),
+            );
+        }
+        recv.stage = match (protocol, bytes, partners.loss_of(rank)) {
+            (Protocol::Eager, Some(bytes), _) if !is_host && !bytes.is_empty() => {
+                let upload = self.services.support.upload(bytes, view.clone());
+                return self.await_peer(id, upload);
             }
-            Err(error) => self.end_recv(id, Err(error)),
-        }
-    }
-
-    pub(super) fn handle_borrowed(&mut self, id: OpId) {
-        let Some(Recv { stage: Stage::Borrowing(op, _), rank, .. }) = self.recvs.get(&id) else { return };
-        let (rank, result) = (*rank, op.result());
-        if result.is_err() {
-            // The sender's own account explains more.
-            self.serve(rank, true);
-        }
-        let Some(recv) = self.recvs.get_mut(&id) else { return };
-        let Stage::Borrowing(_, doom) = std::mem::replace(&mut recv.stage, Stage::Asking) else { return };
-        match (result, doom) {
-            (_, Some(doom)) => self.end_recv(id, Err(doom)),
-            (Ok(receipt), None) => {
-                self.end_recv(id, Ok(Traffic::over_all(&receipt.transports, receipt.bytes)))
+            (Protocol::Eager, bytes, _) => {
+                if let Some(bytes) = bytes.filter(|_| is_host) {
+                    EagerBytes::Owned(bytes).copy_to(view);
+                }
+                let transport = partners[rank].transport;
+                self.services.tally.count(transport, Moved::Attached, signature.len_bytes);
+                return self.end(id, Ok(Traffic::over(transport, signature.len_bytes)));
             }
-            (Err(error), None) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Withdrawn) => {}
-            (Err(error), None) => self.end_recv(id, Err(error.context(format_args!("rank {rank}")))),
-        }
-    }
-
-    pub(super) fn handle_taken_back(&mut self, rank: u32, tag: u64, send: OpId) {
-        let partner = self.partner(rank);
-        if partner.arrived.get(&(tag, send)).is_some_and(|arrival| arrival.bytes.is_none()) {
-            partner.arrived.remove(&(tag, send));
-        } else if let Some(&id) = partner.matched.get(&send) {
-            self.abort_recv(id, &error!(Withdrawn, "rank {rank} cancelled its send"));
-        }
-    }
-
-    pub(super) fn abort_recv(&mut self, id: OpId, error: &Error) {
-        match self.recvs.get_mut(&id) {
-            Some(Recv { stage: Stage::Borrowing(op, doom), .. }) => {
-                doom.get_or_insert_with(|| error.clone());
-                op.cancel();
+            (_, _, Some(lost)) => return self.end(id, Err(lost)),
+            (Protocol::RendezvousOffer(offer), ..) => return self.borrow(partners, id, offer),
+            (Protocol::RendezvousRead { .. }, ..) if !is_host => {
+                partners.tell(rank, Message::Lend { send });
+                RecvStage::Asking
             }
-            Some(&mut Recv { rank, tag, .. }) => {
-                self.partner(rank).posted.remove(&(tag, id));
-                self.end_recv(id, Err(error.clone()));
+            (Protocol::RendezvousRead { sg_list, generation }, ..) => {
+                self.copying.push_back(id);
+                RecvStage::Copying { from: sg_list, generation, copied_bytes: 0 }
             }
-            None => {}
-        }
+        };
+        None
     }
 
-    /// Nothing is writing its view.
-    fn end_recv(&mut self, id: OpId, result: Result<Traffic>) {
-        let Some(Recv { rank, view, waiter, send, .. }) = self.recvs.remove(&id) else { return };
-        // A failed collective says so first, since that explains the rest.
-        self.end_transfer(rank, view, waiter, result.clone());
+    /// Accounts for an eager send that has filled a view without a recv.
+    pub fn count_eager(&mut self, partners: &mut Partners, rank: u32, len_bytes: u64) {
+        self.services.tally.count(partners[rank].transport, Moved::Attached, len_bytes);
+        self.by_rank[rank as usize].give_credit(partners, rank, len_bytes);
+    }
+
+    /// Copies a slice of a rendezvous send. `step_bytes` is what the recvs of a collective write together.
+    pub fn copy_slice(&mut self, partners: &mut Partners, step_bytes: u64) -> Option<Finished> {
+        let id = self.copying.pop_front()?;
+        let Recv { stage, posting: Posting { rank, view, requester, .. }, send } =
+            self.running.get_mut(&id)?;
+        let RecvStage::Copying { from, generation, copied_bytes } = stage else { return None };
+        let (len_bytes, is_own) = (view.len_bytes(), *rank == partners.own_rank());
+        let end = len_bytes.min(*copied_bytes + SLICE_BYTES);
+        let stores = Stores::for_transfer(if matches!(requester, Requester::Collective) {
+            step_bytes
+        } else {
+            len_bytes
+        });
+        let (copy, to) = (if is_own { copy_own } else { copy_other }, view.layout().sg_list());
+        // SAFETY: the recv holds its writable view, and `is_own` says who has announced `from`.
+        if !unsafe { copy(&partners[*rank], from, *generation, &to, *copied_bytes..end, stores) } {
+            *stage = RecvStage::Asking;
+            partners.tell(*rank, Message::Lend { send: send.expect("it has been matched") });
+            return None;
+        }
+        if end < len_bytes {
+            *copied_bytes = end;
+            self.copying.push_front(id);
+            return None;
+        }
+        self.services.tally.count(
+            Transport::Shm,
+            if is_own { Moved::Copied } else { Moved::Read },
+            len_bytes,
+        );
+        self.end(id, Ok(Traffic::over(Transport::Shm, len_bytes)))
+    }
+
+    pub fn handle_lent(
+        &mut self,
+        partners: &Partners,
+        rank: u32,
+        send: OpId,
+        offer: OfferId,
+    ) -> Option<Finished> {
+        let id = self.by_rank[rank as usize].matched.get(&send);
+        let id = *id.filter(|id| matches!(self.running[id].stage, RecvStage::Asking))?;
+        self.borrow(partners, id, offer)
+    }
+
+    fn borrow(&mut self, partners: &Partners, id: OpId, offer: OfferId) -> Option<Finished> {
+        let Posting { rank, view, .. } = &self.running[&id].posting;
+        let read = self.services.support.borrow(&partners[*rank].contact, offer, view.clone());
+        self.await_peer(id, read)
+    }
+
+    fn await_peer(&mut self, id: OpId, op: Result<Op>) -> Option<Finished> {
+        let op = match op {
+            Ok(op) => op,
+            Err(error) => return self.end(id, Err(error)),
+        };
+        op.notify(&self.services.completions, id.0);
+        self.running.get_mut(&id).expect("it has not ended").stage = RecvStage::Borrowing(op, None);
+        None
+    }
+
+    /// The sender of a recv for which the peer's op has failed. That op has ended.
+    pub fn sender_of_failed(&self, id: OpId) -> Option<u32> {
+        let Recv { stage: RecvStage::Borrowing(op, _), posting, .. } = self.running.get(&id)? else {
+            return None;
+        };
+        op.result().is_err().then_some(posting.rank)
+    }
+
+    /// The peer's op that fills the view has ended.
+    pub fn handle_completion(&mut self, id: OpId) -> Option<Finished> {
+        let Recv { stage, posting: Posting { rank, .. }, .. } = self.running.get_mut(&id)?;
+        let RecvStage::Borrowing(op, aborted) = stage else { return None };
+        let result = match (op.result(), aborted.take()) {
+            (_, Some(cause)) => Err(cause),
+            (Ok(receipt), None) => Ok(Traffic::over_all(&receipt.transports, receipt.bytes)),
+            (Err(error), None) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Withdrawn) => {
+                *stage = RecvStage::Asking;
+                return None;
+            }
+            (Err(error), None) => Err(error.context(format_args!("rank {rank}"))),
+        };
+        self.end(id, result)
+    }
+
+    pub fn handle_cancelled(&mut self, rank: u32, tag: u64, send: OpId) -> Option<Finished> {
+        let sender = &mut self.by_rank[rank as usize];
+        if sender.unexpected.get(&(tag, send)).is_some_and(|send| send.bytes.is_none()) {
+            sender.unexpected.remove(&(tag, send));
+            return None;
+        }
+        let id = *sender.matched.get(&send)?;
+        self.abort(id, &error!(Withdrawn, "rank {rank} cancelled its send"))
+    }
+
+    pub fn abort(&mut self, id: OpId, error: &Error) -> Option<Finished> {
+        let Recv { stage, posting, .. } = self.running.get_mut(&id)?;
+        if let RecvStage::Borrowing(op, aborted) = stage {
+            aborted.get_or_insert_with(|| error.clone());
+            op.cancel();
+            return None;
+        }
+        self.by_rank[posting.rank as usize].posted.remove(&(posting.tag, id));
+        self.end(id, Err(error.clone()))
+    }
+
+    /// Nothing is writing the recv's view.
+    fn end(&mut self, id: OpId, result: Result<Traffic>) -> Option<Finished> {
+        let Recv { posting, send, .. } = self.running.remove(&id)?;
         if let Some(send) = send {
-            self.partner(rank).matched.remove(&send);
-            let own = self.place.rank;
-            let result = result.map(Traffic::transports).map_err(|error| match error.kind() {
-                ErrorKind::Mismatch => error,
-                _ => error.context(format_args!("the recv of rank {own} failed")).shortened(),
-            });
-            self.tell(rank, Message::Received { send, result });
+            self.by_rank[posting.rank as usize].matched.remove(&send);
         }
+        Some(Finished { posting, result, send })
+    }
+}
+
+/// Copies from a send of this rank to itself. False if that may have been cancelled.
+///
+/// # Safety
+/// `to` is writable, and this rank has announced `from` itself.
+unsafe fn copy_own(
+    own: &Partner,
+    from: &SgList,
+    generation: u64,
+    to: &SgList,
+    range: Range<u64>,
+    stores: Stores,
+) -> bool {
+    let is_current = own.generation.as_ref().is_some_and(|word| word.get().value == generation);
+    if is_current {
+        let steps = from.steps(range.clone(), to, range.start);
+        // SAFETY: the caller's contract, and the send holds its view while the generation word has this value.
+        unsafe { copy::run(steps.filter(|step| !step.is_in_place()), stores) };
+    }
+    is_current
+}
+
+/// Copies from another process. False if that cannot be read, or its send may have been cancelled; what
+/// has been written is then cleared.
+///
+/// # Safety
+/// `to` is writable.
+unsafe fn copy_other(
+    sender: &Partner,
+    from: &SgList,
+    generation: u64,
+    to: &SgList,
+    range: Range<u64>,
+    stores: Stores,
+) -> bool {
+    let Some((process, word_address)) = sender.process.as_ref().filter(|(process, _)| process.is_readable())
+    else {
+        return false;
+    };
+    // SAFETY: the caller's contract.
+    unsafe {
+        let is_current = process.read(from, to, range.clone(), stores).is_ok()
+            && process.read_word(*word_address) == Ok(generation);
+        if !is_current {
+            copy::clear(to, range, stores);
+        }
+        is_current
     }
 }

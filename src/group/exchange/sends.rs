@@ -1,167 +1,222 @@
 //! The sender's end of a message.
 //!
-//! A small one is attached to its announcement, while the receiver has room for it. Otherwise the
-//! receiver comes for it: it reads the described memory itself, or its peer reads an offer of ours.
+//! A small one is eager, while the receiver has room for it: its bytes go with its announcement. Any other
+//! is a rendezvous: the receiver reads the announced memory itself, or its peer reads an offer of ours.
 
-use super::{Exchange, Waiter};
+use rustc_hash::FxHashMap;
+
+use super::message::{CREDIT_BYTES, DESCRIPTION_BYTES_MAX, Finished, Posting, Services, cost_bytes};
+use super::partners::Partners;
 use crate::error::{Error, Result};
-use crate::group::call::content_of;
-use crate::group::pipe::Pipe;
+use crate::group::call::signature_of;
 use crate::id::{OfferId, OpId};
 use crate::link::PAYLOAD_BYTES_MAX;
 use crate::memory::View;
 use crate::peer::Moved;
 use crate::progress::{Op, Traffic};
 use crate::transport::READV_RUN_BYTES_MIN;
-use crate::wire::group::{Message, Source};
+use crate::wire::group::{Message, Protocol};
 use crate::wire::message::Transport;
 
-/// What one rank holds of another's attached sends, at most.
-pub(super) const CREDIT_BYTES: u64 = 1 << 20;
 /// Larger messages are left to the peer, which copies with several threads.
-const DESCRIBED_BYTES_MAX: u64 = 8 << 20;
-pub(super) const DESCRIPTION_BYTES_MAX: usize = 2048;
+const READ_BYTES_MAX: u64 = 8 << 20;
 
-/// An empty message takes room too.
-pub(super) fn cost_bytes(len_bytes: u64) -> u64 {
-    len_bytes + 128
-}
-
-enum Stage {
-    Attached,
-    Described,
+enum SendStage {
+    /// It ends when the pipe is flushed.
+    Eager,
+    /// The receiver reads the view itself.
+    Readable,
     Lent(Op),
-    /// It ends like this once the peer has let go of the memory.
+    /// It ends with this result once the peer has let go of the memory.
     Returning(Op, Result<Traffic>),
 }
 
-pub(super) struct Send {
-    // It drops first, which waits for the peer.
-    stage: Stage,
-    pub rank: u32,
-    pub tag: u64,
-    view: View,
-    pub waiter: Waiter,
+struct Send {
+    // The stage drops first, which waits for the peer.
+    stage: SendStage,
+    posting: Posting,
 }
 
-impl Exchange {
-    pub fn send(&mut self, view: View, rank: u32, tag: u64, waiter: Waiter) -> OpId {
-        let (id, content) = (self.next_id(), content_of(&view));
-        let (len_bytes, cost) = (content.len_bytes, cost_bytes(content.len_bytes));
-        let is_small = len_bytes <= PAYLOAD_BYTES_MAX;
-        if is_small && self.partner(rank).credit_bytes < cost {
-            // Credit may have come back where no call has looked.
-            let is_socket = self.partner(rank).pipe.as_ref().is_ok_and(Pipe::is_socket);
-            self.serve(rank, is_socket);
-        }
-        let (to_self, partner) = (rank == self.place.rank, &mut self.partners[rank as usize]);
-        partner.open += 1;
-        let is_direct = len_bytes == 0 || (view.device().is_host() && (partner.carries_tensors || to_self));
-        let announce = |source| Message::Send { tag, send: id, content, source };
-        let stage = if let Err(lost) = &partner.pipe {
-            Err(lost.clone())
-        } else if is_direct && is_small && partner.credit_bytes >= cost {
-            partner.credit_bytes -= cost;
-            let traffic = Traffic::over(partner.transport, len_bytes);
-            self.tally.count(partner.transport, Moved::Sent, len_bytes);
-            if self.tell_with(rank, announce(Source::Attached), (len_bytes > 0).then_some(&view)) {
-                self.end_transfer(rank, view, waiter, Ok(traffic));
-                return id;
+/// The state of the sends to one rank.
+struct Destination {
+    /// Whether the peer may move tensors over the pipe's transport, and not only messages.
+    carries_tensors: bool,
+    /// What may still be sent eagerly.
+    credit_bytes: u64,
+    /// The sends that are [`SendStage::Eager`].
+    unflushed: Vec<OpId>,
+}
+
+pub(super) struct Sends {
+    running: FxHashMap<OpId, Send>,
+    by_rank: Vec<Destination>,
+    services: Services,
+}
+
+impl Sends {
+    pub fn new(services: Services, partners: &Partners) -> Self {
+        let destination = |rank: u32| Destination {
+            carries_tensors: rank == partners.own_rank()
+                || services.support.may_use(partners[rank].transport),
+            credit_bytes: CREDIT_BYTES,
+            unflushed: Vec::new(),
+        };
+        Self { running: FxHashMap::default(), by_rank: partners.ranks().map(destination).collect(), services }
+    }
+
+    pub fn len(&self) -> usize {
+        self.running.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (OpId, &Posting)> {
+        self.running.iter().map(|(&id, send)| (id, &send.posting))
+    }
+
+    /// Gives them all up, each after the peer has let go of its memory.
+    pub fn into_postings(self) -> impl Iterator<Item = Posting> {
+        self.running.into_values().map(|send| send.posting)
+    }
+
+    pub fn has_credit(&self, rank: u32, len_bytes: u64) -> bool {
+        self.by_rank[rank as usize].credit_bytes >= cost_bytes(len_bytes)
+    }
+
+    /// Accounts for an eager send, for which there is credit.
+    pub fn spend_credit(&mut self, rank: u32, transport: Transport, len_bytes: u64) {
+        self.by_rank[rank as usize].credit_bytes -= cost_bytes(len_bytes);
+        self.services.tally.count(transport, Moved::Sent, len_bytes);
+    }
+
+    pub fn handle_credit(&mut self, rank: u32, bytes: u64) {
+        let credit_bytes = &mut self.by_rank[rank as usize].credit_bytes;
+        *credit_bytes = credit_bytes.saturating_add(bytes).min(CREDIT_BYTES);
+    }
+
+    pub fn post(&mut self, partners: &mut Partners, id: OpId, posting: Posting) -> Option<Finished> {
+        let Posting { rank, tag, ref view, .. } = posting;
+        let (signature, partner) = (signature_of(view), &partners[rank]);
+        let (len_bytes, transport) = (signature.len_bytes, partner.transport);
+        let is_direct =
+            len_bytes == 0 || (view.device().is_host() && self.by_rank[rank as usize].carries_tensors);
+        let announce = |protocol| Message::Send { tag, send: id, signature, protocol };
+        let stage = if let Some(lost) = partners.loss_of(rank) {
+            Err(lost)
+        } else if is_direct && len_bytes <= PAYLOAD_BYTES_MAX && self.has_credit(rank, len_bytes) {
+            self.spend_credit(rank, transport, len_bytes);
+            if partners.tell_with(rank, announce(Protocol::Eager), (len_bytes > 0).then_some(view)) {
+                return Some(Finished {
+                    posting,
+                    result: Ok(Traffic::over(transport, len_bytes)),
+                    send: None,
+                });
             }
-            self.partner(rank).unflushed.push(id);
-            Ok(Stage::Attached)
-        } else if let Some(seal) = partner.seal.as_ref().filter(|_| is_direct)
+            self.by_rank[rank as usize].unflushed.push(id);
+            Ok(SendStage::Eager)
+        } else if let Some(generation) = partner.generation.as_ref().filter(|_| is_direct)
             && let sg_list = view.layout().sg_list()
-            && (to_self
-                || (len_bytes <= DESCRIBED_BYTES_MAX
+            && (rank == partners.own_rank()
+                || (len_bytes <= READ_BYTES_MAX
                     && sg_list.run_bytes() >= len_bytes.min(READV_RUN_BYTES_MIN)
                     && sg_list.description_bytes() <= DESCRIPTION_BYTES_MAX))
         {
-            let source = Source::Described { sg_list: Box::new(sg_list), seal: seal.get().value };
-            self.tell(rank, announce(source));
-            Ok(Stage::Described)
+            let protocol =
+                Protocol::RendezvousRead { sg_list: Box::new(sg_list), generation: generation.get().value };
+            partners.tell(rank, announce(protocol));
+            Ok(SendStage::Readable)
         } else {
-            self.lend(id, &view).map(|(offer, loan)| {
-                self.tell(rank, announce(Source::Lent(offer)));
-                Stage::Lent(loan)
+            lend(&self.services, id, view).map(|(offer, op)| {
+                partners.tell(rank, announce(Protocol::RendezvousOffer(offer)));
+                SendStage::Lent(op)
             })
         };
         match stage {
-            Ok(stage) => _ = self.sends.insert(id, Send { stage, rank, tag, view, waiter }),
-            Err(error) => self.end_transfer(rank, view, waiter, Err(error)),
+            Ok(stage) => _ = self.running.insert(id, Send { stage, posting }),
+            Err(error) => return Some(Finished { posting, result: Err(error), send: None }),
         }
-        id
+        None
     }
 
-    fn lend(&mut self, id: OpId, view: &View) -> Result<(OfferId, Op)> {
-        self.support.lend(view.clone()).inspect(|(_, loan)| loan.notify(&self.loans, id.0))
+    /// The eager sends to a rank whose pipe has been flushed, for [`Self::handle_flushed`].
+    pub fn take_unflushed(&mut self, rank: u32) -> Vec<OpId> {
+        std::mem::take(&mut self.by_rank[rank as usize].unflushed)
     }
 
-    pub(super) fn handle_flushed(&mut self, id: OpId) {
-        if let Some(Send { rank, view, .. }) = self.sends.get(&id) {
-            self.end_send(id, Ok(Traffic::over(self.partners[*rank as usize].transport, view.len_bytes())));
+    pub fn handle_flushed(&mut self, id: OpId, transport: Transport) -> Option<Finished> {
+        let len_bytes = self.running.get(&id)?.posting.view.len_bytes();
+        self.end(id, Ok(Traffic::over(transport, len_bytes)))
+    }
+
+    /// The receiver cannot read the view itself.
+    pub fn handle_lend(&mut self, partners: &mut Partners, rank: u32, id: OpId) -> Option<Finished> {
+        let send = self.running.get_mut(&id)?;
+        if send.posting.rank != rank || !matches!(send.stage, SendStage::Readable) {
+            return None;
         }
-    }
-
-    pub(super) fn handle_lend(&mut self, rank: u32, id: OpId) {
-        let described = |send: &&Send| send.rank == rank && matches!(send.stage, Stage::Described);
-        let Some(view) = self.sends.get(&id).filter(described).map(|send| send.view.clone()) else { return };
-        match self.lend(id, &view) {
-            Ok((offer, loan)) => {
-                self.sends.get_mut(&id).expect("just found").stage = Stage::Lent(loan);
-                self.tell(rank, Message::Lent { send: id, offer });
+        match lend(&self.services, id, &send.posting.view) {
+            Ok((offer, op)) => {
+                send.stage = SendStage::Lent(op);
+                partners.tell(rank, Message::Lent { send: id, offer });
+                None
             }
-            Err(error) => self.abort_send(id, &error),
+            Err(error) => self.abort(partners, id, &error),
         }
     }
 
-    pub(super) fn handle_received(&mut self, rank: u32, id: OpId, result: Result<Vec<Transport>>) {
-        let Some(send) = self.sends.get(&id).filter(|send| send.rank == rank) else { return };
-        let len_bytes = send.view.len_bytes();
-        if result.is_ok() && matches!(send.stage, Stage::Described) {
-            self.tally.count(Transport::Shm, Moved::Sent, len_bytes);
+    pub fn handle_received(
+        &mut self,
+        rank: u32,
+        id: OpId,
+        result: Result<Vec<Transport>>,
+    ) -> Option<Finished> {
+        let send = self.running.get(&id).filter(|send| send.posting.rank == rank)?;
+        let len_bytes = send.posting.view.len_bytes();
+        if result.is_ok() && matches!(send.stage, SendStage::Readable) {
+            self.services.tally.count(Transport::Shm, Moved::Sent, len_bytes);
         }
-        self.end_send(id, result.map(|transports| Traffic::over_all(&transports, len_bytes)));
+        self.end(id, result.map(|transports| Traffic::over_all(&transports, len_bytes)))
     }
 
-    /// An attached send may still arrive.
-    pub(super) fn abort_send(&mut self, id: OpId, error: &Error) {
-        let Some(&Send { ref stage, rank, tag, .. }) = self.sends.get(&id) else { return };
-        if matches!(stage, Stage::Described | Stage::Lent(_)) {
-            self.partner(rank).seal.iter().for_each(|seal| seal.change());
-            self.tell(rank, Message::TakenBack { tag, send: id });
-        }
-        self.end_send(id, Err(error.clone()));
-    }
-
-    fn end_send(&mut self, id: OpId, result: Result<Traffic>) {
-        let Some(send) = self.sends.remove(&id) else { return };
-        let stage = match send.stage {
-            Stage::Attached | Stage::Described => {
-                return self.end_transfer(send.rank, send.view, send.waiter, result);
-            }
-            Stage::Lent(loan) => {
-                loan.cancel();
-                Stage::Returning(loan, result)
-            }
-            returning @ Stage::Returning(..) => returning,
-        };
-        self.sends.insert(id, Send { stage, ..send });
-        self.handle_loan_ended(id);
-    }
-
-    pub(super) fn handle_loan_ended(&mut self, id: OpId) {
-        match self.sends.get(&id).map(|send| &send.stage) {
-            Some(Stage::Returning(loan, result)) if loan.is_done() => {
-                let result = result.clone();
-                let send = self.sends.remove(&id).expect("just found");
-                self.end_transfer(send.rank, send.view, send.waiter, result);
-            }
+    /// The peer's op that lends the view may have ended.
+    pub fn handle_completion(&mut self, partners: &mut Partners, id: OpId) -> Option<Finished> {
+        match &self.running.get(&id)?.stage {
+            SendStage::Returning(op, result) if op.is_done() => self.end(id, result.clone()),
             // The peer has been closed.
-            Some(Stage::Lent(loan)) if loan.is_done() => {
-                loan.result().err().into_iter().for_each(|error| self.abort_send(id, &error))
-            }
-            _ => {}
+            SendStage::Lent(op) if op.is_done() => self.abort(partners, id, &op.result().err()?),
+            _ => None,
         }
     }
+
+    /// An eager send may still arrive.
+    pub fn abort(&mut self, partners: &mut Partners, id: OpId, error: &Error) -> Option<Finished> {
+        let &Send { ref stage, posting: Posting { rank, tag, .. } } = self.running.get(&id)?;
+        if matches!(stage, SendStage::Readable | SendStage::Lent(_)) {
+            if let Some(generation) = &partners[rank].generation {
+                generation.change();
+            }
+            partners.tell(rank, Message::Cancelled { tag, send: id });
+        }
+        self.end(id, Err(error.clone()))
+    }
+
+    /// A send that has lent its view ends only when that op has, and with the first result that it was given.
+    fn end(&mut self, id: OpId, result: Result<Traffic>) -> Option<Finished> {
+        let Send { stage, posting } = self.running.remove(&id)?;
+        let (op, result) = match stage {
+            SendStage::Eager | SendStage::Readable => return Some(Finished { posting, result, send: None }),
+            SendStage::Lent(op) => {
+                op.cancel();
+                (op, result)
+            }
+            SendStage::Returning(op, first) => (op, first),
+        };
+        if op.is_done() {
+            return Some(Finished { posting, result, send: None });
+        }
+        self.running.insert(id, Send { stage: SendStage::Returning(op, result), posting });
+        None
+    }
+}
+
+fn lend(services: &Services, id: OpId, view: &View) -> Result<(OfferId, Op)> {
+    services.support.lend(view.clone()).inspect(|(_, op)| op.notify(&services.completions, id.0))
 }

@@ -7,11 +7,13 @@ use crate::id::MemberId;
 use crate::layout::{DType, SgList};
 use crate::link::Rings;
 use crate::wire::directory::{Join, Reply, Request};
-use crate::wire::group::{Content, Frame, Kind, Message, Proposal, ReduceOp, Seal, Source};
+use crate::wire::group::{
+    CollectiveKind, Frame, GenerationWord, Message, Proposal, Protocol, ReduceOp, Signature,
+};
 use crate::wire::message::{Greeting, Transport};
 
 /// The rank finds this word in the mock's memory, and so reads what the mock describes.
-static SEAL: u64 = 1;
+static GENERATION: u64 = 1;
 
 struct Rank {
     wire: Wire,
@@ -24,7 +26,7 @@ impl Rank {
             return self.wire.send(&Frame::Message(message, vec![1; attached_bytes as usize]));
         };
         assert!(rings.write(&message, attached_bytes, |_| ()).unwrap());
-        self.wire.send(&Frame::Bell);
+        self.wire.send(&Frame::Wake);
     }
 
     /// Returns when the other rank has dealt with all that was said, or has hung up.
@@ -70,8 +72,11 @@ fn a_rank_writes_only_its_views_whatever_another_says() {
         let mut wire = site.dial(&roster[0].0, transport, Greeting::Rank { member: roster[0].1, rank: 1 });
         wire.receive::<crate::Result<()>>().unwrap().unwrap();
         let rings = (transport == Transport::Shm).then(|| {
-            wire.send(&Some(Seal { address: (&raw const SEAL).addr() as u64, value: SEAL }));
-            wire.receive::<Option<Seal>>().unwrap();
+            wire.send(&Some(GenerationWord {
+                address: (&raw const GENERATION).addr() as u64,
+                value: GENERATION,
+            }));
+            wire.receive::<Option<GenerationWord>>().unwrap();
             Rings::open(&wire.0.take_fd().unwrap()).unwrap()
         });
         let mut mock = Rank { wire, rings };
@@ -80,32 +85,32 @@ fn a_rank_writes_only_its_views_whatever_another_says() {
         let (views, mut ops) = ([(); 4].map(|()| Guarded::new(false)), Vec::new());
         ops.extend([group.recv_async(&views[0].view, 1, 0), group.send_async(&views[1].view, 1, 0)]);
         ops.push(group.all_reduce_async(&views[2].view, ReduceOp::Sum));
-        let content = Content { dtype: Some(DType::U8), len_bytes: 8 };
+        let signature = Signature { dtype: Some(DType::U8), len_bytes: 8 };
         for _ in 0..dice.below(30) {
             let (tag, send) = (dice.pick(&[0, 1, 1 << 32]), dice.any());
-            let content = if dice.one_in(3) { dice.spoil(&content) } else { content };
+            let signature = if dice.one_in(3) { dice.spoil(&signature) } else { signature };
             match dice.below(6) {
                 0 => mock.say(
-                    Message::Send { tag, send, content, source: Source::Attached },
-                    content.len_bytes.min(8),
+                    Message::Send { tag, send, signature, protocol: Protocol::Eager },
+                    signature.len_bytes.min(8),
                 ),
                 1 => {
-                    let sound = SgList::contiguous((&raw const SEAL).addr() as u64, 8);
+                    let sound = SgList::contiguous((&raw const GENERATION).addr() as u64, 8);
                     let sg_list = Box::new(if dice.one_in(2) { dice.spoil(&sound) } else { sound });
                     mock.say(
                         Message::Send {
                             tag,
                             send,
-                            content,
-                            source: Source::Described { sg_list, seal: SEAL },
+                            signature,
+                            protocol: Protocol::RendezvousRead { sg_list, generation: GENERATION },
                         },
                         0,
                     );
                 }
                 2 => mock.say(
                     Message::Propose(Proposal {
-                        kind: Kind::AllReduce(ReduceOp::Sum),
-                        content,
+                        kind: CollectiveKind::AllReduce(ReduceOp::Sum),
+                        signature,
                         ..dice.any()
                     }),
                     0,

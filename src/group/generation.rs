@@ -1,4 +1,4 @@
-//! The word that tells a rank of the same machine whether memory that it has read was still on offer.
+//! The generation word: it tells a rank of the same machine whether the send that it has read still stood.
 //!
 //! The reader looks at it after its copy. It is random, so a process that has since been given this
 //! one's pid does not have it.
@@ -6,17 +6,20 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::Result;
-use crate::wire::group::Seal;
+use crate::wire::group::GenerationWord;
 
-pub(super) struct OwnSeal(Box<AtomicU64>);
+pub(super) struct OwnGeneration(Box<AtomicU64>);
 
-impl OwnSeal {
+impl OwnGeneration {
     pub fn new() -> Result<Self> {
         Ok(Self(Box::new(crate::os::random_u64()?.into())))
     }
 
-    pub fn get(&self) -> Seal {
-        Seal { address: self.0.as_ptr().expose_provenance() as u64, value: self.0.load(Ordering::SeqCst) }
+    pub fn get(&self) -> GenerationWord {
+        GenerationWord {
+            address: self.0.as_ptr().expose_provenance() as u64,
+            value: self.0.load(Ordering::SeqCst),
+        }
     }
 
     /// Fails every copy that is under way.
@@ -25,7 +28,7 @@ impl OwnSeal {
     }
 }
 
-impl Drop for OwnSeal {
+impl Drop for OwnGeneration {
     fn drop(&mut self) {
         // SAFETY: the word is ours. The write is volatile because only another process reads it.
         unsafe { self.0.as_ptr().write_volatile(!self.get().value) };

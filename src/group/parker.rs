@@ -14,50 +14,51 @@ use crate::os::{Poller, Waker};
 
 const SOCKETS: u64 = 0;
 const ALARM: u64 = 1;
-/// How often a relieved thread looks at the sockets all the same, and at whether callers still do.
-const RELIEF: Duration = Duration::from_millis(2);
+/// How often the thread looks at muted sockets all the same, and at whether callers still do.
+const MUTED_POLL_PERIOD: Duration = Duration::from_millis(2);
 
-pub(super) struct Watch {
+pub(super) struct Parker {
     sockets: Arc<Poller>,
     outer: Poller,
     alarm: Waker,
-    is_relieved: AtomicBool,
-    /// It has stayed relieved past the end of a call, so the thread sleeps for [`RELIEF`] at most.
-    naps: AtomicBool,
+    is_muted: AtomicBool,
+    /// The sockets have stayed muted past the end of a call, so the thread sleeps for [`MUTED_POLL_PERIOD`] at most.
+    sleeps_briefly: AtomicBool,
     /// A caller has polled since the last [`Self::review`].
     is_polled: AtomicBool,
 }
 
-impl Watch {
+impl Parker {
     pub fn new(sockets: &Arc<Poller>) -> Result<Self> {
         let (outer, alarm) = (Poller::new()?, Waker::new()?);
-        let (is_relieved, naps, is_polled) = Default::default();
+        let (is_muted, sleeps_briefly, is_polled) = Default::default();
         outer.add(&**sockets, SOCKETS, EventFlags::IN)?;
         outer.add(&alarm, ALARM, EventFlags::IN)?;
-        Ok(Self { sockets: Arc::clone(sockets), outer, alarm, is_relieved, naps, is_polled })
+        Ok(Self { sockets: Arc::clone(sockets), outer, alarm, is_muted, sleeps_briefly, is_polled })
     }
 
-    /// A caller is polling the sockets.
-    pub fn relieve(&self) {
+    /// A caller is polling the sockets, so they must not wake the thread.
+    pub fn mute(&self) {
         self.is_polled.store(true, Ordering::Relaxed);
-        if !self.is_relieved.swap(true, Ordering::Relaxed) {
+        if !self.is_muted.swap(true, Ordering::Relaxed) {
             let _ = self.outer.modify(&*self.sockets, SOCKETS, EventFlags::empty());
         }
     }
 
     /// No caller is polling now. A running op cannot wait for the next [`Self::review`].
-    pub fn take_over(&self, is_idle: bool) {
+    pub fn resume_unless_idle(&self, is_idle: bool) {
         if !is_idle {
             self.resume();
-        } else if self.is_relieved.load(Ordering::Relaxed) && !self.naps.swap(true, Ordering::Relaxed) {
+        } else if self.is_muted.load(Ordering::Relaxed) && !self.sleeps_briefly.swap(true, Ordering::Relaxed)
+        {
             self.wake();
         }
     }
 
     fn resume(&self) {
-        if self.is_relieved.load(Ordering::Relaxed) {
-            self.is_relieved.store(false, Ordering::Relaxed);
-            self.naps.store(false, Ordering::Relaxed);
+        if self.is_muted.load(Ordering::Relaxed) {
+            self.is_muted.store(false, Ordering::Relaxed);
+            self.sleeps_briefly.store(false, Ordering::Relaxed);
             let _ = self.outer.modify(&*self.sockets, SOCKETS, EventFlags::IN);
         }
     }
@@ -75,7 +76,11 @@ impl Watch {
 
     /// It may return early.
     pub fn sleep(&self, timeout: Duration) {
-        let timeout = if self.naps.load(Ordering::Relaxed) { timeout.min(RELIEF) } else { timeout };
+        let timeout = if self.sleeps_briefly.load(Ordering::Relaxed) {
+            timeout.min(MUTED_POLL_PERIOD)
+        } else {
+            timeout
+        };
         if self.outer.wait::<2>(timeout).contains(&ALARM) {
             self.alarm.clear();
         }
