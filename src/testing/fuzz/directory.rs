@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use super::arbitrary::no_address;
 use super::cases;
-use super::dice::nowhere;
-use super::mock::{Guarded, PATIENCE, Site, cancel, new_peer_id};
+use super::mock::{CanaryView, PATIENCE, Testbed, cancel, new_peer_id};
 use crate::directory::{Directory, Predecessor, Takeover};
 use crate::id::{MemberId, NodeId, OpId, PeerId};
 use crate::limits::{FRAME_BYTES_MAX, GROUPS_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, WAITERS_MAX};
@@ -20,7 +20,7 @@ fn directory() -> Directory {
     let mut directory =
         Directory::new(NodeInfo::new(NodeId(0), String::new(), String::new()), Duration::from_secs(10));
     for peer in (0..PEERS).map(PeerId) {
-        directory.handle_connect(Duration::ZERO, nowhere(peer));
+        directory.handle_connect(Duration::ZERO, no_address(peer));
         directory.handle_request(Duration::ZERO, peer, Request::Renew { sent_at: Duration::ZERO });
     }
     directory
@@ -42,34 +42,34 @@ fn settle(directory: &mut Directory, now: Duration) {
 
 #[test]
 fn the_directory_takes_any_requests_and_forgets_those_who_made_them() {
-    cases(150, |dice| {
+    cases(150, |rng| {
         let (mut directory, mut now) = (directory(), Duration::ZERO);
-        if dice.one_in(2) {
+        if rng.one_in(2) {
             let predecessor =
-                dice.pick(&[Predecessor::None, Predecessor::Traceless, Predecessor::Incarnation(1)]);
+                rng.pick(&[Predecessor::None, Predecessor::Traceless, Predecessor::Incarnation(1)]);
             directory.take_over(now, Takeover { incarnation: 2, predecessor, ..Takeover::default() });
         }
         for _ in 0..200 {
-            let peer = PeerId(dice.below(PEERS as usize) as u64);
-            let request = match dice.below(40) {
+            let peer = PeerId(rng.below(PEERS as usize) as u64);
+            let request = match rng.below(40) {
                 0 => {
                     directory.handle_disconnect(now, peer);
                     continue;
                 }
                 1..4 => {
-                    directory.handle_connect(now, nowhere(peer));
+                    directory.handle_connect(now, no_address(peer));
                     continue;
                 }
                 4..8 => Request::Renew { sent_at: now },
-                8..14 => Request::Announce { listings: dice.any() },
-                14..18 => Request::Cluster(dice.any()),
-                18 => Request::Return(dice.any()),
-                _ => dice.any(),
+                8..14 => Request::Announce { listings: rng.any() },
+                14..18 => Request::Cluster(rng.any()),
+                18 => Request::Return(rng.any()),
+                _ => rng.any(),
             };
             if request.check().is_ok() {
                 directory.handle_request(now, peer, request);
             }
-            now += Duration::from_millis(dice.pick(&[0, 0, 0, 1, 100, 2000]));
+            now += Duration::from_millis(rng.pick(&[0, 0, 0, 1, 100, 2000]));
             settle(&mut directory, now);
         }
         (0..PEERS).for_each(|peer| directory.handle_disconnect(now, PeerId(peer)));
@@ -81,10 +81,10 @@ fn the_directory_takes_any_requests_and_forgets_those_who_made_them() {
 
 #[test]
 fn a_peer_with_too_many_keys_that_wait_for_an_owner_is_refused_until_they_end() {
-    let (mut directory, now, dice) = (directory(), Duration::ZERO, &mut super::Dice::new(0));
-    let mut listing: crate::wire::directory::Listing = dice.any();
+    let (mut directory, now, rng) = (directory(), Duration::ZERO, &mut super::FuzzRng::new(0));
+    let mut listing: crate::wire::directory::Listing = rng.any();
     (listing.key, listing.version, listing.footprint) =
-        ("k".into(), 0, Guarded::new(false).view.layout().footprint());
+        ("k".into(), 0, CanaryView::new(false).view.layout().footprint());
     (listing.reason, listing.flags.stored) = (crate::wire::directory::ListingReason::New, true);
     directory.handle_request(now, PeerId(0), Request::Announce { listings: vec![listing] });
     let mut keys = vec![crate::id::Key::from("absent"); MESSAGE_ITEMS_MAX];
@@ -141,8 +141,8 @@ fn the_leader_counts_a_nodes_peers_and_keys_whatever_that_claims() {
 
 #[test]
 fn a_node_hangs_up_on_requests_past_the_protocols_bounds_and_serves_the_others() {
-    let site = Site::new();
-    let honest = site.peer();
+    let bed = Testbed::new();
+    let honest = bed.peer();
     let keys = |first, count, len| Keys {
         op: OpId(1),
         first,
@@ -156,30 +156,32 @@ fn a_node_hangs_up_on_requests_past_the_protocols_bounds_and_serves_the_others()
         Request::Exists(keys(0, 1, KEY_BYTES_MAX + 1)),
         Request::Cluster(ClusterRequest::Enlist(Box::new(giant))),
     ] {
-        let mut wire = site.session(&nowhere(new_peer_id()));
-        wire.send(&request);
-        assert!(wire.until(|_: Reply| None::<()>).is_none());
+        let mut link = bed.session(&no_address(new_peer_id()));
+        link.send(&request);
+        assert!(link.until(|_: Reply| None::<()>).is_none());
         assert_eq!(honest.nodes().unwrap().len(), 1);
     }
 }
 
 #[test]
 fn a_peer_takes_any_replies_from_its_leader() {
-    let site = Site::new();
-    cases(15, |dice| {
-        let (door, welcome) =
-            (site.listen(None), Welcome { store: Some(nowhere(PeerId(1))), ..site.greet().1 });
-        let options = site.options().address(door.address.unwrap().to_string()).transports([Transport::Tcp]);
+    let bed = Testbed::new();
+    cases(15, |rng| {
+        let (listener, welcome) =
+            (bed.listen(None), Welcome { store: Some(no_address(PeerId(1))), ..bed.greet().1 });
+        let options =
+            bed.options().address(listener.address.unwrap().to_string()).transports([Transport::Tcp]);
         let connecting = std::thread::spawn(move || Peer::connect(&options).unwrap());
-        let (mut wire, _) = door.accept();
-        wire.send(&Ok::<_, crate::Error>(welcome));
-        wire.receive::<crate::wire::directory::Contact>().unwrap();
-        let (peer, source, target) = (connecting.join().unwrap(), Guarded::new(false), Guarded::new(false));
+        let (mut link, _) = listener.accept();
+        link.send(&Ok::<_, crate::Error>(welcome));
+        link.receive::<crate::wire::directory::Contact>().unwrap();
+        let (peer, source, target) =
+            (connecting.join().unwrap(), CanaryView::new(false), CanaryView::new(false));
         let (offer, waiting) = (|key| [(key, source.view.clone())], FetchOptions::default().wait(PATIENCE));
         let (_held, reserve) =
             peer.reserve_async(&ReserveOptions::default().resources("cpu=1".parse().unwrap())).unwrap();
         let ops = [
-            peer.fetch_async([("a", target.view.clone())], &waiting.clone().relay(dice.one_in(2))),
+            peer.fetch_async([("a", target.view.clone())], &waiting.clone().relay(rng.one_in(2))),
             peer.get_async(["a", "b"], &waiting),
             peer.pin_async(["a"], &waiting),
             peer.publish_async(offer("a"), &OfferOptions::default()),
@@ -189,18 +191,18 @@ fn a_peer_takes_any_replies_from_its_leader() {
             peer.list_async(""),
             Ok(reserve),
         ];
-        (1..=ops.len() as u64).for_each(|op| dice.learn("OpId", op));
-        (0..150).for_each(|_| wire.send(&dice.any::<Reply>()));
-        wire.send(&Reply::Revoke { confirm_id: Some(12345), offers: Vec::new() });
-        wire.until(|request| matches!(request, Request::Confirm { confirm_id: 12345, .. }).then_some(()));
+        (1..=ops.len() as u64).for_each(|op| rng.learn("OpId", op));
+        (0..150).for_each(|_| link.send(&rng.any::<Reply>()));
+        link.send(&Reply::Revoke { confirm_id: Some(12345), offers: Vec::new() });
+        link.until(|request| matches!(request, Request::Confirm { confirm_id: 12345, .. }).then_some(()));
         peer.stats().unwrap();
         ops.iter().for_each(|op| cancel(op.as_ref().unwrap()));
         // The peer goes first, or it would dial a port that may be another test's by then.
         let closing = std::thread::spawn(move || drop(peer));
-        wire.until(|_: Request| None::<()>);
-        drop(wire);
+        link.until(|_: Request| None::<()>);
+        drop(link);
         closing.join().unwrap();
         target.assert_canaries_live();
-        assert_eq!(source.view.to_vec(), Guarded::CONTENTS);
+        assert_eq!(source.view.to_vec(), CanaryView::CONTENTS);
     });
 }

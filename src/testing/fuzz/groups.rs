@@ -1,8 +1,8 @@
 //! Nonsense from another rank, over a socket and through the rings.
 
+use super::arbitrary::no_address;
 use super::cases;
-use super::dice::nowhere;
-use super::mock::{CANARY, Guarded, PATIENCE, Site, Wire, cancel, new_peer_id};
+use super::mock::{CANARY, CanaryView, MockLink, PATIENCE, Testbed, cancel, new_peer_id};
 use crate::id::MemberId;
 use crate::layout::{DType, SgList};
 use crate::link::Rings;
@@ -16,24 +16,26 @@ use crate::wire::message::{Greeting, Transport};
 static GENERATION: u64 = 1;
 
 struct Rank {
-    wire: Wire,
+    link: MockLink,
     rings: Option<Rings>,
 }
 
 impl Rank {
     fn say(&mut self, message: Message, attached_bytes: u64) {
         let Some(rings) = &mut self.rings else {
-            return self.wire.send(&Frame::Message(message, vec![1; attached_bytes as usize]));
+            return self.link.send(&Frame::Message(message, vec![1; attached_bytes as usize]));
         };
         assert!(rings.write(&message, attached_bytes, |_| ()).unwrap());
-        self.wire.send(&Frame::Wake);
+        self.link.send(&Frame::Wake);
     }
 
     /// Returns when the other rank has dealt with all that was said, or has hung up.
     fn catch_up(&mut self) {
-        self.rings.iter().for_each(|rings| rings.want_waking(true));
+        if let Some(rings) = &self.rings {
+            rings.want_waking(true);
+        }
         self.say(Message::Ping, 0);
-        while let Some(frame) = self.wire.receive() {
+        while let Some(frame) = self.link.receive() {
             if let Frame::Message(message, bytes) = frame {
                 assert!(!bytes.contains(&CANARY));
                 if matches!(message, Message::Pong) {
@@ -53,11 +55,11 @@ impl Rank {
 
 #[test]
 fn a_rank_writes_only_its_views_whatever_another_says() {
-    let site = Site::new();
-    let peer = site.peer();
-    cases(40, |dice| {
-        let (id, transport) = (new_peer_id(), dice.pick(&[Transport::Shm, Transport::Tcp]));
-        let (name, mut session) = (id.to_string(), site.session(&nowhere(id)));
+    let bed = Testbed::new();
+    let peer = bed.peer();
+    cases(40, |rng| {
+        let (id, transport) = (new_peer_id(), rng.pick(&[Transport::Shm, Transport::Tcp]));
+        let (name, mut session) = (id.to_string(), bed.session(&no_address(id)));
         let (group, joined) = peer.group_async(&name, 0, 2, PATIENCE).unwrap();
         session.send(&Request::Join(Join {
             member: MemberId(1),
@@ -69,34 +71,34 @@ fn a_rank_writes_only_its_views_whatever_another_says() {
         let roster = session
             .until(|reply| if let Reply::Roster { roster, .. } = reply { roster.ok() } else { None })
             .unwrap();
-        let mut wire = site.dial(&roster[0].0, transport, Greeting::Rank { member: roster[0].1, rank: 1 });
-        wire.receive::<crate::Result<()>>().unwrap().unwrap();
+        let mut link = bed.dial(&roster[0].0, transport, Greeting::Rank { member: roster[0].1, rank: 1 });
+        link.receive::<crate::Result<()>>().unwrap().unwrap();
         let rings = (transport == Transport::Shm).then(|| {
-            wire.send(&Some(GenerationWord {
+            link.send(&Some(GenerationWord {
                 address: (&raw const GENERATION).addr() as u64,
                 value: GENERATION,
             }));
-            wire.receive::<Option<GenerationWord>>().unwrap();
-            Rings::open(&wire.0.take_fd().unwrap()).unwrap()
+            link.receive::<Option<GenerationWord>>().unwrap();
+            Rings::open(&link.0.take_fd().unwrap()).unwrap()
         });
-        let mut mock = Rank { wire, rings };
+        let mut mock = Rank { link, rings };
         joined.result().unwrap();
 
-        let (views, mut ops) = ([(); 4].map(|()| Guarded::new(false)), Vec::new());
+        let (views, mut ops) = ([(); 4].map(|()| CanaryView::new(false)), Vec::new());
         ops.extend([group.recv_async(&views[0].view, 1, 0), group.send_async(&views[1].view, 1, 0)]);
         ops.push(group.all_reduce_async(&views[2].view, ReduceOp::Sum));
         let signature = Signature { dtype: Some(DType::U8), len_bytes: 8 };
-        for _ in 0..dice.below(30) {
-            let (tag, send) = (dice.pick(&[0, 1, 1 << 32]), dice.any());
-            let signature = if dice.one_in(3) { dice.spoil(&signature) } else { signature };
-            match dice.below(6) {
+        for _ in 0..rng.below(30) {
+            let (tag, send) = (rng.pick(&[0, 1, 1 << 32]), rng.any());
+            let signature = if rng.one_in(3) { rng.mutate(&signature) } else { signature };
+            match rng.below(6) {
                 0 => mock.say(
                     Message::Send { tag, send, signature, protocol: Protocol::Eager },
                     signature.len_bytes.min(8),
                 ),
                 1 => {
                     let sound = SgList::contiguous((&raw const GENERATION).addr() as u64, 8);
-                    let sg_list = Box::new(if dice.one_in(2) { dice.spoil(&sound) } else { sound });
+                    let sg_list = Box::new(if rng.one_in(2) { rng.mutate(&sound) } else { sound });
                     mock.say(
                         Message::Send {
                             tag,
@@ -111,18 +113,18 @@ fn a_rank_writes_only_its_views_whatever_another_says() {
                     Message::Propose(Proposal {
                         kind: CollectiveKind::AllReduce(ReduceOp::Sum),
                         signature,
-                        ..dice.any()
+                        ..rng.any()
                     }),
                     0,
                 ),
-                _ => mock.say(dice.any(), dice.pick(&[0, 0, 8])),
+                _ => mock.say(rng.any(), rng.pick(&[0, 0, 8])),
             }
         }
         mock.catch_up();
         ops.push(group.recv_async(&views[3].view, 1, 1));
         drop(mock);
         ops.iter().for_each(|op| cancel(op.as_ref().unwrap()));
-        views.iter().for_each(Guarded::assert_canaries_live);
-        assert_eq!(views[1].view.to_vec(), Guarded::CONTENTS);
+        views.iter().for_each(CanaryView::assert_canaries_live);
+        assert_eq!(views[1].view.to_vec(), CanaryView::CONTENTS);
     });
 }

@@ -8,7 +8,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::dice::nowhere;
+use super::arbitrary::no_address;
 use crate::error::{ErrorKind, Result};
 use crate::id::PeerId;
 use crate::layout::Layout;
@@ -24,9 +24,9 @@ pub const PATIENCE: Duration = Duration::from_secs(60);
 /// Fills what lies around and between the elements of a view. No element has it.
 pub const CANARY: u8 = 0xEE;
 
-pub struct Wire(pub Link);
+pub struct MockLink(pub Link);
 
-impl Wire {
+impl MockLink {
     fn wait(&self, events: PollFlags) {
         let (mut socket, patience) =
             ([PollFd::new(self.0.socket(), events)], Timespec::try_from(PATIENCE).unwrap());
@@ -60,31 +60,31 @@ impl Wire {
 }
 
 /// The connections to a listener of the mock's.
-pub struct Door {
-    callers: mpsc::Receiver<(Wire, Greeting)>,
+pub struct MockListener {
+    callers: mpsc::Receiver<(MockLink, Greeting)>,
     task: tokio::task::AbortHandle,
     pub address: Option<SocketAddr>,
 }
 
-impl Door {
-    pub fn accept(&self) -> (Wire, Greeting) {
+impl MockListener {
+    pub fn accept(&self) -> (MockLink, Greeting) {
         self.callers.recv_timeout(PATIENCE).expect("somebody calls")
     }
 }
 
-impl Drop for Door {
+impl Drop for MockListener {
     fn drop(&mut self) {
         self.task.abort();
     }
 }
 
-pub struct Site {
+pub struct Testbed {
     pub node: Node,
     token: String,
     runtime: Runtime,
 }
 
-impl Site {
+impl Testbed {
     pub fn new() -> Self {
         let token = crate::os::random_u64().unwrap().to_string();
         let options = NodeOptions::default().token(&token).lease(PATIENCE).store_bytes(1 << 20);
@@ -99,8 +99,8 @@ impl Site {
         Peer::connect(&self.options()).unwrap()
     }
 
-    /// `other` is a peer of this site's node.
-    pub fn dial(&self, other: &Contact, transport: Transport, greeting: Greeting) -> Wire {
+    /// `other` is a peer of this testbed's node.
+    pub fn dial(&self, other: &Contact, transport: Transport, greeting: Greeting) -> MockLink {
         let (secret, name) = (Secret::new(&self.token), format!("tensorwire-{}", other.peer));
         let address = SocketAddr::new(self.node.local_address().ip(), other.tcp.unwrap().port());
         let dialled = self.runtime.run(async move {
@@ -110,28 +110,28 @@ impl Site {
             };
             Ok(Conn::dial(socket.unwrap(), &secret, &greeting).await?.into_link())
         });
-        Wire(dialled.unwrap())
+        MockLink(dialled.unwrap())
     }
 
     /// A connection to the node that has not introduced itself.
-    pub fn greet(&self) -> (Wire, Welcome) {
-        let node = Contact { tcp: Some(self.node.local_address()), ..nowhere(PeerId(0)) };
-        let mut wire = self.dial(&node, Transport::Tcp, Greeting::Node);
-        let welcome = wire.receive::<Result<Welcome>>().unwrap().unwrap();
-        (wire, welcome)
+    pub fn greet(&self) -> (MockLink, Welcome) {
+        let node = Contact { tcp: Some(self.node.local_address()), ..no_address(PeerId(0)) };
+        let mut link = self.dial(&node, Transport::Tcp, Greeting::Node);
+        let welcome = link.receive::<Result<Welcome>>().unwrap().unwrap();
+        (link, welcome)
     }
 
-    /// One that has a lease.
-    pub fn session(&self, contact: &Contact) -> Wire {
-        let (mut wire, _) = self.greet();
-        wire.send(contact);
-        wire.send(&Request::Renew { sent_at: Duration::ZERO });
-        wire.until(|reply| matches!(reply, Reply::Renewed { .. }).then_some(())).unwrap();
-        wire
+    /// A connection to the node that has a lease.
+    pub fn session(&self, contact: &Contact) -> MockLink {
+        let (mut link, _) = self.greet();
+        link.send(contact);
+        link.send(&Request::Renew { sent_at: Duration::ZERO });
+        link.until(|reply| matches!(reply, Reply::Renewed { .. }).then_some(())).unwrap();
+        link
     }
 
-    /// At the unix socket of `peer`, or else on loopback.
-    pub fn listen(&self, peer: Option<PeerId>) -> Door {
+    /// Listens at the unix socket of `peer`, or else on loopback.
+    pub fn listen(&self, peer: Option<PeerId>) -> MockListener {
         let (secret, (admit, callers)) = (Secret::new(&self.token), mpsc::channel());
         let opened = self.runtime.run(async move {
             let (listener, address) = match peer {
@@ -139,12 +139,12 @@ impl Site {
                 None => Listener::tcp(&[([127, 0, 0, 1], 0).into()]).map(|bound| (bound.0, Some(bound.1)))?,
             };
             let serve = move |conn: Conn, greeting| {
-                let _ = admit.send((Wire(conn.into_link()), greeting));
+                let _ = admit.send((MockLink(conn.into_link()), greeting));
                 std::future::ready(Ok(()))
             };
             Ok((tokio::spawn(Acceptor { listener, secret }.run(serve)).abort_handle(), address))
         });
-        opened.map(|(task, address)| Door { callers, task, address }).unwrap()
+        opened.map(|(task, address)| MockListener { callers, task, address }).unwrap()
     }
 }
 
@@ -153,12 +153,12 @@ pub fn new_peer_id() -> PeerId {
 }
 
 /// A view of `uint8` of shape `[4, 2]` with canaries on both sides and in every gap.
-pub struct Guarded {
+pub struct CanaryView {
     memory: View,
     pub view: View,
 }
 
-impl Guarded {
+impl CanaryView {
     const BYTES: usize = 256;
     const START: usize = 64;
     const STRIDES: [i64; 2] = [16, 3];

@@ -4,7 +4,7 @@
 //! `cargo test` runs the first few seeds of each test. With `FUZZ_SECONDS` each runs that long, and
 //! `FUZZ_SEED` is the seed to start at.
 
-mod dice;
+mod arbitrary;
 mod directory;
 mod groups;
 mod mock;
@@ -17,7 +17,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 
-use dice::Dice;
+use arbitrary::FuzzRng;
 
 /// The first panic on one of the library's threads, which would otherwise only end a task.
 fn library_panic() -> Option<&'static String> {
@@ -35,7 +35,7 @@ fn library_panic() -> Option<&'static String> {
     FIRST.get()
 }
 
-fn cases(quick: u64, mut case: impl FnMut(&mut Dice)) {
+fn cases(quick: u64, mut case: impl FnMut(&mut FuzzRng)) {
     let setting = |name| std::env::var(name).ok().map(|text| text.parse::<u64>().expect(name));
     let (first, time) = (setting("FUZZ_SEED").unwrap_or(0), setting("FUZZ_SECONDS").map(Duration::from_secs));
     let (start, mut count) = (Instant::now(), 0);
@@ -43,7 +43,7 @@ fn cases(quick: u64, mut case: impl FnMut(&mut Dice)) {
     while time.map_or(count < quick, |time| count == 0 || start.elapsed() < time) {
         let seed = first.wrapping_add(count);
         let run = || {
-            case(&mut Dice::new(seed));
+            case(&mut FuzzRng::new(seed));
             assert_eq!(library_panic(), None);
         };
         if let Err(panic) = catch_unwind(AssertUnwindSafe(run)) {

@@ -1,6 +1,6 @@
-//! Rings and boards into which the other end writes whatever it likes.
+//! Rings and seqlock tables into which the other end writes whatever it likes.
 
-use super::{Dice, cases};
+use super::{FuzzRng, cases};
 use crate::link::Rings;
 use crate::memory::{Mapping, SeqlockTable};
 use crate::os::Fd;
@@ -8,9 +8,9 @@ use crate::wire::directory::IndexEntry;
 use crate::wire::group::Message;
 
 /// All of a memfd, as the other end has it.
-pub struct Scribble(Mapping);
+pub struct SharedWords(Mapping);
 
-impl Scribble {
+impl SharedWords {
     pub fn on(memory: &Fd) -> Self {
         Self(Mapping::sparse(memory, rustix::fs::fstat(memory).unwrap().st_size as u64, true).unwrap())
     }
@@ -30,40 +30,35 @@ impl Scribble {
     }
 
     /// Changes one word a little or altogether.
-    pub fn spoil(&self, dice: &mut Dice, index: usize) {
+    pub fn mutate(&self, rng: &mut FuzzRng, index: usize) {
         let old = self.read(index);
         let choices = [
-            dice.number(),
-            old ^ 1 << dice.below(64),
-            old.wrapping_add(64 << dice.below(16)),
+            rng.number(),
+            old ^ 1 << rng.below(64),
+            old.wrapping_add(64 << rng.below(16)),
             old.wrapping_sub(64),
         ];
         // SAFETY: the word lies in the mapping.
-        unsafe { self.word(index).write_volatile(dice.pick(&choices)) };
+        unsafe { self.word(index).write_volatile(rng.pick(&choices)) };
     }
 }
 
 #[test]
 fn a_ring_of_messages_never_leads_outside_itself() {
     const CONTROL_WORDS: usize = 4096 / 8;
-    cases(300, |dice| {
+    cases(300, |rng| {
         let (mut writer, memory) = Rings::create().unwrap();
-        let (mut reader, scribble) = (Rings::open(&memory).unwrap(), Scribble::on(&memory));
+        let (mut reader, words) = (Rings::open(&memory).unwrap(), SharedWords::on(&memory));
         let mut first_payload = None;
         for _ in 0..40 {
-            let _ = writer.write(&dice.any::<Message>(), dice.pick(&[0, 8, 5000, 16 << 10]), |_| ());
-            if dice.one_in(8) {
+            let _ = writer.write(&rng.any::<Message>(), rng.pick(&[0, 8, 5000, 16 << 10]), |_| ());
+            if rng.one_in(8) {
                 // The counters, or the start of a line, where records have their lengths.
-                let written: Vec<_> = (CONTROL_WORDS..scribble.words())
-                    .step_by(8)
-                    .filter(|&at| scribble.read(at) != 0)
-                    .collect();
-                let index = if dice.one_in(3) || written.is_empty() {
-                    dice.below(6) * 16
-                } else {
-                    dice.pick(&written)
-                };
-                scribble.spoil(dice, index);
+                let written: Vec<_> =
+                    (CONTROL_WORDS..words.words()).step_by(8).filter(|&at| words.read(at) != 0).collect();
+                let index =
+                    if rng.one_in(3) || written.is_empty() { rng.below(6) * 16 } else { rng.pick(&written) };
+                words.mutate(rng, index);
             }
             if let Ok(Some((_, payload))) = reader.take::<Message>() {
                 // A mapping starts on a huge page.
@@ -78,17 +73,17 @@ fn a_ring_of_messages_never_leads_outside_itself() {
 }
 
 #[test]
-fn a_damaged_board_gives_no_notice_or_one_that_can_be_taken_down() {
-    cases(2000, |dice| {
-        let (board, memory) = SeqlockTable::<4, 32>::create().unwrap();
-        let (reader, scribble) = (SeqlockTable::<4, 32>::open(&memory).unwrap(), Scribble::on(&memory));
-        board.insert(1, &dice.any::<IndexEntry>());
-        let index = dice.below(scribble.words());
-        scribble.spoil(dice, index);
-        if let Some((_, stamp)) = reader.read::<IndexEntry>(1) {
-            assert!(reader.is_current(stamp));
-            board.remove(1);
-            assert!(!reader.is_current(stamp));
+fn a_damaged_seqlock_table_gives_no_entry_or_one_that_can_be_removed() {
+    cases(2000, |rng| {
+        let (table, memory) = SeqlockTable::<4, 32>::create().unwrap();
+        let (reader, words) = (SeqlockTable::<4, 32>::open(&memory).unwrap(), SharedWords::on(&memory));
+        table.insert(1, &rng.any::<IndexEntry>());
+        let index = rng.below(words.words());
+        words.mutate(rng, index);
+        if let Some((_, seq)) = reader.read::<IndexEntry>(1) {
+            assert!(reader.is_current(seq));
+            table.remove(1);
+            assert!(!reader.is_current(seq));
         }
     });
 }

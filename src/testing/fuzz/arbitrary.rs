@@ -26,7 +26,7 @@ const WORDS: &[&str] = &["a", "a", "a", "b", "", "cpu", "\u{e9}\n"];
 const EDGES: &[u64] = &[8, 64, 1 << 40, 1 << 62, i64::MAX as u64, 1 << 63, u64::MAX - 1, u64::MAX];
 
 /// A peer that cannot be dialled. Every contact that is made up here is one, so nothing else is called.
-pub fn nowhere(peer: PeerId) -> Contact {
+pub fn no_address(peer: PeerId) -> Contact {
     Contact { peer, machine: 0, local: false, tcp: None, transports: Default::default() }
 }
 
@@ -45,7 +45,7 @@ static SAMPLES: LazyLock<Vec<(&str, Vec<u8>)>> = LazyLock::new(|| {
         tensor(&[3]).raw(0, None, Some(2)).unwrap(),
         tensor(&[]),
     ];
-    let mut samples: Vec<_> = (0..4).map(|peer| sample("Contact", &nowhere(PeerId(peer)))).collect();
+    let mut samples: Vec<_> = (0..4).map(|peer| sample("Contact", &no_address(PeerId(peer)))).collect();
     for footprint in layouts.iter().map(Layout::footprint) {
         samples.push(sample("Footprint", &footprint));
         samples.extend([sample("Spec", &footprint.spec), sample("Region", &footprint.region)]);
@@ -56,22 +56,22 @@ static SAMPLES: LazyLock<Vec<(&str, Vec<u8>)>> = LazyLock::new(|| {
     samples
 });
 
-pub struct Dice {
-    rng: TestRng,
+pub struct FuzzRng {
+    source: TestRng,
     /// Ids that mean something to the other side, by their type's name.
     ids: Vec<(&'static str, u64)>,
     last_len: usize,
 }
 
-impl Dice {
+impl FuzzRng {
     pub fn new(seed: u64) -> Self {
-        let rng =
+        let source =
             TestRng::from_seed(RngAlgorithm::XorShift, &blake3::hash(&seed.to_le_bytes()).as_bytes()[..16]);
-        Self { rng, ids: Vec::new(), last_len: 1 }
+        Self { source, ids: Vec::new(), last_len: 1 }
     }
 
     pub fn below(&mut self, end: usize) -> usize {
-        (self.rng.next_u64() % end as u64) as usize
+        (self.source.next_u64() % end as u64) as usize
     }
 
     pub fn one_in(&mut self, times: usize) -> bool {
@@ -113,7 +113,7 @@ impl Dice {
     }
 
     /// A well-formed value that is close to a sound one. It must hold no address to dial.
-    pub fn spoil<T: Serialize + DeserializeOwned>(&mut self, sound: &T) -> T {
+    pub fn mutate<T: Serialize + DeserializeOwned>(&mut self, sound: &T) -> T {
         let sound = postcard::to_stdvec(sound).unwrap();
         loop {
             let mut bytes = sound.clone();
@@ -125,11 +125,11 @@ impl Dice {
     }
 
     /// Lists that follow each other are often parallel, like an origin and an extent.
-    fn items(&mut self) -> Items<'_> {
+    fn items(&mut self) -> Elements<'_> {
         if self.one_in(2) {
             self.last_len = self.pick(&[0, 1, 1, 1, 2, 2, 3]);
         }
-        Items(self.last_len, self)
+        Elements(self.last_len, self)
     }
 }
 
@@ -141,7 +141,7 @@ macro_rules! numbers {
     )*};
 }
 
-impl Deserializer<'static> for &mut Dice {
+impl Deserializer<'static> for &mut FuzzRng {
     type Error = Error;
 
     numbers! {
@@ -207,7 +207,7 @@ impl Deserializer<'static> for &mut Dice {
             let dtype = self.pick::<&[u8]>(&[&[1, 8, 1], &[2, 32, 1]]);
             return postcard::Deserializer::from_bytes(dtype).deserialize_tuple(len, visitor);
         }
-        visitor.visit_seq(Items(len, self))
+        visitor.visit_seq(Elements(len, self))
     }
 
     fn deserialize_tuple_struct<V: Visitor<'static>>(
@@ -216,7 +216,7 @@ impl Deserializer<'static> for &mut Dice {
         len: usize,
         visitor: V,
     ) -> Result<V::Value> {
-        visitor.visit_seq(Items(len, self))
+        visitor.visit_seq(Elements(len, self))
     }
 
     fn deserialize_struct<V: Visitor<'static>>(
@@ -227,7 +227,7 @@ impl Deserializer<'static> for &mut Dice {
     ) -> Result<V::Value> {
         let samples: Vec<_> = SAMPLES.iter().filter(|sample| sample.0 == name).collect();
         if samples.is_empty() || (name != "Contact" && self.one_in(6)) {
-            return visitor.visit_seq(Items(fields.len(), self));
+            return visitor.visit_seq(Elements(fields.len(), self));
         }
         postcard::Deserializer::from_bytes(&self.pick(&samples).1).deserialize_struct(name, fields, visitor)
     }
@@ -238,7 +238,7 @@ impl Deserializer<'static> for &mut Dice {
         variants: Names,
         visitor: V,
     ) -> Result<V::Value> {
-        visitor.visit_enum(Variant(self.below(variants.len()) as u32, self))
+        visitor.visit_enum(EnumVariant(self.below(variants.len()) as u32, self))
     }
 
     fn is_human_readable(&self) -> bool {
@@ -247,9 +247,9 @@ impl Deserializer<'static> for &mut Dice {
 }
 
 /// So many more elements, fields or entries.
-struct Items<'a>(usize, &'a mut Dice);
+struct Elements<'a>(usize, &'a mut FuzzRng);
 
-impl SeqAccess<'static> for Items<'_> {
+impl SeqAccess<'static> for Elements<'_> {
     type Error = Error;
 
     fn next_element_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<Option<S::Value>> {
@@ -259,7 +259,7 @@ impl SeqAccess<'static> for Items<'_> {
     }
 }
 
-impl MapAccess<'static> for Items<'_> {
+impl MapAccess<'static> for Elements<'_> {
     type Error = Error;
 
     fn next_key_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<Option<S::Value>> {
@@ -271,9 +271,9 @@ impl MapAccess<'static> for Items<'_> {
     }
 }
 
-struct Variant<'a>(u32, &'a mut Dice);
+struct EnumVariant<'a>(u32, &'a mut FuzzRng);
 
-impl EnumAccess<'static> for Variant<'_> {
+impl EnumAccess<'static> for EnumVariant<'_> {
     type Error = Error;
     type Variant = Self;
 
@@ -282,7 +282,7 @@ impl EnumAccess<'static> for Variant<'_> {
     }
 }
 
-impl VariantAccess<'static> for Variant<'_> {
+impl VariantAccess<'static> for EnumVariant<'_> {
     type Error = Error;
 
     fn unit_variant(self) -> Result<()> {
@@ -294,10 +294,10 @@ impl VariantAccess<'static> for Variant<'_> {
     }
 
     fn tuple_variant<V: Visitor<'static>>(self, len: usize, visitor: V) -> Result<V::Value> {
-        visitor.visit_seq(Items(len, self.1))
+        visitor.visit_seq(Elements(len, self.1))
     }
 
     fn struct_variant<V: Visitor<'static>>(self, fields: Names, visitor: V) -> Result<V::Value> {
-        visitor.visit_seq(Items(fields.len(), self.1))
+        visitor.visit_seq(Elements(fields.len(), self.1))
     }
 }
