@@ -35,9 +35,8 @@ pub(super) async fn join(
     let roster = support.take_seat(join).await?;
     ensure!(roster.len() == size as usize, Io, "the node named {} ranks of {size}", roster.len());
     let (mut endpoints, mut tasks) = (Vec::from_iter((0..size).map(|_| None)), JoinSet::new());
-    let generation = Some(OwnGeneration::new()?);
     endpoints[own as usize] =
-        Some(Endpoint { pipe: Pipe::default(), transport: Transport::Shm, generation, process: None });
+        Some(Endpoint::new(Pipe::default(), Transport::Shm, Some(OwnGeneration::new()?)));
     for (rank, (contact, member)) in (0..own).zip(roster.iter().cloned()) {
         let (support, poller) = (support.clone(), Arc::clone(&poller));
         tasks.spawn(async move {
@@ -56,7 +55,7 @@ pub(super) async fn join(
     while let Some(absent) = endpoints.iter().position(Option::is_none) {
         let next = async {
             loop {
-                // A rank that has called, connected to everyone and left again is no loss, so callers go first.
+                // A rank that has called, joined and left again is no loss, so callers go first.
                 tokio::select! {
                     biased;
                     Some((rank, conn)) = callers.recv() => {
@@ -92,7 +91,7 @@ pub(super) async fn join(
     Ok(roster.iter().map(|member| member.0.clone()).zip(endpoints.into_iter().flatten()).collect())
 }
 
-/// On one machine, the end that was dialled makes the rings, and each tries to read the other's generation word.
+/// On one machine, the end that was dialled makes the rings, and each tries the other's generation word.
 async fn handshake(
     mut conn: Conn,
     rank: u32,
@@ -102,8 +101,7 @@ async fn handshake(
 ) -> Result<Endpoint> {
     let port = |conn: Conn| Port::new(conn.into_link(), poller, rank.into(), false);
     if !conn.link().is_local() {
-        let pipe = Pipe::new(port(conn)?, None);
-        return Ok(Endpoint { pipe, transport: Transport::Tcp, generation: None, process: None });
+        return Ok(Endpoint::new(Pipe::new(port(conn)?, None), Transport::Tcp, None));
     }
     let generation = support.reads_processes().then(OwnGeneration::new).transpose()?;
     let made = (!dialled).then(Rings::create).transpose()?.map(|(rings, memory)| {
@@ -119,5 +117,5 @@ async fn handshake(
     let pid = socket::remote_pid(conn.link().socket()).filter(|_| support.reads_processes());
     let process =
         theirs.map(|GenerationWord { address, value }| (Process::probe(pid, address, value), address));
-    Ok(Endpoint { pipe: Pipe::new(port(conn)?, Some(rings)), transport: Transport::Shm, generation, process })
+    Ok(Endpoint { process, ..Endpoint::new(Pipe::new(port(conn)?, Some(rings)), Transport::Shm, generation) })
 }

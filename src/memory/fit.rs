@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::error::{Error, error};
 
-/// What a piece of this size takes: whole cache lines, and at least one.
+/// What an allocation of this size takes: whole cache lines, and at least one.
 pub(crate) fn lines_for(len_bytes: u64) -> u64 {
     len_bytes.clamp(1, u64::MAX - 63).next_multiple_of(64)
 }

@@ -11,7 +11,7 @@ use super::device::{DeviceAllocation, Direction, Readiness, ensure_host};
 use super::heap::Allocation;
 use super::{Area, AreaKind, Segment, copy};
 use crate::error::{Result, ensure};
-use crate::layout::{DType, Device, Layout, SgList, Spec};
+use crate::layout::{DType, Device, Layout, Spec};
 
 /// Keeps a view's memory alive. It is dropped, on any thread, once no view, offer or op uses it.
 pub type Owner = Arc<dyn Any + Send + Sync>;
@@ -57,6 +57,10 @@ pub(super) struct Inner {
 pub struct View(pub(super) Arc<Inner>);
 
 impl View {
+    pub(super) fn new(layout: Layout, writable: bool, backing: Arc<Backing>, readiness: Readiness) -> Self {
+        Self(Arc::new(Inner { layout, writable, backing, readiness }))
+    }
+
     /// A tensor in host memory at `data`, row-major unless `strides_bytes` says otherwise.
     ///
     /// Memory inside a [`Tensor`] is recognised by its address: the view keeps it alive, and readers
@@ -90,7 +94,7 @@ impl View {
             segments,
             ..Backing::default()
         });
-        Ok(Self(Arc::new(Inner { layout, writable, backing, readiness: Readiness::default() })))
+        Ok(Self::new(layout, writable, backing, Readiness::default()))
     }
 
     /// A read-only, row-major tensor that is all of `bytes`.
@@ -135,12 +139,7 @@ impl View {
         let readiness = Readiness::of_all(on_device.map(Self::readiness));
         let owners: Vec<_> = parts.iter().map(|part| Arc::clone(&part.0.backing)).collect();
         let backing = Arc::new(Backing { parts: owners, segments, allocations, ..Backing::default() });
-        Ok(Self(Arc::new(Inner {
-            layout,
-            writable: parts.iter().all(Self::is_writable),
-            backing,
-            readiness,
-        })))
+        Ok(Self::new(layout, parts.iter().all(Self::is_writable), backing, readiness))
     }
 
     /// All of a segment.
@@ -148,7 +147,7 @@ impl View {
         let layout =
             Layout::strided(segment.mapping.address(), DType::U8, &[segment.mapping.len_bytes()], None)?;
         let backing = Arc::new(Backing { segments: vec![segment], ..Backing::default() });
-        Ok(Self(Arc::new(Inner { layout, writable: true, backing, readiness: Readiness::default() })))
+        Ok(Self::new(layout, true, backing, Readiness::default()))
     }
 
     /// One entry of the leading dimension, without that dimension.
@@ -177,12 +176,7 @@ impl View {
 
     /// Every derived layout names a subset of this one's bytes, so the same backing serves.
     pub(super) fn derive(&self, layout: Result<Layout>) -> Result<Self> {
-        Ok(Self(Arc::new(Inner {
-            layout: layout?,
-            writable: self.0.writable,
-            backing: Arc::clone(&self.0.backing),
-            readiness: self.0.readiness.clone(),
-        })))
+        Ok(Self::new(layout?, self.0.writable, Arc::clone(&self.0.backing), self.0.readiness.clone()))
     }
 
     /// The type of its elements; `uint8` if it is raw.
@@ -249,11 +243,9 @@ impl View {
             // SAFETY: the caller's contract.
             return unsafe { self.copy_staged(Direction::ToHost, target.expose_provenance() as u64) };
         }
-        let len = self.len_bytes();
-        let target = SgList::contiguous(target.expose_provenance() as u64, len);
         // SAFETY: this view keeps its memory readable, and the caller vouches for the target. A clone or an op
         // may be writing the view, but only through `copy` or the kernel, so that is no data race.
-        unsafe { copy::run(self.layout().sg_list().steps(0..len, &target, 0), copy::Stores::Cached) };
+        unsafe { copy::pack(self.layout(), target.expose_provenance() as u64) };
         Ok(())
     }
 
@@ -268,16 +260,14 @@ impl View {
             "{} bytes do not fit a view of {len}",
             bytes.len()
         );
+        let source = bytes.as_ptr().expose_provenance() as u64;
         if !self.device().is_host() {
             // SAFETY: the slice has the view's size, and the view is writable.
-            return unsafe {
-                self.copy_staged(Direction::ToDevice, bytes.as_ptr().expose_provenance() as u64)
-            };
+            return unsafe { self.copy_staged(Direction::ToDevice, source) };
         }
-        let source = SgList::contiguous(bytes.as_ptr().expose_provenance() as u64, len);
         // SAFETY: the source is the slice, and this view keeps its memory writable. A clone or an op may be
         // using the view, but only through `copy` or the kernel, so that is no data race.
-        unsafe { copy::run(source.steps(0..len, &self.layout().sg_list(), 0), copy::Stores::Cached) };
+        unsafe { copy::unpack(source, self.layout()) };
         Ok(())
     }
 

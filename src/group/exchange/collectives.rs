@@ -162,7 +162,7 @@ impl Collectives {
                         continue;
                     }
                     let decision = Operands::of(call)
-                        .map(|operands| self.vendor.decide(op, &operands, &proposals, &partners[0].contact));
+                        .map(|operands| self.vendor.decide(op, &operands, &proposals, partners.contact(0)));
                     match decision.unwrap_or(Ok(Decision::Declined)) {
                         Ok(Decision::Declined) => {
                             self.stage = CollectiveStage::Running { next_step: 0, reduction: None }

@@ -45,9 +45,9 @@ impl Exchange {
     /// Running ops may want the same message, or this thread's work, so they rule it out.
     pub fn try_recv(&mut self, view: &View, rank: u32, tag: u64) -> FastPath {
         let is_eligible = self.is_idle() && !self.recvs.has_unexpected(rank, tag) && is_small(view);
-        let partner = &mut self.partners[rank];
-        let (true, Ok(pipe)) = (is_eligible, &mut partner.pipe) else { return FastPath::NeedsOp };
-        let transport = partner.transport;
+        let endpoint = &mut self.partners[rank];
+        let (true, Ok(pipe)) = (is_eligible, &mut endpoint.pipe) else { return FastPath::NeedsOp };
+        let transport = endpoint.transport;
         let is_socket = pipe.is_socket();
         let has_input = match pipe.has_rings() {
             true => Ok((0..LOOKS).inspect(|_| std::hint::spin_loop()).any(|_| pipe.has_message())),

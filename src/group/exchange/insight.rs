@@ -50,7 +50,7 @@ impl Exchange {
     }
 
     fn awaiting(&self, state: &OpState, verb: &str, ranks: Vec<u32>) -> OpInfo {
-        let peers = ranks.iter().map(|&rank| self.partners[rank].contact.peer).collect();
+        let peers = ranks.iter().map(|&rank| self.partners.contact(rank).peer).collect();
         OpInfo { peers, ranks, ..state.describe(verb, Awaited::Rank) }
     }
 }

@@ -35,7 +35,7 @@ use message::{Finished, Services, outcome_of};
 pub(super) use message::{Posting, Requester};
 pub(super) use partners::Endpoint;
 use partners::Partners;
-use recvs::Recvs;
+use recvs::{Announcement, Recvs};
 use sends::Sends;
 
 /// The poller's token for [`Services::completions`]. Each rank's is its number.
@@ -222,10 +222,10 @@ impl Exchange {
 
     /// `awaited` is the tag and the view of a blocking recv that has no op.
     fn take_message(&mut self, rank: u32, awaited: Option<(u64, &View)>) -> Result<Option<Taken>> {
-        let partner = &mut self.partners[rank];
-        let Ok(pipe) = &mut partner.pipe else { return Ok(None) };
+        let endpoint = &mut self.partners[rank];
+        let Ok(pipe) = &mut endpoint.pipe else { return Ok(None) };
         let Some((message, eager)) = pipe.take()? else { return Ok(None) };
-        partner.silence.reset();
+        endpoint.silence.reset();
         let mut finished = None;
         match message {
             Message::Send { tag, signature, protocol: Protocol::Eager, .. }
@@ -238,11 +238,12 @@ impl Exchange {
                 return Ok(Some(Taken::Awaited));
             }
             Message::Send { tag, send, signature, protocol } => {
-                let admitted = self.recvs.admit(rank, tag, signature, protocol, eager)?;
-                let (finished, in_bounds) =
-                    self.recvs.handle_announcement(&mut self.partners, rank, (tag, send), admitted);
+                let mut send = Announcement { rank, tag, id: send, signature, protocol, bytes: None };
+                let recv = self.recvs.admit(&mut send, eager)?;
+                let in_bounds = self.recvs.charge(&send, self.partners.own_rank());
+                let finished = self.recvs.deliver(&mut self.partners, send, recv);
                 self.finish(finished);
-                in_bounds?;
+                ensure!(in_bounds, Io, "it sent more than the protocol allows");
             }
             Message::Lend { send } => finished = self.sends.handle_lend(&mut self.partners, rank, send),
             Message::Lent { send, offer } => {

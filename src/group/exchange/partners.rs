@@ -18,29 +18,28 @@ use crate::wire::message::Transport;
 
 /// This rank's end of its connection to a rank.
 pub(in crate::group) struct Endpoint {
-    pub pipe: Pipe,
+    /// The pipe to the rank, or why the rank is lost.
+    pub pipe: Result<Pipe>,
     /// `Shm` or `Tcp`.
     pub transport: Transport,
     /// On one machine: this rank's generation word, and the other's process with the address of its word.
     pub generation: Option<OwnGeneration>,
     pub process: Option<(Process, u64)>,
-}
-
-pub(super) struct Partner {
-    pub contact: Contact,
-    /// The pipe to the rank, or why the rank is lost.
-    pub pipe: Result<Pipe>,
-    pub transport: Transport,
-    pub generation: Option<OwnGeneration>,
-    pub process: Option<(Process, u64)>,
-    /// Sends to it and recvs from it that have not ended.
+    /// Sends to the rank and recvs from it that have not ended.
     pub open: usize,
     pub silence: Silence,
 }
 
+impl Endpoint {
+    pub fn new(pipe: Pipe, transport: Transport, generation: Option<OwnGeneration>) -> Self {
+        Self { pipe: Ok(pipe), transport, generation, process: None, open: 0, silence: Silence::default() }
+    }
+}
+
 pub(super) struct Partners {
     me: GroupRank,
-    by_rank: Vec<Partner>,
+    contacts: Vec<Contact>,
+    by_rank: Vec<Endpoint>,
     /// Ranks with something to write at the end of this turn.
     unflushed: SmallVec<[u32; 8]>,
     /// Whether the other ranks have been asked to wake this one.
@@ -48,36 +47,27 @@ pub(super) struct Partners {
 }
 
 impl std::ops::Index<u32> for Partners {
-    type Output = Partner;
+    type Output = Endpoint;
 
-    fn index(&self, rank: u32) -> &Partner {
+    fn index(&self, rank: u32) -> &Endpoint {
         &self.by_rank[rank as usize]
     }
 }
 
 impl std::ops::IndexMut<u32> for Partners {
-    fn index_mut(&mut self, rank: u32) -> &mut Partner {
+    fn index_mut(&mut self, rank: u32) -> &mut Endpoint {
         &mut self.by_rank[rank as usize]
     }
 }
 
 impl Partners {
     pub fn new(me: GroupRank, ranks: Vec<(Contact, Endpoint)>) -> Self {
-        let partner = |(contact, Endpoint { pipe, transport, generation, process })| Partner {
-            contact,
-            pipe: Ok(pipe),
-            transport,
-            generation,
-            process,
-            open: 0,
-            silence: Silence::default(),
-        };
-        Self {
-            me,
-            by_rank: ranks.into_iter().map(partner).collect(),
-            unflushed: SmallVec::new(),
-            wants_waking: false,
-        }
+        let (contacts, by_rank) = ranks.into_iter().unzip();
+        Self { me, contacts, by_rank, unflushed: SmallVec::new(), wants_waking: false }
+    }
+
+    pub fn contact(&self, rank: u32) -> &Contact {
+        &self.contacts[rank as usize]
     }
 
     pub fn own_rank(&self) -> u32 {
@@ -94,7 +84,7 @@ impl Partners {
     }
 
     fn pipes(&self) -> impl Iterator<Item = &Pipe> {
-        self.by_rank.iter().flat_map(|partner| &partner.pipe)
+        self.by_rank.iter().flat_map(|endpoint| &endpoint.pipe)
     }
 
     pub fn has_sockets(&self) -> bool {
@@ -142,10 +132,10 @@ impl Partners {
     /// Pings a rank that is waited for; one that is merely late answers from its own thread. Fails if it
     /// has been silent for `limit`.
     pub fn tick(&mut self, rank: u32, owes_proposal: bool, period: Duration, limit: Duration) -> Result<()> {
-        let partner = &mut self[rank];
-        if partner.open == 0 && !owes_proposal {
-            partner.silence.reset();
-        } else if partner.silence.outlasts(period, limit) {
+        let endpoint = &mut self[rank];
+        if endpoint.open == 0 && !owes_proposal {
+            endpoint.silence.reset();
+        } else if endpoint.silence.outlasts(period, limit) {
             return Err(error!(PeerLost, "it has been silent for {limit:?}"));
         } else {
             self.tell(rank, Message::Ping);
@@ -155,12 +145,11 @@ impl Partners {
 
     /// Drops a rank's pipe. Returns the error for the sends and recvs that wait for it, if there are any.
     pub fn lose(&mut self, rank: u32, cause: &Error) -> Option<Error> {
-        let partner = &mut self[rank];
-        partner.pipe.as_ref().ok()?;
-        let peer = partner.contact.peer;
+        let (peer, endpoint) = (self.contact(rank).peer, &mut self[rank]);
+        endpoint.pipe.as_ref().ok()?;
         let error = error!(PeerLost, "rank {rank} (peer {peer}) is lost: {cause}");
-        (partner.pipe, partner.generation) = (Err(error.clone()), None);
-        if partner.open == 0 {
+        (endpoint.pipe, endpoint.generation) = (Err(error.clone()), None);
+        if endpoint.open == 0 {
             return None;
         }
         tracing::warn!(%peer, rank, %cause, "lost a rank");
@@ -170,9 +159,9 @@ impl Partners {
     /// Says goodbye, and gives up the pipes. Every rank is then lost for this reason.
     pub fn close(&mut self, reason: &Error) -> Vec<Pipe> {
         self.others().for_each(|rank| self.tell(rank, Message::Goodbye));
-        let take_pipe = |partner: &mut Partner| {
-            partner.generation = None;
-            std::mem::replace(&mut partner.pipe, Err(reason.clone()))
+        let take_pipe = |endpoint: &mut Endpoint| {
+            endpoint.generation = None;
+            std::mem::replace(&mut endpoint.pipe, Err(reason.clone()))
         };
         self.by_rank.iter_mut().flat_map(take_pipe).collect()
     }

@@ -1,14 +1,13 @@
 //! The receiver's end of a message. The n-th recv of a rank and tag takes that rank's n-th send of it.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
 use super::message::{
     CREDIT_BYTES, DESCRIPTION_BYTES_MAX, Finished, Posting, Requester, Services, cost_bytes,
 };
-use super::partners::{Partner, Partners};
+use super::partners::{Endpoint, Partners};
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::group::call::signature_of;
 use crate::group::pipe::EagerBytes;
@@ -26,19 +25,67 @@ const SLICE_BYTES: u64 = 2 << 20;
 
 /// A send that another rank has announced.
 pub(super) struct Announcement {
-    signature: Signature,
-    protocol: Protocol,
+    pub rank: u32,
+    pub tag: u64,
+    pub id: OpId,
+    pub signature: Signature,
+    pub protocol: Protocol,
     /// The bytes of an eager send, unless they went straight into its recv.
-    bytes: Option<Vec<u8>>,
+    pub bytes: Option<Vec<u8>>,
+}
+
+/// A rendezvous in which the recv reads the sender's memory itself.
+struct DirectRead {
+    from: Box<SgList>,
+    /// The value of the sender's generation word, for as long as the send stands.
+    generation: u64,
+    copied_bytes: u64,
+}
+
+impl DirectRead {
+    /// Copies on up to `end`. False if the memory cannot be read, or the send may have been cancelled; what
+    /// it has written is then cleared.
+    ///
+    /// # Safety
+    /// `to` is writable. If `is_own`, this rank has announced the memory itself.
+    unsafe fn copy(
+        &mut self,
+        sender: &Endpoint,
+        is_own: bool,
+        to: &SgList,
+        end: u64,
+        stores: Stores,
+    ) -> bool {
+        let range = std::mem::replace(&mut self.copied_bytes, end)..end;
+        if is_own {
+            let is_current =
+                sender.generation.as_ref().is_some_and(|word| word.get().value == self.generation);
+            if is_current {
+                let steps = self.from.steps(range.clone(), to, range.start);
+                // SAFETY: the caller's contract, and the send holds its view while the word has this value.
+                unsafe { copy::run(steps.filter(|step| !step.is_in_place()), stores) };
+            }
+            return is_current;
+        }
+        let Some((process, word)) = sender.process.as_ref().filter(|(process, _)| process.is_readable())
+        else {
+            return false;
+        };
+        // SAFETY: the caller's contract.
+        unsafe {
+            let is_current = process.read(&self.from, to, range.clone(), stores).is_ok()
+                && process.read_word(*word) == Ok(self.generation);
+            if !is_current {
+                copy::clear(to, range, stores);
+            }
+            is_current
+        }
+    }
 }
 
 enum RecvStage {
     Posted,
-    Copying {
-        from: Box<SgList>,
-        generation: u64,
-        copied_bytes: u64,
-    },
+    Copying(DirectRead),
     /// The sender will lend the memory, or say that it has cancelled the send.
     Asking,
     /// The peer fills the view. With an error, the recv fails once the peer has let go of the memory.
@@ -131,8 +178,8 @@ impl Recvs {
         self.running.insert(id, Recv { stage: RecvStage::Posted, posting, send: None });
         let sender = &mut self.by_rank[rank as usize];
         let oldest = sender.oldest_unexpected(tag).map(|(&key, _)| key);
-        if let Some(((_, send), announcement)) = oldest.and_then(|key| sender.unexpected.remove_entry(&key)) {
-            self.begin(partners, id, send, announcement)
+        if let Some(send) = oldest.and_then(|key| sender.unexpected.remove(&key)) {
+            self.begin(partners, id, send)
         } else if let Some(lost) = partners.loss_of(rank) {
             self.end(id, Err(lost))
         } else {
@@ -141,16 +188,10 @@ impl Recvs {
         }
     }
 
-    /// Checks a send, and takes its bytes out of the pipe. Returns it with the recv that it matches.
-    pub fn admit(
-        &self,
-        rank: u32,
-        tag: u64,
-        signature: Signature,
-        protocol: Protocol,
-        eager: EagerBytes<'_>,
-    ) -> Result<(Announcement, Option<OpId>)> {
-        let is_sound = match &protocol {
+    /// Checks a send, and takes its bytes out of the pipe. Returns the recv that it matches.
+    pub fn admit(&self, send: &mut Announcement, eager: EagerBytes<'_>) -> Result<Option<OpId>> {
+        let Announcement { rank, tag, signature, .. } = *send;
+        let is_sound = match &send.protocol {
             Protocol::Eager => eager.len_bytes() == signature.len_bytes,
             Protocol::RendezvousRead { sg_list, .. } => {
                 sg_list.is_sound() && sg_list.len() == signature.len_bytes
@@ -160,53 +201,47 @@ impl Recvs {
         ensure!(is_sound, Io, "it described a send wrongly");
         let oldest = self.by_rank[rank as usize].posted.range((tag, OpId(0))..).next();
         let recv = oldest.filter(|posted| posted.0 == tag).map(|posted| posted.1);
-        let bytes = match recv.map(|id| &self.running[&id].posting.view) {
-            _ if !matches!(protocol, Protocol::Eager) => None,
+        match recv.map(|id| &self.running[&id].posting.view) {
+            _ if !matches!(send.protocol, Protocol::Eager) => {}
             Some(view) if view.device().is_host() && signature_of(view).matches(signature) => {
-                eager.copy_to(view);
-                None
+                eager.copy_to(view)
             }
-            _ => Some(eager.into_vec()),
-        };
-        Ok((Announcement { signature, protocol, bytes }, recv))
-    }
-
-    /// Goes on with what [`Self::admit`] has returned. The error says that the sender has passed a bound.
-    pub fn handle_announcement(
-        &mut self,
-        partners: &mut Partners,
-        rank: u32,
-        (tag, send): (u64, OpId),
-        (announcement, recv): (Announcement, Option<OpId>),
-    ) -> (Option<Finished>, Result<()>) {
-        let is_too_long = matches!(&announcement.protocol, Protocol::RendezvousRead { sg_list, .. }
-            if rank != partners.own_rank() && sg_list.description_bytes() > DESCRIPTION_BYTES_MAX);
-        let sender = &mut self.by_rank[rank as usize];
-        if matches!(announcement.protocol, Protocol::Eager) {
-            sender.held_bytes += cost_bytes(announcement.signature.len_bytes);
+            _ => send.bytes = Some(eager.into_vec()),
         }
-        let in_bounds =
-            !is_too_long && sender.held_bytes <= CREDIT_BYTES && sender.unexpected.len() < 2 * OPS_MAX;
-        let verdict =
-            in_bounds.then_some(()).ok_or_else(|| error!(Io, "it sent more than the protocol allows"));
-        let Some(id) = recv else {
-            sender.unexpected.insert((tag, send), announcement);
-            return (None, verdict);
-        };
-        sender.posted.remove(&(tag, id));
-        (self.begin(partners, id, send, announcement), verdict)
+        Ok(recv)
     }
 
-    fn begin(
+    /// Charges a send to its sender's credit. False if the sender has passed a bound of the protocol.
+    pub fn charge(&mut self, send: &Announcement, own_rank: u32) -> bool {
+        let is_too_long = matches!(&send.protocol, Protocol::RendezvousRead { sg_list, .. }
+            if send.rank != own_rank && sg_list.description_bytes() > DESCRIPTION_BYTES_MAX);
+        let sender = &mut self.by_rank[send.rank as usize];
+        if matches!(send.protocol, Protocol::Eager) {
+            sender.held_bytes += cost_bytes(send.signature.len_bytes);
+        }
+        !is_too_long && sender.held_bytes <= CREDIT_BYTES && sender.unexpected.len() < 2 * OPS_MAX
+    }
+
+    /// Gives a send that has been admitted and charged to its recv, or keeps it for a later one.
+    pub fn deliver(
         &mut self,
         partners: &mut Partners,
-        id: OpId,
-        send: OpId,
-        announcement: Announcement,
+        send: Announcement,
+        recv: Option<OpId>,
     ) -> Option<Finished> {
-        let Announcement { signature, protocol, bytes } = announcement;
+        let sender = &mut self.by_rank[send.rank as usize];
+        let Some(id) = recv else {
+            sender.unexpected.insert((send.tag, send.id), send);
+            return None;
+        };
+        sender.posted.remove(&(send.tag, id));
+        self.begin(partners, id, send)
+    }
+
+    fn begin(&mut self, partners: &mut Partners, id: OpId, send: Announcement) -> Option<Finished> {
+        let Announcement { rank, id: send, signature, protocol, bytes, .. } = send;
         let recv = self.running.get_mut(&id).expect("it was just posted");
-        let Posting { rank, ref view, .. } = recv.posting;
+        let view = &recv.posting.view;
         let (wanted, is_host, sender) =
             (signature_of(view), view.device().is_host(), &mut self.by_rank[rank as usize]);
         if matches!(protocol, Protocol::Eager) {
@@ -244,7 +279,7 @@ impl Recvs {
             }
             (Protocol::RendezvousRead { sg_list, generation }, ..) => {
                 self.copying.push_back(id);
-                RecvStage::Copying { from: sg_list, generation, copied_bytes: 0 }
+                RecvStage::Copying(DirectRead { from: sg_list, generation, copied_bytes: 0 })
             }
         };
         None
@@ -261,31 +296,23 @@ impl Recvs {
         let id = self.copying.pop_front()?;
         let Recv { stage, posting: Posting { rank, view, requester, .. }, send } =
             self.running.get_mut(&id)?;
-        let RecvStage::Copying { from, generation, copied_bytes } = stage else { return None };
+        let RecvStage::Copying(read) = stage else { return None };
         let (len_bytes, is_own) = (view.len_bytes(), *rank == partners.own_rank());
-        let end = len_bytes.min(*copied_bytes + SLICE_BYTES);
-        let stores = Stores::for_transfer(if matches!(requester, Requester::Collective) {
-            step_bytes
-        } else {
-            len_bytes
-        });
-        let (copy, to) = (if is_own { copy_own } else { copy_other }, view.layout().sg_list());
-        // SAFETY: the recv holds its writable view, and `is_own` says who has announced `from`.
-        if !unsafe { copy(&partners[*rank], from, *generation, &to, *copied_bytes..end, stores) } {
+        let end = len_bytes.min(read.copied_bytes + SLICE_BYTES);
+        let written_bytes = if matches!(requester, Requester::Collective) { step_bytes } else { len_bytes };
+        let (to, stores) = (view.layout().sg_list(), Stores::for_transfer(written_bytes));
+        // SAFETY: the recv holds its writable view, and `is_own` says who has announced the memory.
+        if !unsafe { read.copy(&partners[*rank], is_own, &to, end, stores) } {
             *stage = RecvStage::Asking;
             partners.tell(*rank, Message::Lend { send: send.expect("it has been matched") });
             return None;
         }
         if end < len_bytes {
-            *copied_bytes = end;
             self.copying.push_front(id);
             return None;
         }
-        self.services.tally.count(
-            Transport::Shm,
-            if is_own { Moved::Copied } else { Moved::Read },
-            len_bytes,
-        );
+        let moved = if is_own { Moved::Copied } else { Moved::Read };
+        self.services.tally.count(Transport::Shm, moved, len_bytes);
         self.end(id, Ok(Traffic::over(Transport::Shm, len_bytes)))
     }
 
@@ -303,7 +330,7 @@ impl Recvs {
 
     fn borrow(&mut self, partners: &Partners, id: OpId, offer: OfferId) -> Option<Finished> {
         let Posting { rank, view, .. } = &self.running[&id].posting;
-        let read = self.services.support.borrow(&partners[*rank].contact, offer, view.clone());
+        let read = self.services.support.borrow(partners.contact(*rank), offer, view.clone());
         self.await_peer(id, read)
     }
 
@@ -369,54 +396,5 @@ impl Recvs {
             self.by_rank[posting.rank as usize].matched.remove(&send);
         }
         Some(Finished { posting, result, send })
-    }
-}
-
-/// Copies from a send of this rank to itself. False if that may have been cancelled.
-///
-/// # Safety
-/// `to` is writable, and this rank has announced `from` itself.
-unsafe fn copy_own(
-    own: &Partner,
-    from: &SgList,
-    generation: u64,
-    to: &SgList,
-    range: Range<u64>,
-    stores: Stores,
-) -> bool {
-    let is_current = own.generation.as_ref().is_some_and(|word| word.get().value == generation);
-    if is_current {
-        let steps = from.steps(range.clone(), to, range.start);
-        // SAFETY: the caller's contract, and the send holds its view while the generation word has this value.
-        unsafe { copy::run(steps.filter(|step| !step.is_in_place()), stores) };
-    }
-    is_current
-}
-
-/// Copies from another process. False if that cannot be read, or its send may have been cancelled; what
-/// has been written is then cleared.
-///
-/// # Safety
-/// `to` is writable.
-unsafe fn copy_other(
-    sender: &Partner,
-    from: &SgList,
-    generation: u64,
-    to: &SgList,
-    range: Range<u64>,
-    stores: Stores,
-) -> bool {
-    let Some((process, word_address)) = sender.process.as_ref().filter(|(process, _)| process.is_readable())
-    else {
-        return false;
-    };
-    // SAFETY: the caller's contract.
-    unsafe {
-        let is_current = process.read(from, to, range.clone(), stores).is_ok()
-            && process.read_word(*word_address) == Ok(generation);
-        if !is_current {
-            copy::clear(to, range, stores);
-        }
-        is_current
     }
 }

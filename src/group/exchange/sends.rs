@@ -94,8 +94,8 @@ impl Sends {
 
     pub fn post(&mut self, partners: &mut Partners, id: OpId, posting: Posting) -> Option<Finished> {
         let Posting { rank, tag, ref view, .. } = posting;
-        let (signature, partner) = (signature_of(view), &partners[rank]);
-        let (len_bytes, transport) = (signature.len_bytes, partner.transport);
+        let (signature, endpoint) = (signature_of(view), &partners[rank]);
+        let (len_bytes, transport) = (signature.len_bytes, endpoint.transport);
         let is_direct =
             len_bytes == 0 || (view.device().is_host() && self.by_rank[rank as usize].carries_tensors);
         let announce = |protocol| Message::Send { tag, send: id, signature, protocol };
@@ -104,15 +104,11 @@ impl Sends {
         } else if is_direct && len_bytes <= PAYLOAD_BYTES_MAX && self.has_credit(rank, len_bytes) {
             self.spend_credit(rank, transport, len_bytes);
             if partners.tell_with(rank, announce(Protocol::Eager), (len_bytes > 0).then_some(view)) {
-                return Some(Finished {
-                    posting,
-                    result: Ok(Traffic::over(transport, len_bytes)),
-                    send: None,
-                });
+                return finished(posting, Ok(Traffic::over(transport, len_bytes)));
             }
             self.by_rank[rank as usize].unflushed.push(id);
             Ok(SendStage::Eager)
-        } else if let Some(generation) = partner.generation.as_ref().filter(|_| is_direct)
+        } else if let Some(generation) = endpoint.generation.as_ref().filter(|_| is_direct)
             && let sg_list = view.layout().sg_list()
             && (rank == partners.own_rank()
                 || (len_bytes <= READ_BYTES_MAX
@@ -131,7 +127,7 @@ impl Sends {
         };
         match stage {
             Ok(stage) => _ = self.running.insert(id, Send { stage, posting }),
-            Err(error) => return Some(Finished { posting, result: Err(error), send: None }),
+            Err(error) => return finished(posting, Err(error)),
         }
         None
     }
@@ -202,7 +198,7 @@ impl Sends {
     fn end(&mut self, id: OpId, result: Result<Traffic>) -> Option<Finished> {
         let Send { stage, posting } = self.running.remove(&id)?;
         let (op, result) = match stage {
-            SendStage::Eager | SendStage::Readable => return Some(Finished { posting, result, send: None }),
+            SendStage::Eager | SendStage::Readable => return finished(posting, result),
             SendStage::Lent(op) => {
                 op.cancel();
                 (op, result)
@@ -210,11 +206,15 @@ impl Sends {
             SendStage::Returning(op, first) => (op, first),
         };
         if op.is_done() {
-            return Some(Finished { posting, result, send: None });
+            return finished(posting, result);
         }
         self.running.insert(id, Send { stage: SendStage::Returning(op, result), posting });
         None
     }
+}
+
+fn finished(posting: Posting, result: Result<Traffic>) -> Option<Finished> {
+    Some(Finished { posting, result, send: None })
 }
 
 fn lend(services: &Services, id: OpId, view: &View) -> Result<(OfferId, Op)> {
