@@ -94,6 +94,7 @@ impl Completion {
         self.add_failure(PieceFailure { index, error, is_retryable: true });
     }
 
+    /// [`Self::fail_piece`] or [`Self::retry_piece`], as the failure says.
     pub fn add_failure(&self, failure: PieceFailure) {
         if let Ok(Pulled { failures, .. }) = &mut *lock(&self.landed)
             && failures.iter().all(|earlier| earlier.index != failure.index)
@@ -102,6 +103,7 @@ impl Completion {
         }
     }
 
+    /// Says that the bytes come over the fallback transport.
     pub fn mark_fallback(&self) {
         if let Ok(pulled) = &mut *lock(&self.landed) {
             pulled.used_fallback = true;

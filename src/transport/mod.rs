@@ -2,7 +2,7 @@
 //!
 //! A [`Backend`] opens a channel over an authenticated link; the channel has an [`OwnerEnd`] and a
 //! [`ReaderEnd`]. It knows SG lists of addresses and nothing of keys. Grants, the check after the
-//! copy, retries and stall timeouts are in `peer`, written once.
+//! copy, retries and stall timeouts are in `transfer`, written once.
 //!
 //! For each piece the owner's end chooses between the two kinds of transfer. One-sided: `expose`
 //! describes the memory, and the reader's end reads it (mapped memory, `process_vm_readv`).
@@ -145,7 +145,7 @@ pub(crate) trait SharedMemoryOwner {
 /// The reader's end of such a channel.
 pub(crate) trait SharedMemoryReader {
     /// Maps a segment that the owner has shared, or unmaps one that it has freed.
-    fn update_segments(&mut self, note: ControlMessage, link: &mut Link) -> Result<()>;
+    fn update_segments(&mut self, message: ControlMessage, link: &mut Link) -> Result<()>;
 
     /// Copies all of a small offer at once, with no grant and no check, if it is in the offer table.
     /// False leaves the target as it was.

@@ -28,9 +28,8 @@ pub(crate) fn spread(
     let threads = (workers.count() as u64).min(len.div_ceil(AT_ONCE_BYTES_MAX));
     let turn_bytes = TURN_BYTES.min(len.div_ceil(threads).next_multiple_of(4096));
     // The completion drops last, after whatever `copy` holds.
-    for job in
-        std::iter::repeat_n(Arc::new((copy, AtomicU64::new(0), Arc::clone(completion))), threads as usize)
-    {
+    let job = Arc::new((copy, AtomicU64::new(0), Arc::clone(completion)));
+    for job in std::iter::repeat_n(job, threads as usize) {
         workers.spawn(move || {
             let (copy, next_byte, completion) = &*job;
             let start = next_byte.fetch_add(turn_bytes, Ordering::Relaxed);

@@ -78,7 +78,7 @@ impl std::fmt::Debug for Workers {
 }
 
 impl Workers {
-    /// For tasks that report their own panics.
+    /// Workers with no supervisor, for tasks that report their own panics.
     pub fn new(count: usize) -> Result<Arc<Self>> {
         Self::supervised(count, Arc::new(drop))
     }

@@ -145,8 +145,8 @@ pub(super) fn pair(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<PortPair> {
     let (mut our_used, mut their_used) = (vec![false; ours.len()], vec![false; theirs.len()]);
     for (up, shares_a_port) in [(true, false), (true, true), (false, true)] {
         for (_, pair) in ranked.iter_mut().filter(|(_, pair)| pair.up == up) {
-            let (our_taken, their_taken) = (our_used[pair.ours], their_used[pair.theirs]);
-            if if shares_a_port { !(our_taken && their_taken) } else { !our_taken && !their_taken } {
+            let (our_free, their_free) = (!our_used[pair.ours], !their_used[pair.theirs]);
+            if (our_free && their_free) || (shares_a_port && (our_free || their_free)) {
                 (pair.spare, our_used[pair.ours], their_used[pair.theirs]) = (false, true, true);
             }
         }

@@ -108,16 +108,14 @@ impl Rdma {
         self.registrar.nics.iter().map(|nic| lock(&nic.stats).clone()).collect()
     }
 
-    /// Our ports and theirs, and whether the channel has `tcp` lanes.
-    async fn greet(&self, conn: &mut Conn) -> Result<(Vec<PortInfo>, Vec<PortInfo>, bool)> {
-        let ours = PortList {
-            ports: self.registrar.nics.iter().map(Nic::port_info).collect(),
-            allows_tcp: self.allows_tcp,
-        };
+    /// Exchanges the lists of ports, and returns ours and theirs.
+    async fn greet(&self, conn: &mut Conn) -> Result<(PortList, PortList)> {
+        let ports = self.registrar.nics.iter().map(Nic::port_info).collect();
+        let ours = PortList { ports, allows_tcp: self.allows_tcp };
         conn.send(&ours).await?;
         let theirs: PortList = conn.receive().await?;
         ensure!(theirs.ports.len() <= NICS_MAX, Io, "it has more than {NICS_MAX} NICs");
-        Ok((ours.ports, theirs.ports, ours.allows_tcp && theirs.allows_tcp))
+        Ok((ours, theirs))
     }
 
     fn rails(&self, ours: &[PortInfo], theirs: &[PortInfo]) -> Result<Vec<Rail>> {
@@ -146,10 +144,10 @@ impl Rdma {
 impl Backend for Rdma {
     fn open_owner<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn OwnerEnd> {
         Box::pin(async move {
-            let (.., has_lanes) = self.greet(conn).await?;
+            let (ours, theirs) = self.greet(conn).await?;
             let control = self.tcp.accept_streams(conn).await?.pop();
             let control = control.ok_or_else(|| error!(Io, "the reader opened no socket"))?.into_link();
-            let sender = if has_lanes {
+            let sender = if ours.allows_tcp && theirs.allows_tcp {
                 self.tcp.open_sender(conn).await?
             } else {
                 Sender::without_lanes(&self.workers)
@@ -160,9 +158,10 @@ impl Backend for Rdma {
 
     fn open_reader<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn ReaderEnd> {
         Box::pin(async move {
-            let (ours, theirs, has_lanes) = self.greet(conn).await?;
-            let rails = self.rails(&ours, &theirs)?;
+            let (ours, theirs) = self.greet(conn).await?;
+            let rails = self.rails(&ours.ports, &theirs.ports)?;
             let control = self.tcp.dial_streams(conn, 1).await?.remove(0).into_link();
+            let has_lanes = ours.allows_tcp && theirs.allows_tcp;
             let tcp = if has_lanes { Some(self.tcp.open_receiver(conn).await?) } else { None };
             let reader =
                 Reader::open(control, tcp, rails, self.stall_timeout, &self.registrar, &self.workers).await?;

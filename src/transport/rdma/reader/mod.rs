@@ -110,7 +110,9 @@ impl ReaderEnd for Reader {
         let served = (!served.is_empty()).then(|| (read, Ok(Pull::new(served, Arc::clone(&completion)))));
         for (id, pull) in exposed.into_iter().chain(served) {
             let posted = pull.and_then(|pull| self.task.post(Command::Pull(id, Box::new(pull))));
-            posted.unwrap_or_else(|reason| completion.abort(&reason));
+            if let Err(reason) = posted {
+                completion.abort(&reason);
+            }
         }
     }
 
