@@ -67,7 +67,8 @@ impl Config {
                 |reason: Error| reason.context(format_args!("transport {transport} cannot be used"));
             match transport.spec() {
                 Spec::Host(spec) if is_named || !names_host => {
-                    if (spec.enable)(&mut config, is_named).map_err(unusable)? {
+                    let is_enabled = (spec.enable)(&mut config, is_named).map_err(unusable)?;
+                    if is_enabled {
                         config.transports.insert(transport);
                     }
                 }
