@@ -42,6 +42,7 @@ macro_rules! setters {
 
 mod cache;
 mod directory;
+mod engine;
 mod error;
 mod ffi;
 mod group;
@@ -58,25 +59,26 @@ mod peer;
 mod placement;
 mod printable;
 mod progress;
+mod session;
 mod store;
 #[cfg(test)]
 mod testing;
+mod transfer;
 mod transport;
 mod wire;
 
+pub use engine::Stats;
 pub use error::{Error, ErrorKind, Result};
 pub use group::Group;
 pub use id::{NodeId, PeerId};
 pub use layout::{DType, Device};
 pub use memory::{Owner, Pool, PoolRequest, PoolStats, Tensor, View, parse_size};
 pub use node::{DEFAULT_LEASE, DEFAULT_STORE_BYTES, Journal, JournalEntry, Node, NodeOptions};
-pub use peer::{
-    DEFAULT_ADDRESS, FetchOptions, IfExists, OfferOptions, Peer, PeerOptions, PutOptions, Reservation,
-    ReserveOptions, Stats,
-};
+pub use peer::{DEFAULT_ADDRESS, FetchOptions, OfferOptions, Peer, PeerOptions, Reservation, ReserveOptions};
 pub use placement::{Labels, Resources, Selector};
 pub use printable::printable;
 pub use progress::{KeyReceipt, Op, Queue, Receipt, TransportStats};
+pub use store::{IfExists, PutOptions};
 pub use transport::{NicInfo, NicStats, nics};
 pub use wire::PROTOCOL_VERSION;
 pub use wire::directory::{Activity, Awaited, Membership, OpInfo, PeerInfo};

@@ -1,5 +1,9 @@
 //! The limits that callers can meet. Passing one is [`LimitExceeded`](crate::ErrorKind).
 
+use std::time::Duration;
+
+use crate::error::{Result, ensure};
+
 /// Bytes of UTF-8 in a key.
 pub const KEY_BYTES_MAX: usize = 4096;
 /// Bytes of `meta` on an offer.
@@ -76,3 +80,23 @@ const _: () = assert!(
     NODES_MAX * (LABELS_BYTES_MAX + 2 * RESOURCES_MAX * (RESOURCE_NAME_BYTES_MAX + 11) + 2048)
         < FRAME_BYTES_MAX
 );
+/// Sends that a peer remembers having read, and skips that it keeps until the directory answers.
+pub(crate) const REMEMBERED_MAX: usize = 1 << 16;
+/// Of every `wait`, and of the stall timeout.
+pub(crate) const DEFAULT_TIME: Duration = Duration::from_secs(10);
+
+pub(crate) fn check_offer(version: u64, meta: &[u8]) -> Result<()> {
+    let len = meta.len();
+    ensure!(
+        len <= META_BYTES_MAX,
+        LimitExceeded,
+        "{len} bytes of meta are more than the limit of {META_BYTES_MAX}"
+    );
+    check_version(Some(version))
+}
+
+pub(crate) fn check_version(version: Option<u64>) -> Result<()> {
+    let version = version.unwrap_or(0);
+    ensure!(version <= VERSION_MAX, InvalidArgument, "version {version} is above the largest, {VERSION_MAX}");
+    Ok(())
+}

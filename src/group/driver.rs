@@ -12,12 +12,13 @@ use super::call::GroupRank;
 use super::exchange::{Endpoint, Exchange, FastPath};
 use super::join::join;
 use super::parker::Parker;
+use crate::engine::GroupMember;
 use crate::error::{Error, Result, error};
 use crate::id::{Key, MemberId, OpId};
 use crate::link::Conn;
 use crate::os::thread::{self, SPIN, caught, lock};
 use crate::os::{Poller, Tokens};
-use crate::peer::{Seated, Support};
+use crate::peer::Support;
 use crate::progress::{Op, OpState, Outcome, Receipt, Runner, TICKS_PER_STALL, guarded};
 use crate::wire::directory::{Activity, Awaited, Contact, Join, Membership, OpInfo};
 
@@ -72,7 +73,7 @@ impl Driver {
             parker: Parker::new(&poller)?,
         });
         let op = driver.op(JOIN, state);
-        support.seat(driver.member, Arc::downgrade(&driver) as _)?;
+        support.register(driver.member, Arc::downgrade(&driver) as _)?;
         let joining = Arc::clone(&driver);
         if let Phase::Joining { task, .. } = &mut *driver.lock() {
             let ranks = join(support.clone(), request, calls, poller);
@@ -327,7 +328,7 @@ impl Runner for Driver {
     }
 }
 
-impl Seated for Driver {
+impl GroupMember for Driver {
     fn describe(&self, activity: &mut Activity, ops_max: usize) {
         let (count, ops) = match &*self.lock() {
             Phase::Joining { state, .. } => (1, vec![state.describe("join", Awaited::Rank)]),

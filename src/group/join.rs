@@ -32,7 +32,7 @@ pub(super) async fn join(
     poller: Arc<Poller>,
 ) -> Result<Vec<(Contact, Endpoint)>> {
     let (own, size) = (join.rank, join.size);
-    let roster = support.take_seat(join).await?;
+    let roster = support.join(join).await?;
     ensure!(roster.len() == size as usize, Io, "the node named {} ranks of {size}", roster.len());
     let (mut endpoints, mut tasks) = (Vec::from_iter((0..size).map(|_| None)), JoinSet::new());
     endpoints[own as usize] =

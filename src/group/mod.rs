@@ -16,11 +16,12 @@ mod schedule;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::engine::GroupMember;
 use crate::error::{Result, error};
 use crate::id::{Key, MemberId, OpId};
 use crate::memory::View;
 use crate::os::fork::ForkGuard;
-use crate::peer::{Peer, Seated, Support};
+use crate::peer::{Peer, Support};
 use crate::progress::{Op, Receipt};
 use crate::wire::directory::Join;
 use crate::wire::group::ReduceOp;

@@ -19,7 +19,7 @@ use crate::id::PeerId;
 use crate::link::{Conn, FLUSH_BYTES, Index, UNSENT_BYTES_PAUSE, within};
 use crate::os::thread::{SPIN, lock};
 use crate::os::{boot, socket};
-use crate::peer::Sink;
+use crate::progress::Mailer;
 use crate::progress::guarded;
 use crate::wire::directory::{Contact, JournalCopy, JournalPage, NodeInfo, Reply, Request};
 use crate::wire::handshake::Secret;
@@ -49,7 +49,7 @@ struct State {
     /// The lead has ended, for good.
     ended: bool,
     /// The node's own store, and where its replies go.
-    store: Option<(Contact, Sink<Reply>)>,
+    store: Option<(Contact, Mailer<Reply>)>,
     directory: Directory,
     index: Option<Index>,
     /// Each connection's task moves these to its link's buffer as they come, and bounds that.
@@ -199,7 +199,7 @@ impl Leader {
             if let Some(outbox) = state.outboxes.get(&peer) {
                 let _ = outbox.send(reply);
             } else if let Some((_, replies)) = state.store.as_ref().filter(|store| store.0.peer == peer) {
-                replies(reply);
+                replies.post(reply);
             }
         }
         while let Some(page) = state.directory.poll_page() {
@@ -233,7 +233,11 @@ impl Leader {
     }
 
     /// Enters the node's own store, whose requests are calls on its own threads.
-    pub fn attach_store(self: Arc<Self>, contact: Contact, replies: Sink<Reply>) -> Sink<Request> {
+    pub fn attach_store(
+        self: Arc<Self>,
+        contact: Contact,
+        replies: Mailer<Reply>,
+    ) -> Box<dyn Fn(Request) + Send> {
         let peer = contact.peer;
         self.turn(|state, now| {
             state.directory.handle_own_store(now, contact.clone());

@@ -5,11 +5,11 @@
 
 mod dismissal;
 mod elected;
-mod follower;
 mod health;
 mod inventory;
 mod journal;
 mod leader;
+mod member;
 #[cfg(test)]
 mod tests;
 
@@ -19,6 +19,7 @@ use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use crate::directory::Predecessor;
+use crate::engine::{self, Driver, Settings, Stats};
 use crate::error::{ErrorKind, Result, ensure, error};
 use crate::id::NodeId;
 use crate::link::{Acceptor, Conn};
@@ -26,15 +27,16 @@ use crate::os::fork::ForkGuard;
 use crate::os::socket::{self, Listener};
 use crate::os::thread::{Runtime, lock};
 use crate::os::{self, token};
-use crate::peer::{Candidacy, DEFAULT_PORT, Hosting, Peer, Stats};
 use crate::placement::{Labels, Resources};
-use crate::store::spill::SpillFile;
+use crate::session::DEFAULT_PORT;
+use crate::store::{SpillFile, Storage};
 use crate::wire::directory::NodeInfo;
 use crate::wire::message::Greeting;
 use elected::ElectedRole;
 use health::Health;
 pub use journal::{Journal, JournalEntry};
 use leader::{Lead, Leader};
+pub(crate) use member::Member;
 
 /// The size of a node's store unless it is told otherwise.
 pub const DEFAULT_STORE_BYTES: u64 = 1 << 30;
@@ -146,7 +148,7 @@ pub struct Node {
     local_address: SocketAddr,
     runtime: ForkGuard<Mutex<Option<Runtime>>>,
     /// Its store, and for a joined node also its membership.
-    peer: Option<Arc<Peer>>,
+    member: ForkGuard<Option<Arc<Driver<Member>>>>,
     /// A leader's, until it is closed.
     leader: Weak<Leader>,
     elected: Option<Arc<ElectedRole>>,
@@ -191,7 +193,7 @@ impl Node {
             ..NodeInfo::new(id, address.clone(), os::host_name())
         };
         inventory::describe(&mut info, &options.labels, &options.resources, Path::new("/"))?;
-        let hosting = (store_bytes > 0).then_some(Hosting { store_bytes, spill, beside: None });
+        let storage = Storage::new(store_bytes, spill)?;
         let health = Health::default();
         let start = Start {
             runtime: &runtime,
@@ -199,11 +201,11 @@ impl Node {
             health: health.clone(),
             local_address,
             info,
-            hosting,
+            storage,
             nics: options.nics.as_deref(),
         };
         let mut elected = None;
-        let (peer, leader) = match &options.join {
+        let (member, leader) = match &options.join {
             None if options.elected => {
                 let (member, role) = start.stand(lease, options.advertise.is_some())?;
                 elected = Some(role);
@@ -218,7 +220,7 @@ impl Node {
             address,
             local_address,
             runtime: ForkGuard::new(Mutex::new(Some(runtime))),
-            peer,
+            member: ForkGuard::new(member),
             leader,
             elected,
             health,
@@ -240,13 +242,19 @@ impl Node {
         self.id
     }
 
-    /// What [`Peer::nodes`] gives, without being a peer. A joined node waits up to `timeout` for its leader.
+    /// What [`Peer::nodes`](crate::Peer::nodes) gives, without being a peer. A joined node waits up to `timeout` for its leader.
     pub fn nodes(&self, timeout: Duration) -> Result<Vec<NodeInfo>> {
         self.check()?;
         if let Some(nodes) = self.leader.upgrade().and_then(|leader| leader.nodes()) {
             return Ok(nodes);
         }
-        let op = self.peer.as_ref().ok_or_else(|| error!(Closed, "the node is closed"))?.nodes_async()?;
+        let op = self
+            .member
+            .get()?
+            .as_ref()
+            .ok_or_else(|| error!(Closed, "the node is closed"))?
+            .shared
+            .nodes()?;
         ensure!(op.wait(timeout), Unavailable, "the leader did not answer within {timeout:?}");
         Ok(op.result()?.nodes.clone())
     }
@@ -318,7 +326,10 @@ impl Node {
 
     /// The counters of the peer that runs its store. What a writer copies in by itself is not among them.
     pub fn store_stats(&self) -> Result<Stats> {
-        self.peer.as_deref().map_or_else(|| Ok(Stats::default()), Peer::stats)
+        self.member
+            .get()?
+            .as_ref()
+            .map_or_else(|| Ok(Stats::default()), |member| member.shared.with_engine(|engine| engine.stats()))
     }
 
     /// Stops it and frees its port. Its stored values go; transfers between peers go on. Closing twice is harmless.
@@ -328,8 +339,10 @@ impl Node {
             // Its index empties before its port is free for a successor.
             self.leader.upgrade().inspect(|leader| leader.end());
             *lock(runtime) = None;
+            if let Ok(Some(member)) = self.member.get() {
+                member.close();
+            }
         }
-        self.peer.iter().for_each(|peer| peer.close());
     }
 }
 
@@ -346,7 +359,7 @@ struct Start<'a> {
     health: Health,
     local_address: SocketAddr,
     info: NodeInfo,
-    hosting: Option<Hosting>,
+    storage: Storage,
     nics: Option<&'a [String]>,
 }
 
@@ -354,7 +367,7 @@ struct Start<'a> {
 fn open<F>(
     runtime: &Runtime,
     (acceptor, health): (Acceptor, Health),
-    store: Option<&Arc<Peer>>,
+    store: Option<&Arc<Driver<Member>>>,
     stop: impl FnOnce() + Send + 'static,
     serve: impl Fn(Conn, Greeting) -> F + Clone + Send + 'static,
 ) -> Result<()>
@@ -373,9 +386,13 @@ where
 }
 
 impl Start<'_> {
-    fn lead(self, lease: Duration, predecessor: Predecessor) -> Result<(Option<Arc<Peer>>, Weak<Leader>)> {
-        let Self { runtime, acceptor, health, local_address, info, hosting, nics } = self;
-        let (ip, key, secret) = (local_address.ip(), acceptor.secret.clone(), acceptor.secret.clone());
+    fn lead(
+        self,
+        lease: Duration,
+        predecessor: Predecessor,
+    ) -> Result<(Option<Arc<Driver<Member>>>, Weak<Leader>)> {
+        let Self { runtime, acceptor, health, local_address, info, storage, nics } = self;
+        let (ip, key) = (local_address.ip(), acceptor.secret.clone());
         let lead = Lead { term: 0, until: None, predecessor, journal: None, health: health.clone() };
         let leader =
             runtime.run(async move { Ok(Leader::start(info, lease, ip.is_unspecified(), &key, lead)) })?;
@@ -383,17 +400,24 @@ impl Start<'_> {
         // The store comes first, so that every peer is told of it.
         let directory = Arc::clone(&leader);
         let attach = Box::new(move |contact, replies| directory.attach_store(contact, replies));
-        let host =
-            |hosting| Peer::host(secret.clone(), nics, Hosting { beside: Some((ip, attach)), ..hosting });
-        let store = hosting.map(host).transpose()?.map(Arc::new);
+        let start = engine::Start::Beside { bound: ip, attach };
+        let store = match storage.is_empty() {
+            true => None,
+            false => Some(Arc::new(Member::start(
+                member::settings(&acceptor.secret, nics, Vec::new())?,
+                start,
+                storage,
+                None,
+            )?)),
+        };
         let (weak, ending) = (Arc::downgrade(&leader), Arc::clone(&leader));
         let serve = move |conn, greeting| Arc::clone(&leader).serve(conn, greeting, None);
         open(runtime, (acceptor, health), store.as_ref(), move || ending.end(), serve)?;
         Ok((store, weak))
     }
 
-    fn stand(self, lease: Duration, advertises: bool) -> Result<(Arc<Peer>, Arc<ElectedRole>)> {
-        let Self { runtime, acceptor, health, local_address, info, hosting, nics } = self;
+    fn stand(self, lease: Duration, advertises: bool) -> Result<(Arc<Driver<Member>>, Arc<ElectedRole>)> {
+        let Self { runtime, acceptor, health, local_address, info, storage, nics } = self;
         let (bound, address, mut own) = (local_address.ip(), info.address.clone(), local_address);
         ensure!(
             advertises || !bound.is_unspecified(),
@@ -409,10 +433,12 @@ impl Start<'_> {
             });
         }
         let elected = ElectedRole::new(info.clone(), reach, lease, acceptor.secret.clone());
-        let (candidacy, has_store) = (Candidacy { bound, reach: reach.ip(), lease }, hosting.is_some());
-        let member = Arc::new(Peer::stand(acceptor.secret.clone(), own, candidacy, nics, info, hosting)?);
+        let (settings, has_store) =
+            (member::settings(&acceptor.secret, nics, vec![own.to_string()])?, !storage.is_empty());
+        let start = engine::Start::Await { bound, reach: reach.ip(), lease };
+        let member = Arc::new(Member::start(settings, start, storage, Some(info))?);
         if has_store {
-            let _ = elected.store.set(member.contact()?);
+            let _ = elected.store.set(member.shared.connector.contact.clone());
         }
         let (role, ending) = (Arc::clone(&elected), Arc::clone(&elected));
         let serve = move |conn, greeting| Arc::clone(&role).serve(conn, greeting);
@@ -420,30 +446,24 @@ impl Start<'_> {
         Ok((member, elected))
     }
 
-    fn follow(self, addresses: &str, advertise: Option<&str>) -> Result<Arc<Peer>> {
-        let Self { runtime, acceptor, health, local_address, info, hosting, nics } = self;
+    fn follow(self, addresses: &str, advertise: Option<&str>) -> Result<Arc<Driver<Member>>> {
+        let Self { runtime, acceptor, health, local_address, info, storage, nics } = self;
         let (id, addresses) = (info.id, runtime.run(other_addresses(addresses.to_owned(), local_address))?);
         let host = advertise
             .map(|address| socket::split("the address to advertise", address, Some(0)))
             .transpose()?;
         let host = host.map(|(host, _)| host.to_owned());
-        let member = Arc::new(Peer::follow(
-            acceptor.secret.clone(),
-            addresses,
-            local_address.ip(),
-            host,
-            nics,
-            info,
-            hosting,
-        )?);
+        let settings = member::settings(&acceptor.secret, nics, addresses)?;
+        let settings = Settings { listen: Some(local_address.ip().to_string()), advertise: host, ..settings };
+        let member = Arc::new(Member::start(settings, engine::Start::Join, storage, Some(info))?);
         ensure!(
-            member.nodes()?.iter().any(|node| node.id == id),
+            member.shared.nodes()?.result()?.nodes.iter().any(|node| node.id == id),
             LimitExceeded,
             "the leader has not taken this node; a cluster has at most {} nodes",
             crate::limits::NODES_MAX
         );
         let peer = Arc::clone(&member);
-        let refer = move |conn, greeting| follower::refer(Arc::clone(&peer), conn, greeting);
+        let refer = move |conn, greeting| member::refer(Arc::clone(&peer), conn, greeting);
         open(runtime, (acceptor, health), Some(&member), || (), refer)?;
         Ok(member)
     }

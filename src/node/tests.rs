@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use super::*;
 use crate::testing::planted::Bug;
-use crate::{DType, FOREVER, FetchOptions, PeerOptions, PutOptions, View};
+use crate::{DType, FOREVER, FetchOptions, Peer, PeerOptions, PutOptions, View};
 
 const TOKEN: &str = "the token of the node's tests";
 const PATIENCE: Duration = Duration::from_secs(30);

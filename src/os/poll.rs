@@ -2,6 +2,7 @@
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -80,19 +81,27 @@ impl AsFd for Timer {
 
 /// An epoll set whose descriptors are known by tokens.
 #[derive(Debug)]
-pub(crate) struct Poller(Fd);
+pub(crate) struct Poller(Fd, AtomicU64);
 
 impl Poller {
     /// Older kernels take no longer timeout than about 24 days.
     const SLEEP_MAX: Duration = Duration::from_secs(86_400);
 
+    /// [`Self::new_token`] never gives it out.
+    pub const UNUSED_TOKEN: u64 = 0;
+
     pub fn new() -> Result<Self> {
         #[cfg(test)]
         if crate::testing::kernel::is_on() {
-            return Ok(Self(crate::testing::kernel::inert()));
+            return Ok(Self(crate::testing::kernel::inert(), AtomicU64::new(1)));
         }
         let fd = Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC));
-        fd.map(Self).map_err(|cause| Error::os("create an epoll set", cause))
+        fd.map(|fd| Self(fd, AtomicU64::new(1))).map_err(|cause| Error::os("create an epoll set", cause))
+    }
+
+    /// A token that it has not given out before, for parts that share the set.
+    pub fn new_token(&self) -> u64 {
+        self.1.fetch_add(1, Ordering::Relaxed)
     }
 
     pub fn add(&self, fd: impl AsFd, token: u64, events: EventFlags) -> Result<()> {

@@ -1,48 +1,45 @@
 //! The peer: a connected client that offers and reads tensors.
 //!
-//! This file is its public face, and checks arguments. `engine` holds all of its state, `driver` the
-//! threads that run the engine, and `setup` makes its connections.
+//! This file is its public face, and checks arguments. Its state is in an engine, whose role is the `router`: that
+//! hands events to `offers`, `fetches`, the store's client and the smaller parts.
 
-mod driver;
-mod engine;
-mod home;
+mod borrows;
+mod fetches;
 mod insight;
+mod offers;
 mod options;
+mod queries;
 mod reservation;
-mod route;
-mod setup;
-#[cfg(test)]
-mod simulation;
-mod stats;
+mod reserved;
+mod router;
 mod storing;
 mod support;
-mod tally;
 mod transaction;
 
 use std::any::Any;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use crate::engine::{Context, Driver, Start, Stats};
 use crate::error::{Result, ensure, error, shown_key};
 use crate::id::{Key, OpId, PeerId};
 use crate::layout::{Destinations, Device};
-use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX};
+use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX, check_version};
 use crate::memory::device::{Accelerator, Vendor};
 use crate::memory::{Tensor, View};
 use crate::os::fork::ForkGuard;
 use crate::os::thread::lock;
-use crate::progress::{KeyReceipt, Op, OpState, Receipt};
+use crate::progress::{KeyReceipt, Op, Query, Receipt, Verb};
+use crate::transfer::INLINE_BYTES_MAX;
 use crate::wire::directory::{Keys, NodeInfo, Request, Stat};
-use driver::Driver;
-pub(crate) use driver::{Hosting, Sink};
-use engine::Engine;
-pub(crate) use options::{Candidacy, DEFAULT_PORT};
-pub use options::{DEFAULT_ADDRESS, FetchOptions, IfExists, OfferOptions, PeerOptions, PutOptions};
-use options::{Settings, check_version};
+use crate::wire::transport::Transport;
+use fetches::{Destination, fetch_without_op};
+pub use options::{DEFAULT_ADDRESS, FetchOptions, OfferOptions, PeerOptions};
 pub use reservation::{Reservation, ReserveOptions};
-pub use stats::Stats;
-pub(crate) use support::{Seated, Support};
-pub(crate) use tally::{Moved, Tally};
+pub(crate) use router::Router;
+pub(crate) use support::Support;
+
+type Shared = crate::engine::Shared<Router>;
 
 /// A client of a node. All of its methods may be called from any thread.
 ///
@@ -52,13 +49,14 @@ pub(crate) use tally::{Moved, Tally};
 #[derive(Debug)]
 pub struct Peer {
     id: PeerId,
-    driver: ForkGuard<Driver>,
+    driver: ForkGuard<Driver<Router>>,
     /// Dropped once the peer has closed.
     companion: ForkGuard<Mutex<Option<Box<dyn Any + Send>>>>,
 }
 
 impl Peer {
-    fn new(id: PeerId, driver: Driver) -> Self {
+    pub(crate) fn new(driver: Driver<Router>) -> Self {
+        let id = driver.shared.connector.peer();
         Self { id, driver: ForkGuard::new(driver), companion: ForkGuard::new(Mutex::default()) }
     }
 
@@ -70,69 +68,15 @@ impl Peer {
 
     /// Connects to a node, and starts listening for readers.
     pub fn connect(options: &PeerOptions) -> Result<Self> {
-        let id = PeerId(crate::os::random_u64()?);
-        Ok(Self::new(id, Driver::start(id, Settings::new(options)?, None)?))
+        Driver::start(options.settings()?, Start::Join, Router::new).map(Self::new)
     }
 
-    /// The peer that a node runs as its store.
-    pub(crate) fn host(
-        secret: crate::wire::handshake::Secret,
-        nics: Option<&[String]>,
-        hosting: Hosting,
-    ) -> Result<Self> {
-        let id = PeerId(crate::os::random_u64()?);
-        Ok(Self::new(id, Driver::start(id, Settings::with(None, nics, secret)?, Some(hosting))?))
-    }
-
-    /// The peer that stands for a joined node, and runs its store if it has one. `ip` is the node's interface.
-    pub(crate) fn follow(
-        secret: crate::wire::handshake::Secret,
-        addresses: Vec<String>,
-        ip: std::net::IpAddr,
-        advertise: Option<String>,
-        nics: Option<&[String]>,
-        node: NodeInfo,
-        hosting: Option<Hosting>,
-    ) -> Result<Self> {
-        let listen = Some(ip.to_string());
-        let settings =
-            Settings { addresses, joins: true, listen, advertise, ..Settings::with(None, nics, secret)? };
-        Self::enlist(settings, node, hosting)
-    }
-
-    /// The same for an elected node, which is at `own`. It has no leader at first, and asks its node for one.
-    pub(crate) fn stand(
-        secret: crate::wire::handshake::Secret,
-        own: std::net::SocketAddr,
-        candidacy: Candidacy,
-        nics: Option<&[String]>,
-        node: NodeInfo,
-        hosting: Option<Hosting>,
-    ) -> Result<Self> {
-        let (addresses, candidacy) = (vec![own.to_string()], Some(candidacy));
-        let settings = Settings { addresses, joins: true, candidacy, ..Settings::with(None, nics, secret)? };
-        Self::enlist(settings, node, hosting)
-    }
-
-    pub(crate) fn contact(&self) -> Result<crate::wire::directory::Contact> {
-        Ok(self.driver.get()?.setup.contact.clone())
-    }
-
-    fn enlist(settings: Settings, node: NodeInfo, hosting: Option<Hosting>) -> Result<Self> {
-        let id = PeerId(crate::os::random_u64()?);
-        let driver = Driver::start(id, settings, hosting)?;
-        driver.shared.with_engine(|engine| engine.enlist(node))?;
-        Ok(Self::new(id, driver))
-    }
-
-    /// What the joined node that it stands for tells a peer that connects.
-    pub(crate) fn referral(&self) -> Result<crate::wire::message::Welcome> {
-        self.driver.get()?.shared.with_engine(|engine| engine.referral())?
+    fn shared(&self) -> Result<&Arc<Shared>> {
+        self.driver.get().map(|driver| &driver.shared)
     }
 
     pub(crate) fn support(&self) -> Result<Support> {
-        let driver = self.driver.get()?;
-        Ok(Support { shared: Arc::clone(&driver.shared), setup: Arc::clone(&driver.setup) })
+        Ok(Support { shared: Arc::clone(self.shared()?) })
     }
 
     /// Its id, which is new at every `connect`.
@@ -151,16 +95,16 @@ impl Peer {
 
     /// Its counters.
     pub fn stats(&self) -> Result<Stats> {
-        self.driver.get()?.shared.with_engine(|engine| engine.stats())
+        self.shared()?.with_engine(|engine| engine.stats())
     }
 
     /// Prepares the layers of a cache once, so that [`View::layer`] and [`View::blocks`] of the
     /// result cost nothing for each layer. Its shape is that of [`View::stack`]. For `rdma` it
     /// also pins them, until the last view of them is dropped.
     pub fn register(&self, layers: &[View]) -> Result<View> {
-        let setup = self.driver.get()?.shared.with_engine(|engine| Arc::clone(&engine.setup))?;
+        let connector = self.shared()?.with_role(|_, cx| Arc::clone(&cx.connector))?;
         let view = View::stack(layers)?;
-        setup.register(&view).map(|()| view)
+        connector.register(&view).map(|()| view)
     }
 
     /// Offers memory by reference until it is withdrawn. Leave it unchanged meanwhile.
@@ -200,7 +144,10 @@ impl Peer {
         options.check()?;
         let (keys, views) = checked_batch(batch, check_source)?;
         self.prepare_for(views.iter().map(View::device))?;
-        self.start(keys, |engine, op, keys| engine.offer(op, keys, views, ttl, options))
+        let verb = if ttl.is_some() { Verb::Send } else { Verb::Publish };
+        self.start(verb, keys, |peer, cx, op, keys| {
+            peer.offers.offer(cx, op, keys.into_iter().zip(views), ttl, options)
+        })
     }
 
     /// Fills the views, waiting up to `options.wait` for offers that cover them.
@@ -226,13 +173,17 @@ impl Peer {
     /// by a peer that this one has read before. `None` says nothing about the key, and leaves the view
     /// as it was. [`fetch`](Self::fetch) tries this first.
     pub fn try_fetch(&self, key: &str, view: &View, version: Option<u64>) -> Result<Option<u64>> {
+        Ok(self.fetch_small(key, view, version)?.map(|fetched| fetched.0))
+    }
+
+    fn fetch_small(&self, key: &str, view: &View, version: Option<u64>) -> Result<Option<(u64, Transport)>> {
         check_key(0, key)?;
         check_version(version)?;
-        if view.len_bytes() > Engine::SHOWN_BYTES_MAX {
+        if view.len_bytes() > INLINE_BYTES_MAX {
             return Ok(None);
         }
         check_destination(view).map_err(|error| error.for_key(key))?;
-        self.driver.get()?.shared.with_engine(|engine| engine.fetch_shown(key, view, version))
+        self.shared()?.with_role(|peer, cx| fetch_without_op(cx, &peer.offers, key, view, version))
     }
 
     /// `None` leaves the fetch to an op, which also reports whatever is wrong with the arguments.
@@ -240,9 +191,15 @@ impl Peer {
         if options.relay || options.check().is_err() {
             return None;
         }
-        let version = Some(self.try_fetch(key, view, options.version).ok()??);
-        let keys = vec![KeyReceipt { key: key.into(), error: None, version, tensor: None, stat: None }];
-        let transports = vec![crate::wire::message::Transport::Shm];
+        let (version, transport) = self.fetch_small(key, view, options.version).ok()??;
+        let keys = vec![KeyReceipt {
+            key: key.into(),
+            error: None,
+            version: Some(version),
+            tensor: None,
+            stat: None,
+        }];
+        let transports = vec![transport];
         Some(Receipt { bytes: view.len_bytes(), transports, keys, ..Receipt::default() })
     }
 
@@ -274,7 +231,7 @@ impl Peer {
             ));
         }
         self.prepare_for(views.iter().map(View::device))?;
-        self.start(keys, |engine, op, keys| engine.fetch(op, keys, Some(views), false, options))
+        self.start_fetch(keys, Destination::Views(views), options)
     }
 
     /// Fetches whole tensors into new memory, on `options.device`.
@@ -297,7 +254,7 @@ impl Peer {
             Accelerator::open(options.device)?;
             self.prepare_for([options.device])?;
         }
-        self.start(checked_keys(keys)?, |engine, op, keys| engine.fetch(op, keys, None, false, options))
+        self.start_fetch(checked_keys(keys)?, Destination::Allocated, options)
     }
 
     /// Counts as a reader of a `send` without reading it, also if it arrives only within `options.wait`.
@@ -319,7 +276,9 @@ impl Peer {
     ) -> Result<Op> {
         options.check()?;
         ensure!(!options.relay, InvalidArgument, "a skip reads nothing, and so cannot relay");
-        self.start(checked_keys(keys)?, |engine, op, keys| engine.skip(op, &keys, options))
+        self.start(Verb::Query(Query::Skip), checked_keys(keys)?, |peer, cx, op, keys| {
+            peer.fetches.skip(cx, op, &keys, options)
+        })
     }
 
     /// Ends this peer's offers of the keys, of one version or all. Readers in flight get `grace`.
@@ -342,7 +301,9 @@ impl Peer {
         grace: Duration,
     ) -> Result<Op> {
         check_version(version)?;
-        self.start(checked_keys(keys)?, |engine, op, keys| engine.withdraw(op, &keys, version, grace))
+        self.start(Verb::Withdraw, checked_keys(keys)?, |peer, cx, op, keys| {
+            peer.offers.withdraw(cx, op, &keys, version, grace)
+        })
     }
 
     /// Removes the keys from every source, of one version or all. A missing key is no error.
@@ -360,7 +321,7 @@ impl Peer {
         keys: impl IntoIterator<Item = K>,
         version: Option<u64>,
     ) -> Result<Op> {
-        self.query(keys, version, Request::Delete)
+        self.query(Query::Delete, keys, version, Request::Delete)
     }
 
     /// For each key, whether the named version, or any, is on offer whole.
@@ -388,7 +349,7 @@ impl Peer {
         version: Option<u64>,
         hold: Duration,
     ) -> Result<Op> {
-        self.query(keys, version, |keys| {
+        self.query(Query::Exists, keys, version, |keys| {
             if hold.is_zero() { Request::Exists(keys) } else { Request::Hold { keys, time: hold } }
         })
     }
@@ -414,7 +375,7 @@ impl Peer {
         keys: impl IntoIterator<Item = K>,
         version: Option<u64>,
     ) -> Result<Op> {
-        self.query(keys, version, Request::Stat)
+        self.query(Query::Stat, keys, version, Request::Stat)
     }
 
     /// The keys that start with `prefix`, sorted. A long list is read in pages, and is no snapshot.
@@ -431,7 +392,8 @@ impl Peer {
             "a prefix of {} bytes is over the limit of {KEY_BYTES_MAX}",
             prefix.len()
         );
-        self.start_with(Vec::new(), 1, |engine, op, _| engine.list(op, prefix))
+        self.shared()?
+            .start_keyless(Verb::Query(Query::List), |peer, cx, op| peer.queries.list(cx, op, prefix))
     }
 
     /// The live nodes of the cluster, the leader first.
@@ -441,17 +403,20 @@ impl Peer {
 
     /// Starts [`nodes`](Self::nodes). The answer is in [`Receipt::nodes`].
     pub fn nodes_async(&self) -> Result<Op> {
-        self.start_with(Vec::new(), 1, |engine, op, _| engine.nodes(op))
+        self.shared()?.nodes()
     }
 
     fn query<K: AsRef<str>>(
         &self,
+        query: Query,
         keys: impl IntoIterator<Item = K>,
         version: Option<u64>,
         request: impl Fn(Keys) -> Request,
     ) -> Result<Op> {
         check_version(version)?;
-        self.start(checked_keys(keys)?, |engine, op, keys| engine.query(op, &keys, version, request))
+        self.start(Verb::Query(query), checked_keys(keys)?, |_, cx, op, keys| {
+            queries::ask(cx, op, &keys, version, request)
+        })
     }
 
     /// Loads collective libraries ahead of the engine's lock. `connect` has loaded any that needs naming.
@@ -463,38 +428,20 @@ impl Peer {
         Ok(())
     }
 
-    fn start(&self, keys: Vec<Key>, begin: impl FnOnce(&mut Engine, OpId, Vec<Key>)) -> Result<Op> {
-        let outcomes = keys.len();
-        self.start_with(keys, outcomes, begin)
-    }
-
-    fn start_with(
+    fn start(
         &self,
+        verb: Verb,
         keys: Vec<Key>,
-        outcomes: usize,
-        begin: impl FnOnce(&mut Engine, OpId, Vec<Key>),
+        begin: impl FnOnce(&mut Router, &mut Context, OpId, Vec<Key>),
     ) -> Result<Op> {
-        start_op(&self.driver.get()?.shared, keys, outcomes, begin)
+        self.shared()?.start(verb, keys, begin)
     }
-}
 
-fn start_op(
-    shared: &Arc<driver::Shared>,
-    keys: Vec<Key>,
-    outcomes: usize,
-    begin: impl FnOnce(&mut Engine, OpId, Vec<Key>),
-) -> Result<Op> {
-    let (len, state) = (keys.len(), OpState::new(&keys, outcomes));
-    // A refused batch comes back out, so that its owners are not dropped under the engine's lock.
-    let mut begin = Some(begin);
-    let id = shared.with_engine(|engine| {
-        let id = engine.ops.open(&state, outcomes)?;
-        if let Some(begin) = begin.take_if(|_| outcomes > 0) {
-            begin(engine, id, keys);
-        }
-        Ok(id)
-    })??;
-    Ok(Op::new(id, len, state, Arc::downgrade(shared) as _))
+    fn start_fetch(&self, keys: Vec<Key>, destination: Destination, options: &FetchOptions) -> Result<Op> {
+        self.start(Verb::Fetch, keys, |Router { fetches, offers, .. }, cx, op, keys| {
+            fetches.start(cx, offers, op, keys, destination, options)
+        })
+    }
 }
 
 fn check_source(view: &View) -> Result<()> {

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::options::DEFAULT_TIME;
-use super::{Op, Peer};
-use crate::error::{ErrorKind, Result, ensure};
+use super::{Op, Peer, Shared};
+use crate::error::{Result, ensure};
 use crate::id::NodeId;
+use crate::limits::DEFAULT_TIME;
 use crate::placement::{Demand, Resources, Selector};
-use crate::wire::directory::NodeInfo;
+use crate::progress::{Query, Verb};
+use crate::wire::directory::{ClusterRequest, NodeInfo};
 
 /// The options of [`Peer::reserve`]. One of `require`, `prefer` and `resources` needs an entry.
 #[derive(Debug, Clone)]
@@ -69,7 +70,9 @@ impl Peer {
         );
         let demand = Demand { require, prefer, resources, count, store: None };
         demand.check()?;
-        let op = self.start_with(Vec::new(), 1, |engine, op, _| engine.reserve(op, demand, wait))?;
+        let op = self.shared()?.start_keyless(Verb::Query(Query::Reserve), |peer, cx, op| {
+            peer.reserved.reserve(cx, op, demand, wait)
+        })?;
         Ok((Reservation { request: op.detached_twin()? }, op))
     }
 }
@@ -96,10 +99,8 @@ impl Reservation {
 
     /// Whether it has been granted and, as far as this peer has heard, has not ended.
     pub fn is_held(&self) -> bool {
-        let held = |(shared, claim): (Arc<super::driver::Shared>, _)| {
-            shared.with_engine(|engine| engine.holds(claim))
-        };
-        self.request.origin::<super::driver::Shared>().and_then(held) == Ok(true)
+        let Ok((shared, id)) = self.request.origin::<Shared>() else { return false };
+        shared.with_role(|peer, _| peer.reserved.holds(id)) == Ok(true)
     }
 
     /// Asks the leader why no node fits. `None` if the request no longer waits.
@@ -107,27 +108,28 @@ impl Reservation {
         if self.request.is_done() {
             return Ok(None);
         }
-        let (shared, claim) = self.request.origin::<super::driver::Shared>()?;
-        match super::start_op(&shared, Vec::new(), 1, |engine, op, _| engine.explain(op, claim))?.result() {
-            Ok(_) => Ok(None),
-            Err(obstacle) if obstacle.kind() == ErrorKind::Timeout => Ok(Some(obstacle.message().to_owned())),
-            Err(error) => Err(error),
-        }
+        let (shared, id) = self.request.origin::<Shared>()?;
+        let explain = |op| ClusterRequest::Explain { reservation: id, op };
+        let op = shared
+            .start_keyless(Verb::Query(Query::Other), |_, cx, op| cx.session.push_cluster(explain(op)))?;
+        Ok(op.result()?.obstacle.clone())
     }
 
     /// Gives the slots back, or cancels the request. Others can have them when this returns, unless the
     /// leader does not answer. Releasing twice is harmless.
     pub fn release(&self) {
-        let Ok((shared, claim)) = self.request.origin::<super::driver::Shared>() else { return };
-        match super::start_op(&shared, Vec::new(), 1, |engine, op, _| engine.release(claim, Some(op))) {
+        let Ok((shared, id)) = self.request.origin::<Shared>() else { return };
+        match shared
+            .start_keyless(Verb::Query(Query::Other), |peer, cx, op| peer.reserved.release(cx, id, Some(op)))
+        {
             Ok(op) => _ = op.wait(Duration::MAX),
             Err(_) => self.release_soon(),
         }
     }
 
     fn release_soon(&self) {
-        if let Ok((shared, claim)) = self.request.origin::<super::driver::Shared>() {
-            let _ = shared.with_engine(|engine| engine.release(claim, None));
+        if let Ok((shared, id)) = self.request.origin::<Shared>() {
+            let _ = shared.with_role(|peer, cx| peer.reserved.release(cx, id, None));
         }
     }
 }

@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{
-    FetchOptions, Op, Peer, PutOptions, Receipt, check_source, checked_batch, checked_key, checked_keys,
+    Destination, FetchOptions, Op, Peer, Receipt, check_source, checked_batch, checked_key, checked_keys,
 };
 use crate::error::{Result, ensure, error};
 use crate::memory::{Tensor, View};
+use crate::progress::Verb;
+use crate::store::PutOptions;
 
 impl Peer {
     /// Copies the views into the node's store, where they outlive this peer.
@@ -56,8 +58,11 @@ impl Peer {
             }
             Ok((key, len_bytes))
         };
-        let (keys, sizes) = batch.into_iter().enumerate().map(checked).collect::<Result<_>>()?;
-        self.start(keys, |engine, op, keys| engine.create(op, keys, sizes, PutOptions::default().wait(wait)))
+        let (keys, sizes): (_, Vec<_>) = batch.into_iter().enumerate().map(checked).collect::<Result<_>>()?;
+        let options = PutOptions::default().wait(wait);
+        self.start(Verb::Put, keys, |peer, cx, op, keys| {
+            peer.store.create(cx, op, keys.into_iter().zip(sizes), options)
+        })
     }
 
     /// Like [`put`](Self::put), but a row-major view of exactly one uncommitted slot is stored in place.
@@ -89,7 +94,9 @@ impl Peer {
     ) -> Result<Op> {
         options.check()?;
         let (keys, views) = checked_batch(batch, check_source)?;
-        self.start(keys, |engine, op, keys| engine.put(op, keys, views, options, in_place))
+        self.start(Verb::Put, keys, |peer, cx, op, keys| {
+            peer.store.put(cx, op, keys.into_iter().zip(views), options, in_place)
+        })
     }
 
     /// Like [`get`](Self::get), but a whole value in this machine's store comes in place, read-only.
@@ -117,6 +124,6 @@ impl Peer {
             InvalidArgument,
             "the store is host memory; use get for a copy on a device"
         );
-        self.start(checked_keys(keys)?, |engine, op, keys| engine.fetch(op, keys, None, true, options))
+        self.start_fetch(checked_keys(keys)?, Destination::InPlace, options)
     }
 }

@@ -2,11 +2,13 @@
 
 use std::time::Duration;
 
-use super::{IfExists, Op, Peer, PutOptions};
+use super::Peer;
 use crate::error::{Result, ensure};
 use crate::id::OpId;
 use crate::limits::BATCH_KEYS_MAX;
 use crate::memory::View;
+use crate::progress::{Op, Query};
+use crate::store::{IfExists, PutOptions};
 use crate::wire::directory::{Commit, Request, pending_prefix};
 
 impl Peer {
@@ -45,7 +47,7 @@ impl Peer {
             obsolete_meta: obsolete_meta.to_vec(),
         };
         ensure!(commit(OpId(0)).is_sound(), InvalidArgument, "the commit is past the limits");
-        self.query([pending_prefix(self.id)], Some(version), |keys| {
+        self.query(Query::Other, [pending_prefix(self.id)], Some(version), |keys| {
             Request::Commit(Box::new(commit(keys.op)))
         })?
         .result()?;

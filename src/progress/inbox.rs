@@ -93,9 +93,9 @@ impl<T: 'static> Mailer<T> {
     }
 
     /// A mailer for a part of this part.
-    pub fn map<U: 'static>(&self, wrap: fn(U) -> T) -> Mailer<U> {
+    pub fn map<U: 'static>(&self, wrap: impl Fn(U) -> T + Send + Sync + 'static) -> Mailer<U> {
         let outer = self.clone();
-        Mailer(Arc::new(move |mail: Result<U, Panic>| (outer.0)(mail.map(wrap))))
+        Mailer(Arc::new(move |mail: Result<U, Panic>| (outer.0)(mail.map(&wrap))))
     }
 
     /// A callback that posts its value, wrapped. If a panic drops it uncalled, the loop stops.

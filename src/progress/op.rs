@@ -36,8 +36,9 @@ pub(crate) enum Outcome {
     },
     /// It gets its key when it is posted.
     Stat(Box<Stat>),
-    Listing(Vec<Stat>),
+    List(Vec<Stat>),
     Nodes(Vec<NodeInfo>),
+    Obstacle(Option<String>),
 }
 
 impl Outcome {
@@ -134,7 +135,8 @@ impl OpState {
                     stat.key = Key::clone(&key.key);
                     (key.version, key.stat) = (Some(stat.version), Some(stat))
                 }
-                (Outcome::Listing(listing), _) => receipt.listing = listing,
+                (Outcome::List(listing), _) => receipt.listing = listing,
+                (Outcome::Obstacle(obstacle), _) => receipt.obstacle = obstacle,
                 (Outcome::Nodes(nodes), _) => receipt.nodes = nodes,
                 (Outcome::Done { traffic, .. }, None) => progress.traffic.add(traffic),
                 (Outcome::Stat(_), None) => {}

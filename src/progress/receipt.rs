@@ -24,6 +24,8 @@ pub struct Receipt {
     pub listing: Vec<Stat>,
     /// From `nodes`; from `reserve`, the node of each slot.
     pub nodes: Vec<NodeInfo>,
+    /// Why a reservation still waits.
+    pub(crate) obstacle: Option<String>,
 }
 
 /// The outcome of one key.
@@ -46,7 +48,7 @@ pub struct KeyReceipt {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Traffic {
     pub bytes: u64,
-    transports: Transports,
+    pub transports: Transports,
 }
 
 impl Traffic {

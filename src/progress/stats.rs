@@ -25,8 +25,9 @@ pub struct TransportStats {
 }
 
 /// How a piece travels.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) enum Path {
+    #[default]
     Inline,
     Mapped,
     Readv,
@@ -34,16 +35,8 @@ pub(crate) enum Path {
 }
 
 impl TransportStats {
-    pub(crate) fn new(transport: Transport) -> Self {
-        Self {
-            transport,
-            sent_bytes: 0,
-            received_bytes: 0,
-            inline_bytes: 0,
-            mapped_bytes: 0,
-            readv_bytes: 0,
-            streamed_bytes: 0,
-        }
+    pub(crate) fn count_sent(&mut self, len_bytes: u64) {
+        self.sent_bytes = self.sent_bytes.saturating_add(len_bytes);
     }
 
     pub(crate) fn count_received(&mut self, path: Path, len_bytes: u64) {
@@ -54,5 +47,48 @@ impl TransportStats {
             Path::Readv => &mut self.readv_bytes,
             Path::Streamed => &mut self.streamed_bytes,
         } += len_bytes;
+    }
+}
+
+/// The bytes that one part has moved, for each transport that it has used.
+#[derive(Debug, Default)]
+pub(crate) struct Counters(Vec<TransportStats>);
+
+impl Counters {
+    pub fn of(&mut self, transport: Transport) -> &mut TransportStats {
+        match self.0.iter().position(|stats| stats.transport == transport) {
+            Some(index) => &mut self.0[index],
+            None => self.0.push_mut(TransportStats {
+                transport,
+                sent_bytes: 0,
+                received_bytes: 0,
+                inline_bytes: 0,
+                mapped_bytes: 0,
+                readv_bytes: 0,
+                streamed_bytes: 0,
+            }),
+        }
+    }
+
+    /// For bytes that were granted on one transport, and then sent over another.
+    pub fn move_sent(&mut self, from: Transport, to: Transport, len_bytes: u64) {
+        let counted = &mut self.of(from).sent_bytes;
+        *counted = counted.saturating_sub(len_bytes);
+        self.of(to).count_sent(len_bytes);
+    }
+
+    pub fn add(&mut self, other: &Self) {
+        for moved in &other.0 {
+            let sum = self.of(moved.transport);
+            sum.count_sent(moved.sent_bytes);
+            sum.count_received(Path::Inline, moved.inline_bytes);
+            sum.count_received(Path::Mapped, moved.mapped_bytes);
+            sum.count_received(Path::Readv, moved.readv_bytes);
+            sum.count_received(Path::Streamed, moved.streamed_bytes);
+        }
+    }
+
+    pub fn into_stats(self) -> Vec<TransportStats> {
+        self.0
     }
 }

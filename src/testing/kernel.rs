@@ -1,5 +1,5 @@
 //! What stands in for the kernel on a thread that runs the simulation: the clock, randomness, sockets
-//! and threads. It only records; `peer::simulation` decides when anything arrives or runs.
+//! and threads. It only records; `testing::simulation` decides when anything arrives or runs.
 //!
 //! A simulated descriptor has a number that the real kernel never gives out, so a system call that
 //! has no seam fails with `EBADF` and touches nothing.

@@ -19,7 +19,7 @@ pub(crate) enum Bug {
     /// Silence never counts.
     NoStallTimeout,
     /// The store keeps the slots and pins of a process that has ended.
-    KeepDeadTenant,
+    KeepDeadMapping,
     /// A new leader takes every owner for a witness, also one that was away.
     TrustEveryOwner,
     /// The journal vouches for owners, and takes down nothing.

@@ -88,7 +88,14 @@ pub(crate) enum ToOwner {
     /// From one end of a device channel to the other.
     Device { transport: Transport, message: Vec<u8> },
     /// Answered by `SpeculativeAnswer`: the newest small offer of this key and size, or that of this version.
-    SpeculativeRead { key: Key, version: Option<u64>, len_bytes: u64 },
+    SpeculativeRead { name: OfferName, len_bytes: u64 },
+}
+
+/// A key's offer of this version, or else of its highest.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct OfferName {
+    pub key: Key,
+    pub version: Option<u64>,
 }
 
 /// All the bytes of an offer.

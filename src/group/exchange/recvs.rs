@@ -8,6 +8,7 @@ use super::message::{
     CREDIT_BYTES, DESCRIPTION_BYTES_MAX, Finished, Posting, Requester, Services, cost_bytes,
 };
 use super::partners::{Endpoint, Partners};
+use crate::engine::Moved;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::group::call::signature_of;
 use crate::group::pipe::EagerBytes;
@@ -15,7 +16,6 @@ use crate::id::{OfferId, OpId};
 use crate::layout::SgList;
 use crate::limits::OPS_MAX;
 use crate::memory::copy::{self, Stores};
-use crate::peer::Moved;
 use crate::progress::{Op, Traffic};
 use crate::wire::group::{Message, Protocol, Signature};
 use crate::wire::message::Transport;

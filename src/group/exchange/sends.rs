@@ -7,12 +7,12 @@ use rustc_hash::FxHashMap;
 
 use super::message::{CREDIT_BYTES, DESCRIPTION_BYTES_MAX, Finished, Posting, Services, cost_bytes};
 use super::partners::Partners;
+use crate::engine::Moved;
 use crate::error::{Error, Result};
 use crate::group::call::signature_of;
 use crate::id::{OfferId, OpId};
 use crate::link::PAYLOAD_BYTES_MAX;
 use crate::memory::View;
-use crate::peer::Moved;
 use crate::progress::{Op, Traffic};
 use crate::transport::READV_RUN_BYTES_MIN;
 use crate::wire::group::{Message, Protocol};

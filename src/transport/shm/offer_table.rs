@@ -6,7 +6,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
@@ -58,12 +58,9 @@ impl OfferTable {
         }
     }
 
-    /// Readers trust the entries until then; without an end, for ever.
-    pub fn set_lease_end(&self, end: Option<Instant>) {
-        let now_ns = clock_ns();
-        let left = end.map_or(Duration::MAX, |end| end.saturating_duration_since(Instant::now()));
-        let deadline_ns = now_ns.saturating_add(left.as_nanos().try_into().unwrap_or(u64::MAX));
-        self.entries.deadline().store(deadline_ns, Ordering::SeqCst);
+    /// Readers trust the entries until this time of [`uptime`](crate::os::boot::uptime).
+    pub fn set_lease_end(&self, end: Duration) {
+        self.entries.deadline().store(end.as_nanos().try_into().unwrap_or(u64::MAX), Ordering::SeqCst);
     }
 
     pub fn remove(&self, offer: OfferId) {

@@ -1,0 +1,371 @@
+//! Follows each key of a peer's fetches: find sources, read every piece, and start over if one fails.
+//!
+//! A retry begins only when all pieces of the attempt have ended, and reads the whole key again. So
+//! a key that succeeds holds the bytes of one answer of the directory, and thus of one version.
+
+mod fetch;
+mod index;
+mod retry;
+mod sends;
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+
+use super::FetchOptions;
+use super::offers::{Offers, Relay};
+use crate::engine::Context;
+use crate::error::{Error, ErrorKind, Result, error};
+use crate::id::{Key, OfferId, OpId, PeerId};
+use crate::memory::Tensor;
+use crate::memory::device::Accelerator;
+use crate::progress::{KeyId, Mailer, Outcome, Traffic};
+use crate::session::Outage;
+use crate::transfer::{Origin, PieceEnd, ReadSink};
+use crate::wire::directory::{Answer, Contact, Found, OfferFlags, Request};
+use crate::wire::message::OfferName;
+pub(super) use fetch::Destination;
+use fetch::{Fetch, FetchKey, Stage};
+pub(super) use index::fetch_without_op;
+use sends::RecentSends;
+
+/// A `get` that needs more memory than this has it populated on a worker, away from the heartbeats.
+const ALLOCATED_AT_ONCE_BYTES: u64 = 1 << 20;
+
+/// Keys of one fetch that have been found, and their owners sorted by peer.
+pub(crate) struct Resolved {
+    pub op: OpId,
+    pub keys: Vec<(u32, Found)>,
+    pub contacts: Vec<Contact>,
+}
+
+/// A tensor for each of the keys of a `get`.
+pub(crate) struct Allocated(Resolved, Vec<Result<Tensor>>);
+
+pub(super) enum FetchEvent {
+    /// Each key is to be pinned, or else given to [`Fetches::allocate`].
+    Pin(Resolved),
+    /// The key waits for [`Fetches::end_relayed`].
+    Relay(Relay),
+}
+
+pub(super) struct Fetches {
+    mailer: Mailer<Allocated>,
+    running: FxHashMap<OpId, Fetch>,
+    recent_sends: RecentSends,
+    /// The owner of the last single key, which a speculative read asks for the next.
+    likely_owner: Option<PeerId>,
+    events: VecDeque<FetchEvent>,
+}
+
+impl Fetches {
+    pub fn new(mailer: Mailer<Allocated>) -> Self {
+        let (running, recent_sends, events) = Default::default();
+        Self { mailer, running, recent_sends, likely_owner: None, events }
+    }
+
+    pub fn poll_event(&mut self) -> Option<FetchEvent> {
+        self.events.pop_front()
+    }
+
+    pub fn key(&self, (op, index): KeyId) -> Option<&Key> {
+        self.running.get(&op).map(|fetch| &fetch.keys[index as usize].key)
+    }
+
+    fn key_at(&mut self, (op, index): KeyId, stage: Stage) -> Option<&mut FetchKey> {
+        self.running.get_mut(&op)?.keys.get_mut(index as usize).filter(|key| key.stage == stage)
+    }
+
+    pub fn skip(&self, cx: &mut Context, op: OpId, keys: &[Key], options: &FetchOptions) {
+        self.recent_sends.skip(cx, op, keys, options);
+    }
+
+    pub fn start(
+        &mut self,
+        cx: &mut Context,
+        offers: &mut Offers,
+        op: OpId,
+        keys: Vec<Key>,
+        destination: Destination,
+        options: &FetchOptions,
+    ) {
+        let views = if let Destination::Views(views) = &destination { &views[..] } else { &[] };
+        keys.iter().zip(views).for_each(|(key, view)| offers.end_relays_under(cx, key, view));
+        let (answers, contacts) = index::look_up(cx, offers, &keys, options);
+        if let ([key], [view], [], Some(owner)) = (&keys[..], views, &answers[..], self.likely_owner)
+            && view.device().is_host()
+            && !options.relay
+        {
+            let name = OfferName { key: Key::clone(key), version: options.version };
+            cx.reader.speculate(owner, op, name, view.len_bytes());
+        }
+        let fetch = Fetch::new(cx.now, keys, destination, options);
+        (0..fetch.keys.len() as u32)
+            .filter(|index| answers.binary_search_by_key(index, |answer| answer.0).is_err())
+            .for_each(|index| resolve(cx, op, &fetch, index));
+        self.running.insert(op, fetch);
+        if !answers.is_empty() {
+            self.handle_resolved(cx, offers, op, answers, contacts);
+        }
+    }
+
+    pub fn handle_resolved(
+        &mut self,
+        cx: &mut Context,
+        offers: &Offers,
+        op: OpId,
+        answers: Vec<Answer>,
+        contacts: Vec<Contact>,
+    ) {
+        let Some((allocates, pins)) = self.running.get(&op).map(|fetch| (fetch.allocates, fetch.pins)) else {
+            return;
+        };
+        let mut keys = Vec::with_capacity(answers.len());
+        for (index, answer) in answers {
+            let Some(key) = self.key_at((op, index), Stage::Resolving) else { continue };
+            match answer.and_then(|found| found.spec.checked_bytes().map(|_| found)) {
+                Ok(found) => {
+                    key.stage = if pins { Stage::Pinning } else { Stage::Resolving };
+                    keys.push((index, found));
+                }
+                Err(error) => {
+                    let error = key.loss().cloned().unwrap_or(error);
+                    self.end_key(cx, (op, index), Err(error));
+                }
+            }
+        }
+        let resolved = Resolved { op, keys, contacts };
+        match (pins, allocates) {
+            (true, _) => self.events.push_back(FetchEvent::Pin(resolved)),
+            (false, true) => self.allocate(cx, offers, resolved),
+            (false, false) => self.read(cx, offers, resolved),
+        }
+    }
+
+    /// Reads keys into new tensors.
+    pub fn allocate(&mut self, cx: &mut Context, offers: &Offers, resolved: Resolved) {
+        let Some(device) = self.running.get(&resolved.op).map(|fetch| fetch.options.device) else { return };
+        for &(index, _) in &resolved.keys {
+            if let Some(key) = self.key_at((resolved.op, index), Stage::Pinning) {
+                key.stage = Stage::Resolving;
+            }
+        }
+        let accelerator =
+            Some(device).filter(|device| !device.is_host()).and_then(|it| Accelerator::open(it).ok());
+        let len_bytes =
+            resolved.keys.iter().map(|(_, found)| found.spec.len_bytes()).fold(0, u64::saturating_add);
+        let allocate = move || {
+            let tensor = |(_, Found { spec, .. }): &(u32, Found)| match accelerator {
+                Some(accelerator) => Tensor::allocate_here(accelerator, spec),
+                None => Tensor::empty(spec.dtype, &spec.shape),
+            };
+            let tensors = resolved.keys.iter().map(tensor).collect();
+            Allocated(resolved, tensors)
+        };
+        match accelerator {
+            Some(accelerator) => {
+                let then = self.mailer.callback(|allocated| allocated);
+                accelerator.on_worker(move || then(allocate()));
+            }
+            None if len_bytes <= ALLOCATED_AT_ONCE_BYTES => self.handle_allocated(cx, offers, allocate()),
+            None => cx.connector.workers.offload(&self.mailer, allocate),
+        }
+    }
+
+    pub fn handle_allocated(
+        &mut self,
+        cx: &mut Context,
+        offers: &Offers,
+        Allocated(resolved, tensors): Allocated,
+    ) {
+        for ((index, found), tensor) in resolved.keys.iter().zip(tensors) {
+            let Some(key) = self.key_at((resolved.op, *index), Stage::Resolving) else { continue };
+            let view = |tensor: Tensor| {
+                Ok((if found.spec.raw { tensor.view().raw(0, None, None)? } else { tensor.view() }, tensor))
+            };
+            match tensor.and_then(view) {
+                Ok((view, tensor)) => (key.view, key.tensor) = (Some(view), Some(tensor)),
+                Err(error) => self.end_key(cx, (resolved.op, *index), Err(error)),
+            }
+        }
+        self.read(cx, offers, resolved);
+    }
+
+    fn read(&mut self, cx: &mut Context, offers: &Offers, Resolved { op, keys, contacts }: Resolved) {
+        let mut by_owner: Vec<_> = contacts.iter().map(|_| Vec::new()).collect();
+        for (index, found) in keys {
+            let Some(fetch) = self.running.get_mut(&op).filter(|fetch| fetch.is_at(index, Stage::Resolving))
+            else {
+                continue;
+            };
+            match fetch.plan(index, &found, &contacts, &mut by_owner) {
+                Ok(()) if fetch.keys.len() == 1 => self.likely_owner = likely_owner(&found),
+                Ok(()) => {}
+                Err(error) => self.end_key(cx, (op, index), Err(error)),
+            }
+        }
+        let Some(readers) = self.running.get(&op).map(|fetch| fetch.options.readers) else { return };
+        for (owner, mut pieces) in contacts.iter().zip(by_owner).filter(|(_, pieces)| !pieces.is_empty()) {
+            if owner.peer == cx.connector.peer() {
+                pieces.iter_mut().for_each(|piece| piece.note_own_offer(|id| offers.view(id)));
+            }
+            cx.reader.read(owner, Origin { sink: ReadSink::Fetch, op, readers }, pieces);
+        }
+    }
+
+    /// The store has answered a pin. A value that has gone meanwhile is looked for again.
+    pub fn end_pin(&mut self, cx: &mut Context, id: KeyId, found: &Found, pinned: Result<(Tensor, Traffic)>) {
+        let Some(key) = self.key_at(id, Stage::Pinning) else { return };
+        (key.stage, key.version, key.traffic) =
+            (Stage::Reading { pieces: 1 }, found.version, Traffic::default());
+        let result = pinned.map(|(tensor, traffic)| {
+            key.tensor = Some(tensor);
+            traffic
+        });
+        self.end_part(cx, id, (found.sources[0].owner, found.sources[0].offer), false, result);
+    }
+
+    pub fn end_piece(&mut self, cx: &mut Context, end: PieceEnd) {
+        self.end_part(cx, (end.origin.op, end.index), (end.owner, end.offer), end.is_written, end.result);
+    }
+
+    fn end_part(
+        &mut self,
+        cx: &mut Context,
+        (op, index): KeyId,
+        source: (PeerId, OfferId),
+        is_written: bool,
+        result: Result<Traffic>,
+    ) {
+        let Some(fetch) = self.running.get_mut(&op) else { return };
+        let (is_waiting, key) = (fetch.is_waiting(cx.now), &mut fetch.keys[index as usize]);
+        key.is_written |= is_written || result.as_ref().is_ok_and(|traffic| traffic.bytes > 0);
+        match result {
+            Ok(traffic) => key.traffic.add(traffic),
+            Err(error) => key.retry.get_or_insert_default().record(source, error),
+        }
+        let Stage::Reading { pieces } = &mut key.stage else { unreachable!("a key outlasts its pieces") };
+        *pieces -= 1;
+        if *pieces > 0 {
+            return;
+        }
+        let Some(retry) = key.retry.as_mut().filter(|retry| retry.has_failed) else {
+            return self.end_key(cx, (op, index), Ok(()));
+        };
+        match fetch.cancelled.clone().or(retry.end_attempt(is_waiting)) {
+            Some(error) => self.end_key(cx, (op, index), Err(error)),
+            None => {
+                key.stage = Stage::Resolving;
+                resolve(cx, op, fetch, index);
+            }
+        }
+    }
+
+    /// No piece of the key is in flight.
+    fn end_key(&mut self, cx: &mut Context, (op, index): KeyId, result: Result<()>) {
+        let Some(fetch) = self.running.get_mut(&op) else { return };
+        let key = &mut fetch.keys[index as usize];
+        // `NotFound` tells the caller that its view is untouched.
+        let result = result.map_err(|error| match error.kind() {
+            ErrorKind::NotFound if key.is_written && !fetch.allocates => {
+                error!(Withdrawn, "an offer went away after bytes had landed, and then {error}")
+            }
+            _ => error,
+        });
+        let relays =
+            fetch.options.relay && result.is_ok() && key.sends.is_empty() && fetch.cancelled.is_none();
+        let read = result.clone().map(|()| (key.version, std::mem::take(&mut key.sends)));
+        if let Some(report) = fetch.reports.end(&key.key, read) {
+            report.send(cx, &mut self.recent_sends, op, &key.key, &fetch.options);
+        }
+        match key.view.take() {
+            Some(view) if relays => {
+                key.stage = Stage::Relaying;
+                let (version, epoch, key) = (key.version, key.epoch, Key::clone(&key.key));
+                self.events.push_back(FetchEvent::Relay(Relay {
+                    waiter: (op, index),
+                    key,
+                    version,
+                    epoch,
+                    view,
+                }));
+            }
+            view => {
+                if let Some(view) = view {
+                    cx.ops.let_go(view);
+                }
+                self.finish(cx, (op, index), result);
+            }
+        }
+    }
+
+    /// The directory has listed a key's replica, or will not. The bytes have landed either way.
+    pub fn end_relayed(&mut self, cx: &mut Context, id: KeyId) {
+        if self.key_at(id, Stage::Relaying).is_some() {
+            self.finish(cx, id, Ok(()));
+        }
+    }
+
+    fn finish(&mut self, cx: &mut Context, (op, index): KeyId, result: Result<()>) {
+        let fetch = self.running.get_mut(&op).expect("the caller has seen it");
+        let key = &mut fetch.keys[index as usize];
+        key.stage = Stage::Ended;
+        if fetch.options.relay {
+            cx.session.push(Request::Settle { op, indices: Some(vec![index]) });
+        }
+        if cx.ops.end((op, index), result.map_or_else(Outcome::Failed, |()| key.landed())) {
+            self.running.remove(&op);
+        }
+    }
+
+    fn fail_at_stage(&mut self, cx: &mut Context, op: OpId, stage: Stage, error: &Error) {
+        let indices = self.running.get(&op).map_or_else(Vec::new, |fetch| fetch.at_stage(stage));
+        indices.into_iter().for_each(|index| self.end_key(cx, (op, index), Err(error.clone())));
+    }
+
+    pub fn cancel(&mut self, cx: &mut Context, op: OpId, cancelled: &Error) {
+        let Some(fetch) = self.running.get_mut(&op).filter(|fetch| fetch.cancelled.is_none()) else { return };
+        fetch.cancelled = Some(cancelled.clone());
+        let relaying = fetch.at_stage(Stage::Relaying);
+        cx.session.push(Request::Settle { op, indices: None });
+        self.fail_at_stage(cx, op, Stage::Resolving, cancelled);
+        self.fail_at_stage(cx, op, Stage::Pinning, cancelled);
+        relaying.into_iter().for_each(|index| self.end_relayed(cx, (op, index)));
+        cx.reader.cancel(op, cancelled);
+    }
+
+    /// Only fetches that were running when the leader was lost wait for the next, and for a fixed one only within
+    /// their `wait`. Keys that have their sources go on.
+    pub fn handle_outage(&mut self, cx: &mut Context, outage: &Outage) {
+        let mut failing = Vec::new();
+        for (&op, fetch) in &mut self.running {
+            fetch.outlasts_outage = (outage.is_new || fetch.outlasts_outage)
+                && outage.lasts
+                && (cx.session.leader().is_elected || fetch.is_waiting(cx.now));
+            failing.extend((!fetch.outlasts_outage).then_some(op));
+        }
+        failing.into_iter().for_each(|op| self.fail_at_stage(cx, op, Stage::Resolving, &outage.error));
+    }
+
+    /// Asks a new connection for the keys that the last one has not answered, oldest first.
+    pub fn resolve_again(&self, cx: &mut Context) {
+        let mut fetches: Vec<_> = self.running.iter().collect();
+        fetches.sort_unstable_by_key(|fetch| fetch.0);
+        for (&op, fetch) in fetches {
+            fetch.at_stage(Stage::Resolving).into_iter().for_each(|index| resolve(cx, op, fetch, index));
+        }
+    }
+}
+
+fn resolve(cx: &mut Context, op: OpId, fetch: &Fetch, index: u32) {
+    cx.session.push(Request::Resolve { op, wants: vec![fetch.want(cx.now, index)] });
+}
+
+/// Reading a `send` consumes it, a store knows its values by id alone, and replicas take turns.
+fn likely_owner(found: &Found) -> Option<PeerId> {
+    let is_plain = |flags: OfferFlags| !(flags.sent || flags.stored || flags.replica);
+    match &found.sources[..] {
+        [source] if is_plain(source.flags) => Some(source.owner),
+        _ => None,
+    }
+}

@@ -1,0 +1,184 @@
+//! What a reader owes the senders of a key when that key ends, and its skips.
+//!
+//! Each sender that it asked gets a report. If the key was sent in shards or replicas, the reader
+//! also counts, through the directory, as having skipped those that it did not need.
+
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
+use std::time::Duration;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use crate::engine::Context;
+use crate::error::{Error, Result, ensure};
+use crate::id::{Key, OfferId, OpId, PeerId};
+use crate::limits::{MESSAGE_ITEMS_MAX, REMEMBERED_MAX};
+use crate::peer::FetchOptions;
+use crate::wire::directory::{Consumer, Found, KeyList, Keys, Located, Request};
+use crate::wire::message::ToOwner;
+
+/// What is owed for one key of a fetch.
+#[derive(Debug, Default)]
+pub(super) struct SendReport {
+    /// Positions of the batch with this key that have not ended. They count as one reader.
+    open: u32,
+    /// The sends that were asked for, with their versions.
+    asked: Vec<(PeerId, u64, OfferId)>,
+    /// The sends of the attempts that succeeded, and the versions that these got.
+    read: Vec<Located>,
+    landed: Vec<u64>,
+    version: u64,
+    spread: bool,
+    failure: Option<Error>,
+}
+
+impl SendReport {
+    /// What the senders of a version are told. One may have passed its check in an attempt that then failed.
+    fn result(&self, version: u64) -> Result<()> {
+        self.failure.clone().map_or(Ok(()), Err)?;
+        ensure!(
+            self.landed.contains(&version),
+            NotFound,
+            "it could not get all of this version, and read another"
+        );
+        Ok(())
+    }
+
+    pub fn send(
+        mut self,
+        cx: &mut Context,
+        recent: &mut RecentSends,
+        op: OpId,
+        key: &Key,
+        options: &FetchOptions,
+    ) {
+        self.asked.sort_unstable();
+        self.asked.dedup();
+        for sources in self.asked.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
+            let (offers, result) =
+                (sources.iter().map(|source| source.2).collect(), self.result(sources[0].1));
+            cx.reader.tell(sources[0].0, &ToOwner::Report { op, offers, result });
+        }
+        let Self { mut read, version, spread, failure, .. } = self;
+        if failure.is_some() || read.is_empty() {
+            return;
+        }
+        read.sort_unstable_by_key(|source| (source.owner, source.offer));
+        read.dedup_by_key(|source| (source.owner, source.offer));
+        recent.insert(key, version);
+        if options.readers == 1 {
+            read.iter().for_each(|source| {
+                cx.session.push(Request::Spent { owner: source.owner, offer: source.offer })
+            });
+        }
+        if spread {
+            let id = cx.ops.spare_id();
+            let keys = Keys { op: id, first: 0, keys: KeyList::from_iter([key]), version: Some(version) };
+            let consumer = Consumer { reader: cx.connector.peer(), op: Some(op), readers: options.readers };
+            let skip = Request::Skip { keys, consumer, read, wait: options.wait, patience: Duration::ZERO };
+            cx.session.push_until_answered(id, skip);
+        }
+    }
+}
+
+/// The reports of one fetch; empty until it meets a `send`.
+#[derive(Debug, Default)]
+pub(super) struct SendReports(FxHashMap<Key, SendReport>);
+
+impl SendReports {
+    /// `open` are the keys of the fetch that have not ended, this one included.
+    pub fn add<'a>(&mut self, key: &Key, found: &Found, open: impl Iterator<Item = &'a Key>) {
+        if self.0.is_empty() {
+            open.for_each(|key| self.0.entry(Key::clone(key)).or_default().open += 1);
+        }
+        let Some(report) = self.0.get_mut(key) else { return };
+        report.asked.extend(sent_sources(found).map(|source| (source.owner, found.version, source.offer)));
+        (report.version, report.spread) = (found.version, report.spread || found.spread);
+    }
+
+    /// One position has ended, having read a version from these sends. Returns the key's report if that is due.
+    pub fn end(&mut self, key: &Key, result: Result<(u64, Vec<Located>)>) -> Option<SendReport> {
+        let report = self.0.get_mut(key)?;
+        report.open -= 1;
+        match result {
+            Ok((version, read)) => {
+                report.read.extend(read);
+                report.landed.push(version);
+            }
+            Err(error) => _ = report.failure.get_or_insert(error),
+        }
+        if report.open > 0 {
+            return None;
+        }
+        self.0.remove(key).filter(|report| !report.asked.is_empty())
+    }
+}
+
+pub(super) fn sent_sources(found: &Found) -> impl Iterator<Item = &Located> {
+    found.sources.iter().filter(|source| source.flags.sent)
+}
+
+/// The last sends that this peer has read, as hashes of their keys, with their versions.
+#[derive(Debug, Default)]
+pub(super) struct RecentSends {
+    versions: FxHashMap<u64, u64>,
+    order: VecDeque<u64>,
+}
+
+impl RecentSends {
+    fn insert(&mut self, key: &str, version: u64) {
+        let hash = FxBuildHasher.hash_one(key);
+        if self.versions.insert(hash, version).is_none() {
+            self.order.push_back(hash);
+        }
+        if self.order.len() > REMEMBERED_MAX {
+            self.order.pop_front().map(|oldest| self.versions.remove(&oldest));
+        }
+    }
+
+    fn contains(&self, key: &str, version: Option<u64>) -> bool {
+        let read = self.versions.get(&FxBuildHasher.hash_one(key));
+        read.is_some_and(|&read| version.is_none_or(|named| named == read))
+    }
+
+    pub fn skip(&self, cx: &mut Context, op: OpId, keys: &[Key], options: &FetchOptions) {
+        let consumer = Consumer { reader: cx.connector.peer(), op: None, readers: options.readers };
+        let (version, patience, mut first) = (options.version, cx.connector.stall_timeout, 0);
+        // Left on record, the skip of a key just read would take the next `send` of that name.
+        let wait_for = |key: &Key| if self.contains(key, version) { Duration::ZERO } else { options.wait };
+        for run in
+            keys.chunk_by(|a, b| wait_for(a) == wait_for(b)).flat_map(|run| run.chunks(MESSAGE_ITEMS_MAX))
+        {
+            let (keys, wait) = (Keys { op, first, keys: run.iter().collect(), version }, wait_for(&run[0]));
+            cx.session.push(Request::Skip { keys, consumer, read: Vec::new(), wait, patience });
+            first += run.len() as u32;
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::ErrorKind;
+    use crate::layout::{DType, Region, Spec};
+    use crate::wire::directory::OfferFlags;
+
+    fn found(version: u64) -> Found {
+        let (spec, flags) = (
+            Spec { dtype: DType::U8, shape: [8][..].into(), raw: false },
+            OfferFlags { sent: true, ..OfferFlags::default() },
+        );
+        let source =
+            Located { owner: PeerId(1), offer: OfferId(version), region: Region::whole(&spec.shape), flags };
+        Found { version, epoch: 0, spec, sources: [source].into(), spread: true }
+    }
+
+    #[test]
+    fn the_sender_of_a_version_that_its_reader_gave_up_is_told_of_a_failure() {
+        let (mut reports, key) = (SendReports::default(), Key::from("k"));
+        [5, 6].into_iter().for_each(|version| reports.add(&key, &found(version), [&key].into_iter()));
+        let report = reports.end(&key, Ok((6, found(6).sources.into_vec()))).unwrap();
+        assert_eq!(report.result(5).unwrap_err().kind(), ErrorKind::NotFound);
+        assert_eq!(report.result(6), Ok(()));
+    }
+}

@@ -1,0 +1,334 @@
+//! A peer's offers, from `publish`, `send` or lending to their end. `serving` lets readers read them.
+//!
+//! An offer ends in one place, [`Offers::end_with`]. That removes it, so every later check fails, and has the server
+//! stop sending it. It needs no answer from anyone.
+
+mod by_key;
+mod handoff;
+mod serving;
+mod table;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::OfferOptions;
+use crate::engine::Context;
+use crate::error::{Error, Result, error};
+use crate::id::{Key, OfferId, OpId, PeerId};
+use crate::memory::View;
+use crate::progress::{KeyId, Mailer, Outcome};
+use crate::transfer::{LinkId, OfferSource, revoked};
+use crate::transport::OfferTable;
+use crate::wire::directory::{Consumer, ListingReason, OfferFlags, Request};
+use serving::{Serving, Unreported};
+use table::{Listed, Offer, OfferMap};
+
+/// The work on the stream of an offer's view has ended.
+pub(crate) struct OfferReady(OfferId, ListingReason, Result<()>);
+
+/// What a fetch has landed, to be offered as a replica.
+pub(super) struct Relay {
+    pub waiter: KeyId,
+    pub key: Key,
+    pub version: u64,
+    pub epoch: u64,
+    pub view: View,
+}
+
+/// A running `publish`, `send`, loan or `withdraw`.
+struct OfferOp {
+    offers: Vec<OfferId>,
+    /// For each key of a `withdraw`, its offers that have not ended.
+    left: Vec<u32>,
+}
+
+pub(super) struct Offers {
+    mailer: Mailer<OfferReady>,
+    map: OfferMap,
+    ops: FxHashMap<OpId, OfferOp>,
+    unreported: FxHashMap<LinkId, Unreported>,
+    /// The offers that have ended under a grant, until the server takes them.
+    revoked: FxHashMap<OfferId, Error>,
+    /// The keys of fetches whose relay has been listed, or will not be.
+    relayed: Vec<KeyId>,
+    has_lent_device_memory: bool,
+}
+
+fn withdrawn() -> Error {
+    error!(Withdrawn, "it was withdrawn")
+}
+
+impl Offers {
+    pub fn new(shared: Option<Arc<OfferTable>>, mailer: Mailer<OfferReady>) -> Self {
+        let (ops, unreported, revoked, relayed) = Default::default();
+        Self {
+            mailer,
+            map: OfferMap::new(shared),
+            ops,
+            unreported,
+            revoked,
+            relayed,
+            has_lent_device_memory: false,
+        }
+    }
+
+    pub fn source<'a>(&'a mut self, cx: &'a mut Context) -> impl OfferSource + 'a {
+        Serving(self, cx)
+    }
+
+    /// A fetch's key that no longer waits for its relay.
+    pub fn poll_relayed(&mut self) -> Option<KeyId> {
+        self.relayed.pop()
+    }
+
+    pub fn len(&self) -> usize {
+        self.map.len()
+    }
+
+    pub fn has_key(&self, key: &str) -> bool {
+        self.map.of_key(key, None).next().is_some()
+    }
+
+    pub fn view(&self, id: OfferId) -> Option<&View> {
+        self.map.get(id).map(|offer| &offer.view)
+    }
+
+    pub fn of_op(&self, op: OpId) -> &[OfferId] {
+        self.ops.get(&op).map_or(&[], |op| &op.offers)
+    }
+
+    /// Each `send` whose reader has yet to report, with that reader.
+    pub fn unreported(&self) -> impl Iterator<Item = (OfferId, PeerId)> {
+        self.unreported.values().flat_map(|owed| owed.sends.iter().map(|send| (send.0, owed.reader)))
+    }
+
+    /// `publish`, or with a `ttl`, `send`.
+    pub fn offer(
+        &mut self,
+        cx: &mut Context,
+        op: OpId,
+        batch: impl Iterator<Item = (Key, View)>,
+        ttl: Option<Duration>,
+        options: &OfferOptions,
+    ) {
+        let meta = Arc::from(options.meta.as_slice());
+        let flags = OfferFlags { sent: ttl.is_some(), replica: options.replica, ..OfferFlags::default() };
+        let add = |(index, (key, view))| {
+            let offer = Offer::keyed(key, options.version, view, flags, Arc::clone(&meta), (op, index));
+            self.add(cx, offer, ListingReason::New)
+        };
+        let offers = (0..).zip(batch).map(add).collect();
+        self.ops.insert(op, OfferOp { offers, left: Vec::new() });
+        cx.ops.set_deadline(op, ttl.and_then(|ttl| cx.deadline(ttl)));
+    }
+
+    pub fn relay(&mut self, cx: &mut Context, Relay { waiter, key, version, epoch, view }: Relay) {
+        let flags = OfferFlags { replica: true, relay: true, ..OfferFlags::default() };
+        self.add(
+            cx,
+            Offer::keyed(key, version, view, flags, Arc::default(), waiter),
+            ListingReason::Relayed(epoch),
+        );
+    }
+
+    /// Device memory is announced only once the work on the caller's stream has ended.
+    fn add(&mut self, cx: &mut Context, offer: Offer, reason: ListingReason) -> OfferId {
+        let (id, readiness) = (cx.new_offer_id(), offer.view.readiness());
+        match readiness.outcome() {
+            Some(Ok(())) => cx.session.push(offer.announcement(id, reason)),
+            _ => {
+                readiness.clone().when_ready(self.mailer.callback(move |ready| OfferReady(id, reason, ready)))
+            }
+        }
+        self.map.insert(id, offer);
+        id
+    }
+
+    pub fn handle_ready(&mut self, cx: &mut Context, OfferReady(id, reason, ready): OfferReady) {
+        match (self.map.get(id), ready) {
+            (Some(offer), Ok(())) => cx.session.push(offer.announcement(id, reason)),
+            (_, Err(error)) => self.end(cx, &[id], &error),
+            (None, Ok(())) => {}
+        }
+    }
+
+    /// Offers a view to whoever is told the id. With an `op`, it does so until that is cancelled.
+    pub fn lend(&mut self, id: OfferId, view: View, op: Option<OpId>) {
+        self.has_lent_device_memory |= !view.device().is_host();
+        self.map.insert(id, Offer::lent(view, op.map(|op| (op, 0))));
+        self.ops.extend(op.map(|op| (op, OfferOp { offers: vec![id], left: Vec::new() })));
+    }
+
+    /// Announces the offers that this leader has not confirmed, which for a new one are all. Returns the others.
+    pub fn restate(&mut self, cx: &mut Context, is_new_leader: bool) -> Vec<OfferId> {
+        let (mut kept, mut relays) = (Vec::new(), Vec::new());
+        for (id, offer) in self.map.iter_mut().filter(|(_, offer)| !offer.is_closing()) {
+            match offer.listed {
+                Listed::Never | Listed::NotYet => {}
+                Listed::Yes if !is_new_leader => kept.push(id),
+                // Its original may have been published anew with other bytes, which it cannot tell.
+                Listed::Yes if offer.flags.relay => relays.push(id),
+                Listed::Yes | Listed::Earlier => {
+                    offer.listed = Listed::Earlier;
+                    cx.session.push(offer.announcement(id, ListingReason::Again));
+                }
+            }
+        }
+        self.end(cx, &relays, &withdrawn());
+        kept
+    }
+
+    pub fn handle_announced(&mut self, cx: &mut Context, results: Vec<(OfferId, Result<()>)>) {
+        for (id, result) in results {
+            let Some(offer) = self.map.get_mut(id).filter(|offer| !offer.is_lent()) else { continue };
+            if let Err(error) = result {
+                if offer.listed == Listed::Earlier {
+                    tracing::warn!(key = ?offer.key, %error, "the restarted node refused an offer");
+                }
+                self.end(cx, &[id], &error);
+                continue;
+            }
+            offer.listed = Listed::Yes;
+            let (flags, outcome) = (offer.flags, Outcome::done(Some(offer.version)));
+            if let Some(waiter) = offer.waiter.take_if(|_| !flags.sent) {
+                self.end_waiter(cx, waiter, flags, outcome);
+            }
+        }
+    }
+
+    /// Offers that the directory has listed stay.
+    pub fn handle_outage(&mut self, cx: &mut Context, error: &Error) {
+        let unlisted =
+            self.map.iter_mut().filter_map(|(id, offer)| (offer.listed == Listed::NotYet).then_some(id));
+        let unlisted: Vec<_> = unlisted.collect();
+        self.end(cx, &unlisted, error);
+    }
+
+    pub fn count_skip(&mut self, cx: &mut Context, id: OfferId, consumer: Consumer) -> Result<()> {
+        if let Some(handoff) = self.map.handoff(id) {
+            handoff.skip(consumer)?;
+            self.review(cx, &[id]);
+        }
+        Ok(())
+    }
+
+    pub fn withdraw(
+        &mut self,
+        cx: &mut Context,
+        op: OpId,
+        keys: &[Key],
+        version: Option<u64>,
+        grace: Duration,
+    ) {
+        cx.ops.await_draining();
+        cx.ops.set_deadline(op, cx.deadline(grace));
+        let (mut offers, mut left, mut ending) = (Vec::new(), Vec::with_capacity(keys.len()), Vec::new());
+        for (index, key) in (0..).zip(keys) {
+            let first = offers.len();
+            offers.extend(self.map.of_key(key, version).map(|(id, _)| id));
+            if *left.push_mut((offers.len() - first) as u32) == 0 {
+                cx.ops.end((op, index), Outcome::done(None));
+            }
+            for &id in &offers[first..] {
+                let offer = self.map.get_mut(id).expect("just found");
+                offer.withdrawals.push((op, index));
+                ending.extend((grace.is_zero() || !offer.is_in_use()).then_some(id));
+                self.map.unshare(id);
+                cx.session.push(Request::Retract { offers: vec![id] });
+            }
+        }
+        if !offers.is_empty() {
+            self.ops.insert(op, OfferOp { offers, left });
+            self.end(cx, &ending, &withdrawn());
+        }
+    }
+
+    /// Ends the offers of a `withdraw`, whether or not they are being read.
+    pub fn end_grace(&mut self, cx: &mut Context, op: OpId) {
+        let offers = self.of_op(op).to_vec();
+        self.end(cx, &offers, &withdrawn());
+    }
+
+    /// Ends the offers for which the keys of a `publish`, `send` or loan still wait.
+    pub fn fail(&mut self, cx: &mut Context, op: OpId, error: &Error) {
+        let mut offers = self.of_op(op).to_vec();
+        offers.retain(|&id| self.map.get(id).is_some_and(|offer| offer.waiter.is_some()));
+        self.end(cx, &offers, error);
+    }
+
+    /// Ends the relays of a key whose memory a fetch is about to overwrite.
+    pub fn end_relays_under(&mut self, cx: &mut Context, key: &str, view: &View) {
+        self.end_where(cx, key, |offer| offer.flags.relay && offer.view.may_overlap(view));
+    }
+
+    /// Ends the offers of a key whose memory a failed fetch of it is about to clear.
+    pub fn end_under(&mut self, cx: &mut Context, key: &str, view: &View) {
+        self.end_where(cx, key, |offer| !offer.view.is_apart_from(view).unwrap_or(false));
+    }
+
+    fn end_where(&mut self, cx: &mut Context, key: &str, is_stale: impl Fn(&Offer) -> bool) {
+        let stale: Vec<_> =
+            self.map.of_key(key, None).filter(|(_, offer)| is_stale(offer)).map(|(id, _)| id).collect();
+        if !stale.is_empty() {
+            self.end(cx, &stale, &withdrawn());
+        }
+    }
+
+    /// Ends those of the offers that have been handed off, or that only readers in flight kept.
+    fn review(&mut self, cx: &mut Context, ids: &[OfferId]) {
+        for &id in ids {
+            let Some(offer) = self.map.get(id) else { continue };
+            let outcome = match offer.handoff.as_ref().and_then(|handoff| handoff.result()) {
+                Some(Ok(traffic)) => Outcome::Done { version: Some(offer.version), traffic, tensor: None },
+                Some(Err(error)) => Outcome::Failed(error),
+                None if offer.is_closing() && !offer.is_in_use() => Outcome::Failed(withdrawn()),
+                None => continue,
+            };
+            self.end_with(cx, id, outcome);
+        }
+    }
+
+    /// `error` is for the keys that wait for these offers.
+    pub fn end(&mut self, cx: &mut Context, ids: &[OfferId], error: &Error) {
+        ids.iter().for_each(|&id| self.end_with(cx, id, Outcome::Failed(error.clone())));
+    }
+
+    /// The view is dropped, and the keys are seen to end, only after this turn.
+    fn end_with(&mut self, cx: &mut Context, id: OfferId, outcome: Outcome) {
+        let Some(offer) = self.map.remove(id) else { return };
+        if offer.grants > 0 {
+            // A reader that has lost the race for a `send` goes on waiting, as if it had come later.
+            let is_taken = offer.handoff.as_ref().is_some_and(|handoff| handoff.is_full());
+            self.revoked.insert(id, if is_taken { handoff::taken() } else { revoked() });
+        }
+        if !offer.is_closing() && !offer.is_lent() {
+            cx.session.push(Request::Retract { offers: vec![id] });
+        }
+        if let Some(waiter) = offer.waiter {
+            self.end_waiter(cx, waiter, offer.flags, outcome);
+        }
+        for (op, index) in offer.withdrawals {
+            let Some(OfferOp { left, .. }) = self.ops.get_mut(&op) else { continue };
+            left[index as usize] -= 1;
+            if left[index as usize] == 0 {
+                self.end_key(cx, (op, index), Outcome::done(None));
+            }
+        }
+        cx.ops.let_go(offer.view);
+        if let Some(guard) = offer.guard {
+            cx.ops.await_guard(guard);
+        }
+    }
+
+    fn end_waiter(&mut self, cx: &mut Context, waiter: KeyId, flags: OfferFlags, outcome: Outcome) {
+        if flags.relay { self.relayed.push(waiter) } else { self.end_key(cx, waiter, outcome) }
+    }
+
+    fn end_key(&mut self, cx: &mut Context, key: KeyId, outcome: Outcome) {
+        if cx.ops.end(key, outcome) {
+            self.ops.remove(&key.0);
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! A peer's offers, by id and by key. The small published ones are in its shared offer table too.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+use super::by_key::ByKey;
+use super::handoff::Handoff;
+use crate::id::{Key, OfferId};
+use crate::memory::View;
+use crate::memory::device::UseGuard;
+use crate::progress::KeyId;
+use crate::transport::OfferTable;
+use crate::wire::directory::{Listing, ListingReason, OfferFlags, Request};
+
+/// What the directory knows of an offer.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Listed {
+    /// It is lent: the view of a `put` for the store, or of a message for a rank.
+    Never,
+    NotYet,
+    Yes,
+    /// An earlier leader had it, and the present one has not confirmed it.
+    Earlier,
+}
+
+pub(super) struct Offer {
+    pub key: Key,
+    pub version: u64,
+    pub view: View,
+    pub flags: OfferFlags,
+    pub meta: Arc<[u8]>,
+    /// The key that waits for it to be listed or, for a `send`, taken.
+    pub waiter: Option<KeyId>,
+    pub listed: Listed,
+    /// Pieces that readers have been granted and have not finished.
+    pub grants: u32,
+    /// Held by whatever may be reading its device memory.
+    pub guard: Option<Arc<UseGuard>>,
+    pub handoff: Option<Box<Handoff>>,
+    /// The keys of `withdraw`s that wait for its end. While there are any it grants nothing.
+    pub withdrawals: Vec<KeyId>,
+}
+
+impl Offer {
+    pub fn lent(view: View, waiter: Option<KeyId>) -> Self {
+        Self {
+            key: Key::default(),
+            version: 0,
+            view,
+            flags: OfferFlags::default(),
+            meta: Arc::default(),
+            waiter,
+            listed: Listed::Never,
+            grants: 0,
+            guard: None,
+            handoff: None,
+            withdrawals: Vec::new(),
+        }
+    }
+
+    pub fn keyed(
+        key: Key,
+        version: u64,
+        view: View,
+        flags: OfferFlags,
+        meta: Arc<[u8]>,
+        waiter: KeyId,
+    ) -> Self {
+        let (shard, reorderable) = (view.layout().is_shard(), view.layout().is_reorderable());
+        Self {
+            key,
+            version,
+            view,
+            flags: OfferFlags { shard, reorderable, ..flags },
+            meta,
+            waiter: Some(waiter),
+            listed: Listed::NotYet,
+            grants: 0,
+            guard: None,
+            handoff: flags.sent.then(Box::default),
+            withdrawals: Vec::new(),
+        }
+    }
+
+    pub fn is_lent(&self) -> bool {
+        self.listed == Listed::Never
+    }
+
+    pub fn is_closing(&self) -> bool {
+        !self.withdrawals.is_empty()
+    }
+
+    pub fn is_in_use(&self) -> bool {
+        self.grants > 0 || self.handoff.as_ref().is_some_and(|handoff| handoff.awaits_report())
+    }
+
+    pub fn announcement(&self, offer: OfferId, reason: ListingReason) -> Request {
+        let (key, footprint, meta) =
+            (Key::clone(&self.key), self.view.layout().footprint(), self.meta.to_vec());
+        let listing =
+            Listing { offer, key, version: self.version, footprint, flags: self.flags, meta, reason };
+        Request::Announce { listings: vec![listing] }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct OfferMap {
+    /// Boxed, since a table has up to twice as many slots as offers, and moves them all to grow.
+    by_id: FxHashMap<OfferId, Box<Offer>>,
+    by_key: ByKey,
+    shared: Option<Arc<OfferTable>>,
+}
+
+impl OfferMap {
+    pub fn new(shared: Option<Arc<OfferTable>>) -> Self {
+        Self { shared, ..Self::default() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_id.len()
+    }
+
+    pub fn get(&self, id: OfferId) -> Option<&Offer> {
+        self.by_id.get(&id).map(Box::as_ref)
+    }
+
+    pub fn get_mut(&mut self, id: OfferId) -> Option<&mut Offer> {
+        self.by_id.get_mut(&id).map(Box::as_mut)
+    }
+
+    pub fn handoff(&mut self, id: OfferId) -> Option<&mut Handoff> {
+        self.get_mut(id)?.handoff.as_deref_mut()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = (OfferId, &mut Offer)> {
+        self.by_id.iter_mut().map(|(&id, offer)| (id, &mut **offer))
+    }
+
+    /// Those of one version, or of all in ascending order.
+    pub fn of_key(
+        &self,
+        key: &str,
+        version: Option<u64>,
+    ) -> impl DoubleEndedIterator<Item = (OfferId, &Offer)> {
+        let offers = self.by_key.find(FxBuildHasher.hash_one(key), version).map(|id| (id, &*self.by_id[&id]));
+        offers.filter(move |(_, offer)| *offer.key == *key)
+    }
+
+    pub fn insert(&mut self, id: OfferId, offer: Offer) {
+        if !offer.is_lent() {
+            self.by_key.insert(FxBuildHasher.hash_one(&*offer.key), (offer.version, id));
+        }
+        if let Some(shared) = self.shared.as_ref().filter(|_| !offer.is_lent() && !offer.flags.sent) {
+            shared.insert(id, &offer.view);
+        }
+        self.by_id.insert(id, Box::new(offer));
+    }
+
+    /// From here on, readers must ask for it.
+    pub fn unshare(&self, id: OfferId) {
+        if let Some(shared) = &self.shared {
+            shared.remove(id);
+        }
+    }
+
+    pub fn remove(&mut self, id: OfferId) -> Option<Box<Offer>> {
+        let offer = self.by_id.remove(&id)?;
+        if !offer.is_lent() {
+            self.unshare(id);
+            self.by_key.remove(FxBuildHasher.hash_one(&*offer.key), (offer.version, id));
+        }
+        Some(offer)
+    }
+}

@@ -1,0 +1,174 @@
+//! The state of one `put`, `commit` or `create`, key by key.
+
+use std::sync::{Arc, Weak};
+use std::time::Instant;
+
+use super::{IfExists, PutOptions};
+use crate::error::{Error, ErrorKind, Result};
+use crate::id::{Key, OfferId, OpId, PeerId};
+use crate::memory::device::Readiness;
+use crate::memory::{Tensor, View};
+use crate::progress::{Outcome, Traffic};
+use crate::transport::{Completion, Downloading};
+use crate::wire::directory::{Contact, Listing, ListingReason, OfferFlags};
+use crate::wire::store::{PutItem, PutParams, PutSource};
+use crate::wire::transport::Transports;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Stage {
+    /// The leader is being asked for a store, or whether the key exists.
+    AtLeader,
+    /// It waits for the work on the caller's stream.
+    Unready,
+    /// It waits for the link to the store.
+    Dialling,
+    Reserving,
+    /// Its bytes are being copied into this slot.
+    Filling(OfferId),
+    /// The store is to read this offer.
+    Lent(OfferId),
+    Committing,
+    /// It is in the puts of its copies.
+    Replicating,
+    Ended,
+}
+
+#[derive(Clone)]
+pub(super) struct Item {
+    key: Key,
+    /// `None` for `create`.
+    pub view: Option<View>,
+    pub len_bytes: u64,
+    pub stage: Stage,
+    /// The view is a slot of `create`, whose tensor gives the slot back.
+    pub is_slot: bool,
+}
+
+impl Item {
+    pub fn new(key: Key, len_bytes: u64, view: Option<View>) -> Self {
+        Self { key, view, len_bytes, stage: Stage::AtLeader, is_slot: false }
+    }
+}
+
+/// A put with several copies runs one put of its own for each store.
+#[derive(Default)]
+pub(super) struct Copies {
+    pub ops: Vec<OpId>,
+    /// For each key, the copies that have not ended, and the first failure.
+    pub keys: Vec<(usize, Option<Error>)>,
+}
+
+#[derive(Default)]
+pub(super) struct Put {
+    pub items: Vec<Item>,
+    /// The items that have not ended.
+    open: usize,
+    pub options: PutOptions,
+    /// It is a `commit`.
+    pub in_place: bool,
+    /// Set while the leader chooses its store.
+    pub placing_since: Option<Instant>,
+    /// The store that the leader has chosen, unless that is the home's.
+    pub remote: Option<Contact>,
+    /// The store whose link it uses.
+    pub store: Option<PeerId>,
+    /// That link's transport once it is open, or those of its copies.
+    pub transports: Transports,
+    pub copies: Copies,
+    /// The put of which it is a copy.
+    pub copy_of: Option<OpId>,
+    fills: Vec<Weak<Completion>>,
+    downloads: Vec<Weak<Downloading>>,
+    /// Why its keys are to end as soon as their slots are no longer being filled.
+    pub abort: Option<Error>,
+}
+
+impl Put {
+    pub fn new(items: Vec<Item>, options: PutOptions, in_place: bool) -> Self {
+        Self { open: items.len(), items, options, in_place, ..Self::default() }
+    }
+
+    pub fn has_ended(&self) -> bool {
+        self.open == 0
+    }
+
+    pub fn at_stage(&self, matches: impl Fn(Stage) -> bool) -> Vec<u32> {
+        (0..).zip(&self.items).filter_map(|(index, item)| matches(item.stage).then_some(index)).collect()
+    }
+
+    pub fn is_at(&self, index: u32, stage: Stage) -> bool {
+        self.items.get(index as usize).is_some_and(|item| item.stage == stage)
+    }
+
+    pub fn set_stage(&mut self, indices: &[u32], stage: Stage) {
+        indices.iter().for_each(|&index| self.items[index as usize].stage = stage);
+    }
+
+    pub fn readiness(&self, indices: &[u32]) -> Readiness {
+        let views = indices.iter().filter_map(|&index| self.items[index as usize].view.as_ref());
+        Readiness::of_all(views.map(View::readiness))
+    }
+
+    pub fn add_fill(&mut self, fill: &Arc<Completion>) {
+        self.fills.retain(|fill| fill.strong_count() > 0);
+        self.fills.push(Arc::downgrade(fill));
+    }
+
+    pub fn add_download(&mut self, download: Weak<Downloading>) {
+        self.downloads.retain(|download| download.strong_count() > 0);
+        self.downloads.push(download);
+    }
+
+    /// Stops filling slots.
+    pub fn abort(&mut self, cause: &Error) {
+        self.abort.get_or_insert_with(|| cause.clone());
+        self.fills.iter().filter_map(Weak::upgrade).for_each(|fill| fill.abort(cause));
+        self.downloads.iter().filter_map(Weak::upgrade).for_each(|download| download.fail(cause));
+    }
+
+    /// What the directory needs to tell whether an item exists; `None` if it is to be stored in any case.
+    pub fn listing(&self, item: &Item) -> Option<Listing> {
+        let layout = item.view.as_ref().filter(|_| self.options.if_exists != IfExists::Replace)?.layout();
+        Some(Listing {
+            offer: OfferId(0),
+            key: Key::clone(&item.key),
+            version: self.options.version,
+            footprint: layout.footprint(),
+            flags: OfferFlags { shard: layout.is_shard(), ..OfferFlags::default() },
+            meta: Vec::new(),
+            reason: ListingReason::New,
+        })
+    }
+
+    pub fn params(&self) -> PutParams {
+        let PutOptions { version, ref meta, if_exists, evictable, ttl, .. } = self.options;
+        let replace = if_exists == IfExists::Replace;
+        PutParams { version, replace, evictable, ttl, meta: meta.clone(), copy_of: self.copy_of }
+    }
+
+    /// The message for an item that has a view, which then waits for the store's answer.
+    pub fn commit(&mut self, index: u32, source: PutSource) -> Option<PutItem> {
+        let item = &mut self.items[index as usize];
+        let (layout, key) = (item.view.as_ref()?.layout(), Key::clone(&item.key));
+        item.stage = if let PutSource::Lent(offer) = source { Stage::Lent(offer) } else { Stage::Committing };
+        Some(PutItem { index, key, footprint: layout.footprint(), shard: layout.is_shard(), source })
+    }
+
+    /// Returns the item's last stage and view, and its outcome. A tensor is the slot of a `create`.
+    pub fn end(&mut self, index: u32, result: Result<Option<Tensor>>) -> (Stage, Option<View>, Outcome) {
+        let (item, PutOptions { version, if_exists, .. }) = (&mut self.items[index as usize], &self.options);
+        let traffic = |bytes| Traffic { bytes, transports: self.transports };
+        let outcome = match result {
+            Ok(Some(slot)) => Outcome::Done { version: None, traffic: traffic(0), tensor: Some(slot) },
+            Ok(None) => {
+                Outcome::Done { version: Some(*version), traffic: traffic(item.len_bytes), tensor: None }
+            }
+            Err(error) if error.kind() == ErrorKind::AlreadyExists && *if_exists == IfExists::Keep => {
+                Outcome::done(None)
+            }
+            Err(error) => Outcome::Failed(error),
+        };
+        self.open -= 1;
+        (std::mem::replace(&mut item.stage, Stage::Ended), item.view.take(), outcome)
+    }
+}

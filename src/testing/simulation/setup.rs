@@ -1,0 +1,265 @@
+//! Stands in for a peer's set-up and a node's tasks: dials, joins, probes, dismissals and the journal.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use super::calls::Call;
+use super::channel;
+use super::network::FlowKind;
+use super::random::one_in;
+use super::scenario::{LEADER, SECOND, Time};
+use super::timeline::Event;
+use super::world::World;
+use crate::directory::{Delivery, Dismissal};
+use crate::error::error;
+use crate::id::PeerId;
+use crate::link::Link;
+use crate::os::Fd;
+use crate::os::thread::lock;
+use crate::session::{self, Joined, LeaderId, Sighting, Sign};
+use crate::transfer::{self, Opened, ReaderMail, ServerMail};
+use crate::wire::message::{Transport, Welcome};
+
+/// How often a connection that gets no answer is tried again.
+const RETRY: Time = SECOND / 5;
+/// Likewise for a dismissal, and for news to a leader that is paused.
+const LEADER_RETRY: Time = SECOND / 10;
+/// A machine that reboots refuses connections for this long after its leader's end, and is then silent.
+const SHUTDOWN: Time = SECOND / 2;
+
+impl World {
+    /// Whether a process would complete a handshake with this machine.
+    pub fn answers(&self, process: usize, machine: usize) -> bool {
+        self.processes[process].runs() && !self.network.is_cut(self.processes[process].machine, machine)
+    }
+
+    /// The dialler is first, and each receives its kind of flow.
+    fn connect(&mut self, processes: [usize; 2], kinds: [FlowKind; 2]) -> [Fd; 2] {
+        self.network.connect(processes, processes.map(|process| self.processes[process].machine), kinds)
+    }
+
+    pub fn handle_call(&mut self, process: usize, call: Call) {
+        match call {
+            Call::Dial(owner) => {
+                let deadline = self.timeline.now() + self.scenario.stall_timeout;
+                self.timeline.send(Event::Dial { reader: process, owner, deadline });
+            }
+            Call::Probe(leader) => self.timeline.send(Event::Probe {
+                process,
+                leader,
+                from: self.timeline.now(),
+                connected: None,
+            }),
+            Call::Rejoin { delay, hurry } => {
+                let delay = delay.as_micros() as Time;
+                self.processes[process].rejoining = Some((hurry, self.timeline.now() + delay));
+                self.timeline.after(delay, Event::Rejoin(process));
+            }
+        }
+    }
+
+    /// Cuts short a process's delay before it tries the leader, if a caller is waiting.
+    pub fn hurry(&mut self, process: usize) {
+        let Some((hurry, at)) = &mut self.processes[process].rejoining else { return };
+        if pin!(hurry.notified()).enable() {
+            *at = self.timeline.now();
+            self.timeline.after(0, Event::Rejoin(process));
+        }
+    }
+
+    pub fn rejoin(&mut self, process: usize) {
+        if self.processes[process].rejoining.take_if(|rejoining| rejoining.1 <= self.timeline.now()).is_some()
+        {
+            let deadline = self.timeline.now() + self.scenario.stall_timeout;
+            self.timeline.send(Event::Join { process, deadline });
+        }
+    }
+
+    /// Whether a connection to `target` is made, or refused, or else has no answer yet.
+    fn try_connect(
+        &self,
+        caller: usize,
+        target: Option<usize>,
+        deadline: Time,
+    ) -> Option<Result<usize, &'static str>> {
+        match target.filter(|&target| self.processes[target].is_alive()) {
+            None => Some(Err("the connection was refused")),
+            Some(target)
+                if self.processes[caller].runs() && self.answers(target, self.processes[caller].machine) =>
+            {
+                Some(Ok(target))
+            }
+            Some(_) => (self.timeline.now() >= deadline).then_some(Err("there was no answer in time")),
+        }
+    }
+
+    pub fn try_leader(&mut self, process: usize, deadline: Time) {
+        let joined = match self.try_connect(process, self.services[LEADER], deadline) {
+            _ if !self.processes[process].is_alive() => return,
+            None => return self.timeline.after(RETRY, Event::Join { process, deadline }),
+            Some(Ok(_)) => Ok(self.join(process)),
+            Some(Err(cause)) => Err(error!(Unavailable, "{cause}")),
+        };
+        self.timeline.send(Event::SessionMail(process, session::Mail::Joined(Box::new(joined))));
+    }
+
+    /// The leader answers.
+    pub fn join(&mut self, process: usize) -> Joined {
+        let leader = self.services[LEADER].expect("it answers");
+        let [ours, theirs] = self.connect([process, leader], [FlowKind::Replies, FlowKind::Requests]);
+        let term = self.term_of(leader);
+        let (own, leader) = (&self.processes[process], &self.processes[leader]);
+        lock(leader.leader_tasks.as_ref().expect("it leads")).accept(theirs);
+        let mut link = Link::new(ours);
+        link.queue(&own.contact);
+        let welcome = Welcome {
+            node: leader.node,
+            lease: Duration::from_micros(self.scenario.lease),
+            everywhere: false,
+            store: Some(leader.contact.clone()),
+            leader: None,
+            term,
+            vacant: false,
+        };
+        let home = self.services[self.scenario.services[own.service].home]
+            .map(|home| self.processes[home].as_home());
+        Joined::simulated(link, welcome, home)
+    }
+
+    pub fn dial(&mut self, reader: usize, id: PeerId, deadline: Time) {
+        let owner = self.processes.iter().position(|process| process.contact.peer == id);
+        let opened = match self.try_connect(reader, owner, deadline) {
+            _ if !self.processes[reader].is_alive() => return,
+            None => return self.timeline.after(RETRY, Event::Dial { reader, owner: id, deadline }),
+            Some(Err(cause)) => Err(error!(PeerLost, "{cause}")),
+            Some(Ok(owner)) => {
+                let [ours, theirs] = self.connect([reader, owner], [FlowKind::ToReader, FlowKind::ToOwner]);
+                let own = &self.processes[reader];
+                let is_local = own.machine == self.processes[owner].machine;
+                let transport = if is_local { Transport::Shm } else { Transport::Tcp };
+                let (their_end, end) = channel::open(owner, &own.pulls);
+                let accepted = Box::new(Opened { link: Link::new(theirs), transport, end: their_end });
+                self.timeline.send(Event::TransferMail(
+                    owner,
+                    transfer::Mail::Server(ServerMail::Accepted(own.contact.peer, accepted)),
+                ));
+                Ok(Opened { link: Link::new(ours), transport, end })
+            }
+        };
+        self.timeline.send(Event::TransferMail(
+            reader,
+            transfer::Mail::Reader(ReaderMail::Dialled(id, Box::new(opened))),
+        ));
+    }
+
+    /// Takes over the dismissals and pages of a leader's last turns.
+    pub fn collect_from_leader(&mut self, leader: usize) {
+        let Some(tasks) = self.processes[leader].leader_tasks.clone() else { return };
+        let directory = &mut lock(&tasks).directory;
+        while let Some(dismissal) = directory.poll_dismissal() {
+            // The leader need not be able to dial its members.
+            if !one_in(4) {
+                self.timeline.send(Event::Dismissal {
+                    leader,
+                    dismissal,
+                    deadline: self.timeline.now() + self.scenario.lease,
+                });
+            }
+        }
+        while let Some(page) = directory.poll_page() {
+            self.election.write(&mut self.timeline, leader, page);
+        }
+    }
+
+    pub fn confirm_stored(&mut self, leader: usize, serial: u64) {
+        if !self.tell_leader(leader, |directory, now| directory.handle_stored(now, serial)) {
+            self.timeline.after(LEADER_RETRY, Event::Stored { leader, serial });
+        }
+    }
+
+    /// No term outlasts an outage of a lease.
+    pub fn end_term(&mut self) {
+        if let Some(leader) = self.services[LEADER].filter(|_| self.election.is_out()) {
+            self.end(leader, true);
+            self.start(LEADER);
+        }
+    }
+
+    pub fn give_dismissal(&mut self, leader: usize, dismissal: Dismissal, deadline: Time) {
+        let member = self.processes.iter().position(|process| process.contact.peer == dismissal.to.peer);
+        let Some(member) =
+            member.filter(|_| self.processes[leader].is_alive() && self.timeline.now() < deadline)
+        else {
+            return;
+        };
+        let (own, machine) = (&self.processes[member], self.processes[leader].machine);
+        let delivery = match self.processes[leader].runs() && !self.network.is_cut(own.machine, machine) {
+            true if own.runs() => Delivery::Acknowledged,
+            true if !own.is_alive() => Delivery::Dead,
+            _ => return self.timeline.after(LEADER_RETRY, Event::Dismissal { leader, dismissal, deadline }),
+        };
+        trace!(self.timeline, "NOTICE to {member}: {delivery:?}");
+        own.session.post(session::Mail::Dismissed(tokio::sync::oneshot::channel().0));
+        self.serve(member, false);
+        self.timeline.send(Event::Delivered { leader, dismissal, delivery });
+    }
+
+    pub fn report_delivery(&mut self, leader: usize, dismissal: Dismissal, delivery: Delivery) {
+        if !self.tell_leader(leader, |directory, now| directory.handle_delivery(now, &dismissal, delivery)) {
+            self.timeline.after(LEADER_RETRY, Event::Delivered { leader, dismissal, delivery });
+        }
+    }
+
+    /// False if it is paused.
+    fn tell_leader(
+        &mut self,
+        leader: usize,
+        turn: impl FnOnce(&mut crate::directory::Directory, Duration),
+    ) -> bool {
+        let Some(tasks) = self.processes[leader].leader_tasks.clone() else { return true };
+        if !self.processes[leader].runs() {
+            return false;
+        }
+        self.enter(leader);
+        lock(&tasks).turn(turn);
+        self.collect(leader);
+        self.serve(leader, false);
+        true
+    }
+
+    /// A probe that set out at `from` has reached the leader's address. It may have `connected` earlier.
+    pub fn probe(&mut self, process: usize, leader: LeaderId, from: Time, connected: Option<Time>) {
+        let own = &self.processes[process];
+        let last = self.leaders().last().expect("one has started");
+        let target = &self.processes[last];
+        let is_rebooting = self.scenario.reboots
+            && last == 0
+            && target.ended.is_some_and(|at| self.timeline.now() > at + SHUTDOWN);
+        if connected.is_none()
+            && (self.network.is_cut(own.machine, target.machine) || is_rebooting || target.is_suspended)
+        {
+            return;
+        }
+        let is_same = (target.node, self.term_of(last)) == leader;
+        let sign = match connected {
+            None if !target.is_alive() => Sign::Refused,
+            None if target.runs() && !is_same => Sign::Replaced,
+            None if !target.runs() => {
+                let patience =
+                    session::probe_patience(Duration::from_micros(self.scenario.lease)).as_micros() as Time;
+                return self.timeline.after(
+                    patience,
+                    Event::Probe { process, leader, from, connected: Some(self.timeline.now()) },
+                );
+            }
+            Some(at) if target.is_alive() && !target.runs() && target.last_turn <= at => Sign::Stopped,
+            _ => return,
+        };
+        let latency = self.timeline.latency();
+        let uptime = |time: Time| Duration::from_nanos(time * own.clock_rate);
+        let to = uptime(connected.unwrap_or(self.timeline.now() + latency));
+        let sighting = Sighting { sign, from: uptime(from), to };
+        trace!(self.timeline, "PROBE by {process}: {sign:?}");
+        self.timeline.after(latency, Event::SessionMail(process, session::Mail::Sighting(leader, sighting)));
+    }
+}

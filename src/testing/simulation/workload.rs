@@ -1,0 +1,443 @@
+//! The callers: they start verbs at random, and bring each outcome to the oracle.
+
+use std::ops::Range;
+use std::rc::Rc;
+use std::time::Duration;
+
+use super::faults::Fault;
+use super::memory;
+use super::oracle::{Deletion, Invariant, Read, SourceKind, StepNumber};
+use super::random::{self, below, index, one_in, pick};
+use super::scenario::{JOINED, KeyKind, LEADER, SECOND};
+use super::survival::History;
+use super::timeline::Event;
+use super::world::World;
+use crate::error::{ErrorKind, Result};
+use crate::memory::{Tensor, View};
+use crate::peer::{FetchOptions, OfferOptions, Peer};
+use crate::progress::{KeyReceipt, Op};
+use crate::store::{IfExists, PutOptions};
+
+#[derive(Debug, Clone, Copy)]
+pub(super) enum Verb {
+    Publish { source: usize },
+    Send { source: usize },
+    Put { source: usize, replaces: bool },
+    Create,
+    Fetch { buffer: usize, relay: Option<usize>, named: Option<u64> },
+    Pin,
+    Withdraw { version: Option<u64> },
+    Delete { deletion: usize },
+    Skip,
+    Hold,
+}
+
+/// One key of a running op.
+pub(super) struct PendingKey {
+    pub process: usize,
+    pub key: usize,
+    pub verb: Verb,
+    op: Rc<Op>,
+    position: usize,
+    started: StepNumber,
+}
+
+struct Pin {
+    process: usize,
+    tensor: Tensor,
+    bytes: &'static [u8],
+}
+
+#[derive(Default)]
+pub(super) struct Callers {
+    pub pending_keys: Vec<PendingKey>,
+    pins: Vec<Option<Pin>>,
+    /// Slots that have been created, with their process and key.
+    slots: Vec<(usize, usize, Tensor)>,
+    /// The keys and versions that have been fetched since this was cleared.
+    pub fetched: Vec<(usize, u64)>,
+    last_version: u64,
+}
+
+fn some_time() -> Duration {
+    Duration::from_millis(pick(&[0, 30, 300, 1200]))
+}
+
+impl World {
+    /// A client that is running.
+    pub fn any_client(&self) -> Option<usize> {
+        let clients = self.scenario.clients().filter_map(|service| self.services[service]);
+        random::any(clients.filter(|&client| self.processes[client].runs()))
+    }
+
+    pub fn act(&mut self) {
+        let Some(client) = self.any_client() else { return };
+        let key = index(self.scenario.keys.len());
+        if let Some(slot) = self.callers.slots.iter().position(|slot| self.processes[slot.0].runs()) {
+            return self.commit(slot);
+        }
+        match (below(20), self.scenario.keys[key].family) {
+            (0..2, KeyKind::Stored) => self.pin(client, key),
+            (0, KeyKind::Sent) if self.scenario.skips => self.skip(client, key),
+            (0..9, _) => self.fetch_some(client, key),
+            (9, KeyKind::Stored) if !self.scenario.keys[key].spread => self.create(client, key),
+            (9, KeyKind::Published) if !self.scenario.keys[key].spread => {
+                self.offer(client, key, KeyKind::Stored)
+            }
+            (9..15, family) => self.offer(client, key, family),
+            (15, KeyKind::Stored) => {
+                let (name, hold) = (self.scenario.keys[key].name, some_time());
+                self.call(client, &[(key, Verb::Hold)], |peer| peer.exists_async([name], None, hold));
+            }
+            (15 | 16, _) => {
+                let offered =
+                    self.oracle.sources.iter().filter(|source| source.key == key && source.ended.is_none());
+                let owners =
+                    offered.map(|source| source.process).filter(|&owner| self.processes[owner].runs());
+                let (owner, version) = (random::any(owners).unwrap_or(client), self.some_version(key));
+                self.withdraw(owner, key, version, if one_in(2) { Duration::ZERO } else { some_time() });
+            }
+            (17, _) => self.delete(client, key, self.some_version(key)),
+            _ => self.cancel(),
+        }
+    }
+
+    /// One that has been used, or more often none.
+    fn some_version(&self, key: usize) -> Option<u64> {
+        let contents = self.oracle.contents.iter().filter(|content| content.key == key);
+        random::any(contents.map(|content| content.version)).filter(|_| one_in(3))
+    }
+
+    fn call(&mut self, process: usize, keys: &[(usize, Verb)], begin: impl FnOnce(&Peer) -> Result<Op>) {
+        trace!(self.timeline, "CALL by {process}: {keys:?}");
+        self.enter(process);
+        self.oracle.counts.ops += 1;
+        let op = match begin(self.processes[process].peer()) {
+            Ok(op) => Rc::new(op),
+            Err(error) => {
+                return self.oracle.report(Invariant::TypedError, format!("a call failed: {error}"));
+            }
+        };
+        op.detach();
+        for (position, &(key, verb)) in keys.iter().enumerate() {
+            let (op, started) = (Rc::clone(&op), self.oracle.step);
+            self.callers.pending_keys.push(PendingKey { process, key, verb, op, position, started });
+        }
+        self.collect(process);
+        self.serve(process, true);
+    }
+
+    pub fn offer(&mut self, client: usize, key: usize, family: KeyKind) {
+        let (len, spread) = (self.scenario.keys[key].len, self.scenario.keys[key].spread);
+        self.callers.last_version += 1;
+        let version = if spread { self.callers.last_version } else { below(3) };
+        let content = self.oracle.add_content(key, version);
+        let (replica, other) =
+            (spread && family == KeyKind::Published && one_in(2), self.any_client().unwrap_or(client));
+        let parts = match (spread, replica) {
+            (false, _) => vec![(client, 0..len)],
+            (true, false) => vec![(client, 0..len / 2), (other, len / 2..len)],
+            (true, true) => vec![(client, 0..len), (other, 0..len)],
+        };
+        for (process, range) in parts {
+            let buffer = self.oracle.add_buffer(range, Some(content));
+            let view = self.oracle.buffers[buffer].view(len);
+            if family == KeyKind::Stored {
+                self.put(process, content, view, Some(buffer));
+                continue;
+            }
+            let kind = if family == KeyKind::Sent { SourceKind::Sent } else { SourceKind::Published };
+            let source = self.oracle.add_source(key, Some(content), kind, process, Some(buffer));
+            let (batch, options) = (
+                [(self.scenario.keys[key].name, view)],
+                OfferOptions::default().version(version).replica(replica),
+            );
+            if kind == SourceKind::Sent {
+                let ttl = some_time().max(Duration::from_millis(100));
+                self.call(process, &[(key, Verb::Send { source })], |peer| peer.send(batch, ttl, &options));
+            } else {
+                self.call(process, &[(key, Verb::Publish { source })], |peer| {
+                    peer.publish_async(batch, &options)
+                });
+            }
+        }
+    }
+
+    /// Without a buffer, the view is a slot to commit.
+    fn put(&mut self, process: usize, content: usize, view: View, buffer: Option<usize>) {
+        let (key, version) = (self.oracle.contents[content].key, self.oracle.contents[content].version);
+        let if_exists =
+            pick(&[IfExists::Replace, IfExists::Replace, IfExists::Replace, IfExists::Keep, IfExists::Error]);
+        let mut options = PutOptions::default().version(version).if_exists(if_exists).wait(some_time());
+        let mut nodes = [self.scenario.services[self.processes[process].service].home; 2];
+        if one_in(4) {
+            nodes = [index(self.scenario.nodes); 2];
+            options.require = format!("service={}", nodes[0]).parse().expect("it is a selector");
+        } else if self.scenario.nodes == 2 && one_in(4) {
+            (options.copies, nodes) = (2, [LEADER, JOINED]);
+        }
+        (options.evictable, options.ttl) = (one_in(4), one_in(8).then(some_time));
+        let stores =
+            nodes.map(|node| self.services[node].filter(|_| !options.evictable && options.ttl.is_none()));
+        let source =
+            self.oracle.add_source(key, Some(content), SourceKind::Stored { stores }, process, buffer);
+        let replaces = if_exists == IfExists::Replace && !self.scenario.keys[key].spread;
+        let batch = [(self.scenario.keys[key].name, view)];
+        trace!(self.timeline, "content {content} is put: {options:?}");
+        self.call(process, &[(key, Verb::Put { source, replaces })], |peer| match buffer {
+            Some(_) => peer.put_async(batch, &options),
+            None => peer.commit_async(batch, &options),
+        });
+    }
+
+    fn create(&mut self, client: usize, key: usize) {
+        let (batch, wait) =
+            ([(self.scenario.keys[key].name, self.scenario.keys[key].len as u64)], some_time());
+        self.call(client, &[(key, Verb::Create)], |peer| peer.create_async(batch, wait));
+    }
+
+    fn commit(&mut self, slot: usize) {
+        let (process, key, tensor) = self.callers.slots.swap_remove(slot);
+        let content = self.oracle.add_content(key, below(3));
+        let bytes = self.oracle.bytes(content, &(0..self.scenario.keys[key].len));
+        tensor.view().copy_from(bytes).expect("a slot has the size that was asked for");
+        self.put(process, content, tensor.view(), None);
+        self.hold(Pin { process, tensor, bytes });
+    }
+
+    fn fetch_some(&mut self, client: usize, key: usize) {
+        let mut keys = vec![key];
+        keys.extend((0..self.scenario.keys.len()).filter(|&other| other != key && one_in(3)));
+        let mut options = FetchOptions::default().wait(some_time()).readers(self.scenario.readers);
+        options.version = self.some_version(key);
+        options.relay = one_in(4) && keys.iter().all(|&key| self.scenario.keys[key].family != KeyKind::Sent);
+        let part = |key: usize| match self.scenario.keys[key] {
+            whole if whole.spread && whole.family != KeyKind::Sent && one_in(3) => {
+                let start = pick(&[0, whole.len / 4, whole.len / 2]);
+                (key, start..start + whole.len / 2)
+            }
+            whole => (key, 0..whole.len),
+        };
+        let parts: Vec<_> = keys.into_iter().map(part).collect();
+        self.fetch(client, parts, &options);
+    }
+
+    pub fn fetch(&mut self, client: usize, parts: Vec<(usize, Range<usize>)>, options: &FetchOptions) {
+        let (mut keys, mut batch) = (Vec::new(), Vec::new());
+        for (key, range) in parts {
+            let buffer = self.oracle.add_buffer(range, None);
+            let relay = options
+                .relay
+                .then(|| self.oracle.add_source(key, None, SourceKind::Relayed, client, Some(buffer)));
+            batch.push((
+                self.scenario.keys[key].name,
+                self.oracle.buffers[buffer].view(self.scenario.keys[key].len),
+            ));
+            keys.push((key, Verb::Fetch { buffer, relay, named: options.version }));
+        }
+        self.call(client, &keys, |peer| peer.fetch_async(batch, options));
+    }
+
+    /// Fetches all of a key, without waiting for an offer.
+    pub fn look(&mut self, key: usize, version: Option<u64>) {
+        let mut options = FetchOptions::default().wait(Duration::ZERO).readers(self.scenario.readers);
+        options.version = version;
+        if let Some(client) = self.any_client() {
+            self.fetch(client, vec![(key, 0..self.scenario.keys[key].len)], &options);
+        }
+    }
+
+    fn pin(&mut self, client: usize, key: usize) {
+        let (name, options) = (self.scenario.keys[key].name, FetchOptions::default().wait(some_time()));
+        self.call(client, &[(key, Verb::Pin)], |peer| peer.pin_async([name], &options));
+    }
+
+    fn hold(&mut self, pin: Pin) {
+        self.callers.pins.push(Some(pin));
+        self.timeline
+            .after(below(pick(&[SECOND / 50, 2 * SECOND])), Event::Unpin(self.callers.pins.len() - 1));
+    }
+
+    pub fn unpin(&mut self, pin: usize) {
+        let is_paused =
+            |pin: &Pin| self.processes[pin.process].is_alive() && !self.processes[pin.process].runs();
+        let Some(Pin { process, tensor, bytes }) = self.callers.pins[pin].take_if(|pin| !is_paused(pin))
+        else {
+            return;
+        };
+        if !memory::holds(&tensor, bytes) {
+            self.oracle.report(Invariant::RightBytes, format!("a pin of process {process} has changed"));
+        }
+        drop(tensor);
+        self.collect(process);
+        self.serve(process, false);
+    }
+
+    /// Drops every pin and slot.
+    pub fn unpin_all(&mut self) {
+        (0..self.callers.pins.len()).for_each(|pin| self.unpin(pin));
+        while let Some((process, ..)) = self.callers.slots.pop() {
+            self.collect(process);
+            self.serve(process, false);
+        }
+    }
+
+    fn skip(&mut self, client: usize, key: usize) {
+        let options = FetchOptions::default().wait(some_time()).readers(self.scenario.readers);
+        let name = self.scenario.keys[key].name;
+        self.oracle.skips.push(key);
+        self.call(client, &[(key, Verb::Skip)], |peer| peer.skip_async([name], &options));
+    }
+
+    pub fn withdraw(&mut self, client: usize, key: usize, version: Option<u64>, grace: Duration) {
+        for source in self.oracle.withdrawn_by(client, key, version, self.oracle.step + 1) {
+            self.oracle.sources[source].withdrawing = true;
+        }
+        let name = self.scenario.keys[key].name;
+        self.call(client, &[(key, Verb::Withdraw { version })], |peer| {
+            peer.withdraw_async([name], version, grace)
+        });
+    }
+
+    pub fn delete(&mut self, client: usize, key: usize, version: Option<u64>) {
+        let (name, deletion) = (self.scenario.keys[key].name, self.oracle.deletions.len());
+        self.oracle.deletions.push(Deletion { key, version, succeeded: None });
+        self.call(client, &[(key, Verb::Delete { deletion })], |peer| peer.delete_async([name], version));
+    }
+
+    fn cancel(&mut self) {
+        let running =
+            self.callers.pending_keys.iter().filter(|pending| self.processes[pending.process].runs());
+        let Some(PendingKey { process, op, verb, .. }) = random::any(running) else { return };
+        trace!(self.timeline, "CANCEL by {process}: {verb:?}");
+        let (process, op) = (*process, Rc::clone(op));
+        self.enter(process);
+        op.cancel();
+        drop(op);
+        self.collect(process);
+        self.serve(process, true);
+    }
+
+    /// Settles the keys of a process that have ended.
+    pub fn observe(&mut self, process: usize) {
+        let mut next = 0;
+        while let Some(PendingKey { op, position, process: caller, .. }) = self.callers.pending_keys.get(next)
+        {
+            match (*caller == process && (op.len() > 1 || op.is_done())).then(|| op.key(*position)).flatten()
+            {
+                Some(receipt) => {
+                    let pending = self.callers.pending_keys.remove(next);
+                    self.settle(&pending, receipt);
+                }
+                None => next += 1,
+            }
+        }
+    }
+
+    fn settle(&mut self, pending: &PendingKey, KeyReceipt { error, version, tensor, .. }: KeyReceipt) {
+        use ErrorKind::*;
+        let &PendingKey { process, key, verb, started, .. } = pending;
+        trace!(self.timeline, "END at {process}: key {key}, {verb:?}: version {version:?}, {error:?}");
+        self.timeline.record((&error, version));
+        if let Some(error) = &error {
+            self.oracle.counts.failures += 1;
+            match error.kind() {
+                NotFound | AlreadyExists | Withdrawn | Timeout | Cancelled | OutOfMemory => {}
+                PeerLost | Unavailable | Closed if !self.faults.is_empty() => {}
+                kind => self
+                    .oracle
+                    .report(Invariant::TypedError, format!("{verb:?} failed with {kind:?}: {error}")),
+            }
+        }
+        if let (Verb::Fetch { named, .. }, Some(NotFound)) = (verb, error.as_ref().map(|error| error.kind()))
+        {
+            self.check_miss(key, named, started);
+        }
+        let (oracle, succeeded, whole) = (&mut self.oracle, error.is_none(), 0..self.scenario.keys[key].len);
+        let judged = self.processes[process].oldest_answer.unwrap_or(0).max(started);
+        let inline = pending.op.len() == 1 && self.scenario.keys[key].is_inline();
+        match verb {
+            Verb::Publish { source } if succeeded => oracle.sources[source].listed = Some(oracle.step),
+            Verb::Send { source } if succeeded => {
+                oracle.check_send(source);
+                oracle.end_source(source);
+            }
+            Verb::Publish { source } | Verb::Send { source } => oracle.end_source(source),
+            Verb::Put { source, replaces } => {
+                oracle.end_source(source);
+                if succeeded && version.is_some() {
+                    oracle.sources[source].listed = Some(oracle.step);
+                    if replaces {
+                        oracle.remove(key, version, started, false);
+                    }
+                }
+            }
+            Verb::Create => self.callers.slots.extend(tensor.map(|tensor| (process, key, tensor))),
+            Verb::Fetch { buffer, relay, .. } => {
+                let (tensor, range) =
+                    (&oracle.buffers[buffer].tensor.clone(), oracle.buffers[buffer].range.clone());
+                // A relay ends on the leader's word, some time after its last verdict.
+                let judged = if relay.is_some() { started } else { judged };
+                if let Some(relay) = relay {
+                    oracle.sources[relay].ended = Some(0);
+                }
+                let read = Read { key, version, tensor, range, started, judged, inline };
+                if !succeeded {
+                    oracle.check_failed_read(&read);
+                }
+                let content = succeeded.then(|| oracle.check_read(&read)).flatten();
+                self.callers.fetched.extend(version.map(|version| (key, version)));
+                match relay.filter(|_| content.is_some()).map(|relay| &mut oracle.sources[relay]) {
+                    Some(relay) => (relay.content, relay.offered, relay.ended) = (content, oracle.step, None),
+                    None => oracle.buffers[buffer].reuse(),
+                }
+            }
+            Verb::Pin => {
+                let Some(tensor) = tensor else { return };
+                let read =
+                    Read { key, version, tensor: &tensor, range: whole.clone(), started, judged, inline };
+                if let Some(content) = oracle.check_read(&read) {
+                    let bytes = oracle.bytes(content, &whole);
+                    self.hold(Pin { process, tensor, bytes });
+                }
+            }
+            Verb::Withdraw { version } => oracle
+                .withdrawn_by(process, key, version, started)
+                .into_iter()
+                .for_each(|source| oracle.end_source(source)),
+            Verb::Delete { deletion } if succeeded => {
+                oracle.deletions[deletion].succeeded = Some(oracle.step);
+                oracle.remove(key, oracle.deletions[deletion].version, started, true);
+            }
+            Verb::Delete { .. } | Verb::Skip | Verb::Hold => {}
+        }
+    }
+
+    /// A fetch that started at that step is `NotFound`. Ends of the leader alone are no excuse.
+    fn check_miss(&mut self, key: usize, version: Option<u64>, started: StepNumber) {
+        if self.faults.iter().all(|span| matches!(span.fault, Fault::Down(LEADER)))
+            && let Some(content) = self.oracle.only_match(key, version, started)
+            && History::of(self).is_owed(&self.oracle, content)
+        {
+            self.oracle.report(Invariant::NothingIsMissed, format!("content {content} was not found"));
+        }
+    }
+
+    /// A process has ended, and its memory is reused. One that has only closed its peer keeps its pins.
+    pub fn forget(&mut self, process: usize, killed: bool) {
+        if !killed && self.callers.pending_keys.iter().any(|pending| pending.process == process) {
+            self.oracle.report(Invariant::NoHang, format!("an op of process {process} outlasted its peer"));
+        }
+        self.callers.pending_keys.retain(|pending| pending.process != process);
+        self.callers.slots.retain(|slot| slot.0 != process);
+        self.callers
+            .pins
+            .iter_mut()
+            .for_each(|pin| drop(pin.take_if(|pin| killed && pin.process == process)));
+        for source in 0..self.oracle.sources.len() {
+            if self.oracle.sources[source].process == process {
+                self.oracle.end_source(source);
+            }
+        }
+    }
+}

@@ -1,0 +1,250 @@
+//! Hands out the events, and runs the turns that processes take when theirs come.
+
+use std::time::{Duration, Instant};
+
+use smallvec::SmallVec;
+
+use super::calls::Call;
+use super::election::Election;
+use super::faults::FaultSpan;
+use super::leader::FIRST_TOKEN;
+use super::network::{Arrival, Network};
+use super::oracle::{Invariant, Oracle};
+use super::process::{Job, Process};
+use super::random::{self, below, one_in};
+use super::scenario::{Scenario, Time};
+use super::timeline::{Event, Timeline};
+use super::workload::Callers;
+use crate::os::thread::lock;
+use crate::testing::kernel;
+
+/// A run takes a few thousand. One that gets here spins.
+const STEPS_MAX: u64 = 300_000;
+
+pub(super) struct World {
+    pub scenario: Scenario,
+    pub timeline: Timeline,
+    pub processes: Vec<Process>,
+    /// The process that each service has.
+    pub services: Vec<Option<usize>>,
+    pub network: Network,
+    pub faults: Vec<FaultSpan>,
+    pub election: Election,
+    pub callers: Callers,
+    pub oracle: Oracle,
+}
+
+impl Drop for World {
+    fn drop(&mut self) {
+        kernel::with(|kernel| kernel.exiting = true);
+    }
+}
+
+impl World {
+    pub fn new(scenario: Scenario, traced: bool) -> Self {
+        Self {
+            timeline: Timeline::new(scenario.latency, traced),
+            processes: Vec::new(),
+            services: vec![None; scenario.services.len()],
+            network: Network::default(),
+            faults: Vec::new(),
+            election: Election::default(),
+            callers: Callers::default(),
+            oracle: Oracle::new(&scenario),
+            scenario,
+        }
+    }
+
+    /// Lets time pass until `done`, for at most `limit`. False if that ran out, or an invariant was broken.
+    pub fn run_until(&mut self, limit: Time, done: impl Fn(&Self) -> bool) -> bool {
+        let end = self.timeline.now() + limit;
+        while self.oracle.broken.is_none() {
+            if done(self) {
+                return true;
+            }
+            let Some(event) = self.timeline.advance(end) else { break };
+            self.handle(event);
+        }
+        false
+    }
+
+    pub fn sleep(&mut self, time: Time) {
+        self.run_until(time, |_| false);
+    }
+
+    fn handle(&mut self, event: Event) {
+        match event {
+            Event::Arrive(socket) => self.arrive(socket),
+            Event::Wake(process) if self.processes[process].wake == self.timeline.now() => {
+                self.processes[process].wake = Time::MAX;
+                self.serve(process, false);
+            }
+            Event::Wake(_) => {}
+            Event::Work(process) => self.work(process),
+            Event::SessionMail(process, mail) => self.post(process, |own| own.session.post(mail)),
+            Event::TransferMail(process, mail) => self.post(process, |own| own.transfer.post(mail)),
+            Event::Dial { reader, owner, deadline } => self.dial(reader, owner, deadline),
+            Event::Rejoin(process) => self.rejoin(process),
+            Event::Join { process, deadline } => self.try_leader(process, deadline),
+            Event::Start(service) => self.start(service),
+            Event::Repair(fault) => self.repair(fault),
+            Event::Unpin(pin) => self.unpin(pin),
+            Event::Probe { process, leader, from, connected } => self.probe(process, leader, from, connected),
+            Event::Dismissal { leader, dismissal, deadline } => {
+                self.give_dismissal(leader, dismissal, deadline)
+            }
+            Event::Delivered { leader, dismissal, delivery } => {
+                self.report_delivery(leader, dismissal, delivery)
+            }
+            Event::Store => self.election.store_page(&mut self.timeline),
+            Event::Stored { leader, serial } => self.confirm_stored(leader, serial),
+            Event::EndTerm => self.end_term(),
+        }
+    }
+
+    fn arrive(&mut self, socket: usize) {
+        let Some(Arrival { process, is_open, answer_sent }) = self.network.arrive(&mut self.timeline, socket)
+        else {
+            return;
+        };
+        if !is_open {
+            return self.collect(process);
+        }
+        if let Some(sent) = answer_sent {
+            let oldest = self.processes[process].oldest_answer.get_or_insert(sent);
+            *oldest = sent.min(*oldest);
+        }
+        // A process that is busy finds several sockets ready at once.
+        if one_in(8) { self.wake(process, self.timeline.latency()) } else { self.serve(process, false) }
+    }
+
+    /// What runs from here on is a new step of this process.
+    pub fn enter(&mut self, process: usize) {
+        self.oracle.step += 1;
+        if self.oracle.step > STEPS_MAX {
+            self.oracle.report(Invariant::NoHang, format!("process {process} spins"));
+        }
+        let own = &mut self.processes[process];
+        (own.last_turn, self.oracle.now) = (self.timeline.now(), self.timeline.now());
+        kernel::enter(process, Duration::from_nanos((self.timeline.now() - own.slept) * own.clock_rate));
+        kernel::set_suspended(Duration::from_nanos(own.slept * own.clock_rate));
+    }
+
+    /// Has a process served within this time.
+    pub fn wake(&mut self, process: usize, delay: Time) {
+        if self.timeline.now() + delay < self.processes[process].wake {
+            self.processes[process].wake = self.timeline.now() + delay;
+            self.timeline.after(delay, Event::Wake(process));
+        }
+    }
+
+    pub fn post(&mut self, process: usize, post: impl FnOnce(&Process)) {
+        post(&self.processes[process]);
+        self.collect(process);
+        self.serve(process, false);
+    }
+
+    /// Runs a process until it has nothing to do. After a `call`, its engine takes a turn in any case.
+    pub fn serve(&mut self, process: usize, mut call: bool) {
+        while self.processes[process].runs() && self.oracle.broken.is_none() {
+            self.enter(process);
+            let mut ready: SmallVec<[u64; 8]> = kernel::with(|kernel| {
+                let own = kernel.sockets.iter().filter(|socket| socket.process == process);
+                own.filter(|socket| socket.ended || !socket.input.is_empty())
+                    .filter_map(|socket| socket.token)
+                    .collect()
+            });
+            random::shuffle(&mut ready);
+            let own = &mut self.processes[process];
+            let rate = own.clock_rate;
+            let in_world_time =
+                |left: Duration| u64::try_from(left.as_nanos()).unwrap_or(u64::MAX).div_ceil(rate);
+            let (was_ready, mut leader_due) = (!ready.is_empty(), None);
+            if let Some(tasks) = &own.leader_tasks {
+                let mut tasks = lock(tasks);
+                ready.iter().filter(|&&token| token >= FIRST_TOKEN).for_each(|&token| tasks.serve(token));
+                ready.retain(|token| *token < FIRST_TOKEN);
+                leader_due = tasks.keep_time().map(in_world_time);
+            }
+            let turns = std::mem::take(&mut call)
+                || !ready.is_empty()
+                || (own.has_mail)()
+                || own.due <= self.timeline.now();
+            if turns {
+                match own.running.as_ref().expect("it runs").turn(&ready) {
+                    Ok((due, ended)) => {
+                        own.due = self.timeline.now()
+                            + in_world_time(due.saturating_duration_since(Instant::now()));
+                        ended.post();
+                    }
+                    Err(error) => {
+                        self.oracle.report(Invariant::TypedError, format!("process {process}: {error}"))
+                    }
+                }
+                self.observe(process);
+            }
+            self.collect(process);
+            if !turns && !was_ready {
+                self.processes[process].oldest_answer = None;
+                let due = self.processes[process].due - self.timeline.now();
+                return self.wake(process, leader_due.map_or(due, |leader_due| leader_due.min(due)));
+            }
+        }
+    }
+
+    /// Takes over what a process has started in its last step.
+    pub fn collect(&mut self, process: usize) {
+        let (sent, spawned) =
+            kernel::with(|kernel| (std::mem::take(&mut kernel.sent), std::mem::take(&mut kernel.spawned)));
+        sent.into_iter()
+            .for_each(|packet| self.network.transmit(&mut self.timeline, self.oracle.step, packet));
+        Call::take_all().into_iter().for_each(|call| self.handle_call(process, call));
+        self.hurry(process);
+        self.collect_from_leader(process);
+        let own = &mut self.processes[process];
+        own.jobs.extend(spawned.into_iter().map(Job::Task));
+        own.jobs.extend(lock(&own.pulls).drain(..).map(Job::Pull));
+        if !own.is_alive() {
+            own.jobs.clear();
+        }
+        self.plan_work(process);
+    }
+
+    fn ready_jobs(&self, process: usize) -> impl Iterator<Item = usize> {
+        let own = &self.processes[process];
+        (0..own.jobs.len()).filter(move |&job| match &own.jobs[job] {
+            _ if !own.runs() => false,
+            Job::Task(_) => true,
+            Job::Pull(pull) => {
+                let owner = &self.processes[pull.owner];
+                pull.is_ready(
+                    self.network.is_cut(own.machine, owner.machine),
+                    owner.is_alive() && !owner.runs(),
+                )
+            }
+        })
+    }
+
+    pub fn plan_work(&mut self, process: usize) {
+        if !self.processes[process].working && self.ready_jobs(process).next().is_some() {
+            self.processes[process].working = true;
+            self.timeline.after(below(2 * self.scenario.copy_step), Event::Work(process));
+        }
+    }
+
+    fn work(&mut self, process: usize) {
+        self.processes[process].working = false;
+        let Some(job) = random::any(self.ready_jobs(process)) else { return };
+        trace!(self.timeline, "process {process} takes a step of a copy or job");
+        self.enter(process);
+        let jobs = &mut self.processes[process].jobs;
+        let more = match &mut jobs[job] {
+            Job::Task(task) => task(),
+            Job::Pull(pull) => pull.step(),
+        };
+        if !more {
+            jobs.swap_remove(job);
+        }
+        self.serve(process, false);
+    }
+}

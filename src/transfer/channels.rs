@@ -1,0 +1,152 @@
+//! The device channels of one link, each made at first use, and the choice between them.
+//!
+//! From one device to another, a piece takes the first device transport that both peers allow and
+//! that accepts it. Anything else goes over the host channel, staged unless that reaches devices.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+
+use super::Connector;
+use crate::error::{Result, ensure};
+use crate::id::PeerId;
+use crate::memory::device::Accelerator;
+use crate::transport::device::{self, ChannelContext, DeviceOwnerEnd, DeviceReaderEnd, DeviceSource, Outbox};
+use crate::transport::ordered;
+use crate::wire::device::TargetDevice;
+use crate::wire::message::{Grant, Transport};
+
+struct Channel<End: ?Sized> {
+    transport: Transport,
+    end: Box<End>,
+    outbox: Arc<Outbox>,
+}
+
+pub(super) struct DeviceChannels<End: ?Sized> {
+    connector: Arc<Connector>,
+    reader: PeerId,
+    /// The reader's way to the owner's device queues.
+    dialer: Option<Arc<dyn ordered::Connector>>,
+    /// Called on any thread when a channel has a control message to send.
+    wake: Arc<dyn Fn() + Send + Sync>,
+    open: Vec<Channel<End>>,
+    /// Why pieces have been staged; each reason is logged once.
+    logged: FxHashSet<String>,
+}
+
+impl<End: ?Sized> DeviceChannels<End> {
+    pub fn new(
+        connector: &Arc<Connector>,
+        reader: PeerId,
+        dialer: Option<Arc<dyn ordered::Connector>>,
+        wake: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
+        let (connector, wake) = (Arc::clone(connector), Arc::new(wake));
+        Self { connector, reader, dialer, wake, open: Vec::new(), logged: FxHashSet::default() }
+    }
+
+    pub fn find(&mut self, transport: Transport) -> Option<&mut End> {
+        self.ends().find(|end| end.0 == transport).map(|end| end.1)
+    }
+
+    pub fn ends(&mut self) -> impl Iterator<Item = (Transport, &mut End)> {
+        self.open.iter_mut().map(|channel| (channel.transport, &mut *channel.end))
+    }
+
+    fn find_or(
+        &mut self,
+        transport: Transport,
+        open: fn(Transport, ChannelContext) -> Result<Box<End>>,
+    ) -> Result<&mut End> {
+        if self.find(transport).is_none() {
+            let is_allowed = self.connector.config.device_transports.contains(transport);
+            ensure!(is_allowed, Unsupported, "its peer may not use it");
+            let wake = Arc::clone(&self.wake);
+            let outbox = Outbox::new(move || wake());
+            let context = ChannelContext {
+                reader: self.reader,
+                outbox: Arc::clone(&outbox),
+                device_queues: Arc::clone(&self.connector.device_queues),
+                connector: self.dialer.clone(),
+            };
+            self.open.push(Channel { transport, end: open(transport, context)?, outbox });
+        }
+        Ok(self.find(transport).expect("just opened"))
+    }
+
+    /// The control messages that wait to be sent.
+    pub fn take_messages(&self) -> impl Iterator<Item = (Transport, Vec<u8>)> {
+        self.open
+            .iter()
+            .flat_map(|channel| channel.outbox.take().into_iter().map(|message| (channel.transport, message)))
+    }
+}
+
+impl DeviceChannels<dyn DeviceReaderEnd> {
+    pub fn end(&mut self, transport: Transport) -> Result<&mut (dyn DeviceReaderEnd + 'static)> {
+        self.find_or(transport, device::open_reader)
+    }
+
+    /// What the owner needs to know of the device on which a read is to land.
+    pub fn describe(
+        &mut self,
+        accelerator: &'static Accelerator,
+        for_group: bool,
+        direct: bool,
+    ) -> TargetDevice {
+        let connector = Arc::clone(&self.connector);
+        let config = &connector.config;
+        let transports = config.device_transports.by_preference().into_iter().filter(|&transport| {
+            transport.serves(accelerator.device())
+                && config.is_offered(transport, for_group)
+                && self.find(transport).is_none_or(|end| end.is_usable())
+        });
+        let mut transports: Vec<_> = transports.collect();
+        transports.sort_by_key(|transport| !(for_group && transport.is_ordered()));
+        let needs_queue = transports.iter().any(|transport| transport.is_ordered());
+        TargetDevice {
+            queue: needs_queue.then(|| connector.device_queues.address(accelerator)),
+            transports,
+            for_group,
+            identity: accelerator.identity(),
+            unreachable: accelerator.unreachable().to_vec(),
+            direct,
+            insists: config.insists,
+        }
+    }
+}
+
+impl DeviceChannels<dyn DeviceOwnerEnd> {
+    pub fn end(&mut self, transport: Transport) -> Result<&mut (dyn DeviceOwnerEnd + 'static)> {
+        self.find_or(transport, device::open_owner)
+    }
+
+    /// The grant of the first channel that takes a piece; `None` if it is for the host channel.
+    pub fn choose(&mut self, source: &DeviceSource, target: &TargetDevice) -> Result<Option<Grant>> {
+        let mut reasons = Vec::new();
+        for &transport in &target.transports {
+            if !self.connector.config.is_offered(transport, target.for_group) {
+                reasons.push(format!("{transport}: the owner has not named it"));
+                continue;
+            }
+            match self.end(transport).and_then(|end| end.accept(source, target)) {
+                Ok(locator) => return Ok(Some(Grant::Device { transport, locator })),
+                Err(reason) => reasons.push(format!("{transport}: {reason}")),
+            }
+        }
+        let reason =
+            if reasons.is_empty() { "the reader has none for its device".into() } else { reasons.join("; ") };
+        // How a framework allocates is not the caller's choice, so such memory moves in any case.
+        let unexportable = target.transports.iter().any(|transport| transport.maps_devices())
+            && source.view.allocations().iter().any(|allocation| !allocation.extent.exportable);
+        ensure!(
+            unexportable || !(target.insists || self.connector.config.insists),
+            Unsupported,
+            "no transport that was asked for joins the two devices ({reason})"
+        );
+        if !reasons.is_empty() && self.logged.insert(reason.clone()) {
+            tracing::warn!(peer = %self.reader, %reason, "falling back to staging through the host");
+        }
+        Ok(None)
+    }
+}

@@ -1,0 +1,165 @@
+//! What a reader keeps for one owner: the link, once it is open, and the reads that take turns on it.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::Mail;
+use super::speculation::Speculation;
+use crate::error::{Error, Result, error};
+use crate::id::{OpId, ReadId};
+use crate::link::Port;
+use crate::progress::{Mailer, Silence};
+use crate::transfer::channels::DeviceChannels;
+use crate::transfer::connector::Opened;
+use crate::transfer::staging::ReceivePipeline;
+use crate::transfer::{Connector, LINK_READS_MAX};
+use crate::transport::ReaderEnd;
+use crate::transport::device::DeviceReaderEnd;
+use crate::wire::directory::Contact;
+use crate::wire::message::{ToOwner, Transport};
+
+/// One op has few reads in flight, so that the next op does not wait for it.
+const OP_READS_MAX: usize = 3;
+
+pub(super) struct OwnerState {
+    pub contact: Contact,
+    /// `None` while it is being dialled.
+    pub link: Option<Outbound>,
+    pub window: ReadWindow,
+    pub speculation: Option<Speculation>,
+}
+
+/// The reads of one link that have been asked for, and those that wait for room.
+#[derive(Default)]
+pub(super) struct ReadWindow {
+    /// A read that ends while it is queued stays here until its turn comes.
+    queued: BTreeMap<OpId, VecDeque<ReadId>>,
+    active: Vec<(ReadId, OpId)>,
+}
+
+impl ReadWindow {
+    pub fn queue_of(&mut self, op: OpId) -> &mut VecDeque<ReadId> {
+        self.queued.entry(op).or_default()
+    }
+
+    /// Takes the next queued read for which there is room.
+    pub fn pop(&mut self) -> Option<ReadId> {
+        let has_room = |op: OpId| {
+            self.active.len() < LINK_READS_MAX
+                && self.active.iter().filter(|active| active.1 == op).count() < OP_READS_MAX
+        };
+        let (&op, reads) = self.queued.iter_mut().find(|(op, _)| has_room(**op))?;
+        let next = reads.pop_front();
+        if reads.is_empty() {
+            self.queued.remove(&op);
+        }
+        next
+    }
+
+    pub fn activate(&mut self, read: ReadId, op: OpId) {
+        self.active.push((read, op));
+    }
+
+    pub fn deactivate(&mut self, read: ReadId) {
+        self.active.retain(|active| active.0 != read);
+    }
+
+    pub fn active(&self) -> impl Iterator<Item = ReadId> {
+        self.active.iter().map(|active| active.0)
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = ReadId> {
+        self.active().chain(self.queued.values().flatten().copied())
+    }
+}
+
+/// An open link to an owner, and the channels beside it.
+pub(super) struct Outbound {
+    pub end: Box<dyn ReaderEnd>,
+    pub devices: DeviceChannels<dyn DeviceReaderEnd>,
+    pub staging: ReceivePipeline,
+    pub port: Port,
+    pub transport: Transport,
+    /// Writing has failed. It closes when its last messages have been taken, since those may be verdicts.
+    pub write_error: Option<Error>,
+    silence: Silence,
+    /// How long the channel's progress has stood at `progress` while it had work.
+    stuck: Silence,
+    progress: u64,
+}
+
+impl Outbound {
+    pub fn new(
+        owner: &Contact,
+        Opened { link, transport, end }: Opened<dyn ReaderEnd>,
+        connector: &Arc<Connector>,
+        mailer: &Mailer<Mail>,
+    ) -> Result<Self> {
+        let (token, waker, dialer) =
+            (connector.poller.new_token(), mailer.clone(), connector.device_dialer(owner));
+        let wake = move || waker.post(Mail::Outbox(token));
+        Ok(Self {
+            end,
+            devices: DeviceChannels::new(connector, connector.peer(), Some(dialer), wake),
+            staging: ReceivePipeline::new(mailer.map(move |mail| Mail::Staging(token, mail))),
+            port: Port::new(link, &connector.poller, token, false)?,
+            transport,
+            write_error: None,
+            silence: Silence::default(),
+            stuck: Silence::default(),
+            progress: 0,
+        })
+    }
+
+    pub fn fill(&mut self) -> Result<()> {
+        if self.port.fill()? {
+            self.silence.reset();
+        }
+        Ok(())
+    }
+
+    pub fn flush(&mut self) -> Result<()> {
+        for (transport, message) in self.devices.take_messages() {
+            self.port.link.queue(&ToOwner::Device { transport, message });
+        }
+        self.port.flush()
+    }
+
+    /// Has every channel drop a pull whose completion has been aborted.
+    pub fn abort(&mut self, read: ReadId, cause: &Error) {
+        self.end.abort(read);
+        self.staging.abort(read, cause, &mut *self.end);
+        self.devices.ends().for_each(|(_, end)| end.abort(read));
+    }
+
+    /// Pings an owner that `is_awaited`. The error says why the link is given up.
+    pub fn tick(
+        &mut self,
+        period: Duration,
+        limit: Duration,
+        is_awaited: bool,
+        is_moving: bool,
+    ) -> Result<()> {
+        let has_moved = std::mem::replace(&mut self.progress, self.end.progress()) != self.progress;
+        let is_pulling = is_moving || self.staging.is_pulling();
+        // Pings may wait behind the payload on a slow network, so bytes that land count as an answer.
+        if has_moved || !is_awaited {
+            self.silence.reset();
+        }
+        if has_moved || !is_pulling {
+            self.stuck.reset();
+        }
+        if !is_awaited {
+            return Ok(());
+        }
+        self.port.link.queue(&ToOwner::Ping);
+        if self.silence.outlasts(period, limit) {
+            return Err(error!(PeerLost, "it has been silent for {limit:?}"));
+        }
+        match is_pulling && self.stuck.outlasts(period, limit) {
+            true => Err(error!(PeerLost, "no byte has come from it for {limit:?}")),
+            false => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,456 @@
+//! The reader's side of every link: it queues reads, takes the owners' messages, and returns [`ReadEvent`]s.
+//!
+//! `read` takes one read through its steps and `ending` ends it. `link` is what is kept for one owner.
+
+mod ending;
+mod link;
+mod read;
+mod speculation;
+
+use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use smallvec::SmallVec;
+
+use super::connector::Opened;
+use super::staging::ReceiveMail;
+use super::{Connector, INLINE_BYTES_MAX, revoked, unasked};
+use crate::error::{Error, Result};
+use crate::id::{OfferId, OpId, PeerId, ReadId};
+use crate::layout::SgList;
+use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::memory::View;
+use crate::os::Fd;
+use crate::progress::{Counters, Mailer, Path, Traffic};
+use crate::transport::{Landed, ReaderEnd};
+use crate::wire::directory::Contact;
+use crate::wire::message::{ToOwner, ToReader, Transport};
+use crate::wire::store::FromStore;
+use link::{Outbound, OwnerState};
+pub(crate) use read::Piece;
+use read::{Read, Stage};
+
+/// A read takes no more pieces once it has this many bytes, so that the pieces of a large batch end as they land.
+const READ_BYTES: u64 = 32 << 20;
+/// More pieces than this come sooner in one message than from the owner's offer table.
+const TABLE_PIECES_MAX: usize = 16;
+
+/// Who hears how a read's pieces end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum ReadSink {
+    Fetch,
+    /// A group's message, for which the ordered device transports come first.
+    Group,
+    /// The store, which reads a writer's memory into a slot.
+    Store,
+}
+
+/// Whom a read is for.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Origin {
+    pub sink: ReadSink,
+    pub op: OpId,
+    /// How many readers share a `send`.
+    pub readers: u32,
+}
+
+/// Nothing writes the piece's target any more.
+pub(crate) struct PieceEnd {
+    pub origin: Origin,
+    pub index: u32,
+    pub owner: PeerId,
+    pub offer: OfferId,
+    /// An attempt that failed had written to the target, which now has zeros there.
+    pub is_written: bool,
+    pub result: Result<Traffic>,
+}
+
+pub(crate) enum ReadEvent {
+    Piece(PieceEnd),
+    /// Some of this view is about to be cleared, once every event so far has been taken.
+    Spoiled {
+        origin: Origin,
+        index: u32,
+        view: View,
+    },
+    Opened(PeerId),
+    /// The link has closed, or could not be opened. Its pieces end on their own.
+    Lost(PeerId, Error),
+    /// Its descriptors are to be taken at once, with [`Reader::take_fds`].
+    Store(PeerId, FromStore),
+}
+
+/// A bare number is the token of a link, which may have closed since.
+pub(crate) enum Mail {
+    Dialled(PeerId, Box<Result<Opened<dyn ReaderEnd>>>),
+    /// The work on the streams of a read's targets has ended.
+    Ready(Contact, ReadId, Result<()>),
+    Landed(ReadId, Landed),
+    Cleared(ReadId, Landed),
+    Staging(u64, ReceiveMail),
+    /// A device channel has control messages to send.
+    Outbox(u64),
+}
+
+pub(crate) struct Reader {
+    connector: Arc<Connector>,
+    mailer: Mailer<Mail>,
+    owners: FxHashMap<PeerId, OwnerState>,
+    tokens: FxHashMap<u64, PeerId>,
+    reads: FxHashMap<ReadId, Read>,
+    by_op: BTreeSet<(OpId, ReadId)>,
+    last_id: u64,
+    events: VecDeque<ReadEvent>,
+    /// Reads that are to be cleared when the events have been taken.
+    uncleared: Vec<ReadId>,
+    /// Owners whose links may hold messages. Each is taken when the events of the last have been.
+    unread: SmallVec<[PeerId; 2]>,
+    /// Owners for which there is something to write at the end of this turn.
+    unflushed: FxHashSet<PeerId>,
+    counters: Counters,
+}
+
+impl Reader {
+    pub fn new(connector: &Arc<Connector>) -> Self {
+        Self {
+            connector: Arc::clone(connector),
+            mailer: connector.mailer.map(super::Mail::Reader),
+            owners: FxHashMap::default(),
+            tokens: FxHashMap::default(),
+            reads: FxHashMap::default(),
+            by_op: BTreeSet::new(),
+            last_id: 0,
+            events: VecDeque::new(),
+            uncleared: Vec::new(),
+            unread: SmallVec::new(),
+            unflushed: FxHashSet::default(),
+            counters: Counters::default(),
+        }
+    }
+
+    pub fn counters(&self) -> &Counters {
+        &self.counters
+    }
+
+    pub fn link_count(&self) -> usize {
+        self.tokens.len()
+    }
+
+    fn reads_of(&self, op: OpId) -> impl DoubleEndedIterator<Item = ReadId> {
+        self.by_op.range((op, ReadId(0))..=(op, ReadId(u64::MAX))).map(|read| read.1)
+    }
+
+    /// The owners that an op is reading.
+    pub fn owners_of(&self, op: OpId) -> Vec<PeerId> {
+        self.reads_of(op).map(|id| self.reads[&id].owner).collect()
+    }
+
+    /// Starts reading pieces of one owner. The sink keeps each target's memory until its piece has ended.
+    pub fn read(&mut self, owner: &Contact, origin: Origin, mut pieces: Vec<Piece>) {
+        // The offer table has only offers that were published or stored.
+        if origin.sink == ReadSink::Fetch {
+            self.copy_small_pieces(owner.peer, origin, &mut pieces);
+        }
+        pieces.sort_by_key(|piece| piece.target.device());
+        let mut pieces = pieces.into_iter().peekable();
+        while let Some(device) = pieces.peek().map(|piece| piece.target.device()) {
+            let (mut taken, mut len_bytes) = (Vec::new(), 0);
+            while let Some(piece) = pieces.next_if(|piece| {
+                taken.len() < MESSAGE_ITEMS_MAX && len_bytes < READ_BYTES && piece.target.device() == device
+            }) {
+                len_bytes += piece.len_bytes();
+                taken.push(piece);
+            }
+            let read = Read::new(owner.peer, origin, taken, Stage::Queued);
+            let (readiness, id) = (read.readiness(), self.insert_read(read));
+            if readiness.outcome() != Some(Ok(())) {
+                let owner = owner.clone();
+                readiness.when_ready(self.mailer.callback(move |ready| Mail::Ready(owner, id, ready)));
+            } else if !self.await_speculation(owner.peer, id) {
+                self.queue_last(owner, id);
+            }
+        }
+    }
+
+    /// Ends the pieces that the owner's offer table has, and leaves the others.
+    fn copy_small_pieces(&mut self, owner: PeerId, origin: Origin, pieces: &mut Vec<Piece>) {
+        if pieces.len() > TABLE_PIECES_MAX
+            || pieces.iter().map(Piece::len_bytes).sum::<u64>() > INLINE_BYTES_MAX
+        {
+            return;
+        }
+        pieces.retain(|piece| {
+            // SAFETY: the piece holds the writable view of host memory in which its target lies.
+            let copied =
+                piece.is_whole().then(|| unsafe { self.copy_offer(owner, piece.offer, &piece.target) });
+            let Some(transport) = copied.flatten() else { return true };
+            self.end_piece(owner, origin, piece, Ok(Traffic::over(transport, piece.len_bytes())));
+            false
+        });
+    }
+
+    /// Copies all of a small offer with no message, if its owner's offer table has it. `None` leaves the target as it was.
+    ///
+    /// # Safety
+    /// The target is writable host memory.
+    pub unsafe fn copy_offer(&mut self, owner: PeerId, offer: OfferId, target: &SgList) -> Option<Transport> {
+        let link = self.link_to(owner)?;
+        // SAFETY: the caller's contract.
+        let transport =
+            unsafe { link.end.shared_memory()?.copy_offer(offer, target) }.then_some(link.transport)?;
+        self.counters.of(transport).count_received(Path::Inline, target.len());
+        Some(transport)
+    }
+
+    /// Fails the reads of an op, each as soon as nothing writes its targets.
+    pub fn cancel(&mut self, op: OpId, cause: &Error) {
+        // The queued ones go first, or each would be asked for as the one before it ends.
+        self.reads_of(op).rev().collect::<Vec<_>>().into_iter().for_each(|id| self.abandon(id, cause));
+    }
+
+    fn insert_read(&mut self, read: Read) -> ReadId {
+        self.last_id += 1;
+        let id = ReadId(self.last_id);
+        self.by_op.insert((read.origin.op, id));
+        self.reads.insert(id, read);
+        id
+    }
+
+    fn remove_read(&mut self, id: ReadId) -> Option<Read> {
+        self.reads.remove(&id).inspect(|read| _ = self.by_op.remove(&(read.origin.op, id)))
+    }
+
+    fn queue_last(&mut self, owner: &Contact, id: ReadId) {
+        let Some(op) = self.reads.get(&id).map(|read| read.origin.op) else { return };
+        self.dial(owner).window.queue_of(op).push_back(id);
+        self.ask_next(owner.peer);
+    }
+
+    /// For pieces that an open link has given back.
+    fn queue_first(&mut self, read: Read) {
+        let (owner, op, id) = (read.owner, read.origin.op, self.insert_read(read));
+        self.owners.get_mut(&owner).expect("its link is open").window.queue_of(op).push_front(id);
+    }
+
+    /// Asks for as many queued reads as the window allows.
+    fn ask_next(&mut self, owner: PeerId) {
+        let Some(OwnerState { link: Some(link), window, .. }) = self.owners.get_mut(&owner) else { return };
+        while let Some(id) = window.pop() {
+            let Some(read) = self.reads.get_mut(&id) else { continue };
+            window.activate(id, read.origin.op);
+            read.ask(id, link);
+            self.unflushed.insert(owner);
+        }
+    }
+
+    fn dial(&mut self, owner: &Contact) -> &mut OwnerState {
+        self.owners.entry(owner.peer).or_insert_with(|| {
+            self.connector.dial(owner.clone());
+            OwnerState { contact: owner.clone(), link: None, window: Default::default(), speculation: None }
+        })
+    }
+
+    /// The transport of the link to an owner, once it is open. The first call dials it.
+    pub fn open_link(&mut self, owner: &Contact) -> Option<Transport> {
+        self.dial(owner).link.as_ref().map(|link| link.transport)
+    }
+
+    fn link_to(&mut self, owner: PeerId) -> Option<&mut Outbound> {
+        self.owners.get_mut(&owner)?.link.as_mut()
+    }
+
+    /// Sends a message if the link is open.
+    pub fn tell(&mut self, owner: PeerId, message: &ToOwner) {
+        if let Some(link) = self.link_to(owner) {
+            link.port.link.queue(message);
+            self.unflushed.insert(owner);
+        }
+    }
+
+    /// The two descriptors that have come with the last message on a link, and that link's transport.
+    pub fn take_fds(&mut self, owner: PeerId) -> Result<(Transport, [Fd; 2])> {
+        let Outbound { port, transport, .. } = self.link_to(owner).expect("the message came over it");
+        Ok((*transport, [port.link.take_fd()?, port.link.take_fd()?]))
+    }
+
+    /// Closes the link to an owner, or gives up dialling it, and fails its reads.
+    pub fn close_link(&mut self, owner: PeerId, cause: &Error) {
+        let Some(OwnerState { link, window, .. }) = self.owners.remove(&owner) else { return };
+        if let Some(link) = &link {
+            self.tokens.remove(&link.port.token);
+        }
+        match window.all().next() {
+            Some(_) => tracing::warn!(peer = %owner, %cause, "lost an owner"),
+            None => tracing::debug!(peer = %owner, %cause, "an owner left"),
+        }
+        window.all().for_each(|id| self.abandon(id, cause));
+        self.events.push_back(ReadEvent::Lost(owner, cause.clone()));
+    }
+
+    /// Works on the link with a token, which is then flushed in this turn, or closed after an error.
+    fn with_link(&mut self, token: u64, work: impl FnOnce(&mut Outbound) -> Result<()>) -> Option<PeerId> {
+        let owner = *self.tokens.get(&token)?;
+        let link = self.link_to(owner)?;
+        match work(link) {
+            Ok(()) if link.port.link.unsent_bytes() > 0 => _ = self.unflushed.insert(owner),
+            Ok(()) => {}
+            Err(error) => self.close_link(owner, &error),
+        }
+        Some(owner)
+    }
+
+    /// Reads from a link, if the token is one's.
+    pub fn handle_ready(&mut self, token: u64) -> bool {
+        let owner = self.with_link(token, Outbound::fill);
+        self.unread.extend(owner);
+        owner.is_some()
+    }
+
+    pub fn handle_mail(&mut self, mail: Mail) {
+        match mail {
+            Mail::Dialled(owner, opened) => self.handle_dialled(owner, *opened),
+            Mail::Ready(owner, id, Ok(())) => self.queue_last(&owner, id),
+            Mail::Ready(_, id, Err(error)) => self.abandon(id, &error),
+            Mail::Landed(id, landed) => self.handle_landed(id, landed),
+            Mail::Cleared(id, cleared) => self.handle_cleared(id, cleared),
+            Mail::Staging(token, mail) => {
+                self.with_link(token, |link| {
+                    link.staging.handle_mail(mail, &mut *link.end, &mut link.port.link)
+                });
+            }
+            Mail::Outbox(token) => self.unflushed.extend(self.tokens.get(&token)),
+        }
+    }
+
+    fn handle_dialled(&mut self, owner: PeerId, opened: Result<Opened<dyn ReaderEnd>>) {
+        // Its link may have been given up meanwhile, and even have been dialled anew.
+        let Some(state) = self.owners.get_mut(&owner).filter(|state| state.link.is_none()) else { return };
+        match opened.and_then(|opened| Outbound::new(&state.contact, opened, &self.connector, &self.mailer)) {
+            Ok(link) => {
+                tracing::debug!(peer = %owner, transport = %link.transport, "opened a link");
+                self.tokens.insert(link.port.token, owner);
+                state.link = Some(link);
+                self.ask_next(owner);
+                self.events.push_back(ReadEvent::Opened(owner));
+            }
+            Err(error) => self.close_link(owner, &error),
+        }
+    }
+
+    pub fn has_events(&self) -> bool {
+        !(self.events.is_empty() && self.unread.is_empty())
+    }
+
+    /// Call it until there is none, after any other call.
+    pub fn poll_event(&mut self) -> Option<ReadEvent> {
+        loop {
+            if let Some(event) = self.events.pop_front() {
+                return Some(event);
+            }
+            while let Some(id) = self.uncleared.pop() {
+                self.start_clearing(id);
+            }
+            let owner = *self.unread.last()?;
+            match self.take_message(owner) {
+                Ok(true) => {}
+                Ok(false) => _ = self.unread.pop(),
+                Err(error) => self.close_link(owner, &error),
+            }
+        }
+    }
+
+    /// False if the link has no more.
+    fn take_message(&mut self, owner: PeerId) -> Result<bool> {
+        let Some(link) = self.owners.get_mut(&owner).and_then(|state| state.link.as_mut()) else {
+            return Ok(false);
+        };
+        let Some(message) = link.port.link.take()? else {
+            let Some(error) = &link.write_error else { return Ok(false) };
+            return if link.port.link.fill() == Ok(true) { Ok(true) } else { Err(error.clone()) };
+        };
+        // An answer to a read that has been abandoned is no error.
+        let read = match &message {
+            ToReader::Granted { read, .. }
+            | ToReader::Verdict { read, .. }
+            | ToReader::Revoked { read, .. }
+            | ToReader::Postponed { read, .. } => self.reads.get_mut(read),
+            _ => None,
+        };
+        let is_running = |read: &&mut Read| {
+            read.owner == owner && read.abort.is_none() && !matches!(read.stage, Stage::Clearing)
+        };
+        match (message, read.filter(is_running)) {
+            (ToReader::Granted { read: id, grants }, Some(read)) => {
+                if !read.pull(id, grants, link, &self.connector, &self.mailer)? {
+                    self.end_read(id, None);
+                }
+            }
+            (ToReader::Verdict { read: id, refused, bytes }, Some(read)) => {
+                read.take_verdict(refused, &bytes)?;
+                self.end_read(id, None);
+            }
+            (ToReader::Revoked { read: id, refused }, Some(read)) => {
+                read.refuse(refused)?;
+                self.abandon(id, &revoked());
+            }
+            // They are asked for again when an earlier read ends.
+            (ToReader::Postponed { pieces, .. }, Some(read)) => {
+                let later = read.postpone(&pieces)?;
+                self.queue_first(later);
+            }
+            (ToReader::Control(message), _) => {
+                let shared = link.end.shared_memory().ok_or_else(|| unasked("a segment"))?;
+                shared.update_segments(message, &mut link.port.link)?
+            }
+            (ToReader::SpeculativeAnswer(sample), _) => self.handle_speculated(owner, sample)?,
+            (ToReader::Chunk(chunk), _) => {
+                link.staging.handle_chunk(chunk, &mut *link.end, &mut link.port.link)?;
+                self.unflushed.insert(owner);
+            }
+            (ToReader::Device { transport, message }, _) => {
+                link.devices.end(transport)?.handle_control(&message)?
+            }
+            (ToReader::Store(answer), _) => self.events.push_back(ReadEvent::Store(owner, answer)),
+            // Whatever else is on its way answers as well, and an owner that never reads piles up nothing.
+            (ToReader::Ping, _) if link.port.link.unsent_bytes() == 0 => self.tell(owner, &ToOwner::Pong),
+            _ => {}
+        }
+        Ok(true)
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.unflushed.is_empty()
+    }
+
+    pub fn flush(&mut self) {
+        for owner in self.unflushed.drain() {
+            if let Some(OwnerState { link: Some(link), .. }) = self.owners.get_mut(&owner)
+                && let Err(error) = link.flush()
+            {
+                link.write_error = Some(error);
+                self.unread.push(owner);
+            }
+        }
+    }
+
+    /// Gives up the owners that have been silent for too long while a read waited, or while they were `awaited`.
+    pub fn tick(&mut self, period: Duration, awaited: &[PeerId]) {
+        let (limit, mut frozen) = (self.connector.stall_timeout, Vec::new());
+        for (&owner, state) in &mut self.owners {
+            let Some(link) = &mut state.link else { continue };
+            let is_awaited = state.window.active().next().is_some() || awaited.contains(&owner);
+            let is_moving = state.window.active().any(|id| self.reads.get(&id).is_some_and(Read::is_moving));
+            frozen.extend(link.tick(period, limit, is_awaited, is_moving).err().map(|cause| (owner, cause)));
+            self.unflushed.extend(is_awaited.then_some(owner));
+        }
+        frozen.into_iter().for_each(|(owner, cause)| self.close_link(owner, &cause));
+    }
+
+    /// Writes what the links take, and drops them. [`Self::clear_unchecked`] must follow.
+    pub fn close(&mut self) {
+        self.flush();
+        self.owners.clear();
+    }
+}

@@ -1,0 +1,420 @@
+//! One link from a reader: answering its asks, keeping their grants, and judging them when they have landed.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustc_hash::FxHashMap;
+
+use super::{Admitted, Asker, LinkId, Mail, OfferSource, Remote};
+use crate::error::{Error, Result, ensure, error};
+use crate::id::{OfferId, PeerId, ReadId};
+use crate::layout::{Batch, Selection, SgList};
+use crate::limits::FRAME_BYTES_MAX;
+use crate::link::Port;
+use crate::memory::copy;
+use crate::progress::{Counters, Mailer, Silence, Traffic};
+use crate::transfer::channels::DeviceChannels;
+use crate::transfer::connector::Opened;
+use crate::transfer::staging::{SendMail, SendPipeline};
+use crate::transfer::{Connector, INLINE_BYTES_MAX};
+use crate::transport::OwnerEnd;
+use crate::transport::device::{DeviceOwnerEnd, DeviceSource};
+use crate::wire::directory::Consumer;
+use crate::wire::message::{Ask, Exposure, Grant, OfferBytes, OfferName, ToReader, Transport};
+
+/// Block lists in one answer. Pieces beyond this are served, which needs none.
+const DESCRIPTION_BYTES_MAX: usize = FRAME_BYTES_MAX / 2;
+
+/// How a granted piece travels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+enum Route {
+    Exposed,
+    /// With its position among the pieces that the host channel serves.
+    Served(usize),
+    Staged,
+    Device(Transport),
+}
+
+struct GrantedPiece {
+    index: u32,
+    offer: OfferId,
+    len_bytes: u64,
+    route: Route,
+    /// Why its offer has ended.
+    refusal: Option<Error>,
+}
+
+impl GrantedPiece {
+    fn transport(&self, host: Transport) -> Transport {
+        if let Route::Device(transport) = self.route { transport } else { host }
+    }
+}
+
+struct GrantedRead {
+    asker: Asker,
+    pieces: Vec<GrantedPiece>,
+}
+
+/// For each piece of an ask, its offer and its bytes in that, or its refusal.
+type Admissions = Vec<Result<(Admitted, SgList)>>;
+
+pub(super) struct Inbound {
+    // It drops first, so that the channel has let go of the memory before the reader sees the link close.
+    end: Box<dyn OwnerEnd>,
+    devices: DeviceChannels<dyn DeviceOwnerEnd>,
+    staging: SendPipeline,
+    pub port: Port,
+    connector: Arc<Connector>,
+    remote: Remote,
+    reads: FxHashMap<ReadId, GrantedRead>,
+    silence: Silence,
+}
+
+impl Inbound {
+    pub fn new(
+        reader: PeerId,
+        Opened { link, transport, end }: Opened<dyn OwnerEnd>,
+        connector: &Arc<Connector>,
+        mailer: &Mailer<Mail>,
+    ) -> Result<Self> {
+        let (id, waker) = (LinkId(connector.poller.new_token()), mailer.clone());
+        Ok(Self {
+            end,
+            devices: DeviceChannels::new(connector, reader, None, move || waker.post(Mail::Outbox(id))),
+            staging: SendPipeline::new(mailer.map(move |mail| Mail::Staging(id, mail))),
+            port: Port::new(link, &connector.poller, id.0, true)?,
+            connector: Arc::clone(connector),
+            remote: Remote { link: id, reader, transport },
+            reads: FxHashMap::default(),
+            silence: Silence::default(),
+        })
+    }
+
+    pub fn remote(&self) -> Remote {
+        self.remote
+    }
+
+    pub fn asker(&self, ask: &Ask) -> Asker {
+        let consumer = Consumer { reader: self.remote.reader, op: Some(ask.op), readers: ask.readers };
+        Asker { link: self.remote.link, read: ask.read, consumer }
+    }
+
+    pub fn read_count(&self) -> usize {
+        self.reads.len()
+    }
+
+    pub fn has_read(&self, read: ReadId) -> bool {
+        self.reads.contains_key(&read)
+    }
+
+    fn pieces(&self) -> impl Iterator<Item = &GrantedPiece> {
+        self.reads.values().flat_map(|read| &read.pieces)
+    }
+
+    pub fn granted(&self) -> impl Iterator<Item = OfferId> {
+        self.pieces().map(|piece| piece.offer)
+    }
+
+    pub fn fill(&mut self) -> Result<()> {
+        if self.port.fill()? {
+            self.silence.reset();
+        }
+        Ok(())
+    }
+
+    /// Starts the chunks that there is room for, and writes what is queued.
+    pub fn flush(&mut self) -> Result<()> {
+        self.queue_controls();
+        self.staging.pump(&mut *self.end, &mut self.port.link)?;
+        self.port.flush()
+    }
+
+    fn queue_controls(&mut self) {
+        for (transport, message) in self.devices.take_messages() {
+            self.port.link.queue(&ToReader::Device { transport, message });
+        }
+    }
+
+    pub fn handle_control(&mut self, transport: Transport, message: &[u8]) -> Result<()> {
+        self.devices.end(transport)?.handle_control(message)
+    }
+
+    pub fn handle_staging(&mut self, mail: SendMail) -> Result<()> {
+        self.staging.handle_mail(mail, &mut *self.end, &mut self.port.link)
+    }
+
+    pub fn release_chunk(&mut self, chunk: ReadId) {
+        self.staging.release_chunk(chunk, &mut *self.end);
+    }
+
+    /// Answers with the bytes if they are few and on the host, else with a grant for each piece.
+    pub fn answer(
+        &mut self,
+        ask: &Ask,
+        source: &mut impl OfferSource,
+        counters: &mut Counters,
+    ) -> Result<()> {
+        let select = |(admitted, (_, selection)): (Result<Admitted>, &(_, Selection))| {
+            let admitted = admitted?;
+            admitted.view.layout().select(selection).map(|sg_list| (admitted, sg_list))
+        };
+        let offers = ask.pieces.iter().map(|piece| piece.0);
+        let admissions: Admissions =
+            source.admit(self.asker(ask), offers).zip(&ask.pieces).map(select).collect();
+        let sg_lists = || admissions.iter().flatten().map(|admission| &admission.1);
+        let len_bytes = sg_lists().map(SgList::len).fold(0, u64::saturating_add);
+        ensure!(
+            len_bytes <= if ask.inline { INLINE_BYTES_MAX } else { i64::MAX as u64 },
+            Io,
+            "the reader asked for {len_bytes} bytes in one read"
+        );
+        if !ask.inline || sg_lists().any(|sg_list| !sg_list.device().is_host()) {
+            return self.grant(ask, admissions, source, counters);
+        }
+        counters.of(self.remote.transport).count_sent(len_bytes);
+        self.deliver(ask, admissions, source);
+        Ok(())
+    }
+
+    /// Copying in the same turn as the admission makes a later check needless.
+    fn deliver(&mut self, ask: &Ask, admissions: Admissions, source: &mut impl OfferSource) {
+        let (asker, mut refused, mut bytes) = (self.asker(ask), Vec::new(), Vec::new());
+        for ((index, &(offer, _)), admission) in (0..).zip(&ask.pieces).zip(admissions) {
+            let checked = admission.and_then(|(admitted, sg_list)| {
+                if let Some(shared) = self.end.shared_memory() {
+                    shared.share_segment(&admitted.view, &mut self.port.link);
+                }
+                source
+                    .check(asker, offer, Traffic::over(self.remote.transport, sg_list.len()))
+                    .map(|()| sg_list)
+            });
+            match checked {
+                // SAFETY: the SG list is host memory of an offer that was admitted in this turn.
+                Ok(sg_list) => unsafe { copy::append(&sg_list, &mut bytes) },
+                Err(refusal) => refused.push((index, refusal)),
+            }
+        }
+        self.port.link.queue(&ToReader::Verdict { read: ask.read, refused, bytes });
+    }
+
+    pub fn answer_speculative(
+        &mut self,
+        name: &OfferName,
+        len_bytes: u64,
+        source: &mut impl OfferSource,
+        counters: &mut Counters,
+    ) {
+        let Remote { link, reader, transport } = self.remote;
+        let asker = Asker { link, read: ReadId(0), consumer: Consumer { reader, op: None, readers: 1 } };
+        let sample = source.find(name).filter(|_| len_bytes <= INLINE_BYTES_MAX).and_then(|offer| {
+            let view = source.admit(asker, [offer].into_iter()).next()?.ok()?.view;
+            let (sg_list, mut bytes) = (view.layout().select(&Selection::All).ok()?, Vec::new());
+            (sg_list.len() == len_bytes && sg_list.device().is_host()).then(|| {
+                // SAFETY: the SG list is host memory of an offer that was admitted in this turn.
+                unsafe { copy::append(&sg_list, &mut bytes) };
+                counters.of(transport).count_sent(len_bytes);
+                OfferBytes { offer, bytes }
+            })
+        });
+        self.port.link.queue(&ToReader::SpeculativeAnswer(sample));
+    }
+
+    fn grant(
+        &mut self,
+        ask: &Ask,
+        admissions: Admissions,
+        source: &mut impl OfferSource,
+        counters: &mut Counters,
+    ) -> Result<()> {
+        let (asker, mut grants, mut pieces) = (self.asker(ask), Vec::new(), Vec::new());
+        let (mut served, mut views, mut routed, mut described) =
+            (Batch::default(), Vec::new(), Vec::new(), 0);
+        for ((index, &(offer, _)), admission) in (0..).zip(&ask.pieces).zip(admissions) {
+            let (Admitted { view, guard }, sg_list) = match admission {
+                Ok(admission) => admission,
+                Err(refusal) => {
+                    grants.push(Grant::Refused(refusal));
+                    continue;
+                }
+            };
+            let (len_bytes, on_device) = (sg_list.len(), !sg_list.device().is_host());
+            described += sg_list.description_bytes();
+            let is_describable = described <= DESCRIPTION_BYTES_MAX;
+            let (route, grant) = if len_bytes > 0 && (on_device || ask.target_device.is_some()) {
+                let _guards = [guard, on_device.then(|| self.connector.device_use()).flatten()];
+                let piece = DeviceSource { index, view, sg_list, _guards };
+                let (route, grant) =
+                    if is_describable { self.route(&piece, ask) } else { (Route::Staged, Grant::Staged) };
+                if let Grant::Exposed(exposure) = &grant
+                    && let Exposure::Registered(_, table) = &**exposure
+                {
+                    described += table.description_bytes();
+                }
+                routed.push((route, piece));
+                (route, grant)
+            } else if is_describable
+                && let Some(exposure) =
+                    self.end.expose(&view, &sg_list, ask.reaches_unmapped, &mut self.port.link)
+            {
+                (Route::Exposed, Grant::Exposed(Box::new(exposure)))
+            } else {
+                served.push(sg_list);
+                views.push(view);
+                (Route::Served(views.len() - 1), Grant::Served)
+            };
+            if !matches!(grants.push_mut(grant), Grant::Refused(_)) {
+                source.begin_grant(offer, asker.consumer);
+                let piece = pieces.push_mut(GrantedPiece { index, offer, len_bytes, route, refusal: None });
+                counters.of(piece.transport(self.remote.transport)).count_sent(len_bytes);
+            }
+        }
+        if !pieces.is_empty() {
+            self.reads.insert(ask.read, GrantedRead { asker, pieces });
+        }
+        if !views.is_empty() {
+            // SAFETY: each piece lies in an offer that stays readable until its grant ends or it is recalled.
+            unsafe { self.end.serve(ask.read, served, &views) }?;
+        }
+        self.hand_over(ask, routed);
+        self.port.link.queue(&ToReader::Granted { read: ask.read, grants });
+        Ok(())
+    }
+
+    /// Chooses for a piece that has bytes and a device on at least one side. The channels keep no source yet.
+    fn route(&mut self, piece: &DeviceSource, ask: &Ask) -> (Route, Grant) {
+        let (target, on_device) = (ask.target_device.as_deref(), !piece.sg_list.device().is_host());
+        match target.filter(|_| on_device).map(|target| self.devices.choose(piece, target)) {
+            Some(Ok(Some(grant @ Grant::Device { transport, .. }))) => {
+                return (Route::Device(transport), grant);
+            }
+            Some(Err(refusal)) => return (Route::Exposed, Grant::Refused(refusal)),
+            _ => {}
+        }
+        let is_direct = ask.reaches_unmapped && target.is_none_or(|target| target.direct);
+        match self
+            .end
+            .device_direct()
+            .filter(|_| is_direct)
+            .and_then(|end| end.expose(&piece.view, &piece.sg_list))
+        {
+            Some(exposure) => (Route::Exposed, Grant::Exposed(Box::new(exposure))),
+            None => (Route::Staged, Grant::Staged),
+        }
+    }
+
+    /// Hands the routed pieces of a read to their device channels, or to staging.
+    fn hand_over(&mut self, ask: &Ask, mut routed: Vec<(Route, DeviceSource)>) {
+        let mut take = |route: Route| -> Vec<_> {
+            routed.extract_if(.., |routed| routed.0 == route).map(|routed| routed.1).collect()
+        };
+        self.staging.add(ask.read, take(Route::Staged), ask.reaches_unmapped);
+        let Some(target) = &ask.target_device else { return };
+        for (transport, end) in self.devices.ends() {
+            let sources = take(Route::Device(transport));
+            if !sources.is_empty() {
+                end.serve(ask.read, sources, target);
+            }
+        }
+        // What the channels have said so far precedes the grant.
+        self.queue_controls();
+    }
+
+    /// Answers the check of a read. One that is unknown has had `Revoked` as its answer.
+    pub fn judge(
+        &mut self,
+        read: ReadId,
+        failed: &[u32],
+        used_fallback: bool,
+        source: &mut impl OfferSource,
+        counters: &mut Counters,
+    ) {
+        let Some(GrantedRead { asker, pieces }) = self.reads.get(&read) else { return };
+        let mut host = self.remote.transport;
+        if let Some(fallback) =
+            host.fallback().filter(|&other| used_fallback && self.connector.config.transports.contains(other))
+        {
+            let on_host = pieces.iter().filter(|piece| piece.transport(host) == host);
+            counters.move_sent(host, fallback, on_host.map(|piece| piece.len_bytes).sum());
+            host = fallback;
+        }
+        // A piece may have failed because its memory was freed after a withdrawal, so the refusal comes first.
+        let mut judge = |piece: &GrantedPiece| match &piece.refusal {
+            None if !failed.contains(&piece.index) => {
+                source.check(*asker, piece.offer, Traffic::over(piece.transport(host), piece.len_bytes)).err()
+            }
+            refusal => refusal.clone(),
+        };
+        let refused = pieces.iter().filter_map(|piece| Some((piece.index, judge(piece)?))).collect();
+        self.port.link.queue(&ToReader::Verdict { read, refused, bytes: Vec::new() });
+    }
+
+    /// Has every channel let go of a read, at once or when the device has.
+    fn release(&mut self, read: ReadId) -> Option<GrantedRead> {
+        let granted = self.reads.remove(&read)?;
+        self.end.release(read);
+        self.devices.ends().for_each(|(_, end)| end.release(read));
+        self.staging.release(read, &mut *self.end);
+        Some(granted)
+    }
+
+    /// Takes back the grants of a read. True if other readers may have waited for that.
+    pub fn end_read(&mut self, read: ReadId, source: &mut impl OfferSource) -> bool {
+        self.release(read).is_some_and(|GrantedRead { asker, pieces }| {
+            source.end_grants(&pieces.iter().map(|piece| piece.offer).collect::<Vec<_>>(), asker.consumer)
+        })
+    }
+
+    /// [`Self::end_read`] for all.
+    pub fn end_reads(&mut self, source: &mut impl OfferSource) -> bool {
+        let reads: Vec<_> = self.reads.keys().copied().collect();
+        reads.into_iter().fold(false, |any, read| self.end_read(read, source) || any)
+    }
+
+    /// Stops sending the pieces of these offers, and cuts short the reads that have no other. True if there were such.
+    pub fn recall(&mut self, revoked: &FxHashMap<OfferId, Error>) -> bool {
+        let mut ended = Vec::new();
+        for (&read, granted) in &mut self.reads {
+            for piece in &mut granted.pieces {
+                let Some(refusal) = revoked.get(&piece.offer) else { continue };
+                piece.refusal = Some(refusal.clone());
+                match piece.route {
+                    Route::Exposed => {}
+                    Route::Served(position) => self.end.recall(read, position),
+                    Route::Staged => self.staging.recall(read, piece.index, refusal, &mut *self.end),
+                    Route::Device(transport) => {
+                        self.devices.find(transport).expect("it has the piece").recall(read, piece.index)
+                    }
+                }
+            }
+            let refused = granted.pieces.iter().map(|piece| Some((piece.index, piece.refusal.clone()?)));
+            ended.extend(refused.collect::<Option<_>>().map(|refused| (read, refused)));
+        }
+        let any = !ended.is_empty();
+        for (read, refused) in ended {
+            self.release(read);
+            self.port.link.queue(&ToReader::Revoked { read, refused });
+        }
+        any
+    }
+
+    /// A reader is pinged only while it holds up the source or a device. The error says why the link is given up.
+    pub fn tick(&mut self, period: Duration, limit: Duration, source: &mut impl OfferSource) -> Result<()> {
+        if let Some(shared) = self.end.shared_memory() {
+            shared.unshare_freed(&mut self.port.link);
+        }
+        ensure!(
+            !self.staging.is_stuck(period, limit),
+            Device,
+            "the device has finished no copy for {limit:?}"
+        );
+        let holds_device = self.pieces().any(|piece| matches!(piece.route, Route::Staged | Route::Device(_)));
+        if !source.waits_for(self.remote.link, self.granted()) && !holds_device {
+            self.silence.reset();
+        } else if self.silence.outlasts(period, limit) {
+            return Err(error!(PeerLost, "it has been silent for {limit:?}"));
+        } else {
+            self.port.link.queue(&ToReader::Ping);
+        }
+        Ok(())
+    }
+}
