@@ -148,7 +148,7 @@ pub struct Node {
     local_address: SocketAddr,
     runtime: ForkGuard<Mutex<Option<Runtime>>>,
     /// Its store, and for a joined node also its membership.
-    member: ForkGuard<Option<Arc<Driver<Member>>>>,
+    member: ForkGuard<Option<Arc<MemberDriver>>>,
     /// A leader's, until it is closed.
     leader: Weak<Leader>,
     elected: Option<Arc<ElectedRole>>,
@@ -367,7 +367,7 @@ struct Start<'a> {
 fn open<F>(
     runtime: &Runtime,
     (acceptor, health): (Acceptor, Health),
-    store: Option<&Arc<Driver<Member>>>,
+    store: Option<&Arc<MemberDriver>>,
     stop: impl FnOnce() + Send + 'static,
     serve: impl Fn(Conn, Greeting) -> F + Clone + Send + 'static,
 ) -> Result<()>
@@ -385,12 +385,14 @@ where
     })
 }
 
+type MemberDriver = Driver<Member>;
+
 impl Start<'_> {
     fn lead(
         self,
         lease: Duration,
         predecessor: Predecessor,
-    ) -> Result<(Option<Arc<Driver<Member>>>, Weak<Leader>)> {
+    ) -> Result<(Option<Arc<MemberDriver>>, Weak<Leader>)> {
         let Self { runtime, acceptor, health, local_address, info, storage, nics } = self;
         let (ip, key) = (local_address.ip(), acceptor.secret.clone());
         let lead = Lead { term: 0, until: None, predecessor, journal: None, health: health.clone() };
@@ -416,7 +418,7 @@ impl Start<'_> {
         Ok((store, weak))
     }
 
-    fn stand(self, lease: Duration, advertises: bool) -> Result<(Arc<Driver<Member>>, Arc<ElectedRole>)> {
+    fn stand(self, lease: Duration, advertises: bool) -> Result<(Arc<MemberDriver>, Arc<ElectedRole>)> {
         let Self { runtime, acceptor, health, local_address, info, storage, nics } = self;
         let (bound, address, mut own) = (local_address.ip(), info.address.clone(), local_address);
         ensure!(
@@ -446,7 +448,7 @@ impl Start<'_> {
         Ok((member, elected))
     }
 
-    fn follow(self, addresses: &str, advertise: Option<&str>) -> Result<Arc<Driver<Member>>> {
+    fn follow(self, addresses: &str, advertise: Option<&str>) -> Result<Arc<MemberDriver>> {
         let Self { runtime, acceptor, health, local_address, info, storage, nics } = self;
         let (id, addresses) = (info.id, runtime.run(other_addresses(addresses.to_owned(), local_address))?);
         let host = advertise

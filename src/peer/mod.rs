@@ -14,7 +14,6 @@ mod reserved;
 mod router;
 mod storing;
 mod support;
-mod transaction;
 
 use std::any::Any;
 use std::sync::{Arc, Mutex};

@@ -7,9 +7,12 @@ use super::{
     Destination, FetchOptions, Op, Peer, Receipt, check_source, checked_batch, checked_key, checked_keys,
 };
 use crate::error::{Result, ensure, error};
+use crate::id::OpId;
+use crate::limits::BATCH_KEYS_MAX;
 use crate::memory::{Tensor, View};
-use crate::progress::Verb;
-use crate::store::PutOptions;
+use crate::progress::{Query, Verb};
+use crate::store::{IfExists, PutOptions};
+use crate::wire::directory::{Commit, Request, pending_prefix};
 
 impl Peer {
     /// Copies the views into the node's store, where they outlive this peer.
@@ -97,6 +100,51 @@ impl Peer {
         self.start(Verb::Put, keys, |peer, cx, op, keys| {
             peer.store.put(cx, op, keys.into_iter().zip(views), options, in_place)
         })
+    }
+
+    /// Like [`put_async`](Self::put_async) for whole tensors, but the keys do not change before
+    /// [`commit_pending`](Self::commit_pending). Until then the values end with this peer's lease.
+    /// The command replaces a checkpoint with these two, which are not public API.
+    #[doc(hidden)]
+    pub fn put_pending<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        options: &PutOptions,
+    ) -> Result<Op> {
+        let prefix = pending_prefix(self.id);
+        let batch = batch.into_iter().map(|(key, view)| (format!("{prefix}{}", key.as_ref()), view));
+        self.put_async(batch, &options.clone().if_exists(IfExists::Error))
+    }
+
+    /// Gives all pending values their `keys` in one step, or fails and changes nothing.
+    ///
+    /// The same step deletes this version of the other keys that lie under `obsolete_prefixes` and whose
+    /// `meta` begins with `obsolete_meta`.
+    #[doc(hidden)]
+    pub fn commit_pending(
+        &self,
+        keys: &[&str],
+        version: u64,
+        replace: bool,
+        obsolete_prefixes: &[String],
+        obsolete_meta: &[u8],
+    ) -> Result<()> {
+        let commit = |op| Commit {
+            op,
+            version,
+            count: keys.len(),
+            replace,
+            obsolete_prefixes: obsolete_prefixes.to_vec(),
+            obsolete_meta: obsolete_meta.to_vec(),
+        };
+        ensure!(commit(OpId(0)).is_sound(), InvalidArgument, "the commit is past the limits");
+        self.query(Query::Other, [pending_prefix(self.id)], Some(version), |keys| {
+            Request::Commit(Box::new(commit(keys.op)))
+        })?
+        .result()?;
+        // A store confirms a hold after all that the leader has told it before, so the commit outlasts the leader.
+        keys.chunks(BATCH_KEYS_MAX)
+            .try_for_each(|keys| self.exists(keys, Some(version), Duration::from_nanos(1)).map(drop))
     }
 
     /// Like [`get`](Self::get), but a whole value in this machine's store comes in place, read-only.

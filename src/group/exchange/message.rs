@@ -2,10 +2,11 @@
 
 use std::sync::Arc;
 
+use crate::engine::Tally;
 use crate::error::Result;
 use crate::id::OpId;
 use crate::memory::View;
-use crate::peer::{Support, Tally};
+use crate::peer::Support;
 use crate::progress::{OpState, Outcome, Queue, Traffic};
 
 /// What one rank holds of another's eager sends, at most.

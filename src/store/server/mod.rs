@@ -80,9 +80,12 @@ pub(crate) struct Server {
     /// It may outlast its leader.
     keeps_names: bool,
     successors: Successors,
-    answers: BTreeMap<(LinkId, OpId), Vec<(u32, Result<StoreAnswer>)>>,
+    answers: BTreeMap<(LinkId, OpId), Vec<Answer>>,
     reported: Usage,
 }
+
+/// For the key at that index of a writer's op.
+type Answer = (u32, Result<StoreAnswer>);
 
 fn gone() -> Error {
     error!(NotFound, "it is no longer stored")

@@ -383,7 +383,8 @@ impl Reader {
         };
         match (message, read.filter(is_running)) {
             (ToReader::Granted { read: id, grants }, Some(read)) => {
-                if !read.pull(id, grants, link, &self.connector, &self.mailer)? {
+                let is_pulling = read.pull(id, grants, link, &self.connector, &self.mailer)?;
+                if !is_pulling {
                     self.end_read(id, None);
                 }
             }

@@ -366,8 +366,11 @@ impl Inbound {
 
     /// [`Self::end_read`] for all.
     pub fn end_reads(&mut self, source: &mut impl OfferSource) -> bool {
-        let reads: Vec<_> = self.reads.keys().copied().collect();
-        reads.into_iter().fold(false, |any, read| self.end_read(read, source) || any)
+        let mut has_freed = false;
+        for read in self.reads.keys().copied().collect::<Vec<_>>() {
+            has_freed |= self.end_read(read, source);
+        }
+        has_freed
     }
 
     /// Stops sending the pieces of these offers, and cuts short the reads that have no other. True if there were such.
