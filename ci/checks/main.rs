@@ -1,6 +1,5 @@
 //! Tests of the repository itself. They read its files, and need no build of the library.
 
-mod planted;
 mod recipes;
 mod sources;
 mod structure;

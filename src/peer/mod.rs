@@ -19,9 +19,9 @@ use std::any::Any;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use crate::engine::{Context, Driver, Start, Stats};
+use crate::engine::{Driver, Start, Stats};
 use crate::error::{Result, ensure, error, shown_key};
-use crate::id::{Key, OpId, PeerId};
+use crate::id::{Key, PeerId};
 use crate::layout::{Destinations, Device};
 use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX, check_version};
 use crate::memory::device::{Accelerator, Vendor};
@@ -144,7 +144,7 @@ impl Peer {
         let (keys, views) = checked_batch(batch, check_source)?;
         self.prepare_for(views.iter().map(View::device))?;
         let verb = if ttl.is_some() { Verb::Send } else { Verb::Publish };
-        self.start(verb, keys, |peer, cx, op, keys| {
+        self.shared()?.start(verb, keys, |peer, cx, op, keys| {
             peer.offers.offer(cx, op, keys.into_iter().zip(views), ttl, options)
         })
     }
@@ -191,13 +191,7 @@ impl Peer {
             return None;
         }
         let (version, transport) = self.fetch_small(key, view, options.version).ok()??;
-        let keys = vec![KeyReceipt {
-            key: key.into(),
-            error: None,
-            version: Some(version),
-            tensor: None,
-            stat: None,
-        }];
+        let keys = vec![KeyReceipt { version: Some(version), ..KeyReceipt::new(key.into()) }];
         let transports = vec![transport];
         Some(Receipt { bytes: view.len_bytes(), transports, keys, ..Receipt::default() })
     }
@@ -275,7 +269,7 @@ impl Peer {
     ) -> Result<Op> {
         options.check()?;
         ensure!(!options.relay, InvalidArgument, "a skip reads nothing, and so cannot relay");
-        self.start(Verb::Query(Query::Skip), checked_keys(keys)?, |peer, cx, op, keys| {
+        self.shared()?.start(Verb::Query(Query::Skip), checked_keys(keys)?, |peer, cx, op, keys| {
             peer.fetches.skip(cx, op, &keys, options)
         })
     }
@@ -300,7 +294,7 @@ impl Peer {
         grace: Duration,
     ) -> Result<Op> {
         check_version(version)?;
-        self.start(Verb::Withdraw, checked_keys(keys)?, |peer, cx, op, keys| {
+        self.shared()?.start(Verb::Withdraw, checked_keys(keys)?, |peer, cx, op, keys| {
             peer.offers.withdraw(cx, op, &keys, version, grace)
         })
     }
@@ -332,13 +326,8 @@ impl Peer {
         version: Option<u64>,
         hold: Duration,
     ) -> Result<Vec<bool>> {
-        Ok(self
-            .exists_async(keys, version, hold)?
-            .result()?
-            .keys
-            .iter()
-            .map(|key| key.version.is_some())
-            .collect())
+        let receipt = self.exists_async(keys, version, hold)?.result()?;
+        Ok(receipt.keys.iter().map(|key| key.version.is_some()).collect())
     }
 
     /// Starts [`exists`](Self::exists). A key exists if it has a [`KeyReceipt::version`].
@@ -359,13 +348,8 @@ impl Peer {
         keys: impl IntoIterator<Item = K>,
         version: Option<u64>,
     ) -> Result<Vec<Option<Stat>>> {
-        Ok(self
-            .stat_async(keys, version)?
-            .result()?
-            .keys
-            .iter()
-            .map(|key| key.stat.as_deref().cloned())
-            .collect())
+        let receipt = self.stat_async(keys, version)?.result()?;
+        Ok(receipt.keys.iter().map(|key| key.stat.as_deref().cloned()).collect())
     }
 
     /// Starts [`stat`](Self::stat). The answers are in [`KeyReceipt::stat`].
@@ -413,7 +397,7 @@ impl Peer {
         request: impl Fn(Keys) -> Request,
     ) -> Result<Op> {
         check_version(version)?;
-        self.start(Verb::Query(query), checked_keys(keys)?, |_, cx, op, keys| {
+        self.shared()?.start(Verb::Query(query), checked_keys(keys)?, |_, cx, op, keys| {
             queries::ask(cx, op, &keys, version, request)
         })
     }
@@ -427,17 +411,8 @@ impl Peer {
         Ok(())
     }
 
-    fn start(
-        &self,
-        verb: Verb,
-        keys: Vec<Key>,
-        begin: impl FnOnce(&mut Router, &mut Context, OpId, Vec<Key>),
-    ) -> Result<Op> {
-        self.shared()?.start(verb, keys, begin)
-    }
-
     fn start_fetch(&self, keys: Vec<Key>, destination: Destination, options: &FetchOptions) -> Result<Op> {
-        self.start(Verb::Fetch, keys, |Router { fetches, offers, .. }, cx, op, keys| {
+        self.shared()?.start(Verb::Fetch, keys, |Router { fetches, offers, .. }, cx, op, keys| {
             fetches.start(cx, offers, op, keys, destination, options)
         })
     }

@@ -58,13 +58,11 @@ setters!(PeerOptions {
 impl fmt::Debug for PeerOptions {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { address, device, transports, stall_timeout, token: _, listen, advertise, nics } = self;
-        let mut fields = f.debug_struct("PeerOptions");
-        fields
+        f.debug_struct("PeerOptions")
             .field("address", address)
             .field("device", device)
             .field("transports", transports)
-            .field("stall_timeout", stall_timeout);
-        fields
+            .field("stall_timeout", stall_timeout)
             .field("listen", listen)
             .field("advertise", advertise)
             .field("nics", nics)

@@ -63,7 +63,7 @@ impl Peer {
         };
         let (keys, sizes): (_, Vec<_>) = batch.into_iter().enumerate().map(checked).collect::<Result<_>>()?;
         let options = PutOptions::default().wait(wait);
-        self.start(Verb::Put, keys, |peer, cx, op, keys| {
+        self.shared()?.start(Verb::Put, keys, |peer, cx, op, keys| {
             peer.store.create(cx, op, keys.into_iter().zip(sizes), options)
         })
     }
@@ -97,7 +97,7 @@ impl Peer {
     ) -> Result<Op> {
         options.check()?;
         let (keys, views) = checked_batch(batch, check_source)?;
-        self.start(Verb::Put, keys, |peer, cx, op, keys| {
+        self.shared()?.start(Verb::Put, keys, |peer, cx, op, keys| {
             peer.store.put(cx, op, keys.into_iter().zip(views), options, in_place)
         })
     }

@@ -77,14 +77,8 @@ fn coarse_time() -> Duration {
 impl OpState {
     /// `outcomes` is the number of keys, or 1 for an op without keys that has a result of its own.
     pub fn new(keys: &[Key], outcomes: usize) -> Arc<Self> {
-        let keys = keys.iter().map(|key| KeyReceipt {
-            key: Key::clone(key),
-            error: None,
-            version: None,
-            tensor: None,
-            stat: None,
-        });
-        let receipt = Arc::new(Receipt { keys: keys.collect(), ..Receipt::default() });
+        let keys = keys.iter().cloned().map(KeyReceipt::new).collect();
+        let receipt = Arc::new(Receipt { keys, ..Receipt::default() });
         let progress =
             Progress { receipt, ended: vec![false; outcomes], open: outcomes, ..Progress::default() };
         Arc::new(Self {
@@ -158,7 +152,7 @@ impl OpState {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 struct Handle {
     id: OpId,
     state: Arc<OpState>,
@@ -184,9 +178,7 @@ impl Op {
 
     /// A second handle, whose drop cancels nothing.
     pub(crate) fn detached_twin(&self) -> Result<Self> {
-        let Handle { id, state, runner } = self.handle.get()?;
-        let handle =
-            ForkGuard::new(Handle { id: *id, state: Arc::clone(state), runner: Weak::clone(runner) });
+        let handle = ForkGuard::new(self.handle.get()?.clone());
         Ok(Self { len: self.len, detached: AtomicBool::new(true), handle })
     }
 
@@ -225,13 +217,9 @@ impl Op {
 
     /// Like [`wait`](Self::wait), for these positions of the batch only.
     pub fn wait_keys(&self, indices: &[usize], timeout: Duration) -> Result<bool> {
+        let len = self.len;
         for &index in indices {
-            ensure!(
-                index < self.len,
-                InvalidArgument,
-                "index {index} is out of range for an op of {} keys",
-                self.len
-            );
+            ensure!(index < len, InvalidArgument, "index {index} is out of range for an op of {len} keys");
         }
         let Ok(Handle { state, .. }) = self.handle.get() else { return Ok(true) };
         let mut seen = 0;
@@ -324,7 +312,7 @@ impl Op {
 }
 
 fn inherited_key(error: Error) -> KeyReceipt {
-    KeyReceipt { key: Key::default(), error: Some(error), version: None, tensor: None, stat: None }
+    KeyReceipt { error: Some(error), ..KeyReceipt::new(Key::default()) }
 }
 
 impl Drop for Op {

@@ -44,6 +44,13 @@ pub struct KeyReceipt {
     pub stat: Option<Box<Stat>>,
 }
 
+impl KeyReceipt {
+    /// Of a key that has not ended.
+    pub(crate) fn new(key: Arc<str>) -> Self {
+        Self { key, error: None, version: None, tensor: None, stat: None }
+    }
+}
+
 /// The bytes that one key has moved, and over what.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Traffic {

@@ -18,7 +18,7 @@ const SPILL_ROUND_BYTES: u64 = 4 << 20;
 /// Values that a round passes over because the disk has no room for them.
 const OVERSIZED_MAX: usize = 256;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Evictor {
     pub values: Values,
     len_bytes: u64,
@@ -38,18 +38,7 @@ impl Evictor {
         let len_bytes = lines_for(len_bytes);
         // With memory and disk both full, a value can come back only if another may go out first.
         let values = Values::new(len_bytes, if spill_bytes > 0 { spill_bytes + len_bytes } else { 0 });
-        let (jobs, evicted) = Default::default();
-        Self {
-            values,
-            len_bytes,
-            spill_bytes,
-            populated_bytes: 0,
-            busy: false,
-            busy_for_load: false,
-            failure: None,
-            jobs,
-            evicted,
-        }
+        Self { values, len_bytes, spill_bytes, ..Self::default() }
     }
 
     fn spill_used_bytes(&self) -> u64 {
@@ -115,11 +104,8 @@ impl Evictor {
 
     fn populate(&mut self, needed: u64) -> AllocAttempt<u64> {
         let grown = self.populated_bytes + GROWTH_BYTES_MIN.max(self.populated_bytes / 4);
-        self.jobs.push_back(TableJob::Populate {
-            start: self.populated_bytes,
-            needed,
-            wanted: needed.max(grown).min(self.len_bytes),
-        });
+        let wanted = needed.max(grown).min(self.len_bytes);
+        self.jobs.push_back(TableJob::Populate { start: self.populated_bytes, needed, wanted });
         self.busy = true;
         AllocAttempt::Busy
     }

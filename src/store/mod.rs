@@ -20,6 +20,7 @@ mod values;
 
 pub(crate) use client::{Client, ClientEvent, ClientMail};
 pub use client::{IfExists, PutOptions};
-pub(crate) use server::{JobResult, Server, Storage};
+pub(crate) use server::{Server, Storage};
 pub(crate) use spill::SpillFile;
+pub(crate) use table::JobResult;
 use table::{Table, TableEvent, TableJob};

@@ -71,12 +71,8 @@ impl SpillFile {
             unsafe { copy::contiguous(chunk.as_ptr().expose_provenance() as u64, address, len as u64) };
             Ok(len)
         })?;
-        ensure!(
-            found == checksum,
-            Io,
-            "its bytes in the spill file in {} are damaged",
-            self.folder.display()
-        );
+        let folder = self.folder.display();
+        ensure!(found == checksum, Io, "its bytes in the spill file in {folder} are damaged");
         Ok(())
     }
 
@@ -95,11 +91,8 @@ impl SpillFile {
         };
         while done < extent.len_bytes {
             let chunk = &mut buffer[..(extent.len_bytes - done).min(CHUNK_BYTES) as usize];
-            match step(
-                chunk,
-                arena.segment().mapping.address() + extent.offset + done,
-                extent.disk_offset + done,
-            ) {
+            let address = arena.segment().mapping.address() + extent.offset + done;
+            match step(chunk, address, extent.disk_offset + done) {
                 Ok(0) => return Err(failed(&"it has been cut short")),
                 Ok(len) => {
                     hasher.update(&chunk[..len]);

@@ -37,6 +37,13 @@ pub(crate) enum TableJob {
     Load(OfferId, SpillExtent, Checksum),
 }
 
+pub(crate) enum JobResult {
+    /// The end of the pages.
+    Populated(Result<u64>),
+    Spilled(Vec<(OfferId, Result<Checksum>)>),
+    Loaded(OfferId, Result<()>),
+}
+
 #[derive(Debug)]
 pub(crate) enum TableEvent<W> {
     /// A slot, with one use for the waiter.
@@ -91,15 +98,8 @@ impl<W> Table<W> {
     /// Without spilling, `spill_bytes` is 0.
     pub fn new(len_bytes: u64, spill_bytes: u64) -> Self {
         let (reservations, loads, loading, timers, due, events) = Default::default();
-        Self {
-            evictor: Evictor::new(len_bytes, spill_bytes),
-            reservations,
-            loads,
-            loading,
-            timers,
-            due,
-            events,
-        }
+        let evictor = Evictor::new(len_bytes, spill_bytes);
+        Self { evictor, reservations, loads, loading, timers, due, events }
     }
 
     pub fn usage(&self) -> Usage {
@@ -137,11 +137,8 @@ impl<W> Table<W> {
             "{WAITERS_MAX} keys already wait for room in the store"
         );
         if len_bytes > capacity {
-            return Err(self
-                .evictor
-                .values
-                .memory
-                .out_of_memory(format_args!("the store of {capacity} bytes"), len_bytes));
+            let memory = &self.evictor.values.memory;
+            return Err(memory.out_of_memory(format_args!("the store of {capacity} bytes"), len_bytes));
         }
         Ok(())
     }
@@ -233,23 +230,21 @@ impl<W> Table<W> {
         waiters.push(waiter);
         if waiters.len() == 1 {
             self.evictor.values.acquire(id);
-            self.loads.join(
-                Need { len_bytes: self.len_bytes(id), for_load: true, subject: id },
-                Some(now + LOAD_WAIT),
-            );
+            let need = Need { len_bytes: self.len_bytes(id), for_load: true, subject: id };
+            self.loads.join(need, Some(now + LOAD_WAIT));
         }
     }
 
-    pub fn handle_populated(&mut self, result: Result<u64>) {
-        self.evictor.handle_populated(result);
-    }
-
-    pub fn handle_spilled(&mut self, results: Vec<(OfferId, Result<Checksum>)>) {
-        self.evictor.handle_spilled(results);
+    pub fn handle_job(&mut self, result: JobResult) {
+        match result {
+            JobResult::Populated(end) => self.evictor.handle_populated(end),
+            JobResult::Spilled(results) => self.evictor.handle_spilled(results),
+            JobResult::Loaded(id, result) => self.handle_loaded(id, result),
+        }
     }
 
     /// A value that cannot be read back is lost.
-    pub fn handle_loaded(&mut self, id: OfferId, result: Result<()>) {
+    fn handle_loaded(&mut self, id: OfferId, result: Result<()>) {
         self.evictor.values.end_load(id, result.is_ok());
         if result.is_err() && self.is_listed(id) {
             self.unlist(id);
@@ -308,9 +303,12 @@ impl<W> Table<W> {
                     self.set_timer(id, ValueTimer::Hold, None);
                     self.evictor.values.set_held(id, false);
                 }
-                _ if self.serve(now) || !self.evictor.evicted.is_empty() || !self.evictor.jobs.is_empty() => {
+                _ => {
+                    let has_answered = self.serve(now);
+                    if !has_answered && self.evictor.evicted.is_empty() && self.evictor.jobs.is_empty() {
+                        return None;
+                    }
                 }
-                _ => return None,
             }
         }
     }

@@ -7,7 +7,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::table::LOAD_WAIT;
-use super::{Table, TableEvent, TableJob};
+use super::{JobResult, Table, TableEvent, TableJob};
 use crate::error::{ErrorKind, Result, error};
 use crate::id::OfferId;
 use crate::layout::{DType, Spec};
@@ -53,11 +53,8 @@ impl Fixture {
                 TableEvent::Unlisted(id) => self.unlisted.push(id),
                 TableEvent::Start(TableJob::Populate { needed, .. }) => {
                     let short = error!(OutOfMemory, "the machine is short");
-                    self.table.handle_populated(if needed <= self.machine_bytes {
-                        Ok(needed)
-                    } else {
-                        Err(short)
-                    });
+                    let end = if needed <= self.machine_bytes { Ok(needed) } else { Err(short) };
+                    self.table.handle_job(JobResult::Populated(end));
                 }
                 TableEvent::Start(TableJob::Spill(extents)) => {
                     for (_, extent) in &extents {
@@ -66,13 +63,14 @@ impl Fixture {
                         self.disk.extend(pairs.map(|(to, from)| (to, self.memory[&from])));
                     }
                     let result = if self.disk_is_full { Err(error!(Io, "the disk is full")) } else { Ok(0) };
-                    self.table.handle_spilled(extents.iter().map(|&(id, _)| (id, result.clone())).collect());
+                    let results = extents.iter().map(|&(id, _)| (id, result.clone())).collect();
+                    self.table.handle_job(JobResult::Spilled(results));
                 }
                 TableEvent::Start(TableJob::Load(id, extent, _)) => {
                     let pairs = lines(extent.offset, extent.len_bytes)
                         .zip(lines(extent.disk_offset, extent.len_bytes));
                     self.memory.extend(pairs.map(|(to, from)| (to, self.disk[&from])));
-                    self.table.handle_loaded(id, Ok(()));
+                    self.table.handle_job(JobResult::Loaded(id, Ok(())));
                 }
             }
         }

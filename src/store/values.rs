@@ -87,7 +87,13 @@ struct LruList {
     bytes: u64,
 }
 
-#[derive(Debug)]
+impl Default for LruList {
+    fn default() -> Self {
+        Self { oldest: NONE, newest: NONE, bytes: 0 }
+    }
+}
+
+#[derive(Debug, Default)]
 pub(super) struct Values {
     slab: Slab<Value>,
     lists: [LruList; 3],
@@ -107,22 +113,10 @@ fn index_of(id: OfferId) -> usize {
 
 impl Values {
     pub fn new(memory_bytes: u64, disk_bytes: u64) -> Self {
-        let [mut memory, mut disk, mut clearable]: [BestFit; 3] = Default::default();
-        clearable.give(0..memory_bytes);
-        memory.give(0..memory_bytes);
-        disk.give(0..disk_bytes);
-        let lists = [LruList { oldest: NONE, newest: NONE, bytes: 0 }; 3];
-        Self {
-            slab: Slab::new(),
-            lists,
-            memory,
-            disk,
-            clearable,
-            spills: disk_bytes > 0,
-            listed: 0,
-            serial: 0,
-            clock: 0,
-        }
+        let mut values = Self { spills: disk_bytes > 0, ..Self::default() };
+        values.free_memory(0..memory_bytes);
+        values.disk.give(0..disk_bytes);
+        values
     }
 
     pub fn get(&self, id: OfferId) -> Option<&Value> {
@@ -191,16 +185,10 @@ impl Values {
     }
 
     pub fn list(&mut self, id: OfferId, spec: Spec, evictable: bool) -> Result<()> {
-        let value = self
-            .get_mut(id)
-            .filter(|value| !value.listed && value.uses > 0)
-            .ok_or_else(|| error!(InvalidArgument, "there is no such slot"))?;
-        ensure!(
-            spec.checked_bytes()? == value.spec.len_bytes(),
-            InvalidArgument,
-            "{spec} does not fill a slot of {}",
-            value.spec
-        );
+        let slot = self.get_mut(id).filter(|value| !value.listed && value.uses > 0);
+        let value = slot.ok_or_else(|| error!(InvalidArgument, "there is no such slot"))?;
+        let fills = spec.checked_bytes()? == value.spec.len_bytes();
+        ensure!(fills, InvalidArgument, "{spec} does not fill a slot of {}", value.spec);
         (value.spec, value.listed, value.evictable) = (spec, true, evictable);
         self.listed += 1;
         Ok(())

@@ -10,17 +10,16 @@ use rustc_hash::FxHashMap;
 
 use crate::id::OfferId;
 
-/// An offer's version and id.
-type Place = (u64, OfferId);
+type VersionedId = (u64, OfferId);
 
 #[derive(Default)]
 pub(super) struct ByKey {
-    first: FxHashMap<u64, Place>,
+    first: FxHashMap<u64, VersionedId>,
     /// Each comes after its hash's `first`.
-    rest: BTreeSet<(u64, Place)>,
+    rest: BTreeSet<(u64, VersionedId)>,
 }
 
-fn span(hash: u64, versions: &RangeInclusive<u64>) -> RangeInclusive<(u64, Place)> {
+fn span(hash: u64, versions: &RangeInclusive<u64>) -> RangeInclusive<(u64, VersionedId)> {
     (hash, (*versions.start(), OfferId(0)))..=(hash, (*versions.end(), OfferId(u64::MAX)))
 }
 
@@ -29,27 +28,27 @@ impl ByKey {
     pub fn find(&self, hash: u64, version: Option<u64>) -> impl DoubleEndedIterator<Item = OfferId> {
         let versions = version.unwrap_or(0)..=version.unwrap_or(u64::MAX);
         let first = self.first.get(&hash).filter(|first| versions.contains(&first.0));
-        let rest = self.rest.range(span(hash, &versions)).map(|(_, place)| place);
-        first.into_iter().chain(rest).map(|place| place.1)
+        let rest = self.rest.range(span(hash, &versions)).map(|(_, offer)| offer);
+        first.into_iter().chain(rest).map(|offer| offer.1)
     }
 
-    pub fn insert(&mut self, hash: u64, place: Place) {
-        let first = self.first.entry(hash).or_insert(place);
-        if *first != place {
-            self.rest.insert((hash, place.max(*first)));
-            *first = place.min(*first);
+    pub fn insert(&mut self, hash: u64, offer: VersionedId) {
+        let first = self.first.entry(hash).or_insert(offer);
+        if *first != offer {
+            self.rest.insert((hash, offer.max(*first)));
+            *first = offer.min(*first);
         }
     }
 
-    pub fn remove(&mut self, hash: u64, place: Place) {
+    pub fn remove(&mut self, hash: u64, offer: VersionedId) {
         match self.first.entry(hash) {
-            Entry::Occupied(mut first) if *first.get() == place => {
+            Entry::Occupied(mut first) if *first.get() == offer => {
                 match self.rest.extract_if(span(hash, &(0..=u64::MAX)), |_| true).next() {
                     Some((_, next)) => first.insert(next),
                     None => first.remove(),
                 };
             }
-            _ => _ = self.rest.remove(&(hash, place)),
+            _ => _ = self.rest.remove(&(hash, offer)),
         }
     }
 }
@@ -68,15 +67,15 @@ mod tests {
         fn it_agrees_with_one_ordered_set(changes in prop::collection::vec((0..3u64, 0..3u64, 0..3u64), 0..80)) {
             let (mut index, mut model) = (ByKey::default(), BTreeSet::new());
             for (hash, version, id) in changes {
-                let place = (version, OfferId(id));
-                if model.insert((hash, place)) {
-                    index.insert(hash, place);
+                let offer = (version, OfferId(id));
+                if model.insert((hash, offer)) {
+                    index.insert(hash, offer);
                 } else {
-                    model.remove(&(hash, place));
-                    index.remove(hash, place);
+                    model.remove(&(hash, offer));
+                    index.remove(hash, offer);
                 }
                 for wanted in [None, Some(0), Some(1), Some(2)] {
-                    let matches = |entry: &&(u64, Place)| entry.0 == hash && wanted.is_none_or(|v| v == entry.1.0);
+                    let matches = |entry: &&(u64, VersionedId)| entry.0 == hash && wanted.is_none_or(|v| v == entry.1.0);
                     prop_assert!(index.find(hash, wanted).eq(model.iter().filter(matches).map(|entry| entry.1.1)));
                 }
             }

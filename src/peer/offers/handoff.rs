@@ -1,7 +1,8 @@
 //! Counts the readers of one `send`. Pure.
 //!
-//! Any number may be reading, though those that have no place left for them first wait a while. A place is taken for good by the first check that passes, or by a
-//! skip, and the `send` ends when every place is taken and each of those readers has reported.
+//! A `send` has a place for each of its readers. Any number may be reading, though those that have no place left for
+//! them first wait a while. The first check that passes claims a place for good, and so does a skip. The `send` ends
+//! when every place is claimed and each of those readers has reported.
 
 use rustc_hash::FxHashMap;
 
@@ -11,7 +12,7 @@ use crate::progress::Traffic;
 use crate::wire::directory::Consumer;
 
 #[derive(Debug)]
-struct Place {
+struct Claim {
     reader: PeerId,
     op: Option<OpId>,
     reported: bool,
@@ -21,7 +22,7 @@ struct Place {
 pub(super) struct Handoff {
     /// Fixed by the first to take a place.
     readers: Option<u32>,
-    places: Vec<Place>,
+    claims: Vec<Claim>,
     /// The pieces that each fetch is reading.
     reading: FxHashMap<(PeerId, Option<OpId>), u32>,
     /// A fetch has been made to wait for those.
@@ -31,12 +32,12 @@ pub(super) struct Handoff {
 }
 
 impl Handoff {
-    fn place(&self, reader: PeerId, op: Option<OpId>) -> Option<usize> {
-        self.places.iter().position(|place| place.reader == reader && place.op == op)
+    fn claim_of(&self, reader: PeerId, op: Option<OpId>) -> Option<usize> {
+        self.claims.iter().position(|claim| claim.reader == reader && claim.op == op)
     }
 
     pub fn is_full(&self) -> bool {
-        self.readers.is_some_and(|readers| self.places.len() >= readers as usize)
+        self.readers.is_some_and(|readers| self.claims.len() >= readers as usize)
     }
 
     fn ensure_agrees(&self, consumer: Consumer) -> Result<()> {
@@ -52,8 +53,8 @@ impl Handoff {
     /// Whether this fetch has a place or may still get one.
     pub fn admits(&self, consumer: Consumer) -> Result<()> {
         let open = self
-            .place(consumer.reader, consumer.op)
-            .map_or(!self.is_full(), |index| !self.places[index].reported);
+            .claim_of(consumer.reader, consumer.op)
+            .map_or(!self.is_full(), |index| !self.claims[index].reported);
         #[cfg(test)]
         let open = open || crate::testing::planted::Bug::ExtraReader.is_planted();
         if open { self.ensure_agrees(consumer) } else { Err(taken()) }
@@ -61,9 +62,9 @@ impl Handoff {
 
     /// Whether this fetch is to wait, since every free place goes to one that is already reading if that passes.
     pub fn makes_wait(&mut self, consumer: Consumer) -> bool {
-        let waits = self.places.len() + self.reading.len() >= consumer.readers as usize
+        let waits = self.claims.len() + self.reading.len() >= consumer.readers as usize
             && !self.reading.contains_key(&(consumer.reader, consumer.op))
-            && self.place(consumer.reader, consumer.op).is_none()
+            && self.claim_of(consumer.reader, consumer.op).is_none()
             && self.admits(consumer).is_ok();
         self.is_contested |= waits;
         waits
@@ -87,23 +88,23 @@ impl Handoff {
 
     fn take(&mut self, consumer: Consumer, reported: bool) {
         self.readers = Some(consumer.readers);
-        self.places.push(Place { reader: consumer.reader, op: consumer.op, reported });
+        self.claims.push(Claim { reader: consumer.reader, op: consumer.op, reported });
     }
 
     /// A check has passed.
     pub fn consume(&mut self, consumer: Consumer) -> Result<()> {
         self.admits(consumer)?;
-        if self.place(consumer.reader, consumer.op).is_none() {
+        if self.claim_of(consumer.reader, consumer.op).is_none() {
             self.take(consumer, false);
         }
         Ok(())
     }
 
     pub fn skip(&mut self, consumer: Consumer) -> Result<()> {
-        let counted = |place: &Place| {
-            place.reader == consumer.reader && (consumer.op.is_none() || place.op == consumer.op)
+        let counted = |claim: &Claim| {
+            claim.reader == consumer.reader && (consumer.op.is_none() || claim.op == consumer.op)
         };
-        if !self.is_full() && !self.places.iter().any(counted) {
+        if !self.is_full() && !self.claims.iter().any(counted) {
             self.ensure_agrees(consumer)?;
             self.take(consumer, true);
         }
@@ -112,15 +113,15 @@ impl Handoff {
 
     /// A reader's key has ended. It means nothing unless that reader holds a place.
     pub fn report(&mut self, reader: PeerId, op: OpId, result: Result<()>) {
-        if let Some(index) = self.place(reader, Some(op))
-            && !std::mem::replace(&mut self.places[index].reported, true)
+        if let Some(index) = self.claim_of(reader, Some(op))
+            && !std::mem::replace(&mut self.claims[index].reported, true)
         {
             self.failure = self.failure.take().or(result.err());
         }
     }
 
     pub fn awaits_report(&self) -> bool {
-        self.places.iter().any(|place| !place.reported)
+        self.claims.iter().any(|claim| !claim.reported)
     }
 
     /// How the `send` ends, once it does.

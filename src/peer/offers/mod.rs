@@ -37,7 +37,7 @@ pub(super) struct Relay {
     pub view: View,
 }
 
-/// A running `publish`, `send`, loan or `withdraw`.
+/// A running `publish`, `send`, `lend` or `withdraw`.
 struct OfferOp {
     offers: Vec<OfferId>,
     /// For each key of a `withdraw`, its offers that have not ended.
@@ -63,15 +63,8 @@ fn withdrawn() -> Error {
 impl Offers {
     pub fn new(shared: Option<Arc<OfferTable>>, mailer: Mailer<OfferReady>) -> Self {
         let (ops, unreported, revoked, relayed) = Default::default();
-        Self {
-            mailer,
-            map: OfferMap::new(shared),
-            ops,
-            unreported,
-            revoked,
-            relayed,
-            has_lent_device_memory: false,
-        }
+        let map = OfferMap::new(shared);
+        Self { mailer, map, ops, unreported, revoked, relayed, has_lent_device_memory: false }
     }
 
     pub fn source<'a>(&'a mut self, cx: &'a mut Context) -> impl OfferSource + 'a {
@@ -126,11 +119,8 @@ impl Offers {
 
     pub fn relay(&mut self, cx: &mut Context, Relay { waiter, key, version, epoch, view }: Relay) {
         let flags = OfferFlags { replica: true, relay: true, ..OfferFlags::default() };
-        self.add(
-            cx,
-            Offer::keyed(key, version, view, flags, Arc::default(), waiter),
-            ListingReason::Relayed(epoch),
-        );
+        let offer = Offer::keyed(key, version, view, flags, Arc::default(), waiter);
+        self.add(cx, offer, ListingReason::Relayed(epoch));
     }
 
     /// Device memory is announced only once the work on the caller's stream has ended.
@@ -251,7 +241,7 @@ impl Offers {
         self.end(cx, &offers, &withdrawn());
     }
 
-    /// Ends the offers for which the keys of a `publish`, `send` or loan still wait.
+    /// Ends the offers for which the keys of a `publish`, `send` or `lend` still wait.
     pub fn fail(&mut self, cx: &mut Context, op: OpId, error: &Error) {
         let mut offers = self.of_op(op).to_vec();
         offers.retain(|&id| self.map.get(id).is_some_and(|offer| offer.waiter.is_some()));

@@ -19,7 +19,7 @@ use crate::wire::store::{PutItem, PutSource, StoreAnswer, ToStore};
 
 /// A slot that an item is to be copied into.
 #[derive(Clone, Copy)]
-struct Reserved {
+struct ReservedSlot {
     index: u32,
     slot: OfferId,
     offset: u64,
@@ -85,7 +85,7 @@ impl Client {
             let source = match (own_slot, on_host, &item.view) {
                 (Some((slot, _, true)), ..) => PutSource::Filled { slot, kept: true },
                 (Some((slot, offset, false)), ..) => {
-                    buffered.push(Reserved { index, slot, offset });
+                    buffered.push(ReservedSlot { index, slot, offset });
                     continue;
                 }
                 (None, Some(view), _) if inline => PutSource::Inline(view.to_vec()),
@@ -147,7 +147,7 @@ impl Client {
                         let tensor = mapping.and_then(|mapping| mapping.open_slot(slot, offset, len_bytes));
                         self.end_item(cx, (op, index), tensor.map(Some));
                     }
-                    None => slots.push(Reserved { index, slot, offset }),
+                    None => slots.push(ReservedSlot { index, slot, offset }),
                 },
                 (_, Ok(StoreAnswer::At { value, .. })) => self.release(value),
                 (Stage::Committing, Ok(StoreAnswer::Deferred)) => deferred.push(index),
@@ -163,29 +163,29 @@ impl Client {
         deferred.retain(|&index| self.puts.get(&op).is_some_and(|put| put.is_at(index, Stage::Committing)));
         self.dispatch(cx, op, &deferred, false);
         let Some(put) = self.puts.get(&op) else { return };
-        let device = |slot: &Reserved| put.items[slot.index as usize].view.as_ref().map(View::device);
+        let device = |slot: &ReservedSlot| put.items[slot.index as usize].view.as_ref().map(View::device);
         slots.sort_by_key(device);
         let by_device: Vec<_> = slots.chunk_by(|a, b| device(a) == device(b)).collect();
         by_device.into_iter().for_each(|slots| self.fill(cx, op, slots));
     }
 
     /// Copies views that are all on one device into their slots. [`Self::handle_filled`] follows.
-    fn fill(&mut self, cx: &mut Context, op: OpId, slots: &[Reserved]) {
+    fn fill(&mut self, cx: &mut Context, op: OpId, slots: &[ReservedSlot]) {
         if !slots.is_empty()
             && let Err(error) = self.start_filling(cx, op, slots)
         {
-            slots
-                .iter()
-                .for_each(|reserved| self.give_up_slot(cx, (op, reserved.index), reserved.slot, &error));
+            for reserved in slots {
+                self.give_up_slot(cx, (op, reserved.index), reserved.slot, &error);
+            }
         }
     }
 
-    fn start_filling(&mut self, cx: &Context, op: OpId, slots: &[Reserved]) -> Result<()> {
+    fn start_filling(&mut self, cx: &Context, op: OpId, slots: &[ReservedSlot]) -> Result<()> {
         let malformed = || error!(Io, "the store answered one key twice");
         let arena = Arc::clone(&self.mapping.as_ref().ok_or_else(unmapped)?.arena);
         let put = self.puts.get_mut(&op).ok_or_else(malformed)?;
         let (mut sources, mut targets, mut accelerator) = (Batch::default(), Vec::new(), None);
-        for &Reserved { index, offset, .. } in slots {
+        for &ReservedSlot { index, offset, .. } in slots {
             let Item { view: Some(view), len_bytes, .. } = &put.items[index as usize] else {
                 return Err(malformed());
             };
@@ -193,9 +193,9 @@ impl Client {
             targets.push(SgList::contiguous(arena.address(offset, *len_bytes)?, *len_bytes));
             accelerator = accelerator.or(view.accelerator());
         }
-        slots
-            .iter()
-            .for_each(|reserved| put.items[reserved.index as usize].stage = Stage::Filling(reserved.slot));
+        for reserved in slots {
+            put.items[reserved.index as usize].stage = Stage::Filling(reserved.slot);
+        }
         let (mailer, indices) = (self.mailer.clone(), slots.iter().map(|reserved| reserved.index).collect());
         let held = (arena, accelerator.and_then(|_| cx.connector.device_use()));
         let completion = Completion::new(sources.len(), move |landed| {

@@ -14,7 +14,7 @@ use std::time::Instant;
 use rustc_hash::FxHashMap;
 
 use super::successors::Successors;
-use super::{Table, TableEvent};
+use super::{JobResult, Table, TableEvent};
 use crate::engine::Context;
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, OpId, PeerId, ReadId};
@@ -28,7 +28,7 @@ use crate::wire::message::ToReader;
 use crate::wire::store::{FromStore, PutItem, PutParams, PutSource, StoreAnswer, ToStore};
 use mappings::Mappings;
 use serving::{Serving, SpilledRead};
-pub(crate) use storage::{JobResult, Storage};
+pub(crate) use storage::Storage;
 
 /// One key of one op of the peer at a link, which is owed an answer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -234,11 +234,7 @@ impl Server {
     }
 
     pub fn handle_job(&mut self, result: JobResult) {
-        match result {
-            JobResult::Populated(end) => self.table.handle_populated(end),
-            JobResult::Spilled(results) => self.table.handle_spilled(results),
-            JobResult::Loaded(id, result) => self.table.handle_loaded(id, result),
-        }
+        self.table.handle_job(result);
     }
 
     /// Ends a mapping, if the token is that of its lifeline.

@@ -3,21 +3,13 @@
 use std::sync::Arc;
 
 use crate::error::Result;
-use crate::id::OfferId;
 use crate::memory::Arena;
 use crate::progress::Mailer;
-use crate::store::spill::{Checksum, SpillFile};
-use crate::store::{Table, TableJob};
+use crate::store::{JobResult, SpillFile, Table, TableJob};
 use crate::transport::Workers;
 
 /// Threads for the disk and for new pages, apart from those that serve readers.
 const JOB_THREADS: usize = 2;
-
-pub(crate) enum JobResult {
-    Populated(Result<u64>),
-    Spilled(Vec<(OfferId, Result<Checksum>)>),
-    Loaded(OfferId, Result<()>),
-}
 
 pub(crate) struct Storage {
     pub(super) arena: Arena,
@@ -30,12 +22,8 @@ pub(crate) struct Storage {
 impl Storage {
     pub fn new(len_bytes: u64, spill: Option<(SpillFile, u64)>) -> Result<Self> {
         let spill = spill.map(|(file, spill_bytes)| (Arc::new(file), spill_bytes));
-        Ok(Self {
-            arena: Arena::new(len_bytes.max(1))?,
-            len_bytes,
-            spill,
-            threads: Workers::new(JOB_THREADS)?,
-        })
+        let arena = Arena::new(len_bytes.max(1))?;
+        Ok(Self { arena, len_bytes, spill, threads: Workers::new(JOB_THREADS)? })
     }
 
     pub(super) fn new_table<W>(&self) -> Table<W> {
@@ -67,10 +55,8 @@ impl Storage {
             TableJob::Load(id, extent, checksum) => {
                 // SAFETY: the extent lies in the arena, and the table has taken it for this job alone.
                 let result = unsafe { file().read(&arena, extent, checksum) };
-                JobResult::Loaded(
-                    id,
-                    result.inspect_err(|error| tracing::warn!(%error, "lost a spilled value")),
-                )
+                let result = result.inspect_err(|error| tracing::warn!(%error, "lost a spilled value"));
+                JobResult::Loaded(id, result)
             }
         });
     }

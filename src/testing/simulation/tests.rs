@@ -84,34 +84,38 @@ fn is_caught(bug: Bug, invariant: Invariant) {
 
 /// One test for each planted bug, with the invariant that it breaks.
 macro_rules! planted {
-    ($($(#[$attribute:meta])* $name:ident: $bug:ident => $invariant:ident,)*) => {$(
-        #[test]
-        $(#[$attribute])*
-        fn $name() {
-            is_caught(Bug::$bug, Invariant::$invariant);
-        }
-    )*};
+    ($($(#[$attribute:meta])* $name:ident: $bug:ident => $invariant:ident,)*) => {
+        // A bug without a test does not compile. The node's own tests plant the panic.
+        const _: fn(Bug) = |($(Bug::$bug)|* | Bug::PanicInTurn)| {};
+        $(
+            #[test]
+            $(#[$attribute])*
+            fn $name() {
+                is_caught(Bug::$bug, Invariant::$invariant);
+            }
+        )*
+    };
 }
 
 planted! {
     it_catches_a_reader_that_skips_the_check_after_its_copy: NoCheckAfterCopy => RightBytes,
     it_catches_an_op_that_ends_while_its_transport_writes: EndBeforeQuiet => EndedMeansUntouched,
-    #[ignore = "takes many runs; `make simulate` has it"]
+    #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_an_owner_that_grants_without_a_lease: GrantWithoutLease => GoneMeansGone,
-    #[ignore = "takes many runs; `make simulate` has it"]
+    #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_a_delete_that_does_not_wait_for_the_owners: UnconfirmedDelete => GoneMeansGone,
     it_catches_a_send_that_admits_a_reader_too_many: ExtraReader => SendsAreCounted,
     it_catches_a_store_that_evicts_what_it_may_not: EvictLasting => NothingIsLost,
     it_catches_a_wait_for_a_frozen_peer: NoStallTimeout => NoHang,
-    #[ignore = "takes many runs; `make simulate` has it"]
+    #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_a_store_that_keeps_the_pins_of_the_dead: KeepDeadMapping => NothingIsLeft,
     it_catches_a_new_leader_that_trusts_an_owner_that_was_away: TrustEveryOwner => GoneMeansGone,
     it_catches_a_journal_without_tombstones: NoTombstone => GoneMeansGone,
-    #[ignore = "takes many runs; `make simulate` has it"]
+    #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_a_leader_that_breaks_its_promise: BrokenPromise => GoneMeansGone,
-    #[ignore = "takes many runs; `make simulate` has it"]
+    #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_a_lease_that_does_not_count_suspension: SleepingClock => GoneMeansGone,
-    #[ignore = "takes many runs; `make simulate` has it"]
+    #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_a_new_leader_that_does_not_wait_for_its_owners: NoRecoveryPeriod => NothingIsMissed,
     it_catches_a_new_leader_that_drops_what_a_journal_vouches_for: NoInheritance => NothingIsLost,
 }
