@@ -4,11 +4,11 @@ use std::sync::{Arc, Mutex, Weak};
 
 use rustc_hash::FxHashMap;
 
-use super::tally::Tallies;
 use crate::error::{Error, Result, error};
 use crate::id::MemberId;
 use crate::link::Conn;
 use crate::os::thread::lock;
+use crate::progress::Counters;
 use crate::wire::directory::Activity;
 
 /// One rank of a group, as its peer sees it.
@@ -26,7 +26,8 @@ pub(crate) trait GroupMember: Send + Sync {
 #[derive(Debug, Default)]
 pub(crate) struct Groups {
     members: Mutex<FxHashMap<MemberId, Weak<dyn GroupMember>>>,
-    pub tallies: Tallies,
+    /// The bytes that they move by themselves, without the engine: the sum of past groups, and each present one's.
+    counters: Mutex<(Counters, Vec<Arc<Counters>>)>,
 }
 
 impl Groups {
@@ -51,6 +52,20 @@ impl Groups {
 
     pub fn all(&self) -> Vec<Arc<dyn GroupMember>> {
         lock(&self.members).values().filter_map(Weak::upgrade).collect()
+    }
+
+    pub fn new_counters(&self) -> Arc<Counters> {
+        let (past, present) = &mut *lock(&self.counters);
+        present
+            .extract_if(.., |counters| Arc::get_mut(counters).is_some())
+            .for_each(|ended| past.add(&ended));
+        Arc::clone(present.push_mut(Arc::default()))
+    }
+
+    pub fn add_counters_to(&self, sum: &Counters) {
+        let (past, present) = &*lock(&self.counters);
+        sum.add(past);
+        present.iter().for_each(|counters| sum.add(counters));
     }
 
     pub fn close(&self, reason: &Error) {

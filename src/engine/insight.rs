@@ -57,16 +57,14 @@ impl Surveys {
 
 impl<R: Role> Engine<R> {
     pub fn stats(&self) -> Stats {
-        let mut counters = Counters::default();
-        self.cx.connector.config.transports.iter().for_each(|transport| _ = counters.of(transport));
-        counters.add(self.server.counters());
-        counters.add(self.cx.reader.counters());
-        self.groups.tallies.add_to(&mut counters);
+        let counters = Counters::default();
+        counters.add(&self.cx.connector.counters);
+        self.groups.add_counters_to(&counters);
         Stats {
             offers: self.role.offer_count() as u64,
             ops: self.cx.ops.len() as u64,
             links: (self.server.link_count() + self.cx.reader.link_count()) as u64,
-            transports: counters.into_stats(),
+            transports: counters.to_stats(self.cx.connector.config.transports),
             nics: self.cx.connector.backends.nic_stats(),
         }
     }

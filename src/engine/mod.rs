@@ -8,7 +8,6 @@ mod groups;
 mod insight;
 mod listen;
 mod start;
-mod tally;
 #[cfg(test)]
 mod tests;
 
@@ -33,7 +32,6 @@ pub(crate) use insight::add_groups;
 #[cfg(test)]
 pub(crate) use start::Wiring;
 pub(crate) use start::{Settings, Start};
-pub(crate) use tally::{Moved, Tally};
 
 /// How long closing waits for the leader to take the last messages.
 const FAREWELL: Duration = Duration::from_secs(1);

@@ -7,13 +7,13 @@ use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
 use super::Shared;
-use crate::engine::{GroupMember, Tally};
+use crate::engine::GroupMember;
 use crate::error::{Result, error};
 use crate::id::{MemberId, OfferId};
 use crate::layout::{DType, Device};
 use crate::link::Conn;
 use crate::memory::View;
-use crate::progress::{Op, Verb};
+use crate::progress::{Counters, Op, Verb};
 use crate::transport::ordered::{Connector, QueueHandles};
 use crate::wire::directory::{Contact, Join, Request, Roster};
 use crate::wire::message::{Greeting, Transport};
@@ -29,8 +29,8 @@ impl Support {
     }
 
     /// For the bytes that a group moves by itself.
-    pub fn tally(&self) -> Arc<Tally> {
-        self.shared.groups.tallies.open()
+    pub fn new_counters(&self) -> Arc<Counters> {
+        self.shared.groups.new_counters()
     }
 
     pub fn may_use(&self, transport: Transport) -> bool {

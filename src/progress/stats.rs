@@ -1,6 +1,8 @@
 //! The bytes that have moved, by transport and path.
 
-use crate::wire::transport::Transport;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use crate::wire::transport::{Transport, Transports};
 
 /// The bytes that a peer has moved over one transport.
 #[derive(Debug, Clone)]
@@ -34,61 +36,63 @@ pub(crate) enum Path {
     Streamed,
 }
 
-impl TransportStats {
-    pub(crate) fn count_sent(&mut self, len_bytes: u64) {
-        self.sent_bytes = self.sent_bytes.saturating_add(len_bytes);
-    }
-
-    pub(crate) fn count_received(&mut self, path: Path, len_bytes: u64) {
-        self.received_bytes += len_bytes;
-        *match path {
-            Path::Inline => &mut self.inline_bytes,
-            Path::Mapped => &mut self.mapped_bytes,
-            Path::Readv => &mut self.readv_bytes,
-            Path::Streamed => &mut self.streamed_bytes,
-        } += len_bytes;
-    }
+/// One transport's bytes.
+#[derive(Debug, Default)]
+struct Counts {
+    sent: AtomicU64,
+    /// By [`Path`].
+    received: [AtomicU64; 4],
 }
 
-/// The bytes that one part has moved, for each transport that it has used.
+/// The bytes that an engine or a group has moved. Only the holder of its lock counts, so no addition is atomic.
 #[derive(Debug, Default)]
-pub(crate) struct Counters(Vec<TransportStats>);
+pub(crate) struct Counters([Counts; Transport::ALL.len()]);
+
+fn add(counter: &AtomicU64, len_bytes: u64) {
+    counter.store(counter.load(Relaxed).saturating_add(len_bytes), Relaxed);
+}
 
 impl Counters {
-    pub fn of(&mut self, transport: Transport) -> &mut TransportStats {
-        match self.0.iter().position(|stats| stats.transport == transport) {
-            Some(index) => &mut self.0[index],
-            None => self.0.push_mut(TransportStats {
-                transport,
-                sent_bytes: 0,
-                received_bytes: 0,
-                inline_bytes: 0,
-                mapped_bytes: 0,
-                readv_bytes: 0,
-                streamed_bytes: 0,
-            }),
-        }
+    pub fn count_sent(&self, transport: Transport, len_bytes: u64) {
+        add(&self.0[transport as usize].sent, len_bytes);
+    }
+
+    pub fn count_received(&self, transport: Transport, path: Path, len_bytes: u64) {
+        add(&self.0[transport as usize].received[path as usize], len_bytes);
     }
 
     /// For bytes that were granted on one transport, and then sent over another.
-    pub fn move_sent(&mut self, from: Transport, to: Transport, len_bytes: u64) {
-        let counted = &mut self.of(from).sent_bytes;
-        *counted = counted.saturating_sub(len_bytes);
-        self.of(to).count_sent(len_bytes);
+    pub fn move_sent(&self, from: Transport, to: Transport, len_bytes: u64) {
+        let counted = &self.0[from as usize].sent;
+        counted.store(counted.load(Relaxed).saturating_sub(len_bytes), Relaxed);
+        self.count_sent(to, len_bytes);
     }
 
-    pub fn add(&mut self, other: &Self) {
-        for moved in &other.0 {
-            let sum = self.of(moved.transport);
-            sum.count_sent(moved.sent_bytes);
-            sum.count_received(Path::Inline, moved.inline_bytes);
-            sum.count_received(Path::Mapped, moved.mapped_bytes);
-            sum.count_received(Path::Readv, moved.readv_bytes);
-            sum.count_received(Path::Streamed, moved.streamed_bytes);
+    pub fn add(&self, other: &Self) {
+        for (sum, counts) in self.0.iter().zip(&other.0) {
+            add(&sum.sent, counts.sent.load(Relaxed));
+            for (sum, received) in sum.received.iter().zip(&counts.received) {
+                add(sum, received.load(Relaxed));
+            }
         }
     }
 
-    pub fn into_stats(self) -> Vec<TransportStats> {
-        self.0
+    /// Those of the transports that are `listed`, and of the others that have moved bytes.
+    pub fn to_stats(&self, listed: Transports) -> Vec<TransportStats> {
+        let stats = |(&transport, counts): (_, &Counts)| {
+            let received @ [inline_bytes, mapped_bytes, readv_bytes, streamed_bytes] =
+                counts.received.each_ref().map(|counter| counter.load(Relaxed));
+            TransportStats {
+                transport,
+                sent_bytes: counts.sent.load(Relaxed),
+                received_bytes: received.iter().sum(),
+                inline_bytes,
+                mapped_bytes,
+                readv_bytes,
+                streamed_bytes,
+            }
+        };
+        let all = Transport::ALL.iter().zip(&self.0).map(stats);
+        all.filter(|it| listed.contains(it.transport) || it.sent_bytes > 0 || it.received_bytes > 0).collect()
     }
 }

@@ -17,7 +17,7 @@ use crate::memory::device::UseGuard;
 use crate::order::RankId;
 use crate::os::thread::{caught, lock};
 use crate::os::{self, Fd, Poller, socket};
-use crate::progress::Mailer;
+use crate::progress::{Counters, Mailer};
 use crate::transport::ordered::{self, QueueHandles};
 use crate::transport::{Backends, Config, OfferTable, ReaderEnd, Workers};
 use crate::wire::directory::Contact;
@@ -42,6 +42,8 @@ pub(crate) struct Connector {
     /// The set in which every open link is watched.
     pub poller: Arc<Poller>,
     pub runtime: Handle,
+    /// Of the server and the reader, which share a lock.
+    pub counters: Counters,
     pub(super) mailer: Mailer<Mail>,
     secret: Secret,
     /// Where the owners are that name no IP address: those on the leader's machine.
@@ -73,6 +75,7 @@ impl Connector {
             workers,
             poller: Arc::new(Poller::new()?),
             runtime: Handle::current(),
+            counters: Counters::default(),
             mailer,
             secret,
             leader_ip: Mutex::new(Ipv4Addr::LOCALHOST.into()),

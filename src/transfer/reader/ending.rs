@@ -78,7 +78,7 @@ impl Reader {
             let Attempt { path, channel, refusal, failure, .. } = &piece.attempt;
             let error = match (refusal.as_ref().or(cause).or(failure.as_ref()), channel.or(host)) {
                 (None, Some(transport)) => {
-                    self.counters.of(transport).count_received(*path, piece.len_bytes());
+                    self.connector.counters.count_received(transport, *path, piece.len_bytes());
                     self.end_piece(owner, origin, &piece, Ok(Traffic::over(transport, piece.len_bytes())));
                     continue;
                 }

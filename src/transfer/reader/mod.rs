@@ -23,7 +23,7 @@ use crate::layout::SgList;
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::View;
 use crate::os::Fd;
-use crate::progress::{Counters, Mailer, Path, Traffic};
+use crate::progress::{Mailer, Path, Traffic};
 use crate::transport::{Landed, ReaderEnd};
 use crate::wire::directory::Contact;
 use crate::wire::message::{ToOwner, ToReader, Transport};
@@ -109,7 +109,6 @@ pub(crate) struct Reader {
     unread: SmallVec<[PeerId; 2]>,
     /// Owners for which there is something to write at the end of this turn.
     unflushed: FxHashSet<PeerId>,
-    counters: Counters,
 }
 
 impl Reader {
@@ -126,12 +125,7 @@ impl Reader {
             uncleared: Vec::new(),
             unread: SmallVec::new(),
             unflushed: FxHashSet::default(),
-            counters: Counters::default(),
         }
-    }
-
-    pub fn counters(&self) -> &Counters {
-        &self.counters
     }
 
     pub fn link_count(&self) -> usize {
@@ -200,7 +194,7 @@ impl Reader {
         // SAFETY: the caller's contract.
         let transport =
             unsafe { link.end.shared_memory()?.copy_offer(offer, target) }.then_some(link.transport)?;
-        self.counters.of(transport).count_received(Path::Inline, target.len());
+        self.connector.counters.count_received(transport, Path::Inline, target.len());
         Some(transport)
     }
 

@@ -12,7 +12,7 @@ use crate::layout::{Batch, Selection, SgList};
 use crate::limits::FRAME_BYTES_MAX;
 use crate::link::Port;
 use crate::memory::copy;
-use crate::progress::{Counters, Mailer, Silence, Traffic};
+use crate::progress::{Mailer, Silence, Traffic};
 use crate::transfer::channels::DeviceChannels;
 use crate::transfer::connector::Opened;
 use crate::transfer::staging::{SendMail, SendPipeline};
@@ -65,7 +65,7 @@ pub(super) struct Inbound {
     staging: SendPipeline,
     pub port: Port,
     connector: Arc<Connector>,
-    remote: Remote,
+    pub remote: Remote,
     reads: FxHashMap<ReadId, GrantedRead>,
     silence: Silence,
 }
@@ -88,10 +88,6 @@ impl Inbound {
             reads: FxHashMap::default(),
             silence: Silence::default(),
         })
-    }
-
-    pub fn remote(&self) -> Remote {
-        self.remote
     }
 
     pub fn asker(&self, ask: &Ask) -> Asker {
@@ -148,12 +144,7 @@ impl Inbound {
     }
 
     /// Answers with the bytes if they are few and on the host, else with a grant for each piece.
-    pub fn answer(
-        &mut self,
-        ask: &Ask,
-        source: &mut impl OfferSource,
-        counters: &mut Counters,
-    ) -> Result<()> {
+    pub fn answer(&mut self, ask: &Ask, source: &mut impl OfferSource) -> Result<()> {
         let select = |(admitted, (_, selection)): (Result<Admitted>, &(_, Selection))| {
             let admitted = admitted?;
             admitted.view.layout().select(selection).map(|sg_list| (admitted, sg_list))
@@ -169,9 +160,9 @@ impl Inbound {
             "the reader asked for {len_bytes} bytes in one read"
         );
         if !ask.inline || sg_lists().any(|sg_list| !sg_list.device().is_host()) {
-            return self.grant(ask, admissions, source, counters);
+            return self.grant(ask, admissions, source);
         }
-        counters.of(self.remote.transport).count_sent(len_bytes);
+        self.connector.counters.count_sent(self.remote.transport, len_bytes);
         self.deliver(ask, admissions, source);
         Ok(())
     }
@@ -197,13 +188,7 @@ impl Inbound {
         self.port.link.queue(&ToReader::Verdict { read: ask.read, refused, bytes });
     }
 
-    pub fn answer_speculative(
-        &mut self,
-        name: &OfferName,
-        len_bytes: u64,
-        source: &mut impl OfferSource,
-        counters: &mut Counters,
-    ) {
+    pub fn answer_speculative(&mut self, name: &OfferName, len_bytes: u64, source: &mut impl OfferSource) {
         let Remote { link, reader, transport } = self.remote;
         let asker = Asker { link, read: ReadId(0), consumer: Consumer { reader, op: None, readers: 1 } };
         let sample = source.find(name).filter(|_| len_bytes <= INLINE_BYTES_MAX).and_then(|offer| {
@@ -212,20 +197,14 @@ impl Inbound {
             (sg_list.len() == len_bytes && sg_list.device().is_host()).then(|| {
                 // SAFETY: the SG list is host memory of an offer that was admitted in this turn.
                 unsafe { copy::append(&sg_list, &mut bytes) };
-                counters.of(transport).count_sent(len_bytes);
+                self.connector.counters.count_sent(transport, len_bytes);
                 OfferBytes { offer, bytes }
             })
         });
         self.port.link.queue(&ToReader::SpeculativeAnswer(sample));
     }
 
-    fn grant(
-        &mut self,
-        ask: &Ask,
-        admissions: Admissions,
-        source: &mut impl OfferSource,
-        counters: &mut Counters,
-    ) -> Result<()> {
+    fn grant(&mut self, ask: &Ask, admissions: Admissions, source: &mut impl OfferSource) -> Result<()> {
         let (asker, mut grants, mut pieces) = (self.asker(ask), Vec::new(), Vec::new());
         let (mut served, mut views, mut routed, mut described) =
             (Batch::default(), Vec::new(), Vec::new(), 0);
@@ -265,7 +244,7 @@ impl Inbound {
             if !matches!(grants.push_mut(grant), Grant::Refused(_)) {
                 source.begin_grant(offer, asker.consumer);
                 let piece = pieces.push_mut(GrantedPiece { index, offer, len_bytes, route, refusal: None });
-                counters.of(piece.transport(self.remote.transport)).count_sent(len_bytes);
+                self.connector.counters.count_sent(piece.transport(self.remote.transport), len_bytes);
             }
         }
         if !pieces.is_empty() {
@@ -326,7 +305,6 @@ impl Inbound {
         failed: &[u32],
         used_fallback: bool,
         source: &mut impl OfferSource,
-        counters: &mut Counters,
     ) {
         let Some(GrantedRead { asker, pieces }) = self.reads.get(&read) else { return };
         let mut host = self.remote.transport;
@@ -334,7 +312,7 @@ impl Inbound {
             host.fallback().filter(|&other| used_fallback && self.connector.config.transports.contains(other))
         {
             let on_host = pieces.iter().filter(|piece| piece.transport(host) == host);
-            counters.move_sent(host, fallback, on_host.map(|piece| piece.len_bytes).sum());
+            self.connector.counters.move_sent(host, fallback, on_host.map(|piece| piece.len_bytes).sum());
             host = fallback;
         }
         // A piece may have failed because its memory was freed after a withdrawal, so the refusal comes first.

@@ -20,7 +20,7 @@ use crate::error::{Error, Result, ensure};
 use crate::id::{OfferId, PeerId, ReadId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::os::Fd;
-use crate::progress::{Counters, Mailer, Silence};
+use crate::progress::{Mailer, Silence};
 use crate::transport::OwnerEnd;
 use crate::wire::message::{Ask, ToOwner, ToReader};
 use link::Inbound;
@@ -51,7 +51,6 @@ pub(crate) struct Server {
     turns_have_moved: bool,
     /// Links that have had something to write in this turn.
     unflushed: FxHashSet<LinkId>,
-    counters: Counters,
 }
 
 fn reads_of(link: LinkId) -> RangeInclusive<(LinkId, ReadId)> {
@@ -67,12 +66,7 @@ impl Server {
             parked: BTreeMap::new(),
             turns_have_moved: false,
             unflushed: FxHashSet::default(),
-            counters: Counters::default(),
         }
-    }
-
-    pub fn counters(&self) -> &Counters {
-        &self.counters
     }
 
     pub fn link_count(&self) -> usize {
@@ -85,7 +79,7 @@ impl Server {
 
     /// Each offer that is being read, with that reader.
     pub fn grants(&self) -> impl Iterator<Item = (OfferId, PeerId)> {
-        self.links.values().flat_map(|link| link.granted().map(|offer| (offer, link.remote().reader)))
+        self.links.values().flat_map(|link| link.granted().map(|offer| (offer, link.remote.reader)))
     }
 
     /// Sends a message, after any descriptors that go with it, if the link is open.
@@ -102,7 +96,7 @@ impl Server {
             Mail::Accepted(reader, opened) => {
                 match Inbound::new(reader, *opened, &self.connector, &self.mailer) {
                     Ok(link) => {
-                        let id = link.remote().link;
+                        let id = link.remote.link;
                         self.links.insert(id, link);
                         self.handle_ready(id.0, source);
                     }
@@ -155,7 +149,7 @@ impl Server {
             match message {
                 ToOwner::Ask(ask) => self.handle_ask(id, ask, source)?,
                 ToOwner::SpeculativeRead { name, len_bytes } => {
-                    link.answer_speculative(&name, len_bytes, source, &mut self.counters)
+                    link.answer_speculative(&name, len_bytes, source)
                 }
                 ToOwner::Check { read, failed, fallback } => {
                     ensure!(
@@ -163,7 +157,7 @@ impl Server {
                         Io,
                         "the reader checked more pieces than a read has"
                     );
-                    link.judge(read, &failed, fallback, source, &mut self.counters);
+                    link.judge(read, &failed, fallback, source);
                     self.turns_have_moved |= link.end_read(read, source);
                 }
                 ToOwner::Abandon { read } => {
@@ -176,7 +170,7 @@ impl Server {
                 ToOwner::Pong => {}
                 ToOwner::Taken { chunk } => link.release_chunk(chunk),
                 ToOwner::Device { transport, message } => link.handle_control(transport, &message)?,
-                message => source.handle_message(link.remote(), message)?,
+                message => source.handle_message(link.remote, message)?,
             }
         }
     }
@@ -194,7 +188,7 @@ impl Server {
             link.port.link.queue(&ToReader::Postponed { read, pieces: postponed });
         }
         let waited = match schedule {
-            Schedule::Now => return link.answer(&ask, source, &mut self.counters),
+            Schedule::Now => return link.answer(&ask, source),
             Schedule::After(readiness) => {
                 readiness.when_ready(self.mailer.callback(move |_| Mail::Ready(id, read)));
                 None
@@ -211,7 +205,7 @@ impl Server {
         let (Some(parked), Some(link)) = (self.parked.remove(&(id, read)), self.links.get_mut(&id)) else {
             return;
         };
-        let result = link.answer(&parked.ask, source, &mut self.counters);
+        let result = link.answer(&parked.ask, source);
         source.end_wait(id, read);
         self.conclude(id, result, source);
     }
@@ -287,7 +281,7 @@ impl Server {
         self.parked
             .extract_if(reads_of(id), |_, _| true)
             .for_each(|((_, read), _)| source.end_wait(id, read));
-        let (remote, was_reading) = (link.remote(), link.read_count() > 0);
+        let (remote, was_reading) = (link.remote, link.read_count() > 0);
         self.turns_have_moved |= link.end_reads(source);
         drop(link);
         match source.handle_lost(remote, cause) || was_reading {
