@@ -81,7 +81,7 @@ pub(super) fn bytes_of(view: &View, range: Range<u64>) -> View {
 }
 
 pub(super) fn signature_of(view: &View) -> Signature {
-    Signature { dtype: (!view.layout().is_raw()).then(|| view.dtype()), len_bytes: view.len_bytes() }
+    Signature { dtype: (!view.is_raw()).then(|| view.dtype()), len_bytes: view.len_bytes() }
 }
 
 /// Device memory that has not been given a stream waits for the default one.
@@ -126,10 +126,8 @@ impl CollectiveCall {
 
     pub fn all_gather(me: GroupRank, out: &View, input: &View) -> Result<Self> {
         check_target(out)?;
-        Ok(Self::AllGather {
-            out: whole_and_part(me, ("out", out), ("the input", input))?,
-            input: input.clone(),
-        })
+        let out = whole_and_part(me, ("out", out), ("the input", input))?;
+        Ok(Self::AllGather { out, input: input.clone() })
     }
 
     pub fn reduce_scatter(me: GroupRank, out: &View, input: &View, op: ReduceOp) -> Result<Self> {
@@ -188,28 +186,20 @@ impl CollectiveCall {
             Self::AllGather { out, input } => (typed_by_either(input, &out.view), 0),
             Self::ReduceScatter { input, .. } => (signature_of(&input.view), 0),
             Self::AllToAll { out, input } => {
-                let balance = (0..size).fold(0u64, |sum, other| {
-                    sum.wrapping_add(hash(rank, other, input.len_bytes(other))).wrapping_sub(hash(
-                        other,
-                        rank,
-                        out.len_bytes(other),
-                    ))
-                });
+                let mut balance = 0u64;
+                for other in 0..size {
+                    balance = balance.wrapping_add(hash(rank, other, input.len_bytes(other)));
+                    balance = balance.wrapping_sub(hash(other, rank, out.len_bytes(other)));
+                }
                 (typed_by_either(&input.view, &out.view), balance)
             }
         };
         (0..size).map(move |to| {
-            let len_bytes = if let Self::AllToAll { input, .. } = self {
-                input.len_bytes(to)
-            } else {
-                signature.len_bytes
+            let signature = match self {
+                Self::AllToAll { input, .. } => Signature { len_bytes: input.len_bytes(to), ..signature },
+                _ => signature,
             };
-            Proposal {
-                kind: self.kind(),
-                signature: Signature { len_bytes, ..signature },
-                balance,
-                vendor: None,
-            }
+            Proposal { kind: self.kind(), signature, balance, vendor: None }
         })
     }
 
@@ -262,19 +252,14 @@ fn typed_by_either(view: &View, other: &View) -> Signature {
 }
 
 fn check_reducible(view: &View) -> Result<()> {
-    ensure!(
-        !view.layout().is_raw(),
-        InvalidArgument,
-        "raw bytes cannot be reduced; give a view with a dtype"
-    );
+    ensure!(!view.is_raw(), InvalidArgument, "raw bytes cannot be reduced; give a view with a dtype");
     reduce::kernel(view.dtype()).map(drop)
 }
 
 fn check_dtypes(a: &View, b: &View) -> Result<()> {
-    let differ = signature_of(a).dtype.zip(signature_of(b).dtype).filter(|(a, b)| a != b);
-    differ.map_or(Ok(()), |(a, b)| {
-        Err(error!(InvalidArgument, "out and the input are {a} and {b}; nothing is cast"))
-    })
+    let (is_raw, a, b) = (a.is_raw() || b.is_raw(), a.dtype(), b.dtype());
+    ensure!(is_raw || a == b, InvalidArgument, "out and the input are {a} and {b}; nothing is cast");
+    Ok(())
 }
 
 /// Cuts `whole` into one `part` for each rank. The part may be this rank's own share of the whole.

@@ -42,7 +42,7 @@ pub(super) struct Driver {
     pub name: Key,
     pub me: GroupRank,
     member: MemberId,
-    support: Support,
+    pub support: Support,
     phase: Mutex<Phase>,
     /// Threads that wait for the lock, to which a thread that polls gives way.
     contenders: AtomicU32,
@@ -97,8 +97,8 @@ impl Driver {
         let Phase::Joining { state, .. } = &*phase else { return };
         let (state, background) = (Arc::clone(state), Arc::clone(self));
         let running = ranks.and_then(|ranks| {
+            self.has_sockets.store(ranks.iter().any(|(_, endpoint)| endpoint.is_socket()), Ordering::Relaxed);
             let exchange = Exchange::new(self.me, self.support.clone(), &self.poller, ranks)?;
-            self.has_sockets.store(exchange.has_sockets(), Ordering::Relaxed);
             Ok(Phase::Running(Box::new(exchange), thread::spawn("group", move || background.run())?))
         });
         match running {
@@ -127,10 +127,8 @@ impl Driver {
         let exchange = match &mut *phase {
             Phase::Running(exchange, _) => exchange,
             Phase::Joining { .. } => {
-                return Err(error!(
-                    InvalidArgument,
-                    "group {:?} is not joined yet; wait for that op", self.name
-                ));
+                let name = &self.name;
+                return Err(error!(InvalidArgument, "group {name:?} is not joined yet; wait for that op"));
             }
             Phase::Closed(reason) => return Err(reason.clone()),
         };

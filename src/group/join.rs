@@ -20,7 +20,6 @@ use crate::peer::Support;
 use crate::transport::Process;
 use crate::wire::directory::{Contact, Join};
 use crate::wire::group::GenerationWord;
-use crate::wire::message::Transport;
 
 const PROBE_AFTER: Duration = Duration::from_millis(100);
 
@@ -35,8 +34,7 @@ pub(super) async fn join(
     let roster = support.join(join).await?;
     ensure!(roster.len() == size as usize, Io, "the node named {} ranks of {size}", roster.len());
     let (mut endpoints, mut tasks) = (Vec::from_iter((0..size).map(|_| None)), JoinSet::new());
-    endpoints[own as usize] =
-        Some(Endpoint::new(Pipe::default(), Transport::Shm, Some(OwnGeneration::new()?)));
+    endpoints[own as usize] = Some(Endpoint::new(Pipe::default(), Some(OwnGeneration::new()?)));
     for (rank, (contact, member)) in (0..own).zip(roster.iter().cloned()) {
         let (support, poller) = (support.clone(), Arc::clone(&poller));
         tasks.spawn(async move {
@@ -101,7 +99,7 @@ async fn handshake(
 ) -> Result<Endpoint> {
     let port = |conn: Conn| Port::new(conn.into_link(), poller, rank.into(), false);
     if !conn.link().is_local() {
-        return Ok(Endpoint::new(Pipe::new(port(conn)?, None), Transport::Tcp, None));
+        return Ok(Endpoint::new(Pipe::new(port(conn)?, None), None));
     }
     let generation = support.reads_processes().then(OwnGeneration::new).transpose()?;
     let made = (!dialled).then(Rings::create).transpose()?.map(|(rings, memory)| {
@@ -117,5 +115,5 @@ async fn handshake(
     let pid = socket::remote_pid(conn.link().socket()).filter(|_| support.reads_processes());
     let process =
         theirs.map(|GenerationWord { address, value }| (Process::probe(pid, address, value), address));
-    Ok(Endpoint { process, ..Endpoint::new(Pipe::new(port(conn)?, Some(rings)), Transport::Shm, generation) })
+    Ok(Endpoint { process, ..Endpoint::new(Pipe::new(port(conn)?, Some(rings)), generation) })
 }

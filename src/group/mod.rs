@@ -21,7 +21,7 @@ use crate::error::{Result, error};
 use crate::id::{Key, MemberId, OpId};
 use crate::memory::View;
 use crate::os::fork::ForkGuard;
-use crate::peer::{Peer, Support};
+use crate::peer::Peer;
 use crate::progress::{Op, Receipt};
 use crate::wire::directory::Join;
 use crate::wire::group::ReduceOp;
@@ -42,10 +42,9 @@ impl Peer {
     pub fn group_async(&self, name: &str, rank: u32, size: u32, wait: Duration) -> Result<(Group, Op)> {
         let join = Join { member: MemberId(crate::os::random_u64()?), name: name.into(), rank, size, wait };
         join.check()?;
-        let support = self.support()?;
-        let (driver, joined) = Driver::start(support.clone(), join)?;
+        let (driver, joined) = Driver::start(self.support()?, join)?;
         let (name, me) = (Key::clone(&driver.name), driver.me);
-        Ok((Group { name, me, driver: ForkGuard::new(driver), support: ForkGuard::new(support) }, joined))
+        Ok((Group { name, me, driver: ForkGuard::new(driver) }, joined))
     }
 }
 
@@ -59,7 +58,6 @@ pub struct Group {
     name: Key,
     me: GroupRank,
     driver: ForkGuard<Arc<Driver>>,
-    support: ForkGuard<Support>,
 }
 
 impl std::fmt::Debug for Group {
@@ -179,9 +177,9 @@ impl Group {
         rank: u32,
         tag: u32,
     ) -> Result<Op> {
-        let view = ordered(view)?;
-        self.support.get()?.prepare_for(view.device());
-        self.driver.get()?.post(waits, |exchange, state| {
+        let (view, driver) = (ordered(view)?, self.driver.get()?);
+        driver.support.prepare_for(view.device());
+        driver.post(waits, |exchange, state| {
             post(exchange, Posting { rank, tag: tag.into(), view, requester: Requester::Op(state) })
         })
     }
@@ -194,7 +192,7 @@ impl Group {
                 refusal.detach();
             }
         })?;
-        let support = self.support.get()?;
+        let support = &self.driver.get()?.support;
         call.views().for_each(|view| support.prepare_for(view.device()));
         post(waits, call)
     }

@@ -2,12 +2,11 @@
 
 use std::collections::VecDeque;
 
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::layout::SgList;
 use crate::limits::OPS_MAX;
 use crate::link::{Payload, Port, Rings};
-use crate::memory::View;
-use crate::memory::copy;
+use crate::memory::{View, copy};
 use crate::wire::group::{Frame, Message};
 
 /// Each op of either rank causes at most two messages.
@@ -81,10 +80,6 @@ impl Pipe {
         self.port.is_some() && self.rings.is_none()
     }
 
-    pub fn has_rings(&self) -> bool {
-        self.rings.is_some()
-    }
-
     /// [`Self::send`], if there is a ring that takes the message at once.
     pub fn write_to_ring(&mut self, message: &Message, eager: Option<&View>) -> bool {
         let Some(rings) = self.rings.as_mut().filter(|_| self.backlog.is_empty()) else { return false };
@@ -115,14 +110,10 @@ impl Pipe {
     }
 
     fn ensure_room(&self) -> Result<()> {
-        let has_room = |port: &Port| {
+        let has_room = self.port.as_ref().is_none_or(|port| {
             self.backlog.len() <= UNSENT_MESSAGES_MAX && port.link.unsent_bytes() <= UNSENT_BYTES_MAX
-        };
-        ensure!(
-            self.port.as_ref().is_none_or(has_room),
-            LimitExceeded,
-            "it leaves more messages unread than it can have been sent"
-        );
+        });
+        ensure!(has_room, LimitExceeded, "it leaves more messages unread than it can have been sent");
         Ok(())
     }
 
@@ -166,7 +157,7 @@ impl Pipe {
             match frame {
                 Frame::Wake => self.said_full = false,
                 Frame::Full => self.owes_wake = true,
-                Frame::Message(..) => ensure!(false, Io, "it sent a message past the ring"),
+                Frame::Message(..) => return Err(error!(Io, "it sent a message past the ring")),
             }
         }
         Ok(filled)
@@ -189,10 +180,8 @@ impl Pipe {
             }
             (None, Some(port)) => match port.link.take()? {
                 Some(Frame::Message(message, bytes)) => Some((message, bytes)),
-                other => {
-                    ensure!(other.is_none(), Io, "it sent a wake-up, but there is no ring");
-                    None
-                }
+                Some(_) => return Err(error!(Io, "it sent a wake-up, but there is no ring")),
+                None => None,
             },
             (None, None) => self.backlog.pop_front(),
         };

@@ -3,6 +3,7 @@
 //! Parts are combined in the order given, a block at a time, in loops that the compiler vectorises.
 //! `float16` and `bfloat16` are combined as `float32` and rounded once.
 
+use std::num::Wrapping;
 use std::ops::{Add, Mul};
 
 use half::slice::HalfFloatSliceExt;
@@ -26,14 +27,14 @@ pub(super) type ReduceKernel =
 
 pub(super) fn kernel(dtype: DType) -> Result<ReduceKernel> {
     Ok(match dtype {
-        DType::I8 => reduce::<i8>,
-        DType::I16 => reduce::<i16>,
-        DType::I32 => reduce::<i32>,
-        DType::I64 => reduce::<i64>,
-        DType::U8 => reduce::<u8>,
-        DType::U16 => reduce::<u16>,
-        DType::U32 => reduce::<u32>,
-        DType::U64 => reduce::<u64>,
+        DType::I8 => reduce::<Wrapping<i8>>,
+        DType::I16 => reduce::<Wrapping<i16>>,
+        DType::I32 => reduce::<Wrapping<i32>>,
+        DType::I64 => reduce::<Wrapping<i64>>,
+        DType::U8 => reduce::<Wrapping<u8>>,
+        DType::U16 => reduce::<Wrapping<u16>>,
+        DType::U32 => reduce::<Wrapping<u32>>,
+        DType::U64 => reduce::<Wrapping<u64>>,
         DType::F16 => reduce::<f16>,
         DType::BF16 => reduce::<bf16>,
         DType::F32 => reduce::<f32>,
@@ -64,27 +65,12 @@ pub(super) fn with_default_rounding(work: impl FnOnce()) {
     unsafe { fesetenv(&saved) };
 }
 
-trait Number: Copy + Default + PartialOrd {
-    fn plus(self, other: Self) -> Self;
-    fn times(self, other: Self) -> Self;
-}
+/// What elements are combined as.
+trait Number: Copy + Default + PartialOrd + Add<Output = Self> + Mul<Output = Self> {}
 
-macro_rules! numbers {
-    ($plus:ident $times:ident: $($number:ty)*) => {$(
-        impl Number for $number {
-            fn plus(self, other: Self) -> Self {
-                self.$plus(other)
-            }
-
-            fn times(self, other: Self) -> Self {
-                self.$times(other)
-            }
-        }
-    )*};
-}
-
-numbers!(wrapping_add wrapping_mul: i8 i16 i32 i64 u8 u16 u32 u64);
-numbers!(add mul: f32 f64);
+impl Number for f32 {}
+impl Number for f64 {}
+impl<T: Copy + Default + Ord> Number for Wrapping<T> where Self: Add<Output = Self> + Mul<Output = Self> {}
 
 trait Element: Copy + Default {
     type Wide: Number;
@@ -138,8 +124,8 @@ fn combine<T: Number>(op: ReduceOp, totals: &mut [T], first: Option<&[T]>, more:
     }
     let is_nan = |number: T| number.partial_cmp(&number).is_none();
     match op {
-        ReduceOp::Sum => each(totals, first, more, T::plus),
-        ReduceOp::Product => each(totals, first, more, T::times),
+        ReduceOp::Sum => each(totals, first, more, T::add),
+        ReduceOp::Product => each(totals, first, more, T::mul),
         ReduceOp::Min => each(totals, first, more, |a, b| if (a <= b) | is_nan(a) { a } else { b }),
         ReduceOp::Max => each(totals, first, more, |a, b| if (a >= b) | is_nan(a) { a } else { b }),
     }

@@ -83,13 +83,14 @@ pub(super) struct Schedule {
     one_machine: bool,
     /// Where the parts of a reduction land. It is kept, since fresh pages cost more than the copy.
     scratch: Option<View>,
-    /// Of a collective in device memory: the index of its next step, and the rounds left of the last.
-    rounds: (u64, VecDeque<CollectiveStep>),
+    next_index: u64,
+    /// Of a collective in device memory: the rounds that are left of its last step.
+    rounds: VecDeque<CollectiveStep>,
 }
 
 impl Schedule {
     pub fn new(me: GroupRank, one_machine: bool) -> Self {
-        Self { me, one_machine, scratch: None, rounds: Default::default() }
+        Self { me, one_machine, scratch: None, next_index: 0, rounds: VecDeque::new() }
     }
 
     fn others(&self) -> impl Iterator<Item = u32> + use<> {
@@ -100,42 +101,39 @@ impl Schedule {
         [self.me.rank].into_iter().chain(self.others())
     }
 
-    /// The step with this index, once the one before it has ended; `None` after the last.
-    pub fn step(&mut self, call: &CollectiveCall, index: u64) -> Result<Option<CollectiveStep>> {
-        if call.views().all(|view| view.device().is_host()) {
-            return self.whole_step(call, index);
+    /// A collective has ended, so the next step is another's first.
+    pub fn restart(&mut self) {
+        self.next_index = 0;
+        self.rounds.clear();
+    }
+
+    /// The next step, once the one before it has ended; `None` after the last.
+    pub fn next_step(&mut self, call: &CollectiveCall) -> Result<Option<CollectiveStep>> {
+        if self.rounds.is_empty()
+            && let Some(step) = self.whole_step(call, self.next_index)?
+        {
+            self.next_index += 1;
+            if call.views().all(|view| view.device().is_host()) {
+                return Ok(Some(step));
+            }
+            self.rounds = self.in_rounds(step);
         }
-        if index == 0 {
-            self.rounds = Default::default();
-        }
-        if self.rounds.1.is_empty() {
-            let Some(step) = self.whole_step(call, self.rounds.0)? else { return Ok(None) };
-            self.rounds = (self.rounds.0 + 1, self.in_rounds(step));
-        }
-        Ok(self.rounds.1.pop_front())
+        Ok(self.rounds.pop_front())
     }
 
     /// Exchanges with one partner at a time, since a device runs one transfer at a time. Device memory comes to
     /// a reduction, and returns from it, as a message of this rank to itself.
     fn in_rounds(&self, mut step: CollectiveStep) -> VecDeque<CollectiveStep> {
         let rank = self.me.rank;
-        let to_self = |from: View, to: View| CollectiveStep {
-            sends: vec![(rank, from)],
-            recvs: vec![(rank, to)],
-            reduction: None,
-        };
+        let messages = |sends, recvs| CollectiveStep { sends, recvs, reduction: None };
+        let to_self = |from: View, to: View| messages(vec![(rank, from)], vec![(rank, to)]);
         let mut all = VecDeque::new();
         for partner in self.everyone() {
-            let take = |messages: &mut Vec<(u32, View)>| {
-                messages.extract_if(.., |message| message.0 == partner).collect()
-            };
-            let round = CollectiveStep {
-                sends: take(&mut step.sends),
-                recvs: take(&mut step.recvs),
-                reduction: None,
-            };
-            let is_in_place = matches!((&round.sends[..], &round.recvs[..]), ([from], [to]) if partner == rank && are_same(&from.1, &to.1));
-            all.push_back(if is_in_place { CollectiveStep::default() } else { round });
+            let sends: Vec<_> = step.sends.extract_if(.., |send| send.0 == partner).collect();
+            let recvs: Vec<_> = step.recvs.extract_if(.., |recv| recv.0 == partner).collect();
+            let is_in_place = partner == rank
+                && matches!((&sends[..], &recvs[..]), ([from], [to]) if are_same(&from.1, &to.1));
+            all.push_back(if is_in_place { CollectiveStep::default() } else { messages(sends, recvs) });
         }
         if let Some(mut reduction) = step.reduction {
             let slot = reduction.slots[reduction.rank].clone();
@@ -163,15 +161,9 @@ impl Schedule {
                 step.recvs.extend(self.everyone().map(|from| (from, out.part(from))));
             }
             (CollectiveCall::ReduceScatter { out, input, op }, _) if index < self.chunks(input) => {
-                let own = self.chunk(input, rank, index);
-                let start = input.range(rank).start;
-                self.scatter(
-                    &mut step,
-                    input,
-                    index,
-                    *op,
-                    bytes_of(out, own.start - start..own.end - start),
-                )?;
+                let (own, start) = (self.chunk(input, rank, index), input.range(rank).start);
+                let out = bytes_of(out, own.start - start..own.end - start);
+                self.scatter(&mut step, input, index, *op, out)?;
             }
             (CollectiveCall::AllReduce { .. }, _) if size == 1 => return Ok(None),
             (CollectiveCall::AllReduce { view: Split { view, .. }, op }, _) if self.is_gathered(view) => {

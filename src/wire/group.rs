@@ -84,16 +84,27 @@ pub(crate) enum CollectiveKind {
     Refused,
 }
 
+impl CollectiveKind {
+    pub fn verb(self) -> &'static str {
+        match self {
+            Self::Barrier => "barrier",
+            Self::Broadcast { .. } => "broadcast",
+            Self::AllReduce(_) => "all_reduce",
+            Self::AllGather => "all_gather",
+            Self::ReduceScatter(_) => "reduce_scatter",
+            Self::AllToAll => "all_to_all",
+            Self::Refused => "refused collective",
+        }
+    }
+}
+
 impl fmt::Display for CollectiveKind {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Barrier => f.write_str("barrier"),
             Self::Broadcast { root } => write!(f, "broadcast from root {root}"),
-            Self::AllReduce(op) => write!(f, "all_reduce ({op})"),
-            Self::AllGather => f.write_str("all_gather"),
-            Self::ReduceScatter(op) => write!(f, "reduce_scatter ({op})"),
-            Self::AllToAll => f.write_str("all_to_all"),
+            Self::AllReduce(op) | Self::ReduceScatter(op) => write!(f, "{} ({op})", self.verb()),
             Self::Refused => f.write_str("a collective with arguments that it refused"),
+            _ => f.write_str(self.verb()),
         }
     }
 }
@@ -141,40 +152,27 @@ pub(crate) enum Protocol {
 /// Sends are named by their sender's id, which also gives their order.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum Message {
-    Send {
-        tag: u64,
-        send: OpId,
-        signature: Signature,
-        protocol: Protocol,
-    },
+    /// Announces a send.
+    Send { tag: u64, send: OpId, signature: Signature, protocol: Protocol },
     /// The receiver cannot read the announced addresses. Answered by `Lent`, unless the send has been cancelled.
-    Lend {
-        send: OpId,
-    },
-    Lent {
-        send: OpId,
-        offer: OfferId,
-    },
+    Lend { send: OpId },
+    /// The receiver's peer is to read the send from this offer.
+    Lent { send: OpId, offer: OfferId },
     /// Ends a rendezvous send.
-    Received {
-        send: OpId,
-        result: Result<Vec<Transport>>,
-    },
+    Received { send: OpId, result: Result<Vec<Transport>> },
     /// The sender has cancelled a rendezvous send.
-    Cancelled {
-        tag: u64,
-        send: OpId,
-    },
+    Cancelled { tag: u64, send: OpId },
     /// Eager sends of this cost have been received.
     Credit(u64),
+    /// Every rank tells every rank before each collective.
     Propose(Proposal),
     /// The collective with this number fails, and so do all after it.
-    Broken {
-        from: u64,
-        error: Error,
-    },
+    Broken { from: u64, error: Error },
+    /// Asks for a sign of life.
     Ping,
+    /// Answers a `Ping`.
     Pong,
+    /// The rank has closed the group.
     Goodbye,
 }
 

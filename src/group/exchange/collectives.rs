@@ -8,21 +8,13 @@ use std::sync::Arc;
 
 use super::message::{Services, outcome_of};
 use super::partners::Partners;
-use super::vendor::{Decision, Operands, VendorReducer};
+use super::vendor::{Decision, VendorReducer};
 use crate::error::{Error, Result, ensure, error};
 use crate::group::call::{CollectiveCall, GroupRank};
 use crate::group::schedule::{CollectiveStep, Reduction, Schedule};
 use crate::id::OpId;
 use crate::progress::{Ended, OpState, Traffic};
 use crate::wire::group::{CollectiveKind, Message, Proposal};
-
-/// What the running collective needs.
-pub(super) enum CollectiveEvent {
-    /// Each of these sends and recvs is a part, to be opened and then closed.
-    Post(CollectiveStep),
-    /// It is to be broken.
-    Failed(Error),
-}
 
 struct Collective {
     op: OpId,
@@ -37,13 +29,11 @@ impl Collective {
     }
 }
 
+#[derive(PartialEq, Eq)]
 enum CollectiveStage {
     Queued,
     Agreeing,
-    Running {
-        next_step: u64,
-        reduction: Option<Reduction>,
-    },
+    Running,
     /// The vendor's library runs it.
     WithVendor,
 }
@@ -58,6 +48,8 @@ pub(super) struct Collectives {
     traffic: Traffic,
     /// What the recvs of its present step write together.
     step_bytes: u64,
+    /// What its present step does once its messages have ended.
+    reduction: Option<Reduction>,
     /// What each rank has proposed, from the running collective on.
     proposals: Vec<VecDeque<Proposal>>,
     /// The first number that fails, and why.
@@ -76,6 +68,7 @@ impl Collectives {
             open_parts: 0,
             traffic: Traffic::default(),
             step_bytes: 0,
+            reduction: None,
             proposals: vec![VecDeque::new(); me.size as usize],
             broken: None,
             schedule: Schedule::new(me, one_machine),
@@ -96,19 +89,15 @@ impl Collectives {
     }
 
     pub fn awaits_proposal(&self, rank: u32) -> bool {
-        matches!(self.stage, CollectiveStage::Agreeing) && self.proposals[rank as usize].is_empty()
+        self.stage == CollectiveStage::Agreeing && self.proposals[rank as usize].is_empty()
     }
 
     pub fn is_with_vendor(&self) -> bool {
-        matches!(self.stage, CollectiveStage::WithVendor)
+        self.stage == CollectiveStage::WithVendor
     }
 
-    pub fn queued(&self) -> impl Iterator<Item = (CollectiveKind, &OpState)> {
-        self.queue.iter().map(|collective| (collective.call.kind(), &*collective.state))
-    }
-
-    pub fn into_states(self) -> impl Iterator<Item = Arc<OpState>> {
-        self.queue.into_iter().map(|collective| collective.state)
+    pub fn queued(&self) -> impl Iterator<Item = (CollectiveKind, &Arc<OpState>)> {
+        self.queue.iter().map(|collective| (collective.call.kind(), &collective.state))
     }
 
     /// Why the running collective fails, if it does.
@@ -132,8 +121,9 @@ impl Collectives {
         Ok(())
     }
 
-    /// Goes on until it needs something, or has to wait.
-    pub fn advance(&mut self, partners: &mut Partners, ended: &mut Ended) -> Option<CollectiveEvent> {
+    /// Goes on until it has to wait, or has a step whose sends and recvs are to be opened and closed as parts.
+    /// After an error, the running collective is to be broken.
+    pub fn advance(&mut self, partners: &mut Partners, ended: &mut Ended) -> Result<Option<CollectiveStep>> {
         while self.open_parts == 0
             && let Some(&Collective { op, ref call, .. }) = self.queue.front()
         {
@@ -141,19 +131,18 @@ impl Collectives {
                 self.end_first(ended, Err(error.clone()));
                 continue;
             }
-            match &mut self.stage {
+            match self.stage {
                 CollectiveStage::Queued => {
                     self.stage = CollectiveStage::Agreeing;
-                    let vendor = Operands::of(call).and_then(|operands| self.vendor.propose(&operands));
+                    let vendor = self.vendor.propose(call);
                     for (to, proposal) in (0..).zip(call.proposals(self.me)) {
                         partners.tell(to, Message::Propose(Proposal { vendor, ..proposal }));
                     }
                 }
                 CollectiveStage::Agreeing => {
-                    let mut silent =
-                        partners.ranks().filter(|&rank| self.proposals[rank as usize].is_empty());
+                    let mut silent = partners.ranks().filter(|&rank| self.awaits_proposal(rank));
                     if silent.clone().next().is_some() {
-                        return silent.find_map(|rank| partners.loss_of(rank)).map(CollectiveEvent::Failed);
+                        return silent.find_map(|rank| partners.loss_of(rank)).map_or(Ok(None), Err);
                     }
                     let proposals: Vec<_> =
                         self.proposals.iter_mut().filter_map(VecDeque::pop_front).collect();
@@ -161,35 +150,25 @@ impl Collectives {
                         self.end_first(ended, Err(error));
                         continue;
                     }
-                    let decision = Operands::of(call)
-                        .map(|operands| self.vendor.decide(op, &operands, &proposals, partners.contact(0)));
-                    match decision.unwrap_or(Ok(Decision::Declined)) {
-                        Ok(Decision::Declined) => {
-                            self.stage = CollectiveStage::Running { next_step: 0, reduction: None }
-                        }
-                        Ok(Decision::AgreeAgain) => self.stage = CollectiveStage::Queued,
-                        Ok(Decision::Started) => {
-                            (self.stage, self.open_parts) = (CollectiveStage::WithVendor, 1)
-                        }
-                        Err(error) => return Some(CollectiveEvent::Failed(error)),
+                    match self.vendor.decide(op, call, &proposals, partners.contact(0))? {
+                        Decision::Declined => self.stage = CollectiveStage::Running,
+                        Decision::AgreeAgain => self.stage = CollectiveStage::Queued,
+                        Decision::Started => (self.stage, self.open_parts) = (CollectiveStage::WithVendor, 1),
                     }
                 }
                 CollectiveStage::WithVendor => self.end_first(ended, Ok(())),
-                CollectiveStage::Running { reduction: Some(_), .. } => break,
-                CollectiveStage::Running { next_step, reduction } => {
-                    match self.schedule.step(call, *next_step) {
-                        Ok(Some(mut step)) => {
-                            (*next_step, *reduction) = (*next_step + 1, step.reduction.take());
-                            self.step_bytes = step.recvs.iter().map(|recv| recv.1.len_bytes()).sum();
-                            return Some(CollectiveEvent::Post(step));
-                        }
-                        Ok(None) => self.end_first(ended, Ok(())),
-                        Err(error) => return Some(CollectiveEvent::Failed(error)),
+                CollectiveStage::Running if self.reduction.is_some() => break,
+                CollectiveStage::Running => match self.schedule.next_step(call)? {
+                    Some(mut step) => {
+                        self.reduction = step.reduction.take();
+                        self.step_bytes = step.recvs.iter().map(|recv| recv.1.len_bytes()).sum();
+                        return Ok(Some(step));
                     }
-                }
+                    None => self.end_first(ended, Ok(())),
+                },
             }
         }
-        None
+        Ok(None)
     }
 
     pub fn open_part(&mut self) {
@@ -208,19 +187,14 @@ impl Collectives {
     }
 
     pub fn can_reduce(&self) -> bool {
-        self.open_parts == 0 && matches!(self.stage, CollectiveStage::Running { reduction: Some(_), .. })
+        self.open_parts == 0 && self.reduction.is_some()
     }
 
     /// Runs the reduction of a step whose messages have ended. False if there is none.
     pub fn reduce(&mut self) -> bool {
         // After a failure, the slots do not hold the other ranks' parts.
         let may_run = self.open_parts == 0 && self.failure().is_none();
-        match &mut self.stage {
-            CollectiveStage::Running { reduction, .. } if may_run => {
-                reduction.take().map(Reduction::run).is_some()
-            }
-            _ => false,
-        }
+        self.reduction.take_if(|_| may_run).map(Reduction::run).is_some()
     }
 
     /// If the op is a collective: its number, and the error to break it with.
@@ -258,9 +232,10 @@ impl Collectives {
     }
 
     fn end_first(&mut self, ended: &mut Ended, result: Result<()>) {
-        let (collective, traffic) =
-            (self.queue.pop_front().expect("it is running"), std::mem::take(&mut self.traffic));
-        (self.number, self.stage) = (self.number + 1, CollectiveStage::Queued);
+        let collective = self.queue.pop_front().expect("it is running");
+        let traffic = std::mem::take(&mut self.traffic);
+        (self.number, self.stage, self.reduction) = (self.number + 1, CollectiveStage::Queued, None);
+        self.schedule.restart();
         collective.end(ended, result.map(|()| traffic));
     }
 }

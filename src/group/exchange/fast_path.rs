@@ -11,7 +11,6 @@ use crate::link::PAYLOAD_BYTES_MAX;
 use crate::memory::View;
 use crate::progress::Receipt;
 use crate::wire::group::{Message, Protocol};
-use crate::wire::message::Transport;
 
 /// Looks at the ring in one try: a few microseconds, which is the time of a round trip.
 const LOOKS: u32 = 200;
@@ -37,22 +36,20 @@ impl Exchange {
         if !is_sent {
             return FastPath::NeedsOp;
         }
-        self.sends.spend_credit(rank, Transport::Shm, signature.len_bytes);
+        self.sends.spend_credit(rank, signature.len_bytes);
         self.partners.flush_later(rank);
-        self.receipt_for(Transport::Shm, signature.len_bytes)
+        self.receipt_for(rank, signature.len_bytes)
     }
 
     /// Running ops may want the same message, or this thread's work, so they rule it out.
     pub fn try_recv(&mut self, view: &View, rank: u32, tag: u64) -> FastPath {
-        let is_eligible = self.is_idle() && !self.recvs.has_unexpected(rank, tag) && is_small(view);
-        let endpoint = &mut self.partners[rank];
-        let (true, Ok(pipe)) = (is_eligible, &mut endpoint.pipe) else { return FastPath::NeedsOp };
-        let transport = endpoint.transport;
+        let is_first = self.is_idle() && self.recvs.oldest_unexpected(rank, tag).is_none();
+        let is_eligible = is_first && is_small(view) && rank != self.partners.own_rank();
+        let (true, Ok(pipe)) = (is_eligible, &mut self.partners[rank].pipe) else { return FastPath::NeedsOp };
         let is_socket = pipe.is_socket();
-        let has_input = match pipe.has_rings() {
-            true => Ok((0..LOOKS).inspect(|_| std::hint::spin_loop()).any(|_| pipe.has_message())),
-            false if is_socket => pipe.fill(),
-            false => return FastPath::NeedsOp,
+        let has_input = match is_socket {
+            true => pipe.fill(),
+            false => Ok((0..LOOKS).inspect(|_| std::hint::spin_loop()).any(|_| pipe.has_message())),
         };
         if has_input == Ok(false) {
             return FastPath::NotYet;
@@ -64,7 +61,7 @@ impl Exchange {
                     self.serve(rank, false);
                 }
                 match taken {
-                    Some(Taken::Awaited) => self.receipt_for(transport, view.len_bytes()),
+                    Some(Taken::Awaited) => self.receipt_for(rank, view.len_bytes()),
                     _ => FastPath::NotYet,
                 }
             }
@@ -76,7 +73,8 @@ impl Exchange {
     }
 
     /// Messages of one size follow each other, so the last receipt usually serves again.
-    fn receipt_for(&mut self, transport: Transport, bytes: u64) -> FastPath {
+    fn receipt_for(&mut self, rank: u32, bytes: u64) -> FastPath {
+        let transport = self.partners[rank].transport;
         self.last_receipt.take_if(|receipt| receipt.bytes != bytes || receipt.transports != [transport]);
         let make = || Arc::new(Receipt { bytes, transports: vec![transport], ..Receipt::default() });
         FastPath::Done(Arc::clone(self.last_receipt.get_or_insert_with(make)))

@@ -3,19 +3,6 @@
 use super::{Exchange, Posting, Requester};
 use crate::progress::OpState;
 use crate::wire::directory::{Awaited, OpInfo};
-use crate::wire::group::CollectiveKind;
-
-fn verb_of(kind: CollectiveKind) -> &'static str {
-    match kind {
-        CollectiveKind::Barrier => "barrier",
-        CollectiveKind::Broadcast { .. } => "broadcast",
-        CollectiveKind::AllReduce(_) => "all_reduce",
-        CollectiveKind::AllGather => "all_gather",
-        CollectiveKind::ReduceScatter(_) => "reduce_scatter",
-        CollectiveKind::AllToAll => "all_to_all",
-        CollectiveKind::Refused => "refused collective",
-    }
-}
 
 impl Exchange {
     /// How many ops run, and the oldest `ops_max` of them.
@@ -41,9 +28,9 @@ impl Exchange {
         in_step.dedup();
         for (position, (kind, state)) in self.collectives.queued().take(ops_max).enumerate() {
             ops.push(match position {
-                0 if self.collectives.is_with_vendor() => state.describe(verb_of(kind), Awaited::Device),
-                0 => self.awaiting(state, verb_of(kind), std::mem::take(&mut in_step)),
-                _ => state.describe(verb_of(kind), Awaited::Turn),
+                0 if self.collectives.is_with_vendor() => state.describe(kind.verb(), Awaited::Device),
+                0 => self.awaiting(state, kind.verb(), std::mem::take(&mut in_step)),
+                _ => state.describe(kind.verb(), Awaited::Turn),
             });
         }
         (messages.len() + self.collectives.len(), ops)

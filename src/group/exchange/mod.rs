@@ -29,7 +29,7 @@ use crate::peer::Support;
 use crate::progress::{Ended, OpState, Outcome, Queue, Receipt, Traffic};
 use crate::wire::directory::Contact;
 use crate::wire::group::{Message, Protocol};
-use collectives::{CollectiveEvent, Collectives};
+use collectives::Collectives;
 pub(super) use fast_path::FastPath;
 use message::{Finished, Services, outcome_of};
 pub(super) use message::{Posting, Requester};
@@ -95,10 +95,6 @@ impl Exchange {
         OpId(self.last_id)
     }
 
-    pub fn has_sockets(&self) -> bool {
-        self.partners.has_sockets()
-    }
-
     fn running(&self) -> usize {
         self.sends.len() + self.recvs.len() + self.collectives.len()
     }
@@ -120,7 +116,7 @@ impl Exchange {
         let (id, rank, len_bytes) = (self.next_id(), posting.rank, posting.view.len_bytes());
         if len_bytes <= PAYLOAD_BYTES_MAX && !self.sends.has_credit(rank, len_bytes) {
             // Credit may have come back where no call has looked.
-            self.serve(rank, self.partners[rank].pipe.as_ref().is_ok_and(Pipe::is_socket));
+            self.serve(rank, self.partners[rank].is_socket());
         }
         self.partners[rank].open += 1;
         let finished = self.sends.post(&mut self.partners, id, posting);
@@ -134,7 +130,7 @@ impl Exchange {
         if matches!(posting.requester, Requester::Op(_)) && self.partners.has_message(rank) {
             self.serve(rank, false);
         }
-        if self.recvs.would_rendezvous(rank, posting.tag) {
+        if self.recvs.oldest_unexpected(rank, posting.tag).is_some_and(|send| send.bytes.is_none()) {
             self.serve(rank, true);
         }
         self.partners[rank].open += 1;
@@ -268,7 +264,7 @@ impl Exchange {
             Ok(false) => {}
             Ok(true) => {
                 for id in self.sends.take_unflushed(rank) {
-                    let finished = self.sends.handle_flushed(id, self.partners[rank].transport);
+                    let finished = self.sends.handle_flushed(id);
                     self.finish(finished);
                 }
             }
@@ -310,9 +306,8 @@ impl Exchange {
         let limit = self.services.support.stall_timeout();
         for rank in self.partners.others() {
             self.serve(rank, false);
-            if let Err(cause) =
-                self.partners.tick(rank, self.collectives.awaits_proposal(rank), period, limit)
-            {
+            let owes_proposal = self.collectives.awaits_proposal(rank);
+            if let Err(cause) = self.partners.tick(rank, owes_proposal, period, limit) {
                 self.lose(rank, &cause);
             }
         }
@@ -369,10 +364,10 @@ impl Exchange {
 
     fn advance_collectives(&mut self) {
         self.collectives.fail_queued(&mut self.ended);
-        while let Some(event) = self.collectives.advance(&mut self.partners, &mut self.ended) {
-            match event {
-                CollectiveEvent::Post(step) => self.post_step(step),
-                CollectiveEvent::Failed(error) => self.break_collectives(self.collectives.number(), &error),
+        while let Some(next) = self.collectives.advance(&mut self.partners, &mut self.ended).transpose() {
+            match next {
+                Ok(step) => self.post_step(step),
+                Err(error) => self.break_collectives(self.collectives.number(), &error),
             }
         }
     }
@@ -430,16 +425,16 @@ impl Exchange {
         }
     }
 
-    /// Gives up whatever `close` has not ended, after waiting for the peer to let go of it.
-    pub fn into_ended(self, reason: &Error) -> Ended {
-        let Self { partners, sends, recvs, collectives, mut ended, .. } = self;
-        drop(partners);
-        let requesters = sends.into_postings().chain(recvs.into_postings()).map(|posting| posting.requester);
-        for requester in requesters.chain(collectives.into_states().map(Requester::Op)) {
-            if let Requester::Op(state) = requester {
-                ended.push_sole(state, Outcome::Failed(reason.clone()));
+    /// Gives up whatever `close` has not ended. Dropping the sends and recvs waits for the peer to let go of them.
+    pub fn into_ended(mut self, reason: &Error) -> Ended {
+        for (_, posting) in self.sends.iter().chain(self.recvs.iter()) {
+            if let Requester::Op(state) = &posting.requester {
+                self.ended.push(state, 0, Outcome::Failed(reason.clone()));
             }
         }
-        ended
+        for (_, state) in self.collectives.queued() {
+            self.ended.push(state, 0, Outcome::Failed(reason.clone()));
+        }
+        self.ended
     }
 }

@@ -20,7 +20,7 @@ use crate::wire::message::Transport;
 pub(in crate::group) struct Endpoint {
     /// The pipe to the rank, or why the rank is lost.
     pub pipe: Result<Pipe>,
-    /// `Shm` or `Tcp`.
+    /// What the bytes that the group moves by itself are counted under.
     pub transport: Transport,
     /// On one machine: this rank's generation word, and the other's process with the address of its word.
     pub generation: Option<OwnGeneration>,
@@ -31,8 +31,14 @@ pub(in crate::group) struct Endpoint {
 }
 
 impl Endpoint {
-    pub fn new(pipe: Pipe, transport: Transport, generation: Option<OwnGeneration>) -> Self {
+    pub fn new(pipe: Pipe, generation: Option<OwnGeneration>) -> Self {
+        let transport = if pipe.is_socket() { Transport::Tcp } else { Transport::Shm };
         Self { pipe: Ok(pipe), transport, generation, process: None, open: 0, silence: Silence::default() }
+    }
+
+    /// Whether its messages show only in a socket.
+    pub fn is_socket(&self) -> bool {
+        !self.transport.shares_memory()
     }
 }
 
@@ -83,14 +89,6 @@ impl Partners {
         self.ranks().filter(move |&rank| rank != own)
     }
 
-    fn pipes(&self) -> impl Iterator<Item = &Pipe> {
-        self.by_rank.iter().flat_map(|endpoint| &endpoint.pipe)
-    }
-
-    pub fn has_sockets(&self) -> bool {
-        self.pipes().any(Pipe::is_socket)
-    }
-
     pub fn has_message(&self, rank: u32) -> bool {
         self[rank].pipe.as_ref().is_ok_and(Pipe::has_message)
     }
@@ -123,7 +121,8 @@ impl Partners {
     /// Sets whether a message in a ring wakes the poller. Returns a rank whose message would not.
     pub fn want_waking(&mut self, wanted: bool) -> Option<u32> {
         if std::mem::replace(&mut self.wants_waking, wanted) | wanted {
-            self.pipes().for_each(|pipe| pipe.want_waking(wanted));
+            let pipes = self.by_rank.iter().flat_map(|endpoint| &endpoint.pipe);
+            pipes.for_each(|pipe| pipe.want_waking(wanted));
         }
         let mut watched = if wanted { self.ranks() } else { self.me.rank..self.me.rank + 1 };
         watched.find(|&rank| self.has_message(rank))

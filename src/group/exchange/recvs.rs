@@ -18,7 +18,6 @@ use crate::limits::OPS_MAX;
 use crate::memory::copy::{self, Stores};
 use crate::progress::{Op, Traffic};
 use crate::wire::group::{Message, Protocol, Signature};
-use crate::wire::message::Transport;
 
 /// What a recv copies in one turn.
 const SLICE_BYTES: u64 = 2 << 20;
@@ -39,6 +38,8 @@ struct DirectRead {
     from: Box<SgList>,
     /// The value of the sender's generation word, for as long as the send stands.
     generation: u64,
+    /// The sender is this rank itself.
+    is_own: bool,
     copied_bytes: u64,
 }
 
@@ -47,17 +48,10 @@ impl DirectRead {
     /// it has written is then cleared.
     ///
     /// # Safety
-    /// `to` is writable. If `is_own`, this rank has announced the memory itself.
-    unsafe fn copy(
-        &mut self,
-        sender: &Endpoint,
-        is_own: bool,
-        to: &SgList,
-        end: u64,
-        stores: Stores,
-    ) -> bool {
+    /// `to` is writable. If the read `is_own`, this rank has announced the memory itself.
+    unsafe fn copy(&mut self, sender: &Endpoint, to: &SgList, end: u64, stores: Stores) -> bool {
         let range = std::mem::replace(&mut self.copied_bytes, end)..end;
-        if is_own {
+        if self.is_own {
             let is_current =
                 sender.generation.as_ref().is_some_and(|word| word.get().value == self.generation);
             if is_current {
@@ -114,10 +108,6 @@ struct Sender {
 }
 
 impl Sender {
-    fn oldest_unexpected(&self, tag: u64) -> Option<(&(u64, OpId), &Announcement)> {
-        self.unexpected.range((tag, OpId(0))..).next().filter(|(key, _)| key.0 == tag)
-    }
-
     fn give_credit(&mut self, partners: &mut Partners, rank: u32, len_bytes: u64) {
         self.owed_bytes += cost_bytes(len_bytes);
         if self.owed_bytes >= CREDIT_BYTES / 4 {
@@ -148,11 +138,6 @@ impl Recvs {
         self.running.iter().map(|(&id, recv)| (id, &recv.posting))
     }
 
-    /// Gives them all up, each after the peer has let go of its memory.
-    pub fn into_postings(self) -> impl Iterator<Item = Posting> {
-        self.running.into_values().map(|recv| recv.posting)
-    }
-
     /// Whether the recv has its bytes here, and needs its sender no more: they only have to reach the device.
     pub fn is_uploading(&self, id: OpId) -> bool {
         self.running
@@ -164,20 +149,17 @@ impl Recvs {
         !self.copying.is_empty()
     }
 
-    pub fn has_unexpected(&self, rank: u32, tag: u64) -> bool {
-        self.by_rank[rank as usize].oldest_unexpected(tag).is_some()
-    }
-
-    /// Whether the next recv of this tag would match a rendezvous send.
-    pub fn would_rendezvous(&self, rank: u32, tag: u64) -> bool {
-        self.by_rank[rank as usize].oldest_unexpected(tag).is_some_and(|(_, send)| send.bytes.is_none())
+    /// The send that the next recv of this tag would match.
+    pub fn oldest_unexpected(&self, rank: u32, tag: u64) -> Option<&Announcement> {
+        let (_, send) = self.by_rank[rank as usize].unexpected.range((tag, OpId(0))..).next()?;
+        (send.tag == tag).then_some(send)
     }
 
     pub fn post(&mut self, partners: &mut Partners, id: OpId, posting: Posting) -> Option<Finished> {
         let Posting { rank, tag, .. } = posting;
         self.running.insert(id, Recv { stage: RecvStage::Posted, posting, send: None });
+        let oldest = self.oldest_unexpected(rank, tag).map(|send| (tag, send.id));
         let sender = &mut self.by_rank[rank as usize];
-        let oldest = sender.oldest_unexpected(tag).map(|(&key, _)| key);
         if let Some(send) = oldest.and_then(|key| sender.unexpected.remove(&key)) {
             self.begin(partners, id, send)
         } else if let Some(lost) = partners.loss_of(rank) {
@@ -253,10 +235,8 @@ impl Recvs {
         }
         if !wanted.matches(signature) {
             let own = partners.own_rank();
-            return self.end(
-                id,
-                Err(error!(Mismatch, "rank {rank} sends {signature}, but rank {own} expects {wanted}")),
-            );
+            let error = error!(Mismatch, "rank {rank} sends {signature}, but rank {own} expects {wanted}");
+            return self.end(id, Err(error));
         }
         recv.stage = match (protocol, bytes, partners.loss_of(rank)) {
             (Protocol::Eager, Some(bytes), _) if !is_host && !bytes.is_empty() => {
@@ -279,7 +259,8 @@ impl Recvs {
             }
             (Protocol::RendezvousRead { sg_list, generation }, ..) => {
                 self.copying.push_back(id);
-                RecvStage::Copying(DirectRead { from: sg_list, generation, copied_bytes: 0 })
+                let is_own = rank == partners.own_rank();
+                RecvStage::Copying(DirectRead { from: sg_list, generation, is_own, copied_bytes: 0 })
             }
         };
         None
@@ -297,12 +278,12 @@ impl Recvs {
         let Recv { stage, posting: Posting { rank, view, requester, .. }, send } =
             self.running.get_mut(&id)?;
         let RecvStage::Copying(read) = stage else { return None };
-        let (len_bytes, is_own) = (view.len_bytes(), *rank == partners.own_rank());
+        let (len_bytes, is_own) = (view.len_bytes(), read.is_own);
         let end = len_bytes.min(read.copied_bytes + SLICE_BYTES);
         let written_bytes = if matches!(requester, Requester::Collective) { step_bytes } else { len_bytes };
         let (to, stores) = (view.layout().sg_list(), Stores::for_transfer(written_bytes));
         // SAFETY: the recv holds its writable view, and `is_own` says who has announced the memory.
-        if !unsafe { read.copy(&partners[*rank], is_own, &to, end, stores) } {
+        if !unsafe { read.copy(&partners[*rank], &to, end, stores) } {
             *stage = RecvStage::Asking;
             partners.tell(*rank, Message::Lend { send: send.expect("it has been matched") });
             return None;
@@ -311,9 +292,9 @@ impl Recvs {
             self.copying.push_front(id);
             return None;
         }
-        let moved = if is_own { Moved::Copied } else { Moved::Read };
-        self.services.tally.count(Transport::Shm, moved, len_bytes);
-        self.end(id, Ok(Traffic::over(Transport::Shm, len_bytes)))
+        let transport = partners[*rank].transport;
+        self.services.tally.count(transport, if is_own { Moved::Copied } else { Moved::Read }, len_bytes);
+        self.end(id, Ok(Traffic::over(transport, len_bytes)))
     }
 
     pub fn handle_lent(

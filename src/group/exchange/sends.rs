@@ -39,6 +39,7 @@ struct Send {
 
 /// The state of the sends to one rank.
 struct Destination {
+    transport: Transport,
     /// Whether the peer may move tensors over the pipe's transport, and not only messages.
     carries_tensors: bool,
     /// What may still be sent eagerly.
@@ -56,6 +57,7 @@ pub(super) struct Sends {
 impl Sends {
     pub fn new(services: Services, partners: &Partners) -> Self {
         let destination = |rank: u32| Destination {
+            transport: partners[rank].transport,
             carries_tensors: rank == partners.own_rank()
                 || services.support.may_use(partners[rank].transport),
             credit_bytes: CREDIT_BYTES,
@@ -72,19 +74,15 @@ impl Sends {
         self.running.iter().map(|(&id, send)| (id, &send.posting))
     }
 
-    /// Gives them all up, each after the peer has let go of its memory.
-    pub fn into_postings(self) -> impl Iterator<Item = Posting> {
-        self.running.into_values().map(|send| send.posting)
-    }
-
     pub fn has_credit(&self, rank: u32, len_bytes: u64) -> bool {
         self.by_rank[rank as usize].credit_bytes >= cost_bytes(len_bytes)
     }
 
     /// Accounts for an eager send, for which there is credit.
-    pub fn spend_credit(&mut self, rank: u32, transport: Transport, len_bytes: u64) {
-        self.by_rank[rank as usize].credit_bytes -= cost_bytes(len_bytes);
-        self.services.tally.count(transport, Moved::Sent, len_bytes);
+    pub fn spend_credit(&mut self, rank: u32, len_bytes: u64) {
+        let destination = &mut self.by_rank[rank as usize];
+        destination.credit_bytes -= cost_bytes(len_bytes);
+        self.services.tally.count(destination.transport, Moved::Sent, len_bytes);
     }
 
     pub fn handle_credit(&mut self, rank: u32, bytes: u64) {
@@ -100,14 +98,14 @@ impl Sends {
             len_bytes == 0 || (view.device().is_host() && self.by_rank[rank as usize].carries_tensors);
         let announce = |protocol| Message::Send { tag, send: id, signature, protocol };
         let stage = if let Some(lost) = partners.loss_of(rank) {
-            Err(lost)
+            return finished(posting, Err(lost));
         } else if is_direct && len_bytes <= PAYLOAD_BYTES_MAX && self.has_credit(rank, len_bytes) {
-            self.spend_credit(rank, transport, len_bytes);
+            self.spend_credit(rank, len_bytes);
             if partners.tell_with(rank, announce(Protocol::Eager), (len_bytes > 0).then_some(view)) {
                 return finished(posting, Ok(Traffic::over(transport, len_bytes)));
             }
             self.by_rank[rank as usize].unflushed.push(id);
-            Ok(SendStage::Eager)
+            SendStage::Eager
         } else if let Some(generation) = endpoint.generation.as_ref().filter(|_| is_direct)
             && let sg_list = view.layout().sg_list()
             && (rank == partners.own_rank()
@@ -118,17 +116,16 @@ impl Sends {
             let protocol =
                 Protocol::RendezvousRead { sg_list: Box::new(sg_list), generation: generation.get().value };
             partners.tell(rank, announce(protocol));
-            Ok(SendStage::Readable)
+            SendStage::Readable
         } else {
-            lend(&self.services, id, view).map(|(offer, op)| {
-                partners.tell(rank, announce(Protocol::RendezvousOffer(offer)));
-                SendStage::Lent(op)
-            })
+            let (offer, op) = match lend(&self.services, id, view) {
+                Ok(lent) => lent,
+                Err(error) => return finished(posting, Err(error)),
+            };
+            partners.tell(rank, announce(Protocol::RendezvousOffer(offer)));
+            SendStage::Lent(op)
         };
-        match stage {
-            Ok(stage) => _ = self.running.insert(id, Send { stage, posting }),
-            Err(error) => return finished(posting, Err(error)),
-        }
+        self.running.insert(id, Send { stage, posting });
         None
     }
 
@@ -137,9 +134,9 @@ impl Sends {
         std::mem::take(&mut self.by_rank[rank as usize].unflushed)
     }
 
-    pub fn handle_flushed(&mut self, id: OpId, transport: Transport) -> Option<Finished> {
-        let len_bytes = self.running.get(&id)?.posting.view.len_bytes();
-        self.end(id, Ok(Traffic::over(transport, len_bytes)))
+    pub fn handle_flushed(&mut self, id: OpId) -> Option<Finished> {
+        let Posting { rank, view, .. } = &self.running.get(&id)?.posting;
+        self.end(id, Ok(Traffic::over(self.by_rank[*rank as usize].transport, view.len_bytes())))
     }
 
     /// The receiver cannot read the view itself.
@@ -167,7 +164,7 @@ impl Sends {
         let send = self.running.get(&id).filter(|send| send.posting.rank == rank)?;
         let len_bytes = send.posting.view.len_bytes();
         if result.is_ok() && matches!(send.stage, SendStage::Readable) {
-            self.services.tally.count(Transport::Shm, Moved::Sent, len_bytes);
+            self.services.tally.count(self.by_rank[rank as usize].transport, Moved::Sent, len_bytes);
         }
         self.end(id, result.map(|transports| Traffic::over_all(&transports, len_bytes)))
     }

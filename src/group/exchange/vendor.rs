@@ -37,19 +37,14 @@ pub(super) struct VendorReducer {
 }
 
 /// The output, the input and the operator of a call that reduces some elements within one device.
-#[derive(Clone)]
-pub(super) struct Operands(View, View, ReduceOp);
-
-impl Operands {
-    pub fn of(call: &CollectiveCall) -> Option<Self> {
-        let (out, input, op) = match call {
-            CollectiveCall::AllReduce { view, op } => (&view.view, &view.view, *op),
-            CollectiveCall::ReduceScatter { out, input, op } => (out, &input.view, *op),
-            _ => return None,
-        };
-        (out.len_bytes() > 0 && out.accelerator().is_some() && out.device() == input.device())
-            .then(|| Self(out.clone(), input.clone(), op))
-    }
+fn operands(call: &CollectiveCall) -> Option<(&View, &View, ReduceOp)> {
+    let (out, input, op) = match call {
+        CollectiveCall::AllReduce { view, op } => (&view.view, &view.view, *op),
+        CollectiveCall::ReduceScatter { out, input, op } => (out, &input.view, *op),
+        _ => return None,
+    };
+    let is_on_one_device = out.accelerator().is_some() && out.device() == input.device();
+    (out.len_bytes() > 0 && is_on_one_device).then_some((out, input, op))
 }
 
 impl VendorReducer {
@@ -69,34 +64,27 @@ impl VendorReducer {
         }
     }
 
-    pub fn propose(&mut self, Operands(out, input, op): &Operands) -> Option<VendorQueue> {
-        let device_queues = self.services.support.device_queues_for(out.device());
-        let candidate = Candidate::new(
-            device_queues.filter(|_| self.me.size > 1)?,
-            out.accelerator()?,
-            input.dtype(),
-            *op,
-        );
+    pub fn propose(&mut self, call: &CollectiveCall) -> Option<VendorQueue> {
+        let (out, input, op) = operands(call).filter(|_| self.me.size > 1)?;
+        let device_queues = self.services.support.device_queues_for(out.device())?;
+        let candidate = Candidate::new(device_queues, out.accelerator()?, input.dtype(), op);
         let candidate = candidate.inspect_err(|reason| self.warn(reason)).ok()?;
         let candidate = self.candidate.insert(candidate);
         let (queue, rank) = (candidate.address(), self.me.rank as usize);
         let comm = self.comm.as_ref().filter(|comm| comm.ranks()[rank].0 == queue.rank_id);
         let open = comm.and_then(GroupCommunicator::group_id).map(|group_id| group_id.0);
-        Some(VendorQueue {
-            transport: candidate.transport(),
-            queue,
-            open,
-            next: crate::os::random_u64().ok()?,
-        })
+        let next = crate::os::random_u64().ok()?;
+        Some(VendorQueue { transport: candidate.transport(), queue, open, next })
     }
 
     pub fn decide(
         &mut self,
         id: OpId,
-        Operands(out, input, op): &Operands,
+        call: &CollectiveCall,
         proposals: &[Proposal],
         rank_0: &Contact,
     ) -> Result<Decision> {
+        let Some((out, input, op)) = operands(call) else { return Ok(Decision::Declined) };
         let (candidate, was_fresh) = (self.candidate.take(), std::mem::take(&mut self.is_fresh));
         let Some(candidate) = candidate else { return Ok(Decision::Declined) };
         let vendors: Vec<VendorQueue> = proposals.iter().filter_map(|proposal| proposal.vendor).collect();
@@ -120,7 +108,7 @@ impl VendorReducer {
         let (outcome, completions) = (Arc::<OnceLock<_>>::default(), self.services.completions.clone());
         self.running = Some((id, Arc::clone(&outcome)));
         let traffic = Traffic::over(candidate.transport(), input.len_bytes());
-        comm.reduce(out, input, *op, move |result| {
+        comm.reduce(out, input, op, move |result| {
             let _ = outcome.set(result.map(|()| traffic));
             completions.push(id.0);
         });
