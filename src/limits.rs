@@ -85,13 +85,15 @@ pub(crate) const REMEMBERED_MAX: usize = 1 << 16;
 /// Of every `wait`, and of the stall timeout.
 pub(crate) const DEFAULT_TIME: Duration = Duration::from_secs(10);
 
+/// Refuses more than `max` of the things that `what` names.
+#[inline]
+pub(crate) fn check_count<T: PartialOrd + std::fmt::Display>(count: T, what: &str, max: T) -> Result<()> {
+    ensure!(count <= max, LimitExceeded, "{count} {what} are more than the limit of {max}");
+    Ok(())
+}
+
 pub(crate) fn check_offer(version: u64, meta: &[u8]) -> Result<()> {
-    let len = meta.len();
-    ensure!(
-        len <= META_BYTES_MAX,
-        LimitExceeded,
-        "{len} bytes of meta are more than the limit of {META_BYTES_MAX}"
-    );
+    check_count(meta.len(), "bytes of meta", META_BYTES_MAX)?;
     check_version(Some(version))
 }
 

@@ -95,11 +95,11 @@ impl Residence {
 }
 
 /// Cuts steps so that each lies within one allocation on either side.
-pub(super) fn confined<'a>(
-    mut steps: impl Iterator<Item = CopyStep> + 'a,
-    source: &'a Residence,
-    target: &'a Residence,
-) -> impl Iterator<Item = CopyStep> + 'a {
+pub(super) fn confined(
+    mut steps: impl Iterator<Item = CopyStep>,
+    source: &Residence,
+    target: &Residence,
+) -> impl Iterator<Item = CopyStep> {
     let mut rests = Vec::new();
     std::iter::from_fn(move || {
         let step: CopyStep = rests.pop().or_else(|| steps.next())?;
@@ -117,70 +117,4 @@ pub(super) fn confined<'a>(
         }));
         Some(CopyStep { len, count, ..step })
     })
-}
-
-impl CopyStep {
-    /// What is left after its first `count` runs.
-    pub fn without(self, count: u64) -> Self {
-        Self {
-            source: self.source.wrapping_add_signed(self.source_stride.wrapping_mul(count as i64)),
-            target: self.target.wrapping_add_signed(self.target_stride.wrapping_mul(count as i64)),
-            count: self.count - count,
-            ..self
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::layout::SgList;
-
-    fn bytes(step: CopyStep) -> impl Iterator<Item = (u64, u64)> {
-        let runs = (0..step.count).map(move |run| step.without(run));
-        runs.flat_map(|run| (0..run.len).map(move |at| (run.source + at, run.target + at)))
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
-
-        #[test]
-        fn cut_steps_move_the_same_bytes_and_cross_no_boundary(
-            (len, count, source_stride, target_stride) in (1..20u64, 1..9u64, -30..30i64, -30..30i64),
-            boundaries in prop::collection::vec(800..1300u64, 0..30),
-        ) {
-            let step = CopyStep { source: 1000, target: 1050, len, count, source_stride, target_stride };
-            let residence = Residence::new(Device::Cuda(0), boundaries.clone());
-            let cut: Vec<_> = confined([step].into_iter(), &residence, &residence).collect();
-            prop_assert!(cut.iter().copied().flat_map(bytes).eq(bytes(step)));
-            let side = |address: u64| boundaries.iter().filter(|&&boundary| boundary <= address).count();
-            for step in cut {
-                let first = (side(step.source), side(step.target));
-                prop_assert!(bytes(step).all(|(source, target)| (side(source), side(target)) == first));
-            }
-        }
-    }
-
-    #[test]
-    #[should_panic(expected = "memory of cuda:1")]
-    fn the_host_cannot_walk_device_memory() {
-        let sg_list = SgList::contiguous(4096, 8).residing(&Residence::new(Device::Cuda(1), Vec::new()));
-        SgList::contiguous(8192, 8).steps(0..8, &sg_list, 0).count();
-    }
-
-    #[test]
-    fn names_are_read_as_they_are_written() {
-        for name in ["cpu", "cuda:0", "npu:15"] {
-            assert_eq!(name.parse::<Device>().unwrap().to_string(), name);
-        }
-        for name in ["", "gpu:0", "cpu:0", "cuda:", "cuda:-1", "npu:x", "cuda:4294967296"] {
-            assert_eq!(name.parse::<Device>().unwrap_err().kind(), crate::ErrorKind::InvalidArgument);
-        }
-    }
 }

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 use super::grid::Grid;
 use super::view::closest;
 use super::{Layout, SgList};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 
 /// Runs that are compared one by one when the strides alone prove nothing.
 const RUNS_COMPARED_MAX: usize = 1 << 21;
@@ -56,12 +56,11 @@ fn nests(grid: &Grid, item_bytes: u64) -> bool {
 fn compare_runs(sg_list: &SgList) -> Result<()> {
     let mut runs: Vec<_> = sg_list.device_runs(0..sg_list.len()).take(RUNS_COMPARED_MAX + 1).collect();
     runs.sort_unstable();
-    if runs.windows(2).any(|pair| pair[0].0 + pair[0].1 > pair[1].0) {
-        return Err(error!(
-            InvalidArgument,
-            "the destination overlaps itself: its strides or layers reach the same bytes twice"
-        ));
-    }
+    ensure!(
+        runs.windows(2).all(|pair| pair[0].0 + pair[0].1 <= pair[1].0),
+        InvalidArgument,
+        "the destination overlaps itself: its strides or layers reach the same bytes twice"
+    );
     ensure!(
         runs.len() <= RUNS_COMPARED_MAX,
         LimitExceeded,

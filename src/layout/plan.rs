@@ -12,7 +12,7 @@ use smallvec::{SmallVec, smallvec};
 use super::region::row_major;
 use super::{DType, Dims, Region};
 use crate::error::{Result, ensure, error};
-use crate::limits::DIMS_MAX;
+use crate::limits::{DIMS_MAX, check_count};
 
 /// Boxes into which offers may cut one view before it counts as not covered.
 const FRAGMENTS_MAX: usize = 1 << 16;
@@ -22,12 +22,7 @@ pub(crate) type DimOrder = SmallVec<[u8; 8]>;
 
 /// The bytes of a dense tensor. Every product of some of its dimensions then fits in an `i64`.
 pub(super) fn size_bytes(dtype: DType, shape: &[u64]) -> Result<u64> {
-    ensure!(
-        shape.len() <= DIMS_MAX,
-        LimitExceeded,
-        "{} dimensions are more than the limit of {DIMS_MAX}",
-        shape.len()
-    );
+    check_count(shape.len(), "dimensions", DIMS_MAX)?;
     let bound = shape.iter().try_fold(dtype.size_bytes(), |bytes, &len| bytes.checked_mul(len.max(1)));
     let bound = bound.filter(|&bytes| bytes <= i64::MAX as u64);
     let bound = bound.ok_or_else(|| error!(InvalidArgument, "the size of {dtype} {shape:?} overflows"))?;
@@ -96,16 +91,12 @@ impl Footprint {
 pub(crate) enum Selection {
     /// Every byte, in row-major order.
     All,
+    /// No byte. An empty view still asks one source, which may be a `send` that counts its readers.
     Nothing,
-    Box {
-        region: Region,
-        order: DimOrder,
-    },
+    /// A box of elements, walked in this order of its dimensions.
+    Box { region: Region, order: DimOrder },
     /// Positions among the view's row-major bytes: a start, and a length and a stride for each level.
-    Bytes {
-        start: u64,
-        axes: Vec<(u64, i64)>,
-    },
+    Bytes { start: u64, axes: Vec<(u64, i64)> },
 }
 
 /// What one source contributes.

@@ -56,6 +56,16 @@ pub(crate) struct CopyStep {
 }
 
 impl CopyStep {
+    /// What is left after its first `count` runs.
+    pub fn without(self, count: u64) -> Self {
+        Self {
+            source: self.source.wrapping_add_signed(self.source_stride.wrapping_mul(count as i64)),
+            target: self.target.wrapping_add_signed(self.target_stride.wrapping_mul(count as i64)),
+            count: self.count - count,
+            ..self
+        }
+    }
+
     /// Whether it copies each byte onto itself.
     pub fn is_in_place(&self) -> bool {
         self.source == self.target && (self.count == 1 || self.source_stride == self.target_stride)
@@ -362,34 +372,19 @@ impl SgList {
             && self.walk(0..self.len(), other, 0).all(|step| step.is_in_place())
     }
 
-    /// The steps that copy a range of its bytes to those of `target` from `target_start` on.
-    pub fn steps<'a>(
-        &'a self,
-        range: Range<u64>,
-        target: &'a Self,
-        target_start: u64,
-    ) -> impl Iterator<Item = CopyStep> + 'a {
+    /// The steps that copy a range of its bytes to those of `target` from its byte `at` on.
+    pub fn steps(&self, range: Range<u64>, target: &Self, at: u64) -> impl Iterator<Item = CopyStep> {
         self.assert_host();
         target.assert_host();
-        self.walk(range, target, target_start)
+        self.walk(range, target, at)
     }
 
     /// [`Self::steps`] in any memory, for a device to carry out. None leaves an allocation.
-    pub fn device_steps<'a>(
-        &'a self,
-        range: Range<u64>,
-        target: &'a Self,
-        target_start: u64,
-    ) -> impl Iterator<Item = CopyStep> + 'a {
-        confined(self.walk(range, target, target_start), &self.residence, &target.residence)
+    pub fn device_steps(&self, range: Range<u64>, target: &Self, at: u64) -> impl Iterator<Item = CopyStep> {
+        confined(self.walk(range, target, at), &self.residence, &target.residence)
     }
 
-    fn walk<'a>(
-        &'a self,
-        mut range: Range<u64>,
-        target: &'a Self,
-        mut target_start: u64,
-    ) -> impl Iterator<Item = CopyStep> + 'a {
+    fn walk(&self, mut range: Range<u64>, target: &Self, mut at: u64) -> impl Iterator<Item = CopyStep> {
         let (mut from, mut to) = (Strip::default(), Strip::default());
         std::iter::from_fn(move || {
             let left = range.end.checked_sub(range.start).filter(|&left| left > 0)?;
@@ -397,25 +392,18 @@ impl SgList {
                 from = self.strip_at(range.start, left);
             }
             if to.count == 0 {
-                to = target.strip_at(target_start, left);
+                to = target.strip_at(at, left);
             }
             let len = from.len.min(to.len);
             let ((source_count, source_stride), (target_count, target_stride)) =
                 (from.runs_of(len), to.runs_of(len));
             let count = source_count.min(target_count);
-            let step = CopyStep {
-                source: from.address,
-                target: to.address,
-                len,
-                count,
-                source_stride,
-                target_stride,
-            };
+            let (source, target) = (from.address, to.address);
             from.consume(len, count);
             to.consume(len, count);
             range.start += len * count;
-            target_start += len * count;
-            Some(step)
+            at += len * count;
+            Some(CopyStep { source, target, len, count, source_stride, target_stride })
         })
     }
 }

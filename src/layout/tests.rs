@@ -3,8 +3,9 @@
 use proptest::prelude::*;
 use proptest::test_runner::{RngSeed, TestRng};
 
+use super::device::confined;
 use super::region::row_major;
-use super::{Batch, DType, Destinations, Device, Layout, Plan, Region, Residence, SgList};
+use super::{Batch, CopyStep, DType, Destinations, Device, Layout, Plan, Region, Residence, SgList};
 use crate::error::ErrorKind;
 
 #[derive(Debug, Clone)]
@@ -166,18 +167,21 @@ fn bytes_of(runs: impl Iterator<Item = (u64, u64)>) -> Vec<u64> {
     runs.flat_map(|(address, len)| address..address + len).collect()
 }
 
-/// The source and target address of each byte, with the copy split at random.
+/// The source and target address of each byte.
+fn moves_of(step: CopyStep) -> impl Iterator<Item = (u64, u64)> {
+    (0..step.count as i64).flat_map(move |run| {
+        let from = step.source.wrapping_add_signed(run * step.source_stride);
+        let to = step.target.wrapping_add_signed(run * step.target_stride);
+        (0..step.len).map(move |byte| (from + byte, to + byte))
+    })
+}
+
+/// The moves of a copy that is split at random.
 fn moves(rng: &mut TestRng, source: &SgList, target: &SgList) -> Vec<(u64, u64)> {
     let (mut moves, mut start) = (Vec::new(), 0);
     while start < source.len() {
         let end = source.len().min(start + 1 + below(rng, source.len() * 2));
-        for step in source.steps(start..end, target, start) {
-            for run in 0..step.count as i64 {
-                let from = step.source.wrapping_add_signed(run * step.source_stride);
-                let to = step.target.wrapping_add_signed(run * step.target_stride);
-                moves.extend((0..step.len).map(|byte| (from + byte, to + byte)));
-            }
-        }
+        moves.extend(source.steps(start..end, target, start).flat_map(moves_of));
         start = end;
     }
     moves
@@ -340,6 +344,22 @@ proptest! {
     }
 
     #[test]
+    fn cut_steps_move_the_same_bytes_and_cross_no_boundary(
+        (len, count, source_stride, target_stride) in (1..20u64, 1..9u64, -30..30i64, -30..30i64),
+        boundaries in prop::collection::vec(800..1300u64, 0..30),
+    ) {
+        let step = CopyStep { source: 1000, target: 1050, len, count, source_stride, target_stride };
+        let residence = Residence::new(Device::Cuda(0), boundaries.clone());
+        let cut: Vec<_> = confined([step].into_iter(), &residence, &residence).collect();
+        prop_assert!(cut.iter().copied().flat_map(moves_of).eq(moves_of(step)));
+        let side = |address: u64| boundaries.iter().filter(|&&boundary| boundary <= address).count();
+        for step in cut {
+            let first = (side(step.source), side(step.target));
+            prop_assert!(moves_of(step).all(|(source, target)| (side(source), side(target)) == first));
+        }
+    }
+
+    #[test]
     fn a_batch_splits_at_any_byte(lens in prop::collection::vec(0..9u64, 0..6), start in 0..40u64, len in 0..40u64) {
         let batch: Batch = (1..).zip(&lens).map(|(index, &len)| SgList::contiguous(index * 100, len)).collect();
         let all = bytes_of((1..).zip(&lens).map(|(index, &len)| (index * 100, len)));
@@ -432,4 +452,21 @@ fn strides_without_a_common_period_meet_the_limit() {
     };
     let error = find_overlap([comb(0, (1 << 30) + 1), comb(1, (1 << 30) + 3)]).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::LimitExceeded);
+}
+
+#[test]
+#[should_panic(expected = "memory of cuda:1")]
+fn the_host_cannot_walk_device_memory() {
+    let sg_list = SgList::contiguous(4096, 8).residing(&Residence::new(Device::Cuda(1), Vec::new()));
+    SgList::contiguous(8192, 8).steps(0..8, &sg_list, 0).count();
+}
+
+#[test]
+fn device_names_are_read_as_they_are_written() {
+    for name in ["cpu", "cuda:0", "npu:15"] {
+        assert_eq!(name.parse::<Device>().unwrap().to_string(), name);
+    }
+    for name in ["", "gpu:0", "cpu:0", "cuda:", "cuda:-1", "npu:x", "cuda:4294967296"] {
+        assert_eq!(name.parse::<Device>().unwrap_err().kind(), ErrorKind::InvalidArgument);
+    }
 }

@@ -11,7 +11,7 @@ use super::plan::{DimOrder, size_bytes};
 use super::region::row_major;
 use super::{DType, Dims, Footprint, Region, Residence, Selection, SgList, Spec};
 use crate::error::{Result, ensure, error};
-use crate::limits::{BLOCKS_MAX, DIMS_MAX};
+use crate::limits::{BLOCKS_MAX, DIMS_MAX, check_count};
 
 /// No process has addresses above this, and differences of those below cannot overflow.
 const ADDRESS_END: i128 = 1 << 60;
@@ -19,11 +19,10 @@ const ADDRESS_END: i128 = 1 << 60;
 /// Where a view stands in the tensor that its key names.
 #[derive(Debug, Clone, PartialEq, Eq)]
 enum Coverage {
+    /// All of the tensor.
     Whole,
-    Shard {
-        origin: Dims,
-        of: Dims,
-    },
+    /// A box of a tensor of the shape `of`.
+    Shard { origin: Dims, of: Dims },
     /// Raw bytes from this offset of an offer of any size.
     From(u64),
 }
@@ -48,12 +47,8 @@ impl Layout {
     pub fn strided(address: u64, dtype: DType, shape: &[u64], strides_bytes: Option<&[i64]>) -> Result<Self> {
         let item_bytes = dtype.size_bytes();
         let len_bytes = size_bytes(dtype, shape)?;
-        if let Some(strides) = strides_bytes {
-            ensure!(
-                strides.len() == shape.len(),
-                InvalidArgument,
-                "shape {shape:?} and strides {strides:?} differ in length"
-            );
+        if let Some(strides) = strides_bytes.filter(|strides| strides.len() != shape.len()) {
+            return Err(error!(InvalidArgument, "shape {shape:?} and strides {strides:?} differ in length"));
         }
         let mut grids = SmallVec::new();
         if len_bytes > 0 {
@@ -86,12 +81,7 @@ impl Layout {
 
     pub fn stack(layers: &[&Self]) -> Result<Self> {
         let first = *layers.first().ok_or_else(|| error!(InvalidArgument, "the list of layers is empty"))?;
-        ensure!(
-            layers.len() <= BLOCKS_MAX,
-            LimitExceeded,
-            "{} layers are more than the limit of {BLOCKS_MAX}",
-            layers.len()
-        );
+        check_count(layers.len(), "layers", BLOCKS_MAX)?;
         for (index, layer) in layers.iter().enumerate() {
             layer.ensure_typed("layers")?;
             ensure!(
@@ -159,12 +149,7 @@ impl Layout {
                 grid
             }));
         }
-        ensure!(
-            grids.len() <= BLOCKS_MAX,
-            LimitExceeded,
-            "{} parts are more than the limit of {BLOCKS_MAX}",
-            grids.len()
-        );
+        check_count(grids.len(), "parts", BLOCKS_MAX)?;
         let ends = grids.iter().scan(0, |end, grid: &Grid| {
             *end += grid.elements();
             Some(*end)
@@ -220,12 +205,7 @@ impl Layout {
             "axis {axis} is out of range for shape {:?}",
             self.shape
         );
-        ensure!(
-            ids.len() <= BLOCKS_MAX,
-            LimitExceeded,
-            "{} block ids are more than the limit of {BLOCKS_MAX}",
-            ids.len()
-        );
+        check_count(ids.len(), "block ids", BLOCKS_MAX)?;
         // The copy is what is checked, since Python lends its callers' arrays, which their threads can change.
         let (count, ids) = (self.shape[axis], Arc::<[i64]>::from(ids));
         if let Some(position) = ids.iter().position(|&id| id as u64 >= count) {
@@ -275,15 +255,11 @@ impl Layout {
             "a shard of shape {inner_shape:?} at {origin:?} lies outside its tensor of shape {of:?}"
         );
         size_bytes(self.dtype, of)?;
-        placed
-            .origin
-            .iter_mut()
-            .zip(inner_origin.into_iter().flatten())
-            .for_each(|(outer, inner)| *outer += inner);
-        Ok(Self {
-            coverage: Coverage::Shard { origin: placed.origin, of: Dims::from_slice(of) },
-            ..self.clone()
-        })
+        for (outer, inner) in placed.origin.iter_mut().zip(inner_origin.into_iter().flatten()) {
+            *outer += inner;
+        }
+        let coverage = Coverage::Shard { origin: placed.origin, of: Dims::from_slice(of) };
+        Ok(Self { coverage, ..self.clone() })
     }
 
     pub fn raw(&self, offset: u64, length: Option<u64>, source_offset: Option<u64>) -> Result<Self> {

@@ -11,7 +11,7 @@ use super::selector::Term;
 use super::{HOST_LABEL, Labels, Resources, Selector};
 use crate::error::{Result, ensure};
 use crate::id::NodeId;
-use crate::limits::SLOTS_MAX;
+use crate::limits::{SLOTS_MAX, check_count};
 
 /// What a node has, whatever is reserved of it.
 #[derive(Debug, Clone, Default)]
@@ -73,13 +73,7 @@ impl std::fmt::Display for LiveNode<'_> {
 impl Demand {
     pub fn check(&self) -> Result<()> {
         ensure!(self.count > 0, InvalidArgument, "count must be at least 1");
-        ensure!(
-            self.count <= SLOTS_MAX,
-            LimitExceeded,
-            "{} slots are more than the limit of {SLOTS_MAX}",
-            self.count
-        );
-        Ok(())
+        check_count(self.count, "slots", SLOTS_MAX)
     }
 
     /// The slots that the node would hold if nothing were reserved.

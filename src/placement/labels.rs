@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::syntax::{Scanner, Spelled, check_key, write_list};
+use super::syntax::{Scanner, check_key, joined, spelled};
 use crate::error::{Error, Result, ensure};
 use crate::limits::{LABELS_BYTES_MAX, LABELS_MAX};
 
@@ -69,6 +69,6 @@ impl FromStr for Labels {
 
 impl fmt::Display for Labels {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_list(f, self.iter(), |f, (key, value)| write!(f, "{key}={}", Spelled(value)))
+        f.write_str(&joined(self.iter().map(|(key, value)| format!("{key}={}", spelled(value)))))
     }
 }

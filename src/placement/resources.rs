@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use serde::{Deserialize, Serialize};
 
-use super::syntax::{Scanner, check_key, write_list};
+use super::syntax::{Scanner, check_key, joined};
 use crate::error::{Error, Result, ensure};
 use crate::limits::{RESOURCE_NAME_BYTES_MAX, RESOURCES_MAX};
 
@@ -100,6 +100,6 @@ impl FromStr for Resources {
 
 impl fmt::Display for Resources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_list(f, self.iter(), |f, (name, amount)| write!(f, "{name}={amount}"))
+        f.write_str(&joined(self.iter().map(|(name, amount)| format!("{name}={amount}"))))
     }
 }

@@ -7,7 +7,7 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::Labels;
-use super::syntax::{Scanner, Spelled, write_list};
+use super::syntax::{Scanner, joined, spelled};
 use crate::error::{Error, Result};
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -89,12 +89,8 @@ impl fmt::Display for Term {
             Operator::Above(bound) => return write!(f, "{key}>{bound}"),
             Operator::Below(bound) => return write!(f, "{key}<{bound}"),
         };
-        if let (1, Some(only)) = (values.len(), values.first()) {
-            return write!(f, "{key}{symbol}{}", Spelled(only));
-        }
-        write!(f, "{key} {word} (")?;
-        write_list(f, values, |f, value| Spelled(value).fmt(f))?;
-        f.write_str(")")
+        let list = joined(values.iter().map(|value| spelled(value)));
+        if values.len() == 1 { write!(f, "{key}{symbol}{list}") } else { write!(f, "{key} {word} ({list})") }
     }
 }
 
@@ -140,6 +136,6 @@ impl FromStr for Selector {
 
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write_list(f, &self.0, |f, term| term.fmt(f))
+        f.write_str(&joined(self.0.iter().map(Term::to_string)))
     }
 }

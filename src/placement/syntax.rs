@@ -25,28 +25,17 @@ pub(super) fn check_key(what: &str, key: &str) -> Result<()> {
     Ok(())
 }
 
-/// Shows a value as [`Scanner::value`] reads it.
-pub(super) struct Spelled<'a>(pub &'a str);
-
-impl fmt::Display for Spelled<'_> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if !self.0.is_empty() && self.0.chars().all(is_word_char) {
-            return f.write_str(self.0);
-        }
-        write!(f, "\"{}\"", self.0.replace('\\', "\\\\").replace('"', "\\\""))
+/// A value as [`Scanner::value`] reads it.
+pub(super) fn spelled(value: &str) -> String {
+    if !value.is_empty() && value.chars().all(is_word_char) {
+        return value.to_owned();
     }
+    format!("\"{}\"", value.replace('\\', "\\\\").replace('"', "\\\""))
 }
 
-/// Writes items with commas between them.
-pub(super) fn write_list<T>(
-    f: &mut fmt::Formatter<'_>,
-    items: impl IntoIterator<Item = T>,
-    write: impl Fn(&mut fmt::Formatter<'_>, T) -> fmt::Result,
-) -> fmt::Result {
-    items.into_iter().enumerate().try_for_each(|(index, item)| {
-        f.write_str(if index == 0 { "" } else { "," })?;
-        write(f, item)
-    })
+/// The items with commas between them.
+pub(super) fn joined(items: impl Iterator<Item = String>) -> String {
+    items.collect::<Vec<_>>().join(",")
 }
 
 /// A cursor that always stands after white space.

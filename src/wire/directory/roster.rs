@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::Contact;
 use crate::error::{Result, ensure};
 use crate::id::{Key, MemberId};
-use crate::limits::{KEY_BYTES_MAX, RANKS_MAX};
+use crate::limits::{KEY_BYTES_MAX, RANKS_MAX, check_count};
 
 /// A request for a rank in a group.
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -30,7 +30,7 @@ impl Join {
             "a group's name of {} bytes is over the limit of {KEY_BYTES_MAX}",
             name.len()
         );
-        ensure!(*size <= RANKS_MAX, LimitExceeded, "{size} ranks are more than the limit of {RANKS_MAX}");
+        check_count(*size, "ranks", RANKS_MAX)?;
         ensure!(rank < size, InvalidArgument, "rank {rank} is out of range for a group of size {size}");
         Ok(())
     }
