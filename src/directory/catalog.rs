@@ -134,7 +134,7 @@ impl Catalog {
 
     /// The named version of a key, or all of them, newest first.
     pub fn entries(&self, key: &str, version: Option<u64>) -> impl Iterator<Item = &Entry> + Clone {
-        self.keys.entries(key, version)
+        self.keys.versions(self.keys.newest(key), version)
     }
 
     fn entry_for(&self, listing: &Listing) -> Option<&Entry> {

@@ -52,12 +52,8 @@ impl KeyMap {
         self.by_hash.find(hash(key), |newest| *newest.key == *key).map(Box::as_ref)
     }
 
-    /// The named version of a key, or all of them, newest first.
-    pub fn entries(&self, key: &str, version: Option<u64>) -> impl Iterator<Item = &Entry> + Clone {
-        self.versions(self.newest(key), version)
-    }
-
-    /// As [`Self::entries`], for a key that has been looked up. It looks for older versions only when it comes to them.
+    /// The named version of a key that has been looked up, or all of them, newest first. It looks for older
+    /// versions only when it comes to them.
     pub fn versions<'a>(
         &'a self,
         newest: Option<&'a Newest>,

@@ -190,12 +190,10 @@ impl Directory {
     }
 
     fn review_removal(&mut self, id: u64) {
-        match self.removals.open.get(&id).filter(|open| open.owed.0.is_empty()) {
-            Some(open) if open.removal.needs_journal => {
-                self.removals.journaled.push_back((self.journal.due(), id))
-            }
-            Some(_) => self.finish_removal(id),
-            None => {}
+        let Some(open) = self.removals.open.get(&id).filter(|open| open.owed.0.is_empty()) else { return };
+        match open.removal.needs_journal {
+            true => self.removals.journaled.push_back((self.journal.due(), id)),
+            false => self.finish_removal(id),
         }
     }
 

@@ -16,24 +16,19 @@ pub(crate) fn rounds(rank: u32, size: u32) -> impl Iterator<Item = Option<u32>> 
 
 #[cfg(test)]
 mod tests {
-    use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
-
     use super::*;
 
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(5), ..ProptestConfig::default() })]
-
-        #[test]
-        fn every_pair_meets_once_and_partners_agree_on_the_round(size in 1u32..48) {
+    #[test]
+    fn every_pair_meets_once_and_partners_agree_on_the_round() {
+        for size in 1..48 {
             let all: Vec<Vec<_>> = (0..size).map(|rank| rounds(rank, size).collect()).collect();
             for (rank, partners) in (0..).zip(&all) {
-                prop_assert_eq!(partners.len() as u32, size - 1 + size % 2);
+                assert_eq!(partners.len() as u32, size - 1 + size % 2);
                 let mut met: Vec<_> = partners.iter().flatten().copied().collect();
                 met.sort_unstable();
-                prop_assert_eq!(met, (0..size).filter(|&other| other != rank).collect::<Vec<_>>());
+                assert_eq!(met, (0..size).filter(|&other| other != rank).collect::<Vec<_>>());
                 for (round, partner) in partners.iter().enumerate() {
-                    prop_assert!(partner.is_none_or(|partner| all[partner as usize][round] == Some(rank)));
+                    assert!(partner.is_none_or(|partner| all[partner as usize][round] == Some(rank)));
                 }
             }
         }

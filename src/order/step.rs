@@ -16,10 +16,8 @@ pub(crate) struct GroupId(pub u64);
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) enum Comm {
     /// The ranks ascend. Retiring one generation makes way for the next.
-    Pair {
-        ranks: [RankId; 2],
-        generation: u64,
-    },
+    Pair { ranks: [RankId; 2], generation: u64 },
+    /// All the ranks of a group.
     Group(GroupId),
 }
 
@@ -39,25 +37,18 @@ pub(crate) enum Message<C> {
     Ready(StepId),
     /// From the coordinator: everyone is ready. A transfer's payload tells the owner what to send.
     Request(StepId, Option<C>),
+    /// To the coordinator: the earliest timestamp that this rank can give the step.
     Propose(StepId, u64),
+    /// From the coordinator: the step's final timestamp.
     Commit(StepId, u64),
+    /// To the coordinator: the device has nothing left to do before the step.
     Started(StepId),
     /// To the coordinator: it ended here, and was not aborted. With `is_last`, this rank cannot keep the pair.
-    Done {
-        step: StepId,
-        is_last: bool,
-    },
+    Done { step: StepId, is_last: bool },
     /// From the coordinator: it is done everywhere. With `is_last`, that retires its communicator.
-    Confirm {
-        step: StepId,
-        is_last: bool,
-    },
+    Confirm { step: StepId, is_last: bool },
     /// Drops all steps of a communicator. Of a pair's, only the `culprit` fails.
-    Retire {
-        comm: Comm,
-        culprit: Option<StepId>,
-        cause: Error,
-    },
+    Retire { comm: Comm, culprit: Option<StepId>, cause: Error },
 }
 
 /// A step that is to run now. It holds the device until `finish` or `fail`.

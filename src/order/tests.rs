@@ -188,17 +188,21 @@ fn a_step_is_underway_only_once_it_has_started_on_both_ranks() {
     assert_eq!(order.poll_action(), Some(Action::Underway(step)));
 }
 
+/// A rank of which another has requested this step.
+fn requested() -> (Order<()>, StepId) {
+    let (me, coordinator) = (RankId(1), RankId(2));
+    let comm = Comm::Pair { ranks: [me, coordinator], generation: 0 };
+    let (mut order, step) = (Order::new(me, 1), StepId { coordinator, comm, serial: 1 });
+    order.handle(coordinator, Message::Request(step, Some(()))).unwrap();
+    (order, step)
+}
+
 #[test]
 fn messages_out_of_turn_are_errors() {
-    let (me, other) = (RankId(1), RankId(2));
-    let step =
-        StepId { coordinator: other, comm: Comm::Pair { ranks: [me, other], generation: 0 }, serial: 1 };
-    let request = Message::Request(step, Some(()));
+    let (order, step) = requested();
     let ends = [Message::Confirm { step, is_last: false }, Message::Done { step, is_last: false }];
-    for wrong in [request.clone(), Message::Commit(step, 0)].into_iter().chain(ends) {
-        let mut order = Order::new(me, 1);
-        order.handle(other, request.clone()).unwrap();
-        assert_eq!(order.handle(other, wrong).unwrap_err().kind(), ErrorKind::Io);
+    for wrong in [Message::Request(step, Some(())), Message::Commit(step, 0)].into_iter().chain(ends) {
+        assert_eq!(order.clone().handle(step.coordinator, wrong).unwrap_err().kind(), ErrorKind::Io);
     }
 }
 
@@ -227,11 +231,7 @@ fn an_ack_that_is_repeated_never_stands_in_for_another_ranks() {
 
 #[test]
 fn a_step_is_not_confirmed_before_it_has_ended_here() {
-    let (me, coordinator) = (RankId(1), RankId(2));
-    let step =
-        StepId { coordinator, comm: Comm::Pair { ranks: [me, coordinator], generation: 0 }, serial: 1 };
-    let mut order = Order::new(me, 1);
-    order.handle(coordinator, Message::Request(step, Some(()))).unwrap();
+    let (mut order, step @ StepId { coordinator, .. }) = requested();
     order.handle(coordinator, Message::Commit(step, 2)).unwrap();
     assert!(matches!(std::iter::from_fn(|| order.poll_action()).last(), Some(Action::Launch(_))));
     let early = order.handle(coordinator, Message::Confirm { step, is_last: false });

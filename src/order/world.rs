@@ -14,10 +14,8 @@ type Envelope = (u32, Option<Message<usize>>);
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) enum Job {
-    Read {
-        reader: usize,
-        owner: usize,
-    },
+    /// One transfer between two devices.
+    Read { reader: usize, owner: usize },
     /// One collective of the group with this index.
     Collect(usize),
 }
@@ -47,26 +45,17 @@ impl Workload {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Event {
-    Submit {
-        device: usize,
-        job: usize,
-    },
-    Deliver {
-        from: usize,
-        to: usize,
-    },
+    /// A device hands a job to its order.
+    Submit { device: usize, job: usize },
+    /// The oldest message between two devices arrives.
+    Deliver { from: usize, to: usize },
     /// The device's call returns.
     Return(usize),
     /// A device gives up on one that is down, or wrongly on one that was only frozen for a while.
-    GiveUp {
-        device: usize,
-        on: usize,
-    },
-    Cancel {
-        device: usize,
-        step: StepId,
-        job: usize,
-    },
+    GiveUp { device: usize, on: usize },
+    /// A device drops a step, or closes the group that it is of.
+    Cancel { device: usize, step: StepId, job: usize },
+    /// The device dies, and its connections close.
     Kill(usize),
     /// For good. Unlike a death, nobody is told.
     Freeze(usize),

@@ -121,6 +121,16 @@ impl Sim {
     }
 }
 
+/// The owner's answer to the only reply, which has to be a revocation that it is to confirm.
+fn confirmation(owner: u64, replies: &[(u64, Reply)]) -> Request {
+    match *replies {
+        [(to, Reply::Revoke { confirm_id: Some(confirm_id), .. })] if to == owner => {
+            Request::Confirm { confirm_id, refused: Vec::new() }
+        }
+        _ => panic!("{replies:?}"),
+    }
+}
+
 fn answers(replies: Vec<(u64, Reply)>) -> Vec<(u64, Result<Found>)> {
     let of = |(peer, reply)| match reply {
         Reply::Resolved { answers, .. } => answers.into_iter().map(|answer| (peer, answer.1)).collect(),
@@ -184,17 +194,9 @@ fn a_delete_waits_for_the_owner_or_the_end_of_its_lease() {
     let mut sim = Sim::new(2);
     for (offer, confirms) in [(1, true), (2, false)] {
         sim.announce(0, rows(offer, 0, 0, 8)).unwrap();
-        let [(0, Reply::Revoke { confirm_id: Some(confirm_id), .. })] =
-            sim.ask(1, Request::Delete(keys()))[..]
-        else {
-            panic!()
-        };
+        let confirm = confirmation(0, &sim.ask(1, Request::Delete(keys())));
         assert_eq!(sim.version(1), None);
-        let replies = if confirms {
-            sim.ask(0, Request::Confirm { confirm_id, refused: Vec::new() })
-        } else {
-            sim.advance(LEASE)
-        };
+        let replies = if confirms { sim.ask(0, confirm) } else { sim.advance(LEASE) };
         assert!(matches!(replies[..], [(1, Reply::Finished { .. })]));
     }
 }
@@ -203,12 +205,9 @@ fn a_delete_waits_for_the_owner_or_the_end_of_its_lease() {
 fn a_second_delete_of_a_key_waits_for_the_owner_that_has_not_confirmed_the_first() {
     let mut sim = Sim::new(3);
     sim.announce(0, rows(1, 0, 0, 8)).unwrap();
-    let confirm_ids = [1, 2].map(|asker| match sim.ask(asker, Request::Delete(keys()))[..] {
-        [(0, Reply::Revoke { confirm_id: Some(confirm_id), .. })] => (asker, confirm_id),
-        ref replies => panic!("{replies:?}"),
-    });
-    for (asker, confirm_id) in confirm_ids {
-        let replies = sim.ask(0, Request::Confirm { confirm_id, refused: Vec::new() });
+    let confirms = [1, 2].map(|asker| (asker, confirmation(0, &sim.ask(asker, Request::Delete(keys())))));
+    for (asker, confirm) in confirms {
+        let replies = sim.ask(0, confirm);
         assert!(matches!(replies[..], [(to, Reply::Finished { .. })] if to == asker));
     }
     assert!(matches!(sim.ask(1, Request::Delete(keys()))[..], [(1, Reply::Finished { .. })]));

@@ -151,11 +151,8 @@ fn nothing_is_journaled_while_nobody_is_away() {
             (1, Reply::Announced { .. })
         ]
     ));
-    let replies = leaders.ask(0, Request::Delete(Keys { version: Some(2), ..keys() }));
-    let [(2, Reply::Revoke { confirm_id: Some(confirm_id), .. })] = replies[..] else {
-        panic!("{replies:?}")
-    };
-    let replies = leaders.ask(2, Request::Confirm { confirm_id, refused: Vec::new() });
+    let confirm = confirmation(2, &leaders.ask(0, Request::Delete(Keys { version: Some(2), ..keys() })));
+    let replies = leaders.ask(2, confirm);
     assert!(matches!(replies[..], [(0, Reply::Finished { .. })]));
 }
 
@@ -284,13 +281,9 @@ fn a_commit_fails_if_no_store_of_a_new_value_confirms_it() {
         let flags = OfferFlags { stored: true, ..OfferFlags::default() };
         leaders.ask(1, Request::Announce { listings: vec![Listing { key, flags, ..rows(2, 2, 0, 8) }] });
         let replies = leaders.ask(0, commit(1, Vec::new()));
-        let Some(&(1, Reply::Revoke { confirm_id: Some(confirm_id), .. })) = replies.last() else {
-            panic!("{replies:?}")
-        };
-        let replies = match confirms {
-            true => leaders.ask(1, Request::Confirm { confirm_id, refused: Vec::new() }),
-            false => leaders.advance(LEASE + SECOND, &[0, 2]),
-        };
+        let confirm = confirmation(1, &replies[replies.len() - 1..]);
+        let replies =
+            if confirms { leaders.ask(1, confirm) } else { leaders.advance(LEASE + SECOND, &[0, 2]) };
         let has_succeeded = replies.iter().find_map(|reply| match &reply.1 {
             Reply::Finished { failures, .. } => Some(failures.is_empty()),
             _ => None,
