@@ -14,7 +14,7 @@ use super::inherit::{self, ForkEntry, Inheritable};
 use super::segment::{HUGE_PAGE_BYTES, Mapping, Segment};
 use crate::error::{Result, ensure};
 use crate::os::Fd;
-use crate::os::fork::{self, PerProcess};
+use crate::os::fork::PerProcess;
 use crate::os::thread::lock;
 
 /// A new segment is at least a quarter of the heap, up to this.
@@ -39,7 +39,6 @@ struct Heap {
 pub(super) struct Allocation {
     pub addresses: Range<u64>,
     pub segment: Arc<Segment>,
-    generation: u32,
     _fork_entry: ForkEntry,
 }
 
@@ -62,9 +61,8 @@ impl Allocation {
                 let segment =
                     Arc::clone(heap.segments.range(..=start).next_back().expect("holes lie in segments").1);
                 heap.spare.remove(&start);
-                let (addresses, generation) = (start..start + len, fork::generation());
-                let allocation =
-                    inherit::register(|_fork_entry| Self { addresses, segment, generation, _fork_entry });
+                let addresses = start..start + len;
+                let allocation = inherit::register(|_fork_entry| Self { addresses, segment, _fork_entry });
                 heap.live.insert(start, Arc::downgrade(&allocation));
                 return Ok(allocation);
             }
@@ -94,7 +92,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.generation != fork::generation() {
+        if self.segment.is_inherited() {
             return;
         }
         let mut heap = lock(HEAP.get());

@@ -52,13 +52,10 @@ impl Default for Inheritables {
 static INHERITABLES: PerProcess<Inheritables> = PerProcess::new();
 
 /// A field of an [`Inheritable`], which takes it off the list when it drops.
-#[derive(Debug)]
-pub(super) struct ForkEntry {
-    _key: ForkGuard<EntryKey>,
-}
+pub(super) type ForkEntry = ForkGuard<EntryKey>;
 
 #[derive(Debug)]
-struct EntryKey(usize);
+pub(super) struct EntryKey(usize);
 
 impl Drop for EntryKey {
     fn drop(&mut self) {
@@ -70,7 +67,7 @@ impl Drop for EntryKey {
 pub(super) fn register<T: Inheritable + 'static>(make: impl FnOnce(ForkEntry) -> T) -> Arc<T> {
     Arc::new_cyclic(|weak: &Weak<T>| {
         let key = weak.as_ptr().addr();
-        let value = make(ForkEntry { _key: ForkGuard::new(EntryKey(key)) });
+        let value = make(ForkGuard::new(EntryKey(key)));
         #[cfg(test)]
         if crate::testing::kernel::is_on() {
             return value;

@@ -4,9 +4,8 @@
 //! is shared until its commit and private afterwards, and that of an exported pin is private from the start.
 //! Where a copy costs less than a mapping, a buffer takes its place.
 
-use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::alloc::{Layout, alloc_zeroed};
 use std::ops::Range;
-use std::ptr::NonNull;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
@@ -14,7 +13,7 @@ use super::inherit::{self, ForkEntry, Inheritable};
 use super::segment::HUGE_PAGE_BYTES;
 use super::{Area, Mapping, Owner, Tensor, View};
 use crate::error::{Result, ensure, error};
-use crate::layout::{DType, Spec};
+use crate::layout::{DType, Device, Spec};
 use crate::os::Fd;
 use crate::os::fork::ForkGuard;
 
@@ -60,24 +59,17 @@ impl MappedArena {
     pub fn pin(self: &Arc<Self>, offset: u64, spec: &Spec, hold: Owner) -> Result<Tensor> {
         let guard = self.held_range(offset, spec.len_bytes(), hold)?.into_guard(None);
         // SAFETY: the range lies in a mapping that the guard holds, and the store keeps it for the guard.
-        unsafe { Tensor::at(guard.addresses().start, spec.dtype, &spec.shape, false, guard) }
+        unsafe { Tensor::on(Device::Cpu, guard.addresses().start, spec.dtype, &spec.shape, false, guard) }
     }
 
     /// A tensor to fill for the slot at an offset. `hold` is as for [`Self::pin`].
     pub fn slot(self: &Arc<Self>, offset: u64, len_bytes: u64, hold: Owner) -> Result<(Tensor, StoreSlot)> {
         let range = self.held_range(offset, len_bytes, hold)?;
-        let (address, owner, guard): (_, Owner, _) = match OwnMapping::open(&range) {
-            Some(own) => {
-                let guard = range.into_guard(Some(own));
-                (guard.addresses().start, Arc::clone(&guard) as _, Arc::downgrade(&guard))
-            }
-            None => {
-                let buffer = SlotBuffer::new(range)?;
-                (buffer.address(), Arc::new(buffer), Weak::new())
-            }
-        };
+        let own = OwnMapping::open(&range);
+        let (address, owner) = range.into_writable(own)?;
+        let guard = Arc::clone(&owner).downcast().as_ref().map_or_else(|_| Weak::new(), Arc::downgrade);
         // SAFETY: the owner keeps these bytes writable, and the store keeps the slot for it.
-        let tensor = unsafe { Tensor::at(address, DType::U8, &[len_bytes], true, owner) }?;
+        let tensor = unsafe { Tensor::on(Device::Cpu, address, DType::U8, &[len_bytes], true, owner) }?;
         Ok((tensor, StoreSlot { offset, len_bytes, guard }))
     }
 
@@ -120,6 +112,24 @@ struct HeldRange {
 impl HeldRange {
     fn into_guard(self, own: Option<OwnMapping>) -> Arc<SlotGuard> {
         inherit::register(|_fork_entry| SlotGuard { _fork_entry, own, range: self })
+    }
+
+    /// The address and the owner of its own mapping, or without one, of a zeroed buffer that stands in for it.
+    fn into_writable(self, own: Option<OwnMapping>) -> Result<(u64, Owner)> {
+        if own.is_some() {
+            let guard = self.into_guard(own);
+            return Ok((guard.addresses().start, guard));
+        }
+        // It aligns by hand, since the allocator would then write every zero itself.
+        let capacity = (self.len_bytes + ALIGNMENT_BYTES) as usize;
+        // SAFETY: the size is above zero.
+        let start = unsafe { alloc_zeroed(Layout::array::<u8>(capacity).expect("it lies in a mapping")) };
+        ensure!(!start.is_null(), OutOfMemory, "cannot allocate {} bytes", self.len_bytes);
+        // SAFETY: it was just allocated with the layout of this capacity.
+        let buffer = unsafe { Vec::from_raw_parts(start, 0, capacity) };
+        let address = (start.expose_provenance() as u64).next_multiple_of(ALIGNMENT_BYTES);
+        // The range drops first, so that no slot is known by an address that other memory has.
+        Ok((address, Arc::new((ForkGuard::new(self), buffer))))
     }
 }
 
@@ -171,43 +181,6 @@ impl Drop for OwnMapping {
     }
 }
 
-/// Ordinary memory that stands in for a range.
-struct SlotBuffer {
-    start: NonNull<u8>,
-    layout: Layout,
-    range: Option<ForkGuard<HeldRange>>,
-}
-
-// SAFETY: it owns its allocation, and gives out only the address.
-unsafe impl Send for SlotBuffer {}
-// SAFETY: likewise.
-unsafe impl Sync for SlotBuffer {}
-
-impl SlotBuffer {
-    fn new(range: HeldRange) -> Result<Self> {
-        // It aligns by hand, since the allocator would then write every zero itself.
-        let layout = Layout::array::<u8>((range.len_bytes + ALIGNMENT_BYTES) as usize);
-        let layout = layout.expect("the range lies in a mapping");
-        // SAFETY: the size is above zero.
-        let start = NonNull::new(unsafe { alloc_zeroed(layout) });
-        let start = start.ok_or_else(|| error!(OutOfMemory, "cannot allocate {} bytes", range.len_bytes))?;
-        Ok(Self { start, layout, range: Some(ForkGuard::new(range)) })
-    }
-
-    fn address(&self) -> u64 {
-        (self.start.as_ptr().expose_provenance() as u64).next_multiple_of(ALIGNMENT_BYTES)
-    }
-}
-
-impl Drop for SlotBuffer {
-    fn drop(&mut self) {
-        // The range goes first, so that no slot is known by an address that other memory has.
-        drop(self.range.take());
-        // SAFETY: `new` allocated it with this layout.
-        unsafe { dealloc(self.start.as_ptr(), self.layout) };
-    }
-}
-
 impl Tensor {
     /// A writable twin of a pinned value, for code that cannot be told that memory is read-only.
     ///
@@ -220,16 +193,13 @@ impl Tensor {
             return Err(error!(InvalidArgument, "the tensor is no pinned value"));
         };
         let own = OwnMapping::open(range).filter(|own| own.0.make_private(&range.arena.memory).is_ok());
-        let (address, owner): (_, Owner) = if own.is_some() {
-            let guard = range.clone().into_guard(own);
-            (guard.addresses().start, guard)
-        } else {
-            let buffer = SlotBuffer::new(range.clone())?;
+        let is_buffered = own.is_none();
+        let (address, owner) = range.clone().into_writable(own)?;
+        if is_buffered {
             // SAFETY: the buffer is new, and has the size of the view.
-            unsafe { view.copy_to(buffer.address() as *mut u8) }?;
-            (buffer.address(), Arc::new(buffer))
-        };
+            unsafe { view.copy_to(address as *mut u8) }?;
+        }
         // SAFETY: the owner keeps these bytes writable.
-        unsafe { Self::at(address, self.dtype(), self.shape(), true, owner) }
+        unsafe { Self::on(Device::Cpu, address, self.dtype(), self.shape(), true, owner) }
     }
 }

@@ -15,7 +15,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::layout::{DType, Device, Spec};
 use crate::os::Fd;
 use crate::os::fork::ForkGuard;
-use crate::os::thread::{lock, wait_while};
+use crate::os::thread::lock;
 
 #[derive(Debug, Default)]
 struct State {
@@ -164,14 +164,23 @@ pub struct PoolRequest {
 impl PoolRequest {
     /// The tensor or the error, once; `None` if it still waits after `timeout`.
     pub fn wait(&self, timeout: Duration) -> Option<Result<Tensor>> {
-        self.wait_for_range(timeout).transpose().map(|range| {
-            let mut block =
-                Block { range: range?, pool: Arc::clone(&self.pool), memory: BlockMemory::Device };
-            let address = block.locate()?;
-            let (device, Spec { dtype, shape, .. }) = (self.pool.region.device(), &self.spec);
-            // SAFETY: the memory is this block's alone, and the block keeps it alive.
-            unsafe { Tensor::on(device, address, *dtype, shape, true, Arc::new(block)) }
-        })
+        self.wait_for_range(timeout).transpose().map(|range| self.tensor_at(range?))
+    }
+
+    fn tensor_at(&self, range: Range<u64>) -> Result<Tensor> {
+        let Inner { region, allocation, state } = &*self.pool;
+        let mut address = region.as_ptr() as u64 + range.start;
+        let addresses = address..region.as_ptr() as u64 + range.end;
+        let mut block = Block { pool: Arc::clone(&self.pool), range, host: None, substitute: None };
+        if lock(&state.get()?.0).is_inherited(&addresses) {
+            address = block.substitute.insert(Allocation::new(addresses.end - address)?).addresses.start;
+        } else if let Some(region) = allocation.clone() {
+            block.host = Some(inherit::register(|_fork_entry| HostBlock { addresses, region, _fork_entry }));
+        }
+        // SAFETY: the memory is this block's alone, and the block keeps it alive.
+        unsafe {
+            Tensor::on(region.device(), address, self.spec.dtype, &self.spec.shape, true, Arc::new(block))
+        }
     }
 
     fn wait_for_range(&self, timeout: Duration) -> Result<Option<Range<u64>>> {
@@ -193,10 +202,7 @@ impl PoolRequest {
             // Whoever waits also keeps the deadlines of those ahead, who may not be waiting just now.
             let until = end.into_iter().chain(state.queue.next_deadline()).min();
             let sleep = until.map_or(Duration::MAX, |until| until.saturating_duration_since(now));
-            let mut woken = false;
-            drop(wait_while(&self.pool.state.get()?.1, state, sleep, |_| {
-                !std::mem::replace(&mut woken, true)
-            }));
+            drop(self.pool.state.get()?.1.wait_timeout(state, sleep));
         }
     }
 }
@@ -218,43 +224,16 @@ impl Drop for PoolRequest {
 struct Block {
     pool: Arc<Inner>,
     range: Range<u64>,
-    memory: BlockMemory,
-}
-
-enum BlockMemory {
-    Device,
-    Host(Arc<HostBlock>),
+    /// `None` on a device, and beside a substitute.
+    host: Option<Arc<HostBlock>>,
     /// From the heap, in place of memory that a forked child has. So no child can exhaust the pool.
-    Substitute {
-        _allocation: Arc<Allocation>,
-    },
-}
-
-impl Block {
-    /// Finds its memory, and gives the address.
-    fn locate(&mut self) -> Result<u64> {
-        let base = self.pool.region.as_ptr() as u64;
-        let addresses = base + self.range.start..base + self.range.end;
-        let mut start = addresses.start;
-        if lock(&self.pool.state.get()?.0).is_inherited(&addresses) {
-            let allocation = Allocation::new(addresses.end - addresses.start)?;
-            start = allocation.addresses.start;
-            self.memory = BlockMemory::Substitute { _allocation: allocation };
-        } else if let Some(region) = self.pool.allocation.clone() {
-            self.memory = BlockMemory::Host(inherit::register(|_fork_entry| HostBlock {
-                addresses,
-                region,
-                _fork_entry,
-            }));
-        }
-        Ok(start)
-    }
+    substitute: Option<Arc<Allocation>>,
 }
 
 impl Drop for Block {
     fn drop(&mut self) {
         let _ = self.pool.change(|state| {
-            if let BlockMemory::Host(host) = &self.memory
+            if let Some(host) = &self.host
                 && Arc::strong_count(host) > 1
             {
                 state.inherited.insert(host.addresses.start, Arc::downgrade(host));

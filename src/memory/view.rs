@@ -104,10 +104,8 @@ impl View {
         shape: &[u64],
     ) -> Result<Self> {
         let owner = Arc::new(bytes);
-        let (data, len) = {
-            let bytes: &[u8] = (*owner).as_ref();
-            (bytes.as_ptr(), bytes.len() as u64)
-        };
+        let bytes: &[u8] = (*owner).as_ref();
+        let (data, len) = (bytes.as_ptr(), bytes.len() as u64);
         let spec = Spec { dtype, shape: shape.into(), raw: false };
         ensure!(spec.checked_bytes()? == len, InvalidArgument, "{len} bytes are not {spec}");
         // SAFETY: the view covers exactly the slice, never writes it, and owns what it was borrowed from.
@@ -323,20 +321,7 @@ impl Tensor {
     pub fn empty(dtype: DType, shape: &[u64]) -> Result<Self> {
         let allocation = Allocation::new(Spec { dtype, shape: shape.into(), raw: false }.checked_bytes()?)?;
         // SAFETY: the allocation holds the whole tensor, and is its owner.
-        unsafe { Self::at(allocation.addresses.start, dtype, shape, true, allocation) }
-    }
-
-    /// # Safety
-    /// As for [`View::from_raw`].
-    pub(crate) unsafe fn at(
-        address: u64,
-        dtype: DType,
-        shape: &[u64],
-        writable: bool,
-        owner: Owner,
-    ) -> Result<Self> {
-        // SAFETY: the caller's contract.
-        unsafe { Self::on(Device::Cpu, address, dtype, shape, writable, owner) }
+        unsafe { Self::on(Device::Cpu, allocation.addresses.start, dtype, shape, true, allocation) }
     }
 
     /// # Safety

@@ -108,8 +108,8 @@ impl DeviceChannels<dyn DeviceReaderEnd> {
             queue: needs_queue.then(|| connector.device_queues.address(accelerator)),
             transports,
             for_group,
-            identity: accelerator.identity(),
-            unreachable: accelerator.unreachable().to_vec(),
+            identity: accelerator.identity,
+            unreachable: accelerator.properties.unreachable.clone(),
             direct,
             insists: config.insists,
         }

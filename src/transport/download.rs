@@ -100,7 +100,7 @@ impl Downloading {
             let (written, stores) =
                 (start + range.start..start + range.end, Stores::for_transfer(targets.len()));
             // SAFETY: the contract of `start`, and the range lies in the slot.
-            unsafe { copy::scatter(slot.address() + range.start, targets, written, stores) };
+            unsafe { copy::scatter(slot.address + range.start, targets, written, stores) };
         });
     }
 }

@@ -160,21 +160,17 @@ unsafe fn copy_lines<const STORE: Store>(&Run { source, target, len }: &Run, pre
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::memory::copy::assert_copies;
 
     #[test]
     #[ignore = "needs AVX2: run `make test-avx2`"]
     fn any_number_of_runs_is_copied_whole() {
         assert!(is_x86_feature_detected!("avx2"));
-        let bytes: Vec<_> = (0..300 * 200u32).map(|at| (at % 251) as u8 + 1).collect();
         for count in 0..200 {
-            let mut copied = vec![0u8; bytes.len()];
-            let [source, target] =
-                [bytes.as_ptr(), copied.as_mut_ptr()].map(|at| at.expose_provenance() as u64);
-            let step = CopyStep { source, target, len: 300, count, source_stride: 300, target_stride: 300 };
+            let step =
+                CopyStep { source: 0, target: 0, len: 300, count, source_stride: 300, target_stride: 300 };
             // SAFETY: the runs lie inside both buffers, and AVX2 was detected.
-            unsafe { run::<PLAIN>([step].into_iter()) };
-            let (written, rest) = copied.split_at(300 * count as usize);
-            assert!(bytes.starts_with(written) && rest.iter().all(|&byte| byte == 0), "{count} runs");
+            assert_copies(300 * 200, step, |step| unsafe { run::<PLAIN>([step].into_iter()) });
         }
     }
 
@@ -183,31 +179,23 @@ mod tests {
     #[ignore = "needs AVX2: run `make test-avx2`"]
     fn each_kind_of_store_copies_every_length_at_every_alignment() {
         assert!(is_x86_feature_detected!("avx2"));
-        let bytes: Vec<_> = (0..30_000u32).map(|at| (at % 251) as u8 + 1).collect();
-        for (kind, len, shift) in [PLAIN, PREFETCHED, NON_TEMPORAL, PASSING].into_iter().flat_map(|kind| {
-            [255, 256, 257, 319, 2048, 2111, 9000]
-                .into_iter()
-                .flat_map(move |len| (0..64).map(move |shift| (kind, len, shift)))
-        }) {
-            let (mut copied, mut expected) = (vec![0u8; 30_000], vec![0u8; 30_000]);
-            (0..3).for_each(|row| {
-                expected[shift + row * 10_000..][..len].copy_from_slice(&bytes[row * 9003..][..len])
-            });
-            let (source, target) =
-                (bytes.as_ptr().expose_provenance(), copied[shift..].as_mut_ptr().expose_provenance());
-            let (source, target, len) = (source as u64, target as u64, len as u64);
-            let steps =
-                [CopyStep { source, target, len, count: 3, source_stride: 9003, target_stride: 10_000 }];
-            // SAFETY: three runs lie inside both buffers, and AVX2 was detected.
-            unsafe {
-                match kind {
-                    PLAIN => run::<PLAIN>(steps.into_iter()),
-                    PREFETCHED => run::<PREFETCHED>(steps.into_iter()),
-                    NON_TEMPORAL => run::<NON_TEMPORAL>(steps.into_iter()),
-                    _ => run::<PASSING>(steps.into_iter()),
+        let kernels: [unsafe fn(_); 4] =
+            [run::<PLAIN>, run::<PREFETCHED>, run::<NON_TEMPORAL>, run::<PASSING>];
+        for kernel in kernels {
+            for len in [255, 256, 257, 319, 2048, 2111, 9000] {
+                for target in 0..64 {
+                    let step = CopyStep {
+                        source: 0,
+                        target,
+                        len,
+                        count: 3,
+                        source_stride: 9003,
+                        target_stride: 10_000,
+                    };
+                    // SAFETY: the runs lie inside both buffers, and AVX2 was detected.
+                    assert_copies(30_000, step, |step| unsafe { kernel([step].into_iter()) });
                 }
-            };
-            assert!(copied == expected, "kind {kind}, {len} bytes at {shift}");
+            }
         }
     }
 }

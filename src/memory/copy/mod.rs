@@ -7,15 +7,15 @@
 #[cfg(target_arch = "x86_64")]
 mod avx2;
 pub(crate) mod racy;
-mod staging;
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use crate::layout::{Batch, CopyStep, Layout, SgList};
-pub(crate) use staging::{STAGING_BYTES, with_staging};
 
 /// A transfer this large does not stay in the cache, so reading its destination first is wasted.
 const STREAMING_TRANSFER_BYTES: u64 = 8 << 20;
+pub(crate) const STAGING_BYTES: u64 = 256 << 10;
 
 /// How the destination is written.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -49,6 +49,18 @@ impl Stores {
         #[cfg(not(target_arch = "x86_64"))]
         false
     }
+}
+
+/// Calls `work` with the address of [`STAGING_BYTES`] that nothing else uses meanwhile. The buffer is this
+/// thread's, and stays in its core's cache, for bytes on their way to or from the kernel.
+pub(crate) fn with_staging<T>(work: impl FnOnce(u64) -> T) -> T {
+    thread_local!(static STAGING: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
+    // A caller's thread may be ending, and have no locals any more.
+    let mut buffer = STAGING.try_with(Cell::take).unwrap_or_default();
+    buffer.resize(STAGING_BYTES as usize, 0);
+    let result = work(buffer.as_mut_ptr().expose_provenance() as u64);
+    let _ = STAGING.try_with(|staging| staging.set(buffer));
+    result
 }
 
 /// A source of this many zeros.
@@ -203,4 +215,20 @@ unsafe fn cached(step: CopyStep) {
             len => runs(step).for_each(|(source, target)| racy::bytes(source, target, len as usize)),
         }
     }
+}
+
+/// Has `kernel` carry out a step between two buffers of `buffer_bytes`, and checks every byte of the target.
+/// The step's addresses are offsets, and the kernel is called only if its runs lie inside the buffers.
+#[cfg(test)]
+fn assert_copies(buffer_bytes: usize, step: CopyStep, kernel: impl FnOnce(CopyStep)) {
+    let bytes: Vec<_> = (0..buffer_bytes).map(|at| (at % 251) as u8 + 1).collect();
+    let (mut copied, mut expected, len) = (vec![0; buffer_bytes], vec![0; buffer_bytes], step.len as usize);
+    for index in 0..step.count as i64 {
+        let source = (step.source as i64 + index * step.source_stride) as usize;
+        let target = (step.target as i64 + index * step.target_stride) as usize;
+        expected[target..][..len].copy_from_slice(&bytes[source..][..len]);
+    }
+    let [source, target] = [bytes.as_ptr(), copied.as_mut_ptr()].map(|at| at.expose_provenance() as u64);
+    kernel(CopyStep { source: source + step.source, target: target + step.target, ..step });
+    assert!(copied == expected, "{step:?}");
 }

@@ -103,25 +103,17 @@ unsafe fn word<const LEN: usize>(source: u64, from: i64, target: u64, to: i64) {
 #[cfg(test)]
 mod tests {
     use crate::layout::CopyStep;
-    use crate::memory::copy::{Stores, run};
+    use crate::memory::copy::{Stores, assert_copies, run};
 
     #[test]
     fn short_runs_are_copied_at_any_stride_and_no_further() {
-        let bytes: Vec<u8> = (1..=200).collect();
-        for (len, count) in
-            [1, 2, 3, 4, 8, 16].into_iter().flat_map(|len| (0..6).map(move |count| (len, count)))
-        {
-            let (mut copied, mut expected) = ([0u8; 200], [0u8; 200]);
-            (0..count).for_each(|at| {
-                expected[1 + 17 * at..][..len].copy_from_slice(&bytes[150 - 23 * at..][..len])
-            });
-            let [source, target] =
-                [bytes.as_ptr(), copied.as_mut_ptr()].map(|at| at.expose_provenance() as u64);
-            let (source, target, len, count) = (source + 150, target + 1, len as u64, count as u64);
-            let step = CopyStep { source, target, len, count, source_stride: -23, target_stride: 17 };
-            // SAFETY: the runs lie inside both buffers.
-            unsafe { run([step].into_iter(), Stores::Cached) };
-            assert_eq!(copied, expected, "{count} runs of {len}");
+        for len in [1, 2, 3, 4, 8, 16] {
+            for count in 0..6 {
+                let step =
+                    CopyStep { source: 150, target: 1, len, count, source_stride: -23, target_stride: 17 };
+                // SAFETY: the runs lie inside both buffers.
+                assert_copies(200, step, |step| unsafe { run([step].into_iter(), Stores::Cached) });
+            }
         }
     }
 }

@@ -12,8 +12,7 @@ use crate::memory::{Area, AreaKind, lines_for};
 use crate::os::thread::lock;
 
 /// The allocations that views use, by address.
-#[derive(Default)]
-pub(super) struct Allocations(Mutex<BTreeMap<u64, Weak<DeviceAllocation>>>);
+pub(super) type Allocations = Mutex<BTreeMap<u64, Weak<DeviceAllocation>>>;
 
 /// Memory that we allocated. It is freed on the worker, between steps, since freeing may wait for the device.
 #[derive(Debug)]
@@ -50,7 +49,7 @@ impl Drop for DeviceAllocation {
         if self.accelerator.is_inherited() {
             return std::mem::forget(std::mem::take(&mut self.life));
         }
-        let (mut known, start) = (lock(&self.accelerator.allocations.0), self.extent.addresses.start);
+        let (mut known, start) = (lock(&self.accelerator.allocations), self.extent.addresses.start);
         if known.get(&start).is_some_and(|entry| entry.strong_count() == 0) {
             known.remove(&start);
         }
@@ -63,7 +62,7 @@ impl DeviceAllocation {
         let (id, start) = (NEXT_ID.fetch_add(1, Ordering::Relaxed), extent.addresses.start);
         let area = Area::new(extent.addresses.clone(), true, AreaKind::Device(accelerator));
         let allocation = Arc::new(Self { accelerator, id, extent, area, life: UseGuard::default(), owned });
-        lock(&accelerator.allocations.0).insert(start, Arc::downgrade(&allocation));
+        lock(&accelerator.allocations).insert(start, Arc::downgrade(&allocation));
         allocation
     }
 
@@ -81,15 +80,15 @@ impl DeviceAllocation {
 
     /// The allocation that holds all of these addresses. One of ours then lives as long as the result.
     pub(super) fn holding(accelerator: &'static Accelerator, addresses: Range<u64>) -> Result<Arc<Self>> {
-        let _context = accelerator.enter()?;
-        let known = lock(&accelerator.allocations.0)
+        let runtime = accelerator.enter()?;
+        let known = lock(&accelerator.allocations)
             .range(..=addresses.start)
             .next_back()
             .and_then(|entry| entry.1.upgrade());
         let known = known.filter(|known| addresses.start < known.extent.addresses.end);
         let extent = match &known {
             Some(ours) if ours.owned.is_some() => ours.extent.clone(),
-            _ => accelerator.runtime.inspect(addresses.clone())?,
+            _ => runtime.inspect(addresses.clone())?,
         };
         ensure!(
             addresses.end <= extent.addresses.end,

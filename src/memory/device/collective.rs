@@ -1,6 +1,7 @@
 //! What the ordered transports need of a vendor's collective library, such as NCCL.
 
 use super::DeviceStream;
+use super::runtime::Handle;
 use crate::error::Result;
 use crate::layout::DType;
 use crate::wire::group::ReduceOp;
@@ -29,7 +30,13 @@ pub(crate) enum Call {
     },
 }
 
-/// `make_id` and `create` run on the device's worker.
+/// It stays on the device's worker. After any error, only [`Library::abort`] is left.
+pub(crate) struct Communicator {
+    pub(super) handle: Handle,
+    pub stream: DeviceStream,
+}
+
+/// The methods from `make_id` on run on the device's worker, and take only this library's communicators.
 pub(crate) trait Library: Send + Sync {
     fn reduces(&self, dtype: DType, op: ReduceOp) -> bool;
 
@@ -52,27 +59,16 @@ pub(crate) trait Library: Send + Sync {
     fn make_id(&self, plain: bool) -> Result<Vec<u8>>;
 
     /// It may block until every rank has come, or return a communicator that has yet to settle.
-    fn create(
-        &'static self,
-        id: &[u8],
-        rank: u32,
-        size: u32,
-        stream: DeviceStream,
-    ) -> Result<Box<dyn Communicator>>;
-}
-
-/// It stays on the device's worker. After any error, only `abort` is left.
-pub(crate) trait Communicator: Send {
-    fn stream(&self) -> &DeviceStream;
+    fn create(&self, id: &[u8], rank: u32, size: u32, stream: DeviceStream) -> Result<Communicator>;
 
     /// # Safety
     /// The call's memory is the device's, and is not used otherwise until the call has ended or has been aborted.
-    unsafe fn issue(&mut self, call: Call) -> Result<()>;
+    unsafe fn issue(&self, comm: &Communicator, call: Call) -> Result<()>;
 
-    /// Whether its creation, or the last call's way onto the stream, is complete.
-    fn has_settled(&mut self) -> Result<bool>;
+    /// Whether a communicator's creation, or its last call's way onto the stream, is complete.
+    fn has_settled(&self, comm: &Communicator) -> Result<bool>;
 
-    /// Destroys it whatever the other ranks do. False if a call may still write for a moment, and an
+    /// Destroys a communicator whatever the other ranks do. False if a call may still write for a moment, and an
     /// error if it may go on for good.
-    fn abort(self: Box<Self>, is_busy: bool) -> Result<bool>;
+    fn abort(&self, comm: Communicator, is_busy: bool) -> Result<bool>;
 }

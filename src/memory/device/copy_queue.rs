@@ -29,9 +29,8 @@ struct Submission {
 impl Submission {
     /// After an error, too, the device has let go of its memory.
     fn has_ended(&mut self, accelerator: &Accelerator) -> Result<bool> {
-        let runtime = &accelerator.runtime;
         match self.event.as_ref().map(DeviceEvent::has_fired) {
-            Some(Ok(fired)) if !fired || !runtime.hides_failures() => return Ok(fired),
+            Some(Ok(fired)) if !fired || !accelerator.properties.hides_failures => return Ok(fired),
             Some(Err(error)) => _ = self.failure.get_or_insert(error),
             _ => {}
         }
@@ -39,7 +38,7 @@ impl Submission {
         if !self.stream.is_idle()? {
             return Ok(false);
         }
-        let syncs = runtime.syncs();
+        let syncs = accelerator.runtime.syncs();
         ensure!(
             syncs.failures == self.failed_syncs,
             Device,
@@ -69,13 +68,13 @@ impl CopyQueue {
 
     /// `None` while the next submission has to wait for an earlier one.
     fn stream(&mut self, accelerator: &'static Accelerator) -> Option<Result<Rc<DeviceStream>>> {
+        let hides_failures = accelerator.properties.hides_failures;
         // A submission that asks its stream ends only when that is idle.
-        let shares = !accelerator.runtime.hides_failures()
-            && self.in_flight.iter().all(|submission| submission.event.is_some());
+        let shares = !hides_failures && self.in_flight.iter().all(|submission| submission.event.is_some());
         if let Some(stream) = self.streams.iter().find(|stream| shares || Rc::strong_count(stream) == 1) {
             return Some(Ok(Rc::clone(stream)));
         }
-        if self.streams.len() == if accelerator.runtime.hides_failures() { STREAMS_MAX } else { 1 } {
+        if self.streams.len() == if hides_failures { STREAMS_MAX } else { 1 } {
             return None;
         }
         let made = DeviceStream::new(accelerator).map(|new| Rc::clone(self.streams.push_mut(Rc::new(new))));
@@ -104,10 +103,8 @@ impl CopyQueue {
     /// Ends the first submission if the device is done with it.
     pub fn poll(&mut self, accelerator: &'static Accelerator) -> bool {
         self.launch(accelerator);
-        let Some(ended) = self.in_flight.front_mut().map(|submission| submission.has_ended(accelerator))
-        else {
-            return false;
-        };
+        let Some(first) = self.in_flight.front_mut() else { return false };
+        let ended = first.has_ended(accelerator);
         if ended == Ok(false) {
             return false;
         }
@@ -115,7 +112,7 @@ impl CopyQueue {
             self.in_flight.pop_front().expect("just polled");
         drop(event);
         // An NPU's stream may go on reporting its failure, and is stopped in case that was the question's own.
-        if ended.is_err() && accelerator.runtime.hides_failures() {
+        if ended.is_err() && accelerator.properties.hides_failures {
             self.streams.retain(|other| !Rc::ptr_eq(other, &stream));
             if let Some(stream) = Rc::into_inner(stream) {
                 stream.abandon();

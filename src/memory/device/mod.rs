@@ -8,7 +8,6 @@ mod allocation;
 pub(crate) mod collective;
 mod copy_queue;
 mod dma;
-mod gpudirect;
 mod host;
 mod ready;
 mod runtime;
@@ -29,16 +28,15 @@ use crate::error::{Error, Result, ensure, error};
 use crate::layout::Device;
 use crate::os::fork::{self, PerProcess};
 use crate::os::thread::{self, lock};
-use crate::wire::device::{Identity, Uuid};
+use crate::wire::device::Identity;
 use allocation::Allocations;
 pub(crate) use allocation::{DeviceAllocation, Owned};
 use dma::DmaQueue;
 pub(crate) use dma::poll_interval;
-pub(crate) use gpudirect::{DmaBuf, NicAccess};
 pub(super) use host::ensure_host;
 pub(crate) use ready::Readiness;
 pub(crate) use runtime::Direction;
-use runtime::{Handle, Runtime};
+use runtime::{Handle, Opened, Properties, Runtime};
 pub(crate) use staging::{StagingPool, StagingSlot};
 pub(crate) use stream::{DeviceEvent, DeviceStream};
 pub(crate) use use_guard::UseGuard;
@@ -58,8 +56,9 @@ static PROCESS: PerProcess<Process> = PerProcess::new();
 
 /// A device that this process has opened.
 pub(crate) struct Accelerator {
-    identity: Identity,
-    vendor: &'static Vendor,
+    pub identity: Identity,
+    pub vendor: &'static Vendor,
+    pub properties: Properties,
     runtime: Box<dyn Runtime>,
     generation: u32,
     worker: mpsc::Sender<Job>,
@@ -114,19 +113,20 @@ impl Accelerator {
         vendor: &'static Vendor,
         device: Device,
         process: u64,
-        open: impl FnOnce() -> Result<Box<dyn Runtime>> + Send + 'static,
+        open: impl FnOnce() -> Result<Opened> + Send + 'static,
     ) -> Result<&'static Self> {
         let (worker, jobs) = mpsc::channel::<Job>();
         let (hand_over, handed) = mpsc::channel();
         thread::spawn("device", move || jobs.into_iter().for_each(survive))?;
         let dma = DmaQueue::start(handed)?;
-        let open = move || open().and_then(|runtime| runtime.enter().map(|_| runtime));
-        let runtime = awaited(|then| _ = worker.send(Box::new(move || then(open()))))?;
-        let identity = Identity { machine: crate::os::machine(), process, device, uuid: runtime.uuid() };
+        let open = move || open().and_then(|opened| opened.0.enter().map(|_| opened));
+        let (runtime, properties) = awaited(|then| _ = worker.send(Box::new(move || then(open()))))?;
+        let identity = Identity { machine: crate::os::machine(), process, device, uuid: properties.uuid };
 
         let opened: &Self = Box::leak(Box::new(Self {
             identity,
             vendor,
+            properties,
             runtime,
             generation: fork::generation(),
             worker,
@@ -143,14 +143,6 @@ impl Accelerator {
         self.identity.device
     }
 
-    pub fn identity(&self) -> Identity {
-        self.identity
-    }
-
-    pub fn vendor(&self) -> &'static Vendor {
-        self.vendor
-    }
-
     /// `direction` is to or from the host.
     pub fn staging(&'static self, direction: Direction) -> StagingPool {
         StagingPool { accelerator: self, direction }
@@ -160,11 +152,6 @@ impl Accelerator {
     pub fn prepare_staging(&'static self) {
         self.staging(Direction::ToHost).await_slot(drop);
         self.staging(Direction::ToDevice).await_slot(drop);
-    }
-
-    /// The devices whose memory this one is known not to reach.
-    pub fn unreachable(&self) -> &[Uuid] {
-        self.runtime.unreachable()
     }
 
     fn is_inherited(&self) -> bool {
@@ -192,16 +179,24 @@ impl Accelerator {
     }
 }
 
-/// Gives a thread its own context back when it drops.
+/// The way to a device's runtime. It gives the thread its own context back when it drops.
 pub(crate) struct Context<'a> {
     accelerator: &'a Accelerator,
     previous: Handle,
     thread: PhantomData<*const ()>,
 }
 
+impl std::ops::Deref for Context<'_> {
+    type Target = dyn Runtime;
+
+    fn deref(&self) -> &Self::Target {
+        &*self.accelerator.runtime
+    }
+}
+
 impl Drop for Context<'_> {
     fn drop(&mut self) {
-        self.accelerator.runtime.leave(self.previous);
+        self.leave(self.previous);
     }
 }
 

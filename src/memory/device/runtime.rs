@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::NicAccess;
 use crate::error::{Result, error};
 use crate::layout::CopyStep;
 use crate::memory::View;
@@ -10,7 +9,7 @@ use crate::os::Fd;
 use crate::wire::device::Uuid;
 
 /// A stream, an event or a context of the vendor's.
-pub(super) type Handle = usize;
+pub(crate) type Handle = usize;
 
 /// Which way a copy goes. Host memory is always pinned, since only that copies asynchronously.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -32,23 +31,40 @@ pub(crate) struct Extent {
 
 /// The waits for the whole device, each of which takes the failures of all its streams.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct DeviceSyncs {
+pub(crate) struct DeviceSyncs {
     pub is_running: bool,
     pub failures: u64,
 }
 
+/// What a device offers to a NIC (GPUDirect RDMA). By default nothing, and its memory is staged.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct NicAccess {
+    pub dma_buf: bool,
+    /// The kernel pins its addresses like the host's.
+    pub peer_memory: bool,
+    /// Kernels see what a NIC has written, at the latest after a flush.
+    pub writable: bool,
+    pub needs_flush: bool,
+}
+
+/// What is fixed about an open device.
+#[derive(Default)]
+pub(crate) struct Properties {
+    pub uuid: Uuid,
+    /// The devices whose memory this one is known not to reach.
+    pub unreachable: Vec<Uuid>,
+    /// A stream goes on after a task has failed, and fires its events. Only `is_idle` then tells, once.
+    pub hides_failures: bool,
+    pub nic_access: NicAccess,
+}
+
+pub(super) type Opened = (Box<dyn Runtime>, Properties);
+
 /// One device. Every method but `enter` needs its context to be current, and handles that it made.
-pub(super) trait Runtime: Send + Sync {
+pub(crate) trait Runtime: Send + Sync {
     /// Makes the context current, and returns what `leave` needs.
     fn enter(&self) -> Result<Handle>;
     fn leave(&self, previous: Handle);
-
-    fn uuid(&self) -> Uuid;
-
-    /// The devices whose memory this one is known not to reach.
-    fn unreachable(&self) -> &[Uuid] {
-        &[]
-    }
 
     fn create_stream(&self) -> Result<Handle>;
     /// With `abort`, work that is queued need not end.
@@ -57,10 +73,6 @@ pub(super) trait Runtime: Send + Sync {
     /// Whether all that is queued on a stream has ended. An error means that it has, and has failed.
     fn is_idle(&self, stream: Handle) -> Result<bool>;
 
-    /// Whether a stream goes on after a task has failed, and fires its events. Only `is_idle` then tells, once.
-    fn hides_failures(&self) -> bool {
-        false
-    }
     fn syncs(&self) -> DeviceSyncs {
         DeviceSyncs::default()
     }
@@ -81,15 +93,14 @@ pub(super) trait Runtime: Send + Sync {
     /// The allocation that holds these addresses, or why they are not this device's.
     fn inspect(&self, addresses: Range<u64>) -> Result<Extent>;
 
-    /// The three methods that follow are called only as far as this allows.
-    fn nic_access(&self) -> NicAccess {
-        NicAccess::default()
-    }
+    /// Keeps the driver's own copies in order with a NIC's accesses to the allocation at `address`.
+    /// This method and the next two are called only as far as the device's [`NicAccess`] allows.
     fn prepare_for_nics(&self, _address: u64) {}
     /// A dma-buf of whole host pages.
     fn export(&self, _pages: Range<u64>) -> Result<Fd> {
         Err(error!(Unsupported, "the device exports no dma-buf"))
     }
+    /// Makes the writes that a NIC has completed visible to kernels.
     fn flush_nic_writes(&self) -> Result<()> {
         Ok(())
     }
@@ -109,7 +120,7 @@ pub(super) trait Runtime: Send + Sync {
 
 /// Runs in the form that both vendors' batch calls take.
 #[derive(Debug, Default)]
-pub(super) struct Runs {
+pub(crate) struct Runs {
     pub sources: Vec<u64>,
     pub targets: Vec<u64>,
     pub lens: Vec<usize>,

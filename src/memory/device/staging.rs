@@ -8,7 +8,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use super::{Accelerator, Direction, contained};
 use crate::error::Result;
-use crate::layout::{Device, SgList};
+use crate::layout::SgList;
 use crate::limits::{STAGING_SLOT_BYTES, STAGING_SLOTS};
 use crate::memory::View;
 use crate::os::thread::lock;
@@ -16,7 +16,7 @@ use crate::os::thread::lock;
 type Waiter = Box<dyn FnOnce(Result<StagingSlot>) + Send>;
 
 #[derive(Default)]
-struct State {
+pub(super) struct State {
     /// Pinned at the first request, and kept.
     memory: Option<View>,
     free: Vec<u64>,
@@ -24,8 +24,7 @@ struct State {
 }
 
 /// The state of a device's two pools.
-#[derive(Default)]
-pub(super) struct Pools([Mutex<State>; 2]);
+pub(super) type Pools = [Mutex<State>; 2];
 
 /// The staging slots of one device and direction.
 #[derive(Debug, Clone, Copy)]
@@ -55,7 +54,7 @@ impl StagingPool {
     }
 
     fn state(self) -> MutexGuard<'static, State> {
-        lock(&self.accelerator.staging.0[usize::from(self.direction == Direction::ToHost)])
+        lock(&self.accelerator.staging[usize::from(self.direction == Direction::ToHost)])
     }
 
     fn take_slot(self, state: &mut State) -> Option<StagingSlot> {
@@ -104,20 +103,12 @@ pub(crate) struct StagingSlot {
     pool: StagingPool,
     /// All the slots of its pool.
     pub memory: View,
-    address: u64,
+    pub address: u64,
 }
 
 impl StagingSlot {
     pub fn accelerator(&self) -> &'static Accelerator {
         self.pool.accelerator
-    }
-
-    pub fn device(&self) -> Device {
-        self.accelerator().device()
-    }
-
-    pub fn address(&self) -> u64 {
-        self.address
     }
 
     pub fn sg_list(&self, offset: u64, len: u64) -> SgList {

@@ -35,8 +35,8 @@ impl DeviceStream {
     }
 
     fn destroy(&self, abort: bool) {
-        if let Ok(_context) = self.accelerator.enter() {
-            self.accelerator.runtime.destroy_stream(self.handle, abort);
+        if let Ok(runtime) = self.accelerator.enter() {
+            runtime.destroy_stream(self.handle, abort);
         }
     }
 
@@ -106,8 +106,8 @@ impl DeviceEvent {
 
 impl Drop for DeviceEvent {
     fn drop(&mut self) {
-        if let Ok(_context) = self.accelerator.enter() {
-            self.accelerator.runtime.destroy_event(self.handle);
+        if let Ok(runtime) = self.accelerator.enter() {
+            runtime.destroy_event(self.handle);
         }
     }
 }

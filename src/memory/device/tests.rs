@@ -5,12 +5,11 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use super::ready::Fence;
-use super::runtime::{Extent, Handle, Runs, Runtime};
+use super::runtime::{Extent, Handle, Properties, Runs, Runtime};
 use super::{Accelerator, Direction, Readiness, VENDORS};
 use crate::error::{ErrorKind, Result};
 use crate::layout::{CopyStep, DType, Device, SgList, Spec};
 use crate::memory::{Tensor, View};
-use crate::wire::device::Uuid;
 
 /// It has the name of the call, which panics on the device's own threads.
 struct Panicking(&'static str);
@@ -30,18 +29,12 @@ impl Runtime for Panicking {
         self.call("enter")
     }
     fn leave(&self, _: Handle) {}
-    fn uuid(&self) -> Uuid {
-        Uuid::default()
-    }
     fn create_stream(&self) -> Result<Handle> {
         self.call("create_stream")
     }
     fn destroy_stream(&self, _: Handle, _: bool) {}
     fn is_idle(&self, _: Handle) -> Result<bool> {
         self.call("is_idle").map(|()| true)
-    }
-    fn hides_failures(&self) -> bool {
-        true
     }
     fn record(&self, _: Handle) -> Result<Handle> {
         self.call("record")
@@ -74,8 +67,9 @@ type Then = Box<dyn FnOnce(Result<()>) + Send>;
 
 /// Twice, since the threads must outlive the first panic.
 fn ends_in_an_error(call: &'static str, start: impl Fn(&'static Accelerator, Then)) {
-    let accelerator =
-        Accelerator::launch(&VENDORS[0], Device::Cuda(0), 0, move || Ok(Box::new(Panicking(call)))).unwrap();
+    let properties = Properties { hides_failures: true, ..Properties::default() };
+    let open = move || Ok((Box::new(Panicking(call)) as _, properties));
+    let accelerator = Accelerator::launch(&VENDORS[0], Device::Cuda(0), 0, open).unwrap();
     for _ in 0..2 {
         let (done, result) = mpsc::channel();
         start(accelerator, Box::new(move |outcome| done.send(outcome).unwrap()));

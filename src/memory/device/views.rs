@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::ready::Fence;
 use super::{Accelerator, DeviceAllocation, Direction, Readiness, awaited};
-use crate::error::{Result, ensure};
+use crate::error::{Error, Result, ensure};
 use crate::layout::{DType, Device, Layout, Residence, SgList, Spec};
 use crate::limits::STAGING_SLOT_BYTES;
 use crate::memory::copy::{self, Stores};
@@ -34,18 +34,18 @@ impl View {
                 Self::from_raw(address as *mut u8, dtype, shape, strides_bytes, writable, owner)
             };
         }
-        let (accelerator, mut layout) =
-            (Accelerator::open(device)?, Layout::strided(address, dtype, shape, strides_bytes)?);
-        let allocation =
-            (layout.len_bytes() > 0).then(|| DeviceAllocation::holding(accelerator, layout.bounds()));
-        let allocation = allocation
-            .transpose()
-            .map_err(|error| error.context(format_args!("cannot use {address:#x} as memory of {device}")))?;
-        let starts = allocation.iter().map(|allocation| allocation.extent.addresses.start);
+        let accelerator = Accelerator::open(device)?;
+        let mut layout = Layout::strided(address, dtype, shape, strides_bytes)?;
+        let mut allocations = Vec::new();
+        if layout.len_bytes() > 0 {
+            let unusable =
+                |error: Error| error.context(format_args!("cannot use {address:#x} as memory of {device}"));
+            allocations.push(DeviceAllocation::holding(accelerator, layout.bounds()).map_err(unusable)?);
+        }
+        let starts = allocations.iter().map(|allocation| allocation.extent.addresses.start);
         layout.residence = Residence::new(device, starts.collect());
-        let allocations = Vec::from_iter(allocation);
         let backing = Arc::new(Backing { _owner: owner, allocations, ..Backing::default() });
-        Ok(Self(Arc::new(Inner { layout, writable, backing, readiness: Readiness::default() })))
+        Ok(Self::new(layout, writable, backing, Readiness::default()))
     }
 
     /// Where its memory is.
@@ -139,7 +139,7 @@ unsafe fn order<'a>(views: impl Iterator<Item = &'a mut View>, stream: Option<u6
         if fences.iter().all(|fence| fence.0 != device) {
             let number = stream.unwrap_or(0);
             ensure!(
-                number >= HANDLE_MIN || number < accelerator.vendor().default_streams,
+                number >= HANDLE_MIN || number < accelerator.vendor.default_streams,
                 InvalidArgument,
                 "{number} is not a stream of {device}"
             );
@@ -155,9 +155,7 @@ unsafe fn order<'a>(views: impl Iterator<Item = &'a mut View>, stream: Option<u6
         }
         let fence = fences.iter().find(|fence| fence.0 == device).and_then(|fence| fence.1.clone());
         let Inner { layout, writable, backing, readiness } = &*view.0;
-        let (layout, backing) = (layout.clone(), Arc::clone(backing));
-        *view =
-            View(Arc::new(Inner { layout, writable: *writable, backing, readiness: readiness.with(fence) }));
+        *view = View::new(layout.clone(), *writable, Arc::clone(backing), readiness.with(fence));
     }
     Ok(())
 }

@@ -36,7 +36,9 @@ impl SlotSupply {
         holds: bool,
         callback: impl FnOnce() -> F,
     ) -> Option<Result<StagingSlot>> {
-        let fits = |slot: &Result<StagingSlot>| slot.iter().all(|slot| slot.device() == accelerator.device());
+        let fits = |slot: &Result<StagingSlot>| {
+            slot.iter().all(|slot| slot.accelerator().device() == accelerator.device())
+        };
         let slot = self
             .delivered
             .take()

@@ -93,7 +93,7 @@ impl DeviceChannel {
         };
         let accelerator = Accelerator::open(devices[1]).unwrap();
         let mut target_device = TargetDevice {
-            identity: accelerator.identity(),
+            identity: accelerator.identity,
             unreachable: Vec::new(),
             direct: false,
             transports: vec![transport],

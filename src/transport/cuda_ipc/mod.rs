@@ -107,7 +107,7 @@ impl Owner {
 }
 
 fn is_local(source: &DeviceSource, target_device: &TargetDevice) -> bool {
-    source.view.accelerator().is_some_and(|ours| ours.identity().process == target_device.identity.process)
+    source.view.accelerator().is_some_and(|ours| ours.identity.process == target_device.identity.process)
 }
 
 impl DeviceOwnerEnd for Owner {
@@ -117,10 +117,11 @@ impl DeviceOwnerEnd for Owner {
         if is_local(source, target_device) {
             return Ok(encode(&Locator::Local));
         }
-        let (ours, theirs) = (gpu.identity(), target_device.identity);
+        let (ours, theirs) = (gpu.identity, target_device.identity);
         ensure!(ours.machine == theirs.machine, Unsupported, "the two GPUs are in different machines");
         ensure!(
-            !target_device.unreachable.contains(&ours.uuid) && !gpu.unreachable().contains(&theirs.uuid),
+            !target_device.unreachable.contains(&ours.uuid)
+                && !gpu.properties.unreachable.contains(&theirs.uuid),
             Unsupported,
             "the two GPUs have no peer access to each other"
         );

@@ -15,7 +15,7 @@ use super::task::{INPUT, OUT, Operation, Ranges, ReduceSlice, Task, Transfer};
 use crate::error::{Error, Result, ensure, error};
 use crate::layout::{DType, SgList, Spec};
 use crate::limits::DEVICE_STEP_BYTES;
-use crate::memory::device::collective::{Call, Communicator};
+use crate::memory::device::collective::{Call, Communicator, Library};
 use crate::memory::device::{DeviceStream, Direction, awaited, poll_interval};
 use crate::memory::{Tensor, View};
 use crate::order::Comm;
@@ -62,7 +62,7 @@ pub(super) struct Job {
 /// A device's communicators and their staging memory. Only the worker touches it.
 pub(super) struct Executor {
     queue: Arc<DeviceQueue>,
-    comms: FxHashMap<Comm, Box<dyn Communicator>>,
+    comms: FxHashMap<Comm, Communicator>,
     staging: Option<View>,
     quarantined: VecDeque<(Instant, View)>,
     /// A call has been issued, and has not been seen to end.
@@ -111,7 +111,8 @@ impl Executor {
         let Some(communicator) = self.comms.remove(&comm) else { return };
         tracing::debug!(device = ?self.queue.accelerator, ?comm, "retired a communicator");
         let was_busy = std::mem::take(&mut self.is_busy);
-        match communicator.abort(was_busy).inspect_err(|error| tracing::warn!(%error, "cannot abort")) {
+        let aborted = self.queue.library.abort(communicator, was_busy);
+        match aborted.inspect_err(|error| tracing::warn!(%error, "cannot abort")) {
             Ok(false) => {
                 self.quarantined.extend(self.staging.take().map(|staging| (Instant::now(), staging)))
             }
@@ -220,19 +221,21 @@ impl Executor {
             self.create(job, staging + DEVICE_STEP_BYTES)?;
         }
         self.issue(job, call)?;
-        let event = self.comms[&job.comm].stream().record()?;
+        let event = self.comms[&job.comm].stream.record()?;
         // The event of a call that has failed or was aborted fires too, so the others are asked after it.
-        self.wait(job, |comm| Ok((event.has_fired()? & comm.has_settled()?) && comm.stream().is_idle()?))?;
+        self.wait(job, |library, comm| {
+            Ok((event.has_fired()? & library.has_settled(comm)?) && comm.stream.is_idle()?)
+        })?;
         self.is_busy = false;
         Ok(())
     }
 
     fn issue(&mut self, job: &Job, call: Call) -> Result<()> {
-        let comm = self.comms.get_mut(&job.comm).ok_or_else(stopped)?;
+        let comm = self.comms.get(&job.comm).ok_or_else(stopped)?;
         self.is_busy = true;
         // SAFETY: the call lies in the staging memory, which is next used once the call has ended or `release` has run.
-        unsafe { comm.issue(call) }?;
-        self.wait(job, |comm| comm.has_settled())
+        unsafe { self.queue.library.issue(comm, call) }?;
+        self.wait(job, Library::has_settled)
     }
 
     /// Whoever has the id goes on even if told to stop, since the others may be in a call that they cannot leave.
@@ -253,7 +256,7 @@ impl Executor {
             }
         };
         self.comms.insert(job.comm, comm);
-        self.wait(job, |comm| comm.has_settled())?;
+        self.wait(job, Library::has_settled)?;
         tracing::debug!(device = ?self.queue.accelerator, comm = ?job.comm, "created a communicator");
         // Now both are sure to come. Later one might be waiting for a partner that has evicted the pair.
         if library.connects_on_the_host() && matches!(job.comm, Comm::Pair { .. }) {
@@ -269,14 +272,14 @@ impl Executor {
     }
 
     fn wait(
-        &mut self,
+        &self,
         job: &Job,
-        mut is_over: impl FnMut(&mut dyn Communicator) -> Result<bool>,
+        is_over: impl Fn(&'static dyn Library, &Communicator) -> Result<bool>,
     ) -> Result<()> {
-        let (comm, start) = (self.comms.get_mut(&job.comm).ok_or_else(stopped)?, Instant::now());
+        let (comm, start) = (self.comms.get(&job.comm).ok_or_else(stopped)?, Instant::now());
         let mut over = Ok(false);
         spin_until(|| {
-            over = is_over(&mut **comm);
+            over = is_over(self.queue.library, comm);
             over != Ok(false)
         });
         while !over? {
@@ -285,7 +288,7 @@ impl Executor {
             {
                 return Err(stopped());
             }
-            over = is_over(&mut **comm);
+            over = is_over(self.queue.library, comm);
         }
         Ok(())
     }

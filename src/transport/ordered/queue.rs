@@ -74,8 +74,8 @@ pub(super) struct DeviceQueue {
 
 impl DeviceQueue {
     fn start(accelerator: &'static Accelerator, stall_timeout: Duration) -> Result<Arc<Self>> {
-        let identity = accelerator.identity();
-        let (transport, library) = (accelerator.vendor().collectives, accelerator.vendor().library()?);
+        let Accelerator { identity, vendor, .. } = accelerator;
+        let (transport, library) = (vendor.collectives, vendor.library()?);
         let host = library.host_id();
         let name =
             blake3::hash(&[&identity.machine.to_le_bytes()[..], &identity.uuid, host.as_bytes()].concat());

@@ -71,7 +71,9 @@ impl AreaHandle {
 
     fn new(area: &Area) -> Self {
         let reachable = match area.kind {
-            AreaKind::Device(device) => device.nic_access().dma_buf || device.nic_access().peer_memory,
+            AreaKind::Device(device) => {
+                device.properties.nic_access.dma_buf || device.properties.nic_access.peer_memory
+            }
             AreaKind::Caller => verbs::spares_forks(&area.addresses),
             AreaKind::Segment | AreaKind::Arena => true,
         };
@@ -165,10 +167,9 @@ impl Slice<'_> {
     }
 
     fn register_on(&self, accelerator: &Accelerator, nic: &Nic) -> Result<Registration> {
-        let access = accelerator.nic_access();
-        accelerator.prepare_for_nics(self.area.addresses.start)?;
-        let exported = || nic.hca.register_exported(&self.addresses, &accelerator.export(&self.addresses)?);
-        match access.dma_buf.then(exported) {
+        let access = accelerator.properties.nic_access;
+        accelerator.enter()?.prepare_for_nics(self.area.addresses.start);
+        match access.dma_buf.then(|| nic.hca.register_exported(&self.addresses, accelerator)) {
             Some(outcome) if outcome.is_ok() || !access.peer_memory => outcome,
             _ => nic.hca.register(&self.addresses, true),
         }

@@ -127,8 +127,9 @@ impl Pull {
 
     /// Makes what the NICs have written visible to a device's kernels.
     pub fn flush(&mut self) {
-        if let Some(Err(error)) =
-            self.views.iter().find_map(View::accelerator).map(|device| device.flush_nic_writes())
+        if let Some(device) = self.views.iter().find_map(View::accelerator)
+            && device.properties.nic_access.needs_flush
+            && let Err(error) = device.enter().and_then(|runtime| runtime.flush_nic_writes())
         {
             self.indices.iter().for_each(|&index| self.completion.fail_piece(index, error.clone()));
         }

@@ -242,7 +242,7 @@ impl DeviceDirect for Registrar {
 
     fn can_write(&self, targets: &mut dyn Iterator<Item = (&SgList, &View)>) -> bool {
         let is_ready = |(sg_list, view): (&SgList, &View)| {
-            view.accelerator().is_some_and(|device| device.nic_access().writable)
+            view.accelerator().is_some_and(|device| device.properties.nic_access.writable)
                 && self.ready(sg_list, view, Side::Reader).is_some()
         };
         // Each is looked at, since that is what gets it registered.

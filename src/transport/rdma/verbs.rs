@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 use rustix::process::{Resource, getrlimit};
 
 use crate::error::{Error, Result, ensure, error};
-use crate::memory::device::DmaBuf;
+use crate::memory::device::Accelerator;
 use crate::os::fork::PerProcess;
 use crate::os::thread::lock;
 use crate::os::{Borrowed, env};
@@ -263,19 +263,20 @@ impl Hca {
         })
     }
 
-    /// Likewise for device memory that has been exported. Requests name it by its addresses on the device.
+    /// Likewise for device memory, as a dma-buf of whole pages. Requests name it by its addresses on the device.
     pub fn register_exported(
         self: &Arc<Self>,
         addresses: &Range<u64>,
-        exported: &DmaBuf,
+        accelerator: &Accelerator,
     ) -> Result<Registration> {
+        let (start, len) = (addresses.start, (addresses.end - addresses.start) as usize);
+        let offset = start % page_bytes();
+        let fd = accelerator.enter()?.export(start - offset..addresses.end.next_multiple_of(page_bytes()))?;
         let register =
             self.verbs.ibv_reg_dmabuf_mr.ok_or_else(|| error!(Unsupported, "dma-buf needs rdma-core 34"))?;
-        let (start, len) = (addresses.start, (addresses.end - addresses.start) as usize);
-        let (offset, fd) = (exported.offset, exported.fd.as_raw_fd());
         self.register_with(len, true, |access| {
             // SAFETY: the kernel checks the descriptor and the range.
-            unsafe { register(self.domain, offset, len, start, fd, access as libc::c_int) }
+            unsafe { register(self.domain, offset, len, start, fd.as_raw_fd(), access as libc::c_int) }
         })
     }
 
