@@ -11,7 +11,7 @@ test-devices: test-device-conformance ## Test device memory, cuda_ipc, nccl and 
 # One case at a time, since they read the process's counters. That of empty pieces does not apply.
 test-device-conformance: doubles
 	LD_LIBRARY_PATH='$(DOUBLES)' DOUBLES_OWN_HANDLES=1 DOUBLES_LEAKS=comms,groups \
-		$(CARGO_TEST) --lib -- --ignored --test-threads 1 conformance::device:: --skip empty_pieces
+		$(CARGO_TEST) --lib -- --ignored --test-threads 1 conformance::device::
 
 # `--all-targets` leaves out a test that does not run by default.
 lint-devices:

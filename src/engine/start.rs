@@ -16,7 +16,7 @@ use crate::transport;
 use crate::wire::directory::{Contact, Reply, Request};
 
 /// The options of a peer or a node, checked and with every default filled in.
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub(crate) struct Settings {
     pub session: session::Config,
     pub transport: transport::Config,

@@ -91,51 +91,40 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::error::{ErrorKind, error};
+    use crate::error::ErrorKind;
+    use crate::memory::BestFit;
 
-    /// Free bytes.
-    struct Counter(u64);
-
-    impl Allocator<u64> for Counter {
-        type Grant = ();
-
-        fn attempt(&mut self, &len: &u64) -> AllocAttempt<()> {
-            self.0.checked_sub(len).map_or(AllocAttempt::Full, |left| {
-                self.0 = left;
-                AllocAttempt::Ended(Ok(()))
-            })
-        }
-
-        fn shortage(&self, _: &u64) -> Error {
-            error!(OutOfMemory, "the marker")
-        }
+    fn free(len_bytes: u64) -> BestFit {
+        let mut fit = BestFit::default();
+        fit.give(0..len_bytes);
+        fit
     }
 
     #[test]
     fn the_inner_error_survives_and_comes_no_sooner_than_the_deadline() {
         let (mut queue, start, wait) = (WaitQueue::default(), Instant::now(), Duration::from_millis(10));
         queue.join(100, Some(start + wait));
-        assert!(queue.serve(start + wait - Duration::from_nanos(1), &mut Counter(0)).is_none());
-        let error = queue.serve(start + wait, &mut Counter(0)).unwrap().2.unwrap_err();
-        assert_eq!((error.kind(), error.message()), (ErrorKind::OutOfMemory, "the marker"));
+        assert!(queue.serve(start + wait - Duration::from_nanos(1), &mut free(64)).is_none());
+        let error = queue.serve(start + wait, &mut free(64)).unwrap().2.unwrap_err();
+        assert_eq!((error.kind(), error), (ErrorKind::OutOfMemory, free(64).shortage(&100)));
     }
 
     #[test]
     fn a_request_is_tried_once_more_at_its_deadline() {
         let (mut queue, now) = (WaitQueue::default(), Instant::now());
         queue.join(100, Some(now));
-        assert!(queue.serve(now, &mut Counter(100)).unwrap().2.is_ok());
+        assert!(queue.serve(now, &mut free(128)).unwrap().2.is_ok());
     }
 
     #[test]
     fn small_requests_wait_behind_a_large_one_until_it_gives_up() {
-        let (mut queue, mut counter, now) = (WaitQueue::default(), Counter(10), Instant::now());
+        let (mut queue, mut fit, now) = (WaitQueue::default(), free(64), Instant::now());
         let later = now + Duration::from_secs(1);
         [(100, Some(later)), (1, Some(now)), (2, None)]
             .into_iter()
             .for_each(|(len, due)| _ = queue.join(len, due));
         let mut served = |now| {
-            std::iter::from_fn(|| queue.serve(now, &mut counter))
+            std::iter::from_fn(|| queue.serve(now, &mut fit))
                 .map(|(_, len, result)| (len, result.is_ok()))
                 .collect::<Vec<_>>()
         };

@@ -14,7 +14,7 @@ use crate::layout::{DType, Device};
 use crate::link::Conn;
 use crate::memory::View;
 use crate::progress::{Counters, Op, Verb};
-use crate::transport::ordered::{Connector, QueueHandles};
+use crate::transport::ordered::{Dialer, QueueHandles};
 use crate::wire::directory::{Contact, Join, Request, Roster};
 use crate::wire::message::{Greeting, Transport};
 
@@ -92,7 +92,7 @@ impl Support {
         }
     }
 
-    pub fn connector(&self, other: &Contact) -> Result<Arc<dyn Connector>> {
+    pub fn dialer(&self, other: &Contact) -> Result<Arc<dyn Dialer>> {
         Ok(self.shared.connector.device_dialer(other))
     }
 

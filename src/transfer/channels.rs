@@ -26,7 +26,7 @@ pub(super) struct DeviceChannels<End: ?Sized> {
     connector: Arc<Connector>,
     reader: PeerId,
     /// The reader's way to the owner's device queues.
-    dialer: Option<Arc<dyn ordered::Connector>>,
+    dialer: Option<Arc<dyn ordered::Dialer>>,
     /// Called on any thread when a channel has a control message to send.
     wake: Arc<dyn Fn() + Send + Sync>,
     open: Vec<Channel<End>>,
@@ -38,7 +38,7 @@ impl<End: ?Sized> DeviceChannels<End> {
     pub fn new(
         connector: &Arc<Connector>,
         reader: PeerId,
-        dialer: Option<Arc<dyn ordered::Connector>>,
+        dialer: Option<Arc<dyn ordered::Dialer>>,
         wake: impl Fn() + Send + Sync + 'static,
     ) -> Self {
         let (connector, wake) = (Arc::clone(connector), Arc::new(wake));
@@ -67,7 +67,7 @@ impl<End: ?Sized> DeviceChannels<End> {
                 reader: self.reader,
                 outbox: Arc::clone(&outbox),
                 device_queues: Arc::clone(&self.connector.device_queues),
-                connector: self.dialer.clone(),
+                dialer: self.dialer.clone(),
             };
             self.open.push(Channel { transport, end: open(transport, context)?, outbox });
         }

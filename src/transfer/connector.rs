@@ -31,7 +31,6 @@ pub(crate) struct Opened<End: ?Sized> {
     pub end: Box<End>,
 }
 
-#[derive(Debug)]
 pub(crate) struct Connector {
     pub contact: Contact,
     pub config: Config,
@@ -88,7 +87,7 @@ impl Connector {
     }
 
     pub fn offer_table(&self) -> Option<&Arc<OfferTable>> {
-        self.backends.offer_table()
+        self.backends.offer_table.as_ref()
     }
 
     pub fn set_leader_ip(&self, ip: IpAddr) {
@@ -114,7 +113,7 @@ impl Connector {
     }
 
     /// The way from this peer's device queues to those of another.
-    pub fn device_dialer(self: &Arc<Self>, other: &Contact) -> Arc<dyn ordered::Connector> {
+    pub fn device_dialer(self: &Arc<Self>, other: &Contact) -> Arc<dyn ordered::Dialer> {
         Arc::new(DeviceDialer { connector: Arc::downgrade(self), other: other.clone() })
     }
 
@@ -249,7 +248,7 @@ struct DeviceDialer {
     other: Contact,
 }
 
-impl ordered::Connector for DeviceDialer {
+impl ordered::Dialer for DeviceDialer {
     fn peer(&self) -> PeerId {
         self.other.peer
     }

@@ -13,7 +13,6 @@ use crate::memory::View;
 use crate::wire::handshake::Secret;
 use crate::wire::transport::Transport;
 
-#[derive(Debug)]
 pub(crate) struct Backends {
     started: Vec<(Transport, Arc<dyn Backend>)>,
     pub(super) workers: Arc<Workers>,
@@ -21,7 +20,7 @@ pub(crate) struct Backends {
     /// It opens extra sockets for any back end, also where it may carry no tensors.
     pub(super) tcp: Arc<Tcp>,
     /// This and the next are set by the back end that has one, as it starts.
-    pub(super) offer_table: Option<Arc<OfferTable>>,
+    pub offer_table: Option<Arc<OfferTable>>,
     pub(super) nics: Option<Arc<Rdma>>,
 }
 
@@ -53,11 +52,6 @@ impl Backends {
     /// Hands a connection that greeted with `Greeting::Lane` to its channel.
     pub fn admit_stream(&self, ticket: u64, conn: Conn) -> Result<()> {
         self.tcp.admit(ticket, conn)
-    }
-
-    /// `None` unless one of them shares memory.
-    pub fn offer_table(&self) -> Option<&Arc<OfferTable>> {
-        self.offer_table.as_ref()
     }
 
     /// Registers a view's memory with the NICs now, so that no transfer waits for that.

@@ -7,7 +7,6 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex};
 
-use super::Watermarks;
 use crate::error::{Error, Result, error};
 use crate::layout::Batch;
 use crate::os::thread::lock;
@@ -31,8 +30,24 @@ pub(crate) struct PieceFailure {
     pub is_retryable: bool,
 }
 
+/// How far a pull may have written into each of its pieces, and so what has to be cleared if one fails.
+///
+/// Every transport fills a piece roughly from its start, so one high-water mark for each is close enough.
+pub(crate) struct Watermarks(Box<[AtomicU64]>);
+
+impl Watermarks {
+    pub fn new(pieces: usize) -> Self {
+        Self((0..pieces).map(|_| AtomicU64::new(0)).collect())
+    }
+
+    /// No byte of the piece from here on has been written. It is final once the pull's completion has fired.
+    pub fn get(&self, index: usize) -> u64 {
+        self.0[index].load(Ordering::Relaxed)
+    }
+}
+
 pub(crate) struct Completion {
-    len_bytes: u64,
+    pub len_bytes: u64,
     settled_bytes: AtomicU64,
     aborted: AtomicBool,
     landed: Mutex<Landed>,
@@ -50,25 +65,20 @@ impl Completion {
         watermarks: Option<Arc<Watermarks>>,
         fire: impl FnOnce(Landed) + Send + Sync + 'static,
     ) -> Arc<Self> {
-        let (settled_bytes, aborted) = Default::default();
         Arc::new(Self {
             len_bytes,
-            settled_bytes,
-            aborted,
+            settled_bytes: AtomicU64::new(0),
+            aborted: AtomicBool::new(false),
             landed: Mutex::new(Ok(Pulled::default())),
             watermarks,
             fire: Some(Box::new(fire)),
         })
     }
 
-    pub fn len_bytes(&self) -> u64 {
-        self.len_bytes
-    }
-
     /// Bytes of a piece below `end` have been written, or are about to be.
     pub fn touch(&self, index: u32, end: u64) {
         if let Some(marks) = &self.watermarks {
-            marks.raise(index, end);
+            marks.0[index as usize].fetch_max(end, Ordering::Relaxed);
         }
     }
 
@@ -89,12 +99,7 @@ impl Completion {
         self.add_failure(PieceFailure { index, error, is_retryable: false });
     }
 
-    /// Fails one piece on a path that the channel will not take again.
-    pub fn retry_piece(&self, index: u32, error: Error) {
-        self.add_failure(PieceFailure { index, error, is_retryable: true });
-    }
-
-    /// [`Self::fail_piece`] or [`Self::retry_piece`], as the failure says.
+    /// [`Self::fail_piece`], for a failure that may be retryable.
     pub fn add_failure(&self, failure: PieceFailure) {
         if let Ok(Pulled { failures, .. }) = &mut *lock(&self.landed)
             && failures.iter().all(|earlier| earlier.index != failure.index)

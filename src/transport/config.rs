@@ -13,7 +13,7 @@ use crate::wire::transport::{Transport, Transports};
 /// More copy threads than this add little to one socket's memory bandwidth.
 const DEFAULT_THREADS_MAX: usize = 8;
 
-#[derive(Debug, Clone)]
+#[derive(Clone)]
 pub(crate) struct Config {
     /// Those for host memory, of which each link takes one.
     pub transports: Transports,

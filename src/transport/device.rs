@@ -9,8 +9,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Completion;
-use super::ordered::{Connector, QueueHandles};
+use super::ordered::{Dialer, QueueHandles};
+use super::{Completion, Target};
 use crate::error::{Result, error};
 use crate::id::{PeerId, ReadId};
 use crate::layout::SgList;
@@ -22,7 +22,6 @@ use crate::wire::device::TargetDevice;
 use crate::wire::message::Transport;
 
 /// A granted piece, never empty. Its offer is not seen to end, nor its peer to close, while this lives.
-#[derive(Debug)]
 pub(crate) struct DeviceSource {
     /// Its position in the `Ask`.
     pub index: u32,
@@ -41,7 +40,7 @@ static SERVED: PerProcess<Mutex<FxHashMap<(ChannelId, ReadId), SourcesByIndex>>>
 /// The pieces that one owner's end serves, where other threads of this process can find them.
 ///
 /// Dropping a source may run the caller's code, so that never happens under the table's lock.
-pub(super) struct ServedSources {
+pub(crate) struct ServedSources {
     channel: ChannelId,
     reads: FxHashSet<ReadId>,
 }
@@ -77,16 +76,8 @@ impl Drop for ServedSources {
     }
 }
 
-/// One piece of a pull.
-#[derive(Debug)]
-pub(crate) struct DeviceTarget {
-    /// Its position in the `Ask`, by which the completion names it.
-    pub index: u32,
-    pub view: View,
-    pub sg_list: SgList,
-    /// Where the piece is: what the owner's end returned from `accept`.
-    pub locator: Vec<u8>,
-}
+/// Its locator is what the owner's end returned from `accept`.
+pub(crate) type DeviceTarget = Target<Vec<u8>>;
 
 /// The end whose memory is read. No method blocks. Dropping it releases every read.
 pub(crate) trait DeviceOwnerEnd: Send {
@@ -96,11 +87,8 @@ pub(crate) trait DeviceOwnerEnd: Send {
     /// Hands over the accepted pieces of a read. The caller's work on them has ended.
     fn serve(&mut self, read: ReadId, sources: Vec<DeviceSource>, target_device: &TargetDevice);
 
-    /// Drops the source with this index as soon as the device has let go of it.
-    fn recall(&mut self, read: ReadId, index: u32);
-
-    /// Likewise for all the sources of a read.
-    fn release(&mut self, read: ReadId);
+    /// Where it keeps what it serves. A source that leaves there drops as soon as the device has let go of it.
+    fn sources(&mut self) -> &mut ServedSources;
 
     fn handle_control(&mut self, message: &[u8]) -> Result<()>;
 }
@@ -133,7 +121,7 @@ pub(crate) struct ChannelContext {
     pub outbox: Arc<Outbox>,
     pub device_queues: Arc<QueueHandles>,
     /// At the reader's end: it dials the owner's device queues.
-    pub connector: Option<Arc<dyn Connector>>,
+    pub dialer: Option<Arc<dyn Dialer>>,
 }
 
 pub(crate) fn open_owner(transport: Transport, context: ChannelContext) -> Result<Box<dyn DeviceOwnerEnd>> {

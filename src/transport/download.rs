@@ -13,17 +13,13 @@ use crate::memory::copy::{self, Stores};
 use crate::memory::device::{Accelerator, Direction, StagingSlot};
 use crate::os::thread::lock;
 
+/// Each of its rounds holds it.
 pub(crate) struct Download {
-    pub accelerator: &'static Accelerator,
-    pub sources: Batch,
-    pub targets: Batch,
-    pub workers: Arc<Workers>,
-    pub completion: Arc<Completion>,
-}
-
-/// A download that has started. Each of its rounds holds it.
-pub(crate) struct Downloading {
-    download: Download,
+    accelerator: &'static Accelerator,
+    sources: Batch,
+    targets: Batch,
+    workers: Arc<Workers>,
+    completion: Arc<Completion>,
     next_byte: AtomicU64,
     /// The rounds that wait for a slot. The pool's waiters hold none, so that an abort need not wait its turn.
     queued: Mutex<Vec<Arc<Self>>>,
@@ -32,26 +28,30 @@ pub(crate) struct Downloading {
 impl Download {
     /// # Safety
     /// The two batches are equally long, and stay readable and writable until the completion fires.
-    pub unsafe fn start(self) -> Weak<Downloading> {
-        let rounds = self.sources.len().div_ceil(STAGING_SLOT_BYTES).min(STAGING_SLOTS as u64 / 2);
-        let running = Arc::new(Downloading { download: self, next_byte: 0.into(), queued: Mutex::default() });
-        let handle = Arc::downgrade(&running);
-        std::iter::repeat_n(running, rounds as usize).for_each(Downloading::queue);
+    pub unsafe fn start(
+        accelerator: &'static Accelerator,
+        sources: Batch,
+        targets: Batch,
+        workers: Arc<Workers>,
+        completion: Arc<Completion>,
+    ) -> Weak<Self> {
+        let rounds = sources.len().div_ceil(STAGING_SLOT_BYTES).min(STAGING_SLOTS as u64 / 2);
+        let (next_byte, queued) = Default::default();
+        let this = Arc::new(Self { accelerator, sources, targets, workers, completion, next_byte, queued });
+        let handle = Arc::downgrade(&this);
+        std::iter::repeat_n(this, rounds as usize).for_each(Self::queue);
         handle
     }
-}
 
-impl Downloading {
     fn queue(self: Arc<Self>) {
-        let Download { accelerator, sources, completion, .. } = &self.download;
         let mut queued = lock(&self.queued);
-        if self.next_byte.load(Ordering::Relaxed) >= sources.len() || completion.is_aborted() {
+        if self.next_byte.load(Ordering::Relaxed) >= self.sources.len() || self.completion.is_aborted() {
             return;
         }
         queued.push(Arc::clone(&self));
         drop(queued);
         let running = Arc::downgrade(&self);
-        accelerator.staging(Direction::ToHost).await_slot(move |slot| {
+        self.accelerator.staging(Direction::ToHost).await_slot(move |slot| {
             if let Some(round) = running.upgrade().and_then(|running| lock(&running.queued).pop()) {
                 round.fill(slot);
             }
@@ -60,12 +60,12 @@ impl Downloading {
 
     /// The completion fires as soon as the copies in flight have ended.
     pub fn fail(&self, error: &Error) {
-        self.download.completion.abort(error);
+        self.completion.abort(error);
         lock(&self.queued).clear();
     }
 
     fn fill(self: Arc<Self>, slot: Result<StagingSlot>) {
-        let Download { accelerator, sources, completion, .. } = &self.download;
+        let Self { accelerator, sources, completion, .. } = &*self;
         let Ok(slot) = slot.inspect_err(|error| self.fail(error)) else { return };
         let start = self.next_byte.fetch_add(STAGING_SLOT_BYTES, Ordering::Relaxed);
         if start >= sources.len() || completion.is_aborted() {
@@ -87,20 +87,19 @@ impl Downloading {
     }
 
     fn empty(self: Arc<Self>, slot: StagingSlot, start: u64, len: u64) {
-        let (workers, running) = (Arc::clone(&self.download.workers), Arc::clone(&self));
+        let (workers, running) = (Arc::clone(&self.workers), Arc::clone(&self));
         let emptied = Completion::new(len, move |landed| match landed {
             Ok(_) => {
-                running.download.completion.settle(len);
+                running.completion.settle(len);
                 running.queue();
             }
             Err(error) => running.fail(&error),
         });
         spread(&workers, len, &emptied, move |range| {
-            let targets = &self.download.targets;
-            let (written, stores) =
-                (start + range.start..start + range.end, Stores::for_transfer(targets.len()));
+            let stores = Stores::for_transfer(self.targets.len());
+            let written = start + range.start..start + range.end;
             // SAFETY: the contract of `start`, and the range lies in the slot.
-            unsafe { copy::scatter(slot.address + range.start, targets, written, stores) };
+            unsafe { copy::scatter(slot.address + range.start, &self.targets, written, stores) };
         });
     }
 }

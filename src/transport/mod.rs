@@ -28,11 +28,8 @@ mod registry;
 mod shm;
 mod spread;
 mod tcp;
-mod watermarks;
 mod workers;
 
-use std::fmt::Debug;
-use std::future::Future;
 use std::pin::Pin;
 use std::sync::Arc;
 
@@ -44,34 +41,35 @@ use crate::memory::View;
 use crate::wire::message::{ControlMessage, Exposure};
 pub(crate) use backends::Backends;
 pub(crate) use clearing::{after_clearing, clear, clear_on_host};
-pub(crate) use completion::{Completion, Landed, PieceFailure, Pulled};
+pub(crate) use completion::{Completion, Landed, PieceFailure, Pulled, Watermarks};
 pub(crate) use config::Config;
-pub(crate) use download::{Download, Downloading};
+pub(crate) use download::Download;
 pub use rdma::{NicInfo, NicStats, nics};
 pub(crate) use shm::{OfferTable, Process, READV_RUN_BYTES_MIN};
 pub(crate) use spread::spread;
-pub(crate) use watermarks::Watermarks;
 pub(crate) use workers::{TaskStatus, Workers};
 
 pub(crate) type Opening<'a, T> = Pin<Box<dyn Future<Output = Result<Box<T>>> + Send + 'a>>;
 
 /// Opens channels. The two calls run at the two ends of one new link, and may talk over it.
-pub(crate) trait Backend: Debug + Send + Sync {
+pub(crate) trait Backend: Send + Sync {
     fn open_owner<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn OwnerEnd>;
     fn open_reader<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn ReaderEnd>;
 }
 
 /// The end whose memory is read. No method waits for the other end. Dropping it releases every read.
 pub(crate) trait OwnerEnd: Send {
-    /// Describes a piece of `view` for a one-sided read, or returns `None` if it is to be served.
+    /// Describes a piece of a view for a one-sided read, or returns `None` if it is to be served.
     /// What the reader needs first, such as descriptors, is queued on the link as [`ControlMessage`]s.
     fn expose(
         &mut self,
-        view: &View,
-        piece: &SgList,
-        reaches_unmapped: bool,
-        link: &mut Link,
-    ) -> Option<Exposure>;
+        _: &View,
+        _piece: &SgList,
+        _reaches_unmapped: bool,
+        _: &mut Link,
+    ) -> Option<Exposure> {
+        None
+    }
 
     /// Stands ready to send these pieces, in this order. Each lies in the view at its position.
     ///
@@ -96,14 +94,15 @@ pub(crate) trait OwnerEnd: Send {
 
 /// One piece of a pull.
 #[derive(Debug)]
-pub(crate) struct Target {
-    /// How the completion names it.
+pub(crate) struct Target<Locator = Option<Box<Exposure>>> {
+    /// Its position in the `Ask`, by which the completion names it.
     pub index: u32,
     pub sg_list: SgList,
     /// The SG list lies in it.
     pub view: View,
-    /// `None` for the pieces that the owner serves, which come in its order.
-    pub exposure: Option<Box<Exposure>>,
+    /// Where the owner's end has said that the piece is. On a host channel it is `None` for the pieces that
+    /// the owner serves, which come in its order.
+    pub locator: Locator,
 }
 
 /// The end whose memory is written. No method waits for the other end. Dropping it aborts every pull.

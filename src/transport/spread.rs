@@ -25,7 +25,7 @@ pub(crate) fn spread(
     if let Err(error) = workers.start() {
         return completion.abort(&error);
     }
-    let threads = (workers.count() as u64).min(len.div_ceil(AT_ONCE_BYTES_MAX));
+    let threads = (workers.count as u64).min(len.div_ceil(AT_ONCE_BYTES_MAX));
     let turn_bytes = TURN_BYTES.min(len.div_ceil(threads).next_multiple_of(4096));
     // The completion drops last, after whatever `copy` holds.
     let job = Arc::new((copy, AtomicU64::new(0), Arc::clone(completion)));

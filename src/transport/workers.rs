@@ -67,14 +67,8 @@ pub(crate) struct Workers {
     state: Mutex<State>,
     poller: Poller,
     waker: Waker,
-    count: usize,
+    pub count: usize,
     supervisor: Supervisor,
-}
-
-impl std::fmt::Debug for Workers {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Workers({})", self.count)
-    }
 }
 
 impl Workers {
@@ -97,10 +91,6 @@ impl Workers {
     /// Does work on this thread. `None` if it has panicked, and the supervisor has been told.
     pub(super) fn supervise<T>(&self, work: impl FnOnce() -> T) -> Option<T> {
         catch_unwind(AssertUnwindSafe(work)).map_err(|panic| (self.supervisor)(panic)).ok()
-    }
-
-    pub fn count(&self) -> usize {
-        self.count
     }
 
     /// Starts the threads if they are not running. It fails only if there is none.
@@ -250,7 +240,6 @@ impl Workers {
 }
 
 /// A task of [`Workers::attach`]. Dropping it drops the task, at the latest when its turn ends.
-#[derive(Debug)]
 pub(super) struct TaskHandle {
     id: u64,
     workers: Arc<Workers>,

@@ -9,7 +9,7 @@ use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::memory::device::Readiness;
 use crate::memory::{Tensor, View};
 use crate::progress::{Outcome, Traffic};
-use crate::transport::{Completion, Downloading};
+use crate::transport::{Completion, Download};
 use crate::wire::directory::{Contact, Listing, ListingReason, OfferFlags};
 use crate::wire::store::{PutItem, PutParams, PutSource};
 use crate::wire::transport::Transports;
@@ -78,7 +78,7 @@ pub(super) struct Put {
     /// The put of which it is a copy.
     pub copy_of: Option<OpId>,
     fills: Vec<Weak<Completion>>,
-    downloads: Vec<Weak<Downloading>>,
+    downloads: Vec<Weak<Download>>,
     /// Why its keys are to end as soon as their slots are no longer being filled.
     pub abort: Option<Error>,
 }
@@ -114,7 +114,7 @@ impl Put {
         self.fills.push(Arc::downgrade(fill));
     }
 
-    pub fn add_download(&mut self, download: Weak<Downloading>) {
+    pub fn add_download(&mut self, download: Weak<Download>) {
         self.downloads.retain(|download| download.strong_count() > 0);
         self.downloads.push(download);
     }

@@ -205,9 +205,7 @@ impl Client {
         if let Some(accelerator) = accelerator {
             let (targets, workers) = (targets.into_iter().collect(), Arc::clone(&cx.connector.workers));
             // SAFETY: an item holds its view until `handle_filled`, and the completion the arena's mapping.
-            put.add_download(unsafe {
-                Download { accelerator, sources, targets, workers, completion }.start()
-            });
+            put.add_download(unsafe { Download::start(accelerator, sources, targets, workers, completion) });
             return Ok(());
         }
         put.add_fill(&completion);

@@ -119,7 +119,7 @@ impl Pull {
 
     /// Whether a step would do anything.
     pub fn is_ready(&self, is_cut: bool, owner_is_paused: bool) -> bool {
-        self.is_aborted() || !(is_cut || (owner_is_paused && self.targets[self.next].exposure.is_none()))
+        self.is_aborted() || !(is_cut || (owner_is_paused && self.targets[self.next].locator.is_none()))
     }
 
     /// True if there is more to do.
@@ -127,9 +127,9 @@ impl Pull {
         let (target, mut channel) = (&self.targets[self.next], lock(&self.channel));
         let (len, position) = (
             target.sg_list.len(),
-            self.targets[..self.next].iter().filter(|one| one.exposure.is_none()).count(),
+            self.targets[..self.next].iter().filter(|one| one.locator.is_none()).count(),
         );
-        let source = match target.exposure.as_deref() {
+        let source = match target.locator.as_deref() {
             Some(Exposure::Unmapped(sg_list)) => Some(sg_list),
             _ if channel.owner_gone => None,
             _ => channel.served.get(&self.read).and_then(|pieces| pieces[position].as_ref()),
@@ -138,7 +138,7 @@ impl Pull {
         // In place of filler, a recalled piece keeps whatever its target held.
         match source {
             // Its owner may have unmapped it, which the kernel survives. The check then fails.
-            Some(source) if target.exposure.is_some() => {
+            Some(source) if target.locator.is_some() => {
                 // SAFETY: the target holds its view.
                 _ = unsafe { OWN_PROCESS.read(source, &target.sg_list, range.clone(), Stores::Cached) }
             }
@@ -148,7 +148,7 @@ impl Pull {
             },
             None => {}
         }
-        if channel.reader_gone || (channel.owner_gone && target.exposure.is_none()) {
+        if channel.reader_gone || (channel.owner_gone && target.locator.is_none()) {
             self.completion.abort(&error!(PeerLost, "the channel was closed"));
         }
         self.completion.touch(target.index, range.end);

@@ -219,10 +219,10 @@ impl Read {
             (len_bytes, piece.attempt.path) = (len_bytes + sg_list.len(), Path::of(&grant));
             match grant {
                 Grant::Exposed(exposure) if on_host || direct => {
-                    targets.push(Target { index, sg_list, view, exposure: Some(exposure) })
+                    targets.push(Target { index, sg_list, view, locator: Some(exposure) })
                 }
-                Grant::Served if on_host => targets.push(Target { index, sg_list, view, exposure: None }),
-                Grant::Staged => staged.push(Target { index, sg_list, view, exposure: None }),
+                Grant::Served if on_host => targets.push(Target { index, sg_list, view, locator: None }),
+                Grant::Staged => staged.push(Target { index, sg_list, view, locator: None }),
                 Grant::Device { transport, locator } if transport.serves(sg_list.device()) => {
                     link.devices.end(transport)?;
                     piece.attempt.channel = Some(transport);

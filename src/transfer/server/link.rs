@@ -330,7 +330,7 @@ impl Inbound {
     fn release(&mut self, read: ReadId) -> Option<GrantedRead> {
         let granted = self.reads.remove(&read)?;
         self.end.release(read);
-        self.devices.ends().for_each(|(_, end)| end.release(read));
+        self.devices.ends().for_each(|(_, end)| end.sources().release(read));
         self.staging.release(read, &mut *self.end);
         Some(granted)
     }
@@ -362,9 +362,12 @@ impl Inbound {
                     Route::Exposed => {}
                     Route::Served(position) => self.end.recall(read, position),
                     Route::Staged => self.staging.recall(read, piece.index, refusal, &mut *self.end),
-                    Route::Device(transport) => {
-                        self.devices.find(transport).expect("it has the piece").recall(read, piece.index)
-                    }
+                    Route::Device(transport) => self
+                        .devices
+                        .find(transport)
+                        .expect("it has the piece")
+                        .sources()
+                        .recall(read, piece.index),
                 }
             }
             let refused = granted.pieces.iter().map(|piece| Some((piece.index, piece.refusal.clone()?)));

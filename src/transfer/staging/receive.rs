@@ -82,7 +82,7 @@ impl StagedRead {
                 plan.onward.push((pinned.clone(), sg_list));
                 (view, sg_list) = (&slot.memory, pinned);
             }
-            plan.targets.push(Target { index, sg_list, view: view.clone(), exposure });
+            plan.targets.push(Target { index, sg_list, view: view.clone(), locator: exposure });
             plan.len_bytes += len;
         }
         Ok(plan)

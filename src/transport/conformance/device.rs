@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Channel, DEADLINE, Event, Expected, Piece, Recalled};
+use super::{Channel, DEADLINE, Event, Expected, Recalled};
 use crate::error::{ErrorKind, Result};
 use crate::id::{PeerId, ReadId};
 use crate::layout::{DType, Device, SgList};
@@ -12,18 +12,14 @@ use crate::memory::{Tensor, View};
 use crate::order::RankId;
 use crate::transport::Completion;
 use crate::transport::device::*;
-use crate::transport::ordered::{Connector, QueueHandles};
+use crate::transport::ordered::{Dialer, QueueHandles};
 use crate::wire::device::TargetDevice;
 use crate::wire::transport::Transport::{self, *};
 
 macro_rules! device_suite {
     ($name:ident, $($argument:expr),*) => {
-        conformance_suite!(
-            $name,
-            DeviceChannel::open($($argument),*),
-            ignore = "needs the doubles: run `make test-devices`",
-            ignore = "does not apply: a device channel is never given an empty piece"
-        );
+        conformance_suite!($name, DeviceChannel::open($($argument),*),
+            ignore = "needs the doubles: run `make test-devices`");
     };
 }
 
@@ -45,7 +41,7 @@ enum Path {
 /// Dials the owner's queues.
 struct Loopback(Arc<QueueHandles>);
 
-impl Connector for Loopback {
+impl Dialer for Loopback {
     fn peer(&self) -> PeerId {
         PeerId(1)
     }
@@ -89,7 +85,7 @@ impl DeviceChannel {
             reader: PeerId(2),
             outbox: Arc::clone(&outboxes[side]),
             device_queues: Arc::clone(&queues[side]),
-            connector: Some(Arc::new(Loopback(Arc::clone(&queues[0])))),
+            dialer: Some(Arc::new(Loopback(Arc::clone(&queues[0])))),
         };
         let accelerator = Accelerator::open(devices[1]).unwrap();
         let mut target_device = TargetDevice {
@@ -151,9 +147,7 @@ impl Channel for DeviceChannel {
         [Vec::new(), encode(&(1u8, sg_list, Vec::<u64>::new()))]
     }
 
-    unsafe fn pull(&mut self, read: ReadId, pieces: Vec<Piece<Vec<u8>>>, completion: Arc<Completion>) {
-        let target = |Piece { index, sg_list, view, locator }| DeviceTarget { index, view, sg_list, locator };
-        let targets = pieces.into_iter().map(target).collect();
+    unsafe fn pull(&mut self, read: ReadId, targets: Vec<DeviceTarget>, completion: Arc<Completion>) {
         // SAFETY: the caller's contract.
         unsafe { self.reader.as_mut().unwrap().pull(read, targets, completion) };
     }
@@ -167,8 +161,8 @@ impl Channel for DeviceChannel {
     fn apply(&mut self, event: Event) {
         match event {
             Event::Abort(read) => self.reader.as_mut().unwrap().abort(read),
-            Event::Recall(read, index) => self.owner.as_mut().unwrap().recall(read, index),
-            Event::Release(read) => self.owner.as_mut().unwrap().release(read),
+            Event::Recall(read, index) => self.owner.as_mut().unwrap().sources().recall(read, index),
+            Event::Release(read) => self.owner.as_mut().unwrap().sources().release(read),
             Event::DropOwner => {
                 self.owner = None;
                 self.queues[0].close();

@@ -1,6 +1,6 @@
 //! The channels for host memory, each over a real link.
 
-use super::{Channel, DEADLINE, Event, Expected, Piece, Recalled};
+use super::{Channel, DEADLINE, Event, Expected, Recalled};
 use crate::error::ErrorKind;
 use crate::layout::DType;
 use crate::link::Acceptor;
@@ -131,10 +131,7 @@ impl Channel for HostChannel {
         [Exposure::Mapped, Exposure::Unmapped].map(|exposure| Some(Box::new(exposure(sg_list.clone()))))
     }
 
-    unsafe fn pull(&mut self, read: ReadId, pieces: Vec<Piece<Self::Locator>>, completion: Arc<Completion>) {
-        let target =
-            |Piece { index, sg_list, view, locator }| Target { index, sg_list, view, exposure: locator };
-        let targets = pieces.into_iter().map(target).collect();
+    unsafe fn pull(&mut self, read: ReadId, targets: Vec<Target>, completion: Arc<Completion>) {
         // SAFETY: the caller's contract.
         unsafe { self.reader.as_mut().unwrap().0.pull(read, targets, completion) };
     }

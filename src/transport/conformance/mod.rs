@@ -3,31 +3,28 @@
 //! The cases are written over a [`Channel`], which stands for a peer at each end. `host` and `device`
 //! implement that for their traits, and have one line for each back end.
 
-/// The first attribute is for all cases but that of empty pieces, which has the second.
+/// The attribute is for every case.
 macro_rules! conformance_suite {
     ($name:ident, $channel:expr) => {
         conformance_suite!($name, $channel, cfg(test));
     };
-    ($name:ident, $channel:expr, $all:meta) => {
-        conformance_suite!($name, $channel, $all, $all);
-    };
-    ($name:ident, $channel:expr, $all:meta, $empty:meta) => {
-        conformance_suite!($name, $channel;
-            $empty, empty_pieces_end_alone_and_among_others;
-            $all, a_large_tensor_takes_the_expected_path;
-            $all, unaligned_ranges_leave_their_neighbours_alone;
-            $all, blocks_of_any_size_land_in_their_places;
-            $all, layers_may_lie_in_separate_allocations;
-            $all, many_pulls_share_one_channel;
-            $all, an_aborted_pull_writes_nothing_after_its_end;
-            $all, a_recalled_piece_is_not_sent_and_harms_no_other;
-            $all, a_pull_ends_although_the_owner_has_released_it;
-            $all, a_pull_ends_although_the_owner_has_gone;
-            $all, dropping_the_reader_ends_its_pulls;
-            $all, memory_that_the_owner_does_not_have_is_an_error
+    ($name:ident, $channel:expr, $attribute:meta) => {
+        conformance_suite!($name, $channel, $attribute;
+            the_shortest_pieces_end_alone_and_among_others,
+            a_large_tensor_takes_the_expected_path,
+            unaligned_ranges_leave_their_neighbours_alone,
+            blocks_of_any_size_land_in_their_places,
+            layers_may_lie_in_separate_allocations,
+            many_pulls_share_one_channel,
+            an_aborted_pull_writes_nothing_after_its_end,
+            a_recalled_piece_is_not_sent_and_harms_no_other,
+            a_pull_ends_although_the_owner_has_released_it,
+            a_pull_ends_although_the_owner_has_gone,
+            dropping_the_reader_ends_its_pulls,
+            memory_that_the_owner_does_not_have_is_an_error
         );
     };
-    ($name:ident, $channel:expr; $($attribute:meta, $case:ident);*) => {
+    ($name:ident, $channel:expr, $attribute:meta; $($case:ident),*) => {
         mod $name {
             use super::{super::Pair, *};
 
@@ -46,7 +43,7 @@ mod host;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 
-use super::{Completion, Landed, Pulled, Watermarks};
+use super::{Completion, Landed, Pulled, Target, Watermarks};
 use crate::error::{ErrorKind, error};
 use crate::id::ReadId;
 use crate::layout::SgList;
@@ -72,7 +69,7 @@ trait Channel {
     fn forge(sg_list: SgList) -> [Self::Locator; 2];
     /// # Safety
     /// The targets stay writable until the completion fires.
-    unsafe fn pull(&mut self, read: ReadId, pieces: Vec<Piece<Self::Locator>>, completion: Arc<Completion>);
+    unsafe fn pull(&mut self, read: ReadId, pieces: Vec<Target<Self::Locator>>, completion: Arc<Completion>);
     /// So many bytes have been pulled, on the path that this channel is to test.
     fn assert_path(&self, len_bytes: u64);
     fn apply(&mut self, event: Event);
@@ -104,13 +101,6 @@ enum Recalled {
     /// The target gets other bytes, or none.
     Stale,
     Fails,
-}
-
-struct Piece<Locator> {
-    index: u32,
-    sg_list: SgList,
-    view: View,
-    locator: Locator,
 }
 
 struct Pair<C> {
@@ -159,18 +149,18 @@ impl<C: Channel> Pair<C> {
         (self.source(seed, &[len]), self.target(&[len]))
     }
 
-    fn grant(&mut self, pieces: &[(View, View)]) -> (ReadId, Vec<Piece<C::Locator>>) {
+    fn grant(&mut self, pieces: &[(View, View)]) -> (ReadId, Vec<Target<C::Locator>>) {
         self.last_read += 1;
         let read = ReadId(self.last_read);
         let (sources, targets): (_, Vec<View>) = pieces.iter().cloned().unzip();
         let mut granted = Vec::new();
         for ((index, view), locator) in (0..).zip(targets).zip(self.channel.grant(read, sources)) {
-            granted.push(Piece { index, sg_list: view.layout().sg_list(), view, locator });
+            granted.push(Target { index, sg_list: view.layout().sg_list(), view, locator });
         }
         (read, granted)
     }
 
-    fn pull(&mut self, (read, pieces): (ReadId, Vec<Piece<C::Locator>>)) -> Pull {
+    fn pull(&mut self, (read, pieces): (ReadId, Vec<Target<C::Locator>>)) -> Pull {
         let (fire, landed) = mpsc::channel();
         let len_bytes = pieces.iter().map(|piece| piece.sg_list.len()).sum();
         let watermarks = Arc::new(Watermarks::new(pieces.len()));
@@ -215,9 +205,11 @@ fn a_large_tensor_takes_the_expected_path(mut pair: Pair<impl Channel>) {
     pair.channel.assert_path(20 * MIB + 1);
 }
 
-fn empty_pieces_end_alone_and_among_others(mut pair: Pair<impl Channel>) {
+fn the_shortest_pieces_end_alone_and_among_others<C: Channel>(mut pair: Pair<C>) {
     for lens in [&[0][..], &[0, 5, 0, 0, MIB, 0]] {
-        pair.transfer(&lens.iter().map(|&len| pair.piece(len, len)).collect::<Vec<_>>());
+        pair.transfer(
+            &lens.iter().map(|&len| pair.piece(len, C::PIECE_BYTES_MIN.max(len))).collect::<Vec<_>>(),
+        );
     }
 }
 

@@ -7,17 +7,17 @@ use std::sync::{Arc, OnceLock};
 use cudarc::driver::sys;
 
 use super::Export;
-use super::latch::Latch;
 use crate::error::{Result, error};
 use crate::layout::{CopyStep, Residence, SgList};
 use crate::memory::device::{Accelerator, contained, cuda};
+use crate::os::Fd;
 use crate::transport::device::Outbox;
 
 /// An export, of whose end the owner is told once no device has it open.
 pub(super) struct ReceivedExport {
     pub export: Export,
     pub outbox: Arc<Outbox>,
-    pub _latch: Arc<Latch>,
+    pub _latch: Arc<Fd>,
 }
 
 impl Drop for ReceivedExport {

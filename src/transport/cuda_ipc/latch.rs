@@ -16,22 +16,14 @@ use crate::os::{Fd, thread};
 /// Between attempts it sleeps for as long as it has waited, within these.
 const SLEEPS: std::ops::RangeInclusive<Duration> = Duration::from_millis(1)..=Duration::from_secs(1);
 
-pub(super) struct Latch {
-    _socket: Fd,
-}
-
-impl Latch {
-    pub fn take(name: u64) -> Result<Arc<Self>> {
-        let bind = || {
-            let (family, name) = (AddressFamily::UNIX, format!("tensorwire-ipc-{name:016x}"));
-            let socket =
-                Fd::open(|| net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None))?;
-            net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?).map(|()| socket)
-        };
-        let socket = bind()
-            .map_err(|cause| Error::os("keep the memory of cuda_ipc's owner from being freed", cause))?;
-        Ok(Arc::new(Self { _socket: socket }))
-    }
+/// The latch is held for as long as the socket is open.
+pub(super) fn take(name: u64) -> Result<Arc<Fd>> {
+    let bind = || {
+        let (family, name) = (AddressFamily::UNIX, format!("tensorwire-ipc-{name:016x}"));
+        let socket = Fd::open(|| net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None))?;
+        net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?).map(|()| Arc::new(socket))
+    };
+    bind().map_err(|cause| Error::os("keep the memory of cuda_ipc's owner from being freed", cause))
 }
 
 /// Keeps memory until the reader has let go of the latch. Without a thread to wait, it is never freed.
@@ -39,7 +31,7 @@ pub(super) fn keep_while_taken(name: u64, memory: Vec<Arc<Owned>>) {
     let (memory, start) = (ManuallyDrop::new(memory), Instant::now());
     let _ = thread::spawn("latch", move || {
         let latch = loop {
-            match Latch::take(name) {
+            match take(name) {
                 Ok(latch) => break latch,
                 Err(_) => std::thread::sleep(start.elapsed().clamp(*SLEEPS.start(), *SLEEPS.end())),
             }

@@ -23,7 +23,7 @@ use crate::layout::{Device, SgList};
 use crate::memory::device::{DeviceAllocation, Owned, cuda};
 use crate::wire::device::TargetDevice;
 use crate::wire::message::Transport;
-pub(super) use reader::Reader;
+use reader::Reader;
 
 pub(super) const SPEC: Spec = Spec::Device(DeviceSpec {
     serves: |_, device| matches!(device, Device::Cuda(_)),
@@ -69,7 +69,7 @@ enum Locator {
     },
 }
 
-pub(super) struct Owner {
+struct Owner {
     outbox: Arc<Outbox>,
     latch: u64,
     /// What the reader may have open. Memory of our own is not freed meanwhile.
@@ -79,7 +79,7 @@ pub(super) struct Owner {
 }
 
 impl Owner {
-    pub fn new(context: ChannelContext) -> Result<Self> {
+    fn new(context: ChannelContext) -> Result<Self> {
         let latch = crate::os::random_u64()?;
         let local = ServedSources::new((Transport::CudaIpc, context.reader.get()));
         Ok(Self { outbox: context.outbox, latch, exported: FxHashMap::default(), local })
@@ -139,12 +139,8 @@ impl DeviceOwnerEnd for Owner {
         }
     }
 
-    fn recall(&mut self, read: ReadId, index: u32) {
-        self.local.recall(read, index);
-    }
-
-    fn release(&mut self, read: ReadId) {
-        self.local.release(read);
+    fn sources(&mut self) -> &mut ServedSources {
+        &mut self.local
     }
 
     fn handle_control(&mut self, message: &[u8]) -> Result<()> {

@@ -8,17 +8,17 @@ use std::sync::{Arc, Mutex, Weak};
 use rustc_hash::FxHashMap;
 
 use super::import::{Import, ReceivedExport, Remote};
-use super::latch::Latch;
-use super::{ControlMessage, Locator};
+use super::{ControlMessage, Locator, latch};
 use crate::error::{Result, ensure, error};
 use crate::id::{PeerId, ReadId};
 use crate::layout::SgList;
 use crate::memory::device::{Accelerator, DeviceStream, Direction};
+use crate::os::Fd;
 use crate::os::thread::lock;
-use crate::transport::Completion;
 use crate::transport::device::{
     ChannelContext, DeviceReaderEnd, DeviceSource, DeviceTarget, ServedSources, decode,
 };
+use crate::transport::{Completion, PieceFailure};
 use crate::wire::message::Transport;
 
 /// An abort is noticed between batches, and other pulls get their turns.
@@ -55,8 +55,8 @@ struct Pull {
 }
 
 impl Pull {
-    fn fail(&self, piece: &PieceCopy, range: &Range<u64>, error: crate::Error) {
-        self.completion.fail_piece(piece.index, error);
+    fn fail(&self, piece: &PieceCopy, range: &Range<u64>, error: crate::Error, is_retryable: bool) {
+        self.completion.add_failure(PieceFailure { index: piece.index, error, is_retryable });
         self.completion.settle(range.end - range.start);
     }
 
@@ -68,7 +68,7 @@ impl Pull {
         {
             let local = || local_source(self.reader, self.read, piece.index).map(Origin::Local);
             let Some(origin) = piece.remote.clone().map(Origin::Remote).or_else(local) else {
-                self.fail(&piece, &range, error!(Withdrawn, "it withdrew the offer during the read"));
+                self.fail(&piece, &range, error!(Withdrawn, "it withdrew the offer during the read"), false);
                 continue;
             };
             let len =
@@ -114,7 +114,7 @@ impl Pull {
             for (piece, range, _) in &*batch {
                 match &copied {
                     Ok(()) => self.completion.settle(range.end - range.start),
-                    Err(error) => self.fail(piece, range, error.clone()),
+                    Err(error) => self.fail(piece, range, error.clone(), false),
                 }
             }
             drop(batch);
@@ -126,12 +126,12 @@ impl Pull {
 /// A pull that waits for the worker, which may be busy for long. An abort takes it out.
 type Unopened = Arc<Mutex<Option<Pull>>>;
 
-pub(in crate::transport) struct Reader {
+pub(super) struct Reader {
     context: ChannelContext,
     exports: FxHashMap<u64, (Arc<ReceivedExport>, Vec<Arc<Import>>)>,
     pulls: FxHashMap<ReadId, (Weak<Completion>, Unopened)>,
     /// Taken at the first export.
-    latch: Option<Arc<Latch>>,
+    latch: Option<Arc<Fd>>,
     /// A handle could not be opened.
     refused: Arc<AtomicBool>,
 }
@@ -153,12 +153,7 @@ impl Reader {
             .unwrap_or_else(|| Arc::clone(imports.push_mut(Arc::new(Import::new(received, accelerator))))))
     }
 
-    fn piece(
-        &mut self,
-        read: ReadId,
-        target: DeviceTarget,
-        accelerator: &'static Accelerator,
-    ) -> Result<PieceCopy> {
+    fn piece(&mut self, read: ReadId, target: DeviceTarget, gpu: &'static Accelerator) -> Result<PieceCopy> {
         let DeviceTarget { index, sg_list: target, locator, .. } = target;
         let (remote, source) = match decode(&locator)? {
             Locator::Local => {
@@ -167,10 +162,9 @@ impl Reader {
             }
             Locator::Exported { sg_list, exports } => {
                 ensure!(sg_list.is_sound(), Io, "the owner described its memory wrongly");
-                let imports =
-                    exports.into_iter().map(|id| self.import(id, accelerator)).collect::<Result<_>>()?;
+                let imports = exports.into_iter().map(|id| self.import(id, gpu)).collect::<Result<_>>()?;
                 let source = (sg_list.len(), sg_list.run_bytes());
-                (Some(Arc::new(Remote::new(sg_list, imports, accelerator))), Some(source))
+                (Some(Arc::new(Remote::new(sg_list, imports, gpu))), Some(source))
             }
         };
         let (len, run_bytes) = source.unwrap_or((target.len(), u64::MAX));
@@ -229,8 +223,7 @@ impl DeviceReaderEnd for Reader {
             }
             lock(&pull.left).retain(|(piece, range)| {
                 let Some(error) = failures.get(&piece.index) else { return true };
-                pull.completion.retry_piece(piece.index, error!(Unsupported, "{error}"));
-                pull.completion.settle(range.end - range.start);
+                pull.fail(piece, range, error!(Unsupported, "{error}"), true);
                 false
             });
             pull.start();
@@ -246,7 +239,7 @@ impl DeviceReaderEnd for Reader {
         match decode(message)? {
             ControlMessage::Exported(export) => {
                 let (id, outbox) = (export.id, Arc::clone(&self.context.outbox));
-                let latch = self.latch.take().map_or_else(|| Latch::take(export.latch), Ok)?;
+                let latch = self.latch.take().map_or_else(|| latch::take(export.latch), Ok)?;
                 let _latch = Arc::clone(self.latch.insert(latch));
                 self.exports.insert(id, (Arc::new(ReceivedExport { export, outbox, _latch }), Vec::new()));
             }

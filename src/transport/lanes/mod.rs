@@ -21,7 +21,7 @@ use crate::layout::Batch;
 use crate::memory::copy::Stores;
 use crate::os::Fd;
 pub(super) use receive::Receiver;
-pub(super) use send::{Packer, Sender};
+pub(super) use send::{Sender, ServedReads};
 
 /// Ranges that the reader keeps asked for on one lane.
 const WINDOW: usize = 4;

@@ -115,7 +115,7 @@ impl Receiver {
 
 impl ReaderEnd for Receiver {
     unsafe fn pull(&mut self, read: ReadId, targets: Vec<Target>, completion: Arc<Completion>) {
-        if targets.iter().any(|target| target.exposure.is_some()) {
+        if targets.iter().any(|target| target.locator.is_some()) {
             return completion.abort(&error!(Io, "the owner exposed memory over tcp"));
         }
         let indices = targets.iter().map(|target| target.index).collect();
@@ -196,8 +196,7 @@ impl<P: LaneIo> ReceiveLane<P> {
         let len = (request.range.end - request.range.start).min(TURN_BYTES);
         let received = match pull.upgrade().filter(|pull| !pull.completion.is_aborted()) {
             Some(pull) => {
-                let (start, stores) =
-                    (request.range.start, Stores::for_transfer(pull.completion.len_bytes()));
+                let (start, stores) = (request.range.start, Stores::for_transfer(pull.completion.len_bytes));
                 // SAFETY: by the contract of `start`, since `pull` holds the completion.
                 let received = unsafe { self.io.receive(&pull.targets, start..start + len, stores) }?;
                 pull.completion.touch_batch(&pull.targets, &pull.indices, start..start + received);

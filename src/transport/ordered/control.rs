@@ -12,7 +12,7 @@ use rustix::event::epoll::EventFlags;
 
 use super::executor::{Executor, Job, Report, Signal, Work};
 use super::links::{Frame, Links, Payload};
-use super::queue::{Command, Connector, DeviceQueue, JoinedGroup};
+use super::queue::{Command, DeviceQueue, Dialer, JoinedGroup};
 use super::task::{Operation, Subtask};
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::id::PeerId;
@@ -53,7 +53,7 @@ struct Group {
 
 struct Dialling {
     rank_id: RankId,
-    connector: Arc<dyn Connector>,
+    dialer: Arc<dyn Dialer>,
     submissions: Vec<Vec<Subtask>>,
 }
 
@@ -158,8 +158,8 @@ impl Control {
     fn handle_command(&mut self, command: Command) -> Option<mpsc::Sender<()>> {
         self.open_groups(None);
         match command {
-            Command::Submit(Some((rank_id, connector)), subtasks) if !self.links.reaches(rank_id) => {
-                self.dial(rank_id, connector, subtasks)
+            Command::Submit(Some((rank_id, dialer)), subtasks) if !self.links.reaches(rank_id) => {
+                self.dial(rank_id, dialer, subtasks)
             }
             Command::Submit(_, subtasks) => self.submit(subtasks),
             Command::Close(group_id, cause) => self.order.close_group(group_id, &cause),
@@ -200,11 +200,11 @@ impl Control {
         self.last_serial
     }
 
-    /// Each connector dials for itself, since the peers at its ends may close while their devices live on.
-    fn dial(&mut self, rank_id: RankId, connector: Arc<dyn Connector>, subtasks: Vec<Subtask>) {
+    /// Each dialer dials for itself, since the peers at its ends may close while their devices live on.
+    fn dial(&mut self, rank_id: RankId, dialer: Arc<dyn Dialer>, subtasks: Vec<Subtask>) {
         let mut open = self.dialling.values_mut();
         if let Some(dialling) =
-            open.find(|dialling| dialling.rank_id == rank_id && Arc::ptr_eq(&dialling.connector, &connector))
+            open.find(|dialling| dialling.rank_id == rank_id && Arc::ptr_eq(&dialling.dialer, &dialer))
         {
             return dialling.submissions.push(subtasks);
         }
@@ -214,20 +214,19 @@ impl Control {
             let mut dialled = dialled;
             drop(std::mem::replace(&mut dialled.2, link));
         };
-        connector.dial(self.queue.rank_id(), rank_id, Box::new(then));
-        self.dialling.insert(serial, Dialling { rank_id, connector, submissions: vec![subtasks] });
+        dialer.dial(self.queue.rank_id(), rank_id, Box::new(then));
+        self.dialling.insert(serial, Dialling { rank_id, dialer, submissions: vec![subtasks] });
     }
 
     fn handle_dialled(&mut self, serial: u64, link: Result<Link>) {
-        let Some(Dialling { rank_id, connector, submissions }) = self.dialling.remove(&serial) else {
+        let Some(Dialling { rank_id, dialer, submissions }) = self.dialling.remove(&serial) else {
             return;
         };
-        let added = link.and_then(|link| self.add_link(rank_id, connector.peer(), link));
+        let added = link.and_then(|link| self.add_link(rank_id, dialer.peer(), link));
         match added {
             Ok(()) => submissions.into_iter().for_each(|subtasks| self.submit(subtasks)),
             Err(cause) => {
-                let error =
-                    cause.context(format_args!("cannot reach the device of peer {}", connector.peer()));
+                let error = cause.context(format_args!("cannot reach the device of peer {}", dialer.peer()));
                 submissions.into_iter().flatten().for_each(|subtask| subtask.end(Err(error.clone())));
             }
         }

@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
-use super::queue::{Command, Connector, DeviceQueue, QueueHandles};
+use super::queue::{Command, DeviceQueue, Dialer, QueueHandles};
 use super::task::{Operation, Subtask, Task, Transfer, cut};
 use crate::error::{Result, ensure, error};
 use crate::id::ReadId;
@@ -15,7 +15,8 @@ use crate::memory::device::Direction;
 use crate::order::RankId;
 use crate::transport::Completion;
 use crate::transport::device::{
-    DeviceOwnerEnd, DeviceReaderEnd, DeviceSource, DeviceTarget, ServedSources, decode, encode,
+    ChannelContext, DeviceOwnerEnd, DeviceReaderEnd, DeviceSource, DeviceTarget, ServedSources, decode,
+    encode,
 };
 use crate::wire::device::TargetDevice;
 use crate::wire::message::Transport;
@@ -27,18 +28,17 @@ struct Locator {
     channel: u64,
 }
 
-pub(crate) struct Owner {
+struct Owner {
     transport: Transport,
     device_queues: Arc<QueueHandles>,
     channel: u64,
     sources: ServedSources,
 }
 
-impl Owner {
-    pub fn new(transport: Transport, device_queues: Arc<QueueHandles>) -> Result<Self> {
-        let channel = crate::os::random_u64()?;
-        Ok(Self { transport, device_queues, channel, sources: ServedSources::new((transport, channel)) })
-    }
+pub(super) fn open_owner(transport: Transport, context: ChannelContext) -> Result<Box<dyn DeviceOwnerEnd>> {
+    let channel = crate::os::random_u64()?;
+    let sources = ServedSources::new((transport, channel));
+    Ok(Box::new(Owner { transport, device_queues: context.device_queues, channel, sources }))
 }
 
 impl DeviceOwnerEnd for Owner {
@@ -58,12 +58,8 @@ impl DeviceOwnerEnd for Owner {
         self.sources.insert(read, sources);
     }
 
-    fn recall(&mut self, read: ReadId, index: u32) {
-        self.sources.recall(read, index);
-    }
-
-    fn release(&mut self, read: ReadId) {
-        self.sources.release(read);
+    fn sources(&mut self) -> &mut ServedSources {
+        &mut self.sources
     }
 
     fn handle_control(&mut self, _: &[u8]) -> Result<()> {
@@ -71,18 +67,19 @@ impl DeviceOwnerEnd for Owner {
     }
 }
 
-pub(crate) struct Reader {
+struct Reader {
     device_queues: Arc<QueueHandles>,
-    connector: Arc<dyn Connector>,
+    dialer: Arc<dyn Dialer>,
     /// One task for each of the owner's devices.
     pulls: FxHashMap<ReadId, Vec<Weak<Task>>>,
 }
 
-impl Reader {
-    pub fn new(device_queues: Arc<QueueHandles>, connector: Arc<dyn Connector>) -> Self {
-        Self { device_queues, connector, pulls: FxHashMap::default() }
-    }
+pub(super) fn open_reader(context: ChannelContext) -> Result<Box<dyn DeviceReaderEnd>> {
+    let dialer = context.dialer.ok_or_else(|| error!(Unsupported, "it has no way to the owner"))?;
+    Ok(Box::new(Reader { device_queues: context.device_queues, dialer, pulls: FxHashMap::default() }))
+}
 
+impl Reader {
     fn start(
         &mut self,
         read: ReadId,
@@ -109,7 +106,7 @@ impl Reader {
                 let transfer = Arc::new(Transfer { channel, read, ranges });
                 Subtask::new(&task, Operation::Receive(rank_id, transfer))
             };
-            let owner = Some((rank_id, Arc::clone(&self.connector)));
+            let owner = Some((rank_id, Arc::clone(&self.dialer)));
             queue.post(Command::Submit(owner, steps.into_iter().map(subtask).collect()));
             self.pulls.entry(read).or_default().push(Arc::downgrade(&task));
         }

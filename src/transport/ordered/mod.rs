@@ -12,13 +12,11 @@ mod queue;
 mod reduction;
 mod task;
 
-use super::device::{ChannelContext, DeviceReaderEnd};
 use super::registry::{DeviceSpec, Spec};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::memory::device::{VENDORS, Vendor};
 use crate::wire::message::Transport;
-pub(crate) use ends::{Owner, Reader};
-pub(crate) use queue::{Connector, QueueHandles};
+pub(crate) use queue::{Dialer, QueueHandles};
 pub(crate) use reduction::{Candidate, GroupCommunicator};
 
 /// NCCL's steps can deadlock with the application's own.
@@ -32,14 +30,9 @@ const LIBRARY: DeviceSpec = DeviceSpec {
     is_ordered: true,
     needs_naming: false,
     probe,
-    open_owner: |transport, context| Ok(Box::new(Owner::new(transport, context.device_queues)?)),
-    open_reader,
+    open_owner: ends::open_owner,
+    open_reader: ends::open_reader,
 };
-
-fn open_reader(context: ChannelContext) -> Result<Box<dyn DeviceReaderEnd>> {
-    let connector = context.connector.ok_or_else(|| error!(Unsupported, "it has no way to the owner"))?;
-    Ok(Box::new(Reader::new(context.device_queues, connector)))
-}
 
 /// Loads the library, if there is a device for it.
 fn probe(transport: Transport) -> Result<()> {

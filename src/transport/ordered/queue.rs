@@ -33,7 +33,7 @@ pub(super) fn pairs_max() -> Result<usize> {
 }
 
 /// Dials another peer's device queues.
-pub(crate) trait Connector: Send + Sync {
+pub(crate) trait Dialer: Send + Sync {
     fn peer(&self) -> PeerId;
 
     /// The other peer hands its end to [`QueueHandles::admit`]. If this peer closes first, `then` is dropped.
@@ -42,7 +42,7 @@ pub(crate) trait Connector: Send + Sync {
 
 pub(super) enum Command {
     /// Subtasks of one task, and the rank that they need a link to. Without subtasks it only opens that link.
-    Submit(Option<(RankId, Arc<dyn Connector>)>, Vec<Subtask>),
+    Submit(Option<(RankId, Arc<dyn Dialer>)>, Vec<Subtask>),
     Close(GroupId, Error),
     Accepted(RankId, PeerId, Link),
     Dialled(u64, Result<Link>),
@@ -119,12 +119,6 @@ pub(crate) struct QueueHandles {
     stall_timeout: Duration,
     /// `None` once it is closed.
     queues: Mutex<Option<Vec<Arc<DeviceQueue>>>>,
-}
-
-impl std::fmt::Debug for QueueHandles {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str("QueueHandles")
-    }
 }
 
 impl QueueHandles {

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Weak};
 
-use super::queue::{Command, Connector, DeviceQueue, JoinedGroup, QueueHandles};
+use super::queue::{Command, DeviceQueue, Dialer, JoinedGroup, QueueHandles};
 use super::task::{INPUT, OUT, Operation, ReduceSlice, Subtask, Task};
 use crate::error::{Error, Result, ensure, error};
 use crate::layout::{Batch, DType};
@@ -43,15 +43,10 @@ impl Candidate {
         self.0.address
     }
 
-    /// `ranks` are in rank order, and `connector` leads to rank 0, which must join before another reduces.
-    pub fn join(
-        self,
-        group_id: GroupId,
-        ranks: Arc<[RankId]>,
-        connector: Arc<dyn Connector>,
-    ) -> GroupCommunicator {
+    /// `ranks` are in rank order, and `dialer` leads to rank 0, which must join before another reduces.
+    pub fn join(self, group_id: GroupId, ranks: Arc<[RankId]>, dialer: Arc<dyn Dialer>) -> GroupCommunicator {
         let (Self(queue), token) = (self, Arc::new(()));
-        let coordinator = (ranks[0] != queue.rank_id()).then_some((ranks[0], connector));
+        let coordinator = (ranks[0] != queue.rank_id()).then_some((ranks[0], dialer));
         let open = Arc::downgrade(&token);
         lock(&queue.joined).push(JoinedGroup { id: group_id, ranks: Arc::clone(&ranks), open: token });
         // The coordinator watches this rank from the first reduction on, also while its stream is busy.
@@ -65,7 +60,7 @@ pub(crate) struct GroupCommunicator {
     queue: Arc<DeviceQueue>,
     group_id: GroupId,
     ranks: Arc<[RankId]>,
-    coordinator: Option<(RankId, Arc<dyn Connector>)>,
+    coordinator: Option<(RankId, Arc<dyn Dialer>)>,
     open: Weak<()>,
     running: Weak<Task>,
 }

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use super::queue_pair::Side;
 use super::registrar::Registrar;
 use super::verbs::page_bytes;
@@ -15,17 +17,25 @@ pub(super) const PROBE_BYTES: u64 = 8 << 10;
 pub(super) const SLOT_BYTES: u64 = 256 << 10;
 pub(super) const SLOTS: usize = 8;
 
+/// A buffer of either end, or part of one.
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub(super) struct Buffer {
     pub address: u64,
     pub table: Table,
-    _view: View,
+}
+
+impl Buffer {
+    pub fn slot(&self, slot: u8) -> u64 {
+        self.address + u64::from(slot) * SLOT_BYTES
+    }
 }
 
 /// A buffer that is made on first use.
 pub(super) struct LazyBuffer {
     len_bytes: u64,
     side: Side,
-    buffer: Option<Buffer>,
+    /// With the view that owns its memory.
+    buffer: Option<(Buffer, View)>,
 }
 
 impl LazyBuffer {
@@ -38,15 +48,15 @@ impl LazyBuffer {
     }
 
     pub fn made(&self) -> Option<&Buffer> {
-        self.buffer.as_ref()
+        self.buffer.as_ref().map(|(buffer, _)| buffer)
     }
 
     pub fn get(&mut self, registrar: &Registrar) -> Result<&Buffer> {
         let buffer = self.buffer.take().map_or_else(|| self.make(registrar), Ok)?;
-        Ok(self.buffer.insert(buffer))
+        Ok(&self.buffer.insert(buffer).0)
     }
 
-    fn make(&self, registrar: &Registrar) -> Result<Buffer> {
+    fn make(&self, registrar: &Registrar) -> Result<(Buffer, View)> {
         // Whole pages, since older kernels take registered pages from a forked child.
         let len = self.len_bytes.next_multiple_of(page_bytes());
         let mut memory = vec![0u8; (len + page_bytes()) as usize];
@@ -55,6 +65,6 @@ impl LazyBuffer {
         let view = unsafe { View::from_raw(data, DType::U8, &[len], None, true, Some(Arc::new(memory))) }?;
         let table =
             registrar.register(&view, self.side)?.ok_or_else(|| error!(Io, "a NIC registers no memory"))?;
-        Ok(Buffer { address: data.expose_provenance() as u64, table, _view: view })
+        Ok((Buffer { address: data.expose_provenance() as u64, table }, view))
     }
 }

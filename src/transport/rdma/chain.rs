@@ -41,10 +41,8 @@ impl Chain {
         targets: (&Table, usize),
     ) -> Option<()> {
         for step in steps {
-            for index in 0..step.count as i64 {
-                let mut source = step.source.wrapping_add_signed(step.source_stride.wrapping_mul(index));
-                let mut target = step.target.wrapping_add_signed(step.target_stride.wrapping_mul(index));
-                let mut left = step.len;
+            for index in 0..step.count {
+                let CopyStep { mut source, mut target, len: mut left, .. } = step.without(index);
                 while left > 0 {
                     if self.is_full() {
                         return Some(());

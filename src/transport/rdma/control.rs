@@ -5,12 +5,12 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 
 use super::address::Address;
+use super::buffer::Buffer;
 use super::queue_pair::QueuePairInfo;
 use super::registrar::MemoryKeys;
 use crate::error::Result;
 use crate::id::ReadId;
 use crate::layout::SgList;
-use crate::wire::regions::Table;
 
 /// Where the pieces of a read lie in the owner. By default all are packed.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -18,13 +18,6 @@ pub(super) struct Description {
     /// Empty for the pieces that are packed.
     pub sg_lists: Vec<SgList>,
     pub keys: MemoryKeys,
-}
-
-/// Part of one of the owner's buffers.
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) struct RemoteBuffer {
-    pub address: u64,
-    pub table: Table,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -42,7 +35,7 @@ pub(super) enum ToReader {
     /// With the buffer that the rail's probe may read.
     Connected {
         rail: u32,
-        answer: Result<(QueuePairInfo, RemoteBuffer)>,
+        answer: Result<(QueuePairInfo, Buffer)>,
     },
     /// Sent unasked, so it may come before the grant.
     Described {
@@ -56,6 +49,6 @@ pub(super) enum ToReader {
     },
     Packed {
         slot: u8,
-        remote: Result<RemoteBuffer>,
+        remote: Result<Buffer>,
     },
 }

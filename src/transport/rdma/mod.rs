@@ -26,7 +26,6 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::lanes::Sender;
 use super::registry::{HostSpec, Spec};
 use super::tcp::Tcp;
 use super::{Backend, Backends, Config, Opening, OwnerEnd, ReaderEnd, Workers};
@@ -85,7 +84,6 @@ struct PortList {
     allows_tcp: bool,
 }
 
-#[derive(Debug)]
 pub(super) struct Rdma {
     registrar: Arc<Registrar>,
     workers: Arc<Workers>,
@@ -147,12 +145,8 @@ impl Backend for Rdma {
             let (ours, theirs) = self.greet(conn).await?;
             let control = self.tcp.accept_streams(conn).await?.pop();
             let control = control.ok_or_else(|| error!(Io, "the reader opened no socket"))?.into_link();
-            let sender = if ours.allows_tcp && theirs.allows_tcp {
-                self.tcp.open_sender(conn).await?
-            } else {
-                Sender::without_lanes(&self.workers)
-            };
-            Ok(Box::new(Owner::new(control, sender, &self.registrar, &self.workers)?) as Box<dyn OwnerEnd>)
+            let sender = self.tcp.open_sender(conn, ours.allows_tcp && theirs.allows_tcp).await?;
+            Ok(Box::new(Owner::new(self, control, sender)?) as Box<dyn OwnerEnd>)
         })
     }
 
@@ -163,9 +157,7 @@ impl Backend for Rdma {
             let control = self.tcp.dial_streams(conn, 1).await?.remove(0).into_link();
             let has_lanes = ours.allows_tcp && theirs.allows_tcp;
             let tcp = if has_lanes { Some(self.tcp.open_receiver(conn).await?) } else { None };
-            let reader =
-                Reader::open(control, tcp, rails, self.stall_timeout, &self.registrar, &self.workers).await?;
-            Ok(Box::new(reader) as Box<dyn ReaderEnd>)
+            Ok(Box::new(Reader::open(self, control, tcp, rails).await?) as Box<dyn ReaderEnd>)
         })
     }
 }

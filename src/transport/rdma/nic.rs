@@ -7,7 +7,7 @@ use ibverbs_sys::*;
 use super::address::{Address, Family, PortInfo};
 use super::choice::NicChoice;
 use super::verbs::{self, Hca, MEMLOCK_REMEDY};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::limits::NICS_MAX;
 
 /// One port of an RDMA device, as [`nics`] finds it.
@@ -42,21 +42,6 @@ pub struct NicStats {
     pub failures: u64,
 }
 
-impl NicStats {
-    fn new(name: &str) -> Self {
-        let name = name.to_owned();
-        Self {
-            name,
-            read_bytes: 0,
-            packed_bytes: 0,
-            requests: 0,
-            doorbells: 0,
-            registrations: 0,
-            failures: 0,
-        }
-    }
-}
-
 /// A port that is up.
 pub(super) struct Up {
     /// Not empty; the best first.
@@ -78,18 +63,9 @@ pub(crate) struct Nic {
     pub(super) stats: Mutex<NicStats>,
 }
 
-impl std::fmt::Debug for Nic {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.write_str(&self.name)
-    }
-}
-
 fn numa_node(device: &str) -> Option<u32> {
-    std::fs::read_to_string(format!("/sys/class/infiniband/{device}/device/numa_node"))
-        .ok()?
-        .trim()
-        .parse()
-        .ok()
+    let text = std::fs::read_to_string(format!("/sys/class/infiniband/{device}/device/numa_node")).ok()?;
+    text.trim().parse().ok()
 }
 
 fn is_callers_node(node: u32) -> bool {
@@ -119,8 +95,16 @@ fn list_ports(choices: Option<&[NicChoice]>) -> Result<Vec<(String, Result<Nic>)
             let (count, near) = (hca.limits.phys_port_cnt, numa_node(device).is_none_or(is_callers_node));
             for port in (1..=count).filter(|&port| choice.covers(device, port)) {
                 let name = if count > 1 { format!("{device}:{port}") } else { device.clone() };
-                let (hca, choice, stats) =
-                    (Arc::clone(hca), choice.clone(), Mutex::new(NicStats::new(&name)));
+                let stats = Mutex::new(NicStats {
+                    name: name.clone(),
+                    read_bytes: 0,
+                    packed_bytes: 0,
+                    requests: 0,
+                    doorbells: 0,
+                    registrations: 0,
+                    failures: 0,
+                });
+                let (hca, choice) = (Arc::clone(hca), choice.clone());
                 ports.push((name.clone(), Ok(Nic { name, hca, port, choice, near, stats })));
             }
         }
@@ -183,16 +167,13 @@ impl Nic {
     pub(super) fn up(&self) -> Result<Up> {
         let (state, gids) =
             self.hca.port(self.port).map_err(|cause| self.hca.failure("query the port", cause))?;
-        match state.state {
-            IBV_PORT_ACTIVE => {}
-            IBV_PORT_INIT | IBV_PORT_ARMED => {
-                return Err(error!(
-                    Unsupported,
-                    "its port has a link but is not active; start a subnet manager"
-                ));
-            }
-            _ => return Err(error!(Unsupported, "its port is down; check the cable and `ip link`")),
-        }
+        let has_link = matches!(state.state, IBV_PORT_INIT | IBV_PORT_ARMED);
+        ensure!(!has_link, Unsupported, "its port has a link but is not active; start a subnet manager");
+        ensure!(
+            state.state == IBV_PORT_ACTIVE,
+            Unsupported,
+            "its port is down; check the cable and `ip link`"
+        );
         let ethernet = state.link_layer == IBV_LINK_LAYER_ETHERNET;
         let addresses = Address::choose(&gids, ethernet, self.choice.gid_index);
         ensure!(

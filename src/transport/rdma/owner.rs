@@ -9,9 +9,10 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::Rdma;
 use super::address::{Address, RAILS_MAX};
-use super::buffer::{LazyBuffer, SLOT_BYTES, SLOTS};
-use super::control::{Description, RemoteBuffer, ToOwner, ToReader};
+use super::buffer::{Buffer, LazyBuffer, SLOT_BYTES, SLOTS};
+use super::control::{Description, ToOwner, ToReader};
 use super::queue_pair::{QueuePair, QueuePairInfo, Side};
 use super::registrar::{KeyLookup, MemoryKeys, Registrar};
 use super::task::{Context, End, Task};
@@ -20,16 +21,16 @@ use crate::id::ReadId;
 use crate::layout::{Batch, SgList};
 use crate::link::Link;
 use crate::memory::View;
-use crate::transport::lanes::{Packer, Sender};
-use crate::transport::{DeviceDirect, OwnerEnd, Workers};
-use crate::wire::message::Exposure;
+use crate::memory::copy::{self, Stores};
+use crate::transport::lanes::{Sender, ServedReads};
+use crate::transport::{DeviceDirect, OwnerEnd};
 
 enum Command {
     Serve(ReadId, Vec<SgList>, KeyLookup),
     /// `None` while the registration goes on.
     Registered(ReadId, Option<MemoryKeys>),
     Release(ReadId),
-    Connected(u32, Result<Box<QueuePair>>, RemoteBuffer),
+    Connected(u32, Result<Box<QueuePair>>, Buffer),
 }
 
 pub(super) struct Owner {
@@ -40,17 +41,12 @@ pub(super) struct Owner {
 }
 
 impl Owner {
-    pub fn new(
-        control: Link,
-        sender: Sender,
-        registrar: &Arc<Registrar>,
-        workers: &Arc<Workers>,
-    ) -> Result<Self> {
+    pub fn new(Rdma { registrar, workers, .. }: &Rdma, control: Link, sender: Sender) -> Result<Self> {
         let end = OwnerTask {
             context: Context::new(control, true, workers)?,
             rails: FxHashMap::default(),
             reads: FxHashMap::default(),
-            packer: sender.packer(),
+            served: sender.reads.clone(),
             probe: LazyBuffer::probe(Side::Owner),
             slots: LazyBuffer::slots(Side::Owner),
             registrar: Arc::clone(registrar),
@@ -60,10 +56,6 @@ impl Owner {
 }
 
 impl OwnerEnd for Owner {
-    fn expose(&mut self, _: &View, _: &SgList, _: bool, _: &mut Link) -> Option<Exposure> {
-        None
-    }
-
     unsafe fn serve(&mut self, read: ReadId, pieces: Batch, views: &[View]) -> Result<()> {
         let sg_lists: Vec<_> = (0..views.len()).map(|piece| pieces.sg_list(piece).clone()).collect();
         let lookup = KeyLookup::new(sg_lists.iter().zip(views), Side::Owner);
@@ -97,7 +89,7 @@ struct OwnerTask {
     context: Context<Command>,
     rails: FxHashMap<u32, QueuePair>,
     reads: FxHashMap<ReadId, Served>,
-    packer: Packer,
+    served: ServedReads,
     probe: LazyBuffer,
     slots: LazyBuffer,
     registrar: Arc<Registrar>,
@@ -115,8 +107,7 @@ impl OwnerTask {
 
     fn connect(&mut self, rail: u32, nic: usize, address: Address, theirs: QueuePairInfo) -> Result<()> {
         ensure!(nic < self.registrar.nics.len(), Io, "the owner has no such NIC");
-        let probe = self.probe.get(&self.registrar)?;
-        let remote = RemoteBuffer { address: probe.address, table: probe.table.clone() };
+        let remote = self.probe.get(&self.registrar)?.clone();
         let (nics, old) = (Arc::clone(&self.registrar.nics), self.rails.remove(&rail));
         self.context.offload(move || {
             drop(old);
@@ -128,12 +119,14 @@ impl OwnerTask {
         })
     }
 
-    fn pack(&mut self, slot: u8, read: ReadId, range: Range<u64>) -> Result<RemoteBuffer> {
+    fn pack(&mut self, slot: u8, read: ReadId, range: Range<u64>) -> Result<Buffer> {
         let slots = self.slots.get(&self.registrar)?;
-        let address = slots.address + u64::from(slot) * SLOT_BYTES;
-        // SAFETY: the caller has checked that the range fits this slot.
-        unsafe { self.packer.pack(read, range, address) }?;
-        Ok(RemoteBuffer { address, table: slots.table.clone() })
+        let address = slots.slot(slot);
+        self.served.with_source(read, range.end, range, |batch, range| {
+            // SAFETY: the caller has checked that the range fits this slot, and the batch is readable.
+            unsafe { copy::gather(batch, range, address, Stores::Packing) };
+            Ok(Buffer { address, table: slots.table.clone() })
+        })
     }
 }
 

@@ -15,7 +15,7 @@ use super::queue_pair::Side;
 use super::verbs::{self, Registration};
 use crate::error::{ErrorKind, Result};
 use crate::memory::device::Accelerator;
-use crate::memory::{Area, AreaKind, View, prefer_huge_pages};
+use crate::memory::{Area, AreaKind, prefer_huge_pages};
 use crate::os::thread::lock;
 
 /// Memory is registered in slices, so that a reader sees progress within any stall timeout.
@@ -65,11 +65,7 @@ pub(super) struct AreaHandle {
 }
 
 impl AreaHandle {
-    pub fn all_of(view: &View) -> Vec<Self> {
-        view.areas().into_iter().map(Self::new).collect()
-    }
-
-    fn new(area: &Area) -> Self {
+    pub fn new(area: &Area) -> Self {
         let reachable = match area.kind {
             AreaKind::Device(device) => {
                 device.properties.nic_access.dma_buf || device.properties.nic_access.peer_memory

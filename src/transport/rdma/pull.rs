@@ -82,7 +82,7 @@ impl Pull {
     pub fn of_exposed(mut targets: Vec<Target>, completion: Arc<Completion>) -> Result<Self> {
         let mut description = Description::default();
         for target in &mut targets {
-            let Some(Exposure::Registered(sg_list, table)) = target.exposure.take().map(|exposure| *exposure)
+            let Some(Exposure::Registered(sg_list, table)) = target.locator.take().map(|exposure| *exposure)
             else {
                 return Err(error!(Io, "the owner exposed memory of its own machine over rdma"));
             };
@@ -156,25 +156,24 @@ impl Pull {
     }
 
     fn tables(&self, piece: usize) -> Option<Result<(Option<&Table>, Option<&Table>)>> {
-        let theirs = self.theirs.as_ref()?.keys.of(piece).map_err(Error::clone);
-        let ours = self.ours.as_ref()?.of(piece).map_err(|error| error.context("this peer, reading from it"));
-        let ours = ours.and_then(|ours| {
-            ensure!(
-                ours.is_some() || self.targets.sg_list(piece).device().is_host(),
-                Unsupported,
-                "no NIC reaches the target"
-            );
-            Ok(ours)
-        });
-        Some(theirs.and_then(|theirs| Ok((theirs, ours?))))
+        Some(match (self.theirs.as_ref()?.keys.of(piece), self.ours.as_ref()?.of(piece)) {
+            (Err(error), _) => Err(error.clone()),
+            (_, Err(error)) => Err(error.context("this peer, reading from it")),
+            (_, Ok(None)) if !self.targets.sg_list(piece).device().is_host() => {
+                Err(error!(Unsupported, "no NIC reaches the target"))
+            }
+            (Ok(theirs), Ok(ours)) => Ok((theirs, ours)),
+        })
     }
 
     fn mode(&self, piece: usize) -> Option<Result<CopyMode>> {
-        let mode = |(theirs, ours): (Option<_>, Option<_>)| CopyMode {
-            owner_packs: theirs.is_none(),
-            reader_unpacks: ours.is_none(),
-        };
-        self.tables(piece).map(|tables| tables.map(mode))
+        let tables = self.tables(piece)?;
+        Some(
+            tables.map(|(theirs, ours)| CopyMode {
+                owner_packs: theirs.is_none(),
+                reader_unpacks: ours.is_none(),
+            }),
+        )
     }
 
     /// The next bytes that go one way, which stay untaken; `None` if there are none, or no keys yet.
@@ -191,10 +190,8 @@ impl Pull {
             .targets
             .split(rest.start..rest.end.min(rest.start + reach_bytes))
             .take_while(|(piece, share)| share.is_empty() || self.mode(*piece) == Some(Ok(mode)));
-        Some((
-            rest.start..rest.start + alike.map(|(_, share)| share.end - share.start).sum::<u64>(),
-            Ok(mode),
-        ))
+        let len_bytes: u64 = alike.map(|(_, share)| share.end - share.start).sum();
+        Some((rest.start..rest.start + len_bytes, Ok(mode)))
     }
 
     /// Takes the first bytes of what [`Self::next`] gave.

@@ -117,14 +117,9 @@ impl QueuePair {
             let vector =
                 NEXT_VECTOR.fetch_add(1, Ordering::Relaxed) % (*hca.context).num_comp_vectors.max(1) as u32;
             // A flush completes every request, signalled or not.
-            this.completions = made((verbs.ibv_create_cq)(
-                hca.context,
-                depth as i32,
-                null_mut(),
-                this.channel,
-                vector as i32,
-            ))
-            .map_err(failed)?;
+            let completions =
+                (verbs.ibv_create_cq)(hca.context, depth as i32, null_mut(), this.channel, vector as i32);
+            this.completions = made(completions).map_err(failed)?;
             let mut attributes = ibv_qp_init_attr {
                 send_cq: this.completions,
                 recv_cq: this.completions,
@@ -198,16 +193,10 @@ impl QueuePair {
         let sending =
             IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
         self.message_bytes_max = ours.message_bytes_max.min(theirs.message_bytes_max).max(1).into();
+        let gid = theirs.address.gid.to_canonical();
         self.modify(attributes, path | receiving)
             .and_then(|()| self.modify(ibv_qp_attr { qp_state: IBV_QPS_RTS, ..attributes }, sending))
-            .map_err(|cause| {
-                error!(
-                    PeerLost,
-                    "{} finds no path to {}: {cause}",
-                    nic.name,
-                    theirs.address.gid.to_canonical()
-                )
-            })
+            .map_err(|cause| error!(PeerLost, "{} finds no path to {gid}: {cause}", nic.name))
     }
 
     /// A reader's: readable when [`Self::poll`] has something to say.

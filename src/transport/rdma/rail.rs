@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::address::PortPair;
-use super::control::RemoteBuffer;
+use super::buffer::Buffer;
 use super::pull::CopyMode;
 use super::queue_pair::{QueuePair, REQUESTS_MAX};
 use crate::error::{Error, error};
@@ -48,7 +48,7 @@ pub(super) struct Rail {
     /// There is one unless it is down or connecting.
     pub queue: Option<QueuePair>,
     /// What its probes read, once it has been connected.
-    pub probed: Option<RemoteBuffer>,
+    pub probed: Option<Buffer>,
     /// In the order of posting.
     flight: VecDeque<Stripe>,
     flight_requests: usize,

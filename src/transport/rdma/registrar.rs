@@ -70,13 +70,8 @@ struct Backing {
 
 impl Backing {
     fn new(view: &View, hull: Range<u64>, worthwhile: bool) -> Self {
-        Self {
-            areas: AreaHandle::all_of(view),
-            on_host: view.device().is_host(),
-            hull,
-            len_bytes: 0,
-            worthwhile,
-        }
+        let areas = view.areas().into_iter().map(AreaHandle::new).collect();
+        Self { areas, on_host: view.device().is_host(), hull, len_bytes: 0, worthwhile }
     }
 
     /// Caller memory may never be used again, so it is copied until that has cost as much as registering
@@ -177,7 +172,6 @@ impl KeyLookup {
 }
 
 /// A peer's NICs, and the threads that register memory with them.
-#[derive(Debug)]
 pub(super) struct Registrar {
     pub nics: Arc<[Nic]>,
     workers: Arc<Workers>,

@@ -61,47 +61,28 @@ pub(super) fn any_device() -> bool {
     std::fs::read_dir("/sys/class/infiniband").is_ok_and(|mut devices| devices.next().is_some())
 }
 
-/// What a forked child makes of registered memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Forking {
-    /// It gets a copy.
-    Copies,
-    /// It lacks those pages, so memory that shares a page with other data is not registered.
-    Guarded,
-    /// It lacks those pages, and the user has accepted that.
-    Loses,
-    Unsafe,
-}
-
-static FORKING: OnceLock<Forking> = OnceLock::new();
+/// A forked child lacks registered pages, so memory that shares a page with other data is not registered.
+static GUARDS_FORKS: AtomicBool = AtomicBool::new(false);
 
 const FORK_GUARD: &str = "a forked child does not inherit registered pages, so host memory that does not fill \
     whole pages is packed; use Linux 5.13 with rdma-core 35, or set RDMAV_FORK_SAFE=1 to register it all the same";
 
 /// Prepares for `fork` before the first registration, and says what limits that, if anything.
 pub(super) fn fork_caveat(verbs: &Verbs) -> Option<&'static str> {
+    static CAVEAT: OnceLock<Option<&str>> = OnceLock::new();
     // SAFETY: neither call has a precondition.
-    let forking = FORKING.get_or_init(|| unsafe {
+    *CAVEAT.get_or_init(|| unsafe {
         if verbs.ibv_is_fork_initialized.is_some_and(|status| status() == IBV_FORK_UNNEEDED) {
-            Forking::Copies
+            None
         } else if (verbs.ibv_fork_init)() != 0 {
-            Forking::Unsafe
-        } else if ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| std::env::var_os(name).is_some()) {
-            Forking::Loses
-        } else {
-            Forking::Guarded
-        }
-    });
-    match forking {
-        Forking::Copies => None,
-        Forking::Guarded => Some(FORK_GUARD),
-        Forking::Loses => {
-            Some("a forked child does not inherit registered pages; Linux 5.13 with rdma-core 35 lifts that")
-        }
-        Forking::Unsafe => {
             Some("this process used RDMA before fork was made safe, and must not fork; set RDMAV_FORK_SAFE=1")
+        } else if ["RDMAV_FORK_SAFE", "IBV_FORK_SAFE"].iter().any(|name| std::env::var_os(name).is_some()) {
+            Some("a forked child does not inherit registered pages; Linux 5.13 with rdma-core 35 lifts that")
+        } else {
+            GUARDS_FORKS.store(true, Ordering::Release);
+            Some(FORK_GUARD)
         }
-    }
+    })
 }
 
 pub(super) fn page_bytes() -> u64 {
@@ -112,7 +93,7 @@ pub(super) fn page_bytes() -> u64 {
 /// Whether registering the caller's memory leaves a forked child the data around it. The first refusal warns.
 pub(super) fn spares_forks(addresses: &Range<u64>) -> bool {
     static WARNED: AtomicBool = AtomicBool::new(false);
-    let spares = FORKING.get() != Some(&Forking::Guarded)
+    let spares = !GUARDS_FORKS.load(Ordering::Acquire)
         || (addresses.start | addresses.end).is_multiple_of(page_bytes());
     if !spares && !WARNED.swap(true, Ordering::Relaxed) {
         tracing::warn!("{FORK_GUARD}");

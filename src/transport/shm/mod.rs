@@ -82,7 +82,6 @@ struct ChannelInfo {
     clock_ns: u64,
 }
 
-#[derive(Debug)]
 struct Shm {
     offer_table: Arc<OfferTable>,
     /// A word that no other process has at this address.
@@ -95,7 +94,7 @@ impl Backend for Shm {
     fn open_owner<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn OwnerEnd> {
         Box::pin(async move {
             let mut rings = Vec::new();
-            for _ in 0..(self.workers.count() / 2).clamp(1, RINGS_MAX) {
+            for _ in 0..(self.workers.count / 2).clamp(1, RINGS_MAX) {
                 let (ring, for_reader) = Ring::create()?;
                 for_reader.into_iter().for_each(|fd| conn.link().queue_fd(Arc::new(fd)));
                 rings.push(ring);
@@ -125,14 +124,11 @@ impl Backend for Shm {
                 .collect::<Result<_>>()?;
             let offer_table = OfferTableReader::open(&link.take_fd()?, info.clock_ns)?;
             let pid = socket::remote_pid(link.socket()).filter(|_| self.readv);
-            let process = Process::probe(pid, info.cookie_address, info.cookie);
+            let process = Arc::new(Process::probe(pid, info.cookie_address, info.cookie));
             conn.send(&()).await?;
             let (receiver, workers) = (Receiver::new(rings, &self.workers)?, Arc::clone(&self.workers));
-            let owner = OwnerMemory {
-                segments: Arc::default(),
-                process: Arc::new(process),
-                copied_bytes: Arc::default(),
-            };
+            let (segments, copied_bytes) = Default::default();
+            let owner = OwnerMemory { segments, process, copied_bytes };
             Ok(Box::new(Reader { receiver, offer_table, workers, owner, one_sided: Vec::new() })
                 as Box<dyn ReaderEnd>)
         })
@@ -153,13 +149,10 @@ impl Owner {
                 // The new segment may have the addresses of a freed one, which must go first.
                 self.unshare_freed(link);
                 self.shared.insert(segment.id, Arc::downgrade(segment));
-                let (address, len_bytes) = (segment.mapping.address(), segment.mapping.len_bytes());
+                let (id, address, len_bytes) =
+                    (segment.id, segment.mapping.address(), segment.mapping.len_bytes());
                 link.queue_fd(Arc::clone(&segment.fd));
-                link.queue(&ToReader::Control(ControlMessage::Segment {
-                    id: segment.id,
-                    address,
-                    len_bytes,
-                }));
+                link.queue(&ToReader::Control(ControlMessage::Segment { id, address, len_bytes }));
             }
         }
     }
@@ -224,7 +217,7 @@ struct Reader {
 
 impl ReaderEnd for Reader {
     unsafe fn pull(&mut self, read: ReadId, mut targets: Vec<Target>, completion: Arc<Completion>) {
-        let served = targets.extract_if(.., |target| target.exposure.is_none()).collect();
+        let served = targets.extract_if(.., |target| target.locator.is_none()).collect();
         let one_sided = match OneSidedPull::new(targets, &self.owner, &completion) {
             Ok(one_sided) => one_sided,
             Err(error) => return completion.abort(&error),

@@ -39,8 +39,8 @@ pub(super) struct OneSidedPull {
 impl OneSidedPull {
     pub fn new(exposed: Vec<Target>, owner: &OwnerMemory, completion: &Arc<Completion>) -> Result<Self> {
         let (mut sources, mut targets) = (Vec::new(), Batch::default());
-        for Target { index, sg_list: target, exposure, .. } in exposed {
-            let (sg_list, is_mapped) = match exposure.map(|exposure| *exposure) {
+        for Target { index, sg_list: target, locator, .. } in exposed {
+            let (sg_list, is_mapped) = match locator.map(|exposure| *exposure) {
                 Some(Exposure::Mapped(sg_list)) => (sg_list, true),
                 Some(Exposure::Unmapped(sg_list)) => (sg_list, false),
                 _ => return Err(error!(Io, "the owner exposed memory to a NIC over shm")),
@@ -67,7 +67,7 @@ impl OneSidedPull {
     /// # Safety
     /// The targets are writable.
     unsafe fn copy(&self, range: Range<u64>) {
-        let (len, total_bytes) = (range.end - range.start, self.completion.len_bytes());
+        let (len, total_bytes) = (range.end - range.start, self.completion.len_bytes);
         let OwnerMemory { segments, process, copied_bytes } = &self.owner;
         for (piece, share) in self.targets.split(range) {
             let (source, target) = (&self.sources[piece], self.targets.sg_list(piece));

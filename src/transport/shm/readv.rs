@@ -8,7 +8,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use crate::error::{Error, Result, error};
+use crate::error::{Error, ErrorKind, Result, error};
 use crate::layout::SgList;
 use crate::memory::copy::{self, STAGING_BYTES, Stores, iovec, with_staging};
 
@@ -110,16 +110,16 @@ impl Process {
     }
 
     fn failure(&self, cause: io::Error) -> Error {
-        match cause.raw_os_error() {
-            Some(libc::ESRCH) => error!(PeerLost, "its process has ended"),
+        let kind = match cause.raw_os_error() {
+            Some(libc::ESRCH) => return error!(PeerLost, "its process has ended"),
+            Some(libc::EFAULT) => ErrorKind::Io,
             // Whatever forbids the call does not affect the ring, which later reads take.
             _ => {
-                let forbidden = cause.raw_os_error() != Some(libc::EFAULT);
-                self.readable.fetch_and(!forbidden, Ordering::Relaxed);
-                let kind = if forbidden { crate::ErrorKind::Unsupported } else { crate::ErrorKind::Io };
-                Error::new(kind, format!("cannot read the owner's memory into the view: {cause}"))
+                self.readable.store(false, Ordering::Relaxed);
+                ErrorKind::Unsupported
             }
-        }
+        };
+        Error::new(kind, format!("cannot read the owner's memory into the view: {cause}"))
     }
 }
 

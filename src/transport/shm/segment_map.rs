@@ -60,12 +60,7 @@ impl SegmentMap {
             let step = rest.take().or_else(|| steps.next())?;
             self.translate(step).or_else(|| {
                 // A stride may lead from one segment to the next, as between layers.
-                rest = (step.count > 1).then(|| CopyStep {
-                    source: step.source.wrapping_add_signed(step.source_stride),
-                    target: step.target.wrapping_add_signed(step.target_stride),
-                    count: step.count - 1,
-                    ..step
-                });
+                rest = (step.count > 1).then(|| step.without(1));
                 let first = self.translate(CopyStep { count: 1, ..step });
                 *strayed |= first.is_none();
                 first

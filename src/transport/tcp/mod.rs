@@ -45,7 +45,6 @@ fn probe() -> Result<Vec<String>> {
     })
 }
 
-#[derive(Debug)]
 pub(super) struct Tcp {
     workers: Arc<Workers>,
     secret: Secret,
@@ -60,13 +59,8 @@ impl Tcp {
 
     pub fn new(config: &Config, workers: &Arc<Workers>, secret: &Secret) -> Self {
         let Config { streams, splices, .. } = *config;
-        Self {
-            workers: Arc::clone(workers),
-            secret: secret.clone(),
-            streams,
-            splices,
-            opening: Mutex::default(),
-        }
+        let (workers, secret) = (Arc::clone(workers), secret.clone());
+        Self { workers, secret, streams, splices, opening: Mutex::default() }
     }
 
     /// Hands a connection that greeted with `Greeting::Lane` to its channel.
@@ -121,8 +115,10 @@ impl Tcp {
         streams.into_iter().map(socket).collect()
     }
 
-    pub async fn open_sender(&self, conn: &mut Conn) -> Result<Sender> {
-        Sender::new(self.sockets(self.accept_streams(conn).await?)?, &self.workers)
+    /// Unless it `has_lanes`, it only keeps what is served, and the reader opens no receiver.
+    pub async fn open_sender(&self, conn: &mut Conn, has_lanes: bool) -> Result<Sender> {
+        let streams = if has_lanes { self.accept_streams(conn).await? } else { Vec::new() };
+        Sender::new(self.sockets(streams)?, &self.workers)
     }
 
     pub async fn open_receiver(&self, conn: &mut Conn) -> Result<Receiver> {
@@ -132,7 +128,7 @@ impl Tcp {
 
 impl Backend for Tcp {
     fn open_owner<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn OwnerEnd> {
-        Box::pin(async move { Ok(Box::new(self.open_sender(conn).await?) as Box<dyn OwnerEnd>) })
+        Box::pin(async move { Ok(Box::new(self.open_sender(conn, true).await?) as Box<dyn OwnerEnd>) })
     }
 
     fn open_reader<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn ReaderEnd> {

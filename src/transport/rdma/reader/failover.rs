@@ -10,9 +10,9 @@ use rustix::event::epoll::EventFlags;
 use super::{Command, FIRST_RAIL, ReaderTask};
 use crate::error::{Error, Result, ensure, error};
 use crate::os::thread::lock;
-use crate::transport::rdma::buffer::PROBE_BYTES;
+use crate::transport::rdma::buffer::{Buffer, PROBE_BYTES};
 use crate::transport::rdma::chain::ReadRequest;
-use crate::transport::rdma::control::{RemoteBuffer, ToOwner};
+use crate::transport::rdma::control::ToOwner;
 use crate::transport::rdma::queue_pair::{QueuePair, QueuePairInfo, Side};
 use crate::transport::rdma::rail::{Rail, RailState};
 
@@ -39,7 +39,7 @@ impl ReaderTask {
     pub(super) fn handle_connected(
         &mut self,
         index: usize,
-        answer: Result<(QueuePairInfo, RemoteBuffer)>,
+        answer: Result<(QueuePairInfo, Buffer)>,
     ) -> Result<()> {
         let asked = self.rails.get(index).is_some_and(|rail| rail.state == RailState::Dialling);
         ensure!(asked, Io, "the owner connected a rail unasked");
@@ -50,7 +50,7 @@ impl ReaderTask {
         Ok(())
     }
 
-    fn connect(&mut self, index: usize, theirs: QueuePairInfo, remote: RemoteBuffer) -> Result<()> {
+    fn connect(&mut self, index: usize, theirs: QueuePairInfo, remote: Buffer) -> Result<()> {
         let rail = &mut self.rails[index];
         let mut queue = Box::new(rail.queue.take().expect("a rail that is dialling has one"));
         rail.state = RailState::Connecting;
@@ -62,7 +62,7 @@ impl ReaderTask {
     }
 
     /// Takes a rail's queue pair back once it is connected.
-    pub(super) fn admit(&mut self, index: usize, queue: QueuePair, remote: RemoteBuffer) -> Result<()> {
+    pub(super) fn admit(&mut self, index: usize, queue: QueuePair, remote: Buffer) -> Result<()> {
         let rail = &mut self.rails[index];
         rail.probed = Some(remote);
         let descriptor = rail.queue.insert(queue).descriptor();
@@ -75,19 +75,13 @@ impl ReaderTask {
     fn probe(&mut self, index: usize) -> Result<()> {
         let (rail, buffer) = (&mut self.rails[index], self.probe.get(&self.registrar)?);
         let (queue, remote) = rail.queue.as_mut().zip(rail.probed.as_ref()).expect("it is connected");
-        let keys = remote
-            .table
-            .find(remote.address, rail.pair.theirs)
-            .zip(buffer.table.find(buffer.address, rail.pair.ours));
-        let ((source_key, _), (target_key, _)) =
-            keys.ok_or_else(|| error!(Io, "the owner sent no key for it"))?;
-        let request = ReadRequest {
-            source: remote.address,
-            source_key,
-            target: buffer.address,
-            target_key,
-            len: PROBE_BYTES,
+        let key = |buffer: &Buffer, nic| {
+            let found = buffer.table.find(buffer.address, nic);
+            found.map(|(key, _)| key).ok_or_else(|| error!(Io, "the owner sent no key for it"))
         };
+        let (source, source_key) = (remote.address, key(remote, rail.pair.theirs)?);
+        let (target, target_key) = (buffer.address, key(buffer, rail.pair.ours)?);
+        let request = ReadRequest { source, source_key, target, target_key, len: PROBE_BYTES };
         rail.state = RailState::Probing;
         // SAFETY: the buffer outlives every rail, and nothing looks at its bytes.
         unsafe { queue.read(&[request]) }.map_err(|cause| error!(PeerLost, "it takes no requests: {cause}"))

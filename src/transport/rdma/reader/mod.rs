@@ -15,8 +15,9 @@ use rustc_hash::FxHashMap;
 use rustix::event::epoll::EventFlags;
 use tokio::sync::oneshot;
 
-use super::buffer::{LazyBuffer, SLOTS};
-use super::control::{Description, RemoteBuffer, ToOwner, ToReader};
+use super::Rdma;
+use super::buffer::{Buffer, LazyBuffer, SLOTS};
+use super::control::{Description, ToOwner, ToReader};
 use super::pull::Pull;
 use super::queue_pair::{QueuePair, Side};
 use super::rail::{Rail, Stripe};
@@ -27,7 +28,7 @@ use crate::id::ReadId;
 use crate::link::Link;
 use crate::os::Timer;
 use crate::transport::lanes::Receiver;
-use crate::transport::{Completion, DeviceDirect, ReaderEnd, Target, Workers};
+use crate::transport::{Completion, DeviceDirect, ReaderEnd, Target};
 
 const TIMER: u64 = OWN_TOKENS;
 const FIRST_RAIL: u64 = OWN_TOKENS + 1;
@@ -44,7 +45,7 @@ enum Command {
     Registered(ReadId, Option<MemoryKeys>),
     Abort(ReadId),
     /// A rail has been connected.
-    Probe(usize, Result<Box<QueuePair>>, RemoteBuffer),
+    Probe(usize, Result<Box<QueuePair>>, Buffer),
 }
 
 /// What the [`Reader`] and its task both use.
@@ -64,14 +65,8 @@ pub(super) struct Reader {
 
 impl Reader {
     /// Waits until one of the rails works.
-    pub async fn open(
-        control: Link,
-        tcp: Option<Receiver>,
-        rails: Vec<Rail>,
-        stall_timeout: Duration,
-        registrar: &Arc<Registrar>,
-        workers: &Arc<Workers>,
-    ) -> Result<Self> {
+    pub async fn open(rdma: &Rdma, control: Link, tcp: Option<Receiver>, rails: Vec<Rail>) -> Result<Self> {
+        let Rdma { ref registrar, ref workers, stall_timeout, .. } = *rdma;
         let (context, timer) = (Context::new(control, false, workers)?, Timer::new()?);
         context.poller.add(&timer, TIMER, EventFlags::IN)?;
         let shared = Arc::new(Shared { progress: 0.into(), is_falling_back: false.into(), tcp });
@@ -104,7 +99,7 @@ impl Reader {
 impl ReaderEnd for Reader {
     unsafe fn pull(&mut self, read: ReadId, targets: Vec<Target>, completion: Arc<Completion>) {
         let (exposed, served): (Vec<_>, Vec<_>) =
-            targets.into_iter().partition(|target| target.exposure.is_some());
+            targets.into_iter().partition(|target| target.locator.is_some());
         let exposed = (!exposed.is_empty())
             .then(|| (ReadId(read.0 | EXPOSED_BIT), Pull::of_exposed(exposed, Arc::clone(&completion))));
         let served = (!served.is_empty()).then(|| (read, Ok(Pull::new(served, Arc::clone(&completion)))));
@@ -144,7 +139,7 @@ struct ReaderTask {
     /// One number stands for a slot on each side.
     free_slots: Vec<u8>,
     packing: Vec<Stripe>,
-    packed: VecDeque<(Stripe, RemoteBuffer)>,
+    packed: VecDeque<(Stripe, Buffer)>,
     probe: LazyBuffer,
     slots: LazyBuffer,
     opening: Option<oneshot::Sender<Result<()>>>,

@@ -5,9 +5,9 @@ use super::ReaderTask;
 use crate::error::{Result, error};
 use crate::memory::copy::{self, Stores};
 use crate::os::thread::lock;
-use crate::transport::rdma::buffer::SLOT_BYTES;
+use crate::transport::rdma::buffer::{Buffer, SLOT_BYTES};
 use crate::transport::rdma::chain::Chain;
-use crate::transport::rdma::control::{RemoteBuffer, ToOwner};
+use crate::transport::rdma::control::ToOwner;
 use crate::transport::rdma::queue_pair::Fault;
 use crate::transport::rdma::rail::{CHAIN_REQUESTS, RailState, SLOT_CHAIN_REQUESTS, Stripe};
 
@@ -65,7 +65,7 @@ impl ReaderTask {
         true
     }
 
-    pub(super) fn handle_packed(&mut self, slot: u8, remote: Result<RemoteBuffer>) -> Result<()> {
+    pub(super) fn handle_packed(&mut self, slot: u8, remote: Result<Buffer>) -> Result<()> {
         let asked = self.packing.iter().position(|stripe| stripe.slot == Some(slot));
         let stripe = self.packing.remove(asked.ok_or_else(|| error!(Io, "the owner packed a slot unasked"))?);
         match remote {
@@ -79,7 +79,7 @@ impl ReaderTask {
     }
 
     /// Posts as much of a stripe as one chain holds, and gives back the rest.
-    fn post(&mut self, index: usize, mut stripe: Stripe, packed: Option<&RemoteBuffer>, budget_bytes: u64) {
+    fn post(&mut self, index: usize, mut stripe: Stripe, packed: Option<&Buffer>, budget_bytes: u64) {
         let Some(pull) = self.pulls.get_mut(&stripe.read).filter(|pull| pull.is_running()) else {
             return self.free_slots.extend(stripe.slot);
         };
@@ -89,7 +89,7 @@ impl ReaderTask {
         let mut chain = Chain::new(requests_max, budget_bytes, queue.message_bytes_max);
         let source = packed.map(|remote| (remote.address, &remote.table));
         let target = stripe.slot.zip(self.slots.made()).filter(|_| stripe.mode.reader_unpacks);
-        let target = target.map(|(slot, slots)| (slots.address + u64::from(slot) * SLOT_BYTES, &slots.table));
+        let target = target.map(|(slot, slots)| (slots.slot(slot), &slots.table));
         if let Err(error) =
             pull.plan(&stripe.range, (source, target), (rail.pair.theirs, rail.pair.ours), &mut chain)
         {
@@ -146,8 +146,7 @@ impl ReaderTask {
         drop(stats);
         let pull = self.pulls.get_mut(&read).expect("a pull outlasts what it has posted");
         if let Some((slot, slots)) = slot.zip(self.slots.made()).filter(|_| mode.reader_unpacks) {
-            let (address, stores) =
-                (slots.address + u64::from(slot) * SLOT_BYTES, Stores::for_transfer(pull.targets.len()));
+            let (address, stores) = (slots.slot(slot), Stores::for_transfer(pull.targets.len()));
             // SAFETY: the slot holds the stripe, and the pull holds the completion that keeps its targets writable.
             unsafe { copy::scatter(address, &pull.targets, range, stores) };
         }
