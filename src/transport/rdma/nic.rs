@@ -167,8 +167,8 @@ impl Nic {
     pub(super) fn up(&self) -> Result<Up> {
         let (state, gids) =
             self.hca.port(self.port).map_err(|cause| self.hca.failure("query the port", cause))?;
-        let has_link = matches!(state.state, IBV_PORT_INIT | IBV_PORT_ARMED);
-        ensure!(!has_link, Unsupported, "its port has a link but is not active; start a subnet manager");
+        let is_unmanaged = matches!(state.state, IBV_PORT_INIT | IBV_PORT_ARMED);
+        ensure!(!is_unmanaged, Unsupported, "its port has a link but is not active; start a subnet manager");
         ensure!(
             state.state == IBV_PORT_ACTIVE,
             Unsupported,

@@ -35,7 +35,6 @@ pub(super) struct Pull {
     pub targets: Batch,
     /// How the completion names each piece.
     pub indices: Vec<u32>,
-    failed: Vec<bool>,
     /// They own the registrations that the NIC writes through.
     pub views: Vec<View>,
     pub ours: Option<MemoryKeys>,
@@ -64,7 +63,6 @@ impl Pull {
         let len = batch.len();
         Self {
             targets: batch,
-            failed: vec![false; indices.len()],
             indices,
             views,
             ours: None,
@@ -210,10 +208,8 @@ impl Pull {
     pub fn fail(&mut self, range: Range<u64>, error: &Error, is_retryable: bool) {
         self.unlanded_bytes -= range.end - range.start;
         for (piece, _) in self.targets.split(range).filter(|(_, share)| !share.is_empty()) {
-            if !std::mem::replace(&mut self.failed[piece], true) {
-                let (index, error) = (self.indices[piece], error.clone());
-                self.completion.add_failure(PieceFailure { index, error, is_retryable });
-            }
+            let (index, error) = (self.indices[piece], error.clone());
+            self.completion.add_failure(PieceFailure { index, error, is_retryable });
         }
     }
 

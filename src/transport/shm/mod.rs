@@ -109,8 +109,7 @@ impl Backend for Shm {
             .await?;
             conn.receive::<()>().await?;
             let sender = Sender::new(rings, &self.workers)?;
-            Ok(Box::new(Owner { sender, shared: FxHashMap::default(), readv: self.readv })
-                as Box<dyn OwnerEnd>)
+            Ok(Box::new(Owner { sender, shared: FxHashMap::default(), readv: self.readv }) as _)
         })
     }
 
@@ -129,8 +128,7 @@ impl Backend for Shm {
             let (receiver, workers) = (Receiver::new(rings, &self.workers)?, Arc::clone(&self.workers));
             let (segments, copied_bytes) = Default::default();
             let owner = OwnerMemory { segments, process, copied_bytes };
-            Ok(Box::new(Reader { receiver, offer_table, workers, owner, one_sided: Vec::new() })
-                as Box<dyn ReaderEnd>)
+            Ok(Box::new(Reader { receiver, offer_table, workers, owner, one_sided: Vec::new() }) as _)
         })
     }
 }
