@@ -8,7 +8,7 @@ lint: lint-devices
 test-devices: test-device-conformance ## Test device memory, cuda_ipc, nccl and hccl on the doubles
 	$(CARGO_TEST) --test devices
 
-# One case at a time, since they read the process's counters. That of empty pieces does not apply.
+# One case at a time, since they read the process's counters.
 test-device-conformance: doubles
 	LD_LIBRARY_PATH='$(DOUBLES)' DOUBLES_OWN_HANDLES=1 DOUBLES_LEAKS=comms,groups \
 		$(CARGO_TEST) --lib -- --ignored --test-threads 1 conformance::device::
