@@ -4,18 +4,14 @@
 //! be checked: that is the safety condition of each `unsafe` function here, for as long as its
 //! result is used.
 
-use std::{
-    ffi::{CStr, c_char},
-    mem::MaybeUninit,
-    ptr, slice,
-    str::FromStr,
-    time::Duration,
-};
+use std::ffi::{CStr, c_char};
+use std::mem::MaybeUninit;
+use std::str::FromStr;
+use std::time::Duration;
+use std::{ptr, slice};
 
-use super::{
-    guard::{Failure, Outcome},
-    status::{TW_BATCH_KEYS_MAX, TW_DIMS_MAX, TW_FOREVER, TW_LIMIT_EXCEEDED, TW_NEWEST},
-};
+use super::guard::{Failure, Outcome};
+use super::status::{TW_BATCH_KEYS_MAX, TW_DIMS_MAX, TW_FOREVER, TW_LIMIT_EXCEEDED, TW_NEWEST};
 use crate::{Error, cache};
 
 /// A larger `struct_size` is taken for an uninitialised one.
@@ -57,6 +53,16 @@ pub(super) unsafe fn array<'a, T>(first: *const T, count: usize, max: usize, nam
     // SAFETY: aligned, not NULL and of a possible size by the checks; the caller vouches for the
     // rest.
     Ok(unsafe { slice::from_raw_parts(first, count) })
+}
+
+pub(super) unsafe fn optional_array<'a, T>(
+    first: *const T,
+    count: usize,
+    max: usize,
+    name: &str,
+) -> Outcome<Option<&'a [T]>> {
+    // SAFETY: the caller vouches for the pointer.
+    (!first.is_null()).then(|| unsafe { array(first, count, max, name) }).transpose()
 }
 
 pub(super) unsafe fn text<'a>(first: *const c_char, name: &str) -> Outcome<&'a str> {

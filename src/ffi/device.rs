@@ -2,14 +2,12 @@
 
 use std::ffi::{c_char, c_void};
 
-use super::{
-    args::{self, Out},
-    dlpack::{TW_DEVICE_CPU, tw_device},
-    guard::{Failure, Outcome, guard},
-    handle::{Handle, tw_view},
-    status::tw_status,
-    view,
-};
+use super::args::{self, Out};
+use super::dlpack::{TW_DEVICE_CPU, tw_device};
+use super::guard::{Failure, Outcome, guard};
+use super::handle::{Handle, tw_view};
+use super::status::tw_status;
+use super::view;
 use crate::memory::device::{VENDORS, Vendor};
 use crate::{Device, View};
 

@@ -1,38 +1,28 @@
 //! DLPack's layouts under names of our own, so that the header can sit beside any `dlpack.h`.
+#![allow(dead_code, reason = "most constants are only for C callers")]
 
 use std::ffi::{c_char, c_void};
 
-use super::{
-    args::{self, Out},
-    guard::{Failure, guard},
-    status::tw_status,
-};
+use super::args::{self, Out};
+use super::guard::{Failure, guard};
+use super::status::tw_status;
 use crate::{DType, Error};
 
 /// Values of `tw_dtype.code`. DLPack's other codes work too; see `tw_dtype_from_name`.
-#[allow(dead_code, reason = "for C callers")]
 pub const TW_DTYPE_INT: u8 = 0;
-#[allow(dead_code, reason = "for C callers")]
 pub const TW_DTYPE_UINT: u8 = 1;
-#[allow(dead_code, reason = "for C callers")]
 pub const TW_DTYPE_FLOAT: u8 = 2;
-#[allow(dead_code, reason = "for C callers")]
 pub const TW_DTYPE_BFLOAT: u8 = 4;
-#[allow(dead_code, reason = "for C callers")]
 pub const TW_DTYPE_COMPLEX: u8 = 5;
-#[allow(dead_code, reason = "for C callers")]
 pub const TW_DTYPE_BOOL: u8 = 6;
 /// Room for any dtype's name and its NUL.
-#[allow(dead_code, reason = "for C callers")]
 pub const TW_DTYPE_NAME_BYTES: usize = 64;
 
 /// The `tw_device.device_type` of host memory.
 pub const TW_DEVICE_CPU: i32 = 1;
 /// The device type of an NVIDIA GPU.
-#[allow(dead_code, reason = "for the header; the table of vendors has the number")]
 pub const TW_DEVICE_CUDA: i32 = 2;
 /// The device type of an Ascend NPU: DLPack's `kDLExtDev`, as torch_npu has it.
-#[allow(dead_code, reason = "for the header; the table of vendors has the number")]
 pub const TW_DEVICE_NPU: i32 = 12;
 /// In `tw_dlmanaged_versioned.flags`: the memory must not be written.
 pub const TW_DLPACK_READ_ONLY: u64 = 1;

@@ -2,14 +2,12 @@
 //!
 //! The blocking ones call the blocking Rust verbs, which can do without an op.
 
-use super::{
-    args,
-    guard::{Failure, Outcome},
-    handle::{Handle, tw_group, tw_op, tw_view},
-    op::{give_op, give_receipt},
-    receipt::tw_receipt,
-    status::tw_status,
-};
+use super::args;
+use super::guard::{Failure, Outcome};
+use super::handle::{Handle, tw_group, tw_op, tw_view};
+use super::op::{give_op, give_receipt};
+use super::receipt::tw_receipt;
+use super::status::tw_status;
 use crate::{Group, ReduceOp, Result, View};
 
 /// How a reduction combines elements. Integers wrap, and min and max pass NaN on.
@@ -226,10 +224,8 @@ unsafe fn all_to_all<T>(
     let group = &group.get()?.group;
     let size = group.size() as usize;
     // SAFETY: by this function's contract.
-    let read =
-        |first: *const u64, name| (!first.is_null()).then(|| unsafe { args::array(first, size, size, name) });
-    let (received, sent) =
-        (read(splits[0], "target_splits").transpose()?, read(splits[1], "source_splits").transpose()?);
+    let read = |first, name| unsafe { args::optional_array(first, size, size, name) };
+    let (received, sent) = (read(splits[0], "target_splits")?, read(splits[1], "source_splits")?);
     Ok(verb(group, &target.get()?, &source.get()?, received, sent)?)
 }
 

@@ -2,17 +2,14 @@
 
 use std::ffi::c_char;
 
-use super::{
-    args::{self, Growable, Out},
-    device,
-    guard::{Failure, Outcome, guard},
-    handle::{Handle, tw_op, tw_peer, tw_tensor, tw_view},
-    op::{finish, give_op, give_receipt, run_for_tensors},
-    receipt::tw_receipt,
-    status::tw_status,
-    view,
-};
-use crate::FetchOptions;
+use super::args::{self, Growable, Out};
+use super::guard::{Failure, Outcome, guard};
+use super::handle::{Handle, tw_op, tw_peer, tw_tensor, tw_view};
+use super::op::{finish, give_op, give_receipt, run_for_tensors};
+use super::receipt::tw_receipt;
+use super::status::tw_status;
+use super::{device, view};
+use crate::{FetchOptions, Op, Peer, Result};
 
 /// Options of fetch, get, skip and pin.
 #[repr(C)]
@@ -32,7 +29,7 @@ unsafe impl Growable for tw_fetch_options {}
 
 // The private `unsafe` functions of this module take their pointers under the header's rules.
 
-pub(super) unsafe fn fetch_options(
+unsafe fn fetch_options(
     version: u64,
     wait_ns: i64,
     options: *const tw_fetch_options,
@@ -47,6 +44,23 @@ pub(super) unsafe fn fetch_options(
         // SAFETY: the header's rules cover the string.
         device: unsafe { device::named(given.device) }?,
     })
+}
+
+/// Starts a verb that takes keys and no views.
+pub(super) unsafe fn start_read<'a>(
+    verb: impl FnOnce(&Peer, Vec<&'a str>, &FetchOptions) -> Result<Op>,
+    peer: tw_peer,
+    keys: *const *const c_char,
+    count: usize,
+    version: u64,
+    wait_ns: i64,
+    options: *const tw_fetch_options,
+) -> Outcome<Op> {
+    // SAFETY: the header's rules cover both pointers.
+    unsafe {
+        let options = fetch_options(version, wait_ns, options)?;
+        Ok(verb(&*peer.get()?, args::keys(keys, count)?, &options)?)
+    }
 }
 
 /// Fills the views, waiting up to `wait_ns` for offers that cover them; a key that is still missing
@@ -144,8 +158,7 @@ pub unsafe extern "C" fn tw_peer_get(
     // SAFETY: the header's rules cover the pointers.
     unsafe {
         run_for_tensors(out_tensors, count, || {
-            let options = fetch_options(version, wait_ns, options)?;
-            Ok(peer.get()?.get_async(args::keys(keys, count)?, &options)?)
+            start_read(Peer::get_async, peer, keys, count, version, wait_ns, options)
         })
     }
 }
@@ -162,12 +175,7 @@ pub unsafe extern "C" fn tw_peer_get_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    unsafe {
-        give_op(out_op, || {
-            let options = fetch_options(version, wait_ns, options)?;
-            Ok(peer.get()?.get_async(args::keys(keys, count)?, &options)?)
-        })
-    }
+    unsafe { give_op(out_op, || start_read(Peer::get_async, peer, keys, count, version, wait_ns, options)) }
 }
 
 /// Counts as a reader of sent keys without reading them, also if they only arrive within `wait_ns`.
@@ -182,10 +190,8 @@ pub unsafe extern "C" fn tw_peer_skip(
     options: *const tw_fetch_options,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    guard(|| unsafe {
-        let options = fetch_options(version, wait_ns, options)?;
-        finish(peer.get()?.skip_async(args::keys(keys, count)?, &options)?).map(drop)
-    })
+    let start = || unsafe { start_read(Peer::skip_async, peer, keys, count, version, wait_ns, options) };
+    guard(|| finish(start()?).map(drop))
 }
 
 /// Starts `tw_peer_skip`. Free the op with `tw_op_free`.
@@ -200,10 +206,5 @@ pub unsafe extern "C" fn tw_peer_skip_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    unsafe {
-        give_op(out_op, || {
-            let options = fetch_options(version, wait_ns, options)?;
-            Ok(peer.get()?.skip_async(args::keys(keys, count)?, &options)?)
-        })
-    }
+    unsafe { give_op(out_op, || start_read(Peer::skip_async, peer, keys, count, version, wait_ns, options)) }
 }

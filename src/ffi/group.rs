@@ -1,18 +1,14 @@
 //! A group's life: joining, describing and closing. Its verbs are in `exchange`.
 
-use std::{
-    ffi::{CString, c_char},
-    sync::Arc,
-};
+use std::ffi::{CString, c_char};
+use std::sync::Arc;
 
-use super::{
-    args::{self, Out},
-    guard::{Outcome, c_string, guard},
-    handle::{Handle, tw_group, tw_op, tw_peer},
-    op::give_op,
-    peer::{peer_options, tw_peer_options},
-    status::tw_status,
-};
+use super::args::{self, Out};
+use super::guard::{Outcome, c_string, guard};
+use super::handle::{Handle, tw_group, tw_op, tw_peer};
+use super::op::give_op;
+use super::peer::{peer_options, tw_peer_options};
+use super::status::tw_status;
 use crate::{Group, Peer};
 
 /// Ranks in a group.
@@ -51,15 +47,10 @@ pub unsafe extern "C" fn tw_group_from_env(
     out_peer: *mut tw_peer,
     out_group: *mut tw_group,
 ) -> tw_status {
-    guard(|| {
-        // SAFETY: the header's rules cover the pointers, and the strings in the options.
-        let (options, out_peer, out_group) = unsafe {
-            (
-                peer_options(address, options)?,
-                Out::new(out_peer, "out_peer")?,
-                Out::new(out_group, "out_group")?,
-            )
-        };
+    // SAFETY: the header's rules cover the pointers, and the strings in the options.
+    guard(|| unsafe {
+        let options = peer_options(address, options)?;
+        let (out_peer, out_group) = (Out::new(out_peer, "out_peer")?, Out::new(out_group, "out_group")?);
         let (peer, group) = Group::from_env(&options, args::duration(wait_ns, "wait_ns")?)?;
         let (peer, group) = insert_with_peer(peer, group)?;
         out_peer.put(peer).and(out_group.put(group))

@@ -1,15 +1,13 @@
 //! Turns the errors and panics of an entry point into a status and the thread's last error.
 
-use std::{
-    any::Any,
-    borrow::Cow,
-    cell::{Cell, RefCell},
-    ffi::{CStr, CString, c_char},
-    fmt::Display,
-    panic::{self, AssertUnwindSafe},
-    sync::atomic::{AtomicBool, Ordering},
-    thread::{self, LocalKey},
-};
+use std::any::Any;
+use std::borrow::Cow;
+use std::cell::{Cell, RefCell};
+use std::ffi::{CStr, CString, c_char};
+use std::fmt::Display;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::{self, LocalKey};
 
 use super::status::{TW_INTERNAL, TW_INVALID_ARGUMENT, TW_OK, TW_PENDING, TW_UNSUPPORTED, tw_status};
 use crate::Error;

@@ -4,24 +4,21 @@
 //! generation. No id is given out twice in a process. A table is locked only to look up, insert or
 //! remove: objects are used and dropped outside it.
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use slab::Slab;
 
-use super::{
-    args,
-    group::GroupEntry,
-    guard::{Failure, Outcome},
-    insight::ListedOp,
-    node::NodeEntry,
-    op::OpEntry,
-    status::{TW_CLOSED, TW_INVALID_HANDLE, TW_LIMIT_EXCEEDED},
-    tensor::TensorEntry,
-};
-use crate::{
-    Peer, Pool, PoolRequest, Queue, Reservation, View,
-    os::fork::{self, PerProcess},
-};
+use super::args::{self, Out};
+use super::group::GroupEntry;
+use super::guard::{Failure, Outcome};
+use super::insight::ListedOp;
+use super::node::NodeEntry;
+use super::op::OpEntry;
+use super::status::{TW_CLOSED, TW_INVALID_HANDLE, TW_LIMIT_EXCEEDED};
+use super::tensor::TensorEntry;
+use crate::os::fork::{self, PerProcess};
+use crate::os::thread::lock;
+use crate::{Peer, Pool, PoolRequest, Queue, Reservation, View};
 
 /// A node embedded in this process.
 #[repr(C)]
@@ -195,6 +192,13 @@ pub(super) trait Handle: Copy {
     }
 }
 
+impl<H: Handle> Out<H> {
+    /// Gives the caller a new handle to the object.
+    pub(super) fn insert(self, object: impl Into<H::Object>) -> Outcome {
+        self.put(H::insert(object.into())?)
+    }
+}
+
 fn prefix<H: Handle>() -> u64 {
     H::KIND << KIND_SHIFT | u64::from(fork::generation() as u8) << FORK_SHIFT
 }
@@ -245,7 +249,7 @@ macro_rules! handle {
 
             fn lock() -> MutexGuard<'static, Table<$object>> {
                 static TABLE: PerProcess<Mutex<Table<$object>>> = PerProcess::new();
-                TABLE.get().lock().unwrap_or_else(PoisonError::into_inner)
+                lock(TABLE.get())
             }
         }
     };

@@ -1,17 +1,13 @@
 //! A peer's ops in flight, and whom each waits for.
 
-use std::{
-    ffi::{CString, c_char},
-    ptr,
-    sync::Arc,
-};
+use std::ffi::{CString, c_char};
+use std::ptr;
+use std::sync::Arc;
 
-use super::{
-    args::{Growable, Out, OutStruct},
-    guard::{Failure, c_string, guard},
-    handle::{Handle, tw_op_list, tw_peer},
-    status::tw_status,
-};
+use super::args::{Growable, Out, OutStruct};
+use super::guard::{Failure, c_string, guard};
+use super::handle::{Handle, tw_op_list, tw_peer};
+use super::status::tw_status;
 use crate::OpInfo;
 
 /// An op that was in flight. Its pointers last until the list is freed.
@@ -74,7 +70,7 @@ pub unsafe extern "C" fn tw_peer_ops(
         let (list, count) = unsafe { (Out::new(out_list, "out_list")?, Out::new(out_count, "out_count")?) };
         let ops: Arc<[ListedOp]> = peer.get()?.ops()?.into_iter().map(ListedOp::from).collect();
         let len = ops.len();
-        list.put(tw_op_list::insert(ops)?)?;
+        list.insert(ops)?;
         count.put(len)
     })
 }

@@ -3,32 +3,25 @@
 //! The subscriber is our own because `tracing-subscriber` keeps locks that a forked child would
 //! inherit; all state here is `PerProcess`. It records events with their fields, and no spans.
 
-use std::{
-    cell::RefCell,
-    collections::VecDeque,
-    ffi::{CString, c_char, c_int},
-    fmt::{self, Write},
-    os::fd::{AsFd, AsRawFd},
-    sync::{
-        Mutex, MutexGuard, OnceLock, PoisonError,
-        atomic::{AtomicBool, AtomicU32, Ordering},
-    },
-    time::{Duration, SystemTime},
-};
+use std::cell::RefCell;
+use std::collections::VecDeque;
+use std::ffi::{CString, c_char, c_int};
+use std::fmt::{self, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
+use std::sync::{Mutex, OnceLock};
+use std::time::{Duration, SystemTime};
 
-use tracing::{
-    Event, Level, Metadata, Subscriber,
-    field::{Field, Visit},
-    span,
-    subscriber::Interest,
-};
+use tracing::field::{Field, Visit};
+use tracing::subscriber::Interest;
+use tracing::{Event, Level, Metadata, Subscriber, span};
 
-use super::{
-    args::{Growable, Out, OutStruct},
-    guard::{Failure, Outcome, c_string, guard, keep},
-    status::tw_status,
-};
-use crate::{Queue, os::fork::PerProcess};
+use super::args::{Growable, Out, OutStruct};
+use super::guard::{Failure, Outcome, c_string, guard, keep};
+use super::status::tw_status;
+use crate::Queue;
+use crate::os::fork::PerProcess;
+use crate::os::thread::lock;
 
 /// One of `TW_LOG_*`. Each level includes those before it.
 pub type tw_log_level = u32;
@@ -92,10 +85,6 @@ struct Log {
 static LOG: PerProcess<Log> = PerProcess::new();
 
 impl Log {
-    fn lock(&self) -> MutexGuard<'_, Buffer> {
-        self.buffer.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     fn open(&self) -> Outcome<&Queue> {
         if let Some(signal) = self.signal.get() {
             return Ok(signal);
@@ -108,7 +97,7 @@ impl Log {
         let Some(signal) = self.signal.get() else {
             return;
         };
-        let mut buffer = self.lock();
+        let mut buffer = lock(&self.buffer);
         if buffer.records.len() == TW_LOG_RECORDS_MAX {
             buffer.dropped = buffer.dropped.saturating_add(1);
             return;
@@ -121,7 +110,7 @@ impl Log {
 
     /// The oldest record, and how many were dropped since the last call.
     fn pop(&self) -> Outcome<(Record, u32)> {
-        let mut buffer = self.lock();
+        let mut buffer = lock(&self.buffer);
         let (Some(signal), Some(record)) = (self.signal.get(), buffer.records.pop_front()) else {
             return Err(Failure::pending(c"no log record waits"));
         };
@@ -198,7 +187,7 @@ impl Subscriber for ToBuffer {
 fn subscribe(log: &Log) -> Outcome {
     // Not `PerProcess`: a forked child inherits the subscriber.
     static SUBSCRIBED: AtomicBool = AtomicBool::new(false);
-    let _one_at_a_time = log.lock();
+    let _one_at_a_time = lock(&log.buffer);
     if !SUBSCRIBED.load(Ordering::Relaxed) {
         tracing::subscriber::set_global_default(ToBuffer).map_err(|_| {
             Failure::unsupported("the records go to this Rust program's own tracing subscriber")

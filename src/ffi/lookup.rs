@@ -2,13 +2,11 @@
 
 use std::ffi::c_char;
 
-use super::{
-    args::{self, Out},
-    guard::{Outcome, guard},
-    handle::{Handle, tw_op, tw_peer},
-    op::{ended, finish, give_op},
-    status::tw_status,
-};
+use super::args::{self, Out};
+use super::guard::{Outcome, guard};
+use super::handle::{Handle, tw_op, tw_peer};
+use super::op::{ended, finish, give_op};
+use super::status::tw_status;
 use crate::Op;
 
 // The private `unsafe` functions of this module take their pointers under the header's rules.

@@ -1,16 +1,11 @@
 //! The embedded node.
 
-use std::{
-    ffi::{CString, c_char},
-    sync::Arc,
-};
+use std::ffi::{CString, c_char};
 
-use super::{
-    args::{self, Growable, Out},
-    guard::{c_string, guard},
-    handle::{Handle, tw_node},
-    status::tw_status,
-};
+use super::args::{self, Growable, Out};
+use super::guard::{c_string, guard};
+use super::handle::{Handle, tw_node};
+use super::status::tw_status;
 use crate::{Node, NodeOptions};
 
 /// As the size of a node's store: none, so that put is `TW_UNSUPPORTED`.
@@ -82,7 +77,7 @@ pub unsafe extern "C" fn tw_node_start(options: *const tw_node_options, out_node
         };
         let node = Node::start(&options)?;
         let address = c_string(node.address());
-        out.put(tw_node::insert(Arc::new(NodeEntry { node, address }))?)
+        out.insert(NodeEntry { node, address })
     })
 }
 

@@ -2,14 +2,12 @@
 
 use std::ffi::{c_char, c_void};
 
-use super::{
-    args::{self, Growable},
-    guard::{Outcome, guard},
-    handle::{Handle, tw_op, tw_peer, tw_view},
-    op::{finish, give_op},
-    status::{TW_META_BYTES_MAX, tw_status},
-    view,
-};
+use super::args::{self, Growable};
+use super::guard::{Outcome, guard};
+use super::handle::{Handle, tw_op, tw_peer, tw_view};
+use super::op::{finish, give_op};
+use super::status::{TW_META_BYTES_MAX, tw_status};
+use super::view;
 use crate::{OfferOptions, Op};
 
 /// Options of publish and send.

@@ -1,23 +1,18 @@
 //! An op's life: starting, waiting, cancelling and freeing. Its results are in `receipt`.
 
-use std::{
-    collections::HashMap,
-    ffi::{CString, c_char},
-    sync::{
-        Arc, Mutex, OnceLock,
-        atomic::{AtomicBool, Ordering},
-    },
-};
+use std::collections::HashMap;
+use std::ffi::{CString, c_char};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
 
-use super::{
-    args::{self, Out, OutStruct},
-    guard::{Failure, Outcome, c_string, guard},
-    handle::{Handle, tw_op, tw_queue, tw_tensor},
-    receipt::{summarise, tw_receipt},
-    status::{TW_BATCH_KEYS_MAX, tw_status},
-    tensor::TensorEntry,
-};
-use crate::{FOREVER, KeyReceipt, Op, Receipt, Tensor, os::thread::lock};
+use super::args::{self, Out, OutStruct};
+use super::guard::{Failure, Outcome, c_string, guard};
+use super::handle::{Handle, tw_op, tw_queue, tw_tensor};
+use super::receipt::{summarise, tw_receipt};
+use super::status::{TW_BATCH_KEYS_MAX, tw_status};
+use super::tensor::TensorEntry;
+use crate::os::thread::lock;
+use crate::{FOREVER, KeyReceipt, Op, Receipt, Tensor};
 
 pub(super) const STILL_RUNNING: Failure = Failure::pending(c"the op is still running");
 
@@ -76,29 +71,17 @@ pub(super) unsafe fn give_op(out_op: *mut tw_op, start: impl FnOnce() -> Outcome
     guard(|| {
         // SAFETY: by this function's contract.
         let out = unsafe { Out::new(out_op, "out_op") }?;
-        out.put(tw_op::insert(Arc::new(OpEntry {
+        out.insert(OpEntry {
             op: start()?,
             detached: AtomicBool::new(false),
             receipt: OnceLock::new(),
             tensors: Mutex::default(),
             strings: Mutex::default(),
-        }))?)
+        })
     })
 }
 
 /// The body of a blocking verb that gives a receipt, unless `out_receipt` is NULL.
-///
-/// # Safety
-/// `out_receipt` follows the header's rules.
-pub(super) unsafe fn run_for_receipt(
-    out_receipt: *mut tw_receipt,
-    start: impl FnOnce() -> Outcome<Op>,
-) -> tw_status {
-    // SAFETY: by this function's contract.
-    unsafe { give_receipt(out_receipt, || finish(start()?)) }
-}
-
-/// The body of a blocking entry point that gives a receipt, for a verb that has no op.
 ///
 /// # Safety
 /// `out_receipt` follows the header's rules.

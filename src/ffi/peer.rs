@@ -1,18 +1,13 @@
 //! A peer's life and its counters. Its verbs are in `offer`, `fetch` and `lookup`.
 
-use std::{
-    cell::RefCell,
-    ffi::{CString, c_char},
-    sync::Arc,
-};
+use std::cell::RefCell;
+use std::ffi::{CString, c_char};
 
-use super::{
-    args::{self, Growable, Out, OutStruct},
-    guard::{Failure, Outcome, c_string, guard, keep},
-    handle::{Handle, tw_peer},
-    status::tw_status,
-    transport::{self, tw_transport},
-};
+use super::args::{self, Growable, Out, OutStruct};
+use super::guard::{Failure, Outcome, c_string, guard, keep};
+use super::handle::{Handle, tw_peer};
+use super::status::tw_status;
+use super::transport::{self, tw_transport};
 use crate::{Peer, PeerOptions, Transport};
 
 /// Options of `tw_peer_connect`. A zero field falls back on its environment variable, such as
@@ -147,7 +142,7 @@ pub unsafe extern "C" fn tw_peer_connect(
     guard(|| {
         // SAFETY: the header's rules cover all three pointers, and the strings in the options.
         let (options, out) = unsafe { (peer_options(address, options)?, Out::new(out_peer, "out_peer")?) };
-        out.put(tw_peer::insert(Arc::new(Peer::connect(&options)?))?)
+        out.insert(Peer::connect(&options)?)
     })
 }
 

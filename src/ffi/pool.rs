@@ -1,16 +1,14 @@
 //! The pool, its requests, and sizes written as text.
 
-use std::{ffi::c_char, sync::Arc};
+use std::ffi::c_char;
 
-use super::{
-    args::{self, Growable, Out, OutStruct},
-    device,
-    dlpack::tw_dtype,
-    guard::{Failure, guard},
-    handle::{Handle, tw_pool, tw_request, tw_tensor},
-    status::tw_status,
-    tensor::TensorEntry,
-};
+use super::args::{self, Growable, Out, OutStruct};
+use super::device;
+use super::dlpack::tw_dtype;
+use super::guard::{Failure, guard};
+use super::handle::{Handle, tw_pool, tw_request, tw_tensor};
+use super::status::tw_status;
+use super::tensor::TensorEntry;
 use crate::{Pool, parse_size};
 
 /// The state of a pool.
@@ -42,7 +40,7 @@ pub unsafe extern "C" fn tw_parse_size(text: *const c_char, out_len_bytes: *mut 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_pool_new(len_bytes: u64, out_pool: *mut tw_pool) -> tw_status {
     // SAFETY: the header's rules cover the pointer.
-    guard(|| unsafe { Out::new(out_pool, "out_pool") }?.put(tw_pool::insert(Pool::new(len_bytes)?)?))
+    guard(|| unsafe { Out::new(out_pool, "out_pool") }?.insert(Pool::new(len_bytes)?))
 }
 
 /// `tw_pool_new` on a device: "cpu", "cuda:N" or "npu:N".
@@ -55,7 +53,7 @@ pub unsafe extern "C" fn tw_pool_new_on(
     // SAFETY: the header's rules cover both pointers.
     guard(|| unsafe {
         let out = Out::new(out_pool, "out_pool")?;
-        out.put(tw_pool::insert(Pool::on(device::named(device)?, len_bytes)?)?)
+        out.insert(Pool::on(device::named(device)?, len_bytes)?)
     })
 }
 
@@ -76,7 +74,7 @@ pub unsafe extern "C" fn tw_pool_empty(
         let (shape, out) =
             unsafe { (args::extents(shape, ndim, "shape")?, Out::new(out_tensor, "out_tensor")?) };
         let tensor = pool.get()?.empty(dtype.try_into()?, shape, args::duration(wait_ns, "wait_ns")?)?;
-        out.put(tw_tensor::insert(TensorEntry::new(tensor))?)
+        out.insert(TensorEntry::new(tensor))
     })
 }
 
@@ -96,7 +94,7 @@ pub unsafe extern "C" fn tw_pool_request(
         let (shape, out) =
             unsafe { (args::extents(shape, ndim, "shape")?, Out::new(out_request, "out_request")?) };
         let request = pool.get()?.request(dtype.try_into()?, shape, args::duration(wait_ns, "wait_ns")?)?;
-        out.put(tw_request::insert(Arc::new(request))?)
+        out.insert(request)
     })
 }
 
@@ -136,7 +134,7 @@ pub unsafe extern "C" fn tw_request_wait(
         let out = unsafe { Out::new(out_tensor, "out_tensor") }?;
         let answer = request.get()?.wait(args::duration(timeout_ns, "timeout_ns")?);
         let tensor = answer.ok_or(Failure::pending(c"the request is still in line"))??;
-        out.put(tw_tensor::insert(TensorEntry::new(tensor))?)
+        out.insert(TensorEntry::new(tensor))
     })
 }
 

@@ -1,16 +1,12 @@
 //! Queues of tags, through which callers learn of ended ops and released memory.
 
-use std::{
-    ffi::c_int,
-    os::fd::{AsFd, AsRawFd},
-};
+use std::ffi::c_int;
+use std::os::fd::{AsFd, AsRawFd};
 
-use super::{
-    args::{self, Out},
-    guard::{Failure, guard},
-    handle::{Handle, tw_queue},
-    status::tw_status,
-};
+use super::args::{self, Out};
+use super::guard::{Failure, guard};
+use super::handle::{Handle, tw_queue};
+use super::status::tw_status;
 use crate::Queue;
 
 /// Makes an empty queue, for `tw_op_notify` or release tags. Needs no peer. Free it with
@@ -18,7 +14,7 @@ use crate::Queue;
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_queue_new(out_queue: *mut tw_queue) -> tw_status {
     // SAFETY: the header's rules cover the pointer.
-    guard(|| unsafe { Out::new(out_queue, "out_queue") }?.put(tw_queue::insert(Queue::new()?)?))
+    guard(|| unsafe { Out::new(out_queue, "out_queue") }?.insert(Queue::new()?))
 }
 
 /// A descriptor for `poll` or `epoll` that is readable exactly while tags wait. It lasts until the

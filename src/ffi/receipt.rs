@@ -1,20 +1,16 @@
 //! An op's results, as a whole and by key.
 
-use std::{
-    ffi::{c_char, c_void},
-    ptr,
-};
+use std::ffi::{c_char, c_void};
+use std::ptr;
 
-use super::{
-    args::{Growable, Out, OutStruct},
-    dlpack::tw_dtype,
-    guard::{Failure, Outcome, guard},
-    handle::{Handle, tw_op, tw_tensor},
-    op::{OpEntry, STILL_RUNNING},
-    status::{TW_NO_VERSION, TW_OK, TW_PENDING, tw_status},
-    tensor::TensorEntry,
-    transport,
-};
+use super::args::{Growable, Out, OutStruct};
+use super::dlpack::tw_dtype;
+use super::guard::{Failure, Outcome, guard};
+use super::handle::{Handle, tw_op, tw_tensor};
+use super::op::{OpEntry, STILL_RUNNING};
+use super::status::{TW_NO_VERSION, TW_OK, TW_PENDING, tw_status};
+use super::tensor::TensorEntry;
+use super::transport;
 use crate::{Error, KeyReceipt, Receipt, Stat};
 
 /// The result of a whole op. Pointers in this and the next three structs last until the op is
@@ -273,7 +269,7 @@ pub unsafe extern "C" fn tw_op_tensor(op: tw_op, index: usize, out_tensor: *mut 
         let key = ended_key(&*op.get()?, index)?;
         match (key.error, key.tensor) {
             (Some(error), _) => Err(Failure::from(error).at(Some(index))),
-            (None, Some(tensor)) => out.put(tw_tensor::insert(TensorEntry::new(tensor))?),
+            (None, Some(tensor)) => out.insert(TensorEntry::new(tensor)),
             (None, None) => Err(Failure::invalid(
                 "only the op of a get, pin or create has tensors, until tw_op_free_tensors",
             )),

@@ -1,15 +1,13 @@
 //! Reserving nodes, and reading their labels and resources.
 
-use std::{ffi::c_char, sync::Arc};
+use std::ffi::c_char;
 
-use super::{
-    args::{self, Growable, Out},
-    guard::{Failure, Outcome, guard},
-    handle::{Handle, tw_op, tw_peer, tw_reservation},
-    op::{finish, give_op},
-    receipt::nth,
-    status::tw_status,
-};
+use super::args::{self, Growable, Out};
+use super::guard::{Failure, Outcome, guard};
+use super::handle::{Handle, tw_op, tw_peer, tw_reservation};
+use super::op::{finish, give_op};
+use super::receipt::nth;
+use super::status::tw_status;
 use crate::{Op, Reservation, ReserveOptions};
 
 /// Options of `tw_peer_reserve`. One of the three strings needs an entry.
@@ -71,7 +69,7 @@ pub unsafe extern "C" fn tw_peer_reserve(
         let out = Out::new(out_reservation, "out_reservation")?;
         let (reservation, op) = reserve(peer, wait_ns, options)?;
         finish(op)?;
-        out.put(tw_reservation::insert(Arc::new(reservation))?)
+        out.insert(reservation)
     })
 }
 
@@ -90,7 +88,7 @@ pub unsafe extern "C" fn tw_peer_reserve_async(
         give_op(out_op, || {
             let out = Out::new(out_reservation, "out_reservation")?;
             let (reservation, op) = reserve(peer, wait_ns, options)?;
-            out.put(tw_reservation::insert(Arc::new(reservation))?)?;
+            out.insert(reservation)?;
             Ok(op)
         })
     }
@@ -196,15 +194,10 @@ pub unsafe extern "C" fn tw_op_node_resource(
     out_total: *mut f64,
     out_free: *mut f64,
 ) -> tw_status {
-    guard(|| {
-        // SAFETY: the header's rules cover the pointers.
-        let (out_name, out_total, out_free) = unsafe {
-            (
-                Out::new(out_name, "out_name")?,
-                Out::new(out_total, "out_total")?,
-                Out::new(out_free, "out_free")?,
-            )
-        };
+    // SAFETY: the header's rules cover the pointers.
+    guard(|| unsafe {
+        let out_name = Out::new(out_name, "out_name")?;
+        let (out_total, out_free) = (Out::new(out_total, "out_total")?, Out::new(out_free, "out_free")?);
         let entry = op.get()?;
         let node = nth(&entry.receipt()?.nodes, index)?;
         let &(name, total) = nth(&Vec::from_iter(node.resources.iter()), resource)?;

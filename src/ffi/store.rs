@@ -2,17 +2,15 @@
 
 use std::ffi::{c_char, c_void};
 
-use super::{
-    args::{self, Growable, parsed},
-    fetch::{fetch_options, tw_fetch_options},
-    guard::{Failure, Outcome},
-    handle::{Handle, tw_op, tw_peer, tw_tensor, tw_view},
-    op::{give_op, run_for_receipt, run_for_tensors},
-    receipt::tw_receipt,
-    status::{TW_BATCH_KEYS_MAX, TW_META_BYTES_MAX, tw_status},
-    view,
-};
-use crate::{IfExists, Op, PutOptions};
+use super::args::{self, Growable, parsed};
+use super::fetch::{start_read, tw_fetch_options};
+use super::guard::{Failure, Outcome};
+use super::handle::{Handle, tw_op, tw_peer, tw_tensor, tw_view};
+use super::op::{finish, give_op, give_receipt, run_for_tensors};
+use super::receipt::tw_receipt;
+use super::status::{TW_BATCH_KEYS_MAX, TW_META_BYTES_MAX, tw_status};
+use super::view;
+use crate::{IfExists, Op, Peer, PutOptions};
 
 /// What put and commit do where any offer of the key and version overlaps the new value.
 pub type tw_if_exists = u32;
@@ -112,9 +110,9 @@ pub unsafe extern "C" fn tw_peer_put(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     unsafe {
-        run_for_receipt(out_receipt, || {
+        give_receipt(out_receipt, || {
             let options = put_options(version, wait_ns, options)?;
-            Ok(peer.get()?.put_async(view::batch(keys, views, count)?, &options)?)
+            finish(peer.get()?.put_async(view::batch(keys, views, count)?, &options)?)
         })
     }
 }
@@ -188,9 +186,9 @@ pub unsafe extern "C" fn tw_peer_commit(
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
     unsafe {
-        run_for_receipt(out_receipt, || {
+        give_receipt(out_receipt, || {
             let options = put_options(version, wait_ns, options)?;
-            Ok(peer.get()?.commit_async(view::batch(keys, views, count)?, &options)?)
+            finish(peer.get()?.commit_async(view::batch(keys, views, count)?, &options)?)
         })
     }
 }
@@ -232,8 +230,7 @@ pub unsafe extern "C" fn tw_peer_pin(
     // SAFETY: the header's rules cover the pointers.
     unsafe {
         run_for_tensors(out_tensors, count, || {
-            let options = fetch_options(version, wait_ns, options)?;
-            Ok(peer.get()?.pin_async(args::keys(keys, count)?, &options)?)
+            start_read(Peer::pin_async, peer, keys, count, version, wait_ns, options)
         })
     }
 }
@@ -250,10 +247,5 @@ pub unsafe extern "C" fn tw_peer_pin_async(
     out_op: *mut tw_op,
 ) -> tw_status {
     // SAFETY: the header's rules cover the pointers.
-    unsafe {
-        give_op(out_op, || {
-            let options = fetch_options(version, wait_ns, options)?;
-            Ok(peer.get()?.pin_async(args::keys(keys, count)?, &options)?)
-        })
-    }
+    unsafe { give_op(out_op, || start_read(Peer::pin_async, peer, keys, count, version, wait_ns, options)) }
 }

@@ -1,22 +1,19 @@
 //! Memory that the library allocates, and its export through DLPack.
 
-use std::{
-    ffi::{c_char, c_void},
-    sync::Arc,
-};
+use std::ffi::{c_char, c_void};
+use std::sync::Arc;
 
-use super::{
-    args::{self, Growable, Out},
-    device,
-    dlpack::{
-        DLPACK_MAJOR, DLPACK_MINOR, TW_DLPACK_READ_ONLY, tw_dlmanaged, tw_dlmanaged_versioned, tw_dltensor,
-        tw_dtype,
-    },
-    guard::{Failure, guard},
-    handle::{Handle, tw_tensor, tw_view},
-    status::tw_status,
+use super::args::{self, Growable, Out};
+use super::device;
+use super::dlpack::{
+    DLPACK_MAJOR, DLPACK_MINOR, TW_DLPACK_READ_ONLY, tw_dlmanaged, tw_dlmanaged_versioned, tw_dltensor,
+    tw_dtype,
 };
-use crate::{Tensor, os::fork};
+use super::guard::{Failure, guard};
+use super::handle::{Handle, tw_tensor, tw_view};
+use super::status::tw_status;
+use crate::Tensor;
+use crate::os::fork;
 
 /// Options of `tw_tensor_empty`.
 #[repr(C)]
@@ -106,17 +103,12 @@ pub unsafe extern "C" fn tw_tensor_empty(
     options: *const tw_tensor_options,
     out_tensor: *mut tw_tensor,
 ) -> tw_status {
-    guard(|| {
-        // SAFETY: the header's rules cover all three pointers, and the string in the options.
-        let (shape, device, out) = unsafe {
-            (
-                args::extents(shape, ndim, "shape")?,
-                device::named(args::options(options)?.device)?,
-                Out::new(out_tensor, "out_tensor")?,
-            )
-        };
-        let tensor = Tensor::empty_on(device, dtype.try_into()?, shape)?;
-        out.put(tw_tensor::insert(TensorEntry::new(tensor))?)
+    // SAFETY: the header's rules cover all three pointers, and the string in the options.
+    guard(|| unsafe {
+        let shape = args::extents(shape, ndim, "shape")?;
+        let device = device::named(args::options(options)?.device)?;
+        let out = Out::new(out_tensor, "out_tensor")?;
+        out.insert(TensorEntry::new(Tensor::empty_on(device, dtype.try_into()?, shape)?))
     })
 }
 
@@ -145,7 +137,7 @@ pub unsafe extern "C" fn tw_tensor_copy_on_write(tensor: tw_tensor, out_tensor: 
     guard(|| {
         // SAFETY: the header's rules cover the pointer.
         let out = unsafe { Out::new(out_tensor, "out_tensor") }?;
-        out.put(tw_tensor::insert(TensorEntry::new(tensor.get()?.tensor.copy_on_write()?))?)
+        out.insert(TensorEntry::new(tensor.get()?.tensor.copy_on_write()?))
     })
 }
 
@@ -153,11 +145,8 @@ pub unsafe extern "C" fn tw_tensor_copy_on_write(tensor: tw_tensor, out_tensor: 
 /// `tw_view_free`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_tensor_view(tensor: tw_tensor, out_view: *mut tw_view) -> tw_status {
-    guard(|| {
-        // SAFETY: the header's rules cover the pointer.
-        let out = unsafe { Out::new(out_view, "out_view") }?;
-        out.put(tw_view::insert(tensor.get()?.tensor.view())?)
-    })
+    // SAFETY: the header's rules cover the pointer.
+    guard(|| unsafe { Out::new(out_view, "out_view") }?.insert(tensor.get()?.tensor.view()))
 }
 
 /// Shares the tensor as a `DLManagedTensor`, which keeps the memory alive until you call its

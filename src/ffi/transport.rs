@@ -1,16 +1,12 @@
 //! Transport codes, names and probing.
 
-use std::{
-    cell::RefCell,
-    ffi::{CStr, CString, c_char},
-    ptr,
-};
+use std::cell::RefCell;
+use std::ffi::{CStr, CString, c_char};
+use std::ptr;
 
-use super::{
-    args::Out,
-    guard::{Failure, Outcome, c_string, guard, keep},
-    status::tw_status,
-};
+use super::args::Out;
+use super::guard::{Failure, Outcome, c_string, guard, keep};
+use super::status::tw_status;
 use crate::Transport;
 
 /// One of `TW_TRANSPORT_*`. They count up from 0, and later releases add more.

@@ -2,13 +2,11 @@
 
 use std::ffi::{c_char, c_void};
 
-use super::{
-    args::{self, Growable, Out, OutStruct},
-    dlpack::tw_dtype,
-    guard::{Failure, Outcome, guard},
-    handle::{HANDLES_MAX, Handle, tw_peer, tw_view},
-    status::{TW_BLOCKS_MAX, tw_status},
-};
+use super::args::{self, Growable, Out, OutStruct};
+use super::dlpack::tw_dtype;
+use super::guard::{Failure, Outcome, guard};
+use super::handle::{HANDLES_MAX, Handle, tw_peer, tw_view};
+use super::status::{TW_BLOCKS_MAX, tw_status};
 use crate::View;
 
 /// As the length of a raw view: up to the end.
@@ -37,7 +35,7 @@ unsafe impl Growable for tw_view_info {}
 /// `out_view` follows the header's rules.
 unsafe fn derive(out_view: *mut tw_view, make: impl FnOnce() -> Outcome<View>) -> tw_status {
     // SAFETY: by this function's contract.
-    guard(|| unsafe { Out::new(out_view, "out_view") }?.put(tw_view::insert(make()?)?))
+    guard(|| unsafe { Out::new(out_view, "out_view") }?.insert(make()?))
 }
 
 /// # Safety

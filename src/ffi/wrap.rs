@@ -1,27 +1,21 @@
 //! Views of the caller's memory, and the tags that report when the library has let go of it.
 
-use std::{
-    cell::Cell,
-    ffi::{c_char, c_void},
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering},
-    },
-};
+use std::cell::Cell;
+use std::ffi::{c_char, c_void};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use smallvec::SmallVec;
 
-use super::{
-    args::{self, Growable, Out},
-    device,
-    dlpack::{
-        DLPACK_MAJOR, TW_DLPACK_IS_COPIED, TW_DLPACK_READ_ONLY, tw_dlmanaged_versioned, tw_dltensor, tw_dtype,
-    },
-    guard::{Failure, Outcome, guard},
-    handle::{HANDLES_MAX, Handle, tw_queue, tw_view},
-    status::{TW_BLOCKS_MAX, TW_DIMS_MAX, tw_status},
+use super::args::{self, Growable, Out};
+use super::device;
+use super::dlpack::{
+    DLPACK_MAJOR, TW_DLPACK_IS_COPIED, TW_DLPACK_READ_ONLY, tw_dlmanaged_versioned, tw_dltensor, tw_dtype,
 };
-use crate::{DType, Device, Owner, Queue, View, os::probe};
+use super::guard::{Failure, Outcome, guard};
+use super::handle::{HANDLES_MAX, Handle, tw_queue, tw_view};
+use super::status::{TW_BLOCKS_MAX, TW_DIMS_MAX, tw_status};
+use crate::{DType, Device, Owner, Queue, View, os};
 
 /// Options of `tw_view_from_*`.
 ///
@@ -86,12 +80,10 @@ impl ViewParams<'_> {
         let given = unsafe { args::options(options) }?;
         // SAFETY: by this function's contract.
         let device = unsafe { device::named(given.device) }?;
-        let mut params =
-            Self { device, writable: given.read_only == 0, releases: None, shared_owner: None, tags: &[] };
-        if !given.release_tags.is_null() {
-            // SAFETY: by this function's contract.
-            params.tags = unsafe { args::array(given.release_tags, count, HANDLES_MAX, "release_tags") }?;
-        }
+        // SAFETY: by this function's contract.
+        let tags = unsafe { args::optional_array(given.release_tags, count, HANDLES_MAX, "release_tags") }?;
+        let (writable, tags) = (given.read_only == 0, tags.unwrap_or_default());
+        let mut params = Self { device, writable, releases: None, shared_owner: None, tags };
         if given.release_tag != 0 || !params.tags.is_empty() {
             params.releases =
                 Some(Arc::new(Releases { queue: given.release_queue.get()?, armed: AtomicBool::new(false) }));
@@ -129,13 +121,9 @@ unsafe fn wrap(tensor: &tw_dltensor, writable: bool, owner: Option<Owner>) -> Ou
         .map_err(|_| Failure::invalid(format!("ndim is negative: {}", tensor.ndim)))?;
     // SAFETY: by this function's contract.
     let shape = unsafe { args::extents(tensor.shape, ndim, "shape") }?;
-    let strides_bytes = if tensor.strides.is_null() {
-        None
-    } else {
-        // SAFETY: by this function's contract.
-        let strides = unsafe { args::array(tensor.strides, ndim, TW_DIMS_MAX, "strides") }?;
-        Some(in_bytes(strides, dtype)?)
-    };
+    // SAFETY: by this function's contract.
+    let strides = unsafe { args::optional_array(tensor.strides, ndim, TW_DIMS_MAX, "strides") }?;
+    let strides_bytes = strides.map(|strides| in_bytes(strides, dtype)).transpose()?;
     let address = first_element(tensor)?.expose_provenance() as u64;
     // SAFETY: by this function's contract.
     Ok(unsafe {
@@ -179,19 +167,10 @@ pub unsafe extern "C" fn tw_view_from_pointer(
         let out = Out::new(out_view, "out_view")?;
         let params = ViewParams::read(options, 1)?;
         let shape = args::extents(shape, ndim, "shape")?;
-        let strides = (!strides_bytes.is_null())
-            .then(|| args::array(strides_bytes, ndim, TW_DIMS_MAX, "strides_bytes"))
-            .transpose()?;
+        let strides = args::optional_array(strides_bytes, ndim, TW_DIMS_MAX, "strides_bytes")?;
         let (address, dtype) = (data.expose_provenance() as u64, dtype.try_into()?);
-        let view = View::from_device(
-            params.device,
-            address,
-            dtype,
-            shape,
-            strides,
-            params.writable,
-            params.owner(0),
-        )?;
+        let ViewParams { device, writable, .. } = params;
+        let view = View::from_device(device, address, dtype, shape, strides, writable, params.owner(0))?;
         params.finish(vec![view], out)
     })
 }
@@ -309,7 +288,7 @@ pub unsafe extern "C" fn tw_check_writable(addresses: *const *mut c_void, count:
         let last_page = Cell::new(usize::MAX);
         let check = |_, address: &*mut c_void| {
             let page = address.addr() / PAGE_BYTES;
-            if address.is_null() || last_page.replace(page) == page || probe::is_writable(address.addr()) {
+            if address.is_null() || last_page.replace(page) == page || os::is_writable(address.addr()) {
                 return Ok(());
             }
             Err(Failure::invalid("the memory is read-only, or is not mapped"))
