@@ -4,7 +4,7 @@
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock, mpsc};
+use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
 use tokio::sync::watch;
@@ -13,7 +13,7 @@ use super::health::Health;
 use super::journal::Journal;
 use super::leader::{INCARNATION_STEP, Lead, Leader};
 use crate::directory::Predecessor;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::link::{Conn, broken};
 use crate::os::socket;
 use crate::wire::directory::{Contact, JournalCopy, JournalPage, NodeInfo};
@@ -40,7 +40,7 @@ pub(super) struct ElectedRole {
     reach: SocketAddr,
     lease: Duration,
     secret: Secret,
-    pub store: OnceLock<Contact>,
+    store: Option<Contact>,
 }
 
 impl std::fmt::Debug for ElectedRole {
@@ -55,9 +55,15 @@ fn check_term(term: u64) -> Result<()> {
 }
 
 impl ElectedRole {
-    pub fn new(info: NodeInfo, reach: SocketAddr, lease: Duration, secret: Secret) -> Arc<Self> {
-        let (role, store) = (watch::Sender::new((0, Role::Vacant)), OnceLock::new());
-        Arc::new(Self { role, has_predecessor: AtomicBool::new(false), info, reach, lease, secret, store })
+    pub fn new(
+        info: NodeInfo,
+        reach: SocketAddr,
+        lease: Duration,
+        secret: Secret,
+        store: Option<Contact>,
+    ) -> Self {
+        let role = watch::Sender::new((0, Role::Vacant));
+        Self { role, has_predecessor: AtomicBool::new(false), info, reach, lease, secret, store }
     }
 
     /// Begins or prolongs a term. Call it on the node's runtime.
@@ -72,7 +78,7 @@ impl ElectedRole {
     pub fn lead_with_journal(&self, term: u64, until: Instant, inherited: JournalCopy) -> Result<Journal> {
         let (sender, pages) = mpsc::channel();
         let leader = self.begin_term(term, until, Some((inherited, sender)))?;
-        Ok(Journal::new(Arc::downgrade(&leader), pages))
+        Ok(Journal { leader: Arc::downgrade(&leader), pages })
     }
 
     fn begin_term(
@@ -92,8 +98,9 @@ impl ElectedRole {
             0 => Predecessor::None,
             latest => Predecessor::Incarnation(latest * INCARNATION_STEP),
         };
-        let lead = Lead { term, until: Some(until), predecessor, journal, health: Health::default() };
-        let leader = Leader::start(self.info.clone(), self.lease, false, &self.secret, lead);
+        let (until, health) = (Some(until), Health::default());
+        let lead = Lead { term, until, predecessor, everywhere: false, journal, health };
+        let leader = Leader::start(self.info.clone(), self.lease, &self.secret, lead);
         tracing::info!(term, "this node leads");
         self.role.send_replace((term, Role::Leads(Arc::clone(&leader))));
         Ok(leader)
@@ -124,13 +131,13 @@ impl ElectedRole {
         });
     }
 
-    pub async fn serve(self: Arc<Self>, mut conn: Conn, greeting: Greeting) -> Result<()> {
+    pub async fn serve(&self, mut conn: Conn, greeting: Greeting) -> Result<()> {
         let mut changes = self.role.subscribe();
         let (term, role) = changes.borrow_and_update().clone();
         // A peer listens on the interface that reaches the leader, and that must outlast this leader.
         let came_to = socket::local_address(conn.link().socket()).map_err(broken)?;
         let is_too_near = came_to.ip().is_loopback() && !self.reach.ip().is_loopback();
-        let store = self.store.get().cloned();
+        let store = self.store.clone();
         let leader = match role {
             Role::Leads(leader) if leader.leads() && !is_too_near => {
                 return leader.serve(conn, greeting, store).await;
@@ -140,12 +147,8 @@ impl ElectedRole {
             Role::Vacant => None,
         };
         let (node, lease, vacant) = (self.info.id, self.lease, leader.is_none());
-        let welcome = match greeting {
-            Greeting::Node => Ok(Welcome { node, lease, everywhere: false, store, leader, term, vacant }),
-            _ => Err(error!(PeerLost, "a node now has this address")),
-        };
-        conn.send(&welcome).await?;
-        welcome?;
+        let welcome = Welcome { node, lease, everywhere: false, store, leader, term, vacant };
+        super::welcome(&mut conn, greeting, Ok(welcome)).await?;
         // The peer says no more. When the connection closes, it asks again who leads.
         tokio::select! {
             result = conn.receive() => result,

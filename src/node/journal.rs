@@ -13,8 +13,8 @@ const ENTRY_BYTES: usize = 128 << 10;
 /// What a leader has its election store; see [`Node::lead_with_journal`](super::Node::lead_with_journal).
 #[derive(Debug)]
 pub struct Journal {
-    leader: Weak<Leader>,
-    pages: Receiver<JournalPage>,
+    pub(super) leader: Weak<Leader>,
+    pub(super) pages: Receiver<JournalPage>,
 }
 
 /// One piece of a [`Journal`]. It holds hashes of keys, and no key.
@@ -30,10 +30,6 @@ pub struct JournalEntry {
 }
 
 impl Journal {
-    pub(super) fn new(leader: Weak<Leader>, pages: Receiver<JournalPage>) -> Self {
-        Self { leader, pages }
-    }
-
     /// Gives each entry to `store`, until the term ends. Deletes may wait for it, so run it on a thread of its own.
     ///
     /// `store` says whether the entry is safe for the next leader, and else gets it again at once. It must

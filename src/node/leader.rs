@@ -14,13 +14,12 @@ use tokio::sync::{Notify, mpsc, watch};
 use super::dismissal;
 use super::health::Health;
 use crate::directory::{Directory, Dismissal, Predecessor, Takeover};
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::id::PeerId;
 use crate::link::{Conn, FLUSH_BYTES, Index, UNSENT_BYTES_PAUSE, within};
 use crate::os::thread::{SPIN, lock};
 use crate::os::{boot, socket};
-use crate::progress::Mailer;
-use crate::progress::guarded;
+use crate::progress::{Mailer, guarded};
 use crate::wire::directory::{Contact, JournalCopy, JournalPage, NodeInfo, Reply, Request};
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Welcome};
@@ -39,6 +38,8 @@ pub(super) struct Lead {
     pub term: u64,
     pub until: Option<Instant>,
     pub predecessor: Predecessor,
+    /// As in [`Welcome`].
+    pub everywhere: bool,
     /// Set if the election carries the journal: what it has of that, and where it takes new pages.
     pub journal: Option<(JournalCopy, std::sync::mpsc::Sender<JournalPage>)>,
     /// Where a panic is reported. A node that is elected just ends its term.
@@ -100,14 +101,8 @@ impl Drop for Connection<'_> {
 
 impl Leader {
     /// Call it on the node's runtime.
-    pub fn start(
-        info: NodeInfo,
-        lease: Duration,
-        everywhere: bool,
-        secret: &Secret,
-        lead: Lead,
-    ) -> Arc<Self> {
-        let (node, Lead { term, until, predecessor, journal, health }) = (info.id, lead);
+    pub fn start(info: NodeInfo, lease: Duration, secret: &Secret, lead: Lead) -> Arc<Self> {
+        let (node, Lead { term, until, predecessor, everywhere, journal, health }) = (info.id, lead);
         let (uptime, started, (journal, pages)) = (boot::uptime(), Instant::now(), journal.unzip());
         let index = Index::serve(node, term, secret.clone());
         let index = index.inspect_err(|reason| tracing::debug!(%reason, "the node shares no index")).ok();
@@ -278,19 +273,9 @@ impl Leader {
     }
 
     /// `store` is that of an elected node, which is not attached.
-    pub async fn serve(
-        self: Arc<Self>,
-        mut conn: Conn,
-        greeting: Greeting,
-        store: Option<Contact>,
-    ) -> Result<()> {
+    pub async fn serve(&self, mut conn: Conn, greeting: Greeting, store: Option<Contact>) -> Result<()> {
         let store = store.or_else(|| lock(&self.state).store.as_ref().map(|store| store.0.clone()));
-        let welcome = match greeting {
-            Greeting::Node => Ok(Welcome { store, ..self.welcome.clone() }),
-            _ => Err(error!(PeerLost, "a node now has this address")),
-        };
-        conn.send(&welcome).await?;
-        welcome?;
+        super::welcome(&mut conn, greeting, Ok(Welcome { store, ..self.welcome.clone() })).await?;
         let contact: Contact = within(self.welcome.lease.max(super::DEFAULT_LEASE), conn.receive()).await?;
         let peer = contact.peer;
         tracing::debug!(%peer, "a peer connected");
@@ -306,16 +291,11 @@ impl Leader {
             state.outboxes.insert(peer, outbox);
             state.hosts.extend(from.map(|from| (peer, from.ip().to_canonical())));
         });
-        let mut connection = Connection { leader: &self, peer, replies };
-        self.serve_requests(peer, &mut conn, &mut connection.replies).await
+        self.serve_requests(&mut conn, &mut Connection { leader: self, peer, replies }).await
     }
 
-    async fn serve_requests(
-        &self,
-        peer: PeerId,
-        conn: &mut Conn,
-        replies: &mut mpsc::UnboundedReceiver<Reply>,
-    ) -> Result<()> {
+    async fn serve_requests(&self, conn: &mut Conn, connection: &mut Connection<'_>) -> Result<()> {
+        let (peer, replies) = (connection.peer, &mut connection.replies);
         // A peer that has closed cannot be written to, but what it sent before that still counts.
         let mut writable = true;
         while !replies.is_closed() {

@@ -9,15 +9,12 @@ use std::time::Instant;
 use crate::engine::{Context, Driver, Event, Role, Settings, Start};
 use crate::error::{Result, error};
 use crate::id::OfferId;
-use crate::limits::DEFAULT_TIME;
 use crate::link::Conn;
 use crate::progress::Mailer;
 use crate::store::{self, JobResult, Storage};
 use crate::transfer::{OfferSource, ReadEvent, Server};
 use crate::wire::directory::{ClusterRequest, NodeInfo};
-use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Welcome};
-use crate::{session, transport};
 
 pub(crate) struct Member {
     store: store::Server,
@@ -26,23 +23,10 @@ pub(crate) struct Member {
     node: Option<Box<NodeInfo>>,
 }
 
-/// `addresses` are where it finds its leader; none for a fixed leader's own store.
-pub(super) fn settings(secret: &Secret, nics: Option<&[String]>, addresses: Vec<String>) -> Result<Settings> {
-    let (transport, secret) = (transport::Config::new(None, nics)?, secret.clone());
-    let opens_index = transport.shares_memory();
-    let session =
-        session::Config { addresses, is_node: true, opens_index, secret, stall_timeout: DEFAULT_TIME };
-    Ok(Settings { session, transport, listen: None, advertise: None })
-}
-
 impl Member {
     pub fn new(storage: Storage, node: Option<NodeInfo>, mailer: Mailer<JobResult>) -> Self {
-        let has_store = !storage.is_empty();
-        Self {
-            store: store::Server::new(storage, node.is_some(), mailer),
-            has_store,
-            node: node.map(Box::new),
-        }
+        let (has_store, node) = (!storage.is_empty(), node.map(Box::new));
+        Self { store: store::Server::new(storage, node.is_some(), mailer), has_store, node }
     }
 
     pub(super) fn start(
@@ -50,10 +34,10 @@ impl Member {
         start: Start,
         storage: Storage,
         node: Option<NodeInfo>,
-    ) -> Result<Driver<Self>> {
+    ) -> Result<Arc<Driver<Self>>> {
         let driver = Driver::start(settings, start, |_, mailer| Self::new(storage, node, mailer))?;
         driver.shared.with_role(|member, cx| member.restate(cx, true))?;
-        Ok(driver)
+        Ok(Arc::new(driver))
     }
 
     /// What a joined node tells a peer that connects to it.
@@ -72,16 +56,10 @@ impl Member {
 }
 
 /// A joined node's listener: it gives each peer its store, and sends it on to the leader.
-pub(super) async fn refer(member: Arc<Driver<Member>>, mut conn: Conn, greeting: Greeting) -> Result<()> {
-    let welcome = match greeting {
-        Greeting::Node => {
-            let referral = member.shared.with_role(|member, cx| member.referral(cx));
-            referral.ok().flatten().ok_or_else(|| error!(Unavailable, "the node is closing"))
-        }
-        _ => Err(error!(PeerLost, "a node now has this address")),
-    };
-    conn.send(&welcome).await?;
-    welcome?;
+pub(super) async fn refer(member: &Driver<Member>, mut conn: Conn, greeting: Greeting) -> Result<()> {
+    let referral = member.shared.with_role(|member, cx| member.referral(cx));
+    let referral = referral.ok().flatten().ok_or_else(|| error!(Unavailable, "the node is closing"));
+    super::welcome(&mut conn, greeting, referral).await?;
     // The peer says no more. It keeps the connection to see this node end.
     conn.receive().await
 }

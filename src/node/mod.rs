@@ -13,25 +13,28 @@ mod member;
 #[cfg(test)]
 mod tests;
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use crate::directory::Predecessor;
 use crate::engine::{self, Driver, Settings, Stats};
-use crate::error::{ErrorKind, Result, ensure, error};
+use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::NodeId;
+use crate::limits::{DEFAULT_TIME, NODES_MAX};
 use crate::link::{Acceptor, Conn};
 use crate::os::fork::ForkGuard;
 use crate::os::socket::{self, Listener};
 use crate::os::thread::{Runtime, lock};
 use crate::os::{self, token};
 use crate::placement::{Labels, Resources};
-use crate::session::DEFAULT_PORT;
+use crate::session::{self, DEFAULT_PORT};
 use crate::store::{SpillFile, Storage};
+use crate::transport;
 use crate::wire::directory::NodeInfo;
-use crate::wire::message::Greeting;
+use crate::wire::handshake::Secret;
+use crate::wire::message::{Greeting, Welcome};
 use elected::ElectedRole;
 use health::Health;
 pub use journal::{Journal, JournalEntry};
@@ -108,34 +111,21 @@ impl NodeOptions {
     }
 }
 
+/// It leaves out the token.
 impl std::fmt::Debug for NodeOptions {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Self {
-            listen,
-            advertise,
-            token: _,
-            lease,
-            store_bytes,
-            spill_dir,
-            spill_bytes,
-            join,
-            elected,
-            labels,
-            resources,
-            nics,
-        } = self;
         f.debug_struct("NodeOptions")
-            .field("listen", listen)
-            .field("advertise", advertise)
-            .field("lease", lease)
-            .field("store_bytes", store_bytes)
-            .field("spill_dir", spill_dir)
-            .field("spill_bytes", spill_bytes)
-            .field("join", join)
-            .field("elected", elected)
-            .field("labels", labels)
-            .field("resources", resources)
-            .field("nics", nics)
+            .field("listen", &self.listen)
+            .field("advertise", &self.advertise)
+            .field("lease", &self.lease)
+            .field("store_bytes", &self.store_bytes)
+            .field("spill_dir", &self.spill_dir)
+            .field("spill_bytes", &self.spill_bytes)
+            .field("join", &self.join)
+            .field("elected", &self.elected)
+            .field("labels", &self.labels)
+            .field("resources", &self.resources)
+            .field("nics", &self.nics)
             .finish_non_exhaustive()
     }
 }
@@ -148,10 +138,8 @@ pub struct Node {
     local_address: SocketAddr,
     runtime: ForkGuard<Mutex<Option<Runtime>>>,
     /// Its store, and for a joined node also its membership.
-    member: ForkGuard<Option<Arc<MemberDriver>>>,
-    /// A leader's, until it is closed.
-    leader: Weak<Leader>,
-    elected: Option<Arc<ElectedRole>>,
+    member: ForkGuard<Option<Arc<Driver<Member>>>>,
+    role: Role,
     health: Health,
 }
 
@@ -193,38 +181,19 @@ impl Node {
             ..NodeInfo::new(id, address.clone(), os::host_name())
         };
         inventory::describe(&mut info, &options.labels, &options.resources, Path::new("/"))?;
-        let storage = Storage::new(store_bytes, spill)?;
-        let health = Health::default();
-        let start = Start {
-            runtime: &runtime,
-            acceptor: Acceptor { listener, secret },
-            health: health.clone(),
-            local_address,
-            info,
-            storage,
-            nics: options.nics.as_deref(),
+        let (storage, health) = (Storage::new(store_bytes, spill)?, Health::default());
+        let start = Start { options, runtime: &runtime, secret: &secret, local_address, info, storage };
+        let (role, member) = match &options.join {
+            None if options.elected => start.stand(lease)?,
+            None => start.lead(lease, predecessor, health.clone())?,
+            Some(addresses) => start.follow(addresses)?,
         };
-        let mut elected = None;
-        let (member, leader) = match &options.join {
-            None if options.elected => {
-                let (member, role) = start.stand(lease, options.advertise.is_some())?;
-                elected = Some(role);
-                (Some(member), Weak::new())
-            }
-            None => start.lead(lease, predecessor)?,
-            Some(addresses) => (Some(start.follow(addresses, options.advertise.as_deref())?), Weak::new()),
-        };
+        let store = member.as_ref().map_or_else(Weak::new, Arc::downgrade);
+        let listening = role.clone().listen(Acceptor { listener, secret }, health.clone(), store);
+        runtime.run(async { Ok(tokio::spawn(listening)) })?;
         tracing::info!(node = %id, %local_address, "the node is listening");
-        Ok(Self {
-            id,
-            address,
-            local_address,
-            runtime: ForkGuard::new(Mutex::new(Some(runtime))),
-            member: ForkGuard::new(member),
-            leader,
-            elected,
-            health,
-        })
+        let (runtime, member) = (ForkGuard::new(Mutex::new(Some(runtime))), ForkGuard::new(member));
+        Ok(Self { id, address, local_address, runtime, member, role, health })
     }
 
     /// The `HOST:PORT` for clients to dial. For a node on every interface, the host's name.
@@ -245,16 +214,12 @@ impl Node {
     /// What [`Peer::nodes`](crate::Peer::nodes) gives, without being a peer. A joined node waits up to `timeout` for its leader.
     pub fn nodes(&self, timeout: Duration) -> Result<Vec<NodeInfo>> {
         self.check()?;
-        if let Some(nodes) = self.leader.upgrade().and_then(|leader| leader.nodes()) {
+        if let Role::Fixed(leader) = &self.role
+            && let Some(nodes) = leader.upgrade().and_then(|leader| leader.nodes())
+        {
             return Ok(nodes);
         }
-        let op = self
-            .member
-            .get()?
-            .as_ref()
-            .ok_or_else(|| error!(Closed, "the node is closed"))?
-            .shared
-            .nodes()?;
+        let op = self.member.get()?.as_ref().ok_or_else(closed)?.shared.nodes()?;
         ensure!(op.wait(timeout), Unavailable, "the leader did not answer within {timeout:?}");
         Ok(op.result()?.nodes.clone())
     }
@@ -316,28 +281,23 @@ impl Node {
         F: Future<Output = Result<T>> + Send + 'static,
     {
         self.health.check()?;
-        let elected =
-            self.elected.clone().ok_or_else(|| error!(InvalidArgument, "the node is not an elected one"))?;
-        lock(self.runtime.get()?)
-            .as_ref()
-            .ok_or_else(|| error!(Closed, "the node is closed"))?
-            .run(act(elected))
+        let Role::Elected(elected) = &self.role else {
+            return Err(error!(InvalidArgument, "the node is not an elected one"));
+        };
+        lock(self.runtime.get()?).as_ref().ok_or_else(closed)?.run(act(Arc::clone(elected)))
     }
 
     /// The counters of the peer that runs its store. What a writer copies in by itself is not among them.
     pub fn store_stats(&self) -> Result<Stats> {
-        self.member
-            .get()?
-            .as_ref()
-            .map_or_else(|| Ok(Stats::default()), |member| member.shared.with_engine(|engine| engine.stats()))
+        let Some(member) = self.member.get()? else { return Ok(Stats::default()) };
+        member.shared.with_engine(|engine| engine.stats())
     }
 
     /// Stops it and frees its port. Its stored values go; transfers between peers go on. Closing twice is harmless.
     pub fn close(&self) {
         if let Ok(runtime) = self.runtime.get() {
-            self.elected.iter().for_each(|elected| elected.resign());
             // Its index empties before its port is free for a successor.
-            self.leader.upgrade().inspect(|leader| leader.end());
+            self.role.stop_leading();
             *lock(runtime) = None;
             if let Ok(Some(member)) = self.member.get() {
                 member.close();
@@ -352,122 +312,143 @@ impl Drop for Node {
     }
 }
 
+fn closed() -> Error {
+    error!(Closed, "the node is closed")
+}
+
+/// What answers at a node's port.
+#[derive(Debug, Clone)]
+enum Role {
+    /// The leader lives until the node is closed or fails.
+    Fixed(Weak<Leader>),
+    Elected(Arc<ElectedRole>),
+    Joined(Arc<Driver<Member>>),
+}
+
+impl Role {
+    async fn serve(self, conn: Conn, greeting: Greeting) -> Result<()> {
+        match self {
+            Self::Fixed(leader) => leader.upgrade().ok_or_else(closed)?.serve(conn, greeting, None).await,
+            Self::Elected(elected) => elected.serve(conn, greeting).await,
+            Self::Joined(member) => member::refer(&member, conn, greeting).await,
+        }
+    }
+
+    fn stop_leading(&self) {
+        match self {
+            Self::Fixed(leader) => {
+                if let Some(leader) = leader.upgrade() {
+                    leader.end();
+                }
+            }
+            Self::Elected(elected) => elected.resign(),
+            Self::Joined(_) => {}
+        }
+    }
+
+    /// Serves the node's port. If the node fails, it stops leading and closes its store.
+    async fn listen(self, acceptor: Acceptor, health: Health, store: Weak<Driver<Member>>) {
+        let role = self.clone();
+        let halt = move || {
+            role.stop_leading();
+            if let Some(store) = store.upgrade() {
+                store.close();
+            }
+        };
+        health.supervise(acceptor.run(move |conn, greeting| self.clone().serve(conn, greeting)), halt).await;
+    }
+}
+
+/// Answers a greeting at a node's port, which is for peers that want a node.
+async fn welcome(conn: &mut Conn, greeting: Greeting, welcome: Result<Welcome>) -> Result<()> {
+    let answer = match greeting {
+        Greeting::Node => welcome,
+        _ => Err(error!(PeerLost, "a node now has this address")),
+    };
+    conn.send(&answer).await?;
+    answer.map(drop)
+}
+
 /// A node that has its port, and no role yet.
 struct Start<'a> {
+    options: &'a NodeOptions,
     runtime: &'a Runtime,
-    acceptor: Acceptor,
-    health: Health,
+    secret: &'a Secret,
     local_address: SocketAddr,
     info: NodeInfo,
     storage: Storage,
-    nics: Option<&'a [String]>,
 }
 
-/// Serves the node's port. If the node fails, it `stop`s leading and closes its store.
-fn open<F>(
-    runtime: &Runtime,
-    (acceptor, health): (Acceptor, Health),
-    store: Option<&Arc<MemberDriver>>,
-    stop: impl FnOnce() + Send + 'static,
-    serve: impl Fn(Conn, Greeting) -> F + Clone + Send + 'static,
-) -> Result<()>
-where
-    F: Future<Output = Result<()>> + Send + 'static,
-{
-    let store = store.map_or_else(Weak::new, Arc::downgrade);
-    let halt = move || {
-        stop();
-        store.upgrade().inspect(|store| store.close());
-    };
-    runtime.run(async move {
-        tokio::spawn(health.supervise(acceptor.run(serve), halt));
-        Ok(())
-    })
-}
-
-type MemberDriver = Driver<Member>;
+/// A role, and the member that goes with it. A fixed leader has that only for its store.
+type Started = (Role, Option<Arc<Driver<Member>>>);
 
 impl Start<'_> {
-    fn lead(
-        self,
-        lease: Duration,
-        predecessor: Predecessor,
-    ) -> Result<(Option<Arc<MemberDriver>>, Weak<Leader>)> {
-        let Self { runtime, acceptor, health, local_address, info, storage, nics } = self;
-        let (ip, key) = (local_address.ip(), acceptor.secret.clone());
-        let lead = Lead { term: 0, until: None, predecessor, journal: None, health: health.clone() };
-        let leader =
-            runtime.run(async move { Ok(Leader::start(info, lease, ip.is_unspecified(), &key, lead)) })?;
-
-        // The store comes first, so that every peer is told of it.
-        let directory = Arc::clone(&leader);
-        let attach = Box::new(move |contact, replies| directory.attach_store(contact, replies));
-        let start = engine::Start::Beside { bound: ip, attach };
-        let store = match storage.is_empty() {
-            true => None,
-            false => Some(Arc::new(Member::start(
-                member::settings(&acceptor.secret, nics, Vec::new())?,
-                start,
-                storage,
-                None,
-            )?)),
-        };
-        let (weak, ending) = (Arc::downgrade(&leader), Arc::clone(&leader));
-        let serve = move |conn, greeting| Arc::clone(&leader).serve(conn, greeting, None);
-        open(runtime, (acceptor, health), store.as_ref(), move || ending.end(), serve)?;
-        Ok((store, weak))
+    /// `addresses` are where the member finds its leader; none for a fixed leader's own store.
+    fn settings(&self, addresses: Vec<String>) -> Result<Settings> {
+        let transport = transport::Config::new(None, self.options.nics.as_deref())?;
+        let (opens_index, secret) = (transport.shares_memory(), self.secret.clone());
+        let session =
+            session::Config { addresses, is_node: true, opens_index, secret, stall_timeout: DEFAULT_TIME };
+        Ok(Settings { session, transport, listen: None, advertise: None })
     }
 
-    fn stand(self, lease: Duration, advertises: bool) -> Result<(Arc<MemberDriver>, Arc<ElectedRole>)> {
-        let Self { runtime, acceptor, health, local_address, info, storage, nics } = self;
-        let (bound, address, mut own) = (local_address.ip(), info.address.clone(), local_address);
+    fn lead(self, lease: Duration, predecessor: Predecessor, health: Health) -> Result<Started> {
+        let (info, ip, secret) = (self.info.clone(), self.local_address.ip(), self.secret.clone());
+        let lead = Lead {
+            term: 0,
+            until: None,
+            predecessor,
+            everywhere: ip.is_unspecified(),
+            journal: None,
+            health,
+        };
+        let leader = self.runtime.run(async move { Ok(Leader::start(info, lease, &secret, lead)) })?;
+        let role = Role::Fixed(Arc::downgrade(&leader));
+        if self.storage.is_empty() {
+            return Ok((role, None));
+        }
+        // The store comes before the listener, so that every peer is told of it.
+        let attach = Box::new(move |contact, replies| leader.attach_store(contact, replies));
+        let start = engine::Start::Beside { bound: ip, attach };
+        Ok((role, Some(Member::start(self.settings(Vec::new())?, start, self.storage, None)?)))
+    }
+
+    fn stand(self, lease: Duration) -> Result<Started> {
+        let (bound, address, mut own) =
+            (self.local_address.ip(), self.info.address.clone(), self.local_address);
         ensure!(
-            advertises || !bound.is_unspecified(),
+            self.options.advertise.is_some() || !bound.is_unspecified(),
             InvalidArgument,
             "an elected node that listens on every interface needs an address to advertise"
         );
-        let reach = runtime.run(async move { first_address("the address to advertise", &address).await })?;
+        let reach =
+            self.runtime.run(async move { first_address("the address to advertise", &address).await })?;
         if bound.is_unspecified() {
-            own.set_ip(if bound.is_ipv4() {
-                IpAddr::from(Ipv4Addr::LOCALHOST)
-            } else {
-                Ipv6Addr::LOCALHOST.into()
-            });
+            own.set_ip(if bound.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() });
         }
-        let elected = ElectedRole::new(info.clone(), reach, lease, acceptor.secret.clone());
-        let (settings, has_store) =
-            (member::settings(&acceptor.secret, nics, vec![own.to_string()])?, !storage.is_empty());
+        let (settings, has_store) = (self.settings(vec![own.to_string()])?, !self.storage.is_empty());
         let start = engine::Start::Await { bound, reach: reach.ip(), lease };
-        let member = Arc::new(Member::start(settings, start, storage, Some(info))?);
-        if has_store {
-            let _ = elected.store.set(member.shared.connector.contact.clone());
-        }
-        let (role, ending) = (Arc::clone(&elected), Arc::clone(&elected));
-        let serve = move |conn, greeting| Arc::clone(&role).serve(conn, greeting);
-        open(runtime, (acceptor, health), Some(&member), move || ending.resign(), serve)?;
-        Ok((member, elected))
+        let member = Member::start(settings, start, self.storage, Some(self.info.clone()))?;
+        let store = has_store.then(|| member.shared.connector.contact.clone());
+        let elected = ElectedRole::new(self.info, reach, lease, self.secret.clone(), store);
+        Ok((Role::Elected(Arc::new(elected)), Some(member)))
     }
 
-    fn follow(self, addresses: &str, advertise: Option<&str>) -> Result<Arc<MemberDriver>> {
-        let Self { runtime, acceptor, health, local_address, info, storage, nics } = self;
-        let (id, addresses) = (info.id, runtime.run(other_addresses(addresses.to_owned(), local_address))?);
-        let host = advertise
-            .map(|address| socket::split("the address to advertise", address, Some(0)))
-            .transpose()?;
-        let host = host.map(|(host, _)| host.to_owned());
-        let settings = member::settings(&acceptor.secret, nics, addresses)?;
-        let settings = Settings { listen: Some(local_address.ip().to_string()), advertise: host, ..settings };
-        let member = Arc::new(Member::start(settings, engine::Start::Join, storage, Some(info))?);
+    fn follow(self, addresses: &str) -> Result<Started> {
+        let addresses = self.runtime.run(other_addresses(addresses.to_owned(), self.local_address))?;
+        let advertise = match &self.options.advertise {
+            Some(address) => Some(socket::split("the address to advertise", address, Some(0))?.0.to_owned()),
+            None => None,
+        };
+        let (id, listen) = (self.info.id, Some(self.local_address.ip().to_string()));
+        let settings = Settings { listen, advertise, ..self.settings(addresses)? };
+        let member = Member::start(settings, engine::Start::Join, self.storage, Some(self.info))?;
         ensure!(
             member.shared.nodes()?.result()?.nodes.iter().any(|node| node.id == id),
             LimitExceeded,
-            "the leader has not taken this node; a cluster has at most {} nodes",
-            crate::limits::NODES_MAX
+            "the leader has not taken this node; a cluster has at most {NODES_MAX} nodes"
         );
-        let peer = Arc::clone(&member);
-        let refer = move |conn, greeting| member::refer(Arc::clone(&peer), conn, greeting);
-        open(runtime, (acceptor, health), Some(&member), || (), refer)?;
-        Ok(member)
+        Ok((Role::Joined(Arc::clone(&member)), Some(member)))
     }
 }
 
