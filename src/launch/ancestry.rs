@@ -38,11 +38,8 @@ pub(super) fn lineage() -> Vec<Process> {
     {
         let pair = |entry: &String| entry.split_once('=').map(|(name, value)| (name.into(), value.into()));
         let variables = strings(&pid, "environ").iter().filter_map(pair).collect();
-        lineage.push(Process {
-            id: format!("{pid}@{started}"),
-            arguments: strings(&pid, "cmdline"),
-            variables,
-        });
+        let arguments = strings(&pid, "cmdline");
+        lineage.push(Process { id: format!("{pid}@{started}"), arguments, variables });
         next = Some(parent);
     }
     lineage

@@ -12,9 +12,9 @@ use tokio::sync::watch;
 use crate::error::{ErrorKind, Result};
 use crate::link::{Acceptor, Conn, within};
 use crate::node::{Node, NodeOptions};
-use crate::os::fork::ForkGuard;
 use crate::os::socket::{self, Listener};
 use crate::os::thread::Runtime;
+use crate::os::token;
 use crate::wire::handshake::Secret;
 use crate::wire::message::Greeting;
 
@@ -47,20 +47,17 @@ enum Role {
     Client(Conn),
 }
 
-/// One rank's share in the node. Dropping the host's waits for the others.
+/// One rank's share in the node. Dropping the host's waits for the others, so a forked child must not drop it.
 pub(super) struct SharedNode {
-    address: String,
-    running: ForkGuard<Running>,
-}
-
-struct Running {
     runtime: Runtime,
     clients: watch::Receiver<Clients>,
 }
 
 impl SharedNode {
-    pub fn find(job: &str, size: u32, secret: Secret, token: &Option<String>) -> Result<Self> {
-        let (runtime, (sender, clients)) = (Runtime::start("launch")?, watch::channel(Clients::default()));
+    /// Also gives the node's address.
+    pub fn find(job: &str, size: u32, token: &Option<String>) -> Result<(Self, String)> {
+        let (secret, runtime) = (token::secret(token)?, Runtime::start("launch")?);
+        let (sender, clients) = watch::channel(Clients::default());
         let node = NodeOptions { token: token.clone(), ..NodeOptions::default() };
         let rank = Rank { job: job.into(), secret, node, clients: sender };
         let address = runtime.run(async move {
@@ -69,20 +66,15 @@ impl SharedNode {
             Ok(address)
         });
         let address = address.map_err(|error| error.context("cannot find the job's own node"))?;
-        Ok(Self { address, running: ForkGuard::new(Running { runtime, clients }) })
-    }
-
-    pub fn address(&self) -> &str {
-        &self.address
+        Ok((Self { runtime, clients }, address))
     }
 }
 
 impl Drop for SharedNode {
     fn drop(&mut self) {
-        let Ok(Running { runtime, clients }) = self.running.get() else { return };
-        let mut clients = clients.clone();
+        let mut clients = self.clients.clone();
         let linger = if clients.borrow().awaited { LINGER_INCOMPLETE } else { LINGER };
-        let _ = runtime.run(async move {
+        let _ = self.runtime.run(async move {
             let _ = tokio::time::timeout(linger, clients.wait_for(|clients| clients.present == 0)).await;
             Ok(())
         });

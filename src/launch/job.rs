@@ -7,14 +7,11 @@ use crate::error::{Result, error};
 #[derive(Debug)]
 pub(super) struct Job {
     pub launcher: &'static str,
-    rank_variable: &'static str,
     pub rank: u32,
     pub size: u32,
     pub on_one_machine: bool,
-    /// `TENSORWIRE_JOB`.
-    given_name: Option<String>,
-    /// The launcher's id of the job, which is the same on all ranks.
-    id: Option<String>,
+    /// The same on all ranks. An error if nothing tells this job from others.
+    pub group_name: Result<String>,
 }
 
 impl Job {
@@ -31,16 +28,8 @@ impl Job {
         let own = &lineage[0];
         let Some(launcher) = launchers::innermost(lineage) else {
             unknown::refuse_any_sign(own)?;
-            let id = Some(format!("{machine} {}", own.id));
-            return Ok(Self {
-                launcher: "alone",
-                rank_variable: "",
-                rank: 0,
-                size: 1,
-                on_one_machine: true,
-                given_name: None,
-                id,
-            });
+            let group_name = Ok(made_up_name("alone", &format!("{machine} {}", own.id)));
+            return Ok(Self { launcher: "alone", rank: 0, size: 1, on_one_machine: true, group_name });
         };
         let (rank, size) = launcher.rank_and_size(own)?;
         let depth = launcher.depth(lineage);
@@ -60,28 +49,21 @@ impl Job {
             // An id such as `localhost:29500` may be in use on another machine of the same node.
             id = id.or_else(|| Some(itself?.id.clone())).map(|id| format!("{machine} {id}"));
         }
-        Ok(Self {
-            launcher: launcher.name,
-            rank_variable: launcher.rank,
-            rank,
-            size,
-            on_one_machine,
-            given_name,
-            id,
-        })
-    }
-
-    pub fn group_name(&self) -> Result<String> {
-        let made = |id: &String| format!("{}-{}", self.launcher, &blake3::hash(id.as_bytes()).to_hex()[..16]);
-        self.given_name.clone().or_else(|| self.id.as_ref().map(made)).ok_or_else(|| {
+        let group_name = given_name.or_else(|| Some(made_up_name(launcher.name, &id?))).ok_or_else(|| {
             error!(
                 InvalidArgument,
                 "{} is set, but nothing tells this job from others; give all of its ranks one name in \
                  TENSORWIRE_JOB",
-                self.rank_variable
+                launcher.rank
             )
-        })
+        });
+        Ok(Self { launcher: launcher.name, rank, size, on_one_machine, group_name })
     }
+}
+
+/// `id` is the launcher's id of the job.
+fn made_up_name(launcher: &str, id: &str) -> String {
+    format!("{launcher}-{}", &blake3::hash(id.as_bytes()).to_hex()[..16])
 }
 
 #[cfg(test)]
@@ -112,7 +94,7 @@ mod tests {
     }
 
     fn name(machine: u64, chain: &[&str]) -> String {
-        job_on(machine, chain).unwrap().group_name().unwrap()
+        job_on(machine, chain).unwrap().group_name.unwrap()
     }
 
     #[test]
@@ -229,7 +211,7 @@ mod tests {
             ("PMI_RANK=0", "it has PMI_RANK;"),
             ("PALS_RANKID=0 PALS_LOCAL_SIZE=2", "set TENSORWIRE_SIZE"),
         ] {
-            let error = job_on(0, &[variables]).and_then(|job| job.group_name()).unwrap_err();
+            let error = job_on(0, &[variables]).and_then(|job| job.group_name).unwrap_err();
             assert!(error.message().contains(words), "{error}");
         }
     }

@@ -144,10 +144,16 @@ fn equals(process: &Process, names: &[&str], expected: u32) -> Option<bool> {
     number(process, names).map(|found| found == expected)
 }
 
-fn pals_size(own: &Process) -> Option<u32> {
+fn pals_size(own: &Process) -> Result<u32> {
     let mut count = [0; 4];
-    File::open(own.variable("PALS_APINFO")?).ok()?.read_exact_at(&mut count, PALS_RANK_COUNT_OFFSET).ok()?;
-    Some(u32::from_ne_bytes(count))
+    let file = own.variable("PALS_APINFO").and_then(|path| File::open(path).ok());
+    ensure!(
+        file.is_some_and(|file| file.read_exact_at(&mut count, PALS_RANK_COUNT_OFFSET).is_ok()),
+        InvalidArgument,
+        "PALS_RANKID is set, but neither PMI_SIZE nor the file PALS_APINFO gives the number of ranks; set \
+         TENSORWIRE_SIZE to it"
+    );
+    Ok(u32::from_ne_bytes(count))
 }
 
 impl Launcher {
@@ -166,16 +172,7 @@ impl Launcher {
         let rank = parse(self.rank)?;
         let (size_name, size) = match self.size.iter().find(|name| own.variable(name).is_some()) {
             Some(&name) => (name, parse(name)?),
-            None if self.name == "pals" => {
-                let size = pals_size(own).ok_or_else(|| {
-                    error!(
-                        InvalidArgument,
-                        "PALS_RANKID is set, but neither PMI_SIZE nor the file PALS_APINFO gives the number of \
-                         ranks; set TENSORWIRE_SIZE to it"
-                    )
-                })?;
-                ("the size in PALS_APINFO", size)
-            }
+            None if self.name == "pals" => ("the size in PALS_APINFO", pals_size(own)?),
             None => return Err(error!(InvalidArgument, "{} is set, but {} is not", self.rank, self.size[0])),
         };
         ensure!(rank < size, InvalidArgument, "{} is {rank}, but {size_name} is only {size}", self.rank);

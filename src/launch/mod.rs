@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use crate::error::{Result, ensure};
 use crate::group::Group;
-use crate::os::{self, env, token};
+use crate::os::{self, env};
 use crate::peer::{Peer, PeerOptions};
 use crate::progress::Op;
 use hosting::SharedNode;
@@ -46,12 +46,12 @@ impl Group {
              --listen 0.0.0.0:7470`, and give every rank TENSORWIRE_ADDRESS=HOST:7470",
             job.launcher
         );
-        let name = job.group_name()?;
+        let name = job.group_name?;
         let peer = if named {
             Peer::connect(options)?
         } else {
-            let node = SharedNode::find(&name, job.size, token::secret(&options.token)?, &options.token)?;
-            Peer::connect(&options.clone().address(node.address()))?.keeping(node)
+            let (node, address) = SharedNode::find(&name, job.size, &options.token)?;
+            Peer::connect(&options.clone().address(address))?.keeping(node)
         };
         let (group, joining) = peer.group_async(&name, job.rank, job.size, wait)?;
         Ok((peer, group, joining))
