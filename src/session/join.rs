@@ -158,7 +158,7 @@ impl Joiner {
     pub(super) fn rejoin(self: &Arc<Self>, delay: Duration, hurry: Arc<Notify>, last: LastLeader) {
         #[cfg(test)]
         if crate::testing::kernel::is_on() {
-            return crate::testing::simulation::Call::Rejoin { delay, hurry }.place();
+            return crate::testing::kernel::Call::Rejoin { delay, hurry }.place();
         }
         let joiner = Arc::clone(self);
         self.runtime.spawn(self.mailer.supervise(async move {

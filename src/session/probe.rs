@@ -95,7 +95,7 @@ impl Prober {
             (leader.address, patience(leader.lease), (leader.node, leader.term));
         #[cfg(test)]
         if crate::testing::kernel::is_on() {
-            return crate::testing::simulation::Call::Probe(leader).place();
+            return crate::testing::kernel::Call::Probe(leader).place();
         }
         if self.0.is_kept.load(Ordering::Relaxed) {
             return;

@@ -1,5 +1,8 @@
-//! What stands in for the kernel on a thread that runs the simulation: the clock, randomness, sockets
-//! and threads. It only records; `testing::simulation` decides when anything arrives or runs.
+//! A fake operating system for the simulation: a clock, random numbers, sockets and worker threads.
+//!
+//! In test builds, the library asks `is_on` wherever it would use the real ones, and on a thread that runs the
+//! simulation it comes here instead. This file only records what was sent, spawned or dialled;
+//! `testing::simulation` decides when any of that arrives or runs.
 //!
 //! A simulated descriptor has a number that the real kernel never gives out, so a system call that
 //! has no seam fails with `EBADF` and touches nothing.
@@ -12,10 +15,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::io::{self, Errno};
+use tokio::sync::Notify;
 
+use crate::id::PeerId;
 use crate::os::Fd;
+use crate::session::LeaderId;
 
-/// The descriptor of socket 0. The one below it stands for every poller and bell.
+/// The descriptor of socket 0. The one below it stands for every poller and waker.
 const FIRST_FD: RawFd = 1 << 30;
 
 thread_local! {
@@ -51,11 +57,25 @@ pub(crate) struct Socket {
 /// A worker's task, which says whether it has more to do.
 pub(crate) type Task = Box<dyn FnMut() -> bool>;
 
+/// A connection that an engine has asked for, which the simulation makes in place of tokio.
+pub(crate) enum Call {
+    Dial(PeerId),
+    Probe(LeaderId),
+    Rejoin { delay: Duration, hurry: Arc<Notify> },
+}
+
+impl Call {
+    pub fn place(self) {
+        with(|kernel| kernel.calls.push(self));
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Kernel {
     pub sockets: Vec<Socket>,
     pub sent: Vec<Packet>,
     pub spawned: Vec<Task>,
+    pub calls: Vec<Call>,
     /// The one that is running.
     pub process: usize,
     /// It is closing, and nothing that it waits for can come.
@@ -160,7 +180,7 @@ pub(crate) fn recycled<T: Any + Clone>(make: impl FnOnce() -> T) -> T {
     })
 }
 
-/// For a poller or a bell. The simulation looks at sockets and mailboxes itself.
+/// For a poller or a waker. The simulation looks at sockets and inboxes itself.
 pub(crate) fn inert() -> Fd {
     Fd::simulated(FIRST_FD - 1)
 }
@@ -168,6 +188,11 @@ pub(crate) fn inert() -> Fd {
 /// Which socket a descriptor is, if it is a simulated one.
 pub(crate) fn socket(fd: impl AsFd) -> Option<usize> {
     usize::try_from(fd.as_fd().as_raw_fd() - FIRST_FD).ok()
+}
+
+/// The processes at this socket and at the other end of its connection.
+pub(crate) fn ends(socket: usize) -> [usize; 2] {
+    with(|kernel| [socket, socket ^ 1].map(|end| kernel.sockets[end].process))
 }
 
 pub(crate) fn watch(fd: impl AsFd, token: Option<u64>) {

@@ -3,4 +3,4 @@
 mod fuzz;
 pub(crate) mod kernel;
 pub(crate) mod planted;
-pub(crate) mod simulation;
+mod simulation;

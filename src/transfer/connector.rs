@@ -103,7 +103,7 @@ impl Connector {
     pub(super) fn dial(self: &Arc<Self>, owner: Contact) {
         #[cfg(test)]
         if crate::testing::kernel::is_on() {
-            return crate::testing::simulation::Call::Dial(owner.peer).place();
+            return crate::testing::kernel::Call::Dial(owner.peer).place();
         }
         let connector = Arc::clone(self);
         self.runtime.spawn(self.mailer.supervise(async move {

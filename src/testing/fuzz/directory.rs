@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use super::arbitrary::no_address;
 use super::cases;
-use super::mock::{CanaryView, PATIENCE, Testbed, cancel, new_peer_id};
+use super::mock::{CanaryView, PATIENCE, Testbed, announce, cancel, join, keys, new_peer_id};
 use crate::directory::{Directory, Predecessor, Takeover};
-use crate::id::{MemberId, NodeId, OpId, PeerId};
+use crate::id::{MemberId, NodeId, PeerId};
 use crate::limits::{FRAME_BYTES_MAX, GROUPS_MAX, KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, WAITERS_MAX};
-use crate::wire::directory::{ClusterRequest, Join, Keys, NodeInfo, Reply, Request};
+use crate::wire::directory::{ClusterRequest, Keys, NodeInfo, Reply, Request};
 use crate::wire::message::Welcome;
 use crate::{
     ErrorKind, FOREVER, FetchOptions, IfExists, OfferOptions, Peer, PutOptions, ReserveOptions, Transport,
@@ -81,16 +81,12 @@ fn the_directory_takes_any_requests_and_forgets_those_who_made_them() {
 
 #[test]
 fn a_peer_with_too_many_keys_that_wait_for_an_owner_is_refused_until_they_end() {
-    let (mut directory, now, rng) = (directory(), Duration::ZERO, &mut super::FuzzRng::new(0));
-    let mut listing: crate::wire::directory::Listing = rng.any();
-    (listing.key, listing.version, listing.footprint) =
-        ("k".into(), 0, CanaryView::new(false).view.layout().footprint());
-    (listing.reason, listing.flags.stored) = (crate::wire::directory::ListingReason::New, true);
-    directory.handle_request(now, PeerId(0), Request::Announce { listings: vec![listing] });
-    let mut keys = vec![crate::id::Key::from("absent"); MESSAGE_ITEMS_MAX];
-    keys[0] = "k".into();
+    let (mut directory, now) = (directory(), Duration::ZERO);
+    directory.handle_request(now, PeerId(0), announce("k", true));
+    let mut names = vec!["absent"; MESSAGE_ITEMS_MAX];
+    names[0] = "k";
     let refusals = |directory: &mut Directory| {
-        let keys = Keys { op: OpId(1), first: 0, keys: keys.iter().collect(), version: None };
+        let keys = keys(names.iter().collect());
         directory.handle_request(now, PeerId(1), Request::Hold { keys, time: PATIENCE });
         let replies = std::iter::from_fn(|| directory.poll_reply());
         let failures = replies.flat_map(|reply| {
@@ -107,23 +103,17 @@ fn a_peer_with_too_many_keys_that_wait_for_an_owner_is_refused_until_they_end() 
 #[test]
 fn a_peer_in_too_many_groups_is_refused_until_it_leaves_one() {
     let (mut directory, now) = (directory(), Duration::ZERO);
-    let join = |directory: &mut Directory, number: usize| {
-        let (member, name) = (MemberId(number as u64), number.to_string().into());
-        directory.handle_request(
-            now,
-            PeerId(0),
-            Request::Join(Join { member, name, rank: 0, size: 1, wait: PATIENCE }),
-        );
-        std::iter::from_fn(|| directory.poll_reply())
-            .find_map(|(_, reply)| if let Reply::Roster { roster, .. } = reply { Some(roster) } else { None })
-            .unwrap()
-            .map(drop)
-            .map_err(|error| error.kind())
+    let enter = |directory: &mut Directory, number: usize| {
+        directory.handle_request(now, PeerId(0), join(number as u64, &number.to_string(), 0, 1));
+        let roster = std::iter::from_fn(|| directory.poll_reply()).find_map(|(_, reply)| {
+            if let Reply::Roster { roster, .. } = reply { Some(roster) } else { None }
+        });
+        roster.unwrap().map(drop).map_err(|error| error.kind())
     };
-    assert!((0..GROUPS_MAX).all(|number| join(&mut directory, number).is_ok()));
-    assert_eq!(join(&mut directory, GROUPS_MAX), Err(ErrorKind::LimitExceeded));
+    assert!((0..GROUPS_MAX).all(|number| enter(&mut directory, number).is_ok()));
+    assert_eq!(enter(&mut directory, GROUPS_MAX), Err(ErrorKind::LimitExceeded));
     directory.handle_request(now, PeerId(0), Request::Leave { member: MemberId(0) });
-    assert_eq!(join(&mut directory, GROUPS_MAX), Ok(()));
+    assert_eq!(enter(&mut directory, GROUPS_MAX), Ok(()));
 }
 
 #[test]
@@ -143,17 +133,12 @@ fn the_leader_counts_a_nodes_peers_and_keys_whatever_that_claims() {
 fn a_node_hangs_up_on_requests_past_the_protocols_bounds_and_serves_the_others() {
     let bed = Testbed::new();
     let honest = bed.peer();
-    let keys = |first, count, len| Keys {
-        op: OpId(1),
-        first,
-        keys: std::iter::repeat_n("k".repeat(len), count).collect(),
-        version: None,
-    };
+    let repeated = |count, len| keys(std::iter::repeat_n("k".repeat(len), count).collect());
     let giant = NodeInfo::new(NodeId(1), String::new(), "h".repeat(FRAME_BYTES_MAX - 100));
     for request in [
-        Request::Stat(keys(0, MESSAGE_ITEMS_MAX + 1, 1)),
-        Request::Delete(keys(u32::MAX, 2, 1)),
-        Request::Exists(keys(0, 1, KEY_BYTES_MAX + 1)),
+        Request::Stat(repeated(MESSAGE_ITEMS_MAX + 1, 1)),
+        Request::Delete(Keys { first: u32::MAX, ..repeated(2, 1) }),
+        Request::Exists(repeated(1, KEY_BYTES_MAX + 1)),
         Request::Cluster(ClusterRequest::Enlist(Box::new(giant))),
     ] {
         let mut link = bed.session(&no_address(new_peer_id()));

@@ -2,11 +2,10 @@
 
 use super::arbitrary::no_address;
 use super::cases;
-use super::mock::{CANARY, CanaryView, MockLink, PATIENCE, Testbed, cancel, new_peer_id};
-use crate::id::MemberId;
+use super::mock::{CANARY, CanaryView, MockLink, PATIENCE, Testbed, cancel, join, new_peer_id};
 use crate::layout::{DType, SgList};
 use crate::link::Rings;
-use crate::wire::directory::{Join, Reply, Request};
+use crate::wire::directory::Reply;
 use crate::wire::group::{
     CollectiveKind, Frame, GenerationWord, Message, Proposal, Protocol, ReduceOp, Signature,
 };
@@ -61,23 +60,15 @@ fn a_rank_writes_only_its_views_whatever_another_says() {
         let (id, transport) = (new_peer_id(), rng.pick(&[Transport::Shm, Transport::Tcp]));
         let (name, mut session) = (id.to_string(), bed.session(&no_address(id)));
         let (group, joined) = peer.group_async(&name, 0, 2, PATIENCE).unwrap();
-        session.send(&Request::Join(Join {
-            member: MemberId(1),
-            name: name.into(),
-            rank: 1,
-            size: 2,
-            wait: PATIENCE,
-        }));
+        session.send(&join(1, &name, 1, 2));
         let roster = session
             .until(|reply| if let Reply::Roster { roster, .. } = reply { roster.ok() } else { None })
             .unwrap();
         let mut link = bed.dial(&roster[0].0, transport, Greeting::Rank { member: roster[0].1, rank: 1 });
         link.receive::<crate::Result<()>>().unwrap().unwrap();
+        let address = (&raw const GENERATION).addr() as u64;
         let rings = (transport == Transport::Shm).then(|| {
-            link.send(&Some(GenerationWord {
-                address: (&raw const GENERATION).addr() as u64,
-                value: GENERATION,
-            }));
+            link.send(&Some(GenerationWord { address, value: GENERATION }));
             link.receive::<Option<GenerationWord>>().unwrap();
             Rings::open(&link.0.take_fd().unwrap()).unwrap()
         });
@@ -91,32 +82,18 @@ fn a_rank_writes_only_its_views_whatever_another_says() {
         for _ in 0..rng.below(30) {
             let (tag, send) = (rng.pick(&[0, 1, 1 << 32]), rng.any());
             let signature = if rng.one_in(3) { rng.mutate(&signature) } else { signature };
+            let send_by = |protocol| Message::Send { tag, send, signature, protocol };
             match rng.below(6) {
-                0 => mock.say(
-                    Message::Send { tag, send, signature, protocol: Protocol::Eager },
-                    signature.len_bytes.min(8),
-                ),
+                0 => mock.say(send_by(Protocol::Eager), signature.len_bytes.min(8)),
                 1 => {
-                    let sound = SgList::contiguous((&raw const GENERATION).addr() as u64, 8);
+                    let sound = SgList::contiguous(address, 8);
                     let sg_list = Box::new(if rng.one_in(2) { rng.mutate(&sound) } else { sound });
-                    mock.say(
-                        Message::Send {
-                            tag,
-                            send,
-                            signature,
-                            protocol: Protocol::RendezvousRead { sg_list, generation: GENERATION },
-                        },
-                        0,
-                    );
+                    mock.say(send_by(Protocol::RendezvousRead { sg_list, generation: GENERATION }), 0);
                 }
-                2 => mock.say(
-                    Message::Propose(Proposal {
-                        kind: CollectiveKind::AllReduce(ReduceOp::Sum),
-                        signature,
-                        ..rng.any()
-                    }),
-                    0,
-                ),
+                2 => {
+                    let kind = CollectiveKind::AllReduce(ReduceOp::Sum);
+                    mock.say(Message::Propose(Proposal { kind, signature, ..rng.any() }), 0);
+                }
                 _ => mock.say(rng.any(), rng.pick(&[0, 0, 8])),
             }
         }

@@ -10,12 +10,14 @@ use serde::de::DeserializeOwned;
 
 use super::arbitrary::no_address;
 use crate::error::{ErrorKind, Result};
-use crate::id::PeerId;
+use crate::id::{MemberId, OfferId, OpId, PeerId};
 use crate::layout::Layout;
 use crate::link::{Acceptor, Conn, Link};
 use crate::os::socket::{self, Listener};
 use crate::os::thread::Runtime;
-use crate::wire::directory::{Contact, Reply, Request};
+use crate::wire::directory::{
+    Contact, Join, KeyList, Keys, Listing, ListingReason, OfferFlags, Reply, Request,
+};
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Transport, Welcome};
 use crate::{DType, Node, NodeOptions, Op, Peer, PeerOptions, Tensor, View};
@@ -101,7 +103,7 @@ impl Testbed {
 
     /// `other` is a peer of this testbed's node.
     pub fn dial(&self, other: &Contact, transport: Transport, greeting: Greeting) -> MockLink {
-        let (secret, name) = (Secret::new(&self.token), format!("tensorwire-{}", other.peer));
+        let (secret, name) = (Secret::new(&self.token), other.socket_name());
         let address = SocketAddr::new(self.node.local_address().ip(), other.tcp.unwrap().port());
         let dialled = self.runtime.run(async move {
             let socket = match transport {
@@ -135,7 +137,7 @@ impl Testbed {
         let (secret, (admit, callers)) = (Secret::new(&self.token), mpsc::channel());
         let opened = self.runtime.run(async move {
             let (listener, address) = match peer {
-                Some(peer) => (Listener::abstract_name(&format!("tensorwire-{peer}"))?, None),
+                Some(peer) => (Listener::abstract_name(&no_address(peer).socket_name())?, None),
                 None => Listener::tcp(&[([127, 0, 0, 1], 0).into()]).map(|bound| (bound.0, Some(bound.1)))?,
             };
             let serve = move |conn: Conn, greeting| {
@@ -150,6 +152,23 @@ impl Testbed {
 
 pub fn new_peer_id() -> PeerId {
     PeerId(crate::os::random_u64().unwrap())
+}
+
+pub fn keys(keys: KeyList) -> Keys {
+    Keys { op: OpId(1), first: 0, keys, version: None }
+}
+
+pub fn join(member: u64, name: &str, rank: u32, size: u32) -> Request {
+    Request::Join(Join { member: MemberId(member), name: name.into(), rank, size, wait: PATIENCE })
+}
+
+/// Announces a new offer that is shaped like a [`CanaryView`].
+pub fn announce(key: &str, stored: bool) -> Request {
+    let (offer, key, reason) = (OfferId(1), key.into(), ListingReason::New);
+    let footprint = CanaryView::new(false).view.layout().footprint();
+    let flags = OfferFlags { stored, ..OfferFlags::default() };
+    let listing = Listing { offer, key, version: 0, footprint, flags, meta: Vec::new(), reason };
+    Request::Announce { listings: vec![listing] }
 }
 
 /// A view of `uint8` of shape `[4, 2]` with canaries on both sides and in every gap.
@@ -177,18 +196,10 @@ impl CanaryView {
         };
         memory.copy_from(&[CANARY; Self::BYTES]).unwrap();
         let data = (memory.layout().dense_address().unwrap() as usize + Self::START) as *mut u8;
+        let (strides, owner) = (&Self::STRIDES, Arc::new(memory.clone()));
         // SAFETY: the elements lie in `memory`, which the view keeps.
-        let view = unsafe {
-            View::from_raw(
-                data,
-                DType::U8,
-                &[4, 2],
-                Some(&Self::STRIDES),
-                true,
-                Some(Arc::new(memory.clone())),
-            )
-        };
-        let view = view.unwrap();
+        let view =
+            unsafe { View::from_raw(data, DType::U8, &[4, 2], Some(strides), true, Some(owner)) }.unwrap();
         view.copy_from(&Self::CONTENTS).unwrap();
         Self { memory, view }
     }

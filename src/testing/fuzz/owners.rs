@@ -5,7 +5,7 @@ use std::time::Duration;
 use rustix::net::{self, RecvFlags, SendFlags};
 
 use super::arbitrary::no_address;
-use super::mock::{CANARY, CanaryView, MockLink, PATIENCE, Testbed, cancel, eventually, new_peer_id};
+use super::mock::{CANARY, CanaryView, MockLink, PATIENCE, Testbed, cancel, eventually, keys, new_peer_id};
 use super::shared::SharedWords;
 use super::{FuzzRng, cases};
 use crate::id::{OfferId, OpId, ReadId};
@@ -39,11 +39,8 @@ struct Reader {
 
 impl Reader {
     fn open(bed: &Testbed, owner: &Contact, transport: Transport) -> Self {
-        let mut link = bed.dial(
-            owner,
-            transport,
-            Greeting::Owner { reader: new_peer_id(), owner: owner.peer, transport },
-        );
+        let greeting = Greeting::Owner { reader: new_peer_id(), owner: owner.peer, transport };
+        let mut link = bed.dial(owner, transport, greeting);
         link.receive::<crate::Result<()>>().unwrap().unwrap();
         if transport == Transport::Shm {
             link.receive::<(usize, u64, u64, u64)>().unwrap();
@@ -155,14 +152,8 @@ fn the_store_keeps_nothing_for_a_senseless_writer_that_has_gone() {
         // No call can name the empty key, which the mock may have put.
         let mut cleaner = bed.session(&no_address(new_peer_id()));
         eventually("only one value is left", || {
-            let mut keys: Vec<_> = honest.list("").unwrap().into_iter().map(|stat| stat.key).collect();
-            keys.retain(|key| &**key != "kept");
-            cleaner.send(&Request::Delete(crate::wire::directory::Keys {
-                op: OpId(1),
-                first: 0,
-                keys: keys.iter().collect(),
-                version: None,
-            }));
+            let listed = honest.list("").unwrap().into_iter().map(|stat| stat.key);
+            cleaner.send(&Request::Delete(keys(listed.filter(|key| &**key != "kept").collect())));
             cleaner.until(|reply| matches!(reply, Reply::Finished { .. }).then_some(())).unwrap();
             let node = honest.nodes().unwrap().remove(0);
             (node.values, node.store_used_bytes) == (1, 64)
@@ -184,14 +175,8 @@ fn a_reader_that_asks_and_never_reads_costs_a_bounded_buffer_and_later_gets_ever
     let (mut reader, rng) = (Reader::open(&bed, &contact, Transport::Shm), &mut FuzzRng::new(0));
     for read in (0..ASKS).map(ReadId) {
         let pieces = vec![(offer, Selection::All)];
-        reader.link.0.queue(&ToOwner::Ask(Ask {
-            read,
-            readers: 1,
-            inline: true,
-            target_device: None,
-            pieces,
-            ..rng.any()
-        }));
+        let ask = Ask { read, readers: 1, inline: true, target_device: None, pieces, ..rng.any() };
+        reader.link.0.queue(&ToOwner::Ask(ask));
     }
     reader.link.send(&ToOwner::Ping);
     let sent_bytes = || owner.stats().unwrap().transports.iter().map(|stats| stats.sent_bytes).sum::<u64>();

@@ -136,24 +136,14 @@ fn footprints_that_pass_their_check_can_be_planned() {
     });
 }
 
+/// What has a meaning in some text, or overflows a number.
+const INSERTS: &[&str] =
+    &["\"", "\\", ",", "(", " in ", "!", "=", "\u{e9}", "-", ".", ":", "e9", "99999999999999999999"];
+
 fn text(rng: &mut FuzzRng, samples: &[&str]) -> String {
     let mut bytes = rng.pick(samples).as_bytes().to_vec();
     for _ in 0..rng.below(3) {
-        let word = rng.pick(&[
-            "\"",
-            "\\",
-            ",",
-            "(",
-            " in ",
-            "!",
-            "=",
-            "\u{e9}",
-            "-",
-            ".",
-            ":",
-            "e9",
-            "99999999999999999999",
-        ]);
+        let word = rng.pick(INSERTS);
         let at = rng.below(bytes.len() + 1);
         bytes.splice(at..at, word.bytes());
     }

@@ -5,16 +5,15 @@ use std::sync::atomic::Ordering;
 
 use rustix::net::{self, SendFlags};
 
-use super::arbitrary::no_address;
-use super::mock::{CanaryView, MockLink, PATIENCE, Testbed, cancel, eventually, new_peer_id};
+use super::mock::{CanaryView, MockLink, PATIENCE, Testbed, announce, cancel, eventually, new_peer_id};
 use super::shared::SharedWords;
 use super::{FuzzRng, cases};
 use crate::FetchOptions;
-use crate::id::{OfferId, SegmentId};
+use crate::id::SegmentId;
 use crate::layout::SgList;
 use crate::memory::{SeqlockTable, sealed_memfd};
 use crate::os::{self, Fd, socket};
-use crate::wire::directory::{Contact, Listing, ListingReason, OfferFlags, Request};
+use crate::wire::directory::Contact;
 use crate::wire::message::{ControlMessage, Exposure, Grant, ToOwner, ToReader, Transport};
 
 const SEGMENT_ADDRESS: u64 = 64;
@@ -82,37 +81,16 @@ fn a_reader_writes_only_its_view_whatever_an_owner_says_or_shares() {
     let bed = Testbed::new();
     let reader = bed.peer();
     cases(30, |rng| {
-        let (peer, transport, target) = (
-            new_peer_id(),
-            rng.pick(&[Transport::Shm, Transport::Shm, Transport::Tcp]),
-            CanaryView::new(false),
-        );
+        let (peer, target) = (new_peer_id(), CanaryView::new(false));
+        let transport = rng.pick(&[Transport::Shm, Transport::Shm, Transport::Tcp]);
         let (local, key) = (transport == Transport::Shm, peer.to_string());
         let listener = bed.listen(local.then_some(peer));
         let transports = [transport].into_iter().collect();
-        let mut session = bed.session(&Contact {
-            machine: os::machine(),
-            local,
-            tcp: listener.address,
-            transports,
-            ..no_address(peer)
-        });
-        let (footprint, flags) = (target.view.layout().footprint(), OfferFlags::default());
-        let listing = Listing {
-            offer: OfferId(1),
-            key: key.as_str().into(),
-            version: 0,
-            footprint,
-            flags,
-            meta: Vec::new(),
-            reason: ListingReason::New,
-        };
-        session.send(&Request::Announce { listings: vec![listing] });
-        let fetch = || {
-            reader
-                .fetch_async([(&key, target.view.clone())], &FetchOptions::default().wait(PATIENCE))
-                .unwrap()
-        };
+        let contact = Contact { peer, machine: os::machine(), local, tcp: listener.address, transports };
+        let mut session = bed.session(&contact);
+        session.send(&announce(&key, false));
+        let waiting = FetchOptions::default().wait(PATIENCE);
+        let fetch = || reader.fetch_async([(&key, target.view.clone())], &waiting).unwrap();
         let mut op = fetch();
 
         let (mut link, _) = listener.accept();
@@ -136,12 +114,8 @@ fn a_reader_writes_only_its_view_whatever_an_owner_says_or_shares() {
                 match message {
                     ToOwner::Ask(ask) => {
                         rng.learn("ReadId", ask.read.0);
-                        let grants = vec![near_miss(rng)];
-                        owner.say(&if rng.one_in(4) {
-                            rng.any()
-                        } else {
-                            ToReader::Granted { read: ask.read, grants }
-                        });
+                        let granted = ToReader::Granted { read: ask.read, grants: vec![near_miss(rng)] };
+                        owner.say(&if rng.one_in(4) { rng.any() } else { granted });
                     }
                     ToOwner::Check { read, .. } => {
                         owner.say(&ToReader::Verdict { read, refused: rng.any(), bytes: Vec::new() })

@@ -3,7 +3,9 @@
 use std::collections::VecDeque;
 
 use super::scenario::{SECOND, Time};
-use super::timeline::{Event, Timeline};
+use super::timeline::Timeline;
+use super::world::World;
+use crate::directory::Directory;
 use crate::wire::directory::{JournalCopy, JournalPage};
 
 const RETRY: Time = SECOND / 10;
@@ -35,17 +37,20 @@ impl Election {
 
     pub fn write(&mut self, timeline: &mut Timeline, leader: usize, page: JournalPage) {
         self.unstored.push_back((leader, page));
-        timeline.send(Event::Store);
+        timeline.send(store_page);
     }
+}
 
-    pub fn store_page(&mut self, timeline: &mut Timeline) {
-        if self.is_out() && !self.unstored.is_empty() {
-            return timeline.after(RETRY, Event::Store);
-        }
-        let Some((leader, page)) = self.unstored.pop_front() else { return };
-        if page.ends_write {
-            timeline.send(Event::Stored { leader, serial: page.header.serial });
-        }
-        self.journal.push(page);
+/// The next page reaches the election.
+fn store_page(World { election, timeline, .. }: &mut World) {
+    if election.is_out() && !election.unstored.is_empty() {
+        return timeline.after(RETRY, store_page);
     }
+    let Some((leader, page)) = election.unstored.pop_front() else { return };
+    if page.ends_write {
+        let serial = page.header.serial;
+        let confirm = move |directory: &mut Directory, now| directory.handle_stored(now, serial);
+        timeline.send(move |world| world.tell_leader(leader, confirm));
+    }
+    election.journal.push(page);
 }

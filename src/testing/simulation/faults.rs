@@ -3,8 +3,7 @@
 use std::ops::Range;
 
 use super::random::one_in;
-use super::scenario::{MACHINES, Time};
-use super::timeline::Event;
+use super::scenario::{LEADER, MACHINES, Time};
 use super::world::World;
 
 #[derive(Debug, Clone, Copy)]
@@ -33,7 +32,8 @@ pub(super) struct FaultSpan {
 }
 
 impl World {
-    pub fn begin(&mut self, fault: Fault) {
+    /// Returns the number by which to repair it.
+    pub fn begin(&mut self, fault: Fault) -> usize {
         trace!(self.timeline, "FAULT {fault:?}");
         self.faults.push(FaultSpan { fault, time: self.timeline.now()..Time::MAX });
         self.oracle.counts.faults += 1;
@@ -48,7 +48,16 @@ impl World {
                 let process = self.services[service].expect("only a process that is there ends");
                 self.end(process, !self.processes[process].runs() || !one_in(3));
             }
-            Fault::Outage => self.timeline.after(self.scenario.lease, Event::EndTerm),
+            Fault::Outage => self.timeline.after(self.scenario.lease, Self::end_term),
+        }
+        self.faults.len() - 1
+    }
+
+    /// No term outlasts an outage of a lease.
+    fn end_term(&mut self) {
+        if let Some(leader) = self.services[LEADER].filter(|_| self.election.is_out()) {
+            self.end(leader, true);
+            self.start(LEADER);
         }
     }
 

@@ -1,15 +1,11 @@
 //! Chooses the faults of a run: at random, or in a sequence that chance would rarely find.
 
-use std::time::Duration;
-
 use super::faults::Fault;
 use super::network::FlowKind;
 use super::oracle::{Source, SourceKind};
 use super::random::{self, below, index, one_in, pick};
 use super::scenario::{JOINED, LEADER, MACHINES, SECOND, Time};
-use super::timeline::Event;
 use super::world::World;
-use crate::peer::FetchOptions;
 use crate::testing::kernel;
 
 pub(super) fn inject(world: &mut World) {
@@ -35,12 +31,12 @@ pub(super) fn inject(world: &mut World) {
         }
         _ => Fault::Down(service),
     };
-    world.begin(fault);
+    let fault = world.begin(fault);
     // One in five outlasts the workload, whose ops must end all the same.
     if !one_in(5) {
         let longest =
             pick(&[SECOND / 20, SECOND / 2, 2 * world.scenario.lease, 2 * world.scenario.stall_timeout]);
-        world.timeline.after(below(longest), Event::Repair(world.faults.len() - 1));
+        world.timeline.after(below(longest), move |world| world.repair(fault));
     }
 }
 
@@ -49,8 +45,7 @@ fn some_pause(world: &World, process: usize) -> Fault {
 }
 
 fn restart_leader(world: &mut World, longest: Time) {
-    let fault = world.faults.len();
-    world.begin(Fault::Down(LEADER));
+    let fault = world.begin(Fault::Down(LEADER));
     world.sleep(below(longest));
     world.repair(fault);
 }
@@ -68,22 +63,15 @@ pub(super) fn isolate_owner(world: &mut World) -> Option<()> {
         SourceKind::Stored { stores } => stores.into_iter().flatten().last(),
         kind => (kind == SourceKind::Published).then_some(source.process),
     };
-    let listed =
-        world.oracle.sources.iter().filter(|source| source.listed.is_some() && source.ended.is_none());
+    let listed = world.oracle.sources.iter().filter(|source| source.stands());
     let owners = listed.filter_map(|source| Some((owner_of(source)?, source.key)));
     let is_member = |owner: usize| world.processes[owner].runs() && world.processes[owner].service != LEADER;
     let (owner, key) = random::any(owners.filter(|&(owner, _)| is_member(owner)))?;
-    let (first, from) = (world.faults.len(), world.processes[owner].machine);
-    world.begin(if one_in(2) {
-        some_pause(world, owner)
-    } else {
-        Fault::Partition { from, to: None, both: true }
-    });
+    let partition = Fault::Partition { from: world.processes[owner].machine, to: None, both: true };
+    let first = world.begin(if one_in(2) { some_pause(world, owner) } else { partition });
     if one_in(3) {
-        let is_owners = |&socket: &usize| kernel::with(|kernel| kernel.sockets[socket].process == owner);
-        if let Some(socket) =
-            world.network.open_sockets(|kind| kind == FlowKind::Replies).filter(is_owners).last()
-        {
+        let sessions = world.network.open_sockets(|kind| kind == FlowKind::Replies);
+        if let Some(socket) = sessions.filter(|&socket| kernel::ends(socket)[0] == owner).last() {
             world.begin(Fault::Reset(socket));
         }
     }
@@ -94,8 +82,8 @@ pub(super) fn isolate_owner(world: &mut World) -> Option<()> {
             // Nobody else lives to tell the next leader.
             for service in (JOINED..world.services.len()).filter(|_| is_alone) {
                 if world.services[service].is_some_and(|process| process != owner) {
-                    world.begin(Fault::Down(service));
-                    world.timeline.after(0, Event::Repair(world.faults.len() - 1));
+                    let fault = world.begin(Fault::Down(service));
+                    world.timeline.after(0, move |world| world.repair(fault));
                 }
             }
             restart_leader(world, longest / 2);
@@ -115,20 +103,12 @@ pub(super) fn isolate_owner(world: &mut World) -> Option<()> {
 
 /// Pauses an owner for longer than its lease, while a read and a `delete` of its key are on their way to it.
 fn outwait_lease(world: &mut World) -> Option<()> {
-    let is_offered = |source: &&Source| {
-        source.kind == SourceKind::Published && source.listed.is_some() && source.ended.is_none()
-    };
+    let is_offered = |source: &&Source| source.kind == SourceKind::Published && source.stands();
     let &Source { process, key, .. } = random::any(world.oracle.sources.iter().filter(is_offered))?;
-    world.begin(some_pause(world, process));
-    world
-        .timeline
-        .after(world.scenario.lease + below(world.scenario.lease), Event::Repair(world.faults.len() - 1));
+    let (fault, lease) = (world.begin(some_pause(world, process)), world.scenario.lease);
+    world.timeline.after(lease + below(lease), move |world| world.repair(fault));
     if let Some(client) = world.any_client() {
-        world.fetch(
-            client,
-            vec![(key, 0..world.scenario.keys[key].len)],
-            &FetchOptions::default().wait(Duration::ZERO),
-        );
+        world.fetch_whole(client, key, None, 1);
         world.delete(client, key, None);
     }
     Some(())

@@ -15,7 +15,6 @@ macro_rules! trace {
     };
 }
 
-mod calls;
 mod channel;
 mod election;
 mod faults;
@@ -34,5 +33,3 @@ mod tests;
 mod timeline;
 mod workload;
 mod world;
-
-pub(crate) use calls::Call;

@@ -8,7 +8,8 @@ use serde::de::DeserializeOwned;
 use super::oracle::StepNumber;
 use super::random::{below, one_in};
 use super::scenario::{MACHINES, SECOND, Time};
-use super::timeline::{Event, Timeline};
+use super::timeline::Timeline;
+use super::world::World;
 use crate::os::Fd;
 use crate::testing::kernel::{self, Packet};
 use crate::wire::directory::{Reply, Request};
@@ -40,15 +41,6 @@ struct Flow {
     stalled_until: Time,
     /// It has taken its last packet.
     closed: bool,
-}
-
-/// A packet that has reached a process.
-pub(super) struct Arrival {
-    pub process: usize,
-    /// The socket had not been closed.
-    pub is_open: bool,
-    /// When it was sent, if it is from an owner to a reader.
-    pub answer_sent: Option<StepNumber>,
 }
 
 #[derive(Default)]
@@ -94,10 +86,10 @@ impl Network {
         if self.flows.len() <= to | 1 {
             self.flows.resize_with((to | 1) + 1, Flow::default);
         }
-        if std::mem::replace(&mut self.flows[to].closed, packet.bytes.is_empty()) {
-            self.flows[to].closed = true;
+        if self.flows[to].closed {
             return;
         }
+        self.flows[to].closed = packet.bytes.is_empty();
         if timeline.is_traced() {
             self.describe(timeline, &packet);
         }
@@ -105,7 +97,7 @@ impl Network {
             (packet.bytes.len() > 1 && one_in(16)).then(|| packet.bytes.split_off(packet.bytes.len() / 2));
         for packet in std::iter::once(packet).chain(rest.map(|bytes| Packet { to, bytes, fds: Vec::new() })) {
             self.flows[to].queue.push_back((packet, step));
-            timeline.send(Event::Arrive(to));
+            timeline.send(move |world| arrive(world, to));
         }
     }
 
@@ -126,37 +118,10 @@ impl Network {
             FlowKind::ToOwner => messages::<ToOwner>(bytes),
             FlowKind::ToReader | FlowKind::Lifeline => messages::<ToReader>(bytes),
         };
-        let [from, receiver] = kernel::with(|kernel| [to ^ 1, *to].map(|end| kernel.sockets[end].process));
-        messages
-            .iter()
-            .for_each(|message| trace!(timeline, "  {from} > {receiver} on {}: {message:.400}", to / 2));
-    }
-
-    pub fn arrive(&mut self, timeline: &mut Timeline, to: usize) -> Option<Arrival> {
-        let flow = &mut self.flows[to];
-        if self.cuts[flow.ends.0][flow.ends.1] > 0 {
-            flow.held += 1;
-            return None;
+        let [receiver, from] = kernel::ends(*to);
+        for message in messages {
+            trace!(timeline, "  {from} > {receiver} on {}: {message:.400}", to / 2);
         }
-        if let Some(delay @ 1..) = flow.stalled_until.checked_sub(timeline.now()) {
-            timeline.after(delay, Event::Arrive(to));
-            return None;
-        }
-        let (mut packet, sent) = flow.queue.pop_front()?;
-        // TCP takes one more write after the other end has closed, and a unix socket none.
-        let refuses_writes = packet.bytes.is_empty() && one_in(2);
-        let (process, is_open) = kernel::with(|kernel| {
-            let socket = &mut kernel.sockets[to];
-            if socket.descriptors > 0 {
-                (socket.ended, socket.refuses_writes) = (packet.bytes.is_empty(), refuses_writes);
-                socket.input.append(&mut packet.bytes);
-                socket.fds.append(&mut packet.fds);
-            }
-            (socket.process, socket.descriptors > 0)
-        });
-        drop(packet);
-        let answer_sent = (flow.kind == FlowKind::ToReader).then_some(sent);
-        Some(Arrival { process, is_open, answer_sent })
     }
 
     /// Loses what is on its way in both directions. Each end hears of it in its own time.
@@ -178,8 +143,44 @@ impl Network {
             if flow.held > 0 && self.cuts[flow.ends.0][flow.ends.1] == 0 {
                 let delay = below(if one_in(4) { SECOND } else { SECOND / 50 });
                 flow.stalled_until = timeline.now() + delay;
-                (0..std::mem::take(&mut flow.held)).for_each(|_| timeline.after(delay, Event::Arrive(to)));
+                for _ in 0..std::mem::take(&mut flow.held) {
+                    timeline.after(delay, move |world| arrive(world, to));
+                }
             }
         }
     }
+}
+
+/// The next packet for a socket comes due.
+fn arrive(world: &mut World, to: usize) {
+    let flow = &mut world.network.flows[to];
+    if world.network.cuts[flow.ends.0][flow.ends.1] > 0 {
+        flow.held += 1;
+        return;
+    }
+    if let Some(delay @ 1..) = flow.stalled_until.checked_sub(world.timeline.now()) {
+        return world.timeline.after(delay, move |world| arrive(world, to));
+    }
+    let Some((mut packet, sent)) = flow.queue.pop_front() else { return };
+    // TCP takes one more write after the other end has closed, and a unix socket none.
+    let refuses_writes = packet.bytes.is_empty() && one_in(2);
+    let (process, is_open) = kernel::with(|kernel| {
+        let socket = &mut kernel.sockets[to];
+        if socket.descriptors > 0 {
+            (socket.ended, socket.refuses_writes) = (packet.bytes.is_empty(), refuses_writes);
+            socket.input.append(&mut packet.bytes);
+            socket.fds.append(&mut packet.fds);
+        }
+        (socket.process, socket.descriptors > 0)
+    });
+    drop(packet);
+    if !is_open {
+        return world.collect(process);
+    }
+    if flow.kind == FlowKind::ToReader {
+        let oldest = world.processes[process].oldest_answer.get_or_insert(sent);
+        *oldest = sent.min(*oldest);
+    }
+    // A process that is busy finds several sockets ready at once.
+    if one_in(8) { world.wake(process, world.timeline.latency()) } else { world.serve(process, false) }
 }

@@ -66,12 +66,18 @@ impl std::ops::AddAssign for Counts {
 pub(super) struct Content {
     pub key: usize,
     pub version: u64,
-    offset: usize,
     made: StepNumber,
     pub made_at: Time,
     /// When a `delete` or a replacement that came after it returned, and whether that waited for its owners.
     pub removed: Option<(StepNumber, bool)>,
     reads: u32,
+}
+
+impl Content {
+    /// `None` names every version.
+    fn is_named(&self, key: usize, version: Option<u64>) -> bool {
+        self.key == key && version.is_none_or(|named| named == self.version)
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -100,6 +106,12 @@ pub(super) struct Source {
     pub withdrawing: bool,
     /// When its caller knew it to have ended.
     pub ended: Option<StepNumber>,
+}
+
+impl Source {
+    pub fn stands(&self) -> bool {
+        self.listed.is_some() && self.ended.is_none()
+    }
 }
 
 #[derive(Debug)]
@@ -131,6 +143,7 @@ pub(super) struct Oracle {
     pub counts: Counts,
     keys: Vec<KeySpec>,
     readers: u32,
+    /// Where the first content lies in the noise. Each later one lies a byte further.
     first_offset: usize,
     pub contents: Vec<Content>,
     pub sources: Vec<Source>,
@@ -157,11 +170,9 @@ impl Oracle {
     }
 
     pub fn add_content(&mut self, key: usize, version: u64) -> usize {
-        let offset = self.first_offset + self.contents.len();
         self.contents.push(Content {
             key,
             version,
-            offset,
             made: self.step,
             made_at: self.now,
             removed: None,
@@ -171,7 +182,7 @@ impl Oracle {
     }
 
     pub fn bytes(&self, content: usize, range: &Range<usize>) -> &'static [u8] {
-        memory::content(self.contents[content].offset, range)
+        memory::content(self.first_offset + content, range)
     }
 
     pub fn add_buffer(&mut self, range: Range<usize>, content: Option<usize>) -> usize {
@@ -224,12 +235,10 @@ impl Oracle {
         started: StepNumber,
     ) -> Vec<usize> {
         let is_ended = |source: &Source| {
-            (source.process, source.key) == (process, key)
+            source.process == process
                 && source.offered < started
                 && !matches!(source.kind, SourceKind::Stored { .. })
-                && source.content.is_some_and(|content| {
-                    version.is_none_or(|named| named == self.contents[content].version)
-                })
+                && source.content.is_some_and(|content| self.contents[content].is_named(key, version))
         };
         (0..self.sources.len()).filter(|&source| is_ended(&self.sources[source])).collect()
     }
@@ -241,14 +250,15 @@ impl Oracle {
             .filter(move |source| source.content == Some(content) && source.kind != SourceKind::Relayed)
     }
 
+    /// Whether all of a content was listed before that step.
+    fn was_listed(&self, content: usize, step: StepNumber) -> bool {
+        self.origins(content).all(|source| source.listed.is_some_and(|listed| listed < step))
+    }
+
     /// A `delete`, or else a replacement, that started at that step has succeeded.
     pub fn remove(&mut self, key: usize, version: Option<u64>, started: StepNumber, is_delete: bool) {
         for index in 0..self.contents.len() {
-            let content = &self.contents[index];
-            if content.key == key
-                && version.is_none_or(|named| named == content.version)
-                && self.origins(index).all(|source| source.listed.is_some_and(|listed| listed < started))
-            {
+            if self.contents[index].is_named(key, version) && self.was_listed(index, started) {
                 self.contents[index].removed.get_or_insert((self.step, is_delete));
             }
         }
@@ -261,10 +271,8 @@ impl Oracle {
             (self.contents[index].key, Some(self.contents[index].version)) == (read.key, version)
                 && memory::holds(read.tensor, self.bytes(index, &read.range))
         }) else {
-            self.report(
-                Invariant::RightBytes,
-                format!("a read of {name} got bytes that were never version {version:?}"),
-            );
+            let how = format!("a read of {name} got bytes that were never version {version:?}");
+            self.report(Invariant::RightBytes, how);
             return None;
         };
         self.counts.reads += 1;
@@ -285,15 +293,11 @@ impl Oracle {
         let is_sent = self.origins(index).any(|source| source.kind == SourceKind::Sent);
         if !stood || was_removed {
             let cause = if stood { "been deleted or replaced" } else { "ended" };
-            self.report(
-                Invariant::GoneMeansGone,
-                format!("content {index} of {name} was read after it had {cause}"),
-            );
+            let how = format!("content {index} of {name} was read after it had {cause}");
+            self.report(Invariant::GoneMeansGone, how);
         } else if is_sent && content.reads > self.readers {
-            self.report(
-                Invariant::SendsAreCounted,
-                format!("content {index} of {name} went to a reader too many"),
-            );
+            let how = format!("content {index} of {name} went to a reader too many");
+            self.report(Invariant::SendsAreCounted, how);
         }
         Some(index)
     }
@@ -304,10 +308,8 @@ impl Oracle {
         let offered: Vec<_> = of_key.map(|index| self.bytes(index, &read.range)).collect();
         if memory::has_leak(read.tensor, &offered) {
             let name = self.keys[read.key].name;
-            self.report(
-                Invariant::RightBytes,
-                format!("a failed read of {name} left bytes that were never offered"),
-            );
+            let how = format!("a failed read of {name} left bytes that were never offered");
+            self.report(Invariant::RightBytes, how);
         }
     }
 
@@ -338,13 +340,12 @@ impl Oracle {
             source.listed.is_some() && (is_offered || is_kept(source))
         };
         let may_delete = |deletion: &Deletion| {
-            deletion.key == key
-                && deletion.version.is_none_or(|named| named == version)
+            self.contents[index].is_named(deletion.key, deletion.version)
                 && deletion.succeeded.is_none_or(|at| at >= made)
         };
         // Even an earlier offer may arrive later, and takes the place of one whose owner is away.
         let may_displace = |other: usize| {
-            (self.contents[other].key, self.contents[other].version) == (key, version)
+            self.contents[other].is_named(key, Some(version))
                 && other != index
                 && !self.origins(other).all(is_kept)
         };
@@ -355,21 +356,16 @@ impl Oracle {
 
     /// The content that a fetch which started at that step wants, if that was listed and there is no other.
     pub fn only_match(&self, key: usize, version: Option<u64>, started: StepNumber) -> Option<usize> {
-        let mut matches = (0..self.contents.len()).filter(|&index| {
-            self.contents[index].key == key
-                && version.is_none_or(|named| named == self.contents[index].version)
-        });
-        let is_listed = |source: &Source| source.listed.is_some_and(|listed| listed < started);
-        matches.next().filter(|&index| matches.next().is_none() && self.origins(index).all(is_listed))
+        let mut matches =
+            (0..self.contents.len()).filter(|&index| self.contents[index].is_named(key, version));
+        matches.next().filter(|&index| matches.next().is_none() && self.was_listed(index, started))
     }
 
     /// Every peer has closed.
     pub fn check_memory(&mut self) {
         if let Some(buffer) = self.buffers.iter().position(Buffer::was_touched_after_reuse) {
-            self.report(
-                Invariant::EndedMeansUntouched,
-                format!("buffer {buffer} was written after its op had ended"),
-            );
+            let how = format!("buffer {buffer} was written after its op had ended");
+            self.report(Invariant::EndedMeansUntouched, how);
         }
     }
 }

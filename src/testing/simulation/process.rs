@@ -10,8 +10,7 @@ use super::channel::{Pull, Pulls};
 use super::leader::LeaderTasks;
 use super::oracle::StepNumber;
 use super::random::{below, one_in};
-use super::scenario::{JOINED, LEADER, SECOND, Time};
-use super::timeline::Event;
+use super::scenario::{JOINED, LEADER, SECOND, Service, Time};
 use super::world::World;
 use crate::directory::{Directory, Predecessor, Takeover};
 use crate::engine::{Driver, Mail, Role, Settings, Shared, Stats, Wiring};
@@ -85,7 +84,7 @@ pub(super) struct Process {
     pub has_mail: Box<dyn Fn() -> bool>,
     pub pulls: Pulls,
     pub jobs: Vec<Job>,
-    /// An [`Event::Work`] is on its way.
+    /// The next step of a job is on the timeline.
     pub working: bool,
     pub pauses: u32,
     /// One of its pauses also stops its monotonic clock, and earlier ones have done so for this long.
@@ -96,7 +95,7 @@ pub(super) struct Process {
     pub ended: Option<Time>,
     /// Nanoseconds on its clock for each microsecond of the world's.
     pub clock_rate: u64,
-    /// When its engine is due, and when the next [`Event::Wake`] comes.
+    /// When its engine is due, and when the world will next wake it.
     pub due: Time,
     pub wake: Time,
     /// Set while it waits to try the leader again, with when it will.
@@ -150,20 +149,17 @@ impl World {
 
     /// Starts a process for a service that has none, now or once it would reach its home and the leader.
     pub fn start(&mut self, service: usize) {
-        let (machine, home) = (self.scenario.services[service].machine, self.scenario.services[service].home);
+        let Service { machine, home } = self.scenario.services[service];
         let reaches = |node: usize| self.services[node].is_some_and(|node| self.answers(node, machine));
         let may_start =
             if service == LEADER { !self.election.is_out() } else { reaches(home) && reaches(LEADER) };
         if !may_start {
-            return self.timeline.after(SECOND / 4, Event::Start(service));
+            return self.timeline.after(SECOND / 4, move |world| world.start(service));
         }
         let process = self.processes.len();
         trace!(self.timeline, "process {process} starts for service {service}");
-        let running = if service < self.scenario.nodes {
-            self.launch_node(service)
-        } else {
-            self.launch_client(service)
-        };
+        let launch = if service < self.scenario.nodes { Self::launch_node } else { Self::launch_client };
+        let running = launch(self, service);
         self.processes[process].running = Some(running.expect("nothing that it needs can run out"));
         self.services[service] = Some(process);
         self.serve(process, true);
@@ -241,11 +237,8 @@ impl World {
                 directory.lead_end = Duration::MAX / 2;
             }
             directory.take_over(Duration::ZERO, self.takeover(process));
-            let tasks = Arc::new(Mutex::new(LeaderTasks::new(
-                directory,
-                &wiring.connector.contact,
-                wiring.inbox.mailer(Mail::Session),
-            )));
+            let replies = self.processes[process].session.clone();
+            let tasks = Arc::new(Mutex::new(LeaderTasks::new(directory, &wiring.connector.contact, replies)));
             self.processes[process].leader_tasks = Some(Arc::clone(&tasks));
             Uplink::Direct(Box::new(move |request| lock(&tasks).handle_store_request(request)))
         } else {
@@ -259,13 +252,12 @@ impl World {
 
     /// The clients of a joined node that has restarted find it again.
     fn call_home(&mut self, node: usize) {
-        for service in self.scenario.clients() {
-            if let Some(client) =
-                self.services[service].filter(|_| self.scenario.services[service].home == JOINED)
-            {
-                let home = Some(self.processes[node].as_home());
-                self.timeline.after(below(SECOND), Event::SessionMail(client, session::Mail::Home(home)));
-            }
+        for service in
+            self.scenario.clients().filter(|&service| self.scenario.services[service].home == JOINED)
+        {
+            let Some(client) = self.services[service] else { continue };
+            let mail = session::Mail::Home(Some(self.processes[node].as_home()));
+            self.timeline.after(below(SECOND), move |world| world.post_session(client, mail));
         }
     }
 

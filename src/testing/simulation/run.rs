@@ -1,18 +1,15 @@
 //! One run: work under faults, then repairs, an audit of what must have survived, and cleaning up.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
 
-use super::calls::Call;
 use super::injector::{inject, isolate_owner};
 use super::network::Network;
 use super::oracle::{Counts, Invariant};
 use super::random::{below, one_in, pick};
 use super::scenario::{LEADER, SECOND, Scenario};
-use super::survival::History;
+use super::survival;
 use super::world::World;
 use crate::os::thread::lock;
-use crate::peer::FetchOptions;
 use crate::testing::kernel::{self, Machine};
 
 const ACTIONS: usize = 32;
@@ -32,7 +29,6 @@ pub(super) struct Report {
 
 pub(super) fn run(seed: u64, traced: bool) -> Report {
     let _machine = Machine::boot(seed);
-    drop(Call::take_all());
     let mut world = World::new(Scenario::draw(), traced);
     trace!(world.timeline, "{:?}", world.scenario);
     for phase in [exercise, recover, audit, clean_up, shut_down] {
@@ -101,30 +97,24 @@ fn audit(world: &mut World) {
     }
     trace!(world.timeline, "AUDIT");
     fetch_removed(world);
-    let history = History::of(world);
-    let owed: Vec<_> =
-        (0..world.oracle.contents.len()).filter(|&content| history.is_owed(&world.oracle, content)).collect();
     let last_start = world.leaders().last().map_or(0, |leader| world.processes[leader].started);
-    let is_inherited = |&&content: &&usize| world.oracle.contents[content].made_at < last_start;
-    world.oracle.counts.inherited += owed.iter().filter(is_inherited).count() as u64;
-    let mut owed: Vec<_> = owed
-        .into_iter()
-        .map(|content| &world.oracle.contents[content])
-        .map(|content| (content.key, content.version))
-        .collect();
-    owed.sort_unstable();
-    owed.dedup();
+    let mut owed = BTreeSet::new();
+    for (index, content) in world.oracle.contents.iter().enumerate() {
+        if survival::is_owed(world, index) {
+            world.oracle.counts.inherited += u64::from(content.made_at < last_start);
+            owed.insert((content.key, content.version));
+        }
+    }
     world.oracle.counts.survivors += owed.len() as u64;
     world.callers.fetched.clear();
     insist(world, Invariant::NothingIsLost, |world| {
         // A value on disk needs room to come back.
         world.unpin_all();
         for &(key, version) in &owed {
-            if let Some(client) =
-                world.any_client().filter(|_| !world.callers.fetched.contains(&(key, version)))
+            if let Some(client) = world.any_client()
+                && !world.callers.fetched.contains(&(key, version))
             {
-                let options = FetchOptions::default().version(version).wait(Duration::ZERO);
-                world.fetch(client, vec![(key, 0..world.scenario.keys[key].len)], &options);
+                world.fetch_whole(client, key, Some(version), 1);
             }
         }
         await_ops(world);
@@ -175,12 +165,8 @@ fn leftover(world: &mut World) -> Option<String> {
     if nodes.len() != world.scenario.nodes || used.sum::<u64>() > 0 {
         return Some(format!("the nodes are {nodes:?}"));
     }
-    world
-        .oracle
-        .buffers
-        .iter()
-        .position(|buffer| buffer.is_lent())
-        .map(|buffer| format!("buffer {buffer} is still held"))
+    let lent = world.oracle.buffers.iter().position(|buffer| buffer.is_lent())?;
+    Some(format!("buffer {lent} is still held"))
 }
 
 fn shut_down(world: &mut World) {
@@ -191,9 +177,8 @@ fn shut_down(world: &mut World) {
     world.timeline.clear();
     world.network = Network::default();
     drop(kernel::with(|kernel| std::mem::take(&mut kernel.sent)));
-    if let Some(socket) =
-        kernel::with(|kernel| kernel.sockets.iter().position(|socket| socket.descriptors > 0))
-    {
+    let open = kernel::with(|kernel| kernel.sockets.iter().position(|socket| socket.descriptors > 0));
+    if let Some(socket) = open {
         world.oracle.report(Invariant::NothingIsLeft, format!("socket {socket} is still open"));
     }
 }

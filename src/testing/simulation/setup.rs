@@ -3,20 +3,19 @@
 use std::pin::pin;
 use std::time::Duration;
 
-use super::calls::Call;
 use super::channel;
 use super::network::FlowKind;
 use super::random::one_in;
 use super::scenario::{LEADER, SECOND, Time};
-use super::timeline::Event;
 use super::world::World;
-use crate::directory::{Delivery, Dismissal};
+use crate::directory::{Delivery, Directory, Dismissal};
 use crate::error::error;
 use crate::id::PeerId;
 use crate::link::Link;
 use crate::os::Fd;
 use crate::os::thread::lock;
 use crate::session::{self, Joined, LeaderId, Sighting, Sign};
+use crate::testing::kernel::Call;
 use crate::transfer::{self, Opened, ReaderMail, ServerMail};
 use crate::wire::message::{Transport, Welcome};
 
@@ -38,22 +37,30 @@ impl World {
         self.network.connect(processes, processes.map(|process| self.processes[process].machine), kinds)
     }
 
+    pub fn post_session(&mut self, process: usize, mail: session::Mail) {
+        self.processes[process].session.post(mail);
+        self.resume(process, false);
+    }
+
+    fn send_transfer(&mut self, process: usize, mail: transfer::Mail) {
+        self.timeline.send(move |world| {
+            world.processes[process].transfer.post(mail);
+            world.resume(process, false);
+        });
+    }
+
     pub fn handle_call(&mut self, process: usize, call: Call) {
+        let now = self.timeline.now();
         match call {
             Call::Dial(owner) => {
-                let deadline = self.timeline.now() + self.scenario.stall_timeout;
-                self.timeline.send(Event::Dial { reader: process, owner, deadline });
+                let deadline = now + self.scenario.stall_timeout;
+                self.timeline.send(move |world| world.dial(process, owner, deadline));
             }
-            Call::Probe(leader) => self.timeline.send(Event::Probe {
-                process,
-                leader,
-                from: self.timeline.now(),
-                connected: None,
-            }),
+            Call::Probe(leader) => self.timeline.send(move |world| world.probe(process, leader, now, None)),
             Call::Rejoin { delay, hurry } => {
                 let delay = delay.as_micros() as Time;
-                self.processes[process].rejoining = Some((hurry, self.timeline.now() + delay));
-                self.timeline.after(delay, Event::Rejoin(process));
+                self.processes[process].rejoining = Some((hurry, now + delay));
+                self.timeline.after(delay, move |world| world.rejoin(process));
             }
         }
     }
@@ -63,15 +70,16 @@ impl World {
         let Some((hurry, at)) = &mut self.processes[process].rejoining else { return };
         if pin!(hurry.notified()).enable() {
             *at = self.timeline.now();
-            self.timeline.after(0, Event::Rejoin(process));
+            self.timeline.after(0, move |world| world.rejoin(process));
         }
     }
 
-    pub fn rejoin(&mut self, process: usize) {
-        if self.processes[process].rejoining.take_if(|rejoining| rejoining.1 <= self.timeline.now()).is_some()
-        {
-            let deadline = self.timeline.now() + self.scenario.stall_timeout;
-            self.timeline.send(Event::Join { process, deadline });
+    /// The delay before a process tries the leader may be over.
+    fn rejoin(&mut self, process: usize) {
+        let now = self.timeline.now();
+        if self.processes[process].rejoining.take_if(|(_, at)| *at <= now).is_some() {
+            let deadline = now + self.scenario.stall_timeout;
+            self.timeline.send(move |world| world.try_leader(process, deadline));
         }
     }
 
@@ -82,25 +90,22 @@ impl World {
         target: Option<usize>,
         deadline: Time,
     ) -> Option<Result<usize, &'static str>> {
+        let own = &self.processes[caller];
         match target.filter(|&target| self.processes[target].is_alive()) {
             None => Some(Err("the connection was refused")),
-            Some(target)
-                if self.processes[caller].runs() && self.answers(target, self.processes[caller].machine) =>
-            {
-                Some(Ok(target))
-            }
+            Some(target) if own.runs() && self.answers(target, own.machine) => Some(Ok(target)),
             Some(_) => (self.timeline.now() >= deadline).then_some(Err("there was no answer in time")),
         }
     }
 
-    pub fn try_leader(&mut self, process: usize, deadline: Time) {
+    fn try_leader(&mut self, process: usize, deadline: Time) {
         let joined = match self.try_connect(process, self.services[LEADER], deadline) {
             _ if !self.processes[process].is_alive() => return,
-            None => return self.timeline.after(RETRY, Event::Join { process, deadline }),
+            None => return self.timeline.after(RETRY, move |world| world.try_leader(process, deadline)),
             Some(Ok(_)) => Ok(self.join(process)),
             Some(Err(cause)) => Err(error!(Unavailable, "{cause}")),
         };
-        self.timeline.send(Event::SessionMail(process, session::Mail::Joined(Box::new(joined))));
+        self.timeline.send(move |world| world.post_session(process, session::Mail::Joined(Box::new(joined))));
     }
 
     /// The leader answers.
@@ -126,11 +131,11 @@ impl World {
         Joined::simulated(link, welcome, home)
     }
 
-    pub fn dial(&mut self, reader: usize, id: PeerId, deadline: Time) {
+    fn dial(&mut self, reader: usize, id: PeerId, deadline: Time) {
         let owner = self.processes.iter().position(|process| process.contact.peer == id);
         let opened = match self.try_connect(reader, owner, deadline) {
             _ if !self.processes[reader].is_alive() => return,
-            None => return self.timeline.after(RETRY, Event::Dial { reader, owner: id, deadline }),
+            None => return self.timeline.after(RETRY, move |world| world.dial(reader, id, deadline)),
             Some(Err(cause)) => Err(error!(PeerLost, "{cause}")),
             Some(Ok(owner)) => {
                 let [ours, theirs] = self.connect([reader, owner], [FlowKind::ToReader, FlowKind::ToOwner]);
@@ -139,17 +144,12 @@ impl World {
                 let transport = if is_local { Transport::Shm } else { Transport::Tcp };
                 let (their_end, end) = channel::open(owner, &own.pulls);
                 let accepted = Box::new(Opened { link: Link::new(theirs), transport, end: their_end });
-                self.timeline.send(Event::TransferMail(
-                    owner,
-                    transfer::Mail::Server(ServerMail::Accepted(own.contact.peer, accepted)),
-                ));
+                let mail = ServerMail::Accepted(own.contact.peer, accepted);
+                self.send_transfer(owner, transfer::Mail::Server(mail));
                 Ok(Opened { link: Link::new(ours), transport, end })
             }
         };
-        self.timeline.send(Event::TransferMail(
-            reader,
-            transfer::Mail::Reader(ReaderMail::Dialled(id, Box::new(opened))),
-        ));
+        self.send_transfer(reader, transfer::Mail::Reader(ReaderMail::Dialled(id, Box::new(opened))));
     }
 
     /// Takes over the dismissals and pages of a leader's last turns.
@@ -159,11 +159,8 @@ impl World {
         while let Some(dismissal) = directory.poll_dismissal() {
             // The leader need not be able to dial its members.
             if !one_in(4) {
-                self.timeline.send(Event::Dismissal {
-                    leader,
-                    dismissal,
-                    deadline: self.timeline.now() + self.scenario.lease,
-                });
+                let deadline = self.timeline.now() + self.scenario.lease;
+                self.timeline.send(move |world| world.give_dismissal(leader, dismissal, deadline));
             }
         }
         while let Some(page) = directory.poll_page() {
@@ -171,21 +168,7 @@ impl World {
         }
     }
 
-    pub fn confirm_stored(&mut self, leader: usize, serial: u64) {
-        if !self.tell_leader(leader, |directory, now| directory.handle_stored(now, serial)) {
-            self.timeline.after(LEADER_RETRY, Event::Stored { leader, serial });
-        }
-    }
-
-    /// No term outlasts an outage of a lease.
-    pub fn end_term(&mut self) {
-        if let Some(leader) = self.services[LEADER].filter(|_| self.election.is_out()) {
-            self.end(leader, true);
-            self.start(LEADER);
-        }
-    }
-
-    pub fn give_dismissal(&mut self, leader: usize, dismissal: Dismissal, deadline: Time) {
+    fn give_dismissal(&mut self, leader: usize, dismissal: Dismissal, deadline: Time) {
         let member = self.processes.iter().position(|process| process.contact.peer == dismissal.to.peer);
         let Some(member) =
             member.filter(|_| self.processes[leader].is_alive() && self.timeline.now() < deadline)
@@ -196,45 +179,39 @@ impl World {
         let delivery = match self.processes[leader].runs() && !self.network.is_cut(own.machine, machine) {
             true if own.runs() => Delivery::Acknowledged,
             true if !own.is_alive() => Delivery::Dead,
-            _ => return self.timeline.after(LEADER_RETRY, Event::Dismissal { leader, dismissal, deadline }),
+            _ => {
+                let retry = move |world: &mut Self| world.give_dismissal(leader, dismissal, deadline);
+                return self.timeline.after(LEADER_RETRY, retry);
+            }
         };
         trace!(self.timeline, "NOTICE to {member}: {delivery:?}");
         own.session.post(session::Mail::Dismissed(tokio::sync::oneshot::channel().0));
         self.serve(member, false);
-        self.timeline.send(Event::Delivered { leader, dismissal, delivery });
+        self.timeline.send(move |world| {
+            world.tell_leader(leader, move |directory, now| {
+                directory.handle_delivery(now, &dismissal, delivery)
+            });
+        });
     }
 
-    pub fn report_delivery(&mut self, leader: usize, dismissal: Dismissal, delivery: Delivery) {
-        if !self.tell_leader(leader, |directory, now| directory.handle_delivery(now, &dismissal, delivery)) {
-            self.timeline.after(LEADER_RETRY, Event::Delivered { leader, dismissal, delivery });
-        }
-    }
-
-    /// False if it is paused.
-    fn tell_leader(
-        &mut self,
-        leader: usize,
-        turn: impl FnOnce(&mut crate::directory::Directory, Duration),
-    ) -> bool {
-        let Some(tasks) = self.processes[leader].leader_tasks.clone() else { return true };
+    /// Gives a leader's directory a turn, as soon as that leader is not paused.
+    pub fn tell_leader(&mut self, leader: usize, turn: impl FnOnce(&mut Directory, Duration) + 'static) {
+        let Some(tasks) = self.processes[leader].leader_tasks.clone() else { return };
         if !self.processes[leader].runs() {
-            return false;
+            return self.timeline.after(LEADER_RETRY, move |world| world.tell_leader(leader, turn));
         }
         self.enter(leader);
         lock(&tasks).turn(turn);
-        self.collect(leader);
-        self.serve(leader, false);
-        true
+        self.resume(leader, false);
     }
 
     /// A probe that set out at `from` has reached the leader's address. It may have `connected` earlier.
-    pub fn probe(&mut self, process: usize, leader: LeaderId, from: Time, connected: Option<Time>) {
-        let own = &self.processes[process];
+    fn probe(&mut self, process: usize, leader: LeaderId, from: Time, connected: Option<Time>) {
+        let (own, now) = (&self.processes[process], self.timeline.now());
         let last = self.leaders().last().expect("one has started");
         let target = &self.processes[last];
-        let is_rebooting = self.scenario.reboots
-            && last == 0
-            && target.ended.is_some_and(|at| self.timeline.now() > at + SHUTDOWN);
+        let is_rebooting =
+            self.scenario.reboots && last == 0 && target.ended.is_some_and(|at| now > at + SHUTDOWN);
         if connected.is_none()
             && (self.network.is_cut(own.machine, target.machine) || is_rebooting || target.is_suspended)
         {
@@ -245,21 +222,18 @@ impl World {
             None if !target.is_alive() => Sign::Refused,
             None if target.runs() && !is_same => Sign::Replaced,
             None if !target.runs() => {
-                let patience =
-                    session::probe_patience(Duration::from_micros(self.scenario.lease)).as_micros() as Time;
-                return self.timeline.after(
-                    patience,
-                    Event::Probe { process, leader, from, connected: Some(self.timeline.now()) },
-                );
+                let patience = session::probe_patience(Duration::from_micros(self.scenario.lease));
+                let again = move |world: &mut Self| world.probe(process, leader, from, Some(now));
+                return self.timeline.after(patience.as_micros() as Time, again);
             }
             Some(at) if target.is_alive() && !target.runs() && target.last_turn <= at => Sign::Stopped,
             _ => return,
         };
         let latency = self.timeline.latency();
         let uptime = |time: Time| Duration::from_nanos(time * own.clock_rate);
-        let to = uptime(connected.unwrap_or(self.timeline.now() + latency));
-        let sighting = Sighting { sign, from: uptime(from), to };
+        let to = uptime(connected.unwrap_or(now + latency));
+        let mail = session::Mail::Sighting(leader, Sighting { sign, from: uptime(from), to });
         trace!(self.timeline, "PROBE by {process}: {sign:?}");
-        self.timeline.after(latency, Event::SessionMail(process, session::Mail::Sighting(leader, sighting)));
+        self.timeline.after(latency, move |world| world.post_session(process, mail));
     }
 }

@@ -7,67 +7,15 @@ use rustc_hash::FxHasher;
 
 use super::random::{below, one_in};
 use super::scenario::Time;
-use crate::directory::{Delivery, Dismissal};
-use crate::id::PeerId;
-use crate::{session, transfer};
+use super::world::World;
 
-/// A bare number is a process, unless it says otherwise.
-pub(super) enum Event {
-    /// The next packet for this socket.
-    Arrive(usize),
-    Wake(usize),
-    /// One step of one of the process's jobs.
-    Work(usize),
-    SessionMail(usize, session::Mail),
-    TransferMail(usize, transfer::Mail),
-    Dial {
-        reader: usize,
-        owner: PeerId,
-        deadline: Time,
-    },
-    /// The delay before the process tries the leader may be over.
-    Rejoin(usize),
-    Join {
-        process: usize,
-        deadline: Time,
-    },
-    /// This service gets a process.
-    Start(usize),
-    /// This fault ends.
-    Repair(usize),
-    /// This pin is dropped.
-    Unpin(usize),
-    Probe {
-        process: usize,
-        leader: session::LeaderId,
-        from: Time,
-        connected: Option<Time>,
-    },
-    Dismissal {
-        leader: usize,
-        dismissal: Dismissal,
-        deadline: Time,
-    },
-    Delivered {
-        leader: usize,
-        dismissal: Dismissal,
-        delivery: Delivery,
-    },
-    /// The next page reaches the election.
-    Store,
-    Stored {
-        leader: usize,
-        serial: u64,
-    },
-    /// An outage of the election began a lease ago.
-    EndTerm,
-}
+type Event = Box<dyn FnOnce(&mut World)>;
 
 #[derive(Default)]
 pub(super) struct Timeline {
     now: Time,
     /// By time, and then in order of scheduling.
-    events: BTreeMap<(Time, u64), Box<Event>>,
+    events: BTreeMap<(Time, u64), Event>,
     scheduled: u64,
     mean_latency: Time,
     is_traced: bool,
@@ -93,13 +41,14 @@ impl Timeline {
         below(2 * self.mean_latency) * if one_in(32) { 8 } else { 1 }
     }
 
-    pub fn after(&mut self, delay: Time, event: Event) {
+    pub fn after(&mut self, delay: Time, event: impl FnOnce(&mut World) + 'static) {
+        self.record(std::any::type_name_of_val(&event));
         self.scheduled += 1;
         self.events.insert((self.now + delay, self.scheduled), Box::new(event));
     }
 
     /// Schedules an event that crosses the network.
-    pub fn send(&mut self, event: Event) {
+    pub fn send(&mut self, event: impl FnOnce(&mut World) + 'static) {
         self.after(self.latency(), event);
     }
 
@@ -110,9 +59,9 @@ impl Timeline {
             return None;
         };
         let (key, event) = next.remove_entry();
-        self.record((key, std::mem::discriminant(&*event)));
+        self.record(key);
         self.now = key.0;
-        Some(*event)
+        Some(event)
     }
 
     /// Adds to the digest, by which two runs are compared.

@@ -8,9 +8,8 @@ use super::faults::Fault;
 use super::memory;
 use super::oracle::{Deletion, Invariant, Read, SourceKind, StepNumber};
 use super::random::{self, below, index, one_in, pick};
-use super::scenario::{JOINED, KeyKind, LEADER, SECOND};
-use super::survival::History;
-use super::timeline::Event;
+use super::scenario::{JOINED, KeyKind, KeySpec, LEADER, SECOND};
+use super::survival;
 use super::world::World;
 use crate::error::{ErrorKind, Result};
 use crate::memory::{Tensor, View};
@@ -76,17 +75,28 @@ impl World {
         if let Some(slot) = self.callers.slots.iter().position(|slot| self.processes[slot.0].runs()) {
             return self.commit(slot);
         }
-        match (below(20), self.scenario.keys[key].family) {
-            (0..2, KeyKind::Stored) => self.pin(client, key),
-            (0, KeyKind::Sent) if self.scenario.skips => self.skip(client, key),
-            (0..9, _) => self.fetch_some(client, key),
-            (9, KeyKind::Stored) if !self.scenario.keys[key].spread => self.create(client, key),
-            (9, KeyKind::Published) if !self.scenario.keys[key].spread => {
-                self.offer(client, key, KeyKind::Stored)
+        let KeySpec { name, family, spread, len } = self.scenario.keys[key];
+        match (below(20), family) {
+            (0..2, KeyKind::Stored) => {
+                let options = FetchOptions::default().wait(some_time());
+                self.call(client, &[(key, Verb::Pin)], |peer| peer.pin_async([name], &options));
             }
-            (9..15, family) => self.offer(client, key, family),
+            (0, KeyKind::Sent) if self.scenario.skips => {
+                let options = FetchOptions::default().wait(some_time()).readers(self.scenario.readers);
+                self.oracle.skips.push(key);
+                self.call(client, &[(key, Verb::Skip)], |peer| peer.skip_async([name], &options));
+            }
+            (0..9, _) => self.fetch_some(client, key),
+            (9, KeyKind::Stored) if !spread => {
+                let wait = some_time();
+                self.call(client, &[(key, Verb::Create)], |peer| {
+                    peer.create_async([(name, len as u64)], wait)
+                });
+            }
+            (9, KeyKind::Published) if !spread => self.offer(client, key, KeyKind::Stored),
+            (9..15, _) => self.offer(client, key, family),
             (15, KeyKind::Stored) => {
-                let (name, hold) = (self.scenario.keys[key].name, some_time());
+                let hold = some_time();
                 self.call(client, &[(key, Verb::Hold)], |peer| peer.exists_async([name], None, hold));
             }
             (15 | 16, _) => {
@@ -123,12 +133,11 @@ impl World {
             let (op, started) = (Rc::clone(&op), self.oracle.step);
             self.callers.pending_keys.push(PendingKey { process, key, verb, op, position, started });
         }
-        self.collect(process);
-        self.serve(process, true);
+        self.resume(process, true);
     }
 
     pub fn offer(&mut self, client: usize, key: usize, family: KeyKind) {
-        let (len, spread) = (self.scenario.keys[key].len, self.scenario.keys[key].spread);
+        let KeySpec { name, len, spread, .. } = self.scenario.keys[key];
         self.callers.last_version += 1;
         let version = if spread { self.callers.last_version } else { below(3) };
         let content = self.oracle.add_content(key, version);
@@ -148,10 +157,8 @@ impl World {
             }
             let kind = if family == KeyKind::Sent { SourceKind::Sent } else { SourceKind::Published };
             let source = self.oracle.add_source(key, Some(content), kind, process, Some(buffer));
-            let (batch, options) = (
-                [(self.scenario.keys[key].name, view)],
-                OfferOptions::default().version(version).replica(replica),
-            );
+            let (batch, options) =
+                ([(name, view)], OfferOptions::default().version(version).replica(replica));
             if kind == SourceKind::Sent {
                 let ttl = some_time().max(Duration::from_millis(100));
                 self.call(process, &[(key, Verb::Send { source })], |peer| peer.send(batch, ttl, &options));
@@ -190,12 +197,6 @@ impl World {
         });
     }
 
-    fn create(&mut self, client: usize, key: usize) {
-        let (batch, wait) =
-            ([(self.scenario.keys[key].name, self.scenario.keys[key].len as u64)], some_time());
-        self.call(client, &[(key, Verb::Create)], |peer| peer.create_async(batch, wait));
-    }
-
     fn commit(&mut self, slot: usize) {
         let (process, key, tensor) = self.callers.slots.swap_remove(slot);
         let content = self.oracle.add_content(key, below(3));
@@ -222,43 +223,40 @@ impl World {
         self.fetch(client, parts, &options);
     }
 
-    pub fn fetch(&mut self, client: usize, parts: Vec<(usize, Range<usize>)>, options: &FetchOptions) {
+    fn fetch(&mut self, client: usize, parts: Vec<(usize, Range<usize>)>, options: &FetchOptions) {
         let (mut keys, mut batch) = (Vec::new(), Vec::new());
         for (key, range) in parts {
             let buffer = self.oracle.add_buffer(range, None);
             let relay = options
                 .relay
                 .then(|| self.oracle.add_source(key, None, SourceKind::Relayed, client, Some(buffer)));
-            batch.push((
-                self.scenario.keys[key].name,
-                self.oracle.buffers[buffer].view(self.scenario.keys[key].len),
-            ));
+            let KeySpec { name, len, .. } = self.scenario.keys[key];
+            batch.push((name, self.oracle.buffers[buffer].view(len)));
             keys.push((key, Verb::Fetch { buffer, relay, named: options.version }));
         }
         self.call(client, &keys, |peer| peer.fetch_async(batch, options));
     }
 
     /// Fetches all of a key, without waiting for an offer.
-    pub fn look(&mut self, key: usize, version: Option<u64>) {
-        let mut options = FetchOptions::default().wait(Duration::ZERO).readers(self.scenario.readers);
-        options.version = version;
-        if let Some(client) = self.any_client() {
-            self.fetch(client, vec![(key, 0..self.scenario.keys[key].len)], &options);
-        }
+    pub fn fetch_whole(&mut self, client: usize, key: usize, version: Option<u64>, readers: u32) {
+        let options = FetchOptions { version, readers, wait: Duration::ZERO, ..FetchOptions::default() };
+        self.fetch(client, vec![(key, 0..self.scenario.keys[key].len)], &options);
     }
 
-    fn pin(&mut self, client: usize, key: usize) {
-        let (name, options) = (self.scenario.keys[key].name, FetchOptions::default().wait(some_time()));
-        self.call(client, &[(key, Verb::Pin)], |peer| peer.pin_async([name], &options));
+    /// `fetch_whole` by any client, as one of the readers of a `send`.
+    pub fn look(&mut self, key: usize, version: Option<u64>) {
+        if let Some(client) = self.any_client() {
+            self.fetch_whole(client, key, version, self.scenario.readers);
+        }
     }
 
     fn hold(&mut self, pin: Pin) {
         self.callers.pins.push(Some(pin));
-        self.timeline
-            .after(below(pick(&[SECOND / 50, 2 * SECOND])), Event::Unpin(self.callers.pins.len() - 1));
+        let pin = self.callers.pins.len() - 1;
+        self.timeline.after(below(pick(&[SECOND / 50, 2 * SECOND])), move |world| world.unpin(pin));
     }
 
-    pub fn unpin(&mut self, pin: usize) {
+    fn unpin(&mut self, pin: usize) {
         let is_paused =
             |pin: &Pin| self.processes[pin.process].is_alive() && !self.processes[pin.process].runs();
         let Some(Pin { process, tensor, bytes }) = self.callers.pins[pin].take_if(|pin| !is_paused(pin))
@@ -269,27 +267,18 @@ impl World {
             self.oracle.report(Invariant::RightBytes, format!("a pin of process {process} has changed"));
         }
         drop(tensor);
-        self.collect(process);
-        self.serve(process, false);
+        self.resume(process, false);
     }
 
     /// Drops every pin and slot.
     pub fn unpin_all(&mut self) {
         (0..self.callers.pins.len()).for_each(|pin| self.unpin(pin));
         while let Some((process, ..)) = self.callers.slots.pop() {
-            self.collect(process);
-            self.serve(process, false);
+            self.resume(process, false);
         }
     }
 
-    fn skip(&mut self, client: usize, key: usize) {
-        let options = FetchOptions::default().wait(some_time()).readers(self.scenario.readers);
-        let name = self.scenario.keys[key].name;
-        self.oracle.skips.push(key);
-        self.call(client, &[(key, Verb::Skip)], |peer| peer.skip_async([name], &options));
-    }
-
-    pub fn withdraw(&mut self, client: usize, key: usize, version: Option<u64>, grace: Duration) {
+    fn withdraw(&mut self, client: usize, key: usize, version: Option<u64>, grace: Duration) {
         for source in self.oracle.withdrawn_by(client, key, version, self.oracle.step + 1) {
             self.oracle.sources[source].withdrawing = true;
         }
@@ -314,8 +303,7 @@ impl World {
         self.enter(process);
         op.cancel();
         drop(op);
-        self.collect(process);
-        self.serve(process, true);
+        self.resume(process, true);
     }
 
     /// Settles the keys of a process that have ended.
@@ -417,7 +405,7 @@ impl World {
     fn check_miss(&mut self, key: usize, version: Option<u64>, started: StepNumber) {
         if self.faults.iter().all(|span| matches!(span.fault, Fault::Down(LEADER)))
             && let Some(content) = self.oracle.only_match(key, version, started)
-            && History::of(self).is_owed(&self.oracle, content)
+            && survival::is_owed(self, content)
         {
             self.oracle.report(Invariant::NothingIsMissed, format!("content {content} was not found"));
         }
@@ -430,10 +418,9 @@ impl World {
         }
         self.callers.pending_keys.retain(|pending| pending.process != process);
         self.callers.slots.retain(|slot| slot.0 != process);
-        self.callers
-            .pins
-            .iter_mut()
-            .for_each(|pin| drop(pin.take_if(|pin| killed && pin.process == process)));
+        for pin in &mut self.callers.pins {
+            pin.take_if(|pin| killed && pin.process == process);
+        }
         for source in 0..self.oracle.sources.len() {
             if self.oracle.sources[source].process == process {
                 self.oracle.end_source(source);

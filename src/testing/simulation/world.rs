@@ -1,19 +1,19 @@
 //! Hands out the events, and runs the turns that processes take when theirs come.
 
+use std::mem::take;
 use std::time::{Duration, Instant};
 
 use smallvec::SmallVec;
 
-use super::calls::Call;
 use super::election::Election;
 use super::faults::FaultSpan;
 use super::leader::FIRST_TOKEN;
-use super::network::{Arrival, Network};
+use super::network::Network;
 use super::oracle::{Invariant, Oracle};
 use super::process::{Job, Process};
-use super::random::{self, below, one_in};
+use super::random::{self, below};
 use super::scenario::{Scenario, Time};
-use super::timeline::{Event, Timeline};
+use super::timeline::Timeline;
 use super::workload::Callers;
 use crate::os::thread::lock;
 use crate::testing::kernel;
@@ -63,59 +63,13 @@ impl World {
                 return true;
             }
             let Some(event) = self.timeline.advance(end) else { break };
-            self.handle(event);
+            event(self);
         }
         false
     }
 
     pub fn sleep(&mut self, time: Time) {
         self.run_until(time, |_| false);
-    }
-
-    fn handle(&mut self, event: Event) {
-        match event {
-            Event::Arrive(socket) => self.arrive(socket),
-            Event::Wake(process) if self.processes[process].wake == self.timeline.now() => {
-                self.processes[process].wake = Time::MAX;
-                self.serve(process, false);
-            }
-            Event::Wake(_) => {}
-            Event::Work(process) => self.work(process),
-            Event::SessionMail(process, mail) => self.post(process, |own| own.session.post(mail)),
-            Event::TransferMail(process, mail) => self.post(process, |own| own.transfer.post(mail)),
-            Event::Dial { reader, owner, deadline } => self.dial(reader, owner, deadline),
-            Event::Rejoin(process) => self.rejoin(process),
-            Event::Join { process, deadline } => self.try_leader(process, deadline),
-            Event::Start(service) => self.start(service),
-            Event::Repair(fault) => self.repair(fault),
-            Event::Unpin(pin) => self.unpin(pin),
-            Event::Probe { process, leader, from, connected } => self.probe(process, leader, from, connected),
-            Event::Dismissal { leader, dismissal, deadline } => {
-                self.give_dismissal(leader, dismissal, deadline)
-            }
-            Event::Delivered { leader, dismissal, delivery } => {
-                self.report_delivery(leader, dismissal, delivery)
-            }
-            Event::Store => self.election.store_page(&mut self.timeline),
-            Event::Stored { leader, serial } => self.confirm_stored(leader, serial),
-            Event::EndTerm => self.end_term(),
-        }
-    }
-
-    fn arrive(&mut self, socket: usize) {
-        let Some(Arrival { process, is_open, answer_sent }) = self.network.arrive(&mut self.timeline, socket)
-        else {
-            return;
-        };
-        if !is_open {
-            return self.collect(process);
-        }
-        if let Some(sent) = answer_sent {
-            let oldest = self.processes[process].oldest_answer.get_or_insert(sent);
-            *oldest = sent.min(*oldest);
-        }
-        // A process that is busy finds several sockets ready at once.
-        if one_in(8) { self.wake(process, self.timeline.latency()) } else { self.serve(process, false) }
     }
 
     /// What runs from here on is a new step of this process.
@@ -134,14 +88,19 @@ impl World {
     pub fn wake(&mut self, process: usize, delay: Time) {
         if self.timeline.now() + delay < self.processes[process].wake {
             self.processes[process].wake = self.timeline.now() + delay;
-            self.timeline.after(delay, Event::Wake(process));
+            self.timeline.after(delay, move |world| {
+                if world.processes[process].wake == world.timeline.now() {
+                    world.processes[process].wake = Time::MAX;
+                    world.serve(process, false);
+                }
+            });
         }
     }
 
-    pub fn post(&mut self, process: usize, post: impl FnOnce(&Process)) {
-        post(&self.processes[process]);
+    /// Takes over what a process has started outside a turn, and then serves it.
+    pub fn resume(&mut self, process: usize, call: bool) {
         self.collect(process);
-        self.serve(process, false);
+        self.serve(process, call);
     }
 
     /// Runs a process until it has nothing to do. After a `call`, its engine takes a turn in any case.
@@ -156,7 +115,7 @@ impl World {
             });
             random::shuffle(&mut ready);
             let own = &mut self.processes[process];
-            let rate = own.clock_rate;
+            let (now, rate) = (self.timeline.now(), own.clock_rate);
             let in_world_time =
                 |left: Duration| u64::try_from(left.as_nanos()).unwrap_or(u64::MAX).div_ceil(rate);
             let (was_ready, mut leader_due) = (!ready.is_empty(), None);
@@ -166,15 +125,11 @@ impl World {
                 ready.retain(|token| *token < FIRST_TOKEN);
                 leader_due = tasks.keep_time().map(in_world_time);
             }
-            let turns = std::mem::take(&mut call)
-                || !ready.is_empty()
-                || (own.has_mail)()
-                || own.due <= self.timeline.now();
+            let turns = take(&mut call) || !ready.is_empty() || (own.has_mail)() || own.due <= now;
             if turns {
                 match own.running.as_ref().expect("it runs").turn(&ready) {
                     Ok((due, ended)) => {
-                        own.due = self.timeline.now()
-                            + in_world_time(due.saturating_duration_since(Instant::now()));
+                        own.due = now + in_world_time(due.saturating_duration_since(Instant::now()));
                         ended.post();
                     }
                     Err(error) => {
@@ -186,7 +141,7 @@ impl World {
             self.collect(process);
             if !turns && !was_ready {
                 self.processes[process].oldest_answer = None;
-                let due = self.processes[process].due - self.timeline.now();
+                let due = self.processes[process].due - now;
                 return self.wake(process, leader_due.map_or(due, |leader_due| leader_due.min(due)));
             }
         }
@@ -194,11 +149,15 @@ impl World {
 
     /// Takes over what a process has started in its last step.
     pub fn collect(&mut self, process: usize) {
-        let (sent, spawned) =
-            kernel::with(|kernel| (std::mem::take(&mut kernel.sent), std::mem::take(&mut kernel.spawned)));
-        sent.into_iter()
-            .for_each(|packet| self.network.transmit(&mut self.timeline, self.oracle.step, packet));
-        Call::take_all().into_iter().for_each(|call| self.handle_call(process, call));
+        let (sent, spawned, calls) = kernel::with(|kernel| {
+            (take(&mut kernel.sent), take(&mut kernel.spawned), take(&mut kernel.calls))
+        });
+        for packet in sent {
+            self.network.transmit(&mut self.timeline, self.oracle.step, packet);
+        }
+        for call in calls {
+            self.handle_call(process, call);
+        }
         self.hurry(process);
         self.collect_from_leader(process);
         let own = &mut self.processes[process];
@@ -228,7 +187,7 @@ impl World {
     pub fn plan_work(&mut self, process: usize) {
         if !self.processes[process].working && self.ready_jobs(process).next().is_some() {
             self.processes[process].working = true;
-            self.timeline.after(below(2 * self.scenario.copy_step), Event::Work(process));
+            self.timeline.after(below(2 * self.scenario.copy_step), move |world| world.work(process));
         }
     }
 
