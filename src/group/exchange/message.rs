@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use crate::engine::Tally;
 use crate::error::Result;
 use crate::id::OpId;
 use crate::memory::View;
 use crate::peer::Support;
-use crate::progress::{OpState, Outcome, Queue, Traffic};
+use crate::progress::{Counters, OpState, Outcome, Queue, Traffic};
 
 /// What one rank holds of another's eager sends, at most.
 pub(super) const CREDIT_BYTES: u64 = 1 << 20;
@@ -51,7 +50,7 @@ pub(super) fn outcome_of(result: Result<Traffic>) -> Outcome {
 #[derive(Clone)]
 pub(super) struct Services {
     pub support: Support,
-    pub tally: Arc<Tally>,
+    pub counters: Arc<Counters>,
     /// Takes the id of a send, recv or reduction when the peer's work for it has ended.
     pub completions: Queue,
 }

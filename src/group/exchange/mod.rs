@@ -72,7 +72,7 @@ impl Exchange {
     ) -> Result<Self> {
         let completions = Queue::new()?;
         poller.add(&completions, COMPLETIONS, rustix::event::epoll::EventFlags::IN)?;
-        let services = Services { tally: support.tally(), support, completions };
+        let services = Services { counters: support.new_counters(), support, completions };
         let one_machine = ranks.iter().all(|(contact, _)| contact.machine == ranks[0].0.machine);
         let partners = Partners::new(me, ranks);
         let mut exchange = Self {

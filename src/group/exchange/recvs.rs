@@ -8,7 +8,6 @@ use super::message::{
     CREDIT_BYTES, DESCRIPTION_BYTES_MAX, Finished, Posting, Requester, Services, cost_bytes,
 };
 use super::partners::{Endpoint, Partners};
-use crate::engine::Moved;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::group::call::signature_of;
 use crate::group::pipe::EagerBytes;
@@ -16,7 +15,7 @@ use crate::id::{OfferId, OpId};
 use crate::layout::SgList;
 use crate::limits::OPS_MAX;
 use crate::memory::copy::{self, Stores};
-use crate::progress::{Op, Traffic};
+use crate::progress::{Op, Path, Traffic};
 use crate::wire::group::{Message, Protocol, Signature};
 
 /// What a recv copies in one turn.
@@ -248,7 +247,7 @@ impl Recvs {
                     EagerBytes::Owned(bytes).copy_to(view);
                 }
                 let transport = partners[rank].transport;
-                self.services.tally.count(transport, Moved::Attached, signature.len_bytes);
+                self.services.counters.count_received(transport, Path::Inline, signature.len_bytes);
                 return self.end(id, Ok(Traffic::over(transport, signature.len_bytes)));
             }
             (_, _, Some(lost)) => return self.end(id, Err(lost)),
@@ -268,7 +267,7 @@ impl Recvs {
 
     /// Accounts for an eager send that has filled a view without a recv.
     pub fn count_eager(&mut self, partners: &mut Partners, rank: u32, len_bytes: u64) {
-        self.services.tally.count(partners[rank].transport, Moved::Attached, len_bytes);
+        self.services.counters.count_received(partners[rank].transport, Path::Inline, len_bytes);
         self.by_rank[rank as usize].give_credit(partners, rank, len_bytes);
     }
 
@@ -293,7 +292,11 @@ impl Recvs {
             return None;
         }
         let transport = partners[*rank].transport;
-        self.services.tally.count(transport, if is_own { Moved::Copied } else { Moved::Read }, len_bytes);
+        self.services.counters.count_received(
+            transport,
+            if is_own { Path::Mapped } else { Path::Readv },
+            len_bytes,
+        );
         self.end(id, Ok(Traffic::over(transport, len_bytes)))
     }
 

@@ -7,7 +7,6 @@ use rustc_hash::FxHashMap;
 
 use super::message::{CREDIT_BYTES, DESCRIPTION_BYTES_MAX, Finished, Posting, Services, cost_bytes};
 use super::partners::Partners;
-use crate::engine::Moved;
 use crate::error::{Error, Result};
 use crate::group::call::signature_of;
 use crate::id::{OfferId, OpId};
@@ -82,7 +81,7 @@ impl Sends {
     pub fn spend_credit(&mut self, rank: u32, len_bytes: u64) {
         let destination = &mut self.by_rank[rank as usize];
         destination.credit_bytes -= cost_bytes(len_bytes);
-        self.services.tally.count(destination.transport, Moved::Sent, len_bytes);
+        self.services.counters.count_sent(destination.transport, len_bytes);
     }
 
     pub fn handle_credit(&mut self, rank: u32, bytes: u64) {
@@ -164,7 +163,7 @@ impl Sends {
         let send = self.running.get(&id).filter(|send| send.posting.rank == rank)?;
         let len_bytes = send.posting.view.len_bytes();
         if result.is_ok() && matches!(send.stage, SendStage::Readable) {
-            self.services.tally.count(self.by_rank[rank as usize].transport, Moved::Sent, len_bytes);
+            self.services.counters.count_sent(self.by_rank[rank as usize].transport, len_bytes);
         }
         self.end(id, result.map(|transports| Traffic::over_all(&transports, len_bytes)))
     }
