@@ -37,7 +37,6 @@ pub(crate) enum Predecessor {
 struct Returner {
     state: ReturnState,
     is_witness: bool,
-    journal: JournalCopy,
 }
 
 #[derive(Debug, Default)]
@@ -51,8 +50,8 @@ pub(super) struct Admission {
     incarnation: u64,
     stamp: u64,
     journal: JournalCopy,
-    /// Journals of witnesses that have yet to arrive whole.
-    uploads: usize,
+    /// Journals of witnesses that have yet to arrive whole, with the number of pages to come.
+    uploads: FxHashMap<PeerId, (JournalCopy, usize)>,
     has_chosen_journal: bool,
     /// Members are admitted from here on.
     is_open: bool,
@@ -64,11 +63,9 @@ pub(super) struct Admission {
 }
 
 impl Admission {
-    pub fn new(predecessor: Predecessor, boot: u64, journal: Option<JournalCopy>) -> Self {
+    pub fn new(predecessor: Predecessor, boot: u64, journal: JournalCopy) -> Self {
         let mut admission = Self { predecessor, boot, ..Self::default() };
-        if let Some(journal) = journal {
-            admission.consider(journal);
-        }
+        admission.consider(journal);
         admission
     }
 
@@ -117,15 +114,15 @@ impl Admission {
 
     pub fn drop_member(&mut self, peer: PeerId) {
         self.admitted.remove(&peer);
-        if let Some(returner) = self.returners.remove(&peer) {
-            self.uploads -= usize::from(returner.state.pages > 0);
+        self.uploads.remove(&peer);
+        if self.returners.remove(&peer).is_some() {
             self.queue.retain(|queued| queued.0 != peer);
         }
     }
 }
 
 impl Directory {
-    pub(super) fn handle_return(&mut self, peer: PeerId, mut state: ReturnState) {
+    pub(super) fn handle_return(&mut self, peer: PeerId, state: ReturnState) {
         let (admission, incarnation) = (&mut self.admission, self.recovery.incarnation);
         if incarnation == 0 || admission.returners.contains_key(&peer) || admission.admitted.contains(&peer) {
             return;
@@ -134,29 +131,24 @@ impl Directory {
         let is_witness = admission.believes(&state);
         if !admission.has_chosen_journal {
             admission.hear_of(state.position.incarnation, state.position.stamp);
+            if is_witness && state.pages > 0 {
+                admission.uploads.insert(peer, (JournalCopy::default(), state.pages));
+            }
         }
-        if !is_witness || admission.has_chosen_journal {
-            state.pages = 0;
-        }
-        admission.uploads += usize::from(state.pages > 0);
         if let Some(digest) = &state.digest {
             self.recovery.await_digest(digest.clone());
         }
-        admission.returners.insert(peer, Returner { state, is_witness, journal: JournalCopy::default() });
+        admission.returners.insert(peer, Returner { state, is_witness });
     }
 
     pub(super) fn handle_page(&mut self, peer: PeerId, page: JournalPage) {
-        let admission = &mut self.admission;
-        let Some(returner) = admission.returners.get_mut(&peer).filter(|returner| returner.state.pages > 0)
-        else {
-            return;
-        };
-        returner.journal.push(page);
-        returner.state.pages -= 1;
-        if returner.state.pages == 0 {
-            let journal = std::mem::take(&mut returner.journal);
-            admission.uploads -= 1;
-            admission.consider(journal);
+        let Some((journal, pages_left)) = self.admission.uploads.get_mut(&peer) else { return };
+        journal.push(page);
+        *pages_left -= 1;
+        if *pages_left == 0
+            && let Some((journal, _)) = self.admission.uploads.remove(&peer)
+        {
+            self.admission.consider(journal);
         }
     }
 
@@ -181,9 +173,8 @@ impl Directory {
 
     /// The stamp that a returner has heard of, if all that it has missed since is known.
     fn vouch_for(&self, peer: PeerId) -> Option<u64> {
-        let Returner { state: ReturnState { position, .. }, is_witness, .. } =
-            self.admission.returners.get(&peer)?;
-        let (incarnation, journal) = (self.admission.incarnation, &self.journal);
+        let Returner { state, is_witness } = self.admission.returners.get(&peer)?;
+        let (position, incarnation, journal) = (state.position, self.admission.incarnation, &self.journal);
         #[cfg(test)]
         if crate::testing::planted::Bug::TrustEveryOwner.is_planted() {
             return Some(journal.before_floor());
@@ -202,11 +193,8 @@ impl Directory {
         let heard = self.vouch_for(owner).ok_or_else(|| {
             error!(Withdrawn, "its owner was away, and nobody knows what was deleted or replaced meanwhile")
         })?;
-        ensure!(
-            !self.journal.tombstones.have_ended(owner, listing, heard),
-            Withdrawn,
-            "it was deleted or replaced while its owner was away"
-        );
+        let has_ended = self.journal.tombstones.have_ended(owner, listing, heard);
+        ensure!(!has_ended, Withdrawn, "it was deleted or replaced while its owner was away");
         Ok(())
     }
 
@@ -241,7 +229,7 @@ impl Directory {
     fn is_journal_choice_due(&self) -> bool {
         let (admission, age) = (&self.admission, self.age());
         let is_hopeless =
-            age >= self.extended_recovery_period() && (admission.uploads == 0 || age >= self.lease);
+            age >= self.extended_recovery_period() && (admission.uploads.is_empty() || age >= self.lease);
         !admission.has_predecessor()
             || (age >= self.recovery_period() && (admission.has_journal() || is_hopeless))
     }
@@ -277,7 +265,6 @@ impl Directory {
         }
         // The returner stays a witness if this leader ends before it has been admitted.
         admission.promised.insert(peer);
-
         let until = self.now.saturating_add(period);
         reschedule(&mut self.timers, &mut admission.promised_until, Some(until), Timer::AdmissionPromise);
         period
@@ -321,7 +308,7 @@ impl Directory {
         if admission.admitted.contains(&peer)
             && let Some(Returner { state, .. }) = admission.returners.remove(&peer)
         {
-            admission.uploads -= usize::from(state.pages > 0);
+            admission.uploads.remove(&peer);
             admission.promised.remove(&peer);
             if let Some(digest) = &state.digest {
                 self.recovery.count_return(peer, digest);

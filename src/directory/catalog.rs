@@ -12,7 +12,9 @@ use crate::error::{Result, ensure};
 use crate::id::{Key, OfferId, PeerId};
 use crate::layout::{Footprint, Plan, Region, Spec};
 use crate::limits::{KEY_BYTES_MAX, MESSAGE_ITEMS_MAX, META_BYTES_MAX, SOURCES_MAX, VALUES_MAX};
-use crate::wire::directory::{Consumer, Description, KeyList, Listing, ListingReason, Located, OfferFlags};
+use crate::wire::directory::{
+    Consumer, Description, Found, KeyList, Listing, ListingReason, Located, OfferFlags,
+};
 
 /// Complete versions that a `stat` lists.
 const VERSIONS_LISTED: usize = 64;
@@ -93,6 +95,11 @@ impl Entry {
         Region::whole(&self.spec.shape)
     }
 
+    /// The answer that sends a reader to these of its sources.
+    pub fn found(&self, sources: SmallVec<[Located; 1]>, spread: bool) -> Found {
+        Found { version: self.version, epoch: self.epoch, spec: self.spec.clone(), sources, spread }
+    }
+
     pub fn is_complete(&self, away: &Away) -> bool {
         let parts = self.visible(away).filter_map(|source| source.part.as_deref());
         self.visible(away).any(|source| source.part.is_none())
@@ -142,7 +149,7 @@ impl Catalog {
     }
 
     pub fn has_offers(&self, owner: PeerId) -> bool {
-        self.offers_of(owner).next().is_some()
+        self.by_owner.contains_key(&owner)
     }
 
     pub fn offers_of(&self, owner: PeerId) -> impl Iterator<Item = OfferId> {
@@ -174,11 +181,8 @@ impl Catalog {
             && !listing.footprint.open_ended
             && self.key_of((owner, listing.offer)).is_none();
         ensure!(sound, InvalidArgument, "the announcement is malformed");
-        ensure!(
-            self.by_owner.get(&owner).is_none_or(|offers| offers.len() < VALUES_MAX),
-            LimitExceeded,
-            "this peer already has the limit of {VALUES_MAX} offers"
-        );
+        let offers = self.by_owner.get(&owner).map_or(0, BTreeMap::len);
+        ensure!(offers < VALUES_MAX, LimitExceeded, "this peer already has the limit of {VALUES_MAX} offers");
         let Listing { key, version, footprint: Footprint { spec, region, .. }, .. } = listing;
 
         if let ListingReason::Relayed(epoch) = listing.reason {
@@ -239,24 +243,25 @@ impl Catalog {
     fn displaced_by(&self, owner: PeerId, listing: &Listing) -> Result<Vec<SourceId>> {
         let Some(entry) = self.entry_for(listing) else { return Ok(Vec::new()) };
         let Listing { version, flags, footprint: Footprint { spec, region, .. }, .. } = listing;
-        let (mut displaced, whole) = (Vec::new(), entry.whole());
+        let (offered, whole) = (&entry.spec, entry.whole());
+        let mut displaced = Vec::new();
         for source in &entry.sources {
             let (is_newer, is_older) = match listing.reason {
-                ListingReason::Kept(stamp @ 1..) if stamp == source.stamp && entry.spec == *spec => continue,
+                ListingReason::Kept(stamp @ 1..) if stamp == source.stamp && offered == spec => continue,
                 ListingReason::Kept(stamp) => (stamp > source.stamp, stamp < source.stamp),
                 reason => (reason == ListingReason::Replacing, false),
             };
             let promised_equal = flags.replica || (listing.reason.is_old() && source.flags.replica);
             let both_whole = !flags.shard && !source.flags.shard;
             let overlaps = !promised_equal
-                && (both_whole || (entry.spec == *spec && source.region(&whole).intersect(region).is_some()));
+                && (both_whole || (offered == spec && source.region(&whole).intersect(region).is_some()));
             let holder = source.id.0;
             if is_newer || (!is_older && holder != owner && self.away.contains(&holder)) {
                 // An empty shard overlaps nothing, and would pile up in a store that is written in a loop.
                 let repeated = source.flags.stored
                     && !flags.replica
                     && (!flags.shard || source.region(&whole) == region);
-                displaced.extend((overlaps || repeated || entry.spec != *spec).then_some(source.id));
+                displaced.extend((overlaps || repeated || offered != spec).then_some(source.id));
                 continue;
             }
             ensure!(
@@ -271,10 +276,9 @@ impl Catalog {
                  pass a new version, or mark equal bytes as a replica"
             );
             ensure!(
-                entry.spec == *spec,
+                offered == spec,
                 Mismatch,
-                "version {version} is offered as {}, but this offer is {spec}",
-                entry.spec
+                "version {version} is offered as {offered}, but this offer is {spec}"
             );
         }
         ensure!(
@@ -309,10 +313,8 @@ impl Catalog {
 
     /// The version of [`Self::complete_entry`] for each key.
     pub fn complete_versions(&self, keys: &KeyList, version: Option<u64>) -> Vec<Option<u64>> {
-        self.keys.map_each(keys, |newest| {
-            let entry = self.keys.versions(newest, version).find(|entry| entry.is_complete(&self.away));
-            entry.map(|entry| entry.version)
-        })
+        let complete = |entry: &Entry| entry.is_complete(&self.away).then_some(entry.version);
+        self.keys.map_each(keys, |newest| self.keys.versions(newest, version).find_map(complete))
     }
 
     pub fn describe_each(&self, keys: &KeyList, version: Option<u64>) -> Vec<Option<Description>> {
@@ -355,7 +357,7 @@ impl Catalog {
     }
 
     pub fn visible_keys(&self) -> usize {
-        if !self.away.iter().any(|peer| self.by_owner.contains_key(peer)) {
+        if !self.away.iter().any(|&peer| self.has_offers(peer)) {
             return self.keys.len();
         }
         self.keys.count(|entry| entry.visible(&self.away).next().is_some())

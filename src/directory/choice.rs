@@ -80,13 +80,8 @@ fn choose_in(entry: &Entry, away: &Away, reader: PeerId, near: Option<PeerId>, w
             None => {}
         }
     }
-    Choice::Found(Found {
-        version: entry.version,
-        epoch: entry.epoch,
-        spec: entry.spec.clone(),
-        sources: chosen.into_iter().map(|source| source.locate(whole)).collect(),
-        spread: sent && entry.sources.iter().any(|source| source.flags.shard || source.flags.replica),
-    })
+    let spread = sent && entry.sources.iter().any(|source| source.flags.shard || source.flags.replica);
+    Choice::Found(entry.found(chosen.into_iter().map(|source| source.locate(whole)).collect(), spread))
 }
 
 /// The sources that a cover uses. An empty view still takes one, which may be a `send` to be counted.

@@ -59,6 +59,10 @@ pub(super) struct Confirmations {
 }
 
 impl Confirmations {
+    pub fn has_room(&self, asker: PeerId, keys: usize) -> bool {
+        self.open_keys.get(&asker).is_none_or(|open| open + keys <= WAITERS_MAX)
+    }
+
     pub fn count_in(&mut self, asker: PeerId, keys: usize) {
         *self.open_keys.entry(asker).or_default() += keys;
     }
@@ -78,24 +82,16 @@ impl Confirmations {
 }
 
 impl Directory {
-    /// Answers with `LimitExceeded` and returns true, if the asker has too many keys that wait for their owners.
-    pub(super) fn refuse_if_full(&mut self, asker: PeerId, keys: &Keys) -> bool {
-        let count = keys.keys.len();
-        let is_full = self.confirmations.open_keys.get(&asker).is_some_and(|open| open + count > WAITERS_MAX);
-        if is_full {
-            let error =
-                error!(LimitExceeded, "this peer already has {WAITERS_MAX} keys that wait for their owners");
-            let failures = (keys.first..).take(count).map(|index| (index, error.clone())).collect();
-            self.reply(asker, keys.finished(failures));
-        }
-        is_full
+    /// Answers a request for which [`Confirmations::has_room`] is false.
+    pub(super) fn refuse_keys(&mut self, asker: PeerId, keys: &Keys) {
+        let error =
+            error!(LimitExceeded, "this peer already has {WAITERS_MAX} keys that wait for their owners");
+        let failures = (keys.first..).take(keys.keys.len()).map(|index| (index, error.clone())).collect();
+        self.reply(asker, keys.finished(failures));
     }
 
     /// A store that has just evicted a value says so before it confirms, so the answer is exact.
     pub(super) fn hold(&mut self, asker: PeerId, keys: Keys, time: Duration) {
-        if self.refuse_if_full(asker, &keys) {
-            return;
-        }
         let mut hold = Unconfirmed { is_hold: true, ..Unconfirmed::new(asker, keys, Duration::MAX) };
         for (index, key) in (hold.keys.first..).zip(hold.keys.keys.iter()) {
             let entry = self.catalog.complete_entry(key, hold.keys.version);

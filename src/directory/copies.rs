@@ -26,6 +26,10 @@ fn given_up() -> Error {
     error!(Unavailable, "its writer has given up, or has lost the leader")
 }
 
+fn refusal((store, listing): (PeerId, Listing), error: &Error) -> (PeerId, Reply) {
+    (store, Reply::Announced { results: vec![(listing.offer, Err(error.clone()))], stamp: 0 })
+}
+
 impl Directory {
     /// Past the limit, the put's copies are refused as they come.
     pub(super) fn open_copy_set(&mut self, put: (PeerId, OpId), copies: usize) {
@@ -36,14 +40,11 @@ impl Directory {
 
     pub(super) fn add_copy(&mut self, store: PeerId, listing: Listing, origin: CopyOrigin) {
         let Some(copy_set) = self.copy_sets.0.get_mut(&(origin.writer, origin.op)) else {
-            return self.refuse_copies([(store, listing)], &given_up());
+            return self.outbox.push_back(refusal((store, listing), &given_up()));
         };
         let copies = match copy_set.keys.entry(origin.index).or_insert_with(|| Ok(Vec::new())) {
             Ok(copies) => copies,
-            Err(error) => {
-                let error = error.clone();
-                return self.refuse_copies([(store, listing)], &error);
-            }
+            Err(error) => return self.outbox.push_back(refusal((store, listing), error)),
         };
         copies.push((store, listing));
         if copies.len() < copy_set.copies {
@@ -94,9 +95,6 @@ impl Directory {
     }
 
     fn refuse_copies(&mut self, copies: impl IntoIterator<Item = (PeerId, Listing)>, error: &Error) {
-        for (store, listing) in copies {
-            let results = vec![(listing.offer, Err(error.clone()))];
-            self.reply(store, Reply::Announced { results, stamp: 0 });
-        }
+        self.outbox.extend(copies.into_iter().map(|copy| refusal(copy, error)));
     }
 }

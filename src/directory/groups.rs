@@ -95,9 +95,8 @@ impl Directory {
         if let Some(first) = group.waiting.keys().next().filter(|_| group.size != size) {
             let error =
                 error!(Mismatch, "rank {first} gave the size {}, but rank {rank} gave {size}", group.size);
-            let untold = (0..size.max(group.size))
-                .filter(|other| *other != rank && !group.waiting.contains_key(other))
-                .collect();
+            let is_untold = |other: &u32| *other != rank && !group.waiting.contains_key(other);
+            let untold = (0..size.max(group.size)).filter(is_untold).collect();
             let until = now + wait.min(DISPUTE_MAX);
             if may_dispute {
                 group.dispute = Some(Dispute { error: error.clone(), untold, until });
@@ -153,9 +152,8 @@ impl Directory {
     pub(super) fn end_join(&mut self, peer: PeerId, member: MemberId) {
         let (name, rank) = &self.groups.by_member[&(peer, member)];
         let group = &self.groups.by_name[name];
-        let (gone, absent): (Vec<_>, Vec<_>) = (0..group.size)
-            .filter(|rank| !group.waiting.contains_key(rank))
-            .partition(|rank| group.gone.contains(rank));
+        let missing = (0..group.size).filter(|rank| !group.waiting.contains_key(rank));
+        let (gone, absent): (Vec<_>, Vec<_>) = missing.partition(|rank| group.gone.contains(rank));
         let wait = group.waiting[rank].wait;
         let error = if absent.is_empty() {
             error!(Timeout, "{} joined, but left before the others had", listed(&gone))

@@ -22,13 +22,7 @@ impl Directory {
         let entry = self.catalog.entries(key, None).next().filter(|_| !self.is_recovering())?;
         let [source] = &entry.sources[..] else { return None };
         let owner = self.members.get(&source.id.0).filter(|_| entry.is_complete(&self.catalog.away))?;
-        let found = Found {
-            version: entry.version,
-            epoch: entry.epoch,
-            spec: entry.spec.clone(),
-            sources: [source.locate(&entry.whole())].into(),
-            spread: false,
-        };
+        let found = entry.found([source.locate(&entry.whole())].into(), false);
         (!source.flags.sent).then(|| (found, owner.contact.clone()))
     }
 }

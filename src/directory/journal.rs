@@ -9,7 +9,6 @@ use std::time::Duration;
 use super::tombstones::Tombstones;
 use super::{Directory, RETURN_WITHIN, Removal, Timer};
 use crate::id::PeerId;
-
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::wire::directory::{JournalCopy, JournalHeader, JournalPage, Reply, TOMBSTONES_MAX, Tombstone};
 

@@ -232,6 +232,11 @@ impl Directory {
             Request::Settle { op, indices: Some(indices) } => {
                 indices.into_iter().for_each(|index| self.settle((peer, op, index)..=(peer, op, index)));
             }
+            Request::Skip { keys, .. } | Request::Delete(keys) | Request::Hold { keys, .. }
+                if !self.confirmations.has_room(peer, keys.keys.len()) =>
+            {
+                self.refuse_keys(peer, &keys)
+            }
             Request::Skip { keys, consumer, read, wait, patience } => {
                 self.skip(peer, keys, consumer, &read, wait, patience)
             }

@@ -16,7 +16,8 @@ use super::{Directory, Timer};
 use crate::id::{Key, PeerId};
 use crate::limits::BATCH_KEYS_MAX;
 use crate::wire::directory::{
-    ClusterRequest, Contact, JournalCopy, ListingReason, MembershipDigest, Reply, Request, recovery_period,
+    ClusterRequest, Contact, JournalCopy, Keys, ListingReason, MembershipDigest, Reply, Request,
+    recovery_period,
 };
 
 /// The pause between two digests, for each owner that is told.
@@ -142,7 +143,7 @@ impl Directory {
         self.set_time(now);
         self.recovery = Recovery { incarnation, since: now, is_deferring: true, ..Recovery::default() };
         self.journal = Journal::new(journal.is_some());
-        self.admission = Admission::new(predecessor, boot, journal);
+        self.admission = Admission::new(predecessor, boot, journal.unwrap_or_default());
         self.catalog.begin_incarnation(incarnation);
         let times = [self.recovery_period(), self.extended_recovery_period(), self.lease];
         self.timers.extend(times.map(|time| (now.saturating_add(time), Timer::Recovery)));
@@ -181,6 +182,10 @@ impl Directory {
         }
         let earlier = self.recovery.deferred.get(&peer);
         let is_changed = |key: &str| earlier.is_some_and(|deferred| deferred.keys.contains(key));
+        let is_settled = |&Keys { ref keys, version, .. }: &Keys| {
+            let stands = |key| !is_changed(key) && self.catalog.complete_entry(key, version).is_some();
+            (version.is_some() || !self.is_recovering()) && keys.iter().all(stands)
+        };
         let mut changed = Vec::new();
         let (now, later) = match request {
             Request::Announce { listings } => {
@@ -199,14 +204,7 @@ impl Directory {
             Request::Resolve { ref wants, .. } if wants.iter().any(|want| is_changed(&want.key)) => {
                 (None, Some(request))
             }
-            Request::Exists(ref keys)
-                if (keys.version.is_some() || !self.is_recovering())
-                    && keys.keys.iter().all(|key| {
-                        !is_changed(key) && self.catalog.complete_entry(key, keys.version).is_some()
-                    }) =>
-            {
-                (Some(request), None)
-            }
+            Request::Exists(ref keys) if is_settled(keys) => (Some(request), None),
             Request::Exists(_)
             | Request::Stat(_)
             | Request::List { .. }
@@ -266,7 +264,7 @@ impl Directory {
         } else {
             return;
         }
-        recovery.serial += 1;
+        recovery.change_digest();
         // An owner has a digest before it owns anything, so the next leader hears of it from somebody.
         if counts {
             self.tell_digest(peer);

@@ -14,7 +14,6 @@ use super::confirmations::Owed;
 use crate::error::error;
 use crate::id::{Key, OfferId, PeerId};
 use crate::layout::Footprint;
-
 use crate::wire::directory::{Keys, Listing, ListingReason, Reply, Tombstone};
 
 /// A source that has been unlisted, with what its tombstone would say.
@@ -30,7 +29,7 @@ struct Revoked {
 #[derive(Debug, Default)]
 pub(super) struct Removal {
     /// Owners that need not confirm: the request succeeds only with an answer that they read later.
-    pub informed: SmallVec<[PeerId; 2]>,
+    informed: SmallVec<[PeerId; 2]>,
     /// Stores that have to confirm all that they were told before, even if they lose nothing.
     /// Each group has the copies of a new value. The request fails if all of one group are lost first.
     pub fenced: BTreeSet<BTreeSet<PeerId>>,
@@ -81,9 +80,6 @@ impl Removals {
 
 impl Directory {
     pub(super) fn delete(&mut self, asker: PeerId, keys: &Keys) {
-        if self.refuse_if_full(asker, keys) {
-            return;
-        }
         let mut removal = Removal { keys: keys.keys.len(), ..Removal::default() };
         keys.keys.iter().for_each(|key| self.delete_key(key, keys.version, &mut removal));
         self.conclude(removal, Some((asker, keys.finished(Vec::new()))));
@@ -209,9 +205,9 @@ impl Directory {
     fn finish_removal(&mut self, id: u64) {
         let Some(open) = self.removals.open.remove(&id) else { return };
         let PendingRevocation { removal, mut answer, .. } = open;
+        let lost_group = removal.fenced.iter().find(|group| group.is_subset(&removal.lost));
         if let Some((_, Reply::Finished { failures, .. })) = &mut answer
-            && let Some(store) =
-                removal.fenced.iter().find(|group| group.is_subset(&removal.lost)).and_then(BTreeSet::first)
+            && let Some(store) = lost_group.and_then(BTreeSet::first)
         {
             let error = error!(
                 Unavailable,

@@ -82,9 +82,6 @@ impl Directory {
         wait: Duration,
         patience: Duration,
     ) {
-        if self.refuse_if_full(asker, &keys) {
-            return;
-        }
         let consumer = Consumer { reader: asker, ..consumer };
         let is_sound = |source: &&Located| source.region.fits(&vec![u64::MAX; source.region.origin.len()]);
         let (mut targets, mut failures) = (FxHashMap::default(), Vec::new());
@@ -93,12 +90,8 @@ impl Directory {
             if consumer.op.is_some() && self.skips.contains(key, keys.version, consumer) {
                 continue;
             }
-            let mut skip = PendingSkip {
-                consumer,
-                version: keys.version,
-                deadline: self.now,
-                reached: read.iter().filter(is_sound).cloned().collect(),
-            };
+            let reached = read.iter().filter(is_sound).cloned().collect();
+            let mut skip = PendingSkip { consumer, version: keys.version, deadline: self.now, reached };
             let is_sent = |entry: &&Entry| entry.visible(&self.catalog.away).any(|source| source.flags.sent);
             if let Some(entry) = self.catalog.entries(key, keys.version).find(is_sent) {
                 for source in &entry.sources {
@@ -181,9 +174,8 @@ impl Directory {
 
     /// An owner has reconnected, and may have missed the skips of its offers in `span`, which is not empty.
     pub(super) fn repeat_skips(&mut self, owner: PeerId, span: RangeInclusive<OfferId>) {
-        for (&(_, offer), consumers) in
-            self.catalog.skips.range((owner, *span.start())..=(owner, *span.end()))
-        {
+        let sources = (owner, *span.start())..=(owner, *span.end());
+        for (&(_, offer), consumers) in self.catalog.skips.range(sources) {
             let skipped =
                 |&consumer| (owner, Reply::Skipped { confirm_id: None, offers: vec![offer], consumer });
             self.outbox.extend(consumers.iter().map(skipped));

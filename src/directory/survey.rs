@@ -5,6 +5,7 @@
 
 use super::Directory;
 use crate::id::PeerId;
+use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::wire::directory::{PeerInfo, Reply, SurveyReply, SurveyRequest};
 
 /// Bytes of a host's or a program's name that the directory keeps.
@@ -31,13 +32,11 @@ impl Directory {
         let connected = self.members.values().filter(|member| member.purge_at.is_none());
         let mut peers: Vec<_> = connected.filter_map(|member| member.info.as_deref().cloned()).collect();
         peers.iter_mut().for_each(|peer| peer.has_lease = !self.catalog.away.contains(&peer.id));
-        let mut pages = peers.chunks(crate::limits::MESSAGE_ITEMS_MAX);
-        loop {
-            let (page, is_last) = (pages.next().unwrap_or_default().to_vec(), pages.len() == 0);
-            self.reply(asker, Reply::Survey(SurveyReply::Called { survey, peers: page, is_last }));
-            if is_last {
-                break;
-            }
+        let count = peers.len().div_ceil(MESSAGE_ITEMS_MAX).max(1);
+        let mut pages = peers.chunks(MESSAGE_ITEMS_MAX);
+        for number in 1..=count {
+            let peers = pages.next().unwrap_or_default().to_vec();
+            self.reply(asker, Reply::Survey(SurveyReply::Called { survey, peers, is_last: number == count }));
         }
         // Questions would only pile up for one that is frozen.
         for peer in peers.iter().filter(|peer| peer.has_lease) {

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashSet;
 
+use super::catalog::Source;
 use super::{Directory, Removal};
 use crate::error::{Result, ensure};
 use crate::id::{Key, OfferId, PeerId};
@@ -24,11 +25,8 @@ type Copies = Vec<(PeerId, Listing)>;
 impl Directory {
     /// A store may announce a pending value after its writer has gone.
     pub(super) fn check_pending(&self, key: &str) -> Result<()> {
-        ensure!(
-            split_pending(key).is_none_or(|(writer, _)| self.has_lease(writer)),
-            Unavailable,
-            "its writer has lost the leader"
-        );
+        let is_orphan = split_pending(key).is_some_and(|(writer, _)| !self.has_lease(writer));
+        ensure!(!is_orphan, Unavailable, "its writer has lost the leader");
         Ok(())
     }
 
@@ -75,32 +73,21 @@ impl Directory {
         for pending_key in self.catalog.keys_under(&prefix) {
             let Some(entry) = self.catalog.complete_entry(&pending_key, Some(version)) else { continue };
             let key = Key::from(&pending_key[prefix.len()..]);
-            ensure!(
-                commit.replace || self.catalog.complete_entry(&key, Some(version)).is_none(),
-                AlreadyExists,
-                "{key:?} exists at version {version}"
-            );
+            let is_free = commit.replace || self.catalog.complete_entry(&key, Some(version)).is_none();
+            ensure!(is_free, AlreadyExists, "{key:?} exists at version {version}");
             let stored = entry.sources.iter().filter(|source| source.flags.stored && !source.flags.shard);
-            let copies = Copies::from_iter(stored.map(|source| {
-                let listing = Listing {
-                    offer: source.id.1,
-                    key: Key::clone(&key),
-                    version,
-                    footprint: Footprint::whole(&entry.spec),
-                    flags: source.flags,
-                    meta: entry.meta().to_vec(),
-                    reason: ListingReason::Replacing,
-                };
-                (source.id.0, listing)
+            let copies = Copies::from_iter(stored.map(|&Source { id: (store, offer), flags, .. }| {
+                let (footprint, meta) = (Footprint::whole(&entry.spec), entry.meta().to_vec());
+                let reason = ListingReason::Replacing;
+                (store, Listing { offer, key: Key::clone(&key), version, footprint, flags, meta, reason })
             }));
             pending.extend((!copies.is_empty()).then_some(copies));
         }
+        let (left, count) = (pending.len(), commit.count);
         ensure!(
-            pending.len() == commit.count,
+            left == count,
             NotFound,
-            "{} of {} keys are left; the others were evicted or deleted, have expired, or went with a lease",
-            pending.len(),
-            commit.count
+            "{left} of {count} keys are left; the others were evicted or deleted, have expired, or went with a lease"
         );
         Ok(pending)
     }

@@ -11,7 +11,6 @@ use super::choice::{Choice, absence, choose};
 use super::{Directory, Timer, WantId};
 use crate::error::{Result, error};
 use crate::id::{Key, OpId, PeerId};
-
 use crate::limits::{MESSAGE_ITEMS_MAX, RECORDS_MAX, WAITERS_MAX};
 use crate::wire::directory::{Answer, Found, Reply, Want};
 

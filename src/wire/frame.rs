@@ -31,11 +31,8 @@ pub(crate) fn encode(message: &impl Serialize, buffer: &mut Vec<u8>) -> Result<(
 pub(crate) fn decode<T: DeserializeOwned>(buffer: &[u8]) -> Result<Option<(T, usize)>> {
     let Some((header, rest)) = buffer.split_first_chunk::<HEADER_BYTES>() else { return Ok(None) };
     let len = u32::from_le_bytes(*header) as usize;
-    ensure!(
-        len <= FRAME_BYTES_MAX,
-        Io,
-        "received a frame of {len} bytes, over the limit of {FRAME_BYTES_MAX}"
-    );
+    let fits = len <= FRAME_BYTES_MAX;
+    ensure!(fits, Io, "received a frame of {len} bytes, over the limit of {FRAME_BYTES_MAX}");
     let Some(body) = rest.get(..len) else { return Ok(None) };
     let mut source = postcard::Deserializer::from_bytes(body);
     let left_bytes = Cell::new(Some(DECODED_BYTES_MAX));

@@ -1,5 +1,6 @@
 //! The keys under which NICs find registered memory.
 
+use std::cmp::Reverse;
 use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
@@ -25,8 +26,7 @@ pub(crate) struct Table(Vec<Region>);
 
 impl Table {
     pub fn new(mut regions: Vec<Region>) -> Self {
-        regions
-            .sort_unstable_by_key(|region| (region.addresses.start, std::cmp::Reverse(region.addresses.end)));
+        regions.sort_unstable_by_key(|region| (region.addresses.start, Reverse(region.addresses.end)));
         regions.dedup_by(|later, earlier| later.addresses.end <= earlier.addresses.end);
         Self(regions)
     }

@@ -2,12 +2,10 @@
 
 mod recovery;
 
-use std::time::Duration;
-
 use super::*;
-use crate::error::{ErrorKind, Result};
+use crate::error::ErrorKind;
 use crate::id::NodeId;
-use crate::layout::{DType, Layout};
+use crate::layout::{DType, Footprint, Layout};
 use crate::wire::directory::*;
 
 const LEASE: Duration = Duration::from_secs(10);
@@ -18,20 +16,16 @@ struct Sim {
     now: Duration,
 }
 
+fn shard(origin: &[u64], extent: &[u64], whole: &[u64]) -> Footprint {
+    Layout::strided(64, DType::F32, extent, None).unwrap().shard(origin, whole).unwrap().footprint()
+}
+
 /// The rows `start..start + len` of a tensor of 8.
 fn rows(offer: u64, version: u64, start: u64, len: u64) -> Listing {
-    let footprint =
-        Layout::strided(64, DType::F32, &[len], None).unwrap().shard(&[start], &[8]).unwrap().footprint();
+    let footprint = shard(&[start], &[len], &[8]);
     let flags = OfferFlags { shard: len < 8, ..OfferFlags::default() };
-    Listing {
-        offer: OfferId(offer),
-        key: "k".into(),
-        version,
-        footprint,
-        flags,
-        meta: Vec::new(),
-        reason: ListingReason::New,
-    }
+    let reason = ListingReason::New;
+    Listing { offer: OfferId(offer), key: "k".into(), version, footprint, flags, meta: Vec::new(), reason }
 }
 
 fn sent(listing: Listing) -> Listing {
@@ -39,17 +33,7 @@ fn sent(listing: Listing) -> Listing {
 }
 
 fn want(wait: Duration) -> Want {
-    Want {
-        index: 0,
-        key: "k".into(),
-        footprint: None,
-        version: None,
-        epoch: None,
-        avoid: Vec::new(),
-        wait,
-        relay: false,
-        in_place: false,
-    }
+    Want { key: "k".into(), wait, ..Want::default() }
 }
 
 fn keys() -> Keys {
@@ -246,9 +230,7 @@ fn a_skip_reaches_each_late_shard_and_no_later_send() {
 fn a_skip_does_not_reach_a_later_send_of_another_rank() {
     let mut sim = Sim::new(2);
     sim.skip(1, SECOND);
-    let mut matrix = sent(rows(1, 0, 0, 4));
-    matrix.footprint =
-        Layout::strided(64, DType::F32, &[4, 2], None).unwrap().shard(&[0, 0], &[8, 2]).unwrap().footprint();
+    let matrix = Listing { footprint: shard(&[0, 0], &[4, 2], &[8, 2]), ..sent(rows(1, 0, 0, 4)) };
     assert_eq!(sim.announce(0, matrix).unwrap().len(), 1);
     sim.ask(0, Request::Retract { offers: vec![OfferId(1)] });
     assert!(sim.announce(0, sent(rows(2, 0, 0, 4))).unwrap().is_empty());
@@ -306,10 +288,8 @@ fn a_relay_does_not_bring_back_a_deleted_key() {
 #[test]
 fn nothing_is_left_of_peers_that_have_gone() {
     let mut sim = Sim::new(3);
-    let listings = (0..10_000)
-        .map(|offer| Listing { key: format!("k{offer}").into(), ..rows(offer, 0, 0, 8) })
-        .collect();
-    sim.ask(0, Request::Announce { listings });
+    let listing = |offer| Listing { key: format!("k{offer}").into(), ..rows(offer, 0, 0, 8) };
+    sim.ask(0, Request::Announce { listings: (0..10_000).map(listing).collect() });
     sim.announce(1, rows(1, 0, 0, 4)).unwrap();
     sim.resolve(2, want(Duration::MAX));
     sim.skip(2, SECOND);

@@ -143,14 +143,9 @@ fn nothing_is_journaled_while_nobody_is_away() {
     let mut leaders = Leaders::new();
     let replacing = Listing { reason: ListingReason::Replacing, ..rows(2, 1, 0, 8) };
     let replies = leaders.ask(1, Request::Announce { listings: vec![replacing] });
-    assert!(matches!(
-        replies[..],
-        [
-            (1, Reply::Replaced { .. }),
-            (1, Reply::Revoke { confirm_id: None, .. }),
-            (1, Reply::Announced { .. })
-        ]
-    ));
+    let [(1, replaced), (1, revoke), (1, announced)] = &replies[..] else { panic!("{replies:?}") };
+    assert!(matches!(replaced, Reply::Replaced { .. }) && matches!(announced, Reply::Announced { .. }));
+    assert!(matches!(revoke, Reply::Revoke { confirm_id: None, .. }));
     let confirm = confirmation(2, &leaders.ask(0, Request::Delete(Keys { version: Some(2), ..keys() })));
     let replies = leaders.ask(2, confirm);
     assert!(matches!(replies[..], [(0, Reply::Finished { .. })]));
@@ -240,14 +235,8 @@ fn a_member_that_has_only_seen_its_leader_end_is_believed_by_the_next_term_or_if
 
 fn commit(count: usize, obsolete_prefixes: Vec<String>) -> Request {
     let (op, obsolete_meta) = (OpId(1), b"file".to_vec());
-    Request::Commit(Box::new(Commit {
-        op,
-        version: 2,
-        count,
-        replace: true,
-        obsolete_prefixes,
-        obsolete_meta,
-    }))
+    let commit = Commit { op, version: 2, count, replace: true, obsolete_prefixes, obsolete_meta };
+    Request::Commit(Box::new(commit))
 }
 
 #[test]

@@ -93,6 +93,7 @@ pub(crate) struct CopyOrigin {
 
 /// One key that a reader waits for.
 #[derive(Debug, Clone, Serialize, Deserialize)]
+#[cfg_attr(test, derive(Default))]
 pub(crate) struct Want {
     pub index: u32,
     pub key: Key,
