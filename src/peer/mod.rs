@@ -32,7 +32,7 @@ use crate::progress::{KeyReceipt, Op, Query, Receipt, Verb};
 use crate::transfer::INLINE_BYTES_MAX;
 use crate::wire::directory::{Keys, NodeInfo, Request, Stat};
 use crate::wire::transport::Transport;
-use fetches::{Destination, fetch_without_op};
+use fetches::{Destination, Fetch, fetch_without_op};
 pub use options::{DEFAULT_ADDRESS, FetchOptions, OfferOptions, PeerOptions};
 pub use reservation::{Reservation, ReserveOptions};
 pub(crate) use router::Router;
@@ -412,18 +412,15 @@ impl Peer {
     }
 
     fn start_fetch(&self, keys: Vec<Key>, destination: Destination, options: &FetchOptions) -> Result<Op> {
-        self.shared()?.start(Verb::Fetch, keys, |Router { fetches, offers, .. }, cx, op, keys| {
-            fetches.start(cx, offers, op, keys, destination, options)
+        self.shared()?.start(Verb::Fetch, keys, |peer, cx, op, keys| {
+            peer.fetches.start(cx, &mut peer.offers, op, Fetch::new(cx.now, keys, destination, options))
         })
     }
 }
 
 fn check_source(view: &View) -> Result<()> {
-    ensure!(
-        !view.layout().footprint().open_ended,
-        InvalidArgument,
-        "a source offset is for fetching; use a shard instead"
-    );
+    let footprint = view.layout().footprint();
+    ensure!(!footprint.open_ended, InvalidArgument, "a source offset is for fetching; use a shard instead");
     Ok(())
 }
 
@@ -437,11 +434,9 @@ fn checked_key(index: usize, key: &str) -> Result<Key> {
 }
 
 fn check_key(index: usize, key: &str) -> Result<()> {
-    ensure!(
-        index < BATCH_KEYS_MAX,
-        LimitExceeded,
-        "the batch has more than the limit of {BATCH_KEYS_MAX} keys"
-    );
+    if index >= BATCH_KEYS_MAX {
+        return Err(error!(LimitExceeded, "the batch has more than the limit of {BATCH_KEYS_MAX} keys"));
+    }
     ensure!(!key.is_empty(), InvalidArgument, "the key at position {index} is empty");
     if key.len() > KEY_BYTES_MAX {
         return Err(error!(LimitExceeded, "its {} bytes are over the limit of {KEY_BYTES_MAX}", key.len())

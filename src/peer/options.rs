@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::engine::Settings;
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::layout::Device;
 use crate::limits::{DEFAULT_TIME, READERS_MAX, check_offer, check_version};
 use crate::memory::device::Accelerator;
@@ -117,13 +117,11 @@ setters!(FetchOptions { wait: Duration => wait, version: u64 => Some(version), r
 
 impl FetchOptions {
     pub(super) fn check(&self) -> Result<()> {
-        ensure!(self.readers > 0, InvalidArgument, "readers must be at least 1");
-        ensure!(
-            self.readers <= READERS_MAX,
-            LimitExceeded,
-            "{} readers are more than the limit of {READERS_MAX}",
-            self.readers
-        );
+        let readers = self.readers;
+        ensure!(readers > 0, InvalidArgument, "readers must be at least 1");
+        if readers > READERS_MAX {
+            return Err(error!(LimitExceeded, "{readers} readers are more than the limit of {READERS_MAX}"));
+        }
         check_version(self.version)
     }
 }
@@ -150,10 +148,10 @@ impl PeerOptions {
             InvalidArgument,
             "a stall timeout of {stall_timeout:?} is below the least, {STALL_TIMEOUT_MIN:?}"
         );
-        let (listen, advertise) =
-            (env::text_unless(&self.listen, "LISTEN")?, env::text_unless(&self.advertise, "ADVERTISE")?);
-        let (named, secret) =
-            (transport::Config::named(self.transports.as_deref())?, token::secret(&self.token)?);
+        let listen = env::text_unless(&self.listen, "LISTEN")?;
+        let advertise = env::text_unless(&self.advertise, "ADVERTISE")?;
+        let named = transport::Config::named(self.transports.as_deref())?;
+        let secret = token::secret(&self.token)?;
         let transport = transport::Config::new(named.as_deref(), self.nics.as_deref())?;
         let opens_index = transport.shares_memory();
         let session = session::Config { addresses, is_node: false, opens_index, secret, stall_timeout };

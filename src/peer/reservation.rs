@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{Op, Peer, Shared};
+use super::{Peer, Shared};
 use crate::error::{Result, ensure};
 use crate::id::NodeId;
 use crate::limits::DEFAULT_TIME;
 use crate::placement::{Demand, Resources, Selector};
-use crate::progress::{Query, Verb};
+use crate::progress::{Op, Query, Receipt, Verb};
 use crate::wire::directory::{ClusterRequest, NodeInfo};
 
 /// The options of [`Peer::reserve`]. One of `require`, `prefer` and `resources` needs an entry.
@@ -63,11 +63,8 @@ impl Peer {
     /// Dropping either of the two cancels a request that still waits.
     pub fn reserve_async(&self, options: &ReserveOptions) -> Result<(Reservation, Op)> {
         let ReserveOptions { require, prefer, resources, count, wait } = options.clone();
-        ensure!(
-            !(require.is_empty() && prefer.is_empty() && resources.is_empty()),
-            InvalidArgument,
-            "at least one of require, prefer and resources needs an entry"
-        );
+        let is_empty = require.is_empty() && prefer.is_empty() && resources.is_empty();
+        ensure!(!is_empty, InvalidArgument, "at least one of require, prefer and resources needs an entry");
         let demand = Demand { require, prefer, resources, count, store: None };
         demand.check()?;
         let op = self.shared()?.start_keyless(Verb::Query(Query::Reserve), |peer, cx, op| {
@@ -93,7 +90,7 @@ impl Reservation {
         self.request.detached_twin()
     }
 
-    fn granted(&self) -> Option<Arc<super::Receipt>> {
+    fn granted(&self) -> Option<Arc<Receipt>> {
         self.request.is_done().then(|| self.request.result().ok()).flatten()
     }
 
@@ -119,9 +116,8 @@ impl Reservation {
     /// leader does not answer. Releasing twice is harmless.
     pub fn release(&self) {
         let Ok((shared, id)) = self.request.origin::<Shared>() else { return };
-        match shared
-            .start_keyless(Verb::Query(Query::Other), |peer, cx, op| peer.reserved.release(cx, id, Some(op)))
-        {
+        let verb = Verb::Query(Query::Other);
+        match shared.start_keyless(verb, |peer, cx, op| peer.reserved.release(cx, id, Some(op))) {
             Ok(op) => _ = op.wait(Duration::MAX),
             Err(_) => self.release_soon(),
         }

@@ -65,9 +65,7 @@ impl Router {
             } else if let Some(event) = store.poll_event() {
                 match event {
                     ClientEvent::Lend(offer, view) => offers.lend(offer, view, None),
-                    ClientEvent::Revoke(offer) => {
-                        offers.end(cx, &[offer], &error!(Withdrawn, "the put has ended"))
-                    }
+                    ClientEvent::Revoke(id) => offers.end(cx, &[id], &error!(Withdrawn, "the put has ended")),
                     ClientEvent::Pinned(key, found, pinned) => fetches.end_pin(cx, key, &found, pinned),
                     ClientEvent::Unpinned(op, keys, store) => {
                         fetches.allocate(cx, offers, Resolved { op, keys, contacts: vec![store] })
@@ -92,7 +90,7 @@ impl Router {
                 cx.session.confirm(confirm_id, refused);
             }
             Reply::Resolved { op, answers, contacts } => {
-                self.fetches.handle_resolved(cx, &self.offers, op, answers, contacts)
+                self.fetches.handle_resolved(cx, &self.offers, Resolved { op, keys: answers, contacts })
             }
             Reply::Finished { op, first, count, failures } if self.store.has_put(op) => {
                 let indices = first..first.saturating_add(count.min(MESSAGE_ITEMS_MAX as u32));

@@ -3,15 +3,13 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::{
-    Destination, FetchOptions, Op, Peer, Receipt, check_source, checked_batch, checked_key, checked_keys,
-};
+use super::{Destination, FetchOptions, Peer, check_source, checked_batch, checked_key, checked_keys};
 use crate::error::{Result, ensure, error};
 use crate::id::OpId;
 use crate::limits::BATCH_KEYS_MAX;
 use crate::memory::{Tensor, View};
-use crate::progress::{Query, Verb};
-use crate::store::{IfExists, PutOptions};
+use crate::progress::{Op, Query, Receipt, Verb};
+use crate::store::{IfExists, Put, PutOptions};
 use crate::wire::directory::{Commit, Request, pending_prefix};
 
 impl Peer {
@@ -62,9 +60,8 @@ impl Peer {
             Ok((key, len_bytes))
         };
         let (keys, sizes): (_, Vec<_>) = batch.into_iter().enumerate().map(checked).collect::<Result<_>>()?;
-        let options = PutOptions::default().wait(wait);
         self.shared()?.start(Verb::Put, keys, |peer, cx, op, keys| {
-            peer.store.create(cx, op, keys.into_iter().zip(sizes), options)
+            peer.store.start(cx, op, Put::of_sizes(keys, sizes, wait))
         })
     }
 
@@ -98,7 +95,7 @@ impl Peer {
         options.check()?;
         let (keys, views) = checked_batch(batch, check_source)?;
         self.shared()?.start(Verb::Put, keys, |peer, cx, op, keys| {
-            peer.store.put(cx, op, keys.into_iter().zip(views), options, in_place)
+            peer.store.start(cx, op, Put::of_views(keys, views, options, in_place))
         })
     }
 
@@ -167,11 +164,8 @@ impl Peer {
     ) -> Result<Op> {
         options.check()?;
         ensure!(!options.relay, InvalidArgument, "a pin makes no copy, and so cannot relay");
-        ensure!(
-            options.device.is_host(),
-            InvalidArgument,
-            "the store is host memory; use get for a copy on a device"
-        );
+        let is_host = options.device.is_host();
+        ensure!(is_host, InvalidArgument, "the store is host memory; use get for a copy on a device");
         self.start_fetch(checked_keys(keys)?, Destination::InPlace, options)
     }
 }

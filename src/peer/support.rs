@@ -92,8 +92,8 @@ impl Support {
         }
     }
 
-    pub fn dialer(&self, other: &Contact) -> Result<Arc<dyn Dialer>> {
-        Ok(self.shared.connector.device_dialer(other))
+    pub fn dialer(&self, other: &Contact) -> Arc<dyn Dialer> {
+        self.shared.connector.device_dialer(other)
     }
 
     /// Offers a view to whoever is told the id, until the op is cancelled.

@@ -128,21 +128,17 @@ impl Evictor {
     /// Starts writing out the coldest values; false if the disk takes none.
     fn spill(&mut self, len: u64, for_load: bool) -> bool {
         let least = SPILL_ROUND_BYTES.min(self.len_bytes / 8).max(1);
-        let (mut wanted, mut extents) =
-            (len.saturating_sub(self.values.memory.free()).max(least), Vec::new());
+        let mut wanted = len.saturating_sub(self.values.memory.free()).max(least);
+        let mut extents = Vec::new();
         while wanted > 0 && self.spill_bytes > 0 {
             // Only what is needed may cost values on disk their place, or go over the limit.
             let needed = extents.is_empty() || wanted > least;
             let lasting = self.spill_used_bytes() - self.values.idle_bytes(Idle::EvictableOnDisk);
             let fits = |value: &&Value| for_load || lasting + value.lines() <= self.spill_bytes;
-            let coldest = [Idle::Evictable, Idle::Lasting]
-                .into_iter()
-                .filter_map(|class| self.values.idle(class).take(OVERSIZED_MAX).find(fits));
-            let Some((id, lines)) =
-                coldest.min_by_key(|value| value.idle_since).map(|value| (value.id, value.lines()))
-            else {
-                break;
-            };
+            let oldest = |class| self.values.idle(class).take(OVERSIZED_MAX).find(fits);
+            let candidates = [Idle::Evictable, Idle::Lasting].into_iter().filter_map(oldest);
+            let Some(coldest) = candidates.min_by_key(|value| value.idle_since) else { break };
+            let (id, lines) = (coldest.id, coldest.lines());
             let Some(disk_offset) = self.take_disk(lines, needed, for_load && needed) else { break };
             extents.push((id, self.values.start_spill(id, disk_offset)));
             wanted = wanted.saturating_sub(lines);

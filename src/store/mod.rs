@@ -18,7 +18,7 @@ mod table;
 mod tests;
 mod values;
 
-pub(crate) use client::{Client, ClientEvent, ClientMail};
+pub(crate) use client::{Client, ClientEvent, ClientMail, Put};
 pub use client::{IfExists, PutOptions};
 pub(crate) use server::{Server, Storage};
 pub(crate) use spill::SpillFile;

@@ -29,10 +29,8 @@ impl Successors {
 
     /// It ends even if the leader has named a cycle.
     pub fn latest(&self, id: OfferId) -> OfferId {
-        std::iter::successors(Some(id), |id| self.next.get(id).copied())
-            .take(REMEMBERED_MAX + 1)
-            .last()
-            .unwrap_or(id)
+        let chain = std::iter::successors(Some(id), |id| self.next.get(id).copied());
+        chain.take(REMEMBERED_MAX + 1).last().unwrap_or(id)
     }
 }
 

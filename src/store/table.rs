@@ -28,12 +28,10 @@ pub(super) const LOAD_WAIT: Duration = Duration::from_secs(10);
 #[derive(Debug)]
 pub(crate) enum TableJob {
     /// Pages up to `wanted`, or if memory is short, up to `needed`.
-    Populate {
-        start: u64,
-        needed: u64,
-        wanted: u64,
-    },
+    Populate { start: u64, needed: u64, wanted: u64 },
+    /// Writes values to disk.
     Spill(Vec<(OfferId, SpillExtent)>),
+    /// Reads one back, which must have this checksum.
     Load(OfferId, SpillExtent, Checksum),
 }
 
@@ -130,12 +128,9 @@ impl<W> Table<W> {
     }
 
     fn check(&self, len_bytes: u64) -> Result<()> {
+        let has_place = self.reservations.len() < WAITERS_MAX;
+        ensure!(has_place, LimitExceeded, "{WAITERS_MAX} keys already wait for room in the store");
         let capacity = self.usage().store_bytes;
-        ensure!(
-            self.reservations.len() < WAITERS_MAX,
-            LimitExceeded,
-            "{WAITERS_MAX} keys already wait for room in the store"
-        );
         if len_bytes > capacity {
             let memory = &self.evictor.values.memory;
             return Err(memory.out_of_memory(format_args!("the store of {capacity} bytes"), len_bytes));
@@ -289,10 +284,9 @@ impl<W> Table<W> {
                 self.set_timer(id, ValueTimer::Expiry, None);
                 return Some(TableEvent::Unlisted(id));
             }
-            if let Some(action) =
-                self.events.pop_front().or_else(|| self.evictor.jobs.pop_front().map(TableEvent::Start))
-            {
-                return Some(action);
+            let event = self.events.pop_front();
+            if let Some(event) = event.or_else(|| self.evictor.jobs.pop_front().map(TableEvent::Start)) {
+                return Some(event);
             }
             match self.timers.first().copied() {
                 Some((at, id, ValueTimer::Expiry)) if at <= now => {

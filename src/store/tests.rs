@@ -31,15 +31,14 @@ fn lines(offset: u64, len_bytes: u64) -> impl Iterator<Item = u64> {
 
 impl Fixture {
     fn new(memory_lines: u64, disk_lines: u64) -> Self {
-        let (memory, disk, unlisted) = Default::default();
         Self {
             table: Table::new(memory_lines * LINE, disk_lines * LINE),
             now: Instant::now(),
-            memory,
-            disk,
+            memory: HashMap::new(),
+            disk: HashMap::new(),
             disk_is_full: false,
             machine_bytes: u64::MAX,
-            unlisted,
+            unlisted: Vec::new(),
         }
     }
 
@@ -120,9 +119,8 @@ fn the_least_recently_used_evictable_value_goes_first() {
 #[test]
 fn nothing_is_evicted_for_a_value_that_would_not_fit_anyway() {
     let mut store = Fixture::new(4, 0);
-    [(2, false), (1, true)]
-        .into_iter()
-        .for_each(|(len, evictable)| _ = store.put(len, evictable, None).unwrap());
+    store.put(2, false, None).unwrap();
+    store.put(1, true, None).unwrap();
     let error = store.put(3, true, None).unwrap_err();
     assert_eq!(
         error.message(),

@@ -18,23 +18,14 @@ const NONE: u32 = u32::MAX;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Location {
-    Memory {
-        offset: u64,
-    },
+    /// In the arena alone.
+    Memory { offset: u64 },
     /// On its way to disk, and still readable in memory.
-    Spilling {
-        offset: u64,
-        disk_offset: u64,
-    },
-    Disk {
-        disk_offset: u64,
-        checksum: Checksum,
-    },
-    Loading {
-        offset: u64,
-        disk_offset: u64,
-        checksum: Checksum,
-    },
+    Spilling { offset: u64, disk_offset: u64 },
+    /// In the spill file alone.
+    Disk { disk_offset: u64, checksum: Checksum },
+    /// On its way back, and not readable yet.
+    Loading { offset: u64, disk_offset: u64, checksum: Checksum },
 }
 
 #[derive(Debug)]
@@ -166,13 +157,11 @@ impl Values {
         self.clearable.carve(offset..offset + lines_for(len_bytes));
         self.serial += 1;
         let id = OfferId(self.serial << INDEX_BITS | self.slab.vacant_key() as u64);
-        let (spec, location) =
-            (Spec { dtype: DType::U8, shape: smallvec![len_bytes], raw: true }, Location::Memory { offset });
         self.slab.insert(Value {
             id,
-            spec,
+            spec: Spec { dtype: DType::U8, shape: smallvec![len_bytes], raw: true },
             name: Box::default(),
-            location,
+            location: Location::Memory { offset },
             uses: 1,
             listed: false,
             evictable: false,

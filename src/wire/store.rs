@@ -89,11 +89,14 @@ pub(crate) enum StoreAnswer {
     Deferred,
 }
 
+/// For the key at that index of a writer's op.
+pub(crate) type ItemAnswer = (u32, Result<StoreAnswer>);
+
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum FromStore {
     /// Comes before the first `At`, with the arena's descriptor and a lifeline. The store takes back
     /// a peer's slots and pins unasked only when that socket closes, which shows that it has unmapped them.
     Arena { len_bytes: u64 },
     /// For some items of a `Put`, `Reserve` or `Pin`, by index.
-    Answers { op: OpId, answers: Vec<(u32, Result<StoreAnswer>)> },
+    Answers { op: OpId, answers: Vec<ItemAnswer> },
 }

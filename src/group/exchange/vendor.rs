@@ -100,7 +100,7 @@ impl VendorReducer {
         let is_open = vendors.iter().all(|one| one.open.is_some() && one.open == vendors[0].open);
         let Some(comm) = self.comm.as_mut().filter(|_| is_open || was_fresh) else {
             let ranks = vendors.iter().map(|vendor| RankId(vendor.queue.rank_id)).collect();
-            let dialer = self.services.support.dialer(rank_0)?;
+            let dialer = self.services.support.dialer(rank_0);
             self.comm = Some(candidate.join(GroupId(vendors[0].next), ranks, dialer));
             self.is_fresh = true;
             return Ok(Decision::AgreeAgain);

@@ -6,14 +6,15 @@ use smallvec::SmallVec;
 
 use super::retry::RetryState;
 use super::sends::{SendReports, sent_sources};
-use crate::error::{Error, Result, ensure, error};
-use crate::id::{Key, PeerId};
+use crate::engine::Context;
+use crate::error::{Error, Result, error};
+use crate::id::{Key, OpId};
 use crate::layout::{Plan, Selection, SgList};
 use crate::memory::{Tensor, View};
 use crate::peer::FetchOptions;
 use crate::progress::{Outcome, Traffic};
 use crate::transfer::Piece;
-use crate::wire::directory::{Contact, Found, Located, Want};
+use crate::wire::directory::{Contact, Found, Located, Request, Want};
 
 /// Where the bytes of a fetch go.
 pub(in crate::peer) enum Destination {
@@ -64,16 +65,16 @@ impl FetchKey {
     }
 }
 
-pub(super) struct Fetch {
-    pub keys: Vec<FetchKey>,
-    pub options: FetchOptions,
-    pub allocates: bool,
-    pub pins: bool,
+pub(in crate::peer) struct Fetch {
+    pub(super) keys: Vec<FetchKey>,
+    pub(super) options: FetchOptions,
+    pub(super) allocates: bool,
+    pub(super) pins: bool,
     deadline: Option<Instant>,
-    pub cancelled: Option<Error>,
+    pub(super) cancelled: Option<Error>,
     /// Its unresolved keys wait for the next leader.
-    pub outlasts_outage: bool,
-    pub reports: SendReports,
+    pub(super) outlasts_outage: bool,
+    pub(super) reports: SendReports,
 }
 
 impl Fetch {
@@ -117,19 +118,19 @@ impl Fetch {
         !self.wait_left(now).is_zero()
     }
 
-    pub fn is_at(&self, index: u32, stage: Stage) -> bool {
+    pub(super) fn is_at(&self, index: u32, stage: Stage) -> bool {
         self.keys.get(index as usize).is_some_and(|key| key.stage == stage)
     }
 
-    pub fn at_stage(&self, stage: Stage) -> Vec<u32> {
+    pub(super) fn at_stage(&self, stage: Stage) -> Vec<u32> {
         (0..).zip(&self.keys).filter_map(|(index, key)| (key.stage == stage).then_some(index)).collect()
     }
 
-    /// What the directory is asked about a key.
-    pub fn want(&self, now: Instant, index: u32) -> Want {
+    /// Asks the directory about a key.
+    pub fn resolve(&self, cx: &mut Context, op: OpId, index: u32) {
         let key = &self.keys[index as usize];
         let (retry, is_lost) = (key.retry.as_deref(), key.loss().is_some());
-        Want {
+        let want = Want {
             index,
             key: Key::clone(&key.key),
             footprint: key.view.as_ref().filter(|_| !self.allocates).map(|view| view.layout().footprint()),
@@ -137,40 +138,30 @@ impl Fetch {
             version: if is_lost { Some(key.version) } else { self.options.version },
             epoch: retry.is_some_and(|retry| retry.needs_same_epoch).then_some(key.epoch),
             avoid: retry.map_or_else(Vec::new, |retry| retry.avoid.clone()),
-            wait: if is_lost { Duration::ZERO } else { self.wait_left(now) },
+            wait: if is_lost { Duration::ZERO } else { self.wait_left(cx.now) },
             relay: self.options.relay,
             in_place: self.pins,
-        }
+        };
+        cx.session.push(Request::Resolve { op, wants: vec![want] });
     }
 
-    /// Cuts a key into pieces, and adds each to the list of its owner. `contacts` are sorted by peer.
-    pub fn plan(
-        &mut self,
-        index: u32,
-        found: &Found,
-        contacts: &[Contact],
-        by_owner: &mut [Vec<Piece>],
-    ) -> Result<()> {
+    /// Cuts a key into pieces, and adds each to the list of its owner. `owners` are sorted by peer.
+    pub fn plan(&mut self, index: u32, found: &Found, owners: &mut [(Contact, Vec<Piece>)]) -> Result<()> {
         let malformed = || error!(Io, "the node's answer does not cover the view");
         let view = self.keys[index as usize].view.clone().ok_or_else(malformed)?;
         let layout = view.layout();
-        ensure!(
-            found.sources.iter().all(|source| source.region.fits(&found.spec.shape)),
-            Io,
-            "{}",
-            malformed()
-        );
+        if !found.sources.iter().all(|source| source.region.fits(&found.spec.shape)) {
+            return Err(malformed());
+        }
         let (footprint, order) = (layout.footprint(), layout.memory_order());
         let plan = Plan::new(&footprint, &found.spec)?;
-        let owner = |peer: PeerId| {
-            contacts.binary_search_by_key(&peer, |contact| contact.peer).map_err(|_| malformed())
-        };
+        let owner = |peer| owners.binary_search_by_key(&peer, |owner| owner.0.peer).map_err(|_| malformed());
 
         let mut pieces = SmallVec::<[_; 1]>::new();
         for piece in plan.cover(found.sources.iter().map(|source| &source.region)).ok_or_else(malformed)? {
             let source = &found.sources[piece.source];
-            let (theirs, ours) =
-                plan.selections(&piece, &source.region, if source.flags.reorderable { &order } else { &[] });
+            let order = if source.flags.reorderable { &order[..] } else { &[] };
+            let (theirs, ours) = plan.selections(&piece, &source.region, order);
             pieces.push((owner(source.owner)?, source.offer, theirs, layout.select(&ours)?));
         }
         if pieces.is_empty() {
@@ -187,7 +178,7 @@ impl Fetch {
         (key.stage, key.traffic) = (Stage::Reading { pieces: pieces.len() }, Traffic::default());
         (key.version, key.epoch, key.sends) = (found.version, found.epoch, sends);
         for (owner, offer, selection, target) in pieces {
-            by_owner[owner].push(Piece::new(index, offer, selection, target, &view));
+            owners[owner].1.push(Piece::new(index, offer, selection, target, &view));
         }
         Ok(())
     }

@@ -3,12 +3,11 @@
 //! The index is a cache, so whatever it lacks, and every retry, asks the directory. A fetch follows this peer's own
 //! deletes and offers, which the index may not show yet, so it then asks too.
 
+use super::fetch::{Fetch, FetchKey};
 use crate::engine::Context;
-use crate::id::Key;
 use crate::layout::Footprint;
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::View;
-use crate::peer::FetchOptions;
 use crate::peer::offers::Offers;
 use crate::wire::directory::{Answer, Contact, IndexEntry};
 use crate::wire::transport::Transport;
@@ -25,8 +24,8 @@ pub(in crate::peer) fn fetch_without_op(
         return None;
     }
     let index = cx.session.index().inspect(|index| index.warm(key))?;
-    let (Footprint { spec, region, open_ended }, target) =
-        (view.layout().footprint(), view.layout().sg_list());
+    let Footprint { spec, region, open_ended } = view.layout().footprint();
+    let target = view.layout().sg_list();
     let found = index.find(key).filter(|_| !offers.has_key(key))?;
     let [source] = &found.sources[..] else { return None };
     let is_whole =
@@ -40,18 +39,14 @@ pub(in crate::peer) fn fetch_without_op(
 }
 
 /// The keys that the index answers, in order, and their owners sorted by peer.
-pub(super) fn look_up(
-    cx: &Context,
-    offers: &Offers,
-    keys: &[Key],
-    options: &FetchOptions,
-) -> (Vec<Answer>, Vec<Contact>) {
+pub(super) fn look_up(cx: &Context, offers: &Offers, fetch: &Fetch) -> (Vec<Answer>, Vec<Contact>) {
+    let Fetch { keys, options, .. } = fetch;
     let (mut answers, mut contacts) = (Vec::new(), Vec::new());
     if options.relay || cx.ops.awaits_leader() || keys.len() > MESSAGE_ITEMS_MAX {
         return (answers, contacts);
     }
     let Some(index) = cx.session.index() else { return (answers, contacts) };
-    for (position, key) in (0..).zip(keys).filter(|(_, key)| !offers.has_key(key)) {
+    for (position, FetchKey { key, .. }) in (0..).zip(keys).filter(|(_, key)| !offers.has_key(&key.key)) {
         if let Some(IndexEntry { found, owner, .. }) = index.look_up(key)
             && options.version.is_none_or(|version| version == found.version)
         {

@@ -22,20 +22,20 @@ use crate::memory::device::Accelerator;
 use crate::progress::{KeyId, Mailer, Outcome, Traffic};
 use crate::session::Outage;
 use crate::transfer::{Origin, PieceEnd, ReadSink};
-use crate::wire::directory::{Answer, Contact, Found, OfferFlags, Request};
+use crate::wire::directory::{Contact, Found, OfferFlags, Request};
 use crate::wire::message::OfferName;
-pub(super) use fetch::Destination;
-use fetch::{Fetch, FetchKey, Stage};
+pub(super) use fetch::{Destination, Fetch};
+use fetch::{FetchKey, Stage};
 pub(super) use index::fetch_without_op;
 use sends::RecentSends;
 
 /// A `get` that needs more memory than this has it populated on a worker, away from the heartbeats.
 const ALLOCATED_AT_ONCE_BYTES: u64 = 1 << 20;
 
-/// Keys of one fetch that have been found, and their owners sorted by peer.
-pub(crate) struct Resolved {
+/// What the directory has found for keys of one fetch, and their owners sorted by peer.
+pub(crate) struct Resolved<F = Found> {
     pub op: OpId,
-    pub keys: Vec<(u32, Found)>,
+    pub keys: Vec<(u32, F)>,
     pub contacts: Vec<Contact>,
 }
 
@@ -80,46 +80,30 @@ impl Fetches {
         self.recent_sends.skip(cx, op, keys, options);
     }
 
-    pub fn start(
-        &mut self,
-        cx: &mut Context,
-        offers: &mut Offers,
-        op: OpId,
-        keys: Vec<Key>,
-        destination: Destination,
-        options: &FetchOptions,
-    ) {
-        let views = if let Destination::Views(views) = &destination { &views[..] } else { &[] };
-        keys.iter().zip(views).for_each(|(key, view)| offers.end_relays_under(cx, key, view));
-        let (answers, contacts) = index::look_up(cx, offers, &keys, options);
-        if let ([key], [view], [], Some(owner)) = (&keys[..], views, &answers[..], self.likely_owner)
+    pub fn start(&mut self, cx: &mut Context, offers: &mut Offers, op: OpId, fetch: Fetch) {
+        for (key, view) in fetch.keys.iter().map_while(|key| Some((&key.key, key.view.as_ref()?))) {
+            offers.end_relays_under(cx, key, view);
+        }
+        let (answers, contacts) = index::look_up(cx, offers, &fetch);
+        if let [FetchKey { key, view: Some(view), .. }] = &fetch.keys[..]
+            && let Some(owner) = self.likely_owner.filter(|_| answers.is_empty() && !fetch.options.relay)
             && view.device().is_host()
-            && !options.relay
         {
-            let name = OfferName { key: Key::clone(key), version: options.version };
+            let name = OfferName { key: Key::clone(key), version: fetch.options.version };
             cx.reader.speculate(owner, op, name, view.len_bytes());
         }
-        let fetch = Fetch::new(cx.now, keys, destination, options);
         (0..fetch.keys.len() as u32)
             .filter(|index| answers.binary_search_by_key(index, |answer| answer.0).is_err())
-            .for_each(|index| resolve(cx, op, &fetch, index));
+            .for_each(|index| fetch.resolve(cx, op, index));
         self.running.insert(op, fetch);
         if !answers.is_empty() {
-            self.handle_resolved(cx, offers, op, answers, contacts);
+            self.handle_resolved(cx, offers, Resolved { op, keys: answers, contacts });
         }
     }
 
-    pub fn handle_resolved(
-        &mut self,
-        cx: &mut Context,
-        offers: &Offers,
-        op: OpId,
-        answers: Vec<Answer>,
-        contacts: Vec<Contact>,
-    ) {
-        let Some((allocates, pins)) = self.running.get(&op).map(|fetch| (fetch.allocates, fetch.pins)) else {
-            return;
-        };
+    pub fn handle_resolved(&mut self, cx: &mut Context, offers: &Offers, resolved: Resolved<Result<Found>>) {
+        let Resolved { op, keys: answers, contacts } = resolved;
+        let Some(&Fetch { allocates, pins, .. }) = self.running.get(&op) else { return };
         let mut keys = Vec::with_capacity(answers.len());
         for (index, answer) in answers {
             let Some(key) = self.key_at((op, index), Stage::Resolving) else { continue };
@@ -150,10 +134,9 @@ impl Fetches {
                 key.stage = Stage::Resolving;
             }
         }
-        let accelerator =
-            Some(device).filter(|device| !device.is_host()).and_then(|it| Accelerator::open(it).ok());
-        let len_bytes =
-            resolved.keys.iter().map(|(_, found)| found.spec.len_bytes()).fold(0, u64::saturating_add);
+        let accelerator = if device.is_host() { None } else { Accelerator::open(device).ok() };
+        let sizes = resolved.keys.iter().map(|(_, found)| found.spec.len_bytes());
+        let len_bytes = sizes.fold(0, u64::saturating_add);
         let allocate = move || {
             let tensor = |(_, Found { spec, .. }): &(u32, Found)| match accelerator {
                 Some(accelerator) => Tensor::allocate_here(accelerator, spec),
@@ -172,12 +155,8 @@ impl Fetches {
         }
     }
 
-    pub fn handle_allocated(
-        &mut self,
-        cx: &mut Context,
-        offers: &Offers,
-        Allocated(resolved, tensors): Allocated,
-    ) {
+    pub fn handle_allocated(&mut self, cx: &mut Context, offers: &Offers, allocated: Allocated) {
+        let Allocated(resolved, tensors) = allocated;
         for ((index, found), tensor) in resolved.keys.iter().zip(tensors) {
             let Some(key) = self.key_at((resolved.op, *index), Stage::Resolving) else { continue };
             let view = |tensor: Tensor| {
@@ -192,32 +171,30 @@ impl Fetches {
     }
 
     fn read(&mut self, cx: &mut Context, offers: &Offers, Resolved { op, keys, contacts }: Resolved) {
-        let mut by_owner: Vec<_> = contacts.iter().map(|_| Vec::new()).collect();
+        let mut owners: Vec<_> = contacts.into_iter().map(|contact| (contact, Vec::new())).collect();
         for (index, found) in keys {
-            let Some(fetch) = self.running.get_mut(&op).filter(|fetch| fetch.is_at(index, Stage::Resolving))
-            else {
-                continue;
-            };
-            match fetch.plan(index, &found, &contacts, &mut by_owner) {
+            let fetch = self.running.get_mut(&op).filter(|fetch| fetch.is_at(index, Stage::Resolving));
+            let Some(fetch) = fetch else { continue };
+            match fetch.plan(index, &found, &mut owners) {
                 Ok(()) if fetch.keys.len() == 1 => self.likely_owner = likely_owner(&found),
                 Ok(()) => {}
                 Err(error) => self.end_key(cx, (op, index), Err(error)),
             }
         }
         let Some(readers) = self.running.get(&op).map(|fetch| fetch.options.readers) else { return };
-        for (owner, mut pieces) in contacts.iter().zip(by_owner).filter(|(_, pieces)| !pieces.is_empty()) {
+        for (owner, mut pieces) in owners.into_iter().filter(|(_, pieces)| !pieces.is_empty()) {
             if owner.peer == cx.connector.peer() {
                 pieces.iter_mut().for_each(|piece| piece.note_own_offer(|id| offers.view(id)));
             }
-            cx.reader.read(owner, Origin { sink: ReadSink::Fetch, op, readers }, pieces);
+            cx.reader.read(&owner, Origin { sink: ReadSink::Fetch, op, readers }, pieces);
         }
     }
 
     /// The store has answered a pin. A value that has gone meanwhile is looked for again.
     pub fn end_pin(&mut self, cx: &mut Context, id: KeyId, found: &Found, pinned: Result<(Tensor, Traffic)>) {
         let Some(key) = self.key_at(id, Stage::Pinning) else { return };
-        (key.stage, key.version, key.traffic) =
-            (Stage::Reading { pieces: 1 }, found.version, Traffic::default());
+        key.stage = Stage::Reading { pieces: 1 };
+        (key.version, key.traffic) = (found.version, Traffic::default());
         let result = pinned.map(|(tensor, traffic)| {
             key.tensor = Some(tensor);
             traffic
@@ -256,7 +233,7 @@ impl Fetches {
             Some(error) => self.end_key(cx, (op, index), Err(error)),
             None => {
                 key.stage = Stage::Resolving;
-                resolve(cx, op, fetch, index);
+                fetch.resolve(cx, op, index);
             }
         }
     }
@@ -275,28 +252,21 @@ impl Fetches {
         let relays =
             fetch.options.relay && result.is_ok() && key.sends.is_empty() && fetch.cancelled.is_none();
         let read = result.clone().map(|()| (key.version, std::mem::take(&mut key.sends)));
-        if let Some(report) = fetch.reports.end(&key.key, read) {
-            report.send(cx, &mut self.recent_sends, op, &key.key, &fetch.options);
+        let report = fetch.reports.end(&key.key, read);
+        if let Some(version) = report.and_then(|report| report.send(cx, op, &key.key, &fetch.options)) {
+            self.recent_sends.insert(&key.key, version);
         }
         match key.view.take() {
             Some(view) if relays => {
                 key.stage = Stage::Relaying;
-                let (version, epoch, key) = (key.version, key.epoch, Key::clone(&key.key));
-                self.events.push_back(FetchEvent::Relay(Relay {
-                    waiter: (op, index),
-                    key,
-                    version,
-                    epoch,
-                    view,
-                }));
+                let FetchKey { ref key, version, epoch, .. } = *key;
+                let relay = Relay { waiter: (op, index), key: Key::clone(key), version, epoch, view };
+                return self.events.push_back(FetchEvent::Relay(relay));
             }
-            view => {
-                if let Some(view) = view {
-                    cx.ops.let_go(view);
-                }
-                self.finish(cx, (op, index), result);
-            }
+            Some(view) => cx.ops.let_go(view),
+            None => {}
         }
+        self.finish(cx, (op, index), result);
     }
 
     /// The directory has listed a key's replica, or will not. The bytes have landed either way.
@@ -352,13 +322,9 @@ impl Fetches {
         let mut fetches: Vec<_> = self.running.iter().collect();
         fetches.sort_unstable_by_key(|fetch| fetch.0);
         for (&op, fetch) in fetches {
-            fetch.at_stage(Stage::Resolving).into_iter().for_each(|index| resolve(cx, op, fetch, index));
+            fetch.at_stage(Stage::Resolving).into_iter().for_each(|index| fetch.resolve(cx, op, index));
         }
     }
-}
-
-fn resolve(cx: &mut Context, op: OpId, fetch: &Fetch, index: u32) {
-    cx.session.push(Request::Resolve { op, wants: vec![fetch.want(cx.now, index)] });
 }
 
 /// Reading a `send` consumes it, a store knows its values by id alone, and replicas take turns.

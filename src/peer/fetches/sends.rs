@@ -36,40 +36,30 @@ impl SendReport {
     /// What the senders of a version are told. One may have passed its check in an attempt that then failed.
     fn result(&self, version: u64) -> Result<()> {
         self.failure.clone().map_or(Ok(()), Err)?;
-        ensure!(
-            self.landed.contains(&version),
-            NotFound,
-            "it could not get all of this version, and read another"
-        );
+        let has_landed = self.landed.contains(&version);
+        ensure!(has_landed, NotFound, "it could not get all of this version, and read another");
         Ok(())
     }
 
-    pub fn send(
-        mut self,
-        cx: &mut Context,
-        recent: &mut RecentSends,
-        op: OpId,
-        key: &Key,
-        options: &FetchOptions,
-    ) {
+    /// Returns the version that the key has read from sends, if it has.
+    pub fn send(mut self, cx: &mut Context, op: OpId, key: &Key, options: &FetchOptions) -> Option<u64> {
         self.asked.sort_unstable();
         self.asked.dedup();
         for sources in self.asked.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
-            let (offers, result) =
-                (sources.iter().map(|source| source.2).collect(), self.result(sources[0].1));
-            cx.reader.tell(sources[0].0, &ToOwner::Report { op, offers, result });
+            let (owner, version, _) = sources[0];
+            let offers = sources.iter().map(|source| source.2).collect();
+            cx.reader.tell(owner, &ToOwner::Report { op, offers, result: self.result(version) });
         }
         let Self { mut read, version, spread, failure, .. } = self;
         if failure.is_some() || read.is_empty() {
-            return;
+            return None;
         }
         read.sort_unstable_by_key(|source| (source.owner, source.offer));
         read.dedup_by_key(|source| (source.owner, source.offer));
-        recent.insert(key, version);
         if options.readers == 1 {
-            read.iter().for_each(|source| {
-                cx.session.push(Request::Spent { owner: source.owner, offer: source.offer })
-            });
+            for &Located { owner, offer, .. } in &read {
+                cx.session.push(Request::Spent { owner, offer });
+            }
         }
         if spread {
             let id = cx.ops.spare_id();
@@ -78,6 +68,7 @@ impl SendReport {
             let skip = Request::Skip { keys, consumer, read, wait: options.wait, patience: Duration::ZERO };
             cx.session.push_until_answered(id, skip);
         }
+        Some(version)
     }
 }
 
@@ -126,7 +117,7 @@ pub(super) struct RecentSends {
 }
 
 impl RecentSends {
-    fn insert(&mut self, key: &str, version: u64) {
+    pub fn insert(&mut self, key: &str, version: u64) {
         let hash = FxBuildHasher.hash_one(key);
         if self.versions.insert(hash, version).is_none() {
             self.order.push_back(hash);
@@ -146,9 +137,8 @@ impl RecentSends {
         let (version, patience, mut first) = (options.version, cx.connector.stall_timeout, 0);
         // Left on record, the skip of a key just read would take the next `send` of that name.
         let wait_for = |key: &Key| if self.contains(key, version) { Duration::ZERO } else { options.wait };
-        for run in
-            keys.chunk_by(|a, b| wait_for(a) == wait_for(b)).flat_map(|run| run.chunks(MESSAGE_ITEMS_MAX))
-        {
+        let runs = keys.chunk_by(|a, b| wait_for(a) == wait_for(b));
+        for run in runs.flat_map(|run| run.chunks(MESSAGE_ITEMS_MAX)) {
             let (keys, wait) = (Keys { op, first, keys: run.iter().collect(), version }, wait_for(&run[0]));
             cx.session.push(Request::Skip { keys, consumer, read: Vec::new(), wait, patience });
             first += run.len() as u32;
@@ -164,10 +154,8 @@ mod tests {
     use crate::wire::directory::OfferFlags;
 
     fn found(version: u64) -> Found {
-        let (spec, flags) = (
-            Spec { dtype: DType::U8, shape: [8][..].into(), raw: false },
-            OfferFlags { sent: true, ..OfferFlags::default() },
-        );
+        let spec = Spec { dtype: DType::U8, shape: [8][..].into(), raw: false };
+        let flags = OfferFlags { sent: true, ..OfferFlags::default() };
         let source =
             Located { owner: PeerId(1), offer: OfferId(version), region: Region::whole(&spec.shape), flags };
         Found { version, epoch: 0, spec, sources: [source].into(), spread: true }

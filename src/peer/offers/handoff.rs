@@ -52,9 +52,8 @@ impl Handoff {
 
     /// Whether this fetch has a place or may still get one.
     pub fn admits(&self, consumer: Consumer) -> Result<()> {
-        let open = self
-            .claim_of(consumer.reader, consumer.op)
-            .map_or(!self.is_full(), |index| !self.claims[index].reported);
+        let claim = self.claim_of(consumer.reader, consumer.op);
+        let open = claim.map_or(!self.is_full(), |index| !self.claims[index].reported);
         #[cfg(test)]
         let open = open || crate::testing::planted::Bug::ExtraReader.is_planted();
         if open { self.ensure_agrees(consumer) } else { Err(taken()) }

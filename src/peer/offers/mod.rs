@@ -109,8 +109,8 @@ impl Offers {
         let meta = Arc::from(options.meta.as_slice());
         let flags = OfferFlags { sent: ttl.is_some(), replica: options.replica, ..OfferFlags::default() };
         let add = |(index, (key, view))| {
-            let offer = Offer::keyed(key, options.version, view, flags, Arc::clone(&meta), (op, index));
-            self.add(cx, offer, ListingReason::New)
+            let offer = Offer::new(key, options.version, view, flags, Arc::clone(&meta));
+            self.add(cx, offer, (op, index), ListingReason::New)
         };
         let offers = (0..).zip(batch).map(add).collect();
         self.ops.insert(op, OfferOp { offers, left: Vec::new() });
@@ -119,20 +119,19 @@ impl Offers {
 
     pub fn relay(&mut self, cx: &mut Context, Relay { waiter, key, version, epoch, view }: Relay) {
         let flags = OfferFlags { replica: true, relay: true, ..OfferFlags::default() };
-        let offer = Offer::keyed(key, version, view, flags, Arc::default(), waiter);
-        self.add(cx, offer, ListingReason::Relayed(epoch));
+        let offer = Offer::new(key, version, view, flags, Arc::default());
+        self.add(cx, offer, waiter, ListingReason::Relayed(epoch));
     }
 
     /// Device memory is announced only once the work on the caller's stream has ended.
-    fn add(&mut self, cx: &mut Context, offer: Offer, reason: ListingReason) -> OfferId {
+    fn add(&mut self, cx: &mut Context, offer: Offer, waiter: KeyId, reason: ListingReason) -> OfferId {
         let (id, readiness) = (cx.new_offer_id(), offer.view.readiness());
-        match readiness.outcome() {
-            Some(Ok(())) => cx.session.push(offer.announcement(id, reason)),
-            _ => {
-                readiness.clone().when_ready(self.mailer.callback(move |ready| OfferReady(id, reason, ready)))
-            }
+        if readiness.outcome() == Some(Ok(())) {
+            cx.session.push(offer.announcement(id, reason));
+        } else {
+            readiness.clone().when_ready(self.mailer.callback(move |ready| OfferReady(id, reason, ready)));
         }
-        self.map.insert(id, offer);
+        self.map.insert(id, Offer { waiter: Some(waiter), ..offer });
         id
     }
 
@@ -147,7 +146,8 @@ impl Offers {
     /// Offers a view to whoever is told the id. With an `op`, it does so until that is cancelled.
     pub fn lend(&mut self, id: OfferId, view: View, op: Option<OpId>) {
         self.has_lent_device_memory |= !view.device().is_host();
-        self.map.insert(id, Offer::lent(view, op.map(|op| (op, 0))));
+        let offer = Offer::new(Key::default(), 0, view, OfferFlags::default(), Arc::default());
+        self.map.insert(id, Offer { waiter: op.map(|op| (op, 0)), listed: Listed::Never, ..offer });
         self.ops.extend(op.map(|op| (op, OfferOp { offers: vec![id], left: Vec::new() })));
     }
 
@@ -190,9 +190,8 @@ impl Offers {
 
     /// Offers that the directory has listed stay.
     pub fn handle_outage(&mut self, cx: &mut Context, error: &Error) {
-        let unlisted =
-            self.map.iter_mut().filter_map(|(id, offer)| (offer.listed == Listed::NotYet).then_some(id));
-        let unlisted: Vec<_> = unlisted.collect();
+        let unlisted = self.map.iter_mut().filter(|(_, offer)| offer.listed == Listed::NotYet);
+        let unlisted: Vec<_> = unlisted.map(|(id, _)| id).collect();
         self.end(cx, &unlisted, error);
     }
 
@@ -261,9 +260,7 @@ impl Offers {
     fn end_where(&mut self, cx: &mut Context, key: &str, is_stale: impl Fn(&Offer) -> bool) {
         let stale: Vec<_> =
             self.map.of_key(key, None).filter(|(_, offer)| is_stale(offer)).map(|(id, _)| id).collect();
-        if !stale.is_empty() {
-            self.end(cx, &stale, &withdrawn());
-        }
+        stale.into_iter().for_each(|id| self.end_with(cx, id, Outcome::Failed(withdrawn())));
     }
 
     /// Ends those of the offers that have been handed off, or that only readers in flight kept.

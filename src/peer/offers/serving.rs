@@ -45,9 +45,8 @@ impl OfferSource for Serving<'_> {
         // overwritten its destination for nothing. Bytes that ride in the answer have been checked before they land.
         let is_contested = ask.pieces.iter().any(|&(id, _)| {
             let offer = self.0.map.get_mut(id).filter(|offer| !(ask.inline && offer.view.device().is_host()));
-            offer
-                .and_then(|offer| offer.handoff.as_mut())
-                .is_some_and(|handoff| handoff.makes_wait(asker.consumer))
+            let handoff = offer.and_then(|offer| offer.handoff.as_mut());
+            handoff.is_some_and(|handoff| handoff.makes_wait(asker.consumer))
         });
         if is_contested { Schedule::InTurn } else { Schedule::Now }
     }
@@ -61,19 +60,13 @@ impl OfferSource for Serving<'_> {
         offers.map(move |id| {
             let offer = self.0.map.get_mut(id).filter(|offer| !offer.is_closing());
             let offer = offer.ok_or_else(|| error!(NotFound, "it is no longer offered"))?;
-            ensure!(
-                has_lease || offer.is_lent(),
-                Unavailable,
-                "it has lost the node, and grants nothing without a lease"
-            );
+            let may_grant = has_lease || offer.is_lent();
+            ensure!(may_grant, Unavailable, "it has lost the node, and grants nothing without a lease");
             if let Some(handoff) = &offer.handoff {
                 handoff.admits(asker.consumer)?;
             }
-            offer
-                .view
-                .readiness()
-                .outcome()
-                .unwrap_or_else(|| Err(error!(NotFound, "it is not offered yet")))?;
+            let readiness = offer.view.readiness().outcome();
+            readiness.ok_or_else(|| error!(NotFound, "it is not offered yet"))??;
             let guard = (!offer.view.device().is_host()).then(|| offer.guard.get_or_insert_default().clone());
             Ok(Admitted { view: offer.view.clone(), guard })
         })
@@ -142,10 +135,8 @@ impl OfferSource for Serving<'_> {
 
     fn handle_lost(&mut self, Remote { link, reader, .. }: Remote, cause: &Error) -> bool {
         let sends: Vec<_> = self.0.unreported.remove(&link).into_iter().flat_map(|owed| owed.sends).collect();
-        let (owed, lost) = (
-            !sends.is_empty(),
-            error!(PeerLost, "its reader, peer {reader}, was lost before it had confirmed: {cause}"),
-        );
+        let owed = !sends.is_empty();
+        let lost = error!(PeerLost, "its reader, peer {reader}, was lost before it had confirmed: {cause}");
         self.report(reader, sends, &Err(lost));
         owed
     }

@@ -29,6 +29,7 @@ pub(super) struct Offer {
     pub key: Key,
     pub version: u64,
     pub view: View,
+    /// Without those that follow from the view.
     pub flags: OfferFlags,
     pub meta: Arc<[u8]>,
     /// The key that waits for it to be listed or, for a `send`, taken.
@@ -44,38 +45,14 @@ pub(super) struct Offer {
 }
 
 impl Offer {
-    pub fn lent(view: View, waiter: Option<KeyId>) -> Self {
-        Self {
-            key: Key::default(),
-            version: 0,
-            view,
-            flags: OfferFlags::default(),
-            meta: Arc::default(),
-            waiter,
-            listed: Listed::Never,
-            grants: 0,
-            guard: None,
-            handoff: None,
-            withdrawals: Vec::new(),
-        }
-    }
-
-    pub fn keyed(
-        key: Key,
-        version: u64,
-        view: View,
-        flags: OfferFlags,
-        meta: Arc<[u8]>,
-        waiter: KeyId,
-    ) -> Self {
-        let (shard, reorderable) = (view.layout().is_shard(), view.layout().is_reorderable());
+    pub fn new(key: Key, version: u64, view: View, flags: OfferFlags, meta: Arc<[u8]>) -> Self {
         Self {
             key,
             version,
             view,
-            flags: OfferFlags { shard, reorderable, ..flags },
+            flags,
             meta,
-            waiter: Some(waiter),
+            waiter: None,
             listed: Listed::NotYet,
             grants: 0,
             guard: None,
@@ -97,10 +74,11 @@ impl Offer {
     }
 
     pub fn announcement(&self, offer: OfferId, reason: ListingReason) -> Request {
-        let (key, footprint, meta) =
-            (Key::clone(&self.key), self.view.layout().footprint(), self.meta.to_vec());
+        let (key, layout, meta) = (Key::clone(&self.key), self.view.layout(), self.meta.to_vec());
+        let flags =
+            OfferFlags { shard: layout.is_shard(), reorderable: layout.is_reorderable(), ..self.flags };
         let listing =
-            Listing { offer, key, version: self.version, footprint, flags: self.flags, meta, reason };
+            Listing { offer, key, version: self.version, footprint: layout.footprint(), flags, meta, reason };
         Request::Announce { listings: vec![listing] }
     }
 }

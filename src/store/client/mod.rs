@@ -21,7 +21,8 @@ use crate::wire::message::ToOwner;
 use crate::wire::store::{FromStore, StoreAnswer, ToStore};
 use mapping::ArenaMapping;
 pub use options::{IfExists, PutOptions};
-use put::{Put, Stage};
+pub(crate) use put::Put;
+use put::Stage;
 
 pub(crate) enum ClientMail {
     /// The work on the streams of these items has ended.
@@ -71,6 +72,16 @@ impl Client {
 
     pub fn has_put(&self, op: OpId) -> bool {
         self.puts.contains_key(&op)
+    }
+
+    fn is_at(&self, (op, index): KeyId, stage: Stage) -> bool {
+        let item = self.puts.get(&op).and_then(|put| put.items.get(index as usize));
+        item.is_some_and(|item| item.stage == stage)
+    }
+
+    fn at_stage(&self, op: OpId, matches: impl Fn(Stage) -> bool) -> Vec<u32> {
+        let items = self.puts.get(&op).into_iter().flat_map(|put| &put.items);
+        (0..).zip(items).filter_map(|(index, item)| matches(item.stage).then_some(index)).collect()
     }
 
     /// Oldest first.
@@ -140,21 +151,9 @@ impl Client {
         self.send_releases(cx);
     }
 
-    pub fn handle_mail(&mut self, cx: &mut Context, mail: ClientMail) {
-        match mail {
-            ClientMail::Ready(op, indices, ready) => self.handle_ready(cx, op, indices, ready),
-            ClientMail::Filled(op, indices, failure) => self.handle_filled(cx, op, &indices, failure),
-            ClientMail::Allocated(op, tensors) => tensors
-                .into_iter()
-                .for_each(|(index, tensor)| self.end_item(cx, (op, index), tensor.map(Some))),
-            ClientMail::GuardsDropped => self.release_dropped(),
-        }
-    }
-
     pub fn handle_opened(&mut self, cx: &mut Context, owner: PeerId) {
         for op in self.puts_where(|put| put.store == Some(owner)) {
-            let waiting = self.puts.get(&op).map(|put| put.at_stage(|stage| stage == Stage::Dialling));
-            self.dispatch(cx, op, &waiting.unwrap_or_default(), true);
+            self.dispatch(cx, op, &self.at_stage(op, |stage| stage == Stage::Dialling), true);
         }
         if self.used_home == Some(owner) {
             self.send_pins(cx, &self.pins.keys().copied().collect::<Vec<_>>());

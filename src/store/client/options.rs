@@ -96,11 +96,9 @@ impl PutOptions {
     pub(crate) fn check(&self) -> Result<()> {
         let copies = self.copies;
         ensure!(copies > 0, InvalidArgument, "copies must be at least 1");
-        ensure!(
-            copies <= COPIES_MAX,
-            LimitExceeded,
-            "{copies} copies are more than the limit of {COPIES_MAX}"
-        );
+        if copies > COPIES_MAX {
+            return Err(error!(LimitExceeded, "{copies} copies are more than the limit of {COPIES_MAX}"));
+        }
         check_offer(self.version, &self.meta)
     }
 }

@@ -5,13 +5,12 @@
 
 use std::ops::Range;
 
-use super::put::{Copies, Item, Put, Stage};
+use super::put::{Copies, Put, Stage};
 use super::{Client, IfExists, PutOptions};
 use crate::engine::Context;
 use crate::error::{Error, Result, ensure};
-use crate::id::{Key, OpId};
+use crate::id::OpId;
 use crate::limits::MESSAGE_ITEMS_MAX;
-use crate::memory::View;
 use crate::placement::{Demand, StoreDemand};
 use crate::progress::KeyId;
 use crate::wire::directory::{ClusterRequest, Contact, Request, Share};
@@ -23,31 +22,7 @@ pub(super) fn release_placement(cx: &mut Context, op: OpId) {
 }
 
 impl Client {
-    /// `put`, or `in_place`, `commit`.
-    pub fn put(
-        &mut self,
-        cx: &mut Context,
-        op: OpId,
-        batch: impl Iterator<Item = (Key, View)>,
-        options: &PutOptions,
-        in_place: bool,
-    ) {
-        let items = batch.map(|(key, view)| Item::new(key, view.len_bytes(), Some(view)));
-        self.start(cx, op, Put::new(items.collect(), options.clone(), in_place));
-    }
-
-    pub fn create(
-        &mut self,
-        cx: &mut Context,
-        op: OpId,
-        batch: impl Iterator<Item = (Key, u64)>,
-        options: PutOptions,
-    ) {
-        let items = batch.map(|(key, len_bytes)| Item::new(key, len_bytes, None));
-        self.start(cx, op, Put::new(items.collect(), options, false));
-    }
-
-    fn start(&mut self, cx: &mut Context, op: OpId, put: Put) {
+    pub fn start(&mut self, cx: &mut Context, op: OpId, put: Put) {
         // Slots and pins that the caller has dropped make room for this.
         self.release_dropped();
         let put = self.puts.entry(op).or_insert(put);
@@ -61,13 +36,8 @@ impl Client {
             largest_bytes: sizes().max().unwrap_or(0),
             near: cx.session.home(),
         });
-        let demand = Demand {
-            require: require.clone(),
-            prefer: prefer.clone(),
-            count: *count,
-            store,
-            ..Demand::default()
-        };
+        let (require, prefer) = (require.clone(), prefer.clone());
+        let demand = Demand { require, prefer, count: *count, store, ..Demand::default() };
         cx.session.push_cluster(ClusterRequest::Place { op, demand: Box::new(demand), wait: *wait });
         put.placing_since = Some(cx.now);
     }
@@ -155,14 +125,12 @@ impl Client {
         indices: Range<u32>,
         failures: Vec<(u32, Error)>,
     ) {
-        let waits =
-            |client: &Self, index| client.puts.get(&op).is_some_and(|put| put.is_at(index, Stage::AtLeader));
         for (index, error) in failures {
-            if waits(self, index) {
+            if self.is_at((op, index), Stage::AtLeader) {
                 self.end_item(cx, (op, index), Err(error));
             }
         }
-        let passed: Vec<_> = indices.filter(|&index| waits(self, index)).collect();
+        let passed: Vec<_> = indices.filter(|&index| self.is_at((op, index), Stage::AtLeader)).collect();
         self.dispatch(cx, op, &passed, true);
     }
 
@@ -172,8 +140,6 @@ impl Client {
     }
 
     fn fail_at_leader(&mut self, cx: &mut Context, op: OpId, error: &Error) {
-        let waiting =
-            self.puts.get(&op).map_or_else(Vec::new, |put| put.at_stage(|stage| stage == Stage::AtLeader));
-        self.fail_items(cx, op, &waiting, error);
+        self.fail_items(cx, op, &self.at_stage(op, |stage| stage == Stage::AtLeader), error);
     }
 }

@@ -1,7 +1,8 @@
 //! The state of one `put`, `commit` or `create`, key by key.
 
+use std::iter::zip;
 use std::sync::{Arc, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::{IfExists, PutOptions};
 use crate::error::{Error, ErrorKind, Result};
@@ -45,7 +46,7 @@ pub(super) struct Item {
 }
 
 impl Item {
-    pub fn new(key: Key, len_bytes: u64, view: Option<View>) -> Self {
+    fn new(key: Key, len_bytes: u64, view: Option<View>) -> Self {
         Self { key, view, len_bytes, stage: Stage::AtLeader, is_slot: false }
     }
 }
@@ -59,32 +60,44 @@ pub(super) struct Copies {
 }
 
 #[derive(Default)]
-pub(super) struct Put {
-    pub items: Vec<Item>,
+pub(crate) struct Put {
+    pub(super) items: Vec<Item>,
     /// The items that have not ended.
     open: usize,
-    pub options: PutOptions,
+    pub(super) options: PutOptions,
     /// It is a `commit`.
-    pub in_place: bool,
+    pub(super) in_place: bool,
     /// Set while the leader chooses its store.
-    pub placing_since: Option<Instant>,
+    pub(super) placing_since: Option<Instant>,
     /// The store that the leader has chosen, unless that is the home's.
-    pub remote: Option<Contact>,
+    pub(super) remote: Option<Contact>,
     /// The store whose link it uses.
-    pub store: Option<PeerId>,
+    pub(super) store: Option<PeerId>,
     /// That link's transport once it is open, or those of its copies.
-    pub transports: Transports,
-    pub copies: Copies,
+    pub(super) transports: Transports,
+    pub(super) copies: Copies,
     /// The put of which it is a copy.
-    pub copy_of: Option<OpId>,
+    pub(super) copy_of: Option<OpId>,
     fills: Vec<Weak<Completion>>,
     downloads: Vec<Weak<Download>>,
     /// Why its keys are to end as soon as their slots are no longer being filled.
-    pub abort: Option<Error>,
+    pub(super) abort: Option<Error>,
 }
 
 impl Put {
-    pub fn new(items: Vec<Item>, options: PutOptions, in_place: bool) -> Self {
+    /// `put`, or `in_place`, `commit`.
+    pub fn of_views(keys: Vec<Key>, views: Vec<View>, options: &PutOptions, in_place: bool) -> Self {
+        let items = zip(keys, views).map(|(key, view)| Item::new(key, view.len_bytes(), Some(view)));
+        Self::new(items.collect(), options.clone(), in_place)
+    }
+
+    /// `create`.
+    pub fn of_sizes(keys: Vec<Key>, sizes: Vec<u64>, wait: Duration) -> Self {
+        let items = zip(keys, sizes).map(|(key, len_bytes)| Item::new(key, len_bytes, None));
+        Self::new(items.collect(), PutOptions::default().wait(wait), false)
+    }
+
+    pub(super) fn new(items: Vec<Item>, options: PutOptions, in_place: bool) -> Self {
         Self { open: items.len(), items, options, in_place, ..Self::default() }
     }
 
@@ -92,15 +105,7 @@ impl Put {
         self.open == 0
     }
 
-    pub fn at_stage(&self, matches: impl Fn(Stage) -> bool) -> Vec<u32> {
-        (0..).zip(&self.items).filter_map(|(index, item)| matches(item.stage).then_some(index)).collect()
-    }
-
-    pub fn is_at(&self, index: u32, stage: Stage) -> bool {
-        self.items.get(index as usize).is_some_and(|item| item.stage == stage)
-    }
-
-    pub fn set_stage(&mut self, indices: &[u32], stage: Stage) {
+    pub(super) fn set_stage(&mut self, indices: &[u32], stage: Stage) {
         indices.iter().for_each(|&index| self.items[index as usize].stage = stage);
     }
 
@@ -127,7 +132,7 @@ impl Put {
     }
 
     /// What the directory needs to tell whether an item exists; `None` if it is to be stored in any case.
-    pub fn listing(&self, item: &Item) -> Option<Listing> {
+    pub(super) fn listing(&self, item: &Item) -> Option<Listing> {
         let layout = item.view.as_ref().filter(|_| self.options.if_exists != IfExists::Replace)?.layout();
         Some(Listing {
             offer: OfferId(0),
@@ -155,10 +160,14 @@ impl Put {
     }
 
     /// Returns the item's last stage and view, and its outcome. A tensor is the slot of a `create`.
-    pub fn end(&mut self, index: u32, result: Result<Option<Tensor>>) -> (Stage, Option<View>, Outcome) {
+    pub(super) fn end(
+        &mut self,
+        index: u32,
+        ended: Result<Option<Tensor>>,
+    ) -> (Stage, Option<View>, Outcome) {
         let (item, PutOptions { version, if_exists, .. }) = (&mut self.items[index as usize], &self.options);
         let traffic = |bytes| Traffic { bytes, transports: self.transports };
-        let outcome = match result {
+        let outcome = match ended {
             Ok(Some(slot)) => Outcome::Done { version: None, traffic: traffic(0), tensor: Some(slot) },
             Ok(None) => {
                 Outcome::Done { version: Some(*version), traffic: traffic(item.len_bytes), tensor: None }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::placing::release_placement;
-use super::put::{Item, Stage};
+use super::put::{Item, Put, Stage};
 use super::{Client, ClientEvent, ClientMail, unmapped};
 use crate::engine::Context;
 use crate::error::{Error, Result, error};
@@ -15,7 +15,7 @@ use crate::memory::{Tensor, View};
 use crate::progress::KeyId;
 use crate::transfer::INLINE_BYTES_MAX;
 use crate::transport::{Completion, Download, spread};
-use crate::wire::store::{PutItem, PutSource, StoreAnswer, ToStore};
+use crate::wire::store::{ItemAnswer, PutItem, PutSource, StoreAnswer, ToStore};
 
 /// A slot that an item is to be copied into.
 #[derive(Clone, Copy)]
@@ -54,14 +54,21 @@ impl Client {
         indices.chunks(MESSAGE_ITEMS_MAX).for_each(|chunk| self.send_items(cx, op, chunk, inline));
     }
 
-    pub(super) fn handle_ready(
-        &mut self,
-        cx: &mut Context,
-        op: OpId,
-        mut indices: Vec<u32>,
-        ready: Result<()>,
-    ) {
-        indices.retain(|&index| self.puts.get(&op).is_some_and(|put| put.is_at(index, Stage::Unready)));
+    pub fn handle_mail(&mut self, cx: &mut Context, mail: ClientMail) {
+        match mail {
+            ClientMail::Ready(op, indices, ready) => self.handle_ready(cx, op, indices, ready),
+            ClientMail::Filled(op, indices, failure) => self.handle_filled(cx, op, &indices, failure),
+            ClientMail::Allocated(op, tensors) => {
+                for (index, tensor) in tensors {
+                    self.end_item(cx, (op, index), tensor.map(Some));
+                }
+            }
+            ClientMail::GuardsDropped => self.release_dropped(),
+        }
+    }
+
+    fn handle_ready(&mut self, cx: &mut Context, op: OpId, mut indices: Vec<u32>, ready: Result<()>) {
+        indices.retain(|&index| self.is_at((op, index), Stage::Unready));
         match ready {
             Ok(()) => self.dispatch(cx, op, &indices, true),
             Err(error) => self.fail_items(cx, op, &indices, &error),
@@ -130,12 +137,7 @@ impl Client {
         }
     }
 
-    pub(super) fn handle_put_answers(
-        &mut self,
-        cx: &mut Context,
-        op: OpId,
-        answers: Vec<(u32, Result<StoreAnswer>)>,
-    ) {
+    pub(super) fn handle_put_answers(&mut self, cx: &mut Context, op: OpId, answers: Vec<ItemAnswer>) {
         let (mut deferred, mut slots) = (Vec::new(), Vec::new());
         for (index, answer) in answers {
             let item = self.puts.get(&op).and_then(|put| put.items.get(index as usize));
@@ -160,7 +162,7 @@ impl Client {
                 _ => {}
             }
         }
-        deferred.retain(|&index| self.puts.get(&op).is_some_and(|put| put.is_at(index, Stage::Committing)));
+        deferred.retain(|&index| self.is_at((op, index), Stage::Committing));
         self.dispatch(cx, op, &deferred, false);
         let Some(put) = self.puts.get(&op) else { return };
         let device = |slot: &ReservedSlot| put.items[slot.index as usize].view.as_ref().map(View::device);
@@ -174,9 +176,7 @@ impl Client {
         if !slots.is_empty()
             && let Err(error) = self.start_filling(cx, op, slots)
         {
-            for reserved in slots {
-                self.give_up_slot(cx, (op, reserved.index), reserved.slot, &error);
-            }
+            slots.iter().for_each(|failed| self.give_up_slot(cx, (op, failed.index), failed.slot, &error));
         }
     }
 
@@ -220,13 +220,7 @@ impl Client {
         Ok(())
     }
 
-    pub(super) fn handle_filled(
-        &mut self,
-        cx: &mut Context,
-        op: OpId,
-        indices: &[u32],
-        failure: Option<Error>,
-    ) {
+    fn handle_filled(&mut self, cx: &mut Context, op: OpId, indices: &[u32], failure: Option<Error>) {
         let mut items = Vec::new();
         for &index in indices {
             let Some(put) = self.puts.get_mut(&op) else { return };
@@ -251,7 +245,8 @@ impl Client {
 
     /// Nothing is copying its view.
     pub(super) fn end_item(&mut self, cx: &mut Context, (op, index): KeyId, result: Result<Option<Tensor>>) {
-        let Some(put) = self.puts.get_mut(&op).filter(|put| !put.is_at(index, Stage::Ended)) else { return };
+        let is_open = |put: &&mut Put| put.items[index as usize].stage != Stage::Ended;
+        let Some(put) = self.puts.get_mut(&op).filter(is_open) else { return };
         let copy =
             put.copy_of.map(|whole| (whole, result.as_ref().map(|_| put.transports).map_err(Error::clone)));
         let (stage, view, outcome) = put.end(index, result);
@@ -281,11 +276,11 @@ impl Client {
             return put.copies.ops.clone().into_iter().for_each(|copy| self.fail_put(cx, copy, error));
         }
         put.abort(error);
-        let idle = put.at_stage(|stage| !matches!(stage, Stage::Filling(_) | Stage::Ended));
         if put.placing_since.take().is_some() {
             release_placement(cx, op);
         }
         self.tell_store_of(cx, op, ToStore::Cancel { op });
+        let idle = self.at_stage(op, |stage| !matches!(stage, Stage::Filling(_) | Stage::Ended));
         self.fail_items(cx, op, &idle, error);
     }
 }

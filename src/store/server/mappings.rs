@@ -37,8 +37,8 @@ impl Mappings {
         let token = poller.new_token();
         poller.add(&lifeline, token, EventFlags::RDHUP)?;
         self.lifelines.insert(token, link);
-        self.by_link
-            .insert(link, Mapping { lifeline, uses: FxHashMap::default(), unfilled: FxHashSet::default() });
+        let mapping = Mapping { lifeline, uses: FxHashMap::default(), unfilled: FxHashSet::default() };
+        self.by_link.insert(link, mapping);
         Ok(Some(Arc::new(theirs)))
     }
 

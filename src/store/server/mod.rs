@@ -25,7 +25,7 @@ use crate::progress::Mailer;
 use crate::transfer::{self, LinkId, OfferSource, Origin, Piece, PieceEnd, ReadSink, Remote};
 use crate::wire::directory::{Contact, Request, Usage};
 use crate::wire::message::ToReader;
-use crate::wire::store::{FromStore, PutItem, PutParams, PutSource, StoreAnswer, ToStore};
+use crate::wire::store::{FromStore, ItemAnswer, PutItem, PutParams, PutSource, StoreAnswer, ToStore};
 use mappings::Mappings;
 use serving::{Serving, SpilledRead};
 pub(crate) use storage::Storage;
@@ -80,12 +80,9 @@ pub(crate) struct Server {
     /// It may outlast its leader.
     keeps_names: bool,
     successors: Successors,
-    answers: BTreeMap<(LinkId, OpId), Vec<Answer>>,
+    answers: BTreeMap<(LinkId, OpId), Vec<ItemAnswer>>,
     reported: Usage,
 }
-
-/// For the key at that index of a writer's op.
-type Answer = (u32, Result<StoreAnswer>);
 
 fn gone() -> Error {
     error!(NotFound, "it is no longer stored")
@@ -186,11 +183,8 @@ impl Server {
                 self.join_queue(ticket, len_bytes, deadline, Waiter::Lender(Box::new(arrival), offer))?
             }
             PutSource::Filled { slot, kept } => {
-                ensure!(
-                    self.mappings.commit(ticket.link, slot),
-                    Io,
-                    "it committed a slot that it does not have"
-                );
+                let is_own = self.mappings.commit(ticket.link, slot);
+                ensure!(is_own, Io, "it committed a slot that it does not have");
                 if kept {
                     self.table.share(slot);
                 } else {
@@ -255,8 +249,8 @@ impl Server {
                 TableEvent::Unlisted(id) => cx.session.push(Request::Retract { offers: vec![id] }),
                 TableEvent::Start(job) => self.storage.start(job, &self.mailer),
                 TableEvent::Loaded(Waiter::Read(link, read), id, result) => {
-                    if self.spilled_reads.get_mut(&(link, read)).is_some_and(|read| read.end_load(id, result))
-                    {
+                    let spilled = self.spilled_reads.get_mut(&(link, read));
+                    if spilled.is_some_and(|spilled| spilled.end_load(id, result)) {
                         links.resume(link, read, &mut Serving(self, cx));
                     }
                 }

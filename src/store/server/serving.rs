@@ -39,12 +39,7 @@ impl SpilledRead {
 pub(super) struct Serving<'a>(pub &'a mut Server, pub &'a mut Context);
 
 impl OfferSource for Serving<'_> {
-    fn schedule(
-        &mut self,
-        Asker { link, read, .. }: Asker,
-        ask: &mut Ask,
-        postponed: &mut Vec<u32>,
-    ) -> Schedule {
+    fn schedule(&mut self, asker: Asker, ask: &mut Ask, postponed: &mut Vec<u32>) -> Schedule {
         let Server { table, successors, spilled_reads, .. } = self.0;
         // Only a piece that is a whole key may change its value: several could end up on different ones.
         for (id, _) in ask.pieces.iter_mut().filter(|piece| piece.1 == Selection::All) {
@@ -73,10 +68,10 @@ impl OfferSource for Serving<'_> {
         let values: Vec<_> = ask.pieces.iter().map(|piece| piece.0).collect();
         for &id in &values {
             table.acquire(id);
-            table.load(id, self.1.now, Waiter::Read(link, read));
+            table.load(id, self.1.now, Waiter::Read(asker.link, asker.read));
         }
         let spilled = SpilledRead { loading: values.len(), values, failures: FxHashMap::default() };
-        spilled_reads.insert((link, read), spilled);
+        spilled_reads.insert((asker.link, asker.read), spilled);
         Schedule::Later
     }
 
