@@ -234,18 +234,16 @@ impl<W> Table<W> {
         match result {
             JobResult::Populated(end) => self.evictor.handle_populated(end),
             JobResult::Spilled(results) => self.evictor.handle_spilled(results),
-            JobResult::Loaded(id, result) => self.handle_loaded(id, result),
+            JobResult::Loaded(id, result) => {
+                self.evictor.values.end_load(id, result.is_ok());
+                // A value that cannot be read back is lost.
+                if result.is_err() && self.is_listed(id) {
+                    self.unlist(id);
+                    self.events.push_back(TableEvent::Unlisted(id));
+                }
+                self.end_load(id, &result);
+            }
         }
-    }
-
-    /// A value that cannot be read back is lost.
-    fn handle_loaded(&mut self, id: OfferId, result: Result<()>) {
-        self.evictor.values.end_load(id, result.is_ok());
-        if result.is_err() && self.is_listed(id) {
-            self.unlist(id);
-            self.events.push_back(TableEvent::Unlisted(id));
-        }
-        self.end_load(id, &result);
     }
 
     fn end_load(&mut self, id: OfferId, result: &Result<()>) {

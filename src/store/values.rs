@@ -285,10 +285,10 @@ impl Values {
 
     pub fn end_load(&mut self, id: OfferId, intact: bool) {
         let value = &mut self.slab[index_of(id)];
-        let (Location::Loading { offset, disk_offset, checksum }, lines) = (value.location, value.lines())
-        else {
+        let Location::Loading { offset, disk_offset, checksum } = value.location else {
             unreachable!("it was being loaded")
         };
+        let lines = value.lines();
         if intact {
             self.disk.give(disk_offset..disk_offset + lines);
             value.location = Location::Memory { offset };

@@ -16,13 +16,13 @@ use super::FetchOptions;
 use super::offers::{Offers, Relay};
 use crate::engine::Context;
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::id::{Key, OfferId, OpId, PeerId};
+use crate::id::{Key, OpId, PeerId};
 use crate::memory::Tensor;
 use crate::memory::device::Accelerator;
 use crate::progress::{KeyId, Mailer, Outcome, Traffic};
 use crate::session::Outage;
 use crate::transfer::{Origin, PieceEnd, ReadSink};
-use crate::wire::directory::{Contact, Found, OfferFlags, Request};
+use crate::wire::directory::{Contact, Found, Located, OfferFlags, Request};
 use crate::wire::message::OfferName;
 pub(super) use fetch::{Destination, Fetch};
 use fetch::{FetchKey, Stage};
@@ -199,27 +199,19 @@ impl Fetches {
             key.tensor = Some(tensor);
             traffic
         });
-        self.end_part(cx, id, (found.sources[0].owner, found.sources[0].offer), false, result);
+        let Located { owner, offer, .. } = found.sources[0];
+        let origin = Origin { sink: ReadSink::Fetch, op: id.0, readers: 1 };
+        self.end_piece(cx, PieceEnd { origin, index: id.1, owner, offer, is_written: false, result });
     }
 
     pub fn end_piece(&mut self, cx: &mut Context, end: PieceEnd) {
-        self.end_part(cx, (end.origin.op, end.index), (end.owner, end.offer), end.is_written, end.result);
-    }
-
-    fn end_part(
-        &mut self,
-        cx: &mut Context,
-        (op, index): KeyId,
-        source: (PeerId, OfferId),
-        is_written: bool,
-        result: Result<Traffic>,
-    ) {
+        let PieceEnd { origin: Origin { op, .. }, index, owner, offer, is_written, result } = end;
         let Some(fetch) = self.running.get_mut(&op) else { return };
         let (is_waiting, key) = (fetch.is_waiting(cx.now), &mut fetch.keys[index as usize]);
         key.is_written |= is_written || result.as_ref().is_ok_and(|traffic| traffic.bytes > 0);
         match result {
             Ok(traffic) => key.traffic.add(traffic),
-            Err(error) => key.retry.get_or_insert_default().record(source, error),
+            Err(error) => key.retry.get_or_insert_default().record((owner, offer), error),
         }
         let Stage::Reading { pieces } = &mut key.stage else { unreachable!("a key outlasts its pieces") };
         *pieces -= 1;

@@ -84,9 +84,9 @@ impl Client {
         (0..).zip(items).filter_map(|(index, item)| matches(item.stage).then_some(index)).collect()
     }
 
-    /// Oldest first.
-    fn puts_where(&self, matches: impl Fn(&Put) -> bool) -> Vec<OpId> {
-        self.puts.iter().filter_map(|(&op, put)| matches(put).then_some(op)).collect()
+    /// The puts that use the link to a store, oldest first.
+    fn puts_at(&self, store: PeerId) -> Vec<OpId> {
+        self.puts.iter().filter_map(|(&op, put)| (put.store == Some(store)).then_some(op)).collect()
     }
 
     /// The stores whose answer something waits for.
@@ -152,7 +152,7 @@ impl Client {
     }
 
     pub fn handle_opened(&mut self, cx: &mut Context, owner: PeerId) {
-        for op in self.puts_where(|put| put.store == Some(owner)) {
+        for op in self.puts_at(owner) {
             self.dispatch(cx, op, &self.at_stage(op, |stage| stage == Stage::Dialling), true);
         }
         if self.used_home == Some(owner) {
@@ -168,7 +168,7 @@ impl Client {
             let pins = std::mem::take(&mut self.pins).into_iter();
             self.events.extend(pins.map(|(key, found)| ClientEvent::Pinned(key, found, Err(error.clone()))));
         }
-        for op in self.puts_where(|put| put.store == Some(owner)) {
+        for op in self.puts_at(owner) {
             self.puts.entry(op).and_modify(|put| put.store = None);
             self.fail_put(cx, op, &error);
         }

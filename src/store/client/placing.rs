@@ -136,7 +136,8 @@ impl Client {
 
     /// Fails the keys that wait for the leader. Those that a store has go on.
     pub fn handle_outage(&mut self, cx: &mut Context, error: &Error) {
-        self.puts_where(|_| true).into_iter().for_each(|op| self.fail_at_leader(cx, op, error));
+        let ops: Vec<_> = self.puts.keys().copied().collect();
+        ops.into_iter().for_each(|op| self.fail_at_leader(cx, op, error));
     }
 
     fn fail_at_leader(&mut self, cx: &mut Context, op: OpId, error: &Error) {

@@ -63,7 +63,7 @@ pub(super) struct Copies {
 pub(crate) struct Put {
     pub(super) items: Vec<Item>,
     /// The items that have not ended.
-    open: usize,
+    pub(super) open: usize,
     pub(super) options: PutOptions,
     /// It is a `commit`.
     pub(super) in_place: bool,
@@ -99,10 +99,6 @@ impl Put {
 
     pub(super) fn new(items: Vec<Item>, options: PutOptions, in_place: bool) -> Self {
         Self { open: items.len(), items, options, in_place, ..Self::default() }
-    }
-
-    pub fn has_ended(&self) -> bool {
-        self.open == 0
     }
 
     pub(super) fn set_stage(&mut self, indices: &[u32], stage: Stage) {
@@ -159,15 +155,11 @@ impl Put {
         Some(PutItem { index, key, footprint: layout.footprint(), shard: layout.is_shard(), source })
     }
 
-    /// Returns the item's last stage and view, and its outcome. A tensor is the slot of a `create`.
-    pub(super) fn end(
-        &mut self,
-        index: u32,
-        ended: Result<Option<Tensor>>,
-    ) -> (Stage, Option<View>, Outcome) {
-        let (item, PutOptions { version, if_exists, .. }) = (&mut self.items[index as usize], &self.options);
+    /// How an item ends. A tensor is the slot of a `create`.
+    pub fn outcome(&self, index: u32, result: Result<Option<Tensor>>) -> Outcome {
+        let (item, PutOptions { version, if_exists, .. }) = (&self.items[index as usize], &self.options);
         let traffic = |bytes| Traffic { bytes, transports: self.transports };
-        let outcome = match ended {
+        match result {
             Ok(Some(slot)) => Outcome::Done { version: None, traffic: traffic(0), tensor: Some(slot) },
             Ok(None) => {
                 Outcome::Done { version: Some(*version), traffic: traffic(item.len_bytes), tensor: None }
@@ -176,8 +168,6 @@ impl Put {
                 Outcome::done(None)
             }
             Err(error) => Outcome::Failed(error),
-        };
-        self.open -= 1;
-        (std::mem::replace(&mut item.stage, Stage::Ended), item.view.take(), outcome)
+        }
     }
 }

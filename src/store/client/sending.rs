@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::placing::release_placement;
-use super::put::{Item, Put, Stage};
+use super::put::{Item, Stage};
 use super::{Client, ClientEvent, ClientMail, unmapped};
 use crate::engine::Context;
 use crate::error::{Error, Result, error};
@@ -33,8 +33,8 @@ impl Client {
         if readiness.outcome() != Some(Ok(())) {
             put.set_stage(indices, Stage::Unready);
             let indices = indices.to_vec();
-            return readiness
-                .when_ready(self.mailer.callback(move |ready| ClientMail::Ready(op, indices, ready)));
+            let then = self.mailer.callback(move |ready| ClientMail::Ready(op, indices, ready));
+            return readiness.when_ready(then);
         }
         let Some(store) = put.remote.as_ref().or(self.home.as_ref()) else {
             let error = error!(Unsupported, "the node has no store; start it with a store size above 0");
@@ -245,19 +245,22 @@ impl Client {
 
     /// Nothing is copying its view.
     pub(super) fn end_item(&mut self, cx: &mut Context, (op, index): KeyId, result: Result<Option<Tensor>>) {
-        let is_open = |put: &&mut Put| put.items[index as usize].stage != Stage::Ended;
-        let Some(put) = self.puts.get_mut(&op).filter(is_open) else { return };
-        let copy =
-            put.copy_of.map(|whole| (whole, result.as_ref().map(|_| put.transports).map_err(Error::clone)));
-        let (stage, view, outcome) = put.end(index, result);
-        if put.has_ended() {
-            self.puts.remove(&op);
+        let Some(put) = self.puts.get_mut(&op) else { return };
+        let item = &mut put.items[index as usize];
+        match std::mem::replace(&mut item.stage, Stage::Ended) {
+            Stage::Ended => return,
+            Stage::Lent(offer) => self.events.push_back(ClientEvent::Revoke(offer)),
+            _ => {}
         }
-        if let Stage::Lent(offer) = stage {
-            self.events.push_back(ClientEvent::Revoke(offer));
-        }
-        if let Some(view) = view {
+        if let Some(view) = item.view.take() {
             cx.ops.let_go(view);
+        }
+        let transports = result.as_ref().map(|_| put.transports);
+        let copy = put.copy_of.map(|whole| (whole, transports.map_err(Error::clone)));
+        let outcome = put.outcome(index, result);
+        put.open -= 1;
+        if put.open == 0 {
+            self.puts.remove(&op);
         }
         match copy {
             Some((whole, result)) => self.end_copy(cx, (whole, index), result),

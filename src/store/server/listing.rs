@@ -178,8 +178,8 @@ impl Server {
         }
         self.reannounced.retain(|&id| {
             let Some((packed, spec)) = self.table.name(id) else { return false };
-            cx.session
-                .push(Request::Announce { listings: vec![Name::unpack(packed).into_listing(id, spec)] });
+            let listing = Name::unpack(packed).into_listing(id, spec);
+            cx.session.push(Request::Announce { listings: vec![listing] });
             true
         });
         confirmed
