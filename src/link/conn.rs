@@ -1,14 +1,13 @@
 //! A link on tokio, which exists only once both ends have proved the token.
 
 use std::collections::VecDeque;
-use std::future::Future;
 use std::sync::Arc;
 use std::time::Duration;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
-use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
+use tokio::io::{Interest, Ready};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use tokio::time::Instant;
 
@@ -44,8 +43,7 @@ impl Conn {
 
     pub async fn dial(socket: Fd, secret: &Secret, greeting: &Greeting) -> Result<Self> {
         let mut conn = Self::new(socket)?;
-        let (ours, theirs) = conn.exchange_hellos().await?;
-        let hellos = [ours, theirs];
+        let hellos = conn.exchange_hellos(Role::Dialler).await?;
         conn.link().queue_bytes(&secret.prove(Role::Dialler, &hellos));
         secret.verify(Role::Acceptor, &hellos, conn.receive_bytes().await?)?;
         conn.send(greeting).await?;
@@ -54,8 +52,7 @@ impl Conn {
 
     async fn accept(socket: Fd, secret: &Secret) -> Result<(Self, Greeting)> {
         let mut conn = Self::new(socket)?;
-        let (ours, theirs) = conn.exchange_hellos().await?;
-        let hellos = [theirs, ours];
+        let hellos = conn.exchange_hellos(Role::Acceptor).await?;
         let verdict = secret.verify(Role::Dialler, &hellos, conn.receive_bytes().await?);
         let proof = if verdict.is_ok() { secret.prove(Role::Acceptor, &hellos) } else { REFUSAL };
         conn.link().queue_bytes(&proof);
@@ -65,12 +62,13 @@ impl Conn {
         Ok((conn, greeting))
     }
 
-    async fn exchange_hellos(&mut self) -> Result<(Hello, Hello)> {
+    /// Returns the dialler's hello, then the acceptor's.
+    async fn exchange_hellos(&mut self, role: Role) -> Result<[Hello; 2]> {
         let ours = handshake::hello(os::random()?);
         self.link().queue_bytes(&ours);
         let theirs = self.receive_bytes().await?;
         handshake::check_hello(&theirs)?;
-        Ok((ours, theirs))
+        Ok(if role == Role::Dialler { [ours, theirs] } else { [theirs, ours] })
     }
 
     pub fn link(&mut self) -> &mut Link {
@@ -116,7 +114,6 @@ impl Conn {
     /// Waits until the socket is ready, then writes what is queued and, if asked, reads once.
     /// Cancelling it loses nothing.
     pub async fn exchange(&mut self, read: bool) -> Result<()> {
-        use tokio::io::Ready;
         let write = self.link().unsent_bytes() > 0;
         let interest = match (read, write) {
             (true, true) => Interest::READABLE | Interest::WRITABLE,

@@ -45,7 +45,7 @@ pub(crate) const UNSENT_BYTES_PAUSE: usize = 16 << 20;
 #[derive(Debug)]
 pub(crate) struct Link {
     socket: Fd,
-    carries_fds: bool,
+    is_local: bool,
     /// Its unread bytes are `input[read..filled]`.
     input: Vec<u8>,
     read: usize,
@@ -60,29 +60,18 @@ pub(crate) struct Link {
 
 impl Link {
     pub fn new(socket: Fd) -> Self {
-        let carries_fds = net::sockopt::socket_domain(&socket) == Ok(net::AddressFamily::UNIX);
-        let (input, output, fds_in, fds_out) = Default::default();
-        Self {
-            socket,
-            carries_fds,
-            input,
-            read: 0,
-            filled: 0,
-            fds_in,
-            output,
-            written: 0,
-            fds_out,
-            failure: None,
-        }
+        let is_local = net::sockopt::socket_domain(&socket) == Ok(net::AddressFamily::UNIX);
+        let (input, output, fds_in, fds_out, failure) = Default::default();
+        Self { socket, is_local, input, read: 0, filled: 0, fds_in, output, written: 0, fds_out, failure }
     }
 
     pub fn socket(&self) -> &Fd {
         &self.socket
     }
 
-    /// Whether it is a unix socket.
+    /// Whether it is a unix socket, which can carry descriptors.
     pub fn is_local(&self) -> bool {
-        self.carries_fds
+        self.is_local
     }
 
     /// The bare socket, once both directions are idle.
@@ -167,7 +156,7 @@ impl Link {
         if let Some(socket) = crate::testing::kernel::socket(&self.socket) {
             return crate::testing::kernel::receive(socket, room, &mut self.fds_in);
         }
-        if self.carries_fds {
+        if self.is_local {
             receive_with_fds(&self.socket, room, &mut self.fds_in)
         } else {
             net::recv(&self.socket, room, RecvFlags::empty()).map(|(len, _)| len)

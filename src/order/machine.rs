@@ -177,11 +177,9 @@ impl<C: Clone> Order<C> {
     /// Ends a group's collectives on all its ranks, and its communicator.
     pub fn close_group(&mut self, group_id: GroupId, cause: &Error) {
         let comm = Comm::Group(group_id);
-        match self.running {
+        match self.running.filter(|&step| step.comm == comm && self.has_step(step)) {
             // The others may be about to enter a call that cannot be interrupted, so the coordinator decides.
-            Some(step)
-                if step.comm == comm && step.coordinator != self.me && self.steps.contains_key(&step) =>
-            {
+            Some(step) if step.coordinator != self.me => {
                 self.send(step.coordinator, Message::Retire { comm, culprit: None, cause: cause.clone() });
             }
             _ => self.retire(comm, None, cause, true),
@@ -218,8 +216,7 @@ impl<C: Clone> Order<C> {
 
     /// Fails the steps of a rank that is dead or silent, and forgets it. It does likewise if it wakes.
     pub fn lose(&mut self, rank_id: RankId, cause: &Error) {
-        let pair = self.pair_with(rank_id);
-        for payload in self.drop_steps(pair).into_iter().map(|dropped| dropped.1) {
+        for (_, payload) in self.drop_steps(self.pair_with(rank_id)) {
             self.actions.push_back(Action::Ended(payload, Err(cause.clone())));
         }
         self.generations.remove(&rank_id);
@@ -232,15 +229,15 @@ impl<C: Clone> Order<C> {
 
     /// An error means that `from` has broken the protocol.
     pub fn handle(&mut self, from: RankId, message: Message<C>) -> Result<()> {
-        let (comm, coordinator) = match &message {
-            Message::Retire { comm, .. } => (*comm, None),
+        let (comm, is_own) = match &message {
+            Message::Retire { comm, .. } => (*comm, true),
             Message::Request(step, _) | Message::Commit(step, _) | Message::Confirm { step, .. } => {
-                (step.comm, Some((step.coordinator, from)))
+                (step.comm, step.coordinator == from)
             }
             Message::Ready(step)
             | Message::Propose(step, _)
             | Message::Started(step)
-            | Message::Done { step, .. } => (step.comm, Some((step.coordinator, self.me))),
+            | Message::Done { step, .. } => (step.comm, step.coordinator == self.me),
         };
         let current = match comm {
             Comm::Pair { .. } => comm == self.pair_with(from),
@@ -252,12 +249,7 @@ impl<C: Clone> Order<C> {
             }
             return Ok(());
         }
-        ensure!(
-            self.ranks(&comm).contains(&from)
-                && coordinator.is_none_or(|(named, expected)| named == expected),
-            Io,
-            "it spoke of a step that is not its own"
-        );
+        ensure!(self.ranks(&comm).contains(&from) && is_own, Io, "it spoke of a step that is not its own");
         ensure!(self.steps.len() <= STEPS_MAX, LimitExceeded, "more than {STEPS_MAX} steps are waiting");
         self.apply(from, message)
     }
@@ -295,11 +287,8 @@ impl<C: Clone> Order<C> {
                 }
             }
             Message::Commit(id, time) => {
-                ensure!(
-                    matches!(self.step(id)?.stage, Stage::Proposed(proposal) if proposal <= time),
-                    Io,
-                    "it committed a step out of turn"
-                );
+                let is_due = matches!(self.step(id)?.stage, Stage::Proposed(proposal) if proposal <= time);
+                ensure!(is_due, Io, "it committed a step out of turn");
                 self.raise_clock(time)?;
                 self.place(id, Stage::Committed(time));
             }
@@ -320,11 +309,8 @@ impl<C: Clone> Order<C> {
             Message::Confirm { step: id, is_last } => {
                 let has_ended = self.running != Some(id) && self.step(id)?.stage == Stage::Launched;
                 ensure!(has_ended, Io, "it confirmed a step that has not ended");
-                ensure!(
-                    is_last || !self.step(id)?.is_last,
-                    Io,
-                    "it kept a communicator that has no room here"
-                );
+                let has_room = !self.step(id)?.is_last;
+                ensure!(is_last || has_room, Io, "it kept a communicator that has no room here");
                 let payload = self.remove(id);
                 self.actions.extend(payload.map(|payload| Action::Ended(payload, Ok(()))));
                 if is_last {
@@ -375,11 +361,9 @@ impl<C: Clone> Order<C> {
 
     fn launch_next(&mut self) {
         let Some(&(time, id)) = self.schedule.first().filter(|_| self.running.is_none()) else { return };
-        let Some(Step { stage: Stage::Committed(_), payload: Some(payload), .. }) = self.steps.get(&id)
-        else {
-            return;
-        };
-        let (payload, creates) = (payload.clone(), !self.built.contains_key(&id.comm));
+        let committed = self.steps.get(&id).filter(|step| matches!(step.stage, Stage::Committed(_)));
+        let Some(payload) = committed.and_then(|step| step.payload.clone()) else { return };
+        let creates = !self.built.contains_key(&id.comm);
         let is_pair = matches!(id.comm, Comm::Pair { .. });
         let Some(is_last) = (if is_pair { self.admit(id.comm) } else { Some(false) }) else { return };
         self.built.insert(id.comm, time);
@@ -388,7 +372,7 @@ impl<C: Clone> Order<C> {
         (step.stage, step.creates, step.is_last) = (Stage::Launched, creates, step.is_last || is_last);
         self.running = Some(id);
         let ranks = self.ranks(&id.comm);
-        let rank = ranks.iter().position(|&rank_id| rank_id == self.me).expect("it is a rank_id") as u32;
+        let rank = ranks.iter().position(|&rank_id| rank_id == self.me).expect("it takes part") as u32;
         let launch = Launch { step: id, payload, creates, rank, size: ranks.len() as u32 };
         self.actions.push_back(Action::Launch(launch));
     }

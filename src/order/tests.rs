@@ -36,9 +36,8 @@ fn search(load: &Workload, faults: usize) -> Result<usize, Vec<usize>> {
         }
         let possible_faults =
             (0..load.devices).filter(|_| faults > 0).flat_map(|device| world.faults(device));
-        for (event, cost) in
-            events.into_iter().map(|event| (event, 0)).chain(possible_faults.map(|fault| (fault, 1)))
-        {
+        let free = events.into_iter().map(|event| (event, 0));
+        for (event, cost) in free.chain(possible_faults.map(|fault| (fault, 1))) {
             let mut next = (world.clone(), faults - cost);
             next.0.apply(load, event);
             if seen.insert(hasher.hash_one(&next)) {
@@ -62,9 +61,8 @@ fn patterns(count: usize) -> Vec<Vec<Job>> {
     let mut picks = vec![vec![]];
     for _ in 0..count {
         let grow = |pick: &Vec<usize>| -> Vec<_> {
-            (pick.last().copied().unwrap_or(0)..kinds.len())
-                .map(|kind| [&pick[..], &[kind]].concat())
-                .collect()
+            let first = pick.last().copied().unwrap_or(0);
+            (first..kinds.len()).map(|kind| [&pick[..], &[kind]].concat()).collect()
         };
         picks = picks.iter().flat_map(grow).collect();
     }
@@ -98,10 +96,8 @@ fn a_full_cache_aborts_no_call() {
 #[ignore = "for make test-full"]
 fn every_pattern_among_three_devices_is_sound() {
     for (count, pairs_max, faults) in [(2, 1, 1), (2, 2, 1), (3, 1, 0), (3, 2, 0)] {
-        let states = patterns(count)
-            .iter()
-            .map(|jobs| assert_sound(&three_devices(jobs, pairs_max), faults))
-            .sum::<usize>();
+        let states_of = |jobs: &Vec<Job>| assert_sound(&three_devices(jobs, pairs_max), faults);
+        let states: usize = patterns(count).iter().map(states_of).sum();
         println!("{count} steps, {pairs_max} communicators, {faults} faults: {states} states");
     }
     println!("a ring with a fault: {} states", assert_sound(&ring(), 1));
@@ -178,10 +174,9 @@ fn a_step_is_underway_only_once_it_has_started_on_both_ranks() {
     let Some(Action::Send(_, Message::Request(step, _))) = order.poll_action() else { panic!("no request") };
     order.handle(owner, Message::Propose(step, 7)).unwrap();
     let actions: Vec<_> = std::iter::from_fn(|| order.poll_action()).collect();
-    assert!(
-        matches!(actions[..], [Action::Send(_, Message::Commit(_, 8)), Action::Launch(_)]),
-        "{actions:?}"
-    );
+    let [Action::Send(_, Message::Commit(_, 8)), Action::Launch(_)] = actions[..] else {
+        panic!("{actions:?}")
+    };
     order.start();
     assert_eq!(order.poll_action(), None);
     order.handle(owner, Message::Started(step)).unwrap();

@@ -109,19 +109,9 @@ impl World {
             let unsubmitted =
                 (0..load.jobs.len()).filter(|&job| load.submitters(job).contains(&index)).collect();
             let (calls, connections, inbox, intact, ended) = Default::default();
-            Rc::new(Device {
-                order,
-                down: false,
-                unsubmitted,
-                call: None,
-                calls,
-                connections,
-                inbox,
-                intact,
-                ended,
-            })
+            Device { order, down: false, unsubmitted, call: None, calls, connections, inbox, intact, ended }
         };
-        Self { devices: (0..load.devices).map(device).collect(), excused: BTreeSet::new() }
+        Self { devices: (0..load.devices).map(device).map(Rc::new).collect(), excused: BTreeSet::new() }
     }
 
     fn device(&mut self, index: usize) -> &mut Device {
@@ -137,22 +127,15 @@ impl World {
         // The ranks of a group post its collectives in one order.
         let is_next =
             |&job: &usize| device.unsubmitted.range(..job).all(|&other| load.jobs[other] != load.jobs[job]);
-        let submits = device
-            .unsubmitted
-            .iter()
-            .copied()
-            .filter(is_next)
-            .map(|job| Event::Submit { device: index, job });
-        let mut events: Vec<_> = submits.collect();
+        let submittable = device.unsubmitted.iter().copied().filter(is_next);
+        let mut events: Vec<_> = submittable.map(|job| Event::Submit { device: index, job }).collect();
         events.extend(device.inbox.keys().map(|&from| Event::Deliver { from, to: index }));
-        events.extend(
-            device.call.as_ref().and_then(|call| self.outcome(load, call)).map(|_| Event::Return(index)),
-        );
+        let outcome = device.call.as_ref().and_then(|call| self.outcome(load, call));
+        events.extend(outcome.map(|_| Event::Return(index)));
         if self.devices.iter().any(|device| device.down) {
             let awaited = device.order.awaited().into_iter().map(|rank_id| rank_id.0 as usize);
-            events.extend(
-                awaited.filter(|&on| self.devices[on].down).map(|on| Event::GiveUp { device: index, on }),
-            );
+            let down = awaited.filter(|&on| self.devices[on].down);
+            events.extend(down.map(|on| Event::GiveUp { device: index, on }));
         }
         events
     }
@@ -177,10 +160,8 @@ impl World {
         let mut intact = !call.aborted;
         for partner in partners.filter(|_| !call.aborted) {
             partner.calls.get(&call.instance)?.0.get(call.position)?;
-            let inside = partner
-                .call
-                .as_ref()
-                .filter(|its| (its.instance, its.position) == (call.instance, call.position));
+            let is_same = |its: &&Call| (its.instance, its.position) == (call.instance, call.position);
+            let inside = partner.call.as_ref().filter(is_same);
             if partner.down && inside.is_some() {
                 return None;
             }
@@ -286,13 +267,11 @@ impl World {
         match action {
             Action::Underway(_) => unreachable!("`start` only serves a timer, and is left out of the model"),
             Action::Send(to, message) => self.post(index, to.0 as usize, Some(message)),
-            Action::Launch(launch) => self.launch(load, index, &launch),
+            Action::Launch(launch) => self.launch(load, index, launch),
             Action::Release(comm) => {
                 let mut calls = self.devices.iter().filter_map(|device| device.call.as_ref());
-                assert!(
-                    !self.excused.is_empty() || calls.all(|call| call.instance.0 != comm),
-                    "a healthy call is aborted"
-                );
+                let is_in_use = calls.any(|call| call.instance.0 == comm);
+                assert!(!is_in_use || !self.excused.is_empty(), "a healthy call is aborted");
                 let device = self.device(index);
                 let mut live =
                     device.calls.iter_mut().filter(|(instance, calls)| instance.0 == comm && !calls.1);
@@ -302,24 +281,16 @@ impl World {
             Action::Ended(job, result) => {
                 let device = self.device(index);
                 assert!(device.ended.insert(job, result.is_ok()).is_none(), "job {job} ended twice");
-                assert!(
-                    result.is_err() || device.intact.contains(&job),
-                    "job {job} succeeded with stale bytes"
-                );
-                assert!(
-                    result.is_ok() || self.excused.contains(&job),
-                    "job {job} failed for another's fault"
-                );
+                match result {
+                    Ok(()) => assert!(device.intact.contains(&job), "job {job} succeeded with stale bytes"),
+                    Err(_) => assert!(self.excused.contains(&job), "job {job} failed for another's fault"),
+                }
             }
         }
     }
 
-    fn launch(
-        &mut self,
-        load: &Workload,
-        index: usize,
-        &Launch { step, payload: job, creates, .. }: &Launch<usize>,
-    ) {
+    fn launch(&mut self, load: &Workload, index: usize, launch: Launch<usize>) {
+        let Launch { step, payload: job, creates, .. } = launch;
         let ranks = load.ranks(job);
         let connection = match step.comm {
             Comm::Pair { .. } => self.connection(index, ranks[0] + ranks[1] - index),
@@ -333,10 +304,8 @@ impl World {
         device.intact.remove(&job);
         let call = Call { instance, position, job, aborted: false };
         assert!(device.call.replace(call).is_none(), "two steps are in flight");
-        let pairs = device
-            .calls
-            .iter()
-            .filter(|(instance, calls)| matches!(instance.0, Comm::Pair { .. }) && !calls.1);
+        let live = device.calls.iter().filter(|(_, (_, aborted))| !aborted);
+        let pairs = live.filter(|((comm, _), _)| matches!(comm, Comm::Pair { .. }));
         assert!(pairs.count() <= load.pairs_max + 1, "too many communicators");
         for rank_id in ranks {
             let theirs = self.devices[rank_id].calls.get(&instance).and_then(|calls| calls.0.get(position));

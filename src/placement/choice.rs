@@ -100,17 +100,11 @@ impl Demand {
     fn rank<'a>(&self, nodes: impl Iterator<Item = LiveNode<'a>>) -> Vec<LiveNode<'a>> {
         let mut candidates: Vec<_> = nodes.filter(|node| self.is_candidate(node)).collect();
         candidates.sort_by_cached_key(|node| {
-            let (NodeCapacity { labels, store_bytes, store_free_bytes, .. }, room) =
-                (node.capacity, self.room(node));
-            let (too_small, busy, far, room) = match self.store {
-                Some(StoreDemand { len_bytes, largest_bytes, near }) => (
-                    largest_bytes > *store_bytes,
-                    len_bytes > *store_free_bytes,
-                    node.id != near,
-                    *store_free_bytes,
-                ),
-                None => (false, room == 0, false, room),
-            };
+            let &NodeCapacity { ref labels, store_bytes, store_free_bytes, .. } = node.capacity;
+            let room = if self.store.is_some() { store_free_bytes } else { self.room(node) };
+            let too_small = self.store.is_some_and(|store| store.largest_bytes > store_bytes);
+            let busy = room < self.store.map_or(1, |store| store.len_bytes);
+            let far = self.store.is_some_and(|store| store.near != node.id);
             (too_small, busy, !self.prefer.matches(labels), far, Reverse(room), node.load.slots)
         });
         candidates
@@ -152,13 +146,11 @@ impl Demand {
         }
         if candidates.is_empty() {
             let most = |name| matching.clone().map(|node| node.capacity.totals.get(name)).fold(0.0, f64::max);
-            return match resources.iter().find(|&(name, amount)| most(name) < amount) {
-                Some((name, amount)) => {
-                    let most = most(name);
-                    format!("no node{scope} has a total of {name}={amount}; the largest is {name}={most}")
-                }
-                None => format!("no node{scope} has totals for all of {resources}"),
+            let Some((name, amount)) = resources.iter().find(|&(name, amount)| most(name) < amount) else {
+                return format!("no node{scope} has totals for all of {resources}");
             };
+            let most = most(name);
+            return format!("no node{scope} has a total of {name}={amount}; the largest is {name}={most}");
         }
         let sum = |of: fn(&Self, &LiveNode<'_>) -> u64| {
             candidates.iter().map(|node| of(self, node)).fold(0, u64::saturating_add)

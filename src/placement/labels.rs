@@ -26,16 +26,13 @@ impl Labels {
         for (key, value) in pairs {
             let (key, value): (String, String) = (key.into(), value.into());
             check_key("the label key", &key)?;
-            ensure!(
-                !value.contains(char::is_control),
-                InvalidArgument,
-                "label {key:?} has a control character"
-            );
+            let has_control = value.contains(char::is_control);
+            ensure!(!has_control, InvalidArgument, "label {key:?} has a control character");
             ensure!(!labels.contains_key(&key), InvalidArgument, "label {key:?} is given twice");
             labels.insert(key, value);
         }
-        let (count, len_bytes) =
-            (labels.len(), labels.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>());
+        let count = labels.len();
+        let len_bytes: usize = labels.iter().map(|(key, value)| key.len() + value.len()).sum();
         ensure!(
             count <= LABELS_MAX && len_bytes <= LABELS_BYTES_MAX,
             LimitExceeded,

@@ -47,11 +47,8 @@ pub(crate) struct Scheduler {
 
 impl Scheduler {
     fn node(&self, id: NodeId) -> Option<LiveNode<'_>> {
-        Some(LiveNode {
-            id,
-            capacity: self.capacities.get(&id)?,
-            load: self.loads.get(&id).unwrap_or(&self.no_load),
-        })
+        let capacity = self.capacities.get(&id)?;
+        Some(LiveNode { id, capacity, load: self.loads.get(&id).unwrap_or(&self.no_load) })
     }
 
     fn nodes(&self) -> impl Iterator<Item = LiveNode<'_>> + Clone {
@@ -75,8 +72,8 @@ impl Scheduler {
 
     /// What reservations leave of a node; `None` unless it is live.
     pub fn free(&self, id: NodeId) -> Option<Resources> {
-        self.node(id)
-            .map(|LiveNode { capacity, load, .. }| capacity.totals.left(&load.taken, &capacity.totals))
+        let LiveNode { capacity, load, .. } = self.node(id)?;
+        Some(capacity.totals.left(&load.taken, &capacity.totals))
     }
 
     /// [`Self::poll`] gives the answer, at the latest once the `deadline` has been handled.
@@ -106,11 +103,9 @@ impl Scheduler {
     /// Enters a reservation that was granted over an earlier connection, unless its room has been given away.
     /// A node that is not live has given nothing away.
     pub fn reclaim(&mut self, reservation: ReservationId, resources: Resources, slots: Slots) -> bool {
-        let has_room = |&(id, count): &(NodeId, u32)| {
-            self.node(id).is_none_or(|node| {
-                node.capacity.totals.room_for(&resources, &node.load.taken) >= count.into()
-            })
-        };
+        let room = |node: LiveNode<'_>| node.capacity.totals.room_for(&resources, &node.load.taken);
+        let has_room =
+            |&(id, count): &(NodeId, u32)| self.node(id).is_none_or(|node| room(node) >= count.into());
         let stands = self.admit(reservation).is_ok() && slots.iter().all(has_room);
         if stands {
             self.hold(reservation, resources, slots);

@@ -17,51 +17,26 @@ fn capacity(labels: &str, totals: &str) -> NodeCapacity {
 }
 
 fn demand(require: &str, resources: &str, count: u32) -> Demand {
-    Demand {
-        require: require.parse().unwrap(),
-        resources: resources.parse().unwrap(),
-        count,
-        ..Demand::default()
-    }
+    let (require, resources) = (require.parse().unwrap(), resources.parse().unwrap());
+    Demand { require, resources, count, ..Demand::default() }
 }
 
 #[test]
 fn each_operator_matches_as_in_kubernetes() {
     let labels: Labels = r#"gpu=A100, count=8, empty=, note="a \"b\", c""#.parse().unwrap();
-    let matching = [
-        "",
-        " ",
-        "gpu",
-        "!absent",
-        "gpu=A100",
-        "gpu == A100",
-        "gpu!=T100",
-        "absent!=x",
-        "gpu in(T100 , A100)",
-        "absent notin (x)",
-        "count>7,count<9",
-        "count>-1",
-        "empty=",
-        "empty in (x,)",
-        r#"note="a \"b\", c""#,
-    ];
-    let others = [
-        "absent",
-        "!gpu",
-        "gpu=a100",
-        "gpu notin (A100)",
-        "absent in (x)",
-        "absent=",
-        "count>8",
-        "gpu>0",
-        "absent<1",
-        "gpu,absent",
-    ];
-    for (texts, expected) in [(&matching[..], true), (&others[..], false)] {
+    let check = |texts: &[&str], expected: bool| {
         for text in texts {
             assert_eq!(text.parse::<Selector>().unwrap().matches(&labels), expected, "{text}");
         }
-    }
+    };
+    check(&["", " ", "gpu", "!absent"], true);
+    check(&["absent", "!gpu", "gpu,absent"], false);
+    check(&["gpu=A100", "gpu == A100", "gpu!=T100", "absent!=x", "empty=", r#"note="a \"b\", c""#], true);
+    check(&["gpu=a100", "absent="], false);
+    check(&["gpu in(T100 , A100)", "absent notin (x)", "empty in (x,)"], true);
+    check(&["gpu notin (A100)", "absent in (x)"], false);
+    check(&["count>7,count<9", "count>-1"], true);
+    check(&["count>8", "gpu>0", "absent<1"], false);
 }
 
 #[test]
@@ -109,9 +84,7 @@ fn requests_past_the_limit_are_refused_and_the_others_end_at_their_deadline() {
         scheduler.submit((PeerId(0), OpId(op)), unplaceable.clone(), second * (op as u32 + 1), false);
     }
     assert_eq!(scheduler.poll().unwrap().1.unwrap_err().kind(), ErrorKind::LimitExceeded);
-    assert!(
-        !scheduler.expire_one(second / 2) && scheduler.expire_one(second) && !scheduler.expire_one(second)
-    );
+    assert_eq!([second / 2, second, second].map(|now| scheduler.expire_one(now)), [false, true, false]);
     let (reservation, result) = scheduler.poll().unwrap();
     assert_eq!((reservation.1, result.unwrap_err().kind()), (OpId(0), ErrorKind::Timeout));
     assert_eq!(scheduler.next_timeout(), Some(second * 2));
@@ -128,9 +101,9 @@ fn a_peer_without_a_lease_keeps_its_place_and_reclaims_only_what_is_still_free()
         |scheduler: &mut Scheduler| scheduler.reclaim(first, "cpu=1".parse().unwrap(), vec![(node, 1)]);
     assert!(reclaim(&mut scheduler), "its node has not come back yet");
     scheduler.add_node(node, capacity("", "cpu=1"));
-    [second, third]
-        .into_iter()
-        .for_each(|reservation| scheduler.submit(reservation, demand("", "cpu=1", 1), Duration::MAX, false));
+    for reservation in [second, third] {
+        scheduler.submit(reservation, demand("", "cpu=1", 1), Duration::MAX, false);
+    }
     assert_eq!((scheduler.pause(second.0), scheduler.pause(first.0)), (vec![], vec![first.1]));
     assert_eq!(granted(&mut scheduler), [third]);
     assert!(!reclaim(&mut scheduler));
