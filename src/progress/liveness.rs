@@ -25,4 +25,12 @@ impl Silence {
         }
         *self.0.insert(self.0.map_or(Duration::ZERO, |silent| silent + period)) >= limit
     }
+
+    /// [`Self::outlasts`] while it `is_awaited`. Otherwise the count starts afresh.
+    pub fn outlasts_while(&mut self, is_awaited: bool, period: Duration, limit: Duration) -> bool {
+        if !is_awaited {
+            self.reset();
+        }
+        is_awaited && self.outlasts(period, limit)
+    }
 }

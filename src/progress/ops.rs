@@ -92,11 +92,7 @@ pub(crate) struct Ops {
 impl Ops {
     /// An op without outcomes has ended already.
     pub fn open(&mut self, verb: Verb, state: &Arc<OpState>, outcomes: usize) -> Result<OpId> {
-        ensure!(
-            self.running.len() < OPS_MAX,
-            LimitExceeded,
-            "this peer already runs the limit of {OPS_MAX} ops"
-        );
+        ensure!(self.len() < OPS_MAX, LimitExceeded, "this peer already runs the limit of {OPS_MAX} ops");
         let op = self.spare_id();
         if outcomes > 0 {
             let (state, ended) = (Arc::clone(state), vec![false; outcomes]);

@@ -78,13 +78,10 @@ impl Ended {
             // The panic would be the caller's own, in the code that releases its memory.
             let _ = catch_unwind(AssertUnwindSafe(|| drop(view)));
         }
-        if self.ops.is_empty() {
-            return false;
-        }
         let mut outcomes = self.outcomes.drain(..);
         for (state, count) in &self.ops {
             state.post(outcomes.by_ref().take(*count));
         }
-        true
+        !self.ops.is_empty()
     }
 }

@@ -11,7 +11,8 @@ use super::Connector;
 use crate::error::{Result, ensure};
 use crate::id::PeerId;
 use crate::memory::device::Accelerator;
-use crate::transport::device::{self, ChannelContext, DeviceOwnerEnd, DeviceReaderEnd, DeviceSource, Outbox};
+use crate::progress::Mailer;
+use crate::transport::device::{ChannelContext, DeviceOwnerEnd, DeviceReaderEnd, DeviceSource, Outbox};
 use crate::transport::ordered;
 use crate::wire::device::TargetDevice;
 use crate::wire::message::{Grant, Transport};
@@ -27,8 +28,9 @@ pub(super) struct DeviceChannels<End: ?Sized> {
     reader: PeerId,
     /// The reader's way to the owner's device queues.
     dialer: Option<Arc<dyn ordered::Dialer>>,
-    /// Called on any thread when a channel has a control message to send.
-    wake: Arc<dyn Fn() + Send + Sync>,
+    /// Hears when a channel has a control message to send.
+    wake: Mailer<()>,
+    make: fn(Transport, ChannelContext) -> Result<Box<End>>,
     open: Vec<Channel<End>>,
     /// Why pieces have been staged; each reason is logged once.
     logged: FxHashSet<String>,
@@ -39,10 +41,11 @@ impl<End: ?Sized> DeviceChannels<End> {
         connector: &Arc<Connector>,
         reader: PeerId,
         dialer: Option<Arc<dyn ordered::Dialer>>,
-        wake: impl Fn() + Send + Sync + 'static,
+        wake: Mailer<()>,
+        make: fn(Transport, ChannelContext) -> Result<Box<End>>,
     ) -> Self {
-        let (connector, wake) = (Arc::clone(connector), Arc::new(wake));
-        Self { connector, reader, dialer, wake, open: Vec::new(), logged: FxHashSet::default() }
+        let connector = Arc::clone(connector);
+        Self { connector, reader, dialer, wake, make, open: Vec::new(), logged: FxHashSet::default() }
     }
 
     pub fn find(&mut self, transport: Transport) -> Option<&mut End> {
@@ -53,23 +56,19 @@ impl<End: ?Sized> DeviceChannels<End> {
         self.open.iter_mut().map(|channel| (channel.transport, &mut *channel.end))
     }
 
-    fn find_or(
-        &mut self,
-        transport: Transport,
-        open: fn(Transport, ChannelContext) -> Result<Box<End>>,
-    ) -> Result<&mut End> {
+    pub fn end(&mut self, transport: Transport) -> Result<&mut End> {
         if self.find(transport).is_none() {
             let is_allowed = self.connector.config.device_transports.contains(transport);
             ensure!(is_allowed, Unsupported, "its peer may not use it");
-            let wake = Arc::clone(&self.wake);
-            let outbox = Outbox::new(move || wake());
+            let wake = self.wake.clone();
+            let outbox = Outbox::new(move || wake.post(()));
             let context = ChannelContext {
                 reader: self.reader,
                 outbox: Arc::clone(&outbox),
                 device_queues: Arc::clone(&self.connector.device_queues),
                 dialer: self.dialer.clone(),
             };
-            self.open.push(Channel { transport, end: open(transport, context)?, outbox });
+            self.open.push(Channel { transport, end: (self.make)(transport, context)?, outbox });
         }
         Ok(self.find(transport).expect("just opened"))
     }
@@ -83,33 +82,24 @@ impl<End: ?Sized> DeviceChannels<End> {
 }
 
 impl DeviceChannels<dyn DeviceReaderEnd> {
-    pub fn end(&mut self, transport: Transport) -> Result<&mut (dyn DeviceReaderEnd + 'static)> {
-        self.find_or(transport, device::open_reader)
-    }
-
     /// What the owner needs to know of the device on which a read is to land.
-    pub fn describe(
-        &mut self,
-        accelerator: &'static Accelerator,
-        for_group: bool,
-        direct: bool,
-    ) -> TargetDevice {
+    pub fn describe(&mut self, target: &'static Accelerator, for_group: bool, direct: bool) -> TargetDevice {
         let connector = Arc::clone(&self.connector);
         let config = &connector.config;
-        let transports = config.device_transports.by_preference().into_iter().filter(|&transport| {
-            transport.serves(accelerator.device())
+        let mut transports = config.device_transports.by_preference();
+        transports.retain(|&transport| {
+            transport.serves(target.device())
                 && config.is_offered(transport, for_group)
                 && self.find(transport).is_none_or(|end| end.is_usable())
         });
-        let mut transports: Vec<_> = transports.collect();
         transports.sort_by_key(|transport| !(for_group && transport.is_ordered()));
         let needs_queue = transports.iter().any(|transport| transport.is_ordered());
         TargetDevice {
-            queue: needs_queue.then(|| connector.device_queues.address(accelerator)),
+            queue: needs_queue.then(|| connector.device_queues.address(target)),
             transports,
             for_group,
-            identity: accelerator.identity,
-            unreachable: accelerator.properties.unreachable.clone(),
+            identity: target.identity,
+            unreachable: target.properties.unreachable.clone(),
             direct,
             insists: config.insists,
         }
@@ -117,10 +107,6 @@ impl DeviceChannels<dyn DeviceReaderEnd> {
 }
 
 impl DeviceChannels<dyn DeviceOwnerEnd> {
-    pub fn end(&mut self, transport: Transport) -> Result<&mut (dyn DeviceOwnerEnd + 'static)> {
-        self.find_or(transport, device::open_owner)
-    }
-
     /// The grant of the first channel that takes a piece; `None` if it is for the host channel.
     pub fn choose(&mut self, source: &DeviceSource, target: &TargetDevice) -> Result<Option<Grant>> {
         let mut reasons = Vec::new();
@@ -139,11 +125,8 @@ impl DeviceChannels<dyn DeviceOwnerEnd> {
         // How a framework allocates is not the caller's choice, so such memory moves in any case.
         let unexportable = target.transports.iter().any(|transport| transport.maps_devices())
             && source.view.allocations().iter().any(|allocation| !allocation.extent.exportable);
-        ensure!(
-            unexportable || !(target.insists || self.connector.config.insists),
-            Unsupported,
-            "no transport that was asked for joins the two devices ({reason})"
-        );
+        let may_stage = unexportable || !(target.insists || self.connector.config.insists);
+        ensure!(may_stage, Unsupported, "no transport that was asked for joins the two devices ({reason})");
         if !reasons.is_empty() && self.logged.insert(reason.clone()) {
             tracing::warn!(peer = %self.reader, %reason, "falling back to staging through the host");
         }

@@ -151,11 +151,8 @@ impl Connector {
         let local = self.contact.local && other.local && other.machine == self.contact.machine;
         let networked = self.contact.tcp.is_some() && other.tcp.is_some();
         let (ours, theirs) = (self.contact.transports, other.transports);
-        ensure!(
-            local || networked,
-            Unsupported,
-            "no transport reaches it: this peer has {ours:?}, and it {theirs:?}"
-        );
+        let reaches = local || networked;
+        ensure!(reaches, Unsupported, "no transport reaches it: this peer has {ours:?}, and it {theirs:?}");
         let mut socket = self.connect(other, local).await;
         if let Some(reason) = socket.as_ref().err().filter(|_| local && networked).cloned() {
             socket = Ok(self.connect(other, false).await?);
@@ -173,14 +170,6 @@ impl Connector {
             });
         }
         let leader_ip = *lock(&self.leader_ip);
-        let address = self.owner_address(owner, leader_ip)?;
-        socket::connect_tcp(address).await.map_err(|cause| match address.ip().is_loopback() && !leader_ip.is_loopback() {
-            true => unreachable(format_args!("{address} (it has ended, or is in another network namespace and needs TENSORWIRE_LISTEN)"), cause),
-            false => unreachable(address, cause),
-        })
-    }
-
-    fn owner_address(&self, owner: &Contact, leader_ip: IpAddr) -> Result<SocketAddr> {
         let mut address = owner.tcp.ok_or_else(|| error!(Unsupported, "it listens on no network"))?;
         if address.ip().is_unspecified() {
             address.set_ip(leader_ip);
@@ -190,7 +179,10 @@ impl Connector {
             Unsupported,
             "it is on another machine and listens only on {address}; give it TENSORWIRE_LISTEN or TENSORWIRE_ADVERTISE"
         );
-        Ok(address)
+        socket::connect_tcp(address).await.map_err(|cause| match address.ip().is_loopback() && !leader_ip.is_loopback() {
+            true => unreachable(format_args!("{address} (it has ended, or is in another network namespace and needs TENSORWIRE_LISTEN)"), cause),
+            false => unreachable(address, cause),
+        })
     }
 
     async fn open(&self, owner: &Contact, transport: Transport) -> Result<Opened<dyn ReaderEnd>> {
@@ -222,10 +214,8 @@ impl Connector {
         conn.send(&accepted.as_ref().map(drop)).await?;
         let (reader, transport, backend) = accepted?;
         let end = backend.open_owner(&mut conn).await?;
-        self.mailer.post(Mail::Server(ServerMail::Accepted(
-            reader,
-            Box::new(Opened { link: conn.into_link(), transport, end }),
-        )));
+        let opened = Box::new(Opened { link: conn.into_link(), transport, end });
+        self.mailer.post(Mail::Server(ServerMail::Accepted(reader, opened)));
         Ok(())
     }
 

@@ -5,8 +5,8 @@
 use std::sync::mpsc;
 
 use super::read::{Attempt, Piece, Read, Stage};
-use super::{Mail, Origin, PieceEnd, ReadEvent, Reader};
-use crate::error::{Error, ErrorKind, Result};
+use super::{Mail, Origin, ReadEvent, Reader};
+use crate::error::{Error, ErrorKind};
 use crate::id::{PeerId, ReadId};
 use crate::progress::Traffic;
 use crate::transfer::revoked;
@@ -19,7 +19,7 @@ const RETRIES_MAX: u32 = 4;
 impl Reader {
     pub(super) fn handle_landed(&mut self, id: ReadId, landed: Landed) {
         let Some(read) = self.reads.get_mut(&id) else { return };
-        read.stage = Stage::Checking;
+        read.stage = Stage::Checking { used_fallback: false };
         let owner = read.owner;
         match (read.abort.take(), landed) {
             (Some(cause), _) => self.abandon(id, &cause),
@@ -43,11 +43,11 @@ impl Reader {
         let owner = read.owner;
         match &read.stage {
             Stage::Queued => self.end_read(id, Some(cause)),
-            Stage::Asked { .. } | Stage::Checking => {
+            Stage::Asked { .. } | Stage::Checking { .. } => {
                 self.tell(owner, &ToOwner::Abandon { read: id });
                 self.end_read(id, Some(cause));
             }
-            Stage::Pulling(completion) => {
+            Stage::Pulling { completion, .. } => {
                 completion.upgrade().inspect(|completion| completion.abort(cause));
                 read.abort.get_or_insert_with(|| cause.clone());
                 if let Some(link) = self.link_to(owner) {
@@ -66,7 +66,8 @@ impl Reader {
     pub(super) fn end_read(&mut self, id: ReadId, cause: Option<&Error>) {
         let Some(mut read) = self.remove_read(id) else { return };
         read.take_watermarks();
-        let Read { owner, origin, pieces, used_fallback, .. } = read;
+        let Read { owner, origin, pieces, stage, .. } = read;
+        let used_fallback = matches!(stage, Stage::Checking { used_fallback: true });
         let host = self.owners.get_mut(&owner).and_then(|state| {
             state.window.deactivate(id);
             let transport = state.link.as_ref()?.transport;
@@ -120,17 +121,6 @@ impl Reader {
         if !again.is_empty() {
             self.queue_first(Read::new(owner, origin, again, Stage::Queued));
         }
-    }
-
-    pub(super) fn end_piece(
-        &mut self,
-        owner: PeerId,
-        origin: Origin,
-        piece: &Piece,
-        result: Result<Traffic>,
-    ) {
-        let Piece { index, offer, is_written, .. } = *piece;
-        self.events.push_back(ReadEvent::Piece(PieceEnd { origin, index, owner, offer, is_written, result }));
     }
 
     /// The sink has had the read's [`ReadEvent::Spoiled`].

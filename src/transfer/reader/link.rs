@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::Mail;
 use super::speculation::Speculation;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure};
 use crate::id::{OpId, ReadId};
 use crate::link::Port;
 use crate::progress::{Mailer, Silence};
@@ -15,7 +15,7 @@ use crate::transfer::connector::Opened;
 use crate::transfer::staging::ReceivePipeline;
 use crate::transfer::{Connector, LINK_READS_MAX};
 use crate::transport::ReaderEnd;
-use crate::transport::device::DeviceReaderEnd;
+use crate::transport::device::{self, DeviceReaderEnd};
 use crate::wire::directory::Contact;
 use crate::wire::message::{ToOwner, Transport};
 
@@ -81,6 +81,8 @@ pub(super) struct Outbound {
     pub staging: ReceivePipeline,
     pub port: Port,
     pub transport: Transport,
+    pub connector: Arc<Connector>,
+    pub mailer: Mailer<Mail>,
     /// Writing has failed. It closes when its last messages have been taken, since those may be verdicts.
     pub write_error: Option<Error>,
     silence: Silence,
@@ -96,15 +98,17 @@ impl Outbound {
         connector: &Arc<Connector>,
         mailer: &Mailer<Mail>,
     ) -> Result<Self> {
-        let (token, waker, dialer) =
-            (connector.poller.new_token(), mailer.clone(), connector.device_dialer(owner));
-        let wake = move || waker.post(Mail::Outbox(token));
+        let (token, dialer) = (connector.poller.new_token(), Some(connector.device_dialer(owner)));
+        let wake = mailer.map(move |()| Mail::Outbox(token));
+        let devices = DeviceChannels::new(connector, connector.peer(), dialer, wake, device::open_reader);
         Ok(Self {
             end,
-            devices: DeviceChannels::new(connector, connector.peer(), Some(dialer), wake),
+            devices,
             staging: ReceivePipeline::new(mailer.map(move |mail| Mail::Staging(token, mail))),
             port: Port::new(link, &connector.poller, token, false)?,
             transport,
+            connector: Arc::clone(connector),
+            mailer: mailer.clone(),
             write_error: None,
             silence: Silence::default(),
             stuck: Silence::default(),
@@ -134,32 +138,21 @@ impl Outbound {
     }
 
     /// Pings an owner that `is_awaited`. The error says why the link is given up.
-    pub fn tick(
-        &mut self,
-        period: Duration,
-        limit: Duration,
-        is_awaited: bool,
-        is_moving: bool,
-    ) -> Result<()> {
-        let has_moved = std::mem::replace(&mut self.progress, self.end.progress()) != self.progress;
-        let is_pulling = is_moving || self.staging.is_pulling();
+    pub fn tick(&mut self, period: Duration, is_awaited: bool, is_moving: bool) -> Result<()> {
         // Pings may wait behind the payload on a slow network, so bytes that land count as an answer.
-        if has_moved || !is_awaited {
+        if std::mem::replace(&mut self.progress, self.end.progress()) != self.progress {
             self.silence.reset();
-        }
-        if has_moved || !is_pulling {
             self.stuck.reset();
         }
-        if !is_awaited {
-            return Ok(());
+        if is_awaited {
+            self.port.link.queue(&ToOwner::Ping);
         }
-        self.port.link.queue(&ToOwner::Ping);
-        if self.silence.outlasts(period, limit) {
-            return Err(error!(PeerLost, "it has been silent for {limit:?}"));
-        }
-        match is_pulling && self.stuck.outlasts(period, limit) {
-            true => Err(error!(PeerLost, "no byte has come from it for {limit:?}")),
-            false => Ok(()),
-        }
+        let limit = self.connector.stall_timeout;
+        let is_silent = self.silence.outlasts_while(is_awaited, period, limit);
+        ensure!(!is_silent, PeerLost, "it has been silent for {limit:?}");
+        let is_pulling = is_awaited && (is_moving || self.staging.is_pulling());
+        let is_stuck = self.stuck.outlasts_while(is_pulling, period, limit);
+        ensure!(!is_stuck, PeerLost, "no byte has come from it for {limit:?}");
+        Ok(())
     }
 }

@@ -216,6 +216,11 @@ impl Reader {
         self.reads.remove(&id).inspect(|read| _ = self.by_op.remove(&(read.origin.op, id)))
     }
 
+    fn end_piece(&mut self, owner: PeerId, origin: Origin, piece: &Piece, result: Result<Traffic>) {
+        let Piece { index, offer, is_written, .. } = *piece;
+        self.events.push_back(ReadEvent::Piece(PieceEnd { origin, index, owner, offer, is_written, result }));
+    }
+
     fn queue_last(&mut self, owner: &Contact, id: ReadId) {
         let Some(op) = self.reads.get(&id).map(|read| read.origin.op) else { return };
         self.dial(owner).window.queue_of(op).push_back(id);
@@ -357,9 +362,7 @@ impl Reader {
 
     /// False if the link has no more.
     fn take_message(&mut self, owner: PeerId) -> Result<bool> {
-        let Some(link) = self.owners.get_mut(&owner).and_then(|state| state.link.as_mut()) else {
-            return Ok(false);
-        };
+        let Some(OwnerState { link: Some(link), .. }) = self.owners.get_mut(&owner) else { return Ok(false) };
         let Some(message) = link.port.link.take()? else {
             let Some(error) = &link.write_error else { return Ok(false) };
             return if link.port.link.fill() == Ok(true) { Ok(true) } else { Err(error.clone()) };
@@ -377,7 +380,7 @@ impl Reader {
         };
         match (message, read.filter(is_running)) {
             (ToReader::Granted { read: id, grants }, Some(read)) => {
-                let is_pulling = read.pull(id, grants, link, &self.connector, &self.mailer)?;
+                let is_pulling = read.pull(id, grants, link)?;
                 if !is_pulling {
                     self.end_read(id, None);
                 }
@@ -432,12 +435,12 @@ impl Reader {
 
     /// Gives up the owners that have been silent for too long while a read waited, or while they were `awaited`.
     pub fn tick(&mut self, period: Duration, awaited: &[PeerId]) {
-        let (limit, mut frozen) = (self.connector.stall_timeout, Vec::new());
+        let mut frozen = Vec::new();
         for (&owner, state) in &mut self.owners {
             let Some(link) = &mut state.link else { continue };
             let is_awaited = state.window.active().next().is_some() || awaited.contains(&owner);
             let is_moving = state.window.active().any(|id| self.reads.get(&id).is_some_and(Read::is_moving));
-            frozen.extend(link.tick(period, limit, is_awaited, is_moving).err().map(|cause| (owner, cause)));
+            frozen.extend(link.tick(period, is_awaited, is_moving).err().map(|cause| (owner, cause)));
             self.unflushed.extend(is_awaited.then_some(owner));
         }
         frozen.into_iter().for_each(|(owner, cause)| self.close_link(owner, &cause));

@@ -11,8 +11,8 @@ use crate::layout::{Batch, Selection, SgList};
 use crate::memory::View;
 use crate::memory::copy::{self, Stores};
 use crate::memory::device::{Accelerator, Readiness};
-use crate::progress::{Mailer, Path};
-use crate::transfer::{Connector, INLINE_BYTES_MAX, unasked};
+use crate::progress::Path;
+use crate::transfer::{INLINE_BYTES_MAX, unasked};
 use crate::transport::device::DeviceTarget;
 use crate::transport::{Completion, Pulled, Target, Watermarks};
 use crate::wire::message::{Ask, Grant, ToOwner, Transport};
@@ -51,17 +51,16 @@ pub(super) struct Attempt {
 impl Piece {
     /// `target` lies in `view`, which is writable.
     pub fn new(index: u32, offer: OfferId, selection: Selection, target: SgList, view: &View) -> Self {
-        let (view, attempt) = (view.clone(), Attempt::default());
         Self {
             index,
             offer,
             selection,
             target,
-            view,
+            view: view.clone(),
             is_in_place: false,
             is_written: false,
             retries: 0,
-            attempt,
+            attempt: Attempt::default(),
         }
     }
 
@@ -104,9 +103,15 @@ pub(super) enum Stage {
         /// The host channel may write its targets, although they are on a device.
         direct: bool,
     },
-    /// Only the channels hold the completion.
-    Pulling(Weak<Completion>),
-    Checking,
+    Pulling {
+        /// Only the channels hold it.
+        completion: Weak<Completion>,
+        /// Some of its pieces are staged or on a device channel, and so may have to wait their turn.
+        is_patient: bool,
+    },
+    Checking {
+        used_fallback: bool,
+    },
     /// All its pieces have failed, and what they had written is being cleared.
     Clearing,
 }
@@ -121,23 +126,11 @@ pub(super) struct Read {
     watermarks: Option<Arc<Watermarks>>,
     /// Why it is to end as soon as nothing writes its targets.
     pub abort: Option<Error>,
-    pub used_fallback: bool,
-    /// Some of its pieces are staged or on a device channel, and so may have to wait their turn.
-    is_patient: bool,
 }
 
 impl Read {
     pub fn new(owner: PeerId, origin: Origin, pieces: Vec<Piece>, stage: Stage) -> Self {
-        Self {
-            owner,
-            origin,
-            pieces,
-            stage,
-            watermarks: None,
-            abort: None,
-            used_fallback: false,
-            is_patient: false,
-        }
+        Self { owner, origin, pieces, stage, watermarks: None, abort: None }
     }
 
     pub fn readiness(&self) -> Readiness {
@@ -146,7 +139,7 @@ impl Read {
 
     /// Whether the host channel should be moving its bytes.
     pub fn is_moving(&self) -> bool {
-        !self.is_patient && matches!(self.stage, Stage::Pulling(_))
+        matches!(self.stage, Stage::Pulling { is_patient: false, .. })
     }
 
     pub fn ask(&mut self, id: ReadId, link: &mut Outbound) {
@@ -192,14 +185,7 @@ impl Read {
     }
 
     /// Hands each granted piece to its channel. False if all were refused.
-    pub fn pull(
-        &mut self,
-        id: ReadId,
-        grants: Vec<Grant>,
-        link: &mut Outbound,
-        connector: &Connector,
-        mailer: &Mailer<Mail>,
-    ) -> Result<bool> {
+    pub fn pull(&mut self, id: ReadId, grants: Vec<Grant>, link: &mut Outbound) -> Result<bool> {
         let (&Stage::Asked { direct, .. }, true) = (&self.stage, grants.len() == self.pieces.len()) else {
             return Err(error!(Io, "it sent a grant out of turn"));
         };
@@ -214,7 +200,7 @@ impl Read {
             let (sg_list, view) = (piece.target.clone(), piece.view.clone());
             let on_host = sg_list.device().is_host();
             if !on_host && device_use.is_none() {
-                device_use = connector.device_use();
+                device_use = link.connector.device_use();
             }
             (len_bytes, piece.attempt.path) = (len_bytes + sg_list.len(), Path::of(&grant));
             match grant {
@@ -226,27 +212,23 @@ impl Read {
                 Grant::Device { transport, locator } if transport.serves(sg_list.device()) => {
                     link.devices.end(transport)?;
                     piece.attempt.channel = Some(transport);
-                    on_devices.entry(transport).or_default().push(DeviceTarget {
-                        index,
-                        view,
-                        sg_list,
-                        locator,
-                    });
+                    let target = DeviceTarget { index, view, sg_list, locator };
+                    on_devices.entry(transport).or_default().push(target);
                 }
                 _ => return Err(unasked("a kind of grant")),
             }
         }
-        self.is_patient = !staged.is_empty() || !on_devices.is_empty();
-        if targets.is_empty() && !self.is_patient {
+        let is_patient = !staged.is_empty() || !on_devices.is_empty();
+        if targets.is_empty() && !is_patient {
             return Ok(false);
         }
-        let mailer = mailer.clone();
+        let mailer = link.mailer.clone();
         self.watermarks = Some(Arc::new(Watermarks::new(self.pieces.len())));
         let completion = Completion::with_watermarks(len_bytes, self.watermarks.clone(), move |landed| {
             drop(device_use);
             mailer.post(Mail::Landed(id, landed))
         });
-        self.stage = Stage::Pulling(Arc::downgrade(&completion));
+        self.stage = Stage::Pulling { completion: Arc::downgrade(&completion), is_patient };
         // SAFETY: the targets lie in writable views that their sink holds until their pieces end, which those of a
         // read in this stage do only after its completion.
         unsafe {
@@ -268,25 +250,21 @@ impl Read {
             let attempt = &mut self.pieces[failure.index as usize].attempt;
             (attempt.failure, attempt.is_retryable) = (Some(failure.error), failure.is_retryable);
         }
-        self.used_fallback = used_fallback;
+        self.stage = Stage::Checking { used_fallback };
         ToOwner::Check { read: id, failed, fallback: used_fallback }
     }
 
     /// `bytes` are those of an inline read's pieces that were not refused.
     pub fn take_verdict(&mut self, refused: Vec<(u32, Error)>, bytes: &[u8]) -> Result<()> {
         let inline = matches!(self.stage, Stage::Asked { inline: true, .. });
-        ensure!(inline || matches!(self.stage, Stage::Checking), Io, "it sent a verdict out of turn");
+        ensure!(inline || matches!(self.stage, Stage::Checking { .. }), Io, "it sent a verdict out of turn");
         self.refuse(refused)?;
         if !inline {
             return Ok(());
         }
         let passed = || self.pieces.iter().filter(|piece| piece.attempt.refusal.is_none());
-        let len_bytes = bytes.len() as u64;
-        ensure!(
-            passed().map(Piece::len_bytes).sum::<u64>() == len_bytes,
-            Io,
-            "it sent the wrong number of bytes"
-        );
+        let len_bytes = passed().map(Piece::len_bytes).sum();
+        ensure!(bytes.len() as u64 == len_bytes, Io, "it sent the wrong number of bytes");
         let (packed, mut at) = (SgList::contiguous(bytes.as_ptr().expose_provenance() as u64, len_bytes), 0);
         for piece in passed() {
             // SAFETY: the lengths were just checked, and the piece holds its writable view.

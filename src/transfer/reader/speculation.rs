@@ -22,12 +22,11 @@ pub(super) struct Speculation {
 impl Reader {
     /// Does nothing unless there is a link that is free for it. `len_bytes` are to land in host memory.
     pub fn speculate(&mut self, owner: PeerId, op: OpId, name: OfferName, len_bytes: u64) {
-        let Some(state) = self.owners.get_mut(&owner).filter(|_| len_bytes <= INLINE_BYTES_MAX) else {
-            return;
-        };
+        let Some(state) = self.owners.get_mut(&owner) else { return };
         let is_free = state.speculation.as_ref().is_none_or(|last| last.answer.is_some());
         // On one machine the offer table is quicker.
-        if is_free && state.link.as_ref().is_some_and(|link| !link.transport.shares_memory()) {
+        let is_remote = state.link.as_ref().is_some_and(|link| !link.transport.shares_memory());
+        if is_free && is_remote && len_bytes <= INLINE_BYTES_MAX {
             state.speculation = Some(Speculation { op, read: None, answer: None });
             self.tell(owner, &ToOwner::SpeculativeRead { name, len_bytes });
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::{Admitted, Asker, LinkId, Mail, OfferSource, Remote};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, ensure};
 use crate::id::{OfferId, PeerId, ReadId};
 use crate::layout::{Batch, Selection, SgList};
 use crate::limits::FRAME_BYTES_MAX;
@@ -18,7 +18,7 @@ use crate::transfer::connector::Opened;
 use crate::transfer::staging::{SendMail, SendPipeline};
 use crate::transfer::{Connector, INLINE_BYTES_MAX};
 use crate::transport::OwnerEnd;
-use crate::transport::device::{DeviceOwnerEnd, DeviceSource};
+use crate::transport::device::{self, DeviceOwnerEnd, DeviceSource};
 use crate::wire::directory::Consumer;
 use crate::wire::message::{Ask, Exposure, Grant, OfferBytes, OfferName, ToReader, Transport};
 
@@ -77,10 +77,11 @@ impl Inbound {
         connector: &Arc<Connector>,
         mailer: &Mailer<Mail>,
     ) -> Result<Self> {
-        let (id, waker) = (LinkId(connector.poller.new_token()), mailer.clone());
+        let id = LinkId(connector.poller.new_token());
+        let wake = mailer.map(move |()| Mail::Outbox(id));
         Ok(Self {
             end,
-            devices: DeviceChannels::new(connector, reader, None, move || waker.post(Mail::Outbox(id))),
+            devices: DeviceChannels::new(connector, reader, None, wake, device::open_owner),
             staging: SendPipeline::new(mailer.map(move |mail| Mail::Staging(id, mail))),
             port: Port::new(link, &connector.poller, id.0, true)?,
             connector: Arc::clone(connector),
@@ -154,11 +155,8 @@ impl Inbound {
             source.admit(self.asker(ask), offers).zip(&ask.pieces).map(select).collect();
         let sg_lists = || admissions.iter().flatten().map(|admission| &admission.1);
         let len_bytes = sg_lists().map(SgList::len).fold(0, u64::saturating_add);
-        ensure!(
-            len_bytes <= if ask.inline { INLINE_BYTES_MAX } else { i64::MAX as u64 },
-            Io,
-            "the reader asked for {len_bytes} bytes in one read"
-        );
+        let limit = if ask.inline { INLINE_BYTES_MAX } else { i64::MAX as u64 };
+        ensure!(len_bytes <= limit, Io, "the reader asked for {len_bytes} bytes in one read");
         if !ask.inline || sg_lists().any(|sg_list| !sg_list.device().is_host()) {
             return self.grant(ask, admissions, source);
         }
@@ -175,9 +173,8 @@ impl Inbound {
                 if let Some(shared) = self.end.shared_memory() {
                     shared.share_segment(&admitted.view, &mut self.port.link);
                 }
-                source
-                    .check(asker, offer, Traffic::over(self.remote.transport, sg_list.len()))
-                    .map(|()| sg_list)
+                let traffic = Traffic::over(self.remote.transport, sg_list.len());
+                source.check(asker, offer, traffic).map(|()| sg_list)
             });
             match checked {
                 // SAFETY: the SG list is host memory of an offer that was admitted in this turn.
@@ -219,33 +216,38 @@ impl Inbound {
             let (len_bytes, on_device) = (sg_list.len(), !sg_list.device().is_host());
             described += sg_list.description_bytes();
             let is_describable = described <= DESCRIPTION_BYTES_MAX;
-            let (route, grant) = if len_bytes > 0 && (on_device || ask.target_device.is_some()) {
+            let mut device_source = None;
+            let grant = if len_bytes > 0 && (on_device || ask.target_device.is_some()) {
                 let _guards = [guard, on_device.then(|| self.connector.device_use()).flatten()];
-                let piece = DeviceSource { index, view, sg_list, _guards };
-                let (route, grant) =
-                    if is_describable { self.route(&piece, ask) } else { (Route::Staged, Grant::Staged) };
+                let piece = device_source.insert(DeviceSource { index, view, sg_list, _guards });
+                let grant = if is_describable { self.route(piece, ask) } else { Grant::Staged };
                 if let Grant::Exposed(exposure) = &grant
                     && let Exposure::Registered(_, table) = &**exposure
                 {
                     described += table.description_bytes();
                 }
-                routed.push((route, piece));
-                (route, grant)
+                grant
             } else if is_describable
                 && let Some(exposure) =
                     self.end.expose(&view, &sg_list, ask.reaches_unmapped, &mut self.port.link)
             {
-                (Route::Exposed, Grant::Exposed(Box::new(exposure)))
+                Grant::Exposed(Box::new(exposure))
             } else {
                 served.push(sg_list);
                 views.push(view);
-                (Route::Served(views.len() - 1), Grant::Served)
+                Grant::Served
             };
-            if !matches!(grants.push_mut(grant), Grant::Refused(_)) {
-                source.begin_grant(offer, asker.consumer);
-                let piece = pieces.push_mut(GrantedPiece { index, offer, len_bytes, route, refusal: None });
-                self.connector.counters.count_sent(piece.transport(self.remote.transport), len_bytes);
-            }
+            let route = match *grants.push_mut(grant) {
+                Grant::Refused(_) => continue,
+                Grant::Exposed(_) => Route::Exposed,
+                Grant::Served => Route::Served(views.len() - 1),
+                Grant::Staged => Route::Staged,
+                Grant::Device { transport, .. } => Route::Device(transport),
+            };
+            routed.extend(device_source.map(|piece| (route, piece)));
+            source.begin_grant(offer, asker.consumer);
+            let piece = pieces.push_mut(GrantedPiece { index, offer, len_bytes, route, refusal: None });
+            self.connector.counters.count_sent(piece.transport(self.remote.transport), len_bytes);
         }
         if !pieces.is_empty() {
             self.reads.insert(ask.read, GrantedRead { asker, pieces });
@@ -260,25 +262,17 @@ impl Inbound {
     }
 
     /// Chooses for a piece that has bytes and a device on at least one side. The channels keep no source yet.
-    fn route(&mut self, piece: &DeviceSource, ask: &Ask) -> (Route, Grant) {
-        let (target, on_device) = (ask.target_device.as_deref(), !piece.sg_list.device().is_host());
-        match target.filter(|_| on_device).map(|target| self.devices.choose(piece, target)) {
-            Some(Ok(Some(grant @ Grant::Device { transport, .. }))) => {
-                return (Route::Device(transport), grant);
-            }
-            Some(Err(refusal)) => return (Route::Exposed, Grant::Refused(refusal)),
-            _ => {}
+    fn route(&mut self, piece: &DeviceSource, ask: &Ask) -> Grant {
+        let target = ask.target_device.as_deref();
+        if let Some(target) = target.filter(|_| !piece.sg_list.device().is_host())
+            && let Some(chosen) = self.devices.choose(piece, target).transpose()
+        {
+            return chosen.unwrap_or_else(Grant::Refused);
         }
         let is_direct = ask.reaches_unmapped && target.is_none_or(|target| target.direct);
-        match self
-            .end
-            .device_direct()
-            .filter(|_| is_direct)
-            .and_then(|end| end.expose(&piece.view, &piece.sg_list))
-        {
-            Some(exposure) => (Route::Exposed, Grant::Exposed(Box::new(exposure))),
-            None => (Route::Staged, Grant::Staged),
-        }
+        let direct = self.end.device_direct().filter(|_| is_direct);
+        let exposure = direct.and_then(|end| end.expose(&piece.view, &piece.sg_list));
+        exposure.map_or(Grant::Staged, |exposure| Grant::Exposed(Box::new(exposure)))
     }
 
     /// Hands the routed pieces of a read to their device channels, or to staging.
@@ -299,17 +293,11 @@ impl Inbound {
     }
 
     /// Answers the check of a read. One that is unknown has had `Revoked` as its answer.
-    pub fn judge(
-        &mut self,
-        read: ReadId,
-        failed: &[u32],
-        used_fallback: bool,
-        source: &mut impl OfferSource,
-    ) {
+    pub fn judge(&mut self, read: ReadId, failed: &[u32], fell_back: bool, source: &mut impl OfferSource) {
         let Some(GrantedRead { asker, pieces }) = self.reads.get(&read) else { return };
         let mut host = self.remote.transport;
         if let Some(fallback) =
-            host.fallback().filter(|&other| used_fallback && self.connector.config.transports.contains(other))
+            host.fallback().filter(|&other| fell_back && self.connector.config.transports.contains(other))
         {
             let on_host = pieces.iter().filter(|piece| piece.transport(host) == host);
             self.connector.counters.move_sent(host, fallback, on_host.map(|piece| piece.len_bytes).sum());
@@ -362,12 +350,10 @@ impl Inbound {
                     Route::Exposed => {}
                     Route::Served(position) => self.end.recall(read, position),
                     Route::Staged => self.staging.recall(read, piece.index, refusal, &mut *self.end),
-                    Route::Device(transport) => self
-                        .devices
-                        .find(transport)
-                        .expect("it has the piece")
-                        .sources()
-                        .recall(read, piece.index),
+                    Route::Device(transport) => {
+                        let end = self.devices.find(transport).expect("it has the piece");
+                        end.sources().recall(read, piece.index)
+                    }
                 }
             }
             let refused = granted.pieces.iter().map(|piece| Some((piece.index, piece.refusal.clone()?)));
@@ -382,21 +368,18 @@ impl Inbound {
     }
 
     /// A reader is pinged only while it holds up the source or a device. The error says why the link is given up.
-    pub fn tick(&mut self, period: Duration, limit: Duration, source: &mut impl OfferSource) -> Result<()> {
+    pub fn tick(&mut self, period: Duration, source: &mut impl OfferSource) -> Result<()> {
         if let Some(shared) = self.end.shared_memory() {
             shared.unshare_freed(&mut self.port.link);
         }
-        ensure!(
-            !self.staging.is_stuck(period, limit),
-            Device,
-            "the device has finished no copy for {limit:?}"
-        );
+        let limit = self.connector.stall_timeout;
+        let is_stuck = self.staging.is_stuck(period, limit);
+        ensure!(!is_stuck, Device, "the device has finished no copy for {limit:?}");
         let holds_device = self.pieces().any(|piece| matches!(piece.route, Route::Staged | Route::Device(_)));
-        if !source.waits_for(self.remote.link, self.granted()) && !holds_device {
-            self.silence.reset();
-        } else if self.silence.outlasts(period, limit) {
-            return Err(error!(PeerLost, "it has been silent for {limit:?}"));
-        } else {
+        let is_awaited = source.waits_for(self.remote.link, self.granted()) || holds_device;
+        let is_silent = self.silence.outlasts_while(is_awaited, period, limit);
+        ensure!(!is_silent, PeerLost, "it has been silent for {limit:?}");
+        if is_awaited {
             self.port.link.queue(&ToReader::Ping);
         }
         Ok(())

@@ -152,11 +152,8 @@ impl Server {
                     link.answer_speculative(&name, len_bytes, source)
                 }
                 ToOwner::Check { read, failed, fallback } => {
-                    ensure!(
-                        failed.len() <= MESSAGE_ITEMS_MAX,
-                        Io,
-                        "the reader checked more pieces than a read has"
-                    );
+                    let is_sound = failed.len() <= MESSAGE_ITEMS_MAX;
+                    ensure!(is_sound, Io, "the reader checked more pieces than a read has");
                     link.judge(read, &failed, fallback, source);
                     self.turns_have_moved |= link.end_read(read, source);
                 }
@@ -247,25 +244,21 @@ impl Server {
         for id in self.unflushed.drain().collect::<SmallVec<[_; 8]>>() {
             let Some(link) = self.links.get_mut(&id) else { continue };
             let was_paused = link.port.is_paused();
-            match link.flush() {
-                Ok(()) if was_paused && !link.port.is_paused() => {
-                    let result = self.take_messages(id, source);
-                    self.conclude(id, result, source);
-                }
-                Ok(()) => {}
-                Err(error) => {
-                    // A reader that has gone may have reported first.
-                    self.drain(id, source);
-                    self.conclude(id, Err(error), source);
-                }
+            if let Err(error) = link.flush() {
+                // A reader that has gone may have reported first.
+                self.drain(id, source);
+                self.conclude(id, Err(error), source);
+            } else if was_paused && !link.port.is_paused() {
+                let result = self.take_messages(id, source);
+                self.conclude(id, result, source);
             }
         }
     }
 
     pub fn tick(&mut self, period: Duration, source: &mut impl OfferSource) {
-        let (limit, mut frozen) = (self.connector.stall_timeout, Vec::new());
+        let mut frozen = Vec::new();
         for (&id, link) in &mut self.links {
-            frozen.extend(link.tick(period, limit, source).err().map(|cause| (id, cause)));
+            frozen.extend(link.tick(period, source).err().map(|cause| (id, cause)));
             self.unflushed.extend((link.port.link.unsent_bytes() > 0).then_some(id));
         }
         frozen.into_iter().for_each(|(id, cause)| self.conclude(id, Err(cause), source));

@@ -6,14 +6,13 @@ use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
-use super::{CHUNKS_MAX, SlotSupply};
+use super::{CHUNKS_MAX, Slot, SlotSupply};
 use crate::error::{Error, Result, ensure};
 use crate::id::ReadId;
 use crate::layout::SgList;
 use crate::limits::STAGING_SLOT_BYTES;
 use crate::link::Link;
-use crate::memory::View;
-use crate::memory::device::{Direction, StagingSlot};
+use crate::memory::device::Direction;
 use crate::progress::Mailer;
 use crate::transfer::unasked;
 use crate::transport::{Completion, Landed, ReaderEnd, Target};
@@ -21,7 +20,7 @@ use crate::wire::device::{Chunk, ChunkPart};
 use crate::wire::message::{Grant, ToOwner};
 
 pub(crate) enum ReceiveMail {
-    Slot(Result<StagingSlot>),
+    Slot(Slot),
     /// The host channel has let go of this chunk.
     Landed(ReadId),
 }
@@ -45,11 +44,7 @@ struct ChunkPlan {
 
 impl StagedRead {
     /// Settles the parts that have no bytes to come.
-    fn plan(
-        &mut self,
-        parts: Vec<ChunkPart>,
-        slot: Option<Result<&StagingSlot, &Error>>,
-    ) -> Result<ChunkPlan> {
+    fn plan(&mut self, parts: Vec<ChunkPart>, slot: Option<&Slot>) -> Result<ChunkPlan> {
         let mut plan = ChunkPlan::default();
         for ChunkPart { index, range, grant } in parts {
             let found = self.targets.binary_search_by_key(&index, |target| target.index);
@@ -76,7 +71,7 @@ impl StagedRead {
             };
             ensure!(plan.len_bytes + len <= STAGING_SLOT_BYTES, Io, "it sent a chunk that fits no slot");
             self.completion.touch(index, range.end);
-            let (mut view, mut sg_list): (&View, _) = (&target.view, target.sg_list.slice(range));
+            let (mut view, mut sg_list) = (&target.view, target.sg_list.slice(range));
             if let Some(Ok(slot)) = slot {
                 let pinned = slot.sg_list(plan.len_bytes, len);
                 plan.onward.push((pinned.clone(), sg_list));
@@ -101,7 +96,8 @@ pub(crate) struct ReceivePipeline {
 
 impl ReceivePipeline {
     pub fn new(mailer: Mailer<ReceiveMail>) -> Self {
-        let (reads, waiting, pulling, slots) = Default::default();
+        let (reads, waiting, pulling) = Default::default();
+        let slots = SlotSupply::new(Direction::ToDevice, mailer.map(ReceiveMail::Slot));
         Self { mailer, reads, waiting, pulling, slots }
     }
 
@@ -151,13 +147,10 @@ impl ReceivePipeline {
     fn pump(&mut self, end: &mut dyn ReaderEnd, link: &mut Link) -> Result<()> {
         while let Some(chunk) = self.waiting.front() {
             let staged = self.reads.get(&chunk.read).ok_or_else(|| unasked("a chunk"))?;
-            let mut slot = None;
-            if let Some(accelerator) = staged.targets[0].view.accelerator() {
-                let (holds, callback) = (self.is_pulling(), || self.mailer.callback(ReceiveMail::Slot));
-                slot = self.slots.take(accelerator, Direction::ToDevice, holds, callback);
-                if slot.is_none() {
-                    break;
-                }
+            let (accelerator, holds) = (staged.targets[0].view.accelerator(), self.is_pulling());
+            let slot = accelerator.and_then(|accelerator| self.slots.take(accelerator, holds));
+            if accelerator.is_some() && slot.is_none() {
+                break;
             }
             self.pull(slot, end, link)?;
         }
@@ -165,16 +158,10 @@ impl ReceivePipeline {
         Ok(())
     }
 
-    fn pull(
-        &mut self,
-        slot: Option<Result<StagingSlot>>,
-        end: &mut dyn ReaderEnd,
-        link: &mut Link,
-    ) -> Result<()> {
+    fn pull(&mut self, slot: Option<Slot>, end: &mut dyn ReaderEnd, link: &mut Link) -> Result<()> {
         let Chunk { read, id, parts } = self.waiting.pop_front().expect("the caller has seen it");
         let staged = self.reads.get_mut(&read).expect("the caller has seen it");
-        let ChunkPlan { targets, mut onward, len_bytes } =
-            staged.plan(parts, slot.as_ref().map(Result::as_ref))?;
+        let ChunkPlan { targets, mut onward, len_bytes } = staged.plan(parts, slot.as_ref())?;
         let whole = Arc::clone(&staged.completion);
         if staged.unpulled_bytes == 0 {
             self.reads.remove(&read);

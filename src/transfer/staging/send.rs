@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::{CHUNKS_MAX, SlotSupply};
+use super::{CHUNKS_MAX, Slot, SlotSupply};
 use crate::error::{Error, Result};
 use crate::id::ReadId;
 use crate::layout::{Batch, SgList};
@@ -28,7 +28,7 @@ const CHUNK_BIT: u64 = 1 << 63;
 const DESCRIPTION_BYTES_MAX: usize = 256 << 10;
 
 pub(crate) enum SendMail {
-    Slot(Result<StagingSlot>),
+    Slot(Slot),
     /// The device has filled the slot of a chunk.
     Filled(ReadId, Vec<HostPart>, StagingSlot),
 }
@@ -102,7 +102,8 @@ pub(crate) struct SendPipeline {
 
 impl SendPipeline {
     pub fn new(mailer: Mailer<SendMail>) -> Self {
-        let (reads, chunks, slots, stuck) = Default::default();
+        let (reads, chunks, stuck) = Default::default();
+        let slots = SlotSupply::new(Direction::ToHost, mailer.map(SendMail::Slot));
         Self { mailer, reads, chunks, last_id: 0, slots, stuck }
     }
 
@@ -143,11 +144,7 @@ impl SendPipeline {
 
     /// Counts a tick; true once the device has finished no copy for `limit`.
     pub fn is_stuck(&mut self, period: Duration, limit: Duration) -> bool {
-        if !self.chunks.values().any(|chunk| chunk.is_filling) {
-            self.stuck.reset();
-            return false;
-        }
-        self.stuck.outlasts(period, limit)
+        self.stuck.outlasts_while(self.chunks.values().any(|chunk| chunk.is_filling), period, limit)
     }
 
     /// [`Self::pump`] must follow.
@@ -167,13 +164,10 @@ impl SendPipeline {
         while self.chunks.len() < CHUNKS_MAX
             && let Some(next) = self.reads.front()
         {
-            let mut slot = None;
-            if let Some(accelerator) = next.spans[0].accelerator() {
-                let (holds, callback) = (!self.chunks.is_empty(), || self.mailer.callback(SendMail::Slot));
-                slot = self.slots.take(accelerator, Direction::ToHost, holds, callback);
-                if slot.is_none() {
-                    break;
-                }
+            let (accelerator, holds) = (next.spans[0].accelerator(), !self.chunks.is_empty());
+            let slot = accelerator.and_then(|accelerator| self.slots.take(accelerator, holds));
+            if accelerator.is_some() && slot.is_none() {
+                break;
             }
             let (id, spans) = self.cut_chunk();
             match slot.transpose() {
@@ -194,13 +188,11 @@ impl SendPipeline {
 
     fn cut_chunk(&mut self) -> (ReadId, Vec<Span>) {
         let mut staged = self.reads.pop_front().expect("the caller has seen it");
-        let (spans, StagedRead { read, reaches_unmapped, .. }) = (staged.cut(), &staged);
+        let StagedRead { read, reaches_unmapped, .. } = staged;
         self.last_id += 1;
-        let (id, read, reaches_unmapped) = (ReadId(CHUNK_BIT | self.last_id), *read, *reaches_unmapped);
-        self.chunks.insert(
-            id,
-            SentChunk { read, reaches_unmapped, is_filling: true, slot: None, served: Vec::new() },
-        );
+        let (id, spans) = (ReadId(CHUNK_BIT | self.last_id), staged.cut());
+        let chunk = SentChunk { read, reaches_unmapped, is_filling: true, slot: None, served: Vec::new() };
+        self.chunks.insert(id, chunk);
         self.reads.extend((!staged.spans.is_empty()).then_some(staged));
         (id, spans)
     }
@@ -211,11 +203,8 @@ impl SendPipeline {
             let pinned = slot.sg_list(at, range.end - range.start);
             at += pinned.len();
             pairs.extend(source.iter().map(|source| (source.sg_list.slice(range.clone()), pinned.clone())));
-            parts.push(HostPart {
-                index: *index,
-                range: range.clone(),
-                memory: Ok((slot.memory.clone(), pinned)),
-            });
+            let memory = Ok((slot.memory.clone(), pinned));
+            parts.push(HostPart { index: *index, range: range.clone(), memory });
         }
         let accelerator = slot.accelerator();
         let then = self.mailer.callback(move |copied: Result<()>| {
@@ -224,13 +213,12 @@ impl SendPipeline {
             }
             SendMail::Filled(id, parts, slot)
         });
-        // SAFETY: the callback holds the sources and the slot.
-        unsafe {
-            accelerator.dma.copy(Direction::ToHost, pairs, move |copied| {
-                drop(spans);
-                then(copied);
-            })
+        let done = move |copied| {
+            drop(spans);
+            then(copied);
         };
+        // SAFETY: `done` holds the sources and the slot.
+        unsafe { accelerator.dma.copy(Direction::ToHost, pairs, done) };
     }
 
     fn announce(
