@@ -9,8 +9,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 
-use super::start::{Settings, Start, Wiring};
-use super::{Context, Engine, Groups, Role};
+use super::{Context, Engine, Groups, Mail, Role, Settings, Start, Wiring};
 use crate::error::{Error, Result, error};
 use crate::id::{Key, OpId, PeerId};
 use crate::os::thread::{self, Runtime, lock, spin_until};
@@ -75,8 +74,7 @@ impl<R: Role> Shared<R> {
         keys: Vec<Key>,
         begin: impl FnOnce(&mut R, &mut Context, OpId, Vec<Key>),
     ) -> Result<Op> {
-        let (len, state) = (keys.len(), OpState::new(&keys, keys.len()));
-        self.open(verb, len, state, len, |role, cx, op| begin(role, cx, op, keys))
+        self.open(verb, keys.len(), keys, begin)
     }
 
     /// Starts an op that has no keys, and one outcome.
@@ -85,24 +83,24 @@ impl<R: Role> Shared<R> {
         verb: Verb,
         begin: impl FnOnce(&mut R, &mut Context, OpId),
     ) -> Result<Op> {
-        self.open(verb, 0, OpState::new(&[], 1), 1, begin)
+        self.open(verb, 1, Vec::new(), |role, cx, op, _| begin(role, cx, op))
     }
 
     fn open(
         self: &Arc<Self>,
         verb: Verb,
-        len: usize,
-        state: Arc<OpState>,
         outcomes: usize,
-        begin: impl FnOnce(&mut R, &mut Context, OpId),
+        keys: Vec<Key>,
+        begin: impl FnOnce(&mut R, &mut Context, OpId, Vec<Key>),
     ) -> Result<Op> {
+        let (len, state) = (keys.len(), OpState::new(&keys, outcomes));
         // A refused batch comes back out, so that its views are not dropped under the engine's lock.
         let mut begin = Some(begin);
         let id = self.with_engine(|engine| {
             let id = engine.cx.ops.open(verb, &state, outcomes)?;
             if let Some(begin) = begin.take_if(|_| outcomes > 0) {
                 engine.read_clock();
-                begin(&mut engine.role, &mut engine.cx, id);
+                begin(&mut engine.role, &mut engine.cx, id, keys);
             }
             Ok(id)
         })??;
@@ -242,8 +240,9 @@ impl<R: Role> Driver<R> {
         let (outer, alarm, ended) = (Poller::new()?, Waker::new()?, Waker::new()?);
         outer.add(&*connector.poller, LINKS, EventFlags::IN)?;
         outer.add(&alarm, ALARM, EventFlags::IN)?;
-        let (engine, (driven, driver_asleep)) =
-            (Mutex::new(Ok(Engine::new(wiring, uplink, role)?)), Default::default());
+        let role = role(&connector, wiring.inbox.mailer(Mail::Role));
+        let engine = Mutex::new(Ok(Engine::new(wiring, uplink, role)?));
+        let (driven, driver_asleep) = Default::default();
         let shared = Shared { engine, connector, groups, outer, alarm, driven, driver_asleep, ended };
         Ok(Self { shared: Arc::new(shared), threads: Mutex::new(None) })
     }

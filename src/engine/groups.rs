@@ -1,5 +1,6 @@
 //! The groups of which a peer is a member, as its listeners and its operator see them.
 
+use std::cmp::Reverse;
 use std::sync::{Arc, Mutex, Weak};
 
 use rustc_hash::FxHashMap;
@@ -32,10 +33,8 @@ pub(crate) struct Groups {
 
 impl Groups {
     pub fn get(&self, member: MemberId) -> Result<Arc<dyn GroupMember>> {
-        lock(&self.members)
-            .get(&member)
-            .and_then(Weak::upgrade)
-            .ok_or_else(|| error!(PeerLost, "it has left the group"))
+        let member = lock(&self.members).get(&member).and_then(Weak::upgrade);
+        member.ok_or_else(|| error!(PeerLost, "it has left the group"))
     }
 
     pub fn insert(&self, id: MemberId, member: Weak<dyn GroupMember>) {
@@ -50,15 +49,22 @@ impl Groups {
         lock(&self.members).contains_key(&id)
     }
 
-    pub fn all(&self) -> Vec<Arc<dyn GroupMember>> {
-        lock(&self.members).values().filter_map(Weak::upgrade).collect()
+    /// Keeps the activity's oldest `ops_max` ops. It takes the groups' locks, so the engine's must not be held.
+    pub fn describe(&self, activity: &mut Activity, ops_max: usize) {
+        let members: Vec<_> = lock(&self.members).values().filter_map(Weak::upgrade).collect();
+        members.iter().for_each(|member| member.describe(activity, ops_max));
+        activity.groups.sort_by(|a, b| a.group.cmp(&b.group));
+        // The engine's own order is exact, and ages are not.
+        if !activity.groups.is_empty() {
+            activity.ops.sort_by_key(|op| Reverse(op.age));
+        }
+        activity.ops.truncate(ops_max);
     }
 
     pub fn new_counters(&self) -> Arc<Counters> {
         let (past, present) = &mut *lock(&self.counters);
-        present
-            .extract_if(.., |counters| Arc::get_mut(counters).is_some())
-            .for_each(|ended| past.add(&ended));
+        let ended = present.extract_if(.., |counters| Arc::get_mut(counters).is_some());
+        ended.for_each(|ended| past.add(&ended));
         Arc::clone(present.push_mut(Arc::default()))
     }
 

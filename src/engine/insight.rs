@@ -2,15 +2,13 @@
 //!
 //! It is all worked out on request, from the state that the ops need anyway.
 
-use std::cmp::Reverse;
 use std::sync::{Arc, mpsc};
 
 use rustc_hash::FxHashMap;
 
-use super::{Engine, Groups, Role};
+use super::{Engine, Mail, Role};
 use crate::limits::{SURVEY_KEY_BYTES_MAX, SURVEY_OPS_MAX, SURVEY_PEERS_MAX};
-use crate::progress::{Counters, Mailer, TransportStats, Verb};
-use crate::session::Session;
+use crate::progress::{Counters, TransportStats, Verb};
 use crate::transport::NicStats;
 use crate::wire::directory::{Activity, Awaited, Request, SurveyReply, SurveyRequest};
 
@@ -33,26 +31,12 @@ pub struct Stats {
     pub nics: Vec<NicStats>,
 }
 
-/// An answer to a survey, with the groups added.
-pub(crate) struct Answer(SurveyRequest);
-
+#[derive(Default)]
 pub(super) struct Surveys {
-    mailer: Mailer<Answer>,
     /// Where the replies to this engine's own surveys go.
     askers: FxHashMap<u64, mpsc::Sender<SurveyReply>>,
     /// Questions of others whose answer is being completed.
     answering: usize,
-}
-
-impl Surveys {
-    pub fn new(mailer: Mailer<Answer>) -> Self {
-        Self { mailer, askers: FxHashMap::default(), answering: 0 }
-    }
-
-    pub fn send(&mut self, session: &mut Session, Answer(answer): Answer) {
-        self.answering -= 1;
-        session.push(Request::Survey(answer));
-    }
 }
 
 impl<R: Role> Engine<R> {
@@ -105,6 +89,12 @@ impl<R: Role> Engine<R> {
         self.surveys.askers.remove(&survey);
     }
 
+    /// An answer has had its groups added.
+    pub(super) fn send_answer(&mut self, answer: SurveyRequest) {
+        self.surveys.answering -= 1;
+        self.cx.session.push(Request::Survey(answer));
+    }
+
     pub(super) fn handle_survey(&mut self, reply: SurveyReply) {
         match reply {
             SurveyReply::Called { survey, .. } | SurveyReply::Answer { survey, .. } => {
@@ -114,27 +104,16 @@ impl<R: Role> Engine<R> {
             SurveyReply::Question { asker, survey } => {
                 self.surveys.answering += 1;
                 let mut activity = Box::new(self.activity(SURVEY_OPS_MAX));
-                let (groups, mailer) = (Arc::clone(&self.groups), self.surveys.mailer.clone());
+                let (groups, mailer) = (Arc::clone(&self.groups), self.inbox.mailer(Mail::Survey));
                 // A group takes the engine's lock under its own, so its own is taken elsewhere.
-                self.cx.connector.runtime.spawn(self.surveys.mailer.supervise(async move {
-                    add_groups(&groups, &mut activity, SURVEY_OPS_MAX);
+                self.cx.connector.runtime.spawn(mailer.clone().supervise(async move {
+                    groups.describe(&mut activity, SURVEY_OPS_MAX);
                     shorten(&mut activity);
-                    mailer.post(Answer(SurveyRequest::Answer { asker, survey, activity }));
+                    mailer.post(SurveyRequest::Answer { asker, survey, activity });
                 }));
             }
         }
     }
-}
-
-/// Keeps the oldest `ops_max` ops. It takes the groups' locks, so the engine's must not be held.
-pub(crate) fn add_groups(groups: &Groups, activity: &mut Activity, ops_max: usize) {
-    groups.all().iter().for_each(|member| member.describe(activity, ops_max));
-    activity.groups.sort_by(|a, b| a.group.cmp(&b.group));
-    // The engine's own order is exact, and ages are not.
-    if !activity.groups.is_empty() {
-        activity.ops.sort_by_key(|op| Reverse(op.age));
-    }
-    activity.ops.truncate(ops_max);
 }
 
 /// Holds an answer to the limits of a survey.

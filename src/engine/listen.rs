@@ -3,50 +3,35 @@
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 
-use super::{Groups, Settings};
+use super::{Mail, Role, Settings, Wiring};
 use crate::error::{Result, error};
-use crate::link::{Acceptor, Conn, broken, within};
+use crate::link::{Acceptor, broken, within};
 use crate::os::socket::{self, Listener};
-use crate::progress::Mailer;
 use crate::session::{self, Joined};
-use crate::transfer::Connector;
 use crate::wire::message::Greeting;
 
-pub(super) fn serve(
-    listener: Listener,
-    config: &session::Config,
-    connector: &Arc<Connector>,
-    groups: &Arc<Groups>,
-    session: &Mailer<session::Mail>,
-) {
-    let (connector, groups, session) = (Arc::clone(connector), Arc::clone(groups), session.clone());
-    tokio::spawn(Acceptor { listener, secret: config.secret.clone() }.run(move |conn, greeting| {
-        let admitted = admit(conn, greeting, Arc::clone(&connector), Arc::clone(&groups), session.clone());
-        within(connector.stall_timeout, admitted)
+pub(super) fn serve(acceptor: Acceptor, wiring: &Wiring<impl Role>) {
+    let (connector, groups) = (Arc::clone(&wiring.connector), Arc::clone(&wiring.groups));
+    let session = wiring.inbox.mailer(Mail::Session);
+    tokio::spawn(acceptor.run(move |mut conn, greeting| {
+        let (connector, groups, session) = (Arc::clone(&connector), Arc::clone(&groups), session.clone());
+        within(connector.stall_timeout, async move {
+            match greeting {
+                Greeting::Rank { member, rank } => {
+                    let member = groups.get(member);
+                    conn.send(&member.as_ref().map(drop)).await?;
+                    member.map(|member| member.admit(rank, conn))
+                }
+                Greeting::Dismissal { to } if to == connector.peer() => {
+                    let (taken, taking) = tokio::sync::oneshot::channel();
+                    session.post(session::Mail::Dismissed(taken));
+                    taking.await.map_err(|_| error!(Closed, "the peer is closed"))?;
+                    conn.send(&Result::<()>::Ok(())).await
+                }
+                greeting => connector.admit(conn, greeting).await,
+            }
+        })
     }));
-}
-
-async fn admit(
-    mut conn: Conn,
-    greeting: Greeting,
-    connector: Arc<Connector>,
-    groups: Arc<Groups>,
-    session: Mailer<session::Mail>,
-) -> Result<()> {
-    match greeting {
-        Greeting::Rank { member, rank } => {
-            let member = groups.get(member);
-            conn.send(&member.as_ref().map(drop)).await?;
-            member.map(|member| member.admit(rank, conn))
-        }
-        Greeting::Dismissal { to } if to == connector.peer() => {
-            let (taken, taking) = tokio::sync::oneshot::channel();
-            session.post(session::Mail::Dismissed(taken));
-            taking.await.map_err(|_| error!(Closed, "the peer is closed"))?;
-            conn.send(&Result::<()>::Ok(())).await
-        }
-        greeting => connector.admit(conn, greeting).await,
-    }
 }
 
 /// The listener for links from other machines, and the address to advertise for it.
@@ -69,12 +54,8 @@ pub(super) async fn bind(settings: &Settings, joined: &Joined) -> Result<(Listen
     let (listener, mut address) = Listener::tcp(&candidates)?;
     if let Some(advertise) = &settings.advertise {
         let resolved = socket::resolve("the address to advertise", advertise, Some(address.port())).await?;
-        address = resolved
-            .iter()
-            .find(|resolved| resolved.is_ipv4() == address.is_ipv4())
-            .or(resolved.first())
-            .copied()
-            .unwrap_or(address);
+        let same_family = resolved.iter().find(|resolved| resolved.is_ipv4() == address.is_ipv4());
+        address = *same_family.or(resolved.first()).unwrap_or(&address);
     } else if address.ip().is_unspecified() && !toward_node.ip().is_loopback() {
         address.set_ip(toward_node.ip());
     }

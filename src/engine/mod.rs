@@ -20,18 +20,15 @@ use crate::error::{Error, Result, error};
 use crate::id::{OfferId, OpId, PeerId};
 use crate::memory::device::UseGuard;
 use crate::os::Poller;
-use crate::progress::{Ended, Inbox, Mailer, Ops, Outcome, Verb};
+use crate::progress::{Ended, Inbox, Ops, Outcome, Verb};
 use crate::session::{self, Home, Outage, Session, Uplink};
 use crate::transfer::{self, Connector, OfferSource, ReadEvent, Reader, Server};
-use crate::wire::directory::{Awaited, Reply};
+use crate::wire::directory::{Awaited, Reply, SurveyRequest};
 pub(crate) use driver::{Driver, Shared};
 pub(crate) use groups::{GroupMember, Groups};
 pub use insight::Stats;
 use insight::Surveys;
-pub(crate) use insight::add_groups;
-#[cfg(test)]
-pub(crate) use start::Wiring;
-pub(crate) use start::{Settings, Start};
+pub(crate) use start::{Settings, Start, Wiring};
 
 /// How long closing waits for the leader to take the last messages.
 const FAREWELL: Duration = Duration::from_secs(1);
@@ -120,7 +117,7 @@ pub(crate) trait Role: Send + 'static {
 pub(crate) enum Mail<M> {
     Session(session::Mail),
     Transfer(transfer::Mail),
-    Survey(insight::Answer),
+    Survey(SurveyRequest),
     Role(M),
 }
 
@@ -139,22 +136,16 @@ pub(crate) struct Engine<R: Role> {
 }
 
 impl<R: Role> Engine<R> {
-    fn new(
-        wiring: start::Wiring<R>,
-        uplink: Uplink,
-        role: impl FnOnce(&Connector, Mailer<R::Mail>) -> R,
-    ) -> Result<Self> {
-        let start::Wiring { inbox, connector, joiner, groups, device_use } = wiring;
-        let (now, poller, role) =
-            (Instant::now(), &connector.poller, role(&connector, inbox.mailer(Mail::Role)));
+    fn new(wiring: Wiring<R>, uplink: Uplink, role: R) -> Result<Self> {
+        let Wiring { inbox, connector, joiner, groups, device_use } = wiring;
+        let (now, poller) = (Instant::now(), &connector.poller);
         poller.add(&*inbox, Poller::UNUSED_TOKEN, EventFlags::IN)?;
         let session =
             Session::new(now, joiner, uplink, poller, connector.offer_table().cloned(), role.is_store())?;
         connector.set_leader_ip(session.leader().address.ip());
         let (server, reader) = (Server::new(&connector), Reader::new(&connector));
         let cx = Context { now, ops: Ops::default(), session, reader, connector, last_offer: 0 };
-        let surveys = Surveys::new(inbox.mailer(Mail::Survey));
-        Ok(Self { server, cx, role, inbox, groups, surveys, alarm: now, device_use })
+        Ok(Self { server, cx, role, inbox, groups, surveys: Surveys::default(), alarm: now, device_use })
     }
 
     fn read_clock(&mut self) -> Instant {
@@ -188,7 +179,7 @@ impl<R: Role> Engine<R> {
             Mail::Transfer(transfer::Mail::Server(mail)) => {
                 self.server.handle_mail(mail, &mut self.role.source(&mut self.cx))
             }
-            Mail::Survey(answer) => self.surveys.send(&mut self.cx.session, answer),
+            Mail::Survey(answer) => self.send_answer(answer),
             Mail::Role(mail) => self.tell_role(Event::Mail(mail)),
         }
         self.route();

@@ -7,6 +7,7 @@ use std::time::Duration;
 use super::{Groups, Mail, Role, listen};
 use crate::error::Result;
 use crate::id::PeerId;
+use crate::link::Acceptor;
 use crate::memory::device::UseGuard;
 use crate::os::socket::Listener;
 use crate::progress::{Inbox, Mailer};
@@ -52,16 +53,18 @@ impl<R: Role> Wiring<R> {
         let (inbox, groups, device_use) = (Inbox::new()?, Arc::default(), Arc::default());
         let (listener, address) = tcp.unzip();
         let Settings { session, transport, .. } = settings;
-        let (secret, mailer) = (session.secret.clone(), inbox.mailer(Mail::Transfer));
+        let (secret, stall_timeout) = (session.secret.clone(), session.stall_timeout);
+        let mailer = inbox.mailer(Mail::Transfer);
         let connector =
-            Connector::new(id, address, transport, secret, session.stall_timeout, &device_use, mailer)?;
-        let (contact, mailer) = (&connector.contact, inbox.mailer(Mail::Session));
+            Connector::new(id, address, transport, secret.clone(), stall_timeout, &device_use, mailer)?;
+        let contact = &connector.contact;
         let local = contact.local.then(|| Listener::abstract_name(&contact.socket_name())).transpose()?;
+        let joiner = Joiner::new(session, contact.clone(), inbox.mailer(Mail::Session));
+        let wiring = Self { inbox, connector, joiner, groups, device_use };
         for listener in local.into_iter().chain(listener) {
-            listen::serve(listener, &session, &connector, &groups, &mailer);
+            listen::serve(Acceptor { listener, secret: secret.clone() }, &wiring);
         }
-        let joiner = Joiner::new(session, contact.clone(), mailer);
-        Ok(Self { inbox, connector, joiner, groups, device_use })
+        Ok(wiring)
     }
 
     pub(super) async fn open(id: PeerId, settings: Settings, start: Start) -> Result<(Self, Uplink)> {

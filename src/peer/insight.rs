@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 
 use super::Peer;
-use crate::engine::add_groups;
 use crate::error::{Result, ensure};
 use crate::wire::directory::{OpInfo, PeerInfo, SurveyReply};
 
@@ -15,7 +14,7 @@ impl Peer {
     pub fn ops(&self) -> Result<Vec<OpInfo>> {
         let shared = self.shared()?;
         let mut activity = shared.with_engine(|engine| engine.activity(usize::MAX))?;
-        add_groups(&shared.groups, &mut activity, usize::MAX);
+        shared.groups.describe(&mut activity, usize::MAX);
         Ok(activity.ops)
     }
 

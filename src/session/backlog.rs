@@ -74,10 +74,8 @@ impl Backlog {
             }
             let Some(left) = deadline.checked_duration_since(Instant::now()) else { break };
             let events = if is_sent { PollFlags::IN } else { PollFlags::IN | PollFlags::OUT };
-            let _ = rustix::event::poll(
-                &mut [PollFd::new(port.link.socket(), events)],
-                Timespec::try_from(left).ok().as_ref(),
-            );
+            let timeout = Timespec::try_from(left).ok();
+            let _ = rustix::event::poll(&mut [PollFd::new(port.link.socket(), events)], timeout.as_ref());
             if port.link.fill().is_err() {
                 break;
             }

@@ -121,11 +121,9 @@ impl Drop for HomeWatch {
     }
 }
 
-#[cfg(test)]
 impl Joined {
-    pub fn simulated(link: Link, welcome: Welcome, home: Option<Home>) -> Self {
-        let (address, leader) = ("the simulated leader".into(), ([0; 4], 0).into());
-        Self { link, welcome, address, leader, index: None, home, home_conn: None, watch: None }
+    pub fn new(link: Link, welcome: Welcome, home: Option<Home>, address: String, at: SocketAddr) -> Self {
+        Self { link, welcome, address, leader: at, index: None, home, home_conn: None, watch: None }
     }
 }
 
@@ -373,21 +371,11 @@ async fn follow_referrals(
             return Err(error!(Unavailable, "the node at {address} knows of no leader"));
         }
         let Some(mut leader) = welcome.leader else {
-            let shares_memory = config.opens_index;
-            let index = match shares_memory {
+            let index = match config.opens_index {
                 true => within(patience, Index::open(welcome.node, term, &config.secret)).await.ok(),
                 false => None,
             };
-            return Ok(Joined {
-                link: conn.into_link(),
-                index,
-                welcome,
-                address,
-                leader: at,
-                home,
-                home_conn: None,
-                watch: None,
-            });
+            return Ok(Joined { index, ..Joined::new(conn.into_link(), welcome, home, address, at) });
         };
         // That node shares the leader's machine.
         if leader.ip().is_loopback() && !at.ip().is_loopback() {

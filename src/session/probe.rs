@@ -19,20 +19,13 @@ pub(crate) fn patience(lease: Duration) -> Duration {
     recovery_period(lease) / 8 * 3
 }
 
-/// Lets one unanswered probe stay open, for as long as this lives.
-///
-/// Each new connection to a stopped leader takes a place in its accept queue, and a full queue gives no sign.
-#[derive(Debug, Default)]
-struct OpenProbe {
-    is_kept: AtomicBool,
-}
-
 struct Probe<Report> {
     address: SocketAddr,
     leader: LeaderId,
     patience: Duration,
     secret: Secret,
-    open_probe: Weak<OpenProbe>,
+    /// The [`Prober`]'s flag.
+    is_open: Weak<AtomicBool>,
     report: Report,
 }
 
@@ -46,9 +39,9 @@ impl<Report: Fn(Sighting)> Probe<Report> {
             Ok((socket, true)) => socket,
             Ok((socket, false)) => {
                 (self.report)(stopped);
-                if !self.open_probe.upgrade()?.is_kept.swap(true, Ordering::Relaxed) {
+                if !self.is_open.upgrade()?.swap(true, Ordering::Relaxed) {
                     self.keep_open(socket).await;
-                    self.open_probe.upgrade()?.is_kept.store(false, Ordering::Relaxed);
+                    self.is_open.upgrade()?.store(false, Ordering::Relaxed);
                 }
                 return Some(());
             }
@@ -64,14 +57,12 @@ impl<Report: Fn(Sighting)> Probe<Report> {
 
     /// Reports each keepalive that the machine acknowledges while the process stays silent.
     async fn keep_open(&self, mut socket: Fd) -> Option<()> {
-        while self.open_probe.strong_count() > 0 {
+        while self.is_open.strong_count() > 0 {
             let from = boot::uptime();
             socket::send_keepalive(&socket).ok()?;
             loop {
-                (socket, _) = socket::await_first_byte(socket, self.patience / 3)
-                    .await
-                    .ok()
-                    .filter(|heard| !heard.1)?;
+                let heard = socket::await_first_byte(socket, self.patience / 3).await;
+                (socket, _) = heard.ok().filter(|heard| !heard.1)?;
                 if socket::is_acknowledged(&socket) {
                     break;
                 } else if boot::uptime() > from + self.patience {
@@ -85,8 +76,11 @@ impl<Report: Fn(Sighting)> Probe<Report> {
 }
 
 /// Probes one leader, from the first time until that next answers.
+///
+/// One unanswered probe stays open for as long as this lives, and sets the flag. Each new connection to a stopped
+/// leader would take a place in its accept queue, and a full queue gives no sign.
 #[derive(Default)]
-pub(super) struct Prober(Arc<OpenProbe>);
+pub(super) struct Prober(Arc<AtomicBool>);
 
 impl Prober {
     /// What it finds comes as [`Mail::Sighting`].
@@ -97,12 +91,12 @@ impl Prober {
         if crate::testing::kernel::is_on() {
             return crate::testing::kernel::Call::Probe(leader).place();
         }
-        if self.0.is_kept.load(Ordering::Relaxed) {
+        if self.0.load(Ordering::Relaxed) {
             return;
         }
         let sightings = mailer.map(move |sighting| Mail::Sighting(leader, sighting));
         let (secret, report) = (config.secret.clone(), move |sighting| sightings.post(sighting));
-        let probe = Probe { address, leader, patience, secret, open_probe: Arc::downgrade(&self.0), report };
+        let probe = Probe { address, leader, patience, secret, is_open: Arc::downgrade(&self.0), report };
         runtime.spawn(mailer.supervise(async move { _ = probe.look().await }));
     }
 }
@@ -119,24 +113,18 @@ mod tests {
     fn a_stopped_leader_gives_more_signs_than_its_accept_queue_has_places() {
         let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         rustix::net::listen(&listener, 1).unwrap();
-        let (open_probe, signs) = (Arc::<OpenProbe>::default(), Cell::new(0));
-        let (weak, open_probe) = (Arc::downgrade(&open_probe), Cell::new(Some(open_probe)));
+        let (flag, signs) = (Arc::<AtomicBool>::default(), Cell::new(0));
+        let (is_open, flag) = (Arc::downgrade(&flag), Cell::new(Some(flag)));
         let report = |sighting: Sighting| {
             assert_eq!(sighting.sign, Sign::Stopped);
             signs.set(signs.get() + 1);
             if signs.get() == 6 {
-                open_probe.set(None);
+                flag.set(None);
             }
         };
         let (address, patience) = (listener.local_addr().unwrap(), Duration::from_millis(300));
-        let probe = Probe {
-            address,
-            leader: (NodeId(1), 0),
-            patience,
-            secret: Secret::new(""),
-            open_probe: weak,
-            report,
-        };
+        let probe =
+            Probe { address, leader: (NodeId(1), 0), patience, secret: Secret::new(""), is_open, report };
         tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(probe.look());
         assert_eq!(signs.get(), 6);
         assert_eq!(listener.accept().unwrap().0.read(&mut [0]).unwrap(), 0, "a keepalive is in the stream");

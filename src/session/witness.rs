@@ -110,12 +110,8 @@ impl Witness {
     }
 
     /// A leader that starts, or that wakes up, waits for the recovery period.
-    pub fn handle_sighting(
-        &mut self,
-        Sighting { sign, from, to }: Sighting,
-        lease: Duration,
-        is_elected: bool,
-    ) {
+    pub fn handle_sighting(&mut self, sighting: Sighting, lease: Duration, is_elected: bool) {
+        let Sighting { sign, from, to } = sighting;
         let until = end_of(from, recovery_period(lease));
         if to < self.leader_until {
             self.leader_until =
@@ -149,15 +145,8 @@ impl Witness {
             (false, false) => Continuity::None,
         };
         let pages = if continuity == Continuity::None { &[] } else { self.journal.pages() };
-        Some((
-            ReturnState {
-                position: self.position?,
-                continuity,
-                digest: self.digest.clone(),
-                pages: pages.len(),
-            },
-            pages,
-        ))
+        let (position, digest) = (self.position?, self.digest.clone());
+        Some((ReturnState { position, continuity, digest, pages: pages.len() }, pages))
     }
 }
 

@@ -128,7 +128,7 @@ impl World {
         };
         let home = self.services[self.scenario.services[own.service].home]
             .map(|home| self.processes[home].as_home());
-        Joined::simulated(link, welcome, home)
+        Joined::new(link, welcome, home, "the simulated leader".into(), ([0; 4], 0).into())
     }
 
     fn dial(&mut self, reader: usize, id: PeerId, deadline: Time) {
