@@ -35,7 +35,7 @@ pub(super) struct Evictor {
 
 impl Evictor {
     pub fn new(len_bytes: u64, spill_bytes: u64) -> Self {
-        let len_bytes = lines_for(len_bytes);
+        let len_bytes = if len_bytes > 0 { lines_for(len_bytes) } else { 0 };
         // With memory and disk both full, a value can come back only if another may go out first.
         let values = Values::new(len_bytes, if spill_bytes > 0 { spill_bytes + len_bytes } else { 0 });
         Self { values, len_bytes, spill_bytes, ..Self::default() }

@@ -120,7 +120,8 @@ impl Reader {
             tokens: FxHashMap::default(),
             reads: FxHashMap::default(),
             by_op: BTreeSet::new(),
-            last_id: 0,
+            // The recording that holds the wire to its version has 2 as the first id.
+            last_id: 1,
             events: VecDeque::new(),
             uncleared: Vec::new(),
             unread: SmallVec::new(),
