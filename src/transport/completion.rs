@@ -143,12 +143,9 @@ impl Completion {
 impl Drop for Completion {
     fn drop(&mut self) {
         let mut landed = std::mem::replace(&mut *lock(&self.landed), Ok(Pulled::default()));
-        let settled_bytes = *self.settled_bytes.get_mut();
-        if landed.is_ok() && settled_bytes != self.len_bytes {
-            landed = Err(error!(
-                Internal,
-                "the transport let go after {settled_bytes} of {} bytes", self.len_bytes
-            ));
+        let (settled_bytes, len_bytes) = (*self.settled_bytes.get_mut(), self.len_bytes);
+        if landed.is_ok() && settled_bytes != len_bytes {
+            landed = Err(error!(Internal, "the transport let go after {settled_bytes} of {len_bytes} bytes"));
         }
         if let Some(fire) = self.fire.take() {
             fire(landed);

@@ -61,13 +61,7 @@ pub(crate) trait Backend: Send + Sync {
 pub(crate) trait OwnerEnd: Send {
     /// Describes a piece of a view for a one-sided read, or returns `None` if it is to be served.
     /// What the reader needs first, such as descriptors, is queued on the link as [`ControlMessage`]s.
-    fn expose(
-        &mut self,
-        _: &View,
-        _piece: &SgList,
-        _reaches_unmapped: bool,
-        _: &mut Link,
-    ) -> Option<Exposure> {
+    fn expose(&mut self, _: &View, _: &SgList, _reaches_unmapped: bool, _: &mut Link) -> Option<Exposure> {
         None
     }
 

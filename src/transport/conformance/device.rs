@@ -128,15 +128,13 @@ impl Channel for DeviceChannel {
 
     fn grant(&mut self, read: ReadId, views: Vec<View>) -> Vec<Vec<u8>> {
         let (owner, reader) = (self.owner.as_mut().unwrap(), self.reader.as_mut().unwrap());
-        let source = |(index, view): (u32, View)| DeviceSource {
-            index,
-            sg_list: view.layout().sg_list(),
-            view,
-            _guards: [None, None],
-        };
-        let sources: Vec<_> = (0..).zip(views).map(source).collect();
-        let locators =
-            sources.iter().map(|source| owner.accept(source, &self.target_device).unwrap()).collect();
+        let (mut sources, mut locators) = (Vec::new(), Vec::new());
+        for (index, view) in (0..).zip(views) {
+            let source =
+                DeviceSource { index, sg_list: view.layout().sg_list(), view, _guards: [None, None] };
+            locators.push(owner.accept(&source, &self.target_device).unwrap());
+            sources.push(source);
+        }
         owner.serve(read, sources, &self.target_device);
         self.to_reader.take().iter().for_each(|message| reader.handle_control(message).unwrap());
         locators

@@ -207,9 +207,8 @@ fn a_large_tensor_takes_the_expected_path(mut pair: Pair<impl Channel>) {
 
 fn the_shortest_pieces_end_alone_and_among_others<C: Channel>(mut pair: Pair<C>) {
     for lens in [&[0][..], &[0, 5, 0, 0, MIB, 0]] {
-        pair.transfer(
-            &lens.iter().map(|&len| pair.piece(len, C::PIECE_BYTES_MIN.max(len))).collect::<Vec<_>>(),
-        );
+        let pieces: Vec<_> = lens.iter().map(|&len| pair.piece(len, C::PIECE_BYTES_MIN.max(len))).collect();
+        pair.transfer(&pieces);
     }
 }
 

@@ -63,10 +63,8 @@ enum ControlMessage {
 enum Locator {
     /// In the reader's own process.
     Local,
-    Exported {
-        sg_list: SgList,
-        exports: Vec<u64>,
-    },
+    /// In the owner's addresses, with the ids of the exports in which it lies.
+    Exported { sg_list: SgList, exports: Vec<u64> },
 }
 
 struct Owner {
@@ -93,9 +91,8 @@ impl Owner {
         ensure!(extent.exportable, Unsupported, "the offer's memory cannot be exported");
         let (_context, mut handle) = (accelerator.enter()?, sys::CUipcMemHandle { reserved: [0; 64] });
         // SAFETY: the pointer is to a local, and the driver only looks the address up.
-        cuda::check("cuIpcGetMemHandle", unsafe {
-            sys::cuIpcGetMemHandle(&mut handle, extent.addresses.start)
-        })?;
+        let result = unsafe { sys::cuIpcGetMemHandle(&mut handle, extent.addresses.start) };
+        cuda::check("cuIpcGetMemHandle", result)?;
         let (addresses, handle) =
             (extent.addresses.clone(), handle.reserved.map(|byte| byte.to_ne_bytes()[0]));
         self.outbox.send(&ControlMessage::Exported(Export { id, latch: self.latch, addresses, handle }));
@@ -119,16 +116,13 @@ impl DeviceOwnerEnd for Owner {
         }
         let (ours, theirs) = (gpu.identity, target_device.identity);
         ensure!(ours.machine == theirs.machine, Unsupported, "the two GPUs are in different machines");
-        ensure!(
-            !target_device.unreachable.contains(&ours.uuid)
-                && !gpu.properties.unreachable.contains(&theirs.uuid),
-            Unsupported,
-            "the two GPUs have no peer access to each other"
-        );
+        let are_apart = target_device.unreachable.contains(&ours.uuid)
+            || gpu.properties.unreachable.contains(&theirs.uuid);
+        ensure!(!are_apart, Unsupported, "the two GPUs have no peer access to each other");
         let (all, bounds) = (source.view.allocations(), source.view.layout().bounds());
-        let used = all.iter().filter(|allocation| {
-            allocation.extent.addresses.start < bounds.end && bounds.start < allocation.extent.addresses.end
-        });
+        let meets_view =
+            |addresses: &Range<u64>| addresses.start < bounds.end && bounds.start < addresses.end;
+        let used = all.iter().filter(|allocation| meets_view(&allocation.extent.addresses));
         let exports = used.map(|allocation| self.export(allocation)).collect::<Result<_>>()?;
         Ok(encode(&Locator::Exported { sg_list: source.sg_list.clone(), exports }))
     }

@@ -142,15 +142,13 @@ impl Reader {
         Self { context, exports, pulls, latch: None, refused }
     }
 
-    fn import(&mut self, id: u64, accelerator: &'static Accelerator) -> Result<Arc<Import>> {
-        let (received, imports) = self
-            .exports
-            .get_mut(&id)
-            .ok_or_else(|| error!(Io, "the owner named an export that it has not sent"))?;
-        let found =
-            imports.iter().find(|import| import.accelerator.device() == accelerator.device()).cloned();
-        Ok(found
-            .unwrap_or_else(|| Arc::clone(imports.push_mut(Arc::new(Import::new(received, accelerator))))))
+    fn import(&mut self, id: u64, gpu: &'static Accelerator) -> Result<Arc<Import>> {
+        let unsent = || error!(Io, "the owner named an export that it has not sent");
+        let (received, imports) = self.exports.get_mut(&id).ok_or_else(unsent)?;
+        if let Some(import) = imports.iter().find(|import| import.accelerator.device() == gpu.device()) {
+            return Ok(Arc::clone(import));
+        }
+        Ok(Arc::clone(imports.push_mut(Arc::new(Import::new(received, gpu)))))
     }
 
     fn piece(&mut self, read: ReadId, target: DeviceTarget, gpu: &'static Accelerator) -> Result<PieceCopy> {
@@ -212,10 +210,9 @@ impl DeviceReaderEnd for Reader {
         let (accelerator, refused) = (pull.accelerator, Arc::clone(&self.refused));
         *lock(&unopened) = Some(pull);
         accelerator.on_worker(move || {
-            let failures: FxHashMap<_, _> = closed
-                .into_iter()
-                .filter_map(|(index, import)| Some((index, import.upgrade()?.open().err()?)))
-                .collect();
+            let failure =
+                |(index, import): (u32, Weak<Import>)| Some((index, import.upgrade()?.open().err()?));
+            let failures: FxHashMap<_, _> = closed.into_iter().filter_map(failure).collect();
             let Some(pull) = lock(&unopened).take() else { return };
             if let Some(error) = failures.values().next() {
                 tracing::warn!(wanted = "cuda_ipc", reason = %error, "falling back to a slower transport");

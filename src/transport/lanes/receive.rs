@@ -78,13 +78,7 @@ impl Receiver {
 
     /// # Safety
     /// As for `ReaderEnd::pull`.
-    pub unsafe fn start(
-        &self,
-        read: ReadId,
-        targets: Batch,
-        indices: Vec<u32>,
-        completion: &Arc<Completion>,
-    ) {
+    pub unsafe fn start(&self, read: ReadId, targets: Batch, indices: Vec<u32>, completion: Arc<Completion>) {
         let len = targets.len();
         if len == 0 {
             return;
@@ -94,8 +88,7 @@ impl Receiver {
         if let Some(failure) = pulls.failure.as_ref().or(started.as_ref().err()) {
             return completion.abort(failure);
         }
-        let pull =
-            RunningPull { targets, indices, unlanded_bytes: len.into(), completion: Arc::clone(completion) };
+        let pull = RunningPull { targets, indices, unlanded_bytes: len.into(), completion };
         pulls.running.insert(read, Arc::new(pull));
         pulls.unasked.push_back(RangeRequest { read, range: 0..len });
         drop(pulls);
@@ -121,7 +114,7 @@ impl ReaderEnd for Receiver {
         let indices = targets.iter().map(|target| target.index).collect();
         let targets = targets.into_iter().map(|target| target.sg_list).collect();
         // SAFETY: the same contract.
-        unsafe { self.start(read, targets, indices, &completion) };
+        unsafe { self.start(read, targets, indices, completion) };
     }
 
     fn abort(&mut self, read: ReadId) {

@@ -66,10 +66,8 @@ impl OwnerEnd for Sender {
     }
 
     fn release(&mut self, read: ReadId) {
-        let served = lock(&self.reads.0).remove(&read);
-        if let Some(served) = served {
-            let_go(&served);
-        }
+        let Some(served) = lock(&self.reads.0).remove(&read) else { return };
+        let_go(&served);
     }
 }
 

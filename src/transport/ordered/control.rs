@@ -91,7 +91,6 @@ impl Control {
     pub fn new(queue: &Arc<DeviceQueue>, pairs_max: usize) -> Result<Self> {
         let (poller, me) = (Arc::new(Poller::new()?), queue.rank_id());
         poller.add(&*queue.inbox, INBOX, EventFlags::IN)?;
-        let (subtasks, groups, dialling, watchdogs, arrivals) = Default::default();
         let order = Order::new(me, pairs_max);
         #[cfg(debug_assertions)]
         let order = order.by_arrival(crate::os::env::number("DEBUG_ARRIVAL_ORDER", 0..=1)? == Some(1));
@@ -102,12 +101,12 @@ impl Control {
             poller,
             order,
             rotation: Rotation::new(me),
-            subtasks,
-            groups,
-            dialling,
+            subtasks: FxHashMap::default(),
+            groups: FxHashMap::default(),
+            dialling: FxHashMap::default(),
             running: None,
-            watchdogs,
-            arrivals,
+            watchdogs: FxHashMap::default(),
+            arrivals: FxHashMap::default(),
             last_serial: 0,
             start: Instant::now(),
         })
@@ -202,10 +201,8 @@ impl Control {
 
     /// Each dialer dials for itself, since the peers at its ends may close while their devices live on.
     fn dial(&mut self, rank_id: RankId, dialer: Arc<dyn Dialer>, subtasks: Vec<Subtask>) {
-        let mut open = self.dialling.values_mut();
-        if let Some(dialling) =
-            open.find(|dialling| dialling.rank_id == rank_id && Arc::ptr_eq(&dialling.dialer, &dialer))
-        {
+        let mut to_rank = self.dialling.values_mut().filter(|dialling| dialling.rank_id == rank_id);
+        if let Some(dialling) = to_rank.find(|dialling| Arc::ptr_eq(&dialling.dialer, &dialer)) {
             return dialling.submissions.push(subtasks);
         }
         let serial = self.next_serial();
@@ -222,8 +219,7 @@ impl Control {
         let Some(Dialling { rank_id, dialer, submissions }) = self.dialling.remove(&serial) else {
             return;
         };
-        let added = link.and_then(|link| self.add_link(rank_id, dialer.peer(), link));
-        match added {
+        match link.and_then(|link| self.add_link(rank_id, dialer.peer(), link)) {
             Ok(()) => submissions.into_iter().for_each(|subtasks| self.submit(subtasks)),
             Err(cause) => {
                 let error = cause.context(format_args!("cannot reach the device of peer {}", dialer.peer()));
@@ -443,9 +439,8 @@ impl Control {
     }
 
     fn signal(&self, step: StepId, signal: Signal) {
-        if let Some(Running { signals: Some(signals), .. }) =
-            self.running.as_ref().filter(|running| running.step == step)
-        {
+        let running = self.running.as_ref().filter(|running| running.step == step);
+        if let Some(Running { signals: Some(signals), .. }) = running {
             let _ = signals.send(signal);
         }
     }

@@ -80,12 +80,7 @@ pub(super) fn open_reader(context: ChannelContext) -> Result<Box<dyn DeviceReade
 }
 
 impl Reader {
-    fn start(
-        &mut self,
-        read: ReadId,
-        targets: Vec<DeviceTarget>,
-        completion: &Arc<Completion>,
-    ) -> Result<()> {
+    fn post(&mut self, read: ReadId, targets: Vec<DeviceTarget>, completion: &Arc<Completion>) -> Result<()> {
         let mut by_locator = BTreeMap::<Locator, Vec<_>>::new();
         for target in targets {
             by_locator.entry(decode(&target.locator)?).or_default().push(target);
@@ -136,7 +131,7 @@ fn copy_within(queue: &DeviceQueue, channel: u64, read: ReadId, task: Arc<Task>)
 impl DeviceReaderEnd for Reader {
     unsafe fn pull(&mut self, read: ReadId, targets: Vec<DeviceTarget>, completion: Arc<Completion>) {
         self.pulls.retain(|_, tasks| tasks.iter().any(|task| task.strong_count() > 0));
-        if let Err(error) = self.start(read, targets, &completion) {
+        if let Err(error) = self.post(read, targets, &completion) {
             completion.abort(&error);
             self.abort(read);
         }

@@ -15,7 +15,7 @@ use super::task::{INPUT, OUT, Operation, Ranges, ReduceSlice, Task, Transfer};
 use crate::error::{Error, Result, ensure, error};
 use crate::layout::{DType, SgList, Spec};
 use crate::limits::DEVICE_STEP_BYTES;
-use crate::memory::device::collective::{Call, Communicator, Library};
+use crate::memory::device::collective::{Call, Communicator};
 use crate::memory::device::{DeviceStream, Direction, awaited, poll_interval};
 use crate::memory::{Tensor, View};
 use crate::order::Comm;
@@ -39,13 +39,10 @@ pub(super) enum Signal {
     Id(Vec<u8>),
 }
 
-/// From a running step to the control thread.
+/// From a running step to the control thread. It has `Arrived` once it stands ready to create the communicator.
 pub(super) enum Report {
     Started,
-    /// The step stands ready to create the communicator.
-    Arrived {
-        plain: bool,
-    },
+    Arrived { plain: bool },
     Id(Vec<u8>),
     Ended(Result<()>),
 }
@@ -80,10 +77,7 @@ fn len_of(ranges: &Ranges) -> u64 {
 }
 
 /// Each range with its place in the staging memory.
-fn packed<'a>(
-    ranges: &'a Ranges,
-    staging: &'a SgList,
-) -> impl Iterator<Item = (u32, Range<u64>, SgList)> + 'a {
+fn packed(ranges: &Ranges, staging: &SgList) -> impl Iterator<Item = (u32, Range<u64>, SgList)> {
     ranges.iter().scan(0, |end, (index, range)| {
         let start = std::mem::replace(end, *end + (range.end - range.start));
         Some((*index, range.clone(), staging.slice(start..*end)))
@@ -102,9 +96,8 @@ impl Executor {
         if result.is_err() {
             self.release(job.comm);
         }
-        result.map_err(|error| {
-            error.context(format_args!("{} on {:?}", self.queue.transport, self.queue.accelerator))
-        })
+        let DeviceQueue { transport, accelerator, .. } = *self.queue;
+        result.map_err(|error| error.context(format_args!("{transport} on {accelerator:?}")))
     }
 
     pub fn release(&mut self, comm: Comm) {
@@ -139,11 +132,10 @@ impl Executor {
     }
 
     fn staging(&mut self) -> Result<SgList> {
-        while let Some(left) =
-            self.quarantined.front().map(|(since, _)| QUARANTINE.saturating_sub(since.elapsed()))
-            && (left.is_zero() || self.quarantined.len() >= QUARANTINED_MAX)
+        while let Some((since, _)) = self.quarantined.front()
+            && (since.elapsed() >= QUARANTINE || self.quarantined.len() >= QUARANTINED_MAX)
         {
-            std::thread::sleep(left);
+            std::thread::sleep(QUARANTINE.saturating_sub(since.elapsed()));
             self.quarantined.pop_front();
         }
         let staging = match self.staging.take() {
@@ -159,7 +151,7 @@ impl Executor {
 
     fn stage_and_call(&mut self, job: &Job) -> Result<()> {
         let staging = self.staging()?;
-        let address = self.staging.as_ref().expect("just made").layout().bounds().start;
+        let address = staging.bounds().start;
         let partner = job.rank ^ 1;
         match &job.work {
             Work::Send(transfer) => {
@@ -223,8 +215,8 @@ impl Executor {
         self.issue(job, call)?;
         let event = self.comms[&job.comm].stream.record()?;
         // The event of a call that has failed or was aborted fires too, so the others are asked after it.
-        self.wait(job, |library, comm| {
-            Ok((event.has_fired()? & library.has_settled(comm)?) && comm.stream.is_idle()?)
+        self.wait(job, |comm| {
+            Ok((event.has_fired()? & self.queue.library.has_settled(comm)?) && comm.stream.is_idle()?)
         })?;
         self.is_busy = false;
         Ok(())
@@ -235,7 +227,7 @@ impl Executor {
         self.is_busy = true;
         // SAFETY: the call lies in the staging memory, which is next used once the call has ended or `release` has run.
         unsafe { self.queue.library.issue(comm, call) }?;
-        self.wait(job, Library::has_settled)
+        self.wait(job, |comm| self.queue.library.has_settled(comm))
     }
 
     /// Whoever has the id goes on even if told to stop, since the others may be in a call that they cannot leave.
@@ -256,7 +248,7 @@ impl Executor {
             }
         };
         self.comms.insert(job.comm, comm);
-        self.wait(job, Library::has_settled)?;
+        self.wait(job, |comm| library.has_settled(comm))?;
         tracing::debug!(device = ?self.queue.accelerator, comm = ?job.comm, "created a communicator");
         // Now both are sure to come. Later one might be waiting for a partner that has evicted the pair.
         if library.connects_on_the_host() && matches!(job.comm, Comm::Pair { .. }) {
@@ -271,24 +263,19 @@ impl Executor {
         Ok(())
     }
 
-    fn wait(
-        &self,
-        job: &Job,
-        is_over: impl Fn(&'static dyn Library, &Communicator) -> Result<bool>,
-    ) -> Result<()> {
+    fn wait(&self, job: &Job, is_over: impl Fn(&Communicator) -> Result<bool>) -> Result<()> {
         let (comm, start) = (self.comms.get(&job.comm).ok_or_else(stopped)?, Instant::now());
         let mut over = Ok(false);
         spin_until(|| {
-            over = is_over(self.queue.library, comm);
+            over = is_over(comm);
             over != Ok(false)
         });
         while !over? {
-            if let Err(RecvTimeoutError::Disconnected) =
-                job.signals.recv_timeout(poll_interval(start.elapsed()))
-            {
+            let pause = poll_interval(start.elapsed());
+            if let Err(RecvTimeoutError::Disconnected) = job.signals.recv_timeout(pause) {
                 return Err(stopped());
             }
-            over = is_over(self.queue.library, comm);
+            over = is_over(comm);
         }
         Ok(())
     }

@@ -25,15 +25,12 @@ pub(super) struct Payload {
     pub transfer: Option<Arc<Transfer>>,
 }
 
-/// Variants are only appended.
+/// Variants are only appended. `Arrived` tells the coordinator that this rank stands ready to create the
+/// step's communicator.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum Frame {
     Order(Message<Payload>),
-    /// To the coordinator: this rank stands ready to create the step's communicator.
-    Arrived {
-        step: StepId,
-        plain: bool,
-    },
+    Arrived { step: StepId, plain: bool },
     Id(StepId, #[serde(with = "serde_bytes")] Vec<u8>),
     Ping,
     Pong,

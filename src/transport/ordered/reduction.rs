@@ -108,13 +108,12 @@ impl GroupCommunicator {
             });
         let pieces =
             [(OUT, out), (INPUT, input)].map(|(index, view)| (index, view.layout().sg_list(), view.clone()));
-        let task = Task::new(pieces, completion);
+        let task = Task::new(pieces.into_iter(), completion);
         let slice_bytes = DEVICE_STEP_BYTES / (parts + u64::from(scatters)) / ALIGNMENT * ALIGNMENT;
         let subtask = |start: u64| {
             let out = start..len_bytes.min(start + slice_bytes);
-            let inputs = (0..parts)
-                .map(|part| (INPUT, part * len_bytes + start..part * len_bytes + out.end))
-                .collect();
+            let input_of = |part| (INPUT, part * len_bytes + start..part * len_bytes + out.end);
+            let inputs = (0..parts).map(input_of).collect();
             let slice = Arc::new(ReduceSlice { inputs, out, dtype, op, scatters });
             Subtask::new(&task, Operation::Reduce(self.group_id, slice))
         };

@@ -70,12 +70,8 @@ pub(super) struct Task(Mutex<Option<Arc<Memory>>>);
 
 impl Task {
     /// Each SG list lies in the view beside it.
-    pub fn new(
-        pieces: impl IntoIterator<Item = (u32, SgList, View)>,
-        completion: Arc<Completion>,
-    ) -> Arc<Self> {
-        let (sg_lists, _views) =
-            pieces.into_iter().map(|(index, sg_list, view)| ((index, sg_list), view)).unzip();
+    pub fn new(pieces: impl Iterator<Item = (u32, SgList, View)>, completion: Arc<Completion>) -> Arc<Self> {
+        let (sg_lists, _views) = pieces.map(|(index, sg_list, view)| ((index, sg_list), view)).unzip();
         Arc::new(Self(Mutex::new(Some(Arc::new(Memory { sg_lists, _views, completion })))))
     }
 

@@ -100,10 +100,8 @@ impl PortInfo {
         };
         let mut paths = Vec::new();
         for (position, ours) in self.addresses_of(family) {
-            let alike = other
-                .addresses_of(family)
-                .filter(|(at, theirs)| *at == position || ours.shares_subnet(theirs));
-            paths.extend(alike.map(|(_, theirs)| (ours, theirs)));
+            let is_alike = |(at, theirs): &(usize, Address)| *at == position || ours.shares_subnet(theirs);
+            paths.extend(other.addresses_of(family).filter(is_alike).map(|(_, theirs)| (ours, theirs)));
         }
         paths.sort_by_key(|(ours, theirs)| !ours.shares_subnet(theirs));
         paths
@@ -132,12 +130,10 @@ pub(super) fn pair(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<PortPair> {
         for (their_index, their_port) in theirs.iter().enumerate() {
             let up = our_port.up && their_port.up;
             for (choice, (our, their)) in our_port.paths_to(their_port).into_iter().enumerate() {
-                let rank = (choice, our.family, !our.shares_subnet(&their), our_index.abs_diff(their_index));
                 let (ours, theirs) = (our_index, their_index);
-                ranked.push((
-                    rank,
-                    PortPair { ours, theirs, our_address: our, their_address: their, up, spare: true },
-                ));
+                let unlikeness = (our.family, !our.shares_subnet(&their), ours.abs_diff(theirs));
+                let pair = PortPair { ours, theirs, our_address: our, their_address: their, up, spare: true };
+                ranked.push(((choice, unlikeness), pair));
             }
         }
     }
@@ -153,9 +149,7 @@ pub(super) fn pair(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<PortPair> {
     }
     ranked.retain(|(_, pair)| pair.up || !pair.spare);
     // Past the limit, the other GIDs of like ports are worth more than pairs of unlike ports.
-    ranked.sort_by_key(|&((choice, family, apart, distance), pair)| {
-        (pair.spare, family, apart, distance, choice)
-    });
+    ranked.sort_by_key(|&((choice, unlikeness), pair)| (pair.spare, unlikeness, choice));
     ranked.into_iter().map(|(_, pair)| pair).take(RAILS_MAX).collect()
 }
 
@@ -177,19 +171,13 @@ mod tests {
     }
 
     fn infiniband() -> PortInfo {
-        PortInfo {
-            name: "ib".into(),
-            up: true,
-            addresses: Address::choose(&[entry(0, IBV_GID_TYPE_IB, "fe80::1")], false, None),
-        }
+        let table = [entry(0, IBV_GID_TYPE_IB, "fe80::1")];
+        PortInfo { name: "ib".into(), up: true, addresses: Address::choose(&table, false, None) }
     }
 
     fn rails(ours: &[PortInfo], theirs: &[PortInfo]) -> Vec<(usize, usize)> {
-        let mut rails: Vec<_> = pair(ours, theirs)
-            .iter()
-            .filter(|pair| !pair.spare)
-            .map(|pair| (pair.ours, pair.theirs))
-            .collect();
+        let used = pair(ours, theirs).into_iter().filter(|pair| !pair.spare);
+        let mut rails: Vec<_> = used.map(|pair| (pair.ours, pair.theirs)).collect();
         rails.sort_unstable();
         rails
     }
@@ -247,9 +235,7 @@ mod tests {
     fn ports_of_different_fabrics_or_without_an_address_make_no_rail() {
         let down = PortInfo { name: "down".into(), up: false, addresses: Vec::new() };
         assert_eq!(pair(&[infiniband(), down.clone()], &[roce("192.0.2.1"), down]), []);
-        assert_eq!(
-            rails(&[roce("192.0.2.1"), infiniband()], &[infiniband(), roce("192.0.2.2")]),
-            [(0, 1), (1, 0)]
-        );
+        let mixed = rails(&[roce("192.0.2.1"), infiniband()], &[infiniband(), roce("192.0.2.2")]);
+        assert_eq!(mixed, [(0, 1), (1, 0)]);
     }
 }

@@ -60,15 +60,14 @@ impl Chain {
 
     fn push(&mut self, next: ReadRequest) {
         self.len_bytes += next.len;
-        match self.requests.last_mut() {
-            Some(last)
-                if (last.source + last.len, last.target + last.len) == (next.source, next.target)
-                    && (last.source_key, last.target_key) == (next.source_key, next.target_key)
-                    && last.len + next.len <= self.request_bytes_max =>
-            {
-                last.len += next.len;
-            }
-            _ => self.requests.push(next),
+        if let Some(last) = self.requests.last_mut()
+            && (last.source + last.len, last.target + last.len) == (next.source, next.target)
+            && (last.source_key, last.target_key) == (next.source_key, next.target_key)
+            && last.len + next.len <= self.request_bytes_max
+        {
+            last.len += next.len;
+        } else {
+            self.requests.push(next);
         }
     }
 }
@@ -79,11 +78,8 @@ mod tests {
     use crate::wire::regions::Region;
 
     fn table(regions: &[(u64, u64, u32)]) -> Table {
-        let region = |&(start, end, key): &(u64, u64, u32)| Region {
-            addresses: start..end,
-            keys: [0, key][..].into(),
-        };
-        Table::new(regions.iter().map(region).collect())
+        let region = |(start, end, key)| Region { addresses: start..end, keys: [0, key][..].into() };
+        Table::new(regions.iter().copied().map(region).collect())
     }
 
     fn runs(source: u64, len: u64, count: u64, stride: i64) -> CopyStep {
@@ -112,11 +108,9 @@ mod tests {
     #[test]
     fn a_long_run_is_cut_at_the_message_limit_and_where_a_region_ends() {
         let sources = table(&[(0, 250, 1), (250, 600, 2)]);
-        assert_eq!(
-            lens(Chain::new(64, 1000, 100), &[runs(0, 400, 1, 0)], &sources),
-            Some(vec![100, 100, 50, 100, 50])
-        );
-        assert_eq!(lens(Chain::new(64, 1000, 100), &[runs(550, 51, 1, 0)], &sources), None);
+        let cut = |start, len| lens(Chain::new(64, 1000, 100), &[runs(start, len, 1, 0)], &sources);
+        assert_eq!(cut(0, 400), Some(vec![100, 100, 50, 100, 50]));
+        assert_eq!(cut(550, 51), None);
     }
 
     #[test]

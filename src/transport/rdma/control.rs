@@ -33,22 +33,13 @@ pub(super) enum ToOwner {
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) enum ToReader {
     /// With the buffer that the rail's probe may read.
-    Connected {
-        rail: u32,
-        answer: Result<(QueuePairInfo, Buffer)>,
-    },
+    Connected { rail: u32, answer: Result<(QueuePairInfo, Buffer)> },
     /// Sent unasked, so it may come before the grant.
-    Described {
-        read: ReadId,
-        description: Description,
-    },
+    Described { read: ReadId, description: Description },
     /// The owner is still pinning memory.
     Registering,
-    Released {
-        read: ReadId,
-    },
-    Packed {
-        slot: u8,
-        remote: Result<Buffer>,
-    },
+    /// The owner no longer serves this read.
+    Released { read: ReadId },
+    /// The answer to `Pack`, with the owner's slot.
+    Packed { slot: u8, remote: Result<Buffer> },
 }

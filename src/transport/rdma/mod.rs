@@ -35,7 +35,7 @@ use crate::link::Conn;
 use crate::memory::View;
 use crate::os::thread::lock;
 use crate::wire::transport::Transport;
-use address::PortInfo;
+use address::{PortInfo, PortPair};
 pub(super) use choice::NicChoice;
 pub(super) use nic::Nic;
 pub use nic::{NicInfo, NicStats, nics};
@@ -124,18 +124,13 @@ impl Rdma {
             };
             ports.iter().map(|port| format!("{} ({})", port.name, state(port))).collect::<Vec<_>>().join(", ")
         };
-        ensure!(
-            pairs.iter().any(|pair| pair.up),
-            Unsupported,
-            "no two NICs make a rail: this peer has {}, and the owner {}",
-            list(ours),
-            list(theirs)
-        );
+        if !pairs.iter().any(|pair| pair.up) {
+            let ports = format!("this peer has {}, and the owner {}", list(ours), list(theirs));
+            return Err(error!(Unsupported, "no two NICs make a rail: {ports}"));
+        }
         pairs.sort_by_key(|pair| (pair.spare, !self.registrar.nics[pair.ours].near));
-        Ok(pairs
-            .into_iter()
-            .map(|pair| Rail::new(pair, format!("{} to {}", ours[pair.ours].name, theirs[pair.theirs].name)))
-            .collect())
+        let name = |pair: PortPair| format!("{} to {}", ours[pair.ours].name, theirs[pair.theirs].name);
+        Ok(pairs.into_iter().map(|pair| Rail::new(pair, name(pair))).collect())
     }
 }
 
@@ -143,8 +138,7 @@ impl Backend for Rdma {
     fn open_owner<'a>(&'a self, conn: &'a mut Conn) -> Opening<'a, dyn OwnerEnd> {
         Box::pin(async move {
             let (ours, theirs) = self.greet(conn).await?;
-            let control = self.tcp.accept_streams(conn).await?.pop();
-            let control = control.ok_or_else(|| error!(Io, "the reader opened no socket"))?.into_link();
+            let control = self.tcp.accept_streams(conn).await?.remove(0).into_link();
             let sender = self.tcp.open_sender(conn, ours.allows_tcp && theirs.allows_tcp).await?;
             Ok(Box::new(Owner::new(self, control, sender)?) as Box<dyn OwnerEnd>)
         })

@@ -141,12 +141,8 @@ impl Nic {
             reasons.extend(state.as_ref().err().map(|reason| format!("{name} ({reason})")));
             nics.extend(nic.ok().map(|nic| (state.is_err(), nic)));
         }
-        ensure!(
-            nics.iter().any(|(down, _)| !down),
-            Unsupported,
-            "no NIC is usable for rdma: {}",
-            reasons.join(", ")
-        );
+        let is_any_up = nics.iter().any(|(down, _)| !down);
+        ensure!(is_any_up, Unsupported, "no NIC is usable for rdma: {}", reasons.join(", "));
         if nics.len() > NICS_MAX {
             nics.sort_by_key(|&(down, _)| down);
         }
@@ -169,11 +165,8 @@ impl Nic {
             self.hca.port(self.port).map_err(|cause| self.hca.failure("query the port", cause))?;
         let is_unmanaged = matches!(state.state, IBV_PORT_INIT | IBV_PORT_ARMED);
         ensure!(!is_unmanaged, Unsupported, "its port has a link but is not active; start a subnet manager");
-        ensure!(
-            state.state == IBV_PORT_ACTIVE,
-            Unsupported,
-            "its port is down; check the cable and `ip link`"
-        );
+        let is_active = state.state == IBV_PORT_ACTIVE;
+        ensure!(is_active, Unsupported, "its port is down; check the cable and `ip link`");
         let ethernet = state.link_layer == IBV_LINK_LAYER_ETHERNET;
         let addresses = Address::choose(&gids, ethernet, self.choice.gid_index);
         ensure!(
@@ -182,12 +175,8 @@ impl Nic {
             "it has no GID{}; give its interface an address in this network namespace",
             self.choice.gid_index.map_or_else(String::new, |index| format!(" at index {index}"))
         );
-        ensure!(
-            u16::from(self.choice.partition_index) < state.pkey_tbl_len.max(1),
-            Unsupported,
-            "it has no partition key at index {}",
-            self.choice.partition_index
-        );
+        let index = u16::from(self.choice.partition_index);
+        ensure!(index < state.pkey_tbl_len.max(1), Unsupported, "it has no partition key at index {index}");
         let chosen_mtu =
             self.choice.mtu_bytes.map_or(IBV_MTU_4096, |bytes| IBV_MTU_256 + (bytes / 256).ilog2());
         Ok(Up {

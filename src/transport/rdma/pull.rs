@@ -134,16 +134,11 @@ impl Pull {
     }
 
     pub fn describe(&mut self, description: Description) -> Result<()> {
-        for piece in
-            (0..self.indices.len()).filter(|&piece| matches!(description.keys.of(piece), Ok(Some(_))))
-        {
-            let fits =
-                |source: &SgList| source.is_sound() && source.len() == self.targets.sg_list(piece).len();
-            ensure!(
-                description.sg_lists.get(piece).is_some_and(fits),
-                Io,
-                "the owner described its memory wrongly"
-            );
+        let Description { sg_lists, keys } = &description;
+        for piece in (0..self.indices.len()).filter(|&piece| matches!(keys.of(piece), Ok(Some(_)))) {
+            let len = self.targets.sg_list(piece).len();
+            let fits = sg_lists.get(piece).is_some_and(|source| source.is_sound() && source.len() == len);
+            ensure!(fits, Io, "the owner described its memory wrongly");
         }
         self.theirs = Some(description);
         Ok(())
@@ -165,13 +160,8 @@ impl Pull {
     }
 
     fn mode(&self, piece: usize) -> Option<Result<CopyMode>> {
-        let tables = self.tables(piece)?;
-        Some(
-            tables.map(|(theirs, ours)| CopyMode {
-                owner_packs: theirs.is_none(),
-                reader_unpacks: ours.is_none(),
-            }),
-        )
+        let lacks_keys = self.tables(piece)?.map(|(theirs, ours)| (theirs.is_none(), ours.is_none()));
+        Some(lacks_keys.map(|(owner_packs, reader_unpacks)| CopyMode { owner_packs, reader_unpacks }))
     }
 
     /// The next bytes that go one way, which stay untaken; `None` if there are none, or no keys yet.
@@ -184,10 +174,9 @@ impl Pull {
             Err(error) => return Some((rest.start..rest.start + (share.end - share.start), Err(error))),
         };
         let reach_bytes = if mode.needs_slot() { SLOT_BYTES } else { reach_bytes };
-        let alike = self
-            .targets
-            .split(rest.start..rest.end.min(rest.start + reach_bytes))
-            .take_while(|(piece, share)| share.is_empty() || self.mode(*piece) == Some(Ok(mode)));
+        let reached = self.targets.split(rest.start..rest.end.min(rest.start + reach_bytes));
+        let alike =
+            reached.take_while(|(piece, share)| share.is_empty() || self.mode(*piece) == Some(Ok(mode)));
         let len_bytes: u64 = alike.map(|(_, share)| share.end - share.start).sum();
         Some((rest.start..rest.start + len_bytes, Ok(mode)))
     }

@@ -79,11 +79,9 @@ impl Backing {
     fn pays(&self, slices: &[Slice<'_>], nics: &[Nic]) -> bool {
         let doubtful =
             slices.iter().filter(|slice| matches!(slice.area.kind, AreaKind::Caller | AreaKind::Device(_)));
-        let mut costs = doubtful
-            .map(|slice| {
-                (slice, slice.lacking(nics).len() as u64 * (SLICE_COST_BYTES + slice.len_bytes() / 4))
-            })
-            .filter(|&(_, cost)| cost > 0);
+        let cost_on_each = |slice: &Slice<'_>| SLICE_COST_BYTES + slice.len_bytes() / 4;
+        let costs = doubtful.map(|slice| (slice, slice.lacking(nics).len() as u64 * cost_on_each(slice)));
+        let mut costs = costs.filter(|&(_, cost)| cost > 0);
         let Some((first, cost)) = costs.next() else { return true };
         let earlier_bytes = first.pins.copied_bytes.fetch_add(self.len_bytes, Ordering::Relaxed);
         earlier_bytes + if self.on_host { self.len_bytes } else { 0 }

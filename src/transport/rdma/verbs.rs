@@ -160,13 +160,11 @@ impl Hca {
     unsafe fn open(verbs: &'static Verbs, device: *mut ibv_device, name: &str) -> Result<Self> {
         let failed =
             |cause| error!(Unsupported, "cannot open it: {cause}; check /dev/infiniband and `ulimit -l`");
-        // SAFETY: the caller's contract, and each later call gets what the one before it made.
+        // SAFETY: the caller's contract.
+        let is_ib = unsafe { (*device).transport_type } == IBV_TRANSPORT_IB;
+        ensure!(is_ib, Unsupported, "it is neither InfiniBand nor RoCE (iWARP and EFA are not supported)");
+        // SAFETY: likewise, and each later call gets what the one before it made.
         unsafe {
-            ensure!(
-                (*device).transport_type == IBV_TRANSPORT_IB,
-                Unsupported,
-                "it is neither InfiniBand nor RoCE (iWARP and EFA are not supported)"
-            );
             let context = made((verbs.ibv_open_device)(device)).map_err(failed)?;
             let mut hca = Self {
                 name: name.to_owned(),
@@ -189,13 +187,8 @@ impl Hca {
         // SAFETY: the context is open, and both outputs have the stated room.
         let count = unsafe {
             done((self.verbs.ibv_query_port)(self.context, port, &raw mut state))?;
-            (self.verbs._ibv_query_gid_table)(
-                self.context,
-                gids.as_mut_ptr(),
-                GIDS_MAX,
-                0,
-                size_of::<ibv_gid_entry>(),
-            )
+            let entry_bytes = size_of::<ibv_gid_entry>();
+            (self.verbs._ibv_query_gid_table)(self.context, gids.as_mut_ptr(), GIDS_MAX, 0, entry_bytes)
         };
         gids.truncate(usize::try_from(count).map_err(|_| io::Error::from_raw_os_error(-count as i32))?);
         gids.retain(|entry| entry.port_num == u32::from(port));
@@ -236,11 +229,9 @@ impl Hca {
     /// Lets peers read these addresses, and this device write them if they are `writable`.
     pub fn register(self: &Arc<Self>, addresses: &Range<u64>, writable: bool) -> Result<Registration> {
         let (start, len) = (addresses.start, (addresses.end - addresses.start) as usize);
-        self.register_with(len, writable, |access| {
-            // SAFETY: the kernel checks the addresses. Only `QueuePair::read` makes the device write them.
-            unsafe {
-                (self.verbs.ibv_reg_mr_iova2)(self.domain, start as *mut libc::c_void, len, start, access)
-            }
+        // SAFETY: the kernel checks the addresses. Only `QueuePair::read` makes the device write them.
+        self.register_with(len, writable, |access| unsafe {
+            (self.verbs.ibv_reg_mr_iova2)(self.domain, start as *mut libc::c_void, len, start, access)
         })
     }
 

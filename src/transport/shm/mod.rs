@@ -100,13 +100,9 @@ impl Backend for Shm {
                 rings.push(ring);
             }
             conn.link().queue_fd(Arc::clone(&self.offer_table.memory));
-            conn.send(&ChannelInfo {
-                rings: rings.len(),
-                cookie_address: (&raw const *self.cookie).addr() as u64,
-                cookie: *self.cookie,
-                clock_ns: offer_table::clock_ns(),
-            })
-            .await?;
+            let (cookie, cookie_address) = (*self.cookie, (&raw const *self.cookie).addr() as u64);
+            let clock_ns = offer_table::clock_ns();
+            conn.send(&ChannelInfo { rings: rings.len(), cookie_address, cookie, clock_ns }).await?;
             conn.receive::<()>().await?;
             let sender = Sender::new(rings, &self.workers)?;
             Ok(Box::new(Owner { sender, shared: FxHashMap::default(), readv: self.readv }) as _)
@@ -118,9 +114,8 @@ impl Backend for Shm {
             let info: ChannelInfo = conn.receive().await?;
             ensure!((1..=RINGS_MAX).contains(&info.rings), Io, "the owner offered {} rings", info.rings);
             let link = conn.link();
-            let rings = (0..info.rings)
-                .map(|_| Ring::open(&link.take_fd()?, link.take_fd()?))
-                .collect::<Result<_>>()?;
+            let open_ring = |_| Ring::open(&link.take_fd()?, link.take_fd()?);
+            let rings = (0..info.rings).map(open_ring).collect::<Result<_>>()?;
             let offer_table = OfferTableReader::open(&link.take_fd()?, info.clock_ns)?;
             let pid = socket::remote_pid(link.socket()).filter(|_| self.readv);
             let process = Arc::new(Process::probe(pid, info.cookie_address, info.cookie));
@@ -157,15 +152,9 @@ impl Owner {
 }
 
 impl OwnerEnd for Owner {
-    fn expose(
-        &mut self,
-        view: &View,
-        piece: &SgList,
-        reaches_unmapped: bool,
-        link: &mut Link,
-    ) -> Option<Exposure> {
+    fn expose(&mut self, view: &View, piece: &SgList, may_readv: bool, link: &mut Link) -> Option<Exposure> {
         if view.segments().is_empty() {
-            let is_readable = self.readv && reaches_unmapped && piece.run_bytes() >= READV_RUN_BYTES_MIN;
+            let is_readable = self.readv && may_readv && piece.run_bytes() >= READV_RUN_BYTES_MIN;
             return is_readable.then(|| Exposure::Unmapped(piece.clone()));
         }
         self.share(view, link);

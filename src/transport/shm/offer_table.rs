@@ -106,18 +106,15 @@ impl OfferTableReader {
         memory.reserve_exact(len_bytes as usize);
         let bounce = memory.as_mut_ptr().expose_provenance() as u64;
         // SAFETY: the bounce buffer has room for the run, and one that is located lies in a mapping.
-        let is_copied = unsafe {
-            match segment {
-                Some(segment) => owner
-                    .segments
-                    .locate(segment, address, len_bytes)
-                    .map(|address| copy::contiguous(address, bounce, len_bytes))
-                    .is_some(),
-                None => owner.process.read_run(address, bounce, len_bytes),
+        unsafe {
+            if let Some(segment) = segment {
+                let Some(mapped) = owner.segments.locate(segment, address, len_bytes) else { return false };
+                copy::contiguous(mapped, bounce, len_bytes);
+            } else if !owner.process.read_run(address, bounce, len_bytes) {
+                return false;
             }
-        };
-        let is_sound = is_copied
-            && self.entries.is_current(seq)
+        }
+        let is_sound = self.entries.is_current(seq)
             && clock_ns().saturating_add(self.lead_ns) < self.entries.deadline().load(Ordering::Relaxed);
         let bounce = SgList::contiguous(bounce, len_bytes);
         if is_sound {

@@ -45,11 +45,8 @@ impl OneSidedPull {
                 Some(Exposure::Unmapped(sg_list)) => (sg_list, false),
                 _ => return Err(error!(Io, "the owner exposed memory to a NIC over shm")),
             };
-            ensure!(
-                sg_list.is_sound() && sg_list.len() == target.len(),
-                Io,
-                "the owner described its memory wrongly"
-            );
+            let fits = sg_list.is_sound() && sg_list.len() == target.len();
+            ensure!(fits, Io, "the owner described its memory wrongly");
             sources.push(Source { index, sg_list, is_mapped, has_failed: false.into() });
             targets.push(target);
         }

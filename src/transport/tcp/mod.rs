@@ -73,17 +73,11 @@ impl Tcp {
     /// Takes the sockets that the other end of a link opens with [`Self::dial_streams`].
     pub async fn accept_streams(&self, conn: &mut Conn) -> Result<Vec<Conn>> {
         let count: usize = conn.receive().await?;
-        ensure!(
-            (1..=Self::STREAMS_MAX).contains(&count),
-            LimitExceeded,
-            "the reader asked for {count} streams"
-        );
+        let is_allowed = (1..=Self::STREAMS_MAX).contains(&count);
+        ensure!(is_allowed, LimitExceeded, "the reader asked for {count} streams");
         let (ticket, (admit, mut admitted)) = (os::random_u64()?, mpsc::channel(count));
-        {
-            let mut opening = lock(&self.opening);
-            opening.retain(|_, channel| !channel.is_closed());
-            opening.insert(ticket, admit);
-        }
+        lock(&self.opening).retain(|_, channel| !channel.is_closed());
+        lock(&self.opening).insert(ticket, admit);
         conn.send(&ticket).await?;
         let mut streams = Vec::new();
         while streams.len() < count {
@@ -109,7 +103,8 @@ impl Tcp {
 
     fn sockets(&self, streams: Vec<Conn>) -> Result<Vec<Socket>> {
         let socket = |stream: Conn| {
-            let fd = stream.into_link().into_socket().inspect(socket::unpace_loopback)?;
+            let fd = stream.into_link().into_socket()?;
+            socket::unpace_loopback(&fd);
             Ok(Socket { fd: Arc::new(fd), splices: self.splices })
         };
         streams.into_iter().map(socket).collect()
@@ -226,8 +221,8 @@ impl LaneIo for Socket {
         }
         // SAFETY: likewise, and no more is received or scattered than the staging buffer holds.
         with_staging(|address| unsafe {
-            let len = self
-                .transfer(&mut [copy::iovec((address, STAGING_BYTES.min(range.end - range.start)))], false)?;
+            let room = STAGING_BYTES.min(range.end - range.start);
+            let len = self.transfer(&mut [copy::iovec((address, room))], false)?;
             copy::scatter(address, batch, range.start..range.start + len, stores);
             Ok(len)
         })

@@ -132,9 +132,8 @@ impl ReaderTask {
     }
 
     fn is_stranded(&self) -> bool {
-        self.rails
-            .iter()
-            .all(|rail| rail.state != RailState::Up && (rail.pair.spare || rail.failure.is_some()))
+        let is_out = |rail: &Rail| rail.state != RailState::Up && (rail.pair.spare || rail.failure.is_some());
+        self.rails.iter().all(is_out)
     }
 
     fn no_rail(&self) -> Error {
@@ -146,13 +145,9 @@ impl ReaderTask {
         let reason = |rail: &Rail| {
             format!("{} ({})", rail.name, rail.failure.as_ref().map_or("no answer yet", Error::message))
         };
-        let reasons: Vec<_> =
-            self.rails.iter().filter(|rail| !rail.pair.spare).take(REASONS_MAX).map(reason).collect();
-        error!(
-            PeerLost,
-            "no rdma rail reaches it: {}; check the ports, routes and MTU between them",
-            reasons.join(", ")
-        )
+        let listed = self.rails.iter().filter(|rail| !rail.pair.spare).take(REASONS_MAX);
+        let reasons = listed.map(reason).collect::<Vec<_>>().join(", ");
+        error!(PeerLost, "no rdma rail reaches it: {reasons}; check the ports, routes and MTU between them")
     }
 
     /// Tries the rails that are due, and decides what becomes of work that has none.

@@ -194,7 +194,7 @@ impl ReaderTask {
                 Some(tcp) if !landed => {
                     completion.mark_fallback();
                     // SAFETY: the contract of `pull`, whose completion this is.
-                    unsafe { tcp.start(read, targets, indices, &completion) };
+                    unsafe { tcp.start(read, targets, indices, completion) };
                 }
                 _ => {
                     self.shared.is_falling_back.fetch_and(exposed, Ordering::Relaxed);
@@ -263,11 +263,8 @@ impl End for ReaderTask {
                 Some(pull) if pull.theirs.is_none() => pull.describe(description)?,
                 Some(_) => {}
                 None => {
-                    ensure!(
-                        self.descriptions.len() < DESCRIPTIONS_MAX,
-                        Io,
-                        "the owner described too many reads"
-                    );
+                    let has_room = self.descriptions.len() < DESCRIPTIONS_MAX;
+                    ensure!(has_room, Io, "the owner described too many reads");
                     self.descriptions.insert(read, description);
                 }
             },

@@ -90,9 +90,8 @@ impl ReaderTask {
         let source = packed.map(|remote| (remote.address, &remote.table));
         let target = stripe.slot.zip(self.slots.made()).filter(|_| stripe.mode.reader_unpacks);
         let target = target.map(|(slot, slots)| (slots.slot(slot), &slots.table));
-        if let Err(error) =
-            pull.plan(&stripe.range, (source, target), (rail.pair.theirs, rail.pair.ours), &mut chain)
-        {
+        let nics = (rail.pair.theirs, rail.pair.ours);
+        if let Err(error) = pull.plan(&stripe.range, (source, target), nics, &mut chain) {
             self.free_slots.extend(stripe.slot);
             return pull.completion.abort(&error);
         }
@@ -119,15 +118,13 @@ impl ReaderTask {
             (0..landed).for_each(|_| self.land(index));
         }
         let Some(Fault { stale_key, reason }) = fault else { return };
-        match self.rails[index].oldest().filter(|stripe| !stripe.mode.owner_packs).zip(stale_key) {
+        let rail = &self.rails[index];
+        match rail.oldest().filter(|stripe| !stripe.mode.owner_packs).zip(stale_key) {
             // The rail is none the worse once it has a new queue pair.
             Some((stripe, position)) => {
                 let pull = self.pulls.get_mut(&stripe.read).expect("a pull outlasts what it has posted");
                 pull.handle_stale_key(stripe.range.start + position);
-                tracing::debug!(
-                    rail = self.rails[index].name,
-                    "a read met memory that is no longer registered"
-                );
+                tracing::debug!(rail = rail.name, "a read met memory that is no longer registered");
                 self.lose_rail(index, None);
             }
             None => self.lose_rail(index, Some(error!(PeerLost, "{reason}"))),
