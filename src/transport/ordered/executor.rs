@@ -39,7 +39,7 @@ pub(super) enum Signal {
     Id(Vec<u8>),
 }
 
-/// From a running step to the control thread. It has `Arrived` once it stands ready to create the communicator.
+/// From a running step to the control thread. `Arrived`: it stands ready to create the communicator.
 pub(super) enum Report {
     Started,
     Arrived { plain: bool },

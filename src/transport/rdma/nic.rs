@@ -7,7 +7,7 @@ use ibverbs_sys::*;
 use super::address::{Address, Family, PortInfo};
 use super::choice::NicChoice;
 use super::verbs::{self, Hca, MEMLOCK_REMEDY};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, error};
 use crate::limits::NICS_MAX;
 
 /// One port of an RDMA device, as [`nics`] finds it.
@@ -108,14 +108,12 @@ fn list_ports(choices: Option<&[NicChoice]>) -> Result<Vec<(String, Result<Nic>)
                 ports.push((name.clone(), Ok(Nic { name, hca, port, choice, near, stats })));
             }
         }
-        ensure!(
-            !ports.is_empty(),
-            Unsupported,
-            "there is no NIC {}{}; this machine has {}",
-            choice.device.as_deref().unwrap_or("*"),
-            choice.port.map_or_else(String::new, |port| format!(":{port}")),
-            devices.iter().map(|device| device.0.as_str()).collect::<Vec<_>>().join(", ")
-        );
+        if ports.is_empty() {
+            let device = choice.device.as_deref().unwrap_or("*");
+            let port = choice.port.map_or_else(String::new, |port| format!(":{port}"));
+            let present = devices.iter().map(|device| device.0.as_str()).collect::<Vec<_>>().join(", ");
+            return Err(error!(Unsupported, "there is no NIC {device}{port}; this machine has {present}"));
+        }
         ports.retain(|port| found.iter().all(|earlier| earlier.0 != port.0));
         found.extend(ports);
     }

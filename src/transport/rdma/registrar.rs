@@ -187,10 +187,8 @@ impl Registrar {
         mut lookup: KeyLookup,
         mut report: impl FnMut(Option<MemoryKeys>) -> bool + Send + 'static,
     ) -> Option<MemoryKeys> {
-        let budget_bytes = |started: Result<()>| if started.is_ok() { 0 } else { u64::MAX };
-        let keys = lookup
-            .advance(&self.nics, 0)
-            .or_else(|| lookup.advance(&self.nics, budget_bytes(self.workers.start())));
+        let budget_bytes = || if self.workers.start().is_ok() { 0 } else { u64::MAX };
+        let keys = lookup.advance(&self.nics, 0).or_else(|| lookup.advance(&self.nics, budget_bytes()));
         if keys.is_none() {
             let nics = Arc::clone(&self.nics);
             self.workers.spawn(move || {
