@@ -61,9 +61,8 @@ pub(super) fn has_started(launcher: &Process, size: u32, rank: &str) -> bool {
         let children = processes
             .filter_map(|process| process.file_name().into_string().ok())
             .filter(|pid| stat(pid).is_some_and(|(parent, _)| Some(parent.as_str()) == launcher));
-        ranks.extend(
-            children.flat_map(|pid| strings(&pid, "environ")).filter(|pair| pair.starts_with(&entry)),
-        );
+        let variables = children.flat_map(|pid| strings(&pid, "environ"));
+        ranks.extend(variables.filter(|pair| pair.starts_with(&entry)));
         if ranks.len() >= size as usize || started.elapsed() >= START_SPREAD {
             return ranks.len() >= size as usize;
         }

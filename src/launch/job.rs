@@ -171,10 +171,8 @@ mod tests {
         ] {
             let error = job_on(0, &[sign]).unwrap_err();
             let named = sign.split('=').next().unwrap();
-            assert!(
-                error.message().contains(named) && error.message().contains("TENSORWIRE_RANK"),
-                "{error}"
-            );
+            assert!(error.message().contains(named), "{error}");
+            assert!(error.message().contains("TENSORWIRE_RANK"), "{error}");
             assert_eq!(place(&["TENSORWIRE_RANK=0 TENSORWIRE_SIZE=1", sign]).1, 0);
         }
         assert!(job_on(0, &[&one_task, "HOROVOD_RANK=0 HOROVOD_SIZE=4"]).is_err());

@@ -48,12 +48,9 @@ impl Arena {
 
     /// A tensor at an offset.
     pub fn view(&self, offset: u64, spec: &Spec) -> Result<View> {
-        let layout =
-            Layout::strided(self.segment().mapping.address() + offset, spec.dtype, &spec.shape, None)?;
-        assert!(
-            layout.bounds().end <= self.segment().addresses().end,
-            "the store places values inside its arena"
-        );
+        let addresses = self.segment().addresses();
+        let layout = Layout::strided(addresses.start + offset, spec.dtype, &spec.shape, None)?;
+        assert!(layout.bounds().end <= addresses.end, "the store places values inside its arena");
         self.0.derive(if spec.raw { layout.raw(0, None, None) } else { Ok(layout) })
     }
 }

@@ -20,19 +20,15 @@ pub(super) fn available_bytes() -> Option<u64> {
 fn cgroup_room(mount: &Path, line: &str) -> Option<u64> {
     let (controllers, path) = line.split_once(':')?.1.split_once(':')?;
     let (limit, used, caches): (_, _, &[&str]) = match controllers {
-        "" => ("memory.max", "memory.current", &["active_file ", "inactive_file ", "slab_reclaimable "]),
-        "memory" => (
-            "memory.limit_in_bytes",
-            "memory.usage_in_bytes",
-            &["total_active_file ", "total_inactive_file "],
-        ),
+        "" => ("max", "current", &["active_file ", "inactive_file ", "slab_reclaimable "]),
+        "memory" => ("limit_in_bytes", "usage_in_bytes", &["total_active_file ", "total_inactive_file "]),
         _ => return None,
     };
     let room = |group: &Path| {
-        let folder = mount.join(controllers).join(group);
-        let limit = field(folder.join(limit), "")?;
-        let cached: u64 = caches.iter().filter_map(|name| field(folder.join("memory.stat"), name)).sum();
-        Some(limit.saturating_sub(field(folder.join(used), "")?.saturating_sub(cached)))
+        let file = |name: &str| mount.join(controllers).join(group).join(format!("memory.{name}"));
+        let limit = field(file(limit), "")?;
+        let cached: u64 = caches.iter().filter_map(|name| field(file("stat"), name)).sum();
+        Some(limit.saturating_sub(field(file(used), "")?.saturating_sub(cached)))
     };
     Path::new(path.trim_start_matches('/')).ancestors().filter_map(room).min()
 }
@@ -50,13 +46,11 @@ mod tests {
     #[test]
     fn a_warm_page_cache_is_room_and_shared_memory_is_not() {
         let mount = tempfile::tempdir().unwrap();
+        let stat = "file 900\nshmem 200\ninactive_file 100\nactive_file 600\nslab_reclaimable 5\n";
         for (path, text) in [
             ("pod/memory.max", "1000"),
             ("pod/memory.current", "990"),
-            (
-                "pod/memory.stat",
-                "file 900\nshmem 200\ninactive_file 100\nactive_file 600\nslab_reclaimable 5\n",
-            ),
+            ("pod/memory.stat", stat),
             ("pod/app/memory.max", "max"),
             ("memory/pod/memory.limit_in_bytes", "1000"),
             ("memory/pod/memory.usage_in_bytes", "990"),

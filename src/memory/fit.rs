@@ -39,17 +39,14 @@ impl BestFit {
     pub fn take(&mut self, len: u64) -> Option<u64> {
         let &(hole_len, start) = self.by_len.range((len, 0)..).next()?;
         self.remove(start);
-        if hole_len > len {
-            self.insert(start + len..start + hole_len);
-        }
+        self.insert(start + len..start + hole_len);
         Some(start)
     }
 
     /// Frees a range, and returns the hole of which it is now a part.
     pub fn give(&mut self, mut range: Range<u64>) -> Range<u64> {
-        if let Some((&start, _)) =
-            self.by_start.range(..range.start).next_back().filter(|&(start, len)| start + len == range.start)
-        {
+        let before = self.by_start.range(..range.start).next_back();
+        if let Some((&start, _)) = before.filter(|&(start, len)| start + len == range.start) {
             self.remove(start);
             range.start = start;
         }
@@ -62,10 +59,8 @@ impl BestFit {
     pub fn carve(&mut self, range: Range<u64>) {
         let (&start, &len) = self.by_start.range(..=range.start).next_back().expect("the range is free");
         self.remove(start);
-        [start..range.start, range.end..start + len]
-            .into_iter()
-            .filter(|rest| !rest.is_empty())
-            .for_each(|rest| self.insert(rest));
+        self.insert(start..range.start);
+        self.insert(range.end..start + len);
     }
 
     /// Takes out the hole that starts here, and returns its length.
@@ -77,9 +72,12 @@ impl BestFit {
     }
 
     fn insert(&mut self, range: Range<u64>) {
-        self.free += range.end - range.start;
-        self.by_start.insert(range.start, range.end - range.start);
-        self.by_len.insert((range.end - range.start, range.start));
+        let len = range.end.saturating_sub(range.start);
+        if len > 0 {
+            self.free += len;
+            self.by_start.insert(range.start, len);
+            self.by_len.insert((len, range.start));
+        }
     }
 }
 

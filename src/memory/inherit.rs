@@ -28,6 +28,10 @@ const COPIED_BYTES_MIN: u64 = 4096;
 pub(super) trait Inheritable: Send + Sync {
     fn addresses(&self) -> Range<u64>;
 
+    fn len_bytes(&self) -> u64 {
+        self.addresses().end - self.addresses().start
+    }
+
     /// The mapping that it lies in, and the memfd under that.
     fn mapping(&self) -> (&Mapping, &Fd);
 
@@ -95,23 +99,19 @@ thread_local! {
     static UNDER_WAY: Cell<Option<ManuallyDrop<Fork>>> = const { Cell::new(None) };
 }
 
-fn len_of(memory: &dyn Inheritable) -> u64 {
-    memory.addresses().end - memory.addresses().start
-}
-
 fn before() {
     let list = lock(&INHERITABLES.get().0);
     let mut copied: Vec<_> = list.values().filter_map(Weak::upgrade).collect();
-    copied.sort_by_cached_key(|memory| len_of(&**memory));
+    copied.sort_by_cached_key(|memory| memory.len_bytes());
     let mut total = 0;
     let fitting = copied.iter().take_while(|memory| {
-        total += len_of(&***memory).max(COPIED_BYTES_MIN);
+        total += memory.len_bytes().max(COPIED_BYTES_MIN);
         total <= COPIED_BYTES_MAX
     });
     let shared = copied.split_off(fitting.count());
-    let mut bytes = Vec::<u8>::with_capacity(copied.iter().map(|memory| len_of(&**memory) as usize).sum());
+    let mut bytes = Vec::<u8>::with_capacity(copied.iter().map(|memory| memory.len_bytes() as usize).sum());
     for memory in &copied {
-        let (source, len) = (memory.addresses().start as *const u8, len_of(&**memory) as usize);
+        let (source, len) = (memory.addresses().start as *const u8, memory.len_bytes() as usize);
         // SAFETY: the value keeps its memory mapped, and the vector has room for all of them.
         unsafe {
             source.copy_to_nonoverlapping(bytes.as_mut_ptr().add(bytes.len()), len);
@@ -172,7 +172,7 @@ fn in_child() {
     let bytes = std::mem::take(&mut fork.bytes);
     let mut rest = &bytes[..];
     for memory in &fork.copied {
-        let copy = rest.split_off(..len_of(&**memory) as usize);
+        let copy = rest.split_off(..memory.len_bytes() as usize);
         if let Some(copy) = copy.filter(|_| !still_shared.contains(&memory.mapping().0.address())) {
             // SAFETY: the addresses lie in a private, writable mapping, and the child has one thread.
             unsafe { copy.as_ptr().copy_to_nonoverlapping(memory.addresses().start as *mut u8, copy.len()) };

@@ -40,18 +40,15 @@ pub(crate) struct MappedArena {
 
 impl MappedArena {
     pub fn new(memory: Fd, lifeline: Fd, len_bytes: u64) -> Result<Arc<Self>> {
-        let (writable, readable) =
-            (Mapping::of_peer(&memory, len_bytes, true)?, Mapping::of_peer(&memory, len_bytes, false)?);
+        let writable = Mapping::of_peer(&memory, len_bytes, true)?;
+        let readable = Mapping::of_peer(&memory, len_bytes, false)?;
         Ok(Arc::new(Self { writable, readable, memory, lifeline, process: ForkGuard::new(()) }))
     }
 
     /// Where the library itself writes a slot.
     pub fn address(&self, offset: u64, len_bytes: u64) -> Result<u64> {
-        ensure!(
-            offset.checked_add(len_bytes).is_some_and(|end| end <= self.writable.len_bytes()),
-            Io,
-            "the store named memory outside its arena"
-        );
+        let is_inside = offset.checked_add(len_bytes).is_some_and(|end| end <= self.writable.len_bytes());
+        ensure!(is_inside, Io, "the store named memory outside its arena");
         Ok(self.writable.address() + offset)
     }
 
@@ -188,7 +185,7 @@ impl Tensor {
     /// that are written are copied. It keeps the value pinned. Other tensors are `InvalidArgument`.
     pub fn copy_on_write(&self) -> Result<Self> {
         let view = self.view();
-        let pin = view.0.backing._owner.as_ref().and_then(|owner| owner.downcast_ref::<SlotGuard>());
+        let pin = view.0.backing.owner.as_ref().and_then(|owner| owner.downcast_ref::<SlotGuard>());
         let Some(SlotGuard { range, .. }) = pin.filter(|pin| pin.own.is_none()) else {
             return Err(error!(InvalidArgument, "the tensor is no pinned value"));
         };

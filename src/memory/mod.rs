@@ -25,15 +25,11 @@ pub(crate) use seqlock::SeqlockTable;
 pub use view::{Owner, Tensor, View};
 pub(crate) use wait_queue::{AllocAttempt, Allocator, WaitQueue};
 
+use crate::error::{Result, error};
+
 /// Reads a size such as `4096`, `512 MiB` or `1.5GB`.
-pub fn parse_size(text: &str) -> crate::Result<u64> {
-    let size = text
-        .trim()
-        .parse::<bytesize::ByteSize>()
-        .ok()
-        .map(|size| size.0)
-        .filter(|&size| size <= i64::MAX as u64);
-    size.ok_or_else(|| {
-        crate::error::error!(InvalidArgument, "{text:?} is not a size; write it like 4096, 512MiB or 1.5GB")
-    })
+pub fn parse_size(text: &str) -> Result<u64> {
+    let size = text.trim().parse::<bytesize::ByteSize>().ok().map(|size| size.0);
+    size.filter(|&size| size <= i64::MAX as u64)
+        .ok_or_else(|| error!(InvalidArgument, "{text:?} is not a size; write it like 4096, 512MiB or 1.5GB"))
 }

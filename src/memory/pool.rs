@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, Weak};
 use std::time::{Duration, Instant};
 
@@ -11,7 +12,7 @@ use super::heap::Allocation;
 use super::inherit::{self, ForkEntry, Inheritable};
 use super::wait_queue::{AllocAttempt, Allocator, WaitQueue};
 use super::{BestFit, Mapping, Tensor, lines_for};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Error, Result, ensure};
 use crate::layout::{DType, Device, Spec};
 use crate::os::Fd;
 use crate::os::fork::ForkGuard;
@@ -56,8 +57,6 @@ impl Allocator<u64> for BestFit {
 #[derive(Debug)]
 struct Inner {
     region: Tensor,
-    /// That of the region, unless it is on a device.
-    allocation: Option<Arc<Allocation>>,
     state: ForkGuard<(Mutex<State>, Condvar)>,
 }
 
@@ -114,9 +113,8 @@ impl Pool {
         let region = Tensor::empty_on(device, DType::U8, &[lines_for(len_bytes)])?;
         let mut state = State::default();
         state.fit.give(0..region.len_bytes());
-        let allocation = region.view().0.backing._allocation.clone();
         let state = ForkGuard::new((Mutex::new(state), Condvar::new()));
-        Ok(Self(Arc::new(Inner { region, allocation, state })))
+        Ok(Self(Arc::new(Inner { region, state })))
     }
 
     /// A tensor, waiting up to `wait` for others to be freed. It returns when it and its views are dropped.
@@ -158,7 +156,7 @@ pub struct PoolRequest {
     pool: Arc<Inner>,
     ticket: u64,
     spec: Spec,
-    collected: std::sync::atomic::AtomicBool,
+    collected: AtomicBool,
 }
 
 impl PoolRequest {
@@ -168,33 +166,31 @@ impl PoolRequest {
     }
 
     fn tensor_at(&self, range: Range<u64>) -> Result<Tensor> {
-        let Inner { region, allocation, state } = &*self.pool;
+        let Inner { region, state } = &*self.pool;
+        let view = region.view();
         let mut address = region.as_ptr() as u64 + range.start;
         let addresses = address..region.as_ptr() as u64 + range.end;
         let mut block = Block { pool: Arc::clone(&self.pool), range, host: None, substitute: None };
         if lock(&state.get()?.0).is_inherited(&addresses) {
             address = block.substitute.insert(Allocation::new(addresses.end - address)?).addresses.start;
-        } else if let Some(region) = allocation.clone() {
+        } else if let Some(region) = view.0.backing._allocation.clone() {
             block.host = Some(inherit::register(|_fork_entry| HostBlock { addresses, region, _fork_entry }));
         }
+        let Spec { dtype, shape, .. } = &self.spec;
         // SAFETY: the memory is this block's alone, and the block keeps it alive.
-        unsafe {
-            Tensor::on(region.device(), address, self.spec.dtype, &self.spec.shape, true, Arc::new(block))
-        }
+        unsafe { Tensor::on(view.device(), address, *dtype, shape, true, Arc::new(block)) }
     }
 
     fn wait_for_range(&self, timeout: Duration) -> Result<Option<Range<u64>>> {
-        use std::sync::atomic::Ordering::Relaxed;
         let end = Instant::now().checked_add(timeout);
         loop {
             let ((), mut state) = self.pool.change(|_| ())?;
             if let Some(answer) = state.answers.remove(&self.ticket) {
-                self.collected.store(true, Relaxed);
+                self.collected.store(true, Ordering::Relaxed);
                 return answer.map(Some);
             }
-            if self.collected.load(Relaxed) {
-                return Err(error!(InvalidArgument, "the request has already been answered"));
-            }
+            let is_answered = self.collected.load(Ordering::Relaxed);
+            ensure!(!is_answered, InvalidArgument, "the request has already been answered");
             let now = Instant::now();
             if end.is_some_and(|end| end <= now) {
                 return Ok(None);

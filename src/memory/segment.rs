@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 use std::ops::Range;
+use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
@@ -30,11 +31,8 @@ pub(crate) unsafe fn prefer_huge_pages(addresses: &Range<u64>) {
         for address in addresses.clone().step_by(HUGE_PAGE_BYTES as usize) {
             let _ = mm::madvise(address as *mut c_void, 1, Advice::LinuxPopulateWrite);
         }
-        libc::madvise(
-            addresses.start as *mut c_void,
-            (addresses.end - addresses.start) as usize,
-            MADV_COLLAPSE,
-        );
+        let len = (addresses.end - addresses.start) as usize;
+        libc::madvise(addresses.start as *mut c_void, len, MADV_COLLAPSE);
     }
 }
 
@@ -81,7 +79,9 @@ impl Mapping {
 
     /// [`Self::of_peer`] for memory of which little is touched, where a huge page would be waste.
     pub fn sparse(fd: &Fd, len_bytes: u64, writable: bool) -> Result<Self> {
-        Self::of_peer(fd, len_bytes, writable).inspect(|mapping| _ = mapping.advise(Advice::LinuxNoHugepage))
+        let mapping = Self::of_peer(fd, len_bytes, writable)?;
+        let _ = mapping.advise(Advice::LinuxNoHugepage);
+        Ok(mapping)
     }
 
     /// Keeps it from forked children and core dumps.
@@ -103,15 +103,10 @@ impl Mapping {
         let len_bytes = range.end - range.start;
         let failed = |cause| Error::os(format_args!("map {len_bytes} bytes of shared memory"), cause);
         let reserved_bytes = len_bytes + 2 * HUGE_PAGE_BYTES;
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
         // SAFETY: the kernel chooses free addresses.
-        let start = unsafe {
-            mm::mmap_anonymous(
-                std::ptr::null_mut(),
-                reserved_bytes as usize,
-                ProtFlags::empty(),
-                MapFlags::PRIVATE | MapFlags::NORESERVE,
-            )
-        };
+        let start =
+            unsafe { mm::mmap_anonymous(null_mut(), reserved_bytes as usize, ProtFlags::empty(), flags) };
         let start = start.map_err(failed)? as u64;
         let mapping = Self {
             reserved: start..start + reserved_bytes,
@@ -181,10 +176,9 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
+        let Range { start, end } = self.reserved;
         // SAFETY: whoever uses these addresses holds this value.
-        let _ = unsafe {
-            mm::munmap(self.reserved.start as *mut c_void, (self.reserved.end - self.reserved.start) as usize)
-        };
+        let _ = unsafe { mm::munmap(start as *mut c_void, (end - start) as usize) };
     }
 }
 
@@ -243,11 +237,9 @@ impl Segment {
             mm::madvise(start, len as usize, Advice::LinuxPopulateWrite)
         };
         let populated = match populated {
+            Err(Errno::INVAL) if len == 0 => Ok(()),
             // Before Linux 5.14.
-            Err(Errno::INVAL) if len > 0 => {
-                fs::fallocate(&*self.fd, fs::FallocateFlags::empty(), range.start, len)
-            }
-            Err(Errno::INVAL) => Ok(()),
+            Err(Errno::INVAL) => fs::fallocate(&*self.fd, fs::FallocateFlags::empty(), range.start, len),
             result => result,
         };
         populated.map_err(|cause| Error::os(format_args!("populate {len} bytes of shared memory"), cause))

@@ -105,12 +105,12 @@ impl<const SLOTS: usize, const WORDS: usize> SeqlockTable<SLOTS, WORDS> {
         }
         let (generation, slots) = (self.generation().load(Ordering::Relaxed), Self::slots(tag));
         (words[GENERATION], words[TAG]) = (generation.to_ne_bytes(), tag.to_ne_bytes());
-        let free = || {
-            slots.into_iter().find(|&slot| self.words(slot)[GENERATION].load(Ordering::Relaxed) != generation)
-        };
-        self.change(self.slot_of(tag).or_else(free).unwrap_or(slots[0]), |slot| {
-            (GENERATION..WORDS)
-                .for_each(|at| slot[at].store(u64::from_ne_bytes(words[at]), Ordering::Relaxed))
+        let is_free = |&slot: &usize| self.words(slot)[GENERATION].load(Ordering::Relaxed) != generation;
+        let slot = self.slot_of(tag).or_else(|| slots.into_iter().find(is_free)).unwrap_or(slots[0]);
+        self.change(slot, |slot| {
+            for at in GENERATION..WORDS {
+                slot[at].store(u64::from_ne_bytes(words[at]), Ordering::Relaxed);
+            }
         });
     }
 
@@ -137,13 +137,10 @@ impl<const SLOTS: usize, const WORDS: usize> SeqlockTable<SLOTS, WORDS> {
     /// `decode` is given a copy of the entry.
     pub fn read_with<T>(&self, tag: u64, decode: impl FnOnce(&[u8]) -> Option<T>) -> Option<(T, EntrySeq)> {
         let slot = self.slot_of(tag)?;
-        let sequence = self.words(slot)[SEQUENCE].load(Ordering::Relaxed);
+        let shared = self.words(slot);
+        let sequence = shared[SEQUENCE].load(Ordering::Relaxed);
         fence(Ordering::Acquire);
-        let mut words = [[0u8; 8]; WORDS];
-        words
-            .iter_mut()
-            .zip(self.words(slot))
-            .for_each(|(word, shared)| *word = shared.load(Ordering::Relaxed).to_ne_bytes());
+        let words: [_; WORDS] = std::array::from_fn(|at| shared[at].load(Ordering::Relaxed).to_ne_bytes());
         let seq = EntrySeq { slot, sequence, generation: u64::from_ne_bytes(words[GENERATION]) };
         if sequence % 2 == 1 || u64::from_ne_bytes(words[TAG]) != tag || !self.is_current(seq) {
             return None;

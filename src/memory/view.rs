@@ -11,7 +11,7 @@ use super::device::{DeviceAllocation, Direction, Readiness, ensure_host};
 use super::heap::Allocation;
 use super::{Area, AreaKind, Segment, copy};
 use crate::error::{Result, ensure};
-use crate::layout::{DType, Device, Layout, Spec};
+use crate::layout::{DType, Destinations, Device, Layout, Spec};
 
 /// Keeps a view's memory alive. It is dropped, on any thread, once no view, offer or op uses it.
 pub type Owner = Arc<dyn Any + Send + Sync>;
@@ -25,7 +25,7 @@ pub(super) struct Backing {
     pub allocations: Vec<Arc<DeviceAllocation>>,
     /// Those of the views that were joined.
     pub parts: Vec<Arc<Backing>>,
-    pub _owner: Option<Owner>,
+    pub owner: Option<Owner>,
     pub _allocation: Option<Arc<Allocation>>,
     /// The segments that hold all of the memory; none if any of it lies elsewhere.
     pub segments: Vec<Arc<Segment>>,
@@ -87,14 +87,8 @@ impl View {
             ensure_host(data.addr() as u64)?;
         }
         let segments = allocation.iter().map(|allocation| Arc::clone(&allocation.segment)).collect();
-        let backing = Arc::new(Backing {
-            area,
-            _owner: owner,
-            _allocation: allocation,
-            segments,
-            ..Backing::default()
-        });
-        Ok(Self::new(layout, writable, backing, Readiness::default()))
+        let backing = Backing { area, owner, _allocation: allocation, segments, ..Backing::default() };
+        Ok(Self::new(layout, writable, Arc::new(backing), Readiness::default()))
     }
 
     /// A read-only, row-major tensor that is all of `bytes`.
@@ -250,14 +244,9 @@ impl View {
     /// Overwrites its elements in row-major order. Whatever reads them meanwhile, such as the reader of an
     /// offer, gets a mix of old and new bytes.
     pub fn copy_from(&self, bytes: &[u8]) -> Result<()> {
-        let len = self.len_bytes();
+        let (given, len) = (bytes.len() as u64, self.len_bytes());
         ensure!(self.is_writable(), InvalidArgument, "the view is read-only");
-        ensure!(
-            bytes.len() as u64 == len,
-            InvalidArgument,
-            "{} bytes do not fit a view of {len}",
-            bytes.len()
-        );
+        ensure!(given == len, InvalidArgument, "{given} bytes do not fit a view of {len}");
         let source = bytes.as_ptr().expose_provenance() as u64;
         if !self.device().is_host() {
             // SAFETY: the slice has the view's size, and the view is writable.
@@ -280,8 +269,9 @@ impl View {
         if !self.may_overlap(other) {
             return Ok(true);
         }
-        let mut both = crate::layout::Destinations::default();
-        [self, other].into_iter().for_each(|view| both.push(view.layout()));
+        let mut both = Destinations::default();
+        both.push(self.layout());
+        both.push(other.layout());
         Ok(both.find_overlap()?.is_none())
     }
 

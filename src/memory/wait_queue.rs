@@ -55,7 +55,9 @@ impl<R> WaitQueue<R> {
 
     pub fn leave(&mut self, ticket: u64) -> Option<R> {
         let (request, deadline) = self.waiting.remove(&ticket)?;
-        deadline.map(|deadline| self.deadlines.remove(&(deadline, ticket)));
+        if let Some(deadline) = deadline {
+            self.deadlines.remove(&(deadline, ticket));
+        }
         Some(request)
     }
 
@@ -120,13 +122,12 @@ mod tests {
     fn small_requests_wait_behind_a_large_one_until_it_gives_up() {
         let (mut queue, mut fit, now) = (WaitQueue::default(), free(64), Instant::now());
         let later = now + Duration::from_secs(1);
-        [(100, Some(later)), (1, Some(now)), (2, None)]
-            .into_iter()
-            .for_each(|(len, due)| _ = queue.join(len, due));
+        queue.join(100, Some(later));
+        queue.join(1, Some(now));
+        queue.join(2, None);
         let mut served = |now| {
-            std::iter::from_fn(|| queue.serve(now, &mut fit))
-                .map(|(_, len, result)| (len, result.is_ok()))
-                .collect::<Vec<_>>()
+            let answers = std::iter::from_fn(|| queue.serve(now, &mut fit));
+            answers.map(|(_, len, result)| (len, result.is_ok())).collect::<Vec<_>>()
         };
         assert_eq!(served(now), [(1, false)]);
         assert_eq!(served(later), [(100, false), (2, true)]);

@@ -3,8 +3,8 @@
 //! The child has none of our threads, and any of our locks may be held for good. So inherited state
 //! is leaked, never locked or dropped, and its descriptors are replaced (see `fd`).
 
-use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
+use std::ptr;
 use std::sync::Once;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
 
@@ -13,7 +13,8 @@ use crate::error::{Result, ensure};
 
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
-static HOOKS: AtomicPtr<Hooks> = AtomicPtr::new(std::ptr::null_mut());
+static NO_HOOKS: Hooks = Hooks { before: || (), in_parent: || (), in_child: || () };
+static HOOKS: AtomicPtr<Hooks> = AtomicPtr::new(ptr::from_ref(&NO_HOOKS).cast_mut());
 
 /// What `memory` does around a fork, on the forking thread. None of them may unwind.
 pub(crate) struct Hooks {
@@ -25,27 +26,27 @@ pub(crate) struct Hooks {
 }
 
 pub(crate) fn set_hooks(hooks: &'static Hooks) {
-    HOOKS.store(std::ptr::from_ref(hooks).cast_mut(), Ordering::Release);
+    HOOKS.store(ptr::from_ref(hooks).cast_mut(), Ordering::Release);
 }
 
-fn hooks() -> Option<&'static Hooks> {
-    // SAFETY: only `set_hooks` stores a pointer, and nothing writes through it.
-    unsafe { HOOKS.load(Ordering::Acquire).as_ref() }
+fn hooks() -> &'static Hooks {
+    // SAFETY: it only ever points to static hooks, and nothing writes through it.
+    unsafe { &*HOOKS.load(Ordering::Acquire) }
 }
 
 /// 0 in the first process, and one more in each generation of forked children.
 pub(crate) fn generation() -> u32 {
     extern "C" fn before() {
-        hooks().inspect(|hooks| (hooks.before)());
+        (hooks().before)();
         fd::before_fork();
     }
     extern "C" fn in_parent() {
         fd::after_fork_in_parent();
-        hooks().inspect(|hooks| (hooks.in_parent)());
+        (hooks().in_parent)();
     }
     extern "C" fn in_child() {
         GENERATION.fetch_add(1, Ordering::Relaxed);
-        hooks().inspect(|hooks| (hooks.in_child)());
+        (hooks().in_child)();
         fd::after_fork_in_child();
     }
     static HANDLERS: Once = Once::new();
@@ -88,26 +89,23 @@ impl<T> Drop for ForkGuard<T> {
 }
 
 /// One `T` for each process: made on first use, and afresh in a forked child.
-pub(crate) struct PerProcess<T> {
-    current: AtomicPtr<(u32, T)>,
-    marker: PhantomData<fn() -> T>,
-}
+pub(crate) struct PerProcess<T>(AtomicPtr<(u32, T)>);
 
 impl<T: Default + Sync + 'static> PerProcess<T> {
     pub const fn new() -> Self {
-        Self { current: AtomicPtr::new(std::ptr::null_mut()), marker: PhantomData }
+        Self(AtomicPtr::new(ptr::null_mut()))
     }
 
     pub fn get(&self) -> &'static T {
         let generation = generation();
         loop {
-            let seen = self.current.load(Ordering::Acquire);
+            let seen = self.0.load(Ordering::Acquire);
             // SAFETY: a pointer that was stored here came from a box that is never freed.
             if let Some((_, value)) = unsafe { seen.as_ref() }.filter(|(made_in, _)| *made_in == generation) {
                 return value;
             }
             let fresh = Box::into_raw(Box::new((generation, T::default())));
-            if self.current.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
+            if self.0.compare_exchange(seen, fresh, Ordering::AcqRel, Ordering::Acquire).is_err() {
                 // SAFETY: another thread was first, so this box was never shared.
                 drop(unsafe { Box::from_raw(fresh) });
             }

@@ -55,9 +55,8 @@ pub(crate) struct Timer(Fd);
 
 impl Timer {
     pub fn new() -> Result<Self> {
-        let fd = Fd::open(|| {
-            time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)
-        });
+        let flags = TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK;
+        let fd = Fd::open(|| time::timerfd_create(TimerfdClockId::Monotonic, flags));
         fd.map(Self).map_err(|cause| Error::os("create a timer", cause))
     }
 

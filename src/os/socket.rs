@@ -176,8 +176,8 @@ pub(crate) fn was_in_use(address: SocketAddr) -> bool {
 
 /// Abstract names live in the network namespace, and vanish with their process.
 pub(crate) async fn connect_abstract(name: &str) -> io::Result<Fd> {
-    let (socket, address) =
-        (stream_socket(AddressFamily::UNIX)?, SocketAddrUnix::new_abstract_name(name.as_bytes())?);
+    let socket = stream_socket(AddressFamily::UNIX)?;
+    let address = SocketAddrUnix::new_abstract_name(name.as_bytes())?;
     loop {
         match net::connect(&socket, &address) {
             Err(Errno::AGAIN) => tokio::time::sleep(RETRY_PAUSE).await,
@@ -260,16 +260,12 @@ mod tests {
 
     #[test]
     fn addresses_split_into_host_and_port() {
-        let cases = [
-            ("a:1", "a", 1),
-            ("[::1]:2", "::1", 2),
-            ("::1", "::1", 9),
-            ("[::1]", "::1", 9),
-            ("host", "host", 9),
-        ];
-        for (address, host, port) in cases {
-            assert_eq!(split("address", address, Some(9)).unwrap(), (host, port));
-        }
+        let parts = |address| split("address", address, Some(9)).unwrap();
+        assert_eq!(parts("a:1"), ("a", 1));
+        assert_eq!(parts("[::1]:2"), ("::1", 2));
+        assert_eq!(parts("::1"), ("::1", 9));
+        assert_eq!(parts("[::1]"), ("::1", 9));
+        assert_eq!(parts("host"), ("host", 9));
         for address in ["", ":1", "a:", "a:70000", "tcp://a:1", "a b:1"] {
             assert!(split("address", address, Some(9)).is_err(), "{address}");
         }

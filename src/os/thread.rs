@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::oneshot;
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 
 /// How long a thread polls before it sleeps.
 pub(crate) const SPIN: Duration = Duration::from_micros(50);
@@ -113,10 +113,8 @@ impl Runtime {
             }
         })?;
         let handle = starting.recv().unwrap_or_else(|gone| Err(std::io::Error::other(gone)));
-        Ok(Self {
-            handle: handle.map_err(|cause| Error::os("start a runtime", cause))?,
-            running: Some((stop, thread)),
-        })
+        let handle = handle.map_err(|cause| Error::os("start a runtime", cause))?;
+        Ok(Self { handle, running: Some((stop, thread)) })
     }
 
     /// Runs a future there and waits for it. Unlike `block_on`, this works inside the caller's own runtime.
@@ -126,7 +124,7 @@ impl Runtime {
     ) -> Result<T> {
         let (done, result) = std::sync::mpsc::sync_channel(1);
         self.handle.spawn(async move { drop(done.send(work.await)) });
-        result.recv().unwrap_or_else(|_| Err(crate::error::error!(Internal, "a set-up task panicked")))
+        result.recv().unwrap_or_else(|_| Err(error!(Internal, "a set-up task panicked")))
     }
 }
 

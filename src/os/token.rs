@@ -22,19 +22,16 @@ pub(crate) fn secret(given: &Option<String>) -> Result<Secret> {
 }
 
 fn read(path: &Path) -> Result<String> {
+    let shown = path.display();
     let mut token = String::new();
     fs::File::open(path)
         .and_then(|file| file.take(FILE_BYTES_MAX + 1).read_to_string(&mut token))
-        .map_err(|cause| Error::os(format_args!("read the token from {}", path.display()), cause))?;
-    ensure!(
-        token.len() as u64 <= FILE_BYTES_MAX,
-        LimitExceeded,
-        "the token file {} is over {FILE_BYTES_MAX} bytes",
-        path.display()
-    );
+        .map_err(|cause| Error::os(format_args!("read the token from {shown}"), cause))?;
+    let fits = token.len() as u64 <= FILE_BYTES_MAX;
+    ensure!(fits, LimitExceeded, "the token file {shown} is over {FILE_BYTES_MAX} bytes");
     // Editors on Windows put a byte order mark first.
     let token = token.trim_start_matches('\u{feff}').trim();
-    ensure!(!token.is_empty(), InvalidArgument, "the token file {} is empty", path.display());
+    ensure!(!token.is_empty(), InvalidArgument, "the token file {shown} is empty");
     Ok(token.to_owned())
 }
 

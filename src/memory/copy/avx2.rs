@@ -181,17 +181,11 @@ mod tests {
         assert!(is_x86_feature_detected!("avx2"));
         let kernels: [unsafe fn(_); 4] =
             [run::<PLAIN>, run::<PREFETCHED>, run::<NON_TEMPORAL>, run::<PASSING>];
+        let (source_stride, target_stride) = (9003, 10_000);
         for kernel in kernels {
             for len in [255, 256, 257, 319, 2048, 2111, 9000] {
                 for target in 0..64 {
-                    let step = CopyStep {
-                        source: 0,
-                        target,
-                        len,
-                        count: 3,
-                        source_stride: 9003,
-                        target_stride: 10_000,
-                    };
+                    let step = CopyStep { source: 0, target, len, count: 3, source_stride, target_stride };
                     // SAFETY: the runs lie inside both buffers, and AVX2 was detected.
                     assert_copies(30_000, step, |step| unsafe { kernel([step].into_iter()) });
                 }

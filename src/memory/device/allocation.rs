@@ -81,23 +81,17 @@ impl DeviceAllocation {
     /// The allocation that holds all of these addresses. One of ours then lives as long as the result.
     pub(super) fn holding(accelerator: &'static Accelerator, addresses: Range<u64>) -> Result<Arc<Self>> {
         let runtime = accelerator.enter()?;
-        let known = lock(&accelerator.allocations)
-            .range(..=addresses.start)
-            .next_back()
-            .and_then(|entry| entry.1.upgrade());
-        let known = known.filter(|known| addresses.start < known.extent.addresses.end);
+        let start = addresses.start;
+        let known =
+            lock(&accelerator.allocations).range(..=start).next_back().and_then(|entry| entry.1.upgrade());
+        let known = known.filter(|known| start < known.extent.addresses.end);
         let extent = match &known {
             Some(ours) if ours.owned.is_some() => ours.extent.clone(),
             _ => runtime.inspect(addresses.clone())?,
         };
-        ensure!(
-            addresses.end <= extent.addresses.end,
-            InvalidArgument,
-            "it reaches {} bytes past the end of its allocation",
-            addresses.end - extent.addresses.end
-        );
-        Ok(known
-            .filter(|known| known.extent == extent)
-            .unwrap_or_else(|| Self::record(accelerator, extent, None)))
+        let excess = addresses.end.saturating_sub(extent.addresses.end);
+        ensure!(excess == 0, InvalidArgument, "it reaches {excess} bytes past the end of its allocation");
+        let same = known.filter(|known| known.extent == extent);
+        Ok(same.unwrap_or_else(|| Self::record(accelerator, extent, None)))
     }
 }

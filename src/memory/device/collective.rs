@@ -9,25 +9,12 @@ use crate::wire::group::ReduceOp;
 /// One operation, on staging memory.
 #[derive(Debug, Clone, Copy)]
 pub(crate) enum Call {
-    Send {
-        address: u64,
-        len_bytes: u64,
-        to: u32,
-    },
-    Receive {
-        address: u64,
-        len_bytes: u64,
-        from: u32,
-    },
+    /// Its bytes go to the rank `to`.
+    Send { address: u64, len_bytes: u64, to: u32 },
+    /// Its bytes come from the rank `from`.
+    Receive { address: u64, len_bytes: u64, from: u32 },
     /// `count` elements land in `out`. If it `scatters`, `input` has that many for each rank.
-    Reduce {
-        input: u64,
-        out: u64,
-        count: u64,
-        dtype: DType,
-        op: ReduceOp,
-        scatters: bool,
-    },
+    Reduce { input: u64, out: u64, count: u64, dtype: DType, op: ReduceOp, scatters: bool },
 }
 
 /// It stays on the device's worker. After any error, only [`Library::abort`] is left.

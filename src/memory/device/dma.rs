@@ -144,8 +144,8 @@ fn run(accelerator: &'static Accelerator, jobs: &Receiver<Job>) {
     let _ = rustix::thread::set_current_timer_slack(std::num::NonZeroU64::new(1000));
     // Without the context every call fails, and reports that.
     let _context = accelerator.enter();
-    let (mut dma, mut last_event) =
-        (Dma { accelerator, queues: Default::default(), watched: Vec::new() }, Instant::now());
+    let mut dma = Dma { accelerator, queues: Default::default(), watched: Vec::new() };
+    let mut last_event = Instant::now();
     loop {
         survive(|| dma.turn(jobs, &mut last_event));
     }

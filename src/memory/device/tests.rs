@@ -74,10 +74,8 @@ fn ends_in_an_error(call: &'static str, start: impl Fn(&'static Accelerator, The
         let (done, result) = mpsc::channel();
         start(accelerator, Box::new(move |outcome| done.send(outcome).unwrap()));
         let error = result.recv_timeout(Duration::from_secs(20)).expect(call).unwrap_err();
-        assert!(
-            error.kind() == ErrorKind::Internal && error.message().contains("planted"),
-            "{call}: {error}"
-        );
+        assert_eq!(error.kind(), ErrorKind::Internal, "{call}: {error}");
+        assert!(error.message().contains("planted"), "{call}: {error}");
     }
 }
 

@@ -29,10 +29,9 @@ impl View {
         owner: Option<Owner>,
     ) -> Result<Self> {
         if device.is_host() {
+            let data = address as *mut u8;
             // SAFETY: the same contract.
-            return unsafe {
-                Self::from_raw(address as *mut u8, dtype, shape, strides_bytes, writable, owner)
-            };
+            return unsafe { Self::from_raw(data, dtype, shape, strides_bytes, writable, owner) };
         }
         let accelerator = Accelerator::open(device)?;
         let mut layout = Layout::strided(address, dtype, shape, strides_bytes)?;
@@ -44,7 +43,7 @@ impl View {
         }
         let starts = allocations.iter().map(|allocation| allocation.extent.addresses.start);
         layout.residence = Residence::new(device, starts.collect());
-        let backing = Arc::new(Backing { _owner: owner, allocations, ..Backing::default() });
+        let backing = Arc::new(Backing { owner, allocations, ..Backing::default() });
         Ok(Self::new(layout, writable, backing, Readiness::default()))
     }
 
@@ -62,10 +61,9 @@ impl View {
     /// `stream` is a live `CUstream` or `aclrtStream` of the view's device, or 0. CUDA also has 1 for
     /// the legacy default stream, and 2 for the calling thread's.
     pub unsafe fn after(&self, stream: Option<u64>) -> Result<Self> {
-        let mut views = [self.clone()];
+        let mut view = self.clone();
         // SAFETY: the same contract.
-        unsafe { Self::after_all(&mut views, stream) }?;
-        let [view] = views;
+        unsafe { order(std::iter::once(&mut view), stream) }?;
         Ok(view)
     }
 
@@ -108,8 +106,8 @@ impl View {
         let mut view = [self.clone()];
         Self::order_by_default(&mut view)?;
         awaited(|then| view[0].readiness().clone().when_ready(then))?;
-        let (sg_list, slot) =
-            (self.layout().sg_list(), awaited(|then| accelerator.staging(direction).await_slot(then))?);
+        let sg_list = self.layout().sg_list();
+        let slot = awaited(|then| accelerator.staging(direction).await_slot(then))?;
         for start in (0..sg_list.len()).step_by(STAGING_SLOT_BYTES as usize) {
             let len = STAGING_SLOT_BYTES.min(sg_list.len() - start);
             let (host, pinned) = (SgList::contiguous(address + start, len), slot.sg_list(0, len));
