@@ -144,11 +144,8 @@ impl CollectiveCall {
     ) -> Result<Self> {
         check_target(out)?;
         check_dtypes(out, input)?;
-        ensure!(
-            out.is_apart_from(input)?,
-            InvalidArgument,
-            "out overlaps the input; all_to_all cannot work in place"
-        );
+        let is_apart = out.is_apart_from(input)?;
+        ensure!(is_apart, InvalidArgument, "out overlaps the input; all_to_all cannot work in place");
         Ok(Self::AllToAll {
             out: Split::by_rows("out", out, out_splits, me.size)?,
             input: Split::by_rows("the input", input, in_splits, me.size)?,
@@ -215,21 +212,14 @@ impl CollectiveCall {
         for (other, &Proposal { signature: theirs, .. }) in ranked() {
             let len_bytes =
                 if kind == CollectiveKind::AllToAll { signature.len_bytes } else { theirs.len_bytes };
-            ensure!(
-                signature.matches(Signature { len_bytes, ..theirs }),
-                Mismatch,
-                "rank {first} has {signature}, but rank {other} has {theirs}"
-            );
+            let agree = signature.matches(Signature { len_bytes, ..theirs });
+            ensure!(agree, Mismatch, "rank {first} has {signature}, but rank {other} has {theirs}");
         }
         let Self::AllToAll { out, .. } = self else { return Ok(()) };
-        for (other, proposal) in ranked() {
-            let (sent, expected) =
-                (proposal.signature, Signature { len_bytes: out.len_bytes(other), ..proposal.signature });
-            ensure!(
-                sent == expected,
-                Mismatch,
-                "rank {other} sends {sent} to rank {rank}, which expects {expected}"
-            );
+        for (other, &Proposal { signature: sent, .. }) in ranked() {
+            let expected = Signature { len_bytes: out.len_bytes(other), ..sent };
+            let agree = sent == expected;
+            ensure!(agree, Mismatch, "rank {other} sends {sent} to rank {rank}, which expects {expected}");
         }
         let balance = proposals.iter().fold(0u64, |sum, proposal| sum.wrapping_add(proposal.balance));
         ensure!(balance == 0, Mismatch, "the splits of two other ranks disagree; their errors name them");
@@ -270,13 +260,9 @@ fn whole_and_part(
 ) -> Result<Split> {
     check_dtypes(whole, part)?;
     let (size, len_bytes) = (u64::from(me.size), part.len_bytes());
-    ensure!(
-        len_bytes.checked_mul(size) == Some(whole.len_bytes()),
-        InvalidArgument,
-        "{whole_name} has {}, but needs {size} times the {} of {part_name}",
-        signature_of(whole),
-        signature_of(part)
-    );
+    let (all, one) = (signature_of(whole), signature_of(part));
+    let fits = len_bytes.checked_mul(size) == Some(all.len_bytes);
+    ensure!(fits, InvalidArgument, "{whole_name} has {all}, but needs {size} times the {one} of {part_name}");
     let split = Split { view: whole.clone(), ends: (1..=size).map(|next| next * len_bytes).collect() };
     ensure!(
         !whole.may_overlap(part) || are_same(&split.part(me.rank), part) || whole.is_apart_from(part)?,

@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use tokio::task::AbortHandle;
 
 use super::call::GroupRank;
-use super::exchange::{Endpoint, Exchange, FastPath};
+use super::exchange::{Exchange, FastPath, Partners};
 use super::join::join;
 use super::parker::Parker;
 use crate::engine::GroupMember;
@@ -20,7 +20,7 @@ use crate::os::thread::{self, SPIN, caught, lock};
 use crate::os::{Poller, Tokens};
 use crate::peer::Support;
 use crate::progress::{Op, OpState, Outcome, Receipt, Runner, TICKS_PER_STALL, guarded};
-use crate::wire::directory::{Activity, Awaited, Contact, Join, Membership, OpInfo};
+use crate::wire::directory::{Activity, Awaited, Join, Membership, OpInfo};
 
 /// What a panic is said to have stopped.
 const WHAT: &str = "the group";
@@ -59,16 +59,15 @@ impl Driver {
     pub fn start(support: Support, request: Join) -> Result<(Arc<Self>, Op)> {
         let poller = Arc::new(Poller::new()?);
         let (state, (callers, calls)) = (OpState::new(&[], 1), mpsc::channel(request.size as usize));
-        let (contenders, pollers, has_sockets) = Default::default();
         let driver = Arc::new(Self {
             name: Key::clone(&request.name),
             me: GroupRank { rank: request.rank, size: request.size },
             member: request.member,
             support: support.clone(),
             phase: Mutex::new(Phase::Joining { state: Arc::clone(&state), callers, task: None }),
-            contenders,
-            pollers,
-            has_sockets,
+            contenders: AtomicU32::new(0),
+            pollers: AtomicU32::new(0),
+            has_sockets: AtomicBool::new(false),
             poller: Arc::clone(&poller),
             parker: Parker::new(&poller)?,
         });
@@ -76,9 +75,9 @@ impl Driver {
         support.register(driver.member, Arc::downgrade(&driver) as _)?;
         let joining = Arc::clone(&driver);
         if let Phase::Joining { task, .. } = &mut *driver.lock() {
-            let ranks = join(support.clone(), request, calls, poller);
+            let partners = join(support.clone(), request, calls, poller);
             *task = Some(support.spawn(async move {
-                if let Err(panic) = caught(async { joining.handle_joined(ranks.await) }).await {
+                if let Err(panic) = caught(async { joining.handle_joined(partners.await) }).await {
                     joining.close(&Error::of_panic(WHAT, &*panic));
                 }
             }));
@@ -90,15 +89,16 @@ impl Driver {
         Op::new(id, 0, state, Arc::downgrade(self) as _)
     }
 
-    fn handle_joined(self: &Arc<Self>, ranks: Result<Vec<(Contact, Endpoint)>>) {
+    fn handle_joined(self: &Arc<Self>, partners: Result<Partners>) {
         #[cfg(test)]
         tests::plant(&self.name, "panics while joining");
         let mut phase = self.lock();
         let Phase::Joining { state, .. } = &*phase else { return };
         let (state, background) = (Arc::clone(state), Arc::clone(self));
-        let running = ranks.and_then(|ranks| {
-            self.has_sockets.store(ranks.iter().any(|(_, endpoint)| endpoint.is_socket()), Ordering::Relaxed);
-            let exchange = Exchange::new(self.me, self.support.clone(), &self.poller, ranks)?;
+        let running = partners.and_then(|partners| {
+            let has_sockets = partners.ranks().any(|rank| partners[rank].is_socket());
+            self.has_sockets.store(has_sockets, Ordering::Relaxed);
+            let exchange = Exchange::new(self.me, self.support.clone(), &self.poller, partners)?;
             Ok(Phase::Running(Box::new(exchange), thread::spawn("group", move || background.run())?))
         });
         match running {
@@ -207,11 +207,8 @@ impl Driver {
         while !done() {
             looks += 1;
             let pauses = has_sockets || looks % LOOKS_PER_YIELD == 0;
-            let ready = if has_sockets || (pauses && !is_caller) {
-                self.poller.wait::<16>(Duration::ZERO)
-            } else {
-                Tokens::new()
-            };
+            let asks_poller = has_sockets || (pauses && !is_caller);
+            let ready = if asks_poller { self.poller.wait::<16>(Duration::ZERO) } else { Tokens::new() };
             let Ok(progressed) = self.turn(|exchange| {
                 if has_sockets && is_caller {
                     self.parker.mute();
@@ -292,7 +289,9 @@ impl Driver {
         match stopped {
             Phase::Joining { state, task, .. } => {
                 drop(phase);
-                task.inspect(AbortHandle::abort);
+                if let Some(task) = task {
+                    task.abort();
+                }
                 state.post([(0, Outcome::Failed(reason.clone()))].into_iter());
             }
             Phase::Running(mut exchange, thread) => {

@@ -16,10 +16,8 @@ impl OwnGeneration {
     }
 
     pub fn get(&self) -> GenerationWord {
-        GenerationWord {
-            address: self.0.as_ptr().expose_provenance() as u64,
-            value: self.0.load(Ordering::SeqCst),
-        }
+        let address = self.0.as_ptr().expose_provenance() as u64;
+        GenerationWord { address, value: self.0.load(Ordering::SeqCst) }
     }
 
     /// Fails every copy that is under way.

@@ -10,7 +10,8 @@ use std::time::Duration;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use super::exchange::Endpoint;
+use super::call::GroupRank;
+use super::exchange::{Endpoint, Partners};
 use super::generation::OwnGeneration;
 use super::pipe::Pipe;
 use crate::error::{Error, ErrorKind, Result, ensure, error};
@@ -18,18 +19,18 @@ use crate::link::{Conn, Port, Rings, within};
 use crate::os::{Poller, socket};
 use crate::peer::Support;
 use crate::transport::Process;
-use crate::wire::directory::{Contact, Join};
+use crate::wire::directory::Join;
 use crate::wire::group::GenerationWord;
 
 const PROBE_AFTER: Duration = Duration::from_millis(100);
 
-/// Returns the ranks in order. `callers` gives the connections of those that dial this one.
+/// `callers` gives the connections of the ranks that dial this one.
 pub(super) async fn join(
     support: Support,
     join: Join,
     mut callers: mpsc::Receiver<(u32, Conn)>,
     poller: Arc<Poller>,
-) -> Result<Vec<(Contact, Endpoint)>> {
+) -> Result<Partners> {
     let (own, size) = (join.rank, join.size);
     let roster = support.join(join).await?;
     ensure!(roster.len() == size as usize, Io, "the node named {} ranks of {size}", roster.len());
@@ -39,8 +40,8 @@ pub(super) async fn join(
         let (support, poller) = (support.clone(), Arc::clone(&poller));
         tasks.spawn(async move {
             let endpoint = async {
-                handshake(support.call_rank(&contact, member, own).await?, rank, true, &support, &poller)
-                    .await
+                let conn = support.call_rank(&contact, member, own).await?;
+                handshake(conn, rank, true, &support, &poller).await
             };
             (rank, endpoint.await)
         });
@@ -86,7 +87,8 @@ pub(super) async fn join(
             endpoints[rank as usize] = Some(endpoint.map_err(|cause| lost(rank, cause))?);
         }
     }
-    Ok(roster.iter().map(|member| member.0.clone()).zip(endpoints.into_iter().flatten()).collect())
+    let contacts = roster.iter().map(|member| member.0.clone()).collect();
+    Ok(Partners::new(GroupRank { rank: own, size }, contacts, endpoints.into_iter().flatten().collect()))
 }
 
 /// On one machine, the end that was dialled makes the rings, and each tries the other's generation word.

@@ -76,11 +76,8 @@ impl Parker {
 
     /// It may return early.
     pub fn sleep(&self, timeout: Duration) {
-        let timeout = if self.sleeps_briefly.load(Ordering::Relaxed) {
-            timeout.min(MUTED_POLL_PERIOD)
-        } else {
-            timeout
-        };
+        let is_brief = self.sleeps_briefly.load(Ordering::Relaxed);
+        let timeout = if is_brief { timeout.min(MUTED_POLL_PERIOD) } else { timeout };
         if self.outer.wait::<2>(timeout).contains(&ALARM) {
             self.alarm.clear();
         }

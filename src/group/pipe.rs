@@ -136,9 +136,8 @@ impl Pipe {
         if !self.backlog.is_empty() && !std::mem::replace(&mut self.said_full, true) {
             port.link.queue(&Frame::Full);
         }
-        if (std::mem::take(&mut self.wrote) && rings.take_wake_request())
-            | std::mem::take(&mut self.owes_wake)
-        {
+        let is_asked_to_wake = std::mem::take(&mut self.wrote) && rings.take_wake_request();
+        if std::mem::take(&mut self.owes_wake) || is_asked_to_wake {
             port.link.queue(&Frame::Wake);
         }
         if port.link.unsent_bytes() > 0 {

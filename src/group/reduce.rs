@@ -26,6 +26,7 @@ pub(super) type ReduceKernel =
     unsafe fn(op: ReduceOp, parts: &[u64], own: usize, target: u64, len_bytes: u64);
 
 pub(super) fn kernel(dtype: DType) -> Result<ReduceKernel> {
+    const REDUCIBLE: &str = "an integer type, float16, bfloat16, float32 or float64";
     Ok(match dtype {
         DType::I8 => reduce::<Wrapping<i8>>,
         DType::I16 => reduce::<Wrapping<i16>>,
@@ -39,12 +40,7 @@ pub(super) fn kernel(dtype: DType) -> Result<ReduceKernel> {
         DType::BF16 => reduce::<bf16>,
         DType::F32 => reduce::<f32>,
         DType::F64 => reduce::<f64>,
-        _ => {
-            return Err(error!(
-                InvalidArgument,
-                "{dtype} cannot be reduced; use an integer type, float16, bfloat16, float32 or float64"
-            ));
-        }
+        _ => return Err(error!(InvalidArgument, "{dtype} cannot be reduced; use {REDUCIBLE}")),
     })
 }
 
@@ -156,9 +152,8 @@ unsafe fn reduce<T: Element>(op: ReduceOp, parts: &[u64], own: usize, target: u6
             totals.copy_from_slice(only);
         }
         let block = T::narrow(totals, copied);
+        let to = (target as *mut T).wrapping_add(start);
         // SAFETY: the caller's contract.
-        unsafe {
-            racy::bytes(block.as_ptr().cast(), (target as *mut T).add(start).cast(), size_of_val(block))
-        };
+        unsafe { racy::bytes(block.as_ptr().cast(), to.cast(), size_of_val(block)) };
     }
 }

@@ -52,10 +52,9 @@ impl Reduction {
             run.map(|run| run.0).filter(|address| address.is_multiple_of(self.dtype.size_bytes()))
         };
         let pack = |from: &View, to: &View| {
+            let (from, to) = (from.layout().sg_list(), to.layout().sg_list());
             // SAFETY: the views have one size and keep their memory; targets were checked to be writable.
-            unsafe {
-                copy::run(from.layout().sg_list().steps(0..len, &to.layout().sg_list(), 0), Stores::Cached)
-            }
+            unsafe { copy::run(from.steps(0..len, &to, 0), Stores::Cached) }
         };
         let mut parts: Vec<_> =
             self.slots.iter().map(|slot| address(slot).expect("slots are aligned")).collect();
@@ -163,7 +162,9 @@ impl Schedule {
             (CollectiveCall::ReduceScatter { out, input, op }, _) if index < self.chunks(input) => {
                 let (own, start) = (self.chunk(input, rank, index), input.range(rank).start);
                 let out = bytes_of(out, own.start - start..own.end - start);
-                self.scatter(&mut step, input, index, *op, out)?;
+                let chunk = |rank| bytes_of(&input.view, self.chunk(input, rank, index));
+                step.sends.extend(self.others().map(|to| (to, chunk(to))));
+                step.reduction = self.reduction(*op, input.view.dtype(), bytes_of(&input.view, own), out)?;
             }
             (CollectiveCall::AllReduce { .. }, _) if size == 1 => return Ok(None),
             (CollectiveCall::AllReduce { view: Split { view, .. }, op }, _) if self.is_gathered(view) => {
@@ -172,18 +173,22 @@ impl Schedule {
                 }
                 let whole = bytes_of(view, 0..view.len_bytes());
                 step.sends.extend(self.others().map(|to| (to, whole.clone())));
-                self.gather(&mut step, *op, view.dtype(), whole.clone(), whole)?;
+                step.reduction = self.reduction(*op, view.dtype(), whole.clone(), whole)?;
             }
             (CollectiveCall::AllReduce { view, op }, _) if index <= self.chunks(view) => {
+                let chunk = |rank, index| bytes_of(&view.view, self.chunk(view, rank, index));
                 if let Some(reduced) = index.checked_sub(1) {
-                    let chunk = |rank| bytes_of(&view.view, self.chunk(view, rank, reduced));
-                    step.sends.extend(self.others().map(|to| (to, chunk(rank))));
-                    step.recvs.extend(self.others().map(|from| (from, chunk(from))));
+                    step.sends.extend(self.others().map(|to| (to, chunk(rank, reduced))));
+                    step.recvs.extend(self.others().map(|from| (from, chunk(from, reduced))));
                 }
-                let out = bytes_of(&view.view, self.chunk(view, rank, index));
-                self.scatter(&mut step, view, index, *op, out)?;
+                step.sends.extend(self.others().map(|to| (to, chunk(to, index))));
+                let own = chunk(rank, index);
+                step.reduction = self.reduction(*op, view.view.dtype(), own.clone(), own)?;
             }
             _ => return Ok(None),
+        }
+        if let Some(Reduction { slots, .. }) = &step.reduction {
+            step.recvs.extend(self.others().map(|from| (from, slots[from as usize].clone())));
         }
         Ok(Some(step))
     }
@@ -226,41 +231,17 @@ impl Schedule {
         at(index)..at(index + 1)
     }
 
-    /// Sends each rank a chunk of its part, and reduces this rank's own into `out`.
-    fn scatter(
-        &mut self,
-        step: &mut CollectiveStep,
-        input: &Split,
-        index: u64,
-        op: ReduceOp,
-        out: View,
-    ) -> Result<()> {
-        let chunk = |rank| bytes_of(&input.view, self.chunk(input, rank, index));
-        step.sends.extend(self.others().map(|to| (to, chunk(to))));
-        let own = chunk(self.me.rank);
-        self.gather(step, op, input.view.dtype(), own, out)
-    }
-
-    /// Receives the other ranks' counterparts of `own`, and reduces them all into `out`.
-    fn gather(
-        &mut self,
-        step: &mut CollectiveStep,
-        op: ReduceOp,
-        dtype: DType,
-        own: View,
-        out: View,
-    ) -> Result<()> {
+    /// Reduces `own` and the other ranks' counterparts of it into `out`, unless it is empty.
+    fn reduction(&mut self, op: ReduceOp, dtype: DType, own: View, out: View) -> Result<Option<Reduction>> {
         let (len, size) = (own.len_bytes(), u64::from(self.me.size));
         if len == 0 {
-            return Ok(());
+            return Ok(None);
         }
         let slot_bytes = len.next_multiple_of(64);
         let scratch = self.scratch(size * slot_bytes)?;
-        let slots: Vec<_> =
-            (0..size).map(|rank| bytes_of(scratch, rank * slot_bytes..rank * slot_bytes + len)).collect();
-        step.recvs.extend(self.others().map(|from| (from, slots[from as usize].clone())));
-        step.reduction = Some(Reduction { op, dtype, slots, rank: self.me.rank as usize, own, out });
-        Ok(())
+        let slot = |rank| bytes_of(scratch, rank * slot_bytes..rank * slot_bytes + len);
+        let slots = (0..size).map(slot).collect();
+        Ok(Some(Reduction { op, dtype, slots, rank: self.me.rank as usize, own, out }))
     }
 
     fn scratch(&mut self, len_bytes: u64) -> Result<&View> {

@@ -150,7 +150,7 @@ impl Collectives {
                         self.end_first(ended, Err(error));
                         continue;
                     }
-                    match self.vendor.decide(op, call, &proposals, partners.contact(0))? {
+                    match self.vendor.decide(op, call, &proposals, partners.contact(0)) {
                         Decision::Declined => self.stage = CollectiveStage::Running,
                         Decision::AgreeAgain => self.stage = CollectiveStage::Queued,
                         Decision::Started => (self.stage, self.open_parts) = (CollectiveStage::WithVendor, 1),

@@ -27,14 +27,12 @@ use crate::memory::View;
 use crate::os::Poller;
 use crate::peer::Support;
 use crate::progress::{Ended, OpState, Outcome, Queue, Receipt, Traffic};
-use crate::wire::directory::Contact;
 use crate::wire::group::{Message, Protocol};
 use collectives::Collectives;
 pub(super) use fast_path::FastPath;
 use message::{Finished, Services, outcome_of};
 pub(super) use message::{Posting, Requester};
-pub(super) use partners::Endpoint;
-use partners::Partners;
+pub(super) use partners::{Endpoint, Partners};
 use recvs::{Announcement, Recvs};
 use sends::Sends;
 
@@ -64,17 +62,12 @@ pub(super) struct Exchange {
 }
 
 impl Exchange {
-    pub fn new(
-        me: GroupRank,
-        support: Support,
-        poller: &Poller,
-        ranks: Vec<(Contact, Endpoint)>,
-    ) -> Result<Self> {
+    pub fn new(me: GroupRank, support: Support, poller: &Poller, partners: Partners) -> Result<Self> {
         let completions = Queue::new()?;
         poller.add(&completions, COMPLETIONS, rustix::event::epoll::EventFlags::IN)?;
         let services = Services { counters: support.new_counters(), support, completions };
-        let one_machine = ranks.iter().all(|(contact, _)| contact.machine == ranks[0].0.machine);
-        let partners = Partners::new(me, ranks);
+        let machine_of = |rank| &partners.contact(rank).machine;
+        let one_machine = partners.ranks().all(|rank| machine_of(rank) == machine_of(0));
         let mut exchange = Self {
             sends: Sends::new(services.clone(), &partners),
             recvs: Recvs::new(services.clone(), &partners),
@@ -104,11 +97,8 @@ impl Exchange {
     }
 
     pub fn ensure_room(&self) -> Result<()> {
-        ensure!(
-            self.running() < OPS_MAX,
-            LimitExceeded,
-            "this group already runs the limit of {OPS_MAX} ops"
-        );
+        let has_room = self.running() < OPS_MAX;
+        ensure!(has_room, LimitExceeded, "this group already runs the limit of {OPS_MAX} ops");
         Ok(())
     }
 
@@ -243,7 +233,8 @@ impl Exchange {
             }
             Message::Lend { send } => finished = self.sends.handle_lend(&mut self.partners, rank, send),
             Message::Lent { send, offer } => {
-                finished = self.recvs.handle_lent(&self.partners, rank, send, offer)
+                let recv = self.recvs.asking_for(rank, send);
+                finished = recv.and_then(|id| self.recvs.borrow(&self.partners, id, offer));
             }
             Message::Received { send, result } => finished = self.sends.handle_received(rank, send, result),
             Message::Cancelled { tag, send } => finished = self.recvs.handle_cancelled(rank, tag, send),

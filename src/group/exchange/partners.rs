@@ -42,7 +42,7 @@ impl Endpoint {
     }
 }
 
-pub(super) struct Partners {
+pub(in crate::group) struct Partners {
     me: GroupRank,
     contacts: Vec<Contact>,
     by_rank: Vec<Endpoint>,
@@ -67,8 +67,7 @@ impl std::ops::IndexMut<u32> for Partners {
 }
 
 impl Partners {
-    pub fn new(me: GroupRank, ranks: Vec<(Contact, Endpoint)>) -> Self {
-        let (contacts, by_rank) = ranks.into_iter().unzip();
+    pub fn new(me: GroupRank, contacts: Vec<Contact>, by_rank: Vec<Endpoint>) -> Self {
         Self { me, contacts, by_rank, unflushed: SmallVec::new(), wants_waking: false }
     }
 

@@ -139,9 +139,7 @@ impl Recvs {
 
     /// Whether the recv has its bytes here, and needs its sender no more: they only have to reach the device.
     pub fn is_uploading(&self, id: OpId) -> bool {
-        self.running
-            .get(&id)
-            .is_some_and(|recv| recv.send.is_none() && matches!(recv.stage, RecvStage::Borrowing(..)))
+        matches!(self.running.get(&id), Some(Recv { stage: RecvStage::Borrowing(..), send: None, .. }))
     }
 
     pub fn is_copying(&self) -> bool {
@@ -223,8 +221,8 @@ impl Recvs {
         let Announcement { rank, id: send, signature, protocol, bytes, .. } = send;
         let recv = self.running.get_mut(&id).expect("it was just posted");
         let view = &recv.posting.view;
-        let (wanted, is_host, sender) =
-            (signature_of(view), view.device().is_host(), &mut self.by_rank[rank as usize]);
+        let (wanted, is_host) = (signature_of(view), view.device().is_host());
+        let sender = &mut self.by_rank[rank as usize];
         if matches!(protocol, Protocol::Eager) {
             sender.held_bytes -= cost_bytes(signature.len_bytes);
             sender.give_credit(partners, rank, signature.len_bytes);
@@ -292,27 +290,19 @@ impl Recvs {
             return None;
         }
         let transport = partners[*rank].transport;
-        self.services.counters.count_received(
-            transport,
-            if is_own { Path::Mapped } else { Path::Readv },
-            len_bytes,
-        );
+        let path = if is_own { Path::Mapped } else { Path::Readv };
+        self.services.counters.count_received(transport, path, len_bytes);
         self.end(id, Ok(Traffic::over(transport, len_bytes)))
     }
 
-    pub fn handle_lent(
-        &mut self,
-        partners: &Partners,
-        rank: u32,
-        send: OpId,
-        offer: OfferId,
-    ) -> Option<Finished> {
-        let id = self.by_rank[rank as usize].matched.get(&send);
-        let id = *id.filter(|id| matches!(self.running[id].stage, RecvStage::Asking))?;
-        self.borrow(partners, id, offer)
+    /// The recv that waits for this send to be lent.
+    pub fn asking_for(&self, rank: u32, send: OpId) -> Option<OpId> {
+        let id = *self.by_rank[rank as usize].matched.get(&send)?;
+        matches!(self.running[&id].stage, RecvStage::Asking).then_some(id)
     }
 
-    fn borrow(&mut self, partners: &Partners, id: OpId, offer: OfferId) -> Option<Finished> {
+    /// Has the peer fill a matched recv from its sender's offer.
+    pub fn borrow(&mut self, partners: &Partners, id: OpId, offer: OfferId) -> Option<Finished> {
         let Posting { rank, view, .. } = &self.running[&id].posting;
         let read = self.services.support.borrow(partners.contact(*rank), offer, view.clone());
         self.await_peer(id, read)

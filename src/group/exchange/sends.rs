@@ -154,18 +154,13 @@ impl Sends {
         }
     }
 
-    pub fn handle_received(
-        &mut self,
-        rank: u32,
-        id: OpId,
-        result: Result<Vec<Transport>>,
-    ) -> Option<Finished> {
+    pub fn handle_received(&mut self, rank: u32, id: OpId, used: Result<Vec<Transport>>) -> Option<Finished> {
         let send = self.running.get(&id).filter(|send| send.posting.rank == rank)?;
         let len_bytes = send.posting.view.len_bytes();
-        if result.is_ok() && matches!(send.stage, SendStage::Readable) {
+        if used.is_ok() && matches!(send.stage, SendStage::Readable) {
             self.services.counters.count_sent(self.by_rank[rank as usize].transport, len_bytes);
         }
-        self.end(id, result.map(|transports| Traffic::over_all(&transports, len_bytes)))
+        self.end(id, used.map(|transports| Traffic::over_all(&transports, len_bytes)))
     }
 
     /// The peer's op that lends the view may have ended.

@@ -83,19 +83,19 @@ impl VendorReducer {
         call: &CollectiveCall,
         proposals: &[Proposal],
         rank_0: &Contact,
-    ) -> Result<Decision> {
-        let Some((out, input, op)) = operands(call) else { return Ok(Decision::Declined) };
+    ) -> Decision {
+        let Some((out, input, op)) = operands(call) else { return Decision::Declined };
         let (candidate, was_fresh) = (self.candidate.take(), std::mem::take(&mut self.is_fresh));
-        let Some(candidate) = candidate else { return Ok(Decision::Declined) };
+        let Some(candidate) = candidate else { return Decision::Declined };
         let vendors: Vec<VendorQueue> = proposals.iter().filter_map(|proposal| proposal.vendor).collect();
         if vendors.len() < proposals.len() || vendors.iter().any(|one| one.transport != candidate.transport())
         {
             self.warn(format_args!("another rank cannot use {}", candidate.transport()));
-            return Ok(Decision::Declined);
+            return Decision::Declined;
         }
         if vendors.iter().map(|one| one.queue.device).collect::<BTreeSet<_>>().len() < vendors.len() {
             self.warn("two ranks share one device");
-            return Ok(Decision::Declined);
+            return Decision::Declined;
         }
         let is_open = vendors.iter().all(|one| one.open.is_some() && one.open == vendors[0].open);
         let Some(comm) = self.comm.as_mut().filter(|_| is_open || was_fresh) else {
@@ -103,7 +103,7 @@ impl VendorReducer {
             let dialer = self.services.support.dialer(rank_0);
             self.comm = Some(candidate.join(GroupId(vendors[0].next), ranks, dialer));
             self.is_fresh = true;
-            return Ok(Decision::AgreeAgain);
+            return Decision::AgreeAgain;
         };
         let (outcome, completions) = (Arc::<OnceLock<_>>::default(), self.services.completions.clone());
         self.running = Some((id, Arc::clone(&outcome)));
@@ -112,7 +112,7 @@ impl VendorReducer {
             let _ = outcome.set(result.map(|()| traffic));
             completions.push(id.0);
         });
-        Ok(Decision::Started)
+        Decision::Started
     }
 
     pub fn take_result(&mut self, id: OpId) -> Option<Result<Traffic>> {
