@@ -114,12 +114,8 @@ impl Destinations {
         let (mut axes, mut listed) = (sorted.into_iter().peekable(), None);
         while let Some(axis) = axes.next() {
             let extends_run = axis.ids.is_none() && inner == NO_AXIS && axis.gap <= entry_bytes;
-            if !extends_run
-                && inner == NO_AXIS
-                && listed.is_none()
-                && axis.len <= FEW_ENTRIES
-                && !is_stack(axis)
-            {
+            let is_few_blocks = axis.len <= FEW_ENTRIES && !is_stack(axis);
+            if is_few_blocks && !extends_run && inner == NO_AXIS && listed.is_none() {
                 // A few blocks are a lattice each, and so share their levels with those of other views.
                 listed = Some(axis);
                 continue;
@@ -166,15 +162,15 @@ impl Destinations {
         {
             return index;
         }
-        let (low, reach_bytes, stack) = like.map_or_else(
-            || {
+        let (low, reach_bytes, stack) = match like {
+            Some(level) => (level.low, level.reach_bytes, level.stack),
+            None => {
                 let ((low, high), next) = (axis.reach(), self.stacks.len() as u32);
                 let offsets = axis.ids.as_ref().filter(|_| is_stack(axis));
                 let stack = offsets.map(|offsets| *self.stacks.entry(Arc::clone(offsets)).or_insert(next));
                 (low as i64, (high - low) as u64, stack)
-            },
-            |level| (level.low, level.reach_bytes, level.stack),
-        );
+            }
+        };
         let index = self.levels.len() as u32;
         self.levels.push(Level { axis: axis.clone(), low, reach_bytes, entry_bytes, inner, stack });
         self.last_levels.truncate(depth);
@@ -245,9 +241,9 @@ impl<'a> Search<'a> {
             let (_, hull) = hulls[stack].get_or_insert((level, start..end));
             *hull = hull.start.min(start)..hull.end.max(end);
         }
-        hulls
-            .iter_mut()
-            .for_each(|hull| _ = hull.take_if(|(level, hull)| hull.end - hull.start > level.axis.gap));
+        for hull in &mut hulls {
+            hull.take_if(|(level, hull)| hull.end - hull.start > level.axis.gap);
+        }
         if hulls.iter().all(Option::is_none) {
             return self.sweep(&mut lattices);
         }
@@ -267,9 +263,9 @@ impl<'a> Search<'a> {
             apart => {
                 apart?;
                 lattices.retain(is_stacked);
-                lattices
-                    .iter_mut()
-                    .for_each(|lattice| *lattice = levels[lattice.axis as usize].entry(lattice, 0));
+                for lattice in &mut lattices {
+                    *lattice = levels[lattice.axis as usize].entry(lattice, 0);
+                }
             }
         }
         self.sweep(&mut lattices)
@@ -370,9 +366,8 @@ impl<'a> Search<'a> {
                 cuts.push(level.entry(lattice, first));
             } else if is_coarse || (next - first) / stride <= FEW_ENTRIES {
                 self.spend((next - first) / stride)?;
-                cuts.extend(
-                    (first..next).step_by(stride as usize).map(|offset| level.entry(lattice, offset)),
-                );
+                let offsets = (first..next).step_by(stride as usize);
+                cuts.extend(offsets.map(|offset| level.entry(lattice, offset)));
             } else {
                 let end = level.entry(lattice, next - stride).end;
                 cuts.push(Lattice { start: lattice.start + first, end, ..*lattice });

@@ -41,11 +41,8 @@ pub(crate) struct Spec {
 impl Spec {
     /// Its size, or why it is no tensor. One that a peer sent must pass this before any other use.
     pub fn checked_bytes(&self) -> Result<u64> {
-        ensure!(
-            !self.raw || (self.dtype == DType::U8 && self.shape.len() == 1),
-            InvalidArgument,
-            "a raw view has a dtype or a shape"
-        );
+        let is_bytes = self.dtype == DType::U8 && self.shape.len() == 1;
+        ensure!(!self.raw || is_bytes, InvalidArgument, "a raw view has a dtype or a shape");
         size_bytes(self.dtype, &self.shape)
     }
 
@@ -127,11 +124,8 @@ impl<'a> Plan<'a> {
                 "the offer is {offered}, but the fetch asks for its bytes {start}..{end}"
             );
         } else {
-            let agree = if asked.raw || offered.raw {
-                asked.len_bytes() == offered.len_bytes()
-            } else {
-                asked == offered
-            };
+            let is_raw = asked.raw || offered.raw;
+            let agree = if is_raw { asked.len_bytes() == offered.len_bytes() } else { asked == offered };
             ensure!(agree, Mismatch, "the offer is {offered}, but the fetch asks for {asked}");
         }
         let bytes_of = (asked.raw != offered.raw).then(|| {
@@ -161,15 +155,13 @@ impl<'a> Plan<'a> {
         let mut missing = self.boxes(&self.wanted.region, self.wanted.spec.raw).into_vec();
         // While shards are still arriving this test fails, and it is linear where subtracting is not.
         let needed: u64 = missing.iter().map(Region::volume).sum();
-        let mut offered = sources.clone().flat_map(|source| self.boxes(source, self.offered_raw)).scan(
-            0u64,
-            |sum, offered| {
-                let shared = missing.iter().filter_map(|wanted| wanted.intersect(&offered));
-                *sum = sum.saturating_add(shared.map(|shared| shared.volume()).sum());
-                Some(*sum)
-            },
-        );
-        if needed > 0 && !offered.any(|sum| sum >= needed) {
+        let offered = sources.clone().flat_map(|source| self.boxes(source, self.offered_raw));
+        let mut sums = offered.scan(0u64, |sum, offered| {
+            let shared = missing.iter().filter_map(|wanted| wanted.intersect(&offered));
+            *sum = sum.saturating_add(shared.map(|shared| shared.volume()).sum());
+            Some(*sum)
+        });
+        if needed > 0 && !sums.any(|sum| sum >= needed) {
             return None;
         }
 
@@ -195,11 +187,9 @@ impl<'a> Plan<'a> {
 
     /// What a piece is to its source, which offers `offered`, and to the reader.
     pub fn selections(&self, piece: &Piece, offered: &Region, order: &[u8]) -> (Selection, Selection) {
-        let wanted = self.wanted;
-        (
-            self.select(&piece.region, offered, self.offered_raw, order),
-            self.select(&piece.region, &wanted.region, wanted.spec.raw, order),
-        )
+        let theirs = self.select(&piece.region, offered, self.offered_raw, order);
+        let ours = self.select(&piece.region, &self.wanted.region, self.wanted.spec.raw, order);
+        (theirs, ours)
     }
 
     fn select(&self, piece: &Region, view: &Region, raw: bool, order: &[u8]) -> Selection {
@@ -209,10 +199,8 @@ impl<'a> Plan<'a> {
         let bytes = |origin: &[u64], shape: &[u64], skipped: u64| {
             let strides = row_major(shape);
             let start = origin.iter().zip(&strides).map(|(at, stride)| at * stride).sum::<u64>() - skipped;
-            Selection::Bytes {
-                start,
-                axes: piece.extent.iter().zip(strides).map(|(&len, stride)| (len, stride as i64)).collect(),
-            }
+            let axes = piece.extent.iter().zip(strides).map(|(&len, stride)| (len, stride as i64));
+            Selection::Bytes { start, axes: axes.collect() }
         };
         match &self.bytes_of {
             None if piece == view && order.is_empty() => Selection::All,

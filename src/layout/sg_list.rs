@@ -98,15 +98,11 @@ impl GridSpan {
         let mut run_bytes = item_bytes;
         let mut axes = SmallVec::<[Axis; 2]>::new();
         for axis in grid.axes.into_iter().rev().filter(|axis| axis.len > 1) {
+            let follows = |inner: &Axis| inner.stride.checked_mul(inner.len as i64) == Some(axis.stride);
             match axes.last_mut() {
                 _ if axis.ids.is_some() => axes.push(axis),
                 None if axis.stride == run_bytes as i64 => run_bytes *= axis.len,
-                Some(inner)
-                    if inner.ids.is_none()
-                        && inner.stride.checked_mul(inner.len as i64) == Some(axis.stride) =>
-                {
-                    inner.len *= axis.len;
-                }
+                Some(inner) if inner.ids.is_none() && follows(inner) => inner.len *= axis.len,
                 _ => axes.push(axis),
             }
         }
@@ -129,10 +125,8 @@ impl GridSpan {
     #[inline]
     fn strip_at(&self, position: u64, limit: u64) -> Strip {
         let Some((inner, outer)) = self.grid.axes.split_last() else {
-            return Strip::single(
-                self.grid.base.wrapping_add(position),
-                limit.min(self.run_bytes - position),
-            );
+            let len = limit.min(self.run_bytes - position);
+            return Strip::single(self.grid.base.wrapping_add(position), len);
         };
         let (run, within) = divide(position, self.run_bytes);
         let (mut row, column) = divide(run, inner.len);
@@ -145,20 +139,14 @@ impl GridSpan {
         let mut len = self.run_bytes - within;
         if inner.ids.is_some() {
             let mut next = column + 1;
-            while len < limit
-                && next < inner.len
-                && inner.offset(next).wrapping_sub(first) == (within + len) as i64
-            {
+            let distance = |next| inner.offset(next).wrapping_sub(first);
+            while len < limit && next < inner.len && distance(next) == (within + len) as i64 {
                 len += self.run_bytes;
                 next += 1;
             }
         } else if within == 0 && len < limit {
-            return Strip {
-                address,
-                len,
-                stride: inner.stride,
-                count: (inner.len - column).min(limit / len),
-            };
+            let count = (inner.len - column).min(limit / len);
+            return Strip { address, len, stride: inner.stride, count };
         }
         Strip::single(address, len.min(limit))
     }
@@ -395,8 +383,8 @@ impl SgList {
                 to = target.strip_at(at, left);
             }
             let len = from.len.min(to.len);
-            let ((source_count, source_stride), (target_count, target_stride)) =
-                (from.runs_of(len), to.runs_of(len));
+            let (source_count, source_stride) = from.runs_of(len);
+            let (target_count, target_stride) = to.runs_of(len);
             let count = source_count.min(target_count);
             let (source, target) = (from.address, to.address);
             from.consume(len, count);

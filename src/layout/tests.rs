@@ -207,16 +207,12 @@ fn check_transfer(rng: &mut TestRng) {
     }
     assert!(reader.addresses.iter().all(|address| reader.layout.bounds().contains(address)));
 
-    let (footprint, offered) = (
-        reader.layout.footprint(),
-        sources.iter().map(|source| source.layout.footprint()).collect::<Vec<_>>(),
-    );
+    let footprint = reader.layout.footprint();
+    let offered: Vec<_> = sources.iter().map(|source| source.layout.footprint()).collect();
     let plan = Plan::new(&footprint, &offered[0].spec).unwrap();
     let pieces = plan.cover(offered.iter().map(|offer| &offer.region));
-    let covered = reader
-        .positions
-        .iter()
-        .all(|position| sources.iter().any(|source| source.positions.contains(position)));
+    let is_offered = |position| sources.iter().any(|source| source.positions.contains(position));
+    let covered = reader.positions.iter().all(is_offered);
     assert_eq!(pieces.is_some(), covered);
 
     let mut landed = Vec::new();

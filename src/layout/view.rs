@@ -93,11 +93,8 @@ impl Layout {
                 first.dtype,
                 first.shape
             );
-            ensure!(
-                layer.coverage == first.coverage,
-                InvalidArgument,
-                "layers 0 and {index} are different shards"
-            );
+            let is_same_shard = layer.coverage == first.coverage;
+            ensure!(is_same_shard, InvalidArgument, "layers 0 and {index} are different shards");
             ensure!(
                 layer.grids.len() <= 1,
                 InvalidArgument,
@@ -129,10 +126,8 @@ impl Layout {
     pub fn concat(parts: &[&Self]) -> Result<Self> {
         let (mut grids, mut len_bytes) = (SmallVec::new(), 0u64);
         for (index, part) in parts.iter().enumerate().filter(|(_, part)| part.len_bytes() > 0) {
-            len_bytes = len_bytes
-                .checked_add(part.len_bytes())
-                .filter(|&len| len <= i64::MAX as u64)
-                .ok_or_else(|| error!(InvalidArgument, "the size of the parts overflows"))?;
+            len_bytes = len_bytes.saturating_add(part.len_bytes());
+            ensure!(len_bytes <= i64::MAX as u64, InvalidArgument, "the size of the parts overflows");
             let sg_list = part.sg_list();
             if let Some((base, len)) = sg_list.single_run() {
                 grids.push(Grid { base, axes: smallvec![Axis::strided(len, 1)] });
@@ -199,12 +194,8 @@ impl Layout {
 
     pub fn blocks(&self, ids: &[i64], axis: usize) -> Result<Self> {
         self.ensure_typed("blocks")?;
-        ensure!(
-            axis < self.shape.len(),
-            InvalidArgument,
-            "axis {axis} is out of range for shape {:?}",
-            self.shape
-        );
+        let shape = &self.shape;
+        ensure!(axis < shape.len(), InvalidArgument, "axis {axis} is out of range for shape {shape:?}");
         check_count(ids.len(), "block ids", BLOCKS_MAX)?;
         // The copy is what is checked, since Python lends its callers' arrays, which their threads can change.
         let (count, ids) = (self.shape[axis], Arc::<[i64]>::from(ids));
@@ -271,11 +262,8 @@ impl Layout {
             "{length} bytes at offset {offset} lie outside a view of {len_bytes} bytes"
         );
         if let Some(start) = source_offset {
-            ensure!(
-                start <= i64::MAX as u64 - length,
-                InvalidArgument,
-                "{length} bytes at source offset {start} overflow"
-            );
+            let fits = start <= i64::MAX as u64 - length;
+            ensure!(fits, InvalidArgument, "{length} bytes at source offset {start} overflow");
         }
         Ok(Self {
             dtype: DType::U8,
@@ -421,11 +409,8 @@ impl Layout {
         let dims = self.shape.len();
         let permutes =
             self.is_reorderable() && order.len() == dims && (0..dims as u8).all(|dim| order.contains(&dim));
-        if self.raw_start.is_some()
-            || !region.fits(&self.shape)
-            || region.volume() == 0
-            || !(order.is_empty() || permutes)
-        {
+        let is_inside = region.fits(&self.shape) && region.volume() > 0;
+        if self.is_raw() || !is_inside || !(order.is_empty() || permutes) {
             return None;
         }
         let (grids, first_dim) = match &self.grids[..] {
@@ -447,10 +432,8 @@ impl Layout {
         if axes.len() > DIMS_MAX + 1 || len == 0 || len > self.len_bytes() {
             return None;
         }
-        let mut positions = Grid {
-            base: start,
-            axes: axes.iter().map(|&(len, stride)| Axis::strided(len, stride)).collect(),
-        };
+        let axes = axes.iter().map(|&(len, stride)| Axis::strided(len, stride)).collect();
+        let mut positions = Grid { base: start, axes };
         let (first, end) = positions.bounds(1);
         if first < 0 || end > i128::from(self.len_bytes()) {
             return None;
