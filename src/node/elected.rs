@@ -11,12 +11,12 @@ use tokio::sync::watch;
 
 use super::health::Health;
 use super::journal::Journal;
-use super::leader::{INCARNATION_STEP, Lead, Leader};
+use super::leader::{CarriedJournal, INCARNATION_STEP, Lead, Leader};
 use crate::directory::Predecessor;
 use crate::error::{Result, ensure};
 use crate::link::{Conn, broken};
 use crate::os::socket;
-use crate::wire::directory::{Contact, JournalCopy, JournalPage, NodeInfo};
+use crate::wire::directory::{Contact, JournalCopy, NodeInfo};
 use crate::wire::handshake::Secret;
 use crate::wire::message::{Greeting, Welcome};
 
@@ -81,12 +81,7 @@ impl ElectedRole {
         Ok(Journal { leader: Arc::downgrade(&leader), pages })
     }
 
-    fn begin_term(
-        &self,
-        term: u64,
-        until: Instant,
-        journal: Option<(JournalCopy, mpsc::Sender<JournalPage>)>,
-    ) -> Result<Arc<Leader>> {
+    fn begin_term(&self, term: u64, until: Instant, journal: Option<CarriedJournal>) -> Result<Arc<Leader>> {
         check_term(term)?;
         let latest = self.role.borrow().0;
         ensure!(term > latest, Closed, "term {term} has ended for this node; it needs one above {latest}");

@@ -6,18 +6,15 @@
 use std::fs;
 use std::path::Path;
 
+use super::NodeOptions;
 use crate::error::{Result, ensure};
 use crate::memory::device::VENDORS;
 use crate::placement::{BUILT_IN_PREFIX, HOST_LABEL, Labels, NODE_ID_LABEL, Resources};
 use crate::wire::directory::NodeInfo;
 
 /// Adds what is built in to the given labels and resources. `root` is `/`.
-pub(super) fn describe(
-    node: &mut NodeInfo,
-    labels: &Labels,
-    resources: &Resources,
-    root: &Path,
-) -> Result<()> {
+pub(super) fn describe(node: &mut NodeInfo, options: &NodeOptions, root: &Path) -> Result<()> {
+    let NodeOptions { labels, resources, .. } = options;
     let mut all = vec![(NODE_ID_LABEL, node.id.to_string()), (HOST_LABEL, node.host.clone())];
     let mut found = vec![("cpu", crate::os::thread::cores() as f64)];
     for vendor in &VENDORS {
@@ -41,8 +38,8 @@ pub(super) fn describe(
         all.push((key, value.to_owned()));
     }
     found.retain(|(name, _)| resources.iter().all(|(given, _)| given != *name));
-    (node.labels, node.resources) =
-        (Labels::new(all)?, Resources::new(found.into_iter().chain(resources.iter()))?);
+    node.labels = Labels::new(all)?;
+    node.resources = Resources::new(found.into_iter().chain(resources.iter()))?;
     Ok(())
 }
 
@@ -61,24 +58,16 @@ mod tests {
     #[test]
     fn devices_are_counted_by_their_files_and_given_resources_win() {
         let root = tempfile::tempdir().unwrap();
-        let files = [
-            "nvidia0",
-            "nvidia3",
-            "nvidiactl",
-            "nvidia-uvm",
-            "davinci7",
-            "davinci_manager",
-            "infiniband/uverbs0",
-        ];
+        let files = "nvidia0 nvidia3 nvidiactl nvidia-uvm davinci7 davinci_manager infiniband/uverbs0";
         let information = "proc/driver/nvidia/gpus/0000:17:00.0/information";
-        for file in files.map(|name| format!("dev/{name}")).into_iter().chain([information.into()]) {
+        for file in files.split(' ').map(|name| format!("dev/{name}")).chain([information.into()]) {
             let path = root.path().join(file);
             fs::create_dir_all(path.parent().unwrap()).unwrap();
             fs::write(path, "Model: \t\t NVIDIA H100 80GB HBM3\nIRQ: 16\n").unwrap();
         }
         let mut node = NodeInfo::new(NodeId(10), String::new(), "box".into());
-        describe(&mut node, &"zone=a".parse().unwrap(), &"cpu=3,npu=0".parse().unwrap(), root.path())
-            .unwrap();
+        let (labels, resources) = ("zone=a".parse().unwrap(), "cpu=3,npu=0".parse().unwrap());
+        describe(&mut node, &NodeOptions { labels, resources, ..Default::default() }, root.path()).unwrap();
         assert_eq!(
             node.labels.to_string(),
             "tensorwire/gpu-model=NVIDIA-H100-80GB-HBM3,tensorwire/gpus=2,tensorwire/host=box,\

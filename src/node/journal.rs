@@ -42,8 +42,8 @@ impl Journal {
             for page in std::iter::once(first).chain(self.pages.try_iter()) {
                 snapshot = page.begins_snapshot.then_some(number).or(snapshot);
                 if page.ends_write {
-                    (serial, entry.keep_from) =
-                        (Some(page.header.serial), snapshot.take().or(entry.keep_from));
+                    serial = Some(page.header.serial);
+                    entry.keep_from = snapshot.take().or(entry.keep_from);
                 }
                 entry.bytes.extend(postcard::to_stdvec(&page).expect("a page is plain data"));
                 if entry.bytes.len() >= ENTRY_BYTES {

@@ -32,6 +32,9 @@ const SLEEP_MAX: Duration = Duration::from_secs(3600);
 /// An incarnation has room for this many epochs for each term or millisecond by which the next one is later.
 pub(super) const INCARNATION_STEP: u64 = 1 << 20;
 
+/// The journal as an election carries it: what that has of it, and where it takes new pages.
+pub(super) type CarriedJournal = (JournalCopy, std::sync::mpsc::Sender<JournalPage>);
+
 /// For how long a node leads, and after whom.
 pub(super) struct Lead {
     /// 0 for a fixed leader.
@@ -40,8 +43,7 @@ pub(super) struct Lead {
     pub predecessor: Predecessor,
     /// As in [`Welcome`].
     pub everywhere: bool,
-    /// Set if the election carries the journal: what it has of that, and where it takes new pages.
-    pub journal: Option<(JournalCopy, std::sync::mpsc::Sender<JournalPage>)>,
+    pub journal: Option<CarriedJournal>,
     /// Where a panic is reported. A node that is elected just ends its term.
     pub health: Health,
 }
@@ -295,6 +297,7 @@ impl Leader {
     }
 
     async fn serve_requests(&self, conn: &mut Conn, connection: &mut Connection<'_>) -> Result<()> {
+        use Request::{Announce, Exists, Resolve, Stat};
         let (peer, replies) = (connection.peer, &mut connection.replies);
         // A peer that has closed cannot be written to, but what it sent before that still counts.
         let mut writable = true;
@@ -303,13 +306,7 @@ impl Leader {
             while (conn.link().unsent_bytes() < UNSENT_BYTES_PAUSE || !writable) && !replies.is_closed() {
                 let Some(request) = conn.link().take::<Request>()? else { break };
                 request.check()?;
-                is_busy |= matches!(
-                    request,
-                    Request::Announce { .. }
-                        | Request::Resolve { .. }
-                        | Request::Exists(_)
-                        | Request::Stat(_)
-                );
+                is_busy |= matches!(request, Announce { .. } | Resolve { .. } | Exists(_) | Stat(_));
                 self.handle_request(peer, request);
                 while let Ok(reply) = replies.try_recv() {
                     if writable {
@@ -330,11 +327,8 @@ impl Leader {
             let paused = conn.link().unsent_bytes() >= UNSENT_BYTES_PAUSE;
             writable = conn.link().flush().is_ok();
             let unsent = conn.link().unsent_bytes();
-            ensure!(
-                unsent <= UNSENT_BYTES_MAX,
-                LimitExceeded,
-                "peer {peer} leaves {unsent} bytes of replies unread"
-            );
+            let has_room = unsent <= UNSENT_BYTES_MAX;
+            ensure!(has_room, LimitExceeded, "peer {peer} leaves {unsent} bytes of replies unread");
             if is_busy {
                 self.turn(|state, _| state.directory.tidy());
                 self.asked.send_replace(Instant::now());

@@ -148,22 +148,16 @@ impl Node {
     pub fn start(options: &NodeOptions) -> Result<Self> {
         let lease = options.lease.unwrap_or(DEFAULT_LEASE);
         ensure!(LEASES.contains(&lease), InvalidArgument, "a lease of {lease:?} is outside {LEASES:?}");
-        ensure!(
-            options.join.is_none() || options.lease.is_none(),
-            InvalidArgument,
-            "a joined node has its leader's lease; set it there"
-        );
+        let has_two_leases = options.join.is_some() && options.lease.is_some();
+        ensure!(!has_two_leases, InvalidArgument, "a joined node has its leader's lease; set it there");
         ensure!(options.join.is_none() || !options.elected, InvalidArgument, "an elected node joins nothing");
         let store_bytes = options.store_bytes.unwrap_or(DEFAULT_STORE_BYTES);
-        ensure!(
-            store_bytes <= STORE_BYTES_MAX,
-            OutOfMemory,
-            "a store of {store_bytes} bytes is more than a process can map"
-        );
-        let (secret, id, spill) =
-            (token::secret(&options.token)?, NodeId(os::random_u64()?), options.spill(store_bytes)?);
-        let (runtime, listen) =
-            (Runtime::start("node")?, options.listen.clone().unwrap_or_else(|| "127.0.0.1:0".into()));
+        let can_map = store_bytes <= STORE_BYTES_MAX;
+        ensure!(can_map, OutOfMemory, "a store of {store_bytes} bytes is more than a process can map");
+        let secret = token::secret(&options.token)?;
+        let (id, spill) = (NodeId(os::random_u64()?), options.spill(store_bytes)?);
+        let runtime = Runtime::start("node")?;
+        let listen = options.listen.clone().unwrap_or_else(|| "127.0.0.1:0".into());
         let ((listener, local_address), predecessor) = runtime.run(async move {
             let addresses = socket::resolve("the address to listen on", &listen, None).await?;
             let predecessor = match addresses.first() {
@@ -180,7 +174,7 @@ impl Node {
             spill_bytes: options.spill_bytes.unwrap_or(0),
             ..NodeInfo::new(id, address.clone(), os::host_name())
         };
-        inventory::describe(&mut info, &options.labels, &options.resources, Path::new("/"))?;
+        inventory::describe(&mut info, options, Path::new("/"))?;
         let (storage, health) = (Storage::new(store_bytes, spill)?, Health::default());
         let start = Start { options, runtime: &runtime, secret: &secret, local_address, info, storage };
         let (role, member) = match &options.join {
@@ -336,13 +330,9 @@ impl Role {
 
     fn stop_leading(&self) {
         match self {
-            Self::Fixed(leader) => {
-                if let Some(leader) = leader.upgrade() {
-                    leader.end();
-                }
-            }
+            Self::Fixed(leader) if let Some(leader) = leader.upgrade() => leader.end(),
             Self::Elected(elected) => elected.resign(),
-            Self::Joined(_) => {}
+            Self::Fixed(_) | Self::Joined(_) => {}
         }
     }
 
@@ -394,14 +384,8 @@ impl Start<'_> {
 
     fn lead(self, lease: Duration, predecessor: Predecessor, health: Health) -> Result<Started> {
         let (info, ip, secret) = (self.info.clone(), self.local_address.ip(), self.secret.clone());
-        let lead = Lead {
-            term: 0,
-            until: None,
-            predecessor,
-            everywhere: ip.is_unspecified(),
-            journal: None,
-            health,
-        };
+        let everywhere = ip.is_unspecified();
+        let lead = Lead { term: 0, until: None, predecessor, everywhere, journal: None, health };
         let leader = self.runtime.run(async move { Ok(Leader::start(info, lease, &secret, lead)) })?;
         let role = Role::Fixed(Arc::downgrade(&leader));
         if self.storage.is_empty() {
@@ -462,22 +446,17 @@ async fn first_address(what: &str, address: &str) -> Result<SocketAddr> {
 /// The addresses to join without the node's own, so that all nodes can be given one list.
 async fn other_addresses(list: String, own: SocketAddr) -> Result<Vec<String>> {
     let (what, mut others) = ("the address to join", Vec::new());
+    let is_local = |ip| std::net::UdpSocket::bind((ip, 0)).is_ok();
     let is_own = |to: &SocketAddr| {
-        *to == own
-            || (own.ip().is_unspecified()
-                && to.port() == own.port()
-                && std::net::UdpSocket::bind((to.ip(), 0)).is_ok())
+        *to == own || (own.ip().is_unspecified() && to.port() == own.port() && is_local(to.ip()))
     };
     for address in list.split(',').map(str::trim) {
         socket::split(what, address, Some(DEFAULT_PORT))?;
         let resolved = socket::resolve(what, address, Some(DEFAULT_PORT)).await.unwrap_or_default();
         others.extend((!resolved.iter().any(is_own)).then(|| address.to_owned()));
     }
-    ensure!(
-        !others.is_empty(),
-        InvalidArgument,
-        "{what}, {list:?}, is this node's own; a leader joins nothing"
-    );
+    let has_others = !others.is_empty();
+    ensure!(has_others, InvalidArgument, "{what}, {list:?}, is this node's own; a leader joins nothing");
     Ok(others)
 }
 

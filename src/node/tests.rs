@@ -65,11 +65,10 @@ fn a_panic_in_an_elected_leaders_turn_ends_its_term_and_the_next_has_its_values(
 
 #[test]
 fn a_panic_in_the_listener_halts_the_node() {
-    let (runtime, health, (halted, halt)) =
-        (Runtime::start("test").unwrap(), Health::default(), std::sync::mpsc::channel());
-    let supervised = health
-        .clone()
-        .supervise(async { crate::testing::planted::panic() }, move || halted.send(()).unwrap());
+    let (runtime, health) = (Runtime::start("test").unwrap(), Health::default());
+    let (halted, halt) = std::sync::mpsc::channel();
+    let listener = async { crate::testing::planted::panic() };
+    let supervised = health.clone().supervise(listener, move || halted.send(()).unwrap());
     runtime.run(async { Ok(tokio::spawn(supervised)) }).unwrap();
     halt.recv_timeout(PATIENCE).unwrap();
     assert_eq!(health.check().unwrap_err().kind(), ErrorKind::Internal);
