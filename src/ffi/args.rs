@@ -10,8 +10,8 @@ use std::str::FromStr;
 use std::time::Duration;
 use std::{ptr, slice};
 
-use super::guard::{Failure, Outcome};
-use super::status::{TW_BATCH_KEYS_MAX, TW_DIMS_MAX, TW_FOREVER, TW_LIMIT_EXCEEDED, TW_NEWEST};
+use super::guard::{Failure, Outcome, ensure};
+use super::status::{TW_BATCH_KEYS_MAX, TW_DIMS_MAX, TW_FOREVER, TW_NEWEST};
 use crate::{Error, cache};
 
 /// A larger `struct_size` is taken for an uninitialised one.
@@ -21,20 +21,13 @@ const KEYS_AHEAD: usize = 8;
 const KEY_BYTES_AHEAD: u64 = 65;
 
 fn check_pointer<T>(pointer: *const T, name: &str) -> Outcome {
-    if pointer.is_null() {
-        Err(Failure::invalid(format_args!("{name} is NULL")))
-    } else if !pointer.is_aligned() {
-        Err(Failure::invalid(format_args!("{name} is misaligned")))
-    } else {
-        Ok(())
-    }
+    ensure!(!pointer.is_null(), TW_INVALID_ARGUMENT, "{name} is NULL");
+    ensure!(pointer.is_aligned(), TW_INVALID_ARGUMENT, "{name} is misaligned");
+    Ok(())
 }
 
 pub(super) fn check_count(count: usize, max: usize, name: &str) -> Outcome {
-    if count > max {
-        let message = format_args!("{name} has {count} entries; the limit is {max}");
-        return Err(Failure::new(TW_LIMIT_EXCEEDED, message));
-    }
+    ensure!(count <= max, TW_LIMIT_EXCEEDED, "{name} has {count} entries; the limit is {max}");
     Ok(())
 }
 
@@ -78,11 +71,8 @@ pub(super) unsafe fn text<'a>(first: *const c_char, name: &str) -> Outcome<&'a s
 }
 
 pub(super) unsafe fn optional_text(first: *const c_char, name: &str) -> Outcome<Option<String>> {
-    if first.is_null() {
-        return Ok(None);
-    }
     // SAFETY: the caller vouches for the pointer.
-    Ok(Some(unsafe { text(first, name) }?.to_owned()))
+    (!first.is_null()).then(|| unsafe { text(first, name) }.map(str::to_owned)).transpose()
 }
 
 /// Parses a selector, labels or resources; none for NULL.
@@ -126,22 +116,15 @@ pub(super) fn each<T, U>(
 pub(super) unsafe fn extents<'a>(first: *const i64, ndim: usize, name: &str) -> Outcome<&'a [u64]> {
     // SAFETY: the caller vouches for the array, and `u64` has the layout of `i64`.
     let extents = unsafe { array(first.cast::<u64>(), ndim, TW_DIMS_MAX, name) }?;
-    match extents.iter().position(|&extent| (extent as i64) < 0) {
-        Some(axis) => {
-            Err(Failure::invalid(format_args!("{name}[{axis}] is negative: {}", extents[axis] as i64)))
-        }
-        None => Ok(extents),
+    for (axis, extent) in extents.iter().map(|extent| extent.cast_signed()).enumerate() {
+        ensure!(extent >= 0, TW_INVALID_ARGUMENT, "{name}[{axis}] is negative: {extent}");
     }
+    Ok(extents)
 }
 
 pub(super) fn duration(time_ns: i64, name: &str) -> Outcome<Duration> {
-    match time_ns {
-        TW_FOREVER => Ok(crate::FOREVER),
-        0.. => Ok(Duration::from_nanos(time_ns as u64)),
-        _ => {
-            Err(Failure::invalid(format_args!("{name} is negative: {time_ns}; pass TW_FOREVER for no limit")))
-        }
-    }
+    ensure!(time_ns >= 0, TW_INVALID_ARGUMENT, "{name} is negative: {time_ns}; pass TW_FOREVER for no limit");
+    Ok(if time_ns == TW_FOREVER { crate::FOREVER } else { Duration::from_nanos(time_ns as u64) })
 }
 
 /// A time in an option struct, where zero asks for the default.
@@ -164,11 +147,8 @@ pub(super) unsafe trait Growable: Copy {}
 unsafe fn struct_size<T: Growable>(pointer: *const T, name: &str) -> Outcome<usize> {
     // SAFETY: `Growable` puts the size first; the caller vouches for the pointer.
     let size = *unsafe { reference(pointer.cast::<usize>(), name) }?;
-    if size == 0 || size > STRUCT_BYTES_MAX || !size.is_multiple_of(size_of::<usize>()) {
-        return Err(Failure::invalid(format_args!(
-            "{name}->struct_size is {size}; set it to the sizeof the struct"
-        )));
-    }
+    let is_sane = size != 0 && size <= STRUCT_BYTES_MAX && size.is_multiple_of(size_of::<usize>());
+    ensure!(is_sane, TW_INVALID_ARGUMENT, "{name}->struct_size is {size}; set it to the sizeof the struct");
     Ok(size)
 }
 

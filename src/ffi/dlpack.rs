@@ -4,7 +4,7 @@
 use std::ffi::{c_char, c_void};
 
 use super::args::{self, Out};
-use super::guard::{Failure, guard};
+use super::guard::{ensure, guard};
 use super::status::tw_status;
 use crate::{DType, Error};
 
@@ -118,10 +118,8 @@ pub unsafe extern "C" fn tw_dtype_name(dtype: tw_dtype, capacity: usize, out_nam
         // SAFETY: the header's rules cover the pointer.
         let out = unsafe { Out::array(out_name.cast::<u8>(), capacity, "out_name") }?;
         let name = DType::try_from(dtype)?.to_string();
-        if name.len() >= capacity {
-            let message = format!("{capacity} bytes cannot hold \"{name}\" and a NUL");
-            return Err(Failure::invalid(message));
-        }
+        let fits = name.len() < capacity;
+        ensure!(fits, TW_INVALID_ARGUMENT, "{capacity} bytes cannot hold \"{name}\" and a NUL");
         out.put_all(name.bytes().chain([0]))
     })
 }

@@ -153,11 +153,6 @@ pub extern "C" fn tw_group_close(group: tw_group) -> tw_status {
 /// Closes the group and ends the handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_group_free(group: tw_group) -> tw_status {
-    guard(|| {
-        // Dropping would not do: a call that blocks on another thread shares the group.
-        if let Some(entry) = group.remove()? {
-            entry.group.close();
-        }
-        Ok(())
-    })
+    // Dropping would not do: a call that blocks on another thread shares the group.
+    group.free(|entry| entry.group.close())
 }

@@ -64,6 +64,16 @@ impl From<Error> for Failure {
     }
 }
 
+/// Returns a [`Failure`] with this status unless the condition holds.
+macro_rules! ensure {
+    ($condition:expr, $status:ident, $($message:tt)+) => {
+        if !$condition {
+            return Err(super::guard::Failure::new(super::status::$status, format_args!($($message)+)));
+        }
+    };
+}
+pub(super) use ensure;
+
 /// `text` for C, with any NUL spelled out.
 pub(super) fn c_string(text: &str) -> CString {
     CString::new(text.replace('\0', "\\0")).unwrap_or_default()
@@ -107,9 +117,7 @@ pub(super) fn guard(body: impl FnOnce() -> Outcome) -> tw_status {
     match outcome {
         Ok(Ok(())) => TW_OK,
         Ok(Err(failure)) => record(failure),
-        Err(payload) => {
-            record(Failure::new(TW_INTERNAL, format_args!("a bug in tensorwire: {}", panic_text(&*payload))))
-        }
+        Err(payload) => record(bug(&*payload)),
     }
 }
 
@@ -119,10 +127,11 @@ fn record(failure: Failure) -> tw_status {
     status
 }
 
-fn panic_text(payload: &dyn Any) -> &str {
+fn bug(payload: &dyn Any) -> Failure {
     let literal = payload.downcast_ref::<&str>().copied();
     let formatted = payload.downcast_ref::<String>().map(String::as_str);
-    literal.or(formatted).unwrap_or("a panic with no message")
+    let text = literal.or(formatted).unwrap_or("a panic with no message");
+    Failure::new(TW_INTERNAL, format_args!("a bug in tensorwire: {text}"))
 }
 
 /// Sends panics of ours to the log instead of stderr. Those of a Rust host reach its own hook.

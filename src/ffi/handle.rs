@@ -10,11 +10,11 @@ use slab::Slab;
 
 use super::args::{self, Out};
 use super::group::GroupEntry;
-use super::guard::{Failure, Outcome};
+use super::guard::{Failure, Outcome, ensure, guard};
 use super::insight::ListedOp;
 use super::node::NodeEntry;
 use super::op::OpEntry;
-use super::status::{TW_CLOSED, TW_INVALID_HANDLE, TW_LIMIT_EXCEEDED};
+use super::status::{TW_CLOSED, TW_INVALID_HANDLE, tw_status};
 use super::tensor::TensorEntry;
 use crate::os::fork::{self, PerProcess};
 use crate::os::thread::lock;
@@ -190,6 +190,11 @@ pub(super) trait Handle: Copy {
         find(&table, self)?;
         Ok(table.remove(self.id()))
     }
+
+    /// The body of a `tw_*_free`, which gives the object to `end`.
+    fn free(self, end: impl FnOnce(Self::Object)) -> tw_status {
+        guard(|| self.remove().map(|object| object.map_or((), end)))
+    }
 }
 
 impl<H: Handle> Out<H> {
@@ -205,11 +210,8 @@ fn prefix<H: Handle>() -> u64 {
 
 fn lock_with_room<H: Handle>(count: usize) -> Outcome<MutexGuard<'static, Table<H::Object>>> {
     let table = H::lock();
-    if count > HANDLES_MAX - table.slots.len() {
-        let name = H::NAME;
-        let message = format_args!("the limit is {HANDLES_MAX} {name} handles; free some");
-        return Err(Failure::new(TW_LIMIT_EXCEEDED, message));
-    }
+    let room = HANDLES_MAX - table.slots.len();
+    ensure!(count <= room, TW_LIMIT_EXCEEDED, "the limit is {HANDLES_MAX} {} handles; free some", H::NAME);
     Ok(table)
 }
 
@@ -223,13 +225,11 @@ fn find<H: Handle>(table: &Table<H::Object>, handle: H) -> Outcome<&H::Object> {
     } else if id == 0 {
         (TW_INVALID_HANDLE, "is null")
     } else if id >> KIND_SHIFT == H::KIND && fork::generation() > 0 {
-        let cause = "was inherited across fork; a child makes its own handles";
-        (TW_CLOSED, cause)
+        (TW_CLOSED, "was inherited across fork; a child makes its own handles")
     } else {
         (TW_INVALID_HANDLE, "is of another type, or uninitialised")
     };
-    let message = format_args!("the {name} handle {cause}");
-    Err(Failure::new(status, message))
+    Err(Failure::new(status, format_args!("the {name} handle {cause}")))
 }
 
 macro_rules! handle {

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use super::args::{Growable, Out, OutStruct};
-use super::guard::{Failure, c_string, guard};
+use super::guard::{c_string, ensure, guard};
 use super::handle::{Handle, tw_op_list, tw_peer};
 use super::status::tw_status;
 use crate::OpInfo;
@@ -85,9 +85,8 @@ pub unsafe extern "C" fn tw_op_list_get(
     guard(|| {
         // SAFETY: the header's rules cover the pointer.
         let (out, ops) = (unsafe { OutStruct::new(out_info, "out_info") }?, list.get()?);
-        let ListedOp { info, strings, peers } = ops
-            .get(index)
-            .ok_or_else(|| Failure::invalid(format!("index {index} is past the list's {} ops", ops.len())))?;
+        ensure!(index < ops.len(), TW_INVALID_ARGUMENT, "index {index} is past the list's {} ops", ops.len());
+        let ListedOp { info, strings, peers } = &ops[index];
         let [verb, key, group, waits_for] =
             strings.each_ref().map(|text| text.as_ref().map_or(ptr::null(), |text| text.as_ptr()));
         out.put(tw_op_info {
@@ -109,5 +108,5 @@ pub unsafe extern "C" fn tw_op_list_get(
 /// Ends the handle. The ops that it lists go on.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_op_list_free(list: tw_op_list) -> tw_status {
-    guard(|| list.remove().map(drop))
+    list.free(drop)
 }

@@ -12,12 +12,12 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, SystemTime};
 
-use tracing::field::{Field, Visit};
+use tracing::field::Field;
 use tracing::subscriber::Interest;
 use tracing::{Event, Level, Metadata, Subscriber, span};
 
 use super::args::{Growable, Out, OutStruct};
-use super::guard::{Failure, Outcome, c_string, guard, keep};
+use super::guard::{Failure, Outcome, c_string, ensure, guard, keep};
 use super::status::tw_status;
 use crate::Queue;
 use crate::os::fork::PerProcess;
@@ -94,9 +94,7 @@ impl Log {
     }
 
     fn push(&self, record: Record) {
-        let Some(signal) = self.signal.get() else {
-            return;
-        };
+        let Some(signal) = self.signal.get() else { return };
         let mut buffer = lock(&self.buffer);
         if buffer.records.len() == TW_LOG_RECORDS_MAX {
             buffer.dropped = buffer.dropped.saturating_add(1);
@@ -131,22 +129,6 @@ fn level_code(level: &Level) -> tw_log_level {
     }
 }
 
-#[derive(Default)]
-struct Line {
-    text: String,
-    fields: String,
-}
-
-impl Visit for Line {
-    fn record_debug(&mut self, field: &Field, value: &dyn fmt::Debug) {
-        // Writing to a `String` cannot fail.
-        let _ = match field.name() {
-            "message" => write!(self.text, "{value:?}"),
-            name => write!(self.fields, " {name}={value:?}"),
-        };
-    }
-}
-
 struct ToBuffer;
 
 impl Subscriber for ToBuffer {
@@ -161,13 +143,19 @@ impl Subscriber for ToBuffer {
     }
 
     fn event(&self, event: &Event<'_>) {
-        let mut line = Line::default();
-        event.record(&mut line);
+        let (mut text, mut fields) = (String::new(), String::new());
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+            // Writing to a `String` cannot fail.
+            let _ = match field.name() {
+                "message" => write!(text, "{value:?}"),
+                name => write!(fields, " {name}={value:?}"),
+            };
+        });
         LOG.get().push(Record {
             level: level_code(event.metadata().level()),
             time: SystemTime::now(),
             target: event.metadata().target(),
-            message: crate::printable(&(line.text + &line.fields)).into_owned(),
+            message: crate::printable(&(text + &fields)).into_owned(),
         });
     }
 
@@ -205,9 +193,8 @@ pub unsafe extern "C" fn tw_log_open(level: tw_log_level, out_fd: *mut c_int) ->
     guard(|| {
         // SAFETY: the header's rules cover the pointer.
         let out = unsafe { Out::new(out_fd, "out_fd") }?;
-        if !(TW_LOG_OFF..=TW_LOG_TRACE).contains(&level) {
-            return Err(Failure::invalid(format!("{level} is not a tw_log_level")));
-        }
+        let is_level = (TW_LOG_OFF..=TW_LOG_TRACE).contains(&level);
+        ensure!(is_level, TW_INVALID_ARGUMENT, "{level} is not a tw_log_level");
         let log = LOG.get();
         let signal = log.open()?;
         subscribe(log)?;
@@ -248,12 +235,8 @@ mod tests {
         let log = Log::default();
         log.open().unwrap();
         for number in 0..TW_LOG_RECORDS_MAX + 3 {
-            log.push(Record {
-                level: TW_LOG_INFO,
-                time: SystemTime::now(),
-                target: "test",
-                message: number.to_string(),
-            });
+            let message = number.to_string();
+            log.push(Record { level: TW_LOG_INFO, time: SystemTime::now(), target: "test", message });
         }
         for number in 0..TW_LOG_RECORDS_MAX {
             let (record, dropped) = log.pop().unwrap();

@@ -104,10 +104,5 @@ pub extern "C" fn tw_node_close(node: tw_node) -> tw_status {
 /// Closes the node and ends the handle.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_node_free(node: tw_node) -> tw_status {
-    guard(|| {
-        if let Some(entry) = node.remove()? {
-            entry.node.close();
-        }
-        Ok(())
-    })
+    node.free(|entry| entry.node.close())
 }

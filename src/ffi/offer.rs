@@ -30,9 +30,8 @@ unsafe impl Growable for tw_offer_options {}
 unsafe fn offer_options(version: u64, options: *const tw_offer_options) -> Outcome<OfferOptions> {
     // SAFETY: the header's rules cover the pointer.
     let given = unsafe { args::options(options) }?;
-    let (meta, len_bytes) = (given.meta.cast::<u8>(), given.meta_len_bytes);
     // SAFETY: the header's rules cover the pointer in the options.
-    let meta = unsafe { args::array(meta, len_bytes, TW_META_BYTES_MAX, "meta") }?;
+    let meta = unsafe { args::array(given.meta.cast(), given.meta_len_bytes, TW_META_BYTES_MAX, "meta") }?;
     Ok(OfferOptions { version, replica: given.replica != 0, meta: meta.to_vec() })
 }
 

@@ -57,9 +57,7 @@ impl OpEntry {
 
     /// A NUL-terminated copy of `text` that lasts as long as `self`.
     pub(super) fn c_text(&self, text: &str) -> *const c_char {
-        let mut strings = lock(&self.strings);
-        let copy = strings.entry(text.into()).or_insert_with(|| c_string(text));
-        copy.as_ptr()
+        lock(&self.strings).entry(text.into()).or_insert_with(|| c_string(text)).as_ptr()
     }
 }
 
@@ -129,9 +127,7 @@ pub(super) fn ended(op: Op) -> Outcome<Op> {
 }
 
 fn check(receipt: &Receipt) -> Outcome {
-    let Some(error) = &receipt.error else {
-        return Ok(());
-    };
+    let Some(error) = &receipt.error else { return Ok(()) };
     let index = receipt.keys.iter().position(|key| key.error.is_some());
     Err(Failure::from(error).at(index))
 }
@@ -205,15 +201,11 @@ pub extern "C" fn tw_op_notify(op: tw_op, queue: tw_queue, tag: u64) -> tw_statu
 /// Ends the handle. Unless the op is detached, this cancels it and blocks until it has ended.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_op_free(op: tw_op) -> tw_status {
-    guard(|| {
-        // Dropping would not do: a wait on another thread shares the op.
-        if let Some(entry) = op.remove()?
-            && !entry.detached.load(Ordering::Relaxed)
-            && !entry.op.is_done()
-        {
+    // Dropping would not do: a wait on another thread shares the op.
+    op.free(|entry| {
+        if !entry.detached.load(Ordering::Relaxed) && !entry.op.is_done() {
             entry.op.cancel();
             entry.op.wait(FOREVER);
         }
-        Ok(())
     })
 }

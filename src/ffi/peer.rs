@@ -104,8 +104,7 @@ pub(super) fn split_nics(list: String) -> Vec<String> {
 }
 
 fn parse_transports(names: String) -> Outcome<Vec<Transport>> {
-    let parse = |name: &str| Ok(name.trim().parse::<Transport>()?);
-    names.split(',').map(parse).collect()
+    names.split(',').map(|name| Ok(name.trim().parse()?)).collect()
 }
 
 /// # Safety
@@ -183,10 +182,9 @@ pub unsafe extern "C" fn tw_peer_transport_stats(
         let out = unsafe { OutStruct::new(out_stats, "out_stats") }?;
         let transport = transport::from_code(transport)?;
         let all = peer.get()?.stats()?.transports;
-        let stats = all
-            .iter()
-            .find(|stats| stats.transport == transport)
-            .ok_or_else(|| Failure::unsupported(format!("this peer does not use {transport}")))?;
+        let stats = all.iter().find(|stats| stats.transport == transport);
+        let stats =
+            stats.ok_or_else(|| Failure::unsupported(format!("this peer does not use {transport}")))?;
         out.put(tw_transport_stats {
             struct_size: 0,
             sent_bytes: stats.sent_bytes,
@@ -238,11 +236,6 @@ pub extern "C" fn tw_peer_close(peer: tw_peer) -> tw_status {
 /// Closes the peer and ends the handle. Its ops keep their results until they are freed.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_peer_free(peer: tw_peer) -> tw_status {
-    guard(|| {
-        // Dropping would not do: a call that blocks on another thread shares the peer.
-        if let Some(peer) = peer.remove()? {
-            peer.close();
-        }
-        Ok(())
-    })
+    // Dropping would not do: a call that blocks on another thread shares the peer.
+    peer.free(|peer| peer.close())
 }

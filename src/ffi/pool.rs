@@ -118,7 +118,7 @@ pub unsafe extern "C" fn tw_pool_stats(pool: tw_pool, out_usage: *mut tw_pool_us
 /// Ends the handle. The memory goes once no tensor or request uses it.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_pool_free(pool: tw_pool) -> tw_status {
-    guard(|| pool.remove().map(drop))
+    pool.free(drop)
 }
 
 /// Waits up to `timeout_ns` for the request's tensor or error, which it gives once. `TW_PENDING`:
@@ -142,5 +142,5 @@ pub unsafe extern "C" fn tw_request_wait(
 /// tensor that was not collected.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_request_free(request: tw_request) -> tw_status {
-    guard(|| request.remove().map(drop))
+    request.free(drop)
 }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::os::fd::{AsFd, AsRawFd};
 
 use super::args::{self, Out};
-use super::guard::{Failure, guard};
+use super::guard::{Failure, ensure, guard};
 use super::handle::{Handle, tw_queue};
 use super::status::tw_status;
 use crate::Queue;
@@ -39,9 +39,7 @@ pub unsafe extern "C" fn tw_queue_poll(
         // SAFETY: the header's rules cover both pointers.
         let (out_tags, out_count) =
             unsafe { (Out::array(out_tags, capacity, "out_tags")?, Out::new(out_count, "out_count")?) };
-        if capacity == 0 {
-            return Err(Failure::invalid("capacity is 0"));
-        }
+        ensure!(capacity > 0, TW_INVALID_ARGUMENT, "capacity is 0");
         let timeout = args::duration(timeout_ns, "timeout_ns")?;
         let tags = queue.get()?.poll(capacity, timeout)?;
         out_count.put(tags.len())?;
@@ -62,5 +60,5 @@ pub extern "C" fn tw_queue_push(queue: tw_queue, tag: u64) -> tw_status {
 /// first.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_queue_free(queue: tw_queue) -> tw_status {
-    guard(|| queue.remove().map(drop))
+    queue.free(drop)
 }

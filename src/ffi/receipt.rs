@@ -5,7 +5,7 @@ use std::ptr;
 
 use super::args::{Growable, Out, OutStruct};
 use super::dlpack::tw_dtype;
-use super::guard::{Failure, Outcome, guard};
+use super::guard::{Failure, Outcome, ensure, guard};
 use super::handle::{Handle, tw_op, tw_tensor};
 use super::op::{OpEntry, STILL_RUNNING};
 use super::status::{TW_NO_VERSION, TW_OK, TW_PENDING, tw_status};
@@ -127,8 +127,7 @@ fn status_of(error: &Option<Error>) -> tw_status {
 }
 
 fn message_of(entry: &OpEntry, error: &Option<Error>) -> *const c_char {
-    let lend = |error: &Error| entry.c_text(error.message());
-    error.as_ref().map_or(c"".as_ptr(), lend)
+    error.as_ref().map_or(c"".as_ptr(), |error| entry.c_text(error.message()))
 }
 
 pub(super) fn summarise(receipt: &Receipt, message: *const c_char) -> tw_receipt {
@@ -173,8 +172,7 @@ fn out_of_range(index: usize, count: usize) -> Failure {
 }
 
 pub(super) fn nth<T>(results: &[T], index: usize) -> Outcome<&T> {
-    let result = results.get(index);
-    result.ok_or_else(|| out_of_range(index, results.len()))
+    results.get(index).ok_or_else(|| out_of_range(index, results.len()))
 }
 
 fn ended_key(entry: &OpEntry, index: usize) -> Outcome<KeyReceipt> {
@@ -193,16 +191,11 @@ fn by_key<T: Copy>(
     read: impl Fn(&KeyReceipt) -> T,
 ) -> Outcome {
     let entry = op.get()?;
-    if count != entry.op.len() {
-        let message = format!("count is {count}, but the op has {} keys", entry.op.len());
-        return Err(Failure::invalid(message));
-    }
+    let key_count = entry.op.len();
+    ensure!(count == key_count, TW_INVALID_ARGUMENT, "count is {count}, but the op has {key_count} keys");
     match entry.receipt() {
         Ok(receipt) => out.put_all(receipt.keys.iter().map(read)),
-        Err(_) => {
-            let keys = (0..count).map(|index| entry.op.key(index));
-            out.put_all(keys.map(|key| key.as_ref().map_or(running, &read)))
-        }
+        Err(_) => out.put_all((0..count).map(|index| entry.op.key(index).as_ref().map_or(running, &read))),
     }
 }
 

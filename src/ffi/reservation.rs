@@ -160,7 +160,7 @@ pub extern "C" fn tw_reservation_release(reservation: tw_reservation) -> tw_stat
 /// Ends the handle and releases the reservation, without waiting for the leader.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_reservation_free(reservation: tw_reservation) -> tw_status {
-    guard(|| reservation.remove().map(drop))
+    reservation.free(drop)
 }
 
 /// Gives label `label`, below `tw_node_info.label_count`, of the node that `tw_op_node` gives for

@@ -1,6 +1,6 @@
 //! Status codes, the last error, the library's version and its limits.
 
-use std::ffi::{CStr, c_char};
+use std::ffi::c_char;
 
 use super::guard;
 use crate::{ErrorKind, limits};
@@ -121,30 +121,19 @@ pub extern "C" fn tw_version() -> *const c_char {
 /// The name of a status, such as "TW_NOT_FOUND", or "unknown". The string is static.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_status_name(status: tw_status) -> *const c_char {
-    let name: &CStr = match status {
-        TW_OK => c"TW_OK",
-        TW_PENDING => c"TW_PENDING",
-        TW_INVALID_ARGUMENT => c"TW_INVALID_ARGUMENT",
-        TW_INVALID_HANDLE => c"TW_INVALID_HANDLE",
-        TW_NOT_FOUND => c"TW_NOT_FOUND",
-        TW_ALREADY_EXISTS => c"TW_ALREADY_EXISTS",
-        TW_MISMATCH => c"TW_MISMATCH",
-        TW_WITHDRAWN => c"TW_WITHDRAWN",
-        TW_PEER_LOST => c"TW_PEER_LOST",
-        TW_TIMEOUT => c"TW_TIMEOUT",
-        TW_CANCELLED => c"TW_CANCELLED",
-        TW_OUT_OF_MEMORY => c"TW_OUT_OF_MEMORY",
-        TW_UNAVAILABLE => c"TW_UNAVAILABLE",
-        TW_UNAUTHORIZED => c"TW_UNAUTHORIZED",
-        TW_UNSUPPORTED => c"TW_UNSUPPORTED",
-        TW_LIMIT_EXCEEDED => c"TW_LIMIT_EXCEEDED",
-        TW_DEVICE_ERROR => c"TW_DEVICE_ERROR",
-        TW_IO_ERROR => c"TW_IO_ERROR",
-        TW_CLOSED => c"TW_CLOSED",
-        TW_INTERNAL => c"TW_INTERNAL",
-        _ => c"unknown",
-    };
-    name.as_ptr()
+    macro_rules! name_among {
+        ($($name:ident)*) => {
+            match status {
+                $($name => concat!(stringify!($name), "\0").as_ptr().cast(),)*
+                _ => c"unknown".as_ptr(),
+            }
+        };
+    }
+    name_among! {
+        TW_OK TW_PENDING TW_INVALID_ARGUMENT TW_INVALID_HANDLE TW_NOT_FOUND TW_ALREADY_EXISTS TW_MISMATCH
+        TW_WITHDRAWN TW_PEER_LOST TW_TIMEOUT TW_CANCELLED TW_OUT_OF_MEMORY TW_UNAVAILABLE TW_UNAUTHORIZED
+        TW_UNSUPPORTED TW_LIMIT_EXCEEDED TW_DEVICE_ERROR TW_IO_ERROR TW_CLOSED TW_INTERNAL
+    }
 }
 
 /// Describes this thread's latest call that did not return `TW_OK`. Never NULL. The library owns

@@ -203,5 +203,5 @@ pub unsafe extern "C" fn tw_tensor_export_versioned(
 /// view, offer, op or export uses it.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_tensor_free(tensor: tw_tensor) -> tw_status {
-    guard(|| tensor.remove().map(drop))
+    tensor.free(drop)
 }

@@ -35,9 +35,8 @@ fn code_and_name(transport: Transport) -> (tw_transport, &'static CStr) {
 }
 
 pub(super) fn from_code(code: tw_transport) -> Outcome<Transport> {
-    let mut all = Transport::ALL.iter().copied();
-    all.find(|&transport| code_and_name(transport).0 == code)
-        .ok_or_else(|| Failure::invalid(format!("{code} is not a tw_transport")))
+    let found = Transport::ALL.iter().copied().find(|&transport| code_and_name(transport).0 == code);
+    found.ok_or_else(|| Failure::invalid(format!("{code} is not a tw_transport")))
 }
 
 pub(super) fn mask(transports: impl Iterator<Item = Transport>) -> u64 {

@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use super::args::{self, Growable, Out, OutStruct};
 use super::dlpack::tw_dtype;
-use super::guard::{Failure, Outcome, guard};
+use super::guard::{Outcome, ensure, guard};
 use super::handle::{HANDLES_MAX, Handle, tw_peer, tw_view};
 use super::status::{TW_BLOCKS_MAX, tw_status};
 use crate::View;
@@ -42,8 +42,7 @@ unsafe fn derive(out_view: *mut tw_view, make: impl FnOnce() -> Outcome<View>) -
 /// `first` follows the header's rules for an array of `count` entries.
 pub(super) unsafe fn views(first: *const tw_view, count: usize, name: &str) -> Outcome<Vec<View>> {
     // SAFETY: by this function's contract.
-    let handles = unsafe { args::array(first, count, HANDLES_MAX, name) }?;
-    tw_view::get_all(handles, name)
+    tw_view::get_all(unsafe { args::array(first, count, HANDLES_MAX, name) }?, name)
 }
 
 /// Pairs a verb's two arrays.
@@ -155,9 +154,8 @@ pub unsafe extern "C" fn tw_view_raw(
 ) -> tw_status {
     let length = (len_bytes != TW_TO_END).then_some(len_bytes);
     let source_offset = (source_offset_bytes != TW_WHOLE_SOURCE).then_some(source_offset_bytes);
-    let make = || Ok(view.get()?.raw(offset_bytes, length, source_offset)?);
     // SAFETY: the header's rules cover the pointer.
-    unsafe { derive(out_view, make) }
+    unsafe { derive(out_view, || Ok(view.get()?.raw(offset_bytes, length, source_offset)?)) }
 }
 
 /// Gives the view's dtype, shape and size.
@@ -196,9 +194,8 @@ pub unsafe extern "C" fn tw_view_place(
             (origin, Out::array(out_of, ndim, "out_of")?, Out::new(out_raw, "out_raw")?)
         };
         let view = view.get()?;
-        if view.shape().len() != ndim {
-            return Err(Failure::invalid(format!("ndim is {ndim}, but the view has {}", view.shape().len())));
-        }
+        let actual = view.shape().len();
+        ensure!(ndim == actual, TW_INVALID_ARGUMENT, "ndim is {ndim}, but the view has {actual}");
         origin.put_all(view.origin().into_iter().map(u64::cast_signed))?;
         of.put_all(view.whole_shape().into_iter().map(u64::cast_signed))?;
         raw.put(view.is_raw().into())
@@ -207,12 +204,8 @@ pub unsafe extern "C" fn tw_view_place(
 
 fn sized(view: tw_view, len_bytes: usize) -> Outcome<View> {
     let view = view.get()?;
-    if view.len_bytes() != len_bytes as u64 {
-        return Err(Failure::invalid(format!(
-            "the buffer has {len_bytes} bytes, but the view has {}",
-            view.len_bytes()
-        )));
-    }
+    let (given, actual) = (len_bytes as u64, view.len_bytes());
+    ensure!(given == actual, TW_INVALID_ARGUMENT, "the buffer has {given} bytes, but the view has {actual}");
     Ok(view)
 }
 
@@ -229,8 +222,7 @@ pub unsafe extern "C" fn tw_view_copy_to(
         let out = unsafe { Out::array(out_bytes.cast::<u8>(), len_bytes, "out_bytes") }?;
         let view = sized(view, len_bytes)?;
         // SAFETY: the output has the view's size, and by this function's contract lies outside it.
-        unsafe { view.copy_to(out.into_pointer()) }?;
-        Ok(())
+        Ok(unsafe { view.copy_to(out.into_pointer()) }?)
     })
 }
 
@@ -254,7 +246,7 @@ pub unsafe extern "C" fn tw_view_copy_from(
 /// freed as soon as a verb has returned.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_view_free(view: tw_view) -> tw_status {
-    guard(|| view.remove().map(drop))
+    view.free(drop)
 }
 
 /// `tw_view_free` for `count` views. It frees all that it can, and reports the first that it

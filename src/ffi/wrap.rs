@@ -12,7 +12,7 @@ use super::device;
 use super::dlpack::{
     DLPACK_MAJOR, TW_DLPACK_IS_COPIED, TW_DLPACK_READ_ONLY, tw_dlmanaged_versioned, tw_dltensor, tw_dtype,
 };
-use super::guard::{Failure, Outcome, guard};
+use super::guard::{Failure, Outcome, ensure, guard};
 use super::handle::{HANDLES_MAX, Handle, tw_queue, tw_view};
 use super::status::{TW_BLOCKS_MAX, TW_DIMS_MAX, tw_status};
 use crate::{DType, Device, Owner, Queue, View, os};
@@ -85,8 +85,8 @@ impl ViewParams<'_> {
         let (writable, tags) = (given.read_only == 0, tags.unwrap_or_default());
         let mut params = Self { device, writable, releases: None, shared_owner: None, tags };
         if given.release_tag != 0 || !params.tags.is_empty() {
-            params.releases =
-                Some(Arc::new(Releases { queue: given.release_queue.get()?, armed: AtomicBool::new(false) }));
+            let queue = given.release_queue.get()?;
+            params.releases = Some(Arc::new(Releases { queue, armed: AtomicBool::new(false) }));
             params.shared_owner = params.owner_with(given.release_tag);
         }
         Ok(params)
@@ -117,18 +117,16 @@ impl ViewParams<'_> {
 unsafe fn wrap(tensor: &tw_dltensor, writable: bool, owner: Option<Owner>) -> Outcome<View> {
     let device = Device::of_dlpack(tensor.device)?;
     let dtype = DType::try_from(tensor.dtype)?;
-    let ndim = usize::try_from(tensor.ndim)
-        .map_err(|_| Failure::invalid(format!("ndim is negative: {}", tensor.ndim)))?;
+    ensure!(tensor.ndim >= 0, TW_INVALID_ARGUMENT, "ndim is negative: {}", tensor.ndim);
+    let ndim = tensor.ndim as usize;
     // SAFETY: by this function's contract.
     let shape = unsafe { args::extents(tensor.shape, ndim, "shape") }?;
     // SAFETY: by this function's contract.
     let strides = unsafe { args::optional_array(tensor.strides, ndim, TW_DIMS_MAX, "strides") }?;
-    let strides_bytes = strides.map(|strides| in_bytes(strides, dtype)).transpose()?;
-    let address = first_element(tensor)?.expose_provenance() as u64;
+    let strides = strides.map(|strides| in_bytes(strides, dtype)).transpose()?;
+    let address = first_element(tensor)?;
     // SAFETY: by this function's contract.
-    Ok(unsafe {
-        View::from_device(device, address, dtype, shape, strides_bytes.as_deref(), writable, owner)
-    }?)
+    Ok(unsafe { View::from_device(device, address, dtype, shape, strides.as_deref(), writable, owner) }?)
 }
 
 fn in_bytes(strides: &[i64], dtype: DType) -> Outcome<SmallVec<[i64; TW_DIMS_MAX]>> {
@@ -137,15 +135,10 @@ fn in_bytes(strides: &[i64], dtype: DType) -> Outcome<SmallVec<[i64; TW_DIMS_MAX
     scaled.ok_or_else(|| Failure::invalid(format!("strides {strides:?} of {dtype} overflow")))
 }
 
-fn first_element(tensor: &tw_dltensor) -> Outcome<*mut u8> {
-    let (data, offset) = (tensor.data.cast::<u8>(), tensor.byte_offset);
-    if data.is_null() {
-        return Ok(data);
-    }
-    match data.addr().checked_add(offset as usize) {
-        Some(address) => Ok(data.with_addr(address)),
-        None => Err(Failure::invalid(format!("byte_offset {offset} overflows"))),
-    }
+fn first_element(tensor: &tw_dltensor) -> Outcome<u64> {
+    let offset = if tensor.data.is_null() { 0 } else { tensor.byte_offset };
+    let address = (tensor.data.expose_provenance() as u64).checked_add(offset);
+    address.ok_or_else(|| Failure::invalid(format!("byte_offset {offset} overflows")))
 }
 
 /// A view of memory whose first element is at `data`. `strides_bytes` has `ndim` entries,
@@ -263,10 +256,8 @@ pub unsafe extern "C" fn tw_view_from_versioned(
         let tensors = args::array(tensors, count, HANDLES_MAX, "tensors")?;
         let views = args::each(tensors, "tensors", |index, &managed| {
             let major = *args::reference(managed.cast::<u32>(), "the tensor")?;
-            if major != DLPACK_MAJOR {
-                let message = format!("DLPack {major} is not supported; only {DLPACK_MAJOR} is");
-                return Err(Failure::unsupported(message));
-            }
+            let is_known = major == DLPACK_MAJOR;
+            ensure!(is_known, TW_UNSUPPORTED, "DLPack {major} is not supported; only {DLPACK_MAJOR} is");
             let managed = args::reference(managed, "the tensor")?;
             let writable =
                 params.writable && managed.flags & (TW_DLPACK_READ_ONLY | TW_DLPACK_IS_COPIED) == 0;
