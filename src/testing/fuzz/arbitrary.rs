@@ -135,13 +135,13 @@ impl FuzzRng {
 
 macro_rules! numbers {
     ($($method:ident $visit:ident $type:ty,)*) => {$(
-        fn $method<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value> {
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
             visitor.$visit(self.number() as $type)
         }
     )*};
 }
 
-impl Deserializer<'static> for &mut FuzzRng {
+impl<'de> Deserializer<'de> for &mut FuzzRng {
     type Error = Error;
 
     numbers! {
@@ -151,41 +151,37 @@ impl Deserializer<'static> for &mut FuzzRng {
         deserialize_i128 visit_i128 i128, deserialize_f32 visit_f32 f32, deserialize_f64 visit_f64 f64,
     }
 
-    serde::forward_to_deserialize_any! { <V: Visitor<'static>> char unit unit_struct identifier ignored_any }
+    serde::forward_to_deserialize_any! { char unit unit_struct identifier ignored_any }
 
-    fn deserialize_any<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         visitor.visit_unit()
     }
 
-    fn deserialize_bool<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value> {
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         visitor.visit_bool(self.one_in(2))
     }
 
-    fn deserialize_str<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value> {
+    fn deserialize_str<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         visitor.visit_borrowed_str(self.pick(WORDS))
     }
 
-    fn deserialize_string<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value> {
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         self.deserialize_str(visitor)
     }
 
-    fn deserialize_bytes<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value> {
+    fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         visitor.visit_byte_buf((0..self.pick(&[0, 1, 4, 8, 8])).collect())
     }
 
-    fn deserialize_byte_buf<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value> {
+    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         self.deserialize_bytes(visitor)
     }
 
-    fn deserialize_option<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         if self.one_in(2) { visitor.visit_none() } else { visitor.visit_some(self) }
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'static>>(
-        self,
-        name: &'static str,
-        visitor: V,
-    ) -> Result<V::Value> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(self, name: &str, visitor: V) -> Result<V::Value> {
         let known: Vec<_> = self.ids.iter().filter(|id| id.0 == name).map(|id| id.1).collect();
         if known.is_empty() || self.one_in(8) {
             return visitor.visit_newtype_struct(self);
@@ -193,15 +189,15 @@ impl Deserializer<'static> for &mut FuzzRng {
         visitor.visit_newtype_struct(self.pick(&known).into_deserializer())
     }
 
-    fn deserialize_seq<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value> {
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         visitor.visit_seq(self.items())
     }
 
-    fn deserialize_map<V: Visitor<'static>>(self, visitor: V) -> Result<V::Value> {
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value> {
         visitor.visit_map(self.items())
     }
 
-    fn deserialize_tuple<V: Visitor<'static>>(self, len: usize, visitor: V) -> Result<V::Value> {
+    fn deserialize_tuple<V: Visitor<'de>>(self, len: usize, visitor: V) -> Result<V::Value> {
         // A dtype is such a tuple, and few numbers make one.
         if len == 3 && !self.one_in(4) {
             let dtype = self.pick::<&[u8]>(&[&[1, 8, 1], &[2, 32, 1]]);
@@ -210,34 +206,20 @@ impl Deserializer<'static> for &mut FuzzRng {
         visitor.visit_seq(Elements(len, self))
     }
 
-    fn deserialize_tuple_struct<V: Visitor<'static>>(
-        self,
-        _: &'static str,
-        len: usize,
-        visitor: V,
-    ) -> Result<V::Value> {
+    fn deserialize_tuple_struct<V: Visitor<'de>>(self, _: &str, len: usize, visitor: V) -> Result<V::Value> {
         visitor.visit_seq(Elements(len, self))
     }
 
-    fn deserialize_struct<V: Visitor<'static>>(
-        self,
-        name: &'static str,
-        fields: Names,
-        visitor: V,
-    ) -> Result<V::Value> {
+    fn deserialize_struct<V: Visitor<'de>>(self, name: &str, fields: Names, visitor: V) -> Result<V::Value> {
         let samples: Vec<_> = SAMPLES.iter().filter(|sample| sample.0 == name).collect();
         if samples.is_empty() || (name != "Contact" && self.one_in(6)) {
             return visitor.visit_seq(Elements(fields.len(), self));
         }
-        postcard::Deserializer::from_bytes(&self.pick(&samples).1).deserialize_struct(name, fields, visitor)
+        let (name, bytes) = self.pick(&samples);
+        postcard::Deserializer::from_bytes(bytes).deserialize_struct(name, fields, visitor)
     }
 
-    fn deserialize_enum<V: Visitor<'static>>(
-        self,
-        _: &'static str,
-        variants: Names,
-        visitor: V,
-    ) -> Result<V::Value> {
+    fn deserialize_enum<V: Visitor<'de>>(self, _: &str, variants: Names, visitor: V) -> Result<V::Value> {
         visitor.visit_enum(EnumVariant(self.below(variants.len()) as u32, self))
     }
 
@@ -249,55 +231,55 @@ impl Deserializer<'static> for &mut FuzzRng {
 /// So many more elements, fields or entries.
 struct Elements<'a>(usize, &'a mut FuzzRng);
 
-impl SeqAccess<'static> for Elements<'_> {
+impl<'de> SeqAccess<'de> for Elements<'_> {
     type Error = Error;
 
-    fn next_element_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<Option<S::Value>> {
+    fn next_element_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>> {
         let Some(left) = self.0.checked_sub(1) else { return Ok(None) };
         self.0 = left;
         seed.deserialize(&mut *self.1).map(Some)
     }
 }
 
-impl MapAccess<'static> for Elements<'_> {
+impl<'de> MapAccess<'de> for Elements<'_> {
     type Error = Error;
 
-    fn next_key_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<Option<S::Value>> {
+    fn next_key_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<Option<S::Value>> {
         self.next_element_seed(seed)
     }
 
-    fn next_value_seed<S: DeserializeSeed<'static>>(&mut self, seed: S) -> Result<S::Value> {
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value> {
         seed.deserialize(&mut *self.1)
     }
 }
 
 struct EnumVariant<'a>(u32, &'a mut FuzzRng);
 
-impl EnumAccess<'static> for EnumVariant<'_> {
+impl<'de> EnumAccess<'de> for EnumVariant<'_> {
     type Error = Error;
     type Variant = Self;
 
-    fn variant_seed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<(S::Value, Self)> {
+    fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<(S::Value, Self)> {
         seed.deserialize(self.0.into_deserializer()).map(|name| (name, self))
     }
 }
 
-impl VariantAccess<'static> for EnumVariant<'_> {
+impl<'de> VariantAccess<'de> for EnumVariant<'_> {
     type Error = Error;
 
     fn unit_variant(self) -> Result<()> {
         Ok(())
     }
 
-    fn newtype_variant_seed<S: DeserializeSeed<'static>>(self, seed: S) -> Result<S::Value> {
+    fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value> {
         seed.deserialize(self.1)
     }
 
-    fn tuple_variant<V: Visitor<'static>>(self, len: usize, visitor: V) -> Result<V::Value> {
+    fn tuple_variant<V: Visitor<'de>>(self, len: usize, visitor: V) -> Result<V::Value> {
         visitor.visit_seq(Elements(len, self.1))
     }
 
-    fn struct_variant<V: Visitor<'static>>(self, fields: Names, visitor: V) -> Result<V::Value> {
+    fn struct_variant<V: Visitor<'de>>(self, fields: Names, visitor: V) -> Result<V::Value> {
         visitor.visit_seq(Elements(fields.len(), self.1))
     }
 }

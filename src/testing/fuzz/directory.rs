@@ -119,10 +119,9 @@ fn a_peer_in_too_many_groups_is_refused_until_it_leaves_one() {
 #[test]
 fn the_leader_counts_a_nodes_peers_and_keys_whatever_that_claims() {
     let mut directory = directory();
-    let node =
-        NodeInfo { peers: u64::MAX, keys: 7, ..NodeInfo::new(NodeId(1), String::new(), String::new()) };
-    for (peer, request) in [(0, ClusterRequest::Enlist(Box::new(node))), (1, ClusterRequest::Home(NodeId(1)))]
-    {
+    let node = NodeInfo::new(NodeId(1), String::new(), String::new());
+    let enlist = ClusterRequest::Enlist(Box::new(NodeInfo { peers: u64::MAX, keys: 7, ..node }));
+    for (peer, request) in [(0, enlist), (1, ClusterRequest::Home(NodeId(1)))] {
         directory.handle_request(Duration::ZERO, PeerId(peer), Request::Cluster(request));
     }
     let counts: Vec<_> = directory.nodes().iter().map(|node| (node.peers, node.keys)).collect();
@@ -152,16 +151,16 @@ fn a_node_hangs_up_on_requests_past_the_protocols_bounds_and_serves_the_others()
 fn a_peer_takes_any_replies_from_its_leader() {
     let bed = Testbed::new();
     cases(15, |rng| {
-        let (listener, welcome) =
-            (bed.listen(None), Welcome { store: Some(no_address(PeerId(1))), ..bed.greet().1 });
+        let listener = bed.listen(None);
+        let welcome = Welcome { store: Some(no_address(PeerId(1))), ..bed.greet().1 };
         let options =
             bed.options().address(listener.address.unwrap().to_string()).transports([Transport::Tcp]);
         let connecting = std::thread::spawn(move || Peer::connect(&options).unwrap());
         let (mut link, _) = listener.accept();
         link.send(&Ok::<_, crate::Error>(welcome));
         link.receive::<crate::wire::directory::Contact>().unwrap();
-        let (peer, source, target) =
-            (connecting.join().unwrap(), CanaryView::new(false), CanaryView::new(false));
+        let peer = connecting.join().unwrap();
+        let (source, target) = (CanaryView::new(false), CanaryView::new(false));
         let (offer, waiting) = (|key| [(key, source.view.clone())], FetchOptions::default().wait(PATIENCE));
         let (_held, reserve) =
             peer.reserve_async(&ReserveOptions::default().resources("cpu=1".parse().unwrap())).unwrap();

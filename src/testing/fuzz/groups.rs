@@ -43,9 +43,8 @@ impl Rank {
             }
             let Some(rings) = &mut self.rings else { continue };
             rings.want_waking(true);
-            if std::iter::from_fn(|| rings.take::<Message>().unwrap().map(|taken| taken.0))
-                .any(|message| matches!(message, Message::Pong))
-            {
+            let mut messages = std::iter::from_fn(|| rings.take::<Message>().unwrap().map(|taken| taken.0));
+            if messages.any(|message| matches!(message, Message::Pong)) {
                 return;
             }
         }
@@ -61,9 +60,8 @@ fn a_rank_writes_only_its_views_whatever_another_says() {
         let (name, mut session) = (id.to_string(), bed.session(&no_address(id)));
         let (group, joined) = peer.group_async(&name, 0, 2, PATIENCE).unwrap();
         session.send(&join(1, &name, 1, 2));
-        let roster = session
-            .until(|reply| if let Reply::Roster { roster, .. } = reply { roster.ok() } else { None })
-            .unwrap();
+        let roster_of = |reply| if let Reply::Roster { roster, .. } = reply { roster.ok() } else { None };
+        let roster = session.until(roster_of).unwrap();
         let mut link = bed.dial(&roster[0].0, transport, Greeting::Rank { member: roster[0].1, rank: 1 });
         link.receive::<crate::Result<()>>().unwrap().unwrap();
         let address = (&raw const GENERATION).addr() as u64;

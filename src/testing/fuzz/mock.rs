@@ -30,8 +30,8 @@ pub struct MockLink(pub Link);
 
 impl MockLink {
     fn wait(&self, events: PollFlags) {
-        let (mut socket, patience) =
-            ([PollFd::new(self.0.socket(), events)], Timespec::try_from(PATIENCE).unwrap());
+        let mut socket = [PollFd::new(self.0.socket(), events)];
+        let patience = Timespec::try_from(PATIENCE).unwrap();
         assert_ne!(rustix::event::poll(&mut socket, Some(&patience)), Ok(0), "the other end hangs");
     }
 

@@ -19,9 +19,7 @@ use crate::{DType, FOREVER, FetchOptions, OfferOptions, Peer, PutOptions, View};
 
 fn locate(bed: &Testbed, key: &str) -> (Contact, OfferId) {
     let mut session = bed.session(&no_address(new_peer_id()));
-    let (footprint, version, epoch, avoid, relay, in_place) = Default::default();
-    let want =
-        Want { index: 0, key: key.into(), footprint, version, epoch, avoid, wait: PATIENCE, relay, in_place };
+    let want = Want { key: key.into(), wait: PATIENCE, ..Want::default() };
     session.send(&Request::Resolve { op: OpId(1), wants: vec![want] });
     let located = session.until(|reply| {
         let Reply::Resolved { mut answers, mut contacts, .. } = reply else { return None };
@@ -94,8 +92,8 @@ impl Reader {
 fn send_nonsense(bed: &Testbed, owner: &Contact, rng: &mut FuzzRng, message: fn(&mut FuzzRng) -> ToOwner) {
     let (transport, mut connected) = (rng.pick(&[Transport::Shm, Transport::Tcp]), None);
     for _ in 0..60 {
-        let (reader, message) =
-            (connected.get_or_insert_with(|| Reader::open(bed, owner, transport)), message(rng));
+        let reader = connected.get_or_insert_with(|| Reader::open(bed, owner, transport));
+        let message = message(rng);
         if !reader.say(rng, &message) {
             connected = None;
         } else if rng.one_in(4) {
@@ -124,9 +122,8 @@ fn an_owner_gives_a_senseless_reader_only_what_it_offers() {
     owner.publish([("kept", sources[0].view.clone())], &OfferOptions::default()).unwrap();
     let (contact, kept) = locate(&bed, "kept");
     cases(15, |rng| {
-        let send = owner
-            .send([("sent", sources[rng.below(2)].view.clone())], FOREVER, &OfferOptions::default())
-            .unwrap();
+        let view = sources[rng.below(2)].view.clone();
+        let send = owner.send([("sent", view)], FOREVER, &OfferOptions::default()).unwrap();
         owner.exists(["sent"], None, Duration::ZERO).unwrap();
         [kept, locate(&bed, "sent").1].iter().for_each(|offer| rng.learn("OfferId", offer.0));
         send_nonsense(&bed, &contact, rng, any_read);
@@ -168,9 +165,8 @@ fn a_reader_that_asks_and_never_reads_costs_a_bounded_buffer_and_later_gets_ever
     let bed = Testbed::new();
     let (owner, honest) = (bed.peer(), bed.peer());
     let large = View::from_bytes(vec![1; LEN_BYTES as usize], DType::U8, &[LEN_BYTES]).unwrap();
-    owner
-        .publish([("large", large), ("kept", CanaryView::new(false).view)], &OfferOptions::default())
-        .unwrap();
+    let batch = [("large", large), ("kept", CanaryView::new(false).view)];
+    owner.publish(batch, &OfferOptions::default()).unwrap();
     let (contact, offer) = locate(&bed, "large");
     let (mut reader, rng) = (Reader::open(&bed, &contact, Transport::Shm), &mut FuzzRng::new(0));
     for read in (0..ASKS).map(ReadId) {

@@ -37,11 +37,8 @@ impl Owner {
         link.send(&(1usize, (&raw const COOKIE).addr() as u64, COOKIE, 0u64));
         link.receive::<()>().unwrap();
         let mut owner = Self { link, lane, shared };
-        owner.say(&ToReader::Control(ControlMessage::Segment {
-            id: SegmentId(1),
-            address: SEGMENT_ADDRESS,
-            len_bytes: SEGMENT_BYTES,
-        }));
+        let (id, address, len_bytes) = (SegmentId(1), SEGMENT_ADDRESS, SEGMENT_BYTES);
+        owner.say(&ToReader::Control(ControlMessage::Segment { id, address, len_bytes }));
         owner
     }
 
@@ -57,8 +54,8 @@ impl Owner {
             let counter = rng.pick(&[0, 0, 1, 16, 17]);
             ring.mutate(rng, counter);
             offer_table.deadline().store(rng.pick(&[0, u64::MAX, u64::MAX]), Ordering::Relaxed);
-            offer_table
-                .insert(1, &(SEGMENT_ADDRESS + rng.below(80) as u64, 8u64, rng.any::<Option<SegmentId>>()));
+            let address = SEGMENT_ADDRESS + rng.below(80) as u64;
+            offer_table.insert(1, &(address, 8u64, rng.any::<Option<SegmentId>>()));
         }
         let len = rng.below(32);
         let _ = net::send(&self.lane, &rng.bytes(len), SendFlags::NOSIGNAL);

@@ -32,12 +32,8 @@ impl SharedWords {
     /// Changes one word a little or altogether.
     pub fn mutate(&self, rng: &mut FuzzRng, index: usize) {
         let old = self.read(index);
-        let choices = [
-            rng.number(),
-            old ^ 1 << rng.below(64),
-            old.wrapping_add(64 << rng.below(16)),
-            old.wrapping_sub(64),
-        ];
+        let (any, flipped) = (rng.number(), old ^ 1 << rng.below(64));
+        let choices = [any, flipped, old.wrapping_add(64 << rng.below(16)), old.wrapping_sub(64)];
         // SAFETY: the word lies in the mapping.
         unsafe { self.word(index).write_volatile(rng.pick(&choices)) };
     }
@@ -64,9 +60,8 @@ fn a_ring_of_messages_never_leads_outside_itself() {
                 // A mapping starts on a huge page.
                 let start = *first_payload.get_or_insert(payload.address) & !((2 << 20) - 1);
                 let ring = start + 4096..=start + 4096 + (64 << 10);
-                assert!(
-                    ring.contains(&payload.address) && ring.contains(&(payload.address + payload.len_bytes))
-                );
+                let end = payload.address + payload.len_bytes;
+                assert!(ring.contains(&payload.address) && ring.contains(&end));
             }
         }
     });

@@ -125,10 +125,8 @@ impl Pull {
     /// True if there is more to do.
     pub fn step(&mut self) -> bool {
         let (target, mut channel) = (&self.targets[self.next], lock(&self.channel));
-        let (len, position) = (
-            target.sg_list.len(),
-            self.targets[..self.next].iter().filter(|one| one.locator.is_none()).count(),
-        );
+        let len = target.sg_list.len();
+        let position = self.targets[..self.next].iter().filter(|one| one.locator.is_none()).count();
         let source = match target.locator.as_deref() {
             Some(Exposure::Unmapped(sg_list)) => Some(sg_list),
             _ if channel.owner_gone => None,

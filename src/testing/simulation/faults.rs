@@ -8,15 +8,12 @@ use super::world::World;
 
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Fault {
+    /// The process takes no turns.
     Pause(usize),
     /// A pause that its monotonic clock does not count, and in which its machine is silent.
     Suspend(usize),
     /// Packets from one machine to another, or with `None` to all others, are held; and if `both`, those back.
-    Partition {
-        from: usize,
-        to: Option<usize>,
-        both: bool,
-    },
+    Partition { from: usize, to: Option<usize>, both: bool },
     /// The connection of this socket is reset.
     Reset(usize),
     /// The service has no process.

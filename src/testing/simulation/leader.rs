@@ -44,8 +44,7 @@ impl LeaderTasks {
         while let Some((peer, reply)) = self.directory.poll_reply() {
             if peer == self.store.0 {
                 self.store.1.post(Mail::Reply(Box::new(reply)));
-            } else if let Some((link, _)) = self.sessions.values_mut().find(|session| session.1 == Some(peer))
-            {
+            } else if let Some((link, _)) = self.sessions.values_mut().find(|(_, of)| *of == Some(peer)) {
                 link.queue(&reply);
                 // A peer that has closed cannot be written to, but what it sent before that still counts.
                 let _ = link.flush();

@@ -73,11 +73,9 @@ impl Network {
     pub fn connect(&mut self, processes: [usize; 2], machines: [usize; 2], kinds: [FlowKind; 2]) -> [Fd; 2] {
         let sockets = kernel::with(|kernel| kernel.connect(processes));
         self.flows.resize_with(kernel::socket(&sockets[0]).expect("it is simulated"), Flow::default);
-        self.flows.extend([0, 1].map(|to| Flow {
-            kind: kinds[to],
-            ends: (machines[1 - to], machines[to]),
-            ..Flow::default()
-        }));
+        let [one, other] = machines;
+        let flow = |kind, ends| Flow { kind, ends, ..Flow::default() };
+        self.flows.extend([flow(kinds[0], (other, one)), flow(kinds[1], (one, other))]);
         sockets
     }
 

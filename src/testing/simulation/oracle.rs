@@ -46,23 +46,20 @@ pub(super) struct Counts {
 }
 
 impl std::ops::AddAssign for Counts {
-    fn add_assign(
-        &mut self,
-        Self { ops, faults, reads, failures, sends, survivors, inherited, microseconds }: Self,
-    ) {
-        self.ops += ops;
-        self.faults += faults;
-        self.reads += reads;
-        self.failures += failures;
-        self.sends += sends;
-        self.survivors += survivors;
-        self.inherited += inherited;
-        self.microseconds += microseconds;
+    fn add_assign(&mut self, other: Self) {
+        self.ops += other.ops;
+        self.faults += other.faults;
+        self.reads += other.reads;
+        self.failures += other.failures;
+        self.sends += other.sends;
+        self.survivors += other.survivors;
+        self.inherited += other.inherited;
+        self.microseconds += other.microseconds;
     }
 }
 
 /// The bytes of one offer or put, or of the shards and replicas of one version. No two are equal.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Content {
     pub key: usize,
     pub version: u64,
@@ -80,8 +77,9 @@ impl Content {
     }
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum SourceKind {
+    #[default]
     Published,
     Sent,
     Relayed,
@@ -91,7 +89,7 @@ pub(super) enum SourceKind {
     },
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Source {
     pub key: usize,
     /// `None` for a relay whose fetch is running.
@@ -157,12 +155,8 @@ pub(super) struct Oracle {
 
 impl Oracle {
     pub fn new(scenario: &Scenario) -> Self {
-        Self {
-            keys: scenario.keys.clone(),
-            readers: scenario.readers,
-            first_offset: index(OFFSET_MAX / 2),
-            ..Self::default()
-        }
+        let first_offset = index(OFFSET_MAX / 2);
+        Self { keys: scenario.keys.clone(), readers: scenario.readers, first_offset, ..Self::default() }
     }
 
     pub fn report(&mut self, invariant: Invariant, how: String) {
@@ -170,14 +164,8 @@ impl Oracle {
     }
 
     pub fn add_content(&mut self, key: usize, version: u64) -> usize {
-        self.contents.push(Content {
-            key,
-            version,
-            made: self.step,
-            made_at: self.now,
-            removed: None,
-            reads: 0,
-        });
+        let content = Content { key, version, made: self.step, made_at: self.now, ..Content::default() };
+        self.contents.push(content);
         self.contents.len() - 1
     }
 
@@ -200,18 +188,7 @@ impl Oracle {
         buffer: Option<usize>,
     ) -> usize {
         let offered = if kind == SourceKind::Relayed { StepNumber::MAX } else { self.step };
-        let source = Source {
-            key,
-            content,
-            kind,
-            process,
-            buffer,
-            offered,
-            listed: None,
-            withdrawing: false,
-            ended: None,
-        };
-        self.sources.push(source);
+        self.sources.push(Source { key, content, kind, process, buffer, offered, ..Source::default() });
         self.sources.len() - 1
     }
 
@@ -245,9 +222,8 @@ impl Oracle {
 
     /// Its sources, without the relays.
     fn origins(&self, content: usize) -> impl Iterator<Item = &Source> {
-        self.sources
-            .iter()
-            .filter(move |source| source.content == Some(content) && source.kind != SourceKind::Relayed)
+        let sources = self.sources.iter().filter(move |source| source.content == Some(content));
+        sources.filter(|source| source.kind != SourceKind::Relayed)
     }
 
     /// Whether all of a content was listed before that step.
@@ -317,8 +293,8 @@ impl Oracle {
     pub fn check_send(&mut self, source: usize) {
         let Source { key, content, .. } = self.sources[source];
         let index = content.expect("only a relay has none");
-        let (reads, skips) =
-            (self.contents[index].reads, self.skips.iter().filter(|&&skip| skip == key).count());
+        let reads = self.contents[index].reads;
+        let skips = self.skips.iter().filter(|&&skip| skip == key).count();
         self.counts.sends += 1;
         if reads + (skips as u32) < self.readers {
             let how = format!(
@@ -333,11 +309,8 @@ impl Oracle {
         let Content { key, version, made, .. } = self.contents[index];
         let is_kept = |source: &Source| matches!(source.kind, SourceKind::Stored { stores } if stores.into_iter().flatten().any(&keeps));
         let stands = |source: &Source| {
-            let is_offered = source.kind == SourceKind::Published
-                && source.ended.is_none()
-                && !source.withdrawing
-                && keeps(source.process);
-            source.listed.is_some() && (is_offered || is_kept(source))
+            let is_offered = source.kind == SourceKind::Published && source.stands() && !source.withdrawing;
+            (is_offered && keeps(source.process)) || (source.listed.is_some() && is_kept(source))
         };
         let may_delete = |deletion: &Deletion| {
             self.contents[index].is_named(deletion.key, deletion.version)

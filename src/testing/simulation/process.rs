@@ -113,6 +113,10 @@ impl Process {
         self.is_alive() && self.pauses == 0
     }
 
+    pub fn is_paused(&self) -> bool {
+        self.is_alive() && self.pauses > 0
+    }
+
     pub fn peer(&self) -> &Peer {
         let Some(Running::Client(peer, _)) = &self.running else { panic!("it is no live client") };
         peer
@@ -142,8 +146,8 @@ impl World {
             _ => Predecessor::Unknown,
         };
         let journal = self.election.begin_term();
-        let (boot, journal) =
-            (u64::from(self.scenario.reboots && leader > 0), self.scenario.is_elected.then_some(journal));
+        let journal = self.scenario.is_elected.then_some(journal);
+        let boot = u64::from(self.scenario.reboots && leader > 0);
         Takeover { incarnation: (leader as u64 + 1) << 20, boot, predecessor, journal }
     }
 
@@ -252,9 +256,8 @@ impl World {
 
     /// The clients of a joined node that has restarted find it again.
     fn call_home(&mut self, node: usize) {
-        for service in
-            self.scenario.clients().filter(|&service| self.scenario.services[service].home == JOINED)
-        {
+        let is_at_home = |&service: &usize| self.scenario.services[service].home == JOINED;
+        for service in self.scenario.clients().filter(is_at_home) {
             let Some(client) = self.services[service] else { continue };
             let mail = session::Mail::Home(Some(self.processes[node].as_home()));
             self.timeline.after(below(SECOND), move |world| world.post_session(client, mail));

@@ -32,6 +32,10 @@ impl World {
         self.processes[process].runs() && !self.network.is_cut(self.processes[process].machine, machine)
     }
 
+    fn process_of(&self, peer: PeerId) -> Option<usize> {
+        self.processes.iter().position(|process| process.contact.peer == peer)
+    }
+
     /// The dialler is first, and each receives its kind of flow.
     fn connect(&mut self, processes: [usize; 2], kinds: [FlowKind; 2]) -> [Fd; 2] {
         self.network.connect(processes, processes.map(|process| self.processes[process].machine), kinds)
@@ -83,15 +87,10 @@ impl World {
         }
     }
 
-    /// Whether a connection to `target` is made, or refused, or else has no answer yet.
-    fn try_connect(
-        &self,
-        caller: usize,
-        target: Option<usize>,
-        deadline: Time,
-    ) -> Option<Result<usize, &'static str>> {
-        let own = &self.processes[caller];
-        match target.filter(|&target| self.processes[target].is_alive()) {
+    /// Whether a connection is made, or refused, or else has no answer yet.
+    fn try_connect(&self, from: usize, to: Option<usize>, deadline: Time) -> Option<Result<usize, &str>> {
+        let own = &self.processes[from];
+        match to.filter(|&target| self.processes[target].is_alive()) {
             None => Some(Err("the connection was refused")),
             Some(target) if own.runs() && self.answers(target, own.machine) => Some(Ok(target)),
             Some(_) => (self.timeline.now() >= deadline).then_some(Err("there was no answer in time")),
@@ -132,8 +131,7 @@ impl World {
     }
 
     fn dial(&mut self, reader: usize, id: PeerId, deadline: Time) {
-        let owner = self.processes.iter().position(|process| process.contact.peer == id);
-        let opened = match self.try_connect(reader, owner, deadline) {
+        let opened = match self.try_connect(reader, self.process_of(id), deadline) {
             _ if !self.processes[reader].is_alive() => return,
             None => return self.timeline.after(RETRY, move |world| world.dial(reader, id, deadline)),
             Some(Err(cause)) => Err(error!(PeerLost, "{cause}")),
@@ -169,14 +167,10 @@ impl World {
     }
 
     fn give_dismissal(&mut self, leader: usize, dismissal: Dismissal, deadline: Time) {
-        let member = self.processes.iter().position(|process| process.contact.peer == dismissal.to.peer);
-        let Some(member) =
-            member.filter(|_| self.processes[leader].is_alive() && self.timeline.now() < deadline)
-        else {
-            return;
-        };
-        let (own, machine) = (&self.processes[member], self.processes[leader].machine);
-        let delivery = match self.processes[leader].runs() && !self.network.is_cut(own.machine, machine) {
+        let is_current = self.processes[leader].is_alive() && self.timeline.now() < deadline;
+        let Some(member) = self.process_of(dismissal.to.peer).filter(|_| is_current) else { return };
+        let own = &self.processes[member];
+        let delivery = match self.answers(leader, own.machine) {
             true if own.runs() => Delivery::Acknowledged,
             true if !own.is_alive() => Delivery::Dead,
             _ => {
@@ -212,9 +206,8 @@ impl World {
         let target = &self.processes[last];
         let is_rebooting =
             self.scenario.reboots && last == 0 && target.ended.is_some_and(|at| now > at + SHUTDOWN);
-        if connected.is_none()
-            && (self.network.is_cut(own.machine, target.machine) || is_rebooting || target.is_suspended)
-        {
+        let is_cut = self.network.is_cut(own.machine, target.machine);
+        if connected.is_none() && (is_cut || is_rebooting || target.is_suspended) {
             return;
         }
         let is_same = (target.node, self.term_of(last)) == leader;
@@ -226,7 +219,7 @@ impl World {
                 let again = move |world: &mut Self| world.probe(process, leader, from, Some(now));
                 return self.timeline.after(patience.as_micros() as Time, again);
             }
-            Some(at) if target.is_alive() && !target.runs() && target.last_turn <= at => Sign::Stopped,
+            Some(at) if target.is_paused() && target.last_turn <= at => Sign::Stopped,
             _ => return,
         };
         let latency = self.timeline.latency();

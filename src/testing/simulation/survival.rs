@@ -32,11 +32,8 @@ fn must_survive(world: &World, owner: usize, listed: Time) -> bool {
     let is_carrier = |process: usize| {
         let service = processes[process].service;
         let first_end = changes().next().and_then(|pair| processes[pair[0]].ended);
-        let is_chosen = if service < scenario.nodes {
-            service == JOINED
-        } else {
-            scenario.clients().len() <= PEER_CARRIERS
-        };
+        let has_few_clients = scenario.clients().len() <= PEER_CARRIERS;
+        let is_chosen = if service < scenario.nodes { service == JOINED } else { has_few_clients };
         is_chosen && first_end.is_some_and(|end| processes[process].started + SETTLED < end)
     };
     let is_witness =

@@ -17,8 +17,8 @@ fn variable(name: &str) -> Option<u64> {
 
 #[test]
 fn the_promises_hold_under_faults() {
-    let (first, runs) =
-        (variable("SIMULATION_FIRST").unwrap_or(0), variable("SIMULATION_RUNS").unwrap_or(QUICK_RUNS));
+    let first = variable("SIMULATION_FIRST").unwrap_or(0);
+    let runs = variable("SIMULATION_RUNS").unwrap_or(QUICK_RUNS);
     let (mut total, mut failed, start) = (Counts::default(), 0, Instant::now());
     for seed in first..first + runs {
         match std::panic::catch_unwind(|| run(seed, runs == 1)) {
@@ -37,12 +37,8 @@ fn the_promises_hold_under_faults() {
     assert_eq!(failed, 0, "runs have failed; `make simulate FIRST=seed RUNS=1` traces one");
     // A workload in which everything fails, or nothing does, would keep every invariant too.
     let Counts { faults, reads, failures, sends, survivors, inherited, .. } = total;
-    assert!(
-        runs < QUICK_RUNS
-            || [faults, reads, failures, 4 * sends, 4 * survivors, 64 * inherited]
-                .iter()
-                .all(|&count| count > runs)
-    );
+    let counts = [faults, reads, failures, 4 * sends, 4 * survivors, 64 * inherited];
+    assert!(runs < QUICK_RUNS || counts.iter().all(|&count| count > runs));
 }
 
 #[test]

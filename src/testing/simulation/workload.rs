@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::faults::Fault;
 use super::memory;
-use super::oracle::{Deletion, Invariant, Read, SourceKind, StepNumber};
+use super::oracle::{Content, Deletion, Invariant, Read, SourceKind, StepNumber};
 use super::random::{self, below, index, one_in, pick};
 use super::scenario::{JOINED, KeyKind, KeySpec, LEADER, SECOND};
 use super::survival;
@@ -88,10 +88,8 @@ impl World {
             }
             (0..9, _) => self.fetch_some(client, key),
             (9, KeyKind::Stored) if !spread => {
-                let wait = some_time();
-                self.call(client, &[(key, Verb::Create)], |peer| {
-                    peer.create_async([(name, len as u64)], wait)
-                });
+                let (sizes, wait) = ([(name, len as u64)], some_time());
+                self.call(client, &[(key, Verb::Create)], |peer| peer.create_async(sizes, wait));
             }
             (9, KeyKind::Published) if !spread => self.offer(client, key, KeyKind::Stored),
             (9..15, _) => self.offer(client, key, family),
@@ -141,13 +139,14 @@ impl World {
         self.callers.last_version += 1;
         let version = if spread { self.callers.last_version } else { below(3) };
         let content = self.oracle.add_content(key, version);
-        let (replica, other) =
-            (spread && family == KeyKind::Published && one_in(2), self.any_client().unwrap_or(client));
+        let replica = spread && family == KeyKind::Published && one_in(2);
+        let other = self.any_client().unwrap_or(client);
         let parts = match (spread, replica) {
             (false, _) => vec![(client, 0..len)],
             (true, false) => vec![(client, 0..len / 2), (other, len / 2..len)],
             (true, true) => vec![(client, 0..len), (other, 0..len)],
         };
+        let options = OfferOptions::default().version(version).replica(replica);
         for (process, range) in parts {
             let buffer = self.oracle.add_buffer(range, Some(content));
             let view = self.oracle.buffers[buffer].view(len);
@@ -157,22 +156,20 @@ impl World {
             }
             let kind = if family == KeyKind::Sent { SourceKind::Sent } else { SourceKind::Published };
             let source = self.oracle.add_source(key, Some(content), kind, process, Some(buffer));
-            let (batch, options) =
-                ([(name, view)], OfferOptions::default().version(version).replica(replica));
+            let batch = [(name, view)];
             if kind == SourceKind::Sent {
                 let ttl = some_time().max(Duration::from_millis(100));
                 self.call(process, &[(key, Verb::Send { source })], |peer| peer.send(batch, ttl, &options));
             } else {
-                self.call(process, &[(key, Verb::Publish { source })], |peer| {
-                    peer.publish_async(batch, &options)
-                });
+                let publish = |peer: &Peer| peer.publish_async(batch, &options);
+                self.call(process, &[(key, Verb::Publish { source })], publish);
             }
         }
     }
 
     /// Without a buffer, the view is a slot to commit.
     fn put(&mut self, process: usize, content: usize, view: View, buffer: Option<usize>) {
-        let (key, version) = (self.oracle.contents[content].key, self.oracle.contents[content].version);
+        let Content { key, version, .. } = self.oracle.contents[content];
         let if_exists =
             pick(&[IfExists::Replace, IfExists::Replace, IfExists::Replace, IfExists::Keep, IfExists::Error]);
         let mut options = PutOptions::default().version(version).if_exists(if_exists).wait(some_time());
@@ -219,17 +216,15 @@ impl World {
             }
             whole => (key, 0..whole.len),
         };
-        let parts: Vec<_> = keys.into_iter().map(part).collect();
-        self.fetch(client, parts, &options);
+        self.fetch(client, keys.into_iter().map(part).collect(), &options);
     }
 
     fn fetch(&mut self, client: usize, parts: Vec<(usize, Range<usize>)>, options: &FetchOptions) {
         let (mut keys, mut batch) = (Vec::new(), Vec::new());
         for (key, range) in parts {
             let buffer = self.oracle.add_buffer(range, None);
-            let relay = options
-                .relay
-                .then(|| self.oracle.add_source(key, None, SourceKind::Relayed, client, Some(buffer)));
+            let add_relay = || self.oracle.add_source(key, None, SourceKind::Relayed, client, Some(buffer));
+            let relay = options.relay.then(add_relay);
             let KeySpec { name, len, .. } = self.scenario.keys[key];
             batch.push((name, self.oracle.buffers[buffer].view(len)));
             keys.push((key, Verb::Fetch { buffer, relay, named: options.version }));
@@ -257,12 +252,8 @@ impl World {
     }
 
     fn unpin(&mut self, pin: usize) {
-        let is_paused =
-            |pin: &Pin| self.processes[pin.process].is_alive() && !self.processes[pin.process].runs();
-        let Some(Pin { process, tensor, bytes }) = self.callers.pins[pin].take_if(|pin| !is_paused(pin))
-        else {
-            return;
-        };
+        let held = self.callers.pins[pin].take_if(|pin| !self.processes[pin.process].is_paused());
+        let Some(Pin { process, tensor, bytes }) = held else { return };
         if !memory::holds(&tensor, bytes) {
             self.oracle.report(Invariant::RightBytes, format!("a pin of process {process} has changed"));
         }
@@ -283,9 +274,8 @@ impl World {
             self.oracle.sources[source].withdrawing = true;
         }
         let name = self.scenario.keys[key].name;
-        self.call(client, &[(key, Verb::Withdraw { version })], |peer| {
-            peer.withdraw_async([name], version, grace)
-        });
+        let withdraw = |peer: &Peer| peer.withdraw_async([name], version, grace);
+        self.call(client, &[(key, Verb::Withdraw { version })], withdraw);
     }
 
     pub fn delete(&mut self, client: usize, key: usize, version: Option<u64>) {
@@ -309,15 +299,13 @@ impl World {
     /// Settles the keys of a process that have ended.
     pub fn observe(&mut self, process: usize) {
         let mut next = 0;
-        while let Some(PendingKey { op, position, process: caller, .. }) = self.callers.pending_keys.get(next)
-        {
-            match (*caller == process && (op.len() > 1 || op.is_done())).then(|| op.key(*position)).flatten()
-            {
-                Some(receipt) => {
-                    let pending = self.callers.pending_keys.remove(next);
-                    self.settle(&pending, receipt);
-                }
-                None => next += 1,
+        while let Some(pending) = self.callers.pending_keys.get(next) {
+            let may_have_ended = pending.process == process && (pending.op.len() > 1 || pending.op.is_done());
+            if may_have_ended && let Some(receipt) = pending.op.key(pending.position) {
+                let pending = self.callers.pending_keys.remove(next);
+                self.settle(&pending, receipt);
+            } else {
+                next += 1;
             }
         }
     }
@@ -336,10 +324,9 @@ impl World {
                     .oracle
                     .report(Invariant::TypedError, format!("{verb:?} failed with {kind:?}: {error}")),
             }
-        }
-        if let (Verb::Fetch { named, .. }, Some(NotFound)) = (verb, error.as_ref().map(|error| error.kind()))
-        {
-            self.check_miss(key, named, started);
+            if let (Verb::Fetch { named, .. }, NotFound) = (verb, error.kind()) {
+                self.check_miss(key, named, started);
+            }
         }
         let (oracle, succeeded, whole) = (&mut self.oracle, error.is_none(), 0..self.scenario.keys[key].len);
         let judged = self.processes[process].oldest_answer.unwrap_or(0).max(started);
@@ -362,8 +349,8 @@ impl World {
             }
             Verb::Create => self.callers.slots.extend(tensor.map(|tensor| (process, key, tensor))),
             Verb::Fetch { buffer, relay, .. } => {
-                let (tensor, range) =
-                    (&oracle.buffers[buffer].tensor.clone(), oracle.buffers[buffer].range.clone());
+                let tensor = &oracle.buffers[buffer].tensor.clone();
+                let range = oracle.buffers[buffer].range.clone();
                 // A relay ends on the leader's word, some time after its last verdict.
                 let judged = if relay.is_some() { started } else { judged };
                 if let Some(relay) = relay {
@@ -389,10 +376,11 @@ impl World {
                     self.hold(Pin { process, tensor, bytes });
                 }
             }
-            Verb::Withdraw { version } => oracle
-                .withdrawn_by(process, key, version, started)
-                .into_iter()
-                .for_each(|source| oracle.end_source(source)),
+            Verb::Withdraw { version } => {
+                for source in oracle.withdrawn_by(process, key, version, started) {
+                    oracle.end_source(source);
+                }
+            }
             Verb::Delete { deletion } if succeeded => {
                 oracle.deletions[deletion].succeeded = Some(oracle.step);
                 oracle.remove(key, oracle.deletions[deletion].version, started, true);

@@ -109,9 +109,8 @@ impl World {
             self.enter(process);
             let mut ready: SmallVec<[u64; 8]> = kernel::with(|kernel| {
                 let own = kernel.sockets.iter().filter(|socket| socket.process == process);
-                own.filter(|socket| socket.ended || !socket.input.is_empty())
-                    .filter_map(|socket| socket.token)
-                    .collect()
+                let readable = own.filter(|socket| socket.ended || !socket.input.is_empty());
+                readable.filter_map(|socket| socket.token).collect()
             });
             random::shuffle(&mut ready);
             let own = &mut self.processes[process];
@@ -176,10 +175,7 @@ impl World {
             Job::Task(_) => true,
             Job::Pull(pull) => {
                 let owner = &self.processes[pull.owner];
-                pull.is_ready(
-                    self.network.is_cut(own.machine, owner.machine),
-                    owner.is_alive() && !owner.runs(),
-                )
+                pull.is_ready(self.network.is_cut(own.machine, owner.machine), owner.is_paused())
             }
         })
     }
