@@ -28,7 +28,7 @@ pub(super) struct Evictor {
     busy: bool,
     busy_for_load: bool,
     /// Why the last such job failed. It is the answer to the request that started it.
-    failure: Option<Error>,
+    pub failure: Option<Error>,
     pub jobs: VecDeque<TableJob>,
     pub evicted: VecDeque<OfferId>,
 }

@@ -36,7 +36,7 @@ pub(crate) enum TableJob {
 }
 
 pub(crate) enum JobResult {
-    /// The end of the pages.
+    /// The offset up to which the arena now has pages.
     Populated(Result<u64>),
     Spilled(Vec<(OfferId, Result<Checksum>)>),
     Loaded(OfferId, Result<()>),
@@ -297,6 +297,10 @@ impl<W> Table<W> {
                 }
                 _ => {
                     let has_answered = self.serve(now);
+                    // The request that started a job may have been abandoned, and its failure is no later one's.
+                    if self.reservations.len() + self.loads.len() == 0 {
+                        self.evictor.failure = None;
+                    }
                     if !has_answered && self.evictor.evicted.is_empty() && self.evictor.jobs.is_empty() {
                         return None;
                     }

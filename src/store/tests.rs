@@ -201,6 +201,19 @@ fn a_full_disk_fails_the_newcomer_and_loses_nothing() {
     store.read(lasting);
 }
 
+#[test]
+fn the_failure_of_an_abandoned_puts_spill_does_not_reach_the_next_put() {
+    let mut store = Fixture::new(2, 8);
+    let evictable = store.put(2, true, None).unwrap();
+    let ticket = store.table.reserve(LINE, None, ()).unwrap();
+    assert!(matches!(store.table.poll(store.now), Some(TableEvent::Start(TableJob::Spill(_)))));
+    store.table.abandon(ticket);
+    store.table.handle_job(JobResult::Spilled(vec![(evictable, Err(error!(Io, "the disk is full")))]));
+    assert!(store.run().is_none());
+    store.put(1, false, None).unwrap();
+    store.read(evictable);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
 
