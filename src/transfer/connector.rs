@@ -41,7 +41,7 @@ pub(crate) struct Connector {
     /// The set in which every open link is watched.
     pub poller: Arc<Poller>,
     pub runtime: Handle,
-    /// Of the server and the reader, which share a lock.
+    /// The bytes that the server and the reader have moved.
     pub counters: Counters,
     pub(super) mailer: Mailer<Mail>,
     secret: Secret,

@@ -1,13 +1,13 @@
-//! Moves the bytes of offers between peers. It knows offers by id alone, and no key and no directory.
+//! Moves the bytes of offers between peers. It knows offers by id, looks up no key, and has no directory.
 //!
 //! A [`Reader`] dials a link to each owner, and a [`Server`] answers on the links that readers have dialled. A read
-//! is some pieces that one op wants of one owner, and takes these steps:
+//! is some pieces that one op wants of one owner, and follows step 1, in which the directory names the offers:
 //!
-//! 1. The reader **asks**. The server has its [`OfferSource`] admit each piece. Up to [`INLINE_BYTES_MAX`] ride in
+//! 2. The reader **asks**. The server has its [`OfferSource`] admit each piece. Up to [`INLINE_BYTES_MAX`] ride in
 //!    the answer, and the read is done.
-//! 2. Otherwise the server **grants** each piece: it describes the memory, or stands ready to send it.
-//! 3. The reader **pulls**, over the link's host channel, a device channel, or through staging.
-//! 4. The reader **checks**, and the server's **verdict** says which offers still stand. The check is sent after the
+//! 3. Otherwise the server **grants** each piece: it describes the memory, or stands ready to send it.
+//! 4. The reader **pulls**, over the link's host channel, a device channel, or through staging.
+//! 5. The reader **checks**, and the server's **verdict** says which offers still stand. The check is sent after the
 //!    last byte, and offer ids are never reused, so the memory of those was unchanged throughout.
 //!
 //! Each piece then ends in a [`ReadEvent`] for its [`ReadSink`]. One that has failed is cleared first.

@@ -88,7 +88,7 @@ impl ArenaMapping {
         Ok(tensor)
     }
 
-    /// The uncommitted slot that a view is, which it is no longer afterwards.
+    /// Removes and returns the uncommitted slot of a `create`, if `view` is exactly that.
     pub fn take_slot(&mut self, view: &View) -> Option<(OfferId, StoreSlot)> {
         let (address, len_bytes) = view.layout().sg_list().single_run()?;
         // Other memory may have the address of a slot that has just been dropped.

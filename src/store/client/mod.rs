@@ -1,6 +1,7 @@
 //! The store's client, in each peer: its puts and its pins, over the links of `transfer`.
 //!
-//! A `put` is first `placing` at the leader, and then `sending` to its store. `mapping` is the home's arena.
+//! A `put` asks the leader what its options need (`placing`), and then goes to its store (`sending`). `mapping` is
+//! the arena of the home, the store of the node that the peer connected to.
 
 mod mapping;
 mod options;

@@ -16,7 +16,7 @@ use crate::progress::KeyId;
 use crate::wire::directory::{ClusterRequest, Contact, Request, Share};
 use crate::wire::transport::Transports;
 
-/// Frees the room that the leader has set aside for a put.
+/// Withdraws a put's request for a store, and closes its set of copies at the leader.
 pub(super) fn release_placement(cx: &mut Context, op: OpId) {
     cx.session.push_cluster(ClusterRequest::Release { reservation: op, op: None });
 }

@@ -85,13 +85,13 @@ pub(crate) struct Put {
 }
 
 impl Put {
-    /// `put`, or `in_place`, `commit`.
+    /// A `put` of these views, or a `commit` if `in_place`.
     pub fn of_views(keys: Vec<Key>, views: Vec<View>, options: &PutOptions, in_place: bool) -> Self {
         let items = zip(keys, views).map(|(key, view)| Item::new(key, view.len_bytes(), Some(view)));
         Self::new(items.collect(), options.clone(), in_place)
     }
 
-    /// `create`.
+    /// A `create` of slots of these sizes.
     pub fn of_sizes(keys: Vec<Key>, sizes: Vec<u64>, wait: Duration) -> Self {
         let items = zip(keys, sizes).map(|(key, len_bytes)| Item::new(key, len_bytes, None));
         Self::new(items.collect(), PutOptions::default().wait(wait), false)

@@ -243,7 +243,7 @@ impl Client {
         self.end_item(cx, (op, index), Err(error.clone()));
     }
 
-    /// Nothing is copying its view.
+    /// Ends one key and reports its outcome. No copy may still be reading its view.
     pub(super) fn end_item(&mut self, cx: &mut Context, (op, index): KeyId, result: Result<Option<Tensor>>) {
         let Some(put) = self.puts.get_mut(&op) else { return };
         let item = &mut put.items[index as usize];

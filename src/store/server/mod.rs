@@ -77,7 +77,7 @@ pub(crate) struct Server {
     announced: FxHashMap<OfferId, Ticket>,
     /// Values that an earlier leader had listed, and that the present one has not confirmed.
     reannounced: BTreeSet<OfferId>,
-    /// It may outlast its leader.
+    /// Each value keeps its key, version and `meta`, to be announced to a new leader.
     keeps_names: bool,
     successors: Successors,
     answers: BTreeMap<(LinkId, OpId), Vec<ItemAnswer>>,

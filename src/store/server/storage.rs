@@ -30,7 +30,7 @@ impl Storage {
         Table::new(self.len_bytes, self.spill.as_ref().map_or(0, |spill| spill.1))
     }
 
-    /// It is that of a node without a store, of which no peer is told.
+    /// Whether the store's size is 0. Peers are then told of no store.
     pub fn is_empty(&self) -> bool {
         self.len_bytes == 0
     }

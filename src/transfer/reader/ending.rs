@@ -106,7 +106,7 @@ impl Reader {
         self.ask_next(owner);
     }
 
-    /// Each piece has its failure.
+    /// Queues the retryable pieces again, and fails the rest. Each has its `attempt.failure`.
     fn retry_or_fail(&mut self, owner: PeerId, origin: Origin, pieces: Vec<Piece>) {
         let (is_open, mut again) = (self.link_to(owner).is_some(), Vec::new());
         for mut piece in pieces {

@@ -56,13 +56,13 @@ pub(crate) struct Origin {
     pub readers: u32,
 }
 
-/// Nothing writes the piece's target any more.
+/// A piece's final result. Its target is no longer being written.
 pub(crate) struct PieceEnd {
     pub origin: Origin,
     pub index: u32,
     pub owner: PeerId,
     pub offer: OfferId,
-    /// An attempt that failed had written to the target, which now has zeros there.
+    /// An attempt that failed had written to the target, so its old contents are gone.
     pub is_written: bool,
     pub result: Result<Traffic>,
 }
@@ -78,7 +78,7 @@ pub(crate) enum ReadEvent {
     Opened(PeerId),
     /// The link has closed, or could not be opened. Its pieces end on their own.
     Lost(PeerId, Error),
-    /// Its descriptors are to be taken at once, with [`Reader::take_fds`].
+    /// A store's message. Take its descriptors with [`Reader::take_fds`], before the next event.
     Store(PeerId, FromStore),
 }
 
@@ -120,7 +120,7 @@ impl Reader {
             tokens: FxHashMap::default(),
             reads: FxHashMap::default(),
             by_op: BTreeSet::new(),
-            // The recording that holds the wire to its version has 2 as the first id.
+            // Ids start at 2, as in the recorded conversation that `tests/compatibility` replays.
             last_id: 1,
             events: VecDeque::new(),
             uncleared: Vec::new(),

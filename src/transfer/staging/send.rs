@@ -69,7 +69,7 @@ impl StagedRead {
         while room > 0
             && let Some(span) = self.spans.front_mut().filter(|span| Some(device(span)) == first)
         {
-            // What has been recalled takes no room, and ends at once.
+            // A span that has been recalled is not cut to fit: this chunk refuses all of it.
             let (start, left) = (span.range.start, span.range.end - span.range.start);
             let len = if span.source.is_ok() { left.min(room) } else { left };
             spans.push(Span { index: span.index, range: start..start + len, source: span.source.clone() });
