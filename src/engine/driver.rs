@@ -62,6 +62,13 @@ impl<R: Role> Shared<R> {
         }
     }
 
+    /// For a call that queues nothing and ends no op, and so leaves no turn to be ended.
+    pub fn without_turn<T>(&self, call: impl FnOnce(&R, &mut Context) -> T) -> Result<T> {
+        let mut guard = lock(&self.engine);
+        let Engine { role, cx, .. } = guard.as_mut().map_err(|stopped| stopped.clone())?;
+        guarded("the peer", || call(role, cx)).inspect_err(|error| self.stop(guard, error.clone()))
+    }
+
     /// A turn for a call that needs no clock.
     pub fn with_role<T>(&self, change: impl FnOnce(&mut R, &mut Context) -> T) -> Result<T> {
         self.with_engine(|engine| change(&mut engine.role, &mut engine.cx))

@@ -182,7 +182,7 @@ impl Peer {
             return Ok(None);
         }
         check_destination(view).map_err(|error| error.for_key(key))?;
-        self.shared()?.with_role(|peer, cx| fetch_without_op(cx, &peer.offers, key, view, version))
+        self.shared()?.without_turn(|peer, cx| fetch_without_op(cx, &peer.offers, key, view, version))
     }
 
     /// `None` leaves the fetch to an op, which also reports whatever is wrong with the arguments.

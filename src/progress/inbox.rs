@@ -2,6 +2,7 @@
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::panic::resume_unwind;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use crate::error::Result;
@@ -12,12 +13,18 @@ use crate::os::thread::{Panic, caught, lock};
 pub(crate) struct Inbox<M> {
     /// `None` once it is closed.
     waiting: Mutex<Option<Vec<Result<M, Panic>>>>,
+    /// Changes under that lock, and spares a turn without mail from taking it.
+    has_mail: AtomicBool,
     waker: Waker,
 }
 
 impl<M: Send + 'static> Inbox<M> {
     pub fn new() -> Result<Arc<Self>> {
-        Ok(Arc::new(Self { waiting: Mutex::new(Some(Vec::new())), waker: Waker::new()? }))
+        Ok(Arc::new(Self {
+            waiting: Mutex::new(Some(Vec::new())),
+            has_mail: false.into(),
+            waker: Waker::new()?,
+        }))
     }
 
     /// A mailer for one part of the loop, whose mail `wrap` turns into the loop's.
@@ -33,7 +40,7 @@ impl<M: Send + 'static> Inbox<M> {
 
     fn deliver(&self, mail: Result<M, Panic>) -> Option<Result<M, Panic>> {
         let Some(waiting) = &mut *lock(&self.waiting) else { return Some(mail) };
-        if waiting.is_empty() {
+        if !self.has_mail.swap(true, Ordering::SeqCst) {
             self.waker.wake();
         }
         waiting.push(mail);
@@ -42,21 +49,25 @@ impl<M: Send + 'static> Inbox<M> {
 
     /// All that waits, oldest first. A sender's panic is raised here, so that it stops the loop.
     pub fn take(&self) -> impl Iterator<Item = M> + use<M> {
-        let mut waiting = lock(&self.waiting);
-        let taken = waiting.as_mut().map(std::mem::take).unwrap_or_default();
-        if !taken.is_empty() {
+        let mut taken = Vec::new();
+        if !self.is_empty()
+            && let Some(waiting) = &mut *lock(&self.waiting)
+        {
+            self.has_mail.store(false, Ordering::SeqCst);
             self.waker.clear();
+            taken = std::mem::take(waiting);
         }
         taken.into_iter().map(|mail| mail.unwrap_or_else(|panic| resume_unwind(panic)))
     }
 
     pub fn is_empty(&self) -> bool {
-        lock(&self.waiting).as_ref().is_none_or(Vec::is_empty)
+        !self.has_mail.load(Ordering::SeqCst)
     }
 
     /// Returns what waits. Later mail is dropped by its sender.
     pub fn close(&self) -> Vec<M> {
         let waiting = lock(&self.waiting).take();
+        self.has_mail.store(false, Ordering::SeqCst);
         waiting.into_iter().flatten().flatten().collect()
     }
 }
