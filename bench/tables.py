@@ -107,7 +107,7 @@ def _targets(judged: Iterable[Verdict]) -> str:
         else [v.subject, v.wanted, f"{v.ratio:.3f}", OUTCOMES[v.met]]
         for v in judged
     ]
-    return _table(["", "Wanted", "Ratio", ""], rows)
+    return markdown(["", "Wanted", "Ratio", ""], rows)
 
 
 def _behind(contenders: Sequence[Contender], results: Results) -> str:
@@ -122,7 +122,7 @@ def _behind(contenders: Sequence[Contender], results: Results) -> str:
                 figures = [_speed(ours), titles[peer], _speed(theirs), f"{1 / ratio:.2f}"]
                 rows.append([contender.title, f"`{work}`", *figures])
     header = ["", "Workload", "Figure", "Best peer", "Its figure", "Times as fast"]
-    return _table(header, rows) or ("Nowhere in this run.\n" if is_compared else "")
+    return markdown(header, rows) or ("Nowhere in this run.\n" if is_compared else "")
 
 
 def _idle(contenders: Sequence[Contender], results: Results) -> str:
@@ -132,7 +132,7 @@ def _idle(contenders: Sequence[Contender], results: Results) -> str:
         for c in contenders
         if results.best(c.name, "idle")
     ]
-    return _table(["", *map(str.capitalize, roles)], rows)
+    return markdown(["", *map(str.capitalize, roles)], rows)
 
 
 def _scale(run: Run) -> str:
@@ -144,7 +144,7 @@ def _scale(run: Run) -> str:
             rows.append(
                 [cost.title, " and ".join(counts), *amounts, f"{growth:.2f}" if growth else ""]
             )
-    return _table(["", "Items", "Usual", "Tenfold", "Growth"], rows)
+    return markdown(["", "Items", "Usual", "Tenfold", "Growth"], rows)
 
 
 def _beside(contenders: Sequence[Contender], run: Run) -> str:
@@ -159,29 +159,29 @@ def _beside(contenders: Sequence[Contender], run: Run) -> str:
     for contender in contenders:
         for results in (run.usual, run.tenfold):
             if figure := results.best(contender.name, "beside"):
-                times = (_time(figure.named(name)) for name in columns)
+                times = (duration(figure.named(name)) for name in columns)
                 size, samples = figure.rounds[0].len_bytes >> 20, figure.named("samples")
                 rows.append([contender.title, f"{size:,} MiB", *times, f"{samples:,.0f}"])
-    return _table(["", "Large fetch", *columns.values(), "Samples"], rows)
+    return markdown(["", "Large fetch", *columns.values(), "Samples"], rows)
 
 
 def _amount(value: float | None, unit: scale.Unit) -> str:
     if value is None:
         return ""
     if unit == "ns":
-        return _time(value)
+        return duration(value)
     return f"{value:,.0f} bytes" if unit == "bytes" else f"{value:.4%}"
 
 
-def _time(time_ns: float) -> str:
+def duration(time_ns: float) -> str:
     if time_ns < 1e6:
         return f"{time_ns / 1e3:.{2 if time_ns < 1e4 else 1}f} us"
-    return f"{time_ns / 1e6:.1f} ms"
+    return f"{time_ns / 1e6:.{2 if time_ns < 1e7 else 1}f} ms"
 
 
 def _value(figure: Figure) -> str:
     is_rate = figure.rounds[0].workload in RATE_WORKLOADS
-    return f"{figure.gb_per_s:.2f} GB/s" if is_rate else _time(figure.time_ns)
+    return f"{figure.gb_per_s:.2f} GB/s" if is_rate else duration(figure.time_ns)
 
 
 def _speed(figure: Figure) -> str:
@@ -221,10 +221,10 @@ def _cells(
             notes.append(
                 f"\n{contender.title} was skipped: {results.why_skipped(contender.name)}\n"
             )
-    return _table(["", *(f"`{name}`" for name in columns)], rows) + "".join(notes)
+    return markdown(["", *(f"`{name}`" for name in columns)], rows) + "".join(notes)
 
 
-def _table(header: list[str], rows: list[list[str]]) -> str:
+def markdown(header: list[str], rows: list[list[str]]) -> str:
     if not rows:
         return ""
     widths = [max(3, *map(len, column)) for column in zip(header, *rows, strict=True)]

@@ -1,9 +1,10 @@
 """Runs one worker and reads its reports."""
 
 import json
+import os
 import shlex
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 EXIT_UNAVAILABLE = 77
@@ -51,7 +52,12 @@ class Report:
     twin_ratios: list[float] = field(default_factory=list)
 
 
-def run_worker(command: Sequence[str], size: Size, workloads: Sequence[str]) -> list[Report]:
+def run_worker(
+    command: Sequence[str],
+    size: Size,
+    workloads: Sequence[str],
+    variables: Mapping[str, str] | None = None,
+) -> list[Report]:
     command = [
         *command,
         f"--pool-mib={size.pool_mib}",
@@ -61,7 +67,7 @@ def run_worker(command: Sequence[str], size: Size, workloads: Sequence[str]) -> 
         *workloads,
     ]
     try:
-        lines = _output_of(command).splitlines()
+        lines = _output_of(command, variables or {}).splitlines()
         reports = [Report(**json.loads(line)) for line in lines if line.startswith("{")]
         reported = [report.workload for report in reports]
         if reported != list(workloads):
@@ -71,9 +77,14 @@ def run_worker(command: Sequence[str], size: Size, workloads: Sequence[str]) -> 
     return reports
 
 
-def _output_of(command: Sequence[str]) -> str:
+def _output_of(command: Sequence[str], variables: Mapping[str, str]) -> str:
     with subprocess.Popen(
-        command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+        command,
+        env={**os.environ, **variables},
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
     ) as process:
         try:
             output, errors = process.communicate(timeout=TIMEOUT_S)

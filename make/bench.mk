@@ -2,8 +2,11 @@
 
 # Options for the driver, such as `--only tw-mapped,kv32`.
 BENCH_ARGS ?=
-# The run that `bench-docs` reads.
+# Options for the sweep, such as `--table reads --path shm`.
+SWEEP_ARGS ?=
+# The run that `bench-docs` reads, and the runs that `bench-sweep-docs` reads.
 BENCH_RESULTS ?= $(BENCH_BUILD)/results.json
+SWEEP_RESULTS ?= $(BENCH_BUILD)/sweep.json
 # A Python that has torch. The default is installed on first use.
 BENCH_TORCH ?= $(PY_TORCH)/bin/python
 MPICC ?= $(if $(shell command -v mpicc.openmpi),mpicc.openmpi,mpicc)
@@ -18,10 +21,11 @@ BENCH_FLAGS = -O3 -g -Wall -Wextra -Werror -pthread -Ibench/harness
 BENCH_CFLAGS = -std=c99 -D_GNU_SOURCE $(BENCH_FLAGS)
 BENCH_LINK = -L$(BENCH_BUILD) -lharness -Wl,-rpath,'$$ORIGIN'
 BENCH_LINK_OURS = $(BENCH_LINK) -L$(BENCH_BUILD)/.. -ltensorwire -Wl,-rpath,'$$ORIGIN/..'
-BENCH_CALLS = bench/workers/calls.h include/tensorwire.h $(BENCH_BUILD)/libharness.so
-BENCH_PLAIN = $(addprefix $(BENCH_BUILD)/,copy readv loopback redis)
+BENCH_CALLS = $(wildcard bench/workers/*.h) include/tensorwire.h $(BENCH_BUILD)/libharness.so
+BENCH_PLAIN = $(addprefix $(BENCH_BUILD)/,copy readv loopback redis cache_probe)
 BENCH_OURS = $(addprefix $(BENCH_BUILD)/,tensorwire \
-	$(addprefix tensorwire_,store ranks directory peers beside idle))
+	$(addprefix tensorwire_,store ranks directory peers beside idle sweep))
+SWEEP_WORKERS = $(addprefix $(BENCH_BUILD)/,readv loopback cache_probe tensorwire_sweep)
 BENCH_OPENMPI = $(addprefix $(BENCH_BUILD)/,openmpi openmpi_ranks)
 BENCH_YUANRONG = $(BENCH_PEERS)/yuanrong/yr/datasystem
 # These two install into the target's folder. The target, a `.ready` file, holds the version.
@@ -29,8 +33,11 @@ BENCH_INSTALL = rm -rf $(@D) && $(PYTHON) -m pip install --quiet --disable-pip-v
 	--no-deps --only-binary :all: --target $(@D)
 BENCH_CONDA = micromamba create --quiet --yes --prefix $(@D)/conda --channel conda-forge
 BENCH_DRIVER = $(PYTHON) -m bench --workers $(BENCH_BUILD) --torch $(BENCH_TORCH)
+SWEEP_DRIVER = $(PYTHON) -m bench.sweep --build $(BUILD_DIR) --workers $(BENCH_BUILD) \
+	--peers $(BENCH_PEERS)
 
 .PHONY: bench bench-docs bench-workers bench-openmpi bench-torch bench-peers test-bench \
+	bench-sweep bench-sweep-docs bench-sweep-workers \
 	$(addprefix bench-peer-,numpy nixl mooncake yuanrong redis)
 
 bench: bench-workers bench-torch bench-peers ## Measure tensorwire beside the limits and its peers
@@ -39,9 +46,15 @@ bench: bench-workers bench-torch bench-peers ## Measure tensorwire beside the li
 bench-docs: ## Write the last run's tables and chart into the docs and the README
 	$(PYTHON) -m bench.publish $(BENCH_RESULTS)
 
-test-bench: bench-workers bench-torch $(BENCH_BUILD)/faulty_store ## Check that the benchmark works; asserts no speed
+bench-sweep: bench-sweep-workers cli bench-peers $(TARGET_DIR)/models/distilgpt2/model.safetensors ## Time sizes drawn anew, each beside the fastest peer
+	$(SWEEP_DRIVER) --model $(TARGET_DIR)/models/distilgpt2 $(SWEEP_ARGS)
+
+test-bench: bench-workers bench-torch bench-peer-numpy $(BENCH_BUILD)/faulty_store ## Check that the benchmark works; asserts no speed
 	BENCH_WORKERS=$(BENCH_BUILD) python3 -m unittest -q bench.test_bench
 	$(BENCH_DRIVER) --smoke
+	$(SWEEP_DRIVER) --smoke
+
+bench-sweep-workers: $(SWEEP_WORKERS)
 
 bench-workers: $(BENCH_PLAIN) $(BENCH_OPENMPI) $(BENCH_OURS) $(BENCH_BUILD)/libtwin.so
 	$(C_CARGO_BUILD) -p tensorwire-cli

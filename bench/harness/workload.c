@@ -19,6 +19,7 @@
 // A pool this small only shows that a worker works, for which a tenth of the transfers will do.
 #define SMOKE_POOL_BYTES_MAX (32 * MIB)
 #define USUAL_POOL_BYTES (256 * MIB)
+#define SIZED_KINDS "piece|blocks|keys"
 #define WORKLOAD_NAMES \
     "bulk|kv32|kv4|small|batch|keys32|weight|trip|a2a|allreduce|call|directory|peers|beside|idle"
 
@@ -63,9 +64,40 @@ static const int64_t *shuffled_ids(size_t count, uint64_t seed) {
     return ids;
 }
 
+static bool is_listed(const char *mode, const char *modes) {
+    for (;; modes++) {
+        size_t len = strcspn(modes, "|");
+        if (len == strlen(mode) && strncmp(mode, modes, len) == 0) return true;
+        modes += len;
+        if (!*modes) return false;
+    }
+}
+
+// A cell of the sweep, whose name gives its size: KIND:COUNTxBYTES.
+static workload workload_sized(const char *name, size_t pool_bytes, size_t warmups, size_t repeats) {
+    char kind[8], rest;
+    size_t count, block_bytes;
+    if (sscanf(name, "%7[a-z]:%zux%zu%c", kind, &count, &block_bytes, &rest) != 3 || !count ||
+        !block_bytes || block_bytes % 8 || !is_listed(kind, SIZED_KINDS))
+        fail("\"%s\" is not " SIZED_KINDS ":COUNTxBYTES, with a multiple of 8 bytes", name);
+    if (block_bytes > pool_bytes / count) fail("%s needs a larger --pool-mib", name);
+    return (workload){
+        .name = name,
+        .block_bytes = block_bytes,
+        .block_count = count,
+        .len_bytes = block_bytes * count,
+        .key_count = strcmp(kind, "keys") == 0 ? count : 1,
+        .source_ids = shuffled_ids(count, 1),
+        .target_ids = shuffled_ids(count, 2),
+        .warmup_count = warmups,
+        .transfer_count = warmups + repeats,
+    };
+}
+
 // If an earlier workload has warmed the pools and the links, only short transfers need a warm-up.
 static workload workload_named(const char *name, size_t pool_bytes, size_t warmups, size_t repeats,
                                bool is_warm) {
+    if (strchr(name, ':')) return workload_sized(name, pool_bytes, warmups, repeats);
     for (size_t i = 0; i < sizeof KINDS / sizeof *KINDS; i++) {
         if (strcmp(name, KINDS[i].name) != 0) continue;
         size_t block_bytes = KINDS[i].block_bytes ? KINDS[i].block_bytes : pool_bytes;
@@ -102,15 +134,6 @@ static size_t number(const char *option, long least, long most) {
     if (end == optarg || *end || value < least || value > most)
         fail("%s is \"%s\", not a number from %ld to %ld", option, optarg, least, most);
     return (size_t)value;
-}
-
-static bool is_listed(const char *mode, const char *modes) {
-    for (;; modes++) {
-        size_t len = strcspn(modes, "|");
-        if (len == strlen(mode) && strncmp(mode, modes, len) == 0) return true;
-        modes += len;
-        if (!*modes) return false;
-    }
 }
 
 static void usage(const char *program, const char *modes) {

@@ -25,7 +25,7 @@ SERVERS = {"yuanrong": servers.yuanrong, "mooncake": servers.mooncake, "redis": 
 
 
 @contextmanager
-def home_of(peer_folder: Path, pool_mib: int, *, needs_server: bool) -> Iterator[None]:
+def home_of(peer_folder: Path, pool_mib: int, *settings: str, needs_server: bool) -> Iterator[None]:
     """Runs the peer's servers and sets the environment for its clients, and then restores that."""
     peers.require_installed(peer_folder.parent, peer_folder.name)
     if not machine.is_isolated() or machine.interfaces_up() != ["lo"]:
@@ -44,7 +44,7 @@ def home_of(peer_folder: Path, pool_mib: int, *, needs_server: bool) -> Iterator
             OPENBLAS_NUM_THREADS="1",
         )
         if needs_server:
-            held.enter_context(SERVERS[installed.name](installed, folder, pool_mib))
+            held.enter_context(SERVERS[installed.name](installed, folder, pool_mib, *settings))
         os.environ[HOME_VARIABLE] = str(installed)
         yield
 

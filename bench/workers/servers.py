@@ -93,7 +93,7 @@ def worker_command(package: Path, folder: Path, port: int, etcd_port: int, mib: 
 
 
 @contextmanager
-def yuanrong(installed: Path, folder: Path, pool_mib: int) -> Iterator[None]:
+def yuanrong(installed: Path, folder: Path, pool_mib: int, *settings: str) -> Iterator[None]:
     package = installed / "yr/datasystem"
     os.environ.update(DATASYSTEM_CLIENT_LOG_DIR=str(folder), **YUANRONG_CLIENT)
     port, etcd_port, peer_port = free_ports(3)
@@ -102,7 +102,7 @@ def yuanrong(installed: Path, folder: Path, pool_mib: int) -> Iterator[None]:
     worker = worker_command(package, folder, port, etcd_port, max(4 * pool_mib, 256))
     with server(etcd, folder, lambda: accepts(etcd_port)):
         os.environ["LD_LIBRARY_PATH"] = str(package / "lib")
-        with server(worker, folder, (folder / "ready").exists) as pid:
+        with server([*worker, *settings], folder, (folder / "ready").exists) as pid:
             os.environ.update(BENCH_STORE_PORT=str(port), BENCH_STORE_PID=str(pid))
             yield
 

@@ -1,0 +1,1 @@
+"""The sweep: sizes drawn anew for each run, each timed beside the fastest peer."""

@@ -1,0 +1,1 @@
+"""The processes that a `Crew` starts: a module for each library and table."""

@@ -1,0 +1,5 @@
+"""The sweep's tables. A new one is a module here with a `contest.Table`, and an entry below."""
+
+from bench.sweep.tables import reads, reads_c
+
+TABLES = (reads.TABLE, reads_c.TABLE)
