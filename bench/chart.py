@@ -52,8 +52,8 @@ def draw(results: Results) -> str:
         if not rates:
             continue
         y += ROW_HEIGHT
-        shapes.append(_text(0, y, f"{title}, GB/s", is_bold=True))
-        shapes += (_text(_left(work), y, heading) for work, heading in COLUMNS.items())
+        shapes.append(text(0, y, f"{title}, GB/s", is_bold=True))
+        shapes += (text(_left(work), y, heading) for work, heading in COLUMNS.items())
         shapes.append(f'<path d="M0 {y + 7}H{WIDTH}" stroke="{TEXT}" opacity="0.4"/>')
         y += 6
         for name, label in labels.items():
@@ -61,11 +61,15 @@ def draw(results: Results) -> str:
                 y += ROW_HEIGHT
                 shapes += _row(y, name, label, own, BAR_WIDTH_MAX / max(rates.values()))
         y += ROW_HEIGHT // 2
+    return svg(WIDTH, y, "GB/s of tensorwire and its peers; longer is faster", shapes)
+
+
+def svg(width: int, height: int, title: str, shapes: list[str]) -> str:
     return "\n".join(
         [
-            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" height="{y}" '
-            f'viewBox="0 0 {WIDTH} {y}" font-family="sans-serif" font-size="13" role="img">',
-            "<title>GB/s of tensorwire and its peers; longer is faster</title>",
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
+            f'viewBox="0 0 {width} {height}" font-family="sans-serif" font-size="13" role="img">',
+            f"<title>{title}</title>",
             *shapes,
             "</svg>\n",
         ]
@@ -81,13 +85,13 @@ def _row(y: int, name: str, label: str, rates: dict[str, float], pixels: float) 
     ink, paint = (OURS, f'fill="{OURS}"') if is_ours else (TEXT, f'fill="{PEER}"')
     if name in LIMITS:
         paint = f'fill="none" stroke="{PEER}"'
-    yield _text(0, y, label, ink)
+    yield text(0, y, label, ink)
     for workload, rate in rates.items():
         x, width = _left(workload), rate * pixels
         yield f'<rect x="{x}" y="{y - 12}" width="{width:.1f}" height="{BAR_HEIGHT}" {paint}/>'
-        yield _text(x + width + 6, y, f"{rate:.{1 if rate >= 1 else 2}f}", ink, is_ours)
+        yield text(x + width + 6, y, f"{rate:.{1 if rate >= 1 else 2}f}", ink, is_ours)
 
 
-def _text(x: float, y: int, words: str, ink: str = TEXT, is_bold: bool = False) -> str:
+def text(x: float, y: int, words: str, ink: str = TEXT, is_bold: bool = False) -> str:
     weight = ' font-weight="bold"' if is_bold else ""
     return f'<text x="{x:.0f}" y="{y}" fill="{ink}"{weight}>{escape(words)}</text>'

@@ -336,11 +336,17 @@ class Pages(unittest.TestCase):
         publish(self.full, self.root)
         self.assertEqual(self.page.read_text(), page)
 
+    def test_the_tables_of_the_sweep_are_left_alone(self) -> None:
+        self.page.write_text(theirs := self.BLOCK.replace("speed", "sweep-tables"))
+        publish(self.full, self.root)
+        self.assertEqual(self.page.read_text(), theirs)
+
     def test_nothing_is_written_from_a_bad_run_or_for_a_bad_page(self) -> None:
         for run, page, words in [
             (Run(results=self.full.results), self.BLOCK, "small pools"),
             (Run(usual=Results(failed={"row": "crash"}), is_full=True), self.BLOCK, "crash"),
             (self.full, self.BLOCK.replace("speed", "sped"), "no table 'sped'"),
+            (self.full, self.BLOCK.replace("speed", "targets"), "no table 'targets'"),
             (self.full, self.BLOCK.replace("speed", "groups"), "did not measure"),
             (self.full, f"<!-- bench:speed -->\nprose\n{self.BLOCK}", "lacks its"),
         ]:

@@ -49,9 +49,14 @@ bench-docs: ## Write the last run's tables and chart into the docs and the READM
 bench-sweep: bench-sweep-workers cli bench-peers $(TARGET_DIR)/models/distilgpt2/model.safetensors ## Time sizes drawn anew, each beside the fastest peer
 	$(SWEEP_DRIVER) --model $(TARGET_DIR)/models/distilgpt2 $(SWEEP_ARGS)
 
+bench-sweep-docs: ## Write the last sweep, of three runs, into the docs and the README
+	$(PYTHON) -m bench.sweep.publish $(SWEEP_RESULTS)
+
 test-bench: bench-workers bench-torch bench-peer-numpy $(BENCH_BUILD)/faulty_store ## Check that the benchmark works; asserts no speed
 	BENCH_WORKERS=$(BENCH_BUILD) python3 -m unittest -q bench.test_bench
 	$(BENCH_DRIVER) --smoke
+	PYTHONPATH=$(BENCH_PEERS)/numpy BENCH_WORKERS=$(BENCH_BUILD) \
+		$(PYTHON) -m unittest -q bench.sweep.test_sweep
 	$(SWEEP_DRIVER) --smoke
 
 bench-sweep-workers: $(SWEEP_WORKERS)
