@@ -21,9 +21,9 @@ SERIES = {
     ("c", False): ("Bare system calls, C", TEXT, "5 4"),
 }
 # The axes: powers of two of a size in bytes, and powers of ten of a speed in GB/s.
-SIZE_POWERS, SPEED_POWERS = range(6, 27, 4), range(-3, 3)
+SIZE_POWERS, SPEED_POWERS = range(6, 27, 4), range(-4, 3)
 # The chart's measures, in pixels.
-LEFT, TOP, PLOT_WIDTH, PLOT_HEIGHT, PANEL_WIDTH, LEGEND_STEP = 50, 34, 340, 280, 430, 190
+LEFT, TOP, PLOT_WIDTH, PLOT_HEIGHT, PANEL_WIDTH, LEGEND_STEP = 56, 34, 340, 280, 436, 190
 BOTTOM = TOP + PLOT_HEIGHT
 
 
@@ -48,7 +48,7 @@ def _place(left: int, len_bytes: float, gb_per_s: float) -> tuple[float, float]:
 
     return (
         left + PLOT_WIDTH * share(math.log2(len_bytes), SIZE_POWERS),
-        BOTTOM - PLOT_HEIGHT * max(share(math.log10(gb_per_s), SPEED_POWERS), 0),
+        BOTTOM - PLOT_HEIGHT * share(math.log10(gb_per_s), SPEED_POWERS),
     )
 
 
@@ -62,7 +62,7 @@ def _axes(left: int, title: str) -> Iterator[str]:
     for power in SPEED_POWERS:
         y = _place(left, 1, 10**power)[1]
         yield f'<path d="M{left} {y:.0f}h{PLOT_WIDTH}" {grid}/>'
-        yield text(left - 44, round(y) + 4, f"{10**power:g}")
+        yield text(left - 52, round(y) + 4, f"{10**power:g}")
 
 
 def _series(left: int, summary: Summary, is_ours: bool) -> Iterator[str]:
