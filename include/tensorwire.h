@@ -334,6 +334,9 @@ typedef struct tw_offer_options {
     // Up to `TW_META_BYTES_MAX` bytes that `tw_stat` returns.
     const void *meta;
     size_t meta_len_bytes;
+    // Not 0: the directory does not hear of the offers. Only readers that name this peer as their
+    // `source` find them, they need no leader, and `tw_peer_delete` does not reach them.
+    uint64_t unlisted;
 } tw_offer_options;
 
 // One batch in flight, and then its results.
@@ -350,6 +353,8 @@ typedef struct tw_fetch_options {
     uint32_t relay;
     // Where get allocates: "cpu", the default, "cuda:N" or "npu:N".
     const char *device;
+    // Not NULL: the `tw_peer_contact` of the one peer to ask, and to wait at, in place of the directory.
+    const char *source;
 } tw_fetch_options;
 
 // The result of a whole op. Pointers in this and the next three structs last until the op is
@@ -712,6 +717,10 @@ tw_status tw_peer_connect(const char *address,
                           const struct tw_peer_options *options,
                           struct tw_peer *out_peer);
 
+// Text that tells another peer how to reach this one, for the `source` of `tw_fetch_options`. It
+// holds no secret, and lasts until this thread's next `tw_peer_contact`.
+tw_status tw_peer_contact(struct tw_peer peer, const char **out_contact);
+
 // The peer's random id.
 tw_status tw_peer_id(struct tw_peer peer, uint64_t *out_id);
 
@@ -923,7 +932,7 @@ tw_status tw_view_free(struct tw_view view);
 // cannot.
 tw_status tw_view_free_many(const struct tw_view *views, size_t count);
 
-// Offers the views by reference, and blocks until the directory lists them. Keep the memory valid
+// Offers the views by reference, and blocks until readers can find them. Keep the memory valid
 // and unchanged until the keys are withdrawn or the peer is closed.
 tw_status tw_peer_publish(struct tw_peer peer,
                           const char *const *keys,

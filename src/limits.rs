@@ -67,6 +67,8 @@ pub(crate) const STAGING_SLOT_BYTES: u64 = 2 << 20;
 pub(crate) const DEVICE_STEP_BYTES: u64 = 16 << 20;
 /// Communicators of pairs that a device keeps.
 pub(crate) const COMMUNICATORS_DEFAULT: usize = 16;
+/// Bytes that every transport carries in a message, and that `try_fetch` takes.
+pub(crate) const SMALL_BYTES_MAX: u64 = 64 << 10;
 /// Keys or pieces in one message, which bounds a turn of the node or of an owner.
 pub(crate) const MESSAGE_ITEMS_MAX: usize = 1024;
 /// Failed sources that a key of a fetch remembers. The directory has long dropped older ones.

@@ -5,7 +5,7 @@ with `connect`, or under a launcher with `init`. `tensorwire.torch` synchronises
 PyTorch models.
 """
 
-from tensorwire import _abi
+from tensorwire import _abi, _hooks
 from tensorwire._devices import device_count, device_of
 from tensorwire._errors import (
     AlreadyExists,
@@ -38,6 +38,8 @@ from tensorwire._selectors import DoesNotExist, Exists, In, NotIn
 from tensorwire._store import Pins, Slots
 from tensorwire._tensor import Tensor, empty
 from tensorwire._view import Layers, View, blocks, concat, from_pointer, from_spans, raw, shard
+
+_hooks.install()
 
 __all__ = [
     "AlreadyExists",

@@ -125,14 +125,6 @@ class tw_view_options(Sized):
     )
 
 
-class tw_offer_options(Sized):
-    _fields_ = _fields(struct_size=c_size_t, replica=u64, meta=c_char_p, meta_len_bytes=c_size_t)
-
-
-class tw_fetch_options(Sized):
-    _fields_ = _fields(struct_size=c_size_t, readers=u32, relay=u32, device=c_char_p)
-
-
 class tw_put_options(Sized):
     _fields_ = _fields(
         struct_size=c_size_t,
@@ -295,8 +287,6 @@ class tw_log_record(Sized):
 
 
 _U64S, _I64S, _POINTERS = POINTER(u64), POINTER(i64), POINTER(c_void_p)
-_KEYS = (u64, POINTER(c_char_p), c_size_t)  # peer, keys, count
-_BATCH = (u64, POINTER(c_char_p), _U64S, c_size_t)  # peer, keys, views, count
 _VIEW_OPTIONS = POINTER(tw_view_options)
 
 # The argument types of functions that return a status, and may wait or work in bulk. They release
@@ -315,20 +305,7 @@ _SLOW: dict[str, tuple[Any, ...]] = {
     "tw_peer_register": (u64, _U64S, c_size_t, _U64S),
     "tw_peer_close": (u64,),
     "tw_peer_free": (u64,),
-    "tw_peer_publish_async": (*_BATCH, u64, POINTER(tw_offer_options), _U64S),
-    "tw_peer_send": (*_BATCH, u64, i64, POINTER(tw_offer_options), _U64S),
-    "tw_peer_try_fetch": (u64, c_char_p, u64, u64, _U64S, _U64S),
-    "tw_peer_fetch_async": (*_BATCH, u64, i64, POINTER(tw_fetch_options), _U64S),
-    "tw_peer_get_async": (*_KEYS, u64, i64, POINTER(tw_fetch_options), _U64S),
-    "tw_peer_skip_async": (*_KEYS, u64, i64, POINTER(tw_fetch_options), _U64S),
-    "tw_peer_put_async": (*_BATCH, u64, i64, POINTER(tw_put_options), _U64S),
-    "tw_peer_create_async": (*_BATCH, i64, _U64S),
-    "tw_peer_commit_async": (*_BATCH, u64, i64, POINTER(tw_put_options), _U64S),
-    "tw_peer_pin_async": (*_KEYS, u64, i64, POINTER(tw_fetch_options), _U64S),
-    "tw_peer_withdraw_async": (*_KEYS, u64, i64, _U64S),
-    "tw_peer_delete_async": (*_KEYS, u64, _U64S),
-    "tw_peer_exists_async": (*_KEYS, u64, i64, _U64S),
-    "tw_peer_stat_async": (*_KEYS, u64, _U64S),
+    "tw_peer_create_async": (u64, POINTER(c_char_p), _U64S, c_size_t, i64, _U64S),
     "tw_peer_list_async": (u64, c_char_p, _U64S),
     "tw_peer_nodes_async": (u64, _U64S),
     "tw_peer_reserve_async": (u64, i64, POINTER(tw_reserve_options), _U64S, _U64S),
@@ -354,7 +331,6 @@ _SLOW: dict[str, tuple[Any, ...]] = {
     "tw_view_from_dltensors": (_POINTERS, c_size_t, _VIEW_OPTIONS, _U64S),
     "tw_view_from_versioned": (_POINTERS, c_size_t, _VIEW_OPTIONS, _U64S),
     "tw_view_from_spans": (_POINTERS, _U64S, c_size_t, _VIEW_OPTIONS, _U64S),
-    "tw_view_blocks": (u64, _I64S, c_size_t, c_size_t, _U64S),
     "tw_view_copy_to": (u64, c_size_t, c_void_p),
     "tw_view_copy_from": (u64, c_char_p, c_size_t),
     "tw_view_after": (_U64S, c_size_t, u64, _U64S),
@@ -374,6 +350,7 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "tw_node_address": (u64, POINTER(c_char_p)),
     "tw_node_id": (u64, _U64S),
     "tw_peer_id": (u64, _U64S),
+    "tw_peer_contact": (u64, POINTER(c_char_p)),
     "tw_group_name": (u64, POINTER(c_char_p)),
     "tw_group_rank": (u64, POINTER(u32)),
     "tw_group_size": (u64, POINTER(u32)),
@@ -399,7 +376,6 @@ _QUICK: dict[str, tuple[Any, ...]] = {
     "tw_op_notify": (u64, u64, u64),
     "tw_op_receipt": (u64, POINTER(tw_receipt)),
     "tw_op_statuses": (u64, c_size_t, POINTER(i32)),
-    "tw_op_versions": (u64, c_size_t, _U64S),
     "tw_op_key": (u64, c_size_t, POINTER(tw_key_receipt)),
     "tw_op_tensor": (u64, c_size_t, _U64S),
     "tw_op_free_tensors": (u64,),

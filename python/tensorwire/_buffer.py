@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from tensorwire import _args
 from tensorwire._abi import tw_dtype
+from tensorwire._native import native
 
 
 class Memory(NamedTuple):
@@ -38,14 +39,6 @@ _acquire = PYFUNCTYPE(c_int, py_object, POINTER(_PyBuffer), c_int)(
 )
 _release = PYFUNCTYPE(None, POINTER(_PyBuffer))(("PyBuffer_Release", pythonapi))
 
-_NATIVE_ORDER = "@=<" if sys.byteorder == "little" else "@=>!"
-_FAMILIES = {
-    **dict.fromkeys("bhilqn", "int"),
-    **dict.fromkeys("BHILQNc", "uint"),
-    **dict.fromkeys("efd", "float"),
-    **dict.fromkeys(("Zf", "Zd", "F", "D"), "complex"),
-}
-
 
 def refuse_masked(value: object) -> None:
     if isinstance(value, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
@@ -61,10 +54,9 @@ def of_buffer(value: Any) -> Memory:
             f"{_args.kind_of(value)} is not a tensor: it has neither __dlpack__ nor the buffer "
             "protocol"
         ) from None
-    code = view.format.lstrip(_NATIVE_ORDER)
-    if code != "?" and code not in _FAMILIES:
+    name = native.buffer_dtype(view.format, view.itemsize)
+    if name is None:
         raise TypeError(f"the buffer's format {view.format!r} is not a number in native byte order")
-    name = "bool" if code == "?" else f"{_FAMILIES[code]}{view.itemsize * 8}"
     buffer = _PyBuffer()
     _acquire(view, buffer, _PYBUF_RECORDS_RO)
     address = buffer.buf or 0

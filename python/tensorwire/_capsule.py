@@ -25,11 +25,6 @@ def name_of(capsule: object) -> bytes | None:
     return PLAIN if _is_valid(py_object(capsule), PLAIN) else None
 
 
-def plain(capsule: object) -> int:
-    address: int = _pointer(capsule, PLAIN)
-    return address
-
-
 def is_copied(capsule: object, name: bytes) -> bool:
     """Whether the producer says that it has exported a copy."""
     if name != VERSIONED:

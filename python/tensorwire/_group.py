@@ -209,7 +209,7 @@ class GroupVerbs(Handle):
         detach: bool = False,
     ) -> Op[Receipt]:
         """It `fills` the first tensor. An op that is not detached keeps them all alive itself."""
-        op = Op(self, (), _results.receipt, frees=detach)
+        op = Op(self, frees=detach)
         names = ("out", "tensor")[-len(tensors) :]
         views = Wrapped(
             tensors, names.__getitem__, lasting=detach, ordered=True, stream=stream, written=fills

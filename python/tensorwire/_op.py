@@ -5,13 +5,14 @@ import ctypes
 import itertools
 import time
 from array import array
-from collections.abc import Callable, Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable
 from typing import Any, Generic, TypeVar
 
 from tensorwire import _args, _process, _results
 from tensorwire._abi import TW_FOREVER, TW_OK, TW_PENDING, lib, tw_receipt
 from tensorwire._errors import Error, batch_error, check, error_of
 from tensorwire._handle import Handle
+from tensorwire._native import native
 from tensorwire._wrap import Wrapped
 from tensorwire._writes import Destinations
 
@@ -30,6 +31,11 @@ def _in_slices(wait: Callable[[int], int], timeout_ns: int) -> int:
         if timeout_ns <= 0:
             break
     return status
+
+
+def _check_queue(queue: object) -> None:
+    if not isinstance(queue, Queue):
+        raise TypeError(f"queue must come from peer.queue(), not be {_args.kind_of(queue)}")
 
 
 class Op(Handle, Generic[T]):
@@ -54,12 +60,13 @@ class Op(Handle, Generic[T]):
     def __init__(
         self,
         issuer: Handle,
-        keys: tuple[str, ...],
-        decode: Callable[[_results.Ended], T],
+        keys: tuple[str, ...] = (),
+        decode: Callable[[_results.Ended], T] | None = None,
         *,
         partial: bool = False,
         frees: bool = False,
     ) -> None:
+        """Without `decode`, its result is a `Receipt`."""
         self.keys = keys
         # The peer or group whose verb this is. The op keeps it open.
         self._issuer = issuer
@@ -81,8 +88,8 @@ class Op(Handle, Generic[T]):
         detach: bool = True,
     ) -> "Op[T]":
         """Calls `start` with the issuer's handle, `arguments`, and the place for this op's."""
-        if queue is not None and not isinstance(queue, Queue):
-            raise TypeError(f"queue must come from peer.queue(), not be {_args.kind_of(queue)}")
+        if queue is not None:
+            _check_queue(queue)
         _process.prepare()
         try:
             check(start(self._issuer._id, *arguments, self._id))
@@ -96,47 +103,20 @@ class Op(Handle, Generic[T]):
             raise
         return self
 
-    def _start_keys(
-        self,
-        start: Callable[..., int],
-        params: Sequence[object],
-        queue: "Queue | None",
-        *,
-        detach: bool = True,
+    def _begin(
+        self, queue: "Queue | None", verb: Callable[..., object], *arguments: object
     ) -> "Op[T]":
-        """`_start` for a verb that takes this op's keys and then `params`."""
-        arguments = _args.c_keys(self.keys), len(self.keys), *params
-        return self._start(start, arguments, queue, detach=detach)
-
-    def _start_batch(
-        self,
-        start: Callable[..., int],
-        values: Sequence[object],
-        params: Sequence[object],
-        stream: object,
-        queue: "Queue | None",
-        *,
-        offers: bool = True,
-        fills: bool = False,
-        detach: bool = True,
-    ) -> "Op[T]":
-        """`_start` for a verb that takes this op's keys, a view of each value, and `params`."""
-        keys = self.keys
-        names = _args.c_keys(keys)
-        views = Wrapped(
-            values,
-            lambda index: f"key {keys[index]!r}",
-            lasting=offers,
-            ordered=True,
-            stream=stream,
-            written=len(keys) if fills else 0,
-        )
-        return self._start_on(
-            views,
-            lambda handles: self._start(
-                start, (names, _args.first(handles), len(keys), *params), queue, detach=detach
-            ),
-        )
+        """Has one of the `native` verbs start this op."""
+        if queue is not None:
+            _check_queue(queue)
+        try:
+            verb(self._issuer, self, self._partial, *arguments)
+            if queue is not None:
+                queue._watch(self)
+        except BaseException:
+            self._abort()
+            raise
+        return self
 
     def _start_on(self, views: Wrapped, start: Callable[["array[int]"], object]) -> "Op[T]":
         """`start` calls `_start` with the handles of these views, which last only for that call."""
@@ -209,18 +189,20 @@ class Op(Handle, Generic[T]):
         """
         if not self._value:
             try:
-                while lib.tw_op_wait(self._id, SLICE_NS) == TW_PENDING:
-                    pass
+                native.wait(self._id)
             except BaseException:
                 self._abort()
                 raise
             self._let_go()
-            self._collect()
+            if self._decode is None:
+                self._value.append(native.receipt(self._id, self.keys, self._partial))
+            else:
+                self._collect(self._decode)
         return self._value[0]
 
-    def _collect(self) -> None:
+    def _collect(self, decode: Callable[[_results.Ended], T]) -> None:
         try:
-            self._value.append(self._decode(self._ended()))
+            self._value.append(decode(self._ended()))
         except Error:
             # Another thread may have got the result first, and freed the tensors under this one.
             if not self._value:

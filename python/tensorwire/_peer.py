@@ -1,6 +1,6 @@
 """A peer with its verbs, and the groups that it joins.
 
-Each blocking verb is its `_async` twin followed by `result()`.
+Each blocking verb does what its `_async` twin does, followed by `result()`.
 """
 
 from __future__ import annotations
@@ -12,13 +12,14 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import TypeVar, overload
 
-from tensorwire import _args, _at_once, _devices, _process, _results
-from tensorwire._abi import lib, tw_fetch_options, tw_offer_options, tw_peer_options
+from tensorwire import _args, _devices, _process, _results
+from tensorwire._abi import lib, tw_peer_options
 from tensorwire._args import Batch
 from tensorwire._errors import check
 from tensorwire._group import UINT32_MAX, GroupVerbs
 from tensorwire._handle import Handle
 from tensorwire._insight import OpInfo, peer_ops
+from tensorwire._native import native
 from tensorwire._op import Op, Queue
 from tensorwire._reservation import Reservation, ReserveOp, start_reserve
 from tensorwire._results import NodeInfo, Receipt, Stat, Stats, Tensors
@@ -37,9 +38,11 @@ class Peer(Handle):
     written after the work that is queued on `stream`, by default the framework's current one.
     """
 
-    __slots__ = ("_connected_ns", "id")
+    __slots__ = ("_connected_ns", "contact", "id")
     _free = lib.tw_peer_free
     id: str
+    contact: str
+    """Text that tells another peer how to reach this one, as its `source`. It holds no secret."""
 
     def __init__(self) -> None:
         raise TypeError("peers come from tw.connect")
@@ -51,17 +54,17 @@ class Peer(Handle):
         version: int = 0,
         replica: bool = False,
         meta: bytes = b"",
+        listed: bool = True,
         stream: object = None,
         partial: bool = False,
     ) -> Receipt:
         """Offers memory by reference until it is withdrawn. Leave it unchanged meanwhile.
 
         `replica` promises that any other offer of this key and version holds equal bytes. `meta`
-        is up to 1,024 bytes that `stat` returns.
+        is up to 1,024 bytes that `stat` returns. Unless it is `listed`, the directory does not hear
+        of it: readers name this peer's `contact` as their `source`, and no leader is needed.
         """
-        return self.publish_async(
-            batch, version=version, replica=replica, meta=meta, stream=stream, partial=partial
-        ).result()
+        return native.publish(self, None, partial, batch, stream, version, replica, meta, listed)
 
     def publish_async(
         self,
@@ -70,15 +73,14 @@ class Peer(Handle):
         version: int = 0,
         replica: bool = False,
         meta: bytes = b"",
+        listed: bool = True,
         stream: object = None,
         partial: bool = False,
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `publish`."""
-        params = _args.integer(version, "version"), _offer_options(replica, meta)
-        keys, values = _args.batch(batch)
-        op = Op(self, keys, _results.receipt, partial=partial, frees=True)
-        return op._start_batch(lib.tw_peer_publish_async, values, params, stream, queue)
+        op: Op[Receipt] = Op(self, partial=partial, frees=True)
+        return op._begin(queue, native.publish, batch, stream, version, replica, meta, listed)
 
     def send(
         self,
@@ -88,6 +90,7 @@ class Peer(Handle):
         version: int = 0,
         replica: bool = False,
         meta: bytes = b"",
+        listed: bool = True,
         stream: object = None,
         partial: bool = False,
         queue: Queue | None = None,
@@ -97,11 +100,8 @@ class Peer(Handle):
         A key succeeds once its readers have fetched or skipped it, and is a `Timeout` after `ttl`.
         The hand-off goes on if the op is dropped.
         """
-        ttl_ns = _args.nanoseconds(ttl, "ttl")
-        params = _args.integer(version, "version"), ttl_ns, _offer_options(replica, meta)
-        keys, values = _args.batch(batch)
-        op = Op(self, keys, _results.receipt, partial=partial, frees=True)
-        return op._start_batch(lib.tw_peer_send, values, params, stream, queue)
+        op: Op[Receipt] = Op(self, partial=partial, frees=True)
+        return op._begin(queue, native.send, batch, stream, version, replica, meta, listed, ttl)
 
     def fetch(
         self,
@@ -111,6 +111,7 @@ class Peer(Handle):
         version: int | None = None,
         readers: int = 1,
         relay: bool = False,
+        source: str | None = None,
         stream: object = None,
         partial: bool = False,
     ) -> Receipt:
@@ -118,23 +119,12 @@ class Peer(Handle):
 
         Without a `version`, each key is read at its own newest complete one. `readers` is how many
         peers fetch or skip a sent key. With `relay`, each tensor is then offered as a replica,
-        until it is withdrawn or the same key is fetched into it again.
+        until it is withdrawn or the same key is fetched into it again. `source` is the `contact` of
+        the one peer to ask, and to wait at, in place of the directory.
         """
-        if type(batch) is dict and len(batch) == 1 and not relay and stream is None:
-            plain = wait is None or (type(wait) in (float, int) and wait >= 0)
-            if plain and type(readers) is int and readers == 1:
-                receipt = _at_once.fetch(self, batch, version, wait, partial=partial)
-                if receipt is not None:
-                    return receipt
-        return self.fetch_async(
-            batch,
-            wait=wait,
-            version=version,
-            readers=readers,
-            relay=relay,
-            stream=stream,
-            partial=partial,
-        ).result()
+        return native.fetch(
+            self, None, partial, batch, stream, wait, version, readers, relay, source
+        )
 
     def fetch_async(
         self,
@@ -144,18 +134,14 @@ class Peer(Handle):
         version: int | None = None,
         readers: int = 1,
         relay: bool = False,
+        source: str | None = None,
         stream: object = None,
         partial: bool = False,
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `fetch`. Keep the op, or give it a queue: dropping it cancels it."""
-        params = _read_params(version, wait, readers, relay)
-        keys, values = _args.batch(batch)
-        op = Op(self, keys, _results.receipt, partial=partial)
-        start = lib.tw_peer_fetch_async
-        return op._start_batch(
-            start, values, params, stream, queue, offers=relay, fills=True, detach=False
-        )
+        op: Op[Receipt] = Op(self, partial=partial)
+        return op._begin(queue, native.fetch, batch, stream, wait, version, readers, relay, source)
 
     def get(
         self,
@@ -165,6 +151,7 @@ class Peer(Handle):
         version: int | None = None,
         readers: int = 1,
         relay: bool = False,
+        source: str | None = None,
         device: object = "cpu",
         partial: bool = False,
     ) -> Tensors:
@@ -175,6 +162,7 @@ class Peer(Handle):
             version=version,
             readers=readers,
             relay=relay,
+            source=source,
             device=device,
             partial=partial,
         ).result()
@@ -187,14 +175,14 @@ class Peer(Handle):
         version: int | None = None,
         readers: int = 1,
         relay: bool = False,
+        source: str | None = None,
         device: object = "cpu",
         partial: bool = False,
         queue: Queue | None = None,
     ) -> Op[Tensors]:
         """Starts `get`. Keep the op, or give it a queue: dropping it cancels it."""
-        params = _read_params(version, wait, readers, relay, _devices.named(device))
-        op = Op(self, _args.strings(keys), _results.tensors, partial=partial)
-        return op._start_keys(lib.tw_peer_get_async, params, queue, detach=False)
+        op, place = Op(self, (), _results.tensors, partial=partial), _devices.named(device).decode()
+        return op._begin(queue, native.get, keys, wait, version, readers, relay, source, place)
 
     def skip(
         self,
@@ -203,15 +191,14 @@ class Peer(Handle):
         readers: int = 1,
         wait: float | None = 10.0,
         version: int | None = None,
+        source: str | None = None,
         partial: bool = False,
     ) -> Receipt:
         """Counts as a reader of sent keys without reading them, also if they arrive within `wait`.
 
         It returns once that is recorded, not after the whole wait.
         """
-        return self.skip_async(
-            keys, readers=readers, wait=wait, version=version, partial=partial
-        ).result()
+        return native.skip(self, None, partial, keys, wait, version, readers, source)
 
     def skip_async(
         self,
@@ -220,13 +207,13 @@ class Peer(Handle):
         readers: int = 1,
         wait: float | None = 10.0,
         version: int | None = None,
+        source: str | None = None,
         partial: bool = False,
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `skip`."""
-        params = _read_params(version, wait, readers, relay=False)
-        op = Op(self, _args.strings(keys), _results.receipt, partial=partial)
-        return op._start_keys(lib.tw_peer_skip_async, params, queue)
+        op: Op[Receipt] = Op(self, partial=partial)
+        return op._begin(queue, native.skip, keys, wait, version, readers, source)
 
     def put(
         self,
@@ -253,13 +240,7 @@ class Peer(Handle):
         value is stored on that many nodes, and is a `Timeout` if there are fewer within `wait`.
         """
         params = put_params(version, meta, if_exists, evictable, ttl, wait, require, prefer, copies)
-        keys, values = _args.batch(batch)
-        op = Op(self, keys, _results.receipt, partial=partial)
-        # This op cannot outlive the call, so it keeps the tensors alive itself, which is cheaper.
-        start = lib.tw_peer_put_async
-        return op._start_batch(
-            start, values, params, stream, None, offers=False, detach=False
-        ).result()
+        return native.put(self, None, partial, batch, stream, params)
 
     def put_async(
         self,
@@ -280,9 +261,8 @@ class Peer(Handle):
     ) -> Op[Receipt]:
         """Starts `put`. It goes on if the op is dropped. Leave the memory unchanged meanwhile."""
         params = put_params(version, meta, if_exists, evictable, ttl, wait, require, prefer, copies)
-        keys, values = _args.batch(batch)
-        op = Op(self, keys, _results.receipt, partial=partial, frees=True)
-        return op._start_batch(lib.tw_peer_put_async, values, params, stream, queue)
+        op: Op[Receipt] = Op(self, partial=partial, frees=True)
+        return op._begin(queue, native.put, batch, stream, params)
 
     def create(
         self, sizes: Mapping[str, int], *, wait: float | None = 10.0, partial: bool = False
@@ -333,9 +313,7 @@ class Peer(Handle):
         queue: Queue | None = None,
     ) -> Op[Pins]:
         """Starts `pin`. Keep the op, or give it a queue: dropping it cancels it."""
-        params = _read_params(version, wait, readers=1, relay=False)
-        op = Op(self, _args.strings(keys), Pins, partial=partial)
-        return op._start_keys(lib.tw_peer_pin_async, params, queue, detach=False)
+        return Op(self, (), Pins, partial=partial)._begin(queue, native.pin, keys, wait, version)
 
     def withdraw(
         self, keys: Iterable[str], *, version: int | None = None, grace: float | None = 1.0
@@ -344,7 +322,7 @@ class Peer(Handle):
 
         Readers in flight get `grace` to finish. A key that is not offered is no error.
         """
-        return self.withdraw_async(keys, version=version, grace=grace).result()
+        return native.withdraw(self, None, False, keys, version, grace)
 
     def withdraw_async(
         self,
@@ -355,20 +333,19 @@ class Peer(Handle):
         queue: Queue | None = None,
     ) -> Op[Receipt]:
         """Starts `withdraw`. Cancelling it cuts the grace short."""
-        params = _args.version(version), _args.nanoseconds(grace, "grace")
-        op = Op(self, _args.strings(keys), _results.receipt, frees=True)
-        return op._start_keys(lib.tw_peer_withdraw_async, params, queue)
+        op: Op[Receipt] = Op(self, frees=True)
+        return op._begin(queue, native.withdraw, keys, version, grace)
 
     def delete(self, keys: Iterable[str], *, version: int | None = None) -> Receipt:
         """Removes keys from every source, of one version or all. A missing key is no error."""
-        return self.delete_async(keys, version=version).result()
+        return native.delete(self, None, False, keys, version)
 
     def delete_async(
         self, keys: Iterable[str], *, version: int | None = None, queue: Queue | None = None
     ) -> Op[Receipt]:
         """Starts `delete`."""
-        op = Op(self, _args.strings(keys), _results.receipt, frees=True)
-        return op._start_keys(lib.tw_peer_delete_async, [_args.version(version)], queue)
+        op: Op[Receipt] = Op(self, frees=True)
+        return op._begin(queue, native.delete, keys, version)
 
     def exists(
         self, keys: Iterable[str], *, version: int | None = None, hold: float = 0.0
@@ -377,7 +354,7 @@ class Peer(Handle):
 
         Stored values that exist are not evicted for `hold`.
         """
-        return self.exists_async(keys, version=version, hold=hold).result()
+        return native.exists(self, None, False, keys, version, hold)
 
     def exists_async(
         self,
@@ -388,9 +365,7 @@ class Peer(Handle):
         queue: Queue | None = None,
     ) -> Op[builtins.list[bool]]:
         """Starts `exists`."""
-        params = _args.version(version), _args.nanoseconds(hold, "hold")
-        op = Op(self, _args.strings(keys), _results.existence)
-        return op._start_keys(lib.tw_peer_exists_async, params, queue)
+        return Op(self, (), _results.existence)._begin(queue, native.exists, keys, version, hold)
 
     def stat(
         self, keys: Iterable[str], *, version: int | None = None
@@ -402,8 +377,7 @@ class Peer(Handle):
         self, keys: Iterable[str], *, version: int | None = None, queue: Queue | None = None
     ) -> Op[builtins.list[Stat | None]]:
         """Starts `stat`."""
-        op = Op(self, _args.strings(keys), _results.stats_of_keys)
-        return op._start_keys(lib.tw_peer_stat_async, [_args.version(version)], queue)
+        return Op(self, (), _results.stats_of_keys)._begin(queue, native.stat, keys, version)
 
     def list(self, prefix: str = "") -> builtins.list[Stat]:
         """Describes the keys that start with `prefix`, sorted."""
@@ -530,8 +504,10 @@ class Peer(Handle):
     def _connected(self) -> Peer:
         """Completes a peer whose handle the library has just written."""
         _process.close_at_exit(self, is_node=False)
-        number = ctypes.c_uint64()
+        number, contact = ctypes.c_uint64(), ctypes.c_char_p()
         check(lib.tw_peer_id(self._id, number))
+        check(lib.tw_peer_contact(self._id, contact))
+        self.contact = (contact.value or b"").decode()
         self.id, self._connected_ns = _results.format_id(number.value), time.time_ns()
         return self
 
@@ -588,19 +564,6 @@ class Group(GroupVerbs):
             return self
 
         return Op(peer, (), joined)
-
-
-def _offer_options(replica: bool, meta: bytes) -> tw_offer_options:
-    meta = _args.meta(meta)
-    return tw_offer_options(replica=bool(replica), meta=meta, meta_len_bytes=len(meta))
-
-
-def _read_params(
-    version: int | None, wait: float | None, readers: int, relay: bool, device: bytes | None = None
-) -> tuple[int, int, tw_fetch_options]:
-    count = _args.integer(readers, "readers", 1, 2**32 - 1)
-    options = tw_fetch_options(readers=count, relay=bool(relay), device=device)
-    return _args.version(version), _args.nanoseconds(wait, "wait"), options
 
 
 def connect(

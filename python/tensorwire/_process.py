@@ -1,6 +1,6 @@
 """What the package keeps once a process: held memory, one thread, and the hooks for fork and exit.
 
-The library never calls back. It reports released memory and ended ops as tags in a queue, which
+The library's threads never call back. They report released memory and ended ops as tags in a queue, which
 the thread drains, along with the log. The thread sleeps in `poll` while there is nothing to do.
 """
 
@@ -19,6 +19,7 @@ from typing import Protocol
 from tensorwire import _logs
 from tensorwire._abi import lib, poll_now
 from tensorwire._errors import check
+from tensorwire._native import native
 
 _TAGS_PER_POLL = 1024
 # How long a caller waits for the thread, which runs finalizers and log handlers that may block.
@@ -67,6 +68,7 @@ class _Process:
                 return
             if not self.queue:
                 check(lib.tw_queue_new(self.queue))
+                native.set_queue(self.queue)
             queue_fd = ctypes.c_int()
             check(lib.tw_queue_fd(self.queue, queue_fd))
             log_fd = _logs.collect(_logs.logger.getEffectiveLevel())
@@ -109,6 +111,7 @@ class _Process:
     def drain_all(self) -> None:
         """Also finishes the drains that were interrupted."""
         self.drain()
+        native.has_tags()  # Any of these functions drops what the library itself had held.
         for taken in self.taken.copy():
             if taken.count.value:
                 self.act_on(taken)
@@ -177,9 +180,9 @@ def forget(tags: Sequence[int]) -> None:
 
 def release_now() -> None:
     """Drops what the library has let go of, without waiting for the thread to get to it."""
-    if _held:
+    if native.has_tags() and _held:
         _process.drain()
-        _process.wait_for_others()
+    _process.wait_for_others()
 
 
 def close_at_exit(closable: _Closable, *, is_node: bool) -> None:

@@ -3,6 +3,7 @@
 torch is never imported here: whoever passes one of its tensors has imported it already.
 """
 
+import functools
 import itertools
 import operator
 import sys
@@ -35,6 +36,11 @@ def is_dtensor(kind: type) -> bool:
 def is_wrapper(kind: type) -> bool:
     """Whether this tensor subclass has no memory of its own, whatever pointer it exports."""
     return any("__torch_dispatch__" in vars(base) for base in kind.__mro__ if not _is_core(base))
+
+
+@functools.lru_cache
+def is_plain(kind: type) -> bool:
+    return is_tensor(kind) and not is_wrapper(kind)
 
 
 def _is_core(kind: type) -> bool:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tensorwire import _abi, _args
-from tensorwire._abi import TW_NO_VERSION, TW_OK, TW_PENDING, lib
+from tensorwire._abi import TW_OK, TW_PENDING, lib
 from tensorwire._errors import Error, check, error_of
+from tensorwire._native import native
 from tensorwire._tensor import Allocation, Tensor, tensor_of
 
 TRANSPORTS: list[str] = [
@@ -159,28 +160,9 @@ def failures(op: ctypes.c_uint64, keys: Sequence[str]) -> dict[str, Error]:
     return found
 
 
-def _versions(ended: Ended) -> Sequence[int]:
-    versions = _args.zeros(len(ended.keys))
-    check(lib.tw_op_versions(ended.op, len(versions), _args.first(versions)))
-    return versions
-
-
-def receipt(ended: Ended) -> Receipt:
-    versions = dict(zip(ended.keys, _versions(ended), strict=True))
-    if ended.failures or TW_NO_VERSION in versions.values():
-        versions = {
-            key: version
-            for key, version in versions.items()
-            if version != TW_NO_VERSION and key not in ended.failures
-        }
-    used = ended.summary.transports
-    transports = [name for bit, name in enumerate(TRANSPORTS) if used >> bit & 1]
-    return Receipt(ended.summary.bytes, transports, versions, ended.failures)
-
-
 def tensors(ended: Ended) -> Tensors:
     found = Tensors()
-    found.receipt = receipt(ended)
+    found.receipt = native.receipt(ended.op, ended.keys, True)
     for index, key in enumerate(ended.keys):
         if key not in ended.failures:
             allocation = Allocation()
@@ -190,7 +172,8 @@ def tensors(ended: Ended) -> Tensors:
 
 
 def existence(ended: Ended) -> list[bool]:
-    return [version != TW_NO_VERSION for version in _versions(ended)]
+    found: list[bool] = native.existence(ended.op, ended.keys, True)
+    return found
 
 
 def _stat(op: ctypes.c_uint64, index: int) -> Stat | None:

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Literal, TypeAlias
 
 from tensorwire import _abi, _args, _results, _selectors
-from tensorwire._abi import lib, tw_put_options
+from tensorwire._abi import tw_put_options
 from tensorwire._errors import Error
 from tensorwire._handle import Handle
+from tensorwire._native import native
 from tensorwire._op import Op, Queue
 from tensorwire._results import Receipt
 from tensorwire._selectors import Selector
@@ -167,10 +168,10 @@ class Slots(_Held):
         for key in chosen:
             if key not in self._tensors:
                 raise ValueError(f"key {key!r} has no uncommitted slot here")
-        op = Op(self._peer, chosen, _results.receipt, partial=partial)
-        views = [raw(self._tensors[key]) for key in chosen]
+        op: Op[Receipt] = Op(self._peer, partial=partial)
+        views = {key: raw(self._tensors[key]) for key in chosen}
         try:
-            op._start_batch(lib.tw_peer_commit_async, views, params, None, queue)
+            op._begin(queue, native.commit, views, params)
         finally:
             views.clear()  # A traceback must not keep the slots.
         for key in chosen:

@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 from tensorwire import _args, _buffer, _devices
 from tensorwire._abi import TW_TO_END, TW_WHOLE_SOURCE, lib, tw_device, tw_view_info
 from tensorwire._errors import check
+from tensorwire._native import native
 from tensorwire._wrap import Wrapped, place
 from tensorwire._writes import Tracked, ViewHandle
 
@@ -177,24 +178,10 @@ def _view_of(value: object, name: str) -> View:
     return view
 
 
-def _ids_in_place(ids: Any) -> memoryview | None:
-    """If the library can read them as they lie."""
-    try:
-        plain = memoryview(ids)
-        if plain.ndim != 1 or plain.itemsize != 8 or plain.format not in ("q", "l"):
-            return None
-        return plain if ctypes.addressof(ctypes.c_int64.from_buffer(plain)) % 8 == 0 else None
-    except (BufferError, TypeError, ValueError):
-        # It is no buffer, or is read-only, strided or empty.
-        return None
-
-
-def _ids(ids: Any) -> "array[int] | memoryview":
+def int64_ids(ids: Any) -> "array[int]":
     if isinstance(ids, (list, tuple, range)):
         return _args.int64s(ids, "ids")
     _buffer.refuse_masked(ids)
-    if plain := _ids_in_place(ids):
-        return plain
     with Wrapped([ids], lambda _: "ids", lasting=False, ordered=True) as wrapped:
         info = tw_view_info()
         check(lib.tw_view_describe(wrapped.handles[0], info))
@@ -231,15 +218,8 @@ def blocks(layers: object, ids: Sequence[int] | object, axis: int = 0) -> View:
     view there is no leading dimension. `ids` is a list or any one-dimensional integer array.
     """
     source = stack(layers) if isinstance(layers, (list, tuple)) else _view_of(layers, "layers")
-    leading = int(isinstance(source, Layers))
-    ndim = source._info().ndim - leading
-    if ndim == 0:
-        raise ValueError("a tensor without dimensions has no blocks")
-    axis = _args.integer(axis, "axis", -ndim, ndim - 1) % ndim + leading
-    chosen = _ids(ids)
     view = _new_view(source._tracked)
-    start = _args.first(chosen, ctypes.c_int64)
-    check(lib.tw_view_blocks(source._id, start, len(chosen), axis, view._id))
+    native.blocks(view, source, ids, axis, isinstance(source, Layers))
     return view
 
 

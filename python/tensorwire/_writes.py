@@ -99,7 +99,7 @@ def _sort(values: Sequence[Any]) -> tuple[list[Any], list[Any], set[Tracked]]:
     tensors, views = [], set()
     for value in values:
         kind: type = type(value)
-        if _is_plain(kind):
+        if _pytorch.is_plain(kind):
             tensors.append(value)
         elif isinstance(value, ViewHandle):
             if value._tracked is not None:
@@ -119,7 +119,7 @@ def tensor_under(array: Any) -> Any:
     while isinstance(array, ndarray):
         array = array.base
     kind: type = type(array)
-    return array if _is_plain(kind) else None
+    return array if _pytorch.is_plain(kind) else None
 
 
 def any_over_tensors(arrays: Iterable[object]) -> bool:
@@ -128,11 +128,6 @@ def any_over_tensors(arrays: Iterable[object]) -> bool:
         id(base): base for array in arrays if (base := getattr(array, "base", None)) is not None
     }
     return any(tensor_under(base) is not None for base in bases.values())
-
-
-@functools.lru_cache
-def _is_plain(kind: type) -> bool:
-    return _pytorch.is_tensor(kind) and not _pytorch.is_wrapper(kind)
 
 
 def _addresses(tensors: Sequence[Any]) -> list[int]:

@@ -16,6 +16,7 @@ mod journal;
 mod key_map;
 mod recovery;
 mod removals;
+mod skip_reach;
 mod skips;
 mod survey;
 #[cfg(test)]
@@ -48,6 +49,7 @@ use key_map::WARMED_KEYS;
 use recovery::Recovery;
 pub(crate) use recovery::Takeover;
 use removals::{Removal, Removals};
+pub(crate) use skip_reach::SkipReach;
 use skips::{SkipId, Skips};
 use waiters::{Waiters, wants_of};
 

@@ -11,14 +11,11 @@ use rustc_hash::FxHashMap;
 
 use super::catalog::{Entry, SourceId};
 use super::confirmations::Unconfirmed;
-use super::{Directory, Timer};
+use super::{Directory, SkipReach, Timer};
 use crate::error::{Error, error};
 use crate::id::{Key, OfferId, PeerId};
 use crate::limits::{READERS_MAX, RECORDS_MAX, WAITERS_MAX};
 use crate::wire::directory::{Consumer, Keys, Located, Reply};
-
-/// Once a skip has reached one shard or replica, it waits for the others at least and at most this long.
-const LINGER: RangeInclusive<Duration> = Duration::from_secs(10)..=Duration::from_secs(600);
 
 /// The version that a skip was recorded for, if any, and a serial number.
 pub(super) type SkipId = (Option<u64>, u64);
@@ -27,34 +24,8 @@ pub(super) type SkipId = (Option<u64>, u64);
 #[derive(Debug)]
 struct PendingSkip {
     consumer: Consumer,
-    version: Option<u64>,
     deadline: Duration,
-    reached: Vec<Located>,
-}
-
-impl PendingSkip {
-    /// Whether a source belongs to the hand-off that was skipped, and not to a later one of that name.
-    fn reach(&mut self, version: u64, source: Located) -> bool {
-        let follows = |seen: &Located| {
-            let replicas = seen.owner != source.owner && (seen.flags.replica || source.flags.replica);
-            let reshaped = seen.region.origin.len() != source.region.origin.len();
-            reshaped || (!replicas && seen.region.intersect(&source.region).is_some())
-        };
-        if !source.flags.sent
-            || self.version.is_some_and(|named| named != version)
-            || self.reached.iter().any(follows)
-        {
-            return false;
-        }
-        self.version = Some(version);
-        self.reached.push(source);
-        true
-    }
-
-    /// Whether it has reached a whole `send` that is no replica, so that no other source is expected.
-    fn is_used_up(&self) -> bool {
-        matches!(&self.reached[..], [only] if !only.flags.shard && !only.flags.replica)
-    }
+    reach: SkipReach,
 }
 
 #[derive(Debug, Default)]
@@ -83,27 +54,23 @@ impl Directory {
         patience: Duration,
     ) {
         let consumer = Consumer { reader: asker, ..consumer };
-        let is_sound = |source: &&Located| source.region.fits(&vec![u64::MAX; source.region.origin.len()]);
         let (mut targets, mut failures) = (FxHashMap::default(), Vec::new());
         for (index, key) in (keys.first..).zip(keys.keys.iter()) {
             // A fetch says its skip again if the answer was lost.
             if consumer.op.is_some() && self.skips.contains(key, keys.version, consumer) {
                 continue;
             }
-            let reached = read.iter().filter(is_sound).cloned().collect();
-            let mut skip = PendingSkip { consumer, version: keys.version, deadline: self.now, reached };
+            let mut reach = SkipReach::new(keys.version, read);
             let is_sent = |entry: &&Entry| entry.visible(&self.catalog.away).any(|source| source.flags.sent);
             if let Some(entry) = self.catalog.entries(key, keys.version).find(is_sent) {
                 for source in &entry.sources {
-                    if skip.reach(entry.version, source.locate(&entry.whole())) {
+                    if reach.extend(entry.version, source.locate(&entry.whole())) {
                         targets.insert(source.id, index);
                     }
                 }
             }
-            let wait =
-                if skip.reached.is_empty() { wait } else { wait.clamp(*LINGER.start(), *LINGER.end()) };
-            if !skip.is_used_up() && !wait.is_zero() {
-                skip.deadline = self.now.saturating_add(wait);
+            if let Some(wait) = reach.pending_for(wait) {
+                let skip = PendingSkip { consumer, deadline: self.now.saturating_add(wait), reach };
                 failures.extend(self.record(&key.into(), skip).map(|error| (index, error)));
             }
         }
@@ -124,7 +91,7 @@ impl Directory {
         member.skips += 1;
         self.skips.count += 1;
         self.skips.last_serial += 1;
-        let id = (skip.version, self.skips.last_serial);
+        let id = (skip.reach.version, self.skips.last_serial);
         self.timers.insert((skip.deadline, Timer::Skip(Key::clone(key), id)));
         self.skips.by_key.entry(Key::clone(key)).or_default().insert(id, skip);
         None
@@ -138,9 +105,9 @@ impl Directory {
         let (mut consumers, mut used_up) = (Vec::new(), Vec::new());
         for named in [None, Some(version)] {
             for (&id, skip) in skips.range_mut((named, 0)..=(named, u64::MAX)) {
-                if skip.reach(version, source.clone()) {
+                if skip.reach.extend(version, source.clone()) {
                     consumers.push(skip.consumer);
-                    used_up.extend(skip.is_used_up().then_some(id));
+                    used_up.extend(skip.reach.is_used_up().then_some(id));
                 }
             }
         }

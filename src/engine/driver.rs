@@ -7,13 +7,12 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
-use rustix::event::epoll::EventFlags;
-
+use super::shifts::Shifts;
 use super::{Context, Engine, Groups, Mail, Role, Settings, Start, Wiring};
 use crate::error::{Error, Result, error};
 use crate::id::{Key, OpId, PeerId};
 use crate::os::thread::{self, Runtime, lock, spin_until};
-use crate::os::{Poller, Tokens, Waker, wait_readable};
+use crate::os::{Tokens, Waker, wait_readable};
 use crate::progress::{Ended, Mailer, Op, OpState, Query, Runner, Verb, guarded};
 use crate::session::Uplink;
 use crate::transfer::Connector;
@@ -21,9 +20,6 @@ use crate::wire::directory::Request;
 
 /// How long a waiting caller serves the links. It is short, since a signal may take the caller away.
 const DRIVE: Duration = Duration::from_millis(2);
-/// The tokens of the background thread's poller.
-const LINKS: u64 = 0;
-const ALARM: u64 = 1;
 
 /// An engine, as its threads and its callers share it.
 pub(crate) struct Shared<R: Role> {
@@ -32,11 +28,8 @@ pub(crate) struct Shared<R: Role> {
     /// Its poller has the engine's links and its inbox.
     pub connector: Arc<Connector>,
     pub groups: Arc<Groups>,
-    /// Where the background thread sleeps: that poller, unless a caller is polling it, and `alarm`.
-    outer: Poller,
-    alarm: Waker,
-    /// A caller is serving the links. While it is asleep, whoever ends an op wakes `ended`.
-    driven: AtomicBool,
+    shifts: Shifts,
+    /// While a caller that serves the links is asleep, whoever ends an op wakes `ended`.
     driver_asleep: AtomicBool,
     ended: Waker,
 }
@@ -46,11 +39,13 @@ impl<R: Role> Shared<R> {
     pub fn with_engine<T>(&self, change: impl FnOnce(&mut Engine<R>) -> T) -> Result<T> {
         let mut guard = lock(&self.engine);
         let engine = guard.as_mut().map_err(|stopped| stopped.clone())?;
+        engine.inbox.attend();
         match guarded("the peer", || (change(engine), engine.end_turn(), engine.alarm_moved())) {
             Ok((value, ended, alarm_moved)) => {
+                engine.inbox.leave();
                 drop(guard);
                 if alarm_moved {
-                    self.alarm.wake();
+                    self.shifts.wake();
                 }
                 self.post(ended);
                 Ok(value)
@@ -144,17 +139,14 @@ impl<R: Role> Shared<R> {
             engine.handle_time()
         }) {
             // One message is often followed by the next, sooner than a sleeping core would wake.
-            let yields = || self.driven.load(Ordering::Relaxed);
+            let yields = || self.shifts.is_with_callers();
             if !std::mem::take(&mut ready).is_empty()
                 && spin_until(|| yields() || self.poll(&mut ready))
                 && !ready.is_empty()
             {
                 continue;
             }
-            if self.outer.wait::<2>(alarm.saturating_duration_since(Instant::now())).contains(&ALARM) {
-                self.alarm.clear();
-            }
-            self.poll(&mut ready);
+            while !self.shifts.sleep(alarm, || self.poll(&mut ready)) {}
         }
     }
 
@@ -169,25 +161,24 @@ impl<R: Role> Shared<R> {
         let _ = catch_unwind(AssertUnwindSafe(|| engine.say_goodbye()));
         let _ = catch_unwind(AssertUnwindSafe(|| engine.cx.reader.clear_unchecked()));
         drop(guard);
-        self.alarm.wake();
+        self.shifts.wake();
         self.post(engine.into_ended(&reason));
     }
 }
 
 impl<R: Role> Runner for Shared<R> {
-    /// Serves the links on the caller's thread until `done`, for at most `limit` and [`DRIVE`]. An answer
+    /// Serves the links, and copies, on the caller's thread until `done`, for at most `limit` and [`DRIVE`]. An answer
     /// then wakes the caller itself, and not first the background thread. One caller does it at a time.
     fn drive(&self, limit: Duration, done: &dyn Fn() -> bool) {
-        if self.driven.swap(true, Ordering::SeqCst) {
-            return;
-        }
-        let end = Instant::now() + limit.min(DRIVE);
-        let _ = self.outer.modify(&*self.connector.poller, LINKS, EventFlags::empty());
+        let start = Instant::now();
+        let Some(_shift) = self.shifts.take_over(start) else { return };
+        let end = start + limit.min(DRIVE);
         while !done()
             && let Some(left) = end.checked_duration_since(Instant::now())
         {
             let mut ready = Tokens::new();
-            if !spin_until(|| done() || self.poll(&mut ready)) {
+            let has_copied = self.connector.workers.help(|| self.poll(&mut ready) || Instant::now() >= end);
+            if !has_copied && !spin_until(|| done() || self.poll(&mut ready)) {
                 // Either `done` sees an op that has ended, or whoever ended it sees this flag.
                 self.driver_asleep.store(true, Ordering::SeqCst);
                 if !done() {
@@ -201,8 +192,6 @@ impl<R: Role> Runner for Shared<R> {
                 let _ = self.with_engine(|engine| engine.handle_ready(&ready));
             }
         }
-        let _ = self.outer.modify(&*self.connector.poller, LINKS, EventFlags::IN);
-        self.driven.store(false, Ordering::SeqCst);
     }
 
     fn cancel(&self, op: OpId) {
@@ -244,13 +233,10 @@ impl<R: Role> Driver<R> {
         role: impl FnOnce(&Connector, Mailer<R::Mail>) -> R,
     ) -> Result<Self> {
         let (connector, groups) = (Arc::clone(&wiring.connector), Arc::clone(&wiring.groups));
-        let (outer, alarm, ended) = (Poller::new()?, Waker::new()?, Waker::new()?);
-        outer.add(&*connector.poller, LINKS, EventFlags::IN)?;
-        outer.add(&alarm, ALARM, EventFlags::IN)?;
+        let (shifts, ended) = (Shifts::new(&connector.poller)?, Waker::new()?);
         let role = role(&connector, wiring.inbox.mailer(Mail::Role));
         let engine = Mutex::new(Ok(Engine::new(wiring, uplink, role)?));
-        let (driven, driver_asleep) = Default::default();
-        let shared = Shared { engine, connector, groups, outer, alarm, driven, driver_asleep, ended };
+        let shared = Shared { engine, connector, groups, shifts, driver_asleep: false.into(), ended };
         Ok(Self { shared: Arc::new(shared), threads: Mutex::new(None) })
     }
 

@@ -9,6 +9,7 @@ use rustc_hash::FxHashMap;
 use super::{Engine, Mail, Role};
 use crate::limits::{SURVEY_KEY_BYTES_MAX, SURVEY_OPS_MAX, SURVEY_PEERS_MAX};
 use crate::progress::{Counters, TransportStats, Verb};
+use crate::transfer::Connector;
 use crate::transport::NicStats;
 use crate::wire::directory::{Activity, Awaited, Request, SurveyReply, SurveyRequest};
 
@@ -44,6 +45,11 @@ impl<R: Role> Engine<R> {
         let counters = Counters::default();
         counters.add(&self.cx.connector.counters);
         self.groups.add_counters_to(&counters);
+        let Connector { config, backends, .. } = &*self.cx.connector;
+        let shared = config.transports.iter().find(|transport| transport.shares_memory());
+        if let (Some(transport), Some(offer_table)) = (shared, &backends.offer_table) {
+            counters.count_sent(transport, offer_table.read_bytes());
+        }
         Stats {
             offers: self.role.offer_count() as u64,
             ops: self.cx.ops.len() as u64,

@@ -7,6 +7,7 @@ mod driver;
 mod groups;
 mod insight;
 mod listen;
+mod shifts;
 mod start;
 #[cfg(test)]
 mod tests;

@@ -22,9 +22,11 @@ pub struct tw_fetch_options {
     pub relay: u32,
     /// Where get allocates: "cpu", the default, "cuda:N" or "npu:N".
     pub device: *const c_char,
+    /// Not NULL: the `tw_peer_contact` of the one peer to ask, and to wait at, in place of the directory.
+    pub source: *const c_char,
 }
 
-// SAFETY: integers and a pointer, with the size first and the 4-byte fields in a pair.
+// SAFETY: integers and pointers, with the size first and the 4-byte fields in a pair.
 unsafe impl Growable for tw_fetch_options {}
 
 // The private `unsafe` functions of this module take their pointers under the header's rules.
@@ -43,6 +45,8 @@ unsafe fn fetch_options(
         relay: given.relay != 0,
         // SAFETY: the header's rules cover the string.
         device: unsafe { device::named(given.device) }?,
+        // SAFETY: the header's rules cover the string.
+        source: unsafe { args::optional_text(given.source, "source") }?,
     })
 }
 

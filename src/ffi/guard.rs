@@ -40,6 +40,10 @@ impl Failure {
         Self { status: TW_PENDING, message: Cow::Borrowed(message), index: None }
     }
 
+    pub(super) fn parts(&self) -> (tw_status, &CStr) {
+        (self.status, &self.message)
+    }
+
     /// Blames a position in the batch.
     pub(super) fn at(self, index: Option<usize>) -> Self {
         Self { index, ..self }
@@ -102,6 +106,11 @@ pub(super) fn last_message() -> *const c_char {
         None => c"".as_ptr(),
     })
     .unwrap_or(c"no message is kept while a thread exits".as_ptr())
+}
+
+/// Why this thread's last [`guard`] has failed.
+pub(super) fn take_last() -> Failure {
+    LAST.try_with(RefCell::take).ok().flatten().unwrap_or_else(|| bug(&()))
 }
 
 pub(super) fn last_index() -> Option<usize> {

@@ -45,3 +45,5 @@ mod log;
 
 mod args;
 mod guard;
+/// cbindgen:ignore
+mod python;

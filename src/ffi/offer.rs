@@ -20,6 +20,9 @@ pub struct tw_offer_options {
     /// Up to `TW_META_BYTES_MAX` bytes that `tw_stat` returns.
     pub meta: *const c_void,
     pub meta_len_bytes: usize,
+    /// Not 0: the directory does not hear of the offers. Only readers that name this peer as their
+    /// `source` find them, they need no leader, and `tw_peer_delete` does not reach them.
+    pub unlisted: u64,
 }
 
 // SAFETY: 8-byte integers and a pointer, with the size first.
@@ -32,7 +35,12 @@ unsafe fn offer_options(version: u64, options: *const tw_offer_options) -> Outco
     let given = unsafe { args::options(options) }?;
     // SAFETY: the header's rules cover the pointer in the options.
     let meta = unsafe { args::array(given.meta.cast(), given.meta_len_bytes, TW_META_BYTES_MAX, "meta") }?;
-    Ok(OfferOptions { version, replica: given.replica != 0, meta: meta.to_vec() })
+    Ok(OfferOptions {
+        version,
+        replica: given.replica != 0,
+        meta: meta.to_vec(),
+        listed: given.unlisted == 0,
+    })
 }
 
 unsafe fn publish(
@@ -67,7 +75,7 @@ unsafe fn delete(peer: tw_peer, keys: *const *const c_char, count: usize, versio
     Ok(peer.get()?.delete_async(keys, args::version(version))?)
 }
 
-/// Offers the views by reference, and blocks until the directory lists them. Keep the memory valid
+/// Offers the views by reference, and blocks until readers can find them. Keep the memory valid
 /// and unchanged until the keys are withdrawn or the peer is closed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_peer_publish(

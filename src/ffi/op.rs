@@ -27,6 +27,16 @@ pub(super) struct OpEntry {
 }
 
 impl OpEntry {
+    pub(super) fn new(op: Op) -> Self {
+        let (detached, receipt, tensors, strings) = Default::default();
+        Self { op, detached, receipt, tensors, strings }
+    }
+
+    pub(super) fn detach(&self) {
+        self.op.detach();
+        self.detached.store(true, Ordering::Relaxed);
+    }
+
     /// `TW_PENDING` while the op runs.
     pub(super) fn receipt(&self) -> Outcome<&Receipt> {
         if !self.op.is_done() {
@@ -69,13 +79,7 @@ pub(super) unsafe fn give_op(out_op: *mut tw_op, start: impl FnOnce() -> Outcome
     guard(|| {
         // SAFETY: by this function's contract.
         let out = unsafe { Out::new(out_op, "out_op") }?;
-        out.insert(OpEntry {
-            op: start()?,
-            detached: AtomicBool::new(false),
-            receipt: OnceLock::new(),
-            tensors: Mutex::default(),
-            strings: Mutex::default(),
-        })
+        out.insert(OpEntry::new(start()?))
     })
 }
 
@@ -181,12 +185,7 @@ pub extern "C" fn tw_op_cancel(op: tw_op) -> tw_status {
 /// tag can tell you when the op's memory is yours again.
 #[unsafe(no_mangle)]
 pub extern "C" fn tw_op_detach(op: tw_op) -> tw_status {
-    guard(|| {
-        let entry = op.get()?;
-        entry.op.detach();
-        entry.detached.store(true, Ordering::Relaxed);
-        Ok(())
-    })
+    guard(|| op.get().map(|entry| entry.detach()))
 }
 
 /// Puts `tag` in the queue when the op ends, at once if it has. Each call adds one tag.

@@ -145,6 +145,18 @@ pub unsafe extern "C" fn tw_peer_connect(
     })
 }
 
+/// Text that tells another peer how to reach this one, for the `source` of `tw_fetch_options`. It
+/// holds no secret, and lasts until this thread's next `tw_peer_contact`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn tw_peer_contact(peer: tw_peer, out_contact: *mut *const c_char) -> tw_status {
+    thread_local!(static CONTACT: RefCell<CString> = RefCell::default());
+    guard(|| {
+        // SAFETY: the header's rules cover the pointer.
+        let out = unsafe { Out::new(out_contact, "out_contact") }?;
+        out.put(keep(&CONTACT, c_string(peer.get()?.contact())))
+    })
+}
+
 /// The peer's random id.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_peer_id(peer: tw_peer, out_id: *mut u64) -> tw_status {

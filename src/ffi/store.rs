@@ -58,7 +58,11 @@ fn if_exists(code: tw_if_exists) -> Outcome<IfExists> {
 
 // The private `unsafe` functions of this module take their pointers under the header's rules.
 
-unsafe fn put_options(version: u64, wait_ns: i64, options: *const tw_put_options) -> Outcome<PutOptions> {
+pub(super) unsafe fn put_options(
+    version: u64,
+    wait_ns: i64,
+    options: *const tw_put_options,
+) -> Outcome<PutOptions> {
     // SAFETY: the header's rules cover the pointer.
     let given = unsafe { args::options(options) }?;
     // SAFETY: the header's rules cover the pointer in the options.

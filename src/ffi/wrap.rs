@@ -114,7 +114,7 @@ impl ViewParams<'_> {
 
 /// # Safety
 /// `tensor` follows the header's rules, and its memory those of `tw_view_options`.
-unsafe fn wrap(tensor: &tw_dltensor, writable: bool, owner: Option<Owner>) -> Outcome<View> {
+pub(super) unsafe fn wrap(tensor: &tw_dltensor, writable: bool, owner: Option<Owner>) -> Outcome<View> {
     let device = Device::of_dlpack(tensor.device)?;
     let dtype = DType::try_from(tensor.dtype)?;
     ensure!(tensor.ndim >= 0, TW_INVALID_ARGUMENT, "ndim is negative: {}", tensor.ndim);

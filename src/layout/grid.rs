@@ -8,6 +8,8 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
+use crate::limits::DIMS_MAX;
+
 /// One dimension: entry `i` lies `stride * i` bytes from the base, or `stride * ids[i]` with a table.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(super) struct Axis {
@@ -122,6 +124,26 @@ impl Grid {
 
     pub fn elements(&self) -> u64 {
         self.axes.iter().map(|axis| axis.len).product()
+    }
+
+    /// The size of one that a peer has sent; `None` unless it is well formed and lies below `address_end`.
+    pub fn checked_bytes(&self, item_bytes: u64, address_end: i128) -> Option<u64> {
+        // Ids and strides are bounded on their own too, since a zero of either would hide the other.
+        let is_near = |number: i64| i128::from(number).abs() <= address_end;
+        let is_sound = |axis: &Axis| {
+            let has_ids = |ids: &Arc<[i64]>| ids.len() as u64 == axis.len && ids.iter().copied().all(is_near);
+            axis.len > 0 && is_near(axis.stride) && axis.ids.as_ref().is_none_or(has_ids)
+        };
+        if item_bytes == 0 || self.axes.len() > DIMS_MAX + 1 || !self.axes.iter().all(is_sound) {
+            return None;
+        }
+        let len_bytes = self.axes.iter().try_fold(item_bytes, |len, axis| len.checked_mul(axis.len))?;
+        let (start, end) = (len_bytes <= i64::MAX as u64).then(|| self.bounds(item_bytes))?;
+        let has_near_offsets = |axis: &Axis| {
+            let (low, high) = axis.reach();
+            -address_end <= low && high <= address_end
+        };
+        (start > 0 && end <= address_end && self.axes.iter().all(has_near_offsets)).then_some(len_bytes)
     }
 
     /// The first address, and the one past the last, with elements of `item_bytes`.

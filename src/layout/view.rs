@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 use std::ops::Range;
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
 use smallvec::{SmallVec, smallvec};
 
 use super::grid::{Axis, Grid};
@@ -43,7 +44,80 @@ pub(crate) struct Layout {
     pub residence: Residence,
 }
 
+/// What a reader in another process needs to select from a view of host memory by itself.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Description {
+    dtype: DType,
+    shape: Dims,
+    is_raw: bool,
+    memory: Memory,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+enum Memory {
+    /// One run from this address, which most views are.
+    Dense(u64),
+    Grids {
+        item_bytes: u64,
+        raw_start: u64,
+        grids: Vec<Grid>,
+    },
+}
+
+impl Description {
+    /// [`Layout::select`]; `None` also if it is malformed. The addresses still prove nothing.
+    pub fn select(self, selection: &Selection) -> Option<SgList> {
+        let Self { dtype, shape, is_raw, memory } = self;
+        let len_bytes = Spec { dtype, shape: shape.clone(), raw: is_raw }.checked_bytes().ok()?;
+        let (item_bytes, raw_start, grids) = match memory {
+            Memory::Dense(address) if *selection == Selection::All => {
+                return Some(SgList::contiguous(address, len_bytes));
+            }
+            Memory::Dense(address) => {
+                let dense = Layout::strided(address, dtype, &shape, None).ok()?;
+                return Layout { raw_start: is_raw.then_some(0), ..dense }.select(selection).ok();
+            }
+            Memory::Grids { item_bytes, raw_start, grids } => (item_bytes, raw_start, grids),
+        };
+        let add = |sum: u64, grid: &Grid| sum.checked_add(grid.checked_bytes(item_bytes, ADDRESS_END)?);
+        let total_bytes = grids.iter().try_fold(0, add).filter(|&total| total <= i64::MAX as u64)?;
+        let has_shape = |grid: &Grid| {
+            let leading = shape.first().map(|&len| if grids.len() > 1 { 1 } else { len });
+            grid.axes.iter().map(|axis| axis.len).eq(leading.into_iter().chain(shape.iter().skip(1).copied()))
+        };
+        let fits = match is_raw {
+            true => raw_start.checked_add(len_bytes)? <= total_bytes,
+            false => {
+                (item_bytes, total_bytes) == (dtype.size_bytes(), len_bytes) && grids.iter().all(has_shape)
+            }
+        };
+        let (raw_start, grids) = (is_raw.then_some(raw_start), SmallVec::from_vec(grids));
+        let (coverage, residence) = (Coverage::Whole, Residence::default());
+        let layout = Layout { dtype, shape, coverage, raw_start, item_bytes, grids, ends: None, residence };
+        (fits && len_bytes > 0).then(|| layout.select(selection).ok())?
+    }
+}
+
 impl Layout {
+    /// `None` unless it has bytes in host memory, in at most `items_max` grids and block ids.
+    pub fn describe(&self, items_max: usize) -> Option<Description> {
+        let memory = match self.dense_address() {
+            Some(address) => Memory::Dense(address),
+            None => {
+                let (mut grids, mut raw_start, mut items) = (Vec::new(), None, 0);
+                for (grid, range) in self.grid_ranges().filter(|_| self.residence.device().is_host()) {
+                    items +=
+                        1 + grid.axes.iter().flat_map(|axis| &axis.ids).map(|ids| ids.len()).sum::<usize>();
+                    (items <= items_max).then_some(())?;
+                    raw_start.get_or_insert(range.start);
+                    grids.push(grid.clone());
+                }
+                Memory::Grids { item_bytes: self.item_bytes, raw_start: raw_start?, grids }
+            }
+        };
+        Some(Description { dtype: self.dtype, shape: self.shape.clone(), is_raw: self.is_raw(), memory })
+    }
+
     pub fn strided(address: u64, dtype: DType, shape: &[u64], strides_bytes: Option<&[i64]>) -> Result<Self> {
         let item_bytes = dtype.size_bytes();
         let len_bytes = size_bytes(dtype, shape)?;

@@ -1,4 +1,5 @@
-//! A socket that carries framed messages and descriptors, without ever blocking.
+//! A socket that carries framed messages and descriptors, without ever blocking. A message may announce a **payload**:
+//! bare bytes that follow it, and that go straight from one view to another.
 //!
 //! Whoever holds a [`Link`] decides when to read and write: a [`Conn`] for tokio while it is set up
 //! and at the node, a [`Port`] for a peer's own threads after that. [`Rings`] carry messages beside one.
@@ -7,10 +8,12 @@ mod conn;
 mod index;
 mod port;
 mod rings;
+pub(crate) mod vectored;
 
 use std::collections::VecDeque;
 use std::io::{IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 
@@ -23,6 +26,8 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::error::{Error, Result, ensure, error};
+use crate::layout::Batch;
+use crate::memory::copy::{self, Stores};
 use crate::os::Fd;
 use crate::wire::frame;
 pub(crate) use conn::{Acceptor, Conn, within};
@@ -37,6 +42,8 @@ const FDS_WAITING_MAX: usize = 1 << 16;
 const BUFFER_BYTES_MIN: usize = 4096;
 /// A larger buffer is given back once it is empty.
 const BUFFER_BYTES_KEPT: usize = 1 << 20;
+/// A shorter payload is copied behind its message, and leaves with whatever else is queued.
+const DIRECT_PAYLOAD_BYTES_MIN: u64 = 8 << 10;
 /// This much is written before more is encoded, so that the other end works meanwhile.
 pub(crate) const FLUSH_BYTES: usize = 8 << 10;
 /// An end that answers requests reads no more of them while this much waits to be sent.
@@ -91,6 +98,73 @@ impl Link {
         self.fds_out.push_back(fd);
     }
 
+    /// Sends a payload after what is queued, and keeps a copy of whatever the socket does not take now.
+    ///
+    /// # Safety
+    /// The payload is readable host memory.
+    pub unsafe fn queue_payload(&mut self, payload: &Batch) {
+        let mut rest = 0..payload.len();
+        let is_direct =
+            rest.end >= DIRECT_PAYLOAD_BYTES_MIN && self.fds_out.is_empty() && self.is_plain_socket();
+        while is_direct
+            && !rest.is_empty()
+            && self.failure.is_none()
+            && let Some(mut runs) = vectored::long_runs(payload, rest.clone())
+        {
+            let unsent = &self.output[self.written..];
+            let queued = (unsent.as_ptr().expose_provenance() as u64, unsent.len() as u64);
+            runs.insert(0, copy::iovec(queued));
+            // SAFETY: the first run is the buffer's, and the caller vouches for the others.
+            match unsafe { vectored::send(&self.socket, &mut runs) } {
+                Ok(0) => break,
+                Ok(len) => {
+                    self.written += len.min(queued.1) as usize;
+                    rest.start += len.saturating_sub(queued.1);
+                }
+                Err(error) => self.failure = Some(error),
+            }
+        }
+        if self.failure.is_none() {
+            // SAFETY: the caller's contract.
+            unsafe { copy::append_range(payload, rest, &mut self.output) };
+        }
+    }
+
+    /// Whether the kernel has its bytes, and nothing else travels with them.
+    fn is_plain_socket(&self) -> bool {
+        #[cfg(test)]
+        if crate::testing::kernel::socket(&self.socket).is_some() {
+            return false;
+        }
+        !self.is_local
+    }
+
+    /// Lands a prefix of a non-empty range of a payload; 0 if none has come.
+    ///
+    /// # Safety
+    /// The target is writable host memory.
+    pub unsafe fn take_payload(&mut self, target: &Batch, range: Range<u64>) -> Result<u64> {
+        if self.read == self.filled && self.is_plain_socket() {
+            // SAFETY: the caller's contract.
+            return unsafe { vectored::receive(&self.socket, target, range, Stores::Cached) };
+        }
+        let len = self.skip_payload(range.end - range.start)?;
+        let source = self.input[self.read - len as usize..].as_ptr().expose_provenance() as u64;
+        // SAFETY: the caller vouches for the target, and the buffer still holds what was just skipped.
+        unsafe { copy::scatter(source, target, range.start..range.start + len, Stores::Cached) };
+        Ok(len)
+    }
+
+    /// Discards up to this much of a payload; 0 if none has come.
+    pub fn skip_payload(&mut self, len_bytes: u64) -> Result<u64> {
+        if self.read == self.filled {
+            self.fill()?;
+        }
+        let len = len_bytes.min((self.filled - self.read) as u64);
+        self.read += len as usize;
+        Ok(len)
+    }
+
     pub fn unsent_bytes(&self) -> usize {
         self.output.len() - self.written
     }
@@ -134,8 +208,18 @@ impl Link {
     /// Reads once; false if there was nothing. Take every message before calling it again: the buffer
     /// then grows only with a frame's bytes as they arrive.
     pub fn fill(&mut self) -> Result<bool> {
+        self.fill_up_to(usize::MAX)
+    }
+
+    /// [`Self::fill`] that reads little ahead, and so leaves most of a payload for [`Self::take_payload`].
+    pub fn fill_sparingly(&mut self) -> Result<bool> {
+        let ahead = 2 * DIRECT_PAYLOAD_BYTES_MIN as usize;
+        self.fill_up_to(if self.is_plain_socket() { ahead.max(self.filled - self.read) } else { usize::MAX })
+    }
+
+    fn fill_up_to(&mut self, len_bytes: usize) -> Result<bool> {
         self.make_room();
-        let received = self.receive();
+        let received = self.receive(len_bytes.min(self.input.len() - self.filled));
         ensure!(self.fds_in.len() <= FDS_WAITING_MAX, Io, "the peer sent descriptors without messages");
         match received {
             Ok(0) => Err(error!(PeerLost, "the connection was closed")),
@@ -150,8 +234,8 @@ impl Link {
         }
     }
 
-    fn receive(&mut self) -> rustix::io::Result<usize> {
-        let room = &mut self.input[self.filled..];
+    fn receive(&mut self, len_bytes: usize) -> rustix::io::Result<usize> {
+        let room = &mut self.input[self.filled..][..len_bytes];
         #[cfg(test)]
         if let Some(socket) = crate::testing::kernel::socket(&self.socket) {
             return crate::testing::kernel::receive(socket, room, &mut self.fds_in);

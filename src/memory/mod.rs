@@ -18,10 +18,11 @@ mod wait_queue;
 pub(crate) use area::{Area, AreaKind};
 pub(crate) use arena::Arena;
 pub(crate) use fit::{BestFit, lines_for};
+pub(crate) use heap::is_at_hand;
 pub(crate) use mapped_arena::{MappedArena, StoreSlot};
 pub use pool::{Pool, PoolRequest, PoolStats};
 pub(crate) use segment::{Mapping, Segment, prefer_huge_pages, sealed_memfd};
-pub(crate) use seqlock::SeqlockTable;
+pub(crate) use seqlock::{EntrySeq, SeqlockTable};
 pub use view::{Owner, Tensor, View};
 pub(crate) use wait_queue::{AllocAttempt, Allocator, WaitQueue};
 

@@ -3,12 +3,15 @@
 //! An entry has a choice of four slots by its tag, and pushes another out if all are taken: the table is a cache.
 //! Each slot has a sequence number that is odd while it is being written, so a reader can tell later whether
 //! an entry is still current. None is once the process that inserted it has ended.
+//!
+//! An entry that is too long for a slot lies in a log that goes round and round, and is missing once that has come round.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
+use smallvec::SmallVec;
 
 use super::{Mapping, sealed_memfd};
 use crate::cache;
@@ -18,13 +21,16 @@ use crate::os::{Fd, owner_died};
 /// With two, one in a hundred entries is pushed out of a table that is an eighth full.
 const CHOICES: usize = 4;
 
-/// The words of a slot. A slot after the last has the table's generation, deadline and owner-died flag.
+/// The words of a slot. A slot after the last has the table's generation, deadline, owner-died flag and log's end.
 const SEQUENCE: usize = 0;
 const GENERATION: usize = 1;
 const TAG: usize = 2;
 const ENTRY: usize = 3;
 const DEADLINE: usize = 2;
 const OWNER_DIED: usize = 3;
+const LOG_END: usize = 4;
+/// The first byte of an entry that lies in the log. The next two words are its start and length there.
+const LOGGED: u8 = 1;
 
 /// One life of one entry, which a reader keeps to ask whether that is still current.
 #[derive(Debug, Clone, Copy)]
@@ -36,10 +42,13 @@ pub(crate) struct EntrySeq {
 
 /// Only the end that made it may change it, from one thread at a time.
 #[derive(Debug)]
-pub(crate) struct SeqlockTable<const SLOTS: usize, const WORDS: usize>(Arc<Mapping>);
+pub(crate) struct SeqlockTable<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize = 0>(
+    Arc<Mapping>,
+);
 
-impl<const SLOTS: usize, const WORDS: usize> SeqlockTable<SLOTS, WORDS> {
-    const LEN_BYTES: u64 = ((SLOTS + 1) * WORDS * 8) as u64;
+impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTable<SLOTS, WORDS, LOG_WORDS> {
+    const LEN_BYTES: u64 = (((SLOTS + 1) * WORDS + LOG_WORDS) * 8) as u64;
+    const LOGGED_WORDS_MAX: usize = LOG_WORDS / 4;
 
     /// An empty table, and the descriptor from which readers open it. It takes memory only as it fills.
     ///
@@ -61,6 +70,39 @@ impl<const SLOTS: usize, const WORDS: usize> SeqlockTable<SLOTS, WORDS> {
         // SAFETY: the mapping has `SLOTS + 1` slots and cannot shrink, and atomics take any bytes. A
         // read-only one gets only relaxed loads, which never write.
         unsafe { &*(self.0.address() as *const [AtomicU64; WORDS]).add(index) }
+    }
+
+    /// The words of the log from a position on.
+    fn log(&self, start: u64) -> impl Iterator<Item = &AtomicU64> {
+        let first = self.0.address() + ((SLOTS + 1) * WORDS * 8) as u64;
+        // SAFETY: as for a slot, since the log follows those in the mapping.
+        let log = unsafe { &*(first as *const [AtomicU64; LOG_WORDS]) };
+        log[(start as usize).checked_rem(LOG_WORDS).unwrap_or(0)..].iter().chain(log)
+    }
+
+    /// The start and length of an entry in the log, unless it is too long for that too.
+    fn append(&self, entry: &impl Serialize) -> Option<[u64; 2]> {
+        let mut bytes =
+            (LOG_WORDS > 0).then(|| postcard::to_extend(entry, Vec::with_capacity(256)).ok())??;
+        bytes.resize(bytes.len().next_multiple_of(8), 0);
+        let words = Some(bytes.as_chunks().0).filter(|words| words.len() <= Self::LOGGED_WORDS_MAX)?;
+        let end = &self.words(SLOTS)[LOG_END];
+        let start = end.load(Ordering::Relaxed);
+        // Whoever sees one of the new words also sees that the old ones are gone.
+        end.store(start + words.len() as u64, Ordering::Relaxed);
+        fence(Ordering::Release);
+        for (shared, &word) in self.log(start).zip(words) {
+            shared.store(u64::from_ne_bytes(word), Ordering::Relaxed);
+        }
+        Some([start, words.len() as u64])
+    }
+
+    fn logged(&self, start: u64, len: u64) -> Option<SmallVec<[[u8; 8]; 32]>> {
+        let shared = self.log(start).take(Self::LOGGED_WORDS_MAX.min(len as usize));
+        let words = shared.map(|word| word.load(Ordering::Relaxed).to_ne_bytes()).collect();
+        fence(Ordering::Acquire);
+        let end = self.words(SLOTS)[LOG_END].load(Ordering::Relaxed);
+        (end.wrapping_sub(start) <= LOG_WORDS as u64).then_some(words)
     }
 
     /// The slots that a tag may have, its first choice first.
@@ -97,11 +139,13 @@ impl<const SLOTS: usize, const WORDS: usize> SeqlockTable<SLOTS, WORDS> {
         slot[SEQUENCE].store(sequence.wrapping_add(2), Ordering::Release);
     }
 
-    /// An entry that is too long for a slot only removes the last of its tag.
+    /// An entry that is too long only removes the last of its tag.
     pub fn insert(&self, tag: u64, entry: &impl Serialize) {
         let mut words = [[0u8; 8]; WORDS];
-        if postcard::to_slice(entry, words[ENTRY..].as_flattened_mut()).is_err() {
-            return self.remove(tag);
+        if postcard::to_slice(entry, &mut words[ENTRY..].as_flattened_mut()[1..]).is_err() {
+            let Some(place) = self.append(entry) else { return self.remove(tag) };
+            words[ENTRY][0] = LOGGED;
+            words[ENTRY + 1..][..2].copy_from_slice(&place.map(u64::to_ne_bytes));
         }
         let (generation, slots) = (self.generation().load(Ordering::Relaxed), Self::slots(tag));
         (words[GENERATION], words[TAG]) = (generation.to_ne_bytes(), tag.to_ne_bytes());
@@ -145,7 +189,13 @@ impl<const SLOTS: usize, const WORDS: usize> SeqlockTable<SLOTS, WORDS> {
         if sequence % 2 == 1 || u64::from_ne_bytes(words[TAG]) != tag || !self.is_current(seq) {
             return None;
         }
-        Some((decode(words[ENTRY..].as_flattened())?, seq))
+        let entry = if words[ENTRY][0] == LOGGED {
+            let [start, len] = [1, 2].map(|at| u64::from_ne_bytes(words[ENTRY + at]));
+            decode(self.logged(start, len)?.as_flattened())
+        } else {
+            decode(&words[ENTRY..].as_flattened()[1..])
+        };
+        Some((entry?, seq))
     }
 
     /// Whether the entry has been current throughout all that this thread has read since it read that.
@@ -224,6 +274,21 @@ mod tests {
         (0..2048).for_each(|number| table.insert(tag(number), &number));
         let lost = (0..2048).filter(|&number| table.read::<u32>(tag(number)).is_none()).count();
         assert!(lost <= 2, "{lost} are lost");
+    }
+
+    #[test]
+    fn a_long_entry_is_read_until_the_log_has_come_round() {
+        let (table, _memory) = SeqlockTable::<64, 8, 64>::create().unwrap();
+        let text = |tag: u64| tag.to_string().repeat(100)[..100].to_owned();
+        for newest in 0..20 {
+            table.insert(newest, &text(newest));
+            for tag in 0..=newest {
+                let read = table.read::<String>(tag).map(|read| read.0);
+                assert_eq!(read, (newest - tag < 4).then(|| text(tag)), "{tag} after {newest}");
+            }
+        }
+        table.insert(19, &"x".repeat(200));
+        assert!(table.read::<String>(19).is_none());
     }
 
     #[test]

@@ -12,7 +12,7 @@ use crate::id::OfferId;
 use crate::link::Conn;
 use crate::progress::Mailer;
 use crate::store::{self, JobResult, Storage};
-use crate::transfer::{OfferSource, ReadEvent, Server};
+use crate::transfer::{Connector, OfferSource, ReadEvent, Server};
 use crate::wire::directory::{ClusterRequest, NodeInfo};
 use crate::wire::message::{Greeting, Welcome};
 
@@ -24,9 +24,18 @@ pub(crate) struct Member {
 }
 
 impl Member {
-    pub fn new(storage: Storage, node: Option<NodeInfo>, mailer: Mailer<JobResult>) -> Self {
+    pub fn new(
+        storage: Storage,
+        node: Option<NodeInfo>,
+        connector: &Connector,
+        mailer: Mailer<JobResult>,
+    ) -> Self {
         let (has_store, node) = (!storage.is_empty(), node.map(Box::new));
-        Self { store: store::Server::new(storage, node.is_some(), mailer), has_store, node }
+        Self {
+            store: store::Server::new(storage, node.is_some(), connector.offer_table(), mailer),
+            has_store,
+            node,
+        }
     }
 
     pub(super) fn start(
@@ -35,7 +44,8 @@ impl Member {
         storage: Storage,
         node: Option<NodeInfo>,
     ) -> Result<Arc<Driver<Self>>> {
-        let driver = Driver::start(settings, start, |_, mailer| Self::new(storage, node, mailer))?;
+        let driver =
+            Driver::start(settings, start, |connector, mailer| Self::new(storage, node, connector, mailer))?;
         driver.shared.with_role(|member, cx| member.restate(cx, true))?;
         Ok(Arc::new(driver))
     }
@@ -73,7 +83,7 @@ impl Role for Member {
             Event::Ready(token) => self.store.handle_ready(cx, server, token),
             Event::Reply(reply) => self.store.handle_reply(cx, server, reply),
             Event::Read(ReadEvent::Piece(end)) => self.store.handle_pulled(cx, end),
-            Event::Outage(outage) => self.store.handle_outage(cx, &outage),
+            Event::Outage(outage) => self.store.handle_outage(&outage),
             Event::TurnEnds => self.store.run(cx, server),
             _ => {}
         }

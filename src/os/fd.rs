@@ -6,14 +6,16 @@
 use std::cell::Cell;
 use std::collections::BTreeSet;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, PoisonError, RwLock, RwLockWriteGuard};
 
 use super::fork;
 use super::thread::lock;
 
-type Listed = MutexGuard<'static, BTreeSet<RawFd>>;
+type Listed = (MutexGuard<'static, BTreeSet<RawFd>>, RwLockWriteGuard<'static, ()>);
 
 static LISTED: Mutex<BTreeSet<RawFd>> = Mutex::new(BTreeSet::new());
+/// Shared by the calls that may make descriptors, so that those wait only for a fork.
+static NO_FORK: RwLock<()> = RwLock::new(());
 
 thread_local! {
     /// Has no destructor, so that it also works in a thread that forks while it ends.
@@ -21,7 +23,8 @@ thread_local! {
 }
 
 pub(super) fn before_fork() {
-    HELD_ACROSS_FORK.set(Some(std::mem::ManuallyDrop::new(lock(&LISTED))));
+    let fork = NO_FORK.write().unwrap_or_else(PoisonError::into_inner);
+    HELD_ACROSS_FORK.set(Some(std::mem::ManuallyDrop::new((lock(&LISTED), fork))));
 }
 
 fn take_held() -> Option<Listed> {
@@ -33,7 +36,7 @@ pub(super) fn after_fork_in_parent() {
 }
 
 pub(super) fn after_fork_in_child() {
-    let Some(mut listed) = take_held().filter(|listed| !listed.is_empty()) else { return };
+    let Some((mut listed, _fork)) = take_held().filter(|held| !held.0.is_empty()) else { return };
     // SAFETY: plain system calls on descriptors that the list owns. Their `Fd`s are of an earlier
     // generation, and so never close them. Without an inert descriptor, closing is the next best.
     unsafe {
@@ -77,13 +80,13 @@ pub(crate) struct Fd {
 
 impl Fd {
     /// Runs a call that does not block and makes descriptors with CLOEXEC. No fork can come between
-    /// that and their listing by the function that `make` is given. `make` must drop no `Fd`.
+    /// that and their listing by the function that `make` is given.
     pub fn open_with<T>(make: impl FnOnce(&mut dyn FnMut(OwnedFd) -> Self) -> T) -> T {
         let generation = fork::generation();
-        let mut listed = lock(&LISTED);
+        let _no_fork = NO_FORK.read().unwrap_or_else(PoisonError::into_inner);
         make(&mut |owned| {
             let raw = owned.into_raw_fd();
-            listed.insert(raw);
+            lock(&LISTED).insert(raw);
             Self { raw, generation }
         })
     }
@@ -95,7 +98,7 @@ impl Fd {
     /// Leaves it open in the child until that ends or calls `exec`. Only for [`fork::Hooks::in_child`].
     pub fn keep_in_child(&self) {
         if let Some(mut listed) = HELD_ACROSS_FORK.take() {
-            listed.remove(&self.raw);
+            listed.0.remove(&self.raw);
             HELD_ACROSS_FORK.set(Some(listed));
         }
     }

@@ -14,10 +14,11 @@ use crate::error::{Error, Result};
 
 pub(crate) type Tokens = smallvec::SmallVec<[u64; 16]>;
 
-/// Sleeps until one of them is readable. It may return early.
-pub(crate) fn wait_readable<const N: usize>(fds: [BorrowedFd<'_>; N], timeout: Duration) {
+/// Sleeps until one of them is readable, and says which are. It may return early.
+pub(crate) fn wait_readable<const N: usize>(fds: [BorrowedFd<'_>; N], timeout: Duration) -> [bool; N] {
     let mut fds = fds.map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
     let _ = rustix::event::poll(&mut fds, Timespec::try_from(timeout).ok().as_ref());
+    fds.map(|fd| !fd.revents().is_empty())
 }
 
 /// An eventfd: readable from `wake` until `clear`.

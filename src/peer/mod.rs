@@ -4,6 +4,7 @@
 //! hands events to `offers`, `fetches`, the store's client and the smaller parts.
 
 mod borrows;
+mod contact;
 mod fetches;
 mod insight;
 mod offers;
@@ -23,16 +24,17 @@ use crate::engine::{Driver, Start, Stats};
 use crate::error::{Result, ensure, error, shown_key};
 use crate::id::{Key, PeerId};
 use crate::layout::{Destinations, Device};
+use crate::limits::SMALL_BYTES_MAX;
 use crate::limits::{BATCH_KEYS_MAX, KEY_BYTES_MAX, check_version};
 use crate::memory::device::{Accelerator, Vendor};
 use crate::memory::{Tensor, View};
 use crate::os::fork::ForkGuard;
 use crate::os::thread::lock;
 use crate::progress::{KeyReceipt, Op, Query, Receipt, Verb};
-use crate::transfer::INLINE_BYTES_MAX;
 use crate::wire::directory::{Keys, NodeInfo, Request, Stat};
 use crate::wire::transport::Transport;
 use fetches::{Destination, Fetch, fetch_without_op};
+use options::ReadOptions;
 pub use options::{DEFAULT_ADDRESS, FetchOptions, OfferOptions, PeerOptions};
 pub use reservation::{Reservation, ReserveOptions};
 pub(crate) use router::Router;
@@ -48,6 +50,7 @@ type Shared = crate::engine::Shared<Router>;
 #[derive(Debug)]
 pub struct Peer {
     id: PeerId,
+    contact: String,
     driver: ForkGuard<Driver<Router>>,
     /// Dropped once the peer has closed.
     companion: ForkGuard<Mutex<Option<Box<dyn Any + Send>>>>,
@@ -55,8 +58,9 @@ pub struct Peer {
 
 impl Peer {
     pub(crate) fn new(driver: Driver<Router>) -> Self {
-        let id = driver.shared.connector.peer();
-        Self { id, driver: ForkGuard::new(driver), companion: ForkGuard::new(Mutex::default()) }
+        let (id, contact) =
+            (driver.shared.connector.peer(), contact::to_text(&driver.shared.connector.contact));
+        Self { id, contact, driver: ForkGuard::new(driver), companion: ForkGuard::new(Mutex::default()) }
     }
 
     /// Makes it the owner of something that it needs for as long as it is open.
@@ -81,6 +85,11 @@ impl Peer {
     /// Its id, which is new at every `connect`.
     pub fn id(&self) -> PeerId {
         self.id
+    }
+
+    /// Text that tells another peer how to reach this one, as its [`source`](FetchOptions::source). It holds no secret.
+    pub fn contact(&self) -> &str {
+        &self.contact
     }
 
     /// Revokes its offers, ends its ops and groups with `Closed`, and joins its threads. It may be repeated.
@@ -115,7 +124,7 @@ impl Peer {
         self.publish_async(batch, options)?.result().map(drop)
     }
 
-    /// Starts [`publish`](Self::publish). A key ends when the directory lists it.
+    /// Starts [`publish`](Self::publish). A key ends when readers can find it.
     pub fn publish_async<K: AsRef<str>>(
         &self,
         batch: impl IntoIterator<Item = (K, View)>,
@@ -172,25 +181,31 @@ impl Peer {
     /// by a peer that this one has read before. `None` says nothing about the key, and leaves the view
     /// as it was. [`fetch`](Self::fetch) tries this first.
     pub fn try_fetch(&self, key: &str, view: &View, version: Option<u64>) -> Result<Option<u64>> {
-        Ok(self.fetch_small(key, view, version)?.map(|fetched| fetched.0))
+        Ok(self.fetch_small(key, view, version, None)?.map(|fetched| fetched.0))
     }
 
-    fn fetch_small(&self, key: &str, view: &View, version: Option<u64>) -> Result<Option<(u64, Transport)>> {
+    fn fetch_small(
+        &self,
+        key: &str,
+        view: &View,
+        version: Option<u64>,
+        source: Option<PeerId>,
+    ) -> Result<Option<(u64, Transport)>> {
         check_key(0, key)?;
         check_version(version)?;
-        if view.len_bytes() > INLINE_BYTES_MAX {
+        if view.len_bytes() > SMALL_BYTES_MAX {
             return Ok(None);
         }
         check_destination(view).map_err(|error| error.for_key(key))?;
-        self.shared()?.without_turn(|peer, cx| fetch_without_op(cx, &peer.offers, key, view, version))
+        self.shared()?
+            .without_turn(|peer, cx| fetch_without_op(cx, &peer.offers, (key, view), version, source))
     }
 
     /// `None` leaves the fetch to an op, which also reports whatever is wrong with the arguments.
     pub(crate) fn fetch_at_once(&self, key: &str, view: &View, options: &FetchOptions) -> Option<Receipt> {
-        if options.relay || options.check().is_err() {
-            return None;
-        }
-        let (version, transport) = self.fetch_small(key, view, options.version).ok()??;
+        let may_try = !options.relay && view.len_bytes() <= SMALL_BYTES_MAX;
+        let source = may_try.then(|| options.check().ok())??.source.map(|source| source.peer);
+        let (version, transport) = self.fetch_small(key, view, options.version, source).ok()??;
         let keys = vec![KeyReceipt { version: Some(version), ..KeyReceipt::new(key.into()) }];
         let transports = vec![transport];
         Some(Receipt { bytes: view.len_bytes(), transports, keys, ..Receipt::default() })
@@ -202,7 +217,7 @@ impl Peer {
         batch: impl IntoIterator<Item = (K, View)>,
         options: &FetchOptions,
     ) -> Result<Op> {
-        options.check()?;
+        let options = options.check()?;
         let (batch, mut destinations) = (batch.into_iter(), Destinations::default());
         let is_single = batch.size_hint().1 == Some(1);
         let (keys, views) = checked_batch(batch, |view| {
@@ -242,7 +257,7 @@ impl Peer {
         keys: impl IntoIterator<Item = K>,
         options: &FetchOptions,
     ) -> Result<Op> {
-        options.check()?;
+        let options = options.check()?;
         if !options.device.is_host() {
             Accelerator::open(options.device)?;
             self.prepare_for([options.device])?;
@@ -267,11 +282,11 @@ impl Peer {
         keys: impl IntoIterator<Item = K>,
         options: &FetchOptions,
     ) -> Result<Op> {
-        options.check()?;
+        let options = options.check()?;
         ensure!(!options.relay, InvalidArgument, "a skip reads nothing, and so cannot relay");
-        self.shared()?.start(Verb::Query(Query::Skip), checked_keys(keys)?, |peer, cx, op, keys| {
-            peer.fetches.skip(cx, op, &keys, options)
-        })
+        let verb = if options.source.is_some() { Verb::DirectSkip } else { Verb::Query(Query::Skip) };
+        self.shared()?
+            .start(verb, checked_keys(keys)?, |peer, cx, op, keys| peer.fetches.skip(cx, op, &keys, &options))
     }
 
     /// Ends this peer's offers of the keys, of one version or all. Readers in flight get `grace`.
@@ -411,7 +426,7 @@ impl Peer {
         Ok(())
     }
 
-    fn start_fetch(&self, keys: Vec<Key>, destination: Destination, options: &FetchOptions) -> Result<Op> {
+    fn start_fetch(&self, keys: Vec<Key>, destination: Destination, options: ReadOptions) -> Result<Op> {
         self.shared()?.start(Verb::Fetch, keys, |peer, cx, op, keys| {
             peer.fetches.start(cx, &mut peer.offers, op, Fetch::new(cx.now, keys, destination, options))
         })

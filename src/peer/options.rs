@@ -3,14 +3,16 @@
 use std::fmt;
 use std::time::Duration;
 
+use super::contact;
 use crate::engine::Settings;
-use crate::error::{Result, ensure, error};
+use crate::error::{Result, ensure};
 use crate::layout::Device;
-use crate::limits::{DEFAULT_TIME, READERS_MAX, check_offer, check_version};
+use crate::limits::{DEFAULT_TIME, READERS_MAX, check_count, check_offer, check_version};
 use crate::memory::device::Accelerator;
 use crate::os::{env, socket, token};
 use crate::session::{self, DEFAULT_PORT};
 use crate::transport;
+use crate::wire::directory::Contact;
 use crate::wire::message::Transport;
 
 /// Where clients look for a node unless told otherwise.
@@ -71,7 +73,7 @@ impl fmt::Debug for PeerOptions {
 }
 
 /// The options of `publish` and `send`.
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 #[non_exhaustive]
 pub struct OfferOptions {
     /// Shards and replicas combine only within one version.
@@ -80,9 +82,18 @@ pub struct OfferOptions {
     pub replica: bool,
     /// A few bytes for `stat` to return.
     pub meta: Vec<u8>,
+    /// Whether the directory hears of it, as it does by default. If not, only readers that name this peer as their
+    /// [`source`](FetchOptions::source) find it, it needs no leader, and `delete` does not reach it.
+    pub listed: bool,
 }
 
-setters!(OfferOptions { version: u64 => version, replica: bool => replica, meta: impl Into<Vec<u8>> => meta.into() });
+impl Default for OfferOptions {
+    fn default() -> Self {
+        Self { version: 0, replica: false, meta: Vec::new(), listed: true }
+    }
+}
+
+setters!(OfferOptions { version: u64 => version, replica: bool => replica, meta: impl Into<Vec<u8>> => meta.into(), listed: bool => listed });
 
 impl OfferOptions {
     pub(super) fn check(&self) -> Result<()> {
@@ -105,24 +116,54 @@ pub struct FetchOptions {
     pub relay: bool,
     /// Where `get` allocates; by default on the host.
     pub device: Device,
+    /// The [contact](super::Peer::contact) of the one peer to ask, and to wait at, in place of the directory.
+    pub source: Option<String>,
+}
+
+/// [`FetchOptions`], checked.
+pub(super) struct ReadOptions {
+    pub wait: Duration,
+    pub version: Option<u64>,
+    pub readers: u32,
+    pub relay: bool,
+    pub device: Device,
+    pub source: Option<Contact>,
 }
 
 impl Default for FetchOptions {
     fn default() -> Self {
-        Self { wait: DEFAULT_TIME, version: None, readers: 1, relay: false, device: Device::Cpu }
+        Self {
+            wait: DEFAULT_TIME,
+            version: None,
+            readers: 1,
+            relay: false,
+            device: Device::Cpu,
+            source: None,
+        }
     }
 }
 
-setters!(FetchOptions { wait: Duration => wait, version: u64 => Some(version), readers: u32 => readers, relay: bool => relay, device: Device => device });
+setters!(FetchOptions { wait: Duration => wait, version: u64 => Some(version), readers: u32 => readers, relay: bool => relay, device: Device => device, source: impl Into<String> => Some(source.into()) });
 
 impl FetchOptions {
-    pub(super) fn check(&self) -> Result<()> {
-        let readers = self.readers;
+    pub(super) fn check(&self) -> Result<ReadOptions> {
+        let Self { wait, version, readers, relay, device, ref source } = *self;
         ensure!(readers > 0, InvalidArgument, "readers must be at least 1");
-        if readers > READERS_MAX {
-            return Err(error!(LimitExceeded, "{readers} readers are more than the limit of {READERS_MAX}"));
-        }
-        check_version(self.version)
+        check_count(readers, "readers", READERS_MAX)?;
+        check_version(version)?;
+        ensure!(
+            !(relay && source.is_some()),
+            InvalidArgument,
+            "a relay needs the directory, and so takes no source"
+        );
+        Ok(ReadOptions {
+            wait,
+            version,
+            readers,
+            relay,
+            device,
+            source: source.as_deref().map(contact::parse).transpose()?,
+        })
     }
 }
 

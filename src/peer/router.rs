@@ -118,7 +118,11 @@ impl Router {
                 }
             }
             ReadEvent::Opened(owner) => self.store.handle_opened(cx, owner),
-            ReadEvent::Lost(owner, cause) => self.store.handle_lost(cx, owner, &cause),
+            ReadEvent::Lost(owner, cause) => {
+                self.store.handle_lost(cx, owner, &cause);
+                self.fetches.handle_lost(cx, owner, &cause);
+            }
+            ReadEvent::Direct(source, answer) => self.fetches.handle_direct(cx, &self.offers, source, answer),
             ReadEvent::Store(owner, message) => {
                 if let Err(error) = self.store.handle_message(cx, owner, message) {
                     cx.reader.close_link(owner, &error);
@@ -141,7 +145,7 @@ impl Router {
         match verb {
             Verb::Publish | Verb::Send | Verb::Lend => self.offers.fail(cx, op, cancelled),
             Verb::Withdraw => self.offers.end_grace(cx, op),
-            Verb::Fetch => {
+            Verb::Fetch | Verb::DirectSkip => {
                 self.store.cancel_pins(op);
                 self.fetches.cancel(cx, op, cancelled);
             }
@@ -168,6 +172,7 @@ impl Role for Router {
             Event::Resumed => self.fetches.resolve_again(cx),
             Event::Home(home) => self.store.set_home(cx, home.store),
             Event::Due(op) if cx.ops.verb(op) == Some(Verb::Withdraw) => self.offers.end_grace(cx, op),
+            Event::Due(op) if cx.ops.verb(op) == Some(Verb::Fetch) => self.fetches.end_wait(cx, op),
             Event::Due(op) => {
                 self.offers.fail(cx, op, &error!(Timeout, "its readers did not take it within its ttl"))
             }
@@ -191,7 +196,7 @@ impl Role for Router {
     }
 
     fn awaited_owners(&self) -> Vec<PeerId> {
-        self.store.awaited_stores()
+        self.fetches.awaited_sources().map(|op| op.1).chain(self.store.awaited_stores()).collect()
     }
 
     fn offer_count(&self) -> usize {
@@ -202,15 +207,20 @@ impl Role for Router {
         let mut readers = FxHashMap::<_, Vec<_>>::default();
         let in_flight = server.grants().chain(self.offers.unreported());
         in_flight.for_each(|(offer, reader)| readers.entry(offer).or_default().push(reader));
+        let sources: FxHashMap<_, _> = self.fetches.awaited_sources().collect();
+        let source = |op| sources.get(&op).copied().into_iter().collect();
         let describe = |&op: &OpId| match cx.ops.verb(op) {
             Some(Verb::Send | Verb::Withdraw) => {
                 let readers = self.offers.of_op(op).iter().filter_map(|offer| readers.get(offer));
                 (Awaited::Reader, readers.flatten().copied().collect())
             }
             Some(Verb::Fetch | Verb::Put) => match cx.reader.owners_of(op) {
-                owners if owners.is_empty() => self.store.describe(op).unwrap_or((Awaited::Offer, owners)),
+                owners if owners.is_empty() => {
+                    self.store.describe(op).unwrap_or((Awaited::Offer, source(op)))
+                }
                 owners => (Awaited::Owner, owners),
             },
+            Some(Verb::DirectSkip) => (Awaited::Owner, source(op)),
             Some(Verb::Query(Query::Reserve)) => (Awaited::Placement, Vec::new()),
             Some(Verb::Query(Query::Delete | Query::Skip)) => (Awaited::Owner, Vec::new()),
             _ => (Awaited::Node, Vec::new()),

@@ -162,8 +162,13 @@ impl Peer {
         keys: impl IntoIterator<Item = K>,
         options: &FetchOptions,
     ) -> Result<Op> {
-        options.check()?;
+        let options = options.check()?;
         ensure!(!options.relay, InvalidArgument, "a pin makes no copy, and so cannot relay");
+        ensure!(
+            options.source.is_none(),
+            InvalidArgument,
+            "a pin is for stored values, and so takes no source"
+        );
         let is_host = options.device.is_host();
         ensure!(is_host, InvalidArgument, "the store is host memory; use get for a copy on a device");
         self.start_fetch(checked_keys(keys)?, Destination::InPlace, options)

@@ -9,22 +9,43 @@ use crate::error::Result;
 use crate::os::Waker;
 use crate::os::thread::{Panic, caught, lock};
 
-/// Its descriptor is readable exactly while mail waits. Senders bound it, with one mail for each job in flight.
+/// Its descriptor is readable while mail waits, unless the loop is attending to it anyway. Senders bound it, with one
+/// mail for each job in flight.
 pub(crate) struct Inbox<M> {
     /// `None` once it is closed.
     waiting: Mutex<Option<Vec<Result<M, Panic>>>>,
-    /// Changes under that lock, and spares a turn without mail from taking it.
+    /// These two change under that lock. The first spares a turn without mail from taking it.
     has_mail: AtomicBool,
+    is_woken: AtomicBool,
+    is_attended: AtomicBool,
     waker: Waker,
 }
 
 impl<M: Send + 'static> Inbox<M> {
     pub fn new() -> Result<Arc<Self>> {
-        Ok(Arc::new(Self {
-            waiting: Mutex::new(Some(Vec::new())),
-            has_mail: false.into(),
-            waker: Waker::new()?,
-        }))
+        let (has_mail, is_woken, is_attended) = Default::default();
+        let (waiting, waker) = (Mutex::new(Some(Vec::new())), Waker::new()?);
+        Ok(Arc::new(Self { waiting, has_mail, is_woken, is_attended, waker }))
+    }
+
+    /// Mail wakes nobody from here until [`Self::leave`].
+    pub fn attend(&self) {
+        self.is_attended.store(true, Ordering::Relaxed);
+    }
+
+    pub fn leave(&self) {
+        // Either this sees new mail, or its sender sees that nobody attends.
+        self.is_attended.store(false, Ordering::SeqCst);
+        if !self.is_empty() {
+            let _waiting = lock(&self.waiting);
+            self.wake();
+        }
+    }
+
+    fn wake(&self) {
+        if !self.is_empty() && !self.is_woken.swap(true, Ordering::Relaxed) {
+            self.waker.wake();
+        }
     }
 
     /// A mailer for one part of the loop, whose mail `wrap` turns into the loop's.
@@ -40,8 +61,9 @@ impl<M: Send + 'static> Inbox<M> {
 
     fn deliver(&self, mail: Result<M, Panic>) -> Option<Result<M, Panic>> {
         let Some(waiting) = &mut *lock(&self.waiting) else { return Some(mail) };
-        if !self.has_mail.swap(true, Ordering::SeqCst) {
-            self.waker.wake();
+        self.has_mail.store(true, Ordering::SeqCst);
+        if !self.is_attended.load(Ordering::SeqCst) {
+            self.wake();
         }
         waiting.push(mail);
         None
@@ -54,7 +76,9 @@ impl<M: Send + 'static> Inbox<M> {
             && let Some(waiting) = &mut *lock(&self.waiting)
         {
             self.has_mail.store(false, Ordering::SeqCst);
-            self.waker.clear();
+            if self.is_woken.swap(false, Ordering::Relaxed) {
+                self.waker.clear();
+            }
             taken = std::mem::take(waiting);
         }
         taken.into_iter().map(|mail| mail.unwrap_or_else(|panic| resume_unwind(panic)))

@@ -24,6 +24,8 @@ pub(crate) enum Verb {
     Send,
     Withdraw,
     Fetch,
+    /// A skip that has a source. Any other is a query.
+    DirectSkip,
     Put,
     /// The two ends of a group's message, whose own op stands for them in a survey.
     Lend,
@@ -57,7 +59,7 @@ impl Verb {
             Self::Query(Query::List) => "list",
             Self::Query(Query::Nodes) => "nodes",
             Self::Query(Query::Delete) => "delete",
-            Self::Query(Query::Skip) => "skip",
+            Self::DirectSkip | Self::Query(Query::Skip) => "skip",
             Self::Query(Query::Reserve) => "reserve",
             Self::Query(Query::Other) => "query",
         }

@@ -39,6 +39,10 @@ impl Queue {
         Ok(tags.drain(..count).collect())
     }
 
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.tags.get().map_or(true, |tags| lock(&tags.0).is_empty())
+    }
+
     pub(crate) fn push(&self, tag: u64) {
         let Ok((tags, arrived)) = self.0.tags.get() else { return };
         let mut tags = lock(tags);

@@ -10,11 +10,11 @@ use crate::wire::transport::{Transport, Transports};
 pub struct TransportStats {
     /// The transport.
     pub transport: Transport,
-    /// Granted to readers, or sent to ranks. On one machine readers copy small offers without asking.
+    /// Granted to readers or claimed by them, or sent to ranks.
     pub sent_bytes: u64,
     /// Received and checked: the sum of the four that follow.
     pub received_bytes: u64,
-    /// Small reads, which ride in the owner's reply or need none, and a group's small messages.
+    /// Short reads, which follow the owner's reply or take a bounce buffer, and a group's small messages.
     pub inline_bytes: u64,
     /// Copied from the owner's mapped memory.
     /// On `rdma`, read straight from or into device memory.

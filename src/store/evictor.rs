@@ -18,8 +18,15 @@ const SPILL_ROUND_BYTES: u64 = 4 << 20;
 /// Values that a round passes over because the disk has no room for them.
 const OVERSIZED_MAX: usize = 256;
 
+/// The readers that copy values without asking.
+pub(crate) trait UnaskedReaders: std::fmt::Debug + Send {
+    /// Has them ask for a value from now on. True if some have started, which then needs a use until they are done.
+    fn recall(&self, id: OfferId) -> bool;
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Evictor {
+    pub readers: Option<Box<dyn UnaskedReaders>>,
     pub values: Values,
     len_bytes: u64,
     spill_bytes: u64,
@@ -118,10 +125,18 @@ impl Evictor {
         }
     }
 
+    /// It precedes whatever takes a value's memory. False if the value has turned out to be in use.
+    pub fn recall(&mut self, id: OfferId) -> bool {
+        !(self.readers.as_ref().is_some_and(|readers| readers.recall(id)) && self.values.acquire(id))
+    }
+
+    /// False if the class has no idle value.
     fn evict(&mut self, class: Idle) -> bool {
         let Some(id) = self.values.idle(class).next().map(|value| value.id) else { return false };
-        self.values.unlist(id);
-        self.evicted.push_back(id);
+        if self.recall(id) {
+            self.values.unlist(id);
+            self.evicted.push_back(id);
+        }
         true
     }
 
@@ -139,6 +154,9 @@ impl Evictor {
             let candidates = [Idle::Evictable, Idle::Lasting].into_iter().filter_map(oldest);
             let Some(coldest) = candidates.min_by_key(|value| value.idle_since) else { break };
             let (id, lines) = (coldest.id, coldest.lines());
+            if !self.recall(id) {
+                continue;
+            }
             let Some(disk_offset) = self.take_disk(lines, needed, for_load && needed) else { break };
             extents.push((id, self.values.start_spill(id, disk_offset)));
             wanted = wanted.saturating_sub(lines);

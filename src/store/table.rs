@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::evictor::Evictor;
+use super::evictor::{Evictor, UnaskedReaders};
 use super::spill::{Checksum, SpillExtent};
 use super::values::Location;
 use crate::error::{Error, Result, ensure};
@@ -100,6 +100,11 @@ impl<W> Table<W> {
         Self { evictor, reservations, loads, loading, timers, due, events }
     }
 
+    /// Each value that they turn out to be copying gets a use, for the caller to [release](Self::release).
+    pub fn set_readers(&mut self, readers: Box<dyn UnaskedReaders>) {
+        self.evictor.readers = Some(readers);
+    }
+
     pub fn usage(&self) -> Usage {
         self.evictor.usage()
     }
@@ -156,6 +161,7 @@ impl<W> Table<W> {
     pub fn unlist(&mut self, id: OfferId) {
         self.set_timer(id, ValueTimer::Expiry, None);
         self.set_timer(id, ValueTimer::Hold, None);
+        self.evictor.recall(id);
         self.evictor.values.unlist(id);
     }
 
@@ -195,6 +201,17 @@ impl<W> Table<W> {
     /// Starts a use of a listed value; false if there is none.
     pub fn acquire(&mut self, id: OfferId) -> bool {
         self.is_listed(id) && self.evictor.values.acquire(id)
+    }
+
+    /// Makes a listed value the most recently used.
+    pub fn touch(&mut self, id: OfferId) {
+        if self.acquire(id) {
+            self.release(id);
+        }
+    }
+
+    pub fn is_evictable(&self, id: OfferId) -> bool {
+        self.evictor.values.get(id).is_some_and(|value| value.evictable)
     }
 
     /// Starts another use of what is in use.

@@ -38,7 +38,7 @@ pub(super) struct Value {
     pub location: Location,
     pub uses: u32,
     pub listed: bool,
-    evictable: bool,
+    pub evictable: bool,
     held: bool,
     /// When its last use ended, as a count.
     pub idle_since: u64,

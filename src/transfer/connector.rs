@@ -29,6 +29,16 @@ pub(crate) struct Opened<End: ?Sized> {
     pub link: Link,
     pub transport: Transport,
     pub end: Box<End>,
+    /// The longest inline read.
+    pub inline_bytes: u64,
+}
+
+impl<End: ?Sized> Opened<End> {
+    fn new(conn: Conn, transport: Transport, end: Box<End>) -> Self {
+        let link = conn.into_link();
+        socket::unpace_loopback(link.socket());
+        Self { link, transport, end, inline_bytes: transport.inline_bytes() }
+    }
 }
 
 pub(crate) struct Connector {
@@ -191,7 +201,7 @@ impl Connector {
         let mut conn = Conn::dial(socket, &self.secret, &greeting).await?;
         conn.receive::<Result<()>>().await??;
         let end = self.backends.get(transport)?.open_reader(&mut conn).await?;
-        Ok(Opened { link: conn.into_link(), transport, end })
+        Ok(Opened::new(conn, transport, end))
     }
 
     /// Takes a connection that another peer has dialled for a link, a lane or a device queue.
@@ -214,7 +224,7 @@ impl Connector {
         conn.send(&accepted.as_ref().map(drop)).await?;
         let (reader, transport, backend) = accepted?;
         let end = backend.open_owner(&mut conn).await?;
-        let opened = Box::new(Opened { link: conn.into_link(), transport, end });
+        let opened = Box::new(Opened::new(conn, transport, end));
         self.mailer.post(Mail::Server(ServerMail::Accepted(reader, opened)));
         Ok(())
     }

@@ -35,9 +35,10 @@ use std::sync::Arc;
 
 use crate::error::Result;
 use crate::id::{OfferId, ReadId};
-use crate::layout::{Batch, SgList};
+use crate::layout::{Batch, Selection, SgList};
 use crate::link::{Conn, Link};
 use crate::memory::View;
+use crate::wire::directory::Found;
 use crate::wire::message::{ControlMessage, Exposure};
 pub(crate) use backends::Backends;
 pub(crate) use clearing::{after_clearing, clear, clear_on_host};
@@ -45,7 +46,9 @@ pub(crate) use completion::{Completion, Landed, PieceFailure, Pulled, Watermarks
 pub(crate) use config::Config;
 pub(crate) use download::Download;
 pub use rdma::{NicInfo, NicStats, nics};
-pub(crate) use shm::{OfferTable, Process, READV_RUN_BYTES_MIN};
+#[cfg(test)]
+pub(crate) use shm::OfferEntries;
+pub(crate) use shm::{OfferTable, Process, READV_RUN_BYTES_MIN, Terms};
 pub(crate) use spread::spread;
 pub(crate) use workers::{TaskStatus, Workers};
 
@@ -76,6 +79,11 @@ pub(crate) trait OwnerEnd: Send {
 
     /// Lets go of all the pieces of a read.
     fn release(&mut self, read: ReadId);
+
+    /// The offers that the [`OfferTable`] holds because this end's reader is copying them.
+    fn held(&self) -> Vec<OfferId> {
+        Vec::new()
+    }
 
     fn shared_memory(&mut self) -> Option<&mut dyn SharedMemoryOwner> {
         None
@@ -128,8 +136,8 @@ pub(crate) trait ReaderEnd: Send {
 
 /// The owner's end of a channel whose reader maps the owner's segments and its [`OfferTable`].
 pub(crate) trait SharedMemoryOwner {
-    /// Sends a small offer's segment, so that the reader can copy the other offers in it without asking.
-    fn share_segment(&mut self, view: &View, link: &mut Link);
+    /// Sends an offer's segments, so that the reader can copy the other offers in them without asking.
+    fn share_segments(&mut self, view: &View, link: &mut Link);
 
     /// Called now and then, to tell the reader of segments that have been freed.
     fn unshare_freed(&mut self, link: &mut Link);
@@ -139,6 +147,23 @@ pub(crate) trait SharedMemoryOwner {
 pub(crate) trait SharedMemoryReader {
     /// Maps a segment that the owner has shared, or unmaps one that it has freed.
     fn update_segments(&mut self, message: ControlMessage, link: &mut Link) -> Result<()>;
+
+    /// The owner's own answer for a key, if that is in the offer table.
+    fn find(&self, key: &str) -> Option<Found>;
+
+    /// Where each piece lies, given by its offer, selection and size, or `None` for one that is to be asked for. The
+    /// owner lets a read that has claimed pieces finish, as it does after a grant, until it is released.
+    fn claim(
+        &mut self,
+        read: ReadId,
+        pieces: &mut dyn ExactSizeIterator<Item = (OfferId, &Selection, u64)>,
+    ) -> Vec<Option<Exposure>>;
+
+    /// Whether all the offers of a claim are known to have stood until now.
+    fn stands(&self, read: ReadId) -> bool;
+
+    /// Ends a read's claim, if it has one. True if the owner may be waiting for that.
+    fn release(&mut self, read: ReadId) -> bool;
 
     /// Copies all of a small offer at once, with no grant and no check, if it is in the offer table.
     /// False leaves the target as it was.

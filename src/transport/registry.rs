@@ -22,6 +22,8 @@ pub(super) enum Spec {
 pub(super) struct HostSpec {
     pub shares_memory: bool,
     pub fallback: Option<Transport>,
+    /// The longest read that rides on the link itself, behind its verdict.
+    pub inline_bytes: u64,
     pub probe: fn() -> Result<Vec<String>>,
     /// Whether a peer gets it. If the caller has named it, the answer is true or an error.
     pub enable: fn(&mut Config, is_named: bool) -> Result<bool>,
@@ -84,6 +86,11 @@ impl Transport {
     /// What carries the pulls that its channel cannot, if both peers allow that.
     pub(crate) fn fallback(self) -> Option<Self> {
         if let Spec::Host(spec) = self.spec() { spec.fallback } else { None }
+    }
+
+    /// The longest read that rides on its link, behind the verdict.
+    pub(crate) fn inline_bytes(self) -> u64 {
+        if let Spec::Host(spec) = self.spec() { spec.inline_bytes } else { 0 }
     }
 
     /// Whether its reader maps the owner's device allocations, which must be exportable for that.

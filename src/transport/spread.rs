@@ -9,6 +9,8 @@ use super::{Completion, TaskStatus, Workers};
 
 /// Up to this size, copying at once takes less time than waking a thread for it.
 const AT_ONCE_BYTES_MAX: u64 = 512 << 10;
+/// Each thread has this many turns, so that one which wakes late leaves its share to the others.
+const TURNS_MIN: u64 = 4;
 
 /// Calls `copy` for disjoint ranges that make up `0..len`, unless the completion is aborted. It holds
 /// the completion until the last call has returned.
@@ -26,20 +28,18 @@ pub(crate) fn spread(
         return completion.abort(&error);
     }
     let threads = (workers.count as u64).min(len.div_ceil(AT_ONCE_BYTES_MAX));
-    let turn_bytes = TURN_BYTES.min(len.div_ceil(threads).next_multiple_of(4096));
+    let turn_bytes = (len / (TURNS_MIN * threads)).min(TURN_BYTES).next_multiple_of(4096);
     // The completion drops last, after whatever `copy` holds.
     let job = Arc::new((copy, AtomicU64::new(0), Arc::clone(completion)));
-    for job in std::iter::repeat_n(job, threads as usize) {
-        workers.spawn(move || {
-            let (copy, next_byte, completion) = &*job;
-            let start = next_byte.fetch_add(turn_bytes, Ordering::Relaxed);
-            if start >= len || completion.is_aborted() {
-                return TaskStatus::Done;
-            }
-            let end = len.min(start + turn_bytes);
-            copy(start..end);
-            completion.settle(end - start);
-            TaskStatus::More
-        });
-    }
+    workers.spawn_copies(threads as usize, move || {
+        let (copy, next_byte, completion) = &*job;
+        let start = next_byte.fetch_add(turn_bytes, Ordering::Relaxed);
+        if start >= len || completion.is_aborted() {
+            return TaskStatus::Done;
+        }
+        let end = len.min(start + turn_bytes);
+        copy(start..end);
+        completion.settle(end - start);
+        if end < len { TaskStatus::More } else { TaskStatus::Done }
+    });
 }

@@ -7,6 +7,7 @@
 use std::collections::VecDeque;
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -40,6 +41,8 @@ struct Entry {
     task: Option<Task>,
     /// It is in the queue, or is to go there when its turn ends.
     woken: bool,
+    /// It only copies, and so may run on a caller's thread.
+    is_copy: bool,
 }
 
 #[derive(Default)]
@@ -49,6 +52,8 @@ struct State {
     last_id: u64,
     threads: Vec<JoinHandle<()>>,
     sleeping: usize,
+    /// Callers that are running a task.
+    helping: usize,
     stopped: bool,
 }
 
@@ -67,6 +72,8 @@ pub(crate) struct Workers {
     state: Mutex<State>,
     poller: Poller,
     waker: Waker,
+    /// Set while there may be a copy to help with.
+    has_copies: AtomicBool,
     pub count: usize,
     supervisor: Supervisor,
 }
@@ -80,7 +87,14 @@ impl Workers {
     pub fn supervised(count: usize, supervisor: Supervisor) -> Result<Arc<Self>> {
         let (poller, waker) = (Poller::new()?, Waker::new()?);
         poller.add(&waker, WAKER, EventFlags::IN | EventFlags::ET)?;
-        Ok(Arc::new(Self { state: Mutex::default(), poller, waker, count, supervisor }))
+        Ok(Arc::new(Self {
+            state: Mutex::default(),
+            poller,
+            waker,
+            has_copies: false.into(),
+            count,
+            supervisor,
+        }))
     }
 
     /// As many threads again, with the same supervisor.
@@ -121,6 +135,64 @@ impl Workers {
         }
         let id = self.insert(Box::new(task));
         self.wake(id);
+    }
+
+    /// [`Self::spawn`] for tasks that only copy, with which a waiting caller may [help](Self::help).
+    pub(super) fn spawn_copies(
+        &self,
+        count: usize,
+        task: impl FnMut() -> TaskStatus + Clone + Send + 'static,
+    ) {
+        let tasks = std::iter::repeat_n(task, count);
+        #[cfg(test)]
+        if crate::testing::kernel::is_on() {
+            return tasks.for_each(|task| self.spawn(task));
+        }
+        let mut state = lock(&self.state);
+        if state.stopped {
+            drop(state);
+            return drop(tasks);
+        }
+        for task in tasks {
+            state.last_id += 1;
+            let id = state.last_id;
+            state.tasks.insert(id, Entry { task: Some(Box::new(task)), woken: false, is_copy: true });
+            state.wake(id);
+        }
+        self.has_copies.store(true, Ordering::Relaxed);
+        self.share(state);
+    }
+
+    /// Runs a queued copy on this thread, which is awake already, until that is done or `is_needed` elsewhere. False
+    /// if there is none.
+    pub fn help(&self, mut is_needed: impl FnMut() -> bool) -> bool {
+        if !self.has_copies.load(Ordering::Relaxed) {
+            return false;
+        }
+        let mut state = lock(&self.state);
+        let is_copy = |id: &u64| state.tasks.get(id).is_some_and(|entry| entry.is_copy);
+        let Some(position) = state.queue.iter().position(is_copy).filter(|_| !state.stopped) else {
+            self.has_copies.store(false, Ordering::Relaxed);
+            return false;
+        };
+        let id = state.queue.remove(position).expect("just found");
+        let entry = state.tasks.get_mut(&id).expect("just found");
+        let mut task = entry.task.take().expect("it was queued");
+        entry.woken = false;
+        state.helping += 1;
+        drop(state);
+        let status = loop {
+            match self.supervise(&mut task).unwrap_or(TaskStatus::Done) {
+                TaskStatus::More if !is_needed() && !lock(&self.state).stopped => {}
+                status => break status,
+            }
+        };
+        let mut state = self.end_turn(lock(&self.state), id, task, status);
+        state.helping -= 1;
+        if status != TaskStatus::Done {
+            self.share(state);
+        }
+        true
     }
 
     /// Does slow work on a worker, where it holds up no heartbeat, and posts its result or its panic.
@@ -165,7 +237,7 @@ impl Workers {
         state.last_id += 1;
         let id = state.last_id;
         if !state.stopped {
-            state.tasks.insert(id, Entry { task: Some(task), woken: false });
+            state.tasks.insert(id, Entry { task: Some(task), woken: false, is_copy: false });
         }
         id
     }
@@ -209,22 +281,30 @@ impl Workers {
 
             state = lock(&self.state);
             ready.into_iter().for_each(|id| state.wake(id));
-            match state.tasks.get_mut(&id) {
-                Some(entry) if status != TaskStatus::Done => {
-                    entry.task = Some(task);
-                    if std::mem::take(&mut entry.woken) || status == TaskStatus::More {
-                        state.wake(id);
-                    }
-                }
-                _ => {
-                    state.tasks.remove(&id);
-                    drop(state);
-                    self.supervise(|| drop(task));
-                    state = lock(&self.state);
-                }
-            }
+            state = self.end_turn(state, id, task, status);
         }
         self.share(state);
+    }
+
+    /// Puts a task back, or drops it without the lock.
+    fn end_turn<'a>(
+        &'a self,
+        mut state: MutexGuard<'a, State>,
+        id: u64,
+        task: Task,
+        status: TaskStatus,
+    ) -> MutexGuard<'a, State> {
+        let Some(entry) = state.tasks.get_mut(&id).filter(|_| status != TaskStatus::Done) else {
+            state.tasks.remove(&id);
+            drop(state);
+            self.supervise(|| drop(task));
+            return lock(&self.state);
+        };
+        entry.task = Some(task);
+        if std::mem::take(&mut entry.woken) || status == TaskStatus::More {
+            state.wake(id);
+        }
+        state
     }
 
     /// Joins the threads and drops every task. Afterwards no task touches any memory.
@@ -234,6 +314,9 @@ impl Workers {
         let threads = std::mem::take(&mut state.threads);
         self.share(state);
         threads.into_iter().for_each(thread::join);
+        while lock(&self.state).helping > 0 {
+            std::thread::sleep(thread::SPIN);
+        }
         let tasks = std::mem::take(&mut lock(&self.state).tasks);
         drop(tasks);
     }

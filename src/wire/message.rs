@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::device::{Chunk, TargetDevice};
+use super::direct::{DirectAnswer, DirectRequest};
 use super::directory::Contact;
 use super::regions::Table;
 use super::store::{FromStore, ToStore};
@@ -52,8 +53,9 @@ pub(crate) struct Ask {
     pub read: ReadId,
     pub op: OpId,
     pub readers: u32,
-    /// The bytes are to ride in the `Verdict`, with no grant and no check, unless any are on a device.
+    /// The bytes may follow the `Verdict`, with no grant and no check.
     pub inline: bool,
+    pub len_bytes: u64,
     /// Whether the reader can read memory that it has not mapped: with `process_vm_readv`, or with a NIC.
     pub reaches_unmapped: bool,
     /// `None` for host memory.
@@ -64,7 +66,7 @@ pub(crate) struct Ask {
 /// From the reader, which has dialled the link.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToOwner {
-    /// Answered by `Granted`, or by a `Verdict` that has the bytes.
+    /// Answered by `Granted`, or by a `Verdict` with the bytes.
     Ask(Ask),
     /// The last byte has landed, except for the `failed` pieces: do the grants still stand?
     Check {
@@ -74,9 +76,15 @@ pub(crate) enum ToOwner {
         fallback: bool,
     },
     /// The reader has given up a read, and wants no verdict.
-    Abandon { read: ReadId },
+    Abandon {
+        read: ReadId,
+    },
     /// The key to which these sends belong has ended.
-    Report { op: OpId, offers: Vec<OfferId>, result: Result<()> },
+    Report {
+        op: OpId,
+        offers: Vec<OfferId>,
+        result: Result<()>,
+    },
     /// Asks for a sign of life.
     Ping,
     /// Answers a `Ping`.
@@ -84,11 +92,27 @@ pub(crate) enum ToOwner {
     /// For the owner's store.
     Store(ToStore),
     /// The host channel has let go of a chunk.
-    Taken { chunk: ReadId },
+    Taken {
+        chunk: ReadId,
+    },
     /// From one end of a device channel to the other.
-    Device { transport: Transport, message: Vec<u8> },
+    Device {
+        transport: Transport,
+        message: Vec<u8>,
+    },
     /// Answered by `SpeculativeAnswer`: the newest small offer of this key and size, or that of this version.
-    SpeculativeRead { name: OfferName, len_bytes: u64 },
+    SpeculativeRead {
+        name: OfferName,
+        len_bytes: u64,
+    },
+    /// In place of `Check`, for a read by the offer table whose entries have changed meanwhile: do these offers stand?
+    Vouch {
+        read: ReadId,
+        offers: Vec<OfferId>,
+    },
+    /// The reader has unset hazards for which the owner may be holding offers.
+    Released,
+    Direct(DirectRequest),
 }
 
 /// A key's offer of this version, or else of its highest.
@@ -146,16 +170,21 @@ pub(crate) enum ControlMessage {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) enum ToReader {
     /// One grant for each piece of an `Ask`.
-    Granted { read: ReadId, grants: Vec<Grant> },
-    /// Ends a read. `bytes` are the pieces of an inline one that were not refused.
+    Granted {
+        read: ReadId,
+        grants: Vec<Grant>,
+    },
+    /// Ends a read. The payload that follows is the pieces of an inline one that were not refused.
     Verdict {
         read: ReadId,
         refused: Vec<(u32, Error)>,
-        #[serde(with = "serde_bytes")]
-        bytes: Vec<u8>,
+        payload_bytes: u64,
     },
     /// Ends a read early, since none of its grants stands.
-    Revoked { read: ReadId, refused: Vec<(u32, Error)> },
+    Revoked {
+        read: ReadId,
+        refused: Vec<(u32, Error)>,
+    },
     /// For the end of the host channel.
     Control(ControlMessage),
     /// Asks for a sign of life.
@@ -163,13 +192,20 @@ pub(crate) enum ToReader {
     /// Answers a `Ping`.
     Pong,
     /// Takes these pieces, ascending, out of a read that has not been answered. They are to be asked for again.
-    Postponed { read: ReadId, pieces: Vec<u32> },
+    Postponed {
+        read: ReadId,
+        pieces: Vec<u32>,
+    },
     /// From the owner's store.
     Store(FromStore),
     /// The next part of the staged pieces is ready to be pulled.
     Chunk(Chunk),
     /// From one end of a device channel to the other.
-    Device { transport: Transport, message: Vec<u8> },
+    Device {
+        transport: Transport,
+        message: Vec<u8>,
+    },
     /// `None` if the owner has no such offer to give.
     SpeculativeAnswer(Option<OfferBytes>),
+    Direct(DirectAnswer),
 }

@@ -4,6 +4,7 @@
 
 mod budget;
 pub(crate) mod device;
+pub(crate) mod direct;
 pub(crate) mod directory;
 pub(crate) mod frame;
 pub(crate) mod group;

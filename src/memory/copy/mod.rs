@@ -57,8 +57,10 @@ pub(crate) fn with_staging<T>(work: impl FnOnce(u64) -> T) -> T {
     thread_local!(static STAGING: Cell<Vec<u8>> = const { Cell::new(Vec::new()) });
     // A caller's thread may be ending, and have no locals any more.
     let mut buffer = STAGING.try_with(Cell::take).unwrap_or_default();
-    buffer.resize(STAGING_BYTES as usize, 0);
-    let result = work(buffer.as_mut_ptr().expose_provenance() as u64);
+    buffer.resize(STAGING_BYTES as usize + 4096, 0);
+    // Tensors start near the start of a page. On an EPYC, a copy to just past the same offset is a third as fast.
+    let start = buffer.as_mut_ptr().expose_provenance() as u64;
+    let result = work(start + 2048u64.wrapping_sub(start) % 4096);
     let _ = STAGING.try_with(|staging| staging.set(buffer));
     result
 }
@@ -91,6 +93,21 @@ pub(crate) unsafe fn append(source: &SgList, bytes: &mut Vec<u8>) {
     unsafe {
         run(source.steps(0..len, &target, 0), Stores::Cached);
         bytes.set_len(bytes.len() + len as usize);
+    }
+}
+
+/// [`append`] for a range of a batch.
+///
+/// # Safety
+/// The batch is readable.
+pub(crate) unsafe fn append_range(source: &Batch, range: Range<u64>, bytes: &mut Vec<u8>) {
+    let len = (range.end - range.start) as usize;
+    bytes.reserve(len);
+    let target = bytes.spare_capacity_mut().as_mut_ptr().expose_provenance() as u64;
+    // SAFETY: the caller vouches for the source. The target was just reserved, and the copy fills it.
+    unsafe {
+        gather(source, range, target, Stores::Cached);
+        bytes.set_len(bytes.len() + len);
     }
 }
 

@@ -6,15 +6,14 @@ use smallvec::SmallVec;
 
 use super::retry::RetryState;
 use super::sends::{SendReports, sent_sources};
-use crate::engine::Context;
 use crate::error::{Error, Result, error};
-use crate::id::{Key, OpId};
+use crate::id::Key;
 use crate::layout::{Plan, Selection, SgList};
 use crate::memory::{Tensor, View};
-use crate::peer::FetchOptions;
+use crate::peer::options::ReadOptions;
 use crate::progress::{Outcome, Traffic};
 use crate::transfer::Piece;
-use crate::wire::directory::{Contact, Found, Located, Request, Want};
+use crate::wire::directory::{Contact, Found, Located, Want};
 
 /// Where the bytes of a fetch go.
 pub(in crate::peer) enum Destination {
@@ -67,10 +66,10 @@ impl FetchKey {
 
 pub(in crate::peer) struct Fetch {
     pub(super) keys: Vec<FetchKey>,
-    pub(super) options: FetchOptions,
+    pub(super) options: ReadOptions,
     pub(super) allocates: bool,
     pub(super) pins: bool,
-    deadline: Option<Instant>,
+    pub(super) deadline: Option<Instant>,
     pub(super) cancelled: Option<Error>,
     /// Its unresolved keys wait for the next leader.
     pub(super) outlasts_outage: bool,
@@ -78,7 +77,7 @@ pub(in crate::peer) struct Fetch {
 }
 
 impl Fetch {
-    pub fn new(now: Instant, keys: Vec<Key>, destination: Destination, options: &FetchOptions) -> Self {
+    pub fn new(now: Instant, keys: Vec<Key>, destination: Destination, options: ReadOptions) -> Self {
         let (allocates, pins, views) = match destination {
             Destination::Views(views) => (false, false, views),
             Destination::Allocated => (true, false, Vec::new()),
@@ -99,10 +98,10 @@ impl Fetch {
         };
         Self {
             keys: keys.into_iter().map(key).collect(),
-            options: options.clone(),
+            deadline: now.checked_add(options.wait),
+            options,
             allocates,
             pins,
-            deadline: now.checked_add(options.wait),
             cancelled: None,
             outlasts_outage: false,
             reports: SendReports::default(),
@@ -126,11 +125,11 @@ impl Fetch {
         (0..).zip(&self.keys).filter_map(|(index, key)| (key.stage == stage).then_some(index)).collect()
     }
 
-    /// Asks the directory about a key.
-    pub fn resolve(&self, cx: &mut Context, op: OpId, index: u32) {
+    /// What the directory or the source is asked about a key.
+    pub(super) fn want(&self, now: Instant, index: u32) -> Want {
         let key = &self.keys[index as usize];
         let (retry, is_lost) = (key.retry.as_deref(), key.loss().is_some());
-        let want = Want {
+        Want {
             index,
             key: Key::clone(&key.key),
             footprint: key.view.as_ref().filter(|_| !self.allocates).map(|view| view.layout().footprint()),
@@ -138,11 +137,10 @@ impl Fetch {
             version: if is_lost { Some(key.version) } else { self.options.version },
             epoch: retry.is_some_and(|retry| retry.needs_same_epoch).then_some(key.epoch),
             avoid: retry.map_or_else(Vec::new, |retry| retry.avoid.clone()),
-            wait: if is_lost { Duration::ZERO } else { self.wait_left(cx.now) },
+            wait: if is_lost { Duration::ZERO } else { self.wait_left(now) },
             relay: self.options.relay,
             in_place: self.pins,
-        };
-        cx.session.push(Request::Resolve { op, wants: vec![want] });
+        }
     }
 
     /// Cuts a key into pieces, and adds each to the list of its owner. `owners` are sorted by peer.

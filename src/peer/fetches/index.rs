@@ -5,6 +5,7 @@
 
 use super::fetch::{Fetch, FetchKey};
 use crate::engine::Context;
+use crate::id::PeerId;
 use crate::layout::Footprint;
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::View;
@@ -12,21 +13,26 @@ use crate::peer::offers::Offers;
 use crate::wire::directory::{Answer, Contact, IndexEntry};
 use crate::wire::transport::Transport;
 
-/// All of a fetch of one whole key, if the index and its owner's offer table have it. Returns its version.
+/// All of a fetch of one small, whole key, if the index or its `source` and then its owner's offer table have it.
+/// Returns its version.
 pub(in crate::peer) fn fetch_without_op(
     cx: &mut Context,
     offers: &Offers,
-    key: &str,
-    view: &View,
+    (key, view): (&str, &View),
     version: Option<u64>,
+    source: Option<PeerId>,
 ) -> Option<(u64, Transport)> {
-    if !view.device().is_host() || !view.is_writable() || cx.ops.awaits_leader() {
+    if !view.device().is_host() || !view.is_writable() {
         return None;
     }
-    let index = cx.session.index().inspect(|index| index.warm(key))?;
+    let index = cx.session.index().filter(|_| source.is_none() && !cx.ops.awaits_leader());
+    index.inspect(|index| index.warm(key));
     let Footprint { spec, region, open_ended } = view.layout().footprint();
     let target = view.layout().sg_list();
-    let found = index.find(key).filter(|_| !offers.has_key(key))?;
+    let found = match source {
+        Some(source) => cx.reader.find(source, key)?,
+        None => index?.find(key).filter(|_| !offers.has_key(key))?,
+    };
     let [source] = &found.sources[..] else { return None };
     let is_whole =
         spec == found.spec && region == source.region && region.extent == spec.shape && !open_ended;

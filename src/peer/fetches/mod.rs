@@ -3,6 +3,7 @@
 //! A retry begins only when all pieces of the attempt have ended, and reads the whole key again. So
 //! a key that succeeds holds the bytes of one answer of the directory, and thus of one version.
 
+mod direct;
 mod fetch;
 mod index;
 mod retry;
@@ -11,25 +12,28 @@ mod sends;
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
 
-use super::FetchOptions;
 use super::offers::{Offers, Relay};
+use super::options::ReadOptions;
 use crate::engine::Context;
 use crate::error::{Error, ErrorKind, Result, error};
-use crate::id::{Key, OpId, PeerId};
-use crate::memory::Tensor;
+use crate::id::{Key, OpId, PeerId, ReadId};
 use crate::memory::device::Accelerator;
+use crate::memory::{Tensor, is_at_hand};
 use crate::progress::{KeyId, Mailer, Outcome, Traffic};
 use crate::session::Outage;
 use crate::transfer::{Origin, PieceEnd, ReadSink};
-use crate::wire::directory::{Contact, Found, Located, OfferFlags, Request};
+use crate::wire::direct::{DirectAnswer, DirectRequest};
+use crate::wire::directory::{Answer, Contact, Found, Located, OfferFlags, Request};
 use crate::wire::message::OfferName;
+use direct::DirectSkips;
 pub(super) use fetch::{Destination, Fetch};
 use fetch::{FetchKey, Stage};
 pub(super) use index::fetch_without_op;
 use sends::RecentSends;
 
-/// A `get` that needs more memory than this has it populated on a worker, away from the heartbeats.
+/// A `get` that needs more memory than this, or has the heap grow by more, has it populated on a worker, away from the heartbeats.
 const ALLOCATED_AT_ONCE_BYTES: u64 = 1 << 20;
 
 /// What the directory has found for keys of one fetch, and their owners sorted by peer.
@@ -53,6 +57,7 @@ pub(super) struct Fetches {
     mailer: Mailer<Allocated>,
     running: FxHashMap<OpId, Fetch>,
     recent_sends: RecentSends,
+    direct_skips: DirectSkips,
     /// The owner of the last single key, which a speculative read asks for the next.
     likely_owner: Option<PeerId>,
     events: VecDeque<FetchEvent>,
@@ -60,8 +65,8 @@ pub(super) struct Fetches {
 
 impl Fetches {
     pub fn new(mailer: Mailer<Allocated>) -> Self {
-        let (running, recent_sends, events) = Default::default();
-        Self { mailer, running, recent_sends, likely_owner: None, events }
+        let (running, recent_sends, direct_skips, events) = Default::default();
+        Self { mailer, running, recent_sends, direct_skips, likely_owner: None, events }
     }
 
     pub fn poll_event(&mut self) -> Option<FetchEvent> {
@@ -76,7 +81,10 @@ impl Fetches {
         self.running.get_mut(&op)?.keys.get_mut(index as usize).filter(|key| key.stage == stage)
     }
 
-    pub fn skip(&self, cx: &mut Context, op: OpId, keys: &[Key], options: &FetchOptions) {
+    pub fn skip(&mut self, cx: &mut Context, op: OpId, keys: &[Key], options: &ReadOptions) {
+        if let Some(source) = &options.source {
+            self.direct_skips.insert(op, source.peer);
+        }
         self.recent_sends.skip(cx, op, keys, options);
     }
 
@@ -84,24 +92,93 @@ impl Fetches {
         for (key, view) in fetch.keys.iter().map_while(|key| Some((&key.key, key.view.as_ref()?))) {
             offers.end_relays_under(cx, key, view);
         }
-        let (answers, contacts) = index::look_up(cx, offers, &fetch);
+        let (answers, contacts) = match &fetch.options.source {
+            Some(source) => (direct::look_up(cx, source.peer, &fetch), vec![source.clone()]),
+            None => index::look_up(cx, offers, &fetch),
+        };
         if let [FetchKey { key, view: Some(view), .. }] = &fetch.keys[..]
             && let Some(owner) = self.likely_owner.filter(|_| answers.is_empty() && !fetch.options.relay)
             && view.device().is_host()
+            && fetch.options.source.is_none()
         {
             let name = OfferName { key: Key::clone(key), version: fetch.options.version };
             cx.reader.speculate(owner, op, name, view.len_bytes());
         }
-        (0..fetch.keys.len() as u32)
-            .filter(|index| answers.binary_search_by_key(index, |answer| answer.0).is_err())
-            .for_each(|index| fetch.resolve(cx, op, index));
+        let is_open = |index: &u32| answers.binary_search_by_key(index, |answer| answer.0).is_err();
+        resolve(cx, op, &fetch, &(0..fetch.keys.len() as u32).filter(is_open).collect::<SmallVec<[_; 4]>>());
         self.running.insert(op, fetch);
         if !answers.is_empty() {
             self.handle_resolved(cx, offers, Resolved { op, keys: answers, contacts });
         }
     }
 
+    /// The answer of a peer that was named as a source.
+    pub fn handle_direct(&mut self, cx: &mut Context, offers: &Offers, from: PeerId, answer: DirectAnswer) {
+        let (op, answers, implied) = match answer {
+            DirectAnswer::Resolved { op, answers, read } => (op, answers, read),
+            DirectAnswer::Skipped { op, first, count, failures } => {
+                return self.direct_skips.end_keys(cx, from, op, first, count, failures);
+            }
+        };
+        // An implied ask is for all that was found, and writes only host memory.
+        let expects = |fetch: &&Fetch| {
+            let may_land = |index: u32| {
+                let view = fetch.keys[index as usize].view.as_ref().filter(|_| !fetch.allocates);
+                implied.is_none() || view.is_some_and(|view| view.device().is_host())
+            };
+            answers.iter().all(|&(index, _): &Answer| fetch.is_at(index, Stage::Resolving) && may_land(index))
+        };
+        let source = self.running.get(&op).filter(expects).and_then(|fetch| fetch.options.source.clone());
+        match (source.filter(|source| source.peer == from), implied) {
+            (Some(source), _) => {
+                self.take_answers(cx, offers, Resolved { op, keys: answers, contacts: vec![source] }, implied)
+            }
+            (None, Some(read)) => {
+                direct::abandon(cx, from, op, read, &answers, error!(Cancelled, "the op was cancelled"))
+            }
+            (None, None) => {}
+        }
+    }
+
+    /// The ops that wait for an answer of their source, each with that.
+    pub fn awaited_sources(&self) -> impl Iterator<Item = (OpId, PeerId)> {
+        let awaited = |(&op, fetch): (&OpId, &Fetch)| {
+            let source = fetch.options.source.as_ref()?;
+            fetch.keys.iter().any(|key| key.stage == Stage::Resolving).then_some((op, source.peer))
+        };
+        self.running.iter().filter_map(awaited).chain(self.direct_skips.sources())
+    }
+
+    /// Fails the keys that wait for an answer of this peer.
+    pub fn handle_lost(&mut self, cx: &mut Context, owner: PeerId, cause: &Error) {
+        let mut ops: Vec<_> = self.awaited_sources().filter(|op| op.1 == owner).map(|op| op.0).collect();
+        ops.sort_unstable();
+        for op in ops {
+            let error = cause.context(format_args!("its source, peer {owner}"));
+            cx.reader.follow_up(owner, DirectRequest::Settle { op, is_cancelled: true });
+            self.direct_skips.fail(cx, op, &error);
+            self.fail_at_stage(cx, op, Stage::Resolving, &error);
+        }
+    }
+
+    /// The `wait` of a fetch with a source is over.
+    pub fn end_wait(&self, cx: &mut Context, op: OpId) {
+        if let Some(source) = self.running.get(&op).and_then(|fetch| fetch.options.source.as_ref()) {
+            cx.reader.follow_up(source.peer, DirectRequest::Settle { op, is_cancelled: false });
+        }
+    }
+
     pub fn handle_resolved(&mut self, cx: &mut Context, offers: &Offers, resolved: Resolved<Result<Found>>) {
+        self.take_answers(cx, offers, resolved, None);
+    }
+
+    fn take_answers(
+        &mut self,
+        cx: &mut Context,
+        offers: &Offers,
+        resolved: Resolved<Result<Found>>,
+        implied: Option<ReadId>,
+    ) {
         let Resolved { op, keys: answers, contacts } = resolved;
         let Some(&Fetch { allocates, pins, .. }) = self.running.get(&op) else { return };
         let mut keys = Vec::with_capacity(answers.len());
@@ -122,7 +199,7 @@ impl Fetches {
         match (pins, allocates) {
             (true, _) => self.events.push_back(FetchEvent::Pin(resolved)),
             (false, true) => self.allocate(cx, offers, resolved),
-            (false, false) => self.read(cx, offers, resolved),
+            (false, false) => self.read(cx, offers, resolved, implied),
         }
     }
 
@@ -136,7 +213,8 @@ impl Fetches {
         }
         let accelerator = if device.is_host() { None } else { Accelerator::open(device).ok() };
         let sizes = resolved.keys.iter().map(|(_, found)| found.spec.len_bytes());
-        let len_bytes = sizes.fold(0, u64::saturating_add);
+        let is_quick =
+            sizes.clone().fold(0, u64::saturating_add) <= ALLOCATED_AT_ONCE_BYTES && is_at_hand(sizes);
         let allocate = move || {
             let tensor = |(_, Found { spec, .. }): &(u32, Found)| match accelerator {
                 Some(accelerator) => Tensor::allocate_here(accelerator, spec),
@@ -150,7 +228,7 @@ impl Fetches {
                 let then = self.mailer.callback(|allocated| allocated);
                 accelerator.on_worker(move || then(allocate()));
             }
-            None if len_bytes <= ALLOCATED_AT_ONCE_BYTES => self.handle_allocated(cx, offers, allocate()),
+            None if is_quick => self.handle_allocated(cx, offers, allocate()),
             None => cx.connector.workers.offload(&self.mailer, allocate),
         }
     }
@@ -167,16 +245,24 @@ impl Fetches {
                 Err(error) => self.end_key(cx, (resolved.op, *index), Err(error)),
             }
         }
-        self.read(cx, offers, resolved);
+        self.read(cx, offers, resolved, None);
     }
 
-    fn read(&mut self, cx: &mut Context, offers: &Offers, Resolved { op, keys, contacts }: Resolved) {
+    fn read(
+        &mut self,
+        cx: &mut Context,
+        offers: &Offers,
+        Resolved { op, keys, contacts }: Resolved,
+        implied: Option<ReadId>,
+    ) {
         let mut owners: Vec<_> = contacts.into_iter().map(|contact| (contact, Vec::new())).collect();
         for (index, found) in keys {
             let fetch = self.running.get_mut(&op).filter(|fetch| fetch.is_at(index, Stage::Resolving));
             let Some(fetch) = fetch else { continue };
             match fetch.plan(index, &found, &mut owners) {
-                Ok(()) if fetch.keys.len() == 1 => self.likely_owner = likely_owner(&found),
+                Ok(()) if fetch.keys.len() == 1 && fetch.options.source.is_none() => {
+                    self.likely_owner = likely_owner(&found)
+                }
                 Ok(()) => {}
                 Err(error) => self.end_key(cx, (op, index), Err(error)),
             }
@@ -186,7 +272,11 @@ impl Fetches {
             if owner.peer == cx.connector.peer() {
                 pieces.iter_mut().for_each(|piece| piece.note_own_offer(|id| offers.view(id)));
             }
-            cx.reader.read(&owner, Origin { sink: ReadSink::Fetch, op, readers }, pieces);
+            let origin = Origin { sink: ReadSink::Fetch, op, readers };
+            match implied {
+                Some(read) => cx.reader.adopt(owner.peer, origin, read, pieces),
+                None => cx.reader.read(&owner, origin, pieces),
+            }
         }
     }
 
@@ -221,11 +311,13 @@ impl Fetches {
         let Some(retry) = key.retry.as_mut().filter(|retry| retry.has_failed) else {
             return self.end_key(cx, (op, index), Ok(()));
         };
-        match fetch.cancelled.clone().or(retry.end_attempt(is_waiting)) {
+        // A source has no other to stand in for it.
+        let loss = retry.loss.clone().filter(|_| fetch.options.source.is_some());
+        match fetch.cancelled.clone().or(retry.end_attempt(is_waiting)).or(loss) {
             Some(error) => self.end_key(cx, (op, index), Err(error)),
             None => {
                 key.stage = Stage::Resolving;
-                fetch.resolve(cx, op, index);
+                resolve(cx, op, fetch, &[index]);
             }
         }
     }
@@ -286,10 +378,16 @@ impl Fetches {
     }
 
     pub fn cancel(&mut self, cx: &mut Context, op: OpId, cancelled: &Error) {
+        self.direct_skips.fail(cx, op, cancelled);
         let Some(fetch) = self.running.get_mut(&op).filter(|fetch| fetch.cancelled.is_none()) else { return };
         fetch.cancelled = Some(cancelled.clone());
         let relaying = fetch.at_stage(Stage::Relaying);
-        cx.session.push(Request::Settle { op, indices: None });
+        match &fetch.options.source {
+            Some(source) => {
+                cx.reader.follow_up(source.peer, DirectRequest::Settle { op, is_cancelled: true })
+            }
+            None => cx.session.push(Request::Settle { op, indices: None }),
+        }
         self.fail_at_stage(cx, op, Stage::Resolving, cancelled);
         self.fail_at_stage(cx, op, Stage::Pinning, cancelled);
         relaying.into_iter().for_each(|index| self.end_relayed(cx, (op, index)));
@@ -300,7 +398,7 @@ impl Fetches {
     /// their `wait`. Keys that have their sources go on.
     pub fn handle_outage(&mut self, cx: &mut Context, outage: &Outage) {
         let mut failing = Vec::new();
-        for (&op, fetch) in &mut self.running {
+        for (&op, fetch) in self.running.iter_mut().filter(|(_, fetch)| fetch.options.source.is_none()) {
             fetch.outlasts_outage = (outage.is_new || fetch.outlasts_outage)
                 && outage.lasts
                 && (cx.session.leader().is_elected || fetch.is_waiting(cx.now));
@@ -311,10 +409,27 @@ impl Fetches {
 
     /// Asks a new connection for the keys that the last one has not answered, oldest first.
     pub fn resolve_again(&self, cx: &mut Context) {
-        let mut fetches: Vec<_> = self.running.iter().collect();
+        let mut fetches: Vec<_> =
+            self.running.iter().filter(|(_, fetch)| fetch.options.source.is_none()).collect();
         fetches.sort_unstable_by_key(|fetch| fetch.0);
         for (&op, fetch) in fetches {
-            fetch.at_stage(Stage::Resolving).into_iter().for_each(|index| fetch.resolve(cx, op, index));
+            resolve(cx, op, fetch, &fetch.at_stage(Stage::Resolving));
+        }
+    }
+}
+
+/// Asks the fetch's source, or else the directory, about these keys.
+fn resolve(cx: &mut Context, op: OpId, fetch: &Fetch, indices: &[u32]) {
+    match &fetch.options.source {
+        Some(source) => {
+            cx.ops
+                .set_deadline(op, fetch.deadline.filter(|_| fetch.is_waiting(cx.now) && !indices.is_empty()));
+            direct::resolve(cx, source, op, fetch, indices);
+        }
+        None => {
+            for &index in indices {
+                cx.session.push(Request::Resolve { op, wants: vec![fetch.want(cx.now, index)] });
+            }
         }
     }
 }

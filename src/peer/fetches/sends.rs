@@ -1,7 +1,7 @@
 //! What a reader owes the senders of a key when that key ends, and its skips.
 //!
 //! Each sender that it asked gets a report. If the key was sent in shards or replicas, the reader
-//! also counts, through the directory, as having skipped those that it did not need.
+//! also counts as having skipped those that it did not need: through the directory, or for unlisted ones at their sender.
 
 use std::collections::VecDeque;
 use std::hash::BuildHasher;
@@ -13,7 +13,8 @@ use crate::engine::Context;
 use crate::error::{Error, Result, ensure};
 use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::limits::{MESSAGE_ITEMS_MAX, REMEMBERED_MAX};
-use crate::peer::FetchOptions;
+use crate::peer::options::ReadOptions;
+use crate::wire::direct::DirectRequest;
 use crate::wire::directory::{Consumer, Found, KeyList, Keys, Located, Request};
 use crate::wire::message::ToOwner;
 
@@ -42,7 +43,7 @@ impl SendReport {
     }
 
     /// Returns the version that the key has read from sends, if it has.
-    pub fn send(mut self, cx: &mut Context, op: OpId, key: &Key, options: &FetchOptions) -> Option<u64> {
+    pub fn send(mut self, cx: &mut Context, op: OpId, key: &Key, options: &ReadOptions) -> Option<u64> {
         self.asked.sort_unstable();
         self.asked.dedup();
         for sources in self.asked.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
@@ -57,7 +58,7 @@ impl SendReport {
         read.sort_unstable_by_key(|source| (source.owner, source.offer));
         read.dedup_by_key(|source| (source.owner, source.offer));
         if options.readers == 1 {
-            for &Located { owner, offer, .. } in &read {
+            for &Located { owner, offer, .. } in read.iter().filter(|source| !source.flags.unlisted) {
                 cx.session.push(Request::Spent { owner, offer });
             }
         }
@@ -65,8 +66,16 @@ impl SendReport {
             let id = cx.ops.spare_id();
             let keys = Keys { op: id, first: 0, keys: KeyList::from_iter([key]), version: Some(version) };
             let consumer = Consumer { reader: cx.connector.peer(), op: Some(op), readers: options.readers };
-            let skip = Request::Skip { keys, consumer, read, wait: options.wait, patience: Duration::ZERO };
-            cx.session.push_until_answered(id, skip);
+            let wait = options.wait;
+            match read.iter().find(|source| source.flags.unlisted).map(|source| source.owner) {
+                Some(source) => {
+                    cx.reader.follow_up(source, DirectRequest::Skip { keys, consumer, read, wait })
+                }
+                None => {
+                    let skip = Request::Skip { keys, consumer, read, wait, patience: Duration::ZERO };
+                    cx.session.push_until_answered(id, skip);
+                }
+            }
         }
         Some(version)
     }
@@ -132,7 +141,7 @@ impl RecentSends {
         read.is_some_and(|&read| version.is_none_or(|named| named == read))
     }
 
-    pub fn skip(&self, cx: &mut Context, op: OpId, keys: &[Key], options: &FetchOptions) {
+    pub fn skip(&self, cx: &mut Context, op: OpId, keys: &[Key], options: &ReadOptions) {
         let consumer = Consumer { reader: cx.connector.peer(), op: None, readers: options.readers };
         let (version, patience, mut first) = (options.version, cx.connector.stall_timeout, 0);
         // Left on record, the skip of a key just read would take the next `send` of that name.
@@ -140,7 +149,12 @@ impl RecentSends {
         let runs = keys.chunk_by(|a, b| wait_for(a) == wait_for(b));
         for run in runs.flat_map(|run| run.chunks(MESSAGE_ITEMS_MAX)) {
             let (keys, wait) = (Keys { op, first, keys: run.iter().collect(), version }, wait_for(&run[0]));
-            cx.session.push(Request::Skip { keys, consumer, read: Vec::new(), wait, patience });
+            match &options.source {
+                Some(source) => {
+                    cx.reader.request(source, DirectRequest::Skip { keys, consumer, read: Vec::new(), wait })
+                }
+                None => cx.session.push(Request::Skip { keys, consumer, read: Vec::new(), wait, patience }),
+            }
             first += run.len() as u32;
         }
     }

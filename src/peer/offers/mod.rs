@@ -1,13 +1,18 @@
-//! A peer's offers, from `publish`, `send` or lending to their end. `serving` lets readers read them.
+//! A peer's offers, from `publish`, `send` or lending to their end. `serving` lets readers read them, also
+//! those that ask this peer for a key in place of the directory.
 //!
 //! An offer ends in one place, [`Offers::end_with`]. That removes it, so every later check fails, and has the server
 //! stop sending it. It needs no answer from anyone.
 
 mod by_key;
+mod choice;
 mod handoff;
 mod serving;
+mod skips;
 mod table;
+mod waiters;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,11 +24,13 @@ use crate::error::{Error, Result, error};
 use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::memory::View;
 use crate::progress::{KeyId, Mailer, Outcome};
-use crate::transfer::{LinkId, OfferSource, revoked};
+use crate::transfer::{LinkId, OfferSource, SourceAnswer, revoked};
 use crate::transport::OfferTable;
 use crate::wire::directory::{Consumer, ListingReason, OfferFlags, Request};
 use serving::{Serving, Unreported};
+use skips::PendingSkips;
 use table::{Listed, Offer, OfferMap};
+use waiters::Waiters;
 
 /// The work on the stream of an offer's view has ended.
 pub(crate) struct OfferReady(OfferId, ListingReason, Result<()>);
@@ -54,6 +61,12 @@ pub(super) struct Offers {
     /// The keys of fetches whose relay has been listed, or will not be.
     relayed: Vec<KeyId>,
     has_lent_device_memory: bool,
+    /// It has made an unlisted offer, or been named as a source. Only then does it keep track of what that takes.
+    is_a_source: bool,
+    waiters: Waiters,
+    skips: PendingSkips,
+    /// For the readers of skips, until the server takes them.
+    answers: VecDeque<SourceAnswer>,
 }
 
 fn withdrawn() -> Error {
@@ -62,9 +75,19 @@ fn withdrawn() -> Error {
 
 impl Offers {
     pub fn new(shared: Option<Arc<OfferTable>>, mailer: Mailer<OfferReady>) -> Self {
-        let (ops, unreported, revoked, relayed) = Default::default();
-        let map = OfferMap::new(shared);
-        Self { mailer, map, ops, unreported, revoked, relayed, has_lent_device_memory: false }
+        Self {
+            mailer,
+            map: OfferMap::new(shared),
+            ops: FxHashMap::default(),
+            unreported: FxHashMap::default(),
+            revoked: FxHashMap::default(),
+            relayed: Vec::new(),
+            has_lent_device_memory: false,
+            is_a_source: false,
+            waiters: Waiters::default(),
+            skips: PendingSkips::default(),
+            answers: VecDeque::new(),
+        }
     }
 
     pub fn source<'a>(&'a mut self, cx: &'a mut Context) -> impl OfferSource + 'a {
@@ -107,14 +130,18 @@ impl Offers {
         options: &OfferOptions,
     ) {
         let meta = Arc::from(options.meta.as_slice());
-        let flags = OfferFlags { sent: ttl.is_some(), replica: options.replica, ..OfferFlags::default() };
+        let (sent, replica, unlisted) = (ttl.is_some(), options.replica, !options.listed);
+        let flags = OfferFlags { sent, replica, unlisted, ..OfferFlags::default() };
+        self.is_a_source |= unlisted;
         let add = |(index, (key, view))| {
             let offer = Offer::new(key, options.version, view, flags, Arc::clone(&meta));
             self.add(cx, offer, (op, index), ListingReason::New)
         };
-        let offers = (0..).zip(batch).map(add).collect();
-        self.ops.insert(op, OfferOp { offers, left: Vec::new() });
-        cx.ops.set_deadline(op, ttl.and_then(|ttl| cx.deadline(ttl)));
+        let offers = (0..).zip(batch).filter_map(add).collect();
+        if cx.ops.verb(op).is_some() {
+            self.ops.insert(op, OfferOp { offers, left: Vec::new() });
+            cx.ops.set_deadline(op, ttl.and_then(|ttl| cx.deadline(ttl)));
+        }
     }
 
     pub fn relay(&mut self, cx: &mut Context, Relay { waiter, key, version, epoch, view }: Relay) {
@@ -123,23 +150,64 @@ impl Offers {
         self.add(cx, offer, waiter, ListingReason::Relayed(epoch));
     }
 
-    /// Device memory is announced only once the work on the caller's stream has ended.
-    fn add(&mut self, cx: &mut Context, offer: Offer, waiter: KeyId, reason: ListingReason) -> OfferId {
-        let (id, readiness) = (cx.new_offer_id(), offer.view.readiness());
-        if readiness.outcome() == Some(Ok(())) {
-            cx.session.push(offer.announcement(id, reason));
-        } else {
-            readiness.clone().when_ready(self.mailer.callback(move |ready| OfferReady(id, reason, ready)));
+    /// Device memory is offered only once the work on the caller's stream has ended.
+    fn add(
+        &mut self,
+        cx: &mut Context,
+        offer: Offer,
+        waiter: KeyId,
+        reason: ListingReason,
+    ) -> Option<OfferId> {
+        if self.is_a_source
+            && let Err(clash) = choice::check_clash(&self.map, &offer)
+        {
+            cx.ops.let_go(offer.view);
+            self.end_waiter(cx, waiter, offer.flags, Outcome::Failed(clash));
+            return None;
         }
+        let (id, readiness) = (cx.new_offer_id(), offer.view.readiness().clone());
         self.map.insert(id, Offer { waiter: Some(waiter), ..offer });
-        id
+        if readiness.outcome() == Some(Ok(())) {
+            self.handle_ready(cx, OfferReady(id, reason, Ok(())));
+        } else {
+            readiness.when_ready(self.mailer.callback(move |ready| OfferReady(id, reason, ready)));
+        }
+        Some(id)
     }
 
     pub fn handle_ready(&mut self, cx: &mut Context, OfferReady(id, reason, ready): OfferReady) {
         match (self.map.get(id), ready) {
+            (Some(offer), Ok(())) if offer.flags.unlisted => self.make_visible(cx, id, Listed::Unlisted),
             (Some(offer), Ok(())) => cx.session.push(offer.announcement(id, reason)),
             (_, Err(error)) => self.end(cx, &[id], &error),
             (None, Ok(())) => {}
+        }
+    }
+
+    /// From here on readers find an offer by its key.
+    fn make_visible(&mut self, cx: &mut Context, id: OfferId, listed: Listed) {
+        let offer = self.map.get_mut(id).expect("the caller has seen it");
+        offer.listed = listed;
+        let (flags, version) = (offer.flags, offer.version);
+        let key = self.is_a_source.then(|| Key::clone(&offer.key));
+        if let Some(waiter) = offer.waiter.take_if(|_| !flags.sent) {
+            self.end_waiter(cx, waiter, flags, Outcome::done(Some(version)));
+        }
+        let Some(key) = key else { return };
+        self.share_answer(cx, &key);
+        self.waiters.wake(&key);
+        self.skips.expire(cx.now);
+        let source = || self.map.get(id).expect("just seen").locate(cx.connector.peer(), id);
+        for consumer in self.skips.apply(&key, version, source) {
+            // Its reader has long had its answer.
+            let _ = self.count_skip(cx, id, consumer);
+        }
+    }
+
+    /// Brings the offer table's answer for a key up to date.
+    fn share_answer(&self, cx: &Context, key: &str) {
+        if let Some(table) = cx.connector.offer_table().filter(|_| self.is_a_source) {
+            table.set_answer(key, choice::fixed_answer(&self.map, cx.connector.peer(), key).as_ref());
         }
     }
 
@@ -153,26 +221,28 @@ impl Offers {
 
     /// Announces the offers that this leader has not confirmed, which for a new one are all. Returns the others.
     pub fn restate(&mut self, cx: &mut Context, is_new_leader: bool) -> Vec<OfferId> {
-        let (mut kept, mut relays) = (Vec::new(), Vec::new());
+        let (mut kept, mut relays, mut hidden) = (Vec::new(), Vec::new(), Vec::new());
         for (id, offer) in self.map.iter_mut().filter(|(_, offer)| !offer.is_closing()) {
             match offer.listed {
-                Listed::Never | Listed::NotYet => {}
+                Listed::Never | Listed::NotYet | Listed::Unlisted => {}
                 Listed::Yes if !is_new_leader => kept.push(id),
                 // Its original may have been published anew with other bytes, which it cannot tell.
                 Listed::Yes if offer.flags.relay => relays.push(id),
                 Listed::Yes | Listed::Earlier => {
                     offer.listed = Listed::Earlier;
+                    hidden.extend(self.is_a_source.then(|| Key::clone(&offer.key)));
                     cx.session.push(offer.announcement(id, ListingReason::Again));
                 }
             }
         }
+        hidden.iter().for_each(|key| self.share_answer(cx, key));
         self.end(cx, &relays, &withdrawn());
         kept
     }
 
     pub fn handle_announced(&mut self, cx: &mut Context, results: Vec<(OfferId, Result<()>)>) {
         for (id, result) in results {
-            let Some(offer) = self.map.get_mut(id).filter(|offer| !offer.is_lent()) else { continue };
+            let Some(offer) = self.map.get(id).filter(|offer| offer.is_announced()) else { continue };
             if let Err(error) = result {
                 if offer.listed == Listed::Earlier {
                     tracing::warn!(key = ?offer.key, %error, "the restarted node refused an offer");
@@ -180,19 +250,16 @@ impl Offers {
                 self.end(cx, &[id], &error);
                 continue;
             }
-            offer.listed = Listed::Yes;
-            let (flags, outcome) = (offer.flags, Outcome::done(Some(offer.version)));
-            if let Some(waiter) = offer.waiter.take_if(|_| !flags.sent) {
-                self.end_waiter(cx, waiter, flags, outcome);
-            }
+            self.make_visible(cx, id, Listed::Yes);
         }
     }
 
     /// Offers that the directory has listed stay.
     pub fn handle_outage(&mut self, cx: &mut Context, error: &Error) {
-        let unlisted = self.map.iter_mut().filter(|(_, offer)| offer.listed == Listed::NotYet);
-        let unlisted: Vec<_> = unlisted.map(|(id, _)| id).collect();
-        self.end(cx, &unlisted, error);
+        let waiting =
+            self.map.iter_mut().filter(|(_, offer)| offer.listed == Listed::NotYet && offer.is_announced());
+        let waiting: Vec<_> = waiting.map(|(id, _)| id).collect();
+        self.end(cx, &waiting, error);
     }
 
     pub fn count_skip(&mut self, cx: &mut Context, id: OfferId, consumer: Consumer) -> Result<()> {
@@ -213,7 +280,7 @@ impl Offers {
     ) {
         cx.ops.await_draining();
         cx.ops.set_deadline(op, cx.deadline(grace));
-        let (mut offers, mut left, mut ending) = (Vec::new(), Vec::with_capacity(keys.len()), Vec::new());
+        let (mut offers, mut left) = (Vec::new(), Vec::with_capacity(keys.len()));
         for (index, key) in (0..).zip(keys) {
             let first = offers.len();
             offers.extend(self.map.of_key(key, version).map(|(id, _)| id));
@@ -223,12 +290,19 @@ impl Offers {
             for &id in &offers[first..] {
                 let offer = self.map.get_mut(id).expect("just found");
                 offer.withdrawals.push((op, index));
-                ending.extend((grace.is_zero() || !offer.is_in_use()).then_some(id));
-                self.map.unshare(id);
-                cx.session.push(Request::Retract { offers: vec![id] });
+                if offer.is_announced() {
+                    cx.session.push(Request::Retract { offers: vec![id] });
+                }
             }
+            self.share_answer(cx, key);
         }
         if !offers.is_empty() {
+            if !grace.is_zero() {
+                self.map.recall(&offers);
+            }
+            let ends_now =
+                |&id: &OfferId| grace.is_zero() || self.map.get(id).is_some_and(|offer| !offer.is_in_use());
+            let ending: Vec<_> = offers.iter().copied().filter(ends_now).collect();
             self.ops.insert(op, OfferOp { offers, left });
             self.end(cx, &ending, &withdrawn());
         }
@@ -290,7 +364,8 @@ impl Offers {
             let is_taken = offer.handoff.as_ref().is_some_and(|handoff| handoff.is_full());
             self.revoked.insert(id, if is_taken { handoff::taken() } else { revoked() });
         }
-        if !offer.is_closing() && !offer.is_lent() {
+        self.share_answer(cx, &offer.key);
+        if !offer.is_closing() && offer.is_announced() {
             cx.session.push(Request::Retract { offers: vec![id] });
         }
         if let Some(waiter) = offer.waiter {

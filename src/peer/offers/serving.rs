@@ -1,21 +1,33 @@
-//! A peer's offers as an [`OfferSource`]: who may read them, and what a read of a `send` takes.
+//! A peer's offers as an [`OfferSource`]: who may read them, what a read of a `send` takes, and the answers to
+//! readers that ask for a key.
+
+use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Offers;
+use super::choice::{self, Choice};
+use super::waiters::{Requester, Wants};
+use crate::directory::SkipReach;
 use crate::engine::Context;
-use crate::error::{Error, Result, ensure, error};
-use crate::id::{OfferId, OpId, PeerId};
+use crate::error::{Error, Result, error};
+use crate::id::{OfferId, OpId, PeerId, ReadId};
+use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::device::Readiness;
 use crate::progress::Traffic;
-use crate::transfer::{Admitted, Asker, LinkId, OfferSource, Remote, Schedule, revoked};
-use crate::wire::directory::Consumer;
+use crate::transfer::{Admitted, Asker, LinkId, OfferSource, Remote, Schedule, SourceAnswer, revoked};
+use crate::wire::direct::{DirectAnswer, DirectRequest};
+use crate::wire::directory::{Consumer, Keys, Located, Want};
 use crate::wire::message::{Ask, OfferName, ToOwner};
 
 /// The sends that the reader of one link has consumed and not yet reported on, each with its fetch.
 pub(super) struct Unreported {
     pub reader: PeerId,
     pub sends: FxHashSet<(OfferId, OpId)>,
+}
+
+fn no_lease() -> Error {
+    error!(Unavailable, "it has lost the node, and grants nothing without a lease")
 }
 
 pub(super) struct Serving<'a>(pub &'a mut Offers, pub &'a mut Context);
@@ -28,6 +40,105 @@ impl Serving<'_> {
             }
         }
         self.0.review(self.1, &sends.iter().map(|send| send.0).collect::<Vec<_>>());
+    }
+
+    fn handle_request(&mut self, Remote { link, reader, .. }: Remote, request: DirectRequest) -> Result<()> {
+        request.check()?;
+        self.0.is_a_source = true;
+        match request {
+            DirectRequest::Resolve { op, readers, implied, wants } => {
+                let consumer = Consumer { reader, op: Some(op), readers };
+                self.0.waiters.add(Requester { link, op, consumer, implied }, wants);
+            }
+            DirectRequest::Settle { op, is_cancelled: true } => self.0.waiters.forget(link, Some(op)),
+            DirectRequest::Settle { op, is_cancelled: false } => self.0.waiters.settle(link, op),
+            DirectRequest::Skip { keys: Keys { op, first, keys, version }, consumer, read, wait } => {
+                let consumer = Consumer { reader, ..consumer };
+                let refusal =
+                    |(index, key)| Some((index, self.skip(key, version, consumer, &read, wait).err()?));
+                let failures = (first..).zip(keys.iter()).filter_map(refusal).collect();
+                let answer = DirectAnswer::Skipped { op, first, count: keys.len() as u32, failures };
+                self.0.answers.extend(consumer.op.is_none().then_some(SourceAnswer {
+                    link,
+                    answer,
+                    implied: None,
+                }));
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts a reader at the sends of a key's newest version that has any, or else at those to come.
+    fn skip(
+        &mut self,
+        key: &str,
+        version: Option<u64>,
+        consumer: Consumer,
+        read: &[Located],
+        wait: Duration,
+    ) -> Result<()> {
+        let (Self(offers, cx), mut reach) = (self, SkipReach::new(version, read));
+        let owner = cx.connector.peer();
+        let standing =
+            offers.map.of_key(key, version).rev().filter(|(_, offer)| offer.is_visible() && offer.stands());
+        let reached = standing.filter(|(id, offer)| reach.extend(offer.version, offer.locate(owner, *id)));
+        for id in reached.map(|(id, _)| id).collect::<Vec<_>>() {
+            offers.count_skip(cx, id, consumer)?;
+        }
+        offers.skips.expire(cx.now);
+        let Some(wait) = reach.pending_for(wait) else { return Ok(()) };
+        offers.skips.insert(key.into(), consumer, reach, cx.deadline(wait))
+    }
+
+    /// `None` if the key is to wait.
+    fn choose(&self, want: &Want, consumer: Consumer) -> Option<Result<Choice>> {
+        let (map, owner) = (&self.0.map, self.1.connector.peer());
+        let needs_lease = |choice: &Choice| choice.found.sources.iter().any(|source| !source.flags.unlisted);
+        match choice::choose(map, owner, want, consumer) {
+            Ok(Some(choice)) if needs_lease(&choice) && !self.1.session.has_lease() => Some(Err(no_lease())),
+            Ok(None) if want.wait.is_zero() => Some(Err(choice::absence(map, owner, want))),
+            chosen => chosen.transpose(),
+        }
+    }
+
+    /// Answers the keys that it can, and parks the others.
+    fn resolve(&mut self, requester: Requester, wants: Wants) -> Option<SourceAnswer> {
+        let Requester { link, op, consumer, implied } = requester;
+        let (mut answers, mut pieces, mut first, mut len_bytes) = (Vec::new(), Vec::new(), None, 0u64);
+        for (position, want) in wants {
+            let index = want.index;
+            match self.choose(&want, consumer) {
+                Some(Ok(choice)) => {
+                    if !choice.found.sources[0].flags.sent {
+                        self.0.share_answer(self.1, &want.key);
+                    }
+                    first.get_or_insert(position);
+                    len_bytes = len_bytes.saturating_add(choice.len_bytes);
+                    pieces.extend(choice.pieces);
+                    answers.push((index, Ok(choice.found)));
+                }
+                Some(Err(error)) => answers.push((index, Err(error))),
+                None => answers.extend(
+                    self.0.waiters.park(requester, position, want).err().map(|error| (index, Err(error))),
+                ),
+            }
+        }
+        let implied =
+            implied.zip(first).filter(|_| pieces.len() <= MESSAGE_ITEMS_MAX).map(|(implied, first)| Ask {
+                read: ReadId(implied.first_read.0.wrapping_add(first)),
+                op,
+                readers: consumer.readers,
+                inline: true,
+                len_bytes,
+                reaches_unmapped: implied.reaches_unmapped,
+                target_device: None,
+                pieces,
+            });
+        (!answers.is_empty()).then(|| SourceAnswer {
+            link,
+            answer: DirectAnswer::Resolved { op, answers, read: None },
+            implied,
+        })
     }
 }
 
@@ -58,10 +169,15 @@ impl OfferSource for Serving<'_> {
     ) -> impl Iterator<Item = Result<Admitted>> {
         let has_lease = self.1.session.has_lease();
         offers.map(move |id| {
-            let offer = self.0.map.get_mut(id).filter(|offer| !offer.is_closing());
+            let offer = self.0.map.get(id).filter(|offer| !offer.is_closing());
             let offer = offer.ok_or_else(|| error!(NotFound, "it is no longer offered"))?;
-            let may_grant = has_lease || offer.is_lent();
-            ensure!(may_grant, Unavailable, "it has lost the node, and grants nothing without a lease");
+            if offer.is_announced() && !has_lease {
+                return Err(no_lease());
+            }
+            if asker.shares_memory {
+                self.0.map.restore(id, offer);
+            }
+            let offer = self.0.map.get_mut(id).expect("just found");
             if let Some(handoff) = &offer.handoff {
                 handoff.admits(asker.consumer)?;
             }
@@ -89,6 +205,28 @@ impl OfferSource for Serving<'_> {
             self.0.unreported.entry(link).or_insert(unreported).sends.insert((id, op));
         }
         Ok(())
+    }
+
+    fn vouches_for(&self, id: OfferId) -> bool {
+        self.0.map.get(id).is_some()
+    }
+
+    fn end_holds(&mut self, offers: &[OfferId]) {
+        for &id in offers {
+            if let Some(offer) = self.0.map.get_mut(id) {
+                offer.is_held = false;
+            }
+        }
+        self.0.review(self.1, offers);
+    }
+
+    fn poll_answer(&mut self) -> Option<SourceAnswer> {
+        while let Some((requester, wants)) = self.0.waiters.pop_due() {
+            if let Some(answer) = self.resolve(requester, wants) {
+                return Some(answer);
+            }
+        }
+        self.0.answers.pop_front()
     }
 
     fn end_grants(&mut self, offers: &[OfferId], consumer: Consumer) -> bool {
@@ -122,9 +260,11 @@ impl OfferSource for Serving<'_> {
         self.0.map.of_key(key, *version).next_back().filter(|(_, offer)| !offer.flags.sent).map(|(id, _)| id)
     }
 
-    fn handle_message(&mut self, Remote { link, reader, .. }: Remote, message: ToOwner) -> Result<()> {
-        let ToOwner::Report { op, offers, result } = message else {
-            return Err(error!(Io, "it took this peer for a store"));
+    fn handle_message(&mut self, from @ Remote { link, reader, .. }: Remote, message: ToOwner) -> Result<()> {
+        let (op, offers, result) = match message {
+            ToOwner::Report { op, offers, result } => (op, offers, result),
+            ToOwner::Direct(request) => return self.handle_request(from, request),
+            _ => return Err(error!(Io, "it took this peer for a store")),
         };
         let Some(Unreported { sends, .. }) = self.0.unreported.get_mut(&link) else { return Ok(()) };
         let sends = offers.into_iter().filter_map(|offer| sends.take(&(offer, op))).collect();
@@ -134,6 +274,7 @@ impl OfferSource for Serving<'_> {
     }
 
     fn handle_lost(&mut self, Remote { link, reader, .. }: Remote, cause: &Error) -> bool {
+        self.0.waiters.forget(link, None);
         let sends: Vec<_> = self.0.unreported.remove(&link).into_iter().flat_map(|owed| owed.sends).collect();
         let owed = !sends.is_empty();
         let lost = error!(PeerLost, "its reader, peer {reader}, was lost before it had confirmed: {cause}");

@@ -1,4 +1,4 @@
-//! A peer's offers, by id and by key. The small published ones are in its shared offer table too.
+//! A peer's offers, by id and by key. The published ones are in its shared offer table too.
 
 use std::hash::BuildHasher;
 use std::sync::Arc;
@@ -7,12 +7,12 @@ use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::by_key::ByKey;
 use super::handoff::Handoff;
-use crate::id::{Key, OfferId};
+use crate::id::{Key, OfferId, PeerId};
 use crate::memory::View;
 use crate::memory::device::UseGuard;
 use crate::progress::KeyId;
-use crate::transport::OfferTable;
-use crate::wire::directory::{Listing, ListingReason, OfferFlags, Request};
+use crate::transport::{OfferTable, Terms};
+use crate::wire::directory::{Listing, ListingReason, Located, OfferFlags, Request};
 
 /// What the directory knows of an offer.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -23,6 +23,8 @@ pub(super) enum Listed {
     Yes,
     /// An earlier leader had it, and the present one has not confirmed it.
     Earlier,
+    /// It is for the readers that name this peer as their source.
+    Unlisted,
 }
 
 pub(super) struct Offer {
@@ -37,6 +39,8 @@ pub(super) struct Offer {
     pub listed: Listed,
     /// Pieces that readers have been granted and have not finished.
     pub grants: u32,
+    /// Readers that have claimed it in the offer table are still copying it.
+    pub is_held: bool,
     /// Held by whatever may be reading its device memory.
     pub guard: Option<Arc<UseGuard>>,
     pub handoff: Option<Box<Handoff>>,
@@ -55,6 +59,7 @@ impl Offer {
             waiter: None,
             listed: Listed::NotYet,
             grants: 0,
+            is_held: false,
             guard: None,
             handoff: flags.sent.then(Box::default),
             withdrawals: Vec::new(),
@@ -69,14 +74,45 @@ impl Offer {
         !self.withdrawals.is_empty()
     }
 
+    /// Whether the directory hears of it.
+    pub fn is_announced(&self) -> bool {
+        !self.is_lent() && !self.flags.unlisted
+    }
+
+    /// Whether a reader that names this peer as its source finds it.
+    pub fn is_visible(&self) -> bool {
+        matches!(self.listed, Listed::Yes | Listed::Unlisted) && !self.is_closing()
+    }
+
+    /// Whether a new reader may yet read it.
+    pub fn stands(&self) -> bool {
+        !self.is_closing() && !self.handoff.as_ref().is_some_and(|handoff| handoff.is_full())
+    }
+
+    fn all_flags(&self) -> OfferFlags {
+        let layout = self.view.layout();
+        OfferFlags { shard: layout.is_shard(), reorderable: layout.is_reorderable(), ..self.flags }
+    }
+
+    pub fn locate(&self, owner: PeerId, offer: OfferId) -> Located {
+        Located { owner, offer, region: self.view.layout().footprint().region, flags: self.all_flags() }
+    }
+
+    /// `None` if readers must ask for it.
+    fn terms(&self) -> Option<Terms> {
+        (!self.is_lent() && !self.flags.sent)
+            .then(|| Terms { needs_lease: self.is_announced(), counts_uses: false })
+    }
+
     pub fn is_in_use(&self) -> bool {
-        self.grants > 0 || self.handoff.as_ref().is_some_and(|handoff| handoff.awaits_report())
+        self.grants > 0
+            || self.is_held
+            || self.handoff.as_ref().is_some_and(|handoff| handoff.awaits_report())
     }
 
     pub fn announcement(&self, offer: OfferId, reason: ListingReason) -> Request {
         let (key, layout, meta) = (Key::clone(&self.key), self.view.layout(), self.meta.to_vec());
-        let flags =
-            OfferFlags { shard: layout.is_shard(), reorderable: layout.is_reorderable(), ..self.flags };
+        let flags = self.all_flags();
         let listing =
             Listing { offer, key, version: self.version, footprint: layout.footprint(), flags, meta, reason };
         Request::Announce { listings: vec![listing] }
@@ -130,23 +166,32 @@ impl OfferMap {
         if !offer.is_lent() {
             self.by_key.insert(FxBuildHasher.hash_one(&*offer.key), (offer.version, id));
         }
-        if let Some(shared) = self.shared.as_ref().filter(|_| !offer.is_lent() && !offer.flags.sent) {
-            shared.insert(id, &offer.view);
+        if let (Some(shared), Some(terms)) = (&self.shared, offer.terms()) {
+            shared.insert(id, &offer.view, terms);
         }
         self.by_id.insert(id, Box::new(offer));
     }
 
-    /// From here on, readers must ask for it.
-    pub fn unshare(&self, id: OfferId) {
-        if let Some(shared) = &self.shared {
-            shared.remove(id);
+    /// A reader has had to ask for an offer that is not closing.
+    pub fn restore(&self, id: OfferId, offer: &Offer) {
+        if let (Some(shared), Some(terms)) = (&self.shared, offer.terms()) {
+            shared.restore(id, &offer.view, terms);
+        }
+    }
+
+    /// From here on readers must ask for the offers, and those that are being copied are held.
+    pub fn recall(&mut self, ids: &[OfferId]) {
+        for id in self.shared.iter().flat_map(|shared| shared.recall(ids)) {
+            self.by_id.get_mut(&id).expect("it is one of these").is_held = true;
         }
     }
 
     pub fn remove(&mut self, id: OfferId) -> Option<Box<Offer>> {
         let offer = self.by_id.remove(&id)?;
+        if let (Some(shared), Some(_)) = (&self.shared, offer.terms()) {
+            shared.remove(id);
+        }
         if !offer.is_lent() {
-            self.unshare(id);
             self.by_key.remove(FxBuildHasher.hash_one(&*offer.key), (offer.version, id));
         }
         Some(offer)

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::error::{Error, Result, ensure, error};
-use crate::limits::{COPIES_MAX, DEFAULT_TIME, check_offer};
+use crate::limits::{COPIES_MAX, DEFAULT_TIME, check_count, check_offer};
 use crate::placement::Selector;
 
 /// What `put` does with a key and version that is already offered or stored.
@@ -96,9 +96,7 @@ impl PutOptions {
     pub(crate) fn check(&self) -> Result<()> {
         let copies = self.copies;
         ensure!(copies > 0, InvalidArgument, "copies must be at least 1");
-        if copies > COPIES_MAX {
-            return Err(error!(LimitExceeded, "{copies} copies are more than the limit of {COPIES_MAX}"));
-        }
+        check_count(copies, "copies", COPIES_MAX)?;
         check_offer(self.version, &self.meta)
     }
 }

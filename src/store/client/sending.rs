@@ -10,10 +10,10 @@ use crate::error::{Error, Result, error};
 use crate::id::{OfferId, OpId};
 use crate::layout::{Batch, DType, SgList};
 use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::limits::SMALL_BYTES_MAX;
 use crate::memory::copy::{self, Stores};
 use crate::memory::{Tensor, View};
 use crate::progress::KeyId;
-use crate::transfer::INLINE_BYTES_MAX;
 use crate::transport::{Completion, Download, spread};
 use crate::wire::store::{ItemAnswer, PutItem, PutSource, StoreAnswer, ToStore};
 
@@ -50,7 +50,7 @@ impl Client {
         put.transports.insert(transport);
         let len_bytes =
             indices.iter().map(|&index| put.items[index as usize].len_bytes).fold(0, u64::saturating_add);
-        let inline = may_inline && len_bytes <= INLINE_BYTES_MAX;
+        let inline = may_inline && len_bytes <= SMALL_BYTES_MAX;
         indices.chunks(MESSAGE_ITEMS_MAX).for_each(|chunk| self.send_items(cx, op, chunk, inline));
     }
 

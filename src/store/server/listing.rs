@@ -71,11 +71,8 @@ impl Server {
             return self.answer(*ticket, Err(error));
         }
         self.announced.insert(id, *ticket);
-        // Only `unlist` takes such a value's memory, and the store need not know when it is read.
-        if !(params.evictable || params.ttl.is_some() || self.storage.spills())
-            && let (Some(offer_table), Ok(view)) = (cx.connector.offer_table(), self.view(id))
-        {
-            offer_table.insert(id, &view);
+        if let (Some(offer_table), Ok(view)) = (cx.connector.offer_table(), self.view(id)) {
+            offer_table.insert(id, &view, self.terms(id));
         }
         let listing = Listing {
             offer: id,
@@ -98,13 +95,6 @@ impl Server {
         cx.session.push(Request::Announce { listings: vec![listing] });
     }
 
-    fn unlist(&mut self, cx: &Context, id: OfferId) {
-        if let Some(offer_table) = cx.connector.offer_table() {
-            offer_table.remove(id);
-        }
-        self.table.unlist(id);
-    }
-
     pub fn handle_reply(&mut self, cx: &mut Context, links: &mut transfer::Server, reply: Reply) {
         match reply {
             Reply::Announced { results, .. } => {
@@ -115,7 +105,7 @@ impl Server {
             }
             Reply::Replaced { old, new } => self.successors.insert(old, new),
             Reply::Revoke { confirm_id, offers } => {
-                offers.into_iter().for_each(|id| self.unlist(cx, id));
+                offers.into_iter().for_each(|id| self.table.unlist(id));
                 cx.session.confirm(confirm_id, Vec::new());
             }
             Reply::Hold { confirm_id, offers, time } => {
@@ -133,11 +123,11 @@ impl Server {
             && let Err(error) = &result
         {
             tracing::debug!(%error, "the restarted leader refused a value");
-            self.unlist(cx, id);
+            self.table.unlist(id);
         }
         let Some(ticket) = self.announced.remove(&id) else { return };
         match result {
-            Err(_) => self.unlist(cx, id),
+            Err(_) => self.table.unlist(id),
             // It has expired while it waited for the answer.
             Ok(()) if !self.table.is_listed(id) => cx.session.push(Request::Retract { offers: vec![id] }),
             Ok(()) => {}
@@ -156,12 +146,12 @@ impl Server {
     }
 
     /// Fails the puts that wait for the leader.
-    pub fn handle_outage(&mut self, cx: &Context, outage: &Outage) {
+    pub fn handle_outage(&mut self, outage: &Outage) {
         for (id, ticket) in std::mem::take(&mut self.announced) {
             // A leader that has just been lost may have let the value replace an older one, so it stays until a
             // leader has said whether it knows of it.
             if !outage.is_new {
-                self.unlist(cx, id);
+                self.table.unlist(id);
             }
             self.table.release(id);
             self.answer(ticket, Err(outage.error.context("the store cannot list it")));

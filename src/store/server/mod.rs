@@ -13,6 +13,7 @@ use std::time::Instant;
 
 use rustc_hash::FxHashMap;
 
+use super::evictor::UnaskedReaders;
 use super::successors::Successors;
 use super::{JobResult, Table, TableEvent};
 use crate::engine::Context;
@@ -23,6 +24,7 @@ use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::View;
 use crate::progress::Mailer;
 use crate::transfer::{self, LinkId, OfferSource, Origin, Piece, PieceEnd, ReadSink, Remote};
+use crate::transport::{OfferTable, Terms};
 use crate::wire::directory::{Contact, Request, Usage};
 use crate::wire::message::ToReader;
 use crate::wire::store::{FromStore, ItemAnswer, PutItem, PutParams, PutSource, StoreAnswer, ToStore};
@@ -84,14 +86,29 @@ pub(crate) struct Server {
     reported: Usage,
 }
 
+impl UnaskedReaders for Arc<OfferTable> {
+    fn recall(&self, id: OfferId) -> bool {
+        !OfferTable::recall(self, &[id]).is_empty()
+    }
+}
+
 fn gone() -> Error {
     error!(NotFound, "it is no longer stored")
 }
 
 impl Server {
-    pub fn new(storage: Storage, keeps_names: bool, mailer: Mailer<JobResult>) -> Self {
+    pub fn new(
+        storage: Storage,
+        keeps_names: bool,
+        offer_table: Option<&Arc<OfferTable>>,
+        mailer: Mailer<JobResult>,
+    ) -> Self {
+        let mut table = storage.new_table();
+        if let Some(offer_table) = offer_table {
+            table.set_readers(Box::new(Arc::clone(offer_table)));
+        }
         Self {
-            table: storage.new_table(),
+            table,
             storage,
             mailer,
             mappings: Mappings::default(),
@@ -122,12 +139,25 @@ impl Server {
         self.storage.arena.view(offset, spec)
     }
 
+    /// For a value's entry in the offer table.
+    fn terms(&self, id: OfferId) -> Terms {
+        Terms { needs_lease: true, counts_uses: self.storage.spills() || self.table.is_evictable(id) }
+    }
+
+    /// Catches up on what has been read unasked, before anything else is used or evicted.
+    fn count_uses(&mut self, cx: &Context) {
+        if let Some(offer_table) = cx.connector.offer_table() {
+            offer_table.take_uses(|id| self.table.touch(id));
+        }
+    }
+
     fn answer(&mut self, Ticket { link, op, index }: Ticket, result: Result<StoreAnswer>) {
         self.answers.entry((link, op)).or_default().push((index, result));
     }
 
     fn handle_request(&mut self, cx: &mut Context, from: Remote, request: ToStore) -> Result<()> {
         request.check()?;
+        self.count_uses(cx);
         let ticket = |op, index| Ticket { link: from.link, op, index };
         match request {
             ToStore::Reserve { .. } | ToStore::Pin { .. } if !from.transport.shares_memory() => {

@@ -1,4 +1,4 @@
-//! The store as an [`OfferSource`]. A grant is a use of its value, so it is never revoked.
+//! The store as an [`OfferSource`]. A grant or a claim is a use of its value, so it is never revoked.
 //!
 //! A read may name more than the store's memory holds. So it is answered for what is in memory, or for a few values
 //! once they have been loaded, and the reader is told to ask again for the rest.
@@ -40,6 +40,7 @@ pub(super) struct Serving<'a>(pub &'a mut Server, pub &'a mut Context);
 
 impl OfferSource for Serving<'_> {
     fn schedule(&mut self, asker: Asker, ask: &mut Ask, postponed: &mut Vec<u32>) -> Schedule {
+        self.0.count_uses(self.1);
         let Server { table, successors, spilled_reads, .. } = self.0;
         // Only a piece that is a whole key may change its value: several could end up on different ones.
         for (id, _) in ask.pieces.iter_mut().filter(|piece| piece.1 == Selection::All) {
@@ -86,9 +87,14 @@ impl OfferSource for Serving<'_> {
         offers: impl Iterator<Item = OfferId>,
     ) -> impl Iterator<Item = Result<Admitted>> {
         let (server, spilled) = (&*self.0, self.0.spilled_reads.get(&(asker.link, asker.read)));
+        let offer_table = self.1.connector.offer_table().filter(|_| asker.shares_memory);
+        let admit = move |id, view| {
+            offer_table.inspect(|offer_table| offer_table.restore(id, &view, server.terms(id)));
+            Admitted { view, guard: None }
+        };
         offers.map(move |id| match spilled.and_then(|spilled| spilled.failures.get(&id)) {
             Some(failure) => Err(failure.clone()),
-            None if server.table.is_listed(id) => server.view(id).map(|view| Admitted { view, guard: None }),
+            None if server.table.is_listed(id) => server.view(id).map(|view| admit(id, view)),
             None => Err(gone()),
         })
     }
@@ -98,11 +104,17 @@ impl OfferSource for Serving<'_> {
     }
 
     fn check(&mut self, _: Asker, id: OfferId, _: Traffic) -> Result<()> {
-        // Being read makes it the most recently used.
-        if self.0.table.acquire(id) {
-            self.0.table.release(id);
-        }
+        self.0.table.touch(id);
         Ok(())
+    }
+
+    /// A value that a reader has claimed has stayed where it was.
+    fn vouches_for(&self, id: OfferId) -> bool {
+        self.0.table.locate(id).is_some()
+    }
+
+    fn end_holds(&mut self, offers: &[OfferId]) {
+        offers.iter().for_each(|&id| self.0.table.release(id));
     }
 
     fn end_grants(&mut self, offers: &[OfferId], _: Consumer) -> bool {

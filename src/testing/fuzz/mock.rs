@@ -11,7 +11,7 @@ use serde::de::DeserializeOwned;
 use super::arbitrary::no_address;
 use crate::error::{ErrorKind, Result};
 use crate::id::{MemberId, OfferId, OpId, PeerId};
-use crate::layout::Layout;
+use crate::layout::{Batch, Layout, SgList};
 use crate::link::{Acceptor, Conn, Link};
 use crate::os::socket::{self, Listener};
 use crate::os::thread::Runtime;
@@ -19,7 +19,7 @@ use crate::wire::directory::{
     Contact, Join, KeyList, Keys, Listing, ListingReason, OfferFlags, Reply, Request,
 };
 use crate::wire::handshake::Secret;
-use crate::wire::message::{Greeting, Transport, Welcome};
+use crate::wire::message::{Greeting, ToReader, Transport, Welcome};
 use crate::{DType, Node, NodeOptions, Op, Peer, PeerOptions, Tensor, View};
 
 pub const PATIENCE: Duration = Duration::from_secs(60);
@@ -53,6 +53,23 @@ impl MockLink {
                 self.wait(PollFlags::IN);
             }
         }
+    }
+
+    /// The next message of an owner, and the payload that it announces.
+    pub fn receive_with_payload(&mut self) -> Option<(ToReader, Vec<u8>)> {
+        let message = self.receive()?;
+        let len = if let ToReader::Verdict { payload_bytes, .. } = message { payload_bytes } else { 0 };
+        let (mut payload, mut landed) = (vec![0u8; len as usize], 0);
+        let target =
+            Batch::from_iter([SgList::contiguous(payload.as_mut_ptr().expose_provenance() as u64, len)]);
+        while landed < len {
+            // SAFETY: the target is the vector's.
+            match unsafe { self.0.take_payload(&target, landed..len) }.ok()? {
+                0 => self.wait(PollFlags::IN),
+                more => landed += more,
+            }
+        }
+        Some((message, payload))
     }
 
     /// The first message that `choose` takes.

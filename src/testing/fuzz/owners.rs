@@ -32,7 +32,8 @@ fn locate(bed: &Testbed, key: &str) -> (Contact, OfferId) {
 struct Reader {
     link: MockLink,
     lane: Fd,
-    ring: Option<SharedWords>,
+    /// The ring and the hazards.
+    shared: Option<(SharedWords, SharedWords)>,
 }
 
 impl Reader {
@@ -43,34 +44,36 @@ impl Reader {
         if transport == Transport::Shm {
             link.receive::<(usize, u64, u64, u64)>().unwrap();
             let (ring, lane) = (SharedWords::on(&link.0.take_fd().unwrap()), link.0.take_fd().unwrap());
+            let (_table, hazards) = (link.0.take_fd().unwrap(), SharedWords::on(&link.0.take_fd().unwrap()));
             link.send(&());
-            return Self { link, lane, ring: Some(ring) };
+            return Self { link, lane, shared: Some((ring, hazards)) };
         }
         link.send(&1usize);
         let lane = bed.dial(owner, transport, Greeting::Lane { ticket: link.receive().unwrap() });
         link.receive::<()>().unwrap();
-        Self { link, lane: lane.0.into_socket().unwrap(), ring: None }
+        Self { link, lane: lane.0.into_socket().unwrap(), shared: None }
     }
 
     /// False once the owner has hung up.
     fn say(&mut self, rng: &mut FuzzRng, message: &ToOwner) -> bool {
         self.link.send(message);
         self.link.send(&ToOwner::Ping);
-        let answered = self.link.until(|answer| {
-            match answer {
-                ToReader::Pong => return Some(()),
-                ToReader::Verdict { bytes, .. } => assert!(!bytes.contains(&CANARY), "{message:?}"),
-                ToReader::Store(FromStore::Answers { answers, .. }) => {
-                    for answer in answers {
-                        if let Ok(StoreAnswer::At { value, .. }) = answer.1 {
-                            rng.learn("OfferId", value.0);
+        let answered =
+            std::iter::from_fn(|| self.link.receive_with_payload()).find_map(|(answer, payload)| {
+                assert!(!payload.contains(&CANARY), "{message:?}");
+                match answer {
+                    ToReader::Pong => return Some(()),
+                    ToReader::Store(FromStore::Answers { answers, .. }) => {
+                        for answer in answers {
+                            if let Ok(StoreAnswer::At { value, .. }) = answer.1 {
+                                rng.learn("OfferId", value.0);
+                            }
                         }
                     }
+                    _ => {}
                 }
-                _ => {}
-            }
-            None
-        });
+                None
+            });
         answered.is_some()
     }
 
@@ -79,10 +82,12 @@ impl Reader {
         let _ = net::send(&self.lane, request.as_flattened(), SendFlags::NOSIGNAL);
         let mut bytes = vec![0; 4096];
         let _ = net::recv(&self.lane, &mut bytes[..], RecvFlags::empty());
-        if let Some(ring) = &self.ring {
+        if let Some((ring, hazards)) = &self.shared {
             bytes.extend((512..520).flat_map(|index| ring.read(index).to_ne_bytes()));
             let counter = rng.pick(&[0, 1, 16, 17]);
             ring.mutate(rng, counter);
+            let word = rng.below(8);
+            hazards.mutate(rng, word);
         }
         assert!(!bytes.contains(&CANARY));
     }
@@ -169,9 +174,17 @@ fn a_reader_that_asks_and_never_reads_costs_a_bounded_buffer_and_later_gets_ever
     owner.publish(batch, &OfferOptions::default()).unwrap();
     let (contact, offer) = locate(&bed, "large");
     let (mut reader, rng) = (Reader::open(&bed, &contact, Transport::Shm), &mut FuzzRng::new(0));
-    for read in (0..ASKS).map(ReadId) {
+    for read in (1..=ASKS).map(ReadId) {
         let pieces = vec![(offer, Selection::All)];
-        let ask = Ask { read, readers: 1, inline: true, target_device: None, pieces, ..rng.any() };
+        let ask = Ask {
+            read,
+            readers: 1,
+            inline: true,
+            len_bytes: LEN_BYTES,
+            target_device: None,
+            pieces,
+            ..rng.any()
+        };
         reader.link.0.queue(&ToOwner::Ask(ask));
     }
     reader.link.send(&ToOwner::Ping);
@@ -179,7 +192,8 @@ fn a_reader_that_asks_and_never_reads_costs_a_bounded_buffer_and_later_gets_ever
     eventually("the owner has filled its buffer", || sent_bytes() >= UNSENT_BYTES_PAUSE as u64 - LEN_BYTES);
     assert_readable(&honest, "kept");
     assert!(sent_bytes() < 2 * UNSENT_BYTES_PAUSE as u64);
-    let answers =
-        std::iter::from_fn(|| reader.link.receive().filter(|answer| !matches!(answer, ToReader::Pong)));
+    let answers = std::iter::from_fn(|| {
+        reader.link.receive_with_payload().filter(|answer| !matches!(answer.0, ToReader::Pong))
+    });
     assert_eq!(answers.count() as u64, ASKS);
 }

@@ -11,8 +11,9 @@ use super::{FuzzRng, cases};
 use crate::FetchOptions;
 use crate::id::SegmentId;
 use crate::layout::SgList;
-use crate::memory::{SeqlockTable, sealed_memfd};
+use crate::memory::sealed_memfd;
 use crate::os::{self, Fd, socket};
+use crate::transport::{OfferEntries, Terms};
 use crate::wire::directory::Contact;
 use crate::wire::message::{ControlMessage, Exposure, Grant, ToOwner, ToReader, Transport};
 
@@ -23,15 +24,17 @@ const SEGMENT_BYTES: u64 = 64;
 struct Owner {
     link: MockLink,
     lane: Fd,
-    shared: Option<(SharedWords, SeqlockTable<16_384, 8>)>,
+    shared: Option<(SharedWords, OfferEntries)>,
 }
 
 impl Owner {
     fn over_shm(mut link: MockLink) -> Self {
         let (ring, (lane, theirs), (offer_table, memory)) =
-            (sealed_memfd(4 << 20).unwrap(), socket::pair().unwrap(), SeqlockTable::create().unwrap());
+            (sealed_memfd(4 << 20).unwrap(), socket::pair().unwrap(), OfferEntries::create().unwrap());
         let shared = Some((SharedWords::on(&ring), offer_table));
-        [ring, theirs, memory].into_iter().for_each(|fd| link.0.queue_fd(Arc::new(fd)));
+        [ring, theirs, memory, sealed_memfd(1 << 20).unwrap()]
+            .into_iter()
+            .for_each(|fd| link.0.queue_fd(Arc::new(fd)));
         // The reader may use `process_vm_readv` once it has found this word.
         static COOKIE: u64 = 7;
         link.send(&(1usize, (&raw const COOKIE).addr() as u64, COOKIE, 0u64));
@@ -55,7 +58,13 @@ impl Owner {
             ring.mutate(rng, counter);
             offer_table.deadline().store(rng.pick(&[0, u64::MAX, u64::MAX]), Ordering::Relaxed);
             let address = SEGMENT_ADDRESS + rng.below(80) as u64;
-            offer_table.insert(1, &(address, 8u64, rng.any::<Option<SegmentId>>()));
+            let layout = rng.pick(&super::parsers::layouts(address));
+            let sound = layout.describe(usize::MAX);
+            let view = sound.map(|sound| if rng.one_in(2) { sound } else { rng.mutate(&sound) });
+            let segments = if rng.one_in(2) { vec![SegmentId(1)] } else { rng.any() };
+            if let Some(view) = view {
+                offer_table.insert(1, &(rng.any::<Terms>(), segments, view));
+            }
         }
         let len = rng.below(32);
         let _ = net::send(&self.lane, &rng.bytes(len), SendFlags::NOSIGNAL);
@@ -115,7 +124,7 @@ fn a_reader_writes_only_its_view_whatever_an_owner_says_or_shares() {
                         owner.say(&if rng.one_in(4) { rng.any() } else { granted });
                     }
                     ToOwner::Check { read, .. } => {
-                        owner.say(&ToReader::Verdict { read, refused: rng.any(), bytes: Vec::new() })
+                        owner.say(&ToReader::Verdict { read, refused: rng.any(), payload_bytes: 0 })
                     }
                     _ => {}
                 }

@@ -249,7 +249,9 @@ impl World {
             Uplink::Socket(Box::new(self.join(process)))
         };
         let (storage, node) = (Storage::new(store_bytes, spill)?, (service != LEADER).then(info));
-        let driver = Driver::without_threads(wiring, uplink, |_, mailer| Member::new(storage, node, mailer))?;
+        let driver = Driver::without_threads(wiring, uplink, |connector, mailer| {
+            Member::new(storage, node, connector, mailer)
+        })?;
         driver.shared.with_role(|member, cx| member.restate(cx, true))?;
         Ok(Running::Node(driver))
     }

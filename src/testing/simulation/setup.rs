@@ -140,11 +140,13 @@ impl World {
                 let own = &self.processes[reader];
                 let is_local = own.machine == self.processes[owner].machine;
                 let transport = if is_local { Transport::Shm } else { Transport::Tcp };
-                let (their_end, end) = channel::open(owner, &own.pulls);
-                let accepted = Box::new(Opened { link: Link::new(theirs), transport, end: their_end });
+                let ((their_end, end), inline_bytes) =
+                    (channel::open(owner, &own.pulls), crate::limits::SMALL_BYTES_MAX);
+                let accepted =
+                    Box::new(Opened { link: Link::new(theirs), transport, inline_bytes, end: their_end });
                 let mail = ServerMail::Accepted(own.contact.peer, accepted);
                 self.send_transfer(owner, transfer::Mail::Server(mail));
-                Ok(Opened { link: Link::new(ours), transport, end })
+                Ok(Opened { link: Link::new(ours), transport, inline_bytes, end })
             }
         };
         self.send_transfer(reader, transfer::Mail::Reader(ReaderMail::Dialled(id, Box::new(opened))));

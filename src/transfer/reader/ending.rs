@@ -31,8 +31,12 @@ impl Reader {
                 self.end_read(id, None);
             }
             (None, Ok(pulled)) => {
-                let check = read.check(id, pulled);
-                self.tell(owner, &check);
+                let (check, is_claimed) = (read.check(id, pulled), read.is_claimed);
+                let shared = self.link_to(owner).and_then(|link| link.end.shared_memory());
+                match is_claimed && shared.is_some_and(|shared| shared.stands(id)) {
+                    true => self.end_read(id, None),
+                    false => self.tell(owner, &check),
+                }
             }
         }
     }
@@ -43,6 +47,11 @@ impl Reader {
         let owner = read.owner;
         match &read.stage {
             Stage::Queued => self.end_read(id, Some(cause)),
+            // The rest of its payload is discarded. What has landed was offered, and may stay.
+            Stage::Landing(_) => {
+                read.pieces.iter_mut().for_each(|piece| piece.is_written = true);
+                self.end_read(id, Some(cause));
+            }
             Stage::Asked { .. } | Stage::Checking { .. } => {
                 self.tell(owner, &ToOwner::Abandon { read: id });
                 self.end_read(id, Some(cause));
@@ -67,6 +76,13 @@ impl Reader {
         let Some(mut read) = self.remove_read(id) else { return };
         read.take_watermarks();
         let Read { owner, origin, pieces, stage, .. } = read;
+        if self
+            .link_to(owner)
+            .and_then(|link| link.end.shared_memory())
+            .is_some_and(|shared| shared.release(id))
+        {
+            self.tell(owner, &ToOwner::Released);
+        }
         let used_fallback = matches!(stage, Stage::Checking { used_fallback: true });
         let host = self.owners.get_mut(&owner).and_then(|state| {
             state.window.deactivate(id);

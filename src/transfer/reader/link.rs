@@ -8,24 +8,24 @@ use super::Mail;
 use super::speculation::Speculation;
 use crate::error::{Error, Result, ensure};
 use crate::id::{OpId, ReadId};
+use crate::layout::Batch;
 use crate::link::Port;
 use crate::progress::{Mailer, Silence};
 use crate::transfer::channels::DeviceChannels;
 use crate::transfer::connector::Opened;
 use crate::transfer::staging::ReceivePipeline;
-use crate::transfer::{Connector, LINK_READS_MAX};
+use crate::transfer::{Connector, LINK_READS_MAX, OP_READS_MAX};
 use crate::transport::ReaderEnd;
 use crate::transport::device::{self, DeviceReaderEnd};
 use crate::wire::directory::Contact;
 use crate::wire::message::{ToOwner, Transport};
 
-/// One op has few reads in flight, so that the next op does not wait for it.
-const OP_READS_MAX: usize = 3;
-
 pub(super) struct OwnerState {
     pub contact: Contact,
     /// `None` while it is being dialled.
     pub link: Option<Outbound>,
+    /// What is to be sent once it has been dialled.
+    pub unsent: Vec<ToOwner>,
     pub window: ReadWindow,
     pub speculation: Option<Speculation>,
 }
@@ -81,6 +81,10 @@ pub(super) struct Outbound {
     pub staging: ReceivePipeline,
     pub port: Port,
     pub transport: Transport,
+    /// The longest inline read.
+    pub inline_bytes: u64,
+    /// The read whose payload is next on the link, and how much of that has yet to be taken.
+    pub payload: Option<(ReadId, u64)>,
     pub connector: Arc<Connector>,
     pub mailer: Mailer<Mail>,
     /// Writing has failed. It closes when its last messages have been taken, since those may be verdicts.
@@ -94,7 +98,7 @@ pub(super) struct Outbound {
 impl Outbound {
     pub fn new(
         owner: &Contact,
-        Opened { link, transport, end }: Opened<dyn ReaderEnd>,
+        Opened { link, transport, end, inline_bytes }: Opened<dyn ReaderEnd>,
         connector: &Arc<Connector>,
         mailer: &Mailer<Mail>,
     ) -> Result<Self> {
@@ -107,6 +111,8 @@ impl Outbound {
             staging: ReceivePipeline::new(mailer.map(move |mail| Mail::Staging(token, mail))),
             port: Port::new(link, &connector.poller, token, false)?,
             transport,
+            inline_bytes,
+            payload: None,
             connector: Arc::clone(connector),
             mailer: mailer.clone(),
             write_error: None,
@@ -117,10 +123,31 @@ impl Outbound {
     }
 
     pub fn fill(&mut self) -> Result<()> {
-        if self.port.fill()? {
+        if self.payload.is_none() && self.port.link.fill_sparingly()? {
             self.silence.reset();
         }
         Ok(())
+    }
+
+    /// Takes some of the payload, into the end of `target` or else nowhere. False if none has come.
+    ///
+    /// # Safety
+    /// The target is writable host memory, and as long as the whole payload.
+    pub unsafe fn take_payload(&mut self, target: Option<&Batch>) -> Result<bool> {
+        let Some((_, left_bytes)) = &mut self.payload else { return Ok(false) };
+        let len = match target {
+            // SAFETY: the caller's contract.
+            Some(target) => {
+                unsafe { self.port.link.take_payload(target, target.len() - *left_bytes..target.len()) }?
+            }
+            None => self.port.link.skip_payload(*left_bytes)?,
+        };
+        *left_bytes -= len;
+        self.payload.take_if(|payload| payload.1 == 0);
+        if len > 0 {
+            self.silence.reset();
+        }
+        Ok(len > 0)
     }
 
     pub fn flush(&mut self) -> Result<()> {

@@ -16,26 +16,34 @@ use smallvec::SmallVec;
 
 use super::connector::Opened;
 use super::staging::ReceiveMail;
-use super::{Connector, INLINE_BYTES_MAX, revoked, unasked};
+use super::{Connector, OP_READS_MAX, revoked, unasked};
 use crate::error::{Error, Result};
 use crate::id::{OfferId, OpId, PeerId, ReadId};
 use crate::layout::SgList;
-use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::limits::{MESSAGE_ITEMS_MAX, SMALL_BYTES_MAX};
 use crate::memory::View;
 use crate::os::Fd;
 use crate::progress::{Mailer, Path, Traffic};
 use crate::transport::{Landed, ReaderEnd};
-use crate::wire::directory::Contact;
+use crate::wire::direct::{DirectAnswer, DirectRequest, ImpliedAsk};
+use crate::wire::directory::{Contact, Found};
 use crate::wire::message::{ToOwner, ToReader, Transport};
 use crate::wire::store::FromStore;
 use link::{Outbound, OwnerState};
 pub(crate) use read::Piece;
 use read::{Read, Stage};
 
-/// A read takes no more pieces once it has this many bytes, so that the pieces of a large batch end as they land.
+/// A read of several pieces has at most this many bytes, so that the pieces of a large batch end as they land.
 const READ_BYTES: u64 = 32 << 20;
-/// More pieces than this come sooner in one message than from the owner's offer table.
-const TABLE_PIECES_MAX: usize = 16;
+
+/// How many of the first pieces with these sizes make one read of `read_bytes`. It takes at least one.
+pub(crate) fn pieces_in_read(sizes: impl Iterator<Item = u64>, read_bytes: u64) -> usize {
+    let totals = sizes.take(MESSAGE_ITEMS_MAX).scan(0u64, |total, len| {
+        *total = total.saturating_add(len);
+        Some(*total)
+    });
+    totals.take_while(|&total| total <= read_bytes).count().max(1)
+}
 
 /// Who hears how a read's pieces end.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -80,6 +88,8 @@ pub(crate) enum ReadEvent {
     Lost(PeerId, Error),
     /// A store's message. Take its descriptors with [`Reader::take_fds`], before the next event.
     Store(PeerId, FromStore),
+    /// A source's answer. [Adopt](Reader::adopt) or abandon the read that it implies, before the next event.
+    Direct(PeerId, DirectAnswer),
 }
 
 /// A bare number is the token of a link, which may have closed since.
@@ -120,8 +130,7 @@ impl Reader {
             tokens: FxHashMap::default(),
             reads: FxHashMap::default(),
             by_op: BTreeSet::new(),
-            // Ids start at 2, as in the recorded conversation that `tests/compatibility` replays.
-            last_id: 1,
+            last_id: 0,
             events: VecDeque::new(),
             uncleared: Vec::new(),
             unread: SmallVec::new(),
@@ -144,20 +153,13 @@ impl Reader {
 
     /// Starts reading pieces of one owner. The sink keeps each target's memory until its piece has ended.
     pub fn read(&mut self, owner: &Contact, origin: Origin, mut pieces: Vec<Piece>) {
-        // The offer table has only offers that were published or stored.
-        if origin.sink == ReadSink::Fetch {
-            self.copy_small_pieces(owner.peer, origin, &mut pieces);
-        }
+        let read_bytes = self.read_bytes(owner.peer, pieces.iter().map(Piece::len_bytes));
         pieces.sort_by_key(|piece| piece.target.device());
-        let mut pieces = pieces.into_iter().peekable();
-        while let Some(device) = pieces.peek().map(|piece| piece.target.device()) {
-            let (mut taken, mut len_bytes) = (Vec::new(), 0);
-            while let Some(piece) = pieces.next_if(|piece| {
-                taken.len() < MESSAGE_ITEMS_MAX && len_bytes < READ_BYTES && piece.target.device() == device
-            }) {
-                len_bytes += piece.len_bytes();
-                taken.push(piece);
-            }
+        let mut pieces = pieces.into_iter();
+        while let Some(device) = pieces.as_slice().first().map(|piece| piece.target.device()) {
+            let alike = pieces.as_slice().iter().take_while(|piece| piece.target.device() == device);
+            let count = pieces_in_read(alike.map(Piece::len_bytes), read_bytes);
+            let taken = pieces.by_ref().take(count).collect();
             let read = Read::new(owner.peer, origin, taken, Stage::Queued);
             let (readiness, id) = (read.readiness(), self.insert_read(read));
             if readiness.outcome() != Some(Ok(())) {
@@ -169,21 +171,37 @@ impl Reader {
         }
     }
 
-    /// Ends the pieces that the owner's offer table has, and leaves the others.
-    fn copy_small_pieces(&mut self, owner: PeerId, origin: Origin, pieces: &mut Vec<Piece>) {
-        if pieces.len() > TABLE_PIECES_MAX
-            || pieces.iter().map(Piece::len_bytes).sum::<u64>() > INLINE_BYTES_MAX
-        {
-            return;
+    /// The size of the reads into which pieces of these sizes are best cut: inline ones, if an op may have them all
+    /// in flight and the link is as fast as its channel.
+    pub fn read_bytes(&self, owner: PeerId, sizes: impl Iterator<Item = u64>) -> u64 {
+        let link = self.owners.get(&owner).and_then(|state| state.link.as_ref());
+        let inline_bytes = link.map(|link| link.inline_bytes).filter(|&len| len > SMALL_BYTES_MAX);
+        let fits = |&len: &u64| sizes.fold(0, u64::saturating_add) <= OP_READS_MAX as u64 * len;
+        inline_bytes.filter(fits).unwrap_or(READ_BYTES)
+    }
+
+    /// Lets the owner of an open link answer up to `count` asks that its answers about keys imply.
+    pub fn imply(&mut self, owner: PeerId, count: usize) -> Option<ImpliedAsk> {
+        let reaches_unmapped = self.link_to(owner)?.end.reaches_unmapped();
+        let first_read = ReadId(self.last_id + 1);
+        self.last_id += count as u64;
+        Some(ImpliedAsk { first_read, reaches_unmapped })
+    }
+
+    /// [`Self::read`] for an implied ask, whose answer is next on the link. The targets are in host memory.
+    pub fn adopt(&mut self, owner: PeerId, origin: Origin, id: ReadId, pieces: Vec<Piece>) {
+        let is_sound = id.0 <= self.last_id && !self.reads.contains_key(&id);
+        let read = Read::new(owner, origin, pieces, Stage::Asked { inline: true, direct: false });
+        let id = if is_sound { self.insert_read_as(id, read) } else { self.insert_read(read) };
+        match self.owners.get_mut(&owner) {
+            Some(state) if is_sound => state.window.activate(id, origin.op),
+            _ => self.abandon(id, &unasked("a read")),
         }
-        pieces.retain(|piece| {
-            // SAFETY: the piece holds the writable view of host memory in which its target lies.
-            let copied =
-                piece.is_whole().then(|| unsafe { self.copy_offer(owner, piece.offer, &piece.target) });
-            let Some(transport) = copied.flatten() else { return true };
-            self.end_piece(owner, origin, piece, Ok(Traffic::over(transport, piece.len_bytes())));
-            false
-        });
+    }
+
+    /// An owner's own answer for a key, if its offer table has that.
+    pub fn find(&mut self, owner: PeerId, key: &str) -> Option<Found> {
+        self.link_to(owner)?.end.shared_memory()?.find(key)
     }
 
     /// Copies all of a small offer with no message, if its owner's offer table has it. `None` leaves the target as it was.
@@ -207,7 +225,10 @@ impl Reader {
 
     fn insert_read(&mut self, read: Read) -> ReadId {
         self.last_id += 1;
-        let id = ReadId(self.last_id);
+        self.insert_read_as(ReadId(self.last_id), read)
+    }
+
+    fn insert_read_as(&mut self, id: ReadId, read: Read) -> ReadId {
         self.by_op.insert((read.origin.op, id));
         self.reads.insert(id, read);
         id
@@ -234,21 +255,30 @@ impl Reader {
         self.owners.get_mut(&owner).expect("its link is open").window.queue_of(op).push_front(id);
     }
 
-    /// Asks for as many queued reads as the window allows.
+    /// Starts as many queued reads as the window allows.
     fn ask_next(&mut self, owner: PeerId) {
-        let Some(OwnerState { link: Some(link), window, .. }) = self.owners.get_mut(&owner) else { return };
-        while let Some(id) = window.pop() {
+        while let Some(OwnerState { link: Some(link), window, .. }) = self.owners.get_mut(&owner)
+            && let Some(id) = window.pop()
+        {
             let Some(read) = self.reads.get_mut(&id) else { continue };
             window.activate(id, read.origin.op);
-            read.ask(id, link);
-            self.unflushed.insert(owner);
+            match read.claim(id, link) {
+                Ok(Some(others)) if others.pieces.is_empty() => {}
+                Ok(Some(others)) => self.queue_first(others),
+                Ok(None) => {
+                    read.ask(id, link);
+                    self.unflushed.insert(owner);
+                }
+                Err(error) => self.close_link(owner, &error),
+            }
         }
     }
 
     fn dial(&mut self, owner: &Contact) -> &mut OwnerState {
         self.owners.entry(owner.peer).or_insert_with(|| {
             self.connector.dial(owner.clone());
-            OwnerState { contact: owner.clone(), link: None, window: Default::default(), speculation: None }
+            let (link, unsent, window, speculation) = Default::default();
+            OwnerState { contact: owner.clone(), link, unsent, window, speculation }
         })
     }
 
@@ -266,6 +296,20 @@ impl Reader {
         if let Some(link) = self.link_to(owner) {
             link.port.link.queue(message);
             self.unflushed.insert(owner);
+        }
+    }
+
+    /// Sends a request when the link is open, and dials it if need be. [`ReadEvent::Lost`] ends the wait for its answer.
+    pub fn request(&mut self, owner: &Contact, request: DirectRequest) {
+        self.dial(owner);
+        self.follow_up(owner.peer, request);
+    }
+
+    /// [`Self::request`] that means nothing on a new link.
+    pub fn follow_up(&mut self, owner: PeerId, request: DirectRequest) {
+        match self.owners.get_mut(&owner) {
+            Some(OwnerState { link: None, unsent, .. }) => unsent.push(ToOwner::Direct(request)),
+            _ => self.tell(owner, &ToOwner::Direct(request)),
         }
     }
 
@@ -332,6 +376,7 @@ impl Reader {
                 tracing::debug!(peer = %owner, transport = %link.transport, "opened a link");
                 self.tokens.insert(link.port.token, owner);
                 state.link = Some(link);
+                std::mem::take(&mut state.unsent).iter().for_each(|message| self.tell(owner, message));
                 self.ask_next(owner);
                 self.events.push_back(ReadEvent::Opened(owner));
             }
@@ -364,6 +409,18 @@ impl Reader {
     /// False if the link has no more.
     fn take_message(&mut self, owner: PeerId) -> Result<bool> {
         let Some(OwnerState { link: Some(link), .. }) = self.owners.get_mut(&owner) else { return Ok(false) };
+        if let Some((id, _)) = link.payload {
+            let stage = self.reads.get(&id).filter(|read| read.owner == owner).map(|read| &read.stage);
+            let target = if let Some(Stage::Landing(target)) = stage { Some(target) } else { None };
+            // SAFETY: the read's pieces hold their writable views of host memory, and its verdict has had their size.
+            let has_come = unsafe { link.take_payload(target) }?;
+            if link.payload.is_none() && target.is_some() {
+                self.end_read(id, None);
+            } else if let (false, Some(error)) = (has_come, &link.write_error) {
+                return Err(error.clone());
+            }
+            return Ok(has_come);
+        }
         let Some(message) = link.port.link.take()? else {
             let Some(error) = &link.write_error else { return Ok(false) };
             return if link.port.link.fill() == Ok(true) { Ok(true) } else { Err(error.clone()) };
@@ -386,9 +443,14 @@ impl Reader {
                     self.end_read(id, None);
                 }
             }
-            (ToReader::Verdict { read: id, refused, bytes }, Some(read)) => {
-                read.take_verdict(refused, &bytes)?;
-                self.end_read(id, None);
+            (ToReader::Verdict { read: id, refused, payload_bytes }, read) => {
+                link.payload = (payload_bytes > 0).then_some((id, payload_bytes));
+                if let Some(read) = read {
+                    read.take_verdict(refused, payload_bytes)?;
+                    if payload_bytes == 0 {
+                        self.end_read(id, None);
+                    }
+                }
             }
             (ToReader::Revoked { read: id, refused }, Some(read)) => {
                 read.refuse(refused)?;
@@ -412,6 +474,7 @@ impl Reader {
                 link.devices.end(transport)?.handle_control(&message)?
             }
             (ToReader::Store(answer), _) => self.events.push_back(ReadEvent::Store(owner, answer)),
+            (ToReader::Direct(answer), _) => self.events.push_back(ReadEvent::Direct(owner, answer)),
             // Whatever else is on its way answers as well, and an owner that never reads piles up nothing.
             (ToReader::Ping, _) if link.port.link.unsent_bytes() == 0 => self.tell(owner, &ToOwner::Pong),
             _ => {}
@@ -436,7 +499,7 @@ impl Reader {
 
     /// Gives up the owners that have been silent for too long while a read waited, or while they were `awaited`.
     pub fn tick(&mut self, period: Duration, awaited: &[PeerId]) {
-        let mut frozen = Vec::new();
+        let (mut frozen, awaited) = (Vec::new(), awaited.iter().collect::<FxHashSet<_>>());
         for (&owner, state) in &mut self.owners {
             let Some(link) = &mut state.link else { continue };
             let is_awaited = state.window.active().next().is_some() || awaited.contains(&owner);

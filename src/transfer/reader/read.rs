@@ -9,10 +9,9 @@ use crate::error::{Error, ErrorKind, Result, ensure, error};
 use crate::id::{OfferId, PeerId, ReadId};
 use crate::layout::{Batch, Selection, SgList};
 use crate::memory::View;
-use crate::memory::copy::{self, Stores};
 use crate::memory::device::{Accelerator, Readiness};
 use crate::progress::Path;
-use crate::transfer::{INLINE_BYTES_MAX, unasked};
+use crate::transfer::unasked;
 use crate::transport::device::DeviceTarget;
 use crate::transport::{Completion, Pulled, Target, Watermarks};
 use crate::wire::message::{Ask, Grant, ToOwner, Transport};
@@ -112,6 +111,8 @@ pub(super) enum Stage {
     Checking {
         used_fallback: bool,
     },
+    /// The owner has vouched for its bytes, which are coming over the link into these targets.
+    Landing(Batch),
     /// All its pieces have failed, and what they had written is being cleared.
     Clearing,
 }
@@ -122,6 +123,8 @@ pub(super) struct Read {
     /// They all land on one device.
     pub pieces: Vec<Piece>,
     pub stage: Stage,
+    /// The owner knows nothing of it: it has its grants from the offer table.
+    pub is_claimed: bool,
     /// Set when it is granted.
     watermarks: Option<Arc<Watermarks>>,
     /// Why it is to end as soon as nothing writes its targets.
@@ -130,7 +133,7 @@ pub(super) struct Read {
 
 impl Read {
     pub fn new(owner: PeerId, origin: Origin, pieces: Vec<Piece>, stage: Stage) -> Self {
-        Self { owner, origin, pieces, stage, watermarks: None, abort: None }
+        Self { owner, origin, pieces, stage, is_claimed: false, watermarks: None, abort: None }
     }
 
     pub fn readiness(&self) -> Readiness {
@@ -142,6 +145,28 @@ impl Read {
         matches!(self.stage, Stage::Pulling { is_patient: false, .. })
     }
 
+    /// Starts on the pieces that the owner's offer table has. If there are such, it returns a read of the others,
+    /// which may be empty.
+    pub fn claim(&mut self, id: ReadId, link: &mut Outbound) -> Result<Option<Self>> {
+        // The offer table has only offers that were published or stored.
+        let may_claim = self.origin.sink == ReadSink::Fetch && self.pieces[0].target.device().is_host();
+        let Some(shared) = link.end.shared_memory().filter(|_| may_claim) else { return Ok(None) };
+        let mut pieces = self.pieces.iter().map(|piece| (piece.offer, &piece.selection, piece.len_bytes()));
+        let located = shared.claim(id, &mut pieces);
+        if located.iter().all(Option::is_none) {
+            return Ok(None);
+        }
+        let mut is_missing = located.iter().map(Option::is_none);
+        let others = self.pieces.extract_if(.., |_| is_missing.next() == Some(true)).collect();
+        (self.is_claimed, self.stage) = (true, Stage::Asked { inline: false, direct: false });
+        self.pull(
+            id,
+            located.into_iter().flatten().map(|exposure| Grant::Exposed(Box::new(exposure))).collect(),
+            link,
+        )?;
+        Ok(Some(Self::new(self.owner, self.origin, others, Stage::Queued)))
+    }
+
     pub fn ask(&mut self, id: ReadId, link: &mut Outbound) {
         let on_device = self.pieces.first().filter(|piece| !piece.target.device().is_host());
         let accelerator = on_device.and_then(|piece| piece.view.accelerator());
@@ -149,12 +174,13 @@ impl Read {
         let direct = accelerator.and(link.end.device_direct()).is_some_and(|end| end.can_write(&mut targets));
         let for_group = self.origin.sink == ReadSink::Group;
         let len_bytes: u64 = self.pieces.iter().map(Piece::len_bytes).sum();
-        let inline = accelerator.is_none() && len_bytes <= INLINE_BYTES_MAX;
+        let inline = accelerator.is_none() && len_bytes <= link.inline_bytes;
         link.port.link.queue(&ToOwner::Ask(Ask {
             read: id,
             op: self.origin.op,
             readers: self.origin.readers,
             inline,
+            len_bytes,
             reaches_unmapped: link.end.reaches_unmapped(),
             target_device: accelerator
                 .map(|device| Box::new(link.devices.describe(device, for_group, direct))),
@@ -251,25 +277,24 @@ impl Read {
             (attempt.failure, attempt.is_retryable) = (Some(failure.error), failure.is_retryable);
         }
         self.stage = Stage::Checking { used_fallback };
-        ToOwner::Check { read: id, failed, fallback: used_fallback }
+        match self.is_claimed {
+            true => {
+                ToOwner::Vouch { read: id, offers: self.pieces.iter().map(|piece| piece.offer).collect() }
+            }
+            false => ToOwner::Check { read: id, failed, fallback: used_fallback },
+        }
     }
 
-    /// `bytes` are those of an inline read's pieces that were not refused.
-    pub fn take_verdict(&mut self, refused: Vec<(u32, Error)>, bytes: &[u8]) -> Result<()> {
+    /// The payload is the pieces of an inline read that were not refused.
+    pub fn take_verdict(&mut self, refused: Vec<(u32, Error)>, payload_bytes: u64) -> Result<()> {
         let inline = matches!(self.stage, Stage::Asked { inline: true, .. });
         ensure!(inline || matches!(self.stage, Stage::Checking { .. }), Io, "it sent a verdict out of turn");
         self.refuse(refused)?;
-        if !inline {
-            return Ok(());
-        }
-        let passed = || self.pieces.iter().filter(|piece| piece.attempt.refusal.is_none());
-        let len_bytes = passed().map(Piece::len_bytes).sum();
-        ensure!(bytes.len() as u64 == len_bytes, Io, "it sent the wrong number of bytes");
-        let (packed, mut at) = (SgList::contiguous(bytes.as_ptr().expose_provenance() as u64, len_bytes), 0);
-        for piece in passed() {
-            // SAFETY: the lengths were just checked, and the piece holds its writable view.
-            unsafe { copy::run(packed.steps(at..at + piece.len_bytes(), &piece.target, 0), Stores::Cached) };
-            at += piece.len_bytes();
+        let passed = self.pieces.iter().filter(|piece| inline && piece.attempt.refusal.is_none());
+        let targets: Batch = passed.map(|piece| piece.target.clone()).collect();
+        ensure!(targets.len() == payload_bytes, Io, "it sent the wrong number of bytes");
+        if inline {
+            self.stage = Stage::Landing(targets);
         }
         Ok(())
     }

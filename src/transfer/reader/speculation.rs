@@ -7,7 +7,9 @@ use super::Reader;
 use super::read::Stage;
 use crate::error::{Result, ensure, error};
 use crate::id::{OpId, PeerId, ReadId};
-use crate::transfer::INLINE_BYTES_MAX;
+use crate::layout::SgList;
+use crate::limits::SMALL_BYTES_MAX;
+use crate::memory::copy::{self, Stores};
 use crate::wire::message::{OfferBytes, OfferName, ToOwner};
 
 /// A link has one at a time.
@@ -26,7 +28,7 @@ impl Reader {
         let is_free = state.speculation.as_ref().is_none_or(|last| last.answer.is_some());
         // On one machine the offer table is quicker.
         let is_remote = state.link.as_ref().is_some_and(|link| !link.transport.shares_memory());
-        if is_free && is_remote && len_bytes <= INLINE_BYTES_MAX {
+        if is_free && is_remote && len_bytes <= SMALL_BYTES_MAX {
             state.speculation = Some(Speculation { op, read: None, answer: None });
             self.tell(owner, &ToOwner::SpeculativeRead { name, len_bytes });
         }
@@ -49,7 +51,7 @@ impl Reader {
     }
 
     pub(super) fn handle_speculated(&mut self, owner: PeerId, sample: Option<OfferBytes>) -> Result<()> {
-        let is_small = sample.as_ref().is_none_or(|sample| sample.bytes.len() as u64 <= INLINE_BYTES_MAX);
+        let is_small = sample.as_ref().is_none_or(|sample| sample.bytes.len() as u64 <= SMALL_BYTES_MAX);
         ensure!(is_small, Io, "it answered a speculative read with too many bytes");
         let speculation = self.owners.get_mut(&owner).and_then(|state| state.speculation.as_mut());
         let speculation = speculation.filter(|speculation| speculation.answer.is_none());
@@ -72,10 +74,14 @@ impl Reader {
             return;
         };
         match answer.flatten().filter(|sample| sample.offer == read.pieces[0].offer) {
-            Some(sample) => match read.take_verdict(Vec::new(), &sample.bytes) {
-                Ok(()) => self.end_read(id, None),
-                Err(error) => self.close_link(owner, &error),
-            },
+            Some(OfferBytes { bytes, .. }) if bytes.len() as u64 == read.pieces[0].len_bytes() => {
+                let (address, len) = (bytes.as_ptr().expose_provenance() as u64, bytes.len() as u64);
+                let source = SgList::contiguous(address, len);
+                // SAFETY: the lengths were just compared, and the piece holds its writable view of host memory.
+                unsafe { copy::run(source.steps(0..len, &read.pieces[0].target, 0), Stores::Cached) };
+                self.end_read(id, None);
+            }
+            Some(_) => self.close_link(owner, &error!(Io, "it sent the wrong number of bytes")),
             None => {
                 read.stage = Stage::Queued;
                 state.window.deactivate(id);

@@ -9,14 +9,14 @@ use super::{Admitted, Asker, LinkId, Mail, OfferSource, Remote};
 use crate::error::{Error, Result, ensure};
 use crate::id::{OfferId, PeerId, ReadId};
 use crate::layout::{Batch, Selection, SgList};
-use crate::limits::FRAME_BYTES_MAX;
+use crate::limits::{FRAME_BYTES_MAX, SMALL_BYTES_MAX};
 use crate::link::Port;
 use crate::memory::copy;
 use crate::progress::{Mailer, Silence, Traffic};
+use crate::transfer::Connector;
 use crate::transfer::channels::DeviceChannels;
 use crate::transfer::connector::Opened;
 use crate::transfer::staging::{SendMail, SendPipeline};
-use crate::transfer::{Connector, INLINE_BYTES_MAX};
 use crate::transport::OwnerEnd;
 use crate::transport::device::{self, DeviceOwnerEnd, DeviceSource};
 use crate::wire::directory::Consumer;
@@ -66,6 +66,7 @@ pub(super) struct Inbound {
     pub port: Port,
     connector: Arc<Connector>,
     pub remote: Remote,
+    inline_bytes: u64,
     reads: FxHashMap<ReadId, GrantedRead>,
     silence: Silence,
 }
@@ -73,7 +74,7 @@ pub(super) struct Inbound {
 impl Inbound {
     pub fn new(
         reader: PeerId,
-        Opened { link, transport, end }: Opened<dyn OwnerEnd>,
+        Opened { link, transport, end, inline_bytes }: Opened<dyn OwnerEnd>,
         connector: &Arc<Connector>,
         mailer: &Mailer<Mail>,
     ) -> Result<Self> {
@@ -86,6 +87,7 @@ impl Inbound {
             port: Port::new(link, &connector.poller, id.0, true)?,
             connector: Arc::clone(connector),
             remote: Remote { link: id, reader, transport },
+            inline_bytes,
             reads: FxHashMap::default(),
             silence: Silence::default(),
         })
@@ -93,7 +95,12 @@ impl Inbound {
 
     pub fn asker(&self, ask: &Ask) -> Asker {
         let consumer = Consumer { reader: self.remote.reader, op: Some(ask.op), readers: ask.readers };
-        Asker { link: self.remote.link, read: ask.read, consumer }
+        Asker {
+            link: self.remote.link,
+            read: ask.read,
+            consumer,
+            shares_memory: self.remote.transport.shares_memory(),
+        }
     }
 
     pub fn read_count(&self) -> usize {
@@ -108,8 +115,15 @@ impl Inbound {
         self.reads.values().flat_map(|read| &read.pieces)
     }
 
-    pub fn granted(&self) -> impl Iterator<Item = OfferId> {
-        self.pieces().map(|piece| piece.offer)
+    /// The offers that it has been granted, and those that the offer table holds for it.
+    pub fn in_flight(&self) -> impl Iterator<Item = OfferId> {
+        self.pieces().map(|piece| piece.offer).chain(self.end.held())
+    }
+
+    /// What is inline holds up the link's later answers, so a slow link takes only small reads that way.
+    pub fn has_room_inline(&self, len_bytes: u64) -> bool {
+        let is_behind = self.port.link.unsent_bytes() as u64 > 2 * self.inline_bytes;
+        len_bytes <= if is_behind { SMALL_BYTES_MAX } else { self.inline_bytes }
     }
 
     pub fn fill(&mut self) -> Result<()> {
@@ -155,7 +169,7 @@ impl Inbound {
             source.admit(self.asker(ask), offers).zip(&ask.pieces).map(select).collect();
         let sg_lists = || admissions.iter().flatten().map(|admission| &admission.1);
         let len_bytes = sg_lists().map(SgList::len).fold(0, u64::saturating_add);
-        let limit = if ask.inline { INLINE_BYTES_MAX } else { i64::MAX as u64 };
+        let limit = if ask.inline { self.inline_bytes } else { i64::MAX as u64 };
         ensure!(len_bytes <= limit, Io, "the reader asked for {len_bytes} bytes in one read");
         if !ask.inline || sg_lists().any(|sg_list| !sg_list.device().is_host()) {
             return self.grant(ask, admissions, source);
@@ -165,30 +179,32 @@ impl Inbound {
         Ok(())
     }
 
-    /// Copying in the same turn as the admission makes a later check needless.
+    /// Sending in the same turn as the admission makes a later check needless.
     fn deliver(&mut self, ask: &Ask, admissions: Admissions, source: &mut impl OfferSource) {
-        let (asker, mut refused, mut bytes) = (self.asker(ask), Vec::new(), Vec::new());
+        let (asker, mut refused, mut payload) = (self.asker(ask), Vec::new(), Batch::default());
         for ((index, &(offer, _)), admission) in (0..).zip(&ask.pieces).zip(admissions) {
             let checked = admission.and_then(|(admitted, sg_list)| {
                 if let Some(shared) = self.end.shared_memory() {
-                    shared.share_segment(&admitted.view, &mut self.port.link);
+                    shared.share_segments(&admitted.view, &mut self.port.link);
                 }
                 let traffic = Traffic::over(self.remote.transport, sg_list.len());
                 source.check(asker, offer, traffic).map(|()| sg_list)
             });
             match checked {
-                // SAFETY: the SG list is host memory of an offer that was admitted in this turn.
-                Ok(sg_list) => unsafe { copy::append(&sg_list, &mut bytes) },
+                Ok(sg_list) => payload.push(sg_list),
                 Err(refusal) => refused.push((index, refusal)),
             }
         }
-        self.port.link.queue(&ToReader::Verdict { read: ask.read, refused, bytes });
+        self.port.link.queue(&ToReader::Verdict { read: ask.read, refused, payload_bytes: payload.len() });
+        // SAFETY: the payload is host memory of offers that were admitted in this turn.
+        unsafe { self.port.link.queue_payload(&payload) };
     }
 
     pub fn answer_speculative(&mut self, name: &OfferName, len_bytes: u64, source: &mut impl OfferSource) {
         let Remote { link, reader, transport } = self.remote;
-        let asker = Asker { link, read: ReadId(0), consumer: Consumer { reader, op: None, readers: 1 } };
-        let sample = source.find(name).filter(|_| len_bytes <= INLINE_BYTES_MAX).and_then(|offer| {
+        let consumer = Consumer { reader, op: None, readers: 1 };
+        let asker = Asker { link, read: ReadId(0), consumer, shares_memory: false };
+        let sample = source.find(name).filter(|_| len_bytes <= SMALL_BYTES_MAX).and_then(|offer| {
             let view = source.admit(asker, [offer].into_iter()).next()?.ok()?.view;
             let (sg_list, mut bytes) = (view.layout().select(&Selection::All).ok()?, Vec::new());
             (sg_list.len() == len_bytes && sg_list.device().is_host()).then(|| {
@@ -311,7 +327,7 @@ impl Inbound {
             refusal => refusal.clone(),
         };
         let refused = pieces.iter().filter_map(|piece| Some((piece.index, judge(piece)?))).collect();
-        self.port.link.queue(&ToReader::Verdict { read, refused, bytes: Vec::new() });
+        self.port.link.queue(&ToReader::Verdict { read, refused, payload_bytes: 0 });
     }
 
     /// Has every channel let go of a read, at once or when the device has.
@@ -376,7 +392,7 @@ impl Inbound {
         let is_stuck = self.staging.is_stuck(period, limit);
         ensure!(!is_stuck, Device, "the device has finished no copy for {limit:?}");
         let holds_device = self.pieces().any(|piece| matches!(piece.route, Route::Staged | Route::Device(_)));
-        let is_awaited = source.waits_for(self.remote.link, self.granted()) || holds_device;
+        let is_awaited = source.waits_for(self.remote.link, self.in_flight()) || holds_device;
         let is_silent = self.silence.outlasts_while(is_awaited, period, limit);
         ensure!(!is_silent, PeerLost, "it has been silent for {limit:?}");
         if is_awaited {

@@ -15,16 +15,17 @@ use smallvec::SmallVec;
 
 use super::connector::Opened;
 use super::staging::SendMail;
-use super::{Connector, LINK_READS_MAX};
+use super::{Connector, LINK_READS_MAX, revoked};
 use crate::error::{Error, Result, ensure};
 use crate::id::{OfferId, PeerId, ReadId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::os::Fd;
 use crate::progress::{Mailer, Silence};
 use crate::transport::OwnerEnd;
+use crate::wire::direct::DirectAnswer;
 use crate::wire::message::{Ask, ToOwner, ToReader};
 use link::Inbound;
-pub(crate) use source::{Admitted, Asker, LinkId, OfferSource, Remote, Schedule};
+pub(crate) use source::{Admitted, Asker, LinkId, OfferSource, Remote, Schedule, SourceAnswer};
 
 pub(crate) enum Mail {
     Accepted(PeerId, Box<Opened<dyn OwnerEnd>>),
@@ -79,7 +80,7 @@ impl Server {
 
     /// Each offer that is being read, with that reader.
     pub fn grants(&self) -> impl Iterator<Item = (OfferId, PeerId)> {
-        self.links.values().flat_map(|link| link.granted().map(|offer| (offer, link.remote.reader)))
+        self.links.values().flat_map(|link| link.in_flight().map(|offer| (offer, link.remote.reader)))
     }
 
     /// Sends a message, after any descriptors that go with it, if the link is open.
@@ -157,6 +158,14 @@ impl Server {
                     link.judge(read, &failed, fallback, source);
                     self.turns_have_moved |= link.end_read(read, source);
                 }
+                ToOwner::Vouch { read, offers } => {
+                    let is_sound = offers.len() <= MESSAGE_ITEMS_MAX;
+                    ensure!(is_sound, Io, "the reader checked more pieces than a read has");
+                    let gone = (0..).zip(offers).filter(|&(_, offer)| !source.vouches_for(offer));
+                    let refused = gone.map(|(index, _)| (index, revoked())).collect();
+                    link.port.link.queue(&ToReader::Verdict { read, refused, payload_bytes: 0 });
+                }
+                ToOwner::Released => self.end_holds(source),
                 ToOwner::Abandon { read } => {
                     self.turns_have_moved |= link.end_read(read, source);
                     if self.parked.remove(&(id, read)).is_some() {
@@ -172,13 +181,43 @@ impl Server {
         }
     }
 
+    fn read_count(&self, id: LinkId) -> usize {
+        self.links[&id].read_count() + self.parked.range(reads_of(id)).count()
+    }
+
+    fn end_holds(&self, source: &mut impl OfferSource) {
+        if let Some(offer_table) = self.connector.offer_table() {
+            source.end_holds(&offer_table.take_released());
+        }
+    }
+
+    /// Passes on what the source says to a reader that has named it, and answers the ask that this implies.
+    fn pass_on(
+        &mut self,
+        SourceAnswer { link: id, mut answer, implied }: SourceAnswer,
+        source: &mut impl OfferSource,
+    ) {
+        let Some(link) = self.links.get(&id) else { return };
+        let implied = implied.filter(|_| !link.port.is_paused() && self.read_count(id) < LINK_READS_MAX);
+        if let DirectAnswer::Resolved { read, .. } = &mut answer {
+            *read = implied.as_ref().map(|ask| ask.read);
+        }
+        self.tell(id, [], &ToReader::Direct(answer));
+        if let Some(ask) = implied {
+            let result = self.handle_ask(id, ask, source);
+            self.conclude(id, result, source);
+        }
+    }
+
     fn handle_ask(&mut self, id: LinkId, mut ask: Ask, source: &mut impl OfferSource) -> Result<()> {
-        let (link, read) = (self.links.get_mut(&id).expect("the ask came over it"), ask.read);
+        let (read_count, read) = (self.read_count(id), ask.read);
+        let link = self.links.get_mut(&id).expect("the ask came over it");
         let is_sound = ask.pieces.len() <= MESSAGE_ITEMS_MAX
             && ask.readers > 0
-            && link.read_count() + self.parked.range(reads_of(id)).count() < LINK_READS_MAX
+            && read_count < 2 * LINK_READS_MAX
             && !(link.has_read(read) || self.parked.contains_key(&(id, read)));
         ensure!(is_sound, Io, "the reader asked for more than the protocol allows");
+        ask.inline &= link.has_room_inline(ask.len_bytes);
         let mut postponed = Vec::new();
         let schedule = source.schedule(link.asker(&ask), &mut ask, &mut postponed);
         if !postponed.is_empty() {
@@ -222,6 +261,9 @@ impl Server {
     /// Acts on what the source has changed. It must run before a turn ends.
     pub fn review(&mut self, source: &mut impl OfferSource) {
         self.recall(source);
+        while let Some(answer) = source.poll_answer() {
+            self.pass_on(answer, source);
+        }
         if !std::mem::take(&mut self.turns_have_moved) {
             return;
         }
@@ -262,6 +304,7 @@ impl Server {
             self.unflushed.extend((link.port.link.unsent_bytes() > 0).then_some(id));
         }
         frozen.into_iter().for_each(|(id, cause)| self.conclude(id, Err(cause), source));
+        self.end_holds(source);
         let overdue = self
             .parked
             .iter_mut()
@@ -277,6 +320,7 @@ impl Server {
         let (remote, was_reading) = (link.remote, link.read_count() > 0);
         self.turns_have_moved |= link.end_reads(source);
         drop(link);
+        self.end_holds(source);
         match source.handle_lost(remote, cause) || was_reading {
             true => tracing::warn!(peer = %remote.reader, %cause, "lost a reader"),
             false => tracing::debug!(peer = %remote.reader, %cause, "a reader left"),

@@ -9,6 +9,7 @@ use crate::id::{OfferId, PeerId, ReadId};
 use crate::memory::View;
 use crate::memory::device::{Readiness, UseGuard};
 use crate::progress::Traffic;
+use crate::wire::direct::DirectAnswer;
 use crate::wire::directory::Consumer;
 use crate::wire::message::{Ask, OfferName, ToOwner, Transport};
 
@@ -30,6 +31,8 @@ pub(crate) struct Asker {
     pub link: LinkId,
     pub read: ReadId,
     pub consumer: Consumer,
+    /// It would not have asked for what it had found in the offer table.
+    pub shares_memory: bool,
 }
 
 /// When an ask is to be answered.
@@ -48,6 +51,14 @@ pub(crate) struct Admitted {
     pub view: View,
     /// For device memory: the offer is not seen to end while a clone lives.
     pub guard: Option<Arc<UseGuard>>,
+}
+
+/// What a source has to say to a reader that has named it.
+pub(crate) struct SourceAnswer {
+    pub link: LinkId,
+    pub answer: DirectAnswer,
+    /// The server answers this too, if the link has room.
+    pub implied: Option<Ask>,
 }
 
 pub(crate) trait OfferSource {
@@ -70,6 +81,17 @@ pub(crate) trait OfferSource {
 
     /// All of a piece has been copied, and is good if its offer still stands.
     fn check(&mut self, asker: Asker, offer: OfferId, traffic: Traffic) -> Result<()>;
+
+    /// Whether an offer that a reader has claimed in the offer table still stands, though it may grant no more.
+    fn vouches_for(&self, offer: OfferId) -> bool;
+
+    /// The readers for which the offer table has held these offers are done.
+    fn end_holds(&mut self, offers: &[OfferId]);
+
+    /// Each is acted on before the next is asked for, since it may use up a `send`.
+    fn poll_answer(&mut self) -> Option<SourceAnswer> {
+        None
+    }
 
     /// True if asks that wait for their turn may now have it.
     fn end_grants(&mut self, offers: &[OfferId], consumer: Consumer) -> bool;

@@ -31,6 +31,7 @@ use super::tcp::Tcp;
 use super::{Backend, Backends, Config, Opening, OwnerEnd, ReaderEnd, Workers};
 use crate::error::{Result, ensure, error};
 use crate::limits::NICS_MAX;
+use crate::limits::SMALL_BYTES_MAX;
 use crate::link::Conn;
 use crate::memory::View;
 use crate::os::thread::lock;
@@ -45,8 +46,14 @@ use rail::Rail;
 use reader::Reader;
 use registrar::Registrar;
 
-pub(super) const SPEC: Spec =
-    Spec::Host(HostSpec { shares_memory: false, fallback: Some(Transport::Tcp), probe, enable, start });
+pub(super) const SPEC: Spec = Spec::Host(HostSpec {
+    shares_memory: false,
+    fallback: Some(Transport::Tcp),
+    inline_bytes: SMALL_BYTES_MAX,
+    probe,
+    enable,
+    start,
+});
 
 fn probe() -> Result<Vec<String>> {
     Nic::find(NicChoice::list(None)?.as_deref()).map(|nics| Nic::notes(&nics))

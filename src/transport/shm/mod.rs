@@ -1,8 +1,11 @@
-//! `shm`: three ways to read host memory on the same machine, chosen by the owner for each piece.
+//! `shm`: three ways to read host memory on the same machine, chosen for each piece.
 //!
 //! Memory in a segment is mapped and copied. Other memory is read with `process_vm_readv` if that is
-//! allowed and the runs are long. Everything else the owner packs into a ring.
+//! allowed and the runs are long. The reader does both with no message, by the owner's offer table.
+//! Everything else the owner packs into a ring.
 
+mod claims;
+mod hazards;
 mod offer_table;
 mod one_sided;
 mod readv;
@@ -24,13 +27,18 @@ use super::{
 };
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, ReadId, SegmentId};
-use crate::layout::{Batch, SgList};
+use crate::layout::{Batch, Selection, SgList};
+use crate::limits::SMALL_BYTES_MAX;
 use crate::link::{Conn, Link};
 use crate::memory::{Mapping, Segment, View, sealed_memfd};
 use crate::os::{self, socket};
+use crate::wire::directory::Found;
 use crate::wire::message::{ControlMessage, Exposure, ToReader};
-pub(crate) use offer_table::OfferTable;
-use offer_table::OfferTableReader;
+use claims::Claims;
+#[cfg(test)]
+pub(crate) use offer_table::Entries as OfferEntries;
+use offer_table::WatchedReader;
+pub(crate) use offer_table::{OfferTable, Terms};
 use one_sided::{OneSidedPull, OwnerMemory};
 pub(crate) use readv::Process;
 use ring::Ring;
@@ -40,8 +48,14 @@ pub(crate) const READV_RUN_BYTES_MIN: u64 = 16 << 10;
 /// A ring keeps two cores busy, one in each process.
 const RINGS_MAX: usize = 4;
 
-pub(super) const SPEC: Spec =
-    Spec::Host(HostSpec { shares_memory: true, fallback: None, probe, enable, start });
+pub(super) const SPEC: Spec = Spec::Host(HostSpec {
+    shares_memory: true,
+    fallback: None,
+    inline_bytes: SMALL_BYTES_MAX,
+    probe,
+    enable,
+    start,
+});
 
 fn enable(_: &mut Config, is_named: bool) -> Result<bool> {
     match probe() {
@@ -72,7 +86,8 @@ fn probe() -> Result<Vec<String>> {
     Ok(notes)
 }
 
-/// The owner's first message. A memfd and a socket for each ring come with it, and then the offer table.
+/// The owner's first message. A memfd and a socket for each ring come with it, and then the offer table and
+/// the hazards.
 #[derive(Debug, Serialize, Deserialize)]
 struct ChannelInfo {
     rings: usize,
@@ -99,13 +114,15 @@ impl Backend for Shm {
                 for_reader.into_iter().for_each(|fd| conn.link().queue_fd(Arc::new(fd)));
                 rings.push(ring);
             }
+            let (reader, hazards) = self.offer_table.admit()?;
             conn.link().queue_fd(Arc::clone(&self.offer_table.memory));
+            conn.link().queue_fd(Arc::new(hazards));
             let (cookie, cookie_address) = (*self.cookie, (&raw const *self.cookie).addr() as u64);
             let clock_ns = offer_table::clock_ns();
             conn.send(&ChannelInfo { rings: rings.len(), cookie_address, cookie, clock_ns }).await?;
             conn.receive::<()>().await?;
             let sender = Sender::new(rings, &self.workers)?;
-            Ok(Box::new(Owner { sender, shared: FxHashMap::default(), readv: self.readv }) as _)
+            Ok(Box::new(Owner { sender, reader, shared: FxHashMap::default(), readv: self.readv }) as _)
         })
     }
 
@@ -116,20 +133,21 @@ impl Backend for Shm {
             let link = conn.link();
             let open_ring = |_| Ring::open(&link.take_fd()?, link.take_fd()?);
             let rings = (0..info.rings).map(open_ring).collect::<Result<_>>()?;
-            let offer_table = OfferTableReader::open(&link.take_fd()?, info.clock_ns)?;
+            let claims = Claims::open(&link.take_fd()?, &link.take_fd()?, info.clock_ns)?;
             let pid = socket::remote_pid(link.socket()).filter(|_| self.readv);
             let process = Arc::new(Process::probe(pid, info.cookie_address, info.cookie));
             conn.send(&()).await?;
             let (receiver, workers) = (Receiver::new(rings, &self.workers)?, Arc::clone(&self.workers));
             let (segments, copied_bytes) = Default::default();
             let owner = OwnerMemory { segments, process, copied_bytes };
-            Ok(Box::new(Reader { receiver, offer_table, workers, owner, one_sided: Vec::new() }) as _)
+            Ok(Box::new(Reader { receiver, claims, workers, owner, one_sided: Vec::new() }) as _)
         })
     }
 }
 
 struct Owner {
     sender: Sender,
+    reader: WatchedReader,
     /// The segments that the reader has mapped.
     shared: FxHashMap<SegmentId, Weak<Segment>>,
     readv: bool,
@@ -174,16 +192,18 @@ impl OwnerEnd for Owner {
         self.sender.release(read);
     }
 
+    fn held(&self) -> Vec<OfferId> {
+        self.reader.held()
+    }
+
     fn shared_memory(&mut self) -> Option<&mut dyn SharedMemoryOwner> {
         Some(self)
     }
 }
 
 impl SharedMemoryOwner for Owner {
-    fn share_segment(&mut self, view: &View, link: &mut Link) {
-        if view.segments().len() == 1 {
-            self.share(view, link);
-        }
+    fn share_segments(&mut self, view: &View, link: &mut Link) {
+        self.share(view, link);
     }
 
     fn unshare_freed(&mut self, link: &mut Link) {
@@ -195,7 +215,7 @@ impl SharedMemoryOwner for Owner {
 
 struct Reader {
     receiver: Receiver,
-    offer_table: OfferTableReader,
+    claims: Claims,
     workers: Arc<Workers>,
     owner: OwnerMemory,
     /// The one-sided pulls that may still be running.
@@ -238,7 +258,27 @@ impl ReaderEnd for Reader {
 impl SharedMemoryReader for Reader {
     unsafe fn copy_offer(&self, offer: OfferId, target: &SgList) -> bool {
         // SAFETY: the same contract.
-        unsafe { self.offer_table.copy(offer, target, &self.owner) }
+        unsafe { self.claims.copy(offer, target, &self.owner) }
+    }
+
+    fn find(&self, key: &str) -> Option<Found> {
+        self.claims.find(key)
+    }
+
+    fn claim(
+        &mut self,
+        read: ReadId,
+        pieces: &mut dyn ExactSizeIterator<Item = (OfferId, &Selection, u64)>,
+    ) -> Vec<Option<Exposure>> {
+        self.claims.claim(read, pieces, &self.owner)
+    }
+
+    fn stands(&self, read: ReadId) -> bool {
+        self.claims.stands(read)
+    }
+
+    fn release(&mut self, read: ReadId) -> bool {
+        self.claims.release(read)
     }
 
     fn update_segments(&mut self, message: ControlMessage, link: &mut Link) -> Result<()> {

@@ -8,6 +8,8 @@ use std::io;
 use std::ops::Range;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use smallvec::SmallVec;
+
 use crate::error::{Error, ErrorKind, Result, error};
 use crate::layout::SgList;
 use crate::memory::copy::{self, STAGING_BYTES, Stores, iovec, with_staging};
@@ -35,16 +37,6 @@ impl Process {
         let target = SgList::contiguous((&raw mut word).expose_provenance() as u64, 8);
         // SAFETY: the target is `word`.
         unsafe { self.read_directly(&SgList::contiguous(address, 8), 0..8, &target, 0) }.map(|()| word)
-    }
-
-    /// Copies one run, and says whether all of it came.
-    ///
-    /// # Safety
-    /// `len_bytes` are writable at `target`.
-    pub unsafe fn read_run(&self, source: u64, target: u64, len_bytes: u64) -> bool {
-        let [local, remote] = [(target, len_bytes), (source, len_bytes)].map(iovec);
-        // SAFETY: the caller vouches for the local run, and the kernel checks the remote one.
-        self.is_readable() && unsafe { readv(self.pid, &[local], &[remote]) } == len_bytes as isize
     }
 
     pub fn is_readable(&self) -> bool {
@@ -87,24 +79,38 @@ impl Process {
     unsafe fn read_directly(
         &self,
         source: &SgList,
-        mut range: Range<u64>,
+        range: Range<u64>,
         target: &SgList,
-        mut at: u64,
+        at: u64,
     ) -> Result<()> {
-        let runs = |sg_list: &SgList, range| {
-            sg_list.runs(range).take(libc::UIO_MAXIOV as usize).map(iovec).collect::<Vec<_>>()
-        };
-        while !range.is_empty() {
-            let (remote, local) =
-                (runs(source, range.clone()), runs(target, at..at + range.end - range.start));
+        let len_bytes = range.end - range.start;
+        // SAFETY: the caller's contract.
+        unsafe { self.read_runs(source.runs(range), target.runs(at..at + len_bytes), len_bytes) }
+    }
+
+    /// Has the kernel copy runs of that process to runs of this one. Each side's make up `len_bytes`.
+    ///
+    /// # Safety
+    /// The targets are writable.
+    pub unsafe fn read_runs(
+        &self,
+        mut sources: impl Iterator<Item = (u64, u64)>,
+        mut targets: impl Iterator<Item = (u64, u64)>,
+        mut len_bytes: u64,
+    ) -> Result<()> {
+        let (mut remote, mut local) = (Runs::default(), Runs::default());
+        while len_bytes > 0 {
             // SAFETY: the caller vouches for the local runs, and the kernel checks the remote ones.
-            let len = unsafe { readv(self.pid, &local, &remote) };
+            let len = unsafe { readv(self.pid, local.top_up(&mut targets), remote.top_up(&mut sources)) };
             // After a short count the next call starts at the bad page, and fails.
             if len <= 0 {
                 return Err(self.failure(io::Error::last_os_error()));
             }
-            range.start += len as u64;
-            at += len as u64;
+            len_bytes -= len as u64;
+            if len_bytes > 0 {
+                remote.advance(len as usize);
+                local.advance(len as usize);
+            }
         }
         Ok(())
     }
@@ -120,6 +126,33 @@ impl Process {
             }
         };
         Error::new(kind, format!("cannot read the owner's memory into the view: {cause}"))
+    }
+}
+
+/// One side's runs of the next system call.
+#[derive(Default)]
+struct Runs(SmallVec<[libc::iovec; 4]>);
+
+impl Runs {
+    fn top_up(&mut self, runs: impl Iterator<Item = (u64, u64)>) -> &[libc::iovec] {
+        for run in runs.take(libc::UIO_MAXIOV as usize - self.0.len()).map(iovec) {
+            match self.0.last_mut() {
+                Some(last) if last.iov_base.wrapping_byte_add(last.iov_len) == run.iov_base => {
+                    last.iov_len += run.iov_len
+                }
+                _ => self.0.push(run),
+            }
+        }
+        &self.0
+    }
+
+    fn advance(&mut self, mut len_bytes: usize) {
+        self.0.retain(|run| {
+            let len = len_bytes.min(run.iov_len);
+            (run.iov_base, run.iov_len) = (run.iov_base.wrapping_byte_add(len), run.iov_len - len);
+            len_bytes -= len;
+            run.iov_len > 0
+        });
     }
 }
 

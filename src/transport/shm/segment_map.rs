@@ -31,12 +31,8 @@ impl SegmentMap {
         self.0.retain(|segment| segment.id != id);
     }
 
-    /// The local address of a run that lies in this segment.
-    pub fn locate(&self, id: SegmentId, address: u64, len_bytes: u64) -> Option<u64> {
-        let segment = &self.0[self.0.partition_point(|segment| segment.address <= address).checked_sub(1)?];
-        let offset = address - segment.address;
-        (segment.id == id && offset.checked_add(len_bytes)? <= segment.mapping.len_bytes())
-            .then(|| segment.mapping.address() + offset)
+    pub fn contains(&self, id: SegmentId) -> bool {
+        self.0.iter().any(|segment| segment.id == id)
     }
 
     /// The step with a local source, if all of its runs lie in one mapping.

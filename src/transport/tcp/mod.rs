@@ -1,8 +1,6 @@
 //! `tcp`: several sockets beside the link, with vectored I/O on the two views unless staging is faster.
 
-use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::sync::{Arc, Mutex};
 
 use rustc_hash::FxHashMap;
@@ -13,8 +11,9 @@ use tokio::sync::mpsc;
 use super::lanes::{LaneIo, Receiver, Sender};
 use super::registry::{HostSpec, Spec};
 use super::{Backend, Config, Opening, OwnerEnd, ReaderEnd, Workers};
-use crate::error::{Error, Result, ensure, error};
+use crate::error::{Result, ensure, error};
 use crate::layout::Batch;
+use crate::link::vectored::{self, len_bytes, long_runs};
 use crate::link::{Conn, broken};
 use crate::memory::copy::{self, STAGING_BYTES, Stores, with_staging};
 use crate::os::thread::lock;
@@ -22,8 +21,6 @@ use crate::os::{self, Fd, socket, splice};
 use crate::wire::handshake::Secret;
 use crate::wire::message::Greeting;
 
-/// Below this mean length the kernel's cost for each run is more than that of a second copy.
-const RUN_BYTES_MIN: u64 = 512;
 /// Less than this at once, or shorter runs, are copied sooner than they are spliced.
 const SPLICED_BYTES_MIN: u64 = 256 << 10;
 const SPLICED_RUN_BYTES_MIN: u64 = 4096;
@@ -31,6 +28,8 @@ const SPLICED_RUN_BYTES_MIN: u64 = 4096;
 pub(super) const SPEC: Spec = Spec::Host(HostSpec {
     shares_memory: false,
     fallback: None,
+    // Up to here, waking the copy threads of two peers and a second round trip cost more than they gain.
+    inline_bytes: 1 << 20,
     probe,
     // Listening is its test, and need not happen on loopback.
     enable: |_, _| Ok(true),
@@ -136,50 +135,6 @@ struct Socket {
     splices: bool,
 }
 
-impl Socket {
-    /// One `sendmsg` or `recvmsg`.
-    ///
-    /// # Safety
-    /// The runs are readable to send, and writable to receive.
-    unsafe fn transfer(&self, runs: &mut [libc::iovec], sending: bool) -> Result<u64> {
-        // SAFETY: all zeros is an empty header.
-        let mut header: libc::msghdr = unsafe { std::mem::zeroed() };
-        (header.msg_iov, header.msg_iovlen) = (runs.as_mut_ptr(), runs.len() as _);
-        let fd = self.fd.as_raw_fd();
-        loop {
-            // SAFETY: the caller's contract.
-            let len = unsafe {
-                if sending {
-                    libc::sendmsg(fd, &header, libc::MSG_NOSIGNAL)
-                } else {
-                    libc::recvmsg(fd, &mut header, 0)
-                }
-            };
-            if len >= 0 {
-                ensure!(len > 0, PeerLost, "the connection was closed");
-                return Ok(len as u64);
-            }
-            let cause = io::Error::last_os_error();
-            match cause.raw_os_error() {
-                Some(libc::EAGAIN) => return Ok(0),
-                Some(libc::EINTR) => {}
-                Some(libc::EFAULT) => return Err(Error::os("reach the view's memory", cause)),
-                _ => return Err(broken(cause)),
-            }
-        }
-    }
-}
-
-fn len_bytes(runs: &[libc::iovec]) -> u64 {
-    runs.iter().map(|run| run.iov_len as u64).sum()
-}
-
-/// The runs of a prefix of the range, unless they are too short to be worth it.
-fn long_runs(batch: &Batch, range: Range<u64>) -> Option<Vec<libc::iovec>> {
-    let runs: Vec<_> = batch.runs(range).take(libc::UIO_MAXIOV as usize).map(copy::iovec).collect();
-    (runs.len() == 1 || len_bytes(&runs) >= RUN_BYTES_MIN * runs.len() as u64).then_some(runs)
-}
-
 fn are_worth_splicing(runs: &[libc::iovec]) -> bool {
     // The first and the last may have been cut.
     len_bytes(runs) >= SPLICED_BYTES_MIN.max(SPLICED_RUN_BYTES_MIN * (runs.len() as u64 - 1))
@@ -201,30 +156,19 @@ impl LaneIo for Socket {
                 Some(Err(Errno::AGAIN)) => Ok(0),
                 Some(Err(cause)) => Err(broken(cause)),
                 // SAFETY: the caller vouches for the batch.
-                None => unsafe { self.transfer(&mut runs, true) },
+                None => unsafe { vectored::send(&self.fd, &mut runs) },
             };
         }
         // SAFETY: likewise, and `len` is at most the size of the staging buffer.
         with_staging(|address| unsafe {
             let len = STAGING_BYTES.min(range.end - range.start);
             copy::gather(batch, range.start..range.start + len, address, Stores::Packing);
-            self.transfer(&mut [copy::iovec((address, len))], true)
+            vectored::send(&self.fd, &mut [copy::iovec((address, len))])
         })
     }
 
     unsafe fn receive(&mut self, batch: &Batch, range: Range<u64>, stores: Stores) -> Result<u64> {
-        if !stores.bypass_cache()
-            && let Some(mut runs) = long_runs(batch, range.clone())
-        {
-            // SAFETY: the caller vouches for the batch.
-            return unsafe { self.transfer(&mut runs, false) };
-        }
-        // SAFETY: likewise, and no more is received or scattered than the staging buffer holds.
-        with_staging(|address| unsafe {
-            let room = STAGING_BYTES.min(range.end - range.start);
-            let len = self.transfer(&mut [copy::iovec((address, room))], false)?;
-            copy::scatter(address, batch, range.start..range.start + len, stores);
-            Ok(len)
-        })
+        // SAFETY: the same contract.
+        unsafe { vectored::receive(&self.fd, batch, range, stores) }
     }
 }

@@ -15,7 +15,7 @@ const NAMES_BYTES_MAX: usize = 1024;
 /// Two selectors, each of which may have been joined from several.
 const DEMAND_BYTES_MAX: usize = 16 * SELECTOR_BYTES_MAX;
 
-fn few<T>(items: &[T]) -> bool {
+pub(in crate::wire) fn few<T>(items: &[T]) -> bool {
     items.len() <= MESSAGE_ITEMS_MAX
 }
 
@@ -23,7 +23,7 @@ fn few_from(first: u32, count: usize) -> bool {
     count <= MESSAGE_ITEMS_MAX && first.checked_add(MESSAGE_ITEMS_MAX as u32).is_some()
 }
 
-fn sound_keys(Keys { first, keys, .. }: &Keys) -> bool {
+pub(in crate::wire) fn sound_keys(Keys { first, keys, .. }: &Keys) -> bool {
     few_from(*first, keys.len()) && keys.iter().all(|key| key.len() <= KEY_BYTES_MAX)
 }
 
@@ -33,7 +33,7 @@ fn sound_listing(listing: &Listing) -> bool {
         && listing.meta.len() <= META_BYTES_MAX
 }
 
-fn sound_want(want: &Want) -> bool {
+pub(in crate::wire) fn sound_want(want: &Want) -> bool {
     want.key.len() <= KEY_BYTES_MAX && want.avoid.len() <= AVOIDED_MAX
 }
 

@@ -13,6 +13,7 @@ mod roster;
 mod stat;
 mod survey;
 
+pub(super) use bounds::{few, sound_keys, sound_want};
 pub use cluster::*;
 pub(crate) use commit::*;
 pub(crate) use index::*;

@@ -43,6 +43,8 @@ pub(crate) struct OfferFlags {
     pub shard: bool,
     /// Whether the owner can walk it in the reader's order of dimensions.
     pub reorderable: bool,
+    /// The directory does not hear of it.
+    pub unlisted: bool,
 }
 
 /// An offer, as its owner announces it.

@@ -1,0 +1,135 @@
+//! Turns the values of a batch into views.
+//!
+//! Buffers, arrays and views of host memory are read here. The package first vets whatever concerns PyTorch, and
+//! exports its tensors. It wraps a batch by itself if that has anything else: device memory, which waits for a stream,
+//! an object that only DLPack describes, or one that has to be refused.
+
+use smallvec::SmallVec;
+
+use super::cpython::{Buffer, Object, PyResult, name};
+use super::holds::{Held, hold};
+use super::params::{Objects, Package, Source, object_of};
+use crate::ffi::handle::{Handle, tw_view};
+use crate::ffi::wrap::wrap;
+use crate::{DType, View};
+
+/// What a verb does with its views.
+#[derive(Clone, Copy)]
+pub(super) struct Access {
+    pub fills: bool,
+    /// They may be used after the op has ended, or after its handle has gone.
+    pub outlasts: bool,
+}
+
+pub(super) struct Batch {
+    pub keys: Objects,
+    pub views: SmallVec<[View; 1]>,
+    /// Whatever else keeps the memory alive, for as long as the op runs.
+    pub owners: Option<Object>,
+    /// The package's `Destinations`, which tell PyTorch of a write.
+    pub destinations: Option<Object>,
+}
+
+/// The dtype of a buffer's elements, if they are numbers in native byte order.
+pub(super) fn dtype_of(format: &[u8], item_bytes: usize) -> Option<DType> {
+    let native: &[u8] = if cfg!(target_endian = "little") { b"@=<" } else { b"@=>!" };
+    let family = match &format[format.iter().take_while(|order| native.contains(order)).count()..] {
+        b"?" => return Some(DType::BOOL),
+        [b'b' | b'h' | b'i' | b'l' | b'q' | b'n'] => DType::I8,
+        [b'B' | b'H' | b'I' | b'L' | b'Q' | b'N' | b'c'] => DType::U8,
+        [b'e' | b'f' | b'd'] => DType::F32,
+        b"Zf" | b"Zd" | b"F" | b"D" => DType::C64,
+        _ => return None,
+    };
+    DType::new(family.code(), (8 * item_bytes).try_into().ok()?, 1).ok()
+}
+
+fn view_of_buffer(buffer: Buffer) -> Option<View> {
+    let dtype = dtype_of(buffer.format(), buffer.0.item_bytes as usize)?;
+    let (data, writable) = (buffer.0.data, buffer.0.is_read_only == 0);
+    let shape = SmallVec::<[_; 4]>::from_slice(buffer.shape());
+    let strides = buffer.strides_bytes().map(SmallVec::<[_; 4]>::from_slice);
+    // SAFETY: the exporter vouches for this memory while the buffer lives, which the view holds.
+    unsafe {
+        View::from_raw(data, dtype, &shape, strides.as_deref(), writable, Some(hold(Held::Buffer(buffer))))
+    }
+    .ok()
+}
+
+impl Package<'_> {
+    /// Whether an array's memory is not a tensor's.
+    fn is_apart_from_torch(&self, array: &Object) -> PyResult<bool> {
+        let mut base = array.get(name!(c"base"))?;
+        loop {
+            match if base.is_none() { Source::Other } else { self.source_of(&base)? } {
+                Source::Array => base = base.get(name!(c"base"))?,
+                source => return Ok(source != Source::Tensor),
+            }
+        }
+    }
+
+    /// `None` if it takes the package. `is_vetted`: that has seen to PyTorch, and made any capsule.
+    fn view_of(&self, value: &Object, is_vetted: bool) -> PyResult<Option<View>> {
+        Ok(match self.source_of(value)? {
+            Source::Array if !is_vetted && !self.is_apart_from_torch(value)? => None,
+            Source::Array | Source::Buffer => value.buffer().ok().and_then(view_of_buffer),
+            Source::View if is_vetted || value.get(name!(c"_tracked"))?.is_none() => {
+                object_of::<tw_view>(value).ok().filter(|view| view.device().is_host())
+            }
+            Source::Capsule if is_vetted => {
+                let (tensor, owner) =
+                    (value.capsule_pointer(c"dltensor")?, hold(Held::Object(value.clone())));
+                // SAFETY: a capsule of that name points to a DLPack tensor, and keeps that and its memory alive.
+                unsafe { wrap(tensor.cast().as_ref(), true, Some(owner)) }
+                    .ok()
+                    .filter(|view| view.device().is_host())
+            }
+            _ => None,
+        })
+    }
+
+    fn views_of(&self, values: &[Object], is_vetted: bool) -> PyResult<Option<SmallVec<[View; 1]>>> {
+        let mut views = SmallVec::with_capacity(values.len());
+        for value in values {
+            let Some(view) = self.view_of(value, is_vetted)? else { return Ok(None) };
+            views.push(view);
+        }
+        Ok(Some(views))
+    }
+
+    pub fn views(
+        &self,
+        batch: &Object,
+        stream: &Object,
+        Access { fills, outlasts }: Access,
+    ) -> PyResult<Batch> {
+        let (keys, values) = self.batch(batch)?;
+        keys.iter().try_for_each(|key| self.key(key).map(drop))?;
+        if stream.is_none()
+            && let Some(views) = self.views_of(&values, false)?
+        {
+            return Ok(Batch { keys, views, owners: None, destinations: None });
+        }
+        let (names, values) = (batch.tuple(keys.iter().cloned())?, batch.list(values.into_iter())?);
+        let (fills, outlasts) = (batch.bool(fills)?, batch.bool(outlasts)?);
+        let some = |object: Object| (!object.is_none()).then_some(object);
+        if stream.is_none()
+            && let Some(vetted) = some(self.call(name!(c"vet"), &[&names, &values, &fills])?)
+            && let Some(views) = self.views_of(&vetted.at(0)?.entries::<Objects>()?, true)?
+        {
+            return Ok(Batch { keys, views, owners: None, destinations: some(vetted.at(1)?) });
+        }
+        let wrapped = self.call(name!(c"wrap"), &[&names, &values, stream, &outlasts, &fills])?;
+        let taken = || {
+            let handles: Objects = wrapped.get(name!(c"handles"))?.entries()?;
+            handles
+                .iter()
+                .map(|id| Ok(tw_view::from_id(id.as_u64().unwrap_or(0)).get()?))
+                .collect::<PyResult<_>>()
+        };
+        let views = taken();
+        wrapped.get(name!(c"__exit__"))?.call(&[])?;
+        let (owners, destinations) = (wrapped.get(name!(c"owners"))?, wrapped.get(name!(c"destinations"))?);
+        Ok(Batch { keys, views: views?, owners: Some(owners), destinations: some(destinations) })
+    }
+}
