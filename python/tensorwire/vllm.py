@@ -43,6 +43,7 @@ class _Handshake(KVConnectorHandshakeMetadata):  # type: ignore[misc]
     """From the workers to their own scheduler, which never sees the cache."""
 
     cache: dict[str, str]
+    peer_id: str
 
 
 class TensorwireConnector(KVConnectorBase_V1):  # type: ignore[misc]
@@ -70,8 +71,10 @@ class TensorwireConnector(KVConnectorBase_V1):  # type: ignore[misc]
 
     def set_xfer_handshake_metadata(self, metadata: dict[int, _Handshake]) -> None:
         roles = self._kv_transfer_config
+        size = self._vllm_config.parallel_config.tensor_parallel_size
+        workers = [metadata[rank].peer_id for rank in range(size)]
         self._scheduler = Scheduler(
-            metadata[0].cache, produces=roles.is_kv_producer, consumes=roles.is_kv_consumer
+            metadata[0].cache, workers, produces=roles.is_kv_producer, consumes=roles.is_kv_consumer
         )
 
     def on_new_request(self, request: Any) -> None:
@@ -111,6 +114,7 @@ class TensorwireConnector(KVConnectorBase_V1):  # type: ignore[misc]
             heads=heads,
             rank=get_tensor_model_parallel_rank(),
             size=config.parallel_config.tensor_parallel_size,
+            produces=self._kv_transfer_config.is_kv_producer,
         )
         attention = config.compilation_config.static_forward_context[names[0]]
         rope = getattr(model.hf_text_config, "rope_parameters", None)
@@ -129,7 +133,8 @@ class TensorwireConnector(KVConnectorBase_V1):  # type: ignore[misc]
             "layers": len(layers),
             "page_shape": (heads, *layers[0].shape[2:]),
         }
-        self._handshake = _Handshake({name: str(value) for name, value in cache.items()})
+        described = {name: str(value) for name, value in cache.items()}
+        self._handshake = _Handshake(described, self._worker.peer.id)
 
     def get_handshake_metadata(self) -> _Handshake:
         return self._handshake

@@ -15,6 +15,7 @@ class Transfer:
 
     request_id: str
     key: str
+    senders: list[str]
     ids: list[int]
     first: int
     total: int
@@ -26,7 +27,8 @@ class Plan:
 
     sends: list[Transfer] = field(default_factory=list)
     loads: list[Transfer] = field(default_factory=list)
-    skips: list[str] = field(default_factory=list)
+    skips: dict[str, list[str]] = field(default_factory=dict)
+    """Keys that are not to be loaded, with their senders."""
     refusals: dict[str, str] = field(default_factory=dict)
     """Requests whose load is to fail at once, with the reason."""
 
@@ -36,15 +38,19 @@ class _Arrival:
     """A request that has come with a ticket, and has no blocks yet."""
 
     key: str | None = None
+    senders: list[str] = field(default_factory=list)
     refusal: str | None = None
     local_tokens: int = 0
 
 
 class Scheduler:
-    """Takes vLLM's `Request`s. `cache` is the workers' description of their cache."""
+    """Takes vLLM's `Request`s. `cache` describes the cache, and `workers` are peer ids by rank."""
 
-    def __init__(self, cache: dict[str, str], *, produces: bool, consumes: bool) -> None:
-        self._cache, self._produces, self._consumes = cache, produces, consumes
+    def __init__(
+        self, cache: dict[str, str], workers: list[str], *, produces: bool, consumes: bool
+    ) -> None:
+        self._cache, self._workers = cache, workers
+        self._produces, self._consumes = produces, consumes
         self._block_size = int(cache["block_size"])
         self._plan = Plan()
         self._arrivals: dict[str, _Arrival] = {}
@@ -58,7 +64,7 @@ class Scheduler:
         arrival = self._arrivals[request.request_id] = _Arrival()
         try:
             ticket = Ticket.parse(request.kv_transfer_params)
-            arrival.key = ticket.key
+            arrival.key, arrival.senders = ticket.key, ticket.senders
             ticket.check(request, self._cache)
         except Refused as refusal:
             arrival.refusal = str(refusal)
@@ -85,7 +91,9 @@ class Scheduler:
             first = arrival.local_tokens // self._block_size
             ids = block_ids[first : self._blocks(arrival.local_tokens + tokens)]
             total = self._blocks(_handed_tokens(request))
-            self._plan.loads.append(Transfer(request_id, arrival.key, ids, first, total))
+            self._plan.loads.append(
+                Transfer(request_id, arrival.key, arrival.senders, ids, first, total)
+            )
             self._loading[request_id] = arrival.key
             self._spend(arrival.key)
             return
@@ -101,9 +109,9 @@ class Scheduler:
         wanted = self._produces and well and _asks(request, "do_remote_decode")
         if not (wanted and 0 < tokens <= request.num_computed_tokens):
             return None
-        ticket, total = Ticket.issue(request, self._cache), self._blocks(tokens)
+        ticket, total = Ticket.issue(request, self._cache, self._workers), self._blocks(tokens)
         self._plan.sends.append(
-            Transfer(request.request_id, ticket.key, block_ids[:total], 0, total)
+            Transfer(request.request_id, ticket.key, ticket.senders, block_ids[:total], 0, total)
         )
         return ticket.params()
 
@@ -118,7 +126,7 @@ class Scheduler:
 
     def _skip(self, arrival: _Arrival) -> None:
         if arrival.key is not None and arrival.key not in self._spent:
-            self._plan.skips.append(arrival.key)
+            self._plan.skips[arrival.key] = arrival.senders
             self._spend(arrival.key)
 
     def _spend(self, key: str) -> None:

@@ -2,6 +2,7 @@
 
 The key of the blocks is a hash of the whole ticket. Its secret makes the key impossible to guess,
 and whoever alters the rest, to pass blocks off as another prompt's or model's, names no key at all.
+It holds no address, and nothing that is derived from the token.
 """
 
 import hashlib
@@ -14,7 +15,7 @@ from typing import Any
 
 import tensorwire as tw
 
-FIELDS_MAX, FIELD_CHARS_MAX = 32, 4096
+FIELDS_MAX, FIELD_CHARS_MAX, SENDERS_MAX = 32, 4096, 256
 
 
 class Refused(Exception):
@@ -27,10 +28,12 @@ class Ticket:
     prompt: str
     cache: dict[str, str]
     """All that two engines must share for one's blocks to mean the same to the other."""
+    senders: list[str]
+    """The peer ids of prefill's workers, by rank."""
 
     @classmethod
-    def issue(cls, request: Any, cache: dict[str, str]) -> "Ticket":
-        return cls(secrets.token_hex(16), _prompt_digest(request), cache)
+    def issue(cls, request: Any, cache: dict[str, str], senders: list[str]) -> "Ticket":
+        return cls(secrets.token_hex(16), _prompt_digest(request), cache, senders)
 
     @classmethod
     def parse(cls, params: dict[str, Any]) -> "Ticket":
@@ -38,8 +41,7 @@ class Ticket:
         if not isinstance(fields, dict):
             raise Refused("kv_transfer_params has no `tensorwire` object; pass on prefill's own")
         for name, digits in (("secret", 32), ("prompt", 64)):
-            value = fields.get(name)
-            if not isinstance(value, str) or not re.fullmatch(f"[0-9a-f]{{{digits}}}", value):
+            if not _is_hex(fields.get(name), digits):
                 raise Refused(f"kv_transfer_params: `{name}` must be {digits} hexadecimal digits")
         cache = fields.get("cache")
         if not (
@@ -53,7 +55,18 @@ class Ticket:
                 f"kv_transfer_params: `cache` must be an object of at most {FIELDS_MAX} strings, "
                 f"of at most {FIELD_CHARS_MAX} characters"
             )
-        return cls(fields["secret"], fields["prompt"], cache)
+        senders = fields.get("senders")
+        if not (
+            isinstance(senders, list)
+            and 0 < len(senders) <= SENDERS_MAX
+            and all(_is_hex(sender, 16) for sender in senders)
+            and len(set(senders)) == len(senders)
+        ):
+            raise Refused(
+                f"kv_transfer_params: `senders` must be a list of 1 to {SENDERS_MAX} different "
+                "ids, of 16 hexadecimal digits"
+            )
+        return cls(fields["secret"], fields["prompt"], cache, senders)
 
     def params(self) -> dict[str, Any]:
         # vLLM itself reads the flag, and then tells the connector of a request that it rejects.
@@ -75,6 +88,10 @@ class Ticket:
             raise Refused("the two sides differ: " + "; ".join(differences))
         if self.prompt != _prompt_digest(request):
             raise Refused("the prompt, its media or its LoRA adapter differs from prefill's")
+
+
+def _is_hex(value: object, digits: int) -> bool:
+    return isinstance(value, str) and bool(re.fullmatch(f"[0-9a-f]{{{digits}}}", value))
 
 
 def _prompt_digest(request: Any) -> str:

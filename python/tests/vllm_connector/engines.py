@@ -1,5 +1,6 @@
 """Stand-ins for what vLLM gives the connector's two halves: requests, and paged caches."""
 
+import contextlib
 import itertools
 import time
 from types import SimpleNamespace
@@ -10,11 +11,13 @@ import doubles
 import tensorwire as tw
 from samples import pattern
 from tensorwire._vllm.scheduler import Scheduler
-from tensorwire._vllm.worker import Options, Worker
+from tensorwire._vllm.worker import Ended, Options, Worker
 
 LAYERS, BLOCKS, BLOCK, CONTENT = 3, 16, 16, 128
 UNTOUCHED = -1
 CACHE = {"model": "m", "dtype": "torch.int32", "block_size": str(BLOCK), "layout": "LBHNC"}
+SENDERS = ["00000000000000a0", "00000000000000a1"]
+LENGTH, THEIRS, OURS = 4 * BLOCK + 1, [7, 2, 9, 4], [5, 11, 1, 3]
 _numbers = itertools.count()
 
 
@@ -33,17 +36,17 @@ def request(length, params, **fields):
     return SimpleNamespace(**defaults | fields)
 
 
-def producer(cache=CACHE):
-    return Scheduler(cache, produces=True, consumes=False)
+def producer(senders=SENDERS):
+    return Scheduler(CACHE, senders, produces=True, consumes=False)
 
 
 def consumer(cache=CACHE):
-    return Scheduler(cache, produces=False, consumes=True)
+    return Scheduler(cache, ["00000000000000d0"], produces=False, consumes=True)
 
 
-def prefill(length, ids, **fields):
+def prefill(length, ids, senders=SENDERS, **fields):
     """The parameters of prefill's reply, and its workers' plan."""
-    scheduler = producer()
+    scheduler = producer(senders)
     params = scheduler.finished(
         request(length, {"do_remote_decode": True}, **fields), ids, well=True
     )
@@ -55,6 +58,22 @@ def admit(scheduler, request, ids, local_tokens=0):
     scheduler.add(request)
     scheduler.allocated(request, ids, scheduler.loadable_tokens(request, local_tokens))
     return scheduler.take_plan()
+
+
+class HandOff:
+    """The plans of both sides for one prompt, and what their workers may report.
+
+    `altered` are the fields of the ticket that a client replaces on the way.
+    """
+
+    def __init__(self, sender_ids, local_blocks=0, **altered):
+        self.params, self.sending = prefill(LENGTH, THEIRS, sender_ids)
+        self.params["tensorwire"] |= altered
+        asked = request(LENGTH, self.params)
+        self.loading = admit(consumer(), asked, OURS, local_blocks * BLOCK)
+        self.sent = Ended(sent={self.sending.sends[0].request_id})
+        self.loaded = Ended(loaded={asked.request_id})
+        self.failed = Ended(loaded={asked.request_id}, failed={asked.request_id})
 
 
 class Rank:
@@ -76,12 +95,21 @@ class Rank:
             whole = tw.from_pointer(self.memory.address, shape, "int32", device)
             layers = [whole[layer] for layer in range(LAYERS)]
         options = Options.parse({"address": address, "wait": 100} | options)
-        self.worker = Worker(layers, options, blocks=BLOCKS, heads=heads, rank=rank, size=size)
+        self.worker = Worker(
+            layers, options, blocks=BLOCKS, heads=heads, rank=rank, size=size, produces=filled
+        )
+        self.id = self.worker.peer.id
 
     def next_ended(self, finished=()):
         while not ((ended := self.worker.poll(finished)).sent or ended.loaded):
             time.sleep(0.002)
         return ended
+
+    def load(self, hand_off):
+        """Starts with an empty cache, and gives what the worker reports."""
+        self.cache[:] = UNTOUCHED
+        self.worker.start_loads(hand_off.loading)
+        return self.next_ended()
 
     def holds(self, ids, prefills_ids):
         """Whether exactly these blocks have been written, with those of prefill."""
@@ -89,3 +117,30 @@ class Rank:
         expected[:, ids] = self.mine[:, prefills_ids]
         held = self.cache.tobytes() if self.memory is None else self.memory.read()
         return held == expected.tobytes()
+
+
+@contextlib.contextmanager
+def ranks_of(address):
+    """Gives a function that makes ranks. At the end, none may have anything left to report."""
+    with contextlib.ExitStack() as stack:
+        made = []
+
+        def make(**options):
+            made.append(Rank(address, **options))
+            stack.callback(made[-1].worker.close)
+            return made[-1]
+
+        yield make
+        assert [one.worker.poll() for one in made] == [Ended()] * len(made)
+
+
+def hand_over(senders, loader):
+    """One hand-off that must succeed, with the right bytes."""
+    hand_off = HandOff([sender.id for sender in senders])
+    for sender in senders:
+        sender.worker.start_sends(hand_off.sending)
+    assert loader.load(hand_off) == hand_off.loaded
+    assert loader.holds(OURS, THEIRS)
+    for sender in senders:
+        assert sender.next_ended() == hand_off.sent
+    return hand_off

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from engines import BLOCK, CACHE, admit, consumer, prefill, producer, request
+from engines import BLOCK, CACHE, SENDERS, admit, consumer, prefill, producer, request
 
 from tensorwire._vllm import scheduler as scheduler_module
 from tensorwire._vllm.scheduler import Plan, Transfer
@@ -28,7 +28,7 @@ def test_the_blocks_of_all_tokens_but_the_last_are_handed_over(length, blocks):
     (send,) = plan.sends
     asked = request(length, params)
     assert (send.ids, send.first, send.total) == (IDS[:blocks], 0, blocks)
-    load = Transfer(asked.request_id, send.key, [1, 3][:blocks], 0, blocks)
+    load = Transfer(asked.request_id, send.key, SENDERS, [1, 3][:blocks], 0, blocks)
     assert admit(consumer(), asked, [1, 3]) == Plan(loads=[load])
 
 
@@ -45,7 +45,7 @@ def test_after_a_prefix_hit_only_the_tail_is_claimed_and_loaded(params):
 def test_a_whole_prefix_hit_skips():
     params, plan = prefill(BLOCK + 1, IDS)
     assert admit(consumer(), request(BLOCK + 1, params), IDS, BLOCK) == Plan(
-        skips=[plan.sends[0].key]
+        skips={plan.sends[0].key: SENDERS}
     )
 
 
@@ -53,7 +53,7 @@ def test_a_request_that_ends_before_it_has_blocks_skips(params):
     scheduler, stand_in = consumer(), request(1, params)
     scheduler.add(stand_in)
     assert scheduler.finished(stand_in, [], well=False) is None
-    assert scheduler.take_plan() == Plan(skips=[key_of(params)])
+    assert scheduler.take_plan() == Plan(skips={key_of(params): SENDERS})
 
 
 def test_a_stand_in_for_a_request_that_has_begun_to_load_does_nothing(params):
@@ -124,7 +124,7 @@ def test_equal_prompts_get_different_keys_which_do_not_show_the_secret(params):
 def test_a_different_cache_is_refused_by_name_and_skipped(params, field):
     asked = request(LENGTH, params)
     reason = f"the two sides differ: '{field}' is '{CACHE[field]}' on prefill and '8' here"
-    expected = Plan(skips=[key_of(params)], refusals={asked.request_id: reason})
+    expected = Plan(skips={key_of(params): SENDERS}, refusals={asked.request_id: reason})
     assert admit(consumer(CACHE | {field: "8"}), asked, IDS) == expected
 
 
@@ -158,6 +158,13 @@ def test_a_ticket_altered_to_suit_another_cache_names_another_key(params):
     assert admit(consumer(cache), request(LENGTH, params), IDS).loads[0].key != original
 
 
+@pytest.mark.parametrize("senders", [SENDERS[::-1], SENDERS[:1], [*SENDERS, "f" * 16]])
+def test_a_ticket_with_other_senders_names_another_key(params, senders):
+    original = key_of(params)
+    params["tensorwire"]["senders"] = senders
+    assert key_of(params) != original
+
+
 @pytest.mark.parametrize(
     ("field", "value"),
     [
@@ -166,6 +173,9 @@ def test_a_ticket_altered_to_suit_another_cache_names_another_key(params):
         ("prompt", "0" * 32),
         *(("cache", value) for value in (None, [], {"a": 1}, {"a": "x" * 4097})),
         ("cache", {str(n): "" for n in range(33)}),
+        *(("senders", value) for value in (None, SENDERS[0], [], SENDERS * 2)),
+        *(("senders", [value]) for value in (7, [], "A" * 16, "0" * 16 + "\n", "\ud800")),
+        ("senders", [f"{n:016x}" for n in range(257)]),
     ],
     ids=lambda value: ascii(value)[:12],
 )

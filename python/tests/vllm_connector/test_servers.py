@@ -9,6 +9,7 @@ import os
 import random
 import re
 import secrets
+import select
 import signal
 import socket
 import subprocess
@@ -202,6 +203,18 @@ class TestThreeRanksThatDoNotRecompute(AnyDecoder):
         guess["kv_transfer_params"]["tensorwire"]["secret"] = "0" * 32
         with decode.logging("cannot load .*NotFound"):
             decode.post(guess, status=500)
+        with decode.expecting(computed=1, loaded=39):
+            assert answer(decode, body) == cluster.alone(greedy(body["prompt"]))
+
+    def test_a_ticket_cannot_name_an_address(self, cluster, decode):
+        body = cluster.prefilled(greedy(prompt(40)))
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            altered = copy.deepcopy(body)
+            address = "{}:{}".format(*listener.getsockname())
+            altered["kv_transfer_params"]["tensorwire"]["senders"] = [address]
+            with decode.logging("`senders` must be"):
+                decode.post(altered, status=500)
+            assert not select.select([listener], [], [], 0)[0]
         with decode.expecting(computed=1, loaded=39):
             assert answer(decode, body) == cluster.alone(greedy(body["prompt"]))
 
