@@ -1010,7 +1010,7 @@ tw_status tw_peer_fetch(struct tw_peer peer,
 // Fetches one key if that takes no message and no wait, and gives its version and size. That is so
 // for a whole key of up to 64 KiB in host memory, published or put on the leader's machine by a peer
 // that this one has read before. `TW_PENDING` says nothing about the key, and leaves the view
-// as it was. `tw_peer_fetch` tries this first; this is for callers that must not block.
+// as it was. It is for callers that must not block.
 tw_status tw_peer_try_fetch(struct tw_peer peer,
                             const char *key,
                             struct tw_view view,

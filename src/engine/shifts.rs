@@ -11,11 +11,13 @@ use std::time::{Duration, Instant};
 use rustix::event::epoll::EventFlags;
 
 use crate::error::Result;
-use crate::os::thread::{SPIN, lock};
+use crate::os::thread::lock;
 use crate::os::{Poller, Waker, wait_readable};
 
-/// How often the background thread looks in, and so the longest that a message waits after the last such caller.
-const LOOK_IN: Duration = Duration::from_micros(200);
+/// How often the background thread looks in. After the last such caller, a message waits for at most this and `FOLLOW`.
+const LOOK_IN: Duration = Duration::from_micros(500);
+/// A wait that begins this soon after the last one's end belongs to the same loop.
+const FOLLOW: Duration = Duration::from_micros(200);
 /// A few calls in a row, such as a publish and its withdrawal, are no loop.
 const STREAK_MIN: u32 = 3;
 /// The tokens of the background thread's poller.
@@ -87,7 +89,7 @@ impl Shifts {
         if std::mem::replace(&mut state.is_taken, true) {
             return None;
         }
-        let follows = state.last_end.is_some_and(|end| now < end + SPIN);
+        let follows = state.last_end.is_some_and(|end| now < end + FOLLOW);
         state.streak = if follows { state.streak.saturating_add(1) } else { 0 };
         self.hand_over(&state);
         Some(Shift(self, now))
@@ -100,9 +102,10 @@ impl Shifts {
         let ready = if lock(&self.state).is_kept {
             let [is_woken] = wait_readable([self.alarm.as_fd()], left.min(LOOK_IN));
             let mut state = lock(&self.state);
-            state.is_kept &= state.last_end.is_some_and(|end| end.elapsed() < 2 * LOOK_IN);
+            let is_busy = state.is_taken || state.last_end.is_some_and(|end| end.elapsed() < FOLLOW);
+            state.is_kept &= is_busy;
             self.hand_over(&state);
-            if !is_woken && state.is_taken && left > LOOK_IN {
+            if !is_woken && is_busy && left > LOOK_IN {
                 return false;
             }
             is_woken

@@ -9,6 +9,7 @@ use super::op::{finish, give_op, give_receipt, run_for_tensors};
 use super::receipt::tw_receipt;
 use super::status::tw_status;
 use super::{device, view};
+use crate::peer::Started;
 use crate::{FetchOptions, Op, Peer, Result};
 
 /// Options of fetch, get, skip and pin.
@@ -87,13 +88,11 @@ pub unsafe extern "C" fn tw_peer_fetch(
     unsafe {
         give_receipt(out_receipt, || {
             let options = fetch_options(version, wait_ns, options)?;
-            let (batch, peer) = (view::batch(keys, views, count)?.collect::<Vec<_>>(), peer.get()?);
-            if let [(key, view)] = &batch[..]
-                && let Some(receipt) = peer.fetch_at_once(key, view, &options)
-            {
-                return Ok(receipt.into());
+            let batch = view::batch(keys, views, count)?;
+            match peer.get()?.fetch_for_waiter(batch, &options)? {
+                Started::Ended(receipt) => Ok(receipt.into()),
+                Started::Running(op) => finish(op),
             }
-            finish(peer.fetch_async(batch, &options)?)
         })
     }
 }
@@ -101,7 +100,7 @@ pub unsafe extern "C" fn tw_peer_fetch(
 /// Fetches one key if that takes no message and no wait, and gives its version and size. That is so
 /// for a whole key of up to 64 KiB in host memory, published or put on the leader's machine by a peer
 /// that this one has read before. `TW_PENDING` says nothing about the key, and leaves the view
-/// as it was. `tw_peer_fetch` tries this first; this is for callers that must not block.
+/// as it was. It is for callers that must not block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn tw_peer_try_fetch(
     peer: tw_peer,

@@ -399,8 +399,8 @@ impl SgList {
 /// SG lists one after the other, so that many small tensors move like one large one.
 #[derive(Debug, Default)]
 pub(crate) struct Batch {
-    sg_lists: Vec<SgList>,
-    ends: Vec<u64>,
+    sg_lists: SmallVec<[SgList; 1]>,
+    ends: SmallVec<[u64; 1]>,
 }
 
 impl Batch {

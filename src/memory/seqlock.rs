@@ -29,6 +29,8 @@ const ENTRY: usize = 3;
 const DEADLINE: usize = 2;
 const OWNER_DIED: usize = 3;
 const LOG_END: usize = 4;
+/// In a sequence number: the entry is missing for new readers, and still current for those that have it.
+const CLOSED: u64 = 1 << 63;
 /// The first byte of an entry that lies in the log. The next two words are its start and length there.
 const LOGGED: u8 = 1;
 
@@ -132,7 +134,7 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
     /// A reader that sees any later store of this thread also sees the change.
     fn change(&self, slot: usize, write: impl FnOnce(&[AtomicU64; WORDS])) {
         let slot = self.words(slot);
-        let sequence = slot[SEQUENCE].load(Ordering::Relaxed);
+        let sequence = slot[SEQUENCE].load(Ordering::Relaxed) & !CLOSED;
         slot[SEQUENCE].store(sequence.wrapping_add(1), Ordering::Relaxed);
         fence(Ordering::Release);
         write(slot);
@@ -164,6 +166,14 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
         }
     }
 
+    /// No read finds the entry from now on, but it stays current until it is removed.
+    pub fn close(&self, tag: u64) {
+        if let Some(slot) = self.slot_of(tag) {
+            let sequence = &self.words(slot)[SEQUENCE];
+            sequence.store(sequence.load(Ordering::Relaxed) | CLOSED, Ordering::Release);
+        }
+    }
+
     /// Removes every entry.
     pub fn clear(&self) {
         self.generation().fetch_add(1, Ordering::SeqCst);
@@ -186,7 +196,7 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
         fence(Ordering::Acquire);
         let words: [_; WORDS] = std::array::from_fn(|at| shared[at].load(Ordering::Relaxed).to_ne_bytes());
         let seq = EntrySeq { slot, sequence, generation: u64::from_ne_bytes(words[GENERATION]) };
-        if sequence % 2 == 1 || u64::from_ne_bytes(words[TAG]) != tag || !self.is_current(seq) {
+        if sequence & (CLOSED | 1) != 0 || u64::from_ne_bytes(words[TAG]) != tag || !self.is_current(seq) {
             return None;
         }
         let entry = if words[ENTRY][0] == LOGGED {
@@ -201,9 +211,14 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
     /// Whether the entry has been current throughout all that this thread has read since it read that.
     pub fn is_current(&self, EntrySeq { slot, sequence, generation }: EntrySeq) -> bool {
         fence(Ordering::Acquire);
-        self.words(slot)[SEQUENCE].load(Ordering::Relaxed) == sequence
+        self.words(slot)[SEQUENCE].load(Ordering::Relaxed) & !CLOSED == sequence
             && self.generation().load(Ordering::Relaxed) == generation
             && owner_died::is_alive(self.owner_died_flag())
+    }
+
+    /// Whether it is current, and has not been closed.
+    pub fn is_open(&self, seq: EntrySeq) -> bool {
+        self.is_current(seq) && self.words(seq.slot)[SEQUENCE].load(Ordering::Relaxed) == seq.sequence
     }
 }
 
@@ -242,6 +257,22 @@ mod tests {
             assert!(!reader.is_current(seq));
             assert!(reader.read::<String>(1).is_none_or(|(entry, _)| entry == "other"));
         }
+    }
+
+    #[test]
+    fn a_closed_entry_is_missing_but_current_until_it_is_removed_or_replaced() {
+        let (table, reader) = pair();
+        let endings: [&dyn Fn(); 2] = [&|| table.remove(1), &|| table.insert(1, &"first")];
+        for end in endings {
+            table.insert(1, &"first");
+            let (_, seq) = reader.read::<String>(1).unwrap();
+            assert!(reader.is_open(seq));
+            table.close(1);
+            assert!(reader.read::<String>(1).is_none() && reader.is_current(seq) && !reader.is_open(seq));
+            end();
+            assert!(!reader.is_current(seq));
+        }
+        assert!(reader.is_open(reader.read::<String>(1).unwrap().1));
     }
 
     proptest! {

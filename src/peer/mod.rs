@@ -32,8 +32,7 @@ use crate::os::fork::ForkGuard;
 use crate::os::thread::lock;
 use crate::progress::{KeyReceipt, Op, Query, Receipt, Verb};
 use crate::wire::directory::{Keys, NodeInfo, Request, Stat};
-use crate::wire::transport::Transport;
-use fetches::{Destination, Fetch, fetch_without_op};
+use fetches::{AtOnce, Attempt, Destination, Fetch};
 use options::ReadOptions;
 pub use options::{DEFAULT_ADDRESS, FetchOptions, OfferOptions, PeerOptions};
 pub use reservation::{Reservation, ReserveOptions};
@@ -41,6 +40,12 @@ pub(crate) use router::Router;
 pub(crate) use support::Support;
 
 type Shared = crate::engine::Shared<Router>;
+
+/// How far a verb has come for a caller that waits.
+pub(crate) enum Started {
+    Ended(Receipt),
+    Running(Op),
+}
 
 /// A client of a node. All of its methods may be called from any thread.
 ///
@@ -166,49 +171,55 @@ impl Peer {
         batch: impl IntoIterator<Item = (K, View)>,
         options: &FetchOptions,
     ) -> Result<Arc<Receipt>> {
-        let batch: smallvec::SmallVec<[_; 1]> = batch.into_iter().collect();
-        if let [(key, view)] = &batch[..]
-            && let Some(receipt) = self.fetch_at_once(key.as_ref(), view, options)
-        {
-            return Ok(Arc::new(receipt));
+        match self.fetch_for_waiter(batch, options)? {
+            Started::Ended(receipt) => Ok(Arc::new(receipt)),
+            Started::Running(op) => op.result(),
         }
-        self.fetch_async(batch, options)?.result()
+    }
+
+    /// [`fetch_async`](Self::fetch_async) for a caller that is going to wait, and so may as well copy.
+    pub(crate) fn fetch_for_waiter<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        options: &FetchOptions,
+    ) -> Result<Started> {
+        let options = options.check()?;
+        let (keys, views) = self.checked_destinations(batch, &options)?;
+        let source = options.source.as_ref().map(|source| source.peer);
+        let attempt = match options.relay {
+            true => Attempt::Missed { is_written: false },
+            false => AtOnce { keys: &keys, views: &views, version: options.version, source }
+                .fetch(self.shared()?)?,
+        };
+        match attempt {
+            Attempt::Landed(versions, transport) => {
+                let landed = |(key, version)| KeyReceipt { version: Some(version), ..KeyReceipt::new(key) };
+                let (keys, bytes) = (
+                    keys.into_iter().zip(versions).map(landed).collect(),
+                    views.iter().map(View::len_bytes).sum(),
+                );
+                Ok(Started::Ended(Receipt { bytes, transports: vec![transport], keys, ..Receipt::default() }))
+            }
+            Attempt::Missed { is_written } => self
+                .start_fetch(keys, Destination::Views { views, is_written }, options)
+                .map(Started::Running),
+        }
     }
 
     /// Fetches one key if that takes no message and no wait, and returns its version.
     ///
     /// That is so for a whole key of up to 64 KiB in host memory, published or put on the leader's machine
     /// by a peer that this one has read before. `None` says nothing about the key, and leaves the view
-    /// as it was. [`fetch`](Self::fetch) tries this first.
+    /// as it was.
     pub fn try_fetch(&self, key: &str, view: &View, version: Option<u64>) -> Result<Option<u64>> {
-        Ok(self.fetch_small(key, view, version, None)?.map(|fetched| fetched.0))
-    }
-
-    fn fetch_small(
-        &self,
-        key: &str,
-        view: &View,
-        version: Option<u64>,
-        source: Option<PeerId>,
-    ) -> Result<Option<(u64, Transport)>> {
         check_key(0, key)?;
         check_version(version)?;
         if view.len_bytes() > SMALL_BYTES_MAX {
             return Ok(None);
         }
         check_destination(view).map_err(|error| error.for_key(key))?;
-        self.shared()?
-            .without_turn(|peer, cx| fetch_without_op(cx, &peer.offers, (key, view), version, source))
-    }
-
-    /// `None` leaves the fetch to an op, which also reports whatever is wrong with the arguments.
-    pub(crate) fn fetch_at_once(&self, key: &str, view: &View, options: &FetchOptions) -> Option<Receipt> {
-        let may_try = !options.relay && view.len_bytes() <= SMALL_BYTES_MAX;
-        let source = may_try.then(|| options.check().ok())??.source.map(|source| source.peer);
-        let (version, transport) = self.fetch_small(key, view, options.version, source).ok()??;
-        let keys = vec![KeyReceipt { version: Some(version), ..KeyReceipt::new(key.into()) }];
-        let transports = vec![transport];
-        Some(Receipt { bytes: view.len_bytes(), transports, keys, ..Receipt::default() })
+        AtOnce { keys: &[key], views: std::slice::from_ref(view), version, source: None }
+            .try_fetch(self.shared()?)
     }
 
     /// Starts [`fetch`](Self::fetch).
@@ -218,6 +229,15 @@ impl Peer {
         options: &FetchOptions,
     ) -> Result<Op> {
         let options = options.check()?;
+        let (keys, views) = self.checked_destinations(batch, &options)?;
+        self.start_fetch(keys, Destination::Views { views, is_written: false }, options)
+    }
+
+    fn checked_destinations<K: AsRef<str>>(
+        &self,
+        batch: impl IntoIterator<Item = (K, View)>,
+        options: &ReadOptions,
+    ) -> Result<(Vec<Key>, Vec<View>)> {
         let (batch, mut destinations) = (batch.into_iter(), Destinations::default());
         let is_single = batch.size_hint().1 == Some(1);
         let (keys, views) = checked_batch(batch, |view| {
@@ -239,7 +259,7 @@ impl Peer {
             ));
         }
         self.prepare_for(views.iter().map(View::device))?;
-        self.start_fetch(keys, Destination::Views(views), options)
+        Ok((keys, views))
     }
 
     /// Fetches whole tensors into new memory, on `options.device`.

@@ -183,6 +183,8 @@ impl Evictor {
     pub fn handle_spilled(&mut self, results: Vec<(OfferId, Result<Checksum>)>) {
         self.busy = false;
         for (id, result) in results {
+            // A reader that has asked for it meanwhile has put it back in the offer table.
+            self.recall(id);
             self.values.end_spill(id, result.as_ref().ok().copied());
             self.failure = self.failure.take().or(result.err());
         }

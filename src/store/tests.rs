@@ -1,11 +1,13 @@
 //! The store's decisions, with its jobs carried out on numbers in place of bytes.
 
 use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
+use super::evictor::UnaskedReaders;
 use super::table::LOAD_WAIT;
 use super::{JobResult, Table, TableEvent, TableJob};
 use crate::error::{ErrorKind, Result, error};
@@ -114,6 +116,42 @@ fn the_least_recently_used_evictable_value_goes_first() {
     store.read(old);
     store.put(1, true, None).unwrap();
     assert_eq!(store.unlisted, [read]);
+}
+
+/// The values that readers may copy unasked, each with whether one is doing so.
+#[derive(Debug, Clone, Default)]
+struct Shown(Arc<Mutex<HashMap<OfferId, bool>>>);
+
+impl UnaskedReaders for Shown {
+    fn recall(&self, id: OfferId) -> bool {
+        self.0.lock().unwrap().remove(&id) == Some(true)
+    }
+}
+
+#[test]
+fn a_value_that_is_being_copied_unasked_is_not_evicted() {
+    let (mut store, shown) = (Fixture::new(2, 0), Shown::default());
+    store.table.set_readers(Box::new(shown.clone()));
+    let [copied, idle] = [(); 2].map(|()| store.put(1, true, None).unwrap());
+    shown.0.lock().unwrap().extend([(copied, true), (idle, false)]);
+    store.put(1, true, None).unwrap();
+    store.assert_intact(copied);
+    assert!(store.unlisted == [idle] && shown.0.lock().unwrap().is_empty());
+}
+
+#[test]
+fn a_value_that_is_shown_again_during_its_spill_is_recalled_before_its_memory_goes() {
+    for is_copied in [false, true] {
+        let (mut store, shown) = (Fixture::new(1, 4), Shown::default());
+        store.table.set_readers(Box::new(shown.clone()));
+        let id = store.put(1, false, None).unwrap();
+        store.table.reserve(LINE, None, ());
+        assert!(matches!(store.table.poll(store.now), Some(TableEvent::Start(TableJob::Spill(_)))));
+        shown.0.lock().unwrap().insert(id, is_copied);
+        store.table.handle_job(JobResult::Spilled(vec![(id, Ok(0))]));
+        assert!(shown.0.lock().unwrap().is_empty());
+        assert_eq!(store.table.locate(id).is_some(), is_copied);
+    }
 }
 
 #[test]

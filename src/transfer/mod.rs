@@ -26,7 +26,7 @@ pub(crate) use connector::Connector;
 #[cfg(test)]
 pub(crate) use connector::Opened;
 pub(crate) use reader::{
-    Mail as ReaderMail, Origin, Piece, PieceEnd, ReadEvent, ReadSink, Reader, pieces_in_read,
+    Claimed, Mail as ReaderMail, Origin, Piece, PieceEnd, ReadEvent, ReadSink, Reader, pieces_in_read,
 };
 pub(crate) use server::{
     Admitted, Asker, LinkId, Mail as ServerMail, OfferSource, Remote, Schedule, Server, SourceAnswer,

@@ -48,6 +48,7 @@ pub(crate) use download::Download;
 pub use rdma::{NicInfo, NicStats, nics};
 #[cfg(test)]
 pub(crate) use shm::OfferEntries;
+pub(crate) use shm::OwnerMemory;
 pub(crate) use shm::{OfferTable, Process, READV_RUN_BYTES_MIN, Terms};
 pub(crate) use spread::spread;
 pub(crate) use workers::{TaskStatus, Workers};
@@ -143,6 +144,9 @@ pub(crate) trait SharedMemoryOwner {
     fn unshare_freed(&mut self, link: &mut Link);
 }
 
+/// Where each piece of a claim lies.
+pub(crate) type Exposures = smallvec::SmallVec<[Option<Exposure>; 1]>;
+
 /// The reader's end of such a channel.
 pub(crate) trait SharedMemoryReader {
     /// Maps a segment that the owner has shared, or unmaps one that it has freed.
@@ -157,20 +161,16 @@ pub(crate) trait SharedMemoryReader {
         &mut self,
         read: ReadId,
         pieces: &mut dyn ExactSizeIterator<Item = (OfferId, &Selection, u64)>,
-    ) -> Vec<Option<Exposure>>;
+    ) -> Exposures;
 
     /// Whether all the offers of a claim are known to have stood until now.
     fn stands(&self, read: ReadId) -> bool;
 
     /// Ends a read's claim, if it has one. True if the owner may be waiting for that.
-    fn release(&mut self, read: ReadId) -> bool;
+    fn release(&mut self, read: ReadId, is_copied: bool) -> bool;
 
-    /// Copies all of a small offer at once, with no grant and no check, if it is in the offer table.
-    /// False leaves the target as it was.
-    ///
-    /// # Safety
-    /// The target is writable host memory.
-    unsafe fn copy_offer(&self, offer: OfferId, target: &SgList) -> bool;
+    /// The owner's memory, for a caller that copies claimed pieces by itself.
+    fn owner_memory(&self) -> OwnerMemory;
 }
 
 /// Either end of a host channel that also reads and writes device memory, with no staging.

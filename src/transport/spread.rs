@@ -1,11 +1,13 @@
 //! Spreads a copy over as many threads as its size is worth.
 
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, mpsc};
 
 use super::workers::TURN_BYTES;
 use super::{Completion, TaskStatus, Workers};
+use crate::error::error;
+use crate::os::thread::spin_until;
 
 /// Up to this size, copying at once takes less time than waking a thread for it.
 const AT_ONCE_BYTES_MAX: u64 = 512 << 10;
@@ -42,4 +44,32 @@ pub(crate) fn spread(
         completion.settle(end - start);
         if end < len { TaskStatus::More } else { TaskStatus::Done }
     });
+}
+
+/// [`spread`] in which this thread takes part. It returns after the last call, and says whether all have succeeded.
+pub(crate) fn spread_and_wait(
+    workers: &Arc<Workers>,
+    len: u64,
+    copy: impl Fn(Range<u64>) -> bool + Send + Sync + 'static,
+) -> bool {
+    if len <= AT_ONCE_BYTES_MAX {
+        return copy(0..len);
+    }
+    let (done, outcome) = mpsc::channel();
+    let completion = Completion::new(len, move |landed| _ = done.send(landed.is_ok()));
+    let held = Arc::clone(&completion);
+    spread(workers, len, &completion, move |range| {
+        if !copy(range) {
+            held.abort(&error!(Io, "a copy has failed"));
+        }
+    });
+    drop(completion);
+    let mut received = None;
+    let mut has_ended = || {
+        received = received.or_else(|| outcome.try_recv().ok());
+        received.is_some()
+    };
+    while !has_ended() && workers.help(&mut has_ended) {}
+    spin_until(has_ended);
+    received.or_else(|| outcome.recv().ok()) == Some(true)
 }

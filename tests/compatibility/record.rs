@@ -68,6 +68,12 @@ fn relay(connection: Connection, from_dialler: bool, from: &TcpStream, mut to: &
             false => enter(if is_renewal || is_repeated { Kind::Loose } else { Kind::Frame }, &body),
         }
         to.write_all(&framed(&body))?;
+        // An owner's message of variant 1 is a verdict: a read, its refusals, and the length of its payload.
+        if let (Role::Owner, false, [1, _, 0, len @ 1..128]) = (connection.1, from_dialler, &body[..]) {
+            let payload = read_bytes(from, usize::from(*len))?;
+            enter(Kind::Payload, &payload);
+            to.write_all(&payload)?;
+        }
     }
     Ok(())
 }

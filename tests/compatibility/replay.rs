@@ -107,7 +107,12 @@ impl Replay {
                 return Err(format!("its hello is {}", spell(hello)).into());
             }
             (Kind::Hello | Kind::Loose, true) => {}
-            (Kind::Hello, false) => socket.write_all(&line.bytes)?,
+            (Kind::Hello | Kind::Payload, false) => socket.write_all(&line.bytes)?,
+            (Kind::Payload, true) => {
+                if read_bytes(socket, line.bytes.len())? != line.bytes {
+                    return Err("it sends another payload".into());
+                }
+            }
             (Kind::Proof, _) => {
                 let mut hellos = [true, false].map(|from_dialler| {
                     let is_it = |other: &&Line| {

@@ -32,6 +32,8 @@ pub enum Kind {
     Proof,
     Frame,
     Loose,
+    /// The bare bytes after a verdict.
+    Payload,
 }
 
 #[derive(Debug, Clone)]
@@ -102,7 +104,7 @@ impl Transcript {
             Line {
                 connection: (role(words[0]), role(words[1]), words[2].parse().unwrap()),
                 from_dialler: words[3] == ">",
-                kind: named(words[4], &[Kind::Hello, Kind::Proof, Kind::Frame, Kind::Loose]),
+                kind: named(words[4], &[Kind::Hello, Kind::Proof, Kind::Frame, Kind::Loose, Kind::Payload]),
                 bytes: (0..hex.len())
                     .step_by(2)
                     .map(|at| u8::from_str_radix(&hex[at..at + 2], 16).unwrap())

@@ -7,7 +7,7 @@ mod forking;
 mod good_guest;
 mod no_hang;
 mod no_silent_slow_path;
-mod recovery;
+pub mod recovery;
 mod resources;
 mod right_bytes;
 mod shared_views;

@@ -1,4 +1,4 @@
-//! Small reads, which on one machine need no message, and must never be out of date.
+//! Reads that need no message, since both ends are on one machine. They must never be out of date.
 
 use tensorwire::PutOptions;
 
@@ -29,6 +29,38 @@ fn a_small_key_is_read_while_its_owner_and_the_node_are_stopped() {
         {
             assert_eq!(reader.try_fetch(key, &view.view(), version), Ok(None));
         }
+        [&node, &owner].iter().for_each(|process| process.resume());
+        owner.finish();
+        node.finish();
+    });
+}
+
+#[test]
+fn any_size_view_or_batch_is_read_while_its_owner_and_the_node_are_stopped() {
+    const SIZES: [(&str, usize); 4] = [("a", SMALL), ("b", 100 * KIB), ("c", 700 * KIB), ("d", LARGE)];
+    on_paths(SHM, |site| {
+        let (node, site) = spawn_node(site, &private_address(), PATIENCE);
+        let ((owner, _), reader) = (site.spawn_owner(&SIZES), site.peer());
+        // The first read opens the link, and maps the memory.
+        SIZES.iter().for_each(|&(key, size)| _ = site.read(&reader, key, size));
+        [&node, &owner].iter().for_each(|process| process.stop());
+        SIZES.iter().for_each(|&(key, size)| _ = promptly(|| site.read(&reader, key, size)));
+        for blocks in [true, false] {
+            let targets = SIZES.map(|(_, size)| site.target(size));
+            let batch = SIZES.iter().zip(&targets).map(|((key, _), target)| (key, target.view()));
+            match blocks {
+                true => promptly(|| reader.fetch(batch, &not_waiting())).unwrap(),
+                false => ended(&reader.fetch_async(batch, &not_waiting()).unwrap()).unwrap(),
+            };
+            SIZES
+                .iter()
+                .zip(&targets)
+                .for_each(|((key, _), target)| target.assert_holds(Payload::of(key, 0)));
+        }
+        let part = site.target(100 * KIB);
+        let view = part.view().shard(&[300 * KIB as u64], &[700 * KIB as u64]).unwrap();
+        promptly(|| reader.fetch([("c", view)], &not_waiting())).unwrap();
+        assert_same(&part.bytes(), &Payload::of("c", 0).range(300 * KIB, 100 * KIB), "a shard");
         [&node, &owner].iter().for_each(|process| process.resume());
         owner.finish();
         node.finish();
@@ -100,37 +132,54 @@ fn every_change_shows_in_the_very_next_read() {
     });
 }
 
+/// An owner offers one buffer over and over, and spoils it after each withdrawal.
+fn race_with_reuse(site: &Site, len: usize, grace: Duration) {
+    const SPOILED: u8 = 0xDD;
+    let [owner, reader] = site.peers();
+    let payloads = [0, 1].map(|parity| Payload::of("k", parity).bytes(len));
+    std::thread::scope(|scope| {
+        let reusing = scope.spawn(|| {
+            let (buffer, spoiled) = (site.buffer(len), vec![SPOILED; len]);
+            for number in 0..300 {
+                buffer.write(0, &payloads[number % 2]);
+                owner.publish([("k", buffer.view())], &version(number as u64)).unwrap();
+                owner.withdraw(["k"], None, grace).unwrap();
+                buffer.write(0, &spoiled);
+            }
+        });
+        let (target, old) = (site.buffer(len), vec![1; len]);
+        while !reusing.is_finished() {
+            target.write(0, &old);
+            match reader.fetch([("k", target.view())], &FetchOptions::default().wait(MOMENT)) {
+                Ok(receipt) => assert_same(
+                    &target.bytes(),
+                    &payloads[receipt.keys[0].version.unwrap() as usize % 2],
+                    "k",
+                ),
+                Err(error) if error.kind() == ErrorKind::Withdrawn && grace.is_zero() => {
+                    let is_sound =
+                        |(at, byte): (usize, u8)| [0, 1, payloads[0][at], payloads[1][at]].contains(&byte);
+                    assert!(target.bytes().into_iter().enumerate().all(is_sound));
+                }
+                Err(error) => {
+                    assert_eq!(error.kind(), ErrorKind::NotFound, "{error}");
+                    assert_same(&target.bytes(), &old, "the untouched view");
+                }
+            }
+        }
+    });
+}
+
 #[test]
 fn a_read_that_races_with_reuse_of_the_memory_gives_one_version_or_an_error() {
     on_paths(SHM_AND_TCP, |site| {
-        const LEN: usize = 60 * KIB;
-        let [owner, reader] = site.peers();
-        std::thread::scope(|scope| {
-            let reusing = scope.spawn(|| {
-                let (buffer, payloads) =
-                    (site.buffer(LEN), [0, 1].map(|parity| Payload::of("k", parity).bytes(LEN)));
-                for number in 0..300 {
-                    buffer.write(0, &payloads[number % 2]);
-                    owner.publish([("k", buffer.view())], &version(number as u64)).unwrap();
-                    owner.withdraw(["k"], None, Duration::ZERO).unwrap();
-                }
-            });
-            let (target, payloads) =
-                (site.buffer(LEN), [0, 1].map(|parity| Payload::of("k", parity).bytes(LEN)));
-            while !reusing.is_finished() {
-                target.mark();
-                match reader.fetch([("k", target.view())], &FetchOptions::default().wait(MOMENT)) {
-                    Ok(receipt) => assert_same(
-                        &target.bytes(),
-                        &payloads[receipt.keys[0].version.unwrap() as usize % 2],
-                        "k",
-                    ),
-                    Err(error) => {
-                        assert_eq!(error.kind(), ErrorKind::NotFound, "{error}");
-                        target.assert_untouched();
-                    }
-                }
-            }
-        });
+        [60 * KIB, 600 * KIB].into_iter().for_each(|len| race_with_reuse(site, len, Duration::ZERO))
+    });
+}
+
+#[test]
+fn a_read_that_has_begun_to_write_ends_well_within_the_grace() {
+    on_paths(SHM_AND_TCP, |site| {
+        [60 * KIB, 600 * KIB].into_iter().for_each(|len| race_with_reuse(site, len, PATIENCE))
     });
 }

@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod connecting;
+mod direct;
 mod directory;
 mod fetch;
 mod layouts;

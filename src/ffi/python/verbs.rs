@@ -14,6 +14,7 @@ use super::results::SLICE;
 use crate::ffi::handle::{tw_op, tw_peer};
 use crate::ffi::op::OpEntry;
 use crate::ffi::store::put_options;
+use crate::peer::Started;
 use crate::{FetchOptions, OfferOptions, Op, Peer, PutOptions, Receipt, Result, View};
 
 type Keys<'a> = SmallVec<[&'a str; 1]>;
@@ -50,15 +51,14 @@ impl<'a> Call<'a> {
         effect: Effect,
         start: impl FnOnce(&Peer, Keys<'_>, SmallVec<[View; 1]>) -> Result<Op> + Send,
     ) -> PyResult<Object> {
+        let Some(handle) = self.op else {
+            return self.run_and_wait(batch, effect, |peer, keys, views| {
+                start(peer, keys, views).map(Started::Running)
+            });
+        };
         let (Self { package, peer, .. }, Batch { keys, views, owners, destinations }) = (self, batch);
         let names = keys.iter().map(|key| package.key(key)).collect::<PyResult<_>>()?;
         package.call(name!(c"prepare"), &[])?;
-        let Some(handle) = self.op else {
-            let begin = || start(peer, names, views).inspect(|op| _ = op.wait(SLICE));
-            let op = package.0.without_gil(begin)?;
-            let waited = package.wait(&op);
-            return self.finish(waited.map(|()| op.receipt()), &keys, destinations, effect);
-        };
         handle.set(name!(c"keys"), &handle.tuple(keys.iter().cloned())?)?;
         owners.map_or(Ok(()), |owners| handle.set(name!(c"_owners"), &owners))?;
         destinations.map_or(Ok(()), |destinations| handle.set(name!(c"_destinations"), &destinations))?;
@@ -69,21 +69,33 @@ impl<'a> Call<'a> {
         give::<tw_op>(handle, Arc::new(entry)).map(|()| handle.none())
     }
 
-    /// For a call that has waited.
-    fn finish(
+    fn run_and_wait(
         &self,
-        ended: PyResult<Arc<Receipt>>,
-        keys: &[Object],
-        destinations: Option<Object>,
+        Batch { keys, views, owners: _owners, destinations }: Batch,
         effect: Effect,
+        start: impl FnOnce(&Peer, Keys<'_>, SmallVec<[View; 1]>) -> Result<Started> + Send,
     ) -> PyResult<Object> {
+        let Self { package, peer, .. } = self;
+        let names = keys.iter().map(|key| package.key(key)).collect::<PyResult<_>>()?;
+        package.call(name!(c"prepare"), &[])?;
+        let begin = || {
+            start(peer, names, views).inspect(|started| {
+                if let Started::Running(op) = started {
+                    op.wait(SLICE);
+                }
+            })
+        };
+        let ended = match package.0.without_gil(begin)? {
+            Started::Ended(receipt) => Ok(Arc::new(receipt)),
+            Started::Running(op) => package.wait(&op).map(|()| op.receipt()),
+        };
         if let Some(destinations) = destinations {
             destinations.get(name!(c"mark"))?.call(&[])?;
         }
         if effect == Effect::Frees {
             self.package.call(name!(c"release_now"), &[])?;
         }
-        (self.decode)(&self.package, &*ended?, keys, self.partial)
+        (self.decode)(&self.package, &*ended?, &keys, self.partial)
     }
 
     fn run_batch(
@@ -158,13 +170,12 @@ impl<'a> Call<'a> {
     ) -> PyResult<Object> {
         let options = self.fetch_options([wait, version, readers, relay, source])?;
         let batch = self.package.views(batch, stream, Access { fills: true, outlasts: options.relay })?;
-        if let (None, [key], [view]) = (self.op, &batch.keys[..], &batch.views[..]) {
-            let (peer, key) = (&self.peer, self.package.key(key)?);
-            if let Some(receipt) = self.package.0.without_gil(|| peer.fetch_at_once(key, view, &options)) {
-                return self.finish(Ok(Arc::new(receipt)), &batch.keys, batch.destinations, Effect::Reads);
-            }
+        if self.op.is_some() {
+            return self.run_batch(batch, Effect::Reads, |peer, batch| peer.fetch_async(batch, &options));
         }
-        self.run_batch(batch, Effect::Reads, |peer, batch| peer.fetch_async(batch, &options))
+        self.run_and_wait(batch, Effect::Reads, |peer, keys, views| {
+            peer.fetch_for_waiter(keys.into_iter().zip(views), &options)
+        })
     }
 
     pub fn put(self, [batch, stream, params]: &[Object; 3]) -> PyResult<Object> {

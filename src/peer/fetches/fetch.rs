@@ -17,7 +17,8 @@ use crate::wire::directory::{Contact, Found, Located, Want};
 
 /// Where the bytes of a fetch go.
 pub(in crate::peer) enum Destination {
-    Views(Vec<View>),
+    /// `is_written`: an attempt without an op has already written to them.
+    Views { views: Vec<View>, is_written: bool },
     /// New tensors, for `get`.
     Allocated,
     /// Nowhere if they are in the home's store, for `pin`; else new tensors.
@@ -78,8 +79,9 @@ pub(in crate::peer) struct Fetch {
 
 impl Fetch {
     pub fn new(now: Instant, keys: Vec<Key>, destination: Destination, options: ReadOptions) -> Self {
+        let is_written = matches!(destination, Destination::Views { is_written: true, .. });
         let (allocates, pins, views) = match destination {
-            Destination::Views(views) => (false, false, views),
+            Destination::Views { views, .. } => (false, false, views),
             Destination::Allocated => (true, false, Vec::new()),
             Destination::InPlace => (true, true, Vec::new()),
         };
@@ -93,7 +95,7 @@ impl Fetch {
             epoch: 0,
             sends: Vec::new(),
             traffic: Traffic::default(),
-            is_written: false,
+            is_written,
             retry: None,
         };
         Self {

@@ -5,44 +5,9 @@
 
 use super::fetch::{Fetch, FetchKey};
 use crate::engine::Context;
-use crate::id::PeerId;
-use crate::layout::Footprint;
 use crate::limits::MESSAGE_ITEMS_MAX;
-use crate::memory::View;
 use crate::peer::offers::Offers;
 use crate::wire::directory::{Answer, Contact, IndexEntry};
-use crate::wire::transport::Transport;
-
-/// All of a fetch of one small, whole key, if the index or its `source` and then its owner's offer table have it.
-/// Returns its version.
-pub(in crate::peer) fn fetch_without_op(
-    cx: &mut Context,
-    offers: &Offers,
-    (key, view): (&str, &View),
-    version: Option<u64>,
-    source: Option<PeerId>,
-) -> Option<(u64, Transport)> {
-    if !view.device().is_host() || !view.is_writable() {
-        return None;
-    }
-    let index = cx.session.index().filter(|_| source.is_none() && !cx.ops.awaits_leader());
-    index.inspect(|index| index.warm(key));
-    let Footprint { spec, region, open_ended } = view.layout().footprint();
-    let target = view.layout().sg_list();
-    let found = match source {
-        Some(source) => cx.reader.find(source, key)?,
-        None => index?.find(key).filter(|_| !offers.has_key(key))?,
-    };
-    let [source] = &found.sources[..] else { return None };
-    let is_whole =
-        spec == found.spec && region == source.region && region.extent == spec.shape && !open_ended;
-    if !is_whole || version.is_some_and(|version| version != found.version) {
-        return None;
-    }
-    // SAFETY: the view is held, and was just found to be writable host memory.
-    unsafe { cx.reader.copy_offer(source.owner, source.offer, &target) }
-        .map(|transport| (found.version, transport))
-}
 
 /// The keys that the index answers, in order, and their owners sorted by peer.
 pub(super) fn look_up(cx: &Context, offers: &Offers, fetch: &Fetch) -> (Vec<Answer>, Vec<Contact>) {

@@ -3,6 +3,7 @@
 //! A retry begins only when all pieces of the attempt have ended, and reads the whole key again. So
 //! a key that succeeds holds the bytes of one answer of the directory, and thus of one version.
 
+mod at_once;
 mod direct;
 mod fetch;
 mod index;
@@ -27,10 +28,10 @@ use crate::transfer::{Origin, PieceEnd, ReadSink};
 use crate::wire::direct::{DirectAnswer, DirectRequest};
 use crate::wire::directory::{Answer, Contact, Found, Located, OfferFlags, Request};
 use crate::wire::message::OfferName;
+pub(super) use at_once::{AtOnce, Attempt};
 use direct::DirectSkips;
 pub(super) use fetch::{Destination, Fetch};
 use fetch::{FetchKey, Stage};
-pub(super) use index::fetch_without_op;
 use sends::RecentSends;
 
 /// A `get` that needs more memory than this, or has the heap grow by more, has it populated on a worker, away from the heartbeats.

@@ -98,6 +98,22 @@ fn a_selection_is_refused_or_stays_inside_its_view() {
 }
 
 #[test]
+fn a_description_selects_what_its_view_does_and_a_damaged_one_nothing_unsound() {
+    let layouts = layouts(4096);
+    cases(10_000, |rng| {
+        let layout = &layouts[rng.below(layouts.len())];
+        let selection = if rng.one_in(4) { Selection::All } else { rng.any() };
+        let describe = || layout.describe(usize::MAX).unwrap();
+        let [own, described] = [layout.select(&selection).ok(), describe().select(&selection)];
+        assert_eq!(own.as_ref().map(addresses), described.as_ref().map(addresses), "{selection:?}");
+        if let Some(sg_list) = rng.mutate(&describe()).select(&selection).filter(SgList::is_sound) {
+            let len = sg_list.len().min(100);
+            assert_eq!(sg_list.runs(0..len).map(|run| run.1).sum::<u64>(), len);
+        }
+    });
+}
+
+#[test]
 fn an_sg_list_that_counts_as_sound_gives_exactly_the_bytes_asked_for() {
     let layouts = layouts(4096);
     cases(10_000, |rng| {

@@ -79,7 +79,7 @@ impl Reader {
         if self
             .link_to(owner)
             .and_then(|link| link.end.shared_memory())
-            .is_some_and(|shared| shared.release(id))
+            .is_some_and(|shared| shared.release(id, cause.is_none()))
         {
             self.tell(owner, &ToOwner::Released);
         }

@@ -136,8 +136,8 @@ impl Outbound {
     pub unsafe fn take_payload(&mut self, target: Option<&Batch>) -> Result<bool> {
         let Some((_, left_bytes)) = &mut self.payload else { return Ok(false) };
         let len = match target {
-            // SAFETY: the caller's contract.
             Some(target) => {
+                // SAFETY: the caller's contract.
                 unsafe { self.port.link.take_payload(target, target.len() - *left_bytes..target.len()) }?
             }
             None => self.port.link.skip_payload(*left_bytes)?,

@@ -1,7 +1,9 @@
 //! The reader's side of every link: it queues reads, takes the owners' messages, and returns [`ReadEvent`]s.
 //!
 //! `read` takes one read through its steps and `ending` ends it. `link` is what is kept for one owner.
+//! `claimed` is a read that its caller makes by itself.
 
+mod claimed;
 mod ending;
 mod link;
 mod read;
@@ -19,16 +21,16 @@ use super::staging::ReceiveMail;
 use super::{Connector, OP_READS_MAX, revoked, unasked};
 use crate::error::{Error, Result};
 use crate::id::{OfferId, OpId, PeerId, ReadId};
-use crate::layout::SgList;
 use crate::limits::{MESSAGE_ITEMS_MAX, SMALL_BYTES_MAX};
 use crate::memory::View;
 use crate::os::Fd;
-use crate::progress::{Mailer, Path, Traffic};
+use crate::progress::{Mailer, Traffic};
 use crate::transport::{Landed, ReaderEnd};
 use crate::wire::direct::{DirectAnswer, DirectRequest, ImpliedAsk};
 use crate::wire::directory::{Contact, Found};
 use crate::wire::message::{ToOwner, ToReader, Transport};
 use crate::wire::store::FromStore;
+pub(crate) use claimed::Claimed;
 use link::{Outbound, OwnerState};
 pub(crate) use read::Piece;
 use read::{Read, Stage};
@@ -204,17 +206,24 @@ impl Reader {
         self.link_to(owner)?.end.shared_memory()?.find(key)
     }
 
-    /// Copies all of a small offer with no message, if its owner's offer table has it. `None` leaves the target as it was.
-    ///
-    /// # Safety
-    /// The target is writable host memory.
-    pub unsafe fn copy_offer(&mut self, owner: PeerId, offer: OfferId, target: &SgList) -> Option<Transport> {
-        let link = self.link_to(owner)?;
-        // SAFETY: the caller's contract.
-        let transport =
-            unsafe { link.end.shared_memory()?.copy_offer(offer, target) }.then_some(link.transport)?;
-        self.connector.counters.count_received(transport, Path::Inline, target.len());
-        Some(transport)
+    /// Claims whole offers, each with its size, if the link to their owner shares memory. [`Self::release`] must follow.
+    pub fn claim(&mut self, owner: PeerId, offers: &[(OfferId, u64)]) -> Option<Claimed> {
+        self.last_id += 1;
+        let (read, link) = (ReadId(self.last_id), self.link_to(owner)?);
+        Claimed::new((owner, link.transport, read), link.end.shared_memory()?, offers)
+    }
+
+    /// Whether the offers have stood throughout. Afterwards there may be a message to flush.
+    pub fn release(&mut self, claimed: &Claimed, is_copied: bool) -> bool {
+        let end = self.link_to(claimed.owner).and_then(|link| link.end.shared_memory());
+        let (has_stood, is_awaited) = end.map_or((false, false), |end| claimed.release(end, is_copied));
+        if is_awaited {
+            self.tell(claimed.owner, &ToOwner::Released);
+        }
+        if has_stood && is_copied {
+            claimed.count(&self.connector.counters);
+        }
+        has_stood
     }
 
     /// Fails the reads of an op, each as soon as nothing writes its targets.

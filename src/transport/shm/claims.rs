@@ -13,23 +13,21 @@ use super::offer_table::{Entries, Entry, clock_ns, key_tag};
 use super::one_sided::OwnerMemory;
 use crate::error::Result;
 use crate::id::{OfferId, ReadId};
-use crate::layout::{Selection, SgList};
-use crate::limits::SMALL_BYTES_MAX;
+use crate::layout::Selection;
 use crate::memory::EntrySeq;
-use crate::memory::copy::{self, Stores, with_staging};
 use crate::os::Fd;
+use crate::transport::Exposures;
 use crate::wire::directory::Found;
 use crate::wire::message::Exposure;
 
 /// `process_vm_readv` takes this many short runs in the time that it takes to get the ring going.
 const SHORT_RUNS_MAX: u64 = 1024;
 
-const _: () = assert!(SMALL_BYTES_MAX <= copy::STAGING_BYTES);
-
 struct Claim {
     read: ReadId,
     hazards: Range<usize>,
     entries: SmallVec<[EntrySeq; 1]>,
+    len_bytes: u64,
 }
 
 /// What one attempt to claim has left.
@@ -112,7 +110,7 @@ impl Claims {
         read: ReadId,
         pieces: &mut dyn ExactSizeIterator<Item = (OfferId, &Selection, u64)>,
         owner: &OwnerMemory,
-    ) -> Vec<Option<Exposure>> {
+    ) -> Exposures {
         let Some((first, position)) = self.find_room(pieces.len()) else {
             return pieces.map(|_| None).collect();
         };
@@ -125,56 +123,38 @@ impl Claims {
             len_bytes += piece.2;
             Some(exposure)
         };
-        let mut located: Vec<_> = pieces.map(locate).collect();
+        let mut located: Exposures = pieces.map(locate).collect();
         if offers.is_empty() {
             return located;
         }
-        self.claims.insert(position, Claim { read, hazards: first..first + offers.len(), entries });
+        self.claims
+            .insert(position, Claim { read, hazards: first..first + offers.len(), entries, len_bytes });
         self.page.set(first, offers.into_iter(), self.hazards_end());
-        match self.stands(read) {
-            true => self.page.count_read(len_bytes),
+        if !self.is_open(&self.claims[position]) {
             // The owner may not have seen the hazards. They stay until the read has ended in the usual way.
-            false => located.fill_with(|| None),
+            self.claims[position].len_bytes = 0;
+            located.fill_with(|| None);
         }
         located
     }
 
-    fn is_current(&self, claim: &Claim) -> bool {
-        claim.entries.iter().all(|&seq| self.entries.is_current(seq))
+    fn is_open(&self, claim: &Claim) -> bool {
+        claim.entries.iter().all(|&seq| self.entries.is_open(seq))
     }
 
     pub fn stands(&self, read: ReadId) -> bool {
-        self.claims.iter().find(|claim| claim.read == read).is_some_and(|claim| self.is_current(claim))
+        let claim = self.claims.iter().find(|claim| claim.read == read);
+        claim.is_some_and(|claim| claim.entries.iter().all(|&seq| self.entries.is_current(seq)))
     }
 
     /// True if the owner may be holding an offer for it.
-    pub fn release(&mut self, read: ReadId) -> bool {
+    pub fn release(&mut self, read: ReadId, is_copied: bool) -> bool {
         let Some(position) = self.claims.iter().position(|claim| claim.read == read) else { return false };
         let claim = self.claims.remove(position);
+        if is_copied {
+            self.page.count_read(claim.len_bytes);
+        }
         self.page.unset(claim.hazards.clone(), self.hazards_end());
-        !self.is_current(&claim)
-    }
-
-    /// Copies all of a small offer through a bounce buffer, and so needs no hazard. False leaves the target as it was.
-    ///
-    /// # Safety
-    /// The target is writable host memory.
-    pub unsafe fn copy(&self, offer: OfferId, target: &SgList, owner: &OwnerMemory) -> bool {
-        let (len, mut left) = (target.len(), Allowance { short_runs: SHORT_RUNS_MAX, has_lease: None });
-        let located =
-            (len <= SMALL_BYTES_MAX).then(|| self.locate((offer, &Selection::All, len), owner, &mut left));
-        let Some((source, seq)) = located.flatten() else { return false };
-        with_staging(|address| {
-            let bounce = SgList::contiguous(address, len);
-            // SAFETY: the staging buffer has room for a small offer.
-            let is_copied =
-                unsafe { owner.copy(&source, &bounce, 0..len, 0) }.is_ok() && self.entries.is_current(seq);
-            if is_copied {
-                // SAFETY: the bounce buffer has been filled, and the caller vouches for the target.
-                unsafe { copy::run(bounce.steps(0..len, target, 0), Stores::Cached) };
-                self.page.count_read(len);
-            }
-            is_copied
-        })
+        !self.is_open(&claim)
     }
 }

@@ -1,7 +1,7 @@
 //! What a reader tells an owner without a message: the offers that it is copying, and those that it has read.
 //!
 //! Each link has a page of these words, which the reader writes. They are hazard pointers. The reader sets one and
-//! then looks at the offer's entry, and the owner removes the entry and then looks at the words. With a full fence on
+//! then looks at the offer's entry, and the owner closes the entry and then looks at the words. With a full fence on
 //! each side, one of them sees the other. A wrong word can only make the owner wait, as a slow reader would.
 
 use std::ops::Range;

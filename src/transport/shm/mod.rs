@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use super::lanes::{Receiver, Sender};
 use super::registry::{HostSpec, Spec};
 use super::{
-    Backend, Backends, Completion, Config, Opening, OwnerEnd, ReaderEnd, SharedMemoryOwner,
+    Backend, Backends, Completion, Config, Exposures, Opening, OwnerEnd, ReaderEnd, SharedMemoryOwner,
     SharedMemoryReader, Target, Workers,
 };
 use crate::error::{Error, Result, ensure, error};
@@ -39,7 +39,8 @@ use claims::Claims;
 pub(crate) use offer_table::Entries as OfferEntries;
 use offer_table::WatchedReader;
 pub(crate) use offer_table::{OfferTable, Terms};
-use one_sided::{OneSidedPull, OwnerMemory};
+use one_sided::OneSidedPull;
+pub(crate) use one_sided::OwnerMemory;
 pub(crate) use readv::Process;
 use ring::Ring;
 
@@ -225,7 +226,10 @@ struct Reader {
 impl ReaderEnd for Reader {
     unsafe fn pull(&mut self, read: ReadId, mut targets: Vec<Target>, completion: Arc<Completion>) {
         let served = targets.extract_if(.., |target| target.locator.is_none()).collect();
-        let one_sided = match OneSidedPull::new(targets, &self.owner, &completion) {
+        let exposed = targets
+            .into_iter()
+            .filter_map(|Target { index, sg_list, locator, .. }| Some((index, *locator?, sg_list)));
+        let one_sided = match OneSidedPull::new(exposed, self.owner.clone(), Some(Arc::clone(&completion))) {
             Ok(one_sided) => one_sided,
             Err(error) => return completion.abort(&error),
         };
@@ -233,8 +237,8 @@ impl ReaderEnd for Reader {
         self.one_sided.push(Arc::downgrade(&completion));
         // SAFETY: the same contract.
         unsafe {
-            self.receiver.pull(read, served, completion);
-            one_sided.start(&self.workers);
+            self.receiver.pull(read, served, Arc::clone(&completion));
+            one_sided.start(&self.workers, &completion);
         }
     }
 
@@ -256,9 +260,8 @@ impl ReaderEnd for Reader {
 }
 
 impl SharedMemoryReader for Reader {
-    unsafe fn copy_offer(&self, offer: OfferId, target: &SgList) -> bool {
-        // SAFETY: the same contract.
-        unsafe { self.claims.copy(offer, target, &self.owner) }
+    fn owner_memory(&self) -> OwnerMemory {
+        self.owner.clone()
     }
 
     fn find(&self, key: &str) -> Option<Found> {
@@ -269,7 +272,7 @@ impl SharedMemoryReader for Reader {
         &mut self,
         read: ReadId,
         pieces: &mut dyn ExactSizeIterator<Item = (OfferId, &Selection, u64)>,
-    ) -> Vec<Option<Exposure>> {
+    ) -> Exposures {
         self.claims.claim(read, pieces, &self.owner)
     }
 
@@ -277,8 +280,8 @@ impl SharedMemoryReader for Reader {
         self.claims.stands(read)
     }
 
-    fn release(&mut self, read: ReadId) -> bool {
-        self.claims.release(read)
+    fn release(&mut self, read: ReadId, is_copied: bool) -> bool {
+        self.claims.release(read, is_copied)
     }
 
     fn update_segments(&mut self, message: ControlMessage, link: &mut Link) -> Result<()> {

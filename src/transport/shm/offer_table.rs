@@ -1,8 +1,8 @@
 //! The owner's side of the table from which readers on its machine learn where an offer lies, with no message.
 //!
 //! The owner removes an entry before it lets go of the memory. So an entry that is still current after the copy is as
-//! good as the owner's verdict. To let readers in flight finish, the owner **holds** the offers that their
-//! [hazards](super::hazards) name. `claims` is the reader's side.
+//! good as the owner's verdict. To let readers in flight finish, the owner first only closes the entry to new ones, and
+//! **holds** the offer while a [hazard](super::hazards) names it. `claims` is the reader's side.
 
 use std::hash::BuildHasher;
 use std::sync::atomic::{Ordering, fence};
@@ -85,7 +85,9 @@ impl OfferTable {
 
     /// [`Self::insert`] for an offer that a reader has had to ask for, in case it has been pushed out.
     pub fn restore(&self, offer: OfferId, view: &View, terms: Terms) {
-        if self.entries.read_with(offer.0, |_| Some(())).is_none() {
+        // A reader that claimed a held offer by a new entry would not say when it is done.
+        let is_held = lock(&self.readers).held.contains(&offer);
+        if !is_held && self.entries.read_with(offer.0, |_| Some(())).is_none() {
             self.insert(offer, view, terms);
         }
     }
@@ -112,20 +114,24 @@ impl OfferTable {
         self.entries.clear();
     }
 
-    /// Removes the offers, and returns those that readers are copying and that were not held yet. Each is held
+    /// Closes the offers to new readers, and returns those that readers are copying and that were not held yet. Each is held
     /// until [`Self::take_released`] returns it.
     pub fn recall(&self, offers: &[OfferId]) -> Vec<OfferId> {
-        offers.iter().for_each(|&offer| self.remove(offer));
+        offers.iter().for_each(|offer| self.entries.close(offer.0));
         let Readers { pages, held, .. } = &mut *lock(&self.readers);
         let in_flight = in_flight(pages);
-        offers.iter().copied().filter(|offer| in_flight.contains(offer) && held.insert(*offer)).collect()
+        let is_new = |offer: &OfferId| in_flight.contains(offer) && held.insert(*offer);
+        let newly_held = offers.iter().copied().filter(is_new).collect();
+        // A reader whose link has closed may be copying one of the others, unwatched.
+        offers.iter().filter(|offer| !held.contains(offer)).for_each(|&offer| self.remove(offer));
+        newly_held
     }
 
-    /// The held offers that nobody is copying any more.
+    /// Removes and returns the held offers that nobody is copying any more.
     pub fn take_released(&self) -> Vec<OfferId> {
         let Readers { pages, held, .. } = &mut *lock(&self.readers);
         let in_flight = in_flight(if held.is_empty() { &[] } else { pages });
-        held.extract_if(|offer| !in_flight.contains(offer)).collect()
+        held.extract_if(|offer| !in_flight.contains(offer)).inspect(|&offer| self.remove(offer)).collect()
     }
 
     /// Calls `each` for every read since the last call of the offers that count their uses.
@@ -148,7 +154,7 @@ impl OfferTable {
     }
 }
 
-/// A reader that sets a hazard after this call finds that the entries which were removed before it are gone.
+/// A reader that sets a hazard after this call finds that the entries which were closed before it are missing.
 fn in_flight(pages: &[Arc<HazardPage>]) -> FxHashSet<OfferId> {
     fence(Ordering::SeqCst);
     let offers = pages.iter().flat_map(|page| page.offers()).collect();
@@ -175,5 +181,73 @@ impl Drop for WatchedReader {
         let mut readers = lock(&self.table.readers);
         readers.pages.retain(|page| !Arc::ptr_eq(page, &self.page));
         readers.read_bytes = readers.read_bytes.saturating_add(self.page.read_bytes());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::claims::Claims;
+    use super::super::one_sided::OwnerMemory;
+    use super::super::readv::Process;
+    use super::*;
+    use crate::DType;
+    use crate::id::ReadId;
+    use crate::layout::Selection;
+
+    const OFFER: OfferId = OfferId(7);
+
+    struct Reader {
+        claims: Claims,
+        watched: Option<WatchedReader>,
+    }
+
+    impl Reader {
+        fn claims(&mut self, read: u64) -> bool {
+            static COOKIE: u64 = 7;
+            let process =
+                Process::probe(Some(std::process::id() as _), (&raw const COOKIE).addr() as u64, COOKIE);
+            let owner = OwnerMemory {
+                segments: Arc::default(),
+                process: Arc::new(process),
+                copied_bytes: Arc::default(),
+            };
+            self.claims.claim(ReadId(read), &mut [(OFFER, &Selection::All, 8)].into_iter(), &owner)[0]
+                .is_some()
+        }
+    }
+
+    fn offered() -> (Arc<OfferTable>, View, [Reader; 2]) {
+        let (table, view) =
+            (Arc::new(OfferTable::new().unwrap()), View::from_bytes([1; 8], DType::U8, &[8]).unwrap());
+        table.insert(OFFER, &view, Terms::default());
+        let readers = [(); 2].map(|()| {
+            let (watched, hazards) = table.admit().unwrap();
+            Reader { claims: Claims::open(&table.memory, &hazards, 0).unwrap(), watched: Some(watched) }
+        });
+        (table, view, readers)
+    }
+
+    #[test]
+    fn a_recalled_offer_is_held_for_the_reader_in_flight_and_closed_to_others() {
+        let (table, view, [mut early, mut late]) = offered();
+        assert!(early.claims(1));
+        assert_eq!(table.recall(&[OFFER]), [OFFER]);
+        table.restore(OFFER, &view, Terms::default());
+        assert!(!late.claims(1) && table.take_released().is_empty());
+        assert!(early.claims.stands(ReadId(1)) && early.claims.release(ReadId(1), true));
+        assert_eq!((table.take_released(), table.read_bytes()), (vec![OFFER], 8));
+    }
+
+    #[test]
+    fn a_claim_falls_before_the_memory_goes_although_its_reader_is_not_watched() {
+        for is_dropped_first in [false, true] {
+            let (table, _view, [mut reader, _]) = offered();
+            assert!(reader.claims(1));
+            reader.watched.take_if(|_| is_dropped_first);
+            let held = table.recall(&[OFFER]);
+            reader.watched = None;
+            assert_eq!((held.is_empty(), table.take_released()), (is_dropped_first, held));
+            assert!(!reader.claims.stands(ReadId(1)));
+        }
     }
 }

@@ -4,30 +4,48 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
+use smallvec::SmallVec;
+
 use super::READV_RUN_BYTES_MIN;
 use super::readv::Process;
 use super::segment_map::SegmentMap;
 use crate::error::{Result, ensure, error};
 use crate::layout::{Batch, SgList};
 use crate::memory::copy::{self, Stores};
-use crate::transport::{Completion, PieceFailure, Target, Workers, spread};
+use crate::transport::spread::spread_and_wait;
+use crate::transport::{Completion, PieceFailure, Workers, spread};
 use crate::wire::message::Exposure;
 
 /// The reader's two ways into the owner's memory.
 #[derive(Clone)]
-pub(super) struct OwnerMemory {
+pub(crate) struct OwnerMemory {
     /// Copied on change, so that a running pull keeps the mappings that it started with.
-    pub segments: Arc<SegmentMap>,
-    pub process: Arc<Process>,
-    pub copied_bytes: Arc<AtomicU64>,
+    pub(super) segments: Arc<SegmentMap>,
+    pub(super) process: Arc<Process>,
+    pub(super) copied_bytes: Arc<AtomicU64>,
 }
 
 impl OwnerMemory {
+    /// Copies each piece to its target, and returns when nothing writes those any more. False if any has failed.
+    ///
+    /// # Safety
+    /// The targets are writable host memory.
+    pub unsafe fn copy_all(
+        self,
+        pieces: impl Iterator<Item = (Exposure, SgList)>,
+        workers: &Arc<Workers>,
+    ) -> bool {
+        let pieces = pieces.map(|(exposure, target)| (0, exposure, target));
+        let Ok(pull) = OneSidedPull::new(pieces, self, None) else { return false };
+        // SAFETY: the caller's contract, and no copy outlasts the call.
+        spread_and_wait(workers, pull.targets.len(), move |range| unsafe { pull.copy(range) })
+    }
+
     /// Copies a range of a piece to the same range of `target`, as part of a transfer of `total_bytes`.
     ///
     /// # Safety
     /// The target is writable.
-    pub unsafe fn copy(
+    unsafe fn copy(
         &self,
         source: &Exposure,
         target: &SgList,
@@ -54,7 +72,7 @@ impl OwnerMemory {
 
 struct Source {
     index: u32,
-    exposure: Box<Exposure>,
+    exposure: Exposure,
     /// The rest of the piece is left alone, and so need not be cleared.
     has_failed: AtomicBool,
 }
@@ -62,51 +80,73 @@ struct Source {
 impl Source {
     /// Its addresses in the owner, unless it is mapped.
     fn unmapped(&self) -> Option<&SgList> {
-        let Exposure::Unmapped(sg_list) = &*self.exposure else { return None };
+        let Exposure::Unmapped(sg_list) = &self.exposure else { return None };
         Some(sg_list)
     }
 }
 
 pub(super) struct OneSidedPull {
-    sources: Vec<Source>,
+    sources: SmallVec<[Source; 1]>,
     targets: Batch,
     owner: OwnerMemory,
-    completion: Arc<Completion>,
+    /// Hears what has been written, and why a piece has failed.
+    completion: Option<Arc<Completion>>,
 }
 
 impl OneSidedPull {
-    pub fn new(exposed: Vec<Target>, owner: &OwnerMemory, completion: &Arc<Completion>) -> Result<Self> {
-        let (mut sources, mut targets) = (Vec::new(), Batch::default());
-        for Target { index, sg_list: target, locator, .. } in exposed {
-            let Some(Exposure::Mapped(sg_list) | Exposure::Unmapped(sg_list)) = locator.as_deref() else {
+    /// Each piece has its index in the read, its source and its target.
+    pub fn new(
+        pieces: impl Iterator<Item = (u32, Exposure, SgList)>,
+        owner: OwnerMemory,
+        completion: Option<Arc<Completion>>,
+    ) -> Result<Self> {
+        let (mut sources, mut targets) = (SmallVec::with_capacity(pieces.size_hint().0), Batch::default());
+        for (index, exposure, target) in pieces {
+            let (Exposure::Mapped(sg_list) | Exposure::Unmapped(sg_list)) = &exposure else {
                 return Err(error!(Io, "the owner exposed memory to a NIC over shm"));
             };
             let fits = sg_list.is_sound() && sg_list.len() == target.len();
             ensure!(fits, Io, "the owner described its memory wrongly");
-            sources.extend(locator.map(|exposure| Source { index, exposure, has_failed: false.into() }));
+            sources.push(Source { index, exposure, has_failed: false.into() });
             targets.push(target);
         }
-        Ok(Self { sources, targets, owner: owner.clone(), completion: Arc::clone(completion) })
+        Ok(Self { sources, targets, owner, completion })
     }
 
     /// # Safety
     /// The targets stay writable until the completion fires.
-    pub unsafe fn start(self, workers: &Arc<Workers>) {
-        let completion = Arc::clone(&self.completion);
-        // SAFETY: the caller's contract; `self` holds the completion.
-        spread(workers, self.targets.len(), &completion, move |range| unsafe { self.copy(range) });
+    pub unsafe fn start(self, workers: &Arc<Workers>, completion: &Arc<Completion>) {
+        spread(workers, self.targets.len(), completion, move |range| {
+            // SAFETY: the caller's contract; `spread` holds the completion.
+            unsafe { self.copy(range.clone()) };
+            self.owner.copied_bytes.fetch_add(range.end - range.start, Ordering::Relaxed);
+        });
     }
 
+    /// The size of the whole transfer, of which other ways may move a part.
+    fn total_bytes(&self) -> u64 {
+        self.completion.as_ref().map_or(self.targets.len(), |completion| completion.len_bytes)
+    }
+
+    fn touch(&self, piece: usize, end: u64) {
+        self.completion.as_ref().inspect(|completion| completion.touch(self.sources[piece].index, end));
+    }
+
+    /// False if a piece of the range has failed.
+    ///
     /// # Safety
     /// The targets are writable.
-    unsafe fn copy(&self, range: Range<u64>) {
+    unsafe fn copy(&self, range: Range<u64>) -> bool {
         // SAFETY: the caller's contract.
         unsafe {
-            if !self.copy_together(range.clone()) {
-                self.targets.split(range.clone()).for_each(|(piece, share)| self.copy_piece(piece, share));
-            }
+            self.copy_together(range.clone())
+                || self
+                    .targets
+                    .split(range)
+                    .filter(|(piece, share)| !self.copy_piece(*piece, share.clone()))
+                    .count()
+                    == 0
         }
-        self.owner.copied_bytes.fetch_add(range.end - range.start, Ordering::Relaxed);
     }
 
     /// Reads many small pieces with few system calls. After false, each is to be copied on its own.
@@ -115,7 +155,7 @@ impl OneSidedPull {
     /// The targets are writable.
     unsafe fn copy_together(&self, range: Range<u64>) -> bool {
         let shares = || self.targets.split(range.clone());
-        let is_cached = !Stores::for_transfer(self.completion.len_bytes).bypass_cache();
+        let is_cached = !Stores::for_transfer(self.total_bytes()).bypass_cache();
         let is_small = |(piece, share): (usize, Range<u64>)| {
             let source = &self.sources[piece];
             source.unmapped().is_some()
@@ -125,7 +165,7 @@ impl OneSidedPull {
         if shares().nth(1).is_none() || !shares().all(is_small) {
             return false;
         }
-        shares().for_each(|(piece, share)| self.completion.touch(self.sources[piece].index, share.end));
+        shares().for_each(|(piece, share)| self.touch(piece, share.end));
         let sources = shares()
             .flat_map(|(piece, share)| self.sources[piece].unmapped().map(|source| source.runs(share)));
         let len_bytes = range.end - range.start;
@@ -138,20 +178,23 @@ impl OneSidedPull {
 
     /// # Safety
     /// The targets are writable.
-    unsafe fn copy_piece(&self, piece: usize, share: Range<u64>) {
+    unsafe fn copy_piece(&self, piece: usize, share: Range<u64>) -> bool {
         let (Source { index, exposure, has_failed }, target) =
             (&self.sources[piece], self.targets.sg_list(piece));
         if has_failed.load(Ordering::Relaxed) {
-            return;
+            return false;
         }
-        self.completion.touch(*index, share.end);
+        self.touch(piece, share.end);
         // SAFETY: the caller's contract.
-        if let Err(error) = unsafe { self.owner.copy(exposure, target, share, self.completion.len_bytes) } {
-            has_failed.store(true, Ordering::Relaxed);
-            // Once `process_vm_readv` is forbidden, the owner is asked to use the ring.
-            let is_retryable =
-                matches!(**exposure, Exposure::Unmapped(_)) && !self.owner.process.is_readable();
-            self.completion.add_failure(PieceFailure { index: *index, error, is_retryable });
+        let Err(error) = (unsafe { self.owner.copy(exposure, target, share, self.total_bytes()) }) else {
+            return true;
+        };
+        has_failed.store(true, Ordering::Relaxed);
+        // Once `process_vm_readv` is forbidden, the owner is asked to use the ring.
+        let is_retryable = matches!(exposure, Exposure::Unmapped(_)) && !self.owner.process.is_readable();
+        if let Some(completion) = &self.completion {
+            completion.add_failure(PieceFailure { index: *index, error, is_retryable });
         }
+        false
     }
 }
