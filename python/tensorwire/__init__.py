@@ -32,8 +32,9 @@ from tensorwire._node import Node
 from tensorwire._op import Op, Queue
 from tensorwire._peer import Group, Peer, connect
 from tensorwire._pool import Pool, PoolStats
+from tensorwire._receipt import Receipt
 from tensorwire._reservation import Reservation, ReserveOp
-from tensorwire._results import NicStats, NodeInfo, Receipt, Stat, Stats, Tensors, TransportStats
+from tensorwire._results import NicStats, NodeInfo, Stat, Stats, Tensors, TransportStats
 from tensorwire._selectors import DoesNotExist, Exists, In, NotIn
 from tensorwire._store import Pins, Slots
 from tensorwire._tensor import Tensor, empty

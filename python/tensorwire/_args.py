@@ -11,14 +11,7 @@ from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, SupportsIndex, TypeAlias
 
-from tensorwire._abi import (
-    TW_DTYPE_NAME_BYTES,
-    TW_FOREVER,
-    TW_NEWEST,
-    TW_VERSION_MAX,
-    lib,
-    tw_dtype,
-)
+from tensorwire._abi import TW_DTYPE_NAME_BYTES, TW_FOREVER, lib, tw_dtype
 from tensorwire._errors import check
 
 Batch: TypeAlias = Mapping[str, object] | Iterable[tuple[str, object]]
@@ -38,11 +31,6 @@ def integer(value: SupportsIndex, name: str, low: int = 0, high: int = _INT64_MA
     if not low <= number <= high:
         raise ValueError(f"{name} must be from {low} to {high}, not {number}")
     return number
-
-
-def version(value: int | None) -> int:
-    """None is the newest version to a read, and all versions to a removal."""
-    return TW_NEWEST if value is None else integer(value, "version", high=TW_VERSION_MAX)
 
 
 def nanoseconds(seconds: float | None, name: str) -> int:

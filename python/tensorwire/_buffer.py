@@ -58,9 +58,11 @@ def of_buffer(value: Any) -> Memory:
     if name is None:
         raise TypeError(f"the buffer's format {view.format!r} is not a number in native byte order")
     buffer = _PyBuffer()
-    _acquire(view, buffer, _PYBUF_RECORDS_RO)
-    address = buffer.buf or 0
-    _release(buffer)
+    try:
+        _acquire(view, buffer, _PYBUF_RECORDS_RO)
+        address = buffer.buf or 0
+    finally:
+        _release(buffer)
     return Memory(address, _args.dtype(name), view.shape or (), view.strides, view.readonly, view)
 
 

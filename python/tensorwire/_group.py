@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeAlias
 
-from tensorwire import _abi, _args, _results
+from tensorwire import _abi, _args
 from tensorwire._abi import lib
 from tensorwire._handle import Handle
 from tensorwire._op import Op, Queue
-from tensorwire._results import Receipt
+from tensorwire._receipt import Receipt
 from tensorwire._wrap import Wrapped
 
 Reduction: TypeAlias = Literal["sum", "product", "min", "max"]
@@ -209,7 +209,7 @@ class GroupVerbs(Handle):
         detach: bool = False,
     ) -> Op[Receipt]:
         """It `fills` the first tensor. An op that is not detached keeps them all alive itself."""
-        op = Op(self, frees=detach)
+        op: Op[Receipt] = Op(self, frees=detach)
         names = ("out", "tensor")[-len(tensors) :]
         views = Wrapped(
             tensors, names.__getitem__, lasting=detach, ordered=True, stream=stream, written=fills

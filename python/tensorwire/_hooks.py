@@ -7,6 +7,7 @@ from typing import Any
 
 from tensorwire import _args, _errors, _process, _pytorch, _results, _view
 from tensorwire._native import hooks
+from tensorwire._receipt import Receipt
 from tensorwire._wrap import Wrapped
 from tensorwire._writes import Destinations, ViewHandle
 
@@ -52,10 +53,11 @@ def _vet(
     """
     positions, tracked = [], set()
     for position, value in enumerate(values):
-        source = _sources[type(value)]
+        kind: type = type(value)
+        source = _sources[kind]
         if source == _VIEW:
             tracked.add(value._tracked)
-        elif source == _TENSOR and _pytorch.is_plain(type(value)) and value.is_cpu:
+        elif source == _TENSOR and _pytorch.is_plain(kind) and value.is_cpu:
             positions.append(position)
         elif source not in (_ARRAY, _BUFFER):
             return None
@@ -88,7 +90,7 @@ def _axis(axis: int, ndim: int) -> int:
 
 def install() -> None:
     vars(hooks).update(
-        Receipt=_results.Receipt,
+        Receipt=Receipt,
         axis=_axis,
         batch=_args.batch,
         batch_error=_errors.batch_error,

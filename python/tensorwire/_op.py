@@ -12,7 +12,7 @@ from tensorwire import _args, _process, _results
 from tensorwire._abi import TW_FOREVER, TW_OK, TW_PENDING, lib, tw_receipt
 from tensorwire._errors import Error, batch_error, check, error_of
 from tensorwire._handle import Handle
-from tensorwire._native import native
+from tensorwire._native import drop_released, native
 from tensorwire._wrap import Wrapped
 from tensorwire._writes import Destinations
 
@@ -56,6 +56,8 @@ class Op(Handle, Generic[T]):
         "keys",
     )
     _free = lib.tw_op_free
+    # At exit, an op may outlive this module's names.
+    _drop_released = drop_released
 
     def __init__(
         self,
@@ -78,6 +80,11 @@ class Op(Handle, Generic[T]):
         self._destinations: Destinations | None = None
         self._positions: dict[str, list[int]] | None = None
         self._value: list[T] = []
+
+    def __del__(self) -> None:
+        kind = type(self)
+        kind._free(self._id)
+        kind._drop_released()  # The destinations of a fetch that this has cancelled.
 
     def _start(
         self,
@@ -238,6 +245,8 @@ class Op(Handle, Generic[T]):
         if self._frees:
             self._frees = False
             _process.release_now()
+        else:
+            drop_released()
 
     def __await__(self) -> Generator[Any, None, T]:
         """As `result`. Cancelling the task cancels the op, which has ended when that is raised."""

@@ -21,8 +21,9 @@ from tensorwire._handle import Handle
 from tensorwire._insight import OpInfo, peer_ops
 from tensorwire._native import native
 from tensorwire._op import Op, Queue
+from tensorwire._receipt import Receipt
 from tensorwire._reservation import Reservation, ReserveOp, start_reserve
-from tensorwire._results import NodeInfo, Receipt, Stat, Stats, Tensors
+from tensorwire._results import NodeInfo, Stat, Stats, Tensors
 from tensorwire._selectors import Selector
 from tensorwire._store import IfExists, Pins, Slots, put_params
 from tensorwire._view import Layers, View, register

@@ -1,7 +1,7 @@
 """What the package keeps once a process: held memory, one thread, and the hooks for fork and exit.
 
-The library's threads never call back. They report released memory and ended ops as tags in a queue, which
-the thread drains, along with the log. The thread sleeps in `poll` while there is nothing to do.
+The library's threads never call back. They report released memory and ended ops as tags in a
+queue, which the thread drains, along with the log. It sleeps in `poll` while it has nothing to do.
 """
 
 import atexit
@@ -19,7 +19,7 @@ from typing import Protocol
 from tensorwire import _logs
 from tensorwire._abi import lib, poll_now
 from tensorwire._errors import check
-from tensorwire._native import native
+from tensorwire._native import drop_released, native
 
 _TAGS_PER_POLL = 1024
 # How long a caller waits for the thread, which runs finalizers and log handlers that may block.
@@ -111,12 +111,13 @@ class _Process:
     def drain_all(self) -> None:
         """Also finishes the drains that were interrupted."""
         self.drain()
-        native.has_tags()  # Any of these functions drops what the library itself had held.
         for taken in self.taken.copy():
             if taken.count.value:
                 self.act_on(taken)
 
     def act_on(self, taken: _Taken) -> None:
+        # One tag stands for all that the library itself has held, and no other comes until this.
+        drop_released()
         for tag in taken.tags[: taken.count.value]:
             _held.pop(tag, None)
             if callback := _callbacks.get(tag):

@@ -10,32 +10,13 @@ from tensorwire import _abi, _args
 from tensorwire._abi import TW_OK, TW_PENDING, lib
 from tensorwire._errors import Error, check, error_of
 from tensorwire._native import native
+from tensorwire._receipt import Receipt
 from tensorwire._tensor import Allocation, Tensor, tensor_of
 
 TRANSPORTS: list[str] = [
     name.decode()
     for name in itertools.takewhile(bool, map(lib.tw_transport_name, itertools.count()))
 ]
-
-
-@dataclass(frozen=True, slots=True)
-class Receipt:
-    """The result of a batch."""
-
-    bytes: int
-    """Bytes moved."""
-    transports: list[str]
-    """The transports that moved them."""
-    versions: dict[str, int]
-    """The version of each key that succeeded, but for those that a put kept as they were."""
-    failures: dict[str, Error]
-    """The error of each key that failed; empty unless the call had `partial=True`."""
-
-    @property
-    def version(self) -> int | None:
-        """The version that all keys share, or None if they differ."""
-        versions = set(self.versions.values())
-        return versions.pop() if len(versions) == 1 else None
 
 
 class Tensors(dict[str, Tensor]):

@@ -11,7 +11,7 @@ from tensorwire._errors import Error
 from tensorwire._handle import Handle
 from tensorwire._native import native
 from tensorwire._op import Op, Queue
-from tensorwire._results import Receipt
+from tensorwire._receipt import Receipt
 from tensorwire._selectors import Selector
 from tensorwire._tensor import Tensor
 from tensorwire._view import raw

@@ -52,6 +52,35 @@ def test_an_offered_bytearray_cannot_be_resized(owner):
     data.clear()
 
 
+def test_a_memoryview_may_be_released_while_its_memory_is_offered(owner, reader):
+    data = bytearray(b"abc")
+    with memoryview(data) as view:
+        owner.publish({"w": view})
+    with pytest.raises(BufferError):
+        data.clear()
+    assert reader.get(["w"])["w"].tobytes() == b"abc"
+    owner.withdraw(["w"])
+    data.clear()
+
+
+@pytest.mark.parametrize("ending", ["result", "wait", "done", "poll", "drop"])
+def test_a_destination_can_be_resized_as_soon_as_its_fetch_has_ended(owner, reader, ending):
+    owner.publish({"w": b"abc"})
+    queue = reader.queue() if ending == "poll" else None
+    for _ in range(200):
+        out = bytearray(3)
+        op = reader.fetch_async({"never" if ending == "drop" else "w": out}, queue=queue)
+        if ending == "drop":
+            del op
+        elif ending == "poll":
+            assert queue.poll(None) == [op]
+        else:
+            while not getattr(op, ending)():
+                pass
+        out += b"d"
+        assert out == (b"\0\0\0d" if ending == "drop" else b"abcd")
+
+
 def test_a_refused_offer_holds_nothing(owner):
     owner.publish({"taken": b"x"})
     (first, first_freed), (second, second_freed) = watched(), watched("buffer")

@@ -84,35 +84,96 @@ def test_ctrl_c_cancels_result_and_await_but_not_wait(script):
     """).finish()
 
 
-@both_transports
-def test_an_interrupted_fetch_from_a_frozen_owner_writes_nothing_later(script, transport):
+def test_an_exception_sent_to_a_thread_ends_its_wait(script):
+    script("""
+        import ctypes, threading, time
+        peer = tw.connect(address)
+
+        def wait(call):
+            try:
+                call()
+            except ZeroDivisionError:
+                ended.set()
+
+        send = ctypes.pythonapi.PyThreadState_SetAsyncExc
+        for call in (
+            lambda: peer.fetch({"never": bytearray(1)}, wait=None),
+            lambda: peer.get(["never"], wait=None),
+        ):
+            ended = threading.Event()
+            thread = threading.Thread(target=wait, args=[call], daemon=True)
+            thread.start()
+            while not peer.stats().ops:
+                time.sleep(0.001)
+            assert not ended.wait(0.05)
+            assert send(ctypes.c_ulong(thread.ident), ctypes.py_object(ZeroDivisionError)) == 1
+            assert ended.wait(5)
+            assert peer.stats().ops == 0
+    """).finish()
+
+
+def frozen_owner(script, reader_source):
+    """Starts both, and stops the owner while the reader waits after printing "ready"."""
     owner = script("""
         peer = tw.connect(address)
         peer.publish({"small": b"x", "big": np.ones(16 << 20, "uint8")})
-        print("published")
+        print(peer.contact)
+        input()
+        peer.publish({"late": np.ones(16 << 20, "uint8")}, listed=False)
         input()
     """)
-    owner.expect("published")
-    reader = script(f"""{INTERRUPTING}
-        peer = tw.connect(address, transports=[{transport!r}])
-        peer.get(["small"])
-        print("linked")
-        input()
-        out = np.zeros(16 << 20, "uint8")
-        interrupted(lambda: peer.fetch(dict(big=out)))
-        out[:] = 7
-        print("interrupted")
-        assert peer.get(["big"])["big"].numpy().all()
-        assert (out == 7).all()
-    """)
-    reader.expect("linked")
+    contact = owner.process.stdout.readline().strip()
+    reader = script(f"{INTERRUPTING}\n        contact = {contact!r}{reader_source}")
+    reader.expect("ready")
     stop(owner.process)
     reader.tell()
+    return owner, reader
+
+
+# Over shm, a reader needs the owner only to link up, and for what is not offered yet.
+@pytest.mark.parametrize(
+    ("transport", "is_linked", "key"),
+    [("tcp", True, "big"), ("shm", False, "big"), ("tcp", True, "late"), ("shm", True, "late")],
+)
+def test_an_interrupted_fetch_from_a_frozen_owner_writes_nothing_later(
+    script, transport, is_linked, key
+):
+    source = f"""
+        peer = tw.connect(address, transports=[{transport!r}])
+        key, source = {key!r}, contact if {key == "late"} else None
+        if {is_linked}:
+            peer.get(["small"])
+        print("ready")
+        input()
+        out = np.zeros(16 << 20, "uint8")
+        interrupted(lambda: peer.fetch({{key: out}}, source=source))
+        out[:] = 7
+        print("interrupted")
+        assert peer.get([key], source=source)[key].numpy().all()
+        assert (out == 7).all()
+    """
+    owner, reader = frozen_owner(script, source)
     reader.expect("interrupted")
     owner.process.send_signal(signal.SIGCONT)
-    reader.finish()
     owner.tell()
-    owner.finish()
+    reader.finish()
+    owner.finish(told="\n")
+
+
+def test_a_frozen_owner_does_not_hold_up_a_linked_reader_on_its_machine(script):
+    source = """
+        peer = tw.connect(address, transports=["shm"])
+        peer.get(["small"])
+        print("ready")
+        input()
+        out = np.zeros(16 << 20, "uint8")
+        peer.fetch(dict(big=out))
+        assert (out == 1).all()
+    """
+    owner, reader = frozen_owner(script, source)
+    reader.finish()
+    owner.process.send_signal(signal.SIGCONT)
+    owner.finish(told="\n\n")
 
 
 def test_a_script_may_end_with_everything_open(script):
@@ -134,6 +195,28 @@ def test_a_script_may_end_with_everything_open(script):
     started = time.monotonic()
     assert child.finish() == ""
     assert time.monotonic() - started < 2
+
+
+def test_a_script_may_end_while_daemon_threads_are_inside_verbs(script):
+    script("""
+        import contextlib, threading
+        peer, started = tw.connect(address), threading.Barrier(4)
+        peer.publish({"w": b"abc"})
+
+        def repeat(call):
+            started.wait()
+            while True:
+                with contextlib.suppress(tw.Error):
+                    call()
+
+        for call in (
+            lambda: peer.fetch({"w": bytearray(3)}),
+            lambda: peer.fetch([("never", bytearray(3))], wait=0.001),
+            lambda: peer.exists(iter(["w"])),
+        ):
+            threading.Thread(target=repeat, args=[call], daemon=True).start()
+        started.wait()
+    """).finish()
 
 
 def test_exit_handlers_can_still_connect(script):

@@ -92,6 +92,16 @@ def test_errors_survive_pickling(owner):
     assert (str(copy), type(copy.failures["unread"])) == (str(caught.value), tw.Timeout)
 
 
+def test_an_error_keeps_the_exception_that_was_being_handled(reader):
+    handled = KeyError("handled")
+    try:
+        raise handled
+    except KeyError:
+        with pytest.raises(tw.NotFound) as caught:
+            reader.fetch({"missing": bytearray(1)}, wait=0)
+    assert caught.value.__context__ is handled
+
+
 def test_overlapping_offers_need_replica(owner, reader):
     owner.publish({"w": b"abc"})
     with pytest.raises(tw.AlreadyExists):
