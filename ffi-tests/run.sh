@@ -71,10 +71,10 @@ run_cases() {
     done
 }
 
-# exports_the_header NM_OPTION LIBRARY
+# exports_the_header NM_OPTION LIBRARY: those, and the one entry of the Python package
 exports_the_header() {
     diff <(grep -v '^ *//' "$prefix/include/tensorwire.h" | grep -oP '\btw_\w+(?=\()' | sort) \
-        <(nm "$1" --defined-only "$prefix/lib/$2" | awk 'NF == 3 {print $3}' | sort)
+        <(nm "$1" --defined-only "$prefix/lib/$2" | awk 'NF == 3 && $3 != "tensorwire_python_bind" {print $3}' | sort)
 }
 
 dynamic_section_has() { [[ $(readelf --dynamic "$1") == *"$2"* ]]; }

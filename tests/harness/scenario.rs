@@ -191,11 +191,22 @@ impl Site {
     /// Also returns its peer's id.
     #[track_caller]
     pub fn spawn_owner(&self, offers: &[(&str, usize)]) -> (Process, String) {
-        let offers: Vec<_> = offers.iter().map(|&(k, n)| (k.to_owned(), n)).collect();
-        let owner = self.spawn_with(offers, |site, parent, offers| {
+        self.spawn_sender(offers, &[])
+    }
+
+    /// [`Self::spawn_owner`] that also sends keys. Those cannot be read without its answer, on any path.
+    #[track_caller]
+    pub fn spawn_sender(&self, published: &[(&str, usize)], sent: &[(&str, usize)]) -> (Process, String) {
+        let offers = [published, sent]
+            .map(|offers| offers.iter().map(|&(k, n)| (k.to_owned(), n)).collect::<Vec<_>>());
+        let owner = self.spawn_with(offers, |site, parent, [published, sent]| {
             let peer = site.peer();
-            for (key, len_bytes) in offers {
+            for (key, len_bytes) in published {
                 site.publish(&peer, &key, 0, len_bytes);
+            }
+            for (key, len_bytes) in sent {
+                site.send(&peer, &key, len_bytes).detach();
+                eventually("the send is listed", || exists(&peer, &key));
             }
             parent.say(peer.id().to_string());
             parent.expect("finish");

@@ -185,9 +185,10 @@ fn a_marker_written_after_closing_the_reader_stays_intact() {
 #[test]
 fn a_reply_that_comes_after_the_cancel_is_not_written() {
     on_every_path(|site| {
-        let (owner, _) = site.spawn_owner(&[("small", SMALL), ("large", LARGE)]);
+        let (owner, _) =
+            site.spawn_sender(&[("first", LARGE)], &[("small", SMALL), ("large", LARGE), ("last", LARGE)]);
         let reader = site.peer();
-        site.read(&reader, "large", LARGE);
+        site.read(&reader, "first", LARGE);
         owner.stop();
         let targets = [("small", site.target(SMALL)), ("large", site.target(LARGE))];
         let batch = targets.iter().map(|(key, target)| (key, target.view()));
@@ -198,8 +199,7 @@ fn a_reply_that_comes_after_the_cancel_is_not_written() {
         targets.iter().for_each(|(_, target)| target.mark());
 
         owner.resume();
-        site.read(&reader, "small", SMALL);
-        site.read(&reader, "large", LARGE);
+        site.read(&reader, "last", LARGE);
         targets.iter().for_each(|(_, target)| target.assert_untouched());
         owner.finish();
     });

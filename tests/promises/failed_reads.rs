@@ -30,10 +30,15 @@ fn bytes_that_were_never_checked_are_cleared_however_the_read_ends() {
         ] {
             until_caught(|key| {
                 let key = &format!("{key}/{ending:?}");
-                let mut owner = site.spawn_with(key.to_owned(), |site, parent, key| {
+                // On one machine, only the check of a send needs a running owner.
+                let is_sent = matches!(ending, Ending::FreezeOwner);
+                let mut owner = site.spawn_with((key.to_owned(), is_sent), |site, parent, (key, is_sent)| {
                     let (peer, buffer) = (site.peer(), site.buffer(LONG_READ));
                     buffer.write(0, &vec![REUSED; LONG_READ]);
-                    peer.publish([(key, buffer.view())], &version(0)).unwrap();
+                    match is_sent {
+                        true => peer.send([(key, buffer.view())], FOREVER, &version(0)).unwrap().detach(),
+                        false => peer.publish([(key, buffer.view())], &version(0)).unwrap(),
+                    }
                     parent.say("published");
                     parent.expect("nothing: it is killed");
                 });

@@ -103,7 +103,9 @@ fn a_forked_child_does_not_keep_a_killed_parents_sockets_open() {
         let mut owner = site.spawn(|site, pipe| {
             let node = Node::start(&NodeOptions::default().listen(private_address())).unwrap();
             let peer = site.peer();
-            site.publish(&peer, "weights", 0, LARGE);
+            site.publish(&peer, "first", 0, LARGE);
+            let _send = site.send(&peer, "weights", LARGE);
+            eventually("the send is listed", || exists(&peer, "weights"));
             pipe.expect("fork");
             fork(|| {
                 pipe.say((std::process::id() as i32, node.local_address()));
@@ -114,7 +116,7 @@ fn a_forked_child_does_not_keep_a_killed_parents_sockets_open() {
             }
         });
         let reader = site.peer();
-        site.read(&reader, "weights", LARGE);
+        site.read(&reader, "first", LARGE);
         owner.say("fork");
         let (orphan, node_address): (i32, std::net::SocketAddr) = owner.hear();
         owner.stop();

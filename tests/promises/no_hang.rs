@@ -24,10 +24,10 @@ fn an_owner_killed_in_mid_read_is_an_error_that_names_it() {
 #[test]
 fn an_owner_killed_before_it_answers_fails_only_its_own_keys() {
     on_every_path(|site| {
-        let (mut doomed, id) = site.spawn_owner(&[("doomed", LARGE)]);
+        let (mut doomed, id) = site.spawn_sender(&[("first", LARGE)], &[("doomed", LARGE)]);
         let (healthy, _) = site.spawn_owner(&[("healthy", LARGE)]);
         let reader = site.peer();
-        site.read(&reader, "doomed", LARGE);
+        site.read(&reader, "first", LARGE);
         doomed.stop();
         let (lost, kept) = (site.target(LARGE), site.target(LARGE));
         let batch = [("doomed", lost.view()), ("healthy", kept.view())];
@@ -47,7 +47,7 @@ fn an_owner_killed_before_it_answers_fails_only_its_own_keys() {
 #[test]
 fn a_stopped_owner_is_an_error_after_the_stall_timeout_and_delays_nobody_else() {
     on_every_path(|site| {
-        let (frozen, id) = site.spawn_owner(&[("frozen", LARGE)]);
+        let (frozen, id) = site.spawn_sender(&[("frozen", LARGE)], &[("frozen send", LARGE)]);
         let (healthy, _) = site.spawn_owner(&[("healthy", LARGE)]);
         let (linked, unlinked) = (site.impatient_peer(), site.impatient_peer());
         let patient = site.peer();
@@ -56,10 +56,12 @@ fn a_stopped_owner_is_an_error_after_the_stall_timeout_and_delays_nobody_else() 
 
         let start = Instant::now();
         let targets = [(); 3].map(|()| site.target(LARGE));
-        let ops = [(&linked, 0), (&unlinked, 1), (&patient, 2)].map(|(reader, index)| {
-            let batch = [("frozen", targets[index].view())];
-            reader.fetch_async(batch, &waiting()).unwrap()
-        });
+        let ops = [(&linked, "frozen send", 0), (&unlinked, "frozen", 1), (&patient, "frozen", 2)].map(
+            |(reader, key, index)| {
+                let batch = [(key, targets[index].view())];
+                reader.fetch_async(batch, &waiting()).unwrap()
+            },
+        );
         promptly(|| site.read(&patient, "healthy", LARGE));
         for op in &ops[..2] {
             assert_fails(ended(op), ErrorKind::PeerLost, &["frozen", &id]);

@@ -81,6 +81,20 @@ fn a_send_ends_when_its_readers_have_read_or_skipped_it() {
 }
 
 #[test]
+fn a_skip_after_a_read_waits_for_another_senders_send_and_not_for_the_same_ones_next() {
+    scenario(|site| {
+        let ([early, late, reader], source) = (site.peers(), site.source("k", 0, SMALL));
+        let send = |sender: &Peer| sender.send([("k", source.view())], FOREVER, &unlisted(0)).unwrap();
+        let first = send(&early);
+        assert_eq!(site.fetch(&reader, "k", SMALL, &from(&early)), Ok(0));
+        ended(&first).unwrap();
+        [&early, &late].into_iter().for_each(|sender| reader.skip(["k"], &from(sender)).unwrap());
+        ended(&send(&late)).unwrap();
+        assert_running(&send(&early));
+    });
+}
+
+#[test]
 fn a_batch_has_a_result_for_each_key() {
     on_every_path(|site| {
         let ([owner, reader], keys) = (site.peers(), (0..3000).map(|n| format!("k{n}")).collect::<Vec<_>>());

@@ -48,7 +48,7 @@ fn bench_measures_every_combination() {
 #[test]
 fn bench_reads_from_another_bench_that_listens() {
     let cluster = Cluster::start();
-    let mut serve = cluster.command("bench --listen 127.0.0.1:0 --size 1MiB --memory mapped");
+    let mut serve = cluster.command("bench --listen 127.0.0.1:0 --size 8MiB --memory mapped");
     let (server, address) = Running::until_ready(&mut serve, "listening on ");
     let read = |memory| {
         cluster.run(&format!(
@@ -56,7 +56,7 @@ fn bench_reads_from_another_bench_that_listens() {
         ))
     };
     let results = read("mapped").json();
-    assert_eq!((&results[0]["bytes"], &results[0]["path"]), (&(1 << 20).into(), &"sockets".into()));
+    assert_eq!((&results[0]["bytes"], &results[0]["path"]), (&(8 << 20).into(), &"sockets".into()));
     read("ordinary").fails(1, "nobody offers ordinary/bulk");
     server.stop();
 }

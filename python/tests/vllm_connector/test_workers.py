@@ -100,7 +100,6 @@ def test_a_load_is_reported_once_its_last_sender_has_been_read(rank):
     assert last.next_ended() == hand_off.sent
 
 
-@pytest.mark.xfail(strict=True, reason="a read at one source cuts short a skip's wait at another")
 def test_a_load_that_is_aborted_between_two_senders_frees_the_late_one(rank, caplog):
     first, late = (rank(filled=True, rank=n, size=2, ttl=2) for n in range(2))
     loader, hand_off = rank(filled=False), HandOff([first.id, late.id])

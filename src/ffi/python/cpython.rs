@@ -63,7 +63,7 @@ macro_rules! api {
 }
 
 api! {
-    _Py_NoneStruct, PyBytes_Type, PyDict_Type, PyFloat_Type, PyList_Type, PyLong_Type, PyTuple_Type;
+    _Py_NoneStruct, PyBytes_Type, PyDict_Type, PyFloat_Type, PyList_Type, PyLong_Type, PyMemoryView_Type, PyTuple_Type;
     Py_IncRef(object: Raw) -> ();
     Py_DecRef(object: Raw) -> ();
     PyBool_FromLong(value: libc::c_long) -> Raw;
@@ -77,6 +77,7 @@ api! {
     PyErr_Fetch(kind: *mut Raw, value: *mut Raw, traceback: *mut Raw) -> ();
     PyErr_Occurred() -> Raw;
     PyErr_Restore(kind: Raw, value: Raw, traceback: Raw) -> ();
+    PyErr_SetObject(kind: Raw, value: Raw) -> ();
     PyEval_RestoreThread(thread: *mut c_void) -> ();
     PyEval_SaveThread() -> *mut c_void;
     PyFloat_AsDouble(object: Raw) -> f64;
@@ -84,6 +85,7 @@ api! {
     PyList_SetItem(list: Raw, index: isize, item: Raw) -> c_int;
     PyLong_AsUnsignedLongLong(object: Raw) -> u64;
     PyLong_FromUnsignedLongLong(value: u64) -> Raw;
+    PyMemoryView_FromObject(object: Raw) -> Raw;
     PyObject_CallObject(callable: Raw, arguments: Raw) -> Raw;
     PyObject_GenericSetAttr(object: Raw, name: Raw, value: Raw) -> c_int;
     PyObject_GetAttr(object: Raw, name: Raw) -> Raw;
@@ -135,6 +137,10 @@ impl Raised {
     }
 
     pub fn restore(parts: [Option<Object>; 3]) {
+        if let [Some(kind), Some(value), None] = &parts {
+            // SAFETY: the thread has the GIL. Unlike restoring, this chains the exception that is being handled.
+            return unsafe { PyErr_SetObject(kind.raw(), value.raw()) };
+        }
         let [kind, value, traceback] = parts.map(|part| part.map_or(null_mut(), Object::into_raw));
         // SAFETY: the thread has the GIL, and gives up all three.
         unsafe { PyErr_Restore(kind, value, traceback) };
@@ -188,6 +194,7 @@ pub(super) enum Builtin {
     Float,
     Int,
     List,
+    MemoryView,
     Tuple,
 }
 
@@ -263,6 +270,7 @@ impl Object {
             Builtin::Float => api.PyFloat_Type,
             Builtin::Int => api.PyLong_Type,
             Builtin::List => api.PyList_Type,
+            Builtin::MemoryView => api.PyMemoryView_Type,
             Builtin::Tuple => api.PyTuple_Type,
         };
         self.kind().raw().addr() == wanted
@@ -373,8 +381,13 @@ impl Object {
         const RECORDS_READ_ONLY: c_int = 0x1c;
         // SAFETY: all zeros is a buffer without an object, whose release does nothing.
         let mut buffer = Buffer(Box::new(unsafe { std::mem::zeroed() }));
+        // A memoryview that has an export cannot be released, so a twin stands in for the caller's.
         // SAFETY: see above.
-        checked(unsafe { PyObject_GetBuffer(self.raw(), &mut *buffer.0, RECORDS_READ_ONLY) }).map(|_| buffer)
+        let twin = || Self::returned(unsafe { PyMemoryView_FromObject(self.raw()) });
+        let twin = self.is_exactly(Builtin::MemoryView).then(twin).transpose()?;
+        let exporter = twin.as_ref().unwrap_or(self).raw();
+        // SAFETY: see above.
+        checked(unsafe { PyObject_GetBuffer(exporter, &mut *buffer.0, RECORDS_READ_ONLY) }).map(|_| buffer)
     }
 
     pub fn none(&self) -> Self {

@@ -14,8 +14,9 @@ pub(super) const SLICE: Duration = Duration::from_millis(100);
 impl Package<'_> {
     /// Returns only once the op has ended. What a signal handler raises cancels it.
     pub fn wait(&self, op: &Op) -> PyResult<()> {
+        let mut interruption = Ok(());
         while !op.is_done() {
-            if let Err(raised) = self.0.check_signals() {
+            if let Err(raised) = interruption.and_then(|()| self.0.check_signals()) {
                 self.0.without_gil(|| {
                     op.cancel();
                     op.wait(crate::FOREVER)
@@ -23,9 +24,11 @@ impl Package<'_> {
                 return Err(raised);
             }
             holds::release(self.0);
-            self.0.without_gil(|| op.wait(SLICE));
+            let has_ended = self.0.without_gil(|| op.wait(SLICE));
+            // Only Python code takes an exception that another thread has sent to this one.
+            interruption = if has_ended { Ok(()) } else { self.call(name!(c"prepare"), &[]).map(drop) };
         }
-        Ok(())
+        interruption
     }
 
     pub fn exception(&self, failure: &Failure) -> PyResult<Object> {

@@ -338,8 +338,8 @@ impl Fetches {
             fetch.options.relay && result.is_ok() && key.sends.is_empty() && fetch.cancelled.is_none();
         let read = result.clone().map(|()| (key.version, std::mem::take(&mut key.sends)));
         let report = fetch.reports.end(&key.key, read);
-        if let Some(version) = report.and_then(|report| report.send(cx, op, &key.key, &fetch.options)) {
-            self.recent_sends.insert(&key.key, version);
+        if let Some(report) = report {
+            report.send(cx, op, &key.key, &fetch.options, &mut self.recent_sends);
         }
         match key.view.take() {
             Some(view) if relays => {

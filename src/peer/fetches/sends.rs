@@ -8,6 +8,7 @@ use std::hash::BuildHasher;
 use std::time::Duration;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
+use smallvec::SmallVec;
 
 use crate::engine::Context;
 use crate::error::{Error, Result, ensure};
@@ -17,6 +18,9 @@ use crate::peer::options::ReadOptions;
 use crate::wire::direct::DirectRequest;
 use crate::wire::directory::{Consumer, Found, KeyList, Keys, Located, Request};
 use crate::wire::message::ToOwner;
+
+/// The senders of one key that a reader remembers.
+const SENDERS_MAX: usize = 64;
 
 /// What is owed for one key of a fetch.
 #[derive(Debug, Default)]
@@ -42,8 +46,15 @@ impl SendReport {
         Ok(())
     }
 
-    /// Returns the version that the key has read from sends, if it has.
-    pub fn send(mut self, cx: &mut Context, op: OpId, key: &Key, options: &ReadOptions) -> Option<u64> {
+    /// What the key has read from sends is remembered in `recent`.
+    pub fn send(
+        mut self,
+        cx: &mut Context,
+        op: OpId,
+        key: &Key,
+        options: &ReadOptions,
+        recent: &mut RecentSends,
+    ) {
         self.asked.sort_unstable();
         self.asked.dedup();
         for sources in self.asked.chunk_by(|a, b| (a.0, a.1) == (b.0, b.1)) {
@@ -53,10 +64,11 @@ impl SendReport {
         }
         let Self { mut read, version, spread, failure, .. } = self;
         if failure.is_some() || read.is_empty() {
-            return None;
+            return;
         }
         read.sort_unstable_by_key(|source| (source.owner, source.offer));
         read.dedup_by_key(|source| (source.owner, source.offer));
+        recent.insert(key, version, read.iter().map(|source| source.owner));
         if options.readers == 1 {
             for &Located { owner, offer, .. } in read.iter().filter(|source| !source.flags.unlisted) {
                 cx.session.push(Request::Spent { owner, offer });
@@ -77,7 +89,6 @@ impl SendReport {
                 }
             }
         }
-        Some(version)
     }
 }
 
@@ -118,34 +129,54 @@ pub(super) fn sent_sources(found: &Found) -> impl Iterator<Item = &Located> {
     found.sources.iter().filter(|source| source.flags.sent)
 }
 
-/// The last sends that this peer has read, as hashes of their keys, with their versions.
+/// The last sends that this peer has read, by the hashes of their keys.
 #[derive(Debug, Default)]
 pub(super) struct RecentSends {
-    versions: FxHashMap<u64, u64>,
+    reads: FxHashMap<u64, RecentSend>,
     order: VecDeque<u64>,
 }
 
+#[derive(Debug, Default)]
+struct RecentSend {
+    version: u64,
+    /// Oldest first.
+    senders: SmallVec<[PeerId; 2]>,
+}
+
 impl RecentSends {
-    pub fn insert(&mut self, key: &str, version: u64) {
+    fn insert(&mut self, key: &str, version: u64, senders: impl Iterator<Item = PeerId>) {
         let hash = FxBuildHasher.hash_one(key);
-        if self.versions.insert(hash, version).is_none() {
+        let read = self.reads.entry(hash).or_insert_with(|| {
             self.order.push_back(hash);
+            RecentSend::default()
+        });
+        if read.version != version {
+            *read = RecentSend { version, ..RecentSend::default() };
         }
+        for sender in senders {
+            if !read.senders.contains(&sender) {
+                read.senders.push(sender);
+            }
+        }
+        read.senders.drain(..read.senders.len().saturating_sub(SENDERS_MAX));
         if self.order.len() > REMEMBERED_MAX {
-            self.order.pop_front().map(|oldest| self.versions.remove(&oldest));
+            self.order.pop_front().map(|oldest| self.reads.remove(&oldest));
         }
     }
 
-    fn contains(&self, key: &str, version: Option<u64>) -> bool {
-        let read = self.versions.get(&FxBuildHasher.hash_one(key));
-        read.is_some_and(|&read| version.is_none_or(|named| named == read))
+    /// A skip that names its source is about that sender alone.
+    fn contains(&self, key: &str, ReadOptions { version, source, .. }: &ReadOptions) -> bool {
+        self.reads.get(&FxBuildHasher.hash_one(key)).is_some_and(|read| {
+            version.is_none_or(|named| named == read.version)
+                && source.as_ref().is_none_or(|source| read.senders.contains(&source.peer))
+        })
     }
 
     pub fn skip(&self, cx: &mut Context, op: OpId, keys: &[Key], options: &ReadOptions) {
         let consumer = Consumer { reader: cx.connector.peer(), op: None, readers: options.readers };
         let (version, patience, mut first) = (options.version, cx.connector.stall_timeout, 0);
         // Left on record, the skip of a key just read would take the next `send` of that name.
-        let wait_for = |key: &Key| if self.contains(key, version) { Duration::ZERO } else { options.wait };
+        let wait_for = |key: &Key| if self.contains(key, options) { Duration::ZERO } else { options.wait };
         let runs = keys.chunk_by(|a, b| wait_for(a) == wait_for(b));
         for run in runs.flat_map(|run| run.chunks(MESSAGE_ITEMS_MAX)) {
             let (keys, wait) = (Keys { op, first, keys: run.iter().collect(), version }, wait_for(&run[0]));
