@@ -1,6 +1,6 @@
 //! A table of seqlocks in shared memory: one process inserts short entries, and others read them unasked.
 //!
-//! An entry has a choice of four slots by its tag, and pushes another out if all are taken: the table is a cache.
+//! An entry has a choice of eight slots by its tag, and pushes another out if all are taken: the table is a cache.
 //! Each slot has a sequence number that is odd while it is being written, so a reader can tell later whether
 //! an entry is still current. None is once the process that inserted it has ended.
 //!
@@ -18,8 +18,8 @@ use crate::cache;
 use crate::error::Result;
 use crate::os::{Fd, owner_died};
 
-/// With two, one in a hundred entries is pushed out of a table that is an eighth full.
-const CHOICES: usize = 4;
+/// One missing entry sends a whole batch the long way. With these, a table that is a quarter full pushes out one in 600,000.
+const CHOICES: usize = 8;
 
 /// The words of a slot. A slot after the last has the table's generation, deadline, owner-died flag and log's end.
 const SEQUENCE: usize = 0;
@@ -108,13 +108,17 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
     }
 
     /// The slots that a tag may have, its first choice first.
-    fn slots(tag: u64) -> [usize; CHOICES] {
-        const { assert!(CHOICES.is_power_of_two() && SLOTS.is_multiple_of(CHOICES)) };
-        std::array::from_fn(|choice| (tag as usize % SLOTS) ^ choice)
+    fn slots(tag: u64) -> impl Iterator<Item = usize> {
+        const { assert!(SLOTS.is_power_of_two()) };
+        let step = (tag.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as usize | 1;
+        (0..CHOICES.min(SLOTS))
+            .map(move |choice| (tag as usize).wrapping_add(choice.wrapping_mul(step)) % SLOTS)
     }
 
+    /// An entry takes its first free choice, so none lies behind a slot that has never been written.
     fn slot_of(&self, tag: u64) -> Option<usize> {
-        Self::slots(tag).into_iter().find(|&slot| self.words(slot)[TAG].load(Ordering::Relaxed) == tag)
+        let word = |slot: usize, at: usize| self.words(slot)[at].load(Ordering::Relaxed);
+        Self::slots(tag).take_while(|&slot| word(slot, SEQUENCE) != 0).find(|&slot| word(slot, TAG) == tag)
     }
 
     fn generation(&self) -> &AtomicU64 {
@@ -149,10 +153,11 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
             words[ENTRY][0] = LOGGED;
             words[ENTRY + 1..][..2].copy_from_slice(&place.map(u64::to_ne_bytes));
         }
-        let (generation, slots) = (self.generation().load(Ordering::Relaxed), Self::slots(tag));
+        let generation = self.generation().load(Ordering::Relaxed);
         (words[GENERATION], words[TAG]) = (generation.to_ne_bytes(), tag.to_ne_bytes());
         let is_free = |&slot: &usize| self.words(slot)[GENERATION].load(Ordering::Relaxed) != generation;
-        let slot = self.slot_of(tag).or_else(|| slots.into_iter().find(is_free)).unwrap_or(slots[0]);
+        let slot =
+            self.slot_of(tag).or_else(|| Self::slots(tag).find(is_free)).unwrap_or(tag as usize % SLOTS);
         self.change(slot, |slot| {
             for at in GENERATION..WORDS {
                 slot[at].store(u64::from_ne_bytes(words[at]), Ordering::Relaxed);
@@ -181,7 +186,7 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
 
     /// Speeds up a read of this tag that is about to follow.
     pub fn warm(&self, tag: u64) {
-        cache::prefetch_value(self.words(Self::slots(tag)[0]));
+        cache::prefetch_value(self.words(tag as usize % SLOTS));
     }
 
     pub fn read<T: DeserializeOwned>(&self, tag: u64) -> Option<(T, EntrySeq)> {
@@ -297,14 +302,14 @@ mod tests {
     }
 
     #[test]
-    fn a_table_that_is_an_eighth_full_has_pushed_out_next_to_nothing() {
+    fn a_table_that_is_a_quarter_full_has_pushed_out_nothing() {
         let (table, _memory) = SeqlockTable::<16_384, 8>::create().unwrap();
         let tag = |number: u32| {
             u64::from_le_bytes(*blake3::hash(&number.to_le_bytes()).as_bytes().first_chunk().unwrap())
         };
-        (0..2048).for_each(|number| table.insert(tag(number), &number));
-        let lost = (0..2048).filter(|&number| table.read::<u32>(tag(number)).is_none()).count();
-        assert!(lost <= 2, "{lost} are lost");
+        (0..4096).for_each(|number| table.insert(tag(number), &number));
+        let lost = (0..4096).filter(|&number| table.read::<u32>(tag(number)).is_none()).count();
+        assert_eq!(lost, 0);
     }
 
     #[test]
