@@ -11,7 +11,7 @@ use super::shifts::Shifts;
 use super::{Context, Engine, Groups, Mail, Role, Settings, Start, Wiring};
 use crate::error::{Error, Result, error};
 use crate::id::{Key, OpId, PeerId};
-use crate::os::thread::{self, Runtime, lock, spin_until};
+use crate::os::thread::{self, Pace, Runtime, lock};
 use crate::os::{Tokens, Waker, wait_readable};
 use crate::progress::{Ended, Mailer, Op, OpState, Query, Runner, Verb, guarded};
 use crate::session::Uplink;
@@ -29,6 +29,7 @@ pub(crate) struct Shared<R: Role> {
     pub connector: Arc<Connector>,
     pub groups: Arc<Groups>,
     shifts: Shifts,
+    callers_pace: Pace,
     /// While a caller that serves the links is asleep, whoever ends an op wakes `ended`.
     driver_asleep: AtomicBool,
     ended: Waker,
@@ -133,20 +134,21 @@ impl<R: Role> Shared<R> {
     }
 
     fn serve(&self) {
-        let mut ready = Tokens::new();
+        let (mut ready, pace) = (Tokens::new(), Pace::default());
         while let Ok(alarm) = self.with_engine(|engine| {
             engine.handle_ready(&ready);
             engine.handle_time()
         }) {
             // One message is often followed by the next, sooner than a sleeping core would wake.
-            let yields = || self.shifts.is_with_callers();
-            if !std::mem::take(&mut ready).is_empty()
-                && spin_until(|| yields() || self.poll(&mut ready))
-                && !ready.is_empty()
-            {
+            let (yields, start) = (|| self.shifts.is_with_callers(), Instant::now());
+            let has_heard = !std::mem::take(&mut ready).is_empty();
+            if has_heard && pace.spin_until(|| yields() || self.poll(&mut ready)) && !ready.is_empty() {
                 continue;
             }
             while !self.shifts.sleep(alarm, || self.poll(&mut ready)) {}
+            if has_heard {
+                pace.record_sleep(start.elapsed());
+            }
         }
     }
 
@@ -178,7 +180,7 @@ impl<R: Role> Runner for Shared<R> {
         {
             let mut ready = Tokens::new();
             let has_copied = self.connector.workers.help(|| self.poll(&mut ready) || Instant::now() >= end);
-            if !has_copied && !spin_until(|| done() || self.poll(&mut ready)) {
+            if !has_copied && !self.callers_pace.spin_until(|| done() || self.poll(&mut ready)) {
                 // Either `done` sees an op that has ended, or whoever ended it sees this flag.
                 self.driver_asleep.store(true, Ordering::SeqCst);
                 if !done() {
@@ -186,6 +188,7 @@ impl<R: Role> Runner for Shared<R> {
                 }
                 self.driver_asleep.store(false, Ordering::SeqCst);
                 self.ended.clear();
+                self.callers_pace.record_sleep((end - left).elapsed());
                 self.poll(&mut ready);
             }
             if !ready.is_empty() {
@@ -236,7 +239,15 @@ impl<R: Role> Driver<R> {
         let (shifts, ended) = (Shifts::new(&connector.poller)?, Waker::new()?);
         let role = role(&connector, wiring.inbox.mailer(Mail::Role));
         let engine = Mutex::new(Ok(Engine::new(wiring, uplink, role)?));
-        let shared = Shared { engine, connector, groups, shifts, driver_asleep: false.into(), ended };
+        let shared = Shared {
+            engine,
+            connector,
+            groups,
+            shifts,
+            callers_pace: Pace::default(),
+            driver_asleep: false.into(),
+            ended,
+        };
         Ok(Self { shared: Arc::new(shared), threads: Mutex::new(None) })
     }
 

@@ -244,7 +244,9 @@ impl<R: Role> Engine<R> {
     /// Whether something has become due before the background thread would wake.
     fn alarm_moved(&mut self) -> bool {
         let due = self.next_due();
-        std::mem::replace(&mut self.alarm, due) > due
+        let has_moved = due < self.alarm;
+        self.alarm = self.alarm.min(due);
+        has_moved
     }
 
     /// Takes the mail and writes what is queued. Messages thus leave before the ops that caused them end.

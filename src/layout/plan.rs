@@ -152,7 +152,11 @@ impl<'a> Plan<'a> {
         &self,
         sources: impl Iterator<Item = &'s Region> + Clone,
     ) -> Option<SmallVec<[Piece; 1]>> {
-        let mut missing = self.boxes(&self.wanted.region, self.wanted.spec.raw).into_vec();
+        let wanted = &self.wanted.region;
+        if self.bytes_of.is_none() && sources.clone().next() == Some(wanted) && wanted.volume() > 0 {
+            return Some(smallvec![Piece { source: 0, region: wanted.clone() }]);
+        }
+        let mut missing = self.boxes(wanted, self.wanted.spec.raw).into_vec();
         // While shards are still arriving this test fails, and it is linear where subtracting is not.
         let needed: u64 = missing.iter().map(Region::volume).sum();
         let offered = sources.clone().flat_map(|source| self.boxes(source, self.offered_raw));

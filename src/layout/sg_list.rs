@@ -222,7 +222,9 @@ impl SgList {
     }
 
     pub fn contiguous(address: u64, len: u64) -> Self {
-        Self::new(len, (len > 0).then(|| Grid { base: address, axes: SmallVec::new() }))
+        let span = GridSpan { start: 0, run_bytes: len, grid: Grid { base: address, axes: SmallVec::new() } };
+        let spans = if len > 0 { SmallVec::from_buf([span]) } else { SmallVec::new() };
+        Self { memory: Walk { spans, skip: 0, len }, filter: None, residence: Residence::default() }
     }
 
     /// `len` bytes that go round and round one buffer, to make up or discard data.
@@ -404,6 +406,10 @@ pub(crate) struct Batch {
 }
 
 impl Batch {
+    pub fn with_capacity(len: usize) -> Self {
+        Self { sg_lists: SmallVec::with_capacity(len), ends: SmallVec::with_capacity(len) }
+    }
+
     pub fn push(&mut self, sg_list: SgList) {
         self.ends.push(self.len() + sg_list.len());
         self.sg_lists.push(sg_list);
@@ -442,8 +448,9 @@ impl Batch {
 
 impl FromIterator<SgList> for Batch {
     fn from_iter<I: IntoIterator<Item = SgList>>(sg_lists: I) -> Self {
-        let mut batch = Self::default();
-        sg_lists.into_iter().for_each(|sg_list| batch.push(sg_list));
+        let sg_lists = sg_lists.into_iter();
+        let mut batch = Self::with_capacity(sg_lists.size_hint().0);
+        sg_lists.for_each(|sg_list| batch.push(sg_list));
         batch
     }
 }

@@ -404,6 +404,16 @@ impl Layout {
         }
     }
 
+    /// Whether its footprint is all of such a tensor. It is far cheaper than that.
+    pub fn is_whole(&self, spec: &Spec) -> bool {
+        let is_all = match &self.coverage {
+            Coverage::Whole => true,
+            Coverage::Shard { of, .. } => *of == self.shape,
+            Coverage::From(_) => false,
+        };
+        is_all && (self.dtype, self.is_raw()) == (spec.dtype, spec.raw) && self.shape == spec.shape
+    }
+
     /// Whether it can be walked in any order of its dimensions.
     pub fn is_reorderable(&self) -> bool {
         self.grids.len() <= 1
@@ -435,7 +445,10 @@ impl Layout {
 
     /// All of its bytes, in row-major order.
     pub fn sg_list(&self) -> SgList {
-        self.sg_list_of(0, self.len_bytes()).residing(&self.residence)
+        match self.dense_address() {
+            Some(address) => SgList::contiguous(address, self.len_bytes()),
+            None => self.sg_list_of(0, self.len_bytes()).residing(&self.residence),
+        }
     }
 
     fn sg_list_of(&self, start: u64, len: u64) -> SgList {
@@ -469,7 +482,7 @@ impl Layout {
     /// The bytes that a selection names. The selection may come from a peer, so it is checked.
     pub fn select(&self, selection: &Selection) -> Result<SgList> {
         let sg_list = match selection {
-            Selection::All => Some(self.sg_list()),
+            Selection::All => return Ok(self.sg_list()),
             Selection::Nothing => Some(SgList::default()),
             Selection::Box { region, order } => self.select_box(region, order),
             Selection::Bytes { start, axes } => self.select_bytes(*start, axes),

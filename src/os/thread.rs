@@ -4,6 +4,7 @@ use std::any::Any;
 use std::future::{Future, poll_fn};
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::Poll;
 use std::thread::{self, JoinHandle};
@@ -46,12 +47,34 @@ pub(crate) fn wait_while<'a, T>(
 }
 
 /// Polls briefly. It yields between tries, since whoever it waits for may share its core.
-pub(crate) fn spin_until(mut ready: impl FnMut() -> bool) -> bool {
+pub(crate) fn spin_until(ready: impl FnMut() -> bool) -> bool {
+    spin_for(SPIN, ready)
+}
+
+/// How long to poll for something that comes again and again: longer, while that would have spared the last sleep.
+#[derive(Debug, Default)]
+pub(crate) struct Pace(AtomicBool);
+
+impl Pace {
+    /// Beside a longer wait, waking up costs next to nothing.
+    const SPIN_MAX: Duration = Duration::from_micros(400);
+
+    pub fn spin_until(&self, ready: impl FnMut() -> bool) -> bool {
+        spin_for(if self.0.load(Ordering::Relaxed) { Self::SPIN_MAX } else { SPIN }, ready)
+    }
+
+    /// A wait that polling did not end has taken this long in all.
+    pub fn record_sleep(&self, waited: Duration) {
+        self.0.store(waited < Self::SPIN_MAX, Ordering::Relaxed);
+    }
+}
+
+fn spin_for(limit: Duration, mut ready: impl FnMut() -> bool) -> bool {
     if ready() {
         return true;
     }
     let start = Instant::now();
-    while start.elapsed() < SPIN {
+    while start.elapsed() < limit {
         thread::yield_now();
         if ready() {
             return true;

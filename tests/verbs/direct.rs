@@ -4,7 +4,7 @@ use crate::harness::*;
 use crate::promises::recovery::spawn_node;
 
 /// One on each side of every size at which a read changes its way.
-const SIZES: [usize; 5] = [SMALL, 100 * KIB, 700 * KIB, 3000 * KIB, LARGE];
+const SIZES: [usize; 5] = [SMALL, 100 * KIB, 700 * KIB, 2000 * KIB, LARGE];
 
 fn unlisted(number: u64) -> OfferOptions {
     version(number).listed(false)

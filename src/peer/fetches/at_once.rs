@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 use crate::engine::Context;
 use crate::error::Result;
 use crate::id::{Key, PeerId};
-use crate::layout::{Batch, Footprint, SgList};
+use crate::layout::{Batch, SgList};
 use crate::limits::SMALL_BYTES_MAX;
 use crate::memory::View;
 use crate::memory::copy::{self, STAGING_BYTES, Stores, with_staging};
@@ -40,8 +40,11 @@ pub(in crate::peer) struct AtOnce<'a, K = Key> {
 
 impl<K: AsRef<str>> AtOnce<'_, K> {
     fn claim(&self, cx: &mut Context, offers: &Offers) -> Option<(Claimed, Versions)> {
-        let (mut owner, mut versions, mut found_offers) =
-            (self.source, Versions::new(), SmallVec::<[_; 1]>::new());
+        let (mut owner, mut versions, mut found_offers) = (
+            self.source,
+            Versions::with_capacity(self.keys.len()),
+            SmallVec::<[_; 1]>::with_capacity(self.keys.len()),
+        );
         for (position, (key, view)) in self.keys.iter().map(K::as_ref).zip(self.views).enumerate() {
             let found = match self.source {
                 Some(source) => cx.reader.find(source, key)?,
@@ -51,13 +54,8 @@ impl<K: AsRef<str>> AtOnce<'_, K> {
                     index.find(key)?
                 }
             };
-            let ([source], Footprint { spec, region, open_ended }) =
-                (&found.sources[..], view.layout().footprint())
-            else {
-                return None;
-            };
-            let is_whole =
-                spec == found.spec && region == source.region && region.extent == spec.shape && !open_ended;
+            let [source] = &found.sources[..] else { return None };
+            let is_whole = view.layout().is_whole(&found.spec) && source.region.extent == found.spec.shape;
             // An op reads a large view in the order of its memory.
             let is_plain = view.device().is_host()
                 && view.readiness().outcome() == Some(Ok(()))

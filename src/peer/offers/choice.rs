@@ -1,5 +1,7 @@
 //! Chooses among a peer's own offers for a reader that has named it as its source, as the directory does among all.
 
+use std::borrow::Cow;
+
 use smallvec::SmallVec;
 
 use super::table::{Offer, OfferMap};
@@ -40,8 +42,7 @@ pub(super) fn choose(map: &OfferMap, owner: PeerId, want: &Want, reader: Consume
 fn cover(offers: &[(OfferId, &Offer)], owner: PeerId, wanted: Option<&Footprint>) -> Result<Option<Choice>> {
     let (version, spec) = (offers[0].1.version, offers[0].1.view.layout().footprint().spec);
     let sources: SmallVec<[_; 1]> = offers.iter().map(|(id, offer)| offer.locate(owner, *id)).collect();
-    let whole = Footprint::whole(&spec);
-    let wanted = wanted.unwrap_or(&whole);
+    let wanted = &*wanted.map_or_else(|| Cow::Owned(Footprint::whole(&spec)), Cow::Borrowed);
     let plan = Plan::new(wanted, &spec)?;
     let Some(cover) = plan.cover(sources.iter().map(|source| &source.region)) else { return Ok(None) };
     let (mut used, mut pieces) = (SmallVec::<[_; 1]>::new(), SmallVec::new());

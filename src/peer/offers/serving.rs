@@ -104,7 +104,8 @@ impl Serving<'_> {
     /// Answers the keys that it can, and parks the others.
     fn resolve(&mut self, requester: Requester, wants: Wants) -> Option<SourceAnswer> {
         let Requester { link, op, consumer, implied } = requester;
-        let (mut answers, mut pieces, mut first, mut len_bytes) = (Vec::new(), Vec::new(), None, 0u64);
+        let (mut answers, mut pieces, mut first, mut len_bytes) =
+            (Vec::with_capacity(wants.len()), Vec::with_capacity(wants.len()), None, 0u64);
         for (position, want) in wants {
             let index = want.index;
             match self.choose(&want, consumer) {

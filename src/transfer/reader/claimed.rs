@@ -48,7 +48,12 @@ impl Claimed {
         workers: &Arc<Workers>,
     ) -> Option<bool> {
         // SAFETY: the caller's contract.
-        Some(unsafe { self.memory.take()?.copy_all(self.sources.drain(..).flatten().zip(targets), workers) })
+        Some(unsafe {
+            self.memory.take()?.copy_all(
+                self.sources.drain(..).zip(targets).filter_map(|(source, target)| Some((source?, target))),
+                workers,
+            )
+        })
     }
 
     /// Says whether the offers have stood throughout, and whether the owner may be waiting for the end.

@@ -173,13 +173,15 @@ impl Reader {
         }
     }
 
-    /// The size of the reads into which pieces of these sizes are best cut: inline ones, if an op may have them all
-    /// in flight and the link is as fast as its channel.
+    /// The size of the reads into which pieces of these sizes are best cut. Those that go inline are cut into as many
+    /// as an op may have in flight, so that both ends work at once.
     pub fn read_bytes(&self, owner: PeerId, sizes: impl Iterator<Item = u64>) -> u64 {
         let link = self.owners.get(&owner).and_then(|state| state.link.as_ref());
         let inline_bytes = link.map(|link| link.inline_bytes).filter(|&len| len > SMALL_BYTES_MAX);
-        let fits = |&len: &u64| sizes.fold(0, u64::saturating_add) <= OP_READS_MAX as u64 * len;
-        inline_bytes.filter(fits).unwrap_or(READ_BYTES)
+        let (total, longest) =
+            sizes.fold((0u64, 0), |(total, longest), len| (total.saturating_add(len), len.max(longest)));
+        let share = (total / OP_READS_MAX as u64).saturating_add(longest).max(SMALL_BYTES_MAX);
+        if inline_bytes.is_some_and(|len| total <= len) { share } else { READ_BYTES }
     }
 
     /// Lets the owner of an open link answer up to `count` asks that its answers about keys imply.

@@ -122,7 +122,7 @@ impl Inbound {
 
     /// What is inline holds up the link's later answers, so a slow link takes only small reads that way.
     pub fn has_room_inline(&self, len_bytes: u64) -> bool {
-        let is_behind = self.port.link.unsent_bytes() as u64 > 2 * self.inline_bytes;
+        let is_behind = self.port.link.unsent_bytes() as u64 > self.inline_bytes / 2;
         len_bytes <= if is_behind { SMALL_BYTES_MAX } else { self.inline_bytes }
     }
 
@@ -181,7 +181,8 @@ impl Inbound {
 
     /// Sending in the same turn as the admission makes a later check needless.
     fn deliver(&mut self, ask: &Ask, admissions: Admissions, source: &mut impl OfferSource) {
-        let (asker, mut refused, mut payload) = (self.asker(ask), Vec::new(), Batch::default());
+        let (asker, mut refused, mut payload) =
+            (self.asker(ask), Vec::new(), Batch::with_capacity(admissions.len()));
         for ((index, &(offer, _)), admission) in (0..).zip(&ask.pieces).zip(admissions) {
             let checked = admission.and_then(|(admitted, sg_list)| {
                 if let Some(shared) = self.end.shared_memory() {

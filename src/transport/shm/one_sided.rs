@@ -100,7 +100,8 @@ impl OneSidedPull {
         owner: OwnerMemory,
         completion: Option<Arc<Completion>>,
     ) -> Result<Self> {
-        let (mut sources, mut targets) = (SmallVec::with_capacity(pieces.size_hint().0), Batch::default());
+        let len = pieces.size_hint().1.unwrap_or(0);
+        let (mut sources, mut targets) = (SmallVec::with_capacity(len), Batch::with_capacity(len));
         for (index, exposure, target) in pieces {
             let (Exposure::Mapped(sg_list) | Exposure::Unmapped(sg_list)) = &exposure else {
                 return Err(error!(Io, "the owner exposed memory to a NIC over shm"));

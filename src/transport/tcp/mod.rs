@@ -29,7 +29,7 @@ pub(super) const SPEC: Spec = Spec::Host(HostSpec {
     shares_memory: false,
     fallback: None,
     // Up to here, waking the copy threads of two peers and a second round trip cost more than they gain.
-    inline_bytes: 1 << 20,
+    inline_bytes: 4 << 20,
     probe,
     // Listening is its test, and need not happen on loopback.
     enable: |_, _| Ok(true),
