@@ -401,13 +401,13 @@ impl SgList {
 /// SG lists one after the other, so that many small tensors move like one large one.
 #[derive(Debug, Default)]
 pub(crate) struct Batch {
-    sg_lists: SmallVec<[SgList; 1]>,
-    ends: SmallVec<[u64; 1]>,
+    sg_lists: Vec<SgList>,
+    ends: Vec<u64>,
 }
 
 impl Batch {
     pub fn with_capacity(len: usize) -> Self {
-        Self { sg_lists: SmallVec::with_capacity(len), ends: SmallVec::with_capacity(len) }
+        Self { sg_lists: Vec::with_capacity(len), ends: Vec::with_capacity(len) }
     }
 
     pub fn push(&mut self, sg_list: SgList) {

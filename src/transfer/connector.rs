@@ -34,10 +34,10 @@ pub(crate) struct Opened<End: ?Sized> {
 }
 
 impl<End: ?Sized> Opened<End> {
-    fn new(conn: Conn, transport: Transport, end: Box<End>) -> Self {
+    fn new(conn: Conn, transport: Transport, end: Box<End>, config: &Config) -> Self {
         let link = conn.into_link();
         socket::unpace_loopback(link.socket());
-        Self { link, transport, end, inline_bytes: transport.inline_bytes() }
+        Self { link, transport, end, inline_bytes: transport.inline_bytes(config) }
     }
 }
 
@@ -201,7 +201,7 @@ impl Connector {
         let mut conn = Conn::dial(socket, &self.secret, &greeting).await?;
         conn.receive::<Result<()>>().await??;
         let end = self.backends.get(transport)?.open_reader(&mut conn).await?;
-        Ok(Opened::new(conn, transport, end))
+        Ok(Opened::new(conn, transport, end, &self.config))
     }
 
     /// Takes a connection that another peer has dialled for a link, a lane or a device queue.
@@ -224,7 +224,7 @@ impl Connector {
         conn.send(&accepted.as_ref().map(drop)).await?;
         let (reader, transport, backend) = accepted?;
         let end = backend.open_owner(&mut conn).await?;
-        let opened = Box::new(Opened::new(conn, transport, end));
+        let opened = Box::new(Opened::new(conn, transport, end, &self.config));
         self.mailer.post(Mail::Server(ServerMail::Accepted(reader, opened)));
         Ok(())
     }

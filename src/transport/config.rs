@@ -27,6 +27,7 @@ pub(crate) struct Config {
     pub readv: bool,
     pub(super) streams: usize,
     pub(super) splices: bool,
+    pub(super) tcp_inline_bytes: u64,
     pub(super) nic_choices: Option<Vec<NicChoice>>,
     /// Empty unless it may use `rdma`.
     pub(super) nics: Arc<[Nic]>,
@@ -58,6 +59,8 @@ impl Config {
             readv: env::number("SHM_READV", 0..=1)? != Some(0),
             streams: env::number("STREAMS", 1..=Tcp::STREAMS_MAX)?.unwrap_or(threads.clamp(2, 4)),
             splices: env::number("TCP_SPLICE", 0..=1)? != Some(0),
+            tcp_inline_bytes: env::parsed("TCP_INLINE", Tcp::parse_inline_bytes)?
+                .unwrap_or(Tcp::INLINE_BYTES_MAX),
             nic_choices: NicChoice::list(nics)?,
             nics: Arc::default(),
         };

@@ -23,7 +23,7 @@ pub(super) struct HostSpec {
     pub shares_memory: bool,
     pub fallback: Option<Transport>,
     /// The longest read that rides on the link itself, behind its verdict.
-    pub inline_bytes: u64,
+    pub inline_bytes: fn(&Config) -> u64,
     pub probe: fn() -> Result<Vec<String>>,
     /// Whether a peer gets it. If the caller has named it, the answer is true or an error.
     pub enable: fn(&mut Config, is_named: bool) -> Result<bool>,
@@ -89,8 +89,8 @@ impl Transport {
     }
 
     /// The longest read that rides on its link, behind the verdict.
-    pub(crate) fn inline_bytes(self) -> u64 {
-        if let Spec::Host(spec) = self.spec() { spec.inline_bytes } else { 0 }
+    pub(crate) fn inline_bytes(self, config: &Config) -> u64 {
+        if let Spec::Host(spec) = self.spec() { (spec.inline_bytes)(config) } else { 0 }
     }
 
     /// Whether its reader maps the owner's device allocations, which must be exportable for that.

@@ -10,7 +10,7 @@ use crate::error::error;
 use crate::os::thread::spin_until;
 
 /// Up to this size, copying at once takes less time than waking a thread for it.
-const AT_ONCE_BYTES_MAX: u64 = 512 << 10;
+pub(super) const AT_ONCE_BYTES_MAX: u64 = 512 << 10;
 /// Each thread has this many turns, so that one which wakes late leaves its share to the others.
 const TURNS_MIN: u64 = 4;
 

@@ -23,7 +23,7 @@ pub const MIB: usize = 1 << 20;
 /// A payload that rides in the owner's reply.
 pub const SMALL: usize = 1001;
 /// A payload that takes the path under test, and is no multiple of a page or a vector register.
-pub const LARGE: usize = 4 * MIB + 13;
+pub const LARGE: usize = MIB + 13;
 
 /// Leases, stall timeouts, `wait` and `ttl` where a test does not want them to run out.
 pub const PATIENCE: Duration = Duration::from_secs(60);

@@ -122,6 +122,8 @@ fn isolate(command: &mut Command, path: Path, folder: &std::path::Path) {
     }
     let token = format!("{:016x}", RandomState::new().hash_one(0));
     command.env("TENSORWIRE_TOKEN", token).current_dir(folder);
+    // So that `LARGE` takes the lanes.
+    command.env("TENSORWIRE_TCP_INLINE", "1MiB");
     for name in ["HOME", "TMPDIR", "XDG_RUNTIME_DIR"] {
         command.env(name, folder);
     }

@@ -4,7 +4,7 @@ use crate::harness::*;
 use crate::promises::recovery::spawn_node;
 
 /// One on each side of every size at which a read changes its way.
-const SIZES: [usize; 5] = [SMALL, 100 * KIB, 700 * KIB, 2000 * KIB, LARGE];
+const SIZES: [usize; 5] = [SMALL, 100 * KIB, 700 * KIB, 4 * MIB, 4 * MIB + 13];
 
 fn unlisted(number: u64) -> OfferOptions {
     version(number).listed(false)
@@ -16,7 +16,7 @@ fn from(owner: &Peer) -> FetchOptions {
 
 #[test]
 fn a_send_is_handed_off_once_whichever_side_comes_first() {
-    on_every_path(|site| {
+    configured(Path::ALL, &|command| _ = command.env_remove("TENSORWIRE_TCP_INLINE"), |site| {
         let [sender, reader] = site.peers();
         for (round, size) in (0..).zip(SIZES.repeat(2)) {
             let (source, target) = (site.source("round", round, size), site.target(size));
@@ -30,6 +30,33 @@ fn a_send_is_handed_off_once_whichever_side_comes_first() {
             assert_fails(again, ErrorKind::NotFound, &["request"]);
         }
         assert_eq!(sender.stats().unwrap().offers, 0);
+    });
+}
+
+#[test]
+fn the_owners_limit_decides_what_is_inline_on_tcp() {
+    configured(&[Path::Tcp], &|command| _ = command.env_remove("TENSORWIRE_TCP_INLINE"), |site| {
+        for (limit, inline_bytes) in [("4MiB", 3 * MIB), ("64KiB", 0)] {
+            let owner = site.spawn_with(limit.to_owned(), |site, parent, limit| {
+                // SAFETY: the process has no peer yet, and so no thread that reads variables.
+                let set = |text: &str| unsafe { std::env::set_var("TENSORWIRE_TCP_INLINE", text) };
+                set("5MiB");
+                assert_fails(
+                    Peer::connect(&site.options()),
+                    ErrorKind::InvalidArgument,
+                    &["TCP_INLINE", "4MiB"],
+                );
+                set(&limit);
+                let (peer, source) = (site.peer(), site.source("k", 0, 3 * MIB));
+                peer.publish([("k", source.view())], &unlisted(0)).unwrap();
+                parent.say(peer.contact());
+                parent.expect("finish");
+            });
+            let (reader, options) = (site.peer(), waiting().source(owner.hear::<String>()));
+            (0..2).for_each(|_| assert_eq!(site.fetch(&reader, "k", 3 * MIB, &options), Ok(0)));
+            assert_eq!(site.stats(&reader).inline_bytes, 2 * inline_bytes as u64);
+            owner.finish();
+        }
     });
 }
 

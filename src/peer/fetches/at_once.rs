@@ -39,12 +39,8 @@ pub(in crate::peer) struct AtOnce<'a, K = Key> {
 }
 
 impl<K: AsRef<str>> AtOnce<'_, K> {
-    fn claim(&self, cx: &mut Context, offers: &Offers) -> Option<(Claimed, Versions)> {
-        let (mut owner, mut versions, mut found_offers) = (
-            self.source,
-            Versions::with_capacity(self.keys.len()),
-            SmallVec::<[_; 1]>::with_capacity(self.keys.len()),
-        );
+    fn claim(&self, cx: &mut Context, offers: &Offers, versions: &mut Versions) -> Option<Claimed> {
+        let (mut owner, mut found_offers) = (self.source, SmallVec::<[_; 1]>::with_capacity(self.keys.len()));
         for (position, (key, view)) in self.keys.iter().map(K::as_ref).zip(self.views).enumerate() {
             let found = match self.source {
                 Some(source) => cx.reader.find(source, key)?,
@@ -70,7 +66,7 @@ impl<K: AsRef<str>> AtOnce<'_, K> {
             versions.push(found.version);
             found_offers.push((source.offer, view.len_bytes()));
         }
-        Some((cx.reader.claim(owner?, &found_offers)?, versions))
+        cx.reader.claim(owner?, &found_offers)
     }
 
     /// # Safety
@@ -80,15 +76,14 @@ impl<K: AsRef<str>> AtOnce<'_, K> {
         shared: &Shared,
         targets: impl Iterator<Item = SgList> + Clone,
     ) -> Result<Attempt> {
-        let Some((mut claimed, versions)) = shared.without_turn(|peer, cx| self.claim(cx, &peer.offers))?
-        else {
-            return Ok(Attempt::Missed { is_written: false });
-        };
+        let (mut claimed, mut versions) = (None, Versions::with_capacity(self.keys.len()));
+        shared.without_turn(|peer, cx| claimed = self.claim(cx, &peer.offers, &mut versions))?;
+        let Some(claimed) = &mut claimed else { return Ok(Attempt::Missed { is_written: false }) };
         // SAFETY: the caller's contract, and a claim is only for views on the host.
         let copied = unsafe { claimed.copy(targets.clone(), &shared.connector.workers) };
         let (is_written, is_copied) = (copied.is_some(), copied == Some(true));
         let released =
-            shared.without_turn(|_, cx| (cx.reader.release(&claimed, is_copied), cx.reader.is_flushed()));
+            shared.without_turn(|_, cx| (cx.reader.release(claimed, is_copied), cx.reader.is_flushed()));
         let (has_stood, is_flushed) = released.unwrap_or((false, true));
         if is_written && !has_stood {
             let targets: Batch = targets.collect();

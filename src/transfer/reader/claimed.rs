@@ -48,12 +48,7 @@ impl Claimed {
         workers: &Arc<Workers>,
     ) -> Option<bool> {
         // SAFETY: the caller's contract.
-        Some(unsafe {
-            self.memory.take()?.copy_all(
-                self.sources.drain(..).zip(targets).filter_map(|(source, target)| Some((source?, target))),
-                workers,
-            )
-        })
+        Some(unsafe { self.memory.take()?.copy_all(&mut self.sources, targets, workers) })
     }
 
     /// Says whether the offers have stood throughout, and whether the owner may be waiting for the end.

@@ -49,7 +49,7 @@ use registrar::Registrar;
 pub(super) const SPEC: Spec = Spec::Host(HostSpec {
     shares_memory: false,
     fallback: Some(Transport::Tcp),
-    inline_bytes: SMALL_BYTES_MAX,
+    inline_bytes: |_| SMALL_BYTES_MAX,
     probe,
     enable,
     start,

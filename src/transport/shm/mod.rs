@@ -52,7 +52,7 @@ const RINGS_MAX: usize = 4;
 pub(super) const SPEC: Spec = Spec::Host(HostSpec {
     shares_memory: true,
     fallback: None,
-    inline_bytes: SMALL_BYTES_MAX,
+    inline_bytes: |_| SMALL_BYTES_MAX,
     probe,
     enable,
     start,

@@ -4,15 +4,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use smallvec::SmallVec;
-
 use super::READV_RUN_BYTES_MIN;
 use super::readv::Process;
 use super::segment_map::SegmentMap;
 use crate::error::{Result, ensure, error};
 use crate::layout::{Batch, SgList};
 use crate::memory::copy::{self, Stores};
-use crate::transport::spread::spread_and_wait;
+use crate::transport::spread::{AT_ONCE_BYTES_MAX, spread_and_wait};
 use crate::transport::{Completion, PieceFailure, Workers, spread};
 use crate::wire::message::Exposure;
 
@@ -26,17 +24,29 @@ pub(crate) struct OwnerMemory {
 }
 
 impl OwnerMemory {
-    /// Copies each piece to its target, and returns when nothing writes those any more. False if any has failed.
+    /// Copies each of the sources, which it may take, to its target. It returns when nothing writes those any more.
+    /// False if any has failed.
     ///
     /// # Safety
     /// The targets are writable host memory.
     pub unsafe fn copy_all(
-        self,
-        pieces: impl Iterator<Item = (Exposure, SgList)>,
+        &self,
+        sources: &mut [Option<Exposure>],
+        mut targets: impl Iterator<Item = SgList>,
         workers: &Arc<Workers>,
     ) -> bool {
-        let pieces = pieces.map(|(exposure, target)| (0, exposure, target));
-        let Ok(pull) = OneSidedPull::new(pieces, self, None) else { return false };
+        if let [Some(source @ (Exposure::Mapped(sg_list) | Exposure::Unmapped(sg_list)))] = &*sources
+            && let len @ ..=AT_ONCE_BYTES_MAX = sg_list.len()
+            && let Some(target) = targets.next()
+        {
+            // SAFETY: the caller's contract.
+            return check(source, &target)
+                .and_then(|()| unsafe { self.copy(source, &target, 0..len, len) })
+                .is_ok();
+        }
+        let pieces =
+            sources.iter_mut().zip(targets).filter_map(|(source, target)| Some((0, source.take()?, target)));
+        let Ok(pull) = OneSidedPull::new(pieces, self.clone(), None) else { return false };
         // SAFETY: the caller's contract, and no copy outlasts the call.
         spread_and_wait(workers, pull.targets.len(), move |range| unsafe { pull.copy(range) })
     }
@@ -70,6 +80,18 @@ impl OwnerMemory {
     }
 }
 
+fn check(source: &Exposure, target: &SgList) -> Result<()> {
+    let (Exposure::Mapped(sg_list) | Exposure::Unmapped(sg_list)) = source else {
+        return Err(error!(Io, "the owner exposed memory to a NIC over shm"));
+    };
+    ensure!(
+        sg_list.is_sound() && sg_list.len() == target.len(),
+        Io,
+        "the owner described its memory wrongly"
+    );
+    Ok(())
+}
+
 struct Source {
     index: u32,
     exposure: Exposure,
@@ -86,7 +108,7 @@ impl Source {
 }
 
 pub(super) struct OneSidedPull {
-    sources: SmallVec<[Source; 1]>,
+    sources: Vec<Source>,
     targets: Batch,
     owner: OwnerMemory,
     /// Hears what has been written, and why a piece has failed.
@@ -101,13 +123,9 @@ impl OneSidedPull {
         completion: Option<Arc<Completion>>,
     ) -> Result<Self> {
         let len = pieces.size_hint().1.unwrap_or(0);
-        let (mut sources, mut targets) = (SmallVec::with_capacity(len), Batch::with_capacity(len));
+        let (mut sources, mut targets) = (Vec::with_capacity(len), Batch::with_capacity(len));
         for (index, exposure, target) in pieces {
-            let (Exposure::Mapped(sg_list) | Exposure::Unmapped(sg_list)) = &exposure else {
-                return Err(error!(Io, "the owner exposed memory to a NIC over shm"));
-            };
-            let fits = sg_list.is_sound() && sg_list.len() == target.len();
-            ensure!(fits, Io, "the owner described its memory wrongly");
+            check(&exposure, &target)?;
             sources.push(Source { index, exposure, has_failed: false.into() });
             targets.push(target);
         }

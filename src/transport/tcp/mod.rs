@@ -13,6 +13,7 @@ use super::registry::{HostSpec, Spec};
 use super::{Backend, Config, Opening, OwnerEnd, ReaderEnd, Workers};
 use crate::error::{Result, ensure, error};
 use crate::layout::Batch;
+use crate::limits::SMALL_BYTES_MAX;
 use crate::link::vectored::{self, len_bytes, long_runs};
 use crate::link::{Conn, broken};
 use crate::memory::copy::{self, STAGING_BYTES, Stores, with_staging};
@@ -28,8 +29,7 @@ const SPLICED_RUN_BYTES_MIN: u64 = 4096;
 pub(super) const SPEC: Spec = Spec::Host(HostSpec {
     shares_memory: false,
     fallback: None,
-    // Up to here, waking the copy threads of two peers and a second round trip cost more than they gain.
-    inline_bytes: 4 << 20,
+    inline_bytes: |config| config.tcp_inline_bytes,
     probe,
     // Listening is its test, and need not happen on loopback.
     enable: |_, _| Ok(true),
@@ -55,6 +55,18 @@ pub(super) struct Tcp {
 
 impl Tcp {
     pub const STREAMS_MAX: usize = 64;
+    /// Up to here, waking the copy threads of two peers and a second round trip cost more than they gain.
+    pub const INLINE_BYTES_MAX: u64 = 4 << 20;
+
+    pub fn parse_inline_bytes(text: &str) -> Result<u64> {
+        let len_bytes = crate::parse_size(text)?;
+        ensure!(
+            (SMALL_BYTES_MAX..=Self::INLINE_BYTES_MAX).contains(&len_bytes),
+            InvalidArgument,
+            "it must be from 64KiB to 4MiB"
+        );
+        Ok(len_bytes)
+    }
 
     pub fn new(config: &Config, workers: &Arc<Workers>, secret: &Secret) -> Self {
         let Config { streams, splices, .. } = *config;
