@@ -196,6 +196,10 @@ impl Role for Router {
     }
 
     fn awaited_owners(&self) -> Vec<PeerId> {
+        #[cfg(test)]
+        if crate::testing::planted::Bug::UnwatchedSource.is_planted() {
+            return self.store.awaited_stores();
+        }
         self.fetches.awaited_sources().map(|op| op.1).chain(self.store.awaited_stores()).collect()
     }
 

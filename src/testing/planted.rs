@@ -32,6 +32,44 @@ pub(crate) enum Bug {
     NoRecoveryPeriod,
     /// A new leader does not take over the journal.
     NoInheritance,
+    /// The directory hears of an unlisted offer.
+    AnnounceUnlisted,
+    /// A source without a lease refuses its unlisted offers too.
+    UnlistedNeedsLease,
+    /// A peer that has been named as a source grants its listed offers without a lease.
+    SourceWithoutLease,
+    /// A source shows the offers that an earlier leader had, before the present one has confirmed them.
+    ShowUnconfirmed,
+    /// A source answers with any version, whichever was named.
+    AnyVersion,
+    /// A source looks no further than its newest version.
+    OnlyNewestVersion,
+    /// A peer takes an unlisted offer that overlaps another of its own.
+    NoClashCheck,
+    /// A new offer does not wake the keys that wait for it at its owner.
+    NoWake,
+    /// A reader does not tell its source that its `wait` is over.
+    NoSettle,
+    /// A reader does not ping a source at which it waits.
+    UnwatchedSource,
+    /// A key goes on waiting for its source when their link has closed.
+    WaitOutlastsLink,
+    /// A key goes on waiting at its source when its fetch has been cancelled.
+    CancelKeepsWaiter,
+    /// A skip stays with its source after a `send` has used it up.
+    SkipCountsTwice,
+    /// A skip stays with its source after its `wait`.
+    SkipNeverExpires,
+    /// Every ask that one resolve implies takes the id of its first key.
+    SharedReadId,
+    /// A fetch that has ended reports success for the sends that its implied ask has taken.
+    ConfirmAbandoned,
+    /// A payload follows its verdict without the check that takes a place of a `send`.
+    UncheckedPayload,
+    /// A read ends with the first part of its payload.
+    EndBeforePayload,
+    /// A reader does not discard the payload of a read that it has abandoned.
+    PayloadAsMessages,
     /// The leader panics in a turn, after it has carried out a `delete`.
     PanicInTurn,
 }

@@ -64,6 +64,10 @@ pub(super) fn abandon(
     let sources = answers.iter().flat_map(|answer| &answer.1).flat_map(super::sends::sent_sources);
     let offers = sources.map(|source| source.offer).collect();
     cx.reader.tell(source, &ToOwner::Abandon { read });
+    #[cfg(test)]
+    if crate::testing::planted::Bug::ConfirmAbandoned.is_planted() {
+        return cx.reader.tell(source, &ToOwner::Report { op, offers, result: Ok(()) });
+    }
     cx.reader.tell(source, &ToOwner::Report { op, offers, result: Err(cause) });
 }
 

@@ -152,6 +152,10 @@ impl Fetches {
 
     /// Fails the keys that wait for an answer of this peer.
     pub fn handle_lost(&mut self, cx: &mut Context, owner: PeerId, cause: &Error) {
+        #[cfg(test)]
+        if crate::testing::planted::Bug::WaitOutlastsLink.is_planted() {
+            return;
+        }
         let mut ops: Vec<_> = self.awaited_sources().filter(|op| op.1 == owner).map(|op| op.0).collect();
         ops.sort_unstable();
         for op in ops {
@@ -164,6 +168,10 @@ impl Fetches {
 
     /// The `wait` of a fetch with a source is over.
     pub fn end_wait(&self, cx: &mut Context, op: OpId) {
+        #[cfg(test)]
+        if crate::testing::planted::Bug::NoSettle.is_planted() {
+            return;
+        }
         if let Some(source) = self.running.get(&op).and_then(|fetch| fetch.options.source.as_ref()) {
             cx.reader.follow_up(source.peer, DirectRequest::Settle { op, is_cancelled: false });
         }

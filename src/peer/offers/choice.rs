@@ -21,6 +21,18 @@ pub(super) fn choose(map: &OfferMap, owner: PeerId, want: &Want, reader: Consume
     if let Some(footprint) = &want.footprint {
         footprint.check()?;
     }
+    #[cfg(test)]
+    let want = &Want {
+        version: want.version.filter(|_| !crate::testing::planted::Bug::AnyVersion.is_planted()),
+        ..want.clone()
+    };
+    #[cfg(test)]
+    if crate::testing::planted::Bug::OnlyNewestVersion.is_planted()
+        && let Some((_, newest)) = map.of_key(&want.key, None).next_back()
+        && want.version.is_some_and(|named| named < newest.version)
+    {
+        return Ok(None);
+    }
     let is_usable = |(id, offer): &(OfferId, &Offer)| {
         let refusal = offer.handoff.as_ref().and_then(|handoff| handoff.admits(reader).err());
         let is_taken = refusal.is_some_and(|refusal| refusal.kind() == ErrorKind::NotFound);
@@ -94,6 +106,10 @@ pub(super) fn absence(map: &OfferMap, owner: PeerId, want: &Want) -> crate::Erro
 
 /// Refuses a new offer that clashes with one of this peer's, where the directory does not see both.
 pub(super) fn check_clash(map: &OfferMap, new: &Offer) -> Result<()> {
+    #[cfg(test)]
+    if crate::testing::planted::Bug::NoClashCheck.is_planted() {
+        return Ok(());
+    }
     check_count(map.len() + 1, "offers", VALUES_MAX)?;
     let (version, mut sources) = (new.version, 1);
     for (_, other) in map.of_key(&new.key, Some(version)) {

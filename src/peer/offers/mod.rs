@@ -176,6 +176,14 @@ impl Offers {
     }
 
     pub fn handle_ready(&mut self, cx: &mut Context, OfferReady(id, reason, ready): OfferReady) {
+        #[cfg(test)]
+        if crate::testing::planted::Bug::AnnounceUnlisted.is_planted()
+            && let Some(offer) = self.map.get_mut(id).filter(|offer| offer.flags.unlisted)
+        {
+            offer.flags.unlisted = false;
+            cx.session.push(offer.announcement(id, reason));
+            offer.flags.unlisted = true;
+        }
         match (self.map.get(id), ready) {
             (Some(offer), Ok(())) if offer.flags.unlisted => self.make_visible(cx, id, Listed::Unlisted),
             (Some(offer), Ok(())) => cx.session.push(offer.announcement(id, reason)),

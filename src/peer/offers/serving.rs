@@ -94,6 +94,12 @@ impl Serving<'_> {
     fn choose(&self, want: &Want, consumer: Consumer) -> Option<Result<Choice>> {
         let (map, owner) = (&self.0.map, self.1.connector.peer());
         let needs_lease = |choice: &Choice| choice.found.sources.iter().any(|source| !source.flags.unlisted);
+        #[cfg(test)]
+        let needs_lease = |choice: &Choice| {
+            use crate::testing::planted::Bug;
+            (needs_lease(choice) || Bug::UnlistedNeedsLease.is_planted())
+                && !Bug::SourceWithoutLease.is_planted()
+        };
         match choice::choose(map, owner, want, consumer) {
             Ok(Some(choice)) if needs_lease(&choice) && !self.1.session.has_lease() => Some(Err(no_lease())),
             Ok(None) if want.wait.is_zero() => Some(Err(choice::absence(map, owner, want))),
@@ -123,6 +129,9 @@ impl Serving<'_> {
                 ),
             }
         }
+        #[cfg(test)]
+        let first = first
+            .map(|first| if crate::testing::planted::Bug::SharedReadId.is_planted() { 0 } else { first });
         let implied =
             implied.zip(first).filter(|_| pieces.len() <= MESSAGE_ITEMS_MAX).map(|(implied, first)| Ask {
                 read: ReadId(implied.first_read.0.wrapping_add(first)),
@@ -168,6 +177,9 @@ impl OfferSource for Serving<'_> {
         offers: impl Iterator<Item = OfferId>,
     ) -> impl Iterator<Item = Result<Admitted>> {
         let has_lease = self.1.session.has_lease();
+        #[cfg(test)]
+        let has_lease = has_lease
+            || (self.0.is_a_source && crate::testing::planted::Bug::SourceWithoutLease.is_planted());
         offers.map(move |id| {
             let offer = self.0.map.get(id).filter(|offer| !offer.is_closing());
             let offer = offer.ok_or_else(|| error!(NotFound, "it is no longer offered"))?;

@@ -51,6 +51,10 @@ impl PendingSkips {
     }
 
     pub fn expire(&mut self, now: Instant) {
+        #[cfg(test)]
+        if crate::testing::planted::Bug::SkipNeverExpires.is_planted() {
+            return;
+        }
         while let Some((&id, _)) = self.keys.first_key_value()
             && id.1.is_some_and(|deadline| deadline <= now)
         {
@@ -65,6 +69,13 @@ impl PendingSkips {
             if reach.extend(version, source()) {
                 consumers.push(*consumer);
                 used_up.extend(reach.is_used_up().then_some(id));
+            }
+        }
+        #[cfg(test)]
+        if crate::testing::planted::Bug::SkipCountsTwice.is_planted() {
+            for id in used_up.drain(..) {
+                let skips = self.by_key.get_mut(key).expect("it has the skip");
+                skips.entry(id).and_modify(|skip| skip.1 = SkipReach::new(None, &[]));
             }
         }
         used_up.into_iter().for_each(|id| self.remove(id));

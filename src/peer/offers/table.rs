@@ -81,6 +81,10 @@ impl Offer {
 
     /// Whether a reader that names this peer as its source finds it.
     pub fn is_visible(&self) -> bool {
+        #[cfg(test)]
+        if self.listed == Listed::Earlier && crate::testing::planted::Bug::ShowUnconfirmed.is_planted() {
+            return !self.is_closing();
+        }
         matches!(self.listed, Listed::Yes | Listed::Unlisted) && !self.is_closing()
     }
 

@@ -78,6 +78,10 @@ impl Waiters {
 
     /// An offer of the key has become visible.
     pub fn wake(&mut self, key: &str) {
+        #[cfg(test)]
+        if crate::testing::planted::Bug::NoWake.is_planted() {
+            return;
+        }
         if self.by_key.is_empty() {
             return;
         }
@@ -111,6 +115,10 @@ impl Waiters {
 
     /// Forgets the keys of one op of a link, or of all its ops.
     pub fn forget(&mut self, link: LinkId, op: Option<OpId>) {
+        #[cfg(test)]
+        if op.is_some() && crate::testing::planted::Bug::CancelKeepsWaiter.is_planted() {
+            return;
+        }
         self.unpark(link, op);
         self.due.retain(|(requester, _)| requester.link != link || op.is_some_and(|op| op != requester.op));
     }

@@ -36,7 +36,8 @@ impl World {
         self.oracle.counts.faults += 1;
         self.count(fault, 1);
         match fault {
-            Fault::Pause(_) | Fault::Suspend(_) | Fault::Partition { .. } => {}
+            Fault::Pause(_) | Fault::Partition { .. } => {}
+            Fault::Suspend(_) => self.oracle.stopped_a_clock = true,
             Fault::Reset(socket) => {
                 self.oracle.lost_a_session |= self.network.is_session(socket);
                 self.network.reset(&mut self.timeline, self.oracle.step, socket);

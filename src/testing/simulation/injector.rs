@@ -9,6 +9,9 @@ use super::world::World;
 use crate::testing::kernel;
 
 pub(super) fn inject(world: &mut World) {
+    if world.scenario.direct > 0 && one_in(3) && ask_returning_source(world).is_some() {
+        return;
+    }
     if one_in(4) && outwait_lease(world).is_some() {
         return;
     }
@@ -101,6 +104,44 @@ pub(super) fn isolate_owner(world: &mut World) -> Option<()> {
     Some(())
 }
 
+/// Asks the owner of a listed offer directly while it is without a leader, and just as it finds one again.
+/// Either it is cut off while its key is deleted, or the leader changes, or both.
+fn ask_returning_source(world: &mut World) -> Option<()> {
+    let is_offered = |source: &&Source| source.kind == SourceKind::Published && source.stands();
+    let offered = world.oracle.sources.iter().filter(is_offered);
+    let &Source { process: owner, key, .. } = random::any(offered.filter(|one| !world.is_unlisted(one)))?;
+    let (reader, lease, first) = (world.any_client()?, world.scenario.lease, world.faults.len());
+    let ask = |world: &mut World| {
+        if world.processes[reader].runs() {
+            world.fetch_whole(reader, key, None, 1, Some(owner));
+        }
+    };
+    let is_cut = one_in(2);
+    if is_cut {
+        let (from, to) = (world.processes[owner].machine, world.scenario.services[LEADER].machine);
+        world.begin(Fault::Partition { from, to: Some(to), both: true });
+        let deleter = world.any_client()?;
+        world.delete(deleter, key, None);
+        world.sleep(below(3 * lease));
+    }
+    ask(world);
+    if (!is_cut || one_in(2)) && world.services[LEADER].is_some() {
+        restart_leader(world, SECOND / 20);
+    }
+    (first..world.faults.len()).for_each(|fault| world.repair(fault));
+    let session = |world: &World| {
+        let sessions = world.network.open_sockets(|kind| kind == FlowKind::Replies);
+        sessions.filter(|&socket| kernel::ends(socket)[0] == owner).max()
+    };
+    let last = session(world);
+    world.run_until(lease, |world| session(world) > last);
+    for _ in 0..3 {
+        ask(world);
+        world.sleep(below(3 * world.scenario.latency));
+    }
+    Some(())
+}
+
 /// Pauses an owner for longer than its lease, while a read and a `delete` of its key are on their way to it.
 fn outwait_lease(world: &mut World) -> Option<()> {
     let is_offered = |source: &&Source| source.kind == SourceKind::Published && source.stands();
@@ -108,7 +149,7 @@ fn outwait_lease(world: &mut World) -> Option<()> {
     let (fault, lease) = (world.begin(some_pause(world, process)), world.scenario.lease);
     world.timeline.after(lease + below(lease), move |world| world.repair(fault));
     if let Some(client) = world.any_client() {
-        world.fetch_whole(client, key, None, 1);
+        world.fetch_whole(client, key, None, 1, (world.scenario.direct > 0).then_some(process));
         world.delete(client, key, None);
     }
     Some(())

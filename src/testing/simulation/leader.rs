@@ -39,7 +39,8 @@ impl LeaderTasks {
     }
 
     pub fn turn(&mut self, change: impl FnOnce(&mut Directory, Duration)) {
-        change(&mut self.directory, boot::uptime() - self.started);
+        // A run that has failed drops every process on the clock of the last one.
+        change(&mut self.directory, boot::uptime().saturating_sub(self.started));
         while self.directory.poll_change().is_some() {}
         while let Some((peer, reply)) = self.directory.poll_reply() {
             if peer == self.store.0 {

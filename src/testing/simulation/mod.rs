@@ -4,7 +4,8 @@
 //! `world` runs `process`es in the order of the `timeline`. `network`, `leader`, `channel` and `election` stand
 //! in for TCP, the leader's tasks, the transports and etcd, and `setup` for dials, probes and dismissals.
 //! `workload` calls the verbs and the `injector` begins `faults`, while `oracle` and `survival` hold every
-//! outcome against the invariants. `run` takes one seed from start to end.
+//! outcome against the invariants. `direct` adds to both what is special to direct hand-offs.
+//! `run` takes one seed from start to end.
 
 /// Prints a line of the trace, if the run is traced.
 macro_rules! trace {
@@ -16,6 +17,7 @@ macro_rules! trace {
 }
 
 mod channel;
+mod direct;
 mod election;
 mod faults;
 mod injector;

@@ -41,6 +41,24 @@ struct Flow {
     stalled_until: Time,
     /// It has taken its last packet.
     closed: bool,
+    /// For the trace: the start of a message whose rest is yet to be sent, and what is left of a payload.
+    untraced: Vec<u8>,
+    payload_bytes: usize,
+}
+
+impl Flow {
+    /// The messages that these bytes complete, without the payloads that follow them.
+    fn trace<T: DeserializeOwned + Debug>(&mut self, bytes: &[u8], payload_of: fn(&T) -> u64) -> Vec<String> {
+        let mut messages = Vec::new();
+        self.untraced.extend(bytes);
+        loop {
+            self.payload_bytes -= self.untraced.drain(..self.payload_bytes.min(self.untraced.len())).len();
+            let Ok(Some((message, len))) = frame::decode::<T>(&self.untraced) else { return messages };
+            self.untraced.drain(..len);
+            self.payload_bytes = payload_of(&message) as usize;
+            messages.push(format!("{message:?}"));
+        }
+    }
 }
 
 #[derive(Default)]
@@ -99,22 +117,17 @@ impl Network {
         }
     }
 
-    fn describe(&self, timeline: &Timeline, Packet { to, bytes, .. }: &Packet) {
-        fn messages<T: DeserializeOwned + Debug>(mut bytes: &[u8]) -> Vec<String> {
-            let mut messages = Vec::new();
-            while let Some((header, _)) = bytes.split_first_chunk() {
-                let decoded = frame::decode::<T>(bytes).ok().flatten();
-                messages.extend(decoded.map(|(message, _)| format!("{message:?}")));
-                bytes = &bytes[header.len() + u32::from_le_bytes(*header) as usize..];
-            }
-            messages
-        }
-        let messages = match self.flows[*to].kind {
+    fn describe(&mut self, timeline: &Timeline, Packet { to, bytes, .. }: &Packet) {
+        let flow = &mut self.flows[*to];
+        let messages = match flow.kind {
             _ if bytes.is_empty() => vec!["Close".into()],
-            FlowKind::Requests => messages::<Request>(bytes),
-            FlowKind::Replies => messages::<Reply>(bytes),
-            FlowKind::ToOwner => messages::<ToOwner>(bytes),
-            FlowKind::ToReader | FlowKind::Lifeline => messages::<ToReader>(bytes),
+            FlowKind::Requests => flow.trace::<Request>(bytes, |_| 0),
+            FlowKind::Replies => flow.trace::<Reply>(bytes, |_| 0),
+            FlowKind::ToOwner => flow.trace::<ToOwner>(bytes, |_| 0),
+            FlowKind::ToReader | FlowKind::Lifeline => flow.trace(bytes, |message| match message {
+                &ToReader::Verdict { payload_bytes, .. } => payload_bytes,
+                _ => 0,
+            }),
         };
         let [receiver, from] = kernel::ends(*to);
         for message in messages {
@@ -174,6 +187,10 @@ fn arrive(world: &mut World, to: usize) {
     drop(packet);
     if !is_open {
         return world.collect(process);
+    }
+    // The directory's answer may let the bytes of a speculative read land, which have come at any earlier time.
+    if flow.kind == FlowKind::Replies {
+        world.processes[process].oldest_answer = Some(0);
     }
     if flow.kind == FlowKind::ToReader {
         let oldest = world.processes[process].oldest_answer.get_or_insert(sent);

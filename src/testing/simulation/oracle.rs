@@ -24,8 +24,10 @@ pub(super) enum Invariant {
     SendsAreCounted,
     /// A value that is not evictable, or an offer of a live owner, can still be read.
     NothingIsLost,
-    /// No fetch is told that such a key is missing, because its leader is new.
+    /// No fetch is told that such a key is missing, because its leader is new or by the source that has it.
     NothingIsMissed,
+    /// An unlisted offer is found only at its owner.
+    UnlistedIsUnseen,
     NoHang,
     NothingIsLeft,
 }
@@ -38,6 +40,9 @@ pub(super) struct Counts {
     pub reads: u64,
     pub failures: u64,
     pub sends: u64,
+    /// The reads that named their source, and the sends that were unlisted.
+    pub direct_reads: u64,
+    pub unlisted_sends: u64,
     /// Keys that had to be there at the end, and were.
     pub survivors: u64,
     /// Those of them that had been listed by an earlier leader.
@@ -52,6 +57,8 @@ impl std::ops::AddAssign for Counts {
         self.reads += other.reads;
         self.failures += other.failures;
         self.sends += other.sends;
+        self.direct_reads += other.direct_reads;
+        self.unlisted_sends += other.unlisted_sends;
         self.survivors += other.survivors;
         self.inherited += other.inherited;
         self.microseconds += other.microseconds;
@@ -65,6 +72,7 @@ pub(super) struct Content {
     pub version: u64,
     made: StepNumber,
     pub made_at: Time,
+    pub is_unlisted: bool,
     /// When a `delete` or a replacement that came after it returned, and whether that waited for its owners.
     pub removed: Option<(StepNumber, bool)>,
     reads: u32,
@@ -72,7 +80,7 @@ pub(super) struct Content {
 
 impl Content {
     /// `None` names every version.
-    fn is_named(&self, key: usize, version: Option<u64>) -> bool {
+    pub fn is_named(&self, key: usize, version: Option<u64>) -> bool {
         self.key == key && version.is_none_or(|named| named == self.version)
     }
 }
@@ -100,10 +108,13 @@ pub(super) struct Source {
     pub buffer: Option<usize>,
     /// When a `withdraw` could first find it.
     pub offered: StepNumber,
+    /// When its `publish` or `put` returned, also if it is unlisted.
     pub listed: Option<StepNumber>,
     pub withdrawing: bool,
     /// When its caller knew it to have ended.
     pub ended: Option<StepNumber>,
+    /// The reads of a `send` that took some of this shard.
+    reads: u32,
 }
 
 impl Source {
@@ -120,10 +131,22 @@ pub(super) struct Deletion {
     pub succeeded: Option<StepNumber>,
 }
 
-/// A key of a fetch or pin that has succeeded.
+#[derive(Debug)]
+pub(super) struct Skip {
+    pub key: usize,
+    /// The process that it named as its source.
+    pub from: Option<usize>,
+    pub wait: Time,
+    /// One that fails may take effect at any time.
+    pub succeeded_at: Option<Time>,
+}
+
+/// A key of a fetch, get or pin that has succeeded.
 pub(super) struct Read<'a> {
     pub key: usize,
     pub version: Option<u64>,
+    /// The process that it named as its source.
+    pub from: Option<usize>,
     pub tensor: &'a Tensor,
     pub range: Range<usize>,
     pub started: StepNumber,
@@ -147,8 +170,11 @@ pub(super) struct Oracle {
     pub sources: Vec<Source>,
     pub buffers: Vec<Buffer>,
     pub deletions: Vec<Deletion>,
-    /// The key of each skip.
-    pub skips: Vec<usize>,
+    pub skips: Vec<Skip>,
+    /// The key and the sender of each place in a whole `send` that only a direct skip can have taken.
+    skipped_places: Vec<(usize, usize)>,
+    /// A machine was suspended, so a skip may have stayed for longer than its `wait`.
+    pub stopped_a_clock: bool,
     /// A connection to the leader was reset. The leader may have ended a lease before its holder heard of that.
     pub lost_a_session: bool,
 }
@@ -228,7 +254,13 @@ impl Oracle {
 
     /// Whether all of a content was listed before that step.
     fn was_listed(&self, content: usize, step: StepNumber) -> bool {
-        self.origins(content).all(|source| source.listed.is_some_and(|listed| listed < step))
+        !self.contents[content].is_unlisted
+            && self.origins(content).all(|source| source.listed.is_some_and(|listed| listed < step))
+    }
+
+    /// The part of its key that an offer has.
+    pub fn range_of(&self, source: &Source) -> Range<usize> {
+        source.buffer.map_or(0..self.keys[source.key].len, |buffer| self.buffers[buffer].range.clone())
     }
 
     /// A `delete`, or else a replacement, that started at that step has succeeded.
@@ -252,13 +284,25 @@ impl Oracle {
             return None;
         };
         self.counts.reads += 1;
+        self.counts.direct_reads += u64::from(read.from.is_some());
         self.contents[index].reads += 1;
-        let content = &self.contents[index];
-        let stood = self.sources.iter().any(|source| {
+        let may_have_served = |source: &Source| {
+            let range = self.range_of(source);
+            let is_stored = matches!(source.kind, SourceKind::Stored { .. });
             source.key == read.key
                 && source.content.is_none_or(|content| content == index)
-                && source.ended.is_none_or(|ended| ended >= read.judged)
-        });
+                && range.start.max(read.range.start) < range.end.min(read.range.end)
+                && read.from.is_none_or(|from| from == source.process && !is_stored)
+        };
+        let served = (0..self.sources.len()).filter(|&source| may_have_served(&self.sources[source]));
+        let (mut stood, mut most_reads) = (false, 0);
+        for source in served.collect::<Vec<_>>() {
+            let source = &mut self.sources[source];
+            source.reads += u32::from(source.kind == SourceKind::Sent);
+            stood |= source.ended.is_none_or(|ended| ended >= read.judged);
+            most_reads = most_reads.max(source.reads);
+        }
+        let content = &self.contents[index];
         // A store lets readers in flight finish, and so does an owner without a lease once it has granted.
         let is_fenced = read.inline
             && !self.lost_a_session
@@ -266,12 +310,14 @@ impl Oracle {
         let was_removed = content.removed.is_some_and(|(at, confirmed)| {
             at < if confirmed && is_fenced { read.judged } else { read.started }
         });
-        let is_sent = self.origins(index).any(|source| source.kind == SourceKind::Sent);
-        if !stood || was_removed {
+        if content.is_unlisted && read.from.is_none() {
+            let how = format!("content {index} of {name} is unlisted, and was read without a source");
+            self.report(Invariant::UnlistedIsUnseen, how);
+        } else if !stood || was_removed {
             let cause = if stood { "been deleted or replaced" } else { "ended" };
             let how = format!("content {index} of {name} was read after it had {cause}");
             self.report(Invariant::GoneMeansGone, how);
-        } else if is_sent && content.reads > self.readers {
+        } else if most_reads > self.readers {
             let how = format!("content {index} of {name} went to a reader too many");
             self.report(Invariant::SendsAreCounted, how);
         }
@@ -291,20 +337,44 @@ impl Oracle {
 
     /// A `send` has succeeded.
     pub fn check_send(&mut self, source: usize) {
-        let Source { key, content, .. } = self.sources[source];
+        let Source { key, content, process, .. } = self.sources[source];
         let index = content.expect("only a relay has none");
-        let reads = self.contents[index].reads;
-        let skips = self.skips.iter().filter(|&&skip| skip == key).count();
+        let Content { reads, made_at, is_unlisted, .. } = self.contents[index];
+        // The sender had a direct skip before it answered, and its clock is less than a tenth slow.
+        let has_expired = |skip: &Skip| {
+            !self.stopped_a_clock && skip.succeeded_at.is_some_and(|at| at + skip.wait * 11 / 10 < made_at)
+        };
+        let of_key = || self.skips.iter().filter(|skip| skip.key == key);
+        let direct = || of_key().filter(|skip| skip.from == Some(process));
+        let through_directory = of_key().filter(|skip| skip.from.is_none() && !is_unlisted).count();
+        let skips = through_directory + direct().filter(|skip| !has_expired(skip)).count();
+        if through_directory == 0 && !self.keys[key].spread {
+            self.skipped_places.extend((reads..self.readers).map(|_| (key, process)));
+        }
+        let places = self.skipped_places.iter().filter(|&&place| place == (key, process)).count();
+        let is_overdrawn = places > direct().count();
         self.counts.sends += 1;
+        self.counts.unlisted_sends += u64::from(is_unlisted);
         if reads + (skips as u32) < self.readers {
             let how = format!(
                 "the send of content {index} succeeded after {reads} reads and at most {skips} skips"
             );
             self.report(Invariant::SendsAreCounted, how);
+        } else if is_overdrawn {
+            let how = format!("the send of content {index} counted a skip that an earlier one had used up");
+            self.report(Invariant::SendsAreCounted, how);
         }
     }
 
-    /// Whether its key and version must be there once every fault is over, if these owners keep what they have.
+    /// The directory has said that a version of a key exists.
+    pub fn check_listed(&mut self, key: usize, version: u64) {
+        if !self.contents.iter().any(|content| content.is_named(key, Some(version)) && !content.is_unlisted) {
+            let how = format!("the directory has version {version} of {}", self.keys[key].name);
+            self.report(Invariant::UnlistedIsUnseen, how);
+        }
+    }
+
+    /// Whether its key and version must be in the directory once every fault is over, if these owners keep what they have.
     pub fn is_owed(&self, index: usize, keeps: impl Fn(usize) -> bool) -> bool {
         let Content { key, version, made, .. } = self.contents[index];
         let is_kept = |source: &Source| matches!(source.kind, SourceKind::Stored { stores } if stores.into_iter().flatten().any(&keeps));
@@ -320,9 +390,11 @@ impl Oracle {
         let may_displace = |other: usize| {
             self.contents[other].is_named(key, Some(version))
                 && other != index
+                && !self.contents[other].is_unlisted
                 && !self.origins(other).all(is_kept)
         };
-        self.origins(index).all(stands)
+        !self.contents[index].is_unlisted
+            && self.origins(index).all(stands)
             && !self.deletions.iter().any(may_delete)
             && !(0..self.contents.len()).any(may_displace)
     }

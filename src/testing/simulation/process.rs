@@ -74,6 +74,8 @@ pub(super) struct Process {
     pub service: usize,
     pub machine: usize,
     pub contact: Contact,
+    /// What readers pass as their `source`. Only a client has it.
+    pub contact_text: Option<String>,
     /// Only a node's means anything.
     pub node: NodeId,
     /// `None` once it has ended.
@@ -193,6 +195,7 @@ impl World {
             service,
             machine: self.scenario.services[service].machine,
             contact: wiring.connector.contact.clone(),
+            contact_text: None,
             node,
             running: None,
             leader_tasks: None,
@@ -222,7 +225,9 @@ impl World {
         let driver =
             Driver::without_threads(wiring, Uplink::Socket(Box::new(self.join(process))), Router::new)?;
         let shared = Arc::clone(&driver.shared);
-        Ok(Running::Client(Peer::new(driver), shared))
+        let peer = Peer::new(driver);
+        self.processes[process].contact_text = Some(peer.contact().to_owned());
+        Ok(Running::Client(peer, shared))
     }
 
     fn launch_node(&mut self, service: usize) -> Result<Running> {

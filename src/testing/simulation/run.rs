@@ -56,6 +56,9 @@ fn exercise(world: &mut World) {
     if world.scenario.faults > 0 && one_in(4) {
         isolate_owner(world);
     }
+    if world.scenario.unlisted > 0 && one_in(2) {
+        world.wait_then_publish();
+    }
     await_ops(world);
 }
 
@@ -102,7 +105,13 @@ fn audit(world: &mut World) {
     for (index, content) in world.oracle.contents.iter().enumerate() {
         if survival::is_owed(world, index) {
             world.oracle.counts.inherited += u64::from(content.made_at < last_start);
-            owed.insert((content.key, content.version));
+            owed.insert((content.key, content.version, None));
+        }
+    }
+    for source in world.lasting_unlisted() {
+        let content = &world.oracle.contents[source.content.expect("only a relay has none")];
+        if world.oracle.range_of(source).len() == world.scenario.keys[source.key].len {
+            owed.insert((source.key, content.version, Some(source.process)));
         }
     }
     world.oracle.counts.survivors += owed.len() as u64;
@@ -110,15 +119,15 @@ fn audit(world: &mut World) {
     insist(world, Invariant::NothingIsLost, |world| {
         // A value on disk needs room to come back.
         world.unpin_all();
-        for &(key, version) in &owed {
+        for &(key, version, from) in &owed {
             if let Some(client) = world.any_client()
-                && !world.callers.fetched.contains(&(key, version))
+                && !world.callers.fetched.contains(&(key, version, from))
             {
-                world.fetch_whole(client, key, Some(version), 1);
+                world.fetch_whole(client, key, Some(version), 1, from);
             }
         }
         await_ops(world);
-        let (key, version) = owed.iter().find(|owed| !world.callers.fetched.contains(owed))?;
+        let (key, version, _) = owed.iter().find(|owed| !world.callers.fetched.contains(owed))?;
         Some(format!("version {version} of {} is lost", world.scenario.keys[*key].name))
     });
 }
@@ -136,6 +145,7 @@ fn clean_up(world: &mut World) {
     trace!(world.timeline, "CLEAN UP");
     insist(world, Invariant::NothingIsLeft, |world| {
         world.unpin_all();
+        world.withdraw_unlisted();
         for key in 0..world.scenario.keys.len() {
             if let Some(client) = world.any_client() {
                 world.delete(client, key, None);

@@ -1,6 +1,7 @@
 //! The cluster and the keys of one run. Each run has only a few kinds of work, so that they collide.
 
 use super::random::{below, index, one_in, pick};
+use crate::limits::SMALL_BYTES_MAX;
 
 /// Microseconds, on the world's clock.
 pub(super) type Time = u64;
@@ -12,7 +13,7 @@ pub(super) const LEADER: usize = 0;
 pub(super) const JOINED: usize = 1;
 pub(super) const MACHINES: usize = 4;
 
-/// Too large to ride in a message, and so granted, copied and checked.
+/// Too large to follow its verdict on most links, and so granted, copied and checked.
 const GRANTED_BYTES: usize = 66_000;
 /// Large enough for a writer to fill its slot on workers.
 pub(super) const VALUE_BYTES_MAX: usize = 540_000;
@@ -68,6 +69,11 @@ pub(super) struct Scenario {
     /// The readers of every `send`.
     pub readers: u32,
     pub skips: bool,
+    /// How many of every 4 reads and skips name a source, and how many of every 4 offers are unlisted.
+    pub direct: u64,
+    pub unlisted: u64,
+    /// The longest payload that follows its verdict on a link between machines.
+    pub inline_bytes: u64,
     /// How many of every 32 actions are faults.
     pub faults: u64,
 }
@@ -94,6 +100,8 @@ impl Scenario {
         let largest = keys.iter().map(|key| key.len).max().expect("there is a key");
         let (lease, stall_timeout) = pick(&[(1, 2), (1, 2), (1, 1), (2, 1), (2, 2)]);
         let is_elected = one_in(3);
+        let is_direct = usual != KeyKind::Stored && one_in(2);
+        let (direct, unlisted) = if is_direct { pick(&[(2, 0), (2, 2), (3, 2), (4, 4)]) } else { (0, 0) };
         Self {
             is_elected,
             reboots: !is_elected && one_in(4),
@@ -107,7 +115,10 @@ impl Scenario {
             spills: usual == KeyKind::Stored && one_in(4),
             keys,
             readers: pick(&[1, 1, 2]),
-            skips: one_in(3),
+            skips: one_in(if is_direct { 2 } else { 3 }),
+            direct,
+            unlisted,
+            inline_bytes: SMALL_BYTES_MAX * if one_in(6) { 4 } else { 1 },
             faults: pick(&[0, 2, 3, 5, 7]),
         }
     }

@@ -11,6 +11,7 @@ use super::world::World;
 use crate::directory::{Delivery, Directory, Dismissal};
 use crate::error::error;
 use crate::id::PeerId;
+use crate::limits::SMALL_BYTES_MAX;
 use crate::link::Link;
 use crate::os::Fd;
 use crate::os::thread::lock;
@@ -140,8 +141,8 @@ impl World {
                 let own = &self.processes[reader];
                 let is_local = own.machine == self.processes[owner].machine;
                 let transport = if is_local { Transport::Shm } else { Transport::Tcp };
-                let ((their_end, end), inline_bytes) =
-                    (channel::open(owner, &own.pulls), crate::limits::SMALL_BYTES_MAX);
+                let inline_bytes = if is_local { SMALL_BYTES_MAX } else { self.scenario.inline_bytes };
+                let (their_end, end) = channel::open(owner, &own.pulls);
                 let accepted =
                     Box::new(Opened { link: Link::new(theirs), transport, inline_bytes, end: their_end });
                 let mail = ServerMail::Accepted(own.contact.peer, accepted);

@@ -36,8 +36,18 @@ fn the_promises_hold_under_faults() {
     println!("{runs} runs in {:.1?}: {total:?}", start.elapsed());
     assert_eq!(failed, 0, "runs have failed; `make simulate FIRST=seed RUNS=1` traces one");
     // A workload in which everything fails, or nothing does, would keep every invariant too.
-    let Counts { faults, reads, failures, sends, survivors, inherited, .. } = total;
-    let counts = [faults, reads, failures, 4 * sends, 4 * survivors, 64 * inherited];
+    let Counts { faults, reads, failures, sends, direct_reads, unlisted_sends, survivors, inherited, .. } =
+        total;
+    let counts = [
+        faults,
+        reads,
+        failures,
+        4 * sends,
+        4 * direct_reads,
+        16 * unlisted_sends,
+        4 * survivors,
+        64 * inherited,
+    ];
     assert!(runs < QUICK_RUNS || counts.iter().all(|&count| count > runs));
 }
 
@@ -114,4 +124,30 @@ planted! {
     #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_a_new_leader_that_does_not_wait_for_its_owners: NoRecoveryPeriod => NothingIsMissed,
     it_catches_a_new_leader_that_drops_what_a_journal_vouches_for: NoInheritance => NothingIsLost,
+    it_catches_an_unlisted_offer_that_is_announced: AnnounceUnlisted => UnlistedIsUnseen,
+    it_catches_an_unlisted_offer_that_needs_a_lease: UnlistedNeedsLease => TypedError,
+    #[ignore = "takes many runs; `make test-simulation` has it"]
+    it_catches_a_source_that_grants_a_listed_offer_without_a_lease: SourceWithoutLease => GoneMeansGone,
+    #[ignore = "takes many runs; `make test-simulation` has it"]
+    it_catches_a_source_that_shows_what_a_new_leader_has_not_confirmed: ShowUnconfirmed => GoneMeansGone,
+    it_catches_a_source_that_ignores_the_named_version: AnyVersion => RightBytes,
+    it_catches_a_source_that_looks_only_at_its_newest_version: OnlyNewestVersion => NothingIsMissed,
+    it_catches_unlisted_offers_that_clash: NoClashCheck => RightBytes,
+    it_catches_an_offer_that_wakes_no_waiter: NoWake => NoHang,
+    it_catches_a_wait_at_a_source_that_is_never_settled: NoSettle => NoHang,
+    it_catches_a_wait_at_a_frozen_source: UnwatchedSource => NoHang,
+    it_catches_a_wait_that_outlasts_its_link: WaitOutlastsLink => NoHang,
+    #[ignore = "takes many runs; `make test-simulation` has it"]
+    it_catches_a_cancelled_key_that_goes_on_waiting: CancelKeepsWaiter => TypedError,
+    #[ignore = "takes many runs; `make test-simulation` has it"]
+    it_catches_a_direct_skip_that_counts_twice: SkipCountsTwice => SendsAreCounted,
+    #[ignore = "takes many runs; `make test-simulation` has it"]
+    it_catches_a_direct_skip_that_outlasts_its_wait: SkipNeverExpires => SendsAreCounted,
+    #[ignore = "takes many runs; `make test-simulation` has it"]
+    it_catches_implied_asks_that_share_an_id: SharedReadId => TypedError,
+    #[ignore = "takes many runs; `make test-simulation` has it"]
+    it_catches_a_cancelled_fetch_that_confirms_its_implied_ask: ConfirmAbandoned => SendsAreCounted,
+    it_catches_a_payload_that_is_sent_without_its_check: UncheckedPayload => SendsAreCounted,
+    it_catches_a_read_that_ends_before_its_payload: EndBeforePayload => RightBytes,
+    it_catches_an_abandoned_payload_that_is_taken_for_messages: PayloadAsMessages => TypedError,
 }

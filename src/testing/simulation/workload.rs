@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use super::faults::Fault;
 use super::memory;
-use super::oracle::{Content, Deletion, Invariant, Read, SourceKind, StepNumber};
+use super::oracle::{Content, Deletion, Invariant, Read, Skip, SourceKind, StepNumber};
 use super::random::{self, below, index, one_in, pick};
-use super::scenario::{JOINED, KeyKind, KeySpec, LEADER, SECOND};
+use super::scenario::{JOINED, KeyKind, KeySpec, LEADER, SECOND, Time};
 use super::survival;
 use super::world::World;
 use crate::error::{ErrorKind, Result};
@@ -23,12 +23,13 @@ pub(super) enum Verb {
     Send { source: usize },
     Put { source: usize, replaces: bool },
     Create,
-    Fetch { buffer: usize, relay: Option<usize>, named: Option<u64> },
+    Fetch { buffer: usize, relay: Option<usize>, named: Option<u64>, from: Option<usize> },
+    Get { from: Option<usize> },
     Pin,
     Withdraw { version: Option<u64> },
     Delete { deletion: usize },
-    Skip,
-    Hold,
+    Skip { skip: usize },
+    Exists,
 }
 
 /// One key of a running op.
@@ -53,8 +54,10 @@ pub(super) struct Callers {
     pins: Vec<Option<Pin>>,
     /// Slots that have been created, with their process and key.
     slots: Vec<(usize, usize, Tensor)>,
-    /// The keys and versions that have been fetched since this was cleared.
-    pub fetched: Vec<(usize, u64)>,
+    /// The keys and versions that have been fetched since this was cleared, with the source that was named.
+    pub fetched: Vec<(usize, u64, Option<usize>)>,
+    /// Each key of an op that has been cancelled, and when.
+    pub cancels: Vec<(usize, Time)>,
     last_version: u64,
 }
 
@@ -83,8 +86,21 @@ impl World {
             }
             (0, KeyKind::Sent) if self.scenario.skips => {
                 let options = FetchOptions::default().wait(some_time()).readers(self.scenario.readers);
-                self.oracle.skips.push(key);
-                self.call(client, &[(key, Verb::Skip)], |peer| peer.skip_async([name], &options));
+                let (from, skip) = (self.some_source(key), self.oracle.skips.len());
+                let wait = options.wait.as_micros() as Time;
+                self.oracle.skips.push(Skip { key, from, wait, succeeded_at: None });
+                let options = self.with_source(options, from);
+                self.call(client, &[(key, Verb::Skip { skip })], |peer| peer.skip_async([name], &options));
+            }
+            (1, _) if self.scenario.direct > 0 => {
+                let options = FetchOptions::default().wait(some_time()).readers(self.scenario.readers);
+                let from = self.some_source(key);
+                let options = self.with_source(options, from);
+                self.call(client, &[(key, Verb::Get { from })], |peer| peer.get_async([name], &options));
+            }
+            (2, _) if self.scenario.unlisted > 0 && one_in(2) => {
+                let exists = |peer: &Peer| peer.exists_async([name], None, Duration::ZERO);
+                self.call(client, &[(key, Verb::Exists)], exists);
             }
             (0..9, _) => self.fetch_some(client, key),
             (9, KeyKind::Stored) if !spread => {
@@ -95,7 +111,7 @@ impl World {
             (9..15, _) => self.offer(client, key, family),
             (15, KeyKind::Stored) => {
                 let hold = some_time();
-                self.call(client, &[(key, Verb::Hold)], |peer| peer.exists_async([name], None, hold));
+                self.call(client, &[(key, Verb::Exists)], |peer| peer.exists_async([name], None, hold));
             }
             (15 | 16, _) => {
                 let offered =
@@ -135,10 +151,12 @@ impl World {
     }
 
     pub fn offer(&mut self, client: usize, key: usize, family: KeyKind) {
-        let KeySpec { name, len, spread, .. } = self.scenario.keys[key];
+        let KeySpec { len, spread, .. } = self.scenario.keys[key];
         self.callers.last_version += 1;
         let version = if spread { self.callers.last_version } else { below(3) };
         let content = self.oracle.add_content(key, version);
+        self.oracle.contents[content].is_unlisted =
+            family != KeyKind::Stored && below(4) < self.scenario.unlisted;
         let replica = spread && family == KeyKind::Published && one_in(2);
         let other = self.any_client().unwrap_or(client);
         let parts = match (spread, replica) {
@@ -146,24 +164,36 @@ impl World {
             (true, false) => vec![(client, 0..len / 2), (other, len / 2..len)],
             (true, true) => vec![(client, 0..len), (other, 0..len)],
         };
-        let options = OfferOptions::default().version(version).replica(replica);
-        for (process, range) in parts {
-            let buffer = self.oracle.add_buffer(range, Some(content));
-            let view = self.oracle.buffers[buffer].view(len);
-            if family == KeyKind::Stored {
-                self.put(process, content, view, Some(buffer));
-                continue;
-            }
-            let kind = if family == KeyKind::Sent { SourceKind::Sent } else { SourceKind::Published };
-            let source = self.oracle.add_source(key, Some(content), kind, process, Some(buffer));
-            let batch = [(name, view)];
-            if kind == SourceKind::Sent {
-                let ttl = some_time().max(Duration::from_millis(100));
-                self.call(process, &[(key, Verb::Send { source })], |peer| peer.send(batch, ttl, &options));
-            } else {
-                let publish = |peer: &Peer| peer.publish_async(batch, &options);
-                self.call(process, &[(key, Verb::Publish { source })], publish);
-            }
+        parts
+            .into_iter()
+            .for_each(|(process, range)| self.offer_part(process, content, range, family, replica));
+    }
+
+    pub fn offer_part(
+        &mut self,
+        process: usize,
+        content: usize,
+        range: Range<usize>,
+        family: KeyKind,
+        replica: bool,
+    ) {
+        let Content { key, version, is_unlisted, .. } = self.oracle.contents[content];
+        let KeySpec { name, len, .. } = self.scenario.keys[key];
+        let options = OfferOptions::default().version(version).replica(replica).listed(!is_unlisted);
+        let buffer = self.oracle.add_buffer(range, Some(content));
+        let view = self.oracle.buffers[buffer].view(len);
+        if family == KeyKind::Stored {
+            return self.put(process, content, view, Some(buffer));
+        }
+        let kind = if family == KeyKind::Sent { SourceKind::Sent } else { SourceKind::Published };
+        let source = self.oracle.add_source(key, Some(content), kind, process, Some(buffer));
+        let batch = [(name, view)];
+        if kind == SourceKind::Sent {
+            let ttl = some_time().max(Duration::from_millis(100));
+            self.call(process, &[(key, Verb::Send { source })], |peer| peer.send(batch, ttl, &options));
+        } else {
+            let publish = |peer: &Peer| peer.publish_async(batch, &options);
+            self.call(process, &[(key, Verb::Publish { source })], publish);
         }
     }
 
@@ -208,18 +238,28 @@ impl World {
         keys.extend((0..self.scenario.keys.len()).filter(|&other| other != key && one_in(3)));
         let mut options = FetchOptions::default().wait(some_time()).readers(self.scenario.readers);
         options.version = self.some_version(key);
-        options.relay = one_in(4) && keys.iter().all(|&key| self.scenario.keys[key].family != KeyKind::Sent);
+        let from = self.some_source(key);
+        options.relay = from.is_none()
+            && one_in(4)
+            && keys.iter().all(|&key| self.scenario.keys[key].family != KeyKind::Sent);
         let part = |key: usize| match self.scenario.keys[key] {
-            whole if whole.spread && whole.family != KeyKind::Sent && one_in(3) => {
+            whole if whole.spread && (whole.family != KeyKind::Sent || from.is_some()) && one_in(3) => {
                 let start = pick(&[0, whole.len / 4, whole.len / 2]);
                 (key, start..start + whole.len / 2)
             }
             whole => (key, 0..whole.len),
         };
-        self.fetch(client, keys.into_iter().map(part).collect(), &options);
+        self.fetch(client, keys.into_iter().map(part).collect(), options, from);
     }
 
-    fn fetch(&mut self, client: usize, parts: Vec<(usize, Range<usize>)>, options: &FetchOptions) {
+    pub fn fetch(
+        &mut self,
+        client: usize,
+        parts: Vec<(usize, Range<usize>)>,
+        options: FetchOptions,
+        from: Option<usize>,
+    ) {
+        let options = self.with_source(options, from);
         let (mut keys, mut batch) = (Vec::new(), Vec::new());
         for (key, range) in parts {
             let buffer = self.oracle.add_buffer(range, None);
@@ -227,21 +267,29 @@ impl World {
             let relay = options.relay.then(add_relay);
             let KeySpec { name, len, .. } = self.scenario.keys[key];
             batch.push((name, self.oracle.buffers[buffer].view(len)));
-            keys.push((key, Verb::Fetch { buffer, relay, named: options.version }));
+            keys.push((key, Verb::Fetch { buffer, relay, named: options.version, from }));
         }
-        self.call(client, &keys, |peer| peer.fetch_async(batch, options));
+        self.call(client, &keys, |peer| peer.fetch_async(batch, &options));
     }
 
     /// Fetches all of a key, without waiting for an offer.
-    pub fn fetch_whole(&mut self, client: usize, key: usize, version: Option<u64>, readers: u32) {
+    pub fn fetch_whole(
+        &mut self,
+        client: usize,
+        key: usize,
+        version: Option<u64>,
+        readers: u32,
+        from: Option<usize>,
+    ) {
         let options = FetchOptions { version, readers, wait: Duration::ZERO, ..FetchOptions::default() };
-        self.fetch(client, vec![(key, 0..self.scenario.keys[key].len)], &options);
+        self.fetch(client, vec![(key, 0..self.scenario.keys[key].len)], options, from);
     }
 
     /// `fetch_whole` by any client, as one of the readers of a `send`.
     pub fn look(&mut self, key: usize, version: Option<u64>) {
         if let Some(client) = self.any_client() {
-            self.fetch_whole(client, key, version, self.scenario.readers);
+            let from = self.some_source(key);
+            self.fetch_whole(client, key, version, self.scenario.readers, from);
         }
     }
 
@@ -269,7 +317,7 @@ impl World {
         }
     }
 
-    fn withdraw(&mut self, client: usize, key: usize, version: Option<u64>, grace: Duration) {
+    pub fn withdraw(&mut self, client: usize, key: usize, version: Option<u64>, grace: Duration) {
         for source in self.oracle.withdrawn_by(client, key, version, self.oracle.step + 1) {
             self.oracle.sources[source].withdrawing = true;
         }
@@ -290,6 +338,8 @@ impl World {
         let Some(PendingKey { process, op, verb, .. }) = random::any(running) else { return };
         trace!(self.timeline, "CANCEL by {process}: {verb:?}");
         let (process, op) = (*process, Rc::clone(op));
+        let keys = self.callers.pending_keys.iter().filter(|pending| Rc::ptr_eq(&pending.op, &op));
+        self.callers.cancels.extend(keys.map(|pending| (pending.key, self.timeline.now())));
         self.enter(process);
         op.cancel();
         drop(op);
@@ -324,9 +374,16 @@ impl World {
                     .oracle
                     .report(Invariant::TypedError, format!("{verb:?} failed with {kind:?}: {error}")),
             }
-            if let (Verb::Fetch { named, .. }, NotFound) = (verb, error.kind()) {
+            if let (Verb::Fetch { named, from: None, .. }, NotFound) = (verb, error.kind()) {
                 self.check_miss(key, named, started);
             }
+            self.check_direct_failure(key, verb, started, error);
+        } else if let Verb::Fetch { named: named @ Some(_), .. } = verb
+            && named != version
+        {
+            self.oracle.report(Invariant::RightBytes, format!("{verb:?} got version {version:?}"));
+        } else if let Verb::Publish { source } = verb {
+            self.check_clash(source, started);
         }
         let (oracle, succeeded, whole) = (&mut self.oracle, error.is_none(), 0..self.scenario.keys[key].len);
         let judged = self.processes[process].oldest_answer.unwrap_or(0).max(started);
@@ -348,7 +405,7 @@ impl World {
                 }
             }
             Verb::Create => self.callers.slots.extend(tensor.map(|tensor| (process, key, tensor))),
-            Verb::Fetch { buffer, relay, .. } => {
+            Verb::Fetch { buffer, relay, from, .. } => {
                 let tensor = &oracle.buffers[buffer].tensor.clone();
                 let range = oracle.buffers[buffer].range.clone();
                 // A relay ends on the leader's word, some time after its last verdict.
@@ -356,21 +413,42 @@ impl World {
                 if let Some(relay) = relay {
                     oracle.sources[relay].ended = Some(0);
                 }
-                let read = Read { key, version, tensor, range, started, judged, inline };
+                let read = Read { key, version, from, tensor, range, started, judged, inline };
                 if !succeeded {
                     oracle.check_failed_read(&read);
                 }
                 let content = succeeded.then(|| oracle.check_read(&read)).flatten();
-                self.callers.fetched.extend(version.map(|version| (key, version)));
+                self.callers.fetched.extend(version.map(|version| (key, version, from)));
                 match relay.filter(|_| content.is_some()).map(|relay| &mut oracle.sources[relay]) {
                     Some(relay) => (relay.content, relay.offered, relay.ended) = (content, oracle.step, None),
                     None => oracle.buffers[buffer].reuse(),
                 }
             }
+            Verb::Get { from } => {
+                let Some(tensor) = &tensor else { return };
+                oracle.check_read(&Read {
+                    key,
+                    version,
+                    from,
+                    tensor,
+                    range: whole,
+                    started,
+                    judged,
+                    inline,
+                });
+            }
             Verb::Pin => {
                 let Some(tensor) = tensor else { return };
-                let read =
-                    Read { key, version, tensor: &tensor, range: whole.clone(), started, judged, inline };
+                let read = Read {
+                    key,
+                    version,
+                    from: None,
+                    tensor: &tensor,
+                    range: whole.clone(),
+                    started,
+                    judged,
+                    inline,
+                };
                 if let Some(content) = oracle.check_read(&read) {
                     let bytes = oracle.bytes(content, &whole);
                     self.hold(Pin { process, tensor, bytes });
@@ -385,7 +463,13 @@ impl World {
                 oracle.deletions[deletion].succeeded = Some(oracle.step);
                 oracle.remove(key, oracle.deletions[deletion].version, started, true);
             }
-            Verb::Delete { .. } | Verb::Skip | Verb::Hold => {}
+            Verb::Skip { skip } if succeeded => oracle.skips[skip].succeeded_at = Some(oracle.now),
+            Verb::Exists => {
+                if let Some(version) = version {
+                    oracle.check_listed(key, version);
+                }
+            }
+            Verb::Delete { .. } | Verb::Skip { .. } => {}
         }
     }
 

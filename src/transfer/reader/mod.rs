@@ -423,6 +423,11 @@ impl Reader {
             let target = if let Some(Stage::Landing(target)) = stage { Some(target) } else { None };
             // SAFETY: the read's pieces hold their writable views of host memory, and its verdict has had their size.
             let has_come = unsafe { link.take_payload(target) }?;
+            #[cfg(test)]
+            if has_come && target.is_some() && crate::testing::planted::Bug::EndBeforePayload.is_planted() {
+                self.end_read(id, None);
+                return Ok(true);
+            }
             if link.payload.is_none() && target.is_some() {
                 self.end_read(id, None);
             } else if let (false, Some(error)) = (has_come, &link.write_error) {
@@ -454,6 +459,10 @@ impl Reader {
             }
             (ToReader::Verdict { read: id, refused, payload_bytes }, read) => {
                 link.payload = (payload_bytes > 0).then_some((id, payload_bytes));
+                #[cfg(test)]
+                link.payload.take_if(|_| {
+                    read.is_none() && crate::testing::planted::Bug::PayloadAsMessages.is_planted()
+                });
                 if let Some(read) = read {
                     read.take_verdict(refused, payload_bytes)?;
                     if payload_bytes == 0 {

@@ -188,6 +188,10 @@ impl Inbound {
                     shared.share_segments(&admitted.view, &mut self.port.link);
                 }
                 let traffic = Traffic::over(self.remote.transport, sg_list.len());
+                #[cfg(test)]
+                if crate::testing::planted::Bug::UncheckedPayload.is_planted() {
+                    return Ok(sg_list);
+                }
                 source.check(asker, offer, traffic).map(|()| sg_list)
             });
             match checked {
