@@ -40,6 +40,8 @@ pub(crate) enum Bug {
     SourceWithoutLease,
     /// A source shows the offers that an earlier leader had, before the present one has confirmed them.
     ShowUnconfirmed,
+    /// A source says that those offers are missing.
+    HideUnconfirmed,
     /// A source answers with any version, whichever was named.
     AnyVersion,
     /// A source looks no further than its newest version.

@@ -77,7 +77,7 @@ fn cover(offers: &[(OfferId, &Offer)], owner: PeerId, wanted: Option<&Footprint>
 /// The answer for a key, if it does not depend on who asks: its newest version is one whole offer that stays.
 pub(super) fn fixed_answer(map: &OfferMap, owner: PeerId, key: &str) -> Option<Found> {
     let mut offers = map.of_key(key, None).rev().filter(|(_, offer)| offer.is_visible());
-    let newest = offers.next().filter(|(_, offer)| !offer.flags.sent)?;
+    let newest = offers.next().filter(|(_, offer)| !offer.flags.sent && !offer.is_unconfirmed())?;
     let is_alone = offers.next().is_none_or(|(_, other)| other.version != newest.1.version);
     is_alone.then(|| Some(cover(&[newest], owner, None).ok()??.found))?
 }

@@ -79,13 +79,22 @@ impl Offer {
         !self.is_lent() && !self.flags.unlisted
     }
 
-    /// Whether a reader that names this peer as its source finds it.
+    /// Whether a reader that names this peer as its source finds it. It may still be refused.
     pub fn is_visible(&self) -> bool {
         #[cfg(test)]
-        if self.listed == Listed::Earlier && crate::testing::planted::Bug::ShowUnconfirmed.is_planted() {
-            return !self.is_closing();
+        if self.is_unconfirmed() && crate::testing::planted::Bug::HideUnconfirmed.is_planted() {
+            return false;
         }
-        matches!(self.listed, Listed::Yes | Listed::Unlisted) && !self.is_closing()
+        matches!(self.listed, Listed::Yes | Listed::Earlier | Listed::Unlisted) && !self.is_closing()
+    }
+
+    /// Whether a new leader has yet to say that it was not deleted meanwhile.
+    pub fn is_unconfirmed(&self) -> bool {
+        #[cfg(test)]
+        if crate::testing::planted::Bug::ShowUnconfirmed.is_planted() {
+            return false;
+        }
+        self.listed == Listed::Earlier
     }
 
     /// Whether a new reader may yet read it.

@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::oracle::{Invariant, Source, SourceKind, StepNumber};
 use super::random::{self, below, pick};
 use super::scenario::KeyKind;
+use super::survival;
 use super::workload::Verb;
 use super::world::World;
 use crate::error::{Error, ErrorKind};
@@ -128,8 +129,21 @@ impl World {
             ) => (!has_listed(from)).then_some(Invariant::TypedError),
             (Verb::Fetch { from: Some(from), named, buffer, .. }, ErrorKind::NotFound) => {
                 let wanted = &self.oracle.buffers[buffer].range;
-                let mut ranges = self.met_at(from, key, named, started).map(|one| self.oracle.range_of(one));
-                let is_covered = ranges.any(|range| range.start <= wanted.start && wanted.end <= range.end);
+                let covers = |source: &Source| {
+                    let range = self.oracle.range_of(source);
+                    range.start <= wanted.start && wanted.end <= range.end
+                };
+                let listed = self.oracle.sources.iter().filter(|source| {
+                    (source.process, source.kind) == (from, SourceKind::Published)
+                        && source.listed.is_some_and(|listed| listed < started)
+                        && self.has_lost_only_leaders()
+                        && source.content.is_some_and(|content| {
+                            self.oracle.contents[content].is_named(key, named)
+                                && survival::is_owed(self, content)
+                                && self.oracle.is_only_one(content)
+                        })
+                });
+                let is_covered = self.met_at(from, key, named, started).chain(listed).any(covers);
                 is_covered.then_some(Invariant::NothingIsMissed)
             }
             _ => None,

@@ -406,6 +406,12 @@ impl Oracle {
         matches.next().filter(|&index| matches.next().is_none() && self.was_listed(index, started))
     }
 
+    /// Whether no other content has its key and version, and so may have replaced it.
+    pub fn is_only_one(&self, index: usize) -> bool {
+        let Content { key, version, .. } = self.contents[index];
+        self.contents.iter().filter(|content| content.is_named(key, Some(version))).count() == 1
+    }
+
     /// Every peer has closed.
     pub fn check_memory(&mut self) {
         if let Some(buffer) = self.buffers.iter().position(Buffer::was_touched_after_reuse) {

@@ -130,6 +130,7 @@ planted! {
     it_catches_a_source_that_grants_a_listed_offer_without_a_lease: SourceWithoutLease => GoneMeansGone,
     #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_a_source_that_shows_what_a_new_leader_has_not_confirmed: ShowUnconfirmed => GoneMeansGone,
+    it_catches_a_source_that_misses_its_offer_under_a_new_leader: HideUnconfirmed => NothingIsMissed,
     it_catches_a_source_that_ignores_the_named_version: AnyVersion => RightBytes,
     it_catches_a_source_that_looks_only_at_its_newest_version: OnlyNewestVersion => NothingIsMissed,
     it_catches_unlisted_offers_that_clash: NoClashCheck => RightBytes,

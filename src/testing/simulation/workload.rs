@@ -473,9 +473,13 @@ impl World {
         }
     }
 
+    pub fn has_lost_only_leaders(&self) -> bool {
+        self.faults.iter().all(|span| matches!(span.fault, Fault::Down(LEADER)))
+    }
+
     /// A fetch that started at that step is `NotFound`. Ends of the leader alone are no excuse.
     fn check_miss(&mut self, key: usize, version: Option<u64>, started: StepNumber) {
-        if self.faults.iter().all(|span| matches!(span.fault, Fault::Down(LEADER)))
+        if self.has_lost_only_leaders()
             && let Some(content) = self.oracle.only_match(key, version, started)
             && survival::is_owed(self, content)
         {
