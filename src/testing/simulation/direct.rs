@@ -12,8 +12,6 @@ use super::world::World;
 use crate::error::{Error, ErrorKind};
 use crate::peer::FetchOptions;
 
-/// No other offer has it.
-const AWAITED_VERSION: u64 = 1 << 20;
 /// Without faults, a source has heard of a cancel within this many mean delays of a packet.
 const CANCEL_DELAYS: u64 = 64;
 /// No run lasts as long.
@@ -47,18 +45,44 @@ impl World {
     pub fn wait_then_publish(&mut self) {
         let (Some(reader), Some(owner)) = (self.any_client(), self.any_client()) else { return };
         let mut parts: Vec<_> = self.scenario.keys.iter().map(|key| 0..key.len).enumerate().collect();
-        let options = FetchOptions::default().wait(LONG_WAIT).version(AWAITED_VERSION);
+        let version = self.new_version();
+        let options = FetchOptions::default().wait(LONG_WAIT).version(version);
         self.fetch(reader, parts.clone(), options, Some(owner));
         random::shuffle(&mut parts);
         for (key, whole) in parts {
             self.sleep(below(self.scenario.latency * pick(&[2, 16])));
-            let content = self.oracle.add_content(key, AWAITED_VERSION);
+            let content = self.oracle.add_content(key, version);
             self.oracle.contents[content].is_unlisted = true;
             self.offer_part(owner, content, whole, KeyKind::Published, false);
         }
     }
 
-    pub fn is_unlisted(&self, source: &Source) -> bool {
+    /// A fetch waits at its source, and is cancelled just as a `send` comes, or long before.
+    pub fn cancel_then_send(&mut self) {
+        let (Some(reader), Some(owner)) = (self.any_client(), self.any_client()) else { return };
+        let keys = &self.scenario.keys;
+        let Some(key) = random::any((0..keys.len()).filter(|&key| keys[key].family == KeyKind::Sent)) else {
+            return;
+        };
+        let (whole, latency, readers) = (0..keys[key].len, self.scenario.latency, self.scenario.readers);
+        let version = self.new_version();
+        // Only a resolve on an open link implies its ask.
+        self.fetch_whole(reader, key, Some(version), readers, Some(owner));
+        self.sleep(8 * latency);
+        let options = FetchOptions::default().wait(LONG_WAIT).version(version).readers(readers);
+        self.fetch(reader, vec![(key, whole.clone())], options, Some(owner));
+        self.sleep(4 * latency);
+        let is_ours = |verb| matches!(verb, Verb::Fetch { named, .. } if named == Some(version));
+        if let Some(position) = self.callers.pending_keys.iter().rposition(|pending| is_ours(pending.verb)) {
+            self.cancel_at(position);
+        }
+        self.sleep(pick(&[0, 2 * CANCEL_DELAYS]) * latency);
+        let content = self.oracle.add_content(key, version);
+        self.oracle.contents[content].is_unlisted = true;
+        self.offer_part(owner, content, whole, KeyKind::Sent, false);
+    }
+
+    fn is_unlisted(&self, source: &Source) -> bool {
         source.content.is_some_and(|content| self.oracle.contents[content].is_unlisted)
     }
 

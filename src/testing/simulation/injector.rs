@@ -4,12 +4,12 @@ use super::faults::Fault;
 use super::network::FlowKind;
 use super::oracle::{Source, SourceKind};
 use super::random::{self, below, index, one_in, pick};
-use super::scenario::{JOINED, LEADER, MACHINES, SECOND, Time};
+use super::scenario::{JOINED, KeyKind, KeySpec, LEADER, MACHINES, SECOND, Time};
 use super::world::World;
 use crate::testing::kernel;
 
 pub(super) fn inject(world: &mut World) {
-    if world.scenario.direct > 0 && one_in(3) && ask_returning_source(world).is_some() {
+    if world.scenario.direct > 0 && one_in(4) && ask_returning_source(world).is_some() {
         return;
     }
     if one_in(4) && outwait_lease(world).is_some() {
@@ -105,27 +105,35 @@ pub(super) fn isolate_owner(world: &mut World) -> Option<()> {
 }
 
 /// Asks the owner of a listed offer directly while it is without a leader, and just as it finds one again.
-/// Either it is cut off while its key is deleted, or the leader changes, or both.
+/// Either it is cut off while its offer is deleted or replaced, or the leader changes, or both.
 fn ask_returning_source(world: &mut World) -> Option<()> {
-    let is_offered = |source: &&Source| source.kind == SourceKind::Published && source.stands();
-    let offered = world.oracle.sources.iter().filter(is_offered);
-    let &Source { process: owner, key, .. } = random::any(offered.filter(|one| !world.is_unlisted(one)))?;
-    let (reader, lease, first) = (world.any_client()?, world.scenario.lease, world.faults.len());
+    let keys = &world.scenario.keys;
+    let key = random::any((0..keys.len()).filter(|&key| keys[key].family == KeyKind::Published))?;
+    let (KeySpec { len, spread, .. }, lease, first) = (keys[key], world.scenario.lease, world.faults.len());
+    let to = world.scenario.services[LEADER].machine;
+    let (owner, reader) = (world.client_apart_from(to)?, world.client_apart_from(to)?);
+    let (from, version) = (world.processes[owner].machine, world.new_version());
+    let content = world.oracle.add_content(key, version);
+    world.offer_part(owner, content, 0..len, KeyKind::Published, false);
+    world.sleep(8 * world.scenario.latency);
     let ask = |world: &mut World| {
         if world.processes[reader].runs() {
-            world.fetch_whole(reader, key, None, 1, Some(owner));
+            world.fetch_whole(reader, key, Some(version), 1, Some(owner));
         }
     };
-    let is_cut = one_in(2);
-    if is_cut {
-        let (from, to) = (world.processes[owner].machine, world.scenario.services[LEADER].machine);
+    let remover = world.client_apart_from(from).filter(|_| !one_in(3));
+    if let Some(remover) = remover {
         world.begin(Fault::Partition { from, to: Some(to), both: true });
-        let deleter = world.any_client()?;
-        world.delete(deleter, key, None);
-        world.sleep(below(3 * lease));
+        if !spread && one_in(3) {
+            let replacement = world.oracle.add_content(key, version);
+            world.offer_part(remover, replacement, 0..len, KeyKind::Stored, false);
+        } else {
+            world.delete(remover, key, Some(version));
+        }
+        world.run_until(2 * lease, |world| world.oracle.contents[content].removed.is_some());
     }
     ask(world);
-    if (!is_cut || one_in(2)) && world.services[LEADER].is_some() {
+    if (remover.is_none() || one_in(2)) && world.services[LEADER].is_some() {
         restart_leader(world, SECOND / 20);
     }
     (first..world.faults.len()).for_each(|fault| world.repair(fault));

@@ -57,6 +57,7 @@ fn exercise(world: &mut World) {
         isolate_owner(world);
     }
     if world.scenario.unlisted > 0 && one_in(2) {
+        world.cancel_then_send();
         world.wait_then_publish();
     }
     await_ops(world);

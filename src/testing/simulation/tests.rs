@@ -126,7 +126,6 @@ planted! {
     it_catches_a_new_leader_that_drops_what_a_journal_vouches_for: NoInheritance => NothingIsLost,
     it_catches_an_unlisted_offer_that_is_announced: AnnounceUnlisted => UnlistedIsUnseen,
     it_catches_an_unlisted_offer_that_needs_a_lease: UnlistedNeedsLease => TypedError,
-    #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_a_source_that_grants_a_listed_offer_without_a_lease: SourceWithoutLease => GoneMeansGone,
     #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_a_source_that_shows_what_a_new_leader_has_not_confirmed: ShowUnconfirmed => GoneMeansGone,
@@ -136,11 +135,11 @@ planted! {
     it_catches_unlisted_offers_that_clash: NoClashCheck => RightBytes,
     it_catches_an_offer_that_wakes_no_waiter: NoWake => NoHang,
     it_catches_a_wait_at_a_source_that_is_never_settled: NoSettle => NoHang,
+    #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_a_wait_at_a_frozen_source: UnwatchedSource => NoHang,
     it_catches_a_wait_that_outlasts_its_link: WaitOutlastsLink => NoHang,
     #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_a_cancelled_key_that_goes_on_waiting: CancelKeepsWaiter => TypedError,
-    #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_a_direct_skip_that_counts_twice: SkipCountsTwice => SendsAreCounted,
     #[ignore = "takes many runs; `make test-simulation` has it"]
     it_catches_a_direct_skip_that_outlasts_its_wait: SkipNeverExpires => SendsAreCounted,

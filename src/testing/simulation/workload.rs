@@ -61,6 +61,9 @@ pub(super) struct Callers {
     last_version: u64,
 }
 
+/// Keys that are not spread take their versions from this many, so that offers clash.
+const SHARED_VERSIONS: u64 = 3;
+
 fn some_time() -> Duration {
     Duration::from_millis(pick(&[0, 30, 300, 1200]))
 }
@@ -70,6 +73,19 @@ impl World {
     pub fn any_client(&self) -> Option<usize> {
         let clients = self.scenario.clients().filter_map(|service| self.services[service]);
         random::any(clients.filter(|&client| self.processes[client].runs()))
+    }
+
+    /// Likewise, on any other machine.
+    pub fn client_apart_from(&self, machine: usize) -> Option<usize> {
+        let clients = self.scenario.clients().filter_map(|service| self.services[service]);
+        let is_apart = |client: &usize| self.processes[*client].machine != machine;
+        random::any(clients.filter(is_apart).filter(|&client| self.processes[client].runs()))
+    }
+
+    /// One that no other offer has, or will have.
+    pub fn new_version(&mut self) -> u64 {
+        self.callers.last_version += SHARED_VERSIONS;
+        self.callers.last_version
     }
 
     pub fn act(&mut self) {
@@ -152,8 +168,7 @@ impl World {
 
     pub fn offer(&mut self, client: usize, key: usize, family: KeyKind) {
         let KeySpec { len, spread, .. } = self.scenario.keys[key];
-        self.callers.last_version += 1;
-        let version = if spread { self.callers.last_version } else { below(3) };
+        let version = if spread { self.new_version() } else { below(SHARED_VERSIONS) };
         let content = self.oracle.add_content(key, version);
         self.oracle.contents[content].is_unlisted =
             family != KeyKind::Stored && below(4) < self.scenario.unlisted;
@@ -226,7 +241,7 @@ impl World {
 
     fn commit(&mut self, slot: usize) {
         let (process, key, tensor) = self.callers.slots.swap_remove(slot);
-        let content = self.oracle.add_content(key, below(3));
+        let content = self.oracle.add_content(key, below(SHARED_VERSIONS));
         let bytes = self.oracle.bytes(content, &(0..self.scenario.keys[key].len));
         tensor.view().copy_from(bytes).expect("a slot has the size that was asked for");
         self.put(process, content, tensor.view(), None);
@@ -333,9 +348,20 @@ impl World {
     }
 
     fn cancel(&mut self) {
-        let running =
-            self.callers.pending_keys.iter().filter(|pending| self.processes[pending.process].runs());
-        let Some(PendingKey { process, op, verb, .. }) = random::any(running) else { return };
+        let running = self
+            .callers
+            .pending_keys
+            .iter()
+            .enumerate()
+            .filter(|(_, key)| self.processes[key.process].runs());
+        if let Some(position) = random::any(running.map(|(position, _)| position)) {
+            self.cancel_at(position);
+        }
+    }
+
+    /// Cancels the op of this one of the pending keys.
+    pub fn cancel_at(&mut self, position: usize) {
+        let PendingKey { process, op, verb, .. } = &self.callers.pending_keys[position];
         trace!(self.timeline, "CANCEL by {process}: {verb:?}");
         let (process, op) = (*process, Rc::clone(op));
         let keys = self.callers.pending_keys.iter().filter(|pending| Rc::ptr_eq(&pending.op, &op));
