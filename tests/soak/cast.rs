@@ -76,6 +76,23 @@ pub fn key(kind: &str, number: usize, size: usize) -> String {
     format!("{kind}/{number}/{size}")
 }
 
+/// Whether an owner tells the directory of the offer with this stamp. Readers can so tell what it may show them.
+pub fn is_listed(stamp: u64) -> bool {
+    !stamp.is_multiple_of(4)
+}
+
+/// Leaves an owner's contact in the working folder, in place of that of its last life.
+pub fn post_contact(owner: usize, contact: &str) {
+    let draft = format!("contact-{owner}.new");
+    std::fs::write(&draft, contact).unwrap();
+    std::fs::rename(draft, format!("contact-{owner}")).unwrap();
+}
+
+/// `None` until the owner has first connected. It may have died since.
+pub fn contact_of(owner: usize) -> Option<String> {
+    std::fs::read_to_string(format!("contact-{owner}")).ok()
+}
+
 /// One of a million stretches of random bytes. Copying them costs far less than making them.
 pub fn noise(name: &str, number: u64, len_bytes: usize) -> Vec<u8> {
     static NOISE: LazyLock<Vec<u8>> = LazyLock::new(|| Payload::of("noise", 0).bytes(LARGEST + MIB));

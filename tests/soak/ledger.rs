@@ -31,12 +31,17 @@ macro_rules! verbs {
 verbs! {
     Connect: [Unavailable],
     Publish: [Unavailable],
+    Unlisted: [],
     Withdraw: [],
     Send: [Unavailable, Timeout, Cancelled, Withdrawn, PeerLost],
     Fetch: [Unavailable, NotFound, Withdrawn, PeerLost, Cancelled],
     Relay: [Unavailable, NotFound, Withdrawn, PeerLost],
     Take: [Unavailable, NotFound, Withdrawn, PeerLost],
     Skip: [Unavailable],
+    DirectFetch: [Unavailable, NotFound, Withdrawn, PeerLost, Cancelled],
+    DirectTake: [Unavailable, NotFound, Withdrawn, PeerLost],
+    DirectGet: [Unavailable, NotFound, Withdrawn, PeerLost],
+    DirectSkip: [PeerLost],
     Put: [Unavailable, PeerLost, OutOfMemory, Timeout],
     Create: [Unavailable, PeerLost, OutOfMemory],
     Get: [Unavailable, NotFound, Withdrawn, PeerLost],
@@ -46,6 +51,14 @@ verbs! {
     Message: [PeerLost, Withdrawn],
     Collective: [PeerLost],
     Close: [],
+}
+
+impl Verb {
+    /// Whether it can succeed without the leader, and so shows no recovery.
+    pub fn needs_no_leader(self) -> bool {
+        use Verb::*;
+        matches!(self, Withdraw | Unlisted | DirectFetch | DirectTake | DirectGet | DirectSkip)
+    }
 }
 
 /// One part of the cast, through all of its lives.

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::SeqCst;
 
-use tensorwire::PutOptions;
+use tensorwire::{OfferOptions, PutOptions};
 
 use super::TIMEOUT;
 use super::cast::*;
@@ -23,7 +23,11 @@ fn front(buffer: &Buffer, len_bytes: usize) -> View {
     buffer.strided(0, DType::U8, &[len_bytes as u64], &[1])
 }
 
-/// Publishes, withdraws and sends.
+fn offer_options(stamp: u64) -> OfferOptions {
+    version(stamp).listed(is_listed(stamp))
+}
+
+/// Publishes, withdraws and sends, listed or not.
 pub fn own(worker: &mut Worker) {
     let (number, calls, ledger) = (worker.part.number, worker.calls, worker.calls.ledger);
     let buffers = |parity| -> Vec<_> {
@@ -31,6 +35,7 @@ pub fn own(worker: &mut Worker) {
     };
     let (published, sent) = (buffers(0), buffers(1));
     let (mut versions, mut sends) = ([0; SIZES.len()], SIZES.map(|_| None::<(Op, Instant)>));
+    post_contact(number, worker.peer.contact());
     if worker.part.lasts() {
         let anchor = View::from_bytes(contents(ANCHORS[0], 0, LARGE), DType::U8, &[LARGE as u64]).unwrap();
         let publish = || worker.peer.publish([(ANCHORS[0], anchor.clone())], &version(0));
@@ -46,7 +51,8 @@ pub fn own(worker: &mut Worker) {
         published[size].mark();
         published[size].write(0, &contents(&name, versions[size], SIZES[size]));
         let batch = [(&name, published[size].view())];
-        calls.make(Verb::Publish, || peer.publish(batch, &version(versions[size])));
+        let verb = if is_listed(versions[size]) { Verb::Publish } else { Verb::Unlisted };
+        calls.make(verb, || peer.publish(batch, &offer_options(versions[size])));
 
         let size = dice.below(SIZES.len());
         if let Some((op, _)) = sends[size].as_ref().filter(|_| dice.one_in(16)) {
@@ -60,13 +66,13 @@ pub fn own(worker: &mut Worker) {
         if sends[size].is_none() {
             let (name, stamp) = (key("sent", number, size), ledger.stamp());
             sent[size].write(0, &contents(&name, stamp, SIZES[size]));
-            let op = peer.send([(name, sent[size].view())], TIMEOUT * 2, &version(stamp)).unwrap();
+            let op = peer.send([(name, sent[size].view())], TIMEOUT * 2, &offer_options(stamp)).unwrap();
             sends[size] = Some((op, Instant::now()));
         }
     }
 }
 
-/// Fetches, relays, skips, gets and pins.
+/// Fetches, relays, skips, gets and pins. A third of its calls for an owner's keys name that as their source.
 pub fn read(worker: &mut Worker) {
     let (calls, ledger) = (worker.calls, worker.calls.ledger);
     let (mut targets, relayed) =
@@ -77,11 +83,22 @@ pub fn read(worker: &mut Worker) {
         let Worker { peer, dice, .. } = worker;
         let (size, owner) = (dice.below(SIZES.len()), dice.below(OWNERS));
         let (len_bytes, options) = (SIZES[size], FetchOptions::default().wait(dice.millis(0..30)));
+        let mut of_owner = options.clone();
+        of_owner.source = dice.one_in(3).then(|| contact_of(owner)).flatten();
+        let (is_direct, withdrawn) = (of_owner.source.is_some(), ledger.withdrawn[owner][size].load(SeqCst));
         match dice.below(16) {
+            0 if is_direct => {
+                let name = key("published", owner, size);
+                let get = || peer.get_async([&name], &of_owner)?.result();
+                let Some(receipt) = calls.make(Verb::DirectGet, get) else { continue };
+                let bytes = receipt.keys[0].tensor.as_ref().unwrap().view().to_vec();
+                let stamp = stamp_of(&name, &bytes, len_bytes);
+                assert!(stamp > withdrawn, "version {stamp} of {name} was read after its withdrawal");
+                calls.count_checked(&receipt.transports, len_bytes);
+            }
             choice @ 0..10 => {
                 let is_sent = choice >= 6;
                 let name = key(if is_sent { "sent" } else { "published" }, owner, size);
-                let withdrawn = ledger.withdrawn[owner][size].load(SeqCst);
                 let mut ids: Vec<i64> = (0..(len_bytes / BLOCK_BYTES) as i64).collect();
                 let in_blocks = len_bytes % BLOCK_BYTES == 0 && dice.one_in(2);
                 dice.shuffle(&mut ids);
@@ -93,8 +110,19 @@ pub fn read(worker: &mut Worker) {
                     front(&targets[0], len_bytes)
                 };
                 let patience = (!is_sent && dice.one_in(8)).then(|| dice.millis(0..800) / 1000);
-                let receipt = calls.make(if is_sent { Verb::Take } else { Verb::Fetch }, || {
-                    let op = peer.fetch_async([(&name, view)], &options)?;
+                let verb = match (is_direct, is_sent) {
+                    (false, false) => Verb::Fetch,
+                    (false, true) => Verb::Take,
+                    (true, false) => Verb::DirectFetch,
+                    (true, true) => Verb::DirectTake,
+                };
+                // Only a blocking fetch tries to do without an op.
+                let is_blocking = patience.is_none() && dice.one_in(2);
+                let receipt = calls.make(verb, || {
+                    if is_blocking {
+                        return peer.fetch([(&name, view)], &of_owner);
+                    }
+                    let op = peer.fetch_async([(&name, view)], &of_owner)?;
                     if patience.is_some_and(|patience| !op.wait(patience)) {
                         op.cancel();
                     }
@@ -116,6 +144,7 @@ pub fn read(worker: &mut Worker) {
                 };
                 let stamp = stamp_of(&name, &bytes, len_bytes);
                 assert_eq!(receipt.keys[0].version, Some(stamp), "the version of {name}");
+                assert!(is_direct || is_listed(stamp), "the directory gave version {stamp} of {name}");
                 if is_sent {
                     assert!(ledger.take(stamp), "two readers got version {stamp} of {name}");
                 } else {
@@ -123,7 +152,10 @@ pub fn read(worker: &mut Worker) {
                 }
                 calls.count_checked(&receipt.transports, len_bytes);
             }
-            10 => _ = calls.make(Verb::Skip, || peer.skip([key("sent", owner, size)], &options)),
+            10 => {
+                let verb = if is_direct { Verb::DirectSkip } else { Verb::Skip };
+                calls.make(verb, || peer.skip([key("sent", owner, size)], &of_owner));
+            }
             11 => {
                 // Only its withdrawal allows a relay's memory to change.
                 calls.make(Verb::Withdraw, || peer.withdraw([ANCHORS[0]], None, Duration::ZERO));

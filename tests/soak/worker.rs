@@ -44,8 +44,7 @@ impl Calls {
             }
         };
         self.ledger.counts[verb as usize][column].fetch_add(1, SeqCst);
-        // A withdrawal needs nobody else, so it shows no recovery.
-        self.account.successes.fetch_add((column == 0 && verb != Verb::Withdraw).into(), SeqCst);
+        self.account.successes.fetch_add((column == 0 && !verb.needs_no_leader()).into(), SeqCst);
         result.ok()
     }
 
