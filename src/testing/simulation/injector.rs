@@ -130,7 +130,11 @@ fn ask_returning_source(world: &mut World) -> Option<()> {
         } else {
             world.delete(remover, key, Some(version));
         }
+        let pause = one_in(2).then(|| world.begin(some_pause(world, owner)));
         world.run_until(2 * lease, |world| world.oracle.contents[content].removed.is_some());
+        if let Some(pause) = pause {
+            world.repair(pause);
+        }
     }
     ask(world);
     if (remover.is_none() || one_in(2)) && world.services[LEADER].is_some() {
