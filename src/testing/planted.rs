@@ -38,8 +38,8 @@ pub(crate) enum Bug {
     UnlistedNeedsLease,
     /// A peer that has been named as a source grants its listed offers without a lease.
     SourceWithoutLease,
-    /// A source shows the offers that an earlier leader had, before the present one has confirmed them.
-    ShowUnconfirmed,
+    /// An owner grants the offers that an earlier leader had, before the present one has confirmed them.
+    GrantUnconfirmed,
     /// A source says that those offers are missing.
     HideUnconfirmed,
     /// A source answers with any version, whichever was named.

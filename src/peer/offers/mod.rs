@@ -229,7 +229,7 @@ impl Offers {
 
     /// Announces the offers that this leader has not confirmed, which for a new one are all. Returns the others.
     pub fn restate(&mut self, cx: &mut Context, is_new_leader: bool) -> Vec<OfferId> {
-        let (mut kept, mut relays, mut hidden) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut kept, mut relays, mut unconfirmed) = (Vec::new(), Vec::new(), Vec::new());
         for (id, offer) in self.map.iter_mut().filter(|(_, offer)| !offer.is_closing()) {
             match offer.listed {
                 Listed::Never | Listed::NotYet | Listed::Unlisted => {}
@@ -238,12 +238,15 @@ impl Offers {
                 Listed::Yes if offer.flags.relay => relays.push(id),
                 Listed::Yes | Listed::Earlier => {
                     offer.listed = Listed::Earlier;
-                    hidden.extend(self.is_a_source.then(|| Key::clone(&offer.key)));
+                    unconfirmed.push(id);
                     cx.session.push(offer.announcement(id, ListingReason::Again));
                 }
             }
         }
-        hidden.iter().for_each(|key| self.share_answer(cx, key));
+        for id in unconfirmed {
+            self.map.unshare(id);
+            self.share_answer(cx, &self.map.get(id).expect("just seen").key);
+        }
         self.end(cx, &relays, &withdrawn());
         kept
     }
@@ -257,6 +260,9 @@ impl Offers {
                 }
                 self.end(cx, &[id], &error);
                 continue;
+            }
+            if offer.listed == Listed::Earlier && !offer.is_closing() {
+                self.map.restore(id, offer);
             }
             self.make_visible(cx, id, Listed::Yes);
         }

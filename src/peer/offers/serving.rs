@@ -7,11 +7,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Offers;
 use super::choice::{self, Choice};
-use super::table::Offer;
 use super::waiters::{Requester, Wants};
 use crate::directory::SkipReach;
 use crate::engine::Context;
-use crate::error::{Error, Result, error};
+use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, OpId, PeerId, ReadId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::device::Readiness;
@@ -101,12 +100,8 @@ impl Serving<'_> {
             (needs_lease(choice) || Bug::UnlistedNeedsLease.is_planted())
                 && !Bug::SourceWithoutLease.is_planted()
         };
-        let is_unconfirmed = |source: &Located| map.get(source.offer).is_some_and(Offer::is_unconfirmed);
         match choice::choose(map, owner, want, consumer) {
             Ok(Some(choice)) if needs_lease(&choice) && !self.1.session.has_lease() => Some(Err(no_lease())),
-            Ok(Some(choice)) if choice.found.sources.iter().any(is_unconfirmed) => {
-                Some(Err(error!(Unavailable, "its node has restarted, and has yet to list it again")))
-            }
             Ok(None) if want.wait.is_zero() => Some(Err(choice::absence(map, owner, want))),
             chosen => chosen.transpose(),
         }
@@ -191,6 +186,12 @@ impl OfferSource for Serving<'_> {
             if offer.is_announced() && !has_lease {
                 return Err(no_lease());
             }
+            // A new leader gives a lease before it knows what has been deleted.
+            ensure!(
+                !offer.is_unconfirmed(),
+                Unavailable,
+                "its node has restarted, and has yet to list it again"
+            );
             if asker.shares_memory {
                 self.0.map.restore(id, offer);
             }

@@ -91,7 +91,7 @@ impl Offer {
     /// Whether a new leader has yet to say that it was not deleted meanwhile.
     pub fn is_unconfirmed(&self) -> bool {
         #[cfg(test)]
-        if crate::testing::planted::Bug::ShowUnconfirmed.is_planted() {
+        if crate::testing::planted::Bug::GrantUnconfirmed.is_planted() {
             return false;
         }
         self.listed == Listed::Earlier
@@ -185,7 +185,14 @@ impl OfferMap {
         self.by_id.insert(id, Box::new(offer));
     }
 
-    /// A reader has had to ask for an offer that is not closing.
+    /// Readers must ask for an offer until it is [restored](Self::restore).
+    pub fn unshare(&self, id: OfferId) {
+        if let Some(shared) = &self.shared {
+            shared.remove(id);
+        }
+    }
+
+    /// A reader has had to ask for an offer that is not closing, or a new leader has confirmed it.
     pub fn restore(&self, id: OfferId, offer: &Offer) {
         if let (Some(shared), Some(terms)) = (&self.shared, offer.terms()) {
             shared.restore(id, &offer.view, terms);

@@ -128,7 +128,7 @@ planted! {
     it_catches_an_unlisted_offer_that_needs_a_lease: UnlistedNeedsLease => TypedError,
     it_catches_a_source_that_grants_a_listed_offer_without_a_lease: SourceWithoutLease => GoneMeansGone,
     #[ignore = "takes many runs; `make test-simulation` has it"]
-    it_catches_a_source_that_shows_what_a_new_leader_has_not_confirmed: ShowUnconfirmed => GoneMeansGone,
+    it_catches_an_owner_that_grants_what_a_new_leader_has_not_confirmed: GrantUnconfirmed => GoneMeansGone,
     it_catches_a_source_that_misses_its_offer_under_a_new_leader: HideUnconfirmed => NothingIsMissed,
     it_catches_a_source_that_ignores_the_named_version: AnyVersion => RightBytes,
     it_catches_a_source_that_looks_only_at_its_newest_version: OnlyNewestVersion => NothingIsMissed,
