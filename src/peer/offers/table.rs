@@ -79,9 +79,22 @@ impl Offer {
         !self.is_lent() && !self.flags.unlisted
     }
 
-    /// Whether a reader that names this peer as its source finds it.
+    /// Whether a reader that names this peer as its source finds it. It may still be refused.
     pub fn is_visible(&self) -> bool {
-        matches!(self.listed, Listed::Yes | Listed::Unlisted) && !self.is_closing()
+        #[cfg(test)]
+        if self.is_unconfirmed() && crate::testing::planted::Bug::HideUnconfirmed.is_planted() {
+            return false;
+        }
+        matches!(self.listed, Listed::Yes | Listed::Earlier | Listed::Unlisted) && !self.is_closing()
+    }
+
+    /// Whether a new leader has yet to say that it was not deleted meanwhile.
+    pub fn is_unconfirmed(&self) -> bool {
+        #[cfg(test)]
+        if crate::testing::planted::Bug::GrantUnconfirmed.is_planted() {
+            return false;
+        }
+        self.listed == Listed::Earlier
     }
 
     /// Whether a new reader may yet read it.
@@ -172,7 +185,14 @@ impl OfferMap {
         self.by_id.insert(id, Box::new(offer));
     }
 
-    /// A reader has had to ask for an offer that is not closing.
+    /// Readers must ask for an offer until it is [restored](Self::restore).
+    pub fn unshare(&self, id: OfferId) {
+        if let Some(shared) = &self.shared {
+            shared.remove(id);
+        }
+    }
+
+    /// A reader has had to ask for an offer that is not closing, or a new leader has confirmed it.
     pub fn restore(&self, id: OfferId, offer: &Offer) {
         if let (Some(shared), Some(terms)) = (&self.shared, offer.terms()) {
             shared.restore(id, &offer.view, terms);

@@ -4,11 +4,14 @@ use super::faults::Fault;
 use super::network::FlowKind;
 use super::oracle::{Source, SourceKind};
 use super::random::{self, below, index, one_in, pick};
-use super::scenario::{JOINED, LEADER, MACHINES, SECOND, Time};
+use super::scenario::{JOINED, KeyKind, KeySpec, LEADER, MACHINES, SECOND, Time};
 use super::world::World;
 use crate::testing::kernel;
 
 pub(super) fn inject(world: &mut World) {
+    if world.scenario.direct > 0 && one_in(4) && ask_returning_source(world).is_some() {
+        return;
+    }
     if one_in(4) && outwait_lease(world).is_some() {
         return;
     }
@@ -101,6 +104,56 @@ pub(super) fn isolate_owner(world: &mut World) -> Option<()> {
     Some(())
 }
 
+/// Asks the owner of a listed offer directly while it is without a leader, and just as it finds one again.
+/// Either it is cut off while its offer is deleted or replaced, or the leader changes, or both.
+fn ask_returning_source(world: &mut World) -> Option<()> {
+    let keys = &world.scenario.keys;
+    let key = random::any((0..keys.len()).filter(|&key| keys[key].family == KeyKind::Published))?;
+    let (KeySpec { len, spread, .. }, lease, first) = (keys[key], world.scenario.lease, world.faults.len());
+    let to = world.scenario.services[LEADER].machine;
+    let (owner, reader) = (world.client_apart_from(to)?, world.client_apart_from(to)?);
+    let (from, version) = (world.processes[owner].machine, world.new_version());
+    let content = world.oracle.add_content(key, version);
+    world.offer_part(owner, content, 0..len, KeyKind::Published, false);
+    world.sleep(8 * world.scenario.latency);
+    let ask = |world: &mut World| {
+        if world.processes[reader].runs() {
+            world.fetch_whole(reader, key, Some(version), 1, Some(owner));
+        }
+    };
+    let remover = world.client_apart_from(from).filter(|_| !one_in(3));
+    if let Some(remover) = remover {
+        world.begin(Fault::Partition { from, to: Some(to), both: true });
+        if !spread && one_in(3) {
+            let replacement = world.oracle.add_content(key, version);
+            world.offer_part(remover, replacement, 0..len, KeyKind::Stored, false);
+        } else {
+            world.delete(remover, key, Some(version));
+        }
+        let pause = one_in(2).then(|| world.begin(some_pause(world, owner)));
+        world.run_until(2 * lease, |world| world.oracle.contents[content].removed.is_some());
+        if let Some(pause) = pause {
+            world.repair(pause);
+        }
+    }
+    ask(world);
+    if (remover.is_none() || one_in(2)) && world.services[LEADER].is_some() {
+        restart_leader(world, SECOND / 20);
+    }
+    (first..world.faults.len()).for_each(|fault| world.repair(fault));
+    let session = |world: &World| {
+        let sessions = world.network.open_sockets(|kind| kind == FlowKind::Replies);
+        sessions.filter(|&socket| kernel::ends(socket)[0] == owner).max()
+    };
+    let last = session(world);
+    world.run_until(lease, |world| session(world) > last);
+    for _ in 0..3 {
+        ask(world);
+        world.sleep(below(3 * world.scenario.latency));
+    }
+    Some(())
+}
+
 /// Pauses an owner for longer than its lease, while a read and a `delete` of its key are on their way to it.
 fn outwait_lease(world: &mut World) -> Option<()> {
     let is_offered = |source: &&Source| source.kind == SourceKind::Published && source.stands();
@@ -108,7 +161,7 @@ fn outwait_lease(world: &mut World) -> Option<()> {
     let (fault, lease) = (world.begin(some_pause(world, process)), world.scenario.lease);
     world.timeline.after(lease + below(lease), move |world| world.repair(fault));
     if let Some(client) = world.any_client() {
-        world.fetch_whole(client, key, None, 1);
+        world.fetch_whole(client, key, None, 1, (world.scenario.direct > 0).then_some(process));
         world.delete(client, key, None);
     }
     Some(())
