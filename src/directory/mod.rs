@@ -85,6 +85,8 @@ enum Timer {
 #[derive(Debug)]
 struct Member {
     contact: Contact,
+    /// The number of its latest connection.
+    connection: u64,
     lease_end: Option<Duration>,
     /// Set while it has no connection.
     purge_at: Option<Duration>,
@@ -152,12 +154,19 @@ impl Directory {
         }
     }
 
-    /// A peer has connected, for the first time or again. Its first `Renew` makes its offers visible.
-    pub fn handle_connect(&mut self, now: Duration, contact: Contact) {
+    /// Whether the peer has had a later connection. What it sent on one that it gave up may arrive after that.
+    pub fn is_superseded(&self, peer: PeerId, connection: u64) -> bool {
+        self.members.get(&peer).is_some_and(|member| member.connection > connection)
+    }
+
+    /// A peer has connected, for the first time or again. Its first `Renew` makes its offers visible. Connections
+    /// are numbered in the order of their welcomes.
+    pub fn handle_connect(&mut self, now: Duration, contact: Contact, connection: u64) {
         let peer = contact.peer;
         self.handle_disconnect(now, peer);
-        self.members.entry(peer).or_insert(Member {
+        let member = self.members.entry(peer).or_insert(Member {
             contact,
+            connection,
             lease_end: None,
             purge_at: None,
             left_at: 0,
@@ -167,6 +176,7 @@ impl Directory {
             skips: 0,
             info: None,
         });
+        member.connection = connection;
         self.catalog.away.insert(peer);
         self.set_purge(peer, None);
     }
@@ -174,7 +184,7 @@ impl Directory {
     /// The node's own store lives and dies with the directory, so it needs no lease.
     pub fn handle_own_store(&mut self, now: Duration, contact: Contact) {
         let peer = contact.peer;
-        self.handle_connect(now, contact);
+        self.handle_connect(now, contact, 0);
         self.cluster.set_own_store(peer);
         self.catalog.away.remove(&peer);
     }

@@ -61,6 +61,8 @@ struct State {
     hosts: FxHashMap<PeerId, IpAddr>,
     /// Where the journal goes, if the election carries it.
     pages: Option<std::sync::mpsc::Sender<JournalPage>>,
+    /// How many connections have been welcomed.
+    connections: u64,
     /// When the clock task will next wake.
     alarm: Duration,
 }
@@ -121,6 +123,7 @@ impl Leader {
             outboxes: FxHashMap::default(),
             hosts: FxHashMap::default(),
             pages,
+            connections: 0,
             alarm: Duration::MAX,
         });
         let (alarm_moved, asked) = (Notify::new(), watch::Sender::new(started));
@@ -277,9 +280,16 @@ impl Leader {
     /// `store` is that of an elected node, which is not attached.
     pub async fn serve(&self, mut conn: Conn, greeting: Greeting, store: Option<Contact>) -> Result<()> {
         let store = store.or_else(|| lock(&self.state).store.as_ref().map(|store| store.0.clone()));
+        let number = {
+            let connections = &mut lock(&self.state).connections;
+            *connections += 1;
+            *connections
+        };
         super::welcome(&mut conn, greeting, Ok(Welcome { store, ..self.welcome.clone() })).await?;
         let contact: Contact = within(self.welcome.lease.max(super::DEFAULT_LEASE), conn.receive()).await?;
         let peer = contact.peer;
+        let is_superseded = lock(&self.state).directory.is_superseded(peer, number);
+        ensure!(!is_superseded, PeerLost, "peer {peer} has connected again since");
         tracing::debug!(%peer, "a peer connected");
 
         // Replacing the outbox of an earlier connection ends that connection's task.
@@ -287,7 +297,7 @@ impl Leader {
         let from = socket::remote_address(conn.link().socket());
         self.turn(|state, now| {
             state.outboxes.remove(&peer);
-            state.directory.handle_connect(now, contact);
+            state.directory.handle_connect(now, contact, number);
         });
         self.turn(|state, _| {
             state.outboxes.insert(peer, outbox);

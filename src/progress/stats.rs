@@ -14,7 +14,7 @@ pub struct TransportStats {
     pub sent_bytes: u64,
     /// Received and checked: the sum of the four that follow.
     pub received_bytes: u64,
-    /// Short reads, which follow the owner's reply or take a bounce buffer, and a group's small messages.
+    /// Short reads, which follow the owner's reply, and a group's small messages.
     pub inline_bytes: u64,
     /// Copied from the owner's mapped memory.
     /// On `rdma`, read straight from or into device memory.

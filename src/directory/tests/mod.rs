@@ -54,7 +54,7 @@ impl Sim {
     fn connect(&mut self, peer: u64) {
         let (peer, transports) = (PeerId(peer), Default::default());
         let contact = Contact { peer, machine: 0, local: true, tcp: None, transports };
-        self.directory.handle_connect(self.now, contact);
+        self.directory.handle_connect(self.now, contact, 0);
     }
 
     fn replies(&mut self) -> Vec<(u64, Reply)> {

@@ -20,7 +20,7 @@ fn directory() -> Directory {
     let mut directory =
         Directory::new(NodeInfo::new(NodeId(0), String::new(), String::new()), Duration::from_secs(10));
     for peer in (0..PEERS).map(PeerId) {
-        directory.handle_connect(Duration::ZERO, no_address(peer));
+        directory.handle_connect(Duration::ZERO, no_address(peer), 0);
         directory.handle_request(Duration::ZERO, peer, Request::Renew { sent_at: Duration::ZERO });
     }
     directory
@@ -57,7 +57,7 @@ fn the_directory_takes_any_requests_and_forgets_those_who_made_them() {
                     continue;
                 }
                 1..4 => {
-                    directory.handle_connect(now, no_address(peer));
+                    directory.handle_connect(now, no_address(peer), 0);
                     continue;
                 }
                 4..8 => Request::Renew { sent_at: now },
@@ -189,4 +189,15 @@ fn a_peer_takes_any_replies_from_its_leader() {
         target.assert_canaries_live();
         assert_eq!(source.view.to_vec(), CanaryView::CONTENTS);
     });
+}
+
+#[test]
+fn a_connection_that_introduces_itself_after_its_successor_does_not_displace_that() {
+    let (bed, contact) = (Testbed::new(), no_address(new_peer_id()));
+    let (mut earlier, _) = bed.greet();
+    let mut later = bed.session(&contact);
+    earlier.send(&contact);
+    assert!(earlier.receive::<Reply>().is_none());
+    later.send(&Request::Renew { sent_at: Duration::ZERO });
+    later.until(|reply| matches!(reply, Reply::Renewed { .. }).then_some(())).unwrap();
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use crate::directory::Directory;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::id::PeerId;
 use crate::link::Link;
 use crate::os::{Fd, boot};
@@ -88,8 +88,9 @@ impl LeaderTasks {
             }
             let Some(contact) = link.take::<Contact>()? else { break };
             let peer = contact.peer;
+            ensure!(!self.directory.is_superseded(peer, token), PeerLost, "it has connected again");
             self.sessions.retain(|_, session| session.1 != Some(peer));
-            self.turn(|directory, now| directory.handle_connect(now, contact));
+            self.turn(|directory, now| directory.handle_connect(now, contact, token));
             self.sessions.entry(token).and_modify(|session| session.1 = Some(peer));
         }
         Ok(())
