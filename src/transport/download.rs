@@ -98,8 +98,8 @@ impl Download {
         spread(&workers, len, &emptied, move |range| {
             let stores = Stores::for_transfer(self.targets.len());
             let written = start + range.start..start + range.end;
-            // SAFETY: the contract of `start`, and the range lies in the slot.
-            unsafe { copy::scatter(slot.address + range.start, &self.targets, written, stores) };
+            // SAFETY: the contract of `start`, and the range lies in the slot, which this closure holds.
+            unsafe { copy::scatter(slot.address() + range.start, &self.targets, written, stores) };
         });
     }
 }

@@ -103,10 +103,15 @@ pub(crate) struct StagingSlot {
     pool: StagingPool,
     /// All the slots of its pool.
     pub memory: View,
-    pub address: u64,
+    /// Private, since a `move` closure that named it would take the number and leave the slot to drop.
+    address: u64,
 }
 
 impl StagingSlot {
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
     pub fn accelerator(&self) -> &'static Accelerator {
         self.pool.accelerator
     }
