@@ -9,7 +9,7 @@ use crate::id::{OpId, PeerId, ReadId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::View;
 use crate::progress::Outcome;
-use crate::transfer::{OP_READS_MAX, pieces_in_read};
+use crate::transfer::{OP_READS_MAX, ReadSink, pieces_in_read};
 use crate::wire::direct::DirectRequest;
 use crate::wire::directory::{Answer, Contact};
 use crate::wire::message::ToOwner;
@@ -35,7 +35,7 @@ pub(super) fn resolve(cx: &mut Context, source: &Contact, op: OpId, fetch: &Fetc
     let view = |index: &u32| fetch.keys[*index as usize].view.as_ref().filter(|_| !fetch.allocates);
     let size = |index: &u32| view(index).map_or(0, View::len_bytes);
     let (read_bytes, mut implied_left) =
-        (cx.reader.read_bytes(source.peer, indices.iter().map(size)), OP_READS_MAX);
+        (cx.reader.read_bytes(source.peer, ReadSink::Fetch, indices.iter().map(size)), OP_READS_MAX);
     while !indices.is_empty() {
         let count = if implied_left > 0 {
             pieces_in_read(indices.iter().map(size), read_bytes)

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::Mail;
 use super::speculation::Speculation;
+use super::{Mail, ReadSink};
 use crate::error::{Error, Result, ensure};
 use crate::id::{OpId, ReadId};
 use crate::layout::Batch;
+use crate::limits::SMALL_BYTES_MAX;
 use crate::link::Port;
 use crate::progress::{Mailer, Silence};
 use crate::transfer::channels::DeviceChannels;
@@ -81,8 +82,7 @@ pub(super) struct Outbound {
     pub staging: ReceivePipeline,
     pub port: Port,
     pub transport: Transport,
-    /// The longest inline read.
-    pub inline_bytes: u64,
+    inline_bytes: u64,
     /// The read whose payload is next on the link, and how much of that has yet to be taken.
     pub payload: Option<(ReadId, u64)>,
     pub connector: Arc<Connector>,
@@ -120,6 +120,11 @@ impl Outbound {
             stuck: Silence::default(),
             progress: 0,
         })
+    }
+
+    /// The longest inline read. Ranks tend to send to each other at once, and so would copy long answers aside.
+    pub fn inline_bytes(&self, sink: ReadSink) -> u64 {
+        if sink == ReadSink::Group { SMALL_BYTES_MAX } else { self.inline_bytes }
     }
 
     pub fn fill(&mut self) -> Result<()> {

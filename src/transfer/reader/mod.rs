@@ -155,7 +155,7 @@ impl Reader {
 
     /// Starts reading pieces of one owner. The sink keeps each target's memory until its piece has ended.
     pub fn read(&mut self, owner: &Contact, origin: Origin, mut pieces: Vec<Piece>) {
-        let read_bytes = self.read_bytes(owner.peer, pieces.iter().map(Piece::len_bytes));
+        let read_bytes = self.read_bytes(owner.peer, origin.sink, pieces.iter().map(Piece::len_bytes));
         pieces.sort_by_key(|piece| piece.target.device());
         let mut pieces = pieces.into_iter();
         while let Some(device) = pieces.as_slice().first().map(|piece| piece.target.device()) {
@@ -175,9 +175,9 @@ impl Reader {
 
     /// The size of the reads into which pieces of these sizes are best cut. Those that go inline are cut into as many
     /// as an op may have in flight, so that both ends work at once.
-    pub fn read_bytes(&self, owner: PeerId, sizes: impl Iterator<Item = u64>) -> u64 {
+    pub fn read_bytes(&self, owner: PeerId, sink: ReadSink, sizes: impl Iterator<Item = u64>) -> u64 {
         let link = self.owners.get(&owner).and_then(|state| state.link.as_ref());
-        let inline_bytes = link.map(|link| link.inline_bytes).filter(|&len| len > SMALL_BYTES_MAX);
+        let inline_bytes = link.map(|link| link.inline_bytes(sink)).filter(|&len| len > SMALL_BYTES_MAX);
         let (total, longest) =
             sizes.fold((0u64, 0), |(total, longest), len| (total.saturating_add(len), len.max(longest)));
         let share = (total / OP_READS_MAX as u64).saturating_add(longest).max(SMALL_BYTES_MAX);

@@ -174,7 +174,7 @@ impl Read {
         let direct = accelerator.and(link.end.device_direct()).is_some_and(|end| end.can_write(&mut targets));
         let for_group = self.origin.sink == ReadSink::Group;
         let len_bytes: u64 = self.pieces.iter().map(Piece::len_bytes).sum();
-        let inline = accelerator.is_none() && len_bytes <= link.inline_bytes;
+        let inline = accelerator.is_none() && len_bytes <= link.inline_bytes(self.origin.sink);
         link.port.link.queue(&ToOwner::Ask(Ask {
             read: id,
             op: self.origin.op,
