@@ -33,8 +33,7 @@ fn receipts_and_stats_name_the_transport_and_count_its_bytes() {
         }
         let (stats, total) = (site.stats(&reader), (64 * KIB + LARGE) as u64);
         assert_eq!((stats.received_bytes, stats.sent_bytes), (total, 0));
-        let is_claimed = matches!(site.path, Path::Readv);
-        assert_eq!(stats.inline_bytes, if is_claimed { 0 } else { 64 * KIB as u64 });
+        assert_eq!(stats.inline_bytes, 64 * KIB as u64);
         site.assert_path_taken(&reader);
         eventually("the owner has counted", || site.stats(&owner).sent_bytes == total);
 

@@ -89,6 +89,8 @@ pub(super) struct Outbound {
     pub mailer: Mailer<Mail>,
     /// Writing has failed. It closes when its last messages have been taken, since those may be verdicts.
     pub write_error: Option<Error>,
+    /// Until the owner has answered once it may not know the link, so nothing is claimed.
+    pub has_heard: bool,
     silence: Silence,
     /// How long the channel's progress has stood at `progress` while it had work.
     stuck: Silence,
@@ -116,6 +118,7 @@ impl Outbound {
             connector: Arc::clone(connector),
             mailer: mailer.clone(),
             write_error: None,
+            has_heard: false,
             silence: Silence::default(),
             stuck: Silence::default(),
             progress: 0,
@@ -129,6 +132,7 @@ impl Outbound {
 
     pub fn fill(&mut self) -> Result<()> {
         if self.payload.is_none() && self.port.link.fill_sparingly()? {
+            self.has_heard = true;
             self.silence.reset();
         }
         Ok(())

@@ -211,7 +211,7 @@ impl Reader {
     /// Claims whole offers, each with its size, if the link to their owner shares memory. [`Self::release`] must follow.
     pub fn claim(&mut self, owner: PeerId, offers: &[(OfferId, u64)]) -> Option<Claimed> {
         self.last_id += 1;
-        let (read, link) = (ReadId(self.last_id), self.link_to(owner)?);
+        let (read, link) = (ReadId(self.last_id), self.link_to(owner).filter(|link| link.has_heard)?);
         Claimed::new((owner, link.transport, read), link.end.shared_memory()?, offers)
     }
 

@@ -150,6 +150,7 @@ impl Read {
     pub fn claim(&mut self, id: ReadId, link: &mut Outbound) -> Result<Option<Self>> {
         // The offer table has only offers that were published or stored.
         let may_claim = self.origin.sink == ReadSink::Fetch && self.pieces[0].target.device().is_host();
+        let may_claim = may_claim && link.has_heard;
         let Some(shared) = link.end.shared_memory().filter(|_| may_claim) else { return Ok(None) };
         let mut pieces = self.pieces.iter().map(|piece| (piece.offer, &piece.selection, piece.len_bytes()));
         let located = shared.claim(id, &mut pieces);
