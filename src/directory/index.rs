@@ -4,7 +4,7 @@
 //! changes or is asked for, and is to be in the index before any reply of that turn is sent.
 
 use super::Directory;
-use crate::wire::directory::{Contact, Found, IndexChange, IndexEntry};
+use crate::wire::directory::{Contact, IndexChange, IndexEntry, WholeOffer};
 
 impl Directory {
     pub fn poll_change(&mut self) -> Option<IndexChange> {
@@ -13,16 +13,16 @@ impl Directory {
         }
         let key = self.catalog.changed.pop()?;
         Some(match self.fixed_answer(&key) {
-            Some((found, owner)) => IndexChange::Answer(Box::new(IndexEntry { key, found, owner })),
+            Some((offer, owner)) => IndexChange::Answer(Box::new(IndexEntry { key, offer, owner })),
             None => IndexChange::NoAnswer(key),
         })
     }
 
-    fn fixed_answer(&self, key: &str) -> Option<(Found, Contact)> {
+    fn fixed_answer(&self, key: &str) -> Option<(WholeOffer, Contact)> {
         let entry = self.catalog.entries(key, None).next().filter(|_| !self.is_recovering())?;
         let [source] = &entry.sources[..] else { return None };
         let owner = self.members.get(&source.id.0).filter(|_| entry.is_complete(&self.catalog.away))?;
         let found = entry.found([source.locate(&entry.whole())].into(), false);
-        (!source.flags.sent).then(|| (found, owner.contact.clone()))
+        Some((WholeOffer::of(&found)?, owner.contact.clone()))
     }
 }

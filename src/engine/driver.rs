@@ -122,7 +122,7 @@ impl<R: Role> Shared<R> {
     }
 
     fn poll(&self, ready: &mut Tokens) -> bool {
-        *ready = self.connector.poller.wait::<16>(Duration::ZERO);
+        *ready = self.connector.poller.poll();
         !ready.is_empty()
     }
 
@@ -183,7 +183,7 @@ impl<R: Role> Runner for Shared<R> {
             if !has_copied && !self.callers_pace.spin_until(|| done() || self.poll(&mut ready)) {
                 // Either `done` sees an op that has ended, or whoever ended it sees this flag.
                 self.driver_asleep.store(true, Ordering::SeqCst);
-                if !done() {
+                if !done() && self.connector.poller.stop_polling() {
                     wait_readable([self.connector.poller.as_fd(), self.ended.as_fd()], left);
                 }
                 self.driver_asleep.store(false, Ordering::SeqCst);

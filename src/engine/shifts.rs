@@ -110,7 +110,9 @@ impl Shifts {
             }
             is_woken
         } else {
-            self.outer.wait::<2>(left).contains(&ALARM)
+            // Callers that have the links stop the polling when they hand them back.
+            let may_sleep = self.is_with_callers() || self.links.stop_polling();
+            may_sleep && self.outer.wait::<2>(left).contains(&ALARM)
         };
         if ready {
             self.alarm.clear();
@@ -130,5 +132,8 @@ impl Drop for Shift<'_> {
         }
         (state.is_taken, state.is_kept, state.last_end) = (false, keeps, Some(end));
         shifts.hand_over(&state);
+        if !keeps && !shifts.links.stop_polling() {
+            shifts.wake();
+        }
     }
 }

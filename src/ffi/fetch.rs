@@ -88,10 +88,10 @@ pub unsafe extern "C" fn tw_peer_fetch(
     unsafe {
         give_receipt(out_receipt, || {
             let options = fetch_options(version, wait_ns, options)?;
-            let batch = view::batch(keys, views, count)?;
-            match peer.get()?.fetch_for_waiter(batch, &options)? {
-                Started::Ended(receipt) => Ok(receipt.into()),
-                Started::Running(op) => finish(op),
+            let (keys, views) = (args::keys(keys, count)?, view::views(views, count, "views")?);
+            match peer.get()?.fetch_for_waiter(&keys, views.into(), &options)? {
+                Started::Ended(fetched) => Ok(tw_receipt::from(fetched)),
+                Started::Running(op) => finish(op).map(Into::into),
             }
         })
     }

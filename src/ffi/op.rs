@@ -8,7 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use super::args::{self, Out, OutStruct};
 use super::guard::{Failure, Outcome, c_string, guard};
 use super::handle::{Handle, tw_op, tw_queue, tw_tensor};
-use super::receipt::{summarise, tw_receipt};
+use super::receipt::tw_receipt;
 use super::status::{TW_BATCH_KEYS_MAX, tw_status};
 use super::tensor::TensorEntry;
 use crate::os::thread::lock;
@@ -87,15 +87,15 @@ pub(super) unsafe fn give_op(out_op: *mut tw_op, start: impl FnOnce() -> Outcome
 ///
 /// # Safety
 /// `out_receipt` follows the header's rules.
-pub(super) unsafe fn give_receipt(
+pub(super) unsafe fn give_receipt<R: Into<tw_receipt>>(
     out_receipt: *mut tw_receipt,
-    run: impl FnOnce() -> Outcome<Arc<Receipt>>,
+    run: impl FnOnce() -> Outcome<R>,
 ) -> tw_status {
     guard(|| {
         // SAFETY: by this function's contract.
         let out = (!out_receipt.is_null()).then(|| unsafe { OutStruct::new(out_receipt, "out_receipt") });
         let (out, receipt) = (out.transpose()?, run()?);
-        out.map_or(Ok(()), |out| out.put(summarise(&receipt, c"".as_ptr())))
+        out.map_or(Ok(()), |out| out.put(receipt.into()))
     })
 }
 

@@ -2,6 +2,7 @@
 
 use std::ffi::{c_char, c_void};
 use std::ptr;
+use std::sync::Arc;
 
 use super::args::{Growable, Out, OutStruct};
 use super::dlpack::tw_dtype;
@@ -11,6 +12,7 @@ use super::op::{OpEntry, STILL_RUNNING};
 use super::status::{TW_NO_VERSION, TW_OK, TW_PENDING, tw_status};
 use super::tensor::TensorEntry;
 use super::transport;
+use crate::peer::Fetched;
 use crate::{Error, KeyReceipt, Receipt, Stat};
 
 /// The result of a whole op. Pointers in this and the next three structs last until the op is
@@ -130,7 +132,7 @@ fn message_of(entry: &OpEntry, error: &Option<Error>) -> *const c_char {
     error.as_ref().map_or(c"".as_ptr(), |error| entry.c_text(error.message()))
 }
 
-pub(super) fn summarise(receipt: &Receipt, message: *const c_char) -> tw_receipt {
+fn summarise(receipt: &Receipt, message: *const c_char) -> tw_receipt {
     let failed = receipt.keys.iter().filter(|key| key.error.is_some());
     tw_receipt {
         struct_size: 0,
@@ -142,6 +144,19 @@ pub(super) fn summarise(receipt: &Receipt, message: *const c_char) -> tw_receipt
         key_count: receipt.keys.len(),
         listed_count: receipt.listing.len(),
         node_count: receipt.nodes.len(),
+    }
+}
+
+impl From<Arc<Receipt>> for tw_receipt {
+    fn from(receipt: Arc<Receipt>) -> Self {
+        summarise(&receipt, c"".as_ptr())
+    }
+}
+
+impl From<Fetched> for tw_receipt {
+    fn from(Fetched { versions, bytes, transport }: Fetched) -> Self {
+        let (transports, key_count) = (transport::mask([transport].into_iter()), versions.len());
+        Self { bytes, transports, key_count, ..summarise(&Receipt::default(), c"".as_ptr()) }
     }
 }
 

@@ -3,6 +3,7 @@
 //! An offset comes from a stride or from a table. That one form holds strided tensors, chosen
 //! blocks and lists of layers, so the planner has no case for each.
 
+use std::ops::Deref;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -90,9 +91,9 @@ impl Axis {
 
 /// A non-empty array of elements in memory.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
-pub(super) struct Grid {
+pub(super) struct Grid<Axes = SmallVec<[Axis; 2]>> {
     pub base: u64,
-    pub axes: SmallVec<[Axis; 2]>,
+    pub axes: Axes,
 }
 
 impl Grid {
@@ -145,7 +146,9 @@ impl Grid {
         };
         (start > 0 && end <= address_end && self.axes.iter().all(has_near_offsets)).then_some(len_bytes)
     }
+}
 
+impl<Axes: Deref<Target = [Axis]>> Grid<Axes> {
     /// The first address, and the one past the last, with elements of `item_bytes`.
     pub fn bounds(&self, item_bytes: u64) -> (i128, i128) {
         let base = i128::from(self.base);

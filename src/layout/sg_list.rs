@@ -89,7 +89,8 @@ fn divide(number: u64, by: u64) -> (u64, u64) {
 struct GridSpan {
     start: u64,
     run_bytes: u64,
-    grid: Grid,
+    /// Most have no axis, and SG lists are moved a lot.
+    grid: Grid<Box<[Axis]>>,
 }
 
 impl GridSpan {
@@ -107,7 +108,7 @@ impl GridSpan {
             }
         }
         axes.reverse();
-        Self { start, run_bytes, grid: Grid { base: grid.base, axes } }
+        Self { start, run_bytes, grid: Grid { base: grid.base, axes: axes.into_boxed_slice() } }
     }
 
     /// The position past its last byte; `None` if it is malformed.
@@ -222,7 +223,7 @@ impl SgList {
     }
 
     pub fn contiguous(address: u64, len: u64) -> Self {
-        let span = GridSpan { start: 0, run_bytes: len, grid: Grid { base: address, axes: SmallVec::new() } };
+        let span = GridSpan { start: 0, run_bytes: len, grid: Grid { base: address, axes: Box::default() } };
         let spans = if len > 0 { SmallVec::from_buf([span]) } else { SmallVec::new() };
         Self { memory: Walk { spans, skip: 0, len }, filter: None, residence: Residence::default() }
     }

@@ -17,13 +17,19 @@ use crate::limits::{BLOCKS_MAX, DIMS_MAX, check_count};
 /// No process has addresses above this, and differences of those below cannot overflow.
 const ADDRESS_END: i128 = 1 << 60;
 
+/// A box of a tensor of the shape `of`.
+#[derive(Debug, Clone, PartialEq, Eq)]
+struct Shard {
+    origin: Dims,
+    of: Dims,
+}
+
 /// Where a view stands in the tensor that its key names.
 #[derive(Debug, Clone, PartialEq, Eq)]
 enum Coverage {
     /// All of the tensor.
     Whole,
-    /// A box of a tensor of the shape `of`.
-    Shard { origin: Dims, of: Dims },
+    Shard(Box<Shard>),
     /// Raw bytes from this offset of an offer of any size.
     From(u64),
 }
@@ -179,9 +185,9 @@ impl Layout {
         let mut stacked = first.clone();
         stacked.residence = Self::residence_of(layers)?;
         stacked.shape.insert(0, count);
-        if let Coverage::Shard { origin, of } = &mut stacked.coverage {
-            origin.insert(0, 0);
-            of.insert(0, count);
+        if let Coverage::Shard(shard) = &mut stacked.coverage {
+            shard.origin.insert(0, 0);
+            shard.of.insert(0, count);
         }
         stacked.check_size()?;
         let Some(grid) = stacked.grids.first_mut() else { return Ok(stacked) };
@@ -253,9 +259,9 @@ impl Layout {
         ensure!(index < count, InvalidArgument, "layer {index} is out of range for {count} layers");
         let mut layer = self.clone();
         layer.shape.remove(0);
-        if let Coverage::Shard { origin, of } = &mut layer.coverage {
-            origin.remove(0);
-            of.remove(0);
+        if let Coverage::Shard(shard) = &mut layer.coverage {
+            shard.origin.remove(0);
+            shard.of.remove(0);
         }
         match &mut layer.grids[..] {
             [] => return Ok(layer),
@@ -282,13 +288,13 @@ impl Layout {
         }
         let mut chosen = self.clone();
         chosen.shape[axis] = ids.len() as u64;
-        if let Coverage::Shard { of, .. } = &mut chosen.coverage {
+        if let Coverage::Shard(shard) = &mut chosen.coverage {
             ensure!(
-                of[axis] == count,
+                shard.of[axis] == count,
                 InvalidArgument,
                 "the view is sharded along its block axis; take blocks first, then the shard"
             );
-            of[axis] = ids.len() as u64;
+            shard.of[axis] = ids.len() as u64;
         }
         chosen.check_size()?;
         if ids.is_empty() {
@@ -305,7 +311,7 @@ impl Layout {
     pub fn shard(&self, origin: &[u64], of: &[u64]) -> Result<Self> {
         let (inner_origin, inner_shape) = match &self.coverage {
             Coverage::Whole => (None, &self.shape),
-            Coverage::Shard { origin, of } => (Some(origin), of),
+            Coverage::Shard(shard) => (Some(&shard.origin), &shard.of),
             Coverage::From(_) => {
                 return Err(error!(
                     InvalidArgument,
@@ -323,7 +329,7 @@ impl Layout {
         for (outer, inner) in placed.origin.iter_mut().zip(inner_origin.into_iter().flatten()) {
             *outer += inner;
         }
-        let coverage = Coverage::Shard { origin: placed.origin, of: Dims::from_slice(of) };
+        let coverage = Coverage::Shard(Box::new(Shard { origin: placed.origin, of: Dims::from_slice(of) }));
         Ok(Self { coverage, ..self.clone() })
     }
 
@@ -359,7 +365,7 @@ impl Layout {
 
     fn check_size(&self) -> Result<u64> {
         match &self.coverage {
-            Coverage::Shard { of, .. } => size_bytes(self.dtype, of),
+            Coverage::Shard(shard) => size_bytes(self.dtype, &shard.of),
             _ => size_bytes(self.dtype, &self.shape),
         }
     }
@@ -381,7 +387,7 @@ impl Layout {
     }
 
     pub fn is_shard(&self) -> bool {
-        matches!(self.coverage, Coverage::Shard { .. })
+        matches!(self.coverage, Coverage::Shard(_))
     }
 
     /// Addresses that include all of its bytes.
@@ -394,7 +400,7 @@ impl Layout {
     pub fn footprint(&self) -> Footprint {
         let (origin, shape) = match &self.coverage {
             Coverage::Whole => (smallvec![0; self.shape.len()], self.shape.clone()),
-            Coverage::Shard { origin, of } => (origin.clone(), of.clone()),
+            Coverage::Shard(shard) => (shard.origin.clone(), shard.of.clone()),
             Coverage::From(start) => (smallvec![*start], smallvec![start + self.shape[0]]),
         };
         Footprint {
@@ -408,7 +414,7 @@ impl Layout {
     pub fn is_whole(&self, spec: &Spec) -> bool {
         let is_all = match &self.coverage {
             Coverage::Whole => true,
-            Coverage::Shard { of, .. } => *of == self.shape,
+            Coverage::Shard(shard) => shard.of == self.shape,
             Coverage::From(_) => false,
         };
         is_all && (self.dtype, self.is_raw()) == (spec.dtype, spec.raw) && self.shape == spec.shape

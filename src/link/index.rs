@@ -6,15 +6,15 @@ use tokio::task::AbortHandle;
 
 use super::{Acceptor, Conn};
 use crate::error::{Result, ensure, error};
-use crate::id::NodeId;
+use crate::id::{NodeId, PeerId};
 use crate::memory::SeqlockTable;
 use crate::os::socket::{self, Listener};
-use crate::wire::directory::{Found, IndexChange, IndexEntry};
+use crate::wire::directory::{Contact, IndexChange, IndexEntry, WholeOffer, key_tag};
 use crate::wire::handshake::Secret;
 use crate::wire::message::Greeting;
 
-/// A slot takes a key of about 130 bytes.
-type Answers = SeqlockTable<16_384, 32>;
+/// It has an entry for each key, and one for each owner's contact. A slot takes a key of about 70 bytes.
+type Answers = SeqlockTable<32_768, 16, { 1 << 19 }>;
 
 #[derive(Debug)]
 pub(crate) struct Index(Answers, Option<AbortHandle>);
@@ -26,6 +26,10 @@ impl Drop for Index {
             acceptor.abort();
         }
     }
+}
+
+fn owner_tag(owner: PeerId) -> u64 {
+    owner.0 >> 1
 }
 
 fn socket_name(node: NodeId, term: u64) -> String {
@@ -59,28 +63,29 @@ impl Index {
 
     pub fn apply(&self, change: &IndexChange) {
         match change {
-            IndexChange::Answer(answer) => self.0.insert(IndexEntry::tag(&answer.key), answer),
-            IndexChange::NoAnswer(key) => self.0.remove(IndexEntry::tag(key)),
+            IndexChange::Answer(answer) => {
+                let IndexEntry { key, offer, owner } = &**answer;
+                if self.contact(owner.peer).as_ref() != Some(owner) {
+                    self.0.insert(owner_tag(owner.peer), owner);
+                }
+                self.0.insert(key_tag(key), &(key, offer));
+            }
+            IndexChange::NoAnswer(key) => self.0.remove(key_tag(key)),
             IndexChange::All => self.0.clear(),
         }
     }
 
     /// Speeds up a lookup that is about to follow.
     pub fn warm(&self, key: &str) {
-        self.0.warm(IndexEntry::tag(key));
+        self.0.warm(key_tag(key));
     }
 
-    /// [`Self::look_up`] for a reader that knows the owner. It decodes only the first two fields.
-    pub fn find(&self, key: &str) -> Option<Found> {
-        let decode = |entry: &[u8]| {
-            let (listed, found): (&[u8], Found) = postcard::from_bytes(entry).ok()?;
-            (listed == key.as_bytes()).then_some(found)
-        };
-        self.0.read_with(IndexEntry::tag(key), decode).map(|read| read.0)
+    #[inline]
+    pub fn find(&self, key: &str) -> Option<WholeOffer> {
+        self.0.read_with(key_tag(key), |entry| WholeOffer::decode(entry, key)).map(|read| read.0)
     }
 
-    pub fn look_up(&self, key: &str) -> Option<IndexEntry> {
-        let (entry, _) = self.0.read::<IndexEntry>(IndexEntry::tag(key))?;
-        (*entry.key == *key).then_some(entry)
+    pub fn contact(&self, owner: PeerId) -> Option<Contact> {
+        self.0.read(owner_tag(owner)).map(|read| read.0).filter(|contact: &Contact| contact.peer == owner)
     }
 }

@@ -2,26 +2,23 @@
 //! bare bytes that follow it, and that go straight from one view to another.
 //!
 //! Whoever holds a [`Link`] decides when to read and write: a [`Conn`] for tokio while it is set up
-//! and at the node, a [`Port`] for a peer's own threads after that. [`Rings`] carry messages beside one.
+//! and at the node, a [`Port`] for a peer's own threads after that. [`Rings`] carry messages beside one, or its own bytes.
 
 mod conn;
 mod index;
 mod port;
+mod ring_stream;
 mod rings;
+mod socket;
 pub(crate) mod vectored;
 
 use std::collections::VecDeque;
-use std::io::{IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
 
-use rustix::io::Errno;
-use rustix::net::{
-    self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
-};
+use rustix::event::epoll::EventFlags;
+use rustix::net::{self, RecvFlags};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -33,12 +30,10 @@ use crate::wire::frame;
 pub(crate) use conn::{Acceptor, Conn, within};
 pub(crate) use index::Index;
 pub(crate) use port::Port;
+use ring_stream::RingStream;
 pub(crate) use rings::{PAYLOAD_BYTES_MAX, Payload, Rings};
+use socket::FDS_AT_ONCE;
 
-/// Descriptors in one system call.
-const FDS_AT_ONCE: usize = 64;
-/// Descriptors that may arrive ahead of their messages.
-const FDS_WAITING_MAX: usize = 1 << 16;
 const BUFFER_BYTES_MIN: usize = 4096;
 /// A larger buffer is given back once it is empty.
 const BUFFER_BYTES_KEPT: usize = 1 << 20;
@@ -53,6 +48,8 @@ pub(crate) const UNSENT_BYTES_PAUSE: usize = 16 << 20;
 pub(crate) struct Link {
     socket: Fd,
     is_local: bool,
+    /// It has the bytes in place of the socket.
+    stream: Option<RingStream>,
     /// Its unread bytes are `input[read..filled]`.
     input: Vec<u8>,
     read: usize,
@@ -68,8 +65,26 @@ pub(crate) struct Link {
 impl Link {
     pub fn new(socket: Fd) -> Self {
         let is_local = net::sockopt::socket_domain(&socket) == Ok(net::AddressFamily::UNIX);
-        let (input, output, fds_in, fds_out, failure) = Default::default();
-        Self { socket, is_local, input, read: 0, filled: 0, fds_in, output, written: 0, fds_out, failure }
+        let (stream, input, read, filled, fds_in, output, written, fds_out, failure) = Default::default();
+        Self { socket, is_local, stream, input, read, filled, fds_in, output, written, fds_out, failure }
+    }
+
+    /// Moves the bytes of a unix socket to rings. Each end does it right after its last message on the socket.
+    pub fn move_to(&mut self, rings: Rings) {
+        // All that can have come since is a wake-up, so the ring is to be read once unasked.
+        (self.input, self.read, self.filled) = (Vec::new(), 0, 0);
+        self.stream = Some(RingStream::new(rings));
+    }
+
+    /// The events of its socket that call for a turn, after a flush. While it `is_paused`, no bytes are to be read.
+    fn interest(&mut self, is_paused: bool) -> EventFlags {
+        if let Some(stream) = &mut self.stream {
+            return stream.interest(is_paused, !self.fds_out.is_empty());
+        }
+        let mut wanted = EventFlags::empty();
+        wanted.set(EventFlags::OUT, self.unsent_bytes() > 0);
+        wanted.set(EventFlags::IN, !is_paused);
+        wanted
     }
 
     pub fn socket(&self) -> &Fd {
@@ -177,27 +192,20 @@ impl Link {
             crate::testing::kernel::send(socket, &mut self.output, &mut self.fds_out).map_err(broken)?;
         }
         while self.unsent_bytes() > 0 {
-            let fds: Vec<_> = self.fds_out.iter().take(FDS_AT_ONCE).map(|fd| fd.as_fd()).collect();
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FDS_AT_ONCE))];
-            let mut control = SendAncillaryBuffer::new(&mut space);
-            if !fds.is_empty() {
-                control.push(SendAncillaryMessage::ScmRights(&fds));
-            }
-            // While more descriptors wait, one byte goes with each lot, so that no message overtakes its own.
-            let end = if self.fds_out.len() > FDS_AT_ONCE { self.written + 1 } else { self.output.len() };
-            let bytes = [IoSlice::new(&self.output[self.written..end])];
-            match net::sendmsg(&self.socket, &bytes, &mut control, SendFlags::NOSIGNAL) {
-                Ok(len) => self.written += len,
-                Err(Errno::INTR) => continue,
-                Err(Errno::AGAIN) => {
-                    if self.written > self.output.len() / 2 {
-                        self.output.drain(..std::mem::take(&mut self.written));
-                    }
-                    return Ok(false);
+            let (socket, unsent, fds) = (&self.socket, &self.output[self.written..], &mut self.fds_out);
+            let len = match &mut self.stream {
+                Some(stream) => stream.send(socket, unsent, fds),
+                // While more descriptors wait, one byte goes with each lot, so that no message overtakes its own.
+                None if fds.len() > FDS_AT_ONCE => socket::send(socket, &unsent[..1], fds),
+                None => socket::send(socket, unsent, fds),
+            }?;
+            if len == 0 {
+                if self.written > self.output.len() / 2 {
+                    self.output.drain(..std::mem::take(&mut self.written));
                 }
-                Err(cause) => return Err(broken(cause)),
+                return Ok(false);
             }
-            self.fds_out.drain(..fds.len());
+            self.written += len;
         }
         self.written = 0;
         self.output.clear();
@@ -218,20 +226,18 @@ impl Link {
     }
 
     fn fill_up_to(&mut self, len_bytes: usize) -> Result<bool> {
+        if let Some(stream) = &mut self.stream {
+            self.input.drain(..std::mem::take(&mut self.read));
+            self.input.shrink_to(BUFFER_BYTES_KEPT.max(2 * self.input.len()));
+            let has_come = stream.receive(&self.socket, &mut self.input, &mut self.fds_in);
+            self.filled = self.input.len();
+            return has_come;
+        }
         self.make_room();
         let received = self.receive(len_bytes.min(self.input.len() - self.filled));
-        ensure!(self.fds_in.len() <= FDS_WAITING_MAX, Io, "the peer sent descriptors without messages");
-        match received {
-            Ok(0) => Err(error!(PeerLost, "the connection was closed")),
-            Ok(len) => {
-                self.filled += len;
-                Ok(true)
-            }
-            Err(Errno::AGAIN) => Ok(false),
-            Err(Errno::INTR) => Ok(true),
-            Err(Errno::MFILE) => Err(Error::os("receive a descriptor", Errno::MFILE)),
-            Err(cause) => Err(broken(cause)),
-        }
+        let len = socket::checked(received, &self.fds_in)?;
+        self.filled += len.unwrap_or(0);
+        Ok(len.is_some())
     }
 
     fn receive(&mut self, len_bytes: usize) -> rustix::io::Result<usize> {
@@ -241,7 +247,7 @@ impl Link {
             return crate::testing::kernel::receive(socket, room, &mut self.fds_in);
         }
         if self.is_local {
-            receive_with_fds(&self.socket, room, &mut self.fds_in)
+            socket::receive_with_fds(&self.socket, room, &mut self.fds_in)
         } else {
             net::recv(&self.socket, room, RecvFlags::empty()).map(|(len, _)| len)
         }
@@ -293,20 +299,4 @@ impl AsRawFd for Link {
 
 pub(crate) fn broken(cause: impl Into<std::io::Error>) -> Error {
     error!(PeerLost, "the connection broke: {}", cause.into())
-}
-
-fn receive_with_fds(socket: &Fd, room: &mut [u8], fds: &mut VecDeque<Fd>) -> rustix::io::Result<usize> {
-    Fd::open_with(|list| {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FDS_AT_ONCE))];
-        let mut control = RecvAncillaryBuffer::new(&mut space);
-        let received =
-            net::recvmsg(socket, &mut [IoSliceMut::new(room)], &mut control, RecvFlags::CMSG_CLOEXEC)?;
-        for message in control.drain() {
-            if let RecvAncillaryMessage::ScmRights(rights) = message {
-                fds.extend(rights.map(&mut *list));
-            }
-        }
-        // At the descriptor limit the call succeeds, and drops them.
-        if received.flags.contains(ReturnFlags::CTRUNC) { Err(Errno::MFILE) } else { Ok(received.bytes) }
-    })
 }

@@ -21,6 +21,9 @@ pub(crate) struct Port {
 impl Port {
     pub fn new(link: Link, poller: &Arc<Poller>, token: u64, answers: bool) -> Result<Self> {
         poller.add(link.socket(), token, EventFlags::IN)?;
+        if let Some(stream) = &link.stream {
+            poller.add_pollable(token, Arc::clone(&stream.watch) as _);
+        }
         Ok(Self { link, token, poller: Arc::clone(poller), watched: EventFlags::IN, answers })
     }
 
@@ -35,9 +38,8 @@ impl Port {
     }
 
     pub fn flush(&mut self) -> Result<()> {
-        let mut wanted = EventFlags::empty();
-        wanted.set(EventFlags::OUT, !self.link.flush()?);
-        wanted.set(EventFlags::IN, !self.is_paused());
+        self.link.flush()?;
+        let wanted = self.link.interest(self.is_paused());
         if wanted != self.watched {
             self.poller.modify(self.link.socket(), self.token, wanted)?;
             self.watched = wanted;
@@ -54,5 +56,6 @@ impl Port {
 impl Drop for Port {
     fn drop(&mut self) {
         self.poller.remove(self.link.socket());
+        self.poller.remove_pollable(self.token);
     }
 }

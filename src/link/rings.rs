@@ -4,6 +4,7 @@
 //! tells the other to wake it some other way. What the other end writes is checked like a message.
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde::Serialize;
@@ -14,10 +15,10 @@ use crate::error::{Result, ensure, error};
 use crate::memory::{Mapping, copy, sealed_memfd};
 use crate::os::Fd;
 
-const CAPACITY_BYTES: u64 = 64 << 10;
+pub(super) const CAPACITY_BYTES: u64 = 64 << 10;
 const CONTROL_BYTES: u64 = 4096;
 const MAPPED_BYTES: u64 = CONTROL_BYTES + 2 * CAPACITY_BYTES;
-const LINE_BYTES: u64 = 64;
+pub(super) const LINE_BYTES: u64 = 64;
 /// A record is the lengths of its message and its payload, the message, and from the next line the payload.
 const LENGTHS_BYTES: u64 = 8;
 /// In place of the lengths: the next record is at the start of the ring.
@@ -37,11 +38,48 @@ const fn record_bytes(message_bytes: u64, payload_bytes: u64) -> u64 {
 #[repr(C, align(128))]
 struct Word(AtomicU64);
 
+impl Word {
+    fn set_flag(&self, is_set: bool) {
+        if self.0.load(Ordering::SeqCst) != u64::from(is_set) {
+            self.0.store(is_set.into(), Ordering::SeqCst);
+        }
+    }
+
+    fn take_flag(&self) -> bool {
+        self.0.load(Ordering::SeqCst) != 0 && self.0.swap(0, Ordering::SeqCst) != 0
+    }
+}
+
 #[repr(C)]
 struct Control {
     written_bytes: Word,
     taken_bytes: Word,
+    /// The flags of the end that reads the ring, and of the one that writes it.
     wants_waking: Word,
+    wants_room: Word,
+}
+
+fn control(mapping: &Mapping, ring: u64) -> &Control {
+    // SAFETY: the mapping starts with an aligned page that cannot shrink, and atomics take any bytes.
+    let both = unsafe { &*(mapping.address() as *const [Control; 2]) };
+    &both[ring as usize]
+}
+
+/// The ring that an end reads, as any thread of that end may watch it.
+#[derive(Debug)]
+pub(super) struct Inlet(Arc<Mapping>, u64);
+
+impl Inlet {
+    /// Whether it has messages whose room has not been given back.
+    pub fn has_message(&self) -> bool {
+        let Control { written_bytes, taken_bytes, .. } = control(&self.0, self.1);
+        written_bytes.0.load(Ordering::SeqCst) != taken_bytes.0.load(Ordering::Relaxed)
+    }
+
+    /// As [`Rings::want_waking`].
+    pub fn want_waking(&self, wanted: bool) {
+        control(&self.0, self.1).wants_waking.set_flag(wanted);
+    }
 }
 
 /// The bytes that came with a message. They stay in the ring until the next one is taken.
@@ -53,7 +91,7 @@ pub(crate) struct Payload<'a> {
 
 #[derive(Debug)]
 pub(crate) struct Rings {
-    mapping: Mapping,
+    mapping: Arc<Mapping>,
     /// The ring that this end writes; it reads the other.
     ours: u64,
     written_bytes: u64,
@@ -72,7 +110,7 @@ impl Rings {
 
     pub fn open(memory: &Fd) -> Result<Self> {
         Ok(Self {
-            mapping: Mapping::of_peer(memory, MAPPED_BYTES, true)?,
+            mapping: Arc::new(Mapping::sparse(memory, MAPPED_BYTES, true)?),
             ours: 1,
             written_bytes: 0,
             writable_bytes: CAPACITY_BYTES,
@@ -82,9 +120,11 @@ impl Rings {
     }
 
     fn control(&self, ring: u64) -> &Control {
-        // SAFETY: the mapping starts with an aligned page that cannot shrink, and atomics take any bytes.
-        let both = unsafe { &*(self.mapping.address() as *const [Control; 2]) };
-        &both[ring as usize]
+        control(&self.mapping, ring)
+    }
+
+    pub(super) fn inlet(&self) -> Inlet {
+        Inlet(Arc::clone(&self.mapping), self.ours ^ 1)
     }
 
     fn address(&self, ring: u64, position: u64) -> u64 {
@@ -116,7 +156,7 @@ impl Rings {
         let len = record_bytes(message_bytes, payload_bytes);
         let start = self.next_start(len);
         if start + len > self.writable_bytes {
-            let taken_bytes = self.control(self.ours).taken_bytes.0.load(Ordering::Acquire);
+            let taken_bytes = self.control(self.ours).taken_bytes.0.load(Ordering::SeqCst);
             ensure!(taken_bytes <= self.written_bytes, Io, "it damaged the ring");
             self.writable_bytes = taken_bytes + CAPACITY_BYTES;
             if start + len > self.writable_bytes {
@@ -150,16 +190,24 @@ impl Rings {
 
     /// Whether the other end has asked to be woken for what was written. It is then up to the caller.
     pub fn take_wake_request(&self) -> bool {
-        let flag = &self.control(self.ours).wants_waking.0;
-        flag.load(Ordering::SeqCst) != 0 && flag.swap(0, Ordering::SeqCst) != 0
+        self.control(self.ours).wants_waking.take_flag()
     }
 
     /// Asks to be woken for the next message, or no longer. One that came before shows in `has_message`.
     pub fn want_waking(&self, wanted: bool) {
-        let flag = &self.control(self.ours ^ 1).wants_waking.0;
-        if flag.load(Ordering::SeqCst) != u64::from(wanted) {
-            flag.store(wanted.into(), Ordering::SeqCst);
-        }
+        self.control(self.ours ^ 1).wants_waking.set_flag(wanted);
+    }
+
+    /// Asks to be woken when the other end gives back room. Room that it gave before shows in the next `write`.
+    pub(super) fn want_room(&self) {
+        self.control(self.ours).wants_room.set_flag(true);
+    }
+
+    /// Gives back the room of all that has been taken. True if the other end has asked to be woken for that.
+    pub(super) fn give_room(&mut self) -> bool {
+        let Control { taken_bytes, wants_room, .. } = self.control(self.ours ^ 1);
+        taken_bytes.0.store(self.taken_bytes, Ordering::SeqCst);
+        wants_room.take_flag()
     }
 
     pub fn has_message(&self) -> bool {

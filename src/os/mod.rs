@@ -16,7 +16,7 @@ use std::time::Duration;
 use rustix::time::ClockId;
 
 pub(crate) use fd::{Borrowed, Fd};
-pub(crate) use poll::{Poller, Timer, Tokens, Waker, wait_readable};
+pub(crate) use poll::{Pollable, Poller, Timer, Tokens, Waker, wait_readable};
 
 use crate::error::{Error, Result};
 

@@ -3,13 +3,16 @@
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 
 use super::Fd;
+use super::thread::lock;
 use crate::error::{Error, Result};
 
 pub(crate) type Tokens = smallvec::SmallVec<[u64; 16]>;
@@ -79,13 +82,51 @@ impl AsFd for Timer {
     }
 }
 
+/// Memory that shows whether a descriptor's token is ready. While it is polled, the descriptor need not show that.
+pub(crate) trait Pollable: Send + Sync + std::fmt::Debug {
+    fn is_ready(&self) -> bool;
+    fn set_polled(&self, is_polled: bool);
+}
+
+#[derive(Debug, Default)]
+struct Pollables {
+    all: FxHashMap<u64, Arc<dyn Pollable>>,
+    /// Oldest first.
+    polled: Vec<(u64, Arc<dyn Pollable>)>,
+    /// The polls in a row that memory has answered.
+    streak: u32,
+}
+
+impl Pollables {
+    const POLLED_MAX: usize = 16;
+
+    fn start_polling(&mut self, token: u64) {
+        let Some(pollable) = self.all.get(&token) else { return };
+        pollable.set_polled(true);
+        self.polled.retain(|polled| polled.0 != token);
+        self.polled.push((token, Arc::clone(pollable)));
+        while self.polled.len() > Self::POLLED_MAX && stop_polling(&*self.polled[0].1) {
+            self.polled.remove(0);
+        }
+    }
+}
+
+/// False if it has become ready unannounced, and so is still to be polled.
+fn stop_polling(pollable: &dyn Pollable) -> bool {
+    pollable.set_polled(false);
+    !pollable.is_ready()
+}
+
 /// An epoll set whose descriptors are known by tokens.
 #[derive(Debug)]
-pub(crate) struct Poller(Fd, AtomicU64);
+pub(crate) struct Poller(Fd, AtomicU64, Mutex<Pollables>);
 
 impl Poller {
     /// Older kernels take no longer timeout than about 24 days.
     const SLEEP_MAX: Duration = Duration::from_secs(86_400);
+
+    /// The descriptors are looked at after this many polls at the latest.
+    const STREAK_MAX: u32 = 16;
 
     /// [`Self::new_token`] never gives it out.
     pub const UNUSED_TOKEN: u64 = 0;
@@ -93,10 +134,11 @@ impl Poller {
     pub fn new() -> Result<Self> {
         #[cfg(test)]
         if crate::testing::kernel::is_on() {
-            return Ok(Self(crate::testing::kernel::inert(), AtomicU64::new(1)));
+            return Ok(Self(crate::testing::kernel::inert(), AtomicU64::new(1), Mutex::default()));
         }
         let fd = Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC));
-        fd.map(|fd| Self(fd, AtomicU64::new(1))).map_err(|cause| Error::os("create an epoll set", cause))
+        let fd = fd.map_err(|cause| Error::os("create an epoll set", cause))?;
+        Ok(Self(fd, AtomicU64::new(1), Mutex::default()))
     }
 
     /// A token that it has not given out before, for parts that share the set.
@@ -125,6 +167,40 @@ impl Poller {
             return crate::testing::kernel::watch(fd, None);
         }
         let _ = epoll::delete(&self.0, fd);
+    }
+
+    /// It is polled from the next event of the token's descriptor on.
+    pub fn add_pollable(&self, token: u64, pollable: Arc<dyn Pollable>) {
+        lock(&self.2).all.insert(token, pollable);
+    }
+
+    pub fn remove_pollable(&self, token: u64) {
+        let mut pollables = lock(&self.2);
+        pollables.all.remove(&token);
+        pollables.polled.retain(|polled| polled.0 != token);
+    }
+
+    /// The tokens that are ready now. Before anyone sleeps on the set, [`Self::stop_polling`] must follow.
+    pub fn poll(&self) -> Tokens {
+        let pollables = &mut *lock(&self.2);
+        let shown = pollables.polled.iter().filter(|polled| polled.1.is_ready());
+        let mut ready: Tokens = shown.map(|polled| polled.0).collect();
+        pollables.streak += 1;
+        if ready.is_empty() || pollables.streak > Self::STREAK_MAX {
+            pollables.streak = 0;
+            for token in self.wait::<16>(Duration::ZERO) {
+                pollables.start_polling(token);
+                ready.push(token);
+            }
+        }
+        ready
+    }
+
+    /// Has the descriptors show all that becomes ready. False if something is ready that only [`Self::poll`] finds.
+    pub fn stop_polling(&self) -> bool {
+        let polled = &mut lock(&self.2).polled;
+        polled.retain(|polled| !stop_polling(&*polled.1));
+        polled.is_empty()
     }
 
     /// The tokens of up to `N` ready descriptors. It may return early with none.

@@ -20,6 +20,8 @@ use std::any::Any;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use crate::engine::{Driver, Start, Stats};
 use crate::error::{Result, ensure, error, shown_key};
 use crate::id::{Key, PeerId};
@@ -32,6 +34,7 @@ use crate::os::fork::ForkGuard;
 use crate::os::thread::lock;
 use crate::progress::{KeyReceipt, Op, Query, Receipt, Verb};
 use crate::wire::directory::{Keys, NodeInfo, Request, Stat};
+pub(crate) use fetches::Fetched;
 use fetches::{AtOnce, Attempt, Destination, Fetch};
 use options::ReadOptions;
 pub use options::{DEFAULT_ADDRESS, FetchOptions, OfferOptions, PeerOptions};
@@ -39,11 +42,12 @@ pub use reservation::{Reservation, ReserveOptions};
 pub(crate) use router::Router;
 pub(crate) use support::Support;
 
+pub(crate) type Views = SmallVec<[View; 1]>;
 type Shared = crate::engine::Shared<Router>;
 
 /// How far a verb has come for a caller that waits.
 pub(crate) enum Started {
-    Ended(Receipt),
+    Ended(Fetched),
     Running(Op),
 }
 
@@ -171,8 +175,13 @@ impl Peer {
         batch: impl IntoIterator<Item = (K, View)>,
         options: &FetchOptions,
     ) -> Result<Arc<Receipt>> {
-        match self.fetch_for_waiter(batch, options)? {
-            Started::Ended(receipt) => Ok(Arc::new(receipt)),
+        let (keys, views) = unzipped(batch);
+        match self.fetch_for_waiter(&keys, views, options)? {
+            Started::Ended(Fetched { versions, bytes, transport }) => {
+                let landed = |(key, version)| KeyReceipt { version: Some(version), ..KeyReceipt::new(key) };
+                let keys = owned(&keys).into_iter().zip(versions).map(landed).collect();
+                Ok(Arc::new(Receipt { bytes, transports: vec![transport], keys, ..Receipt::default() }))
+            }
             Started::Running(op) => op.result(),
         }
     }
@@ -180,28 +189,23 @@ impl Peer {
     /// [`fetch_async`](Self::fetch_async) for a caller that is going to wait, and so may as well copy.
     pub(crate) fn fetch_for_waiter<K: AsRef<str>>(
         &self,
-        batch: impl IntoIterator<Item = (K, View)>,
+        keys: &[K],
+        mut views: Views,
         options: &FetchOptions,
     ) -> Result<Started> {
         let options = options.check()?;
-        let (keys, views) = self.checked_destinations(batch, &options)?;
+        self.check_destinations(keys, &mut views, &options)?;
         let source = options.source.as_ref().map(|source| source.peer);
         let attempt = match options.relay {
             true => Attempt::Missed { is_written: false },
-            false => AtOnce { keys: &keys, views: &views, version: options.version, source }
-                .fetch(self.shared()?)?,
+            false => {
+                AtOnce { keys, views: &views, version: options.version, source }.fetch(self.shared()?)?
+            }
         };
         match attempt {
-            Attempt::Landed(versions, transport) => {
-                let landed = |(key, version)| KeyReceipt { version: Some(version), ..KeyReceipt::new(key) };
-                let (keys, bytes) = (
-                    keys.into_iter().zip(versions).map(landed).collect(),
-                    views.iter().map(View::len_bytes).sum(),
-                );
-                Ok(Started::Ended(Receipt { bytes, transports: vec![transport], keys, ..Receipt::default() }))
-            }
+            Attempt::Landed(fetched) => Ok(Started::Ended(fetched)),
             Attempt::Missed { is_written } => self
-                .start_fetch(keys, Destination::Views { views, is_written }, options)
+                .start_fetch(owned(keys), Destination::Views { views, is_written }, options)
                 .map(Started::Running),
         }
     }
@@ -229,18 +233,19 @@ impl Peer {
         options: &FetchOptions,
     ) -> Result<Op> {
         let options = options.check()?;
-        let (keys, views) = self.checked_destinations(batch, &options)?;
-        self.start_fetch(keys, Destination::Views { views, is_written: false }, options)
+        let (keys, mut views) = unzipped(batch);
+        self.check_destinations(&keys, &mut views, &options)?;
+        self.start_fetch(owned(&keys), Destination::Views { views, is_written: false }, options)
     }
 
-    fn checked_destinations<K: AsRef<str>>(
+    fn check_destinations(
         &self,
-        batch: impl IntoIterator<Item = (K, View)>,
+        keys: &[impl AsRef<str>],
+        views: &mut [View],
         options: &ReadOptions,
-    ) -> Result<(Vec<Key>, Vec<View>)> {
-        let (batch, mut destinations) = (batch.into_iter(), Destinations::default());
-        let is_single = batch.size_hint().1 == Some(1);
-        let (keys, views) = checked_batch(batch, |view| {
+    ) -> Result<()> {
+        let (is_single, mut destinations) = (keys.len() == 1, Destinations::default());
+        check_batch(keys, views, |view| {
             ensure!(
                 !(options.relay && view.layout().footprint().open_ended),
                 InvalidArgument,
@@ -252,14 +257,13 @@ impl Peer {
             check_destination(view)
         })?;
         if let Some((first, second)) = destinations.find_overlap()? {
-            let [one, other] = [first, second].map(|position| shown_key(&keys[position]));
+            let [one, other] = [first, second].map(|position| shown_key(keys[position].as_ref()));
             return Err(error!(
                 InvalidArgument,
                 "the destinations of {one} and {other}, at positions {first} and {second}, overlap"
             ));
         }
-        self.prepare_for(views.iter().map(View::device))?;
-        Ok((keys, views))
+        self.prepare_for(views.iter().map(View::device))
     }
 
     /// Fetches whole tensors into new memory, on `options.device`.
@@ -440,7 +444,10 @@ impl Peer {
     /// Loads collective libraries ahead of the engine's lock. `connect` has loaded any that needs naming.
     fn prepare_for(&self, devices: impl IntoIterator<Item = Device>) -> Result<()> {
         let is_due = |&device: &Device| Vendor::of(device).is_some_and(|of| !of.collectives.needs_naming());
-        for device in devices.into_iter().filter(is_due).collect::<std::collections::BTreeSet<_>>() {
+        let mut last = None;
+        for device in
+            devices.into_iter().filter(|&device| last.replace(device) != Some(device)).filter(is_due)
+        {
             self.support()?.prepare_for(device);
         }
         Ok(())
@@ -490,14 +497,29 @@ fn checked_keys<K: AsRef<str>>(keys: impl IntoIterator<Item = K>) -> Result<Vec<
 
 fn checked_batch<K: AsRef<str>>(
     batch: impl IntoIterator<Item = (K, View)>,
-    mut check: impl FnMut(&View) -> Result<()>,
+    check: impl FnMut(&View) -> Result<()>,
 ) -> Result<(Vec<Key>, Vec<View>)> {
-    let checked = |(index, (key, view)): (usize, (K, View))| {
-        let key = checked_key(index, key.as_ref())?;
-        check(&view).map_err(|error| error.for_key(&key))?;
-        Ok((key, view))
-    };
-    let (keys, mut views): (_, Vec<_>) = batch.into_iter().enumerate().map(checked).collect::<Result<_>>()?;
-    View::order_by_default(&mut views)?;
-    Ok((keys, views))
+    let (keys, mut views) = unzipped(batch);
+    check_batch(&keys, &mut views, check).map(|()| (owned(&keys), views.into_vec()))
+}
+
+/// It stops at the first key over the limit.
+fn unzipped<K>(batch: impl IntoIterator<Item = (K, View)>) -> (SmallVec<[K; 1]>, Views) {
+    batch.into_iter().take(BATCH_KEYS_MAX + 1).unzip()
+}
+
+fn owned(keys: &[impl AsRef<str>]) -> Vec<Key> {
+    keys.iter().map(|key| key.as_ref().into()).collect()
+}
+
+fn check_batch(
+    keys: &[impl AsRef<str>],
+    views: &mut [View],
+    mut check: impl FnMut(&View) -> Result<()>,
+) -> Result<()> {
+    for (index, (key, view)) in keys.iter().map(AsRef::as_ref).zip(&*views).enumerate() {
+        check_key(index, key)?;
+        check(view).map_err(|error| error.for_key(key))?;
+    }
+    View::order_by_default(views)
 }

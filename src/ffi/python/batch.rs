@@ -11,19 +11,32 @@ use super::holds::{Held, hold};
 use super::params::{Objects, Package, Source, object_of};
 use crate::ffi::handle::{Handle, tw_view};
 use crate::ffi::wrap::wrap;
-use crate::{DType, View};
+use crate::peer::Views;
+use crate::{DType, Owner, View};
 
 /// What a verb does with its views.
 #[derive(Clone, Copy)]
 pub(super) struct Access {
     pub fills: bool,
-    /// They may be used after the op has ended, or after its handle has gone.
-    pub outlasts: bool,
+    pub lasts: Lasts,
 }
 
+/// How long a verb may use its views.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Lasts {
+    /// Until the call from Python returns, which it does only when the verb has ended.
+    Call,
+    /// Until the op has ended, which dropping its handle waits for.
+    Op,
+    Beyond,
+}
+
+#[derive(Default)]
 pub(super) struct Batch {
     pub keys: Objects,
-    pub views: SmallVec<[View; 1]>,
+    pub views: Views,
+    /// What keeps the memory alive, if the views last only for the call, and so need not hold it themselves.
+    pub lent: SmallVec<[Held; 1]>,
     /// Whatever else keeps the memory alive, for as long as the op runs.
     pub owners: Option<Object>,
     /// The package's `Destinations`, which tell PyTorch of a write.
@@ -44,16 +57,17 @@ pub(super) fn dtype_of(format: &[u8], item_bytes: usize) -> Option<DType> {
     DType::new(family.code(), (8 * item_bytes).try_into().ok()?, 1).ok()
 }
 
-fn view_of_buffer(buffer: Buffer) -> Option<View> {
+/// Returns the owner that a view needs to have this for as long as it is used.
+type Keep<'a> = &'a mut dyn FnMut(Held) -> Option<Owner>;
+
+fn view_of_buffer(buffer: Buffer, keep: Keep<'_>) -> Option<View> {
     let dtype = dtype_of(buffer.format(), buffer.0.item_bytes as usize)?;
     let (data, writable) = (buffer.0.data, buffer.0.is_read_only == 0);
     let shape = SmallVec::<[_; 4]>::from_slice(buffer.shape());
     let strides = buffer.strides_bytes().map(SmallVec::<[_; 4]>::from_slice);
-    // SAFETY: the exporter vouches for this memory while the buffer lives, which the view holds.
-    unsafe {
-        View::from_raw(data, dtype, &shape, strides.as_deref(), writable, Some(hold(Held::Buffer(buffer))))
-    }
-    .ok()
+    // SAFETY: the exporter vouches for this memory while the buffer lives, which is kept while the view is used.
+    unsafe { View::from_raw(data, dtype, &shape, strides.as_deref(), writable, keep(Held::Buffer(buffer))) }
+        .ok()
 }
 
 impl Package<'_> {
@@ -69,18 +83,20 @@ impl Package<'_> {
     }
 
     /// `None` if it takes the package. `is_vetted`: that has seen to PyTorch, and made any capsule.
-    fn view_of(&self, value: &Object, is_vetted: bool) -> PyResult<Option<View>> {
+    fn view_of(&self, value: &Object, is_vetted: bool, keep: Keep<'_>) -> PyResult<Option<View>> {
         Ok(match self.source_of(value)? {
             Source::Array if !is_vetted && !self.is_apart_from_torch(value)? => None,
-            Source::Array | Source::Buffer => value.buffer().ok().and_then(view_of_buffer),
+            Source::Array | Source::Buffer => {
+                value.buffer().ok().and_then(|buffer| view_of_buffer(buffer, keep))
+            }
             Source::View if is_vetted || value.get(name!(c"_tracked"))?.is_none() => {
                 object_of::<tw_view>(value).ok().filter(|view| view.device().is_host())
             }
             Source::Capsule if is_vetted => {
                 let (tensor, owner) =
-                    (value.capsule_pointer(c"dltensor")?, hold(Held::Object(value.clone())));
+                    (value.capsule_pointer(c"dltensor")?, keep(Held::Object(value.clone())));
                 // SAFETY: a capsule of that name points to a DLPack tensor, and keeps that and its memory alive.
-                unsafe { wrap(tensor.cast().as_ref(), true, Some(owner)) }
+                unsafe { wrap(tensor.cast().as_ref(), true, owner) }
                     .ok()
                     .filter(|view| view.device().is_host())
             }
@@ -88,36 +104,39 @@ impl Package<'_> {
         })
     }
 
-    fn views_of(&self, values: &[Object], is_vetted: bool) -> PyResult<Option<SmallVec<[View; 1]>>> {
-        let mut views = SmallVec::with_capacity(values.len());
+    /// A batch that has only its views, and what keeps their memory.
+    fn views_of(&self, values: &[Object], is_vetted: bool, lasts: Lasts) -> PyResult<Option<Batch>> {
+        let (mut views, mut lent) = (Views::with_capacity(values.len()), SmallVec::new());
+        let mut keep = |held| {
+            if lasts != Lasts::Call {
+                return Some(hold(held));
+            }
+            lent.push(held);
+            None
+        };
         for value in values {
-            let Some(view) = self.view_of(value, is_vetted)? else { return Ok(None) };
+            let Some(view) = self.view_of(value, is_vetted, &mut keep)? else { return Ok(None) };
             views.push(view);
         }
-        Ok(Some(views))
+        Ok(Some(Batch { views, lent, ..Batch::default() }))
     }
 
-    pub fn views(
-        &self,
-        batch: &Object,
-        stream: &Object,
-        Access { fills, outlasts }: Access,
-    ) -> PyResult<Batch> {
+    pub fn views(&self, batch: &Object, stream: &Object, Access { fills, lasts }: Access) -> PyResult<Batch> {
         let (keys, values) = self.batch(batch)?;
         keys.iter().try_for_each(|key| self.key(key).map(drop))?;
         if stream.is_none()
-            && let Some(views) = self.views_of(&values, false)?
+            && let Some(batch) = self.views_of(&values, false, lasts)?
         {
-            return Ok(Batch { keys, views, owners: None, destinations: None });
+            return Ok(Batch { keys, ..batch });
         }
         let (names, values) = (batch.tuple(keys.iter().cloned())?, batch.list(values.into_iter())?);
-        let (fills, outlasts) = (batch.bool(fills)?, batch.bool(outlasts)?);
+        let (fills, outlasts) = (batch.bool(fills)?, batch.bool(lasts == Lasts::Beyond)?);
         let some = |object: Object| (!object.is_none()).then_some(object);
         if stream.is_none()
             && let Some(vetted) = some(self.call(name!(c"vet"), &[&names, &values, &fills])?)
-            && let Some(views) = self.views_of(&vetted.at(0)?.entries::<Objects>()?, true)?
+            && let Some(batch) = self.views_of(&vetted.at(0)?.entries::<Objects>()?, true, lasts)?
         {
-            return Ok(Batch { keys, views, owners: None, destinations: some(vetted.at(1)?) });
+            return Ok(Batch { keys, destinations: some(vetted.at(1)?), ..batch });
         }
         let wrapped = self.call(name!(c"wrap"), &[&names, &values, stream, &outlasts, &fills])?;
         let taken = || {
@@ -130,6 +149,7 @@ impl Package<'_> {
         let views = taken();
         wrapped.get(name!(c"__exit__"))?.call(&[])?;
         let (owners, destinations) = (wrapped.get(name!(c"owners"))?, wrapped.get(name!(c"destinations"))?);
-        Ok(Batch { keys, views: views?, owners: Some(owners), destinations: some(destinations) })
+        let (owners, destinations) = (Some(owners), some(destinations));
+        Ok(Batch { keys, views: views?, owners, destinations, lent: SmallVec::new() })
     }
 }

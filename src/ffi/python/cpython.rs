@@ -380,7 +380,9 @@ impl Object {
     pub fn buffer(&self) -> PyResult<Buffer> {
         const RECORDS_READ_ONLY: c_int = 0x1c;
         // SAFETY: all zeros is a buffer without an object, whose release does nothing.
-        let mut buffer = Buffer(Box::new(unsafe { std::mem::zeroed() }));
+        let empty = unsafe { std::mem::zeroed() };
+        // A box of nothing but zeros would come from `calloc`, which is slower.
+        let mut buffer = Buffer(Box::new(RawBuffer { item_bytes: 1, ..empty }));
         // A memoryview that has an export cannot be released, so a twin stands in for the caller's.
         // SAFETY: see above.
         let twin = || Self::returned(unsafe { PyMemoryView_FromObject(self.raw()) });

@@ -6,7 +6,8 @@ use super::cpython::{Object, PyResult, Raised, name};
 use super::holds;
 use super::params::{Objects, Package};
 use crate::ffi::guard::Failure;
-use crate::{Op, Receipt};
+use crate::peer::Fetched;
+use crate::{Op, Receipt, Transport};
 
 /// Python runs signal handlers only on a thread that has the GIL, so no wait is longer than this.
 pub(super) const SLICE: Duration = Duration::from_millis(100);
@@ -55,23 +56,37 @@ impl Package<'_> {
     }
 
     pub fn receipt(&self, receipt: &Receipt, keys: &[Object], partial: &Object) -> PyResult<Object> {
-        let (failures, versions) = (self.failures(receipt, keys, partial)?, self.0.dict()?);
-        for (key, version) in
-            keys.iter().zip(&receipt.keys).filter_map(|(key, ended)| Some((key, ended.version?)))
-        {
-            if receipt.error.is_none() || failures.item(key).is_err() {
-                versions.set_item(key, &self.0.int(version)?)?;
-            }
-        }
-        let names = self.0.get(name!(c"transports"))?;
-        let transports = receipt.transports.iter().map(|&transport| names.at(transport as usize));
+        let failures = self.failures(receipt, keys, partial)?;
+        let versions = keys.iter().zip(&receipt.keys).filter_map(|(key, ended)| Some((key, ended.version?)));
+        let versions = versions.filter(|(key, _)| receipt.error.is_none() || failures.item(key).is_err());
+        self.new_receipt(receipt.bytes, &receipt.transports, versions, &failures)
+    }
+
+    pub fn fetched(
+        &self,
+        Fetched { versions, bytes, transport }: Fetched,
+        keys: &[Object],
+    ) -> PyResult<Object> {
+        self.new_receipt(bytes, &[transport], keys.iter().zip(versions), &self.0.dict()?)
+    }
+
+    fn new_receipt<'k>(
+        &self,
+        bytes: u64,
+        transports: &[Transport],
+        mut landed: impl Iterator<Item = (&'k Object, u64)>,
+        failures: &Object,
+    ) -> PyResult<Object> {
+        let (names, versions) = (self.0.get(name!(c"transports"))?, self.0.dict()?);
+        landed.try_for_each(|(key, version)| versions.set_item(key, &self.0.int(version)?))?;
+        let transports = transports.iter().map(|&transport| names.at(transport as usize));
         let transports = self.0.list(transports.collect::<PyResult<Objects>>()?.into_iter())?;
         // SAFETY: it is a dataclass of the package.
         let result = unsafe { self.0.get(name!(c"Receipt"))?.allocate() }?;
-        result.set(name!(c"bytes"), &self.0.int(receipt.bytes)?)?;
+        result.set(name!(c"bytes"), &self.0.int(bytes)?)?;
         result.set(name!(c"transports"), &transports)?;
         result.set(name!(c"versions"), &versions)?;
-        result.set(name!(c"failures"), &failures)?;
+        result.set(name!(c"failures"), failures)?;
         Ok(result)
     }
 

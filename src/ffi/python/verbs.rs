@@ -7,14 +7,14 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::batch::{Access, Batch};
+use super::batch::{Access, Batch, Lasts};
 use super::cpython::{Object, PyResult, name};
 use super::params::{Objects, Package, give, object_of};
 use super::results::SLICE;
 use crate::ffi::handle::{tw_op, tw_peer};
 use crate::ffi::op::OpEntry;
 use crate::ffi::store::put_options;
-use crate::peer::Started;
+use crate::peer::{Started, Views};
 use crate::{FetchOptions, OfferOptions, Op, Peer, PutOptions, Receipt, Result, View};
 
 type Keys<'a> = SmallVec<[&'a str; 1]>;
@@ -49,14 +49,14 @@ impl<'a> Call<'a> {
         &self,
         batch: Batch,
         effect: Effect,
-        start: impl FnOnce(&Peer, Keys<'_>, SmallVec<[View; 1]>) -> Result<Op> + Send,
+        start: impl FnOnce(&Peer, Keys<'_>, Views) -> Result<Op> + Send,
     ) -> PyResult<Object> {
         let Some(handle) = self.op else {
             return self.run_and_wait(batch, effect, |peer, keys, views| {
                 start(peer, keys, views).map(Started::Running)
             });
         };
-        let (Self { package, peer, .. }, Batch { keys, views, owners, destinations }) = (self, batch);
+        let (Self { package, peer, .. }, Batch { keys, views, owners, destinations, .. }) = (self, batch);
         let names = keys.iter().map(|key| package.key(key)).collect::<PyResult<_>>()?;
         package.call(name!(c"prepare"), &[])?;
         handle.set(name!(c"keys"), &handle.tuple(keys.iter().cloned())?)?;
@@ -71,9 +71,9 @@ impl<'a> Call<'a> {
 
     fn run_and_wait(
         &self,
-        Batch { keys, views, owners: _owners, destinations }: Batch,
+        Batch { keys, views, owners: _owners, destinations, lent: _lent }: Batch,
         effect: Effect,
-        start: impl FnOnce(&Peer, Keys<'_>, SmallVec<[View; 1]>) -> Result<Started> + Send,
+        start: impl FnOnce(&Peer, Keys<'_>, Views) -> Result<Started> + Send,
     ) -> PyResult<Object> {
         let Self { package, peer, .. } = self;
         let names = keys.iter().map(|key| package.key(key)).collect::<PyResult<_>>()?;
@@ -85,17 +85,18 @@ impl<'a> Call<'a> {
                 }
             })
         };
-        let ended = match package.0.without_gil(begin)? {
-            Started::Ended(receipt) => Ok(Arc::new(receipt)),
-            Started::Running(op) => package.wait(&op).map(|()| op.receipt()),
-        };
+        let started = package.0.without_gil(begin)?;
+        let waited = if let Started::Running(op) = &started { package.wait(op) } else { Ok(()) };
         if let Some(destinations) = destinations {
             destinations.get(name!(c"mark"))?.call(&[])?;
         }
         if effect == Effect::Frees {
             self.package.call(name!(c"release_now"), &[])?;
         }
-        (self.decode)(&self.package, &*ended?, &keys, self.partial)
+        match waited.map(|()| started)? {
+            Started::Ended(fetched) => package.fetched(fetched, &keys),
+            Started::Running(op) => (self.decode)(package, &op.receipt(), &keys, self.partial),
+        }
     }
 
     fn run_batch(
@@ -114,8 +115,7 @@ impl<'a> Call<'a> {
         start: impl FnOnce(&Peer, Keys<'_>) -> Result<Op> + Send,
     ) -> PyResult<Object> {
         let keys: Objects = self.package.keys(keys)?;
-        let batch = Batch { keys, views: SmallVec::new(), owners: None, destinations: None };
-        self.run(batch, effect, |peer, keys, _| start(peer, keys))
+        self.run(Batch { keys, ..Batch::default() }, effect, |peer, keys, _| start(peer, keys))
     }
 
     fn offer_options(&self, [version, replica, meta, listed]: [&Object; 4]) -> PyResult<OfferOptions> {
@@ -143,7 +143,7 @@ impl<'a> Call<'a> {
     }
 
     fn offered(&self, batch: &Object, stream: &Object) -> PyResult<Batch> {
-        self.package.views(batch, stream, Access { fills: false, outlasts: true })
+        self.package.views(batch, stream, Access { fills: false, lasts: Lasts::Beyond })
     }
 
     pub fn publish(self, [batch, stream, version, replica, meta, listed]: &[Object; 6]) -> PyResult<Object> {
@@ -169,21 +169,26 @@ impl<'a> Call<'a> {
         [batch, stream, wait, version, readers, relay, source]: &[Object; 7],
     ) -> PyResult<Object> {
         let options = self.fetch_options([wait, version, readers, relay, source])?;
-        let batch = self.package.views(batch, stream, Access { fills: true, outlasts: options.relay })?;
+        let lasts = match (options.relay, self.op) {
+            (true, _) => Lasts::Beyond,
+            (false, Some(_)) => Lasts::Op,
+            (false, None) => Lasts::Call,
+        };
+        let batch = self.package.views(batch, stream, Access { fills: true, lasts })?;
         if self.op.is_some() {
             return self.run_batch(batch, Effect::Reads, |peer, batch| peer.fetch_async(batch, &options));
         }
         self.run_and_wait(batch, Effect::Reads, |peer, keys, views| {
-            peer.fetch_for_waiter(keys.into_iter().zip(views), &options)
+            peer.fetch_for_waiter(&keys, views, &options)
         })
     }
 
     pub fn put(self, [batch, stream, params]: &[Object; 3]) -> PyResult<Object> {
         let options = self.put_options(params)?;
         // A call that waits keeps the tensors alive itself, which is cheaper.
-        let (outlasts, effect) =
-            if self.op.is_some() { (true, Effect::Frees) } else { (false, Effect::Reads) };
-        let batch = self.package.views(batch, stream, Access { fills: false, outlasts })?;
+        let (lasts, effect) =
+            if self.op.is_some() { (Lasts::Beyond, Effect::Frees) } else { (Lasts::Call, Effect::Reads) };
+        let batch = self.package.views(batch, stream, Access { fills: false, lasts })?;
         self.run_batch(batch, effect, |peer, batch| peer.put_async(batch, &options))
     }
 

@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use crate::engine::Context;
 use crate::error::Result;
-use crate::id::{Key, PeerId};
+use crate::id::{OfferId, PeerId};
 use crate::layout::{Batch, SgList};
 use crate::limits::SMALL_BYTES_MAX;
 use crate::memory::View;
@@ -14,15 +14,26 @@ use crate::peer::Shared;
 use crate::peer::offers::Offers;
 use crate::transfer::Claimed;
 use crate::transport::clear_on_host;
+use crate::wire::directory::WholeOffer;
 use crate::wire::transport::Transport;
 
 const _: () = assert!(SMALL_BYTES_MAX <= STAGING_BYTES);
 
+/// How many keys ahead the index is brought into the cache.
+const KEYS_AHEAD: usize = 4;
+
 /// The version of each key.
 type Versions = SmallVec<[u64; 1]>;
 
+/// What a fetch that has needed no op has brought.
+pub(crate) struct Fetched {
+    pub versions: Versions,
+    pub bytes: u64,
+    pub transport: Transport,
+}
+
 pub(in crate::peer) enum Attempt {
-    Landed(Versions, Transport),
+    Landed(Fetched),
     /// It takes an op. If the views have been written, each of their bytes is the old one, an offered one, or zero.
     Missed {
         is_written: bool,
@@ -31,7 +42,7 @@ pub(in crate::peer) enum Attempt {
 
 /// What a fetch asks for. Its views have been checked as destinations.
 #[derive(Clone, Copy)]
-pub(in crate::peer) struct AtOnce<'a, K = Key> {
+pub(in crate::peer) struct AtOnce<'a, K> {
     pub keys: &'a [K],
     pub views: &'a [View],
     pub version: Option<u64>,
@@ -39,34 +50,47 @@ pub(in crate::peer) struct AtOnce<'a, K = Key> {
 }
 
 impl<K: AsRef<str>> AtOnce<'_, K> {
-    fn claim(&self, cx: &mut Context, offers: &Offers, versions: &mut Versions) -> Option<Claimed> {
-        let (mut owner, mut found_offers) = (self.source, SmallVec::<[_; 1]>::with_capacity(self.keys.len()));
+    /// The one owner of all keys, and each offer with its size.
+    fn find(
+        &self,
+        offers: &Offers,
+        versions: &mut Versions,
+        mut find: impl FnMut(usize, &str) -> Option<WholeOffer>,
+    ) -> Option<(PeerId, SmallVec<[(OfferId, u64); 1]>)> {
+        let (mut owner, mut found_offers) = (self.source, SmallVec::with_capacity(self.keys.len()));
         for (position, (key, view)) in self.keys.iter().map(K::as_ref).zip(self.views).enumerate() {
-            let found = match self.source {
-                Some(source) => cx.reader.find(source, key)?,
-                None => {
-                    let index = cx.session.index().filter(|_| !cx.ops.awaits_leader())?;
-                    self.keys.get(position + 1).inspect(|next| index.warm(next.as_ref()));
-                    index.find(key)?
-                }
-            };
-            let [source] = &found.sources[..] else { return None };
-            let is_whole = view.layout().is_whole(&found.spec) && source.region.extent == found.spec.shape;
+            let (found, len_bytes) = (find(position, key)?, view.len_bytes());
             // An op reads a large view in the order of its memory.
             let is_plain = view.device().is_host()
                 && view.readiness().outcome() == Some(Ok(()))
-                && (view.len_bytes() <= SMALL_BYTES_MAX || view.layout().memory_order().is_empty());
+                && (len_bytes <= SMALL_BYTES_MAX || view.layout().memory_order().is_empty());
             let is_wanted = self.version.is_none_or(|version| version == found.version);
-            if !(is_whole && is_plain && is_wanted)
-                || *owner.get_or_insert(source.owner) != source.owner
+            if !(view.layout().is_whole(&found.spec) && is_plain && is_wanted)
+                || *owner.get_or_insert(found.owner) != found.owner
                 || offers.has_key(key)
             {
                 return None;
             }
             versions.push(found.version);
-            found_offers.push((source.offer, view.len_bytes()));
+            found_offers.push((found.offer, len_bytes));
         }
-        cx.reader.claim(owner?, &found_offers)
+        Some((owner?, found_offers))
+    }
+
+    fn claim(&self, cx: &mut Context, offers: &Offers, versions: &mut Versions) -> Option<Claimed> {
+        let (owner, found) = match self.source {
+            Some(source) => {
+                self.find(offers, versions, |_, key| WholeOffer::of(&cx.reader.find(source, key)?))
+            }
+            None => {
+                let index = cx.session.index().filter(|_| !cx.ops.awaits_leader())?;
+                self.find(offers, versions, |position, key| {
+                    self.keys.get(position + KEYS_AHEAD).inspect(|later| index.warm(later.as_ref()));
+                    index.find(key)
+                })
+            }
+        }?;
+        cx.reader.claim(owner, &found)
     }
 
     /// # Safety
@@ -94,7 +118,7 @@ impl<K: AsRef<str>> AtOnce<'_, K> {
             let _ = shared.with_role(|_, _| ());
         }
         Ok(if is_copied && has_stood {
-            Attempt::Landed(versions, claimed.transport)
+            Attempt::Landed(Fetched { versions, bytes: claimed.len_bytes, transport: claimed.transport })
         } else {
             Attempt::Missed { is_written }
         })
@@ -112,7 +136,7 @@ impl<K: AsRef<str>> AtOnce<'_, K> {
         with_staging(|address| {
             let bounce = SgList::contiguous(address, len);
             // SAFETY: the staging buffer has room for a small key, and a copy of that size does not use it.
-            let Attempt::Landed(versions, _) =
+            let Attempt::Landed(Fetched { versions, .. }) =
                 (unsafe { self.fetch_into(shared, [bounce.clone()].into_iter()) })?
             else {
                 return Ok(None);

@@ -10,6 +10,7 @@ use crate::error::{Error, Result, error};
 use crate::id::Key;
 use crate::layout::{Plan, Selection, SgList};
 use crate::memory::{Tensor, View};
+use crate::peer::Views;
 use crate::peer::options::ReadOptions;
 use crate::progress::{Outcome, Traffic};
 use crate::transfer::Piece;
@@ -18,7 +19,7 @@ use crate::wire::directory::{Contact, Found, Located, Want};
 /// Where the bytes of a fetch go.
 pub(in crate::peer) enum Destination {
     /// `is_written`: an attempt without an op has already written to them.
-    Views { views: Vec<View>, is_written: bool },
+    Views { views: Views, is_written: bool },
     /// New tensors, for `get`.
     Allocated,
     /// Nowhere if they are in the home's store, for `pin`; else new tensors.
@@ -82,8 +83,8 @@ impl Fetch {
         let is_written = matches!(destination, Destination::Views { is_written: true, .. });
         let (allocates, pins, views) = match destination {
             Destination::Views { views, .. } => (false, false, views),
-            Destination::Allocated => (true, false, Vec::new()),
-            Destination::InPlace => (true, true, Vec::new()),
+            Destination::Allocated => (true, false, Views::new()),
+            Destination::InPlace => (true, true, Views::new()),
         };
         let mut views = views.into_iter();
         let key = |key| FetchKey {

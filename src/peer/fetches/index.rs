@@ -7,7 +7,7 @@ use super::fetch::{Fetch, FetchKey};
 use crate::engine::Context;
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::peer::offers::Offers;
-use crate::wire::directory::{Answer, Contact, IndexEntry};
+use crate::wire::directory::{Answer, Contact};
 
 /// The keys that the index answers, in order, and their owners sorted by peer.
 pub(super) fn look_up(cx: &Context, offers: &Offers, fetch: &Fetch) -> (Vec<Answer>, Vec<Contact>) {
@@ -18,14 +18,15 @@ pub(super) fn look_up(cx: &Context, offers: &Offers, fetch: &Fetch) -> (Vec<Answ
     }
     let Some(index) = cx.session.index() else { return (answers, contacts) };
     for (position, FetchKey { key, .. }) in (0..).zip(keys).filter(|(_, key)| !offers.has_key(&key.key)) {
-        if let Some(IndexEntry { found, owner, .. }) = index.look_up(key)
-            && options.version.is_none_or(|version| version == found.version)
+        if let Some(offer) = index.find(key)
+            && options.version.is_none_or(|version| version == offer.version)
         {
-            answers.push((position, Ok(found)));
-            contacts.push(owner);
+            if let Err(place) = contacts.binary_search_by_key(&offer.owner, |known: &Contact| known.peer) {
+                let Some(contact) = index.contact(offer.owner) else { continue };
+                contacts.insert(place, contact);
+            }
+            answers.push((position, Ok(offer.into())));
         }
     }
-    contacts.sort_unstable_by_key(|contact| contact.peer);
-    contacts.dedup_by_key(|contact| contact.peer);
     (answers, contacts)
 }

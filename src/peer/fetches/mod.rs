@@ -28,6 +28,7 @@ use crate::transfer::{Origin, PieceEnd, ReadSink};
 use crate::wire::direct::{DirectAnswer, DirectRequest};
 use crate::wire::directory::{Answer, Contact, Found, Located, OfferFlags, Request};
 use crate::wire::message::OfferName;
+pub(crate) use at_once::Fetched;
 pub(super) use at_once::{AtOnce, Attempt};
 use direct::DirectSkips;
 pub(super) use fetch::{Destination, Fetch};

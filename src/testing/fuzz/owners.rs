@@ -10,7 +10,7 @@ use super::shared::SharedWords;
 use super::{FuzzRng, cases};
 use crate::id::{OfferId, OpId, ReadId};
 use crate::layout::Selection;
-use crate::link::UNSENT_BYTES_PAUSE;
+use crate::link::{Rings, UNSENT_BYTES_PAUSE};
 use crate::os::Fd;
 use crate::wire::directory::{Contact, Reply, Request, Want};
 use crate::wire::message::{Ask, Greeting, ToOwner, ToReader, Transport};
@@ -45,7 +45,9 @@ impl Reader {
             link.receive::<(usize, u64, u64, u64)>().unwrap();
             let (ring, lane) = (SharedWords::on(&link.0.take_fd().unwrap()), link.0.take_fd().unwrap());
             let (_table, hazards) = (link.0.take_fd().unwrap(), SharedWords::on(&link.0.take_fd().unwrap()));
+            let messages = Rings::open(&link.0.take_fd().unwrap()).unwrap();
             link.send(&());
+            link.0.move_to(messages);
             return Self { link, lane, shared: Some((ring, hazards)) };
         }
         link.send(&1usize);

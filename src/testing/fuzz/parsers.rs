@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 
 use super::{FuzzRng, cases};
 use crate::layout::{DType, Device, Footprint, Layout, Plan, Region, Selection, SgList, Spec};
-use crate::wire::directory::{IndexEntry, Reply, Request};
+use crate::wire::directory::{Reply, Request, WholeOffer};
 use crate::wire::handshake::{self, Role, Secret};
 use crate::wire::message::{Greeting, ToOwner, ToReader, Welcome};
 use crate::wire::{frame, group};
@@ -43,7 +43,7 @@ fn every_message_survives_a_frame_and_a_damaged_one_is_refused_or_hardly_longer(
         frames_of::<crate::Result<Welcome>>(rng);
         frames_of::<Request>(rng);
         frames_of::<Reply>(rng);
-        frames_of::<IndexEntry>(rng);
+        frames_of::<WholeOffer>(rng);
         frames_of::<ToOwner>(rng);
         frames_of::<ToReader>(rng);
         frames_of::<group::Frame>(rng);

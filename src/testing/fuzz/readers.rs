@@ -11,6 +11,7 @@ use super::{FuzzRng, cases};
 use crate::FetchOptions;
 use crate::id::SegmentId;
 use crate::layout::SgList;
+use crate::link::Rings;
 use crate::memory::sealed_memfd;
 use crate::os::{self, Fd, socket};
 use crate::transport::{OfferEntries, Terms};
@@ -32,13 +33,15 @@ impl Owner {
         let (ring, (lane, theirs), (offer_table, memory)) =
             (sealed_memfd(4 << 20).unwrap(), socket::pair().unwrap(), OfferEntries::create().unwrap());
         let shared = Some((SharedWords::on(&ring), offer_table));
-        [ring, theirs, memory, sealed_memfd(1 << 20).unwrap()]
+        let (messages, rings) = Rings::create().unwrap();
+        [ring, theirs, memory, sealed_memfd(1 << 20).unwrap(), rings]
             .into_iter()
             .for_each(|fd| link.0.queue_fd(Arc::new(fd)));
         // The reader may use `process_vm_readv` once it has found this word.
         static COOKIE: u64 = 7;
         link.send(&(1usize, (&raw const COOKIE).addr() as u64, COOKIE, 0u64));
         link.receive::<()>().unwrap();
+        link.0.move_to(messages);
         let mut owner = Self { link, lane, shared };
         let (id, address, len_bytes) = (SegmentId(1), SEGMENT_ADDRESS, SEGMENT_BYTES);
         owner.say(&ToReader::Control(ControlMessage::Segment { id, address, len_bytes }));

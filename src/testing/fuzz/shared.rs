@@ -4,7 +4,7 @@ use super::{FuzzRng, cases};
 use crate::link::Rings;
 use crate::memory::{Mapping, SeqlockTable};
 use crate::os::Fd;
-use crate::wire::directory::IndexEntry;
+use crate::wire::directory::WholeOffer;
 use crate::wire::group::Message;
 
 /// All of a memfd, as the other end has it.
@@ -72,10 +72,10 @@ fn a_damaged_seqlock_table_gives_no_entry_or_one_that_can_be_removed() {
     cases(2000, |rng| {
         let (table, memory) = SeqlockTable::<4, 32>::create().unwrap();
         let (reader, words) = (SeqlockTable::<4, 32>::open(&memory).unwrap(), SharedWords::on(&memory));
-        table.insert(1, &rng.any::<IndexEntry>());
+        table.insert(1, &rng.any::<WholeOffer>());
         let index = rng.below(words.words());
         words.mutate(rng, index);
-        if let Some((_, seq)) = reader.read::<IndexEntry>(1) {
+        if let Some((_, seq)) = reader.read::<WholeOffer>(1) {
             assert!(reader.is_current(seq));
             table.remove(1);
             assert!(!reader.is_current(seq));

@@ -18,7 +18,7 @@ pub(crate) struct Claimed {
     /// `None` unless all of the offers could be claimed.
     memory: Option<OwnerMemory>,
     mapped_bytes: u64,
-    len_bytes: u64,
+    pub len_bytes: u64,
 }
 
 impl Claimed {

@@ -29,7 +29,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, ReadId, SegmentId};
 use crate::layout::{Batch, Selection, SgList};
 use crate::limits::SMALL_BYTES_MAX;
-use crate::link::{Conn, Link};
+use crate::link::{Conn, Link, Rings};
 use crate::memory::{Mapping, Segment, View, sealed_memfd};
 use crate::os::{self, socket};
 use crate::wire::directory::Found;
@@ -87,8 +87,8 @@ fn probe() -> Result<Vec<String>> {
     Ok(notes)
 }
 
-/// The owner's first message. A memfd and a socket for each ring come with it, and then the offer table and
-/// the hazards.
+/// The owner's first message. A memfd and a socket for each ring come with it, and then the offer table,
+/// the hazards, and the rings to which the link moves.
 #[derive(Debug, Serialize, Deserialize)]
 struct ChannelInfo {
     rings: usize,
@@ -117,11 +117,13 @@ impl Backend for Shm {
             }
             let (reader, hazards) = self.offer_table.admit()?;
             conn.link().queue_fd(Arc::clone(&self.offer_table.memory));
-            conn.link().queue_fd(Arc::new(hazards));
+            let (messages, memory) = Rings::create()?;
+            [hazards, memory].into_iter().for_each(|fd| conn.link().queue_fd(Arc::new(fd)));
             let (cookie, cookie_address) = (*self.cookie, (&raw const *self.cookie).addr() as u64);
             let clock_ns = offer_table::clock_ns();
             conn.send(&ChannelInfo { rings: rings.len(), cookie_address, cookie, clock_ns }).await?;
             conn.receive::<()>().await?;
+            conn.link().move_to(messages);
             let sender = Sender::new(rings, &self.workers)?;
             Ok(Box::new(Owner { sender, reader, shared: FxHashMap::default(), readv: self.readv }) as _)
         })
@@ -135,9 +137,11 @@ impl Backend for Shm {
             let open_ring = |_| Ring::open(&link.take_fd()?, link.take_fd()?);
             let rings = (0..info.rings).map(open_ring).collect::<Result<_>>()?;
             let claims = Claims::open(&link.take_fd()?, &link.take_fd()?, info.clock_ns)?;
+            let messages = Rings::open(&link.take_fd()?)?;
             let pid = socket::remote_pid(link.socket()).filter(|_| self.readv);
             let process = Arc::new(Process::probe(pid, info.cookie_address, info.cookie));
             conn.send(&()).await?;
+            conn.link().move_to(messages);
             let (receiver, workers) = (Receiver::new(rings, &self.workers)?, Arc::clone(&self.workers));
             let (segments, copied_bytes) = Default::default();
             let owner = OwnerMemory { segments, process, copied_bytes };
