@@ -10,12 +10,15 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any, TypeVar
 
 from bench import chart, tables
 from bench.contender import Programs
 from bench.contenders import all_contenders
 from bench.contenders.tensorwire import CHECKOUT
 from bench.results import Run
+
+Results = TypeVar("Results")
 
 PAGES = ("README.md", "docs/performance.md")
 CHART = "docs/performance.svg"
@@ -64,18 +67,24 @@ def publish(run: Run, root: Path) -> list[str]:
     return write(root, texts, lambda name: not name.startswith(SWEEP), charts)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python3 -m bench.publish", description=__doc__)
-    parser.add_argument("results", type=Path, help="a results.json from `make bench`")
+def main(
+    module: str,
+    results_name: str,
+    load: Callable[[Any], Results],
+    publish: Callable[[Results, Path], list[str]],
+) -> None:
+    """The command of a module that publishes a file of results."""
+    parser = argparse.ArgumentParser(prog=f"python3 -m {module}")
+    parser.add_argument("results", type=Path, help=f"the {results_name} to write into the docs")
     path = parser.parse_args().results
     try:
-        written = publish(Run.from_json(json.loads(path.read_text())), CHECKOUT)
+        written = publish(load(json.loads(path.read_text())), CHECKOUT)
     except (KeyError, TypeError) as cause:
-        sys.exit(f"{path} is not the results.json of this benchmark: {cause!r}")
+        sys.exit(f"{path} is not the {results_name} of this benchmark: {cause!r}")
     except (OSError, ValueError) as cause:
         sys.exit(f"cannot publish {path}: {cause}")
     print(f"wrote {', '.join(written)}")
 
 
 if __name__ == "__main__":
-    main()
+    main("bench.publish", "results.json", Run.from_json, publish)

@@ -1,14 +1,10 @@
 """Writes a sweep's tables into the pages that ask for them, and its chart beside the docs."""
 
-import argparse
-import json
-import sys
 from pathlib import Path
 
-from bench.publish import SWEEP, write
+from bench.publish import SWEEP, main, write
 from bench.sweep import chart, report
 from bench.sweep.figures import Sweep
-from bench.workers.launch import CHECKOUT
 
 CHART = "docs/sweep.svg"
 RUNS_MIN = 3
@@ -39,18 +35,5 @@ def publish(sweep: Sweep, root: Path) -> list[str]:
     return write(root, sections, lambda name: name.startswith(SWEEP), charts)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python3 -m bench.sweep.publish", description=__doc__)
-    parser.add_argument("results", type=Path, help="a sweep.json from `make bench-sweep`")
-    path = parser.parse_args().results
-    try:
-        written = publish(Sweep.from_json(json.loads(path.read_text())), CHECKOUT)
-    except (KeyError, TypeError) as cause:
-        sys.exit(f"{path} is not the sweep.json of this benchmark: {cause!r}")
-    except (OSError, ValueError) as cause:
-        sys.exit(f"cannot publish {path}: {cause}")
-    print(f"wrote {', '.join(written)}")
-
-
 if __name__ == "__main__":
-    main()
+    main("bench.sweep.publish", "sweep.json", Sweep.from_json, publish)

@@ -6,6 +6,7 @@ PyTorch models.
 """
 
 from tensorwire import _abi, _hooks
+from tensorwire._connect import connect
 from tensorwire._devices import device_count, device_of
 from tensorwire._errors import (
     AlreadyExists,
@@ -30,7 +31,7 @@ from tensorwire._insight import OpInfo
 from tensorwire._launch import init
 from tensorwire._node import Node
 from tensorwire._op import Op, Queue
-from tensorwire._peer import Group, Peer, connect
+from tensorwire._peer import Group, Peer
 from tensorwire._pool import Pool, PoolStats
 from tensorwire._receipt import Receipt
 from tensorwire._reservation import Reservation, ReserveOp

@@ -4,8 +4,9 @@ from typing import Any
 
 from tensorwire import _args, _process
 from tensorwire._abi import lib
+from tensorwire._connect import peer_options
 from tensorwire._errors import check
-from tensorwire._peer import Group, Peer, peer_options
+from tensorwire._peer import Group, Peer
 
 
 def init(address: str | None = None, *, wait: float | None = 300.0, **options: Any) -> Group:

@@ -33,11 +33,6 @@ def _in_slices(wait: Callable[[int], int], timeout_ns: int) -> int:
     return status
 
 
-def _check_queue(queue: object) -> None:
-    if not isinstance(queue, Queue):
-        raise TypeError(f"queue must come from peer.queue(), not be {_args.kind_of(queue)}")
-
-
 class Op(Handle, Generic[T]):
     """One batch in flight. `keys` are its keys, in order.
 
@@ -95,32 +90,27 @@ class Op(Handle, Generic[T]):
         detach: bool = True,
     ) -> "Op[T]":
         """Calls `start` with the issuer's handle, `arguments`, and the place for this op's."""
-        if queue is not None:
-            _check_queue(queue)
-        _process.prepare()
-        try:
+
+        def verb(*_: object) -> None:
+            _process.prepare()
             check(start(self._issuer._id, *arguments, self._id))
             if detach:
                 check(lib.tw_op_detach(self._id))
-            if queue is not None:
-                queue._watch(self)
-        except BaseException:
-            # The traceback would keep alive, and running, an op that the caller never got.
-            self._abort()
-            raise
-        return self
+
+        return self._begin(queue, verb)
 
     def _begin(
         self, queue: "Queue | None", verb: Callable[..., object], *arguments: object
     ) -> "Op[T]":
-        """Has one of the `native` verbs start this op."""
-        if queue is not None:
-            _check_queue(queue)
+        """Has a verb start this op. It is called as those of `native` are."""
+        if queue is not None and not isinstance(queue, Queue):
+            raise TypeError(f"queue must come from peer.queue(), not be {_args.kind_of(queue)}")
         try:
             verb(self._issuer, self, self._partial, *arguments)
             if queue is not None:
                 queue._watch(self)
         except BaseException:
+            # The traceback would keep alive, and running, an op that the caller never got.
             self._abort()
             raise
         return self
