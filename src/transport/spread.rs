@@ -9,8 +9,10 @@ use super::{Completion, TaskStatus, Workers};
 use crate::error::error;
 use crate::os::thread::spin_until;
 
-/// Up to this size, copying at once takes less time than waking a thread for it.
-pub(super) const AT_ONCE_BYTES_MAX: u64 = 512 << 10;
+/// Up to this size, copying at once takes less time than handing the copy on, and holds up no event loop for long.
+const AT_ONCE_BYTES_MAX: u64 = 512 << 10;
+/// A copy is worth one thread for each this many bytes. A second one must wake, and has none of them in its cache.
+pub(super) const THREAD_BYTES: u64 = 2 << 20;
 /// Each thread has this many turns, so that one which wakes late leaves its share to the others.
 const TURNS_MIN: u64 = 4;
 
@@ -29,7 +31,7 @@ pub(crate) fn spread(
     if let Err(error) = workers.start() {
         return completion.abort(&error);
     }
-    let threads = (workers.count as u64).min(len.div_ceil(AT_ONCE_BYTES_MAX));
+    let threads = (workers.count as u64).min(len.div_ceil(THREAD_BYTES));
     let turn_bytes = (len / (TURNS_MIN * threads)).min(TURN_BYTES).next_multiple_of(4096);
     // The completion drops last, after whatever `copy` holds.
     let job = Arc::new((copy, AtomicU64::new(0), Arc::clone(completion)));
@@ -52,7 +54,7 @@ pub(crate) fn spread_and_wait(
     len: u64,
     copy: impl Fn(Range<u64>) -> bool + Send + Sync + 'static,
 ) -> bool {
-    if len <= AT_ONCE_BYTES_MAX {
+    if len <= THREAD_BYTES {
         return copy(0..len);
     }
     let (done, outcome) = mpsc::channel();

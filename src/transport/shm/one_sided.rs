@@ -7,10 +7,11 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use super::READV_RUN_BYTES_MIN;
 use super::readv::Process;
 use super::segment_map::SegmentMap;
+use super::tuning::tuned;
 use crate::error::{Result, ensure, error};
 use crate::layout::{Batch, SgList};
 use crate::memory::copy::{self, Stores};
-use crate::transport::spread::{AT_ONCE_BYTES_MAX, spread_and_wait};
+use crate::transport::spread::{THREAD_BYTES, spread_and_wait};
 use crate::transport::{Completion, PieceFailure, Workers, spread};
 use crate::wire::message::Exposure;
 
@@ -36,12 +37,12 @@ impl OwnerMemory {
         workers: &Arc<Workers>,
     ) -> bool {
         if let [Some(source @ (Exposure::Mapped(sg_list) | Exposure::Unmapped(sg_list)))] = &*sources
-            && let len @ ..=AT_ONCE_BYTES_MAX = sg_list.len()
+            && let len @ ..=THREAD_BYTES = sg_list.len()
             && let Some(target) = targets.next()
         {
             // SAFETY: the caller's contract.
             return check(source, &target)
-                .and_then(|()| unsafe { self.copy(source, &target, 0..len, len) })
+                .and_then(|()| unsafe { self.copy(source, &target, 0..len, Stores::Cached) })
                 .is_ok();
         }
         let pieces =
@@ -51,7 +52,7 @@ impl OwnerMemory {
         spread_and_wait(workers, pull.targets.len(), move |range| unsafe { pull.copy(range) })
     }
 
-    /// Copies a range of a piece to the same range of `target`, as part of a transfer of `total_bytes`.
+    /// Copies a range of a piece to the same range of `target`.
     ///
     /// # Safety
     /// The target is writable.
@@ -60,21 +61,19 @@ impl OwnerMemory {
         source: &Exposure,
         target: &SgList,
         range: Range<u64>,
-        total_bytes: u64,
+        stores: Stores,
     ) -> Result<()> {
         match source {
             Exposure::Mapped(source) => {
                 let (start, mut strayed) = (range.start, false);
                 let steps = self.segments.translated(source.steps(range, target, start), &mut strayed);
                 // SAFETY: translated sources lie in mappings that `self` holds, of memfds that cannot shrink.
-                unsafe { copy::run(steps, Stores::between_tensors(total_bytes)) };
+                unsafe { copy::run(steps, stores) };
                 ensure!(!strayed, Io, "the owner named memory outside its segments");
                 Ok(())
             }
             // SAFETY: the caller's contract.
-            Exposure::Unmapped(source) => unsafe {
-                self.process.read(source, target, range, Stores::for_transfer(total_bytes))
-            },
+            Exposure::Unmapped(source) => unsafe { self.process.read(source, target, range, stores) },
             Exposure::Registered(..) => Err(error!(Io, "the owner exposed memory to a NIC over shm")),
         }
     }
@@ -157,24 +156,26 @@ impl OneSidedPull {
     /// The targets are writable.
     unsafe fn copy(&self, range: Range<u64>) -> bool {
         // SAFETY: the caller's contract.
-        unsafe {
-            self.copy_together(range.clone())
-                || self
-                    .targets
-                    .split(range)
-                    .filter(|(piece, share)| !self.copy_piece(*piece, share.clone()))
-                    .count()
-                    == 0
+        let copy = |stores| unsafe {
+            let has_failed = |(piece, share): &(_, Range<_>)| !self.copy_piece(*piece, share.clone(), stores);
+            self.copy_together(range.clone(), stores)
+                || self.targets.split(range.clone()).filter(has_failed).count() == 0
+        };
+        let stores = Stores::between_tensors(self.total_bytes());
+        let is_unmapped = |(piece, _): (usize, _)| self.sources[piece].unmapped().is_some();
+        if stores.bypass_cache() && !range.is_empty() && self.targets.split(range.clone()).all(is_unmapped) {
+            return tuned(range.end - range.start, copy);
         }
+        copy(stores)
     }
 
     /// Reads many small pieces with few system calls. After false, each is to be copied on its own.
     ///
     /// # Safety
     /// The targets are writable.
-    unsafe fn copy_together(&self, range: Range<u64>) -> bool {
+    unsafe fn copy_together(&self, range: Range<u64>, stores: Stores) -> bool {
         let shares = || self.targets.split(range.clone());
-        let is_cached = !Stores::for_transfer(self.total_bytes()).bypass_cache();
+        let is_cached = !stores.bypass_cache();
         let is_small = |(piece, share): (usize, Range<u64>)| {
             let source = &self.sources[piece];
             source.unmapped().is_some()
@@ -197,7 +198,7 @@ impl OneSidedPull {
 
     /// # Safety
     /// The targets are writable.
-    unsafe fn copy_piece(&self, piece: usize, share: Range<u64>) -> bool {
+    unsafe fn copy_piece(&self, piece: usize, share: Range<u64>, stores: Stores) -> bool {
         let (Source { index, exposure, has_failed }, target) =
             (&self.sources[piece], self.targets.sg_list(piece));
         if has_failed.load(Ordering::Relaxed) {
@@ -205,7 +206,7 @@ impl OneSidedPull {
         }
         self.touch(piece, share.end);
         // SAFETY: the caller's contract.
-        let Err(error) = (unsafe { self.owner.copy(exposure, target, share, self.total_bytes()) }) else {
+        let Err(error) = (unsafe { self.owner.copy(exposure, target, share, stores) }) else {
             return true;
         };
         has_failed.store(true, Ordering::Relaxed);

@@ -65,7 +65,7 @@ impl Process {
                 // SAFETY: the caller vouches for the target, and `len` bytes fit the staging buffer.
                 unsafe {
                     self.read_directly(source, start..start + len, &staged, 0)?;
-                    copy::run(staged.steps(0..len, target, start), stores);
+                    copy::run(staged.steps(0..len, target, start), Stores::Streaming);
                 }
             }
             Ok(())

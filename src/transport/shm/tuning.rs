@@ -1,19 +1,22 @@
-//! Chooses how the owner writes a large transfer into the ring.
+//! Chooses between plain and streaming stores for a large transfer, by timing both ways as it goes.
 //!
-//! Between cores that share a cache, plain stores are the fastest. Between those that do not, each store first
-//! takes its line back from the reader, and going through memory is 1.5 times as fast. Threads move, and a
-//! virtual machine hides its topology, so the owner times both ways as it goes.
+//! Into the ring, plain stores are the fastest between cores that share a cache. Between those that do not, each store
+//! first takes its line back from the reader, and going through memory is 1.5 times as fast. Threads move, and a
+//! virtual machine hides its topology. After `process_vm_readv`, streaming takes a second copy, which gains up to a
+//! third on some processors and loses as much on others.
 
-use std::time::Duration;
+use std::cell::Cell;
+use std::time::{Duration, Instant};
 
 use crate::memory::copy::Stores;
+use crate::transport::workers::TURN_BYTES;
 
 /// One burst in this many is written the other way.
 const TRIAL_PERIOD: u32 = 32;
 /// One trial can be won by luck, when the burst before it lost its core.
 const WINS_NEEDED: u32 = 2;
 
-#[derive(Default)]
+#[derive(Default, Clone, Copy)]
 pub(super) struct StoreTuner {
     is_streaming: bool,
     bursts: u32,
@@ -47,6 +50,16 @@ impl StoreTuner {
             (self.is_streaming, self.wins) = (!self.is_streaming, 0);
         }
     }
+}
+
+/// Runs one turn of a copy with the stores that this thread has found faster. Its length is above zero.
+pub(super) fn tuned<T>(len_bytes: u64, copy: impl FnOnce(Stores) -> T) -> T {
+    thread_local!(static TUNER: Cell<StoreTuner> = Cell::default());
+    let (mut tuner, start) = (TUNER.get(), Instant::now());
+    let result = copy(tuner.stores());
+    tuner.record(start.elapsed().mul_f64(TURN_BYTES as f64 / len_bytes as f64));
+    TUNER.set(tuner);
+    result
 }
 
 #[cfg(test)]
