@@ -14,6 +14,7 @@ mod segment;
 mod seqlock;
 mod view;
 mod wait_queue;
+pub(crate) mod words;
 
 pub(crate) use area::{Area, AreaKind};
 pub(crate) use arena::Arena;

@@ -6,17 +6,16 @@
 //!
 //! An entry that is too long for a slot lies in a log that goes round and round, and is missing once that has come round.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use std::sync::atomic::Ordering;
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use smallvec::SmallVec;
 
-use super::{Mapping, sealed_memfd};
+use super::words::{AtomicU64, WordCount, Words, fence};
 use crate::cache;
 use crate::error::Result;
-use crate::os::{Fd, owner_died};
+use crate::os::Fd;
 
 /// One missing entry sends a whole batch the long way. With these, a table that is a quarter full pushes out one in 600,000.
 const CHOICES: usize = 8;
@@ -45,40 +44,41 @@ pub(crate) struct EntrySeq {
 /// Only the end that made it may change it, from one thread at a time.
 #[derive(Debug)]
 pub(crate) struct SeqlockTable<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize = 0>(
-    Arc<Mapping>,
+    Words<Self>,
 );
 
+impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> WordCount
+    for SeqlockTable<SLOTS, WORDS, LOG_WORDS>
+{
+    const WORD_COUNT: usize = (SLOTS + 1) * WORDS + LOG_WORDS;
+}
+
 impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTable<SLOTS, WORDS, LOG_WORDS> {
-    const LEN_BYTES: u64 = (((SLOTS + 1) * WORDS + LOG_WORDS) * 8) as u64;
+    const OWNER_DIED_AT: usize = SLOTS * WORDS + OWNER_DIED;
     const LOGGED_WORDS_MAX: usize = LOG_WORDS / 4;
 
     /// An empty table, and the descriptor from which readers open it. It takes memory only as it fills.
     ///
     /// Its entries are current only until the calling thread, which is one of ours, ends or makes another table.
     pub fn create() -> Result<(Self, Fd)> {
-        let memory = sealed_memfd(Self::LEN_BYTES)?;
-        let table = Self(Arc::new(Mapping::sparse(&memory, Self::LEN_BYTES, true)?));
+        let (words, memory) = Words::create()?;
+        let table = Self(words);
         table.clear();
-        // SAFETY: the word lies in the mapping.
-        unsafe { owner_died::arm(table.owner_died_flag(), Arc::clone(&table.0) as _) };
+        table.0.arm(Self::OWNER_DIED_AT);
         Ok((table, memory))
     }
 
     pub fn open(memory: &Fd) -> Result<Self> {
-        Mapping::sparse(memory, Self::LEN_BYTES, false).map(Arc::new).map(Self)
+        Words::open(memory, false).map(Self)
     }
 
     fn words(&self, index: usize) -> &[AtomicU64; WORDS] {
-        // SAFETY: the mapping has `SLOTS + 1` slots and cannot shrink, and atomics take any bytes. A
-        // read-only one gets only relaxed loads, which never write.
-        unsafe { &*(self.0.address() as *const [AtomicU64; WORDS]).add(index) }
+        &self.0.all().as_chunks().0[index]
     }
 
     /// The words of the log from a position on.
     fn log(&self, start: u64) -> impl Iterator<Item = &AtomicU64> {
-        let first = self.0.address() + ((SLOTS + 1) * WORDS * 8) as u64;
-        // SAFETY: as for a slot, since the log follows those in the mapping.
-        let log = unsafe { &*(first as *const [AtomicU64; LOG_WORDS]) };
+        let log = &self.0.all()[(SLOTS + 1) * WORDS..];
         log[(start as usize).checked_rem(LOG_WORDS).unwrap_or(0)..].iter().chain(log)
     }
 
@@ -123,11 +123,6 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
 
     fn generation(&self) -> &AtomicU64 {
         &self.words(SLOTS)[GENERATION]
-    }
-
-    fn owner_died_flag(&self) -> &AtomicU32 {
-        // SAFETY: it is half of an aligned word, which is used in no other way.
-        unsafe { AtomicU32::from_ptr(self.words(SLOTS)[OWNER_DIED].as_ptr().cast()) }
     }
 
     /// A time that applies to all entries, for the two ends to interpret. It is 0 at first.
@@ -218,7 +213,7 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
         fence(Ordering::Acquire);
         self.words(slot)[SEQUENCE].load(Ordering::Relaxed) & !CLOSED == sequence
             && self.generation().load(Ordering::Relaxed) == generation
-            && owner_died::is_alive(self.owner_died_flag())
+            && self.0.is_alive(Self::OWNER_DIED_AT)
     }
 
     /// Whether it is current, and has not been closed.

@@ -5,7 +5,7 @@
 //! **holds** the offer while a [hazard](super::hazards) names it. `claims` is the reader's side.
 
 use std::hash::BuildHasher;
-use std::sync::atomic::{Ordering, fence};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -17,6 +17,7 @@ use super::hazards::HazardPage;
 use crate::error::Result;
 use crate::id::{OfferId, SegmentId};
 use crate::layout::Description;
+use crate::memory::words::{capacity, fence};
 use crate::memory::{SeqlockTable, View};
 use crate::os::Fd;
 use crate::os::thread::lock;
@@ -26,7 +27,7 @@ use crate::wire::directory::Found;
 const DESCRIBED_ITEMS_MAX: usize = 1 << 16;
 
 /// It has entries by offer id, and by key for the readers that name this peer as their source.
-pub(crate) type Entries = SeqlockTable<32_768, 8, { 1 << 19 }>;
+pub(crate) type Entries = SeqlockTable<{ capacity(32_768) }, 8, { capacity(1 << 19) }>;
 
 /// What a reader owes an owner for reading an offer unasked.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
