@@ -170,13 +170,14 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
     pub fn close(&self, tag: u64) {
         if let Some(slot) = self.slot_of(tag) {
             let sequence = &self.words(slot)[SEQUENCE];
-            sequence.store(sequence.load(Ordering::Relaxed) | CLOSED, Ordering::Release);
+            sequence.store(sequence.load(Ordering::Relaxed) | CLOSED, Ordering::Relaxed);
         }
     }
 
-    /// Removes every entry.
+    /// Removes every entry. A reader that sees any later store of this thread also sees that.
     pub fn clear(&self) {
-        self.generation().fetch_add(1, Ordering::SeqCst);
+        self.generation().fetch_add(1, Ordering::Relaxed);
+        fence(Ordering::Release);
     }
 
     /// Speeds up a read of this tag that is about to follow.
