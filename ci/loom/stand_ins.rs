@@ -111,7 +111,25 @@ pub mod transport {
 
 pub mod wire {
     pub mod directory {
-        pub type Found = u64;
+        pub type Found = Option<WholeOffer>;
+
+        /// No model has entries by key.
+        #[derive(serde::Serialize)]
+        pub enum WholeOffer {}
+
+        impl WholeOffer {
+            pub fn of(_: &Found) -> Option<Self> {
+                None
+            }
+
+            pub fn decode(_: &[u8], _: &str) -> Option<Self> {
+                None
+            }
+        }
+
+        pub fn key_tag(_: &str) -> u64 {
+            0
+        }
     }
 
     pub mod message {

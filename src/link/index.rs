@@ -14,7 +14,7 @@ use crate::wire::handshake::Secret;
 use crate::wire::message::Greeting;
 
 /// It has an entry for each key, and one for each owner's contact. A slot takes a key of about 70 bytes.
-type Answers = SeqlockTable<32_768, 16, { 1 << 19 }>;
+type Answers = SeqlockTable<131_072, 16, { 1 << 19 }>;
 
 #[derive(Debug)]
 pub(crate) struct Index(Answers, Option<AbortHandle>);
@@ -65,6 +65,9 @@ impl Index {
         match change {
             IndexChange::Answer(answer) => {
                 let IndexEntry { key, offer, owner } = &**answer;
+                if self.0.is_crowded() {
+                    self.0.grow();
+                }
                 if self.contact(owner.peer).as_ref() != Some(owner) {
                     self.0.insert(owner_tag(owner.peer), owner);
                 }

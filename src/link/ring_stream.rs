@@ -150,3 +150,112 @@ impl RingStream {
         Ok(announced_fds)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::link::{Link, Port};
+    use crate::os::{self, Poller, Waker};
+
+    /// Its number, the descriptors that go with it, and its bytes.
+    type Message = (usize, usize, Vec<u8>);
+
+    struct End {
+        port: Port,
+        poller: Arc<Poller>,
+        received: Vec<Message>,
+    }
+
+    impl End {
+        fn pair() -> [Self; 2] {
+            let ((left, right), (rings, memory)) = (os::socket::pair().unwrap(), Rings::create().unwrap());
+            [(left, rings), (right, Rings::open(&memory).unwrap())].map(|(socket, rings)| {
+                let (mut link, poller) = (Link::new(socket), Arc::new(Poller::new().unwrap()));
+                link.move_to(rings);
+                Self { port: Port::new(link, &poller, 1, false).unwrap(), poller, received: Vec::new() }
+            })
+        }
+
+        fn send(&mut self, message: &Message) {
+            let fd = Arc::new(os::socket::pair().unwrap().0);
+            (0..message.1).for_each(|_| self.port.link.queue_fd(Arc::clone(&fd)));
+            self.port.link.queue(message);
+            self.port.flush().unwrap();
+        }
+
+        /// Takes a turn only if it would be woken for one, or finds one by polling.
+        fn turn(&mut self, sleeps: bool) -> Result<bool> {
+            let is_asleep = sleeps && self.poller.stop_polling();
+            if (is_asleep && self.poller.wait::<1>(Duration::ZERO).is_empty())
+                || self.poller.poll().is_empty()
+            {
+                return Ok(false);
+            }
+            self.port.fill()?;
+            while let Some(message) = self.port.take::<Message>()? {
+                (0..message.1).try_for_each(|_| self.port.link.take_fd().map(drop))?;
+                self.received.push(message);
+            }
+            self.port.flush().map(|()| true)
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(3), cases: 64, ..ProptestConfig::default() })]
+
+        #[test]
+        fn every_message_comes_with_its_descriptors_whenever_an_end_sleeps(
+            steps in prop::collection::vec((0..2usize, 0..4u8, prop::sample::select(&[0, 0, 1, 70]), 0..18u32), 0..40),
+        ) {
+            let (mut ends, mut sent) = (End::pair(), [Vec::new(), Vec::new()]);
+            for (number, (side, action, fds, len_bits)) in steps.into_iter().enumerate() {
+                match action {
+                    0 | 1 => _ = ends[side].turn(action == 0).unwrap(),
+                    _ => {
+                        let bytes = (0..1u32 << len_bits).map(|at| (at / 251) as u8 ^ at as u8).collect();
+                        ends[side].send(sent[1 - side].push_mut((number, fds, bytes)));
+                    }
+                }
+            }
+            let busy = (0..1000).take_while(|_| ends[0].turn(true).unwrap() | ends[1].turn(true).unwrap());
+            prop_assert!(busy.count() < 1000);
+            prop_assert!(ends.map(|end| end.received) == sent);
+        }
+    }
+
+    #[test]
+    fn an_end_that_polls_is_not_woken() {
+        let [mut writer, mut reader] = End::pair();
+        for number in 0..3 {
+            writer.send(&(number, 0, Vec::new()));
+            assert_eq!(reader.poller.wait::<1>(Duration::ZERO).is_empty(), number > 0);
+            while reader.turn(false).unwrap() {}
+        }
+        assert_eq!(reader.received.len(), 3);
+    }
+
+    #[test]
+    fn a_busy_ring_does_not_hide_other_descriptors() {
+        let ([mut writer, reader], other) = (End::pair(), Waker::new().unwrap());
+        writer.send(&(0, 0, Vec::new()));
+        assert_eq!(reader.poller.poll()[..], [1]);
+        reader.poller.add(&other, 2, EventFlags::IN).unwrap();
+        other.wake();
+        assert!((0..20).any(|_| reader.poller.poll().contains(&2)));
+    }
+
+    #[test]
+    fn the_end_of_a_link_comes_after_its_last_message() {
+        let [mut writer, mut reader] = End::pair();
+        reader.send(&(0, 0, Vec::new()));
+        writer.send(&(1, 1, vec![7]));
+        drop(writer);
+        assert_eq!((reader.turn(true), &reader.received[..]), (Ok(true), &[(1, 1, vec![7])][..]));
+        assert_eq!(reader.turn(true).unwrap_err().kind(), ErrorKind::PeerLost);
+    }
+}

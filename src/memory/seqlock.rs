@@ -4,9 +4,10 @@
 //! Each slot has a sequence number that is odd while it is being written, so a reader can tell later whether
 //! an entry is still current. None is once the process that inserted it has ended.
 //!
+//! It starts with few of its slots in use, so that a small table touches little memory, and its writer has it grow.
 //! An entry that is too long for a slot lies in a log that goes round and round, and is missing once that has come round.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -19,12 +20,14 @@ use crate::os::Fd;
 
 /// One missing entry sends a whole batch the long way. With these, a table that is a quarter full pushes out one in 600,000.
 const CHOICES: usize = 8;
+const FIRST_SLOTS: usize = 4096;
 
-/// The words of a slot. A slot after the last has the table's generation, deadline, owner-died flag and log's end.
+/// The words of a slot. A slot after the last has the table's growth, generation, deadline, owner-died flag and log's end.
 const SEQUENCE: usize = 0;
 const GENERATION: usize = 1;
 const TAG: usize = 2;
 const ENTRY: usize = 3;
+const DOUBLINGS: usize = 0;
 const DEADLINE: usize = 2;
 const OWNER_DIED: usize = 3;
 const LOG_END: usize = 4;
@@ -43,9 +46,11 @@ pub(crate) struct EntrySeq {
 
 /// Only the end that made it may change it, from one thread at a time.
 #[derive(Debug)]
-pub(crate) struct SeqlockTable<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize = 0>(
-    Words<Self>,
-);
+pub(crate) struct SeqlockTable<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize = 0> {
+    shared: Words<Self>,
+    /// The number of entries, at the end that writes them.
+    len: AtomicUsize,
+}
 
 impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> WordCount
     for SeqlockTable<SLOTS, WORDS, LOG_WORDS>
@@ -62,23 +67,23 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
     /// Its entries are current only until the calling thread, which is one of ours, ends or makes another table.
     pub fn create() -> Result<(Self, Fd)> {
         let (words, memory) = Words::create()?;
-        let table = Self(words);
+        let table = Self { shared: words, len: 0.into() };
         table.clear();
-        table.0.arm(Self::OWNER_DIED_AT);
+        table.shared.arm(Self::OWNER_DIED_AT);
         Ok((table, memory))
     }
 
     pub fn open(memory: &Fd) -> Result<Self> {
-        Words::open(memory, false).map(Self)
+        Words::open(memory, false).map(|shared| Self { shared, len: 0.into() })
     }
 
     fn words(&self, index: usize) -> &[AtomicU64; WORDS] {
-        &self.0.all().as_chunks().0[index]
+        &self.shared.all().as_chunks().0[index]
     }
 
     /// The words of the log from a position on.
     fn log(&self, start: u64) -> impl Iterator<Item = &AtomicU64> {
-        let log = &self.0.all()[(SLOTS + 1) * WORDS..];
+        let log = &self.shared.all()[(SLOTS + 1) * WORDS..];
         log[(start as usize).checked_rem(LOG_WORDS).unwrap_or(0)..].iter().chain(log)
     }
 
@@ -107,18 +112,37 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
         (end.wrapping_sub(start) <= LOG_WORDS as u64).then_some(words)
     }
 
-    /// The slots that a tag may have, its first choice first.
-    fn slots(tag: u64) -> impl Iterator<Item = usize> {
+    /// How many slots are in use. A reader that has an old number only misses entries.
+    fn slot_count(&self) -> usize {
         const { assert!(SLOTS.is_power_of_two()) };
+        match (SLOTS / FIRST_SLOTS).checked_ilog2() {
+            None => SLOTS,
+            Some(most) => {
+                FIRST_SLOTS << self.words(SLOTS)[DOUBLINGS].load(Ordering::Relaxed).min(most.into())
+            }
+        }
+    }
+
+    /// The slots that a tag may have, its first choice first.
+    fn slots(&self, tag: u64) -> impl Iterator<Item = usize> {
+        let mask = self.slot_count() - 1;
         let step = (tag.wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 32) as usize | 1;
         (0..CHOICES.min(SLOTS))
-            .map(move |choice| (tag as usize).wrapping_add(choice.wrapping_mul(step)) % SLOTS)
+            .map(move |choice| (tag as usize).wrapping_add(choice.wrapping_mul(step)) & mask)
+    }
+
+    fn first_choice(&self, tag: u64) -> usize {
+        tag as usize & (self.slot_count() - 1)
+    }
+
+    fn is_free(&self, slot: usize) -> bool {
+        self.words(slot)[GENERATION].load(Ordering::Relaxed) != self.generation().load(Ordering::Relaxed)
     }
 
     /// An entry takes its first free choice, so none lies behind a slot that has never been written.
     fn slot_of(&self, tag: u64) -> Option<usize> {
         let word = |slot: usize, at: usize| self.words(slot)[at].load(Ordering::Relaxed);
-        Self::slots(tag).take_while(|&slot| word(slot, SEQUENCE) != 0).find(|&slot| word(slot, TAG) == tag)
+        self.slots(tag).take_while(|&slot| word(slot, SEQUENCE) != 0).find(|&slot| word(slot, TAG) == tag)
     }
 
     fn generation(&self) -> &AtomicU64 {
@@ -148,20 +172,25 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
             words[ENTRY][0] = LOGGED;
             words[ENTRY + 1..][..2].copy_from_slice(&place.map(u64::to_ne_bytes));
         }
-        let generation = self.generation().load(Ordering::Relaxed);
-        (words[GENERATION], words[TAG]) = (generation.to_ne_bytes(), tag.to_ne_bytes());
-        let is_free = |&slot: &usize| self.words(slot)[GENERATION].load(Ordering::Relaxed) != generation;
-        let slot =
-            self.slot_of(tag).or_else(|| Self::slots(tag).find(is_free)).unwrap_or(tag as usize % SLOTS);
+        words[TAG] = tag.to_ne_bytes();
+        self.place(words.map(u64::from_ne_bytes));
+    }
+
+    /// Writes the tag and the entry in these words of a slot.
+    fn place(&self, mut words: [u64; WORDS]) {
+        let tag = words[TAG];
+        words[GENERATION] = self.generation().load(Ordering::Relaxed);
+        let slot = self.slot_of(tag).or_else(|| self.slots(tag).find(|&slot| self.is_free(slot)));
+        let slot = slot.unwrap_or_else(|| self.first_choice(tag));
+        self.len.fetch_add(self.is_free(slot).into(), Ordering::Relaxed);
         self.change(slot, |slot| {
-            for at in GENERATION..WORDS {
-                slot[at].store(u64::from_ne_bytes(words[at]), Ordering::Relaxed);
-            }
+            (GENERATION..WORDS).for_each(|at| slot[at].store(words[at], Ordering::Relaxed));
         });
     }
 
     pub fn remove(&self, tag: u64) {
-        if let Some(slot) = self.slot_of(tag) {
+        if let Some(slot) = self.slot_of(tag).filter(|&slot| !self.is_free(slot)) {
+            self.len.fetch_sub(1, Ordering::Relaxed);
             self.change(slot, |slot| slot[GENERATION].store(0, Ordering::Relaxed));
         }
     }
@@ -176,13 +205,31 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
 
     /// Removes every entry. A reader that sees any later store of this thread also sees that.
     pub fn clear(&self) {
+        self.len.store(0, Ordering::Relaxed);
         self.generation().fetch_add(1, Ordering::Relaxed);
         fence(Ordering::Release);
     }
 
+    /// Whether it should [grow](Self::grow), and can.
+    pub fn is_crowded(&self) -> bool {
+        let slot_count = self.slot_count();
+        slot_count < SLOTS && self.len.load(Ordering::Relaxed) >= slot_count / 4
+    }
+
+    /// Doubles the slots in use. Every entry ends, and those that were open are inserted anew.
+    pub fn grow(&self) {
+        let is_open = |words: &[u64; WORDS]| words[SEQUENCE] & CLOSED == 0;
+        let copy = |slot| self.words(slot).each_ref().map(|word| word.load(Ordering::Relaxed));
+        let entries: Vec<_> =
+            (0..self.slot_count()).filter(|&slot| !self.is_free(slot)).map(copy).filter(is_open).collect();
+        self.clear();
+        self.words(SLOTS)[DOUBLINGS].fetch_add(1, Ordering::Relaxed);
+        entries.into_iter().for_each(|words| self.place(words));
+    }
+
     /// Speeds up a read of this tag that is about to follow.
     pub fn warm(&self, tag: u64) {
-        cache::prefetch_value(self.words(tag as usize % SLOTS));
+        cache::prefetch_value(self.words(self.first_choice(tag)));
     }
 
     pub fn read<T: DeserializeOwned>(&self, tag: u64) -> Option<(T, EntrySeq)> {
@@ -214,7 +261,7 @@ impl<const SLOTS: usize, const WORDS: usize, const LOG_WORDS: usize> SeqlockTabl
         fence(Ordering::Acquire);
         self.words(slot)[SEQUENCE].load(Ordering::Relaxed) & !CLOSED == sequence
             && self.generation().load(Ordering::Relaxed) == generation
-            && self.0.is_alive(Self::OWNER_DIED_AT)
+            && self.shared.is_alive(Self::OWNER_DIED_AT)
     }
 
     /// Whether it is current, and has not been closed.
@@ -299,13 +346,40 @@ mod tests {
 
     #[test]
     fn a_table_that_is_a_quarter_full_has_pushed_out_nothing() {
-        let (table, _memory) = SeqlockTable::<16_384, 8>::create().unwrap();
+        let (table, _memory) = SeqlockTable::<FIRST_SLOTS, 8>::create().unwrap();
         let tag = |number: u32| {
             u64::from_le_bytes(*blake3::hash(&number.to_le_bytes()).as_bytes().first_chunk().unwrap())
         };
-        (0..4096).for_each(|number| table.insert(tag(number), &number));
-        let lost = (0..4096).filter(|&number| table.read::<u32>(tag(number)).is_none()).count();
+        (0..1024).for_each(|number| table.insert(tag(number), &number));
+        let lost = (0..1024).filter(|&number| table.read::<u32>(tag(number)).is_none()).count();
         assert_eq!(lost, 0);
+    }
+
+    #[test]
+    fn a_table_that_grows_keeps_its_open_entries_and_revives_none() {
+        type Growing = SeqlockTable<65_536, 8, 1024>;
+        let (table, memory) = Growing::create().unwrap();
+        let (reader, tag) =
+            (Growing::open(&memory).unwrap(), |number: u64| number.wrapping_mul(0x2545_F491_4F6C_DD1D) >> 7);
+        table.insert(u64::MAX, &"long".repeat(40));
+        let (_, seq) = reader.read::<String>(u64::MAX).unwrap();
+        for number in 0..20_000 {
+            table.insert(tag(number), &number);
+            match number % 8 {
+                3 => table.close(tag(number)),
+                7 => table.remove(tag(number / 2 + 1)),
+                _ => {}
+            }
+            if table.is_crowded() {
+                table.grow();
+            }
+        }
+        for number in 0..20_000 {
+            let has_ended = number % 8 == 3 || (number % 4 == 0 && (4..=10_000).contains(&number));
+            assert_eq!(reader.read(tag(number)).map(|read| read.0), (!has_ended).then_some(number));
+        }
+        assert!(!reader.is_current(seq) && reader.slot_count() == 65_536);
+        assert_eq!(reader.read::<String>(u64::MAX).unwrap().0, "long".repeat(40));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 
 use super::READV_RUN_BYTES_MIN;
 use super::hazards::{HAZARDS_MAX, HazardPage};
-use super::offer_table::{Entries, Entry, clock_ns, key_tag};
+use super::offer_table::{Entries, Entry, clock_ns};
 use super::one_sided::OwnerMemory;
 use crate::error::Result;
 use crate::id::{OfferId, ReadId};
@@ -17,7 +17,7 @@ use crate::layout::Selection;
 use crate::memory::EntrySeq;
 use crate::os::Fd;
 use crate::transport::Exposures;
-use crate::wire::directory::Found;
+use crate::wire::directory::{Found, WholeOffer, key_tag};
 use crate::wire::message::Exposure;
 
 /// `process_vm_readv` takes this many short runs in the time that it takes to get the ring going.
@@ -54,11 +54,7 @@ impl Claims {
     }
 
     pub fn find(&self, key: &str) -> Option<Found> {
-        let decode = |entry: &[u8]| {
-            let (named, found): (&[u8], Found) = postcard::from_bytes(entry).ok()?;
-            (named == key.as_bytes()).then_some(found)
-        };
-        self.entries.read_with(key_tag(key), decode).map(|read| read.0)
+        self.entries.read_with(key_tag(key), |entry| WholeOffer::decode(entry, key)).map(|read| read.0.into())
     }
 
     /// Where a piece lies, if this reader can copy it from there.

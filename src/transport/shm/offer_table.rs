@@ -4,12 +4,11 @@
 //! good as the owner's verdict. To let readers in flight finish, the owner first only closes the entry to new ones, and
 //! **holds** the offer while a [hazard](super::hazards) names it. `claims` is the reader's side.
 
-use std::hash::BuildHasher;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use rustc_hash::{FxBuildHasher, FxHashSet};
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
@@ -21,13 +20,13 @@ use crate::memory::words::{capacity, fence};
 use crate::memory::{SeqlockTable, View};
 use crate::os::Fd;
 use crate::os::thread::lock;
-use crate::wire::directory::Found;
+use crate::wire::directory::{Found, WholeOffer, key_tag};
 
 /// The grids and block ids of a view whose description is worth making before anyone asks.
 const DESCRIBED_ITEMS_MAX: usize = 1 << 16;
 
 /// It has entries by offer id, and by key for the readers that name this peer as their source.
-pub(crate) type Entries = SeqlockTable<{ capacity(32_768) }, 8, { capacity(1 << 19) }>;
+pub(crate) type Entries = SeqlockTable<{ capacity(262_144) }, 8, { capacity(1 << 19) }>;
 
 /// What a reader owes an owner for reading an offer unasked.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
@@ -43,11 +42,6 @@ pub(super) struct Entry {
     /// An address alone may also lie in a freed segment that the reader still has mapped.
     pub segments: SmallVec<[SegmentId; 1]>,
     pub view: Description,
-}
-
-/// No offer's id has the highest bit.
-pub(super) fn key_tag(key: &str) -> u64 {
-    FxBuildHasher.hash_one(key) | 1 << 63
 }
 
 pub(super) fn clock_ns() -> u64 {
@@ -76,11 +70,21 @@ impl OfferTable {
         Ok(Self { entries, memory: Arc::new(memory), readers: Mutex::default() })
     }
 
+    fn put(&self, tag: u64, entry: &impl Serialize) {
+        // Growing would end the claims of readers in flight.
+        if self.entries.is_crowded()
+            && lock(&self.readers).pages.iter().all(|page| page.offers().next().is_none())
+        {
+            self.entries.grow();
+        }
+        self.entries.insert(tag, entry);
+    }
+
     /// Does nothing for device memory. The view must stay unchanged until `remove`.
     pub fn insert(&self, offer: OfferId, view: &View, terms: Terms) {
         if let Some(description) = view.layout().describe(DESCRIBED_ITEMS_MAX) {
             let segments = view.segments().iter().map(|segment| segment.id).collect();
-            self.entries.insert(offer.0, &Entry { terms, segments, view: description });
+            self.put(offer.0, &Entry { terms, segments, view: description });
         }
     }
 
@@ -95,8 +99,8 @@ impl OfferTable {
 
     /// Sets or removes the answer for a key, which must not depend on who asks.
     pub fn set_answer(&self, key: &str, found: Option<&Found>) {
-        match found {
-            Some(found) => self.entries.insert(key_tag(key), &(key, found)),
+        match found.and_then(WholeOffer::of) {
+            Some(offer) => self.put(key_tag(key), &(key, offer)),
             None => self.entries.remove(key_tag(key)),
         }
     }
