@@ -2,7 +2,7 @@
 
 PREFIX ?= /usr/local
 
-C_CARGO_BUILD = $(CARGO) build --locked --profile $(PROFILE) -p tensorwire
+C_CARGO_BUILD = $(CARGO) build --locked --profile $(PROFILE) -p tensorwire-capi
 
 .PHONY: lib header install test-c demo-c
 

@@ -12,5 +12,5 @@ test-compat-full: ## Test the openYuanrong drop-in with MindSpore, which takes 3
 		$(COMPAT_ENV)/bin/python -m pip install --quiet --no-compile \
 			-r python/requirements-mindspore.txt && \
 		cp python/requirements-mindspore.txt $(COMPAT_ENV)/ready; }
-	$(CARGO) build --locked -p tensorwire
+	$(CARGO) build --locked -p tensorwire-capi
 	$(PY_FROM_TREE) $(COMPAT_ENV)/bin/python -m pytest -q python/tests/yuanrong/test_mindspore.py

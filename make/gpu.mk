@@ -12,7 +12,7 @@ GPU_LIBRARY := $(TARGET_DIR)/gpu/libtensorwire.so.1
 test: test-gpu-simulated test-gpu
 
 gpu-library: ## Build all that test-gpu and bench-gpu need into target/gpu
-	$(CARGO) build --locked --release -p tensorwire
+	$(CARGO) build --locked --release -p tensorwire-capi
 	mkdir -p '$(dir $(GPU_LIBRARY))'
 	strip -o '$(GPU_LIBRARY)' '$(TARGET_DIR)/release/libtensorwire.so'
 
@@ -24,6 +24,6 @@ test-gpu bench-gpu: ## Test, or measure, on this machine's GPU
 
 test-gpu-simulated: doubles ## Run the GPU tests on the doubles, and the GPU benchmark on the CPU
 	$(MAKE) -s $(PY_TOOLS)/ready $(PY_TORCH)/ready
-	$(CARGO) build --locked -p tensorwire
+	$(CARGO) build --locked -p tensorwire-capi
 	$(PY_FROM_TREE) $(PY_TOOLS)/bin/python -m pytest -q gpu-tests
 	$(PY_FROM_TREE) $(PY_TORCH)/bin/python -m bench.gpu --device cpu --mib 4 --repeats 1 >/dev/null

@@ -25,7 +25,7 @@ lint-python: $(PY_TOOLS)/ready ## Check the format, lints and types of the Pytho
 	$(PY_TOOLS)/bin/mypy
 
 check-python: $(PY_TOOLS)/ready ## Run the quick Python tests on the source tree, without torch or the drop-in
-	$(CARGO) build --locked -p tensorwire -p tensorwire-cli
+	$(CARGO) build --locked -p tensorwire-capi -p tensorwire-cli
 	$(PY_FROM_TREE) $(PY_TOOLS)/bin/python -m pytest -q \
 		--ignore python/tests/with_torch --ignore python/tests/yuanrong -m 'not (wheel or torch or slow or full)'
 

@@ -25,7 +25,7 @@ test-rdma: setup-rdma doubles $(RDMA_MODEL) ## Check the verbs declarations, and
 # Pinning is what rdma does, so it has a test of its own for the locked-memory limit.
 # CPU time means nothing under emulation.
 test-rdma-full: setup-rdma doubles $(PY_TOOLS)/ready ## Run the other rdma tests, and those of promises, verbs and faults over rdma
-	$(CARGO) build --locked -p tensorwire -p tensorwire-cli
+	$(CARGO) build --locked -p tensorwire-capi -p tensorwire-cli
 	$(RDMA_TESTS) full
 	$(RDMA_TESTS) paths promises:: verbs:: store::faults groups::faults \
 		--skip verbs::scale --skip may_lock_no_memory --skip waited_for_at_no_cost

@@ -19,7 +19,7 @@ test-vllm: ## Test the vLLM connector with real servers, which takes 8 GB to ins
 		cp python/requirements-vllm.txt $(VLLM_ENV)/ready; }
 	$(VLLM_ENV)/bin/python -c 'from huggingface_hub import snapshot_download as download; \
 		download("$(VLLM_MODEL)", allow_patterns=["*.json", "*.txt", "model.safetensors"])'
-	$(CARGO) build --locked -p tensorwire -p tensorwire-cli
+	$(CARGO) build --locked -p tensorwire-capi -p tensorwire-cli
 	PATH='$(VLLM_ENV)/bin:$(TARGET_DIR)/debug':"$$PATH" MODEL=$(VLLM_MODEL) $(PY_FROM_TREE) \
 		unshare --map-root-user --net sh -c 'ip link set lo up && exec python -m pytest -q "$$@"' \
 		pytest python/tests/vllm_connector/test_servers.py $(VLLM_TESTS)

@@ -21,7 +21,7 @@ def cargo_build(root: Path) -> tuple[str, str]:
         raise RuntimeError("building tensorwire needs Rust, but cargo is not on PATH")
     profile = os.environ.get("TENSORWIRE_PROFILE", "release")
     command = [cargo, "build", "--locked", "--profile", profile]
-    command += ["-p", "tensorwire", "-p", "tensorwire-cli"]
+    command += ["-p", "tensorwire-capi", "-p", "tensorwire-cli"]
     command += ["--message-format", "json-render-diagnostics"]
     output = subprocess.run(command, cwd=root, check=True, stdout=subprocess.PIPE).stdout
     messages = map(json.loads, output.splitlines())

@@ -12,7 +12,7 @@ use crate::os::thread::spin_until;
 /// Up to this size, copying at once takes less time than handing the copy on, and holds up no event loop for long.
 const AT_ONCE_BYTES_MAX: u64 = 512 << 10;
 /// A copy is worth one thread for each this many bytes. A second one must wake, and has none of them in its cache.
-pub(super) const THREAD_BYTES: u64 = 2 << 20;
+pub(super) const THREAD_BYTES: u64 = 1 << 20;
 /// Each thread has this many turns, so that one which wakes late leaves its share to the others.
 const TURNS_MIN: u64 = 4;
 

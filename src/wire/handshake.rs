@@ -9,7 +9,7 @@ use std::fmt;
 use crate::error::{Result, ensure};
 
 /// The version of every message and shared-memory layout. Both ends must have the same.
-pub const PROTOCOL_VERSION: u16 = 5;
+pub const PROTOCOL_VERSION: u16 = 6;
 
 const MAGIC: &[u8; 4] = b"TWIR";
 pub(crate) const NONCE_BYTES: usize = 32;

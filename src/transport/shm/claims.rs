@@ -23,6 +23,9 @@ use crate::wire::message::Exposure;
 /// `process_vm_readv` takes this many short runs in the time that it takes to get the ring going.
 const SHORT_RUNS_MAX: u64 = 1024;
 
+/// How many entries ahead the table is brought into the cache.
+const OFFERS_AHEAD: u64 = 4;
+
 struct Claim {
     read: ReadId,
     hazards: Range<usize>,
@@ -65,7 +68,7 @@ impl Claims {
         left: &mut Allowance,
     ) -> Option<(Exposure, EntrySeq)> {
         // Offers tend to be read in the order in which they were made.
-        self.entries.warm(offer.0.wrapping_add(1));
+        self.entries.warm(offer.0.wrapping_add(OFFERS_AHEAD));
         let (Entry { terms, segments, view }, seq) = self.entries.read(offer.0)?;
         let has_lease =
             || clock_ns().saturating_add(self.lead_ns) < self.entries.deadline().load(Ordering::Relaxed);
