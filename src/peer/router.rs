@@ -182,6 +182,7 @@ impl Role for Router {
         }
         self.route(cx);
         if ends_turn {
+            self.fetches.resolve_unconfirmed(cx);
             self.store.send_releases(cx);
         }
     }

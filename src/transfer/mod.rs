@@ -11,7 +11,7 @@
 //!    last byte, and offer ids are never reused, so the memory of those was unchanged throughout.
 //!
 //! On one machine the owner's offer table stands in for the messages: a **claim** on its entries for steps 2 and 3, and a
-//! second look at them for step 5.
+//! second look at them for step 5. On `rdma` a **permit** from an earlier read does, with a look at its word before and after.
 //!
 //! Each piece then ends in a [`ReadEvent`] for its [`ReadSink`]. One that has failed is cleared first.
 
@@ -29,7 +29,8 @@ pub(crate) use reader::{
     Claimed, Mail as ReaderMail, Origin, Piece, PieceEnd, ReadEvent, ReadSink, Reader, pieces_in_read,
 };
 pub(crate) use server::{
-    Admitted, Asker, LinkId, Mail as ServerMail, OfferSource, Remote, Schedule, Server, SourceAnswer,
+    Admitted, Asker, LinkId, Mail as ServerMail, OfferSource, Permitted, Remote, Schedule, Server,
+    SourceAnswer,
 };
 
 /// Reads that a reader has asked for on one link. As many again may be implied.

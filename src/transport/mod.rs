@@ -33,7 +33,7 @@ mod workers;
 use std::pin::Pin;
 use std::sync::Arc;
 
-use crate::error::Result;
+use crate::error::{Error, Result, error};
 use crate::id::{OfferId, ReadId};
 use crate::layout::{Batch, Selection, SgList};
 use crate::link::{Conn, Link};
@@ -46,6 +46,7 @@ pub(crate) use completion::{Completion, Landed, PieceFailure, Pulled, Watermarks
 pub(crate) use config::Config;
 pub(crate) use download::Download;
 pub use rdma::{NicInfo, NicStats, nics};
+pub(crate) use rdma::{Permits, Reach, Word, Words};
 #[cfg(test)]
 pub(crate) use shm::OfferEntries;
 pub(crate) use shm::OwnerMemory;
@@ -84,6 +85,11 @@ pub(crate) trait OwnerEnd: Send {
     /// The offers that the [`OfferTable`] holds because this end's reader is copying them.
     fn held(&self) -> Vec<OfferId> {
         Vec::new()
+    }
+
+    /// What the permits need, if this end's reader takes such.
+    fn words(&self) -> Option<&Words> {
+        None
     }
 
     fn shared_memory(&mut self) -> Option<&mut dyn SharedMemoryOwner> {
@@ -130,6 +136,14 @@ pub(crate) trait ReaderEnd: Send {
         None
     }
 
+    fn permits(&mut self) -> Option<&mut Permits> {
+        None
+    }
+
+    fn claimer(&mut self) -> Option<&mut dyn Claimer> {
+        if self.permits().is_some() { Some(self.permits()?) } else { Some(self.shared_memory()?) }
+    }
+
     fn device_direct(&self) -> Option<&dyn DeviceDirect> {
         None
     }
@@ -144,15 +158,21 @@ pub(crate) trait SharedMemoryOwner {
     fn unshare_freed(&mut self, link: &mut Link);
 }
 
-/// Where each piece of a claim lies.
-pub(crate) type Exposures = smallvec::SmallVec<[Option<Exposure>; 1]>;
-
 /// The reader's end of such a channel.
-pub(crate) trait SharedMemoryReader {
+pub(crate) trait SharedMemoryReader: Claimer {
     /// Maps a segment that the owner has shared, or unmaps one that it has freed.
     fn update_segments(&mut self, message: ControlMessage, link: &mut Link) -> Result<()>;
 
-    /// The owner's own answer for a key, if that is in the offer table.
+    /// The owner's memory, for a caller that copies claimed pieces by itself.
+    fn owner_memory(&self) -> OwnerMemory;
+}
+
+/// Where each piece of a claim lies.
+pub(crate) type Exposures = smallvec::SmallVec<[Option<Exposure>; 1]>;
+
+/// A reader's end that reads some offers with no message: those in the [`OfferTable`], or those of its [`Permits`].
+pub(crate) trait Claimer {
+    /// The owner's own answer for a key. That of a permit is only **presumed**, until the pull of a claim confirms it.
     fn find(&self, key: &str) -> Option<Found>;
 
     /// Where each piece lies, given by its offer, selection and size, or `None` for one that is to be asked for. The
@@ -163,14 +183,16 @@ pub(crate) trait SharedMemoryReader {
         pieces: &mut dyn ExactSizeIterator<Item = (OfferId, &Selection, u64)>,
     ) -> Exposures;
 
-    /// Whether all the offers of a claim are known to have stood until now.
+    /// Whether the offers of a claim are known to have stood until the last byte that it has copied.
     fn stands(&self, read: ReadId) -> bool;
 
     /// Ends a read's claim, if it has one. True if the owner may be waiting for that.
     fn release(&mut self, read: ReadId, is_copied: bool) -> bool;
+}
 
-    /// The owner's memory, for a caller that copies claimed pieces by itself.
-    fn owner_memory(&self) -> OwnerMemory;
+/// The failure of a presumed piece, of which nothing has been written. Its owner is to be asked for the key.
+pub(crate) fn unconfirmed() -> Error {
+    error!(Unavailable, "its permit could not be confirmed")
 }
 
 /// Either end of a host channel that also reads and writes device memory, with no staging.

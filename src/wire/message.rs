@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use super::device::{Chunk, TargetDevice};
 use super::direct::{DirectAnswer, DirectRequest};
 use super::directory::Contact;
+use super::permit::{Permit, WordArray};
 use super::regions::Table;
 use super::store::{FromStore, ToStore};
 pub use super::transport::Transport;
@@ -105,7 +106,7 @@ pub(crate) enum ToOwner {
         name: OfferName,
         len_bytes: u64,
     },
-    /// In place of `Check`, for a read by the offer table whose entries have changed meanwhile: do these offers stand?
+    /// In place of `Check`, for a claimed read whose entries or words have changed meanwhile: do these offers stand?
     Vouch {
         read: ReadId,
         offers: Vec<OfferId>,
@@ -113,6 +114,10 @@ pub(crate) enum ToOwner {
     /// The reader has unset hazards for which the owner may be holding offers.
     Released,
     Direct(DirectRequest),
+    /// Answers a `Recall`, for the offers that the reader is not reading any more.
+    Returned {
+        offers: Vec<OfferId>,
+    },
 }
 
 /// A key's offer of this version, or else of its highest.
@@ -208,4 +213,13 @@ pub(crate) enum ToReader {
     /// `None` if the owner has no such offer to give.
     SpeculativeAnswer(Option<OfferBytes>),
     Direct(DirectAnswer),
+    /// For offers that the reader has asked for.
+    Permits {
+        words: WordArray,
+        permits: Vec<Permit>,
+    },
+    /// The words of these offers' permits have changed.
+    Recall {
+        offers: Vec<OfferId>,
+    },
 }

@@ -10,6 +10,7 @@ pub(crate) mod frame;
 pub(crate) mod group;
 pub(crate) mod handshake;
 pub(crate) mod message;
+pub(crate) mod permit;
 pub(crate) mod regions;
 pub(crate) mod store;
 pub(crate) mod transport;

@@ -21,6 +21,7 @@ macro_rules! guest_tests {
 mod fabric;
 mod faults;
 mod gpudirect;
+mod permits;
 mod refusals;
 mod registration;
 mod shim;

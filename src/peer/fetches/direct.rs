@@ -14,13 +14,18 @@ use crate::wire::direct::DirectRequest;
 use crate::wire::directory::{Answer, Contact};
 use crate::wire::message::ToOwner;
 
-/// The keys that the source's offer table answers, in order.
-pub(super) fn look_up(cx: &mut Context, source: PeerId, fetch: &Fetch) -> Vec<Answer> {
-    let find = |(index, key): (u32, &super::FetchKey)| {
-        let found = cx.reader.find(source, &key.key)?;
-        fetch.options.version.is_none_or(|version| version == found.version).then_some((index, Ok(found)))
+/// The keys that the source's offer table or its permits answer, in order.
+pub(super) fn look_up(cx: &mut Context, source: PeerId, fetch: &mut Fetch) -> Vec<Answer> {
+    let (presumes, options) = (cx.reader.presumes(source), &fetch.options);
+    let find = |(index, key): (u32, &mut super::FetchKey)| {
+        let on_host = key.view.as_ref().map_or(options.device, View::device).is_host();
+        let found = cx.reader.find(source, &key.key).filter(|_| on_host || !presumes)?;
+        options.version.is_none_or(|version| version == found.version).then(|| {
+            key.is_presumed = presumes;
+            (index, Ok(found))
+        })
     };
-    (0..).zip(&fetch.keys).filter_map(find).collect()
+    (0..).zip(&mut fetch.keys).filter_map(find).collect()
 }
 
 /// Whether a read into it could start at once, in the order in which the owner would walk it unasked.

@@ -52,6 +52,8 @@ pub(super) struct FetchKey {
     pub traffic: Traffic,
     /// Some attempt has written to the view.
     pub is_written: bool,
+    /// This attempt has its answer from a permit, and not from the source.
+    pub is_presumed: bool,
     pub retry: Option<Box<RetryState>>,
 }
 
@@ -97,6 +99,7 @@ impl Fetch {
             sends: Vec::new(),
             traffic: Traffic::default(),
             is_written,
+            is_presumed: false,
             retry: None,
         };
         Self {
@@ -179,7 +182,9 @@ impl Fetch {
         (key.stage, key.traffic) = (Stage::Reading { pieces: pieces.len() }, Traffic::default());
         (key.version, key.epoch, key.sends) = (found.version, found.epoch, sends);
         for (owner, offer, selection, target) in pieces {
-            owners[owner].1.push(Piece::new(index, offer, selection, target, &view));
+            owners[owner]
+                .1
+                .push(Piece::new(index, offer, selection, target, &view).presumed(key.is_presumed));
         }
         Ok(())
     }

@@ -62,13 +62,23 @@ pub(super) struct Fetches {
     direct_skips: DirectSkips,
     /// The owner of the last single key, which a speculative read asks for the next.
     likely_owner: Option<PeerId>,
+    /// The keys whose presumed answers have failed in this turn.
+    unconfirmed: Vec<KeyId>,
     events: VecDeque<FetchEvent>,
 }
 
 impl Fetches {
     pub fn new(mailer: Mailer<Allocated>) -> Self {
         let (running, recent_sends, direct_skips, events) = Default::default();
-        Self { mailer, running, recent_sends, direct_skips, likely_owner: None, events }
+        Self {
+            mailer,
+            running,
+            recent_sends,
+            direct_skips,
+            likely_owner: None,
+            unconfirmed: Vec::new(),
+            events,
+        }
     }
 
     pub fn poll_event(&mut self) -> Option<FetchEvent> {
@@ -90,12 +100,12 @@ impl Fetches {
         self.recent_sends.skip(cx, op, keys, options);
     }
 
-    pub fn start(&mut self, cx: &mut Context, offers: &mut Offers, op: OpId, fetch: Fetch) {
+    pub fn start(&mut self, cx: &mut Context, offers: &mut Offers, op: OpId, mut fetch: Fetch) {
         for (key, view) in fetch.keys.iter().map_while(|key| Some((&key.key, key.view.as_ref()?))) {
             offers.end_relays_under(cx, key, view);
         }
-        let (answers, contacts) = match &fetch.options.source {
-            Some(source) => (direct::look_up(cx, source.peer, &fetch), vec![source.clone()]),
+        let (answers, contacts) = match fetch.options.source.clone() {
+            Some(source) => (direct::look_up(cx, source.peer, &mut fetch), vec![source]),
             None => index::look_up(cx, offers, &fetch),
         };
         if let [FetchKey { key, view: Some(view), .. }] = &fetch.keys[..]
@@ -274,6 +284,7 @@ impl Fetches {
                     self.likely_owner = likely_owner(&found)
                 }
                 Ok(()) => {}
+                Err(_) if fetch.keys[index as usize].is_presumed => self.unconfirmed.push((op, index)),
                 Err(error) => self.end_key(cx, (op, index), Err(error)),
             }
         }
@@ -327,8 +338,24 @@ impl Fetches {
             Some(error) => self.end_key(cx, (op, index), Err(error)),
             None => {
                 key.stage = Stage::Resolving;
-                resolve(cx, op, fetch, &[index]);
+                if key.is_presumed {
+                    self.unconfirmed.push((op, index));
+                } else {
+                    resolve(cx, op, fetch, &[index]);
+                }
             }
+        }
+    }
+
+    /// Asks their sources for the keys whose presumed answers have failed, those of one fetch together.
+    pub fn resolve_unconfirmed(&mut self, cx: &mut Context) {
+        let mut keys = std::mem::take(&mut self.unconfirmed);
+        keys.sort_unstable();
+        for keys in keys.chunk_by(|a, b| a.0 == b.0) {
+            let Some(fetch) = self.running.get_mut(&keys[0].0) else { continue };
+            keys.iter().for_each(|key| fetch.keys[key.1 as usize].is_presumed = false);
+            let indices = keys.iter().map(|key| key.1).filter(|&index| fetch.is_at(index, Stage::Resolving));
+            resolve(cx, keys[0].0, fetch, &indices.collect::<Vec<_>>());
         }
     }
 

@@ -25,7 +25,7 @@ use crate::id::{Key, OfferId, OpId, PeerId};
 use crate::memory::View;
 use crate::progress::{KeyId, Mailer, Outcome};
 use crate::transfer::{LinkId, OfferSource, SourceAnswer, revoked};
-use crate::transport::OfferTable;
+use crate::transport::{OfferTable, Word};
 use crate::wire::directory::{Consumer, ListingReason, OfferFlags, Request};
 use serving::{Serving, Unreported};
 use skips::PendingSkips;
@@ -53,6 +53,10 @@ struct OfferOp {
 
 pub(super) struct Offers {
     mailer: Mailer<OfferReady>,
+    /// For each key whose answer has been permitted, that offer and its word. They drop before the offers' memory.
+    words: FxHashMap<Key, (OfferId, Word)>,
+    /// The offers whose words have changed, until the server takes them.
+    recalled: Vec<OfferId>,
     map: OfferMap,
     ops: FxHashMap<OpId, OfferOp>,
     unreported: FxHashMap<LinkId, Unreported>,
@@ -77,6 +81,8 @@ impl Offers {
     pub fn new(shared: Option<Arc<OfferTable>>, mailer: Mailer<OfferReady>) -> Self {
         Self {
             mailer,
+            words: FxHashMap::default(),
+            recalled: Vec::new(),
             map: OfferMap::new(shared),
             ops: FxHashMap::default(),
             unreported: FxHashMap::default(),
@@ -212,10 +218,19 @@ impl Offers {
         }
     }
 
-    /// Brings the offer table's answer for a key up to date.
-    fn share_answer(&self, cx: &Context, key: &str) {
-        if let Some(table) = cx.connector.offer_table().filter(|_| self.is_a_source) {
-            table.set_answer(key, choice::fixed_answer(&self.map, cx.connector.peer(), key).as_ref());
+    /// Brings the offer table's answer for a key up to date, and ends the permits for any other.
+    fn share_answer(&mut self, cx: &Context, key: &str) {
+        let table = cx.connector.offer_table().filter(|_| self.is_a_source);
+        let permitted = self.words.get(key).map(|word| word.0);
+        if table.is_none() && permitted.is_none() {
+            return;
+        }
+        let answer = choice::fixed_answer(&self.map, cx.connector.peer(), key);
+        if let Some(table) = table {
+            table.set_answer(key, answer.as_ref());
+        }
+        if permitted != answer.map(|found| found.sources[0].offer) {
+            self.recalled.extend(self.words.remove(key).map(|word| word.0));
         }
     }
 
@@ -245,7 +260,7 @@ impl Offers {
         }
         for id in unconfirmed {
             self.map.unshare(id);
-            self.share_answer(cx, &self.map.get(id).expect("just seen").key);
+            self.share_answer(cx, &Key::clone(&self.map.get(id).expect("just seen").key));
         }
         self.end(cx, &relays, &withdrawn());
         kept

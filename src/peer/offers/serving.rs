@@ -1,6 +1,7 @@
 //! A peer's offers as an [`OfferSource`]: who may read them, what a read of a `send` takes, and the answers to
 //! readers that ask for a key.
 
+use std::collections::hash_map::Entry;
 use std::time::Duration;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -11,11 +12,14 @@ use super::waiters::{Requester, Wants};
 use crate::directory::SkipReach;
 use crate::engine::Context;
 use crate::error::{Error, Result, ensure, error};
-use crate::id::{OfferId, OpId, PeerId, ReadId};
+use crate::id::{Key, OfferId, OpId, PeerId, ReadId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::memory::device::Readiness;
 use crate::progress::Traffic;
-use crate::transfer::{Admitted, Asker, LinkId, OfferSource, Remote, Schedule, SourceAnswer, revoked};
+use crate::transfer::{
+    Admitted, Asker, LinkId, OfferSource, Permitted, Remote, Schedule, SourceAnswer, revoked,
+};
+use crate::transport::Words;
 use crate::wire::direct::{DirectAnswer, DirectRequest};
 use crate::wire::directory::{Consumer, Keys, Located, Want};
 use crate::wire::message::{Ask, OfferName, ToOwner};
@@ -237,6 +241,22 @@ impl OfferSource for Serving<'_> {
             }
         }
         self.0.review(self.1, offers);
+    }
+
+    /// A frozen owner's NICs go on serving, so never an offer that needs a lease.
+    fn permit(&mut self, id: OfferId, words: &Words) -> Option<Permitted> {
+        let offer = self.0.map.get(id).filter(|offer| offer.flags.unlisted && !offer.flags.sent)?;
+        let found = choice::fixed_answer(&self.0.map, self.1.connector.peer(), &offer.key);
+        let found = found.filter(|found| found.sources[0].offer == id)?;
+        let (_, word) = match self.0.words.entry(Key::clone(&offer.key)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => place.insert((id, words.take(&offer.view)?)),
+        };
+        Some(Permitted { key: Key::clone(&offer.key), found, view: offer.view.clone(), word: word.value() })
+    }
+
+    fn take_recalled(&mut self) -> Vec<OfferId> {
+        std::mem::take(&mut self.0.recalled)
     }
 
     fn poll_answer(&mut self) -> Option<SourceAnswer> {

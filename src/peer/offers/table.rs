@@ -37,7 +37,7 @@ pub(super) struct Offer {
     /// The key that waits for it to be listed or, for a `send`, taken.
     pub waiter: Option<KeyId>,
     pub listed: Listed,
-    /// Pieces that readers have been granted and have not finished.
+    /// Pieces that readers have been granted and have not finished, and permits that they have not returned.
     pub grants: u32,
     /// Readers that have claimed it in the offer table are still copying it.
     pub is_held: bool,

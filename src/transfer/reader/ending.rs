@@ -10,7 +10,7 @@ use crate::error::{Error, ErrorKind};
 use crate::id::{PeerId, ReadId};
 use crate::progress::Traffic;
 use crate::transfer::revoked;
-use crate::transport::{Completion, Landed, after_clearing, clear, clear_on_host};
+use crate::transport::{Completion, Landed, Permits, after_clearing, clear, clear_on_host};
 use crate::wire::message::ToOwner;
 
 /// How often a piece is asked for again because its channel has found that it needs another path.
@@ -32,8 +32,8 @@ impl Reader {
             }
             (None, Ok(pulled)) => {
                 let (check, is_claimed) = (read.check(id, pulled), read.is_claimed);
-                let shared = self.link_to(owner).and_then(|link| link.end.shared_memory());
-                match is_claimed && shared.is_some_and(|shared| shared.stands(id)) {
+                let claimer = self.link_to(owner).and_then(|link| link.end.claimer());
+                match is_claimed && claimer.is_some_and(|claimer| claimer.stands(id)) {
                     true => self.end_read(id, None),
                     false => self.tell(owner, &check),
                 }
@@ -76,13 +76,11 @@ impl Reader {
         let Some(mut read) = self.remove_read(id) else { return };
         read.take_watermarks();
         let Read { owner, origin, pieces, stage, .. } = read;
-        if self
-            .link_to(owner)
-            .and_then(|link| link.end.shared_memory())
-            .is_some_and(|shared| shared.release(id, cause.is_none()))
-        {
+        let claimer = self.link_to(owner).and_then(|link| link.end.claimer());
+        if claimer.is_some_and(|claimer| claimer.release(id, cause.is_none())) {
             self.tell(owner, &ToOwner::Released);
         }
+        self.return_permits(owner);
         let used_fallback = matches!(stage, Stage::Checking { used_fallback: true });
         let host = self.owners.get_mut(&owner).and_then(|state| {
             state.window.deactivate(id);
@@ -120,6 +118,14 @@ impl Reader {
             self.uncleared.push(id);
         }
         self.ask_next(owner);
+    }
+
+    /// Gives back the recalled permits that no read uses.
+    pub(super) fn return_permits(&mut self, owner: PeerId) {
+        let permits = self.link_to(owner).and_then(|link| link.end.permits());
+        if let Some(offers) = permits.map(Permits::take_returned).filter(|offers| !offers.is_empty()) {
+            self.tell(owner, &ToOwner::Returned { offers });
+        }
     }
 
     /// Queues the retryable pieces again, and fails the rest. Each has its `attempt.failure`.

@@ -25,7 +25,7 @@ use crate::limits::{MESSAGE_ITEMS_MAX, SMALL_BYTES_MAX};
 use crate::memory::View;
 use crate::os::Fd;
 use crate::progress::{Mailer, Traffic};
-use crate::transport::{Landed, ReaderEnd};
+use crate::transport::{Landed, ReaderEnd, unconfirmed};
 use crate::wire::direct::{DirectAnswer, DirectRequest, ImpliedAsk};
 use crate::wire::directory::{Contact, Found};
 use crate::wire::message::{ToOwner, ToReader, Transport};
@@ -203,9 +203,17 @@ impl Reader {
         }
     }
 
-    /// An owner's own answer for a key, if its offer table has that.
+    /// An owner's own answer for a key, if its offer table or a permit has that.
     pub fn find(&mut self, owner: PeerId, key: &str) -> Option<Found> {
-        self.link_to(owner)?.end.shared_memory()?.find(key)
+        let end = &mut self.link_to(owner)?.end;
+        // A permit is of no use while the NICs are not.
+        let is_usable = end.permits().is_none() || end.reaches_unmapped();
+        end.claimer().filter(|_| is_usable)?.find(key)
+    }
+
+    /// Whether what [`Self::find`] says of an owner may be out of date, so that its pieces are [`Piece::presumed`].
+    pub fn presumes(&mut self, owner: PeerId) -> bool {
+        self.link_to(owner).is_some_and(|link| link.end.permits().is_some())
     }
 
     /// Claims whole offers, each with its size, if the link to their owner shares memory. [`Self::release`] must follow.
@@ -276,6 +284,11 @@ impl Reader {
             match read.claim(id, link) {
                 Ok(Some(others)) if others.pieces.is_empty() => {}
                 Ok(Some(others)) => self.queue_first(others),
+                Ok(None) if read.is_presumed() => {
+                    window.deactivate(id);
+                    let Read { origin, pieces, .. } = self.remove_read(id).expect("just seen");
+                    pieces.iter().for_each(|piece| self.end_piece(owner, origin, piece, Err(unconfirmed())));
+                }
                 Ok(None) => {
                     read.ask(id, link);
                     self.unflushed.insert(owner);
@@ -484,6 +497,13 @@ impl Reader {
             (ToReader::Control(message), _) => {
                 let shared = link.end.shared_memory().ok_or_else(|| unasked("a segment"))?;
                 shared.update_segments(message, &mut link.port.link)?
+            }
+            (ToReader::Permits { words, permits }, _) => {
+                link.end.permits().ok_or_else(|| unasked("a permit"))?.insert(words, permits)?
+            }
+            (ToReader::Recall { offers }, _) => {
+                link.end.permits().ok_or_else(|| unasked("a recall"))?.recall(&offers);
+                self.return_permits(owner);
             }
             (ToReader::SpeculativeAnswer(sample), _) => self.handle_speculated(owner, sample)?,
             (ToReader::Chunk(chunk), _) => {

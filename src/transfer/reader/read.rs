@@ -26,6 +26,8 @@ pub(crate) struct Piece {
     pub(super) view: View,
     /// Its target is the very memory that this peer offers, which clearing would destroy.
     is_in_place: bool,
+    /// A permit has named its offer, which may not be the key's answer any more. So it is claimed, and never asked for.
+    is_presumed: bool,
     /// Some attempt that failed had written to the target.
     pub(super) is_written: bool,
     pub(super) retries: u32,
@@ -57,6 +59,7 @@ impl Piece {
             target,
             view: view.clone(),
             is_in_place: false,
+            is_presumed: false,
             is_written: false,
             retries: 0,
             attempt: Attempt::default(),
@@ -66,6 +69,10 @@ impl Piece {
     /// All of an offer, for all of a view.
     pub fn whole(index: u32, offer: OfferId, view: &View) -> Self {
         Self::new(index, offer, Selection::All, view.layout().sg_list(), view)
+    }
+
+    pub fn presumed(self, is_presumed: bool) -> Self {
+        Self { is_presumed, ..self }
     }
 
     /// For a piece of one of this peer's own offers, which `own_view` finds.
@@ -123,7 +130,7 @@ pub(super) struct Read {
     /// They all land on one device.
     pub pieces: Vec<Piece>,
     pub stage: Stage,
-    /// The owner knows nothing of it: it has its grants from the offer table.
+    /// The owner knows nothing of it: it has its grants from the offer table, or from permits.
     pub is_claimed: bool,
     /// Set when it is granted.
     watermarks: Option<Arc<Watermarks>>,
@@ -145,15 +152,25 @@ impl Read {
         matches!(self.stage, Stage::Pulling { is_patient: false, .. })
     }
 
-    /// Starts on the pieces that the owner's offer table has. If there are such, it returns a read of the others,
-    /// which may be empty.
+    /// All of its pieces are, or none.
+    pub fn is_presumed(&self) -> bool {
+        self.pieces[0].is_presumed
+    }
+
+    /// Starts on the pieces that need no ask. If there are such, it returns a read of the others, which may be empty.
     pub fn claim(&mut self, id: ReadId, link: &mut Outbound) -> Result<Option<Self>> {
         // The offer table has only offers that were published or stored.
         let may_claim = self.origin.sink == ReadSink::Fetch && self.pieces[0].target.device().is_host();
         let may_claim = may_claim && link.has_heard;
-        let Some(shared) = link.end.shared_memory().filter(|_| may_claim) else { return Ok(None) };
+        // A permit serves only the answer that it has given, and for one attempt.
+        let may_claim = may_claim
+            && match link.end.permits() {
+                Some(_) => self.is_presumed() && self.pieces[0].retries == 0,
+                None => !self.is_presumed(),
+            };
+        let Some(claimer) = link.end.claimer().filter(|_| may_claim) else { return Ok(None) };
         let mut pieces = self.pieces.iter().map(|piece| (piece.offer, &piece.selection, piece.len_bytes()));
-        let located = shared.claim(id, &mut pieces);
+        let located = claimer.claim(id, &mut pieces);
         if located.iter().all(Option::is_none) {
             return Ok(None);
         }
@@ -274,8 +291,10 @@ impl Read {
     pub fn check(&mut self, id: ReadId, Pulled { failures, used_fallback }: Pulled) -> ToOwner {
         let failed = failures.iter().map(|failure| failure.index).collect();
         for failure in failures {
-            let attempt = &mut self.pieces[failure.index as usize].attempt;
-            (attempt.failure, attempt.is_retryable) = (Some(failure.error), failure.is_retryable);
+            let Piece { attempt, is_presumed, .. } = &mut self.pieces[failure.index as usize];
+            // An ask has ways that a permit lacks.
+            (attempt.failure, attempt.is_retryable) =
+                (Some(failure.error), failure.is_retryable || *is_presumed);
         }
         self.stage = Stage::Checking { used_fallback };
         match self.is_claimed {

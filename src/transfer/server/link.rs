@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use super::permits::IssuedPermits;
 use super::{Admitted, Asker, LinkId, Mail, OfferSource, Remote};
 use crate::error::{Error, Result, ensure};
 use crate::id::{OfferId, PeerId, ReadId};
@@ -17,8 +18,8 @@ use crate::transfer::Connector;
 use crate::transfer::channels::DeviceChannels;
 use crate::transfer::connector::Opened;
 use crate::transfer::staging::{SendMail, SendPipeline};
-use crate::transport::OwnerEnd;
 use crate::transport::device::{self, DeviceOwnerEnd, DeviceSource};
+use crate::transport::{OwnerEnd, Reach};
 use crate::wire::directory::Consumer;
 use crate::wire::message::{Ask, Exposure, Grant, OfferBytes, OfferName, ToReader, Transport};
 
@@ -68,6 +69,8 @@ pub(super) struct Inbound {
     pub remote: Remote,
     inline_bytes: u64,
     reads: FxHashMap<ReadId, GrantedRead>,
+    pub permits: IssuedPermits,
+    mailer: Mailer<Mail>,
     silence: Silence,
 }
 
@@ -89,6 +92,8 @@ impl Inbound {
             remote: Remote { link: id, reader, transport },
             inline_bytes,
             reads: FxHashMap::default(),
+            permits: IssuedPermits::new(reader),
+            mailer: mailer.clone(),
             silence: Silence::default(),
         })
     }
@@ -115,9 +120,9 @@ impl Inbound {
         self.reads.values().flat_map(|read| &read.pieces)
     }
 
-    /// The offers that it has been granted, and those that the offer table holds for it.
+    /// The offers that it has been granted, and those that are held for it.
     pub fn in_flight(&self) -> impl Iterator<Item = OfferId> {
-        self.pieces().map(|piece| piece.offer).chain(self.end.held())
+        self.pieces().map(|piece| piece.offer).chain(self.end.held()).chain(self.permits.unreturned())
     }
 
     /// What is inline holds up the link's later answers, so a slow link takes only small reads that way.
@@ -171,12 +176,36 @@ impl Inbound {
         let len_bytes = sg_lists().map(SgList::len).fold(0, u64::saturating_add);
         let limit = if ask.inline { self.inline_bytes } else { i64::MAX as u64 };
         ensure!(len_bytes <= limit, Io, "the reader asked for {len_bytes} bytes in one read");
+        self.prepare_permits(ask, source);
         if !ask.inline || sg_lists().any(|sg_list| !sg_list.device().is_host()) {
             return self.grant(ask, admissions, source);
         }
         self.connector.counters.count_sent(self.remote.transport, len_bytes);
         self.deliver(ask, admissions, source);
         Ok(())
+    }
+
+    /// Permits the offers of an ask to be read again with no message: now if their memory is registered, and else then.
+    fn prepare_permits(&mut self, ask: &Ask, source: &mut impl OfferSource) {
+        let Some(words) = self.end.words().filter(|_| ask.target_device.is_none()) else { return };
+        let candidate = |&(offer, _): &_| Some((offer, self.permits.candidate(offer, words, source)?.view));
+        let (offers, views): (Vec<_>, Vec<_>) = ask.pieces.iter().filter_map(candidate).unzip();
+        if offers.is_empty() {
+            return;
+        }
+        let (mailer, id, awaited) = (self.mailer.clone(), self.remote.link, offers.clone());
+        let later = move |reach| mailer.post(Mail::Registered(id, awaited.clone(), reach));
+        if let Some(reach) = words.reach(&views, later) {
+            self.issue_permits(&offers, reach, source);
+        }
+    }
+
+    pub fn issue_permits(&mut self, offers: &[OfferId], reach: Reach, source: &mut impl OfferSource) {
+        if let Some(permits) =
+            self.end.words().and_then(|words| self.permits.issue(offers, reach, words, source))
+        {
+            self.port.link.queue(&permits);
+        }
     }
 
     /// Sending in the same turn as the admission makes a later check needless.

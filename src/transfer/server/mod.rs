@@ -1,8 +1,10 @@
 //! The owner's side of every link: it takes the readers' messages in turn, and holds back the asks that must wait.
 //!
 //! `link` answers an ask on one link and keeps its grants, and `source` is what it needs to know of the offers.
+//! `permits` keeps what a link may read without asking.
 
 mod link;
+mod permits;
 mod source;
 
 use std::collections::BTreeMap;
@@ -21,16 +23,18 @@ use crate::id::{OfferId, PeerId, ReadId};
 use crate::limits::MESSAGE_ITEMS_MAX;
 use crate::os::Fd;
 use crate::progress::{Mailer, Silence};
-use crate::transport::OwnerEnd;
+use crate::transport::{OwnerEnd, Reach};
 use crate::wire::direct::DirectAnswer;
 use crate::wire::message::{Ask, ToOwner, ToReader};
 use link::Inbound;
-pub(crate) use source::{Admitted, Asker, LinkId, OfferSource, Remote, Schedule, SourceAnswer};
+pub(crate) use source::{Admitted, Asker, LinkId, OfferSource, Permitted, Remote, Schedule, SourceAnswer};
 
 pub(crate) enum Mail {
     Accepted(PeerId, Box<Opened<dyn OwnerEnd>>),
     /// The work on the streams of an ask's offers has ended.
     Ready(LinkId, ReadId),
+    /// The memory of offers has been registered for permits.
+    Registered(LinkId, Vec<OfferId>, Reach),
     Staging(LinkId, SendMail),
     /// A device channel has control messages to send.
     Outbox(LinkId),
@@ -105,6 +109,12 @@ impl Server {
                 }
             }
             Mail::Ready(id, read) => self.resume(id, read, source),
+            Mail::Registered(id, offers, reach) => {
+                if let Some(link) = self.links.get_mut(&id) {
+                    link.issue_permits(&offers, reach, source);
+                    self.unflushed.insert(id);
+                }
+            }
             Mail::Staging(id, mail) => {
                 let result = self.links.get_mut(&id).map_or(Ok(()), |link| link.handle_staging(mail));
                 self.conclude(id, result, source);
@@ -166,6 +176,7 @@ impl Server {
                     link.port.link.queue(&ToReader::Verdict { read, refused, payload_bytes: 0 });
                 }
                 ToOwner::Released => self.end_holds(source),
+                ToOwner::Returned { offers } => link.permits.take_back(offers, source),
                 ToOwner::Abandon { read } => {
                     self.turns_have_moved |= link.end_read(read, source);
                     if self.parked.remove(&(id, read)).is_some() {
@@ -246,8 +257,17 @@ impl Server {
         self.conclude(id, result, source);
     }
 
-    /// Stops sending the offers that have ended.
+    /// Stops sending the offers that have ended, and asks for the permits back that are out of date.
     fn recall(&mut self, source: &mut impl OfferSource) {
+        let recalled = source.take_recalled();
+        if !recalled.is_empty() {
+            for (&id, link) in &mut self.links {
+                if let Some(recall) = link.permits.recall(&recalled) {
+                    link.port.link.queue(&recall);
+                    self.unflushed.insert(id);
+                }
+            }
+        }
         let revoked = source.take_revoked();
         if revoked.is_empty() {
             return;
@@ -319,6 +339,7 @@ impl Server {
             .for_each(|((_, read), _)| source.end_wait(id, read));
         let (remote, was_reading) = (link.remote, link.read_count() > 0);
         self.turns_have_moved |= link.end_reads(source);
+        link.permits.end(source);
         drop(link);
         self.end_holds(source);
         match source.handle_lost(remote, cause) || was_reading {

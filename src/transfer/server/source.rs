@@ -5,13 +5,15 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::error::{Error, Result};
-use crate::id::{OfferId, PeerId, ReadId};
+use crate::id::{Key, OfferId, PeerId, ReadId};
 use crate::memory::View;
 use crate::memory::device::{Readiness, UseGuard};
 use crate::progress::Traffic;
+use crate::transport::Words;
 use crate::wire::direct::DirectAnswer;
-use crate::wire::directory::Consumer;
+use crate::wire::directory::{Consumer, Found};
 use crate::wire::message::{Ask, OfferName, ToOwner, Transport};
+use crate::wire::permit::WordValue;
 
 /// A link from a reader. It is never reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -53,6 +55,14 @@ pub(crate) struct Admitted {
     pub guard: Option<Arc<UseGuard>>,
 }
 
+/// An offer that readers may read again with no message, while it is the answer for its key.
+pub(crate) struct Permitted {
+    pub key: Key,
+    pub found: Found,
+    pub view: View,
+    pub word: WordValue,
+}
+
 /// What a source has to say to a reader that has named it.
 pub(crate) struct SourceAnswer {
     pub link: LinkId,
@@ -82,11 +92,21 @@ pub(crate) trait OfferSource {
     /// All of a piece has been copied, and is good if its offer still stands.
     fn check(&mut self, asker: Asker, offer: OfferId, traffic: Traffic) -> Result<()>;
 
-    /// Whether an offer that a reader has claimed in the offer table still stands, though it may grant no more.
+    /// Whether an offer that a reader has claimed still stands, though it may grant no more.
     fn vouches_for(&self, offer: OfferId) -> bool;
 
     /// The readers for which the offer table has held these offers are done.
     fn end_holds(&mut self, offers: &[OfferId]);
+
+    /// Admits an offer for a permit, if it is one for that. The word changes as soon as the permit is out of date.
+    fn permit(&mut self, _offer: OfferId, _words: &Words) -> Option<Permitted> {
+        None
+    }
+
+    /// The offers whose words have changed.
+    fn take_recalled(&mut self) -> Vec<OfferId> {
+        Vec::new()
+    }
 
     /// Each is acted on before the next is asked for, since it may use up a `send`.
     fn poll_answer(&mut self) -> Option<SourceAnswer> {

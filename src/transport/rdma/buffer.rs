@@ -57,14 +57,19 @@ impl LazyBuffer {
     }
 
     fn make(&self, registrar: &Registrar) -> Result<(Buffer, View)> {
-        // Whole pages, since older kernels take registered pages from a forked child.
-        let len = self.len_bytes.next_multiple_of(page_bytes());
-        let mut memory = vec![0u8; (len + page_bytes()) as usize];
-        let data = memory.as_mut_ptr().map_addr(|start| start.next_multiple_of(page_bytes() as usize));
-        // SAFETY: the pages lie in the vector, which the view owns. Moving it does not move its bytes.
-        let view = unsafe { View::from_raw(data, DType::U8, &[len], None, true, Some(Arc::new(memory))) }?;
+        let (address, view) = whole_pages(self.len_bytes)?;
         let table =
             registrar.register(&view, self.side)?.ok_or_else(|| error!(Io, "a NIC registers no memory"))?;
-        Ok((Buffer { address: data.expose_provenance() as u64, table }, view))
+        Ok((Buffer { address, table }, view))
     }
+}
+
+/// Zeroed memory and its address. It fills its pages, since older kernels take registered pages from a forked child.
+pub(super) fn whole_pages(len_bytes: u64) -> Result<(u64, View)> {
+    let len = len_bytes.next_multiple_of(page_bytes());
+    let mut memory = vec![0u8; (len + page_bytes()) as usize];
+    let data = memory.as_mut_ptr().map_addr(|start| start.next_multiple_of(page_bytes() as usize));
+    // SAFETY: the pages lie in the vector, which the view owns. Moving it does not move its bytes.
+    let view = unsafe { View::from_raw(data, DType::U8, &[len], None, true, Some(Arc::new(memory))) }?;
+    Ok((data.expose_provenance() as u64, view))
 }

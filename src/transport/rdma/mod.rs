@@ -4,14 +4,18 @@
 //! fall back on if both peers allow them. To its callers it is two-sided, since the owner's keys may
 //! not exist when it grants a read: the owner describes each read on that socket once they do.
 //! Pieces with a device on either side are exposed if all their memory is registered, and else staged.
+//!
+//! An unlisted offer that has been read is read again by its permit: see `words`, `permits` and `look`.
 
 mod address;
 mod buffer;
 mod chain;
 mod choice;
 mod control;
+mod look;
 mod nic;
 mod owner;
+mod permits;
 mod pins;
 mod pull;
 mod queue_pair;
@@ -20,6 +24,7 @@ mod reader;
 mod registrar;
 mod task;
 mod verbs;
+mod words;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -41,10 +46,12 @@ pub(super) use choice::NicChoice;
 pub(super) use nic::Nic;
 pub use nic::{NicInfo, NicStats, nics};
 use owner::Owner;
+pub(crate) use permits::Permits;
 use queue_pair::Side;
 use rail::Rail;
 use reader::Reader;
 use registrar::Registrar;
+pub(crate) use words::{Reach, Word, Words};
 
 pub(super) const SPEC: Spec = Spec::Host(HostSpec {
     shares_memory: false,
@@ -74,8 +81,10 @@ fn enable(config: &mut Config, is_named: bool) -> Result<bool> {
 }
 
 fn start(backends: &mut Backends, config: &Config) -> Result<Arc<dyn Backend>> {
+    let registrar = Arc::new(Registrar::new(Arc::clone(&config.nics), &backends.workers)?);
     let rdma = Rdma {
-        registrar: Arc::new(Registrar::new(Arc::clone(&config.nics), &backends.workers)?),
+        words: Arc::new(Words::new(&registrar)?),
+        registrar,
         workers: Arc::clone(&backends.workers),
         tcp: Arc::clone(&backends.tcp),
         allows_tcp: config.transports.contains(Transport::Tcp),
@@ -93,6 +102,7 @@ struct PortList {
 
 pub(super) struct Rdma {
     registrar: Arc<Registrar>,
+    words: Arc<Words>,
     workers: Arc<Workers>,
     tcp: Arc<Tcp>,
     allows_tcp: bool,

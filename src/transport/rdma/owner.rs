@@ -9,13 +9,13 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
-use super::Rdma;
 use super::address::{Address, RAILS_MAX};
 use super::buffer::{Buffer, LazyBuffer, SLOT_BYTES, SLOTS};
 use super::control::{Description, ToOwner, ToReader};
 use super::queue_pair::{QueuePair, QueuePairInfo, Side};
 use super::registrar::{KeyLookup, MemoryKeys, Registrar};
 use super::task::{Context, End, Task};
+use super::{Rdma, Words};
 use crate::error::{Result, ensure};
 use crate::id::ReadId;
 use crate::layout::{Batch, SgList};
@@ -38,10 +38,11 @@ pub(super) struct Owner {
     sender: Sender,
     task: Task<Command>,
     registrar: Arc<Registrar>,
+    words: Arc<Words>,
 }
 
 impl Owner {
-    pub fn new(Rdma { registrar, workers, .. }: &Rdma, control: Link, sender: Sender) -> Result<Self> {
+    pub fn new(Rdma { registrar, words, workers, .. }: &Rdma, control: Link, sender: Sender) -> Result<Self> {
         let end = OwnerTask {
             context: Context::new(control, true, workers)?,
             rails: FxHashMap::default(),
@@ -51,7 +52,8 @@ impl Owner {
             slots: LazyBuffer::slots(Side::Owner),
             registrar: Arc::clone(registrar),
         };
-        Ok(Self { sender, task: Task::start(end, workers)?, registrar: Arc::clone(registrar) })
+        let task = Task::start(end, workers)?;
+        Ok(Self { sender, task, registrar: Arc::clone(registrar), words: Arc::clone(words) })
     }
 }
 
@@ -71,6 +73,10 @@ impl OwnerEnd for Owner {
     fn release(&mut self, read: ReadId) {
         self.sender.release(read);
         let _ = self.task.post(Command::Release(read));
+    }
+
+    fn words(&self) -> Option<&Words> {
+        Some(&self.words)
     }
 
     fn device_direct(&self) -> Option<&dyn DeviceDirect> {

@@ -12,7 +12,7 @@ use smallvec::SmallVec;
 
 use super::nic::Nic;
 use super::queue_pair::Side;
-use super::verbs::{self, Registration};
+use super::verbs::{self, Access, Registration};
 use crate::error::{ErrorKind, Result};
 use crate::memory::device::Accelerator;
 use crate::memory::{Area, AreaKind, prefer_huge_pages};
@@ -57,8 +57,8 @@ impl Drop for Anchor {
 
 /// An area, which may have ended.
 pub(super) struct AreaHandle {
-    addresses: Range<u64>,
-    writable: bool,
+    pub addresses: Range<u64>,
+    pub access: Access,
     pub kind: AreaKind,
     /// `None` if it is never to be registered.
     pins: Option<Arc<Pins>>,
@@ -74,7 +74,8 @@ impl AreaHandle {
             AreaKind::Segment | AreaKind::Arena => true,
         };
         let pins = area.attachment::<Anchor>().filter(|_| reachable).map(|anchor| Arc::clone(&anchor.0));
-        Self { addresses: area.addresses.clone(), writable: area.writable, kind: area.kind, pins }
+        let access = Access { writable: area.writable, relaxed: true };
+        Self { addresses: area.addresses.clone(), access, kind: area.kind, pins }
     }
 }
 
@@ -141,7 +142,7 @@ impl Slice<'_> {
                     // SAFETY: the area's end waits for `pinning`, and comes before its mapping's.
                     unsafe { prefer_huge_pages(&self.addresses) };
                 }
-                nic.hca.register(&self.addresses, self.area.writable)
+                nic.hca.register(&self.addresses, self.area.access)
             }
         };
         match (registered, self.area.kind) {
@@ -167,7 +168,7 @@ impl Slice<'_> {
         accelerator.enter()?.prepare_for_nics(self.area.addresses.start);
         match access.dma_buf.then(|| nic.hca.register_exported(&self.addresses, accelerator)) {
             Some(outcome) if outcome.is_ok() || !access.peer_memory => outcome,
-            _ => nic.hca.register(&self.addresses, true),
+            _ => nic.hca.register(&self.addresses, Access::DEVICE),
         }
     }
 }

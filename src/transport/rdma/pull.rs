@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::buffer::SLOT_BYTES;
 use super::chain::Chain;
 use super::control::Description;
+use super::look::Step;
 use super::registrar::MemoryKeys;
 use crate::error::{Error, Result, ensure, error};
 use crate::layout::{Batch, SgList};
@@ -48,6 +49,8 @@ pub(super) struct Pull {
     pub falls_back: bool,
     /// The owner has only exposed its pieces, and can neither pack nor send them.
     pub exposed: bool,
+    /// Set if the read is claimed.
+    pub step: Option<Step>,
     /// It drops last.
     pub completion: Arc<Completion>,
 }
@@ -72,6 +75,7 @@ impl Pull {
             posted: 0,
             falls_back: false,
             exposed: false,
+            step: None,
             completion,
         }
     }
@@ -89,6 +93,37 @@ impl Pull {
         }
         let mut pull = Self { exposed: true, ..Self::new(targets, completion) };
         pull.describe(description).map(|()| pull)
+    }
+
+    /// One that fills `target` through a slot, and has no part in its completion but to hold it.
+    pub fn of_look(
+        (source, table): (SgList, Table),
+        target: SgList,
+        step: Step,
+        completion: Arc<Completion>,
+    ) -> Self {
+        let mut theirs = Description { sg_lists: vec![source], keys: MemoryKeys::default() };
+        theirs.keys.push(table);
+        Self {
+            untaken: std::iter::once(0..target.len()).collect(),
+            unlanded_bytes: target.len(),
+            targets: [target].into_iter().collect(),
+            theirs: Some(theirs),
+            exposed: true,
+            step: Some(step),
+            ..Self::new(Vec::new(), completion)
+        }
+    }
+
+    pub fn is_look(&self) -> bool {
+        self.step.as_ref().is_some_and(Step::is_look)
+    }
+
+    /// A NIC is about to write these bytes.
+    pub fn touch(&self, range: Range<u64>) {
+        if !self.is_look() {
+            self.completion.touch_batch(&self.targets, &self.indices, range);
+        }
     }
 
     /// The owner's NIC has refused the key for this byte, so the owner has withdrawn and freed something.
@@ -196,6 +231,9 @@ impl Pull {
     /// Gives up bytes that have been taken, and so their pieces.
     pub fn fail(&mut self, range: Range<u64>, error: &Error, is_retryable: bool) {
         self.unlanded_bytes -= range.end - range.start;
+        if self.is_look() {
+            return;
+        }
         for (piece, _) in self.targets.split(range).filter(|(_, share)| !share.is_empty()) {
             let (index, error) = (self.indices[piece], error.clone());
             self.completion.add_failure(PieceFailure { index, error, is_retryable });

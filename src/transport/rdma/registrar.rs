@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use super::nic::Nic;
 use super::pins::{AreaHandle, Slice, slices};
 use super::queue_pair::Side;
+use super::rail::CHAIN_REQUESTS;
 use crate::error::{Error, Result};
 use crate::layout::SgList;
 use crate::limits::FRAME_BYTES_MAX;
@@ -28,6 +29,12 @@ const SLICE_COST_BYTES: u64 = 128 << 10;
 const TURN_BYTES: u64 = 256 << 20;
 /// A piece whose keys would take more than this in a grant is staged.
 const EXPOSED_KEYS_BYTES_MAX: usize = FRAME_BYTES_MAX / 8;
+
+/// Whether a piece has bytes, and is better read in place than asked for: its runs are long, or fit one chain.
+pub(super) fn has_few_requests(piece: &SgList) -> bool {
+    let run_bytes = piece.run_bytes();
+    run_bytes > 0 && (run_bytes >= RUN_BYTES_MIN || piece.len() / run_bytes <= CHAIN_REQUESTS as u64)
+}
 
 /// How one side's NICs reach the pieces of a read.
 #[derive(Debug, Default, Serialize, Deserialize)]
@@ -72,6 +79,14 @@ impl Backing {
     fn new(view: &View, hull: Range<u64>, worthwhile: bool) -> Self {
         let areas = view.areas().into_iter().map(AreaHandle::new).collect();
         Self { areas, on_host: view.device().is_host(), hull, len_bytes: 0, worthwhile }
+    }
+
+    /// All of an offer that is to be read again. That is worth registering, unless it is a small part of the caller's memory.
+    fn of_permit(view: &View) -> Self {
+        let (len_bytes, memory) = (view.len_bytes(), Self::new(view, view.layout().bounds(), false));
+        let callers = memory.areas.iter().filter(|area| matches!(area.kind, AreaKind::Caller));
+        let callers_bytes: u64 = callers.map(|area| area.addresses.end - area.addresses.start).sum();
+        Self { len_bytes, worthwhile: callers_bytes / 4 <= len_bytes + SLICE_COST_BYTES, ..memory }
     }
 
     /// Caller memory may never be used again, so it is copied until that has cost as much as registering
@@ -157,6 +172,15 @@ impl KeyLookup {
             lookup.keys.memories.push(memory);
         }
         lookup
+    }
+
+    /// Its first piece is an owner's words, and the others are these views.
+    pub fn for_permits(words: &View, views: &[View]) -> Self {
+        let mut memories: Vec<_> = [words].into_iter().chain(views).map(Backing::of_permit).collect();
+        memories[0].areas.iter_mut().for_each(|area| area.access.relaxed = false);
+        let keys =
+            MemoryKeys { tables: Vec::new(), memories: (0..memories.len() as u32).map(Some).collect() };
+        Self { memories, side: Side::Owner, keys }
     }
 
     /// The keys, once it has registered all that they need, about `budget_bytes` in each call.

@@ -113,6 +113,19 @@ pub(super) fn memlock_limit() -> Option<u64> {
 
 pub(super) const MEMLOCK_REMEDY: &str = "raise it with `ulimit -l unlimited` (`--ulimit memlock=-1` in Docker, `LimitMEMLOCK=infinity` in systemd)";
 
+/// What a registration allows, besides reading by peers.
+#[derive(Clone, Copy)]
+pub(super) struct Access {
+    /// This device may write the memory. Peers never may.
+    pub writable: bool,
+    /// Accesses may overtake each other.
+    pub relaxed: bool,
+}
+
+impl Access {
+    pub const DEVICE: Self = Self { writable: true, relaxed: true };
+}
+
 impl Hca {
     /// Every device, with those that are `wanted` opened.
     pub fn list(wanted: impl Fn(&str) -> bool) -> Result<Vec<Listed>> {
@@ -226,11 +239,11 @@ impl Hca {
         }
     }
 
-    /// Lets peers read these addresses, and this device write them if they are `writable`.
-    pub fn register(self: &Arc<Self>, addresses: &Range<u64>, writable: bool) -> Result<Registration> {
+    /// Lets peers read these addresses.
+    pub fn register(self: &Arc<Self>, addresses: &Range<u64>, access: Access) -> Result<Registration> {
         let (start, len) = (addresses.start, (addresses.end - addresses.start) as usize);
         // SAFETY: the kernel checks the addresses. Only `QueuePair::read` makes the device write them.
-        self.register_with(len, writable, |access| unsafe {
+        self.register_with(len, access, |access| unsafe {
             (self.verbs.ibv_reg_mr_iova2)(self.domain, start as *mut libc::c_void, len, start, access)
         })
     }
@@ -246,7 +259,7 @@ impl Hca {
         let fd = accelerator.enter()?.export(start - offset..addresses.end.next_multiple_of(page_bytes()))?;
         let register =
             self.verbs.ibv_reg_dmabuf_mr.ok_or_else(|| error!(Unsupported, "dma-buf needs rdma-core 34"))?;
-        self.register_with(len, true, |access| {
+        self.register_with(len, Access::DEVICE, |access| {
             // SAFETY: the kernel checks the descriptor and the range.
             unsafe { register(self.domain, offset, len, start, fd.as_raw_fd(), access as libc::c_int) }
         })
@@ -255,11 +268,11 @@ impl Hca {
     fn register_with(
         self: &Arc<Self>,
         len: usize,
-        writable: bool,
+        Access { writable, relaxed }: Access,
         register: impl Fn(libc::c_uint) -> *mut ibv_mr,
     ) -> Result<Registration> {
         let access = IBV_ACCESS_REMOTE_READ | if writable { IBV_ACCESS_LOCAL_WRITE } else { 0 };
-        let region = made(register(access | IBV_ACCESS_RELAXED_ORDERING))
+        let region = made(register(access | if relaxed { IBV_ACCESS_RELAXED_ORDERING } else { 0 }))
             .or_else(|cause| match cause.raw_os_error() {
                 Some(libc::EINVAL | libc::EOPNOTSUPP) => made(register(access)),
                 _ => Err(cause),

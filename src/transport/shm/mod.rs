@@ -22,8 +22,8 @@ use serde::{Deserialize, Serialize};
 use super::lanes::{Receiver, Sender};
 use super::registry::{HostSpec, Spec};
 use super::{
-    Backend, Backends, Completion, Config, Exposures, Opening, OwnerEnd, ReaderEnd, SharedMemoryOwner,
-    SharedMemoryReader, Target, Workers,
+    Backend, Backends, Claimer, Completion, Config, Exposures, Opening, OwnerEnd, ReaderEnd,
+    SharedMemoryOwner, SharedMemoryReader, Target, Workers,
 };
 use crate::error::{Error, Result, ensure, error};
 use crate::id::{OfferId, ReadId, SegmentId};
@@ -263,11 +263,7 @@ impl ReaderEnd for Reader {
     }
 }
 
-impl SharedMemoryReader for Reader {
-    fn owner_memory(&self) -> OwnerMemory {
-        self.owner.clone()
-    }
-
+impl Claimer for Reader {
     fn find(&self, key: &str) -> Option<Found> {
         self.claims.find(key)
     }
@@ -286,6 +282,12 @@ impl SharedMemoryReader for Reader {
 
     fn release(&mut self, read: ReadId, is_copied: bool) -> bool {
         self.claims.release(read, is_copied)
+    }
+}
+
+impl SharedMemoryReader for Reader {
+    fn owner_memory(&self) -> OwnerMemory {
+        self.owner.clone()
     }
 
     fn update_segments(&mut self, message: ControlMessage, link: &mut Link) -> Result<()> {

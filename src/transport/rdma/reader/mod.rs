@@ -18,6 +18,7 @@ use tokio::sync::oneshot;
 use super::Rdma;
 use super::buffer::{Buffer, LazyBuffer, SLOTS};
 use super::control::{Description, ToOwner, ToReader};
+use super::permits::Permits;
 use super::pull::Pull;
 use super::queue_pair::{QueuePair, Side};
 use super::rail::{Rail, Stripe};
@@ -36,6 +37,8 @@ const FIRST_RAIL: u64 = OWN_TOKENS + 1;
 const DESCRIPTIONS_MAX: usize = 4096;
 /// Names the exposed pieces of a read, which make a pull of their own.
 const EXPOSED_BIT: u64 = 1 << 62;
+/// Names the looks of a claimed read, which a late registration of its data must not reach.
+const LOOK_BIT: u64 = 1 << 61;
 
 enum Command {
     /// Try the rails, and say when the first is up.
@@ -61,6 +64,7 @@ pub(super) struct Reader {
     shared: Arc<Shared>,
     task: Task<Command>,
     registrar: Arc<Registrar>,
+    permits: Permits,
 }
 
 impl Reader {
@@ -92,7 +96,7 @@ impl Reader {
         let (task, (opened, opening)) = (Task::start(end, workers)?, oneshot::channel());
         task.post(Command::Open(opened))?;
         opening.await.unwrap_or_else(|_| Err(error!(PeerLost, "the link was closed")))?;
-        Ok(Self { shared, task, registrar: Arc::clone(registrar) })
+        Ok(Self { shared, task, registrar: Arc::clone(registrar), permits: Permits::default() })
     }
 }
 
@@ -100,8 +104,13 @@ impl ReaderEnd for Reader {
     unsafe fn pull(&mut self, read: ReadId, targets: Vec<Target>, completion: Arc<Completion>) {
         let (exposed, served): (Vec<_>, Vec<_>) =
             targets.into_iter().partition(|target| target.locator.is_some());
-        let exposed = (!exposed.is_empty())
-            .then(|| (ReadId(read.0 | EXPOSED_BIT), Pull::of_exposed(exposed, Arc::clone(&completion))));
+        let exposed = (!exposed.is_empty()).then(|| {
+            let (id, pull) = (read.0 | EXPOSED_BIT, Pull::of_exposed(exposed, Arc::clone(&completion)));
+            match self.permits.take_look(read) {
+                Some(look) => (ReadId(id | LOOK_BIT), pull.map(|pull| look.before(pull))),
+                None => (ReadId(id), pull),
+            }
+        });
         let served = (!served.is_empty()).then(|| (read, Ok(Pull::new(served, Arc::clone(&completion)))));
         for (id, pull) in exposed.into_iter().chain(served) {
             let posted = pull.and_then(|pull| self.task.post(Command::Pull(id, Box::new(pull))));
@@ -121,6 +130,10 @@ impl ReaderEnd for Reader {
 
     fn progress(&self) -> u64 {
         self.shared.progress.load(Ordering::Relaxed) + self.shared.tcp.as_ref().map_or(0, Receiver::progress)
+    }
+
+    fn permits(&mut self) -> Option<&mut Permits> {
+        Some(&mut self.permits)
     }
 
     fn device_direct(&self) -> Option<&dyn DeviceDirect> {
@@ -180,17 +193,21 @@ impl ReaderTask {
         self.turns.push_back(read);
     }
 
-    /// Lets go of the pulls that have ended, and hands to `tcp` those that are to go on there.
-    fn retire(&mut self) {
+    /// Lets go of the pulls that have ended, and hands to `tcp` those that are to go on there. True if the next step
+    /// of a claimed read has begun.
+    fn retire(&mut self) -> bool {
+        let mut next_steps = Vec::new();
         let ended = |pull: &Pull| pull.posted == 0 && (pull.unlanded_bytes == 0 || !pull.is_running());
         for (read, mut pull) in self.pulls.extract_if(|_, pull| ended(pull)) {
             self.turns.retain(|&other| other != read);
             pull.flush();
             let completion = Arc::clone(&pull.completion);
-            let (landed, exposed) = (pull.unlanded_bytes == 0, pull.exposed);
+            let (landed, exposed, is_look) = (pull.unlanded_bytes == 0, pull.exposed, pull.is_look());
+            let next = pull.step.take().filter(|_| pull.is_running()).and_then(|step| step.next(&completion));
+            next_steps.extend(next.map(|next| (ReadId(read.0 ^ LOOK_BIT), Box::new(next))));
             let Pull { targets, indices, .. } = *{ pull };
             match &self.shared.tcp {
-                _ if completion.is_aborted() => {}
+                _ if is_look || completion.is_aborted() => {}
                 Some(tcp) if !landed => {
                     completion.mark_fallback();
                     // SAFETY: the contract of `pull`, whose completion this is.
@@ -202,6 +219,9 @@ impl ReaderTask {
                 }
             }
         }
+        let has_begun = !next_steps.is_empty();
+        next_steps.into_iter().for_each(|(read, pull)| self.begin(read, pull));
+        has_begun
     }
 
     /// Sends a pull over `tcp` instead, if that is allowed. `taken` are bytes of it that `rdma` has given up.
@@ -288,10 +308,13 @@ impl End for ReaderTask {
         for rail in tokens.iter().filter_map(|token| token.checked_sub(FIRST_RAIL)) {
             self.poll_rail(rail as usize);
         }
-        self.feed();
-        self.maintain_rails()?;
-        self.retire();
-        Ok(())
+        loop {
+            self.feed();
+            self.maintain_rails()?;
+            if !self.retire() {
+                return Ok(());
+            }
+        }
     }
 
     fn fail(&mut self, reason: &Error, unseen: Vec<Command>) {

@@ -98,7 +98,7 @@ impl ReaderTask {
         let end = stripe.range.start + chain.len_bytes;
         pull.give_back(end..std::mem::replace(&mut stripe.range.end, end));
         pull.posted += 1;
-        pull.completion.touch_batch(&pull.targets, &pull.indices, stripe.range.clone());
+        pull.touch(stripe.range.clone());
         // SAFETY: the targets lie in the pull's views or in the stripe's slot, and both are kept until the
         // stripe has left the rail: when it has landed, or after the queue pair was dropped.
         let posted = unsafe { queue.read(&chain.requests) };
@@ -135,16 +135,18 @@ impl ReaderTask {
         let Stripe { read, range, mode, slot, requests } =
             self.rails[index].pop().expect("each chain is a stripe");
         let len_bytes = range.end - range.start;
-        let mut stats = lock(&self.registrar.nics[self.rails[index].pair.ours].stats);
-        stats.read_bytes += len_bytes;
-        stats.packed_bytes += slot.map_or(0, |_| len_bytes);
-        stats.requests += requests as u64;
-        stats.doorbells += 1;
-        drop(stats);
         let pull = self.pulls.get_mut(&read).expect("a pull outlasts what it has posted");
+        if !pull.is_look() {
+            let mut stats = lock(&self.registrar.nics[self.rails[index].pair.ours].stats);
+            stats.read_bytes += len_bytes;
+            stats.packed_bytes += slot.map_or(0, |_| len_bytes);
+            stats.requests += requests as u64;
+            stats.doorbells += 1;
+        }
         if let Some((slot, slots)) = slot.zip(self.slots.made()).filter(|_| mode.reader_unpacks) {
             let (address, stores) = (slots.slot(slot), Stores::for_transfer(pull.targets.len()));
-            // SAFETY: the slot holds the stripe, and the pull holds the completion that keeps its targets writable.
+            // SAFETY: the slot holds the stripe, and the pull holds the completion or the look that keeps its
+            // targets writable.
             unsafe { copy::scatter(address, &pull.targets, range, stores) };
         }
         (pull.posted, pull.unlanded_bytes) = (pull.posted - 1, pull.unlanded_bytes - len_bytes);
