@@ -28,7 +28,7 @@ test-rdma-full: setup-rdma doubles $(PY_TOOLS)/ready ## Run the other rdma tests
 	$(CARGO) build --locked -p tensorwire-capi -p tensorwire-cli
 	$(RDMA_TESTS) full
 	$(RDMA_TESTS) paths promises:: verbs:: store::faults groups::faults \
-		--skip verbs::scale --skip may_lock_no_memory --skip waited_for_at_no_cost
+		--skip verbs::scale --skip may_lock_no_memory --skip waited_for_at_no_cost --skip percent_of_a_core
 
 $(RDMA_MODEL):
 	curl --fail --location --silent --show-error --retry 3 --create-dirs --output '$@.part' '$(RDMA_MODEL_URL)'

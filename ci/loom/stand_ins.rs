@@ -20,7 +20,7 @@ pub mod id {
 pub mod layout {
     pub struct Selection;
 
-    #[derive(serde::Serialize, serde::Deserialize)]
+    #[derive(serde::Serialize)]
     pub struct Description;
 
     impl Description {
@@ -28,7 +28,7 @@ pub mod layout {
             Some(Self)
         }
 
-        pub fn select(&self, _: &Selection) -> Option<Self> {
+        pub fn select(_: &[u8], _: &Selection) -> Option<Self> {
             Some(Self)
         }
 

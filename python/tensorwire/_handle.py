@@ -19,7 +19,7 @@ class Handle:
     _id: ctypes.c_uint64
 
     def __new__(cls: type[H], *args: object, **options: object) -> H:
-        self = super().__new__(cls)
+        self = object.__new__(cls)
         self._id = ctypes.c_uint64()
         return self
 

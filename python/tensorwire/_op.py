@@ -50,9 +50,7 @@ class Op(Handle, Generic[T]):
         "_value",
         "keys",
     )
-    _free = lib.tw_op_free
-    # At exit, an op may outlive this module's names.
-    _drop_released = drop_released
+    _free = native.free_op
 
     def __init__(
         self,
@@ -75,11 +73,6 @@ class Op(Handle, Generic[T]):
         self._destinations: Destinations | None = None
         self._positions: dict[str, list[int]] | None = None
         self._value: list[T] = []
-
-    def __del__(self) -> None:
-        kind = type(self)
-        kind._free(self._id)
-        kind._drop_released()  # The destinations of a fetch that this has cancelled.
 
     def _start(
         self,

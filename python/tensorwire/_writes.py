@@ -10,6 +10,7 @@ from typing import Any
 from tensorwire import _args, _pytorch
 from tensorwire._abi import TW_OK, lib
 from tensorwire._handle import Handle
+from tensorwire._native import native
 
 
 class Tracked:
@@ -53,7 +54,7 @@ class ViewHandle(Handle):
     """Something that is a view already."""
 
     __slots__ = ("_tracked",)
-    _free = lib.tw_view_free
+    _free = native.free_view
     _tracked: Tracked | None
 
 

@@ -53,16 +53,25 @@ pub(crate) struct Layout {
 /// What a reader in another process needs to select from a view of host memory by itself.
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct Description {
+    memory: Memory,
     dtype: DType,
     shape: Dims,
     is_raw: bool,
-    memory: Memory,
+}
+
+/// The start of an encoded description whose memory is dense.
+#[derive(Deserialize)]
+enum DenseStart {
+    Dense { address: u64, len_bytes: u64 },
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 enum Memory {
-    /// One run from this address, which most views are.
-    Dense(u64),
+    /// One run, which most views are.
+    Dense {
+        address: u64,
+        len_bytes: u64,
+    },
     Grids {
         item_bytes: u64,
         raw_start: u64,
@@ -71,15 +80,22 @@ enum Memory {
 }
 
 impl Description {
-    /// [`Layout::select`]; `None` also if it is malformed. The addresses still prove nothing.
-    pub fn select(self, selection: &Selection) -> Option<SgList> {
+    /// [`Layout::select`] on an encoded one; `None` also if it is malformed. The addresses still prove nothing.
+    #[inline]
+    pub fn select(encoded: &[u8], selection: &Selection) -> Option<SgList> {
+        match (selection, postcard::from_bytes(encoded)) {
+            (Selection::All, Ok(DenseStart::Dense { address, len_bytes })) => {
+                Some(SgList::contiguous(address, len_bytes))
+            }
+            _ => postcard::from_bytes::<Self>(encoded).ok()?.select_decoded(selection),
+        }
+    }
+
+    fn select_decoded(self, selection: &Selection) -> Option<SgList> {
         let Self { dtype, shape, is_raw, memory } = self;
         let len_bytes = Spec { dtype, shape: shape.clone(), raw: is_raw }.checked_bytes().ok()?;
         let (item_bytes, raw_start, grids) = match memory {
-            Memory::Dense(address) if *selection == Selection::All => {
-                return Some(SgList::contiguous(address, len_bytes));
-            }
-            Memory::Dense(address) => {
+            Memory::Dense { address, .. } => {
                 let dense = Layout::strided(address, dtype, &shape, None).ok()?;
                 return Layout { raw_start: is_raw.then_some(0), ..dense }.select(selection).ok();
             }
@@ -108,7 +124,7 @@ impl Layout {
     /// `None` unless it has bytes in host memory, in at most `items_max` grids and block ids.
     pub fn describe(&self, items_max: usize) -> Option<Description> {
         let memory = match self.dense_address() {
-            Some(address) => Memory::Dense(address),
+            Some(address) => Memory::Dense { address, len_bytes: self.len_bytes() },
             None => {
                 let (mut grids, mut raw_start, mut items) = (Vec::new(), None, 0);
                 for (grid, range) in self.grid_ranges().filter(|_| self.residence.device().is_host()) {

@@ -69,20 +69,17 @@ fn any_size_view_or_batch_is_read_while_its_owner_and_the_node_are_stopped() {
 
 #[test]
 fn what_an_owner_shows_is_not_read_after_its_lease_whatever_the_reader_has_been_told() {
-    /// Too long for the index, so that the node's answer can wait in the reader's socket.
-    fn key() -> String {
-        "k".repeat(200)
-    }
     on_paths(SHM, |site| {
         let (node, site) = spawn_node(site, &private_address(), SHORT_TIMEOUT * 2);
-        let (owner, _) = site.spawn_owner(&[(&key(), SMALL)]);
+        let (owner, _) = site.spawn_owner(&[("k", SMALL)]);
         let admin = site.peer();
         let reader = site.spawn(|site, parent| {
             let (peer, target) = (site.impatient_peer(), site.target(SMALL));
-            site.read(&peer, &key(), SMALL);
+            site.read(&peer, "k", SMALL);
             parent.say("linked");
             parent.expect("fetch");
-            let op = peer.fetch_async([(key(), target.view())], &not_waiting()).unwrap();
+            // A relay never uses the index, so the node's answer can wait in the reader's socket.
+            let op = peer.fetch_async([("k", target.view())], &not_waiting().relay(true)).unwrap();
             parent.say("asked");
             assert!(ended(&op).is_err(), "a deleted key was read");
             target.assert_untouched();
@@ -94,7 +91,7 @@ fn what_an_owner_shows_is_not_read_after_its_lease_whatever_the_reader_has_been_
         [&reader, &owner].iter().for_each(|process| process.stop());
         node.resume();
         std::thread::sleep(MOMENT);
-        admin.delete([key()], None).unwrap();
+        admin.delete(["k"], None).unwrap();
         reader.resume();
         reader.join();
         owner.resume();

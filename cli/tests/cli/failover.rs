@@ -6,7 +6,7 @@ use std::{
 };
 
 use rustix::process::Signal;
-use tensorwire::{ErrorKind, FOREVER, FetchOptions, Peer, PeerOptions, ReserveOptions};
+use tensorwire::{ErrorKind, FOREVER, FetchOptions, OfferOptions, Peer, PeerOptions, ReserveOptions};
 
 use crate::{
     etcd::{Etcd, private_host},
@@ -89,9 +89,10 @@ fn lose_the_leader(signal: Signal) {
     let mut nodes = Nodes::start(3, &etcd.urls, "default", LEASE);
     let owners = nodes.peers();
     let keys = fill(&owners);
-    // Too long for the index, so that only a leader can answer for it.
-    let probe = "probe".repeat(50);
-    load::publish(&owners[0], &probe);
+    // The index has no key with two sources, so only a leader can answer for this one.
+    let probe = "probe";
+    load::publish(&owners[0], probe);
+    owners[0].publish([(probe, load::view(probe, 0))], &OfferOptions::default().replica(true)).unwrap();
     for key in ["kept", "deleted", "outdated"] {
         load::put(&owners[0], key, 0, 1).unwrap();
     }
@@ -115,7 +116,7 @@ fn lose_the_leader(signal: Signal) {
     }
     let newcomer = nodes.peer(0);
     for peer in owners.iter().chain([&newcomer]) {
-        load::read(peer, &probe).unwrap();
+        load::read(peer, probe).unwrap();
     }
     let took = struck.elapsed();
     assert!(took < LEASE * 2, "fetches took {took:?} to work again");

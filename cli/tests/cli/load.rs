@@ -31,7 +31,7 @@ fn bytes(key: &str, round: u64) -> Vec<u8> {
     bytes
 }
 
-fn view(key: &str, round: u64) -> View {
+pub fn view(key: &str, round: u64) -> View {
     let bytes = bytes(key, round);
     let shape = [bytes.len() as u64];
     View::from_bytes(bytes, DType::U8, &shape).unwrap()

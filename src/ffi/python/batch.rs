@@ -70,20 +70,46 @@ fn view_of_buffer(buffer: Buffer, keep: Keep<'_>) -> Option<View> {
         .ok()
 }
 
-impl Package<'_> {
-    /// Whether an array's memory is not a tensor's.
-    fn is_apart_from_torch(&self, array: &Object) -> PyResult<bool> {
-        let mut base = array.get(name!(c"base"))?;
-        loop {
-            match if base.is_none() { Source::Other } else { self.source_of(&base)? } {
-                Source::Array => base = base.get(name!(c"base"))?,
-                source => return Ok(source != Source::Tensor),
-            }
+/// Makes the views of a batch. Its values tend to be of one class, and to lie in one array.
+struct Viewer<'a> {
+    package: &'a Package<'a>,
+    /// The package has seen to PyTorch, and made any capsule.
+    is_vetted: bool,
+    last_class: Option<(Object, Source)>,
+    /// What the last array lay in, which was no tensor.
+    last_base: Option<Object>,
+}
+
+impl Viewer<'_> {
+    fn source_of(&mut self, value: &Object) -> PyResult<Source> {
+        let class = value.kind();
+        match &self.last_class {
+            Some((last, source)) if last.is(&class) => Ok(*source),
+            _ => Ok(self.last_class.insert((class, self.package.source_of(value)?)).1),
         }
     }
 
-    /// `None` if it takes the package. `is_vetted`: that has seen to PyTorch, and made any capsule.
-    fn view_of(&self, value: &Object, is_vetted: bool, keep: Keep<'_>) -> PyResult<Option<View>> {
+    /// Whether an array's memory is not a tensor's.
+    fn is_apart_from_torch(&mut self, array: &Object) -> PyResult<bool> {
+        let base = array.get(name!(c"base"))?;
+        if base.is_none() || self.last_base.as_ref().is_some_and(|last| last.is(&base)) {
+            return Ok(true);
+        }
+        let mut outer = base.clone();
+        while self.source_of(&outer)? == Source::Array {
+            outer = outer.get(name!(c"base"))?;
+            if outer.is_none() {
+                break;
+            }
+        }
+        let is_apart = outer.is_none() || self.source_of(&outer)? != Source::Tensor;
+        self.last_base = is_apart.then_some(base);
+        Ok(is_apart)
+    }
+
+    /// `None` if it takes the package.
+    fn view_of(&mut self, value: &Object, keep: Keep<'_>) -> PyResult<Option<View>> {
+        let is_vetted = self.is_vetted;
         Ok(match self.source_of(value)? {
             Source::Array if !is_vetted && !self.is_apart_from_torch(value)? => None,
             Source::Array | Source::Buffer => {
@@ -103,7 +129,9 @@ impl Package<'_> {
             _ => None,
         })
     }
+}
 
+impl Package<'_> {
     /// A batch that has only its views, and what keeps their memory.
     fn views_of(&self, values: &[Object], is_vetted: bool, lasts: Lasts) -> PyResult<Option<Batch>> {
         let (mut views, mut lent) = (Views::with_capacity(values.len()), SmallVec::new());
@@ -114,8 +142,9 @@ impl Package<'_> {
             lent.push(held);
             None
         };
+        let mut viewer = Viewer { package: self, is_vetted, last_class: None, last_base: None };
         for value in values {
-            let Some(view) = self.view_of(value, is_vetted, &mut keep)? else { return Ok(None) };
+            let Some(view) = viewer.view_of(value, &mut keep)? else { return Ok(None) };
             views.push(view);
         }
         Ok(Some(Batch { views, lent, ..Batch::default() }))
@@ -123,12 +152,13 @@ impl Package<'_> {
 
     pub fn views(&self, batch: &Object, stream: &Object, Access { fills, lasts }: Access) -> PyResult<Batch> {
         let (keys, values) = self.batch(batch)?;
-        keys.iter().try_for_each(|key| self.key(key).map(drop))?;
         if stream.is_none()
             && let Some(batch) = self.views_of(&values, false, lasts)?
         {
             return Ok(Batch { keys, ..batch });
         }
+        // The package's errors name the keys.
+        keys.iter().try_for_each(|key| self.key(key).map(drop))?;
         let (names, values) = (batch.tuple(keys.iter().cloned())?, batch.list(values.into_iter())?);
         let (fills, outlasts) = (batch.bool(fills)?, batch.bool(lasts == Lasts::Beyond)?);
         let some = |object: Object| (!object.is_none()).then_some(object);

@@ -253,6 +253,11 @@ impl Object {
         ManuallyDrop::new(self).raw()
     }
 
+    /// Python's `is`.
+    pub fn is(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+
     pub fn is_none(&self) -> bool {
         self.raw().addr() == api()._Py_NoneStruct
     }

@@ -16,6 +16,7 @@ use std::ptr::null_mut;
 
 use super::guard::{Failure, guard, take_last};
 use super::handle::{Handle, tw_op, tw_queue, tw_view};
+use super::status::tw_status;
 use cpython::{METH_FASTCALL, MethodDef, Object, PyResult, Raised, Raw, name};
 use params::{Objects, Package, give, handle_in, object_of};
 use verbs::Call;
@@ -84,6 +85,13 @@ fn blocks(package: Package<'_>, [view, source, ids, axis, leading]: &[Object; 5]
     give::<tw_view>(view, source.blocks(&package.ids(ids)?, (axis + leading) as usize)?).map(|()| view.none())
 }
 
+/// Frees the handle in a `ctypes.c_uint64`, and returns the status.
+fn free<H: Handle + Send>(arguments: &[Object], free: extern "C" fn(H) -> tw_status) -> PyResult<Object> {
+    let [word] = exactly(arguments)?;
+    let handle = handle_in(word)?;
+    word.int(word.without_gil(move || free(handle)) as u64)
+}
+
 macro_rules! functions {
     (verbs: $($verb:ident),*; $($name:ident: $body:expr,)*) => {
         functions! { $($verb: |package, arguments| {
@@ -112,6 +120,8 @@ functions! {
     },
     receipt: |package, arguments| result(package, arguments, Package::receipt),
     existence: |package, arguments| result(package, arguments, Package::existence),
+    free_op: |_, arguments| free(arguments, super::op::tw_op_free),
+    free_view: |_, arguments| free(arguments, super::view::tw_view_free),
     blocks: |package, arguments| blocks(package, exactly(arguments)?),
     buffer_dtype: |package, arguments| {
         let [format, item_bytes] = exactly(arguments)?;

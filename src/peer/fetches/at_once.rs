@@ -24,6 +24,7 @@ const KEYS_AHEAD: usize = 4;
 
 /// The version of each key.
 type Versions = SmallVec<[u64; 1]>;
+type SizedOffers = SmallVec<[(OfferId, u64); 1]>;
 
 /// What a fetch that has needed no op has brought.
 pub(crate) struct Fetched {
@@ -56,7 +57,7 @@ impl<K: AsRef<str>> AtOnce<'_, K> {
         offers: &Offers,
         versions: &mut Versions,
         mut find: impl FnMut(usize, &str) -> Option<WholeOffer>,
-    ) -> Option<(PeerId, SmallVec<[(OfferId, u64); 1]>)> {
+    ) -> Option<(PeerId, SizedOffers)> {
         let (mut owner, mut found_offers) = (self.source, SmallVec::with_capacity(self.keys.len()));
         for (position, (key, view)) in self.keys.iter().map(K::as_ref).zip(self.views).enumerate() {
             let (found, len_bytes) = (find(position, key)?, view.len_bytes());

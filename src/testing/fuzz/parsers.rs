@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{FuzzRng, cases};
-use crate::layout::{DType, Device, Footprint, Layout, Plan, Region, Selection, SgList, Spec};
+use crate::layout::{DType, Description, Device, Footprint, Layout, Plan, Region, Selection, SgList, Spec};
 use crate::wire::directory::{Reply, Request, WholeOffer};
 use crate::wire::handshake::{self, Role, Secret};
 use crate::wire::message::{Greeting, ToOwner, ToReader, Welcome};
@@ -104,9 +104,11 @@ fn a_description_selects_what_its_view_does_and_a_damaged_one_nothing_unsound() 
         let layout = &layouts[rng.below(layouts.len())];
         let selection = if rng.one_in(4) { Selection::All } else { rng.any() };
         let describe = || layout.describe(usize::MAX).unwrap();
-        let [own, described] = [layout.select(&selection).ok(), describe().select(&selection)];
+        let select =
+            |view: Description| Description::select(&postcard::to_stdvec(&view).unwrap(), &selection);
+        let [own, described] = [layout.select(&selection).ok(), select(describe())];
         assert_eq!(own.as_ref().map(addresses), described.as_ref().map(addresses), "{selection:?}");
-        if let Some(sg_list) = rng.mutate(&describe()).select(&selection).filter(SgList::is_sound) {
+        if let Some(sg_list) = select(rng.mutate(&describe())).filter(SgList::is_sound) {
             let len = sg_list.len().min(100);
             assert_eq!(sg_list.runs(0..len).map(|run| run.1).sum::<u64>(), len);
         }

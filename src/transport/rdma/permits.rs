@@ -90,7 +90,7 @@ impl Claimer for Permits {
         let (mut offers, mut expected) = (Vec::new(), Vec::new());
         let locate = |(offer, selection, len_bytes): (OfferId, &Selection, u64)| {
             let permit = self.by_offer.get(&offer)?;
-            let source = postcard::from_bytes::<Description>(&permit.view).ok()?.select(selection)?;
+            let source = Description::select(&permit.view, selection)?;
             (source.len() == len_bytes && has_few_requests(&source)).then(|| {
                 offers.push(offer);
                 expected.push(permit.word);

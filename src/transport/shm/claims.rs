@@ -13,7 +13,7 @@ use super::offer_table::{Entries, Entry, clock_ns};
 use super::one_sided::OwnerMemory;
 use crate::error::Result;
 use crate::id::{OfferId, ReadId};
-use crate::layout::Selection;
+use crate::layout::{Description, Selection};
 use crate::memory::EntrySeq;
 use crate::os::Fd;
 use crate::transport::Exposures;
@@ -69,7 +69,11 @@ impl Claims {
     ) -> Option<(Exposure, EntrySeq)> {
         // Offers tend to be read in the order in which they were made.
         self.entries.warm(offer.0.wrapping_add(OFFERS_AHEAD));
-        let (Entry { terms, segments, view }, seq) = self.entries.read(offer.0)?;
+        let decode = |entry: &[u8]| {
+            let (entry, view) = postcard::take_from_bytes(entry).ok()?;
+            Some((entry, Description::select(view, selection)?))
+        };
+        let ((Entry { terms, segments }, source), seq) = self.entries.read_with(offer.0, decode)?;
         let has_lease =
             || clock_ns().saturating_add(self.lead_ns) < self.entries.deadline().load(Ordering::Relaxed);
         let is_reached = match &segments[..] {
@@ -79,7 +83,7 @@ impl Claims {
         if !is_reached || (terms.needs_lease && !*left.has_lease.get_or_insert_with(has_lease)) {
             return None;
         }
-        let source = view.select(selection).filter(|source| source.len() == len_bytes && len_bytes > 0)?;
+        let source = Some(source).filter(|source| source.len() == len_bytes && len_bytes > 0)?;
         if segments.is_empty() && source.run_bytes() < READV_RUN_BYTES_MIN {
             left.short_runs = left.short_runs.checked_sub(len_bytes / source.run_bytes())?;
         }

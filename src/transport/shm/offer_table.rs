@@ -15,7 +15,6 @@ use smallvec::SmallVec;
 use super::hazards::HazardPage;
 use crate::error::Result;
 use crate::id::{OfferId, SegmentId};
-use crate::layout::Description;
 use crate::memory::words::{capacity, fence};
 use crate::memory::{SeqlockTable, View};
 use crate::os::Fd;
@@ -36,12 +35,12 @@ pub(crate) struct Terms {
     pub counts_uses: bool,
 }
 
+/// An offer's entry is this, and then the description of its view.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Entry {
     pub terms: Terms,
     /// An address alone may also lie in a freed segment that the reader still has mapped.
     pub segments: SmallVec<[SegmentId; 1]>,
-    pub view: Description,
 }
 
 pub(super) fn clock_ns() -> u64 {
@@ -84,7 +83,7 @@ impl OfferTable {
     pub fn insert(&self, offer: OfferId, view: &View, terms: Terms) {
         if let Some(description) = view.layout().describe(DESCRIBED_ITEMS_MAX) {
             let segments = view.segments().iter().map(|segment| segment.id).collect();
-            self.put(offer.0, &Entry { terms, segments, view: description });
+            self.put(offer.0, &(Entry { terms, segments }, description));
         }
     }
 
