@@ -121,6 +121,8 @@ pub(super) struct Catalog {
     /// The keys whose entries in the index have to be renewed.
     pub changed: Vec<Key>,
     pub all_changed: bool,
+    /// The peers whose contacts the index no longer needs.
+    pub departed: Vec<PeerId>,
 }
 
 impl Catalog {

@@ -11,6 +11,9 @@ impl Directory {
         if std::mem::take(&mut self.catalog.all_changed) {
             return Some(IndexChange::All);
         }
+        if let Some(peer) = self.catalog.departed.pop() {
+            return Some(IndexChange::Departed(peer));
+        }
         let key = self.catalog.changed.pop()?;
         Some(match self.fixed_answer(&key) {
             Some((offer, owner)) => IndexChange::Answer(Box::new(IndexEntry { key, offer, owner })),

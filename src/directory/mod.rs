@@ -473,6 +473,7 @@ impl Directory {
             self.catalog.all_changed = true;
             self.touch_all();
         }
+        self.catalog.departed.push(peer);
     }
 
     fn depart(&mut self, peer: PeerId, kept_for: Duration) {

@@ -123,6 +123,10 @@ impl<R: Role> Shared<R> {
 
     fn poll(&self, ready: &mut Tokens) -> bool {
         *ready = self.connector.poller.poll();
+        // These links are polled from now on, and so would not wake a caller that sleeps on them.
+        if !ready.is_empty() && self.driver_asleep.load(Ordering::SeqCst) {
+            self.ended.wake();
+        }
         !ready.is_empty()
     }
 

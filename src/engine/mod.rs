@@ -19,6 +19,7 @@ use rustix::event::epoll::EventFlags;
 
 use crate::error::{Error, Result, error};
 use crate::id::{OfferId, OpId, PeerId};
+use crate::link;
 use crate::memory::device::UseGuard;
 use crate::os::Poller;
 use crate::progress::{Ended, Inbox, Ops, Outcome, Verb};
@@ -31,7 +32,7 @@ pub use insight::Stats;
 use insight::Surveys;
 pub(crate) use start::{Settings, Start, Wiring};
 
-/// How long closing waits for the leader to take the last messages.
+/// How long closing waits for other peers to take their last messages, and then for the leader.
 const FAREWELL: Duration = Duration::from_secs(1);
 
 /// The lower parts, which a role's parts call. They never call back, but return events.
@@ -286,12 +287,15 @@ impl<R: Role> Engine<R> {
             offer_table.clear();
         }
         self.tell_role(Event::Closing);
+        let patience = FAREWELL.min(self.cx.connector.stall_timeout);
+        self.cx.reader.flush();
+        link::flush_last(self.server.links().chain(self.cx.reader.links()).collect(), patience);
         self.server.close();
         self.cx.reader.close();
         // Nobody reads the inbox from here on, and the staging slots in it would be lost to all other peers meanwhile.
         self.inbox.close();
         std::mem::take(&mut self.device_use).wait();
-        self.cx.session.close(FAREWELL.min(self.cx.connector.stall_timeout));
+        self.cx.session.close(patience);
     }
 
     /// Ends every op. The lock is not held, since this drops the callers' views.

@@ -74,6 +74,7 @@ impl Index {
                 self.0.insert(key_tag(key), &(key, offer));
             }
             IndexChange::NoAnswer(key) => self.0.remove(key_tag(key)),
+            IndexChange::Departed(peer) => self.0.remove(owner_tag(*peer)),
             IndexChange::All => self.0.clear(),
         }
     }

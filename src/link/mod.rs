@@ -16,6 +16,7 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use rustix::event::epoll::EventFlags;
 use rustix::net::{self, RecvFlags};
@@ -26,6 +27,7 @@ use crate::error::{Error, Result, ensure, error};
 use crate::layout::Batch;
 use crate::memory::copy::{self, Stores};
 use crate::os::Fd;
+use crate::os::thread::SPIN;
 use crate::wire::frame;
 pub(crate) use conn::{Acceptor, Conn, within};
 pub(crate) use index::Index;
@@ -294,6 +296,21 @@ impl Link {
 impl AsRawFd for Link {
     fn as_raw_fd(&self) -> RawFd {
         self.socket.as_raw_fd()
+    }
+}
+
+/// Writes what links that are about to close have queued, for as long as their other ends take it, up to `patience`.
+pub(crate) fn flush_last(mut links: Vec<&mut Link>, patience: Duration) {
+    let deadline = Instant::now() + patience;
+    while links.iter_mut().map(|link| link.flush()).filter(|flushed| *flushed == Ok(false)).count() > 0
+        && Instant::now() < deadline
+    {
+        // Discarding what comes shows which have closed, and frees an end that is closing too.
+        links.retain_mut(|link| {
+            link.read = link.filled;
+            link.fill().is_ok()
+        });
+        std::thread::sleep(SPIN);
     }
 }
 

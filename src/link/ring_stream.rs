@@ -159,7 +159,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::link::{Link, Port};
+    use crate::link::{Link, Port, flush_last};
     use crate::os::{self, Poller, Waker};
 
     /// Its number, the descriptors that go with it, and its bytes.
@@ -247,6 +247,21 @@ mod tests {
         reader.poller.add(&other, 2, EventFlags::IN).unwrap();
         other.wake();
         assert!((0..20).any(|_| reader.poller.poll().contains(&2)));
+    }
+
+    #[test]
+    fn a_closing_link_writes_what_the_ring_had_no_room_for_unless_the_other_end_has_gone() {
+        let message = (0, 0, vec![7; 5 * CAPACITY_BYTES as usize]);
+        for is_read in [true, false] {
+            let [mut writer, mut reader] = End::pair();
+            writer.send(&message);
+            let closing = std::thread::spawn(move || {
+                flush_last(vec![&mut writer.port.link], Duration::from_secs(3600))
+            });
+            while is_read && reader.turn(true).is_ok() {}
+            assert_eq!({ reader }.received, Vec::from_iter(is_read.then(|| message.clone())));
+            closing.join().unwrap();
+        }
     }
 
     #[test]

@@ -196,14 +196,17 @@ impl Peer {
         let options = options.check()?;
         self.check_destinations(keys, &mut views, &options)?;
         let source = options.source.as_ref().map(|source| source.peer);
-        let attempt = match options.relay {
-            true => Attempt::Missed { is_written: false },
-            false => {
-                AtOnce { keys, views: &views, version: options.version, source }.fetch(self.shared()?)?
-            }
-        };
-        match attempt {
+        let (shared, at_once) =
+            (self.shared()?, AtOnce { keys, views: &views, version: options.version, source });
+        match if options.relay { Attempt::Missed { is_written: false } } else { at_once.fetch(shared)? } {
             Attempt::Landed(fetched) => Ok(Started::Ended(fetched)),
+            Attempt::Unchecked(unchecked) => {
+                let views = Destination::Views { views: views.clone(), is_written: true };
+                let started = shared.start(Verb::Fetch, owned(keys), |peer, cx, op, keys| {
+                    peer.fetches.start_checking(cx, op, Fetch::new(cx.now, keys, views, options), &unchecked)
+                });
+                started.map(Started::Running).inspect_err(|_| at_once.give_up(shared, &unchecked))
+            }
             Attempt::Missed { is_written } => self
                 .start_fetch(owned(keys), Destination::Views { views, is_written }, options)
                 .map(Started::Running),

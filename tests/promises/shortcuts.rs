@@ -1,5 +1,6 @@
 //! Reads that need no message, since both ends are on one machine. They must never be out of date.
 
+use rustix::process::{Signal, getpid, kill_process};
 use tensorwire::PutOptions;
 
 use super::recovery::spawn_node;
@@ -178,5 +179,50 @@ fn a_read_that_races_with_reuse_of_the_memory_gives_one_version_or_an_error() {
 fn a_read_that_has_begun_to_write_ends_well_within_the_grace() {
     on_paths(SHM_AND_TCP, |site| {
         [60 * KIB, 600 * KIB].into_iter().for_each(|len| race_with_reuse(site, len, PATIENCE))
+    });
+}
+
+/// Freezes a blocking fetch in its copy, has its owner's table grow past a quarter of 4,096 slots, and withdraws the key with this grace.
+fn withdraw_after_growth(site: &Site, grace: Duration) {
+    const LEN: usize = 24 * MIB;
+    until_caught(|key| {
+        let (owner, filler) = (site.peer(), site.buffer(8));
+        site.publish(&owner, key, 0, LEN);
+        let reader = site.spawn_with(key.to_owned(), |site, parent, key| {
+            let (peer, target) = (site.peer(), Buffer::ordinary(LEN));
+            site.read(&peer, &key, LEN);
+            let fetched = std::thread::scope(|scope| {
+                let fetching = scope.spawn(|| peer.fetch([(&key, target.view())], &not_waiting()));
+                while !target.has_begun_to_fill() && !fetching.is_finished() {}
+                kill_process(getpid(), Signal::STOP).unwrap();
+                fetching.join().unwrap()
+            });
+            match &fetched {
+                Ok(_) => target.assert_holds(Payload::of(&key, 0)),
+                Err(error) => {
+                    assert_eq!(error.kind(), ErrorKind::Withdrawn, "{error}");
+                    assert!(target.bytes().iter().all(|&byte| byte == 0), "it was not cleared");
+                }
+            }
+            parent.say(fetched.is_ok());
+        });
+        reader.wait_until_stopped();
+        let more = (0..1100).map(|number| (format!("{key}/{number}"), filler.view()));
+        owner.publish(more, &version(0)).unwrap();
+        let withdrawal = owner.withdraw_async([key], None, grace).unwrap();
+        let is_held = !withdrawal.wait(MOMENT);
+        reader.resume();
+        let has_passed: bool = reader.hear();
+        reader.join();
+        ended(&withdrawal).unwrap();
+        assert!(has_passed || grace.is_zero(), "a read in flight has lost its grace");
+        if grace.is_zero() { !has_passed } else { is_held }
+    });
+}
+
+#[test]
+fn a_blocking_fetch_whose_entry_has_moved_keeps_its_grace_and_without_one_is_cleared() {
+    on_paths(SHM, |site| {
+        [PATIENCE, Duration::ZERO].into_iter().for_each(|grace| withdraw_after_growth(site, grace))
     });
 }

@@ -29,6 +29,7 @@ use crate::wire::direct::{DirectAnswer, DirectRequest};
 use crate::wire::directory::{Answer, Contact, Found, Located, OfferFlags, Request};
 use crate::wire::message::OfferName;
 pub(crate) use at_once::Fetched;
+use at_once::Unchecked;
 pub(super) use at_once::{AtOnce, Attempt};
 use direct::DirectSkips;
 pub(super) use fetch::{Destination, Fetch};
@@ -122,6 +123,18 @@ impl Fetches {
         if !answers.is_empty() {
             self.handle_resolved(cx, offers, Resolved { op, keys: answers, contacts });
         }
+    }
+
+    /// Starts a fetch whose caller has copied all of its keys already.
+    pub fn start_checking(&mut self, cx: &mut Context, op: OpId, mut fetch: Fetch, unchecked: &Unchecked) {
+        let mut owners = [(unchecked.owner.clone(), Vec::new())];
+        for position in 0..fetch.keys.len() {
+            let found = unchecked.found(position, fetch.keys[position].view.as_ref().expect("it was copied"));
+            fetch.plan(position as u32, &found, &mut owners).expect("a whole offer covers its view");
+        }
+        let ([(_, pieces)], readers) = (owners, fetch.options.readers);
+        self.running.insert(op, fetch);
+        cx.reader.vouch(&unchecked.claimed, Origin { sink: ReadSink::Fetch, op, readers }, pieces);
     }
 
     /// The answer of a peer that was named as a source.

@@ -13,7 +13,7 @@ use crate::wire::message::{Exposure, Transport};
 pub(crate) struct Claimed {
     pub owner: PeerId,
     pub transport: Transport,
-    read: ReadId,
+    pub(super) read: ReadId,
     sources: Exposures,
     /// `None` unless all of the offers could be claimed.
     memory: Option<OwnerMemory>,
@@ -51,9 +51,9 @@ impl Claimed {
         Some(unsafe { self.memory.take()?.copy_all(&mut self.sources, targets, workers) })
     }
 
-    /// Says whether the offers have stood throughout, and whether the owner may be waiting for the end.
-    pub(super) fn release(&self, end: &mut dyn SharedMemoryReader, is_copied: bool) -> (bool, bool) {
-        (end.stands(self.read), end.release(self.read, is_copied))
+    /// How most of its bytes have come.
+    pub(super) fn path(&self) -> Path {
+        if self.mapped_bytes > self.len_bytes / 2 { Path::Mapped } else { Path::Readv }
     }
 
     pub(super) fn count(&self, counters: &Counters) {

@@ -19,13 +19,14 @@ use smallvec::SmallVec;
 use super::connector::Opened;
 use super::staging::ReceiveMail;
 use super::{Connector, OP_READS_MAX, revoked, unasked};
-use crate::error::{Error, Result};
+use crate::error::{Error, Result, error};
 use crate::id::{OfferId, OpId, PeerId, ReadId};
 use crate::limits::{MESSAGE_ITEMS_MAX, SMALL_BYTES_MAX};
+use crate::link::Link;
 use crate::memory::View;
 use crate::os::Fd;
 use crate::progress::{Mailer, Traffic};
-use crate::transport::{Landed, ReaderEnd, unconfirmed};
+use crate::transport::{Landed, Pulled, ReaderEnd, unconfirmed};
 use crate::wire::direct::{DirectAnswer, DirectRequest, ImpliedAsk};
 use crate::wire::directory::{Contact, Found};
 use crate::wire::message::{ToOwner, ToReader, Transport};
@@ -216,24 +217,55 @@ impl Reader {
         self.link_to(owner).is_some_and(|link| link.end.permits().is_some())
     }
 
-    /// Claims whole offers, each with its size, if the link to their owner shares memory. [`Self::release`] must follow.
+    /// Claims whole offers, each with its size, if the link to their owner shares memory. [`Self::release`] or
+    /// [`Self::vouch`] must follow.
     pub fn claim(&mut self, owner: PeerId, offers: &[(OfferId, u64)]) -> Option<Claimed> {
         self.last_id += 1;
         let (read, link) = (ReadId(self.last_id), self.link_to(owner).filter(|link| link.has_heard)?);
         Claimed::new((owner, link.transport, read), link.end.shared_memory()?, offers)
     }
 
-    /// Whether the offers have stood throughout. Afterwards there may be a message to flush.
-    pub fn release(&mut self, claimed: &Claimed, is_copied: bool) -> bool {
+    /// Whether the offers of a claim are known to have stood until now.
+    pub fn stands(&mut self, claimed: &Claimed) -> bool {
         let end = self.link_to(claimed.owner).and_then(|link| link.end.shared_memory());
-        let (has_stood, is_awaited) = end.map_or((false, false), |end| claimed.release(end, is_copied));
-        if is_awaited {
+        end.is_some_and(|end| end.stands(claimed.read))
+    }
+
+    /// Afterwards there may be a message to flush.
+    pub fn release(&mut self, claimed: &Claimed, has_passed: bool) {
+        let end = self.link_to(claimed.owner).and_then(|link| link.end.shared_memory());
+        if end.is_some_and(|end| end.release(claimed.read, has_passed)) {
             self.tell(claimed.owner, &ToOwner::Released);
         }
-        if has_stood && is_copied {
+        if has_passed {
             claimed.count(&self.connector.counters);
         }
-        has_stood
+    }
+
+    /// In place of [`Self::release`], for a claim that has been copied and does not stand: its owner judges the pieces.
+    pub fn vouch(&mut self, claimed: &Claimed, origin: Origin, mut pieces: Vec<Piece>) {
+        for piece in &mut pieces {
+            (piece.attempt.path, piece.attempt.written_bytes) = (claimed.path(), piece.len_bytes());
+        }
+        while !pieces.is_empty() {
+            let last = pieces.split_off(pieces.len().saturating_sub(MESSAGE_ITEMS_MAX));
+            let mut read = Read::new(claimed.owner, origin, last, Stage::Queued);
+            read.is_claimed = true;
+            // The verdicts come in order, so the hazards stay until the last.
+            self.last_id += 1;
+            let id = if pieces.is_empty() { claimed.read } else { ReadId(self.last_id) };
+            let check = read.check(id, Pulled::default());
+            self.insert_read_as(id, read);
+            match self.owners.get_mut(&claimed.owner).filter(|state| state.link.is_some()) {
+                Some(state) => state.window.activate(id, origin.op),
+                None => self.abandon(id, &error!(PeerLost, "the link was closed")),
+            }
+            self.tell(claimed.owner, &check);
+        }
+    }
+
+    pub fn contact_of(&self, owner: PeerId) -> Option<&Contact> {
+        self.owners.get(&owner).map(|state| &state.contact)
     }
 
     /// Fails the reads of an op, each as soon as nothing writes its targets.
@@ -550,9 +582,12 @@ impl Reader {
         frozen.into_iter().for_each(|(owner, cause)| self.close_link(owner, &cause));
     }
 
-    /// Writes what the links take, and drops them. [`Self::clear_unchecked`] must follow.
+    pub fn links(&mut self) -> impl Iterator<Item = &mut Link> {
+        self.owners.values_mut().filter_map(|state| Some(&mut state.link.as_mut()?.port.link))
+    }
+
+    /// Drops the links. [`Self::clear_unchecked`] must follow.
     pub fn close(&mut self) {
-        self.flush();
         self.owners.clear();
     }
 }

@@ -21,6 +21,7 @@ use super::{Connector, LINK_READS_MAX, revoked};
 use crate::error::{Error, Result, ensure};
 use crate::id::{OfferId, PeerId, ReadId};
 use crate::limits::MESSAGE_ITEMS_MAX;
+use crate::link::Link;
 use crate::os::Fd;
 use crate::progress::{Mailer, Silence};
 use crate::transport::{OwnerEnd, Reach};
@@ -142,6 +143,8 @@ impl Server {
 
     /// Handles all that has arrived on a link.
     pub fn drain(&mut self, id: LinkId, source: &mut impl OfferSource) {
+        // Reading may take the wake-up that says that there is room to write.
+        self.unflushed.insert(id);
         while let Some(Inbound { port, .. }) = self.links.get_mut(&id)
             && !port.is_paused()
             && port.link.fill() == Ok(true)
@@ -346,6 +349,10 @@ impl Server {
             true => tracing::warn!(peer = %remote.reader, %cause, "lost a reader"),
             false => tracing::debug!(peer = %remote.reader, %cause, "a reader left"),
         }
+    }
+
+    pub fn links(&mut self) -> impl Iterator<Item = &mut Link> {
+        self.links.values_mut().map(|link| &mut link.port.link)
     }
 
     /// Drops every link, and with them all hold on the offers' memory.

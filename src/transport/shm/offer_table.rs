@@ -70,10 +70,7 @@ impl OfferTable {
     }
 
     fn put(&self, tag: u64, entry: &impl Serialize) {
-        // Growing would end the claims of readers in flight.
-        if self.entries.is_crowded()
-            && lock(&self.readers).pages.iter().all(|page| page.offers().next().is_none())
-        {
+        if self.entries.is_crowded() {
             self.entries.grow();
         }
         self.entries.insert(tag, entry);

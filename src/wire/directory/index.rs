@@ -18,10 +18,10 @@ pub(crate) fn key_tag(key: &str) -> u64 {
 #[derive(Debug, Serialize, Deserialize)]
 pub(crate) struct WholeOffer {
     pub version: u64,
-    epoch: u64,
+    pub epoch: u64,
     pub owner: PeerId,
     pub offer: OfferId,
-    flags: OfferFlags,
+    pub flags: OfferFlags,
     pub spec: Spec,
 }
 
@@ -59,6 +59,8 @@ pub(crate) struct IndexEntry {
 pub(crate) enum IndexChange {
     Answer(Box<IndexEntry>),
     NoAnswer(Key),
+    /// No answer names this peer any more.
+    Departed(PeerId),
     /// An owner's lease has ended, and any answer may name it.
     All,
 }
