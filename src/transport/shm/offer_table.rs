@@ -25,7 +25,7 @@ use crate::wire::directory::{Found, WholeOffer, key_tag};
 const DESCRIBED_ITEMS_MAX: usize = 1 << 16;
 
 /// It has entries by offer id, and by key for the readers that name this peer as their source.
-pub(crate) type Entries = SeqlockTable<{ capacity(262_144) }, 8, { capacity(1 << 19) }>;
+pub(crate) type Entries = SeqlockTable<{ capacity(131_072) }, 8, { capacity(1 << 19) }>;
 
 /// What a reader owes an owner for reading an offer unasked.
 #[derive(Debug, Clone, Copy, Default, Serialize, Deserialize)]
