@@ -35,7 +35,7 @@ struct Pin {
 pub(super) struct Pins {
     /// By the slice's first address, and the device. It is never held for long.
     slices: Mutex<FxHashMap<(u64, usize), Pin>>,
-    /// Held while registering, so that no slice is pinned twice.
+    /// Held while registering or undoing that, so that no slice is pinned twice or outlasts its area.
     pinning: Mutex<()>,
     pub copied_bytes: AtomicU64,
     /// No NIC reaches this memory, or it has gone.
@@ -120,6 +120,8 @@ impl Slice<'_> {
 
     /// Undoes the registrations whose keys nobody has.
     pub fn roll_back(&self) {
+        // The area's end must wait for those that are being undone.
+        let _pinning = lock(&self.pins.pinning);
         let unused: Vec<_> = lock(&self.pins.slices)
             .extract_if(|&(start, _), pin| start == self.addresses.start && !pin.in_use)
             .collect();
