@@ -18,6 +18,8 @@ pub mod id {
 }
 
 pub mod layout {
+    pub const DESCRIBED_ITEMS_MAX: usize = 1;
+
     pub struct Selection;
 
     #[derive(serde::Serialize)]

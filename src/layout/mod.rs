@@ -23,7 +23,7 @@ pub use dtype::DType;
 pub(crate) use plan::{Footprint, Plan, Selection, Spec};
 pub(crate) use region::Region;
 pub(crate) use sg_list::{Batch, CopyStep, SgList};
-pub(crate) use view::{Description, Layout};
+pub(crate) use view::{DESCRIBED_ITEMS_MAX, Description, Layout};
 
 /// One number for each dimension.
 pub(crate) type Dims = smallvec::SmallVec<[u64; 4]>;

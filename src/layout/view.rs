@@ -16,6 +16,8 @@ use crate::limits::{BLOCKS_MAX, DIMS_MAX, check_count};
 
 /// No process has addresses above this, and differences of those below cannot overflow.
 const ADDRESS_END: i128 = 1 << 60;
+/// The grids and block ids of a view whose description is worth making before anyone asks.
+pub(crate) const DESCRIBED_ITEMS_MAX: usize = 1 << 16;
 
 /// A box of a tensor of the shape `of`.
 #[derive(Debug, Clone, PartialEq, Eq)]

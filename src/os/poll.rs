@@ -119,7 +119,11 @@ fn stop_polling(pollable: &dyn Pollable) -> bool {
 
 /// An epoll set whose descriptors are known by tokens.
 #[derive(Debug)]
-pub(crate) struct Poller(Fd, AtomicU64, Mutex<Pollables>);
+pub(crate) struct Poller {
+    epoll: Fd,
+    next_token: AtomicU64,
+    pollables: Mutex<Pollables>,
+}
 
 impl Poller {
     /// Older kernels take no longer timeout than about 24 days.
@@ -134,16 +138,19 @@ impl Poller {
     pub fn new() -> Result<Self> {
         #[cfg(test)]
         if crate::testing::kernel::is_on() {
-            return Ok(Self(crate::testing::kernel::inert(), AtomicU64::new(1), Mutex::default()));
+            return Ok(Self::on(crate::testing::kernel::inert()));
         }
         let fd = Fd::open(|| epoll::create(epoll::CreateFlags::CLOEXEC));
-        let fd = fd.map_err(|cause| Error::os("create an epoll set", cause))?;
-        Ok(Self(fd, AtomicU64::new(1), Mutex::default()))
+        fd.map(Self::on).map_err(|cause| Error::os("create an epoll set", cause))
+    }
+
+    fn on(epoll: Fd) -> Self {
+        Self { epoll, next_token: AtomicU64::new(1), pollables: Mutex::default() }
     }
 
     /// A token that it has not given out before, for parts that share the set.
     pub fn new_token(&self) -> u64 {
-        self.1.fetch_add(1, Ordering::Relaxed)
+        self.next_token.fetch_add(1, Ordering::Relaxed)
     }
 
     pub fn add(&self, fd: impl AsFd, token: u64, events: EventFlags) -> Result<()> {
@@ -152,12 +159,12 @@ impl Poller {
             crate::testing::kernel::watch(fd, Some(token));
             return Ok(());
         }
-        epoll::add(&self.0, fd, EventData::new_u64(token), events)
+        epoll::add(&self.epoll, fd, EventData::new_u64(token), events)
             .map_err(|cause| Error::os("watch a descriptor", cause))
     }
 
     pub fn modify(&self, fd: impl AsFd, token: u64, events: EventFlags) -> Result<()> {
-        epoll::modify(&self.0, fd, EventData::new_u64(token), events)
+        epoll::modify(&self.epoll, fd, EventData::new_u64(token), events)
             .map_err(|cause| Error::os("watch a descriptor", cause))
     }
 
@@ -166,23 +173,23 @@ impl Poller {
         if crate::testing::kernel::is_on() {
             return crate::testing::kernel::watch(fd, None);
         }
-        let _ = epoll::delete(&self.0, fd);
+        let _ = epoll::delete(&self.epoll, fd);
     }
 
     /// It is polled from the next event of the token's descriptor on.
     pub fn add_pollable(&self, token: u64, pollable: Arc<dyn Pollable>) {
-        lock(&self.2).all.insert(token, pollable);
+        lock(&self.pollables).all.insert(token, pollable);
     }
 
     pub fn remove_pollable(&self, token: u64) {
-        let mut pollables = lock(&self.2);
+        let mut pollables = lock(&self.pollables);
         pollables.all.remove(&token);
         pollables.polled.retain(|polled| polled.0 != token);
     }
 
     /// The tokens that are ready now. Before anyone sleeps on the set, [`Self::stop_polling`] must follow.
     pub fn poll(&self) -> Tokens {
-        let pollables = &mut *lock(&self.2);
+        let pollables = &mut *lock(&self.pollables);
         let shown = pollables.polled.iter().filter(|polled| polled.1.is_ready());
         let mut ready: Tokens = shown.map(|polled| polled.0).collect();
         pollables.streak += 1;
@@ -198,7 +205,7 @@ impl Poller {
 
     /// Has the descriptors show all that becomes ready. False if something is ready that only [`Self::poll`] finds.
     pub fn stop_polling(&self) -> bool {
-        let polled = &mut lock(&self.2).polled;
+        let polled = &mut lock(&self.pollables).polled;
         polled.retain(|polled| !stop_polling(&*polled.1));
         polled.is_empty()
     }
@@ -207,7 +214,7 @@ impl Poller {
     pub fn wait<const N: usize>(&self, timeout: Duration) -> Tokens {
         let mut events = [MaybeUninit::uninit(); N];
         let timeout = Timespec::try_from(timeout.min(Self::SLEEP_MAX)).expect("a day fits");
-        match epoll::wait(&self.0, &mut events, Some(&timeout)) {
+        match epoll::wait(&self.epoll, &mut events, Some(&timeout)) {
             Ok((ready, _)) => ready.iter().map(|event| event.data.u64()).collect(),
             Err(_) => Tokens::new(),
         }
@@ -216,6 +223,6 @@ impl Poller {
 
 impl AsFd for Poller {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.epoll.as_fd()
     }
 }

@@ -447,10 +447,7 @@ impl Peer {
     /// Loads collective libraries ahead of the engine's lock. `connect` has loaded any that needs naming.
     fn prepare_for(&self, devices: impl IntoIterator<Item = Device>) -> Result<()> {
         let is_due = |&device: &Device| Vendor::of(device).is_some_and(|of| !of.collectives.needs_naming());
-        let mut last = None;
-        for device in
-            devices.into_iter().filter(|&device| last.replace(device) != Some(device)).filter(is_due)
-        {
+        for device in devices.into_iter().filter(is_due).collect::<std::collections::BTreeSet<_>>() {
             self.support()?.prepare_for(device);
         }
         Ok(())

@@ -96,13 +96,12 @@ impl Viewer<'_> {
             return Ok(true);
         }
         let mut outer = base.clone();
-        while self.source_of(&outer)? == Source::Array {
-            outer = outer.get(name!(c"base"))?;
-            if outer.is_none() {
-                break;
+        let is_apart = loop {
+            match if outer.is_none() { Source::Other } else { self.source_of(&outer)? } {
+                Source::Array => outer = outer.get(name!(c"base"))?,
+                source => break source != Source::Tensor,
             }
-        }
-        let is_apart = outer.is_none() || self.source_of(&outer)? != Source::Tensor;
+        };
         self.last_base = is_apart.then_some(base);
         Ok(is_apart)
     }

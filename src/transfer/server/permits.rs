@@ -4,13 +4,11 @@ use rustc_hash::FxHashMap;
 
 use super::{OfferSource, Permitted};
 use crate::id::{OfferId, PeerId};
+use crate::layout::DESCRIBED_ITEMS_MAX;
 use crate::transport::{Reach, Words};
 use crate::wire::directory::Consumer;
 use crate::wire::message::ToReader;
 use crate::wire::permit::{PERMITS_BYTES_MAX, Permit};
-
-/// The grids and block ids of a view that a permit describes.
-const DESCRIBED_ITEMS_MAX: usize = 1 << 16;
 
 pub(super) struct IssuedPermits {
     consumer: Consumer,

@@ -15,14 +15,12 @@ use smallvec::SmallVec;
 use super::hazards::HazardPage;
 use crate::error::Result;
 use crate::id::{OfferId, SegmentId};
+use crate::layout::DESCRIBED_ITEMS_MAX;
 use crate::memory::words::{capacity, fence};
 use crate::memory::{SeqlockTable, View};
 use crate::os::Fd;
 use crate::os::thread::lock;
 use crate::wire::directory::{Found, WholeOffer, key_tag};
-
-/// The grids and block ids of a view whose description is worth making before anyone asks.
-const DESCRIBED_ITEMS_MAX: usize = 1 << 16;
 
 /// It has entries by offer id, and by key for the readers that name this peer as their source.
 pub(crate) type Entries = SeqlockTable<{ capacity(131_072) }, 8, { capacity(1 << 19) }>;
